@@ -1,0 +1,74 @@
+AC_PREREQ([2.69])
+AC_INIT([Tutti], [0.1.0], [], [tutti])
+AC_CONFIG_SRCDIR([src/api/tutti.h])
+AC_CONFIG_AUX_DIR([build-aux])
+AC_CONFIG_MACRO_DIR([m4])
+AM_INIT_AUTOMAKE([1.14 foreign subdir-objects tar-ustar -Wall])
+AM_SILENT_RULES([yes])
+
+AC_PROG_CC
+AC_PROG_LN_S
+AM_PROG_AR
+LT_INIT([dlopen disable-static])
+PKG_PROG_PKG_CONFIG
+PKG_INSTALLDIR
+
+AS_CASE([$host_os], [linux*], [], [AC_MSG_ERROR([Tutti runs on Linux only])])
+AM_CONDITIONAL([X86_64], [test "$host_cpu" = x86_64])
+AC_SEARCH_LIBS([pthread_create], [pthread])
+AC_SEARCH_LIBS([dlopen], [dl])
+
+AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [make compiler warnings errors])])
+AS_IF([test "$enable_werror" = yes], [WERROR=-Werror NVCC_WERROR=-Werror=all-warnings])
+AC_SUBST([WERROR])
+AC_SUBST([NVCC_WERROR])
+
+AC_ARG_WITH([team-libs],
+    [AS_HELP_STRING([--with-team-libs=LIST],
+        [build only these, out of shm,ucx,cuda (default: shm, ucx, and cuda if nvcc is found)])],
+    [], [with_team_libs=yes])
+AS_IF([test "$with_team_libs" = yes], [want_shm=yes want_ucx=yes want_cuda=maybe], [
+    want_shm=no want_ucx=no want_cuda=no
+    for lib in $(echo "$with_team_libs" | tr , ' '); do
+        AS_CASE([$lib], [shm|ucx|cuda], [AS_VAR_SET([want_$lib], [yes])],
+            [AC_MSG_ERROR([--with-team-libs: "$lib" is not one of shm, ucx and cuda])])
+    done])
+
+TUTTI_CHECK_HWLOC
+TUTTI_CHECK_UCX
+TUTTI_CHECK_CUDA
+PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes],
+    [have_cmocka="no: make check needs it (Debian: libcmocka-dev)"])
+
+AS_IF([test "$want_shm$want_ucx" = nono],
+    [AC_MSG_ERROR([Tutti needs at least one of the team libraries shm and ucx])])
+team_libs=
+for lib in shm ucx cuda; do
+    AS_VAR_IF([want_$lib], [yes], [team_libs="${team_libs:+$team_libs }$lib"])
+done
+AC_SUBST([TEAM_LIBS], [$team_libs])
+AM_CONDITIONAL([WITH_SHM], [test "$want_shm" = yes])
+AM_CONDITIONAL([WITH_UCX], [test "$want_ucx" = yes])
+AM_CONDITIONAL([WITH_CUDA], [test "$want_cuda" = yes])
+AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
+
+AC_CONFIG_HEADERS([config.h])
+AC_DEFINE_UNQUOTED([BUILD_TEAM_LIBS], ["$team_libs"], [For tutti info.])
+AC_DEFINE_UNQUOTED([BUILD_UCX], ["$ucx_summary"], [For tutti info.])
+AC_DEFINE_UNQUOTED([BUILD_HWLOC], ["$hwloc_summary"], [For tutti info.])
+AC_DEFINE_UNQUOTED([BUILD_CUDA], ["$cuda_summary"], [For tutti info.])
+AC_CONFIG_FILES([Makefile tutti.pc])
+AC_OUTPUT
+
+cat <<END
+
+Tutti $PACKAGE_VERSION
+  prefix           $prefix
+  compiler         $CC $CFLAGS
+  team libraries   $team_libs
+  UCX              $ucx_summary
+  hwloc            $hwloc_summary
+  CUDA             $cuda_summary
+  cmocka           $have_cmocka
+
+END

@@ -1,0 +1,203 @@
+/* Times one collective on float32 for compare.py. The same code is built against Tutti and, with
+ * -DWITH_MPI, against each peer.
+ *
+ *   timer COLLECTIVE plain|shared BYTES...
+ *
+ * For each size of the larger buffer it prints the bytes and the microseconds of a call: the mean
+ * over the calls of the slowest rank. Before each call the input is written, and after it the output
+ * is read and checked; neither is timed. */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+
+enum { ALLREDUCE, BROADCAST, REDUCE, ALLGATHER, REDUCE_SCATTER, ALLTOALL, GATHER, SCATTER, BARRIER, COLLECTIVES };
+
+static const char *const names[] = {"allreduce", "broadcast", "reduce", "allgather", "reduce_scatter", "alltoall", "gather", "scatter", "barrier"};
+
+#define SECONDS_PER_SIZE 0.04
+
+static int rank, size;
+
+static void need(int condition, const char *what)
+{
+    if (condition)
+        return;
+    fprintf(stderr, "timer: rank %d: %s\n", rank, what);
+    exit(1);
+}
+
+#ifdef WITH_MPI
+#include <mpi.h>
+
+static void start(void)
+{
+    MPI_Init(NULL, NULL);
+    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
+    MPI_Comm_size(MPI_COMM_WORLD, &size);
+}
+
+static void call(int collective, float *src, float *dst, size_t elements)
+{
+    int count = (int)elements;
+    switch (collective) {
+    case ALLREDUCE: MPI_Allreduce(src, dst, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); break;
+    case BROADCAST: MPI_Bcast(dst, count, MPI_FLOAT, 0, MPI_COMM_WORLD); break;
+    case REDUCE: MPI_Reduce(src, dst, count, MPI_FLOAT, MPI_SUM, 0, MPI_COMM_WORLD); break;
+    case ALLGATHER: MPI_Allgather(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, MPI_COMM_WORLD); break;
+    case REDUCE_SCATTER: MPI_Reduce_scatter_block(src, dst, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); break;
+    case ALLTOALL: MPI_Alltoall(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, MPI_COMM_WORLD); break;
+    case GATHER: MPI_Gather(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, 0, MPI_COMM_WORLD); break;
+    case SCATTER: MPI_Scatter(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, 0, MPI_COMM_WORLD); break;
+    default: MPI_Barrier(MPI_COMM_WORLD);
+    }
+}
+
+static double largest(double value)
+{
+    MPI_Allreduce(MPI_IN_PLACE, &value, 1, MPI_DOUBLE, MPI_MAX, MPI_COMM_WORLD);
+    return value;
+}
+
+static void *allocate_shared(size_t bytes)
+{
+    (void)bytes;
+    return NULL;
+}
+
+static void finish(void)
+{
+    MPI_Finalize();
+}
+#else
+#include <tutti.h>
+
+static tutti_team_t *world;
+
+static void must(tutti_status_t status)
+{
+    if (status != TUTTI_OK)
+        need(0, tutti_last_error());
+}
+
+static void start(void)
+{
+    must(tutti_init(NULL, &world));
+    rank = tutti_rank(world);
+    size = tutti_size(world);
+}
+
+static void call(int collective, float *src, float *dst, size_t count)
+{
+    switch (collective) {
+    case ALLREDUCE: must(tutti_allreduce(world, src, dst, count, TUTTI_FLOAT32, TUTTI_SUM, NULL)); break;
+    case BROADCAST: must(tutti_broadcast(world, dst, count, TUTTI_FLOAT32, 0, NULL)); break;
+    case REDUCE: must(tutti_reduce(world, src, dst, count, TUTTI_FLOAT32, TUTTI_SUM, 0, NULL)); break;
+    case ALLGATHER: must(tutti_allgather(world, src, dst, count, TUTTI_FLOAT32, NULL)); break;
+    case REDUCE_SCATTER: must(tutti_reduce_scatter(world, src, dst, count, TUTTI_FLOAT32, TUTTI_SUM, NULL)); break;
+    case ALLTOALL: must(tutti_alltoall(world, src, dst, count, TUTTI_FLOAT32, NULL)); break;
+    case GATHER: must(tutti_gather(world, src, dst, count, TUTTI_FLOAT32, 0, NULL)); break;
+    case SCATTER: must(tutti_scatter(world, src, dst, count, TUTTI_FLOAT32, 0, NULL)); break;
+    default: must(tutti_barrier(world, NULL));
+    }
+}
+
+static double largest(double value)
+{
+    must(tutti_allreduce(world, &value, &value, 1, TUTTI_FLOAT64, TUTTI_MAX, NULL));
+    return value;
+}
+
+static void *allocate_shared(size_t bytes)
+{
+    void *buffer;
+    must(tutti_alloc(world, bytes, TUTTI_MEMORY_HOST, &buffer));
+    return buffer;
+}
+
+static void finish(void)
+{
+    must(tutti_team_destroy(world));
+}
+#endif
+
+static double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+typedef struct {
+    int collective;
+    float *src, *dst;
+    size_t count, src_count, dst_count;
+} trial_t;
+
+/* Every rank writes the same value, which changes from call to call. */
+static double time_call(const trial_t *trial, float value)
+{
+    int collective = trial->collective;
+    float *input = collective == BROADCAST ? trial->dst : trial->src;
+    for (size_t i = 0; i < trial->src_count; i++)
+        input[i] = value;
+    /* Where a rank may finish without hearing from the others, it must not run ahead. */
+    if (collective == BROADCAST || collective == REDUCE || collective == GATHER || collective == SCATTER)
+        call(BARRIER, NULL, NULL, 0);
+    double begin = now();
+    call(collective, trial->src, trial->dst, trial->count);
+    double seconds = now() - begin;
+    float expected = collective == ALLREDUCE || collective == REDUCE || collective == REDUCE_SCATTER ? value * (float)size : value;
+    int wrong = 0;
+    for (size_t i = 0; i < trial->dst_count; i++)
+        wrong |= trial->dst[i] != expected;
+    need(!wrong, "wrong result");
+    return seconds;
+}
+
+static double measure(trial_t *trial, size_t bytes)
+{
+    int collective = trial->collective;
+    int src_blocks = collective == REDUCE_SCATTER || collective == ALLTOALL || collective == SCATTER ? size : 1;
+    int dst_blocks = collective == ALLGATHER || collective == ALLTOALL || collective == GATHER ? size : 1;
+    size_t count = bytes / sizeof(float) / (size_t)(src_blocks > dst_blocks ? src_blocks : dst_blocks);
+    trial->count = collective == BARRIER ? 0 : count + (count == 0);
+    trial->src_count = rank > 0 && (collective == BROADCAST || collective == SCATTER) ? 0 : trial->count * (size_t)src_blocks;
+    trial->dst_count = rank > 0 && (collective == REDUCE || collective == GATHER) ? 0 : trial->count * (size_t)dst_blocks;
+
+    time_call(trial, 1);
+    int warm_ups = bytes < 1 << 20 ? 20 : 2;
+    double begin = now();
+    for (int i = 0; i < warm_ups; i++)
+        time_call(trial, (float)i);
+    int calls = 4 + (int)(SECONDS_PER_SIZE / largest((now() - begin) / warm_ups));
+    double total = 0;
+    for (int i = 0; i < calls; i++)
+        total += time_call(trial, (float)(i % 1000));
+    return largest(total / calls);
+}
+
+int main(int argc, char **argv)
+{
+    need(argc > 3, "usage: timer COLLECTIVE plain|shared BYTES...");
+    trial_t trial = {0};
+    while (trial.collective < COLLECTIVES && strcmp(names[trial.collective], argv[1]) != 0)
+        trial.collective++;
+    need(trial.collective < COLLECTIVES, "unknown collective");
+    start();
+    size_t room = (strtoull(argv[argc - 1], NULL, 10) + (size_t)size * sizeof(float)) / 4096 * 4096 + 4096;
+    int shared = strcmp(argv[2], "shared") == 0;
+    trial.src = shared ? allocate_shared(room) : aligned_alloc(4096, room);
+    trial.dst = shared ? allocate_shared(room) : aligned_alloc(4096, room);
+    need(trial.src && trial.dst, "no memory");
+    for (int i = 3; i < argc; i++) {
+        size_t bytes = strtoull(argv[i], NULL, 10);
+        need(bytes <= room, "the sizes must rise");
+        double seconds = measure(&trial, bytes);
+        if (rank == 0)
+            printf("%zu %.4f\n", bytes, seconds * 1e6);
+    }
+    finish();
+    return 0; /* NOLINT(clang-analyzer-unix.Malloc): the buffers last as long as the process */
+}

@@ -1,0 +1,35 @@
+/* What the `tutti` command asks the library about itself. Not installed, and not stable. */
+#ifndef TUTTI_INSPECT_H
+#define TUTTI_INSPECT_H
+
+#include "tutti_team_lib.h"
+
+typedef struct tutti_lib_report {
+    const char *name, *summary;
+    const char *origin;                  /* a module's path, or "built in" */
+    const char *unavailable;             /* why, or NULL */
+    const tutti_algorithm_t *algorithms; /* its own, or NULL */
+    bool runs_plans;
+} tutti_lib_report_t;
+
+/* Tries to load each team library that the settings could reach, and reports on it. */
+tutti_status_t tutti_inspect_libs(void (*visit)(const tutti_lib_report_t *report, void *arg), void *arg);
+
+typedef struct tutti_setting_report {
+    const char *name, *help, *fallback;
+    const char *value, *origin;
+} tutti_setting_report_t;
+
+tutti_status_t tutti_inspect_settings(void (*visit)(const tutti_setting_report_t *report, void *arg), void *arg);
+
+/* Asks this user's running ranks of a job on this host for dumps. `visit` gets the path of each, or
+ * NULL for a rank that does not answer. */
+tutti_status_t tutti_inspect_job(const char *job_id, void (*visit)(const char *path, void *arg), void *arg);
+
+/* The table for a kind of memory, once a job has loaded it; else NULL. */
+const tutti_memory_ops_t *tutti_inspect_memory(tutti_memory_t kind);
+
+/* The instruction set of the host reductions on this processor. */
+const char *tutti_inspect_reductions(void);
+
+#endif

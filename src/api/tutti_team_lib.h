@@ -1,0 +1,326 @@
+/* All that a team library sees of Tutti's core. UNSTABLE: any release may change this header, and
+ * then raises TUTTI_TEAM_LIB_ABI. examples/team_lib.c is a complete library.
+ *
+ * A module is a file tutti_NAME.so that defines `const tutti_team_lib_t tutti_team_lib`. The core
+ * makes one call at a time into the library for each job, and none of them may block. */
+#ifndef TUTTI_TEAM_LIB_H
+#define TUTTI_TEAM_LIB_H
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/uio.h>
+
+#include "tutti.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define TUTTI_TEAM_LIB_ABI 1
+
+/* ---- The call descriptor ---- */
+
+typedef enum tutti_collective {
+    TUTTI_BARRIER,
+    TUTTI_BROADCAST,
+    TUTTI_ALLREDUCE,
+    TUTTI_REDUCE,
+    TUTTI_SCAN,
+    TUTTI_EXSCAN,
+    TUTTI_REDUCE_SCATTER,
+    TUTTI_ALLGATHER,
+    TUTTI_ALLTOALL,
+    TUTTI_GATHER,
+    TUTTI_SCATTER,
+    TUTTI_REDUCE_SCATTERV,
+    TUTTI_ALLGATHERV,
+    TUTTI_ALLTOALLV,
+    TUTTI_GATHERV,
+    TUTTI_SCATTERV,
+    TUTTI_SEND,
+    TUTTI_RECV,
+    TUTTI_COLLECTIVE_COUNT
+} tutti_collective_t;
+
+#define TUTTI_BIT(collective) (1U << (collective))
+
+/* What all ranks of a call must have in common. It travels with every message and flag; a receiver
+ * compares it with its own, and the core can read the peer's call back out of it. */
+typedef struct tutti_signature {
+    uint64_t what, which;
+} tutti_signature_t;
+
+static inline bool tutti_same_call(tutti_signature_t a, tutti_signature_t b)
+{
+    return a.what == b.what && a.which == b.which;
+}
+
+/* One of a call's buffers: one block, or a block for each rank. */
+typedef struct tutti_buffer {
+    char *base;                     /* NULL if it is empty or this rank does not use it */
+    size_t count;                   /* elements in a block; in the longest, if they differ */
+    const size_t *counts, *offsets; /* both set if the blocks differ, else both NULL */
+    bool per_rank;
+} tutti_buffer_t;
+
+static inline size_t tutti_block_count(const tutti_buffer_t *buffer, int block)
+{
+    return buffer->counts ? buffer->counts[block] : buffer->count;
+}
+
+static inline size_t tutti_block_offset(const tutti_buffer_t *buffer, int block)
+{
+    if (buffer->offsets)
+        return buffer->offsets[block];
+    return buffer->per_rank ? (size_t)block * buffer->count : 0;
+}
+
+/* The ways in which a reduction may combine the ranks' values, from loosest to strictest. */
+typedef enum tutti_order {
+    TUTTI_ORDER_ANY,   /* any fixed order */
+    TUTTI_ORDER_RANKS, /* lower ranks on the left, bracketed in any way */
+    TUTTI_ORDER_SERIAL /* ((x0 op x1) op x2) ... */
+} tutti_order_t;
+
+/* A checked call. It stays at one address from `start` until it ends. */
+typedef struct tutti_descriptor {
+    tutti_collective_t collective;
+    tutti_memory_t memory;
+    tutti_type_t type;
+    tutti_op_t op;       /* 0 unless the collective reduces */
+    tutti_order_t order; /* what the algorithm must keep */
+    int root;            /* or the peer of a send or receive */
+    int tag;
+    bool in_place;
+    bool clobbers; /* in place, and a result lands on input that belongs to another result */
+    bool moved; /* the library sets it when `test` got further, which keeps the rank awake */
+    tutti_buffer_t src, dst;
+    size_t element_size; /* 1 unless it reduces: ranks may describe the same bytes by other types */
+    size_t bytes; /* of the larger buffer, alike on all ranks; 0 where only pairs know sizes */
+    double scale;
+    const tutti_reducer_t *reducer;
+    void *stream;
+    bool high_priority; /* for streams of the library's own */
+    uint64_t sequence;
+    tutti_signature_t signature;
+    int algorithm; /* index into the library's algorithms */
+} tutti_descriptor_t;
+
+/* ---- Memory ---- */
+
+/* outputs[j][i] = sources[0][i] op sources[1][i] op ..., from left to right in one pass. An output
+ * may be one of the sources. A partial result keeps the accumulator's type and is not divided. */
+typedef struct tutti_fold {
+    tutti_type_t type;
+    tutti_op_t op;
+    bool from_partials, to_partials;
+    int divisor; /* for TUTTI_AVG */
+    int source_count, output_count;
+    const void *const *sources;
+    void *const *outputs;
+    const double *scales; /* one for each source, for TUTTI_SCALED_SUM of inputs */
+    size_t count;
+} tutti_fold_t;
+
+/* Names memory to another rank of the host. Host memory needs only the first two fields. */
+typedef struct tutti_handle {
+    uint64_t owner, offset;
+    uint64_t base, allocation;
+    unsigned char key[64];
+} tutti_handle_t;
+
+/* A kind of memory. Functions that return text return NULL on success, else what went wrong. */
+typedef struct tutti_memory_ops {
+    bool (*detect)(const void *address);
+    const char *(*allocate)(size_t bytes, void **buffer);
+    /* False if the buffer is not from `allocate`. With `users`, a counter inside the buffer, the
+     * memory stays until the ranks that map it have counted down to zero. */
+    bool (*release)(void *buffer, const uint32_t *users);
+    /* False if peers cannot reach these bytes. */
+    bool (*share)(const void *address, size_t bytes, tutti_handle_t *handle);
+    /* The address is good until the owner frees the memory, and at most until `unmap`. */
+    const char *(*map)(const tutti_handle_t *handle, void **address);
+    void (*unmap)(void *address);
+    const char *(*copy)(void *to, const void *from, size_t bytes, void *stream);
+    const char *(*fold)(const tutti_fold_t *fold, void *stream);
+    /* Memory with streams only. `mark` notes the end of the stream's work in *marker, which it
+     * creates if NULL; `reached` says whether the device got there. */
+    const char *(*mark)(void *stream, void **marker);
+    const char *(*reached)(void *marker, bool *yes);
+    void (*discard)(void *marker);
+    /* Makes device `index`, modulo their number, the calling thread's current one. */
+    const char *(*use_device)(int index);
+} tutti_memory_ops_t;
+
+/* ---- Transport ---- */
+
+/* One message. A receive takes the oldest one from `peer` with its channel and tag. */
+typedef struct tutti_transfer {
+    int peer; /* in the world; a receive replaces TUTTI_ANY_RANK with the sender */
+    int piece_count;
+    const struct iovec *pieces;
+    size_t bytes;
+    uint64_t channel, tag;
+    tutti_signature_t signature;
+    /* What was sent instead, after TUTTI_ERR_MISMATCH. */
+    tutti_signature_t peer_signature;
+    size_t peer_bytes;
+    tutti_status_t status; /* this field and the next belong to the transport */
+    void *state;
+} tutti_transfer_t;
+
+/* The costs from which algorithms are chosen, in seconds. */
+typedef struct tutti_link {
+    double latency, per_message, per_byte;
+    size_t message_bytes; /* the size of message that keeps a pipeline busiest */
+} tutti_link_t;
+
+/* A library with a transport needs nothing more: the core runs every plan and send/recv over it,
+ * and offers them in the library's name. */
+typedef struct tutti_transport {
+    void (*send)(void *self, tutti_transfer_t *transfer);
+    void (*receive)(void *self, tutti_transfer_t *transfer);
+    tutti_status_t (*test)(void *self, tutti_transfer_t *transfer);
+    /* When it returns, the transfer's pieces are never touched again. */
+    void (*cancel)(void *self, tutti_transfer_t *transfer);
+    /* Drops what has arrived on a channel, and what still will. */
+    void (*forget)(void *self, uint64_t channel);
+    void *self;
+    tutti_link_t link;
+    int score;      /* its plans score from here to 9 more */
+    bool may_round; /* 16-bit sums may travel as 16 bits */
+} tutti_transport_t;
+
+/* ---- What the core tells and lends ---- */
+
+typedef struct tutti_place {
+    int host;      /* the lowest world rank that this rank shares memory with */
+    int host_rank; /* its index among the ranks of that host */
+    int pid;
+    char host_name[64];
+} tutti_place_t;
+
+typedef struct tutti_job {
+    int rank, size;
+    int host_count, host_size;
+    const tutti_place_t *places; /* by world rank */
+    const char *interfaces;      /* that lead to the peers, separated by commas */
+    bool interfaces_chosen;      /* the user named them */
+    bool crowded;                /* ranks outnumber the cores that they may use */
+    /* Ranks of this host that are asleep. After a store that a peer may be waiting for, issue a
+     * sequentially consistent fence, read this, and call `wake` unless it is zero. */
+    const uint32_t *sleepers;
+} tutti_job_t;
+
+typedef struct tutti_group {
+    const tutti_job_t *job;
+    uint64_t id; /* the same on all members, and never used again */
+    int rank, size;
+    const int *world_ranks;
+    bool one_host;
+} tutti_group_t;
+
+/* An algorithm's bid for the calls of first_byte to last_byte bytes. The highest score wins. */
+typedef struct tutti_offer {
+    tutti_collective_t collective;
+    tutti_memory_t memory;
+    size_t first_byte, last_byte;
+    int algorithm;
+    int score;
+    tutti_order_t order; /* the strictest that it keeps */
+    bool custom;         /* it can apply a tutti_reducer_t */
+} tutti_offer_t;
+
+typedef struct tutti_reason {
+    char text[256];
+} tutti_reason_t;
+
+typedef enum tutti_log_level {
+    TUTTI_LOG_ERROR,
+    TUTTI_LOG_WARN,
+    TUTTI_LOG_INFO,
+    TUTTI_LOG_DEBUG
+} tutti_log_level_t;
+
+typedef struct tutti_services {
+    /* NULL if that kind of memory is not available. */
+    const tutti_memory_ops_t *(*memory)(tutti_memory_t kind);
+    void (*log)(const tutti_job_t *job, tutti_log_level_t level, const char *format, ...) __attribute__((format(printf, 3, 4)));
+    void (*wake)(const tutti_job_t *job, int world_rank);
+    /* Whether that rank has died or left the job. */
+    bool (*gone)(const tutti_job_t *job, int world_rank);
+    /* During team_connect. */
+    void (*offer)(const tutti_group_t *group, const tutti_offer_t *offer);
+    /* Both fail the team on every rank, and return the status for the call to end with. */
+    tutti_status_t (*fail)(const tutti_group_t *group, tutti_status_t status, const char *format, ...) __attribute__((format(printf, 3, 4)));
+    tutti_status_t (*mismatch)(const tutti_group_t *group, const tutti_descriptor_t *call, int rank, tutti_signature_t theirs);
+
+    /* For libraries that build on others. `sub_team` begins a team of some of the group's ranks,
+     * on which the asking library is not offered; it is destroyed with the group, and fails with
+     * it. `nested` posts `call` (the fields up to `reducer`) on such a team, under the signature
+     * and the deadline of `outer`, which is NULL during team_connect; an allgather there is how a
+     * library exchanges more than its card. `finish` returns TUTTI_IN_PROGRESS until the request
+     * has ended, and then frees it. */
+    tutti_status_t (*sub_team)(const tutti_group_t *group, const char *library, const int *ranks, int size, tutti_team_t **team, tutti_request_t **request);
+    tutti_status_t (*nested)(tutti_team_t *team, const tutti_descriptor_t *outer, const tutti_descriptor_t *call, tutti_request_t **request);
+    tutti_status_t (*finish)(tutti_request_t *request);
+} tutti_services_t;
+
+/* ---- A team library ---- */
+
+typedef struct tutti_algorithm {
+    const char *name;
+    unsigned collectives; /* TUTTI_BIT of each */
+} tutti_algorithm_t;
+
+/* What a rank tells the others when a team is made. */
+typedef struct tutti_card {
+    uint64_t words[4];
+} tutti_card_t;
+
+/* Any function may be NULL. One that takes a reason declines by filling it in and returning false.
+ * A team uses a library only if none of its ranks declines, and so does a job (or with `one_host`,
+ * each of its hosts). */
+typedef struct tutti_team_lib {
+    unsigned abi; /* TUTTI_TEAM_LIB_ABI; always the first field */
+    const char *name;
+    const char *summary;
+    const tutti_algorithm_t *algorithms; /* ends with a NULL name */
+    bool one_host;                       /* it serves only teams within a host */
+    const tutti_memory_ops_t *cuda_memory;
+
+    /* Once in a process, before all else. */
+    bool (*load)(const tutti_services_t *services, tutti_reason_t *reason);
+
+    /* `address` is this rank's word to all the others, who get it in job_connect: rank r's lies at
+     * addresses + r * stride, until job_close. */
+    bool (*job_open)(const tutti_job_t *job, void **state, struct iovec *address, tutti_reason_t *reason);
+    bool (*job_connect)(void *state, const char *addresses, size_t stride, tutti_reason_t *reason);
+    const tutti_transport_t *(*transport)(void *state);
+    /* Returns whether anything happened. */
+    bool (*progress)(void *state);
+    /* Before the rank sleeps: false if there is work, else *fd is what announces new work. */
+    bool (*arm)(void *state, int *fd);
+    /* Before the rank leaves, polled between rounds of progress: has all that it sent arrived? */
+    bool (*delivered)(void *state);
+    void (*job_close)(void *state);
+
+    /* team_connect gets every rank's card and makes the offers. It is called again for as long as
+     * it returns TUTTI_IN_PROGRESS. */
+    bool (*team_open)(void *state, const tutti_group_t *group, void **team, tutti_card_t *card, tutti_reason_t *reason);
+    tutti_status_t (*team_connect)(void *team, const tutti_card_t *cards);
+    /* `declined`: some rank declined, so none has looked at this one's card. */
+    void (*team_close)(void *team, bool declined);
+
+    /* A team runs one collective at a time. `test` is called until it or `start` returns something
+     * other than TUTTI_IN_PROGRESS. `cancel` follows an error, the library's own too, or ends the
+     * call early; it must leave the call's buffers to the caller. */
+    tutti_status_t (*start)(void *team, tutti_descriptor_t *call);
+    tutti_status_t (*test)(void *team, tutti_descriptor_t *call);
+    void (*cancel)(void *team, tutti_descriptor_t *call);
+} tutti_team_lib_t;
+
+#ifdef __cplusplus
+}
+#endif
+#endif

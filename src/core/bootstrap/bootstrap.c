@@ -1,0 +1,372 @@
+#include "core/bootstrap/bootstrap.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "utils/text.h"
+
+/* A host that is silent for this long is lost. Shorter outages only delay the job. */
+#define SILENCE_SECONDS 15.0
+
+typedef struct {
+    int32_t status;
+    char text[DOOR_BODY_BYTES];
+} failure_t;
+
+void bootstrap_note_failure(bootstrap_t *boot, tutti_status_t status, const char *format, ...)
+{
+    if (boot->failure)
+        return;
+    boot->failure = status < 0 && status >= TUTTI_ERR_ABORTED ? status : TUTTI_ERR_ABORTED;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(boot->failure_text, sizeof(boot->failure_text), format, arguments);
+    va_end(arguments);
+}
+
+/* ---- The door ---- */
+
+static void judge(void *arg, const greeting_t *greeting, verdict_t *verdict)
+{
+    bootstrap_t *boot = arg;
+    if (boot->rendezvous && boot->mesh->rank == 0)
+        rendezvous_judge(boot, greeting, verdict);
+    if (greeting->purpose == PURPOSE_FAILED)
+        bootstrap_note_failure(boot, greeting->status, "%.*s", DOOR_BODY_BYTES - 1, greeting->body);
+}
+
+static void entered(void *arg, const greeting_t *greeting, int fd)
+{
+    if (greeting->purpose == PURPOSE_SHARE_MEMORY)
+        host_probe_connected(arg, greeting->from, fd);
+    else
+        socket_close(&fd);
+}
+
+static void answered(void *arg, const greeting_t *greeting, int attempt, int error, const verdict_t *verdict, int fd)
+{
+    bootstrap_t *boot = arg;
+    (void)attempt;
+    if (greeting->purpose == PURPOSE_SHARE_MEMORY) {
+        host_probe_connected(boot, greeting->to, fd);
+        return;
+    }
+    socket_close(&fd);
+    if (boot->rendezvous)
+        rendezvous_answered(boot, greeting, error, verdict);
+}
+
+static void unreachable(void *arg, int rank, int error)
+{
+    bootstrap_t *boot = arg;
+    error_write_system(error, "rank %d cannot connect to %s", boot->mesh->rank, mesh_name(boot->mesh, rank).text);
+    bool gone = error == ECONNREFUSED || error == ECONNRESET || error == EPIPE;
+    bootstrap_note_failure(boot, gone ? TUTTI_ERR_PEER_LOST : TUTTI_ERR_SYSTEM, "%s", tutti_last_error());
+}
+
+void bootstrap_open_door(bootstrap_t *boot)
+{
+    mesh_t *mesh = boot->mesh;
+    mesh->key = hmac_sha256(&boot->root_key, sizeof(boot->root_key), &boot->nonce, sizeof(boot->nonce));
+    for (int i = LISTENER_LOCAL; i <= LISTENER_NETWORK; i++) {
+        door_listen(&mesh->door, i, boot->listeners[i], &mesh->key);
+        boot->listeners[i] = -1;
+    }
+}
+
+/* ---- Waiting ---- */
+
+/* Returns whether the link has ended too early. */
+static bool read_failure(bootstrap_t *boot, const link_t *link)
+{
+    for (const frame_t *frame = mesh_peek(link, NULL); frame; frame = mesh_peek(link, frame)) {
+        const failure_t *failure = (const failure_t *)(frame + 1);
+        if (frame->type == FRAME_READY)
+            return false;
+        if (frame->type == FRAME_FAILED && frame->bytes == sizeof(*failure))
+            bootstrap_note_failure(boot, failure->status, "%.*s", DOOR_BODY_BYTES - 1, failure->text);
+    }
+    return link->error != 0;
+}
+
+tutti_status_t bootstrap_wait(bootstrap_t *boot, double until)
+{
+    mesh_t *mesh = boot->mesh;
+    int lost = -1;
+    LIST_FOR_EACH (link, &mesh->links, link_t, link)
+        if (read_failure(boot, link))
+            lost = link->peer;
+    if (lost >= 0)
+        bootstrap_note_failure(boot, TUTTI_ERR_PEER_LOST, "%s was lost during start-up", mesh_name(mesh, lost).text);
+    if (boot->failure)
+        return error_set(boot->failure, "%s", boot->failure_text);
+    if (clock_seconds() >= boot->deadline)
+        return error_set(TUTTI_ERR_TIMEOUT, "start-up timed out (TUTTI_TIMEOUT=%s)", setting_text(boot->settings, SETTING_TIMEOUT));
+    mesh_poll(mesh, NULL, 0, min_double(until, boot->deadline), NULL);
+    return TUTTI_OK;
+}
+
+static tutti_status_t wait_for(bootstrap_t *boot, int rank)
+{
+    tutti_status_t status = boot->mesh->cards ? bootstrap_wait(boot, boot->deadline) : rendezvous_wait(boot);
+    if (status == TUTTI_ERR_TIMEOUT && !boot->failure)
+        error_write("%s while waiting for %s", tutti_last_error(), mesh_name(boot->mesh, rank).text);
+    return status;
+}
+
+static tutti_status_t receive_data(bootstrap_t *boot, int rank, void *data, size_t bytes)
+{
+    for (;;) {
+        link_t *link = mesh_link(boot->mesh, rank);
+        const frame_t *frame = link ? mesh_peek(link, NULL) : NULL;
+        if (frame && frame->type == FRAME_DATA) {
+            if (frame->bytes != bytes)
+                return error_set(TUTTI_ERR_CONFIG, "%s is out of step in start-up; all ranks must run the same version of Tutti", mesh_name(boot->mesh, rank).text);
+            memcpy(data, frame + 1, bytes);
+            mesh_take(link, frame);
+            return TUTTI_OK;
+        }
+        tutti_status_t status = wait_for(boot, rank);
+        if (status != TUTTI_OK)
+            return status;
+    }
+}
+
+/* Bruck's algorithm: a rank holds the parts from its own on, and doubles them in each round. */
+tutti_status_t bootstrap_allgather(bootstrap_t *boot, const void *mine, void *all, size_t bytes)
+{
+    const mesh_t *mesh = boot->mesh;
+    size_t size = (size_t)mesh->size;
+    size_t rank = (size_t)mesh->rank;
+    char *held = malloc(size * bytes + 1);
+    if (!held)
+        return error_no_memory();
+    memcpy(held, mine, bytes);
+    tutti_status_t status = TUTTI_OK;
+    for (size_t count = 1; count < size && status == TUTTI_OK; count *= 2) {
+        size_t moved = min_size(count, size - count) * bytes;
+        mesh_send(mesh_link(mesh, (int)((rank + size - count) % size)), FRAME_DATA, held, moved, NULL, 0);
+        status = receive_data(boot, (int)((rank + count) % size), held + count * bytes, moved);
+    }
+    if (status == TUTTI_OK) {
+        memcpy((char *)all + rank * bytes, held, (size - rank) * bytes);
+        memcpy(all, held + (size - rank) * bytes, rank * bytes);
+    }
+    free(held);
+    return status;
+}
+
+tutti_status_t bootstrap_allgather_padded(bootstrap_t *boot, const void *mine, size_t bytes, char **all, size_t *stride)
+{
+    size_t size = (size_t)boot->mesh->size;
+    size_t *lengths = calloc(size, sizeof(*lengths));
+    *all = NULL;
+    *stride = 8;
+    tutti_status_t status = lengths ? bootstrap_allgather(boot, &bytes, lengths, sizeof(bytes)) : error_no_memory();
+    for (size_t rank = 0; status == TUTTI_OK && rank < size; rank++)
+        *stride = max_size(*stride, round_up(lengths[rank] + 1, 8));
+    free(lengths);
+    if (status == TUTTI_OK && !(*all = calloc(size, *stride)))
+        status = error_no_memory();
+    if (status != TUTTI_OK)
+        return status;
+    char *own = *all + (size_t)boot->mesh->rank * *stride;
+    if (bytes)
+        memcpy(own, mine, bytes);
+    return bootstrap_allgather(boot, own, *all, *stride);
+}
+
+/* ---- Meeting through the caller's allgather ---- */
+
+/* Its layout never changes, so that any two versions can tell that they differ. */
+typedef struct {
+    int32_t version, rank, size, failed;
+    uint64_t machine;
+    nonce_t nonce;
+    hmac_t proof; /* of JOB_KEY */
+    char reserved[56];
+} introduction_t;
+
+static tutti_status_t call_back(const tutti_options_t *options, const void *mine, void *all, size_t bytes)
+{
+    int result = options->allgather(mine, all, bytes, options->arg);
+    return result == 0 ? TUTTI_OK : error_set(TUTTI_ERR_SYSTEM, "tutti_options_t.allgather failed and returned %d", result);
+}
+
+static hmac_t prove_key(const bootstrap_t *boot, const nonce_t *nonce)
+{
+    return hmac_sha256(nonce, sizeof(*nonce), &boot->root_key, sizeof(boot->root_key));
+}
+
+static tutti_status_t check_introduction(const bootstrap_t *boot, const introduction_t *other, int rank)
+{
+    const mesh_t *mesh = boot->mesh;
+    hmac_t proof = prove_key(boot, &other->nonce);
+    if (other->version != PROTOCOL_VERSION)
+        return error_set(TUTTI_ERR_CONFIG, "the versions differ: rank %d speaks start-up protocol %d and rank %d speaks %d", rank, other->version, mesh->rank, PROTOCOL_VERSION);
+    if (other->rank != rank || other->size != mesh->size)
+        return error_set(TUTTI_ERR_CONFIG, "the allgather puts at place %d of %d a caller that claims rank %d of %d", rank, mesh->size, other->rank, other->size);
+    if (other->failed)
+        return error_set(TUTTI_ERR_CONFIG, "rank %d could not start, and its tutti_last_error() says why", rank);
+    if (!hmac_equal(&proof, &other->proof))
+        return error_set(TUTTI_ERR_CONFIG, "TUTTI_JOB_KEY differs between ranks %d and %d", mesh->rank, rank);
+    return TUTTI_OK;
+}
+
+/* A rank that has already failed still takes part, or the others would wait in the callback. */
+static tutti_status_t meet_by_callback(bootstrap_t *boot, const tutti_options_t *options, tutti_status_t so_far)
+{
+    mesh_t *mesh = boot->mesh;
+    introduction_t mine = {PROTOCOL_VERSION, mesh->rank, mesh->size, so_far != TUTTI_OK, mesh->own.machine, boot->nonce, prove_key(boot, &boot->nonce), {0}};
+    introduction_t *all = calloc((size_t)mesh->size, sizeof(*all));
+    card_t *cards = calloc((size_t)mesh->size, sizeof(*cards));
+    tutti_status_t status = all && cards ? call_back(options, &mine, all, sizeof(mine)) : error_no_memory();
+    status = so_far != TUTTI_OK ? so_far : status;
+    bool spread = false;
+    for (int rank = 0; status == TUTTI_OK && rank < mesh->size; rank++) {
+        status = check_introduction(boot, &all[rank], rank);
+        spread |= all[rank].machine != mine.machine;
+    }
+    if (status == TUTTI_OK) {
+        boot->nonce = all[0].nonce;
+        tutti_status_t listening = spread ? card_listen(&mesh->own, &mesh->interfaces, boot->settings, NULL, &boot->listeners[LISTENER_NETWORK]) : TUTTI_OK;
+        status = call_back(options, &mesh->own, cards, sizeof(*cards));
+        status = listening != TUTTI_OK ? listening : status;
+    }
+    free(all);
+    if (status != TUTTI_OK) {
+        free(cards);
+        return status;
+    }
+    mesh->cards = cards;
+    bootstrap_open_door(boot);
+    return TUTTI_OK;
+}
+
+/* ---- Linking up ---- */
+
+static int highest_bit(int number)
+{
+    return 1 << (31 - __builtin_clz((unsigned)number));
+}
+
+static tutti_status_t receive_cards(bootstrap_t *boot)
+{
+    mesh_t *mesh = boot->mesh;
+    card_t *cards = calloc((size_t)mesh->size, sizeof(*cards));
+    tutti_status_t status = cards ? receive_data(boot, mesh->rank - highest_bit(mesh->rank), cards, (size_t)mesh->size * sizeof(*cards)) : error_no_memory();
+    if (status == TUTTI_OK)
+        mesh->cards = cards;
+    else
+        free(cards);
+    return status;
+}
+
+static tutti_status_t await_link(bootstrap_t *boot, int rank)
+{
+    tutti_status_t status = TUTTI_OK;
+    while (status == TUTTI_OK && !mesh_link(boot->mesh, rank))
+        status = wait_for(boot, rank);
+    return status;
+}
+
+/* The lower rank of a pair connects. The cards come down a binomial tree along the same links. */
+static tutti_status_t link_up(bootstrap_t *boot, bool pass_cards_on)
+{
+    mesh_t *mesh = boot->mesh;
+    int rank = mesh->rank;
+    int size = mesh->size;
+    for (int step = 1; step < size; step *= 2)
+        for (int side = -1; side <= 1; side += 2) {
+            int peer = (rank + side * step + size) % size;
+            if (peer > rank && !mesh_connect(mesh, peer))
+                return error_no_memory();
+        }
+    tutti_status_t status = TUTTI_OK;
+    for (int step = highest_bit(size); pass_cards_on && status == TUTTI_OK && step > rank; step /= 2)
+        if (rank + step < size && (status = await_link(boot, rank + step)) == TUTTI_OK)
+            mesh_send(mesh_link(mesh, rank + step), FRAME_DATA, mesh->cards, (size_t)size * sizeof(card_t), NULL, 0);
+    for (int step = 1; status == TUTTI_OK && step < size; step *= 2)
+        if ((status = await_link(boot, (rank + step) % size)) == TUTTI_OK)
+            status = await_link(boot, (rank - step + size) % size);
+    return status;
+}
+
+static tutti_status_t prepare(bootstrap_t *boot)
+{
+    mesh_t *mesh = boot->mesh;
+    const char *key = setting_text(boot->settings, SETTING_JOB_KEY);
+    double timeout = boot->settings->values[SETTING_TIMEOUT].number;
+    boot->root_key = hmac_sha256(key, strlen(key), "job key", 7);
+    boot->deadline = clock_seconds() + timeout;
+    mesh->silence_limit = min_double(SILENCE_SECONDS, max_double(timeout / 2, 1));
+    tutti_status_t status = card_init(&mesh->own, &mesh->interfaces, boot->settings);
+    if (status != TUTTI_OK)
+        return status;
+    endpoint_t local = card_local_endpoint(&mesh->own);
+    if (!random_bytes(&boot->nonce, sizeof(boot->nonce)) || (boot->listeners[LISTENER_LOCAL] = socket_listen(&local)) < 0)
+        return error_system(errno, "cannot open a local socket");
+    return TUTTI_OK;
+}
+
+static tutti_status_t read_rank_and_size(const settings_t *settings, mesh_t *mesh)
+{
+    bool has_rank = *setting_text(settings, SETTING_RANK);
+    bool has_size = *setting_text(settings, SETTING_SIZE);
+    bool has_root = *setting_text(settings, SETTING_ROOT);
+    mesh->rank = setting_int(settings, SETTING_RANK);
+    mesh->size = has_size ? setting_int(settings, SETTING_SIZE) : 1;
+    if (has_rank != has_size || (has_root && !has_size) || (mesh->size > 1 && !has_root))
+        return error_set(TUTTI_ERR_CONFIG, "TUTTI_RANK, TUTTI_SIZE and TUTTI_ROOT go together, but TUTTI_%s is not set", !has_rank ? "RANK" : has_size ? "ROOT" : "SIZE");
+    if (mesh->rank >= mesh->size)
+        return error_set(TUTTI_ERR_CONFIG, "TUTTI_RANK=%d is not below TUTTI_SIZE=%d", mesh->rank, mesh->size);
+    return TUTTI_OK;
+}
+
+tutti_status_t bootstrap_begin(bootstrap_t *boot, mesh_t *mesh, settings_t *settings, const tutti_options_t *options)
+{
+    *boot = (bootstrap_t){mesh, settings, .listeners = {-1, -1}};
+    mesh->owner = (door_handler_t){boot, judge, entered, answered};
+    mesh->unreachable = unreachable;
+    mesh->rank = options->rank;
+    mesh->size = options->size;
+    tutti_status_t status = settings_load(settings, options->settings);
+    if (status == TUTTI_OK && !options->allgather)
+        status = read_rank_and_size(settings, mesh);
+    settings->logger.rank = mesh->rank;
+    if (status == TUTTI_OK)
+        status = prepare(boot);
+    if (options->allgather) {
+        status = meet_by_callback(boot, options, status);
+        return status == TUTTI_OK ? link_up(boot, false) : status;
+    }
+    if (status == TUTTI_OK)
+        status = rendezvous_run(boot);
+    if (status == TUTTI_OK && mesh->rank > 0)
+        status = receive_cards(boot);
+    if (status == TUTTI_OK)
+        status = link_up(boot, true);
+    /* Once this is through, all have their cards and nobody asks for rank 0 again. */
+    char nothing[1] = {0};
+    if (status == TUTTI_OK)
+        status = bootstrap_allgather(boot, nothing, nothing, 0);
+    rendezvous_end(boot);
+    return status;
+}
+
+void bootstrap_end(bootstrap_t *boot, tutti_status_t status)
+{
+    mesh_t *mesh = boot->mesh;
+    failure_t failure = {boot->failure ? boot->failure : status, {0}};
+    if (boot->failure)
+        text_format(failure.text, sizeof(failure.text), "%s", boot->failure_text);
+    else if (status != TUTTI_OK)
+        text_format(failure.text, sizeof(failure.text), "%s failed: %s", mesh_name(mesh, mesh->rank).text, tutti_last_error());
+    LIST_FOR_EACH (link, &mesh->links, link_t, link)
+        mesh_send(link, status == TUTTI_OK ? FRAME_READY : FRAME_FAILED, &failure, status == TUTTI_OK ? 0 : sizeof(failure), NULL, 0);
+    socket_close(&boot->listeners[LISTENER_LOCAL]);
+    socket_close(&boot->listeners[LISTENER_NETWORK]);
+    mesh->owner = (door_handler_t){0};
+}

@@ -1,0 +1,14 @@
+/* Writes the flight recorder as JSON; docs/formats.md describes the format. */
+#ifndef CORE_DIAGNOSTICS_DUMP_H
+#define CORE_DIAGNOSTICS_DUMP_H
+
+#include "core/context.h"
+
+/* With context->watch. Without a path it goes to DUMP_DIR, and context->dump_path says where.
+ * Returns 0 or an errno value. */
+int dump_write(context_t *context, const char *path, const char *reason, const char *error);
+
+/* The job's id in a form that is safe in a file name, and the context's own id. */
+void dump_job_file_name(const context_t *context, char *name, size_t capacity);
+
+#endif

@@ -1,0 +1,78 @@
+#include "core/diagnostics/recorder.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/error.h"
+#include "utils/text.h"
+
+tutti_status_t recorder_init(recorder_t *recorder, size_t capacity)
+{
+    recorder->first_tick = recorder_ticks();
+    recorder->first_seconds = clock_seconds();
+    if (capacity && !(recorder->records = aligned_alloc(sizeof(record_t), capacity * sizeof(record_t))))
+        return error_no_memory();
+    recorder->capacity = capacity;
+    return TUTTI_OK;
+}
+
+void recorder_free(recorder_t *recorder)
+{
+    LIST_FOR_EACH (roster, &recorder->rosters, roster_t, link)
+        roster_release(roster);
+    free(recorder->records);
+}
+
+roster_t *roster_new(uint64_t id, const int *ranks, int size, const char *name)
+{
+    roster_t *roster = calloc(1, sizeof(*roster) + (size_t)size * sizeof(int));
+    if (!roster)
+        return NULL;
+    roster->id = id;
+    roster->references = 1;
+    roster->size = size;
+    list_init(&roster->link);
+    text_format(roster->name, sizeof(roster->name), "%s", name);
+    memcpy(roster->ranks, ranks, (size_t)size * sizeof(int));
+    return roster;
+}
+
+void roster_release(roster_t *roster)
+{
+    if (--roster->references == 0)
+        free(roster);
+}
+
+void recorder_keep_roster(recorder_t *recorder, roster_t *roster)
+{
+    roster->references++;
+    roster->last_record = recorder->count;
+    list_append(&recorder->rosters, &roster->link);
+    LIST_FOR_EACH (old, &recorder->rosters, roster_t, link) {
+        if (recorder->count - old->last_record < recorder->capacity)
+            break;
+        list_remove(&old->link);
+        roster_release(old);
+    }
+}
+
+/* This races with the calls on purpose: a lock would cost every call, and the rank may be stuck
+ * while holding it. Records that were overwritten meanwhile are left out. */
+__attribute__((no_sanitize("thread"))) size_t recorder_snapshot(const recorder_t *recorder, record_t *copy, uint64_t *first)
+{
+    uint64_t end = recorder->count;
+    *first = end - min_size(end, recorder->capacity);
+    for (uint64_t id = *first; id < end; id++) {
+        const volatile uint64_t *from = (const volatile uint64_t *)&recorder->records[id % recorder->capacity];
+        for (size_t word = 0; word < sizeof(record_t) / sizeof(uint64_t); word++) {
+            uint64_t value = from[word];
+            memcpy((char *)&copy[id - *first] + word * sizeof(value), &value, sizeof(value));
+        }
+    }
+    uint64_t now = recorder->count;
+    size_t spoiled = now > end && now + 1 > *first + recorder->capacity ? min_size(now + 1 - recorder->capacity, end) - *first : 0;
+    *first += spoiled;
+    if (spoiled)
+        memmove(copy, copy + spoiled, (end - *first) * sizeof(record_t));
+    return end - *first;
+}

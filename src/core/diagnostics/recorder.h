@@ -1,0 +1,80 @@
+/* The flight recorder: a ring of the last calls, and the teams that they were made on. */
+#ifndef CORE_DIAGNOSTICS_RECORDER_H
+#define CORE_DIAGNOSTICS_RECORDER_H
+
+#include <stdatomic.h>
+
+#include "tutti_team_lib.h"
+#include "utils/list.h"
+
+enum { RECORD_LABEL_BYTES = 48, ROSTER_NAME_BYTES = 128, MOST_OBSERVERS = 8 };
+
+/* A team's name and members. It outlives the team for as long as a record may refer to it. */
+typedef struct {
+    list_t link;
+    uint64_t id;
+    uint64_t last_record; /* once the team is gone */
+    tutti_status_t status;
+    int references; /* under context->lock */
+    int size;
+    char name[ROSTER_NAME_BYTES], description[ROSTER_NAME_BYTES];
+    int ranks[];
+} roster_t;
+
+typedef enum { RECORD_POSTED, RECORD_STARTED, RECORD_ENDED } record_state_t;
+
+/* Two cache lines, of which a call without a label writes little more than one. */
+typedef struct {
+    uint64_t team, sequence; /* a send's or receive's peer and tag take the sequence's place */
+    tutti_signature_t signature;
+    uint64_t posted, ended; /* in ticks */
+    const char *algorithm;
+    uint32_t start_delay; /* in units of 1024 ticks */
+    uint8_t state, type, lib;
+    int8_t status;
+    uint64_t src_bytes, dst_bytes;
+    char label[RECORD_LABEL_BYTES];
+} record_t;
+
+typedef struct {
+    record_t *records;
+    size_t capacity;
+    size_t next;            /* `count` modulo the capacity */
+    _Atomic uint64_t count; /* of all calls so far; also their source of ids */
+    list_t rosters;         /* of teams that are gone, oldest first; under context->watch */
+    uint64_t first_tick;
+    double first_seconds;
+    struct {
+        tutti_observer_t *function;
+        void *arg;
+    } observers[MOST_OBSERVERS + 1]; /* one more for the trace */
+    int observer_count;
+} recorder_t;
+
+tutti_status_t recorder_init(recorder_t *recorder, size_t capacity);
+void recorder_free(recorder_t *recorder);
+
+roster_t *roster_new(uint64_t id, const int *ranks, int size, const char *name);
+void roster_release(roster_t *roster);
+/* For a team that is gone; with both of the context's locks. */
+void recorder_keep_roster(recorder_t *recorder, roster_t *roster);
+
+/* Copies the records, oldest first, while calls may go on. Returns their number, and the id of the
+ * first. */
+size_t recorder_snapshot(const recorder_t *recorder, record_t *copy, uint64_t *first);
+
+/* The processor's own counter, which is several times cheaper to read than the clock. */
+static inline uint64_t recorder_ticks(void)
+{
+#if defined(__x86_64__)
+    return __builtin_ia32_rdtsc();
+#elif defined(__aarch64__)
+    uint64_t ticks;
+    __asm__ volatile("mrs %0, cntvct_el0" : "=r"(ticks));
+    return ticks;
+#else
+    return (uint64_t)(clock_seconds() * 1e9);
+#endif
+}
+
+#endif

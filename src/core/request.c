@@ -1,0 +1,376 @@
+/* Posting and ending requests, and the public calls on them. */
+#include "core/request.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/diagnostics/observers.h"
+#include "utils/text.h"
+
+tutti_status_t struct_read(void *to, size_t size, const void *from, const char *type, const char *macro)
+{
+    enum { MOST_STRUCT_BYTES = 4096 };
+    size_t given = *(const size_t *)from;
+    if (given < sizeof(size_t) || given > MOST_STRUCT_BYTES)
+        return error_set(TUTTI_ERR_ARGUMENT, "%s.struct_size is %zu; make the struct with %s", type, given, macro);
+    for (size_t i = size; i < given; i++)
+        if (((const char *)from)[i])
+            return error_set(TUTTI_ERR_UNSUPPORTED, "%s has a field set that only a later version of Tutti than %s knows", type, tutti_version());
+    memcpy(to, from, min_size(given, size));
+    return TUTTI_OK;
+}
+
+static tutti_status_t read_how(const tutti_call_t *given, tutti_call_t *how)
+{
+    *how = (tutti_call_t){0};
+    if (!given)
+        return TUTTI_OK;
+    tutti_status_t status = struct_read(how, sizeof(*how), given, "tutti_call_t", "TUTTI_CALL");
+    if (status != TUTTI_OK)
+        return status;
+    if (how->flags & ~(unsigned)(TUTTI_PERSISTENT | TUTTI_ENQUEUE | TUTTI_REPRODUCIBLE))
+        return error_set(TUTTI_ERR_ARGUMENT, "the flags %#x include unknown ones", how->flags);
+    if (how->flags & TUTTI_ENQUEUE)
+        return error_set(TUTTI_ERR_UNSUPPORTED, "TUTTI_ENQUEUE is not available; wait for the call or for its request instead");
+    if (!(how->timeout >= 0))
+        return error_set(TUTTI_ERR_ARGUMENT, "the timeout %g is not a number of seconds from 0 up", how->timeout);
+    return TUTTI_OK;
+}
+
+static void init(tutti_request_t *request, tutti_team_t *team, request_kind_t kind)
+{
+    list_init(&request->link);
+    request->team = team;
+    request->row = NULL;
+    request->engine = NULL;
+    request->status = TUTTI_OK;
+    request->kind = kind;
+    request->references = 1;
+    request->ordered = request->persistent = request->inherits_signature = request->in_callback = false;
+    request->timeout = 0;
+    request->on_done = NULL;
+    request->error = NULL;
+    request->arrays = NULL;
+    request->src_bytes = request->dst_bytes = 0;
+    *request->label = '\0';
+}
+
+tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tutti_call_t *how, tutti_request_t *local, tutti_request_t **result)
+{
+    tutti_status_t status = read_how(given, how);
+    if (how->request)
+        *how->request = NULL;
+    if (status != TUTTI_OK)
+        return status;
+    if (!team)
+        return error_set(TUTTI_ERR_ARGUMENT, "the team is NULL");
+    if (how->flags & TUTTI_PERSISTENT && !how->request)
+        return error_set(TUTTI_ERR_ARGUMENT, "TUTTI_PERSISTENT needs .request");
+    request_kind_t kind = how->request ? REQUEST_HELD : how->on_done ? REQUEST_DETACHED : REQUEST_BLOCKING;
+    tutti_request_t *request = kind == REQUEST_BLOCKING ? local : malloc(sizeof(*request));
+    if (!request)
+        return error_no_memory();
+    init(request, team, kind);
+    if (given) {
+        request->persistent = how->flags & TUTTI_PERSISTENT;
+        request->timeout = how->timeout;
+        request->on_done = how->on_done;
+        request->on_done_arg = how->on_done_arg;
+        if (how->label)
+            *(char *)mempcpy(request->label, how->label, strnlen(how->label, sizeof(request->label) - 1)) = '\0';
+    }
+    *result = request;
+    return TUTTI_OK;
+}
+
+tutti_request_t *request_new_internal(tutti_team_t *team)
+{
+    tutti_request_t *request = calloc(1, sizeof(*request));
+    if (request) {
+        init(request, team, REQUEST_INTERNAL);
+        team->references++;
+    }
+    return request;
+}
+
+void request_discard(tutti_request_t *request)
+{
+    if (UNLIKELY(request->arrays || request->error)) {
+        free(request->arrays);
+        free(request->error);
+    }
+    if (request->kind != REQUEST_BLOCKING)
+        free(request);
+}
+
+void request_release(tutti_request_t *request)
+{
+    if (--request->references > 0)
+        return;
+    tutti_team_t *team = request->team;
+    request_discard(request);
+    team_release(team);
+}
+
+tutti_status_t request_report(const tutti_request_t *request)
+{
+    if (request->status >= 0)
+        return request->status;
+    if (request->error)
+        return error_set(request->status, "%s", request->error);
+    return error_set(request->status, "%s on rank %d: %s", request_describe(request).text, request->team->context->job.rank, request->team->owner->error);
+}
+
+/* ---- Posting and ending ---- */
+
+tutti_status_t request_choose_row(tutti_request_t *request)
+{
+    const tutti_team_t *team = request->team;
+    const tutti_descriptor_t *call = &request->call;
+    const row_t *row = request->row = score_select(&team->scores, call);
+    if (UNLIKELY(!row))
+        return error_set(TUTTI_ERR_UNSUPPORTED, "no team library offers %s on %s memory for team \"%s\"%s%s%s", signature_describe(call->signature).text,
+            call->memory == TUTTI_MEMORY_CUDA ? "CUDA" : "host", team->roster->name, team->group.one_host ? "" : ", which spans hosts", team->context->rules.count ? "; see TUTTI_TUNE" : "", team->context->absent_libs);
+    request->call.algorithm = row->offer.algorithm;
+    request->ordered = call->collective < TUTTI_SEND;
+    request->engine = !row->is_plan ? &lib_engine : request->ordered ? &plan_engine : &p2p_engine;
+    return TUTTI_OK;
+}
+
+static bool is_unattended(const tutti_request_t *request)
+{
+    return request->kind == REQUEST_HELD || request->kind == REQUEST_DETACHED;
+}
+
+void request_end(tutti_request_t *request, tutti_status_t status)
+{
+    tutti_team_t *team = request->team;
+    context_t *context = team->context;
+    list_remove(&request->link);
+    request->outcome = status;
+    if (UNLIKELY(status < 0 && request->started))
+        request->engine->cancel(request);
+    if (request->row)
+        observers_see_end(request, status);
+    if (team->current == request) {
+        if (status == TUTTI_OK)
+            atomic_store_explicit(&team->finished, request_sequence(request), memory_order_release);
+        team->current = list_empty(&team->queue) ? NULL : LIST_FIRST(&team->queue, tutti_request_t, link);
+        if (team->current) {
+            list_remove(&team->current->link);
+            list_append(&context->running, &team->current->link);
+        }
+    }
+    context->unattended -= is_unattended(request);
+    if (request->on_done)
+        list_append(&context->callbacks, &request->link);
+    else
+        request->status = status;
+    context->ends++;
+}
+
+void request_advance(tutti_request_t *request)
+{
+    tutti_status_t status = TUTTI_IN_PROGRESS;
+    /* Making a team depends on the parent only in ways that its engine knows. */
+    const tutti_team_t *team = request->row ? request->team : NULL;
+    if (request->started) {
+        status = request->engine->test(request);
+    } else if (!team || team_status(team) == TUTTI_OK) {
+        request->started = request->call.moved = true;
+        if (team)
+            observers_see_start(request);
+        status = request->engine->start(request);
+    }
+    if (status == TUTTI_IN_PROGRESS && team && UNLIKELY(team_status(team) != TUTTI_OK))
+        status = team_status(team);
+    if (status == TUTTI_IN_PROGRESS)
+        list_append(&request->team->context->running, &request->link);
+    else
+        request_end(request, status);
+}
+
+void request_post(tutti_request_t *request)
+{
+    tutti_team_t *team = request->team;
+    context_t *context = team->context;
+    tutti_descriptor_t *call = &request->call;
+    request->status = TUTTI_IN_PROGRESS;
+    request->started = request->warned = request->timed = false;
+    request->was_queued = request->ordered && team->current;
+    request->limit = request->timeout > 0 ? request->timeout : team->timeout;
+    request->posted_at = request->kind == REQUEST_BLOCKING ? 0 : clock_seconds();
+    request->asked_at = request->doomed_at = 0;
+    request->pass = context->passes - 1;
+    call->high_priority = team->high_priority;
+    if (request->ordered) {
+        call->sequence = history_posted(&team->history) + 1 + SEQUENCE_OFFSET;
+        if (!request->inherits_signature)
+            call->signature = signature_numbered(call->signature, call->sequence);
+        history_add(&team->history, call->signature);
+    }
+    if (request->row)
+        observers_see_post(request);
+    if (request->kind != REQUEST_INTERNAL && request->row)
+        team->last_row = request->row;
+    context->unattended += is_unattended(request);
+    if (request->was_queued) {
+        list_append(&team->queue, &request->link);
+        return;
+    }
+    if (request->ordered)
+        team->current = request;
+    request_advance(request);
+}
+
+static tutti_request_t *first_pending(const tutti_team_t *team)
+{
+    LIST_FOR_EACH (request, &team->context->running, tutti_request_t, link)
+        if (request->team == team)
+            return request;
+    return team->current;
+}
+
+bool requests_pending(const tutti_team_t *team)
+{
+    return first_pending(team) != NULL;
+}
+
+void requests_end_failed(tutti_team_t *team)
+{
+    for (tutti_request_t *request; (request = first_pending(team)) != NULL;)
+        request_end(request, team_status(team));
+    progress_notify(team->context);
+}
+
+/* Whether the request may be posted now. */
+static tutti_status_t admit(tutti_request_t *request)
+{
+    if (request->engine && !request->row)
+        return request->team->context->closed ? team_report(request->team) : TUTTI_OK;
+    if (UNLIKELY(team_status(request->team) != TUTTI_OK))
+        return team_report(request->team);
+    return request_choose_row(request);
+}
+
+tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
+{
+    context_t *context = request->team->context;
+    tutti_status_t status = context_enter(context);
+    if (UNLIKELY(status != TUTTI_OK)) {
+        request_discard(request);
+        return status;
+    }
+    request->team->references++;
+    status = admit(request);
+    bool kept = status == TUTTI_OK && request->kind != REQUEST_BLOCKING;
+    if (kept && how->request)
+        *how->request = request;
+    if (status == TUTTI_OK && !request->persistent)
+        request_post(request);
+    if (status == TUTTI_OK && !kept) {
+        progress_wait(request, INFINITY);
+        status = request_report(request);
+    }
+    if (!kept)
+        request_release(request);
+    progress_notify(context);
+    context_exit(context);
+    return status;
+}
+
+/* ---- The public calls ---- */
+
+/* Marks each as it goes, which also finds one that is listed twice. */
+static tutti_status_t admit_batch(tutti_request_t *const *requests, size_t count)
+{
+    tutti_status_t status = TUTTI_OK;
+    size_t marked = 0;
+    for (; marked < count; marked++) {
+        tutti_request_t *request = requests[marked];
+        if (!request->persistent || request->status == TUTTI_IN_PROGRESS)
+            status = error_set(TUTTI_ERR_ARGUMENT, "tutti_start: request %zu is %s", marked, request->persistent ? "still in progress, or listed twice" : "not persistent");
+        else
+            status = admit(request);
+        if (status != TUTTI_OK)
+            break;
+        request->outcome = request->status;
+        request->status = TUTTI_IN_PROGRESS;
+    }
+    while (marked-- > 0)
+        requests[marked]->status = requests[marked]->outcome;
+    return status;
+}
+
+tutti_status_t tutti_start(tutti_request_t *const *requests, size_t count, const tutti_call_t *given)
+{
+    tutti_call_t how;
+    tutti_status_t status = read_how(given, &how);
+    if (status != TUTTI_OK)
+        return error_set(status, "tutti_start: %s", tutti_last_error());
+    for (size_t i = 0; i < count; i++) {
+        if (!requests || !requests[i])
+            return error_set(TUTTI_ERR_ARGUMENT, "tutti_start: request %zu is NULL", i);
+        if (requests[i]->team->context != requests[0]->team->context)
+            return error_set(TUTTI_ERR_ARGUMENT, "tutti_start: requests 0 and %zu belong to different jobs", i);
+    }
+    context_t *context = count ? requests[0]->team->context : NULL;
+    if (!context || (status = context_enter(context)) != TUTTI_OK)
+        return status;
+    status = admit_batch(requests, count);
+    for (size_t i = 0; status == TUTTI_OK && i < count; i++) {
+        tutti_request_t *request = requests[i];
+        double prepared = request->timeout;
+        request->timeout = how.timeout > 0 ? how.timeout : prepared;
+        request->call.stream = given ? how.stream : request->call.stream;
+        request_post(request);
+        request->timeout = prepared;
+    }
+    progress_notify(context);
+    context_exit(context);
+    return status;
+}
+
+tutti_status_t tutti_wait_for(tutti_request_t *request, double seconds)
+{
+    if (!request || isnan(seconds))
+        return error_set(TUTTI_ERR_ARGUMENT, "%s", request ? "the time to wait is not a number" : "the request is NULL");
+    context_t *context = request->team->context;
+    tutti_status_t status = context_enter(context);
+    if (status != TUTTI_OK)
+        return status;
+    request->references++; /* on_done may free it */
+    progress_wait(request, seconds <= 0 ? 0 : isinf(seconds) ? INFINITY : clock_seconds() + seconds);
+    status = request_report(request);
+    request_release(request);
+    progress_notify(context);
+    context_exit(context);
+    return status;
+}
+
+tutti_status_t tutti_wait(tutti_request_t *request)
+{
+    return tutti_wait_for(request, INFINITY);
+}
+
+tutti_status_t tutti_test(tutti_request_t *request)
+{
+    return tutti_wait_for(request, 0);
+}
+
+tutti_status_t tutti_request_free(tutti_request_t *request)
+{
+    if (!request)
+        return TUTTI_OK;
+    context_t *context = request->team->context;
+    tutti_status_t status = context_enter(context);
+    if (status != TUTTI_OK)
+        return status;
+    if (request->status == TUTTI_IN_PROGRESS)
+        status = error_set(TUTTI_ERR_ARGUMENT, "tutti_request_free: %s is still in progress; wait for it, or abort its team", request_describe(request).text);
+    else
+        request_release(request);
+    context_exit(context);
+    return status;
+}

@@ -1,0 +1,24 @@
+/* The table of algorithms. */
+#include "plan/algorithms.h"
+
+#include <strings.h>
+
+#define BIT(collective) TUTTI_BIT(TUTTI_##collective)
+#define ALGORITHM(name, build, order, has_radix, collectives) {#name, collectives, build, TUTTI_ORDER_##order, has_radix},
+
+const plan_algorithm_t plan_algorithms[] = {
+#include "plan/algorithms.def"
+    {0}};
+
+void no_steps(plan_t *plan)
+{
+    (void)plan;
+}
+
+int plan_algorithm_by_name(const char *name, tutti_collective_t collective)
+{
+    for (int i = 0; plan_algorithms[i].name; i++)
+        if (plan_algorithms[i].collectives & TUTTI_BIT(collective) && strcasecmp(plan_algorithms[i].name, name) == 0)
+            return i;
+    return -1;
+}

@@ -1,0 +1,50 @@
+/* What differs between the collectives, as one table. */
+#ifndef PLAN_COLLECTIVE_H
+#define PLAN_COLLECTIVE_H
+
+#include "tutti_team_lib.h"
+
+typedef enum {
+    SHAPE_NONE,
+    SHAPE_ONE,     /* `count` elements */
+    SHAPE_BLOCKS,  /* `count` for each rank */
+    SHAPE_VARYING, /* counts[r] for rank r */
+    SHAPE_OWN      /* counts[this rank], of the other buffer's counts */
+} shape_t;
+
+typedef enum { USED_BY_ALL, USED_BY_ROOT, USED_AFTER_FIRST } used_by_t;
+
+typedef struct {
+    const char *name;
+    shape_t src, dst;
+    used_by_t src_users, dst_users;
+    bool rooted, reduces;
+    bool pairwise;      /* only sender and receiver know a block's size */
+    bool point_to_point;
+} collective_info_t;
+
+extern const collective_info_t collective_infos[TUTTI_COLLECTIVE_COUNT];
+
+/* -1 if there is none of that name. */
+int collective_by_name(const char *name);
+
+/* Whether its buffers are one vector, which an algorithm may cut as it likes. */
+static inline bool collective_is_vector(tutti_collective_t collective)
+{
+    return collective <= TUTTI_EXSCAN;
+}
+
+static inline bool collective_uses(used_by_t users, int rank, int root)
+{
+    return users == USED_BY_ALL || (users == USED_BY_ROOT ? rank == root : rank > 0);
+}
+
+/* The number of ranks whose values end up in this rank's result. */
+static inline int collective_contributors(tutti_collective_t collective, int rank, int size)
+{
+    if (collective == TUTTI_SCAN || collective == TUTTI_EXSCAN)
+        return rank + (collective == TUTTI_SCAN);
+    return size;
+}
+
+#endif

@@ -1,0 +1,94 @@
+#include "plan/cost.h"
+
+#include <stdlib.h>
+
+#include "plan/executor.h"
+#include "utils/basics.h"
+
+/* Folding or copying one source from the second-level cache, at about 25 GB/s. */
+#define SECONDS_PER_FOLDED_BYTE 0.04e-9
+
+/* From `tutti perf sendrecv` between two cores, and over TCP between network namespaces. */
+const tutti_link_t cost_shared_memory = {.latency = 0.2e-6, .per_message = 0.1e-6, .per_byte = 0.1e-9, .message_bytes = 64 * KIB};
+const tutti_link_t cost_network = {.latency = 5e-6, .per_message = 3e-6, .per_byte = 0.3e-9, .message_bytes = 256 * KIB};
+
+typedef struct {
+    double messages, blocks, folded;
+} load_t;
+
+typedef struct {
+    load_t by_kind[3];
+} tally_t;
+
+static void count_step(tally_t *tally, const step_t *step)
+{
+    load_t *load = &tally->by_kind[step->kind];
+    load->messages++;
+    load->blocks += step->count;
+    load->folded += (double)step->count * step->source_count;
+}
+
+static void keep_busiest(load_t *busiest, const tally_t *tally)
+{
+    const load_t *sent = &tally->by_kind[STEP_SEND];
+    const load_t *received = &tally->by_kind[STEP_RECEIVE];
+    busiest->messages = max_double(busiest->messages, max_double(sent->messages, received->messages));
+    busiest->blocks = max_double(busiest->blocks, max_double(sent->blocks, received->blocks));
+    busiest->folded = max_double(busiest->folded, tally->by_kind[STEP_FOLD].folded);
+}
+
+static void count_plan(const plan_t *plan, load_t *rounds, load_t *peak)
+{
+    tally_t total = {0};
+    tally_t round = {0};
+    for (int i = 0; i < plan->step_count; i++) {
+        const step_t *step = &plan->steps[i];
+        count_step(&total, step);
+        count_step(&round, step);
+        if (i + 1 == plan->step_count || step[1].round != step->round) {
+            keep_busiest(&rounds[step->round], &round);
+            round = (tally_t){0};
+        }
+    }
+    keep_busiest(peak, &total);
+}
+
+bool cost_measure(const plan_algorithm_t *algorithm, tutti_collective_t collective, int size, int radix, cost_t *cost)
+{
+    /* The ends of a chain, and the root and an inner node of each kind of tree. */
+    int highest_power = 1 << (31 - __builtin_clz((unsigned)size));
+    int samples[] = {0, 1, size - 1, highest_power - 1, highest_power / 2 - 1};
+    plan_t plan = {collective, .size = size, .radix = radix};
+    load_t *rounds = NULL;
+    load_t peak = {0};
+    bool measured = true;
+    for (size_t i = 0; measured && i < COUNT_OF(samples); i++) {
+        plan.rank = plan_wrap(samples[i], size);
+        measured = plan_build(&plan, algorithm) && (rounds || (rounds = calloc((size_t)plan.rounds + 1, sizeof(*rounds))));
+        if (measured)
+            count_plan(&plan, rounds, &peak);
+    }
+    *cost = (cost_t){plan.blocks, radix, collective_infos[collective].pairwise, .peak_messages = peak.messages, .peak_blocks = peak.blocks, .peak_folded = peak.folded};
+    for (int i = 0; measured && i < plan.rounds; i++) {
+        /* A round that no sampled rank acts in is taken to be like the one before. */
+        if (i > 0 && rounds[i].messages == 0 && rounds[i].folded == 0)
+            rounds[i] = rounds[i - 1];
+        cost->rounds += rounds[i].messages > 0;
+        cost->path_messages += rounds[i].messages;
+        cost->path_blocks += rounds[i].blocks;
+        cost->path_folded += rounds[i].folded;
+    }
+    free(rounds);
+    plan_free(&plan);
+    return measured;
+}
+
+double cost_seconds(const cost_t *cost, const tutti_link_t *link, size_t bytes)
+{
+    double block = (double)bytes / cost->blocks;
+    double slice = cost->unfragmented ? block : min_double(block, (double)executor_slice_bytes(link, cost->blocks, cost->radix));
+    double fragments = slice > 0 ? block / slice : 1;
+    double first = cost->rounds * link->latency + cost->path_messages * link->per_message + slice * (cost->path_blocks * link->per_byte + cost->path_folded * SECONDS_PER_FOLDED_BYTE);
+    double further = cost->peak_messages * link->per_message + slice * (cost->peak_blocks * link->per_byte + cost->peak_folded * SECONDS_PER_FOLDED_BYTE);
+    return first + (fragments - 1) * further;
+}

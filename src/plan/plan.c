@@ -1,0 +1,92 @@
+#include "plan/plan.h"
+
+#include <stdlib.h>
+
+static bool make_room(plan_t *plan, void **array, int *capacity, int used, size_t item_bytes)
+{
+    if (!plan->out_of_memory && used == *capacity) {
+        int larger = *capacity ? 2 * *capacity : 8;
+        void *moved = realloc(*array, (size_t)larger * item_bytes);
+        plan->out_of_memory = !moved;
+        *array = moved ? moved : *array;
+        *capacity = moved ? larger : *capacity;
+    }
+    return !plan->out_of_memory;
+}
+
+static place_t settle(plan_t *plan, place_t place, int count)
+{
+    place.block = plan_wrap(place.block, plan->blocks);
+    if (place.buffer != PLAN_SCRATCH)
+        place.slot = 0;
+    else if (place.slot + count > plan->slots)
+        plan->slots = place.slot + count;
+    return place;
+}
+
+static void add_step(plan_t *plan, step_kind_t kind, int peer, place_t place, int count)
+{
+    if (count > 0 && make_room(plan, (void **)&plan->steps, &plan->step_capacity, plan->step_count, sizeof(step_t)))
+        plan->steps[plan->step_count++] = (step_t){kind, plan->rounds - 1, plan_wrap(peer, plan->size), count, settle(plan, place, count), plan->source_count, 0};
+}
+
+void plan_send(plan_t *plan, int peer, place_t from, int count)
+{
+    add_step(plan, STEP_SEND, peer, from, count);
+}
+
+void plan_receive(plan_t *plan, int peer, place_t to, int count)
+{
+    add_step(plan, STEP_RECEIVE, peer, to, count);
+}
+
+void plan_fold_into(plan_t *plan, place_t to, int count)
+{
+    add_step(plan, STEP_FOLD, plan->rank, to, count);
+}
+
+void plan_fold_source(plan_t *plan, place_t source)
+{
+    if (!make_room(plan, (void **)&plan->sources, &plan->source_capacity, plan->source_count, sizeof(place_t)))
+        return;
+    step_t *step = &plan->steps[plan->step_count - 1];
+    plan->sources[plan->source_count++] = settle(plan, source, step->count);
+    step->source_count++;
+}
+
+void plan_copy(plan_t *plan, place_t to, place_t from, int count)
+{
+    if (count == 0)
+        return;
+    plan_fold_into(plan, to, count);
+    plan_fold_source(plan, from);
+}
+
+void plan_fold(plan_t *plan, place_t to, place_t left, place_t right, int count)
+{
+    if (count == 0)
+        return;
+    plan_copy(plan, to, left, count);
+    plan_fold_source(plan, right);
+}
+
+bool plan_build(plan_t *plan, const plan_algorithm_t *algorithm)
+{
+    plan->blocks = collective_is_vector(plan->collective) ? 1 : plan->size;
+    plan->slots = plan->rounds = plan->step_count = plan->source_count = 0;
+    plan->out_of_memory = false;
+    if (plan->size > 1) {
+        algorithm->build(plan);
+    } else if (plan->collective > TUTTI_BROADCAST && plan->collective != TUTTI_EXSCAN) {
+        plan_next_round(plan);
+        plan_copy(plan, output(0), input(0), 1);
+    }
+    return !plan->out_of_memory;
+}
+
+void plan_free(plan_t *plan)
+{
+    free(plan->steps);
+    free(plan->sources);
+    *plan = (plan_t){0};
+}

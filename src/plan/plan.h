@@ -1,0 +1,111 @@
+/* A plan is one rank's part in an algorithm, as data: no pointers, types or transport.
+ *
+ * The data is cut into `blocks`: one for each rank, or for a vector collective as many as the
+ * algorithm likes. Steps act on runs of blocks, whose numbers wrap around. Rounds are numbered alike
+ * on all ranks. In a round a rank posts all its sends and receives, waits for them, and then does
+ * its folds in order. A send meets its receive in the same round; several between one pair meet in
+ * order.
+ *
+ * In a reduction the output holds only finished results and the scratch only partial ones, which
+ * lets the executor keep partials in a wider type. A rank without an output gets a private one. */
+#ifndef PLAN_PLAN_H
+#define PLAN_PLAN_H
+
+#include "plan/collective.h"
+
+enum { PLAN_MOST_RADIX = 64 };
+
+typedef enum { PLAN_INPUT, PLAN_OUTPUT, PLAN_SCRATCH } plan_buffer_t;
+
+/* Where a run starts. Scratch is a row of slots, each large enough for any block. */
+typedef struct {
+    plan_buffer_t buffer;
+    int block;
+    int slot;
+} place_t;
+
+typedef enum { STEP_SEND, STEP_RECEIVE, STEP_FOLD } step_kind_t;
+
+typedef struct {
+    step_kind_t kind;
+    int round;
+    int peer;
+    int count;     /* of blocks */
+    place_t place; /* what is sent, or else written */
+    int first_source, source_count;
+} step_t;
+
+typedef struct {
+    tutti_collective_t collective;
+    int rank, size, root, radix;
+    int blocks, slots, rounds;
+    step_t *steps;
+    place_t *sources;
+    int step_count, source_count;
+    int step_capacity, source_capacity;
+    bool out_of_memory;
+} plan_t;
+
+typedef struct {
+    const char *name;
+    unsigned collectives; /* TUTTI_BIT of each */
+    void (*build)(plan_t *plan);
+    tutti_order_t order;
+    bool has_radix;
+} plan_algorithm_t;
+
+/* Ends with a NULL name. */
+extern const plan_algorithm_t plan_algorithms[];
+
+/* -1 if there is none of that name for the collective. */
+int plan_algorithm_by_name(const char *name, tutti_collective_t collective);
+
+/* Fills in `plan`, whose first five fields are set, reusing its arrays. False for lack of memory. */
+bool plan_build(plan_t *plan, const plan_algorithm_t *algorithm);
+void plan_free(plan_t *plan);
+
+/* ---- For algorithms ---- */
+
+static inline place_t input(int block)
+{
+    return (place_t){PLAN_INPUT, block, 0};
+}
+
+static inline place_t output(int block)
+{
+    return (place_t){PLAN_OUTPUT, block, 0};
+}
+
+static inline place_t scratch(int slot, int block)
+{
+    return (place_t){PLAN_SCRATCH, block, slot};
+}
+
+/* The place `blocks` further along its run. */
+static inline place_t place_after(place_t place, int blocks)
+{
+    return (place_t){place.buffer, place.block + blocks, place.slot + blocks};
+}
+
+/* Every rank calls this equally often, whether or not it acts in the round. */
+static inline void plan_next_round(plan_t *plan)
+{
+    plan->rounds++;
+}
+
+/* These take ranks and blocks modulo their number, and ignore a count of 0. */
+void plan_send(plan_t *plan, int peer, place_t from, int count);
+void plan_receive(plan_t *plan, int peer, place_t to, int count);
+void plan_copy(plan_t *plan, place_t to, place_t from, int count);
+void plan_fold(plan_t *plan, place_t to, place_t left, place_t right, int count);
+
+/* A fold of any number of sources: name the target, then each source from left to right. */
+void plan_fold_into(plan_t *plan, place_t to, int count);
+void plan_fold_source(plan_t *plan, place_t source);
+
+static inline int plan_wrap(int index, int size)
+{
+    return (index % size + size) % size;
+}
+
+#endif

@@ -1,0 +1,385 @@
+/* The general fast path. A call is a run of fragments. For each, the writers publish where their
+ * data lies: in the note, in staging, or in the caller's own buffer if that is shared. The readers
+ * copy or fold it from there into their own buffers, so no rank ever writes another's.
+ *
+ * With slices a fragment takes two steps: rank r folds slice r of everyone's input, then publishes
+ * the result for the others to copy. Publishing runs ahead of reading, so that a rank has work to
+ * do while it waits. */
+#include <string.h>
+
+#include "plan/collective.h"
+#include "team_lib/shm/shm.h"
+#include "utils/host/fold.h"
+#include "utils/host/heap.h"
+
+/* Below this, copying is cheaper than waiting for the readers to let go of the caller's buffer. */
+#define EXPOSE_BYTES (2 * KIB)
+/* Fragments of buffers that are read in place only need to stay in the cache between two steps. */
+#define EXPOSED_AREA (256 * KIB)
+
+typedef enum { IN_RESERVE, IN_LOAN, IN_CALLERS_BUFFER } whereabouts_t;
+
+/* The payload of a note whose data is too long for it, and of a greeting. */
+typedef struct {
+    uint64_t whereabouts;
+    uint64_t heap, offset;
+    uint64_t area_bytes;
+} pointer_t;
+
+/* One step of a fragment, as all ranks see it alike. */
+typedef struct {
+    uint64_t step;
+    size_t fragment;
+    bool results;    /* the second step of slices */
+    bool per_reader; /* each reader has a part of its own */
+    size_t stride;   /* between those parts in staging, in bytes */
+    bool in_note;
+} phase_t;
+
+typedef struct {
+    size_t start, count; /* in elements */
+} span_t;
+
+static bool in_slices(const tutti_descriptor_t *call)
+{
+    return call->algorithm == SHM_SLICES;
+}
+
+static bool is_per_reader(const tutti_descriptor_t *call)
+{
+    return in_slices(call) || call->src.per_rank;
+}
+
+/* Whether `reader` takes anything from `writer`, which may be itself. */
+static bool flows(const tutti_descriptor_t *call, bool results, int writer, int reader)
+{
+    switch (call->collective) {
+    case TUTTI_BROADCAST:
+    case TUTTI_SCATTER:
+        return writer == call->root;
+    case TUTTI_GATHER:
+        return reader == call->root;
+    case TUTTI_REDUCE:
+        return reader == call->root || (in_slices(call) && !results);
+    case TUTTI_SCAN:
+        return writer <= reader;
+    case TUTTI_EXSCAN:
+        return writer < reader;
+    default:
+        return true;
+    }
+}
+
+static bool has_readers(const board_t *board, const tutti_descriptor_t *call, bool results)
+{
+    int other = board->rank == board->size - 1 ? 0 : board->size - 1;
+    return board->size > 1 && (flows(call, results, board->rank, other) || (call->root != board->rank && flows(call, results, board->rank, call->root)));
+}
+
+/* The part of a fragment in block `block` of a buffer; with slices, in that slice of the vector. */
+static span_t span_of(const shm_team_t *team, const tutti_descriptor_t *call, const tutti_buffer_t *buffer, size_t fragment, int block)
+{
+    size_t piece = team->exchange.piece;
+    if (in_slices(call)) {
+        size_t start = (fragment * (size_t)team->board.size + (size_t)block) * piece;
+        return (span_t){start, window_length(call->src.count, start, piece)};
+    }
+    return (span_t){tutti_block_offset(buffer, block) + fragment * piece, window_length(tutti_block_count(buffer, block), fragment * piece, piece)};
+}
+
+static phase_t phase_of(const shm_team_t *team, const tutti_descriptor_t *call, size_t index)
+{
+    const exchange_t *x = &team->exchange;
+    bool results = in_slices(call) && index % 2;
+    bool per_reader = is_per_reader(call) && !results;
+    size_t bytes = x->piece * call->element_size;
+    bool in_note = bytes * (per_reader ? (size_t)team->board.size - 1 : 1) <= NOTE_PAYLOAD;
+    return (phase_t){x->first_step + index, in_slices(call) ? index / 2 : index, results, per_reader, in_note ? bytes : (bytes + CACHE_LINE - 1) & -(size_t)CACHE_LINE, in_note};
+}
+
+/* A writer stages nothing for itself. */
+static size_t staged_at(const phase_t *phase, int writer, int reader)
+{
+    return phase->per_reader ? (size_t)(reader - (reader > writer)) * phase->stride : 0;
+}
+
+/* ---- Publishing ---- */
+
+/* The note for a step, or NULL while it or its area may still be read. `*staging` gets the place for
+ * the data, or NULL if readers are to take it from `buffer`. */
+static note_t *claim(shm_team_t *team, const phase_t *phase, const char *buffer, bool exposed, char **staging)
+{
+    const exchange_t *x = &team->exchange;
+    bool uses_area = !phase->in_note && !exposed;
+    note_t *note = !uses_area || board_released(&team->board, phase->step - SHM_AREAS + 1) ? board_claim(&team->board, phase->step) : NULL;
+    if (!note)
+        return NULL;
+    *staging = phase->in_note ? note->payload : uses_area ? x->areas + phase->step % SHM_AREAS * x->area_bytes : NULL;
+    if (!phase->in_note) {
+        pointer_t *pointer = (pointer_t *)note->payload;
+        pointer->whereabouts = !uses_area ? IN_CALLERS_BUFFER : x->loan >= 0 ? IN_LOAN : IN_RESERVE;
+        if (pointer->whereabouts != IN_RESERVE)
+            heap_locate(uses_area ? *staging : buffer, 1, &pointer->heap, &pointer->offset);
+    }
+    return note;
+}
+
+static bool publish_input(shm_team_t *team, const tutti_descriptor_t *call)
+{
+    exchange_t *x = &team->exchange;
+    board_t *board = &team->board;
+    phase_t phase = phase_of(team, call, x->published << in_slices(call));
+    char *staging;
+    note_t *note = claim(team, &phase, call->src.base, x->exposes_src, &staging);
+    if (!note)
+        return false;
+    for (int reader = 0; staging && reader < (phase.per_reader ? board->size : 1); reader++) {
+        span_t span = span_of(team, call, &call->src, phase.fragment, reader);
+        if (span.count && !(phase.per_reader && reader == board->rank))
+            memcpy(staging + staged_at(&phase, board->rank, reader), call->src.base + span.start * call->element_size, span.count * call->element_size);
+    }
+    note->scale = call->scale;
+    board_publish(board, note, phase.step, call->signature);
+    return true;
+}
+
+/* ---- Reading ---- */
+
+/* Finds this rank's part of what `writer` has published; `span` is where in its buffer that is. */
+static tutti_status_t find_data(shm_team_t *team, const tutti_descriptor_t *call, const phase_t *phase, int writer, span_t span)
+{
+    const board_t *board = &team->board;
+    const note_t *note;
+    tutti_status_t status = board_read_for(&team->board, call, writer, phase->step, &note);
+    if (status != TUTTI_OK)
+        return status;
+    const pointer_t *pointer = (const pointer_t *)note->payload;
+    size_t skip = staged_at(phase, writer, board->rank);
+    const char *base = note->payload;
+    if (!phase->in_note && pointer->whereabouts == IN_RESERVE) {
+        base = board->pages[writer]->reserve + phase->step % SHM_AREAS * SHM_RESERVE_AREA;
+    } else if (!phase->in_note) {
+        if (!(base = heap_map(pointer->heap, pointer->offset)))
+            return shm_services->fail(board->group, TUTTI_ERR_NO_MEMORY, "a peer's buffer could not be mapped; check `ulimit -v`");
+        skip = pointer->whereabouts == IN_LOAN ? skip : span.start * call->element_size;
+        team->exchange.reads_lent = true;
+    }
+    team->sources[writer] = base + skip;
+    team->scales[writer] = note->scale;
+    return TUTTI_OK;
+}
+
+/* Copies from each writer as it comes, starting with this rank so that readers spread out. */
+static tutti_status_t copy_step(shm_team_t *team, tutti_descriptor_t *call, const phase_t *phase)
+{
+    exchange_t *x = &team->exchange;
+    int rank = team->board.rank;
+    int size = team->board.size;
+    for (; x->next_writer < size; x->next_writer++) {
+        int writer = rank + x->next_writer - (rank + x->next_writer >= size ? size : 0);
+        if (!flows(call, phase->results, writer, rank) || (writer == rank && (phase->results || call->in_place)))
+            continue;
+        span_t to = span_of(team, call, &call->dst, phase->fragment, writer);
+        span_t from = span_of(team, call, &call->src, phase->fragment, phase->results ? writer : rank);
+        tutti_status_t status = writer == rank ? TUTTI_OK : find_data(team, call, phase, writer, from);
+        if (status != TUTTI_OK)
+            return status;
+        if (to.count)
+            memcpy(call->dst.base + to.start * call->element_size, writer == rank ? call->src.base + from.start * call->element_size : team->sources[writer], to.count * call->element_size);
+        call->moved = true;
+    }
+    return TUTTI_OK;
+}
+
+static tutti_status_t fold_step(shm_team_t *team, tutti_descriptor_t *call, const phase_t *phase)
+{
+    exchange_t *x = &team->exchange;
+    board_t *board = &team->board;
+    span_t from = span_of(team, call, &call->src, phase->fragment, board->rank);
+    for (; x->next_writer < board->size && flows(call, false, x->next_writer, board->rank); x->next_writer++) {
+        tutti_status_t status = x->next_writer == board->rank ? TUTTI_OK : find_data(team, call, phase, x->next_writer, from);
+        if (status != TUTTI_OK)
+            return status;
+    }
+    void *outputs[2];
+    int output_count = 0;
+    note_t *result = NULL;
+    if (in_slices(call) && has_readers(board, call, true)) {
+        phase_t next = phase_of(team, call, x->consumed + 1);
+        char *staging;
+        if (!(result = claim(team, &next, call->dst.base, x->exposes_dst, &staging)))
+            return TUTTI_IN_PROGRESS;
+        if (staging)
+            outputs[output_count++] = staging;
+    }
+    if (from.count && x->next_writer > 0) {
+        if (call->dst.base)
+            outputs[output_count++] = call->dst.base + span_of(team, call, &call->dst, phase->fragment, board->rank).start * call->element_size;
+        team->sources[board->rank] = call->src.base + from.start * call->element_size;
+        team->scales[board->rank] = call->scale;
+        fold_on_host(&(tutti_fold_t){call->type, call->op, .divisor = x->next_writer, .source_count = x->next_writer, .output_count = output_count,
+                                     .sources = team->sources, .outputs = outputs, .scales = team->scales, .count = from.count});
+    }
+    /* A result made from a buffer that its owner has taken back must not spread. */
+    if (result && !(x->reads_lent && board_failed(board)))
+        board_publish(board, result, phase->step + 1, call->signature);
+    return TUTTI_OK;
+}
+
+/* ---- The size of fragments ---- */
+
+static size_t longest_block(const board_t *board, const tutti_descriptor_t *call)
+{
+    return in_slices(call) ? divide_up(call->src.count, (size_t)board->size) : max_size(call->src.count, call->dst.count);
+}
+
+static size_t piece_bytes(const board_t *board, const tutti_descriptor_t *call, size_t area_bytes)
+{
+    return is_per_reader(call) && board->size > 2 ? area_bytes / ((size_t)board->size - 1) & -(size_t)CACHE_LINE : area_bytes;
+}
+
+/* Equal fragments of whole cache lines: a short last one would cost as many steps as a full one. */
+static void cut(shm_team_t *team, const tutti_descriptor_t *call, size_t area_bytes)
+{
+    exchange_t *x = &team->exchange;
+    size_t longest = longest_block(&team->board, call);
+    size_t most = piece_bytes(&team->board, call, area_bytes);
+    x->piece = longest;
+    x->fragments = 1;
+    if (longest * call->element_size > most) {
+        size_t bytes = divide_up(longest * call->element_size, divide_up(longest * call->element_size, most));
+        x->piece = round_up(bytes, CACHE_LINE) / call->element_size;
+        x->fragments = divide_up(longest, x->piece);
+    }
+}
+
+static void borrow(shm_team_t *team)
+{
+    shm_job_t *job = team->job;
+    size_t bytes = SHM_AREAS * job->loan_area;
+    for (int i = 0; i < SHM_LOANS; i++) {
+        void *base = job->loans[i].base;
+        if (job->loans[i].lent || (!base && heap_allocate(bytes, bytes, &base) != 0))
+            continue;
+        job->loans[i].base = team->exchange.areas = base;
+        job->loans[i].lent = true;
+        team->exchange.loan = i;
+        team->exchange.area_bytes = job->loan_area;
+        return;
+    }
+}
+
+void exchange_return_loan(shm_team_t *team)
+{
+    if (team->exchange.loan >= 0)
+        team->job->loans[team->exchange.loan].lent = false;
+    team->exchange.loan = -1;
+}
+
+/* Every rank says how large a fragment it can stage, and all take the least. */
+static tutti_status_t negotiate(shm_team_t *team, tutti_descriptor_t *call)
+{
+    exchange_t *x = &team->exchange;
+    board_t *board = &team->board;
+    if (!x->greeted) {
+        note_t *greeting = board_claim(board, board->step);
+        if (!greeting)
+            return TUTTI_IN_PROGRESS;
+        bool stages = (has_readers(board, call, false) && !x->exposes_src) || (in_slices(call) && has_readers(board, call, true) && !x->exposes_dst);
+        if (stages)
+            borrow(team);
+        ((pointer_t *)greeting->payload)->area_bytes = stages ? x->area_bytes : max_size(EXPOSED_AREA, team->job->loan_area);
+        board_publish(board, greeting, board->step, call->signature);
+        x->greeted = true;
+    }
+    size_t least = SIZE_MAX;
+    for (int rank = 0; rank < board->size; rank++) {
+        const note_t *greeting;
+        tutti_status_t status = board_read_for(&team->board, call, rank, board->step, &greeting);
+        if (status != TUTTI_OK)
+            return status;
+        least = min_size(least, ((const pointer_t *)greeting->payload)->area_bytes);
+    }
+    cut(team, call, least);
+    board_release(board);
+    x->first_step = board->step;
+    x->negotiates = false;
+    call->moved = true;
+    return TUTTI_OK;
+}
+
+/* ---- A call ---- */
+
+static bool is_shared(const tutti_descriptor_t *call, const tutti_buffer_t *buffer)
+{
+    uint64_t heap;
+    uint64_t offset;
+    return call->bytes >= EXPOSE_BYTES && buffer->base && heap_locate(buffer->base, 1, &heap, &offset);
+}
+
+tutti_status_t exchange_start(shm_team_t *team, tutti_descriptor_t *call)
+{
+    exchange_t *x = &team->exchange;
+    board_t *board = &team->board;
+    *x = (exchange_t){board->step, .loan = -1, .areas = board->mine->reserve, .area_bytes = SHM_RESERVE_AREA};
+    /* Input that peers read in place must not be overwritten under them. With slices it is not: a
+     * slice changes only after its one reader has answered with the result. */
+    bool overwritten = call->clobbers || (call->in_place && call->collective == TUTTI_ALLREDUCE && !in_slices(call));
+    x->exposes_src = !overwritten && has_readers(board, call, false) && is_shared(call, &call->src);
+    x->exposes_dst = in_slices(call) && has_readers(board, call, true) && is_shared(call, &call->dst);
+    cut(team, call, SHM_RESERVE_AREA);
+    x->negotiates = x->fragments > 2 && board->size > 1;
+    return exchange_test(team, call);
+}
+
+/* Some of the work, so that the core gets to look at failures and deadlines in a long call. */
+static tutti_status_t advance(shm_team_t *team, tutti_descriptor_t *call)
+{
+    enum { MOST_STEPS = 16 };
+    exchange_t *x = &team->exchange;
+    board_t *board = &team->board;
+    size_t steps = x->fragments << in_slices(call);
+    bool writes = has_readers(board, call, false);
+    for (size_t limit = x->consumed + MOST_STEPS; x->consumed < steps && x->consumed < limit;) {
+        phase_t phase = phase_of(team, call, x->consumed);
+        /* With slices, the next input goes out while the others still fold this one. */
+        size_t wanted = min_size(phase.fragment + 1 + (in_slices(call) ? phase.results : 1), x->fragments);
+        while (writes && x->published < wanted && publish_input(team, call)) {
+            x->published++;
+            call->moved = true;
+        }
+        if (writes && x->published <= phase.fragment)
+            return TUTTI_IN_PROGRESS;
+        if (steps > 1)
+            board_announce(board);
+        tutti_status_t status = call->op && !phase.results ? fold_step(team, call, &phase) : copy_step(team, call, &phase);
+        if (status != TUTTI_OK)
+            return status;
+        if (flows(call, phase.results, 0, board->rank) && flows(call, phase.results, board->size - 1, board->rank))
+            board_assume_released(board, x->first_step);
+        board_release(board);
+        x->consumed++;
+        x->next_writer = 0;
+        call->moved = true;
+    }
+    return x->consumed == steps ? TUTTI_OK : TUTTI_IN_PROGRESS;
+}
+
+tutti_status_t exchange_test(shm_team_t *team, tutti_descriptor_t *call)
+{
+    exchange_t *x = &team->exchange;
+    board_t *board = &team->board;
+    tutti_status_t status = x->negotiates ? negotiate(team, call) : TUTTI_OK;
+    if (status == TUTTI_OK)
+        status = advance(team, call);
+    /* If a peer has failed, the monitor brings the news and the core ends this call. */
+    if (status == TUTTI_OK && x->reads_lent && board_failed(board))
+        status = TUTTI_IN_PROGRESS;
+    x->reads_lent &= status != TUTTI_OK;
+    if (status == TUTTI_OK && (x->exposes_src || x->exposes_dst || x->loan >= 0) && !board_released(board, board->step))
+        status = TUTTI_IN_PROGRESS;
+    if (status == TUTTI_OK)
+        exchange_return_loan(team);
+    board_announce(board);
+    return status;
+}

@@ -1,0 +1,184 @@
+/* The library's table, and its offers. */
+#include "team_lib/shm/shm.h"
+
+#include <stdlib.h>
+
+#include "plan/cost.h"
+#include "utils/host/heap.h"
+#include "utils/text.h"
+
+enum { SCORE_PLANS = 20, SCORE_CAPABLE = 40, SCORE_BEST = 50 };
+
+#define BIT(collective) TUTTI_BIT(TUTTI_##collective)
+#define SHARED_COLLECTIVES (BIT(BROADCAST) | BIT(ALLREDUCE) | BIT(REDUCE) | BIT(SCAN) | BIT(EXSCAN) | BIT(REDUCE_SCATTER) | BIT(REDUCE_SCATTERV) | BIT(ALLGATHER) | BIT(ALLGATHERV) | BIT(ALLTOALL) | BIT(GATHER) | BIT(SCATTER))
+
+static const tutti_algorithm_t algorithms[] = {
+    [SHM_INLINE] = {"inline", BIT(BARRIER) | BIT(ALLREDUCE)},
+    [SHM_SHARE] = {"share", SHARED_COLLECTIVES},
+    [SHM_SLICES] = {"slices", BIT(ALLREDUCE) | BIT(REDUCE)},
+    {0},
+};
+
+const tutti_services_t *shm_services;
+
+static bool load(const tutti_services_t *services, tutti_reason_t *reason)
+{
+    int fd;
+    uint64_t id;
+    int error = heap_identity(&fd, &id);
+    shm_services = services;
+    text_format(reason->text, sizeof(reason->text), "this process cannot create shared memory: %s", error ? text_errno(error) : "");
+    return !error;
+}
+
+/* ---- The job ---- */
+
+static bool job_open(const tutti_job_t *job, void **state, struct iovec *address, tutti_reason_t *reason)
+{
+    shm_job_t *shm = *state = calloc(1, sizeof(*shm));
+    const char *problem = shm ? rings_open(&shm->rings, shm_services, job) : "out of memory";
+    if (problem) {
+        text_format(reason->text, sizeof(reason->text), "it cannot reserve shared memory: %s", problem);
+        free(shm);
+        return false;
+    }
+    shm->job = job;
+    /* Ranks that take turns on a core pay a context switch for each fragment. */
+    shm->loan_area = job->crowded ? MIB : 128 * KIB;
+    if (getenv("X_LOAN")) shm->loan_area = atoi(getenv("X_LOAN")) * KIB;
+    shm->rings.transport.link = cost_shared_memory;
+    shm->rings.transport.score = SCORE_PLANS;
+    *address = (struct iovec){shm->rings.address, sizeof(shm->rings.address)};
+    return true;
+}
+
+static bool job_connect(void *state, const char *addresses, size_t stride, tutti_reason_t *reason)
+{
+    text_format(reason->text, sizeof(reason->text), "it cannot map its peers' memory");
+    return rings_connect(&((shm_job_t *)state)->rings, addresses, stride);
+}
+
+static const tutti_transport_t *transport(void *state)
+{
+    return &((shm_job_t *)state)->rings.transport;
+}
+
+static bool progress(void *state)
+{
+    return rings_progress(&((shm_job_t *)state)->rings);
+}
+
+static void job_close(void *state)
+{
+    shm_job_t *shm = state;
+    rings_close(&shm->rings);
+    for (int i = 0; i < SHM_LOANS; i++)
+        if (shm->loans[i].base)
+            heap_free(shm->loans[i].base, NULL);
+    free(shm);
+}
+
+/* ---- Teams ---- */
+
+static void free_team(shm_team_t *team)
+{
+    free(team->sources);
+    free(team->scales);
+    free(team);
+}
+
+static bool team_open(void *state, const tutti_group_t *group, void **result, tutti_card_t *card, tutti_reason_t *reason)
+{
+    shm_team_t *team = *result = calloc(1, sizeof(*team));
+    const char *problem = "out of memory";
+    if (team && (team->sources = calloc((size_t)group->size, sizeof(void *))) && (team->scales = calloc((size_t)group->size, sizeof(double)))) {
+        team->job = state;
+        team->exchange.loan = -1;
+        problem = board_open(&team->board, shm_services, group, SHM_AREAS * SHM_RESERVE_AREA, card);
+    }
+    if (problem && team)
+        free_team(team);
+    text_format(reason->text, sizeof(reason->text), "it cannot reserve shared memory: %s", problem ? problem : "");
+    return !problem;
+}
+
+static void offer(const tutti_group_t *group, tutti_collective_t collective, shm_algorithm_t algorithm, size_t first, size_t last, int score)
+{
+    shm_services->offer(group, &(tutti_offer_t){collective, TUTTI_MEMORY_HOST, first, last, (int)algorithm, score, TUTTI_ORDER_SERIAL, false});
+}
+
+/* Reading all of every rank's vector saves a round of waiting, until the extra reads outweigh it. */
+static size_t slices_from(int size)
+{
+    return size == 1 ? SIZE_MAX : size == 2 ? 16 * KIB : 16 * KIB / (size_t)size;
+}
+
+static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
+{
+    shm_team_t *team = state;
+    const tutti_group_t *group = team->board.group;
+    const char *problem = board_connect(&team->board, cards);
+    if (problem)
+        return shm_services->fail(group, TUTTI_ERR_NO_MEMORY, "%s", problem);
+    /* Each reader needs a cache line of an area to itself. */
+    bool fits = (size_t)group->size * CACHE_LINE <= SHM_RESERVE_AREA;
+    for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) {
+        if (algorithms[SHM_INLINE].collectives & TUTTI_BIT(collective))
+            offer(group, collective, SHM_INLINE, 0, NOTE_PAYLOAD, SCORE_BEST + 1);
+        if (algorithms[SHM_SHARE].collectives & TUTTI_BIT(collective) && fits)
+            offer(group, collective, SHM_SHARE, 0, SIZE_MAX, SCORE_CAPABLE + 1);
+        if (algorithms[SHM_SLICES].collectives & TUTTI_BIT(collective) && fits) {
+            offer(group, collective, SHM_SLICES, 0, SIZE_MAX, SCORE_CAPABLE);
+            /* With two ranks, the root of a reduce has to read the other's whole vector anyway. */
+            if (collective == TUTTI_ALLREDUCE || group->size > 2)
+                offer(group, collective, SHM_SLICES, slices_from(group->size), SIZE_MAX, SCORE_BEST);
+        }
+    }
+    return TUTTI_OK;
+}
+
+static void team_close(void *state, bool declined)
+{
+    board_close(&((shm_team_t *)state)->board, declined);
+    free_team(state);
+}
+
+/* ---- Calls ---- */
+
+static tutti_status_t start(void *team, tutti_descriptor_t *call)
+{
+    return call->algorithm == SHM_INLINE ? inline_start(team, call) : exchange_start(team, call);
+}
+
+static tutti_status_t test(void *team, tutti_descriptor_t *call)
+{
+    return call->algorithm == SHM_INLINE ? inline_test(team, call) : exchange_test(team, call);
+}
+
+static void cancel(void *state, tutti_descriptor_t *call)
+{
+    shm_team_t *team = state;
+    (void)call;
+    board_fail(&team->board);
+    exchange_return_loan(team);
+}
+
+const tutti_team_lib_t shm_team_lib = {
+    .abi = TUTTI_TEAM_LIB_ABI,
+    .name = "shm",
+    .summary = "host memory, for ranks on one host",
+    .algorithms = algorithms,
+    .one_host = true,
+    .load = load,
+    .job_open = job_open,
+    .job_connect = job_connect,
+    .transport = transport,
+    .progress = progress,
+    .job_close = job_close,
+    .team_open = team_open,
+    .team_connect = team_connect,
+    .team_close = team_close,
+    .start = start,
+    .test = test,
+    .cancel = cancel,
+};

@@ -1,0 +1,66 @@
+/* The shared-memory team library: fast paths on a board for each team, and a transport over rings
+ * between pairs of ranks for everything else. */
+#ifndef TEAM_LIB_SHM_SHM_H
+#define TEAM_LIB_SHM_SHM_H
+
+#include "team_lib/shm/rings.h"
+#include "utils/host/board.h"
+
+typedef enum {
+    SHM_INLINE, /* the payload rides in the note */
+    SHM_SHARE,  /* each rank reads what it needs from all the others */
+    SHM_SLICES  /* each rank reduces one slice, and the others read the result */
+} shm_algorithm_t;
+
+/* Staging is a ring of areas. A team's own small reserve completes any call; a large call borrows a
+ * bigger ring from the job if one is free. */
+enum { SHM_AREAS = 4, SHM_LOANS = 4 };
+#define SHM_RESERVE_AREA (48 * KIB)
+
+typedef struct {
+    const tutti_job_t *job;
+    rings_t rings;
+    size_t loan_area;
+    struct {
+        char *base;
+        bool lent;
+    } loans[SHM_LOANS];
+} shm_job_t;
+
+/* A call in progress on the general path. */
+typedef struct {
+    uint64_t first_step;
+    bool negotiates;  /* a step before the fragments settles their size */
+    bool greeted;
+    bool exposes_src, exposes_dst; /* peers read the caller's buffers in place */
+    bool reads_lent;               /* it has read memory that its owner takes back on failure */
+    int loan;                      /* or -1 */
+    char *areas;
+    size_t area_bytes;
+    size_t piece;        /* elements of a block in one fragment */
+    size_t fragments;
+    size_t published;    /* fragments */
+    size_t consumed;     /* steps after first_step */
+    int next_writer;     /* how many ranks' notes of the current step have been dealt with */
+} exchange_t;
+
+typedef struct {
+    shm_job_t *job;
+    board_t board;
+    bool published; /* inline path */
+    int arrived;
+    exchange_t exchange;
+    const void **sources;
+    double *scales;
+} shm_team_t;
+
+extern const tutti_services_t *shm_services;
+
+tutti_status_t inline_start(shm_team_t *team, tutti_descriptor_t *call);
+tutti_status_t inline_test(shm_team_t *team, tutti_descriptor_t *call);
+
+tutti_status_t exchange_start(shm_team_t *team, tutti_descriptor_t *call);
+tutti_status_t exchange_test(shm_team_t *team, tutti_descriptor_t *call);
+void exchange_return_loan(shm_team_t *team);
+
+#endif

@@ -1,0 +1,432 @@
+/* The UCX team library: a wire of active messages, so TCP, InfiniBand and RoCE alike.
+ *
+ * UCX can stop a transfer only by closing the endpoint, which all teams share. So it never gets a
+ * caller's buffer: packets are sent from this library's own, and cancelling is the messenger's
+ * business alone. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "plan/cost.h"
+#include "team_lib/ucx/worker.h"
+#include "utils/list.h"
+#include "utils/messenger.h"
+#include "utils/text.h"
+
+enum { MESSAGE_ID = 1, SCORE_PLANS = 10, MOST_IN_FLIGHT = 4, SPARE_PACKETS = 16 };
+
+#define SMALL_PACKET (4 * KIB)
+#define LARGE_PACKET (MESSENGER_HEADER_BYTES + UCX_PAYLOAD_BYTES)
+
+/* A connection that is closed with data unread is reset, and what it still had to send is lost. So a
+ * rank that leaves says BYE, and waits for its peers to confirm that they have everything. */
+typedef enum { KIND_PACKET, KIND_BYE, KIND_CONFIRM } kind_t;
+
+typedef struct {
+    int32_t source;
+    uint32_t kind : 2, number : 30; /* UCX may reorder messages that take different lanes */
+} envelope_t;
+
+typedef struct {
+    list_t link;
+    struct peer *peer;
+    size_t capacity, bytes;
+    envelope_t envelope;
+    char data[];
+} packet_t;
+
+typedef struct peer {
+    struct ucx_job *job;
+    ucp_ep_h endpoint;
+    uint32_t sent, received;
+    unsigned in_flight;
+    bool broken, reported;
+    bool needs_bye, awaits_confirm, owed_confirm;
+} peer_t;
+
+/* What a rank tells the others. UCX's shared memory also connects ranks that are meant to be on
+ * different hosts, so those get an address with only the network in it. */
+typedef struct {
+    uint32_t local_bytes, network_bytes;
+    uint64_t segment_settings;
+    char data[];
+} address_t;
+
+typedef struct ucx_job {
+    const tutti_job_t *job;
+    ucp_context_h context;
+    ucp_worker_h worker;
+    address_t *address;
+    const char *addresses;
+    size_t stride;
+    messenger_t *messenger;
+    tutti_transport_t transport;
+    peer_t *peers;
+    packet_t *reserved;
+    list_t spare[2]; /* small and large packets */
+    unsigned spare_count[2];
+    list_t in_flight, out_of_order;
+    bool has_chores;
+} ucx_job_t;
+
+const tutti_services_t *ucx_services;
+
+/* ---- Sending ---- */
+
+static packet_t *take_packet(ucx_job_t *ucx, size_t bytes)
+{
+    bool large = bytes > SMALL_PACKET;
+    if (!list_empty(&ucx->spare[large])) {
+        packet_t *packet = LIST_FIRST(&ucx->spare[large], packet_t, link);
+        list_remove(&packet->link);
+        ucx->spare_count[large]--;
+        return packet;
+    }
+    packet_t *packet = malloc(sizeof(*packet) + (large ? LARGE_PACKET : SMALL_PACKET));
+    if (packet) {
+        list_init(&packet->link);
+        packet->capacity = large ? LARGE_PACKET : SMALL_PACKET;
+    }
+    return packet;
+}
+
+/* The one used last is used next, while it is still in the cache. */
+static void return_packet(ucx_job_t *ucx, packet_t *packet)
+{
+    bool large = packet->capacity > SMALL_PACKET;
+    list_remove(&packet->link);
+    if (ucx->spare_count[large] == SPARE_PACKETS) {
+        free(packet);
+        return;
+    }
+    ucx->spare_count[large]++;
+    list_append(ucx->spare[large].next, &packet->link);
+}
+
+static void on_error(void *arg, ucp_ep_h endpoint, ucs_status_t status)
+{
+    peer_t *peer = arg;
+    (void)endpoint;
+    if (!peer->broken)
+        ucx_services->log(peer->job->job, TUTTI_LOG_INFO, "UCX lost rank %d: %s", (int)(peer - peer->job->peers), ucs_status_string(status));
+    peer->broken = peer->job->has_chores = true;
+}
+
+static bool connect_to(ucx_job_t *ucx, peer_t *peer)
+{
+    const tutti_job_t *job = ucx->job;
+    int rank = (int)(peer - ucx->peers);
+    const address_t *address = (const address_t *)(ucx->addresses + (size_t)rank * ucx->stride);
+    bool local = job->places[rank].host == job->places[job->rank].host;
+    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
+        .address = (const ucp_address_t *)(address->data + (local ? 0 : address->local_bytes)), .err_mode = UCP_ERR_HANDLING_MODE_PEER, .err_handler = {on_error, peer}};
+    ucs_status_t status = ucp_ep_create(ucx->worker, &params, &peer->endpoint);
+    if (status == UCS_OK)
+        return true;
+    if (status == UCS_ERR_UNREACHABLE && !ucx_services->gone(job, rank))
+        ucx_services->log(job, TUTTI_LOG_WARN, "UCX cannot reach rank %d over %s: %s; check UCX_TLS and TUTTI_NET_DEVICES", rank, job->interfaces, worker_last_complaint());
+    peer->endpoint = NULL;
+    on_error(peer, NULL, status);
+    return false;
+}
+
+static void on_sent(void *request, ucs_status_t status, void *arg)
+{
+    packet_t *packet = arg;
+    peer_t *peer = packet->peer;
+    if (status != UCS_OK)
+        on_error(peer, NULL, status);
+    peer->in_flight--;
+    return_packet(peer->job, packet);
+    if (request)
+        ucp_request_free(request);
+}
+
+static void send_packet(ucx_job_t *ucx, peer_t *peer, packet_t *packet, kind_t kind, size_t bytes)
+{
+    packet->peer = peer;
+    packet->envelope = (envelope_t){ucx->job->rank, kind, peer->sent++ & 0x3fffffff};
+    peer->in_flight++;
+    peer->needs_bye |= kind == KIND_PACKET;
+    list_append(&ucx->in_flight, &packet->link);
+    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+        .cb.send = on_sent, .user_data = packet, .flags = UCP_AM_SEND_FLAG_EAGER, .memory_type = UCS_MEMORY_TYPE_HOST};
+    worker_log_for(ucx->job);
+    ucs_status_ptr_t request = UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
+    if (!peer->broken && (peer->endpoint || connect_to(ucx, peer)))
+        request = ucp_am_send_nbx(peer->endpoint, MESSAGE_ID, NULL, 0, &packet->envelope, sizeof(envelope_t) + bytes, &params);
+    worker_log_for(NULL);
+    if (!UCS_PTR_IS_PTR(request))
+        on_sent(NULL, UCS_PTR_STATUS(request), packet);
+}
+
+static void *reserve(void *self, int rank, size_t bytes)
+{
+    ucx_job_t *ucx = self;
+    ucx->reserved = ucx->peers[rank].in_flight < MOST_IN_FLIGHT ? take_packet(ucx, bytes) : NULL;
+    return ucx->reserved ? ucx->reserved->data : NULL;
+}
+
+static void commit(void *self, int rank, size_t bytes)
+{
+    ucx_job_t *ucx = self;
+    send_packet(ucx, &ucx->peers[rank], ucx->reserved, KIND_PACKET, bytes);
+}
+
+static unsigned in_flight(void *self, int rank)
+{
+    return ((ucx_job_t *)self)->peers[rank].in_flight;
+}
+
+static bool send_word(ucx_job_t *ucx, peer_t *peer, kind_t kind)
+{
+    packet_t *packet = take_packet(ucx, 0);
+    if (packet)
+        send_packet(ucx, peer, packet, kind, 0);
+    return packet != NULL;
+}
+
+/* ---- Receiving ---- */
+
+static bool accept_in_turn(ucx_job_t *ucx, envelope_t envelope, const void *data, size_t bytes)
+{
+    peer_t *peer = &ucx->peers[envelope.source];
+    if (envelope.number != (peer->received & 0x3fffffff) || (envelope.kind == KIND_PACKET && !messenger_deliver(ucx->messenger, envelope.source, data, bytes)))
+        return false;
+    peer->received++;
+    /* A peer that is leaving itself needs nothing more. */
+    if (envelope.kind != KIND_PACKET)
+        peer->needs_bye = peer->awaits_confirm = false;
+    if (envelope.kind == KIND_BYE)
+        peer->owed_confirm = ucx->has_chores = true;
+    return true;
+}
+
+static ucs_status_t on_message(void *arg, const void *header, size_t header_bytes, void *data, size_t bytes, const ucp_am_recv_param_t *param)
+{
+    ucx_job_t *ucx = arg;
+    envelope_t envelope;
+    (void)header, (void)header_bytes;
+    if (bytes < sizeof(envelope) || bytes > sizeof(envelope) + LARGE_PACKET || param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV)
+        return UCS_OK;
+    memcpy(&envelope, data, sizeof(envelope));
+    data = (char *)data + sizeof(envelope);
+    bytes -= sizeof(envelope);
+    if (envelope.source < 0 || envelope.source >= ucx->job->size || (envelope.kind == KIND_PACKET && bytes < MESSENGER_HEADER_BYTES) || accept_in_turn(ucx, envelope, data, bytes))
+        return UCS_OK;
+    packet_t *packet = take_packet(ucx, bytes);
+    if (!packet) {
+        on_error(&ucx->peers[envelope.source], NULL, UCS_ERR_NO_MEMORY);
+        return UCS_OK;
+    }
+    packet->envelope = envelope;
+    memcpy(packet->data, data, packet->bytes = bytes);
+    list_append(&ucx->out_of_order, &packet->link);
+    return UCS_OK;
+}
+
+/* What must not be done from within UCX's callbacks. */
+static void do_chores(ucx_job_t *ucx)
+{
+    ucx->has_chores = false;
+    for (peer_t *peer = ucx->peers; peer < ucx->peers + ucx->job->size; peer++) {
+        if (peer->owed_confirm)
+            peer->owed_confirm = !send_word(ucx, peer, KIND_CONFIRM);
+        if (peer->broken && !peer->reported)
+            messenger_lose(ucx->messenger, (int)(peer - ucx->peers));
+        peer->reported = peer->broken;
+    }
+}
+
+static bool progress(void *state)
+{
+    ucx_job_t *ucx = state;
+    worker_log_for(ucx->job);
+    bool moved = ucp_worker_progress(ucx->worker) > 0;
+    worker_log_for(NULL);
+    LIST_FOR_EACH (packet, &ucx->out_of_order, packet_t, link)
+        if (accept_in_turn(ucx, packet->envelope, packet->data, packet->bytes)) {
+            return_packet(ucx, packet);
+            moved = true;
+        }
+    if (UNLIKELY(ucx->has_chores)) {
+        do_chores(ucx);
+        moved = true;
+    }
+    return messenger_progress(ucx->messenger) || moved;
+}
+
+static bool arm(void *state, int *fd)
+{
+    ucx_job_t *ucx = state;
+    worker_log_for(ucx->job);
+    bool armed = ucp_worker_get_efd(ucx->worker, fd) == UCS_OK && ucp_worker_arm(ucx->worker) == UCS_OK;
+    worker_log_for(NULL);
+    return armed;
+}
+
+static bool delivered(void *state)
+{
+    ucx_job_t *ucx = state;
+    bool all = true;
+    for (peer_t *peer = ucx->peers; peer < ucx->peers + ucx->job->size; peer++) {
+        if (!peer->endpoint || peer->broken || ucx_services->gone(ucx->job, (int)(peer - ucx->peers)))
+            continue;
+        if (peer->needs_bye && send_word(ucx, peer, KIND_BYE)) {
+            peer->needs_bye = false;
+            peer->awaits_confirm = true;
+        }
+        all &= !peer->needs_bye && !peer->awaits_confirm;
+    }
+    return all;
+}
+
+/* ---- The job ---- */
+
+static void free_packets(list_t *list)
+{
+    LIST_FOR_EACH (packet, list, packet_t, link)
+        free(packet);
+}
+
+static void close_endpoints(ucx_job_t *ucx)
+{
+    double deadline = clock_seconds() + 1;
+    for (peer_t *peer = ucx->peers; peer && peer < ucx->peers + ucx->job->size; peer++) {
+        if (!peer->endpoint)
+            continue;
+        peer->broken = true;
+        ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+        ucs_status_ptr_t request = ucp_ep_close_nbx(peer->endpoint, &params);
+        while ((peer->in_flight || (UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS)) && clock_seconds() < deadline)
+            ucp_worker_progress(ucx->worker);
+        if (UCS_PTR_IS_PTR(request))
+            ucp_request_free(request);
+    }
+}
+
+static void job_close(void *state)
+{
+    ucx_job_t *ucx = state;
+    worker_log_for(ucx->job);
+    close_endpoints(ucx);
+    ucp_worker_destroy(ucx->worker);
+    ucp_cleanup(ucx->context);
+    worker_log_for(NULL);
+    messenger_destroy(ucx->messenger);
+    free_packets(&ucx->spare[0]);
+    free_packets(&ucx->spare[1]);
+    free_packets(&ucx->in_flight);
+    free_packets(&ucx->out_of_order);
+    free(ucx->address);
+    free(ucx->peers);
+    free(ucx);
+}
+
+/* UCX does not negotiate these, and crashes on a segment that is larger than it expects. */
+static uint64_t hash_segment_settings(void)
+{
+    static const char *const names[] = {"UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"};
+    uint64_t hash = 0;
+    for (size_t i = 0; i < COUNT_OF(names); i++) {
+        const char *value = getenv(names[i]);
+        hash = hash_bytes(hash, value, value ? strlen(value) : 0);
+    }
+    return hash;
+}
+
+static ucs_status_t make_address(ucx_job_t *ucx, struct iovec *result)
+{
+    ucp_worker_attr_t forms[2] = {{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS},
+        {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS, .address_flags = UCP_WORKER_ADDRESS_FLAG_NET_ONLY}};
+    ucs_status_t status = ucp_worker_query(ucx->worker, &forms[0]);
+    if (status == UCS_OK && ucx->job->host_count > 1)
+        status = ucp_worker_query(ucx->worker, &forms[1]);
+    size_t bytes = sizeof(address_t) + forms[0].address_length + forms[1].address_length;
+    if (status == UCS_OK && !(ucx->address = malloc(bytes)))
+        status = UCS_ERR_NO_MEMORY;
+    if (status == UCS_OK)
+        *ucx->address = (address_t){(uint32_t)forms[0].address_length, (uint32_t)forms[1].address_length, hash_segment_settings()};
+    for (int i = 0; i < 2 && forms[i].address; i++) {
+        if (status == UCS_OK)
+            memcpy(ucx->address->data + (i ? forms[0].address_length : 0), forms[i].address, forms[i].address_length);
+        ucp_worker_release_address(ucx->worker, forms[i].address);
+    }
+    *result = (struct iovec){ucx->address, status == UCS_OK ? bytes : 0};
+    return status;
+}
+
+static ucs_status_t set_up(ucx_job_t *ucx, struct iovec *address)
+{
+    const tutti_job_t *job = ucx->job;
+    wire_t wire = {ucx, UCX_PAYLOAD_BYTES, reserve, commit, .in_flight = in_flight};
+    ucx->transport = (tutti_transport_t){.link = cost_network, .score = SCORE_PLANS, .may_round = true};
+    ucx->messenger = messenger_create(&wire, job->rank, job->size, &ucx->transport);
+    if (!ucx->messenger || !(ucx->peers = calloc((size_t)job->size, sizeof(peer_t))))
+        return UCS_ERR_NO_MEMORY;
+    for (int rank = 0; rank < job->size; rank++)
+        ucx->peers[rank] = (peer_t){ucx, .sent = NEAR_WRAP_32, .received = NEAR_WRAP_32};
+    ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS,
+        .id = MESSAGE_ID, .flags = UCP_AM_FLAG_WHOLE_MSG, .cb = on_message, .arg = ucx};
+    ucs_status_t status = ucp_worker_set_am_recv_handler(ucx->worker, &handler);
+    return status == UCS_OK ? make_address(ucx, address) : status;
+}
+
+static bool job_open(const tutti_job_t *job, void **state, struct iovec *address, tutti_reason_t *reason)
+{
+    ucx_job_t *ucx = *state = calloc(1, sizeof(*ucx));
+    text_format(reason->text, sizeof(reason->text), "out of memory");
+    worker_log_for(job);
+    bool opened = ucx && worker_open(job, &ucx->context, &ucx->worker, reason);
+    worker_log_for(NULL);
+    if (!opened) {
+        free(ucx);
+        return false;
+    }
+    ucx->job = job;
+    list_init(&ucx->spare[0]);
+    list_init(&ucx->spare[1]);
+    list_init(&ucx->in_flight);
+    list_init(&ucx->out_of_order);
+    ucs_status_t status = set_up(ucx, address);
+    if (status != UCS_OK) {
+        text_format(reason->text, sizeof(reason->text), "UCX could not be set up: %s", ucs_status_string(status));
+        job_close(ucx);
+    }
+    return status == UCS_OK;
+}
+
+static bool job_connect(void *state, const char *addresses, size_t stride, tutti_reason_t *reason)
+{
+    ucx_job_t *ucx = state;
+    ucx->addresses = addresses;
+    ucx->stride = stride;
+    text_format(reason->text, sizeof(reason->text), "UCX_TCP_TX_SEG_SIZE or UCX_TCP_RX_SEG_SIZE differs from rank 0's, which would crash UCX");
+    return ((const address_t *)addresses)->segment_settings == ucx->address->segment_settings;
+}
+
+static const tutti_transport_t *transport(void *state)
+{
+    return &((ucx_job_t *)state)->transport;
+}
+
+static bool load(const tutti_services_t *services, tutti_reason_t *reason)
+{
+    (void)reason;
+    ucx_services = services;
+    worker_capture_log();
+    return true;
+}
+
+const tutti_team_lib_t tutti_team_lib = {
+    .abi = TUTTI_TEAM_LIB_ABI,
+    .name = "ucx",
+    .summary = "host memory, for any ranks, over UCX",
+    .load = load,
+    .job_open = job_open,
+    .job_connect = job_connect,
+    .transport = transport,
+    .progress = progress,
+    .arm = arm,
+    .delivered = delivered,
+    .job_close = job_close,
+};

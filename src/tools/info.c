@@ -1,0 +1,146 @@
+/* tutti info. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "plan/plan.h"
+#include "tools/check.h"
+#include "tools/tool.h"
+
+static const char help[] =
+    "Usage: tutti info [OPTION]...\n"
+    "\n"
+    "Shows the build and the team libraries, and why any of them is unavailable.\n"
+    "\n"
+    "      --algorithms  also list each library's algorithms (--json always does)\n"
+    "      --settings    show every setting, its value and where that came from\n"
+    "      --markdown    with --settings: print the manual's table of them\n"
+    "      --check       test this machine, and say what to change; exits 1 on a fault\n"
+    "      --json        print JSON\n"
+    "\n"
+    "Example:\n"
+    "  tutti info --check\n";
+
+typedef struct {
+    bool json, algorithms, markdown;
+    int printed;
+    buffer_t out;
+} printer_t;
+
+static void add_algorithm(const printer_t *printer, buffer_t *list, const char *name, unsigned collectives, tutti_collective_t collective)
+{
+    if (!(collectives & TUTTI_BIT(collective)))
+        return;
+    if (printer->json)
+        buffer_json(list, list->bytes ? ", " : "", name);
+    else
+        buffer_print(list, "%s%s", list->bytes ? ", " : "", name);
+}
+
+static void print_algorithms(printer_t *printer, const tutti_lib_report_t *lib)
+{
+    int printed = 0;
+    for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) {
+        buffer_t list = {0};
+        for (const tutti_algorithm_t *own = lib->algorithms; own && own->name; own++)
+            add_algorithm(printer, &list, own->name, own->collectives, collective);
+        for (const plan_algorithm_t *plan = plan_algorithms; lib->runs_plans && plan->name; plan++)
+            add_algorithm(printer, &list, plan->name, plan->collectives, collective);
+        if (list.bytes && printer->json)
+            buffer_print(&printer->out, "%s\n      \"%s\": [%s]", printed++ ? "," : "", collective_infos[collective].name, list.data);
+        else if (list.bytes)
+            buffer_print(&printer->out, "      %-17s%s\n", collective_infos[collective].name, list.data);
+        buffer_free(&list);
+    }
+}
+
+static void print_lib(const tutti_lib_report_t *lib, void *arg)
+{
+    printer_t *printer = arg;
+    buffer_t *out = &printer->out;
+    if (printer->json) {
+        buffer_json(out, printer->printed++ ? ",\n    {\"name\": " : "\n    {\"name\": ", lib->name);
+        buffer_print(out, ", \"available\": %s", lib->unavailable ? "false" : "true");
+        buffer_json(out, ", \"reason\": ", lib->unavailable ? lib->unavailable : "");
+        buffer_json(out, ", \"origin\": ", lib->origin);
+        buffer_print(out, ", \"algorithms\": {");
+    } else {
+        buffer_print(out, "  %-9s %s%s\n", lib->name, lib->unavailable ? "unavailable: " : "", lib->unavailable ? lib->unavailable : lib->summary);
+    }
+    if (printer->json || printer->algorithms)
+        print_algorithms(printer, lib);
+    if (printer->json)
+        buffer_print(out, "}}");
+}
+
+static void print_build(printer_t *printer)
+{
+    const char *const facts[][2] = {{"version", tutti_version()}, {"compiler", __VERSION__}, {"built", BUILD_TEAM_LIBS}, {"ucx", BUILD_UCX},
+                                    {"hwloc", BUILD_HWLOC}, {"cuda", BUILD_CUDA}, {"reductions", tutti_inspect_reductions()}};
+    buffer_t *out = &printer->out;
+    buffer_print(out, printer->json ? "{" : "Tutti\n");
+    for (size_t i = 0; i < COUNT_OF(facts); i++) {
+        if (printer->json) {
+            buffer_json(out, i ? ",\n  " : "\n  ", facts[i][0]);
+            buffer_json(out, ": ", facts[i][1]);
+        } else {
+            buffer_print(out, "  %-11s %s\n", facts[i][0], facts[i][1]);
+        }
+    }
+    buffer_print(out, printer->json ? ",\n  \"team_libs\": [" : "\nTeam libraries\n");
+    must(tutti_inspect_libs(print_lib, printer));
+    buffer_print(out, "%s", printer->json ? "\n  ]\n}\n" : "");
+}
+
+static void print_setting(const tutti_setting_report_t *setting, void *arg)
+{
+    printer_t *printer = arg;
+    buffer_t *out = &printer->out;
+    if (printer->json) {
+        buffer_json(out, printer->printed++ ? ",\n  {\"name\": " : "\n  {\"name\": ", setting->name);
+        buffer_json(out, ", \"value\": ", setting->value);
+        buffer_json(out, ", \"origin\": ", setting->origin);
+        buffer_json(out, ", \"default\": ", setting->fallback);
+        buffer_json(out, ", \"help\": ", setting->help);
+        buffer_print(out, "}");
+    } else if (printer->markdown) {
+        const char *quote = *setting->fallback ? "`" : "";
+        buffer_print(out, "| `TUTTI_%s` | %s%s%s | %s |\n", setting->name, quote, setting->fallback, quote, setting->help);
+    } else {
+        buffer_print(out, "# %s\nTUTTI_%s=\"%s\"  # %s\n\n", setting->help, setting->name, setting->value, setting->origin);
+    }
+}
+
+static void print_settings(printer_t *printer)
+{
+    buffer_print(&printer->out, "%s", printer->json ? "[" : printer->markdown ? "| setting | default | meaning |\n|---|---|---|\n" : "");
+    must(tutti_inspect_settings(print_setting, printer));
+    buffer_print(&printer->out, "%s", printer->json ? "\n]\n" : "");
+}
+
+int info_main(int argc, char **argv)
+{
+    static const struct option options[] = {{"json", no_argument, NULL, 'J'}, {"algorithms", no_argument, NULL, 'A'}, {"settings", no_argument, NULL, 'S'},
+                                            {"markdown", no_argument, NULL, 'M'}, {"check", no_argument, NULL, 'C'}, {0}};
+    printer_t printer = {0};
+    int subject = 0;
+    for (int option; (option = next_option(argc, argv, ":", options, help)) != -1;) {
+        printer.json |= option == 'J';
+        printer.algorithms |= option == 'A';
+        printer.markdown |= option == 'M';
+        if (option != 'S' && option != 'C')
+            continue;
+        if (subject && subject != option)
+            usage_error("give one of --settings and --check");
+        subject = option;
+    }
+    if (optind < argc)
+        usage_error("unexpected argument \"%s\"", argv[optind]);
+    if (subject == 'C')
+        return check_machine(printer.json);
+    if (subject == 'S')
+        print_settings(&printer);
+    else
+        print_build(&printer);
+    print_buffer(&printer.out);
+    return EXIT_SUCCESS;
+}

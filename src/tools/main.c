@@ -1,0 +1,140 @@
+/* The `tutti` command: picks the subcommand, and reads options for all of them. */
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "tools/tool.h"
+
+static const struct {
+    const char *name, *summary;
+    int (*main)(int argc, char **argv);
+} commands[] = {
+    {"run", "start the ranks of a job on this machine", run_main},
+    {"perf", "time and check a collective", perf_main},
+    {"info", "show the build, the team libraries and the settings; check this machine", info_main},
+    {"diagnose", "explain a failed or stuck job from its flight recorders", diagnose_main},
+    {"plan", "show an algorithm's rounds and modelled cost", plan_main},
+};
+
+static const char *command = "";
+
+PRINTF_LIKE(1, 0) static void complain(const char *format, va_list arguments)
+{
+    char text[4096];
+    vsnprintf(text, sizeof(text), format, arguments);
+    fflush(stdout);
+    fprintf(stderr, "tutti%s%s: %s\n", *command ? " " : "", command, text);
+}
+
+void usage_error(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    complain(format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "See `tutti %s%s--help`.\n", command, *command ? " " : "");
+    exit(EXIT_USAGE);
+}
+
+void fatal(const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    complain(format, arguments);
+    va_end(arguments);
+    exit(EXIT_FAULT);
+}
+
+void must(tutti_status_t status)
+{
+    if (status != TUTTI_OK)
+        fatal("%s", tutti_last_error());
+}
+
+void *must_allocate(size_t count, size_t size)
+{
+    void *memory = calloc(max_size(count, 1), size);
+    if (!memory)
+        fatal("cannot allocate %zu times %zu bytes", count, size);
+    return memory;
+}
+
+int next_option(int argc, char **argv, const char *letters, const struct option *options, const char *help)
+{
+    opterr = 0;
+    int option = getopt_long(argc, argv, letters, options, NULL);
+    if (option != '?' && option != ':')
+        return option;
+    if (strcmp(argv[optind - 1], "--help") == 0 || optopt == 'h') {
+        fputs(help, stdout);
+        exit(EXIT_SUCCESS);
+    }
+    usage_error(option == ':' ? "%s needs a value" : "unknown option %s", argv[optind - 1]);
+}
+
+int option_int(const char *name, long least, long most)
+{
+    int value;
+    if (!text_to_int(optarg, least, most, &value))
+        usage_error("%s takes a whole number from %ld to %ld, not \"%s\"", name, least, most, optarg);
+    return value;
+}
+
+size_t option_bytes(const char *name)
+{
+    size_t bytes;
+    if (!text_to_bytes(optarg, &bytes))
+        usage_error("%s takes a size such as 8, 4K or 128M, not \"%s\"", name, optarg);
+    return bytes;
+}
+
+double option_seconds(const char *name)
+{
+    double seconds;
+    if (!text_to_seconds(optarg, &seconds))
+        usage_error("%s takes a time such as 5s or 200ms, not \"%s\"", name, optarg);
+    return seconds;
+}
+
+void print_buffer(buffer_t *buffer)
+{
+    if (buffer->failed)
+        fatal("out of memory");
+    if (buffer->bytes)
+        fwrite(buffer->data, 1, buffer->bytes, stdout);
+    buffer_free(buffer);
+}
+
+static void print_help(void)
+{
+    printf("Usage: tutti COMMAND [OPTION]...\n\n");
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        printf("  %-10s%s\n", commands[i].name, commands[i].summary);
+    printf("\nEach command has --help. Exit status: 0 fine, 1 it found a fault, 2 wrong usage.\n\nExample:\n  tutti perf allreduce -n 2\n");
+}
+
+static int dispatch(int argc, char **argv)
+{
+    if (argc < 2)
+        usage_error("a command is missing");
+    for (size_t i = 0; i < COUNT_OF(commands); i++)
+        if (strcmp(argv[1], commands[i].name) == 0) {
+            command = commands[i].name;
+            return commands[i].main(argc - 1, argv + 1);
+        }
+    if (strcmp(argv[1], "--version") == 0)
+        printf("tutti %s\n", tutti_version());
+    else if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0 || strcmp(argv[1], "help") == 0)
+        print_help();
+    else
+        usage_error("unknown command \"%s\"", argv[1]);
+    return EXIT_SUCCESS;
+}
+
+int main(int argc, char **argv)
+{
+    int status = dispatch(argc, argv);
+    if (fflush(stdout) != 0 || ferror(stdout))
+        fatal("cannot write the output");
+    return status;
+}

@@ -1,0 +1,43 @@
+/* One collective at one size: its buffers, its timing and the check of its result. */
+#ifndef TOOLS_PERF_TRIAL_H
+#define TOOLS_PERF_TRIAL_H
+
+#include "tools/tool.h"
+
+typedef struct {
+    tutti_team_t *team;
+    tutti_collective_t collective; /* TUTTI_SEND: each rank sends to the next, round a ring */
+    tutti_type_t type;
+    tutti_op_t op;
+    int root;
+    unsigned flags;
+    tutti_memory_t memory;
+    bool shared, in_place;
+    int iterations; /* 0: as many as fit in `seconds` */
+    double seconds;
+} trial_t;
+
+typedef struct {
+    size_t bytes, count;
+    double median, slow; /* seconds for a call on the slowest rank: half are faster, and 99% are */
+    size_t wrong;        /* elements, on all ranks together */
+    char algorithm[64];
+} outcome_t;
+
+/* Collective. `bytes` is the size of the larger buffer, and is rounded down to whole elements. */
+outcome_t trial_run(const trial_t *trial, size_t bytes);
+
+/* What turns bytes per second into the figure that is comparable between team sizes. */
+double trial_bus_factor(const trial_t *trial);
+
+/* Ends the command if there is no such memory. Selects this rank's GPU. */
+const tutti_memory_ops_t *trial_memory(const trial_t *trial);
+/* Ends the command on a problem, and waits for the device. */
+void trial_settle(const tutti_memory_ops_t *memory, const char *problem);
+
+void sort_doubles(double *values, size_t count);
+
+/* tutti perf fold: the local reduction beside a plain copy. */
+int fold_bench(const trial_t *trial, size_t bytes, bool json);
+
+#endif

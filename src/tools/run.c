@@ -1,0 +1,41 @@
+/* tutti run. */
+#include <errno.h>
+#include <unistd.h>
+
+#include "tools/launch.h"
+#include "tools/tool.h"
+
+static const char help[] =
+    "Usage: tutti run -n RANKS [OPTION]... PROGRAM [ARGUMENT]...\n"
+    "\n"
+    "Starts a job on this machine. Each rank gets an equal share of the cores if there are enough,\n"
+    "and the signals sent to this command. The exit status is that of the first rank to fail. No\n"
+    "process of the job is left behind. The job's id is this command's pid, unless TUTTI_JOB_ID is set.\n"
+    "\n"
+    "  -n, --ranks N     how many\n"
+    "      --grace TIME  how long the others may go on after a rank has failed (default 5s)\n"
+    "      --no-bind     leave the ranks free to run on any core\n"
+    "\n"
+    "Example:\n"
+    "  tutti run -n 4 ./train --epochs 3\n";
+
+int run_main(int argc, char **argv)
+{
+    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'}, {"grace", required_argument, NULL, 'G'}, {"no-bind", no_argument, NULL, 'B'}, {0}};
+    launch_t launch = {.bind = true, .grace = LAUNCH_GRACE_SECONDS};
+    for (int option; (option = next_option(argc, argv, "+:n:", options, help)) != -1;) {
+        if (option == 'n')
+            launch.ranks = option_int("-n", 1, LAUNCH_MOST_RANKS);
+        else if (option == 'G')
+            launch.grace = option_seconds("--grace");
+        else
+            launch.bind = false;
+    }
+    if (!launch.ranks || optind == argc)
+        usage_error("%s is missing", launch.ranks ? "the program" : "-n RANKS");
+    launch_ranks(&launch);
+    execvp(argv[optind], argv + optind);
+    int error = errno;
+    fprintf(stderr, "tutti run: cannot run %s: %s\n", argv[optind], text_errno(error));
+    return error == ENOENT ? 127 : 126; /* as a shell would */
+}

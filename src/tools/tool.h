@@ -1,0 +1,39 @@
+/* What the subcommands of `tutti` share. */
+#ifndef TOOLS_TOOL_H
+#define TOOLS_TOOL_H
+
+#include <getopt.h>
+#include <stdio.h>
+
+#include "tutti_inspect.h"
+#include "utils/buffer.h"
+#include "utils/text.h"
+
+enum { EXIT_FAULT = 1, EXIT_USAGE = 2 };
+
+int run_main(int argc, char **argv);
+int perf_main(int argc, char **argv);
+int info_main(int argc, char **argv);
+int plan_main(int argc, char **argv);
+int diagnose_main(int argc, char **argv);
+
+/* Print to standard error and end the command, with EXIT_USAGE and EXIT_FAULT. */
+_Noreturn void usage_error(const char *format, ...) PRINTF_LIKE(1, 2);
+_Noreturn void fatal(const char *format, ...) PRINTF_LIKE(1, 2);
+
+/* Ends the command with the library's last error unless the status is TUTTI_OK. */
+void must(tutti_status_t status);
+void *must_allocate(size_t count, size_t size);
+
+/* getopt_long, except that it answers --help and reports unknown options itself. */
+int next_option(int argc, char **argv, const char *letters, const struct option *options, const char *help);
+
+/* The argument of the option just read. */
+int option_int(const char *name, long least, long most);
+size_t option_bytes(const char *name);
+double option_seconds(const char *name);
+
+/* Prints and frees. */
+void print_buffer(buffer_t *buffer);
+
+#endif

@@ -1,0 +1,191 @@
+#include "utils/buffer.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "utils/text.h"
+
+bool buffer_reserve(buffer_t *buffer, size_t more)
+{
+    if (!buffer->failed && buffer->bytes + more >= buffer->capacity) {
+        size_t capacity = max_size(2 * buffer->capacity, buffer->bytes + more + 256);
+        char *data = realloc(buffer->data, capacity);
+        buffer->failed = !data;
+        if (data) {
+            buffer->data = data;
+            buffer->capacity = capacity;
+            data[buffer->bytes] = '\0';
+        }
+    }
+    return !buffer->failed && buffer->data;
+}
+
+void buffer_add(buffer_t *buffer, const void *data, size_t bytes)
+{
+    if (!buffer_reserve(buffer, bytes) || bytes == 0)
+        return;
+    memcpy(buffer->data + buffer->bytes, data, bytes);
+    buffer->data[buffer->bytes += bytes] = '\0';
+}
+
+void buffer_print(buffer_t *buffer, const char *format, ...)
+{
+    for (size_t needed = 128; buffer_reserve(buffer, needed);) {
+        va_list arguments;
+        va_start(arguments, format);
+        needed = (size_t)vsnprintf(buffer->data + buffer->bytes, buffer->capacity - buffer->bytes, format, arguments);
+        va_end(arguments);
+        if (buffer->bytes + needed < buffer->capacity) {
+            buffer->bytes += needed;
+            return;
+        }
+    }
+}
+
+/* The length of the character that starts here, or 0 if none does. */
+static size_t utf8_length(const unsigned char *text)
+{
+    static const unsigned least[] = {0, 0, 0x80, 0x800, 0x10000};
+    if (*text < 0x80)
+        return 1;
+    size_t length = (size_t)__builtin_clz(~((unsigned)*text << 24));
+    if (length < 2 || length > 4)
+        return 0;
+    unsigned code = *text & (0x7fU >> length);
+    for (size_t i = 1; i < length; i++) {
+        if ((text[i] & 0xc0) != 0x80)
+            return 0;
+        code = code << 6 | (text[i] & 0x3fU);
+    }
+    return code >= least[length] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length : 0;
+}
+
+void buffer_json(buffer_t *buffer, const char *before, const char *text)
+{
+    buffer_print(buffer, "%s\"", before);
+    for (const unsigned char *at = (const unsigned char *)text; *at;) {
+        size_t length = utf8_length(at);
+        if (*at == '"' || *at == '\\')
+            buffer_print(buffer, "\\%c", *at);
+        else if (*at < ' ' || length == 0)
+            buffer_print(buffer, "\\u%04x", length ? *at : 0xfffd);
+        else
+            buffer_add(buffer, at, length);
+        at += max_size(length, 1);
+    }
+    buffer_add(buffer, "\"", 1);
+}
+
+void buffer_drop_front(buffer_t *buffer, size_t bytes)
+{
+    if (bytes > 0)
+        memmove(buffer->data, buffer->data + bytes, (buffer->bytes -= bytes) + 1);
+}
+
+void buffer_free(buffer_t *buffer)
+{
+    free(buffer->data);
+    *buffer = (buffer_t){0};
+}
+
+int buffer_read_file(buffer_t *buffer, const char *path, size_t limit)
+{
+    /* Opening a pipe that nobody writes to would wait for ever. */
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0)
+        return errno;
+    struct stat file;
+    int error = fstat(fd, &file) == 0 && (size_t)file.st_size > limit ? EFBIG : 0;
+    fcntl(fd, F_SETFL, 0);
+    for (ssize_t got = 1; got != 0 && !error;) {
+        char chunk[8192];
+        got = read(fd, chunk, sizeof(chunk));
+        buffer_add(buffer, chunk, got < 0 ? 0 : (size_t)got);
+        if (got < 0 && errno != EINTR)
+            error = errno;
+        else if (buffer->failed || buffer->bytes > limit)
+            error = buffer->failed ? ENOMEM : EFBIG;
+    }
+    close(fd);
+    return error;
+}
+
+int buffer_write(const buffer_t *buffer, int fd)
+{
+    /* Writing past the limit on file sizes raises SIGXFSZ. */
+    struct rlimit limit;
+    struct stat file;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && fstat(fd, &file) == 0 && S_ISREG(file.st_mode) && (size_t)file.st_size + buffer->bytes > limit.rlim_cur)
+        return EFBIG;
+    for (size_t done = 0; done < buffer->bytes && !buffer->failed;) {
+        ssize_t written = write(fd, buffer->data + done, buffer->bytes - done);
+        if (written < 0 && errno != EINTR)
+            return errno;
+        done += written < 0 ? 0 : (size_t)written;
+    }
+    return buffer->failed ? ENOMEM : 0;
+}
+
+/* Writes a file that has no name until it is whole. */
+static bool write_then_name(const buffer_t *buffer, const char *path)
+{
+    char folder[PATH_MAX];
+    const char *slash = strrchr(path, '/');
+    text_format(folder, sizeof(folder), "%.*s.", slash ? (int)(slash - path + 1) : 0, path);
+    int fd = open(folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
+    if (fd < 0)
+        return false;
+    char self[32];
+    text_format(self, sizeof(self), "/proc/self/fd/%d", fd);
+    bool named = buffer_write(buffer, fd) == 0 && linkat(AT_FDCWD, self, AT_FDCWD, path, AT_SYMLINK_FOLLOW) == 0;
+    close(fd);
+    return named;
+}
+
+int buffer_replace_file(const buffer_t *buffer, const char *path)
+{
+    struct stat existing;
+    bool exists = stat(path, &existing) == 0;
+    if (exists && !S_ISREG(existing.st_mode))
+        return S_ISDIR(existing.st_mode) ? EISDIR : EINVAL;
+    if (!exists && write_then_name(buffer, path))
+        return 0;
+    char beside[PATH_MAX];
+    text_format(beside, sizeof(beside), "%s.%d.part", path, (int)gettid());
+    int error = 0;
+    if (!write_then_name(buffer, beside)) {
+        int fd = open(beside, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+        if (fd < 0)
+            return errno;
+        error = buffer_write(buffer, fd);
+        close(fd);
+    }
+    if (!error && rename(beside, path) != 0)
+        error = errno;
+    if (error)
+        unlink(beside);
+    return error;
+}
+
+int make_folders(const char *path, int mode)
+{
+    char partial[PATH_MAX];
+    if (strlen(path) >= sizeof(partial))
+        return ENAMETOOLONG;
+    for (size_t end = 1; path[end - 1]; end++) {
+        if (path[end] && path[end] != '/')
+            continue;
+        text_format(partial, sizeof(partial), "%.*s", (int)end, path);
+        if (mkdir(partial, (mode_t)mode) != 0 && errno != EEXIST)
+            return errno;
+    }
+    return 0;
+}

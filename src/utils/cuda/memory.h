@@ -1,0 +1,48 @@
+/* CUDA memory as a table. The runtime is linked in statically and the driver is looked up when the
+ * module loads, so one build serves machines with and without a GPU. Functions that return text
+ * return NULL on success. */
+#ifndef UTILS_CUDA_MEMORY_H
+#define UTILS_CUDA_MEMORY_H
+
+#include <cuda_runtime_api.h>
+
+#include "tutti_team_lib.h"
+
+/* Its functions work on the calling thread's current device. */
+extern const tutti_memory_ops_t cuda_memory;
+
+/* Finds the driver, without initialising it. */
+const char *cuda_memory_load(void);
+
+/* -1 if it is not CUDA memory. */
+int cuda_device_of(const void *address);
+
+/* Makes a device current for a while, and leaves no trace of that in the thread. */
+const char *cuda_enter(int device);
+void cuda_leave(void);
+
+/* A handle's `owner` in this process. */
+uint64_t cuda_process_id(void);
+
+/* Closes the mappings of peers' memory that are kept only in case they are needed again. */
+void cuda_close_idle_mappings(void);
+
+static inline const char *cuda_problem(cudaError_t error)
+{
+    return error == cudaSuccess ? NULL : cudaGetErrorString(error);
+}
+
+/* ---- Between memory.c and mappings.c ---- */
+
+typedef struct {
+    int device; /* -1 if it is not CUDA memory */
+    bool exportable;
+    uint64_t id, base, bytes;
+} cuda_allocation_t;
+
+cuda_allocation_t cuda_allocation_of(const void *address);
+bool cuda_share(const void *address, size_t bytes, tutti_handle_t *handle);
+const char *cuda_map(const tutti_handle_t *handle, void **address);
+void cuda_unmap(void *address);
+
+#endif

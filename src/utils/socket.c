@@ -1,0 +1,226 @@
+#include "utils/socket.h"
+
+#include <errno.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+endpoint_t endpoint_from_ip(const ip_t *ip, int port)
+{
+    endpoint_t endpoint = {0};
+    if (IN6_IS_ADDR_V4MAPPED(ip)) {
+        struct sockaddr_in address = {.sin_family = AF_INET, .sin_port = htons((uint16_t)port)};
+        memcpy(&address.sin_addr, &ip->s6_addr[12], 4);
+        memcpy(&endpoint.storage, &address, endpoint.length = sizeof(address));
+    } else {
+        struct sockaddr_in6 address = {.sin6_family = AF_INET6, .sin6_port = htons((uint16_t)port), .sin6_addr = *ip};
+        memcpy(&endpoint.storage, &address, endpoint.length = sizeof(address));
+    }
+    return endpoint;
+}
+
+endpoint_t endpoint_from_name(const char *format, ...)
+{
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(address.sun_path + 1, sizeof(address.sun_path) - 1, format, arguments);
+    va_end(arguments);
+    endpoint_t endpoint = {.length = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address.sun_path + 1))};
+    memcpy(&endpoint.storage, &address, sizeof(address));
+    return endpoint;
+}
+
+ip_t ip_of(const struct sockaddr *address)
+{
+    ip_t ip = {0};
+    if (address->sa_family == AF_INET6) {
+        memcpy(&ip, (const char *)address + offsetof(struct sockaddr_in6, sin6_addr), sizeof(ip));
+    } else if (address->sa_family == AF_INET) {
+        ip.s6_addr[10] = ip.s6_addr[11] = 0xff;
+        memcpy(&ip.s6_addr[12], (const char *)address + offsetof(struct sockaddr_in, sin_addr), 4);
+    }
+    return ip;
+}
+
+bool ip_is_loopback(const ip_t *ip)
+{
+    return IN6_IS_ADDR_LOOPBACK(ip) || (IN6_IS_ADDR_V4MAPPED(ip) && ip->s6_addr[12] == 127);
+}
+
+bool ip_equal(const ip_t *a, const ip_t *b)
+{
+    return IN6_ARE_ADDR_EQUAL(a, b);
+}
+
+static void set_option(int fd, int level, int name, int value)
+{
+    setsockopt(fd, level, name, &value, sizeof(value));
+}
+
+static int get_option(int fd, int name)
+{
+    int value = 0;
+    socklen_t length = sizeof(value);
+    return getsockopt(fd, SOL_SOCKET, name, &value, &length) == 0 ? value : errno;
+}
+
+static int open_stream(const endpoint_t *endpoint)
+{
+    int family = endpoint->storage.ss_family;
+    int fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (fd >= 0 && family != AF_UNIX) {
+        set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+        set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+    }
+    return fd;
+}
+
+void socket_close(int *fd)
+{
+    int error = errno;
+    if (*fd >= 0)
+        close(*fd);
+    *fd = -1;
+    errno = error;
+}
+
+int socket_listen(const endpoint_t *endpoint)
+{
+    int fd = open_stream(endpoint);
+    if (fd >= 0 && endpoint->storage.ss_family == AF_INET6)
+        set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    if (fd >= 0 && (bind(fd, (const struct sockaddr *)&endpoint->storage, endpoint->length) != 0 || listen(fd, SOMAXCONN) != 0))
+        socket_close(&fd);
+    return fd;
+}
+
+int socket_connect(const endpoint_t *endpoint)
+{
+    int fd = open_stream(endpoint);
+    if (fd >= 0 && connect(fd, (const struct sockaddr *)&endpoint->storage, endpoint->length) != 0 && errno != EINPROGRESS)
+        socket_close(&fd);
+    return fd;
+}
+
+int socket_error(int fd)
+{
+    /* With nobody listening on a local port, TCP can connect a socket to itself. */
+    endpoint_t own = {.length = sizeof(own.storage)};
+    endpoint_t peer = own;
+    int error = get_option(fd, SO_ERROR);
+    if (!error && getsockname(fd, (struct sockaddr *)&own.storage, &own.length) == 0 && getpeername(fd, (struct sockaddr *)&peer.storage, &peer.length) == 0 &&
+        own.length == peer.length && memcmp((char *)&own.storage, (char *)&peer.storage, own.length) == 0)
+        return ECONNREFUSED;
+    return error;
+}
+
+bool socket_is_local(int fd)
+{
+    return get_option(fd, SO_DOMAIN) == AF_UNIX;
+}
+
+bool socket_peer_is_same_user(int fd)
+{
+    struct ucred peer;
+    socklen_t length = sizeof(peer);
+    return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
+}
+
+int socket_address(int fd, ip_t *ip)
+{
+    struct sockaddr_in6 address = {0}; /* both families keep the port in the same place */
+    socklen_t length = sizeof(address);
+    getsockname(fd, (struct sockaddr *)&address, &length);
+    *ip = ip_of((struct sockaddr *)&address);
+    return address.sin6_family == AF_UNIX ? 0 : ntohs(address.sin6_port);
+}
+
+bool socket_route(const ip_t *peer, ip_t *own)
+{
+    endpoint_t endpoint = endpoint_from_ip(peer, 9);
+    int fd = socket(endpoint.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    bool routed = fd >= 0 && connect(fd, (struct sockaddr *)&endpoint.storage, endpoint.length) == 0 && socket_address(fd, own);
+    socket_close(&fd);
+    return routed;
+}
+
+void socket_watch_peer(int fd, double seconds)
+{
+    if (socket_is_local(fd))
+        return;
+    set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
+    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, (int)max_double(seconds / 4, 1));
+    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
+    set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)(seconds * 1000));
+}
+
+int milliseconds_until(double deadline)
+{
+    double left = deadline - clock_seconds();
+    return left <= 0 ? 0 : (int)(min_double(left, 3600) * 1000) + 1;
+}
+
+static int wait_after_failure(int fd, short events, double deadline)
+{
+    if (errno != EAGAIN && errno != EINTR)
+        return errno;
+    if (clock_seconds() >= deadline)
+        return ETIMEDOUT;
+    poll(&(struct pollfd){fd, events, 0}, 1, milliseconds_until(deadline));
+    return 0;
+}
+
+typedef union {
+    struct cmsghdr header;
+    char room[CMSG_SPACE(sizeof(int))];
+} control_t;
+
+int socket_send(int fd, const void *data, size_t bytes, int passed, double deadline)
+{
+    control_t control = {.room = {0}};
+    control.header = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    memcpy(CMSG_DATA(&control.header), &passed, sizeof(passed));
+    int error = 0;
+    for (size_t done = 0; done < bytes && !error;) {
+        struct iovec rest = {(char *)data + done, bytes - done};
+        bool passes = passed >= 0 && done == 0;
+        struct msghdr message = {.msg_iov = &rest, .msg_iovlen = 1, .msg_control = passes ? &control : NULL, .msg_controllen = passes ? sizeof(control) : 0};
+        ssize_t sent = sendmsg(fd, &message, MSG_NOSIGNAL);
+        if (sent >= 0)
+            done += (size_t)sent;
+        else
+            error = wait_after_failure(fd, POLLOUT, deadline);
+    }
+    return error;
+}
+
+int socket_receive(int fd, void *data, size_t bytes, int *passed, double deadline)
+{
+    int error = 0;
+    int received = -1;
+    for (size_t done = 0; done < bytes && !error;) {
+        control_t control;
+        struct iovec rest = {(char *)data + done, bytes - done};
+        struct msghdr message = {.msg_iov = &rest, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = passed && received < 0 ? sizeof(control) : 0};
+        ssize_t got = recvmsg(fd, &message, MSG_CMSG_CLOEXEC);
+        if (got <= 0) {
+            error = got == 0 ? ECONNRESET : wait_after_failure(fd, POLLIN, deadline);
+            continue;
+        }
+        done += (size_t)got;
+        if (message.msg_controllen && control.header.cmsg_type == SCM_RIGHTS)
+            memcpy(&received, CMSG_DATA(&control.header), sizeof(received));
+        else if (message.msg_flags & MSG_CTRUNC)
+            error = EMFILE;
+    }
+    if (error)
+        socket_close(&received);
+    if (passed)
+        *passed = received;
+    return error;
+}

@@ -1,0 +1,48 @@
+/* Non-blocking stream sockets over IP and in the abstract Unix namespace. Functions that return a
+ * descriptor return -1 with errno set; none raises SIGPIPE or is upset by signals. */
+#ifndef UTILS_SOCKET_H
+#define UTILS_SOCKET_H
+
+#include <netinet/in.h>
+#include <stdbool.h>
+#include <sys/socket.h>
+
+#include "utils/basics.h"
+
+typedef struct {
+    struct sockaddr_storage storage;
+    socklen_t length;
+} endpoint_t;
+
+/* IPv4 addresses are kept in their IPv6-mapped form. */
+typedef struct in6_addr ip_t;
+
+endpoint_t endpoint_from_ip(const ip_t *ip, int port);
+endpoint_t endpoint_from_name(const char *format, ...) PRINTF_LIKE(1, 2);
+ip_t ip_of(const struct sockaddr *address);
+bool ip_is_loopback(const ip_t *ip);
+bool ip_equal(const ip_t *a, const ip_t *b);
+
+int socket_listen(const endpoint_t *endpoint);
+/* The connection may still be under way: wait for POLLOUT, then ask socket_error. */
+int socket_connect(const endpoint_t *endpoint);
+int socket_error(int fd);
+bool socket_is_local(int fd);
+bool socket_peer_is_same_user(int fd);
+/* This end's address, and its port or 0. */
+int socket_address(int fd, ip_t *ip);
+/* The address that traffic to `peer` would leave from. Nothing is sent. */
+bool socket_route(const ip_t *peer, ip_t *own);
+/* Has the kernel end a connection whose other host is silent for that long. */
+void socket_watch_peer(int fd, double seconds);
+void socket_close(int *fd);
+
+/* For poll: the time until the deadline, rounded up. */
+int milliseconds_until(double deadline);
+
+/* These wait until the deadline at most, and return 0 or an errno value. `passed` is a descriptor
+ * to send along, or -1; the receiver gets one or -1 if it asks. */
+int socket_send(int fd, const void *data, size_t bytes, int passed, double deadline);
+int socket_receive(int fd, void *data, size_t bytes, int *passed, double deadline);
+
+#endif

@@ -1,0 +1,160 @@
+#include "utils/text.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+typedef struct {
+    const char *names; /* each followed by a space */
+    double factor;
+} unit_t;
+
+static bool is_one_of(const char *word, const char *names)
+{
+    size_t length = strlen(word);
+    for (const char *name = names; *name; name = strchr(name, ' ') + 1)
+        if (strcspn(name, " ") == length && strncasecmp(name, word, length) == 0)
+            return true;
+    return false;
+}
+
+/* strtod would take the decimal mark from the program's locale, and accept "nan" and "0x1p3". */
+static bool read_quantity(const char *text, const unit_t *units, size_t unit_count, long double *value)
+{
+    long double digits = 0;
+    long double divisor = 1;
+    size_t seen = 0;
+    for (; isdigit((unsigned char)*text); text++, seen++)
+        digits = digits * 10 + (*text - '0');
+    if (*text == '.')
+        for (text++; isdigit((unsigned char)*text); text++, seen++) {
+            digits = digits * 10 + (*text - '0');
+            divisor *= 10;
+        }
+    if (seen == 0 || seen > 30)
+        return false;
+    text += strspn(text, " \t");
+    for (size_t i = 0; i < unit_count; i++)
+        if (is_one_of(text, units[i].names)) {
+            *value = digits * units[i].factor / divisor;
+            return true;
+        }
+    return false;
+}
+
+bool text_to_int(const char *text, long least, long most, int *value)
+{
+    char *end;
+    errno = 0;
+    long number = strtol(text, &end, 10);
+    if (errno || end == text || *end || number < least || number > most)
+        return false;
+    *value = (int)number;
+    return true;
+}
+
+bool text_to_bool(const char *text, bool *value)
+{
+    *value = is_one_of(text, "y yes on true 1 ");
+    return *value || is_one_of(text, "n no off false 0 ");
+}
+
+bool text_to_bytes(const char *text, size_t *bytes)
+{
+    static const unit_t units[] = {{" b byte bytes ", 1}, {"k kb kib ", 0x1p10}, {"m mb mib ", 0x1p20},
+                                   {"g gb gib ", 0x1p30}, {"t tb tib ", 0x1p40}};
+    long double value;
+    if (!read_quantity(text, units, COUNT_OF(units), &value) || value >= 0x1p63L)
+        return false;
+    *bytes = (size_t)value;
+    return true;
+}
+
+bool text_to_seconds(const char *text, double *seconds)
+{
+    static const unit_t units[] = {{" s sec secs second seconds ", 1}, {"us ", 1e-6}, {"ms msec ", 1e-3},
+                                   {"m min mins minute minutes ", 60}, {"h hr hour hours ", 3600},
+                                   {"d day days ", 86400}};
+    long double value;
+    if (!read_quantity(text, units, COUNT_OF(units), &value))
+        return false;
+    *seconds = (double)value;
+    return true;
+}
+
+char *text_trim(char *text)
+{
+    while (isspace((unsigned char)*text))
+        text++;
+    size_t length = strlen(text);
+    while (length > 0 && isspace((unsigned char)text[length - 1]))
+        text[--length] = '\0';
+    return text;
+}
+
+int text_distance(const char *a, const char *b)
+{
+    enum { LONGEST = 63 };
+    int row[LONGEST + 1];
+    int length = (int)strnlen(b, LONGEST);
+    for (int j = 0; j <= LONGEST; j++)
+        row[j] = j;
+    for (int i = 0; a[i] && i < LONGEST; i++) {
+        int diagonal = row[0]++;
+        for (int j = 1; j <= length; j++) {
+            int replace = diagonal + (tolower((unsigned char)a[i]) != tolower((unsigned char)b[j - 1]));
+            diagonal = row[j];
+            row[j] = min_int(replace, min_int(row[j], row[j - 1]) + 1);
+        }
+    }
+    return row[length];
+}
+
+void text_format(char *buffer, size_t capacity, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(buffer, capacity, format, arguments);
+    va_end(arguments);
+}
+
+void text_append(char *buffer, size_t capacity, const char *format, ...)
+{
+    size_t used = strlen(buffer);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(buffer + used, capacity - used, format, arguments);
+    va_end(arguments);
+}
+
+void text_append_ranks(char *buffer, size_t capacity, const bool *chosen, int size)
+{
+    enum { MOST_RUNS = 12 };
+    int left = 0;
+    for (int rank = 0; rank < size; rank++)
+        left += chosen[rank];
+    text_append(buffer, capacity, left == 1 ? "rank" : "ranks");
+    for (int rank = 0, runs = 0; rank < size && runs < MOST_RUNS; rank++) {
+        if (!chosen[rank])
+            continue;
+        int first = rank;
+        while (rank + 1 < size && chosen[rank + 1])
+            rank++;
+        text_append(buffer, capacity, "%s %d", runs++ ? "," : "", first);
+        if (rank > first)
+            text_append(buffer, capacity, "-%d", rank);
+        left -= rank - first + 1;
+    }
+    if (left)
+        text_append(buffer, capacity, " and %d more", left);
+}
+
+const char *text_errno(int error)
+{
+    static _Thread_local char buffer[128];
+    return strerror_r(error, buffer, sizeof(buffer));
+}

@@ -1,0 +1,26 @@
+/* The element types and ops: their names and sizes, and which pairs mean something. */
+#ifndef UTILS_TYPES_H
+#define UTILS_TYPES_H
+
+#include <stdbool.h>
+
+#include "tutti.h"
+
+enum { TYPE_COUNT = TUTTI_BOOL + 1, OP_COUNT = TUTTI_CUSTOM - TUTTI_SUM + 1 };
+
+#define OP_BIT(op) (1U << ((op)-TUTTI_SUM))
+
+typedef struct {
+    const char *name;
+    size_t size;
+    unsigned ops; /* OP_BIT of each that has a meaning */
+} type_info_t;
+
+extern const type_info_t type_infos[TYPE_COUNT];
+
+const char *op_name(tutti_op_t op);
+
+/* The size of an element of a partial result that has lost nothing to rounding or overflow. */
+size_t type_partial_size(tutti_type_t type, tutti_op_t op);
+
+#endif
