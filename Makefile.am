@@ -9,7 +9,11 @@ include_HEADERS = src/api/tutti.h src/api/tutti_team_lib.h
 pkgconfig_DATA = tutti.pc
 noinst_LTLIBRARIES = libutils.la libplan.la libfold.la
 EXTRA_DIST = README.md autogen.sh src/api/libtutti.map build-aux/nvcc-wrapper.sh \
+    contrib/bench/compare.py \
+    contrib/bench/run.sh \
     contrib/bench/timer.c \
+    contrib/common.sh \
+    contrib/quickstart.sh \
     docs/architecture.md \
     examples/allreduce.c \
     examples/survive.c \
@@ -78,8 +82,8 @@ endif
 
 # ---- The library ----
 
-lib_LTLIBRARIES = libtutti.la
-libtutti_la_SOURCES = \
+lib_LTLIBRARIES = lib/libtutti.la
+lib_libtutti_la_SOURCES = \
     src/api/tutti_inspect.h \
     src/core/alloc.c \
     src/core/bell.c \
@@ -150,13 +154,13 @@ libtutti_la_SOURCES = \
     src/utils/host/heap.h \
     src/utils/host/memory.c \
     src/utils/host/memory.h
-libtutti_la_LIBADD = libplan.la libfold.la libutils.la -lm
+lib_libtutti_la_LIBADD = libplan.la libfold.la libutils.la -lm
 # It has threads and exit handlers, so it is never unloaded.
-libtutti_la_LDFLAGS = -version-info 0:0:0 -Wl,--version-script=$(srcdir)/src/api/libtutti.map -Wl,-z,nodelete
-EXTRA_libtutti_la_DEPENDENCIES = src/api/libtutti.map
+lib_libtutti_la_LDFLAGS = -version-info 0:0:0 -Wl,--version-script=$(srcdir)/src/api/libtutti.map -Wl,-z,nodelete
+EXTRA_lib_libtutti_la_DEPENDENCIES = src/api/libtutti.map
 
 if WITH_SHM
-libtutti_la_SOURCES += \
+lib_libtutti_la_SOURCES += \
     src/team_lib/shm/exchange.c \
     src/team_lib/shm/inline.c \
     src/team_lib/shm/rings.c \
@@ -172,23 +176,23 @@ module_LTLIBRARIES =
 MODULE_FLAGS = -module -avoid-version -shared -export-symbols-regex '^tutti_team_lib$$'
 
 # The library looks for modules in the folder "tutti" beside it, in the build tree too.
-all-local: libtutti.la
-	$(AM_V_at)test -e .libs/tutti || $(LN_S) . .libs/tutti
+all-local: lib/libtutti.la
+	$(AM_V_at)test -e lib/.libs/tutti || $(LN_S) . lib/.libs/tutti
 
 if WITH_UCX
-module_LTLIBRARIES += tutti_ucx.la
-tutti_ucx_la_SOURCES = \
+module_LTLIBRARIES += lib/tutti_ucx.la
+lib_tutti_ucx_la_SOURCES = \
     src/team_lib/ucx/ucx.c \
     src/team_lib/ucx/worker.c \
     src/team_lib/ucx/worker.h
-tutti_ucx_la_CPPFLAGS = $(AM_CPPFLAGS) $(UCX_CPPFLAGS)
-tutti_ucx_la_LIBADD = libplan.la libutils.la $(UCX_LIBS)
-tutti_ucx_la_LDFLAGS = $(MODULE_FLAGS)
+lib_tutti_ucx_la_CPPFLAGS = $(AM_CPPFLAGS) $(UCX_CPPFLAGS)
+lib_tutti_ucx_la_LIBADD = libplan.la libutils.la $(UCX_LIBS)
+lib_tutti_ucx_la_LDFLAGS = $(MODULE_FLAGS)
 endif
 
 if WITH_CUDA
-module_LTLIBRARIES += tutti_cuda.la
-tutti_cuda_la_SOURCES = \
+module_LTLIBRARIES += lib/tutti_cuda.la
+lib_tutti_cuda_la_SOURCES = \
     src/team_lib/cuda/cuda.c \
     src/team_lib/cuda/cuda.h \
     src/team_lib/cuda/leader.c \
@@ -198,9 +202,9 @@ tutti_cuda_la_SOURCES = \
     src/utils/cuda/mappings.c \
     src/utils/cuda/memory.c \
     src/utils/cuda/memory.h
-tutti_cuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
-tutti_cuda_la_LIBADD = libutils.la $(CUDA_LIBS)
-tutti_cuda_la_LDFLAGS = $(MODULE_FLAGS)
+lib_tutti_cuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
+lib_tutti_cuda_la_LIBADD = libutils.la $(CUDA_LIBS)
+lib_tutti_cuda_la_LDFLAGS = $(MODULE_FLAGS)
 endif
 
 # NVCCFLAGS is the user's alone, so setting it loses none of these.
@@ -234,6 +238,6 @@ tutti_SOURCES = \
     src/tools/run.c \
     src/tools/tool.h
 tutti_CPPFLAGS = $(AM_CPPFLAGS) $(HWLOC_CPPFLAGS)
-tutti_LDADD = libtutti.la libplan.la libutils.la $(HWLOC_LIBS) -lm
+tutti_LDADD = lib/libtutti.la libplan.la libutils.la $(HWLOC_LIBS) -lm
 
 include test/Makefile.inc

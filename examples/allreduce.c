@@ -1,4 +1,5 @@
-/* The smallest program. Build it with `pkg-config --cflags --libs tutti`; run it with `tutti run`. */
+/* The smallest program. Build it with `pkg-config --cflags --libs tutti`; run it with `tutti run`.
+ */
 #include <stdio.h>
 #include <tutti.h>
 
@@ -6,7 +7,8 @@ int main(void)
 {
     tutti_team_t *world;
     float x = 1;
-    if (tutti_init(NULL, &world) || tutti_allreduce(world, &x, &x, 1, TUTTI_FLOAT32, TUTTI_SUM, NULL)) {
+    if (tutti_init(NULL, &world) ||
+        tutti_allreduce(world, &x, &x, 1, TUTTI_FLOAT32, TUTTI_SUM, NULL)) {
         fprintf(stderr, "%s\n", tutti_last_error());
         return 1;
     }

@@ -29,7 +29,8 @@ static bool load(const tutti_services_t *services, tutti_reason_t *reason)
 }
 
 /* The card tells the other ranks where this one's counter is. */
-static bool team_open(void *job, const tutti_group_t *group, void **state, tutti_card_t *card, tutti_reason_t *reason)
+static bool team_open(void *job, const tutti_group_t *group, void **state, tutti_card_t *card,
+                      tutti_reason_t *reason)
 {
     (void)job;
     team_t *team = *state = calloc(1, sizeof(team_t) + (size_t)group->size * sizeof(counter_t *));
@@ -53,13 +54,16 @@ static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
     team_t *team = state;
     for (int rank = 0; rank < team->group->size; rank++) {
         void *counter;
-        const char *problem = memory->map(&(tutti_handle_t){.owner = cards[rank].words[0], .offset = cards[rank].words[1]}, &counter);
+        const char *problem = memory->map(
+            &(tutti_handle_t){.owner = cards[rank].words[0], .offset = cards[rank].words[1]},
+            &counter);
         if (problem)
             return core->fail(team->group, TUTTI_ERR_SYSTEM, "%s", problem);
         team->counters[rank] = counter;
     }
     /* The built-in libraries score below 100. */
-    core->offer(team->group, &(tutti_offer_t){TUTTI_BARRIER, TUTTI_MEMORY_HOST, .last_byte = SIZE_MAX, .score = 100});
+    core->offer(team->group, &(tutti_offer_t){TUTTI_BARRIER, TUTTI_MEMORY_HOST,
+                                              .last_byte = SIZE_MAX, .score = 100});
     return TUTTI_OK;
 }
 
@@ -91,7 +95,8 @@ static tutti_status_t start(void *state, tutti_descriptor_t *call)
     const team_t *team = state;
     const tutti_group_t *group = team->group;
     __atomic_fetch_add(&team->counters[group->rank]->arrivals, 1, __ATOMIC_SEQ_CST);
-    for (int rank = 0; rank < group->size && __atomic_load_n(group->job->sleepers, __ATOMIC_SEQ_CST); rank++)
+    for (int rank = 0;
+         rank < group->size && __atomic_load_n(group->job->sleepers, __ATOMIC_SEQ_CST); rank++)
         core->wake(group->job, group->world_ranks[rank]);
     return test(state, call);
 }

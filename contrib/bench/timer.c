@@ -4,17 +4,30 @@
  *   timer COLLECTIVE plain|shared BYTES...
  *
  * For each size of the larger buffer it prints the bytes and the microseconds of a call: the mean
- * over the calls of the slowest rank. Before each call the input is written, and after it the output
- * is read and checked; neither is timed. */
+ * over the calls of the slowest rank. Before each call the input is written, and after it the
+ * output is read and checked; neither is timed. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 
-enum { ALLREDUCE, BROADCAST, REDUCE, ALLGATHER, REDUCE_SCATTER, ALLTOALL, GATHER, SCATTER, BARRIER, COLLECTIVES };
+enum {
+    ALLREDUCE,
+    BROADCAST,
+    REDUCE,
+    ALLGATHER,
+    REDUCE_SCATTER,
+    ALLTOALL,
+    GATHER,
+    SCATTER,
+    BARRIER,
+    COLLECTIVES
+};
 
-static const char *const names[] = {"allreduce", "broadcast", "reduce", "allgather", "reduce_scatter", "alltoall", "gather", "scatter", "barrier"};
+static const char *const names[] = {"allreduce", "broadcast",      "reduce",
+                                    "allgather", "reduce_scatter", "alltoall",
+                                    "gather",    "scatter",        "barrier"};
 
 #define SECONDS_PER_SIZE 0.04
 
@@ -42,15 +55,32 @@ static void call(int collective, float *src, float *dst, size_t elements)
 {
     int count = (int)elements;
     switch (collective) {
-    case ALLREDUCE: MPI_Allreduce(src, dst, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); break;
-    case BROADCAST: MPI_Bcast(dst, count, MPI_FLOAT, 0, MPI_COMM_WORLD); break;
-    case REDUCE: MPI_Reduce(src, dst, count, MPI_FLOAT, MPI_SUM, 0, MPI_COMM_WORLD); break;
-    case ALLGATHER: MPI_Allgather(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, MPI_COMM_WORLD); break;
-    case REDUCE_SCATTER: MPI_Reduce_scatter_block(src, dst, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD); break;
-    case ALLTOALL: MPI_Alltoall(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, MPI_COMM_WORLD); break;
-    case GATHER: MPI_Gather(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, 0, MPI_COMM_WORLD); break;
-    case SCATTER: MPI_Scatter(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, 0, MPI_COMM_WORLD); break;
-    default: MPI_Barrier(MPI_COMM_WORLD);
+    case ALLREDUCE:
+        MPI_Allreduce(src, dst, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+        break;
+    case BROADCAST:
+        MPI_Bcast(dst, count, MPI_FLOAT, 0, MPI_COMM_WORLD);
+        break;
+    case REDUCE:
+        MPI_Reduce(src, dst, count, MPI_FLOAT, MPI_SUM, 0, MPI_COMM_WORLD);
+        break;
+    case ALLGATHER:
+        MPI_Allgather(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, MPI_COMM_WORLD);
+        break;
+    case REDUCE_SCATTER:
+        MPI_Reduce_scatter_block(src, dst, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+        break;
+    case ALLTOALL:
+        MPI_Alltoall(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, MPI_COMM_WORLD);
+        break;
+    case GATHER:
+        MPI_Gather(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, 0, MPI_COMM_WORLD);
+        break;
+    case SCATTER:
+        MPI_Scatter(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, 0, MPI_COMM_WORLD);
+        break;
+    default:
+        MPI_Barrier(MPI_COMM_WORLD);
     }
 }
 
@@ -91,15 +121,32 @@ static void start(void)
 static void call(int collective, float *src, float *dst, size_t count)
 {
     switch (collective) {
-    case ALLREDUCE: must(tutti_allreduce(world, src, dst, count, TUTTI_FLOAT32, TUTTI_SUM, NULL)); break;
-    case BROADCAST: must(tutti_broadcast(world, dst, count, TUTTI_FLOAT32, 0, NULL)); break;
-    case REDUCE: must(tutti_reduce(world, src, dst, count, TUTTI_FLOAT32, TUTTI_SUM, 0, NULL)); break;
-    case ALLGATHER: must(tutti_allgather(world, src, dst, count, TUTTI_FLOAT32, NULL)); break;
-    case REDUCE_SCATTER: must(tutti_reduce_scatter(world, src, dst, count, TUTTI_FLOAT32, TUTTI_SUM, NULL)); break;
-    case ALLTOALL: must(tutti_alltoall(world, src, dst, count, TUTTI_FLOAT32, NULL)); break;
-    case GATHER: must(tutti_gather(world, src, dst, count, TUTTI_FLOAT32, 0, NULL)); break;
-    case SCATTER: must(tutti_scatter(world, src, dst, count, TUTTI_FLOAT32, 0, NULL)); break;
-    default: must(tutti_barrier(world, NULL));
+    case ALLREDUCE:
+        must(tutti_allreduce(world, src, dst, count, TUTTI_FLOAT32, TUTTI_SUM, NULL));
+        break;
+    case BROADCAST:
+        must(tutti_broadcast(world, dst, count, TUTTI_FLOAT32, 0, NULL));
+        break;
+    case REDUCE:
+        must(tutti_reduce(world, src, dst, count, TUTTI_FLOAT32, TUTTI_SUM, 0, NULL));
+        break;
+    case ALLGATHER:
+        must(tutti_allgather(world, src, dst, count, TUTTI_FLOAT32, NULL));
+        break;
+    case REDUCE_SCATTER:
+        must(tutti_reduce_scatter(world, src, dst, count, TUTTI_FLOAT32, TUTTI_SUM, NULL));
+        break;
+    case ALLTOALL:
+        must(tutti_alltoall(world, src, dst, count, TUTTI_FLOAT32, NULL));
+        break;
+    case GATHER:
+        must(tutti_gather(world, src, dst, count, TUTTI_FLOAT32, 0, NULL));
+        break;
+    case SCATTER:
+        must(tutti_scatter(world, src, dst, count, TUTTI_FLOAT32, 0, NULL));
+        break;
+    default:
+        must(tutti_barrier(world, NULL));
     }
 }
 
@@ -143,12 +190,15 @@ static double time_call(const trial_t *trial, float value)
     for (size_t i = 0; i < trial->src_count; i++)
         input[i] = value;
     /* Where a rank may finish without hearing from the others, it must not run ahead. */
-    if (collective == BROADCAST || collective == REDUCE || collective == GATHER || collective == SCATTER)
+    if (collective == BROADCAST || collective == REDUCE || collective == GATHER ||
+        collective == SCATTER)
         call(BARRIER, NULL, NULL, 0);
     double begin = now();
     call(collective, trial->src, trial->dst, trial->count);
     double seconds = now() - begin;
-    float expected = collective == ALLREDUCE || collective == REDUCE || collective == REDUCE_SCATTER ? value * (float)size : value;
+    float expected = collective == ALLREDUCE || collective == REDUCE || collective == REDUCE_SCATTER
+                         ? value * (float)size
+                         : value;
     int wrong = 0;
     for (size_t i = 0; i < trial->dst_count; i++)
         wrong |= trial->dst[i] != expected;
@@ -159,12 +209,19 @@ static double time_call(const trial_t *trial, float value)
 static double measure(trial_t *trial, size_t bytes)
 {
     int collective = trial->collective;
-    int src_blocks = collective == REDUCE_SCATTER || collective == ALLTOALL || collective == SCATTER ? size : 1;
-    int dst_blocks = collective == ALLGATHER || collective == ALLTOALL || collective == GATHER ? size : 1;
-    size_t count = bytes / sizeof(float) / (size_t)(src_blocks > dst_blocks ? src_blocks : dst_blocks);
+    int src_blocks =
+        collective == REDUCE_SCATTER || collective == ALLTOALL || collective == SCATTER ? size : 1;
+    int dst_blocks =
+        collective == ALLGATHER || collective == ALLTOALL || collective == GATHER ? size : 1;
+    size_t count =
+        bytes / sizeof(float) / (size_t)(src_blocks > dst_blocks ? src_blocks : dst_blocks);
     trial->count = collective == BARRIER ? 0 : count + (count == 0);
-    trial->src_count = rank > 0 && (collective == BROADCAST || collective == SCATTER) ? 0 : trial->count * (size_t)src_blocks;
-    trial->dst_count = rank > 0 && (collective == REDUCE || collective == GATHER) ? 0 : trial->count * (size_t)dst_blocks;
+    trial->src_count = rank > 0 && (collective == BROADCAST || collective == SCATTER)
+                           ? 0
+                           : trial->count * (size_t)src_blocks;
+    trial->dst_count = rank > 0 && (collective == REDUCE || collective == GATHER)
+                           ? 0
+                           : trial->count * (size_t)dst_blocks;
 
     time_call(trial, 1);
     int warm_ups = bytes < 1 << 20 ? 20 : 2;
@@ -186,7 +243,8 @@ int main(int argc, char **argv)
         trial.collective++;
     need(trial.collective < COLLECTIVES, "unknown collective");
     start();
-    size_t room = (strtoull(argv[argc - 1], NULL, 10) + (size_t)size * sizeof(float)) / 4096 * 4096 + 4096;
+    size_t room =
+        (strtoull(argv[argc - 1], NULL, 10) + (size_t)size * sizeof(float)) / 4096 * 4096 + 4096;
     int shared = strcmp(argv[2], "shared") == 0;
     trial.src = shared ? allocate_shared(room) : aligned_alloc(4096, room);
     trial.dst = shared ? allocate_shared(room) : aligned_alloc(4096, room);

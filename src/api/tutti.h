@@ -126,8 +126,10 @@ typedef struct tutti_options {
 /* For example TUTTI_CALL(.request = &request, .timeout = 5). In C++ the fields go in the order of
  * the struct, and the pointer is good until the end of the full expression. */
 #ifdef __cplusplus
-#define TUTTI_CALL(...) (tutti_address_of(tutti_call_t{.struct_size = sizeof(tutti_call_t), __VA_ARGS__}))
-#define TUTTI_OPTIONS(...) (tutti_address_of(tutti_options_t{.struct_size = sizeof(tutti_options_t), __VA_ARGS__}))
+#define TUTTI_CALL(...) \
+    (tutti_address_of(tutti_call_t{.struct_size = sizeof(tutti_call_t), __VA_ARGS__}))
+#define TUTTI_OPTIONS(...) \
+    (tutti_address_of(tutti_options_t{.struct_size = sizeof(tutti_options_t), __VA_ARGS__}))
 extern "C++" {
 template <typename T> inline const T *tutti_address_of(const T &value)
 {
@@ -136,7 +138,8 @@ template <typename T> inline const T *tutti_address_of(const T &value)
 }
 #else
 #define TUTTI_CALL(...) (&(const tutti_call_t){.struct_size = sizeof(tutti_call_t), __VA_ARGS__})
-#define TUTTI_OPTIONS(...) (&(const tutti_options_t){.struct_size = sizeof(tutti_options_t), __VA_ARGS__})
+#define TUTTI_OPTIONS(...) \
+    (&(const tutti_options_t){.struct_size = sizeof(tutti_options_t), __VA_ARGS__})
 #endif
 
 /* ---- Teams ---- */
@@ -150,19 +153,22 @@ tutti_status_t tutti_init(const tutti_options_t *options, tutti_team_t **world);
 
 /* A collective of `parent`. Ranks of one color form a team, ordered by key and then by their rank
  * in the parent; a negative color yields NULL. how->label becomes the team's name. */
-tutti_status_t tutti_team_split(tutti_team_t *parent, int color, int key, tutti_team_t **team, const tutti_call_t *how);
+tutti_status_t tutti_team_split(tutti_team_t *parent, int color, int key, tutti_team_t **team,
+                                const tutti_call_t *how);
 
 /* Makes the team whose rank i is ranks[i] of `parent`. Only its members call. Their calls pair up
  * by list and label, whatever the parent is doing, even after it has failed. */
-tutti_status_t tutti_team_create(tutti_team_t *parent, const int *ranks, int size, tutti_team_t **team, const tutti_call_t *how);
+tutti_status_t tutti_team_create(tutti_team_t *parent, const int *ranks, int size,
+                                 tutti_team_t **team, const tutti_call_t *how);
 
 /* Makes a team of the ranks of `old`, in their order, without those in `exclude` and those that are
  * dead, have left, or do not call before the timeout. `old` may have failed. Everyone who succeeds
- * gets the same team; if a member dies while it is being made, that team has already failed, and can
- * be shrunk in turn. It takes a majority of the ranks not known to be gone, so a split network never
- * yields two teams. Ranks left out get TUTTI_ERR_ABORTED. The survivors need not agree on how the
- * last calls on `old` ended. */
-tutti_status_t tutti_team_shrink(tutti_team_t *old, const int *exclude, int count, tutti_team_t **team, const tutti_call_t *how);
+ * gets the same team; if a member dies while it is being made, that team has already failed, and
+ * can be shrunk in turn. It takes a majority of the ranks not known to be gone, so a split network
+ * never yields two teams. Ranks left out get TUTTI_ERR_ABORTED. The survivors need not agree on how
+ * the last calls on `old` ended. */
+tutti_status_t tutti_team_shrink(tutti_team_t *old, const int *exclude, int count,
+                                 tutti_team_t **team, const tutti_call_t *how);
 
 /* Fails the team on every rank: calls in flight and all later ones return TUTTI_ERR_ABORTED. */
 tutti_status_t tutti_team_abort(tutti_team_t *team, const char *reason);
@@ -197,32 +203,55 @@ const char *tutti_team_error(const tutti_team_t *team); /* "" until the team fai
  * `how`, what it points to for input, and the arrays are copied before the call returns. */
 
 tutti_status_t tutti_barrier(tutti_team_t *team, const tutti_call_t *how);
-tutti_status_t tutti_broadcast(tutti_team_t *team, void *buffer, size_t count, tutti_type_t type, int root, const tutti_call_t *how);
-tutti_status_t tutti_allreduce(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, tutti_op_t op, const tutti_call_t *how);
-tutti_status_t tutti_reduce(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, tutti_op_t op, int root, const tutti_call_t *how);
+tutti_status_t tutti_broadcast(tutti_team_t *team, void *buffer, size_t count, tutti_type_t type,
+                               int root, const tutti_call_t *how);
+tutti_status_t tutti_allreduce(tutti_team_t *team, const void *src, void *dst, size_t count,
+                               tutti_type_t type, tutti_op_t op, const tutti_call_t *how);
+tutti_status_t tutti_reduce(tutti_team_t *team, const void *src, void *dst, size_t count,
+                            tutti_type_t type, tutti_op_t op, int root, const tutti_call_t *how);
 /* Rank r gets the reduction over ranks 0 to r. TUTTI_AVG divides by the number of those ranks. */
-tutti_status_t tutti_scan(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, tutti_op_t op, const tutti_call_t *how);
+tutti_status_t tutti_scan(tutti_team_t *team, const void *src, void *dst, size_t count,
+                          tutti_type_t type, tutti_op_t op, const tutti_call_t *how);
 /* The same over ranks 0 to r - 1. Rank 0's dst is not written. */
-tutti_status_t tutti_exscan(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, tutti_op_t op, const tutti_call_t *how);
-tutti_status_t tutti_reduce_scatter(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, tutti_op_t op, const tutti_call_t *how);
-tutti_status_t tutti_allgather(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, const tutti_call_t *how);
-tutti_status_t tutti_alltoall(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, const tutti_call_t *how);
-tutti_status_t tutti_gather(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, int root, const tutti_call_t *how);
-tutti_status_t tutti_scatter(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, int root, const tutti_call_t *how);
+tutti_status_t tutti_exscan(tutti_team_t *team, const void *src, void *dst, size_t count,
+                            tutti_type_t type, tutti_op_t op, const tutti_call_t *how);
+tutti_status_t tutti_reduce_scatter(tutti_team_t *team, const void *src, void *dst, size_t count,
+                                    tutti_type_t type, tutti_op_t op, const tutti_call_t *how);
+tutti_status_t tutti_allgather(tutti_team_t *team, const void *src, void *dst, size_t count,
+                               tutti_type_t type, const tutti_call_t *how);
+tutti_status_t tutti_alltoall(tutti_team_t *team, const void *src, void *dst, size_t count,
+                              tutti_type_t type, const tutti_call_t *how);
+tutti_status_t tutti_gather(tutti_team_t *team, const void *src, void *dst, size_t count,
+                            tutti_type_t type, int root, const tutti_call_t *how);
+tutti_status_t tutti_scatter(tutti_team_t *team, const void *src, void *dst, size_t count,
+                             tutti_type_t type, int root, const tutti_call_t *how);
 
 /* The v-variants take a count for each rank. gatherv and scatterv read the arrays on the root. */
-tutti_status_t tutti_reduce_scatterv(tutti_team_t *team, const void *src, void *dst, const size_t *counts, tutti_type_t type, tutti_op_t op, const tutti_call_t *how);
-tutti_status_t tutti_allgatherv(tutti_team_t *team, const void *src, void *dst, const size_t *counts, const size_t *offsets, tutti_type_t type, const tutti_call_t *how);
-tutti_status_t tutti_alltoallv(tutti_team_t *team, const void *src, const size_t *src_counts, const size_t *src_offsets, void *dst, const size_t *dst_counts, const size_t *dst_offsets, tutti_type_t type, const tutti_call_t *how);
-tutti_status_t tutti_gatherv(tutti_team_t *team, const void *src, size_t count, void *dst, const size_t *counts, const size_t *offsets, tutti_type_t type, int root, const tutti_call_t *how);
-tutti_status_t tutti_scatterv(tutti_team_t *team, const void *src, const size_t *counts, const size_t *offsets, void *dst, size_t count, tutti_type_t type, int root, const tutti_call_t *how);
+tutti_status_t tutti_reduce_scatterv(tutti_team_t *team, const void *src, void *dst,
+                                     const size_t *counts, tutti_type_t type, tutti_op_t op,
+                                     const tutti_call_t *how);
+tutti_status_t tutti_allgatherv(tutti_team_t *team, const void *src, void *dst,
+                                const size_t *counts, const size_t *offsets, tutti_type_t type,
+                                const tutti_call_t *how);
+tutti_status_t tutti_alltoallv(tutti_team_t *team, const void *src, const size_t *src_counts,
+                               const size_t *src_offsets, void *dst, const size_t *dst_counts,
+                               const size_t *dst_offsets, tutti_type_t type,
+                               const tutti_call_t *how);
+tutti_status_t tutti_gatherv(tutti_team_t *team, const void *src, size_t count, void *dst,
+                             const size_t *counts, const size_t *offsets, tutti_type_t type,
+                             int root, const tutti_call_t *how);
+tutti_status_t tutti_scatterv(tutti_team_t *team, const void *src, const size_t *counts,
+                              const size_t *offsets, void *dst, size_t count, tutti_type_t type,
+                              int root, const tutti_call_t *how);
 
 /* Tags run from 0 to 2^24 - 1. One sender's messages with one tag keep their order, and a receive
  * must be for exactly the bytes sent. A send can block until its receive is posted. The wildcard
  * is far from -1, so that `rank - 1` on rank 0 is an error. */
 enum { TUTTI_ANY_RANK = -0x7fffffff };
-tutti_status_t tutti_send(tutti_team_t *team, const void *src, size_t count, tutti_type_t type, int peer, int tag, const tutti_call_t *how);
-tutti_status_t tutti_recv(tutti_team_t *team, void *dst, size_t count, tutti_type_t type, int peer, int tag, const tutti_call_t *how);
+tutti_status_t tutti_send(tutti_team_t *team, const void *src, size_t count, tutti_type_t type,
+                          int peer, int tag, const tutti_call_t *how);
+tutti_status_t tutti_recv(tutti_team_t *team, void *dst, size_t count, tutti_type_t type, int peer,
+                          int tag, const tutti_call_t *how);
 
 /* ---- Requests ----
  *
@@ -268,9 +297,10 @@ typedef enum tutti_stage { TUTTI_POSTED, TUTTI_STARTED, TUTTI_ENDED } tutti_stag
 /* Good until the observer returns. Later releases may add fields at the end. */
 typedef struct tutti_event {
     tutti_stage_t stage;
-    tutti_status_t status;       /* TUTTI_IN_PROGRESS before the end */
-    unsigned long long id;       /* the same at all stages of a call, and for no other of this job */
-    unsigned long long sequence; /* a collective's number on its team, from 1; 0 for send and recv */
+    tutti_status_t status; /* TUTTI_IN_PROGRESS before the end */
+    unsigned long long id; /* the same at all stages of a call, and for no other of this job */
+    unsigned long long
+        sequence; /* a collective's number on its team, from 1; 0 for send and recv */
     const tutti_team_t *team;
     const char *team_name, *collective, *label, *library, *algorithm;
     size_t src_bytes, dst_bytes;

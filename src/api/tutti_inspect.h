@@ -13,18 +13,21 @@ typedef struct tutti_lib_report {
 } tutti_lib_report_t;
 
 /* Tries to load each team library that the settings could reach, and reports on it. */
-tutti_status_t tutti_inspect_libs(void (*visit)(const tutti_lib_report_t *report, void *arg), void *arg);
+tutti_status_t tutti_inspect_libs(void (*visit)(const tutti_lib_report_t *report, void *arg),
+                                  void *arg);
 
 typedef struct tutti_setting_report {
     const char *name, *help, *fallback;
     const char *value, *origin;
 } tutti_setting_report_t;
 
-tutti_status_t tutti_inspect_settings(void (*visit)(const tutti_setting_report_t *report, void *arg), void *arg);
+tutti_status_t
+tutti_inspect_settings(void (*visit)(const tutti_setting_report_t *report, void *arg), void *arg);
 
 /* Asks this user's running ranks of a job on this host for dumps. `visit` gets the path of each, or
  * NULL for a rank that does not answer. */
-tutti_status_t tutti_inspect_job(const char *job_id, void (*visit)(const char *path, void *arg), void *arg);
+tutti_status_t tutti_inspect_job(const char *job_id, void (*visit)(const char *path, void *arg),
+                                 void *arg);
 
 /* The table for a kind of memory, once a job has loaded it; else NULL. */
 const tutti_memory_ops_t *tutti_inspect_memory(tutti_memory_t kind);

@@ -93,7 +93,7 @@ typedef struct tutti_descriptor {
     int tag;
     bool in_place;
     bool clobbers; /* in place, and a result lands on input that belongs to another result */
-    bool moved; /* the library sets it when `test` got further, which keeps the rank awake */
+    bool moved;    /* the library sets it when `test` got further, which keeps the rank awake */
     tutti_buffer_t src, dst;
     size_t element_size; /* 1 unless it reduces: ranks may describe the same bytes by other types */
     size_t bytes; /* of the larger buffer, alike on all ranks; 0 where only pairs know sizes */
@@ -245,15 +245,18 @@ typedef enum tutti_log_level {
 typedef struct tutti_services {
     /* NULL if that kind of memory is not available. */
     const tutti_memory_ops_t *(*memory)(tutti_memory_t kind);
-    void (*log)(const tutti_job_t *job, tutti_log_level_t level, const char *format, ...) __attribute__((format(printf, 3, 4)));
+    void (*log)(const tutti_job_t *job, tutti_log_level_t level, const char *format, ...)
+        __attribute__((format(printf, 3, 4)));
     void (*wake)(const tutti_job_t *job, int world_rank);
     /* Whether that rank has died or left the job. */
     bool (*gone)(const tutti_job_t *job, int world_rank);
     /* During team_connect. */
     void (*offer)(const tutti_group_t *group, const tutti_offer_t *offer);
     /* Both fail the team on every rank, and return the status for the call to end with. */
-    tutti_status_t (*fail)(const tutti_group_t *group, tutti_status_t status, const char *format, ...) __attribute__((format(printf, 3, 4)));
-    tutti_status_t (*mismatch)(const tutti_group_t *group, const tutti_descriptor_t *call, int rank, tutti_signature_t theirs);
+    tutti_status_t (*fail)(const tutti_group_t *group, tutti_status_t status, const char *format,
+                           ...) __attribute__((format(printf, 3, 4)));
+    tutti_status_t (*mismatch)(const tutti_group_t *group, const tutti_descriptor_t *call, int rank,
+                               tutti_signature_t theirs);
 
     /* For libraries that build on others. `sub_team` begins a team of some of the group's ranks,
      * on which the asking library is not offered; it is destroyed with the group, and fails with
@@ -261,8 +264,10 @@ typedef struct tutti_services {
      * and the deadline of `outer`, which is NULL during team_connect; an allgather there is how a
      * library exchanges more than its card. `finish` returns TUTTI_IN_PROGRESS until the request
      * has ended, and then frees it. */
-    tutti_status_t (*sub_team)(const tutti_group_t *group, const char *library, const int *ranks, int size, tutti_team_t **team, tutti_request_t **request);
-    tutti_status_t (*nested)(tutti_team_t *team, const tutti_descriptor_t *outer, const tutti_descriptor_t *call, tutti_request_t **request);
+    tutti_status_t (*sub_team)(const tutti_group_t *group, const char *library, const int *ranks,
+                               int size, tutti_team_t **team, tutti_request_t **request);
+    tutti_status_t (*nested)(tutti_team_t *team, const tutti_descriptor_t *outer,
+                             const tutti_descriptor_t *call, tutti_request_t **request);
     tutti_status_t (*finish)(tutti_request_t *request);
 } tutti_services_t;
 
@@ -294,7 +299,8 @@ typedef struct tutti_team_lib {
 
     /* `address` is this rank's word to all the others, who get it in job_connect: rank r's lies at
      * addresses + r * stride, until job_close. */
-    bool (*job_open)(const tutti_job_t *job, void **state, struct iovec *address, tutti_reason_t *reason);
+    bool (*job_open)(const tutti_job_t *job, void **state, struct iovec *address,
+                     tutti_reason_t *reason);
     bool (*job_connect)(void *state, const char *addresses, size_t stride, tutti_reason_t *reason);
     const tutti_transport_t *(*transport)(void *state);
     /* Returns whether anything happened. */
@@ -307,7 +313,8 @@ typedef struct tutti_team_lib {
 
     /* team_connect gets every rank's card and makes the offers. It is called again for as long as
      * it returns TUTTI_IN_PROGRESS. */
-    bool (*team_open)(void *state, const tutti_group_t *group, void **team, tutti_card_t *card, tutti_reason_t *reason);
+    bool (*team_open)(void *state, const tutti_group_t *group, void **team, tutti_card_t *card,
+                      tutti_reason_t *reason);
     tutti_status_t (*team_connect)(void *team, const tutti_card_t *cards);
     /* `declined`: some rank declined, so none has looked at this one's card. */
     void (*team_close)(void *team, bool declined);

@@ -15,10 +15,12 @@ static endpoint_t endpoint_of(const bell_t *bell, int rank)
 
 static tutti_status_t make_page(bell_t *bell, uint64_t *place)
 {
-    size_t bytes = round_up(sizeof(bell_page_t) + (size_t)bell->job->host_size * sizeof(uint32_t), 128);
+    size_t bytes =
+        round_up(sizeof(bell_page_t) + (size_t)bell->job->host_size * sizeof(uint32_t), 128);
     void *page = NULL;
     bell->shared = bell->job->host_size > 1;
-    int error = bell->shared ? heap_allocate(bytes, bytes, &page) : posix_memalign(&page, 128, bytes);
+    int error =
+        bell->shared ? heap_allocate(bytes, bytes, &page) : posix_memalign(&page, 128, bytes);
     if (error)
         return error_system(error, "cannot allocate shared memory");
     bell->page = memset(page, 0, bytes);
@@ -30,7 +32,9 @@ static tutti_status_t make_page(bell_t *bell, uint64_t *place)
 
 tutti_status_t bell_open(bell_t *bell, bootstrap_t *boot, const tutti_job_t *job)
 {
-    *bell = (bell_t){.job = job, .cards = boot->mesh->cards, .fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)};
+    *bell = (bell_t){.job = job,
+                     .cards = boot->mesh->cards,
+                     .fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)};
     endpoint_t own = endpoint_of(bell, job->rank);
     if (bell->fd < 0 || bind(bell->fd, (const struct sockaddr *)&own.storage, own.length) != 0)
         return error_system(errno, "cannot open a local socket");
@@ -42,7 +46,8 @@ tutti_status_t bell_open(bell_t *bell, bootstrap_t *boot, const tutti_job_t *job
         status = make_page(bell, place);
     if (status == TUTTI_OK)
         status = bootstrap_allgather(boot, place, all, sizeof(place));
-    if (status == TUTTI_OK && !bell->page && !(bell->page = heap_map(all[leader][0], all[leader][1])))
+    if (status == TUTTI_OK && !bell->page &&
+        !(bell->page = heap_map(all[leader][0], all[leader][1])))
         status = error_system(ENOMEM, "cannot map shared memory");
     free(all);
     return status;
@@ -73,7 +78,8 @@ static bool take_flag(const bell_t *bell, int world_rank)
 void bell_raise_flag(bell_t *bell)
 {
     __atomic_fetch_add(&bell->page->sleepers, 1, __ATOMIC_SEQ_CST);
-    __atomic_store_n(&bell->page->asleep[bell->job->places[bell->job->rank].host_rank], 1, __ATOMIC_SEQ_CST);
+    __atomic_store_n(&bell->page->asleep[bell->job->places[bell->job->rank].host_rank], 1,
+                     __ATOMIC_SEQ_CST);
     atomic_thread_fence(memory_order_seq_cst);
 }
 
@@ -90,5 +96,6 @@ void bell_ring(const bell_t *bell, int world_rank)
     if (!take_flag(bell, world_rank))
         return;
     endpoint_t endpoint = endpoint_of(bell, world_rank);
-    sendto(bell->fd, "", 1, MSG_NOSIGNAL, (const struct sockaddr *)&endpoint.storage, endpoint.length);
+    sendto(bell->fd, "", 1, MSG_NOSIGNAL, (const struct sockaddr *)&endpoint.storage,
+           endpoint.length);
 }

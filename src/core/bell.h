@@ -1,14 +1,16 @@
 /* How a sleeping rank is woken by the others of its host, and by its own threads.
  *
- * The sleeper raises its flag, issues a fence, and looks for work once more before it polls. Whoever
- * makes work stores it, issues a fence, and looks at the flag. One of the two sees the other. */
+ * The sleeper raises its flag, issues a fence, and looks for work once more before it polls.
+ * Whoever makes work stores it, issues a fence, and looks at the flag. One of the two sees the
+ * other. */
 #ifndef CORE_BELL_H
 #define CORE_BELL_H
 
 #include "core/bootstrap/bootstrap.h"
 
 typedef struct {
-    _Alignas(128) uint32_t sleepers; /* how many flags are up, so that wakers mostly read one word */
+    _Alignas(
+        128) uint32_t sleepers; /* how many flags are up, so that wakers mostly read one word */
     _Alignas(128) uint32_t users;
     uint32_t asleep[]; /* by rank within the host */
 } bell_page_t;

@@ -19,6 +19,7 @@ typedef struct {
 } arguments_t;
 
 /* Fills in request->call. It needs no lock. */
-tutti_status_t check_call(tutti_request_t *request, const arguments_t *arguments, const tutti_call_t *how);
+tutti_status_t check_call(tutti_request_t *request, const arguments_t *arguments,
+                          const tutti_call_t *how);
 
 #endif

@@ -1,7 +1,8 @@
 /* The public collectives. All take one way: check, then select, record, run and complete. */
 #include "core/check.h"
 
-static tutti_status_t submit(tutti_team_t *team, const arguments_t *arguments, const tutti_call_t *given)
+static tutti_status_t submit(tutti_team_t *team, const arguments_t *arguments,
+                             const tutti_call_t *given)
 {
     tutti_call_t how;
     tutti_request_t local;
@@ -16,7 +17,8 @@ static tutti_status_t submit(tutti_team_t *team, const arguments_t *arguments, c
     const char *name = collective_infos[arguments->collective].name;
     if (!team)
         return error_set(status, "tutti_%s: %s", name, tutti_last_error());
-    return error_set(status, "tutti_%s on rank %d: %s", name, team->context->job.rank, tutti_last_error());
+    return error_set(status, "tutti_%s on rank %d: %s", name, team->context->job.rank,
+                     tutti_last_error());
 }
 
 #define SUBMIT(...) submit(team, &(arguments_t){__VA_ARGS__}, how)
@@ -26,87 +28,117 @@ tutti_status_t tutti_barrier(tutti_team_t *team, const tutti_call_t *how)
     return SUBMIT(TUTTI_BARRIER, .type = TUTTI_UINT8);
 }
 
-tutti_status_t tutti_broadcast(tutti_team_t *team, void *buffer, size_t count, tutti_type_t type, int root, const tutti_call_t *how)
+tutti_status_t tutti_broadcast(tutti_team_t *team, void *buffer, size_t count, tutti_type_t type,
+                               int root, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_BROADCAST, count, type, .src.base = buffer, .dst.base = buffer, .root = root);
+    return SUBMIT(TUTTI_BROADCAST, count, type, .src.base = buffer, .dst.base = buffer,
+                  .root = root);
 }
 
-tutti_status_t tutti_allreduce(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, tutti_op_t op, const tutti_call_t *how)
+tutti_status_t tutti_allreduce(tutti_team_t *team, const void *src, void *dst, size_t count,
+                               tutti_type_t type, tutti_op_t op, const tutti_call_t *how)
 {
     return SUBMIT(TUTTI_ALLREDUCE, count, type, .src.base = src, .dst.base = dst, .op = op);
 }
 
-tutti_status_t tutti_reduce(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, tutti_op_t op, int root, const tutti_call_t *how)
+tutti_status_t tutti_reduce(tutti_team_t *team, const void *src, void *dst, size_t count,
+                            tutti_type_t type, tutti_op_t op, int root, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_REDUCE, count, type, .src.base = src, .dst.base = dst, .op = op, .root = root);
+    return SUBMIT(TUTTI_REDUCE, count, type, .src.base = src, .dst.base = dst, .op = op,
+                  .root = root);
 }
 
-tutti_status_t tutti_scan(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, tutti_op_t op, const tutti_call_t *how)
+tutti_status_t tutti_scan(tutti_team_t *team, const void *src, void *dst, size_t count,
+                          tutti_type_t type, tutti_op_t op, const tutti_call_t *how)
 {
     return SUBMIT(TUTTI_SCAN, count, type, .src.base = src, .dst.base = dst, .op = op);
 }
 
-tutti_status_t tutti_exscan(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, tutti_op_t op, const tutti_call_t *how)
+tutti_status_t tutti_exscan(tutti_team_t *team, const void *src, void *dst, size_t count,
+                            tutti_type_t type, tutti_op_t op, const tutti_call_t *how)
 {
     return SUBMIT(TUTTI_EXSCAN, count, type, .src.base = src, .dst.base = dst, .op = op);
 }
 
-tutti_status_t tutti_reduce_scatter(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, tutti_op_t op, const tutti_call_t *how)
+tutti_status_t tutti_reduce_scatter(tutti_team_t *team, const void *src, void *dst, size_t count,
+                                    tutti_type_t type, tutti_op_t op, const tutti_call_t *how)
 {
     return SUBMIT(TUTTI_REDUCE_SCATTER, count, type, .src.base = src, .dst.base = dst, .op = op);
 }
 
-tutti_status_t tutti_allgather(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, const tutti_call_t *how)
+tutti_status_t tutti_allgather(tutti_team_t *team, const void *src, void *dst, size_t count,
+                               tutti_type_t type, const tutti_call_t *how)
 {
     return SUBMIT(TUTTI_ALLGATHER, count, type, .src.base = src, .dst.base = dst);
 }
 
-tutti_status_t tutti_alltoall(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, const tutti_call_t *how)
+tutti_status_t tutti_alltoall(tutti_team_t *team, const void *src, void *dst, size_t count,
+                              tutti_type_t type, const tutti_call_t *how)
 {
     return SUBMIT(TUTTI_ALLTOALL, count, type, .src.base = src, .dst.base = dst);
 }
 
-tutti_status_t tutti_gather(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, int root, const tutti_call_t *how)
+tutti_status_t tutti_gather(tutti_team_t *team, const void *src, void *dst, size_t count,
+                            tutti_type_t type, int root, const tutti_call_t *how)
 {
     return SUBMIT(TUTTI_GATHER, count, type, .src.base = src, .dst.base = dst, .root = root);
 }
 
-tutti_status_t tutti_scatter(tutti_team_t *team, const void *src, void *dst, size_t count, tutti_type_t type, int root, const tutti_call_t *how)
+tutti_status_t tutti_scatter(tutti_team_t *team, const void *src, void *dst, size_t count,
+                             tutti_type_t type, int root, const tutti_call_t *how)
 {
     return SUBMIT(TUTTI_SCATTER, count, type, .src.base = src, .dst.base = dst, .root = root);
 }
 
-tutti_status_t tutti_reduce_scatterv(tutti_team_t *team, const void *src, void *dst, const size_t *counts, tutti_type_t type, tutti_op_t op, const tutti_call_t *how)
+tutti_status_t tutti_reduce_scatterv(tutti_team_t *team, const void *src, void *dst,
+                                     const size_t *counts, tutti_type_t type, tutti_op_t op,
+                                     const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_REDUCE_SCATTERV, 0, type, {src, counts, NULL}, {dst, counts, NULL}, .op = op);
+    return SUBMIT(TUTTI_REDUCE_SCATTERV, 0, type, {src, counts, NULL}, {dst, counts, NULL},
+                  .op = op);
 }
 
-tutti_status_t tutti_allgatherv(tutti_team_t *team, const void *src, void *dst, const size_t *counts, const size_t *offsets, tutti_type_t type, const tutti_call_t *how)
+tutti_status_t tutti_allgatherv(tutti_team_t *team, const void *src, void *dst,
+                                const size_t *counts, const size_t *offsets, tutti_type_t type,
+                                const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_ALLGATHERV, 0, type, .src = {src, counts, NULL}, .dst = {dst, counts, offsets});
+    return SUBMIT(TUTTI_ALLGATHERV, 0, type, .src = {src, counts, NULL},
+                  .dst = {dst, counts, offsets});
 }
 
-tutti_status_t tutti_alltoallv(tutti_team_t *team, const void *src, const size_t *src_counts, const size_t *src_offsets, void *dst, const size_t *dst_counts, const size_t *dst_offsets, tutti_type_t type, const tutti_call_t *how)
+tutti_status_t tutti_alltoallv(tutti_team_t *team, const void *src, const size_t *src_counts,
+                               const size_t *src_offsets, void *dst, const size_t *dst_counts,
+                               const size_t *dst_offsets, tutti_type_t type,
+                               const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_ALLTOALLV, 0, type, .src = {src, src_counts, src_offsets}, .dst = {dst, dst_counts, dst_offsets});
+    return SUBMIT(TUTTI_ALLTOALLV, 0, type, .src = {src, src_counts, src_offsets},
+                  .dst = {dst, dst_counts, dst_offsets});
 }
 
-tutti_status_t tutti_gatherv(tutti_team_t *team, const void *src, size_t count, void *dst, const size_t *counts, const size_t *offsets, tutti_type_t type, int root, const tutti_call_t *how)
+tutti_status_t tutti_gatherv(tutti_team_t *team, const void *src, size_t count, void *dst,
+                             const size_t *counts, const size_t *offsets, tutti_type_t type,
+                             int root, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_GATHERV, count, type, .src.base = src, .dst = {dst, counts, offsets}, .root = root);
+    return SUBMIT(TUTTI_GATHERV, count, type, .src.base = src, .dst = {dst, counts, offsets},
+                  .root = root);
 }
 
-tutti_status_t tutti_scatterv(tutti_team_t *team, const void *src, const size_t *counts, const size_t *offsets, void *dst, size_t count, tutti_type_t type, int root, const tutti_call_t *how)
+tutti_status_t tutti_scatterv(tutti_team_t *team, const void *src, const size_t *counts,
+                              const size_t *offsets, void *dst, size_t count, tutti_type_t type,
+                              int root, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_SCATTERV, count, type, .src = {src, counts, offsets}, .dst.base = dst, .root = root);
+    return SUBMIT(TUTTI_SCATTERV, count, type, .src = {src, counts, offsets}, .dst.base = dst,
+                  .root = root);
 }
 
-tutti_status_t tutti_send(tutti_team_t *team, const void *src, size_t count, tutti_type_t type, int peer, int tag, const tutti_call_t *how)
+tutti_status_t tutti_send(tutti_team_t *team, const void *src, size_t count, tutti_type_t type,
+                          int peer, int tag, const tutti_call_t *how)
 {
     return SUBMIT(TUTTI_SEND, count, type, .src.base = src, .root = peer, .tag = tag);
 }
 
-tutti_status_t tutti_recv(tutti_team_t *team, void *dst, size_t count, tutti_type_t type, int peer, int tag, const tutti_call_t *how)
+tutti_status_t tutti_recv(tutti_team_t *team, void *dst, size_t count, tutti_type_t type, int peer,
+                          int tag, const tutti_call_t *how)
 {
     return SUBMIT(TUTTI_RECV, count, type, .dst.base = dst, .root = peer, .tag = tag);
 }

@@ -58,7 +58,8 @@ void context_free(context_t *context)
 static bool all_delivered(const context_t *context)
 {
     bool delivered = true;
-    for (const job_lib_t *lib = context->libs; lib < context->libs + context->lib_names.count; lib++)
+    for (const job_lib_t *lib = context->libs; lib < context->libs + context->lib_names.count;
+         lib++)
         delivered &= !lib->table || !lib->table->delivered || lib->table->delivered(lib->state);
     return delivered;
 }
@@ -72,7 +73,8 @@ void context_leave(context_t *context)
     double start = clock_seconds();
     while (context->monitor && !all_delivered(context)) {
         double waited = clock_seconds() - start;
-        if (waited > context->settings.values[SETTING_TIMEOUT].number || (waited > DELIVERY_AFTER_FAILURE && monitor_saw_failure(context)))
+        if (waited > context->settings.values[SETTING_TIMEOUT].number ||
+            (waited > DELIVERY_AFTER_FAILURE && monitor_saw_failure(context)))
             break;
         if (!progress_libs(context))
             usleep(waited < 0.05 ? 50 : 2000);
@@ -101,8 +103,10 @@ void context_close(context_t *context)
 
 static void name_job(context_t *context, const bootstrap_t *boot)
 {
-    static const char *const schedulers[] = {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "FLUX_JOB_ID", "TORCHELASTIC_RUN_ID"};
-    hmac_t digest = hmac_sha256(&boot->nonce, sizeof(boot->nonce), "id", 2); /* the nonce is secret */
+    static const char *const schedulers[] = {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID",
+                                             "FLUX_JOB_ID", "TORCHELASTIC_RUN_ID"};
+    hmac_t digest =
+        hmac_sha256(&boot->nonce, sizeof(boot->nonce), "id", 2); /* the nonce is secret */
     memcpy(&context->id, &digest, sizeof(context->id));
     const char *name = setting_text(&context->settings, SETTING_JOB_ID);
     for (size_t i = 0; i < COUNT_OF(schedulers) && !*name; i++) {
@@ -118,13 +122,21 @@ static void name_job(context_t *context, const bootstrap_t *boot)
 static tutti_status_t read_options(const tutti_options_t *given, tutti_options_t *options)
 {
     *options = (tutti_options_t){0};
-    tutti_status_t status = given ? struct_read(options, sizeof(*options), given, "tutti_options_t", "TUTTI_OPTIONS") : TUTTI_OK;
-    if (status == TUTTI_OK && options->allgather && (options->size < 1 || options->size > MOST_RANKS || options->rank < 0 || options->rank >= options->size))
-        return error_set(TUTTI_ERR_ARGUMENT, "the options give rank %d of size %d; the size runs from 1 to %d, and the rank from 0 to below it", options->rank, options->size, MOST_RANKS);
+    tutti_status_t status =
+        given ? struct_read(options, sizeof(*options), given, "tutti_options_t", "TUTTI_OPTIONS")
+              : TUTTI_OK;
+    if (status == TUTTI_OK && options->allgather &&
+        (options->size < 1 || options->size > MOST_RANKS || options->rank < 0 ||
+         options->rank >= options->size))
+        return error_set(TUTTI_ERR_ARGUMENT,
+                         "the options give rank %d of size %d; the size runs from 1 to %d, and the "
+                         "rank from 0 to below it",
+                         options->rank, options->size, MOST_RANKS);
     return status;
 }
 
-static tutti_status_t start_up(context_t *context, const tutti_options_t *options, tutti_team_t **world)
+static tutti_status_t start_up(context_t *context, const tutti_options_t *options,
+                               tutti_team_t **world)
 {
     bootstrap_t boot;
     creation_t *creation = NULL;
@@ -132,7 +144,8 @@ static tutti_status_t start_up(context_t *context, const tutti_options_t *option
     if (status == TUTTI_OK) {
         name_job(context, &boot);
         context->reproducible = setting_int(&context->settings, SETTING_REPRODUCIBLE);
-        status = recorder_init(&context->recorder, (size_t)setting_int(&context->settings, SETTING_RECORDER_SIZE));
+        status = recorder_init(&context->recorder,
+                               (size_t)setting_int(&context->settings, SETTING_RECORDER_SIZE));
     }
     if (status == TUTTI_OK)
         status = event_log_check(context);
@@ -155,7 +168,8 @@ static tutti_status_t start_up(context_t *context, const tutti_options_t *option
         status = monitor_start(context);
     if (creation)
         status = creation_finish_world(creation, status, world);
-    if (status == TUTTI_OK && setting_int(&context->settings, SETTING_PROGRESS) && (status = progress_start_thread(context)) != TUTTI_OK)
+    if (status == TUTTI_OK && setting_int(&context->settings, SETTING_PROGRESS) &&
+        (status = progress_start_thread(context)) != TUTTI_OK)
         team_destroy(*world);
     return status;
 }
@@ -169,7 +183,8 @@ tutti_status_t tutti_init(const tutti_options_t *given, tutti_team_t **world)
     tutti_status_t status = read_options(given, &options);
     context_t *context = status == TUTTI_OK ? context_new() : NULL;
     if (!context)
-        return status == TUTTI_OK ? error_no_memory() : error_set(status, "tutti_init: %s", tutti_last_error());
+        return status == TUTTI_OK ? error_no_memory()
+                                  : error_set(status, "tutti_init: %s", tutti_last_error());
 
     pthread_mutex_lock(&context->lock);
     tutti_team_t *team = NULL;

@@ -28,7 +28,7 @@ typedef struct context {
     pthread_mutex_t lock;
     unsigned fork_count; /* the process's when it was made */
     bool reproducible;
-    bool closed; /* the rank has left the job */
+    bool closed;    /* the rank has left the job */
     int references; /* teams that have not been freed, and threads */
     int live_teams;
 
@@ -37,10 +37,10 @@ typedef struct context {
     list_t callbacks; /* requests that have ended, and whose on_done is due */
     double deadlines_checked;
     unsigned passes;
-    unsigned ends;       /* counts the requests that have ended */
-    int waiters;         /* callers in a wait */
-    int unattended;      /* requests in progress that did not block */
-    bool sleeping;       /* a thread polls the descriptors; other waiters sleep on `woken` */
+    unsigned ends;  /* counts the requests that have ended */
+    int waiters;    /* callers in a wait */
+    int unattended; /* requests in progress that did not block */
+    bool sleeping;  /* a thread polls the descriptors; other waiters sleep on `woken` */
     pthread_cond_t woken, work_for_thread;
     pthread_t progress_thread;
     bool has_progress_thread;

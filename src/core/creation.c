@@ -34,7 +34,8 @@ struct creation {
 
 static const engine_t creation_engine;
 
-static creation_t *creation_new(origin_t origin, tutti_team_t *parent, int capacity, tutti_team_t **result)
+static creation_t *creation_new(origin_t origin, tutti_team_t *parent, int capacity,
+                                tutti_team_t **result)
 {
     creation_t *creation = calloc(1, sizeof(*creation) + (size_t)capacity * sizeof(int));
     if (creation)
@@ -49,7 +50,8 @@ static void attach(creation_t *creation, tutti_request_t *request)
     request->creation = creation;
     request->arrays = (size_t *)creation;
     request->engine = &creation_engine;
-    request->call.signature = (tutti_signature_t){(uint64_t)(creation->origin == FROM_SPLIT ? SIGNATURE_SPLIT : SIGNATURE_CREATE) << 11, 0};
+    request->call.signature = (tutti_signature_t){
+        (uint64_t)(creation->origin == FROM_SPLIT ? SIGNATURE_SPLIT : SIGNATURE_CREATE) << 11, 0};
 }
 
 static tutti_status_t give_up(creation_t *creation, tutti_status_t status)
@@ -64,21 +66,30 @@ static tutti_status_t run_out_of_memory(creation_t *creation, uint64_t id)
     context_t *context = creation->parent ? creation->parent->context : creation->team->context;
     error_write("rank %d has no memory left for a new team", context->job.rank);
     if (creation->origin == FOR_LIBRARY || creation->team || !id)
-        team_fail(creation->team ? creation->team : creation->parent, TUTTI_ERR_NO_MEMORY, "%s", tutti_last_error());
+        team_fail(creation->team ? creation->team : creation->parent, TUTTI_ERR_NO_MEMORY, "%s",
+                  tutti_last_error());
     else
         monitor_spread_stillbirth(context, id, tutti_last_error());
     return give_up(creation, TUTTI_ERR_NO_MEMORY);
 }
 
 /* An allgather in place. False for lack of memory. */
-static bool post_exchange(creation_t *creation, tutti_team_t *team, int code, void *all, size_t bytes)
+static bool post_exchange(creation_t *creation, tutti_team_t *team, int code, void *all,
+                          size_t bytes)
 {
     tutti_request_t *request = creation->exchange = request_new_internal(team);
     if (!request)
         return false;
     size_t total = bytes * (size_t)team->group.size;
-    request->call = (tutti_descriptor_t){TUTTI_ALLGATHER, TUTTI_MEMORY_HOST, TUTTI_UINT8, .in_place = true, .src = {.base = (char *)all + bytes * (size_t)team->group.rank, .count = bytes},
-        .dst = {.base = all, .count = bytes, .per_rank = true}, .element_size = 1, .bytes = total};
+    request->call = (tutti_descriptor_t){
+        TUTTI_ALLGATHER,
+        TUTTI_MEMORY_HOST,
+        TUTTI_UINT8,
+        .in_place = true,
+        .src = {.base = (char *)all + bytes * (size_t)team->group.rank, .count = bytes},
+        .dst = {.base = all, .count = bytes, .per_rank = true},
+        .element_size = 1,
+        .bytes = total};
     request->call.signature = signature_of(&request->call, code, team->group.size);
     request->row = &team->exchange_row;
     request->engine = &plan_engine;
@@ -104,7 +115,9 @@ static bool open_team(creation_t *creation, context_t *context, uint64_t id, con
     tutti_team_t *parent = creation->parent;
     if (!*creation->name)
         text_format(creation->name, sizeof(creation->name), "team-%06" PRIx64, id >> 40);
-    tutti_team_t *team = creation->team = team_new(context, creation->origin == FOR_LIBRARY ? parent->owner : NULL, id, world_ranks, creation->size, creation->name);
+    tutti_team_t *team = creation->team =
+        team_new(context, creation->origin == FOR_LIBRARY ? parent->owner : NULL, id, world_ranks,
+                 creation->size, creation->name);
     if (team && parent) {
         team->timeout = parent->timeout;
         team->high_priority = parent->high_priority;
@@ -123,11 +136,14 @@ static tutti_status_t meet_members(creation_t *creation, uint64_t salt)
 {
     tutti_team_t *parent = creation->parent;
     context_t *context = parent->context;
-    uint64_t id = hash_mix(hash_mix(parent->group.id, creation->origin), salt) | 1 << 10; /* never 0 */
+    uint64_t id =
+        hash_mix(hash_mix(parent->group.id, creation->origin), salt) | 1 << 10; /* never 0 */
     for (int i = 0; i < creation->size; i++)
         creation->ranks[i] = parent->group.world_ranks[creation->ranks[i]];
     creation->phase = EXCHANGING_CARDS;
-    if (!open_team(creation, context, id, creation->ranks) || !post_exchange(creation, creation->team, SIGNATURE_CREATE, creation->cards, team_card_bytes(context)))
+    if (!open_team(creation, context, id, creation->ranks) ||
+        !post_exchange(creation, creation->team, SIGNATURE_CREATE, creation->cards,
+                       team_card_bytes(context)))
         return run_out_of_memory(creation, id);
     return TUTTI_OK;
 }
@@ -198,7 +214,8 @@ static tutti_status_t find_survivors(creation_t *creation)
 {
     tutti_team_t *parent = creation->parent;
     bool decided;
-    tutti_status_t status = monitor_shrink_result(parent, creation->attempt, creation->ranks, &creation->size, &decided);
+    tutti_status_t status = monitor_shrink_result(parent, creation->attempt, creation->ranks,
+                                                  &creation->size, &decided);
     if (decided)
         parent->shrinks = creation->attempt + 1;
     if (status != TUTTI_OK)
@@ -220,7 +237,9 @@ static tutti_status_t hand_over(creation_t *creation)
 {
     tutti_team_t *team = creation->team;
     if (team && creation->origin != FROM_WORLD && creation->origin != FOR_LIBRARY)
-        event_log_write(team->context, creation->origin == FROM_SHRINK ? "shrink" : "team_created", team, 0, creation->origin == FROM_SHRINK ? hash_mix(team->group.id, 0) : 0, "");
+        event_log_write(team->context, creation->origin == FROM_SHRINK ? "shrink" : "team_created",
+                        team, 0, creation->origin == FROM_SHRINK ? hash_mix(team->group.id, 0) : 0,
+                        "");
     *creation->result = team;
     creation->team = NULL;
     tidy_up(creation);
@@ -231,12 +250,17 @@ static tutti_status_t connect_team(creation_t *creation)
 {
     tutti_team_t *team = creation->team;
     tutti_status_t status = team_connect_libs(team, creation->cards);
-    if (status == TUTTI_IN_PROGRESS && clock_seconds() > creation->request->posted_at + 2 * creation->request->limit)
-        team_fail(team, TUTTI_ERR_TIMEOUT, "its libraries were not set up in time on rank %d", team->context->job.rank);
+    if (status == TUTTI_IN_PROGRESS &&
+        clock_seconds() > creation->request->posted_at + 2 * creation->request->limit)
+        team_fail(team, TUTTI_ERR_TIMEOUT, "its libraries were not set up in time on rank %d",
+                  team->context->job.rank);
     if (status != TUTTI_OK && team_report(team) != TUTTI_OK)
         return give_up(creation, team_status(team));
     if (status == TUTTI_OK && team->scores.count == 0)
-        return give_up(creation, error_set(TUTTI_ERR_CONFIG, "no team library serves team \"%s\"%s%s", creation->name, team->group.one_host ? "" : ", which spans hosts", team->context->absent_libs));
+        return give_up(creation,
+                       error_set(TUTTI_ERR_CONFIG, "no team library serves team \"%s\"%s%s",
+                                 creation->name, team->group.one_host ? "" : ", which spans hosts",
+                                 team->context->absent_libs));
     return status;
 }
 
@@ -245,13 +269,17 @@ static tutti_status_t creation_test(tutti_request_t *request)
     creation_t *creation = request->creation;
     tutti_status_t status = TUTTI_OK;
     if (creation->phase == FINDING_MEMBERS)
-        status = creation->origin == FROM_SPLIT ? find_by_color(creation) : creation->origin == FROM_SHRINK ? find_survivors(creation) : find_by_list(creation);
-    if (status == TUTTI_OK && creation->phase == EXCHANGING_CARDS && (status = test_exchange(creation)) == TUTTI_OK)
+        status = creation->origin == FROM_SPLIT    ? find_by_color(creation)
+                 : creation->origin == FROM_SHRINK ? find_survivors(creation)
+                                                   : find_by_list(creation);
+    if (status == TUTTI_OK && creation->phase == EXCHANGING_CARDS &&
+        (status = test_exchange(creation)) == TUTTI_OK)
         creation->phase = CONNECTING;
     if (status == TUTTI_OK && creation->phase == CONNECTING)
         status = connect_team(creation);
     /* Other survivors may already have the team, so all must get it, if only to shrink it again. */
-    if (status < 0 && creation->origin == FROM_SHRINK && creation->team && team_status(creation->team) != TUTTI_OK)
+    if (status < 0 && creation->origin == FROM_SHRINK && creation->team &&
+        team_status(creation->team) != TUTTI_OK)
         status = TUTTI_OK;
     return status == TUTTI_OK ? hand_over(creation) : status;
 }
@@ -263,16 +291,20 @@ static tutti_status_t creation_start(tutti_request_t *request)
     if (request->posted_at == 0)
         request->posted_at = clock_seconds();
     if (parent && !parent->exchange_row.name)
-        return give_up(creation, error_set(TUTTI_ERR_UNSUPPORTED, "making a team needs a team library with a transport%s", parent->context->absent_libs));
+        return give_up(creation, error_set(TUTTI_ERR_UNSUPPORTED,
+                                           "making a team needs a team library with a transport%s",
+                                           parent->context->absent_libs));
     if (parent && creation->origin == FROM_SPLIT) {
         if (!(creation->choices = calloc((size_t)parent->group.size, sizeof(choice_t))))
             return run_out_of_memory(creation, 0);
-        creation->choices[parent->group.rank] = (choice_t){request->call.root, request->call.tag, parent->group.rank};
+        creation->choices[parent->group.rank] =
+            (choice_t){request->call.root, request->call.tag, parent->group.rank};
         if (!post_exchange(creation, parent, SIGNATURE_SPLIT, creation->choices, sizeof(choice_t)))
             return run_out_of_memory(creation, 0);
     } else if (parent && creation->origin == FROM_SHRINK) {
         creation->attempt = parent->shrinks;
-        if (!monitor_shrink_join(parent, creation->attempt, creation->ranks, creation->size, request->limit))
+        if (!monitor_shrink_join(parent, creation->attempt, creation->ranks, creation->size,
+                                 request->limit))
             return give_up(creation, error_no_memory());
     }
     return creation_test(request);
@@ -284,7 +316,9 @@ static void creation_cancel(tutti_request_t *request)
     tutti_request_t *exchange = creation->exchange;
     tutti_team_t *team = creation->team;
     if (exchange && exchange->status == TUTTI_IN_PROGRESS)
-        request_end(exchange, team_fail(exchange->team, TUTTI_ERR_ABORTED, "rank %d gave up making a team", exchange->team->context->job.rank));
+        request_end(exchange,
+                    team_fail(exchange->team, TUTTI_ERR_ABORTED, "rank %d gave up making a team",
+                              exchange->team->context->job.rank));
     if (exchange)
         request_release(exchange);
     if (team && team->owner == team)
@@ -311,10 +345,12 @@ tutti_status_t creation_begin_world(context_t *context, bootstrap_t *boot, creat
     if (!open_team(creation, context, context->world_id, creation->ranks))
         return error_no_memory();
     size_t bytes = team_card_bytes(context);
-    return bootstrap_allgather(boot, creation->cards + (size_t)context->job.rank * bytes, creation->cards, bytes);
+    return bootstrap_allgather(boot, creation->cards + (size_t)context->job.rank * bytes,
+                               creation->cards, bytes);
 }
 
-tutti_status_t creation_finish_world(creation_t *creation, tutti_status_t status, tutti_team_t **world)
+tutti_status_t creation_finish_world(creation_t *creation, tutti_status_t status,
+                                     tutti_team_t **world)
 {
     tutti_request_t *request = status == TUTTI_OK ? request_new_internal(creation->team) : NULL;
     if (!request) {
@@ -333,33 +369,41 @@ tutti_status_t creation_finish_world(creation_t *creation, tutti_status_t status
     return status;
 }
 
-static tutti_status_t check_ranks(const tutti_team_t *parent, const int *ranks, int count, const char *list, bool must_hold_caller)
+static tutti_status_t check_ranks(const tutti_team_t *parent, const int *ranks, int count,
+                                  const char *list, bool must_hold_caller)
 {
     int size = parent->group.size;
     if (count < must_hold_caller || count > size)
-        return error_set(TUTTI_ERR_ARGUMENT, "the %s has %d ranks, and the team has %d", list, count, size);
+        return error_set(TUTTI_ERR_ARGUMENT, "the %s has %d ranks, and the team has %d", list,
+                         count, size);
     if (count && !ranks)
         return error_set(TUTTI_ERR_ARGUMENT, "the %s is NULL", list);
     bool *listed = calloc((size_t)size, sizeof(bool));
     tutti_status_t status = listed ? TUTTI_OK : error_no_memory();
     for (int i = 0; status == TUTTI_OK && i < count; i++) {
         if (ranks[i] < 0 || ranks[i] >= size)
-            status = error_set(TUTTI_ERR_ARGUMENT, "the %s has %d, which is not a rank of this team of %d", list, ranks[i], size);
+            status = error_set(TUTTI_ERR_ARGUMENT,
+                               "the %s has %d, which is not a rank of this team of %d", list,
+                               ranks[i], size);
         else if (listed[ranks[i]])
             status = error_set(TUTTI_ERR_ARGUMENT, "the %s has rank %d twice", list, ranks[i]);
         else
             listed[ranks[i]] = true;
     }
     if (status == TUTTI_OK && must_hold_caller && !listed[parent->group.rank])
-        status = error_set(TUTTI_ERR_ARGUMENT, "the %s lacks the caller, rank %d; only members call", list, parent->group.rank);
+        status =
+            error_set(TUTTI_ERR_ARGUMENT, "the %s lacks the caller, rank %d; only members call",
+                      list, parent->group.rank);
     free(listed);
     return status;
 }
 
-static tutti_status_t creation_with_list(origin_t origin, tutti_team_t *parent, const int *ranks, int count, tutti_team_t **team, creation_t **creation)
+static tutti_status_t creation_with_list(origin_t origin, tutti_team_t *parent, const int *ranks,
+                                         int count, tutti_team_t **team, creation_t **creation)
 {
     bool members = origin == FROM_LIST || origin == FOR_LIBRARY;
-    tutti_status_t status = check_ranks(parent, ranks, count, members ? "rank list" : "list to exclude", members);
+    tutti_status_t status =
+        check_ranks(parent, ranks, count, members ? "rank list" : "list to exclude", members);
     if (status != TUTTI_OK)
         return status;
     if (!(*creation = creation_new(origin, parent, members ? count : parent->group.size, team)))
@@ -369,7 +413,8 @@ static tutti_status_t creation_with_list(origin_t origin, tutti_team_t *parent, 
     return TUTTI_OK;
 }
 
-tutti_status_t creation_sub_team(tutti_team_t *parent, int barred_lib, const int *ranks, int size, tutti_team_t **team, tutti_request_t **request)
+tutti_status_t creation_sub_team(tutti_team_t *parent, int barred_lib, const int *ranks, int size,
+                                 tutti_team_t **team, tutti_request_t **request)
 {
     creation_t *creation;
     tutti_status_t status = creation_with_list(FOR_LIBRARY, parent, ranks, size, team, &creation);
@@ -394,7 +439,8 @@ typedef struct {
     int count, color, key;
 } wish_t;
 
-static tutti_status_t submit(tutti_team_t *parent, const wish_t *wish, tutti_team_t **team, const tutti_call_t *given)
+static tutti_status_t submit(tutti_team_t *parent, const wish_t *wish, tutti_team_t **team,
+                             const tutti_call_t *given)
 {
     tutti_call_t how;
     tutti_request_t local;
@@ -404,9 +450,12 @@ static tutti_status_t submit(tutti_team_t *parent, const wish_t *wish, tutti_tea
     if (team)
         *team = NULL;
     if (status == TUTTI_OK && (!team || request->persistent))
-        status = error_set(TUTTI_ERR_ARGUMENT, "%s", team ? "making a team cannot be persistent" : "the place for the new team is NULL");
+        status = error_set(TUTTI_ERR_ARGUMENT, "%s",
+                           team ? "making a team cannot be persistent"
+                                : "the place for the new team is NULL");
     if (status == TUTTI_OK)
-        status = creation_with_list(wish->origin, parent, wish->ranks, wish->count, team, &creation);
+        status =
+            creation_with_list(wish->origin, parent, wish->ranks, wish->count, team, &creation);
     if (status != TUTTI_OK) {
         if (request)
             request_discard(request);
@@ -419,17 +468,23 @@ static tutti_status_t submit(tutti_team_t *parent, const wish_t *wish, tutti_tea
     return request_submit(request, &how);
 }
 
-tutti_status_t tutti_team_split(tutti_team_t *parent, int color, int key, tutti_team_t **team, const tutti_call_t *how)
+tutti_status_t tutti_team_split(tutti_team_t *parent, int color, int key, tutti_team_t **team,
+                                const tutti_call_t *how)
 {
-    return submit(parent, &(wish_t){"tutti_team_split", FROM_SPLIT, .color = color, .key = key}, team, how);
+    return submit(parent, &(wish_t){"tutti_team_split", FROM_SPLIT, .color = color, .key = key},
+                  team, how);
 }
 
-tutti_status_t tutti_team_create(tutti_team_t *parent, const int *ranks, int size, tutti_team_t **team, const tutti_call_t *how)
+tutti_status_t tutti_team_create(tutti_team_t *parent, const int *ranks, int size,
+                                 tutti_team_t **team, const tutti_call_t *how)
 {
-    return submit(parent, &(wish_t){"tutti_team_create", FROM_LIST, ranks, .count = size}, team, how);
+    return submit(parent, &(wish_t){"tutti_team_create", FROM_LIST, ranks, .count = size}, team,
+                  how);
 }
 
-tutti_status_t tutti_team_shrink(tutti_team_t *old, const int *exclude, int count, tutti_team_t **team, const tutti_call_t *how)
+tutti_status_t tutti_team_shrink(tutti_team_t *old, const int *exclude, int count,
+                                 tutti_team_t **team, const tutti_call_t *how)
 {
-    return submit(old, &(wish_t){"tutti_team_shrink", FROM_SHRINK, exclude, .count = count}, team, how);
+    return submit(old, &(wish_t){"tutti_team_shrink", FROM_SHRINK, exclude, .count = count}, team,
+                  how);
 }

@@ -16,12 +16,17 @@
 uint64_t request_p2p_wait(const tutti_request_t *request)
 {
     const tutti_descriptor_t *call = &request->call;
-    return p2p_pack(call->collective, call->root == TUTTI_ANY_RANK ? -1 : request->team->group.world_ranks[call->root], call->tag);
+    return p2p_pack(call->collective,
+                    call->root == TUTTI_ANY_RANK ? -1
+                                                 : request->team->group.world_ranks[call->root],
+                    call->tag);
 }
 
 call_text_t request_describe(const tutti_request_t *request)
 {
-    call_text_t result = request->engine == &p2p_engine ? p2p_describe(request_p2p_wait(request)) : signature_describe(request->call.signature);
+    call_text_t result = request->engine == &p2p_engine
+                             ? p2p_describe(request_p2p_wait(request))
+                             : signature_describe(request->call.signature);
     if (request->ordered)
         text_append(result.text, sizeof(result.text), " #%" PRIu64, request_sequence(request));
     if (*request->label)
@@ -35,25 +40,35 @@ static void check_peer(tutti_request_t *request, double now)
     const mesh_t *mesh = &team->context->mesh;
     if (request->engine == &p2p_engine) {
         atomic_store_explicit(&team->p2p_wait, request_p2p_wait(request), memory_order_relaxed);
-        if (request->doomed_at == 0 && (request->lost_peer = monitor_departed_peer(team, request->call.root)) >= 0)
+        if (request->doomed_at == 0 &&
+            (request->lost_peer = monitor_departed_peer(team, request->call.root)) >= 0)
             request->doomed_at = now;
     }
     if (request->doomed_at > 0 && now > request->doomed_at + GRACE_SECONDS)
-        team_fail(team, TUTTI_ERR_PEER_LOST, "%s has left or cannot be reached, and rank %d still needs it for %s", mesh_name(mesh, request->lost_peer).text, mesh->rank, request_describe(request).text);
+        team_fail(team, TUTTI_ERR_PEER_LOST,
+                  "%s has left or cannot be reached, and rank %d still needs it for %s",
+                  mesh_name(mesh, request->lost_peer).text, mesh->rank,
+                  request_describe(request).text);
 }
 
-static void report_stall(tutti_request_t *request, bool fatal, double waited, const char *explanation)
+static void report_stall(tutti_request_t *request, bool fatal, double waited,
+                         const char *explanation)
 {
     tutti_team_t *team = request->team;
     context_t *context = team->context;
     if (fatal) {
-        team_fail(team, TUTTI_ERR_TIMEOUT, "%s timed out on rank %d after %g s: %s", request_describe(request).text, context->job.rank, request->limit, explanation);
+        team_fail(team, TUTTI_ERR_TIMEOUT, "%s timed out on rank %d after %g s: %s",
+                  request_describe(request).text, context->job.rank, request->limit, explanation);
         return;
     }
     char text[ERROR_BYTES];
-    text_format(text, sizeof(text), "%s on team \"%s\" has waited %.0f s: %s. `tutti diagnose --job %s` tells more", request_describe(request).text, team->roster->name, waited, explanation, context->job_id);
+    text_format(text, sizeof(text),
+                "%s on team \"%s\" has waited %.0f s: %s. `tutti diagnose --job %s` tells more",
+                request_describe(request).text, team->roster->name, waited, explanation,
+                context->job_id);
     log_line(&context->settings.logger, TUTTI_LOG_WARN, "%s", text);
-    event_log_write(context, "stall", team, request_sequence(request), hash_mix(team->group.id, request_sequence(request)), text);
+    event_log_write(context, "stall", team, request_sequence(request),
+                    hash_mix(team->group.id, request_sequence(request)), text);
     request->warned = true;
 }
 
@@ -76,10 +91,13 @@ static double check(tutti_request_t *request, double now)
         monitor_ask(team, request->asked_at = now);
     const tutti_request_t *oldest = request->ordered ? team->current : request;
     char explanation[1000];
-    if (!monitor_explain(team, request_sequence(oldest), request->ordered ? 0 : request_p2p_wait(request), request->asked_at, explanation, sizeof(explanation)))
+    if (!monitor_explain(team, request_sequence(oldest),
+                         request->ordered ? 0 : request_p2p_wait(request), request->asked_at,
+                         explanation, sizeof(explanation)))
         return now + INQUIRY_POLL;
     request->asked_at = 0;
-    report_stall(request, now >= request->posted_at + request->limit, now - request->posted_at, explanation);
+    report_stall(request, now >= request->posted_at + request->limit, now - request->posted_at,
+                 explanation);
     return now;
 }
 

@@ -7,22 +7,27 @@ static const job_lib_t *lib_of(const tutti_request_t *request)
     return &request->team->context->libs[request->row->lib];
 }
 
-static tutti_status_t fail_locally(const tutti_request_t *request, tutti_status_t status, const char *problem)
+static tutti_status_t fail_locally(const tutti_request_t *request, tutti_status_t status,
+                                   const char *problem)
 {
     const mesh_t *mesh = &request->team->context->mesh;
-    return team_fail(request->team, status, "%s could not run %s with %s: %s", mesh_name(mesh, mesh->rank).text, request_describe(request).text, lib_of(request)->table->name, problem);
+    return team_fail(request->team, status, "%s could not run %s with %s: %s",
+                     mesh_name(mesh, mesh->rank).text, request_describe(request).text,
+                     lib_of(request)->table->name, problem);
 }
 
 /* ---- A team library's own algorithms ---- */
 
 static tutti_status_t lib_start(tutti_request_t *request)
 {
-    return lib_of(request)->table->start(request->team->lib_states[request->row->lib], &request->call);
+    return lib_of(request)->table->start(request->team->lib_states[request->row->lib],
+                                         &request->call);
 }
 
 static tutti_status_t lib_test(tutti_request_t *request)
 {
-    return lib_of(request)->table->test(request->team->lib_states[request->row->lib], &request->call);
+    return lib_of(request)->table->test(request->team->lib_states[request->row->lib],
+                                        &request->call);
 }
 
 static void lib_cancel(tutti_request_t *request)
@@ -30,7 +35,8 @@ static void lib_cancel(tutti_request_t *request)
     /* In case the library returned an error without saying why. */
     fail_locally(request, request->outcome, tutti_status_string(request->outcome));
     if (lib_of(request)->table->cancel)
-        lib_of(request)->table->cancel(request->team->lib_states[request->row->lib], &request->call);
+        lib_of(request)->table->cancel(request->team->lib_states[request->row->lib],
+                                       &request->call);
 }
 
 const engine_t lib_engine = {lib_start, lib_test, lib_cancel};
@@ -42,12 +48,16 @@ static tutti_status_t fail_mismatch(tutti_request_t *request, const tutti_transf
     tutti_team_t *team = request->team;
     const mesh_t *mesh = &team->context->mesh;
     if (!tutti_same_call(transfer->signature, transfer->peer_signature))
-        return core_services.mismatch(&team->group, &request->call, team_rank_of(team, transfer->peer), transfer->peer_signature);
-    return team_fail(team, TUTTI_ERR_MISMATCH, "the sizes differ in %s: %s sent %zu bytes, but %s expected %zu", request_describe(request).text,
-                     mesh_name(mesh, transfer->peer).text, transfer->peer_bytes, mesh_name(mesh, mesh->rank).text, transfer->bytes);
+        return core_services.mismatch(&team->group, &request->call,
+                                      team_rank_of(team, transfer->peer), transfer->peer_signature);
+    return team_fail(team, TUTTI_ERR_MISMATCH,
+                     "the sizes differ in %s: %s sent %zu bytes, but %s expected %zu",
+                     request_describe(request).text, mesh_name(mesh, transfer->peer).text,
+                     transfer->peer_bytes, mesh_name(mesh, mesh->rank).text, transfer->bytes);
 }
 
-static tutti_status_t explain(tutti_request_t *request, tutti_status_t status, const tutti_transfer_t *transfer, const char *problem)
+static tutti_status_t explain(tutti_request_t *request, tutti_status_t status,
+                              const tutti_transfer_t *transfer, const char *problem)
 {
     if (status >= 0)
         return status;
@@ -124,7 +134,9 @@ static tutti_status_t p2p_test(tutti_request_t *request)
     if (status == TUTTI_OK) {
         stop_waiting(request);
         if (request->source)
-            *request->source = request->call.root == TUTTI_ANY_RANK ? team_rank_of(request->team, request->transfer.peer) : request->call.root;
+            *request->source = request->call.root == TUTTI_ANY_RANK
+                                   ? team_rank_of(request->team, request->transfer.peer)
+                                   : request->call.root;
     }
     return explain(request, status, &request->transfer, NULL);
 }
@@ -137,10 +149,17 @@ static tutti_status_t p2p_start(tutti_request_t *request)
     const tutti_group_t *group = &request->team->group;
     request->piece = (struct iovec){buffer->base, buffer->count};
     /* The top bit keeps the user's tags apart from those of plans. */
-    request->transfer = (tutti_transfer_t){.peer = call->root == TUTTI_ANY_RANK ? TUTTI_ANY_RANK : group->world_ranks[call->root], .piece_count = buffer->count > 0,
-        .pieces = &request->piece, .bytes = buffer->count, .channel = group->id, .tag = (uint64_t)1 << 63 | (uint64_t)call->tag};
-    atomic_store_explicit(&request->team->p2p_wait, request_p2p_wait(request), memory_order_relaxed);
-    (call->collective == TUTTI_SEND ? transport->send : transport->receive)(transport->self, &request->transfer);
+    request->transfer = (tutti_transfer_t){
+        .peer = call->root == TUTTI_ANY_RANK ? TUTTI_ANY_RANK : group->world_ranks[call->root],
+        .piece_count = buffer->count > 0,
+        .pieces = &request->piece,
+        .bytes = buffer->count,
+        .channel = group->id,
+        .tag = (uint64_t)1 << 63 | (uint64_t)call->tag};
+    atomic_store_explicit(&request->team->p2p_wait, request_p2p_wait(request),
+                          memory_order_relaxed);
+    (call->collective == TUTTI_SEND ? transport->send : transport->receive)(transport->self,
+                                                                            &request->transfer);
     return p2p_test(request);
 }
 

@@ -53,7 +53,8 @@ void error_write_system(int error, const char *format, ...)
     error_write("%s: %s%s", doing, text_errno(error), likely_cause(error));
 }
 
-void log_line_with(const logger_t *logger, tutti_log_level_t level, const char *format, va_list arguments)
+void log_line_with(const logger_t *logger, tutti_log_level_t level, const char *format,
+                   va_list arguments)
 {
     static const char *const names[] = {"error", "warning", "info", "debug"};
     if (level > logger->level)
@@ -81,9 +82,13 @@ const char *tutti_last_error(void)
 
 const char *tutti_status_string(tutti_status_t status)
 {
-    static const char *const names[] = {"in progress", "success", "invalid argument", "not supported", "bad configuration", "out of memory",
-        "system error", "timeout", "calls do not match", "peer lost", "aborted"};
-    return status <= TUTTI_IN_PROGRESS && status >= TUTTI_ERR_ABORTED ? names[TUTTI_IN_PROGRESS - status] : "unknown status";
+    static const char *const names[] = {
+        "in progress",        "success",       "invalid argument", "not supported",
+        "bad configuration",  "out of memory", "system error",     "timeout",
+        "calls do not match", "peer lost",     "aborted"};
+    return status <= TUTTI_IN_PROGRESS && status >= TUTTI_ERR_ABORTED
+               ? names[TUTTI_IN_PROGRESS - status]
+               : "unknown status";
 }
 
 const char *tutti_version(void)

@@ -25,7 +25,9 @@ typedef struct {
     int rank; /* -1 until it is known */
 } logger_t;
 
-void log_line(const logger_t *logger, tutti_log_level_t level, const char *format, ...) PRINTF_LIKE(3, 4);
-void log_line_with(const logger_t *logger, tutti_log_level_t level, const char *format, va_list arguments) PRINTF_LIKE(3, 0);
+void log_line(const logger_t *logger, tutti_log_level_t level, const char *format, ...)
+    PRINTF_LIKE(3, 4);
+void log_line_with(const logger_t *logger, tutti_log_level_t level, const char *format,
+                   va_list arguments) PRINTF_LIKE(3, 0);
 
 #endif

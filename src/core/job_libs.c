@@ -6,7 +6,8 @@
 #include "utils/text.h"
 
 /* Sends the texts themselves only if their hashes differ. */
-static tutti_status_t agree_on(bootstrap_t *boot, const char *const *names, const char *const *texts, size_t count)
+static tutti_status_t agree_on(bootstrap_t *boot, const char *const *names,
+                               const char *const *texts, size_t count)
 {
     enum { MOST = 4 };
     size_t size = (size_t)boot->mesh->size;
@@ -14,16 +15,21 @@ static tutti_status_t agree_on(bootstrap_t *boot, const char *const *names, cons
     for (size_t i = 0; i < count; i++)
         mine[i] = hash_bytes(0, texts[i], strlen(texts[i]));
     uint64_t(*all)[MOST] = calloc(size, sizeof(mine));
-    tutti_status_t status = all ? bootstrap_allgather(boot, mine, all, sizeof(mine)) : error_no_memory();
+    tutti_status_t status =
+        all ? bootstrap_allgather(boot, mine, all, sizeof(mine)) : error_no_memory();
     for (size_t i = 0; i < count; i++)
         for (size_t rank = 1; status == TUTTI_OK && rank < size; rank++) {
             if (all[rank][i] == all[0][i])
                 continue;
             char *values;
             size_t stride;
-            status = bootstrap_allgather_padded(boot, texts[i], strnlen(texts[i], 160), &values, &stride);
+            status = bootstrap_allgather_padded(boot, texts[i], strnlen(texts[i], 160), &values,
+                                                &stride);
             if (status == TUTTI_OK)
-                status = error_set(TUTTI_ERR_CONFIG, "%s must be the same on all ranks, but is \"%s\" on rank 0 and \"%s\" on rank %zu", names[i], values, values + rank * stride, rank);
+                status = error_set(TUTTI_ERR_CONFIG,
+                                   "%s must be the same on all ranks, but is \"%s\" on rank 0 and "
+                                   "\"%s\" on rank %zu",
+                                   names[i], values, values + rank * stride, rank);
             free(values);
         }
     free(all);
@@ -32,8 +38,11 @@ static tutti_status_t agree_on(bootstrap_t *boot, const char *const *names, cons
 
 static tutti_status_t agree_on_settings(context_t *context, bootstrap_t *boot)
 {
-    const char *names[] = {"Tutti's version", "TUTTI_TEAM_LIBS", "TUTTI_TUNE", "TUTTI_REPRODUCIBLE"};
-    const char *texts[] = {tutti_version(), setting_text(&context->settings, SETTING_TEAM_LIBS), setting_text(&context->settings, SETTING_TUNE), context->reproducible ? "y" : "n"};
+    const char *names[] = {"Tutti's version", "TUTTI_TEAM_LIBS", "TUTTI_TUNE",
+                           "TUTTI_REPRODUCIBLE"};
+    const char *texts[] = {tutti_version(), setting_text(&context->settings, SETTING_TEAM_LIBS),
+                           setting_text(&context->settings, SETTING_TUNE),
+                           context->reproducible ? "y" : "n"};
     return agree_on(boot, names, texts, COUNT_OF(names));
 }
 
@@ -43,9 +52,11 @@ static tutti_status_t agree_on_names(context_t *context, bootstrap_t *boot)
     lib_names_t *names = &context->lib_names;
     char *all = NULL;
     size_t stride;
-    tutti_status_t status = modules_list(setting_text(&context->settings, SETTING_PLUGIN_PATH), names);
+    tutti_status_t status =
+        modules_list(setting_text(&context->settings, SETTING_PLUGIN_PATH), names);
     if (status == TUTTI_OK)
-        status = bootstrap_allgather_padded(boot, names->names, (size_t)names->count * LIB_NAME_BYTES, &all, &stride);
+        status = bootstrap_allgather_padded(boot, names->names,
+                                            (size_t)names->count * LIB_NAME_BYTES, &all, &stride);
     if (status == TUTTI_OK) {
         memset(names, 0, sizeof(*names));
         memcpy(names->names, all, min_size(stride, sizeof(names->names)));
@@ -65,15 +76,19 @@ static void close_lib(job_lib_t *lib)
 }
 
 /* `reason` is empty if this rank is willing. Afterwards it is empty only if all that matter are. */
-static tutti_status_t vote(const context_t *context, bootstrap_t *boot, bool one_host, tutti_reason_t *reason)
+static tutti_status_t vote(const context_t *context, bootstrap_t *boot, bool one_host,
+                           tutti_reason_t *reason)
 {
     const tutti_job_t *job = &context->job;
     char *all;
     size_t stride;
-    tutti_status_t status = bootstrap_allgather_padded(boot, reason->text, strlen(reason->text), &all, &stride);
+    tutti_status_t status =
+        bootstrap_allgather_padded(boot, reason->text, strlen(reason->text), &all, &stride);
     for (int rank = 0; status == TUTTI_OK && !*reason->text && rank < job->size; rank++)
-        if (all[(size_t)rank * stride] && (!one_host || job->places[rank].host == job->places[job->rank].host))
-            text_format(reason->text, sizeof(reason->text), "on rank %d, %s", rank, all + (size_t)rank * stride);
+        if (all[(size_t)rank * stride] &&
+            (!one_host || job->places[rank].host == job->places[job->rank].host))
+            text_format(reason->text, sizeof(reason->text), "on rank %d, %s", rank,
+                        all + (size_t)rank * stride);
     free(all);
     return status;
 }
@@ -86,19 +101,25 @@ static void expect(bool willing, tutti_reason_t *reason)
         text_format(reason->text, sizeof(reason->text), "it declined");
 }
 
-static tutti_status_t open_lib(context_t *context, bootstrap_t *boot, const module_t *module, job_lib_t *lib, tutti_reason_t *reason)
+static tutti_status_t open_lib(context_t *context, bootstrap_t *boot, const module_t *module,
+                               job_lib_t *lib, tutti_reason_t *reason)
 {
     const tutti_team_lib_t *table = module->table;
     struct iovec address = {0};
     *reason = module->usable ? (tutti_reason_t){""} : module->reason;
-    expect(module->usable && (!table->job_open || table->job_open(&context->job, &lib->state, &address, reason)), reason);
+    expect(module->usable &&
+               (!table->job_open || table->job_open(&context->job, &lib->state, &address, reason)),
+           reason);
     lib->table = *reason->text ? NULL : table;
     size_t stride;
     tutti_status_t status = vote(context, boot, table && table->one_host, reason);
     if (status == TUTTI_OK)
-        status = bootstrap_allgather_padded(boot, address.iov_base, address.iov_len, &lib->addresses, &stride);
+        status = bootstrap_allgather_padded(boot, address.iov_base, address.iov_len,
+                                            &lib->addresses, &stride);
     if (status == TUTTI_OK && lib->table && !*reason->text)
-        expect(!table->job_connect || table->job_connect(lib->state, lib->addresses, stride, reason), reason);
+        expect(!table->job_connect ||
+                   table->job_connect(lib->state, lib->addresses, stride, reason),
+               reason);
     if (status == TUTTI_OK)
         status = vote(context, boot, table && table->one_host, reason);
     if (status != TUTTI_OK || *reason->text)
@@ -119,23 +140,30 @@ static bool needs_last_resort(const context_t *context, int index)
     return !served || context->job.host_count > 1;
 }
 
-static tutti_status_t consider_lib(context_t *context, bootstrap_t *boot, int index, bool allowed, bool named)
+static tutti_status_t consider_lib(context_t *context, bootstrap_t *boot, int index, bool allowed,
+                                   bool named)
 {
     const settings_t *settings = &context->settings;
     const char *name = context->lib_names.names[index];
     if (allowed && module_is_last_resort(name) && !needs_last_resort(context, index))
         return TUTTI_OK;
     const module_t *module = NULL;
-    if ((allowed || module_brings_memory(name)) && !(module = modules_load(name, setting_text(settings, SETTING_PLUGIN_PATH))))
+    if ((allowed || module_brings_memory(name)) &&
+        !(module = modules_load(name, setting_text(settings, SETTING_PLUGIN_PATH))))
         return error_no_memory();
     tutti_reason_t reason = {"TUTTI_TEAM_LIBS leaves it out"};
-    tutti_status_t status = module && module->table ? tune_check_algorithms(&settings->values[SETTING_TUNE], &context->rules, index, module->table) : TUTTI_OK;
+    tutti_status_t status = module && module->table
+                                ? tune_check_algorithms(&settings->values[SETTING_TUNE],
+                                                        &context->rules, index, module->table)
+                                : TUTTI_OK;
     if (status == TUTTI_OK && allowed)
         status = open_lib(context, boot, module, &context->libs[index], &reason);
     if (status == TUTTI_OK && *reason.text) {
         bool broken_file = allowed && *module->origin && !module->table;
-        log_line(&settings->logger, named || broken_file ? TUTTI_LOG_WARN : TUTTI_LOG_INFO, "skipping the team library %s: %s", name, reason.text);
-        text_append(context->absent_libs, sizeof(context->absent_libs), "; %s is not in use: %s", name, reason.text);
+        log_line(&settings->logger, named || broken_file ? TUTTI_LOG_WARN : TUTTI_LOG_INFO,
+                 "skipping the team library %s: %s", name, reason.text);
+        text_append(context->absent_libs, sizeof(context->absent_libs), "; %s is not in use: %s",
+                    name, reason.text);
     }
     return status;
 }

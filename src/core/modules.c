@@ -55,7 +55,8 @@ bool module_brings_memory(const char *name)
 
 const tutti_memory_ops_t *modules_memory(tutti_memory_t kind)
 {
-    return kind == TUTTI_MEMORY_CUDA ? atomic_load_explicit(&cuda_memory, memory_order_acquire) : &host_memory;
+    return kind == TUTTI_MEMORY_CUDA ? atomic_load_explicit(&cuda_memory, memory_order_acquire)
+                                     : &host_memory;
 }
 
 const char *modules_why_no_cuda(void)
@@ -80,7 +81,8 @@ static bool name_of_file(const char *file, char *name)
     file += strncmp(file, "lib", 3) == 0 ? 3 : 0;
     if (strncmp(file, "tutti_", 6) != 0)
         return false;
-    size_t length = strspn(file += 6, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-");
+    size_t length =
+        strspn(file += 6, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-");
     text_format(name, LIB_NAME_BYTES, "%.*s", (int)length, file);
     return length > 0 && length < LIB_NAME_BYTES && strcmp(file + length, ".so") == 0;
 }
@@ -107,7 +109,9 @@ tutti_status_t modules_list(const char *plugin_path, lib_names_t *names)
         struct dirent **files;
         int count = scandir(folder, &files, NULL, alphasort);
         if (count < 0)
-            return error_set(TUTTI_ERR_CONFIG, "TUTTI_PLUGIN_PATH names %s, which is not a folder that can be read", folder);
+            return error_set(TUTTI_ERR_CONFIG,
+                             "TUTTI_PLUGIN_PATH names %s, which is not a folder that can be read",
+                             folder);
         for (int i = 0; i < count; i++) {
             char name[LIB_NAME_BYTES];
             fit &= !name_of_file(files[i]->d_name, name) || add_name(names, name);
@@ -115,7 +119,10 @@ tutti_status_t modules_list(const char *plugin_path, lib_names_t *names)
         }
         free(files);
     }
-    return fit ? TUTTI_OK : error_set(TUTTI_ERR_CONFIG, "TUTTI_PLUGIN_PATH=%s brings the team libraries past the limit of %d", plugin_path, MOST_LIBS);
+    return fit ? TUTTI_OK
+               : error_set(TUTTI_ERR_CONFIG,
+                           "TUTTI_PLUGIN_PATH=%s brings the team libraries past the limit of %d",
+                           plugin_path, MOST_LIBS);
 }
 
 static bool find_in(const char *folders, const char *name, char *path)
@@ -139,7 +146,8 @@ __attribute__((constructor)) static void find_own_folder(void)
     Dl_info self;
     char library[PATH_MAX];
     if (dladdr(own_folder, &self) && realpath(self.dli_fname, library))
-        text_format(own_folder, sizeof(own_folder), "%.*s/tutti", (int)(strrchr(library, '/') - library), library);
+        text_format(own_folder, sizeof(own_folder), "%.*s/tutti",
+                    (int)(strrchr(library, '/') - library), library);
 }
 
 /* ---- Loading ---- */
@@ -171,15 +179,19 @@ static const tutti_team_lib_t *read_table(module_t *module)
     if (!table)
         text_format(reason, capacity, "%s", dlerror());
     else if (table->abi != TUTTI_TEAM_LIB_ABI)
-        text_format(reason, capacity, "it was built for team-library ABI %u, and this Tutti has ABI %d; rebuild it", table->abi, TUTTI_TEAM_LIB_ABI);
+        text_format(reason, capacity,
+                    "it was built for team-library ABI %u, and this Tutti has ABI %d; rebuild it",
+                    table->abi, TUTTI_TEAM_LIB_ABI);
     else if (!table->name || strcmp(table->name, module->name) != 0)
-        text_format(reason, capacity, "its table must have the name \"%s\", like its file", module->name);
+        text_format(reason, capacity, "its table must have the name \"%s\", like its file",
+                    module->name);
     else
         return table;
     return NULL;
 }
 
-static module_t *add_module(const char *name, const char *origin, const tutti_team_lib_t *linked, bool found)
+static module_t *add_module(const char *name, const char *origin, const tutti_team_lib_t *linked,
+                            bool found)
 {
     module_t *module = calloc(1, sizeof(*module) + strlen(origin) + 1);
     if (!module)
@@ -188,8 +200,11 @@ static module_t *add_module(const char *name, const char *origin, const tutti_te
     module->origin = memcpy(module + 1, origin, strlen(origin) + 1);
     module->table = linked || !found ? linked : read_table(module);
     if (!found)
-        text_format(module->reason.text, sizeof(module->reason.text), "%s", find_builtin(name) ? "it is not part of this build" : "it is not in TUTTI_PLUGIN_PATH");
-    module->usable = module->table && (!module->table->load || module->table->load(&core_services, &module->reason));
+        text_format(module->reason.text, sizeof(module->reason.text), "%s",
+                    find_builtin(name) ? "it is not part of this build"
+                                       : "it is not in TUTTI_PLUGIN_PATH");
+    module->usable = module->table &&
+                     (!module->table->load || module->table->load(&core_services, &module->reason));
     if (module->usable && module->table->cuda_memory)
         cuda_memory = module->table->cuda_memory;
     else if (module_brings_memory(name))
@@ -202,7 +217,8 @@ const module_t *modules_load(const char *name, const char *plugin_path)
 {
     const tutti_team_lib_t *linked = find_builtin(name) ? find_builtin(name)->linked : NULL;
     char path[PATH_MAX];
-    bool found = linked || (find_builtin(name) && find_in(own_folder, name, path)) || find_in(plugin_path, name, path);
+    bool found = linked || (find_builtin(name) && find_in(own_folder, name, path)) ||
+                 find_in(plugin_path, name, path);
     const char *origin = linked ? "built in" : found ? path : "";
     pthread_mutex_lock(&lock);
     module_t *module = modules;

@@ -25,7 +25,8 @@ int start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void
 
 tutti_status_t context_refuse_child(void)
 {
-    return error_set(TUTTI_ERR_ARGUMENT, "this team belongs to the process from which this one was forked; a child must call tutti_init itself");
+    return error_set(TUTTI_ERR_ARGUMENT, "this team belongs to the process from which this one was "
+                                         "forked; a child must call tutti_init itself");
 }
 
 static void before_fork(void)

@@ -15,7 +15,8 @@ enum { DIRECT_POLLS = 400, PASSES_PER_CLOCK = 32 };
 bool progress_libs(context_t *context)
 {
     bool moved = false;
-    for (const job_lib_t *lib = context->libs; lib < context->libs + context->lib_names.count; lib++)
+    for (const job_lib_t *lib = context->libs; lib < context->libs + context->lib_names.count;
+         lib++)
         if (lib->table && lib->table->progress)
             moved |= lib->table->progress(lib->state);
     return moved;
@@ -47,7 +48,8 @@ void progress_notify(context_t *context)
 {
     if (UNLIKELY(context->sleeping))
         bell_ring(&context->bell, context->job.rank);
-    if (UNLIKELY(context->has_progress_thread) && context->waiters == 0 && (context->unattended || !list_empty(&context->callbacks)))
+    if (UNLIKELY(context->has_progress_thread) && context->waiters == 0 &&
+        (context->unattended || !list_empty(&context->callbacks)))
         pthread_cond_signal(&context->work_for_thread);
 }
 
@@ -90,9 +92,11 @@ static bool sleep_until(context_t *context, double until)
     nfds_t count = 1;
     bool moved = progress_once(context);
     bool may_sleep = !moved;
-    for (const job_lib_t *lib = context->libs; may_sleep && lib < context->libs + context->lib_names.count; lib++) {
+    for (const job_lib_t *lib = context->libs;
+         may_sleep && lib < context->libs + context->lib_names.count; lib++) {
         polls[count] = (struct pollfd){-1, POLLIN, 0};
-        may_sleep = !lib->table || !lib->table->arm || lib->table->arm(lib->state, &polls[count++].fd);
+        may_sleep =
+            !lib->table || !lib->table->arm || lib->table->arm(lib->state, &polls[count++].fd);
     }
     if (may_sleep) {
         struct timespec duration = timespec_of(max_double(until - clock_seconds(), 0));
@@ -156,14 +160,16 @@ static bool take_turn(waiter_t *waiter)
 /* A waiter does not return while another thread is still in the request's on_done. */
 static bool has_ended(const tutti_request_t *request)
 {
-    return request->status != TUTTI_IN_PROGRESS && (!request->in_callback || pthread_equal(request->callback_thread, pthread_self()));
+    return request->status != TUTTI_IN_PROGRESS &&
+           (!request->in_callback || pthread_equal(request->callback_thread, pthread_self()));
 }
 
 /* The usual wait of a small call: only its own flags matter. */
 static void poll_directly(tutti_request_t *request)
 {
     const tutti_team_t *team = request->team;
-    tutti_status_t (*test)(void *, tutti_descriptor_t *) = team->context->libs[request->row->lib].table->test;
+    tutti_status_t (*test)(void *, tutti_descriptor_t *) =
+        team->context->libs[request->row->lib].table->test;
     void *state = team->lib_states[request->row->lib];
     for (int polls = 0; polls < DIRECT_POLLS; polls++) {
         observers_see_time(request);
@@ -182,7 +188,8 @@ void progress_wait(tutti_request_t *request, double until)
 {
     context_t *context = request->team->context;
     const list_t *running = &context->running;
-    if (request->engine == &lib_engine && running->next == &request->link && running->previous == &request->link && request->started && until > 0 &&
+    if (request->engine == &lib_engine && running->next == &request->link &&
+        running->previous == &request->link && request->started && until > 0 &&
         request->team->group.one_host && !context->job.crowded)
         poll_directly(request);
     if (has_ended(request) && list_empty(running) && list_empty(&context->callbacks))

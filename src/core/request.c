@@ -8,15 +8,19 @@
 #include "core/diagnostics/observers.h"
 #include "utils/text.h"
 
-tutti_status_t struct_read(void *to, size_t size, const void *from, const char *type, const char *macro)
+tutti_status_t struct_read(void *to, size_t size, const void *from, const char *type,
+                           const char *macro)
 {
     enum { MOST_STRUCT_BYTES = 4096 };
     size_t given = *(const size_t *)from;
     if (given < sizeof(size_t) || given > MOST_STRUCT_BYTES)
-        return error_set(TUTTI_ERR_ARGUMENT, "%s.struct_size is %zu; make the struct with %s", type, given, macro);
+        return error_set(TUTTI_ERR_ARGUMENT, "%s.struct_size is %zu; make the struct with %s", type,
+                         given, macro);
     for (size_t i = size; i < given; i++)
         if (((const char *)from)[i])
-            return error_set(TUTTI_ERR_UNSUPPORTED, "%s has a field set that only a later version of Tutti than %s knows", type, tutti_version());
+            return error_set(TUTTI_ERR_UNSUPPORTED,
+                             "%s has a field set that only a later version of Tutti than %s knows",
+                             type, tutti_version());
     memcpy(to, from, min_size(given, size));
     return TUTTI_OK;
 }
@@ -32,9 +36,12 @@ static tutti_status_t read_how(const tutti_call_t *given, tutti_call_t *how)
     if (how->flags & ~(unsigned)(TUTTI_PERSISTENT | TUTTI_ENQUEUE | TUTTI_REPRODUCIBLE))
         return error_set(TUTTI_ERR_ARGUMENT, "the flags %#x include unknown ones", how->flags);
     if (how->flags & TUTTI_ENQUEUE)
-        return error_set(TUTTI_ERR_UNSUPPORTED, "TUTTI_ENQUEUE is not available; wait for the call or for its request instead");
+        return error_set(
+            TUTTI_ERR_UNSUPPORTED,
+            "TUTTI_ENQUEUE is not available; wait for the call or for its request instead");
     if (!(how->timeout >= 0))
-        return error_set(TUTTI_ERR_ARGUMENT, "the timeout %g is not a number of seconds from 0 up", how->timeout);
+        return error_set(TUTTI_ERR_ARGUMENT, "the timeout %g is not a number of seconds from 0 up",
+                         how->timeout);
     return TUTTI_OK;
 }
 
@@ -47,7 +54,8 @@ static void init(tutti_request_t *request, tutti_team_t *team, request_kind_t ki
     request->status = TUTTI_OK;
     request->kind = kind;
     request->references = 1;
-    request->ordered = request->persistent = request->inherits_signature = request->in_callback = false;
+    request->ordered = request->persistent = request->inherits_signature = request->in_callback =
+        false;
     request->timeout = 0;
     request->on_done = NULL;
     request->error = NULL;
@@ -56,7 +64,8 @@ static void init(tutti_request_t *request, tutti_team_t *team, request_kind_t ki
     *request->label = '\0';
 }
 
-tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tutti_call_t *how, tutti_request_t *local, tutti_request_t **result)
+tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tutti_call_t *how,
+                               tutti_request_t *local, tutti_request_t **result)
 {
     tutti_status_t status = read_how(given, how);
     if (how->request)
@@ -67,7 +76,9 @@ tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tu
         return error_set(TUTTI_ERR_ARGUMENT, "the team is NULL");
     if (how->flags & TUTTI_PERSISTENT && !how->request)
         return error_set(TUTTI_ERR_ARGUMENT, "TUTTI_PERSISTENT needs .request");
-    request_kind_t kind = how->request ? REQUEST_HELD : how->on_done ? REQUEST_DETACHED : REQUEST_BLOCKING;
+    request_kind_t kind = how->request   ? REQUEST_HELD
+                          : how->on_done ? REQUEST_DETACHED
+                                         : REQUEST_BLOCKING;
     tutti_request_t *request = kind == REQUEST_BLOCKING ? local : malloc(sizeof(*request));
     if (!request)
         return error_no_memory();
@@ -78,7 +89,8 @@ tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tu
         request->on_done = how->on_done;
         request->on_done_arg = how->on_done_arg;
         if (how->label)
-            *(char *)mempcpy(request->label, how->label, strnlen(how->label, sizeof(request->label) - 1)) = '\0';
+            *(char *)mempcpy(request->label, how->label,
+                             strnlen(how->label, sizeof(request->label) - 1)) = '\0';
     }
     *result = request;
     return TUTTI_OK;
@@ -119,7 +131,8 @@ tutti_status_t request_report(const tutti_request_t *request)
         return request->status;
     if (request->error)
         return error_set(request->status, "%s", request->error);
-    return error_set(request->status, "%s on rank %d: %s", request_describe(request).text, request->team->context->job.rank, request->team->owner->error);
+    return error_set(request->status, "%s on rank %d: %s", request_describe(request).text,
+                     request->team->context->job.rank, request->team->owner->error);
 }
 
 /* ---- Posting and ending ---- */
@@ -130,8 +143,12 @@ tutti_status_t request_choose_row(tutti_request_t *request)
     const tutti_descriptor_t *call = &request->call;
     const row_t *row = request->row = score_select(&team->scores, call);
     if (UNLIKELY(!row))
-        return error_set(TUTTI_ERR_UNSUPPORTED, "no team library offers %s on %s memory for team \"%s\"%s%s%s", signature_describe(call->signature).text,
-            call->memory == TUTTI_MEMORY_CUDA ? "CUDA" : "host", team->roster->name, team->group.one_host ? "" : ", which spans hosts", team->context->rules.count ? "; see TUTTI_TUNE" : "", team->context->absent_libs);
+        return error_set(
+            TUTTI_ERR_UNSUPPORTED, "no team library offers %s on %s memory for team \"%s\"%s%s%s",
+            signature_describe(call->signature).text,
+            call->memory == TUTTI_MEMORY_CUDA ? "CUDA" : "host", team->roster->name,
+            team->group.one_host ? "" : ", which spans hosts",
+            team->context->rules.count ? "; see TUTTI_TUNE" : "", team->context->absent_libs);
     request->call.algorithm = row->offer.algorithm;
     request->ordered = call->collective < TUTTI_SEND;
     request->engine = !row->is_plan ? &lib_engine : request->ordered ? &plan_engine : &p2p_engine;
@@ -156,7 +173,8 @@ void request_end(tutti_request_t *request, tutti_status_t status)
     if (team->current == request) {
         if (status == TUTTI_OK)
             atomic_store_explicit(&team->finished, request_sequence(request), memory_order_release);
-        team->current = list_empty(&team->queue) ? NULL : LIST_FIRST(&team->queue, tutti_request_t, link);
+        team->current =
+            list_empty(&team->queue) ? NULL : LIST_FIRST(&team->queue, tutti_request_t, link);
         if (team->current) {
             list_remove(&team->current->link);
             list_append(&context->running, &team->current->link);
@@ -290,7 +308,9 @@ static tutti_status_t admit_batch(tutti_request_t *const *requests, size_t count
     for (; marked < count; marked++) {
         tutti_request_t *request = requests[marked];
         if (!request->persistent || request->status == TUTTI_IN_PROGRESS)
-            status = error_set(TUTTI_ERR_ARGUMENT, "tutti_start: request %zu is %s", marked, request->persistent ? "still in progress, or listed twice" : "not persistent");
+            status = error_set(TUTTI_ERR_ARGUMENT, "tutti_start: request %zu is %s", marked,
+                               request->persistent ? "still in progress, or listed twice"
+                                                   : "not persistent");
         else
             status = admit(request);
         if (status != TUTTI_OK)
@@ -303,7 +323,8 @@ static tutti_status_t admit_batch(tutti_request_t *const *requests, size_t count
     return status;
 }
 
-tutti_status_t tutti_start(tutti_request_t *const *requests, size_t count, const tutti_call_t *given)
+tutti_status_t tutti_start(tutti_request_t *const *requests, size_t count,
+                           const tutti_call_t *given)
 {
     tutti_call_t how;
     tutti_status_t status = read_how(given, &how);
@@ -313,7 +334,8 @@ tutti_status_t tutti_start(tutti_request_t *const *requests, size_t count, const
         if (!requests || !requests[i])
             return error_set(TUTTI_ERR_ARGUMENT, "tutti_start: request %zu is NULL", i);
         if (requests[i]->team->context != requests[0]->team->context)
-            return error_set(TUTTI_ERR_ARGUMENT, "tutti_start: requests 0 and %zu belong to different jobs", i);
+            return error_set(TUTTI_ERR_ARGUMENT,
+                             "tutti_start: requests 0 and %zu belong to different jobs", i);
     }
     context_t *context = count ? requests[0]->team->context : NULL;
     if (!context || (status = context_enter(context)) != TUTTI_OK)
@@ -335,13 +357,16 @@ tutti_status_t tutti_start(tutti_request_t *const *requests, size_t count, const
 tutti_status_t tutti_wait_for(tutti_request_t *request, double seconds)
 {
     if (!request || isnan(seconds))
-        return error_set(TUTTI_ERR_ARGUMENT, "%s", request ? "the time to wait is not a number" : "the request is NULL");
+        return error_set(TUTTI_ERR_ARGUMENT, "%s",
+                         request ? "the time to wait is not a number" : "the request is NULL");
     context_t *context = request->team->context;
     tutti_status_t status = context_enter(context);
     if (status != TUTTI_OK)
         return status;
     request->references++; /* on_done may free it */
-    progress_wait(request, seconds <= 0 ? 0 : isinf(seconds) ? INFINITY : clock_seconds() + seconds);
+    progress_wait(request, seconds <= 0     ? 0
+                           : isinf(seconds) ? INFINITY
+                                            : clock_seconds() + seconds);
     status = request_report(request);
     request_release(request);
     progress_notify(context);
@@ -368,7 +393,10 @@ tutti_status_t tutti_request_free(tutti_request_t *request)
     if (status != TUTTI_OK)
         return status;
     if (request->status == TUTTI_IN_PROGRESS)
-        status = error_set(TUTTI_ERR_ARGUMENT, "tutti_request_free: %s is still in progress; wait for it, or abort its team", request_describe(request).text);
+        status =
+            error_set(TUTTI_ERR_ARGUMENT,
+                      "tutti_request_free: %s is still in progress; wait for it, or abort its team",
+                      request_describe(request).text);
     else
         request_release(request);
     context_exit(context);

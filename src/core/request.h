@@ -33,7 +33,7 @@ struct tutti_request {
     bool was_queued;
     bool timed; /* its record already has the time of its end, near enough */
     record_t *record;
-    uint64_t number; /* in the recorder */
+    uint64_t number;  /* in the recorder */
     double timeout;   /* 0 for the team's */
     double limit;     /* the one in force */
     double posted_at; /* 0 until a blocking call first waits */
@@ -59,12 +59,14 @@ struct tutti_request {
 };
 
 /* Copies a struct that begins with its size, whether the caller's is shorter or longer. No lock. */
-tutti_status_t struct_read(void *to, size_t size, const void *from, const char *type, const char *macro);
+tutti_status_t struct_read(void *to, size_t size, const void *from, const char *type,
+                           const char *macro);
 
 /* ---- request.c ---- */
 
 /* No lock: checks `given`, and makes `*request` the caller's `local` one if the call blocks. */
-tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tutti_call_t *how, tutti_request_t *local, tutti_request_t **request);
+tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tutti_call_t *how,
+                               tutti_request_t *local, tutti_request_t **request);
 /* No lock: frees one that was never submitted. */
 void request_discard(tutti_request_t *request);
 /* No lock: posts it, and waits or hands it over, as `how` says. It takes over the request. */

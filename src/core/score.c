@@ -31,7 +31,8 @@ typedef struct {
     cost_t cost;
 } candidate_t;
 
-static const candidate_t *cheapest(const candidate_t *candidates, int count, tutti_order_t order, const tutti_link_t *link, size_t bytes)
+static const candidate_t *cheapest(const candidate_t *candidates, int count, tutti_order_t order,
+                                   const tutti_link_t *link, size_t bytes)
 {
     const candidate_t *best = NULL;
     double least = 0;
@@ -46,13 +47,16 @@ static const candidate_t *cheapest(const candidate_t *candidates, int count, tut
 }
 
 /* Looks at each power of two, which stands for the sizes up to 1.5 times it. */
-static void add_winners(score_table_t *table, const candidate_t *candidates, int count, tutti_order_t order, const tutti_link_t *link)
+static void add_winners(score_table_t *table, const candidate_t *candidates, int count,
+                        tutti_order_t order, const tutti_link_t *link)
 {
     const candidate_t *previous = NULL;
     for (int bits = 3; bits <= LARGEST_SIZE_BITS && !table->out_of_memory; bits++) {
         size_t bytes = (size_t)1 << bits;
         /* Where only pairs know the sizes, a middling one has to do for all. */
-        const candidate_t *best = cheapest(candidates, count, order, link, candidates->cost.unfragmented ? 16 * KIB * (size_t)candidates->cost.blocks : bytes);
+        const candidate_t *best = cheapest(
+            candidates, count, order, link,
+            candidates->cost.unfragmented ? 16 * KIB * (size_t)candidates->cost.blocks : bytes);
         if (best == previous)
             continue;
         row_t row = best->row;
@@ -66,7 +70,8 @@ static void add_winners(score_table_t *table, const candidate_t *candidates, int
     }
 }
 
-static void add_collective(score_table_t *table, const tutti_transport_t *transport, row_t row, int team_size)
+static void add_collective(score_table_t *table, const tutti_transport_t *transport, row_t row,
+                           int team_size)
 {
     candidate_t candidates[MOST_CANDIDATES];
     tutti_collective_t collective = row.offer.collective;
@@ -77,24 +82,35 @@ static void add_collective(score_table_t *table, const tutti_transport_t *transp
         row.name = algorithm->name;
         row.offer.algorithm = (int)(algorithm - plan_algorithms);
         /* Two values have only one bracketing. */
-        row.offer.order = team_size <= 2 && algorithm->order == TUTTI_ORDER_RANKS ? TUTTI_ORDER_SERIAL : algorithm->order;
-        for (size_t i = 0; i < (algorithm->has_radix ? COUNT_OF(radices) : 1) && count < MOST_CANDIDATES; i++) {
+        row.offer.order = team_size <= 2 && algorithm->order == TUTTI_ORDER_RANKS
+                              ? TUTTI_ORDER_SERIAL
+                              : algorithm->order;
+        for (size_t i = 0;
+             i < (algorithm->has_radix ? COUNT_OF(radices) : 1) && count < MOST_CANDIDATES; i++) {
             row.radix = (unsigned char)radices[i];
             if (i == 0)
                 score_add(table, &row);
             candidates[count].row = row;
-            table->out_of_memory |= !cost_measure(algorithm, collective, team_size, row.radix, &candidates[count++].cost);
+            table->out_of_memory |= !cost_measure(algorithm, collective, team_size, row.radix,
+                                                  &candidates[count++].cost);
         }
     }
-    tutti_order_t strictest = collective_infos[collective].reduces ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_ANY;
+    tutti_order_t strictest =
+        collective_infos[collective].reduces ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_ANY;
     for (tutti_order_t order = TUTTI_ORDER_ANY; order <= strictest && count > 0; order++)
         add_winners(table, candidates, count, order, &transport->link);
 }
 
-void score_add_plans(score_table_t *table, const tutti_transport_t *transport, int lib, int team_size)
+void score_add_plans(score_table_t *table, const tutti_transport_t *transport, int lib,
+                     int team_size)
 {
-    row_t row = {.offer = {.memory = TUTTI_MEMORY_HOST, .last_byte = SIZE_MAX, .score = transport->score, .custom = true},
-                 .score = transport->score, .lib = (unsigned char)lib, .is_plan = true};
+    row_t row = {.offer = {.memory = TUTTI_MEMORY_HOST,
+                           .last_byte = SIZE_MAX,
+                           .score = transport->score,
+                           .custom = true},
+                 .score = transport->score,
+                 .lib = (unsigned char)lib,
+                 .is_plan = true};
     for (; row.offer.collective < TUTTI_COLLECTIVE_COUNT; row.offer.collective++)
         add_collective(table, transport, row, team_size);
 }
@@ -103,8 +119,10 @@ void score_add_plans(score_table_t *table, const tutti_transport_t *transport, i
 
 static bool applies(const tune_rule_t *rule, const row_t *row)
 {
-    return rule->lib == row->lib && rule->collectives & TUTTI_BIT(row->offer.collective) && (!rule->memory || rule->memory == row->offer.memory) &&
-           (!*rule->algorithm || strcasecmp(rule->algorithm, row->name) == 0) && rule->bytes.first <= row->offer.last_byte && rule->bytes.last >= row->offer.first_byte;
+    return rule->lib == row->lib && rule->collectives & TUTTI_BIT(row->offer.collective) &&
+           (!rule->memory || rule->memory == row->offer.memory) &&
+           (!*rule->algorithm || strcasecmp(rule->algorithm, row->name) == 0) &&
+           rule->bytes.first <= row->offer.last_byte && rule->bytes.last >= row->offer.first_byte;
 }
 
 /* What sticks out of the rule's range on either side becomes a row of its own. */
@@ -136,9 +154,16 @@ static int compare_rows(const void *left, const void *right)
     const row_t *a = left;
     const row_t *b = right;
     /* A total order, so that every C library sorts alike. */
-    long differences[] = {score_section(a->offer.collective, a->offer.memory) - score_section(b->offer.collective, b->offer.memory),
-        (long)b->score - a->score, (long)b->offer.score - a->offer.score, a->lib - b->lib, a->is_plan - b->is_plan, a->offer.algorithm - b->offer.algorithm,
-        a->radix - b->radix, (a->offer.first_byte > b->offer.first_byte) - (a->offer.first_byte < b->offer.first_byte)};
+    long differences[] = {score_section(a->offer.collective, a->offer.memory) -
+                              score_section(b->offer.collective, b->offer.memory),
+                          (long)b->score - a->score,
+                          (long)b->offer.score - a->offer.score,
+                          a->lib - b->lib,
+                          a->is_plan - b->is_plan,
+                          a->offer.algorithm - b->offer.algorithm,
+                          a->radix - b->radix,
+                          (a->offer.first_byte > b->offer.first_byte) -
+                              (a->offer.first_byte < b->offer.first_byte)};
     for (size_t i = 0; i < COUNT_OF(differences); i++)
         if (differences[i])
             return differences[i] < 0 ? -1 : 1;
@@ -149,7 +174,8 @@ bool score_finish(score_table_t *table, const tune_rules_t *rules, int team_size
 {
     for (int i = 0; i < rules->count; i++) {
         const tune_rule_t *rule = &rules->list[i];
-        if (range_holds(rule->ranks, (size_t)team_size) && range_holds(rule->hosts, (size_t)host_count))
+        if (range_holds(rule->ranks, (size_t)team_size) &&
+            range_holds(rule->hosts, (size_t)host_count))
             apply(table, rule, i + 1);
     }
     int kept = 0;
@@ -160,7 +186,8 @@ bool score_finish(score_table_t *table, const tune_rules_t *rules, int team_size
     if (kept)
         qsort(table->rows, (size_t)kept, sizeof(row_t), compare_rows);
     for (int section = 0, i = 0; section <= SCORE_SECTIONS; section++) {
-        while (i < kept && score_section(table->rows[i].offer.collective, table->rows[i].offer.memory) < section)
+        while (i < kept && score_section(table->rows[i].offer.collective,
+                                         table->rows[i].offer.memory) < section)
             i++;
         table->starts[section] = i;
     }

@@ -6,7 +6,7 @@
 
 typedef struct {
     tutti_offer_t offer;
-    int score; /* after the rules; the offer's own breaks ties */
+    int score;  /* after the rules; the offer's own breaks ties */
     short rule; /* the last that changed it, from 1; or 0 */
     unsigned char lib;
     bool is_plan; /* the algorithm is one of plan_algorithms, run over the library's transport */
@@ -27,7 +27,8 @@ void score_add(score_table_t *table, const row_t *row);
 
 /* Adds the rows of every plan on that link: each as a fallback at `transport->score`, and above it
  * where the cost model expects it to be the fastest. */
-void score_add_plans(score_table_t *table, const tutti_transport_t *transport, int lib, int team_size);
+void score_add_plans(score_table_t *table, const tutti_transport_t *transport, int lib,
+                     int team_size);
 
 /* Applies the rules and sorts. False for lack of memory, now or earlier. */
 bool score_finish(score_table_t *table, const tune_rules_t *rules, int team_size, int host_count);
@@ -44,7 +45,8 @@ static inline const row_t *score_select(const score_table_t *table, const tutti_
     int section = score_section(call->collective, call->memory);
     for (int i = table->starts[section]; i < table->starts[section + 1]; i++) {
         const tutti_offer_t *offer = &table->rows[i].offer;
-        if (call->bytes >= offer->first_byte && call->bytes <= offer->last_byte && offer->order >= call->order && (offer->custom || call->op != TUTTI_CUSTOM))
+        if (call->bytes >= offer->first_byte && call->bytes <= offer->last_byte &&
+            offer->order >= call->order && (offer->custom || call->op != TUTTI_CUSTOM))
             return &table->rows[i];
     }
     return NULL;

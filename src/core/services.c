@@ -17,12 +17,14 @@ static tutti_team_t *team_of(const tutti_group_t *group)
     return (tutti_team_t *)group;
 }
 
-PRINTF_LIKE(3, 4) static void write_log(const tutti_job_t *job, tutti_log_level_t level, const char *format, ...)
+PRINTF_LIKE(3, 4)
+static void write_log(const tutti_job_t *job, tutti_log_level_t level, const char *format, ...)
 {
     static const logger_t outside_jobs = {TUTTI_LOG_WARN, -1};
     va_list arguments;
     va_start(arguments, format);
-    log_line_with(job ? &context_of(job)->settings.logger : &outside_jobs, level, format, arguments);
+    log_line_with(job ? &context_of(job)->settings.logger : &outside_jobs, level, format,
+                  arguments);
     va_end(arguments);
 }
 
@@ -40,11 +42,14 @@ static void offer(const tutti_group_t *group, const tutti_offer_t *bid)
 {
     tutti_team_t *team = team_of(group);
     int lib = team->connecting_lib;
-    row_t row = {*bid, bid->score, .lib = (unsigned char)lib, .name = team->context->libs[lib].table->algorithms[bid->algorithm].name};
+    row_t row = {*bid, bid->score, .lib = (unsigned char)lib,
+                 .name = team->context->libs[lib].table->algorithms[bid->algorithm].name};
     score_add(&team->scores, &row);
 }
 
-PRINTF_LIKE(3, 4) static tutti_status_t fail(const tutti_group_t *group, tutti_status_t status, const char *format, ...)
+PRINTF_LIKE(3, 4)
+static tutti_status_t
+    fail(const tutti_group_t *group, tutti_status_t status, const char *format, ...)
 {
     char text[1000];
     va_list arguments;
@@ -52,27 +57,33 @@ PRINTF_LIKE(3, 4) static tutti_status_t fail(const tutti_group_t *group, tutti_s
     vsnprintf(text, sizeof(text), format, arguments);
     va_end(arguments);
     tutti_team_t *team = team_of(group);
-    return team_fail(team, status, "on %s, %s", mesh_name(&team->context->mesh, group->job->rank).text, text);
+    return team_fail(team, status, "on %s, %s",
+                     mesh_name(&team->context->mesh, group->job->rank).text, text);
 }
 
-static tutti_status_t mismatch(const tutti_group_t *group, const tutti_descriptor_t *call, int rank, tutti_signature_t theirs)
+static tutti_status_t mismatch(const tutti_group_t *group, const tutti_descriptor_t *call, int rank,
+                               tutti_signature_t theirs)
 {
     tutti_team_t *team = team_of(group);
     const tutti_request_t *outer = team->owner->current;
     pthread_mutex_lock(&team->context->watch);
-    tutti_status_t status = team_fail_mismatch(team, outer ? request_sequence(outer) : 0, call->signature, group->world_ranks[rank], theirs);
+    tutti_status_t status = team_fail_mismatch(team, outer ? request_sequence(outer) : 0,
+                                               call->signature, group->world_ranks[rank], theirs);
     pthread_mutex_unlock(&team->context->watch);
     return status;
 }
 
-static tutti_status_t sub_team(const tutti_group_t *group, const char *library, const int *ranks, int size, tutti_team_t **team, tutti_request_t **request)
+static tutti_status_t sub_team(const tutti_group_t *group, const char *library, const int *ranks,
+                               int size, tutti_team_t **team, tutti_request_t **request)
 {
     const lib_names_t *names = &team_of(group)->context->lib_names;
     int lib = 0;
     while (lib < names->count && strcmp(names->names[lib], library) != 0)
         lib++;
     tutti_status_t status = creation_sub_team(team_of(group), lib, ranks, size, team, request);
-    return status == TUTTI_OK ? status : fail(group, status, "%s could not make a sub-team: %s", library, tutti_last_error());
+    return status == TUTTI_OK ? status
+                              : fail(group, status, "%s could not make a sub-team: %s", library,
+                                     tutti_last_error());
 }
 
 static size_t total_bytes(const tutti_descriptor_t *call, const tutti_buffer_t *buffer, int size)
@@ -83,7 +94,8 @@ static size_t total_bytes(const tutti_descriptor_t *call, const tutti_buffer_t *
     return count * call->element_size;
 }
 
-static tutti_status_t nested(tutti_team_t *team, const tutti_descriptor_t *outer, const tutti_descriptor_t *call, tutti_request_t **result)
+static tutti_status_t nested(tutti_team_t *team, const tutti_descriptor_t *outer,
+                             const tutti_descriptor_t *call, tutti_request_t **result)
 {
     tutti_request_t *request = *result = request_new_internal(team);
     if (!request)
@@ -91,8 +103,11 @@ static tutti_status_t nested(tutti_team_t *team, const tutti_descriptor_t *outer
     request->call = *call;
     request->src_bytes = total_bytes(call, &call->src, team->group.size);
     request->dst_bytes = total_bytes(call, &call->dst, team->group.size);
-    request->call.bytes = collective_infos[call->collective].pairwise ? 0 : max_size(request->src_bytes, request->dst_bytes);
-    request->call.signature = outer ? outer->signature : signature_of(&request->call, SIGNATURE_CREATE, team->group.size);
+    request->call.bytes = collective_infos[call->collective].pairwise
+                              ? 0
+                              : max_size(request->src_bytes, request->dst_bytes);
+    request->call.signature =
+        outer ? outer->signature : signature_of(&request->call, SIGNATURE_CREATE, team->group.size);
     request->call.stream = outer ? outer->stream : NULL;
     request->inherits_signature = true;
     tutti_status_t status = request_choose_row(request);
@@ -115,4 +130,5 @@ static tutti_status_t finish(tutti_request_t *request)
     return status;
 }
 
-const tutti_services_t core_services = {modules_memory, write_log, wake, gone, offer, fail, mismatch, sub_team, nested, finish};
+const tutti_services_t core_services = {modules_memory, write_log, wake,     gone,   offer,
+                                        fail,           mismatch,  sub_team, nested, finish};

@@ -59,10 +59,12 @@ tutti_status_t settings_load(settings_t *settings, const char *given);
 void settings_free(settings_t *settings);
 
 /* Sets one, as from that origin. */
-tutti_status_t settings_set(settings_t *settings, setting_t setting, const char *text, const char *origin);
+tutti_status_t settings_set(settings_t *settings, setting_t setting, const char *text,
+                            const char *origin);
 
 /* The numeric value of `text` for a setting, or an error that says what it takes. */
-tutti_status_t setting_parse(setting_t setting, const char *text, const char *origin, double *number);
+tutti_status_t setting_parse(setting_t setting, const char *text, const char *origin,
+                             double *number);
 
 static inline const char *setting_text(const settings_t *settings, setting_t setting)
 {

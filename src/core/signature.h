@@ -1,7 +1,8 @@
 /* A call in 128 bits, from which it can be described again.
  *
  *   what:   bytes (48) | collective (5) | type (5) | op (4) | reproducible (1) | CUDA (1)
- *   which:  sequence number (24) | root (20) | hash of the counts or of the reducer's traits (20) */
+ *   which:  sequence number (24) | root (20) | hash of the counts or of the reducer's traits (20)
+ */
 #ifndef CORE_SIGNATURE_H
 #define CORE_SIGNATURE_H
 
@@ -17,7 +18,8 @@ tutti_signature_t signature_of(const tutti_descriptor_t *call, int code, int tea
 
 static inline tutti_signature_t signature_numbered(tutti_signature_t signature, uint64_t sequence)
 {
-    return (tutti_signature_t){signature.what, (signature.which & (((uint64_t)1 << 40) - 1)) | sequence << 40};
+    return (tutti_signature_t){signature.what,
+                               (signature.which & (((uint64_t)1 << 40) - 1)) | sequence << 40};
 }
 
 static inline int signature_code(tutti_signature_t signature)

@@ -9,7 +9,8 @@
 #include "core/request.h"
 #include "utils/text.h"
 
-tutti_team_t *team_new(context_t *context, tutti_team_t *owner, uint64_t id, const int *world_ranks, int size, const char *name)
+tutti_team_t *team_new(context_t *context, tutti_team_t *owner, uint64_t id, const int *world_ranks,
+                       int size, const char *name)
 {
     tutti_team_t *team = calloc(1, sizeof(*team));
     roster_t *roster = roster_new(id, world_ranks, size, name);
@@ -18,11 +19,13 @@ tutti_team_t *team_new(context_t *context, tutti_team_t *owner, uint64_t id, con
         free(roster);
         return NULL;
     }
-    team->group = (tutti_group_t){&context->job, id, .size = size, .world_ranks = roster->ranks, .one_host = true};
+    team->group = (tutti_group_t){&context->job, id, .size = size, .world_ranks = roster->ranks,
+                                  .one_host = true};
     for (int rank = 0; rank < size; rank++) {
         if (world_ranks[rank] == context->job.rank)
             team->group.rank = rank;
-        team->group.one_host &= context->places[world_ranks[rank]].host == context->places[context->job.rank].host;
+        team->group.one_host &=
+            context->places[world_ranks[rank]].host == context->places[context->job.rank].host;
     }
     team->context = context;
     team->owner = owner ? owner : team;
@@ -72,7 +75,8 @@ tutti_team_t *team_find(context_t *context, uint64_t id)
 
 int team_rank_of(const tutti_team_t *team, int world_rank)
 {
-    if (world_rank >= 0 && world_rank < team->group.size && team->group.world_ranks[world_rank] == world_rank)
+    if (world_rank >= 0 && world_rank < team->group.size &&
+        team->group.world_ranks[world_rank] == world_rank)
         return world_rank;
     for (int rank = 0; rank < team->group.size; rank++)
         if (team->group.world_ranks[rank] == world_rank)
@@ -105,7 +109,8 @@ void teams_retire(context_t *context)
     /* Ending a request can destroy the team that it was making, so each search starts afresh. */
     for (list_t *bucket = context->teams; bucket < context->teams + TEAM_BUCKETS; bucket++)
         while (!list_empty(bucket))
-            retire(LIST_FIRST(bucket, tutti_team_t, link), "the process is exiting and has left the job");
+            retire(LIST_FIRST(bucket, tutti_team_t, link),
+                   "the process is exiting and has left the job");
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): as deep as libraries nest their sub-teams */
@@ -115,7 +120,9 @@ void team_destroy(tutti_team_t *team)
     team->destroyed = true;
     if (team->owner == team) {
         if (requests_pending(team))
-            team_fail(team, TUTTI_ERR_ABORTED, "%s destroyed the team while it had calls in progress", mesh_name(&context->mesh, context->job.rank).text);
+            team_fail(team, TUTTI_ERR_ABORTED,
+                      "%s destroyed the team while it had calls in progress",
+                      mesh_name(&context->mesh, context->job.rank).text);
         retire(team, "the team has been destroyed");
         context->live_teams--;
     }
@@ -154,11 +161,14 @@ tutti_status_t tutti_team_abort(tutti_team_t *team, const char *reason)
     context_t *context = team->context;
     if (context->fork_count != process_fork_count)
         return context_refuse_child();
-    team_fail(team, TUTTI_ERR_ABORTED, "%s aborted it: %.800s", mesh_name(&context->mesh, context->job.rank).text, reason ? reason : "no reason given");
+    team_fail(team, TUTTI_ERR_ABORTED, "%s aborted it: %.800s",
+              mesh_name(&context->mesh, context->job.rank).text,
+              reason ? reason : "no reason given");
     return TUTTI_OK;
 }
 
-static tutti_status_t set_text(tutti_team_t *team, char *field, size_t capacity, const char *key, const char *value)
+static tutti_status_t set_text(tutti_team_t *team, char *field, size_t capacity, const char *key,
+                               const char *value)
 {
     if (strlen(value) >= capacity)
         return error_set(TUTTI_ERR_ARGUMENT, "%s is limited to %zu bytes", key, capacity - 1);
@@ -173,12 +183,16 @@ static tutti_status_t set(tutti_team_t *team, const char *key, const char *value
     if (strcasecmp(key, "NAME") == 0)
         return set_text(team, team->roster->name, sizeof(team->roster->name), key, value);
     if (strcasecmp(key, "DESCRIPTION") == 0)
-        return set_text(team, team->roster->description, sizeof(team->roster->description), key, value);
+        return set_text(team, team->roster->description, sizeof(team->roster->description), key,
+                        value);
     bool timeout = strcasecmp(key, "TIMEOUT") == 0;
     if (!timeout && strcasecmp(key, "CUDA_STREAM_PRIORITY") != 0)
-        return error_set(TUTTI_ERR_ARGUMENT, "\"%.80s\" is none of NAME, DESCRIPTION, TIMEOUT and CUDA_STREAM_PRIORITY", key);
+        return error_set(TUTTI_ERR_ARGUMENT,
+                         "\"%.80s\" is none of NAME, DESCRIPTION, TIMEOUT and CUDA_STREAM_PRIORITY",
+                         key);
     double number;
-    if (setting_parse(timeout ? SETTING_TIMEOUT : SETTING_CUDA_STREAM_PRIORITY, value, "the call", &number) != TUTTI_OK)
+    if (setting_parse(timeout ? SETTING_TIMEOUT : SETTING_CUDA_STREAM_PRIORITY, value, "the call",
+                      &number) != TUTTI_OK)
         return TUTTI_ERR_ARGUMENT;
     if (timeout)
         team->timeout = number;
@@ -190,13 +204,17 @@ static tutti_status_t set(tutti_team_t *team, const char *key, const char *value
 tutti_status_t tutti_team_set(tutti_team_t *team, const char *key, const char *value)
 {
     if (!team || !key || !value)
-        return error_set(TUTTI_ERR_ARGUMENT, "tutti_team_set: the %s is NULL", !team ? "team" : key ? "value" : "key");
+        return error_set(TUTTI_ERR_ARGUMENT, "tutti_team_set: the %s is NULL",
+                         !team ? "team"
+                         : key ? "value"
+                               : "key");
     tutti_status_t status = context_enter(team->context);
     if (status != TUTTI_OK)
         return status;
     status = set(team, key, value);
     context_exit(team->context);
-    return status == TUTTI_OK ? status : error_set(status, "tutti_team_set: %s", tutti_last_error());
+    return status == TUTTI_OK ? status
+                              : error_set(status, "tutti_team_set: %s", tutti_last_error());
 }
 
 int tutti_rank(const tutti_team_t *team)
@@ -218,7 +236,8 @@ tutti_status_t tutti_team_status(const tutti_team_t *team)
 {
     if (!team)
         return error_set(TUTTI_ERR_ARGUMENT, "tutti_team_status: the team is NULL");
-    return team->context->fork_count == process_fork_count ? team_report(team) : context_refuse_child();
+    return team->context->fork_count == process_fork_count ? team_report(team)
+                                                           : context_refuse_child();
 }
 
 const char *tutti_team_error(const tutti_team_t *team)
@@ -229,7 +248,8 @@ const char *tutti_team_error(const tutti_team_t *team)
 tutti_status_t tutti_last_algorithm(const tutti_team_t *team, char *name, size_t capacity)
 {
     if (!team || !name || capacity == 0)
-        return error_set(TUTTI_ERR_ARGUMENT, "tutti_last_algorithm: it needs a team and room for the name");
+        return error_set(TUTTI_ERR_ARGUMENT,
+                         "tutti_last_algorithm: it needs a team and room for the name");
     tutti_status_t status = context_enter(team->context);
     if (status != TUTTI_OK)
         return status;

@@ -45,7 +45,7 @@ struct tutti_team {
 
     /* Written under context->lock, read by the monitor without it. */
     history_t history;
-    _Atomic uint64_t finished;  /* collectives that have ended */
+    _Atomic uint64_t finished; /* collectives that have ended */
     _Atomic uint64_t p2p_wait; /* a send or receive in progress, packed by p2p_pack; or 0 */
 
     /* Under context->watch; the roster's names also under context->lock. */
@@ -65,7 +65,8 @@ tutti_status_t team_report(const tutti_team_t *team);
 
 /* All with context->lock. `world_ranks` is copied. A new team has one reference, which
  * team_destroy gives up. */
-tutti_team_t *team_new(context_t *context, tutti_team_t *owner, uint64_t id, const int *world_ranks, int size, const char *name);
+tutti_team_t *team_new(context_t *context, tutti_team_t *owner, uint64_t id, const int *world_ranks,
+                       int size, const char *name);
 void team_release(tutti_team_t *team);
 void team_destroy(tutti_team_t *team);
 /* At exit: ends all calls and tells the peers how far each team got. */
@@ -77,25 +78,31 @@ int team_rank_of(const tutti_team_t *team, int world_rank);
 /* With context->watch. */
 tutti_team_t *team_find(context_t *context, uint64_t id);
 
-#define FOR_EACH_TEAM(team, context) \
+#define FOR_EACH_TEAM(team, context)                                                            \
     for (list_t *bucket = (context)->teams; bucket < (context)->teams + TEAM_BUCKETS; bucket++) \
         LIST_FOR_EACH (team, bucket, tutti_team_t, link)
 
 /* failure.c. These fail the team on every rank unless it has failed before, and return the status
  * that it has now. They take context->watch; team_fail_watched expects it. */
-tutti_status_t team_fail(tutti_team_t *team, tutti_status_t status, const char *format, ...) PRINTF_LIKE(3, 4);
-tutti_status_t team_fail_watched(tutti_team_t *team, tutti_status_t status, const char *format, ...) PRINTF_LIKE(3, 4);
-tutti_status_t team_fail_mismatch(tutti_team_t *team, uint64_t sequence, tutti_signature_t mine, int world_rank, tutti_signature_t theirs);
+tutti_status_t team_fail(tutti_team_t *team, tutti_status_t status, const char *format, ...)
+    PRINTF_LIKE(3, 4);
+tutti_status_t team_fail_watched(tutti_team_t *team, tutti_status_t status, const char *format, ...)
+    PRINTF_LIKE(3, 4);
+tutti_status_t team_fail_mismatch(tutti_team_t *team, uint64_t sequence, tutti_signature_t mine,
+                                  int world_rank, tutti_signature_t theirs);
 /* This rank's part of a failure, with context->watch: logs, dumps, and ends the waits. */
-void team_mark_failed(tutti_team_t *team, tutti_status_t status, uint64_t incident, const char *text);
+void team_mark_failed(tutti_team_t *team, tutti_status_t status, uint64_t incident,
+                      const char *text);
 /* The same without a word, for a failure that concerns nobody else. */
 void team_mark_closed(tutti_team_t *team, const char *text);
 
 /* creation.c. */
 typedef struct creation creation_t;
 tutti_status_t creation_begin_world(context_t *context, bootstrap_t *boot, creation_t **creation);
-tutti_status_t creation_finish_world(creation_t *creation, tutti_status_t so_far, tutti_team_t **world);
-tutti_status_t creation_sub_team(tutti_team_t *parent, int barred_lib, const int *ranks, int size, tutti_team_t **team, tutti_request_t **request);
+tutti_status_t creation_finish_world(creation_t *creation, tutti_status_t so_far,
+                                     tutti_team_t **world);
+tutti_status_t creation_sub_team(tutti_team_t *parent, int barred_lib, const int *ranks, int size,
+                                 tutti_team_t **team, tutti_request_t **request);
 
 /* team_libs.c: the steps of making a team, between which the ranks exchange cards. */
 size_t team_card_bytes(const context_t *context);

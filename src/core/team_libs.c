@@ -30,13 +30,20 @@ void team_open_libs(tutti_team_t *team, void *own_card)
             continue;
         if (lib->transport && !team->exchange_row.name) {
             int algorithm = plan_algorithm_by_name("circulant", TUTTI_ALLGATHER);
-            team->exchange_row = (row_t){.offer.algorithm = algorithm, .lib = (unsigned char)i, .is_plan = true, .radix = 2, .name = plan_algorithms[algorithm].name};
+            team->exchange_row = (row_t){.offer.algorithm = algorithm,
+                                         .lib = (unsigned char)i,
+                                         .is_plan = true,
+                                         .radix = 2,
+                                         .name = plan_algorithms[algorithm].name};
         }
         tutti_reason_t reason = {""};
-        if (!lib->table->team_open || lib->table->team_open(lib->state, &team->group, &team->lib_states[i], &card->cards[i], &reason))
+        if (!lib->table->team_open ||
+            lib->table->team_open(lib->state, &team->group, &team->lib_states[i], &card->cards[i],
+                                  &reason))
             team->open_libs |= 1U << i;
         else
-            log_line(&context->settings.logger, TUTTI_LOG_INFO, "%s declines team \"%s\": %s", lib->table->name, team->roster->name, reason.text);
+            log_line(&context->settings.logger, TUTTI_LOG_INFO, "%s declines team \"%s\": %s",
+                     lib->table->name, team->roster->name, reason.text);
     }
     card->open = team->open_libs;
 }
@@ -67,7 +74,8 @@ static tutti_status_t connect_lib(tutti_team_t *team, int index, const char *car
         return TUTTI_ERR_NO_MEMORY;
     bool all_open = true;
     for (int rank = 0; rank < team->group.size; rank++) {
-        const team_card_t *card = (const team_card_t *)(cards + (size_t)rank * team_card_bytes(team->context));
+        const team_card_t *card =
+            (const team_card_t *)(cards + (size_t)rank * team_card_bytes(team->context));
         all_open &= card->open >> index & 1;
         column[rank] = card->cards[index];
     }
@@ -85,7 +93,8 @@ static void add_plan_rows(tutti_team_t *team, int lib)
 {
     context_t *context = team->context;
     int size = team->group.size;
-    __typeof__(context->plan_rows[0]) *cache = &context->plan_rows[hash_mix((uint64_t)lib, (uint64_t)size) % PLAN_ROW_CACHES];
+    __typeof__(context->plan_rows[0]) *cache =
+        &context->plan_rows[hash_mix((uint64_t)lib, (uint64_t)size) % PLAN_ROW_CACHES];
     if (cache->lib != lib || cache->team_size != size || cache->table.out_of_memory) {
         score_free(&cache->table);
         score_add_plans(&cache->table, context->libs[lib].transport, lib, size);
@@ -118,11 +127,14 @@ tutti_status_t team_connect_libs(tutti_team_t *team, const void *cards)
     context_t *context = team->context;
     for (; team->connecting_lib < context->lib_names.count; team->connecting_lib++) {
         int lib = team->connecting_lib;
-        tutti_status_t status = team->open_libs >> lib & 1 ? connect_lib(team, lib, cards) : TUTTI_OK;
+        tutti_status_t status =
+            team->open_libs >> lib & 1 ? connect_lib(team, lib, cards) : TUTTI_OK;
         if (status == TUTTI_IN_PROGRESS)
             return status;
         if (status != TUTTI_OK)
-            return team_fail(team, status, "%s could not set it up on rank %d: %s", context->lib_names.names[lib], context->job.rank, tutti_status_string(status));
+            return team_fail(team, status, "%s could not set it up on rank %d: %s",
+                             context->lib_names.names[lib], context->job.rank,
+                             tutti_status_string(status));
         if (may_serve(team, lib) && context->libs[lib].transport)
             add_plan_rows(team, lib);
     }

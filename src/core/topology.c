@@ -38,7 +38,8 @@ static void find_interfaces(context_t *context)
     /* All of this rank's neighbours may be on its own machine. */
     for (const card_t *card = mesh->cards; !*list && card < mesh->cards + mesh->size; card++) {
         endpoint_t endpoint;
-        if (card->machine == mesh->own.machine || !card_endpoint(card, &mesh->own, &mesh->interfaces, 0, &endpoint))
+        if (card->machine == mesh->own.machine ||
+            !card_endpoint(card, &mesh->own, &mesh->interfaces, 0, &endpoint))
             continue;
         ip_t peer = ip_of((const struct sockaddr *)&endpoint.storage);
         if (socket_route(&peer, &own))
@@ -56,14 +57,19 @@ tutti_status_t topology_discover(context_t *context, bootstrap_t *boot)
     int *hosts = calloc(2 * size, sizeof(int));
     context->places = calloc(size, sizeof(tutti_place_t));
     context->heaps = calloc(size, sizeof(uint64_t));
-    *job = (tutti_job_t){mesh->rank, mesh->size, .places = context->places, .crowded = is_crowded(mesh)};
-    tutti_status_t status = hosts && context->places && context->heaps ? host_probe_run(boot, hosts, context->heaps) : error_no_memory();
+    *job = (tutti_job_t){mesh->rank, mesh->size, .places = context->places,
+                         .crowded = is_crowded(mesh)};
+    tutti_status_t status = hosts && context->places && context->heaps
+                                ? host_probe_run(boot, hosts, context->heaps)
+                                : error_no_memory();
     if (status == TUTTI_OK) {
         int *host_sizes = hosts + size;
         for (size_t rank = 0; rank < size; rank++) {
             tutti_place_t *place = &context->places[rank];
-            *place = (tutti_place_t){hosts[rank], host_sizes[hosts[rank]]++, .pid = mesh->cards[rank].pid};
-            text_format(place->host_name, sizeof(place->host_name), "%.63s", mesh->cards[rank].host_name);
+            *place = (tutti_place_t){hosts[rank], host_sizes[hosts[rank]]++,
+                                     .pid = mesh->cards[rank].pid};
+            text_format(place->host_name, sizeof(place->host_name), "%.63s",
+                        mesh->cards[rank].host_name);
             job->host_count += place->host_rank == 0;
         }
         job->host_size = host_sizes[hosts[job->rank]];

@@ -38,9 +38,11 @@ typedef struct {
 tutti_status_t tune_parse(const value_t *setting, const lib_names_t *libs, tune_rules_t *rules);
 
 /* Refuses the rules for library `lib` that name an algorithm which it does not have. */
-tutti_status_t tune_check_algorithms(const value_t *setting, const tune_rules_t *rules, int lib, const tutti_team_lib_t *table);
+tutti_status_t tune_check_algorithms(const value_t *setting, const tune_rules_t *rules, int lib,
+                                     const tutti_team_lib_t *table);
 
 /* Sets a bit for each library that TEAM_LIBS allows, and for each that it asks for by name. */
-tutti_status_t tune_parse_libs(const value_t *setting, const lib_names_t *libs, unsigned *allowed, unsigned *named);
+tutti_status_t tune_parse_libs(const value_t *setting, const lib_names_t *libs, unsigned *allowed,
+                               unsigned *named);
 
 #endif

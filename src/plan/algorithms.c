@@ -4,7 +4,8 @@
 #include <strings.h>
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
-#define ALGORITHM(name, build, order, has_radix, collectives) {#name, collectives, build, TUTTI_ORDER_##order, has_radix},
+#define ALGORITHM(name, build, order, has_radix, collectives) \
+    {#name, collectives, build, TUTTI_ORDER_##order, has_radix},
 
 const plan_algorithm_t plan_algorithms[] = {
 #include "plan/algorithms.def"
@@ -18,7 +19,8 @@ void no_steps(plan_t *plan)
 int plan_algorithm_by_name(const char *name, tutti_collective_t collective)
 {
     for (int i = 0; plan_algorithms[i].name; i++)
-        if (plan_algorithms[i].collectives & TUTTI_BIT(collective) && strcasecmp(plan_algorithms[i].name, name) == 0)
+        if (plan_algorithms[i].collectives & TUTTI_BIT(collective) &&
+            strcasecmp(plan_algorithms[i].name, name) == 0)
             return i;
     return -1;
 }

@@ -19,7 +19,7 @@ typedef struct {
     shape_t src, dst;
     used_by_t src_users, dst_users;
     bool rooted, reduces;
-    bool pairwise;      /* only sender and receiver know a block's size */
+    bool pairwise; /* only sender and receiver know a block's size */
     bool point_to_point;
 } collective_info_t;
 

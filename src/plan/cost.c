@@ -9,8 +9,10 @@
 #define SECONDS_PER_FOLDED_BYTE 0.04e-9
 
 /* From `tutti perf sendrecv` between two cores, and over TCP between network namespaces. */
-const tutti_link_t cost_shared_memory = {.latency = 0.2e-6, .per_message = 0.1e-6, .per_byte = 0.1e-9, .message_bytes = 64 * KIB};
-const tutti_link_t cost_network = {.latency = 5e-6, .per_message = 3e-6, .per_byte = 0.3e-9, .message_bytes = 256 * KIB};
+const tutti_link_t cost_shared_memory = {
+    .latency = 0.2e-6, .per_message = 0.1e-6, .per_byte = 0.1e-9, .message_bytes = 64 * KIB};
+const tutti_link_t cost_network = {
+    .latency = 5e-6, .per_message = 3e-6, .per_byte = 0.3e-9, .message_bytes = 256 * KIB};
 
 typedef struct {
     double messages, blocks, folded;
@@ -32,7 +34,8 @@ static void keep_busiest(load_t *busiest, const tally_t *tally)
 {
     const load_t *sent = &tally->by_kind[STEP_SEND];
     const load_t *received = &tally->by_kind[STEP_RECEIVE];
-    busiest->messages = max_double(busiest->messages, max_double(sent->messages, received->messages));
+    busiest->messages =
+        max_double(busiest->messages, max_double(sent->messages, received->messages));
     busiest->blocks = max_double(busiest->blocks, max_double(sent->blocks, received->blocks));
     busiest->folded = max_double(busiest->folded, tally->by_kind[STEP_FOLD].folded);
 }
@@ -53,7 +56,8 @@ static void count_plan(const plan_t *plan, load_t *rounds, load_t *peak)
     keep_busiest(peak, &total);
 }
 
-bool cost_measure(const plan_algorithm_t *algorithm, tutti_collective_t collective, int size, int radix, cost_t *cost)
+bool cost_measure(const plan_algorithm_t *algorithm, tutti_collective_t collective, int size,
+                  int radix, cost_t *cost)
 {
     /* The ends of a chain, and the root and an inner node of each kind of tree. */
     int highest_power = 1 << (31 - __builtin_clz((unsigned)size));
@@ -64,11 +68,17 @@ bool cost_measure(const plan_algorithm_t *algorithm, tutti_collective_t collecti
     bool measured = true;
     for (size_t i = 0; measured && i < COUNT_OF(samples); i++) {
         plan.rank = plan_wrap(samples[i], size);
-        measured = plan_build(&plan, algorithm) && (rounds || (rounds = calloc((size_t)plan.rounds + 1, sizeof(*rounds))));
+        measured = plan_build(&plan, algorithm) &&
+                   (rounds || (rounds = calloc((size_t)plan.rounds + 1, sizeof(*rounds))));
         if (measured)
             count_plan(&plan, rounds, &peak);
     }
-    *cost = (cost_t){plan.blocks, radix, collective_infos[collective].pairwise, .peak_messages = peak.messages, .peak_blocks = peak.blocks, .peak_folded = peak.folded};
+    *cost = (cost_t){plan.blocks,
+                     radix,
+                     collective_infos[collective].pairwise,
+                     .peak_messages = peak.messages,
+                     .peak_blocks = peak.blocks,
+                     .peak_folded = peak.folded};
     for (int i = 0; measured && i < plan.rounds; i++) {
         /* A round that no sampled rank acts in is taken to be like the one before. */
         if (i > 0 && rounds[i].messages == 0 && rounds[i].folded == 0)
@@ -86,9 +96,16 @@ bool cost_measure(const plan_algorithm_t *algorithm, tutti_collective_t collecti
 double cost_seconds(const cost_t *cost, const tutti_link_t *link, size_t bytes)
 {
     double block = (double)bytes / cost->blocks;
-    double slice = cost->unfragmented ? block : min_double(block, (double)executor_slice_bytes(link, cost->blocks, cost->radix));
+    double slice =
+        cost->unfragmented
+            ? block
+            : min_double(block, (double)executor_slice_bytes(link, cost->blocks, cost->radix));
     double fragments = slice > 0 ? block / slice : 1;
-    double first = cost->rounds * link->latency + cost->path_messages * link->per_message + slice * (cost->path_blocks * link->per_byte + cost->path_folded * SECONDS_PER_FOLDED_BYTE);
-    double further = cost->peak_messages * link->per_message + slice * (cost->peak_blocks * link->per_byte + cost->peak_folded * SECONDS_PER_FOLDED_BYTE);
+    double first =
+        cost->rounds * link->latency + cost->path_messages * link->per_message +
+        slice * (cost->path_blocks * link->per_byte + cost->path_folded * SECONDS_PER_FOLDED_BYTE);
+    double further =
+        cost->peak_messages * link->per_message +
+        slice * (cost->peak_blocks * link->per_byte + cost->peak_folded * SECONDS_PER_FOLDED_BYTE);
     return first + (fragments - 1) * further;
 }

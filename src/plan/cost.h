@@ -17,7 +17,8 @@ typedef struct {
 
 /* The same on every rank: it looks at the plans of a fixed sample of ranks, with root 0. False for
  * lack of memory. */
-bool cost_measure(const plan_algorithm_t *algorithm, tutti_collective_t collective, int size, int radix, cost_t *cost);
+bool cost_measure(const plan_algorithm_t *algorithm, tutti_collective_t collective, int size,
+                  int radix, cost_t *cost);
 
 /* `bytes` is the size of the call's larger buffer. */
 double cost_seconds(const cost_t *cost, const tutti_link_t *link, size_t bytes);

@@ -27,7 +27,8 @@ size_t executor_slice_bytes(const tutti_link_t *link, int blocks, int radix)
 /* ---- Where blocks are ---- */
 
 /* The part of a block of the caller's buffer that belongs to a fragment. */
-static span_t user_span(const executor_t *x, const tutti_buffer_t *buffer, size_t fragment, int block)
+static span_t user_span(const executor_t *x, const tutti_buffer_t *buffer, size_t fragment,
+                        int block)
 {
     size_t start = fragment * x->slice;
     size_t count;
@@ -41,7 +42,8 @@ static span_t user_span(const executor_t *x, const tutti_buffer_t *buffer, size_
         count = window_length(tutti_block_count(buffer, block), start, x->slice);
         start += tutti_block_offset(buffer, block);
     }
-    return (span_t){count && buffer->base ? buffer->base + start * x->call->element_size : NULL, count};
+    return (span_t){count && buffer->base ? buffer->base + start * x->call->element_size : NULL,
+                    count};
 }
 
 static size_t element_size_in(const executor_t *x, plan_buffer_t buffer)
@@ -53,7 +55,8 @@ static span_t locate(const executor_t *x, const lane_t *lane, place_t place, int
 {
     const tutti_descriptor_t *call = x->call;
     int block = place.block + i - (place.block + i >= x->plan->blocks ? x->plan->blocks : 0);
-    bool from_dst = place.buffer == PLAN_OUTPUT || (place.buffer == PLAN_SCRATCH && call->dst.per_rank);
+    bool from_dst =
+        place.buffer == PLAN_OUTPUT || (place.buffer == PLAN_SCRATCH && call->dst.per_rank);
     span_t span = user_span(x, from_dst ? &call->dst : &call->src, lane->fragment, block);
     size_t stride = x->slice * element_size_in(x, place.buffer);
     if (place.buffer == PLAN_SCRATCH)
@@ -61,7 +64,9 @@ static span_t locate(const executor_t *x, const lane_t *lane, place_t place, int
     else if (place.buffer == PLAN_OUTPUT && x->lends_output)
         span.address = lane->own_output + (size_t)block * stride;
     else if (place.buffer == PLAN_INPUT && x->copies_input)
-        span.address = lane->own_input + (call->src.counts && !call->op ? call->src.offsets[block] * call->element_size : (size_t)block * stride);
+        span.address = lane->own_input + (call->src.counts && !call->op
+                                              ? call->src.offsets[block] * call->element_size
+                                              : (size_t)block * stride);
     return span;
 }
 
@@ -80,19 +85,30 @@ static void fold_with_reducer(const executor_t *x, const lane_t *lane, span_t to
     }
 }
 
-static bool fold_sources(executor_t *x, const lane_t *lane, span_t to, int source_count, bool from_partials, bool to_partials)
+static bool fold_sources(executor_t *x, const lane_t *lane, span_t to, int source_count,
+                         bool from_partials, bool to_partials)
 {
     const tutti_descriptor_t *call = x->call;
     void *target = to.address;
     if (call->op && call->op != TUTTI_CUSTOM) {
-        tutti_fold_t fold = {.type = call->type, .op = call->op, .from_partials = x->partials && from_partials, .to_partials = x->partials && to_partials,
-            .divisor = collective_contributors(call->collective, x->plan->rank, x->plan->size), .source_count = source_count, .output_count = 1,
-            .sources = x->sources, .outputs = &target, .scales = &call->scale, .count = to.count};
+        tutti_fold_t fold = {
+            .type = call->type,
+            .op = call->op,
+            .from_partials = x->partials && from_partials,
+            .to_partials = x->partials && to_partials,
+            .divisor = collective_contributors(call->collective, x->plan->rank, x->plan->size),
+            .source_count = source_count,
+            .output_count = 1,
+            .sources = x->sources,
+            .outputs = &target,
+            .scales = &call->scale,
+            .count = to.count};
         x->problem = x->memory->fold(&fold, call->stream);
     } else if (source_count > 1) {
         fold_with_reducer(x, lane, to, source_count);
     } else if (target != x->sources[0]) {
-        x->problem = x->memory->copy(target, x->sources[0], to.count * call->element_size, call->stream);
+        x->problem =
+            x->memory->copy(target, x->sources[0], to.count * call->element_size, call->stream);
     }
     return !x->problem;
 }
@@ -126,7 +142,8 @@ static bool copy_input(executor_t *x, const lane_t *lane)
 
 /* ---- Transfers ---- */
 
-static struct iovec *post_transfer(executor_t *x, lane_t *lane, const step_t *step, struct iovec *pieces)
+static struct iovec *post_transfer(executor_t *x, lane_t *lane, const step_t *step,
+                                   struct iovec *pieces)
 {
     size_t element_size = element_size_in(x, step->place.buffer);
     size_t total = 0;
@@ -134,16 +151,24 @@ static struct iovec *post_transfer(executor_t *x, lane_t *lane, const step_t *st
     for (int i = 0; i < step->count; i++) {
         span_t span = locate(x, lane, step->place, i);
         size_t bytes = span.count * element_size;
-        if (count > 0 && (char *)pieces[count - 1].iov_base + pieces[count - 1].iov_len == span.address)
+        if (count > 0 &&
+            (char *)pieces[count - 1].iov_base + pieces[count - 1].iov_len == span.address)
             pieces[count - 1].iov_len += bytes;
         else if (bytes > 0)
             pieces[count++] = (struct iovec){span.address, bytes};
         total += bytes;
     }
     tutti_transfer_t *transfer = &lane->transfers[lane->transfer_count++];
-    *transfer = (tutti_transfer_t){.peer = x->group->world_ranks[step->peer], .piece_count = count, .pieces = pieces, .bytes = total,
-        .channel = x->group->id, .tag = (uint32_t)x->call->sequence | (lane->fragment & 0x7fffffff) << 32, .signature = x->call->signature};
-    (step->kind == STEP_SEND ? x->transport->send : x->transport->receive)(x->transport->self, transfer);
+    *transfer =
+        (tutti_transfer_t){.peer = x->group->world_ranks[step->peer],
+                           .piece_count = count,
+                           .pieces = pieces,
+                           .bytes = total,
+                           .channel = x->group->id,
+                           .tag = (uint32_t)x->call->sequence | (lane->fragment & 0x7fffffff) << 32,
+                           .signature = x->call->signature};
+    (step->kind == STEP_SEND ? x->transport->send : x->transport->receive)(x->transport->self,
+                                                                           transfer);
     return pieces + count;
 }
 
@@ -153,7 +178,9 @@ static void post_round(executor_t *x, lane_t *lane)
     struct iovec *pieces = lane->pieces;
     lane->first_step = lane->end_step;
     lane->transfer_count = lane->transfers_done = 0;
-    for (; lane->end_step < plan->step_count && plan->steps[lane->end_step].round == plan->steps[lane->first_step].round; lane->end_step++)
+    for (; lane->end_step < plan->step_count &&
+           plan->steps[lane->end_step].round == plan->steps[lane->first_step].round;
+         lane->end_step++)
         if (plan->steps[lane->end_step].kind != STEP_FOLD)
             pieces = post_transfer(x, lane, &plan->steps[lane->end_step], pieces);
 }
@@ -244,7 +271,8 @@ static size_t own_input_bytes(const executor_t *x)
         return (size_t)x->plan->blocks * x->slice * x->partial_size;
     size_t extent = 0;
     for (int block = 0; block < x->plan->blocks; block++)
-        extent = max_size(extent, src->counts[block] ? src->offsets[block] + src->counts[block] : 0);
+        extent =
+            max_size(extent, src->counts[block] ? src->offsets[block] + src->counts[block] : 0);
     return extent * x->call->element_size;
 }
 
@@ -264,15 +292,19 @@ static bool open_lanes(executor_t *x)
         most_pieces = max_size(most_pieces, pieces += (size_t)plan->steps[i].count);
     }
     size_t slots = (size_t)plan->slots + (x->call->op == TUTTI_CUSTOM);
-    size_t parts[] = {most_transfers * sizeof(tutti_transfer_t), most_pieces * sizeof(struct iovec), slots * x->slice * x->partial_size,
-        x->copies_input ? own_input_bytes(x) : 0, x->lends_output ? (size_t)plan->blocks * x->slice * x->call->element_size : 0};
+    size_t parts[] = {most_transfers * sizeof(tutti_transfer_t), most_pieces * sizeof(struct iovec),
+                      slots * x->slice * x->partial_size, x->copies_input ? own_input_bytes(x) : 0,
+                      x->lends_output ? (size_t)plan->blocks * x->slice * x->call->element_size
+                                      : 0};
     size_t starts[COUNT_OF(parts)];
     size_t lane_bytes = CACHE_LINE;
     for (size_t i = 0; i < COUNT_OF(parts); i++) {
         starts[i] = lane_bytes - CACHE_LINE;
         lane_bytes += round_up(parts[i], CACHE_LINE);
     }
-    size_t lanes = x->fragment_count == 1 ? 1 : min_size(min_size(x->fragment_count, EXECUTOR_LANES), max_size(WORKSPACE_BYTES / lane_bytes, 1));
+    size_t lanes = x->fragment_count == 1 ? 1
+                                          : min_size(min_size(x->fragment_count, EXECUTOR_LANES),
+                                                     max_size(WORKSPACE_BYTES / lane_bytes, 1));
     size_t shared_bytes = round_up(((size_t)plan->source_count + 1) * sizeof(void *), CACHE_LINE);
     if (!take_workspace(x, shared_bytes + lanes * lane_bytes))
         return false;
@@ -280,8 +312,11 @@ static bool open_lanes(executor_t *x)
     x->lane_count = (int)lanes;
     for (size_t i = 0; i < lanes; i++) {
         char *base = x->workspace.base + shared_bytes + i * lane_bytes;
-        x->lanes[i] = (lane_t){.transfers = (tutti_transfer_t *)(base + starts[0]), .pieces = (struct iovec *)(base + starts[1]),
-            .scratch = base + starts[2], .own_input = base + starts[3], .own_output = base + starts[4]};
+        x->lanes[i] = (lane_t){.transfers = (tutti_transfer_t *)(base + starts[0]),
+                               .pieces = (struct iovec *)(base + starts[1]),
+                               .scratch = base + starts[2],
+                               .own_input = base + starts[3],
+                               .own_output = base + starts[4]};
     }
     return true;
 }
@@ -291,11 +326,14 @@ static bool open_lanes(executor_t *x)
 static void choose_types(executor_t *x)
 {
     const tutti_descriptor_t *call = x->call;
-    bool rounds_on_the_way = x->transport->may_round && call->op == TUTTI_SUM && call->element_size == 2 && call->order != TUTTI_ORDER_SERIAL;
+    bool rounds_on_the_way = x->transport->may_round && call->op == TUTTI_SUM &&
+                             call->element_size == 2 && call->order != TUTTI_ORDER_SERIAL;
     x->partials = call->op && call->op != TUTTI_CUSTOM && !rounds_on_the_way;
     x->partial_size = x->partials ? type_partial_size(call->type, call->op) : call->element_size;
-    x->copies_input = x->partial_size != call->element_size || call->op == TUTTI_SCALED_SUM || call->clobbers;
-    x->lends_output = call->collective == TUTTI_REDUCE && x->plan->rank != call->root && x->plan->blocks > 1;
+    x->copies_input =
+        x->partial_size != call->element_size || call->op == TUTTI_SCALED_SUM || call->clobbers;
+    x->lends_output =
+        call->collective == TUTTI_REDUCE && x->plan->rank != call->root && x->plan->blocks > 1;
 }
 
 static void choose_fragments(executor_t *x)

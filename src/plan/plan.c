@@ -26,8 +26,12 @@ static place_t settle(plan_t *plan, place_t place, int count)
 
 static void add_step(plan_t *plan, step_kind_t kind, int peer, place_t place, int count)
 {
-    if (count > 0 && make_room(plan, (void **)&plan->steps, &plan->step_capacity, plan->step_count, sizeof(step_t)))
-        plan->steps[plan->step_count++] = (step_t){kind, plan->rounds - 1, plan_wrap(peer, plan->size), count, settle(plan, place, count), plan->source_count, 0};
+    if (count > 0 && make_room(plan, (void **)&plan->steps, &plan->step_capacity, plan->step_count,
+                               sizeof(step_t)))
+        plan->steps[plan->step_count++] =
+            (step_t){kind,  plan->rounds - 1,           plan_wrap(peer, plan->size),
+                     count, settle(plan, place, count), plan->source_count,
+                     0};
 }
 
 void plan_send(plan_t *plan, int peer, place_t from, int count)
@@ -47,7 +51,8 @@ void plan_fold_into(plan_t *plan, place_t to, int count)
 
 void plan_fold_source(plan_t *plan, place_t source)
 {
-    if (!make_room(plan, (void **)&plan->sources, &plan->source_capacity, plan->source_count, sizeof(place_t)))
+    if (!make_room(plan, (void **)&plan->sources, &plan->source_capacity, plan->source_count,
+                   sizeof(place_t)))
         return;
     step_t *step = &plan->steps[plan->step_count - 1];
     plan->sources[plan->source_count++] = settle(plan, source, step->count);

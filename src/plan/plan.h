@@ -1,10 +1,10 @@
 /* A plan is one rank's part in an algorithm, as data: no pointers, types or transport.
  *
  * The data is cut into `blocks`: one for each rank, or for a vector collective as many as the
- * algorithm likes. Steps act on runs of blocks, whose numbers wrap around. Rounds are numbered alike
- * on all ranks. In a round a rank posts all its sends and receives, waits for them, and then does
- * its folds in order. A send meets its receive in the same round; several between one pair meet in
- * order.
+ * algorithm likes. Steps act on runs of blocks, whose numbers wrap around. Rounds are numbered
+ * alike on all ranks. In a round a rank posts all its sends and receives, waits for them, and then
+ * does its folds in order. A send meets its receive in the same round; several between one pair
+ * meet in order.
  *
  * In a reduction the output holds only finished results and the scratch only partial ones, which
  * lets the executor keep partials in a wider type. A rank without an output gets a private one. */
@@ -60,7 +60,8 @@ extern const plan_algorithm_t plan_algorithms[];
 /* -1 if there is none of that name for the collective. */
 int plan_algorithm_by_name(const char *name, tutti_collective_t collective);
 
-/* Fills in `plan`, whose first five fields are set, reusing its arrays. False for lack of memory. */
+/* Fills in `plan`, whose first five fields are set, reusing its arrays. False for lack of memory.
+ */
 bool plan_build(plan_t *plan, const plan_algorithm_t *algorithm);
 void plan_free(plan_t *plan);
 

@@ -19,8 +19,8 @@ typedef struct {
 } pair_t;
 
 typedef struct {
-    cell_t *cells; /* input, output, scratch */
-    int first, end; /* its steps of this round */
+    cell_t *cells;        /* input, output, scratch */
+    int first, end;       /* its steps of this round */
     unsigned char *heard; /* barrier: the ranks known to have arrived, before and after the round */
 } rank_t;
 
@@ -32,8 +32,8 @@ typedef struct {
     rank_t *ranks;
     int first_fold, fold_count, fold_capacity;
     pair_t *folds;
-    int *index;      /* a hash table of fold numbers, twice the capacity */
-    int *next_send;  /* for each pair of ranks, where to go on looking for a send */
+    int *index;     /* a hash table of fold numbers, twice the capacity */
+    int *next_send; /* for each pair of ranks, where to go on looking for a send */
     int *stack, *seen;
     tutti_reason_t *reason;
 } proof_t;
@@ -45,7 +45,8 @@ PRINTF_LIKE(3, 4) static bool fault(proof_t *proof, int rank, const char *format
     va_start(arguments, format);
     vsnprintf(what, sizeof(what), format, arguments);
     va_end(arguments);
-    text_format(proof->reason->text, sizeof(proof->reason->text), "rank %d%s: %s", rank, proof->in_place ? ", in place" : "", what);
+    text_format(proof->reason->text, sizeof(proof->reason->text), "rank %d%s: %s", rank,
+                proof->in_place ? ", in place" : "", what);
     return false;
 }
 
@@ -78,7 +79,8 @@ static cell_t *cell_at(const proof_t *proof, int rank, place_t place, int i)
 
 static bool has_block(const proof_t *proof, int rank, int block, shape_t shape, used_by_t users)
 {
-    bool whole = collective_is_vector(proof->plans->collective) || shape == SHAPE_BLOCKS || shape == SHAPE_VARYING;
+    bool whole = collective_is_vector(proof->plans->collective) || shape == SHAPE_BLOCKS ||
+                 shape == SHAPE_VARYING;
     return collective_uses(users, rank, proof->plans->root) && (whole || block == rank);
 }
 
@@ -88,14 +90,17 @@ static bool may_write(proof_t *proof, int rank, place_t place, int i)
     int block = (place.block + i) % proof->blocks;
     if (place.buffer == PLAN_INPUT || (collective == TUTTI_BROADCAST && rank == proof->plans->root))
         return fault(proof, rank, "round %d writes its input", proof->round);
-    if (place.buffer == PLAN_OUTPUT && collective != TUTTI_REDUCE && !has_block(proof, rank, block, proof->info->dst, proof->info->dst_users))
-        return fault(proof, rank, "round %d writes block %d of an output that has none", proof->round, block);
+    if (place.buffer == PLAN_OUTPUT && collective != TUTTI_REDUCE &&
+        !has_block(proof, rank, block, proof->info->dst, proof->info->dst_users))
+        return fault(proof, rank, "round %d writes block %d of an output that has none",
+                     proof->round, block);
     return true;
 }
 
 static bool is_alltoall(const proof_t *proof)
 {
-    return proof->plans->collective == TUTTI_ALLTOALL || proof->plans->collective == TUTTI_ALLTOALLV;
+    return proof->plans->collective == TUTTI_ALLTOALL ||
+           proof->plans->collective == TUTTI_ALLTOALLV;
 }
 
 /* Only the blocks of an alltoall change their numbers, and then their sizes agree by contract. */
@@ -121,10 +126,13 @@ static bool run_receive(proof_t *proof, int rank, const step_t *step)
     int round = proof->round;
     const step_t *send = take_send(proof, step->peer, rank);
     if (!send)
-        return fault(proof, rank, "deadlock: round %d waits for rank %d, which does not send", round, step->peer);
+        return fault(proof, rank, "deadlock: round %d waits for rank %d, which does not send",
+                     round, step->peer);
     if (send->count != step->count || !same_blocks(proof, send->place, step->place))
-        return fault(proof, rank, "round %d expects other blocks than rank %d sends", round, step->peer);
-    if (proof->info->reduces && (send->place.buffer == PLAN_OUTPUT) != (step->place.buffer == PLAN_OUTPUT))
+        return fault(proof, rank, "round %d expects other blocks than rank %d sends", round,
+                     step->peer);
+    if (proof->info->reduces &&
+        (send->place.buffer == PLAN_OUTPUT) != (step->place.buffer == PLAN_OUTPUT))
         return fault(proof, rank, "round %d mixes up a partial and a finished result", round);
     for (int i = 0; i < step->count; i++) {
         cell_t *to = cell_at(proof, rank, step->place, i);
@@ -162,7 +170,8 @@ static bool run_fold(proof_t *proof, int rank, const step_t *step)
         for (int s = 0; s < step->source_count; s++) {
             int next = cell_at(proof, rank, sources[s], i)->value;
             if (!next || !same_blocks(proof, sources[s], step->place))
-                return fault(proof, rank, "round %d folds something unwritten, or another block", proof->round);
+                return fault(proof, rank, "round %d folds something unwritten, or another block",
+                             proof->round);
             if (proof->info->reduces && sources[s].buffer == PLAN_OUTPUT)
                 return fault(proof, rank, "round %d folds a finished result", proof->round);
             value = s ? fold_values(proof, value, next) : next;
@@ -175,7 +184,8 @@ static bool run_fold(proof_t *proof, int rank, const step_t *step)
 }
 
 /* Applies `action` to this round's steps of one kind on all ranks, and counts them. */
-static bool each_step(proof_t *proof, step_kind_t kind, bool (*action)(proof_t *, int, const step_t *), long *count)
+static bool each_step(proof_t *proof, step_kind_t kind,
+                      bool (*action)(proof_t *, int, const step_t *), long *count)
 {
     for (int rank = 0; rank < proof->size; rank++)
         for (int i = proof->ranks[rank].first; i < proof->ranks[rank].end; i++) {
@@ -189,7 +199,9 @@ static bool each_step(proof_t *proof, step_kind_t kind, bool (*action)(proof_t *
 
 static bool refuse_unmet_send(proof_t *proof, int rank, const step_t *step)
 {
-    return !take_send(proof, rank, step->peer) || fault(proof, rank, "deadlock: round %d sends to rank %d, which does not receive", proof->round, step->peer);
+    return !take_send(proof, rank, step->peer) ||
+           fault(proof, rank, "deadlock: round %d sends to rank %d, which does not receive",
+                 proof->round, step->peer);
 }
 
 static bool run_round(proof_t *proof)
@@ -206,8 +218,10 @@ static bool run_round(proof_t *proof)
     long sends = 0;
     long receives = 0;
     long others = 0;
-    return each_step(proof, STEP_SEND, note_send, &sends) && each_step(proof, STEP_RECEIVE, run_receive, &receives) &&
-           (sends == receives || each_step(proof, STEP_SEND, refuse_unmet_send, &others)) && each_step(proof, STEP_FOLD, run_fold, &others);
+    return each_step(proof, STEP_SEND, note_send, &sends) &&
+           each_step(proof, STEP_RECEIVE, run_receive, &receives) &&
+           (sends == receives || each_step(proof, STEP_SEND, refuse_unmet_send, &others)) &&
+           each_step(proof, STEP_FOLD, run_fold, &others);
 }
 
 /* Walks the leaves of a fold from left to right. */
@@ -231,19 +245,23 @@ static bool check_fold(proof_t *proof, int rank, int block, int value, tutti_ord
         }
         int source = (value - 1) / proof->blocks;
         if (value != leaf(proof, source, block) || source >= wanted || proof->seen[source]++)
-            return fault(proof, rank, "block %d has a contribution of rank %d that is wrong or doubled", block, source);
+            return fault(proof, rank,
+                         "block %d has a contribution of rank %d that is wrong or doubled", block,
+                         source);
         if (order != TUTTI_ORDER_ANY && source != found)
             return fault(proof, rank, "block %d is not folded in rank order", block);
         found++;
     }
-    return found == wanted || fault(proof, rank, "block %d has %d of %d contributions", block, found, wanted);
+    return found == wanted ||
+           fault(proof, rank, "block %d has %d of %d contributions", block, found, wanted);
 }
 
 static int expected_copy(const proof_t *proof, int rank, int block)
 {
     if (is_alltoall(proof))
         return leaf(proof, block, rank);
-    bool from_root = proof->plans->collective == TUTTI_BROADCAST || proof->info->src_users == USED_BY_ROOT;
+    bool from_root =
+        proof->plans->collective == TUTTI_BROADCAST || proof->info->src_users == USED_BY_ROOT;
     return leaf(proof, from_root ? proof->plans->root : block, block);
 }
 
@@ -253,7 +271,8 @@ static bool check_result(proof_t *proof, int rank, tutti_order_t order)
     if (state->end != proof->plans[rank].step_count)
         return fault(proof, rank, "its steps are not in the order of their rounds");
     if (state->heard)
-        return !memchr(state->heard + proof->size, 0, (size_t)proof->size) || fault(proof, rank, "it leaves before all have arrived");
+        return !memchr(state->heard + proof->size, 0, (size_t)proof->size) ||
+               fault(proof, rank, "it leaves before all have arrived");
     for (int block = 0; block < proof->blocks; block++) {
         if (!has_block(proof, rank, block, proof->info->dst, proof->info->dst_users))
             continue;
@@ -286,25 +305,36 @@ static bool set_up_rank(proof_t *proof, int rank)
         return fault(proof, rank, "out of memory");
     bool broadcast = plan->collective == TUTTI_BROADCAST;
     for (int block = 0; block < plan->blocks; block++)
-        if (has_block(proof, rank, block, proof->info->src, broadcast ? USED_BY_ROOT : proof->info->src_users))
-            cell_at(proof, rank, broadcast ? output(block) : input(block), 0)->value = leaf(proof, rank, block);
+        if (has_block(proof, rank, block, proof->info->src,
+                      broadcast ? USED_BY_ROOT : proof->info->src_users))
+            cell_at(proof, rank, broadcast ? output(block) : input(block), 0)->value =
+                leaf(proof, rank, block);
     return true;
 }
 
 static bool prove(const plan_t *plans, tutti_order_t order, bool in_place, tutti_reason_t *reason)
 {
     size_t size = (size_t)plans->size;
-    proof_t proof = {.plans = plans, .info = &collective_infos[plans->collective], .size = plans->size, .blocks = plans->blocks, .in_place = in_place, .first_fold = 1 + plans->size * plans->blocks, .fold_capacity = 1, .reason = reason};
+    proof_t proof = {.plans = plans,
+                     .info = &collective_infos[plans->collective],
+                     .size = plans->size,
+                     .blocks = plans->blocks,
+                     .in_place = in_place,
+                     .first_fold = 1 + plans->size * plans->blocks,
+                     .fold_capacity = 1,
+                     .reason = reason};
     for (const plan_t *plan = plans; plan < plans + size; plan++)
         for (const step_t *step = plan->steps; step < plan->steps + plan->step_count; step++)
-            proof.fold_capacity += step->source_count > 1 ? step->count * (step->source_count - 1) : 0;
+            proof.fold_capacity +=
+                step->source_count > 1 ? step->count * (step->source_count - 1) : 0;
     proof.ranks = calloc(size, sizeof(rank_t));
     proof.folds = calloc((size_t)proof.fold_capacity, sizeof(pair_t));
     proof.index = calloc(2 * (size_t)proof.fold_capacity, sizeof(int));
     proof.next_send = calloc(size * size, sizeof(int));
     proof.stack = calloc(size + 2, sizeof(int));
     proof.seen = calloc(size, sizeof(int));
-    bool proven = proof.ranks && proof.folds && proof.index && proof.next_send && proof.stack && proof.seen;
+    bool proven =
+        proof.ranks && proof.folds && proof.index && proof.next_send && proof.stack && proof.seen;
     if (!proven)
         fault(&proof, 0, "out of memory");
     for (int rank = 0; proven && rank < proof.size; rank++)
@@ -329,16 +359,20 @@ static bool prove(const plan_t *plans, tutti_order_t order, bool in_place, tutti
 bool verify_plans(const plan_t *plans, tutti_order_t order, tutti_reason_t *reason)
 {
     /* For these the executor reads a copy of the input when the call is in place. */
-    bool copied = TUTTI_BIT(plans->collective) & (TUTTI_BIT(TUTTI_SCAN) | TUTTI_BIT(TUTTI_EXSCAN) | TUTTI_BIT(TUTTI_ALLTOALL) | TUTTI_BIT(TUTTI_ALLTOALLV));
+    bool copied =
+        TUTTI_BIT(plans->collective) & (TUTTI_BIT(TUTTI_SCAN) | TUTTI_BIT(TUTTI_EXSCAN) |
+                                        TUTTI_BIT(TUTTI_ALLTOALL) | TUTTI_BIT(TUTTI_ALLTOALLV));
     return prove(plans, order, false, reason) && (copied || prove(plans, order, true, reason));
 }
 
-bool verify_algorithm(const plan_algorithm_t *algorithm, const plan_t *shape, tutti_reason_t *reason)
+bool verify_algorithm(const plan_algorithm_t *algorithm, const plan_t *shape,
+                      tutti_reason_t *reason)
 {
     plan_t *plans = calloc((size_t)shape->size, sizeof(*plans));
     bool proven = plans != NULL;
     for (int rank = 0; proven && rank < shape->size; rank++) {
-        plans[rank] = (plan_t){shape->collective, rank, shape->size, shape->root, .radix = shape->radix};
+        plans[rank] =
+            (plan_t){shape->collective, rank, shape->size, shape->root, .radix = shape->radix};
         proven = plan_build(&plans[rank], algorithm);
     }
     text_format(reason->text, sizeof(reason->text), "%s", proven ? "" : "out of memory");

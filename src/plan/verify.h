@@ -13,6 +13,7 @@
 bool verify_plans(const plan_t *plans, tutti_order_t order, tutti_reason_t *reason);
 
 /* Builds every rank's plan for the first five fields of `shape`, and proves them. */
-bool verify_algorithm(const plan_algorithm_t *algorithm, const plan_t *shape, tutti_reason_t *reason);
+bool verify_algorithm(const plan_algorithm_t *algorithm, const plan_t *shape,
+                      tutti_reason_t *reason);
 
 #endif

@@ -23,7 +23,9 @@ typedef struct {
     buffer_t out;
 } findings_t;
 
-PRINTF_LIKE(4, 5) static void report(findings_t *findings, const char *subject, verdict_t verdict, const char *format, ...)
+PRINTF_LIKE(4, 5)
+static void report(findings_t *findings, const char *subject, verdict_t verdict, const char *format,
+                   ...)
 {
     static const char *const names[] = {"ok", "note", "FAULT"};
     char text[2048];
@@ -36,7 +38,8 @@ PRINTF_LIKE(4, 5) static void report(findings_t *findings, const char *subject, 
         buffer_print(&findings->out, "%-6s %-15s %s\n", names[verdict], subject, text);
         return;
     }
-    buffer_json(&findings->out, findings->count++ ? ",\n  {\"check\": " : "[\n  {\"check\": ", subject);
+    buffer_json(&findings->out,
+                findings->count++ ? ",\n  {\"check\": " : "[\n  {\"check\": ", subject);
     buffer_json(&findings->out, ", \"result\": ", verdict == FAULT ? "fault" : names[verdict]);
     buffer_json(&findings->out, ", \"detail\": ", text);
     buffer_print(&findings->out, "}");
@@ -48,7 +51,10 @@ static void check_shared_memory(findings_t *findings)
     void *buffer;
     const char *problem = memory->allocate(64 * MIB, &buffer);
     if (problem) {
-        report(findings, "shared memory", FAULT, "cannot get 64 MiB: %s. It needs memfd_create and free memory; the size of /dev/shm does not matter", problem);
+        report(findings, "shared memory", FAULT,
+               "cannot get 64 MiB: %s. It needs memfd_create and free memory; the size of /dev/shm "
+               "does not matter",
+               problem);
         return;
     }
     memory->release(buffer, NULL);
@@ -63,13 +69,18 @@ static void check_single_copy(findings_t *findings)
     pid_t child = fork();
     if (child == 0) {
         int copy;
-        _exit(process_vm_readv(parent, &(struct iovec){&copy, sizeof(copy)}, 1, &(struct iovec){&target, sizeof(target)}, 1, 0) == sizeof(copy) ? 0 : 1);
+        _exit(process_vm_readv(parent, &(struct iovec){&copy, sizeof(copy)}, 1,
+                               &(struct iovec){&target, sizeof(target)}, 1, 0) == sizeof(copy)
+                  ? 0
+                  : 1);
     }
     int status = 1;
     if (child > 0 && waitpid(child, &status, 0) == child && status == 0)
         report(findings, "single copy", FINE, "process_vm_readv is allowed");
     else
-        report(findings, "single copy", NOTE, "process_vm_readv is refused (kernel.yama.ptrace_scope, or a container's seccomp rules). Tutti does not need it; for one copy, use tutti_alloc buffers");
+        report(findings, "single copy", NOTE,
+               "process_vm_readv is refused (kernel.yama.ptrace_scope, or a container's seccomp "
+               "rules). Tutti does not need it; for one copy, use tutti_alloc buffers");
 }
 
 static void check_limits(findings_t *findings)
@@ -82,11 +93,19 @@ static void check_limits(findings_t *findings)
     if (limit.rlim_cur == RLIM_INFINITY)
         report(findings, "locked memory", FINE, "unlimited");
     else
-        report(findings, "locked memory", rdma ? FAULT : FINE, "limited to %llu KiB%s", (unsigned long long)limit.rlim_cur / 1024,
-               rdma ? ", which RDMA will run into; set `ulimit -l unlimited`" : ", which matters only with RDMA, and there is none");
+        report(findings, "locked memory", rdma ? FAULT : FINE, "limited to %llu KiB%s",
+               (unsigned long long)limit.rlim_cur / 1024,
+               rdma ? ", which RDMA will run into; set `ulimit -l unlimited`"
+                    : ", which matters only with RDMA, and there is none");
     getrlimit(RLIMIT_NOFILE, &limit);
-    report(findings, "descriptors", limit.rlim_cur < 128 ? FAULT : limit.rlim_cur < 4096 ? NOTE : FINE, "%llu open files%s", (unsigned long long)limit.rlim_cur,
-           limit.rlim_cur < 4096 ? "; a rank needs about 64, one for each rank of its host, and two for each TCP peer: raise `ulimit -n` for large jobs" : "");
+    report(findings, "descriptors",
+           limit.rlim_cur < 128    ? FAULT
+           : limit.rlim_cur < 4096 ? NOTE
+                                   : FINE,
+           "%llu open files%s", (unsigned long long)limit.rlim_cur,
+           limit.rlim_cur < 4096 ? "; a rank needs about 64, one for each rank of its host, and "
+                                   "two for each TCP peer: raise `ulimit -n` for large jobs"
+                                 : "");
 }
 
 static void check_interfaces(findings_t *findings)
@@ -102,17 +121,21 @@ static void check_interfaces(findings_t *findings)
         ip_t ip = ip_of(one->ifa_addr);
         loopback |= ip_is_loopback(&ip);
         if (!ip_is_loopback(&ip) && !IN6_IS_ADDR_LINKLOCAL(&ip))
-            text_append(names, sizeof(names), "%s%s (IPv%d)", *names ? ", " : "", one->ifa_name, family == AF_INET ? 4 : 6);
+            text_append(names, sizeof(names), "%s%s (IPv%d)", *names ? ", " : "", one->ifa_name,
+                        family == AF_INET ? 4 : 6);
     }
     freeifaddrs(all);
     if (!loopback)
-        report(findings, "interfaces", FAULT, "the loopback interface is down; run `ip link set lo up`");
+        report(findings, "interfaces", FAULT,
+               "the loopback interface is down; run `ip link set lo up`");
     else
-        report(findings, "interfaces", *names ? FINE : NOTE, "%s", *names ? names : "only loopback, so jobs cannot span hosts");
+        report(findings, "interfaces", *names ? FINE : NOTE, "%s",
+               *names ? names : "only loopback, so jobs cannot span hosts");
 }
 
 /* A job of one rank, with the user's settings. */
-static void check_job(findings_t *findings, const char *subject, const char *settings, verdict_t on_failure)
+static void check_job(findings_t *findings, const char *subject, const char *settings,
+                      verdict_t on_failure)
 {
     tutti_team_t *world;
     if (tutti_init(TUTTI_OPTIONS(.settings = settings), &world) != TUTTI_OK) {
@@ -129,18 +152,23 @@ static void check_gpu(const tutti_lib_report_t *lib, void *arg)
     if (strcmp(lib->name, "cuda") != 0)
         return;
     if (lib->unavailable || !memory) {
-        report(arg, "GPU", NOTE, "%s, so only host memory can be used", lib->unavailable ? lib->unavailable : "no CUDA module");
+        report(arg, "GPU", NOTE, "%s, so only host memory can be used",
+               lib->unavailable ? lib->unavailable : "no CUDA module");
         return;
     }
     void *buffer = NULL;
     const char *problem = memory->use_device(0);
     if (!problem && !(problem = memory->allocate(MIB, &buffer))) {
-        problem = memory->fold(&(tutti_fold_t){TUTTI_FLOAT32, TUTTI_SUM, .source_count = 1, .output_count = 1, .sources = (const void **)&buffer, .outputs = &buffer, .count = 16}, NULL);
+        problem = memory->fold(&(tutti_fold_t){TUTTI_FLOAT32, TUTTI_SUM, .source_count = 1,
+                                               .output_count = 1, .sources = (const void **)&buffer,
+                                               .outputs = &buffer, .count = 16},
+                               NULL);
         if (!problem && !memory->share(buffer, MIB, &(tutti_handle_t){0}))
             problem = "CUDA IPC does not work, so only threads can share a call";
         memory->release(buffer, NULL);
     }
-    report(arg, "GPU", problem ? FAULT : FINE, "%s", problem ? problem : "kernels launch, and memory can be shared between processes");
+    report(arg, "GPU", problem ? FAULT : FINE, "%s",
+           problem ? problem : "kernels launch, and memory can be shared between processes");
 }
 
 int check_machine(bool json)
@@ -155,7 +183,8 @@ int check_machine(bool json)
     check_interfaces(&findings);
     check_job(&findings, "settings", NULL, FAULT);
     unsetenv("TUTTI_TEAM_LIBS");
-    check_job(&findings, "UCX", "TEAM_LIBS=ucx\nTUNE=\nLOG_LEVEL=warn", strstr(BUILD_TEAM_LIBS, "ucx") ? FAULT : NOTE);
+    check_job(&findings, "UCX", "TEAM_LIBS=ucx\nTUNE=\nLOG_LEVEL=warn",
+              strstr(BUILD_TEAM_LIBS, "ucx") ? FAULT : NOTE);
     tutti_inspect_libs(check_gpu, &findings);
     buffer_print(&findings.out, "%s", json ? "\n]\n" : "");
     print_buffer(&findings.out);

@@ -26,7 +26,8 @@ typedef struct {
     buffer_t out;
 } printer_t;
 
-static void add_algorithm(const printer_t *printer, buffer_t *list, const char *name, unsigned collectives, tutti_collective_t collective)
+static void add_algorithm(const printer_t *printer, buffer_t *list, const char *name,
+                          unsigned collectives, tutti_collective_t collective)
 {
     if (!(collectives & TUTTI_BIT(collective)))
         return;
@@ -46,9 +47,11 @@ static void print_algorithms(printer_t *printer, const tutti_lib_report_t *lib)
         for (const plan_algorithm_t *plan = plan_algorithms; lib->runs_plans && plan->name; plan++)
             add_algorithm(printer, &list, plan->name, plan->collectives, collective);
         if (list.bytes && printer->json)
-            buffer_print(&printer->out, "%s\n      \"%s\": [%s]", printed++ ? "," : "", collective_infos[collective].name, list.data);
+            buffer_print(&printer->out, "%s\n      \"%s\": [%s]", printed++ ? "," : "",
+                         collective_infos[collective].name, list.data);
         else if (list.bytes)
-            buffer_print(&printer->out, "      %-17s%s\n", collective_infos[collective].name, list.data);
+            buffer_print(&printer->out, "      %-17s%s\n", collective_infos[collective].name,
+                         list.data);
         buffer_free(&list);
     }
 }
@@ -58,13 +61,15 @@ static void print_lib(const tutti_lib_report_t *lib, void *arg)
     printer_t *printer = arg;
     buffer_t *out = &printer->out;
     if (printer->json) {
-        buffer_json(out, printer->printed++ ? ",\n    {\"name\": " : "\n    {\"name\": ", lib->name);
+        buffer_json(out,
+                    printer->printed++ ? ",\n    {\"name\": " : "\n    {\"name\": ", lib->name);
         buffer_print(out, ", \"available\": %s", lib->unavailable ? "false" : "true");
         buffer_json(out, ", \"reason\": ", lib->unavailable ? lib->unavailable : "");
         buffer_json(out, ", \"origin\": ", lib->origin);
         buffer_print(out, ", \"algorithms\": {");
     } else {
-        buffer_print(out, "  %-9s %s%s\n", lib->name, lib->unavailable ? "unavailable: " : "", lib->unavailable ? lib->unavailable : lib->summary);
+        buffer_print(out, "  %-9s %s%s\n", lib->name, lib->unavailable ? "unavailable: " : "",
+                     lib->unavailable ? lib->unavailable : lib->summary);
     }
     if (printer->json || printer->algorithms)
         print_algorithms(printer, lib);
@@ -74,8 +79,13 @@ static void print_lib(const tutti_lib_report_t *lib, void *arg)
 
 static void print_build(printer_t *printer)
 {
-    const char *const facts[][2] = {{"version", tutti_version()}, {"compiler", __VERSION__}, {"built", BUILD_TEAM_LIBS}, {"ucx", BUILD_UCX},
-                                    {"hwloc", BUILD_HWLOC}, {"cuda", BUILD_CUDA}, {"reductions", tutti_inspect_reductions()}};
+    const char *const facts[][2] = {{"version", tutti_version()},
+                                    {"compiler", __VERSION__},
+                                    {"built", BUILD_TEAM_LIBS},
+                                    {"ucx", BUILD_UCX},
+                                    {"hwloc", BUILD_HWLOC},
+                                    {"cuda", BUILD_CUDA},
+                                    {"reductions", tutti_inspect_reductions()}};
     buffer_t *out = &printer->out;
     buffer_print(out, printer->json ? "{" : "Tutti\n");
     for (size_t i = 0; i < COUNT_OF(facts); i++) {
@@ -96,7 +106,8 @@ static void print_setting(const tutti_setting_report_t *setting, void *arg)
     printer_t *printer = arg;
     buffer_t *out = &printer->out;
     if (printer->json) {
-        buffer_json(out, printer->printed++ ? ",\n  {\"name\": " : "\n  {\"name\": ", setting->name);
+        buffer_json(out,
+                    printer->printed++ ? ",\n  {\"name\": " : "\n  {\"name\": ", setting->name);
         buffer_json(out, ", \"value\": ", setting->value);
         buffer_json(out, ", \"origin\": ", setting->origin);
         buffer_json(out, ", \"default\": ", setting->fallback);
@@ -104,23 +115,30 @@ static void print_setting(const tutti_setting_report_t *setting, void *arg)
         buffer_print(out, "}");
     } else if (printer->markdown) {
         const char *quote = *setting->fallback ? "`" : "";
-        buffer_print(out, "| `TUTTI_%s` | %s%s%s | %s |\n", setting->name, quote, setting->fallback, quote, setting->help);
+        buffer_print(out, "| `TUTTI_%s` | %s%s%s | %s |\n", setting->name, quote, setting->fallback,
+                     quote, setting->help);
     } else {
-        buffer_print(out, "# %s\nTUTTI_%s=\"%s\"  # %s\n\n", setting->help, setting->name, setting->value, setting->origin);
+        buffer_print(out, "# %s\nTUTTI_%s=\"%s\"  # %s\n\n", setting->help, setting->name,
+                     setting->value, setting->origin);
     }
 }
 
 static void print_settings(printer_t *printer)
 {
-    buffer_print(&printer->out, "%s", printer->json ? "[" : printer->markdown ? "| setting | default | meaning |\n|---|---|---|\n" : "");
+    buffer_print(&printer->out, "%s",
+                 printer->json       ? "["
+                 : printer->markdown ? "| setting | default | meaning |\n|---|---|---|\n"
+                                     : "");
     must(tutti_inspect_settings(print_setting, printer));
     buffer_print(&printer->out, "%s", printer->json ? "\n]\n" : "");
 }
 
 int info_main(int argc, char **argv)
 {
-    static const struct option options[] = {{"json", no_argument, NULL, 'J'}, {"algorithms", no_argument, NULL, 'A'}, {"settings", no_argument, NULL, 'S'},
-                                            {"markdown", no_argument, NULL, 'M'}, {"check", no_argument, NULL, 'C'}, {0}};
+    static const struct option options[] = {
+        {"json", no_argument, NULL, 'J'},     {"algorithms", no_argument, NULL, 'A'},
+        {"settings", no_argument, NULL, 'S'}, {"markdown", no_argument, NULL, 'M'},
+        {"check", no_argument, NULL, 'C'},    {0}};
     printer_t printer = {0};
     int subject = 0;
     for (int option; (option = next_option(argc, argv, ":", options, help)) != -1;) {

@@ -34,14 +34,17 @@ static cpu_set_t *share_cores(int ranks)
     hwloc_topology_set_all_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_NONE);
     hwloc_topology_set_type_filter(topology, HWLOC_OBJ_CORE, HWLOC_TYPE_FILTER_KEEP_ALL);
     cpu_set_t *shares = NULL;
-    if (set && hwloc_topology_load(topology) == 0 && hwloc_topology_is_thissystem(topology) && hwloc_get_cpubind(topology, set, 0) == 0 && hwloc_topology_restrict(topology, set, 0) == 0) {
+    if (set && hwloc_topology_load(topology) == 0 && hwloc_topology_is_thissystem(topology) &&
+        hwloc_get_cpubind(topology, set, 0) == 0 &&
+        hwloc_topology_restrict(topology, set, 0) == 0) {
         int depth = hwloc_get_type_or_below_depth(topology, HWLOC_OBJ_CORE);
         int cores = (int)hwloc_get_nbobjs_by_depth(topology, depth);
         shares = ranks <= cores ? must_allocate((size_t)ranks, sizeof(*shares)) : NULL;
         for (int rank = 0; shares && rank < ranks; rank++) {
             hwloc_bitmap_zero(set);
             for (int core = rank * cores / ranks; core < (rank + 1) * cores / ranks; core++)
-                hwloc_bitmap_or(set, set, hwloc_get_obj_by_depth(topology, depth, (unsigned)core)->cpuset);
+                hwloc_bitmap_or(set, set,
+                                hwloc_get_obj_by_depth(topology, depth, (unsigned)core)->cpuset);
             hwloc_cpuset_to_glibc_sched_affinity(topology, set, &shares[rank], sizeof(*shares));
         }
     }
@@ -60,10 +63,13 @@ static void set_number(const char *name, const char *prefix, int number, bool ov
 /* The port stays bound, so that no other job is given it; rank 0 may listen on it all the same. */
 static void describe_job(int ranks)
 {
-    struct sockaddr_in loopback = {.sin_family = AF_INET, .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
+    struct sockaddr_in loopback = {.sin_family = AF_INET,
+                                   .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     int fd = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
     uint64_t secret[2];
-    if (fd < 0 || bind(fd, (struct sockaddr *)&loopback, sizeof(loopback)) != 0 || setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 || !random_bytes(secret, sizeof(secret)))
+    if (fd < 0 || bind(fd, (struct sockaddr *)&loopback, sizeof(loopback)) != 0 ||
+        setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
+        !random_bytes(secret, sizeof(secret)))
         fatal("cannot get a port on the loopback interface: %s", text_errno(errno));
     char key[40];
     text_format(key, sizeof(key), "%016" PRIx64 "%016" PRIx64, secret[0], secret[1]);
@@ -122,9 +128,11 @@ static void note_end(job_t *job, pid_t pid, int how)
         return;
     job->status = WIFSIGNALED(how) ? 128 + WTERMSIG(how) : WEXITSTATUS(how);
     if (WIFSIGNALED(how))
-        fprintf(stderr, "tutti run: rank %d (pid %d) was ended by signal %d (%s)\n", rank, pid, WTERMSIG(how), strsignal(WTERMSIG(how)));
+        fprintf(stderr, "tutti run: rank %d (pid %d) was ended by signal %d (%s)\n", rank, pid,
+                WTERMSIG(how), strsignal(WTERMSIG(how)));
     else
-        fprintf(stderr, "tutti run: rank %d (pid %d) exited with status %d\n", rank, pid, job->status);
+        fprintf(stderr, "tutti run: rank %d (pid %d) exited with status %d\n", rank, pid,
+                job->status);
     start_grace(job);
 }
 
@@ -133,7 +141,9 @@ static void watch(job_t *job, const sigset_t *signals)
     while (job->alive > 0) {
         siginfo_t info;
         int milliseconds = milliseconds_until(job->deadline);
-        int signal = sigtimedwait(signals, &info, &(struct timespec){milliseconds / 1000, milliseconds % 1000 * 1000000L});
+        int signal =
+            sigtimedwait(signals, &info,
+                         &(struct timespec){milliseconds / 1000, milliseconds % 1000 * 1000000L});
         int how;
         /* The signal names the child that ended first, which waitpid alone would not tell. */
         if (signal == SIGCHLD && waitpid(info.si_pid, &how, WNOHANG) > 0)
@@ -141,13 +151,15 @@ static void watch(job_t *job, const sigset_t *signals)
         for (pid_t pid; signal == SIGCHLD && (pid = waitpid(-1, &how, WNOHANG)) > 0;)
             note_end(job, pid, how);
         /* Ctrl-C and the like have reached the ranks from the terminal already. */
-        if (signal > 0 && signal != SIGCHLD && !(info.si_code == SI_KERNEL && (signal == SIGINT || signal == SIGQUIT)))
+        if (signal > 0 && signal != SIGCHLD &&
+            !(info.si_code == SI_KERNEL && (signal == SIGINT || signal == SIGQUIT)))
             signal_ranks(job, signal);
         if (signal == SIGHUP || signal == SIGINT || signal == SIGQUIT || signal == SIGTERM)
             start_grace(job);
         if (job->alive > 0 && clock_seconds() >= job->deadline) {
             if (job->next_signal == SIGTERM)
-                fprintf(stderr, "tutti run: ending the %d remaining rank%s\n", job->alive, job->alive == 1 ? "" : "s");
+                fprintf(stderr, "tutti run: ending the %d remaining rank%s\n", job->alive,
+                        job->alive == 1 ? "" : "s");
             signal_ranks(job, job->next_signal);
             job->next_signal = SIGKILL;
             job->deadline = clock_seconds() + TERMINATE_SECONDS;
@@ -160,8 +172,10 @@ static bool is_child(const char *pid)
     char path[300];
     text_format(path, sizeof(path), "/proc/%s/stat", pid);
     buffer_t stat = {0};
-    const char *after_name = buffer_read_file(&stat, path, 4 * KIB) == 0 ? strrchr(stat.data, ')') : NULL;
-    bool child = after_name && strlen(after_name) > 4 && strtol(after_name + 4, NULL, 10) == getpid();
+    const char *after_name =
+        buffer_read_file(&stat, path, 4 * KIB) == 0 ? strrchr(stat.data, ')') : NULL;
+    bool child =
+        after_name && strlen(after_name) > 4 && strtol(after_name + 4, NULL, 10) == getpid();
     buffer_free(&stat);
     return child;
 }
@@ -174,7 +188,8 @@ static void end_orphans(void)
         found = false;
         for (struct dirent *entry; processes && (entry = readdir(processes)) != NULL;) {
             int pid;
-            if (text_to_int(entry->d_name, 1, INT32_MAX, &pid) && is_child(entry->d_name) && kill(pid, SIGKILL) == 0)
+            if (text_to_int(entry->d_name, 1, INT32_MAX, &pid) && is_child(entry->d_name) &&
+                kill(pid, SIGKILL) == 0)
                 found |= waitpid(pid, NULL, 0) > 0;
         }
         if (processes)
@@ -185,7 +200,8 @@ static void end_orphans(void)
 void launch_ranks(const launch_t *launch)
 {
     cpu_set_t *cores = launch->bind ? share_cores(launch->ranks) : NULL;
-    job_t job = {launch, must_allocate((size_t)launch->ranks, sizeof(pid_t)), .deadline = INFINITY, .next_signal = SIGTERM};
+    job_t job = {launch, must_allocate((size_t)launch->ranks, sizeof(pid_t)), .deadline = INFINITY,
+                 .next_signal = SIGTERM};
     describe_job(launch->ranks);
     sigset_t signals;
     sigset_t before;
@@ -194,7 +210,8 @@ void launch_ranks(const launch_t *launch)
     for (size_t i = 0; i < COUNT_OF(passed_signals); i++) {
         struct sigaction action;
         /* Under nohup a hang-up is not meant for the job. */
-        if (passed_signals[i] != SIGHUP || (sigaction(SIGHUP, NULL, &action) == 0 && action.sa_handler != SIG_IGN))
+        if (passed_signals[i] != SIGHUP ||
+            (sigaction(SIGHUP, NULL, &action) == 0 && action.sa_handler != SIG_IGN))
             sigaddset(&signals, passed_signals[i]);
     }
     signal(SIGCHLD, SIG_DFL);

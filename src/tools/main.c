@@ -59,7 +59,8 @@ void *must_allocate(size_t count, size_t size)
     return memory;
 }
 
-int next_option(int argc, char **argv, const char *letters, const struct option *options, const char *help)
+int next_option(int argc, char **argv, const char *letters, const struct option *options,
+                const char *help)
 {
     opterr = 0;
     int option = getopt_long(argc, argv, letters, options, NULL);
@@ -76,7 +77,8 @@ int option_int(const char *name, long least, long most)
 {
     int value;
     if (!text_to_int(optarg, least, most, &value))
-        usage_error("%s takes a whole number from %ld to %ld, not \"%s\"", name, least, most, optarg);
+        usage_error("%s takes a whole number from %ld to %ld, not \"%s\"", name, least, most,
+                    optarg);
     return value;
 }
 
@@ -110,7 +112,8 @@ static void print_help(void)
     printf("Usage: tutti COMMAND [OPTION]...\n\n");
     for (size_t i = 0; i < COUNT_OF(commands); i++)
         printf("  %-10s%s\n", commands[i].name, commands[i].summary);
-    printf("\nEach command has --help. Exit status: 0 fine, 1 it found a fault, 2 wrong usage.\n\nExample:\n  tutti perf allreduce -n 2\n");
+    printf("\nEach command has --help. Exit status: 0 fine, 1 it found a fault, 2 wrong "
+           "usage.\n\nExample:\n  tutti perf allreduce -n 2\n");
 }
 
 static int dispatch(int argc, char **argv)
@@ -124,7 +127,8 @@ static int dispatch(int argc, char **argv)
         }
     if (strcmp(argv[1], "--version") == 0)
         printf("tutti %s\n", tutti_version());
-    else if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0 || strcmp(argv[1], "help") == 0)
+    else if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0 ||
+             strcmp(argv[1], "help") == 0)
         print_help();
     else
         usage_error("unknown command \"%s\"", argv[1]);

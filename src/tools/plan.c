@@ -6,23 +6,23 @@
 #include "plan/verify.h"
 #include "tools/tool.h"
 
-static const char help[] =
-    "Usage: tutti plan COLLECTIVE ALGORITHM -n RANKS [OPTION]...\n"
-    "\n"
-    "Prints one rank's rounds of an algorithm, and what the cost model that scoring uses expects of\n"
-    "it. Up to 1025 ranks it also proves the plans of all ranks correct.\n"
-    "\n"
-    "  -n, --ranks N     the team's size\n"
-    "      --rank R      whose rounds to print (default 0)\n"
-    "      --root R      (default 0)\n"
-    "      --radix K     for the algorithms that have one (default 2)\n"
-    "  -b, --bytes SIZE  of the call's larger buffer (default 1M)\n"
-    "      --link KIND   network (default) or shm\n"
-    "      --all         print every round, however many\n"
-    "      --json        print JSON\n"
-    "\n"
-    "Example:\n"
-    "  tutti plan allreduce circulant -n 6\n";
+static const char help[] = "Usage: tutti plan COLLECTIVE ALGORITHM -n RANKS [OPTION]...\n"
+                           "\n"
+                           "Prints one rank's rounds of an algorithm, and what the cost model that "
+                           "scoring uses expects of\n"
+                           "it. Up to 1025 ranks it also proves the plans of all ranks correct.\n"
+                           "\n"
+                           "  -n, --ranks N     the team's size\n"
+                           "      --rank R      whose rounds to print (default 0)\n"
+                           "      --root R      (default 0)\n"
+                           "      --radix K     for the algorithms that have one (default 2)\n"
+                           "  -b, --bytes SIZE  of the call's larger buffer (default 1M)\n"
+                           "      --link KIND   network (default) or shm\n"
+                           "      --all         print every round, however many\n"
+                           "      --json        print JSON\n"
+                           "\n"
+                           "Example:\n"
+                           "  tutti plan allreduce circulant -n 6\n";
 
 enum { MOST_PROVEN = 1025, MOST_PRINTED_STEPS = 200, MOST_RANKS = 1 << 20 };
 
@@ -40,21 +40,27 @@ static void describe_place(char *text, size_t capacity, place_t place, int count
     int first = scratch ? place.slot : place.block;
     text_append(text, capacity, "%s[%d", names[place.buffer], first);
     if (count > 1)
-        text_append(text, capacity, "..%d", scratch ? first + count - 1 : (first + count - 1) % blocks);
+        text_append(text, capacity, "..%d",
+                    scratch ? first + count - 1 : (first + count - 1) % blocks);
     text_append(text, capacity, "]");
 }
 
 static void describe_step(char *text, size_t capacity, const plan_t *plan, const step_t *step)
 {
-    text_format(text, capacity, "%s", step->kind == STEP_SEND ? "send " : step->kind == STEP_RECEIVE ? "receive " : "");
+    text_format(text, capacity, "%s",
+                step->kind == STEP_SEND      ? "send "
+                : step->kind == STEP_RECEIVE ? "receive "
+                                             : "");
     describe_place(text, capacity, step->place, step->count, plan->blocks);
     if (step->kind != STEP_FOLD)
-        text_append(text, capacity, " %s rank %d", step->kind == STEP_SEND ? "to" : "from", step->peer);
+        text_append(text, capacity, " %s rank %d", step->kind == STEP_SEND ? "to" : "from",
+                    step->peer);
     for (int i = 0; i < step->source_count; i++) {
         text_append(text, capacity, i == 0 ? " = " : i == 8 ? " op ..." : " op ");
         if (i == 8)
             break;
-        describe_place(text, capacity, plan->sources[step->first_source + i], step->count, plan->blocks);
+        describe_place(text, capacity, plan->sources[step->first_source + i], step->count,
+                       plan->blocks);
     }
 }
 
@@ -77,7 +83,8 @@ static void print_steps(const wish_t *wish)
         printf("  ... and %d more steps (--all)\n", plan->step_count - shown);
 }
 
-static const plan_algorithm_t *find_algorithm(const char *collective_name, const char *name, plan_t *plan)
+static const plan_algorithm_t *find_algorithm(const char *collective_name, const char *name,
+                                              plan_t *plan)
 {
     int collective = collective_by_name(collective_name);
     if (collective < 0 || collective_infos[collective].point_to_point)
@@ -95,8 +102,15 @@ static const plan_algorithm_t *find_algorithm(const char *collective_name, const
 
 static void read_options(int argc, char **argv, wish_t *wish)
 {
-    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'}, {"rank", required_argument, NULL, 'K'}, {"root", required_argument, NULL, 'R'},
-        {"radix", required_argument, NULL, 'X'}, {"bytes", required_argument, NULL, 'b'}, {"link", required_argument, NULL, 'L'}, {"all", no_argument, NULL, 'A'}, {"json", no_argument, NULL, 'J'}, {0}};
+    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'},
+                                            {"rank", required_argument, NULL, 'K'},
+                                            {"root", required_argument, NULL, 'R'},
+                                            {"radix", required_argument, NULL, 'X'},
+                                            {"bytes", required_argument, NULL, 'b'},
+                                            {"link", required_argument, NULL, 'L'},
+                                            {"all", no_argument, NULL, 'A'},
+                                            {"json", no_argument, NULL, 'J'},
+                                            {0}};
     plan_t *plan = &wish->plan;
     for (int option; (option = next_option(argc, argv, ":n:b:", options, help)) != -1;) {
         if (option == 'n')
@@ -129,7 +143,8 @@ int plan_main(int argc, char **argv)
     read_options(argc, argv, &wish);
     const plan_algorithm_t *algorithm = find_algorithm(argv[optind], argv[optind + 1], plan);
     cost_t cost;
-    if (!plan_build(plan, algorithm) || !cost_measure(algorithm, plan->collective, plan->size, plan->radix, &cost))
+    if (!plan_build(plan, algorithm) ||
+        !cost_measure(algorithm, plan->collective, plan->size, plan->radix, &cost))
         fatal("out of memory");
     tutti_reason_t reason;
     bool proven = plan->size <= MOST_PROVEN;
@@ -139,16 +154,24 @@ int plan_main(int argc, char **argv)
     double seconds = cost_seconds(&cost, &wish.link, wish.bytes);
     double moved = cost.peak_blocks * (double)wish.bytes / cost.blocks;
     if (wish.json) {
-        printf("{\"collective\": \"%s\", \"algorithm\": \"%s\", \"ranks\": %d, \"rank\": %d, \"blocks\": %d, \"proven\": %s,\n"
-               "  \"bytes\": %zu, \"rounds\": %d, \"messages\": %.0f, \"bytes_moved\": %.0f, \"seconds\": %.6g,\n  \"steps\": [",
-               collective, algorithm->name, plan->size, plan->rank, plan->blocks, proven ? "true" : "false", wish.bytes, cost.rounds, cost.peak_messages, moved, seconds);
+        printf("{\"collective\": \"%s\", \"algorithm\": \"%s\", \"ranks\": %d, \"rank\": %d, "
+               "\"blocks\": %d, \"proven\": %s,\n"
+               "  \"bytes\": %zu, \"rounds\": %d, \"messages\": %.0f, \"bytes_moved\": %.0f, "
+               "\"seconds\": %.6g,\n  \"steps\": [",
+               collective, algorithm->name, plan->size, plan->rank, plan->blocks,
+               proven ? "true" : "false", wish.bytes, cost.rounds, cost.peak_messages, moved,
+               seconds);
         print_steps(&wish);
         printf("\n]}\n");
     } else {
-        printf("%s by %s on %d ranks, in %d block%s. Rank %d:\n", collective, algorithm->name, plan->size, plan->blocks, plan->blocks == 1 ? "" : "s", plan->rank);
+        printf("%s by %s on %d ranks, in %d block%s. Rank %d:\n", collective, algorithm->name,
+               plan->size, plan->blocks, plan->blocks == 1 ? "" : "s", plan->rank);
         print_steps(&wish);
-        printf("\nCost for %zu bytes\n  rounds         %d\n  busiest rank   %.0f messages, %.0f bytes\n  modelled time  %.2f us (%g us latency, %g us a message, %.3g GB/s)\n%s",
-               wish.bytes, cost.rounds, cost.peak_messages, moved, seconds * 1e6, wish.link.latency * 1e6, wish.link.per_message * 1e6, 1e-9 / wish.link.per_byte, proven ? "\nProven correct for all ranks.\n" : "");
+        printf("\nCost for %zu bytes\n  rounds         %d\n  busiest rank   %.0f messages, %.0f "
+               "bytes\n  modelled time  %.2f us (%g us latency, %g us a message, %.3g GB/s)\n%s",
+               wish.bytes, cost.rounds, cost.peak_messages, moved, seconds * 1e6,
+               wish.link.latency * 1e6, wish.link.per_message * 1e6, 1e-9 / wish.link.per_byte,
+               proven ? "\nProven correct for all ranks.\n" : "");
     }
     plan_free(plan);
     return EXIT_SUCCESS;

@@ -8,9 +8,11 @@
 static const char help[] =
     "Usage: tutti run -n RANKS [OPTION]... PROGRAM [ARGUMENT]...\n"
     "\n"
-    "Starts a job on this machine. Each rank gets an equal share of the cores if there are enough,\n"
+    "Starts a job on this machine. Each rank gets an equal share of the cores if there are "
+    "enough,\n"
     "and the signals sent to this command. The exit status is that of the first rank to fail. No\n"
-    "process of the job is left behind. The job's id is this command's pid, unless TUTTI_JOB_ID is set.\n"
+    "process of the job is left behind. The job's id is this command's pid, unless TUTTI_JOB_ID is "
+    "set.\n"
     "\n"
     "  -n, --ranks N     how many\n"
     "      --grace TIME  how long the others may go on after a rank has failed (default 5s)\n"
@@ -21,7 +23,10 @@ static const char help[] =
 
 int run_main(int argc, char **argv)
 {
-    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'}, {"grace", required_argument, NULL, 'G'}, {"no-bind", no_argument, NULL, 'B'}, {0}};
+    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'},
+                                            {"grace", required_argument, NULL, 'G'},
+                                            {"no-bind", no_argument, NULL, 'B'},
+                                            {0}};
     launch_t launch = {.bind = true, .grace = LAUNCH_GRACE_SECONDS};
     for (int option; (option = next_option(argc, argv, "+:n:", options, help)) != -1;) {
         if (option == 'n')

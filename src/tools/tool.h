@@ -26,7 +26,8 @@ void must(tutti_status_t status);
 void *must_allocate(size_t count, size_t size);
 
 /* getopt_long, except that it answers --help and reports unknown options itself. */
-int next_option(int argc, char **argv, const char *letters, const struct option *options, const char *help);
+int next_option(int argc, char **argv, const char *letters, const struct option *options,
+                const char *help);
 
 /* The argument of the option just read. */
 int option_int(const char *name, long least, long most);

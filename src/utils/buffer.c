@@ -41,7 +41,8 @@ void buffer_print(buffer_t *buffer, const char *format, ...)
     for (size_t needed = 128; buffer_reserve(buffer, needed);) {
         va_list arguments;
         va_start(arguments, format);
-        needed = (size_t)vsnprintf(buffer->data + buffer->bytes, buffer->capacity - buffer->bytes, format, arguments);
+        needed = (size_t)vsnprintf(buffer->data + buffer->bytes, buffer->capacity - buffer->bytes,
+                                   format, arguments);
         va_end(arguments);
         if (buffer->bytes + needed < buffer->capacity) {
             buffer->bytes += needed;
@@ -65,7 +66,8 @@ static size_t utf8_length(const unsigned char *text)
             return 0;
         code = code << 6 | (text[i] & 0x3fU);
     }
-    return code >= least[length] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length : 0;
+    return code >= least[length] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length
+                                                                                         : 0;
 }
 
 void buffer_json(buffer_t *buffer, const char *before, const char *text)
@@ -123,7 +125,8 @@ int buffer_write(const buffer_t *buffer, int fd)
     /* Writing past the limit on file sizes raises SIGXFSZ. */
     struct rlimit limit;
     struct stat file;
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && fstat(fd, &file) == 0 && S_ISREG(file.st_mode) && (size_t)file.st_size + buffer->bytes > limit.rlim_cur)
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && fstat(fd, &file) == 0 && S_ISREG(file.st_mode) &&
+        (size_t)file.st_size + buffer->bytes > limit.rlim_cur)
         return EFBIG;
     for (size_t done = 0; done < buffer->bytes && !buffer->failed;) {
         ssize_t written = write(fd, buffer->data + done, buffer->bytes - done);
@@ -145,7 +148,8 @@ static bool write_then_name(const buffer_t *buffer, const char *path)
         return false;
     char self[32];
     text_format(self, sizeof(self), "/proc/self/fd/%d", fd);
-    bool named = buffer_write(buffer, fd) == 0 && linkat(AT_FDCWD, self, AT_FDCWD, path, AT_SYMLINK_FOLLOW) == 0;
+    bool named = buffer_write(buffer, fd) == 0 &&
+                 linkat(AT_FDCWD, self, AT_FDCWD, path, AT_SYMLINK_FOLLOW) == 0;
     close(fd);
     return named;
 }

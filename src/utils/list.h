@@ -40,8 +40,8 @@ static inline void list_remove(list_t *link)
 
 /* The body may remove or free `item`, but no other. */
 /* NOLINTBEGIN(bugprone-macro-parentheses): `type` and `item` declare variables */
-#define LIST_FOR_EACH(item, list, type, member) \
-    for (type *item = LIST_FIRST(list, type, member), *item##_next = NULL; \
+#define LIST_FOR_EACH(item, list, type, member)                                                    \
+    for (type *item = LIST_FIRST(list, type, member), *item##_next = NULL;                         \
          &item->member != (list) && (item##_next = LIST_FIRST(&item->member, type, member), true); \
          item = item##_next)
 /* NOLINTEND(bugprone-macro-parentheses) */

@@ -112,7 +112,8 @@ static operation_t *begin(messenger_t *m, tutti_transfer_t *transfer)
         return NULL;
     operation_t *op = CONTAINER_OF(m->free_operations.previous, operation_t, link);
     list_remove(&op->link);
-    *op = (operation_t){.link = op->link, .transfer = transfer, .id = op->id, .stage = STAGE_POSTED};
+    *op =
+        (operation_t){.link = op->link, .transfer = transfer, .id = op->id, .stage = STAGE_POSTED};
     transfer->state = op;
     transfer->status = TUTTI_IN_PROGRESS;
     return op;
@@ -188,11 +189,13 @@ static size_t whereabouts_bytes(const tutti_transfer_t *transfer)
 /* Whether peers can map all of a message. If so, and `out` is given, says where it is. */
 static bool locate(const messenger_t *m, const tutti_transfer_t *transfer, whereabouts_t *out)
 {
-    if (!m->wire.memory || transfer->bytes < IN_PLACE_BYTES || whereabouts_bytes(transfer) > m->wire.payload_bytes)
+    if (!m->wire.memory || transfer->bytes < IN_PLACE_BYTES ||
+        whereabouts_bytes(transfer) > m->wire.payload_bytes)
         return false;
     for (int i = 0; i < transfer->piece_count; i++) {
         tutti_handle_t handle;
-        if (!m->wire.memory->share(transfer->pieces[i].iov_base, transfer->pieces[i].iov_len, &handle))
+        if (!m->wire.memory->share(transfer->pieces[i].iov_base, transfer->pieces[i].iov_len,
+                                   &handle))
             return false;
         if (out) {
             out->owner = handle.owner;
@@ -201,7 +204,8 @@ static bool locate(const messenger_t *m, const tutti_transfer_t *transfer, where
         }
     }
     if (out)
-        out->withdrawals = __atomic_load_n(m->wire.withdrawals(m->wire.self, m->rank), __ATOMIC_RELAXED);
+        out->withdrawals =
+            __atomic_load_n(m->wire.withdrawals(m->wire.self, m->rank), __ATOMIC_RELAXED);
     return true;
 }
 
@@ -215,7 +219,8 @@ static bool has_left(const messenger_t *m, const operation_t *op)
     int rank = op->transfer->peer;
     if (!m->wire.in_flight || rank == m->rank)
         return true;
-    return (int32_t)(m->peers[rank].packets - m->wire.in_flight(m->wire.self, rank) - op->last_packet) >= 0;
+    return (int32_t)(m->peers[rank].packets - m->wire.in_flight(m->wire.self, rank) -
+                     op->last_packet) >= 0;
 }
 
 static void after_sending(messenger_t *m, operation_t *op, packet_kind_t kind)
@@ -233,7 +238,9 @@ static bool send_packet(messenger_t *m, int rank, operation_t *op)
     const tutti_transfer_t *transfer = op->transfer;
     peer_t *peer = &m->peers[rank];
     packet_kind_t kind = op->next;
-    if (kind == PACKET_WHOLE && (op->exposed || transfer->bytes > m->wire.payload_bytes || peer->spent - peer->refunded + cost_of(transfer->bytes) > m->credit))
+    if (kind == PACKET_WHOLE &&
+        (op->exposed || transfer->bytes > m->wire.payload_bytes ||
+         peer->spent - peer->refunded + cost_of(transfer->bytes) > m->credit))
         kind = PACKET_OFFER;
     bool carries = kind == PACKET_WHOLE || kind == PACKET_DATA;
     size_t payload = carries ? min_size(transfer->bytes - op->done, m->wire.payload_bytes) : 0;
@@ -241,11 +248,18 @@ static bool send_packet(messenger_t *m, int rank, operation_t *op)
         payload = whereabouts_bytes(transfer);
 
     size_t bytes = sizeof(header_t) + payload;
-    header_t *header = rank == m->rank ? (void *)m->loopback : m->wire.reserve(m->wire.self, rank, bytes);
+    header_t *header =
+        rank == m->rank ? (void *)m->loopback : m->wire.reserve(m->wire.self, rank, bytes);
     if (!header)
         return false;
     bool opens = kind == PACKET_WHOLE || kind == PACKET_OFFER;
-    *header = (header_t){kind, peer->consumed, transfer->channel, opens ? transfer->tag : op->peer_id, transfer->signature, transfer->bytes, op->id};
+    *header = (header_t){kind,
+                         peer->consumed,
+                         transfer->channel,
+                         opens ? transfer->tag : op->peer_id,
+                         transfer->signature,
+                         transfer->bytes,
+                         op->id};
     if (carries)
         move_bytes(op, NULL, (char *)(header + 1), payload);
     else if (payload)
@@ -265,7 +279,8 @@ static bool drain_queue(messenger_t *m, peer_t *peer)
 {
     enum { MOST_AT_ONCE = 16 }; /* then the rank looks at what has arrived */
     int sent = 0;
-    while (sent < MOST_AT_ONCE && !list_empty(&peer->queue) && send_packet(m, (int)(peer - m->peers), LIST_FIRST(&peer->queue, operation_t, link)))
+    while (sent < MOST_AT_ONCE && !list_empty(&peer->queue) &&
+           send_packet(m, (int)(peer - m->peers), LIST_FIRST(&peer->queue, operation_t, link)))
         sent++;
     if (list_empty(&peer->queue))
         list_remove(&peer->link);
@@ -290,7 +305,8 @@ static bool read_in_place(messenger_t *m, operation_t *op, const whereabouts_t *
     for (int i = 0; op->done < op->transfer->bytes; i++) {
         tutti_handle_t handle = {.owner = where->owner, .offset = where->pieces[i].offset};
         void *from;
-        if (__atomic_load_n(withdrawals, __ATOMIC_RELAXED) != where->withdrawals || m->wire.memory->map(&handle, &from))
+        if (__atomic_load_n(withdrawals, __ATOMIC_RELAXED) != where->withdrawals ||
+            m->wire.memory->map(&handle, &from))
             return false;
         move_bytes(op, from, NULL, where->pieces[i].bytes);
     }
@@ -298,14 +314,16 @@ static bool read_in_place(messenger_t *m, operation_t *op, const whereabouts_t *
     return __atomic_load_n(withdrawals, __ATOMIC_RELAXED) == where->withdrawals;
 }
 
-static void match(messenger_t *m, operation_t *op, int rank, const header_t *header, const void *payload, size_t payload_bytes)
+static void match(messenger_t *m, operation_t *op, int rank, const header_t *header,
+                  const void *payload, size_t payload_bytes)
 {
     tutti_transfer_t *transfer = op->transfer;
     transfer->peer = rank;
     op->peer_id = header->sender;
     if (header->kind == PACKET_WHOLE)
         m->peers[rank].consumed += cost_of(payload_bytes);
-    if (header->bytes != transfer->bytes || !tutti_same_call(header->signature, transfer->signature)) {
+    if (header->bytes != transfer->bytes ||
+        !tutti_same_call(header->signature, transfer->signature)) {
         transfer->peer_signature = header->signature;
         transfer->peer_bytes = header->bytes;
         end(m, op, TUTTI_ERR_MISMATCH);
@@ -323,7 +341,8 @@ static void match(messenger_t *m, operation_t *op, int rank, const header_t *hea
 
 static bool matches(const tutti_transfer_t *transfer, int rank, const header_t *header)
 {
-    return transfer->tag == header->tag && transfer->channel == header->channel && (transfer->peer == rank || transfer->peer == TUTTI_ANY_RANK);
+    return transfer->tag == header->tag && transfer->channel == header->channel &&
+           (transfer->peer == rank || transfer->peer == TUTTI_ANY_RANK);
 }
 
 static void drop(messenger_t *m, int rank, const header_t *header, size_t payload_bytes)
@@ -332,7 +351,8 @@ static void drop(messenger_t *m, int rank, const header_t *header, size_t payloa
         m->peers[rank].consumed += cost_of(payload_bytes);
 }
 
-static bool arrive(messenger_t *m, int rank, const header_t *header, const void *payload, size_t payload_bytes)
+static bool arrive(messenger_t *m, int rank, const header_t *header, const void *payload,
+                   size_t payload_bytes)
 {
     size_t bucket = bucket_of(header->channel, header->tag);
     LIST_FOR_EACH (op, &m->posted[bucket], operation_t, link)
@@ -485,7 +505,10 @@ messenger_t *messenger_create(const wire_t *wire, int rank, int size, tutti_tran
         return NULL;
     }
     for (peer_t *peer = m->peers; peer < m->peers + size; peer++) {
-        *peer = (peer_t){.spent = NEAR_WRAP_32, .refunded = NEAR_WRAP_32, .consumed = NEAR_WRAP_32, .packets = NEAR_WRAP_32};
+        *peer = (peer_t){.spent = NEAR_WRAP_32,
+                         .refunded = NEAR_WRAP_32,
+                         .consumed = NEAR_WRAP_32,
+                         .packets = NEAR_WRAP_32};
         list_init(&peer->link);
         list_init(&peer->queue);
     }

@@ -17,7 +17,8 @@ endpoint_t endpoint_from_ip(const ip_t *ip, int port)
         memcpy(&address.sin_addr, &ip->s6_addr[12], 4);
         memcpy(&endpoint.storage, &address, endpoint.length = sizeof(address));
     } else {
-        struct sockaddr_in6 address = {.sin6_family = AF_INET6, .sin6_port = htons((uint16_t)port), .sin6_addr = *ip};
+        struct sockaddr_in6 address = {
+            .sin6_family = AF_INET6, .sin6_port = htons((uint16_t)port), .sin6_addr = *ip};
         memcpy(&endpoint.storage, &address, endpoint.length = sizeof(address));
     }
     return endpoint;
@@ -30,7 +31,8 @@ endpoint_t endpoint_from_name(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(address.sun_path + 1, sizeof(address.sun_path) - 1, format, arguments);
     va_end(arguments);
-    endpoint_t endpoint = {.length = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 + strlen(address.sun_path + 1))};
+    endpoint_t endpoint = {.length = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + 1 +
+                                                 strlen(address.sun_path + 1))};
     memcpy(&endpoint.storage, &address, sizeof(address));
     return endpoint;
 }
@@ -94,7 +96,8 @@ int socket_listen(const endpoint_t *endpoint)
     int fd = open_stream(endpoint);
     if (fd >= 0 && endpoint->storage.ss_family == AF_INET6)
         set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
-    if (fd >= 0 && (bind(fd, (const struct sockaddr *)&endpoint->storage, endpoint->length) != 0 || listen(fd, SOMAXCONN) != 0))
+    if (fd >= 0 && (bind(fd, (const struct sockaddr *)&endpoint->storage, endpoint->length) != 0 ||
+                    listen(fd, SOMAXCONN) != 0))
         socket_close(&fd);
     return fd;
 }
@@ -102,7 +105,9 @@ int socket_listen(const endpoint_t *endpoint)
 int socket_connect(const endpoint_t *endpoint)
 {
     int fd = open_stream(endpoint);
-    if (fd >= 0 && connect(fd, (const struct sockaddr *)&endpoint->storage, endpoint->length) != 0 && errno != EINPROGRESS)
+    if (fd >= 0 &&
+        connect(fd, (const struct sockaddr *)&endpoint->storage, endpoint->length) != 0 &&
+        errno != EINPROGRESS)
         socket_close(&fd);
     return fd;
 }
@@ -113,8 +118,10 @@ int socket_error(int fd)
     endpoint_t own = {.length = sizeof(own.storage)};
     endpoint_t peer = own;
     int error = get_option(fd, SO_ERROR);
-    if (!error && getsockname(fd, (struct sockaddr *)&own.storage, &own.length) == 0 && getpeername(fd, (struct sockaddr *)&peer.storage, &peer.length) == 0 &&
-        own.length == peer.length && memcmp((char *)&own.storage, (char *)&peer.storage, own.length) == 0)
+    if (!error && getsockname(fd, (struct sockaddr *)&own.storage, &own.length) == 0 &&
+        getpeername(fd, (struct sockaddr *)&peer.storage, &peer.length) == 0 &&
+        own.length == peer.length &&
+        memcmp((char *)&own.storage, (char *)&peer.storage, own.length) == 0)
         return ECONNREFUSED;
     return error;
 }
@@ -144,7 +151,9 @@ bool socket_route(const ip_t *peer, ip_t *own)
 {
     endpoint_t endpoint = endpoint_from_ip(peer, 9);
     int fd = socket(endpoint.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
-    bool routed = fd >= 0 && connect(fd, (struct sockaddr *)&endpoint.storage, endpoint.length) == 0 && socket_address(fd, own);
+    bool routed = fd >= 0 &&
+                  connect(fd, (struct sockaddr *)&endpoint.storage, endpoint.length) == 0 &&
+                  socket_address(fd, own);
     socket_close(&fd);
     return routed;
 }
@@ -183,13 +192,17 @@ typedef union {
 int socket_send(int fd, const void *data, size_t bytes, int passed, double deadline)
 {
     control_t control = {.room = {0}};
-    control.header = (struct cmsghdr){.cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
+    control.header = (struct cmsghdr){
+        .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
     memcpy(CMSG_DATA(&control.header), &passed, sizeof(passed));
     int error = 0;
     for (size_t done = 0; done < bytes && !error;) {
         struct iovec rest = {(char *)data + done, bytes - done};
         bool passes = passed >= 0 && done == 0;
-        struct msghdr message = {.msg_iov = &rest, .msg_iovlen = 1, .msg_control = passes ? &control : NULL, .msg_controllen = passes ? sizeof(control) : 0};
+        struct msghdr message = {.msg_iov = &rest,
+                                 .msg_iovlen = 1,
+                                 .msg_control = passes ? &control : NULL,
+                                 .msg_controllen = passes ? sizeof(control) : 0};
         ssize_t sent = sendmsg(fd, &message, MSG_NOSIGNAL);
         if (sent >= 0)
             done += (size_t)sent;
@@ -206,7 +219,10 @@ int socket_receive(int fd, void *data, size_t bytes, int *passed, double deadlin
     for (size_t done = 0; done < bytes && !error;) {
         control_t control;
         struct iovec rest = {(char *)data + done, bytes - done};
-        struct msghdr message = {.msg_iov = &rest, .msg_iovlen = 1, .msg_control = &control, .msg_controllen = passed && received < 0 ? sizeof(control) : 0};
+        struct msghdr message = {.msg_iov = &rest,
+                                 .msg_iovlen = 1,
+                                 .msg_control = &control,
+                                 .msg_controllen = passed && received < 0 ? sizeof(control) : 0};
         ssize_t got = recvmsg(fd, &message, MSG_CMSG_CLOEXEC);
         if (got <= 0) {
             error = got == 0 ? ECONNRESET : wait_after_failure(fd, POLLIN, deadline);

@@ -23,7 +23,8 @@ static bool is_one_of(const char *word, const char *names)
 }
 
 /* strtod would take the decimal mark from the program's locale, and accept "nan" and "0x1p3". */
-static bool read_quantity(const char *text, const unit_t *units, size_t unit_count, long double *value)
+static bool read_quantity(const char *text, const unit_t *units, size_t unit_count,
+                          long double *value)
 {
     long double digits = 0;
     long double divisor = 1;
@@ -65,8 +66,11 @@ bool text_to_bool(const char *text, bool *value)
 
 bool text_to_bytes(const char *text, size_t *bytes)
 {
-    static const unit_t units[] = {{" b byte bytes ", 1}, {"k kb kib ", 0x1p10}, {"m mb mib ", 0x1p20},
-                                   {"g gb gib ", 0x1p30}, {"t tb tib ", 0x1p40}};
+    static const unit_t units[] = {{" b byte bytes ", 1},
+                                   {"k kb kib ", 0x1p10},
+                                   {"m mb mib ", 0x1p20},
+                                   {"g gb gib ", 0x1p30},
+                                   {"t tb tib ", 0x1p40}};
     long double value;
     if (!read_quantity(text, units, COUNT_OF(units), &value) || value >= 0x1p63L)
         return false;
@@ -76,8 +80,11 @@ bool text_to_bytes(const char *text, size_t *bytes)
 
 bool text_to_seconds(const char *text, double *seconds)
 {
-    static const unit_t units[] = {{" s sec secs second seconds ", 1}, {"us ", 1e-6}, {"ms msec ", 1e-3},
-                                   {"m min mins minute minutes ", 60}, {"h hr hour hours ", 3600},
+    static const unit_t units[] = {{" s sec secs second seconds ", 1},
+                                   {"us ", 1e-6},
+                                   {"ms msec ", 1e-3},
+                                   {"m min mins minute minutes ", 60},
+                                   {"h hr hour hours ", 3600},
                                    {"d day days ", 86400}};
     long double value;
     if (!read_quantity(text, units, COUNT_OF(units), &value))
@@ -106,7 +113,8 @@ int text_distance(const char *a, const char *b)
     for (int i = 0; a[i] && i < LONGEST; i++) {
         int diagonal = row[0]++;
         for (int j = 1; j <= length; j++) {
-            int replace = diagonal + (tolower((unsigned char)a[i]) != tolower((unsigned char)b[j - 1]));
+            int replace =
+                diagonal + (tolower((unsigned char)a[i]) != tolower((unsigned char)b[j - 1]));
             diagonal = row[j];
             row[j] = min_int(replace, min_int(row[j], row[j - 1]) + 1);
         }

@@ -2,7 +2,9 @@
 
 #define RING_OPS (OP_BIT(TUTTI_SUM) | OP_BIT(TUTTI_PROD))
 #define ORDER_OPS (OP_BIT(TUTTI_MIN) | OP_BIT(TUTTI_MAX))
-#define BIT_OPS (OP_BIT(TUTTI_LAND) | OP_BIT(TUTTI_LOR) | OP_BIT(TUTTI_LXOR) | OP_BIT(TUTTI_BAND) | OP_BIT(TUTTI_BOR) | OP_BIT(TUTTI_BXOR))
+#define BIT_OPS                                                                         \
+    (OP_BIT(TUTTI_LAND) | OP_BIT(TUTTI_LOR) | OP_BIT(TUTTI_LXOR) | OP_BIT(TUTTI_BAND) | \
+     OP_BIT(TUTTI_BOR) | OP_BIT(TUTTI_BXOR))
 #define BOOL_OPS (RING_OPS | ORDER_OPS | BIT_OPS)
 #define INTEGER_OPS (BOOL_OPS | OP_BIT(TUTTI_AVG))
 #define COMPLEX_OPS (RING_OPS | OP_BIT(TUTTI_AVG) | OP_BIT(TUTTI_SCALED_SUM))
@@ -30,7 +32,9 @@ const type_info_t type_infos[TYPE_COUNT] = {
 
 const char *op_name(tutti_op_t op)
 {
-    static const char *const names[OP_COUNT] = {"sum", "prod", "min", "max", "avg", "scaled_sum", "land", "lor", "lxor", "band", "bor", "bxor", "custom"};
+    static const char *const names[OP_COUNT] = {"sum",        "prod", "min",   "max",  "avg",
+                                                "scaled_sum", "land", "lor",   "lxor", "band",
+                                                "bor",        "bxor", "custom"};
     return names[op - TUTTI_SUM];
 }
 

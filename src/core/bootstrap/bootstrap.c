@@ -45,7 +45,8 @@ static void entered(void *arg, const greeting_t *greeting, int fd)
         socket_close(&fd);
 }
 
-static void answered(void *arg, const greeting_t *greeting, int attempt, int error, const verdict_t *verdict, int fd)
+static void answered(void *arg, const greeting_t *greeting, int attempt, int error,
+                     const verdict_t *verdict, int fd)
 {
     bootstrap_t *boot = arg;
     (void)attempt;
@@ -61,15 +62,18 @@ static void answered(void *arg, const greeting_t *greeting, int attempt, int err
 static void unreachable(void *arg, int rank, int error)
 {
     bootstrap_t *boot = arg;
-    error_write_system(error, "rank %d cannot connect to %s", boot->mesh->rank, mesh_name(boot->mesh, rank).text);
+    error_write_system(error, "rank %d cannot connect to %s", boot->mesh->rank,
+                       mesh_name(boot->mesh, rank).text);
     bool gone = error == ECONNREFUSED || error == ECONNRESET || error == EPIPE;
-    bootstrap_note_failure(boot, gone ? TUTTI_ERR_PEER_LOST : TUTTI_ERR_SYSTEM, "%s", tutti_last_error());
+    bootstrap_note_failure(boot, gone ? TUTTI_ERR_PEER_LOST : TUTTI_ERR_SYSTEM, "%s",
+                           tutti_last_error());
 }
 
 void bootstrap_open_door(bootstrap_t *boot)
 {
     mesh_t *mesh = boot->mesh;
-    mesh->key = hmac_sha256(&boot->root_key, sizeof(boot->root_key), &boot->nonce, sizeof(boot->nonce));
+    mesh->key =
+        hmac_sha256(&boot->root_key, sizeof(boot->root_key), &boot->nonce, sizeof(boot->nonce));
     for (int i = LISTENER_LOCAL; i <= LISTENER_NETWORK; i++) {
         door_listen(&mesh->door, i, boot->listeners[i], &mesh->key);
         boot->listeners[i] = -1;
@@ -86,7 +90,8 @@ static bool read_failure(bootstrap_t *boot, const link_t *link)
         if (frame->type == FRAME_READY)
             return false;
         if (frame->type == FRAME_FAILED && frame->bytes == sizeof(*failure))
-            bootstrap_note_failure(boot, failure->status, "%.*s", DOOR_BODY_BYTES - 1, failure->text);
+            bootstrap_note_failure(boot, failure->status, "%.*s", DOOR_BODY_BYTES - 1,
+                                   failure->text);
     }
     return link->error != 0;
 }
@@ -99,20 +104,24 @@ tutti_status_t bootstrap_wait(bootstrap_t *boot, double until)
         if (read_failure(boot, link))
             lost = link->peer;
     if (lost >= 0)
-        bootstrap_note_failure(boot, TUTTI_ERR_PEER_LOST, "%s was lost during start-up", mesh_name(mesh, lost).text);
+        bootstrap_note_failure(boot, TUTTI_ERR_PEER_LOST, "%s was lost during start-up",
+                               mesh_name(mesh, lost).text);
     if (boot->failure)
         return error_set(boot->failure, "%s", boot->failure_text);
     if (clock_seconds() >= boot->deadline)
-        return error_set(TUTTI_ERR_TIMEOUT, "start-up timed out (TUTTI_TIMEOUT=%s)", setting_text(boot->settings, SETTING_TIMEOUT));
+        return error_set(TUTTI_ERR_TIMEOUT, "start-up timed out (TUTTI_TIMEOUT=%s)",
+                         setting_text(boot->settings, SETTING_TIMEOUT));
     mesh_poll(mesh, NULL, 0, min_double(until, boot->deadline), NULL);
     return TUTTI_OK;
 }
 
 static tutti_status_t wait_for(bootstrap_t *boot, int rank)
 {
-    tutti_status_t status = boot->mesh->cards ? bootstrap_wait(boot, boot->deadline) : rendezvous_wait(boot);
+    tutti_status_t status =
+        boot->mesh->cards ? bootstrap_wait(boot, boot->deadline) : rendezvous_wait(boot);
     if (status == TUTTI_ERR_TIMEOUT && !boot->failure)
-        error_write("%s while waiting for %s", tutti_last_error(), mesh_name(boot->mesh, rank).text);
+        error_write("%s while waiting for %s", tutti_last_error(),
+                    mesh_name(boot->mesh, rank).text);
     return status;
 }
 
@@ -123,7 +132,10 @@ static tutti_status_t receive_data(bootstrap_t *boot, int rank, void *data, size
         const frame_t *frame = link ? mesh_peek(link, NULL) : NULL;
         if (frame && frame->type == FRAME_DATA) {
             if (frame->bytes != bytes)
-                return error_set(TUTTI_ERR_CONFIG, "%s is out of step in start-up; all ranks must run the same version of Tutti", mesh_name(boot->mesh, rank).text);
+                return error_set(
+                    TUTTI_ERR_CONFIG,
+                    "%s is out of step in start-up; all ranks must run the same version of Tutti",
+                    mesh_name(boot->mesh, rank).text);
             memcpy(data, frame + 1, bytes);
             mesh_take(link, frame);
             return TUTTI_OK;
@@ -147,7 +159,8 @@ tutti_status_t bootstrap_allgather(bootstrap_t *boot, const void *mine, void *al
     tutti_status_t status = TUTTI_OK;
     for (size_t count = 1; count < size && status == TUTTI_OK; count *= 2) {
         size_t moved = min_size(count, size - count) * bytes;
-        mesh_send(mesh_link(mesh, (int)((rank + size - count) % size)), FRAME_DATA, held, moved, NULL, 0);
+        mesh_send(mesh_link(mesh, (int)((rank + size - count) % size)), FRAME_DATA, held, moved,
+                  NULL, 0);
         status = receive_data(boot, (int)((rank + count) % size), held + count * bytes, moved);
     }
     if (status == TUTTI_OK) {
@@ -158,13 +171,15 @@ tutti_status_t bootstrap_allgather(bootstrap_t *boot, const void *mine, void *al
     return status;
 }
 
-tutti_status_t bootstrap_allgather_padded(bootstrap_t *boot, const void *mine, size_t bytes, char **all, size_t *stride)
+tutti_status_t bootstrap_allgather_padded(bootstrap_t *boot, const void *mine, size_t bytes,
+                                          char **all, size_t *stride)
 {
     size_t size = (size_t)boot->mesh->size;
     size_t *lengths = calloc(size, sizeof(*lengths));
     *all = NULL;
     *stride = 8;
-    tutti_status_t status = lengths ? bootstrap_allgather(boot, &bytes, lengths, sizeof(bytes)) : error_no_memory();
+    tutti_status_t status =
+        lengths ? bootstrap_allgather(boot, &bytes, lengths, sizeof(bytes)) : error_no_memory();
     for (size_t rank = 0; status == TUTTI_OK && rank < size; rank++)
         *stride = max_size(*stride, round_up(lengths[rank] + 1, 8));
     free(lengths);
@@ -189,10 +204,13 @@ typedef struct {
     char reserved[56];
 } introduction_t;
 
-static tutti_status_t call_back(const tutti_options_t *options, const void *mine, void *all, size_t bytes)
+static tutti_status_t call_back(const tutti_options_t *options, const void *mine, void *all,
+                                size_t bytes)
 {
     int result = options->allgather(mine, all, bytes, options->arg);
-    return result == 0 ? TUTTI_OK : error_set(TUTTI_ERR_SYSTEM, "tutti_options_t.allgather failed and returned %d", result);
+    return result == 0 ? TUTTI_OK
+                       : error_set(TUTTI_ERR_SYSTEM,
+                                   "tutti_options_t.allgather failed and returned %d", result);
 }
 
 static hmac_t prove_key(const bootstrap_t *boot, const nonce_t *nonce)
@@ -200,29 +218,46 @@ static hmac_t prove_key(const bootstrap_t *boot, const nonce_t *nonce)
     return hmac_sha256(nonce, sizeof(*nonce), &boot->root_key, sizeof(boot->root_key));
 }
 
-static tutti_status_t check_introduction(const bootstrap_t *boot, const introduction_t *other, int rank)
+static tutti_status_t check_introduction(const bootstrap_t *boot, const introduction_t *other,
+                                         int rank)
 {
     const mesh_t *mesh = boot->mesh;
     hmac_t proof = prove_key(boot, &other->nonce);
     if (other->version != PROTOCOL_VERSION)
-        return error_set(TUTTI_ERR_CONFIG, "the versions differ: rank %d speaks start-up protocol %d and rank %d speaks %d", rank, other->version, mesh->rank, PROTOCOL_VERSION);
+        return error_set(
+            TUTTI_ERR_CONFIG,
+            "the versions differ: rank %d speaks start-up protocol %d and rank %d speaks %d", rank,
+            other->version, mesh->rank, PROTOCOL_VERSION);
     if (other->rank != rank || other->size != mesh->size)
-        return error_set(TUTTI_ERR_CONFIG, "the allgather puts at place %d of %d a caller that claims rank %d of %d", rank, mesh->size, other->rank, other->size);
+        return error_set(TUTTI_ERR_CONFIG,
+                         "the allgather puts at place %d of %d a caller that claims rank %d of %d",
+                         rank, mesh->size, other->rank, other->size);
     if (other->failed)
-        return error_set(TUTTI_ERR_CONFIG, "rank %d could not start, and its tutti_last_error() says why", rank);
+        return error_set(TUTTI_ERR_CONFIG,
+                         "rank %d could not start, and its tutti_last_error() says why", rank);
     if (!hmac_equal(&proof, &other->proof))
-        return error_set(TUTTI_ERR_CONFIG, "TUTTI_JOB_KEY differs between ranks %d and %d", mesh->rank, rank);
+        return error_set(TUTTI_ERR_CONFIG, "TUTTI_JOB_KEY differs between ranks %d and %d",
+                         mesh->rank, rank);
     return TUTTI_OK;
 }
 
 /* A rank that has already failed still takes part, or the others would wait in the callback. */
-static tutti_status_t meet_by_callback(bootstrap_t *boot, const tutti_options_t *options, tutti_status_t so_far)
+static tutti_status_t meet_by_callback(bootstrap_t *boot, const tutti_options_t *options,
+                                       tutti_status_t so_far)
 {
     mesh_t *mesh = boot->mesh;
-    introduction_t mine = {PROTOCOL_VERSION, mesh->rank, mesh->size, so_far != TUTTI_OK, mesh->own.machine, boot->nonce, prove_key(boot, &boot->nonce), {0}};
+    introduction_t mine = {PROTOCOL_VERSION,
+                           mesh->rank,
+                           mesh->size,
+                           so_far != TUTTI_OK,
+                           mesh->own.machine,
+                           boot->nonce,
+                           prove_key(boot, &boot->nonce),
+                           {0}};
     introduction_t *all = calloc((size_t)mesh->size, sizeof(*all));
     card_t *cards = calloc((size_t)mesh->size, sizeof(*cards));
-    tutti_status_t status = all && cards ? call_back(options, &mine, all, sizeof(mine)) : error_no_memory();
+    tutti_status_t status =
+        all && cards ? call_back(options, &mine, all, sizeof(mine)) : error_no_memory();
     status = so_far != TUTTI_OK ? so_far : status;
     bool spread = false;
     for (int rank = 0; status == TUTTI_OK && rank < mesh->size; rank++) {
@@ -231,7 +266,10 @@ static tutti_status_t meet_by_callback(bootstrap_t *boot, const tutti_options_t 
     }
     if (status == TUTTI_OK) {
         boot->nonce = all[0].nonce;
-        tutti_status_t listening = spread ? card_listen(&mesh->own, &mesh->interfaces, boot->settings, NULL, &boot->listeners[LISTENER_NETWORK]) : TUTTI_OK;
+        tutti_status_t listening = spread
+                                       ? card_listen(&mesh->own, &mesh->interfaces, boot->settings,
+                                                     NULL, &boot->listeners[LISTENER_NETWORK])
+                                       : TUTTI_OK;
         status = call_back(options, &mesh->own, cards, sizeof(*cards));
         status = listening != TUTTI_OK ? listening : status;
     }
@@ -256,7 +294,9 @@ static tutti_status_t receive_cards(bootstrap_t *boot)
 {
     mesh_t *mesh = boot->mesh;
     card_t *cards = calloc((size_t)mesh->size, sizeof(*cards));
-    tutti_status_t status = cards ? receive_data(boot, mesh->rank - highest_bit(mesh->rank), cards, (size_t)mesh->size * sizeof(*cards)) : error_no_memory();
+    tutti_status_t status = cards ? receive_data(boot, mesh->rank - highest_bit(mesh->rank), cards,
+                                                 (size_t)mesh->size * sizeof(*cards))
+                                  : error_no_memory();
     if (status == TUTTI_OK)
         mesh->cards = cards;
     else
@@ -285,9 +325,11 @@ static tutti_status_t link_up(bootstrap_t *boot, bool pass_cards_on)
                 return error_no_memory();
         }
     tutti_status_t status = TUTTI_OK;
-    for (int step = highest_bit(size); pass_cards_on && status == TUTTI_OK && step > rank; step /= 2)
+    for (int step = highest_bit(size); pass_cards_on && status == TUTTI_OK && step > rank;
+         step /= 2)
         if (rank + step < size && (status = await_link(boot, rank + step)) == TUTTI_OK)
-            mesh_send(mesh_link(mesh, rank + step), FRAME_DATA, mesh->cards, (size_t)size * sizeof(card_t), NULL, 0);
+            mesh_send(mesh_link(mesh, rank + step), FRAME_DATA, mesh->cards,
+                      (size_t)size * sizeof(card_t), NULL, 0);
     for (int step = 1; status == TUTTI_OK && step < size; step *= 2)
         if ((status = await_link(boot, (rank + step) % size)) == TUTTI_OK)
             status = await_link(boot, (rank - step + size) % size);
@@ -306,7 +348,8 @@ static tutti_status_t prepare(bootstrap_t *boot)
     if (status != TUTTI_OK)
         return status;
     endpoint_t local = card_local_endpoint(&mesh->own);
-    if (!random_bytes(&boot->nonce, sizeof(boot->nonce)) || (boot->listeners[LISTENER_LOCAL] = socket_listen(&local)) < 0)
+    if (!random_bytes(&boot->nonce, sizeof(boot->nonce)) ||
+        (boot->listeners[LISTENER_LOCAL] = socket_listen(&local)) < 0)
         return error_system(errno, "cannot open a local socket");
     return TUTTI_OK;
 }
@@ -319,13 +362,20 @@ static tutti_status_t read_rank_and_size(const settings_t *settings, mesh_t *mes
     mesh->rank = setting_int(settings, SETTING_RANK);
     mesh->size = has_size ? setting_int(settings, SETTING_SIZE) : 1;
     if (has_rank != has_size || (has_root && !has_size) || (mesh->size > 1 && !has_root))
-        return error_set(TUTTI_ERR_CONFIG, "TUTTI_RANK, TUTTI_SIZE and TUTTI_ROOT go together, but TUTTI_%s is not set", !has_rank ? "RANK" : has_size ? "ROOT" : "SIZE");
+        return error_set(
+            TUTTI_ERR_CONFIG,
+            "TUTTI_RANK, TUTTI_SIZE and TUTTI_ROOT go together, but TUTTI_%s is not set",
+            !has_rank  ? "RANK"
+            : has_size ? "ROOT"
+                       : "SIZE");
     if (mesh->rank >= mesh->size)
-        return error_set(TUTTI_ERR_CONFIG, "TUTTI_RANK=%d is not below TUTTI_SIZE=%d", mesh->rank, mesh->size);
+        return error_set(TUTTI_ERR_CONFIG, "TUTTI_RANK=%d is not below TUTTI_SIZE=%d", mesh->rank,
+                         mesh->size);
     return TUTTI_OK;
 }
 
-tutti_status_t bootstrap_begin(bootstrap_t *boot, mesh_t *mesh, settings_t *settings, const tutti_options_t *options)
+tutti_status_t bootstrap_begin(bootstrap_t *boot, mesh_t *mesh, settings_t *settings,
+                               const tutti_options_t *options)
 {
     *boot = (bootstrap_t){mesh, settings, .listeners = {-1, -1}};
     mesh->owner = (door_handler_t){boot, judge, entered, answered};
@@ -363,9 +413,11 @@ void bootstrap_end(bootstrap_t *boot, tutti_status_t status)
     if (boot->failure)
         text_format(failure.text, sizeof(failure.text), "%s", boot->failure_text);
     else if (status != TUTTI_OK)
-        text_format(failure.text, sizeof(failure.text), "%s failed: %s", mesh_name(mesh, mesh->rank).text, tutti_last_error());
+        text_format(failure.text, sizeof(failure.text), "%s failed: %s",
+                    mesh_name(mesh, mesh->rank).text, tutti_last_error());
     LIST_FOR_EACH (link, &mesh->links, link_t, link)
-        mesh_send(link, status == TUTTI_OK ? FRAME_READY : FRAME_FAILED, &failure, status == TUTTI_OK ? 0 : sizeof(failure), NULL, 0);
+        mesh_send(link, status == TUTTI_OK ? FRAME_READY : FRAME_FAILED, &failure,
+                  status == TUTTI_OK ? 0 : sizeof(failure), NULL, 0);
     socket_close(&boot->listeners[LISTENER_LOCAL]);
     socket_close(&boot->listeners[LISTENER_NETWORK]);
     mesh->owner = (door_handler_t){0};

@@ -25,12 +25,14 @@ typedef struct {
 } bootstrap_t;
 
 /* Fills in the mesh: rank, size, cards and links. Always follow it with bootstrap_end. */
-tutti_status_t bootstrap_begin(bootstrap_t *boot, mesh_t *mesh, settings_t *settings, const tutti_options_t *options);
+tutti_status_t bootstrap_begin(bootstrap_t *boot, mesh_t *mesh, settings_t *settings,
+                               const tutti_options_t *options);
 
 tutti_status_t bootstrap_allgather(bootstrap_t *boot, const void *mine, void *all, size_t bytes);
 
 /* For parts of different sizes: rank r's lies at *all + r * *stride, padded with zeros. */
-tutti_status_t bootstrap_allgather_padded(bootstrap_t *boot, const void *mine, size_t bytes, char **all, size_t *stride);
+tutti_status_t bootstrap_allgather_padded(bootstrap_t *boot, const void *mine, size_t bytes,
+                                          char **all, size_t *stride);
 
 /* Tells the neighbours how start-up went here. An error is the calling thread's last one. */
 void bootstrap_end(bootstrap_t *boot, tutti_status_t status);
@@ -44,7 +46,8 @@ tutti_status_t host_probe_run(bootstrap_t *boot, int *hosts, uint64_t *heaps);
 /* Serves the door and the links once. Fails if a peer has, or with TUTTI_ERR_TIMEOUT, for which
  * the caller supplies the text. */
 tutti_status_t bootstrap_wait(bootstrap_t *boot, double until);
-void bootstrap_note_failure(bootstrap_t *boot, tutti_status_t status, const char *format, ...) PRINTF_LIKE(3, 4);
+void bootstrap_note_failure(bootstrap_t *boot, tutti_status_t status, const char *format, ...)
+    PRINTF_LIKE(3, 4);
 /* Derives the job's key from the nonce, and opens the door with it. */
 void bootstrap_open_door(bootstrap_t *boot);
 
@@ -54,7 +57,8 @@ tutti_status_t rendezvous_run(bootstrap_t *boot);
 tutti_status_t rendezvous_wait(bootstrap_t *boot);
 void rendezvous_end(bootstrap_t *boot);
 void rendezvous_judge(bootstrap_t *boot, const greeting_t *greeting, verdict_t *verdict);
-void rendezvous_answered(bootstrap_t *boot, const greeting_t *greeting, int error, const verdict_t *verdict);
+void rendezvous_answered(bootstrap_t *boot, const greeting_t *greeting, int error,
+                         const verdict_t *verdict);
 
 void host_probe_connected(bootstrap_t *boot, int rank, int fd);
 

@@ -29,23 +29,28 @@ static void find_interfaces(interfaces_t *interfaces)
     if (getifaddrs(&all) != 0)
         return;
     for (int family = AF_INET; family <= AF_INET6; family += AF_INET6 - AF_INET)
-        for (struct ifaddrs *one = all; one && interfaces->count < OWN_ADDRESSES; one = one->ifa_next) {
-            if (!one->ifa_addr || !one->ifa_netmask || one->ifa_addr->sa_family != family || !(one->ifa_flags & IFF_UP))
+        for (struct ifaddrs *one = all; one && interfaces->count < OWN_ADDRESSES;
+             one = one->ifa_next) {
+            if (!one->ifa_addr || !one->ifa_netmask || one->ifa_addr->sa_family != family ||
+                !(one->ifa_flags & IFF_UP))
                 continue;
             ip_t ip = ip_of(one->ifa_addr);
             if (IN6_IS_ADDR_LINKLOCAL(&ip))
                 continue;
             interfaces->list[interfaces->count].ip = ip;
             interfaces->list[interfaces->count].mask = ip_of(one->ifa_netmask);
-            text_format(interfaces->list[interfaces->count++].name, IF_NAMESIZE, "%.*s", (int)strcspn(one->ifa_name, ":"), one->ifa_name);
+            text_format(interfaces->list[interfaces->count++].name, IF_NAMESIZE, "%.*s",
+                        (int)strcspn(one->ifa_name, ":"), one->ifa_name);
         }
     freeifaddrs(all);
 }
 
-void interfaces_add_name(const interfaces_t *interfaces, const ip_t *ip, char *list, size_t capacity)
+void interfaces_add_name(const interfaces_t *interfaces, const ip_t *ip, char *list,
+                         size_t capacity)
 {
     for (int i = 0; i < interfaces->count; i++)
-        if ((!ip || ip_equal(ip, &interfaces->list[i].ip)) && !is_listed(list, interfaces->list[i].name))
+        if ((!ip || ip_equal(ip, &interfaces->list[i].ip)) &&
+            !is_listed(list, interfaces->list[i].name))
             text_append(list, capacity, "%s%s", *list ? "," : "", interfaces->list[i].name);
 }
 
@@ -57,9 +62,13 @@ static tutti_status_t check_devices(const interfaces_t *interfaces, const value_
         char name[64];
         char rdma[128];
         text_format(name, sizeof(name), "%.*s", (int)strcspn(at, ", "), at);
-        text_format(rdma, sizeof(rdma), "/sys/class/infiniband/%.*s", (int)strcspn(name, ":"), name);
+        text_format(rdma, sizeof(rdma), "/sys/class/infiniband/%.*s", (int)strcspn(name, ":"),
+                    name);
         if (!is_listed(known, name) && access(rdma, F_OK) != 0)
-            return error_set(TUTTI_ERR_CONFIG, "TUTTI_NET_DEVICES (from %s) names \"%s\", which is neither an RDMA port nor an interface with an address; this host has %s", devices->origin, name, known);
+            return error_set(TUTTI_ERR_CONFIG,
+                             "TUTTI_NET_DEVICES (from %s) names \"%s\", which is neither an RDMA "
+                             "port nor an interface with an address; this host has %s",
+                             devices->origin, name, known);
     }
     return TUTTI_OK;
 }
@@ -78,7 +87,8 @@ tutti_status_t card_init(card_t *card, interfaces_t *interfaces, const settings_
     /* These only say which ranks are worth trying; the trial decides. */
     buffer_t boot = {0};
     bool booted = buffer_read_file(&boot, "/proc/sys/kernel/random/boot_id", KIB) == 0;
-    card->kernel = booted ? hash_bytes(0, boot.data, boot.bytes) : hash_bytes(0, card->host_name, sizeof(card->host_name));
+    card->kernel = booted ? hash_bytes(0, boot.data, boot.bytes)
+                          : hash_bytes(0, card->host_name, sizeof(card->host_name));
     buffer_free(&boot);
     struct stat network = {0};
     stat("/proc/thread-self/ns/net", &network);
@@ -106,11 +116,13 @@ int socket_listen_everywhere(int port)
 static void add_addresses(card_t *card, const interfaces_t *interfaces, const char *devices)
 {
     for (int i = 0; i < interfaces->count && card->address_count < CARD_ADDRESSES; i++)
-        if (devices ? is_listed(devices, interfaces->list[i].name) : !ip_is_loopback(&interfaces->list[i].ip))
+        if (devices ? is_listed(devices, interfaces->list[i].name)
+                    : !ip_is_loopback(&interfaces->list[i].ip))
             card->addresses[card->address_count++] = interfaces->list[i].ip;
 }
 
-tutti_status_t card_listen(card_t *card, const interfaces_t *interfaces, const settings_t *settings, const ip_t *known, int *fd)
+tutti_status_t card_listen(card_t *card, const interfaces_t *interfaces, const settings_t *settings,
+                           const ip_t *known, int *fd)
 {
     add_addresses(card, interfaces, setting_text(settings, SETTING_NET_DEVICES));
     if (card->address_count == 0 && known)
@@ -140,7 +152,8 @@ static int remoteness(const interfaces_t *interfaces, const ip_t *ip)
         const ip_t *own = &interfaces->list[i].ip;
         bool neighbour = IN6_IS_ADDR_V4MAPPED(ip) == IN6_IS_ADDR_V4MAPPED(own);
         for (int byte = 0; byte < 16; byte++)
-            neighbour &= !((ip->s6_addr[byte] ^ own->s6_addr[byte]) & interfaces->list[i].mask.s6_addr[byte]);
+            neighbour &= !((ip->s6_addr[byte] ^ own->s6_addr[byte]) &
+                           interfaces->list[i].mask.s6_addr[byte]);
         if (ip_equal(ip, own))
             return 2;
         result = neighbour ? 0 : result;
@@ -148,7 +161,8 @@ static int remoteness(const interfaces_t *interfaces, const ip_t *ip)
     return result;
 }
 
-bool card_endpoint(const card_t *peer, const card_t *own, const interfaces_t *interfaces, int attempt, endpoint_t *endpoint)
+bool card_endpoint(const card_t *peer, const card_t *own, const interfaces_t *interfaces,
+                   int attempt, endpoint_t *endpoint)
 {
     if ((peer->machine == own->machine || !peer->port) && attempt-- == 0) {
         *endpoint = card_local_endpoint(peer);

@@ -36,16 +36,19 @@ tutti_status_t card_init(card_t *card, interfaces_t *interfaces, const settings_
 
 /* Listens on TCP and enters the port and addresses. `known` is an address at which peers are known
  * to reach this host, or NULL. */
-tutti_status_t card_listen(card_t *card, const interfaces_t *interfaces, const settings_t *settings, const ip_t *known, int *fd);
+tutti_status_t card_listen(card_t *card, const interfaces_t *interfaces, const settings_t *settings,
+                           const ip_t *known, int *fd);
 
 int socket_listen_everywhere(int port);
 
 endpoint_t card_local_endpoint(const card_t *card);
 
 /* The ways to reach `peer`, most promising first. False when `attempt` is past the last. */
-bool card_endpoint(const card_t *peer, const card_t *own, const interfaces_t *interfaces, int attempt, endpoint_t *endpoint);
+bool card_endpoint(const card_t *peer, const card_t *own, const interfaces_t *interfaces,
+                   int attempt, endpoint_t *endpoint);
 
 /* Adds the interface that has this address to a list separated by commas, unless it is there. */
-void interfaces_add_name(const interfaces_t *interfaces, const ip_t *ip, char *list, size_t capacity);
+void interfaces_add_name(const interfaces_t *interfaces, const ip_t *ip, char *list,
+                         size_t capacity);
 
 #endif

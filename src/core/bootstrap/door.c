@@ -87,7 +87,8 @@ void door_close(door_t *door)
 static hmac_t sign(const handshake_t *handshake, const hmac_t *field)
 {
     const transcript_t *transcript = &handshake->transcript;
-    return hmac_sha256(handshake->key, sizeof(hmac_t), transcript, (size_t)((const char *)field - (const char *)transcript));
+    return hmac_sha256(handshake->key, sizeof(hmac_t), transcript,
+                       (size_t)((const char *)field - (const char *)transcript));
 }
 
 static bool is_signed(const handshake_t *handshake, const hmac_t *field)
@@ -105,7 +106,8 @@ static bool say(handshake_t *handshake, const void *message, size_t bytes)
 
 static bool hear(handshake_t *handshake, void *message, size_t bytes)
 {
-    ssize_t got = recv(handshake->fd, (char *)message + handshake->received, bytes - handshake->received, 0);
+    ssize_t got =
+        recv(handshake->fd, (char *)message + handshake->received, bytes - handshake->received, 0);
     if (got > 0)
         handshake->received += (size_t)got;
     else if (got == 0 || (errno != EAGAIN && errno != EINTR))
@@ -148,10 +150,12 @@ static void admit_guests(door_t *door, int listener)
             socket_close(&fd);
             return;
         }
-        **slot = (handshake_t){fd, .awaited = AWAIT_CALL, .key = door->listeners[listener].key, .deadline = clock_seconds() + GUEST_PATIENCE,
+        **slot = (handshake_t){fd, .awaited = AWAIT_CALL, .key = door->listeners[listener].key,
+                               .deadline = clock_seconds() + GUEST_PATIENCE,
                                .transcript.challenge = {MAGIC, PROTOCOL_VERSION, {0}}};
         challenge_t *challenge = &(*slot)->transcript.challenge;
-        if (!random_bytes(challenge->nonce, sizeof(challenge->nonce)) || !say(*slot, challenge, sizeof(*challenge)))
+        if (!random_bytes(challenge->nonce, sizeof(challenge->nonce)) ||
+            !say(*slot, challenge, sizeof(*challenge)))
             discard(slot);
     }
 }
@@ -163,9 +167,11 @@ static void serve_guest(door_t *door, handshake_t **slot)
     if (!hear(guest, &transcript->call, sizeof(transcript->call)) && !guest->error)
         return;
     if (!guest->error && is_signed(guest, &transcript->call.signature)) {
-        door->handler.judge(door->handler.arg, &transcript->call.greeting, &transcript->reply.verdict);
+        door->handler.judge(door->handler.arg, &transcript->call.greeting,
+                            &transcript->reply.verdict);
         transcript->reply.signature = sign(guest, &transcript->reply.signature);
-        if (say(guest, &transcript->reply, sizeof(transcript->reply)) && transcript->reply.verdict.status == TUTTI_OK) {
+        if (say(guest, &transcript->reply, sizeof(transcript->reply)) &&
+            transcript->reply.verdict.status == TUTTI_OK) {
             door->handler.entered(door->handler.arg, &transcript->call.greeting, guest->fd);
             guest->fd = -1;
         }
@@ -178,7 +184,8 @@ static void serve_guest(door_t *door, handshake_t **slot)
 
 /* ---- Knocks ---- */
 
-bool door_knock(door_t *door, const endpoint_t *endpoint, const hmac_t *key, const greeting_t *greeting, int attempt, double deadline)
+bool door_knock(door_t *door, const endpoint_t *endpoint, const hmac_t *key,
+                const greeting_t *greeting, int attempt, double deadline)
 {
     for (size_t i = DOOR_GUESTS; i < COUNT_OF(door->handshakes); i++) {
         if (door->handshakes[i])
@@ -187,7 +194,13 @@ bool door_knock(door_t *door, const endpoint_t *endpoint, const hmac_t *key, con
         if (!knock)
             return false;
         int fd = socket_connect(endpoint);
-        *knock = (handshake_t){fd, fd < 0 ? errno : 0, AWAIT_CONNECTION, .key = key, .attempt = attempt, .deadline = fd < 0 ? 0 : deadline, .transcript.call.greeting = *greeting};
+        *knock = (handshake_t){fd,
+                               fd < 0 ? errno : 0,
+                               AWAIT_CONNECTION,
+                               .key = key,
+                               .attempt = attempt,
+                               .deadline = fd < 0 ? 0 : deadline,
+                               .transcript.call.greeting = *greeting};
         return true;
     }
     return false;
@@ -196,7 +209,8 @@ bool door_knock(door_t *door, const endpoint_t *endpoint, const hmac_t *key, con
 bool door_is_knocking(const door_t *door, purpose_t purpose, int rank)
 {
     for (size_t i = DOOR_GUESTS; i < COUNT_OF(door->handshakes); i++) {
-        const greeting_t *greeting = door->handshakes[i] ? &door->handshakes[i]->transcript.call.greeting : NULL;
+        const greeting_t *greeting =
+            door->handshakes[i] ? &door->handshakes[i]->transcript.call.greeting : NULL;
         if (greeting && greeting->purpose == (int)purpose && (rank < 0 || greeting->to == rank))
             return true;
     }
@@ -214,20 +228,26 @@ static bool advance_knock(handshake_t *knock)
         /* The host is there. A rank that is only stopped may take any time to answer. */
         if (transcript->call.greeting.purpose == PURPOSE_LINK)
             knock->deadline = INFINITY;
-    } else if (knock->awaited == AWAIT_CHALLENGE && hear(knock, &transcript->challenge, sizeof(challenge_t))) {
+    } else if (knock->awaited == AWAIT_CHALLENGE &&
+               hear(knock, &transcript->challenge, sizeof(challenge_t))) {
         *verdict = (verdict_t){TUTTI_ERR_CONFIG, "what listens there is not Tutti"};
         if (memcmp(transcript->challenge.magic, MAGIC, sizeof(MAGIC)) != 0)
             return true;
-        text_format(verdict->body, sizeof(verdict->body), "the versions differ: it speaks start-up protocol %u and this rank speaks %d", transcript->challenge.version, PROTOCOL_VERSION);
+        text_format(verdict->body, sizeof(verdict->body),
+                    "the versions differ: it speaks start-up protocol %u and this rank speaks %d",
+                    transcript->challenge.version, PROTOCOL_VERSION);
         if (transcript->challenge.version != PROTOCOL_VERSION)
             return true;
         random_bytes(transcript->call.nonce, sizeof(transcript->call.nonce));
         transcript->call.signature = sign(knock, &transcript->call.signature);
         knock->awaited = AWAIT_REPLY;
         say(knock, &transcript->call, sizeof(transcript->call));
-    } else if (knock->awaited == AWAIT_REPLY && hear(knock, &transcript->reply, sizeof(transcript->reply))) {
+    } else if (knock->awaited == AWAIT_REPLY &&
+               hear(knock, &transcript->reply, sizeof(transcript->reply))) {
         if (!is_signed(knock, &transcript->reply.signature))
-            *verdict = (verdict_t){TUTTI_ERR_CONFIG, "its TUTTI_JOB_KEY differs from this rank's, or it belongs to another job"};
+            *verdict = (verdict_t){
+                TUTTI_ERR_CONFIG,
+                "its TUTTI_JOB_KEY differs from this rank's, or it belongs to another job"};
         verdict->body[sizeof(verdict->body) - 1] = '\0';
         return true;
     }
@@ -246,7 +266,8 @@ static void serve_knock(door_t *door, handshake_t **slot, bool ready)
     if (!decided || verdict->status != TUTTI_OK)
         socket_close(&knock->fd);
     *slot = NULL;
-    door->handler.answered(door->handler.arg, &knock->transcript.call.greeting, knock->attempt, knock->error, decided ? verdict : NULL, knock->fd);
+    door->handler.answered(door->handler.arg, &knock->transcript.call.greeting, knock->attempt,
+                           knock->error, decided ? verdict : NULL, knock->fd);
     free(knock);
 }
 
@@ -260,7 +281,9 @@ double door_prepare(const door_t *door, struct pollfd *polls)
         *polls++ = (struct pollfd){open ? door->listeners[i].fd : -1, POLLIN, 0};
     for (size_t i = 0; i < COUNT_OF(door->handshakes); i++) {
         const handshake_t *handshake = door->handshakes[i];
-        *polls++ = (struct pollfd){handshake ? handshake->fd : -1, handshake && handshake->awaited == AWAIT_CONNECTION ? POLLOUT : POLLIN, 0};
+        *polls++ = (struct pollfd){
+            handshake ? handshake->fd : -1,
+            handshake && handshake->awaited == AWAIT_CONNECTION ? POLLOUT : POLLIN, 0};
         if (handshake && i >= DOOR_GUESTS)
             deadline = min_double(deadline, handshake->deadline);
     }

@@ -21,7 +21,13 @@ enum { PROTOCOL_VERSION = 1 };
 enum { DOOR_BODY_BYTES = 480, DOOR_LISTENERS = 3, DOOR_GUESTS = 64, DOOR_KNOCKS = 64 };
 enum { DOOR_POLL_COUNT = DOOR_LISTENERS + DOOR_GUESTS + DOOR_KNOCKS };
 
-typedef enum { PURPOSE_JOIN, PURPOSE_STILL_THERE, PURPOSE_FAILED, PURPOSE_LINK, PURPOSE_SHARE_MEMORY } purpose_t;
+typedef enum {
+    PURPOSE_JOIN,
+    PURPOSE_STILL_THERE,
+    PURPOSE_FAILED,
+    PURPOSE_LINK,
+    PURPOSE_SHARE_MEMORY
+} purpose_t;
 
 typedef struct {
     int32_t purpose, from, to, size;
@@ -42,7 +48,8 @@ typedef struct {
     void (*entered)(void *arg, const greeting_t *greeting, int fd);
     /* The end of a knock. With `error`, an errno value, there is no verdict; with a verdict of
      * TUTTI_OK the descriptor is the callee's. A wrong key or version is TUTTI_ERR_CONFIG. */
-    void (*answered)(void *arg, const greeting_t *greeting, int attempt, int error, const verdict_t *verdict, int fd);
+    void (*answered)(void *arg, const greeting_t *greeting, int attempt, int error,
+                     const verdict_t *verdict, int fd);
 } door_handler_t;
 
 typedef struct handshake handshake_t;
@@ -67,7 +74,8 @@ void door_close(door_t *door);
 void door_abandon(door_t *door);
 
 /* False if too many are under way. `attempt` is handed back with the answer. */
-bool door_knock(door_t *door, const endpoint_t *endpoint, const hmac_t *key, const greeting_t *greeting, int attempt, double deadline);
+bool door_knock(door_t *door, const endpoint_t *endpoint, const hmac_t *key,
+                const greeting_t *greeting, int attempt, double deadline);
 bool door_is_knocking(const door_t *door, purpose_t purpose, int rank); /* -1 for any rank */
 
 /* Fills DOOR_POLL_COUNT entries, and returns the time of its next deadline. */

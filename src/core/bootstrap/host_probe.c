@@ -16,7 +16,8 @@ typedef struct host_probe {
 
 void host_probe_connected(bootstrap_t *boot, int rank, int fd)
 {
-    if (boot->probe && fd >= 0 && !boot->probe->sockets[rank] && socket_is_local(fd) && socket_peer_is_same_user(fd))
+    if (boot->probe && fd >= 0 && !boot->probe->sockets[rank] && socket_is_local(fd) &&
+        socket_peer_is_same_user(fd))
         boot->probe->sockets[rank] = fd + 1;
     else
         socket_close(&fd);
@@ -26,14 +27,19 @@ static tutti_status_t call_leader(bootstrap_t *boot, const bool *able, int *host
 {
     mesh_t *mesh = boot->mesh;
     int leader = 0;
-    while (leader < mesh->rank && !(able[leader] && mesh->cards[leader].machine == mesh->own.machine && mesh->cards[leader].host_id == mesh->own.host_id))
+    while (leader < mesh->rank &&
+           !(able[leader] && mesh->cards[leader].machine == mesh->own.machine &&
+             mesh->cards[leader].host_id == mesh->own.host_id))
         leader++;
     *host = mesh->rank;
     if (leader == mesh->rank || !able[mesh->rank])
         return TUTTI_OK;
     endpoint_t endpoint = card_local_endpoint(&mesh->cards[leader]);
     greeting_t greeting = {PURPOSE_SHARE_MEMORY, mesh->rank, leader, .size = mesh->size};
-    tutti_status_t status = door_knock(&mesh->door, &endpoint, &mesh->key, &greeting, 0, boot->deadline) ? TUTTI_OK : error_no_memory();
+    tutti_status_t status =
+        door_knock(&mesh->door, &endpoint, &mesh->key, &greeting, 0, boot->deadline)
+            ? TUTTI_OK
+            : error_no_memory();
     while (status == TUTTI_OK && door_is_knocking(&mesh->door, PURPOSE_SHARE_MEMORY, leader))
         status = bootstrap_wait(boot, boot->deadline);
     if (boot->probe->sockets[leader])
@@ -59,7 +65,8 @@ static int trade_as_member(const bootstrap_t *boot, const int *hosts, uint64_t *
 {
     const host_probe_t *probe = boot->probe;
     int leader = hosts[boot->mesh->rank];
-    int error = socket_send(probe->sockets[leader] - 1, &probe->heap_id, sizeof(uint64_t), probe->heap, boot->deadline);
+    int error = socket_send(probe->sockets[leader] - 1, &probe->heap_id, sizeof(uint64_t),
+                            probe->heap, boot->deadline);
     for (int rank = leader; rank < boot->mesh->size && !error; rank++) {
         uint64_t id;
         int fd;
@@ -85,7 +92,7 @@ static int trade_as_leader(const bootstrap_t *boot, const int *hosts, uint64_t *
     for (int member = self + 1; member < size && !error; member++) {
         if (hosts[member] != self)
             continue;
-        int fd = probe->sockets[*peer = member] - 1;
+        int fd = probe->sockets[ *peer = member] - 1;
         for (int rank = self; rank < size && !error; rank++) {
             uint64_t id = rank == self ? probe->heap_id : heaps[rank];
             if (hosts[rank] == self)
@@ -102,18 +109,22 @@ static tutti_status_t trade_heaps(bootstrap_t *boot, const int *hosts, uint64_t 
 {
     mesh_t *mesh = boot->mesh;
     int peer = hosts[mesh->rank];
-    int error = peer == mesh->rank ? trade_as_leader(boot, hosts, heaps, &peer) : trade_as_member(boot, hosts, heaps);
+    int error = peer == mesh->rank ? trade_as_leader(boot, hosts, heaps, &peer)
+                                   : trade_as_member(boot, hosts, heaps);
     if (!error)
         return TUTTI_OK;
     if (error == ETIMEDOUT)
-        return error_set(TUTTI_ERR_TIMEOUT, "start-up timed out while waiting for %s", mesh_name(mesh, peer).text);
+        return error_set(TUTTI_ERR_TIMEOUT, "start-up timed out while waiting for %s",
+                         mesh_name(mesh, peer).text);
     if (error != ECONNRESET && error != EPIPE)
         return error_system(error, "cannot share memory with %s", mesh_name(mesh, peer).text);
     /* The peer may only have given up over a third rank, and the links will say so. */
     tutti_status_t status = TUTTI_OK;
     for (double until = clock_seconds() + 0.2; status == TUTTI_OK && clock_seconds() < until;)
         status = bootstrap_wait(boot, until);
-    return status != TUTTI_OK ? status : error_set(TUTTI_ERR_PEER_LOST, "%s was lost during start-up", mesh_name(mesh, peer).text);
+    return status != TUTTI_OK ? status
+                              : error_set(TUTTI_ERR_PEER_LOST, "%s was lost during start-up",
+                                          mesh_name(mesh, peer).text);
 }
 
 tutti_status_t host_probe_run(bootstrap_t *boot, int *hosts, uint64_t *heaps)
@@ -123,10 +134,13 @@ tutti_status_t host_probe_run(bootstrap_t *boot, int *hosts, uint64_t *heaps)
     bool *able = calloc(size, sizeof(bool));
     int error = heap_identity(&probe.heap, &probe.heap_id);
     if (error)
-        log_line(&boot->settings->logger, TUTTI_LOG_WARN, "this rank cannot share memory and will use the network: %s", text_errno(error));
+        log_line(&boot->settings->logger, TUTTI_LOG_WARN,
+                 "this rank cannot share memory and will use the network: %s", text_errno(error));
     int host;
     boot->probe = &probe;
-    tutti_status_t status = probe.sockets && able ? bootstrap_allgather(boot, &(bool){!error}, able, sizeof(bool)) : error_no_memory();
+    tutti_status_t status = probe.sockets && able
+                                ? bootstrap_allgather(boot, &(bool){!error}, able, sizeof(bool))
+                                : error_no_memory();
     if (status == TUTTI_OK)
         status = call_leader(boot, able, &host);
     if (status == TUTTI_OK)

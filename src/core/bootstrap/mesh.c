@@ -29,7 +29,8 @@ static void add_link(mesh_t *mesh, int peer, int fd)
 static void judge(void *arg, const greeting_t *greeting, verdict_t *verdict)
 {
     mesh_t *mesh = arg;
-    if (greeting->purpose != PURPOSE_JOIN && (greeting->to != mesh->rank || greeting->from < 0 || greeting->from >= mesh->size))
+    if (greeting->purpose != PURPOSE_JOIN &&
+        (greeting->to != mesh->rank || greeting->from < 0 || greeting->from >= mesh->size))
         *verdict = (verdict_t){TUTTI_ERR_CONFIG, "another rank answers at that address"};
     else if (mesh->owner.judge)
         mesh->owner.judge(mesh->owner.arg, greeting, verdict);
@@ -50,10 +51,12 @@ static bool knock(mesh_t *mesh, const card_t *card, const greeting_t *greeting, 
 {
     endpoint_t endpoint;
     return card_endpoint(card, &mesh->own, &mesh->interfaces, attempt, &endpoint) &&
-           door_knock(&mesh->door, &endpoint, &mesh->key, greeting, attempt, clock_seconds() + CONNECT_SECONDS);
+           door_knock(&mesh->door, &endpoint, &mesh->key, greeting, attempt,
+                      clock_seconds() + CONNECT_SECONDS);
 }
 
-static void answered(void *arg, const greeting_t *greeting, int attempt, int error, const verdict_t *verdict, int fd)
+static void answered(void *arg, const greeting_t *greeting, int attempt, int error,
+                     const verdict_t *verdict, int fd)
 {
     mesh_t *mesh = arg;
     if (greeting->purpose != PURPOSE_LINK) {
@@ -110,14 +113,16 @@ bool mesh_knock(mesh_t *mesh, const card_t *card, greeting_t *greeting)
 
 bool mesh_connect(mesh_t *mesh, int rank)
 {
-    return mesh_link(mesh, rank) || door_is_knocking(&mesh->door, PURPOSE_LINK, rank) || mesh_knock(mesh, &mesh->cards[rank], &(greeting_t){.purpose = PURPOSE_LINK, .to = rank});
+    return mesh_link(mesh, rank) || door_is_knocking(&mesh->door, PURPOSE_LINK, rank) ||
+           mesh_knock(mesh, &mesh->cards[rank], &(greeting_t){.purpose = PURPOSE_LINK, .to = rank});
 }
 
 bool mesh_reconnect(mesh_t *mesh, const link_t *ended)
 {
     endpoint_t endpoint = endpoint_from_ip(&ended->ip, mesh->cards[ended->peer].port);
     greeting_t greeting = {PURPOSE_LINK, mesh->rank, ended->peer, .size = mesh->size};
-    return door_knock(&mesh->door, &endpoint, &mesh->key, &greeting, CARD_ADDRESSES + 1, clock_seconds() + CONNECT_SECONDS);
+    return door_knock(&mesh->door, &endpoint, &mesh->key, &greeting, CARD_ADDRESSES + 1,
+                      clock_seconds() + CONNECT_SECONDS);
 }
 
 link_t *mesh_link(const mesh_t *mesh, int rank)
@@ -151,16 +156,19 @@ static void fill(link_t *link)
         link->error = ENOMEM;
         return;
     }
-    ssize_t got = recv(link->fd, link->in.data + link->in.bytes, link->in.capacity - link->in.bytes - 1, 0);
+    ssize_t got =
+        recv(link->fd, link->in.data + link->in.bytes, link->in.capacity - link->in.bytes - 1, 0);
     if (got > 0)
         link->in.bytes += (size_t)got;
     else if (got == 0 || (errno != EAGAIN && errno != EINTR))
         link->error = got == 0 ? ECONNRESET : errno;
-    if (link->in.bytes >= sizeof(frame_t) && ((const frame_t *)link->in.data)->bytes > MOST_FRAME_BYTES)
+    if (link->in.bytes >= sizeof(frame_t) &&
+        ((const frame_t *)link->in.data)->bytes > MOST_FRAME_BYTES)
         link->error = EPROTO;
 }
 
-void mesh_send(link_t *link, frame_type_t type, const void *head, size_t head_bytes, const void *body, size_t body_bytes)
+void mesh_send(link_t *link, frame_type_t type, const void *head, size_t head_bytes,
+               const void *body, size_t body_bytes)
 {
     if (link->error)
         return;
@@ -212,7 +220,8 @@ static void poll_used(mesh_t *mesh, size_t count, double deadline, pthread_mutex
             mesh->polls[i].revents = packed++->revents;
 }
 
-void mesh_poll(mesh_t *mesh, struct pollfd *others, int other_count, double deadline, pthread_mutex_t *lock)
+void mesh_poll(mesh_t *mesh, struct pollfd *others, int other_count, double deadline,
+               pthread_mutex_t *lock)
 {
     size_t count = DOOR_POLL_COUNT + (size_t)other_count;
     LIST_FOR_EACH (link, &mesh->links, link_t, link)
@@ -229,7 +238,8 @@ void mesh_poll(mesh_t *mesh, struct pollfd *others, int other_count, double dead
     for (int i = 0; i < other_count; i++)
         *entry++ = (struct pollfd){others[i].fd, others[i].events, 0};
     LIST_FOR_EACH (link, &mesh->links, link_t, link)
-        *entry++ = (struct pollfd){link->error ? -1 : link->fd, link->out.bytes ? POLLIN | POLLOUT : POLLIN, 0};
+        *entry++ = (struct pollfd){link->error ? -1 : link->fd,
+                                   link->out.bytes ? POLLIN | POLLOUT : POLLIN, 0};
 
     poll_used(mesh, count, deadline, lock);
 
@@ -251,6 +261,7 @@ rank_name_t mesh_name(const mesh_t *mesh, int rank)
     rank_name_t name;
     text_format(name.text, sizeof(name.text), "rank %d", rank);
     if (mesh->cards)
-        text_append(name.text, sizeof(name.text), " (host %.63s, pid %d)", mesh->cards[rank].host_name, mesh->cards[rank].pid);
+        text_append(name.text, sizeof(name.text), " (host %.63s, pid %d)",
+                    mesh->cards[rank].host_name, mesh->cards[rank].pid);
     return name;
 }

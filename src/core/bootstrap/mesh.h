@@ -1,6 +1,6 @@
-/* The control connections: each rank is linked to those a power of two before and after it. Start-up
- * exchanges its data over them, and then leaves them to the monitor. They carry frames, and nothing
- * here blocks but mesh_poll. */
+/* The control connections: each rank is linked to those a power of two before and after it.
+ * Start-up exchanges its data over them, and then leaves them to the monitor. They carry frames,
+ * and nothing here blocks but mesh_poll. */
 #ifndef CORE_BOOTSTRAP_MESH_H
 #define CORE_BOOTSTRAP_MESH_H
 
@@ -31,7 +31,7 @@ typedef struct {
     int peer, fd;
     int error; /* once it has ended; frames may still be unread */
     bool fresh, local;
-    ip_t ip; /* the peer's, unless it is local */
+    ip_t ip;            /* the peer's, unless it is local */
     size_t unconfirmed; /* for the monitor */
     buffer_t in, out;
     size_t taken; /* of `in` */
@@ -69,14 +69,16 @@ link_t *mesh_link(const mesh_t *mesh, int rank);
 void mesh_remove(link_t *link);
 
 /* The payload is the two parts, one after the other. */
-void mesh_send(link_t *link, frame_type_t type, const void *head, size_t head_bytes, const void *body, size_t body_bytes);
+void mesh_send(link_t *link, frame_type_t type, const void *head, size_t head_bytes,
+               const void *body, size_t body_bytes);
 /* The complete frame after `previous`, or the first unread one; NULL if there is none. */
 const frame_t *mesh_peek(const link_t *link, const frame_t *previous);
 void mesh_take(link_t *link, const frame_t *frame);
 
 /* Waits for traffic, for the caller's own descriptors or for the deadline, and moves bytes. `lock`,
  * if given, is released while it waits. */
-void mesh_poll(mesh_t *mesh, struct pollfd *others, int other_count, double deadline, pthread_mutex_t *lock);
+void mesh_poll(mesh_t *mesh, struct pollfd *others, int other_count, double deadline,
+               pthread_mutex_t *lock);
 
 /* "rank 3 (host node7, pid 4242)". */
 typedef struct {

@@ -1,6 +1,6 @@
-/* Meeting at TUTTI_ROOT. Each rank hands rank 0 its card and hangs up, so rank 0 holds no descriptor
- * for it. When all have come, the cards go out over the links; if they do not, rank 0 calls those
- * that came and says why. */
+/* Meeting at TUTTI_ROOT. Each rank hands rank 0 its card and hangs up, so rank 0 holds no
+ * descriptor for it. When all have come, the cards go out over the links; if they do not, rank 0
+ * calls those that came and says why. */
 #include <errno.h>
 #include <netdb.h>
 #include <stdlib.h>
@@ -42,17 +42,30 @@ static tutti_status_t resolve(rendezvous_t *meeting, const value_t *root)
     int length = colon ? (int)(colon - root->text) : 0;
     int brackets = length > 2 && root->text[0] == '[' && colon[-1] == ']';
     text_format(host, sizeof(host), "%.*s", length - 2 * brackets, root->text + brackets);
-    if (!*host || (!brackets && strchr(host, ':')) || !text_to_int(colon + 1, 1, 65535, &meeting->port))
-        return error_set(TUTTI_ERR_CONFIG, "TUTTI_ROOT=%.200s (from %s): expected host:port or [IPv6]:port, with a port from 1 to 65535", root->text, root->origin);
+    if (!*host || (!brackets && strchr(host, ':')) ||
+        !text_to_int(colon + 1, 1, 65535, &meeting->port))
+        return error_set(TUTTI_ERR_CONFIG,
+                         "TUTTI_ROOT=%.200s (from %s): expected host:port or [IPv6]:port, with a "
+                         "port from 1 to 65535",
+                         root->text, root->origin);
     struct addrinfo *found;
-    bool numeric = getaddrinfo(host, NULL, &(struct addrinfo){.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM}, &found) == 0;
-    int error = numeric ? 0 : getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+    bool numeric =
+        getaddrinfo(host, NULL,
+                    &(struct addrinfo){.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM},
+                    &found) == 0;
+    int error =
+        numeric ? 0
+                : getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
     if (error)
-        return error_set(TUTTI_ERR_CONFIG, "TUTTI_ROOT=%.200s (from %s): cannot resolve the host: %s", root->text, root->origin, gai_strerror(error));
-    for (const struct addrinfo *one = found; one && meeting->address_count < ROOT_ADDRESSES; one = one->ai_next)
+        return error_set(TUTTI_ERR_CONFIG,
+                         "TUTTI_ROOT=%.200s (from %s): cannot resolve the host: %s", root->text,
+                         root->origin, gai_strerror(error));
+    for (const struct addrinfo *one = found; one && meeting->address_count < ROOT_ADDRESSES;
+         one = one->ai_next)
         meeting->addresses[meeting->address_count++] = ip_of(one->ai_addr);
     freeaddrinfo(found);
-    meeting->disguised = !numeric && ip_is_loopback(&meeting->addresses[0]) && strcasecmp(host, "localhost") != 0;
+    meeting->disguised =
+        !numeric && ip_is_loopback(&meeting->addresses[0]) && strcasecmp(host, "localhost") != 0;
     return TUTTI_OK;
 }
 
@@ -64,8 +77,13 @@ static tutti_status_t listen_for_links(bootstrap_t *boot, const ip_t *own)
         return TUTTI_OK;
     mesh_t *mesh = boot->mesh;
     if (mesh->rank == 0 && !*setting_text(boot->settings, SETTING_JOB_KEY))
-        log_line(&boot->settings->logger, TUTTI_LOG_WARN, "listening beyond loopback with no TUTTI_JOB_KEY: anyone who can reach %s can join this job", boot->rendezvous->root);
-    return card_listen(&mesh->own, &mesh->interfaces, boot->settings, loopback || IN6_IS_ADDR_UNSPECIFIED(own) ? NULL : own, &boot->listeners[LISTENER_NETWORK]);
+        log_line(&boot->settings->logger, TUTTI_LOG_WARN,
+                 "listening beyond loopback with no TUTTI_JOB_KEY: anyone who can reach %s can "
+                 "join this job",
+                 boot->rendezvous->root);
+    return card_listen(&mesh->own, &mesh->interfaces, boot->settings,
+                       loopback || IN6_IS_ADDR_UNSPECIFIED(own) ? NULL : own,
+                       &boot->listeners[LISTENER_NETWORK]);
 }
 
 /* ---- Rank 0 ---- */
@@ -75,9 +93,12 @@ static void note_missing(bootstrap_t *boot)
     const rendezvous_t *meeting = boot->rendezvous;
     char text[DOOR_BODY_BYTES] = "";
     text_append_ranks(text, sizeof(text), meeting->missing, boot->mesh->size);
-    text_append(text, sizeof(text), " of %d never joined at %s within the timeout (TUTTI_TIMEOUT)", boot->mesh->size, meeting->root);
+    text_append(text, sizeof(text), " of %d never joined at %s within the timeout (TUTTI_TIMEOUT)",
+                boot->mesh->size, meeting->root);
     if (boot->mesh->door.wrong_keys)
-        text_append(text, sizeof(text), "; %d connections were turned away for a wrong TUTTI_JOB_KEY", boot->mesh->door.wrong_keys);
+        text_append(text, sizeof(text),
+                    "; %d connections were turned away for a wrong TUTTI_JOB_KEY",
+                    boot->mesh->door.wrong_keys);
     bootstrap_note_failure(boot, TUTTI_ERR_TIMEOUT, "%s", text);
 }
 
@@ -91,9 +112,16 @@ void rendezvous_judge(bootstrap_t *boot, const greeting_t *greeting, verdict_t *
         card_t card;
         memcpy(&card, greeting->body, sizeof(card));
         if (greeting->size != boot->mesh->size || rank < 0 || rank >= boot->mesh->size)
-            bootstrap_note_failure(boot, TUTTI_ERR_CONFIG, "TUTTI_SIZE is %d on rank 0 but %d on rank %d (host %.63s, pid %d)", boot->mesh->size, greeting->size, rank, card.host_name, card.pid);
+            bootstrap_note_failure(
+                boot, TUTTI_ERR_CONFIG,
+                "TUTTI_SIZE is %d on rank 0 but %d on rank %d (host %.63s, pid %d)",
+                boot->mesh->size, greeting->size, rank, card.host_name, card.pid);
         else if (!meeting->missing[rank] && meeting->cards[rank].name != card.name)
-            bootstrap_note_failure(boot, TUTTI_ERR_CONFIG, "duplicate rank %d: both pid %d on host %.63s and pid %d on host %.63s claim it", rank, meeting->cards[rank].pid, meeting->cards[rank].host_name, card.pid, card.host_name);
+            bootstrap_note_failure(
+                boot, TUTTI_ERR_CONFIG,
+                "duplicate rank %d: both pid %d on host %.63s and pid %d on host %.63s claim it",
+                rank, meeting->cards[rank].pid, meeting->cards[rank].host_name, card.pid,
+                card.host_name);
         if (!boot->failure) {
             meeting->cards[rank] = card;
             meeting->missing_count -= meeting->missing[rank];
@@ -115,7 +143,9 @@ static void tell_failure(bootstrap_t *boot)
     memcpy(greeting.body, boot->failure_text, sizeof(greeting.body));
     double deadline = clock_seconds() + FAREWELL_SECONDS;
     while (clock_seconds() < deadline) {
-        while (greeting.to < mesh->size && (meeting->missing[greeting.to] || mesh_knock(mesh, &meeting->cards[greeting.to], &greeting)))
+        while (greeting.to < mesh->size &&
+               (meeting->missing[greeting.to] ||
+                mesh_knock(mesh, &meeting->cards[greeting.to], &greeting)))
             greeting.to++;
         /* After a clash, ranks that are just starting deserve to hear of it too. */
         bool more_may_come = boot->failure == TUTTI_ERR_CONFIG && meeting->missing_count > 0;
@@ -130,7 +160,8 @@ static tutti_status_t listen_as_root(bootstrap_t *boot)
     rendezvous_t *meeting = boot->rendezvous;
     int fd = meeting->disguised ? socket_listen_everywhere(meeting->port) : -1;
     for (int i = 0; fd < 0 && !meeting->disguised && i < meeting->address_count; i++) {
-        endpoint_t endpoint = endpoint_from_ip(&meeting->addresses[meeting->address = i], meeting->port);
+        endpoint_t endpoint =
+            endpoint_from_ip(&meeting->addresses[meeting->address = i], meeting->port);
         if ((fd = socket_listen(&endpoint)) < 0 && errno == EADDRINUSE)
             break;
     }
@@ -174,20 +205,24 @@ static void call_root(bootstrap_t *boot, greeting_t *greeting)
     endpoint_t endpoint = endpoint_from_ip(&meeting->addresses[meeting->address], meeting->port);
     greeting->from = boot->mesh->rank;
     greeting->size = boot->mesh->size;
-    double patience = meeting->address_count > 1 && !meeting->joined ? clock_seconds() + 5 : boot->deadline;
+    double patience =
+        meeting->address_count > 1 && !meeting->joined ? clock_seconds() + 5 : boot->deadline;
     door_knock(&boot->mesh->door, &endpoint, &boot->root_key, greeting, 0, patience);
 }
 
-void rendezvous_answered(bootstrap_t *boot, const greeting_t *greeting, int error, const verdict_t *verdict)
+void rendezvous_answered(bootstrap_t *boot, const greeting_t *greeting, int error,
+                         const verdict_t *verdict)
 {
     rendezvous_t *meeting = boot->rendezvous;
     if (boot->mesh->rank == 0 || boot->mesh->cards)
         return;
     if (verdict && verdict->status != TUTTI_OK) {
-        bootstrap_note_failure(boot, verdict->status, "rank 0 at %s: %s", meeting->root, verdict->body);
+        bootstrap_note_failure(boot, verdict->status, "rank 0 at %s: %s", meeting->root,
+                               verdict->body);
     } else if (greeting->purpose != PURPOSE_JOIN) {
         if (error == ECONNREFUSED)
-            bootstrap_note_failure(boot, TUTTI_ERR_PEER_LOST, "rank 0 at %s was lost during start-up", meeting->root);
+            bootstrap_note_failure(boot, TUTTI_ERR_PEER_LOST,
+                                   "rank 0 at %s was lost during start-up", meeting->root);
     } else if (verdict) {
         meeting->joined = true;
         memcpy(&boot->nonce, verdict->body, sizeof(boot->nonce));
@@ -205,12 +240,14 @@ static tutti_status_t join(bootstrap_t *boot)
     ip_t own;
     while (!socket_route(&meeting->addresses[meeting->address], &own))
         if (++meeting->address == meeting->address_count)
-            return error_system(errno, "rank 0's address is unreachable, TUTTI_ROOT=%s", meeting->root);
+            return error_system(errno, "rank 0's address is unreachable, TUTTI_ROOT=%s",
+                                meeting->root);
     tutti_status_t status = listen_for_links(boot, &own);
     greeting_t greeting = {.purpose = PURPOSE_JOIN};
     memcpy(greeting.body, &mesh->own, sizeof(mesh->own));
     meeting->error = ETIMEDOUT;
-    door_listen(&mesh->door, LISTENER_ROOT, -1, &boot->root_key); /* so that its knocks end with it */
+    door_listen(&mesh->door, LISTENER_ROOT, -1,
+                &boot->root_key); /* so that its knocks end with it */
     /* Rank 0 may start after this rank. */
     for (double pause = 0.001; status == TUTTI_OK && !meeting->joined;) {
         bool calling = door_is_knocking(&mesh->door, PURPOSE_JOIN, -1);
@@ -221,7 +258,8 @@ static tutti_status_t join(bootstrap_t *boot)
         status = bootstrap_wait(boot, calling ? boot->deadline : meeting->next_call);
     }
     if (status == TUTTI_ERR_TIMEOUT && !boot->failure)
-        error_write_system(meeting->error, "%s: rank 0 is unreachable at TUTTI_ROOT=%s", tutti_last_error(), meeting->root);
+        error_write_system(meeting->error, "%s: rank 0 is unreachable at TUTTI_ROOT=%s",
+                           tutti_last_error(), meeting->root);
     meeting->next_call = clock_seconds() + 0.5;
     return status;
 }
@@ -233,7 +271,9 @@ tutti_status_t rendezvous_wait(bootstrap_t *boot)
     if (now >= boot->deadline && !meeting->gave_up) {
         /* Only rank 0 knows who is missing. */
         greeting_t greeting = {.purpose = PURPOSE_FAILED, .status = TUTTI_ERR_TIMEOUT};
-        text_format(greeting.body, sizeof(greeting.body), "start-up timed out on rank %d, which never got the addresses of the others", boot->mesh->rank);
+        text_format(greeting.body, sizeof(greeting.body),
+                    "start-up timed out on rank %d, which never got the addresses of the others",
+                    boot->mesh->rank);
         meeting->gave_up = true;
         boot->deadline += FAREWELL_SECONDS;
         call_root(boot, &greeting);
@@ -251,7 +291,8 @@ tutti_status_t rendezvous_run(bootstrap_t *boot)
     if (!meeting)
         return error_no_memory();
     meeting->root = setting_text(boot->settings, SETTING_ROOT);
-    tutti_status_t status = boot->mesh->size > 1 ? resolve(meeting, &boot->settings->values[SETTING_ROOT]) : TUTTI_OK;
+    tutti_status_t status =
+        boot->mesh->size > 1 ? resolve(meeting, &boot->settings->values[SETTING_ROOT]) : TUTTI_OK;
     if (status != TUTTI_OK)
         return status;
     return boot->mesh->rank == 0 ? gather_cards(boot) : join(boot);

@@ -28,21 +28,27 @@ static timebase_t timebase_of(const recorder_t *recorder)
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     uint64_t tick = recorder_ticks();
-    return (timebase_t){tick, now.tv_sec * 1000000000 + now.tv_nsec, (clock_seconds() - recorder->first_seconds) * 1e9 / max_double((double)(tick - recorder->first_tick), 1)};
+    return (timebase_t){tick, now.tv_sec * 1000000000 + now.tv_nsec,
+                        (clock_seconds() - recorder->first_seconds) * 1e9 /
+                            max_double((double)(tick - recorder->first_tick), 1)};
 }
 
 static void write_time(buffer_t *out, const char *name, const timebase_t *base, uint64_t tick)
 {
-    buffer_print(out, ", \"%s\": %" PRId64, name, base->now_ns - (int64_t)((double)(int64_t)(base->now_tick - tick) * base->ns_per_tick));
+    buffer_print(out, ", \"%s\": %" PRId64, name,
+                 base->now_ns -
+                     (int64_t)((double)(int64_t)(base->now_tick - tick) * base->ns_per_tick));
 }
 
 static void write_call(buffer_t *out, const record_t *record)
 {
     int code = signature_code(record->signature) % SIGNATURE_CODES;
-    const collective_info_t *info = &collective_infos[code < TUTTI_COLLECTIVE_COUNT ? code : TUTTI_BARRIER];
+    const collective_info_t *info =
+        &collective_infos[code < TUTTI_COLLECTIVE_COUNT ? code : TUTTI_BARRIER];
     buffer_json(out, ", \"collective\": ", signature_code_name(code));
     if (info->point_to_point) {
-        buffer_print(out, ", \"peer\": %d, \"tag\": %d", (int)(uint32_t)record->sequence, (int)(record->sequence >> 32 & 0xffffff));
+        buffer_print(out, ", \"peer\": %d, \"tag\": %d", (int)(uint32_t)record->sequence,
+                     (int)(record->sequence >> 32 & 0xffffff));
     } else {
         buffer_print(out, ", \"sequence\": %" PRIu64, record->sequence);
         buffer_json(out, ", \"call\": ", signature_describe(record->signature).text);
@@ -52,20 +58,24 @@ static void write_call(buffer_t *out, const record_t *record)
     if (info->reduces)
         buffer_json(out, ", \"op\": ", op_name(signature_op(record->signature)));
     buffer_json(out, ", \"type\": ", type_infos[record->type % TYPE_COUNT].name);
-    buffer_print(out, ", \"src_bytes\": %" PRIu64 ", \"dst_bytes\": %" PRIu64, record->src_bytes, record->dst_bytes);
+    buffer_print(out, ", \"src_bytes\": %" PRIu64 ", \"dst_bytes\": %" PRIu64, record->src_bytes,
+                 record->dst_bytes);
 }
 
-static void write_entry(buffer_t *out, const context_t *context, record_t *record, uint64_t id, const timebase_t *base)
+static void write_entry(buffer_t *out, const context_t *context, record_t *record, uint64_t id,
+                        const timebase_t *base)
 {
     static const char *const states[] = {"posted", "started", "completed"};
     char algorithm[128];
-    text_format(algorithm, sizeof(algorithm), "%s/%s", context->lib_names.names[record->lib % MOST_LIBS], record->algorithm);
+    text_format(algorithm, sizeof(algorithm), "%s/%s",
+                context->lib_names.names[record->lib % MOST_LIBS], record->algorithm);
     record->label[sizeof(record->label) - 1] = '\0';
     buffer_print(out, "{\"id\": %" PRIu64 ", \"team\": \"%016" PRIx64 "\"", id, record->team);
     write_call(out, record);
     buffer_json(out, ", \"label\": ", record->label);
     buffer_json(out, ", \"algorithm\": ", algorithm);
-    buffer_json(out, ", \"state\": ", record->status < 0 ? "failed" : states[record->state % COUNT_OF(states)]);
+    buffer_json(out, ", \"state\": ",
+                record->status < 0 ? "failed" : states[record->state % COUNT_OF(states)]);
     write_time(out, "posted_ns", base, record->posted);
     if (record->state != RECORD_POSTED)
         write_time(out, "started_ns", base, record->posted + ((uint64_t)record->start_delay << 10));
@@ -80,9 +90,13 @@ static void write_team(buffer_t *out, const roster_t *roster, const tutti_team_t
     *first = false;
     buffer_json(out, "{\"name\": ", roster->name);
     buffer_json(out, ", \"desc\": ", roster->description);
-    buffer_json(out, ", \"status\": ", roster->status ? event_of(roster->status) : team ? "ok" : "destroyed");
+    buffer_json(out, ", \"status\": ",
+                roster->status ? event_of(roster->status)
+                : team         ? "ok"
+                               : "destroyed");
     if (team)
-        buffer_print(out, ", \"posted\": %" PRIu64 ", \"completed\": %" PRIu64, history_posted(&team->history), (uint64_t)team->finished);
+        buffer_print(out, ", \"posted\": %" PRIu64 ", \"completed\": %" PRIu64,
+                     history_posted(&team->history), (uint64_t)team->finished);
     if (team && roster->status)
         buffer_json(out, ", \"error\": ", team->error);
     buffer_print(out, ", \"ranks\": [");
@@ -99,9 +113,12 @@ static void compose(buffer_t *out, context_t *context, const char *reason, const
     uint64_t first_id = 0;
     size_t count = records ? recorder_snapshot(recorder, records, &first_id) : 0;
     timebase_t base = timebase_of(recorder);
-    buffer_print(out, "{\"format\": \"tutti-dump\", \"version\": \"" DUMP_VERSION "\", \"tutti\": \"%s\"", tutti_version());
+    buffer_print(
+        out, "{\"format\": \"tutti-dump\", \"version\": \"" DUMP_VERSION "\", \"tutti\": \"%s\"",
+        tutti_version());
     buffer_json(out, ",\n\"job_id\": ", context->job_id);
-    buffer_print(out, ", \"context\": \"%016" PRIx64 "\", \"rank\": %d, \"size\": %d", context->id, context->job.rank, context->job.size);
+    buffer_print(out, ", \"context\": \"%016" PRIx64 "\", \"rank\": %d, \"size\": %d", context->id,
+                 context->job.rank, context->job.size);
     buffer_json(out, ", \"host\": ", context->mesh.own.host_name);
     buffer_print(out, ", \"pid\": %d, \"time_ns\": %" PRId64, context->mesh.own.pid, base.now_ns);
     buffer_json(out, ",\n\"reason\": ", reason);
@@ -125,7 +142,8 @@ static void compose(buffer_t *out, context_t *context, const char *reason, const
 
 void dump_job_file_name(const context_t *context, char *name, size_t capacity)
 {
-    text_format(name, capacity, "tutti-%.64s-%08" PRIx32, context->job_id, (uint32_t)(context->id >> 32));
+    text_format(name, capacity, "tutti-%.64s-%08" PRIx32, context->job_id,
+                (uint32_t)(context->id >> 32));
     for (; *name; name++)
         if (!isalnum((unsigned char)*name) && *name != '-')
             *name = '_';
@@ -135,11 +153,13 @@ void dump_job_file_name(const context_t *context, char *name, size_t capacity)
 static int make_private_folder(char *folder, size_t capacity)
 {
     const char *temporary = getenv("TMPDIR");
-    text_format(folder, capacity, "%s/tutti-%u", temporary && *temporary ? temporary : "/tmp", geteuid());
+    text_format(folder, capacity, "%s/tutti-%u", temporary && *temporary ? temporary : "/tmp",
+                geteuid());
     struct stat found;
     if ((mkdir(folder, 0700) != 0 && errno != EEXIST) || lstat(folder, &found) != 0)
         return errno;
-    return S_ISDIR(found.st_mode) && found.st_uid == geteuid() && !(found.st_mode & 077) ? 0 : EACCES;
+    return S_ISDIR(found.st_mode) && found.st_uid == geteuid() && !(found.st_mode & 077) ? 0
+                                                                                         : EACCES;
 }
 
 static int choose_path(const context_t *context, char *path, size_t capacity)
@@ -173,7 +193,9 @@ int dump_write(context_t *context, const char *path, const char *reason, const c
         problem = buffer_replace_file(&out, path ? path : context->dump_path);
     buffer_free(&out);
     if (problem && !path)
-        log_line(&context->settings.logger, TUTTI_LOG_WARN, "cannot write the dump %s: %s; see TUTTI_DUMP_DIR", context->dump_path, text_errno(problem));
+        log_line(&context->settings.logger, TUTTI_LOG_WARN,
+                 "cannot write the dump %s: %s; see TUTTI_DUMP_DIR", context->dump_path,
+                 text_errno(problem));
     return problem;
 }
 
@@ -187,7 +209,8 @@ tutti_status_t tutti_dump(tutti_team_t *team, const char *path)
     pthread_mutex_lock(&context->watch);
     int problem = dump_write(context, path, "call", "");
     if (problem)
-        error_write_system(problem, "tutti_dump: cannot write %s", path ? path : context->dump_path);
+        error_write_system(problem, "tutti_dump: cannot write %s",
+                           path ? path : context->dump_path);
     pthread_mutex_unlock(&context->watch);
     return problem ? TUTTI_ERR_SYSTEM : TUTTI_OK;
 }

@@ -13,7 +13,9 @@
 const char *event_of(tutti_status_t status)
 {
     static const char *const names[] = {"timeout", "mismatch", "peer_lost", "abort"};
-    return status <= TUTTI_ERR_TIMEOUT && status >= TUTTI_ERR_ABORTED ? names[TUTTI_ERR_TIMEOUT - status] : "error";
+    return status <= TUTTI_ERR_TIMEOUT && status >= TUTTI_ERR_ABORTED
+               ? names[TUTTI_ERR_TIMEOUT - status]
+               : "error";
 }
 
 static bool is_file(const char *target)
@@ -32,12 +34,14 @@ tutti_status_t event_log_check(const context_t *context)
     const value_t *target = &context->settings.values[SETTING_EVENT_LOG];
     int fd = is_file(target->text) ? open_log(target->text) : -1;
     if (is_file(target->text) && fd < 0 && errno != ENOSPC && errno != EDQUOT)
-        return error_set(TUTTI_ERR_CONFIG, "TUTTI_EVENT_LOG=%.400s (from %s): %s", target->text, target->origin, text_errno(errno));
+        return error_set(TUTTI_ERR_CONFIG, "TUTTI_EVENT_LOG=%.400s (from %s): %s", target->text,
+                         target->origin, text_errno(errno));
     socket_close(&fd);
     return TUTTI_OK;
 }
 
-static void compose(buffer_t *line, const context_t *context, const char *event, const tutti_team_t *team, uint64_t sequence)
+static void compose(buffer_t *line, const context_t *context, const char *event,
+                    const tutti_team_t *team, uint64_t sequence)
 {
     struct timespec now;
     struct tm parts;
@@ -46,17 +50,23 @@ static void compose(buffer_t *line, const context_t *context, const char *event,
     clock_gettime(CLOCK_REALTIME, &now);
     strftime(time, sizeof(time), "%Y-%m-%dT%H:%M:%S", gmtime_r(&now.tv_sec, &parts));
     gethostname(host, sizeof(host) - 1);
-    buffer_print(line, "{\"version\": 1, \"time\": \"%s.%06ldZ\", \"event\": \"%s\"", time, now.tv_nsec / 1000, event);
-    buffer_json(line, ", \"job_id\": ", *context->job_id ? context->job_id : setting_text(&context->settings, SETTING_JOB_ID));
+    buffer_print(line, "{\"version\": 1, \"time\": \"%s.%06ldZ\", \"event\": \"%s\"", time,
+                 now.tv_nsec / 1000, event);
+    buffer_json(line, ", \"job_id\": ",
+                *context->job_id ? context->job_id
+                                 : setting_text(&context->settings, SETTING_JOB_ID));
     buffer_json(line, ", \"host\": ", host);
-    buffer_print(line, ", \"pid\": %d, \"rank\": %d, \"size\": %d", getpid(), context->mesh.rank, context->mesh.size);
+    buffer_print(line, ", \"pid\": %d, \"rank\": %d, \"size\": %d", getpid(), context->mesh.rank,
+                 context->mesh.size);
     buffer_json(line, ", \"team\": ", team ? team->roster->name : "");
     if (team)
-        buffer_print(line, ", \"team_id\": \"%016" PRIx64 "\", \"team_size\": %d", team->group.id, team->group.size);
+        buffer_print(line, ", \"team_id\": \"%016" PRIx64 "\", \"team_size\": %d", team->group.id,
+                     team->group.size);
     buffer_print(line, ", \"sequence\": %" PRIu64, sequence);
 }
 
-void event_log_write(const context_t *context, const char *event, const tutti_team_t *team, uint64_t sequence, uint64_t incident, const char *message)
+void event_log_write(const context_t *context, const char *event, const tutti_team_t *team,
+                     uint64_t sequence, uint64_t incident, const char *message)
 {
     const char *target = setting_text(&context->settings, SETTING_EVENT_LOG);
     if (!target || !*target) /* NULL if start-up failed before there were settings */
@@ -79,7 +89,8 @@ void event_log_write(const context_t *context, const char *event, const tutti_te
         syslog(LOG_USER | (*message ? LOG_WARNING : LOG_INFO), "%s", line.data);
     static atomic_flag warned = ATOMIC_FLAG_INIT;
     if (error && !atomic_flag_test_and_set(&warned))
-        log_line(&context->settings.logger, TUTTI_LOG_WARN, "events are being lost: cannot write to %s: %s", target, text_errno(error));
+        log_line(&context->settings.logger, TUTTI_LOG_WARN,
+                 "events are being lost: cannot write to %s: %s", target, text_errno(error));
     socket_close(&fd);
     buffer_free(&line);
 }

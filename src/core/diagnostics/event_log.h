@@ -9,7 +9,8 @@ tutti_status_t event_log_check(const context_t *context);
 
 /* With either of the context's locks if there is a team. An `incident` of 0 is left out. Trouble
  * with the log is a warning, never an error. */
-void event_log_write(const context_t *context, const char *event, const tutti_team_t *team, uint64_t sequence, uint64_t incident, const char *message);
+void event_log_write(const context_t *context, const char *event, const tutti_team_t *team,
+                     uint64_t sequence, uint64_t incident, const char *message);
 
 /* The name of the event for a failure. */
 const char *event_of(tutti_status_t status);

@@ -6,8 +6,19 @@ void observers_tell(const tutti_request_t *request, tutti_stage_t stage, tutti_s
     const recorder_t *recorder = &team->context->recorder;
     if (request->kind == REQUEST_INTERNAL)
         return;
-    tutti_event_t event = {stage, status, request->number, request_sequence(request), team, team->roster->name, collective_infos[request->call.collective].name,
-        request->label, team->context->lib_names.names[request->row->lib], request->row->name, request->src_bytes, request->dst_bytes, request->kind == REQUEST_BLOCKING};
+    tutti_event_t event = {stage,
+                           status,
+                           request->number,
+                           request_sequence(request),
+                           team,
+                           team->roster->name,
+                           collective_infos[request->call.collective].name,
+                           request->label,
+                           team->context->lib_names.names[request->row->lib],
+                           request->row->name,
+                           request->src_bytes,
+                           request->dst_bytes,
+                           request->kind == REQUEST_BLOCKING};
     for (int i = 0; i < recorder->observer_count; i++)
         recorder->observers[i].function(&event, recorder->observers[i].arg);
 }
@@ -25,7 +36,8 @@ static bool remove_observer(recorder_t *recorder, tutti_observer_t *observer, vo
 {
     for (int i = 0; i < recorder->observer_count; i++)
         if (recorder->observers[i].function == observer && recorder->observers[i].arg == arg) {
-            memmove(&recorder->observers[i], &recorder->observers[i + 1], (size_t)(--recorder->observer_count - i) * sizeof(recorder->observers[0]));
+            memmove(&recorder->observers[i], &recorder->observers[i + 1],
+                    (size_t)(--recorder->observer_count - i) * sizeof(recorder->observers[0]));
             return true;
         }
     return false;
@@ -35,13 +47,18 @@ static tutti_status_t change(tutti_team_t *team, tutti_observer_t *observer, voi
 {
     const char *function = add ? "tutti_observe" : "tutti_unobserve";
     if (!team || !observer)
-        return error_set(TUTTI_ERR_ARGUMENT, "%s: the %s is NULL", function, team ? "observer" : "team");
+        return error_set(TUTTI_ERR_ARGUMENT, "%s: the %s is NULL", function,
+                         team ? "observer" : "team");
     context_t *context = team->context;
     tutti_status_t status = context_enter(context);
     if (status != TUTTI_OK)
         return status;
-    if (add ? !observers_add(&context->recorder, observer, arg, MOST_OBSERVERS + (context->trace != NULL)) : !remove_observer(&context->recorder, observer, arg))
-        status = error_set(TUTTI_ERR_ARGUMENT, "%s: %s", function, add ? "the job has eight observers already" : "there is no such observer");
+    if (add ? !observers_add(&context->recorder, observer, arg,
+                             MOST_OBSERVERS + (context->trace != NULL))
+            : !remove_observer(&context->recorder, observer, arg))
+        status =
+            error_set(TUTTI_ERR_ARGUMENT, "%s: %s", function,
+                      add ? "the job has eight observers already" : "there is no such observer");
     context_exit(context);
     return status;
 }

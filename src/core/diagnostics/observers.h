@@ -13,7 +13,10 @@ bool observers_add(recorder_t *recorder, tutti_observer_t *observer, void *arg, 
 static inline record_t *observers_record_of(const tutti_request_t *request)
 {
     const recorder_t *recorder = &request->team->context->recorder;
-    return atomic_load_explicit(&recorder->count, memory_order_relaxed) - request->number <= recorder->capacity ? request->record : NULL;
+    return atomic_load_explicit(&recorder->count, memory_order_relaxed) - request->number <=
+                   recorder->capacity
+               ? request->record
+               : NULL;
 }
 
 static inline void observers_see_post(tutti_request_t *request)
@@ -53,7 +56,8 @@ static inline void observers_see_start(const tutti_request_t *request)
     if (record) {
         record->state = RECORD_STARTED;
         if (UNLIKELY(request->was_queued))
-            record->start_delay = (uint32_t)min_size((recorder_ticks() - record->posted) >> 10, UINT32_MAX);
+            record->start_delay =
+                (uint32_t)min_size((recorder_ticks() - record->posted) >> 10, UINT32_MAX);
     }
     if (UNLIKELY(request->team->context->recorder.observer_count))
         observers_tell(request, TUTTI_STARTED, TUTTI_IN_PROGRESS);

@@ -10,7 +10,8 @@ tutti_status_t recorder_init(recorder_t *recorder, size_t capacity)
 {
     recorder->first_tick = recorder_ticks();
     recorder->first_seconds = clock_seconds();
-    if (capacity && !(recorder->records = aligned_alloc(sizeof(record_t), capacity * sizeof(record_t))))
+    if (capacity &&
+        !(recorder->records = aligned_alloc(sizeof(record_t), capacity * sizeof(record_t))))
         return error_no_memory();
     recorder->capacity = capacity;
     return TUTTI_OK;
@@ -58,19 +59,23 @@ void recorder_keep_roster(recorder_t *recorder, roster_t *roster)
 
 /* This races with the calls on purpose: a lock would cost every call, and the rank may be stuck
  * while holding it. Records that were overwritten meanwhile are left out. */
-__attribute__((no_sanitize("thread"))) size_t recorder_snapshot(const recorder_t *recorder, record_t *copy, uint64_t *first)
+__attribute__((no_sanitize("thread"))) size_t recorder_snapshot(const recorder_t *recorder,
+                                                                record_t *copy, uint64_t *first)
 {
     uint64_t end = recorder->count;
     *first = end - min_size(end, recorder->capacity);
     for (uint64_t id = *first; id < end; id++) {
-        const volatile uint64_t *from = (const volatile uint64_t *)&recorder->records[id % recorder->capacity];
+        const volatile uint64_t *from =
+            (const volatile uint64_t *)&recorder->records[id % recorder->capacity];
         for (size_t word = 0; word < sizeof(record_t) / sizeof(uint64_t); word++) {
             uint64_t value = from[word];
             memcpy((char *)&copy[id - *first] + word * sizeof(value), &value, sizeof(value));
         }
     }
     uint64_t now = recorder->count;
-    size_t spoiled = now > end && now + 1 > *first + recorder->capacity ? min_size(now + 1 - recorder->capacity, end) - *first : 0;
+    size_t spoiled = now > end && now + 1 > *first + recorder->capacity
+                         ? min_size(now + 1 - recorder->capacity, end) - *first
+                         : 0;
     *first += spoiled;
     if (spoiled)
         memmove(copy, copy + spoiled, (end - *first) * sizeof(record_t));

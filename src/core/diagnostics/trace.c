@@ -42,10 +42,12 @@ static void write_batch(trace_t *trace, double patience)
         buffer_print(&trace->batch, CLOSING);
         lseek(trace->fd, empty ? 0 : end - (off_t)strlen(CLOSING), SEEK_SET);
         int error = buffer_write(&trace->batch, trace->fd);
-        if (error && ftruncate(trace->fd, empty ? 0 : end) == 0 && !empty && pwrite(trace->fd, CLOSING, strlen(CLOSING), end - (off_t)strlen(CLOSING)) < 0)
+        if (error && ftruncate(trace->fd, empty ? 0 : end) == 0 && !empty &&
+            pwrite(trace->fd, CLOSING, strlen(CLOSING), end - (off_t)strlen(CLOSING)) < 0)
             error = errno;
         if (error)
-            log_line(&trace->context->settings.logger, TUTTI_LOG_WARN, "part of the trace is lost: %s", text_errno(error));
+            log_line(&trace->context->settings.logger, TUTTI_LOG_WARN,
+                     "part of the trace is lost: %s", text_errno(error));
     }
     flock(trace->fd, LOCK_UN);
     buffer_free(&trace->batch);
@@ -62,8 +64,11 @@ static void observe(const tutti_event_t *event, void *arg)
     clock_gettime(CLOCK_REALTIME, &now);
     bool begins = event->stage == TUTTI_POSTED;
     int rank = trace->context->job.rank;
-    buffer_print(out, ",\n{\"name\": \"%s\", \"cat\": \"tutti\", \"ph\": \"%c\", \"pid\": %d, \"tid\": %d, \"ts\": %" PRId64 ".%03ld", event->collective,
-                 (event->blocking ? "EB" : "eb")[begins], rank + 1, rank + 1, (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000, now.tv_nsec % 1000);
+    buffer_print(out,
+                 ",\n{\"name\": \"%s\", \"cat\": \"tutti\", \"ph\": \"%c\", \"pid\": %d, \"tid\": "
+                 "%d, \"ts\": %" PRId64 ".%03ld",
+                 event->collective, (event->blocking ? "EB" : "eb")[begins], rank + 1, rank + 1,
+                 (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000, now.tv_nsec % 1000);
     if (!event->blocking)
         buffer_print(out, ", \"id2\": {\"local\": \"%#llx\"}", event->id + 1);
     if (begins) {
@@ -71,11 +76,13 @@ static void observe(const tutti_event_t *event, void *arg)
         buffer_json(out, ", \"label\": ", event->label);
         buffer_json(out, ", \"library\": ", event->library);
         buffer_json(out, ", \"algorithm\": ", event->algorithm);
-        buffer_print(out, ", \"sequence\": %llu, \"src_bytes\": %zu, \"dst_bytes\": %zu}}", event->sequence, event->src_bytes, event->dst_bytes);
+        buffer_print(out, ", \"sequence\": %llu, \"src_bytes\": %zu, \"dst_bytes\": %zu}}",
+                     event->sequence, event->src_bytes, event->dst_bytes);
     } else {
         buffer_print(out, ", \"args\": {\"status\": \"%s\"}}", tutti_status_string(event->status));
     }
-    if (out->bytes >= BATCH_BYTES || event->status < 0 || clock_seconds() > trace->written_at + BATCH_SECONDS)
+    if (out->bytes >= BATCH_BYTES || event->status < 0 ||
+        clock_seconds() > trace->written_at + BATCH_SECONDS)
         write_batch(trace, event->status < 0 ? 0.1 : 0);
 }
 
@@ -91,7 +98,8 @@ tutti_status_t trace_open(context_t *context)
     int error = make_folders(folder->text, 0777);
     int fd = error ? -1 : open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
     if (fd < 0)
-        return error_set(TUTTI_ERR_CONFIG, "TUTTI_TRACE_DIR=%.400s (from %s): %s", folder->text, folder->origin, text_errno(error ? error : errno));
+        return error_set(TUTTI_ERR_CONFIG, "TUTTI_TRACE_DIR=%.400s (from %s): %s", folder->text,
+                         folder->origin, text_errno(error ? error : errno));
     trace_t *trace = context->trace = calloc(1, sizeof(*trace));
     if (!trace) {
         close(fd);
@@ -100,7 +108,10 @@ tutti_status_t trace_open(context_t *context)
     *trace = (trace_t){context, fd, clock_seconds(), {0}};
     int rank = context->mesh.rank;
     for (int thread = 0; thread < 2; thread++)
-        buffer_print(&trace->batch, ",\n{\"name\": \"%s_name\", \"ph\": \"M\", \"pid\": %d, \"tid\": %d, \"args\": {\"name\": \"rank %d\"}}", thread ? "thread" : "process", rank + 1, rank + 1, rank);
+        buffer_print(&trace->batch,
+                     ",\n{\"name\": \"%s_name\", \"ph\": \"M\", \"pid\": %d, \"tid\": %d, "
+                     "\"args\": {\"name\": \"rank %d\"}}",
+                     thread ? "thread" : "process", rank + 1, rank + 1, rank);
     observers_add(&context->recorder, observe, trace, 1);
     return TUTTI_OK;
 }

@@ -32,7 +32,8 @@ static void spread(monitor_t *monitor, uint64_t team, tutti_status_t status, con
     failure_t failure = {status <= TUTTI_ERR_TIMEOUT ? status : TUTTI_ERR_ABORTED, ""};
     text_format(failure.text, sizeof(failure.text), "%s", text);
     if (monitor)
-        news_flood(monitor, NEWS_FAILURE, team, &failure, offsetof(failure_t, text) + strlen(failure.text) + 1);
+        news_flood(monitor, NEWS_FAILURE, team, &failure,
+                   offsetof(failure_t, text) + strlen(failure.text) + 1);
 }
 
 void monitor_spread_failure(tutti_team_t *team, tutti_status_t status, const char *text)
@@ -50,7 +51,9 @@ void monitor_spread_stillbirth(context_t *context, uint64_t team_id, const char 
 static void apply_failure(tutti_team_t *team, const news_t *news)
 {
     const failure_t *failure = (const failure_t *)(news + 1);
-    if (news->bytes > offsetof(failure_t, text) && ((const char *)failure)[news->bytes - 1] == '\0' && failure->status <= TUTTI_ERR_TIMEOUT && failure->status >= TUTTI_ERR_ABORTED)
+    if (news->bytes > offsetof(failure_t, text) &&
+        ((const char *)failure)[news->bytes - 1] == '\0' && failure->status <= TUTTI_ERR_TIMEOUT &&
+        failure->status >= TUTTI_ERR_ABORTED)
         team_mark_failed(team, failure->status, team->group.id, failure->text);
 }
 
@@ -63,7 +66,8 @@ void monitor_note_departure(tutti_team_t *team)
         return;
     shrink_forget(team);
     if (team->group.size > 1)
-        buffer_add(&monitor->departures, &(departure_t){team->group.id, team->finished}, sizeof(departure_t));
+        buffer_add(&monitor->departures, &(departure_t){team->group.id, team->finished},
+                   sizeof(departure_t));
 }
 
 void fates_send_departures(monitor_t *monitor, news_kind_t kind)
@@ -80,8 +84,11 @@ void fates_tick_team(tutti_team_t *team)
     if (!watch->departed_count || history_posted(&team->history) < needed)
         return;
     bool left = monitor_is_gone(team->context, watch->horizon_rank);
-    team_fail_watched(team, TUTTI_ERR_PEER_LOST, "%s %s after %" PRIu64 " calls, but rank %d went on to call #%" PRIu64, mesh_name(&team->context->mesh, watch->horizon_rank).text,
-                      left ? "left the job" : "destroyed it", watch->horizon, team->context->job.rank, needed);
+    team_fail_watched(team, TUTTI_ERR_PEER_LOST,
+                      "%s %s after %" PRIu64 " calls, but rank %d went on to call #%" PRIu64,
+                      mesh_name(&team->context->mesh, watch->horizon_rank).text,
+                      left ? "left the job" : "destroyed it", watch->horizon,
+                      team->context->job.rank, needed);
 }
 
 static bool has_departed(const tutti_team_t *team, int rank)
@@ -93,7 +100,8 @@ static void depart(tutti_team_t *team, int world_rank, uint64_t last)
 {
     team_watch_t *watch = team->watch;
     int rank = team_rank_of(team, world_rank);
-    if (rank < 0 || has_departed(team, rank) || (!watch->departed && !(watch->departed = calloc((size_t)team->group.size, sizeof(bool)))))
+    if (rank < 0 || has_departed(team, rank) ||
+        (!watch->departed && !(watch->departed = calloc((size_t)team->group.size, sizeof(bool)))))
         return;
     watch->departed[rank] = true;
     if (watch->departed_count++ == 0 || last < watch->horizon) {
@@ -129,9 +137,13 @@ int monitor_departed_peer(tutti_team_t *team, int rank)
 {
     const tutti_group_t *group = &team->group;
     pthread_mutex_lock(&team->context->watch);
-    bool gone = rank == TUTTI_ANY_RANK ? group->size > 1 && team->watch->departed_count == group->size - 1 : fates_is_gone(team, rank);
+    bool gone = rank == TUTTI_ANY_RANK
+                    ? group->size > 1 && team->watch->departed_count == group->size - 1
+                    : fates_is_gone(team, rank);
     pthread_mutex_unlock(&team->context->watch);
-    return gone ? group->world_ranks[rank == TUTTI_ANY_RANK ? (group->rank + 1) % group->size : rank] : -1;
+    return gone
+               ? group->world_ranks[rank == TUTTI_ANY_RANK ? (group->rank + 1) % group->size : rank]
+               : -1;
 }
 
 /* ---- Losses ---- */
@@ -144,10 +156,15 @@ static void apply_loss(tutti_team_t *team, int world_rank)
         return;
     char text[300];
     text_format(text, sizeof(text), "%s was lost: %s", mesh_name(&context->mesh, world_rank).text,
-                context->monitor->peers[world_rank].fate == FATE_DEAD ? "it was killed or has crashed" : "its host no longer answers on the network");
+                context->monitor->peers[world_rank].fate == FATE_DEAD
+                    ? "it was killed or has crashed"
+                    : "its host no longer answers on the network");
     /* A host that drops out takes all its ranks, and is one incident. */
     bool whole_host = context->monitor->peers[world_rank].fate == FATE_CUT_OFF;
-    team_mark_failed(team, TUTTI_ERR_PEER_LOST, hash_mix(context->id, whole_host ? context->mesh.cards[world_rank].machine : (uint64_t)world_rank), text);
+    team_mark_failed(team, TUTTI_ERR_PEER_LOST,
+                     hash_mix(context->id, whole_host ? context->mesh.cards[world_rank].machine
+                                                      : (uint64_t)world_rank),
+                     text);
 }
 
 static void lose(monitor_t *monitor, int rank, fate_t fate)
@@ -164,7 +181,9 @@ static void lose_with_host(monitor_t *monitor, int lost, fate_t fate)
 {
     const mesh_t *mesh = monitor->mesh;
     lose(monitor, lost, fate);
-    for (int rank = 0; fate == FATE_CUT_OFF && mesh->cards[lost].machine != mesh->own.machine && rank < mesh->size; rank++)
+    for (int rank = 0; fate == FATE_CUT_OFF && mesh->cards[lost].machine != mesh->own.machine &&
+                       rank < mesh->size;
+         rank++)
         if (mesh->cards[rank].machine == mesh->cards[lost].machine)
             lose(monitor, rank, fate);
 }
@@ -181,16 +200,21 @@ static void hear_loss(monitor_t *monitor, const news_t *news)
 {
     const loss_t *loss = (const loss_t *)(news + 1);
     const mesh_t *mesh = monitor->mesh;
-    if (news->bytes != sizeof(*loss) || loss->rank < 0 || loss->rank >= mesh->size || loss->fate < FATE_DEAD || loss->fate > FATE_CUT_OFF)
+    if (news->bytes != sizeof(*loss) || loss->rank < 0 || loss->rank >= mesh->size ||
+        loss->fate < FATE_DEAD || loss->fate > FATE_CUT_OFF)
         return;
     /* Whoever has lost touch with this host is, seen from here, the one that is cut off. */
-    bool about_us = loss->rank == mesh->rank || (loss->fate == FATE_CUT_OFF && mesh->cards[loss->rank].machine == mesh->own.machine);
-    lose_with_host(monitor, about_us ? news->origin : loss->rank, about_us ? FATE_CUT_OFF : (fate_t)loss->fate);
+    bool about_us =
+        loss->rank == mesh->rank ||
+        (loss->fate == FATE_CUT_OFF && mesh->cards[loss->rank].machine == mesh->own.machine);
+    lose_with_host(monitor, about_us ? news->origin : loss->rank,
+                   about_us ? FATE_CUT_OFF : (fate_t)loss->fate);
 }
 
 void fates_hear(monitor_t *monitor, const news_t *news)
 {
-    tutti_team_t *team = news->kind == NEWS_FAILURE ? team_find(monitor->context, news->team) : NULL;
+    tutti_team_t *team =
+        news->kind == NEWS_FAILURE ? team_find(monitor->context, news->team) : NULL;
     if (team)
         apply_failure(team, news);
     else if (news->kind == NEWS_LOSS)
@@ -245,7 +269,8 @@ void fates_unreachable(void *arg, int rank, int error)
         declare_lost(monitor, rank, FATE_CUT_OFF);
     else if (means_no_process(error) && now - peer->suspect_since >= FAREWELL_DELAY)
         declare_lost(monitor, rank, FATE_DEAD);
-    else if ((error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH) && now - peer->suspect_since >= monitor->mesh->silence_limit)
+    else if ((error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH) &&
+             now - peer->suspect_since >= monitor->mesh->silence_limit)
         declare_lost(monitor, rank, FATE_CUT_OFF);
 }
 
@@ -255,7 +280,8 @@ void fates_tick(monitor_t *monitor)
     mesh_t *mesh = monitor->mesh;
     for (int step = 1; step < mesh->size; step *= 2) {
         int distance = step;
-        while (distance < mesh->size && monitor->peers[(mesh->rank + distance) % mesh->size].fate != FATE_PRESENT)
+        while (distance < mesh->size &&
+               monitor->peers[(mesh->rank + distance) % mesh->size].fate != FATE_PRESENT)
             distance++;
         if (distance < mesh->size)
             mesh_connect(mesh, (mesh->rank + distance) % mesh->size);

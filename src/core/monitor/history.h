@@ -29,16 +29,21 @@ static inline void history_add(history_t *history, tutti_signature_t signature)
 {
     uint64_t number = history_posted(history) + 1;
     int level = __builtin_ctzll(number | (uint64_t)1 << (HISTORY_CHECKPOINTS - 1));
-    history->hash = ((history->hash << 29 | history->hash >> 35) ^ signature.what) * 0x9e3779b97f4a7c15U + signature.which;
-    atomic_store_explicit(&history->recent[number % HISTORY_RECENT][0], signature.what, memory_order_release);
-    atomic_store_explicit(&history->recent[number % HISTORY_RECENT][1], signature.which, memory_order_release);
+    history->hash =
+        ((history->hash << 29 | history->hash >> 35) ^ signature.what) * 0x9e3779b97f4a7c15U +
+        signature.which;
+    atomic_store_explicit(&history->recent[number % HISTORY_RECENT][0], signature.what,
+                          memory_order_release);
+    atomic_store_explicit(&history->recent[number % HISTORY_RECENT][1], signature.which,
+                          memory_order_release);
     atomic_store_explicit(&history->checkpoints[level], history->hash, memory_order_release);
     atomic_store_explicit(&history->posted, number, memory_order_release);
 }
 
 static inline tutti_signature_t history_signature(const history_t *history, uint64_t number)
 {
-    return (tutti_signature_t){history->recent[number % HISTORY_RECENT][0], history->recent[number % HISTORY_RECENT][1]};
+    return (tutti_signature_t){history->recent[number % HISTORY_RECENT][0],
+                               history->recent[number % HISTORY_RECENT][1]};
 }
 
 #endif

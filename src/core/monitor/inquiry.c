@@ -29,7 +29,8 @@ call_text_t p2p_describe(uint64_t p2p_wait)
 {
     call_text_t result;
     int peer = (int)(uint32_t)p2p_wait;
-    text_format(result.text, sizeof(result.text), p2p_wait >> 56 == TUTTI_SEND ? "send(to " : "recv(from ");
+    text_format(result.text, sizeof(result.text),
+                p2p_wait >> 56 == TUTTI_SEND ? "send(to " : "recv(from ");
     if (peer < 0)
         text_append(result.text, sizeof(result.text), "any rank");
     else
@@ -45,7 +46,9 @@ static standing_t standing_of(const tutti_team_t *team)
     standing_t standing = {team->group.id, .finished = team->finished, .p2p_wait = team->p2p_wait};
     standing.posted = history_posted(&team->history);
     standing.last = history_signature(&team->history, standing.posted);
-    standing.oldest = standing.posted - standing.finished < HISTORY_RECENT ? history_signature(&team->history, standing.finished + 1) : standing.last;
+    standing.oldest = standing.posted - standing.finished < HISTORY_RECENT
+                          ? history_signature(&team->history, standing.finished + 1)
+                          : standing.last;
     if (team->status != TUTTI_OK) {
         standing.finished = standing.posted;
         standing.p2p_wait = 0;
@@ -62,7 +65,8 @@ static bool is_waiting(const standing_t *standing)
 static void store(monitor_t *monitor, int rank, const standing_t *standings, size_t count)
 {
     free(monitor->peers[rank].report);
-    report_t *report = monitor->peers[rank].report = malloc(sizeof(*report) + count * sizeof(*standings));
+    report_t *report = monitor->peers[rank].report =
+        malloc(sizeof(*report) + count * sizeof(*standings));
     if (!report)
         return;
     *report = (report_t){clock_seconds(), count};
@@ -83,7 +87,8 @@ static void answer(monitor_t *monitor, uint64_t team_id)
     for (int urgency = 2; urgency >= 0; urgency--)
         FOR_EACH_TEAM (team, monitor->context) {
             standing_t standing = standing_of(team);
-            if (count < MOST_STANDINGS && urgency == (team->group.id == team_id ? 2 : is_waiting(&standing)))
+            if (count < MOST_STANDINGS &&
+                urgency == (team->group.id == team_id ? 2 : is_waiting(&standing)))
                 standings[count++] = standing;
         }
     store(monitor, monitor->mesh->rank, standings, count);
@@ -95,7 +100,8 @@ void inquiry_hear(monitor_t *monitor, const news_t *news)
     if (news->kind == NEWS_QUESTION)
         answer(monitor, news->team);
     else
-        store(monitor, news->origin, (const standing_t *)(news + 1), news->bytes / sizeof(standing_t));
+        store(monitor, news->origin, (const standing_t *)(news + 1),
+              news->bytes / sizeof(standing_t));
 }
 
 void monitor_ask(tutti_team_t *team, double now)
@@ -136,7 +142,8 @@ static void append_wait(const inquiry_t *inquiry, const standing_t *standing, bo
     if (p2p)
         text_append(inquiry->text, inquiry->capacity, "%s", p2p_describe(standing->p2p_wait).text);
     else
-        text_append(inquiry->text, inquiry->capacity, "%s #%" PRIu64, signature_describe(standing->oldest).text, standing->finished + 1);
+        text_append(inquiry->text, inquiry->capacity, "%s #%" PRIu64,
+                    signature_describe(standing->oldest).text, standing->finished + 1);
     text_append(inquiry->text, inquiry->capacity, " on team \"%s\"", standing->name);
 }
 
@@ -144,15 +151,18 @@ static void append_whereabouts(const inquiry_t *inquiry, int rank, uint64_t team
 {
     const report_t *report = report_of(inquiry, rank);
     const standing_t *standing = find_standing(report, team);
-    text_append(inquiry->text, inquiry->capacity, "; %s ", mesh_name(inquiry->monitor->mesh, rank).text);
+    text_append(inquiry->text, inquiry->capacity, "; %s ",
+                mesh_name(inquiry->monitor->mesh, rank).text);
     if (!report)
-        text_append(inquiry->text, inquiry->capacity, "does not answer, so it is stopped or cut off");
+        text_append(inquiry->text, inquiry->capacity,
+                    "does not answer, so it is stopped or cut off");
     else if (!standing)
         text_append(inquiry->text, inquiry->capacity, "has not made this team");
     else if (standing->posted == 0 || signature_code(standing->last) == SIGNATURE_CREATE)
         text_append(inquiry->text, inquiry->capacity, "has called no collective on this team");
     else
-        text_append(inquiry->text, inquiry->capacity, "last called %s #%" PRIu64, signature_describe(standing->last).text, standing->posted);
+        text_append(inquiry->text, inquiry->capacity, "last called %s #%" PRIu64,
+                    signature_describe(standing->last).text, standing->posted);
     for (size_t i = 0; report && i < report->count; i++)
         if (is_waiting(&report->standings[i])) {
             text_append(inquiry->text, inquiry->capacity, " and is waiting in ");
@@ -161,7 +171,8 @@ static void append_whereabouts(const inquiry_t *inquiry, int rank, uint64_t team
         }
 }
 
-static void append_missing(const inquiry_t *inquiry, const tutti_team_t *team, uint64_t sequence, uint64_t p2p_wait)
+static void append_missing(const inquiry_t *inquiry, const tutti_team_t *team, uint64_t sequence,
+                           uint64_t p2p_wait)
 {
     int size = inquiry->monitor->mesh->size;
     int peer = (int)(uint32_t)p2p_wait;
@@ -180,8 +191,10 @@ static void append_missing(const inquiry_t *inquiry, const tutti_team_t *team, u
         text_append(inquiry->text, inquiry->capacity, "it is waiting for ");
         text_append_ranks(inquiry->text, inquiry->capacity, missing, size);
     } else {
-        text_append(inquiry->text, inquiry->capacity, "%s", p2p_wait ? "no other rank could send" :
-            "all ranks have made the call, so either one is not advancing it (see TUTTI_PROGRESS), or data is not getting through");
+        text_append(inquiry->text, inquiry->capacity, "%s",
+                    p2p_wait ? "no other rank could send"
+                             : "all ranks have made the call, so either one is not advancing it "
+                               "(see TUTTI_PROGRESS), or data is not getting through");
     }
     for (int rank = 0, named = 0; count && rank < size && named < MOST_NAMED; rank++)
         if (missing[rank]) {
@@ -204,9 +217,11 @@ static void follow_waits(const inquiry_t *inquiry, int rank, edge_t *edges, int 
     for (size_t i = 0; report && i < report->count; i++) {
         const standing_t *wait = &report->standings[i];
         for (int other = 0; is_waiting(wait) && other < inquiry->monitor->mesh->size; other++) {
-            const standing_t *theirs = edges[other].wait ? NULL : find_standing(report_of(inquiry, other), wait->team);
+            const standing_t *theirs =
+                edges[other].wait ? NULL : find_standing(report_of(inquiry, other), wait->team);
             bool p2p = wait->p2p_wait && (int)(uint32_t)wait->p2p_wait == other;
-            if (theirs && other != rank && (p2p || (wait->posted > wait->finished && theirs->posted <= wait->finished))) {
+            if (theirs && other != rank &&
+                (p2p || (wait->posted > wait->finished && theirs->posted <= wait->finished))) {
                 edges[other] = (edge_t){wait, rank, p2p};
                 queue[(*queued)++] = other;
             }
@@ -228,10 +243,12 @@ static void append_cycle(const inquiry_t *inquiry)
         int length = 0;
         for (int rank = mesh->rank; length == 0 || rank != mesh->rank; rank = edges[rank].from)
             queue[length++] = rank;
-        text_append(inquiry->text, inquiry->capacity, ". They wait for each other in a cycle of %d:", length);
+        text_append(inquiry->text, inquiry->capacity,
+                    ". They wait for each other in a cycle of %d:", length);
         for (int shown = 0; shown < length && shown < MOST_CYCLE; shown++) {
             int rank = queue[length - 1 - shown];
-            text_append(inquiry->text, inquiry->capacity, "%s rank %d waits for rank %d in ", shown ? ";" : "", edges[rank].from, rank);
+            text_append(inquiry->text, inquiry->capacity, "%s rank %d waits for rank %d in ",
+                        shown ? ";" : "", edges[rank].from, rank);
             append_wait(inquiry, edges[rank].wait, edges[rank].p2p);
         }
     }
@@ -239,14 +256,16 @@ static void append_cycle(const inquiry_t *inquiry)
     free(queue);
 }
 
-bool monitor_explain(tutti_team_t *team, uint64_t sequence, uint64_t p2p_wait, double asked_at, char *text, size_t capacity)
+bool monitor_explain(tutti_team_t *team, uint64_t sequence, uint64_t p2p_wait, double asked_at,
+                     char *text, size_t capacity)
 {
     context_t *context = team->context;
     inquiry_t inquiry = {context->monitor, asked_at, text, capacity};
     bool complete = true;
     *text = '\0';
     pthread_mutex_lock(&context->watch);
-    for (int rank = 0; rank < context->job.size && clock_seconds() < asked_at + ANSWER_SECONDS; rank++)
+    for (int rank = 0; rank < context->job.size && clock_seconds() < asked_at + ANSWER_SECONDS;
+         rank++)
         complete &= report_of(&inquiry, rank) || monitor_is_gone(context, rank);
     if (complete) {
         append_missing(&inquiry, team, sequence, p2p_wait);

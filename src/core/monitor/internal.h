@@ -60,8 +60,10 @@ typedef struct team_watch {
 } team_watch_t;
 
 /* news.c. */
-void news_flood(monitor_t *monitor, news_kind_t kind, uint64_t team, const void *payload, size_t bytes);
-void news_send(monitor_t *monitor, news_kind_t kind, int target, uint64_t team, const void *payload, size_t bytes);
+void news_flood(monitor_t *monitor, news_kind_t kind, uint64_t team, const void *payload,
+                size_t bytes);
+void news_send(monitor_t *monitor, news_kind_t kind, int target, uint64_t team, const void *payload,
+               size_t bytes);
 void news_read(monitor_t *monitor, link_t *link);
 void news_repeat(monitor_t *monitor, link_t *link);
 void news_release_held(monitor_t *monitor);

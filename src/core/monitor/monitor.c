@@ -57,7 +57,8 @@ void monitor_free_team(tutti_team_t *team)
 
 void monitor_dump_socket_prefix(const char *job_id, char *prefix, size_t capacity)
 {
-    text_format(prefix, capacity, "tutti/dump/%u/%016" PRIx64 "/", geteuid(), hash_bytes(0, job_id, strlen(job_id)));
+    text_format(prefix, capacity, "tutti/dump/%u/%016" PRIx64 "/", geteuid(),
+                hash_bytes(0, job_id, strlen(job_id)));
 }
 
 static void serve_dump_request(monitor_t *monitor)
@@ -77,7 +78,8 @@ static void serve_dump_request(monitor_t *monitor)
 /* The command asks the ranks of its own machine itself. */
 static void hear_dump_request(monitor_t *monitor, int origin)
 {
-    if (monitor->mesh->cards[origin].machine != monitor->mesh->own.machine && clock_seconds() - monitor->dump_asked_at > 1)
+    if (monitor->mesh->cards[origin].machine != monitor->mesh->own.machine &&
+        clock_seconds() - monitor->dump_asked_at > 1)
         dump_write(monitor->context, NULL, "request", "");
     monitor->dump_asked_at = clock_seconds();
 }
@@ -123,7 +125,8 @@ static void progress_for_rank(context_t *context)
 {
     pthread_mutex_unlock(&context->watch);
     if (pthread_mutex_trylock(&context->lock) == 0) {
-        for (int passes = 0; passes < 64 && !context->closed && !context->sleeping && progress_libs(context);)
+        for (int passes = 0;
+             passes < 64 && !context->closed && !context->sleeping && progress_libs(context);)
             passes++;
         pthread_mutex_unlock(&context->lock);
     }
@@ -147,7 +150,8 @@ static bool has_unsent(const mesh_t *mesh)
 {
     LIST_FOR_EACH (link, &mesh->links, link_t, link) {
         int unacknowledged = 0;
-        if (link->out.bytes || (!link->local && ioctl(link->fd, SIOCOUTQ, &unacknowledged) == 0 && unacknowledged))
+        if (link->out.bytes ||
+            (!link->local && ioctl(link->fd, SIOCOUTQ, &unacknowledged) == 0 && unacknowledged))
             return true;
     }
     return false;
@@ -157,9 +161,11 @@ static void say_farewell(monitor_t *monitor)
 {
     context_t *context = monitor->context;
     fates_send_departures(monitor, NEWS_FAREWELL);
-    double deadline = clock_seconds() + (context->last_incident ? FAREWELL_AFTER_FAILURE : FAREWELL_SECONDS);
+    double deadline =
+        clock_seconds() + (context->last_incident ? FAREWELL_AFTER_FAILURE : FAREWELL_SECONDS);
     do {
-        mesh_poll(monitor->mesh, NULL, 0, has_unsent(monitor->mesh) ? clock_seconds() + 1e-3 : 0, NULL);
+        mesh_poll(monitor->mesh, NULL, 0, has_unsent(monitor->mesh) ? clock_seconds() + 1e-3 : 0,
+                  NULL);
         serve_links(monitor);
         news_release_held(monitor);
     } while (has_unsent(monitor->mesh) && clock_seconds() < deadline);
@@ -215,7 +221,8 @@ tutti_status_t monitor_create(context_t *context)
     char prefix[80];
     monitor_dump_socket_prefix(context->job_id, prefix, sizeof(prefix));
     endpoint_t endpoint = endpoint_from_name("%s%016" PRIx64, prefix, context->mesh.own.name);
-    *monitor = (monitor_t){context, &context->mesh, .poke = poke, .dump_socket = socket_listen(&endpoint), .peers = peers};
+    *monitor = (monitor_t){context, &context->mesh, .poke = poke,
+                           .dump_socket = socket_listen(&endpoint), .peers = peers};
     list_init(&monitor->kept);
     list_init(&monitor->shrinks);
     context->monitor = monitor;

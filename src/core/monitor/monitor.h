@@ -37,16 +37,19 @@ void monitor_spread_failure(tutti_team_t *team, tutti_status_t status, const cha
 /* For a team that this rank could not even begin. */
 void monitor_spread_stillbirth(context_t *context, uint64_t team_id, const char *text);
 
-/* Asks all ranks where they are. monitor_explain returns false until they have answered or had their
- * time, and then says whom the collective `sequence`, or else `p2p_wait`, is waiting for. */
+/* Asks all ranks where they are. monitor_explain returns false until they have answered or had
+ * their time, and then says whom the collective `sequence`, or else `p2p_wait`, is waiting for. */
 void monitor_ask(tutti_team_t *team, double now);
-bool monitor_explain(tutti_team_t *team, uint64_t sequence, uint64_t p2p_wait, double asked_at, char *text, size_t capacity);
+bool monitor_explain(tutti_team_t *team, uint64_t sequence, uint64_t p2p_wait, double asked_at,
+                     char *text, size_t capacity);
 call_text_t p2p_describe(uint64_t p2p_wait);
 
 /* False for lack of memory. The result is TUTTI_IN_PROGRESS, an error that has been set, or the
  * members as ranks of the old team. */
-bool monitor_shrink_join(tutti_team_t *team, unsigned attempt, const int *exclude, int count, double timeout);
-tutti_status_t monitor_shrink_result(tutti_team_t *team, unsigned attempt, int *ranks, int *count, bool *decided);
+bool monitor_shrink_join(tutti_team_t *team, unsigned attempt, const int *exclude, int count,
+                         double timeout);
+tutti_status_t monitor_shrink_result(tutti_team_t *team, unsigned attempt, int *ranks, int *count,
+                                     bool *decided);
 
 /* The local socket of this name, followed by something of the rank's own, writes a dump for whoever
  * of the same user connects, and answers with its path. */

@@ -53,7 +53,8 @@ static bool keep(monitor_t *monitor, const news_t *news, const void *payload, bo
 static bool is_new(peer_watch_t *origin, uint64_t serial)
 {
     if (serial > origin->newest) {
-        origin->window = (serial - origin->newest < 64 ? origin->window << (serial - origin->newest) : 0) | 1;
+        origin->window =
+            (serial - origin->newest < 64 ? origin->window << (serial - origin->newest) : 0) | 1;
         origin->newest = serial;
         return true;
     }
@@ -63,7 +64,8 @@ static bool is_new(peer_watch_t *origin, uint64_t serial)
     return fresh;
 }
 
-void news_flood(monitor_t *monitor, news_kind_t kind, uint64_t team, const void *payload, size_t bytes)
+void news_flood(monitor_t *monitor, news_kind_t kind, uint64_t team, const void *payload,
+                size_t bytes)
 {
     news_t news = {kind, monitor->mesh->rank, -1, (uint32_t)bytes, ++monitor->serial, team};
     keep(monitor, &news, payload, false);
@@ -74,9 +76,11 @@ static void route(monitor_t *monitor, const news_t *news, const void *payload)
 {
     const mesh_t *mesh = monitor->mesh;
     link_t *best = NULL;
-    int least = abs(plan_wrap(news->target - mesh->rank + mesh->size / 2, mesh->size) - mesh->size / 2);
+    int least =
+        abs(plan_wrap(news->target - mesh->rank + mesh->size / 2, mesh->size) - mesh->size / 2);
     LIST_FOR_EACH (link, &mesh->links, link_t, link) {
-        int distance = abs(plan_wrap(news->target - link->peer + mesh->size / 2, mesh->size) - mesh->size / 2);
+        int distance =
+            abs(plan_wrap(news->target - link->peer + mesh->size / 2, mesh->size) - mesh->size / 2);
         if (distance < least && link->unconfirmed < UNCONFIRMED_BYTES) {
             best = link;
             least = distance;
@@ -88,7 +92,8 @@ static void route(monitor_t *monitor, const news_t *news, const void *payload)
     send_to(monitor, best, news, payload);
 }
 
-void news_send(monitor_t *monitor, news_kind_t kind, int target, uint64_t team, const void *payload, size_t bytes)
+void news_send(monitor_t *monitor, news_kind_t kind, int target, uint64_t team, const void *payload,
+               size_t bytes)
 {
     route(monitor, &(news_t){kind, monitor->mesh->rank, target, (uint32_t)bytes, 0, team}, payload);
 }
@@ -121,7 +126,9 @@ void news_read(monitor_t *monitor, link_t *link)
         mesh_take(link, frame);
         if (frame->type == FRAME_RECEIPT && frame->bytes == sizeof(uint32_t))
             link->unconfirmed -= min_size(link->unconfirmed, *(const uint32_t *)news);
-        else if (frame->type == FRAME_NEWS && frame->bytes >= sizeof(*news) && news->bytes == frame->bytes - sizeof(*news) && news->origin >= 0 && news->origin < size && news->target < size)
+        else if (frame->type == FRAME_NEWS && frame->bytes >= sizeof(*news) &&
+                 news->bytes == frame->bytes - sizeof(*news) && news->origin >= 0 &&
+                 news->origin < size && news->target < size)
             receive(monitor, link, news);
     }
 }

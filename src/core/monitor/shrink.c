@@ -1,8 +1,9 @@
 /* Agreeing on who remains after a shrink: one round of Paxos among the monitors of the old team.
  *
  * Callers announce themselves. When all are accounted for, or at the timeout, the lowest caller
- * proposes them as the new team, and the others do if it stalls. Every monitor votes, whether or not
- * its rank has called. Two majorities share a voter, so all that is ever decided is one team. */
+ * proposes them as the new team, and the others do if it stalls. Every monitor votes, whether or
+ * not its rank has called. Two majorities share a voter, so all that is ever decided is one team.
+ */
 #include <stdlib.h>
 #include <string.h>
 
@@ -12,7 +13,14 @@
 #define RETRY_SECONDS 0.5
 #define VOTING_SECONDS 4.0
 
-typedef enum { STEP_JOIN, STEP_PREPARE, STEP_PROMISE, STEP_PROPOSE, STEP_ACCEPT, STEP_DECIDE } shrink_step_t;
+typedef enum {
+    STEP_JOIN,
+    STEP_PREPARE,
+    STEP_PROMISE,
+    STEP_PROPOSE,
+    STEP_ACCEPT,
+    STEP_DECIDE
+} shrink_step_t;
 
 /* A set of ranks follows, one bool each: those to exclude in a JOIN, and else the new team. */
 typedef struct {
@@ -49,7 +57,13 @@ static shrink_t *find(tutti_team_t *team, unsigned attempt)
     if (!shrink)
         return NULL;
     bool *sets = shrink->sets;
-    *shrink = (shrink_t){.team = team, .attempt = attempt, .joined = sets, .excluded = sets + size, .accepted = sets + 2 * size, .proposal = sets + 3 * size, .voted = sets + 4 * size};
+    *shrink = (shrink_t){.team = team,
+                         .attempt = attempt,
+                         .joined = sets,
+                         .excluded = sets + size,
+                         .accepted = sets + 2 * size,
+                         .proposal = sets + 3 * size,
+                         .voted = sets + 4 * size};
     list_append(&monitor->shrinks, &shrink->link);
     return shrink;
 }
@@ -65,7 +79,8 @@ void shrink_forget(tutti_team_t *team)
 
 static bool is_present(const shrink_t *shrink, int rank)
 {
-    return !fates_is_gone(shrink->team, rank) && !monitor_is_gone(shrink->team->context, shrink->team->group.world_ranks[rank]);
+    return !fates_is_gone(shrink->team, rank) &&
+           !monitor_is_gone(shrink->team->context, shrink->team->group.world_ranks[rank]);
 }
 
 /* Whether `set` holds most of the ranks that are neither known to be gone nor in `ignored`. With no
@@ -114,7 +129,8 @@ static void count_vote(shrink_t *shrink, int from, const message_t *message, con
         return;
     memset(shrink->voted, 0, size);
     shrink->awaited = message->step == STEP_PROMISE ? STEP_ACCEPT : STEP_DECIDE;
-    say(shrink, message->step == STEP_PROMISE ? STEP_PROPOSE : STEP_DECIDE, shrink->ballot, shrink->proposal);
+    say(shrink, message->step == STEP_PROMISE ? STEP_PROPOSE : STEP_DECIDE, shrink->ballot,
+        shrink->proposal);
 }
 
 static void hear(shrink_t *shrink, int from, const message_t *message, const bool *set)
@@ -148,7 +164,9 @@ void shrink_hear(tutti_team_t *team, const news_t *news)
 {
     const message_t *message = (const message_t *)(news + 1);
     int from = team_rank_of(team, news->origin);
-    shrink_t *shrink = from >= 0 && news->bytes == sizeof(*message) + (size_t)team->group.size ? find(team, message->attempt) : NULL;
+    shrink_t *shrink = from >= 0 && news->bytes == sizeof(*message) + (size_t)team->group.size
+                           ? find(team, message->attempt)
+                           : NULL;
     if (shrink)
         hear(shrink, from, message, (const bool *)(message + 1));
 }
@@ -182,10 +200,12 @@ static void advance(shrink_t *shrink, double now)
     shrink->next_ballot_at = now + RETRY_SECONDS * (1 + min_int(lower_callers, 4));
     shrink->awaited = STEP_JOIN; /* no late vote counts while the proposal changes */
     for (int rank = 0; rank < group->size; rank++)
-        shrink->proposal[rank] = shrink->joined[rank] && !shrink->excluded[rank] && is_present(shrink, rank);
+        shrink->proposal[rank] =
+            shrink->joined[rank] && !shrink->excluded[rank] && is_present(shrink, rank);
     if (!is_majority(shrink, shrink->proposal, shrink->excluded))
         return;
-    shrink->ballot = (shrink->promised / (uint64_t)group->size + 1) * (uint64_t)group->size + (uint64_t)group->rank;
+    shrink->ballot = (shrink->promised / (uint64_t)group->size + 1) * (uint64_t)group->size +
+                     (uint64_t)group->rank;
     shrink->best_ballot = 0;
     shrink->awaited = STEP_PROMISE;
     memset(shrink->voted, 0, (size_t)group->size);
@@ -199,7 +219,8 @@ void shrink_advance(monitor_t *monitor)
             advance(shrink, clock_seconds());
 }
 
-bool monitor_shrink_join(tutti_team_t *team, unsigned attempt, const int *exclude, int count, double timeout)
+bool monitor_shrink_join(tutti_team_t *team, unsigned attempt, const int *exclude, int count,
+                         double timeout)
 {
     pthread_mutex_lock(&team->context->watch);
     shrink_t *shrink = find(team, attempt);
@@ -217,7 +238,8 @@ bool monitor_shrink_join(tutti_team_t *team, unsigned attempt, const int *exclud
     return shrink != NULL;
 }
 
-tutti_status_t monitor_shrink_result(tutti_team_t *team, unsigned attempt, int *ranks, int *count, bool *decided)
+tutti_status_t monitor_shrink_result(tutti_team_t *team, unsigned attempt, int *ranks, int *count,
+                                     bool *decided)
 {
     tutti_status_t status = TUTTI_IN_PROGRESS;
     pthread_mutex_lock(&team->context->watch);
@@ -230,8 +252,12 @@ tutti_status_t monitor_shrink_result(tutti_team_t *team, unsigned attempt, int *
                 ranks[(*count)++] = rank;
         status = TUTTI_OK;
     } else if (*decided || !shrink || shrink->given_up) {
-        status = error_set(TUTTI_ERR_ABORTED, "tutti_team_shrink: rank %d is not in the team that follows \"%s\": %s", team->context->job.rank, team->roster->name,
-                           *decided ? "it was excluded, or came too late" : "it is not with a majority of the ranks that may still be alive");
+        status =
+            error_set(TUTTI_ERR_ABORTED,
+                      "tutti_team_shrink: rank %d is not in the team that follows \"%s\": %s",
+                      team->context->job.rank, team->roster->name,
+                      *decided ? "it was excluded, or came too late"
+                               : "it is not with a majority of the ranks that may still be alive");
     }
     pthread_mutex_unlock(&team->context->watch);
     return status;

@@ -26,6 +26,7 @@ void bruck_alltoall(plan_t *plan)
         plan_receive(plan, plan->rank - bit, incoming, count);
         count = 0;
         for (int distance = bit; distance < size; distance = (distance + 1) | bit)
-            plan_copy(plan, resting_place(plan, distance, 2 * bit), place_after(incoming, count++), 1);
+            plan_copy(plan, resting_place(plan, distance, 2 * bit), place_after(incoming, count++),
+                      1);
     }
 }

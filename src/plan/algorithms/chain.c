@@ -38,7 +38,8 @@ void chain_scan(plan_t *plan)
     place_t through = rank > 0 ? scratch(1, 0) : input(0);
     go_to_link(plan, rank - 1);
     plan_receive(plan, rank - 1, before, rank > 0);
-    plan_fold(plan, through, before, input(0), rank > 0 && (!last || plan->collective == TUTTI_SCAN));
+    plan_fold(plan, through, before, input(0),
+              rank > 0 && (!last || plan->collective == TUTTI_SCAN));
     go_to_link(plan, min_int(rank, plan->size - 2));
     plan_send(plan, rank + 1, through, !last);
     if (plan->collective == TUTTI_SCAN)

@@ -1,6 +1,6 @@
 /* Träff's reduce-scatter and allgather on a circulant graph (2024). A rank answers for a run of
- * blocks that starts with its own, and the run halves, rounding up, in each round: for any n that is
- * ceil(log2 n) rounds and n - 1 blocks sent. */
+ * blocks that starts with its own, and the run halves, rounding up, in each round: for any n that
+ * is ceil(log2 n) rounds and n - 1 blocks sent. */
 #include "plan/algorithms.h"
 
 void circulant_reduce_scatter(plan_t *plan)

@@ -1,8 +1,8 @@
 /* Half of the vector goes up and down each of two binary trees, and a rank that is inner in one is
  * a leaf of the other: about 2 log2 n rounds, and two vectors sent by each rank.
  *
- * Nodes are numbered from 1 in order, so a node's height is its number of trailing zero bits and the
- * odd ones are leaves. The second tree has every rank one node further on. */
+ * Nodes are numbered from 1 in order, so a node's height is its number of trailing zero bits and
+ * the odd ones are leaves. The second tree has every rank one node further on. */
 #include "plan/algorithms.h"
 
 enum { TREES = 2 };

@@ -1,6 +1,6 @@
 /* Trees of radix k: ceil(log_k n) rounds. Ranks are numbered from the root. At the level of stride
- * s, a node that is a multiple of s * k is the parent of the k - 1 nodes s apart that follow it, and
- * each of those heads the s nodes from itself on. */
+ * s, a node that is a multiple of s * k is the parent of the k - 1 nodes s apart that follow it,
+ * and each of those heads the s nodes from itself on. */
 #include "plan/algorithms.h"
 
 typedef struct {
@@ -91,7 +91,8 @@ void knomial_scatter(plan_t *plan)
         if (level.parent >= 0)
             plan_receive(plan, level.parent, held, subtree(plan, level, 0));
         for (int ahead = stride; ahead <= level.children * stride; ahead += stride)
-            plan_send(plan, plan->rank + ahead, place_after(held, ahead), subtree(plan, level, ahead));
+            plan_send(plan, plan->rank + ahead, place_after(held, ahead),
+                      subtree(plan, level, ahead));
     }
     if (held.buffer != PLAN_OUTPUT)
         plan_copy(plan, output(plan->rank), held, 1);
@@ -106,7 +107,8 @@ void knomial_gather(plan_t *plan)
         if (level.parent >= 0)
             plan_send(plan, level.parent, held, subtree(plan, level, 0));
         for (int ahead = stride; ahead <= level.children * stride; ahead += stride)
-            plan_receive(plan, plan->rank + ahead, place_after(held, ahead), subtree(plan, level, ahead));
+            plan_receive(plan, plan->rank + ahead, place_after(held, ahead),
+                         subtree(plan, level, ahead));
         if (stride == 1 && held.buffer != own_block(plan).buffer)
             plan_copy(plan, held, own_block(plan), 1);
     }

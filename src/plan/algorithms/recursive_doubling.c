@@ -12,7 +12,8 @@ static int core_size(const plan_t *plan)
     return plan->size / power * power;
 }
 
-static void exchange_in_group(plan_t *plan, int member, int stride, int width, place_t mine, place_t result)
+static void exchange_in_group(plan_t *plan, int member, int stride, int width, place_t mine,
+                              place_t result)
 {
     int extras = plan->size - core_size(plan);
     int position = member / stride % width;
@@ -25,7 +26,8 @@ static void exchange_in_group(plan_t *plan, int member, int stride, int width, p
     }
     plan_fold_into(plan, result, 1);
     for (int other = 0; other < width; other++)
-        plan_fold_source(plan, other == position ? mine : scratch(plan_wrap(other - position, width), 0));
+        plan_fold_source(plan,
+                         other == position ? mine : scratch(plan_wrap(other - position, width), 0));
 }
 
 void recursive_doubling_allreduce(plan_t *plan)

@@ -24,7 +24,8 @@ static bool load(const tutti_services_t *core, tutti_reason_t *reason)
     return accept_unless(cuda_memory_load(), reason);
 }
 
-static bool job_open(const tutti_job_t *job, void **state, struct iovec *address, tutti_reason_t *reason)
+static bool job_open(const tutti_job_t *job, void **state, struct iovec *address,
+                     tutti_reason_t *reason)
 {
     (void)job, (void)address;
     cuda_job_t *cuda = *state = malloc(sizeof(*cuda));
@@ -42,7 +43,8 @@ static bool arm(void *state, int *fd)
     if (cuda->timer < 0)
         cuda->timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
     *fd = cuda->timer;
-    return timerfd_settime(cuda->timer, 0, &(struct itimerspec){.it_value.tv_nsec = NAP_NANOSECONDS}, NULL) == 0;
+    return timerfd_settime(cuda->timer, 0,
+                           &(struct itimerspec){.it_value.tv_nsec = NAP_NANOSECONDS}, NULL) == 0;
 }
 
 static void job_close(void *state)
@@ -54,12 +56,14 @@ static void job_close(void *state)
     free(cuda);
 }
 
-static bool team_open(void *state, const tutti_group_t *group, void **result, tutti_card_t *card, tutti_reason_t *reason)
+static bool team_open(void *state, const tutti_group_t *group, void **result, tutti_card_t *card,
+                      tutti_reason_t *reason)
 {
     if (group->size > CUDA_FOLD_MOST_BUFFERS)
         return accept_unless("it serves at most 64 ranks", reason);
     cuda_team_t *team = *result = calloc(1, sizeof(*team));
-    const char *problem = team ? board_open(&team->board, services, group, 0, card) : "out of memory";
+    const char *problem =
+        team ? board_open(&team->board, services, group, 0, card) : "out of memory";
     if (problem)
         free(team);
     else
@@ -75,7 +79,9 @@ static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
     if (problem)
         return services->fail(team->board.group, TUTTI_ERR_NO_MEMORY, "%s", problem);
     team->shares_process = cards[0].words[2] == cuda_process_id();
-    services->offer(team->board.group, &(tutti_offer_t){TUTTI_ALLREDUCE, TUTTI_MEMORY_CUDA, 0, SIZE_MAX, 0, SCORE, TUTTI_ORDER_SERIAL, false});
+    services->offer(team->board.group,
+                    &(tutti_offer_t){TUTTI_ALLREDUCE, TUTTI_MEMORY_CUDA, 0, SIZE_MAX, 0, SCORE,
+                                     TUTTI_ORDER_SERIAL, false});
     return TUTTI_OK;
 }
 

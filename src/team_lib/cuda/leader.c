@@ -1,9 +1,9 @@
 /* Rank 0 reduces for all. A GPU runs one process's kernels at a time and takes 100 us or more to
  * switch, so one kernel that reads and writes every rank's buffers beats any division of the work.
  *
- * The hosts do all the waiting, so the GPU can never hang on a peer. In the first of two steps, each
- * rank whose input is ready publishes where its buffers are; in the second, rank 0 says how much it
- * has reduced. A rank whose buffers cannot be mapped stages them, a chunk at a time. */
+ * The hosts do all the waiting, so the GPU can never hang on a peer. In the first of two steps,
+ * each rank whose input is ready publishes where its buffers are; in the second, rank 0 says how
+ * much it has reduced. A rank whose buffers cannot be mapped stages them, a chunk at a time. */
 #include <string.h>
 
 #include "team_lib/cuda/cuda.h"
@@ -19,7 +19,8 @@ _Static_assert(sizeof(request_t) <= NOTE_PAYLOAD, "a request travels in a note")
 
 static tutti_status_t fail(const cuda_team_t *team, const char *doing, const char *problem)
 {
-    return team->board.services->fail(team->board.group, TUTTI_ERR_SYSTEM, "CUDA failed to %s: %s", doing, problem);
+    return team->board.services->fail(team->board.group, TUTTI_ERR_SYSTEM, "CUDA failed to %s: %s",
+                                      doing, problem);
 }
 
 void leader_release_device(cuda_team_t *team)
@@ -43,7 +44,8 @@ static const char *make_stream(cuda_team_t *team)
     if (team->stream)
         return NULL;
     cudaDeviceGetStreamPriorityRange(&normal, &high);
-    return cuda_problem(cudaStreamCreateWithPriority(&team->stream, cudaStreamNonBlocking, team->high_priority ? high : normal));
+    return cuda_problem(cudaStreamCreateWithPriority(&team->stream, cudaStreamNonBlocking,
+                                                     team->high_priority ? high : normal));
 }
 
 static void set_on_device(cuda_team_t *team, bool waiting)
@@ -63,7 +65,8 @@ static tutti_status_t follow(cuda_team_t *team, cudaStream_t stream, cuda_stage_
 
 /* ---- Every rank ---- */
 
-static bool describe(const cuda_team_t *team, const char *address, size_t bytes, tutti_handle_t *handle)
+static bool describe(const cuda_team_t *team, const char *address, size_t bytes,
+                     tutti_handle_t *handle)
 {
     *handle = (tutti_handle_t){.owner = cuda_process_id(), .base = (uintptr_t)address};
     return team->shares_process || cuda_memory.share(address, bytes, handle);
@@ -93,10 +96,13 @@ static tutti_status_t begin_chunk(cuda_team_t *team, const tutti_descriptor_t *c
     cudaStream_t stream = team->done == 0 ? call->stream : team->stream;
     team->stage = AWAIT_INPUT;
     if (!team->staged)
-        return team->done > 0 || cudaStreamQuery(stream) == cudaSuccess ? TUTTI_OK : follow(team, stream, AWAIT_INPUT);
+        return team->done > 0 || cudaStreamQuery(stream) == cudaSuccess
+                   ? TUTTI_OK
+                   : follow(team, stream, AWAIT_INPUT);
     const char *problem = make_staging(team, offered_bytes(team, call));
     if (!problem)
-        problem = cuda_memory.copy(team->staging, call->src.base + team->done, offered_bytes(team, call), stream);
+        problem = cuda_memory.copy(team->staging, call->src.base + team->done,
+                                   offered_bytes(team, call), stream);
     return problem ? fail(team, "stage the input", problem) : follow(team, stream, AWAIT_INPUT);
 }
 
@@ -108,8 +114,10 @@ static tutti_status_t publish_request(cuda_team_t *team, const tutti_descriptor_
         return TUTTI_IN_PROGRESS;
     request_t *request = (request_t *)note->payload;
     request->bytes = offered_bytes(team, call);
-    if (!describe(team, team->staged ? team->staging : call->src.base + team->done, request->bytes, &request->src) ||
-        !describe(team, team->staged ? team->staging : call->dst.base + team->done, request->bytes, &request->dst))
+    if (!describe(team, team->staged ? team->staging : call->src.base + team->done, request->bytes,
+                  &request->src) ||
+        !describe(team, team->staged ? team->staging : call->dst.base + team->done, request->bytes,
+                  &request->dst))
         return fail(team, "share memory with rank 0", "CUDA IPC is not available here");
     note->scale = call->scale;
     board_publish(board, note, board->step, call->signature);
@@ -129,8 +137,10 @@ static tutti_status_t take_reply(cuda_team_t *team, const tutti_descriptor_t *ca
     team->stage = AWAIT_OUTPUT;
     if (!team->staged)
         return TUTTI_OK;
-    const char *problem = cuda_memory.copy(call->dst.base + team->done, team->staging, team->chunk, team->stream);
-    return problem ? fail(team, "copy the result", problem) : follow(team, team->stream, AWAIT_OUTPUT);
+    const char *problem =
+        cuda_memory.copy(call->dst.base + team->done, team->staging, team->chunk, team->stream);
+    return problem ? fail(team, "copy the result", problem)
+                   : follow(team, team->stream, AWAIT_OUTPUT);
 }
 
 /* ---- Rank 0 ---- */
@@ -149,7 +159,8 @@ static const char *map(cuda_team_t *team, const tutti_handle_t *handle)
         return problem;
     void *buffer = team->buffers[team->mapped++];
     int device = handle->owner == cuda_process_id() ? cuda_device_of(buffer) : team->device;
-    cudaError_t error = device == team->device ? cudaSuccess : cudaDeviceEnablePeerAccess(device, 0);
+    cudaError_t error =
+        device == team->device ? cudaSuccess : cudaDeviceEnablePeerAccess(device, 0);
     return error == cudaErrorPeerAccessAlreadyEnabled ? NULL : cuda_problem(error);
 }
 
@@ -183,9 +194,13 @@ static tutti_status_t launch(cuda_team_t *team, const tutti_descriptor_t *call)
     }
     if (problem)
         return fail(team, "reach a peer's buffer (the GPUs need peer access)", problem);
-    problem = cuda_memory.fold(&(tutti_fold_t){call->type, call->op, .divisor = board->size, .source_count = board->size, .output_count = board->size,
-                                               .sources = sources, .outputs = outputs, .scales = scales, .count = team->chunk / call->element_size}, team->stream);
-    return problem ? fail(team, "launch the reduction", problem) : follow(team, team->stream, AWAIT_KERNEL);
+    problem = cuda_memory.fold(
+        &(tutti_fold_t){call->type, call->op, .divisor = board->size, .source_count = board->size,
+                        .output_count = board->size, .sources = sources, .outputs = outputs,
+                        .scales = scales, .count = team->chunk / call->element_size},
+        team->stream);
+    return problem ? fail(team, "launch the reduction", problem)
+                   : follow(team, team->stream, AWAIT_KERNEL);
 }
 
 static tutti_status_t publish_reply(cuda_team_t *team, const tutti_descriptor_t *call)
@@ -253,9 +268,11 @@ tutti_status_t leader_start(void *state, tutti_descriptor_t *call)
     if (problem)
         return fail(team, "use the buffer's device", problem);
     tutti_handle_t unused;
-    team->staged = !describe(team, call->src.base, call->bytes, &unused) || !describe(team, call->dst.base, call->bytes, &unused);
+    team->staged = !describe(team, call->src.base, call->bytes, &unused) ||
+                   !describe(team, call->dst.base, call->bytes, &unused);
     problem = make_stream(team);
-    tutti_status_t status = problem ? fail(team, "create a stream", problem) : begin_chunk(team, call);
+    tutti_status_t status =
+        problem ? fail(team, "create a stream", problem) : begin_chunk(team, call);
     cuda_leave();
     return status == TUTTI_OK ? leader_test(team, call) : status;
 }

@@ -73,18 +73,22 @@ static bool flows(const tutti_descriptor_t *call, bool results, int writer, int 
 static bool has_readers(const board_t *board, const tutti_descriptor_t *call, bool results)
 {
     int other = board->rank == board->size - 1 ? 0 : board->size - 1;
-    return board->size > 1 && (flows(call, results, board->rank, other) || (call->root != board->rank && flows(call, results, board->rank, call->root)));
+    return board->size > 1 &&
+           (flows(call, results, board->rank, other) ||
+            (call->root != board->rank && flows(call, results, board->rank, call->root)));
 }
 
 /* The part of a fragment in block `block` of a buffer; with slices, in that slice of the vector. */
-static span_t span_of(const shm_team_t *team, const tutti_descriptor_t *call, const tutti_buffer_t *buffer, size_t fragment, int block)
+static span_t span_of(const shm_team_t *team, const tutti_descriptor_t *call,
+                      const tutti_buffer_t *buffer, size_t fragment, int block)
 {
     size_t piece = team->exchange.piece;
     if (in_slices(call)) {
         size_t start = (fragment * (size_t)team->board.size + (size_t)block) * piece;
         return (span_t){start, window_length(call->src.count, start, piece)};
     }
-    return (span_t){tutti_block_offset(buffer, block) + fragment * piece, window_length(tutti_block_count(buffer, block), fragment * piece, piece)};
+    return (span_t){tutti_block_offset(buffer, block) + fragment * piece,
+                    window_length(tutti_block_count(buffer, block), fragment * piece, piece)};
 }
 
 static phase_t phase_of(const shm_team_t *team, const tutti_descriptor_t *call, size_t index)
@@ -94,7 +98,12 @@ static phase_t phase_of(const shm_team_t *team, const tutti_descriptor_t *call, 
     bool per_reader = is_per_reader(call) && !results;
     size_t bytes = x->piece * call->element_size;
     bool in_note = bytes * (per_reader ? (size_t)team->board.size - 1 : 1) <= NOTE_PAYLOAD;
-    return (phase_t){x->first_step + index, in_slices(call) ? index / 2 : index, results, per_reader, in_note ? bytes : (bytes + CACHE_LINE - 1) & -(size_t)CACHE_LINE, in_note};
+    return (phase_t){x->first_step + index,
+                     in_slices(call) ? index / 2 : index,
+                     results,
+                     per_reader,
+                     in_note ? bytes : (bytes + CACHE_LINE - 1) & -(size_t)CACHE_LINE,
+                     in_note};
 }
 
 /* A writer stages nothing for itself. */
@@ -105,16 +114,21 @@ static size_t staged_at(const phase_t *phase, int writer, int reader)
 
 /* ---- Publishing ---- */
 
-/* The note for a step, or NULL while it or its area may still be read. `*staging` gets the place for
- * the data, or NULL if readers are to take it from `buffer`. */
-static note_t *claim(shm_team_t *team, const phase_t *phase, const char *buffer, bool exposed, char **staging)
+/* The note for a step, or NULL while it or its area may still be read. `*staging` gets the place
+ * for the data, or NULL if readers are to take it from `buffer`. */
+static note_t *claim(shm_team_t *team, const phase_t *phase, const char *buffer, bool exposed,
+                     char **staging)
 {
     const exchange_t *x = &team->exchange;
     bool uses_area = !phase->in_note && !exposed;
-    note_t *note = !uses_area || board_released(&team->board, phase->step - SHM_AREAS + 1) ? board_claim(&team->board, phase->step) : NULL;
+    note_t *note = !uses_area || board_released(&team->board, phase->step - SHM_AREAS + 1)
+                       ? board_claim(&team->board, phase->step)
+                       : NULL;
     if (!note)
         return NULL;
-    *staging = phase->in_note ? note->payload : uses_area ? x->areas + phase->step % SHM_AREAS * x->area_bytes : NULL;
+    *staging = phase->in_note ? note->payload
+               : uses_area    ? x->areas + phase->step % SHM_AREAS * x->area_bytes
+                              : NULL;
     if (!phase->in_note) {
         pointer_t *pointer = (pointer_t *)note->payload;
         pointer->whereabouts = !uses_area ? IN_CALLERS_BUFFER : x->loan >= 0 ? IN_LOAN : IN_RESERVE;
@@ -136,7 +150,9 @@ static bool publish_input(shm_team_t *team, const tutti_descriptor_t *call)
     for (int reader = 0; staging && reader < (phase.per_reader ? board->size : 1); reader++) {
         span_t span = span_of(team, call, &call->src, phase.fragment, reader);
         if (span.count && !(phase.per_reader && reader == board->rank))
-            memcpy(staging + staged_at(&phase, board->rank, reader), call->src.base + span.start * call->element_size, span.count * call->element_size);
+            memcpy(staging + staged_at(&phase, board->rank, reader),
+                   call->src.base + span.start * call->element_size,
+                   span.count * call->element_size);
     }
     note->scale = call->scale;
     board_publish(board, note, phase.step, call->signature);
@@ -146,7 +162,8 @@ static bool publish_input(shm_team_t *team, const tutti_descriptor_t *call)
 /* ---- Reading ---- */
 
 /* Finds this rank's part of what `writer` has published; `span` is where in its buffer that is. */
-static tutti_status_t find_data(shm_team_t *team, const tutti_descriptor_t *call, const phase_t *phase, int writer, span_t span)
+static tutti_status_t find_data(shm_team_t *team, const tutti_descriptor_t *call,
+                                const phase_t *phase, int writer, span_t span)
 {
     const board_t *board = &team->board;
     const note_t *note;
@@ -160,7 +177,8 @@ static tutti_status_t find_data(shm_team_t *team, const tutti_descriptor_t *call
         base = board->pages[writer]->reserve + phase->step % SHM_AREAS * SHM_RESERVE_AREA;
     } else if (!phase->in_note) {
         if (!(base = heap_map(pointer->heap, pointer->offset)))
-            return shm_services->fail(board->group, TUTTI_ERR_NO_MEMORY, "a peer's buffer could not be mapped; check `ulimit -v`");
+            return shm_services->fail(board->group, TUTTI_ERR_NO_MEMORY,
+                                      "a peer's buffer could not be mapped; check `ulimit -v`");
         skip = pointer->whereabouts == IN_LOAN ? skip : span.start * call->element_size;
         team->exchange.reads_lent = true;
     }
@@ -177,15 +195,21 @@ static tutti_status_t copy_step(shm_team_t *team, tutti_descriptor_t *call, cons
     int size = team->board.size;
     for (; x->next_writer < size; x->next_writer++) {
         int writer = rank + x->next_writer - (rank + x->next_writer >= size ? size : 0);
-        if (!flows(call, phase->results, writer, rank) || (writer == rank && (phase->results || call->in_place)))
+        if (!flows(call, phase->results, writer, rank) ||
+            (writer == rank && (phase->results || call->in_place)))
             continue;
         span_t to = span_of(team, call, &call->dst, phase->fragment, writer);
-        span_t from = span_of(team, call, &call->src, phase->fragment, phase->results ? writer : rank);
-        tutti_status_t status = writer == rank ? TUTTI_OK : find_data(team, call, phase, writer, from);
+        span_t from =
+            span_of(team, call, &call->src, phase->fragment, phase->results ? writer : rank);
+        tutti_status_t status =
+            writer == rank ? TUTTI_OK : find_data(team, call, phase, writer, from);
         if (status != TUTTI_OK)
             return status;
         if (to.count)
-            memcpy(call->dst.base + to.start * call->element_size, writer == rank ? call->src.base + from.start * call->element_size : team->sources[writer], to.count * call->element_size);
+            memcpy(call->dst.base + to.start * call->element_size,
+                   writer == rank ? call->src.base + from.start * call->element_size
+                                  : team->sources[writer],
+                   to.count * call->element_size);
         call->moved = true;
     }
     return TUTTI_OK;
@@ -196,8 +220,11 @@ static tutti_status_t fold_step(shm_team_t *team, tutti_descriptor_t *call, cons
     exchange_t *x = &team->exchange;
     board_t *board = &team->board;
     span_t from = span_of(team, call, &call->src, phase->fragment, board->rank);
-    for (; x->next_writer < board->size && flows(call, false, x->next_writer, board->rank); x->next_writer++) {
-        tutti_status_t status = x->next_writer == board->rank ? TUTTI_OK : find_data(team, call, phase, x->next_writer, from);
+    for (; x->next_writer < board->size && flows(call, false, x->next_writer, board->rank);
+         x->next_writer++) {
+        tutti_status_t status = x->next_writer == board->rank
+                                    ? TUTTI_OK
+                                    : find_data(team, call, phase, x->next_writer, from);
         if (status != TUTTI_OK)
             return status;
     }
@@ -214,11 +241,16 @@ static tutti_status_t fold_step(shm_team_t *team, tutti_descriptor_t *call, cons
     }
     if (from.count && x->next_writer > 0) {
         if (call->dst.base)
-            outputs[output_count++] = call->dst.base + span_of(team, call, &call->dst, phase->fragment, board->rank).start * call->element_size;
+            outputs[output_count++] =
+                call->dst.base +
+                span_of(team, call, &call->dst, phase->fragment, board->rank).start *
+                    call->element_size;
         team->sources[board->rank] = call->src.base + from.start * call->element_size;
         team->scales[board->rank] = call->scale;
-        fold_on_host(&(tutti_fold_t){call->type, call->op, .divisor = x->next_writer, .source_count = x->next_writer, .output_count = output_count,
-                                     .sources = team->sources, .outputs = outputs, .scales = team->scales, .count = from.count});
+        fold_on_host(&(tutti_fold_t){call->type, call->op, .divisor = x->next_writer,
+                                     .source_count = x->next_writer, .output_count = output_count,
+                                     .sources = team->sources, .outputs = outputs,
+                                     .scales = team->scales, .count = from.count});
     }
     /* A result made from a buffer that its owner has taken back must not spread. */
     if (result && !(x->reads_lent && board_failed(board)))
@@ -230,12 +262,15 @@ static tutti_status_t fold_step(shm_team_t *team, tutti_descriptor_t *call, cons
 
 static size_t longest_block(const board_t *board, const tutti_descriptor_t *call)
 {
-    return in_slices(call) ? divide_up(call->src.count, (size_t)board->size) : max_size(call->src.count, call->dst.count);
+    return in_slices(call) ? divide_up(call->src.count, (size_t)board->size)
+                           : max_size(call->src.count, call->dst.count);
 }
 
 static size_t piece_bytes(const board_t *board, const tutti_descriptor_t *call, size_t area_bytes)
 {
-    return is_per_reader(call) && board->size > 2 ? area_bytes / ((size_t)board->size - 1) & -(size_t)CACHE_LINE : area_bytes;
+    return is_per_reader(call) && board->size > 2
+               ? area_bytes / ((size_t)board->size - 1) & -(size_t)CACHE_LINE
+               : area_bytes;
 }
 
 /* Equal fragments of whole cache lines: a short last one would cost as many steps as a full one. */
@@ -247,7 +282,8 @@ static void cut(shm_team_t *team, const tutti_descriptor_t *call, size_t area_by
     x->piece = longest;
     x->fragments = 1;
     if (longest * call->element_size > most) {
-        size_t bytes = divide_up(longest * call->element_size, divide_up(longest * call->element_size, most));
+        size_t bytes =
+            divide_up(longest * call->element_size, divide_up(longest * call->element_size, most));
         x->piece = round_up(bytes, CACHE_LINE) / call->element_size;
         x->fragments = divide_up(longest, x->piece);
     }
@@ -285,10 +321,12 @@ static tutti_status_t negotiate(shm_team_t *team, tutti_descriptor_t *call)
         note_t *greeting = board_claim(board, board->step);
         if (!greeting)
             return TUTTI_IN_PROGRESS;
-        bool stages = (has_readers(board, call, false) && !x->exposes_src) || (in_slices(call) && has_readers(board, call, true) && !x->exposes_dst);
+        bool stages = (has_readers(board, call, false) && !x->exposes_src) ||
+                      (in_slices(call) && has_readers(board, call, true) && !x->exposes_dst);
         if (stages)
             borrow(team);
-        ((pointer_t *)greeting->payload)->area_bytes = stages ? x->area_bytes : max_size(EXPOSED_AREA, team->job->loan_area);
+        ((pointer_t *)greeting->payload)->area_bytes =
+            stages ? x->area_bytes : max_size(EXPOSED_AREA, team->job->loan_area);
         board_publish(board, greeting, board->step, call->signature);
         x->greeted = true;
     }
@@ -314,19 +352,23 @@ static bool is_shared(const tutti_descriptor_t *call, const tutti_buffer_t *buff
 {
     uint64_t heap;
     uint64_t offset;
-    return call->bytes >= EXPOSE_BYTES && buffer->base && heap_locate(buffer->base, 1, &heap, &offset);
+    return call->bytes >= EXPOSE_BYTES && buffer->base &&
+           heap_locate(buffer->base, 1, &heap, &offset);
 }
 
 tutti_status_t exchange_start(shm_team_t *team, tutti_descriptor_t *call)
 {
     exchange_t *x = &team->exchange;
     board_t *board = &team->board;
-    *x = (exchange_t){board->step, .loan = -1, .areas = board->mine->reserve, .area_bytes = SHM_RESERVE_AREA};
+    *x = (exchange_t){board->step, .loan = -1, .areas = board->mine->reserve,
+                      .area_bytes = SHM_RESERVE_AREA};
     /* Input that peers read in place must not be overwritten under them. With slices it is not: a
      * slice changes only after its one reader has answered with the result. */
-    bool overwritten = call->clobbers || (call->in_place && call->collective == TUTTI_ALLREDUCE && !in_slices(call));
+    bool overwritten = call->clobbers ||
+                       (call->in_place && call->collective == TUTTI_ALLREDUCE && !in_slices(call));
     x->exposes_src = !overwritten && has_readers(board, call, false) && is_shared(call, &call->src);
-    x->exposes_dst = in_slices(call) && has_readers(board, call, true) && is_shared(call, &call->dst);
+    x->exposes_dst =
+        in_slices(call) && has_readers(board, call, true) && is_shared(call, &call->dst);
     cut(team, call, SHM_RESERVE_AREA);
     x->negotiates = x->fragments > 2 && board->size > 1;
     return exchange_test(team, call);
@@ -343,7 +385,8 @@ static tutti_status_t advance(shm_team_t *team, tutti_descriptor_t *call)
     for (size_t limit = x->consumed + MOST_STEPS; x->consumed < steps && x->consumed < limit;) {
         phase_t phase = phase_of(team, call, x->consumed);
         /* With slices, the next input goes out while the others still fold this one. */
-        size_t wanted = min_size(phase.fragment + 1 + (in_slices(call) ? phase.results : 1), x->fragments);
+        size_t wanted =
+            min_size(phase.fragment + 1 + (in_slices(call) ? phase.results : 1), x->fragments);
         while (writes && x->published < wanted && publish_input(team, call)) {
             x->published++;
             call->moved = true;
@@ -352,10 +395,12 @@ static tutti_status_t advance(shm_team_t *team, tutti_descriptor_t *call)
             return TUTTI_IN_PROGRESS;
         if (steps > 1)
             board_announce(board);
-        tutti_status_t status = call->op && !phase.results ? fold_step(team, call, &phase) : copy_step(team, call, &phase);
+        tutti_status_t status = call->op && !phase.results ? fold_step(team, call, &phase)
+                                                           : copy_step(team, call, &phase);
         if (status != TUTTI_OK)
             return status;
-        if (flows(call, phase.results, 0, board->rank) && flows(call, phase.results, board->size - 1, board->rank))
+        if (flows(call, phase.results, 0, board->rank) &&
+            flows(call, phase.results, board->size - 1, board->rank))
             board_assume_released(board, x->first_step);
         board_release(board);
         x->consumed++;
@@ -376,7 +421,8 @@ tutti_status_t exchange_test(shm_team_t *team, tutti_descriptor_t *call)
     if (status == TUTTI_OK && x->reads_lent && board_failed(board))
         status = TUTTI_IN_PROGRESS;
     x->reads_lent &= status != TUTTI_OK;
-    if (status == TUTTI_OK && (x->exposes_src || x->exposes_dst || x->loan >= 0) && !board_released(board, board->step))
+    if (status == TUTTI_OK && (x->exposes_src || x->exposes_dst || x->loan >= 0) &&
+        !board_released(board, board->step))
         status = TUTTI_IN_PROGRESS;
     if (status == TUTTI_OK)
         exchange_return_loan(team);

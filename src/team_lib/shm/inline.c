@@ -1,5 +1,5 @@
-/* Barrier and small allreduce in one step: every rank publishes its input in its note, and folds all
- * the notes. Up to 32 bytes, the only traffic is one cache line from each rank. */
+/* Barrier and small allreduce in one step: every rank publishes its input in its note, and folds
+ * all the notes. Up to 32 bytes, the only traffic is one cache line from each rank. */
 #include <string.h>
 
 #include "team_lib/shm/shm.h"
@@ -38,8 +38,10 @@ static tutti_status_t collect(shm_team_t *team, tutti_descriptor_t *call)
     }
     void *output = call->dst.base;
     if (call->bytes)
-        fold_on_host(&(tutti_fold_t){call->type, call->op, .divisor = board->size, .source_count = board->size, .output_count = 1, .sources = team->sources,
-                                     .outputs = &output, .scales = team->scales, .count = call->src.count});
+        fold_on_host(&(tutti_fold_t){call->type, call->op, .divisor = board->size,
+                                     .source_count = board->size, .output_count = 1,
+                                     .sources = team->sources, .outputs = &output,
+                                     .scales = team->scales, .count = call->src.count});
     board_assume_released(board, board->step);
     board_release(board);
     return TUTTI_OK;

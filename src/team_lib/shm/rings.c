@@ -80,7 +80,9 @@ static bool begin_ring(rings_t *rings, peer_t *peer)
     char *ring = ring_in(rings, rings->peers[rings->own].mailbox, (int)(peer - rings->peers));
     int error = heap_commit(ring, rings->ring_bytes);
     if (error) {
-        rings->services->log(rings->job, TUTTI_LOG_WARN, "there is no shared memory for messages to rank %d: %s", peer->world_rank, text_errno(error));
+        rings->services->log(rings->job, TUTTI_LOG_WARN,
+                             "there is no shared memory for messages to rank %d: %s",
+                             peer->world_rank, text_errno(error));
         rings->unreachable = peer->world_rank;
         return false;
     }
@@ -93,14 +95,16 @@ static bool begin_ring(rings_t *rings, peer_t *peer)
 static bool has_room(const rings_t *rings, peer_t *peer, size_t bytes)
 {
     if (peer->written + bytes - peer->known_taken > rings->ring_bytes)
-        peer->known_taken = atomic_load_explicit(&peer->mailbox->slots[rings->own].taken, memory_order_acquire);
+        peer->known_taken =
+            atomic_load_explicit(&peer->mailbox->slots[rings->own].taken, memory_order_acquire);
     return peer->written + bytes - peer->known_taken <= rings->ring_bytes;
 }
 
 static void advance(const rings_t *rings, peer_t *peer, uint64_t length, size_t bytes)
 {
     _Atomic uint64_t *own_length = length_at(rings, peer->outgoing, peer->written);
-    atomic_store_explicit(length_at(rings, peer->outgoing, peer->written += bytes), 0, memory_order_relaxed);
+    atomic_store_explicit(length_at(rings, peer->outgoing, peer->written += bytes), 0,
+                          memory_order_relaxed);
     atomic_store_explicit(own_length, length, memory_order_release);
 }
 
@@ -149,9 +153,12 @@ static bool take_packet(rings_t *rings, mailbox_t *own, int writer)
     peer_t *peer = &rings->peers[writer];
     _Atomic uint64_t *at = length_at(rings, peer->incoming, peer->taken);
     uint64_t length = atomic_load_explicit(at, memory_order_acquire);
-    if (length == 0 || (length != LENGTH_SKIP && !messenger_deliver(rings->messenger, peer->world_rank, at + 1, length)))
+    if (length == 0 || (length != LENGTH_SKIP &&
+                        !messenger_deliver(rings->messenger, peer->world_rank, at + 1, length)))
         return false;
-    peer->taken += length == LENGTH_SKIP ? rings->ring_bytes - (peer->taken & (rings->ring_bytes - 1)) : footprint(length);
+    peer->taken += length == LENGTH_SKIP
+                       ? rings->ring_bytes - (peer->taken & (rings->ring_bytes - 1))
+                       : footprint(length);
     atomic_store_explicit(&own->slots[writer].taken, peer->taken, memory_order_release);
     wake(rings, peer);
     return true;
@@ -176,15 +183,22 @@ bool rings_progress(rings_t *rings)
 const char *rings_open(rings_t *rings, const tutti_services_t *services, const tutti_job_t *job)
 {
     size_t size = (size_t)job->host_size;
-    *rings = (rings_t){services, job, .ring_bytes = LARGEST_RING, .own = job->places[job->rank].host_rank, .unreachable = -1};
+    *rings = (rings_t){services, job, .ring_bytes = LARGEST_RING,
+                       .own = job->places[job->rank].host_rank, .unreachable = -1};
     while (rings->ring_bytes > SMALLEST_RING && rings->ring_bytes * size > ALL_RINGS_BYTES)
         rings->ring_bytes /= 2;
-    wire_t wire = {rings, rings->ring_bytes / PACKETS_PER_RING - 2 * (size_t)CACHE_LINE, reserve, commit, NULL, services->memory(TUTTI_MEMORY_HOST), withdrawals};
+    wire_t wire = {rings,      rings->ring_bytes / PACKETS_PER_RING - 2 * (size_t)CACHE_LINE,
+                   reserve,    commit,
+                   NULL,       services->memory(TUTTI_MEMORY_HOST),
+                   withdrawals};
     rings->peers = calloc(size, sizeof(peer_t));
     rings->writers = calloc(size, sizeof(int));
     rings->messenger = messenger_create(&wire, job->rank, job->size, &rings->transport);
     void *mailbox;
-    int error = rings->peers && rings->writers && rings->messenger ? heap_allocate(mailbox_bytes(rings) + size * rings->ring_bytes, mailbox_bytes(rings), &mailbox) : -1;
+    int error = rings->peers && rings->writers && rings->messenger
+                    ? heap_allocate(mailbox_bytes(rings) + size * rings->ring_bytes,
+                                    mailbox_bytes(rings), &mailbox)
+                    : -1;
     if (error) {
         messenger_destroy(rings->messenger);
         free(rings->peers);

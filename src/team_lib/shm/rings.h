@@ -1,5 +1,5 @@
-/* The wire between the ranks of a host: a ring of packets for each ordered pair, with one writer and
- * one reader, so that a rank that is stopped or killed blocks nobody else. A ring lies in its
+/* The wire between the ranks of a host: a ring of packets for each ordered pair, with one writer
+ * and one reader, so that a rank that is stopped or killed blocks nobody else. A ring lies in its
  * writer's memory, and is committed when it is first used. */
 #ifndef TEAM_LIB_SHM_RINGS_H
 #define TEAM_LIB_SHM_RINGS_H

@@ -10,7 +10,10 @@
 enum { SCORE_PLANS = 20, SCORE_CAPABLE = 40, SCORE_BEST = 50 };
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
-#define SHARED_COLLECTIVES (BIT(BROADCAST) | BIT(ALLREDUCE) | BIT(REDUCE) | BIT(SCAN) | BIT(EXSCAN) | BIT(REDUCE_SCATTER) | BIT(REDUCE_SCATTERV) | BIT(ALLGATHER) | BIT(ALLGATHERV) | BIT(ALLTOALL) | BIT(GATHER) | BIT(SCATTER))
+#define SHARED_COLLECTIVES                                                           \
+    (BIT(BROADCAST) | BIT(ALLREDUCE) | BIT(REDUCE) | BIT(SCAN) | BIT(EXSCAN) |       \
+     BIT(REDUCE_SCATTER) | BIT(REDUCE_SCATTERV) | BIT(ALLGATHER) | BIT(ALLGATHERV) | \
+     BIT(ALLTOALL) | BIT(GATHER) | BIT(SCATTER))
 
 static const tutti_algorithm_t algorithms[] = {
     [SHM_INLINE] = {"inline", BIT(BARRIER) | BIT(ALLREDUCE)},
@@ -27,25 +30,29 @@ static bool load(const tutti_services_t *services, tutti_reason_t *reason)
     uint64_t id;
     int error = heap_identity(&fd, &id);
     shm_services = services;
-    text_format(reason->text, sizeof(reason->text), "this process cannot create shared memory: %s", error ? text_errno(error) : "");
+    text_format(reason->text, sizeof(reason->text), "this process cannot create shared memory: %s",
+                error ? text_errno(error) : "");
     return !error;
 }
 
 /* ---- The job ---- */
 
-static bool job_open(const tutti_job_t *job, void **state, struct iovec *address, tutti_reason_t *reason)
+static bool job_open(const tutti_job_t *job, void **state, struct iovec *address,
+                     tutti_reason_t *reason)
 {
     shm_job_t *shm = *state = calloc(1, sizeof(*shm));
     const char *problem = shm ? rings_open(&shm->rings, shm_services, job) : "out of memory";
     if (problem) {
-        text_format(reason->text, sizeof(reason->text), "it cannot reserve shared memory: %s", problem);
+        text_format(reason->text, sizeof(reason->text), "it cannot reserve shared memory: %s",
+                    problem);
         free(shm);
         return false;
     }
     shm->job = job;
     /* Ranks that take turns on a core pay a context switch for each fragment. */
     shm->loan_area = job->crowded ? MIB : 128 * KIB;
-    if (getenv("X_LOAN")) shm->loan_area = atoi(getenv("X_LOAN")) * KIB;
+    if (getenv("X_LOAN"))
+        shm->loan_area = atoi(getenv("X_LOAN")) * KIB;
     shm->rings.transport.link = cost_shared_memory;
     shm->rings.transport.score = SCORE_PLANS;
     *address = (struct iovec){shm->rings.address, sizeof(shm->rings.address)};
@@ -87,27 +94,33 @@ static void free_team(shm_team_t *team)
     free(team);
 }
 
-static bool team_open(void *state, const tutti_group_t *group, void **result, tutti_card_t *card, tutti_reason_t *reason)
+static bool team_open(void *state, const tutti_group_t *group, void **result, tutti_card_t *card,
+                      tutti_reason_t *reason)
 {
     shm_team_t *team = *result = calloc(1, sizeof(*team));
     const char *problem = "out of memory";
-    if (team && (team->sources = calloc((size_t)group->size, sizeof(void *))) && (team->scales = calloc((size_t)group->size, sizeof(double)))) {
+    if (team && (team->sources = calloc((size_t)group->size, sizeof(void *))) &&
+        (team->scales = calloc((size_t)group->size, sizeof(double)))) {
         team->job = state;
         team->exchange.loan = -1;
         problem = board_open(&team->board, shm_services, group, SHM_AREAS * SHM_RESERVE_AREA, card);
     }
     if (problem && team)
         free_team(team);
-    text_format(reason->text, sizeof(reason->text), "it cannot reserve shared memory: %s", problem ? problem : "");
+    text_format(reason->text, sizeof(reason->text), "it cannot reserve shared memory: %s",
+                problem ? problem : "");
     return !problem;
 }
 
-static void offer(const tutti_group_t *group, tutti_collective_t collective, shm_algorithm_t algorithm, size_t first, size_t last, int score)
+static void offer(const tutti_group_t *group, tutti_collective_t collective,
+                  shm_algorithm_t algorithm, size_t first, size_t last, int score)
 {
-    shm_services->offer(group, &(tutti_offer_t){collective, TUTTI_MEMORY_HOST, first, last, (int)algorithm, score, TUTTI_ORDER_SERIAL, false});
+    shm_services->offer(group, &(tutti_offer_t){collective, TUTTI_MEMORY_HOST, first, last,
+                                                (int)algorithm, score, TUTTI_ORDER_SERIAL, false});
 }
 
-/* Reading all of every rank's vector saves a round of waiting, until the extra reads outweigh it. */
+/* Reading all of every rank's vector saves a round of waiting, until the extra reads outweigh it.
+ */
 static size_t slices_from(int size)
 {
     return size == 1 ? SIZE_MAX : size == 2 ? 16 * KIB : 16 * KIB / (size_t)size;
@@ -131,7 +144,8 @@ static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
             offer(group, collective, SHM_SLICES, 0, SIZE_MAX, SCORE_CAPABLE);
             /* With two ranks, the root of a reduce has to read the other's whole vector anyway. */
             if (collective == TUTTI_ALLREDUCE || group->size > 2)
-                offer(group, collective, SHM_SLICES, slices_from(group->size), SIZE_MAX, SCORE_BEST);
+                offer(group, collective, SHM_SLICES, slices_from(group->size), SIZE_MAX,
+                      SCORE_BEST);
         }
     }
     return TUTTI_OK;

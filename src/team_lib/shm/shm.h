@@ -30,18 +30,18 @@ typedef struct {
 /* A call in progress on the general path. */
 typedef struct {
     uint64_t first_step;
-    bool negotiates;  /* a step before the fragments settles their size */
+    bool negotiates; /* a step before the fragments settles their size */
     bool greeted;
     bool exposes_src, exposes_dst; /* peers read the caller's buffers in place */
     bool reads_lent;               /* it has read memory that its owner takes back on failure */
     int loan;                      /* or -1 */
     char *areas;
     size_t area_bytes;
-    size_t piece;        /* elements of a block in one fragment */
+    size_t piece; /* elements of a block in one fragment */
     size_t fragments;
-    size_t published;    /* fragments */
-    size_t consumed;     /* steps after first_step */
-    int next_writer;     /* how many ranks' notes of the current step have been dealt with */
+    size_t published; /* fragments */
+    size_t consumed;  /* steps after first_step */
+    int next_writer;  /* how many ranks' notes of the current step have been dealt with */
 } exchange_t;
 
 typedef struct {

@@ -17,8 +17,8 @@ enum { MESSAGE_ID = 1, SCORE_PLANS = 10, MOST_IN_FLIGHT = 4, SPARE_PACKETS = 16 
 #define SMALL_PACKET (4 * KIB)
 #define LARGE_PACKET (MESSENGER_HEADER_BYTES + UCX_PAYLOAD_BYTES)
 
-/* A connection that is closed with data unread is reset, and what it still had to send is lost. So a
- * rank that leaves says BYE, and waits for its peers to confirm that they have everything. */
+/* A connection that is closed with data unread is reset, and what it still had to send is lost. So
+ * a rank that leaves says BYE, and waits for its peers to confirm that they have everything. */
 typedef enum { KIND_PACKET, KIND_BYE, KIND_CONFIRM } kind_t;
 
 typedef struct {
@@ -107,7 +107,8 @@ static void on_error(void *arg, ucp_ep_h endpoint, ucs_status_t status)
     peer_t *peer = arg;
     (void)endpoint;
     if (!peer->broken)
-        ucx_services->log(peer->job->job, TUTTI_LOG_INFO, "UCX lost rank %d: %s", (int)(peer - peer->job->peers), ucs_status_string(status));
+        ucx_services->log(peer->job->job, TUTTI_LOG_INFO, "UCX lost rank %d: %s",
+                          (int)(peer - peer->job->peers), ucs_status_string(status));
     peer->broken = peer->job->has_chores = true;
 }
 
@@ -117,13 +118,20 @@ static bool connect_to(ucx_job_t *ucx, peer_t *peer)
     int rank = (int)(peer - ucx->peers);
     const address_t *address = (const address_t *)(ucx->addresses + (size_t)rank * ucx->stride);
     bool local = job->places[rank].host == job->places[job->rank].host;
-    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE | UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = (const ucp_address_t *)(address->data + (local ? 0 : address->local_bytes)), .err_mode = UCP_ERR_HANDLING_MODE_PEER, .err_handler = {on_error, peer}};
+    ucp_ep_params_t params = {
+        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLER,
+        .address = (const ucp_address_t *)(address->data + (local ? 0 : address->local_bytes)),
+        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+        .err_handler = {on_error, peer}};
     ucs_status_t status = ucp_ep_create(ucx->worker, &params, &peer->endpoint);
     if (status == UCS_OK)
         return true;
     if (status == UCS_ERR_UNREACHABLE && !ucx_services->gone(job, rank))
-        ucx_services->log(job, TUTTI_LOG_WARN, "UCX cannot reach rank %d over %s: %s; check UCX_TLS and TUTTI_NET_DEVICES", rank, job->interfaces, worker_last_complaint());
+        ucx_services->log(
+            job, TUTTI_LOG_WARN,
+            "UCX cannot reach rank %d over %s: %s; check UCX_TLS and TUTTI_NET_DEVICES", rank,
+            job->interfaces, worker_last_complaint());
     peer->endpoint = NULL;
     on_error(peer, NULL, status);
     return false;
@@ -148,12 +156,18 @@ static void send_packet(ucx_job_t *ucx, peer_t *peer, packet_t *packet, kind_t k
     peer->in_flight++;
     peer->needs_bye |= kind == KIND_PACKET;
     list_append(&ucx->in_flight, &packet->link);
-    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-        .cb.send = on_sent, .user_data = packet, .flags = UCP_AM_SEND_FLAG_EAGER, .memory_type = UCS_MEMORY_TYPE_HOST};
+    ucp_request_param_t params = {.op_attr_mask =
+                                      UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                                      UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                  .cb.send = on_sent,
+                                  .user_data = packet,
+                                  .flags = UCP_AM_SEND_FLAG_EAGER,
+                                  .memory_type = UCS_MEMORY_TYPE_HOST};
     worker_log_for(ucx->job);
     ucs_status_ptr_t request = UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
     if (!peer->broken && (peer->endpoint || connect_to(ucx, peer)))
-        request = ucp_am_send_nbx(peer->endpoint, MESSAGE_ID, NULL, 0, &packet->envelope, sizeof(envelope_t) + bytes, &params);
+        request = ucp_am_send_nbx(peer->endpoint, MESSAGE_ID, NULL, 0, &packet->envelope,
+                                  sizeof(envelope_t) + bytes, &params);
     worker_log_for(NULL);
     if (!UCS_PTR_IS_PTR(request))
         on_sent(NULL, UCS_PTR_STATUS(request), packet);
@@ -190,7 +204,9 @@ static bool send_word(ucx_job_t *ucx, peer_t *peer, kind_t kind)
 static bool accept_in_turn(ucx_job_t *ucx, envelope_t envelope, const void *data, size_t bytes)
 {
     peer_t *peer = &ucx->peers[envelope.source];
-    if (envelope.number != (peer->received & 0x3fffffff) || (envelope.kind == KIND_PACKET && !messenger_deliver(ucx->messenger, envelope.source, data, bytes)))
+    if (envelope.number != (peer->received & 0x3fffffff) ||
+        (envelope.kind == KIND_PACKET &&
+         !messenger_deliver(ucx->messenger, envelope.source, data, bytes)))
         return false;
     peer->received++;
     /* A peer that is leaving itself needs nothing more. */
@@ -201,17 +217,21 @@ static bool accept_in_turn(ucx_job_t *ucx, envelope_t envelope, const void *data
     return true;
 }
 
-static ucs_status_t on_message(void *arg, const void *header, size_t header_bytes, void *data, size_t bytes, const ucp_am_recv_param_t *param)
+static ucs_status_t on_message(void *arg, const void *header, size_t header_bytes, void *data,
+                               size_t bytes, const ucp_am_recv_param_t *param)
 {
     ucx_job_t *ucx = arg;
     envelope_t envelope;
     (void)header, (void)header_bytes;
-    if (bytes < sizeof(envelope) || bytes > sizeof(envelope) + LARGE_PACKET || param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV)
+    if (bytes < sizeof(envelope) || bytes > sizeof(envelope) + LARGE_PACKET ||
+        param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV)
         return UCS_OK;
     memcpy(&envelope, data, sizeof(envelope));
     data = (char *)data + sizeof(envelope);
     bytes -= sizeof(envelope);
-    if (envelope.source < 0 || envelope.source >= ucx->job->size || (envelope.kind == KIND_PACKET && bytes < MESSENGER_HEADER_BYTES) || accept_in_turn(ucx, envelope, data, bytes))
+    if (envelope.source < 0 || envelope.source >= ucx->job->size ||
+        (envelope.kind == KIND_PACKET && bytes < MESSENGER_HEADER_BYTES) ||
+        accept_in_turn(ucx, envelope, data, bytes))
         return UCS_OK;
     packet_t *packet = take_packet(ucx, bytes);
     if (!packet) {
@@ -259,7 +279,8 @@ static bool arm(void *state, int *fd)
 {
     ucx_job_t *ucx = state;
     worker_log_for(ucx->job);
-    bool armed = ucp_worker_get_efd(ucx->worker, fd) == UCS_OK && ucp_worker_arm(ucx->worker) == UCS_OK;
+    bool armed =
+        ucp_worker_get_efd(ucx->worker, fd) == UCS_OK && ucp_worker_arm(ucx->worker) == UCS_OK;
     worker_log_for(NULL);
     return armed;
 }
@@ -269,7 +290,8 @@ static bool delivered(void *state)
     ucx_job_t *ucx = state;
     bool all = true;
     for (peer_t *peer = ucx->peers; peer < ucx->peers + ucx->job->size; peer++) {
-        if (!peer->endpoint || peer->broken || ucx_services->gone(ucx->job, (int)(peer - ucx->peers)))
+        if (!peer->endpoint || peer->broken ||
+            ucx_services->gone(ucx->job, (int)(peer - ucx->peers)))
             continue;
         if (peer->needs_bye && send_word(ucx, peer, KIND_BYE)) {
             peer->needs_bye = false;
@@ -295,9 +317,12 @@ static void close_endpoints(ucx_job_t *ucx)
         if (!peer->endpoint)
             continue;
         peer->broken = true;
-        ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+        ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                      .flags = UCP_EP_CLOSE_FLAG_FORCE};
         ucs_status_ptr_t request = ucp_ep_close_nbx(peer->endpoint, &params);
-        while ((peer->in_flight || (UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS)) && clock_seconds() < deadline)
+        while ((peer->in_flight ||
+                (UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS)) &&
+               clock_seconds() < deadline)
             ucp_worker_progress(ucx->worker);
         if (UCS_PTR_IS_PTR(request))
             ucp_request_free(request);
@@ -336,8 +361,10 @@ static uint64_t hash_segment_settings(void)
 
 static ucs_status_t make_address(ucx_job_t *ucx, struct iovec *result)
 {
-    ucp_worker_attr_t forms[2] = {{.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS},
-        {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS, .address_flags = UCP_WORKER_ADDRESS_FLAG_NET_ONLY}};
+    ucp_worker_attr_t forms[2] = {
+        {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS},
+        {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
+         .address_flags = UCP_WORKER_ADDRESS_FLAG_NET_ONLY}};
     ucs_status_t status = ucp_worker_query(ucx->worker, &forms[0]);
     if (status == UCS_OK && ucx->job->host_count > 1)
         status = ucp_worker_query(ucx->worker, &forms[1]);
@@ -345,10 +372,12 @@ static ucs_status_t make_address(ucx_job_t *ucx, struct iovec *result)
     if (status == UCS_OK && !(ucx->address = malloc(bytes)))
         status = UCS_ERR_NO_MEMORY;
     if (status == UCS_OK)
-        *ucx->address = (address_t){(uint32_t)forms[0].address_length, (uint32_t)forms[1].address_length, hash_segment_settings()};
+        *ucx->address = (address_t){(uint32_t)forms[0].address_length,
+                                    (uint32_t)forms[1].address_length, hash_segment_settings()};
     for (int i = 0; i < 2 && forms[i].address; i++) {
         if (status == UCS_OK)
-            memcpy(ucx->address->data + (i ? forms[0].address_length : 0), forms[i].address, forms[i].address_length);
+            memcpy(ucx->address->data + (i ? forms[0].address_length : 0), forms[i].address,
+                   forms[i].address_length);
         ucp_worker_release_address(ucx->worker, forms[i].address);
     }
     *result = (struct iovec){ucx->address, status == UCS_OK ? bytes : 0};
@@ -359,19 +388,26 @@ static ucs_status_t set_up(ucx_job_t *ucx, struct iovec *address)
 {
     const tutti_job_t *job = ucx->job;
     wire_t wire = {ucx, UCX_PAYLOAD_BYTES, reserve, commit, .in_flight = in_flight};
-    ucx->transport = (tutti_transport_t){.link = cost_network, .score = SCORE_PLANS, .may_round = true};
+    ucx->transport =
+        (tutti_transport_t){.link = cost_network, .score = SCORE_PLANS, .may_round = true};
     ucx->messenger = messenger_create(&wire, job->rank, job->size, &ucx->transport);
     if (!ucx->messenger || !(ucx->peers = calloc((size_t)job->size, sizeof(peer_t))))
         return UCS_ERR_NO_MEMORY;
     for (int rank = 0; rank < job->size; rank++)
         ucx->peers[rank] = (peer_t){ucx, .sent = NEAR_WRAP_32, .received = NEAR_WRAP_32};
-    ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS,
-        .id = MESSAGE_ID, .flags = UCP_AM_FLAG_WHOLE_MSG, .cb = on_message, .arg = ucx};
+    ucp_am_handler_param_t handler = {
+        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
+                      UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS,
+        .id = MESSAGE_ID,
+        .flags = UCP_AM_FLAG_WHOLE_MSG,
+        .cb = on_message,
+        .arg = ucx};
     ucs_status_t status = ucp_worker_set_am_recv_handler(ucx->worker, &handler);
     return status == UCS_OK ? make_address(ucx, address) : status;
 }
 
-static bool job_open(const tutti_job_t *job, void **state, struct iovec *address, tutti_reason_t *reason)
+static bool job_open(const tutti_job_t *job, void **state, struct iovec *address,
+                     tutti_reason_t *reason)
 {
     ucx_job_t *ucx = *state = calloc(1, sizeof(*ucx));
     text_format(reason->text, sizeof(reason->text), "out of memory");
@@ -389,7 +425,8 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
     list_init(&ucx->out_of_order);
     ucs_status_t status = set_up(ucx, address);
     if (status != UCS_OK) {
-        text_format(reason->text, sizeof(reason->text), "UCX could not be set up: %s", ucs_status_string(status));
+        text_format(reason->text, sizeof(reason->text), "UCX could not be set up: %s",
+                    ucs_status_string(status));
         job_close(ucx);
     }
     return status == UCS_OK;
@@ -400,7 +437,9 @@ static bool job_connect(void *state, const char *addresses, size_t stride, tutti
     ucx_job_t *ucx = state;
     ucx->addresses = addresses;
     ucx->stride = stride;
-    text_format(reason->text, sizeof(reason->text), "UCX_TCP_TX_SEG_SIZE or UCX_TCP_RX_SEG_SIZE differs from rank 0's, which would crash UCX");
+    text_format(
+        reason->text, sizeof(reason->text),
+        "UCX_TCP_TX_SEG_SIZE or UCX_TCP_RX_SEG_SIZE differs from rank 0's, which would crash UCX");
     return ((const address_t *)addresses)->segment_settings == ucx->address->segment_settings;
 }
 

@@ -13,17 +13,24 @@ static _Thread_local const tutti_job_t *logging_job;
 static _Thread_local bool starting;
 static _Thread_local char complaint[160];
 
-PRINTF_LIKE(6, 0) static ucs_log_func_rc_t log_handler(const char *file, unsigned line, const char *function, ucs_log_level_t level, const ucs_log_component_config_t *component, const char *format, va_list arguments)
+PRINTF_LIKE(6, 0)
+static ucs_log_func_rc_t
+    log_handler(const char *file, unsigned line, const char *function, ucs_log_level_t level,
+                const ucs_log_component_config_t *component, const char *format, va_list arguments)
 {
     (void)file, (void)line, (void)function, (void)component;
     /* The program's own use of UCX, and logging that the user asked for, are left alone. */
     if (!logging_job || level > UCS_LOG_LEVEL_WARN || getenv("UCX_LOG_FILE"))
         return UCS_LOG_FUNC_RC_CONTINUE;
     vsnprintf(complaint, sizeof(complaint), format, arguments);
-    /* Start-up warnings are about the user's settings. Later ones are mostly about lost peers, which
-     * Tutti reports better. */
+    /* Start-up warnings are about the user's settings. Later ones are mostly about lost peers,
+     * which Tutti reports better. */
     bool about_ours = strstr(complaint, "invalid configuration") != NULL;
-    ucx_services->log(logging_job, level == UCS_LOG_LEVEL_FATAL ? TUTTI_LOG_ERROR : starting && !about_ours ? TUTTI_LOG_WARN : TUTTI_LOG_DEBUG, "UCX: %s", complaint);
+    ucx_services->log(logging_job,
+                      level == UCS_LOG_LEVEL_FATAL ? TUTTI_LOG_ERROR
+                      : starting && !about_ours    ? TUTTI_LOG_WARN
+                                                   : TUTTI_LOG_DEBUG,
+                      "UCX: %s", complaint);
     return UCS_LOG_FUNC_RC_STOP;
 }
 
@@ -44,7 +51,8 @@ const char *worker_last_complaint(void)
 
 /* A modified key would beat the user's environment. UCX 1.13 takes transports' keys without their
  * prefix, and later versions only with it. */
-static void set_default(ucp_config_t *config, const char *prefix, const char *key, const char *value)
+static void set_default(ucp_config_t *config, const char *prefix, const char *key,
+                        const char *value)
 {
     char full[64];
     text_format(full, sizeof(full), "UCX_%s%s", prefix, key);
@@ -64,7 +72,8 @@ static void choose_devices(ucp_config_t *config, const tutti_job_t *job)
     if (glob("/sys/class/infiniband/*/ports/*", 0, NULL, &ports) == 0)
         for (size_t i = 0; i < ports.gl_pathc; i++) {
             const char *device = ports.gl_pathv[i] + strlen("/sys/class/infiniband/");
-            text_append(devices, sizeof(devices), ",%.*s:%s", (int)strcspn(device, "/"), device, strrchr(device, '/') + 1);
+            text_append(devices, sizeof(devices), ",%.*s:%s", (int)strcspn(device, "/"), device,
+                        strrchr(device, '/') + 1);
         }
     globfree(&ports);
     set_default(config, "", "NET_DEVICES", devices);
@@ -83,13 +92,17 @@ static ucs_status_t open_context(const tutti_job_t *job, ucp_context_h *context)
     set_default(config, "TCP_", "RX_SEG_SIZE", segment);
     /* Without this, handling peers' errors rules out UCX's shared memory. */
     set_default(config, "", "MM_ERROR_HANDLING", "y");
-    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS, .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP, .estimated_num_eps = (size_t)job->size};
+    ucp_params_t params = {.field_mask =
+                               UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS,
+                           .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
+                           .estimated_num_eps = (size_t)job->size};
     status = ucp_init(&params, config, context);
     ucp_config_release(config);
     return status;
 }
 
-bool worker_open(const tutti_job_t *job, ucp_context_h *context, ucp_worker_h *worker, tutti_reason_t *reason)
+bool worker_open(const tutti_job_t *job, ucp_context_h *context, ucp_worker_h *worker,
+                 tutti_reason_t *reason)
 {
     /* UCX starts a thread, which inherits this mask and so never takes the program's signals. */
     sigset_t all;
@@ -100,13 +113,16 @@ bool worker_open(const tutti_job_t *job, ucp_context_h *context, ucp_worker_h *w
     *complaint = '\0';
     ucs_status_t status = open_context(job, context);
     if (status == UCS_OK) {
-        ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE, .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+        ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};
         if ((status = ucp_worker_create(*context, &params, worker)) != UCS_OK)
             ucp_cleanup(*context);
     }
     starting = false;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (status != UCS_OK)
-        text_format(reason->text, sizeof(reason->text), "UCX could not start on %s: %s (%s); check UCX_TLS and UCX_NET_DEVICES", job->interfaces, ucs_status_string(status), complaint);
+        text_format(reason->text, sizeof(reason->text),
+                    "UCX could not start on %s: %s (%s); check UCX_TLS and UCX_NET_DEVICES",
+                    job->interfaces, ucs_status_string(status), complaint);
     return status == UCS_OK;
 }

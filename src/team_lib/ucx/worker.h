@@ -15,7 +15,8 @@ extern const tutti_services_t *ucx_services;
 /* UCX logs to standard output; this sends its lines through Tutti's log instead. */
 void worker_capture_log(void);
 
-bool worker_open(const tutti_job_t *job, ucp_context_h *context, ucp_worker_h *worker, tutti_reason_t *reason);
+bool worker_open(const tutti_job_t *job, ucp_context_h *context, ucp_worker_h *worker,
+                 tutti_reason_t *reason);
 
 /* Lines that UCX logs in this thread belong to this job from now on; NULL ends that. */
 void worker_log_for(const tutti_job_t *job);

@@ -1,2 +1,6 @@
 #include "tools/tool.h"
-int diagnose_main(int argc, char **argv){(void)argv;return argc;}
+int diagnose_main(int argc, char **argv)
+{
+    (void)argv;
+    return argc;
+}

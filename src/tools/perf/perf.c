@@ -11,8 +11,10 @@
 static const char help[] =
     "Usage: tutti perf COLLECTIVE [OPTION]...\n"
     "\n"
-    "Times a collective over a range of sizes and checks its result. COLLECTIVE is any of tutti.h's,\n"
-    "sendrecv (each rank to the next), or fold (the local reduction beside a copy, at the size -e).\n"
+    "Times a collective over a range of sizes and checks its result. COLLECTIVE is any of "
+    "tutti.h's,\n"
+    "sendrecv (each rank to the next), or fold (the local reduction beside a copy, at the size "
+    "-e).\n"
     "Run it under a launcher, or let -n start the ranks. Exits 1 if any element is wrong.\n"
     "\n"
     "  -n, --ranks N       start N ranks on this machine\n"
@@ -28,7 +30,8 @@ static const char help[] =
     "      --reproducible\n"
     "      --json          print JSON\n"
     "\n"
-    "Times are the median and the 99th percentile of single calls, on the slowest rank. Host input is\n"
+    "Times are the median and the 99th percentile of single calls, on the slowest rank. Host input "
+    "is\n"
     "written before each call, and the output is read after it.\n"
     "\n"
     "Example:\n"
@@ -76,43 +79,74 @@ static void read_option(int option, wish_t *wish)
     char *end;
     int kind;
     switch (option) {
-    case 'n': wish->ranks = option_int("-n", 1, LAUNCH_MOST_RANKS); break;
-    case 'b': wish->begin = option_bytes("-b"); break;
-    case 'e': wish->end = option_bytes("-e"); break;
+    case 'n':
+        wish->ranks = option_int("-n", 1, LAUNCH_MOST_RANKS);
+        break;
+    case 'b':
+        wish->begin = option_bytes("-b");
+        break;
+    case 'e':
+        wish->end = option_bytes("-e");
+        break;
     case 'f':
         wish->factor = strtod(optarg, &end);
         if (*end || !(wish->factor >= 1.01))
             usage_error("-f takes a number from 1.01 up, not \"%s\"", optarg);
         break;
-    case 'd': trial->type = (tutti_type_t)choose("--type", type_name, TYPE_COUNT); break;
-    case 'o': trial->op = (tutti_op_t)(TUTTI_SUM + choose("--op", builtin_op_name, OP_COUNT - 1)); break;
-    case 'r': trial->root = option_int("--root", 0, INT32_MAX); break;
-    case 'i': trial->iterations = option_int("--iterations", 1, 100000000); break;
+    case 'd':
+        trial->type = (tutti_type_t)choose("--type", type_name, TYPE_COUNT);
+        break;
+    case 'o':
+        trial->op = (tutti_op_t)(TUTTI_SUM + choose("--op", builtin_op_name, OP_COUNT - 1));
+        break;
+    case 'r':
+        trial->root = option_int("--root", 0, INT32_MAX);
+        break;
+    case 'i':
+        trial->iterations = option_int("--iterations", 1, 100000000);
+        break;
     case 'M':
         kind = choose("--memory", memory_name, 4);
         wish->memory = memory_name(kind);
         trial->shared = kind % 2;
         trial->memory = kind / 2 ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST;
         break;
-    case 'P': trial->in_place = true; break;
-    case 'R': trial->flags |= TUTTI_REPRODUCIBLE; break;
-    default: wish->json = true;
+    case 'P':
+        trial->in_place = true;
+        break;
+    case 'R':
+        trial->flags |= TUTTI_REPRODUCIBLE;
+        break;
+    default:
+        wish->json = true;
     }
 }
 
 static void read_options(int argc, char **argv, wish_t *wish)
 {
-    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'}, {"begin", required_argument, NULL, 'b'}, {"end", required_argument, NULL, 'e'},
-        {"factor", required_argument, NULL, 'f'}, {"type", required_argument, NULL, 'd'}, {"op", required_argument, NULL, 'o'}, {"root", required_argument, NULL, 'r'},
-        {"iterations", required_argument, NULL, 'i'}, {"memory", required_argument, NULL, 'M'}, {"in-place", no_argument, NULL, 'P'}, {"reproducible", no_argument, NULL, 'R'},
-        {"json", no_argument, NULL, 'J'}, {0}};
+    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'},
+                                            {"begin", required_argument, NULL, 'b'},
+                                            {"end", required_argument, NULL, 'e'},
+                                            {"factor", required_argument, NULL, 'f'},
+                                            {"type", required_argument, NULL, 'd'},
+                                            {"op", required_argument, NULL, 'o'},
+                                            {"root", required_argument, NULL, 'r'},
+                                            {"iterations", required_argument, NULL, 'i'},
+                                            {"memory", required_argument, NULL, 'M'},
+                                            {"in-place", no_argument, NULL, 'P'},
+                                            {"reproducible", no_argument, NULL, 'R'},
+                                            {"json", no_argument, NULL, 'J'},
+                                            {0}};
     trial_t *trial = &wish->trial;
     for (int option; (option = next_option(argc, argv, ":n:b:e:f:d:o:r:i:", options, help)) != -1;)
         read_option(option, wish);
     if (argc - optind != 1)
         usage_error("give one collective, such as allreduce");
     wish->name = argv[optind];
-    int collective = strcmp(wish->name, "sendrecv") == 0 ? TUTTI_SEND : collective_by_name(strcmp(wish->name, "fold") == 0 ? "allreduce" : wish->name);
+    int collective =
+        strcmp(wish->name, "sendrecv") == 0
+            ? TUTTI_SEND
+            : collective_by_name(strcmp(wish->name, "fold") == 0 ? "allreduce" : wish->name);
     if (collective < 0)
         usage_error("\"%s\" is not a collective", wish->name);
     trial->collective = collective == TUTTI_RECV ? TUTTI_SEND : (tutti_collective_t)collective;
@@ -121,7 +155,8 @@ static void read_options(int argc, char **argv, wish_t *wish)
     if (wish->begin > wish->end)
         usage_error("-b %zu is above -e %zu", wish->begin, wish->end);
     if (collective_infos[collective].reduces && !(type_infos[trial->type].ops & OP_BIT(trial->op)))
-        usage_error("the op %s has no meaning for the type %s", op_name(trial->op), type_infos[trial->type].name);
+        usage_error("the op %s has no meaning for the type %s", op_name(trial->op),
+                    type_infos[trial->type].name);
     if (trial->in_place && trial->collective == TUTTI_SEND)
         usage_error("sendrecv cannot work in place");
 }
@@ -129,17 +164,24 @@ static void read_options(int argc, char **argv, wish_t *wish)
 static void print_head(const wish_t *wish)
 {
     const trial_t *trial = &wish->trial;
-    const char *name = trial->collective == TUTTI_SEND ? "sendrecv" : collective_infos[trial->collective].name;
+    const char *name =
+        trial->collective == TUTTI_SEND ? "sendrecv" : collective_infos[trial->collective].name;
     const char *op = collective_infos[trial->collective].reduces ? op_name(trial->op) : "none";
     if (wish->json) {
-        printf("{\"format\": \"tutti-perf\", \"version\": \"1.0\", \"tutti\": \"%s\", \"collective\": \"%s\", \"ranks\": %d,\n \"memory\": \"%s\", \"type\": \"%s\", \"op\": \"%s\", \"in_place\": %s, \"results\": [",
-               tutti_version(), name, tutti_size(trial->team), wish->memory, type_name((int)trial->type), op, trial->in_place ? "true" : "false");
+        printf("{\"format\": \"tutti-perf\", \"version\": \"1.0\", \"tutti\": \"%s\", "
+               "\"collective\": \"%s\", \"ranks\": %d,\n \"memory\": \"%s\", \"type\": \"%s\", "
+               "\"op\": \"%s\", \"in_place\": %s, \"results\": [",
+               tutti_version(), name, tutti_size(trial->team), wish->memory,
+               type_name((int)trial->type), op, trial->in_place ? "true" : "false");
         return;
     }
-    printf("# Tutti %s: %s on %d rank%s, %s memory, %s, op %s%s\n#\n", tutti_version(), name, tutti_size(trial->team), tutti_size(trial->team) == 1 ? "" : "s", wish->memory,
+    printf("# Tutti %s: %s on %d rank%s, %s memory, %s, op %s%s\n#\n", tutti_version(), name,
+           tutti_size(trial->team), tutti_size(trial->team) == 1 ? "" : "s", wish->memory,
            type_name((int)trial->type), op, trial->in_place ? ", in place" : "");
-    printf("#%11s %12s %11s %11s %8s %8s %7s  %s\n", "size", "count", "time", "p99", "algbw", "busbw", "#wrong", "algorithm");
-    printf("#%11s %12s %11s %11s %8s %8s\n", "(B)", "(elements)", "(us)", "(us)", "(GB/s)", "(GB/s)");
+    printf("#%11s %12s %11s %11s %8s %8s %7s  %s\n", "size", "count", "time", "p99", "algbw",
+           "busbw", "#wrong", "algorithm");
+    printf("#%11s %12s %11s %11s %8s %8s\n", "(B)", "(elements)", "(us)", "(us)", "(GB/s)",
+           "(GB/s)");
 }
 
 static void print_row(const wish_t *wish, const outcome_t *outcome, bool first)
@@ -147,10 +189,14 @@ static void print_row(const wish_t *wish, const outcome_t *outcome, bool first)
     double algbw = (double)outcome->bytes / outcome->median / 1e9;
     double busbw = algbw * trial_bus_factor(&wish->trial);
     if (wish->json)
-        printf("%s\n  {\"bytes\": %zu, \"count\": %zu, \"time_us\": %.4f, \"p99_us\": %.4f, \"algbw\": %.4f, \"busbw\": %.4f, \"wrong\": %zu, \"algorithm\": \"%s\"}", first ? "" : ",",
-               outcome->bytes, outcome->count, outcome->median * 1e6, outcome->slow * 1e6, algbw, busbw, outcome->wrong, outcome->algorithm);
+        printf("%s\n  {\"bytes\": %zu, \"count\": %zu, \"time_us\": %.4f, \"p99_us\": %.4f, "
+               "\"algbw\": %.4f, \"busbw\": %.4f, \"wrong\": %zu, \"algorithm\": \"%s\"}",
+               first ? "" : ",", outcome->bytes, outcome->count, outcome->median * 1e6,
+               outcome->slow * 1e6, algbw, busbw, outcome->wrong, outcome->algorithm);
     else
-        printf("%12zu %12zu %11.2f %11.2f %8.2f %8.2f %7zu  %s\n", outcome->bytes, outcome->count, outcome->median * 1e6, outcome->slow * 1e6, algbw, busbw, outcome->wrong, outcome->algorithm);
+        printf("%12zu %12zu %11.2f %11.2f %8.2f %8.2f %7zu  %s\n", outcome->bytes, outcome->count,
+               outcome->median * 1e6, outcome->slow * 1e6, algbw, busbw, outcome->wrong,
+               outcome->algorithm);
     fflush(stdout);
 }
 
@@ -160,7 +206,9 @@ static int sweep(const wish_t *wish)
     size_t wrong = 0;
     if (prints)
         print_head(wish);
-    for (size_t bytes = wish->begin; bytes <= wish->end; bytes = max_size((size_t)min_double((double)bytes * wish->factor, 0x1p63), bytes + type_infos[wish->trial.type].size)) {
+    for (size_t bytes = wish->begin; bytes <= wish->end;
+         bytes = max_size((size_t)min_double((double)bytes * wish->factor, 0x1p63),
+                          bytes + type_infos[wish->trial.type].size)) {
         outcome_t outcome = trial_run(&wish->trial, bytes);
         wrong += outcome.wrong;
         if (prints)
@@ -175,13 +223,19 @@ static int sweep(const wish_t *wish)
 
 int perf_main(int argc, char **argv)
 {
-    wish_t wish = {{.type = TUTTI_FLOAT32, .op = TUTTI_SUM, .memory = TUTTI_MEMORY_HOST, .seconds = 0.1}, .memory = "host", .begin = 8, .end = SIZE_MAX, .factor = 2};
+    wish_t wish = {
+        {.type = TUTTI_FLOAT32, .op = TUTTI_SUM, .memory = TUTTI_MEMORY_HOST, .seconds = 0.1},
+        .memory = "host",
+        .begin = 8,
+        .end = SIZE_MAX,
+        .factor = 2};
     read_options(argc, argv, &wish);
     if (wish.ranks)
         launch_ranks(&(launch_t){wish.ranks, true, LAUNCH_GRACE_SECONDS});
     must(tutti_init(NULL, &wish.trial.team));
     if (wish.trial.root >= tutti_size(wish.trial.team))
-        usage_error("--root %d is not one of the %d ranks", wish.trial.root, tutti_size(wish.trial.team));
+        usage_error("--root %d is not one of the %d ranks", wish.trial.root,
+                    tutti_size(wish.trial.team));
     trial_memory(&wish.trial);
     int status = EXIT_SUCCESS;
     if (strcmp(wish.name, "fold") != 0)

@@ -28,7 +28,8 @@ typedef struct {
 
 static void encode(tutti_type_t type, int value, char *to)
 {
-    static const uint16_t small_floats[][3] = {{0, 0x38, 0x40}, {0, 0x3c, 0x40}, {0, 0x3c00, 0x4000}, {0, 0x3f80, 0x4000}};
+    static const uint16_t small_floats[][3] = {
+        {0, 0x38, 0x40}, {0, 0x3c, 0x40}, {0, 0x3c00, 0x4000}, {0, 0x3f80, 0x4000}};
     size_t size = type_infos[type].size;
     memset(to, 0, size);
     if (type == TUTTI_FLOAT32 || type == TUTTI_COMPLEX64)
@@ -47,8 +48,10 @@ static void make_pattern(const run_t *run, int rank, pattern_t *pattern)
     for (size_t i = 0; i < PERIOD; i++) {
         uint64_t random = hash_mix((uint64_t)rank, i);
         /* In a large team most values are neutral, which keeps 16-bit sums exact. */
-        bool neutral = collective_infos[trial->collective].reduces && (int)(random >> 32 & 0xffff) % run->size >= 32;
-        encode(trial->type, neutral ? trial->op == TUTTI_PROD : (int)(random % 3), pattern->bytes + i * run->element);
+        bool neutral = collective_infos[trial->collective].reduces &&
+                       (int)(random >> 32 & 0xffff) % run->size >= 32;
+        encode(trial->type, neutral ? trial->op == TUTTI_PROD : (int)(random % 3),
+               pattern->bytes + i * run->element);
     }
 }
 
@@ -64,8 +67,11 @@ static void fold_patterns(const run_t *run, int count, pattern_t *result)
         scales[rank] = 0.5;
     }
     void *output = result->bytes;
-    tutti_inspect_memory(TUTTI_MEMORY_HOST)->fold(&(tutti_fold_t){run->trial->type, run->trial->op, .divisor = count, .source_count = count, .output_count = 1,
-                                                                  .sources = sources, .outputs = &output, .scales = scales, .count = PERIOD}, NULL);
+    tutti_inspect_memory(TUTTI_MEMORY_HOST)
+        ->fold(&(tutti_fold_t){run->trial->type, run->trial->op, .divisor = count,
+                               .source_count = count, .output_count = 1, .sources = sources,
+                               .outputs = &output, .scales = scales, .count = PERIOD},
+               NULL);
     free(patterns);
     free(sources);
     free(scales);
@@ -78,7 +84,8 @@ const tutti_memory_ops_t *trial_memory(const trial_t *trial)
     const tutti_memory_ops_t *memory = tutti_inspect_memory(trial->memory);
     if (!memory)
         must(tutti_alloc(trial->team, 1, trial->memory, &(void *){NULL})); /* for the reason */
-    const char *problem = memory && memory->use_device ? memory->use_device(tutti_rank(trial->team)) : NULL;
+    const char *problem =
+        memory && memory->use_device ? memory->use_device(tutti_rank(trial->team)) : NULL;
     if (!memory || problem)
         fatal("cannot use a GPU: %s", problem ? problem : "no CUDA module");
     return memory;
@@ -120,7 +127,10 @@ static void set_up(run_t *run, size_t bytes)
     const trial_t *trial = run->trial;
     const collective_info_t *info = &collective_infos[trial->collective];
     size_t size = (size_t)run->size;
-    run->count = trial->collective == TUTTI_BARRIER ? 0 : bytes / run->element / (per_rank(info->src) || per_rank(info->dst) ? size : 1);
+    run->count =
+        trial->collective == TUTTI_BARRIER
+            ? 0
+            : bytes / run->element / (per_rank(info->src) || per_rank(info->dst) ? size : 1);
     run->src_count = run->count * (per_rank(info->src) ? size : 1);
     run->dst_count = run->count * (per_rank(info->dst) ? size : 1);
     run->counts = must_allocate(size, sizeof(size_t));
@@ -155,9 +165,11 @@ static void repeat(char *to, size_t bytes, const char *unit, size_t unit_bytes)
 
 static void write_buffer(const run_t *run, char *buffer, size_t count, const pattern_t *pattern)
 {
-    repeat(run->mirror ? run->mirror : buffer, count * run->element, pattern->bytes, PERIOD * run->element);
+    repeat(run->mirror ? run->mirror : buffer, count * run->element, pattern->bytes,
+           PERIOD * run->element);
     if (run->mirror)
-        trial_settle(run->memory, run->memory->copy(buffer, run->mirror, count * run->element, NULL));
+        trial_settle(run->memory,
+                     run->memory->copy(buffer, run->mirror, count * run->element, NULL));
 }
 
 static size_t count_wrong(const run_t *run)
@@ -167,18 +179,23 @@ static size_t count_wrong(const run_t *run)
     if (!collective_uses(info->dst_users, run->rank, trial->root))
         return 0;
     if (run->mirror)
-        trial_settle(run->memory, run->memory->copy(run->mirror, run->dst, run->dst_count * run->element, NULL));
+        trial_settle(run->memory,
+                     run->memory->copy(run->mirror, run->dst, run->dst_count * run->element, NULL));
     const char *got = run->mirror ? run->mirror : run->dst;
     size_t wrong = 0;
     for (int block = 0; block < (per_rank(info->dst) ? run->size : 1); block++) {
         pattern_t expected;
-        int source = per_rank(info->dst) ? block : info->point_to_point ? (run->rank + run->size - 1) % run->size : trial->root;
+        int source = per_rank(info->dst)    ? block
+                     : info->point_to_point ? (run->rank + run->size - 1) % run->size
+                                            : trial->root;
         if (info->reduces)
-            fold_patterns(run, collective_contributors(trial->collective, run->rank, run->size), &expected);
+            fold_patterns(run, collective_contributors(trial->collective, run->rank, run->size),
+                          &expected);
         else
             make_pattern(run, source, &expected);
         size_t at = per_rank(info->src) ? (size_t)run->rank * run->count % PERIOD : 0;
-        for (size_t i = 0; i < run->count; i++, got += run->element, at = at + 1 == PERIOD ? 0 : at + 1)
+        for (size_t i = 0; i < run->count;
+             i++, got += run->element, at = at + 1 == PERIOD ? 0 : at + 1)
             wrong += memcmp(got, expected.bytes + at * run->element, run->element) != 0;
     }
     return wrong;
@@ -190,8 +207,10 @@ static tutti_status_t pass_round_ring(const run_t *run)
 {
     const trial_t *trial = run->trial;
     tutti_request_t *receive;
-    must(tutti_recv(trial->team, run->dst, run->count, trial->type, (run->rank + run->size - 1) % run->size, 0, TUTTI_CALL(.request = &receive)));
-    must(tutti_send(trial->team, run->src, run->count, trial->type, (run->rank + 1) % run->size, 0, NULL));
+    must(tutti_recv(trial->team, run->dst, run->count, trial->type,
+                    (run->rank + run->size - 1) % run->size, 0, TUTTI_CALL(.request = &receive)));
+    must(tutti_send(trial->team, run->src, run->count, trial->type, (run->rank + 1) % run->size, 0,
+                    NULL));
     must(tutti_wait(receive));
     return tutti_request_free(receive);
 }
@@ -205,23 +224,43 @@ static tutti_status_t call(const run_t *run)
     const tutti_call_t *given = TUTTI_CALL(.flags = run->trial->flags, .scale = 0.5);
     const tutti_call_t *how = run->trial->flags || op == TUTTI_SCALED_SUM ? given : NULL;
     switch (run->trial->collective) {
-    case TUTTI_BARRIER: return tutti_barrier(team, how);
-    case TUTTI_BROADCAST: return tutti_broadcast(team, run->dst, run->count, type, root, how);
-    case TUTTI_ALLREDUCE: return tutti_allreduce(team, run->src, run->dst, run->count, type, op, how);
-    case TUTTI_REDUCE: return tutti_reduce(team, run->src, run->dst, run->count, type, op, root, how);
-    case TUTTI_SCAN: return tutti_scan(team, run->src, run->dst, run->count, type, op, how);
-    case TUTTI_EXSCAN: return tutti_exscan(team, run->src, run->dst, run->count, type, op, how);
-    case TUTTI_REDUCE_SCATTER: return tutti_reduce_scatter(team, run->src, run->dst, run->count, type, op, how);
-    case TUTTI_ALLGATHER: return tutti_allgather(team, run->src, run->dst, run->count, type, how);
-    case TUTTI_ALLTOALL: return tutti_alltoall(team, run->src, run->dst, run->count, type, how);
-    case TUTTI_GATHER: return tutti_gather(team, run->src, run->dst, run->count, type, root, how);
-    case TUTTI_SCATTER: return tutti_scatter(team, run->src, run->dst, run->count, type, root, how);
-    case TUTTI_REDUCE_SCATTERV: return tutti_reduce_scatterv(team, run->src, run->dst, run->counts, type, op, how);
-    case TUTTI_ALLGATHERV: return tutti_allgatherv(team, run->src, run->dst, run->counts, NULL, type, how);
-    case TUTTI_ALLTOALLV: return tutti_alltoallv(team, run->src, run->counts, NULL, run->dst, run->counts, NULL, type, how);
-    case TUTTI_GATHERV: return tutti_gatherv(team, run->src, run->count, run->dst, run->counts, NULL, type, root, how);
-    case TUTTI_SCATTERV: return tutti_scatterv(team, run->src, run->counts, NULL, run->dst, run->count, type, root, how);
-    default: return pass_round_ring(run);
+    case TUTTI_BARRIER:
+        return tutti_barrier(team, how);
+    case TUTTI_BROADCAST:
+        return tutti_broadcast(team, run->dst, run->count, type, root, how);
+    case TUTTI_ALLREDUCE:
+        return tutti_allreduce(team, run->src, run->dst, run->count, type, op, how);
+    case TUTTI_REDUCE:
+        return tutti_reduce(team, run->src, run->dst, run->count, type, op, root, how);
+    case TUTTI_SCAN:
+        return tutti_scan(team, run->src, run->dst, run->count, type, op, how);
+    case TUTTI_EXSCAN:
+        return tutti_exscan(team, run->src, run->dst, run->count, type, op, how);
+    case TUTTI_REDUCE_SCATTER:
+        return tutti_reduce_scatter(team, run->src, run->dst, run->count, type, op, how);
+    case TUTTI_ALLGATHER:
+        return tutti_allgather(team, run->src, run->dst, run->count, type, how);
+    case TUTTI_ALLTOALL:
+        return tutti_alltoall(team, run->src, run->dst, run->count, type, how);
+    case TUTTI_GATHER:
+        return tutti_gather(team, run->src, run->dst, run->count, type, root, how);
+    case TUTTI_SCATTER:
+        return tutti_scatter(team, run->src, run->dst, run->count, type, root, how);
+    case TUTTI_REDUCE_SCATTERV:
+        return tutti_reduce_scatterv(team, run->src, run->dst, run->counts, type, op, how);
+    case TUTTI_ALLGATHERV:
+        return tutti_allgatherv(team, run->src, run->dst, run->counts, NULL, type, how);
+    case TUTTI_ALLTOALLV:
+        return tutti_alltoallv(team, run->src, run->counts, NULL, run->dst, run->counts, NULL, type,
+                               how);
+    case TUTTI_GATHERV:
+        return tutti_gatherv(team, run->src, run->count, run->dst, run->counts, NULL, type, root,
+                             how);
+    case TUTTI_SCATTERV:
+        return tutti_scatterv(team, run->src, run->counts, NULL, run->dst, run->count, type, root,
+                              how);
+    default:
+        return pass_round_ring(run);
     }
 }
 
@@ -262,7 +301,9 @@ static void measure(const run_t *run, const pattern_t *input, outcome_t *outcome
         time_call(run, input);
     double each = (clock_seconds() - start) / warm_ups;
     must(tutti_allreduce(trial->team, &each, &each, 1, TUTTI_FLOAT64, TUTTI_MAX, NULL));
-    size_t iterations = trial->iterations ? (size_t)trial->iterations : (size_t)min_double(max_double(trial->seconds / each, 5), MOST_ITERATIONS);
+    size_t iterations = trial->iterations ? (size_t)trial->iterations
+                                          : (size_t)min_double(max_double(trial->seconds / each, 5),
+                                                               MOST_ITERATIONS);
     double *times = must_allocate(iterations, sizeof(double));
     for (size_t i = 0; i < iterations; i++)
         times[i] = time_call(run, input);
@@ -276,7 +317,8 @@ static void measure(const run_t *run, const pattern_t *input, outcome_t *outcome
 
 outcome_t trial_run(const trial_t *trial, size_t bytes)
 {
-    run_t run = {trial, trial_memory(trial), tutti_rank(trial->team), tutti_size(trial->team), .element = type_infos[trial->type].size};
+    run_t run = {trial, trial_memory(trial), tutti_rank(trial->team), tutti_size(trial->team),
+                 .element = type_infos[trial->type].size};
     set_up(&run, bytes);
     outcome_t outcome = {max_size(run.src_count, run.dst_count) * run.element, .count = run.count};
     pattern_t pattern;
@@ -299,5 +341,7 @@ double trial_bus_factor(const trial_t *trial)
     double size = tutti_size(trial->team);
     if (trial->collective == TUTTI_ALLREDUCE)
         return 2 * (size - 1) / size;
-    return collective_is_vector(trial->collective) || trial->collective == TUTTI_SEND ? 1 : (size - 1) / size;
+    return collective_is_vector(trial->collective) || trial->collective == TUTTI_SEND
+               ? 1
+               : (size - 1) / size;
 }

@@ -20,7 +20,8 @@ typedef struct {
     size_t bytes;
 } mapping_t;
 
-_Static_assert(sizeof(cudaIpcMemHandle_t) == sizeof(((tutti_handle_t *)NULL)->key), "the key is an IPC handle");
+_Static_assert(sizeof(cudaIpcMemHandle_t) == sizeof(((tutti_handle_t *)NULL)->key),
+               "the key is an IPC handle");
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static list_t mappings = {&mappings, &mappings}; /* least recently used first */
@@ -77,7 +78,8 @@ static const char *open_mapping(const tutti_handle_t *handle, int device, mappin
 {
     /* Whatever the owner had at this address before, it has freed. */
     LIST_FOR_EACH (old, &mappings, mapping_t, link)
-        if (!old->users && old->handle.owner == handle->owner && handle->base - old->handle.base < old->bytes)
+        if (!old->users && old->handle.owner == handle->owner &&
+            handle->base - old->handle.base < old->bytes)
             close_mapping(old);
     trim(MOST_IDLE_MAPPINGS, MOST_IDLE_BYTES);
     cudaIpcMemHandle_t key;
@@ -94,7 +96,10 @@ static const char *open_mapping(const tutti_handle_t *handle, int device, mappin
         cudaIpcCloseMemHandle(base);
         return "out of memory";
     }
-    **result = (mapping_t){.handle = *handle, .device = device, .base = base, .bytes = max_size(cuda_allocation_of(base).bytes, handle->offset + 1)};
+    **result = (mapping_t){.handle = *handle,
+                           .device = device,
+                           .base = base,
+                           .bytes = max_size(cuda_allocation_of(base).bytes, handle->offset + 1)};
     list_init(&(*result)->link);
     return NULL;
 }
@@ -103,7 +108,8 @@ const char *cuda_map(const tutti_handle_t *handle, void **address)
 {
     /* A process cannot open its own handles, and need not. */
     if (handle->owner == cuda_process_id()) {
-        *address = (void *)(uintptr_t)(handle->base + handle->offset); /* NOLINT(performance-no-int-to-ptr) */
+        *address = (void *)(uintptr_t)(handle->base +
+                                       handle->offset); /* NOLINT(performance-no-int-to-ptr) */
         return NULL;
     }
     int device = 0;
@@ -111,7 +117,8 @@ const char *cuda_map(const tutti_handle_t *handle, void **address)
     mapping_t *found = NULL;
     pthread_mutex_lock(&lock);
     LIST_FOR_EACH (mapping, &mappings, mapping_t, link)
-        if (mapping->handle.owner == handle->owner && mapping->handle.allocation == handle->allocation && mapping->device == device)
+        if (mapping->handle.owner == handle->owner &&
+            mapping->handle.allocation == handle->allocation && mapping->device == device)
             found = mapping;
     const char *problem = found ? NULL : open_mapping(handle, device, &found);
     if (found) {

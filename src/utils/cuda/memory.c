@@ -42,9 +42,12 @@ const char *cuda_memory_load(void)
     *(void **)&driver.pop_context = dlsym(library, "cuCtxPopCurrent_v2");
     *(void **)&driver.version = dlsym(library, "cuDriverGetVersion");
     int version = 0;
-    if (!driver.pointer_attributes || !driver.retain_context || !driver.push_context || !driver.pop_context || !driver.version || driver.version(&version) != CUDA_SUCCESS)
+    if (!driver.pointer_attributes || !driver.retain_context || !driver.push_context ||
+        !driver.pop_context || !driver.version || driver.version(&version) != CUDA_SUCCESS)
         return "libcuda.so.1 is not a working NVIDIA driver";
-    text_format(too_old, sizeof(too_old), "the driver supports CUDA %d, and this build needs CUDA %d", version / 1000, CUDART_VERSION / 1000);
+    text_format(too_old, sizeof(too_old),
+                "the driver supports CUDA %d, and this build needs CUDA %d", version / 1000,
+                CUDART_VERSION / 1000);
     if (version / 1000 < CUDART_VERSION / 1000)
         return too_old;
     return random_bytes(&process_salt, sizeof(process_salt)) ? NULL : "there are no random numbers";
@@ -58,13 +61,20 @@ uint64_t cuda_process_id(void)
 /* Before anyone has initialised CUDA this fails at once, and there is no CUDA memory either. */
 cuda_allocation_t cuda_allocation_of(const void *address)
 {
-    CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
-                                   CU_POINTER_ATTRIBUTE_BUFFER_ID, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, CU_POINTER_ATTRIBUTE_RANGE_SIZE};
+    CUpointer_attribute names[] = {CU_POINTER_ATTRIBUTE_MEMORY_TYPE,
+                                   CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
+                                   CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE,
+                                   CU_POINTER_ATTRIBUTE_BUFFER_ID,
+                                   CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
+                                   CU_POINTER_ATTRIBUTE_RANGE_SIZE};
     unsigned type = 0;
     int exportable = 0;
     cuda_allocation_t allocation = {0};
-    void *values[] = {&type, &allocation.device, &exportable, &allocation.id, &allocation.base, &allocation.bytes};
-    if (driver.pointer_attributes(COUNT_OF(names), names, values, (CUdeviceptr)(uintptr_t)address) != CUDA_SUCCESS || type != CU_MEMORYTYPE_DEVICE)
+    void *values[] = {&type,          &allocation.device, &exportable,
+                      &allocation.id, &allocation.base,   &allocation.bytes};
+    if (driver.pointer_attributes(COUNT_OF(names), names, values,
+                                  (CUdeviceptr)(uintptr_t)address) != CUDA_SUCCESS ||
+        type != CU_MEMORYTYPE_DEVICE)
         allocation.device = -1;
     allocation.exportable = exportable;
     return allocation;
@@ -79,7 +89,9 @@ static bool detect(const void *address)
 {
     CUpointer_attribute name = CU_POINTER_ATTRIBUTE_MEMORY_TYPE;
     unsigned type = 0;
-    return driver.pointer_attributes(1, &name, &(void *){&type}, (CUdeviceptr)(uintptr_t)address) == CUDA_SUCCESS && type == CU_MEMORYTYPE_DEVICE;
+    return driver.pointer_attributes(1, &name, &(void *){&type}, (CUdeviceptr)(uintptr_t)address) ==
+               CUDA_SUCCESS &&
+           type == CU_MEMORYTYPE_DEVICE;
 }
 
 /* cudaSetDevice would not do: going back to a device creates a context on it. */
@@ -93,7 +105,9 @@ const char *cuda_enter(int device)
         driver.retain_context(&contexts[device], device);
     CUcontext context = contexts[device];
     pthread_mutex_unlock(&lock);
-    return context && driver.push_context(context) == CUDA_SUCCESS ? NULL : "the device's context cannot be made current";
+    return context && driver.push_context(context) == CUDA_SUCCESS
+               ? NULL
+               : "the device's context cannot be made current";
 }
 
 void cuda_leave(void)
@@ -104,7 +118,9 @@ void cuda_leave(void)
 static const char *allocate(size_t bytes, void **buffer)
 {
     allocation_t *allocation = malloc(sizeof(*allocation));
-    const char *problem = allocation ? cuda_problem(cudaMalloc(&allocation->buffer, max_size(bytes, 1))) : "out of memory";
+    const char *problem = allocation
+                              ? cuda_problem(cudaMalloc(&allocation->buffer, max_size(bytes, 1)))
+                              : "out of memory";
     if (problem) {
         free(allocation);
         return problem;
@@ -144,12 +160,16 @@ static const char *copy(void *to, const void *from, size_t bytes, void *stream)
 static const char *fold(const tutti_fold_t *work, void *stream)
 {
     cudaError_t error = cuda_fold_launch(work, stream);
-    return error == cudaErrorNoKernelImageForDevice ? "this build has no code for this GPU; add it to --with-cuda-arch" : cuda_problem(error);
+    return error == cudaErrorNoKernelImageForDevice
+               ? "this build has no code for this GPU; add it to --with-cuda-arch"
+               : cuda_problem(error);
 }
 
 static const char *mark(void *stream, void **marker)
 {
-    cudaError_t error = *marker ? cudaSuccess : cudaEventCreateWithFlags((cudaEvent_t *)marker, cudaEventDisableTiming);
+    cudaError_t error =
+        *marker ? cudaSuccess
+                : cudaEventCreateWithFlags((cudaEvent_t *)marker, cudaEventDisableTiming);
     return cuda_problem(error == cudaSuccess ? cudaEventRecord(*marker, stream) : error);
 }
 
@@ -173,4 +193,6 @@ static const char *use_device(int index)
     return cuda_problem(error == cudaSuccess ? cudaSetDevice(index % count) : error);
 }
 
-const tutti_memory_ops_t cuda_memory = {detect, allocate, release, cuda_share, cuda_map, cuda_unmap, copy, fold, mark, reached, discard, use_device};
+const tutti_memory_ops_t cuda_memory = {detect,   allocate,   release, cuda_share,
+                                        cuda_map, cuda_unmap, copy,    fold,
+                                        mark,     reached,    discard, use_device};

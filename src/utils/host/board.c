@@ -2,10 +2,16 @@
 
 #include <stdlib.h>
 
-const char *board_open(board_t *board, const tutti_services_t *services, const tutti_group_t *group, size_t reserve_bytes, tutti_card_t *card)
+const char *board_open(board_t *board, const tutti_services_t *services, const tutti_group_t *group,
+                       size_t reserve_bytes, tutti_card_t *card)
 {
     const tutti_memory_ops_t *memory = services->memory(TUTTI_MEMORY_HOST);
-    *board = (board_t){.services = services, .group = group, .rank = group->rank, .size = group->size, .step = NEAR_WRAP_64, .released_by_all = NEAR_WRAP_64};
+    *board = (board_t){.services = services,
+                       .group = group,
+                       .rank = group->rank,
+                       .size = group->size,
+                       .step = NEAR_WRAP_64,
+                       .released_by_all = NEAR_WRAP_64};
     board->pages = calloc((size_t)group->size, sizeof(board_page_t *));
     if (!board->pages)
         return "out of memory";
@@ -46,7 +52,8 @@ void board_close(board_t *board, bool declined)
     for (int rank = 0; rank < board->size; rank++)
         if (board->pages[rank])
             __atomic_fetch_sub(&board->pages[rank]->users, 1, __ATOMIC_RELEASE);
-    board->services->memory(TUTTI_MEMORY_HOST)->release(board->mine, declined ? NULL : &board->mine->users);
+    board->services->memory(TUTTI_MEMORY_HOST)
+        ->release(board->mine, declined ? NULL : &board->mine->users);
     free(board->pages);
 }
 
@@ -54,7 +61,8 @@ bool board_poll_releases(board_t *board, uint64_t step)
 {
     uint64_t least = board->step;
     for (int rank = 0; rank < board->size; rank++) {
-        uint64_t released = atomic_load_explicit(&board->pages[rank]->released, memory_order_acquire);
+        uint64_t released =
+            atomic_load_explicit(&board->pages[rank]->released, memory_order_acquire);
         if ((int64_t)(released - step) < 0)
             return false;
         if ((int64_t)(released - least) < 0)

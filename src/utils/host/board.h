@@ -43,7 +43,8 @@ typedef struct {
 } board_t;
 
 /* Each page ends in `reserve_bytes` for the caller. Both return NULL, or what went wrong. */
-const char *board_open(board_t *board, const tutti_services_t *services, const tutti_group_t *group, size_t reserve_bytes, tutti_card_t *card);
+const char *board_open(board_t *board, const tutti_services_t *services, const tutti_group_t *group,
+                       size_t reserve_bytes, tutti_card_t *card);
 const char *board_connect(board_t *board, const tutti_card_t *cards);
 void board_close(board_t *board, bool declined);
 
@@ -67,10 +68,12 @@ static inline void board_assume_released(board_t *board, uint64_t step)
 /* This rank's note for a step, or NULL while the slot's last note may still be read. */
 static inline note_t *board_claim(board_t *board, uint64_t step)
 {
-    return board_released(board, step - BOARD_SLOTS + 1) ? &board->mine->notes[step % BOARD_SLOTS] : NULL;
+    return board_released(board, step - BOARD_SLOTS + 1) ? &board->mine->notes[step % BOARD_SLOTS]
+                                                         : NULL;
 }
 
-static inline void board_publish(board_t *board, note_t *note, uint64_t step, tutti_signature_t signature)
+static inline void board_publish(board_t *board, note_t *note, uint64_t step,
+                                 tutti_signature_t signature)
 {
     note->signature = signature;
     atomic_store_explicit(&note->ticket, step, memory_order_release);
@@ -85,7 +88,8 @@ static inline const note_t *board_read(const board_t *board, int rank, uint64_t 
 }
 
 /* The same, for a note that must belong to `call`; if it does not, this fails the team. */
-static inline tutti_status_t board_read_for(const board_t *board, const tutti_descriptor_t *call, int rank, uint64_t step, const note_t **note)
+static inline tutti_status_t board_read_for(const board_t *board, const tutti_descriptor_t *call,
+                                            int rank, uint64_t step, const note_t **note)
 {
     if (!(*note = board_read(board, rank, step)))
         return TUTTI_IN_PROGRESS;

@@ -13,7 +13,8 @@ extern const fold_set_t fold_set_avx2, fold_set_avx512;
 
 const fold_set_t *fold_set(int index)
 {
-    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") && index-- == 0)
+    if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+        __builtin_cpu_supports("avx512vl") && index-- == 0)
         return &fold_set_avx512;
     /* Every processor with AVX2 also converts float16. */
     if (__builtin_cpu_supports("avx2") && index-- == 0)

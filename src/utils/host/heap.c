@@ -88,11 +88,13 @@ static file_t *add_file(uint64_t id, int fd)
 /* A huge page can back a mapping only where the address and the offset are aligned alike. */
 static char *map_aligned(int fd, uint64_t offset, size_t bytes)
 {
-    char *room = mmap(NULL, bytes + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    char *room = mmap(NULL, bytes + HUGE_PAGE, PROT_NONE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (room == MAP_FAILED)
         return NULL;
     size_t skip = -(uintptr_t)room % HUGE_PAGE;
-    if (mmap(room + skip, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, (off_t)offset) == MAP_FAILED) {
+    if (mmap(room + skip, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd,
+             (off_t)offset) == MAP_FAILED) {
         munmap(room, bytes + HUGE_PAGE);
         return NULL;
     }
@@ -121,7 +123,8 @@ static void after_fork_in_parent(void)
     pthread_mutex_unlock(&lock);
 }
 
-/* The child keeps its view of the parent's buffers, and starts a heap of its own if it needs one. */
+/* The child keeps its view of the parent's buffers, and starts a heap of its own if it needs one.
+ */
 static void after_fork_in_child(void)
 {
     LIST_FOR_EACH (extent, &extents, extent_t, link) {
@@ -212,7 +215,8 @@ void heap_detach(uint64_t id)
 static void discard(extent_t *extent)
 {
     if (!extent->inherited)
-        fallocate(own->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)extent->offset, (off_t)extent->bytes);
+        fallocate(own->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)extent->offset,
+                  (off_t)extent->bytes);
     list_remove(&extent->link);
     free(extent);
 }
@@ -285,7 +289,8 @@ int heap_commit(void *address, size_t bytes)
 static bool could_fit(size_t bytes)
 {
     struct sysinfo machine;
-    return sysinfo(&machine) != 0 || bytes / machine.mem_unit < machine.totalram + machine.totalswap;
+    return sysinfo(&machine) != 0 ||
+           bytes / machine.mem_unit < machine.totalram + machine.totalswap;
 }
 
 int heap_allocate(size_t bytes, size_t committed, void **buffer)

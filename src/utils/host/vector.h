@@ -23,17 +23,18 @@
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and names */
 
 /* A vector of `element`, as many as a register holds of `lane`, and its load and store. */
-#define DEFINE_VECTOR(name, element, lane) \
-    typedef element name __attribute__((vector_size(VECTOR_BYTES / sizeof(lane) * sizeof(element)))); \
-    VECTOR_INLINE name name##_load(const char *from, size_t bytes) \
-    { \
-        name value = {0}; \
-        load_bytes(&value, sizeof(value), from, bytes); \
-        return value; \
-    } \
-    VECTOR_INLINE void name##_store(char *to, name value, size_t bytes) \
-    { \
-        store_bytes(to, &value, sizeof(value), bytes); \
+#define DEFINE_VECTOR(name, element, lane)                                           \
+    typedef element name                                                             \
+        __attribute__((vector_size(VECTOR_BYTES / sizeof(lane) * sizeof(element)))); \
+    VECTOR_INLINE name name##_load(const char *from, size_t bytes)                   \
+    {                                                                                \
+        name value = {0};                                                            \
+        load_bytes(&value, sizeof(value), from, bytes);                              \
+        return value;                                                                \
+    }                                                                                \
+    VECTOR_INLINE void name##_store(char *to, name value, size_t bytes)              \
+    {                                                                                \
+        store_bytes(to, &value, sizeof(value), bytes);                               \
     }
 
 /* NOLINTEND(bugprone-macro-parentheses) */
@@ -82,7 +83,8 @@ DEFINE_VECTOR(bits8v, uint8_t, float)
 DEFINE_VECTOR(bits16v, uint16_t, float)
 
 /* Lane by lane, `mask ? a : b`, where the mask is the result of a comparison. */
-#define SELECT(mask, a, b) ((__typeof__(a))(((mask) & (__typeof__(mask))(a)) | (~(mask) & (__typeof__(mask))(b))))
+#define SELECT(mask, a, b) \
+    ((__typeof__(a))(((mask) & (__typeof__(mask))(a)) | (~(mask) & (__typeof__(mask))(b))))
 
 #define FLOAT_SIGN 0x80000000U
 #define FLOAT_INFINITY 0x7f800000
@@ -156,7 +158,8 @@ VECTOR_INLINE f32v small_float_decode(i32v bits, small_float_t format)
 {
     i32v code = bits & ((1 << (format.bits - 1)) - 1);
     i32v value = (code << (23 - format.mantissa_bits)) + ((127 - format.bias) << 23);
-    f32v denormal = __builtin_convertvector(code, f32v) * power_of_two(1 - format.bias - format.mantissa_bits);
+    f32v denormal =
+        __builtin_convertvector(code, f32v) * power_of_two(1 - format.bias - format.mantissa_bits);
     value = SELECT(code < (1 << format.mantissa_bits), (i32v)denormal, value);
     value = SELECT(code > format.largest, splat(FLOAT_INFINITY), value);
     value = SELECT(code > format.infinity, splat(FLOAT_NAN), value);
@@ -169,7 +172,8 @@ VECTOR_INLINE i32v small_float_encode(f32v value, small_float_t format)
     i32v magnitude = (i32v)((u32v)value & ~FLOAT_SIGN);
     i32v rebiased = magnitude - ((127 - format.bias) << 23);
     i32v code = (rebiased + ((1 << (dropped - 1)) - 1) + (rebiased >> dropped & 1)) >> dropped;
-    /* In a sum with this, the last place is worth one denormal step: the adder does the rounding. */
+    /* In a sum with this, the last place is worth one denormal step: the adder does the rounding.
+     */
     f32v anchor = power_of_two(1 - format.bias + dropped);
     i32v denormal = (i32v)((f32v)magnitude + anchor) - (i32v)anchor;
     code = SELECT(rebiased < (1 << 23), denormal, code);

@@ -51,7 +51,8 @@ __device__ bool is_whole(const void *address, size_t bytes)
 __device__ uint4 load(const void *buffer, size_t at, size_t bytes)
 {
     const unsigned char *from = static_cast<const unsigned char *>(buffer) + at;
-    return is_whole(from, bytes) ? *reinterpret_cast<const uint4 *>(from) : load_slowly(from, bytes);
+    return is_whole(from, bytes) ? *reinterpret_cast<const uint4 *>(from)
+                                 : load_slowly(from, bytes);
 }
 
 __device__ void store(void *buffer, size_t at, uint4 bits, size_t bytes)
@@ -63,7 +64,8 @@ __device__ void store(void *buffer, size_t at, uint4 bits, size_t bytes)
         store_slowly(to, bits, bytes);
 }
 
-template <typename Format> __global__ void __launch_bounds__(THREADS) fold(const __grid_constant__ Work work)
+template <typename Format>
+__global__ void __launch_bounds__(THREADS) fold(const __grid_constant__ Work work)
 {
     using Value = typename Format::Value;
     using Packed = Vector<typename Format::Stored>;
@@ -89,7 +91,8 @@ template <typename Format> __global__ void __launch_bounds__(THREADS) fold(const
             Value next[LANES];
 #pragma unroll
             for (int lane = 0; lane < LANES; lane++) {
-                next[lane] = Format::prepare(work.op, Format::decode(packed.lanes[lane]), work.scales[source]);
+                next[lane] = Format::prepare(work.op, Format::decode(packed.lanes[lane]),
+                                             work.scales[source]);
                 sums[lane] = source == 0 ? next[lane] : sums[lane];
             }
             if (source > 0)
@@ -116,26 +119,33 @@ template <typename Format> cudaError_t launch(Work &work, size_t count, cudaStre
     void *arguments[] = {&work};
     if (blocks > INT32_MAX)
         return cudaErrorInvalidValue;
-    return blocks == 0 ? cudaSuccess : cudaLaunchKernel(reinterpret_cast<const void *>(fold<Format>), dim3(static_cast<unsigned>(blocks)), dim3(THREADS), arguments, 0, stream);
+    return blocks == 0 ? cudaSuccess
+                       : cudaLaunchKernel(reinterpret_cast<const void *>(fold<Format>),
+                                          dim3(static_cast<unsigned>(blocks)), dim3(THREADS),
+                                          arguments, 0, stream);
 }
 
-template <typename Whole, typename Unsigned, typename Wide> cudaError_t launch_integer(Work &work, size_t count, cudaStream_t stream)
+template <typename Whole, typename Unsigned, typename Wide>
+cudaError_t launch_integer(Work &work, size_t count, cudaStream_t stream)
 {
-    return work.op == TUTTI_AVG ? launch<Mean<Whole, Wide>>(work, count, stream) : launch<Integer<Whole, Unsigned>>(work, count, stream);
+    return work.op == TUTTI_AVG ? launch<Mean<Whole, Wide>>(work, count, stream)
+                                : launch<Integer<Whole, Unsigned>>(work, count, stream);
 }
 
 tutti_op_t logical_op(tutti_op_t op)
 {
     if (op == TUTTI_LXOR || op == TUTTI_BXOR)
         return TUTTI_LXOR;
-    return op == TUTTI_SUM || op == TUTTI_MAX || op == TUTTI_LOR || op == TUTTI_BOR ? TUTTI_LOR : TUTTI_LAND;
+    return op == TUTTI_SUM || op == TUTTI_MAX || op == TUTTI_LOR || op == TUTTI_BOR ? TUTTI_LOR
+                                                                                    : TUTTI_LAND;
 }
 
 } // namespace
 
 cudaError_t cuda_fold_launch(const tutti_fold_t *fold, cudaStream_t stream)
 {
-    if (fold->source_count > CUDA_FOLD_MOST_BUFFERS || fold->output_count > CUDA_FOLD_MOST_BUFFERS || fold->from_partials || fold->to_partials)
+    if (fold->source_count > CUDA_FOLD_MOST_BUFFERS ||
+        fold->output_count > CUDA_FOLD_MOST_BUFFERS || fold->from_partials || fold->to_partials)
         return cudaErrorInvalidValue;
     Work work = {};
     for (int i = 0; i < fold->source_count; i++) {
@@ -152,12 +162,22 @@ cudaError_t cuda_fold_launch(const tutti_fold_t *fold, cudaStream_t stream)
 
     /* In the order of tutti_type_t. */
     static cudaError_t (*const launchers[])(Work &, size_t, cudaStream_t) = {
-        launch_integer<int8_t, uint32_t, int32_t>, launch_integer<uint8_t, uint32_t, int32_t>,
-        launch_integer<int16_t, uint32_t, int32_t>, launch_integer<uint16_t, uint32_t, int32_t>,
-        launch_integer<int32_t, uint32_t, int64_t>, launch_integer<uint32_t, uint32_t, int64_t>,
-        launch_integer<int64_t, uint64_t, __int128>, launch_integer<uint64_t, uint64_t, __int128>,
-        launch<Float8E4M3>, launch<Float8E5M2>, launch<Float16>, launch<Bfloat16>,
-        launch<Float<float>>, launch<Float<double>>, launch<Float<float>>, launch<Float<double>>,
+        launch_integer<int8_t, uint32_t, int32_t>,
+        launch_integer<uint8_t, uint32_t, int32_t>,
+        launch_integer<int16_t, uint32_t, int32_t>,
+        launch_integer<uint16_t, uint32_t, int32_t>,
+        launch_integer<int32_t, uint32_t, int64_t>,
+        launch_integer<uint32_t, uint32_t, int64_t>,
+        launch_integer<int64_t, uint64_t, __int128>,
+        launch_integer<uint64_t, uint64_t, __int128>,
+        launch<Float8E4M3>,
+        launch<Float8E5M2>,
+        launch<Float16>,
+        launch<Bfloat16>,
+        launch<Float<float>>,
+        launch<Float<double>>,
+        launch<Float<float>>,
+        launch<Float<double>>,
         launch<Integer<uint8_t, uint32_t>>};
     return launchers[fold->type](work, fold->count, stream);
 }

@@ -9,13 +9,13 @@
 #include "tutti.h"
 
 /* Applies `expression` of `x` and `y` to each lane, so that the op is chosen once for a vector. */
-#define EACH_LANE(expression) \
+#define EACH_LANE(expression)                                  \
     _Pragma("unroll") for (int lane = 0; lane < Lanes; lane++) \
-    { \
-        Value x = sums[lane]; \
-        Value y = next[lane]; \
-        sums[lane] = (expression); \
-    } \
+    {                                                          \
+        Value x = sums[lane];                                  \
+        Value y = next[lane];                                  \
+        sums[lane] = (expression);                             \
+    }                                                          \
     return
 
 template <typename Real> struct FloatMath {
@@ -28,7 +28,8 @@ template <typename Real> struct FloatMath {
         return first ? x : y;
     }
 
-    template <int Lanes> static __device__ void combine(tutti_op_t op, Value *sums, const Value *next, bool complex)
+    template <int Lanes>
+    static __device__ void combine(tutti_op_t op, Value *sums, const Value *next, bool complex)
     {
         if (op == TUTTI_MIN || op == TUTTI_MAX) {
             EACH_LANE(pick(x, y, op == TUTTI_MIN));
@@ -52,24 +53,42 @@ template <typename Real> struct FloatMath {
         return op == TUTTI_SCALED_SUM ? value * static_cast<Value>(scale) : value;
     }
 
-    static __device__ __noinline__ Value divide(Value sum, int divisor) { return sum / static_cast<Value>(divisor); }
+    static __device__ __noinline__ Value divide(Value sum, int divisor)
+    {
+        return sum / static_cast<Value>(divisor);
+    }
 };
 
 template <typename Real> struct Float : FloatMath<Real> {
     using Stored = Real;
-    static __device__ Real decode(Real value) { return value; }
-    static __device__ Real encode(Real value) { return value; }
+    static __device__ Real decode(Real value)
+    {
+        return value;
+    }
+    static __device__ Real encode(Real value)
+    {
+        return value;
+    }
 };
 
 struct Float16 : FloatMath<float> {
     using Stored = uint16_t;
-    static __device__ float decode(Stored bits) { return __half2float(__ushort_as_half(bits)); }
-    static __device__ Stored encode(float value) { return __half_as_ushort(__float2half_rn(value)); }
+    static __device__ float decode(Stored bits)
+    {
+        return __half2float(__ushort_as_half(bits));
+    }
+    static __device__ Stored encode(float value)
+    {
+        return __half_as_ushort(__float2half_rn(value));
+    }
 };
 
 struct Bfloat16 : FloatMath<float> {
     using Stored = uint16_t;
-    static __device__ float decode(Stored bits) { return __uint_as_float(static_cast<uint32_t>(bits) << 16); }
+    static __device__ float decode(Stored bits)
+    {
+        return __uint_as_float(static_cast<uint32_t>(bits) << 16);
+    }
     static __device__ Stored encode(float value)
     {
         uint32_t bits = __float_as_uint(value);
@@ -112,16 +131,26 @@ using Float8E5M2 = Float8<2, 15, 0x7b, 0x7c>;
 template <typename Whole, typename Unsigned> struct Integer {
     using Stored = Whole;
     using Value = Whole;
-    static __device__ Value decode(Stored value) { return value; }
-    static __device__ Stored encode(Value value) { return value; }
-    static __device__ Value divide(Value sum, int) { return sum; } /* averages use Mean */
+    static __device__ Value decode(Stored value)
+    {
+        return value;
+    }
+    static __device__ Stored encode(Value value)
+    {
+        return value;
+    }
+    static __device__ Value divide(Value sum, int)
+    {
+        return sum;
+    } /* averages use Mean */
 
     static __device__ Value prepare(tutti_op_t op, Value value, double)
     {
         return op >= TUTTI_LAND && op <= TUTTI_LXOR ? value != 0 : value;
     }
 
-    template <int Lanes> static __device__ void combine(tutti_op_t op, Value *sums, const Value *next, bool)
+    template <int Lanes>
+    static __device__ void combine(tutti_op_t op, Value *sums, const Value *next, bool)
     {
         switch (op) {
         case TUTTI_SUM:
@@ -148,12 +177,25 @@ template <typename Whole, typename Unsigned> struct Integer {
 template <typename Whole, typename Wide> struct Mean {
     using Stored = Whole;
     using Value = Wide;
-    static __device__ Value decode(Stored value) { return value; }
-    static __device__ Stored encode(Value value) { return static_cast<Stored>(value); }
-    static __device__ Value prepare(tutti_op_t, Value value, double) { return value; }
-    static __device__ __noinline__ Value divide(Value sum, int divisor) { return sum / divisor; }
+    static __device__ Value decode(Stored value)
+    {
+        return value;
+    }
+    static __device__ Stored encode(Value value)
+    {
+        return static_cast<Stored>(value);
+    }
+    static __device__ Value prepare(tutti_op_t, Value value, double)
+    {
+        return value;
+    }
+    static __device__ __noinline__ Value divide(Value sum, int divisor)
+    {
+        return sum / divisor;
+    }
 
-    template <int Lanes> static __device__ void combine(tutti_op_t, Value *sums, const Value *next, bool)
+    template <int Lanes>
+    static __device__ void combine(tutti_op_t, Value *sums, const Value *next, bool)
     {
         EACH_LANE(x + y);
     }

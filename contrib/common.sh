@@ -1,0 +1,61 @@
+# shellcheck shell=bash
+# What the scripts in contrib share. Source it.
+
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+# Peers and tools that come from conda-forge or PyPI are kept here between runs.
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/tutti
+build_packages=(build-essential autoconf automake libtool pkg-config libucx-dev libhwloc-dev)
+
+say() { printf '\n== %s\n' "$*"; }
+
+die() {
+    echo "$(basename "$0"): $*" >&2
+    exit 1
+}
+
+# Installs those of the named Debian packages that are missing.
+install_packages() {
+    if ! command -v apt-get >/dev/null; then
+        say "This is not Debian or Ubuntu, so nothing is installed. Their names for what is needed: $*"
+        return
+    fi
+    local missing=() package as_root=()
+    for package; do
+        dpkg-query -W -f '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    say "Installing with apt: ${missing[*]}"
+    [ "$(id -u)" = 0 ] || as_root=(sudo)
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+find_conda() {
+    command -v micromamba || command -v mamba || command -v conda
+}
+
+# conda_environment NAME PACKAGE...: makes $cache/NAME, unless it is there with those packages.
+conda_environment() {
+    local folder=$cache/$1 conda
+    shift
+    [ "$(cat "$folder/.packages" 2>/dev/null)" != "$*" ] || return 0
+    conda=$(find_conda) || die "this needs micromamba, mamba or conda on the PATH, to install: $*"
+    say "Installing from conda-forge into $folder: $*"
+    rm -rf "$folder"
+    "$conda" create -y -q -p "$folder" --override-channels -c conda-forge "$@" >/dev/null
+    echo "$*" >"$folder/.packages"
+}
+
+# build_in FOLDER [CONFIGURE OPTION]...: configures if the options are new, and builds.
+build_in() {
+    local folder=$1
+    shift
+    [ -f "$root/configure" ] || "$root/autogen.sh"
+    mkdir -p "$folder"
+    if [ ! -f "$folder/Makefile" ] || [ "$(cat "$folder/.options" 2>/dev/null)" != "$*" ]; then
+        [ ! -f "$folder/Makefile" ] || make -s -C "$folder" clean >/dev/null
+        (cd "$folder" && "$root/configure" --quiet "$@") || return
+        echo "$*" >"$folder/.options"
+    fi
+    make -s -C "$folder" -j "$(nproc)" V=0 LIBTOOLFLAGS=--silent
+}
