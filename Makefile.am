@@ -8,11 +8,16 @@ AM_CFLAGS = -std=gnu11 -ffp-contract=off -fno-semantic-interposition -pthread \
 include_HEADERS = src/api/tutti.h src/api/tutti_team_lib.h
 pkgconfig_DATA = tutti.pc
 noinst_LTLIBRARIES = libutils.la libplan.la libfold.la
-EXTRA_DIST = README.md autogen.sh src/api/libtutti.map build-aux/nvcc-wrapper.sh \
+EXTRA_DIST = \
+    README.md \
+    autogen.sh \
+    src/api/libtutti.map \
+    build-aux/nvcc-wrapper.sh \
     contrib/bench/compare.py \
     contrib/bench/run.sh \
     contrib/bench/timer.c \
     contrib/common.sh \
+    contrib/network.sh \
     contrib/quickstart.sh \
     docs/architecture.md \
     examples/allreduce.c \

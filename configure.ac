@@ -3,6 +3,7 @@ AC_INIT([Tutti], [0.1.0], [], [tutti])
 AC_CONFIG_SRCDIR([src/api/tutti.h])
 AC_CONFIG_AUX_DIR([build-aux])
 AC_CONFIG_MACRO_DIR([m4])
+AC_REQUIRE_AUX_FILE([tap-driver.sh])
 AM_INIT_AUTOMAKE([1.14 foreign subdir-objects tar-ustar -Wall])
 AM_SILENT_RULES([yes])
 

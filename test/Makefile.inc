@@ -1,0 +1,43 @@
+# `make check` runs the two C programs, which report in TAP. The tests of the command, in test/tools,
+# need Python and are run by contrib/check.sh.
+
+LOG_DRIVER = env AM_TAP_AWK='$(AWK)' $(SHELL) $(srcdir)/build-aux/tap-driver.sh
+AM_TESTS_ENVIRONMENT = export CMOCKA_MESSAGE_OUTPUT=TAP;
+TESTS = $(check_PROGRAMS)
+check_PROGRAMS = test/run_jobs
+TEST_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/test/support -DSOURCE_FOLDER='"$(abs_srcdir)"'
+
+test_run_jobs_SOURCES = \
+    test/jobs/arguments.c \
+    test/jobs/conformance.c \
+    test/jobs/failures.c \
+    test/jobs/hosts.c \
+    test/jobs/limits.c \
+    test/jobs/random.c \
+    test/jobs/records.c \
+    test/jobs/requests.c \
+    test/jobs/results.c \
+    test/jobs/shrink.c \
+    test/jobs/startup.c \
+    test/jobs/teams.c \
+    test/support/harness.c \
+    test/support/harness.h \
+    test/support/model.c \
+    test/support/model.h \
+    test/support/reference.c \
+    test/support/reference.h \
+    test/support/runner.c
+test_run_jobs_CPPFLAGS = $(TEST_CPPFLAGS)
+test_run_jobs_LDADD = lib/libtutti.la libplan.la libutils.la -lm
+test_run_jobs_LDFLAGS = -no-install
+
+if HAVE_CMOCKA
+check_PROGRAMS += test/run_unit
+endif
+test_run_unit_SOURCES = \
+    test/support/reference.c \
+    test/support/reference.h
+test_run_unit_CPPFLAGS = $(TEST_CPPFLAGS) $(CMOCKA_CFLAGS)
+test_run_unit_LDADD = libplan.la libfold.la libutils.la $(CMOCKA_LIBS) -lm
+
+EXTRA_DIST +=

@@ -92,6 +92,8 @@ static ucs_status_t open_context(const tutti_job_t *job, ucp_context_h *context)
     set_default(config, "TCP_", "RX_SEG_SIZE", segment);
     /* Without this, handling peers' errors rules out UCX's shared memory. */
     set_default(config, "", "MM_ERROR_HANDLING", "y");
+    /* A small or full /dev/shm would stop UCX altogether. Its System V transport is as fast. */
+    set_default(config, "", "TLS", "^posix");
     ucp_params_t params = {.field_mask =
                                UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS,
                            .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,

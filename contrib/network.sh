@@ -1,0 +1,31 @@
+#!/bin/sh
+# Makes HOSTS network namespaces h0, h1, ... on one bridge, for tests and benchmarks. Host K has
+# 10.77.0.(K+1) and fd77::(K+1) on eth0; its port on the bridge is portK.
+#
+# Run it as root in new network and mount namespaces (unshare -nm), so that nothing reaches the real
+# network and all of it vanishes with the last process.
+set -eu
+hosts=${1:?usage: network.sh HOSTS}
+if [ "$(ip -o link | wc -l)" -gt "$(ip -o link | grep -c 'state DOWN')" ]; then
+    echo "network.sh: this namespace has interfaces that are up; run it under unshare -nm" >&2
+    exit 1
+fi
+mkdir -p /run/netns
+mount -t tmpfs tmpfs /run/netns
+ip link set dev lo up
+ip link add name switch type bridge
+ip address add 10.77.0.254/24 dev switch
+ip link set dev switch up
+for host in $(seq 0 $((hosts - 1))); do
+    ip netns add "h$host"
+    ip link add name "port$host" type veth peer name eth0 netns "h$host"
+    ip link set dev "port$host" master switch up
+    ip -n "h$host" address add "10.77.0.$((host + 1))/24" dev eth0
+    ip -n "h$host" address add "fd77::$((host + 1))/64" dev eth0 nodad 2>/dev/null || true
+    ip -n "h$host" link set dev lo up
+    ip -n "h$host" link set dev eth0 up
+done
+# UCX passes over an interface until the kernel reports it as running.
+for host in $(seq 0 $((hosts - 1))); do
+    until ip -n "h$host" -o link show dev eth0 | grep -q 'state UP'; do sleep 0.02; done
+done

@@ -1,0 +1,182 @@
+/* Containers, signals, forks and real networks. */
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <stdio.h>
+#include <sys/mount.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <sys/time.h>
+#include <sys/wait.h>
+
+#include "model.h"
+
+static void try_all_sizes(tutti_team_t *team)
+{
+    for (size_t count = 1; count < 4 * MIB; count *= 37)
+        for (supply_t supply = FROM_MALLOC; supply <= FROM_TUTTI; supply++)
+            OK(model_try(team, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, count, .supply = supply}));
+}
+
+static const char *needs_namespaces(void)
+{
+    return unshare(CLONE_NEWNS) == 0 ? NULL : "mount namespaces need root";
+}
+
+static void keep_mounts_private(void)
+{
+    CHECK(unshare(CLONE_NEWNS) == 0 && mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0);
+}
+
+TEST(dev_shm_may_be_small_full_or_missing, .ranks = {2}, .on = SHM | UCX, .joins_itself = true, .seeds = 3, .skip = needs_namespaces)
+{
+    keep_mounts_private();
+    CHECK(mount("tmpfs", me.seed == 2 ? "/dev" : "/dev/shm", "tmpfs", 0, me.seed ? "size=4k" : "size=64m") == 0);
+    if (me.seed == 1)
+        shell("head -c 4096 /dev/zero >/dev/shm/full");
+    OK(join(NULL, &me.world));
+    try_all_sizes(me.world);
+    OK(model_try(me.world, &(spec_t){TUTTI_BROADCAST, TUTTI_INT8, .count = 80 * MIB, .supply = FROM_TUTTI}));
+}
+
+TEST(containers_with_one_host_name_use_the_network, .ranks = {2}, .on = NETWORK, .joins_itself = true)
+{
+    CHECK(unshare(CLONE_NEWPID) == 0);
+    pid_t child = fork();
+    int how = 0;
+    if (child > 0)
+        _exit(waitpid(child, &how, 0) != child || how != 0);
+    OK(join(NULL, &me.world));
+    try_all_sizes(me.world);
+    for (size_t count = 1; count <= 4 * MIB; count *= 2 * KIB) {
+        size_t before = bytes_sent();
+        OK(model_try(me.world, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, .count = count}));
+        meet();
+        SAYS(last_algorithm(me.world), "ucx/");
+        CHECK(bytes_sent() - before >= 4 * count);
+    }
+}
+
+static void refuse_system_call(int number)
+{
+    struct sock_filter filter[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+                                   BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, (unsigned)number, 0, 1),
+                                   BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+                                   BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+          prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT_OF(filter), filter}) == 0);
+}
+
+TEST(one_rank_may_not_read_other_processes, .ranks = {3}, .on = SHM | UCX, .joins_itself = true)
+{
+    if (me.rank == 1)
+        refuse_system_call(SYS_process_vm_readv);
+    OK(join(NULL, &me.world));
+    try_all_sizes(me.world);
+    CHECK(!*own_stderr());
+}
+
+TEST(one_rank_may_not_share_memory, .ranks = {3}, .on = UCX, .joins_itself = true)
+{
+    if (me.rank == 1)
+        refuse_system_call(SYS_memfd_create);
+    OK(join("TEAM_LIBS=", &me.world));
+    OK(model_try(me.world, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, .count = MIB}));
+    if (me.rank == 1)
+        SAYS(own_stderr(), "cannot share memory");
+}
+
+TEST(a_loopback_host_name_and_a_docker_bridge_need_no_setting, .hosts = {"011"}, .on = NETWORK, .joins_itself = true, .seeds = 2)
+{
+    if (me.rank < 2)
+        shell("ip link add name docker0 type veth peer name inside && ip link set dev inside up && "
+              "ip address add 172.17.0.1/16 dev docker0 && ip link set dev docker0 up");
+    const char *hosts = text("%s/hosts%d", me.folder, me.rank);
+    shell(text("echo '%s first' >%s", me.host ? "10.77.0.1" : "127.0.1.1", hosts));
+    CHECK(mount(hosts, "/etc/hosts", NULL, MS_BIND, NULL) == 0);
+    meet();
+    OK(me.seed ? tutti_init(TUTTI_OPTIONS(.rank = me.rank, .size = me.size, .allgather = harness_allgather), &me.world)
+               : join("ROOT=first:7700", &me.world));
+    try_all_sizes(me.world);
+}
+
+TEST(a_forked_child_gets_an_error_and_does_no_harm, .ranks = {2}, .on = SHM | UCX, .settings = "PROGRESS=thread")
+{
+    for (int tries = 0; tries < 2; tries++) {
+        pid_t child = fork();
+        if (child == 0 && tries) {
+            FAILS(tutti_barrier(me.world, NULL), TUTTI_ERR_ARGUMENT, "forked");
+            FAILS(tutti_team_destroy(me.world), TUTTI_ERR_ARGUMENT, "forked");
+        }
+        if (child == 0)
+            exit(0);
+        int how;
+        CHECK(waitpid(child, &how, 0) == child && how == 0);
+        nap(0.3);
+        try_all_sizes(me.world);
+    }
+}
+
+static volatile sig_atomic_t caught;
+
+static void catch_signal(int signal)
+{
+    caught = signal;
+}
+
+TEST(the_process_keeps_its_signals_environment_and_cores, .ranks = {2}, .on = SHM | UCX, .joins_itself = true)
+{
+    cpu_set_t cores[2];
+    uint64_t environment[2] = {0};
+    signal(SIGSEGV, catch_signal);
+    for (int after = 0; after < 2; after++) {
+        if (after)
+            OK(join(NULL, &me.world));
+        sched_getaffinity(0, sizeof(cores[0]), &cores[after]);
+        for (char **variable = environ; *variable; variable++)
+            environment[after] = hash_bytes(environment[after], *variable, strlen(*variable));
+    }
+    CHECK(CPU_EQUAL(&cores[0], &cores[1]) && environment[0] == environment[1]);
+    model_sum(me.world);
+    raise(SIGSEGV);
+    CHECK(caught == SIGSEGV);
+    for (int number = 1; number < 32; number++) {
+        struct sigaction action;
+        sigaction(number, NULL, &action);
+        CHECK(number == SIGSEGV || action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN);
+    }
+    OK(tutti_team_destroy(me.world));
+    me.world = NULL;
+    struct sigaction action;
+    CHECK(sigaction(SIGSEGV, NULL, &action) == 0 && action.sa_handler == catch_signal);
+}
+
+TEST(a_fast_timer_interrupts_everything_in_vain, .ranks = {3}, .hosts = {"001"}, .on = SHM | UCX | TCP, .joins_itself = true)
+{
+    sigaction(SIGALRM, &(struct sigaction){.sa_handler = catch_signal}, NULL);
+    setitimer(ITIMER_REAL, &(struct itimerval){{0, 1000}, {0, 1000}}, NULL);
+    for (int round = 0; round < 8; round++) {
+        OK(join(NULL, &me.world));
+        nap(me.rank == round % 3 ? 0.02 : 0);
+        try_all_sizes(me.world);
+        OK(tutti_team_destroy(me.world));
+        me.world = NULL;
+    }
+    CHECK(caught == SIGALRM);
+}
+
+/* A rank that spun would keep the core for a time slice, and be switched out at the end of each. */
+TEST(ranks_on_one_core_take_turns, .ranks = {3}, .on = SHM | UCX, .joins_itself = true)
+{
+    cpu_set_t cores;
+    sched_getaffinity(0, sizeof(cores), &cores);
+    for (int core = CPU_SETSIZE - 1; CPU_COUNT(&cores) > 1; core--)
+        CPU_CLR(core, &cores);
+    CHECK(sched_setaffinity(0, sizeof(cores), &cores) == 0);
+    OK(join(NULL, &me.world));
+    clock_t before = clock();
+    for (int i = 0; i < 2000; i++)
+        OK(tutti_barrier(me.world, NULL));
+    AT_MOST((double)(clock() - before) / CLOCKS_PER_SEC / 2000, 50e-6);
+}

@@ -1,0 +1,221 @@
+/* What a test's body can call. */
+#include "harness.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <sched.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "utils/buffer.h"
+
+_Thread_local rank_t me;
+
+void check_failed(const char *file, int line, const char *format, ...)
+{
+    char message[4096];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof(message), format, arguments);
+    va_end(arguments);
+    fprintf(stderr, "%s:%d: rank %d: %s\n%s\n", file, line, me.rank, message, me.doing);
+    _exit(1);
+}
+
+void check_text(const char *file, int line, const char *found, const char *const *words)
+{
+    for (; words && *words; words++)
+        if (!strstr(found, *words))
+            check_failed(file, line, "\"%s\" is not in: %s", *words, found);
+}
+
+void check_status(const char *file, int line, tutti_status_t got, tutti_status_t wanted,
+                  const char *const *words)
+{
+    if (got != wanted)
+        check_failed(file, line, "expected \"%s\", got \"%s\": %s", tutti_status_string(wanted),
+                     tutti_status_string(got), got < 0 ? tutti_last_error() : "");
+    check_text(file, line, tutti_last_error(), words);
+}
+
+/* ---- Ranks ---- */
+
+void nap(double seconds)
+{
+    struct timespec left = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
+    while (nanosleep(&left, &left) != 0 && errno == EINTR)
+        continue;
+}
+
+void meet(void)
+{
+    int number = ++me.common->meetings[me.rank];
+    for (int rank = 0; rank < me.size; rank++)
+        while (me.common->meetings[rank] < number && !me.common->ended[rank])
+            nap(100e-6);
+}
+
+void all_agree(uint64_t value)
+{
+    me.common->words[me.rank] = value;
+    meet();
+    for (int rank = 0; rank < me.size; rank++)
+        if (me.common->meetings[rank] >= me.common->meetings[me.rank] &&
+            me.common->words[rank] != value)
+            FAIL("this rank has %#lx and rank %d has %#lx", value, rank,
+                 (uint64_t)me.common->words[rank]);
+    meet();
+}
+
+int harness_allgather(const void *mine, void *all, size_t bytes, void *arg)
+{
+    (void)arg;
+    CHECK(bytes <= sizeof(me.common->blocks[0]));
+    memcpy(me.common->blocks[me.rank], mine, bytes);
+    meet();
+    for (int rank = 0; rank < me.size; rank++)
+        memcpy((char *)all + (size_t)rank * bytes, me.common->blocks[rank], bytes);
+    meet();
+    return 0;
+}
+
+tutti_status_t join(const char *settings, tutti_team_t **world)
+{
+    char all[4096] = "JOB_KEY=test\n";
+    if (me.layout != THREADS)
+        text_append(all, sizeof(all), "RANK=%d\nSIZE=%d\nROOT=%s\n", me.rank, me.size, me.root);
+    if (me.layout == UCX)
+        text_append(all, sizeof(all), "TEAM_LIBS=ucx\n");
+    if (me.layout == TCP)
+        text_append(all, sizeof(all), "HOST_ID=%d\n", me.host);
+    text_append(all, sizeof(all), "%s\n%s", me.test->settings ? me.test->settings : "",
+                settings ? settings : "");
+    return tutti_init(TUTTI_OPTIONS(.rank = me.rank, .size = me.size, .settings = all,
+                                    .allgather = me.layout == THREADS ? harness_allgather : NULL),
+                      world);
+}
+
+void mark_moment(void)
+{
+    me.common->moment = clock_seconds();
+}
+
+double since_moment(void)
+{
+    return clock_seconds() - me.common->moment;
+}
+
+void expect_death(void)
+{
+    me.common->may_die[me.rank] = true;
+}
+
+void die(int signal)
+{
+    expect_death();
+    mark_moment();
+    raise(signal);
+}
+
+void await_end_of(int rank)
+{
+    while (!me.common->ended[rank])
+        nap(1e-3);
+}
+
+/* ---- Text ---- */
+
+static _Thread_local buffer_t texts[16];
+
+static buffer_t *next_text(void)
+{
+    static _Thread_local unsigned next;
+    buffer_t *buffer = &texts[next++ % COUNT_OF(texts)];
+    buffer_free(buffer);
+    CHECK(buffer_reserve(buffer, 1024));
+    return buffer;
+}
+
+void harness_free_texts(void)
+{
+    for (size_t i = 0; i < COUNT_OF(texts); i++)
+        buffer_free(&texts[i]);
+}
+
+const char *text(const char *format, ...)
+{
+    static _Thread_local char lines[16][1024];
+    static _Thread_local unsigned next;
+    char *line = lines[next++ % COUNT_OF(lines)];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof(lines[0]), format, arguments);
+    va_end(arguments);
+    return line;
+}
+
+const char *name_of(int rank)
+{
+    char host[64] = "";
+    gethostname(host, sizeof(host) - 1);
+    return text("rank %d (host %s, pid %d)", rank, host, me.common->pids[rank]);
+}
+
+const char *read_text(const char *path)
+{
+    buffer_t *buffer = next_text();
+    int error = buffer_read_file(buffer, path, 64 * MIB);
+    if (error)
+        FAIL("cannot read %s: %s", path, text_errno(error));
+    return buffer->data;
+}
+
+const char *own_stderr(void)
+{
+    return read_text("/proc/self/fd/2");
+}
+
+const char *last_algorithm(const tutti_team_t *team)
+{
+    char name[64];
+    OK(tutti_last_algorithm(team, name, sizeof(name)));
+    return text("%s", name);
+}
+
+/* ---- The machine ---- */
+
+void shell(const char *command)
+{
+    if (system(command) != 0) /* NOLINT(cert-env33-c) */
+        FAIL("this failed: %s", command);
+}
+
+size_t bytes_sent(void)
+{
+    return strtoull(read_text("/sys/class/net/eth0/statistics/tx_bytes"), NULL, 10);
+}
+
+void *must_malloc(size_t bytes)
+{
+    void *memory = calloc(bytes + 1, 1);
+    CHECK(memory);
+    return memory;
+}
+
+long process_figure(const char *name)
+{
+    const char *line = strstr(read_text("/proc/self/status"), text("\n%s:", name));
+    CHECK(line);
+    return strtol(line + strlen(name) + 2, NULL, 10);
+}
+
+int open_descriptors(void)
+{
+    DIR *folder = opendir("/proc/self/fd");
+    CHECK(folder);
+    int count = 0;
+    while (readdir(folder))
+        count++;
+    closedir(folder);
+    return count;
+}

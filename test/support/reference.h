@@ -1,0 +1,22 @@
+/* The arithmetic of reductions, one element at a time, sharing no code with the library. */
+#ifndef TEST_SUPPORT_REFERENCE_H
+#define TEST_SUPPORT_REFERENCE_H
+
+#include <stdbool.h>
+
+#include "tutti.h"
+
+bool reference_is_float(tutti_type_t type);
+/* For a float type, or one part of a complex one. Encoding rounds to nearest even. */
+double reference_decode(tutti_type_t type, const void *from);
+void reference_encode(tutti_type_t type, double value, void *to);
+
+/* out = ((sources[0] op sources[1]) op ...), for `count` elements. */
+void reference_fold(tutti_type_t type, tutti_op_t op, const void *const *sources,
+                    const double *scales, int source_count, size_t count, void *out);
+
+/* The index of the first element that differs, or `count`. All NaNs are alike, and unless `strict`
+ * so are the two zeros. */
+size_t reference_compare(tutti_type_t type, const void *a, const void *b, size_t count, bool strict);
+
+#endif
