@@ -34,6 +34,8 @@ libutils_la_SOURCES = \
     src/utils/hmac.h \
     src/utils/host/board.c \
     src/utils/host/board.h \
+    src/utils/host/rings.c \
+    src/utils/host/rings.h \
     src/utils/list.h \
     src/utils/messenger.c \
     src/utils/messenger.h \
@@ -168,8 +170,6 @@ if WITH_SHM
 lib_libtutti_la_SOURCES += \
     src/team_lib/shm/exchange.c \
     src/team_lib/shm/inline.c \
-    src/team_lib/shm/rings.c \
-    src/team_lib/shm/rings.h \
     src/team_lib/shm/shm.c \
     src/team_lib/shm/shm.h
 endif
@@ -187,6 +187,8 @@ all-local: lib/libtutti.la
 if WITH_UCX
 module_LTLIBRARIES += lib/tutti_ucx.la
 lib_tutti_ucx_la_SOURCES = \
+    src/team_lib/ucx/inbox.c \
+    src/team_lib/ucx/inbox.h \
     src/team_lib/ucx/ucx.c \
     src/team_lib/ucx/worker.c \
     src/team_lib/ucx/worker.h
@@ -231,6 +233,14 @@ tutti_SOURCES = \
     src/tools/check.c \
     src/tools/check.h \
     src/tools/diagnose/diagnose.c \
+    src/tools/diagnose/dumps.c \
+    src/tools/diagnose/dumps.h \
+    src/tools/diagnose/findings.c \
+    src/tools/diagnose/findings.h \
+    src/tools/diagnose/json.c \
+    src/tools/diagnose/json.h \
+    src/tools/diagnose/torch_export.c \
+    src/tools/diagnose/torch_export.h \
     src/tools/info.c \
     src/tools/launch.c \
     src/tools/launch.h \

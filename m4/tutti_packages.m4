@@ -48,7 +48,7 @@ AC_DEFUN([TUTTI_CHECK_UCX], [
     ucx_summary=no
     AS_IF([test "$want_ucx" = yes], [
         TUTTI_FIND_PACKAGE([ucx], [UCX], [ucx], [-lucp -lucs], [ucp/api/ucp.h],
-            [UCP_API_VERSION >= UCP_VERSION(1, 13)], [ucp_am_send_nbx], [UCP_API_MAJOR . UCP_API_MINOR])
+            [UCP_API_VERSION >= UCP_VERSION(1, 13)], [ucp_tag_send_nbx], [UCP_API_MAJOR . UCP_API_MINOR])
         AS_IF([test "$ucx_found" = no], [AC_MSG_ERROR(
             [UCX 1.13 or later was not found$ucx_place. Install libucx-dev (Debian, Ubuntu), ucx-devel (Fedora) or ucx (conda-forge), or give its prefix with --with-ucx=DIR. For one host only, --without-ucx will do.])])])
 ])

@@ -35,6 +35,11 @@ if HAVE_CMOCKA
 check_PROGRAMS += test/run_unit
 endif
 test_run_unit_SOURCES = \
+    test/unit/fold.c \
+    test/unit/main.c \
+    test/unit/plans.c \
+    test/unit/text.c \
+    test/unit/unit.h \
     test/support/reference.c \
     test/support/reference.h
 test_run_unit_CPPFLAGS = $(TEST_CPPFLAGS) $(CMOCKA_CFLAGS)

@@ -150,6 +150,10 @@ typedef struct tutti_memory_ops {
     void (*discard)(void *marker);
     /* Makes device `index`, modulo their number, the calling thread's current one. */
     const char *(*use_device)(int index);
+    /* Host memory only. `reserve` is `allocate` without the memory behind the addresses: a part may
+     * be touched once it has been committed. */
+    const char *(*reserve)(size_t bytes, void **buffer);
+    const char *(*commit)(void *address, size_t bytes);
 } tutti_memory_ops_t;
 
 /* ---- Transport ---- */

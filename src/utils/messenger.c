@@ -62,13 +62,14 @@ typedef struct {
 typedef struct {
     list_t link; /* in the list of busy peers while the queue is not empty */
     list_t queue;
-    uint32_t spent, refunded, consumed; /* credit, as running totals */
+ const wire_t *wire;
+ uint32_t spent, refunded, consumed; /* credit, as running totals */
     uint32_t packets;
     bool lost;
 } peer_t;
 
 struct messenger {
-    wire_t wire;
+ const wire_t *near;
     int rank, size;
     uint32_t credit;
     peer_t *peers;
@@ -189,12 +190,12 @@ static size_t whereabouts_bytes(const tutti_transfer_t *transfer)
 /* Whether peers can map all of a message. If so, and `out` is given, says where it is. */
 static bool locate(const messenger_t *m, const tutti_transfer_t *transfer, whereabouts_t *out)
 {
-    if (!m->wire.memory || transfer->bytes < IN_PLACE_BYTES ||
-        whereabouts_bytes(transfer) > m->wire.payload_bytes)
+    const wire_t *wire = m->peers[transfer->peer].wire;
+ if (!wire->memory || transfer->bytes < IN_PLACE_BYTES || whereabouts_bytes(transfer) > wire->payload_bytes)
         return false;
     for (int i = 0; i < transfer->piece_count; i++) {
         tutti_handle_t handle;
-        if (!m->wire.memory->share(transfer->pieces[i].iov_base, transfer->pieces[i].iov_len,
+        if (!wire->memory->share(transfer->pieces[i].iov_base, transfer->pieces[i].iov_len,
                                    &handle))
             return false;
         if (out) {
@@ -205,7 +206,7 @@ static bool locate(const messenger_t *m, const tutti_transfer_t *transfer, where
     }
     if (out)
         out->withdrawals =
-            __atomic_load_n(m->wire.withdrawals(m->wire.self, m->rank), __ATOMIC_RELAXED);
+            __atomic_load_n(m->near->withdrawals(m->near->self, m->rank), __ATOMIC_RELAXED);
     return true;
 }
 
@@ -217,9 +218,10 @@ static uint32_t cost_of(size_t payload_bytes)
 static bool has_left(const messenger_t *m, const operation_t *op)
 {
     int rank = op->transfer->peer;
-    if (!m->wire.in_flight || rank == m->rank)
+    const wire_t *wire = m->peers[rank].wire;
+ if (!wire->in_flight || rank == m->rank)
         return true;
-    return (int32_t)(m->peers[rank].packets - m->wire.in_flight(m->wire.self, rank) -
+    return (int32_t)(m->peers[rank].packets - wire->in_flight(wire->self, rank) -
                      op->last_packet) >= 0;
 }
 
@@ -237,19 +239,20 @@ static bool send_packet(messenger_t *m, int rank, operation_t *op)
 {
     const tutti_transfer_t *transfer = op->transfer;
     peer_t *peer = &m->peers[rank];
-    packet_kind_t kind = op->next;
+    const wire_t *wire = peer->wire;
+ packet_kind_t kind = op->next;
     if (kind == PACKET_WHOLE &&
-        (op->exposed || transfer->bytes > m->wire.payload_bytes ||
+        (op->exposed || transfer->bytes > wire->payload_bytes ||
          peer->spent - peer->refunded + cost_of(transfer->bytes) > m->credit))
         kind = PACKET_OFFER;
     bool carries = kind == PACKET_WHOLE || kind == PACKET_DATA;
-    size_t payload = carries ? min_size(transfer->bytes - op->done, m->wire.payload_bytes) : 0;
+    size_t payload = carries ? min_size(transfer->bytes - op->done, wire->payload_bytes) : 0;
     if (kind == PACKET_OFFER && op->exposed)
         payload = whereabouts_bytes(transfer);
 
     size_t bytes = sizeof(header_t) + payload;
     header_t *header =
-        rank == m->rank ? (void *)m->loopback : m->wire.reserve(m->wire.self, rank, bytes);
+        rank == m->rank ? (void *)m->loopback : wire->reserve(wire->self, rank, bytes);
     if (!header)
         return false;
     bool opens = kind == PACKET_WHOLE || kind == PACKET_OFFER;
@@ -269,7 +272,7 @@ static bool send_packet(messenger_t *m, int rank, operation_t *op)
     op->last_packet = ++peer->packets;
     after_sending(m, op, kind);
     if (rank != m->rank)
-        m->wire.commit(m->wire.self, rank, bytes);
+        wire->commit(wire->self, rank, bytes);
     else if (!messenger_deliver(m, rank, header, bytes))
         end(m, op, TUTTI_ERR_NO_MEMORY);
     return true;
@@ -301,12 +304,12 @@ bool messenger_progress(messenger_t *m)
  * sender that withdrew some other buffer still answers. */
 static bool read_in_place(messenger_t *m, operation_t *op, const whereabouts_t *where)
 {
-    const uint32_t *withdrawals = m->wire.withdrawals(m->wire.self, op->transfer->peer);
+    const uint32_t *withdrawals = m->near->withdrawals(m->near->self, op->transfer->peer);
     for (int i = 0; op->done < op->transfer->bytes; i++) {
         tutti_handle_t handle = {.owner = where->owner, .offset = where->pieces[i].offset};
         void *from;
         if (__atomic_load_n(withdrawals, __ATOMIC_RELAXED) != where->withdrawals ||
-            m->wire.memory->map(&handle, &from))
+            m->near->memory->map(&handle, &from))
             return false;
         move_bytes(op, from, NULL, where->pieces[i].bytes);
     }
@@ -445,7 +448,7 @@ static tutti_status_t transport_test(void *self, tutti_transfer_t *transfer)
 static void withdraw(messenger_t *m, operation_t *op, tutti_status_t status)
 {
     if (op->exposed)
-        __atomic_fetch_add(m->wire.withdrawals(m->wire.self, m->rank), 1, __ATOMIC_SEQ_CST);
+        __atomic_fetch_add(m->near->withdrawals(m->near->self, m->rank), 1, __ATOMIC_SEQ_CST);
     end(m, op, status);
 }
 
@@ -483,13 +486,13 @@ void messenger_lose(messenger_t *m, int peer)
     }
 }
 
-messenger_t *messenger_create(const wire_t *wire, int rank, int size, tutti_transport_t *transport)
-{
+messenger_t *messenger_create(const wire_t *near, const wire_t *far, const tutti_job_t *job, tutti_transport_t *transport) {
+ int size = job->size;
     messenger_t *m = calloc(1, sizeof(*m));
     if (!m)
         return NULL;
-    m->wire = *wire;
-    m->rank = rank;
+    m->near = near;
+ m->rank = job->rank;
     m->size = size;
     m->credit = (uint32_t)min_size(max_size(EARLY_BYTES / (size_t)size, 16 * KIB), MOST_CREDIT);
     list_init(&m->busy_peers);
@@ -499,7 +502,7 @@ messenger_t *messenger_create(const wire_t *wire, int rank, int size, tutti_tran
         list_init(&m->early[bucket]);
     }
     m->peers = malloc((size_t)size * sizeof(*m->peers));
-    m->loopback = malloc(sizeof(header_t) + wire->payload_bytes);
+    m->loopback = malloc(sizeof(header_t) + near->payload_bytes);
     if (!m->peers || !m->loopback) {
         messenger_destroy(m);
         return NULL;
@@ -509,7 +512,8 @@ messenger_t *messenger_create(const wire_t *wire, int rank, int size, tutti_tran
                          .refunded = NEAR_WRAP_32,
                          .consumed = NEAR_WRAP_32,
                          .packets = NEAR_WRAP_32};
-        list_init(&peer->link);
+        peer->wire = job->places[peer - m->peers].host == job->places[job->rank].host ? near : far;
+ list_init(&peer->link);
         list_init(&peer->queue);
     }
     transport->send = transport_send;

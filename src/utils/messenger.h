@@ -28,8 +28,9 @@ typedef struct {
 
 typedef struct messenger messenger_t;
 
-/* Fills in the transport's functions and `self`. NULL if there is no memory. */
-messenger_t *messenger_create(const wire_t *wire, int rank, int size, tutti_transport_t *transport);
+/* `near` leads to the ranks of this host and `far` to the others; both must stay in place. Fills in
+ * the transport's functions and `self`. NULL if there is no memory. */
+messenger_t *messenger_create(const wire_t *near, const wire_t *far, const tutti_job_t *job, tutti_transport_t *transport);
 void messenger_destroy(messenger_t *messenger);
 
 /* The wire hands over each packet here. False if it must do so again later, for lack of memory. */

@@ -158,7 +158,8 @@ TEST(buffers_from_tutti_alloc_are_not_staged, .ranks = {3})
         OK(tutti_alltoallv(me.world, NULL, (size_t[3]){0}, NULL, NULL, (size_t[3]){0}, NULL, TUTTI_INT8, NULL));
         long before = memory_in_use();
         OK(model_call(model, NULL, NULL, NULL));
-        AT_MOST(memory_in_use() - before, 128);
+        /* Only the root of a reduce has a buffer for the slice that it folds. */
+ if (collective != TUTTI_REDUCE || me.rank == 0) AT_MOST(memory_in_use() - before, 128);
         model_check(model);
         model_free(model);
     }

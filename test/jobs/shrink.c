@@ -107,8 +107,8 @@ TEST(another_rank_dies_during_the_shrink, .ranks = {5}, .on = SHM | UCX, .seeds 
     if (me.rank == second)
         die_after(fraction(0) * fraction(1) * 4e-3);
     for (tutti_status_t status = TUTTI_ERR_PEER_LOST; status != TUTTI_OK;) {
-        CHECK(status == TUTTI_ERR_PEER_LOST);
-        shrink_world(NULL, 0, 20);
+        OK(status == TUTTI_ERR_PEER_LOST ? TUTTI_OK : status);
+        shrink_world(NULL, 0, 5);
         do
             status = tutti_barrier(me.world, NULL);
         while (status == TUTTI_OK && tutti_size(me.world) > 3);

@@ -23,7 +23,7 @@ enum { MOST_TEST_RANKS = 256 };
 
 typedef enum {
     SHM = 1,     /* processes on one host, with the default settings */
-    UCX = 2,     /* the same with only the ucx team library, which uses UCX's shared memory */
+    UCX = 2,     /* the same with only the ucx team library */
     TCP = 4,     /* pretend hosts, by HOST_ID, over loopback */
     THREADS = 8, /* threads of one process, which meet through a callback */
     NETWORK = 16 /* hosts in network namespaces; see contrib/network.sh */

@@ -42,9 +42,11 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
 {
     shm_job_t *shm = *state = calloc(1, sizeof(*shm));
     const char *problem = shm ? rings_open(&shm->rings, shm_services, job) : "out of memory";
-    if (problem) {
-        text_format(reason->text, sizeof(reason->text), "it cannot reserve shared memory: %s",
-                    problem);
+    if (!problem && !(shm->rings.messenger = messenger_create(&shm->rings.wire, NULL, job, &shm->transport))) {
+        rings_close(&shm->rings);
+        problem = "out of memory";
+    }
+    if (problem) { text_format(reason->text, sizeof(reason->text), "it cannot reserve shared memory: %s", problem);
         free(shm);
         return false;
     }
@@ -53,8 +55,8 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
     shm->loan_area = job->crowded ? MIB : 128 * KIB;
     if (getenv("X_LOAN"))
         shm->loan_area = atoi(getenv("X_LOAN")) * KIB;
-    shm->rings.transport.link = cost_shared_memory;
-    shm->rings.transport.score = SCORE_PLANS;
+    shm->transport.link = cost_shared_memory;
+    shm->transport.score = SCORE_PLANS;
     *address = (struct iovec){shm->rings.address, sizeof(shm->rings.address)};
     return true;
 }
@@ -67,18 +69,21 @@ static bool job_connect(void *state, const char *addresses, size_t stride, tutti
 
 static const tutti_transport_t *transport(void *state)
 {
-    return &((shm_job_t *)state)->rings.transport;
+    return &((shm_job_t *)state)->transport;
 }
 
 static bool progress(void *state)
 {
-    return rings_progress(&((shm_job_t *)state)->rings);
+    rings_t *rings = &((shm_job_t *)state)->rings;
+ bool moved = rings_progress(rings);
+ return messenger_progress(rings->messenger) || moved;
 }
 
 static void job_close(void *state)
 {
     shm_job_t *shm = state;
-    rings_close(&shm->rings);
+ messenger_destroy(shm->rings.messenger);
+ rings_close(&shm->rings);
     for (int i = 0; i < SHM_LOANS; i++)
         if (shm->loans[i].base)
             heap_free(shm->loans[i].base, NULL);

@@ -3,7 +3,7 @@
 #ifndef TEAM_LIB_SHM_SHM_H
 #define TEAM_LIB_SHM_SHM_H
 
-#include "team_lib/shm/rings.h"
+#include "utils/host/rings.h"
 #include "utils/host/board.h"
 
 typedef enum {
@@ -20,6 +20,7 @@ enum { SHM_AREAS = 4, SHM_LOANS = 4 };
 typedef struct {
     const tutti_job_t *job;
     rings_t rings;
+ tutti_transport_t transport;
     size_t loan_area;
     struct {
         char *base;

@@ -1,18 +1,21 @@
-/* The UCX team library: a wire of active messages, so TCP, InfiniBand and RoCE alike.
+/* The UCX team library: a wire of tagged messages, so TCP, InfiniBand and RoCE alike.
  *
  * UCX can stop a transfer only by closing the endpoint, which all teams share. So it never gets a
  * caller's buffer: packets are sent from this library's own, and cancelling is the messenger's
- * business alone. */
+ * business alone.
+ *
+ * UCX's shared memory is not used: a rank that is killed while it writes to a peer's queue blocks
+ * that queue for good. In a job of several hosts, the ranks of each use Tutti's own rings. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "plan/cost.h"
-#include "team_lib/ucx/worker.h"
+#include "team_lib/ucx/inbox.h"
+#include "utils/host/rings.h"
 #include "utils/list.h"
-#include "utils/messenger.h"
 #include "utils/text.h"
 
-enum { MESSAGE_ID = 1, SCORE_PLANS = 10, MOST_IN_FLIGHT = 4, SPARE_PACKETS = 16 };
+enum {  SCORE_PLANS = 10, MOST_IN_FLIGHT = 4, SPARE_PACKETS = 16 };
 
 #define SMALL_PACKET (4 * KIB)
 #define LARGE_PACKET (MESSENGER_HEADER_BYTES + UCX_PAYLOAD_BYTES)
@@ -22,8 +25,10 @@ enum { MESSAGE_ID = 1, SCORE_PLANS = 10, MOST_IN_FLIGHT = 4, SPARE_PACKETS = 16 
 typedef enum { KIND_PACKET, KIND_BYE, KIND_CONFIRM } kind_t;
 
 typedef struct {
-    int32_t source;
-    uint32_t kind : 2, number : 30; /* UCX may reorder messages that take different lanes */
+ uint32_t bytes; /* with the envelope */
+ int32_t source;
+ uint32_t kind;
+ uint32_t number; /* messages in several pieces may be completed out of order */
 } envelope_t;
 
 typedef struct {
@@ -43,12 +48,11 @@ typedef struct peer {
     bool needs_bye, awaits_confirm, owed_confirm;
 } peer_t;
 
-/* What a rank tells the others. UCX's shared memory also connects ranks that are meant to be on
- * different hosts, so those get an address with only the network in it. */
+/* What a rank tells the others. */
 typedef struct {
-    uint32_t local_bytes, network_bytes;
+    uint64_t rings[2];
     uint64_t segment_settings;
-    char data[];
+    char worker[];
 } address_t;
 
 typedef struct ucx_job {
@@ -58,8 +62,11 @@ typedef struct ucx_job {
     address_t *address;
     const char *addresses;
     size_t stride;
-    messenger_t *messenger;
-    tutti_transport_t transport;
+    inbox_t inbox;
+ wire_t wire;
+ rings_t rings; /* all zero unless they are in use */
+ messenger_t *messenger;
+ tutti_transport_t transport;
     peer_t *peers;
     packet_t *reserved;
     list_t spare[2]; /* small and large packets */
@@ -117,17 +124,17 @@ static bool connect_to(ucx_job_t *ucx, peer_t *peer)
     const tutti_job_t *job = ucx->job;
     int rank = (int)(peer - ucx->peers);
     const address_t *address = (const address_t *)(ucx->addresses + (size_t)rank * ucx->stride);
-    bool local = job->places[rank].host == job->places[job->rank].host;
+    
     ucp_ep_params_t params = {
         .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = (const ucp_address_t *)(address->data + (local ? 0 : address->local_bytes)),
+        .address = (const ucp_address_t *)address->worker,
         .err_mode = UCP_ERR_HANDLING_MODE_PEER,
         .err_handler = {on_error, peer}};
     ucs_status_t status = ucp_ep_create(ucx->worker, &params, &peer->endpoint);
     if (status == UCS_OK)
         return true;
-    if (status == UCS_ERR_UNREACHABLE && !ucx_services->gone(job, rank))
+    if (status == UCS_ERR_UNREACHABLE && !ucx_services->gone(job, rank) && !strstr(worker_last_complaint(), "refused"))
         ucx_services->log(
             job, TUTTI_LOG_WARN,
             "UCX cannot reach rank %d over %s: %s; check UCX_TLS and TUTTI_NET_DEVICES", rank,
@@ -152,22 +159,21 @@ static void on_sent(void *request, ucs_status_t status, void *arg)
 static void send_packet(ucx_job_t *ucx, peer_t *peer, packet_t *packet, kind_t kind, size_t bytes)
 {
     packet->peer = peer;
-    packet->envelope = (envelope_t){ucx->job->rank, kind, peer->sent++ & 0x3fffffff};
+    packet->envelope = (envelope_t){(uint32_t)(sizeof(envelope_t) + bytes), ucx->job->rank, kind, peer->sent++};
     peer->in_flight++;
     peer->needs_bye |= kind == KIND_PACKET;
     list_append(&ucx->in_flight, &packet->link);
     ucp_request_param_t params = {.op_attr_mask =
                                       UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
-                                      UCP_OP_ATTR_FIELD_FLAGS | UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+                                      UCP_OP_ATTR_FIELD_MEMORY_TYPE,
                                   .cb.send = on_sent,
                                   .user_data = packet,
-                                  .flags = UCP_AM_SEND_FLAG_EAGER,
+                                  
                                   .memory_type = UCS_MEMORY_TYPE_HOST};
     worker_log_for(ucx->job);
     ucs_status_ptr_t request = UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
     if (!peer->broken && (peer->endpoint || connect_to(ucx, peer)))
-        request = ucp_am_send_nbx(peer->endpoint, MESSAGE_ID, NULL, 0, &packet->envelope,
-                                  sizeof(envelope_t) + bytes, &params);
+        request = ucp_tag_send_nbx(peer->endpoint, &packet->envelope, packet->envelope.bytes, 0, &params);
     worker_log_for(NULL);
     if (!UCS_PTR_IS_PTR(request))
         on_sent(NULL, UCS_PTR_STATUS(request), packet);
@@ -204,7 +210,7 @@ static bool send_word(ucx_job_t *ucx, peer_t *peer, kind_t kind)
 static bool accept_in_turn(ucx_job_t *ucx, envelope_t envelope, const void *data, size_t bytes)
 {
     peer_t *peer = &ucx->peers[envelope.source];
-    if (envelope.number != (peer->received & 0x3fffffff) ||
+    if (envelope.number != peer->received ||
         (envelope.kind == KIND_PACKET &&
          !messenger_deliver(ucx->messenger, envelope.source, data, bytes)))
         return false;
@@ -217,31 +223,27 @@ static bool accept_in_turn(ucx_job_t *ucx, envelope_t envelope, const void *data
     return true;
 }
 
-static ucs_status_t on_message(void *arg, const void *header, size_t header_bytes, void *data,
-                               size_t bytes, const ucp_am_recv_param_t *param)
+static void on_message(void *arg, const char *data, size_t bytes)
 {
     ucx_job_t *ucx = arg;
     envelope_t envelope;
-    (void)header, (void)header_bytes;
-    if (bytes < sizeof(envelope) || bytes > sizeof(envelope) + LARGE_PACKET ||
-        param->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV)
-        return UCS_OK;
+    if (bytes < sizeof(envelope))
+        return;
     memcpy(&envelope, data, sizeof(envelope));
-    data = (char *)data + sizeof(envelope);
+    data += sizeof(envelope);
     bytes -= sizeof(envelope);
     if (envelope.source < 0 || envelope.source >= ucx->job->size ||
         (envelope.kind == KIND_PACKET && bytes < MESSENGER_HEADER_BYTES) ||
         accept_in_turn(ucx, envelope, data, bytes))
-        return UCS_OK;
+        return;
     packet_t *packet = take_packet(ucx, bytes);
     if (!packet) {
         on_error(&ucx->peers[envelope.source], NULL, UCS_ERR_NO_MEMORY);
-        return UCS_OK;
+        return;
     }
     packet->envelope = envelope;
     memcpy(packet->data, data, packet->bytes = bytes);
     list_append(&ucx->out_of_order, &packet->link);
-    return UCS_OK;
 }
 
 /* What must not be done from within UCX's callbacks. */
@@ -262,12 +264,17 @@ static bool progress(void *state)
     ucx_job_t *ucx = state;
     worker_log_for(ucx->job);
     bool moved = ucp_worker_progress(ucx->worker) > 0;
+ moved |= inbox_refill(&ucx->inbox);
     worker_log_for(NULL);
     LIST_FOR_EACH (packet, &ucx->out_of_order, packet_t, link)
         if (accept_in_turn(ucx, packet->envelope, packet->data, packet->bytes)) {
             return_packet(ucx, packet);
             moved = true;
         }
+    if (ucx->rings.peers) moved |= rings_progress(&ucx->rings);
+ /* Nobody can say whose message was lost. */
+    for (int rank = 0; UNLIKELY(ucx->inbox.status != UCS_OK) && rank < ucx->job->size; rank++)
+        if (!ucx->peers[rank].broken) on_error(&ucx->peers[rank], NULL, ucx->inbox.status);
     if (UNLIKELY(ucx->has_chores)) {
         do_chores(ucx);
         moved = true;
@@ -334,10 +341,12 @@ static void job_close(void *state)
     ucx_job_t *ucx = state;
     worker_log_for(ucx->job);
     close_endpoints(ucx);
-    ucp_worker_destroy(ucx->worker);
+    inbox_close(&ucx->inbox);
+ ucp_worker_destroy(ucx->worker);
     ucp_cleanup(ucx->context);
     worker_log_for(NULL);
     messenger_destroy(ucx->messenger);
+ if (ucx->rings.peers) rings_close(&ucx->rings);
     free_packets(&ucx->spare[0]);
     free_packets(&ucx->spare[1]);
     free_packets(&ucx->in_flight);
@@ -359,50 +368,39 @@ static uint64_t hash_segment_settings(void)
     return hash;
 }
 
+/* If UCX_TLS brings UCX's shared memory back, it must still not connect different hosts. */
 static ucs_status_t make_address(ucx_job_t *ucx, struct iovec *result)
 {
-    ucp_worker_attr_t forms[2] = {
-        {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS},
-        {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
-         .address_flags = UCP_WORKER_ADDRESS_FLAG_NET_ONLY}};
-    ucs_status_t status = ucp_worker_query(ucx->worker, &forms[0]);
-    if (status == UCS_OK && ucx->job->host_count > 1)
-        status = ucp_worker_query(ucx->worker, &forms[1]);
-    size_t bytes = sizeof(address_t) + forms[0].address_length + forms[1].address_length;
-    if (status == UCS_OK && !(ucx->address = malloc(bytes)))
-        status = UCS_ERR_NO_MEMORY;
-    if (status == UCS_OK)
-        *ucx->address = (address_t){(uint32_t)forms[0].address_length,
-                                    (uint32_t)forms[1].address_length, hash_segment_settings()};
-    for (int i = 0; i < 2 && forms[i].address; i++) {
-        if (status == UCS_OK)
-            memcpy(ucx->address->data + (i ? forms[0].address_length : 0), forms[i].address,
-                   forms[i].address_length);
-        ucp_worker_release_address(ucx->worker, forms[i].address);
+    ucp_worker_attr_t own = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
+                             .address_flags = ucx->job->host_count > 1 ? UCP_WORKER_ADDRESS_FLAG_NET_ONLY : 0};
+    ucs_status_t status = ucp_worker_query(ucx->worker, &own);
+    if (status != UCS_OK)
+        return status;
+    size_t bytes = sizeof(address_t) + own.address_length;
+    if ((ucx->address = malloc(bytes)) != NULL) {
+        *ucx->address = (address_t){{ucx->rings.address[0], ucx->rings.address[1]}, hash_segment_settings()};
+        memcpy(ucx->address->worker, own.address, own.address_length);
+        *result = (struct iovec){ucx->address, bytes};
     }
-    *result = (struct iovec){ucx->address, status == UCS_OK ? bytes : 0};
-    return status;
+    ucp_worker_release_address(ucx->worker, own.address);
+    return ucx->address ? UCS_OK : UCS_ERR_NO_MEMORY;
 }
 
 static ucs_status_t set_up(ucx_job_t *ucx, struct iovec *address)
 {
     const tutti_job_t *job = ucx->job;
-    wire_t wire = {ucx, UCX_PAYLOAD_BYTES, reserve, commit, .in_flight = in_flight};
+    ucx->wire = (wire_t){ucx, UCX_PAYLOAD_BYTES, reserve, commit, .in_flight = in_flight};
+    if (job->host_count > 1 && job->host_size > 1 && rings_open(&ucx->rings, ucx_services, job))
+        return UCS_ERR_NO_MEMORY;
     ucx->transport =
         (tutti_transport_t){.link = cost_network, .score = SCORE_PLANS, .may_round = true};
-    ucx->messenger = messenger_create(&wire, job->rank, job->size, &ucx->transport);
+    ucx->messenger = ucx->rings.messenger = messenger_create(ucx->rings.peers ? &ucx->rings.wire : &ucx->wire, &ucx->wire, job, &ucx->transport);
     if (!ucx->messenger || !(ucx->peers = calloc((size_t)job->size, sizeof(peer_t))))
         return UCS_ERR_NO_MEMORY;
     for (int rank = 0; rank < job->size; rank++)
         ucx->peers[rank] = (peer_t){ucx, .sent = NEAR_WRAP_32, .received = NEAR_WRAP_32};
-    ucp_am_handler_param_t handler = {
-        .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB |
-                      UCP_AM_HANDLER_PARAM_FIELD_ARG | UCP_AM_HANDLER_PARAM_FIELD_FLAGS,
-        .id = MESSAGE_ID,
-        .flags = UCP_AM_FLAG_WHOLE_MSG,
-        .cb = on_message,
-        .arg = ucx};
-    ucs_status_t status = ucp_worker_set_am_recv_handler(ucx->worker, &handler);
+    ucx->inbox = (inbox_t){ucx->worker, sizeof(envelope_t) + LARGE_PACKET, on_message, .arg = ucx};
+    ucs_status_t status = inbox_open(&ucx->inbox);
     return status == UCS_OK ? make_address(ucx, address) : status;
 }
 
@@ -437,6 +435,9 @@ static bool job_connect(void *state, const char *addresses, size_t stride, tutti
     ucx_job_t *ucx = state;
     ucx->addresses = addresses;
     ucx->stride = stride;
+    text_format(reason->text, sizeof(reason->text), "it cannot map its neighbours' memory");
+    if (ucx->rings.peers && !rings_connect(&ucx->rings, addresses, stride))
+        return false;
     text_format(
         reason->text, sizeof(reason->text),
         "UCX_TCP_TX_SEG_SIZE or UCX_TCP_RX_SEG_SIZE differs from rank 0's, which would crash UCX");

@@ -90,13 +90,19 @@ static ucs_status_t open_context(const tutti_job_t *job, ucp_context_h *context)
     choose_devices(config, job);
     set_default(config, "TCP_", "TX_SEG_SIZE", segment);
     set_default(config, "TCP_", "RX_SEG_SIZE", segment);
-    /* Without this, handling peers' errors rules out UCX's shared memory. */
+    /* For a user who asks for UCX's shared memory, which handling peers' errors would rule out. */
     set_default(config, "", "MM_ERROR_HANDLING", "y");
-    /* A small or full /dev/shm would stop UCX altogether. Its System V transport is as fast. */
-    set_default(config, "", "TLS", "^posix");
+    /* A blocking connect would hold the rank for minutes if the host has gone. */
+    set_default(config, "TCP_", "CONN_NB", "y");
+    /* These would need the handshake that inbox.h avoids. The messenger has a rendezvous of its
+     * own, and the monitor finds dead peers sooner than keepalives do. */
+    set_default(config, "", "RNDV_THRESH", "inf");
+    set_default(config, "", "KEEPALIVE_INTERVAL", "inf");
+    set_default(config, "", "RESOLVE_REMOTE_EP_ID", "n");
+    set_default(config, "", "TLS", "^sm");
     ucp_params_t params = {.field_mask =
                                UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS,
-                           .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
+                           .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
                            .estimated_num_eps = (size_t)job->size};
     status = ucp_init(&params, config, context);
     ucp_config_release(config);

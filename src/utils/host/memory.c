@@ -7,12 +7,26 @@
 #include "utils/host/heap.h"
 #include "utils/text.h"
 
-static const char *allocate(size_t bytes, void **buffer)
+static const char *explain(int error)
 {
-    int error = heap_allocate(bytes, bytes, buffer);
     if (error == EFBIG)
         return "shared memory counts against the limit on file sizes; raise `ulimit -f`";
     return error ? text_errno(error) : NULL;
+}
+
+static const char *allocate(size_t bytes, void **buffer)
+{
+    return explain(heap_allocate(bytes, bytes, buffer));
+}
+
+static const char *reserve(size_t bytes, void **buffer)
+{
+    return explain(heap_allocate(bytes, 0, buffer));
+}
+
+static const char *commit(void *address, size_t bytes)
+{
+    return explain(heap_commit(address, bytes));
 }
 
 static bool share(const void *address, size_t bytes, tutti_handle_t *handle)
@@ -47,4 +61,6 @@ const tutti_memory_ops_t host_memory = {
     .map = map,
     .copy = copy,
     .fold = fold,
+ .reserve = reserve,
+ .commit = commit,
 };

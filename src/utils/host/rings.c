@@ -1,12 +1,11 @@
-#include "team_lib/shm/rings.h"
+#include "utils/host/rings.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "utils/basics.h"
-#include "utils/host/heap.h"
-#include "utils/text.h"
+
 
 /* A rank's rings share this, within the two bounds for each. */
 #define ALL_RINGS_BYTES (4 * MIB)
@@ -78,11 +77,10 @@ static void wake(const rings_t *rings, const peer_t *peer)
 static bool begin_ring(rings_t *rings, peer_t *peer)
 {
     char *ring = ring_in(rings, rings->peers[rings->own].mailbox, (int)(peer - rings->peers));
-    int error = heap_commit(ring, rings->ring_bytes);
-    if (error) {
+    const char *problem = rings->memory->commit(ring, rings->ring_bytes); if (problem) {
         rings->services->log(rings->job, TUTTI_LOG_WARN,
                              "there is no shared memory for messages to rank %d: %s",
-                             peer->world_rank, text_errno(error));
+                             peer->world_rank, problem);
         rings->unreachable = peer->world_rank;
         return false;
     }
@@ -175,39 +173,38 @@ bool rings_progress(rings_t *rings)
     if (UNLIKELY(rings->unreachable >= 0))
         messenger_lose(rings->messenger, rings->unreachable);
     rings->unreachable = -1;
-    return messenger_progress(rings->messenger) || moved;
+    return moved;
 }
 
 /* ---- Setting up ---- */
 
 const char *rings_open(rings_t *rings, const tutti_services_t *services, const tutti_job_t *job)
 {
+    const tutti_memory_ops_t *memory = services->memory(TUTTI_MEMORY_HOST);
     size_t size = (size_t)job->host_size;
-    *rings = (rings_t){services, job, .ring_bytes = LARGEST_RING,
-                       .own = job->places[job->rank].host_rank, .unreachable = -1};
+    *rings = (rings_t){services, job, memory, .ring_bytes = LARGEST_RING, .own = job->places[job->rank].host_rank, .unreachable = -1};
     while (rings->ring_bytes > SMALLEST_RING && rings->ring_bytes * size > ALL_RINGS_BYTES)
         rings->ring_bytes /= 2;
-    wire_t wire = {rings,      rings->ring_bytes / PACKETS_PER_RING - 2 * (size_t)CACHE_LINE,
-                   reserve,    commit,
-                   NULL,       services->memory(TUTTI_MEMORY_HOST),
-                   withdrawals};
+    rings->wire = (wire_t){rings, rings->ring_bytes / PACKETS_PER_RING - 2 * (size_t)CACHE_LINE, reserve, commit, .memory = memory, .withdrawals = withdrawals};
     rings->peers = calloc(size, sizeof(peer_t));
     rings->writers = calloc(size, sizeof(int));
-    rings->messenger = messenger_create(&wire, job->rank, job->size, &rings->transport);
-    void *mailbox;
-    int error = rings->peers && rings->writers && rings->messenger
-                    ? heap_allocate(mailbox_bytes(rings) + size * rings->ring_bytes,
-                                    mailbox_bytes(rings), &mailbox)
-                    : -1;
-    if (error) {
-        messenger_destroy(rings->messenger);
+    void *mailbox = NULL;
+    const char *problem = rings->peers && rings->writers ? memory->reserve(mailbox_bytes(rings) + size * rings->ring_bytes, &mailbox) : "out of memory";
+    if (!problem)
+        problem = memory->commit(mailbox, mailbox_bytes(rings));
+    if (problem) {
+        memory->release(mailbox, NULL);
         free(rings->peers);
         free(rings->writers);
-        return error < 0 ? "out of memory" : text_errno(error);
+        *rings = (rings_t){0};
+        return problem;
     }
     rings->peers[rings->own].mailbox = mailbox;
     rings->peers[rings->own].mailbox->users = 1;
-    heap_locate(mailbox, sizeof(mailbox_t), &rings->address[0], &rings->address[1]);
+    tutti_handle_t handle;
+    memory->share(mailbox, sizeof(mailbox_t), &handle);
+    rings->address[0] = handle.owner;
+    rings->address[1] = handle.offset;
     return NULL;
 }
 
@@ -222,8 +219,9 @@ bool rings_connect(rings_t *rings, const char *addresses, size_t stride)
         uint64_t address[2];
         memcpy(address, addresses + (size_t)rank * stride, sizeof(address));
         peer->world_rank = rank;
-        if (rank != job->rank && !(peer->mailbox = heap_map(address[0], address[1])))
-            return false;
+        void *mailbox;
+ if (rings->memory->map(&(tutti_handle_t){.owner = address[0], .offset = address[1]}, &mailbox)) return false;
+ peer->mailbox = mailbox;
         __atomic_fetch_add(&peer->mailbox->users, rank != job->rank, __ATOMIC_RELAXED);
     }
     return true;
@@ -236,8 +234,7 @@ void rings_close(rings_t *rings)
     for (int i = 0; i < rings->job->host_size; i++)
         if (rings->peers[i].mailbox)
             __atomic_fetch_sub(&rings->peers[i].mailbox->users, 1, __ATOMIC_RELEASE);
-    heap_free(own, &own->users);
-    messenger_destroy(rings->messenger);
+    rings->memory->release(own, &own->users);
     free(rings->peers);
     free(rings->writers);
 }

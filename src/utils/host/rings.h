@@ -1,16 +1,17 @@
 /* The wire between the ranks of a host: a ring of packets for each ordered pair, with one writer
  * and one reader, so that a rank that is stopped or killed blocks nobody else. A ring lies in its
  * writer's memory, and is committed when it is first used. */
-#ifndef TEAM_LIB_SHM_RINGS_H
-#define TEAM_LIB_SHM_RINGS_H
+#ifndef UTILS_HOST_RINGS_H
+#define UTILS_HOST_RINGS_H
 
 #include "utils/messenger.h"
 
 typedef struct {
     const tutti_services_t *services;
     const tutti_job_t *job;
-    messenger_t *messenger;
-    tutti_transport_t transport;
+    const tutti_memory_ops_t *memory;
+ wire_t wire;
+ messenger_t *messenger; /* which the caller makes for `wire` */
     uint64_t address[2];
     size_t ring_bytes;
     int own;                 /* this rank's index among the host's */

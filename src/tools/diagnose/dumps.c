@@ -1,0 +1,202 @@
+#include "tools/diagnose/dumps.h"
+
+#include <dirent.h>
+#include <limits.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+
+#include "tools/diagnose/json.h"
+
+enum { KNOWN_MAJOR_VERSION = 1, MOST_RANKS = 1 << 20 };
+
+/* Enough for the largest recorder. */
+#define MOST_DUMP_BYTES (1024 * MIB)
+
+void archive_note(archive_t *archive, const char *format, ...)
+{
+    char text[PATH_MAX + 256];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof(text), format, arguments);
+    va_end(arguments);
+    buffer_add(&archive->notes, text, strlen(text) + 1);
+}
+
+static size_t count_items(const json_t *item)
+{
+    size_t count = 0;
+    for (; item; item = item->next)
+        count++;
+    return count;
+}
+
+/* Out of range, a number would index an array or overflow a difference. */
+static int64_t bounded(const json_t *object, const char *key, int64_t most)
+{
+    int64_t number = json_number(object, key, -1);
+    return number >= 0 && number <= most ? number : -1;
+}
+
+static int compare_teams(const void *a, const void *b)
+{
+    return strcmp(((const dumped_team_t *)a)->id, ((const dumped_team_t *)b)->id);
+}
+
+const dumped_team_t *dump_team(const dump_t *dump, const char *id)
+{
+    return dump ? bsearch(&(dumped_team_t){.id = id}, dump->teams, dump->team_count, sizeof(dumped_team_t), compare_teams)
+                : NULL;
+}
+
+static void read_teams(dump_t *dump, const json_t *item)
+{
+    dump->teams = must_allocate(count_items(item), sizeof(dumped_team_t));
+    for (; item && item->complete; item = item->next) {
+        const json_t *rank = json_items(item, "ranks");
+        dumped_team_t *team = &dump->teams[dump->team_count++];
+        *team = (dumped_team_t){item->key, json_text(item, "name"), json_text(item, "desc"),
+                                json_text(item, "status"), json_text(item, "error"),
+                                bounded(item, "posted", INT64_MAX / 2), bounded(item, "completed", INT64_MAX / 2),
+                                .ranks = must_allocate(count_items(rank), sizeof(int))};
+        for (; rank; rank = rank->next)
+            if (rank->number >= 0 && rank->number < dump->size)
+                team->ranks[team->size++] = (int)rank->number;
+    }
+    qsort(dump->teams, dump->team_count, sizeof(dumped_team_t), compare_teams);
+}
+
+static void read_entries(dump_t *dump, const json_t *item)
+{
+    dump->entries = must_allocate(count_items(item), sizeof(entry_t));
+    for (; item && item->complete; item = item->next) {
+        entry_t entry = {dump, dump_team(dump, json_text(item, "team")), json_text(item, "collective"),
+                         json_text(item, "call"), json_text(item, "type"), json_text(item, "label"),
+                         json_text(item, "state"), json_number(item, "id", 0), json_number(item, "sequence", 0),
+                         json_number(item, "src_bytes", 0), json_number(item, "dst_bytes", 0),
+                         bounded(item, "posted_ns", INT64_MAX), bounded(item, "ended_ns", INT64_MAX),
+                         (int)bounded(item, "peer", dump->size - 1), (int)bounded(item, "tag", INT_MAX)};
+        if (entry.team && entry.sequence >= 0)
+            dump->entries[dump->entry_count++] = entry;
+    }
+}
+
+/* Returns why it cannot be used, or NULL. */
+static const char *read_head(dump_t *dump, const json_document_t *document)
+{
+    const json_t *root = document->root;
+    if (strcmp(json_text(root, "format"), "tutti-dump") != 0)
+        return document->problem ? document->problem : "it is not a dump of Tutti's";
+    if (strtol(json_text(root, "version"), NULL, 10) > KNOWN_MAJOR_VERSION)
+        return "its format is newer than version 1; read it with the Tutti that wrote it";
+    dump->job_id = json_text(root, "job_id");
+    dump->context = json_text(root, "context");
+    dump->host = json_text(root, "host");
+    dump->reason = json_text(root, "reason");
+    dump->size = (int)bounded(root, "size", MOST_RANKS);
+    dump->rank = (int)bounded(root, "rank", dump->size - 1);
+    dump->pid = (int)bounded(root, "pid", INT_MAX);
+    dump->time_ns = bounded(root, "time_ns", INT64_MAX);
+    dump->whole = !document->problem;
+    if (dump->rank < 0)
+        return document->problem ? document->problem : "it has no valid rank and size";
+    return NULL;
+}
+
+static void read_file(archive_t *archive, const char *path)
+{
+    dump_t *dump = must_allocate(1, sizeof(*dump));
+    int error = buffer_read_file(&dump->text, path, MOST_DUMP_BYTES);
+    json_document_t document = error ? (json_document_t){0} : json_parse(dump->text.data, dump->text.bytes);
+    const char *problem = error ? text_errno(error) : read_head(dump, &document);
+    if (problem) {
+        archive_note(archive, "%s was skipped: %s", path, problem);
+        buffer_free(&dump->text);
+        free(dump);
+    } else {
+        read_teams(dump, json_items(document.root, "pg_config"));
+        read_entries(dump, json_items(document.root, "entries"));
+        if (!dump->whole)
+            archive_note(archive, "%s was read only up to byte %zu: %s", path, document.stopped_at, document.problem);
+        dump->next = archive->dumps;
+        archive->dumps = dump;
+    }
+    json_free(&document);
+}
+
+static bool ends_in(const char *name, const char *ending)
+{
+    return strlen(name) >= strlen(ending) && strcmp(name + strlen(name) - strlen(ending), ending) == 0;
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): two levels */
+static void read_path(archive_t *archive, const char *path, int depth)
+{
+    struct stat file;
+    bool folder = stat(path, &file) == 0 && S_ISDIR(file.st_mode);
+    if (!folder && (depth == 0 || (ends_in(path, ".json") && !ends_in(path, ".trace.json"))))
+        read_file(archive, path);
+    struct dirent **names = NULL;
+    int count = folder && depth < 2 ? scandir(path, &names, NULL, versionsort) : 0;
+    if (count < 0)
+        archive_note(archive, "%s was skipped: the folder cannot be read", path);
+    for (int i = 0; i < count; i++) {
+        char inner[PATH_MAX];
+        text_format(inner, sizeof(inner), "%s/%s", path, names[i]->d_name);
+        if (names[i]->d_name[0] != '.')
+            read_path(archive, inner, depth + 1);
+        free(names[i]);
+    }
+    free(names);
+}
+
+void archive_read(archive_t *archive, const char *path)
+{
+    read_path(archive, path, 0);
+}
+
+/* Of two dumps of one rank, the later counts. */
+static void file_under_job(archive_t *archive, const dump_t *dump)
+{
+    job_t **place = &archive->jobs;
+    while (*place && ((*place)->size != dump->size || strcmp((*place)->latest->context, dump->context) != 0))
+        place = &(*place)->next;
+    job_t *job = *place;
+    if (job) {
+        *place = job->next;
+    } else {
+        job = must_allocate(1, sizeof(*job));
+        *job = (job_t){NULL, dump, dump->size, must_allocate((size_t)dump->size, sizeof(dump_t *))};
+    }
+    if (!job->dumps[dump->rank] || job->dumps[dump->rank]->time_ns < dump->time_ns)
+        job->dumps[dump->rank] = dump;
+    job->latest = job->latest->time_ns < dump->time_ns ? dump : job->latest;
+    for (place = &archive->jobs; *place && (*place)->latest->time_ns > job->latest->time_ns;)
+        place = &(*place)->next;
+    job->next = *place;
+    *place = job;
+}
+
+void archive_sort(archive_t *archive)
+{
+    for (const dump_t *dump = archive->dumps; dump; dump = dump->next)
+        file_under_job(archive, dump);
+}
+
+void archive_free(archive_t *archive)
+{
+    for (dump_t *dump; (dump = archive->dumps) != NULL; free(dump)) {
+        archive->dumps = dump->next;
+        for (size_t i = 0; i < dump->team_count; i++)
+            free(dump->teams[i].ranks);
+        free(dump->teams);
+        free(dump->entries);
+        buffer_free(&dump->text);
+    }
+    for (job_t *job; (job = archive->jobs) != NULL; free(job)) {
+        archive->jobs = job->next;
+        free(job->dumps);
+    }
+    buffer_free(&archive->notes);
+}

@@ -1,0 +1,154 @@
+/* The verifier proves every plan, and rejects damaged ones. */
+#include "plan/cost.h"
+#include "plan/verify.h"
+#include "unit.h"
+
+/* NOLINTBEGIN(bugprone-macro-parentheses): the arguments declare variables */
+#define FOR_EACH_PLAN(algorithm, collective) \
+    for (const plan_algorithm_t *algorithm = plan_algorithms; algorithm->name; algorithm++) \
+        for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++) \
+            if (algorithm->collectives & TUTTI_BIT(collective))
+/* NOLINTEND(bugprone-macro-parentheses) */
+
+static void prove(const plan_algorithm_t *algorithm, tutti_collective_t collective, int size, uint64_t seed)
+{
+    static const int radices[] = {2, 3, 4, 5, 8, 64};
+    tutti_reason_t reason;
+    plan_t shape = {collective, 0, size, collective_infos[collective].rooted ? (int)(hash_mix(seed, 1) % (uint64_t)size) : 0,
+                    .radix = radices[seed % COUNT_OF(radices)]};
+    if (!verify_algorithm(algorithm, &shape, &reason))
+        fail_msg("%s by %s on %d ranks, root %d, radix %d: %s", collective_infos[collective].name,
+                 algorithm->name, size, shape.root, shape.radix, reason.text);
+}
+
+UNIT(plans_are_right_for_1_to_64_ranks)
+{
+    FOR_EACH_PLAN (algorithm, collective)
+        for (int size = 1; size <= 64; size++)
+            for (int variant = 0; variant < (algorithm->has_radix || collective_infos[collective].rooted ? 6 : 1); variant++)
+                prove(algorithm, collective, size, 6 * (uint64_t)size + (uint64_t)variant);
+}
+
+UNIT(plans_are_right_for_a_sample_up_to_1025_ranks)
+{
+    uint64_t seed = 0;
+    FOR_EACH_PLAN (algorithm, collective) {
+        /* The largest size takes seconds, so one collective stands for the others of its row. */
+ if (algorithm->collectives % TUTTI_BIT(collective) == 0) prove(algorithm, collective, 1025, ++seed);
+        for (int sample = 0; sample < 2; sample++, seed++)
+            prove(algorithm, collective, 65 + (int)(hash_mix(seed, 2) % (sample ? 500 : 100)), seed);
+    }
+}
+
+typedef enum { DROP, DOUBLE, MOVE_LATER } damage_t;
+
+/* False if that would change nothing that matters. */
+static bool damage(plan_t *plan, int index, damage_t kind)
+{
+    step_t *step = &plan->steps[index];
+    size_t from_here = (size_t)(plan->step_count - index) * sizeof(*step);
+    if (kind == DROP) {
+        memmove(step, step + 1, from_here - sizeof(*step));
+        plan->step_count--;
+    } else if (kind == DOUBLE) {
+        /* Doing a fold again is harmless unless its target is among its sources. */
+        bool accumulates = false;
+        for (int i = 0; i < step->source_count; i++)
+            accumulates |= step->source_count > 1 && memcmp(&plan->sources[step->first_source + i], &step->place, sizeof(place_t)) == 0;
+        if (step->kind == STEP_FOLD && !accumulates)
+            return false;
+        plan->steps = realloc(plan->steps, (size_t)(plan->step_capacity = ++plan->step_count) * sizeof(*step));
+        assert_non_null(plan->steps);
+        memmove(&plan->steps[index + 1], &plan->steps[index], from_here);
+    } else {
+        step_t moved = *step;
+        if (step->kind == STEP_FOLD || step->round == plan->steps[plan->step_count - 1].round)
+            return false;
+        moved.round = plan->steps[plan->step_count - 1].round;
+        for (; step + 1 < plan->steps + plan->step_count && (step[1].round < moved.round); step++)
+            step[0] = step[1];
+        *step = moved;
+    }
+    return true;
+}
+
+enum { RANKS = 6 };
+
+static void build_all(plan_t *plans, const plan_algorithm_t *algorithm, tutti_collective_t collective)
+{
+    for (int rank = 0; rank < RANKS; rank++) {
+        plans[rank] = (plan_t){collective, rank, RANKS, collective_infos[collective].rooted ? 2 : 0, .radix = 2};
+        assert_true(plan_build(&plans[rank], algorithm));
+    }
+}
+
+UNIT(the_verifier_rejects_any_dropped_doubled_or_reordered_step)
+{
+    int rejected[3] = {0};
+    FOR_EACH_PLAN (algorithm, collective) {
+        plan_t plans[RANKS];
+        tutti_reason_t reason;
+        build_all(plans, algorithm, collective);
+        for (plan_t *plan = plans; plan < plans + RANKS; plan++)
+            for (int index = 0; index < plan->step_count; index++)
+                for (damage_t kind = DROP; kind <= MOVE_LATER; kind++) {
+                    bool damaged = damage(plan, index, kind);
+                    if (damaged && verify_plans(plans, algorithm->order, &reason))
+                        fail_msg("%s by %s passes with damage %d to step %d of rank %d",
+                                 collective_infos[collective].name, algorithm->name, kind, index, plan->rank);
+                    rejected[kind] += damaged;
+                    assert_true(plan_build(plan, algorithm));
+                }
+        assert_true(verify_plans(plans, algorithm->order, &reason));
+        for (int rank = 0; rank < RANKS; rank++)
+            plan_free(&plans[rank]);
+    }
+    assert_true(rejected[DROP] > 500 && rejected[DOUBLE] > 500 && rejected[MOVE_LATER] > 100);
+}
+
+UNIT(the_verifier_rejects_swapped_operands_and_a_looser_order)
+{
+    plan_t plans[RANKS];
+    tutti_reason_t reason;
+    build_all(plans, &plan_algorithms[plan_algorithm_by_name("recursive_doubling", TUTTI_ALLREDUCE)], TUTTI_ALLREDUCE);
+    assert_true(verify_plans(plans, TUTTI_ORDER_RANKS, &reason));
+    assert_false(verify_plans(plans, TUTTI_ORDER_SERIAL, &reason));
+    plan_t *plan = &plans[RANKS - 1];
+    const step_t *fold = plan->steps;
+    while (fold->source_count != 2)
+        fold++;
+    place_t *operands = &plan->sources[fold->first_source];
+    place_t left = operands[0];
+    operands[0] = operands[1];
+    operands[1] = left;
+    assert_false(verify_plans(plans, TUTTI_ORDER_RANKS, &reason));
+    for (int rank = 0; rank < RANKS; rank++)
+        plan_free(&plans[rank]);
+}
+
+static cost_t cost_of(const char *name, tutti_collective_t collective, int size)
+{
+    cost_t cost;
+    assert_true(cost_measure(&plan_algorithms[plan_algorithm_by_name(name, collective)], collective, size, 2, &cost));
+    return cost;
+}
+
+UNIT(the_circulant_plans_take_log_n_rounds_and_the_least_volume)
+{
+    for (int size = 2, rounds = 1; size <= 300; size++) {
+        rounds += size > 1 << rounds;
+        for (int i = 0; i < 2; i++) {
+            cost_t cost = cost_of("circulant", i ? TUTTI_ALLGATHER : TUTTI_REDUCE_SCATTER, size);
+            assert_int_equal(cost.rounds, rounds);
+            assert_int_equal((int)cost.peak_blocks, size - 1);
+        }
+    }
+}
+
+UNIT(the_model_trades_rounds_for_volume_as_calls_grow)
+{
+    cost_t doubling = cost_of("recursive_doubling", TUTTI_ALLREDUCE, 64);
+    cost_t circulant = cost_of("circulant", TUTTI_ALLREDUCE, 64);
+    assert_true(cost_seconds(&doubling, &cost_network, 8) < cost_seconds(&circulant, &cost_network, 8));
+    assert_true(cost_seconds(&doubling, &cost_network, MIB) > cost_seconds(&circulant, &cost_network, MIB));
+}
