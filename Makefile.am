@@ -11,12 +11,14 @@ noinst_LTLIBRARIES = libutils.la libplan.la libfold.la
 EXTRA_DIST = \
     README.md \
     autogen.sh \
-    src/api/libtutti.map \
     build-aux/nvcc-wrapper.sh \
     contrib/bench/compare.py \
     contrib/bench/run.sh \
     contrib/bench/timer.c \
+    contrib/check.sh \
     contrib/common.sh \
+    contrib/enter_host.sh \
+    contrib/install_micromamba.py \
     contrib/network.sh \
     contrib/quickstart.sh \
     docs/architecture.md \
@@ -67,6 +69,8 @@ libplan_la_SOURCES = \
     src/plan/cost.h \
     src/plan/executor.c \
     src/plan/executor.h \
+    src/plan/hierarchy.c \
+    src/plan/hierarchy.h \
     src/plan/plan.c \
     src/plan/plan.h \
     src/plan/verify.c \
@@ -102,9 +106,13 @@ lib_libtutti_la_SOURCES = \
     src/core/bootstrap/door.c \
     src/core/bootstrap/door.h \
     src/core/bootstrap/host_probe.c \
+    src/core/bootstrap/launcher.c \
+    src/core/bootstrap/launcher.h \
     src/core/bootstrap/mesh.c \
     src/core/bootstrap/mesh.h \
+    src/core/bootstrap/pmix.c \
     src/core/bootstrap/rendezvous.c \
+    src/core/bootstrap/torch_store.c \
     src/core/check.c \
     src/core/check.h \
     src/core/collectives.c \
@@ -161,7 +169,8 @@ lib_libtutti_la_SOURCES = \
     src/utils/host/heap.h \
     src/utils/host/memory.c \
     src/utils/host/memory.h
-lib_libtutti_la_LIBADD = libplan.la libfold.la libutils.la -lm
+lib_libtutti_la_CPPFLAGS = $(AM_CPPFLAGS) $(HWLOC_CPPFLAGS) $(PMIX_CPPFLAGS)
+lib_libtutti_la_LIBADD = libplan.la libfold.la libutils.la $(HWLOC_LIBS) -lm
 # It has threads and exit handlers, so it is never unloaded.
 lib_libtutti_la_LDFLAGS = -version-info 0:0:0 -Wl,--version-script=$(srcdir)/src/api/libtutti.map -Wl,-z,nodelete
 EXTRA_lib_libtutti_la_DEPENDENCIES = src/api/libtutti.map
@@ -172,6 +181,19 @@ lib_libtutti_la_SOURCES += \
     src/team_lib/shm/inline.c \
     src/team_lib/shm/shm.c \
     src/team_lib/shm/shm.h
+endif
+
+if WITH_HIER
+lib_libtutti_la_SOURCES += \
+    src/team_lib/hier/alltoall.c \
+    src/team_lib/hier/blocks.c \
+    src/team_lib/hier/hier.c \
+    src/team_lib/hier/hier.h \
+    src/team_lib/hier/layout.c \
+    src/team_lib/hier/offers.c \
+    src/team_lib/hier/partials.c \
+    src/team_lib/hier/pipeline.c \
+    src/team_lib/hier/vectors.c
 endif
 
 # ---- Modules ----
@@ -246,13 +268,18 @@ tutti_SOURCES = \
     src/tools/launch.h \
     src/tools/main.c \
     src/tools/perf/fold_bench.c \
+    src/tools/perf/links.c \
     src/tools/perf/perf.c \
     src/tools/perf/trial.c \
     src/tools/perf/trial.h \
     src/tools/plan.c \
     src/tools/run.c \
-    src/tools/tool.h
+    src/tools/scores.c \
+    src/tools/scores.h \
+    src/tools/tool.h \
+    src/tools/tune.c
 tutti_CPPFLAGS = $(AM_CPPFLAGS) $(HWLOC_CPPFLAGS)
+tutti_LDFLAGS = -Wl,-rpath,'$$ORIGIN/../lib'
 tutti_LDADD = lib/libtutti.la libplan.la libutils.la $(HWLOC_LIBS) -lm
 
 include test/Makefile.inc

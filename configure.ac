@@ -26,17 +26,18 @@ AC_SUBST([NVCC_WERROR])
 
 AC_ARG_WITH([team-libs],
     [AS_HELP_STRING([--with-team-libs=LIST],
-        [build only these, out of shm,ucx,cuda (default: shm, ucx, and cuda if nvcc is found)])],
+        [build only these, out of shm,ucx,hier,cuda (default: all, but cuda only if nvcc is found)])],
     [], [with_team_libs=yes])
-AS_IF([test "$with_team_libs" = yes], [want_shm=yes want_ucx=yes want_cuda=maybe], [
-    want_shm=no want_ucx=no want_cuda=no
+AS_IF([test "$with_team_libs" = yes], [want_shm=yes want_ucx=yes want_hier=yes want_cuda=maybe], [
+    want_shm=no want_ucx=no want_hier=no want_cuda=no
     for lib in $(echo "$with_team_libs" | tr , ' '); do
-        AS_CASE([$lib], [shm|ucx|cuda], [AS_VAR_SET([want_$lib], [yes])],
-            [AC_MSG_ERROR([--with-team-libs: "$lib" is not one of shm, ucx and cuda])])
+        AS_CASE([$lib], [shm|ucx|hier|cuda], [AS_VAR_SET([want_$lib], [yes])],
+            [AC_MSG_ERROR([--with-team-libs: "$lib" is not one of shm, ucx, hier and cuda])])
     done])
 
 TUTTI_CHECK_HWLOC
 TUTTI_CHECK_UCX
+TUTTI_CHECK_PMIX
 TUTTI_CHECK_CUDA
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes],
     [have_cmocka="no: make check needs it (Debian: libcmocka-dev)"])
@@ -44,12 +45,13 @@ PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes],
 AS_IF([test "$want_shm$want_ucx" = nono],
     [AC_MSG_ERROR([Tutti needs at least one of the team libraries shm and ucx])])
 team_libs=
-for lib in shm ucx cuda; do
+for lib in shm ucx hier cuda; do
     AS_VAR_IF([want_$lib], [yes], [team_libs="${team_libs:+$team_libs }$lib"])
 done
 AC_SUBST([TEAM_LIBS], [$team_libs])
 AM_CONDITIONAL([WITH_SHM], [test "$want_shm" = yes])
 AM_CONDITIONAL([WITH_UCX], [test "$want_ucx" = yes])
+AM_CONDITIONAL([WITH_HIER], [test "$want_hier" = yes])
 AM_CONDITIONAL([WITH_CUDA], [test "$want_cuda" = yes])
 AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
 
@@ -57,6 +59,7 @@ AC_CONFIG_HEADERS([config.h])
 AC_DEFINE_UNQUOTED([BUILD_TEAM_LIBS], ["$team_libs"], [For tutti info.])
 AC_DEFINE_UNQUOTED([BUILD_UCX], ["$ucx_summary"], [For tutti info.])
 AC_DEFINE_UNQUOTED([BUILD_HWLOC], ["$hwloc_summary"], [For tutti info.])
+AC_DEFINE_UNQUOTED([BUILD_PMIX], ["$pmix_summary"], [For tutti info.])
 AC_DEFINE_UNQUOTED([BUILD_CUDA], ["$cuda_summary"], [For tutti info.])
 AC_CONFIG_FILES([Makefile tutti.pc])
 AC_OUTPUT
@@ -69,7 +72,8 @@ Tutti $PACKAGE_VERSION
   team libraries   $team_libs
   UCX              $ucx_summary
   hwloc            $hwloc_summary
-  CUDA             $cuda_summary
+  PMIx            $pmix_summary
+  CUDA            $cuda_summary
   cmocka           $have_cmocka
 
 END

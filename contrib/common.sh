@@ -4,7 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # Peers and tools that come from conda-forge or PyPI are kept here between runs.
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/tutti
-build_packages=(build-essential autoconf automake libtool pkg-config libucx-dev libhwloc-dev)
+build_packages=(build-essential autoconf automake libtool pkg-config libucx-dev libhwloc-dev libpmix-dev)
 
 say() { printf '\n== %s\n' "$*"; }
 
@@ -30,8 +30,17 @@ install_packages() {
     "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# install_python PACKAGE...: from PyPI, for $python.
+python=$cache/python/bin/python
+install_python() {
+    install_packages python3-venv ca-certificates
+    [ -x "$python" ] || python3 -m venv "$cache/python"
+    say "Installing from PyPI into $cache/python: $*"
+    "$python" -m pip install -q --disable-pip-version-check "$@"
+}
+
 find_conda() {
-    command -v micromamba || command -v mamba || command -v conda
+    command -v micromamba || command -v mamba || command -v conda || command -v "$cache/conda/bin/micromamba"
 }
 
 # conda_environment NAME PACKAGE...: makes $cache/NAME, unless it is there with those packages.
@@ -39,11 +48,23 @@ conda_environment() {
     local folder=$cache/$1 conda
     shift
     [ "$(cat "$folder/.packages" 2>/dev/null)" != "$*" ] || return 0
+    if ! find_conda >/dev/null; then
+        install_python py-rattler
+        "$python" "$root/contrib/install_micromamba.py" "$cache/conda"
+    fi
     conda=$(find_conda) || die "this needs micromamba, mamba or conda on the PATH, to install: $*"
     say "Installing from conda-forge into $folder: $*"
     rm -rf "$folder"
     "$conda" create -y -q -p "$folder" --override-channels -c conda-forge "$@" >/dev/null
     echo "$*" >"$folder/.packages"
+}
+
+install_openmpi() {
+    conda_environment openmpi openmpi=5.0.11 ucc ucx libhwloc
+}
+
+install_torch() {
+    conda_environment torch pytorch-cpu tabulate
 }
 
 # build_in FOLDER [CONFIGURE OPTION]...: configures if the options are new, and builds.

@@ -12,6 +12,11 @@ if [ "$(ip -o link | wc -l)" -gt "$(ip -o link | grep -c 'state DOWN')" ]; then
 fi
 mkdir -p /run/netns
 mount -t tmpfs tmpfs /run/netns
+# The hosts know each other by name.
+for host in $(seq 0 $((hosts - 1))); do echo "10.77.0.$((host + 1)) h$host"; done | cat /etc/hosts - >/run/netns/.hosts
+mount --bind /run/netns/.hosts /etc/hosts
+rm /run/netns/.hosts
+
 ip link set dev lo up
 ip link add name switch type bridge
 ip address add 10.77.0.254/24 dev switch

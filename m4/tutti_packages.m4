@@ -52,3 +52,20 @@ AC_DEFUN([TUTTI_CHECK_UCX], [
         AS_IF([test "$ucx_found" = no], [AC_MSG_ERROR(
             [UCX 1.13 or later was not found$ucx_place. Install libucx-dev (Debian, Ubuntu), ucx-devel (Fedora) or ucx (conda-forge), or give its prefix with --with-ucx=DIR. For one host only, --without-ucx will do.])])])
 ])
+
+# Only its header is used here. The library is opened when a job runs under a PMIx launcher.
+AC_DEFUN([TUTTI_CHECK_PMIX], [
+AC_ARG_WITH([pmix], [AS_HELP_STRING([--with-pmix@<:@=DIR@:>@],
+    [start under mpirun and srun through PMIx 3 or later (default: if it is found)])])
+pmix_found=no
+AS_IF([test "$with_pmix" != no], [
+    TUTTI_FIND_PACKAGE([pmix], [PMIX], [pmix], [-lpmix], [pmix.h],
+        [PMIX_VERSION_MAJOR >= 3], [PMIx_Init], [PMIX_VERSION_MAJOR . PMIX_VERSION_MINOR])])
+AS_IF([test "$pmix_found" = yes], [
+    pmix_summary=$(echo "$pmix_version" | tr -d L)${pmix_libdir:+ in $pmix_libdir}
+    AC_DEFINE_UNQUOTED([PMIX_FOLDER], ["$pmix_libdir"], [Where libpmix was found, if it was.])],
+    [test "${with_pmix:-no}" != no], [AC_MSG_ERROR(
+[PMIx 3 or later was not found$pmix_place. Install libpmix-dev (Debian, Ubuntu), pmix-devel
+(Fedora) or libpmix-devel (conda-forge), or give its prefix with --with-pmix=DIR.])],
+    [pmix_summary=no PMIX_CPPFLAGS=])
+])

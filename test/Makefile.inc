@@ -11,6 +11,7 @@ test_run_jobs_SOURCES = \
     test/jobs/arguments.c \
     test/jobs/conformance.c \
     test/jobs/failures.c \
+    test/jobs/hierarchy.c \
     test/jobs/hosts.c \
     test/jobs/limits.c \
     test/jobs/random.c \
@@ -35,14 +36,26 @@ if HAVE_CMOCKA
 check_PROGRAMS += test/run_unit
 endif
 test_run_unit_SOURCES = \
+    test/support/reference.c \
+    test/support/reference.h \
     test/unit/fold.c \
     test/unit/main.c \
     test/unit/plans.c \
     test/unit/text.c \
-    test/unit/unit.h \
-    test/support/reference.c \
-    test/support/reference.h
+    test/unit/unit.h
 test_run_unit_CPPFLAGS = $(TEST_CPPFLAGS) $(CMOCKA_CFLAGS)
 test_run_unit_LDADD = libplan.la libfold.la libutils.la $(CMOCKA_LIBS) -lm
 
-EXTRA_DIST +=
+EXTRA_DIST += \
+    test/plugins/faulty.c \
+    test/tools/conftest.py \
+    test/tools/rank.py \
+    test/tools/test_diagnose.py \
+    test/tools/test_info.py \
+    test/tools/test_install.py \
+    test/tools/test_launchers.py \
+    test/tools/test_perf.py \
+    test/tools/test_run.py \
+    test/tools/test_settings.py \
+    test/tools/test_source.py \
+    test/tools/test_tune.py

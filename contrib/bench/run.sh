@@ -7,7 +7,7 @@ set -euo pipefail
 
 work=$root/build-bench
 install_packages "${build_packages[@]}" python3 iproute2
-conda_environment openmpi openmpi=5.0.11 ucc ucx libhwloc
+install_openmpi
 conda_environment mpich mpich=5.0.2
 
 say "Building in $work"

@@ -151,9 +151,9 @@ typedef struct tutti_memory_ops {
     /* Makes device `index`, modulo their number, the calling thread's current one. */
     const char *(*use_device)(int index);
     /* Host memory only. `reserve` is `allocate` without the memory behind the addresses: a part may
-     * be touched once it has been committed. */
+     * be touched once it has been committed, which puts it on that NUMA node unless that is -1. */
     const char *(*reserve)(size_t bytes, void **buffer);
-    const char *(*commit)(void *address, size_t bytes);
+    const char *(*commit)(void *address, size_t bytes, int node);
 } tutti_memory_ops_t;
 
 /* ---- Transport ---- */
@@ -198,8 +198,9 @@ typedef struct tutti_transport {
 /* ---- What the core tells and lends ---- */
 
 typedef struct tutti_place {
-    int host;      /* the lowest world rank that this rank shares memory with */
-    int host_rank; /* its index among the ranks of that host */
+    int host;          /* the lowest world rank that this rank shares memory with */
+    int host_rank;     /* its index among the ranks of that host */
+    int package, node; /* that its cores are in; -1 if in several, or if the host has one node */
     int pid;
     char host_name[64];
 } tutti_place_t;
@@ -263,7 +264,7 @@ typedef struct tutti_services {
                                tutti_signature_t theirs);
 
     /* For libraries that build on others. `sub_team` begins a team of some of the group's ranks,
-     * on which the asking library is not offered; it is destroyed with the group, and fails with
+     * on which `library`, if given, is not offered; it is destroyed with the group, and fails with
      * it. `nested` posts `call` (the fields up to `reducer`) on such a team, under the signature
      * and the deadline of `outer`, which is NULL during team_connect; an allgather there is how a
      * library exchanges more than its card. `finish` returns TUTTI_IN_PROGRESS until the request
@@ -296,6 +297,7 @@ typedef struct tutti_team_lib {
     const char *summary;
     const tutti_algorithm_t *algorithms; /* ends with a NULL name */
     bool one_host;                       /* it serves only teams within a host */
+    bool makes_sub_teams; /* so it serves only teams that another library has a transport for */
     const tutti_memory_ops_t *cuda_memory;
 
     /* Once in a process, before all else. */

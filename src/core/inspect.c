@@ -1,9 +1,12 @@
 #include "tutti_inspect.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "core/monitor/monitor.h"
+#include "core/team.h"
+#include "plan/collective.h"
 #include "utils/host/fold.h"
 #include "utils/text.h"
 
@@ -48,6 +51,74 @@ tutti_inspect_settings(void (*visit)(const tutti_setting_report_t *report, void 
     }
     settings_free(&settings);
     return status;
+}
+
+/* The best row changes only where one begins or ends. */
+static bool ever_wins(const score_table_t *table, const row_t *row)
+{
+    tutti_descriptor_t call = {row->offer.collective, .memory = row->offer.memory};
+    int section = score_section(call.collective, call.memory);
+    int kinds = collective_infos[call.collective].reduces ? 2 * (TUTTI_ORDER_SERIAL + 1) : 1;
+    for (int i = table->starts[section]; i < table->starts[section + 1]; i++)
+        for (int kind = 0; kind < kinds; kind++) {
+            call.order = (tutti_order_t)(kind / 2);
+            call.op = kind % 2 ? TUTTI_CUSTOM : TUTTI_SUM;
+            call.bytes =
+                &table->rows[i] == row ? row->offer.first_byte : table->rows[i].offer.last_byte + 1;
+            bool possible = call.bytes == 0 || (call.collective != TUTTI_BARRIER &&
+                                                !collective_infos[call.collective].pairwise);
+            if (possible && score_select(table, &call) == row)
+                return true;
+        }
+    return false;
+}
+
+void tutti_inspect_scores(const tutti_team_t *team,
+                          void (*visit)(const tutti_row_report_t *report, void *arg), void *arg)
+{
+    const context_t *context = team->context;
+    for (const row_t *row = team->scores.rows; row < team->scores.rows + team->scores.count;
+         row++) {
+        char name[96];
+        char origin[700];
+        team_name_row(team, row, name, sizeof(name));
+        if (row->rule)
+            text_format(origin, sizeof(origin), "rule %d of TUTTI_TUNE (%s)", row->rule,
+                        context->settings.values[SETTING_TUNE].origin);
+        else if (row->is_plan)
+            text_format(origin, sizeof(origin), "%s",
+                        row->score > context->libs[row->lib].transport->score ? "the cost model"
+                                                                              : "a fallback");
+        else
+            text_format(origin, sizeof(origin), "offered by %s",
+                        context->lib_names.names[row->lib]);
+        visit(&(tutti_row_report_t){&row->offer, row->score, name, origin,
+                                    row->is_plan && plan_algorithms[row->offer.algorithm].has_radix,
+                                    ever_wins(&team->scores, row)},
+              arg);
+    }
+}
+
+tutti_status_t tutti_inspect_tuned_team(tutti_team_t *parent, const char *rule, tutti_team_t **team)
+{
+    tune_rules_t rules = {0};
+    context_t *context = parent->context;
+    tutti_status_t status =
+        tune_parse(&(value_t){(char *)rule, "tutti tune", 0}, &context->lib_names, &rules);
+    if (status == TUTTI_OK)
+        status = tutti_team_split(parent, 0, 0, team, NULL);
+    /* Of two rules without a score the later wins, and this one comes after all the user's. */
+    for (int i = 0; i < rules.count; i++)
+        rules.list[i].score = TUNE_FIRST + TUNE_MOST_RULES + 1;
+    if (status == TUTTI_OK && !score_finish(&(*team)->scores, &rules, parent->group.size, 1))
+        status = error_no_memory();
+    free(rules.list);
+    return status;
+}
+
+const tutti_place_t *tutti_inspect_place(const tutti_team_t *team, int rank)
+{
+    return &team->context->places[team->group.world_ranks[rank]];
 }
 
 static void ask_for_dump(const char *name, int length, void (*visit)(const char *path, void *arg),

@@ -17,6 +17,7 @@
 
 /* The only place where the core names team libraries. One that was not built stays NULL. */
 extern const tutti_team_lib_t shm_team_lib __attribute__((weak, visibility("hidden")));
+extern const tutti_team_lib_t hier_team_lib __attribute__((weak, visibility("hidden")));
 
 typedef struct {
     const char *name;
@@ -28,6 +29,7 @@ static const builtin_t builtins[] = {
     {"shm", .linked = &shm_team_lib},
     {"cuda", .brings_memory = true},
     {"ucx", .last_resort = true},
+    {"hier", .linked = &hier_team_lib},
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;

@@ -5,9 +5,7 @@
 
 #include "plan/cost.h"
 
-enum { MOST_CANDIDATES = 24, LARGEST_SIZE_BITS = 32, WINNER_BONUS = 9 };
-
-static const int radices[] = {2, 4, 8};
+enum { LARGEST_SIZE_BITS = 32, WINNER_BONUS = 9 };
 
 void score_add(score_table_t *table, const row_t *row)
 {
@@ -26,40 +24,29 @@ void score_add(score_table_t *table, const row_t *row)
 
 /* ---- Plans ---- */
 
-typedef struct {
-    row_t row;
-    cost_t cost;
-} candidate_t;
-
-static const candidate_t *cheapest(const candidate_t *candidates, int count, tutti_order_t order,
-                                   const tutti_link_t *link, size_t bytes)
+static row_t row_for(row_t row, const cost_entry_t *entry)
 {
-    const candidate_t *best = NULL;
-    double least = 0;
-    for (const candidate_t *one = candidates; one < candidates + count; one++) {
-        double seconds = cost_seconds(&one->cost, link, bytes);
-        if (one->row.offer.order >= order && (!best || seconds < least)) {
-            best = one;
-            least = seconds;
-        }
-    }
-    return best;
+    row.name = entry->algorithm->name;
+    row.offer.algorithm = (int)(entry->algorithm - plan_algorithms);
+    row.offer.order = entry->order;
+    row.radix = (unsigned char)entry->cost.radix;
+    return row;
 }
 
 /* Looks at each power of two, which stands for the sizes up to 1.5 times it. */
-static void add_winners(score_table_t *table, const candidate_t *candidates, int count,
+static void add_winners(score_table_t *table, const cost_menu_t *menu, const row_t *base,
                         tutti_order_t order, const tutti_link_t *link)
 {
-    const candidate_t *previous = NULL;
+    const cost_t *any = &menu->entries[0].cost;
+    const cost_entry_t *previous = NULL;
     for (int bits = 3; bits <= LARGEST_SIZE_BITS && !table->out_of_memory; bits++) {
         size_t bytes = (size_t)1 << bits;
         /* Where only pairs know the sizes, a middling one has to do for all. */
-        const candidate_t *best = cheapest(
-            candidates, count, order, link,
-            candidates->cost.unfragmented ? 16 * KIB * (size_t)candidates->cost.blocks : bytes);
+        const cost_entry_t *best = cost_cheapest(
+            menu, order, link, any->unfragmented ? 16 * KIB * (size_t)any->blocks : bytes);
         if (best == previous)
             continue;
-        row_t row = best->row;
+        row_t row = row_for(*base, best);
         row.offer.score = row.score += WINNER_BONUS - (int)order;
         if (previous) {
             row.offer.first_byte = bytes * 3 / 4;
@@ -70,35 +57,24 @@ static void add_winners(score_table_t *table, const candidate_t *candidates, int
     }
 }
 
-static void add_collective(score_table_t *table, const tutti_transport_t *transport, row_t row,
+static void add_collective(score_table_t *table, const tutti_transport_t *transport, row_t base,
                            int team_size)
 {
-    candidate_t candidates[MOST_CANDIDATES];
-    tutti_collective_t collective = row.offer.collective;
-    int count = 0;
-    for (const plan_algorithm_t *algorithm = plan_algorithms; algorithm->name; algorithm++) {
-        if (!(algorithm->collectives & TUTTI_BIT(collective)))
-            continue;
-        row.name = algorithm->name;
-        row.offer.algorithm = (int)(algorithm - plan_algorithms);
-        /* Two values have only one bracketing. */
-        row.offer.order = team_size <= 2 && algorithm->order == TUTTI_ORDER_RANKS
-                              ? TUTTI_ORDER_SERIAL
-                              : algorithm->order;
-        for (size_t i = 0;
-             i < (algorithm->has_radix ? COUNT_OF(radices) : 1) && count < MOST_CANDIDATES; i++) {
-            row.radix = (unsigned char)radices[i];
-            if (i == 0)
-                score_add(table, &row);
-            candidates[count].row = row;
-            table->out_of_memory |= !cost_measure(algorithm, collective, team_size, row.radix,
-                                                  &candidates[count++].cost);
-        }
+    cost_menu_t menu;
+    tutti_collective_t collective = base.offer.collective;
+    if (!cost_menu_fill(&menu, collective, team_size)) {
+        table->out_of_memory = true;
+        return;
+    }
+    for (const cost_entry_t *entry = menu.entries; entry < menu.entries + menu.count; entry++) {
+        row_t fallback = row_for(base, entry);
+        if (fallback.radix == 2)
+            score_add(table, &fallback);
     }
     tutti_order_t strictest =
         collective_infos[collective].reduces ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_ANY;
-    for (tutti_order_t order = TUTTI_ORDER_ANY; order <= strictest && count > 0; order++)
-        add_winners(table, candidates, count, order, &transport->link);
+    for (tutti_order_t order = TUTTI_ORDER_ANY; order <= strictest; order++)
+        add_winners(table, &menu, &base, order, &transport->link);
 }
 
 void score_add_plans(score_table_t *table, const tutti_transport_t *transport, int lib,

@@ -48,8 +48,8 @@ static void offer(const tutti_group_t *group, const tutti_offer_t *bid)
 }
 
 PRINTF_LIKE(3, 4)
-static tutti_status_t
-    fail(const tutti_group_t *group, tutti_status_t status, const char *format, ...)
+static tutti_status_t fail(const tutti_group_t *group, tutti_status_t status, const char *format,
+                           ...)
 {
     char text[1000];
     va_list arguments;
@@ -78,11 +78,11 @@ static tutti_status_t sub_team(const tutti_group_t *group, const char *library, 
 {
     const lib_names_t *names = &team_of(group)->context->lib_names;
     int lib = 0;
-    while (lib < names->count && strcmp(names->names[lib], library) != 0)
+    while (lib < names->count && (!library || strcmp(names->names[lib], library) != 0))
         lib++;
     tutti_status_t status = creation_sub_team(team_of(group), lib, ranks, size, team, request);
     return status == TUTTI_OK ? status
-                              : fail(group, status, "%s could not make a sub-team: %s", library,
+                              : fail(group, status, "a team library could not make a sub-team: %s",
                                      tutti_last_error());
 }
 
@@ -125,6 +125,8 @@ static tutti_status_t finish(tutti_request_t *request)
     if (request->status == TUTTI_IN_PROGRESS && team_status(request->team) != TUTTI_OK)
         request_end(request, team_status(request->team));
     tutti_status_t status = request->status;
+    if (status < 0 && request->error)
+        fail(&request->team->group, status, "%s", request->error);
     if (status != TUTTI_IN_PROGRESS)
         request_release(request);
     return status;

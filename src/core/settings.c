@@ -12,10 +12,15 @@
 
 #define PREFIX "TUTTI_"
 #define MOST_SETTINGS_BYTES MIB
+#define MOST_RULES_BYTES (128 * KIB)
+#define FORMAT_MARK "# tutti-settings "
+enum { FORMAT_VERSION = 1 };
 
 const setting_info_t setting_infos[SETTING_COUNT] = {
-    [SETTING_RANK] = {"RANK", VALUE_NUMBER, "", "This process's rank in the job, from 0.",
-                      .most = MOST_RANKS - 1},
+    [SETTING_RANK] =
+        {"RANK", VALUE_NUMBER, "",
+         "This process's rank in the job, from 0. If it and the size are unset, the launcher's.",
+         .most = MOST_RANKS - 1},
     [SETTING_SIZE] = {"SIZE", VALUE_NUMBER, "", "The number of ranks in the job.", .least = 1,
                       .most = MOST_RANKS},
     [SETTING_ROOT] = {"ROOT", VALUE_TEXT, "",
@@ -155,7 +160,27 @@ static char *unwrap(char *value, bool comments)
     return text_trim(value);
 }
 
-/* One NAME=value. With `only`, the first pass that looks for the settings file, all else waits. */
+static tutti_status_t add_rules(settings_t *settings, const char *rules, const char *origin)
+{
+    const value_t *before = &settings->values[SETTING_TUNE];
+    char first[512];
+    const char *up_to = strstr(before->origin, " and on");
+    text_format(first, sizeof(first), "%.*s and on",
+                up_to ? (int)(up_to - before->origin) : (int)strlen(before->origin),
+                before->origin);
+    buffer_t all = {0};
+    buffer_print(&all, "%s%s%s", before->text, *before->text ? "; " : "", rules);
+    tutti_status_t status =
+        all.failed ? error_no_memory()
+        : all.bytes > MOST_RULES_BYTES
+            ? error_set(TUTTI_ERR_CONFIG, "%s: the rules are limited to 128 KiB", origin)
+            : settings_set(settings, SETTING_TUNE, all.data, *before->text ? first : origin);
+    buffer_free(&all);
+    return status;
+}
+
+/* One NAME=value. With `only_file`, the first pass that looks for the settings file, all else
+ * waits. */
 static tutti_status_t assign(settings_t *settings, char *line, const char *origin, bool from_lines,
                              bool only_file)
 {
@@ -164,7 +189,8 @@ static tutti_status_t assign(settings_t *settings, char *line, const char *origi
         return only_file ? TUTTI_OK
                          : error_set(TUTTI_ERR_CONFIG, "%s: expected NAME=value, not \"%.80s\"",
                                      origin, line);
-    *equals = '\0';
+    bool adds = from_lines && equals > line && equals[-1] == '+';
+    equals[-adds] = '\0';
     const char *name = text_trim(line);
     if (strncasecmp(name, PREFIX, strlen(PREFIX)) == 0)
         name += strlen(PREFIX);
@@ -189,7 +215,10 @@ static tutti_status_t assign(settings_t *settings, char *line, const char *origi
         return error_set(TUTTI_ERR_CONFIG,
                          PREFIX "%s (from %s): the quotes do not enclose the value",
                          setting_infos[nearest].name, origin);
-    return settings_set(settings, (setting_t)nearest, value, origin);
+    if (adds && nearest != SETTING_TUNE)
+        return error_set(TUTTI_ERR_CONFIG, "%s: only " PREFIX "TUNE takes +=", origin);
+    return adds ? add_rules(settings, value, origin)
+                : settings_set(settings, (setting_t)nearest, value, origin);
 }
 
 static tutti_status_t read_lines(settings_t *settings, const char *text, const char *source,
@@ -210,7 +239,12 @@ static tutti_status_t read_lines(settings_t *settings, const char *text, const c
             line += 7;
         char origin[512];
         text_format(origin, sizeof(origin), "%s, line %d", source, number);
-        if (*line && *line != '#')
+        if (strncmp(line, FORMAT_MARK, strlen(FORMAT_MARK)) == 0 &&
+            strtol(line + strlen(FORMAT_MARK), NULL, 10) > FORMAT_VERSION)
+            status = error_set(TUTTI_ERR_CONFIG,
+                               "%s: the format is newer than version %d, which this Tutti reads",
+                               origin, FORMAT_VERSION);
+        else if (*line && *line != '#')
             status = assign(settings, line, origin, true, only_file);
     }
     free(copy);

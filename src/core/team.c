@@ -245,6 +245,13 @@ const char *tutti_team_error(const tutti_team_t *team)
     return team && team_status(team) != TUTTI_OK ? team->owner->error : "";
 }
 
+void team_name_row(const tutti_team_t *team, const row_t *row, char *name, size_t capacity)
+{
+    text_format(name, capacity, "%s/%s", team->context->lib_names.names[row->lib], row->name);
+    if (row->is_plan && plan_algorithms[row->offer.algorithm].has_radix && row->radix != 2)
+        text_append(name, capacity, "@%d", row->radix);
+}
+
 tutti_status_t tutti_last_algorithm(const tutti_team_t *team, char *name, size_t capacity)
 {
     if (!team || !name || capacity == 0)
@@ -253,12 +260,9 @@ tutti_status_t tutti_last_algorithm(const tutti_team_t *team, char *name, size_t
     tutti_status_t status = context_enter(team->context);
     if (status != TUTTI_OK)
         return status;
-    const row_t *row = team->last_row;
     *name = '\0';
-    if (row)
-        text_format(name, capacity, "%s/%s", team->context->lib_names.names[row->lib], row->name);
-    if (row && row->is_plan && plan_algorithms[row->offer.algorithm].has_radix && row->radix != 2)
-        text_append(name, capacity, "@%d", row->radix);
+    if (team->last_row)
+        team_name_row(team, team->last_row, name, capacity);
     context_exit(team->context);
     return TUTTI_OK;
 }

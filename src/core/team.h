@@ -75,6 +75,9 @@ void teams_retire(context_t *context);
 /* The rank in the team of a rank in the world, or -1. */
 int team_rank_of(const tutti_team_t *team, int world_rank);
 
+/* "library/algorithm", and "@radix" unless that is 2. */
+void team_name_row(const tutti_team_t *team, const row_t *row, char *name, size_t capacity);
+
 /* With context->watch. */
 tutti_team_t *team_find(context_t *context, uint64_t id);
 

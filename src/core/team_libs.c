@@ -17,7 +17,9 @@ size_t team_card_bytes(const context_t *context)
 static bool may_serve(const tutti_team_t *team, int index)
 {
     const tutti_team_lib_t *table = team->context->libs[index].table;
-    return table && !(team->barred_libs >> index & 1) && (team->group.one_host || !table->one_host);
+    return table && !(team->barred_libs >> index & 1) &&
+           (team->group.one_host || !table->one_host) &&
+           (!table->makes_sub_teams || team->exchange_row.name);
 }
 
 void team_open_libs(tutti_team_t *team, void *own_card)

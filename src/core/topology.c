@@ -1,5 +1,9 @@
-/* Where the ranks are: their hosts, whether they compete for cores, and the way to other hosts. */
+/* Where the ranks are: their hosts, packages and NUMA nodes, whether they compete for cores, and
+ * the way to other hosts. */
+#include <hwloc.h>
+#include <hwloc/glibc-sched.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "core/context.h"
 #include "utils/text.h"
@@ -19,6 +23,69 @@ static bool is_crowded(const mesh_t *mesh)
         rivals++;
     }
     return rivals > CPU_COUNT(&cores);
+}
+
+typedef struct {
+    int package, node;
+} seat_t;
+
+/* Starting hwloc takes 5 ms or more, which a machine with nothing to tell apart can save. */
+static bool has_one_node(void)
+{
+    buffer_t nodes = {0};
+    bool one = !getenv("HWLOC_SYNTHETIC") && !getenv("HWLOC_XMLFILE") &&
+               (buffer_read_file(&nodes, "/sys/devices/system/node/online", KIB) != 0 ||
+                strcmp(nodes.data, "0\n") == 0);
+    buffer_free(&nodes);
+    return one;
+}
+
+/* The system's own number, since ranks in different cgroups count the objects differently. */
+static int holder_of(hwloc_topology_t topology, hwloc_obj_type_t type, hwloc_const_cpuset_t cores)
+{
+    for (hwloc_obj_t object = NULL;
+         (object = hwloc_get_next_obj_by_type(topology, type, object)) != NULL;)
+        if (hwloc_bitmap_isincluded(cores, object->cpuset))
+            return object->os_index <= INT16_MAX ? (int)object->os_index : -1;
+    return -1;
+}
+
+static seat_t find_seat(const cpu_set_t *allowed)
+{
+    seat_t seat = {-1, -1};
+    hwloc_topology_t topology;
+    if (has_one_node() || hwloc_topology_init(&topology) != 0)
+        return seat;
+    hwloc_topology_set_all_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_NONE);
+    hwloc_topology_set_type_filter(topology, HWLOC_OBJ_PACKAGE, HWLOC_TYPE_FILTER_KEEP_ALL);
+    /* Without a group of its own, a NUMA node gets the cores of its whole package. */
+    hwloc_topology_set_type_filter(topology, HWLOC_OBJ_GROUP, HWLOC_TYPE_FILTER_KEEP_STRUCTURE);
+    /* That component finds things out by moving the calling thread from core to core. */
+    hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "x86");
+    hwloc_bitmap_t cores = hwloc_bitmap_alloc();
+    if (cores && hwloc_topology_load(topology) == 0) {
+        hwloc_cpuset_from_glibc_sched_affinity(topology, cores, allowed, sizeof(*allowed));
+        seat = (seat_t){holder_of(topology, HWLOC_OBJ_PACKAGE, cores),
+                        holder_of(topology, HWLOC_OBJ_NUMANODE, cores)};
+    }
+    hwloc_bitmap_free(cores);
+    hwloc_topology_destroy(topology);
+    return seat;
+}
+
+static tutti_status_t exchange_seats(context_t *context, bootstrap_t *boot)
+{
+    seat_t own =
+        context->job.host_size > 1 ? find_seat(&context->mesh.own.cores) : (seat_t){-1, -1};
+    seat_t *seats = calloc((size_t)context->job.size, sizeof(seat_t));
+    tutti_status_t status =
+        seats ? bootstrap_allgather(boot, &own, seats, sizeof(own)) : error_no_memory();
+    for (int rank = 0; status == TUTTI_OK && rank < context->job.size; rank++) {
+        context->places[rank].package = seats[rank].package;
+        context->places[rank].node = seats[rank].node;
+    }
+    free(seats);
+    return status;
 }
 
 static void find_interfaces(context_t *context)
@@ -74,6 +141,7 @@ tutti_status_t topology_discover(context_t *context, bootstrap_t *boot)
         }
         job->host_size = host_sizes[hosts[job->rank]];
         find_interfaces(context);
+        status = exchange_seats(context, boot);
     }
     free(hosts);
     return status;

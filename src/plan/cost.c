@@ -109,3 +109,77 @@ double cost_seconds(const cost_t *cost, const tutti_link_t *link, size_t bytes)
         slice * (cost->peak_blocks * link->per_byte + cost->peak_folded * SECONDS_PER_FOLDED_BYTE);
     return first + (fragments - 1) * further;
 }
+
+/* ---- Menus ---- */
+
+enum { SAMPLES = 4, SMALLEST_SAMPLE = 32, LARGEST_SAMPLE = SMALLEST_SAMPLE << (SAMPLES - 1) };
+
+/* The function a + b log n + c n + d n log n that has these values at the sampled sizes. */
+static double extrapolate(double first, double second, double third, double fourth, int size)
+{
+    double bend = third - 2 * second + first;
+    double d = (fourth - 2 * third + second) / 2 - bend;
+    double c = bend - 4 * d;
+    double b = second - first - c - 2 * d;
+    double factor = (double)size / SMALLEST_SAMPLE;
+    /* Doublings are counted and not taken from log2, whose last bit differs between C libraries. */
+    int doublings = 32 - __builtin_clz((unsigned)(size - 1) / SMALLEST_SAMPLE);
+    return first - c + b * doublings + (c + d * doublings) * factor;
+}
+
+static bool estimate(const plan_algorithm_t *algorithm, tutti_collective_t collective, int size,
+                     int radix, cost_t *cost)
+{
+    cost_t at[SAMPLES];
+    for (int i = 0; i < SAMPLES && size > LARGEST_SAMPLE; i++)
+        if (!cost_measure(algorithm, collective, SMALLEST_SAMPLE << i, radix, &at[i]))
+            return false;
+    const cost_t *last = &at[SAMPLES - 1];
+    bool grows = size > LARGEST_SAMPLE &&
+                 (last->path_messages >= LARGEST_SAMPLE - 1 ||
+                  (last->path_folded >= LARGEST_SAMPLE && collective == TUTTI_ALLTOALL));
+    if (!grows)
+        return cost_measure(algorithm, collective, size, radix, cost);
+#define GROWN(field) extrapolate(at[0].field, at[1].field, at[2].field, at[3].field, size)
+    *cost = (cost_t){(int)GROWN(blocks),   radix,
+                     last->unfragmented,   (int)GROWN(rounds),
+                     GROWN(path_messages), GROWN(path_blocks),
+                     GROWN(path_folded),   GROWN(peak_messages),
+                     GROWN(peak_blocks),   GROWN(peak_folded)};
+    return true;
+}
+
+bool cost_menu_fill(cost_menu_t *menu, tutti_collective_t collective, int size)
+{
+    enum { LARGEST_RADIX = 8 };
+    menu->count = 0;
+    for (const plan_algorithm_t *algorithm = plan_algorithms; algorithm->name; algorithm++)
+        for (int radix = 2; algorithm->collectives & TUTTI_BIT(collective) &&
+                            radix <= (algorithm->has_radix ? LARGEST_RADIX : 2) &&
+                            menu->count < (int)COUNT_OF(menu->entries);
+             radix *= 2) {
+            cost_entry_t *entry = &menu->entries[menu->count++];
+            entry->algorithm = algorithm;
+            /* Two values have only one bracketing. */
+            entry->order = size <= 2 && algorithm->order == TUTTI_ORDER_RANKS ? TUTTI_ORDER_SERIAL
+                                                                              : algorithm->order;
+            if (!estimate(algorithm, collective, size, radix, &entry->cost))
+                return false;
+        }
+    return true;
+}
+
+const cost_entry_t *cost_cheapest(const cost_menu_t *menu, tutti_order_t order,
+                                  const tutti_link_t *link, size_t bytes)
+{
+    const cost_entry_t *best = NULL;
+    double least = 0;
+    for (const cost_entry_t *entry = menu->entries; entry < menu->entries + menu->count; entry++) {
+        double seconds = cost_seconds(&entry->cost, link, bytes);
+        if (entry->order >= order && (!best || seconds < least)) {
+            best = entry;
+            least = seconds;
+        }
+    }
+    return best;
+}

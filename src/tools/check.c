@@ -174,8 +174,8 @@ static void check_gpu(const tutti_lib_report_t *lib, void *arg)
 int check_machine(bool json)
 {
     findings_t findings = {.json = json};
-    unsetenv("TUTTI_RANK");
-    unsetenv("TUTTI_SIZE");
+    setenv("TUTTI_RANK", "0", true);
+    setenv("TUTTI_SIZE", "1", true);
     unsetenv("TUTTI_ROOT");
     check_single_copy(&findings);
     check_shared_memory(&findings);

@@ -4,6 +4,8 @@
 
 #include "plan/plan.h"
 #include "tools/check.h"
+#include "tools/launch.h"
+#include "tools/scores.h"
 #include "tools/tool.h"
 
 static const char help[] =
@@ -11,10 +13,13 @@ static const char help[] =
     "\n"
     "Shows the build and the team libraries, and why any of them is unavailable.\n"
     "\n"
-    "      --algorithms  also list each library's algorithms (--json always does)\n"
+    "      --algorithms  also list each library's algorithms (--json always does);\n"
+    "                with --scores: also show the rows that no call reaches\n"
     "      --settings    show every setting, its value and where that came from\n"
     "      --markdown    with --settings: print the manual's table of them\n"
-    "      --check       test this machine, and say what to change; exits 1 on a fault\n"
+    "  --scores      show the table that a job's team would choose from, and each row's origin.\n"
+    "                Run it under a launcher, or give -n RANKS [--hosts H]\n"
+    "  --check       test this machine, and say what to change; exits 1 on a fault\n"
     "      --json        print JSON\n"
     "\n"
     "Example:\n"
@@ -79,13 +84,11 @@ static void print_lib(const tutti_lib_report_t *lib, void *arg)
 
 static void print_build(printer_t *printer)
 {
-    const char *const facts[][2] = {{"version", tutti_version()},
-                                    {"compiler", __VERSION__},
-                                    {"built", BUILD_TEAM_LIBS},
-                                    {"ucx", BUILD_UCX},
-                                    {"hwloc", BUILD_HWLOC},
-                                    {"cuda", BUILD_CUDA},
-                                    {"reductions", tutti_inspect_reductions()}};
+    const char *const facts[][2] = {
+        {"version", tutti_version()}, {"compiler", __VERSION__},
+        {"built", BUILD_TEAM_LIBS},   {"ucx", BUILD_UCX},
+        {"hwloc", BUILD_HWLOC},       {"pmix", BUILD_PMIX},
+        {"cuda", BUILD_CUDA},         {"reductions", tutti_inspect_reductions()}};
     buffer_t *out = &printer->out;
     buffer_print(out, printer->json ? "{" : "Tutti\n");
     for (size_t i = 0; i < COUNT_OF(facts); i++) {
@@ -135,24 +138,36 @@ static void print_settings(printer_t *printer)
 
 int info_main(int argc, char **argv)
 {
-    static const struct option options[] = {
-        {"json", no_argument, NULL, 'J'},     {"algorithms", no_argument, NULL, 'A'},
-        {"settings", no_argument, NULL, 'S'}, {"markdown", no_argument, NULL, 'M'},
-        {"check", no_argument, NULL, 'C'},    {0}};
+    static const struct option options[] = {{"json", no_argument, NULL, 'J'},
+                                            {"algorithms", no_argument, NULL, 'A'},
+                                            {"settings", no_argument, NULL, 'S'},
+                                            {"markdown", no_argument, NULL, 'M'},
+                                            {"scores", no_argument, NULL, 'T'},
+                                            {"ranks", required_argument, NULL, 'n'},
+                                            {"hosts", required_argument, NULL, 'H'},
+                                            {"check", no_argument, NULL, 'C'},
+                                            {0}};
     printer_t printer = {0};
+    launch_t launch = LAUNCH_DEFAULTS;
     int subject = 0;
-    for (int option; (option = next_option(argc, argv, ":", options, help)) != -1;) {
+    for (int option; (option = next_option(argc, argv, ":n:", options, help)) != -1;) {
         printer.json |= option == 'J';
         printer.algorithms |= option == 'A';
         printer.markdown |= option == 'M';
-        if (option != 'S' && option != 'C')
+        launch_option(&launch, option);
+        if (option != 'S' && option != 'C' && option != 'T')
             continue;
         if (subject && subject != option)
-            usage_error("give one of --settings and --check");
+            usage_error("give one of --settings, --scores and --check");
         subject = option;
     }
     if (optind < argc)
         usage_error("unexpected argument \"%s\"", argv[optind]);
+    if (launch.ranks && subject != 'T')
+        usage_error("-n goes with --scores");
+    launch_ranks(&launch);
+    if (subject == 'T')
+        return print_scores(printer.json, printer.algorithms);
     if (subject == 'C')
         return check_machine(printer.json);
     if (subject == 'S')

@@ -197,8 +197,20 @@ static void end_orphans(void)
     }
 }
 
+void launch_option(launch_t *launch, int option)
+{
+    if (option == 'n')
+        launch->ranks = option_int("-n", 1, LAUNCH_MOST_RANKS);
+    else if (option == 'H')
+        launch->hosts = option_int("--hosts", 1, LAUNCH_MOST_RANKS);
+}
+
 void launch_ranks(const launch_t *launch)
 {
+    if (launch->hosts > launch->ranks)
+        usage_error("--hosts %d needs -n with at least as many ranks", launch->hosts);
+    if (launch->ranks == 0)
+        return;
     cpu_set_t *cores = launch->bind ? share_cores(launch->ranks) : NULL;
     job_t job = {launch, must_allocate((size_t)launch->ranks, sizeof(pid_t)), .deadline = INFINITY,
                  .next_signal = SIGTERM};
@@ -222,6 +234,8 @@ void launch_ranks(const launch_t *launch)
     for (; job.alive < launch->ranks; job.alive++) {
         pid_t pid = job.pids[job.alive] = fork();
         if (pid == 0) {
+            if (launch->hosts)
+                set_number("TUTTI_HOST_ID", "", job.alive * launch->hosts / launch->ranks, true);
             become_rank(job.alive, launcher, cores ? &cores[job.alive] : NULL, &before);
             free(cores);
             free(job.pids);

@@ -6,13 +6,20 @@
 
 enum { LAUNCH_MOST_RANKS = 4096 };
 
-#define LAUNCH_GRACE_SECONDS 5.0
-
 typedef struct {
-    int ranks;
+    int ranks; /* 0 starts none */
+    int hosts; /* that they pretend to be on, in runs of equal length */
     bool bind;
     double grace; /* from the first failure until the other ranks are told to end */
 } launch_t;
+
+#define LAUNCH_DEFAULTS          \
+    {                            \
+        .bind = true, .grace = 5 \
+    }
+
+/* Takes the option just read if it is 'n', the ranks, or 'H', the hosts. */
+void launch_option(launch_t *launch, int option);
 
 /* Returns, like fork, in every rank, which has its variables set and is bound to its cores. The
  * launcher itself exits when they are done, with the status of the first that failed. */

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "tools/tool.h"
+#include "tutti_inspect.h"
 
 static const struct {
     const char *name, *summary;
@@ -13,6 +14,7 @@ static const struct {
     {"perf", "time and check a collective", perf_main},
     {"info", "show the build, the team libraries and the settings; check this machine", info_main},
     {"diagnose", "explain a failed or stuck job from its flight recorders", diagnose_main},
+    {"tune", "time the algorithms on these machines, and write rules for the best", tune_main},
     {"plan", "show an algorithm's rounds and modelled cost", plan_main},
 };
 
@@ -57,6 +59,14 @@ void *must_allocate(size_t count, size_t size)
     if (!memory)
         fatal("cannot allocate %zu times %zu bytes", count, size);
     return memory;
+}
+
+int count_hosts(const tutti_team_t *world)
+{
+    int hosts = 0;
+    for (int rank = 0; rank < tutti_size(world); rank++)
+        hosts += tutti_inspect_place(world, rank)->host_rank == 0;
+    return hosts;
 }
 
 int next_option(int argc, char **argv, const char *letters, const struct option *options,

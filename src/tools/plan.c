@@ -3,26 +3,33 @@
 #include <string.h>
 
 #include "plan/cost.h"
+#include "plan/hierarchy.h"
 #include "plan/verify.h"
 #include "tools/tool.h"
 
-static const char help[] = "Usage: tutti plan COLLECTIVE ALGORITHM -n RANKS [OPTION]...\n"
-                           "\n"
-                           "Prints one rank's rounds of an algorithm, and what the cost model that "
-                           "scoring uses expects of\n"
-                           "it. Up to 1025 ranks it also proves the plans of all ranks correct.\n"
-                           "\n"
-                           "  -n, --ranks N     the team's size\n"
-                           "      --rank R      whose rounds to print (default 0)\n"
-                           "      --root R      (default 0)\n"
-                           "      --radix K     for the algorithms that have one (default 2)\n"
-                           "  -b, --bytes SIZE  of the call's larger buffer (default 1M)\n"
-                           "      --link KIND   network (default) or shm\n"
-                           "      --all         print every round, however many\n"
-                           "      --json        print JSON\n"
-                           "\n"
-                           "Example:\n"
-                           "  tutti plan allreduce circulant -n 6\n";
+static const char help[] =
+    "Usage: tutti plan COLLECTIVE ALGORITHM -n RANKS [OPTION]...\n"
+    "\n"
+    "Prints one rank's rounds of an algorithm, and what the cost model that "
+    "scoring uses expects of\n"
+    "it. Up to 1025 ranks it also proves the plans of all ranks correct.\n"
+    "\n"
+    "  -n, --ranks N     the team's size\n"
+    "      --rank R      whose rounds to print (default 0)\n"
+    "      --root R      (default 0)\n"
+    "      --radix K     for the algorithms that have one (default 2)\n"
+    "  -b, --bytes SIZE  of the call's larger buffer (default 1M)\n"
+    "      --link KIND   network (default) or shm\n"
+    "      --latency TIME, --per-message TIME, --bandwidth BYTES-A-SECOND\n"
+    "                    in place of the link's own\n"
+    "      --hosts H     the ranks share that many hosts' links. ALGORITHM may then be hier's\n"
+    "                    leaders or split, which prints its phases\n"
+    "      --all         print every round, however many\n"
+    "      --json        print JSON\n"
+    "\n"
+    "Example:\n"
+    "  tutti plan allreduce circulant -n 6\n"
+    "  tutti plan allreduce split -n 100000 --hosts 12500 -b 1G --bandwidth 50G\n";
 
 enum { MOST_PROVEN = 1025, MOST_PRINTED_STEPS = 200, MOST_RANKS = 1 << 20 };
 
@@ -30,6 +37,7 @@ typedef struct {
     plan_t plan;
     size_t bytes;
     tutti_link_t link;
+    int hosts;
     bool json, all;
 } wish_t;
 
@@ -108,10 +116,15 @@ static void read_options(int argc, char **argv, wish_t *wish)
                                             {"radix", required_argument, NULL, 'X'},
                                             {"bytes", required_argument, NULL, 'b'},
                                             {"link", required_argument, NULL, 'L'},
+                                            {"latency", required_argument, NULL, 'T'},
+                                            {"per-message", required_argument, NULL, 'M'},
+                                            {"bandwidth", required_argument, NULL, 'W'},
+                                            {"hosts", required_argument, NULL, 'H'},
                                             {"all", no_argument, NULL, 'A'},
                                             {"json", no_argument, NULL, 'J'},
                                             {0}};
     plan_t *plan = &wish->plan;
+    tutti_link_t given = {-1, -1, -1, 0};
     for (int option; (option = next_option(argc, argv, ":n:b:", options, help)) != -1;) {
         if (option == 'n')
             plan->size = option_int("-n", 1, MOST_RANKS);
@@ -127,6 +140,14 @@ static void read_options(int argc, char **argv, wish_t *wish)
             usage_error("--link takes network or shm, not \"%s\"", optarg);
         else if (option == 'L')
             wish->link = strcmp(optarg, "shm") == 0 ? cost_shared_memory : cost_network;
+        else if (option == 'T')
+            given.latency = option_seconds("--latency");
+        else if (option == 'M')
+            given.per_message = option_seconds("--per-message");
+        else if (option == 'W')
+            given.per_byte = 1 / max_double((double)option_bytes("--bandwidth"), 1);
+        else if (option == 'H')
+            wish->hosts = option_int("--hosts", 2, MOST_RANKS);
         wish->all |= option == 'A';
         wish->json |= option == 'J';
     }
@@ -134,6 +155,61 @@ static void read_options(int argc, char **argv, wish_t *wish)
         usage_error("give a collective, an algorithm and -n RANKS");
     if (plan->rank >= plan->size || plan->root >= plan->size)
         usage_error("--rank and --root must be below %d", plan->size);
+    if (wish->hosts && plan->size % wish->hosts)
+        usage_error("--hosts %d does not divide %d ranks evenly", wish->hosts, plan->size);
+    wish->link.latency = given.latency < 0 ? wish->link.latency : given.latency;
+    wish->link.per_message = given.per_message < 0 ? wish->link.per_message : given.per_message;
+    wish->link.per_byte = given.per_byte < 0 ? wish->link.per_byte : given.per_byte;
+}
+
+/* -1 if it is none of hier's for that collective. */
+static int find_hierarchy(int collective, const char *name)
+{
+    name += strncmp(name, "hier/", 5) == 0 ? 5 : 0;
+    for (int i = 0; collective >= 0 && hierarchy_algorithms[i].name; i++)
+        if (hierarchy_algorithms[i].collectives & TUTTI_BIT(collective) &&
+            strcmp(hierarchy_algorithms[i].name, name) == 0)
+            return i;
+    return -1;
+}
+
+static int print_hierarchy(const wish_t *wish, tutti_collective_t collective,
+                           hierarchy_algorithm_t algorithm)
+{
+    if (!wish->hosts)
+        usage_error("%s needs --hosts", hierarchy_algorithms[algorithm].name);
+    hierarchy_t hierarchy = {.crossing = {wish->link, 1}};
+    if (!hierarchy_measure(&hierarchy, collective, algorithm, wish->hosts,
+                           wish->plan.size / wish->hosts))
+        fatal("out of memory");
+    double fragments = hierarchy_fragments(&hierarchy, wish->bytes);
+    printf(wish->json
+               ? "{\"collective\": \"%s\", \"algorithm\": \"hier/%s\", \"ranks\": %d, \"hosts\": "
+                 "%d, \"bytes\": %zu, \"fragments\": %.1f, \"seconds\": %.6g, \"phases\": ["
+               : "%s by hier/%s on %d ranks and %d hosts: %zu bytes in %.1f fragments, modelled at "
+                 "%.6g s.\nFor each fragment, on the busiest rank:\n",
+           collective_infos[collective].name, hierarchy_algorithms[algorithm].name, wish->plan.size,
+           wish->hosts, wish->bytes, fragments, hierarchy_seconds(&hierarchy, wish->bytes));
+    int printed = 0;
+    for (const phase_t *phase = hierarchy.phases; phase < hierarchy.phases + HIERARCHY_PHASES;
+         phase++) {
+        if (phase->collective == TUTTI_COLLECTIVE_COUNT)
+            continue;
+        size_t bytes;
+        double seconds;
+        const cost_entry_t *best =
+            hierarchy_phase_cost(&hierarchy, phase, wish->bytes, &bytes, &seconds);
+        printf(wish->json ? "%s\n  {\"level\": \"%s\", \"collective\": \"%s\", \"algorithm\": "
+                            "\"%s\", \"radix\": %d, \"ranks\": %d, \"rounds\": %d, "
+                            "\"bytes_moved\": %.0f, \"seconds\": %.6g}"
+                          : "%s  %-6s %s by %s@%d on %d ranks: %d rounds, %.0f bytes, %.6g s\n",
+               wish->json && printed++ ? "," : "", phase->across ? "across" : "within",
+               collective_infos[phase->collective].name, best->algorithm->name, best->cost.radix,
+               phase->ranks, best->cost.rounds,
+               best->cost.peak_blocks * (double)bytes / best->cost.blocks, seconds);
+    }
+    printf("%s", wish->json ? "\n]}\n" : "");
+    return EXIT_SUCCESS;
 }
 
 int plan_main(int argc, char **argv)
@@ -141,6 +217,12 @@ int plan_main(int argc, char **argv)
     wish_t wish = {.plan.radix = 2, .bytes = MIB, .link = cost_network};
     plan_t *plan = &wish.plan;
     read_options(argc, argv, &wish);
+    int in_levels = find_hierarchy(collective_by_name(argv[optind]), argv[optind + 1]);
+    if (in_levels >= 0)
+        return print_hierarchy(&wish, (tutti_collective_t)collective_by_name(argv[optind]),
+                               (hierarchy_algorithm_t)in_levels);
+    if (wish.hosts)
+        wish.link = hierarchy_shared_link(&(crossing_t){wish.link, 1}, plan->size / wish.hosts);
     const plan_algorithm_t *algorithm = find_algorithm(argv[optind], argv[optind + 1], plan);
     cost_t cost;
     if (!plan_build(plan, algorithm) ||

@@ -15,6 +15,7 @@ static const char help[] =
     "set.\n"
     "\n"
     "  -n, --ranks N     how many\n"
+    "      --hosts H     as if they were on H hosts, to try out a layout\n"
     "      --grace TIME  how long the others may go on after a rank has failed (default 5s)\n"
     "      --no-bind     leave the ranks free to run on any core\n"
     "\n"
@@ -24,17 +25,15 @@ static const char help[] =
 int run_main(int argc, char **argv)
 {
     static const struct option options[] = {{"ranks", required_argument, NULL, 'n'},
+                                            {"hosts", required_argument, NULL, 'H'},
                                             {"grace", required_argument, NULL, 'G'},
                                             {"no-bind", no_argument, NULL, 'B'},
                                             {0}};
-    launch_t launch = {.bind = true, .grace = LAUNCH_GRACE_SECONDS};
+    launch_t launch = LAUNCH_DEFAULTS;
     for (int option; (option = next_option(argc, argv, "+:n:", options, help)) != -1;) {
-        if (option == 'n')
-            launch.ranks = option_int("-n", 1, LAUNCH_MOST_RANKS);
-        else if (option == 'G')
-            launch.grace = option_seconds("--grace");
-        else
-            launch.bind = false;
+        launch_option(&launch, option);
+        launch.grace = option == 'G' ? option_seconds("--grace") : launch.grace;
+        launch.bind &= option != 'B';
     }
     if (!launch.ranks || optind == argc)
         usage_error("%s is missing", launch.ranks ? "the program" : "-n RANKS");

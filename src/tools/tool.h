@@ -15,6 +15,7 @@ int run_main(int argc, char **argv);
 int perf_main(int argc, char **argv);
 int info_main(int argc, char **argv);
 int plan_main(int argc, char **argv);
+int tune_main(int argc, char **argv);
 int diagnose_main(int argc, char **argv);
 
 /* Print to standard error and end the command, with EXIT_USAGE and EXIT_FAULT. */
@@ -24,6 +25,7 @@ _Noreturn void fatal(const char *format, ...) PRINTF_LIKE(1, 2);
 /* Ends the command with the library's last error unless the status is TUTTI_OK. */
 void must(tutti_status_t status);
 void *must_allocate(size_t count, size_t size);
+int count_hosts(const tutti_team_t *world);
 
 /* getopt_long, except that it answers --help and reports unknown options itself. */
 int next_option(int argc, char **argv, const char *letters, const struct option *options,

@@ -1,10 +1,12 @@
 #include "utils/socket.h"
 
 #include <errno.h>
+#include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -89,6 +91,20 @@ void socket_close(int *fd)
         close(*fd);
     *fd = -1;
     errno = error;
+}
+
+int socket_resolve(const char *host, int flags, ip_t *addresses, int capacity)
+{
+    struct addrinfo *found;
+    int error = getaddrinfo(
+        host, NULL, &(struct addrinfo){.ai_flags = flags, .ai_socktype = SOCK_STREAM}, &found);
+    if (error)
+        return -abs(error);
+    int count = 0;
+    for (const struct addrinfo *one = found; one && count < capacity; one = one->ai_next)
+        addresses[count++] = ip_of(one->ai_addr);
+    freeaddrinfo(found);
+    return count;
 }
 
 int socket_listen(const endpoint_t *endpoint)

@@ -23,6 +23,9 @@ ip_t ip_of(const struct sockaddr *address);
 bool ip_is_loopback(const ip_t *ip);
 bool ip_equal(const ip_t *a, const ip_t *b);
 
+/* The number of addresses found, or getaddrinfo's error, which is negative. */
+int socket_resolve(const char *host, int flags, ip_t *addresses, int capacity);
+
 int socket_listen(const endpoint_t *endpoint);
 /* The connection may still be under way: wait for POLLOUT, then ask socket_error. */
 int socket_connect(const endpoint_t *endpoint);

@@ -1,4 +1,5 @@
-/* Forces every algorithm that the libraries list, so that a new one is tested without being named. */
+/* Forces every algorithm that the libraries list, so that a new one is tested without being named.
+ */
 #include "model.h"
 #include "plan/plan.h"
 #include "reference.h"
@@ -8,7 +9,7 @@ typedef struct {
     char name[64]; /* library/algorithm[@radix] */
     unsigned collectives;
     unsigned strict[2]; /* of those, the ones that it must also do for ranks and serial order */
-    bool is_plan;
+    bool takes_reducers;
 } forced_t;
 
 typedef struct {
@@ -16,7 +17,8 @@ typedef struct {
     int count;
 } catalogue_t;
 
-static void add(catalogue_t *catalogue, const char *name, unsigned collectives, const plan_algorithm_t *plan)
+static void add(catalogue_t *catalogue, const char *name, unsigned collectives,
+                const plan_algorithm_t *plan)
 {
     forced_t *forced = catalogue->list;
     while (forced < catalogue->list + catalogue->count && strcmp(forced->name, name) != 0)
@@ -25,16 +27,20 @@ static void add(catalogue_t *catalogue, const char *name, unsigned collectives, 
     CHECK(catalogue->count < (int)COUNT_OF(catalogue->list));
     text_format(forced->name, sizeof(forced->name), "%s", name);
     forced->collectives |= collectives & (TUTTI_BIT(TUTTI_SEND) - 1);
-    forced->is_plan = plan != NULL;
-    for (int order = TUTTI_ORDER_RANKS; order <= TUTTI_ORDER_SERIAL; order++)
-        forced->strict[order - 1] |= !plan || (int)plan->order >= order ? collectives : 0;
+
+    bool in_levels = strncmp(name, "hier/", 5) == 0;
+    forced->takes_reducers = plan || in_levels;
+    tutti_order_t kept = plan ? plan->order : in_levels ? TUTTI_ORDER_ANY : TUTTI_ORDER_SERIAL;
+    for (tutti_order_t order = TUTTI_ORDER_RANKS; order <= kept; order++)
+        forced->strict[order - 1] |= collectives;
 }
 
 static bool serves_layout(const char *library)
 {
     if (me.layout & (SHM | THREADS))
         return strcmp(library, "shm") == 0;
-    return strcmp(library, me.hosts ? "hier" : "ucx") == 0 || (me.hosts && strcmp(library, "ucx") == 0);
+    return strcmp(library, me.hosts ? "hier" : "ucx") == 0 ||
+           (me.hosts && strcmp(library, "ucx") == 0);
 }
 
 static void list_library(const tutti_lib_report_t *lib, void *catalogue)
@@ -44,7 +50,8 @@ static void list_library(const tutti_lib_report_t *lib, void *catalogue)
     for (const tutti_algorithm_t *own = lib->algorithms; own && own->name; own++)
         add(catalogue, text("%s/%s", lib->name, own->name), own->collectives, NULL);
     for (const plan_algorithm_t *plan = plan_algorithms; lib->runs_plans && plan->name; plan++) {
-        if (!plan->has_radix) add(catalogue, text("%s/%s", lib->name, plan->name), plan->collectives, plan);
+        if (!plan->has_radix)
+            add(catalogue, text("%s/%s", lib->name, plan->name), plan->collectives, plan);
         for (int radix = 2; plan->has_radix && radix <= (me.size > 2 ? 4 : 2); radix++)
             add(catalogue, text("%s/%s@%d", lib->name, plan->name, radix), plan->collectives, plan);
     }
@@ -55,11 +62,13 @@ static void for_each_algorithm(unsigned wanted, void (*visit)(const forced_t *, 
     catalogue_t catalogue = {0};
     OK(tutti_inspect_libs(list_library, &catalogue));
     CHECK(catalogue.count > 0);
-    for (const forced_t *forced = catalogue.list; forced < catalogue.list + catalogue.count; forced++) {
+    for (const forced_t *forced = catalogue.list; forced < catalogue.list + catalogue.count;
+         forced++) {
         char rules[2048] = "TUNE=";
         for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++)
             if (forced->collectives & wanted & TUTTI_BIT(collective))
-                text_append(rules, sizeof(rules), "%s:%s;", collective_infos[collective].name, forced->name);
+                text_append(rules, sizeof(rules), "%s:%s;", collective_infos[collective].name,
+                            forced->name);
         if (!(forced->collectives & wanted))
             continue;
         OK(join(rules, &me.world));
@@ -81,7 +90,8 @@ static void run(const forced_t *forced, const spec_t *spec)
 {
     bool reduces = collective_infos[spec->collective].reduces;
     bool custom = reduces && spec->op == TUTTI_CUSTOM;
-    bool able = spec->count * type_infos[spec->type].size <= most_bytes(forced) && (!custom || forced->is_plan);
+    bool able = spec->count * type_infos[spec->type].size <= most_bytes(forced) &&
+                (!custom || forced->takes_reducers);
     if (reduces && spec->flags & TUTTI_REPRODUCIBLE)
         able &= forced->strict[1] >> spec->collective & 1;
     else if (custom && !spec->commutative)
@@ -97,7 +107,8 @@ static void try_edge_counts(const forced_t *forced, tutti_collective_t collectiv
 {
     size_t size = (size_t)me.size;
     size_t blocks = collective_is_vector(collective) ? 1 : size;
-    size_t counts[] = {0, 1, 2, size - 1, size + 1, 10, 57, 1000, 5003, 70001 / blocks, 300007 / blocks};
+    size_t counts[] = {0,  1,    2,    size - 1,       size + 1,       10,
+                       57, 1000, 5003, 70001 / blocks, 300007 / blocks};
     uint64_t seed = (uint64_t)me.size * 1000;
     for (size_t i = 0; i < (collective == TUTTI_BARRIER ? 2 : COUNT_OF(counts)); i++)
         for (placement_t placement = APART; placement <= AT_THE_FRONT; placement++, seed++) {
@@ -108,7 +119,8 @@ static void try_edge_counts(const forced_t *forced, tutti_collective_t collectiv
                                   .unaligned = hash_mix(seed, 3) % 2, .seed = hash_mix(seed, 4)});
         }
     for (int i = 0; i < 8 && collective != TUTTI_BARRIER; i++) {
-        spec_t spec = model_random(hash_mix(seed + collective, (uint64_t)i), me.size, 400 * KIB / blocks);
+        spec_t spec =
+            model_random(hash_mix(seed + collective, (uint64_t)i), me.size, 400 * KIB / blocks);
         spec.collective = collective;
         run(forced, &spec);
     }
@@ -120,8 +132,9 @@ TEST(every_algorithm_is_right_at_edge_counts, .ranks = {1, 2, 3, 4, 5, 6, 7, 8, 
     for_each_algorithm(~0U, try_edge_counts);
 }
 
-TEST(every_algorithm_is_right_between_hosts_and_threads, .ranks = {3}, .hosts = {"0011", "000122", "01010"},
-     .on = TCP | THREADS, .joins_itself = true, .quick = true, .seconds = 240)
+TEST(every_algorithm_is_right_between_hosts_and_threads, .ranks = {3},
+     .hosts = {"0011", "000122", "01010"}, .on = TCP | THREADS, .joins_itself = true, .quick = true,
+     .seconds = 240)
 {
     for_each_algorithm(~0U, try_edge_counts);
 }
@@ -133,7 +146,8 @@ static void try_thresholds(const forced_t *forced, tutti_collective_t collective
     uint64_t seed = 0;
     for (size_t power = 8; power <= 2 * MIB; power *= 2)
         for (size_t eighths = 6; eighths <= 8; eighths++)
-            for (size_t count = power * eighths / 32 - 1; count <= power * eighths / 32 + 1; count++) {
+            for (size_t count = power * eighths / 32 - 1; count <= power * eighths / 32 + 1;
+                 count++) {
                 bool per_slice = ++seed % 2 && power <= 256 * KIB;
                 if (eighths == 7 && power > 256)
                     continue;
@@ -159,20 +173,32 @@ static void try_types(const forced_t *forced, tutti_collective_t collective)
             for (int variant = 0; variant < 4 && type_infos[type].ops & OP_BIT(op); variant++) {
                 if (variant % 2 && !reference_is_float(type) && op != TUTTI_CUSTOM)
                     continue;
-                run(forced, &(spec_t){collective, type, op, variant < 2 ? 13 : 131, .root = me.size - 1,
-                                      .placement = hash_mix(seed, 0) % 3, .commutative = variant / 2,
-                                      .flags = variant % 2 ? TUTTI_REPRODUCIBLE : 0, .seed = seed});
+                run(forced,
+                    &(spec_t){collective, type, op, variant < 2 ? 13 : 131, .root = me.size - 1,
+                              .placement = hash_mix(seed, 0) % 3, .commutative = variant / 2,
+                              .flags = variant % 2 ? TUTTI_REPRODUCIBLE : 0, .seed = seed});
                 seed++;
             }
 }
 
-TEST(every_algorithm_keeps_the_arithmetic_of_every_type_and_op, .ranks = {1, 2, 5}, .on = SHM | UCX,
-     .joins_itself = true, .seconds = 240)
+static void try_all_reductions(void)
 {
     unsigned reductions = 0;
     for (int collective = 0; collective < TUTTI_SEND; collective++)
         reductions |= collective_infos[collective].reduces ? TUTTI_BIT(collective) : 0;
     for_each_algorithm(reductions, try_types);
+}
+
+TEST(every_algorithm_keeps_the_arithmetic_of_every_type_and_op, .ranks = {1, 2, 5}, .on = SHM | UCX,
+     .joins_itself = true, .seconds = 240)
+{
+    try_all_reductions();
+}
+
+TEST(the_arithmetic_holds_between_hosts, .hosts = {"0011", "000122", "01010"}, .on = TCP,
+     .joins_itself = true, .seconds = 240)
+{
+    try_all_reductions();
 }
 
 /* The model's usual values hide the order of a sum. These show it. */
@@ -201,8 +227,8 @@ static void try_arrival_orders(const forced_t *forced, tutti_collective_t collec
     }
 }
 
-TEST(all_ranks_get_the_same_bits_whoever_is_late, .ranks = {6}, .hosts = {"001012"}, .on = SHM | TCP,
-     .joins_itself = true)
+TEST(all_ranks_get_the_same_bits_whoever_is_late, .ranks = {6}, .hosts = {"001012"},
+     .on = SHM | TCP, .joins_itself = true)
 {
     for_each_algorithm(TUTTI_BIT(TUTTI_ALLREDUCE), try_arrival_orders);
 }

@@ -4,7 +4,8 @@
 
 #include "model.h"
 
-TEST(with_no_settings_the_job_is_the_caller_alone, .ranks = {1}, .joins_itself = true, .quick = true)
+TEST(with_no_settings_the_job_is_the_caller_alone, .ranks = {1}, .joins_itself = true,
+     .quick = true)
 {
     OK(tutti_init(NULL, &me.world));
     CHECK(tutti_size(me.world) == 1 && tutti_rank(me.world) == 0);
@@ -20,7 +21,8 @@ TEST(ranks_start_in_any_order, .ranks = {4}, .on = SHM | NETWORK, .joins_itself 
 
 TEST(a_callback_joins_processes, .ranks = {3}, .on = SHM | NETWORK, .joins_itself = true)
 {
-    OK(tutti_init(TUTTI_OPTIONS(.rank = me.rank, .size = me.size, .allgather = harness_allgather), &me.world));
+    OK(tutti_init(TUTTI_OPTIONS(.rank = me.rank, .size = me.size, .allgather = harness_allgather),
+                  &me.world));
     model_sum(me.world);
 }
 
@@ -33,11 +35,15 @@ static int refuse_to_gather(const void *mine, void *all, size_t bytes, void *arg
 TEST(bad_options_are_named, .ranks = {1}, .joins_itself = true, .quick = true)
 {
     FAILS(tutti_init(NULL, NULL), TUTTI_ERR_ARGUMENT, "world is NULL");
-    FAILS(tutti_init(TUTTI_OPTIONS(.rank = 2, .size = 2, .allgather = refuse_to_gather), &me.world), TUTTI_ERR_ARGUMENT, "rank 2 of size 2");
-    FAILS(tutti_init(TUTTI_OPTIONS(.size = 2, .allgather = refuse_to_gather), &me.world), TUTTI_ERR_SYSTEM, "allgather", "42");
-    FAILS(tutti_init(TUTTI_OPTIONS(.settings = "RANK=0\nSIZE=2"), &me.world), TUTTI_ERR_CONFIG, "TUTTI_ROOT is not set");
+    FAILS(tutti_init(TUTTI_OPTIONS(.rank = 2, .size = 2, .allgather = refuse_to_gather), &me.world),
+          TUTTI_ERR_ARGUMENT, "rank 2 of size 2");
+    FAILS(tutti_init(TUTTI_OPTIONS(.size = 2, .allgather = refuse_to_gather), &me.world),
+          TUTTI_ERR_SYSTEM, "allgather", "42");
+    FAILS(tutti_init(TUTTI_OPTIONS(.settings = "RANK=0\nSIZE=2"), &me.world), TUTTI_ERR_CONFIG,
+          "TUTTI_ROOT is not set");
     FAILS(join("RANK=3", &me.world), TUTTI_ERR_CONFIG, "TUTTI_RANK=3");
-    FAILS(join("SIZE=2\nROOT=127.0.0.1", &me.world), TUTTI_ERR_CONFIG, "TUTTI_ROOT=127.0.0.1", "host:port");
+    FAILS(join("SIZE=2\nROOT=127.0.0.1", &me.world), TUTTI_ERR_CONFIG, "TUTTI_ROOT=127.0.0.1",
+          "host:port");
     FAILS(join("NET_DEVICES=eth77", &me.world), TUTTI_ERR_CONFIG, "eth77", "this host has lo");
     FAILS(join("TEAM_LIBS=shn", &me.world), TUTTI_ERR_CONFIG, "shn");
     CHECK(!me.world);
@@ -45,17 +51,22 @@ TEST(bad_options_are_named, .ranks = {1}, .joins_itself = true, .quick = true)
 
 TEST(an_unreachable_root_is_named, .ranks = {1}, .on = SHM | NETWORK, .joins_itself = true)
 {
-    FAILS(join("RANK=1\nSIZE=2\nTIMEOUT=300ms", &me.world), TUTTI_ERR_TIMEOUT, "unreachable", me.root, "nothing listens there");
+    FAILS(join("RANK=1\nSIZE=2\nTIMEOUT=300ms", &me.world), TUTTI_ERR_TIMEOUT, "unreachable",
+          me.root, "nothing listens there");
     if (me.layout != NETWORK)
         return;
-    FAILS(join("RANK=1\nSIZE=2\nROOT=10.88.0.1:7700", &me.world), TUTTI_ERR_SYSTEM, "unreachable", "10.88.0.1:7700");
-    FAILS(join("SIZE=2\nROOT=10.77.0.9:7700", &me.world), TUTTI_ERR_SYSTEM, "10.77.0.9:7700", "another host");
+    FAILS(join("RANK=1\nSIZE=2\nROOT=10.88.0.1:7700", &me.world), TUTTI_ERR_SYSTEM, "unreachable",
+          "10.88.0.1:7700");
+    FAILS(join("SIZE=2\nROOT=10.77.0.9:7700", &me.world), TUTTI_ERR_SYSTEM, "10.77.0.9:7700",
+          "another host");
 }
 
-TEST(a_rank_that_never_joins_is_named_on_all, .ranks = {4}, .on = SHM | NETWORK, .joins_itself = true, .quick = true)
+TEST(a_rank_that_never_joins_is_named_on_all, .ranks = {4}, .on = SHM | NETWORK,
+     .joins_itself = true, .quick = true)
 {
     if (me.rank != 2)
-        FAILS(join(me.rank == 3 ? "TIMEOUT=2s" : "TIMEOUT=30s", &me.world), TUTTI_ERR_TIMEOUT, "rank 2 of 4 never joined");
+        FAILS(join(me.rank == 3 ? "TIMEOUT=2s" : "TIMEOUT=30s", &me.world), TUTTI_ERR_TIMEOUT,
+              "rank 2 of 4 never joined");
 }
 
 TEST(a_duplicate_rank_is_named, .ranks = {3}, .joins_itself = true)
@@ -67,17 +78,20 @@ TEST(a_duplicate_rank_is_named, .ranks = {3}, .joins_itself = true)
 
 TEST(a_differing_size_is_named, .ranks = {2}, .joins_itself = true)
 {
-    FAILS(join(me.rank ? "SIZE=3" : "", &me.world), TUTTI_ERR_CONFIG, "TUTTI_SIZE is 2 on rank 0 but 3 on rank 1");
+    FAILS(join(me.rank ? "SIZE=3" : "", &me.world), TUTTI_ERR_CONFIG,
+          "TUTTI_SIZE is 2 on rank 0 but 3 on rank 1");
 }
 
-TEST(settings_that_steer_selection_must_agree, .ranks = {3}, .on = SHM | TCP | THREADS, .joins_itself = true, .quick = true)
+TEST(settings_that_steer_selection_must_agree, .ranks = {3}, .on = SHM | TCP | THREADS,
+     .joins_itself = true, .quick = true)
 {
     const char *const cases[][3] = {{"TUNE", "allreduce:shm=0", "barrier:shm=1"},
                                     {"TEAM_LIBS", "shm,ucx", "^cuda"},
                                     {"REPRODUCIBLE", "n", "y"}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        FAILS(join(text("%s=%s", cases[i][0], cases[i][1 + (me.rank == 2)]), &me.world), TUTTI_ERR_CONFIG,
-              text("TUTTI_%s", cases[i][0]), text("\"%s\" on rank 0", cases[i][1]), text("\"%s\" on rank 2", cases[i][2]));
+        FAILS(join(text("%s=%s", cases[i][0], cases[i][1 + (me.rank == 2)]), &me.world),
+              TUTTI_ERR_CONFIG, text("TUTTI_%s", cases[i][0]),
+              text("\"%s\" on rank 0", cases[i][1]), text("\"%s\" on rank 2", cases[i][2]));
         meet();
     }
 }
@@ -92,18 +106,23 @@ static int gather_as_a_later_version(const void *mine, void *all, size_t bytes, 
 
 TEST(differing_versions_are_named, .ranks = {2}, .joins_itself = true)
 {
-    FAILS(tutti_init(TUTTI_OPTIONS(.rank = me.rank, .size = 2, .allgather = gather_as_a_later_version), &me.world),
+    FAILS(tutti_init(
+              TUTTI_OPTIONS(.rank = me.rank, .size = 2, .allgather = gather_as_a_later_version),
+              &me.world),
           TUTTI_ERR_CONFIG, "versions differ", "protocol 99");
 }
 
-TEST(a_bad_setting_on_one_rank_stops_all_that_use_a_callback, .ranks = {3}, .on = THREADS, .joins_itself = true, .quick = true)
+TEST(a_bad_setting_on_one_rank_stops_all_that_use_a_callback, .ranks = {3}, .on = THREADS,
+     .joins_itself = true, .quick = true)
 {
-    FAILS(join(me.rank == 1 ? "TIMEOUT=soon" : "", &me.world), TUTTI_ERR_CONFIG, me.rank == 1 ? "soon" : "rank 1 could not start");
+    FAILS(join(me.rank == 1 ? "TIMEOUT=soon" : "", &me.world), TUTTI_ERR_CONFIG,
+          me.rank == 1 ? "soon" : "rank 1 could not start");
 }
 
 static int connect_to_root(void)
 {
-    struct sockaddr_in address = {AF_INET, htons((uint16_t)strtol(strchr(me.root, ':') + 1, NULL, 10)),
+    struct sockaddr_in address = {AF_INET,
+                                  htons((uint16_t)strtol(strchr(me.root, ':') + 1, NULL, 10)),
                                   .sin_addr.s_addr = htonl(INADDR_LOOPBACK)};
     for (;; nap(0.01)) {
         int fd = socket(AF_INET, SOCK_STREAM, 0);
@@ -113,7 +132,8 @@ static int connect_to_root(void)
     }
 }
 
-TEST(a_wrong_key_garbage_and_silence_do_the_job_no_harm, .ranks = {2}, .joins_itself = true, .quick = true)
+TEST(a_wrong_key_garbage_and_silence_do_the_job_no_harm, .ranks = {2}, .joins_itself = true,
+     .quick = true)
 {
     if (me.rank == 1) {
         for (int silent = 0; silent < 70; silent++)
@@ -127,7 +147,8 @@ TEST(a_wrong_key_garbage_and_silence_do_the_job_no_harm, .ranks = {2}, .joins_it
     model_sum(me.world);
 }
 
-TEST(a_rule_forces_only_its_range_and_a_zero_falls_back, .ranks = {2}, .on = UCX, .joins_itself = true)
+TEST(a_rule_forces_only_its_range_and_a_zero_falls_back, .ranks = {2}, .on = UCX,
+     .joins_itself = true)
 {
     OK(join("TEAM_LIBS=\nTUNE=allreduce:4k-1m:host:ucx/ring=100; broadcast:shm=0", &me.world));
     const struct {
@@ -138,17 +159,20 @@ TEST(a_rule_forces_only_its_range_and_a_zero_falls_back, .ranks = {2}, .on = UCX
                  {TUTTI_ALLREDUCE, MIB, "ucx/ring"}, {TUTTI_ALLREDUCE, MIB + 1, "shm/"},
                  {TUTTI_BROADCAST, 8, "ucx/"},       {TUTTI_REDUCE, 8192, "shm/"}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
-        OK(model_try(me.world, &(spec_t){cases[i].collective, TUTTI_INT8, TUTTI_SUM, .count = cases[i].bytes}));
+        OK(model_try(me.world, &(spec_t){cases[i].collective, TUTTI_INT8, TUTTI_SUM,
+                                         .count = cases[i].bytes}));
         SAYS(last_algorithm(me.world), cases[i].expected);
     }
 }
 
-TEST(a_call_that_no_library_offers_is_refused, .ranks = {2}, .on = TCP, .joins_itself = true)
+TEST(a_call_that_no_library_offers_is_refused, .hosts = {"001"}, .on = TCP, .joins_itself = true)
 {
-    FAILS(join("TEAM_LIBS=shm", &me.world), TUTTI_ERR_CONFIG, "spans hosts", "ucx is not in use");
+    FAILS(join("TEAM_LIBS=shm,hier", &me.world), TUTTI_ERR_CONFIG, "spans hosts",
+          "ucx is not in use");
     meet();
-    OK(join("TUNE=barrier:ucx=0", &me.world));
-    FAILS(tutti_barrier(me.world, NULL), TUTTI_ERR_UNSUPPORTED, "no team library offers barrier", "TUTTI_TUNE");
+    OK(join("TUNE=barrier:ucx=0;barrier:hier=0", &me.world));
+    FAILS(tutti_barrier(me.world, NULL), TUTTI_ERR_UNSUPPORTED, "no team library offers barrier",
+          "TUTTI_TUNE");
     model_sum(me.world);
 }
 

@@ -342,7 +342,7 @@ static tutti_status_t prepare(bootstrap_t *boot)
     const char *key = setting_text(boot->settings, SETTING_JOB_KEY);
     double timeout = boot->settings->values[SETTING_TIMEOUT].number;
     boot->root_key = hmac_sha256(key, strlen(key), "job key", 7);
-    boot->deadline = clock_seconds() + timeout;
+
     mesh->silence_limit = min_double(SILENCE_SECONDS, max_double(timeout / 2, 1));
     tutti_status_t status = card_init(&mesh->own, &mesh->interfaces, boot->settings);
     if (status != TUTTI_OK)
@@ -383,6 +383,9 @@ tutti_status_t bootstrap_begin(bootstrap_t *boot, mesh_t *mesh, settings_t *sett
     mesh->rank = options->rank;
     mesh->size = options->size;
     tutti_status_t status = settings_load(settings, options->settings);
+    boot->deadline = clock_seconds() + settings->values[SETTING_TIMEOUT].number;
+    if (status == TUTTI_OK && !options->allgather)
+        status = launcher_read(&boot->launcher, settings, boot->deadline);
     if (status == TUTTI_OK && !options->allgather)
         status = read_rank_and_size(settings, mesh);
     settings->logger.rank = mesh->rank;

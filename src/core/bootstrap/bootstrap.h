@@ -3,6 +3,7 @@
 #ifndef CORE_BOOTSTRAP_BOOTSTRAP_H
 #define CORE_BOOTSTRAP_BOOTSTRAP_H
 
+#include "core/bootstrap/launcher.h"
 #include "core/bootstrap/mesh.h"
 
 typedef struct {
@@ -13,6 +14,7 @@ typedef struct {
     mesh_t *mesh;
     settings_t *settings;
     double deadline;
+    launcher_t launcher;
     nonce_t nonce; /* rank 0 draws it; the job's own key follows from it and JOB_KEY */
     hmac_t root_key;
     int listeners[2]; /* by LISTENER_*, until the job's key is known */

@@ -35,7 +35,7 @@ typedef struct rendezvous {
     double next_call;
 } rendezvous_t;
 
-static tutti_status_t resolve(rendezvous_t *meeting, const value_t *root)
+static tutti_status_t resolve(rendezvous_t *meeting, const value_t *root, bool any_port)
 {
     char host[NI_MAXHOST];
     const char *colon = strrchr(root->text, ':');
@@ -43,27 +43,17 @@ static tutti_status_t resolve(rendezvous_t *meeting, const value_t *root)
     int brackets = length > 2 && root->text[0] == '[' && colon[-1] == ']';
     text_format(host, sizeof(host), "%.*s", length - 2 * brackets, root->text + brackets);
     if (!*host || (!brackets && strchr(host, ':')) ||
-        !text_to_int(colon + 1, 1, 65535, &meeting->port))
+        !text_to_int(colon + 1, !any_port, 65535, &meeting->port))
         return error_set(TUTTI_ERR_CONFIG,
                          "TUTTI_ROOT=%.200s (from %s): expected host:port or [IPv6]:port, with a "
                          "port from 1 to 65535",
                          root->text, root->origin);
-    struct addrinfo *found;
-    bool numeric =
-        getaddrinfo(host, NULL,
-                    &(struct addrinfo){.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_STREAM},
-                    &found) == 0;
-    int error =
-        numeric ? 0
-                : getaddrinfo(host, NULL, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
-    if (error)
+    bool numeric = socket_resolve(host, AI_NUMERICHOST, meeting->addresses, ROOT_ADDRESSES) > 0;
+    meeting->address_count = socket_resolve(host, 0, meeting->addresses, ROOT_ADDRESSES);
+    if (meeting->address_count < 0)
         return error_set(TUTTI_ERR_CONFIG,
                          "TUTTI_ROOT=%.200s (from %s): cannot resolve the host: %s", root->text,
-                         root->origin, gai_strerror(error));
-    for (const struct addrinfo *one = found; one && meeting->address_count < ROOT_ADDRESSES;
-         one = one->ai_next)
-        meeting->addresses[meeting->address_count++] = ip_of(one->ai_addr);
-    freeaddrinfo(found);
+                         root->origin, gai_strerror(meeting->address_count));
     meeting->disguised =
         !numeric && ip_is_loopback(&meeting->addresses[0]) && strcasecmp(host, "localhost") != 0;
     return TUTTI_OK;
@@ -168,7 +158,13 @@ static tutti_status_t listen_as_root(bootstrap_t *boot)
     if (fd < 0)
         return error_system(errno, "rank 0 cannot listen at TUTTI_ROOT=%s", meeting->root);
     door_listen(&boot->mesh->door, LISTENER_ROOT, fd, &boot->root_key);
-    return listen_for_links(boot, &meeting->addresses[meeting->address]);
+    tutti_status_t status = boot->launcher.store
+                                ? launcher_announce(&boot->launcher, boot->settings,
+                                                    socket_address(fd, &(ip_t){0}), boot->deadline)
+                                : TUTTI_OK;
+    meeting->root = setting_text(boot->settings, SETTING_ROOT);
+    return status == TUTTI_OK ? listen_for_links(boot, &meeting->addresses[meeting->address])
+                              : status;
 }
 
 static tutti_status_t gather_cards(bootstrap_t *boot)
@@ -292,7 +288,9 @@ tutti_status_t rendezvous_run(bootstrap_t *boot)
         return error_no_memory();
     meeting->root = setting_text(boot->settings, SETTING_ROOT);
     tutti_status_t status =
-        boot->mesh->size > 1 ? resolve(meeting, &boot->settings->values[SETTING_ROOT]) : TUTTI_OK;
+        boot->mesh->size > 1
+            ? resolve(meeting, &boot->settings->values[SETTING_ROOT], boot->launcher.store != NULL)
+            : TUTTI_OK;
     if (status != TUTTI_OK)
         return status;
     return boot->mesh->rank == 0 ? gather_cards(boot) : join(boot);

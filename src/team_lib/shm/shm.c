@@ -42,19 +42,21 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
 {
     shm_job_t *shm = *state = calloc(1, sizeof(*shm));
     const char *problem = shm ? rings_open(&shm->rings, shm_services, job) : "out of memory";
-    if (!problem && !(shm->rings.messenger = messenger_create(&shm->rings.wire, NULL, job, &shm->transport))) {
+    if (!problem &&
+        !(shm->rings.messenger = messenger_create(&shm->rings.wire, NULL, job, &shm->transport))) {
         rings_close(&shm->rings);
         problem = "out of memory";
     }
-    if (problem) { text_format(reason->text, sizeof(reason->text), "it cannot reserve shared memory: %s", problem);
+    if (problem) {
+        text_format(reason->text, sizeof(reason->text), "it cannot reserve shared memory: %s",
+                    problem);
         free(shm);
         return false;
     }
     shm->job = job;
     /* Ranks that take turns on a core pay a context switch for each fragment. */
     shm->loan_area = job->crowded ? MIB : 128 * KIB;
-    if (getenv("X_LOAN"))
-        shm->loan_area = atoi(getenv("X_LOAN")) * KIB;
+
     shm->transport.link = cost_shared_memory;
     shm->transport.score = SCORE_PLANS;
     *address = (struct iovec){shm->rings.address, sizeof(shm->rings.address)};
@@ -75,15 +77,15 @@ static const tutti_transport_t *transport(void *state)
 static bool progress(void *state)
 {
     rings_t *rings = &((shm_job_t *)state)->rings;
- bool moved = rings_progress(rings);
- return messenger_progress(rings->messenger) || moved;
+    bool moved = rings_progress(rings);
+    return messenger_progress(rings->messenger) || moved;
 }
 
 static void job_close(void *state)
 {
     shm_job_t *shm = state;
- messenger_destroy(shm->rings.messenger);
- rings_close(&shm->rings);
+    messenger_destroy(shm->rings.messenger);
+    rings_close(&shm->rings);
     for (int i = 0; i < SHM_LOANS; i++)
         if (shm->loans[i].base)
             heap_free(shm->loans[i].base, NULL);

@@ -10,6 +10,7 @@
 
 static const char help[] =
     "Usage: tutti perf COLLECTIVE [OPTION]...\n"
+    "       tutti perf --links [--json]\n"
     "\n"
     "Times a collective over a range of sizes and checks its result. COLLECTIVE is any of "
     "tutti.h's,\n"
@@ -18,6 +19,7 @@ static const char help[] =
     "Run it under a launcher, or let -n start the ranks. Exits 1 if any element is wrong.\n"
     "\n"
     "  -n, --ranks N       start N ranks on this machine\n"
+    "      --hosts H       with -n: as if they were on H hosts\n"
     "  -b, --begin SIZE    the first size of the larger buffer (default 8)\n"
     "  -e, --end SIZE      the last (default 64M)\n"
     "  -f, --factor F      between sizes (default 2)\n"
@@ -28,6 +30,7 @@ static const char help[] =
     "      --memory KIND   host (default), cuda, or from tutti_alloc: shared, cuda-shared\n"
     "      --in-place\n"
     "      --reproducible\n"
+    "      --links         measure each pair of hosts; exits 1 if one is slow or lossy\n"
     "      --json          print JSON\n"
     "\n"
     "Times are the median and the 99th percentile of single calls, on the slowest rank. Host input "
@@ -42,8 +45,8 @@ typedef struct {
     const char *name, *memory;
     size_t begin, end;
     double factor;
-    int ranks;
-    bool json;
+    launch_t launch;
+    bool json, links;
 } wish_t;
 
 static const char *type_name(int index)
@@ -80,7 +83,11 @@ static void read_option(int option, wish_t *wish)
     int kind;
     switch (option) {
     case 'n':
-        wish->ranks = option_int("-n", 1, LAUNCH_MOST_RANKS);
+    case 'H':
+        launch_option(&wish->launch, option);
+        break;
+    case 'L':
+        wish->links = true;
         break;
     case 'b':
         wish->begin = option_bytes("-b");
@@ -125,6 +132,8 @@ static void read_option(int option, wish_t *wish)
 static void read_options(int argc, char **argv, wish_t *wish)
 {
     static const struct option options[] = {{"ranks", required_argument, NULL, 'n'},
+                                            {"hosts", required_argument, NULL, 'H'},
+                                            {"links", no_argument, NULL, 'L'},
                                             {"begin", required_argument, NULL, 'b'},
                                             {"end", required_argument, NULL, 'e'},
                                             {"factor", required_argument, NULL, 'f'},
@@ -140,8 +149,10 @@ static void read_options(int argc, char **argv, wish_t *wish)
     trial_t *trial = &wish->trial;
     for (int option; (option = next_option(argc, argv, ":n:b:e:f:d:o:r:i:", options, help)) != -1;)
         read_option(option, wish);
-    if (argc - optind != 1)
-        usage_error("give one collective, such as allreduce");
+    if (argc - optind != !wish->links)
+        usage_error("give either one collective, such as allreduce, or --links");
+    if (wish->links)
+        return;
     wish->name = argv[optind];
     int collective =
         strcmp(wish->name, "sendrecv") == 0
@@ -228,17 +239,19 @@ int perf_main(int argc, char **argv)
         .memory = "host",
         .begin = 8,
         .end = SIZE_MAX,
-        .factor = 2};
+        .factor = 2,
+        .launch = LAUNCH_DEFAULTS};
     read_options(argc, argv, &wish);
-    if (wish.ranks)
-        launch_ranks(&(launch_t){wish.ranks, true, LAUNCH_GRACE_SECONDS});
+    launch_ranks(&wish.launch);
     must(tutti_init(NULL, &wish.trial.team));
     if (wish.trial.root >= tutti_size(wish.trial.team))
         usage_error("--root %d is not one of the %d ranks", wish.trial.root,
                     tutti_size(wish.trial.team));
     trial_memory(&wish.trial);
     int status = EXIT_SUCCESS;
-    if (strcmp(wish.name, "fold") != 0)
+    if (wish.links)
+        status = links_bench(wish.trial.team, wish.json);
+    else if (strcmp(wish.name, "fold") != 0)
         status = sweep(&wish);
     else if (tutti_rank(wish.trial.team) == 0)
         status = fold_bench(&wish.trial, max_size(wish.end, 16), wish.json);

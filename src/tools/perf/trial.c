@@ -16,6 +16,7 @@ typedef struct {
 
 typedef struct {
     const trial_t *trial;
+    tutti_team_t *team; /* of the timed calls; the trial's own serves all others */
     const tutti_memory_ops_t *memory;
     int rank, size;
     size_t element, count;
@@ -217,7 +218,7 @@ static tutti_status_t pass_round_ring(const run_t *run)
 
 static tutti_status_t call(const run_t *run)
 {
-    tutti_team_t *team = run->trial->team;
+    tutti_team_t *team = run->team;
     tutti_type_t type = run->trial->type;
     tutti_op_t op = run->trial->op;
     int root = run->trial->root;
@@ -296,13 +297,13 @@ static void measure(const run_t *run, const pattern_t *input, outcome_t *outcome
 {
     const trial_t *trial = run->trial;
     double start = clock_seconds();
-    int warm_ups = run->src_count * run->element < MIB ? 8 : 1;
+    int warm_ups = max_size(run->src_count, run->dst_count) * run->element < 64 * KIB ? 8 : 1;
     for (int i = 0; i < warm_ups; i++)
         time_call(run, input);
     double each = (clock_seconds() - start) / warm_ups;
     must(tutti_allreduce(trial->team, &each, &each, 1, TUTTI_FLOAT64, TUTTI_MAX, NULL));
     size_t iterations = trial->iterations ? (size_t)trial->iterations
-                                          : (size_t)min_double(max_double(trial->seconds / each, 5),
+                                          : (size_t)min_double(max_double(trial->seconds / each, 3),
                                                                MOST_ITERATIONS);
     double *times = must_allocate(iterations, sizeof(double));
     for (size_t i = 0; i < iterations; i++)
@@ -315,11 +316,36 @@ static void measure(const run_t *run, const pattern_t *input, outcome_t *outcome
     outcome->slow = slowest[1];
 }
 
-outcome_t trial_run(const trial_t *trial, size_t bytes)
+static run_t open_run(const trial_t *trial, size_t bytes)
 {
-    run_t run = {trial, trial_memory(trial), tutti_rank(trial->team), tutti_size(trial->team),
+    run_t run = {trial,
+                 trial->team,
+                 trial_memory(trial),
+                 tutti_rank(trial->team),
+                 tutti_size(trial->team),
                  .element = type_infos[trial->type].size};
     set_up(&run, bytes);
+    return run;
+}
+
+void trial_race(const trial_t *trial, size_t bytes, tutti_team_t *const *teams, int count,
+                int rounds, double *seconds)
+{
+    run_t run = open_run(trial, bytes);
+    pattern_t pattern;
+    make_pattern(&run, run.rank, &pattern);
+    for (int i = 0; i < rounds * count; i++) {
+        outcome_t outcome;
+        run.team = teams[i % count];
+        measure(&run, &pattern, &outcome);
+        seconds[i] = outcome.median;
+    }
+    tear_down(&run);
+}
+
+outcome_t trial_run(const trial_t *trial, size_t bytes)
+{
+    run_t run = open_run(trial, bytes);
     outcome_t outcome = {max_size(run.src_count, run.dst_count) * run.element, .count = run.count};
     pattern_t pattern;
     memset(&pattern, 0x55, sizeof(pattern));

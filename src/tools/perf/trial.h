@@ -27,6 +27,11 @@ typedef struct {
 /* Collective. `bytes` is the size of the larger buffer, and is rounded down to whole elements. */
 outcome_t trial_run(const trial_t *trial, size_t bytes);
 
+/* Collective. Times the call on each of the teams in turn, which have the ranks of the trial's, for
+ * some rounds: seconds[round * count + team]. */
+void trial_race(const trial_t *trial, size_t bytes, tutti_team_t *const *teams, int count,
+                int rounds, double *seconds);
+
 /* What turns bytes per second into the figure that is comparable between team sizes. */
 double trial_bus_factor(const trial_t *trial);
 
@@ -39,5 +44,7 @@ void sort_doubles(double *values, size_t count);
 
 /* tutti perf fold: the local reduction beside a plain copy. */
 int fold_bench(const trial_t *trial, size_t bytes, bool json);
+/* tutti perf --links. */
+int links_bench(tutti_team_t *team, bool json);
 
 #endif

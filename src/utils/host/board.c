@@ -2,6 +2,20 @@
 
 #include <stdlib.h>
 
+/* The NUMA node of most of the other ranks, if there is such a majority; else any of theirs. */
+static int readers_node(const tutti_group_t *group)
+{
+    int node = -1;
+    for (int rank = 0, lead = 0; rank < group->size; rank++) {
+        if (rank == group->rank)
+            continue;
+        int theirs = group->job->places[group->world_ranks[rank]].node;
+        node = lead == 0 ? theirs : node;
+        lead += theirs == node ? 1 : -1;
+    }
+    return node;
+}
+
 const char *board_open(board_t *board, const tutti_services_t *services, const tutti_group_t *group,
                        size_t reserve_bytes, tutti_card_t *card)
 {
@@ -15,9 +29,12 @@ const char *board_open(board_t *board, const tutti_services_t *services, const t
     board->pages = calloc((size_t)group->size, sizeof(board_page_t *));
     if (!board->pages)
         return "out of memory";
-    void *page;
-    const char *problem = memory->allocate(sizeof(board_page_t) + reserve_bytes, &page);
+    void *page = NULL;
+    const char *problem = memory->reserve(sizeof(board_page_t) + reserve_bytes, &page);
+    if (!problem)
+        problem = memory->commit(page, sizeof(board_page_t) + reserve_bytes, readers_node(group));
     if (problem) {
+        memory->release(page, NULL);
         free(board->pages);
         return problem;
     }

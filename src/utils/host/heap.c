@@ -2,11 +2,13 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/mempolicy.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
@@ -45,6 +47,7 @@ static file_t *_Atomic own;
 static list_t extents = {&extents, &extents}; /* by offset */
 static list_t inherited = {&inherited, &inherited};
 static size_t retired_count;
+static _Atomic bool has_preferences;
 
 static uint64_t window_bytes(int window)
 {
@@ -212,8 +215,21 @@ void heap_detach(uint64_t id)
     pthread_mutex_unlock(&lock);
 }
 
+void heap_prefer_node(void *address, size_t bytes, int node)
+{
+    unsigned long nodes[16] = {0};
+    if (node < 0 || node >= 64 * (int)COUNT_OF(nodes))
+        return;
+    nodes[node / 64] = 1UL << node % 64;
+    has_preferences = true;
+    syscall(SYS_mbind, address, bytes, MPOL_PREFERRED, nodes, 64 * COUNT_OF(nodes) + 1, 0);
+}
+
 static void discard(extent_t *extent)
 {
+    /* A preference belongs to the place in the file, and would pass to its next owner. */
+    if (!extent->inherited && has_preferences)
+        syscall(SYS_mbind, extent->address, extent->bytes, MPOL_DEFAULT, NULL, 0, 0);
     if (!extent->inherited)
         fallocate(own->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)extent->offset,
                   (off_t)extent->bytes);

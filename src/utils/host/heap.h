@@ -25,6 +25,8 @@ int heap_descriptor(uint64_t id); /* of an attached file, or -1 */
  * committing is what turns a lack of memory into an error instead of a signal. */
 int heap_allocate(size_t bytes, size_t committed, void **buffer);
 int heap_commit(void *address, size_t bytes);
+/* Before committing. It does nothing for -1, or where the kernel refuses. */
+void heap_prefer_node(void *address, size_t bytes, int node);
 
 /* False if `buffer` is no live allocation. If `users` is given, the memory is kept until that
  * counter, which lies inside it, is zero. */

@@ -24,8 +24,9 @@ static const char *reserve(size_t bytes, void **buffer)
     return explain(heap_allocate(bytes, 0, buffer));
 }
 
-static const char *commit(void *address, size_t bytes)
+static const char *commit(void *address, size_t bytes, int node)
 {
+    heap_prefer_node(address, bytes, node);
     return explain(heap_commit(address, bytes));
 }
 
@@ -61,6 +62,6 @@ const tutti_memory_ops_t host_memory = {
     .map = map,
     .copy = copy,
     .fold = fold,
- .reserve = reserve,
- .commit = commit,
+    .reserve = reserve,
+    .commit = commit,
 };

@@ -6,7 +6,6 @@
 
 #include "utils/basics.h"
 
-
 /* A rank's rings share this, within the two bounds for each. */
 #define ALL_RINGS_BYTES (4 * MIB)
 #define LARGEST_RING (256 * KIB)
@@ -77,7 +76,9 @@ static void wake(const rings_t *rings, const peer_t *peer)
 static bool begin_ring(rings_t *rings, peer_t *peer)
 {
     char *ring = ring_in(rings, rings->peers[rings->own].mailbox, (int)(peer - rings->peers));
-    const char *problem = rings->memory->commit(ring, rings->ring_bytes); if (problem) {
+    const char *problem =
+        rings->memory->commit(ring, rings->ring_bytes, rings->job->places[peer->world_rank].node);
+    if (problem) {
         rings->services->log(rings->job, TUTTI_LOG_WARN,
                              "there is no shared memory for messages to rank %d: %s",
                              peer->world_rank, problem);
@@ -182,16 +183,29 @@ const char *rings_open(rings_t *rings, const tutti_services_t *services, const t
 {
     const tutti_memory_ops_t *memory = services->memory(TUTTI_MEMORY_HOST);
     size_t size = (size_t)job->host_size;
-    *rings = (rings_t){services, job, memory, .ring_bytes = LARGEST_RING, .own = job->places[job->rank].host_rank, .unreachable = -1};
+    *rings = (rings_t){services,
+                       job,
+                       memory,
+                       .ring_bytes = LARGEST_RING,
+                       .own = job->places[job->rank].host_rank,
+                       .unreachable = -1};
     while (rings->ring_bytes > SMALLEST_RING && rings->ring_bytes * size > ALL_RINGS_BYTES)
         rings->ring_bytes /= 2;
-    rings->wire = (wire_t){rings, rings->ring_bytes / PACKETS_PER_RING - 2 * (size_t)CACHE_LINE, reserve, commit, .memory = memory, .withdrawals = withdrawals};
+    rings->wire = (wire_t){rings,
+                           rings->ring_bytes / PACKETS_PER_RING - 2 * (size_t)CACHE_LINE,
+                           reserve,
+                           commit,
+                           .memory = memory,
+                           .withdrawals = withdrawals};
     rings->peers = calloc(size, sizeof(peer_t));
     rings->writers = calloc(size, sizeof(int));
     void *mailbox = NULL;
-    const char *problem = rings->peers && rings->writers ? memory->reserve(mailbox_bytes(rings) + size * rings->ring_bytes, &mailbox) : "out of memory";
+    const char *problem =
+        rings->peers && rings->writers
+            ? memory->reserve(mailbox_bytes(rings) + size * rings->ring_bytes, &mailbox)
+            : "out of memory";
     if (!problem)
-        problem = memory->commit(mailbox, mailbox_bytes(rings));
+        problem = memory->commit(mailbox, mailbox_bytes(rings), -1);
     if (problem) {
         memory->release(mailbox, NULL);
         free(rings->peers);
@@ -220,8 +234,10 @@ bool rings_connect(rings_t *rings, const char *addresses, size_t stride)
         memcpy(address, addresses + (size_t)rank * stride, sizeof(address));
         peer->world_rank = rank;
         void *mailbox;
- if (rings->memory->map(&(tutti_handle_t){.owner = address[0], .offset = address[1]}, &mailbox)) return false;
- peer->mailbox = mailbox;
+        if (rings->memory->map(&(tutti_handle_t){.owner = address[0], .offset = address[1]},
+                               &mailbox))
+            return false;
+        peer->mailbox = mailbox;
         __atomic_fetch_add(&peer->mailbox->users, rank != job->rank, __ATOMIC_RELAXED);
     }
     return true;

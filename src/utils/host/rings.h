@@ -1,6 +1,6 @@
 /* The wire between the ranks of a host: a ring of packets for each ordered pair, with one writer
  * and one reader, so that a rank that is stopped or killed blocks nobody else. A ring lies in its
- * writer's memory, and is committed when it is first used. */
+ * writer's heap, and is committed on its reader's NUMA node when it is first used. */
 #ifndef UTILS_HOST_RINGS_H
 #define UTILS_HOST_RINGS_H
 
@@ -10,8 +10,8 @@ typedef struct {
     const tutti_services_t *services;
     const tutti_job_t *job;
     const tutti_memory_ops_t *memory;
- wire_t wire;
- messenger_t *messenger; /* which the caller makes for `wire` */
+    wire_t wire;
+    messenger_t *messenger; /* which the caller makes for `wire` */
     uint64_t address[2];
     size_t ring_bytes;
     int own;                 /* this rank's index among the host's */

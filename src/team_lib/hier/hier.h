@@ -1,0 +1,142 @@
+/* The hierarchy. It cuts a team at the outermost boundary that the team crosses (hosts, else
+ * packages, else NUMA nodes) into domains, and runs a call as nested calls within and across them.
+ * A domain's sub-team may use this library again, which gives the further levels. */
+#ifndef TEAM_LIB_HIER_HIER_H
+#define TEAM_LIB_HIER_HIER_H
+
+#include "plan/hierarchy.h"
+
+/* Domains are numbered by their lowest rank. Lane i is made of each domain's i-th rank, so there
+ * are as many as the smallest domain has ranks. Lane 0 holds the leaders. */
+typedef struct {
+    const char *boundary;
+    int domains, lanes, widest;
+    int own, local; /* this rank's domain, and its index there */
+    int *starts;    /* of each domain in `members`, and then the end */
+    int *members;   /* the team's ranks, domain by domain */
+} layout_t;
+
+static inline int layout_width(const layout_t *layout, int domain)
+{
+    return layout->starts[domain + 1] - layout->starts[domain];
+}
+
+/* False for lack of memory. A team that crosses no boundary gets one domain. */
+bool layout_make(layout_t *layout, const tutti_group_t *group);
+void layout_find(const layout_t *layout, int rank, int *domain, int *local);
+
+typedef enum { WITHIN, ACROSS, FLAT, SUB_TEAMS } level_t;
+enum { STAGES = 4, MOST_OFFERS = 96 };
+
+typedef struct {
+    char *base;
+    size_t bytes;
+    bool shared;
+} scratch_t;
+
+/* The offers for one shape of team, which take longer to work out than all else in making it. */
+typedef struct {
+    int size, domains;
+    bool one_host;
+    int count;
+    tutti_offer_t list[MOST_OFFERS];
+} offers_t;
+
+typedef struct {
+    scratch_t spare;
+    offers_t offers[2];
+} hier_job_t;
+
+/* False for lack of memory. */
+bool offers_make(offers_t *offers, const tutti_group_t *group, const layout_t *layout);
+
+/* A fragment on its way through the stages. */
+typedef struct {
+    size_t start; /* its first element in the vector, or in each block */
+    char *areas[2];
+    size_t *counts, *offsets; /* for the nested call in flight */
+    tutti_request_t *request;
+} fragment_t;
+
+typedef struct hier_team hier_team_t;
+
+/* Does some local work, and posts at most one nested call. */
+typedef tutti_status_t stage_t(hier_team_t *team, fragment_t *fragment);
+
+typedef struct {
+    /* Sets `slice`, `fragments` and `area_bytes`. */
+    void (*cut)(hier_team_t *team);
+    stage_t *stages[STAGES];
+} recipe_t;
+
+extern const recipe_t barrier_recipe, broadcast_recipe, allreduce_recipe, reduce_recipe,
+    allgather_recipe, reduce_scatter_recipe, alltoall_recipe;
+
+struct hier_team {
+    hier_job_t *job;
+    const tutti_group_t *group;
+    layout_t layout;
+    tutti_team_t *sub_teams[SUB_TEAMS]; /* made by the first call that needs them */
+    tutti_request_t *creations[SUB_TEAMS];
+
+    /* The call in progress. */
+    tutti_descriptor_t *call;
+    const recipe_t *recipe;
+    tutti_descriptor_t partial; /* the type, op and element size of nested reductions */
+    bool widens;                /* input must be turned into partials first */
+    size_t slice, fragments, area_bytes;
+    size_t turn; /* the next: stage turn % STAGES of fragment turn / STAGES - stage */
+    bool running;
+    scratch_t scratch;
+    fragment_t slots[STAGES];
+    tutti_request_t **messages; /* alltoallv: the large blocks */
+    int message_count;
+    char *saved_input;
+};
+
+extern const tutti_services_t *hier_services;
+
+/* ---- pipeline.c ---- */
+
+tutti_status_t pipeline_start(void *state, tutti_descriptor_t *call);
+tutti_status_t pipeline_test(void *state, tutti_descriptor_t *call);
+void pipeline_cancel(void *state, tutti_descriptor_t *call);
+void scratch_free(scratch_t *scratch);
+
+/* Cuts `length` elements into equal slices, so that `copies` of one fit a fragment. */
+void pipeline_cut(hier_team_t *team, size_t length, size_t copies);
+
+/* A reduction counts partials, and any other call bytes. */
+tutti_status_t pipeline_post(hier_team_t *team, fragment_t *fragment, level_t level,
+                             tutti_collective_t collective, tutti_buffer_t src, tutti_buffer_t dst,
+                             int root);
+
+static inline tutti_buffer_t whole(char *base, size_t count)
+{
+    return (tutti_buffer_t){.base = count ? base : NULL, .count = count};
+}
+
+static inline tutti_buffer_t each(char *base, size_t count)
+{
+    return (tutti_buffer_t){.base = count ? base : NULL, .count = count, .per_rank = true};
+}
+
+/* Blocks of the fragment's first `blocks` counts, one after the other. */
+tutti_buffer_t varying(char *base, fragment_t *fragment, int blocks);
+
+/* ---- partials.c ---- */
+
+void partials_choose(hier_team_t *team);
+/* Input into partials, and the finished partials into the result. Either may be a plain copy. */
+void partials_widen(const hier_team_t *team, char *to, const char *from, size_t count);
+void partials_finish(const hier_team_t *team, char *to, const char *from, size_t count);
+
+/* ---- alltoall.c ---- */
+
+/* The bytes in which alltoallv sends a block's size, and the block too if it fits. */
+enum { ALLTOALLV_CELL = 128 };
+
+/* Posts the blocks that do not. */
+tutti_status_t alltoallv_post_large(hier_team_t *team);
+
+#endif

@@ -1,0 +1,116 @@
+/* Bids for the sizes at which the cost model expects two levels to beat the best flat plan. */
+#include <stdlib.h>
+
+#include "team_lib/hier/hier.h"
+#include "utils/basics.h"
+
+enum { SCORE_CAPABLE = 5, SCORE_OVER_NETWORK = 30, SCORE_OVER_SHM = 60, LARGEST_SIZE_BITS = 32 };
+
+/* Within a host the rival is not a plan but shm's own paths, which take about half as long. */
+#define SHM_ADVANTAGE 2.0
+/* Packages are taken to be half as fast with each other as cores are, for four cores at once. */
+enum { PACKAGE_SLOWDOWN = 2, PACKAGE_CAPACITY = 4 };
+
+typedef struct {
+    hierarchy_t ways[2]; /* by algorithm */
+    cost_menu_t flat;
+} contest_t;
+
+static crossing_t crossing_of(const tutti_group_t *group)
+{
+    if (!group->one_host)
+        return (crossing_t){cost_network, 1};
+    crossing_t crossing = {cost_shared_memory, PACKAGE_CAPACITY};
+    crossing.link.latency *= PACKAGE_SLOWDOWN;
+    crossing.link.per_byte *= PACKAGE_SLOWDOWN;
+    return crossing;
+}
+
+static bool serves(hierarchy_algorithm_t algorithm, tutti_collective_t collective)
+{
+    return hierarchy_algorithms[algorithm].collectives & TUTTI_BIT(collective);
+}
+
+/* The algorithm that wins, or -1 for the flat plan. */
+static int winner(const contest_t *contest, const offers_t *offers, tutti_collective_t collective,
+                  size_t bytes)
+{
+    const crossing_t *crossing = &contest->ways[0].crossing;
+    tutti_link_t link = hierarchy_shared_link(crossing, offers->size / offers->domains);
+    /* Aggregating an alltoall saves messages and no bytes, so it stops paying once a block's bytes
+     * cost more than its message. */
+    if (collective == TUTTI_ALLTOALL &&
+        (double)bytes / offers->size * link.per_byte > link.per_message)
+        return -1;
+    double least = cost_seconds(&cost_cheapest(&contest->flat, TUTTI_ORDER_ANY, &link, bytes)->cost,
+                                &link, bytes) /
+                   (offers->one_host ? SHM_ADVANTAGE : 1);
+    int best = -1;
+    for (hierarchy_algorithm_t algorithm = 0; algorithm <= HIERARCHY_SPLIT; algorithm++) {
+        if (!serves(algorithm, collective))
+            continue;
+        double seconds = hierarchy_seconds(&contest->ways[algorithm], bytes);
+        best = seconds < least ? (int)algorithm : best;
+        least = min_double(least, seconds);
+    }
+    return best;
+}
+
+static tutti_offer_t *add(offers_t *offers, tutti_collective_t collective, int algorithm,
+                          size_t first_byte, int score)
+{
+    if (offers->count == MOST_OFFERS)
+        return NULL;
+    offers->list[offers->count] =
+        (tutti_offer_t){collective, TUTTI_MEMORY_HOST, first_byte, SIZE_MAX, algorithm,
+                        score,      TUTTI_ORDER_ANY,   true};
+    return &offers->list[offers->count++];
+}
+
+static void add_winners(offers_t *offers, const contest_t *contest, tutti_collective_t collective)
+{
+    tutti_offer_t *open = NULL;
+    for (int bits = 3; bits <= LARGEST_SIZE_BITS; bits++) {
+        size_t bytes = (size_t)1 << bits;
+        int best = winner(contest, offers, collective,
+                          collective == TUTTI_ALLTOALLV ? ALLTOALLV_CELL * (size_t)offers->size
+                          : collective == TUTTI_BARRIER ? 0
+                                                        : bytes);
+        if (best == (open ? open->algorithm : -1))
+            continue;
+        size_t first_byte = bits == 3 ? 0 : bytes * 3 / 4;
+        if (open)
+            open->last_byte = first_byte - 1;
+        open = best < 0 ? NULL
+                        : add(offers, collective, best, first_byte,
+                              offers->one_host ? SCORE_OVER_SHM : SCORE_OVER_NETWORK);
+    }
+}
+
+bool offers_make(offers_t *offers, const tutti_group_t *group, const layout_t *layout)
+{
+    if (offers->size == group->size && offers->domains == layout->domains &&
+        offers->one_host == group->one_host)
+        return true;
+    *offers = (offers_t){group->size, layout->domains, .one_host = group->one_host};
+    int width = (int)divide_up((size_t)group->size, (size_t)layout->domains);
+    contest_t *contest = malloc(sizeof(*contest));
+    bool measured = contest != NULL;
+    for (tutti_collective_t collective = 0; measured && collective < TUTTI_SEND; collective++) {
+        if (!serves(HIERARCHY_LEADERS, collective))
+            continue;
+        measured = cost_menu_fill(&contest->flat, collective, group->size);
+        for (hierarchy_algorithm_t algorithm = 0;
+             algorithm <= HIERARCHY_SPLIT && serves(algorithm, collective); algorithm++) {
+            contest->ways[algorithm].crossing = crossing_of(group);
+            measured &= hierarchy_measure(&contest->ways[algorithm], collective, algorithm,
+                                          layout->domains, width);
+            add(offers, collective, (int)algorithm, 0, SCORE_CAPABLE);
+        }
+        if (measured)
+            add_winners(offers, contest, collective);
+    }
+    free(contest);
+    offers->size = measured ? offers->size : 0;
+    return measured;
+}

@@ -1,0 +1,266 @@
+/* Takes a call's fragments through the stages of its recipe, so that all levels work at once.
+ *
+ * Every rank must post a sub-team's calls in one order. So the turns are fixed: in step t, stage s
+ * takes fragment t - s. A turn waits only for its own fragment's previous stage. */
+#include <stdlib.h>
+
+#include "plan/collective.h"
+#include "team_lib/hier/hier.h"
+#include "utils/basics.h"
+
+static const recipe_t *const recipes[TUTTI_COLLECTIVE_COUNT] = {
+    [TUTTI_BARRIER] = &barrier_recipe,
+    [TUTTI_BROADCAST] = &broadcast_recipe,
+    [TUTTI_ALLREDUCE] = &allreduce_recipe,
+    [TUTTI_REDUCE] = &reduce_recipe,
+    [TUTTI_ALLGATHER] = &allgather_recipe,
+    [TUTTI_ALLGATHERV] = &allgather_recipe,
+    [TUTTI_REDUCE_SCATTER] = &reduce_scatter_recipe,
+    [TUTTI_REDUCE_SCATTERV] = &reduce_scatter_recipe,
+    [TUTTI_ALLTOALL] = &alltoall_recipe,
+    [TUTTI_ALLTOALLV] = &alltoall_recipe,
+};
+
+static tutti_status_t run_out_of_memory(const hier_team_t *team)
+{
+    return hier_services->fail(team->group, TUTTI_ERR_NO_MEMORY,
+                               "hier has no memory for scratch space");
+}
+
+/* TUTTI_OK once there is no request. */
+static tutti_status_t settle(tutti_request_t **request)
+{
+    tutti_status_t status = *request ? hier_services->finish(*request) : TUTTI_OK;
+    *request = status == TUTTI_IN_PROGRESS ? *request : NULL;
+    return status;
+}
+
+/* ---- For the stages ---- */
+
+void pipeline_cut(hier_team_t *team, size_t length, size_t copies)
+{
+    size_t element_size = team->partial.element_size;
+    team->fragments = max_size(
+        divide_up(length, max_size(HIERARCHY_FRAGMENT_BYTES / copies / element_size, 1)), 1);
+    team->slice = divide_up(length, team->fragments);
+    team->area_bytes = team->slice * copies * element_size;
+}
+
+tutti_buffer_t varying(char *base, fragment_t *fragment, int blocks)
+{
+    tutti_buffer_t buffer = {NULL, 0, fragment->counts, fragment->offsets, true};
+    size_t total = 0;
+    for (int block = 0; block < blocks; total += fragment->counts[block++]) {
+        fragment->offsets[block] = total;
+        buffer.count = max_size(buffer.count, fragment->counts[block]);
+    }
+    buffer.base = total ? base : NULL;
+    return buffer;
+}
+
+tutti_status_t pipeline_post(hier_team_t *team, fragment_t *fragment, level_t level,
+                             tutti_collective_t collective, tutti_buffer_t src, tutti_buffer_t dst,
+                             int root)
+{
+    const collective_info_t *info = &collective_infos[collective];
+    int rank = level == WITHIN ? team->layout.local : team->layout.own;
+    tutti_descriptor_t call = info->reduces
+                                  ? team->partial
+                                  : (tutti_descriptor_t){.type = TUTTI_UINT8, .element_size = 1};
+    call.collective = collective;
+    call.memory = TUTTI_MEMORY_HOST;
+    call.root = root;
+    call.src =
+        collective_uses(info->src_users, rank, root)
+            ? src
+            : (tutti_buffer_t){.count = src.counts ? 0 : src.count, .per_rank = src.per_rank};
+    call.dst =
+        collective_uses(info->dst_users, rank, root)
+            ? dst
+            : (tutti_buffer_t){.count = dst.counts ? 0 : dst.count, .per_rank = dst.per_rank};
+    call.in_place = call.src.base && call.dst.base &&
+                    src.base + tutti_block_offset(&src, rank) * call.element_size ==
+                        dst.base + tutti_block_offset(&dst, rank) * call.element_size;
+    return hier_services->nested(team->sub_teams[level], team->call, &call, &fragment->request);
+}
+
+/* ---- Sub-teams ---- */
+
+static tutti_status_t begin_sub_team(hier_team_t *team, level_t level)
+{
+    const layout_t *layout = &team->layout;
+    int size = level == WITHIN   ? layout_width(layout, layout->own)
+               : level == ACROSS ? layout->domains
+                                 : team->group->size;
+    int *ranks = calloc((size_t)size, sizeof(int));
+    if (!ranks)
+        return run_out_of_memory(team);
+    for (int i = 0; i < size; i++)
+        ranks[i] = level == WITHIN   ? layout->members[layout->starts[layout->own] + i]
+                   : level == ACROSS ? layout->members[layout->starts[i] + layout->local]
+                                     : i;
+    tutti_status_t status =
+        hier_services->sub_team(team->group, level == WITHIN ? NULL : "hier", ranks, size,
+                                &team->sub_teams[level], &team->creations[level]);
+    free(ranks);
+    return status;
+}
+
+static tutti_status_t make_sub_teams(hier_team_t *team)
+{
+    /* Only lanes that are used cost connections. */
+    int lanes = team->call->algorithm == HIERARCHY_SPLIT ? team->layout.lanes : 1;
+    const bool needed[] = {true, team->layout.local < lanes,
+                           team->call->collective == TUTTI_ALLTOALLV};
+    tutti_status_t result = TUTTI_OK;
+    for (level_t level = 0; level < SUB_TEAMS; level++) {
+        tutti_status_t status = needed[level] && !team->sub_teams[level] && !team->creations[level]
+                                    ? begin_sub_team(team, level)
+                                    : TUTTI_OK;
+        if (status == TUTTI_OK)
+            status = settle(&team->creations[level]);
+        if (status < 0)
+            return status;
+        result = status == TUTTI_OK ? result : status;
+    }
+    return result;
+}
+
+/* ---- Scratch ---- */
+
+void scratch_free(scratch_t *scratch)
+{
+    if (scratch->shared)
+        hier_services->memory(TUTTI_MEMORY_HOST)->release(scratch->base, NULL);
+    else
+        free(scratch->base);
+    *scratch = (scratch_t){0};
+}
+
+static void swap_with_spare(hier_team_t *team)
+{
+    scratch_t held = team->scratch;
+    team->scratch = team->job->spare;
+    team->job->spare = held;
+}
+
+/* Shared if possible, so that the domain's other ranks read it in place. */
+static bool take_scratch(hier_team_t *team, size_t bytes)
+{
+    if (team->job->spare.bytes >= bytes) {
+        swap_with_spare(team);
+        return true;
+    }
+    void *base;
+    bool shared = !hier_services->memory(TUTTI_MEMORY_HOST)->allocate(bytes, &base);
+    base = shared ? base : aligned_alloc(CACHE_LINE, bytes);
+    team->scratch = (scratch_t){base, base ? bytes : 0, shared};
+    return base != NULL;
+}
+
+static bool open_slots(hier_team_t *team)
+{
+    size_t blocks = (size_t)(team->layout.domains > team->layout.widest ? team->layout.domains
+                                                                        : team->layout.widest);
+    size_t array_bytes = round_up(2 * blocks * sizeof(size_t), CACHE_LINE);
+    size_t area_bytes = round_up(team->area_bytes, CACHE_LINE);
+    size_t slots = min_size(team->fragments, STAGES);
+    if (!take_scratch(team, slots * (array_bytes + 2 * area_bytes)))
+        return false;
+    for (size_t i = 0; i < slots; i++) {
+        char *base = team->scratch.base + i * (array_bytes + 2 * area_bytes);
+        team->slots[i] = (fragment_t){0,
+                                      {base + array_bytes, base + array_bytes + area_bytes},
+                                      (size_t *)base,
+                                      (size_t *)base + blocks,
+                                      NULL};
+    }
+    return true;
+}
+
+static void tidy_up(hier_team_t *team)
+{
+    if (team->scratch.bytes > team->job->spare.bytes)
+        swap_with_spare(team);
+    scratch_free(&team->scratch);
+    free(team->messages);
+    free(team->saved_input);
+    team->messages = NULL;
+    team->saved_input = NULL;
+    team->message_count = 0;
+}
+
+/* ---- A call ---- */
+
+static tutti_status_t begin(hier_team_t *team)
+{
+    tutti_status_t status = make_sub_teams(team);
+    if (status != TUTTI_OK)
+        return status;
+    team->running = true;
+    partials_choose(team);
+    team->recipe->cut(team);
+    if (!open_slots(team))
+        return run_out_of_memory(team);
+    return team->call->collective == TUTTI_ALLTOALLV ? alltoallv_post_large(team) : TUTTI_OK;
+}
+
+/* At most one step, so that the core gets to advance the nested calls. The last stage of a recipe
+ * posts nothing, which leaves its slot free for the next step. */
+static tutti_status_t take_turns(hier_team_t *team)
+{
+    for (int taken = 0; team->turn < (team->fragments + STAGES - 1) * STAGES; team->turn++) {
+        size_t stage = team->turn % STAGES;
+        size_t number = team->turn / STAGES - stage;
+        if (number >= team->fragments)
+            continue;
+        fragment_t *fragment = &team->slots[number % STAGES];
+        tutti_status_t status = taken++ == STAGES ? TUTTI_IN_PROGRESS : settle(&fragment->request);
+        fragment->start = number * team->slice;
+        if (status == TUTTI_OK && team->recipe->stages[stage])
+            status = team->recipe->stages[stage](team, fragment);
+        if (status != TUTTI_OK)
+            return status;
+        team->call->moved = true;
+    }
+    return TUTTI_OK;
+}
+
+tutti_status_t pipeline_test(void *state, tutti_descriptor_t *call)
+{
+    hier_team_t *team = state;
+    (void)call;
+    tutti_status_t status = team->running ? TUTTI_OK : begin(team);
+    if (status == TUTTI_OK)
+        status = take_turns(team);
+    while (status == TUTTI_OK && team->message_count > 0 &&
+           (status = settle(&team->messages[team->message_count - 1])) == TUTTI_OK)
+        team->message_count--;
+    if (status == TUTTI_OK)
+        tidy_up(team);
+    return status;
+}
+
+tutti_status_t pipeline_start(void *state, tutti_descriptor_t *call)
+{
+    hier_team_t *team = state;
+    team->call = call;
+    team->recipe = recipes[call->collective];
+    team->turn = 0;
+    team->running = false;
+    return pipeline_test(team, call);
+}
+
+/* The team has failed, so finishing a nested call ends it. */
+void pipeline_cancel(void *state, tutti_descriptor_t *call)
+{
+    hier_team_t *team = state;
+    (void)call;
+    for (level_t level = 0; level < SUB_TEAMS; level++)
+        settle(&team->creations[level]);
+    for (int i = 0; i < STAGES; i++)
+        settle(&team->slots[i].request);
+    for (int i = 0; i < team->message_count; i++)
+        settle(&team->messages[i]);
+    tidy_up(team);
+}

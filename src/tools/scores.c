@@ -1,0 +1,66 @@
+/* tutti info --scores: the table that the team of all ranks uses, and where its rows come from. */
+#include "tools/scores.h"
+
+#include <stdlib.h>
+
+#include "plan/collective.h"
+#include "tools/tool.h"
+#include "tutti_inspect.h"
+#include "utils/text.h"
+
+typedef struct {
+    bool json, all;
+    int printed;
+    buffer_t out;
+} printer_t;
+
+static void print_row(const tutti_row_report_t *row, void *arg)
+{
+    static const char *const orders[] = {"any", "ranks", "serial"};
+    printer_t *printer = arg;
+    buffer_t *out = &printer->out;
+    const tutti_offer_t *offer = row->offer;
+    const collective_info_t *info = &collective_infos[offer->collective];
+    const char *memory = offer->memory == TUTTI_MEMORY_CUDA ? "cuda" : "host";
+    const char *order = info->reduces ? orders[offer->order] : "-";
+    char range[64];
+    text_format(range, sizeof(range), offer->last_byte == SIZE_MAX ? "%zu-inf" : "%zu-%zu",
+                offer->first_byte, offer->last_byte);
+    if (printer->json) {
+        buffer_print(out,
+                     "%s\n  {\"collective\": \"%s\", \"memory\": \"%s\", \"bytes\": \"%s\", "
+                     "\"order\": \"%s\", \"score\": %d, \"wins\": %s",
+                     printer->printed++ ? "," : "", info->name, memory, range, order, row->score,
+                     row->wins ? "true" : "false");
+        buffer_json(out, ", \"algorithm\": ", row->algorithm);
+        buffer_json(out, ", \"origin\": ", row->origin);
+        buffer_print(out, "}");
+    } else if (row->wins || printer->all) {
+        buffer_print(out, "%-16s %-6s %-20s %-26s %-6s %10d  %s\n", info->name, memory, range,
+                     row->algorithm, order, row->score, row->origin);
+    }
+}
+
+int print_scores(bool json, bool all)
+{
+    tutti_team_t *world;
+    must(tutti_init(NULL, &world));
+    printer_t printer = {json, all, 0, {0}};
+    if (tutti_rank(world) == 0) {
+        int hosts = count_hosts(world);
+        if (json)
+            buffer_print(&printer.out, "{\"ranks\": %d, \"hosts\": %d, \"rows\": [",
+                         tutti_size(world), hosts);
+        else
+            buffer_print(&printer.out,
+                         "# Ranks: %d. Hosts: %d. A call takes the first row that holds its size "
+                         "and keeps its order.\n%-16s %-6s %-20s %-26s %-6s %10s  %s\n",
+                         tutti_size(world), hosts, "collective", "memory", "bytes", "algorithm",
+                         "order", "score", "origin");
+        tutti_inspect_scores(world, print_row, &printer);
+        buffer_print(&printer.out, "%s", json ? "\n]}\n" : "");
+    }
+    print_buffer(&printer.out);
+    must(tutti_team_destroy(world));
+    return EXIT_SUCCESS;
+}

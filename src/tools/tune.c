@@ -1,0 +1,286 @@
+/* tutti tune: races every algorithm against the default choice, and writes rules for the winners.
+ */
+#include <errno.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "plan/collective.h"
+#include "tools/launch.h"
+#include "tools/perf/trial.h"
+#include "tools/tool.h"
+#include "tutti_inspect.h"
+#include "utils/text.h"
+
+static const char help[] =
+    "Usage: tutti tune -o FILE [OPTION]...\n"
+    "\n"
+    "Times every algorithm of every collective on host memory, from small sizes up, and writes a\n"
+    "settings file whose rules choose those that beat the default by more than the noise. The "
+    "rules\n"
+    "hold for teams of this many ranks and hosts. Run it under a launcher, or let -n start the "
+    "ranks.\n"
+    "\n"
+    "  -o, --output FILE      for TUTTI_CONFIG_FILE; rank 0 writes it\n"
+    "  -t, --budget TIME      how long it may take (default 60s)\n"
+    "  -c, --collective NAME  only this one; may be repeated\n"
+    "  -e, --end SIZE         the largest size (default 32M)\n"
+    "  -n, --ranks N          start N ranks on this machine\n"
+    "      --hosts H          with -n: as if they were on H hosts\n"
+    "      --json             also print the rules and their gains as JSON\n"
+    "\n"
+    "Example:\n"
+    "  mpirun -n 64 tutti tune -o cluster.conf --budget 5m\n";
+
+/* A size stands for those from half of it to twice it. */
+enum { FIRST_SIZE = 8, SIZE_FACTOR = 4, MOST_CANDIDATES = 40, ROUNDS = 7 };
+
+/* A rule needs this gain in the median, and some gain in every round of a second race: among so
+ * many, one candidate wins the first by luck too often. */
+#define LEAST_GAIN 1.1
+
+typedef struct {
+    char name[96];
+    size_t last_byte;
+    tutti_team_t *team; /* on which it is forced */
+} candidate_t;
+
+typedef struct {
+    tutti_collective_t collective;
+    int count;
+    candidate_t candidates[MOST_CANDIDATES];
+    double last_seconds; /* that its previous size took */
+} field_t;
+
+typedef struct {
+    const char *output;
+    double budget, deadline;
+    size_t end;
+    unsigned collectives;
+    bool json;
+    launch_t launch;
+    tutti_team_t *world, *untuned;
+    buffer_t rules, gains;
+} session_t;
+
+static void enlist(const tutti_row_report_t *row, void *arg)
+{
+    field_t *field = arg;
+    if (row->offer->collective != field->collective || row->offer->memory != TUTTI_MEMORY_HOST)
+        return;
+    for (int radix = 2; radix <= (row->has_radix ? 8 : 2); radix *= 2) {
+        candidate_t added = {0};
+        text_format(added.name, sizeof(added.name), row->has_radix ? "%.*s@%d" : "%.*s",
+                    (int)strcspn(row->algorithm, "@"), row->algorithm, radix);
+        int at = 0;
+        while (at < field->count && strcmp(field->candidates[at].name, added.name) != 0)
+            at++;
+        if (at == field->count && at < MOST_CANDIDATES)
+            field->candidates[field->count++] = added;
+        if (at < MOST_CANDIDATES)
+            field->candidates[at].last_byte =
+                max_size(field->candidates[at].last_byte, row->offer->last_byte);
+    }
+}
+
+static double slowest(const session_t *session, double seconds)
+{
+    must(tutti_allreduce(session->world, &seconds, &seconds, 1, TUTTI_FLOAT64, TUTTI_MAX, NULL));
+    return seconds;
+}
+
+/* Each candidate's gain over teams[0], sorted over the rounds. */
+static void race(const trial_t *trial, size_t bytes, tutti_team_t *const *teams, int count,
+                 int rounds, double gains[][ROUNDS])
+{
+    double times[ROUNDS * (MOST_CANDIDATES + 1)];
+    trial_race(trial, bytes, teams, count + 1, rounds, times);
+    for (int i = 0; i < count; i++) {
+        for (int round = 0; round < rounds; round++)
+            gains[i][round] = times[round * (count + 1)] / times[round * (count + 1) + i + 1];
+        sort_doubles(gains[i], (size_t)rounds);
+    }
+}
+
+static void add_rule(session_t *session, const field_t *field, const candidate_t *winner,
+                     size_t bytes, double gain)
+{
+    const collective_info_t *info = &collective_infos[field->collective];
+    char range[64] = "";
+    if (field->collective != TUTTI_BARRIER)
+        text_format(range, sizeof(range), "%zu-%zu:", bytes == FIRST_SIZE ? 0 : bytes / 2,
+                    bytes * 2 - 1);
+    char rule[256];
+    text_format(rule, sizeof(rule), "%s:%shost:ranks=%d:hosts=%d:%s", info->name, range,
+                tutti_size(session->world), count_hosts(session->world), winner->name);
+    buffer_print(&session->rules, "TUNE+=%s  # %.2f times as fast\n", rule, gain);
+    buffer_json(&session->gains,
+                session->gains.bytes ? ",\n  {\"rule\": " : "\n  {\"rule\": ", rule);
+    buffer_print(&session->gains, ", \"gain\": %.3f}", gain);
+}
+
+static void tune_point(session_t *session, field_t *field, size_t bytes, double seconds)
+{
+    enum { FIRST_ROUNDS = 3 };
+    tutti_team_t *teams[MOST_CANDIDATES + 1] = {session->untuned};
+    const candidate_t *runners[MOST_CANDIDATES];
+    int count = 0;
+    for (candidate_t *one = field->candidates; one < field->candidates + field->count; one++) {
+        if (bytes > one->last_byte)
+            continue;
+        char rule[128];
+        text_format(rule, sizeof(rule), "%s:%s", collective_infos[field->collective].name,
+                    one->name);
+        if (!one->team)
+            must(tutti_inspect_tuned_team(session->world, rule, &one->team));
+        runners[count++] = one;
+        teams[count] = one->team;
+    }
+    trial_t trial = {session->world,
+                     field->collective,
+                     TUTTI_FLOAT32,
+                     TUTTI_SUM,
+                     .memory = TUTTI_MEMORY_HOST,
+                     .seconds =
+                         min_double(seconds / (FIRST_ROUNDS * (count + 1) + 2 * ROUNDS), 0.02)};
+    double gains[MOST_CANDIDATES][ROUNDS] = {{0}};
+    race(&trial, bytes, teams, count, FIRST_ROUNDS, gains);
+    int best = 0;
+    for (int i = 1; i < count; i++)
+        best = gains[i][FIRST_ROUNDS / 2] > gains[best][FIRST_ROUNDS / 2] ? i : best;
+    if (count == 0 || gains[best][FIRST_ROUNDS / 2] < LEAST_GAIN)
+        return;
+
+    char ran[2][96];
+    teams[1] = teams[best + 1];
+    race(&trial, bytes, teams, 1, ROUNDS, gains);
+    for (int i = 0; i < 2; i++)
+        must(tutti_last_algorithm(teams[i], ran[i], sizeof(ran[i])));
+    if (gains[0][0] > 1 && gains[0][ROUNDS / 2] >= LEAST_GAIN && strcmp(ran[0], ran[1]) != 0)
+        add_rule(session, field, runners[best], bytes, gains[0][ROUNDS / 2]);
+}
+
+/* Returns the largest size that all collectives got to. */
+static size_t tune_all(session_t *session, field_t *fields, int count)
+{
+    int points_left = 0;
+    for (size_t bytes = FIRST_SIZE; bytes <= session->end; bytes *= SIZE_FACTOR)
+        points_left += count;
+    size_t covered = 0;
+    for (size_t bytes = FIRST_SIZE; bytes <= session->end; covered = bytes, bytes *= SIZE_FACTOR) {
+        if (tutti_rank(session->world) == 0)
+            fprintf(stderr, "tutti tune: %zu bytes, %.0f s left\n", bytes,
+                    max_double(session->deadline - clock_seconds(), 0));
+        for (field_t *field = fields; field < fields + count; field++, points_left--) {
+            double start = clock_seconds();
+            double left = -slowest(session, start - session->deadline);
+            if (left <= SIZE_FACTOR * field->last_seconds)
+                return covered;
+            if (field->collective != TUTTI_BARRIER || bytes == FIRST_SIZE)
+                tune_point(session, field, bytes, left / points_left / 2);
+            field->last_seconds = slowest(session, clock_seconds() - start);
+        }
+    }
+    return covered;
+}
+
+/* With the rules that were in force, since the gains were measured against those. */
+static void keep_rules(const tutti_setting_report_t *setting, void *out)
+{
+    if (strcmp(setting->name, "TUNE") != 0)
+        return;
+    for (const char *rule = setting->value; *(rule += strspn(rule, "; \t\r\n"));
+         rule += strcspn(rule, ";\r\n"))
+        buffer_print(out, "TUNE+=%.*s\n", (int)strcspn(rule, ";\r\n"), rule);
+}
+
+static void write_file(session_t *session, size_t covered)
+{
+    buffer_t out = {0};
+    buffer_print(&out,
+                 "# tutti-settings 1.0\n# From `tutti tune` of Tutti %s. Ranks: %d. Hosts: %d. "
+                 "Sizes up to %zu bytes.\n",
+                 tutti_version(), tutti_size(session->world), count_hosts(session->world), covered);
+    must(tutti_inspect_settings(keep_rules, &out));
+    buffer_add(&out, session->rules.data ? session->rules.data : "", session->rules.bytes);
+    int error = buffer_replace_file(&out, session->output);
+    if (error)
+        fatal("cannot write %s: %s", session->output, text_errno(error));
+    buffer_free(&out);
+    fprintf(stderr, "tutti tune: %s covers sizes up to %zu bytes%s\n", session->output, covered,
+            session->rules.bytes ? "" : ", where nothing beat the default");
+    if (session->json)
+        printf("{\"covered_bytes\": %zu, \"rules\": [%s\n]}\n", covered,
+               session->gains.bytes ? session->gains.data : "");
+}
+
+/* So that a long run does not end in nothing. */
+static int probe_writable(const char *path)
+{
+    char folder[PATH_MAX];
+    text_format(folder, sizeof(folder), "%s", path);
+    return access(dirname(folder), W_OK) == 0 ? 0 : errno;
+}
+
+static void read_options(int argc, char **argv, session_t *session)
+{
+    static const struct option options[] = {{"output", required_argument, NULL, 'o'},
+                                            {"budget", required_argument, NULL, 't'},
+                                            {"collective", required_argument, NULL, 'c'},
+                                            {"end", required_argument, NULL, 'e'},
+                                            {"ranks", required_argument, NULL, 'n'},
+                                            {"hosts", required_argument, NULL, 'H'},
+                                            {"json", no_argument, NULL, 'J'},
+                                            {0}};
+    for (int option; (option = next_option(argc, argv, ":o:t:c:e:n:", options, help)) != -1;) {
+        int collective = option == 'c' ? collective_by_name(optarg) : 0;
+        if (collective < 0 || collective_infos[collective].pairwise)
+            usage_error("\"%s\" is not a collective that is chosen by size", optarg);
+        session->collectives |= option == 'c' ? TUTTI_BIT(collective) : 0;
+        session->output = option == 'o' ? optarg : session->output;
+        session->budget = option == 't' ? option_seconds("--budget") : session->budget;
+        session->end = option == 'e' ? min_size(option_bytes("-e"), 1024 * MIB) : session->end;
+        session->json |= option == 'J';
+        launch_option(&session->launch, option);
+    }
+    if (!session->output || optind < argc)
+        usage_error("give -o FILE, and no other argument");
+}
+
+int tune_main(int argc, char **argv)
+{
+    session_t session = {.budget = 60, .end = 32 * MIB, .launch = LAUNCH_DEFAULTS};
+    read_options(argc, argv, &session);
+    launch_ranks(&session.launch);
+    must(tutti_init(NULL, &session.world));
+    session.deadline = clock_seconds() + session.budget;
+    bool writes = tutti_rank(session.world) == 0;
+    int error = writes ? probe_writable(session.output) : 0;
+    if (error)
+        fatal("cannot write %s: %s", session.output, text_errno(error));
+
+    must(tutti_team_split(session.world, 0, 0, &session.untuned, NULL));
+    field_t *fields = must_allocate(TUTTI_COLLECTIVE_COUNT, sizeof(field_t));
+    int count = 0;
+    for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
+        if (!collective_infos[collective].pairwise &&
+            (!session.collectives || session.collectives & TUTTI_BIT(collective))) {
+            fields[count].collective = collective;
+            tutti_inspect_scores(session.world, enlist, &fields[count++]);
+        }
+    size_t covered = tune_all(&session, fields, count);
+    if (writes)
+        write_file(&session, covered);
+
+    for (int i = 0; i < count * MOST_CANDIDATES; i++)
+        must(tutti_team_destroy(fields[i / MOST_CANDIDATES].candidates[i % MOST_CANDIDATES].team));
+    must(tutti_team_destroy(session.untuned));
+    must(tutti_team_destroy(session.world));
+    buffer_free(&session.rules);
+    buffer_free(&session.gains);
+    free(fields);
+    return EXIT_SUCCESS;
+}

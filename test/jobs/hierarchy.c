@@ -1,0 +1,217 @@
+/* Levels of hosts, packages and NUMA nodes, and real networks between them. */
+#include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "harness.h"
+#include "model.h"
+#include "plan/collective.h"
+#include "plan/hierarchy.h"
+#include "utils/text.h"
+
+/* Large enough for more fragments than the pipeline holds at once. */
+static void try_every_collective(tutti_team_t *team, uint64_t seed)
+{
+    size_t size = (size_t)tutti_size(team);
+    for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++)
+        for (size_t bytes = 40;
+             bytes < 16 * MIB && hierarchy_algorithms[0].collectives & TUTTI_BIT(collective);
+             bytes *= 530) {
+            spec_t spec = model_random(seed = hash_mix(seed, bytes), (int)size, 1);
+            bool widens = seed % 3 == 0;
+            spec.collective = collective;
+            spec.type = widens ? TUTTI_BFLOAT16 : TUTTI_FLOAT32;
+            spec.op = seed % 3 == 1 ? TUTTI_SUM : TUTTI_AVG;
+            spec.count = bytes / 4 / (collective_is_vector(collective) ? 1 : size) + 1;
+            spec.flags = 0;
+            OK(model_try(team, &spec));
+            SAYS(last_algorithm(team), "hier/");
+        }
+}
+
+TEST(long_calls_pass_through_the_levels_in_fragments, .hosts = {"0011", "000122", "01010"},
+     .on = TCP, .joins_itself = true, .seeds = 2)
+{
+    OK(join(me.seed ? "TUNE=hier; allreduce:hier/split" : "TUNE=hier/leaders", &me.world));
+    try_every_collective(me.world, (uint64_t)me.seed);
+}
+
+TEST(any_rank_may_be_the_root_of_any_sub_team, .hosts = {"0011012"}, .on = TCP,
+     .settings = "TUNE=hier", .quick = true)
+{
+    tutti_team_t *team;
+    OK(tutti_team_split(me.world, me.rank == 1 ? -1 : 0, -me.rank, &team, NULL));
+    for (int root = 0; team && root < tutti_size(team); root++)
+        for (placement_t placement = APART; placement <= IN_PLACE; placement++) {
+            OK(model_try(team, &(spec_t){TUTTI_REDUCE, TUTTI_FLOAT16, TUTTI_SCALED_SUM, 999, root,
+                                         .placement = placement}));
+            OK(model_try(team, &(spec_t){TUTTI_REDUCE, TUTTI_FLOAT64, TUTTI_AVG, 9999, root,
+                                         .placement = placement}));
+            OK(model_try(team,
+                         &(spec_t){TUTTI_BROADCAST, TUTTI_INT8, .count = 9999, .root = root}));
+            SAYS(last_algorithm(team), "hier/");
+        }
+    OK(tutti_team_destroy(team));
+}
+
+TEST(small_and_large_blocks_of_an_alltoallv_are_checked, .hosts = {"0011"}, .on = TCP,
+     .settings = "TUNE=hier", .seeds = 4)
+{
+    static char src[4000];
+    static char dst[4000];
+    size_t sent[4] = {0};
+    size_t expected[4] = {0};
+    sent[3] = me.rank != 1 ? 0 : me.seed % 2 ? 1000 : 10;
+    expected[1] = me.rank != 3 ? 0 : me.seed / 2 ? 2000 : 20;
+    tutti_status_t status =
+        tutti_alltoallv(me.world, src, sent, NULL, dst, expected, NULL, TUTTI_INT8, NULL);
+    FAILS(status == TUTTI_OK ? tutti_barrier(me.world, NULL) : status, TUTTI_ERR_MISMATCH,
+          "sizes differ", me.seed % 2 ? "sent 1000 bytes" : "sent 10 bytes");
+}
+
+/* ---- Packages and NUMA nodes ---- */
+
+/* Binds the rank to one core, and shows hwloc a machine of two packages of two nodes in which that
+ * core is the one of the given node. */
+static void sit_on_node(int node)
+{
+    cpu_set_t cores;
+    int core = sched_getcpu();
+    CPU_ZERO(&cores);
+    CPU_SET(core, &cores);
+    CHECK(sched_setaffinity(0, sizeof(cores), &cores) == 0);
+    /* hwloc sorts objects by their cores, so the node is chosen by its number. */
+    setenv("HWLOC_SYNTHETIC",
+           text("pack:2(indexes=%d,%d) numa:2(indexes=%d,%d,%d,%d) pu:1(indexes=%d,%d,%d,%d)",
+                node / 2, 1 - node / 2, node, node ^ 1, node ^ 2, node ^ 3, core, core + 1,
+                core + 2, core + 3),
+           true);
+}
+
+static int count_levels(void)
+{
+    int count = 0;
+    for (const char *at = own_stderr(); (at = strstr(at, "hier cuts")) != NULL; at++)
+        count++;
+    return count;
+}
+
+TEST(packages_and_nodes_are_levels_too, .hosts = {"00000000", "000001"}, .on = TCP,
+     .joins_itself = true)
+{
+    const int nodes[] = {0, 2, 0, 1, 2, 3, 1, 3};
+    sit_on_node(nodes[me.rank]);
+    OK(join("TUNE=hier\nLOG_LEVEL=debug", &me.world));
+
+    try_every_collective(me.world, 7);
+    if (me.rank == 0) {
+        SAYS(own_stderr(),
+             me.size == 6 ? "hier cuts 5 ranks into 2 packages"
+                          : "hier cuts 8 ranks into 2 packages",
+             "into 2 NUMA nodes");
+        CHECK(count_levels() == (me.size == 6 ? 3 : 2));
+    }
+}
+
+static const char *needs_numa(void)
+{
+    return access("/proc/self/numa_maps", R_OK) == 0 ? NULL : "this kernel has no NUMA";
+}
+
+/* Node 0 is the one that every machine has, so only what is meant for it can be seen. */
+TEST(shared_memory_lies_on_the_node_that_reads_it, .ranks = {2}, .joins_itself = true,
+     .skip = needs_numa)
+{
+    sit_on_node(me.rank ? 3 : 0);
+    OK(join(NULL, &me.world));
+    OK(model_try(me.world, &(spec_t){TUTTI_ALLTOALLV, TUTTI_INT32, .count = 5000}));
+    int own_on_node_0 = 0;
+    for (const char *at = read_text("/proc/self/numa_maps");
+         (at = strstr(at, " prefer:0 ")) != NULL; at++)
+        own_on_node_0++;
+    CHECK(me.rank == 0 ? own_on_node_0 == 0 : own_on_node_0 >= 2); /* the board and the ring */
+}
+
+/* ---- Networks ---- */
+
+TEST(each_byte_of_an_allreduce_leaves_a_host_once, .hosts = {"00001111", "01010101"}, .on = NETWORK)
+{
+    meet();
+    size_t before = bytes_sent();
+    OK(model_try(me.world, &(spec_t){TUTTI_ALLREDUCE, TUTTI_FLOAT32, TUTTI_SUM, .count = 4 * MIB}));
+    meet();
+    SAYS(last_algorithm(me.world), "hier/");
+    CHECK(bytes_sent() - before >= 16 * MIB);
+    AT_MOST(bytes_sent() - before, 1.1 * 16 * MIB);
+}
+
+static void drop_packets(const char *which)
+{
+    shell(text("nft 'add table inet test; add chain inet test in { type filter hook input priority "
+               "0; }; add rule inet test in iifname eth0 %s counter drop'",
+               which));
+}
+
+static const char *needs_nft(void)
+{
+    return access("/usr/sbin/nft", X_OK) == 0 ? NULL : "it needs nftables";
+}
+
+TEST(results_stay_right_when_two_packets_in_a_hundred_are_lost, .hosts = {"0011"}, .on = NETWORK,
+     .joins_itself = true, .skip = needs_nft, .seconds = 180)
+{
+    if (me.rank % 2 == 0)
+        drop_packets("numgen random mod 100 lt 2");
+    meet();
+    OK(join(NULL, &me.world));
+    for (uint64_t seed = 0; seed < 300; seed++) {
+        spec_t spec = model_random(seed, me.size, MIB);
+        OK(model_try(me.world, &spec));
+    }
+    shell("nft list ruleset | grep -q 'packets [1-9]'");
+}
+
+TEST(an_outage_of_five_seconds_only_delays, .hosts = {"0011"}, .on = NETWORK, .skip = needs_nft)
+{
+    model_sum(me.world);
+    model_t *model =
+        model_new(me.world, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, .count = MIB});
+    meet();
+    if (me.rank == 2) {
+        drop_packets("");
+        mark_moment();
+        shell("(sleep 5; nft flush ruleset) &");
+    }
+    meet();
+    OK(model_call(model, NULL, NULL, NULL));
+    CHECK(since_moment() >= 5);
+    model_check(model);
+    model_free(model);
+    model_sum(me.world);
+}
+
+TEST(ranks_meet_over_ipv6_alone, .hosts = {"0011"}, .on = NETWORK, .joins_itself = true)
+{
+    if (me.rank % 2 == 0)
+        shell("ip -4 address flush dev eth0");
+    meet();
+    nap(me.rank == 0 ? 0.2 : 0);
+    OK(join("ROOT=[fd77::1]:7700", &me.world));
+    OK(model_try(me.world, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, .count = MIB}));
+}
+
+/* ---- Scale ---- */
+
+TEST(connections_grow_with_the_logarithm_of_the_job, .ranks = {256}, .on = TCP,
+     .joins_itself = true, .seconds = 300)
+{
+    enum { HOST_SIZE = 16, DOUBLINGS = 8 };
+    int before = open_descriptors();
+    OK(join(text("HOST_ID=%d", me.rank / HOST_SIZE), &me.world));
+    for (size_t count = 1; count <= 100000; count *= 100000)
+        OK(model_try(me.world, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, .count = count}));
+    SAYS(last_algorithm(me.world), "hier/");
+    /* UCX's own, the heaps of the host, and both directions of the control and data connections. */
+    AT_MOST(open_descriptors() - before, 24 + HOST_SIZE + 6 * DOUBLINGS);
+}

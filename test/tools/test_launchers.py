@@ -1,0 +1,134 @@
+"""The same program under each launcher."""
+
+import json
+import socket
+
+import pytest
+
+TWICE = """
+    import ctypes
+    again = ctypes.c_void_p()
+    assert lib.tutti_init(None, ctypes.byref(again)) == 0, lib.tutti_last_error()
+    allreduce(1000, again)
+    lib.tutti_team_destroy(again)
+    os.write(1, f"rank {rank}: the sum is {size}\\n".encode())
+"""
+
+
+def sums(done, ranks):
+    return sorted(done.stdout.splitlines()) == [f"rank {r}: the sum is {ranks}" for r in range(ranks)]
+
+
+@pytest.fixture
+def program(shell):
+    return shell.compile("examples/allreduce.c", "allreduce")
+
+
+@pytest.fixture
+def mpirun(shell, peer):
+    if shell.json("info")["pmix"] == "no":
+        pytest.skip("this build has no PMIx")
+    return [peer("openmpi/bin/mpirun"), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+
+
+def test_mpirun(shell, mpirun, program):
+    assert sums(shell.run(*mpirun, "-n", 3, program), 3)
+    assert sums(shell.run(*mpirun, "-n", 3, *shell.program(TWICE)), 3)
+
+
+@pytest.mark.parametrize(("absent", "said"), [(0, "rank 0 never joined"), (2, "rank 2 of 3 never")])
+def test_under_mpirun_a_rank_that_never_joins_is_named(shell, mpirun, program, absent, said):
+    script = f"[ $PMIX_RANK = {absent} ] && exec sleep 60; exec {program}"
+    assert said in shell.run(*mpirun, "-n", 3, "sh", "-c", script, TIMEOUT="3s", status=1).stderr
+
+
+def test_mpirun_across_hosts_needs_no_key_from_the_user(shell, mpirun, network, program, source):
+    options = f"--mca plm_rsh_agent {source}/contrib/enter_host.sh --host 10.77.0.1:2,10.77.0.2:2"
+    done = network(f"{' '.join(map(str, mpirun))} {options} -n 4 {program}")
+    assert sums(done, 4) and "JOB_KEY" not in done.stderr
+
+
+def test_torchrun(shell, peer, program):
+    torchrun = [peer("torch/bin/torchrun"), "--no-python", "--nproc-per-node", 3]
+    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    assert sums(shell.run(*torchrun, program), 3)
+    assert sums(shell.run(*torchrun, *shell.program(TWICE)), 3)
+
+
+def test_torchrun_across_hosts_warns_that_there_is_no_key(peer, network, program):
+    done = network(f"""
+        for host in 1 0; do
+            ip netns exec h$host {peer("torch/bin/torchrun")} --no-python --nnodes 2 --node-rank $host \\
+                --nproc-per-node 2 --master-addr 10.77.0.1 --master-port 29500 {program} &
+        done
+        wait -n; wait -n
+    """)
+    assert sums(done, 4) and done.stderr.count("no TUTTI_JOB_KEY") == 1
+
+
+def test_slurms_variables_do_without_pmix(network, program):
+    done = network(f"""
+        export SLURM_JOB_ID=41 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3 SLURM_STEP_NUM_NODES=3
+        export SLURM_STEP_NODELIST='10.[77-78].0.[1-2,9],other'
+        for host in 2 1 0; do SLURM_PROCID=$host ip netns exec h$host {program} & done
+        wait -n; wait -n; wait -n
+    """)
+    assert sums(done, 3)
+
+
+def test_a_batch_script_is_a_job_of_one(shell, program):
+    assert sums(shell.run(program, env={"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}), 1)
+
+
+def test_a_launchers_bad_variable_or_absent_store_is_named(shell, program):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        port = str(closed.getsockname()[1])
+        torch = {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+        assert "RANK=2" in shell.run(program, env=torch | {"RANK": "2"}, status=1).stderr
+        torch["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        assert f"store at 127.0.0.1:{port}" in shell.run(program, env=torch, status=1).stderr
+
+
+def by_hand(command):
+    """One rank on each host; only rank 0's status counts."""
+    return f"""
+        export TUTTI_SIZE=3 TUTTI_ROOT=10.77.0.1:7700 TUTTI_JOB_KEY=secret-of-the-test
+        for host in 1 2; do TUTTI_RANK=$host ip netns exec h$host {command} & done
+        TUTTI_RANK=0 ip netns exec h0 {command}
+    """
+
+
+def test_rank_0_listens_only_at_the_root_and_only_until_all_have_joined(shell, network):
+    (shell.folder / "rank.sh").write_text(f"""
+        while [ $TUTTI_RANK = 2 ] && ! grep -qs 7700 before; do ip netns exec h0 ss -Hltn >before; done
+        exec {shell.program("")[0]} -c 'from rank import *; rank or os.system("ss -Hltn >after"); barrier()'
+    """)
+    network(by_hand("sh rank.sh"))
+    before = (shell.folder / "before").read_text().split()
+    assert [word for word in before if ":7700" in word] == ["10.77.0.1:7700"]
+    after = (shell.folder / "after").read_text()
+    assert "10.77.0.1:" in after and ":7700" not in after
+
+
+def test_the_key_is_in_nothing_that_a_rank_sends(shell, program):
+    options = ["-f", "-e", "trace=write,sendto,sendmsg,writev", "-s", 65536, "-o", "sent"]
+    shell.tutti("run", "-n", 2, "sh", "-c", f"TUTTI_JOB_KEY=plain-secret exec strace {' '.join(map(str, options))}$TUTTI_RANK {program}")
+    sent = "".join(path.read_text() for path in shell.await_files("sent*", 2))
+    assert "TUTTI\\r\\n" in sent and "plain-secret" not in sent
+
+
+@pytest.mark.parametrize(
+    ("fault", "verdict"),
+    [
+        ("tc qdisc add dev port2 root tbf rate 20mbit burst 64k latency 1s", "slow"),
+        ("ip netns exec h2 nft 'add table inet t; add chain inet t in { type filter hook input priority 0; };"
+         " add rule inet t in iifname eth0 numgen inc mod 50 0 drop'", "lossy"),
+    ],
+    ids=["slow", "lossy"],
+)
+def test_a_bad_link_is_pointed_out(network, fault, verdict):
+    links = json.loads(network(fault + by_hand("tutti perf --links --json"), status=1).stdout)["links"]
+    assert [link["verdict"] for link in links if 2 in link["ranks"]] == [verdict] * 2
+    assert [link["ranks"] for link in links] == [[0, 1], [0, 2], [1, 2]]
+    assert links[0]["verdict"] != verdict

@@ -1,0 +1,60 @@
+import pytest
+
+COLLECTIVES = """barrier broadcast allreduce reduce scan exscan reduce_scatter allgather alltoall
+    gather scatter reduce_scatterv allgatherv alltoallv gatherv scatterv sendrecv""".split()  # noqa: SIM905
+BRIEF = ("-b", 96, "-e", "384K", "-f", 64, "-i", 2)
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_every_collective_is_timed_and_checked(shell, collective):
+    variants = [(), ("--memory", "shared", "-d", "bfloat16", "-o", "avg", "-r", 2)]
+    for options in variants + ([] if collective == "sendrecv" else [("--in-place",)]):
+        result = shell.json("perf", collective, "-n", 3, *BRIEF, *options)
+        rows = result["results"]
+        assert (result["collective"], result["wrong"]) == (collective, 0)
+        assert [row["bytes"] for row in rows] in ([0], [96, 6144, 393216])
+        assert all(0 < row["time_us"] <= row["p99_us"] for row in rows)
+        assert all(row["algorithm"].startswith("shm/") for row in rows)
+
+
+def test_the_table_has_the_columns_of_nccl_tests(shell):
+    lines = shell.tutti("perf", "allreduce", "-n", 4, "-b", "1M", "-e", "1M").stdout.splitlines()
+    head = next(line for line in lines if "algbw" in line).split()[1:]
+    row = dict(zip(head, next(line for line in lines if line[0] != "#").split(), strict=True))
+    assert (row["size"], row["count"], row["#wrong"]) == ("1048576", "262144", "0")
+    assert float(row["algbw"]) == pytest.approx(1048.576 / float(row["time"]), abs=0.011)
+    assert float(row["busbw"]) == pytest.approx(1.5 * float(row["algbw"]), abs=0.02)
+
+
+def test_wrong_elements_are_counted(shell):
+    shell.compile("test/plugins/faulty.c", "tutti_faulty.so", "-shared", "-fPIC")
+    result = shell.json("perf", "broadcast", "-n", 2, "-e", 8, PLUGIN_PATH=".", status=1)
+    assert (result["wrong"], result["results"][0]["algorithm"]) == (2, "faulty/nothing")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("allredoce", "allredoce"),
+        ("allreduce -b 1M -e 1K", "above"),
+        ("allreduce -f 1", "-f"),
+        ("allreduce -d float33", "bfloat16"),
+        ("allreduce -o band", "no meaning"),
+        ("broadcast -r 1", "--root"),
+        ("allreduce -n 0", "-n"),
+    ],
+)
+def test_wrong_usage_is_named(shell, arguments, named):
+    assert named in shell.tutti("perf", *arguments.split(), status=2).stderr
+
+
+def test_the_fold_is_set_beside_a_copy(shell):
+    rows = shell.json("perf", "fold", "-e", "64K")["results"]
+    assert [row["sources"] for row in rows if row["ratio"] > 0] == [2, 4, 8]
+
+
+def test_cuda_memory_works_or_says_why_not(shell):
+    cuda = next(lib for lib in shell.json("info")["team_libs"] if lib["name"] == "cuda")
+    options = ("perf", "allreduce", "-n", 2, "-e", 8, "--memory", "cuda")
+    done = shell.tutti(*options, status=0 if cuda["available"] else 1)
+    assert "cuda/" in done.stdout if cuda["available"] else cuda["reason"] in done.stderr
