@@ -15,6 +15,7 @@ EXTRA_DIST = \
     contrib/bench/compare.py \
     contrib/bench/run.sh \
     contrib/bench/timer.c \
+    contrib/bench/timer_torch.py \
     contrib/check.sh \
     contrib/common.sh \
     contrib/enter_host.sh \
@@ -180,7 +181,8 @@ lib_libtutti_la_SOURCES += \
     src/team_lib/shm/exchange.c \
     src/team_lib/shm/inline.c \
     src/team_lib/shm/shm.c \
-    src/team_lib/shm/shm.h
+    src/team_lib/shm/shm.h \
+    src/team_lib/shm/staging.c
 endif
 
 if WITH_HIER
@@ -279,7 +281,7 @@ tutti_SOURCES = \
     src/tools/tool.h \
     src/tools/tune.c
 tutti_CPPFLAGS = $(AM_CPPFLAGS) $(HWLOC_CPPFLAGS)
-tutti_LDFLAGS = -Wl,-rpath,'$$ORIGIN/../lib'
+tutti_LDFLAGS = -Wl,-rpath,'$$ORIGIN/$(BIN_TO_LIB)'
 tutti_LDADD = lib/libtutti.la libplan.la libutils.la $(HWLOC_LIBS) -lm
 
 include test/Makefile.inc

@@ -55,6 +55,10 @@ AM_CONDITIONAL([WITH_HIER], [test "$want_hier" = yes])
 AM_CONDITIONAL([WITH_CUDA], [test "$want_cuda" = yes])
 AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
 
+TUTTI_RELATIVE_PATH([BIN_TO_LIB], [bindir], [libdir])
+TUTTI_RELATIVE_PATH([PC_TO_LIB], [pkgconfigdir], [libdir])
+TUTTI_RELATIVE_PATH([PC_TO_INCLUDE], [pkgconfigdir], [includedir])
+
 AC_CONFIG_HEADERS([config.h])
 AC_DEFINE_UNQUOTED([BUILD_TEAM_LIBS], ["$team_libs"], [For tutti info.])
 AC_DEFINE_UNQUOTED([BUILD_UCX], ["$ucx_summary"], [For tutti info.])

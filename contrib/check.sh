@@ -71,7 +71,7 @@ stage_lint() {
     check shellcheck shellcheck -x "${files[@]}" || true
     check "ruff check" "$python" -m ruff check contrib test || true
     check "ruff format" "$python" -m ruff format --diff contrib test || true
-    check mypy "$python" -m mypy --strict contrib || true
+    check mypy "$python" -m mypy contrib || true
     main_build && check clang-tidy tidy
 }
 

@@ -78,5 +78,5 @@ build_in() {
         (cd "$folder" && "$root/configure" --quiet "$@") || return
         echo "$*" >"$folder/.options"
     fi
-    make -s -C "$folder" -j "$(nproc)" V=0 LIBTOOLFLAGS=--silent
+    make -s -C "$folder" -j "$(nproc)" V=1 LIBTOOLFLAGS=--silent
 }

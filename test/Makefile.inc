@@ -32,6 +32,14 @@ test_run_jobs_CPPFLAGS = $(TEST_CPPFLAGS)
 test_run_jobs_LDADD = lib/libtutti.la libplan.la libutils.la -lm
 test_run_jobs_LDFLAGS = -no-install
 
+if WITH_CUDA
+test_run_jobs_SOURCES += \
+    test/jobs/cuda.c \
+    test/jobs/gpu.h
+test_run_jobs_CPPFLAGS += $(CUDA_CPPFLAGS)
+test_run_jobs_LDADD += $(CUDA_LIBS)
+endif
+
 if HAVE_CMOCKA
 check_PROGRAMS += test/run_unit
 endif

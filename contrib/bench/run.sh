@@ -9,6 +9,7 @@ work=$root/build-bench
 install_packages "${build_packages[@]}" python3 iproute2
 install_openmpi
 conda_environment mpich mpich=5.0.2
+[[ "$*" != *--hosts* ]] || install_torch
 
 say "Building in $work"
 build_in "$work" --prefix="$work/prefix" --without-cuda

@@ -1,9 +1,10 @@
 /* Times one collective on float32 for compare.py. The same code is built against Tutti and, with
  * -DWITH_MPI, against each peer.
  *
- *   timer COLLECTIVE plain|shared BYTES...
+ *   timer plain|shared LARGEST ORDERS
  *
- * For each size of the larger buffer it prints the bytes and the microseconds of a call: the mean
+ * Rank r sleeps until it can read a line "COLLECTIVE BYTES" from the pipe named ORDERS and r, where
+ * BYTES is the size of the larger buffer. Rank 0 answers with the microseconds of a call: the mean
  * over the calls of the slowest rank. Before each call the input is written, and after it the
  * output is read and checked; neither is timed. */
 #include <stdint.h>
@@ -29,7 +30,7 @@ static const char *const names[] = {"allreduce", "broadcast",      "reduce",
                                     "allgather", "reduce_scatter", "alltoall",
                                     "gather",    "scatter",        "barrier"};
 
-#define SECONDS_PER_SIZE 0.04
+#define SECONDS_PER_SIZE 0.02
 
 static int rank, size;
 
@@ -235,27 +236,41 @@ static double measure(trial_t *trial, size_t bytes)
     return largest(total / calls);
 }
 
+static void obey(trial_t *trial, char *order, size_t room)
+{
+    char *number = strchr(order, ' ');
+    need(number != NULL, "an order is a collective and a size");
+    *number++ = '\0';
+    size_t bytes = strtoull(number, NULL, 10);
+    for (trial->collective = 0;
+         trial->collective < COLLECTIVES && strcmp(names[trial->collective], order) != 0;)
+        trial->collective++;
+    need(trial->collective < COLLECTIVES && bytes <= room,
+         "unknown collective, or too large a size");
+    double seconds = measure(trial, bytes);
+    if (rank == 0)
+        printf("time %.4f\n", seconds * 1e6);
+    fflush(stdout);
+}
+
 int main(int argc, char **argv)
 {
-    need(argc > 3, "usage: timer COLLECTIVE plain|shared BYTES...");
-    trial_t trial = {0};
-    while (trial.collective < COLLECTIVES && strcmp(names[trial.collective], argv[1]) != 0)
-        trial.collective++;
-    need(trial.collective < COLLECTIVES, "unknown collective");
+    need(argc == 4, "usage: timer plain|shared LARGEST ORDERS");
     start();
-    size_t room =
-        (strtoull(argv[argc - 1], NULL, 10) + (size_t)size * sizeof(float)) / 4096 * 4096 + 4096;
-    int shared = strcmp(argv[2], "shared") == 0;
+    size_t room = (strtoull(argv[2], NULL, 10) + (size_t)size * sizeof(float)) / 4096 * 4096 + 4096;
+    int shared = strcmp(argv[1], "shared") == 0;
+    static trial_t trial;
     trial.src = shared ? allocate_shared(room) : aligned_alloc(4096, room);
     trial.dst = shared ? allocate_shared(room) : aligned_alloc(4096, room);
     need(trial.src && trial.dst, "no memory");
-    for (int i = 3; i < argc; i++) {
-        size_t bytes = strtoull(argv[i], NULL, 10);
-        need(bytes <= room, "the sizes must rise");
-        double seconds = measure(&trial, bytes);
-        if (rank == 0)
-            printf("%zu %.4f\n", bytes, seconds * 1e6);
-    }
+
+    char line[4096];
+    snprintf(line, sizeof(line), "%s%d", argv[3], rank);
+    FILE *orders = fopen(line, "r");
+    need(orders != NULL, "cannot open the pipe");
+    while (fgets(line, sizeof(line), orders))
+        obey(&trial, line, room);
+    fclose(orders);
     finish();
-    return 0; /* NOLINT(clang-analyzer-unix.Malloc): the buffers last as long as the process */
+    return 0;
 }

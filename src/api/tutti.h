@@ -299,8 +299,9 @@ typedef struct tutti_event {
     tutti_stage_t stage;
     tutti_status_t status; /* TUTTI_IN_PROGRESS before the end */
     unsigned long long id; /* the same at all stages of a call, and for no other of this job */
-    unsigned long long
-        sequence; /* a collective's number on its team, from 1; 0 for send and recv */
+    /* A collective's number on its team, from 1; 0 for send and recv. Making a team is its first.
+     */
+    unsigned long long sequence;
     const tutti_team_t *team;
     const char *team_name, *collective, *label, *library, *algorithm;
     size_t src_bytes, dst_bytes;

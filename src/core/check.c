@@ -287,6 +287,28 @@ static tutti_status_t check_buffers(checker_t *checker)
     return status == TUTTI_OK ? check_overlap(checker) : status;
 }
 
+/* The usual call, in a fifth of the instructions: two good vectors that are the same or apart. */
+static bool accept_vectors(const checker_t *checker)
+{
+    const arguments_t *arguments = checker->arguments;
+    tutti_request_t *request = checker->request;
+    tutti_descriptor_t *call = &request->call;
+    uintptr_t src = (uintptr_t)arguments->src.base;
+    uintptr_t dst = (uintptr_t)arguments->dst.base;
+    size_t bytes = arguments->count * checker->unit;
+    if ((call->collective != TUTTI_ALLREDUCE && call->collective != TUTTI_BROADCAST) || !src ||
+        !dst || !bytes || (arguments->count | checker->unit) >> 24 ||
+        (src != dst && (src - dst < bytes || dst - src < bytes)))
+        return false;
+    call->src =
+        (tutti_buffer_t){(char *)arguments->src.base, .count = arguments->count * checker->scale};
+    call->dst =
+        (tutti_buffer_t){(char *)arguments->dst.base, .count = arguments->count * checker->scale};
+    call->bytes = request->src_bytes = request->dst_bytes = bytes;
+    call->in_place = src == dst;
+    return true;
+}
+
 tutti_status_t check_call(tutti_request_t *request, const arguments_t *arguments,
                           const tutti_call_t *how)
 {
@@ -314,7 +336,7 @@ tutti_status_t check_call(tutti_request_t *request, const arguments_t *arguments
     tutti_status_t status = info->reduces ? check_reduction(&checker, how) : TUTTI_OK;
     if (status == TUTTI_OK && (info->rooted || info->point_to_point))
         status = check_peer(&checker);
-    if (status == TUTTI_OK)
+    if (status == TUTTI_OK && !accept_vectors(&checker))
         status = check_buffers(&checker);
     if (status == TUTTI_OK)
         status = check_memory(call, how, info->pairwise);

@@ -11,8 +11,8 @@ typedef struct {
 
 typedef struct {
     tutti_collective_t collective;
-    size_t count;
     tutti_type_t type;
+    size_t count;
     buffer_arguments_t src, dst;
     tutti_op_t op;
     int root, tag;

@@ -31,70 +31,70 @@ tutti_status_t tutti_barrier(tutti_team_t *team, const tutti_call_t *how)
 tutti_status_t tutti_broadcast(tutti_team_t *team, void *buffer, size_t count, tutti_type_t type,
                                int root, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_BROADCAST, count, type, .src.base = buffer, .dst.base = buffer,
+    return SUBMIT(TUTTI_BROADCAST, type, count, .src.base = buffer, .dst.base = buffer,
                   .root = root);
 }
 
 tutti_status_t tutti_allreduce(tutti_team_t *team, const void *src, void *dst, size_t count,
                                tutti_type_t type, tutti_op_t op, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_ALLREDUCE, count, type, .src.base = src, .dst.base = dst, .op = op);
+    return SUBMIT(TUTTI_ALLREDUCE, type, count, .src.base = src, .dst.base = dst, .op = op);
 }
 
 tutti_status_t tutti_reduce(tutti_team_t *team, const void *src, void *dst, size_t count,
                             tutti_type_t type, tutti_op_t op, int root, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_REDUCE, count, type, .src.base = src, .dst.base = dst, .op = op,
+    return SUBMIT(TUTTI_REDUCE, type, count, .src.base = src, .dst.base = dst, .op = op,
                   .root = root);
 }
 
 tutti_status_t tutti_scan(tutti_team_t *team, const void *src, void *dst, size_t count,
                           tutti_type_t type, tutti_op_t op, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_SCAN, count, type, .src.base = src, .dst.base = dst, .op = op);
+    return SUBMIT(TUTTI_SCAN, type, count, .src.base = src, .dst.base = dst, .op = op);
 }
 
 tutti_status_t tutti_exscan(tutti_team_t *team, const void *src, void *dst, size_t count,
                             tutti_type_t type, tutti_op_t op, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_EXSCAN, count, type, .src.base = src, .dst.base = dst, .op = op);
+    return SUBMIT(TUTTI_EXSCAN, type, count, .src.base = src, .dst.base = dst, .op = op);
 }
 
 tutti_status_t tutti_reduce_scatter(tutti_team_t *team, const void *src, void *dst, size_t count,
                                     tutti_type_t type, tutti_op_t op, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_REDUCE_SCATTER, count, type, .src.base = src, .dst.base = dst, .op = op);
+    return SUBMIT(TUTTI_REDUCE_SCATTER, type, count, .src.base = src, .dst.base = dst, .op = op);
 }
 
 tutti_status_t tutti_allgather(tutti_team_t *team, const void *src, void *dst, size_t count,
                                tutti_type_t type, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_ALLGATHER, count, type, .src.base = src, .dst.base = dst);
+    return SUBMIT(TUTTI_ALLGATHER, type, count, .src.base = src, .dst.base = dst);
 }
 
 tutti_status_t tutti_alltoall(tutti_team_t *team, const void *src, void *dst, size_t count,
                               tutti_type_t type, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_ALLTOALL, count, type, .src.base = src, .dst.base = dst);
+    return SUBMIT(TUTTI_ALLTOALL, type, count, .src.base = src, .dst.base = dst);
 }
 
 tutti_status_t tutti_gather(tutti_team_t *team, const void *src, void *dst, size_t count,
                             tutti_type_t type, int root, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_GATHER, count, type, .src.base = src, .dst.base = dst, .root = root);
+    return SUBMIT(TUTTI_GATHER, type, count, .src.base = src, .dst.base = dst, .root = root);
 }
 
 tutti_status_t tutti_scatter(tutti_team_t *team, const void *src, void *dst, size_t count,
                              tutti_type_t type, int root, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_SCATTER, count, type, .src.base = src, .dst.base = dst, .root = root);
+    return SUBMIT(TUTTI_SCATTER, type, count, .src.base = src, .dst.base = dst, .root = root);
 }
 
 tutti_status_t tutti_reduce_scatterv(tutti_team_t *team, const void *src, void *dst,
                                      const size_t *counts, tutti_type_t type, tutti_op_t op,
                                      const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_REDUCE_SCATTERV, 0, type, {src, counts, NULL}, {dst, counts, NULL},
+    return SUBMIT(TUTTI_REDUCE_SCATTERV, type, 0, {src, counts, NULL}, {dst, counts, NULL},
                   .op = op);
 }
 
@@ -102,7 +102,7 @@ tutti_status_t tutti_allgatherv(tutti_team_t *team, const void *src, void *dst,
                                 const size_t *counts, const size_t *offsets, tutti_type_t type,
                                 const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_ALLGATHERV, 0, type, .src = {src, counts, NULL},
+    return SUBMIT(TUTTI_ALLGATHERV, type, 0, .src = {src, counts, NULL},
                   .dst = {dst, counts, offsets});
 }
 
@@ -111,7 +111,7 @@ tutti_status_t tutti_alltoallv(tutti_team_t *team, const void *src, const size_t
                                const size_t *dst_offsets, tutti_type_t type,
                                const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_ALLTOALLV, 0, type, .src = {src, src_counts, src_offsets},
+    return SUBMIT(TUTTI_ALLTOALLV, type, 0, .src = {src, src_counts, src_offsets},
                   .dst = {dst, dst_counts, dst_offsets});
 }
 
@@ -119,7 +119,7 @@ tutti_status_t tutti_gatherv(tutti_team_t *team, const void *src, size_t count, 
                              const size_t *counts, const size_t *offsets, tutti_type_t type,
                              int root, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_GATHERV, count, type, .src.base = src, .dst = {dst, counts, offsets},
+    return SUBMIT(TUTTI_GATHERV, type, count, .src.base = src, .dst = {dst, counts, offsets},
                   .root = root);
 }
 
@@ -127,18 +127,18 @@ tutti_status_t tutti_scatterv(tutti_team_t *team, const void *src, const size_t 
                               const size_t *offsets, void *dst, size_t count, tutti_type_t type,
                               int root, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_SCATTERV, count, type, .src = {src, counts, offsets}, .dst.base = dst,
+    return SUBMIT(TUTTI_SCATTERV, type, count, .src = {src, counts, offsets}, .dst.base = dst,
                   .root = root);
 }
 
 tutti_status_t tutti_send(tutti_team_t *team, const void *src, size_t count, tutti_type_t type,
                           int peer, int tag, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_SEND, count, type, .src.base = src, .root = peer, .tag = tag);
+    return SUBMIT(TUTTI_SEND, type, count, .src.base = src, .root = peer, .tag = tag);
 }
 
 tutti_status_t tutti_recv(tutti_team_t *team, void *dst, size_t count, tutti_type_t type, int peer,
                           int tag, const tutti_call_t *how)
 {
-    return SUBMIT(TUTTI_RECV, count, type, .dst.base = dst, .root = peer, .tag = tag);
+    return SUBMIT(TUTTI_RECV, type, count, .dst.base = dst, .root = peer, .tag = tag);
 }

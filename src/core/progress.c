@@ -5,7 +5,7 @@
 #include "core/diagnostics/observers.h"
 
 /* A library's own `test` is polled this often before anything else gets a turn: about 10 us. */
-enum { DIRECT_POLLS = 400, PASSES_PER_CLOCK = 32 };
+enum { DIRECT_POLLS = 400, POLLS_PER_TICK = 16, PASSES_PER_CLOCK = 32 };
 
 /* Waking costs about 50 us, and peers in one job often drift apart by some hundreds. */
 #define SPIN_SECONDS 50e-6
@@ -172,11 +172,11 @@ static void poll_directly(tutti_request_t *request)
         team->context->libs[request->row->lib].table->test;
     void *state = team->lib_states[request->row->lib];
     for (int polls = 0; polls < DIRECT_POLLS; polls++) {
-        observers_see_time(request);
-        request->call.moved = false;
+        if (polls % POLLS_PER_TICK == POLLS_PER_TICK - 1)
+            observers_see_time(request, false);
         tutti_status_t status = test(state, &request->call);
         if (status != TUTTI_IN_PROGRESS) {
-            request->timed = !request->call.moved;
+            request->timed = request->brief;
             request_end(request, status);
             return;
         }

@@ -8,6 +8,9 @@
 #include "core/diagnostics/observers.h"
 #include "utils/text.h"
 
+/* Starting a call of up to this size takes well under a microsecond. */
+#define BRIEF_BYTES (4 * KIB)
+
 tutti_status_t struct_read(void *to, size_t size, const void *from, const char *type,
                            const char *macro)
 {
@@ -27,7 +30,9 @@ tutti_status_t struct_read(void *to, size_t size, const void *from, const char *
 
 static tutti_status_t read_how(const tutti_call_t *given, tutti_call_t *how)
 {
-    *how = (tutti_call_t){0};
+    static const tutti_call_t
+        defaults; /* copying it is faster than the `rep stos` that zeroing becomes */
+    memcpy(how, &defaults, sizeof(*how));
     if (!given)
         return TUTTI_OK;
     tutti_status_t status = struct_read(how, sizeof(*how), given, "tutti_call_t", "TUTTI_CALL");
@@ -200,6 +205,9 @@ void request_advance(tutti_request_t *request)
         if (team)
             observers_see_start(request);
         status = request->engine->start(request);
+        if (request->brief)
+            observers_see_time(request, true);
+        request->timed = request->brief && status != TUTTI_IN_PROGRESS;
     }
     if (status == TUTTI_IN_PROGRESS && team && UNLIKELY(team_status(team) != TUTTI_OK))
         status = team_status(team);
@@ -217,6 +225,9 @@ void request_post(tutti_request_t *request)
     request->status = TUTTI_IN_PROGRESS;
     request->started = request->warned = request->timed = false;
     request->was_queued = request->ordered && team->current;
+    request->brief = request->engine == &lib_engine && !request->was_queued &&
+                     call->bytes <= BRIEF_BYTES && call->memory == TUTTI_MEMORY_HOST &&
+                     team->group.one_host;
     request->limit = request->timeout > 0 ? request->timeout : team->timeout;
     request->posted_at = request->kind == REQUEST_BLOCKING ? 0 : clock_seconds();
     request->asked_at = request->doomed_at = 0;

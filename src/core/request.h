@@ -31,6 +31,7 @@ struct tutti_request {
     bool ordered; /* a collective, which runs after the team's earlier ones */
     bool started, persistent, inherits_signature, warned, in_callback;
     bool was_queued;
+    bool brief; /* small, and it starts at once */
     bool timed; /* its record already has the time of its end, near enough */
     record_t *record;
     uint64_t number;  /* in the recorder */

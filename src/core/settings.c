@@ -12,7 +12,7 @@
 
 #define PREFIX "TUTTI_"
 #define MOST_SETTINGS_BYTES MIB
-#define MOST_RULES_BYTES (128 * KIB)
+#define MOST_RULES_BYTES (64 * KIB)
 #define FORMAT_MARK "# tutti-settings "
 enum { FORMAT_VERSION = 1 };
 
@@ -160,6 +160,16 @@ static char *unwrap(char *value, bool comments)
     return text_trim(value);
 }
 
+static const char *nearest_name(const char *name)
+{
+    int nearest = 0;
+    for (int setting = 1; setting < SETTING_COUNT; setting++)
+        if (text_distance(name, setting_infos[setting].name) <
+            text_distance(name, setting_infos[nearest].name))
+            nearest = setting;
+    return setting_infos[nearest].name;
+}
+
 static tutti_status_t add_rules(settings_t *settings, const char *rules, const char *origin)
 {
     const value_t *before = &settings->values[SETTING_TUNE];
@@ -173,7 +183,7 @@ static tutti_status_t add_rules(settings_t *settings, const char *rules, const c
     tutti_status_t status =
         all.failed ? error_no_memory()
         : all.bytes > MOST_RULES_BYTES
-            ? error_set(TUTTI_ERR_CONFIG, "%s: the rules are limited to 128 KiB", origin)
+            ? error_set(TUTTI_ERR_CONFIG, "%s: the rules are limited to 64 KiB", origin)
             : settings_set(settings, SETTING_TUNE, all.data, *before->text ? first : origin);
     buffer_free(&all);
     return status;
@@ -194,31 +204,29 @@ static tutti_status_t assign(settings_t *settings, char *line, const char *origi
     const char *name = text_trim(line);
     if (strncasecmp(name, PREFIX, strlen(PREFIX)) == 0)
         name += strlen(PREFIX);
-    int nearest = 0;
-    for (int setting = 1; setting < SETTING_COUNT; setting++)
-        if (text_distance(name, setting_infos[setting].name) <
-            text_distance(name, setting_infos[nearest].name))
-            nearest = setting;
-    bool known = strcasecmp(name, setting_infos[nearest].name) == 0;
-    if (only_file && (!known || nearest != SETTING_CONFIG_FILE))
+    int setting = 0;
+    while (setting < SETTING_COUNT && strcasecmp(name, setting_infos[setting].name) != 0)
+        setting++;
+    bool known = setting < SETTING_COUNT;
+    if (only_file && setting != SETTING_CONFIG_FILE)
         return TUTTI_OK;
     if (!known) {
         log_line(&settings->logger, TUTTI_LOG_WARN,
                  PREFIX "%.80s (from %s) is not a setting; the nearest is " PREFIX "%s", name,
-                 origin, setting_infos[nearest].name);
+                 origin, nearest_name(name));
         return TUTTI_OK;
     }
     /* A key from the environment is taken as it is: any character may be part of a secret. */
     const char *value =
-        nearest == SETTING_JOB_KEY && !from_lines ? equals + 1 : unwrap(equals + 1, from_lines);
+        setting == SETTING_JOB_KEY && !from_lines ? equals + 1 : unwrap(equals + 1, from_lines);
     if (!value)
         return error_set(TUTTI_ERR_CONFIG,
                          PREFIX "%s (from %s): the quotes do not enclose the value",
-                         setting_infos[nearest].name, origin);
-    if (adds && nearest != SETTING_TUNE)
+                         setting_infos[setting].name, origin);
+    if (adds && setting != SETTING_TUNE)
         return error_set(TUTTI_ERR_CONFIG, "%s: only " PREFIX "TUNE takes +=", origin);
     return adds ? add_rules(settings, value, origin)
-                : settings_set(settings, (setting_t)nearest, value, origin);
+                : settings_set(settings, (setting_t)setting, value, origin);
 }
 
 static tutti_status_t read_lines(settings_t *settings, const char *text, const char *source,

@@ -1,7 +1,9 @@
 """Tests of an installed Tutti, used as a user would: pytest test/tools --prefix DIR."""
 
+import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -45,12 +47,16 @@ class Shell:
             stderr=subprocess.PIPE,
             text=True,
             errors="replace",
+            start_new_session=True,
         )
         self.started.append(process)
         return process
 
     def finish(self, process, status=0):
-        out, err = process.communicate(timeout=300)
+        try:
+            out, err = process.communicate(timeout=int(os.environ.get("PT", 120)))
+        except subprocess.TimeoutExpired as late:
+            pytest.fail(f"{process.args} hangs\n{late.stdout}\n{late.stderr}")
         assert status in (None, process.returncode), f"{process.args}\n{out}\n{err}"
         return subprocess.CompletedProcess(process.args, process.returncode, out, err)
 
@@ -91,9 +97,9 @@ def shell(request, tmp_path):
     shell = Shell(prefix.resolve(), tmp_path)
     yield shell
     for process in shell.started:
-        if process.poll() is None:
-            process.kill()
-            process.communicate()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
 
 
 @pytest.fixture
@@ -114,7 +120,8 @@ def network(shell):
         pytest.skip("network namespaces need root")
 
     def run(script, **keywords):
-        whole = f"set -e; sh '{SOURCE}/contrib/network.sh' 3\n{textwrap.dedent(script)}"
+        # The shell must stay, since the bridge lasts only as long as a process is beside it.
+        whole = f"set -e; sh '{SOURCE}/contrib/network.sh' 3\n{textwrap.dedent(script)}\nexit 0"
         return shell.run("unshare", "-nm", "bash", "-c", whole, **keywords)
 
     return run

@@ -5,6 +5,7 @@ import pytest
 
 ODD_TEXT = b'a "quoted" \\ \x1b[2J \xff\n'
 
+# Making a team is its first call.
 # Rank 0 is the odd one out, so that comparing with the first file would blame the others.
 OUT_OF_STEP = """
     team = split(0, b"model")
@@ -34,7 +35,7 @@ def dumps(shell):
 
 
 def test_the_minority_is_named_with_team_and_call(shell, dumps):
-    assert findings(shell, "dumps") == findings(shell, *dumps) == [("mismatch", "model", 4, [0])]
+    assert findings(shell, "dumps") == findings(shell, *dumps) == [("mismatch", "model", 5, [0])]
     words = shell.tutti("diagnose", "dumps", status=1).stdout
     assert 'ranks 1-2: allreduce(5120 x float32, sum) "loss"' in words
     assert "In the minority: rank 0" in words
@@ -43,7 +44,7 @@ def test_the_minority_is_named_with_team_and_call(shell, dumps):
 def test_missing_cut_off_and_newer_dumps_are_coped_with(shell, dumps):
     whole = dumps[1].read_text()
     dumps[1].write_text(whole.replace('"1.0"', '"1.7", "added": {"a": [1.5e3, null]}', 1))
-    assert findings(shell, "dumps") == [("mismatch", "model", 4, [0])]
+    assert findings(shell, "dumps") == [("mismatch", "model", 5, [0])]
     dumps[1].write_text(whole.replace('"1.0"', '"2.0"', 1))
     report = shell.json("diagnose", "dumps", status=1)
     assert report["jobs"][0]["no_dump"] == [1] and "newer" in report["notes"][0]
@@ -64,14 +65,18 @@ def test_a_file_that_is_no_dump_is_named(shell, text):
 
 def stuck_job(shell, ranks, body):
     prologue = 'other = split(0, b"other"); barrier(); Path(f"up{rank}").touch()\n'
-    shell.start("tutti", "run", "-n", ranks, *shell.program(prologue + body), JOB_ID=shell.folder.name)
+    shell.start(
+        "tutti", "run", "-n", ranks, *shell.program(prologue + body), JOB_ID=shell.folder.name
+    )
     shell.await_files("up*", ranks)
     time.sleep(1.5)
     return findings(shell, "--job", shell.folder.name)
 
 
 def test_a_running_job_tells_whom_it_waits_for(shell):
-    assert stuck_job(shell, 3, "sleep(600) if rank == 2 else barrier(other)") == [("waiting", "other", 1, [2])]
+    assert stuck_job(shell, 3, "sleep(600) if rank == 2 else barrier(other)") == [
+        ("waiting", "other", 2, [2])
+    ]
 
 
 @pytest.mark.parametrize("body", ["barrier(other if rank else world)", "recv(1 - rank)"])
@@ -84,12 +89,16 @@ def test_an_unknown_job_is_named(shell):
 
 
 def test_a_dead_rank_is_named_from_the_others_dumps(shell):
-    shell.job(3, "barrier()\nif rank == 1: sleep(0.3); os._exit(5)\nbarrier()", DUMP_DIR="dumps", status=5)
+    shell.job(
+        3, "barrier()\nif rank == 1: sleep(0.3); os._exit(5)\nbarrier()", DUMP_DIR="dumps", status=5
+    )
     assert [(one[0], one[3]) for one in findings(shell, "dumps")] == [("peer_lost", [1])]
 
 
 def test_without_a_failure_the_late_rank_is_named(shell):
-    shell.job(3, "for _ in range(20): sleep(0.02 * (rank == 1)); allreduce()\ndump()", DUMP_DIR="dumps")
+    shell.job(
+        3, "for _ in range(20): sleep(0.02 * (rank == 1)); allreduce()\ndump()", DUMP_DIR="dumps"
+    )
     assert findings(shell, "dumps", status=0) == [("straggler", "", 0, [1])]
 
 
@@ -114,8 +123,10 @@ def test_a_dump_holds_the_last_calls_and_their_teams(shell):
     last = dump["entries"][-1]
     team = dump["pg_config"][last["team"]]
     assert (team["name"], team["ranks"]) == ("half", [1, 3])
-    assert (last["sequence"], last["src_bytes"], last["state"]) == (1, 400, "completed")
-    assert last["label"] == ODD_TEXT.decode(errors="replace") and last["algorithm"].startswith("shm/")
+    assert (last["sequence"], last["src_bytes"], last["state"]) == (2, 400, "completed")
+    assert last["label"] == ODD_TEXT.decode(errors="replace") and last["algorithm"].startswith(
+        "shm/"
+    )
     assert dump["time_ns"] - 60e9 < last["posted_ns"] <= last["ended_ns"] <= dump["time_ns"]
 
 

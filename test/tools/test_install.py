@@ -19,7 +19,9 @@ def test_the_smallest_program_runs_alone_and_as_a_job(shell):
 
 def test_the_example_loop_survives_a_kill(shell):
     program = shell.compile("examples/survive.c", "survive")
-    lines = shell.tutti("run", "-n", 4, "--grace", "1m", program, status=128 + 9).stdout.splitlines()
+    lines = shell.tutti(
+        "run", "-n", 4, "--grace", "1m", program, status=128 + 9
+    ).stdout.splitlines()
     assert (lines[0], lines[-1]) == ("step 0: 4 ranks", "step 5: 3 ranks")
 
 
@@ -27,7 +29,9 @@ def test_the_example_team_library_wins_by_its_score(shell):
     shell.compile("examples/team_lib.c", "tutti_example.so", "-shared", "-fPIC")
 
     def winner(**settings):
-        return shell.json("perf", "barrier", "-n", 3, "-i", 50, **settings)["results"][0]["algorithm"]
+        return shell.json("perf", "barrier", "-n", 3, "-i", 50, **settings)["results"][0][
+            "algorithm"
+        ]
 
     assert winner(PLUGIN_PATH=".") == "example/counters"
     assert winner(PLUGIN_PATH=".", TUNE="example=1") == winner() == "shm/inline"

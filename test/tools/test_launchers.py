@@ -16,7 +16,9 @@ TWICE = """
 
 
 def sums(done, ranks):
-    return sorted(done.stdout.splitlines()) == [f"rank {r}: the sum is {ranks}" for r in range(ranks)]
+    return sorted(done.stdout.splitlines()) == [
+        f"rank {r}: the sum is {ranks}" for r in range(ranks)
+    ]
 
 
 @pytest.fixture
@@ -28,7 +30,13 @@ def program(shell):
 def mpirun(shell, peer):
     if shell.json("info")["pmix"] == "no":
         pytest.skip("this build has no PMIx")
-    return [peer("openmpi/bin/mpirun"), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
+    return [
+        peer("openmpi/bin/mpirun"),
+        "--allow-run-as-root",
+        "--oversubscribe",
+        "--bind-to",
+        "none",
+    ]
 
 
 def test_mpirun(shell, mpirun, program):
@@ -43,14 +51,22 @@ def test_under_mpirun_a_rank_that_never_joins_is_named(shell, mpirun, program, a
 
 
 def test_mpirun_across_hosts_needs_no_key_from_the_user(shell, mpirun, network, program, source):
-    options = f"--mca plm_rsh_agent {source}/contrib/enter_host.sh --host 10.77.0.1:2,10.77.0.2:2"
-    done = network(f"{' '.join(map(str, mpirun))} {options} -n 4 {program}")
+    options = f"--mca plm_rsh_agent {source}/contrib/enter_host.sh --host h0:2,h1:2"
+    late_root = f"sh -c '[ $PMIX_RANK != 0 ] || sleep 2; exec {program}'"
+    done = network(f"{' '.join(map(str, mpirun))} {options} -n 4 {late_root}")
     assert sums(done, 4) and "JOB_KEY" not in done.stderr
 
 
 def test_torchrun(shell, peer, program):
     torchrun = [peer("torch/bin/torchrun"), "--no-python", "--nproc-per-node", 3]
-    torchrun += ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    torchrun += [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
     assert sums(shell.run(*torchrun, program), 3)
     assert sums(shell.run(*torchrun, *shell.program(TWICE)), 3)
 
@@ -113,7 +129,14 @@ def test_rank_0_listens_only_at_the_root_and_only_until_all_have_joined(shell, n
 
 def test_the_key_is_in_nothing_that_a_rank_sends(shell, program):
     options = ["-f", "-e", "trace=write,sendto,sendmsg,writev", "-s", 65536, "-o", "sent"]
-    shell.tutti("run", "-n", 2, "sh", "-c", f"TUTTI_JOB_KEY=plain-secret exec strace {' '.join(map(str, options))}$TUTTI_RANK {program}")
+    shell.tutti(
+        "run",
+        "-n",
+        2,
+        "sh",
+        "-c",
+        f"TUTTI_JOB_KEY=plain-secret exec strace {' '.join(map(str, options))}$TUTTI_RANK {program}",
+    )
     sent = "".join(path.read_text() for path in shell.await_files("sent*", 2))
     assert "TUTTI\\r\\n" in sent and "plain-secret" not in sent
 
@@ -122,13 +145,18 @@ def test_the_key_is_in_nothing_that_a_rank_sends(shell, program):
     ("fault", "verdict"),
     [
         ("tc qdisc add dev port2 root tbf rate 20mbit burst 64k latency 1s", "slow"),
-        ("ip netns exec h2 nft 'add table inet t; add chain inet t in { type filter hook input priority 0; };"
-         " add rule inet t in iifname eth0 numgen inc mod 50 0 drop'", "lossy"),
+        (
+            "ip netns exec h2 nft 'add table inet t; add chain inet t in { type filter hook input priority 0; };"
+            " add rule inet t in iifname eth0 numgen inc mod 50 0 drop'",
+            "lossy",
+        ),
     ],
     ids=["slow", "lossy"],
 )
 def test_a_bad_link_is_pointed_out(network, fault, verdict):
-    links = json.loads(network(fault + by_hand("tutti perf --links --json"), status=1).stdout)["links"]
+    links = json.loads(network(fault + by_hand("tutti perf --links --json"), status=1).stdout)[
+        "links"
+    ]
     assert [link["verdict"] for link in links if 2 in link["ranks"]] == [verdict] * 2
     assert [link["ranks"] for link in links] == [[0, 1], [0, 2], [1, 2]]
     assert links[0]["verdict"] != verdict

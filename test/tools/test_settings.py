@@ -12,8 +12,14 @@ def start(shell, **keywords):
 def test_the_environment_beats_the_file_which_beats_the_default(shell):
     (shell.folder / "job.conf").write_text("# first\nTIMEOUT=5s\nHOST_ID=file\n")
     got = values(shell, CONFIG_FILE="job.conf", HOST_ID="shell", JOB_KEY="hunter2")
-    found = [(got[name]["value"], got[name]["origin"]) for name in ("PROGRESS", "TIMEOUT", "HOST_ID")]
-    assert found == [("caller", "default"), ("5s", "job.conf, line 2"), ("shell", "the environment")]
+    found = [
+        (got[name]["value"], got[name]["origin"]) for name in ("PROGRESS", "TIMEOUT", "HOST_ID")
+    ]
+    assert found == [
+        ("caller", "default"),
+        ("5s", "job.conf, line 2"),
+        ("shell", "the environment"),
+    ]
     assert "hunter2" not in str(got)
 
 

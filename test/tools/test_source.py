@@ -32,7 +32,9 @@ def wrong_includes(root):
 def test_includes_point_one_way(source, tmp_path):
     assert list(wrong_includes(source)) == []
     shutil.copytree(source / "src", tmp_path / "src")
-    (tmp_path / "src/team_lib/shm/a.c").write_text('#include "core/team.h"\n#include "team_lib/ucx/inbox.h"')
+    (tmp_path / "src/team_lib/shm/a.c").write_text(
+        '#include "core/team.h"\n#include "team_lib/ucx/inbox.h"'
+    )
     assert list(wrong_includes(tmp_path)) == ["a.c: core/team.h", "a.c: team_lib/ucx/inbox.h"]
 
 
@@ -59,7 +61,10 @@ def test_nvcc_and_its_flags_add_to_the_command_at_configure_and_at_make_time(she
     summary = shell.run(source / "configure", f"--with-ucx={ucx}", "NVCCFLAGS=-ccbin g++").stdout
     assert f"in {ucx}/lib" in summary and "PTX" in summary
     assert shell.run("nvcc", "--list-gpu-code").stdout.split()[0][3:] in summary.split("for sm")[1]
-    for variables, expected in [((), "-ccbin g++"), (("NVCC=other", "NVCCFLAGS=-Imore"), "other .*-Imore")]:
+    for variables, expected in [
+        ((), "-ccbin g++"),
+        (("NVCC=other", "NVCCFLAGS=-Imore"), "other .*-Imore"),
+    ]:
         command = shell.run("make", "-n", "src/utils/cuda/kernels/fold.lo", *variables).stdout
         assert re.search(expected.replace("+", r"\+"), command)
         assert f"-I{source}/src" in command and f"{ucx}/include" in command

@@ -15,9 +15,15 @@ def test_the_score_table_says_where_each_row_came_from(shell):
     (barrier,) = winners(table, "barrier")
     assert barrier["algorithm"] == "ucx/dissemination@4"
     assert barrier["origin"] == "rule 1 of TUTTI_TUNE (job.conf, line 2)"
-    assert {row["origin"] for row in winners(table, "allreduce")} == {"offered by hier", "the cost model"}
+    assert {row["origin"] for row in winners(table, "allreduce")} == {
+        "offered by hier",
+        "the cost model",
+    }
     for other in (("-n", 4), ("-n", 6, "--hosts", 2), ("-n", 4, "--hosts", 4)):
-        assert "rule" not in winners(rows(shell, *other, CONFIG_FILE="job.conf"), "barrier")[0]["origin"]
+        assert (
+            "rule"
+            not in winners(rows(shell, *other, CONFIG_FILE="job.conf"), "barrier")[0]["origin"]
+        )
     assert "shm/inline" in shell.tutti("info", "--scores", "-n", 2).stdout
 
 
@@ -29,14 +35,18 @@ def test_tuning_undoes_a_rule_that_is_many_times_slower(shell):
     assert (shell.folder / "tuned.conf").read_text().startswith("# tutti-settings 1.0\n")
     (barrier,) = winners(rows(shell, "-n", 2, CONFIG_FILE="tuned.conf"), "barrier")
     assert barrier["algorithm"].startswith("shm/") and "rule 2" in barrier["origin"]
-    assert winners(rows(shell, "-n", 3, CONFIG_FILE="tuned.conf"), "barrier")[0]["algorithm"].startswith("ucx/")
+    assert winners(rows(shell, "-n", 3, CONFIG_FILE="tuned.conf"), "barrier")[0][
+        "algorithm"
+    ].startswith("ucx/")
 
 
 def test_a_short_budget_ends_early_and_still_gives_a_file(shell):
     result = shell.json("tune", "-n", 4, "--hosts", 2, "-t", "2s", "-e", "1G", "-o", "tuned.conf")
     assert result["covered_bytes"] < 1 << 27
     assert all(rule["gain"] >= 1.1 for rule in result["rules"])
-    shell.tutti("perf", "allreduce", "-n", 4, "--hosts", 2, "-e", "1K", "-i", 1, CONFIG_FILE="tuned.conf")
+    shell.tutti(
+        "perf", "allreduce", "-n", 4, "--hosts", 2, "-e", "1K", "-i", 1, CONFIG_FILE="tuned.conf"
+    )
 
 
 def test_an_unwritable_file_is_refused_before_the_work(shell):
@@ -46,7 +56,7 @@ def test_an_unwritable_file_is_refused_before_the_work(shell):
 
 @pytest.mark.parametrize(
     ("text", "named"),
-    [("# tutti-settings 2.0\n", "newer"), ("TIMEOUT+=1s", "+="), ("TUNE+=shm\n" * 40000, "128 KiB")],
+    [("# tutti-settings 2.0\n", "newer"), ("TIMEOUT+=1s", "+="), ("TUNE+=shm\n" * 40000, "64 KiB")],
     ids=["newer", "plus", "long"],
 )
 def test_a_file_that_cannot_be_honoured_is_refused(shell, text, named):

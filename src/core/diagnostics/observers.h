@@ -33,7 +33,7 @@ static inline void observers_see_post(tutti_request_t *request)
         record->team = team->group.id;
         record->sequence = request->ordered ? request_sequence(request) : request_p2p_wait(request);
         record->signature = request->call.signature;
-        record->posted = record->ended = recorder_ticks();
+        record->posted = record->ended = request->brief ? recorder->last_tick : recorder_ticks();
         record->algorithm = request->row->name;
         record->start_delay = 0;
         record->state = RECORD_POSTED;
@@ -63,12 +63,16 @@ static inline void observers_see_start(const tutti_request_t *request)
         observers_tell(request, TUTTI_STARTED, TUTTI_IN_PROGRESS);
 }
 
-/* A short wait reads the counter while it is idle anyway, and saves doing so at its end. */
-static inline void observers_see_time(const tutti_request_t *request)
+/* Reading the counter takes 10 to 20 ns. A brief call does so only once it has started, while its
+ * flag is on the way to the peers, and after that now and then while it waits. */
+static inline void observers_see_time(const tutti_request_t *request, bool first)
 {
     record_t *record = observers_record_of(request);
-    if (record)
-        record->ended = recorder_ticks();
+    if (!record)
+        return;
+    record->ended = request->team->context->recorder.last_tick = recorder_ticks();
+    if (first)
+        record->posted = record->ended;
 }
 
 static inline void observers_see_end(const tutti_request_t *request, tutti_status_t status)

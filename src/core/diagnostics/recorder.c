@@ -8,7 +8,7 @@
 
 tutti_status_t recorder_init(recorder_t *recorder, size_t capacity)
 {
-    recorder->first_tick = recorder_ticks();
+    recorder->first_tick = recorder->last_tick = recorder_ticks();
     recorder->first_seconds = clock_seconds();
     if (capacity &&
         !(recorder->records = aligned_alloc(sizeof(record_t), capacity * sizeof(record_t))))

@@ -42,7 +42,7 @@ typedef struct {
     size_t next;            /* `count` modulo the capacity */
     _Atomic uint64_t count; /* of all calls so far; also their source of ids */
     list_t rosters;         /* of teams that are gone, oldest first; under context->watch */
-    uint64_t first_tick;
+    uint64_t first_tick, last_tick;
     double first_seconds;
     struct {
         tutti_observer_t *function;

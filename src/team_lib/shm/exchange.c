@@ -14,6 +14,8 @@
 
 /* Below this, copying is cheaper than waiting for the readers to let go of the caller's buffer. */
 #define EXPOSE_BYTES (2 * KIB)
+/* From here on, a borrowed ring repays the wait for its readers at the end of the call. */
+#define BORROW_BYTES (4 * KIB)
 /* Fragments of buffers that are read in place only need to stay in the cache between two steps. */
 #define EXPOSED_AREA (256 * KIB)
 
@@ -114,6 +116,18 @@ static size_t staged_at(const phase_t *phase, int writer, int reader)
 
 /* ---- Publishing ---- */
 
+/* Writing a line that a reader still has in its cache takes twice as long or more, so the steps
+ * move on through a ring that is larger than that cache. It has room for SHM_AREAS of them and the
+ * gap at its end. */
+static char *next_in_loan(shm_team_t *team, const phase_t *phase)
+{
+    __typeof__(team->job->loans[0]) *loan = &team->job->loans[team->exchange.loan];
+    size_t bytes = phase->stride * (phase->per_reader ? (size_t)team->board.size - 1 : 1);
+    size_t start = loan->next + bytes <= team->exchange.ring_bytes ? loan->next : 0;
+    loan->next = start + bytes;
+    return loan->base + start;
+}
+
 /* The note for a step, or NULL while it or its area may still be read. `*staging` gets the place
  * for the data, or NULL if readers are to take it from `buffer`. */
 static note_t *claim(shm_team_t *team, const phase_t *phase, const char *buffer, bool exposed,
@@ -127,8 +141,10 @@ static note_t *claim(shm_team_t *team, const phase_t *phase, const char *buffer,
     if (!note)
         return NULL;
     *staging = phase->in_note ? note->payload
-               : uses_area    ? x->areas + phase->step % SHM_AREAS * x->area_bytes
-                              : NULL;
+               : !uses_area   ? NULL
+               : x->loan >= 0
+                   ? next_in_loan(team, phase)
+                   : team->board.mine->reserve + phase->step % SHM_AREAS * SHM_RESERVE_AREA;
     if (!phase->in_note) {
         pointer_t *pointer = (pointer_t *)note->payload;
         pointer->whereabouts = !uses_area ? IN_CALLERS_BUFFER : x->loan >= 0 ? IN_LOAN : IN_RESERVE;
@@ -150,9 +166,9 @@ static bool publish_input(shm_team_t *team, const tutti_descriptor_t *call)
     for (int reader = 0; staging && reader < (phase.per_reader ? board->size : 1); reader++) {
         span_t span = span_of(team, call, &call->src, phase.fragment, reader);
         if (span.count && !(phase.per_reader && reader == board->rank))
-            memcpy(staging + staged_at(&phase, board->rank, reader),
-                   call->src.base + span.start * call->element_size,
-                   span.count * call->element_size);
+            staging_copy(&team->job->staging, staging + staged_at(&phase, board->rank, reader),
+                         call->src.base + span.start * call->element_size,
+                         span.count * call->element_size);
     }
     note->scale = call->scale;
     board_publish(board, note, phase.step, call->signature);
@@ -231,12 +247,15 @@ static tutti_status_t fold_step(shm_team_t *team, tutti_descriptor_t *call, cons
     void *outputs[2];
     int output_count = 0;
     note_t *result = NULL;
+    char *streamed = NULL; /* where the result is copied to afterwards, if it is not folded there */
     if (in_slices(call) && has_readers(board, call, true)) {
         phase_t next = phase_of(team, call, x->consumed + 1);
         char *staging;
         if (!(result = claim(team, &next, call->dst.base, x->exposes_dst, &staging)))
             return TUTTI_IN_PROGRESS;
-        if (staging)
+        if (staging && call->dst.base && staging_streams(&team->job->staging))
+            streamed = staging;
+        else if (staging)
             outputs[output_count++] = staging;
     }
     if (from.count && x->next_writer > 0) {
@@ -251,6 +270,9 @@ static tutti_status_t fold_step(shm_team_t *team, tutti_descriptor_t *call, cons
                                      .source_count = x->next_writer, .output_count = output_count,
                                      .sources = team->sources, .outputs = outputs,
                                      .scales = team->scales, .count = from.count});
+        if (streamed)
+            staging_copy(&team->job->staging, streamed, outputs[0],
+                         from.count * call->element_size);
     }
     /* A result made from a buffer that its owner has taken back must not spread. */
     if (result && !(x->reads_lent && board_failed(board)))
@@ -289,18 +311,21 @@ static void cut(shm_team_t *team, const tutti_descriptor_t *call, size_t area_by
     }
 }
 
-static void borrow(shm_team_t *team)
+static void borrow(shm_team_t *team, const tutti_descriptor_t *call)
 {
     shm_job_t *job = team->job;
-    size_t bytes = SHM_AREAS * job->loan_area;
+    size_t bytes = job->loan_bytes;
     for (int i = 0; i < SHM_LOANS; i++) {
         void *base = job->loans[i].base;
         if (job->loans[i].lent || (!base && heap_allocate(bytes, bytes, &base) != 0))
             continue;
-        job->loans[i].base = team->exchange.areas = base;
+        job->loans[i].base = base;
         job->loans[i].lent = true;
         team->exchange.loan = i;
-        team->exchange.area_bytes = job->loan_area;
+        /* A call that streams through the shared cache needs the room there more. */
+        team->exchange.ring_bytes =
+            call->bytes <= bytes / 4 ? bytes : (SHM_AREAS + 1) * job->loan_area;
+
         return;
     }
 }
@@ -321,12 +346,10 @@ static tutti_status_t negotiate(shm_team_t *team, tutti_descriptor_t *call)
         note_t *greeting = board_claim(board, board->step);
         if (!greeting)
             return TUTTI_IN_PROGRESS;
-        bool stages = (has_readers(board, call, false) && !x->exposes_src) ||
-                      (in_slices(call) && has_readers(board, call, true) && !x->exposes_dst);
-        if (stages)
-            borrow(team);
         ((pointer_t *)greeting->payload)->area_bytes =
-            stages ? x->area_bytes : max_size(EXPOSED_AREA, team->job->loan_area);
+            !x->stages     ? max_size(EXPOSED_AREA, team->job->loan_area)
+            : x->loan >= 0 ? team->job->loan_area
+                           : SHM_RESERVE_AREA;
         board_publish(board, greeting, board->step, call->signature);
         x->greeted = true;
     }
@@ -360,8 +383,7 @@ tutti_status_t exchange_start(shm_team_t *team, tutti_descriptor_t *call)
 {
     exchange_t *x = &team->exchange;
     board_t *board = &team->board;
-    *x = (exchange_t){board->step, .loan = -1, .areas = board->mine->reserve,
-                      .area_bytes = SHM_RESERVE_AREA};
+    *x = (exchange_t){board->step, .loan = -1};
     /* Input that peers read in place must not be overwritten under them. With slices it is not: a
      * slice changes only after its one reader has answered with the result. */
     bool overwritten = call->clobbers ||
@@ -371,6 +393,10 @@ tutti_status_t exchange_start(shm_team_t *team, tutti_descriptor_t *call)
         in_slices(call) && has_readers(board, call, true) && is_shared(call, &call->dst);
     cut(team, call, SHM_RESERVE_AREA);
     x->negotiates = x->fragments > 2 && board->size > 1;
+    x->stages = (has_readers(board, call, false) && !x->exposes_src) ||
+                (in_slices(call) && has_readers(board, call, true) && !x->exposes_dst);
+    if (x->stages && (x->negotiates || (call->bytes >= BORROW_BYTES && !team->job->job->crowded)))
+        borrow(team, call);
     return exchange_test(team, call);
 }
 

@@ -2,6 +2,7 @@
 #include "team_lib/shm/shm.h"
 
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "plan/cost.h"
 #include "utils/host/heap.h"
@@ -37,6 +38,23 @@ static bool load(const tutti_services_t *services, tutti_reason_t *reason)
 
 /* ---- The job ---- */
 
+static size_t cache_bytes(int name, size_t usual)
+{
+    long bytes = sysconf(name);
+    return bytes > 0 ? (size_t)bytes : usual;
+}
+
+/* A ring should outgrow a core's own cache, while the host's rings together stay in the shared one.
+ * Ranks that take turns on a core pay a context switch for each fragment, and so take larger ones.
+ */
+static void choose_loans(shm_job_t *shm)
+{
+    size_t outgrows = min_size(4 * cache_bytes(_SC_LEVEL2_CACHE_SIZE, MIB), 8 * MIB);
+    size_t share = cache_bytes(_SC_LEVEL3_CACHE_SIZE, 32 * MIB) / 4 / (size_t)shm->job->host_size;
+    shm->loan_area = shm->job->crowded ? MIB : 128 * KIB;
+    shm->loan_bytes = max_size(min_size(outgrows, share), (SHM_AREAS + 1) * shm->loan_area);
+}
+
 static bool job_open(const tutti_job_t *job, void **state, struct iovec *address,
                      tutti_reason_t *reason)
 {
@@ -54,9 +72,7 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
         return false;
     }
     shm->job = job;
-    /* Ranks that take turns on a core pay a context switch for each fragment. */
-    shm->loan_area = job->crowded ? MIB : 128 * KIB;
-
+    choose_loans(shm);
     shm->transport.link = cost_shared_memory;
     shm->transport.score = SCORE_PLANS;
     *address = (struct iovec){shm->rings.address, sizeof(shm->rings.address)};

@@ -3,8 +3,8 @@
 #ifndef TEAM_LIB_SHM_SHM_H
 #define TEAM_LIB_SHM_SHM_H
 
-#include "utils/host/rings.h"
 #include "utils/host/board.h"
+#include "utils/host/rings.h"
 
 typedef enum {
     SHM_INLINE, /* the payload rides in the note */
@@ -12,18 +12,32 @@ typedef enum {
     SHM_SLICES  /* each rank reduces one slice, and the others read the result */
 } shm_algorithm_t;
 
-/* Staging is a ring of areas. A team's own small reserve completes any call; a large call borrows a
- * bigger ring from the job if one is free. */
+/* At most SHM_AREAS steps are staged at once. A team's own small reserve completes any call; a
+ * larger call borrows a long ring from the job if one is free. */
 enum { SHM_AREAS = 4, SHM_LOANS = 4 };
 #define SHM_RESERVE_AREA (48 * KIB)
 
 typedef struct {
+    unsigned copies;
+    int votes; /* for streaming stores, less those against */
+} staging_t;
+
+void staging_copy(staging_t *staging, char *to, const char *from, size_t bytes);
+
+static inline bool staging_streams(const staging_t *staging)
+{
+    return staging->votes > 0;
+}
+
+typedef struct {
     const tutti_job_t *job;
+    staging_t staging;
     rings_t rings;
- tutti_transport_t transport;
-    size_t loan_area;
+    tutti_transport_t transport;
+    size_t loan_area, loan_bytes;
     struct {
         char *base;
+        size_t next;
         bool lent;
     } loans[SHM_LOANS];
 } shm_job_t;
@@ -34,10 +48,11 @@ typedef struct {
     bool negotiates; /* a step before the fragments settles their size */
     bool greeted;
     bool exposes_src, exposes_dst; /* peers read the caller's buffers in place */
-    bool reads_lent;               /* it has read memory that its owner takes back on failure */
-    int loan;                      /* or -1 */
-    char *areas;
-    size_t area_bytes;
+    bool stages;
+    bool reads_lent; /* it has read memory that its owner takes back on failure */
+    int loan;        /* or -1 */
+
+    size_t ring_bytes;
     size_t piece; /* elements of a block in one fragment */
     size_t fragments;
     size_t published; /* fragments */

@@ -65,7 +65,9 @@ DEFINE_COMPLEX_PRODUCT(f64v)
 /* What an op does besides combining, and whether its partials are of the accumulator's type. */
 enum { PLAIN = 0, WIDE = 1, DIVIDES = 2, SCALES = 4 };
 
-enum { UNROLL = 4 };
+/* A source is often in another core's cache, and the processor's own prefetcher stops at each page.
+ */
+enum { UNROLL = 4, PREFETCH_BYTES = 2048 };
 
 /* The kernel `name` reads vectors of type `stored`, turns them into `working` vectors with DECODE,
  * folds those with COMBINE and writes them through ENCODE. An element has `parts` lanes.
@@ -81,6 +83,7 @@ enum { UNROLL = 4 };
         stored bits;                                                                             \
         if ((traits)&WIDE && fold->from_partials)                                                \
             return working##_load(from + at * sizeof(value[0]), lanes * sizeof(value[0]));       \
+        __builtin_prefetch(from + at * sizeof(bits[0]) + PREFETCH_BYTES);                        \
         bits = stored##_load(from + at * sizeof(bits[0]), lanes * sizeof(bits[0]));              \
         value = DECODE(bits);                                                                    \
         return (traits)&SCALES ? value * (__typeof__(value[0]))fold->scales[source] : value;     \

@@ -1,0 +1,64 @@
+/* Copies into staging, in whichever way is faster on this machine just now.
+ *
+ * Where the reader shares no cache with the writer (another socket, or another die of an EPYC), an
+ * ordinary store must first take its line away from the reader, and streaming stores that go
+ * straight to memory are up to four times as fast. Under a shared cache they take twice as long.
+ * Virtual cores move between the two cases without notice, so the writer keeps trying both. */
+#include <string.h>
+
+#include "team_lib/shm/shm.h"
+
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+
+#include <x86intrin.h>
+
+enum { COPIES_PER_TRIAL = 32, MOST_VOTES = 2 };
+#define LEAST_STREAMED (2 * KIB)
+#define LEAST_TRIED (16 * KIB)
+/* Streaming also makes the reader go to memory, so it has to win the write by this much. */
+#define MARGIN 1.5
+
+/* `to` is on a cache line. The fence orders the stores before the flag that follows. */
+static void stream(char *to, const char *from, size_t bytes)
+{
+    size_t whole = bytes & -(size_t)CACHE_LINE;
+    for (size_t at = 0; at < whole; at += CACHE_LINE)
+        for (size_t part = at; part < at + CACHE_LINE; part += sizeof(__m128i))
+            _mm_stream_si128((__m128i *)(to + part),
+                             _mm_loadu_si128((const __m128i *)(from + part)));
+    memcpy(to + whole, from + whole, bytes - whole);
+    _mm_sfence();
+}
+
+static void try_both(staging_t *staging, char *to, const char *from, size_t bytes)
+{
+    size_t half = bytes / 2 & -(size_t)CACHE_LINE;
+    uint64_t start = __rdtsc();
+    memcpy(to, from, half);
+    _mm_mfence();
+    uint64_t middle = __rdtsc();
+    stream(to + half, from + half, bytes - half);
+    _mm_mfence();
+    int vote = (double)(middle - start) > MARGIN * (double)(__rdtsc() - middle) ? 1 : -1;
+    staging->votes += staging->votes * vote < MOST_VOTES ? vote : 0;
+}
+
+void staging_copy(staging_t *staging, char *to, const char *from, size_t bytes)
+{
+    if (bytes >= LEAST_TRIED && ++staging->copies % COPIES_PER_TRIAL == 0)
+        try_both(staging, to, from, bytes);
+    else if (bytes >= LEAST_STREAMED && staging_streams(staging))
+        stream(to, from, bytes);
+    else
+        memcpy(to, from, bytes);
+}
+
+#else
+
+void staging_copy(staging_t *staging, char *to, const char *from, size_t bytes)
+{
+    (void)staging;
+    memcpy(to, from, bytes);
+}
+
+#endif
