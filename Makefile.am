@@ -13,6 +13,7 @@ EXTRA_DIST = \
     autogen.sh \
     build-aux/nvcc-wrapper.sh \
     contrib/bench/compare.py \
+    contrib/bench/model.py \
     contrib/bench/run.sh \
     contrib/bench/timer.c \
     contrib/bench/timer_torch.py \

@@ -19,6 +19,8 @@ rm /run/netns/.hosts
 
 ip link set dev lo up
 ip link add name switch type bridge
+# A real switch costs the hosts nothing.
+for filter in /proc/sys/net/bridge/bridge-nf-call-*; do [ ! -w "$filter" ] || echo 0 >"$filter"; done
 ip address add 10.77.0.254/24 dev switch
 ip link set dev switch up
 for host in $(seq 0 $((hosts - 1))); do
@@ -29,6 +31,8 @@ for host in $(seq 0 $((hosts - 1))); do
     ip -n "h$host" address add "fd77::$((host + 1))/64" dev eth0 nodad 2>/dev/null || true
     ip -n "h$host" link set dev lo up
     ip -n "h$host" link set dev eth0 up
+    # Linux's usual congestion control. BBR, where it is the default, paces bursts erratically.
+    ip -n "h$host" route change 10.77.0.0/24 dev eth0 congctl cubic 2>/dev/null || true
 done
 # UCX passes over an interface until the kernel reports it as running.
 for host in $(seq 0 $((hosts - 1))); do

@@ -61,6 +61,7 @@ def between_hosts(work: Path, peers: Path, ranks: int, hosts: int) -> list[Conte
     """One mpirun starts all contenders, so that they are placed and bound alike."""
     slots = ",".join(f"h{host}:{ranks // hosts}" for host in range(hosts))
     agent = ["--mca", "plm_rsh_agent", str(HERE.parent / "enter_host.sh"), "--host", slots]
+    agent += ["--mca", "btl_tcp_if_include", "10.77.0.0/24"]
     mpirun = [*openmpi_launcher(peers, ranks), *agent, "--bind-to", "none"]
     if "--oversubscribe" in mpirun:
         mpirun, pinned = mpirun[:-2], []
@@ -77,7 +78,7 @@ def between_hosts(work: Path, peers: Path, ranks: int, hosts: int) -> list[Conte
         Contender(TUTTI, [*mpirun, *pinned, f"{work}/timer-tutti"]),
         Contender("Open MPI", [*mpirun, "--mca", "pml", "ob1", *timer]),
         Contender("OMPI + UCC", [*mpirun, *over_ucx, *WITH_UCC, *timer]),
-        Contender("Gloo", [*mpirun, "-x", "GLOO_SOCKET_IFNAME=eth0", *gloo]),
+        Contender("Gloo", [*mpirun, "-x", "GLOO_SOCKET_IFNAME=eth0", "-x", "TORCH_CPP_LOG_LEVEL=ERROR", *gloo]),
     ]
 
 
@@ -145,7 +146,7 @@ def report(collective: str, rounds: list[Round], sizes: list[int]) -> dict[str, 
     ratios: dict[str, list[float]] = {name: [] for name in (TUTTI, SHARED) if name in rounds[0]}
     print(f"\n{collective}: median microseconds, and the fastest peer's time over Tutti's")
     heads = [*rounds[0], *(f"x {name}" for name in ratios)]
-    print(f"{'bytes':>9}" + "".join(f"{head:>14}" for head in heads))
+    print(f"{'bytes':>9}" + "".join(f"{head[-13:]:>14}" for head in heads))
     for size in sizes:
         row = [median(one[name][size] for one in rounds) for name in rounds[0]]
         for name, values in ratios.items():
@@ -179,8 +180,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("-n", "--ranks", type=int, default=2)
     parser.add_argument("--hosts", type=int, default=1, help="network namespaces; needs root")
     parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
-    parser.add_argument("--against", metavar="TUTTI_X=V", help="the only peer: Tutti with that")
+    parser.add_argument("--against", action="append", metavar="TUTTI_X=V", help="in place of the peers: Tutti with that in its environment; may be repeated")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--smallest", type=int, default=8, help="bytes (default 8)")
     parser.add_argument("--largest", type=int, default=64 << 20, help="bytes (default 64 MiB)")
     parser.add_argument("--save", type=Path, help="write every round's times to this JSON file")
     arguments = parser.parse_args()
@@ -211,8 +213,10 @@ def main() -> None:
     else:
         contenders = on_one_host(arguments.work, arguments.peers, arguments.ranks)
     if arguments.against:
-        other = Contender("with setting", ["env", arguments.against, *contenders[0].command])
-        contenders = [contenders[0], other]
+        *launcher, timer = contenders[0].command
+        contenders = contenders[:1] + [
+            Contender(setting, [*launcher, "env", *setting.split(), timer]) for setting in arguments.against
+        ]
     contenders = [one for one in contenders if one.name not in arguments.without]
     with tempfile.TemporaryDirectory() as folder:
         jobs = [Job(one, arguments.ranks, arguments.largest, folder) for one in contenders]
@@ -221,6 +225,7 @@ def main() -> None:
     for collective in COLLECTIVES.split() if "all" in wanted else wanted:
         largest = 8 if collective == "barrier" else arguments.largest
         sizes = [1 << bits for bits in range(3, largest.bit_length())]
+        sizes = [size for size in sizes if size >= arguments.smallest] or sizes[-1:]
         saved[collective] = measure(jobs, collective, sizes, arguments.rounds)
         for name, values in report(collective, saved[collective], sizes).items():
             everything.setdefault(name, []).extend(values)

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Installs Open MPI with UCC, and MPICH, from conda-forge; builds Tutti; and prints its speed as a
 # ratio to the fastest of them. Arguments go to compare.py: try --help.
+# `run.sh model` checks the cost model instead.
 set -euo pipefail
 # shellcheck source=contrib/common.sh
 . "$(dirname "$0")/../common.sh"
@@ -14,6 +15,8 @@ conda_environment mpich mpich=5.0.2
 say "Building in $work"
 build_in "$work" --prefix="$work/prefix" --without-cuda
 make -s -C "$work" install >/dev/null 2>&1
+[ "${1:-}" != model ] || exec python3 "$root/contrib/bench/model.py" "$work/prefix/bin/tutti"
+
 # timer NAME PREFIX FLAG...
 timer() {
     cc -O3 -march=native "$root/contrib/bench/timer.c" -o "$work/timer-$1" \

@@ -56,7 +56,9 @@ bool hierarchy_measure(hierarchy_t *hierarchy, tutti_collective_t collective,
 tutti_link_t hierarchy_shared_link(const crossing_t *crossing, int sharers)
 {
     tutti_link_t link = crossing->link;
-    link.per_byte *= max_double((double)sharers / crossing->capacity, 1);
+    double slowdown = max_double((double)sharers / crossing->capacity, 1);
+    link.per_byte *= slowdown;
+    link.per_message *= slowdown;
     return link;
 }
 

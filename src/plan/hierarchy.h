@@ -15,8 +15,7 @@ extern const tutti_algorithm_t hierarchy_algorithms[];
 
 enum { HIERARCHY_PHASES = 3 };
 
-/* What goes through the phases at a time. Between two hosts, halving it cost more in waiting than
- * it saved in cache misses, and doubling it the reverse. */
+/* What goes through the phases at a time. Between two hosts, 1 to 4 MiB were equally fast. */
 #define HIERARCHY_FRAGMENT_BYTES ((size_t)2 << 20)
 
 /* The way between domains. */

@@ -62,20 +62,20 @@ typedef struct {
 typedef struct {
     list_t link; /* in the list of busy peers while the queue is not empty */
     list_t queue;
- const wire_t *wire;
- uint32_t spent, refunded, consumed; /* credit, as running totals */
+    const wire_t *wire;
+    uint32_t spent, refunded, consumed; /* credit, as running totals */
     uint32_t packets;
     bool lost;
 } peer_t;
 
 struct messenger {
- const wire_t *near;
+    const wire_t *near;
     int rank, size;
     uint32_t credit;
     peer_t *peers;
     list_t busy_peers, free_operations;
     operation_t **blocks;
-    size_t block_count;
+    size_t block_count, busy_count;
     char *loopback;
     list_t posted[MATCH_BUCKETS], early[MATCH_BUCKETS];
     uint64_t forgotten[FORGOTTEN_SLOTS]; /* a cache: what it misses is held until the end */
@@ -115,6 +115,7 @@ static operation_t *begin(messenger_t *m, tutti_transfer_t *transfer)
     list_remove(&op->link);
     *op =
         (operation_t){.link = op->link, .transfer = transfer, .id = op->id, .stage = STAGE_POSTED};
+    m->busy_count++;
     transfer->state = op;
     transfer->status = TUTTI_IN_PROGRESS;
     return op;
@@ -124,6 +125,7 @@ static void end(messenger_t *m, operation_t *op, tutti_status_t status)
 {
     op->transfer->status = status;
     op->transfer->state = NULL;
+    m->busy_count--;
     op->stage = STAGE_FREE;
     op->id += (uint64_t)1 << 32;
     list_remove(&op->link);
@@ -191,12 +193,13 @@ static size_t whereabouts_bytes(const tutti_transfer_t *transfer)
 static bool locate(const messenger_t *m, const tutti_transfer_t *transfer, whereabouts_t *out)
 {
     const wire_t *wire = m->peers[transfer->peer].wire;
- if (!wire->memory || transfer->bytes < IN_PLACE_BYTES || whereabouts_bytes(transfer) > wire->payload_bytes)
+    if (!wire->memory || transfer->bytes < IN_PLACE_BYTES ||
+        whereabouts_bytes(transfer) > wire->payload_bytes)
         return false;
     for (int i = 0; i < transfer->piece_count; i++) {
         tutti_handle_t handle;
         if (!wire->memory->share(transfer->pieces[i].iov_base, transfer->pieces[i].iov_len,
-                                   &handle))
+                                 &handle))
             return false;
         if (out) {
             out->owner = handle.owner;
@@ -219,7 +222,7 @@ static bool has_left(const messenger_t *m, const operation_t *op)
 {
     int rank = op->transfer->peer;
     const wire_t *wire = m->peers[rank].wire;
- if (!wire->in_flight || rank == m->rank)
+    if (!wire->in_flight || rank == m->rank)
         return true;
     return (int32_t)(m->peers[rank].packets - wire->in_flight(wire->self, rank) -
                      op->last_packet) >= 0;
@@ -240,7 +243,7 @@ static bool send_packet(messenger_t *m, int rank, operation_t *op)
     const tutti_transfer_t *transfer = op->transfer;
     peer_t *peer = &m->peers[rank];
     const wire_t *wire = peer->wire;
- packet_kind_t kind = op->next;
+    packet_kind_t kind = op->next;
     if (kind == PACKET_WHOLE &&
         (op->exposed || transfer->bytes > wire->payload_bytes ||
          peer->spent - peer->refunded + cost_of(transfer->bytes) > m->credit))
@@ -288,6 +291,11 @@ static bool drain_queue(messenger_t *m, peer_t *peer)
     if (list_empty(&peer->queue))
         list_remove(&peer->link);
     return sent > 0;
+}
+
+bool messenger_is_idle(const messenger_t *m)
+{
+    return m->busy_count == 0;
 }
 
 bool messenger_progress(messenger_t *m)
@@ -486,13 +494,15 @@ void messenger_lose(messenger_t *m, int peer)
     }
 }
 
-messenger_t *messenger_create(const wire_t *near, const wire_t *far, const tutti_job_t *job, tutti_transport_t *transport) {
- int size = job->size;
+messenger_t *messenger_create(const wire_t *near, const wire_t *far, const tutti_job_t *job,
+                              tutti_transport_t *transport)
+{
+    int size = job->size;
     messenger_t *m = calloc(1, sizeof(*m));
     if (!m)
         return NULL;
     m->near = near;
- m->rank = job->rank;
+    m->rank = job->rank;
     m->size = size;
     m->credit = (uint32_t)min_size(max_size(EARLY_BYTES / (size_t)size, 16 * KIB), MOST_CREDIT);
     list_init(&m->busy_peers);
@@ -513,7 +523,7 @@ messenger_t *messenger_create(const wire_t *near, const wire_t *far, const tutti
                          .consumed = NEAR_WRAP_32,
                          .packets = NEAR_WRAP_32};
         peer->wire = job->places[peer - m->peers].host == job->places[job->rank].host ? near : far;
- list_init(&peer->link);
+        list_init(&peer->link);
         list_init(&peer->queue);
     }
     transport->send = transport_send;

@@ -30,7 +30,8 @@ typedef struct messenger messenger_t;
 
 /* `near` leads to the ranks of this host and `far` to the others; both must stay in place. Fills in
  * the transport's functions and `self`. NULL if there is no memory. */
-messenger_t *messenger_create(const wire_t *near, const wire_t *far, const tutti_job_t *job, tutti_transport_t *transport);
+messenger_t *messenger_create(const wire_t *near, const wire_t *far, const tutti_job_t *job,
+                              tutti_transport_t *transport);
 void messenger_destroy(messenger_t *messenger);
 
 /* The wire hands over each packet here. False if it must do so again later, for lack of memory. */
@@ -38,6 +39,9 @@ bool messenger_deliver(messenger_t *messenger, int peer, const void *packet, siz
 
 /* Sends what is waiting for room on the wire. Returns whether anything happened. */
 bool messenger_progress(messenger_t *messenger);
+
+/* Whether no transfer is in progress. */
+bool messenger_is_idle(const messenger_t *messenger);
 
 /* Ends the transfers that need this peer, and later ones, with TUTTI_ERR_PEER_LOST. */
 void messenger_lose(messenger_t *messenger, int peer);

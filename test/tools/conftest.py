@@ -54,7 +54,7 @@ class Shell:
 
     def finish(self, process, status=0):
         try:
-            out, err = process.communicate(timeout=int(os.environ.get("PT", 120)))
+            out, err = process.communicate(timeout=120)
         except subprocess.TimeoutExpired as late:
             pytest.fail(f"{process.args} hangs\n{late.stdout}\n{late.stderr}")
         assert status in (None, process.returncode), f"{process.args}\n{out}\n{err}"

@@ -4,17 +4,20 @@
 #include "unit.h"
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments declare variables */
-#define FOR_EACH_PLAN(algorithm, collective) \
+#define FOR_EACH_PLAN(algorithm, collective)                                                \
     for (const plan_algorithm_t *algorithm = plan_algorithms; algorithm->name; algorithm++) \
-        for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++) \
+        for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++)      \
             if (algorithm->collectives & TUTTI_BIT(collective))
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-static void prove(const plan_algorithm_t *algorithm, tutti_collective_t collective, int size, uint64_t seed)
+static void prove(const plan_algorithm_t *algorithm, tutti_collective_t collective, int size,
+                  uint64_t seed)
 {
     static const int radices[] = {2, 3, 4, 5, 8, 64};
     tutti_reason_t reason;
-    plan_t shape = {collective, 0, size, collective_infos[collective].rooted ? (int)(hash_mix(seed, 1) % (uint64_t)size) : 0,
+    plan_t shape = {collective, 0, size,
+                    collective_infos[collective].rooted ? (int)(hash_mix(seed, 1) % (uint64_t)size)
+                                                        : 0,
                     .radix = radices[seed % COUNT_OF(radices)]};
     if (!verify_algorithm(algorithm, &shape, &reason))
         fail_msg("%s by %s on %d ranks, root %d, radix %d: %s", collective_infos[collective].name,
@@ -25,7 +28,9 @@ UNIT(plans_are_right_for_1_to_64_ranks)
 {
     FOR_EACH_PLAN (algorithm, collective)
         for (int size = 1; size <= 64; size++)
-            for (int variant = 0; variant < (algorithm->has_radix || collective_infos[collective].rooted ? 6 : 1); variant++)
+            for (int variant = 0;
+                 variant < (algorithm->has_radix || collective_infos[collective].rooted ? 6 : 1);
+                 variant++)
                 prove(algorithm, collective, size, 6 * (uint64_t)size + (uint64_t)variant);
 }
 
@@ -34,9 +39,11 @@ UNIT(plans_are_right_for_a_sample_up_to_1025_ranks)
     uint64_t seed = 0;
     FOR_EACH_PLAN (algorithm, collective) {
         /* The largest size takes seconds, so one collective stands for the others of its row. */
- if (algorithm->collectives % TUTTI_BIT(collective) == 0) prove(algorithm, collective, 1025, ++seed);
+        if (algorithm->collectives % TUTTI_BIT(collective) == 0)
+            prove(algorithm, collective, 1025, ++seed);
         for (int sample = 0; sample < 2; sample++, seed++)
-            prove(algorithm, collective, 65 + (int)(hash_mix(seed, 2) % (sample ? 500 : 100)), seed);
+            prove(algorithm, collective, 65 + (int)(hash_mix(seed, 2) % (sample ? 500 : 100)),
+                  seed);
     }
 }
 
@@ -54,10 +61,12 @@ static bool damage(plan_t *plan, int index, damage_t kind)
         /* Doing a fold again is harmless unless its target is among its sources. */
         bool accumulates = false;
         for (int i = 0; i < step->source_count; i++)
-            accumulates |= step->source_count > 1 && memcmp(&plan->sources[step->first_source + i], &step->place, sizeof(place_t)) == 0;
+            accumulates |= step->source_count > 1 && memcmp(&plan->sources[step->first_source + i],
+                                                            &step->place, sizeof(place_t)) == 0;
         if (step->kind == STEP_FOLD && !accumulates)
             return false;
-        plan->steps = realloc(plan->steps, (size_t)(plan->step_capacity = ++plan->step_count) * sizeof(*step));
+        plan->steps = realloc(plan->steps,
+                              (size_t)(plan->step_capacity = ++plan->step_count) * sizeof(*step));
         assert_non_null(plan->steps);
         memmove(&plan->steps[index + 1], &plan->steps[index], from_here);
     } else {
@@ -74,10 +83,12 @@ static bool damage(plan_t *plan, int index, damage_t kind)
 
 enum { RANKS = 6 };
 
-static void build_all(plan_t *plans, const plan_algorithm_t *algorithm, tutti_collective_t collective)
+static void build_all(plan_t *plans, const plan_algorithm_t *algorithm,
+                      tutti_collective_t collective)
 {
     for (int rank = 0; rank < RANKS; rank++) {
-        plans[rank] = (plan_t){collective, rank, RANKS, collective_infos[collective].rooted ? 2 : 0, .radix = 2};
+        plans[rank] = (plan_t){collective, rank, RANKS, collective_infos[collective].rooted ? 2 : 0,
+                               .radix = 2};
         assert_true(plan_build(&plans[rank], algorithm));
     }
 }
@@ -95,7 +106,8 @@ UNIT(the_verifier_rejects_any_dropped_doubled_or_reordered_step)
                     bool damaged = damage(plan, index, kind);
                     if (damaged && verify_plans(plans, algorithm->order, &reason))
                         fail_msg("%s by %s passes with damage %d to step %d of rank %d",
-                                 collective_infos[collective].name, algorithm->name, kind, index, plan->rank);
+                                 collective_infos[collective].name, algorithm->name, kind, index,
+                                 plan->rank);
                     rejected[kind] += damaged;
                     assert_true(plan_build(plan, algorithm));
                 }
@@ -110,7 +122,9 @@ UNIT(the_verifier_rejects_swapped_operands_and_a_looser_order)
 {
     plan_t plans[RANKS];
     tutti_reason_t reason;
-    build_all(plans, &plan_algorithms[plan_algorithm_by_name("recursive_doubling", TUTTI_ALLREDUCE)], TUTTI_ALLREDUCE);
+    build_all(plans,
+              &plan_algorithms[plan_algorithm_by_name("recursive_doubling", TUTTI_ALLREDUCE)],
+              TUTTI_ALLREDUCE);
     assert_true(verify_plans(plans, TUTTI_ORDER_RANKS, &reason));
     assert_false(verify_plans(plans, TUTTI_ORDER_SERIAL, &reason));
     plan_t *plan = &plans[RANKS - 1];
@@ -129,7 +143,8 @@ UNIT(the_verifier_rejects_swapped_operands_and_a_looser_order)
 static cost_t cost_of(const char *name, tutti_collective_t collective, int size)
 {
     cost_t cost;
-    assert_true(cost_measure(&plan_algorithms[plan_algorithm_by_name(name, collective)], collective, size, 2, &cost));
+    assert_true(cost_measure(&plan_algorithms[plan_algorithm_by_name(name, collective)], collective,
+                             size, 2, &cost));
     return cost;
 }
 
@@ -149,6 +164,28 @@ UNIT(the_model_trades_rounds_for_volume_as_calls_grow)
 {
     cost_t doubling = cost_of("recursive_doubling", TUTTI_ALLREDUCE, 64);
     cost_t circulant = cost_of("circulant", TUTTI_ALLREDUCE, 64);
-    assert_true(cost_seconds(&doubling, &cost_network, 8) < cost_seconds(&circulant, &cost_network, 8));
-    assert_true(cost_seconds(&doubling, &cost_network, MIB) > cost_seconds(&circulant, &cost_network, MIB));
+    assert_true(cost_seconds(&doubling, &cost_network, 8) <
+                cost_seconds(&circulant, &cost_network, 8));
+    assert_true(cost_seconds(&doubling, &cost_network, MIB) >
+                cost_seconds(&circulant, &cost_network, MIB));
+}
+
+UNIT(the_estimates_for_a_large_team_are_close_to_its_real_plans)
+{
+    enum { SIZE = 5000 };
+    for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++) {
+        cost_menu_t menu;
+        assert_true(cost_menu_fill(&menu, collective, SIZE));
+        for (const cost_entry_t *entry = menu.entries; entry < menu.entries + menu.count; entry++) {
+            cost_t real;
+            assert_true(cost_measure(entry->algorithm, collective, SIZE, entry->cost.radix, &real));
+            for (size_t bytes = 8; bytes <= 1024 * MIB; bytes *= 512) {
+                double ratio = cost_seconds(&entry->cost, &cost_network, bytes) /
+                               cost_seconds(&real, &cost_network, bytes);
+                if (ratio < 0.9 || ratio > 1.1)
+                    fail_msg("%s of collective %d is off by a factor of %g", entry->algorithm->name,
+                             collective, ratio);
+            }
+        }
+    }
 }

@@ -1,5 +1,5 @@
-/* Hands over every message that reaches a worker, straight from UCX's own buffer where it arrived in
- * one piece. Active messages would do that more simply, but they need a handshake between the
+/* Hands over every message that reaches a worker, straight from UCX's own buffer where it arrived
+ * in one piece. Active messages would do that more simply, but they need a handshake between the
  * endpoints, and UCX 1.13 aborts the process if a peer dies or an endpoint closes during it. */
 #ifndef TEAM_LIB_UCX_INBOX_H
 #define TEAM_LIB_UCX_INBOX_H
@@ -29,7 +29,7 @@ typedef struct inbox {
 
 /* The first four fields are set. */
 ucs_status_t inbox_open(inbox_t *inbox);
-/* After each round of the worker's progress. Returns whether any message had arrived. */
+/* Between rounds of the worker's progress. Returns whether any message had arrived. */
 bool inbox_refill(inbox_t *inbox);
 void inbox_close(inbox_t *inbox);
 

@@ -15,7 +15,7 @@
 #include "utils/list.h"
 #include "utils/text.h"
 
-enum {  SCORE_PLANS = 10, MOST_IN_FLIGHT = 4, SPARE_PACKETS = 16 };
+enum { SCORE_PLANS = 10, MOST_IN_FLIGHT = 4, SPARE_PACKETS = 16, IDLE_ROUNDS = 64 };
 
 #define SMALL_PACKET (4 * KIB)
 #define LARGE_PACKET (MESSENGER_HEADER_BYTES + UCX_PAYLOAD_BYTES)
@@ -25,10 +25,10 @@ enum {  SCORE_PLANS = 10, MOST_IN_FLIGHT = 4, SPARE_PACKETS = 16 };
 typedef enum { KIND_PACKET, KIND_BYE, KIND_CONFIRM } kind_t;
 
 typedef struct {
- uint32_t bytes; /* with the envelope */
- int32_t source;
- uint32_t kind;
- uint32_t number; /* messages in several pieces may be completed out of order */
+    uint32_t bytes; /* with the envelope */
+    int32_t source;
+    uint32_t kind;
+    uint32_t number; /* messages in several pieces may be completed out of order */
 } envelope_t;
 
 typedef struct {
@@ -63,16 +63,17 @@ typedef struct ucx_job {
     const char *addresses;
     size_t stride;
     inbox_t inbox;
- wire_t wire;
- rings_t rings; /* all zero unless they are in use */
- messenger_t *messenger;
- tutti_transport_t transport;
+    wire_t wire;
+    rings_t rings; /* all zero unless they are in use */
+    messenger_t *messenger;
+    tutti_transport_t transport;
     peer_t *peers;
     packet_t *reserved;
     list_t spare[2]; /* small and large packets */
     unsigned spare_count[2];
     list_t in_flight, out_of_order;
     bool has_chores;
+    unsigned idle_rounds;
 } ucx_job_t;
 
 const tutti_services_t *ucx_services;
@@ -124,17 +125,18 @@ static bool connect_to(ucx_job_t *ucx, peer_t *peer)
     const tutti_job_t *job = ucx->job;
     int rank = (int)(peer - ucx->peers);
     const address_t *address = (const address_t *)(ucx->addresses + (size_t)rank * ucx->stride);
-    
-    ucp_ep_params_t params = {
-        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                      UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = (const ucp_address_t *)address->worker,
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {on_error, peer}};
+
+    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                            UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                            UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                              .address = (const ucp_address_t *)address->worker,
+                              .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                              .err_handler = {on_error, peer}};
     ucs_status_t status = ucp_ep_create(ucx->worker, &params, &peer->endpoint);
     if (status == UCS_OK)
         return true;
-    if (status == UCS_ERR_UNREACHABLE && !ucx_services->gone(job, rank) && !strstr(worker_last_complaint(), "refused"))
+    if (status == UCS_ERR_UNREACHABLE && !ucx_services->gone(job, rank) &&
+        !strstr(worker_last_complaint(), "refused"))
         ucx_services->log(
             job, TUTTI_LOG_WARN,
             "UCX cannot reach rank %d over %s: %s; check UCX_TLS and TUTTI_NET_DEVICES", rank,
@@ -159,21 +161,23 @@ static void on_sent(void *request, ucs_status_t status, void *arg)
 static void send_packet(ucx_job_t *ucx, peer_t *peer, packet_t *packet, kind_t kind, size_t bytes)
 {
     packet->peer = peer;
-    packet->envelope = (envelope_t){(uint32_t)(sizeof(envelope_t) + bytes), ucx->job->rank, kind, peer->sent++};
+    packet->envelope =
+        (envelope_t){(uint32_t)(sizeof(envelope_t) + bytes), ucx->job->rank, kind, peer->sent++};
     peer->in_flight++;
     peer->needs_bye |= kind == KIND_PACKET;
     list_append(&ucx->in_flight, &packet->link);
-    ucp_request_param_t params = {.op_attr_mask =
-                                      UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
-                                      UCP_OP_ATTR_FIELD_MEMORY_TYPE,
+    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
+                                                  UCP_OP_ATTR_FIELD_USER_DATA |
+                                                  UCP_OP_ATTR_FIELD_MEMORY_TYPE,
                                   .cb.send = on_sent,
                                   .user_data = packet,
-                                  
+
                                   .memory_type = UCS_MEMORY_TYPE_HOST};
     worker_log_for(ucx->job);
     ucs_status_ptr_t request = UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
     if (!peer->broken && (peer->endpoint || connect_to(ucx, peer)))
-        request = ucp_tag_send_nbx(peer->endpoint, &packet->envelope, packet->envelope.bytes, 0, &params);
+        request =
+            ucp_tag_send_nbx(peer->endpoint, &packet->envelope, packet->envelope.bytes, 0, &params);
     worker_log_for(NULL);
     if (!UCS_PTR_IS_PTR(request))
         on_sent(NULL, UCS_PTR_STATUS(request), packet);
@@ -262,19 +266,28 @@ static void do_chores(ucx_job_t *ucx)
 static bool progress(void *state)
 {
     ucx_job_t *ucx = state;
+    /* A look at the network is a system call, so a rank that expects nothing from it looks seldom.
+     */
+    if (messenger_is_idle(ucx->messenger) && list_empty(&ucx->in_flight) &&
+        ucx->idle_rounds++ % IDLE_ROUNDS)
+        return false;
     worker_log_for(ucx->job);
-    bool moved = ucp_worker_progress(ucx->worker) > 0;
- moved |= inbox_refill(&ucx->inbox);
+    /* First, so that a message reaches its call before its receive is replaced. */
+    bool moved = inbox_refill(&ucx->inbox);
+    moved |= ucp_worker_progress(ucx->worker) > 0;
     worker_log_for(NULL);
+    ucx->idle_rounds = moved ? 0 : ucx->idle_rounds;
     LIST_FOR_EACH (packet, &ucx->out_of_order, packet_t, link)
         if (accept_in_turn(ucx, packet->envelope, packet->data, packet->bytes)) {
             return_packet(ucx, packet);
             moved = true;
         }
-    if (ucx->rings.peers) moved |= rings_progress(&ucx->rings);
- /* Nobody can say whose message was lost. */
+    if (ucx->rings.peers)
+        moved |= rings_progress(&ucx->rings);
+    /* Nobody can say whose message was lost. */
     for (int rank = 0; UNLIKELY(ucx->inbox.status != UCS_OK) && rank < ucx->job->size; rank++)
-        if (!ucx->peers[rank].broken) on_error(&ucx->peers[rank], NULL, ucx->inbox.status);
+        if (!ucx->peers[rank].broken)
+            on_error(&ucx->peers[rank], NULL, ucx->inbox.status);
     if (UNLIKELY(ucx->has_chores)) {
         do_chores(ucx);
         moved = true;
@@ -286,9 +299,10 @@ static bool arm(void *state, int *fd)
 {
     ucx_job_t *ucx = state;
     worker_log_for(ucx->job);
-    bool armed =
-        ucp_worker_get_efd(ucx->worker, fd) == UCS_OK && ucp_worker_arm(ucx->worker) == UCS_OK;
+    bool armed = !inbox_refill(&ucx->inbox) && ucp_worker_get_efd(ucx->worker, fd) == UCS_OK &&
+                 ucp_worker_arm(ucx->worker) == UCS_OK;
     worker_log_for(NULL);
+    ucx->idle_rounds = 0;
     return armed;
 }
 
@@ -296,6 +310,7 @@ static bool delivered(void *state)
 {
     ucx_job_t *ucx = state;
     bool all = true;
+    ucx->idle_rounds = 0;
     for (peer_t *peer = ucx->peers; peer < ucx->peers + ucx->job->size; peer++) {
         if (!peer->endpoint || peer->broken ||
             ucx_services->gone(ucx->job, (int)(peer - ucx->peers)))
@@ -342,11 +357,12 @@ static void job_close(void *state)
     worker_log_for(ucx->job);
     close_endpoints(ucx);
     inbox_close(&ucx->inbox);
- ucp_worker_destroy(ucx->worker);
+    ucp_worker_destroy(ucx->worker);
     ucp_cleanup(ucx->context);
     worker_log_for(NULL);
     messenger_destroy(ucx->messenger);
- if (ucx->rings.peers) rings_close(&ucx->rings);
+    if (ucx->rings.peers)
+        rings_close(&ucx->rings);
     free_packets(&ucx->spare[0]);
     free_packets(&ucx->spare[1]);
     free_packets(&ucx->in_flight);
@@ -371,14 +387,16 @@ static uint64_t hash_segment_settings(void)
 /* If UCX_TLS brings UCX's shared memory back, it must still not connect different hosts. */
 static ucs_status_t make_address(ucx_job_t *ucx, struct iovec *result)
 {
-    ucp_worker_attr_t own = {.field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
-                             .address_flags = ucx->job->host_count > 1 ? UCP_WORKER_ADDRESS_FLAG_NET_ONLY : 0};
+    ucp_worker_attr_t own = {
+        .field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
+        .address_flags = ucx->job->host_count > 1 ? UCP_WORKER_ADDRESS_FLAG_NET_ONLY : 0};
     ucs_status_t status = ucp_worker_query(ucx->worker, &own);
     if (status != UCS_OK)
         return status;
     size_t bytes = sizeof(address_t) + own.address_length;
     if ((ucx->address = malloc(bytes)) != NULL) {
-        *ucx->address = (address_t){{ucx->rings.address[0], ucx->rings.address[1]}, hash_segment_settings()};
+        *ucx->address =
+            (address_t){{ucx->rings.address[0], ucx->rings.address[1]}, hash_segment_settings()};
         memcpy(ucx->address->worker, own.address, own.address_length);
         *result = (struct iovec){ucx->address, bytes};
     }
@@ -394,7 +412,8 @@ static ucs_status_t set_up(ucx_job_t *ucx, struct iovec *address)
         return UCS_ERR_NO_MEMORY;
     ucx->transport =
         (tutti_transport_t){.link = cost_network, .score = SCORE_PLANS, .may_round = true};
-    ucx->messenger = ucx->rings.messenger = messenger_create(ucx->rings.peers ? &ucx->rings.wire : &ucx->wire, &ucx->wire, job, &ucx->transport);
+    ucx->messenger = ucx->rings.messenger = messenger_create(
+        ucx->rings.peers ? &ucx->rings.wire : &ucx->wire, &ucx->wire, job, &ucx->transport);
     if (!ucx->messenger || !(ucx->peers = calloc((size_t)job->size, sizeof(peer_t))))
         return UCS_ERR_NO_MEMORY;
     for (int rank = 0; rank < job->size; rank++)
