@@ -69,7 +69,7 @@ def between_hosts(work: Path, peers: Path, ranks: int, hosts: int) -> list[Conte
         pinned = ["sh", "-c", 'exec taskset -c "$PMIX_RANK" "$@"', "sh"]
     timer = [*pinned, f"{work}/timer-openmpi"]
     # UCX's own segments are too small for TCP; these are the size that Tutti gives it.
-    segments = ["-x", "UCX_TCP_TX_SEG_SIZE=256k", "-x", "UCX_TCP_RX_SEG_SIZE=256k"]
+    segments = ["-x", "UCX_TCP_TX_SEG_SIZE=512k", "-x", "UCX_TCP_RX_SEG_SIZE=512k"]
     over_ucx = ["--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any"]
     over_ucx += ["--mca", "pml_ucx_devices", "any", "-x", "UCX_NET_DEVICES=eth0"]
     over_ucx += ["-x", "UCX_TLS=" + ("tcp,self" if ranks == hosts else "tcp,sysv,self"), *segments]
@@ -78,7 +78,10 @@ def between_hosts(work: Path, peers: Path, ranks: int, hosts: int) -> list[Conte
         Contender(TUTTI, [*mpirun, *pinned, f"{work}/timer-tutti"]),
         Contender("Open MPI", [*mpirun, "--mca", "pml", "ob1", *timer]),
         Contender("OMPI + UCC", [*mpirun, *over_ucx, *WITH_UCC, *timer]),
-        Contender("Gloo", [*mpirun, "-x", "GLOO_SOCKET_IFNAME=eth0", "-x", "TORCH_CPP_LOG_LEVEL=ERROR", *gloo]),
+        Contender(
+            "Gloo",
+            [*mpirun, "-x", "GLOO_SOCKET_IFNAME=eth0", "-x", "TORCH_CPP_LOG_LEVEL=ERROR", *gloo],
+        ),
     ]
 
 
@@ -180,7 +183,12 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("-n", "--ranks", type=int, default=2)
     parser.add_argument("--hosts", type=int, default=1, help="network namespaces; needs root")
     parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
-    parser.add_argument("--against", action="append", metavar="TUTTI_X=V", help="in place of the peers: Tutti with that in its environment; may be repeated")
+    parser.add_argument(
+        "--against",
+        action="append",
+        metavar="TUTTI_X=V",
+        help="in place of the peers: Tutti with that in its environment; may be repeated",
+    )
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--smallest", type=int, default=8, help="bytes (default 8)")
     parser.add_argument("--largest", type=int, default=64 << 20, help="bytes (default 64 MiB)")
@@ -215,7 +223,8 @@ def main() -> None:
     if arguments.against:
         *launcher, timer = contenders[0].command
         contenders = contenders[:1] + [
-            Contender(setting, [*launcher, "env", *setting.split(), timer]) for setting in arguments.against
+            Contender(setting, [*launcher, "env", *setting.split(), timer])
+            for setting in arguments.against
         ]
     contenders = [one for one in contenders if one.name not in arguments.without]
     with tempfile.TemporaryDirectory() as folder:

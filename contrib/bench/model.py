@@ -50,7 +50,15 @@ def measure(tutti: str, collective: str, algorithm: str, ranks: int, size: int) 
 
 
 def predict(tutti: str, collective: str, algorithm: str, ranks: int, size: int) -> float:
-    command = [tutti, "plan", collective, algorithm.removeprefix("ucx/"), "-n", str(ranks), "--json"]
+    command = [
+        tutti,
+        "plan",
+        collective,
+        algorithm.removeprefix("ucx/"),
+        "-n",
+        str(ranks),
+        "--json",
+    ]
     command += ["--hosts", str(HOSTS), "-b", str(size), "--bandwidth", str(BYTES_PER_SECOND)]
     return float(json.loads(subprocess.check_output(command))["seconds"])
 

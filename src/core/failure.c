@@ -50,8 +50,8 @@ void team_mark_failed(tutti_team_t *team, tutti_status_t status, uint64_t incide
 }
 
 PRINTF_LIKE(3, 0)
-static tutti_status_t
-    fail(tutti_team_t *team, tutti_status_t status, const char *format, va_list arguments)
+static tutti_status_t fail(tutti_team_t *team, tutti_status_t status, const char *format,
+                           va_list arguments)
 {
     team = team->owner;
     if (team->status == TUTTI_OK) {

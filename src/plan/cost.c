@@ -8,11 +8,11 @@
 /* Folding or copying one source from the second-level cache, at about 25 GB/s. */
 #define SECONDS_PER_FOLDED_BYTE 0.04e-9
 
-/* From `tutti perf sendrecv` between two cores, and over TCP between network namespaces. */
+/* Round figures for two cores of one host, and for TCP between network namespaces. */
 const tutti_link_t cost_shared_memory = {
     .latency = 0.2e-6, .per_message = 0.1e-6, .per_byte = 0.1e-9, .message_bytes = 64 * KIB};
 const tutti_link_t cost_network = {
-    .latency = 5e-6, .per_message = 3e-6, .per_byte = 0.3e-9, .message_bytes = 256 * KIB};
+    .latency = 5e-6, .per_message = 5e-6, .per_byte = 0.3e-9, .message_bytes = 512 * KIB};
 
 typedef struct {
     double messages, blocks, folded;

@@ -10,6 +10,8 @@
 #define FRAGMENT_BYTES (4 * MIB)
 /* Lanes beyond the first are opened only within this. */
 #define WORKSPACE_BYTES (16 * MIB)
+/* Beyond two lanes, slices in flight stay within this: more only pushes them out of the cache. */
+#define IN_FLIGHT_BYTES MIB
 /* An executor keeps a workspace up to this size, so that small calls allocate nothing. */
 #define KEPT_BYTES (16 * KIB)
 
@@ -302,9 +304,12 @@ static bool open_lanes(executor_t *x)
         starts[i] = lane_bytes - CACHE_LINE;
         lane_bytes += round_up(parts[i], CACHE_LINE);
     }
-    size_t lanes = x->fragment_count == 1 ? 1
-                                          : min_size(min_size(x->fragment_count, EXECUTOR_LANES),
-                                                     max_size(WORKSPACE_BYTES / lane_bytes, 1));
+    size_t lanes = 1;
+    if (x->fragment_count > 1) {
+        lanes = min_size(min_size(x->fragment_count, EXECUTOR_LANES),
+                         max_size(WORKSPACE_BYTES / lane_bytes, 1));
+        lanes = min_size(lanes, max_size(IN_FLIGHT_BYTES / (x->slice * x->partial_size), 2));
+    }
     size_t shared_bytes = round_up(((size_t)plan->source_count + 1) * sizeof(void *), CACHE_LINE);
     if (!take_workspace(x, shared_bytes + lanes * lane_bytes))
         return false;

@@ -40,7 +40,9 @@ static const struct {
     spec_t most, last; /* the last rank's call differs */
     const char *shown[2];
 } mismatches[] = {
-    {{SUM_OF(2560)}, {SUM_OF(5120)}, {"allreduce(2560 x float32, sum)", "allreduce(5120 x float32, sum)"}},
+    {{SUM_OF(2560)},
+     {SUM_OF(5120)},
+     {"allreduce(2560 x float32, sum)", "allreduce(5120 x float32, sum)"}},
     {{SUM_OF(256000)}, {SUM_OF(512000)}, {"256000 x", "512000 x"}},
     {{SUM_OF(1)}, {SUM_OF(4000000)}, {"(1 x", "4000000 x"}},
     {{SUM_OF(0)}, {SUM_OF(1)}, {"(0 x", "(1 x"}},
@@ -48,21 +50,28 @@ static const struct {
     {{SUM_OF(8)}, {TUTTI_ALLREDUCE, TUTTI_FLOAT32, TUTTI_MAX, .count = 8}, {"sum)", "max)"}},
     {{SUM_OF(8)}, {SUM_OF(8), .flags = TUTTI_REPRODUCIBLE}, {"sum)", "reproducible"}},
     {{SUM_OF(8)}, {.collective = TUTTI_BARRIER}, {"allreduce", "barrier"}},
-    {{TUTTI_BROADCAST, .count = 8}, {TUTTI_BROADCAST, .count = 8, .root = -1}, {"root 0", "broadcast(8 bytes, root"}},
-    {{TUTTI_BROADCAST, .count = 8, .root = -1}, {TUTTI_BROADCAST, .count = 8}, {"root 0", "broadcast(8 bytes, root"}},
+    {{TUTTI_BROADCAST, .count = 8},
+     {TUTTI_BROADCAST, .count = 8, .root = -1},
+     {"root 0", "broadcast(8 bytes, root"}},
+    {{TUTTI_BROADCAST, .count = 8, .root = -1},
+     {TUTTI_BROADCAST, .count = 8},
+     {"root 0", "broadcast(8 bytes, root"}},
     {{TUTTI_GATHER, .count = 8}, {TUTTI_ALLTOALLV, .count = 8}, {"gather(", "alltoallv"}},
-    {{TUTTI_ALLGATHERV, .count = 999, .seed = 1}, {TUTTI_ALLGATHERV, .count = 999, .seed = 2}, {"allgatherv", "checksum"}},
+    {{TUTTI_ALLGATHERV, .count = 999, .seed = 1},
+     {TUTTI_ALLGATHERV, .count = 999, .seed = 2},
+     {"allgatherv", "checksum"}},
 };
 
-TEST(a_mismatch_shows_both_calls_on_every_rank, .ranks = {2, 4}, .hosts = {"0011"}, .on = BOTH | TCP,
-     .seeds = COUNT_OF(mismatches), .quick = true)
+TEST(a_mismatch_shows_both_calls_on_every_rank, .ranks = {2, 4}, .hosts = {"0011"},
+     .on = BOTH | TCP, .seeds = COUNT_OF(mismatches), .quick = true)
 {
     spec_t spec = me.rank == me.size - 1 ? mismatches[me.seed].last : mismatches[me.seed].most;
     spec.root = spec.root < 0 ? me.size - 1 : spec.root;
     model_t *model = model_new(me.world, &spec);
     start_together();
     expect_failure(model_call(model, NULL, NULL, NULL), TUTTI_ERR_MISMATCH, 3);
-    SAYS(tutti_team_error(me.world), mismatches[me.seed].shown[0], mismatches[me.seed].shown[1], name_of(me.size - 1));
+    SAYS(tutti_team_error(me.world), mismatches[me.seed].shown[0], mismatches[me.seed].shown[1],
+         name_of(me.size - 1));
     model_check_guards(model);
     model_free(model);
     meet();
@@ -75,7 +84,8 @@ TEST(two_of_three_ranks_go_out_of_step, .ranks = {3}, .on = BOTH)
         model_sum(me.world);
     start_together();
     int value = 0;
-    expect_failure(me.rank == 0   ? tutti_allreduce(me.world, &value, &value, 1, TUTTI_INT32, TUTTI_SUM, NULL)
+    expect_failure(me.rank == 0
+                       ? tutti_allreduce(me.world, &value, &value, 1, TUTTI_INT32, TUTTI_SUM, NULL)
                    : me.rank == 1 ? tutti_barrier(me.world, NULL)
                                   : tutti_broadcast(me.world, &value, 1, TUTTI_INT32, 1, NULL),
                    TUTTI_ERR_MISMATCH, 3);
@@ -99,16 +109,20 @@ TEST(a_pair_that_differs_on_a_size_is_named, .ranks = {3}, .on = BOTH, .seeds = 
     start_together();
     tutti_status_t status = TUTTI_OK;
     if (me.seed == 0)
-        status = tutti_alltoallv(me.world, in, (size_t[]){1, 1, me.rank ? 1 : 2}, NULL, out, (size_t[]){1, 1, 1}, NULL, TUTTI_INT32, NULL);
+        status = tutti_alltoallv(me.world, in, (size_t[]){1, 1, me.rank ? 1 : 2}, NULL, out,
+                                 (size_t[]){1, 1, 1}, NULL, TUTTI_INT32, NULL);
     else if (me.rank != 1)
-        status = me.rank ? tutti_recv(me.world, out, 1, TUTTI_INT32, 0, 0, NULL) : tutti_send(me.world, in, 2, TUTTI_INT32, 2, 0, NULL);
+        status = me.rank ? tutti_recv(me.world, out, 1, TUTTI_INT32, 0, 0, NULL)
+                         : tutti_send(me.world, in, 2, TUTTI_INT32, 2, 0, NULL);
     expect_failure(status, TUTTI_ERR_MISMATCH, 3);
-    SAYS(tutti_team_error(me.world), text("%s sent 8 bytes", name_of(0)), text("%s expected 4", name_of(2)));
+    SAYS(tutti_team_error(me.world), text("%s sent 8 bytes", name_of(0)),
+         text("%s expected 4", name_of(2)));
 }
 
 /* ---- Lost peers ---- */
 
-TEST(a_killed_or_crashed_rank_is_named_on_all, .ranks = {3, 9}, .hosts = {"0011"}, .on = BOTH | TCP | NETWORK, .seeds = 3)
+TEST(a_killed_or_crashed_rank_is_named_on_all, .ranks = {3, 9}, .hosts = {"0011"},
+     .on = BOTH | TCP | NETWORK, .seeds = 3)
 {
     int victim = me.seed == 1 ? 0 : me.size - 1;
     tutti_team_t *others;
@@ -117,7 +131,8 @@ TEST(a_killed_or_crashed_rank_is_named_on_all, .ranks = {3, 9}, .hosts = {"0011"
     for (int step = 0; status == TUTTI_OK; step++) {
         if (step == 5 && me.rank == victim)
             die(me.seed == 1 ? SIGSEGV : SIGKILL);
-        status = model_try(me.world, &(spec_t){SUM_OF(me.seed == 2 ? MIB : 4), .supply = FROM_EITHER});
+        status =
+            model_try(me.world, &(spec_t){SUM_OF(me.seed == 2 ? MIB : 4), .supply = FROM_EITHER});
     }
     expect_failure(status, TUTTI_ERR_PEER_LOST, 2);
     SAYS(tutti_team_error(me.world), name_of(victim));
@@ -142,7 +157,8 @@ TEST(a_rank_that_leaves_while_needed_is_named, .ranks = {4}, .on = BOTH | TCP, .
     destroy_promptly();
 }
 
-TEST(a_rank_that_destroys_one_team_early_is_named, .ranks = {3}, .on = BOTH | THREADS, .quick = true)
+TEST(a_rank_that_destroys_one_team_early_is_named, .ranks = {3}, .on = BOTH | THREADS,
+     .quick = true)
 {
     tutti_team_t *team;
     OK(tutti_team_split(me.world, 0, 0, &team, NULL));
@@ -160,11 +176,14 @@ TEST(a_receive_from_a_rank_that_has_left_fails, .ranks = {2}, .on = BOTH | TCP, 
     start_together();
     if (me.rank == 1)
         return;
-    expect_failure(tutti_recv(me.world, &value, 1, TUTTI_INT32, me.seed ? TUTTI_ANY_RANK : 1, 0, NULL), TUTTI_ERR_PEER_LOST, 2);
+    expect_failure(
+        tutti_recv(me.world, &value, 1, TUTTI_INT32, me.seed ? TUTTI_ANY_RANK : 1, 0, NULL),
+        TUTTI_ERR_PEER_LOST, 2);
     SAYS(tutti_team_error(me.world), name_of(1));
 }
 
-TEST(a_host_that_drops_off_the_network_is_lost, .hosts = {"0012"}, .on = NETWORK, .seeds = 2, .joins_itself = true)
+TEST(a_host_that_drops_off_the_network_is_lost, .hosts = {"0012"}, .on = NETWORK, .seeds = 2,
+     .joins_itself = true)
 {
     OK(join(me.seed ? "TIMEOUT=6s" : "", &me.world));
     model_sum(me.world);
@@ -180,7 +199,8 @@ TEST(a_host_that_drops_off_the_network_is_lost, .hosts = {"0012"}, .on = NETWORK
 
 /* ---- Slow peers ---- */
 
-TEST(a_rank_that_never_calls_is_warned_of_and_times_out, .ranks = {3}, .hosts = {"001"}, .on = SHM, .settings = "TIMEOUT=32s\nEVENT_LOG=stderr")
+TEST(a_rank_that_never_calls_is_warned_of_and_times_out, .ranks = {3}, .hosts = {"001"}, .on = SHM,
+     .settings = "TIMEOUT=32s\nEVENT_LOG=stderr")
 {
     model_sum(me.world);
     start_together();
@@ -192,16 +212,20 @@ TEST(a_rank_that_never_calls_is_warned_of_and_times_out, .ranks = {3}, .hosts = 
     while (status == TUTTI_OK && (status = tutti_team_status(me.world)) == TUTTI_OK)
         nap(0.01);
     CHECK(status == TUTTI_ERR_TIMEOUT && since_moment() > 31.5);
-    SAYS(tutti_team_error(me.world), "waiting for rank 1;", name_of(1), "last called allreduce(5 x int32, sum) #1");
+    SAYS(tutti_team_error(me.world), "waiting for rank 1;", name_of(1),
+         "last called allreduce(5 x int32, sum) #1");
     if (me.rank != 1)
-        SAYS(own_stderr(), "warning: barrier #2 \"epoch end\"", "has waited 30 s", name_of(1), "\"event\": \"stall\"");
+        SAYS(own_stderr(), "warning: barrier #2 \"epoch end\"", "has waited 30 s", name_of(1),
+             "\"event\": \"stall\"");
 }
 
-TEST(a_timeout_names_the_missing_ranks_and_their_last_calls, .ranks = {5}, .hosts = {"00111"}, .on = BOTH | TCP | THREADS, .quick = true)
+TEST(a_timeout_names_the_missing_ranks_and_their_last_calls, .ranks = {5}, .hosts = {"00111"},
+     .on = BOTH | TCP | THREADS, .quick = true)
 {
     model_sum(me.world);
     start_together();
-    expect_failure(me.rank % 2 ? TUTTI_OK : tutti_barrier(me.world, TUTTI_CALL(.timeout = 1)), TUTTI_ERR_TIMEOUT, 3);
+    expect_failure(me.rank % 2 ? TUTTI_OK : tutti_barrier(me.world, TUTTI_CALL(.timeout = 1)),
+                   TUTTI_ERR_TIMEOUT, 3);
     SAYS(tutti_team_error(me.world), "barrier #2 timed out", "waiting for ranks 1, 3;",
          text("%s last called allreduce(5 x int32, sum) #1", name_of(3)));
     meet();
@@ -215,7 +239,8 @@ TEST(waiting_on_different_teams_shows_the_cycle, .ranks = {2}, .on = BOTH)
     OK(tutti_team_split(me.world, 0, 0, &teams[1], TUTTI_CALL(.label = "model")));
     start_together();
     FAILS(tutti_barrier(teams[me.rank], TUTTI_CALL(.timeout = 1)), TUTTI_ERR_TIMEOUT, "cycle of 2",
-          "rank 0 waits for rank 1 in barrier #2 on team \"data\"", "rank 1 waits for rank 0 in barrier #2 on team \"model\"");
+          "rank 0 waits for rank 1 in barrier #2 on team \"data\"",
+          "rank 1 waits for rank 0 in barrier #2 on team \"model\"");
     meet();
     OK(tutti_team_destroy(teams[0]));
     OK(tutti_team_destroy(teams[1]));
@@ -225,7 +250,8 @@ TEST(receives_that_wait_for_each_other_show_the_cycle, .ranks = {3}, .on = BOTH,
 {
     int value;
     start_together();
-    FAILS(tutti_recv(me.world, &value, 1, TUTTI_INT32, (me.rank + 1) % 3, 4, TUTTI_CALL(.timeout = 1)),
+    FAILS(tutti_recv(me.world, &value, 1, TUTTI_INT32, (me.rank + 1) % 3, 4,
+                     TUTTI_CALL(.timeout = 1)),
           TUTTI_ERR_TIMEOUT, "cycle of 3", "rank 2 waits for rank 0 in recv(from rank 0, tag 4)");
     meet();
 }
@@ -249,7 +275,8 @@ TEST(a_rank_that_is_stopped_for_ten_seconds_only_delays, .hosts = {"001"}, .on =
 }
 
 /* Rank 1 stops in the middle of the call, and goes on when the others have reused their buffers. */
-TEST(a_timeout_gives_the_buffers_back_for_good, .ranks = {3}, .hosts = {"001"}, .on = BOTH | TCP, .seeds = 2)
+TEST(a_timeout_gives_the_buffers_back_for_good, .ranks = {3}, .hosts = {"001"}, .on = BOTH | TCP,
+     .seeds = 2)
 {
     size_t bytes = 16 * MIB;
     void *shared;
@@ -258,7 +285,8 @@ TEST(a_timeout_gives_the_buffers_back_for_good, .ranks = {3}, .hosts = {"001"}, 
     OK(tutti_allreduce(me.world, buffer, buffer, bytes, TUTTI_INT8, TUTTI_MAX, NULL));
     tutti_request_t *request;
     meet();
-    OK(tutti_allreduce(me.world, buffer, buffer, bytes, TUTTI_INT8, TUTTI_SUM, TUTTI_CALL(.request = &request, .timeout = 1)));
+    OK(tutti_allreduce(me.world, buffer, buffer, bytes, TUTTI_INT8, TUTTI_SUM,
+                       TUTTI_CALL(.request = &request, .timeout = 1)));
     if (me.rank == 1)
         raise(SIGSTOP);
     FAILS(tutti_wait(request), TUTTI_ERR_TIMEOUT, "rank 1", "does not answer");
@@ -310,7 +338,8 @@ TEST(a_sleeping_rank_is_woken_at_once, .ranks = {2}, .on = BOTH | TCP | THREADS)
         if (round % 2)
             OK(tutti_barrier(me.world, NULL));
         else
-            OK(me.rank ? tutti_send(me.world, &value, 1, TUTTI_INT32, 0, 0, NULL) : tutti_recv(me.world, &value, 1, TUTTI_INT32, 1, 0, NULL));
+            OK(me.rank ? tutti_send(me.world, &value, 1, TUTTI_INT32, 0, 0, NULL)
+                       : tutti_recv(me.world, &value, 1, TUTTI_INT32, 1, 0, NULL));
         prompt += since_moment() < 2e-3;
         meet();
     }
@@ -319,7 +348,8 @@ TEST(a_sleeping_rank_is_woken_at_once, .ranks = {2}, .on = BOTH | TCP | THREADS)
 
 /* ---- Aborts ---- */
 
-TEST(an_abort_reaches_all_with_its_reason, .ranks = {4}, .hosts = {"0011"}, .on = BOTH | TCP | THREADS, .quick = true)
+TEST(an_abort_reaches_all_with_its_reason, .ranks = {4}, .hosts = {"0011"},
+     .on = BOTH | TCP | THREADS, .quick = true)
 {
     tutti_team_t *other;
     OK(tutti_team_split(me.world, 0, 0, &other, NULL));

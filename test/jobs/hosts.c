@@ -16,7 +16,8 @@ static void try_all_sizes(tutti_team_t *team)
 {
     for (size_t count = 1; count < 4 * MIB; count *= 37)
         for (supply_t supply = FROM_MALLOC; supply <= FROM_TUTTI; supply++)
-            OK(model_try(team, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, count, .supply = supply}));
+            OK(model_try(
+                team, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, count, .supply = supply}));
 }
 
 static const char *needs_namespaces(void)
@@ -29,18 +30,22 @@ static void keep_mounts_private(void)
     CHECK(unshare(CLONE_NEWNS) == 0 && mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0);
 }
 
-TEST(dev_shm_may_be_small_full_or_missing, .ranks = {2}, .on = SHM | UCX, .joins_itself = true, .seeds = 3, .skip = needs_namespaces)
+TEST(dev_shm_may_be_small_full_or_missing, .ranks = {2}, .on = SHM | UCX, .joins_itself = true,
+     .seeds = 3, .skip = needs_namespaces)
 {
     keep_mounts_private();
-    CHECK(mount("tmpfs", me.seed == 2 ? "/dev" : "/dev/shm", "tmpfs", 0, me.seed ? "size=4k" : "size=64m") == 0);
+    CHECK(mount("tmpfs", me.seed == 2 ? "/dev" : "/dev/shm", "tmpfs", 0,
+                me.seed ? "size=4k" : "size=64m") == 0);
     if (me.seed == 1)
         shell("head -c 4096 /dev/zero >/dev/shm/full");
     OK(join(NULL, &me.world));
     try_all_sizes(me.world);
-    OK(model_try(me.world, &(spec_t){TUTTI_BROADCAST, TUTTI_INT8, .count = 80 * MIB, .supply = FROM_TUTTI}));
+    OK(model_try(me.world,
+                 &(spec_t){TUTTI_BROADCAST, TUTTI_INT8, .count = 80 * MIB, .supply = FROM_TUTTI}));
 }
 
-TEST(containers_with_one_host_name_use_the_network, .ranks = {2}, .on = NETWORK, .joins_itself = true)
+TEST(containers_with_one_host_name_use_the_network, .ranks = {2}, .on = NETWORK,
+     .joins_itself = true)
 {
     CHECK(unshare(CLONE_NEWPID) == 0);
     pid_t child = fork();
@@ -60,12 +65,14 @@ TEST(containers_with_one_host_name_use_the_network, .ranks = {2}, .on = NETWORK,
 
 static void refuse_system_call(int number)
 {
-    struct sock_filter filter[] = {BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-                                   BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, (unsigned)number, 0, 1),
-                                   BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-                                   BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    struct sock_filter filter[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, (unsigned)number, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
     CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
-          prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){COUNT_OF(filter), filter}) == 0);
+          prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER,
+                &(struct sock_fprog){COUNT_OF(filter), filter}) == 0);
 }
 
 TEST(one_rank_may_not_read_other_processes, .ranks = {3}, .on = SHM | UCX, .joins_itself = true)
@@ -87,7 +94,8 @@ TEST(one_rank_may_not_share_memory, .ranks = {3}, .on = UCX, .joins_itself = tru
         SAYS(own_stderr(), "cannot share memory");
 }
 
-TEST(a_loopback_host_name_and_a_docker_bridge_need_no_setting, .hosts = {"011"}, .on = NETWORK, .joins_itself = true, .seeds = 2)
+TEST(a_loopback_host_name_and_a_docker_bridge_need_no_setting, .hosts = {"011"}, .on = NETWORK,
+     .joins_itself = true, .seeds = 2)
 {
     if (me.rank < 2)
         shell("ip link add name docker0 type veth peer name inside && ip link set dev inside up && "
@@ -96,12 +104,15 @@ TEST(a_loopback_host_name_and_a_docker_bridge_need_no_setting, .hosts = {"011"},
     shell(text("echo '%s first' >%s", me.host ? "10.77.0.1" : "127.0.1.1", hosts));
     CHECK(mount(hosts, "/etc/hosts", NULL, MS_BIND, NULL) == 0);
     meet();
-    OK(me.seed ? tutti_init(TUTTI_OPTIONS(.rank = me.rank, .size = me.size, .allgather = harness_allgather), &me.world)
+    OK(me.seed ? tutti_init(TUTTI_OPTIONS(.rank = me.rank, .size = me.size,
+                                          .allgather = harness_allgather),
+                            &me.world)
                : join("ROOT=first:7700", &me.world));
     try_all_sizes(me.world);
 }
 
-TEST(a_forked_child_gets_an_error_and_does_no_harm, .ranks = {2}, .on = SHM | UCX, .settings = "PROGRESS=thread")
+TEST(a_forked_child_gets_an_error_and_does_no_harm, .ranks = {2}, .on = SHM | UCX,
+     .settings = "PROGRESS=thread")
 {
     for (int tries = 0; tries < 2; tries++) {
         pid_t child = fork();
@@ -125,7 +136,8 @@ static void catch_signal(int signal)
     caught = signal;
 }
 
-TEST(the_process_keeps_its_signals_environment_and_cores, .ranks = {2}, .on = SHM | UCX, .joins_itself = true)
+TEST(the_process_keeps_its_signals_environment_and_cores, .ranks = {2}, .on = SHM | UCX,
+     .joins_itself = true)
 {
     cpu_set_t cores[2];
     uint64_t environment[2] = {0};
@@ -152,7 +164,8 @@ TEST(the_process_keeps_its_signals_environment_and_cores, .ranks = {2}, .on = SH
     CHECK(sigaction(SIGSEGV, NULL, &action) == 0 && action.sa_handler == catch_signal);
 }
 
-TEST(a_fast_timer_interrupts_everything_in_vain, .ranks = {3}, .hosts = {"001"}, .on = SHM | UCX | TCP, .joins_itself = true)
+TEST(a_fast_timer_interrupts_everything_in_vain, .ranks = {3}, .hosts = {"001"},
+     .on = SHM | UCX | TCP, .joins_itself = true)
 {
     sigaction(SIGALRM, &(struct sigaction){.sa_handler = catch_signal}, NULL);
     setitimer(ITIMER_REAL, &(struct itimerval){{0, 1000}, {0, 1000}}, NULL);

@@ -23,7 +23,8 @@ static long memory_in_use(void)
 static const char *needs_12_gib(void)
 {
     const char *line = strstr(read_text("/proc/meminfo"), "MemAvailable:");
-    return strtol(line + strlen("MemAvailable:"), NULL, 10) < 12 << 20 ? "it needs 12 GiB of memory" : NULL;
+    return strtol(line + strlen("MemAvailable:"), NULL, 10) < 12 << 20 ? "it needs 12 GiB of memory"
+                                                                       : NULL;
 }
 
 enum { PERIOD = 4099 };
@@ -42,7 +43,8 @@ static void repeat(unsigned char *buffer, size_t bytes, int factor, bool compare
 
 static unsigned char *map_huge(size_t bytes)
 {
-    unsigned char *buffer = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    unsigned char *buffer =
+        mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     CHECK(buffer != MAP_FAILED);
     madvise(buffer, bytes, MADV_HUGEPAGE);
     return buffer;
@@ -66,7 +68,8 @@ TEST(counts_go_past_32_bits, .ranks = {2}, .on = SHM | UCX, .skip = needs_12_gib
 }
 
 /* An average of bytes is the worst case: its partial results are eight times as wide. */
-TEST(reductions_need_at_most_64_mib_of_scratch, .ranks = {3}, .hosts = {"0011"}, .on = SHM | UCX | TCP, .seconds = 200)
+TEST(reductions_need_at_most_64_mib_of_scratch, .ranks = {3}, .hosts = {"0011"},
+     .on = SHM | UCX | TCP, .seconds = 200)
 {
     size_t count = 96 * MIB;
     unsigned char *buffer = map_huge(count);
@@ -74,9 +77,11 @@ TEST(reductions_need_at_most_64_mib_of_scratch, .ranks = {3}, .hosts = {"0011"},
     long peak = process_figure("VmHWM");
     OK(tutti_allreduce(me.world, buffer, buffer, count, TUTTI_UINT8, TUTTI_AVG, NULL));
     OK(tutti_scan(me.world, buffer, buffer, count, TUTTI_UINT8, TUTTI_MAX, NULL));
-    OK(tutti_reduce(me.world, buffer, buffer, count, TUTTI_UINT8, TUTTI_MIN, 1, TUTTI_CALL(.flags = TUTTI_REPRODUCIBLE)));
+    OK(tutti_reduce(me.world, buffer, buffer, count, TUTTI_UINT8, TUTTI_MIN, 1,
+                    TUTTI_CALL(.flags = TUTTI_REPRODUCIBLE)));
     repeat(buffer, count, 7, true);
-    OK(tutti_reduce_scatter(me.world, buffer, buffer, count / (size_t)me.size, TUTTI_UINT8, TUTTI_MAX, NULL));
+    OK(tutti_reduce_scatter(me.world, buffer, buffer, count / (size_t)me.size, TUTTI_UINT8,
+                            TUTTI_MAX, NULL));
     AT_MOST(process_figure("VmHWM") - peak, 64 << 10);
 }
 
@@ -107,7 +112,8 @@ static void churn(int teams)
         }
         tutti_team_t *team;
         const int ranks[] = {0, 1, 2, 3};
-        OK(i % 2 ? tutti_team_split(me.world, 0, 0, &team, NULL) : tutti_team_create(me.world, ranks, me.size, &team, NULL));
+        OK(i % 2 ? tutti_team_split(me.world, 0, 0, &team, NULL)
+                 : tutti_team_create(me.world, ranks, me.size, &team, NULL));
         OK(model_try(team, &(spec_t){TUTTI_ALLTOALL, TUTTI_INT32, .count = 3}));
         OK(tutti_team_destroy(team));
     }
@@ -134,7 +140,8 @@ TEST(a_hundred_stalled_teams_hold_up_no_other, .ranks = {2}, .on = SHM | UCX | T
     tutti_request_t *requests[TEAMS];
     for (int i = 0; i < TEAMS; i++) {
         OK(tutti_team_split(me.world, 0, 0, &teams[i], NULL));
-        models[i] = model_new(teams[i], &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, MIB / 2, .placement = IN_PLACE, .seed = i});
+        models[i] = model_new(teams[i], &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, MIB / 2,
+                                                  .placement = IN_PLACE, .seed = i});
     }
     for (int i = me.rank; i < TEAMS; i += 2)
         OK(model_call(models[i], &requests[i], NULL, NULL));
@@ -154,12 +161,15 @@ TEST(a_hundred_stalled_teams_hold_up_no_other, .ranks = {2}, .on = SHM | UCX | T
 TEST(buffers_from_tutti_alloc_are_not_staged, .ranks = {3})
 {
     for (tutti_collective_t collective = TUTTI_BROADCAST; collective < TUTTI_SEND; collective++) {
-        model_t *model = model_new(me.world, &(spec_t){collective, TUTTI_INT32, TUTTI_SUM, MIB / 2, .supply = FROM_TUTTI, .seed = 1});
-        OK(tutti_alltoallv(me.world, NULL, (size_t[3]){0}, NULL, NULL, (size_t[3]){0}, NULL, TUTTI_INT8, NULL));
+        model_t *model = model_new(me.world, &(spec_t){collective, TUTTI_INT32, TUTTI_SUM, MIB / 2,
+                                                       .supply = FROM_TUTTI, .seed = 1});
+        OK(tutti_alltoallv(me.world, NULL, (size_t[3]){0}, NULL, NULL, (size_t[3]){0}, NULL,
+                           TUTTI_INT8, NULL));
         long before = memory_in_use();
         OK(model_call(model, NULL, NULL, NULL));
         /* Only the root of a reduce has a buffer for the slice that it folds. */
- if (collective != TUTTI_REDUCE || me.rank == 0) AT_MOST(memory_in_use() - before, 128);
+        if (collective != TUTTI_REDUCE || me.rank == 0)
+            AT_MOST(memory_in_use() - before, 128);
         model_check(model);
         model_free(model);
     }

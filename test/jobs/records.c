@@ -14,8 +14,9 @@ static void witness(const tutti_event_t *event, void *arg)
     witness_t *log = arg;
     CHECK(event->stage == TUTTI_POSTED ? event->id != log->id : event->id == log->id);
     log->id = event->id;
-    text_append(log->seen, sizeof(log->seen), "%d %s #%llu %s %s %zu %d;", event->stage, event->collective,
-                event->sequence, event->team_name, event->label, event->dst_bytes, event->status);
+    text_append(log->seen, sizeof(log->seen), "%d %s #%llu %s %s %zu %d;", event->stage,
+                event->collective, event->sequence, event->team_name, event->label,
+                event->dst_bytes, event->status);
 }
 
 TEST(an_observer_sees_each_stage, .ranks = {2}, .on = SHM | UCX, .quick = true)
@@ -23,10 +24,15 @@ TEST(an_observer_sees_each_stage, .ranks = {2}, .on = SHM | UCX, .quick = true)
     witness_t log = {.id = -1};
     int values[2] = {0};
     OK(tutti_observe(me.world, witness, &log));
-    OK(tutti_allgather(me.world, &values[me.rank], values, 1, TUTTI_INT32, TUTTI_CALL(.label = "x")));
+    OK(tutti_allgather(me.world, &values[me.rank], values, 1, TUTTI_INT32,
+                       TUTTI_CALL(.label = "x")));
     OK(tutti_unobserve(me.world, witness, &log));
     OK(tutti_barrier(me.world, NULL));
-    CHECK(strcmp(log.seen, "0 allgather #1 world x 8 1;1 allgather #1 world x 8 1;2 allgather #1 world x 8 0;") == 0);
+    CHECK(
+        strcmp(
+            log.seen,
+            "0 allgather #1 world x 8 1;1 allgather #1 world x 8 1;2 allgather #1 world x 8 0;") ==
+        0);
     FAILS(tutti_unobserve(me.world, witness, &log), TUTTI_ERR_ARGUMENT, "no such observer");
 }
 
@@ -38,7 +44,8 @@ static int occurrences(const char *within, const char *wanted)
     return count;
 }
 
-TEST(each_rank_logs_a_lost_peer_once_before_its_call_returns, .ranks = {4}, .on = SHM | UCX, .joins_itself = true)
+TEST(each_rank_logs_a_lost_peer_once_before_its_call_returns, .ranks = {4}, .on = SHM | UCX,
+     .joins_itself = true)
 {
     char path[256];
     text_format(path, sizeof(path), "%s/events", me.folder);
@@ -58,7 +65,8 @@ TEST(each_rank_logs_a_lost_peer_once_before_its_call_returns, .ranks = {4}, .on 
     CHECK(occurrences(events, text("%.30s", strstr(events, "\"incident\""))) == 3);
 }
 
-TEST(a_full_disk_fails_no_call, .ranks = {2}, .settings = "EVENT_LOG=/dev/full\nDUMP_DIR=/dev/full/dumps")
+TEST(a_full_disk_fails_no_call, .ranks = {2},
+     .settings = "EVENT_LOG=/dev/full\nDUMP_DIR=/dev/full/dumps")
 {
     tutti_team_t *team;
     OK(tutti_team_split(me.world, 0, 0, &team, NULL));
@@ -80,10 +88,12 @@ TEST(an_error_says_where_the_private_dump_is, .ranks = {1}, .quick = true)
     CHECK(said);
     SAYS(read_text(text("%.*s", (int)strcspn(said, ";"), said)), "\"reason\": \"abort\"");
     struct stat folder;
-    CHECK(stat(text("%s/tutti-%u", me.folder, geteuid()), &folder) == 0 && (folder.st_mode & 0777) == 0700);
+    CHECK(stat(text("%s/tutti-%u", me.folder, geteuid()), &folder) == 0 &&
+          (folder.st_mode & 0777) == 0700);
 }
 
-TEST(a_dump_keeps_a_team_for_as_long_as_its_calls, .ranks = {1}, .settings = "RECORDER_SIZE=5", .quick = true)
+TEST(a_dump_keeps_a_team_for_as_long_as_its_calls, .ranks = {1}, .settings = "RECORDER_SIZE=5",
+     .quick = true)
 {
     const char *path = text("%s/dump.json", me.folder);
     tutti_team_t *team;

@@ -60,11 +60,13 @@ TEST(a_wait_with_a_limit_lets_the_call_go_on, .ranks = {2}, .on = SHM | UCX, .qu
     tutti_request_t *request;
     if (me.rank == 1)
         meet();
-    OK(tutti_allreduce(me.world, values, values, 2, TUTTI_FLOAT64, TUTTI_SUM, TUTTI_CALL(.request = &request)));
+    OK(tutti_allreduce(me.world, values, values, 2, TUTTI_FLOAT64, TUTTI_SUM,
+                       TUTTI_CALL(.request = &request)));
     if (me.rank == 0) {
         double start = clock_seconds();
         CHECK(tutti_test(request) == TUTTI_IN_PROGRESS);
-        CHECK(tutti_wait_for(request, 0.05) == TUTTI_IN_PROGRESS && clock_seconds() - start >= 0.05);
+        CHECK(tutti_wait_for(request, 0.05) == TUTTI_IN_PROGRESS &&
+              clock_seconds() - start >= 0.05);
         FAILS(tutti_request_free(request), TUTTI_ERR_ARGUMENT, "still in progress");
         meet();
     }
@@ -105,7 +107,8 @@ static void free_own_request(tutti_status_t status, void *arg)
 TEST(a_callback_may_free_its_request, .ranks = {2}, .quick = true)
 {
     tutti_request_t *request;
-    OK(tutti_barrier(me.world, TUTTI_CALL(.request = &request, .on_done = free_own_request, .on_done_arg = &request)));
+    OK(tutti_barrier(me.world, TUTTI_CALL(.request = &request, .on_done = free_own_request,
+                                          .on_done_arg = &request)));
     OK(tutti_wait(request));
     CHECK(!request);
 }
@@ -114,7 +117,8 @@ TEST(the_progress_thread_completes_calls_while_the_caller_computes, .ranks = {3}
      .on = SHM | UCX | TCP | THREADS, .settings = "PROGRESS=thread", .quick = true)
 {
     for (size_t count = 1; count < 2 * MIB; count *= 100) {
-        model_t *model = model_new(me.world, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, .count = count});
+        model_t *model =
+            model_new(me.world, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, .count = count});
         _Atomic int ended = 0;
         OK(model_call(model, NULL, count_ending, &ended));
         while (!ended)
@@ -141,7 +145,8 @@ static void *make_random_calls(void *arg)
     return NULL;
 }
 
-TEST(threads_call_on_their_own_teams_at_once, .ranks = {3}, .on = SHM | UCX | THREADS, .quick = true)
+TEST(threads_call_on_their_own_teams_at_once, .ranks = {3}, .on = SHM | UCX | THREADS,
+     .quick = true)
 {
     worker_t workers[3];
     for (int i = 0; i < 3; i++) {
@@ -177,7 +182,8 @@ static void pass_along(size_t bytes, int distance, bool shared)
     fill(given, bytes, me.rank);
     fill(expected, bytes, from);
     tutti_request_t *send;
-    OK(tutti_send(me.world, given, bytes, TUTTI_UINT8, (me.rank + distance) % me.size, 7, TUTTI_CALL(.request = &send)));
+    OK(tutti_send(me.world, given, bytes, TUTTI_UINT8, (me.rank + distance) % me.size, 7,
+                  TUTTI_CALL(.request = &send)));
     OK(tutti_recv(me.world, got, bytes, TUTTI_UINT8, from, 7, NULL));
     finish(send);
     CHECK(memcmp(got, expected, bytes + 1) == 0);
@@ -189,7 +195,8 @@ static void pass_along(size_t bytes, int distance, bool shared)
     free(expected);
 }
 
-TEST(messages_of_any_size_reach_others_and_oneself, .ranks = {1, 3}, .on = SHM | UCX | TCP | THREADS, .quick = true)
+TEST(messages_of_any_size_reach_others_and_oneself, .ranks = {1, 3},
+     .on = SHM | UCX | TCP | THREADS, .quick = true)
 {
     for (size_t bytes = 0; bytes < 12 * MIB; bytes = bytes * 4 + 3)
         for (int distance = 0; distance < me.size; distance++) {
@@ -219,7 +226,8 @@ TEST(messages_match_by_tag_and_keep_their_order, .ranks = {2}, .on = SHM | UCX |
     free(values);
 }
 
-TEST(a_receive_from_any_rank_says_who_sent, .ranks = {4}, .hosts = {"0011"}, .on = SHM | UCX | TCP, .quick = true)
+TEST(a_receive_from_any_rank_says_who_sent, .ranks = {4}, .hosts = {"0011"}, .on = SHM | UCX | TCP,
+     .quick = true)
 {
     tutti_team_t *reversed;
     OK(tutti_team_split(me.world, 0, -me.rank, &reversed, NULL));
@@ -230,7 +238,8 @@ TEST(a_receive_from_any_rank_says_who_sent, .ranks = {4}, .hosts = {"0011"}, .on
     for (int i = 1; own == 0 && i < me.size; i++) {
         int value;
         int source;
-        OK(tutti_recv(reversed, &value, 1, TUTTI_INT32, TUTTI_ANY_RANK, 1, TUTTI_CALL(.source = &source)));
+        OK(tutti_recv(reversed, &value, 1, TUTTI_INT32, TUTTI_ANY_RANK, 1,
+                      TUTTI_CALL(.source = &source)));
         CHECK(value == source);
         heard |= 1U << source;
     }
@@ -242,7 +251,7 @@ TEST(a_persistent_send_carries_the_new_contents, .ranks = {2}, .on = SHM | UCX)
 {
     int value = 0;
     tutti_request_t *request;
- const tutti_call_t *how = TUTTI_CALL(.request = &request, .flags = TUTTI_PERSISTENT);
+    const tutti_call_t *how = TUTTI_CALL(.request = &request, .flags = TUTTI_PERSISTENT);
     OK(me.rank ? tutti_recv(me.world, &value, 1, TUTTI_INT32, TUTTI_ANY_RANK, 0, how)
                : tutti_send(me.world, &value, 1, TUTTI_INT32, 1, 0, how));
     for (int round = 0; round < 100; round++) {

@@ -10,7 +10,8 @@ TEST(allgatherv_in_place_leaves_the_gaps, .ranks = {3}, .on = SHM | UCX, .quick 
     int slots[6] = {-1, -1, -1, -1, -1, -1};
     int *own = &slots[2 * (size_t)me.rank];
     *own = 10 + me.rank;
-    OK(tutti_allgatherv(me.world, own, slots, (size_t[]){1, 1, 1}, (size_t[]){0, 2, 4}, TUTTI_INT32, NULL));
+    OK(tutti_allgatherv(me.world, own, slots, (size_t[]){1, 1, 1}, (size_t[]){0, 2, 4}, TUTTI_INT32,
+                        NULL));
     CHECK(memcmp(slots, (int[]){10, -1, 11, -1, 12, -1}, sizeof(slots)) == 0);
 }
 
@@ -24,14 +25,16 @@ TEST(float16_sums_round_once, .ranks = {2}, .on = SHM | UCX)
             values[rank][i] = (uint16_t)hash_mix(rank, i);
     }
     reference_fold(TUTTI_FLOAT16, TUTTI_SUM, (const void **)values, NULL, 2, COUNT, values[2]);
-    OK(tutti_allreduce(me.world, values[me.rank], values[me.rank], COUNT, TUTTI_FLOAT16, TUTTI_SUM, NULL));
+    OK(tutti_allreduce(me.world, values[me.rank], values[me.rank], COUNT, TUTTI_FLOAT16, TUTTI_SUM,
+                       NULL));
     CHECK(reference_compare(TUTTI_FLOAT16, values[me.rank], values[2], COUNT, true) == COUNT);
     for (size_t rank = 0; rank < 3; rank++)
         free(values[rank]);
 }
 
 /* Reduces `count` copies of one value for each rank, and expects copies of another. */
-static void expect_float(tutti_type_t type, tutti_op_t op, size_t count, double own, double expected)
+static void expect_float(tutti_type_t type, tutti_op_t op, size_t count, double own,
+                         double expected)
 {
     size_t size = type_infos[type].size;
     char *values = must_malloc(count * size);
@@ -41,7 +44,8 @@ static void expect_float(tutti_type_t type, tutti_op_t op, size_t count, double 
     for (size_t i = 0; i < count; i++) {
         double got = reference_decode(type, values + i * size);
         if (isnan(expected) ? !isnan(got) : got != expected || !signbit(got) != !signbit(expected))
-            FAIL("%s of %s gave %g at %zu of %zu, not %g", op_name(op), type_infos[type].name, got, i, count, expected);
+            FAIL("%s of %s gave %g at %zu of %zu, not %g", op_name(op), type_infos[type].name, got,
+                 i, count, expected);
     }
     free(values);
 }
@@ -82,7 +86,8 @@ TEST(the_callers_rounding_mode_neither_counts_nor_changes, .ranks = {2}, .on = S
 TEST(an_average_of_one_rank_is_its_input, .ranks = {1}, .on = SHM | UCX)
 {
     for (size_t power = 1; power <= MIB; power *= 2)
-        OK(model_try(me.world, &(spec_t){TUTTI_ALLREDUCE, TUTTI_BFLOAT16, TUTTI_AVG, .count = power + 1}));
+        OK(model_try(me.world,
+                     &(spec_t){TUTTI_ALLREDUCE, TUTTI_BFLOAT16, TUTTI_AVG, .count = power + 1}));
 }
 
 TEST(bools_stay_zero_or_one, .ranks = {2}, .on = SHM | UCX)
@@ -122,7 +127,8 @@ TEST(the_reproducible_setting_gives_the_serial_sum, .ranks = {5}, .hosts = {"010
 TEST(ranks_may_describe_the_same_bytes_by_other_types, .ranks = {2}, .on = SHM | UCX)
 {
     int64_t value = me.rank ? 0 : 0x0102030405060708;
-    OK(tutti_broadcast(me.world, &value, me.rank ? 8 : 1, me.rank ? TUTTI_UINT8 : TUTTI_INT64, 0, NULL));
+    OK(tutti_broadcast(me.world, &value, me.rank ? 8 : 1, me.rank ? TUTTI_UINT8 : TUTTI_INT64, 0,
+                       NULL));
     CHECK(value == 0x0102030405060708);
 }
 

@@ -21,7 +21,8 @@ static void shrink_world(const int *exclude, int count, double timeout)
     me.world = smaller;
 }
 
-TEST(survivors_get_one_team_whoever_died, .ranks = {2, 5}, .hosts = {"0011"}, .on = SHM | UCX | TCP | NETWORK, .seeds = 2)
+TEST(survivors_get_one_team_whoever_died, .ranks = {2, 5}, .hosts = {"0011"},
+     .on = SHM | UCX | TCP | NETWORK, .seeds = 2)
 {
     int victim = me.seed ? me.size - 1 : 0;
     meet();
@@ -55,7 +56,8 @@ TEST(a_stopped_rank_is_left_out, .ranks = {4}, .on = SHM | UCX | TCP, .seeds = 2
     meet();
     if (me.rank == stopped) {
         raise(SIGSTOP);
-        FAILS(tutti_team_shrink(me.world, NULL, 0, &none, TUTTI_CALL(.timeout = 1)), TUTTI_ERR_ABORTED, "is not in the team");
+        FAILS(tutti_team_shrink(me.world, NULL, 0, &none, TUTTI_CALL(.timeout = 1)),
+              TUTTI_ERR_ABORTED, "is not in the team");
     } else {
         shrink_world(NULL, 0, 1);
         CHECK(members_of(me.world) == 15U - (1U << stopped));
@@ -87,13 +89,17 @@ static void die_after(double seconds)
 {
     timer_t timer;
     expect_death();
-    CHECK(timer_create(CLOCK_MONOTONIC, &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL}, &timer) == 0);
-    timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = 1 + (long)(seconds * 1e9)}, NULL);
+    CHECK(timer_create(CLOCK_MONOTONIC,
+                       &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL},
+                       &timer) == 0);
+    timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = 1 + (long)(seconds * 1e9)},
+                  NULL);
 }
 
 static double fraction(int salt)
 {
-    return (double)(hash_mix(hash_mix((uint64_t)me.seed, me.layout), (uint64_t)salt) >> 11) * 0x1p-53;
+    return (double)(hash_mix(hash_mix((uint64_t)me.seed, me.layout), (uint64_t)salt) >> 11) *
+           0x1p-53;
 }
 
 TEST(another_rank_dies_during_the_shrink, .ranks = {5}, .on = SHM | UCX, .seeds = 12)
@@ -132,7 +138,8 @@ static tutti_status_t work_until_failure(void)
     for (uint64_t step = 0; status == TUTTI_OK; step++) {
         tutti_team_t *team = NULL;
         status = tutti_team_split(me.world, step % 3 ? 0 : me.rank % 2, 0, &team, NULL);
-        spec_t spec = model_random(hash_mix((uint64_t)me.seed, step), tutti_size(me.world) / 2, 2 * MIB);
+        spec_t spec =
+            model_random(hash_mix((uint64_t)me.seed, step), tutti_size(me.world) / 2, 2 * MIB);
         if (status == TUTTI_OK)
             status = model_try(team, &spec);
         OK(tutti_team_destroy(team));
@@ -143,7 +150,8 @@ static tutti_status_t work_until_failure(void)
 /* About half of the kills fall into start-up. A rank that dies before rank 0 has heard of it
  * cannot be told from one that is late, so those end in a timeout. */
 TEST(a_kill_at_any_moment_leaves_no_hang_wrong_result_or_file, .ranks = {4}, .hosts = {"0011"},
-     .on = SHM | UCX | TCP, .joins_itself = true, .seeds = 50, .settings = "TIMEOUT=3s", .seconds = 20)
+     .on = SHM | UCX | TCP, .joins_itself = true, .seeds = 50, .settings = "TIMEOUT=3s",
+     .seconds = 20)
 {
     int victim = (int)(fraction(0) * me.size);
     meet();

@@ -8,7 +8,8 @@ static int sum_of_powers(tutti_team_t *team)
     return value;
 }
 
-TEST(a_split_orders_by_key_and_nests, .ranks = {5}, .hosts = {"00101"}, .on = SHM | UCX | TCP | THREADS, .quick = true)
+TEST(a_split_orders_by_key_and_nests, .ranks = {5}, .hosts = {"00101"},
+     .on = SHM | UCX | TCP | THREADS, .quick = true)
 {
     tutti_team_t *outer;
     tutti_team_t *inner;
@@ -41,7 +42,8 @@ TEST(rank_0_makes_a_team_of_itself_alone, .ranks = {2}, .on = SHM | UCX | TCP, .
     OK(tutti_team_destroy(alone));
 }
 
-TEST(disjoint_teams_are_made_at_once_by_their_members, .ranks = {4}, .on = SHM | UCX | THREADS, .quick = true)
+TEST(disjoint_teams_are_made_at_once_by_their_members, .ranks = {4}, .on = SHM | UCX | THREADS,
+     .quick = true)
 {
     bool outer = me.rank == 0 || me.rank == 3;
     tutti_team_t *team;
@@ -50,22 +52,26 @@ TEST(disjoint_teams_are_made_at_once_by_their_members, .ranks = {4}, .on = SHM |
     OK(tutti_team_destroy(team));
 }
 
-TEST(overlapping_teams_are_made_without_blocking_in_any_order, .ranks = {3}, .on = SHM | UCX | TCP | THREADS, .quick = true)
+TEST(overlapping_teams_are_made_without_blocking_in_any_order, .ranks = {3},
+     .on = SHM | UCX | TCP | THREADS, .quick = true)
 {
     tutti_team_t *teams[3];
     tutti_request_t *requests[3];
     int next = (me.rank + 1) % 3;
     int previous = (me.rank + 2) % 3;
-    OK(tutti_team_create(me.world, (int[]){me.rank, next}, 2, &teams[0], TUTTI_CALL(.request = &requests[0])));
+    OK(tutti_team_create(me.world, (int[]){me.rank, next}, 2, &teams[0],
+                         TUTTI_CALL(.request = &requests[0])));
     OK(tutti_team_split(me.world, 0, 0, &teams[2], TUTTI_CALL(.request = &requests[2])));
-    OK(tutti_team_create(me.world, (int[]){previous, me.rank}, 2, &teams[1], TUTTI_CALL(.request = &requests[1])));
+    OK(tutti_team_create(me.world, (int[]){previous, me.rank}, 2, &teams[1],
+                         TUTTI_CALL(.request = &requests[1])));
     model_sum(me.world);
     int sums[3];
     for (int i = 0; i < 3; i++) {
         OK(tutti_wait(requests[i]));
         OK(tutti_request_free(requests[i]));
         sums[i] = 1 << me.rank;
-        OK(tutti_allreduce(teams[i], &sums[i], &sums[i], 1, TUTTI_INT32, TUTTI_SUM, TUTTI_CALL(.request = &requests[i])));
+        OK(tutti_allreduce(teams[i], &sums[i], &sums[i], 1, TUTTI_INT32, TUTTI_SUM,
+                           TUTTI_CALL(.request = &requests[i])));
     }
     for (int i = 0; i < 3; i++) {
         OK(tutti_wait(requests[i]));
@@ -95,14 +101,16 @@ TEST(teams_with_one_list_pair_up_by_label, .ranks = {2}, .on = SHM | UCX)
     }
 }
 
-TEST(large_calls_on_two_teams_complete_in_opposite_orders, .ranks = {2}, .on = SHM | UCX | TCP, .quick = true)
+TEST(large_calls_on_two_teams_complete_in_opposite_orders, .ranks = {2}, .on = SHM | UCX | TCP,
+     .quick = true)
 {
     tutti_team_t *teams[2] = {me.world};
     model_t *models[2];
     tutti_request_t *requests[2];
     OK(tutti_team_split(me.world, 0, 0, &teams[1], NULL));
     for (int i = me.rank; i < me.rank + 2; i++) {
-        models[i % 2] = model_new(teams[i % 2], &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, 2 * MIB, .seed = i % 2});
+        models[i % 2] = model_new(teams[i % 2], &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM,
+                                                          2 * MIB, .seed = i % 2});
         OK(model_call(models[i % 2], &requests[i % 2], NULL, NULL));
     }
     for (int i = me.rank; i < me.rank + 2; i++) {
@@ -128,17 +136,20 @@ static void broadcast_and_leave(bool destroys)
     OK(tutti_team_status(me.world));
 }
 
-TEST(late_ranks_get_the_data_of_a_root_that_destroyed, .ranks = {3}, .hosts = {"0011"}, .on = SHM | UCX | TCP)
+TEST(late_ranks_get_the_data_of_a_root_that_destroyed, .ranks = {3}, .hosts = {"0011"},
+     .on = SHM | UCX | TCP)
 {
     broadcast_and_leave(true);
 }
 
-TEST(late_ranks_get_the_data_of_a_root_that_exited, .ranks = {3}, .hosts = {"0011"}, .on = SHM | UCX | TCP)
+TEST(late_ranks_get_the_data_of_a_root_that_exited, .ranks = {3}, .hosts = {"0011"},
+     .on = SHM | UCX | TCP)
 {
     broadcast_and_leave(false);
 }
 
-TEST(a_process_joins_again_and_joins_two_jobs, .ranks = {3}, .on = SHM | UCX | THREADS, .joins_itself = true, .quick = true)
+TEST(a_process_joins_again_and_joins_two_jobs, .ranks = {3}, .on = SHM | UCX | THREADS,
+     .joins_itself = true, .quick = true)
 {
     tutti_team_t *other = NULL;
     void *kept = NULL;
@@ -166,7 +177,8 @@ TEST(a_team_takes_a_name_and_hands_its_timeout_on, .ranks = {2})
     tutti_team_t *child;
     OK(tutti_team_set(me.world, "TIMEOUT", me.rank ? "1m" : "1.5 s"));
     OK(tutti_team_set(me.world, "cuda_stream_priority", "Normal"));
-    FAILS(tutti_team_set(me.world, "TIMEOUT", "soon"), TUTTI_ERR_ARGUMENT, "soon", "expected a time");
+    FAILS(tutti_team_set(me.world, "TIMEOUT", "soon"), TUTTI_ERR_ARGUMENT, "soon",
+          "expected a time");
     FAILS(tutti_team_set(me.world, "COLOUR", "red"), TUTTI_ERR_ARGUMENT, "COLOUR");
     meet();
     OK(tutti_team_split(me.world, 0, 0, &child, NULL));

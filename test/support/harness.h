@@ -44,13 +44,13 @@ typedef struct test {
     struct test *next;
 } test_t;
 
-#define TEST(title, ...)                                                  \
-    static void title(void);                                              \
-    __attribute__((constructor)) static void add_##title(void)            \
-    {                                                                     \
-        static test_t test = {__FILE__, #title, title, __VA_ARGS__};      \
-        harness_add(&test);                                               \
-    }                                                                     \
+#define TEST(title, ...)                                             \
+    static void title(void);                                         \
+    __attribute__((constructor)) static void add_##title(void)       \
+    {                                                                \
+        static test_t test = {__FILE__, #title, title, __VA_ARGS__}; \
+        harness_add(&test);                                          \
+    }                                                                \
     static void title(void)
 
 void harness_add(test_t *test);
@@ -93,12 +93,13 @@ void check_text(const char *file, int line, const char *text, const char *const 
 /* The call returns `status`, and tutti_last_error() has each of the texts that follow. */
 #define FAILS(call, status, ...) \
     check_status(__FILE__, __LINE__, call, status, (const char *const[]){__VA_ARGS__, NULL})
-#define SAYS(text, ...) check_text(__FILE__, __LINE__, text, (const char *const[]){__VA_ARGS__, NULL})
-#define AT_MOST(value, limit)                                                        \
-    do {                                                                             \
-        double measured = (double)(value);                                           \
-        if (!(measured <= (double)(limit)))                                          \
-            FAIL("%s is %g, above %g", #value, measured, (double)(limit));           \
+#define SAYS(text, ...) \
+    check_text(__FILE__, __LINE__, text, (const char *const[]){__VA_ARGS__, NULL})
+#define AT_MOST(value, limit)                                              \
+    do {                                                                   \
+        double measured = (double)(value);                                 \
+        if (!(measured <= (double)(limit)))                                \
+            FAIL("%s is %g, above %g", #value, measured, (double)(limit)); \
     } while (0)
 
 /* ---- For a test's body ---- */

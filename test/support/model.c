@@ -52,7 +52,8 @@ static void compose(void *out, const void *left, const void *right, size_t count
         uint32_t g[3];
         memcpy(f, (const char *)left + at, sizeof(f));
         memcpy(g, (const char *)right + at, sizeof(g));
-        memcpy((char *)out + at, (uint32_t[]){(f[0] | 1) * (g[0] | 1), f[1] * (g[0] | 1) + g[1], f[2] + g[2]},
+        memcpy((char *)out + at,
+               (uint32_t[]){(f[0] | 1) * (g[0] | 1), f[1] * (g[0] | 1) + g[1], f[2] + g[2]},
                sizeof(f));
     }
 }
@@ -85,7 +86,8 @@ static double make_float(const model_t *model, uint64_t random, int rank)
 static void make_pattern(const model_t *model, int rank, int block, pattern_t *pattern)
 {
     const spec_t *spec = &model->spec;
-    uint64_t random = hash_mix(hash_mix(spec->seed + model->round, (uint64_t)rank), (uint64_t)block);
+    uint64_t random =
+        hash_mix(hash_mix(spec->seed + model->round, (uint64_t)rank), (uint64_t)block);
     size_t step = min_size(model->element, 8) / (spec->type == TUTTI_COMPLEX64 ? 2 : 1);
     step = spec->op == TUTTI_CUSTOM ? 1 : step;
     for (size_t at = 0; at < min_size(spec->count, PERIOD) * model->element; at += step) {
@@ -148,7 +150,8 @@ static void lay_out(const model_t *model, view_t *view, bool is_src)
     for (int i = 0; i < view->blocks && shape != SHAPE_NONE; i++) {
         int block = gaps && spec->seed % 3 == 2 ? view->blocks - 1 - i : i;
         int peer = view->blocks > 1 ? block : model->rank;
-        view->counts[block] = is_src ? block_count(model, model->rank, peer) : block_count(model, peer, model->rank);
+        view->counts[block] =
+            is_src ? block_count(model, model->rank, peer) : block_count(model, peer, model->rank);
         view->offsets[block] = view->extent + (gaps ? (size_t)block % 3 : 0);
         view->extent = view->offsets[block] + view->counts[block];
     }
@@ -165,7 +168,8 @@ static void allocate(const model_t *model, arena_t *arena, view_t *view)
     arena->from_tutti = spec->supply == FROM_TUTTI || (spec->supply == FROM_EITHER && random >> 63);
     void *block = NULL;
     if (arena->from_tutti || spec->on_gpu)
-        OK(tutti_alloc(model->team, arena->bytes, spec->on_gpu ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST, &block));
+        OK(tutti_alloc(model->team, arena->bytes,
+                       spec->on_gpu ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST, &block));
     else
         block = must_malloc(arena->bytes);
     arena->block = block;
@@ -182,7 +186,8 @@ static void place_buffers(model_t *model)
         allocate(model, &model->arenas[1], smaller);
         return;
     }
-    bool own_block = smaller->blocks < larger->blocks && !(spec->op && spec->placement == AT_THE_FRONT);
+    bool own_block =
+        smaller->blocks < larger->blocks && !(spec->op && spec->placement == AT_THE_FRONT);
     smaller->arena = larger->arena;
     smaller->at = larger->at + (own_block ? larger->offsets[model->rank] * model->element : 0);
 }
@@ -199,7 +204,8 @@ static void paint(const model_t *model, const view_t *view, int block, const pat
 
 static void transfer(const model_t *model, void *to, const void *from, size_t bytes)
 {
-    const tutti_memory_ops_t *memory = tutti_inspect_memory(model->spec.on_gpu ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST);
+    const tutti_memory_ops_t *memory =
+        tutti_inspect_memory(model->spec.on_gpu ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST);
     void *marker = NULL;
     CHECK(!memory->copy(to, from, bytes, NULL));
     CHECK(!memory->mark || !memory->mark(NULL, &marker));
@@ -214,7 +220,8 @@ void model_refill(model_t *model)
     model->round++;
     for (arena_t *arena = model->arenas; arena < model->arenas + 2 && arena->block; arena++)
         memset(arena->image, GUARD_BYTE, arena->bytes);
-    bool gives = model->src.used && (model->spec.collective != TUTTI_BROADCAST || model->rank == model->spec.root);
+    bool gives = model->src.used &&
+                 (model->spec.collective != TUTTI_BROADCAST || model->rank == model->spec.root);
     for (int block = 0; gives && block < model->src.blocks; block++) {
         pattern_t pattern;
         make_pattern(model, model->rank, block, &pattern);
@@ -227,11 +234,12 @@ void model_refill(model_t *model)
 static void describe(const model_t *model)
 {
     const spec_t *spec = &model->spec;
-    text_format(me.doing, sizeof(me.doing),
-                "%s of %zu x %s, op %s, on %d ranks, root %d, placement %d, supply %d, flags %u, seed %lu",
-                model->info->name, spec->count, type_infos[spec->type].name,
-                spec->op ? op_name(spec->op) : "none", model->size, spec->root, spec->placement,
-                spec->supply, spec->flags, spec->seed);
+    text_format(
+        me.doing, sizeof(me.doing),
+        "%s of %zu x %s, op %s, on %d ranks, root %d, placement %d, supply %d, flags %u, seed %lu",
+        model->info->name, spec->count, type_infos[spec->type].name,
+        spec->op ? op_name(spec->op) : "none", model->size, spec->root, spec->placement,
+        spec->supply, spec->flags, spec->seed);
 }
 
 static void compare(const model_t *model, const arena_t *arena)
@@ -240,10 +248,12 @@ static void compare(const model_t *model, const arena_t *arena)
     char *got = spec->on_gpu ? must_malloc(arena->bytes) : arena->block;
     if (spec->on_gpu)
         transfer(model, got, arena->block, arena->bytes);
-    if (spec->op && reference_is_float(spec->type) && arena == model->dst.arena && model->dst.used) {
+    if (spec->op && reference_is_float(spec->type) && arena == model->dst.arena &&
+        model->dst.used) {
         size_t at = model->dst.at;
         size_t count = model->dst.extent;
-        if (reference_compare(spec->type, got + at, arena->image + at, count, spec->flags & TUTTI_REPRODUCIBLE) == count)
+        if (reference_compare(spec->type, got + at, arena->image + at, count,
+                              spec->flags & TUTTI_REPRODUCIBLE) == count)
             memcpy(arena->image + at, got + at, count * model->element);
     }
     if (memcmp(got, arena->image, arena->bytes) != 0) {
@@ -268,7 +278,8 @@ void model_check(model_t *model)
         if (model->spec.op)
             reduce_patterns(model, own_block, &pattern);
         else
-            make_pattern(model, model->dst.blocks > 1 ? block : model->spec.root, own_block, &pattern);
+            make_pattern(model, model->dst.blocks > 1 ? block : model->spec.root, own_block,
+                         &pattern);
         paint(model, &model->dst, block, &pattern);
     }
     for (arena_t *arena = model->arenas; arena < model->arenas + 2 && arena->block; arena++)
@@ -280,7 +291,8 @@ void model_check_guards(model_t *model)
     const view_t *dst = &model->dst;
     for (int block = 0; dst->used && block < dst->blocks; block++) {
         size_t at = dst->at + dst->offsets[block] * model->element;
-        transfer(model, dst->arena->image + at, dst->arena->block + at, dst->counts[block] * model->element);
+        transfer(model, dst->arena->image + at, dst->arena->block + at,
+                 dst->counts[block] * model->element);
     }
     for (arena_t *arena = model->arenas; arena < model->arenas + 2 && arena->block; arena++)
         compare(model, arena);
@@ -289,14 +301,16 @@ void model_check_guards(model_t *model)
 model_t *model_new(tutti_team_t *team, const spec_t *given)
 {
     model_t *model = must_malloc(sizeof(*model));
-    *model = (model_t){*given, &collective_infos[given->collective], team, tutti_rank(team), .size = tutti_size(team)};
+    *model = (model_t){*given, &collective_infos[given->collective], team, tutti_rank(team),
+                       .size = tutti_size(team)};
     spec_t *spec = &model->spec;
     spec->op = model->info->reduces ? spec->op : 0;
     spec->root = model->info->rooted ? spec->root : 0;
     spec->type = spec->op == TUTTI_CUSTOM ? TUTTI_UINT8 : spec->type;
     model->reducer = spec->commutative ? (tutti_reducer_t){add_bytes, NULL, 3, true}
                                        : (tutti_reducer_t){compose, NULL, 12, false};
-    model->element = spec->op == TUTTI_CUSTOM ? model->reducer.element_size : type_infos[spec->type].size;
+    model->element =
+        spec->op == TUTTI_CUSTOM ? model->reducer.element_size : type_infos[spec->type].size;
     lay_out(model, &model->src, true);
     lay_out(model, &model->dst, false);
     place_buffers(model);
@@ -335,9 +349,10 @@ static const size_t *offsets_of(const model_t *model, const view_t *view)
 tutti_status_t model_call(model_t *model, tutti_request_t **request,
                           void (*on_done)(tutti_status_t, void *), void *arg)
 {
-    const tutti_call_t *how = TUTTI_CALL(.request = request, .flags = model->spec.flags,
-                                         .scale = scale_of(model, model->rank), .reducer = &model->reducer,
-                                         .on_done = on_done, .on_done_arg = arg);
+    const tutti_call_t *how =
+        TUTTI_CALL(.request = request, .flags = model->spec.flags,
+                   .scale = scale_of(model, model->rank), .reducer = &model->reducer,
+                   .on_done = on_done, .on_done_arg = arg);
     tutti_team_t *team = model->team;
     char *src = address_of(model, &model->src);
     char *dst = address_of(model, &model->dst);
@@ -376,11 +391,14 @@ tutti_status_t model_call(model_t *model, tutti_request_t **request,
     case TUTTI_ALLGATHERV:
         return tutti_allgatherv(team, src, dst, dst_counts, dst_offsets, type, how);
     case TUTTI_ALLTOALLV:
-        return tutti_alltoallv(team, src, src_counts, src_offsets, dst, dst_counts, dst_offsets, type, how);
+        return tutti_alltoallv(team, src, src_counts, src_offsets, dst, dst_counts, dst_offsets,
+                               type, how);
     case TUTTI_GATHERV:
-        return tutti_gatherv(team, src, model->src.extent, dst, dst_counts, dst_offsets, type, root, how);
+        return tutti_gatherv(team, src, model->src.extent, dst, dst_counts, dst_offsets, type, root,
+                             how);
     case TUTTI_SCATTERV:
-        return tutti_scatterv(team, src, src_counts, src_offsets, dst, model->dst.extent, type, root, how);
+        return tutti_scatterv(team, src, src_counts, src_offsets, dst, model->dst.extent, type,
+                              root, how);
     default:
         return tutti_barrier(team, how);
     }

@@ -49,8 +49,8 @@ double reference_decode(tutti_type_t type, const void *from)
     int one = 1 << format->fraction_bits;
     int exponent = (int)(bits >> format->fraction_bits) & top;
     int fraction = (int)bits & (one - 1);
-    double value = ldexp(exponent ? one + fraction : 2 * fraction,
-                         exponent - top / 2 - format->fraction_bits);
+    double value =
+        ldexp(exponent ? one + fraction : 2 * fraction, exponent - top / 2 - format->fraction_bits);
     if (exponent == top && (format->has_infinity || fraction == one - 1))
         value = fraction ? NAN : INFINITY;
     return bits >> (format->exponent_bits + format->fraction_bits) ? -value : value;
@@ -82,7 +82,8 @@ void reference_encode(tutti_type_t type, double value, void *to)
     } else {
         const format_t *format = &formats[type - TUTTI_FLOAT8_E4M3];
         unsigned bits = encode_magnitude(format, fabs(value)) |
-                        (signbit(value) ? 1U : 0) << (format->exponent_bits + format->fraction_bits);
+                        (signbit(value) ? 1U : 0)
+                            << (format->exponent_bits + format->fraction_bits);
         memcpy(to, &bits, type_infos[type].size);
     }
 }
@@ -111,7 +112,8 @@ static void combine_floats(tutti_type_t type, tutti_op_t op, double *sum, const 
         sum[0] = rounded(type, real);
     } else {
         for (size_t part = 0; part < parts_of(type); part++)
-            sum[part] = rounded(type, op == TUTTI_PROD ? sum[part] * next[part] : sum[part] + next[part]);
+            sum[part] =
+                rounded(type, op == TUTTI_PROD ? sum[part] * next[part] : sum[part] + next[part]);
     }
 }
 
@@ -123,7 +125,8 @@ static void fold_floats(tutti_type_t type, tutti_op_t op, const void *const *sou
     for (int source = 0; source < count; source++) {
         double next[2] = {0};
         for (size_t part = 0; part < parts_of(type); part++) {
-            next[part] = reference_decode(type, (const char *)sources[source] + at + part * part_bytes);
+            next[part] =
+                reference_decode(type, (const char *)sources[source] + at + part * part_bytes);
             if (op == TUTTI_SCALED_SUM)
                 next[part] = rounded(type, next[part] * rounded(type, scales[source]));
         }

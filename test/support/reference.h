@@ -17,6 +17,7 @@ void reference_fold(tutti_type_t type, tutti_op_t op, const void *const *sources
 
 /* The index of the first element that differs, or `count`. All NaNs are alike, and unless `strict`
  * so are the two zeros. */
-size_t reference_compare(tutti_type_t type, const void *a, const void *b, size_t count, bool strict);
+size_t reference_compare(tutti_type_t type, const void *a, const void *b, size_t count,
+                         bool strict);
 
 #endif

@@ -291,7 +291,8 @@ int main(int argc, char **argv)
                 continue;
             for (const int *size = test->ranks; (run.size = *size) != 0; size++)
                 consider(&session, run);
-            for (const char *const *hosts = test->hosts; layout & (TCP | NETWORK) && *hosts; hosts++) {
+            for (const char *const *hosts = test->hosts; layout & (TCP | NETWORK) && *hosts;
+                 hosts++) {
                 run.hosts = *hosts;
                 run.size = (int)strlen(*hosts);
                 consider(&session, run);

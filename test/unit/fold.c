@@ -10,7 +10,8 @@ static const double scales[MOST_SOURCES] = {0.3, -1.7, 1e-3, 2, 1};
 static char sources[MOST_SOURCES][2 * PATTERNS + GUARD];
 static char expected[2 * PATTERNS + GUARD], results[2][2 * PATTERNS + GUARD];
 
-static void compare_sets(tutti_type_t type, tutti_op_t op, int source_count, size_t count, size_t shift)
+static void compare_sets(tutti_type_t type, tutti_op_t op, int source_count, size_t count,
+                         size_t shift)
 {
     size_t bytes = count * type_infos[type].size;
     const void *from[MOST_SOURCES];
@@ -27,8 +28,8 @@ static void compare_sets(tutti_type_t type, tutti_op_t op, int source_count, siz
         for (int i = 0; i < 2; i++) {
             size_t wrong = reference_compare(type, to[i], expected, count, true);
             if (wrong < count || ((char *)to[i])[bytes] != 0x5a)
-                fail_msg("%s: %s of %d x %s is wrong at %zu of %zu", fold_set(index)->name, op_name(op),
-                         source_count, type_infos[type].name, wrong, count);
+                fail_msg("%s: %s of %d x %s is wrong at %zu of %zu", fold_set(index)->name,
+                         op_name(op), source_count, type_infos[type].name, wrong, count);
         }
     }
 }
@@ -62,7 +63,8 @@ UNIT(fold_every_16_bit_pattern)
             memcpy(sources[1] + 2 * i, &(uint16_t){(uint16_t)partners[min_size(round, 3)]}, 2);
         }
         for (tutti_type_t type = 0; (int)type < TYPE_COUNT; type++)
-            for (int source_count = round ? 2 : 1; source_count <= 2 && type_infos[type].size == 2; source_count++)
+            for (int source_count = round ? 2 : 1; source_count <= 2 && type_infos[type].size == 2;
+                 source_count++)
                 compare_ops(type, source_count, PATTERNS, 0);
     }
 }
@@ -74,7 +76,8 @@ static void fill_with_extremes(void)
     for (size_t source = 0; source < MOST_SOURCES; source++)
         for (size_t i = 0; i < sizeof(sources[0]); i++) {
             uint64_t random = hash_mix(source, i);
-            sources[source][i] = (char)(hash_mix(source, i / 16) % 2 ? extremes[random % sizeof(extremes)] : random);
+            sources[source][i] =
+                (char)(hash_mix(source, i / 16) % 2 ? extremes[random % sizeof(extremes)] : random);
         }
 }
 
@@ -98,13 +101,17 @@ UNIT(fold_partial_results_lose_nothing)
             if (!(type_infos[type].ops & OP_BIT(op)))
                 continue;
             for (int i = 0; i < 3; i++)
-                fold_on_host(&(tutti_fold_t){type, op, false, true, 3, 1, 1, (const void *[]){sources[i]},
-                                             (void *[]){partials[i]}, &scales[i], COUNT});
-            fold_on_host(&(tutti_fold_t){type, op, true, true, 3, 2, 1, (const void *[]){partials[0], partials[1]},
+                fold_on_host(&(tutti_fold_t){type, op, false, true, 3, 1, 1,
+                                             (const void *[]){sources[i]}, (void *[]){partials[i]},
+                                             &scales[i], COUNT});
+            fold_on_host(&(tutti_fold_t){type, op, true, true, 3, 2, 1,
+                                         (const void *[]){partials[0], partials[1]},
                                          (void *[]){partials[0]}, NULL, COUNT});
-            fold_on_host(&(tutti_fold_t){type, op, true, false, 3, 2, 1, (const void *[]){partials[0], partials[2]},
+            fold_on_host(&(tutti_fold_t){type, op, true, false, 3, 2, 1,
+                                         (const void *[]){partials[0], partials[2]},
                                          (void *[]){results[0]}, NULL, COUNT});
-            reference_fold(type, op, (const void *[]){sources[0], sources[1], sources[2]}, scales, 3, COUNT, expected);
+            reference_fold(type, op, (const void *[]){sources[0], sources[1], sources[2]}, scales,
+                           3, COUNT, expected);
             if (reference_compare(type, results[0], expected, COUNT, true) < COUNT)
                 fail_msg("%s of %s", op_name(op), type_infos[type].name);
         }
@@ -117,10 +124,11 @@ UNIT(fold_reference_knows_the_small_floats)
         tutti_type_t type;
         unsigned bits;
         double value, rounds_to_it;
-    } cases[] = {{TUTTI_FLOAT16, 0x7bff, 65504, 65519},      {TUTTI_FLOAT16, 0x0001, 0x1p-24, 0x1.1p-25},
-                 {TUTTI_FLOAT16, 0x3c00, 1, 1 + 0x1p-11},    {TUTTI_BFLOAT16, 0xc040, -3, -3.007},
-                 {TUTTI_FLOAT8_E4M3, 0x7e, 448, 1e9},        {TUTTI_FLOAT8_E4M3, 0x01, 0x1p-9, 0x1.2p-9},
-                 {TUTTI_FLOAT8_E5M2, 0xfb, -57344, -1e9},    {TUTTI_FLOAT8_E5M2, 0x3e, 1.5, 1.375}};
+    } cases[] = {
+        {TUTTI_FLOAT16, 0x7bff, 65504, 65519},   {TUTTI_FLOAT16, 0x0001, 0x1p-24, 0x1.1p-25},
+        {TUTTI_FLOAT16, 0x3c00, 1, 1 + 0x1p-11}, {TUTTI_BFLOAT16, 0xc040, -3, -3.007},
+        {TUTTI_FLOAT8_E4M3, 0x7e, 448, 1e9},     {TUTTI_FLOAT8_E4M3, 0x01, 0x1p-9, 0x1.2p-9},
+        {TUTTI_FLOAT8_E5M2, 0xfb, -57344, -1e9}, {TUTTI_FLOAT8_E5M2, 0x3e, 1.5, 1.375}};
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         unsigned bits = 0;
         reference_encode(cases[i].type, cases[i].rounds_to_it, &bits);

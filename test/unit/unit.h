@@ -16,12 +16,12 @@
 
 void unit_add(const char *name, CMUnitTestFunction function);
 
-#define UNIT(name)                                             \
-    static void name(void **state);                            \
-    __attribute__((constructor)) static void add_##name(void)  \
-    {                                                          \
-        unit_add(#name, name);                                 \
-    }                                                          \
+#define UNIT(name)                                            \
+    static void name(void **state);                           \
+    __attribute__((constructor)) static void add_##name(void) \
+    {                                                         \
+        unit_add(#name, name);                                \
+    }                                                         \
     static void name(void **state __attribute__((unused)))
 
 #endif

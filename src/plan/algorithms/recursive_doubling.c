@@ -76,7 +76,8 @@ void recursive_doubling_scan(plan_t *plan)
         if (rank < distance)
             continue;
         plan_receive(plan, rank - distance, incoming, 1);
-        plan_fold(plan, scratch(0, 0), incoming, through, !exclusive || rank + 2 * distance < plan->size);
+        plan_fold(plan, scratch(0, 0), incoming, through,
+                  !exclusive || rank + 2 * distance < plan->size);
         plan_fold(plan, before, incoming, before, exclusive && distance > 1);
         through = scratch(0, 0);
     }

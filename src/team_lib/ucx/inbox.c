@@ -38,7 +38,8 @@ static void finish(void *state)
     (void)state;
 }
 
-static void on_received(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *arg)
+static void on_received(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
+                        void *arg)
 {
     inbox_slot_t *slot = arg;
     (void)request;
@@ -51,12 +52,12 @@ static void on_received(void *request, ucs_status_t status, const ucp_tag_recv_i
 
 static void post(inbox_t *inbox, inbox_slot_t *slot)
 {
-    ucp_request_param_t params = {
-        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
-                        UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
-        .cb.recv = on_received,
-        .user_data = slot,
-        .datatype = inbox->datatype};
+    ucp_request_param_t params = {.op_attr_mask =
+                                      UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                                      UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
+                                  .cb.recv = on_received,
+                                  .user_data = slot,
+                                  .datatype = inbox->datatype};
     if (slot->request)
         ucp_request_free(slot->request);
     *slot = (inbox_slot_t){inbox, .assembly = slot->assembly};
@@ -69,8 +70,10 @@ static void post(inbox_t *inbox, inbox_slot_t *slot)
 
 ucs_status_t inbox_open(inbox_t *inbox)
 {
-    static const ucp_generic_dt_ops_t operations = {
-        .start_unpack = start_unpack, .packed_size = packed_size, .unpack = unpack, .finish = finish};
+    static const ucp_generic_dt_ops_t operations = {.start_unpack = start_unpack,
+                                                    .packed_size = packed_size,
+                                                    .unpack = unpack,
+                                                    .finish = finish};
     inbox->status = ucp_dt_create_generic(&operations, NULL, &inbox->datatype);
     for (int i = 0; i < INBOX_SLOTS && inbox->status == UCS_OK; i++)
         post(inbox, &inbox->slots[i]);

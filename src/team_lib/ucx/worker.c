@@ -14,9 +14,10 @@ static _Thread_local bool starting;
 static _Thread_local char complaint[160];
 
 PRINTF_LIKE(6, 0)
-static ucs_log_func_rc_t
-    log_handler(const char *file, unsigned line, const char *function, ucs_log_level_t level,
-                const ucs_log_component_config_t *component, const char *format, va_list arguments)
+static ucs_log_func_rc_t log_handler(const char *file, unsigned line, const char *function,
+                                     ucs_log_level_t level,
+                                     const ucs_log_component_config_t *component,
+                                     const char *format, va_list arguments)
 {
     (void)file, (void)line, (void)function, (void)component;
     /* The program's own use of UCX, and logging that the user asked for, are left alone. */

@@ -68,7 +68,8 @@ static bool has_fault(const finding_t *findings)
     return findings && strcmp(findings->kind, "straggler") != 0;
 }
 
-static void add_words(buffer_t *out, const job_t *job, const bool *absent, const finding_t *findings)
+static void add_words(buffer_t *out, const job_t *job, const bool *absent,
+                      const finding_t *findings)
 {
     char ranks[512] = "";
     char when[32] = "";
@@ -101,7 +102,10 @@ static bool report(const archive_t *archive, bool json)
         findings_free(findings);
         free(absent);
     }
-    buffer_print(&out, "%s", json ? "\n], \"notes\": [" : archive->notes.bytes && archive->jobs ? "\n" : "");
+    buffer_print(&out, "%s",
+                 json                                    ? "\n], \"notes\": ["
+                 : archive->notes.bytes && archive->jobs ? "\n"
+                                                         : "");
     for (size_t at = 0; at < archive->notes.bytes; at += strlen(archive->notes.data + at) + 1)
         if (json)
             buffer_json(&out, at ? ",\n  " : "\n  ", archive->notes.data + at);

@@ -46,7 +46,8 @@ static int compare_teams(const void *a, const void *b)
 
 const dumped_team_t *dump_team(const dump_t *dump, const char *id)
 {
-    return dump ? bsearch(&(dumped_team_t){.id = id}, dump->teams, dump->team_count, sizeof(dumped_team_t), compare_teams)
+    return dump ? bsearch(&(dumped_team_t){.id = id}, dump->teams, dump->team_count,
+                          sizeof(dumped_team_t), compare_teams)
                 : NULL;
 }
 
@@ -56,9 +57,13 @@ static void read_teams(dump_t *dump, const json_t *item)
     for (; item && item->complete; item = item->next) {
         const json_t *rank = json_items(item, "ranks");
         dumped_team_t *team = &dump->teams[dump->team_count++];
-        *team = (dumped_team_t){item->key, json_text(item, "name"), json_text(item, "desc"),
-                                json_text(item, "status"), json_text(item, "error"),
-                                bounded(item, "posted", INT64_MAX / 2), bounded(item, "completed", INT64_MAX / 2),
+        *team = (dumped_team_t){item->key,
+                                json_text(item, "name"),
+                                json_text(item, "desc"),
+                                json_text(item, "status"),
+                                json_text(item, "error"),
+                                bounded(item, "posted", INT64_MAX / 2),
+                                bounded(item, "completed", INT64_MAX / 2),
                                 .ranks = must_allocate(count_items(rank), sizeof(int))};
         for (; rank; rank = rank->next)
             if (rank->number >= 0 && rank->number < dump->size)
@@ -71,12 +76,21 @@ static void read_entries(dump_t *dump, const json_t *item)
 {
     dump->entries = must_allocate(count_items(item), sizeof(entry_t));
     for (; item && item->complete; item = item->next) {
-        entry_t entry = {dump, dump_team(dump, json_text(item, "team")), json_text(item, "collective"),
-                         json_text(item, "call"), json_text(item, "type"), json_text(item, "label"),
-                         json_text(item, "state"), json_number(item, "id", 0), json_number(item, "sequence", 0),
-                         json_number(item, "src_bytes", 0), json_number(item, "dst_bytes", 0),
-                         bounded(item, "posted_ns", INT64_MAX), bounded(item, "ended_ns", INT64_MAX),
-                         (int)bounded(item, "peer", dump->size - 1), (int)bounded(item, "tag", INT_MAX)};
+        entry_t entry = {dump,
+                         dump_team(dump, json_text(item, "team")),
+                         json_text(item, "collective"),
+                         json_text(item, "call"),
+                         json_text(item, "type"),
+                         json_text(item, "label"),
+                         json_text(item, "state"),
+                         json_number(item, "id", 0),
+                         json_number(item, "sequence", 0),
+                         json_number(item, "src_bytes", 0),
+                         json_number(item, "dst_bytes", 0),
+                         bounded(item, "posted_ns", INT64_MAX),
+                         bounded(item, "ended_ns", INT64_MAX),
+                         (int)bounded(item, "peer", dump->size - 1),
+                         (int)bounded(item, "tag", INT_MAX)};
         if (entry.team && entry.sequence >= 0)
             dump->entries[dump->entry_count++] = entry;
     }
@@ -108,7 +122,8 @@ static void read_file(archive_t *archive, const char *path)
 {
     dump_t *dump = must_allocate(1, sizeof(*dump));
     int error = buffer_read_file(&dump->text, path, MOST_DUMP_BYTES);
-    json_document_t document = error ? (json_document_t){0} : json_parse(dump->text.data, dump->text.bytes);
+    json_document_t document =
+        error ? (json_document_t){0} : json_parse(dump->text.data, dump->text.bytes);
     const char *problem = error ? text_errno(error) : read_head(dump, &document);
     if (problem) {
         archive_note(archive, "%s was skipped: %s", path, problem);
@@ -118,7 +133,8 @@ static void read_file(archive_t *archive, const char *path)
         read_teams(dump, json_items(document.root, "pg_config"));
         read_entries(dump, json_items(document.root, "entries"));
         if (!dump->whole)
-            archive_note(archive, "%s was read only up to byte %zu: %s", path, document.stopped_at, document.problem);
+            archive_note(archive, "%s was read only up to byte %zu: %s", path, document.stopped_at,
+                         document.problem);
         dump->next = archive->dumps;
         archive->dumps = dump;
     }
@@ -127,7 +143,8 @@ static void read_file(archive_t *archive, const char *path)
 
 static bool ends_in(const char *name, const char *ending)
 {
-    return strlen(name) >= strlen(ending) && strcmp(name + strlen(name) - strlen(ending), ending) == 0;
+    return strlen(name) >= strlen(ending) &&
+           strcmp(name + strlen(name) - strlen(ending), ending) == 0;
 }
 
 /* NOLINTNEXTLINE(misc-no-recursion): two levels */
@@ -160,7 +177,8 @@ void archive_read(archive_t *archive, const char *path)
 static void file_under_job(archive_t *archive, const dump_t *dump)
 {
     job_t **place = &archive->jobs;
-    while (*place && ((*place)->size != dump->size || strcmp((*place)->latest->context, dump->context) != 0))
+    while (*place &&
+           ((*place)->size != dump->size || strcmp((*place)->latest->context, dump->context) != 0))
         place = &(*place)->next;
     job_t *job = *place;
     if (job) {

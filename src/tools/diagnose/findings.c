@@ -26,7 +26,8 @@ static bool *new_rank_set(const study_t *study)
     return must_allocate((size_t)study->job->size, sizeof(bool));
 }
 
-static finding_t *add_finding(study_t *study, const char *kind, const dumped_team_t *team, int64_t sequence)
+static finding_t *add_finding(study_t *study, const char *kind, const dumped_team_t *team,
+                              int64_t sequence)
 {
     finding_t *finding = *study->end = must_allocate(1, sizeof(*finding));
     *finding = (finding_t){NULL, kind, team, sequence, new_rank_set(study), ""};
@@ -95,8 +96,8 @@ static size_t end_of_run(const study_t *study, size_t start, bool alike)
 {
     const entry_t **calls = study->calls;
     size_t end = start + 1;
-    while (end < study->call_count &&
-           (alike ? compare_calls(&calls[start], &calls[end]) : compare_places(calls[start], calls[end])) == 0)
+    while (end < study->call_count && (alike ? compare_calls(&calls[start], &calls[end])
+                                             : compare_places(calls[start], calls[end])) == 0)
         end++;
     return end;
 }
@@ -105,7 +106,8 @@ static void report_mismatch(study_t *study, size_t start, size_t end)
 {
     const entry_t **calls = study->calls;
     finding_t *finding = add_finding(study, "mismatch", calls[start]->team, calls[start]->sequence);
-    SAY(finding, "The ranks of team \"%s\" made different calls as #%" PRId64 ":", finding->team->name, finding->sequence);
+    SAY(finding, "The ranks of team \"%s\" made different calls as #%" PRId64 ":",
+        finding->team->name, finding->sequence);
     size_t most = 0;
     bool tied = false;
     for (size_t at = start, next, shown = 0; at < end; at = next, shown++) {
@@ -203,13 +205,16 @@ static void say_whereabouts(const study_t *study, finding_t *finding, int rank)
 {
     const dump_t *dump = study->job->dumps[rank];
     if (!dump) {
-        SAY(finding, "\n  rank %d left no dump: it is stopped or dead, or its dump is on another host", rank);
+        SAY(finding,
+            "\n  rank %d left no dump: it is stopped or dead, or its dump is on another host",
+            rank);
         return;
     }
     const entry_t *stuck = first_stuck(dump);
     SAY(finding, "\n  rank %d (host %s, pid %d) ", rank, dump->host, dump->pid);
     if (!stuck && (!dump->whole || dump->entry_count == 0)) {
-        SAY(finding, "%s", dump->whole ? "has recorded no call" : "has a dump that ends too early to tell");
+        SAY(finding, "%s",
+            dump->whole ? "has recorded no call" : "has a dump that ends too early to tell");
         return;
     }
     SAY(finding, stuck ? "is waiting in " : "is outside Tutti; its last call was ");
@@ -242,16 +247,19 @@ static void report_collective(study_t *study, const entry_t *entry)
             const dump_t *dump = study->job->dumps[*rank];
             const dumped_team_t *theirs = dump_team(dump, team->id);
             bool known = theirs || (dump && dump->whole);
-            waiting[*rank] = theirs && theirs->posted >= entry->sequence && theirs->completed < entry->sequence;
-            missing += finding->culprits[*rank] = known ? !theirs || theirs->posted < entry->sequence : pass;
+            waiting[*rank] =
+                theirs && theirs->posted >= entry->sequence && theirs->completed < entry->sequence;
+            missing += finding->culprits[*rank] =
+                known ? !theirs || theirs->posted < entry->sequence : pass;
         }
     waiting[entry->dump->rank] = true;
     SAY(finding, "After %.1f s in ", (double)(entry->dump->time_ns - entry->posted_ns) * 1e-9);
     say_call(finding, entry);
     SAY(finding, ", ");
     say_ranks(study, finding, waiting);
-    SAY(finding, missing ? " waited for " : " had not finished, although all ranks have made the call: one is "
-                                            "not advancing it, or data is not getting through.");
+    SAY(finding, missing ? " waited for "
+                         : " had not finished, although all ranks have made the call: one is "
+                           "not advancing it, or data is not getting through.");
     if (missing)
         say_culprits(study, finding, waiting);
     free(waiting);
@@ -262,7 +270,8 @@ static void report_message(study_t *study, const entry_t *entry)
     finding_t *finding = add_finding(study, "waiting", entry->team, 0);
     bool *waiting = new_rank_set(study);
     waiting[entry->dump->rank] = true;
-    for (const int *rank = entry->team->ranks; rank < entry->team->ranks + entry->team->size; rank++)
+    for (const int *rank = entry->team->ranks; rank < entry->team->ranks + entry->team->size;
+         rank++)
         finding->culprits[*rank] = entry->peer < 0 ? !waiting[*rank] : *rank == entry->peer;
     SAY(finding, "After %.1f s in ", (double)(entry->dump->time_ns - entry->posted_ns) * 1e-9);
     say_call(finding, entry);
@@ -276,8 +285,10 @@ static void find_waits(study_t *study)
     for (size_t i = 0; i < study->call_count; i++)
         if (is_stuck(study->calls[i]) && !has_finding(study, study->calls[i]->team))
             report_collective(study, study->calls[i]);
-    for (int rank = 0, named = 0; rank < study->job->size && named < MOST_NAMED * MOST_NAMED; rank++) {
-        const entry_t *entry = study->job->dumps[rank] ? first_stuck(study->job->dumps[rank]) : NULL;
+    for (int rank = 0, named = 0; rank < study->job->size && named < MOST_NAMED * MOST_NAMED;
+         rank++) {
+        const entry_t *entry =
+            study->job->dumps[rank] ? first_stuck(study->job->dumps[rank]) : NULL;
         if (entry && !entry->sequence) {
             report_message(study, entry);
             named++;
@@ -300,7 +311,8 @@ static void find_cycle(study_t *study)
     if (start < 0)
         return;
     finding_t *finding = add_finding(study, "cycle", NULL, 0);
-    SAY(finding, "These ranks wait for each other, so they made their calls in different orders: %d", start);
+    SAY(finding,
+        "These ranks wait for each other, so they made their calls in different orders: %d", start);
     for (int rank = start; !finding->culprits[rank]; rank = study->waits_for[rank] - 1) {
         finding->culprits[rank] = true;
         SAY(finding, " -> %d", study->waits_for[rank] - 1);
@@ -313,8 +325,9 @@ static void find_cycle(study_t *study)
 static bool all_wait_for_all(const entry_t *entry)
 {
     int collective = collective_by_name(entry->collective);
-    return collective >= 0 && !collective_infos[collective].rooted && !collective_infos[collective].pairwise &&
-           collective != TUTTI_SCAN && collective != TUTTI_EXSCAN;
+    return collective >= 0 && !collective_infos[collective].rooted &&
+           !collective_infos[collective].pairwise && collective != TUTTI_SCAN &&
+           collective != TUTTI_EXSCAN;
 }
 
 static double seconds_in(const entry_t *entry)
@@ -322,7 +335,8 @@ static double seconds_in(const entry_t *entry)
     return ((double)entry->ended_ns - (double)entry->posted_ns) * 1e-9;
 }
 
-/* The last to arrive spends the least time in the call. That holds whatever the hosts' clocks say. */
+/* The last to arrive spends the least time in the call. That holds whatever the hosts' clocks say.
+ */
 static void find_straggler(study_t *study)
 {
     struct {
@@ -338,7 +352,8 @@ static void find_straggler(study_t *study)
         end = end_of_run(study, start, false);
         for (size_t i = start; i < end; i++) {
             usable &= strcmp(study->calls[i]->state, "completed") == 0;
-            shortest = seconds_in(study->calls[i]) < seconds_in(shortest) ? study->calls[i] : shortest;
+            shortest =
+                seconds_in(study->calls[i]) < seconds_in(shortest) ? study->calls[i] : shortest;
             longest = max_double(longest, seconds_in(study->calls[i]));
         }
         if (!usable || end - start < 2 || end - start != (size_t)shortest->team->size)
@@ -353,15 +368,19 @@ static void find_straggler(study_t *study)
     if (compared && dump) {
         finding_t *finding = add_finding(study, "straggler", NULL, 0);
         finding->culprits[worst] = true;
-        SAY(finding, "Rank %d (host %s, pid %d) arrives last most often: in %d of %d calls, on average %.3g ms after the first.",
-            worst, dump->host, dump->pid, ranks[worst].times, compared, ranks[worst].lateness / ranks[worst].times * 1e3);
+        SAY(finding,
+            "Rank %d (host %s, pid %d) arrives last most often: in %d of %d calls, on average %.3g "
+            "ms after the first.",
+            worst, dump->host, dump->pid, ranks[worst].times, compared,
+            ranks[worst].lateness / ranks[worst].times * 1e3);
     }
     free(ranks);
 }
 
 finding_t *findings_of(const job_t *job)
 {
-    study_t study = {job, .end = &study.findings, .waits_for = must_allocate((size_t)job->size, sizeof(int))};
+    study_t study = {job, .end = &study.findings,
+                     .waits_for = must_allocate((size_t)job->size, sizeof(int))};
     gather_calls(&study);
     find_mismatches(&study);
     find_waits(&study);

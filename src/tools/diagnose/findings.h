@@ -6,7 +6,8 @@
 
 typedef struct finding {
     struct finding *next;
-    /* mismatch, waiting, cycle, peer_lost, abort, timeout or error; or straggler, which is no fault */
+    /* mismatch, waiting, cycle, peer_lost, abort, timeout or error; or straggler, which is no fault
+     */
     const char *kind;
     const dumped_team_t *team; /* or NULL */
     int64_t sequence;          /* or 0 */

@@ -49,7 +49,8 @@ static bool decode_code_point(parser_t *parser, char **to)
     if (code < 0)
         return false;
     parser->at += 4;
-    long low = code >> 10 == 0x36 && strncmp(parser->at, "\\u", 2) == 0 ? hex_digits(parser->at + 2) : 0;
+    long low =
+        code >> 10 == 0x36 && strncmp(parser->at, "\\u", 2) == 0 ? hex_digits(parser->at + 2) : 0;
     if (low >> 10 == 0x37) {
         code = 0x10000 + ((code & 0x3ff) << 10 | (low & 0x3ff));
         parser->at += 6;
@@ -117,16 +118,19 @@ static bool parse_value(parser_t *parser, json_t *value, int depth)
 {
     bool is_object = take(parser, "{");
     if (!is_object && !take(parser, "["))
-        return value->complete = take(parser, "\"") ? parse_string(parser, &value->text)
-                                                    : take(parser, "true") || take(parser, "false") ||
-                                                          take(parser, "null") || parse_number(parser, value);
+        return value->complete = take(parser, "\"")
+                                     ? parse_string(parser, &value->text)
+                                     : take(parser, "true") || take(parser, "false") ||
+                                           take(parser, "null") || parse_number(parser, value);
     if (depth == JSON_MOST_DEPTH)
         return stop(parser, "it nests deeper than the limit of 32 levels");
-    for (json_t **last = &value->first; !take(parser, is_object ? "}" : "]"); last = &(*last)->next) {
+    for (json_t **last = &value->first; !take(parser, is_object ? "}" : "]");
+         last = &(*last)->next) {
         if (value->first && !take(parser, ","))
             return stop(parser, "a comma is missing");
         *last = new_value(parser->document);
-        if (is_object && !(take(parser, "\"") && parse_string(parser, &(*last)->key) && take(parser, ":")))
+        if (is_object &&
+            !(take(parser, "\"") && parse_string(parser, &(*last)->key) && take(parser, ":")))
             return stop(parser, "a name is missing");
         if (!parse_value(parser, *last, depth + 1))
             return false;

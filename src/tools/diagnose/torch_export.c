@@ -7,7 +7,8 @@
 #include "plan/collective.h"
 #include "utils/types.h"
 
-/* The opcodes of pickle protocol 2 that are needed. Items follow a mark, and are closed together. */
+/* The opcodes of pickle protocol 2 that are needed. Items follow a mark, and are closed together.
+ */
 #define DICT "}("
 #define END_DICT "u"
 #define LIST "]("
@@ -41,8 +42,9 @@ static const struct {
 };
 
 static const char *const torch_types[TYPE_COUNT] = {
-    "Char", "Byte", "Short", "UInt16", "Int", "UInt32", "Long", "UInt64", "Float8_e4m3fn", "Float8_e5m2",
-    "Half", "BFloat16", "Float", "Double", "ComplexFloat", "ComplexDouble", "Bool"};
+    "Char",  "Byte",   "Short",         "UInt16",        "Int",  "UInt32",
+    "Long",  "UInt64", "Float8_e4m3fn", "Float8_e5m2",   "Half", "BFloat16",
+    "Float", "Double", "ComplexFloat",  "ComplexDouble", "Bool"};
 
 static void put(buffer_t *out, const char *opcodes)
 {
@@ -138,8 +140,9 @@ static void put_call(buffer_t *out, const entry_t *entry, int collective)
     char name[128];
     bool message = collective_infos[collective].point_to_point;
     if (message)
-        text_format(name, sizeof(name), "nccl:%s %d%s%d", torch_calls[collective].name, rank_in(entry->team, entry->dump->rank),
-                    collective == TUTTI_SEND ? "->" : "<-", rank_in(entry->team, entry->peer));
+        text_format(name, sizeof(name), "nccl:%s %d%s%d", torch_calls[collective].name,
+                    rank_in(entry->team, entry->dump->rank), collective == TUTTI_SEND ? "->" : "<-",
+                    rank_in(entry->team, entry->peer));
     else
         text_format(name, sizeof(name), "nccl:%s tutti", torch_calls[collective].name);
     put_text_field(out, "profiling_name", name);
@@ -149,8 +152,10 @@ static void put_call(buffer_t *out, const entry_t *entry, int collective)
         type--;
     type = collective_infos[collective].reduces ? type : TUTTI_UINT8;
     int64_t larger = entry->src_bytes > entry->dst_bytes ? entry->src_bytes : entry->dst_bytes;
-    put_tensor(out, "input", torch_calls[collective].shaped * (message ? larger : entry->src_bytes), type);
-    put_tensor(out, "output", torch_calls[collective].shaped * (message ? larger : entry->dst_bytes), type);
+    put_tensor(out, "input", torch_calls[collective].shaped * (message ? larger : entry->src_bytes),
+               type);
+    put_tensor(out, "output",
+               torch_calls[collective].shaped * (message ? larger : entry->dst_bytes), type);
 }
 
 static void put_entries(buffer_t *out, const dump_t *dump)
@@ -170,13 +175,16 @@ static void put_entries(buffer_t *out, const dump_t *dump)
         put_text(out, entry->team->description);
         put(out, END_TUPLE);
         put_number_field(out, "collective_seq_id", entry->sequence);
-        put_number_field(out, "p2p_seq_id", messages[entry->team - dump->teams] += !entry->sequence);
+        put_number_field(out, "p2p_seq_id",
+                         messages[entry->team - dump->teams] += !entry->sequence);
         put_text(out, "is_p2p");
         put(out, entry->sequence ? "\x89" : "\x88");
         put_call(out, entry, collective < 0 ? TUTTI_BARRIER : collective);
         put_number_field(out, "time_created_ns", entry->posted_ns);
-        put_text_field(out, "state", strcmp(entry->state, "posted") == 0      ? "scheduled"
-                                     : strcmp(entry->state, "completed") == 0 ? "completed" : "started");
+        put_text_field(out, "state",
+                       strcmp(entry->state, "posted") == 0      ? "scheduled"
+                       : strcmp(entry->state, "completed") == 0 ? "completed"
+                                                                : "started");
         put(out, END_DICT);
     }
     put(out, END_LIST);

@@ -193,4 +193,6 @@ static const char *use_device(int index)
     return cuda_problem(error == cudaSuccess ? cudaSetDevice(index % count) : error);
 }
 
-const tutti_memory_ops_t cuda_memory = {detect, allocate, release, cuda_share, cuda_map, cuda_unmap, copy, fold, mark, reached, discard, .use_device = use_device};
+const tutti_memory_ops_t cuda_memory = {detect,   allocate,   release, cuda_share,
+                                        cuda_map, cuda_unmap, copy,    fold,
+                                        mark,     reached,    discard, .use_device = use_device};
