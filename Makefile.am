@@ -40,9 +40,13 @@ libutils_la_SOURCES = \
     src/utils/host/board.h \
     src/utils/host/rings.c \
     src/utils/host/rings.h \
+    src/utils/levels.c \
+    src/utils/levels.h \
     src/utils/list.h \
     src/utils/messenger.c \
     src/utils/messenger.h \
+    src/utils/placement.c \
+    src/utils/placement.h \
     src/utils/socket.c \
     src/utils/socket.h \
     src/utils/text.c \
@@ -115,6 +119,7 @@ lib_libtutti_la_SOURCES = \
     src/core/bootstrap/pmix.c \
     src/core/bootstrap/rendezvous.c \
     src/core/bootstrap/torch_store.c \
+    src/core/capture.c \
     src/core/check.c \
     src/core/check.h \
     src/core/collectives.c \
@@ -122,6 +127,8 @@ lib_libtutti_la_SOURCES = \
     src/core/context.h \
     src/core/creation.c \
     src/core/deadline.c \
+    src/core/device.c \
+    src/core/device.h \
     src/core/diagnostics/dump.c \
     src/core/diagnostics/dump.h \
     src/core/diagnostics/event_log.c \
@@ -192,7 +199,6 @@ lib_libtutti_la_SOURCES += \
     src/team_lib/hier/blocks.c \
     src/team_lib/hier/hier.c \
     src/team_lib/hier/hier.h \
-    src/team_lib/hier/layout.c \
     src/team_lib/hier/offers.c \
     src/team_lib/hier/partials.c \
     src/team_lib/hier/pipeline.c \
@@ -227,16 +233,35 @@ module_LTLIBRARIES += lib/tutti_cuda.la
 lib_tutti_cuda_la_SOURCES = \
     src/team_lib/cuda/cuda.c \
     src/team_lib/cuda/cuda.h \
-    src/team_lib/cuda/leader.c \
-    src/utils/cuda/kernels/fold.cu \
-    src/utils/cuda/kernels/fold.h \
+    src/team_lib/cuda/lane.c \
+    src/team_lib/cuda/local.c \
+    src/team_lib/cuda/mirror.c \
+    src/team_lib/cuda/pairs.c \
+    src/team_lib/cuda/pipeline.c \
+    src/team_lib/cuda/run.c \
+    src/team_lib/cuda/tasks.c \
     src/utils/cuda/kernels/formats.cuh \
+    src/utils/cuda/kernels/tasks.cu \
+    src/utils/cuda/kernels/tasks.h \
     src/utils/cuda/mappings.c \
     src/utils/cuda/memory.c \
-    src/utils/cuda/memory.h
+    src/utils/cuda/memory.h \
+    src/utils/cuda/pool.c \
+    src/utils/cuda/pool.h \
+    src/utils/cuda/probe.c \
+    src/utils/cuda/table.c \
+    src/utils/cuda/table.h
 lib_tutti_cuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
-lib_tutti_cuda_la_LIBADD = libutils.la $(CUDA_LIBS)
+lib_tutti_cuda_la_LIBADD = libplan.la libutils.la $(CUDA_LIBS)
 lib_tutti_cuda_la_LDFLAGS = $(MODULE_FLAGS)
+endif
+
+if WITH_NCCL
+module_LTLIBRARIES += lib/tutti_nccl.la
+lib_tutti_nccl_la_SOURCES = src/team_lib/nccl/nccl.c
+lib_tutti_nccl_la_CPPFLAGS = $(AM_CPPFLAGS) $(NCCL_CPPFLAGS) $(CUDA_CPPFLAGS)
+lib_tutti_nccl_la_LIBADD = libutils.la $(CUDA_LIBS)
+lib_tutti_nccl_la_LDFLAGS = $(MODULE_FLAGS)
 endif
 
 # NVCCFLAGS is the user's alone, so setting it loses none of these.
@@ -248,7 +273,7 @@ NVCC_COMMAND = $(NVCC) -I$(srcdir)/src -I$(srcdir)/src/api $(UCX_CPPFLAGS) -O3 -
 	$(AM_V_GEN)NVCC_COMMAND='$(NVCC_COMMAND)' $(LIBTOOL) $(AM_V_lt) --tag=CC --mode=compile \
 	    $(SHELL) $(srcdir)/build-aux/nvcc-wrapper.sh -c $< -o $@
 
-src/utils/cuda/kernels/fold.lo: src/utils/cuda/kernels/fold.h src/utils/cuda/kernels/formats.cuh \
+src/utils/cuda/kernels/tasks.lo: src/utils/cuda/kernels/tasks.h src/utils/cuda/kernels/formats.cuh \
     src/api/tutti_team_lib.h src/api/tutti.h
 
 # ---- The command ----

@@ -26,26 +26,27 @@ AC_SUBST([NVCC_WERROR])
 
 AC_ARG_WITH([team-libs],
     [AS_HELP_STRING([--with-team-libs=LIST],
-        [build only these, out of shm,ucx,hier,cuda (default: all, but cuda only if nvcc is found)])],
+        [build only these, out of shm,ucx,hier,cuda,nccl (default: all, but the last two only if found)])],
     [], [with_team_libs=yes])
-AS_IF([test "$with_team_libs" = yes], [want_shm=yes want_ucx=yes want_hier=yes want_cuda=maybe], [
-    want_shm=no want_ucx=no want_hier=no want_cuda=no
+AS_IF([test "$with_team_libs" = yes], [want_shm=yes want_ucx=yes want_hier=yes want_cuda=maybe want_nccl=maybe], [
+    want_shm=no want_ucx=no want_hier=no want_cuda=no want_nccl=no
     for lib in $(echo "$with_team_libs" | tr , ' '); do
-        AS_CASE([$lib], [shm|ucx|hier|cuda], [AS_VAR_SET([want_$lib], [yes])],
-            [AC_MSG_ERROR([--with-team-libs: "$lib" is not one of shm, ucx, hier and cuda])])
+        AS_CASE([$lib], [shm|ucx|hier|cuda|nccl], [AS_VAR_SET([want_$lib], [yes])],
+            [AC_MSG_ERROR([--with-team-libs: "$lib" is not one of shm, ucx, hier, cuda and nccl])])
     done])
 
 TUTTI_CHECK_HWLOC
 TUTTI_CHECK_UCX
 TUTTI_CHECK_PMIX
 TUTTI_CHECK_CUDA
+TUTTI_CHECK_NCCL
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes],
     [have_cmocka="no: make check needs it (Debian: libcmocka-dev)"])
 
 AS_IF([test "$want_shm$want_ucx" = nono],
     [AC_MSG_ERROR([Tutti needs at least one of the team libraries shm and ucx])])
 team_libs=
-for lib in shm ucx hier cuda; do
+for lib in shm ucx hier cuda nccl; do
     AS_VAR_IF([want_$lib], [yes], [team_libs="${team_libs:+$team_libs }$lib"])
 done
 AC_SUBST([TEAM_LIBS], [$team_libs])
@@ -53,6 +54,7 @@ AM_CONDITIONAL([WITH_SHM], [test "$want_shm" = yes])
 AM_CONDITIONAL([WITH_UCX], [test "$want_ucx" = yes])
 AM_CONDITIONAL([WITH_HIER], [test "$want_hier" = yes])
 AM_CONDITIONAL([WITH_CUDA], [test "$want_cuda" = yes])
+AM_CONDITIONAL([WITH_NCCL], [test "$want_nccl" = yes])
 AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
 
 TUTTI_RELATIVE_PATH([BIN_TO_LIB], [bindir], [libdir])
@@ -78,6 +80,7 @@ Tutti $PACKAGE_VERSION
   hwloc            $hwloc_summary
   PMIx            $pmix_summary
   CUDA            $cuda_summary
+  NCCL            $nccl_summary
   cmocka           $have_cmocka
 
 END

@@ -4,6 +4,7 @@
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 # Peers and tools that come from conda-forge or PyPI are kept here between runs.
 cache=${XDG_CACHE_HOME:-$HOME/.cache}/tutti
+# shellcheck disable=SC2034 # for the scripts that source this
 build_packages=(build-essential autoconf automake libtool pkg-config libucx-dev libhwloc-dev libpmix-dev)
 
 say() { printf '\n== %s\n' "$*"; }

@@ -79,3 +79,27 @@ AC_DEFUN([TUTTI_CHECK_CUDA], [
     AC_SUBST([CUDA_CPPFLAGS])
     AC_SUBST([CUDA_LIBS])
 ])
+
+# Only its header is used here. The library is opened by the ranks that have a GPU.
+AC_DEFUN([TUTTI_CHECK_NCCL], [
+AC_ARG_WITH([nccl], [AS_HELP_STRING([--with-nccl@<:@=DIR@:>@],
+    [build the nccl team library, for NCCL 2.14 or later (default: if it is found)])])
+AS_CASE([$with_nccl], [no], [want_nccl=no], [''], [], [want_nccl=yes])
+AS_CASE([$with_nccl], [''|yes], [nccl_folders="$cuda_include /usr/include /usr/local/include"],
+    [nccl_folders=$with_nccl/include])
+nccl_summary=no
+for folder in $nccl_folders; do
+    nccl_code=$(sed -n 's/^#define NCCL_VERSION_CODE \([[0-9]]*\).*/\1/p' "$folder/nccl.h" 2>/dev/null)
+    AS_IF([test "$want_nccl" != no && test "$want_cuda" = yes && test "${nccl_code:-0}" -ge 21400], [
+        nccl_summary="$((nccl_code / 10000)).$((nccl_code / 100 % 100)) in $folder"
+        AS_IF([test "$folder" != /usr/include], [NCCL_CPPFLAGS="-isystem $folder"])
+        AC_DEFINE_UNQUOTED([NCCL_FOLDER], ["$folder/../lib"], [Where to look for libnccl last.])
+        break])
+done
+AS_IF([test "$nccl_summary" != no], [want_nccl=yes],
+    [test "$want_nccl" = yes], [AC_MSG_ERROR(
+[The nccl team library needs cuda, and NCCL 2.14 or later. Install libnccl-dev (NVIDIA) or nccl
+(conda-forge), give its prefix with --with-nccl=DIR, or build --without-nccl.])],
+    [want_nccl=no])
+AC_SUBST([NCCL_CPPFLAGS])
+])

@@ -21,6 +21,8 @@ test_run_jobs_SOURCES = \
     test/jobs/shrink.c \
     test/jobs/startup.c \
     test/jobs/teams.c \
+    test/support/driver.c \
+    test/support/driver.h \
     test/support/harness.c \
     test/support/harness.h \
     test/support/model.c \
@@ -35,6 +37,7 @@ test_run_jobs_LDFLAGS = -no-install
 if WITH_CUDA
 test_run_jobs_SOURCES += \
     test/jobs/cuda.c \
+    test/jobs/cuda_streams.c \
     test/jobs/gpu.h
 test_run_jobs_CPPFLAGS += $(CUDA_CPPFLAGS)
 test_run_jobs_LDADD += $(CUDA_LIBS)
@@ -48,6 +51,7 @@ test_run_unit_SOURCES = \
     test/support/reference.h \
     test/unit/fold.c \
     test/unit/main.c \
+    test/unit/placement.c \
     test/unit/plans.c \
     test/unit/text.c \
     test/unit/unit.h

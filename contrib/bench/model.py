@@ -1,4 +1,4 @@
-"""Sets the cost model beside measured calls on links of 200 Mbit/s. Start it with `run.sh model`."""
+"""Sets the cost model beside calls on links of 200 Mbit/s. Start it with `run.sh model`."""
 
 import json
 import os

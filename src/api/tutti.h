@@ -78,7 +78,8 @@ typedef enum tutti_memory {
 enum {
     /* Check the call and store it in *request, with no communication. tutti_start runs it. */
     TUTTI_PERSISTENT = 1 << 0,
-    /* Reserved for calls that complete in stream order. Refused with TUTTI_ERR_UNSUPPORTED. */
+    /* For CUDA memory: return at once. Later work on .stream sees the result, and the call advances
+     * with no further call of yours. A failure lets the stream go on; tutti_team_status tells. */
     TUTTI_ENQUEUE = 1 << 1,
     /* Give the bits of ((x0 op x1) op x2) ... in rank order, whatever the count or layout. */
     TUTTI_REPRODUCIBLE = 1 << 2
@@ -259,7 +260,8 @@ tutti_status_t tutti_recv(tutti_team_t *team, void *dst, size_t count, tutti_typ
  * with an error too, its host buffers belong to the caller again. */
 
 /* Posts persistent requests in the order given, all or none, and returns at once. Of `how` it uses
- * the timeout and the stream. */
+ * the timeout, the stream and TUTTI_ENQUEUE. A batch of sends and receives cannot deadlock, on a
+ * stream either. */
 tutti_status_t tutti_start(tutti_request_t *const *requests, size_t count, const tutti_call_t *how);
 tutti_status_t tutti_test(tutti_request_t *request);
 tutti_status_t tutti_wait(tutti_request_t *request);

@@ -104,6 +104,19 @@ typedef struct tutti_descriptor {
     uint64_t sequence;
     tutti_signature_t signature;
     int algorithm; /* index into the library's algorithms */
+
+    /* Calls on CUDA memory. */
+    bool enqueued, captured;
+    /* The library sets it when all the work is on a stream. The caller of an enqueued call then
+     * returns, and the team's next call starts while this one is tested to its end. */
+    bool launched;
+    void *state; /* the library's own; NULL at the start */
+
+    /* For the stream table alone. */
+    bool launches_late; /* the caller has to wait for `launched` */
+    bool awaits_stream; /* nothing has been sent yet, since the caller's earlier work is not done */
+    bool host_row;      /* the algorithm is one for host memory, over `transport` if it is a plan */
+    const struct tutti_transport *transport;
 } tutti_descriptor_t;
 
 /* ---- Memory ---- */
@@ -129,6 +142,17 @@ typedef struct tutti_handle {
     unsigned char key[64];
 } tutti_handle_t;
 
+/* The GPU that a thread uses. */
+typedef struct {
+    uint64_t identity; /* within its host */
+    uint32_t view;     /* equal for processes that see the same GPUs */
+    uint32_t peers;    /* a bit for the index of each that it can map */
+    uint8_t index;
+    bool known;   /* else the thread has not chosen one yet, and only `is_only` is set */
+    bool is_only; /* the host has no other */
+    bool has_nvlink;
+} tutti_gpu_t;
+
 /* A kind of memory. Functions that return text return NULL on success, else what went wrong. */
 typedef struct tutti_memory_ops {
     bool (*detect)(const void *address);
@@ -150,6 +174,10 @@ typedef struct tutti_memory_ops {
     void (*discard)(void *marker);
     /* Makes device `index`, modulo their number, the calling thread's current one. */
     const char *(*use_device)(int index);
+    /* Makes a buffer's device current until `leave`. */
+    const char *(*enter)(const void *address);
+    void (*leave)(void);
+    void (*probe)(tutti_gpu_t *gpu);
     /* Host memory only. `reserve` is `allocate` without the memory behind the addresses: a part may
      * be touched once it has been committed, which puts it on that NUMA node unless that is -1. */
     const char *(*reserve)(size_t bytes, void **buffer);
@@ -169,6 +197,10 @@ typedef struct tutti_transfer {
     /* What was sent instead, after TUTTI_ERR_MISMATCH. */
     tutti_signature_t peer_signature;
     size_t peer_bytes;
+    /* A send with this offers CUDA memory, and pauses if the receiver wants the bytes in its
+     * pieces. A receive with it pauses with the sender's handle there, if the sender offers one. */
+    tutti_handle_t *device;
+    bool paused;
     tutti_status_t status; /* this field and the next belong to the transport */
     void *state;
 } tutti_transfer_t;
@@ -189,6 +221,8 @@ typedef struct tutti_transport {
     void (*cancel)(void *self, tutti_transfer_t *transfer);
     /* Drops what has arrived on a channel, and what still will. */
     void (*forget)(void *self, uint64_t channel);
+    /* Once the pieces are filled or the data is copied. NULL if it does not know of `device`. */
+    void (*resume)(void *self, tutti_transfer_t *transfer);
     void *self;
     tutti_link_t link;
     int score;      /* its plans score from here to 9 more */
@@ -234,6 +268,8 @@ typedef struct tutti_offer {
     int score;
     tutti_order_t order; /* the strictest that it keeps */
     bool custom;         /* it can apply a tutti_reducer_t */
+    /* NULL for all calls. It may look only at the type, the op and the element size. */
+    bool (*accepts)(const tutti_descriptor_t *call);
 } tutti_offer_t;
 
 typedef struct tutti_reason {
@@ -274,7 +310,36 @@ typedef struct tutti_services {
     tutti_status_t (*nested)(tutti_team_t *team, const tutti_descriptor_t *outer,
                              const tutti_descriptor_t *call, tutti_request_t **request);
     tutti_status_t (*finish)(tutti_request_t *request);
+
+    /* For calls with `host_row`. `delegate` runs that row on these host buffers, as a request to
+     * `finish`. `transfer_for` addresses the message that the row would exchange with a rank, and
+     * `transfer_failed` says what the call is to return when that has failed. */
+    tutti_status_t (*delegate)(const tutti_descriptor_t *call, char *src, char *dst,
+                               tutti_request_t **request);
+    tutti_transfer_t (*transfer_for)(const tutti_descriptor_t *call, int rank);
+    tutti_status_t (*transfer_failed)(tutti_descriptor_t *call, const tutti_transfer_t *transfer);
 } tutti_services_t;
+
+/* ---- Streams ---- */
+
+enum { TUTTI_PASSES = 3, TUTTI_NO_PASS = -1 };
+typedef enum { TUTTI_GRAPH_IDLE, TUTTI_GRAPH_WAITS, TUTTI_GRAPH_GONE } tutti_replay_t;
+
+/* From the library that brings CUDA memory. It runs that library's own algorithms, and the calls on
+ * CUDA memory that are selected as if on the host. The first three come without the job's lock, and
+ * return NULL or what went wrong. `enqueue` is called for each pass over a batch, or else once with
+ * TUTTI_NO_PASS. A captured call is tested and finished once for each replay. */
+typedef struct {
+    bool (*is_capturing)(void *stream);
+    const char *(*prepare)(const tutti_group_t *group, void *team, tutti_descriptor_t *call,
+                           void **state);
+    const char *(*enqueue)(void *state, int pass);
+    tutti_status_t (*test)(void *state);
+    void (*finish)(void *state,
+                   tutti_status_t status); /* after an error, its stream runs on for good */
+    void (*forget)(void *state);
+    tutti_replay_t (*replayed)(void *state);
+} tutti_stream_ops_t;
 
 /* ---- A team library ---- */
 
@@ -299,6 +364,7 @@ typedef struct tutti_team_lib {
     bool one_host;                       /* it serves only teams within a host */
     bool makes_sub_teams; /* so it serves only teams that another library has a transport for */
     const tutti_memory_ops_t *cuda_memory;
+    const tutti_stream_ops_t *streams;
 
     /* Once in a process, before all else. */
     bool (*load)(const tutti_services_t *services, tutti_reason_t *reason);

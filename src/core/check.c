@@ -238,6 +238,7 @@ static tutti_status_t check_memory(tutti_descriptor_t *call, const tutti_call_t 
 {
     const tutti_memory_ops_t *cuda = modules_memory(TUTTI_MEMORY_CUDA);
     call->memory = TUTTI_MEMORY_HOST;
+    call->enqueued = how->flags & TUTTI_ENQUEUE;
     if ((unsigned)how->memory > TUTTI_MEMORY_CUDA)
         return refuse("%d is not a kind of memory (tutti_memory_t)", (int)how->memory);
     if (how->memory == TUTTI_MEMORY_CUDA && !cuda)
@@ -257,8 +258,7 @@ static tutti_status_t check_memory(tutti_descriptor_t *call, const tutti_call_t 
         call->memory = TUTTI_MEMORY_CUDA;
     else if (how->memory == TUTTI_MEMORY_CUDA && (call->src.base || call->dst.base))
         return refuse("the call says TUTTI_MEMORY_CUDA, but its buffers are host memory");
-    else
-        call->memory = how->memory == TUTTI_MEMORY_CUDA ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST;
+
     if (call->memory == TUTTI_MEMORY_CUDA && call->op == TUTTI_CUSTOM)
         return error_set(TUTTI_ERR_UNSUPPORTED, "a custom reducer cannot work on CUDA memory");
     return TUTTI_OK;

@@ -31,6 +31,7 @@ static context_t *context_new(void)
     pthread_mutex_init(&context->watch, NULL);
     list_init(&context->running);
     list_init(&context->callbacks);
+    list_init(&context->captures);
     list_init(&context->process_link);
     list_init(&context->recorder.rosters);
     for (int i = 0; i < TEAM_BUCKETS; i++)
@@ -198,9 +199,11 @@ tutti_status_t tutti_init(const tutti_options_t *given, tutti_team_t **world)
             event_log_write(context, event_of(status), NULL, 0, context->id, tutti_last_error());
         context_close(context);
     }
-    context->references--;
-    context_exit(context);
+    pthread_mutex_unlock(&context->lock);
     if (status == TUTTI_OK)
         process_enrol(context);
+    pthread_mutex_lock(&context->lock);
+    context->references--;
+    context_exit(context);
     return status;
 }

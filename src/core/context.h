@@ -37,10 +37,13 @@ typedef struct context {
     list_t callbacks; /* requests that have ended, and whose on_done is due */
     double deadlines_checked;
     unsigned passes;
-    unsigned ends;  /* counts the requests that have ended */
-    int waiters;    /* callers in a wait */
-    int unattended; /* requests in progress that did not block */
-    bool sleeping;  /* a thread polls the descriptors; other waiters sleep on `woken` */
+    unsigned ends;    /* counts the requests that have ended */
+    int waiters;      /* callers in a wait */
+    int unattended;   /* requests in progress that did not block */
+    int device_calls; /* requests in progress on CUDA memory or a stream */
+    list_t captures;
+    _Atomic int contenders; /* threads that want the lock */
+    bool sleeping;          /* a thread polls the descriptors; other waiters sleep on `woken` */
     pthread_cond_t woken, work_for_thread;
     pthread_t progress_thread;
     bool has_progress_thread;
@@ -81,12 +84,20 @@ extern unsigned process_fork_count;
 
 tutti_status_t context_refuse_child(void);
 
+void context_contend(context_t *context);
+
+static inline void context_lock(context_t *context)
+{
+    if (UNLIKELY(pthread_mutex_trylock(&context->lock) != 0))
+        context_contend(context);
+}
+
 /* Takes the lock, unless the context belongs to the parent of this process. */
 static inline tutti_status_t context_enter(context_t *context)
 {
     if (UNLIKELY(context->fork_count != process_fork_count))
         return context_refuse_child();
-    pthread_mutex_lock(&context->lock);
+    context_lock(context);
     return TUTTI_OK;
 }
 

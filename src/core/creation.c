@@ -268,7 +268,7 @@ static tutti_status_t creation_test(tutti_request_t *request)
 {
     creation_t *creation = request->creation;
     tutti_status_t status = TUTTI_OK;
-    if (creation->phase == FINDING_MEMBERS)
+    if (creation->parent && creation->phase == FINDING_MEMBERS)
         status = creation->origin == FROM_SPLIT    ? find_by_color(creation)
                  : creation->origin == FROM_SHRINK ? find_survivors(creation)
                                                    : find_by_list(creation);
@@ -449,9 +449,9 @@ static tutti_status_t submit(tutti_team_t *parent, const wish_t *wish, tutti_tea
     tutti_status_t status = request_prepare(parent, given, &how, &local, &request);
     if (team)
         *team = NULL;
-    if (status == TUTTI_OK && (!team || request->persistent))
+    if (status == TUTTI_OK && (!team || how.flags & (TUTTI_PERSISTENT | TUTTI_ENQUEUE)))
         status = error_set(TUTTI_ERR_ARGUMENT, "%s",
-                           team ? "making a team cannot be persistent"
+                           team ? "making a team cannot be persistent or enqueued"
                                 : "the place for the new team is NULL");
     if (status == TUTTI_OK)
         status =

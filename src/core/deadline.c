@@ -11,6 +11,8 @@
 /* A peer's last messages, or the news of why it went, may be slower than the news that it did. */
 #define GRACE_SECONDS 0.8
 #define LONGEST_SLEEP 0.25
+/* A GPU cannot ring a bell, so a rank that may be waiting for one only naps. */
+#define DEVICE_NAP 100e-6
 #define INQUIRY_POLL 0.005
 
 uint64_t request_p2p_wait(const tutti_request_t *request)
@@ -24,9 +26,8 @@ uint64_t request_p2p_wait(const tutti_request_t *request)
 
 call_text_t request_describe(const tutti_request_t *request)
 {
-    call_text_t result = request->engine == &p2p_engine
-                             ? p2p_describe(request_p2p_wait(request))
-                             : signature_describe(request->call.signature);
+    call_text_t result = request_is_message(request) ? p2p_describe(request_p2p_wait(request))
+                                                     : signature_describe(request->call.signature);
     if (request->ordered)
         text_append(result.text, sizeof(result.text), " #%" PRIu64, request_sequence(request));
     if (*request->label)
@@ -38,7 +39,7 @@ static void check_peer(tutti_request_t *request, double now)
 {
     tutti_team_t *team = request->team;
     const mesh_t *mesh = &team->context->mesh;
-    if (request->engine == &p2p_engine) {
+    if (request_is_message(request)) {
         atomic_store_explicit(&team->p2p_wait, request_p2p_wait(request), memory_order_relaxed);
         if (request->doomed_at == 0 &&
             (request->lost_peer = monitor_departed_peer(team, request->call.root)) >= 0)
@@ -83,13 +84,14 @@ static double check(tutti_request_t *request, double now)
     check_peer(request, now);
     bool may_warn = request->started && !request->warned && request->limit > WARNING_SECONDS;
     double due = request->posted_at + (may_warn ? WARNING_SECONDS : request->limit);
-    if (team->owner != team)
+    if (team->owner != team || request->delegated)
         return now + LONGEST_SLEEP;
     if (now < due)
         return due;
     if (request->asked_at == 0)
         monitor_ask(team, request->asked_at = now);
-    const tutti_request_t *oldest = request->ordered ? team->current : request;
+    const tutti_request_t *oldest =
+        request->ordered && !request->call.launched ? team->current : request;
     char explanation[1000];
     if (!monitor_explain(team, request_sequence(oldest),
                          request->ordered ? 0 : request_p2p_wait(request), request->asked_at,
@@ -103,7 +105,8 @@ static double check(tutti_request_t *request, double now)
 
 double deadlines_check(context_t *context, double now)
 {
-    double next = now + LONGEST_SLEEP;
+    double next = now + (context->device_calls || !list_empty(&context->captures) ? DEVICE_NAP
+                                                                                  : LONGEST_SLEEP);
     LIST_FOR_EACH (request, &context->running, tutti_request_t, link) {
         next = min_double(next, check(request, now));
         if (request != request->team->current)

@@ -56,8 +56,22 @@ static tutti_status_t fail_mismatch(tutti_request_t *request, const tutti_transf
                      transfer->peer_bytes, mesh_name(mesh, mesh->rank).text, transfer->bytes);
 }
 
-static tutti_status_t explain(tutti_request_t *request, tutti_status_t status,
-                              const tutti_transfer_t *transfer, const char *problem)
+/* The top bit keeps the user's tags apart from those of plans, and the next those of graphs. */
+tutti_transfer_t transfer_for(const tutti_request_t *request, int rank)
+{
+    const tutti_descriptor_t *call = &request->call;
+    const tutti_group_t *group = &request->team->group;
+    bool message = request_is_message(request);
+    return (tutti_transfer_t){
+        .peer = rank == TUTTI_ANY_RANK ? TUTTI_ANY_RANK : group->world_ranks[rank],
+        .channel = group->id,
+        .tag = message ? (uint64_t)(2 + call->captured) << 62 | (uint64_t)call->tag
+                       : executor_tag(call, 0),
+        .signature = message ? (tutti_signature_t){0} : call->signature};
+}
+
+tutti_status_t transfer_explain(tutti_request_t *request, tutti_status_t status,
+                                const tutti_transfer_t *transfer, const char *problem)
 {
     if (status >= 0)
         return status;
@@ -95,20 +109,20 @@ static tutti_status_t plan_start(tutti_request_t *request)
     executor_t *executor = &team->executor;
     executor->lane_count = 0;
     executor->transport = lib_of(request)->transport;
-    executor->memory = modules_memory(request->call.memory);
+    executor->memory = modules_memory(TUTTI_MEMORY_HOST);
     executor->group = &team->group;
     executor->spare = &team->context->spare_workspace;
     if (!(executor->plan = find_plan(team, request->row, &request->call)))
         return fail_locally(request, TUTTI_ERR_NO_MEMORY, "there is no memory for its plan");
     tutti_status_t status = executor_start(executor, &request->call);
-    return explain(request, status, &executor->failed, executor->problem);
+    return transfer_explain(request, status, &executor->failed, executor->problem);
 }
 
 static tutti_status_t plan_test(tutti_request_t *request)
 {
     executor_t *executor = &request->team->executor;
     tutti_status_t status = request->doomed_at > 0 ? TUTTI_IN_PROGRESS : executor_test(executor);
-    return explain(request, status, &executor->failed, executor->problem);
+    return transfer_explain(request, status, &executor->failed, executor->problem);
 }
 
 static void plan_cancel(tutti_request_t *request)
@@ -120,9 +134,11 @@ const engine_t plan_engine = {plan_start, plan_test, plan_cancel};
 
 /* ---- Send and receive ---- */
 
-static void stop_waiting(tutti_request_t *request)
+void p2p_finish(tutti_request_t *request, int source)
 {
     atomic_store_explicit(&request->team->p2p_wait, 0, memory_order_relaxed);
+    if (request->source && source != TUTTI_ANY_RANK)
+        *request->source = source;
 }
 
 static tutti_status_t p2p_test(tutti_request_t *request)
@@ -131,14 +147,11 @@ static tutti_status_t p2p_test(tutti_request_t *request)
     tutti_status_t status = transport->test(transport->self, &request->transfer);
     if (status == TUTTI_ERR_PEER_LOST && request->doomed_at > 0)
         return TUTTI_IN_PROGRESS;
-    if (status == TUTTI_OK) {
-        stop_waiting(request);
-        if (request->source)
-            *request->source = request->call.root == TUTTI_ANY_RANK
-                                   ? team_rank_of(request->team, request->transfer.peer)
-                                   : request->call.root;
-    }
-    return explain(request, status, &request->transfer, NULL);
+    if (status == TUTTI_OK)
+        p2p_finish(request, request->call.root == TUTTI_ANY_RANK
+                                ? team_rank_of(request->team, request->transfer.peer)
+                                : request->call.root);
+    return transfer_explain(request, status, &request->transfer, NULL);
 }
 
 static tutti_status_t p2p_start(tutti_request_t *request)
@@ -146,16 +159,11 @@ static tutti_status_t p2p_start(tutti_request_t *request)
     const tutti_transport_t *transport = lib_of(request)->transport;
     const tutti_descriptor_t *call = &request->call;
     const tutti_buffer_t *buffer = call->collective == TUTTI_SEND ? &call->src : &call->dst;
-    const tutti_group_t *group = &request->team->group;
     request->piece = (struct iovec){buffer->base, buffer->count};
-    /* The top bit keeps the user's tags apart from those of plans. */
-    request->transfer = (tutti_transfer_t){
-        .peer = call->root == TUTTI_ANY_RANK ? TUTTI_ANY_RANK : group->world_ranks[call->root],
-        .piece_count = buffer->count > 0,
-        .pieces = &request->piece,
-        .bytes = buffer->count,
-        .channel = group->id,
-        .tag = (uint64_t)1 << 63 | (uint64_t)call->tag};
+    request->transfer = transfer_for(request, call->root);
+    request->transfer.piece_count = buffer->count > 0;
+    request->transfer.pieces = &request->piece;
+    request->transfer.bytes = buffer->count;
     atomic_store_explicit(&request->team->p2p_wait, request_p2p_wait(request),
                           memory_order_relaxed);
     (call->collective == TUTTI_SEND ? transport->send : transport->receive)(transport->self,

@@ -56,13 +56,14 @@ tutti_inspect_settings(void (*visit)(const tutti_setting_report_t *report, void 
 /* The best row changes only where one begins or ends. */
 static bool ever_wins(const score_table_t *table, const row_t *row)
 {
-    tutti_descriptor_t call = {row->offer.collective, .memory = row->offer.memory};
+    tutti_descriptor_t call = {row->offer.collective, .memory = row->offer.memory,
+                               .type = TUTTI_FLOAT32, .element_size = sizeof(float)};
     int section = score_section(call.collective, call.memory);
     int kinds = collective_infos[call.collective].reduces ? 2 * (TUTTI_ORDER_SERIAL + 1) : 1;
     for (int i = table->starts[section]; i < table->starts[section + 1]; i++)
         for (int kind = 0; kind < kinds; kind++) {
             call.order = (tutti_order_t)(kind / 2);
-            call.op = kind % 2 ? TUTTI_CUSTOM : TUTTI_SUM;
+            call.op = kind % 2 && call.memory == TUTTI_MEMORY_HOST ? TUTTI_CUSTOM : TUTTI_SUM;
             call.bytes =
                 &table->rows[i] == row ? row->offer.first_byte : table->rows[i].offer.last_byte + 1;
             bool possible = call.bytes == 0 || (call.collective != TUTTI_BARRIER &&

@@ -107,7 +107,7 @@ static tutti_status_t open_lib(context_t *context, bootstrap_t *boot, const modu
     const tutti_team_lib_t *table = module->table;
     struct iovec address = {0};
     *reason = module->usable ? (tutti_reason_t){""} : module->reason;
-    expect(module->usable &&
+    expect(table && module->usable &&
                (!table->job_open || table->job_open(&context->job, &lib->state, &address, reason)),
            reason);
     lib->table = *reason->text ? NULL : table;
@@ -116,7 +116,7 @@ static tutti_status_t open_lib(context_t *context, bootstrap_t *boot, const modu
     if (status == TUTTI_OK)
         status = bootstrap_allgather_padded(boot, address.iov_base, address.iov_len,
                                             &lib->addresses, &stride);
-    if (status == TUTTI_OK && lib->table && !*reason->text)
+    if (status == TUTTI_OK && table && lib->table && !*reason->text)
         expect(!table->job_connect ||
                    table->job_connect(lib->state, lib->addresses, stride, reason),
                reason);
@@ -124,7 +124,7 @@ static tutti_status_t open_lib(context_t *context, bootstrap_t *boot, const modu
         status = vote(context, boot, table && table->one_host, reason);
     if (status != TUTTI_OK || *reason->text)
         close_lib(lib);
-    else if (lib->table && table->transport)
+    else if (table && table->transport)
         lib->transport = table->transport(lib->state);
     return status;
 }

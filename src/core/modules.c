@@ -27,14 +27,16 @@ typedef struct {
 
 static const builtin_t builtins[] = {
     {"shm", .linked = &shm_team_lib},
-    {"cuda", .brings_memory = true},
     {"ucx", .last_resort = true},
     {"hier", .linked = &hier_team_lib},
+    {"cuda", .brings_memory = true},
+    {.name = "nccl"},
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static module_t *modules;
 static const tutti_memory_ops_t *_Atomic cuda_memory;
+static const tutti_stream_ops_t *_Atomic streams;
 static const char *_Atomic why_no_cuda = "no job has been started";
 
 static const builtin_t *find_builtin(const char *name)
@@ -59,6 +61,11 @@ const tutti_memory_ops_t *modules_memory(tutti_memory_t kind)
 {
     return kind == TUTTI_MEMORY_CUDA ? atomic_load_explicit(&cuda_memory, memory_order_acquire)
                                      : &host_memory;
+}
+
+const tutti_stream_ops_t *modules_streams(void)
+{
+    return streams;
 }
 
 const char *modules_why_no_cuda(void)
@@ -207,10 +214,12 @@ static module_t *add_module(const char *name, const char *origin, const tutti_te
                                        : "it is not in TUTTI_PLUGIN_PATH");
     module->usable = module->table &&
                      (!module->table->load || module->table->load(&core_services, &module->reason));
-    if (module->usable && module->table->cuda_memory)
+    if (module->usable && module->table->cuda_memory) {
+        streams = module->table->streams;
         cuda_memory = module->table->cuda_memory;
-    else if (module_brings_memory(name))
+    } else if (module_brings_memory(name)) {
         why_no_cuda = module->reason.text;
+    }
     module->next = modules;
     return modules = module;
 }

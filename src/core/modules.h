@@ -32,6 +32,8 @@ bool module_is_last_resort(const char *name);
 bool module_brings_memory(const char *name);
 
 const tutti_memory_ops_t *modules_memory(tutti_memory_t kind);
+/* NULL if there is no CUDA memory. */
+const tutti_stream_ops_t *modules_streams(void);
 /* Why there is no CUDA memory. */
 const char *modules_why_no_cuda(void);
 

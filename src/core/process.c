@@ -66,6 +66,8 @@ static void leave_all_jobs(void)
         deadline.tv_sec++;
         if (pthread_mutex_timedlock(&context->lock, &deadline) != 0)
             continue;
+        if (context->device_calls)
+            progress_once(context);
         teams_retire(context);
         context_leave(context);
         pthread_mutex_unlock(&context->lock);

@@ -2,6 +2,7 @@
 #include <math.h>
 #include <sched.h>
 
+#include "core/device.h"
 #include "core/diagnostics/observers.h"
 
 /* A library's own `test` is polled this often before anything else gets a turn: about 10 us. */
@@ -27,6 +28,8 @@ bool progress_once(context_t *context)
     if (context->closed)
         return false;
     bool moved = progress_libs(context);
+    if (UNLIKELY(!list_empty(&context->captures)))
+        moved |= captures_poll(context);
     /* Advancing one request may post and end others, so no place in the list stays valid. Each
      * goes to the back after its turn. */
     unsigned pass = ++context->passes;
@@ -44,12 +47,17 @@ bool progress_once(context_t *context)
     return moved;
 }
 
+static bool has_work_for_thread(const context_t *context)
+{
+    return context->waiters == 0 && (context->unattended || !list_empty(&context->callbacks) ||
+                                     !list_empty(&context->captures));
+}
+
 void progress_notify(context_t *context)
 {
     if (UNLIKELY(context->sleeping))
         bell_ring(&context->bell, context->job.rank);
-    if (UNLIKELY(context->has_progress_thread) && context->waiters == 0 &&
-        (context->unattended || !list_empty(&context->callbacks)))
+    if (UNLIKELY(context->has_progress_thread) && has_work_for_thread(context))
         pthread_cond_signal(&context->work_for_thread);
 }
 
@@ -120,6 +128,20 @@ typedef struct {
     unsigned passes;
 } waiter_t;
 
+/* A waiting thread holds the lock nearly all the time, and would take it again before a sleeper had
+ * woken. So whoever wants it says so, and spins for a moment. */
+void context_contend(context_t *context)
+{
+    enum { TRIES = 200 };
+    context->contenders++;
+    int tries = 0;
+    for (; tries < TRIES && pthread_mutex_trylock(&context->lock) != 0; tries++)
+        cpu_relax();
+    if (tries == TRIES)
+        pthread_mutex_lock(&context->lock);
+    context->contenders--;
+}
+
 /* One turn of a wait. False once the time is up. */
 static bool take_turn(waiter_t *waiter)
 {
@@ -133,7 +155,8 @@ static bool take_turn(waiter_t *waiter)
     moved |= !list_empty(&context->callbacks);
     progress_run_callbacks(context);
     bool spins = moved || (!crowded && waiter->idle_since == 0);
-    if (waiter->until > 0 && spins && ++waiter->passes % PASSES_PER_CLOCK) {
+    bool contended = atomic_load_explicit(&context->contenders, memory_order_relaxed) > 0;
+    if (waiter->until > 0 && spins && !contended && ++waiter->passes % PASSES_PER_CLOCK) {
         if (!moved)
             cpu_relax();
         return true;
@@ -151,15 +174,17 @@ static bool take_turn(waiter_t *waiter)
         return true;
     }
     pthread_mutex_unlock(&context->lock);
-    if (!moved && (crowded || idle > SPIN_SECONDS))
+    if (contended || (!moved && (crowded || idle > SPIN_SECONDS)))
         sched_yield();
-    pthread_mutex_lock(&context->lock);
+    context_lock(context);
     return now < waiter->until;
 }
 
 /* A waiter does not return while another thread is still in the request's on_done. */
 static bool has_ended(const tutti_request_t *request)
 {
+    if (UNLIKELY(request->awaits_launch))
+        return request->call.launched || request->status != TUTTI_IN_PROGRESS;
     return request->status != TUTTI_IN_PROGRESS &&
            (!request->in_callback || pthread_equal(request->callback_thread, pthread_self()));
 }
@@ -190,7 +215,7 @@ void progress_wait(tutti_request_t *request, double until)
     const list_t *running = &context->running;
     if (request->engine == &lib_engine && running->next == &request->link &&
         running->previous == &request->link && request->started && until > 0 &&
-        request->team->group.one_host && !context->job.crowded)
+        !request_uses_device(request) && request->team->group.one_host && !context->job.crowded)
         poll_directly(request);
     if (has_ended(request) && list_empty(running) && list_empty(&context->callbacks))
         return;
@@ -201,6 +226,13 @@ void progress_wait(tutti_request_t *request, double until)
     while (take_turn(&waiter) && !has_ended(request))
         continue;
     context->waiters--;
+}
+
+void progress_wait_for_launch(tutti_request_t *request)
+{
+    request->awaits_launch = true;
+    progress_wait(request, INFINITY);
+    request->awaits_launch = false;
 }
 
 void tutti_progress(tutti_team_t *team)
@@ -222,7 +254,7 @@ static void *run_thread(void *arg)
     pthread_mutex_lock(&context->lock);
     waiter_t waiter = {context, INFINITY, 0, 0};
     while (!context->closed) {
-        if (context->waiters == 0 && (context->unattended || !list_empty(&context->callbacks))) {
+        if (has_work_for_thread(context)) {
             take_turn(&waiter);
         } else {
             pthread_cond_wait(&context->work_for_thread, &context->lock);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/device.h"
 #include "core/diagnostics/observers.h"
 #include "utils/text.h"
 
@@ -40,10 +41,10 @@ static tutti_status_t read_how(const tutti_call_t *given, tutti_call_t *how)
         return status;
     if (how->flags & ~(unsigned)(TUTTI_PERSISTENT | TUTTI_ENQUEUE | TUTTI_REPRODUCIBLE))
         return error_set(TUTTI_ERR_ARGUMENT, "the flags %#x include unknown ones", how->flags);
-    if (how->flags & TUTTI_ENQUEUE)
-        return error_set(
-            TUTTI_ERR_UNSUPPORTED,
-            "TUTTI_ENQUEUE is not available; wait for the call or for its request instead");
+    if (how->flags & TUTTI_ENQUEUE && !modules_streams())
+        return error_set(TUTTI_ERR_UNSUPPORTED,
+                         "TUTTI_ENQUEUE needs CUDA memory, which is not available: %s",
+                         modules_why_no_cuda());
     if (!(how->timeout >= 0))
         return error_set(TUTTI_ERR_ARGUMENT, "the timeout %g is not a number of seconds from 0 up",
                          how->timeout);
@@ -61,12 +62,20 @@ static void init(tutti_request_t *request, tutti_team_t *team, request_kind_t ki
     request->references = 1;
     request->ordered = request->persistent = request->inherits_signature = request->in_callback =
         false;
+    request->delegated = request->awaits_launch = request->call.enqueued = request->call.captured =
+        false;
+    request->call.memory = TUTTI_MEMORY_HOST;
     request->timeout = 0;
     request->on_done = NULL;
     request->error = NULL;
     request->arrays = NULL;
     request->src_bytes = request->dst_bytes = 0;
     *request->label = '\0';
+}
+
+void request_ignore_end(tutti_status_t status, void *arg)
+{
+    (void)status, (void)arg;
 }
 
 tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tutti_call_t *how,
@@ -81,6 +90,8 @@ tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tu
         return error_set(TUTTI_ERR_ARGUMENT, "the team is NULL");
     if (how->flags & TUTTI_PERSISTENT && !how->request)
         return error_set(TUTTI_ERR_ARGUMENT, "TUTTI_PERSISTENT needs .request");
+    if (how->flags & TUTTI_ENQUEUE && !how->request && !how->on_done)
+        how->on_done = request_ignore_end;
     request_kind_t kind = how->request   ? REQUEST_HELD
                           : how->on_done ? REQUEST_DETACHED
                                          : REQUEST_BLOCKING;
@@ -90,7 +101,9 @@ tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tu
     init(request, team, kind);
     if (given) {
         request->persistent = how->flags & TUTTI_PERSISTENT;
-        request->timeout = how->timeout;
+        request->timeout = request->prepared.timeout = how->timeout;
+        request->prepared.stream = how->stream;
+        request->prepared.flags = how->flags;
         request->on_done = how->on_done;
         request->on_done_arg = how->on_done_arg;
         if (how->label)
@@ -142,6 +155,13 @@ tutti_status_t request_report(const tutti_request_t *request)
 
 /* ---- Posting and ending ---- */
 
+const engine_t *request_host_engine(const tutti_request_t *request)
+{
+    return !request->row->is_plan        ? &lib_engine
+           : request_is_message(request) ? &p2p_engine
+                                         : &plan_engine;
+}
+
 tutti_status_t request_choose_row(tutti_request_t *request)
 {
     const tutti_team_t *team = request->team;
@@ -156,7 +176,13 @@ tutti_status_t request_choose_row(tutti_request_t *request)
             team->context->rules.count ? "; see TUTTI_TUNE" : "", team->context->absent_libs);
     request->call.algorithm = row->offer.algorithm;
     request->ordered = call->collective < TUTTI_SEND;
-    request->engine = !row->is_plan ? &lib_engine : request->ordered ? &plan_engine : &p2p_engine;
+    request->engine = request_host_engine(request);
+    if (UNLIKELY(request_uses_device(request))) {
+        const job_lib_t *lib = &team->context->libs[row->lib];
+        request->call.host_row = row->offer.memory == TUTTI_MEMORY_HOST;
+        request->call.transport = row->is_plan ? lib->transport : NULL;
+        request->engine = call->host_row || lib->table->streams ? &device_engine : &lib_engine;
+    }
     return TUTTI_OK;
 }
 
@@ -165,26 +191,42 @@ static bool is_unattended(const tutti_request_t *request)
     return request->kind == REQUEST_HELD || request->kind == REQUEST_DETACHED;
 }
 
-void request_end(tutti_request_t *request, tutti_status_t status)
+/* Lets the team's next collective run. */
+static void pass_turn(const tutti_request_t *request, tutti_status_t status)
 {
     tutti_team_t *team = request->team;
-    context_t *context = team->context;
+    if (team->current != request)
+        return;
+    if (status >= 0)
+        atomic_store_explicit(&team->finished, request_sequence(request), memory_order_release);
+    team->current =
+        list_empty(&team->queue) ? NULL : LIST_FIRST(&team->queue, tutti_request_t, link);
+    if (team->current) {
+        list_remove(&team->current->link);
+        list_append(&team->context->running, &team->current->link);
+    }
+}
+
+void request_skip(tutti_request_t *request)
+{
+    request->outcome = TUTTI_OK;
+    request->status = request->on_done ? TUTTI_IN_PROGRESS : TUTTI_OK;
+    if (request->on_done)
+        list_append(&request->team->context->callbacks, &request->link);
+}
+
+void request_end(tutti_request_t *request, tutti_status_t status)
+{
+    context_t *context = request->team->context;
     list_remove(&request->link);
     request->outcome = status;
     if (UNLIKELY(status < 0 && request->started))
         request->engine->cancel(request);
+    if (UNLIKELY(request_uses_device(request)))
+        device_end(request, status);
     if (request->row)
         observers_see_end(request, status);
-    if (team->current == request) {
-        if (status == TUTTI_OK)
-            atomic_store_explicit(&team->finished, request_sequence(request), memory_order_release);
-        team->current =
-            list_empty(&team->queue) ? NULL : LIST_FIRST(&team->queue, tutti_request_t, link);
-        if (team->current) {
-            list_remove(&team->current->link);
-            list_append(&context->running, &team->current->link);
-        }
-    }
+    pass_turn(request, status);
     context->unattended -= is_unattended(request);
     if (request->on_done)
         list_append(&context->callbacks, &request->link);
@@ -198,11 +240,15 @@ void request_advance(tutti_request_t *request)
     tutti_status_t status = TUTTI_IN_PROGRESS;
     /* Making a team depends on the parent only in ways that its engine knows. */
     const tutti_team_t *team = request->row ? request->team : NULL;
-    if (request->started) {
+    if (UNLIKELY(request->call.enqueued) && device_is_left_to_caller(request)) {
+        status = TUTTI_IN_PROGRESS;
+    } else if (request->started) {
         status = request->engine->test(request);
-    } else if (!team || team_status(team) == TUTTI_OK) {
+    } else if (!team || (team_status(team) == TUTTI_OK &&
+                         !(UNLIKELY(team->context->device_calls) && request_is_message(request) &&
+                           !request->delegated && device_holds_back(request)))) {
         request->started = request->call.moved = true;
-        if (team)
+        if (team && !request->call.awaits_stream)
             observers_see_start(request);
         status = request->engine->start(request);
         if (request->brief)
@@ -211,6 +257,8 @@ void request_advance(tutti_request_t *request)
     }
     if (status == TUTTI_IN_PROGRESS && team && UNLIKELY(team_status(team) != TUTTI_OK))
         status = team_status(team);
+    if (status == TUTTI_IN_PROGRESS && UNLIKELY(request->call.launched))
+        pass_turn(request, status);
     if (status == TUTTI_IN_PROGRESS)
         list_append(&request->team->context->running, &request->link);
     else
@@ -233,6 +281,9 @@ void request_post(tutti_request_t *request)
     request->asked_at = request->doomed_at = 0;
     request->pass = context->passes - 1;
     call->high_priority = team->high_priority;
+    call->launched = false;
+    call->awaits_stream = request->engine == &device_engine;
+    context->device_calls += request_uses_device(request);
     if (request->ordered) {
         call->sequence = history_posted(&team->history) + 1 + SEQUENCE_OFFSET;
         if (!request->inherits_signature)
@@ -293,15 +344,23 @@ tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
     }
     request->team->references++;
     status = admit(request);
+    tutti_request_t **holder = how->request;
     bool kept = status == TUTTI_OK && request->kind != REQUEST_BLOCKING;
-    if (kept && how->request)
-        *how->request = request;
-    if (status == TUTTI_OK && !request->persistent)
+    tutti_status_t outcome = TUTTI_OK;
+    if (kept && holder)
+        *holder = request;
+    if (status == TUTTI_OK && !request->persistent && UNLIKELY(request_uses_device(request)))
+        status = device_post(&request, 1, &outcome);
+    else if (status == TUTTI_OK && !request->persistent)
         request_post(request);
+    kept &= status == TUTTI_OK;
+    if (!kept && holder)
+        *holder = NULL;
     if (status == TUTTI_OK && !kept) {
         progress_wait(request, INFINITY);
         status = request_report(request);
     }
+    status = status == TUTTI_OK ? outcome : status;
     if (!kept)
         request_release(request);
     progress_notify(context);
@@ -351,15 +410,21 @@ tutti_status_t tutti_start(tutti_request_t *const *requests, size_t count,
     context_t *context = count ? requests[0]->team->context : NULL;
     if (!context || (status = context_enter(context)) != TUTTI_OK)
         return status;
-    status = admit_batch(requests, count);
-    for (size_t i = 0; status == TUTTI_OK && i < count; i++) {
+    bool uses_device = false;
+    for (size_t i = 0; i < count; i++) {
         tutti_request_t *request = requests[i];
-        double prepared = request->timeout;
-        request->timeout = how.timeout > 0 ? how.timeout : prepared;
-        request->call.stream = given ? how.stream : request->call.stream;
-        request_post(request);
-        request->timeout = prepared;
+        if (!request->persistent || request->status == TUTTI_IN_PROGRESS)
+            continue;
+        request->timeout = how.timeout > 0 ? how.timeout : request->prepared.timeout;
+        request->call.stream = given ? how.stream : request->prepared.stream;
+        request->call.enqueued = (given ? how.flags : request->prepared.flags) & TUTTI_ENQUEUE;
+        uses_device |= request_uses_device(request);
     }
+    status = admit_batch(requests, count);
+    if (status == TUTTI_OK && uses_device)
+        status = device_post(requests, count, &(tutti_status_t){TUTTI_OK});
+    for (size_t i = 0; status == TUTTI_OK && !uses_device && i < count; i++)
+        request_post(requests[i]);
     progress_notify(context);
     context_exit(context);
     return status;

@@ -31,6 +31,8 @@ struct tutti_request {
     bool ordered; /* a collective, which runs after the team's earlier ones */
     bool started, persistent, inherits_signature, warned, in_callback;
     bool was_queued;
+    bool delegated; /* it does the host's part of another request, which is the one that counts */
+    bool awaits_launch;
     bool brief; /* small, and it starts at once */
     bool timed; /* its record already has the time of its end, near enough */
     record_t *record;
@@ -50,12 +52,19 @@ struct tutti_request {
     char label[RECORD_LABEL_BYTES];
 
     /* Only what a call uses of these is initialised. */
-    pthread_t callback_thread;
+    pthread_t callback_thread, caller;
     tutti_reducer_t reducer;
     int *source;
     tutti_transfer_t transfer;
     struct iovec piece;
     creation_t *creation;
+    struct {
+        double timeout;
+        void *stream;
+        unsigned flags;
+    } prepared; /* unless tutti_start says otherwise */
+    list_t capture_link;
+    tutti_team_t *origin; /* of a captured call: the team that the caller named */
     size_t short_arrays[SHORT_ARRAYS];
 };
 
@@ -76,7 +85,12 @@ tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
 /* For the core's and the libraries' own calls. NULL for lack of memory. */
 tutti_request_t *request_new_internal(tutti_team_t *team);
 tutti_status_t request_choose_row(tutti_request_t *request);
+const engine_t *request_host_engine(const tutti_request_t *request);
 void request_post(tutti_request_t *request);
+/* Ends it at once, in place of posting it. */
+void request_skip(tutti_request_t *request);
+/* The on_done of an enqueued call that nobody holds. */
+void request_ignore_end(tutti_status_t status, void *arg);
 void request_release(tutti_request_t *request);
 /* Sets the calling thread's error if it failed, and returns its status. */
 tutti_status_t request_report(const tutti_request_t *request);
@@ -87,6 +101,20 @@ void request_end(tutti_request_t *request, tutti_status_t status);
 bool requests_pending(const tutti_team_t *team);
 void requests_end_failed(tutti_team_t *team);
 
+static inline bool request_is_message(const tutti_request_t *request)
+{
+    return request->row && request->call.collective >= TUTTI_SEND;
+}
+
+/* ---- engines.c ---- */
+
+/* All but the data of the message that a pairwise call exchanges with that rank. */
+tutti_transfer_t transfer_for(const tutti_request_t *request, int rank);
+/* What a request is to return after that error of a transfer, or of its own. */
+tutti_status_t transfer_explain(tutti_request_t *request, tutti_status_t status,
+                                const tutti_transfer_t *transfer, const char *problem);
+void p2p_finish(tutti_request_t *request, int source);
+
 /* ---- progress.c ---- */
 
 /* Both return whether anything happened. */
@@ -94,6 +122,7 @@ bool progress_libs(context_t *context);
 bool progress_once(context_t *context);
 /* These release the lock in between. */
 void progress_wait(tutti_request_t *request, double until);
+void progress_wait_for_launch(tutti_request_t *request);
 void progress_run_callbacks(context_t *context);
 /* Tells the other threads that there is news. */
 void progress_notify(context_t *context);

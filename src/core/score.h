@@ -42,11 +42,14 @@ static inline int score_section(tutti_collective_t collective, tutti_memory_t me
 /* The best row that can run the call, or NULL. */
 static inline const row_t *score_select(const score_table_t *table, const tutti_descriptor_t *call)
 {
-    int section = score_section(call->collective, call->memory);
+    /* Each pair of a pairwise call settles its own transfer, whatever its memory. */
+    int section = score_section(
+        call->collective, call->collective >= TUTTI_ALLTOALLV ? TUTTI_MEMORY_HOST : call->memory);
     for (int i = table->starts[section]; i < table->starts[section + 1]; i++) {
         const tutti_offer_t *offer = &table->rows[i].offer;
         if (call->bytes >= offer->first_byte && call->bytes <= offer->last_byte &&
-            offer->order >= call->order && (offer->custom || call->op != TUTTI_CUSTOM))
+            offer->order >= call->order && (offer->custom || call->op != TUTTI_CUSTOM) &&
+            (!offer->accepts || offer->accepts(call)))
             return &table->rows[i];
     }
     return NULL;

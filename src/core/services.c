@@ -132,5 +132,39 @@ static tutti_status_t finish(tutti_request_t *request)
     return status;
 }
 
-const tutti_services_t core_services = {modules_memory, write_log, wake,     gone,   offer,
-                                        fail,           mismatch,  sub_team, nested, finish};
+static tutti_status_t delegate(const tutti_descriptor_t *call, char *src, char *dst,
+                               tutti_request_t **result)
+{
+    const tutti_request_t *outer = (const tutti_request_t *)call;
+    tutti_request_t *request = *result = request_new_internal(outer->team);
+    if (!request)
+        return fail(&outer->team->group, TUTTI_ERR_NO_MEMORY,
+                    "there is no memory for a nested call");
+    request->call = *call;
+    request->call.memory = TUTTI_MEMORY_HOST;
+    request->call.src.base = src;
+    request->call.dst.base = dst;
+    request->call.in_place = request->call.clobbers = request->call.enqueued = false;
+    request->call.state = NULL;
+    request->row = outer->row;
+    request->engine = request_host_engine(outer);
+    request->source = outer->source;
+    request->delegated = true;
+    request_post(request);
+    return TUTTI_OK;
+}
+
+static tutti_transfer_t address_transfer(const tutti_descriptor_t *call, int rank)
+{
+    return transfer_for((const tutti_request_t *)call, rank);
+}
+
+static tutti_status_t transfer_failed(tutti_descriptor_t *call, const tutti_transfer_t *transfer)
+{
+    return transfer_explain((tutti_request_t *)call, transfer->status, transfer, NULL);
+}
+
+const tutti_services_t core_services = {modules_memory, write_log, wake,     gone,
+                                        offer,          fail,      mismatch, sub_team,
+                                        nested,         finish,    delegate, address_transfer,
+                                        transfer_failed};

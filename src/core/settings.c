@@ -128,9 +128,11 @@ tutti_status_t settings_set(settings_t *settings, setting_t setting, const char 
                             const char *origin)
 {
     value_t value = {strdup(*text ? text : setting_infos[setting].fallback), strdup(origin), 0};
+    double number = 0;
     tutti_status_t status = value.text && value.origin ? TUTTI_OK : error_no_memory();
     if (status == TUTTI_OK && *value.text)
-        status = setting_parse(setting, value.text, origin, &value.number);
+        status = setting_parse(setting, value.text, origin, &number);
+    value.number = number;
     value_t unwanted = status == TUTTI_OK ? settings->values[setting] : value;
     if (status == TUTTI_OK)
         settings->values[setting] = value;

@@ -9,8 +9,8 @@ enum { FIELD_MASK = (1 << 20) - 1 };
 tutti_signature_t signature_of(const tutti_descriptor_t *call, int code, int team_size)
 {
     const collective_info_t *info = &collective_infos[call->collective];
-    uint64_t what =
-        (uint64_t)call->bytes << 16 | (uint64_t)code << 11 | (call->memory == TUTTI_MEMORY_CUDA);
+    uint64_t what = (uint64_t)call->bytes << 16 | (uint64_t)code << 11 |
+                    (call->memory == TUTTI_MEMORY_CUDA && !info->pairwise);
     if (call->op)
         what |= (uint64_t)call->type << 6 | (uint64_t)(call->op - TUTTI_SUM) << 2 |
                 (uint64_t)(call->order == TUTTI_ORDER_SERIAL) << 1;

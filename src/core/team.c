@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "core/device.h"
 #include "core/monitor/monitor.h"
 #include "core/request.h"
 #include "utils/text.h"
@@ -102,6 +103,7 @@ static void retire(tutti_team_t *team, const char *why)
     team_mark_closed(team, why);
     pthread_mutex_unlock(&context->watch);
     requests_end_failed(team);
+    captures_drop(team);
 }
 
 void teams_retire(context_t *context)
@@ -118,6 +120,8 @@ void team_destroy(tutti_team_t *team)
 {
     context_t *context = team->context;
     team->destroyed = true;
+    if (team->twin)
+        team_destroy(team->twin);
     if (team->owner == team) {
         if (requests_pending(team))
             team_fail(team, TUTTI_ERR_ABORTED,
@@ -145,6 +149,9 @@ tutti_status_t tutti_team_destroy(tutti_team_t *team)
     if (status != TUTTI_OK)
         return status;
     context->references++;
+    /* A stream may have finished a call that nobody has looked at since. */
+    if (context->device_calls)
+        progress_once(context);
     team_destroy(team);
     if (context->live_teams == 0)
         context_close(context);

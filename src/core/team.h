@@ -42,6 +42,7 @@ struct tutti_team {
         size_t count, capacity;
     } created;
     unsigned shrinks;
+    tutti_team_t *twin; /* for the collectives that graphs replay */
 
     /* Written under context->lock, read by the monitor without it. */
     history_t history;

@@ -161,14 +161,13 @@ static struct iovec *post_transfer(executor_t *x, lane_t *lane, const step_t *st
         total += bytes;
     }
     tutti_transfer_t *transfer = &lane->transfers[lane->transfer_count++];
-    *transfer =
-        (tutti_transfer_t){.peer = x->group->world_ranks[step->peer],
-                           .piece_count = count,
-                           .pieces = pieces,
-                           .bytes = total,
-                           .channel = x->group->id,
-                           .tag = (uint32_t)x->call->sequence | (lane->fragment & 0x7fffffff) << 32,
-                           .signature = x->call->signature};
+    *transfer = (tutti_transfer_t){.peer = x->group->world_ranks[step->peer],
+                                   .piece_count = count,
+                                   .pieces = pieces,
+                                   .bytes = total,
+                                   .channel = x->group->id,
+                                   .tag = executor_tag(x->call, lane->fragment),
+                                   .signature = x->call->signature};
     (step->kind == STEP_SEND ? x->transport->send : x->transport->receive)(x->transport->self,
                                                                            transfer);
     return pieces + count;

@@ -50,6 +50,11 @@ typedef struct {
 /* The bytes of one block in one fragment. It depends only on what all ranks know alike. */
 size_t executor_slice_bytes(const tutti_link_t *link, int blocks, int radix);
 
+static inline uint64_t executor_tag(const tutti_descriptor_t *call, size_t fragment)
+{
+    return (uint32_t)call->sequence | (fragment & 0x7fffffff) << 32;
+}
+
 /* Once either returns anything but TUTTI_IN_PROGRESS, the executor has let go of the call. */
 tutti_status_t executor_start(executor_t *executor, tutti_descriptor_t *call);
 tutti_status_t executor_test(executor_t *executor);

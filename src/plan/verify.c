@@ -327,7 +327,7 @@ static bool prove(const plan_t *plans, tutti_order_t order, bool in_place, tutti
         for (const step_t *step = plan->steps; step < plan->steps + plan->step_count; step++)
             proof.fold_capacity +=
                 step->source_count > 1 ? step->count * (step->source_count - 1) : 0;
-    proof.ranks = calloc(size, sizeof(rank_t));
+    proof.ranks = calloc(max_size(size, 1), sizeof(rank_t));
     proof.folds = calloc((size_t)proof.fold_capacity, sizeof(pair_t));
     proof.index = calloc(2 * (size_t)proof.fold_capacity, sizeof(int));
     proof.next_send = calloc(size * size, sizeof(int));

@@ -36,7 +36,20 @@ typedef struct {
     } pieces[];
 } whereabouts_t;
 
-typedef enum { STAGE_FREE, STAGE_POSTED, STAGE_QUEUED, STAGE_AWAITING, STAGE_LEAVING } stage_t;
+/* That of an offer of CUDA memory, where the owner is 0. */
+typedef struct {
+    uint64_t owner;
+    tutti_handle_t handle;
+} device_offer_t;
+
+typedef enum {
+    STAGE_FREE,
+    STAGE_POSTED,
+    STAGE_QUEUED,
+    STAGE_AWAITING,
+    STAGE_PAUSED,
+    STAGE_LEAVING
+} stage_t;
 
 typedef struct {
     list_t link;
@@ -45,6 +58,7 @@ typedef struct {
     stage_t stage;
     packet_kind_t next; /* what it sends when its turn comes */
     bool exposed;
+    bool awaits_word; /* it has copied from CUDA memory, and the sender must say that that held */
     uint32_t last_packet;
     size_t done;
     int piece;
@@ -108,6 +122,7 @@ static bool add_operations(messenger_t *m)
 static operation_t *begin(messenger_t *m, tutti_transfer_t *transfer)
 {
     transfer->state = NULL;
+    transfer->paused = false;
     transfer->status = TUTTI_ERR_NO_MEMORY;
     if (list_empty(&m->free_operations) && !add_operations(m))
         return NULL;
@@ -235,7 +250,8 @@ static void after_sending(messenger_t *m, operation_t *op, packet_kind_t kind)
         return;
     }
     list_remove(&op->link);
-    op->stage = kind == PACKET_OFFER || kind == PACKET_ACCEPT ? STAGE_AWAITING : STAGE_LEAVING;
+    op->stage = kind == PACKET_OFFER || kind == PACKET_ACCEPT || op->awaits_word ? STAGE_AWAITING
+                                                                                 : STAGE_LEAVING;
 }
 
 static bool send_packet(messenger_t *m, int rank, operation_t *op)
@@ -245,13 +261,15 @@ static bool send_packet(messenger_t *m, int rank, operation_t *op)
     const wire_t *wire = peer->wire;
     packet_kind_t kind = op->next;
     if (kind == PACKET_WHOLE &&
-        (op->exposed || transfer->bytes > wire->payload_bytes ||
+        (op->exposed || transfer->device || transfer->bytes > wire->payload_bytes ||
          peer->spent - peer->refunded + cost_of(transfer->bytes) > m->credit))
         kind = PACKET_OFFER;
     bool carries = kind == PACKET_WHOLE || kind == PACKET_DATA;
     size_t payload = carries ? min_size(transfer->bytes - op->done, wire->payload_bytes) : 0;
-    if (kind == PACKET_OFFER && op->exposed)
-        payload = whereabouts_bytes(transfer);
+    if (kind == PACKET_OFFER)
+        payload = transfer->device ? sizeof(device_offer_t)
+                  : op->exposed    ? whereabouts_bytes(transfer)
+                                   : 0;
 
     size_t bytes = sizeof(header_t) + payload;
     header_t *header =
@@ -268,6 +286,8 @@ static bool send_packet(messenger_t *m, int rank, operation_t *op)
                          op->id};
     if (carries)
         move_bytes(op, NULL, (char *)(header + 1), payload);
+    else if (payload && transfer->device)
+        *(device_offer_t *)(header + 1) = (device_offer_t){0, *transfer->device};
     else if (payload)
         locate(m, transfer, (whereabouts_t *)(header + 1));
     if (kind == PACKET_WHOLE)
@@ -325,12 +345,22 @@ static bool read_in_place(messenger_t *m, operation_t *op, const whereabouts_t *
     return __atomic_load_n(withdrawals, __ATOMIC_RELAXED) == where->withdrawals;
 }
 
+static void pause_for_owner(operation_t *op)
+{
+    list_remove(&op->link);
+    op->stage = STAGE_PAUSED;
+    op->transfer->paused = true;
+}
+
 static void match(messenger_t *m, operation_t *op, int rank, const header_t *header,
                   const void *payload, size_t payload_bytes)
 {
     tutti_transfer_t *transfer = op->transfer;
     transfer->peer = rank;
     op->peer_id = header->sender;
+    device_offer_t offer = {.owner = 1};
+    if (header->kind == PACKET_OFFER && payload_bytes == sizeof(offer))
+        memcpy(&offer, payload, sizeof(offer));
     if (header->kind == PACKET_WHOLE)
         m->peers[rank].consumed += cost_of(payload_bytes);
     if (header->bytes != transfer->bytes ||
@@ -341,7 +371,11 @@ static void match(messenger_t *m, operation_t *op, int rank, const header_t *hea
     } else if (header->kind == PACKET_WHOLE) {
         move_bytes(op, payload, NULL, transfer->bytes);
         end(m, op, TUTTI_OK);
-    } else if (payload_bytes && read_in_place(m, op, payload)) {
+    } else if (!offer.owner && transfer->device) {
+        *transfer->device = offer.handle;
+        op->awaits_word = true;
+        pause_for_owner(op);
+    } else if (payload_bytes && offer.owner && read_in_place(m, op, payload)) {
         enqueue(m, op, PACKET_TAKEN);
     } else {
         op->done = op->piece_done = 0;
@@ -397,10 +431,14 @@ bool messenger_deliver(messenger_t *m, int rank, const void *packet, size_t byte
     operation_t *op = find_awaiting(m, header.tag);
     if (!op)
         return true;
-    if (header.kind == PACKET_ACCEPT) {
+    if (header.kind == PACKET_ACCEPT || (header.kind == PACKET_TAKEN && op->transfer->device)) {
         op->peer_id = header.sender;
         op->exposed = false;
-        enqueue(m, op, PACKET_DATA);
+        op->done = header.kind == PACKET_TAKEN ? op->transfer->bytes : 0;
+        if (header.kind == PACKET_ACCEPT && op->transfer->device)
+            pause_for_owner(op);
+        else
+            enqueue(m, op, PACKET_DATA);
         return true;
     }
     move_bytes(op, payload, NULL, min_size(payload_bytes, op->transfer->bytes - op->done));
@@ -417,7 +455,7 @@ static void transport_send(void *self, tutti_transfer_t *transfer)
     operation_t *op = begin(m, transfer);
     if (!op)
         return;
-    op->exposed = locate(m, transfer, NULL);
+    op->exposed = !transfer->device && locate(m, transfer, NULL);
     enqueue(m, op, PACKET_WHOLE);
     drain_queue(m, &m->peers[transfer->peer]);
 }
@@ -451,6 +489,16 @@ static tutti_status_t transport_test(void *self, tutti_transfer_t *transfer)
     if (op && op->stage == STAGE_LEAVING && has_left(self, op))
         end(self, op, TUTTI_OK);
     return transfer->status;
+}
+
+static void transport_resume(void *self, tutti_transfer_t *transfer)
+{
+    messenger_t *m = self;
+    operation_t *op = transfer->state;
+    transfer->paused = false;
+    op->done = op->awaits_word ? transfer->bytes : 0;
+    enqueue(m, op, op->awaits_word ? PACKET_TAKEN : PACKET_DATA);
+    drain_queue(m, &m->peers[transfer->peer]);
 }
 
 static void withdraw(messenger_t *m, operation_t *op, tutti_status_t status)
@@ -531,6 +579,7 @@ messenger_t *messenger_create(const wire_t *near, const wire_t *far, const tutti
     transport->test = transport_test;
     transport->cancel = transport_cancel;
     transport->forget = transport_forget;
+    transport->resume = transport_resume;
     transport->self = m;
     return m;
 }

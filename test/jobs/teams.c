@@ -83,8 +83,8 @@ TEST(overlapping_teams_are_made_without_blocking_in_any_order, .ranks = {3},
 
 TEST(teams_with_one_list_pair_up_by_label, .ranks = {2}, .on = SHM | UCX)
 {
-    tutti_team_t *teams[2];
-    tutti_request_t *requests[2];
+    tutti_team_t *teams[2] = {0};
+    tutti_request_t *requests[2] = {0};
     for (int i = me.rank; i < me.rank + 2; i++)
         OK(tutti_team_create(me.world, (int[]){0, 1}, 2, &teams[i % 2],
                              TUTTI_CALL(.request = &requests[i % 2], .label = i % 2 ? "b" : "a")));

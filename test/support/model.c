@@ -29,6 +29,8 @@ typedef struct {
     bool used;
 } view_t;
 
+_Thread_local model_gpu_t model_gpu;
+
 struct model {
     spec_t spec;
     const collective_info_t *info;
@@ -160,14 +162,16 @@ static void lay_out(const model_t *model, view_t *view, bool is_src)
 static void allocate(const model_t *model, arena_t *arena, view_t *view)
 {
     const spec_t *spec = &model->spec;
-    uint64_t random = hash_mix(spec->seed, (uint64_t)(2 * model->rank + (view == &model->src)));
+    uint64_t random = hash_mix(spec->seed, 2 * (uint64_t)model->rank + (view == &model->src));
     view->arena = arena;
     view->at = GUARD + (spec->unaligned ? random % 16 : 0);
     arena->bytes = view->at + view->extent * model->element + GUARD;
     arena->image = must_malloc(arena->bytes);
     arena->from_tutti = spec->supply == FROM_TUTTI || (spec->supply == FROM_EITHER && random >> 63);
     void *block = NULL;
-    if (arena->from_tutti || spec->on_gpu)
+    if (spec->on_gpu && !arena->from_tutti)
+        block = model_gpu.allocate(arena->bytes, spec->supply == FROM_MALLOC);
+    else if (arena->from_tutti)
         OK(tutti_alloc(model->team, arena->bytes,
                        spec->on_gpu ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST, &block));
     else
@@ -207,8 +211,8 @@ static void transfer(const model_t *model, void *to, const void *from, size_t by
     const tutti_memory_ops_t *memory =
         tutti_inspect_memory(model->spec.on_gpu ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST);
     void *marker = NULL;
-    CHECK(!memory->copy(to, from, bytes, NULL));
-    CHECK(!memory->mark || !memory->mark(NULL, &marker));
+    CHECK(!memory->copy(to, from, bytes, model_gpu.stream));
+    CHECK(!memory->mark || !memory->mark(model_gpu.stream, &marker));
     for (bool reached = !marker; !reached;)
         CHECK(!memory->reached(marker, &reached));
     if (marker)
@@ -321,8 +325,10 @@ model_t *model_new(tutti_team_t *team, const spec_t *given)
 void model_free(model_t *model)
 {
     for (arena_t *arena = model->arenas; arena < model->arenas + 2 && arena->block; arena++) {
-        if (arena->from_tutti || model->spec.on_gpu)
+        if (arena->from_tutti)
             OK(tutti_free(arena->block));
+        else if (model->spec.on_gpu)
+            model_gpu.release(arena->block);
         else
             free(arena->block);
         free(arena->image);
@@ -338,7 +344,7 @@ void model_free(model_t *model)
 static char *address_of(const model_t *model, const view_t *view)
 {
     bool needed = view->used && view->extent > 0;
-    return needed || model->spec.seed % 2 ? view->arena->block + view->at : NULL;
+    return view->arena && (needed || model->spec.seed % 2) ? view->arena->block + view->at : NULL;
 }
 
 static const size_t *offsets_of(const model_t *model, const view_t *view)
@@ -351,6 +357,7 @@ tutti_status_t model_call(model_t *model, tutti_request_t **request,
 {
     const tutti_call_t *how =
         TUTTI_CALL(.request = request, .flags = model->spec.flags,
+                   .stream = model->spec.on_gpu ? model_gpu.stream : NULL,
                    .scale = scale_of(model, model->rank), .reducer = &model->reducer,
                    .on_done = on_done, .on_done_arg = arg);
     tutti_team_t *team = model->team;
@@ -408,10 +415,23 @@ tutti_status_t model_try(tutti_team_t *team, const spec_t *spec)
 {
     model_t *model = model_new(team, spec);
     tutti_status_t status = model_call(model, NULL, NULL, NULL);
+    if (status == TUTTI_OK && spec->flags & TUTTI_ENQUEUE) {
+        model_gpu.synchronise();
+        status = tutti_team_status(team);
+    }
     if (status == TUTTI_OK)
         model_check(model);
     model_free(model);
     return status;
+}
+
+bool model_is_empty(const spec_t *spec, int team_size)
+{
+    model_t model = {*spec, .size = team_size};
+    size_t total = 0;
+    for (int rank = 0; rank < team_size; rank++)
+        total += block_count(&model, rank, rank);
+    return total == 0;
 }
 
 void model_sum(tutti_team_t *team)

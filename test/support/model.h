@@ -29,6 +29,16 @@ typedef struct {
     uint64_t seed;
 } spec_t;
 
+/* For `on_gpu`. FROM_EITHER then mixes in memory that other processes cannot map. */
+typedef struct {
+    void *stream;
+    void *(*allocate)(size_t bytes, bool shareable);
+    void (*release)(void *buffer);
+    void (*synchronise)(void);
+} model_gpu_t;
+
+extern _Thread_local model_gpu_t model_gpu;
+
 typedef struct model model_t;
 
 model_t *model_new(tutti_team_t *team, const spec_t *spec);
@@ -45,6 +55,9 @@ void model_free(model_t *model);
 
 /* All of that, blocking. Returns the call's status, and checks the result if it is TUTTI_OK. */
 tutti_status_t model_try(tutti_team_t *team, const spec_t *spec);
+/* Whether its blocks all have no elements. Not for alltoallv. */
+bool model_is_empty(const spec_t *spec, int team_size);
+
 /* A small allreduce that must be right. */
 void model_sum(tutti_team_t *team);
 

@@ -75,6 +75,9 @@ static _Noreturn void run_process(rank_t run, int index, const char *logs)
           freopen(text("%s/stdout", logs), "a", stdout));
     setvbuf(stderr, NULL, _IONBF, 0);
     setenv("TMPDIR", run.folder, true);
+    /* Kernels of threads that meet through flags need a hardware queue each. */
+    if (run.layout == THREADS)
+        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", true);
     if (run.layout == THREADS) {
         static rank_t ranks[MOST_TEST_RANKS];
         static pthread_t threads[MOST_TEST_RANKS];

@@ -65,7 +65,7 @@ static void write_call(buffer_t *out, const record_t *record)
 static void write_entry(buffer_t *out, const context_t *context, record_t *record, uint64_t id,
                         const timebase_t *base)
 {
-    static const char *const states[] = {"posted", "started", "completed"};
+    static const char *const states[] = {"posted", "enqueued", "started", "completed"};
     char algorithm[128];
     text_format(algorithm, sizeof(algorithm), "%s/%s",
                 context->lib_names.names[record->lib % MOST_LIBS], record->algorithm);
@@ -77,7 +77,7 @@ static void write_entry(buffer_t *out, const context_t *context, record_t *recor
     buffer_json(out, ", \"state\": ",
                 record->status < 0 ? "failed" : states[record->state % COUNT_OF(states)]);
     write_time(out, "posted_ns", base, record->posted);
-    if (record->state != RECORD_POSTED)
+    if (record->state >= RECORD_STARTED)
         write_time(out, "started_ns", base, record->posted + ((uint64_t)record->start_delay << 10));
     if (record->state == RECORD_ENDED)
         write_time(out, "ended_ns", base, record->ended);

@@ -4,6 +4,7 @@
 
 #include <string.h>
 
+#include "core/device.h"
 #include "core/request.h"
 
 void observers_tell(const tutti_request_t *request, tutti_stage_t stage, tutti_status_t status);
@@ -25,7 +26,7 @@ static inline void observers_see_post(tutti_request_t *request)
     recorder_t *recorder = &team->context->recorder;
     request->record = NULL;
     request->number = atomic_load_explicit(&recorder->count, memory_order_relaxed);
-    if (team->owner != team)
+    if (team->owner != team || request->delegated)
         return;
     if (recorder->capacity) {
         record_t *record = request->record = &recorder->records[recorder->next];
@@ -36,7 +37,7 @@ static inline void observers_see_post(tutti_request_t *request)
         record->posted = record->ended = request->brief ? recorder->last_tick : recorder_ticks();
         record->algorithm = request->row->name;
         record->start_delay = 0;
-        record->state = RECORD_POSTED;
+        record->state = request->call.enqueued ? RECORD_ENQUEUED : RECORD_POSTED;
         record->type = (uint8_t)request->call.type;
         record->lib = request->row->lib;
         record->status = TUTTI_IN_PROGRESS;
@@ -55,7 +56,7 @@ static inline void observers_see_start(const tutti_request_t *request)
     record_t *record = observers_record_of(request);
     if (record) {
         record->state = RECORD_STARTED;
-        if (UNLIKELY(request->was_queued))
+        if (UNLIKELY(request->was_queued || request->engine == &device_engine))
             record->start_delay =
                 (uint32_t)min_size((recorder_ticks() - record->posted) >> 10, UINT32_MAX);
     }

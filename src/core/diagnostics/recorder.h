@@ -21,7 +21,7 @@ typedef struct {
     int ranks[];
 } roster_t;
 
-typedef enum { RECORD_POSTED, RECORD_STARTED, RECORD_ENDED } record_state_t;
+typedef enum { RECORD_POSTED, RECORD_ENQUEUED, RECORD_STARTED, RECORD_ENDED } record_state_t;
 
 /* Two cache lines, of which a call without a label writes little more than one. */
 typedef struct {

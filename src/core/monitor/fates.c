@@ -265,13 +265,11 @@ void fates_unreachable(void *arg, int rank, int error)
     double now = clock_seconds();
     if (peer->suspect_since == 0)
         peer->suspect_since = now;
-    if (error == EACCES)
+    bool silent = error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH;
+    if (error == EACCES || (silent && now - peer->suspect_since >= monitor->mesh->silence_limit))
         declare_lost(monitor, rank, FATE_CUT_OFF);
     else if (means_no_process(error) && now - peer->suspect_since >= FAREWELL_DELAY)
         declare_lost(monitor, rank, FATE_DEAD);
-    else if ((error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH) &&
-             now - peer->suspect_since >= monitor->mesh->silence_limit)
-        declare_lost(monitor, rank, FATE_CUT_OFF);
 }
 
 /* Keeps a link to the first rank that is left at or after each power of two. */

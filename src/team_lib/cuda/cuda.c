@@ -1,16 +1,30 @@
-/* The library's table. Nothing here initialises CUDA: that waits for a call with CUDA buffers. */
+/* The library's table, and its offers. Nothing here initialises CUDA. */
 #include "team_lib/cuda/cuda.h"
 
 #include <stdlib.h>
-#include <sys/timerfd.h>
-#include <unistd.h>
+#include <string.h>
 
 #include "utils/text.h"
+#include "utils/types.h"
 
-enum { SCORE = 50, NAP_NANOSECONDS = 300000 };
+#define BIT(collective) TUTTI_BIT(TUTTI_##collective)
+#define WITH_DATA ((BIT(ALLTOALLV) - 1) & ~BIT(BARRIER))
 
-static const tutti_algorithm_t algorithms[] = {{"leader", TUTTI_BIT(TUTTI_ALLREDUCE)}, {0}};
-static const tutti_services_t *services;
+static const tutti_algorithm_t algorithms[] = {
+    [CUDA_LEADER] = {"leader", WITH_DATA},
+    [CUDA_ONE_SHOT] = {"one_shot", WITH_DATA},
+    [CUDA_TWO_SHOT] = {"two_shot", BIT(ALLREDUCE)},
+    [CUDA_LEADERS] = {"leaders", BIT(ALLREDUCE) | BIT(REDUCE) | BIT(BROADCAST) |
+                                     BIT(REDUCE_SCATTER) | BIT(REDUCE_SCATTERV)},
+    [CUDA_STAGED] = {"staged", WITH_DATA},
+    {0},
+};
+
+/* Where others have published that reading everything stops paying; not measured here. */
+#define TWO_SHOT_OVER_NVLINK (256 * KIB)
+#define TWO_SHOT_OVER_PCIE (32 * KIB)
+
+const tutti_services_t *cuda_services;
 
 static bool accept_unless(const char *problem, tutti_reason_t *reason)
 {
@@ -18,96 +32,105 @@ static bool accept_unless(const char *problem, tutti_reason_t *reason)
     return !problem;
 }
 
-static bool load(const tutti_services_t *core, tutti_reason_t *reason)
+static bool load(const tutti_services_t *services, tutti_reason_t *reason)
 {
-    services = core;
+    cuda_services = services;
     return accept_unless(cuda_memory_load(), reason);
-}
-
-static bool job_open(const tutti_job_t *job, void **state, struct iovec *address,
-                     tutti_reason_t *reason)
-{
-    (void)job, (void)address;
-    cuda_job_t *cuda = *state = malloc(sizeof(*cuda));
-    if (cuda)
-        *cuda = (cuda_job_t){.timer = -1};
-    return accept_unless(cuda ? NULL : "out of memory", reason);
-}
-
-/* A rank that waits for the GPU sleeps in short naps. */
-static bool arm(void *state, int *fd)
-{
-    cuda_job_t *cuda = state;
-    if (cuda->device_waits == 0)
-        return true;
-    if (cuda->timer < 0)
-        cuda->timer = timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC);
-    *fd = cuda->timer;
-    return timerfd_settime(cuda->timer, 0,
-                           &(struct itimerspec){.it_value.tv_nsec = NAP_NANOSECONDS}, NULL) == 0;
-}
-
-static void job_close(void *state)
-{
-    cuda_job_t *cuda = state;
-    cuda_close_idle_mappings();
-    if (cuda->timer >= 0)
-        close(cuda->timer);
-    free(cuda);
-}
-
-static bool team_open(void *state, const tutti_group_t *group, void **result, tutti_card_t *card,
-                      tutti_reason_t *reason)
-{
-    if (group->size > CUDA_FOLD_MOST_BUFFERS)
-        return accept_unless("it serves at most 64 ranks", reason);
-    cuda_team_t *team = *result = calloc(1, sizeof(*team));
-    const char *problem =
-        team ? board_open(&team->board, services, group, 0, card) : "out of memory";
-    if (problem)
-        free(team);
-    else
-        team->job = state;
-    card->words[2] = cuda_process_id();
-    return accept_unless(problem, reason);
-}
-
-static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
-{
-    cuda_team_t *team = state;
-    const char *problem = board_connect(&team->board, cards);
-    if (problem)
-        return services->fail(team->board.group, TUTTI_ERR_NO_MEMORY, "%s", problem);
-    team->shares_process = cards[0].words[2] == cuda_process_id();
-    services->offer(team->board.group,
-                    &(tutti_offer_t){TUTTI_ALLREDUCE, TUTTI_MEMORY_CUDA, 0, SIZE_MAX, 0, SCORE,
-                                     TUTTI_ORDER_SERIAL, false});
-    return TUTTI_OK;
 }
 
 static void team_close(void *state, bool declined)
 {
     cuda_team_t *team = state;
-    leader_release_device(team);
-    board_close(&team->board, declined);
+    (void)declined;
+    for (space_t space = 0; space < SPACES; space++)
+        pool_give(team->spaces[space]);
+    for (int priority = 0; priority < 2; priority++)
+        if (team->streams[priority])
+            cudaStreamDestroy(team->streams[priority]);
+    if (team->chain)
+        cudaEventDestroy(team->chain);
+    free(team->layout.starts);
     free(team);
+}
+
+static bool team_open(void *state, const tutti_group_t *group, void **result, tutti_card_t *card,
+                      tutti_reason_t *reason)
+{
+    (void)state;
+    placement_card_t own = {.process = cuda_process_id()};
+    cuda_probe(&own.gpu);
+    memcpy(card, &own, sizeof(own));
+    cuda_team_t *team = *result = calloc(1, sizeof(*team));
+    if (!team || !layout_make(&team->layout, group, true)) {
+        free(team);
+        return accept_unless("out of memory", reason);
+    }
+    team->group = group;
+    team->levels = (levels_t){cuda_services, group, .barred = {"cuda", "cuda", "cuda"}};
+    team->meetings = NEAR_WRAP_64;
+    return true;
+}
+
+/* The leaders pass on partial results in the elements' own type. */
+static bool needs_no_wider_type(const tutti_descriptor_t *call)
+{
+    return !call->op || (call->op == TUTTI_SUM && call->element_size == 2) ||
+           type_partial_size(call->type, call->op) == call->element_size;
+}
+
+static void offer(const cuda_team_t *team, cuda_algorithm_t algorithm, size_t first_byte, int score)
+{
+    bool across = algorithm == CUDA_LEADERS;
+    for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
+        if (algorithms[algorithm].collectives & TUTTI_BIT(collective))
+            cuda_services->offer(team->group,
+                                 &(tutti_offer_t){collective, TUTTI_MEMORY_CUDA, first_byte,
+                                                  SIZE_MAX, (int)algorithm, score,
+                                                  across ? TUTTI_ORDER_ANY : TUTTI_ORDER_SERIAL,
+                                                  .accepts = across ? needs_no_wider_type : NULL});
+}
+
+static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
+{
+    cuda_team_t *team = state;
+    const tutti_group_t *group = team->group;
+    if (!placement_judge(group, cards, &team->placement))
+        return TUTTI_ERR_NO_MEMORY;
+    placement_scores_t scores = placement_scores(&team->placement, group->one_host);
+    offer(team, CUDA_STAGED, 0, scores.staged);
+    if (team->layout.domains == 1 || team->layout.widest > 1)
+        offer(team, group->one_host ? CUDA_LEADER : CUDA_LEADERS, 0, scores.leader);
+    if (group->one_host && group->size <= CUDA_MOST_FLAG_RANKS) {
+        offer(team, CUDA_ONE_SHOT, 0, scores.flags + 1);
+        offer(team, CUDA_TWO_SHOT, 0, scores.flags);
+        offer(team, CUDA_TWO_SHOT,
+              team->placement.has_nvlink ? TWO_SHOT_OVER_NVLINK : TWO_SHOT_OVER_PCIE,
+              scores.flags + 2);
+    }
+    return TUTTI_OK;
+}
+
+/* Both wait for the device, which must not be waiting for another job of this process. */
+static void job_close(void *state)
+{
+    (void)state;
+    if (cuda_live_runs > 0)
+        return;
+    cuda_trim_mappings(true);
+    pool_trim();
 }
 
 const tutti_team_lib_t tutti_team_lib = {
     .abi = TUTTI_TEAM_LIB_ABI,
     .name = "cuda",
-    .summary = "CUDA memory, for ranks on one host",
+    .summary = "CUDA memory: kernels within a host, and pinned memory between hosts",
     .algorithms = algorithms,
-    .one_host = true,
+    .makes_sub_teams = true,
     .cuda_memory = &cuda_memory,
+    .streams = &cuda_streams,
     .load = load,
-    .job_open = job_open,
-    .arm = arm,
     .job_close = job_close,
     .team_open = team_open,
     .team_connect = team_connect,
     .team_close = team_close,
-    .start = leader_start,
-    .test = leader_test,
-    .cancel = leader_cancel,
 };

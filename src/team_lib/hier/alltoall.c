@@ -80,9 +80,11 @@ static tutti_status_t exchange_across(hier_team_t *team, fragment_t *fragment)
         return pipeline_post(team, fragment, ACROSS, TUTTI_ALLTOALL,
                              each(fragment->areas[0], fragment->counts[0]),
                              each(fragment->areas[1], fragment->counts[0]), 0);
-    tutti_buffer_t src = varying(fragment->areas[0], fragment, layout->domains);
-    return pipeline_post(team, fragment, ACROSS, TUTTI_ALLTOALLV, src,
-                         varying(fragment->areas[1], fragment, layout->domains), 0);
+    tutti_buffer_t src =
+        varying(fragment->areas[0], fragment->counts, fragment->offsets, layout->domains);
+    return pipeline_post(
+        team, fragment, ACROSS, TUTTI_ALLTOALLV, src,
+        varying(fragment->areas[1], fragment->counts, fragment->offsets, layout->domains), 0);
 }
 
 static tutti_status_t scatter_from_leader(hier_team_t *team, fragment_t *fragment)
@@ -135,7 +137,7 @@ static tutti_status_t post_message(hier_team_t *team, tutti_collective_t collect
     tutti_descriptor_t call = {collective, TUTTI_MEMORY_HOST, TUTTI_UINT8, .root = peer,
                                .element_size = 1};
     *(collective == TUTTI_SEND ? &call.src : &call.dst) = whole(base, bytes);
-    return hier_services->nested(team->sub_teams[FLAT], team->call, &call,
+    return hier_services->nested(team->levels.teams[FLAT], team->call, &call,
                                  &team->messages[team->message_count++]);
 }
 

@@ -66,7 +66,7 @@ static tutti_buffer_t by_rank(const hier_team_t *team, fragment_t *fragment, cha
         fragment->counts[i] = length_at(team, fragment, team->layout.starts[team->layout.own] + i) *
                               team->partial.element_size;
     packed = own_domain_in(team, fragment, packed);
-    return blocks_of(team)->counts ? varying(packed, fragment, width)
+    return blocks_of(team)->counts ? varying(packed, fragment->counts, fragment->offsets, width)
                                    : each(packed, fragment->counts[0]);
 }
 
@@ -79,7 +79,7 @@ static tutti_status_t post_across(hier_team_t *team, fragment_t *fragment, char 
     for (int domain = 0; domain < layout->domains; domain++)
         fragment->counts[domain] =
             length_between(team, fragment, layout->starts[domain], layout->starts[domain + 1]);
-    tutti_buffer_t all = varying(packed, fragment, layout->domains);
+    tutti_buffer_t all = varying(packed, fragment->counts, fragment->offsets, layout->domains);
     tutti_buffer_t own =
         whole(own_domain_in(team, fragment, packed), fragment->counts[layout->own]);
     return team->call->op

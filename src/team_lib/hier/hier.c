@@ -45,14 +45,15 @@ static bool team_open(void *state, const tutti_group_t *group, void **result, tu
 {
     (void)card;
     layout_t layout;
-    bool made = layout_make(&layout, group);
+    bool made = layout_make(&layout, group, false);
     bool flat = made && (layout.domains == 1 || layout.domains == group->size);
     hier_team_t *team = *result = made && !flat ? calloc(1, sizeof(*team)) : NULL;
     if (!team) {
         free(layout.starts);
         return decline(reason, flat ? "the team has only one level" : "out of memory");
     }
-    *team = (hier_team_t){state, group, .layout = layout};
+    *team = (hier_team_t){state, group, .layout = layout,
+                          .levels = {hier_services, group, .barred = {NULL, "hier", "hier"}}};
     hier_services->log(group->job, TUTTI_LOG_DEBUG, "hier cuts %d ranks into %d %s", group->size,
                        layout.domains, layout.boundary);
     return true;

@@ -1,31 +1,11 @@
-/* The hierarchy. It cuts a team at the outermost boundary that the team crosses (hosts, else
- * packages, else NUMA nodes) into domains, and runs a call as nested calls within and across them.
- * A domain's sub-team may use this library again, which gives the further levels. */
+/* The hierarchy. It cuts a team into domains, and runs a call as nested calls within and across
+ * them. A domain's sub-team may use this library again, which gives the further levels. */
 #ifndef TEAM_LIB_HIER_HIER_H
 #define TEAM_LIB_HIER_HIER_H
 
 #include "plan/hierarchy.h"
+#include "utils/levels.h"
 
-/* Domains are numbered by their lowest rank. Lane i is made of each domain's i-th rank, so there
- * are as many as the smallest domain has ranks. Lane 0 holds the leaders. */
-typedef struct {
-    const char *boundary;
-    int domains, lanes, widest;
-    int own, local; /* this rank's domain, and its index there */
-    int *starts;    /* of each domain in `members`, and then the end */
-    int *members;   /* the team's ranks, domain by domain */
-} layout_t;
-
-static inline int layout_width(const layout_t *layout, int domain)
-{
-    return layout->starts[domain + 1] - layout->starts[domain];
-}
-
-/* False for lack of memory. A team that crosses no boundary gets one domain. */
-bool layout_make(layout_t *layout, const tutti_group_t *group);
-void layout_find(const layout_t *layout, int rank, int *domain, int *local);
-
-typedef enum { WITHIN, ACROSS, FLAT, SUB_TEAMS } level_t;
 enum { STAGES = 4, MOST_OFFERS = 96 };
 
 typedef struct {
@@ -76,8 +56,7 @@ struct hier_team {
     hier_job_t *job;
     const tutti_group_t *group;
     layout_t layout;
-    tutti_team_t *sub_teams[SUB_TEAMS]; /* made by the first call that needs them */
-    tutti_request_t *creations[SUB_TEAMS];
+    levels_t levels; /* made by the first call that needs them */
 
     /* The call in progress. */
     tutti_descriptor_t *call;
@@ -110,19 +89,6 @@ void pipeline_cut(hier_team_t *team, size_t length, size_t copies);
 tutti_status_t pipeline_post(hier_team_t *team, fragment_t *fragment, level_t level,
                              tutti_collective_t collective, tutti_buffer_t src, tutti_buffer_t dst,
                              int root);
-
-static inline tutti_buffer_t whole(char *base, size_t count)
-{
-    return (tutti_buffer_t){.base = count ? base : NULL, .count = count};
-}
-
-static inline tutti_buffer_t each(char *base, size_t count)
-{
-    return (tutti_buffer_t){.base = count ? base : NULL, .count = count, .per_rank = true};
-}
-
-/* Blocks of the fragment's first `blocks` counts, one after the other. */
-tutti_buffer_t varying(char *base, fragment_t *fragment, int blocks);
 
 /* ---- partials.c ---- */
 

@@ -62,8 +62,8 @@ static tutti_offer_t *add(offers_t *offers, tutti_collective_t collective, int a
     if (offers->count == MOST_OFFERS)
         return NULL;
     offers->list[offers->count] =
-        (tutti_offer_t){collective, TUTTI_MEMORY_HOST, first_byte, SIZE_MAX, algorithm,
-                        score,      TUTTI_ORDER_ANY,   true};
+        (tutti_offer_t){collective, TUTTI_MEMORY_HOST, first_byte,    SIZE_MAX, algorithm,
+                        score,      TUTTI_ORDER_ANY,   .custom = true};
     return &offers->list[offers->count++];
 }
 

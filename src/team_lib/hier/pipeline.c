@@ -27,12 +27,9 @@ static tutti_status_t run_out_of_memory(const hier_team_t *team)
                                "hier has no memory for scratch space");
 }
 
-/* TUTTI_OK once there is no request. */
 static tutti_status_t settle(tutti_request_t **request)
 {
-    tutti_status_t status = *request ? hier_services->finish(*request) : TUTTI_OK;
-    *request = status == TUTTI_IN_PROGRESS ? *request : NULL;
-    return status;
+    return levels_settle(hier_services, request);
 }
 
 /* ---- For the stages ---- */
@@ -44,18 +41,6 @@ void pipeline_cut(hier_team_t *team, size_t length, size_t copies)
         divide_up(length, max_size(HIERARCHY_FRAGMENT_BYTES / copies / element_size, 1)), 1);
     team->slice = divide_up(length, team->fragments);
     team->area_bytes = team->slice * copies * element_size;
-}
-
-tutti_buffer_t varying(char *base, fragment_t *fragment, int blocks)
-{
-    tutti_buffer_t buffer = {NULL, 0, fragment->counts, fragment->offsets, true};
-    size_t total = 0;
-    for (int block = 0; block < blocks; total += fragment->counts[block++]) {
-        fragment->offsets[block] = total;
-        buffer.count = max_size(buffer.count, fragment->counts[block]);
-    }
-    buffer.base = total ? base : NULL;
-    return buffer;
 }
 
 tutti_status_t pipeline_post(hier_team_t *team, fragment_t *fragment, level_t level,
@@ -81,49 +66,7 @@ tutti_status_t pipeline_post(hier_team_t *team, fragment_t *fragment, level_t le
     call.in_place = call.src.base && call.dst.base &&
                     src.base + tutti_block_offset(&src, rank) * call.element_size ==
                         dst.base + tutti_block_offset(&dst, rank) * call.element_size;
-    return hier_services->nested(team->sub_teams[level], team->call, &call, &fragment->request);
-}
-
-/* ---- Sub-teams ---- */
-
-static tutti_status_t begin_sub_team(hier_team_t *team, level_t level)
-{
-    const layout_t *layout = &team->layout;
-    int size = level == WITHIN   ? layout_width(layout, layout->own)
-               : level == ACROSS ? layout->domains
-                                 : team->group->size;
-    int *ranks = calloc((size_t)size, sizeof(int));
-    if (!ranks)
-        return run_out_of_memory(team);
-    for (int i = 0; i < size; i++)
-        ranks[i] = level == WITHIN   ? layout->members[layout->starts[layout->own] + i]
-                   : level == ACROSS ? layout->members[layout->starts[i] + layout->local]
-                                     : i;
-    tutti_status_t status =
-        hier_services->sub_team(team->group, level == WITHIN ? NULL : "hier", ranks, size,
-                                &team->sub_teams[level], &team->creations[level]);
-    free(ranks);
-    return status;
-}
-
-static tutti_status_t make_sub_teams(hier_team_t *team)
-{
-    /* Only lanes that are used cost connections. */
-    int lanes = team->call->algorithm == HIERARCHY_SPLIT ? team->layout.lanes : 1;
-    const bool needed[] = {true, team->layout.local < lanes,
-                           team->call->collective == TUTTI_ALLTOALLV};
-    tutti_status_t result = TUTTI_OK;
-    for (level_t level = 0; level < SUB_TEAMS; level++) {
-        tutti_status_t status = needed[level] && !team->sub_teams[level] && !team->creations[level]
-                                    ? begin_sub_team(team, level)
-                                    : TUTTI_OK;
-        if (status == TUTTI_OK)
-            status = settle(&team->creations[level]);
-        if (status < 0)
-            return status;
-        result = status == TUTTI_OK ? result : status;
-    }
-    return result;
+    return hier_services->nested(team->levels.teams[level], team->call, &call, &fragment->request);
 }
 
 /* ---- Scratch ---- */
@@ -194,7 +137,11 @@ static void tidy_up(hier_team_t *team)
 
 static tutti_status_t begin(hier_team_t *team)
 {
-    tutti_status_t status = make_sub_teams(team);
+    /* Only lanes that are used cost connections. */
+    int lanes = team->call->algorithm == HIERARCHY_SPLIT ? team->layout.lanes : 1;
+    tutti_status_t status = levels_make(&team->levels, &team->layout,
+                                        (bool[LEVELS]){true, team->layout.local < lanes,
+                                                       team->call->collective == TUTTI_ALLTOALLV});
     if (status != TUTTI_OK)
         return status;
     team->running = true;
@@ -256,8 +203,7 @@ void pipeline_cancel(void *state, tutti_descriptor_t *call)
 {
     hier_team_t *team = state;
     (void)call;
-    for (level_t level = 0; level < SUB_TEAMS; level++)
-        settle(&team->creations[level]);
+    levels_cancel(&team->levels);
     for (int i = 0; i < STAGES; i++)
         settle(&team->slots[i].request);
     for (int i = 0; i < team->message_count; i++)

@@ -70,7 +70,7 @@ static tutti_buffer_t lane_slices(const hier_team_t *team, fragment_t *fragment,
     for (int lane = 0; lane < width; lane++)
         fragment->counts[lane] =
             (lane_start(team, fragment, lane + 1) - lane_start(team, fragment, lane)) * unit;
-    return varying(base, fragment, width);
+    return varying(base, fragment->counts, fragment->offsets, width);
 }
 
 static tutti_status_t reduce_to_lanes(hier_team_t *team, fragment_t *fragment)

@@ -138,8 +138,9 @@ static bool team_open(void *state, const tutti_group_t *group, void **result, tu
 static void offer(const tutti_group_t *group, tutti_collective_t collective,
                   shm_algorithm_t algorithm, size_t first, size_t last, int score)
 {
-    shm_services->offer(group, &(tutti_offer_t){collective, TUTTI_MEMORY_HOST, first, last,
-                                                (int)algorithm, score, TUTTI_ORDER_SERIAL, false});
+    shm_services->offer(group,
+                        &(tutti_offer_t){collective, TUTTI_MEMORY_HOST, first, last, (int)algorithm,
+                                         score, .order = TUTTI_ORDER_SERIAL});
 }
 
 /* Reading all of every rank's vector saves a round of waiting, until the extra reads outweigh it.

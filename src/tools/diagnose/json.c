@@ -128,7 +128,7 @@ static bool parse_value(parser_t *parser, json_t *value, int depth)
          last = &(*last)->next) {
         if (value->first && !take(parser, ","))
             return stop(parser, "a comma is missing");
-        *last = new_value(parser->document);
+        *last = new_value(parser->document); /* NOLINT(clang-analyzer-core.NullDereference) */
         if (is_object &&
             !(take(parser, "\"") && parse_string(parser, &(*last)->key) && take(parser, ":")))
             return stop(parser, "a name is missing");

@@ -182,7 +182,8 @@ static void put_entries(buffer_t *out, const dump_t *dump)
         put_call(out, entry, collective < 0 ? TUTTI_BARRIER : collective);
         put_number_field(out, "time_created_ns", entry->posted_ns);
         put_text_field(out, "state",
-                       strcmp(entry->state, "posted") == 0      ? "scheduled"
+                       strcmp(entry->state, "posted") == 0 || strcmp(entry->state, "enqueued") == 0
+                           ? "scheduled"
                        : strcmp(entry->state, "completed") == 0 ? "completed"
                                                                 : "started");
         put(out, END_DICT);

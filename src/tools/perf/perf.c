@@ -211,9 +211,19 @@ static void print_row(const wish_t *wish, const outcome_t *outcome, bool first)
     fflush(stdout);
 }
 
+static bool passes_through_host(const wish_t *wish, const outcome_t *outcome)
+{
+    bool pairwise = collective_infos[wish->trial.collective].pairwise;
+    return wish->trial.memory == TUTTI_MEMORY_CUDA &&
+           (strcmp(outcome->algorithm, "cuda/staged") == 0 ||
+            strcmp(outcome->algorithm, "cuda/leaders") == 0 ||
+            (pairwise && count_hosts(wish->trial.team) > 1));
+}
+
 static int sweep(const wish_t *wish)
 {
     bool prints = tutti_rank(wish->trial.team) == 0;
+    bool warned = false;
     size_t wrong = 0;
     if (prints)
         print_head(wish);
@@ -224,6 +234,9 @@ static int sweep(const wish_t *wish)
         wrong += outcome.wrong;
         if (prints)
             print_row(wish, &outcome, bytes == wish->begin);
+        if (prints && !warned && (warned = passes_through_host(wish, &outcome)))
+            fprintf(stderr, "tutti perf: warning: %s takes CUDA memory through the host\n",
+                    outcome.algorithm);
         if (wish->trial.collective == TUTTI_BARRIER)
             break;
     }
@@ -247,7 +260,11 @@ int perf_main(int argc, char **argv)
     if (wish.trial.root >= tutti_size(wish.trial.team))
         usage_error("--root %d is not one of the %d ranks", wish.trial.root,
                     tutti_size(wish.trial.team));
+    /* A team learns its ranks' GPUs when it is made. */
+    tutti_team_t *world = wish.trial.team;
     trial_memory(&wish.trial);
+    if (wish.trial.memory == TUTTI_MEMORY_CUDA)
+        must(tutti_team_split(world, 0, 0, &wish.trial.team, NULL));
     int status = EXIT_SUCCESS;
     if (wish.links)
         status = links_bench(wish.trial.team, wish.json);
@@ -256,5 +273,6 @@ int perf_main(int argc, char **argv)
     else if (tutti_rank(wish.trial.team) == 0)
         status = fold_bench(&wish.trial, max_size(wish.end, 16), wish.json);
     must(tutti_team_destroy(wish.trial.team));
+    must(tutti_team_destroy(wish.trial.team == world ? NULL : world));
     return status;
 }

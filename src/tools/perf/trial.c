@@ -86,7 +86,10 @@ const tutti_memory_ops_t *trial_memory(const trial_t *trial)
     if (!memory)
         must(tutti_alloc(trial->team, 1, trial->memory, &(void *){NULL})); /* for the reason */
     const char *problem =
-        memory && memory->use_device ? memory->use_device(tutti_rank(trial->team)) : NULL;
+        memory && memory->use_device
+            ? memory->use_device(
+                  tutti_inspect_place(trial->team, tutti_rank(trial->team))->host_rank)
+            : NULL;
     if (!memory || problem)
         fatal("cannot use a GPU: %s", problem ? problem : "no CUDA module");
     return memory;

@@ -16,6 +16,7 @@ typedef struct {
     list_t link;
     tutti_handle_t handle;
     int device, users;
+    bool stale; /* its owner has freed it */
     char *base;
     size_t bytes;
 } mapping_t;
@@ -48,48 +49,46 @@ bool cuda_share(const void *address, size_t bytes, tutti_handle_t *handle)
     return true;
 }
 
-static void close_mapping(mapping_t *mapping)
+void cuda_trim_mappings(bool all)
 {
-    if (!cuda_enter(mapping->device)) {
-        cudaIpcCloseMemHandle(mapping->base);
-        cuda_leave();
-    }
-    list_remove(&mapping->link);
-    free(mapping);
-}
-
-static void trim(size_t most_count, size_t most_bytes)
-{
+    list_t unwanted;
     size_t count = 0;
     size_t bytes = 0;
+    list_init(&unwanted);
+    pthread_mutex_lock(&lock);
     LIST_FOR_EACH (mapping, &mappings, mapping_t, link) {
         count += !mapping->users;
         bytes += mapping->users ? 0 : mapping->bytes;
     }
     LIST_FOR_EACH (mapping, &mappings, mapping_t, link)
-        if (!mapping->users && (count > most_count || bytes > most_bytes)) {
+        if (!mapping->users &&
+            (all || mapping->stale || count > MOST_IDLE_MAPPINGS || bytes > MOST_IDLE_BYTES)) {
             count--;
             bytes -= mapping->bytes;
-            close_mapping(mapping);
+            list_remove(&mapping->link);
+            list_append(&unwanted, &mapping->link);
         }
+    pthread_mutex_unlock(&lock);
+    LIST_FOR_EACH (mapping, &unwanted, mapping_t, link) {
+        if (!cuda_enter(mapping->device)) {
+            cudaIpcCloseMemHandle(mapping->base);
+            cuda_leave();
+        }
+        free(mapping);
+    }
 }
 
 static const char *open_mapping(const tutti_handle_t *handle, int device, mapping_t **result)
 {
     /* Whatever the owner had at this address before, it has freed. */
     LIST_FOR_EACH (old, &mappings, mapping_t, link)
-        if (!old->users && old->handle.owner == handle->owner &&
-            handle->base - old->handle.base < old->bytes)
-            close_mapping(old);
-    trim(MOST_IDLE_MAPPINGS, MOST_IDLE_BYTES);
+        old->stale |=
+            old->handle.owner == handle->owner && handle->base - old->handle.base < old->bytes;
+
     cudaIpcMemHandle_t key;
     memcpy(&key, handle->key, sizeof(key));
     void *base;
     cudaError_t error = cudaIpcOpenMemHandle(&base, key, cudaIpcMemLazyEnablePeerAccess);
-    if (error != cudaSuccess) {
-        trim(0, 0);
-        error = cudaIpcOpenMemHandle(&base, key, cudaIpcMemLazyEnablePeerAccess);
-    }
     if (error != cudaSuccess)
         return cuda_problem(error);
     if (!(*result = malloc(sizeof(**result)))) {
@@ -108,12 +107,12 @@ const char *cuda_map(const tutti_handle_t *handle, void **address)
 {
     /* A process cannot open its own handles, and need not. */
     if (handle->owner == cuda_process_id()) {
-        *address = (void *)(uintptr_t)(handle->base +
-                                       handle->offset); /* NOLINT(performance-no-int-to-ptr) */
+        /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+        *address = (void *)(uintptr_t)(handle->base + handle->offset);
         return NULL;
     }
-    int device = 0;
-    cudaGetDevice(&device);
+    int device = cuda_current_device();
+
     mapping_t *found = NULL;
     pthread_mutex_lock(&lock);
     LIST_FOR_EACH (mapping, &mappings, mapping_t, link)
@@ -140,12 +139,5 @@ void cuda_unmap(void *address)
             mapping->users--;
             break;
         }
-    pthread_mutex_unlock(&lock);
-}
-
-void cuda_close_idle_mappings(void)
-{
-    pthread_mutex_lock(&lock);
-    trim(0, 0);
     pthread_mutex_unlock(&lock);
 }

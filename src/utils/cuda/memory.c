@@ -6,10 +6,11 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "utils/cuda/kernels/fold.h"
+#include "utils/cuda/table.h"
 #include "utils/hmac.h"
 #include "utils/list.h"
 #include "utils/text.h"
+#include "utils/types.h"
 
 enum { MOST_DEVICES = 64 };
 
@@ -19,6 +20,8 @@ static struct {
     __typeof__(cuCtxPushCurrent) *push_context;
     __typeof__(cuCtxPopCurrent) *pop_context;
     __typeof__(cuDriverGetVersion) *version;
+    CUresult (*current_device)(CUdevice *device);
+    __typeof__(cuStreamBatchMemOp) *operate;
 } driver;
 
 typedef struct {
@@ -41,9 +44,12 @@ const char *cuda_memory_load(void)
     *(void **)&driver.push_context = dlsym(library, "cuCtxPushCurrent_v2");
     *(void **)&driver.pop_context = dlsym(library, "cuCtxPopCurrent_v2");
     *(void **)&driver.version = dlsym(library, "cuDriverGetVersion");
+    *(void **)&driver.current_device = dlsym(library, "cuCtxGetDevice");
+    *(void **)&driver.operate = dlsym(library, "cuStreamBatchMemOp_v2");
     int version = 0;
     if (!driver.pointer_attributes || !driver.retain_context || !driver.push_context ||
-        !driver.pop_context || !driver.version || driver.version(&version) != CUDA_SUCCESS)
+        !driver.pop_context || !driver.current_device || !driver.operate || !driver.version ||
+        driver.version(&version) != CUDA_SUCCESS)
         return "libcuda.so.1 is not a working NVIDIA driver";
     text_format(too_old, sizeof(too_old),
                 "the driver supports CUDA %d, and this build needs CUDA %d", version / 1000,
@@ -70,12 +76,11 @@ cuda_allocation_t cuda_allocation_of(const void *address)
     unsigned type = 0;
     int exportable = 0;
     cuda_allocation_t allocation = {0};
-    void *values[] = {&type,          &allocation.device, &exportable,
-                      &allocation.id, &allocation.base,   &allocation.bytes};
-    if (driver.pointer_attributes(COUNT_OF(names), names, values,
-                                  (CUdeviceptr)(uintptr_t)address) != CUDA_SUCCESS ||
-        type != CU_MEMORYTYPE_DEVICE)
-        allocation.device = -1;
+    void *values[] = {&type,          &allocation.ordinal, &exportable,
+                      &allocation.id, &allocation.base,    &allocation.bytes};
+    bool known = driver.pointer_attributes(COUNT_OF(names), names, values,
+                                           (CUdeviceptr)(uintptr_t)address) == CUDA_SUCCESS;
+    allocation.device = known && type == CU_MEMORYTYPE_DEVICE ? allocation.ordinal : -1;
     allocation.exportable = exportable;
     return allocation;
 }
@@ -108,6 +113,36 @@ const char *cuda_enter(int device)
     return context && driver.push_context(context) == CUDA_SUCCESS
                ? NULL
                : "the device's context cannot be made current";
+}
+
+int cuda_current_device(void)
+{
+    CUdevice device;
+    return driver.current_device(&device) == CUDA_SUCCESS ? device : -1;
+}
+
+static const char *enter_at(const void *address)
+{
+    return cuda_enter(cuda_device_of(address));
+}
+
+const char *cuda_memory_operations(cudaStream_t stream, CUstreamBatchMemOpParams *operations,
+                                   unsigned count)
+{
+    CUresult result = driver.operate(stream, count, operations, 0);
+    /* The runtime's errors have the driver's numbers. */
+    return result == CUDA_ERROR_NOT_SUPPORTED ? "this GPU has no 64-bit stream memory operations"
+                                              : cuda_problem((cudaError_t)result);
+}
+
+cudaError_t cuda_capture_of(cudaStream_t stream, unsigned long long *id, cudaGraph_t *graph)
+{
+    enum cudaStreamCaptureStatus status;
+#if CUDART_VERSION >= 13000
+    return cudaStreamGetCaptureInfo(stream, &status, id, graph, NULL, NULL, NULL);
+#else
+    return cudaStreamGetCaptureInfo_v2(stream, &status, id, graph, NULL, NULL);
+#endif
 }
 
 void cuda_leave(void)
@@ -159,10 +194,21 @@ static const char *copy(void *to, const void *from, size_t bytes, void *stream)
 
 static const char *fold(const tutti_fold_t *work, void *stream)
 {
-    cudaError_t error = cuda_fold_launch(work, stream);
-    return error == cudaErrorNoKernelImageForDevice
-               ? "this build has no code for this GPU; add it to --with-cuda-arch"
-               : cuda_problem(error);
+    uint64_t words[CUDA_INLINE_TABLE / sizeof(uint64_t)];
+    cuda_table_t *table = (cuda_table_t *)words;
+    if (table_bytes(1, 2 * (size_t)work->source_count + (size_t)work->output_count) >
+            sizeof(words) ||
+        work->from_partials || work->to_partials)
+        return "it folds at most 32 inputs, into results";
+    size_t bytes = work->count * type_infos[work->type].size;
+    table_begin(table);
+    table_fold(table, bytes, work->divisor ? work->divisor : 1, work->sources,
+               work->op == TUTTI_SCALED_SUM ? work->scales : NULL, work->source_count,
+               work->outputs, work->output_count);
+    return cuda_problem(
+        cuda_launch_tasks(&(cuda_launch_t){work->type, work->op, table_blocks(bytes, INT32_MAX),
+                                           table, .final = true},
+                          stream));
 }
 
 static const char *mark(void *stream, void **marker)
@@ -193,6 +239,6 @@ static const char *use_device(int index)
     return cuda_problem(error == cudaSuccess ? cudaSetDevice(index % count) : error);
 }
 
-const tutti_memory_ops_t cuda_memory = {detect,   allocate,   release, cuda_share,
-                                        cuda_map, cuda_unmap, copy,    fold,
-                                        mark,     reached,    discard, .use_device = use_device};
+const tutti_memory_ops_t cuda_memory = {
+    detect,  allocate, release,    cuda_share, cuda_map,   cuda_unmap,         copy, fold, mark,
+    reached, discard,  use_device, enter_at,   cuda_leave, .probe = cuda_probe};

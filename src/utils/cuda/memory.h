@@ -4,6 +4,7 @@
 #ifndef UTILS_CUDA_MEMORY_H
 #define UTILS_CUDA_MEMORY_H
 
+#include <cuda.h>
 #include <cuda_runtime_api.h>
 
 #include "tutti_team_lib.h"
@@ -24,18 +25,29 @@ void cuda_leave(void);
 /* A handle's `owner` in this process. */
 uint64_t cuda_process_id(void);
 
-/* Closes the mappings of peers' memory that are kept only in case they are needed again. */
-void cuda_close_idle_mappings(void);
+/* The device of the calling thread's context, or -1 if it has none. */
+int cuda_current_device(void);
+void cuda_probe(tutti_gpu_t *gpu);
+
+/* Closes idle mappings of peers' memory: all, or those that are stale or too many. It may wait for
+ * the device. */
+void cuda_trim_mappings(bool all);
+
+const char *cuda_memory_operations(cudaStream_t stream, CUstreamBatchMemOpParams *operations,
+                                   unsigned count);
+/* Either result may be NULL. */
+cudaError_t cuda_capture_of(cudaStream_t stream, unsigned long long *id, cudaGraph_t *graph);
 
 static inline const char *cuda_problem(cudaError_t error)
 {
+    if (error == cudaErrorNoKernelImageForDevice)
+        return "this build has no code for this GPU; add it to --with-cuda-arch";
     return error == cudaSuccess ? NULL : cudaGetErrorString(error);
 }
 
-/* ---- Between memory.c and mappings.c ---- */
-
 typedef struct {
-    int device; /* -1 if it is not CUDA memory */
+    int device;  /* -1 if it is not CUDA memory */
+    int ordinal; /* of its context, for pinned memory too */
     bool exportable;
     uint64_t id, base, bytes;
 } cuda_allocation_t;

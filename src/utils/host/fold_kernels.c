@@ -48,7 +48,7 @@ DEFINE_FLOAT_ORDER(f64v, i64v)
 #define DEFINE_COMPLEX_PRODUCT(vector)                                                 \
     VECTOR_INLINE vector vector##_complex_product(vector a, vector b)                  \
     {                                                                                  \
-        vector real, imaginary, swapped, signs;                                        \
+        vector real = a, imaginary = a, swapped = b, signs = b;                        \
         _Pragma("GCC unroll 16") for (size_t i = 0; i < sizeof(a) / sizeof(a[0]); i++) \
         {                                                                              \
             real[i] = a[i & ~(size_t)1];                                               \

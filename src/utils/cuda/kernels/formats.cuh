@@ -3,8 +3,10 @@
 #ifndef UTILS_CUDA_KERNELS_FORMATS_CUH
 #define UTILS_CUDA_KERNELS_FORMATS_CUH
 
+#include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <stdint.h>
+#include <type_traits>
 
 #include "tutti.h"
 
@@ -20,6 +22,7 @@
 
 template <typename Real> struct FloatMath {
     using Value = Real;
+    static constexpr bool COMMON = true; /* its sums get the fastest path */
 
     /* A NaN wins, and -0 is less than +0. */
     static __device__ Value pick(Value x, Value y, bool least)
@@ -91,14 +94,14 @@ struct Bfloat16 : FloatMath<float> {
     }
     static __device__ Stored encode(float value)
     {
-        uint32_t bits = __float_as_uint(value);
-        return isnan(value) ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+        return __bfloat16_as_ushort(__float2bfloat16_rn(value));
     }
 };
 
 /* `Infinity` is the code that an infinity becomes; finite values saturate at `Largest`. */
 template <int Mantissa, int Bias, int Largest, int Infinity> struct Float8 : FloatMath<float> {
     using Stored = uint8_t;
+    static constexpr bool COMMON = false;
 
     static __device__ float decode(Stored bits)
     {
@@ -131,6 +134,7 @@ using Float8E5M2 = Float8<2, 15, 0x7b, 0x7c>;
 template <typename Whole, typename Unsigned> struct Integer {
     using Stored = Whole;
     using Value = Whole;
+    static constexpr bool COMMON = sizeof(Whole) >= 4;
     static __device__ Value decode(Stored value)
     {
         return value;
@@ -177,6 +181,7 @@ template <typename Whole, typename Unsigned> struct Integer {
 template <typename Whole, typename Wide> struct Mean {
     using Stored = Whole;
     using Value = Wide;
+    static constexpr bool COMMON = false;
     static __device__ Value decode(Stored value)
     {
         return value;

@@ -1,0 +1,321 @@
+/* One template for every type and op. A thread folds 16 bytes of all sources in one pass, and
+ * stores the result to every output. It loads before it stores, so an output may be a source. */
+#include "utils/cuda/kernels/tasks.h"
+
+#include <cstring>
+
+#include "utils/cuda/kernels/formats.cuh"
+
+namespace
+{
+
+constexpr int THREADS = 512;
+constexpr int VECTOR_BYTES = 16;
+constexpr int PER_THREAD = CUDA_TILE_BYTES / THREADS / VECTOR_BYTES;
+constexpr uint32_t MOST_SHARED_BYTES = 40 * 1024;
+
+struct Arguments {
+    const uint4 *table; /* or nullptr for `copy` */
+    const volatile uint32_t *released;
+    uint32_t table_bytes;
+    tutti_op_t op;
+    bool complex;
+    uint4 copy[CUDA_INLINE_TABLE / VECTOR_BYTES];
+};
+
+struct Task : cuda_task_t {
+    __device__ unsigned char *buffer(int index) const
+    {
+        return reinterpret_cast<unsigned char *const *>(this + 1)[index];
+    }
+    __device__ double scale(int source) const
+    {
+        return reinterpret_cast<const double *>(this + 1)[source_count + output_count + source];
+    }
+    __device__ const Task *next() const
+    {
+        return reinterpret_cast<const Task *>(reinterpret_cast<const uint64_t *>(this + 1) +
+                                              source_count + output_count + scale_count);
+    }
+};
+
+template <typename Stored> union Vector {
+    uint4 bits;
+    Stored lanes[VECTOR_BYTES / sizeof(Stored)];
+};
+
+/* ---- Vectors at the end of a buffer, and at odd addresses ---- */
+
+__device__ bool has_whole_words(const void *address, size_t bytes)
+{
+    return bytes == VECTOR_BYTES && reinterpret_cast<uintptr_t>(address) % 4 == 0;
+}
+
+__device__ __noinline__ uint4 load_anywhere(const unsigned char *from, size_t bytes)
+{
+    const unsigned *words = reinterpret_cast<const unsigned *>(from);
+    if (has_whole_words(from, bytes))
+        return make_uint4(words[0], words[1], words[2], words[3]);
+    Vector<unsigned char> vector = {};
+#pragma unroll
+    for (size_t i = 0; i < VECTOR_BYTES; i++)
+        vector.lanes[i] = i < bytes ? from[i] : 0;
+    return vector.bits;
+}
+
+__device__ __noinline__ void store_anywhere(unsigned char *to, uint4 bits, size_t bytes)
+{
+    if (has_whole_words(to, bytes)) {
+        Vector<unsigned> vector = {bits};
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            reinterpret_cast<unsigned *>(to)[i] = vector.lanes[i];
+        return;
+    }
+    Vector<unsigned char> vector = {bits};
+#pragma unroll
+    for (size_t i = 0; i < VECTOR_BYTES; i++)
+        if (i < bytes)
+            to[i] = vector.lanes[i];
+}
+
+/* ---- Folding ---- */
+
+template <typename Format> struct Accumulator {
+    static constexpr int LANES = VECTOR_BYTES / sizeof(typename Format::Stored);
+    typename Format::Value sums[LANES];
+
+    __device__ void add(uint4 bits, bool first, tutti_op_t op, double scale, bool complex)
+    {
+        Vector<typename Format::Stored> packed = {bits};
+        typename Format::Value next[LANES];
+#pragma unroll
+        for (int lane = 0; lane < LANES; lane++) {
+            next[lane] = Format::prepare(op, Format::decode(packed.lanes[lane]), scale);
+            sums[lane] = first ? next[lane] : sums[lane];
+        }
+        if (!first)
+            Format::template combine<LANES>(op, sums, next, complex);
+    }
+
+    __device__ uint4 finish(tutti_op_t op, int divisor)
+    {
+        Vector<typename Format::Stored> result;
+#pragma unroll
+        for (int lane = 0; lane < LANES; lane++)
+            result.lanes[lane] =
+                Format::encode(op == TUTTI_AVG ? Format::divide(sums[lane], divisor) : sums[lane]);
+        return result.bits;
+    }
+};
+
+template <typename Format>
+__device__ __noinline__ void do_vector(const Task &task, size_t at, tutti_op_t op, bool complex)
+{
+    size_t bytes = task.bytes - at < VECTOR_BYTES ? task.bytes - at : VECTOR_BYTES;
+    bool whole = task.aligned && bytes == VECTOR_BYTES;
+    Accumulator<Format> accumulator;
+    uint4 bits = {};
+#pragma unroll 1
+    for (int source = 0; source < task.source_count; source++) {
+        const unsigned char *from = task.buffer(source) + at;
+        bits = whole ? *reinterpret_cast<const uint4 *>(from) : load_anywhere(from, bytes);
+        if (task.divisor)
+            accumulator.add(bits, source == 0, op, task.scale_count ? task.scale(source) : 1,
+                            complex);
+    }
+    bits = task.divisor ? accumulator.finish(op, static_cast<int>(task.divisor)) : bits;
+    for (int output = 0; output < task.output_count; output++) {
+        unsigned char *to = task.buffer(task.source_count + output) + at;
+        if (whole)
+            *reinterpret_cast<uint4 *>(to) = bits;
+        else
+            store_anywhere(to, bits, bytes);
+    }
+}
+
+__device__ uint4 *vector_of(const Task &task, int buffer, size_t at, int index)
+{
+    return reinterpret_cast<uint4 *>(task.buffer(buffer) + at) + index * THREADS;
+}
+
+/* The usual work, a copy or a sum of aligned buffers, with several loads in flight at once. */
+template <typename Format> __device__ void do_whole_tile(const Task &task, size_t at)
+{
+    uint4 bits[PER_THREAD];
+    int count = task.source_count;
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; i++)
+        bits[i] = *vector_of(task, 0, at, i);
+    if (count > 1) {
+        uint4 next[PER_THREAD];
+        Accumulator<Format> sums[PER_THREAD];
+#pragma unroll
+        for (int i = 0; i < PER_THREAD; i++)
+            next[i] = *vector_of(task, 1, at, i);
+#pragma unroll
+        for (int i = 0; i < PER_THREAD; i++)
+            sums[i].add(bits[i], true, TUTTI_SUM, 1, false);
+#pragma unroll 1
+        for (int source = 2; source <= count; source++) {
+#pragma unroll
+            for (int i = 0; i < PER_THREAD; i++) {
+                bits[i] = next[i];
+                if (source < count)
+                    next[i] = *vector_of(task, source, at, i);
+            }
+#pragma unroll
+            for (int i = 0; i < PER_THREAD; i++)
+                sums[i].add(bits[i], false, TUTTI_SUM, 1, false);
+        }
+#pragma unroll
+        for (int i = 0; i < PER_THREAD; i++)
+            bits[i] = sums[i].finish(TUTTI_SUM, 1);
+    }
+    for (int output = count; output < count + task.output_count; output++) {
+#pragma unroll
+        for (int i = 0; i < PER_THREAD; i++)
+            *vector_of(task, output, at, i) = bits[i];
+    }
+}
+
+/* ---- A table ---- */
+
+/* False if it gave up. A rank cannot get a meeting ahead, so a token is never overwritten unseen.
+ */
+__device__ bool meet_peers(const cuda_table_t &table, int meeting,
+                           const volatile uint32_t *released)
+{
+    constexpr unsigned POLLS_PER_LOOK = 4096; /* at `released`, which is across the bus */
+    cuda_flags_t *const *flags = reinterpret_cast<cuda_flags_t *const *>(&table + 1);
+    bool met = true;
+    __syncthreads();
+    if (threadIdx.x < table.peers) {
+        volatile uint64_t *theirs = &flags[threadIdx.x]->tokens[meeting][blockIdx.x][table.rank];
+        volatile uint64_t *own = &flags[table.rank]->tokens[meeting][blockIdx.x][threadIdx.x];
+        __threadfence_system();
+        *theirs = table.token;
+        for (unsigned polls = 1; met && *own != table.token; polls++)
+            met = polls % POLLS_PER_LOOK || !*released;
+        __threadfence_system();
+    }
+    return __syncthreads_and(met);
+}
+
+/* nullptr if the call has been given up. */
+__device__ const cuda_table_t *fetch_table(const Arguments &arguments)
+{
+    extern __shared__ uint4 shared[];
+    bool fits = arguments.table_bytes <= MOST_SHARED_BYTES;
+    bool released =
+        threadIdx.x == THREADS - 1 && arguments.table && arguments.released && *arguments.released;
+    for (uint32_t i = threadIdx.x; fits && i * VECTOR_BYTES < arguments.table_bytes; i += THREADS)
+        shared[i] = arguments.table ? __ldcv(&arguments.table[i]) : arguments.copy[i];
+    return __syncthreads_or(released)
+               ? nullptr
+               : reinterpret_cast<const cuda_table_t *>(fits ? shared : arguments.table);
+}
+
+template <typename Format>
+__global__ void __launch_bounds__(THREADS, 2) do_tasks(const __grid_constant__ Arguments arguments)
+{
+    const cuda_table_t *table = fetch_table(arguments);
+    if (!table || (table->peers && !meet_peers(*table, 0, arguments.released)))
+        return;
+    const Task *task = reinterpret_cast<const Task *>(
+        reinterpret_cast<const uint64_t *>(table + 1) + table->peers);
+    /* The tiles of all tasks are dealt to the blocks in one run. */
+    size_t tile = blockIdx.x;
+    for (uint32_t left = table->task_count; left > 0; left--, task = task->next()) {
+        size_t tiles = (task->bytes + CUDA_TILE_BYTES - 1) / CUDA_TILE_BYTES;
+        size_t whole_tiles =
+            task->aligned && (!task->divisor || (arguments.op == TUTTI_SUM && Format::COMMON))
+                ? task->bytes / CUDA_TILE_BYTES
+                : 0;
+        for (; tile < tiles; tile += gridDim.x) {
+            size_t at = tile * CUDA_TILE_BYTES + threadIdx.x * VECTOR_BYTES;
+            if (tile < whole_tiles) {
+                do_whole_tile<std::conditional_t<Format::COMMON, Format, Float<float>>>(*task, at);
+                continue;
+            }
+            for (int i = 0; i < PER_THREAD && at < task->bytes; i++, at += THREADS * VECTOR_BYTES)
+                do_vector<Format>(*task, at, arguments.op, arguments.complex);
+        }
+        tile -= tiles;
+    }
+    if (table->peers)
+        meet_peers(*table, 1, arguments.released);
+}
+
+/* ---- Launching ---- */
+
+template <typename Format> const void *kernel_of(tutti_op_t)
+{
+    return reinterpret_cast<const void *>(do_tasks<Format>);
+}
+
+template <typename Whole, typename Unsigned, typename Wide>
+const void *integer_kernel(tutti_op_t op)
+{
+    return op == TUTTI_AVG ? kernel_of<Mean<Whole, Wide>>(op)
+                           : kernel_of<Integer<Whole, Unsigned>>(op);
+}
+
+const void *kernel_for(tutti_type_t type, tutti_op_t op)
+{
+    /* In the order of tutti_type_t. */
+    static const void *(*const kernels[])(tutti_op_t) = {
+        integer_kernel<int8_t, uint32_t, int32_t>,
+        integer_kernel<uint8_t, uint32_t, int32_t>,
+        integer_kernel<int16_t, uint32_t, int32_t>,
+        integer_kernel<uint16_t, uint32_t, int32_t>,
+        integer_kernel<int32_t, uint32_t, int64_t>,
+        integer_kernel<uint32_t, uint32_t, int64_t>,
+        integer_kernel<int64_t, uint64_t, __int128>,
+        integer_kernel<uint64_t, uint64_t, __int128>,
+        kernel_of<Float8E4M3>,
+        kernel_of<Float8E5M2>,
+        kernel_of<Float16>,
+        kernel_of<Bfloat16>,
+        kernel_of<Float<float>>,
+        kernel_of<Float<double>>,
+        kernel_of<Float<float>>,
+        kernel_of<Float<double>>,
+        kernel_of<Integer<uint8_t, uint32_t>>};
+    return kernels[op ? type : TUTTI_FLOAT32](op);
+}
+
+tutti_op_t logical_op(tutti_op_t op)
+{
+    if (op == TUTTI_LXOR || op == TUTTI_BXOR)
+        return TUTTI_LXOR;
+    return op == TUTTI_SUM || op == TUTTI_MAX || op == TUTTI_LOR || op == TUTTI_BOR ? TUTTI_LOR
+                                                                                    : TUTTI_LAND;
+}
+
+} // namespace
+
+cudaError_t cuda_load_tasks(tutti_type_t type, tutti_op_t op)
+{
+    cudaFuncAttributes attributes;
+    return cudaFuncGetAttributes(&attributes, kernel_for(type, op));
+}
+
+cudaError_t cuda_launch_tasks(const cuda_launch_t *launch, cudaStream_t stream)
+{
+    Arguments arguments;
+    arguments.table = reinterpret_cast<const uint4 *>(launch->table);
+    arguments.released = launch->released;
+    arguments.table_bytes = launch->final ? launch->table->bytes : launch->table_bytes;
+    arguments.op = launch->type == TUTTI_BOOL ? logical_op(launch->op) : launch->op;
+    arguments.complex = launch->type == TUTTI_COMPLEX64 || launch->type == TUTTI_COMPLEX128;
+    if (launch->final && arguments.table_bytes <= CUDA_INLINE_TABLE) {
+        memcpy(arguments.copy, launch->table, arguments.table_bytes);
+        arguments.table = nullptr;
+    }
+    size_t shared_bytes =
+        arguments.table_bytes <= MOST_SHARED_BYTES ? arguments.table_bytes + VECTOR_BYTES : 0;
+    void *pointers[] = {&arguments};
+    return cudaLaunchKernel(kernel_for(launch->type, launch->op), dim3(launch->blocks),
+                            dim3(THREADS), pointers, shared_bytes, stream);
+}

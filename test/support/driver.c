@@ -1,0 +1,184 @@
+#include "driver.h"
+
+#include "plan/plan.h"
+#include "reference.h"
+#include "tutti_inspect.h"
+
+typedef struct {
+    forced_t list[96];
+    int count;
+} catalogue_t;
+
+static void add(catalogue_t *catalogue, const char *name, unsigned collectives,
+                const plan_algorithm_t *plan)
+{
+    forced_t *forced = catalogue->list;
+    while (forced < catalogue->list + catalogue->count && strcmp(forced->name, name) != 0)
+        forced++;
+    catalogue->count += forced == catalogue->list + catalogue->count;
+    CHECK(catalogue->count < (int)COUNT_OF(catalogue->list));
+    text_format(forced->name, sizeof(forced->name), "%s", name);
+    forced->collectives |= collectives & (TUTTI_BIT(TUTTI_SEND) - 1);
+
+    bool in_levels = strncmp(name, "hier/", 5) == 0 || strcmp(name, "cuda/leaders") == 0;
+    forced->takes_reducers = (plan || in_levels) && !model_gpu.stream;
+    tutti_order_t kept = plan ? plan->order : in_levels ? TUTTI_ORDER_ANY : TUTTI_ORDER_SERIAL;
+    for (tutti_order_t order = TUTTI_ORDER_RANKS; order <= kept; order++)
+        forced->strict[order - 1] |= collectives;
+}
+
+static bool suits_layout(const char *algorithm)
+{
+    if (!model_gpu.stream || strcmp(algorithm, "staged") == 0)
+        return true;
+    if (me.layout == TCP)
+        return me.hosts && strcmp(algorithm, "leaders") == 0;
+    /* Processes that share a GPU take milliseconds to meet through flags. */
+    return strcmp(algorithm, "leader") == 0 ||
+           (strstr(algorithm, "_shot") && (me.layout == THREADS || me.size == 1));
+}
+
+static bool serves_layout(const char *library)
+{
+    if (model_gpu.stream)
+        return strcmp(library, "cuda") == 0;
+    if (me.layout & (SHM | THREADS))
+        return strcmp(library, "shm") == 0;
+    return strcmp(library, me.hosts ? "hier" : "ucx") == 0 ||
+           (me.hosts && strcmp(library, "ucx") == 0);
+}
+
+static void list_library(const tutti_lib_report_t *lib, void *catalogue)
+{
+    if (!serves_layout(lib->name))
+        return;
+    for (const tutti_algorithm_t *own = lib->algorithms; own && own->name; own++)
+        if (suits_layout(own->name))
+            add(catalogue, text("%s/%s", lib->name, own->name), own->collectives, NULL);
+    for (const plan_algorithm_t *plan = plan_algorithms; lib->runs_plans && plan->name; plan++) {
+        if (!plan->has_radix)
+            add(catalogue, text("%s/%s", lib->name, plan->name), plan->collectives, plan);
+        for (int radix = 2; plan->has_radix && radix <= (me.size > 2 ? 4 : 2); radix++)
+            add(catalogue, text("%s/%s@%d", lib->name, plan->name, radix), plan->collectives, plan);
+    }
+}
+
+void for_each_algorithm(unsigned wanted, void (*visit)(const forced_t *, tutti_collective_t))
+{
+    catalogue_t catalogue = {0};
+    OK(tutti_inspect_libs(list_library, &catalogue));
+    CHECK(catalogue.count > 0);
+    for (const forced_t *forced = catalogue.list; forced < catalogue.list + catalogue.count;
+         forced++) {
+        char rules[2048] = "TUNE=";
+        for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++)
+            if (forced->collectives & wanted & TUTTI_BIT(collective))
+                text_append(rules, sizeof(rules), "%s:%s;", collective_infos[collective].name,
+                            forced->name);
+        if (!(forced->collectives & wanted))
+            continue;
+        OK(join(rules, &me.world));
+        for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++)
+            if (forced->collectives & wanted & TUTTI_BIT(collective))
+                visit(forced, collective);
+        OK(tutti_team_destroy(me.world));
+        me.world = NULL;
+    }
+}
+
+/* The one algorithm with a limit on size, which is that of a note. */
+static size_t most_bytes(const forced_t *forced)
+{
+    return strcmp(forced->name, "shm/inline") == 0 ? 224 : SIZE_MAX;
+}
+
+static spec_t moved_to_gpu(spec_t spec)
+{
+    spec.on_gpu = true;
+    spec.flags |= hash_mix(spec.seed, 5) % 2 ? TUTTI_ENQUEUE : 0;
+    return spec;
+}
+
+static bool gpu_is_able(const forced_t *forced, const spec_t *spec)
+{
+    size_t size = type_infos[spec->type].size;
+    bool widens = collective_infos[spec->collective].reduces &&
+                  type_partial_size(spec->type, spec->op) != size &&
+                  !(spec->op == TUTTI_SUM && size == 2);
+    return !model_is_empty(spec, me.size) && !(widens && strcmp(forced->name, "cuda/leaders") == 0);
+}
+
+void try_call(const forced_t *forced, const spec_t *given)
+{
+    spec_t moved = model_gpu.stream ? moved_to_gpu(*given) : *given;
+    const spec_t *spec = &moved;
+    if (spec->on_gpu && spec->op == TUTTI_CUSTOM)
+        return;
+    bool reduces = collective_infos[spec->collective].reduces;
+    bool custom = reduces && spec->op == TUTTI_CUSTOM;
+    bool able = spec->count * type_infos[spec->type].size <= most_bytes(forced) &&
+                (!custom || forced->takes_reducers);
+    if (reduces && spec->flags & TUTTI_REPRODUCIBLE)
+        able &= forced->strict[1] >> spec->collective & 1;
+    else if (custom && !spec->commutative)
+        able &= forced->strict[0] >> spec->collective & 1;
+    able &= !spec->on_gpu || gpu_is_able(forced, spec);
+    OK(model_try(me.world, spec));
+    /* The name of what ran leaves out the usual radix. */
+    const char *ran = last_algorithm(me.world);
+    if (able && strcmp(ran, forced->name) != 0 && strcmp(text("%s@2", ran), forced->name) != 0)
+        FAIL("%s was forced, but %s ran", forced->name, ran);
+}
+
+void try_edge_counts(const forced_t *forced, tutti_collective_t collective)
+{
+    size_t size = (size_t)me.size;
+    size_t blocks = collective_is_vector(collective) ? 1 : size;
+    size_t counts[] = {0,  1,    2,    size - 1,       size + 1,       10,
+                       57, 1000, 5003, 70001 / blocks, 300007 / blocks};
+    uint64_t seed = (uint64_t)me.size * 1000;
+    for (size_t i = 0; i < (collective == TUTTI_BARRIER ? 2 : COUNT_OF(counts)); i++)
+        for (placement_t placement = APART; placement <= AT_THE_FRONT; placement++, seed++) {
+            if (placement == AT_THE_FRONT && !(blocks > 1 && collective_infos[collective].reduces))
+                continue;
+            try_call(forced,
+                     &(spec_t){collective, TUTTI_INT32, TUTTI_SUM, counts[i],
+                               (int)(hash_mix(seed, 1) % size), placement, hash_mix(seed, 2) % 3,
+                               .unaligned = hash_mix(seed, 3) % 2, .seed = hash_mix(seed, 4)});
+        }
+    for (int i = 0; i < 8 && collective != TUTTI_BARRIER; i++) {
+        spec_t spec =
+            model_random(hash_mix(seed + collective, (uint64_t)i), me.size, 400 * KIB / blocks);
+        spec.collective = collective;
+        try_call(forced, &spec);
+    }
+}
+
+static void try_types(const forced_t *forced, tutti_collective_t collective)
+{
+    uint64_t seed = 0;
+    for (tutti_type_t type = 0; (int)type < TYPE_COUNT; type++)
+        for (tutti_op_t op = TUTTI_SUM; op <= TUTTI_CUSTOM; op++)
+            for (int variant = 0; variant < 4 && type_infos[type].ops & OP_BIT(op); variant++) {
+                if (variant % 2 && !reference_is_float(type) && op != TUTTI_CUSTOM)
+                    continue;
+                try_call(forced,
+                         &(spec_t){collective, type, op,
+                                   variant < 2        ? 13
+                                   : model_gpu.stream ? 20011
+                                                      : 131,
+                                   .root = me.size - 1, .placement = hash_mix(seed, 0) % 3,
+                                   .commutative = variant / 2,
+                                   .flags = variant % 2 ? TUTTI_REPRODUCIBLE : 0, .seed = seed});
+                seed++;
+            }
+}
+
+void try_all_reductions(void)
+{
+    unsigned reductions = 0;
+    for (int collective = 0; collective < TUTTI_SEND; collective++)
+        reductions |= collective_infos[collective].reduces ? TUTTI_BIT(collective) : 0;
+    /* On a GPU all collectives share one kernel. */
+    for_each_algorithm(model_gpu.stream ? TUTTI_BIT(TUTTI_ALLREDUCE) : reductions, try_types);
+}
