@@ -16,6 +16,7 @@ EXTRA_DIST = \
     contrib/bench/model.py \
     contrib/bench/run.sh \
     contrib/bench/timer.c \
+    contrib/bench/timer_cuda.cu \
     contrib/bench/timer_torch.py \
     contrib/check.sh \
     contrib/common.sh \

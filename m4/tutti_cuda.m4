@@ -89,7 +89,7 @@ AS_CASE([$with_nccl], [''|yes], [nccl_folders="$cuda_include /usr/include /usr/l
     [nccl_folders=$with_nccl/include])
 nccl_summary=no
 for folder in $nccl_folders; do
-    nccl_code=$(sed -n 's/^#define NCCL_VERSION_CODE \([[0-9]]*\).*/\1/p' "$folder/nccl.h" 2>/dev/null)
+    nccl_code=$(sed -n 's/^.define NCCL_VERSION_CODE \([[0-9]]*\).*/\1/p' "$folder/nccl.h" 2>/dev/null)
     AS_IF([test "$want_nccl" != no && test "$want_cuda" = yes && test "${nccl_code:-0}" -ge 21400], [
         nccl_summary="$((nccl_code / 10000)).$((nccl_code / 100 % 100)) in $folder"
         AS_IF([test "$folder" != /usr/include], [NCCL_CPPFLAGS="-isystem $folder"])

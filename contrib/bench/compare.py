@@ -17,7 +17,7 @@ from statistics import geometric_mean, median
 
 COLLECTIVES = "allreduce broadcast reduce allgather reduce_scatter alltoall gather scatter barrier"
 SHARED_FROM = 16 * 1024
-TUTTI, SHARED = "Tutti", "tutti_alloc"
+TUTTI, SHARED, ENQUEUED, STAGED = OURS = "Tutti", "tutti_alloc", "enqueued", "staged"
 WITH_UCC = ["--mca", "coll_ucc_enable", "1", "--mca", "coll_ucc_priority", "100"]
 HERE = Path(__file__).resolve().parent
 
@@ -85,6 +85,25 @@ def between_hosts(work: Path, peers: Path, ranks: int, hosts: int) -> list[Conte
     ]
 
 
+def on_one_gpu(work: Path, peers: Path, ranks: int, python: str, way: str) -> list[Contender]:
+    tutti = [f"{work}/prefix/bin/tutti", "run", "-n", str(ranks), f"{work}/timer-cuda-tutti"]
+    mpirun = [*openmpi_launcher(peers, ranks), "--mca", "btl", "self,sm"]
+    aware = ["--mca", "opal_cuda_support", "1", "--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any"]
+    aware += ["--mca", "pml_ucx_devices", "any", "-x", "UCX_TLS=self,sm,cuda_copy,cuda_ipc"]
+    torch = [*mpirun, "--bind-to", "none", "-x", "GLOO_SOCKET_IFNAME=lo"]
+    torch += ["-x", "NCCL_SOCKET_IFNAME=lo", python, str(HERE / "timer_torch.py")]
+    return [
+        Contender(TUTTI, tutti, way),
+        Contender(SHARED, tutti, f"{way},shared"),
+        Contender(ENQUEUED, tutti, f"{way},enqueued"),
+        Contender(STAGED, tutti, f"{way},staged"),
+        Contender("Open MPI", [*mpirun, *aware, f"{work}/timer-cuda-openmpi"], way),
+        Contender("OMPI + UCC", [*mpirun, *aware, *WITH_UCC, f"{work}/timer-cuda-openmpi"], way),
+        Contender("Gloo", [*torch, "gloo"], way),
+        Contender("NCCL", [*torch, "cpu:gloo,cuda:nccl"], way),
+    ]
+
+
 def bytes_between_hosts() -> int:
     ports = json.loads(subprocess.check_output(["ip", "-s", "-j", "link"]))
     return sum(port["stats64"]["rx"]["bytes"] for port in ports if "master" in port)
@@ -141,12 +160,12 @@ def measure(jobs: list[Job], collective: str, sizes: list[int], count: int) -> l
 
 
 def ratio(rounds: list[Round], name: str, size: int) -> float:
-    peers = [peer for peer in rounds[0] if peer not in (TUTTI, SHARED)]
+    peers = [peer for peer in rounds[0] if peer not in OURS]
     return min(median(one[peer][size] / one[name][size] for one in rounds) for peer in peers)
 
 
 def report(collective: str, rounds: list[Round], sizes: list[int]) -> dict[str, list[float]]:
-    ratios: dict[str, list[float]] = {name: [] for name in (TUTTI, SHARED) if name in rounds[0]}
+    ratios: dict[str, list[float]] = {name: [] for name in OURS if name in rounds[0]}
     print(f"\n{collective}: median microseconds, and the fastest peer's time over Tutti's")
     heads = [*rounds[0], *(f"x {name}" for name in ratios)]
     print(f"{'bytes':>9}" + "".join(f"{head[-13:]:>14}" for head in heads))
@@ -154,7 +173,7 @@ def report(collective: str, rounds: list[Round], sizes: list[int]) -> dict[str, 
         row = [median(one[name][size] for one in rounds) for name in rounds[0]]
         for name, values in ratios.items():
             row.append(ratio(rounds, name, size))
-            if name == TUTTI or size >= SHARED_FROM:
+            if name != SHARED or size >= SHARED_FROM:
                 values.append(row[-1])
         print(f"{size:>9}" + "".join(f"{value:>14.2f}" for value in row))
     summarise(ratios)
@@ -166,7 +185,7 @@ def summarise(ratios: dict[str, list[float]]) -> None:
     for name, values in ratios.items():
         if values:
             mean, least = geometric_mean(values), min(values)
-            print(f"  {titles[name]}: geometric mean {mean:.2f}x, least {least:.2f}x")
+            print(f"  {titles.get(name, name)}: geometric mean {mean:.2f}x, least {least:.2f}x")
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -182,6 +201,8 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("-n", "--ranks", type=int, default=2)
     parser.add_argument("--hosts", type=int, default=1, help="network namespaces; needs root")
+    parser.add_argument("--gpu", choices=["back-to-back", "kernel-between"], help="allreduce there")
+    parser.add_argument("--python", default="python3", help="for --gpu: one with PyTorch for CUDA")
     parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
     parser.add_argument(
         "--against",
@@ -213,7 +234,10 @@ def enter_network(hosts: int) -> None:
 def main() -> None:
     arguments = parse_arguments()
     wanted = arguments.collective or ["allreduce"]
-    if arguments.hosts > 1:
+    if arguments.gpu:
+        way = f"cuda,{arguments.gpu}"
+        contenders = on_one_gpu(arguments.work, arguments.peers, arguments.ranks, arguments.python, way)
+    elif arguments.hosts > 1:
         enter_network(arguments.hosts)
         contenders = between_hosts(
             arguments.work, arguments.peers, arguments.ranks, arguments.hosts
@@ -227,8 +251,8 @@ def main() -> None:
             for setting in arguments.against
         ]
     contenders = [one for one in contenders if one.name not in arguments.without]
-    with tempfile.TemporaryDirectory() as folder:
-        jobs = [Job(one, arguments.ranks, arguments.largest, folder) for one in contenders]
+    folder = tempfile.TemporaryDirectory()
+    jobs = [Job(one, arguments.ranks, arguments.largest, folder.name) for one in contenders]
     everything: dict[str, list[float]] = {}
     saved = {}
     for collective in COLLECTIVES.split() if "all" in wanted else wanted:
@@ -240,6 +264,7 @@ def main() -> None:
             everything.setdefault(name, []).extend(values)
     for job in jobs:
         job.close()
+    folder.cleanup()
     if len(saved) > 1:
         print("\nAll collectives")
         summarise(everything)

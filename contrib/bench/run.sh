@@ -9,11 +9,15 @@ set -euo pipefail
 work=$root/build-bench
 install_packages "${build_packages[@]}" python3 iproute2
 install_openmpi
+[[ "$*" != *--gpu* ]] || conda_environment cudart cuda-cudart=12.9 # for their UCX
+export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$cache/cudart/targets/x86_64-linux/lib
 conda_environment mpich mpich=5.0.2
 [[ "$*" != *--hosts* ]] || install_torch
 
 say "Building in $work"
-build_in "$work" --prefix="$work/prefix" --without-cuda
+cuda=--without-cuda
+[[ "$*" != *--gpu* ]] || cuda=--with-cuda
+build_in "$work" --prefix="$work/prefix" "$cuda"
 make -s -C "$work" install >/dev/null 2>&1
 [ "${1:-}" != model ] || exec python3 "$root/contrib/bench/model.py" "$work/prefix/bin/tutti"
 
@@ -21,6 +25,8 @@ make -s -C "$work" install >/dev/null 2>&1
 timer() {
     cc -O3 -march=native "$root/contrib/bench/timer.c" -o "$work/timer-$1" \
         -I"$2/include" -L"$2/lib" -Wl,-rpath,"$2/lib" "${@:3}"
+    [ "$cuda" = --without-cuda ] || nvcc -O2 -std=c++20 "$root/contrib/bench/timer_cuda.cu" -o "$work/timer-cuda-$1" \
+        -I"$2/include" -L"$2/lib" -Xlinker -rpath,"$2/lib" "${@:3}"
 }
 timer tutti "$work/prefix" -ltutti
 timer openmpi "$cache/openmpi" -DWITH_MPI -lmpi

@@ -1,4 +1,7 @@
-"""timer.c for a backend of torch.distributed, started by mpirun: BACKEND plain LARGEST ORDERS."""
+"""timer.c for a backend of torch.distributed, started by mpirun: BACKEND WAY LARGEST ORDERS.
+
+With "cuda" in WAY it is timer_cuda.cu instead.
+"""
 
 import os
 import sys
@@ -56,14 +59,37 @@ def measure(collective: str, size: int) -> float:
     return largest(sum(time_call() for _ in range(calls)) / calls)
 
 
+def measure_on_gpu(size: int, between: bool) -> float:
+    vector = torch.zeros(size // 4, device="cuda")
+
+    def time_calls(calls: int) -> float:
+        torch.cuda.synchronize()
+        largest(0)
+        start = time.perf_counter()
+        for _ in range(calls):
+            if between:
+                vector[:1].fill_(0)
+            dist.all_reduce(vector)
+        torch.cuda.synchronize()
+        return largest((time.perf_counter() - start) / calls)
+
+    time_calls(1)
+    return time_calls(2 + int(SECONDS_PER_SIZE / time_calls(1)))
+
+
 def main() -> None:
-    backend, _, _, pipes = sys.argv[1:]
+    backend, way, _, pipes = sys.argv[1:]
     rank, ranks = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
     torch.set_num_threads(1)
-    dist.init_process_group(backend, "tcp://h0:29500", rank=rank, world_size=ranks)
+    os.environ["NCCL_HOSTID"] = str(rank)  # NCCL refuses two ranks of one host on one GPU
+    store = f"file://{pipes}store"
+    dist.init_process_group(backend, store, rank=rank, world_size=ranks)
     with open(f"{pipes}{rank}", encoding="ascii") as orders:
         for collective, size in map(str.split, orders):
-            seconds = measure(collective, int(size))
+            if "cuda" in way:
+                seconds = measure_on_gpu(int(size), "kernel" in way)
+            else:
+                seconds = measure(collective, int(size))
             if rank == 0:
                 print("time", seconds * 1e6, flush=True)
     dist.destroy_process_group()

@@ -4,9 +4,7 @@
 
 #include "team_lib/cuda/cuda.h"
 
-/* Every block of a gated kernel fetches the table across the bus, so there are only as many as a
- * large GPU holds at once. */
-enum { MOST_GATED_BLOCKS = 264, MOST_BLOCKS = 1 << 30, MOST_DEVICES = 64 };
+enum { MOST_BLOCKS = 1 << 30, MOST_DEVICES = 64 };
 
 static cuda_table_t *table_at(const lane_t *lane, unsigned step)
 {
@@ -29,6 +27,9 @@ const char *lane_open(run_t *run)
     if (problem)
         return problem;
     lane->ticket = memset(lane->block->base, 0, sizeof(ticket_t));
+    if ((problem = pool_accompany(lane->block, run->device)) != NULL)
+        return problem;
+    launch->device_table = lane->block->companion->base;
     launch->type = run->call->type;
     launch->op = run->call->host_row ? 0 : run->call->op;
     launch->final = lane->mode != LANE_GATED;
@@ -36,8 +37,12 @@ const char *lane_open(run_t *run)
     if (!launch->blocks)
         launch->blocks = table_blocks(
             max_size(run->call->bytes, run->src.bytes + run->dst.bytes * !run->call->bytes),
-            launch->final ? MOST_BLOCKS : MOST_GATED_BLOCKS);
+            MOST_BLOCKS);
     problem = lane->steps ? cuda_problem(cuda_load_tasks(launch->type, launch->op)) : NULL;
+    /* Making a stream can wait for a peer's kernel, which may by then be waiting for this rank's.
+     */
+    if (!problem && lane->mode == LANE_HOST && lane->steps)
+        problem = lane_stream(run, &(cudaStream_t){NULL});
     if (!problem && lane->mode == LANE_HOST && cudaStreamQuery(lane->stream) != cudaSuccess)
         problem = record(lane, lane->stream);
     return problem;

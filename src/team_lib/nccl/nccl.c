@@ -13,11 +13,12 @@
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
 #define LIBRARY "libnccl.so.2"
-#define FUNCTIONS(X)                                                                          \
-    X(GetErrorString)                                                                         \
-    X(GetUniqueId)                                                                            \
-    X(CommInitRankConfig) X(CommGetAsyncError) X(CommAbort) X(GroupStart) X(GroupEnd) X(Send) \
-        X(Recv) X(Broadcast) X(AllReduce) X(Reduce) X(ReduceScatter) X(AllGather)
+#define FUNCTIONS(X)                                                                         \
+    X(GetErrorString)                                                                        \
+    X(GetUniqueId)                                                                           \
+    X(CommInitRankConfig)                                                                    \
+    X(CommGetAsyncError) X(CommAbort) X(GroupStart) X(GroupEnd) X(Send) X(Recv) X(Broadcast) \
+        X(AllReduce) X(Reduce) X(ReduceScatter) X(AllGather)
 
 static const tutti_algorithm_t algorithms[] = {
     {"auto", BIT(BROADCAST) | BIT(ALLREDUCE) | BIT(REDUCE) | BIT(REDUCE_SCATTER) | BIT(ALLGATHER) |
@@ -40,6 +41,8 @@ typedef struct {
     ncclUniqueId id;
     ncclComm_t communicator;
     cudaStream_t streams[2]; /* by priority */
+
+    double failed_at;
 
     /* The call that has not been launched yet. */
     phase_t phase;
@@ -142,11 +145,17 @@ static tutti_status_t check_cuda(const team_t *team, cudaError_t error)
     return check(team, error == cudaSuccess ? NULL : cudaGetErrorString(error));
 }
 
-static tutti_status_t await_nccl(const team_t *team)
+/* When a peer has gone, the monitor gets a moment to say which and why. */
+static tutti_status_t await_nccl(team_t *team)
 {
     ncclResult_t result = ncclSuccess;
     nccl.CommGetAsyncError(team->communicator, &result);
-    return result == ncclInProgress ? TUTTI_IN_PROGRESS : check_nccl(team, result);
+    if (result != ncclSuccess && result != ncclInProgress && team->failed_at == 0)
+        team->failed_at = clock_seconds();
+    return result == ncclInProgress ||
+                   (team->failed_at > 0 && clock_seconds() < team->failed_at + 1)
+               ? TUTTI_IN_PROGRESS
+               : check_nccl(team, result);
 }
 
 /* The call's `state` is its event: first after the caller's work, and then after its own. */
@@ -259,9 +268,12 @@ static tutti_status_t test(void *state, tutti_descriptor_t *call)
         return status;
     for (; !call->launched && (status = take_phase(team, call)) == TUTTI_OK; team->phase++)
         call->moved = true;
-    if (status == TUTTI_OK && (status = await_mark(team, call)) == TUTTI_IN_PROGRESS &&
-        await_nccl(team) < 0)
-        status = TUTTI_ERR_SYSTEM;
+    /* A kernel that has ended over an error has not done its work. */
+    if (status == TUTTI_OK) {
+        status = await_mark(team, call);
+        tutti_status_t health = await_nccl(team);
+        status = team->failed_at > 0 ? health : status;
+    }
     if (status == TUTTI_OK)
         let_go(call);
     memory()->leave();

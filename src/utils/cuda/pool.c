@@ -6,19 +6,17 @@
 #include "utils/basics.h"
 #include "utils/cuda/memory.h"
 
-/* Pinning takes a millisecond however little it is, so small blocks are cut from slabs. */
-#define SLAB_BYTES (256 * KIB)
-/* CUDA IPC shares device memory in units of this. */
-#define LEAST_DEVICE_BYTES (2 * MIB)
+/* Allocating takes a millisecond however little it is, so small blocks are cut from slabs. */
+#define SLAB_BYTES (2 * MIB)
+#define LEAST_BYTES (4 * KIB)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static list_t spares = {&spares, &spares}; /* oldest first */
-static size_t in_use;
 
 /* Steps of a quarter, so that sizes which creep upward leave a bounded amount behind. */
-static size_t size_class(int device, size_t bytes)
+static size_t size_class(size_t bytes)
 {
-    size_t power = device == POOL_PINNED ? KIB : LEAST_DEVICE_BYTES;
+    size_t power = LEAST_BYTES;
     while (power < bytes)
         power *= 2;
     return power < 64 * MIB ? power : round_up(bytes, power / 8);
@@ -38,7 +36,7 @@ static block_t *find_spare(int device, size_t bytes)
             list_remove(&(found = block)->link);
             block->references = 1;
             block->idle = NULL;
-            in_use++;
+
             break;
         }
     pthread_mutex_unlock(&lock);
@@ -47,7 +45,7 @@ static block_t *find_spare(int device, size_t bytes)
 
 static const char *add_spares(int device, size_t bytes)
 {
-    size_t count = device == POOL_PINNED ? max_size(SLAB_BYTES / bytes, 1) : 1;
+    size_t count = max_size(SLAB_BYTES / bytes, 1);
     block_t *blocks = calloc(count, sizeof(*blocks));
     void *base = NULL;
     const char *problem =
@@ -72,9 +70,17 @@ static const char *add_spares(int device, size_t bytes)
 const char *pool_take(int device, size_t bytes, block_t **block)
 {
     const char *problem = NULL;
-    while (!problem && !(*block = find_spare(device, size_class(device, bytes))))
-        problem = add_spares(device, size_class(device, bytes));
+    while (!problem && !(*block = find_spare(device, size_class(bytes))))
+        problem = add_spares(device, size_class(bytes));
     return problem;
+}
+
+const char *pool_accompany(block_t *block, int device)
+{
+    if (block->companion && block->companion->device == device)
+        return NULL;
+    pool_give(block->companion);
+    return pool_take(device, block->bytes, &block->companion);
 }
 
 block_t *pool_share(block_t *block)
@@ -89,7 +95,7 @@ void pool_give(block_t *block)
         return;
     pthread_mutex_lock(&lock);
     list_append(is_idle(block) ? spares.next : &spares, &block->link);
-    in_use--;
+
     pthread_mutex_unlock(&lock);
 }
 
@@ -99,7 +105,7 @@ void pool_trim(void)
     list_init(&unwanted);
     pthread_mutex_lock(&lock);
     LIST_FOR_EACH (block, &spares, block_t, link)
-        if (in_use == 0 && block->bytes >= SLAB_BYTES && is_idle(block)) {
+        if (block->bytes >= SLAB_BYTES && is_idle(block) && !block->companion) {
             list_remove(&block->link);
             list_append(&unwanted, &block->link);
         }

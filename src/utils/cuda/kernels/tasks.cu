@@ -12,7 +12,6 @@ namespace
 constexpr int THREADS = 512;
 constexpr int VECTOR_BYTES = 16;
 constexpr int PER_THREAD = CUDA_TILE_BYTES / THREADS / VECTOR_BYTES;
-constexpr uint32_t MOST_SHARED_BYTES = 40 * 1024;
 
 struct Arguments {
     const uint4 *table; /* or nullptr for `copy` */
@@ -202,25 +201,35 @@ __device__ bool meet_peers(const cuda_table_t &table, int meeting,
     return __syncthreads_and(met);
 }
 
-/* nullptr if the call has been given up. */
-__device__ const cuda_table_t *fetch_table(const Arguments &arguments)
+/* Reads across the bus take turns at over a microsecond each, so one block fetches the table for
+ * all. If the call has been given up, the table may be half written, and is emptied. */
+__global__ void __launch_bounds__(THREADS)
+    fetch_table(uint4 *to, const uint4 *from, uint32_t bytes, const volatile uint32_t *released)
 {
-    extern __shared__ uint4 shared[];
-    bool fits = arguments.table_bytes <= MOST_SHARED_BYTES;
-    bool released =
-        threadIdx.x == THREADS - 1 && arguments.table && arguments.released && *arguments.released;
-    for (uint32_t i = threadIdx.x; fits && i * VECTOR_BYTES < arguments.table_bytes; i += THREADS)
-        shared[i] = arguments.table ? __ldcv(&arguments.table[i]) : arguments.copy[i];
-    return __syncthreads_or(released)
-               ? nullptr
-               : reinterpret_cast<const cuda_table_t *>(fits ? shared : arguments.table);
+    bool empties = threadIdx.x == THREADS - 1 && *released;
+    for (uint32_t i = threadIdx.x; i * VECTOR_BYTES < bytes; i += THREADS)
+        to[i] = __ldcv(&from[i]);
+    if (__syncthreads_or(empties) && threadIdx.x == 0)
+        *to = uint4{};
+}
+
+__device__ const cuda_table_t *find_table(const Arguments &arguments)
+{
+    __shared__ uint4 shared[CUDA_INLINE_TABLE / VECTOR_BYTES];
+    if (arguments.table_bytes > CUDA_INLINE_TABLE)
+        return reinterpret_cast<const cuda_table_t *>(arguments.table);
+    if (threadIdx.x * VECTOR_BYTES < arguments.table_bytes)
+        shared[threadIdx.x] =
+            arguments.table ? arguments.table[threadIdx.x] : arguments.copy[threadIdx.x];
+    __syncthreads();
+    return reinterpret_cast<const cuda_table_t *>(shared);
 }
 
 template <typename Format>
 __global__ void __launch_bounds__(THREADS, 2) do_tasks(const __grid_constant__ Arguments arguments)
 {
-    const cuda_table_t *table = fetch_table(arguments);
-    if (!table || (table->peers && !meet_peers(*table, 0, arguments.released)))
+    const cuda_table_t *table = find_table(arguments);
+    if (table->peers && !meet_peers(*table, 0, arguments.released))
         return;
     const Task *task = reinterpret_cast<const Task *>(
         reinterpret_cast<const uint64_t *>(table + 1) + table->peers);
@@ -298,13 +307,14 @@ tutti_op_t logical_op(tutti_op_t op)
 cudaError_t cuda_load_tasks(tutti_type_t type, tutti_op_t op)
 {
     cudaFuncAttributes attributes;
-    return cudaFuncGetAttributes(&attributes, kernel_for(type, op));
+    cudaError_t error = cudaFuncGetAttributes(&attributes, fetch_table);
+    return error == cudaSuccess ? cudaFuncGetAttributes(&attributes, kernel_for(type, op)) : error;
 }
 
 cudaError_t cuda_launch_tasks(const cuda_launch_t *launch, cudaStream_t stream)
 {
     Arguments arguments;
-    arguments.table = reinterpret_cast<const uint4 *>(launch->table);
+    arguments.table = static_cast<const uint4 *>(launch->device_table);
     arguments.released = launch->released;
     arguments.table_bytes = launch->final ? launch->table->bytes : launch->table_bytes;
     arguments.op = launch->type == TUTTI_BOOL ? logical_op(launch->op) : launch->op;
@@ -312,10 +322,15 @@ cudaError_t cuda_launch_tasks(const cuda_launch_t *launch, cudaStream_t stream)
     if (launch->final && arguments.table_bytes <= CUDA_INLINE_TABLE) {
         memcpy(arguments.copy, launch->table, arguments.table_bytes);
         arguments.table = nullptr;
+    } else {
+        const void *from = launch->table;
+        void *fetch[] = {&arguments.table, &from, &arguments.table_bytes, &arguments.released};
+        cudaError_t error = cudaLaunchKernel(reinterpret_cast<const void *>(fetch_table), dim3(1),
+                                             dim3(THREADS), fetch, 0, stream);
+        if (error != cudaSuccess)
+            return error;
     }
-    size_t shared_bytes =
-        arguments.table_bytes <= MOST_SHARED_BYTES ? arguments.table_bytes + VECTOR_BYTES : 0;
     void *pointers[] = {&arguments};
     return cudaLaunchKernel(kernel_for(launch->type, launch->op), dim3(launch->blocks),
-                            dim3(THREADS), pointers, shared_bytes, stream);
+                            dim3(THREADS), pointers, 0, stream);
 }

@@ -50,7 +50,8 @@ typedef struct {
     const cuda_table_t *table; /* in pinned memory, unless it is final and short */
     uint32_t table_bytes;
     bool final;
-    const uint32_t *released; /* in pinned memory, or NULL. Once it is set, the kernel gives up */
+    void *device_table;       /* room for a copy, unless it is final and short */
+    const uint32_t *released; /* in pinned memory. Once it is set, the kernel gives up */
 } cuda_launch_t;
 
 cudaError_t cuda_launch_tasks(const cuda_launch_t *launch, cudaStream_t stream);
