@@ -28,7 +28,7 @@ call_text_t request_describe(const tutti_request_t *request)
 {
     call_text_t result = request_is_message(request) ? p2p_describe(request_p2p_wait(request))
                                                      : signature_describe(request->call.signature);
-    if (request->ordered)
+    if (request_sequence(request))
         text_append(result.text, sizeof(result.text), " #%" PRIu64, request_sequence(request));
     if (*request->label)
         text_append(result.text, sizeof(result.text), " \"%s\"", request->label);

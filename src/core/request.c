@@ -65,6 +65,7 @@ static void init(tutti_request_t *request, tutti_team_t *team, request_kind_t ki
     request->delegated = request->awaits_launch = request->call.enqueued = request->call.captured =
         false;
     request->call.memory = TUTTI_MEMORY_HOST;
+    request->call.sequence = SEQUENCE_OFFSET;
     request->timeout = 0;
     request->on_done = NULL;
     request->error = NULL;

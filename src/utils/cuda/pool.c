@@ -53,7 +53,7 @@ static const char *add_spares(int device, size_t bytes)
                 : cuda_problem(device == POOL_PINNED
                                    ? cudaHostAlloc(&base, count * bytes,
                                                    cudaHostAllocPortable | cudaHostAllocMapped)
-                                   : cudaMalloc(&base, bytes));
+                                   : cudaMalloc(&base, count * bytes));
     if (problem) {
         free(blocks);
         return problem;
