@@ -12,6 +12,7 @@ EXTRA_DIST = \
     README.md \
     autogen.sh \
     build-aux/nvcc-wrapper.sh \
+    src/api/libtutti.map \
     contrib/bench/compare.py \
     contrib/bench/model.py \
     contrib/bench/run.sh \
@@ -219,6 +220,8 @@ all-local: lib/libtutti.la
 if WITH_UCX
 module_LTLIBRARIES += lib/tutti_ucx.la
 lib_tutti_ucx_la_SOURCES = \
+    src/team_lib/ucx/direct.c \
+    src/team_lib/ucx/direct.h \
     src/team_lib/ucx/inbox.c \
     src/team_lib/ucx/inbox.h \
     src/team_lib/ucx/ucx.c \
@@ -234,6 +237,8 @@ module_LTLIBRARIES += lib/tutti_cuda.la
 lib_tutti_cuda_la_SOURCES = \
     src/team_lib/cuda/cuda.c \
     src/team_lib/cuda/cuda.h \
+    src/team_lib/cuda/direct.c \
+    src/team_lib/cuda/exchange.c \
     src/team_lib/cuda/lane.c \
     src/team_lib/cuda/local.c \
     src/team_lib/cuda/mirror.c \

@@ -107,7 +107,8 @@ stage_address() {
 }
 
 stage_thread() {
-    sanitized thread thread /threads/
+    # UCX hooks madvise, which an ending thread calls after the sanitizer has forgotten that thread.
+    UCX_MEM_EVENTS=no sanitized thread thread /threads/
 }
 
 # From the tarball, against the newest UCX in a prefix of its own.

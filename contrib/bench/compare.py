@@ -88,7 +88,17 @@ def between_hosts(work: Path, peers: Path, ranks: int, hosts: int) -> list[Conte
 def on_one_gpu(work: Path, peers: Path, ranks: int, python: str, way: str) -> list[Contender]:
     tutti = [f"{work}/prefix/bin/tutti", "run", "-n", str(ranks), f"{work}/timer-cuda-tutti"]
     mpirun = [*openmpi_launcher(peers, ranks), "--mca", "btl", "self,sm"]
-    aware = ["--mca", "opal_cuda_support", "1", "--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any"]
+    aware = [
+        "--mca",
+        "opal_cuda_support",
+        "1",
+        "--mca",
+        "pml",
+        "ucx",
+        "--mca",
+        "pml_ucx_tls",
+        "any",
+    ]
     aware += ["--mca", "pml_ucx_devices", "any", "-x", "UCX_TLS=self,sm,cuda_copy,cuda_ipc"]
     torch = [*mpirun, "--bind-to", "none", "-x", "GLOO_SOCKET_IFNAME=lo"]
     torch += ["-x", "NCCL_SOCKET_IFNAME=lo", python, str(HERE / "timer_torch.py")]
@@ -236,7 +246,9 @@ def main() -> None:
     wanted = arguments.collective or ["allreduce"]
     if arguments.gpu:
         way = f"cuda,{arguments.gpu}"
-        contenders = on_one_gpu(arguments.work, arguments.peers, arguments.ranks, arguments.python, way)
+        contenders = on_one_gpu(
+            arguments.work, arguments.peers, arguments.ranks, arguments.python, way
+        )
     elif arguments.hosts > 1:
         enter_network(arguments.hosts)
         contenders = between_hosts(

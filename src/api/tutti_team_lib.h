@@ -116,7 +116,7 @@ typedef struct tutti_descriptor {
     bool launches_late; /* the caller has to wait for `launched` */
     bool awaits_stream; /* nothing has been sent yet, since the caller's earlier work is not done */
     bool host_row;      /* the algorithm is one for host memory, over `transport` if it is a plan */
-    const struct tutti_transport *transport;
+    const struct tutti_transport *transport; /* for other rows, one that reaches the whole team */
 } tutti_descriptor_t;
 
 /* ---- Memory ---- */
@@ -211,6 +211,21 @@ typedef struct tutti_link {
     size_t message_bytes; /* the size of message that keeps a pipeline busiest */
 } tutti_link_t;
 
+/* A network that reaches CUDA memory. The sender lends bytes to one rank, who fetches them with
+ * the handle. Both return NULL for lack of memory. */
+typedef struct tutti_errand tutti_errand_t;
+typedef struct {
+    tutti_errand_t *(*lend)(void *self, int peer, void *address, size_t bytes,
+                            tutti_handle_t *handle);
+    tutti_errand_t *(*fetch)(void *self, int peer, void *address, size_t bytes,
+                             const tutti_handle_t *handle);
+    tutti_status_t (*test)(void *self, tutti_errand_t *errand);
+    /* Whether the network has the memory. If the errand is ended then, it may have it for ever. */
+    bool (*is_moving)(const tutti_errand_t *errand);
+    void (*end)(tutti_errand_t *errand);
+    void *self;
+} tutti_direct_t;
+
 /* A library with a transport needs nothing more: the core runs every plan and send/recv over it,
  * and offers them in the library's name. */
 typedef struct tutti_transport {
@@ -225,8 +240,9 @@ typedef struct tutti_transport {
     void (*resume)(void *self, tutti_transfer_t *transfer);
     void *self;
     tutti_link_t link;
-    int score;      /* its plans score from here to 9 more */
-    bool may_round; /* 16-bit sums may travel as 16 bits */
+    int score;                    /* its plans score from here to 9 more */
+    bool may_round;               /* 16-bit sums may travel as 16 bits */
+    const tutti_direct_t *direct; /* on all ranks, or on none */
 } tutti_transport_t;
 
 /* ---- What the core tells and lends ---- */
@@ -246,6 +262,8 @@ typedef struct tutti_job {
     const char *interfaces;      /* that lead to the peers, separated by commas */
     bool interfaces_chosen;      /* the user named them */
     bool crowded;                /* ranks outnumber the cores that they may use */
+    enum { TUTTI_DIRECT_AUTO, TUTTI_DIRECT_ALWAYS, TUTTI_DIRECT_NEVER } cuda_direct; /* as set */
+    bool has_direct; /* a transport has it; known once all libraries have connected */
     /* Ranks of this host that are asleep. After a store that a peer may be waiting for, issue a
      * sequentially consistent fence, read this, and call `wake` unless it is zero. */
     const uint32_t *sleepers;
@@ -311,8 +329,8 @@ typedef struct tutti_services {
                              const tutti_descriptor_t *call, tutti_request_t **request);
     tutti_status_t (*finish)(tutti_request_t *request);
 
-    /* For calls with `host_row`. `delegate` runs that row on these host buffers, as a request to
-     * `finish`. `transfer_for` addresses the message that the row would exchange with a rank, and
+    /* `delegate` runs the `host_row` of a call on these host buffers, as a request to
+     * `finish`. `transfer_for` addresses a message of the call to or from a rank, and
      * `transfer_failed` says what the call is to return when that has failed. */
     tutti_status_t (*delegate)(const tutti_descriptor_t *call, char *src, char *dst,
                                tutti_request_t **request);

@@ -126,6 +126,7 @@ static tutti_status_t open_lib(context_t *context, bootstrap_t *boot, const modu
         close_lib(lib);
     else if (table && table->transport)
         lib->transport = table->transport(lib->state);
+    context->job.has_direct |= lib->transport && lib->transport->direct;
     return status;
 }
 

@@ -181,7 +181,10 @@ tutti_status_t request_choose_row(tutti_request_t *request)
     if (UNLIKELY(request_uses_device(request))) {
         const job_lib_t *lib = &team->context->libs[row->lib];
         request->call.host_row = row->offer.memory == TUTTI_MEMORY_HOST;
-        request->call.transport = row->is_plan ? lib->transport : NULL;
+        request->call.transport = row->is_plan ? lib->transport
+                                  : request->call.host_row
+                                      ? NULL
+                                      : team->context->libs[team->exchange_row.lib].transport;
         request->engine = call->host_row || lib->table->streams ? &device_engine : &lib_engine;
     }
     return TUTTI_OK;

@@ -55,6 +55,10 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
         {"CUDA_STREAM_PRIORITY", VALUE_CHOICE, "high",
          "The priority of Tutti's own CUDA streams: `high` or `normal`.",
          .choices = "normal or high"},
+    [SETTING_CUDA_DIRECT] = {"CUDA_DIRECT", VALUE_CHOICE, "auto",
+                             "When a UCX with CUDA support gets CUDA memory directly: `auto` (with "
+                             "GPUDirect RDMA), `always` or `never`.",
+                             .choices = "auto or always or never"},
     [SETTING_LOG_LEVEL] = {"LOG_LEVEL", VALUE_CHOICE, "warn",
                            "What goes to standard error: `error`, `warn`, `info` or `debug`.",
                            .choices = "error or warn or info or debug"},

@@ -96,6 +96,7 @@ static void find_interfaces(context_t *context)
     text_format(list, capacity, "%s", setting_text(&context->settings, SETTING_NET_DEVICES));
     context->job.interfaces = list;
     context->job.interfaces_chosen = *list;
+    context->job.cuda_direct = setting_int(&context->settings, SETTING_CUDA_DIRECT);
     if (*list)
         return;
     ip_t own;

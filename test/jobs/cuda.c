@@ -55,10 +55,8 @@ TEST(long_calls_pass_through_pinned_memory_in_fragments, .hosts = {"010"}, .on =
     for_each_algorithm(~0U, try_many_fragments);
 }
 
-TEST(each_pair_settles_its_own_transfer, .ranks = {3}, .hosts = {"010"}, .on = SHM | TCP,
-     .skip = needs_gpu, .seconds = 200)
+static void try_pairs(void)
 {
-    use_gpu();
     for (uint64_t seed = 0; seed < 90; seed++) {
         spec_t spec = model_random(seed, me.size, MIB);
         bool mixed = seed % 2;
@@ -67,6 +65,60 @@ TEST(each_pair_settles_its_own_transfer, .ranks = {3}, .hosts = {"010"}, .on = S
         spec.flags = !mixed && hash_mix(seed, (uint64_t)me.rank) % 2 ? TUTTI_ENQUEUE : 0;
         OK(model_try(me.world, &spec));
     }
+}
+
+TEST(each_pair_settles_its_own_transfer, .ranks = {3}, .hosts = {"010"}, .on = SHM | TCP,
+     .skip = needs_gpu, .seconds = 200)
+{
+    use_gpu();
+    try_pairs();
+}
+
+static const char *needs_cuda_in_ucx(void)
+{
+    Dl_info found;
+    void *ucs = dlopen("libucs.so.0", RTLD_LAZY);
+    if (needs_gpu() || !ucs || !dladdr(dlsym(ucs, "ucs_status_string"), &found))
+        return needs_gpu() ? needs_gpu() : "there is no UCX";
+    int folder = (int)(strrchr(found.dli_fname, '/') - found.dli_fname);
+    return access(text("%.*s/ucx/libuct_cuda.so.0", folder, found.dli_fname), F_OK) == 0
+               ? NULL
+               : "this UCX has no CUDA support";
+}
+
+static void try_direct_calls(const forced_t *forced, tutti_collective_t collective)
+{
+    try_edge_counts(forced, collective);
+    if (collective == TUTTI_ALLREDUCE)
+        try_call(forced, &(spec_t){collective, TUTTI_FLOAT32, TUTTI_AVG, 20000003, .seed = 1});
+    if (strstr(own_stderr(), "pass through the host"))
+        FAIL("%s", own_stderr());
+}
+
+TEST(a_network_that_reaches_cuda_memory_gets_it_directly, .hosts = {"010", "012"}, .on = TCP,
+     .joins_itself = true, .skip = needs_cuda_in_ucx, .seconds = 200)
+{
+    setenv("TUTTI_CUDA_DIRECT", "always", true);
+    use_gpu();
+    for_each_algorithm(~0U, try_direct_calls);
+    OK(join("", &me.world));
+    try_pairs();
+}
+
+TEST(a_peer_that_dies_during_a_direct_transfer_is_reported, .ranks = {2}, .on = TCP,
+     .settings = "CUDA_DIRECT=always", .skip = needs_cuda_in_ucx)
+{
+    use_gpu();
+    void *buffer = allocate_on_gpu(256 * MIB, true);
+    tutti_request_t *request;
+    OK(tutti_allreduce(me.world, buffer, buffer, 100, TUTTI_UINT8, TUTTI_SUM, NULL));
+    SAYS(last_algorithm(me.world), "cuda/leaders");
+    OK(tutti_allreduce(me.world, buffer, buffer, 256 * MIB, TUTTI_UINT8, TUTTI_SUM,
+                       TUTTI_CALL(.request = &request)));
+    if (me.rank == 1 && tutti_wait_for(request, 0.02) == TUTTI_IN_PROGRESS)
+        die(SIGKILL);
+    FAILS(tutti_wait(request), TUTTI_ERR_PEER_LOST, name_of(1));
+    OK(tutti_request_free(request));
 }
 
 TEST(messages_keep_their_order_whatever_their_memory, .ranks = {2}, .on = SHM | TCP | THREADS,

@@ -98,7 +98,7 @@ static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
         return TUTTI_ERR_NO_MEMORY;
     placement_scores_t scores = placement_scores(&team->placement, group->one_host);
     offer(team, CUDA_STAGED, 0, scores.staged);
-    if (team->layout.domains == 1 || team->layout.widest > 1)
+    if (team->layout.domains == 1 || team->layout.widest > 1 || group->job->has_direct)
         offer(team, group->one_host ? CUDA_LEADER : CUDA_LEADERS, 0, scores.leader);
     if (group->one_host && group->size <= CUDA_MOST_FLAG_RANKS) {
         offer(team, CUDA_ONE_SHOT, 0, scores.flags + 1);

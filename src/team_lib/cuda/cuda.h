@@ -21,7 +21,7 @@ typedef enum {
     CUDA_STAGED    /* each rank takes its own data through the host */
 } cuda_algorithm_t;
 
-typedef enum { SPACE_STAGING, SPACE_PINNED, SPACE_FLAGS, SPACES } space_t;
+typedef enum { SPACE_STAGING, SPACE_PINNED, SPACE_NETWORK, SPACE_FLAGS, SPACES } space_t;
 
 typedef struct {
     const tutti_group_t *group;
@@ -83,6 +83,7 @@ typedef struct {
 /* ---- A run ---- */
 
 typedef struct run run_t;
+typedef struct message message_t;
 
 /* TUTTI_OK moves on to the next stage. Each begins once the run's nested call has ended. */
 typedef tutti_status_t stage_t(run_t *run);
@@ -126,10 +127,10 @@ struct run {
         bool drains;
         tutti_request_t *requests[PIPELINE_SLOTS]; /* nested calls; stages wait for the first */
         size_t turn;
-        int mapped_count, transfer_count;
+        int mapped_count, message_count;
     } now;
     void **mapped;
-    tutti_transfer_t *transfers;
+    message_t *messages;
     char *fallback; /* pairs: for a peer whose buffer is host memory */
     size_t slice, fragments;
 };
@@ -145,6 +146,7 @@ tutti_status_t run_fail(const run_t *run, const char *doing, const char *problem
 const char *run_reserve(run_t *run, space_t space, size_t bytes);
 /* `mapped` gets room for that many addresses. */
 const char *run_allocate(run_t *run, size_t bytes, size_t mappings);
+bool run_is_near(const run_t *run, int rank);
 /* Until the run ends. */
 const char *run_map(run_t *run, const tutti_handle_t *handle, char **address);
 
@@ -193,8 +195,51 @@ void tasks_fold(cuda_table_t *table, const tutti_descriptor_t *call, const buffe
 
 /* ---- pipeline.c: fragments through pinned memory and a call on the host ---- */
 
+typedef struct {
+    size_t start; /* in the vector, or in each block */
+    char *in, *out;
+    size_t *counts, *offsets;
+} fragment_t;
+
 const char *pipeline_prepare(run_t *run, size_t *table_size, size_t *array_bytes);
 /* `all` has the buffers of this rank, or of its whole host. */
 tutti_status_t pipeline_advance(run_t *run, const buffers_t *all, size_t *arrays);
+
+size_t pipeline_area_bytes(const run_t *run);
+size_t pipeline_array_bytes(const run_t *run);
+fragment_t pipeline_fragment(const run_t *run, size_t number, size_t *arrays);
+/* The call from the fragment's `in` to its `out`. */
+tutti_descriptor_t pipeline_describe(const run_t *run, const fragment_t *fragment);
+void pipeline_add_way_down(cuda_table_t *table, const run_t *run, const fragment_t *fragment,
+                           const buffers_t *all);
+void pipeline_add_way_up(cuda_table_t *table, const run_t *run, const fragment_t *fragment,
+                         const buffers_t *all);
+
+/* ---- direct.c: the leaders' pipeline, without the host ---- */
+
+const char *direct_prepare(run_t *run, size_t *table_size, size_t *array_bytes);
+tutti_status_t direct_advance(run_t *run, const buffers_t *all, size_t *arrays);
+
+/* ---- exchange.c ---- */
+
+typedef struct {
+    bool sends;
+    int peer;
+    size_t bytes;
+    char *address;
+    char *landing;         /* where the network puts what comes from another host */
+    char *fallback;        /* host memory, for a peer that has such */
+    tutti_handle_t handle; /* of `address`, for a receiver on this host */
+} parcel_t;
+
+/* For the run's `messages`. */
+size_t exchange_bytes(size_t messages);
+tutti_status_t exchange_post(run_t *run, parcel_t parcel);
+/* TUTTI_OK once all that is to be received has landed, or can be copied from its sender. */
+tutti_status_t exchange_await(run_t *run);
+tutti_status_t exchange_add_copies(run_t *run, cuda_table_t *table);
+/* After those copies: releases the senders, and waits to be released. */
+tutti_status_t exchange_confirm(run_t *run);
+void exchange_end(run_t *run);
 
 #endif

@@ -129,7 +129,8 @@ static tutti_status_t make_sub_teams(run_t *run)
 {
     cuda_team_t *team = run->team;
     return levels_make(&team->levels, &team->layout,
-                       (bool[LEVELS]){true, run->call->algorithm == CUDA_LEADERS && launches(run)});
+                       (bool[LEVELS]){true, run->call->algorithm == CUDA_LEADERS && launches(run) &&
+                                                !run->group->job->has_direct});
 }
 
 static tutti_status_t tell_all(run_t *run, char *all, size_t bytes)

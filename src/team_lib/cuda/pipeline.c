@@ -13,15 +13,14 @@
 #define LARGEST_FRAGMENT (64 * MIB)
 enum { USUAL_MOST_FRAGMENTS = 64 };
 
-typedef struct {
-    size_t start; /* in the vector, or in each block */
-    char *in, *out;
-    size_t *counts, *offsets;
-} fragment_t;
-
 static bool by_leaders(const run_t *run)
 {
     return run->call->algorithm == CUDA_LEADERS;
+}
+
+static bool is_direct(const run_t *run)
+{
+    return by_leaders(run) && run->group->job->has_direct;
 }
 
 static size_t blocks_of(const run_t *run)
@@ -29,9 +28,14 @@ static size_t blocks_of(const run_t *run)
     return collective_is_vector(run->call->collective) ? 1 : (size_t)run->group->size;
 }
 
-static size_t area_bytes(const run_t *run)
+size_t pipeline_area_bytes(const run_t *run)
 {
     return round_up(run->slice * blocks_of(run) * run->call->element_size, 256);
+}
+
+size_t pipeline_array_bytes(const run_t *run)
+{
+    return PIPELINE_SLOTS * 2 * blocks_of(run) * sizeof(size_t);
 }
 
 static size_t lag_of(const run_t *run)
@@ -45,27 +49,33 @@ const char *pipeline_prepare(run_t *run, size_t *table_size, size_t *array_bytes
     size_t blocks = blocks_of(run);
     size_t longest = max_size(call->src.count, call->dst.count);
     size_t fragment_bytes =
-        min_size(max_size(FRAGMENT_BYTES, call->bytes / USUAL_MOST_FRAGMENTS), LARGEST_FRAGMENT);
+        is_direct(run) ? LARGEST_FRAGMENT
+                       : min_size(max_size(FRAGMENT_BYTES, call->bytes / USUAL_MOST_FRAGMENTS),
+                                  LARGEST_FRAGMENT);
     size_t most = round_up(max_size(fragment_bytes / blocks, 1), 256) / call->element_size;
     run->slice = min_size(longest, most);
     run->fragments = divide_up(longest, most);
     run->lane.steps = (unsigned)(run->fragments + lag_of(run));
-    run->lane.launch.blocks =
-        table_blocks(area_bytes(run), CUDA_MOST_FLAG_BLOCKS); /* the bus is the limit */
+    if (!is_direct(run)) /* the bus is the limit */
+        run->lane.launch.blocks = table_blocks(pipeline_area_bytes(run), CUDA_MOST_FLAG_BLOCKS);
     size_t width = by_leaders(run) ? (size_t)run->team->layout.widest : 1;
     *table_size = table_bytes(2 * blocks, 2 * blocks * (2 * width + 1));
-    *array_bytes = PIPELINE_SLOTS * 2 * blocks * sizeof(size_t);
+    *array_bytes = pipeline_array_bytes(run);
+    if (is_direct(run))
+        return direct_prepare(run, table_size, array_bytes);
     return run_reserve(run, SPACE_PINNED,
-                       min_size(run->fragments, PIPELINE_SLOTS) * 2 * area_bytes(run));
+                       min_size(run->fragments, PIPELINE_SLOTS) * 2 * pipeline_area_bytes(run));
 }
 
-static fragment_t fragment_at(const run_t *run, size_t number, size_t *arrays)
+fragment_t pipeline_fragment(const run_t *run, size_t number, size_t *arrays)
 {
-    size_t slot = number % PIPELINE_SLOTS;
-    char *in = run->spaces[SPACE_PINNED]->base + slot * 2 * area_bytes(run);
+    size_t slot = is_direct(run) ? 0 : number % PIPELINE_SLOTS;
+    char *in = run->spaces[is_direct(run) ? SPACE_NETWORK : SPACE_PINNED]->base +
+               slot * 2 * pipeline_area_bytes(run);
     size_t *counts = arrays + slot * 2 * blocks_of(run);
     return (fragment_t){number * run->slice, in,
-                        run->call->collective == TUTTI_BROADCAST ? in : in + area_bytes(run),
+                        run->call->collective == TUTTI_BROADCAST ? in
+                                                                 : in + pipeline_area_bytes(run),
                         counts, counts + blocks_of(run)};
 }
 
@@ -81,8 +91,8 @@ static int block_at(const run_t *run, size_t position)
     return by_leaders(run) ? run->team->layout.members[position] : (int)position;
 }
 
-static void add_way_down(cuda_table_t *table, const run_t *run, const fragment_t *fragment,
-                         const buffers_t *all)
+void pipeline_add_way_down(cuda_table_t *table, const run_t *run, const fragment_t *fragment,
+                           const buffers_t *all)
 {
     const tutti_descriptor_t *call = run->call;
     char *to = fragment->in;
@@ -100,8 +110,8 @@ static void add_way_down(cuda_table_t *table, const run_t *run, const fragment_t
     }
 }
 
-static void add_way_up(cuda_table_t *table, const run_t *run, const fragment_t *fragment,
-                       const buffers_t *all)
+void pipeline_add_way_up(cuda_table_t *table, const run_t *run, const fragment_t *fragment,
+                         const buffers_t *all)
 {
     const tutti_descriptor_t *call = run->call;
     const layout_t *layout = &run->team->layout;
@@ -157,11 +167,9 @@ static void adapt_for_leaders(const run_t *run, const fragment_t *fragment,
     host->dst = whole(fragment->out, fragment->counts[layout->own]);
 }
 
-static tutti_status_t post_on_host(run_t *run, const fragment_t *fragment,
-                                   tutti_request_t **request)
+tutti_descriptor_t pipeline_describe(const run_t *run, const fragment_t *fragment)
 {
     const tutti_descriptor_t *call = run->call;
-    const collective_info_t *info = &collective_infos[call->collective];
     tutti_descriptor_t host = {call->collective,
                                TUTTI_MEMORY_HOST,
                                call->type,
@@ -175,6 +183,15 @@ static tutti_status_t post_on_host(run_t *run, const fragment_t *fragment,
                                .scale = call->scale};
     if (by_leaders(run))
         adapt_for_leaders(run, fragment, &host);
+    return host;
+}
+
+static tutti_status_t post_on_host(run_t *run, const fragment_t *fragment,
+                                   tutti_request_t **request)
+{
+    const tutti_descriptor_t *call = run->call;
+    const collective_info_t *info = &collective_infos[call->collective];
+    tutti_descriptor_t host = pipeline_describe(run, fragment);
     int rank = by_leaders(run) ? run->team->layout.own : run->group->rank;
     host.src.base = collective_uses(info->src_users, rank, host.root) ? host.src.base : NULL;
     host.dst.base = collective_uses(info->dst_users, rank, host.root) ? host.dst.base : NULL;
@@ -185,12 +202,14 @@ static tutti_status_t post_on_host(run_t *run, const fragment_t *fragment,
 /* Step t has two turns: the first hands fragment t - 1 to the host, and the second launches. */
 tutti_status_t pipeline_advance(run_t *run, const buffers_t *all, size_t *arrays)
 {
+    if (is_direct(run))
+        return direct_advance(run, all, arrays);
     size_t lag = lag_of(run);
     for (size_t step; (step = run->now.turn / 2) < run->fragments + lag; run->now.turn++) {
         tutti_status_t status = lane_idle(run);
         run->call->awaits_stream &= status != TUTTI_OK;
         if (status == TUTTI_OK && run->now.turn % 2 == 0 && step - 1 < run->fragments) {
-            fragment_t fragment = fragment_at(run, step - 1, arrays);
+            fragment_t fragment = pipeline_fragment(run, step - 1, arrays);
             status = post_on_host(run, &fragment, &run->now.requests[(step - 1) % PIPELINE_SLOTS]);
         } else if (status == TUTTI_OK && run->now.turn % 2 == 1 && step >= lag) {
             status =
@@ -198,12 +217,12 @@ tutti_status_t pipeline_advance(run_t *run, const buffers_t *all, size_t *arrays
         }
         if (status == TUTTI_OK && run->now.turn % 2 == 1) {
             cuda_table_t *table = lane_table(run);
-            fragment_t down = fragment_at(run, step, arrays);
-            fragment_t up = fragment_at(run, step - lag, arrays);
+            fragment_t down = pipeline_fragment(run, step, arrays);
+            fragment_t up = pipeline_fragment(run, step - lag, arrays);
             if (step < run->fragments)
-                add_way_down(table, run, &down, all);
+                pipeline_add_way_down(table, run, &down, all);
             if (step >= lag)
-                add_way_up(table, run, &up, all);
+                pipeline_add_way_up(table, run, &up, all);
             status = lane_step(run);
         }
         if (status != TUTTI_OK)

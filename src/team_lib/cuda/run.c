@@ -119,7 +119,7 @@ static void drop(run_t *run)
     cuda_live_runs--;
 }
 
-static bool is_near(const run_t *run, int rank)
+bool run_is_near(const run_t *run, int rank)
 {
     const tutti_job_t *job = run->group->job;
     return rank != TUTTI_ANY_RANK &&
@@ -129,14 +129,17 @@ static bool is_near(const run_t *run, int rank)
 static const recipe_t *recipe_for(const run_t *run)
 {
     const tutti_descriptor_t *call = run->call;
-    if (!call->host_row)
-        return call->algorithm == CUDA_STAGED ? &staged_recipe : &local_recipe;
     const collective_info_t *info = &collective_infos[call->collective];
-    bool near = info->point_to_point ? is_near(run, call->root) : run->group->one_host;
-    return info->pairwise && near && call->transport && call->transport->resume && run->team &&
-                   run->team->placement.reachable
-               ? &pairs_recipe
-               : &mirror_recipe;
+    if (!call->host_row && call->algorithm != CUDA_STAGED)
+        return &local_recipe;
+    bool able =
+        call->transport && call->transport->resume && run->team && run->team->placement.reachable;
+    bool direct = able && call->transport->direct && call->root != TUTTI_ANY_RANK;
+    if (!call->host_row)
+        return direct && !call->op && call->collective != TUTTI_BROADCAST ? &pairs_recipe
+                                                                          : &staged_recipe;
+    bool near = info->point_to_point ? run_is_near(run, call->root) : run->group->one_host;
+    return info->pairwise && able && (near || direct) ? &pairs_recipe : &mirror_recipe;
 }
 
 static void begin_range(run_t *run)
@@ -149,16 +152,19 @@ static void begin_range(run_t *run)
 static const char *set_up(run_t *run)
 {
     tutti_descriptor_t *call = run->call;
-    bool in_turn = run->team && run->team->placement.one_process && run->recipe == &local_recipe &&
-                   !call->captured;
+    bool threads =
+        run->team && run->team->placement.one_process && call->enqueued && !call->captured;
+    bool in_turn = threads && run->recipe == &local_recipe;
+    /* Gates on one GPU could block each other, and events cannot span the host's part. */
+    bool waits = threads && run->recipe == &staged_recipe && !run->team->placement.separate;
     run->lane =
-        (lane_t){!call->enqueued ? LANE_HOST
-                 : in_turn       ? LANE_EVENTS
-                                 : LANE_GATED,
+        (lane_t){!call->enqueued || waits ? LANE_HOST
+                 : in_turn                ? LANE_EVENTS
+                                          : LANE_GATED,
                  call->captured, .sends = call->collective == TUTTI_SEND, .stream = call->stream};
     run->src = (view_t){call->src.base, .bytes = run_extent(run, &call->src)};
     run->dst = (view_t){call->dst.base, .bytes = run_extent(run, &call->dst)};
-    call->launches_late = run->lane.mode == LANE_EVENTS;
+    call->launches_late = in_turn || waits;
 
     /* Allocating is no part of a graph, and would otherwise end its capture. */
     enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
@@ -260,8 +266,7 @@ static void finish(void *state, tutti_status_t status)
             levels_cancel(&run->team->levels);
         for (int i = 0; i < PIPELINE_SLOTS; i++)
             levels_settle(cuda_services, &run->now.requests[i]);
-        for (int i = 0; i < run->now.transfer_count; i++)
-            call->transport->cancel(call->transport->self, &run->transfers[i]);
+        exchange_end(run);
     }
     while (run->now.mapped_count > 0)
         cuda_unmap(run->mapped[--run->now.mapped_count]);

@@ -13,12 +13,12 @@
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
 #define LIBRARY "libnccl.so.2"
-#define FUNCTIONS(X)                                                                         \
-    X(GetErrorString)                                                                        \
-    X(GetUniqueId)                                                                           \
-    X(CommInitRankConfig)                                                                    \
-    X(CommGetAsyncError) X(CommAbort) X(GroupStart) X(GroupEnd) X(Send) X(Recv) X(Broadcast) \
-        X(AllReduce) X(Reduce) X(ReduceScatter) X(AllGather)
+/* clang-format off */
+#define FUNCTIONS(X) \
+    X(GetErrorString) X(GetUniqueId) X(CommInitRankConfig) X(CommGetAsyncError) X(CommAbort) \
+    X(GroupStart) X(GroupEnd) X(Send) X(Recv) X(Broadcast) X(AllReduce) X(Reduce) \
+    X(ReduceScatter) X(AllGather)
+/* clang-format on */
 
 static const tutti_algorithm_t algorithms[] = {
     {"auto", BIT(BROADCAST) | BIT(ALLREDUCE) | BIT(REDUCE) | BIT(REDUCE_SCATTER) | BIT(ALLGATHER) |

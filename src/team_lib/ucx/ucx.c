@@ -10,6 +10,7 @@
 #include <string.h>
 
 #include "plan/cost.h"
+#include "team_lib/ucx/direct.h"
 #include "team_lib/ucx/inbox.h"
 #include "utils/host/rings.h"
 #include "utils/list.h"
@@ -52,6 +53,7 @@ typedef struct peer {
 typedef struct {
     uint64_t rings[2];
     uint64_t segment_settings;
+    uint64_t has_direct;
     char worker[];
 } address_t;
 
@@ -63,6 +65,7 @@ typedef struct ucx_job {
     const char *addresses;
     size_t stride;
     inbox_t inbox;
+    direct_t direct;
     wire_t wire;
     rings_t rings; /* all zero unless they are in use */
     messenger_t *messenger;
@@ -146,6 +149,13 @@ static bool connect_to(ucx_job_t *ucx, peer_t *peer)
     return false;
 }
 
+static ucp_ep_h endpoint_of(void *self, int rank)
+{
+    ucx_job_t *ucx = self;
+    peer_t *peer = &ucx->peers[rank];
+    return !peer->broken && (peer->endpoint || connect_to(ucx, peer)) ? peer->endpoint : NULL;
+}
+
 static void on_sent(void *request, ucs_status_t status, void *arg)
 {
     packet_t *packet = arg;
@@ -175,7 +185,7 @@ static void send_packet(ucx_job_t *ucx, peer_t *peer, packet_t *packet, kind_t k
                                   .memory_type = UCS_MEMORY_TYPE_HOST};
     worker_log_for(ucx->job);
     ucs_status_ptr_t request = UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
-    if (!peer->broken && (peer->endpoint || connect_to(ucx, peer)))
+    if (endpoint_of(ucx, (int)(peer - ucx->peers)))
         request =
             ucp_tag_send_nbx(peer->endpoint, &packet->envelope, packet->envelope.bytes, 0, &params);
     worker_log_for(NULL);
@@ -360,6 +370,7 @@ static void job_close(void *state)
     ucp_worker_destroy(ucx->worker);
     ucp_cleanup(ucx->context);
     worker_log_for(NULL);
+    direct_close(&ucx->direct);
     messenger_destroy(ucx->messenger);
     if (ucx->rings.peers)
         rings_close(&ucx->rings);
@@ -395,8 +406,9 @@ static ucs_status_t make_address(ucx_job_t *ucx, struct iovec *result)
         return status;
     size_t bytes = sizeof(address_t) + own.address_length;
     if ((ucx->address = malloc(bytes)) != NULL) {
-        *ucx->address =
-            (address_t){{ucx->rings.address[0], ucx->rings.address[1]}, hash_segment_settings()};
+        *ucx->address = (address_t){{ucx->rings.address[0], ucx->rings.address[1]},
+                                    hash_segment_settings(),
+                                    ucx->transport.direct != NULL};
         memcpy(ucx->address->worker, own.address, own.address_length);
         *result = (struct iovec){ucx->address, bytes};
     }
@@ -419,6 +431,10 @@ static ucs_status_t set_up(ucx_job_t *ucx, struct iovec *address)
     for (int rank = 0; rank < job->size; rank++)
         ucx->peers[rank] = (peer_t){ucx, .sent = NEAR_WRAP_32, .received = NEAR_WRAP_32};
     ucx->inbox = (inbox_t){ucx->worker, sizeof(envelope_t) + LARGE_PACKET, on_message, .arg = ucx};
+    if (direct_is_wanted(job)) {
+        ucx->direct = (direct_t){ucx->worker, endpoint_of, .arg = ucx};
+        ucx->transport.direct = direct_open(&ucx->direct, ucx->context) ? &ucx->direct.table : NULL;
+    }
     ucs_status_t status = inbox_open(&ucx->inbox);
     return status == UCS_OK ? make_address(ucx, address) : status;
 }
@@ -454,6 +470,14 @@ static bool job_connect(void *state, const char *addresses, size_t stride, tutti
     ucx_job_t *ucx = state;
     ucx->addresses = addresses;
     ucx->stride = stride;
+    for (int rank = 0; ucx->transport.direct && rank < ucx->job->size; rank++)
+        if (!((const address_t *)(addresses + (size_t)rank * stride))->has_direct)
+            ucx->transport.direct = NULL;
+    if (!ucx->transport.direct && ucx->job->cuda_direct == TUTTI_DIRECT_ALWAYS &&
+        ucx->job->host_count > 1 && ucx->job->rank == 0)
+        ucx_services->log(ucx->job, TUTTI_LOG_WARN,
+                          "TUTTI_CUDA_DIRECT=always, but some rank does not have it set or has a "
+                          "UCX without CUDA support; CUDA buffers pass through the host");
     text_format(reason->text, sizeof(reason->text), "it cannot map its neighbours' memory");
     if (ucx->rings.peers && !rings_connect(&ucx->rings, addresses, stride))
         return false;

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <ucs/debug/log_def.h>
 
+#include "team_lib/ucx/direct.h"
 #include "utils/text.h"
 
 static _Thread_local const tutti_job_t *logging_job;
@@ -103,7 +104,8 @@ static ucs_status_t open_context(const tutti_job_t *job, ucp_context_h *context)
     set_default(config, "", "TLS", "^sm");
     ucp_params_t params = {.field_mask =
                                UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS,
-                           .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP,
+                           .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP |
+                                       (direct_is_wanted(job) ? UCP_FEATURE_AM : 0),
                            .estimated_num_eps = (size_t)job->size};
     status = ucp_init(&params, config, context);
     ucp_config_release(config);

@@ -99,6 +99,13 @@ void pool_give(block_t *block)
     pthread_mutex_unlock(&lock);
 }
 
+void pool_retire(block_t *block)
+{
+    static const _Atomic uint32_t never;
+    if (block)
+        block->idle = &never;
+}
+
 void pool_trim(void)
 {
     list_t unwanted;

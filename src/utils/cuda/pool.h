@@ -26,8 +26,9 @@ const char *pool_take(int device, size_t bytes, block_t **block);
 /* Gives a pinned block as much memory on a device, which stays with it. */
 const char *pool_accompany(block_t *block, int device);
 block_t *pool_share(block_t *block);
-/* Takes NULL too. */
+/* These two take NULL too. A retired block is never used again, nor freed. */
 void pool_give(block_t *block);
+void pool_retire(block_t *block);
 
 /* Frees the large blocks that are not in use. */
 void pool_trim(void);

@@ -1,0 +1,225 @@
+#include "team_lib/ucx/direct.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { MESSAGE_REQUEST, MESSAGE_DATA };
+
+typedef struct {
+    uint64_t loan, fetch, bytes;
+} header_t;
+
+/* A loan or a fetch. */
+struct tutti_errand {
+    list_t link;
+    uint64_t id;
+    int peer;
+    void *address;
+    size_t bytes;
+    header_t header;
+    bool lends, requested, abandoned;
+    int held;   /* operations of UCX that refer to this */
+    bool moves; /* one of them has the memory */
+    tutti_status_t status;
+};
+
+static tutti_errand_t *begin(direct_t *direct, int peer, void *address, size_t bytes)
+{
+    tutti_errand_t *errand = malloc(sizeof(*errand));
+    if (!errand)
+        return NULL;
+    *errand = (tutti_errand_t){
+        .id = ++direct->last_id, peer, address, bytes, .status = TUTTI_IN_PROGRESS};
+    list_append(&direct->errands, &errand->link);
+    return errand;
+}
+
+static void free_if_unused(tutti_errand_t *errand)
+{
+    if (!errand->abandoned || errand->held)
+        return;
+    list_remove(&errand->link);
+    free(errand);
+}
+
+/* NULL if it has been ended, or does not fit. */
+static tutti_errand_t *find(direct_t *direct, const void *given, size_t length, bool lends,
+                            header_t *header)
+{
+    if (length != sizeof(*header))
+        return NULL;
+    memcpy(header, given, length);
+    LIST_FOR_EACH (errand, &direct->errands, tutti_errand_t, link)
+        if (errand->id == (lends ? header->loan : header->fetch) && errand->lends == lends &&
+            errand->bytes == header->bytes && !errand->abandoned && !errand->moves &&
+            errand->status == TUTTI_IN_PROGRESS)
+            return errand;
+    return NULL;
+}
+
+/* ---- UCX's operations ---- */
+
+static void on_request_sent(void *request, ucs_status_t status, void *arg)
+{
+    tutti_errand_t *errand = arg;
+    if (request)
+        ucp_request_free(request);
+    if (status != UCS_OK)
+        errand->status = TUTTI_ERR_PEER_LOST;
+    errand->held--;
+    free_if_unused(errand);
+}
+
+static void on_moved(void *request, ucs_status_t status, void *arg)
+{
+    tutti_errand_t *errand = arg;
+    errand->moves = false;
+    errand->status = TUTTI_OK;
+    on_request_sent(request, status, errand);
+}
+
+static void on_received(void *request, ucs_status_t status, size_t bytes, void *arg)
+{
+    (void)bytes;
+    on_moved(request, status, arg);
+}
+
+static ucp_request_param_t parameters(tutti_errand_t *errand, bool moves)
+{
+    errand->held++;
+    errand->moves = moves;
+    return (ucp_request_param_t){
+        .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                        UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_FLAGS,
+        .user_data = errand,
+        .memory_type = moves ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
+}
+
+/* A loan's data, or a fetch's request. */
+static void send_message(direct_t *direct, tutti_errand_t *errand)
+{
+    bool lends = errand->lends;
+    ucp_request_param_t params = parameters(errand, lends);
+    params.cb.send = lends ? on_moved : on_request_sent;
+    params.flags = lends ? UCP_AM_SEND_FLAG_RNDV : 0;
+    ucp_ep_h endpoint = direct->endpoint(direct->arg, errand->peer);
+    ucs_status_ptr_t request =
+        endpoint
+            ? ucp_am_send_nbx(endpoint, lends ? MESSAGE_DATA : MESSAGE_REQUEST, &errand->header,
+                              sizeof(header_t), lends ? errand->address : NULL,
+                              lends ? errand->bytes : 0, &params)
+            : UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
+    if (!UCS_PTR_IS_PTR(request))
+        params.cb.send(NULL, UCS_PTR_STATUS(request), errand);
+}
+
+/* The answer may have to make an endpoint, which a callback must not; `test` sends it. */
+static ucs_status_t on_request(void *arg, const void *given, size_t length, void *data,
+                               size_t bytes, const ucp_am_recv_param_t *about)
+{
+    (void)data, (void)bytes, (void)about;
+    header_t header;
+    tutti_errand_t *loan = find(arg, given, length, true, &header);
+    if (loan) {
+        loan->header = header;
+        loan->requested = true;
+    }
+    return UCS_OK;
+}
+
+static ucs_status_t on_data(void *arg, const void *given, size_t length, void *data, size_t bytes,
+                            const ucp_am_recv_param_t *about)
+{
+    direct_t *direct = arg;
+    header_t header;
+    tutti_errand_t *fetch = find(direct, given, length, false, &header);
+    if (!fetch || bytes != fetch->bytes || !(about->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
+        return UCS_OK;
+    ucp_request_param_t params = parameters(fetch, true);
+    params.cb.recv_am = on_received;
+    ucs_status_ptr_t request =
+        ucp_am_recv_data_nbx(direct->worker, data, fetch->address, bytes, &params);
+    if (!UCS_PTR_IS_PTR(request))
+        on_moved(NULL, UCS_PTR_STATUS(request), fetch);
+    return UCS_INPROGRESS;
+}
+
+/* ---- The table ---- */
+
+static tutti_errand_t *lend(void *self, int peer, void *address, size_t bytes,
+                            tutti_handle_t *handle)
+{
+    tutti_errand_t *loan = begin(self, peer, address, bytes);
+    if (loan) {
+        loan->lends = true;
+        *handle = (tutti_handle_t){.offset = loan->id};
+    }
+    return loan;
+}
+
+static tutti_errand_t *fetch(void *self, int peer, void *address, size_t bytes,
+                             const tutti_handle_t *handle)
+{
+    tutti_errand_t *errand = begin(self, peer, address, bytes);
+    if (errand) {
+        errand->header = (header_t){handle->offset, errand->id, bytes};
+        send_message(self, errand);
+    }
+    return errand;
+}
+
+static tutti_status_t test(void *self, tutti_errand_t *errand)
+{
+    if (errand->requested) {
+        errand->requested = false;
+        send_message(self, errand);
+    }
+    return errand->moves ? TUTTI_IN_PROGRESS : errand->status;
+}
+
+static bool is_moving(const tutti_errand_t *errand)
+{
+    return errand->moves;
+}
+
+static void end(tutti_errand_t *errand)
+{
+    errand->abandoned = true;
+    free_if_unused(errand);
+}
+
+/* Without GPUDirect, UCX copies through host memory itself, one segment at a time. */
+bool direct_is_wanted(const tutti_job_t *job)
+{
+    return job->host_count > 1 && (job->cuda_direct == TUTTI_DIRECT_ALWAYS ||
+                                   (job->cuda_direct == TUTTI_DIRECT_AUTO &&
+                                    (access("/sys/module/nvidia_peermem", F_OK) == 0 ||
+                                     access("/sys/kernel/mm/memory_peers/nv_mem", F_OK) == 0)));
+}
+
+bool direct_open(direct_t *direct, ucp_context_h context)
+{
+    list_init(&direct->errands);
+    direct->table = (tutti_direct_t){lend, fetch, test, is_moving, end, direct};
+    ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+    bool opened = ucp_context_query(context, &attributes) == UCS_OK &&
+                  attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1;
+    for (unsigned id = MESSAGE_REQUEST; opened && id <= MESSAGE_DATA; id++) {
+        ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID |
+                                                        UCP_AM_HANDLER_PARAM_FIELD_CB |
+                                                        UCP_AM_HANDLER_PARAM_FIELD_ARG,
+                                          .id = id,
+                                          .cb = id == MESSAGE_DATA ? on_data : on_request,
+                                          .arg = direct};
+        opened = ucp_worker_set_am_recv_handler(direct->worker, &handler) == UCS_OK;
+    }
+    return opened;
+}
+
+void direct_close(direct_t *direct)
+{
+    if (direct->worker)
+        LIST_FOR_EACH (errand, &direct->errands, tutti_errand_t, link)
+            free(errand);
+}
