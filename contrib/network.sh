@@ -15,7 +15,7 @@ mount -t tmpfs tmpfs /run/netns
 # The hosts know each other by name.
 for host in $(seq 0 $((hosts - 1))); do echo "10.77.0.$((host + 1)) h$host"; done | cat /etc/hosts - >/run/netns/.hosts
 mount --bind /run/netns/.hosts /etc/hosts
-rm /run/netns/.hosts
+mount -t tmpfs tmpfs /run/netns # hides it; nothing could be mounted over a deleted file
 
 ip link set dev lo up
 ip link add name switch type bridge

@@ -215,15 +215,16 @@ typedef struct tutti_link {
  * the handle. Both return NULL for lack of memory. */
 typedef struct tutti_errand tutti_errand_t;
 typedef struct {
-    tutti_errand_t *(*lend)(void *self, int peer, void *address, size_t bytes,
+    tutti_errand_t *(*lend)(void *self, int peer, struct iovec bytes, bool on_device,
                             tutti_handle_t *handle);
-    tutti_errand_t *(*fetch)(void *self, int peer, void *address, size_t bytes,
+    tutti_errand_t *(*fetch)(void *self, int peer, struct iovec bytes, bool on_device,
                              const tutti_handle_t *handle);
     tutti_status_t (*test)(void *self, tutti_errand_t *errand);
     /* Whether the network has the memory. If the errand is ended then, it may have it for ever. */
     bool (*is_moving)(const tutti_errand_t *errand);
     void (*end)(tutti_errand_t *errand);
     void *self;
+    bool calls_cuda; /* it moves CUDA memory by copies of its own, and not by RDMA */
 } tutti_direct_t;
 
 /* A library with a transport needs nothing more: the core runs every plan and send/recv over it,

@@ -92,6 +92,7 @@ static tutti_status_t prepare(entry_t *entry)
     tutti_descriptor_t *call = &request->call;
     const tutti_team_t *team = request->team;
     call->state = NULL;
+    call->high_priority = team->high_priority;
     call->launches_late = call->enqueued;
     request->caller = pthread_self();
     if (request->engine != &device_engine)

@@ -284,7 +284,7 @@ void request_post(tutti_request_t *request)
     request->posted_at = request->kind == REQUEST_BLOCKING ? 0 : clock_seconds();
     request->asked_at = request->doomed_at = 0;
     request->pass = context->passes - 1;
-    call->high_priority = team->high_priority;
+
     call->launched = false;
     call->awaits_stream = request->engine == &device_engine;
     context->device_calls += request_uses_device(request);

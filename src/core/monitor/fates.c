@@ -252,6 +252,8 @@ void fates_link_ended(monitor_t *monitor, link_t *link)
     peer_watch_t *peer = &monitor->peers[link->peer];
     if (peer->fate != FATE_PRESENT)
         return;
+    log_line(&monitor->context->settings.logger, TUTTI_LOG_INFO,
+             "the control connection to rank %d ended: %s", link->peer, text_errno(link->error));
     if (link->local || !means_no_process(link->error) || !mesh_reconnect(monitor->mesh, link))
         declare_lost(monitor, link->peer, link->local ? FATE_DEAD : FATE_CUT_OFF);
     else

@@ -154,6 +154,9 @@ const char *run_map(run_t *run, const tutti_handle_t *handle, char **address);
 size_t run_extent(const run_t *run, const tutti_buffer_t *buffer);
 /* Sets the handle. False if other processes are to use it, and cannot. */
 bool view_share(view_t *view, bool within_process);
+/* A step that copies all blocks between two places with that buffer's layout. */
+tutti_status_t run_copy_blocks(run_t *run, const tutti_buffer_t *buffer, char *to,
+                               const char *from);
 /* Stages: copy the input to its view, and the result from its, if those are staged. */
 stage_t run_stage_in, run_stage_out;
 
@@ -227,7 +230,7 @@ typedef struct {
     int peer;
     size_t bytes;
     char *address;
-    char *landing;         /* where the network puts what comes from another host */
+    char *landing;         /* the same bytes in SPACE_NETWORK, for a peer on another host */
     char *fallback;        /* host memory, for a peer that has such */
     tutti_handle_t handle; /* of `address`, for a receiver on this host */
 } parcel_t;

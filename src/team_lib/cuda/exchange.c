@@ -17,6 +17,11 @@ size_t exchange_bytes(size_t messages)
     return messages * sizeof(message_t);
 }
 
+static bool lands_on_device(const run_t *run)
+{
+    return run->spaces[SPACE_NETWORK]->device != POOL_PINNED;
+}
+
 tutti_status_t exchange_post(run_t *run, parcel_t parcel)
 {
     const tutti_transport_t *transport = run->call->transport;
@@ -27,9 +32,9 @@ tutti_status_t exchange_post(run_t *run, parcel_t parcel)
                            NULL};
     tutti_transfer_t *transfer = &message->transfer;
     if (parcel.sends && parcel.bytes && !run_is_near(run, parcel.peer) &&
-        !(message->errand =
-              transport->direct->lend(transport->direct->self, transfer->peer, parcel.address,
-                                      parcel.bytes, &message->parcel.handle)))
+        !(message->errand = transport->direct->lend(transport->direct->self, transfer->peer,
+                                                    (struct iovec){parcel.landing, parcel.bytes},
+                                                    lands_on_device(run), &message->parcel.handle)))
         return run_fail(run, "lend a buffer", "out of memory");
     run->now.message_count++;
     transfer->piece_count = parcel.bytes > 0;
@@ -66,8 +71,9 @@ static tutti_status_t run_errand(run_t *run, message_t *message)
     const parcel_t *parcel = &message->parcel;
     if (!message->errand && !parcel->sends && message->transfer.paused &&
         !run_is_near(run, parcel->peer) &&
-        !(message->errand = direct->fetch(direct->self, message->transfer.peer, parcel->landing,
-                                          parcel->bytes, &parcel->handle)))
+        !(message->errand = direct->fetch(direct->self, message->transfer.peer,
+                                          (struct iovec){parcel->landing, parcel->bytes},
+                                          lands_on_device(run), &parcel->handle)))
         return TUTTI_ERR_NO_MEMORY;
     tutti_status_t status =
         message->errand ? direct->test(direct->self, message->errand) : TUTTI_OK;
@@ -137,10 +143,8 @@ void exchange_end(run_t *run)
         transport->cancel(transport->self, &message->transfer);
         if (!message->errand)
             continue;
-        if (transport->direct->is_moving(message->errand)) {
-            pool_retire(run->spaces[SPACE_STAGING]);
+        if (transport->direct->is_moving(message->errand))
             pool_retire(run->spaces[SPACE_NETWORK]);
-        }
         transport->direct->end(message->errand);
     }
 }

@@ -9,17 +9,29 @@ static bool is_message(const run_t *run)
     return collective_infos[run->call->collective].point_to_point;
 }
 
-/* The network cannot be stopped, so it only gets memory of the library's own. */
+static bool leaves_host(const run_t *run)
+{
+    return is_message(run) ? !run_is_near(run, run->call->root) : !run->group->one_host;
+}
+
+/* The network cannot be stopped, so it gets copies of both buffers, one after the other. */
+static char *landing_of(const run_t *run, bool sends)
+{
+    return run->spaces[SPACE_NETWORK]->base + (sends ? 0 : round_up(run->src.bytes, 256));
+}
+
 static const char *prepare(run_t *run)
 {
     size_t count = is_message(run) ? 1 : 2 * (size_t)run->group->size;
     bool near = run->team->placement.one_process;
-    bool far = is_message(run) ? !run_is_near(run, run->call->root) : !run->group->one_host;
+    bool far = leaves_host(run);
     run->lane.chains = !run->call->host_row;
-    run->src.staged =
-        run->src.bytes && (far || run->call->clobbers || !view_share(&run->src, near));
+    run->src.staged = run->src.bytes && !(far && is_message(run)) &&
+                      (run->call->clobbers || !view_share(&run->src, near));
     const char *problem = run_reserve(run, SPACE_STAGING, run->src.staged * run->src.bytes);
-    problem = problem ? problem : run_reserve(run, SPACE_NETWORK, far * run->dst.bytes);
+    problem = problem ? problem
+                      : run_reserve(run, SPACE_NETWORK,
+                                    far * (round_up(run->src.bytes, 256) + run->dst.bytes));
     if (!problem && run->src.staged) {
         run->src.base = run->spaces[SPACE_STAGING]->base;
         problem = view_share(&run->src, near) ? NULL : "CUDA IPC is not available here";
@@ -29,15 +41,22 @@ static const char *prepare(run_t *run)
         problem = "out of memory";
     problem = problem ? problem : run_allocate(run, exchange_bytes(count), count);
     run->messages = (message_t *)run->memory;
-    run->lane.steps = (unsigned)run->src.staged + (run->dst.bytes > 0);
+    run->lane.steps = (unsigned)run->src.staged + (far && run->src.bytes) + (run->dst.bytes > 0);
     run->lane.launch.table_bytes = (uint32_t)table_bytes(count, 2 * count);
     return problem;
+}
+
+static tutti_status_t copy_for_network(run_t *run)
+{
+    return leaves_host(run) && run->src.bytes
+               ? run_copy_blocks(run, &run->call->src, landing_of(run, true), run->call->src.base)
+               : TUTTI_OK;
 }
 
 static tutti_status_t post(run_t *run, bool sends, int peer)
 {
     const tutti_buffer_t *buffer = sends ? &run->call->src : &run->call->dst;
-    const block_t *network = run->spaces[SPACE_NETWORK];
+
     size_t bytes = tutti_block_count(buffer, peer);
     size_t at = bytes ? tutti_block_offset(buffer, peer) : 0;
     parcel_t parcel = {sends, peer, bytes, .handle = run->src.handle};
@@ -45,7 +64,7 @@ static tutti_status_t post(run_t *run, bool sends, int peer)
     if (bytes) {
         parcel.address = (sends ? run->src.base : run->dst.base) + at;
         parcel.fallback = run->fallback + (sends ? 0 : run->src.bytes) + at;
-        parcel.landing = network && !sends ? network->base + at : NULL;
+        parcel.landing = leaves_host(run) ? landing_of(run, sends) + at : NULL;
     }
     return exchange_post(run, parcel);
 }
@@ -96,4 +115,5 @@ static tutti_status_t finish(run_t *run)
     return lane_finish(run, false);
 }
 
-const recipe_t pairs_recipe = {prepare, {run_stage_in, post_all, pull, confirm, finish}};
+const recipe_t pairs_recipe = {prepare,
+                               {run_stage_in, copy_for_network, post_all, pull, confirm, finish}};

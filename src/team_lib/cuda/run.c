@@ -20,7 +20,11 @@ tutti_status_t run_fail(const run_t *run, const char *doing, const char *problem
 
 const char *run_reserve(run_t *run, space_t space, size_t bytes)
 {
-    int device = space == SPACE_PINNED ? POOL_PINNED : run->device;
+    /* CUDA calls of the network's own could wait behind a gate, which waits for the network. */
+    bool pinned =
+        space == SPACE_PINNED || (bytes && space == SPACE_NETWORK && run->lane.mode == LANE_GATED &&
+                                  run->call->transport->direct->calls_cuda);
+    int device = pinned ? POOL_PINNED : run->device;
     if (bytes == 0 || run->call->host_row)
         return bytes ? pool_take(device, bytes, &run->spaces[space]) : NULL;
     block_t **kept = &run->team->spaces[space];
@@ -76,8 +80,7 @@ bool view_share(view_t *view, bool within_process)
     return true;
 }
 
-static tutti_status_t copy_blocks(run_t *run, const tutti_buffer_t *buffer, char *to,
-                                  const char *from)
+tutti_status_t run_copy_blocks(run_t *run, const tutti_buffer_t *buffer, char *to, const char *from)
 {
     tutti_status_t status = lane_idle(run);
     if (status != TUTTI_OK)
@@ -94,14 +97,16 @@ static tutti_status_t copy_blocks(run_t *run, const tutti_buffer_t *buffer, char
 
 tutti_status_t run_stage_in(run_t *run)
 {
-    return run->src.staged ? copy_blocks(run, &run->call->src, run->src.base, run->call->src.base)
-                           : TUTTI_OK;
+    return run->src.staged
+               ? run_copy_blocks(run, &run->call->src, run->src.base, run->call->src.base)
+               : TUTTI_OK;
 }
 
 tutti_status_t run_stage_out(run_t *run)
 {
-    return run->dst.staged ? copy_blocks(run, &run->call->dst, run->call->dst.base, run->dst.base)
-                           : TUTTI_OK;
+    return run->dst.staged
+               ? run_copy_blocks(run, &run->call->dst, run->call->dst.base, run->dst.base)
+               : TUTTI_OK;
 }
 
 /* ---- For the core ---- */

@@ -18,19 +18,23 @@ struct tutti_errand {
     void *address;
     size_t bytes;
     header_t header;
-    bool lends, requested, abandoned;
+    bool on_device, lends, requested, abandoned;
     int held;   /* operations of UCX that refer to this */
     bool moves; /* one of them has the memory */
     tutti_status_t status;
 };
 
-static tutti_errand_t *begin(direct_t *direct, int peer, void *address, size_t bytes)
+static tutti_errand_t *begin(direct_t *direct, int peer, struct iovec bytes, bool on_device)
 {
     tutti_errand_t *errand = malloc(sizeof(*errand));
     if (!errand)
         return NULL;
-    *errand = (tutti_errand_t){
-        .id = ++direct->last_id, peer, address, bytes, .status = TUTTI_IN_PROGRESS};
+    *errand = (tutti_errand_t){.id = ++direct->last_id,
+                               peer,
+                               bytes.iov_base,
+                               bytes.iov_len,
+                               .on_device = on_device,
+                               .status = TUTTI_IN_PROGRESS};
     list_append(&direct->errands, &errand->link);
     return errand;
 }
@@ -93,7 +97,7 @@ static ucp_request_param_t parameters(tutti_errand_t *errand, bool moves)
         .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                         UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_FLAGS,
         .user_data = errand,
-        .memory_type = moves ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
+        .memory_type = moves && errand->on_device ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
 }
 
 /* A loan's data, or a fetch's request. */
@@ -147,10 +151,10 @@ static ucs_status_t on_data(void *arg, const void *given, size_t length, void *d
 
 /* ---- The table ---- */
 
-static tutti_errand_t *lend(void *self, int peer, void *address, size_t bytes,
+static tutti_errand_t *lend(void *self, int peer, struct iovec bytes, bool on_device,
                             tutti_handle_t *handle)
 {
-    tutti_errand_t *loan = begin(self, peer, address, bytes);
+    tutti_errand_t *loan = begin(self, peer, bytes, on_device);
     if (loan) {
         loan->lends = true;
         *handle = (tutti_handle_t){.offset = loan->id};
@@ -158,12 +162,12 @@ static tutti_errand_t *lend(void *self, int peer, void *address, size_t bytes,
     return loan;
 }
 
-static tutti_errand_t *fetch(void *self, int peer, void *address, size_t bytes,
+static tutti_errand_t *fetch(void *self, int peer, struct iovec bytes, bool on_device,
                              const tutti_handle_t *handle)
 {
-    tutti_errand_t *errand = begin(self, peer, address, bytes);
+    tutti_errand_t *errand = begin(self, peer, bytes, on_device);
     if (errand) {
-        errand->header = (header_t){handle->offset, errand->id, bytes};
+        errand->header = (header_t){handle->offset, errand->id, bytes.iov_len};
         send_message(self, errand);
     }
     return errand;
@@ -189,19 +193,23 @@ static void end(tutti_errand_t *errand)
     free_if_unused(errand);
 }
 
-/* Without GPUDirect, UCX copies through host memory itself, one segment at a time. */
+/* Without it, UCX copies through host memory itself, one segment at a time. */
+static bool has_gpudirect(void)
+{
+    return access("/sys/module/nvidia_peermem", F_OK) == 0 ||
+           access("/sys/kernel/mm/memory_peers/nv_mem", F_OK) == 0;
+}
+
 bool direct_is_wanted(const tutti_job_t *job)
 {
     return job->host_count > 1 && (job->cuda_direct == TUTTI_DIRECT_ALWAYS ||
-                                   (job->cuda_direct == TUTTI_DIRECT_AUTO &&
-                                    (access("/sys/module/nvidia_peermem", F_OK) == 0 ||
-                                     access("/sys/kernel/mm/memory_peers/nv_mem", F_OK) == 0)));
+                                   (job->cuda_direct == TUTTI_DIRECT_AUTO && has_gpudirect()));
 }
 
 bool direct_open(direct_t *direct, ucp_context_h context)
 {
     list_init(&direct->errands);
-    direct->table = (tutti_direct_t){lend, fetch, test, is_moving, end, direct};
+    direct->table = (tutti_direct_t){lend, fetch, test, is_moving, end, direct, !has_gpudirect()};
     ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
     bool opened = ucp_context_query(context, &attributes) == UCS_OK &&
                   attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1;

@@ -33,6 +33,17 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static list_t allocations = {&allocations, &allocations};
 static uint64_t process_salt;
 
+const char *cuda_problem_in(const char *step, cudaError_t error)
+{
+    static _Thread_local char text[160];
+    if (error == cudaSuccess)
+        return NULL;
+    if (error == cudaErrorNoKernelImageForDevice)
+        return "this build has no code for this GPU; add it to --with-cuda-arch";
+    text_format(text, sizeof(text), "%s (in %s)", cudaGetErrorString(error), step);
+    return text;
+}
+
 const char *cuda_memory_load(void)
 {
     static char too_old[128];

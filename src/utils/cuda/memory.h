@@ -38,12 +38,9 @@ const char *cuda_memory_operations(cudaStream_t stream, CUstreamBatchMemOpParams
 /* Either result may be NULL. */
 cudaError_t cuda_capture_of(cudaStream_t stream, unsigned long long *id, cudaGraph_t *graph);
 
-static inline const char *cuda_problem(cudaError_t error)
-{
-    if (error == cudaErrorNoKernelImageForDevice)
-        return "this build has no code for this GPU; add it to --with-cuda-arch";
-    return error == cudaSuccess ? NULL : cudaGetErrorString(error);
-}
+/* NULL for success. The text names the step, and is good until the thread's next problem. */
+#define cuda_problem(error) cuda_problem_in(__func__, error)
+const char *cuda_problem_in(const char *step, cudaError_t error);
 
 typedef struct {
     int device;  /* -1 if it is not CUDA memory */
