@@ -25,6 +25,27 @@ EXTRA_DIST = \
     contrib/install_micromamba.py \
     contrib/network.sh \
     contrib/quickstart.sh \
+    contrib/torch_tutti/csrc/allocator.cpp \
+    contrib/torch_tutti/csrc/allocator.hpp \
+    contrib/torch_tutti/csrc/backend.cpp \
+    contrib/torch_tutti/csrc/backend.hpp \
+    contrib/torch_tutti/csrc/call.cpp \
+    contrib/torch_tutti/csrc/call.hpp \
+    contrib/torch_tutti/csrc/collectives.cpp \
+    contrib/torch_tutti/csrc/module.cpp \
+    contrib/torch_tutti/csrc/python.cpp \
+    contrib/torch_tutti/csrc/python.hpp \
+    contrib/torch_tutti/csrc/team.cpp \
+    contrib/torch_tutti/csrc/team.hpp \
+    contrib/torch_tutti/csrc/watchdog.cpp \
+    contrib/torch_tutti/csrc/watchdog.hpp \
+    contrib/torch_tutti/csrc/work.cpp \
+    contrib/torch_tutti/csrc/work.hpp \
+    contrib/torch_tutti/pyproject.toml \
+    contrib/torch_tutti/setup.py \
+    contrib/torch_tutti/torch_tutti/__init__.py \
+    contrib/torch_tutti/torch_tutti/_backend.py \
+    contrib/torch_tutti/torch_tutti/_command.py \
     docs/architecture.md \
     examples/allreduce.c \
     examples/survive.c \

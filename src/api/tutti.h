@@ -112,6 +112,13 @@ typedef struct tutti_call {
      * request or post more calls. */
     void (*on_done)(tutti_status_t status, void *arg);
     void *on_done_arg;
+    /* A blocking call runs this about ten times a second for as long as it waits, with no lock
+     * held. To end the call early, on Ctrl-C say, it aborts the team. */
+    void (*on_wait)(void *arg);
+    void *on_wait_arg;
+    /* Where the call comes from, innermost first, as lines of "FILE:LINE: FUNCTION". Dumps show its
+     * first 4 KiB. Not for persistent calls. */
+    const char *stack;
 } tutti_call_t;
 
 /* Build it with TUTTI_OPTIONS. */

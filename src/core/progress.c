@@ -219,7 +219,7 @@ void progress_wait(tutti_request_t *request, double until)
         poll_directly(request);
     if (has_ended(request) && list_empty(running) && list_empty(&context->callbacks))
         return;
-    waiter_t waiter = {context, until, 0, 0};
+    waiter_t waiter = {context, until == FOR_A_WHILE ? clock_seconds() + 0.1 : until, 0, 0};
     context->waiters++;
     if (has_ended(request))
         waiter.until = 0;

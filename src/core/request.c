@@ -68,6 +68,7 @@ static void init(tutti_request_t *request, tutti_team_t *team, request_kind_t ki
     request->call.sequence = SEQUENCE_OFFSET;
     request->timeout = 0;
     request->on_done = NULL;
+    request->stack = NULL;
     request->error = NULL;
     request->arrays = NULL;
     request->src_bytes = request->dst_bytes = 0;
@@ -107,6 +108,7 @@ tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tu
         request->prepared.flags = how->flags;
         request->on_done = how->on_done;
         request->on_done_arg = how->on_done_arg;
+        request->stack = request->persistent ? NULL : how->stack;
         if (how->label)
             *(char *)mempcpy(request->label, how->label,
                              strnlen(how->label, sizeof(request->label) - 1)) = '\0';
@@ -338,6 +340,18 @@ static tutti_status_t admit(tutti_request_t *request)
     return request_choose_row(request);
 }
 
+static void wait_and_call_back(tutti_request_t *request, const tutti_call_t *how)
+{
+    context_t *context = request->team->context;
+    progress_wait(request, FOR_A_WHILE);
+    while (request->status == TUTTI_IN_PROGRESS) {
+        pthread_mutex_unlock(&context->lock);
+        how->on_wait(how->on_wait_arg);
+        context_lock(context);
+        progress_wait(request, FOR_A_WHILE);
+    }
+}
+
 tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
 {
     context_t *context = request->team->context;
@@ -361,7 +375,10 @@ tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
     if (!kept && holder)
         *holder = NULL;
     if (status == TUTTI_OK && !kept) {
-        progress_wait(request, INFINITY);
+        if (how->on_wait)
+            wait_and_call_back(request, how);
+        else
+            progress_wait(request, INFINITY);
         status = request_report(request);
     }
     status = status == TUTTI_OK ? outcome : status;

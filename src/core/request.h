@@ -46,8 +46,9 @@ struct tutti_request {
     unsigned pass; /* of progress, in which it last had its turn */
     void (*on_done)(tutti_status_t status, void *arg);
     void *on_done_arg;
-    char *error;    /* if it failed and its team did not */
-    size_t *arrays; /* counts and offsets, if they are too long for short_arrays */
+    const char *stack; /* the caller's, until it is posted */
+    char *error;       /* if it failed and its team did not */
+    size_t *arrays;    /* counts and offsets, if they are too long for short_arrays */
     size_t src_bytes, dst_bytes;
     char label[RECORD_LABEL_BYTES];
 
@@ -120,6 +121,8 @@ void p2p_finish(tutti_request_t *request, int source);
 /* Both return whether anything happened. */
 bool progress_libs(context_t *context);
 bool progress_once(context_t *context);
+/* For `until`: a tenth of a second, which saves a call that ends at once a look at the clock. */
+#define FOR_A_WHILE 1e-300
 /* These release the lock in between. */
 void progress_wait(tutti_request_t *request, double until);
 void progress_wait_for_launch(tutti_request_t *request);

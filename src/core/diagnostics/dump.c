@@ -73,6 +73,8 @@ static void write_entry(buffer_t *out, const context_t *context, record_t *recor
     buffer_print(out, "{\"id\": %" PRIu64 ", \"team\": \"%016" PRIx64 "\"", id, record->team);
     write_call(out, record);
     buffer_json(out, ", \"label\": ", record->label);
+    if (recorder_stack_of(&context->recorder, id))
+        buffer_json(out, ", \"stack\": ", recorder_stack_of(&context->recorder, id));
     buffer_json(out, ", \"algorithm\": ", algorithm);
     buffer_json(out, ", \"state\": ",
                 record->status < 0 ? "failed" : states[record->state % COUNT_OF(states)]);

@@ -4,7 +4,7 @@ void observers_tell(const tutti_request_t *request, tutti_stage_t stage, tutti_s
 {
     const tutti_team_t *team = request->team;
     const recorder_t *recorder = &team->context->recorder;
-    if (request->kind == REQUEST_INTERNAL)
+    if (request->kind == REQUEST_INTERNAL && (!request->call.captured || request->delegated))
         return;
     tutti_event_t event = {stage,
                            status,
@@ -21,6 +21,14 @@ void observers_tell(const tutti_request_t *request, tutti_stage_t stage, tutti_s
                            request->kind == REQUEST_BLOCKING};
     for (int i = 0; i < recorder->observer_count; i++)
         recorder->observers[i].function(&event, recorder->observers[i].arg);
+}
+
+void observers_keep_stack(const tutti_request_t *request)
+{
+    context_t *context = request->team->context;
+    pthread_mutex_lock(&context->watch);
+    recorder_keep_stack(&context->recorder, request->number, request->stack);
+    pthread_mutex_unlock(&context->watch);
 }
 
 bool observers_add(recorder_t *recorder, tutti_observer_t *observer, void *arg, int limit)

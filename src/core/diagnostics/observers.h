@@ -8,6 +8,7 @@
 #include "core/request.h"
 
 void observers_tell(const tutti_request_t *request, tutti_stage_t stage, tutti_status_t status);
+void observers_keep_stack(const tutti_request_t *request);
 bool observers_add(recorder_t *recorder, tutti_observer_t *observer, void *arg, int limit);
 
 /* NULL if the call has none, or the ring has gone round since. */
@@ -45,6 +46,8 @@ static inline void observers_see_post(tutti_request_t *request)
         record->dst_bytes = request->dst_bytes;
         if ((*record->label = *request->label))
             memcpy(record->label, request->label, sizeof(record->label));
+        if (UNLIKELY(request->stack))
+            observers_keep_stack(request);
     }
     atomic_store_explicit(&recorder->count, request->number + 1, memory_order_release);
     if (UNLIKELY(recorder->observer_count))

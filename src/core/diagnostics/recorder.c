@@ -21,7 +21,30 @@ void recorder_free(recorder_t *recorder)
 {
     LIST_FOR_EACH (roster, &recorder->rosters, roster_t, link)
         roster_release(roster);
+    for (size_t i = 0; recorder->stacks && i < recorder->capacity; i++)
+        free(recorder->stacks[i]);
+    free(recorder->stacks);
     free(recorder->records);
+}
+
+void recorder_keep_stack(recorder_t *recorder, uint64_t id, const char *text)
+{
+    size_t length = strnlen(text, 4 * KIB);
+    if (!recorder->stacks &&
+        !(recorder->stacks = calloc(recorder->capacity, sizeof(kept_stack_t *))))
+        return;
+    kept_stack_t **slot = &recorder->stacks[id % recorder->capacity];
+    free(*slot);
+    if ((*slot = calloc(1, sizeof(**slot) + length + 1)) != NULL) {
+        (*slot)->id = id;
+        memcpy((*slot)->text, text, length);
+    }
+}
+
+const char *recorder_stack_of(const recorder_t *recorder, uint64_t id)
+{
+    const kept_stack_t *kept = recorder->stacks ? recorder->stacks[id % recorder->capacity] : NULL;
+    return kept && kept->id == id ? kept->text : NULL;
 }
 
 roster_t *roster_new(uint64_t id, const int *ranks, int size, const char *name)

@@ -37,7 +37,13 @@ typedef struct {
 } record_t;
 
 typedef struct {
+    uint64_t id;
+    char text[];
+} kept_stack_t;
+
+typedef struct {
     record_t *records;
+    kept_stack_t **stacks; /* beside the records, once a call has had one; under context->watch */
     size_t capacity;
     size_t next;            /* `count` modulo the capacity */
     _Atomic uint64_t count; /* of all calls so far; also their source of ids */
@@ -53,6 +59,10 @@ typedef struct {
 
 tutti_status_t recorder_init(recorder_t *recorder, size_t capacity);
 void recorder_free(recorder_t *recorder);
+
+/* Both with context->watch. Without memory the stack is left out. */
+void recorder_keep_stack(recorder_t *recorder, uint64_t id, const char *text);
+const char *recorder_stack_of(const recorder_t *recorder, uint64_t id);
 
 roster_t *roster_new(uint64_t id, const int *ranks, int size, const char *name);
 void roster_release(roster_t *roster);

@@ -82,6 +82,7 @@ static void read_entries(dump_t *dump, const json_t *item)
                          json_text(item, "call"),
                          json_text(item, "type"),
                          json_text(item, "label"),
+                         json_text(item, "stack"),
                          json_text(item, "state"),
                          json_number(item, "id", 0),
                          json_number(item, "sequence", 0),

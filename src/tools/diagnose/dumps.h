@@ -16,7 +16,7 @@ typedef struct {
 typedef struct {
     const struct dump *dump;
     const dumped_team_t *team;
-    const char *collective, *call, *type, *label, *state;
+    const char *collective, *call, *type, *label, *stack, *state;
     int64_t id, sequence; /* the sequence is 0 for a send or receive */
     int64_t src_bytes, dst_bytes, posted_ns, ended_ns;
     int peer, tag;

@@ -48,6 +48,12 @@ static void say_ranks(const study_t *study, finding_t *finding, const bool *rank
     text_append_ranks(finding->text, sizeof(finding->text), ranks, study->job->size);
 }
 
+static void say_origin(finding_t *finding, const entry_t *entry)
+{
+    if (*entry->stack)
+        SAY(finding, " at %.*s", (int)strcspn(entry->stack, "\n"), entry->stack);
+}
+
 static void say_call(finding_t *finding, const entry_t *entry)
 {
     if (entry->sequence)
@@ -60,6 +66,7 @@ static void say_call(finding_t *finding, const entry_t *entry)
     if (*entry->label)
         SAY(finding, " \"%s\"", entry->label);
     SAY(finding, " on team \"%s\"", entry->team->name);
+    say_origin(finding, entry);
 }
 
 /* ---- Calls side by side ---- */
@@ -122,6 +129,7 @@ static void report_mismatch(study_t *study, size_t start, size_t end)
             say_ranks(study, finding, ranks);
             SAY(finding, ": %s", calls[at]->call);
             SAY(finding, *calls[at]->label ? " \"%s\"" : "%s", calls[at]->label);
+            say_origin(finding, calls[at]);
         }
         free(ranks);
     }

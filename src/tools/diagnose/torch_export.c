@@ -90,7 +90,40 @@ static void put_group_name(buffer_t *out, const dumped_team_t *team)
     put_text(out, name);
 }
 
-static void put_groups(buffer_t *out, const dump_t *dump)
+/* The tool wants one description of a group, and some ranks may not have got to setting theirs. */
+static const char *description_of(const job_t *job, const dumped_team_t *team)
+{
+    for (int i = 0; i < team->size; i++) {
+        const dumped_team_t *theirs = dump_team(job->dumps[team->ranks[i]], team->id);
+        if (theirs && *theirs->description)
+            return theirs->description;
+    }
+    return "";
+}
+
+static void put_frames(buffer_t *out, const char *stack)
+{
+    put_text(out, "frames");
+    put(out, LIST);
+    for (size_t length; *stack; stack += length + (stack[length] != '\0')) {
+        char line[1024];
+        length = strcspn(stack, "\n");
+        text_format(line, sizeof(line), "%.*s", (int)length, stack);
+        char *function = strstr(line, ": ");
+        char *number = function ? memrchr(line, ':', (size_t)(function - line)) : NULL;
+        if (!number)
+            continue;
+        *number = '\0';
+        put(out, DICT);
+        put_text_field(out, "name", function + 2);
+        put_text_field(out, "filename", line);
+        put_number_field(out, "line", strtol(number + 1, NULL, 10));
+        put(out, END_DICT);
+    }
+    put(out, END_LIST);
+}
+
+static void put_groups(buffer_t *out, const job_t *job, const dump_t *dump)
 {
     put_text(out, "pg_config");
     put(out, DICT);
@@ -103,7 +136,7 @@ static void put_groups(buffer_t *out, const dump_t *dump)
         put(out, DICT);
         put_text(out, "name");
         put_group_name(out, team);
-        put_text_field(out, "desc", team->description);
+        put_text_field(out, "desc", description_of(job, team));
         put_text_field(out, "ranks", ranks.failed ? "" : ranks.data);
         put(out, END_DICT);
         out->failed |= ranks.failed;
@@ -158,7 +191,7 @@ static void put_call(buffer_t *out, const entry_t *entry, int collective)
                torch_calls[collective].shaped * (message ? larger : entry->dst_bytes), type);
 }
 
-static void put_entries(buffer_t *out, const dump_t *dump)
+static void put_entries(buffer_t *out, const job_t *job, const dump_t *dump)
 {
     int64_t *messages = must_allocate(dump->team_count, sizeof(int64_t));
     put_text(out, "entries");
@@ -172,7 +205,7 @@ static void put_entries(buffer_t *out, const dump_t *dump)
         put_text(out, "process_group");
         put(out, TUPLE);
         put_group_name(out, entry->team);
-        put_text(out, entry->team->description);
+        put_text(out, description_of(job, entry->team));
         put(out, END_TUPLE);
         put_number_field(out, "collective_seq_id", entry->sequence);
         put_number_field(out, "p2p_seq_id",
@@ -180,6 +213,7 @@ static void put_entries(buffer_t *out, const dump_t *dump)
         put_text(out, "is_p2p");
         put(out, entry->sequence ? "\x89" : "\x88");
         put_call(out, entry, collective < 0 ? TUTTI_BARRIER : collective);
+        put_frames(out, entry->stack);
         put_number_field(out, "time_created_ns", entry->posted_ns);
         put_text_field(out, "state",
                        strcmp(entry->state, "posted") == 0 || strcmp(entry->state, "enqueued") == 0
@@ -202,8 +236,8 @@ void torch_export(const job_t *job, const char *folder)
         char path[PATH_MAX];
         put(&out, "\x80\x02" DICT);
         put_text_field(&out, "version", "2.10");
-        put_groups(&out, job->dumps[rank]);
-        put_entries(&out, job->dumps[rank]);
+        put_groups(&out, job, job->dumps[rank]);
+        put_entries(&out, job, job->dumps[rank]);
         put(&out, END_DICT ".");
         text_format(path, sizeof(path), "%s/trace_%d", folder, rank);
         error = buffer_replace_file(&out, path);

@@ -1,0 +1,83 @@
+// The backend as Python sees it.
+#include <pybind11/chrono.h>
+#include <torch/csrc/utils/pybind.h>
+
+#include "allocator.hpp"
+#include "backend.hpp"
+#include "watchdog.hpp"
+
+namespace torch_tutti
+{
+namespace
+{
+
+namespace py = pybind11;
+using WithoutGil = py::call_guard<py::gil_scoped_release>;
+
+c10::intrusive_ptr<Options> make_options(bool is_high_priority_stream,
+                                         std::optional<bool> record_stacks,
+                                         const std::optional<std::string> &on_failure)
+{
+    auto options = c10::make_intrusive<Options>();
+    options->is_high_priority_stream = is_high_priority_stream;
+    options->record_stacks = record_stacks.value_or(options->record_stacks);
+    options->on_failure = on_failure.value_or(options->on_failure);
+    return options;
+}
+
+void bind_options(py::module_ &module)
+{
+    py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options")
+        .def(py::init(&make_options), py::arg("is_high_priority_stream") = false,
+             py::arg("record_stacks") = py::none(), py::arg("on_failure") = py::none())
+        .def_readwrite("is_high_priority_stream", &Options::is_high_priority_stream)
+        .def_readwrite("record_stacks", &Options::record_stacks)
+        .def_readwrite("on_failure", &Options::on_failure)
+        .def("__copy__", [](const Options &self) { return c10::make_intrusive<Options>(self); })
+        .def("__deepcopy__", [](const Options &self,
+                                const py::dict &) { return c10::make_intrusive<Options>(self); })
+        .def("for_group",
+             [](const Options &self, const std::string &name, std::chrono::milliseconds timeout) {
+                 auto options = c10::make_intrusive<Options>(self);
+                 options->group_name = name;
+                 options->timeout = timeout;
+                 return options;
+             });
+}
+
+void bind_backend(py::module_ &module)
+{
+    py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
+        .def(py::init([](const c10::intrusive_ptr<c10d::Store> &store, int rank, int size,
+                         const Options &options) {
+            py::gil_scoped_release released;
+            double timeout = std::chrono::duration<double>(options.timeout).count();
+            return c10::make_intrusive<Backend>(join(*store, rank, size, timeout), options);
+        }))
+        .def("new_group", &Backend::new_group, WithoutGil())
+        .def("dump", &Backend::dump, py::arg("path") = py::none(), WithoutGil(),
+             "Writes this rank's flight recorder to a file, by default in TUTTI_DUMP_DIR.")
+        .def("perform_nocolor_split", [](const Backend &, const py::object &) {})
+        .def("get_error", &Backend::getError, WithoutGil())
+        .def_property_readonly("options", &Backend::getBackendOptions);
+}
+
+void before_exit()
+{
+    watchdog::stop_tasks();
+    watchdog::settle();
+}
+
+} // namespace
+} // namespace torch_tutti
+
+PYBIND11_MODULE(_C, module) // NOLINT
+{
+    using namespace torch_tutti;
+    bind_options(module);
+    bind_backend(module);
+    module.def("empty", &shared_empty, WithoutGil());
+    module.def("empty_cache", &empty_cache, WithoutGil(),
+               "Frees the shared memory that no tensor uses.");
+    module.def("before_exit", &before_exit, WithoutGil());
+}

@@ -1,0 +1,278 @@
+#include "work.hpp"
+
+#include <c10/core/StreamGuard.h>
+
+#include "python.hpp"
+#include "watchdog.hpp"
+
+namespace torch_tutti
+{
+
+std::unique_ptr<Span> Span::begin(const char *title, at::TensorList inputs)
+{
+    auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE);
+    if (!callbacks)
+        return nullptr;
+    auto span = std::make_unique<Span>(std::move(*callbacks));
+    std::vector<c10::IValue> values(inputs.begin(), inputs.end());
+    span->record_._setAsync();
+    span->record_.before(title, &values);
+    span->record_.invalidateInputs();
+    return span;
+}
+
+Span::~Span()
+{
+    at::ThreadLocalStateGuard guard(thread_state_);
+    record_.end();
+}
+
+// ---- Flight ----
+
+Flight::~Flight()
+{
+    for (tutti_request_t *request : requests_)
+        tutti_request_free(request);
+}
+
+void Flight::attach(tutti_call_t &how)
+{
+    how.on_done = on_done;
+    how.on_done_arg = this;
+    std::lock_guard guard(lock_);
+    pending_++;
+}
+
+void Flight::accept(tutti_request_t *request)
+{
+    requests_.push_back(request);
+}
+
+void Flight::retract()
+{
+    std::lock_guard guard(lock_);
+    pending_--;
+}
+
+void Flight::take_off()
+{
+    std::unique_lock guard(lock_);
+    self_ = shared_from_this();
+    count_down();
+}
+
+void Flight::on_done(tutti_status_t status, void *arg)
+{
+    auto *flight = static_cast<Flight *>(arg);
+    std::unique_lock guard(flight->lock_);
+    if (status < 0 && flight->failure_.empty()) {
+        flight->failure_ = tutti_last_error();
+        if (flight->reporters_ > 0 || flight->future_)
+            watchdog::note_report();
+        else // a stream has gone on with whatever the buffers held
+
+            watchdog::note_failure(tutti_last_error(), flight->on_gpu_);
+    }
+    flight->count_down();
+}
+
+void Flight::count_down()
+{
+    if (--pending_ == 0 && waiters_ == 0)
+        hand_over();
+    changed_.notify_all();
+}
+
+void Flight::hand_over()
+{
+    watchdog::run_soon([self = std::move(self_)] { self->land(); });
+}
+
+void Flight::land()
+{
+    std::exception_ptr error;
+    try {
+        at::AutoDispatchBelowADInplaceOrView below_autograd;
+        TORCH_CHECK_WITH(DistBackendError, failure_.empty(), failure_);
+        for (const auto &epilogue : epilogues)
+            epilogue();
+    } catch (const std::exception &) {
+        error = std::current_exception();
+    }
+    epilogues.clear();
+    spans.clear();
+    release_tensors();
+    std::unique_lock guard(lock_);
+    error_ = error;
+    landed_ = true;
+    auto future = future_;
+    Tensors results = std::move(results_);
+    changed_.notify_all();
+    guard.unlock();
+    if (future && error)
+        future->setError(error);
+    else if (future)
+        future->markCompleted(c10::IValue(results));
+}
+
+void Flight::release_tensors()
+{
+    Tensors released;
+    std::lock_guard guard(lock_);
+    released.swap(kept);
+}
+
+bool Flight::wait(std::chrono::milliseconds timeout, bool reports)
+{
+    using Clock = std::chrono::steady_clock;
+    auto deadline = timeout.count() > 0 ? Clock::now() + timeout : Clock::time_point::max();
+    std::exception_ptr interruption;
+    std::unique_lock guard(lock_);
+    waiters_++;
+    reporters_ += reports;
+    for (size_t next = 0; pending_ > 0 && !interruption;) {
+        double left = std::chrono::duration<double>(deadline - Clock::now()).count();
+        if (left <= 0)
+            break;
+        if (next == requests_.size()) { // still in an open batch, or in its on_done
+            changed_.wait_for(guard, std::chrono::milliseconds(1));
+            continue;
+        }
+        guard.unlock();
+        bool ended = tutti_wait_for(requests_[next], std::min(left, 0.1)) != TUTTI_IN_PROGRESS;
+        next += ended;
+        interruption = ended ? nullptr : python::check_signals();
+        guard.lock();
+    }
+    waiters_--;
+    reporters_ -= reports;
+    bool ended = pending_ == 0;
+    std::shared_ptr<Flight> self = ended ? std::move(self_) : nullptr;
+    if (ended && !self)
+        changed_.wait(guard, [this] { return landed_; });
+    guard.unlock();
+    if (self)
+        land();
+    if (interruption)
+        std::rethrow_exception(interruption);
+    return ended;
+}
+
+bool Flight::has_landed()
+{
+    std::lock_guard guard(lock_);
+    return landed_;
+}
+
+std::exception_ptr Flight::error()
+{
+    std::lock_guard guard(lock_);
+    if (error_)
+        watchdog::note_report();
+    return error_;
+}
+
+c10::intrusive_ptr<c10::ivalue::Future> Flight::future(const Tensors &results)
+{
+    std::unique_lock guard(lock_);
+    if (future_)
+        return future_;
+    future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
+    if (!failure_.empty())
+        watchdog::note_report();
+    if (!landed_)
+        results_ = results;
+    else if (error_)
+        future_->setError(error_);
+    else
+        future_->markCompleted(c10::IValue(results));
+    return future_;
+}
+
+// ---- Work ----
+
+Work::Work(int rank, c10d::OpType type, uint64_t sequence, std::shared_ptr<Flight> flight,
+           Tensors results, const Team &team, std::optional<c10::Stream> stream)
+    : c10d::Work(rank, type), sequence_(sequence), flight_(std::move(flight)),
+      results_(std::move(results)), team_(team), stream_(stream)
+{
+    if (stream_)
+        end_.emplace(stream_->device_type()).record(*stream_);
+}
+
+bool Work::isCompleted()
+{
+    return flight_->has_landed() && (!end_ || end_->query());
+}
+
+bool Work::isSuccess() const
+{
+    return !flight_->error();
+}
+
+std::exception_ptr Work::exception() const
+{
+    return flight_->error();
+}
+
+int Work::sourceRank() const
+{
+    return flight_->source;
+}
+
+Tensors Work::result()
+{
+    return results_;
+}
+
+// Once the caller's stream is behind the call, the allocator may hand out its tensors again.
+void Work::synchronize()
+{
+    if (!stream_)
+        return;
+    end_->block(c10::impl::VirtualGuardImpl(stream_->device_type()).getStream(stream_->device()));
+    flight_->release_tensors();
+}
+
+void Work::blockCurrentStream()
+{
+    wait(kNoTimeout);
+}
+
+bool Work::wait(std::chrono::milliseconds timeout)
+{
+    synchronize();
+    if ((!stream_ || timeout.count() > 0) && !flight_->wait(timeout, true))
+        raise_error(c10::str("the wait for ", c10d::opTypeToString(opType_), " timed out after ",
+                             timeout.count(), " ms; the call goes on"));
+    if (std::exception_ptr error = flight_->error())
+        std::rethrow_exception(error);
+    return true;
+}
+
+void Work::abort()
+{
+    if (Team team = team_.lock(); team && !flight_->has_landed()) {
+        watchdog::note_report();
+        tutti_team_abort(team.get(), "Work.abort()");
+    }
+}
+
+// On a GPU it is complete at once, and makes its consumers' streams wait.
+c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture()
+{
+    if (!stream_)
+        return flight_->future(results_);
+    c10::StreamGuard guard(*stream_);
+    auto future = c10::make_intrusive<c10::ivalue::Future>(
+        c10::ListType::ofTensors(), std::vector<c10::Device>{stream_->device()});
+    future->markCompleted(c10::IValue(results_));
+    return future;
+}
+
+uint64_t Work::getSequencenumber() const
+{
+    return sequence_;
+}
+
+} // namespace torch_tutti

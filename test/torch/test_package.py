@@ -1,0 +1,57 @@
+"""The installed package, in fresh interpreters."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch_tutti
+
+SOURCE = Path(__file__).resolve().parents[2]
+JOIN = """
+import torch, torch.distributed as dist
+dist.init_process_group("tutti", store=dist.HashStore(), rank=0, world_size=1)
+"""
+
+
+def python(*arguments, **variables):
+    environment = {k: v for k, v in os.environ.items() if k != "LD_LIBRARY_PATH"} | variables
+    command = [sys.executable, *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+
+
+def test_importing_torch_loads_nothing_until_a_group_uses_the_library_inside():
+    script = f"""
+import torch_tutti, torch, sys
+assert not [name for name in sys.modules if name.startswith("torch_tutti.")]
+{JOIN}
+dist.all_reduce(torch.ones(1), async_op=True).get_future().then(lambda _: None)
+print(*{{line.split()[-1] for line in open("/proc/self/maps") if "libtutti" in line}})
+"""
+    done = python("-c", script)
+    inside = Path(torch_tutti.__file__).resolve().parent / "tutti/lib/libtutti.so.0"
+    assert (done.returncode, done.stdout.strip()) == (0, str(inside)), done.stderr
+
+
+@pytest.mark.parametrize("fault", ["version", "build"])
+def test_another_pytorch_gets_a_sentence(tmp_path, fault):
+    package = shutil.copytree(Path(torch_tutti.__file__).parent, tmp_path / "torch_tutti")
+    spoiled = package / "tutti/torch-version" if fault == "version" else next(package.glob("_C*"))
+    spoiled.write_text("2.0.1")
+    done = python("-c", "import torch; print('imported')" + JOIN, PYTHONPATH=str(tmp_path))
+    assert done.stdout == "imported\n"
+    assert "ImportError: torch_tutti" in done.stderr.splitlines()[-1] and "built" in done.stderr
+
+
+def test_the_example_fine_tunes_a_real_model_under_torchrun():
+    pytest.importorskip("transformers")
+    run = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+    run += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    done = python(*run, SOURCE / "examples/finetune.py", "--steps=4")
+    if "couldn't connect to" in done.stderr:
+        pytest.skip("the model cannot be downloaded")
+    losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if "loss" in line]
+    assert done.returncode == 0 and len(losses) == 4, done.stderr
+    assert losses[-1] < 0.8 * losses[0]
