@@ -165,6 +165,9 @@ def test_coalesced_calls(me, device):
         same(reduced, sums)
         same(gathered, [torch.cat(pair) for pair in zip(tensors(0), tensors(1), strict=True)])
         same(scattered, [t.tensor_split(2)[me.rank] for t in sums])
+    for op in list(FOLDS)[:4]:
+        dist.all_reduce_coalesced(reduced := tensors(me.rank), op)
+        same(reduced, list(map(FOLDS[op], tensors(0), tensors(1))))
     outputs = [[t * 0 for t in sums] for _ in range(2)]
     dist.all_gather_coalesced(outputs, tensors(me.rank))
     same(outputs, [tensors(0), tensors(1)])
@@ -190,6 +193,10 @@ def test_messages(me, device):
 
 @job(3)
 def test_tags_and_any_source(me):
+    inbox = [torch.zeros(1), torch.zeros(1)]
+    batch = [dist.P2POp(dist.isend, torch.ones(1) * t, (me.rank + 1) % 3, tag=t) for t in (2, 1)]
+    batch += [dist.P2POp(dist.irecv, inbox[t - 1], (me.rank - 1) % 3, tag=t) for t in (1, 2)]
+    assert all(work.wait() for work in dist.batch_isend_irecv(batch)) and inbox == [1, 2]
     if me.rank:
         works = [dist.isend(torch.tensor([me.rank + tag]), 0, tag=tag) for tag in (10, 20)]
         assert all(work.wait() for work in works)

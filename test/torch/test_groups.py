@@ -67,7 +67,6 @@ def test_it_lives_beside_other_backends(me, backend):
     me.join(backend)
     group = dist.new_group([0, 2], backend="tutti")
     assert total(1) == 3 and (me.rank == 1 or total(1, group) == 2)
-    assert "tutti" in backend or dist.group.WORLD.name() == "gloo"
 
 
 @needs_gpu
@@ -99,6 +98,7 @@ def test_a_rank_that_never_joins_is_named(me):
 def test_timeouts_name_the_missing_rank(me):
     quick, lowered = dist.new_group(timeout=timedelta(seconds=2)), dist.new_group()
     lowered.set_timeout(timedelta(seconds=0.3))
+    quick.monitored_barrier(timedelta(seconds=30))
     calls = [lambda: total(1, quick), lambda: total(1, lowered)]
     calls += [lambda: dist.group.WORLD.monitored_barrier(timedelta(seconds=0.3))]
     for call in calls if me.rank < 2 else []:

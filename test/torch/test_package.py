@@ -1,6 +1,8 @@
 """The installed package, in fresh interpreters."""
 
+import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -33,6 +35,27 @@ print(*{{line.split()[-1] for line in open("/proc/self/maps") if "libtutti" in l
     done = python("-c", script)
     inside = Path(torch_tutti.__file__).resolve().parent / "tutti/lib/libtutti.so.0"
     assert (done.returncode, done.stdout.strip()) == (0, str(inside)), done.stderr
+
+
+def test_groups_of_other_backends_are_as_without_it():
+    script = JOIN.replace('"tutti"', '"cpu:gloo"') + "print(dist.group.WORLD.name())"
+    assert python("-c", script, GLOO_SOCKET_IFNAME="lo").stdout == "gloo\n"
+
+
+def test_pytorchs_own_suite_passes_what_gloo_passes(tmp_path):
+    """The other files here cover what it skips by the backend's name."""
+    outcomes = {}
+    for backend in ("gloo", "tutti"):
+        done = python(Path(__file__).with_name("upstream.py"), backend, tmp_path / backend)
+        outcomes[backend] = json.loads((tmp_path / backend).read_text())
+    by_name = re.compile("skipped.*gloo", re.IGNORECASE)
+    ours = outcomes["tutti"]
+    for name, outcome in outcomes["gloo"].items():
+        # PyTorch calls the process group of every plug-in "custom".
+        unreachable = name == "test_ddp_logging_data_cpu" and "'custom' != 'tutti'" in done.stderr
+        assert outcome != "passed" or ours[name] == "passed" or by_name.match(ours[name]) or unreachable, done.stderr
+        assert ours[name] != "failed" or unreachable, done.stderr
+    assert list(ours.values()).count("passed") > 60
 
 
 @pytest.mark.parametrize("fault", ["version", "build"])

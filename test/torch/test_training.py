@@ -60,7 +60,7 @@ def test_ddp_with_hooks_under_the_profiler(me, device):
         (power, powerSGD_hook.powerSGD_hook, 1e-3),
     ):
         model = DistributedDataParallel(
-            make_model(device), gradient_as_bucket_view=True, find_unused_parameters=True
+            make_model(device), gradient_as_bucket_view=True, find_unused_parameters=not hook
         )
         if hook:
             model.register_comm_hook(state, hook)
@@ -71,11 +71,14 @@ def test_ddp_with_hooks_under_the_profiler(me, device):
     assert torch.cuda.is_available() or is_shared(next(model.parameters()).grad)
 
 
+@pytest.mark.parametrize("hooked", [False, True])
 @job(2)
-def test_ddp_accumulates_without_syncing_and_with_sparse_gradients(me):
+def test_ddp_accumulates_without_syncing_and_with_sparse_gradients(me, hooked):
     torch.manual_seed(0)
-    alone = nn.Sequential(nn.Embedding(9, 8, sparse=True), make_model())
-    model = DistributedDataParallel(copy.deepcopy(alone))
+    alone = nn.Sequential(nn.Embedding(9, 8, sparse=not hooked), make_model())
+    model = DistributedDataParallel(copy.deepcopy(alone), gradient_as_bucket_view=hooked)
+    if hooked:
+        model.register_comm_hook(None, default_hooks.allreduce_hook)
     tokens = torch.tensor([[[0, 1], [1, 2]], [[5, 5], [8, 1]]])
     with model.no_sync():
         model(tokens[0, me.rank]).sum().backward()
