@@ -14,6 +14,7 @@ EXTRA_DIST = \
     build-aux/nvcc-wrapper.sh \
     src/api/libtutti.map \
     contrib/bench/compare.py \
+    contrib/bench/compare_torch.py \
     contrib/bench/model.py \
     contrib/bench/run.sh \
     contrib/bench/timer.c \
@@ -48,6 +49,7 @@ EXTRA_DIST = \
     contrib/torch_tutti/torch_tutti/_command.py \
     docs/architecture.md \
     examples/allreduce.c \
+    examples/finetune.py \
     examples/survive.c \
     examples/team_lib.c
 
@@ -303,6 +305,28 @@ NVCC_COMMAND = $(NVCC) -I$(srcdir)/src -I$(srcdir)/src/api $(UCX_CPPFLAGS) -O3 -
 src/utils/cuda/kernels/tasks.lo: src/utils/cuda/kernels/tasks.h src/utils/cuda/kernels/formats.cuh \
     src/api/tutti_team_lib.h src/api/tutti.h
 
+# ---- UCC's interface, in a folder of its own so that it never shadows a real UCC ----
+
+if WITH_UCC_ABI
+uccdir = $(libdir)/tutti/ucc
+ucc_LTLIBRARIES = ucc/libucc.la
+ucc_libucc_la_SOURCES = \
+    contrib/ucc/abi.h \
+    contrib/ucc/arguments.c \
+    contrib/ucc/arguments.h \
+    contrib/ucc/collective.c \
+    contrib/ucc/context.c \
+    contrib/ucc/library.c \
+    contrib/ucc/unsupported.c
+ucc_libucc_la_CPPFLAGS = -I$(srcdir)/src/api $(UCC_CPPFLAGS)
+ucc_libucc_la_LIBADD = lib/libtutti.la
+ucc_libucc_la_LDFLAGS = -version-info 1:0:0 -Wl,-rpath,'$$ORIGIN/../..'
+
+# Installing it links it again, against the installed libtutti.
+install_ucc = install-uccLTLIBRARIES
+$(install_ucc): install-libLTLIBRARIES
+endif
+
 # ---- The command ----
 
 bin_PROGRAMS = tutti
@@ -322,6 +346,7 @@ tutti_SOURCES = \
     src/tools/launch.c \
     src/tools/launch.h \
     src/tools/main.c \
+    src/tools/mpirun.c \
     src/tools/perf/fold_bench.c \
     src/tools/perf/links.c \
     src/tools/perf/perf.c \

@@ -38,6 +38,7 @@ AS_IF([test "$with_team_libs" = yes], [want_shm=yes want_ucx=yes want_hier=yes w
 TUTTI_CHECK_HWLOC
 TUTTI_CHECK_UCX
 TUTTI_CHECK_PMIX
+TUTTI_CHECK_UCC_ABI
 TUTTI_CHECK_CUDA
 TUTTI_CHECK_NCCL
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes],
@@ -78,9 +79,10 @@ Tutti $PACKAGE_VERSION
   team libraries   $team_libs
   UCX              $ucx_summary
   hwloc            $hwloc_summary
-  PMIx            $pmix_summary
-  CUDA            $cuda_summary
-  NCCL            $nccl_summary
+  PMIx             $pmix_summary
+  CUDA             $cuda_summary
+  NCCL             $nccl_summary
+  libucc.so.1      $ucc_summary
   cmocka           $have_cmocka
 
 END

@@ -69,3 +69,18 @@ AS_IF([test "$pmix_found" = yes], [
 (Fedora) or libpmix-devel (conda-forge), or give its prefix with --with-pmix=DIR.])],
     [pmix_summary=no PMIX_CPPFLAGS=])
 ])
+
+# Only UCC's headers are used, to build a library with its interface.
+AC_DEFUN([TUTTI_CHECK_UCC_ABI], [
+    AC_ARG_WITH([ucc-abi], [AS_HELP_STRING([--with-ucc-abi=DIR],
+        [build a libucc.so.1 for Open MPI, from the headers of the UCC that is installed in DIR])],
+        [], [with_ucc_abi=no])
+    AS_IF([test "$with_ucc_abi" = yes], [with_ucc_abi=/usr])
+    ucc_summary=no
+    AS_IF([test "$with_ucc_abi" != no], [
+        AS_IF([test ! -f "$with_ucc_abi/include/ucc/api/ucc.h"], [AC_MSG_ERROR(
+            [ucc/api/ucc.h was not found under $with_ucc_abi/include. Install ucc (conda-forge), and give its prefix with --with-ucc-abi=DIR.])])
+        ucc_summary="from the headers in $with_ucc_abi"
+        AC_SUBST([UCC_CPPFLAGS], ["-idirafter $with_ucc_abi/include"])])
+    AM_CONDITIONAL([WITH_UCC_ABI], [test "$with_ucc_abi" != no])
+])

@@ -61,13 +61,23 @@ test_run_unit_LDADD = libplan.la libfold.la libutils.la $(CMOCKA_LIBS) -lm
 EXTRA_DIST += \
     test/plugins/faulty.c \
     test/tools/conftest.py \
+    test/tools/mpi_collectives.c \
     test/tools/rank.py \
     test/tools/test_diagnose.py \
     test/tools/test_info.py \
     test/tools/test_install.py \
     test/tools/test_launchers.py \
+    test/tools/test_mpi.py \
     test/tools/test_perf.py \
     test/tools/test_run.py \
     test/tools/test_settings.py \
     test/tools/test_source.py \
-    test/tools/test_tune.py
+    test/tools/test_tune.py \
+    test/tools/ucc_client.c \
+    test/torch/jobs.py \
+    test/torch/test_calls.py \
+    test/torch/test_groups.py \
+    test/torch/test_package.py \
+    test/torch/test_profiler.py \
+    test/torch/test_training.py \
+    test/torch/upstream.py

@@ -50,7 +50,10 @@ def ddp_step(device: str) -> Callable[[Any], Step]:
 def decoding_step(device: str) -> Callable[[Any], Step]:
     """One token through the matrices of 12 layers of width 768, each cut over the ranks."""
     widths = [w // dist.get_world_size() for w in (768, 3072)] * 12
-    blocks = [(torch.randn(768, w, device=device) / 28, torch.randn(w, 768, device=device) / 55) for w in widths]
+    blocks = [
+        (torch.randn(768, w, device=device) / 28, torch.randn(w, 768, device=device) / 55)
+        for w in widths
+    ]
 
     def step(group: Any) -> None:
         state = torch.ones(1, 768, device=device)

@@ -53,7 +53,12 @@ def test_pytorchs_own_suite_passes_what_gloo_passes(tmp_path):
     for name, outcome in outcomes["gloo"].items():
         # PyTorch calls the process group of every plug-in "custom".
         unreachable = name == "test_ddp_logging_data_cpu" and "'custom' != 'tutti'" in done.stderr
-        assert outcome != "passed" or ours[name] == "passed" or by_name.match(ours[name]) or unreachable, done.stderr
+        assert (
+            outcome != "passed"
+            or ours[name] == "passed"
+            or by_name.match(ours[name])
+            or unreachable
+        ), done.stderr
         assert ours[name] != "failed" or unreachable, done.stderr
     assert list(ours.values()).count("passed") > 60
 

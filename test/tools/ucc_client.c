@@ -1,0 +1,94 @@
+/* What UCC's interface offers and Open MPI 5 does not use. It starts under `tutti run`. */
+#include <stdlib.h>
+#include <tutti.h>
+#include <ucc/api/ucc.h>
+
+#define EXPECT(condition) \
+    ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), exit(1)))
+
+static ucc_context_h context;
+
+static ucc_status_t allgather(void *src, void *dst, size_t bytes, void *world, void **request)
+{
+    *request = NULL;
+    return tutti_allgather(world, src, dst, bytes, TUTTI_UINT8, NULL) ? UCC_ERR_NO_MESSAGE : UCC_OK;
+}
+
+static ucc_status_t is_over(void *request)
+{
+    return request ? UCC_ERR_INVALID_PARAM : UCC_OK;
+}
+
+static ucc_status_t run(ucc_coll_req_h request)
+{
+    EXPECT(ucc_collective_post(request) == UCC_OK);
+    while (ucc_collective_test(request) == UCC_INPROGRESS)
+        ucc_context_progress(context);
+    return ucc_collective_test(request);
+}
+
+static ucc_team_h make_team(tutti_team_t *world)
+{
+    ucc_lib_h lib;
+    ucc_team_h team;
+    ucc_status_t status;
+    ucc_context_params_t with = {
+        UCC_CONTEXT_PARAM_FIELD_OOB,
+        .oob = {allgather, is_over, is_over, world, 2, (uint32_t)tutti_rank(world)}};
+    ucc_team_params_t reversed = {UCC_TEAM_PARAM_FIELD_EP_MAP,
+                                  .ep_map = {UCC_EP_MAP_STRIDED, 2, .strided = {1, -1}}};
+    EXPECT(ucc_init(&(ucc_lib_params_t){0}, NULL, &lib) == UCC_OK);
+    EXPECT(ucc_context_create(lib, &with, NULL, &context) == UCC_OK && ucc_finalize(lib) == UCC_OK);
+    EXPECT(ucc_team_create_post(&context, 1, &reversed, &team) == UCC_OK);
+    while ((status = ucc_team_create_test(team)) == UCC_INPROGRESS)
+        continue;
+    EXPECT(status == UCC_OK);
+    return team;
+}
+
+int main(void)
+{
+    tutti_team_t *world;
+    EXPECT(tutti_init(NULL, &world) == TUTTI_OK && tutti_size(world) == 2);
+    ucc_team_h team = make_team(world);
+    int rank = 1 - tutti_rank(world);
+    int data[4];
+    ucc_coll_req_h request;
+
+    ucc_coll_args_t call = {
+        UCC_COLL_ARGS_FIELD_FLAGS, UCC_COLL_TYPE_ALLGATHERV,
+        .dst.info_v = {data, (ucc_count_t[]){1, 2}, (ucc_aint_t[]){3, 0}, UCC_DT_INT32},
+        .flags = UCC_COLL_ARGS_FLAG_IN_PLACE | UCC_COLL_ARGS_FLAG_PERSISTENT |
+                 UCC_COLL_ARGS_FLAG_COUNT_64BIT | UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT};
+    EXPECT(ucc_collective_init(&call, &request, team) == UCC_OK);
+    for (int round = 0; round < 30; round += 10) {
+        data[0] = data[1] = data[2] = data[3] = round + rank;
+        EXPECT(run(request) == UCC_OK);
+        EXPECT(data[0] == round + 1 && data[1] == round + 1 && data[2] == round + rank &&
+               data[3] == round);
+    }
+    EXPECT(ucc_collective_finalize(request) == UCC_OK);
+
+    for (int varies = 0; varies < 2; varies++) {
+        call.coll_type = varies ? UCC_COLL_TYPE_REDUCE_SCATTERV : UCC_COLL_TYPE_REDUCE_SCATTER;
+        call.dst.info_v =
+            (ucc_coll_buffer_info_v_t){data, (ucc_count_t[]){2, 2}, .datatype = UCC_DT_INT32};
+        if (!varies)
+            call.dst.info = (ucc_coll_buffer_info_t){data, 4, .datatype = UCC_DT_INT32};
+        for (int i = 0; i < 4; i++)
+            data[i] = i + rank;
+        EXPECT(ucc_collective_init(&call, &request, team) == UCC_OK && run(request) == UCC_OK);
+        EXPECT(data[2 * rank] == 4 * rank + 1 && ucc_collective_finalize(request) == UCC_OK);
+    }
+
+    call = (ucc_coll_args_t){call.mask, UCC_COLL_TYPE_ALLREDUCE,
+                             .dst.info = {data, 1 + (ucc_count_t)rank, .datatype = UCC_DT_FLOAT32},
+                             .op = UCC_OP_BAND, .flags = UCC_COLL_ARGS_FLAG_IN_PLACE};
+    EXPECT(ucc_collective_init(&call, &request, team) == UCC_ERR_NOT_SUPPORTED);
+    EXPECT(ucc_team_get_attr(team, NULL) == UCC_ERR_NOT_SUPPORTED);
+    call.op = UCC_OP_SUM;
+    EXPECT(ucc_collective_init(&call, &request, team) == UCC_OK);
+    EXPECT(tutti_barrier(world, NULL) == TUTTI_OK && run(request) == UCC_ERR_INVALID_PARAM);
+    EXPECT(ucc_collective_finalize(request) == UCC_OK && ucc_team_destroy(team) == UCC_OK);
+    return ucc_context_destroy(context);
+}
