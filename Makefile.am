@@ -15,6 +15,7 @@ EXTRA_DIST = \
     src/api/libtutti.map \
     contrib/bench/compare.py \
     contrib/bench/compare_torch.py \
+    contrib/bench/contenders.py \
     contrib/bench/model.py \
     contrib/bench/run.sh \
     contrib/bench/timer.c \

@@ -63,6 +63,7 @@ EXTRA_DIST += \
     test/tools/conftest.py \
     test/tools/mpi_collectives.c \
     test/tools/rank.py \
+    test/tools/small_calls.c \
     test/tools/test_diagnose.py \
     test/tools/test_info.py \
     test/tools/test_install.py \

@@ -11,112 +11,27 @@ import os
 import subprocess
 import sys
 import tempfile
-from dataclasses import dataclass
+import time
 from pathlib import Path
 from statistics import geometric_mean, median
 
+from contenders import HERE, OURS, SHARED, TUTTI, Contender, between_hosts, on_one_gpu, on_one_host, under_open_mpi
+
 COLLECTIVES = "allreduce broadcast reduce allgather reduce_scatter alltoall gather scatter barrier"
 SHARED_FROM = 16 * 1024
-TUTTI, SHARED, ENQUEUED, STAGED = OURS = "Tutti", "tutti_alloc", "enqueued", "staged"
-WITH_UCC = ["--mca", "coll_ucc_enable", "1", "--mca", "coll_ucc_priority", "100"]
-HERE = Path(__file__).resolve().parent
+ATTEMPTS = 4
 
 Times = dict[int, float]
 Round = dict[str, Times]
 
 
-@dataclass
-class Contender:
-    name: str
-    command: list[str]
-    buffers: str = "plain"
-
-
-def openmpi_launcher(peers: Path, ranks: int) -> list[str]:
-    command = [f"{peers}/openmpi/bin/mpirun", "--allow-run-as-root", "-n", str(ranks)]
-    if ranks <= len(os.sched_getaffinity(0)):
-        return command
-    return [*command, "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
-
-
-def on_one_host(work: Path, peers: Path, ranks: int) -> list[Contender]:
-    tutti = [f"{work}/prefix/bin/tutti", "run", "-n", str(ranks), f"{work}/timer-tutti"]
-    crowded = ranks > len(os.sched_getaffinity(0))
-    openmpi = openmpi_launcher(peers, ranks) + ([] if crowded else ["--bind-to", "core"])
-    openmpi += ["--mca", "btl", "self,sm"]
-    contenders = [
-        Contender(TUTTI, tutti),
-        Contender(SHARED, tutti, buffers="shared"),
-        Contender("Open MPI", [*openmpi, f"{work}/timer-openmpi"]),
-        Contender("OMPI + UCC", [*openmpi, *WITH_UCC, f"{work}/timer-openmpi"]),
-    ]
-    # MPICH has no switch to yield its core, and takes milliseconds a call when it must share one.
-    if not crowded:
-        mpich = [f"{peers}/mpich/bin/mpiexec", "-n", str(ranks), "-bind-to", "core"]
-        contenders.append(Contender("MPICH", [*mpich, f"{work}/timer-mpich"]))
-    return contenders
-
-
-def between_hosts(work: Path, peers: Path, ranks: int, hosts: int) -> list[Contender]:
-    """One mpirun starts all contenders, so that they are placed and bound alike."""
-    slots = ",".join(f"h{host}:{ranks // hosts}" for host in range(hosts))
-    agent = ["--mca", "plm_rsh_agent", str(HERE.parent / "enter_host.sh"), "--host", slots]
-    agent += ["--mca", "btl_tcp_if_include", "10.77.0.0/24"]
-    mpirun = [*openmpi_launcher(peers, ranks), *agent, "--bind-to", "none"]
-    if "--oversubscribe" in mpirun:
-        mpirun, pinned = mpirun[:-2], []
-    else:
-        pinned = ["sh", "-c", 'exec taskset -c "$PMIX_RANK" "$@"', "sh"]
-    timer = [*pinned, f"{work}/timer-openmpi"]
-    # UCX's own segments are too small for TCP; these are the size that Tutti gives it.
-    segments = ["-x", "UCX_TCP_TX_SEG_SIZE=512k", "-x", "UCX_TCP_RX_SEG_SIZE=512k"]
-    over_ucx = ["--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any"]
-    over_ucx += ["--mca", "pml_ucx_devices", "any", "-x", "UCX_NET_DEVICES=eth0"]
-    over_ucx += ["-x", "UCX_TLS=" + ("tcp,self" if ranks == hosts else "tcp,sysv,self"), *segments]
-    gloo = [f"{peers}/torch/bin/python", str(HERE / "timer_torch.py"), "gloo"]
-    return [
-        Contender(TUTTI, [*mpirun, *pinned, f"{work}/timer-tutti"]),
-        Contender("Open MPI", [*mpirun, "--mca", "pml", "ob1", *timer]),
-        Contender("OMPI + UCC", [*mpirun, *over_ucx, *WITH_UCC, *timer]),
-        Contender(
-            "Gloo",
-            [*mpirun, "-x", "GLOO_SOCKET_IFNAME=eth0", "-x", "TORCH_CPP_LOG_LEVEL=ERROR", *gloo],
-        ),
-    ]
-
-
-def on_one_gpu(work: Path, peers: Path, ranks: int, python: str, way: str) -> list[Contender]:
-    tutti = [f"{work}/prefix/bin/tutti", "run", "-n", str(ranks), f"{work}/timer-cuda-tutti"]
-    mpirun = [*openmpi_launcher(peers, ranks), "--mca", "btl", "self,sm"]
-    aware = [
-        "--mca",
-        "opal_cuda_support",
-        "1",
-        "--mca",
-        "pml",
-        "ucx",
-        "--mca",
-        "pml_ucx_tls",
-        "any",
-    ]
-    aware += ["--mca", "pml_ucx_devices", "any", "-x", "UCX_TLS=self,sm,cuda_copy,cuda_ipc"]
-    torch = [*mpirun, "--bind-to", "none", "-x", "GLOO_SOCKET_IFNAME=lo"]
-    torch += ["-x", "NCCL_SOCKET_IFNAME=lo", python, str(HERE / "timer_torch.py")]
-    return [
-        Contender(TUTTI, tutti, way),
-        Contender(SHARED, tutti, f"{way},shared"),
-        Contender(ENQUEUED, tutti, f"{way},enqueued"),
-        Contender(STAGED, tutti, f"{way},staged"),
-        Contender("Open MPI", [*mpirun, *aware, f"{work}/timer-cuda-openmpi"], way),
-        Contender("OMPI + UCC", [*mpirun, *aware, *WITH_UCC, f"{work}/timer-cuda-openmpi"], way),
-        Contender("Gloo", [*torch, "gloo"], way),
-        Contender("NCCL", [*torch, "cpu:gloo,cuda:nccl"], way),
-    ]
-
-
 def bytes_between_hosts() -> int:
     ports = json.loads(subprocess.check_output(["ip", "-s", "-j", "link"]))
     return sum(port["stats64"]["rx"]["bytes"] for port in ports if "master" in port)
+
+
+def stolen_seconds() -> float:
+    return int(Path("/proc/stat").read_text().split()[8]) / os.sysconf("SC_CLK_TCK")
 
 
 class Job:
@@ -137,6 +52,15 @@ class Job:
         self.time("barrier", 8)
 
     def time(self, collective: str, size: int) -> float:
+        """A turn is taken again if the hypervisor stole more than a twentieth of the cores' time."""
+        for _ in range(ATTEMPTS):
+            start, stolen = time.monotonic(), stolen_seconds()
+            result = self.take_turn(collective, size)
+            if stolen_seconds() - stolen <= (time.monotonic() - start) * (os.cpu_count() or 1) / 20:
+                break
+        return result
+
+    def take_turn(self, collective: str, size: int) -> float:
         checks_bytes = self.crosses and size >= 1 << 20
         before = bytes_between_hosts() if checks_bytes else 0
         for pipe in self.pipes:
@@ -212,6 +136,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("-n", "--ranks", type=int, default=2)
     parser.add_argument("--hosts", type=int, default=1, help="network namespaces; needs root")
     parser.add_argument("--gpu", choices=["back-to-back", "kernel-between"], help="allreduce there")
+    parser.add_argument("--mpi", action="store_true", help="Tutti as Open MPI's UCC")
+    parser.add_argument("--start-up", action="store_true", help="time joining and leaving a job")
+    parser.add_argument("--factor", type=float, default=2, help="between sizes (default 2)")
     parser.add_argument("--python", default="python3", help="for --gpu: one with PyTorch for CUDA")
     parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
     parser.add_argument(
@@ -225,8 +152,10 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--largest", type=int, default=64 << 20, help="bytes (default 64 MiB)")
     parser.add_argument("--save", type=Path, help="write every round's times to this JSON file")
     arguments = parser.parse_args()
-    if arguments.ranks < 2 or arguments.rounds < 1 or arguments.largest < 8:
+    if arguments.ranks < 2 or arguments.rounds < 1 or min(arguments.largest, arguments.smallest) < 8:
         parser.error("it takes at least 2 ranks, 1 round and 8 bytes")
+    if arguments.factor < 1.01:
+        parser.error("the factor must be at least 1.01")
     if arguments.hosts < 1 or arguments.ranks % arguments.hosts:
         parser.error("the hosts must divide the ranks evenly")
     return arguments
@@ -241,9 +170,42 @@ def enter_network(hosts: int) -> None:
         )
 
 
+def time_start_up(contenders: list[Contender], count: int) -> list[Round]:
+    def slowest_rank(contender: Contender) -> float:
+        output = subprocess.check_output(contender.command, text=True)
+        return max(float(line.split()[1]) for line in output.splitlines() if line[:5] == "time ")
+
+    plain = [one for one in contenders if one.name != SHARED]
+    return [{one.name: {0: slowest_rank(one)} for one in plain} for _ in range(count)]
+
+
+def time_collectives(
+    contenders: list[Contender], arguments: argparse.Namespace
+) -> dict[str, list[Round]]:
+    wanted = arguments.collective or ["allreduce"]
+    sweep, size = [], min(arguments.smallest, arguments.largest)
+    while size <= arguments.largest:
+        sweep.append(size)
+        size = max(int(size * arguments.factor) // 4 * 4, size + 4)
+    everything: dict[str, list[float]] = {}
+    saved = {}
+    with tempfile.TemporaryDirectory() as folder:
+        jobs = [Job(one, arguments.ranks, arguments.largest, folder) for one in contenders]
+        for collective in COLLECTIVES.split() if "all" in wanted else wanted:
+            sizes = [8] if collective == "barrier" else sweep
+            saved[collective] = measure(jobs, collective, sizes, arguments.rounds)
+            for name, values in report(collective, saved[collective], sizes).items():
+                everything.setdefault(name, []).extend(values)
+        for job in jobs:
+            job.close()
+    if len(saved) > 1:
+        print("\nAll collectives")
+        summarise(everything)
+    return saved
+
+
 def main() -> None:
     arguments = parse_arguments()
-    wanted = arguments.collective or ["allreduce"]
     if arguments.gpu:
         way = f"cuda,{arguments.gpu}"
         contenders = on_one_gpu(
@@ -255,7 +217,8 @@ def main() -> None:
             arguments.work, arguments.peers, arguments.ranks, arguments.hosts
         )
     else:
-        contenders = on_one_host(arguments.work, arguments.peers, arguments.ranks)
+        layout = under_open_mpi if arguments.mpi else on_one_host
+        contenders = layout(arguments.work, arguments.peers, arguments.ranks)
     if arguments.against:
         *launcher, timer = contenders[0].command
         contenders = contenders[:1] + [
@@ -263,26 +226,14 @@ def main() -> None:
             for setting in arguments.against
         ]
     contenders = [one for one in contenders if one.name not in arguments.without]
-    folder = tempfile.TemporaryDirectory()
-    jobs = [Job(one, arguments.ranks, arguments.largest, folder.name) for one in contenders]
-    everything: dict[str, list[float]] = {}
-    saved = {}
-    for collective in COLLECTIVES.split() if "all" in wanted else wanted:
-        largest = 8 if collective == "barrier" else arguments.largest
-        sizes = [1 << bits for bits in range(3, largest.bit_length())]
-        sizes = [size for size in sizes if size >= arguments.smallest] or sizes[-1:]
-        saved[collective] = measure(jobs, collective, sizes, arguments.rounds)
-        for name, values in report(collective, saved[collective], sizes).items():
-            everything.setdefault(name, []).extend(values)
-    for job in jobs:
-        job.close()
-    folder.cleanup()
-    if len(saved) > 1:
-        print("\nAll collectives")
-        summarise(everything)
+    if arguments.start_up:
+        saved = {"start-up": time_start_up(contenders, arguments.rounds)}
+        report("start-up", saved["start-up"], [0])
+    else:
+        saved = time_collectives(contenders, arguments)
     if arguments.save:
         result = {"format": "tutti-bench", "version": "1.0", "microseconds": saved}
-        arguments.save.write_text(json.dumps(result, indent=1), encoding="utf-8")
+        arguments.save.write_text(json.dumps(result), encoding="utf-8")
 
 
 if __name__ == "__main__":

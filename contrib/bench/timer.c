@@ -4,9 +4,11 @@
  *   timer plain|shared LARGEST ORDERS
  *
  * Rank r sleeps until it can read a line "COLLECTIVE BYTES" from the pipe named ORDERS and r, where
- * BYTES is the size of the larger buffer. Rank 0 answers with the microseconds of a call: the mean
- * over the calls of the slowest rank. Before each call the input is written, and after it the
- * output is read and checked; neither is timed. */
+ * BYTES is the size of the larger buffer. Rank 0 answers with the microseconds of a call on the
+ * slowest rank: the median over some batches of their mean, which a stolen time slice cannot spoil.
+ * Before each call the input is written, and after it the
+ * output is read and checked; neither is timed. Without arguments each rank times its start and its
+ * end. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -30,7 +32,8 @@ static const char *const names[] = {"allreduce", "broadcast",      "reduce",
                                     "allgather", "reduce_scatter", "alltoall",
                                     "gather",    "scatter",        "barrier"};
 
-#define SECONDS_PER_SIZE 0.02
+#define SECONDS_PER_SIZE 0.01
+enum { BATCHES = 5 };
 
 static int rank, size;
 
@@ -207,6 +210,11 @@ static double time_call(const trial_t *trial, float value)
     return seconds;
 }
 
+static int compare_times(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
 static double measure(trial_t *trial, size_t bytes)
 {
     int collective = trial->collective;
@@ -225,15 +233,20 @@ static double measure(trial_t *trial, size_t bytes)
                            : trial->count * (size_t)dst_blocks;
 
     time_call(trial, 1);
-    int warm_ups = bytes < 1 << 20 ? 20 : 2;
+    int warm_ups = bytes < 1 << 18 ? 20 : bytes < 1 << 23 ? 3 : 1;
     double begin = now();
     for (int i = 0; i < warm_ups; i++)
         time_call(trial, (float)i);
-    int calls = 4 + (int)(SECONDS_PER_SIZE / largest((now() - begin) / warm_ups));
-    double total = 0;
-    for (int i = 0; i < calls; i++)
-        total += time_call(trial, (float)(i % 1000));
-    return largest(total / calls);
+    int calls = 1 + (int)(SECONDS_PER_SIZE / BATCHES / largest((now() - begin) / warm_ups));
+    double means[BATCHES];
+    for (int batch = 0; batch < BATCHES; batch++) {
+        double total = 0;
+        for (int i = 0; i < calls; i++)
+            total += time_call(trial, (float)((i + batch) % 1000));
+        means[batch] = largest(total / calls);
+    }
+    qsort(means, BATCHES, sizeof(double), compare_times);
+    return means[BATCHES / 2];
 }
 
 static void obey(trial_t *trial, char *order, size_t room)
@@ -255,8 +268,14 @@ static void obey(trial_t *trial, char *order, size_t room)
 
 int main(int argc, char **argv)
 {
-    need(argc == 4, "usage: timer plain|shared LARGEST ORDERS");
+    need(argc == 4 || argc == 1, "usage: timer [plain|shared LARGEST ORDERS]");
+    double begin = now();
     start();
+    if (argc == 1) {
+        call(BARRIER, NULL, NULL, 0);
+        finish();
+        return printf("time %.1f\n", (now() - begin) * 1e6) < 0;
+    }
     size_t room = (strtoull(argv[2], NULL, 10) + (size_t)size * sizeof(float)) / 4096 * 4096 + 4096;
     int shared = strcmp(argv[1], "shared") == 0;
     static trial_t trial;

@@ -11,6 +11,9 @@ enum { DIRECT_POLLS = 400, POLLS_PER_TICK = 16, PASSES_PER_CLOCK = 32 };
 /* Waking costs about 50 us, and peers in one job often drift apart by some hundreds. */
 #define SPIN_SECONDS 50e-6
 #define YIELD_SECONDS 2e-3
+/* On a busy hypervisor waking takes milliseconds, in which the waker would fall asleep in turn. So
+ * a caller with a core of its own stays awake for longer. */
+#define LONG_YIELD_SECONDS 20e-3
 #define CHECK_SECONDS 1e-3
 
 bool progress_libs(context_t *context)
@@ -126,6 +129,7 @@ typedef struct {
     double until;
     double idle_since; /* 0 while things happen */
     unsigned passes;
+    bool in_background;
 } waiter_t;
 
 /* A waiting thread holds the lock nearly all the time, and would take it again before a sleeper had
@@ -165,10 +169,11 @@ static bool take_turn(waiter_t *waiter)
     if (waiter->idle_since == 0 && !moved)
         waiter->idle_since = now;
     double idle = moved ? 0 : now - waiter->idle_since;
+    bool sleepy = idle > (crowded || waiter->in_background ? YIELD_SECONDS : LONG_YIELD_SECONDS);
     double next_check = now;
-    if (now - context->deadlines_checked > CHECK_SECONDS || idle > YIELD_SECONDS)
+    if (now - context->deadlines_checked > CHECK_SECONDS || sleepy)
         next_check = deadlines_check(context, context->deadlines_checked = now);
-    if (idle > YIELD_SECONDS && now < waiter->until) {
+    if (sleepy && now < waiter->until) {
         if (sleep_until(context, min_double(waiter->until, next_check)))
             waiter->idle_since = 0;
         return true;
@@ -219,7 +224,8 @@ void progress_wait(tutti_request_t *request, double until)
         poll_directly(request);
     if (has_ended(request) && list_empty(running) && list_empty(&context->callbacks))
         return;
-    waiter_t waiter = {context, until == FOR_A_WHILE ? clock_seconds() + 0.1 : until, 0, 0};
+    waiter_t waiter = {context, until == FOR_A_WHILE ? clock_seconds() + 0.1 : until,
+                       .idle_since = 0};
     context->waiters++;
     if (has_ended(request))
         waiter.until = 0;
@@ -252,7 +258,7 @@ static void *run_thread(void *arg)
 {
     context_t *context = arg;
     pthread_mutex_lock(&context->lock);
-    waiter_t waiter = {context, INFINITY, 0, 0};
+    waiter_t waiter = {context, INFINITY, .in_background = true};
     while (!context->closed) {
         if (has_work_for_thread(context)) {
             take_turn(&waiter);

@@ -86,10 +86,10 @@ void for_each_algorithm(unsigned wanted, void (*visit)(const forced_t *, tutti_c
     }
 }
 
-/* The one algorithm with a limit on size, which is that of a note. */
+/* The one algorithm with a limit on size, which is set by the library. */
 static size_t most_bytes(const forced_t *forced)
 {
-    return strcmp(forced->name, "shm/inline") == 0 ? 224 : SIZE_MAX;
+    return strcmp(forced->name, "shm/inline") == 0 ? 2047 : SIZE_MAX;
 }
 
 static spec_t moved_to_gpu(spec_t spec)
@@ -116,7 +116,10 @@ void try_call(const forced_t *forced, const spec_t *given)
         return;
     bool reduces = collective_infos[spec->collective].reduces;
     bool custom = reduces && spec->op == TUTTI_CUSTOM;
-    bool able = spec->count * type_infos[spec->type].size <= most_bytes(forced) &&
+    bool able = spec->count * type_infos[spec->type].size *
+                        (collective_is_vector(spec->collective) ? 1 : (size_t)me.size) *
+                        (custom ? 12 : 1) <=
+                    most_bytes(forced) &&
                 (!custom || forced->takes_reducers);
     if (reduces && spec->flags & TUTTI_REPRODUCIBLE)
         able &= forced->strict[1] >> spec->collective & 1;

@@ -12,8 +12,6 @@
 #include "utils/host/fold.h"
 #include "utils/host/heap.h"
 
-/* Below this, copying is cheaper than waiting for the readers to let go of the caller's buffer. */
-#define EXPOSE_BYTES (2 * KIB)
 /* From here on, a borrowed ring repays the wait for its readers at the end of the call. */
 #define BORROW_BYTES (4 * KIB)
 /* Fragments of buffers that are read in place only need to stay in the cache between two steps. */
@@ -142,9 +140,8 @@ static note_t *claim(shm_team_t *team, const phase_t *phase, const char *buffer,
         return NULL;
     *staging = phase->in_note ? note->payload
                : !uses_area   ? NULL
-               : x->loan >= 0
-                   ? next_in_loan(team, phase)
-                   : team->board.mine->reserve + phase->step % SHM_AREAS * SHM_RESERVE_AREA;
+               : x->loan >= 0 ? next_in_loan(team, phase)
+                              : shm_reserve_of(&team->board, team->board.rank, phase->step);
     if (!phase->in_note) {
         pointer_t *pointer = (pointer_t *)note->payload;
         pointer->whereabouts = !uses_area ? IN_CALLERS_BUFFER : x->loan >= 0 ? IN_LOAN : IN_RESERVE;
@@ -170,6 +167,7 @@ static bool publish_input(shm_team_t *team, const tutti_descriptor_t *call)
                          call->src.base + span.start * call->element_size,
                          span.count * call->element_size);
     }
+    team->job->traffic.bytes += staging ? call->bytes / x->fragments : 0;
     note->scale = call->scale;
     board_publish(board, note, phase.step, call->signature);
     return true;
@@ -190,7 +188,7 @@ static tutti_status_t find_data(shm_team_t *team, const tutti_descriptor_t *call
     size_t skip = staged_at(phase, writer, board->rank);
     const char *base = note->payload;
     if (!phase->in_note && pointer->whereabouts == IN_RESERVE) {
-        base = board->pages[writer]->reserve + phase->step % SHM_AREAS * SHM_RESERVE_AREA;
+        base = shm_reserve_of(board, writer, phase->step);
     } else if (!phase->in_note) {
         if (!(base = heap_map(pointer->heap, pointer->offset)))
             return shm_services->fail(board->group, TUTTI_ERR_NO_MEMORY,
@@ -200,6 +198,7 @@ static tutti_status_t find_data(shm_team_t *team, const tutti_descriptor_t *call
     }
     team->sources[writer] = base + skip;
     team->scales[writer] = note->scale;
+    team->job->traffic.notes++;
     return TUTTI_OK;
 }
 
@@ -226,6 +225,7 @@ static tutti_status_t copy_step(shm_team_t *team, tutti_descriptor_t *call, cons
                    writer == rank ? call->src.base + from.start * call->element_size
                                   : team->sources[writer],
                    to.count * call->element_size);
+        team->job->traffic.bytes += to.count * call->element_size;
         call->moved = true;
     }
     return TUTTI_OK;
@@ -258,6 +258,8 @@ static tutti_status_t fold_step(shm_team_t *team, tutti_descriptor_t *call, cons
         else if (staging)
             outputs[output_count++] = staging;
     }
+    team->job->traffic.bytes +=
+        from.count * call->element_size * (size_t)(x->next_writer + (result != NULL));
     if (from.count && x->next_writer > 0) {
         if (call->dst.base)
             outputs[output_count++] =
@@ -375,7 +377,7 @@ static bool is_shared(const tutti_descriptor_t *call, const tutti_buffer_t *buff
 {
     uint64_t heap;
     uint64_t offset;
-    return call->bytes >= EXPOSE_BYTES && buffer->base &&
+    return call->bytes >= SHM_EXPOSE_BYTES && buffer->base &&
            heap_locate(buffer->base, 1, &heap, &offset);
 }
 

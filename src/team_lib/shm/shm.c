@@ -1,6 +1,7 @@
 /* The library's table, and its offers. */
 #include "team_lib/shm/shm.h"
 
+#include <inttypes.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -17,7 +18,9 @@ enum { SCORE_PLANS = 20, SCORE_CAPABLE = 40, SCORE_BEST = 50 };
      BIT(ALLTOALL) | BIT(GATHER) | BIT(SCATTER))
 
 static const tutti_algorithm_t algorithms[] = {
-    [SHM_INLINE] = {"inline", BIT(BARRIER) | BIT(ALLREDUCE)},
+    [SHM_INLINE] = {"inline", BIT(BARRIER) | BIT(BROADCAST) | BIT(ALLREDUCE) | BIT(REDUCE) |
+                                  BIT(REDUCE_SCATTER) | BIT(ALLGATHER) | BIT(ALLTOALL) |
+                                  BIT(GATHER) | BIT(SCATTER)},
     [SHM_SHARE] = {"share", SHARED_COLLECTIVES},
     [SHM_SLICES] = {"slices", BIT(ALLREDUCE) | BIT(REDUCE)},
     {0},
@@ -100,6 +103,9 @@ static bool progress(void *state)
 static void job_close(void *state)
 {
     shm_job_t *shm = state;
+    shm_services->log(shm->job, TUTTI_LOG_DEBUG,
+                      "shm read %" PRIu64 " notes and moved %" PRIu64 " bytes", shm->traffic.notes,
+                      shm->traffic.bytes);
     messenger_destroy(shm->rings.messenger);
     rings_close(&shm->rings);
     for (int i = 0; i < SHM_LOANS; i++)
@@ -161,7 +167,7 @@ static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
     bool fits = (size_t)group->size * CACHE_LINE <= SHM_RESERVE_AREA;
     for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) {
         if (algorithms[SHM_INLINE].collectives & TUTTI_BIT(collective))
-            offer(group, collective, SHM_INLINE, 0, NOTE_PAYLOAD, SCORE_BEST + 1);
+            offer(group, collective, SHM_INLINE, 0, SHM_EXPOSE_BYTES - 1, SCORE_BEST + 1);
         if (algorithms[SHM_SHARE].collectives & TUTTI_BIT(collective) && fits)
             offer(group, collective, SHM_SHARE, 0, SIZE_MAX, SCORE_CAPABLE + 1);
         if (algorithms[SHM_SLICES].collectives & TUTTI_BIT(collective) && fits) {

@@ -7,7 +7,7 @@
 #include "utils/host/rings.h"
 
 typedef enum {
-    SHM_INLINE, /* the payload rides in the note */
+    SHM_INLINE, /* one step, with the payload in the note if it fits */
     SHM_SHARE,  /* each rank reads what it needs from all the others */
     SHM_SLICES  /* each rank reduces one slice, and the others read the result */
 } shm_algorithm_t;
@@ -16,6 +16,8 @@ typedef enum {
  * larger call borrows a long ring from the job if one is free. */
 enum { SHM_AREAS = 4, SHM_LOANS = 4 };
 #define SHM_RESERVE_AREA (48 * KIB)
+/* Below this, copying is cheaper than waiting for the readers to let go of the caller's buffer. */
+#define SHM_EXPOSE_BYTES (2 * KIB)
 
 typedef struct {
     unsigned copies;
@@ -31,6 +33,9 @@ static inline bool staging_streams(const staging_t *staging)
 
 typedef struct {
     const tutti_job_t *job;
+    struct {
+        uint64_t notes, bytes;
+    } traffic; /* read, and copied or folded; logged at the end */
     staging_t staging;
     rings_t rings;
     tutti_transport_t transport;
@@ -71,6 +76,11 @@ typedef struct {
 } shm_team_t;
 
 extern const tutti_services_t *shm_services;
+
+static inline char *shm_reserve_of(const board_t *board, int rank, uint64_t step)
+{
+    return board->pages[rank]->reserve + step % SHM_AREAS * SHM_RESERVE_AREA;
+}
 
 tutti_status_t inline_start(shm_team_t *team, tutti_descriptor_t *call);
 tutti_status_t inline_test(shm_team_t *team, tutti_descriptor_t *call);

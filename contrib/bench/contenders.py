@@ -1,0 +1,96 @@
+"""Tutti and its peers in each layout, set up as their own documents advise."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+TUTTI, SHARED, ENQUEUED, STAGED = OURS = "Tutti", "tutti_alloc", "enqueued", "staged"
+WITH_UCC = ["--mca", "coll_ucc_enable", "1", "--mca", "coll_ucc_priority", "100"]
+HERE = Path(__file__).resolve().parent
+
+
+@dataclass
+class Contender:
+    name: str
+    command: list[str]
+    buffers: str = "plain"
+
+
+def openmpi_launcher(peers: Path, ranks: int) -> list[str]:
+    command = [f"{peers}/openmpi/bin/mpirun", "--allow-run-as-root", "-n", str(ranks)]
+    if ranks <= len(os.sched_getaffinity(0)):
+        return command
+    return [*command, "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
+
+
+def on_one_host(work: Path, peers: Path, ranks: int) -> list[Contender]:
+    tutti = [f"{work}/prefix/bin/tutti", "run", "-n", str(ranks), f"{work}/timer-tutti"]
+    crowded = ranks > len(os.sched_getaffinity(0))
+    openmpi = openmpi_launcher(peers, ranks) + ([] if crowded else ["--bind-to", "core"])
+    openmpi += ["--mca", "btl", "self,sm"]
+    contenders = [
+        Contender(TUTTI, tutti),
+        Contender(SHARED, tutti, buffers="shared"),
+        Contender("Open MPI", [*openmpi, f"{work}/timer-openmpi"]),
+        Contender("OMPI + UCC", [*openmpi, *WITH_UCC, f"{work}/timer-openmpi"]),
+    ]
+    # MPICH has no switch to yield its core, and takes milliseconds a call when it must share one.
+    if not crowded:
+        mpich = [f"{peers}/mpich/bin/mpiexec", "-n", str(ranks), "-bind-to", "core"]
+        contenders.append(Contender("MPICH", [*mpich, f"{work}/timer-mpich"]))
+    return contenders
+
+
+def under_open_mpi(work: Path, peers: Path, ranks: int) -> list[Contender]:
+    """One MPI program, with Tutti, UCC or neither under it."""
+    plain, ucc = on_one_host(work, peers, ranks)[2:4]
+    preload = f"LD_PRELOAD={work}/prefix/lib/tutti/ucc/libucc.so.1"
+    return [Contender(TUTTI, [*ucc.command[:-1], "-x", preload, ucc.command[-1]]), plain, ucc]
+
+
+def between_hosts(work: Path, peers: Path, ranks: int, hosts: int) -> list[Contender]:
+    """One mpirun starts all contenders, so that they are placed and bound alike."""
+    slots = ",".join(f"h{host}:{ranks // hosts}" for host in range(hosts))
+    agent = ["--mca", "plm_rsh_agent", str(HERE.parent / "enter_host.sh"), "--host", slots]
+    agent += ["--mca", "btl_tcp_if_include", "10.77.0.0/24"]
+    mpirun = [*openmpi_launcher(peers, ranks), *agent, "--bind-to", "none"]
+    if "--oversubscribe" in mpirun:
+        mpirun, pinned = mpirun[:-2], []
+    else:
+        pinned = ["sh", "-c", 'exec taskset -c "$PMIX_RANK" "$@"', "sh"]
+    timer = [*pinned, f"{work}/timer-openmpi"]
+    # UCX's own segments are too small for TCP; these are the size that Tutti gives it.
+    segments = ["-x", "UCX_TCP_TX_SEG_SIZE=512k", "-x", "UCX_TCP_RX_SEG_SIZE=512k"]
+    over_ucx = ["--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any"]
+    over_ucx += ["--mca", "pml_ucx_devices", "any", "-x", "UCX_NET_DEVICES=eth0"]
+    over_ucx += ["-x", "UCX_TLS=" + ("tcp,self" if ranks == hosts else "tcp,sysv,self"), *segments]
+    gloo = [f"{peers}/torch/bin/python", str(HERE / "timer_torch.py"), "gloo"]
+    return [
+        Contender(TUTTI, [*mpirun, *pinned, f"{work}/timer-tutti"]),
+        Contender("Open MPI", [*mpirun, "--mca", "pml", "ob1", *timer]),
+        Contender("OMPI + UCC", [*mpirun, *over_ucx, *WITH_UCC, *timer]),
+        Contender(
+            "Gloo",
+            [*mpirun, "-x", "GLOO_SOCKET_IFNAME=eth0", "-x", "TORCH_CPP_LOG_LEVEL=ERROR", *gloo],
+        ),
+    ]
+
+
+def on_one_gpu(work: Path, peers: Path, ranks: int, python: str, way: str) -> list[Contender]:
+    tutti = [f"{work}/prefix/bin/tutti", "run", "-n", str(ranks), f"{work}/timer-cuda-tutti"]
+    mpirun = [*openmpi_launcher(peers, ranks), "--mca", "btl", "self,sm"]
+    aware = ["--mca", "opal_cuda_support", "1", "--mca", "pml", "ucx"]
+    aware += ["--mca", "pml_ucx_tls", "any"]
+    aware += ["--mca", "pml_ucx_devices", "any", "-x", "UCX_TLS=self,sm,cuda_copy,cuda_ipc"]
+    torch = [*mpirun, "--bind-to", "none", "-x", "GLOO_SOCKET_IFNAME=lo"]
+    torch += ["-x", "NCCL_SOCKET_IFNAME=lo", python, str(HERE / "timer_torch.py")]
+    return [
+        Contender(TUTTI, tutti, way),
+        Contender(SHARED, tutti, f"{way},shared"),
+        Contender(ENQUEUED, tutti, f"{way},enqueued"),
+        Contender(STAGED, tutti, f"{way},staged"),
+        Contender("Open MPI", [*mpirun, *aware, f"{work}/timer-cuda-openmpi"], way),
+        Contender("OMPI + UCC", [*mpirun, *aware, *WITH_UCC, f"{work}/timer-cuda-openmpi"], way),
+        Contender("Gloo", [*torch, "gloo"], way),
+        Contender("NCCL", [*torch, "cpu:gloo,cuda:nccl"], way),
+    ]
