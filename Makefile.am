@@ -17,7 +17,9 @@ EXTRA_DIST = \
     contrib/bench/compare_torch.py \
     contrib/bench/contenders.py \
     contrib/bench/model.py \
+    contrib/bench/plot.py \
     contrib/bench/run.sh \
+    contrib/bench/table.py \
     contrib/bench/timer.c \
     contrib/bench/timer_cuda.cu \
     contrib/bench/timer_torch.py \
@@ -339,18 +341,21 @@ tutti_SOURCES = \
     src/tools/diagnose/dumps.h \
     src/tools/diagnose/findings.c \
     src/tools/diagnose/findings.h \
-    src/tools/diagnose/json.c \
-    src/tools/diagnose/json.h \
     src/tools/diagnose/torch_export.c \
     src/tools/diagnose/torch_export.h \
     src/tools/info.c \
+    src/tools/json.c \
+    src/tools/json.h \
     src/tools/launch.c \
     src/tools/launch.h \
     src/tools/main.c \
     src/tools/mpirun.c \
+    src/tools/perf/compare.c \
     src/tools/perf/fold_bench.c \
     src/tools/perf/links.c \
     src/tools/perf/perf.c \
+    src/tools/perf/result.c \
+    src/tools/perf/result.h \
     src/tools/perf/trial.c \
     src/tools/perf/trial.h \
     src/tools/plan.c \

@@ -15,7 +15,17 @@ import time
 from pathlib import Path
 from statistics import geometric_mean, median
 
-from contenders import HERE, OURS, SHARED, TUTTI, Contender, between_hosts, on_one_gpu, on_one_host, under_open_mpi
+from contenders import (
+    HERE,
+    OURS,
+    SHARED,
+    TUTTI,
+    Contender,
+    between_hosts,
+    on_one_gpu,
+    on_one_host,
+    under_open_mpi,
+)
 
 COLLECTIVES = "allreduce broadcast reduce allgather reduce_scatter alltoall gather scatter barrier"
 SHARED_FROM = 16 * 1024
@@ -152,7 +162,11 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--largest", type=int, default=64 << 20, help="bytes (default 64 MiB)")
     parser.add_argument("--save", type=Path, help="write every round's times to this JSON file")
     arguments = parser.parse_args()
-    if arguments.ranks < 2 or arguments.rounds < 1 or min(arguments.largest, arguments.smallest) < 8:
+    if (
+        arguments.ranks < 2
+        or arguments.rounds < 1
+        or min(arguments.largest, arguments.smallest) < 8
+    ):
         parser.error("it takes at least 2 ranks, 1 round and 8 bytes")
     if arguments.factor < 1.01:
         parser.error("the factor must be at least 1.01")

@@ -36,6 +36,7 @@ def measure(tutti: str, collective: str, algorithm: str, ranks: int, size: int) 
     job = {"TUTTI_SIZE": str(ranks), "TUTTI_ROOT": "10.77.0.1:7700", "TUTTI_JOB_KEY": "model"}
     job["TUTTI_TUNE"] = f"{collective}:ranks={ranks}:{algorithm}"
     command = [tutti, "perf", collective, "-b", str(size), "-e", str(size), "-i", "3", "--json"]
+    command += ["--rounds", "1"]
     started = [
         subprocess.Popen(
             ["ip", "netns", "exec", f"h{rank * HOSTS // ranks}", *command],

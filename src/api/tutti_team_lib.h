@@ -252,6 +252,7 @@ typedef struct tutti_place {
     int host;          /* the lowest world rank that this rank shares memory with */
     int host_rank;     /* its index among the ranks of that host */
     int package, node; /* that its cores are in; -1 if in several, or if the host has one node */
+    int cache;         /* the same for the last-level cache; -1 too on a host with few ranks */
     int pid;
     char host_name[64];
 } tutti_place_t;

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "core/context.h"
+#include "utils/levels.h"
 #include "utils/text.h"
 
 /* Counts the ranks that may run on this rank's cores, against all the cores that those may use. */
@@ -26,7 +27,7 @@ static bool is_crowded(const mesh_t *mesh)
 }
 
 typedef struct {
-    int package, node;
+    int package, node, cache;
 } seat_t;
 
 /* Starting hwloc takes 5 ms or more, which a machine with nothing to tell apart can save. */
@@ -46,18 +47,22 @@ static int holder_of(hwloc_topology_t topology, hwloc_obj_type_t type, hwloc_con
     for (hwloc_obj_t object = NULL;
          (object = hwloc_get_next_obj_by_type(topology, type, object)) != NULL;)
         if (hwloc_bitmap_isincluded(cores, object->cpuset))
-            return object->os_index <= INT16_MAX ? (int)object->os_index : -1;
+            return type == HWLOC_OBJ_L3CACHE       ? hwloc_bitmap_first(object->complete_cpuset)
+                   : object->os_index <= INT16_MAX ? (int)object->os_index
+                                                   : -1;
     return -1;
 }
 
-static seat_t find_seat(const cpu_set_t *allowed)
+static seat_t find_seat(const cpu_set_t *allowed, int host_size)
 {
-    seat_t seat = {-1, -1};
+    seat_t seat = {-1, -1, -1};
     hwloc_topology_t topology;
-    if (has_one_node() || hwloc_topology_init(&topology) != 0)
+    if (host_size == 1 || (host_size <= MOST_FLAT_RANKS && has_one_node()) ||
+        hwloc_topology_init(&topology) != 0)
         return seat;
     hwloc_topology_set_all_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_NONE);
     hwloc_topology_set_type_filter(topology, HWLOC_OBJ_PACKAGE, HWLOC_TYPE_FILTER_KEEP_ALL);
+    hwloc_topology_set_type_filter(topology, HWLOC_OBJ_L3CACHE, HWLOC_TYPE_FILTER_KEEP_ALL);
     /* Without a group of its own, a NUMA node gets the cores of its whole package. */
     hwloc_topology_set_type_filter(topology, HWLOC_OBJ_GROUP, HWLOC_TYPE_FILTER_KEEP_STRUCTURE);
     /* That component finds things out by moving the calling thread from core to core. */
@@ -66,7 +71,8 @@ static seat_t find_seat(const cpu_set_t *allowed)
     if (cores && hwloc_topology_load(topology) == 0) {
         hwloc_cpuset_from_glibc_sched_affinity(topology, cores, allowed, sizeof(*allowed));
         seat = (seat_t){holder_of(topology, HWLOC_OBJ_PACKAGE, cores),
-                        holder_of(topology, HWLOC_OBJ_NUMANODE, cores)};
+                        holder_of(topology, HWLOC_OBJ_NUMANODE, cores),
+                        holder_of(topology, HWLOC_OBJ_L3CACHE, cores)};
     }
     hwloc_bitmap_free(cores);
     hwloc_topology_destroy(topology);
@@ -75,14 +81,14 @@ static seat_t find_seat(const cpu_set_t *allowed)
 
 static tutti_status_t exchange_seats(context_t *context, bootstrap_t *boot)
 {
-    seat_t own =
-        context->job.host_size > 1 ? find_seat(&context->mesh.own.cores) : (seat_t){-1, -1};
+    seat_t own = find_seat(&context->mesh.own.cores, context->job.host_size);
     seat_t *seats = calloc((size_t)context->job.size, sizeof(seat_t));
     tutti_status_t status =
         seats ? bootstrap_allgather(boot, &own, seats, sizeof(own)) : error_no_memory();
     for (int rank = 0; status == TUTTI_OK && rank < context->job.size; rank++) {
         context->places[rank].package = seats[rank].package;
         context->places[rank].node = seats[rank].node;
+        context->places[rank].cache = seats[rank].cache;
     }
     free(seats);
     return status;

@@ -4,16 +4,24 @@
 
 #include "utils/basics.h"
 
-typedef enum { BY_HOST, BY_PACKAGE, BY_NODE } boundary_t;
+typedef enum { BY_HOST, BY_PACKAGE, BY_NODE, BY_CACHE, BY_GROUP } boundary_t;
 
-static const char *const boundary_names[] = {"hosts", "packages", "NUMA nodes"};
+static const char *const boundary_names[] = {"hosts", "packages", "NUMA nodes", "caches", "groups"};
+
+/* Ranks that nothing tells apart make groups of about this many, and at most this many groups. */
+enum { GROUP_RANKS = 8 };
 
 static int side_of(const tutti_group_t *group, int rank, boundary_t boundary)
 {
     const tutti_place_t *place = &group->job->places[group->world_ranks[rank]];
+    if (boundary == BY_GROUP)
+        return (int)((int64_t)rank *
+                     min_int((int)divide_up((size_t)group->size, GROUP_RANKS), GROUP_RANKS) /
+                     group->size);
     return boundary == BY_HOST      ? place->host
            : boundary == BY_PACKAGE ? place->package
-                                    : place->node;
+           : boundary == BY_NODE    ? place->node
+                                    : place->cache;
 }
 
 /* A rank that may run on either side erases a boundary. Returns the highest side, or -1. */
@@ -56,7 +64,8 @@ static void sort_ranks(layout_t *layout, const tutti_group_t *group, boundary_t 
 bool layout_make(layout_t *layout, const tutti_group_t *group, bool hosts_only)
 {
     boundary_t boundary = BY_HOST;
-    while (!hosts_only && boundary < BY_NODE && sides_crossed(group, boundary) < 0)
+    boundary_t last = hosts_only ? BY_HOST : group->size > MOST_FLAT_RANKS ? BY_GROUP : BY_NODE;
+    while (boundary < last && sides_crossed(group, boundary) < 0)
         boundary++;
     int highest = sides_crossed(group, boundary);
     if (highest < 0)

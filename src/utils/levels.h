@@ -1,10 +1,13 @@
 /* A team cut into domains, and the sub-teams within and across them, for the libraries that build
  * on others. The cut is at the outermost boundary that the team crosses: hosts, else packages, else
- * NUMA nodes. */
+ * NUMA nodes; and in a large team caches, else groups of neighbouring ranks. */
 #ifndef UTILS_LEVELS_H
 #define UTILS_LEVELS_H
 
 #include "tutti_team_lib.h"
+
+/* Up to here all ranks of a host may read each other's flags. More combine through a tree. */
+enum { MOST_FLAT_RANKS = 16 };
 
 /* Domains are numbered by their lowest rank. Lane i is made of each domain's i-th rank, so there
  * are as many as the smallest domain has ranks. Lane 0 holds the leaders. */

@@ -1,7 +1,9 @@
 /* Levels of hosts, packages and NUMA nodes, and real networks between them. */
+#include <math.h>
 #include <sched.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "harness.h"
@@ -214,4 +216,85 @@ TEST(connections_grow_with_the_logarithm_of_the_job, .ranks = {256}, .on = TCP,
     SAYS(last_algorithm(me.world), "hier/");
     /* UCX's own, the heaps of the host, and both directions of the control and data connections. */
     AT_MOST(open_descriptors() - before, 24 + HOST_SIZE + 6 * DOUBLINGS);
+}
+
+/* ---- Large hosts ---- */
+
+typedef struct {
+    double notes, bytes; /* for each call */
+    long shared_kib;
+} effort_t;
+
+/* What this process's heap, the first such file that it has, holds. */
+static long own_shared_kib(void)
+{
+    struct stat file = {0};
+    char target[64] = "";
+    for (int fd = 3; fd < 1000 && strncmp(target, "/memfd:tutti", 12) != 0; fd++)
+        if (readlink(text("/proc/self/fd/%d", fd), target, sizeof(target) - 1) > 0)
+            CHECK(fstat(fd, &file) == 0);
+    CHECK(file.st_blocks > 0);
+    return file.st_blocks / 2;
+}
+
+static effort_t effort_of(tutti_collective_t collective, size_t count)
+{
+    enum { CALLS = 10 };
+    int *data = calloc(count + 1, sizeof(int));
+    OK(join("LOG_LEVEL=debug", &me.world));
+    for (int i = 0; i < CALLS; i++)
+        OK(collective == TUTTI_BARRIER ? tutti_barrier(me.world, NULL)
+           : collective == TUTTI_BROADCAST
+               ? tutti_broadcast(me.world, data, count, TUTTI_INT32, 1, NULL)
+               : tutti_allreduce(me.world, data, data, count, TUTTI_INT32, TUTTI_SUM, NULL));
+    effort_t effort = {.shared_kib = own_shared_kib()};
+    OK(tutti_team_destroy(me.world));
+    me.world = NULL;
+    free(data);
+    char *end;
+    const char *line = strstr(own_stderr(), "shm read ");
+    CHECK(line && ftruncate(STDERR_FILENO, 0) == 0);
+    effort.notes = strtod(line + strlen("shm read "), &end) / CALLS;
+    effort.bytes = strtod(end + strlen(" notes and moved "), NULL) / CALLS;
+    return effort;
+}
+
+TEST(the_work_of_a_rank_grows_with_the_logarithm_of_a_large_team, .ranks = {32, 128},
+     .joins_itself = true, .seconds = 200)
+{
+    const size_t count = 64 * KIB;
+    double levels = log2(me.size);
+    for (tutti_collective_t collective = TUTTI_BARRIER; collective <= TUTTI_ALLREDUCE;
+         collective++) {
+        effort_t small = effort_of(collective, 2);
+        effort_t large = collective == TUTTI_BARRIER ? small : effort_of(collective, count);
+        if (small.notes > 4 * levels || large.notes > 16 * levels ||
+            large.bytes > 8.0 * sizeof(int) * (double)count || large.shared_kib > 24 * 1024)
+            FAIL("%.0f and %.0f notes, %.0f bytes and %ld KiB for collective %d", small.notes,
+                 large.notes, large.bytes, large.shared_kib, collective);
+        CHECK(small.notes > 0 || (collective == TUTTI_BROADCAST && me.rank == 1));
+    }
+}
+
+static const char *needs_two_cores(void)
+{
+    cpu_set_t cores;
+    return sched_getaffinity(0, sizeof(cores), &cores) == 0 && CPU_ISSET(0, &cores) &&
+                   CPU_ISSET(1, &cores)
+               ? NULL
+               : "it needs cores 0 and 1";
+}
+
+TEST(a_large_team_combines_along_its_caches, .ranks = {18}, .joins_itself = true,
+     .skip = needs_two_cores)
+{
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(me.rank % 3 == 0, &one);
+    CHECK(sched_setaffinity(0, sizeof(one), &one) == 0);
+    setenv("HWLOC_SYNTHETIC", "l3:2 pu:1", true);
+    OK(join("LOG_LEVEL=debug", &me.world));
+    model_sum(me.world);
+    SAYS(last_algorithm(me.world), "hier/");
+    SAYS(own_stderr(), "hier cuts 18 ranks into 2 caches");
 }

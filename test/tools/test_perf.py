@@ -1,3 +1,9 @@
+import json
+import os
+import platform
+import re
+import shutil
+
 import pytest
 
 COLLECTIVES = """barrier broadcast allreduce reduce scan exscan reduce_scatter allgather alltoall
@@ -58,3 +64,52 @@ def test_cuda_memory_works_or_says_why_not(shell):
     options = ("perf", "allreduce", "-n", 2, "-e", 8, "--memory", "cuda")
     done = shell.tutti(*options, status=0 if cuda["available"] else 1)
     assert "cuda/" in done.stdout if cuda["available"] else cuda["reason"] in done.stderr
+
+
+def test_compare_tells_a_slowed_run_from_noise(shell):
+    def save(name, result):
+        (shell.folder / name).write_text(json.dumps(result))
+        return name
+
+    def findings(old, new, status):
+        report = shell.json("perf", "--compare", save("old", old), save("new", new), status=status)
+        return [(one["kind"], one["bytes"], one["text"]) for one in report["findings"]]
+
+    def timed(result, *times):
+        rows = zip(result["results"], times, strict=True)
+        spread = [r | {"fastest_us": t * 0.9, "time_us": t, "slowest_us": t * 1.2} for r, t in rows]
+        return result | {"results": spread}
+
+    sweep = "perf", "allreduce", "-n", 2, "-e", 512, "-f", 8, "-i", 50
+    first = shell.json(*sweep, JOB_KEY="a secret")
+    second = shell.json(*sweep, "--in-place", TUNE="allreduce:shm/ring", env={"UCX_TLS": "tcp"})
+    assert "a secret" not in str(first) and first["machine"]["cores"] == os.cpu_count()
+    assert all(r["fastest_us"] <= r["time_us"] <= r["slowest_us"] for r in first["results"])
+    assert findings(timed(first, 10, 20, 30), timed(first, 13, 15, 40), status=0) == []
+    found = findings(timed(first, 10, 20, 30), timed(second, 10, 90, 30), status=1)
+    assert [one[:2] for one in found] == [("differs", 0)] * 3 + [("slower", 64), ("dip", 64)]
+    assert [one[2].split()[0] for one in found[:3]] == ["in_place", "TUTTI_TUNE", "UCX_TLS"]
+    for bad, words in (
+        (first | {"version": "2.0"}, "version 1"),
+        (first | {"results": []}, "no size in common"),
+        (first | {"results": [{"bytes": 8}]}, "lacks its size or its times"),
+        (first | {"results": first["results"] * 2000}, "more than 5000"),
+        ([], "not a result"),
+    ):
+        assert words in shell.tutti("perf", "--compare", "old", save("bad", bad), status=2).stderr
+
+
+# What they take with gcc 12 on x86-64, and a tenth more.
+@pytest.mark.parametrize(
+    ("collective", "size", "budget"),
+    [("barrier", 0, 1400), ("allreduce", 8, 1600), ("broadcast", 8, 1450), ("allgather", 8, 1800)],
+)
+def test_a_small_call_stays_within_its_instructions(shell, collective, size, budget):
+    if not shutil.which("valgrind") or platform.machine() != "x86_64":
+        pytest.skip("the budgets are for valgrind on x86-64")
+    program = shell.compile("test/tools/small_calls.c", "small_calls", "-O2")
+    options = f"--toggle-collect=tutti_{collective}", "--callgrind-out-file=count.%p"
+    process = shell.start("valgrind", "--tool=callgrind", *options, program, collective, size, 2000)
+    shell.finish(process)
+    total = re.search(r"summary: (\d+)", (shell.folder / f"count.{process.pid}").read_text())
+    assert budget / 2 < int(total[1]) / 2000 <= budget

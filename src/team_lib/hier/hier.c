@@ -74,7 +74,7 @@ static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
 const tutti_team_lib_t hier_team_lib = {
     .abi = TUTTI_TEAM_LIB_ABI,
     .name = "hier",
-    .summary = "the other libraries in levels: NUMA nodes, packages, hosts",
+    .summary = "the other libraries in levels: caches, NUMA nodes, packages, hosts",
     .algorithms = hierarchy_algorithms,
     .makes_sub_teams = true,
     .load = load,

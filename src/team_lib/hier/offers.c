@@ -1,4 +1,5 @@
 /* Bids for the sizes at which the cost model expects two levels to beat the best flat plan. */
+#include <math.h>
 #include <stdlib.h>
 
 #include "team_lib/hier/hier.h"
@@ -45,6 +46,8 @@ static int winner(const contest_t *contest, const offers_t *offers, tutti_collec
     double least = cost_seconds(&cost_cheapest(&contest->flat, TUTTI_ORDER_ANY, &link, bytes)->cost,
                                 &link, bytes) /
                    (offers->one_host ? SHM_ADVANTAGE : 1);
+    if (offers->one_host && offers->size > MOST_FLAT_RANKS && collective <= TUTTI_REDUCE)
+        least = INFINITY;
     int best = -1;
     for (hierarchy_algorithm_t algorithm = 0; algorithm <= HIERARCHY_SPLIT; algorithm++) {
         if (!serves(algorithm, collective))

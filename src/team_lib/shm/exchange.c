@@ -5,6 +5,7 @@
  * With slices a fragment takes two steps: rank r folds slice r of everyone's input, then publishes
  * the result for the others to copy. Publishing runs ahead of reading, so that a rank has work to
  * do while it waits. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "plan/collective.h"
@@ -13,7 +14,7 @@
 #include "utils/host/heap.h"
 
 /* From here on, a borrowed ring repays the wait for its readers at the end of the call. */
-#define BORROW_BYTES (4 * KIB)
+#define BORROW_BYTES (8 * KIB)
 /* Fragments of buffers that are read in place only need to stay in the cache between two steps. */
 #define EXPOSED_AREA (256 * KIB)
 
@@ -220,15 +221,44 @@ static tutti_status_t copy_step(shm_team_t *team, tutti_descriptor_t *call, cons
             writer == rank ? TUTTI_OK : find_data(team, call, phase, writer, from);
         if (status != TUTTI_OK)
             return status;
-        if (to.count)
-            memcpy(call->dst.base + to.start * call->element_size,
-                   writer == rank ? call->src.base + from.start * call->element_size
-                                  : team->sources[writer],
+        const char *data = writer == rank ? call->src.base + from.start * call->element_size
+                                          : team->sources[writer];
+        if (to.count && x->streams)
+            copy_past_caches(call->dst.base + to.start * call->element_size, data,
+                             to.count * call->element_size);
+        else if (to.count)
+            memcpy(call->dst.base + to.start * call->element_size, data,
                    to.count * call->element_size);
         team->job->traffic.bytes += to.count * call->element_size;
         call->moved = true;
     }
     return TUTTI_OK;
+}
+
+/* Either place may be NULL. One that takes streaming stores gets a copy afterwards. */
+static void fold_to(shm_team_t *team, const tutti_descriptor_t *call, size_t count, char *own,
+                    char *staging)
+{
+    const exchange_t *x = &team->exchange;
+    shm_job_t *job = team->job;
+    bool own_later = own && x->streams;
+    bool staging_later = staging && own && staging_streams(&job->staging);
+    void *outputs[2] = {job->bounce};
+    int output_count = 0;
+    if (own && !own_later)
+        outputs[output_count++] = own;
+    if (staging && !staging_later)
+        outputs[output_count++] = staging;
+    fold_on_host(&(tutti_fold_t){
+        call->type, call->op, .divisor = x->next_writer, .source_count = x->next_writer,
+        .output_count = output_count ? output_count : 1, .sources = team->sources,
+        .outputs = outputs, .scales = team->scales, .count = count});
+    size_t bytes = count * call->element_size;
+    if (staging_later)
+        staging_copy(&job->staging, staging, outputs[0], bytes);
+    if (own_later)
+        copy_past_caches(own, outputs[0], bytes);
+    job->traffic.bytes += bytes * (size_t)(x->next_writer + (staging != NULL));
 }
 
 static tutti_status_t fold_step(shm_team_t *team, tutti_descriptor_t *call, const phase_t *phase)
@@ -244,37 +274,19 @@ static tutti_status_t fold_step(shm_team_t *team, tutti_descriptor_t *call, cons
         if (status != TUTTI_OK)
             return status;
     }
-    void *outputs[2];
-    int output_count = 0;
     note_t *result = NULL;
-    char *streamed = NULL; /* where the result is copied to afterwards, if it is not folded there */
+    char *staging = NULL;
     if (in_slices(call) && has_readers(board, call, true)) {
         phase_t next = phase_of(team, call, x->consumed + 1);
-        char *staging;
         if (!(result = claim(team, &next, call->dst.base, x->exposes_dst, &staging)))
             return TUTTI_IN_PROGRESS;
-        if (staging && call->dst.base && staging_streams(&team->job->staging))
-            streamed = staging;
-        else if (staging)
-            outputs[output_count++] = staging;
     }
-    team->job->traffic.bytes +=
-        from.count * call->element_size * (size_t)(x->next_writer + (result != NULL));
     if (from.count && x->next_writer > 0) {
-        if (call->dst.base)
-            outputs[output_count++] =
-                call->dst.base +
-                span_of(team, call, &call->dst, phase->fragment, board->rank).start *
-                    call->element_size;
+        span_t to = span_of(team, call, &call->dst, phase->fragment, board->rank);
         team->sources[board->rank] = call->src.base + from.start * call->element_size;
         team->scales[board->rank] = call->scale;
-        fold_on_host(&(tutti_fold_t){call->type, call->op, .divisor = x->next_writer,
-                                     .source_count = x->next_writer, .output_count = output_count,
-                                     .sources = team->sources, .outputs = outputs,
-                                     .scales = team->scales, .count = from.count});
-        if (streamed)
-            staging_copy(&team->job->staging, streamed, outputs[0],
-                         from.count * call->element_size);
+        fold_to(team, call, from.count,
+                call->dst.base ? call->dst.base + to.start * call->element_size : NULL, staging);
     }
     /* A result made from a buffer that its owner has taken back must not spread. */
     if (result && !(x->reads_lent && board_failed(board)))
@@ -399,6 +411,11 @@ tutti_status_t exchange_start(shm_team_t *team, tutti_descriptor_t *call)
                 (in_slices(call) && has_readers(board, call, true) && !x->exposes_dst);
     if (x->stages && (x->negotiates || (call->bytes >= BORROW_BYTES && !team->job->job->crowded)))
         borrow(team, call);
+    /* In place, the lines have just been read; and peers are about to read an exposed result. */
+    x->streams =
+        call->bytes >= team->job->uncached_bytes && !(call->in_place && call->op) &&
+        !x->exposes_dst &&
+        (team->job->bounce || (team->job->bounce = aligned_alloc(CACHE_LINE, SHM_LARGEST_AREA)));
     return exchange_test(team, call);
 }
 

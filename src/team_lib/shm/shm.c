@@ -54,7 +54,8 @@ static void choose_loans(shm_job_t *shm)
 {
     size_t outgrows = min_size(4 * cache_bytes(_SC_LEVEL2_CACHE_SIZE, MIB), 8 * MIB);
     size_t share = cache_bytes(_SC_LEVEL3_CACHE_SIZE, 32 * MIB) / 4 / (size_t)shm->job->host_size;
-    shm->loan_area = shm->job->crowded ? MIB : 128 * KIB;
+    shm->loan_area = shm->job->crowded ? SHM_LARGEST_AREA : 128 * KIB;
+    shm->uncached_bytes = max_size(2 * share, 2 * MIB);
     shm->loan_bytes = max_size(min_size(outgrows, share), (SHM_AREAS + 1) * shm->loan_area);
 }
 
@@ -111,6 +112,7 @@ static void job_close(void *state)
     for (int i = 0; i < SHM_LOANS; i++)
         if (shm->loans[i].base)
             heap_free(shm->loans[i].base, NULL);
+    free(shm->bounce);
     free(shm);
 }
 

@@ -16,6 +16,7 @@ typedef enum {
  * larger call borrows a long ring from the job if one is free. */
 enum { SHM_AREAS = 4, SHM_LOANS = 4 };
 #define SHM_RESERVE_AREA (48 * KIB)
+#define SHM_LARGEST_AREA MIB
 /* Below this, copying is cheaper than waiting for the readers to let go of the caller's buffer. */
 #define SHM_EXPOSE_BYTES (2 * KIB)
 
@@ -25,6 +26,9 @@ typedef struct {
 } staging_t;
 
 void staging_copy(staging_t *staging, char *to, const char *from, size_t bytes);
+
+/* With streaming stores where there are any, which save reading the lines that they overwrite. */
+void copy_past_caches(char *to, const char *from, size_t bytes);
 
 static inline bool staging_streams(const staging_t *staging)
 {
@@ -40,6 +44,8 @@ typedef struct {
     rings_t rings;
     tutti_transport_t transport;
     size_t loan_area, loan_bytes;
+    size_t uncached_bytes; /* from here on, the buffers of a call cannot stay in the cache */
+    char *bounce;          /* for a fold on its way past the caches; SHM_LARGEST_AREA */
     struct {
         char *base;
         size_t next;
@@ -54,6 +60,7 @@ typedef struct {
     bool greeted;
     bool exposes_src, exposes_dst; /* peers read the caller's buffers in place */
     bool stages;
+    bool streams;    /* results go past the caches */
     bool reads_lent; /* it has read memory that its owner takes back on failure */
     int loan;        /* or -1 */
 

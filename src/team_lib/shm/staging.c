@@ -13,7 +13,7 @@
 #include <x86intrin.h>
 
 enum { COPIES_PER_TRIAL = 32, MOST_VOTES = 2 };
-#define LEAST_STREAMED (2 * KIB)
+#define LEAST_STREAMED (8 * KIB)
 #define LEAST_TRIED (16 * KIB)
 /* Streaming also makes the reader go to memory, so it has to win the write by this much. */
 #define MARGIN 1.5
@@ -28,6 +28,13 @@ static void stream(char *to, const char *from, size_t bytes)
                              _mm_loadu_si128((const __m128i *)(from + part)));
     memcpy(to + whole, from + whole, bytes - whole);
     _mm_sfence();
+}
+
+void copy_past_caches(char *to, const char *from, size_t bytes)
+{
+    size_t head = min_size(-(uintptr_t)to % CACHE_LINE, bytes);
+    memcpy(to, from, head);
+    stream(to + head, from + head, bytes - head);
 }
 
 static void try_both(staging_t *staging, char *to, const char *from, size_t bytes)
@@ -54,6 +61,11 @@ void staging_copy(staging_t *staging, char *to, const char *from, size_t bytes)
 }
 
 #else
+
+void copy_past_caches(char *to, const char *from, size_t bytes)
+{
+    memcpy(to, from, bytes);
+}
 
 void staging_copy(staging_t *staging, char *to, const char *from, size_t bytes)
 {

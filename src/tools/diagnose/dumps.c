@@ -7,7 +7,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "tools/diagnose/json.h"
+#include "tools/json.h"
 
 enum { KNOWN_MAJOR_VERSION = 1, MOST_RANKS = 1 << 20 };
 

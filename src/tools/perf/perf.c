@@ -5,12 +5,13 @@
 
 #include "plan/collective.h"
 #include "tools/launch.h"
-#include "tools/perf/trial.h"
+#include "tools/perf/result.h"
 #include "utils/types.h"
 
 static const char help[] =
     "Usage: tutti perf COLLECTIVE [OPTION]...\n"
     "       tutti perf --links [--json]\n"
+    "       tutti perf --compare OLD NEW [--json]\n"
     "\n"
     "Times a collective over a range of sizes and checks its result. COLLECTIVE is any of "
     "tutti.h's,\n"
@@ -31,7 +32,11 @@ static const char help[] =
     "      --in-place\n"
     "      --reproducible\n"
     "      --links         measure each pair of hosts; exits 1 if one is slow or lossy\n"
-    "      --json          print JSON\n"
+    "      --rounds N      passes over the sizes (default 1; with --json 5, to know the noise)\n"
+    "      --json          print JSON, with the machine, the versions and the settings\n"
+    "      --compare       list what is slower in NEW than in OLD, both saved from --json, and the "
+    "dips\n"
+    "                      and differing settings; exits 1 if any size is slower\n"
     "\n"
     "Times are the median and the 99th percentile of single calls, on the slowest rank. Host input "
     "is\n"
@@ -46,7 +51,8 @@ typedef struct {
     size_t begin, end;
     double factor;
     launch_t launch;
-    bool json, links;
+    int rounds;
+    bool json, links, compares;
 } wish_t;
 
 static const char *type_name(int index)
@@ -85,6 +91,12 @@ static void read_option(int option, wish_t *wish)
     case 'n':
     case 'H':
         launch_option(&wish->launch, option);
+        break;
+    case 'C':
+        wish->compares = true;
+        break;
+    case 'N':
+        wish->rounds = option_int("--rounds", 1, 100);
         break;
     case 'L':
         wish->links = true;
@@ -133,6 +145,8 @@ static void read_options(int argc, char **argv, wish_t *wish)
 {
     static const struct option options[] = {{"ranks", required_argument, NULL, 'n'},
                                             {"hosts", required_argument, NULL, 'H'},
+                                            {"compare", no_argument, NULL, 'C'},
+                                            {"rounds", required_argument, NULL, 'N'},
                                             {"links", no_argument, NULL, 'L'},
                                             {"begin", required_argument, NULL, 'b'},
                                             {"end", required_argument, NULL, 'e'},
@@ -149,6 +163,10 @@ static void read_options(int argc, char **argv, wish_t *wish)
     trial_t *trial = &wish->trial;
     for (int option; (option = next_option(argc, argv, ":n:b:e:f:d:o:r:i:", options, help)) != -1;)
         read_option(option, wish);
+    if (wish->compares && argc - optind != 2)
+        usage_error("--compare takes two files");
+    if (wish->compares)
+        return;
     if (argc - optind != !wish->links)
         usage_error("give either one collective, such as allreduce, or --links");
     if (wish->links)
@@ -172,20 +190,16 @@ static void read_options(int argc, char **argv, wish_t *wish)
         usage_error("sendrecv cannot work in place");
 }
 
+static const char *name_of_trial(const trial_t *trial)
+{
+    return trial->collective == TUTTI_SEND ? "sendrecv" : collective_infos[trial->collective].name;
+}
+
 static void print_head(const wish_t *wish)
 {
     const trial_t *trial = &wish->trial;
-    const char *name =
-        trial->collective == TUTTI_SEND ? "sendrecv" : collective_infos[trial->collective].name;
+    const char *name = name_of_trial(trial);
     const char *op = collective_infos[trial->collective].reduces ? op_name(trial->op) : "none";
-    if (wish->json) {
-        printf("{\"format\": \"tutti-perf\", \"version\": \"1.0\", \"tutti\": \"%s\", "
-               "\"collective\": \"%s\", \"ranks\": %d,\n \"memory\": \"%s\", \"type\": \"%s\", "
-               "\"op\": \"%s\", \"in_place\": %s, \"results\": [",
-               tutti_version(), name, tutti_size(trial->team), wish->memory,
-               type_name((int)trial->type), op, trial->in_place ? "true" : "false");
-        return;
-    }
     printf("# Tutti %s: %s on %d rank%s, %s memory, %s, op %s%s\n#\n", tutti_version(), name,
            tutti_size(trial->team), tutti_size(trial->team) == 1 ? "" : "s", wish->memory,
            type_name((int)trial->type), op, trial->in_place ? ", in place" : "");
@@ -195,19 +209,13 @@ static void print_head(const wish_t *wish)
            "(GB/s)");
 }
 
-static void print_row(const wish_t *wish, const outcome_t *outcome, bool first)
+static void print_row(const wish_t *wish, const outcome_t *outcome)
 {
     double algbw = (double)outcome->bytes / outcome->median / 1e9;
     double busbw = algbw * trial_bus_factor(&wish->trial);
-    if (wish->json)
-        printf("%s\n  {\"bytes\": %zu, \"count\": %zu, \"time_us\": %.4f, \"p99_us\": %.4f, "
-               "\"algbw\": %.4f, \"busbw\": %.4f, \"wrong\": %zu, \"algorithm\": \"%s\"}",
-               first ? "" : ",", outcome->bytes, outcome->count, outcome->median * 1e6,
-               outcome->slow * 1e6, algbw, busbw, outcome->wrong, outcome->algorithm);
-    else
-        printf("%12zu %12zu %11.2f %11.2f %8.2f %8.2f %7zu  %s\n", outcome->bytes, outcome->count,
-               outcome->median * 1e6, outcome->slow * 1e6, algbw, busbw, outcome->wrong,
-               outcome->algorithm);
+    printf("%12zu %12zu %11.2f %11.2f %8.2f %8.2f %7zu  %s\n", outcome->bytes, outcome->count,
+           outcome->median * 1e6, outcome->slow * 1e6, algbw, busbw, outcome->wrong,
+           outcome->algorithm);
     fflush(stdout);
 }
 
@@ -220,28 +228,66 @@ static bool passes_through_host(const wish_t *wish, const outcome_t *outcome)
             (pairwise && count_hosts(wish->trial.team) > 1));
 }
 
+/* NULL for `sizes` only counts them. */
+static size_t list_sizes(const wish_t *wish, size_t *sizes)
+{
+    size_t count = 0;
+    for (size_t bytes = wish->begin;
+         bytes <= wish->end && !(count && wish->trial.collective == TUTTI_BARRIER);
+         bytes = max_size((size_t)min_double((double)bytes * wish->factor, 0x1p63),
+                          bytes + type_infos[wish->trial.type].size)) {
+        if (sizes)
+            sizes[count] = bytes;
+        count++;
+    }
+    return count;
+}
+
+/* `medians` has those of the earlier rounds. */
+static void add_round(point_t *point, outcome_t outcome, double *medians, size_t round)
+{
+    medians[round] = outcome.median;
+    sort_doubles(medians, round + 1);
+    outcome.median = medians[round / 2];
+    outcome.slow = max_double(outcome.slow, point->outcome.slow);
+    outcome.wrong += point->outcome.wrong;
+    *point = (point_t){outcome, medians[0], medians[round]};
+}
+
+/* Rounds go over all sizes in turn, so that a machine's drift shows in the spread of each. */
 static int sweep(const wish_t *wish)
 {
     bool prints = tutti_rank(wish->trial.team) == 0;
     bool warned = false;
     size_t wrong = 0;
-    if (prints)
+    size_t rounds = wish->rounds ? (size_t)wish->rounds : wish->json ? 5 : 1;
+    size_t count = list_sizes(wish, NULL);
+    size_t *sizes = must_allocate(count, sizeof(size_t));
+    point_t *points = must_allocate(count, sizeof(point_t));
+    double *medians = must_allocate(count * rounds, sizeof(double));
+    list_sizes(wish, sizes);
+    if (prints && !wish->json)
         print_head(wish);
-    for (size_t bytes = wish->begin; bytes <= wish->end;
-         bytes = max_size((size_t)min_double((double)bytes * wish->factor, 0x1p63),
-                          bytes + type_infos[wish->trial.type].size)) {
-        outcome_t outcome = trial_run(&wish->trial, bytes);
-        wrong += outcome.wrong;
-        if (prints)
-            print_row(wish, &outcome, bytes == wish->begin);
-        if (prints && !warned && (warned = passes_through_host(wish, &outcome)))
-            fprintf(stderr, "tutti perf: warning: %s takes CUDA memory through the host\n",
-                    outcome.algorithm);
-        if (wish->trial.collective == TUTTI_BARRIER)
-            break;
-    }
-    if (prints)
-        printf(wish->json ? "\n], \"wrong\": %zu}\n" : "#\n# Wrong elements: %zu\n", wrong);
+    for (size_t round = 0; round < rounds; round++)
+        for (size_t i = 0; i < count; i++) {
+            outcome_t outcome = trial_run(&wish->trial, sizes[i]);
+            wrong += outcome.wrong;
+            add_round(&points[i], outcome, &medians[i * rounds], round);
+            if (prints && !wish->json && round == rounds - 1)
+                print_row(wish, &points[i].outcome);
+            if (prints && !warned && (warned = passes_through_host(wish, &outcome)))
+                fprintf(stderr, "tutti perf: warning: %s takes CUDA memory through the host%s\n",
+                        outcome.algorithm,
+                        count_hosts(wish->trial.team) > 1 ? ", unless TUTTI_CUDA_DIRECT applies"
+                                                          : "");
+        }
+    if (prints && wish->json)
+        result_print(&wish->trial, name_of_trial(&wish->trial), wish->memory, points, count);
+    else if (prints)
+        printf("#\n# Wrong elements: %zu\n", wrong);
+    free(sizes);
+    free(points);
+    free(medians);
     return wrong ? EXIT_FAULT : EXIT_SUCCESS;
 }
 
@@ -255,6 +301,8 @@ int perf_main(int argc, char **argv)
         .factor = 2,
         .launch = LAUNCH_DEFAULTS};
     read_options(argc, argv, &wish);
+    if (wish.compares)
+        return results_compare(argv[optind], argv[optind + 1], wish.json);
     launch_ranks(&wish.launch);
     must(tutti_init(NULL, &wish.trial.team));
     if (wish.trial.root >= tutti_size(wish.trial.team))

@@ -1,6 +1,6 @@
 /* Reads JSON that may be cut off: what came before the cut is kept. */
-#ifndef TOOLS_DIAGNOSE_JSON_H
-#define TOOLS_DIAGNOSE_JSON_H
+#ifndef TOOLS_JSON_H
+#define TOOLS_JSON_H
 
 #include <stdbool.h>
 #include <stddef.h>
@@ -11,7 +11,8 @@ enum { JSON_MOST_DEPTH = 32 };
 typedef struct json {
     const char *key;  /* in an object; else "" */
     const char *text; /* NULL unless it is a string */
-    int64_t number;   /* the whole part */
+    int64_t number;   /* the whole part; true and false are 1 and 0 */
+    double real;
     bool is_number, complete;
     struct json *first, *next;
 } json_t;

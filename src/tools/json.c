@@ -1,4 +1,4 @@
-#include "tools/diagnose/json.h"
+#include "tools/json.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -93,6 +93,7 @@ static bool parse_string(parser_t *parser, const char **result)
 static bool parse_number(parser_t *parser, json_t *value)
 {
     char *end;
+    value->real = strtod(parser->at, NULL);
     value->number = strtoll(parser->at, &end, 10);
     if (end == parser->at)
         return stop(parser, "it is not JSON");
@@ -117,11 +118,14 @@ static json_t *new_value(json_document_t *document)
 static bool parse_value(parser_t *parser, json_t *value, int depth)
 {
     bool is_object = take(parser, "{");
+    if (!is_object && ((value->number = take(parser, "true")) || take(parser, "false"))) {
+        value->real = (double)value->number;
+        return value->complete = value->is_number = true;
+    }
     if (!is_object && !take(parser, "["))
         return value->complete = take(parser, "\"")
                                      ? parse_string(parser, &value->text)
-                                     : take(parser, "true") || take(parser, "false") ||
-                                           take(parser, "null") || parse_number(parser, value);
+                                     : take(parser, "null") || parse_number(parser, value);
     if (depth == JSON_MOST_DEPTH)
         return stop(parser, "it nests deeper than the limit of 32 levels");
     for (json_t **last = &value->first; !take(parser, is_object ? "}" : "]");
