@@ -26,7 +26,10 @@ struct ucc_context {
     atomic_ullong served, refused;
 };
 
+enum { KNOWN_KINDS = 61 };
+
 struct ucc_team {
+    _Atomic unsigned accepted[KNOWN_KINDS]; /* of kind_of */
     struct ucc_context *context;
     tutti_team_t *team;
     tutti_request_t *creation;

@@ -90,15 +90,31 @@ static buffer_t own_block(const call_t *call, buffer_t all)
                : (buffer_t){all.base + call->rank * all.bytes, .bytes = all.bytes};
 }
 
+static size_t reduced_type(const ucc_coll_args_t *given, bool is_root)
+{
+    return index_of(given->coll_type == UCC_COLL_TYPE_REDUCE_SCATTERV ? given->dst.info_v.datatype
+                    : given->coll_type == UCC_COLL_TYPE_REDUCE && !is_root
+                        ? given->src.info.datatype
+                        : given->dst.info.datatype);
+}
+
+unsigned kind_of(const ucc_coll_args_t *arguments, int rank)
+{
+    unsigned kind = arguments->coll_type << 12 |
+                    !!(arguments->mask & UCC_COLL_ARGS_FIELD_ACTIVE_SET) << 11 | 1 << 10;
+    if (arguments->coll_type & (UCC_COLL_TYPE_ALLREDUCE | UCC_COLL_TYPE_REDUCE |
+                                UCC_COLL_TYPE_REDUCE_SCATTER | UCC_COLL_TYPE_REDUCE_SCATTERV))
+        kind |= (unsigned)reduced_type(arguments, arguments->root == (uint64_t)rank) << 5 |
+                (arguments->op & 31);
+    return kind;
+}
+
 static tutti_status_t reduce(call_t *call)
 {
     const ucc_coll_args_t *given = call->given;
     const ucc_coll_buffer_info_t *dst = &given->dst.info;
     bool only_sends = given->coll_type == UCC_COLL_TYPE_REDUCE && !call->is_root;
-    size_t index =
-        index_of(given->coll_type == UCC_COLL_TYPE_REDUCE_SCATTERV ? given->dst.info_v.datatype
-                 : only_sends                                      ? given->src.info.datatype
-                                                                   : dst->datatype);
+    size_t index = reduced_type(given, call->is_root);
     if (types[index].type == NO_TYPE || given->op >= UCC_OP_LAST || !ops[given->op])
         return TUTTI_ERR_UNSUPPORTED;
     tutti_type_t type = (tutti_type_t)types[index].type;
@@ -202,7 +218,7 @@ static tutti_status_t dispatch(call_t *call)
     }
 }
 
-tutti_status_t make_call(tutti_team_t *team, const ucc_coll_args_t *arguments, uint64_t flags,
+tutti_status_t make_call(tutti_team_t *team, const ucc_coll_args_t *arguments,
                          const tutti_call_t *how)
 {
     static const uint64_t with_arrays = UCC_COLL_TYPE_ALLGATHERV | UCC_COLL_TYPE_ALLTOALLV |
@@ -210,6 +226,7 @@ tutti_status_t make_call(tutti_team_t *team, const ucc_coll_args_t *arguments, u
                                         UCC_COLL_TYPE_SCATTERV;
     if (arguments->mask & UCC_COLL_ARGS_FIELD_ACTIVE_SET)
         return TUTTI_ERR_UNSUPPORTED;
+    uint64_t flags = arguments->flags;
     size_t few[4 * FEW_RANKS];
     size_t size = (size_t)tutti_size(team);
     size_t rank = (size_t)tutti_rank(team);

@@ -4,11 +4,16 @@
 
 #include "abi.h"
 
-/* What it returns for a collective that Tutti does not have depends on nothing that ranks may give
- * differently. `flags` are the arguments' own, or 0. */
-__attribute__((visibility("hidden"))) tutti_status_t make_call(tutti_team_t *team,
-                                                               const ucc_coll_args_t *arguments,
-                                                               uint64_t flags,
-                                                               const tutti_call_t *how);
+#pragma GCC visibility push(hidden)
+
+/* Whether it returns TUTTI_ERR_UNSUPPORTED depends on nothing that ranks may give differently. The
+ * arguments' flags are valid. */
+tutti_status_t make_call(tutti_team_t *team, const ucc_coll_args_t *arguments,
+                         const tutti_call_t *how);
+
+/* All that that depends on, as a number above 0. */
+unsigned kind_of(const ucc_coll_args_t *arguments, int rank);
+
+#pragma GCC visibility pop
 
 #endif

@@ -42,7 +42,7 @@ ucc_status_t ucc_context_create(ucc_lib_h lib_handle, const ucc_context_params_t
 /* Open MPI calls this whenever it waits for anything. */
 ucc_status_t ucc_context_progress(ucc_context_h context)
 {
-    if (atomic_load_explicit(&context->in_flight, memory_order_relaxed) > 0)
+    if (atomic_load_explicit(&context->in_flight, memory_order_relaxed) != 0)
         tutti_progress(context->world);
     return UCC_OK;
 }

@@ -16,7 +16,7 @@ typedef struct tutti_request tutti_request_t;
 
 typedef enum tutti_status {
     TUTTI_OK = 0,
-    TUTTI_IN_PROGRESS = 1, /* only tutti_test and tutti_wait_for return it */
+    TUTTI_IN_PROGRESS = 1, /* only from tutti_test, tutti_wait_for and calls with patience */
     /* After these two nothing has been sent, and the team is as usable as before. */
     TUTTI_ERR_ARGUMENT = -1,
     TUTTI_ERR_UNSUPPORTED = -2,
@@ -119,6 +119,10 @@ typedef struct tutti_call {
     /* Where the call comes from, innermost first, as lines of "FILE:LINE: FUNCTION". Dumps show its
      * first 4 KiB. Not for persistent calls. */
     const char *stack;
+    /* For a collective or message with on_done and no request: first block for up to this many
+     * seconds. A call that ends by then returns its status and is as cheap as a blocking one. Only
+     * one that does not returns TUTTI_IN_PROGRESS, and calls on_done later. */
+    double patience;
 } tutti_call_t;
 
 /* Build it with TUTTI_OPTIONS. */

@@ -287,25 +287,37 @@ static tutti_status_t check_buffers(checker_t *checker)
     return status == TUTTI_OK ? check_overlap(checker) : status;
 }
 
-/* The usual call, in a fifth of the instructions: two good vectors that are the same or apart. */
-static bool accept_vectors(const checker_t *checker)
+/* The usual call, in a fifth of the instructions: good buffers without counts that are apart, or
+ * the same vector. */
+static bool accept_usual(const checker_t *checker)
 {
     const arguments_t *arguments = checker->arguments;
+    const collective_info_t *info = checker->info;
     tutti_request_t *request = checker->request;
     tutti_descriptor_t *call = &request->call;
-    uintptr_t src = (uintptr_t)arguments->src.base;
-    uintptr_t dst = (uintptr_t)arguments->dst.base;
     size_t bytes = arguments->count * checker->unit;
-    if ((call->collective != TUTTI_ALLREDUCE && call->collective != TUTTI_BROADCAST) || !src ||
-        !dst || !bytes || (arguments->count | checker->unit) >> 24 ||
-        (src != dst && (src - dst < bytes || dst - src < bytes)))
+    if (call->collective > TUTTI_SCATTER || arguments->count >> 19 || checker->unit >> 8)
         return false;
-    call->src =
-        (tutti_buffer_t){(char *)arguments->src.base, .count = arguments->count * checker->scale};
-    call->dst =
-        (tutti_buffer_t){(char *)arguments->dst.base, .count = arguments->count * checker->scale};
-    call->bytes = request->src_bytes = request->dst_bytes = bytes;
-    call->in_place = src == dst;
+    bool src_blocks = info->src == SHAPE_BLOCKS;
+    bool dst_blocks = info->dst == SHAPE_BLOCKS;
+    size_t src_bytes = src_blocks ? bytes * (size_t)checker->size : bytes;
+    size_t dst_bytes = dst_blocks ? bytes * (size_t)checker->size : bytes;
+    bool reads = bytes && collective_uses(info->src_users, checker->rank, call->root);
+    bool writes = bytes && collective_uses(info->dst_users, checker->rank, call->root);
+    char *src = reads ? (char *)arguments->src.base : NULL;
+    char *dst = writes ? (char *)arguments->dst.base : NULL;
+    bool in_place = src && src == dst && call->collective <= TUTTI_REDUCE;
+    if ((reads && !src) || (writes && !dst) ||
+        (src && dst && !in_place &&
+         ((uintptr_t)src - (uintptr_t)dst < dst_bytes ||
+          (uintptr_t)dst - (uintptr_t)src < src_bytes)))
+        return false;
+    call->src = (tutti_buffer_t){src, arguments->count * checker->scale, .per_rank = src_blocks};
+    call->dst = (tutti_buffer_t){dst, arguments->count * checker->scale, .per_rank = dst_blocks};
+    request->src_bytes = src_bytes;
+    request->dst_bytes = dst_bytes;
+    call->bytes = max_size(src_bytes, dst_bytes);
+    call->in_place = in_place;
     return true;
 }
 
@@ -336,7 +348,7 @@ tutti_status_t check_call(tutti_request_t *request, const arguments_t *arguments
     tutti_status_t status = info->reduces ? check_reduction(&checker, how) : TUTTI_OK;
     if (status == TUTTI_OK && (info->rooted || info->point_to_point))
         status = check_peer(&checker);
-    if (status == TUTTI_OK && !accept_vectors(&checker))
+    if (status == TUTTI_OK && !accept_usual(&checker))
         status = check_buffers(&checker);
     if (status == TUTTI_OK)
         status = check_memory(call, how, info->pairwise);

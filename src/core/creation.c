@@ -449,9 +449,10 @@ static tutti_status_t submit(tutti_team_t *parent, const wish_t *wish, tutti_tea
     tutti_status_t status = request_prepare(parent, given, &how, &local, &request);
     if (team)
         *team = NULL;
-    if (status == TUTTI_OK && (!team || how.flags & (TUTTI_PERSISTENT | TUTTI_ENQUEUE)))
+    if (status == TUTTI_OK &&
+        (!team || how.flags & (TUTTI_PERSISTENT | TUTTI_ENQUEUE) || how.patience > 0))
         status = error_set(TUTTI_ERR_ARGUMENT, "%s",
-                           team ? "making a team cannot be persistent or enqueued"
+                           team ? "making a team cannot be persistent or enqueued, or have patience"
                                 : "the place for the new team is NULL");
     if (status == TUTTI_OK)
         status =

@@ -219,13 +219,12 @@ void progress_wait(tutti_request_t *request, double until)
     context_t *context = request->team->context;
     const list_t *running = &context->running;
     if (request->engine == &lib_engine && running->next == &request->link &&
-        running->previous == &request->link && request->started && until > 0 &&
+        running->previous == &request->link && request->started && until != 0 &&
         !request_uses_device(request) && request->team->group.one_host && !context->job.crowded)
         poll_directly(request);
     if (has_ended(request) && list_empty(running) && list_empty(&context->callbacks))
         return;
-    waiter_t waiter = {context, until == FOR_A_WHILE ? clock_seconds() + 0.1 : until,
-                       .idle_since = 0};
+    waiter_t waiter = {context, until < 0 ? clock_seconds() - until : until, .idle_since = 0};
     context->waiters++;
     if (has_ended(request))
         waiter.until = 0;

@@ -11,6 +11,7 @@
 
 /* Starting a call of up to this size takes well under a microsecond. */
 #define BRIEF_BYTES (4 * KIB)
+#define ON_WAIT_SECONDS 0.1
 
 tutti_status_t struct_read(void *to, size_t size, const void *from, const char *type,
                            const char *macro)
@@ -92,6 +93,10 @@ tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tu
         return error_set(TUTTI_ERR_ARGUMENT, "the team is NULL");
     if (how->flags & TUTTI_PERSISTENT && !how->request)
         return error_set(TUTTI_ERR_ARGUMENT, "TUTTI_PERSISTENT needs .request");
+    if (how->patience != 0 &&
+        (!(how->patience > 0) || !how->on_done || how->request || how->flags & TUTTI_ENQUEUE))
+        return error_set(TUTTI_ERR_ARGUMENT, ".patience must be above 0, needs .on_done, and goes "
+                                             "with neither .request nor TUTTI_ENQUEUE");
     if (how->flags & TUTTI_ENQUEUE && !how->request && !how->on_done)
         how->on_done = request_ignore_end;
     request_kind_t kind = how->request   ? REQUEST_HELD
@@ -343,13 +348,37 @@ static tutti_status_t admit(tutti_request_t *request)
 static void wait_and_call_back(tutti_request_t *request, const tutti_call_t *how)
 {
     context_t *context = request->team->context;
-    progress_wait(request, FOR_A_WHILE);
+    progress_wait(request, -ON_WAIT_SECONDS);
     while (request->status == TUTTI_IN_PROGRESS) {
         pthread_mutex_unlock(&context->lock);
         how->on_wait(how->on_wait_arg);
         context_lock(context);
-        progress_wait(request, FOR_A_WHILE);
+        progress_wait(request, -ON_WAIT_SECONDS);
     }
+}
+
+/* It is a blocking call until the time is up. */
+static tutti_status_t post_with_patience(tutti_request_t *request, const tutti_call_t *how)
+{
+    tutti_status_t status = TUTTI_OK;
+    request->kind = REQUEST_BLOCKING;
+    request->on_done = NULL;
+    if (UNLIKELY(request_uses_device(request)))
+        status = device_post(&request, 1, &(tutti_status_t){TUTTI_OK});
+    else
+        request_post(request);
+    if (status == TUTTI_OK) {
+        progress_wait(request, -how->patience);
+        status = request_report(request);
+    }
+    request->kind = REQUEST_DETACHED;
+    if (status == TUTTI_IN_PROGRESS) {
+        request->on_done = how->on_done;
+        request->team->context->unattended++;
+    } else {
+        request_release(request);
+    }
+    return status;
 }
 
 tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
@@ -362,6 +391,12 @@ tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
     }
     request->team->references++;
     status = admit(request);
+    if (how->patience > 0 && status == TUTTI_OK) {
+        status = post_with_patience(request, how);
+        progress_notify(context);
+        context_exit(context);
+        return status;
+    }
     tutti_request_t **holder = how->request;
     bool kept = status == TUTTI_OK && request->kind != REQUEST_BLOCKING;
     tutti_status_t outcome = TUTTI_OK;

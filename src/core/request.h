@@ -17,7 +17,7 @@ extern const engine_t lib_engine, plan_engine, p2p_engine;
 
 typedef enum { REQUEST_BLOCKING, REQUEST_HELD, REQUEST_DETACHED, REQUEST_INTERNAL } request_kind_t;
 
-enum { SHORT_ARRAYS = 128 };
+enum { SHORT_ARRAYS = 32 }; /* a request stays within what malloc keeps for each thread */
 
 struct tutti_request {
     tutti_descriptor_t call; /* first, so that a team library's pointer to it leads back here */
@@ -121,9 +121,8 @@ void p2p_finish(tutti_request_t *request, int source);
 /* Both return whether anything happened. */
 bool progress_libs(context_t *context);
 bool progress_once(context_t *context);
-/* For `until`: a tenth of a second, which saves a call that ends at once a look at the clock. */
-#define FOR_A_WHILE 1e-300
-/* These release the lock in between. */
+/* These release the lock in between. An `until` below zero is a duration, which saves a call that
+ * ends at once a look at the clock. */
 void progress_wait(tutti_request_t *request, double until);
 void progress_wait_for_launch(tutti_request_t *request);
 void progress_run_callbacks(context_t *context);

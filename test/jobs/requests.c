@@ -262,3 +262,49 @@ TEST(a_persistent_send_carries_the_new_contents, .ranks = {2}, .on = SHM | UCX)
     }
     OK(tutti_request_free(request));
 }
+
+static void note_end(tutti_status_t status, void *ends)
+{
+    *(int *)ends += status == TUTTI_OK ? 1 : 100;
+}
+
+TEST(a_patient_call_blocks_until_its_time_is_up, .ranks = {2}, .on = SHM | UCX | THREADS,
+     .quick = true)
+{
+    int ends = 0;
+    int value = 1;
+    OK(tutti_allreduce(me.world, &value, &value, 1, TUTTI_INT32, TUTTI_SUM,
+                       TUTTI_CALL(.on_done = note_end, .on_done_arg = &ends, .patience = 50)));
+    if (me.rank == 1)
+        meet();
+    tutti_status_t status = tutti_allreduce(
+        me.world, &value, &value, 1, TUTTI_INT32, TUTTI_SUM,
+        TUTTI_CALL(.on_done = note_end, .on_done_arg = &ends, .patience = me.rank ? 50 : 0.01));
+    CHECK(status == (me.rank ? TUTTI_OK : TUTTI_IN_PROGRESS));
+    if (me.rank == 0)
+        meet();
+    OK(tutti_barrier(me.world, NULL));
+    CHECK(value == 4 && ends == !me.rank);
+    FAILS(tutti_barrier(me.world, TUTTI_CALL(.patience = 1)), TUTTI_ERR_ARGUMENT, ".on_done");
+}
+
+static void give_up_the_third_time(void *calls)
+{
+    if (++*(int *)calls == 3)
+        OK(tutti_team_abort(me.world, "enough"));
+}
+
+TEST(a_waiting_call_calls_back_and_can_be_ended_from_there, .ranks = {2}, .on = SHM | UCX | THREADS,
+     .quick = true)
+{
+    int calls = 0;
+    if (me.rank == 0) {
+        FAILS(tutti_barrier(me.world, TUTTI_CALL(.on_wait = give_up_the_third_time,
+                                                 .on_wait_arg = &calls, .stack = "a.py:7: main")),
+              TUTTI_ERR_ABORTED, "enough");
+        OK(tutti_dump(me.world, text("%s/dump", me.folder)));
+        SAYS(read_text(text("%s/dump", me.folder)), "\"stack\": \"a.py:7: main\"");
+        CHECK(calls == 3);
+    }
+    meet();
+}

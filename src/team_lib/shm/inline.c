@@ -22,11 +22,14 @@ static size_t published_bytes(const board_t *board, const tutti_descriptor_t *ca
     return call->src.per_rank ? block * ((size_t)board->size - 1) : block;
 }
 
-static bool publish(shm_team_t *team, const tutti_descriptor_t *call)
+/* Barrier and allreduce get code of their own, in which `plain` is a constant. */
+#define SPECIALISED static inline __attribute__((always_inline))
+
+SPECIALISED bool publish(shm_team_t *team, const tutti_descriptor_t *call, bool plain)
 {
     board_t *board = &team->board;
     size_t block = call->src.count * call->element_size;
-    size_t bytes = published_bytes(board, call, block);
+    size_t bytes = plain ? block : published_bytes(board, call, block);
     bool in_note = bytes <= NOTE_PAYLOAD;
     note_t *note = in_note || board_released(board, board->step - SHM_AREAS + 1)
                        ? board_claim(board, board->step)
@@ -34,7 +37,7 @@ static bool publish(shm_team_t *team, const tutti_descriptor_t *call)
     if (!note)
         return false;
     char *to = in_note ? note->payload : shm_reserve_of(board, board->rank, board->step);
-    size_t before = call->src.per_rank ? block * (size_t)board->rank : bytes;
+    size_t before = !plain && call->src.per_rank ? block * (size_t)board->rank : bytes;
     if (before)
         memcpy(to, call->src.base, before);
     if (before < bytes)
@@ -45,7 +48,7 @@ static bool publish(shm_team_t *team, const tutti_descriptor_t *call)
     return true;
 }
 
-static void deliver(shm_team_t *team, const tutti_descriptor_t *call, int first, int end)
+SPECIALISED void deliver(shm_team_t *team, const tutti_descriptor_t *call, int first, int end)
 {
     size_t block = call->src.count * call->element_size;
     void *output = call->dst.base;
@@ -64,16 +67,18 @@ static void deliver(shm_team_t *team, const tutti_descriptor_t *call, int first,
     }
 }
 
-static tutti_status_t collect(shm_team_t *team, tutti_descriptor_t *call)
+SPECIALISED tutti_status_t collect(shm_team_t *team, tutti_descriptor_t *call, bool plain)
 {
     board_t *board = &team->board;
     int own = board->rank;
-    bool from_root = is_from_root(call);
+    bool from_root = !plain && is_from_root(call);
     int first = from_root ? call->root : 0;
-    int end = from_root ? first + 1 : is_to_root(call) && own != call->root ? 0 : board->size;
+    int end = from_root                                         ? first + 1
+              : !plain && is_to_root(call) && own != call->root ? 0
+                                                                : board->size;
     size_t block = call->src.count * call->element_size;
-    size_t stride = call->src.per_rank ? block : 0;
-    bool in_note = published_bytes(board, call, block) <= NOTE_PAYLOAD;
+    size_t stride = !plain && call->src.per_rank ? block : 0;
+    bool in_note = (plain ? block : published_bytes(board, call, block)) <= NOTE_PAYLOAD;
     for (int rank = first + team->arrived; rank < end; rank++) {
         if (rank == own) {
             team->sources[rank] = call->src.base + stride * (size_t)own;
@@ -99,14 +104,19 @@ static tutti_status_t collect(shm_team_t *team, tutti_descriptor_t *call)
     return TUTTI_OK;
 }
 
+SPECIALISED tutti_status_t advance(shm_team_t *team, tutti_descriptor_t *call, bool plain)
+{
+    if (!team->published && !(team->published = publish(team, call, plain)))
+        return TUTTI_IN_PROGRESS;
+    tutti_status_t status = collect(team, call, plain);
+    board_announce(&team->board);
+    return status;
+}
+
 tutti_status_t inline_test(shm_team_t *team, tutti_descriptor_t *call)
 {
-    if (!team->published && !(team->published = publish(team, call)))
-        return TUTTI_IN_PROGRESS;
-    tutti_status_t status = collect(team, call);
-    board_announce(&team->board);
-
-    return status;
+    bool plain = call->collective == TUTTI_BARRIER || call->collective == TUTTI_ALLREDUCE;
+    return plain ? advance(team, call, true) : advance(team, call, false);
 }
 
 tutti_status_t inline_start(shm_team_t *team, tutti_descriptor_t *call)
