@@ -144,7 +144,7 @@ typedef struct tutti_handle {
 
 /* The GPU that a thread uses. */
 typedef struct {
-    uint64_t identity; /* within its host */
+    uint64_t identity; /* of this GPU among all */
     uint32_t view;     /* equal for processes that see the same GPUs */
     uint32_t peers;    /* a bit for the index of each that it can map */
     uint8_t index;
@@ -174,8 +174,8 @@ typedef struct tutti_memory_ops {
     void (*discard)(void *marker);
     /* Makes device `index`, modulo their number, the calling thread's current one. */
     const char *(*use_device)(int index);
-    /* Makes a buffer's device current until `leave`. */
-    const char *(*enter)(const void *address);
+    /* Makes *device current until `leave`. If that is -1, it is first set to the buffer's. */
+    const char *(*enter)(const void *address, int *device);
     void (*leave)(void);
     void (*probe)(tutti_gpu_t *gpu);
     /* Host memory only. `reserve` is `allocate` without the memory behind the addresses: a part may

@@ -18,7 +18,27 @@ static void judge_pair(const tutti_gpu_t *a, const tutti_gpu_t *b, placement_inf
     bool peers =
         known && a->view == b->view && a->peers >> b->index & 1 && b->peers >> a->index & 1;
     info->reachable &= same || peers;
-    info->separate &= !same;
+}
+
+static int compare_identities(const void *a, const void *b)
+{
+    return memcmp(a, b, sizeof(uint64_t));
+}
+
+/* Containers on one machine are different hosts, and may still share a GPU. */
+static bool judge_sharing(const tutti_group_t *group, const tutti_card_t *cards,
+                          placement_info_t *info)
+{
+    uint64_t *identities = calloc((size_t)group->size, sizeof(uint64_t));
+    if (!identities)
+        return false;
+    for (int rank = 0; rank < group->size; rank++)
+        identities[rank] = card_of(cards, rank).gpu.identity;
+    qsort(identities, (size_t)group->size, sizeof(uint64_t), compare_identities);
+    for (int i = 1; i < group->size; i++)
+        info->separate &= identities[i - 1] != identities[i];
+    free(identities);
+    return true;
 }
 
 bool placement_judge(const tutti_group_t *group, const tutti_card_t *cards, placement_info_t *info)
@@ -44,7 +64,7 @@ bool placement_judge(const tutti_group_t *group, const tutti_card_t *cards, plac
         }
     }
     free(latest);
-    return true;
+    return judge_sharing(group, cards, info);
 }
 
 placement_scores_t placement_scores(const placement_info_t *info, bool one_host)

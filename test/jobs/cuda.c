@@ -32,6 +32,16 @@ TEST(every_algorithm_is_right_between_hosts, .hosts = {"010"}, .on = TCP, .joins
     for_each_algorithm(~0U, try_edge_counts);
 }
 
+/* compute-sanitizer goes by the memory that is mapped at a launch, and an enqueued call between
+ * processes maps its peers' later. */
+TEST(calls_that_the_sanitizer_can_follow_are_right, .ranks = {2}, .hosts = {"010"}, .on = SHM | TCP,
+     .joins_itself = true, .skip = needs_gpu, .seconds = 200)
+{
+    use_gpu();
+    model_gpu.never_enqueues = me.layout == SHM || me.hosts;
+    for_each_algorithm(~0U, try_edge_counts);
+}
+
 TEST(every_type_and_op_gives_the_bits_of_the_host, .ranks = {3}, .hosts = {"001"},
      .on = THREADS | TCP, .joins_itself = true, .skip = needs_gpu, .seconds = 200)
 {
@@ -187,7 +197,12 @@ TEST(a_job_on_host_memory_leaves_cuda_alone, .ranks = {2}, .on = SHM | TCP, .ski
     model_sum(me.world);
     *(void **)&current_context =
         dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "cuCtxGetCurrent");
-    CHECK(current_context && current_context(&(void *){NULL}) == cudaErrorInitializationError);
+    CHECK(current_context != NULL);
+    /* A UCX with CUDA support starts the driver, which is not yet a context. */
+    void *context = NULL;
+    int error = current_context(&context);
+    CHECK(error == cudaErrorInitializationError ||
+          (me.layout == TCP && error == cudaSuccess && !context));
 }
 
 /* NCCL takes two ranks on one GPU only for ranks on different hosts. */

@@ -45,7 +45,7 @@ static inline cudaStream_t use_gpu(void)
 {
     cudaStream_t stream;
     CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
-    model_gpu = (model_gpu_t){stream, allocate_on_gpu, release_on_gpu, synchronise};
+    model_gpu = (model_gpu_t){stream, allocate_on_gpu, release_on_gpu, synchronise, false};
     return stream;
 }
 

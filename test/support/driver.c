@@ -95,7 +95,7 @@ static size_t most_bytes(const forced_t *forced)
 static spec_t moved_to_gpu(spec_t spec)
 {
     spec.on_gpu = true;
-    spec.flags |= hash_mix(spec.seed, 5) % 2 ? TUTTI_ENQUEUE : 0;
+    spec.flags |= hash_mix(spec.seed, 5) % 2 && !model_gpu.never_enqueues ? TUTTI_ENQUEUE : 0;
     return spec;
 }
 

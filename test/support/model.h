@@ -35,6 +35,7 @@ typedef struct {
     void *(*allocate)(size_t bytes, bool shareable);
     void (*release)(void *buffer);
     void (*synchronise)(void);
+    bool never_enqueues;
 } model_gpu_t;
 
 extern _Thread_local model_gpu_t model_gpu;

@@ -17,8 +17,13 @@ static const char *winner(int size, int per_host, const int *gpus, const uint32_
         int gpu = gpus[rank % per_host];
         placement_card_t card = {.gpu.is_only = !peers, .process = (uint64_t)rank};
         if (gpu >= 0)
-            card.gpu = (tutti_gpu_t){
-                100 + (uint64_t)gpu, 7, peers ? peers[gpu] : 0, (uint8_t)gpu, true, !peers, true};
+            card.gpu = (tutti_gpu_t){(uint64_t)(100 + gpu + (peers ? GPUS * (rank / per_host) : 0)),
+                                     7,
+                                     peers ? peers[gpu] : 0,
+                                     (uint8_t)gpu,
+                                     true,
+                                     !peers,
+                                     true};
         memcpy(&cards[rank], &card, sizeof(card));
         places[rank].host = rank / per_host * per_host;
         ranks[rank] = rank;
@@ -50,6 +55,7 @@ UNIT(the_placement_of_the_ranks_decides_who_takes_cuda_memory)
     assert_string_equal(winner(4, 4, (int[]){0, 0, 0, 0}, none), "leader");
     assert_string_equal(winner(4, 4, (int[]){0, 0, 1, 1}, switched), "leader");
     assert_string_equal(winner(4, 4, (int[]){0, 0, 1, 1}, none), "staged");
+    assert_string_equal(winner(2, 1, own, NULL), "leader"); /* two containers with one GPU */
     assert_string_equal(winner(2, 2, (int[]){-1, 0}, NULL), "leader");
     assert_string_equal(winner(2, 2, (int[]){-1, 0}, switched), "staged");
 }

@@ -216,9 +216,10 @@ static void on_graph_destroyed(void *state)
 
 static const char *tie_to_graph(run_t *run)
 {
-    cudaGraph_t graph;
+    cudaGraph_t graph = NULL;
     cudaUserObject_t tie;
     const char *problem = cuda_problem(cuda_capture_of(run->lane.stream, NULL, &graph));
+    problem = problem || graph ? problem : "an earlier CUDA call has ended its capture";
     if (!problem && !(problem = cuda_problem(cudaUserObjectCreate(
                           &tie, run, on_graph_destroyed, 1, cudaUserObjectNoDestructorSync)))) {
         run->references++;

@@ -38,6 +38,7 @@ typedef enum { MAKING_SUB_TEAM, MEETING, CONNECTING, LAUNCHING } phase_t;
 typedef struct {
     const tutti_group_t *group;
     levels_t levels;
+    int device; /* of the first call; a later one's buffers may be freed before it is seen to end */
     ncclUniqueId id;
     ncclComm_t communicator;
     cudaStream_t streams[2]; /* by priority */
@@ -262,8 +263,8 @@ static void let_go(tutti_descriptor_t *call)
 static tutti_status_t test(void *state, tutti_descriptor_t *call)
 {
     team_t *team = state;
-    tutti_status_t status =
-        check(team, memory()->enter(call->dst.base ? call->dst.base : call->src.base));
+    tutti_status_t status = check(
+        team, memory()->enter(call->dst.base ? call->dst.base : call->src.base, &team->device));
     if (status != TUTTI_OK)
         return status;
     for (; !call->launched && (status = take_phase(team, call)) == TUTTI_OK; team->phase++)
@@ -284,7 +285,8 @@ static tutti_status_t start(void *state, tutti_descriptor_t *call)
 {
     team_t *team = state;
     team->phase = MAKING_SUB_TEAM;
-    const char *problem = memory()->enter(call->dst.base ? call->dst.base : call->src.base);
+    const char *problem =
+        memory()->enter(call->dst.base ? call->dst.base : call->src.base, &team->device);
     if (!problem) {
         problem = call->enqueued ? NULL : memory()->mark(call->stream, &call->state);
         memory()->leave();
@@ -349,7 +351,7 @@ static bool team_open(void *state, const tutti_group_t *group, void **result, tu
     pthread_once(&once, open_nccl);
     team_t *team = *result = absence ? NULL : calloc(1, sizeof(*team));
     if (team)
-        *team = (team_t){group, .levels = {services, group, .barred[FLAT] = "nccl"}};
+        *team = (team_t){group, .levels = {services, group, .barred[FLAT] = "nccl"}, .device = -1};
     return decline_if(team ? NULL : absence ? absence : "out of memory", reason);
 }
 

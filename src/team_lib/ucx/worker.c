@@ -103,8 +103,7 @@ static ucs_status_t open_context(const tutti_job_t *job, ucp_context_h *context)
     set_default(config, "", "RESOLVE_REMOTE_EP_ID", "n");
     set_default(config, "", "TLS", "^sm");
     /* Else its first rendezvous tries cuMemAlloc and cuMemFree, which wait for a gated stream. */
-    if (direct_is_wanted(job))
-        set_default(config, "", "RNDV_FRAG_MEM_TYPES", "host");
+    set_default(config, "", "RNDV_FRAG_MEM_TYPES", "host");
     ucp_params_t params = {.field_mask =
                                UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS,
                            .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP |

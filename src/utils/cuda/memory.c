@@ -132,9 +132,10 @@ int cuda_current_device(void)
     return driver.current_device(&device) == CUDA_SUCCESS ? device : -1;
 }
 
-static const char *enter_at(const void *address)
+static const char *enter_at(const void *address, int *device)
 {
-    return cuda_enter(cuda_device_of(address));
+    *device = *device < 0 ? cuda_device_of(address) : *device;
+    return cuda_enter(*device);
 }
 
 const char *cuda_memory_operations(cudaStream_t stream, CUstreamBatchMemOpParams *operations,

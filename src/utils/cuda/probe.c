@@ -40,7 +40,9 @@ static tutti_gpu_t examine(int device)
         cudaDeviceGetPCIBusId(bus_id, sizeof(bus_id), other);
         gpu.view = (uint32_t)hash_bytes(gpu.view, bus_id, sizeof(bus_id));
         if (other == device) {
-            gpu.identity = hash_bytes(0, bus_id, sizeof(bus_id));
+            struct cudaDeviceProp properties = {0};
+            cudaGetDeviceProperties(&properties, device);
+            gpu.identity = hash_bytes(0, &properties.uuid, sizeof(properties.uuid));
             gpu.has_nvlink = count > 1 && has_nvlink(bus_id);
         } else if (cudaDeviceCanAccessPeer(&reaches, device, other) == cudaSuccess && reaches) {
             gpu.peers |= 1U << other;
