@@ -7,6 +7,10 @@ AM_CFLAGS = -std=gnu11 -ffp-contract=off -fno-semantic-interposition -pthread \
 
 include_HEADERS = src/api/tutti.h src/api/tutti_team_lib.h
 pkgconfig_DATA = tutti.pc
+cmakedir = $(libdir)/cmake/Tutti
+cmake_DATA = TuttiConfig.cmake TuttiConfigVersion.cmake
+dist_man_MANS = docs/tutti.1
+dist_doc_DATA = LICENSE
 noinst_LTLIBRARIES = libutils.la libplan.la libfold.la
 EXTRA_DIST = \
     README.md \
@@ -50,7 +54,17 @@ EXTRA_DIST = \
     contrib/torch_tutti/torch_tutti/__init__.py \
     contrib/torch_tutti/torch_tutti/_backend.py \
     contrib/torch_tutti/torch_tutti/_command.py \
+    docs/api.md \
     docs/architecture.md \
+    docs/clusters.md \
+    docs/formats.md \
+    docs/gpu.md \
+    docs/install.md \
+    docs/migrating.md \
+    docs/mpi.md \
+    docs/pytorch.md \
+    docs/settings.md \
+    docs/testing.md \
     examples/allreduce.c \
     examples/finetune.py \
     examples/survive.c \
@@ -135,6 +149,7 @@ lib_libtutti_la_SOURCES = \
     src/core/bell.h \
     src/core/bootstrap/bootstrap.c \
     src/core/bootstrap/bootstrap.h \
+    src/core/bootstrap/callback.c \
     src/core/bootstrap/card.c \
     src/core/bootstrap/card.h \
     src/core/bootstrap/door.c \
@@ -362,6 +377,7 @@ tutti_SOURCES = \
     src/tools/run.c \
     src/tools/scores.c \
     src/tools/scores.h \
+    src/tools/tool.c \
     src/tools/tool.h \
     src/tools/tune.c
 tutti_CPPFLAGS = $(AM_CPPFLAGS) $(HWLOC_CPPFLAGS)

@@ -59,6 +59,7 @@ AM_CONDITIONAL([WITH_NCCL], [test "$want_nccl" = yes])
 AM_CONDITIONAL([HAVE_CMOCKA], [test "$have_cmocka" = yes])
 
 TUTTI_RELATIVE_PATH([BIN_TO_LIB], [bindir], [libdir])
+TUTTI_RELATIVE_PATH([LIB_TO_INCLUDE], [libdir], [includedir])
 TUTTI_RELATIVE_PATH([PC_TO_LIB], [pkgconfigdir], [libdir])
 TUTTI_RELATIVE_PATH([PC_TO_INCLUDE], [pkgconfigdir], [includedir])
 
@@ -68,7 +69,8 @@ AC_DEFINE_UNQUOTED([BUILD_UCX], ["$ucx_summary"], [For tutti info.])
 AC_DEFINE_UNQUOTED([BUILD_HWLOC], ["$hwloc_summary"], [For tutti info.])
 AC_DEFINE_UNQUOTED([BUILD_PMIX], ["$pmix_summary"], [For tutti info.])
 AC_DEFINE_UNQUOTED([BUILD_CUDA], ["$cuda_summary"], [For tutti info.])
-AC_CONFIG_FILES([Makefile tutti.pc])
+AC_CONFIG_FILES([Makefile tutti.pc:packaging/tutti.pc.in TuttiConfig.cmake:packaging/TuttiConfig.cmake.in
+    TuttiConfigVersion.cmake:packaging/TuttiConfigVersion.cmake.in])
 AC_OUTPUT
 
 cat <<END

@@ -13,6 +13,7 @@ test_run_jobs_SOURCES = \
     test/jobs/failures.c \
     test/jobs/hierarchy.c \
     test/jobs/hosts.c \
+    test/jobs/injection.c \
     test/jobs/limits.c \
     test/jobs/random.c \
     test/jobs/records.c \
@@ -23,6 +24,8 @@ test_run_jobs_SOURCES = \
     test/jobs/teams.c \
     test/support/driver.c \
     test/support/driver.h \
+    test/support/faults.c \
+    test/support/faults.h \
     test/support/harness.c \
     test/support/harness.h \
     test/support/model.c \
@@ -58,7 +61,22 @@ test_run_unit_SOURCES = \
 test_run_unit_CPPFLAGS = $(TEST_CPPFLAGS) $(CMOCKA_CFLAGS)
 test_run_unit_LDADD = libplan.la libfold.la libutils.la $(CMOCKA_LIBS) -lm
 
+# Only on request, with clang and -fsanitize=fuzzer-no-link. It reaches into the library's objects.
+EXTRA_PROGRAMS = test/run_fuzz
+test_run_fuzz_SOURCES = \
+    test/fuzz/files.c \
+    test/fuzz/fuzz.h \
+    test/fuzz/main.c \
+    test/fuzz/messages.c
+test_run_fuzz_CPPFLAGS = $(TEST_CPPFLAGS)
+test_run_fuzz_LDFLAGS = -fsanitize=fuzzer
+fuzzed = $(lib_libtutti_la_OBJECTS) $(tutti_OBJECTS:%-main.o=)
+test_run_fuzz_LDADD = $(fuzzed) $(lib_libtutti_la_LIBADD)
+test_run_fuzz_DEPENDENCIES = $(fuzzed) $(noinst_LTLIBRARIES)
+
 EXTRA_DIST += \
+    test/models/bell.pml \
+    test/models/shrink.pml \
     test/plugins/faulty.c \
     test/tools/conftest.py \
     test/tools/mpi_collectives.c \
@@ -68,6 +86,7 @@ EXTRA_DIST += \
     test/tools/test_info.py \
     test/tools/test_install.py \
     test/tools/test_launchers.py \
+    test/tools/test_models.py \
     test/tools/test_mpi.py \
     test/tools/test_perf.py \
     test/tools/test_run.py \

@@ -16,7 +16,7 @@
 /* After a failure a peer may be stopped, and what was sent no longer matters much. */
 #define DELIVERY_AFTER_FAILURE 0.5
 
-static context_t *context_new(void)
+context_t *context_new(void)
 {
     context_t *context = calloc(1, sizeof(*context));
     if (!context)
@@ -40,6 +40,7 @@ static context_t *context_new(void)
     context->bell.fd = -1;
     context->fork_count = process_fork_count;
     context->references = 1;
+    context->passes = context->ends = NEAR_WRAP_32;
     return context;
 }
 

@@ -101,6 +101,8 @@ static inline tutti_status_t context_enter(context_t *context)
     return TUTTI_OK;
 }
 
+/* An empty one with one reference, or NULL. */
+context_t *context_new(void);
 void context_free(context_t *context);
 
 /* Releases the lock, and the context itself if nothing refers to it any more. */

@@ -32,6 +32,7 @@ tutti_team_t *team_new(context_t *context, tutti_team_t *owner, uint64_t id, con
     team->owner = owner ? owner : team;
     team->references = 1;
     team->roster = roster;
+    team->next_plan = NEAR_WRAP_32;
     team->timeout = context->settings.values[SETTING_TIMEOUT].number;
     team->high_priority = setting_int(&context->settings, SETTING_CUDA_STREAM_PRIORITY);
     list_init(&team->queue);

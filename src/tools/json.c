@@ -187,3 +187,11 @@ const json_t *json_items(const json_t *object, const char *key)
     const json_t *member = json_get(object, key);
     return member ? member->first : NULL;
 }
+
+size_t json_count(const json_t *item)
+{
+    size_t count = 0;
+    for (; item; item = item->next)
+        count++;
+    return count;
+}

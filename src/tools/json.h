@@ -33,5 +33,7 @@ const json_t *json_get(const json_t *object, const char *key);
 const char *json_text(const json_t *object, const char *key);
 int64_t json_number(const json_t *object, const char *key, int64_t fallback);
 const json_t *json_items(const json_t *object, const char *key);
+/* Of the items from this one on. */
+size_t json_count(const json_t *item);
 
 #endif

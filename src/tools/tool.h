@@ -19,9 +19,14 @@ int plan_main(int argc, char **argv);
 int tune_main(int argc, char **argv);
 int diagnose_main(int argc, char **argv);
 
+extern const char *command_name; /* the subcommand, or "" */
+
 /* Print to standard error and end the command, with EXIT_USAGE and EXIT_FAULT. */
 _Noreturn void usage_error(const char *format, ...) PRINTF_LIKE(1, 2);
 _Noreturn void fatal(const char *format, ...) PRINTF_LIKE(1, 2);
+
+/* Only prints, and returns false. */
+bool refuse(const char *format, ...) PRINTF_LIKE(1, 2);
 
 /* Ends the command with the library's last error unless the status is TUTTI_OK. */
 void must(tutti_status_t status);

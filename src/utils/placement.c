@@ -29,7 +29,7 @@ static int compare_identities(const void *a, const void *b)
 static bool judge_sharing(const tutti_group_t *group, const tutti_card_t *cards,
                           placement_info_t *info)
 {
-    uint64_t *identities = calloc((size_t)group->size, sizeof(uint64_t));
+    uint64_t *identities = calloc((unsigned)group->size, sizeof(uint64_t));
     if (!identities)
         return false;
     for (int rank = 0; rank < group->size; rank++)

@@ -1,24 +1,8 @@
 /* Very large calls, very many teams, and what they may cost. */
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <sys/stat.h>
 
 #include "model.h"
-
-/* In KiB: private memory, and this rank's shared heap whether it has touched it or not. */
-static long memory_in_use(void)
-{
-    long total = process_figure("RssAnon");
-    for (int fd = 0; fd < 256; fd++) {
-        char target[64] = "";
-        struct stat file;
-        /* The heap is opened before any peer's arrives. */
-        if (readlink(text("/proc/self/fd/%d", fd), target, sizeof(target) - 1) > 0 &&
-            strstr(target, "memfd:tutti") && fstat(fd, &file) == 0)
-            return total + file.st_blocks / 2;
-    }
-    FAIL("there is no shared heap");
-}
 
 static const char *needs_12_gib(void)
 {
@@ -173,4 +157,22 @@ TEST(buffers_from_tutti_alloc_are_not_staged, .ranks = {3})
         model_check(model);
         model_free(model);
     }
+}
+
+/* The longer one also crosses the 24 bits that a signature has of a call's number 59 times. */
+TEST(a_soak_of_small_calls_leaves_memory_flat, .ranks = {2})
+{
+    int64_t calls = me.soak ? 1000000000 : 1000000;
+    long memory = 0;
+    for (int64_t call = 0; call < calls; call++) {
+        int64_t value = call * (me.rank + 1);
+        if (call % 4)
+            OK(tutti_allreduce(me.world, &value, &value, 1, TUTTI_INT64, TUTTI_SUM, NULL));
+        else
+            OK(tutti_broadcast(me.world, &value, 1, TUTTI_INT64, 1, NULL));
+        CHECK(value == call * (call % 4 ? 3 : 2));
+        if (call == calls / 100)
+            memory = memory_in_use();
+    }
+    AT_MOST(memory_in_use() - memory, 256);
 }

@@ -74,10 +74,9 @@ static void make_call(program_t *program, int index)
     OK(model_call(flight->model, &flight->request, NULL, NULL));
 }
 
-TEST(a_random_program_matches_the_serial_model, .ranks = {2, 5}, .hosts = {"00112", "0101"},
-     .on = SHM | UCX | TCP | THREADS, .seeds = 4, .quick = true)
+static void run_program(uint64_t seed)
 {
-    program_t program = {{me.world}, {me.size}, .common = hash_mix((uint64_t)me.seed, me.layout)};
+    program_t program = {{me.world}, {me.size}, .common = hash_mix(seed, me.layout)};
     program.own = hash_mix(program.common, (uint64_t)me.rank);
     for (int i = 1; i < TEAMS; i++)
         replace_team(&program, i);
@@ -94,4 +93,33 @@ TEST(a_random_program_matches_the_serial_model, .ranks = {2, 5}, .hosts = {"0011
         land(&program.flights[i]);
     for (int i = 1; i < TEAMS; i++)
         OK(tutti_team_destroy(program.teams[i]));
+}
+
+TEST(a_random_program_matches_the_serial_model, .ranks = {2, 5}, .hosts = {"00112", "0101"},
+     .on = SHM | UCX | TCP | THREADS, .seeds = 4, .quick = true)
+{
+    run_program((uint64_t)me.seed);
+}
+
+/* The pools fill in the first third, and what a rank holds between programs varies by some MiB. */
+TEST(a_soak_of_random_programs_leaves_memory_flat, .hosts = {"001"}, .on = TCP)
+{
+    double seconds = me.soak ? 1800 : 3;
+    double start = clock_seconds();
+    long memory = 0;
+    int descriptors = 0;
+    double elapsed = 0;
+    for (uint64_t seed = 100; elapsed < seconds; seed++) {
+        text_format(me.doing, sizeof(me.doing), "program %lu", seed);
+        run_program(seed);
+        if (elapsed < seconds / 3) {
+            memory = (long)max_size((size_t)memory, (size_t)memory_in_use());
+            descriptors = open_descriptors();
+        }
+        elapsed = clock_seconds() - start;
+        OK(tutti_broadcast(me.world, &elapsed, 1, TUTTI_FLOAT64, 0, NULL));
+    }
+    AT_MOST(memory_in_use() - memory, 16 << 10);
+    AT_MOST(open_descriptors(), descriptors);
+    meet();
 }

@@ -6,6 +6,7 @@
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <sys/stat.h>
 
 #include "utils/buffer.h"
 
@@ -218,4 +219,18 @@ int open_descriptors(void)
         count++;
     closedir(folder);
     return count;
+}
+
+long memory_in_use(void)
+{
+    long total = process_figure("RssAnon");
+    for (int fd = 0; fd < 256; fd++) {
+        char target[64] = "";
+        struct stat file;
+        /* The heap is opened before any peer's arrives. */
+        if (readlink(text("/proc/self/fd/%d", fd), target, sizeof(target) - 1) > 0 &&
+            strstr(target, "memfd:tutti") && fstat(fd, &file) == 0)
+            return total + file.st_blocks / 2;
+    }
+    FAIL("there is no shared heap");
 }

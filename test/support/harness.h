@@ -68,6 +68,7 @@ typedef struct {
 
 typedef struct {
     int rank, size, host, seed;
+    bool soak;
     layout_t layout;
     const test_t *test;
     const char *hosts;  /* a digit for each rank, or NULL */
@@ -137,5 +138,7 @@ void *must_malloc(size_t bytes);
 /* A number from /proc/self/status, such as "VmRSS", which is in KiB. */
 long process_figure(const char *name);
 int open_descriptors(void);
+/* In KiB: private memory, and this rank's shared heap whether it has touched it or not. */
+long memory_in_use(void);
 
 #endif

@@ -1,8 +1,10 @@
 /* The main program of the job tests: starts each run's ranks, and reports in TAP.
  *
- *   jobs [--quick] [--list] [WORD]...
+ *   run_jobs [--quick] [--soak] [--list] [WORD]...
  *
- * A run is chosen if its name, such as teams/a_split_orders_by_key/ucx/4, has all the words. */
+ * A run is chosen if its name, such as teams/a_split_orders_by_key/ucx/4, has all the words. With
+ * --soak the tests called soak take their full length. Without arguments it reads them from JOBS.
+ */
 #include <arpa/inet.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -20,11 +22,23 @@
 
 enum { EXIT_SKIP = 77 };
 
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#ifndef __has_feature
+#define __has_feature(name) 0 /* NOLINT */
+#endif
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || \
+    __has_feature(address_sanitizer)
 #define SLOWDOWN 5
 #else
 #define SLOWDOWN 1
 #endif
+
+/* With it, LeakSanitizer now and then misreads the thread-local storage of a loaded module, and
+ * crashes. */
+const char *__asan_default_options(void); /* NOLINT */
+const char *__asan_default_options(void)  /* NOLINT */
+{
+    return "intercept_tls_get_addr=0";
+}
 
 static const char *const layout_names[] = {"shm", "ucx", "tcp", "threads", "network"};
 static test_t *tests;
@@ -135,7 +149,9 @@ static void print_logs(const char *logs, int processes)
 
 static bool await_ranks(const rank_t *run, pid_t *pids, int processes)
 {
-    double deadline = clock_seconds() + SLOWDOWN * (run->test->seconds ? run->test->seconds : 60);
+    double deadline = clock_seconds() + SLOWDOWN * (run->soak            ? 3600
+                                                    : run->test->seconds ? run->test->seconds
+                                                                         : 60);
     bool passed = true;
     for (int alive = processes; alive > 0;) {
         int how;
@@ -243,7 +259,7 @@ static const char *why_skipped(const rank_t *run)
 
 typedef struct {
     char **words;
-    bool quick, list;
+    bool quick, soak, list;
     int count, failed;
 } session_t;
 
@@ -282,14 +298,19 @@ static void consider(session_t *session, rank_t run)
 
 int main(int argc, char **argv)
 {
-    session_t session = {.words = argv + 1};
-    for (; argc > 1 && *session.words && **session.words == '-'; session.words++) {
+    static char *given[16];
+    char *rest = argc > 1 ? NULL : getenv("JOBS");
+    for (size_t i = 0; rest && i < COUNT_OF(given) - 1; i++)
+        given[i] = strsep(&rest, " ");
+    session_t session = {.words = argc > 1 ? argv + 1 : given};
+    for (; *session.words && **session.words == '-'; session.words++) {
         session.quick |= strcmp(*session.words, "--quick") == 0;
+        session.soak |= strcmp(*session.words, "--soak") == 0;
         session.list |= strcmp(*session.words, "--list") == 0;
     }
     for (const test_t *test = tests; test; test = test->next)
         for (layout_t layout = SHM; layout <= NETWORK; layout *= 2) {
-            rank_t run = {.layout = layout, .test = test};
+            rank_t run = {.layout = layout, .test = test, .soak = session.soak};
             if (!((test->on ? test->on : SHM) & layout))
                 continue;
             for (const int *size = test->ranks; (run.size = *size) != 0; size++)

@@ -53,6 +53,10 @@ void bootstrap_note_failure(bootstrap_t *boot, tutti_status_t status, const char
 /* Derives the job's key from the nonce, and opens the door with it. */
 void bootstrap_open_door(bootstrap_t *boot);
 
+/* Ends with the cards on all ranks. */
+tutti_status_t callback_meet(bootstrap_t *boot, const tutti_options_t *options,
+                             tutti_status_t so_far);
+
 /* Ends with the cards on rank 0 alone. */
 tutti_status_t rendezvous_run(bootstrap_t *boot);
 /* On the other ranks, while they wait for the cards. */

@@ -2,8 +2,12 @@
  *
  * Callers announce themselves. When all are accounted for, or at the timeout, the lowest caller
  * proposes them as the new team, and the others do if it stalls. Every monitor votes, whether or
- * not its rank has called. Two majorities share a voter, so all that is ever decided is one team.
- */
+ * not its rank has called.  Two majorities share a voter, so all that is ever decided is one team.
+ *
+ * Unlike in Paxos, the dead do not count towards a majority, so two may share only a dead voter.
+ * But news is passed on in order: whoever hears of a death has heard all that the dead rank had. It
+ * is therefore enough that a rank remembers proposals that it did not vote for, and drops its own
+ * ballot on hearing of a higher one. test/models/shrink.pml checks this. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,7 +29,7 @@ typedef enum {
 /* A set of ranks follows, one bool each: those to exclude in a JOIN, and else the new team. */
 typedef struct {
     uint32_t step, attempt;
-    uint64_t ballot, accepted_ballot;
+    uint64_t ballot, latest_ballot;
 } message_t;
 
 typedef struct {
@@ -35,12 +39,12 @@ typedef struct {
     bool decided;
     bool *joined, *excluded;
     /* As a voter. */
-    uint64_t promised, accepted_ballot;
-    bool *accepted;
+    uint64_t promised, latest_ballot;
+    bool *latest; /* the proposal of that ballot, and in the end the decision */
     /* As a caller. */
     bool calling, given_up;
     double deadline, next_ballot_at;
-    uint64_t ballot, best_ballot;
+    uint64_t ballot;
     shrink_step_t awaited;
     bool *proposal, *voted;
     bool sets[];
@@ -61,7 +65,7 @@ static shrink_t *find(tutti_team_t *team, unsigned attempt)
                          .attempt = attempt,
                          .joined = sets,
                          .excluded = sets + size,
-                         .accepted = sets + 2 * size,
+                         .latest = sets + 2 * size,
                          .proposal = sets + 3 * size,
                          .voted = sets + 4 * size};
     list_append(&monitor->shrinks, &shrink->link);
@@ -108,29 +112,35 @@ static void say(shrink_t *shrink, shrink_step_t step, uint64_t ballot, const boo
     message_t *message = malloc(bytes);
     if (!message)
         return;
-    *message = (message_t){step, shrink->attempt, ballot, shrink->accepted_ballot};
+    *message = (message_t){step, shrink->attempt, ballot, shrink->latest_ballot};
     memcpy(message + 1, set, (size_t)group->size);
     news_flood(shrink->team->context->monitor, NEWS_SHRINK, group->id, message, bytes);
     hear(shrink, group->rank, message, (const bool *)(message + 1));
     free(message);
 }
 
+static void remember(shrink_t *shrink, uint64_t ballot, const bool *proposal)
+{
+    if (ballot <= shrink->latest_ballot)
+        return;
+    shrink->latest_ballot = ballot;
+    memcpy(shrink->latest, proposal, (size_t)shrink->team->group.size);
+}
+
 static void count_vote(shrink_t *shrink, int from, const message_t *message, const bool *set)
 {
-    size_t size = (size_t)shrink->team->group.size;
-    if (message->ballot != shrink->ballot || message->step != shrink->awaited)
+    if (message->ballot != shrink->ballot || message->step != shrink->awaited ||
+        shrink->promised > shrink->ballot)
         return;
-    if (message->step == STEP_PROMISE && message->accepted_ballot > shrink->best_ballot) {
-        shrink->best_ballot = message->accepted_ballot;
-        memcpy(shrink->proposal, set, size);
-    }
+    if (message->step == STEP_PROMISE)
+        remember(shrink, message->latest_ballot, set);
     shrink->voted[from] = true;
     if (!is_majority(shrink, shrink->voted, NULL))
         return;
-    memset(shrink->voted, 0, size);
+    memset(shrink->voted, 0, (size_t)shrink->team->group.size);
     shrink->awaited = message->step == STEP_PROMISE ? STEP_ACCEPT : STEP_DECIDE;
     say(shrink, message->step == STEP_PROMISE ? STEP_PROPOSE : STEP_DECIDE, shrink->ballot,
-        shrink->proposal);
+        shrink->latest_ballot ? shrink->latest : shrink->proposal);
 }
 
 static void hear(shrink_t *shrink, int from, const message_t *message, const bool *set)
@@ -144,14 +154,14 @@ static void hear(shrink_t *shrink, int from, const message_t *message, const boo
             shrink->excluded[rank] |= set[rank];
     } else if (message->step == STEP_PREPARE && message->ballot > shrink->promised) {
         shrink->promised = message->ballot;
-        say(shrink, STEP_PROMISE, message->ballot, shrink->accepted);
-    } else if (message->step == STEP_PROPOSE && message->ballot >= shrink->promised) {
-        shrink->promised = shrink->accepted_ballot = message->ballot;
-        memcpy(shrink->accepted, set, size);
-        say(shrink, STEP_ACCEPT, message->ballot, set);
+        say(shrink, STEP_PROMISE, message->ballot, shrink->latest);
+    } else if (message->step == STEP_PROPOSE) {
+        remember(shrink, message->ballot, set);
+        if (message->ballot >= shrink->promised)
+            say(shrink, STEP_ACCEPT, shrink->promised = message->ballot, set);
     } else if (message->step == STEP_DECIDE) {
         shrink->decided = true;
-        memcpy(shrink->accepted, set, size);
+        memcpy(shrink->latest, set, size);
         monitor_wake_rank(shrink->team->context);
     } else if (message->step == STEP_PROMISE || message->step == STEP_ACCEPT) {
         count_vote(shrink, from, message, set);
@@ -164,9 +174,10 @@ void shrink_hear(tutti_team_t *team, const news_t *news)
 {
     const message_t *message = (const message_t *)(news + 1);
     int from = team_rank_of(team, news->origin);
-    shrink_t *shrink = from >= 0 && news->bytes == sizeof(*message) + (size_t)team->group.size
-                           ? find(team, message->attempt)
-                           : NULL;
+    bool sound = from >= 0 && news->bytes == sizeof(*message) + (size_t)team->group.size;
+    for (int rank = 0; sound && rank < team->group.size; rank++)
+        sound = ((const unsigned char *)(message + 1))[rank] <= true;
+    shrink_t *shrink = sound ? find(team, message->attempt) : NULL;
     if (shrink)
         hear(shrink, from, message, (const bool *)(message + 1));
 }
@@ -206,7 +217,6 @@ static void advance(shrink_t *shrink, double now)
         return;
     shrink->ballot = (shrink->promised / (uint64_t)group->size + 1) * (uint64_t)group->size +
                      (uint64_t)group->rank;
-    shrink->best_ballot = 0;
     shrink->awaited = STEP_PROMISE;
     memset(shrink->voted, 0, (size_t)group->size);
     say(shrink, STEP_PREPARE, shrink->ballot, shrink->proposal);
@@ -245,10 +255,10 @@ tutti_status_t monitor_shrink_result(tutti_team_t *team, unsigned attempt, int *
     pthread_mutex_lock(&team->context->watch);
     const shrink_t *shrink = find(team, attempt); /* made by monitor_shrink_join */
     *decided = shrink && shrink->decided;
-    if (*decided && shrink->accepted[team->group.rank]) {
+    if (*decided && shrink->latest[team->group.rank]) {
         *count = 0;
         for (int rank = 0; rank < team->group.size; rank++)
-            if (shrink->accepted[rank])
+            if (shrink->latest[rank])
                 ranks[(*count)++] = rank;
         status = TUTTI_OK;
     } else if (*decided || !shrink || shrink->given_up) {

@@ -76,6 +76,7 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
         return false;
     }
     shm->job = job;
+    shm->staging.copies = NEAR_WRAP_32;
     choose_loans(shm);
     shm->transport.link = cost_shared_memory;
     shm->transport.score = SCORE_PLANS;

@@ -24,14 +24,6 @@ void archive_note(archive_t *archive, const char *format, ...)
     buffer_add(&archive->notes, text, strlen(text) + 1);
 }
 
-static size_t count_items(const json_t *item)
-{
-    size_t count = 0;
-    for (; item; item = item->next)
-        count++;
-    return count;
-}
-
 /* Out of range, a number would index an array or overflow a difference. */
 static int64_t bounded(const json_t *object, const char *key, int64_t most)
 {
@@ -53,7 +45,7 @@ const dumped_team_t *dump_team(const dump_t *dump, const char *id)
 
 static void read_teams(dump_t *dump, const json_t *item)
 {
-    dump->teams = must_allocate(count_items(item), sizeof(dumped_team_t));
+    dump->teams = must_allocate(json_count(item), sizeof(dumped_team_t));
     for (; item && item->complete; item = item->next) {
         const json_t *rank = json_items(item, "ranks");
         dumped_team_t *team = &dump->teams[dump->team_count++];
@@ -64,7 +56,7 @@ static void read_teams(dump_t *dump, const json_t *item)
                                 json_text(item, "error"),
                                 bounded(item, "posted", INT64_MAX / 2),
                                 bounded(item, "completed", INT64_MAX / 2),
-                                .ranks = must_allocate(count_items(rank), sizeof(int))};
+                                .ranks = must_allocate(json_count(rank), sizeof(int))};
         for (; rank; rank = rank->next)
             if (rank->number >= 0 && rank->number < dump->size)
                 team->ranks[team->size++] = (int)rank->number;
@@ -74,7 +66,7 @@ static void read_teams(dump_t *dump, const json_t *item)
 
 static void read_entries(dump_t *dump, const json_t *item)
 {
-    dump->entries = must_allocate(count_items(item), sizeof(entry_t));
+    dump->entries = must_allocate(json_count(item), sizeof(entry_t));
     for (; item && item->complete; item = item->next) {
         entry_t entry = {dump,
                          dump_team(dump, json_text(item, "team")),

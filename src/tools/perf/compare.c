@@ -38,41 +38,45 @@ static double real_of(const json_t *object, const char *key)
     return item && item->is_number ? item->real : -1;
 }
 
-static size_t count_items(const char *path, const json_t *object, const char *key)
-{
-    size_t count = 0;
-    for (const json_t *item = json_items(object, key); item; item = item->next)
-        if (++count > MOST_ITEMS)
-            usage_error("%s: \"%s\" has more than %d items", path, key, MOST_ITEMS);
-    return count;
-}
-
 static const char *const sections[] = {"machine", "versions", "settings"};
 
-static void read_saved(saved_t *saved, const char *path)
+static bool is_short(const char *path, const json_t *object, const char *key)
 {
-    int error = buffer_read_file(&saved->text, path, MOST_RESULT_BYTES);
-    if (error)
-        usage_error("cannot read %s, which may have 4 MiB at most: %s", path, text_errno(error));
-    saved->document = json_parse(saved->text.data, saved->text.bytes);
-    const json_t *root = saved->document.root;
-    if (saved->document.problem || strcmp(json_text(root, "format"), "tutti-perf") != 0)
-        usage_error("%s is not a result of `tutti perf --json`: %s", path,
-                    saved->document.problem ? saved->document.problem : "its format is another");
-    if (strtol(json_text(root, "version"), NULL, 10) != 1)
-        usage_error("%s has another format than version 1; read it with the Tutti that wrote it",
-                    path);
-    for (size_t i = 0; i < COUNT_OF(sections); i++)
-        count_items(path, root, sections[i]);
-    saved->rows = must_allocate(count_items(path, root, "results"), sizeof(row_t));
-    for (const json_t *item = json_items(root, "results"); item; item = item->next) {
+    return json_count(json_items(object, key)) <= MOST_ITEMS ||
+           refuse("%s: \"%s\" has more than %d items", path, key, MOST_ITEMS);
+}
+
+static bool read_rows(saved_t *saved, const char *path, const json_t *item)
+{
+    saved->rows = must_allocate(json_count(item), sizeof(row_t));
+    for (; item; item = item->next) {
         row_t row = {real_of(item, "bytes"), real_of(item, "time_us"), real_of(item, "fastest_us"),
                      real_of(item, "slowest_us"), json_text(item, "algorithm")};
         if (row.bytes < 0 ||
             !(row.fastest > 0 && row.fastest <= row.time && row.time <= row.slowest))
-            usage_error("%s: result %zu lacks its size or its times", path, saved->count + 1);
+            return refuse("%s: result %zu lacks its size or its times", path, saved->count + 1);
         saved->rows[saved->count++] = row;
     }
+    return true;
+}
+
+static bool read_saved(saved_t *saved, const char *path)
+{
+    int error = buffer_read_file(&saved->text, path, MOST_RESULT_BYTES);
+    if (error)
+        return refuse("cannot read %s, which may have 4 MiB at most: %s", path, text_errno(error));
+    saved->document = json_parse(saved->text.data, saved->text.bytes);
+    const json_t *root = saved->document.root;
+    if (saved->document.problem || strcmp(json_text(root, "format"), "tutti-perf") != 0)
+        return refuse("%s is not a result of `tutti perf --json`: %s", path,
+                      saved->document.problem ? saved->document.problem : "its format is another");
+    if (strtol(json_text(root, "version"), NULL, 10) != 1)
+        return refuse("%s has another format than version 1; read it with the Tutti that wrote it",
+                      path);
+    for (size_t i = 0; i < COUNT_OF(sections); i++)
+        if (!is_short(path, root, sections[i]))
+            return false;
+    return is_short(path, root, "results") && read_rows(saved, path, json_items(root, "results"));
 }
 
 PRINTF_LIKE(4, 5)
@@ -145,22 +149,18 @@ static void find_dips(report_t *report, const saved_t *saved)
     }
 }
 
-int results_compare(const char *old_path, const char *new_path, bool json)
+static int compare(const saved_t *old, const saved_t *new, bool json)
 {
-    static saved_t old;
-    static saved_t new;
-    read_saved(&old, old_path);
-    read_saved(&new, new_path);
     report_t report = {.json = json};
     buffer_print(&report.out, "%s", json ? "{\"findings\": [" : "");
-    compare_setups(&report, old.document.root, new.document.root);
+    compare_setups(&report, old->document.root, new->document.root);
     int common = 0;
     int slower = 0;
-    for (const row_t *row = new.rows; row < new.rows + new.count; row++) {
-        const row_t *before = old.rows;
-        while (before < old.rows + old.count && before->bytes != row->bytes)
+    for (const row_t *row = new->rows; row < new->rows + new->count; row++) {
+        const row_t *before = old->rows;
+        while (before < old->rows + old->count && before->bytes != row->bytes)
             before++;
-        if (before == old.rows + old.count)
+        if (before == old->rows + old->count)
             continue;
         common++;
         slower += exceeds(row, before, SLOWER);
@@ -170,13 +170,30 @@ int results_compare(const char *old_path, const char *new_path, bool json)
                 before->time, before->algorithm, row->time, row->algorithm,
                 row->time / before->time);
     }
-    if (!common)
-        usage_error("%s and %s have no size in common", old_path, new_path);
-    find_dips(&report, &new);
+    if (!common) {
+        buffer_free(&report.out);
+        refuse("the two results have no size in common");
+        return EXIT_USAGE;
+    }
+    find_dips(&report, new);
     buffer_print(&report.out,
                  json ? "\n], \"slower\": %d, \"sizes\": %d}\n"
                       : "%d of %d sizes got slower beyond the noise.\n",
                  slower, common);
     print_buffer(&report.out);
     return slower ? EXIT_FAULT : EXIT_SUCCESS;
+}
+
+int results_compare(const char *old_path, const char *new_path, bool json)
+{
+    saved_t both[2] = {0};
+    int status = read_saved(&both[0], old_path) && read_saved(&both[1], new_path)
+                     ? compare(&both[0], &both[1], json)
+                     : EXIT_USAGE;
+    for (size_t i = 0; i < COUNT_OF(both); i++) {
+        json_free(&both[i].document);
+        buffer_free(&both[i].text);
+        free(both[i].rows);
+    }
+    return status;
 }

@@ -250,7 +250,7 @@ static void add_round(point_t *point, outcome_t outcome, double *medians, size_t
     sort_doubles(medians, round + 1);
     outcome.median = medians[round / 2];
     outcome.slow = max_double(outcome.slow, point->outcome.slow);
-    outcome.wrong += point->outcome.wrong;
+    outcome.wrong = max_size(outcome.wrong, point->outcome.wrong);
     *point = (point_t){outcome, medians[0], medians[round]};
 }
 
@@ -271,8 +271,9 @@ static int sweep(const wish_t *wish)
     for (size_t round = 0; round < rounds; round++)
         for (size_t i = 0; i < count; i++) {
             outcome_t outcome = trial_run(&wish->trial, sizes[i]);
-            wrong += outcome.wrong;
+
             add_round(&points[i], outcome, &medians[i * rounds], round);
+            wrong += round == rounds - 1 ? points[i].outcome.wrong : 0;
             if (prints && !wish->json && round == rounds - 1)
                 print_row(wish, &points[i].outcome);
             if (prints && !warned && (warned = passes_through_host(wish, &outcome)))

@@ -4,7 +4,7 @@
 
 #include "utils/basics.h"
 
-extern const fold_set_t fold_set_portable;
+extern const fold_set_t fold_set_baseline;
 
 #if defined(__x86_64__)
 #include <xmmintrin.h>
@@ -19,7 +19,7 @@ const fold_set_t *fold_set(int index)
     /* Every processor with AVX2 also converts float16. */
     if (__builtin_cpu_supports("avx2") && index-- == 0)
         return &fold_set_avx2;
-    return index == 0 ? &fold_set_portable : NULL;
+    return index == 0 ? &fold_set_baseline : NULL;
 }
 
 static void run_with_default_modes(fold_kernel_t *kernel, const tutti_fold_t *fold)
@@ -38,11 +38,19 @@ static void run_with_default_modes(fold_kernel_t *kernel, const tutti_fold_t *fo
 
 const fold_set_t *fold_set(int index)
 {
-    return index == 0 ? &fold_set_portable : NULL;
+    return index == 0 ? &fold_set_baseline : NULL;
 }
 
 static void run_with_default_modes(fold_kernel_t *kernel, const tutti_fold_t *fold)
 {
+#if defined(__aarch64__)
+    uint64_t modes;
+    __asm__ volatile("mrs %0, fpcr" : "=r"(modes));
+    if (modes == 0) {
+        kernel(fold);
+        return;
+    }
+#endif
     fenv_t callers;
     fegetenv(&callers);
     fesetenv(FE_DFL_ENV);

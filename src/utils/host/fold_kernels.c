@@ -10,8 +10,11 @@
 #elif defined(FOLD_FOR_AVX2)
 #define FOLD_SET fold_set_avx2
 #define FOLD_SET_NAME "AVX2"
+#elif defined(__aarch64__)
+#define FOLD_SET fold_set_baseline
+#define FOLD_SET_NAME "NEON"
 #else
-#define FOLD_SET fold_set_portable
+#define FOLD_SET fold_set_baseline
 #define FOLD_SET_NAME "portable"
 #endif
 

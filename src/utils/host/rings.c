@@ -215,6 +215,7 @@ const char *rings_open(rings_t *rings, const tutti_services_t *services, const t
     }
     rings->peers[rings->own].mailbox = mailbox;
     rings->peers[rings->own].mailbox->users = 1;
+    rings->peers[rings->own].mailbox->withdrawals = UINT32_MAX; /* the first one wraps it */
     tutti_handle_t handle;
     memory->share(mailbox, sizeof(mailbox_t), &handle);
     rings->address[0] = handle.owner;

@@ -16,6 +16,8 @@
 
 #if defined(__AVX2__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #define VECTOR_INLINE static inline __attribute__((always_inline))
@@ -97,6 +99,8 @@ VECTOR_INLINE i32v widen16(bits16v bits)
     return (i32v)_mm512_cvtepu16_epi32((__m256i)bits);
 #elif defined(__AVX2__)
     return (i32v)_mm256_cvtepu16_epi32((__m128i)bits);
+#elif defined(__aarch64__)
+    return (i32v)vmovl_u16((uint16x4_t)bits);
 #else
     return __builtin_convertvector(bits, i32v);
 #endif
@@ -117,6 +121,8 @@ VECTOR_INLINE bits16v narrow16(i32v bits)
 {
 #if defined(__AVX512BW__)
     return (bits16v)_mm512_cvtepi32_epi16((__m512i)bits);
+#elif defined(__aarch64__)
+    return (bits16v)vmovn_u32((uint32x4_t)bits);
 #else
     return __builtin_convertvector(bits, bits16v);
 #endif
@@ -189,6 +195,8 @@ VECTOR_INLINE f32v float16_decode(bits16v bits)
     return (f32v)_mm512_cvtph_ps((__m256i)bits);
 #elif defined(__AVX2__)
     return (f32v)_mm256_cvtph_ps((__m128i)bits);
+#elif defined(__aarch64__)
+    return (f32v)vcvt_f32_f16((float16x4_t)bits);
 #else
     return small_float_decode(widen16(bits), FLOAT16_FORMAT);
 #endif
@@ -200,6 +208,8 @@ VECTOR_INLINE bits16v float16_encode(f32v value)
     return (bits16v)_mm512_maskz_cvtps_ph(0xffff, (__m512)value, _MM_FROUND_TO_NEAREST_INT);
 #elif defined(__AVX2__)
     return (bits16v)_mm256_cvtps_ph((__m256)value, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+    return (bits16v)vcvt_f16_f32((float32x4_t)value);
 #else
     return narrow16(small_float_encode(value, FLOAT16_FORMAT));
 #endif

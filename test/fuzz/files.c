@@ -1,0 +1,85 @@
+/* What users write and store: settings, rules, dumps and results. */
+#include "core/bootstrap/launcher.h"
+#include "core/score.h"
+#include "fuzz.h"
+#include "plan/cost.h"
+#include "tools/diagnose/findings.h"
+#include "tools/diagnose/torch_export.h"
+#include "tools/perf/result.h"
+
+void fuzz_settings(input_t input)
+{
+    /* The input must not choose a file to read. */
+    if (strcasestr(input.data, "CONFIG_FILE"))
+        return;
+    char given[64];
+    settings_t settings;
+    text_format(given, sizeof(given), "CONFIG_FILE=%s", input_as_file(input));
+    tutti_status_t status = settings_load(&settings, given);
+    REQUIRE(status == TUTTI_OK || (status == TUTTI_ERR_CONFIG && *tutti_last_error()));
+    /* The job's id stands in for the list of hosts that Slurm gives. */
+    if (status == TUTTI_OK) {
+        setenv("SLURM_STEP_NUM_TASKS", "2", true);
+        setenv("SLURM_PROCID", "1", true);
+        setenv("SLURM_STEP_NODELIST", setting_text(&settings, SETTING_JOB_ID), true);
+        launcher_read(&(launcher_t){0}, &settings, 0);
+    }
+    settings_free(&settings);
+}
+
+void fuzz_rules(input_t input)
+{
+    static const tutti_transport_t *(*const has_transport)(void *) = (void *)abort;
+    static score_table_t plans;
+    if (!plans.count)
+        score_add_plans(&plans, &(tutti_transport_t){.link = cost_network, .score = 10}, 1, 4);
+    const value_t setting = {(char *)input.data, "the input", 0};
+    lib_names_t names;
+    tune_rules_t rules;
+    REQUIRE(modules_list("", &names) == TUTTI_OK);
+    tune_parse_libs(&setting, &names, &(unsigned){0}, &(unsigned){0});
+    if (tune_parse(&setting, &names, &rules) == TUTTI_OK &&
+        tune_check_algorithms(&setting, &rules, 1,
+                              &(tutti_team_lib_t){.name = "ucx", .transport = has_transport}) ==
+            TUTTI_OK) {
+        score_table_t table = {0};
+        for (int i = 0; i < plans.count; i++)
+            score_add(&table, &plans.rows[i]);
+        REQUIRE(score_finish(&table, &rules, 4, 2));
+        for (int i = 0; i < table.count; i++)
+            REQUIRE(table.rows[i].offer.first_byte <= table.rows[i].offer.last_byte);
+        score_free(&table);
+    }
+    free(rules.list);
+}
+
+/* A form feed separates the files of an input. */
+static input_t next_file(input_t *input)
+{
+    input_t file = {input->data, strcspn(input->data, "\f")};
+    size_t taken = min_size(file.bytes + 1, input->bytes);
+    *input = (input_t){input->data + taken, input->bytes - taken};
+    return file;
+}
+
+void fuzz_dumps(input_t input)
+{
+    archive_t archive = {0};
+    for (int files = 0; input.bytes && files < 4; files++)
+        archive_read(&archive, input_as_file(next_file(&input)));
+    archive_sort(&archive);
+    for (const job_t *job = archive.jobs; job; job = job->next) {
+        findings_free(findings_of(job));
+        if (job->size <= 4)
+            torch_export(job, "exported");
+    }
+    archive_free(&archive);
+}
+
+void fuzz_results(input_t input)
+{
+    const char *stored = SOURCE_FOLDER "/test/stored/result-1.0.json";
+    const char *path = input_as_file(input);
+    REQUIRE(results_compare(path, path, true) != EXIT_FAULT);
+    results_compare(stored, path, false);
+}

@@ -1,0 +1,115 @@
+/* The agreement of src/core/monitor/shrink.c: two callers never decide on different teams.
+ *
+ * Of five ranks, 0 and 1 hold ballots 1 and 2 and want different teams. Any message may be late by
+ * any time or for ever, which covers stopped ranks and split networks. Two ranks may die, and each
+ * caller hears of that when it does.
+ *
+ * Safeguards: MAJORITY PROMISE REPORT MEMORY YIELDING */
+
+#define RANKS 5
+#define BIT(rank) (1 << (rank))
+#define COUNT(set) (((set) & 1) + ((set) >> 1 & 1) + ((set) >> 2 & 1) + ((set) >> 3 & 1) + ((set) >> 4 & 1))
+#define HIGHER(a, b) ((a) > (b) -> (a) : (b))
+#define ALIVE(rank) !(dead & BIT(rank))
+
+byte promised[RANKS], latest[RANKS]; /* ballots */
+byte dead;
+
+/* By ballot: what has been sent, and who has voted. */
+bool prepared[3];
+byte proposal[3], decision[3];
+byte promises[3], accepts[3];
+byte reports; /* those whose promise for ballot 2 tells of the proposal of ballot 1 */
+
+inline hear_prepare(rank, ballot)
+{
+    if
+    :: ballot > promised[rank] ->
+        promised[rank] = ballot;
+        promises[ballot] = promises[ballot] | BIT(rank);
+        reports = reports | (ballot == 2 && latest[rank] == 1 -> BIT(rank) : 0)
+    :: else
+    fi
+}
+
+inline hear_proposal(rank, ballot)
+{
+    if
+#ifdef NO_PROMISE
+    :: true ->
+#else
+    :: ballot >= promised[rank] ->
+#endif
+        promised[rank] = HIGHER(promised[rank], ballot);
+        latest[rank] = HIGHER(latest[rank], ballot);
+        accepts[ballot] = accepts[ballot] | BIT(rank)
+    :: else ->
+#ifndef NO_MEMORY
+        latest[rank] = HIGHER(latest[rank], ballot);
+#endif
+        skip
+    fi
+}
+
+active [RANKS] proctype voter()
+{
+end:
+    do
+    :: d_step { ALIVE(_pid) && prepared[1] && promised[_pid] < 1 -> hear_prepare(_pid, 1) }
+    :: d_step { ALIVE(_pid) && prepared[2] && promised[_pid] < 2 -> hear_prepare(_pid, 2) }
+    :: d_step { ALIVE(_pid) && proposal[1] -> hear_proposal(_pid, 1) }
+    :: d_step { ALIVE(_pid) && proposal[2] -> hear_proposal(_pid, 2) }
+    :: d_step { ALIVE(_pid) && COUNT(dead) < 2 -> dead = dead | BIT(_pid) }
+    od
+}
+
+#ifdef NO_MAJORITY
+#define IS_MAJORITY(set) ((set) != 0)
+#else
+#define IS_MAJORITY(set) (2 * COUNT((set) & ~gone) > RANKS - COUNT(gone))
+#endif
+#ifdef NO_YIELDING
+#define MAY_COUNT ALIVE(me)
+#else
+#define MAY_COUNT (ALIVE(me) && promised[me] <= me + 1)
+#endif
+#ifdef NO_REPORT
+#define REPORTED(set) false
+#else
+#define REPORTED(set) (me == 1 && ((set) & reports))
+#endif
+
+/* The news of a death comes after all that the dead rank had heard. */
+#define HEAR_OF_DEATH(rank)                                                            \
+    d_step { ALIVE(me) && (dead & ~gone & BIT(rank)) -> gone = gone | BIT(rank);       \
+             hear_prepare(me, promised[rank]);                                         \
+             if :: latest[rank] -> hear_proposal(me, latest[rank]) :: else fi }
+
+active [2] proctype caller()
+{
+    byte me = _pid - RANKS, gone, counted;
+    atomic { ALIVE(me) && promised[me] <= me -> prepared[me + 1] = true; hear_prepare(me, me + 1) }
+    do
+    :: HEAR_OF_DEATH(0)
+    :: HEAR_OF_DEATH(1)
+    :: HEAR_OF_DEATH(2)
+    :: HEAR_OF_DEATH(3)
+    :: HEAR_OF_DEATH(4)
+    :: atomic {
+        MAY_COUNT && !proposal[me + 1] && IS_MAJORITY(promises[me + 1]) ->
+        /* It may have counted any majority: the worst is one without reports, if there is such. */
+        if
+        :: counted = promises[me + 1]
+        :: IS_MAJORITY(promises[me + 1] & ~reports) -> counted = promises[me + 1] & ~reports
+        fi;
+        proposal[me + 1] = (latest[me] == 1 || REPORTED(counted) -> proposal[1] : me + 1);
+        counted = 0;
+        hear_proposal(me, me + 1)
+    }
+    :: d_step {
+        MAY_COUNT && proposal[me + 1] && IS_MAJORITY(accepts[me + 1]) ->
+        decision[me + 1] = proposal[me + 1];
+        assert(!decision[1] || !decision[2] || decision[1] == decision[2])
+    }; break
+    od
+}
