@@ -17,6 +17,7 @@ EXTRA_DIST = \
     autogen.sh \
     build-aux/nvcc-wrapper.sh \
     src/api/libtutti.map \
+    contrib/torch_tutti/.clang-tidy \
     contrib/bench/compare.py \
     contrib/bench/compare_torch.py \
     contrib/bench/contenders.py \
@@ -54,15 +55,19 @@ EXTRA_DIST = \
     contrib/torch_tutti/torch_tutti/__init__.py \
     contrib/torch_tutti/torch_tutti/_backend.py \
     contrib/torch_tutti/torch_tutti/_command.py \
+    docs/allreduce.png \
     docs/api.md \
     docs/architecture.md \
     docs/clusters.md \
+    docs/debugging.md \
     docs/formats.md \
     docs/gpu.md \
     docs/install.md \
     docs/migrating.md \
     docs/mpi.md \
+    docs/performance.md \
     docs/pytorch.md \
+    docs/scaling.md \
     docs/settings.md \
     docs/testing.md \
     examples/allreduce.c \

@@ -1,43 +1,47 @@
 #!/bin/bash
-# Installs what they need, and runs the linters and the tests in ./build-check.
+# Installs what they need, and runs the linters and the tests in ./build-check. docs/testing.md
+# describes the stages.
 #
-#   check.sh [STAGE]...      out of: lint unit jobs tools address thread dist (default: all)
+#   check.sh [STAGE]...      out of: lint unit jobs tools torch address thread arm dist (default: all)
 set -euo pipefail
 # shellcheck source=contrib/common.sh
 . "$(dirname "$0")/common.sh"
 cd "$root"
 
 work=$root/build-check
-passed=0 failed=0 skipped=0
+# A stage has two parts. make_STAGE only compiles and checks, and runs in the background on whatever
+# the tests leave of the cores. test_STAGE waits for it.
+all_stages=(unit jobs tools address thread dist torch arm lint)
+
+# ---- Reporting: a line of TAP for each result ----
 
 # check NAME COMMAND...: one check, whose output shows only if it fails.
 check() {
-    if "${@:2}" >"$work/log" 2>&1; then
+    local output
+    if output=$("${@:2}" 2>&1); then
         echo "ok - $1"
-        passed=$((passed + 1))
         return
     fi
-    tail -n 100 "$work/log"
+    tail -n 100 <<<"$output" | sed 's/^/# /'
     echo "not ok - $1"
-    failed=$((failed + 1))
     return 1
 }
 
-# tap COMMAND...: counts the tests of a program that reports in TAP.
+# tap COMMAND...: a program that reports in TAP.
 tap() {
-    local status=0 bad skips
-    "$@" >"$work/log" 2>&1 || status=$?
-    grep -v '^ok [^#]*$\|^1\.\.\|^# ok' "$work/log" || true
-    bad=$(grep -c '^not ok' "$work/log" || true)
-    skips=$(grep -c '^ok .*# SKIP' "$work/log" || true)
-    passed=$((passed + $(grep -c '^ok ' "$work/log" || true) - skips))
-    skipped=$((skipped + skips))
-    failed=$((failed + (bad == 0 && status != 0 ? 1 : bad)))
+    local output status=0
+    output=$("$@" 2>&1) || status=$?
+    echo "$output"
+    [ $status = 0 ] || grep -q '^not ok' <<<"$output" || echo "not ok - $* ended with status $status"
 }
 
-sources() {
-    find src test examples contrib .ci build-aux/nvcc-wrapper.sh autogen.sh -type f -regextype egrep -regex ".*($1)"
+# pytest_as_tap PYTHON ARGUMENT...
+pytest_as_tap() {
+    "$1" -m pytest -q -rfEps --no-fold-skipped --show-capture=no --tb=short -W ignore -p no:cacheprovider "${@:2}" |
+        sed -E 's/^PASSED /ok - /; s/^(FAILED|ERROR) /not ok - /; s/^SKIPPED ([^ ]*)/ok - \1 # SKIP/'
 }
+
+# ---- Builds ----
 
 # build NAME [CONFIGURE OPTION]...: the library and the test programs.
 build() {
@@ -49,87 +53,214 @@ build() {
 cuda_options=(--without-cuda)
 ! command -v nvcc >/dev/null || cuda_options=(--with-cuda-arch=80)
 
-main_build() {
-    [ -n "${built:-}" ] || check "the build, with warnings as errors" build main "${cuda_options[@]}" || return
-    built=yes
+make_main() {
+    install_openmpi
+    check "the build, with warnings as errors" build main "${cuda_options[@]}" --with-ucc-abi="$cache/openmpi" &&
+        check "make install" make -s -C "$work/main" install
 }
 
-tidy() {
-    local flags
+# ---- The stages ----
+
+sources() {
+    find src test examples contrib .ci build-aux/nvcc-wrapper.sh autogen.sh -name build -prune -o \
+        -type f -regextype egrep -regex ".*($1)" -print
+}
+
+tidy_c() {
+    local flags unbuilt='^$'
+    command -v nvcc >/dev/null || unbuilt='cuda\|nccl'
     # shellcheck disable=SC2016 # make expands them
-    flags=$(make -s -C "$work/main" --eval 'flags: ; @echo $(TEST_CPPFLAGS) $(UCX_CPPFLAGS) $(CUDA_CPPFLAGS) $(PMIX_CPPFLAGS)' flags)
+    flags=$(make -s -C "$work/main" --eval 'flags: ; @echo $(TEST_CPPFLAGS) $(UCX_CPPFLAGS) $(CUDA_CPPFLAGS) $(PMIX_CPPFLAGS) $(UCC_CPPFLAGS)' flags)
     # shellcheck disable=SC2086 # a list of flags
-    sources '\.c' | grep -v "${unbuilt:-^$}" | xargs -P "$(nproc)" -I FILE clang-tidy --quiet FILE -- -std=gnu11 -I"$work/main" $flags
+    sources '\.c' | grep -v "$unbuilt" | xargs -P "$(nproc)" -I FILE clang-tidy --quiet FILE -- -std=gnu11 \
+        -I"$work/main" $flags -Xclang -analyzer-config -Xclang max-nodes=30000
 }
 
-stage_lint() {
-    local files unbuilt=
-    command -v nvcc >/dev/null || unbuilt=cuda
-    mapfile -t files < <(sources '\.(c|h|cu|cuh)')
-    check clang-format clang-format --dry-run --Werror "${files[@]}" || true
+# As one unit, like its build. The analyser would spend minutes within PyTorch's headers.
+tidy_cxx() {
+    local flags
+    flags=$("$cache/torch/bin/python" -c 'import sysconfig, torch.utils.cpp_extension as e
+print(*(f"-isystem{folder}" for folder in [*e.include_paths(), sysconfig.get_paths()["include"]]))')
+    sources '\.cpp' | sed "s|.*|#include \"$root/&\" // NOLINT|" >"$work/all.cpp"
+    # shellcheck disable=SC2086 # a list of flags
+    clang-tidy --quiet --config-file=contrib/torch_tutti/.clang-tidy "$work/all.cpp" -- -std=c++20 -Isrc/api $flags
+}
+
+make_lint() {
+    local files
+    mapfile -t files < <(sources '\.(c|h|cu|cuh|cpp|hpp)')
+    check clang-format clang-format --dry-run --Werror "${files[@]}"
     mapfile -t files < <(sources '\.sh|\.ci/run')
-    check shellcheck shellcheck -x "${files[@]}" || true
-    check "ruff check" "$python" -m ruff check contrib test || true
-    check "ruff format" "$python" -m ruff format --diff contrib test || true
-    check mypy "$python" -m mypy contrib || true
-    main_build && check clang-tidy tidy
-}
-
-stage_unit() {
-    main_build && tap env CMOCKA_MESSAGE_OUTPUT=TAP "$work/main/test/run_unit"
-}
-
-stage_jobs() {
-    main_build && tap "$work/main/test/run_jobs"
-}
-
-# Turns the summary of `pytest -rA` into TAP.
-pytest_as_tap() {
-    "$python" -m pytest -q -rfEps --no-fold-skipped --show-capture=no -p no:cacheprovider test/tools --prefix "$work/prefix" --peers "$cache" |
-        sed -E 's/^PASSED /ok - /; s/^(FAILED|ERROR) /not ok - /; s/^SKIPPED ([^ ]*)/ok - \1 # SKIP/'
-}
-
-stage_tools() {
-    install_openmpi
+    check shellcheck shellcheck -x "${files[@]}"
+    check "ruff check" "$python" -m ruff check contrib examples test
+    check "ruff format" "$python" -m ruff format --diff contrib examples test
+    check mypy "$python" -m mypy contrib examples
+    check "clang-tidy on C" tidy_c
     install_torch
-    main_build && check "make install" make -s -C "$work/main" install && tap pytest_as_tap
+    check "clang-tidy on C++" tidy_cxx
 }
 
-# sanitized NAME SANITIZERS WORD...
-sanitized() {
-    check "the build with -fsanitize=$2" build "$1" --without-cuda \
-        CFLAGS="-O1 -g1 -fsanitize=$2 -fno-sanitize-recover=all -Wno-tsan" &&
-        tap setarch -R "$work/$1/test/run_jobs" --quick "${@:3}"
+test_unit() {
+    tap env CMOCKA_MESSAGE_OUTPUT=TAP "$work/main/test/run_unit"
 }
 
-stage_address() {
-    sanitized address address,undefined
+test_jobs() {
+    tap "$work/main/test/run_jobs"
 }
 
-stage_thread() {
-    # UCX hooks madvise, which an ending thread calls after the sanitizer has forgotten that thread.
-    UCX_MEM_EVENTS=no sanitized thread thread /threads/
+make_tools() {
+    install_torch
 }
 
-# From the tarball, against the newest UCX in a prefix of its own.
-stage_dist() {
-    install_openmpi
-    main_build && check "make distcheck" make -s -C "$work/main" -j "$(nproc)" distcheck \
-        DISTCHECK_CONFIGURE_FLAGS="--with-ucx=$cache/openmpi ${cuda_options[*]} CFLAGS=-O1"
+test_tools() {
+    tap pytest_as_tap "$python" test/tools --prefix "$work/prefix" --peers "$cache"
 }
 
-[ $# -gt 0 ] || set -- lint unit jobs tools address thread dist
+torch_python=$work/torch/bin/python
+
+install_backend() {
+    rm -rf "$work/torch" "$work/wheels" &&
+        "$cache/torch/bin/python" -m venv --system-site-packages "$work/torch" &&
+        CXXFLAGS="-Werror -O0" TORCH_TUTTI_CONFIGURE="CFLAGS=-O0" \
+            "$torch_python" -m pip wheel -w "$work/wheels" ./contrib/torch_tutti &&
+        "$torch_python" -m pip install "$work"/wheels/*.whl pytest==8.4.2 expecttest transformers &&
+        rm -rf contrib/torch_tutti/build
+}
+
+make_torch() {
+    install_torch
+    check "a wheel of torch_tutti builds and installs" install_backend
+}
+
+test_torch() {
+    tap pytest_as_tap "$torch_python" test/torch
+}
+
+make_address() {
+    check "the build with clang and its sanitizers" build address --without-cuda CC=clang \
+        CFLAGS="-O1 -g1 -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-coverage=trace-cmp -fno-sanitize-recover=all" &&
+        check "the fuzzers' build" make -s -C "$work/address" -j "$(nproc)" test/run_fuzz
+}
+
+# fuzz TARGET [FILE]...: the files, with form feeds between them, are its first input.
+fuzz() (
+    mkdir -p "$work/fuzz/$1" && cd "$work/fuzz" || exit
+    [ $# = 1 ] || awk 'FNR == 1 && NR > 1 { printf "\f" } 1' "${@:2}" >"$1/first"
+    FUZZ_TARGET=$1 setarch -R ../address/test/run_fuzz -dict="$root/test/fuzz/words.dict" -close_fd_mask=3 \
+        -max_len=16384 -timeout=20 -max_total_time="${FUZZ_SECONDS:-3}" -seed="${FUZZ_SEED:-1}" "$1"
+)
+
+test_address() {
+    local stored=$root/test/stored
+    tap setarch -R "$work/address/test/run_jobs" --quick
+    check "fuzzing settings" fuzz settings "$stored"/*.conf
+    check "fuzzing rules" fuzz rules <(sed -n 's/^TUNE += //p' "$stored"/*.conf)
+    check "fuzzing dumps" fuzz dumps "$stored"/dumps-*/*
+    check "fuzzing results" fuzz results "$stored/result-1.0.json"
+    check "fuzzing the rendezvous" fuzz rendezvous
+    check "fuzzing the monitor" fuzz monitor
+}
+
+make_thread() {
+    check "the build of shm alone, with ThreadSanitizer" build thread --with-team-libs=shm \
+        CFLAGS="-O1 -g1 -fsanitize=thread -Wno-tsan"
+}
+
+test_thread() {
+    tap env TSAN_OPTIONS=halt_on_error=1 setarch -R "$work/thread/test/run_jobs" --quick /threads/
+}
+
+# Unpacks Debian's libraries for aarch64 without telling the system of that architecture.
+install_arm_libraries() (
+    [ ! -d "$1/usr" ] || exit 0
+    mkdir -p "$1/lists/partial" && cd "$1" || exit
+    apt=(apt-get -qq -o APT::Architecture=arm64 -o APT::Architectures=arm64 -o Dir::State::Lists="$1/lists"
+        -o Dir::State::status=/dev/null -o Dir::Cache="$1/lists" -o APT::Sandbox::User=root)
+    "${apt[@]}" update && "${apt[@]}" download libhwloc-dev libhwloc15 libucx-dev libucx0 libcmocka-dev libcmocka0 &&
+        for package in *.deb; do dpkg -x "$package" .; done
+)
+
+make_arm() {
+    local system=$cache/arm64 libraries=$cache/arm64/usr/lib/aarch64-linux-gnu
+    if [ "$(uname -m)" != x86_64 ] || ! grep -q '^ID=debian' /etc/os-release; then
+        echo "ok - the cross-build for aarch64 # SKIP it needs Debian on x86-64"
+        return
+    fi
+    check "the libraries for aarch64" install_arm_libraries "$system" &&
+        check "the cross-build for aarch64" build arm --host=aarch64-linux-gnu --without-cuda --without-pmix \
+            PKG_CONFIG_LIBDIR=/nonexistent CMOCKA_CFLAGS=-I. CMOCKA_LIBS=-lcmocka CFLAGS=-O1 \
+            CPPFLAGS="-isystem $system/usr/include -isystem $system/usr/include/aarch64-linux-gnu" \
+            LDFLAGS="-L$libraries -Wl,--allow-shlib-undefined" &&
+        tap env CMOCKA_MESSAGE_OUTPUT=TAP qemu-aarch64 -L /usr/aarch64-linux-gnu -E LD_LIBRARY_PATH="$libraries" \
+            "$work/arm/test/run_unit" 'fold*'
+}
+
+test_dist() {
+    local libs=ucx,hier
+    ! command -v nvcc >/dev/null || libs+=,cuda
+    check "make distcheck" env JOBS="--quick /tcp/" NVCCFLAGS="-ccbin g++" \
+        make -s -C "$work/main" -j "$(nproc)" distcheck TESTS=test/run_jobs \
+        DISTCHECK_CONFIGURE_FLAGS="--with-ucx=$cache/openmpi --with-team-libs=$libs ${cuda_options[*]} CFLAGS=-O0"
+}
+
+# ---- Running them ----
+
+has() { declare -F "$1" >/dev/null; }
+
+if [ "${1:-}" = --background ]; then
+    echo 19 2>/dev/null >/proc/self/autogroup || true
+    for stage in "${@:2}"; do
+        status=0
+        ! has "make_$stage" || "make_$stage" >"$work/$stage.log" 2>&1 || status=$?
+        echo $status >"$work/$stage.made"
+    done
+    exit
+fi
+
+run_stage() {
+    say "$1 (at $SECONDS s)"
+    until ! has "make_$1" || [ -s "$work/$1.made" ]; do
+        kill -0 "$background" || [ -s "$work/$1.made" ] || break
+        sleep 0.5
+    done
+    ! has "make_$1" || cat "$work/$1.log"
+    if has "make_$1" && [ "$(cat "$work/$1.made")" != 0 ]; then
+        grep -q '^not ok' "$work/$1.log" || echo "not ok - preparing $1"
+    elif has "test_$1"; then
+        "test_$1" || true
+    fi
+}
+
+run_stages() {
+    make_main || return 0
+    setsid chrt --idle 0 "$root/contrib/check.sh" --background "$@" &
+    background=$!
+    trap 'kill -- "-$background" 2>/dev/null' EXIT
+    trap exit INT TERM
+    for stage; do
+        run_stage "$stage"
+    done
+    echo finished >"$work/finished"
+}
+
+[ $# -gt 0 ] || set -- "${all_stages[@]}"
 for stage; do
-    declare -F "stage_$stage" >/dev/null || die "\"$stage\" is not a stage; see the head of this script"
+    [[ " ${all_stages[*]} " = *" $stage "* ]] || die "\"$stage\" is not a stage; see the head of this script"
 done
-install_packages "${build_packages[@]}" libcmocka-dev clang-format clang-tidy shellcheck iproute2 nftables strace
-install_python ruff==0.14.0 mypy==1.18.2 pytest==8.4.2 py-rattler
+packages=(libcmocka-dev clang libclang-rt-dev clang-format clang-tidy shellcheck iproute2 nftables strace procps
+    valgrind hpcc spin abigail-tools cmake man-db)
+[ "$(uname -m)" != x86_64 ] || packages+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
+install_packages "${build_packages[@]}" "${packages[@]}"
+install_python ruff==0.14.0 mypy==1.18.2 pytest==8.4.2 py-rattler mpi4py
 mkdir -p "$work"
-for stage; do
-    say "$stage (at $SECONDS s)"
-    before=$failed
-    "stage_$stage" || failed=$((failed + (failed == before)))
-done
+rm -f "$work"/*.made "$work/finished"
+run_stages "$@" | tee "$work/results" | grep --line-buffered -v '^ok [^#]*$\|^1\.\.\|^# ok' || true
+[ -f "$work/finished" ] || echo "not ok - all stages ran" >>"$work/results"
+
+skipped=$(grep -c '^ok .*# SKIP' "$work/results" || true)
+passed=$(($(grep -c '^ok ' "$work/results" || true) - skipped))
+failed=$(grep -c '^not ok' "$work/results" || true)
 say "Done in $SECONDS s; $skipped skipped"
+grep '^not ok' "$work/results" || true
 echo "$passed passed, $failed failed"
 [ "$failed" = 0 ]

@@ -65,7 +65,7 @@ install_openmpi() {
 }
 
 install_torch() {
-    conda_environment torch pytorch-cpu tabulate
+    conda_environment torch pytorch-cpu tabulate pip
 }
 
 # build_in FOLDER [CONFIGURE OPTION]...: configures if the options are new, and builds.

@@ -75,14 +75,24 @@ test_run_fuzz_LDADD = $(fuzzed) $(lib_libtutti_la_LIBADD)
 test_run_fuzz_DEPENDENCIES = $(fuzzed) $(noinst_LTLIBRARIES)
 
 EXTRA_DIST += \
+    test/abi/libtutti.abi \
+    test/abi/private.suppressions \
+    test/fuzz/words.dict \
     test/models/bell.pml \
     test/models/shrink.pml \
     test/plugins/faulty.c \
+    test/stored/dumps-1.0/rank0.json \
+    test/stored/dumps-1.0/rank1.json \
+    test/stored/dumps-1.0/rank2.json \
+    test/stored/events-1.jsonl \
+    test/stored/result-1.0.json \
+    test/stored/settings-1.0.conf \
     test/tools/conftest.py \
     test/tools/mpi_collectives.c \
     test/tools/rank.py \
     test/tools/small_calls.c \
     test/tools/test_diagnose.py \
+    test/tools/test_docs.py \
     test/tools/test_info.py \
     test/tools/test_install.py \
     test/tools/test_launchers.py \
@@ -92,6 +102,7 @@ EXTRA_DIST += \
     test/tools/test_run.py \
     test/tools/test_settings.py \
     test/tools/test_source.py \
+    test/tools/test_stored.py \
     test/tools/test_tune.py \
     test/tools/ucc_client.c \
     test/torch/jobs.py \

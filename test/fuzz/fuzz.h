@@ -1,4 +1,5 @@
-/* The parsers under libFuzzer. FUZZ_TARGET names one; test/fuzz/seeds has a folder for each. */
+/* The parsers under libFuzzer. FUZZ_TARGET names one; contrib/check.sh gives each its first inputs.
+ */
 #ifndef TEST_FUZZ_FUZZ_H
 #define TEST_FUZZ_FUZZ_H
 

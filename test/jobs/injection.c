@@ -35,9 +35,7 @@ static tutti_status_t run_job(bool is_victim, const char **fault)
     return status;
 }
 
-TEST(any_failed_call_ends_in_errors_or_in_right_results, .ranks = {2}, .hosts = {"001"},
-     .on = SHM | TCP, .joins_itself = true, .seeds = 2, .seconds = 240,
-     .settings = "RECORDER_SIZE=0")
+static void fail_each_call(int victim)
 {
     tutti_team_t *world;
     OK(join(NULL, &world)); /* which loads the modules */
@@ -48,12 +46,24 @@ TEST(any_failed_call_ends_in_errors_or_in_right_results, .ranks = {2}, .hosts = 
     for (bool more = true; more;) {
         const char *fault;
         meet();
-        errors += run_job(me.rank == me.seed, &fault) != TUTTI_OK;
+        errors += run_job(me.rank == victim, &fault) != TUTTI_OK;
         AT_MOST(open_descriptors(), descriptors);
-        if (me.rank == me.seed)
+        if (me.rank == victim)
             me.common->words[0] = fault != NULL;
         meet();
         more = me.common->words[0];
     }
     CHECK(errors > 100);
+}
+
+TEST(any_failure_on_one_host_ends_in_errors_or_right_results, .ranks = {2}, .joins_itself = true,
+     .seeds = 2, .seconds = 240, .quick = true)
+{
+    fail_each_call(me.seed);
+}
+
+TEST(any_failure_between_hosts_ends_in_errors_or_right_results, .hosts = {"011"}, .on = TCP,
+     .joins_itself = true, .seconds = 240)
+{
+    fail_each_call(1);
 }

@@ -34,7 +34,9 @@ def test_the_table_has_the_columns_of_nccl_tests(shell):
 
 def test_wrong_elements_are_counted(shell):
     shell.compile("test/plugins/faulty.c", "tutti_faulty.so", "-shared", "-fPIC")
-    result = shell.json("perf", "broadcast", "-n", 2, "-b", 400, "-e", 400, PLUGIN_PATH=".", status=1)
+    result = shell.json(
+        "perf", "broadcast", "-n", 2, "-b", 400, "-e", 400, PLUGIN_PATH=".", status=1
+    )
     # Of the 100, some happen to hold the right value already.
     assert 50 <= result["wrong"] <= 100 and result["results"][0]["algorithm"] == "faulty/nothing"
 

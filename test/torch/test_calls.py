@@ -154,7 +154,7 @@ def test_coalesced_calls(me, device):
         reduced, gathered = tensors(me.rank), [torch.cat([t, t]) * 0 for t in sums]
         scattered = [t[: len(t) // 2] * 0 for t in sums]
         for function, arguments in (
-            (dist.all_reduce, zip(reduced)),
+            (dist.all_reduce, zip(reduced, strict=False)),
             (dist.all_gather_into_tensor, zip(gathered, tensors(me.rank), strict=True)),
             (dist.reduce_scatter_tensor, zip(scattered, tensors(me.rank), strict=True)),
         ):

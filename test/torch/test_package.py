@@ -12,6 +12,8 @@ import pytest
 import torch_tutti
 
 SOURCE = Path(__file__).resolve().parents[2]
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
+TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
 JOIN = """
 import torch, torch.distributed as dist
 dist.init_process_group("tutti", store=dist.HashStore(), rank=0, world_size=1)
@@ -75,11 +77,19 @@ def test_another_pytorch_gets_a_sentence(tmp_path, fault):
 
 def test_the_example_fine_tunes_a_real_model_under_torchrun():
     pytest.importorskip("transformers")
-    run = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d"]
-    run += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    done = python(*run, SOURCE / "examples/finetune.py", "--steps=4")
+    done = python(*TORCHRUN, SOURCE / "examples/finetune.py", "--steps=4")
     if "couldn't connect to" in done.stderr:
         pytest.skip("the model cannot be downloaded")
     losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if "loss" in line]
     assert done.returncode == 0 and len(losses) == 4, done.stderr
     assert losses[-1] < 0.8 * losses[0]
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/pytorch.md"])
+def test_the_python_in_the_manual_runs(tmp_path, page):
+    (code,) = re.findall(r"(?ms)^```python\n(.*?)^```$", (SOURCE / page).read_text())
+    (tmp_path / "a.py").write_text(
+        f"import torch.distributed as dist\n{code}print(dist.get_backend())"
+    )
+    done = python(*TORCHRUN, tmp_path / "a.py")
+    assert (done.returncode, done.stdout.count("tutti")) == (0, 2), done.stderr

@@ -6,7 +6,7 @@
 import importlib
 from typing import Any
 
-__all__ = ["Options", "empty", "empty_cache", "register"]  # noqa: F822
+__all__ = ["Options", "empty", "empty_cache", "register"]
 
 
 def __getattr__(name: str) -> Any:
