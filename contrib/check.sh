@@ -9,9 +9,9 @@ set -euo pipefail
 cd "$root"
 
 work=$root/build-check
-# A stage has two parts. make_STAGE only compiles and checks, and runs in the background on whatever
+# A stage has two parts. make_STAGE needs no timing, and runs in the background on whatever
 # the tests leave of the cores. test_STAGE waits for it.
-all_stages=(unit jobs tools address thread dist torch arm lint)
+all_stages=(jobs tools address thread dist torch unit arm lint)
 
 # ---- Reporting: a line of TAP for each result ----
 
@@ -22,7 +22,7 @@ check() {
         echo "ok - $1"
         return
     fi
-    tail -n 100 <<<"$output" | sed 's/^/# /'
+    grep -v 'warnings\? generated' <<<"$output" | tail -n 100 | sed 's/^/# /'
     echo "not ok - $1"
     return 1
 }
@@ -83,7 +83,7 @@ tidy_cxx() {
 print(*(f"-isystem{folder}" for folder in [*e.include_paths(), sysconfig.get_paths()["include"]]))')
     sources '\.cpp' | sed "s|.*|#include \"$root/&\" // NOLINT|" >"$work/all.cpp"
     # shellcheck disable=SC2086 # a list of flags
-    clang-tidy --quiet --config-file=contrib/torch_tutti/.clang-tidy "$work/all.cpp" -- -std=c++20 -Isrc/api $flags
+    clang-tidy --quiet --config-file=contrib/torch_tutti/.clang-tidy "$work/all.cpp" -- -std=c++20 -D_Py_USE_GCC_BUILTIN_ATOMICS=1 -Isrc/api $flags
 }
 
 make_lint() {
@@ -100,7 +100,7 @@ make_lint() {
     check "clang-tidy on C++" tidy_cxx
 }
 
-test_unit() {
+make_unit() {
     tap env CMOCKA_MESSAGE_OUTPUT=TAP "$work/main/test/run_unit"
 }
 
@@ -138,7 +138,7 @@ test_torch() {
 
 make_address() {
     check "the build with clang and its sanitizers" build address --without-cuda CC=clang \
-        CFLAGS="-O1 -g1 -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-coverage=trace-cmp -fno-sanitize-recover=all" &&
+        CFLAGS="-O0 -g1 -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-coverage=trace-cmp -fno-sanitize-recover=all" &&
         check "the fuzzers' build" make -s -C "$work/address" -j "$(nproc)" test/run_fuzz
 }
 

@@ -62,7 +62,7 @@ class Job:
         self.time("barrier", 8)
 
     def time(self, collective: str, size: int) -> float:
-        """A turn is taken again if the hypervisor stole more than a twentieth of the cores' time."""
+        """A turn is taken again if the hypervisor stole more than 5% of the cores' time."""
         for _ in range(ATTEMPTS):
             start, stolen = time.monotonic(), stolen_seconds()
             result = self.take_turn(collective, size)

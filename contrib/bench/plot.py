@@ -1,7 +1,7 @@
 """Plots saved results as curves of latency and bandwidth.
 
-It takes files from `tutti perf --json`, one curve each, and from `run.sh --save`, one curve for each
-contender.
+It takes files from `tutti perf --json`, one curve each, and from `run.sh --save`, one curve for
+each contender.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Measures every target on the processor, and prints the table of docs/performance.md.
 
-Start it with `run.sh table`. The single results stay in FOLDER, and one that is there already is not
-measured again. It takes about 25 minutes on two cores, and root for the rows over TCP.
+Start it with `run.sh table`. The single results stay in FOLDER, and one that is there already is
+not measured again. It takes about 25 minutes on two cores, and root for the rows over TCP.
 """
 
 import argparse
@@ -17,11 +17,11 @@ from contenders import HERE, SHARED, TUTTI
 
 EVERY = ["-c", "all", "--factor", "4", "--rounds"]
 LAYOUTS = {
-    "one-host": ["-c", "all", "--rounds", "7"],
+    "one-host": ["-c", "all", "--rounds", "11"],
     "crowded": ["-n", "8", "--without", SHARED, *EVERY, "3"],
-    "tcp-1": ["--hosts", "2", *EVERY, "3"],
+    "tcp-1": ["--hosts", "2", *EVERY, "7"],
     "tcp-4": ["--hosts", "2", "-n", "8", *EVERY, "3"],
-    "mpi": ["--mpi", *EVERY, "5"],
+    "mpi": ["--mpi", *EVERY, "9"],
     "reproducible": ["--against", "TUTTI_REPRODUCIBLE=y", "--factor", "4", "--rounds", "15"],
     "start-up": ["--start-up", "-n", "8"],
 }

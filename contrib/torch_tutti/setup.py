@@ -91,7 +91,8 @@ class Build(build_ext):
         command += [str(work / "all.cpp"), "-o", str(output), f"-L{prefix}/lib", "-ltutti"]
         command += [f"-L{folder}" for folder in torch["lib"]]
         command += ["-lc10", "-ltorch_cpu", "-ltorch_python", "-Wl,-rpath,$ORIGIN/tutti/lib"]
-        subprocess.run(command, check=True)
+        if subprocess.run(command).returncode:
+            sys.exit(f"torch_tutti does not compile for PyTorch {torch['version']}; see above.")
 
 
 setup(

@@ -43,7 +43,8 @@ void fuzz_rendezvous(input_t input)
     static const store_t store = {.post = post_nowhere};
     static mesh_t mesh;
     settings_t settings;
-    bootstrap_t boot = {&mesh, &settings, .listeners = {-1, -1}, .launcher.store = &store};
+    bootstrap_t boot = {&mesh, &settings, .listeners = {-1, -1},
+                        .launcher = {"the fuzzer", .host = "127.0.0.1", .store = &store}};
     mesh_init(&mesh);
     mesh.size = RANKS;
     mesh.owner = (door_handler_t){&boot, judge, NULL, answered};
@@ -56,7 +57,7 @@ void fuzz_rendezvous(input_t input)
     endpoint_t other = endpoint_from_name("tutti/fuzz/%d/other", getpid());
     door_listen(&mesh.door, LISTENER_ROOT, socket_listen(&own), &boot.root_key);
     int listener = socket_listen(&other);
-    greeting_t greeting = {PURPOSE_STILL_THERE};
+    greeting_t greeting = {.purpose = PURPOSE_STILL_THERE};
     REQUIRE(door_knock(&mesh.door, &other, &boot.root_key, &greeting, 0, 1e18));
     int strangers[] = {socket_connect(&own), accept(listener, NULL, NULL)};
     for (int i = 0; i < 2; i++)

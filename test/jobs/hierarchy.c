@@ -225,18 +225,6 @@ typedef struct {
     long shared_kib;
 } effort_t;
 
-/* What this process's heap, the first such file that it has, holds. */
-static long own_shared_kib(void)
-{
-    struct stat file = {0};
-    char target[64] = "";
-    for (int fd = 3; fd < 1000 && strncmp(target, "/memfd:tutti", 12) != 0; fd++)
-        if (readlink(text("/proc/self/fd/%d", fd), target, sizeof(target) - 1) > 0)
-            CHECK(fstat(fd, &file) == 0);
-    CHECK(file.st_blocks > 0);
-    return file.st_blocks / 2;
-}
-
 static effort_t effort_of(tutti_collective_t collective, size_t count)
 {
     enum { CALLS = 10 };
@@ -247,7 +235,7 @@ static effort_t effort_of(tutti_collective_t collective, size_t count)
            : collective == TUTTI_BROADCAST
                ? tutti_broadcast(me.world, data, count, TUTTI_INT32, 1, NULL)
                : tutti_allreduce(me.world, data, data, count, TUTTI_INT32, TUTTI_SUM, NULL));
-    effort_t effort = {.shared_kib = own_shared_kib()};
+    effort_t effort = {.shared_kib = shared_memory_in_use()};
     OK(tutti_team_destroy(me.world));
     me.world = NULL;
     free(data);

@@ -15,7 +15,8 @@
 byte promised[RANKS], latest[RANKS]; /* ballots */
 byte dead;
 
-/* By ballot: what has been sent, and who has voted. */
+/* By ballot: what has been sent, and who has voted. Votes are forgotten once they have been
+ * counted, which makes for fewer states. */
 bool prepared[3];
 byte proposal[3], decision[3];
 byte promises[3], accepts[3];
@@ -26,8 +27,8 @@ inline hear_prepare(rank, ballot)
     if
     :: ballot > promised[rank] ->
         promised[rank] = ballot;
-        promises[ballot] = promises[ballot] | BIT(rank);
-        reports = reports | (ballot == 2 && latest[rank] == 1 -> BIT(rank) : 0)
+        promises[ballot] = (proposal[ballot] -> 0 : promises[ballot] | BIT(rank));
+        reports = reports | (ballot == 2 && !proposal[2] && latest[rank] == 1 -> BIT(rank) : 0)
     :: else
     fi
 }
@@ -42,7 +43,7 @@ inline hear_proposal(rank, ballot)
 #endif
         promised[rank] = HIGHER(promised[rank], ballot);
         latest[rank] = HIGHER(latest[rank], ballot);
-        accepts[ballot] = accepts[ballot] | BIT(rank)
+        accepts[ballot] = (decision[ballot] -> 0 : accepts[ballot] | BIT(rank))
     :: else ->
 #ifndef NO_MEMORY
         latest[rank] = HIGHER(latest[rank], ballot);
@@ -104,11 +105,15 @@ active [2] proctype caller()
         fi;
         proposal[me + 1] = (latest[me] == 1 || REPORTED(counted) -> proposal[1] : me + 1);
         counted = 0;
+        promises[me + 1] = 0;
+        reports = (me -> 0 : reports);
         hear_proposal(me, me + 1)
     }
     :: d_step {
         MAY_COUNT && proposal[me + 1] && IS_MAJORITY(accepts[me + 1]) ->
         decision[me + 1] = proposal[me + 1];
+        accepts[me + 1] = 0;
+        gone = 0;
         assert(!decision[1] || !decision[2] || decision[1] == decision[2])
     }; break
     od

@@ -221,16 +221,20 @@ int open_descriptors(void)
     return count;
 }
 
-long memory_in_use(void)
+long shared_memory_in_use(void)
 {
-    long total = process_figure("RssAnon");
-    for (int fd = 0; fd < 256; fd++) {
+    for (int fd = 0; fd < 1000; fd++) {
         char target[64] = "";
         struct stat file;
         /* The heap is opened before any peer's arrives. */
         if (readlink(text("/proc/self/fd/%d", fd), target, sizeof(target) - 1) > 0 &&
             strstr(target, "memfd:tutti") && fstat(fd, &file) == 0)
-            return total + file.st_blocks / 2;
+            return file.st_blocks / 2;
     }
     FAIL("there is no shared heap");
+}
+
+long memory_in_use(void)
+{
+    return process_figure("RssAnon") + shared_memory_in_use();
 }

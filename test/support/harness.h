@@ -138,7 +138,9 @@ void *must_malloc(size_t bytes);
 /* A number from /proc/self/status, such as "VmRSS", which is in KiB. */
 long process_figure(const char *name);
 int open_descriptors(void);
-/* In KiB: private memory, and this rank's shared heap whether it has touched it or not. */
+/* In KiB: this rank's shared heap, whether it has touched it or not; and that plus private memory.
+ */
+long shared_memory_in_use(void);
 long memory_in_use(void);
 
 #endif

@@ -77,7 +77,7 @@ def test_torchrun_across_hosts_warns_that_there_is_no_key(peer, network, program
             ip netns exec h$host {peer("torch/bin/torchrun")} --no-python --nnodes 2 --node-rank $host \\
                 --nproc-per-node 2 --master-addr 10.77.0.1 --master-port 29500 {program} &
         done
-        wait -n; wait -n
+        wait
     """)
     assert sums(done, 4) and done.stderr.count("no TUTTI_JOB_KEY") == 1
 
@@ -87,7 +87,7 @@ def test_slurms_variables_do_without_pmix(network, program):
         export SLURM_JOB_ID=41 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3 SLURM_STEP_NUM_NODES=3
         export SLURM_STEP_NODELIST='10.[77-78].0.[1-2,9],other'
         for host in 2 1 0; do SLURM_PROCID=$host ip netns exec h$host {program} & done
-        wait -n; wait -n; wait -n
+        wait
     """)
     assert sums(done, 3)
 

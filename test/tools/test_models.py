@@ -20,7 +20,9 @@ def test_a_model_needs_its_safeguards(shell, model, removed):
     if not shutil.which("spin"):
         pytest.skip("spin is not installed")
     shell.run("spin", f"-DNO_{removed}", "-a", MODELS / f"{model}.pml")
-    shell.run("cc", "-DSAFETY", "-DNOBOUNDCHECK", "pan.c", "-o", "pan")
+    shell.run(
+        "cc", f"-O{int(removed == 'NOTHING')}", "-DSAFETY", "-DNOBOUNDCHECK", "pan.c", "-o", "pan"
+    )
     # A shrink whose messages never come is given up, and so may end anywhere.
     report = shell.run("./pan", "-w22", *(["-E"] if model == "shrink" else [])).stdout
     if removed == "NOTHING":

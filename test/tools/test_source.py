@@ -22,7 +22,7 @@ def wrong_includes(root):
     for pattern, allowed in MAY_INCLUDE.items():
         for part in root.glob(pattern):
             own = str(part.relative_to(root)).removeprefix("src/") + "/"
-            for path in part.rglob("*.[ch]*"):
+            for path in set(part.rglob("*.[ch]*")) - set(part.glob("*/build/**/*")):
                 for name in re.findall(r'#include [<"](.*)[>"]', path.read_text(errors="replace")):
                     internal = name == "tutti_inspect.h" or (root / "src" / name).exists()
                     if ".." in name or (internal and not name.startswith((own, *allowed))):

@@ -57,7 +57,7 @@ def run_rank(body, rank, size, folder, joins):
     os._exit(0)
 
 
-def launch(body, size, folder, joins=True, seconds=int(os.environ.get("TEST_SECONDS", "150"))):
+def launch(body, size, folder, joins=True, seconds=150):
     """Returns the ranks' exit codes, and their output."""
     pids = [os.fork() or run_rank(body, rank, size, folder, joins) for rank in range(size)]
     codes = {}

@@ -119,7 +119,7 @@ Team any_team()
     for (auto known = teams.rbegin(); known != teams.rend(); ++known)
         if (Team team = known->lock())
             return team;
-    TORCH_CHECK(false, "shared tensors need a process group of Tutti's; make that first");
+    C10_THROW_ERROR(Error, "shared tensors need a process group of Tutti's; make that first");
 }
 
 } // namespace torch_tutti

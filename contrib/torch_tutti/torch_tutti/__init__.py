@@ -20,7 +20,7 @@ def _create(group: Any, options: Any) -> Any:
 
 
 class _Plugins(dict[str, Any]):
-    """Up to 2.13, a group such as "cpu:gloo" gets no default backend once keys() has any plug-in."""
+    """Up to 2.13, a group such as "cpu:gloo" gets no default backend if keys() has a plug-in."""
 
     def keys(self) -> Any:
         return [name for name in self if name != "TUTTI"]

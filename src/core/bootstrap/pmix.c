@@ -111,7 +111,9 @@ static tutti_status_t fetch(const char *key, char *notice, double deadline)
                          {"pmix.get.refresh", .value = {PMIX_BOOL, .data.flag = true}}};
     for (size_t tries = 0; clock_seconds() < deadline; tries++) {
         pmix_value_t *value = NULL;
-        pmix_status_t status = pmix.get(&root, key, how, 1 + (tries > 0), &value);
+        /* A rank on another host needs the refresh, and one on rank 0's may never succeed with it.
+         */
+        pmix_status_t status = pmix.get(&root, key, how, 1 + tries % 2, &value);
         /* From another host, "not yet" comes back as a plain error. */
         if (status == PMIX_ERR_TIMEOUT || status == PMIX_ERR_NOT_FOUND || status == PMIX_ERROR) {
             usleep((useconds_t)min_size(1000 * tries, 100000));

@@ -20,7 +20,7 @@
 #include <arm_neon.h>
 #endif
 
-#define VECTOR_INLINE static inline __attribute__((always_inline))
+#define VECTOR_INLINE static inline __attribute__((always_inline, unused))
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and names */
 
