@@ -369,7 +369,7 @@ bool verify_algorithm(const plan_algorithm_t *algorithm, const plan_t *shape,
                       tutti_reason_t *reason)
 {
     plan_t *plans = calloc((size_t)shape->size, sizeof(*plans));
-    bool proven = plans != NULL;
+    bool proven = plans != NULL && shape->size > 0;
     for (int rank = 0; proven && rank < shape->size; rank++) {
         plans[rank] =
             (plan_t){shape->collective, rank, shape->size, shape->root, .radix = shape->radix};

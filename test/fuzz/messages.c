@@ -30,10 +30,14 @@ static tutti_status_t post_nowhere(const char *key, const char *notice, double d
     return TUTTI_OK;
 }
 
-static void serve(mesh_t *mesh)
+static void serve(mesh_t *mesh, door_t *caller)
 {
-    for (int turn = 0; turn < 6; turn++)
-        mesh_poll(mesh, NULL, 0, 0, NULL);
+    for (int turn = 0; turn < 6; turn++) {
+        struct pollfd polls[DOOR_POLL_COUNT];
+        door_prepare(caller, polls);
+        mesh_poll(mesh, polls, DOOR_POLL_COUNT, 0, NULL);
+        door_serve(caller, polls);
+    }
 }
 
 /* Rank 0 gets the input as raw bytes from a caller and from a listener, and then as signed
@@ -47,7 +51,9 @@ void fuzz_rendezvous(input_t input)
                         .launcher = {"the fuzzer", .host = "127.0.0.1", .store = &store}};
     mesh_init(&mesh);
     mesh.size = RANKS;
-    mesh.owner = (door_handler_t){&boot, judge, NULL, answered};
+    mesh.owner = (door_handler_t){&boot, judge, NULL, NULL};
+    door_t caller;
+    door_init(&caller, (door_handler_t){.answered = answered});
     REQUIRE(settings_load(&settings, "ROOT=127.0.0.1:0") == TUTTI_OK);
 
     /* With no time left it returns at once, and is ready to judge. */
@@ -58,11 +64,11 @@ void fuzz_rendezvous(input_t input)
     door_listen(&mesh.door, LISTENER_ROOT, socket_listen(&own), &boot.root_key);
     int listener = socket_listen(&other);
     greeting_t greeting = {.purpose = PURPOSE_STILL_THERE};
-    REQUIRE(door_knock(&mesh.door, &other, &boot.root_key, &greeting, 0, 1e18));
+    REQUIRE(door_knock(&caller, &other, &boot.root_key, &greeting, 0, 1e18));
     int strangers[] = {socket_connect(&own), accept(listener, NULL, NULL)};
     for (int i = 0; i < 2; i++)
         REQUIRE(socket_send(strangers[i], input.data, input.bytes, -1, 0) == 0);
-    serve(&mesh);
+    serve(&mesh, &caller);
     REQUIRE(boot.failure == TUTTI_OK);
     for (int calls = 0; input.bytes && calls < 5; calls++) {
         greeting = (greeting_t){input_byte(&input) % 8,     (int8_t)input_byte(&input),
@@ -70,12 +76,13 @@ void fuzz_rendezvous(input_t input)
                                 (int8_t)input_byte(&input), ""};
         input_take(&input, greeting.body,
                    min_size(2 * (size_t)input_byte(&input), DOOR_BODY_BYTES));
-        door_knock(&mesh.door, &own, &boot.root_key, &greeting, 0, 1e18);
-        serve(&mesh);
+        door_knock(&caller, &own, &boot.root_key, &greeting, 0, 1e18);
+        serve(&mesh, &caller);
     }
     socket_close(&strangers[0]);
     socket_close(&strangers[1]);
     socket_close(&listener);
+    door_close(&caller);
     rendezvous_end(&boot);
     mesh_close(&mesh);
     settings_free(&settings);

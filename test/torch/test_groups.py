@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import shutil
 import signal
 import subprocess
 import sys
@@ -189,7 +190,8 @@ def test_both_tools_find_two_ranks_that_went_out_of_step(tmp_path):
     assert "test_groups.py:" in finding["text"]
     exported = pickle.loads((tmp_path / "torch/trace_0").read_bytes())
     assert exported["entries"][-1]["frames"][0]["name"] == "body"
-    command = [TOOLS / "torchfrtrace", tmp_path / "torch", "--prefix", "trace_"]
+    tracer = shutil.which("torchfrtrace", path=f"{TOOLS}:{sys.base_prefix}/bin")
+    command = [tracer, tmp_path / "torch", "--prefix", "trace_"]
     said = subprocess.run(command, capture_output=True, text=True)
     assert (
         "SIZE_OR_SYNTAX_MISMATCH" in said.stdout + said.stderr

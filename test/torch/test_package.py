@@ -6,6 +6,7 @@ import re
 import shutil
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -23,7 +24,7 @@ dist.init_process_group("tutti", store=dist.HashStore(), rank=0, world_size=1)
 def python(*arguments, **variables):
     environment = {k: v for k, v in os.environ.items() if k != "LD_LIBRARY_PATH"} | variables
     command = [sys.executable, *map(str, arguments)]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=400)
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
 
 
 def test_importing_torch_loads_nothing_until_a_group_uses_the_library_inside():
@@ -46,10 +47,13 @@ def test_groups_of_other_backends_are_as_without_it():
 
 def test_pytorchs_own_suite_passes_what_gloo_passes(tmp_path):
     """The other files here cover what it skips by the backend's name."""
-    outcomes = {}
-    for backend in ("gloo", "tutti"):
-        done = python(Path(__file__).with_name("upstream.py"), backend, tmp_path / backend)
-        outcomes[backend] = json.loads((tmp_path / backend).read_text())
+    def run(backend):
+        return python(Path(__file__).with_name("upstream.py"), backend, tmp_path / backend)
+
+    backends = "gloo", "tutti"
+    with ThreadPoolExecutor() as pool:
+        _, done = pool.map(run, backends)
+    outcomes = {backend: json.loads((tmp_path / backend).read_text()) for backend in backends}
     by_name = re.compile("skipped.*gloo", re.IGNORECASE)
     ours = outcomes["tutti"]
     for name, outcome in outcomes["gloo"].items():

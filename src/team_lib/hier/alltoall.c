@@ -162,7 +162,7 @@ tutti_status_t alltoallv_post_large(hier_team_t *team)
             char *from = call->src.base + call->src.offsets[peer];
             status = post_message(team, TUTTI_SEND, peer, copy ? memcpy(copy, from, bytes) : from,
                                   bytes);
-            copy += copy ? bytes : 0;
+            copy = copy ? copy + bytes : NULL;
         }
         if (status == TUTTI_OK && call->dst.counts[peer] > LARGEST_IN_CELL)
             status = post_message(team, TUTTI_RECV, peer, call->dst.base + call->dst.offsets[peer],

@@ -221,14 +221,15 @@ static tutti_status_t copy_step(shm_team_t *team, tutti_descriptor_t *call, cons
             writer == rank ? TUTTI_OK : find_data(team, call, phase, writer, from);
         if (status != TUTTI_OK)
             return status;
-        const char *data = writer == rank ? call->src.base + from.start * call->element_size
-                                          : team->sources[writer];
-        if (to.count && x->streams)
-            copy_past_caches(call->dst.base + to.start * call->element_size, data,
-                             to.count * call->element_size);
-        else if (to.count)
-            memcpy(call->dst.base + to.start * call->element_size, data,
-                   to.count * call->element_size);
+        if (to.count) {
+            char *place = call->dst.base + to.start * call->element_size;
+            const char *data = writer == rank ? call->src.base + from.start * call->element_size
+                                              : team->sources[writer];
+            if (x->streams)
+                copy_past_caches(place, data, to.count * call->element_size);
+            else
+                memcpy(place, data, to.count * call->element_size);
+        }
         team->job->traffic.bytes += to.count * call->element_size;
         call->moved = true;
     }

@@ -81,7 +81,7 @@ SPECIALISED tutti_status_t collect(shm_team_t *team, tutti_descriptor_t *call, b
     bool in_note = (plain ? block : published_bytes(board, call, block)) <= NOTE_PAYLOAD;
     for (int rank = first + team->arrived; rank < end; rank++) {
         if (rank == own) {
-            team->sources[rank] = call->src.base + stride * (size_t)own;
+            team->sources[rank] = stride ? call->src.base + stride * (size_t)own : call->src.base;
             team->scales[rank] = call->scale;
             continue;
         }
