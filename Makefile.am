@@ -26,6 +26,7 @@ EXTRA_DIST = \
     contrib/bench/run.sh \
     contrib/bench/table.py \
     contrib/bench/timer.c \
+    contrib/bench/timer_bare.h \
     contrib/bench/timer_cuda.cu \
     contrib/bench/timer_torch.py \
     contrib/check.sh \

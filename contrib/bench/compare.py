@@ -21,6 +21,7 @@ from contenders import (
     SHARED,
     TUTTI,
     Contender,
+    beside_the_floor,
     between_hosts,
     on_one_gpu,
     on_one_host,
@@ -147,6 +148,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--hosts", type=int, default=1, help="network namespaces; needs root")
     parser.add_argument("--gpu", choices=["back-to-back", "kernel-between"], help="allreduce there")
     parser.add_argument("--mpi", action="store_true", help="Tutti as Open MPI's UCC")
+    parser.add_argument("--floor", action="store_true", help="beside a bare allreduce of 2 ranks")
     parser.add_argument("--start-up", action="store_true", help="time joining and leaving a job")
     parser.add_argument("--factor", type=float, default=2, help="between sizes (default 2)")
     parser.add_argument("--python", default="python3", help="for --gpu: one with PyTorch for CUDA")
@@ -168,6 +170,8 @@ def parse_arguments() -> argparse.Namespace:
         or min(arguments.largest, arguments.smallest) < 8
     ):
         parser.error("it takes at least 2 ranks, 1 round and 8 bytes")
+    if arguments.floor and arguments.ranks != 2:
+        parser.error("--floor takes 2 ranks")
     if arguments.factor < 1.01:
         parser.error("the factor must be at least 1.01")
     if arguments.hosts < 1 or arguments.ranks % arguments.hosts:
@@ -232,6 +236,7 @@ def main() -> None:
         )
     else:
         layout = under_open_mpi if arguments.mpi else on_one_host
+        layout = beside_the_floor if arguments.floor else layout
         contenders = layout(arguments.work, arguments.peers, arguments.ranks)
     if arguments.against:
         *launcher, timer = contenders[0].command

@@ -48,6 +48,11 @@ def under_open_mpi(work: Path, peers: Path, ranks: int) -> list[Contender]:
     return [Contender(TUTTI, [*ucc.command[:-1], "-x", preload, ucc.command[-1]]), plain, ucc]
 
 
+def beside_the_floor(work: Path, peers: Path, ranks: int) -> list[Contender]:
+    ours = on_one_host(work, peers, ranks)[:2]
+    return [*ours, Contender("bare", [*ours[0].command[:-1], f"{work}/timer-bare"], "shared")]
+
+
 def between_hosts(work: Path, peers: Path, ranks: int, hosts: int) -> list[Contender]:
     """One mpirun starts all contenders, so that they are placed and bound alike."""
     slots = ",".join(f"h{host}:{ranks // hosts}" for host in range(hosts))

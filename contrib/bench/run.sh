@@ -38,6 +38,7 @@ timer() {
     [ "$cuda" = --without-cuda ] || nvcc -O2 -std=c++20 "$bench/timer_cuda.cu" -o "$work/timer-cuda-$1" \
         -I"$2/include" -L"$2/lib" -Xlinker -rpath,"$2/lib" "${@:3}"
 }
+cc -O3 -march=native -DBARE "$bench/timer.c" -o "$work/timer-bare"
 timer tutti "$work/prefix" -ltutti
 timer openmpi "$cache/openmpi" -DWITH_MPI -lmpi
 timer mpich "$cache/mpich" -DWITH_MPI -lmpi

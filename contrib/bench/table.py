@@ -23,6 +23,7 @@ LAYOUTS = {
     "tcp-4": ["--hosts", "2", "-n", "8", *EVERY, "3"],
     "mpi": ["--mpi", *EVERY, "9"],
     "reproducible": ["--against", "TUTTI_REPRODUCIBLE=y", "--factor", "4", "--rounds", "15"],
+    "floor": ["--floor", "--factor", "8", "--rounds", "15"],
     "start-up": ["--start-up", "-n", "8"],
 }
 ROWS = [
@@ -68,6 +69,18 @@ def print_layouts(folder: Path) -> None:
     print("\n| layout | collective | where a peer wins |\n|---|---|---|", *losses, sep="\n")
 
 
+def print_floor(folder: Path) -> None:
+    rounds = json.loads((folder / "floor.json").read_text())["microseconds"]["allreduce"]
+    sizes = list(rounds[0]["bare"])
+    print("\n| allreduce |", " | ".join(size_name(int(size)) for size in sizes), "|")
+    print("|---" * (len(sizes) + 1) + "|")
+    times = (f"{median(one['bare'][size] for one in rounds):,.2f}" for size in sizes)
+    print("| the floor, µs |", " | ".join(times), "|")
+    for name, title in ((TUTTI, "ordinary buffers"), (SHARED, "`tutti_alloc`")):
+        cells = (f"{1 / ratio(rounds, name, size):.2f}" for size in sizes)
+        print(f"| {title}, over the floor |", " | ".join(cells), "|")
+
+
 def print_others(folder: Path, tutti: str) -> None:
     def run(name: str, *arguments: str) -> Any:
         if not (path := folder / f"{name}.json").exists():
@@ -111,6 +124,7 @@ def main() -> None:
         if not (path := folder / f"{layout}.json").exists():
             subprocess.run([*compare, *options, "--save", path], stdout=sys.stderr, check=True)
     print_layouts(folder)
+    print_floor(folder)
     print_others(folder, f"{arguments.work}/prefix/bin/tutti")
 
 

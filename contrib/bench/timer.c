@@ -1,14 +1,13 @@
 /* Times one collective on float32 for compare.py. The same code is built against Tutti and, with
- * -DWITH_MPI, against each peer.
+ * -DWITH_MPI, against each peer. -DBARE gives the floor.
  *
  *   timer plain|shared LARGEST ORDERS
  *
  * Rank r sleeps until it can read a line "COLLECTIVE BYTES" from the pipe named ORDERS and r, where
  * BYTES is the size of the larger buffer. Rank 0 answers with the microseconds of a call on the
  * slowest rank: the median over some batches of their mean, which a stolen time slice cannot spoil.
- * Before each call the input is written, and after it the
- * output is read and checked; neither is timed. Without arguments each rank times its start and its
- * end. */
+ * Before each call the input is written, and after it the output is read and checked; neither is
+ * timed. Without arguments each rank times its start and its end. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -104,6 +103,8 @@ static void finish(void)
 {
     MPI_Finalize();
 }
+#elif defined(BARE)
+#include "timer_bare.h"
 #else
 #include <tutti.h>
 
