@@ -47,6 +47,7 @@ def test_groups_of_other_backends_are_as_without_it():
 
 def test_pytorchs_own_suite_passes_what_gloo_passes(tmp_path):
     """The other files here cover what it skips by the backend's name."""
+
     def run(backend):
         return python(Path(__file__).with_name("upstream.py"), backend, tmp_path / backend)
 
