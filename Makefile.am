@@ -209,6 +209,7 @@ lib_libtutti_la_SOURCES = \
     src/core/progress.c \
     src/core/request.c \
     src/core/request.h \
+    src/core/running.h \
     src/core/score.c \
     src/core/score.h \
     src/core/services.c \
@@ -217,6 +218,7 @@ lib_libtutti_la_SOURCES = \
     src/core/settings.h \
     src/core/signature.c \
     src/core/signature.h \
+    src/core/submit.c \
     src/core/team.c \
     src/core/team.h \
     src/core/team_libs.c \

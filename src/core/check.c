@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "utils/types.h"
-
 enum { MOST_TAG = (1 << 24) - 1 };
 
 #define refuse(...) error_set(TUTTI_ERR_ARGUMENT, __VA_ARGS__)
@@ -24,7 +22,7 @@ static tutti_status_t check_reduction(checker_t *checker, const tutti_call_t *ho
 {
     tutti_request_t *request = checker->request;
     tutti_descriptor_t *call = &request->call;
-    tutti_op_t op = call->op = checker->arguments->op;
+    tutti_op_t op = call->op;
     if ((unsigned)op - TUTTI_SUM >= OP_COUNT)
         return refuse("%d is not an op (tutti_op_t)", (int)op);
     if (op == TUTTI_CUSTOM && call->type != TUTTI_UINT8)
@@ -42,10 +40,9 @@ static tutti_status_t check_reduction(checker_t *checker, const tutti_call_t *ho
         request->reducer = *how->reducer;
         call->reducer = &request->reducer;
         checker->unit = request->reducer.element_size;
-        call->order = request->reducer.commutative ? TUTTI_ORDER_ANY : TUTTI_ORDER_RANKS;
+        if (call->order == TUTTI_ORDER_ANY && !request->reducer.commutative)
+            call->order = TUTTI_ORDER_RANKS;
     }
-    if (how->flags & TUTTI_REPRODUCIBLE || request->team->context->reproducible)
-        call->order = TUTTI_ORDER_SERIAL;
     call->element_size = checker->unit;
     checker->scale = 1;
     return TUTTI_OK;
@@ -234,11 +231,10 @@ static tutti_status_t check_dst_blocks(const checker_t *checker)
 
 /* ---- Memory ---- */
 
-static tutti_status_t check_memory(tutti_descriptor_t *call, const tutti_call_t *how, bool pairwise)
+tutti_status_t check_memory(tutti_descriptor_t *call, const tutti_call_t *how)
 {
+    bool pairwise = collective_infos[call->collective].pairwise;
     const tutti_memory_ops_t *cuda = modules_memory(TUTTI_MEMORY_CUDA);
-    call->memory = TUTTI_MEMORY_HOST;
-    call->enqueued = how->flags & TUTTI_ENQUEUE;
     if ((unsigned)how->memory > TUTTI_MEMORY_CUDA)
         return refuse("%d is not a kind of memory (tutti_memory_t)", (int)how->memory);
     if (how->memory == TUTTI_MEMORY_CUDA && !cuda)
@@ -287,72 +283,25 @@ static tutti_status_t check_buffers(checker_t *checker)
     return status == TUTTI_OK ? check_overlap(checker) : status;
 }
 
-/* The usual call, in a fifth of the instructions: good buffers without counts that are apart, or
- * the same vector. */
-static bool accept_usual(const checker_t *checker)
-{
-    const arguments_t *arguments = checker->arguments;
-    const collective_info_t *info = checker->info;
-    tutti_request_t *request = checker->request;
-    tutti_descriptor_t *call = &request->call;
-    size_t bytes = arguments->count * checker->unit;
-    if (call->collective > TUTTI_SCATTER || arguments->count >> 19 || checker->unit >> 8)
-        return false;
-    bool src_blocks = info->src == SHAPE_BLOCKS;
-    bool dst_blocks = info->dst == SHAPE_BLOCKS;
-    size_t src_bytes = src_blocks ? bytes * (size_t)checker->size : bytes;
-    size_t dst_bytes = dst_blocks ? bytes * (size_t)checker->size : bytes;
-    bool reads = bytes && collective_uses(info->src_users, checker->rank, call->root);
-    bool writes = bytes && collective_uses(info->dst_users, checker->rank, call->root);
-    char *src = reads ? (char *)arguments->src.base : NULL;
-    char *dst = writes ? (char *)arguments->dst.base : NULL;
-    bool in_place = src && src == dst && call->collective <= TUTTI_REDUCE;
-    if ((reads && !src) || (writes && !dst) ||
-        (src && dst && !in_place &&
-         ((uintptr_t)src - (uintptr_t)dst < dst_bytes ||
-          (uintptr_t)dst - (uintptr_t)src < src_bytes)))
-        return false;
-    call->src = (tutti_buffer_t){src, arguments->count * checker->scale, .per_rank = src_blocks};
-    call->dst = (tutti_buffer_t){dst, arguments->count * checker->scale, .per_rank = dst_blocks};
-    request->src_bytes = src_bytes;
-    request->dst_bytes = dst_bytes;
-    call->bytes = max_size(src_bytes, dst_bytes);
-    call->in_place = in_place;
-    return true;
-}
-
-tutti_status_t check_call(tutti_request_t *request, const arguments_t *arguments,
-                          const tutti_call_t *how)
+tutti_status_t check_fully(tutti_request_t *request, const arguments_t *arguments,
+                           const tutti_call_t *how)
 {
     const collective_info_t *info = &collective_infos[arguments->collective];
     const tutti_group_t *group = &request->team->group;
-    tutti_descriptor_t *call = &request->call;
     if ((unsigned)arguments->type >= TYPE_COUNT)
         return refuse("%d is not a type (tutti_type_t)", (int)arguments->type);
     size_t unit = type_infos[arguments->type].size;
     checker_t checker = {request,     arguments, info, group->rank,
                          group->size, unit,      unit, request->short_arrays};
-    call->collective = arguments->collective;
-    call->type = arguments->type;
-    call->op = 0;
-    call->order = TUTTI_ORDER_ANY;
-    call->root = arguments->root;
-    call->tag = arguments->tag;
-    call->in_place = call->clobbers = false;
-    call->element_size = 1;
-    call->scale = how->scale;
-    call->reducer = NULL;
-    call->stream = how->stream;
-    request->source = call->collective == TUTTI_RECV ? how->source : NULL;
-
     tutti_status_t status = info->reduces ? check_reduction(&checker, how) : TUTTI_OK;
     if (status == TUTTI_OK && (info->rooted || info->point_to_point))
         status = check_peer(&checker);
-    if (status == TUTTI_OK && !accept_usual(&checker))
+    if (status == TUTTI_OK)
         status = check_buffers(&checker);
     if (status == TUTTI_OK)
-        status = check_memory(call, how, info->pairwise);
+        status = check_memory(&request->call, how);
     if (status == TUTTI_OK)
-        call->signature = signature_of(call, (int)call->collective, group->size);
+        request->call.signature =
+            signature_of(&request->call, (int)arguments->collective, group->size);
     return status;
 }

@@ -1,27 +1,41 @@
 /* The public collectives. All take one way: check, then select, record, run and complete. */
 #include "core/check.h"
 
-static tutti_status_t submit(tutti_team_t *team, const arguments_t *arguments,
-                             const tutti_call_t *given)
+static tutti_status_t name_refusal(const tutti_team_t *team, tutti_collective_t collective,
+                                   tutti_status_t status)
 {
-    tutti_call_t how;
-    tutti_request_t local;
-    tutti_request_t *request;
-    tutti_status_t status = request_prepare(team, given, &how, &local, &request);
-    if (status == TUTTI_OK) {
-        status = check_call(request, arguments, &how);
-        if (status == TUTTI_OK)
-            return request_submit(request, &how);
-        request_discard(request);
-    }
-    const char *name = collective_infos[arguments->collective].name;
+    const char *name = collective_infos[collective].name;
     if (!team)
         return error_set(status, "tutti_%s: %s", name, tutti_last_error());
     return error_set(status, "tutti_%s on rank %d: %s", name, team->context->job.rank,
                      tutti_last_error());
 }
 
-#define SUBMIT(...) submit(team, &(arguments_t){__VA_ARGS__}, how)
+SPECIALISED tutti_status_t submit(tutti_team_t *team, arguments_t arguments,
+                                  const tutti_call_t *given)
+{
+    static const tutti_call_t defaults;
+    const tutti_call_t *how = &defaults;
+    tutti_call_t copy;
+    tutti_request_t local;
+    tutti_request_t *request = &local;
+    tutti_status_t status = TUTTI_OK;
+    if (team && !given) {
+        request_init(request, team, REQUEST_BLOCKING);
+    } else {
+        how = &copy;
+        status = request_prepare(team, given, &copy, &local, &request);
+    }
+    if (status == TUTTI_OK) {
+        status = check_call(request, arguments, how);
+        if (status == TUTTI_OK)
+            return request_submit(request, how);
+        request_discard(request);
+    }
+    return name_refusal(team, arguments.collective, status);
+}
+
+#define SUBMIT(...) submit(team, (arguments_t){__VA_ARGS__}, how)
 
 tutti_status_t tutti_barrier(tutti_team_t *team, const tutti_call_t *how)
 {

@@ -3,10 +3,9 @@
 #include <sched.h>
 
 #include "core/device.h"
-#include "core/diagnostics/observers.h"
+#include "core/running.h"
 
-/* A library's own `test` is polled this often before anything else gets a turn: about 10 us. */
-enum { DIRECT_POLLS = 400, POLLS_PER_TICK = 16, PASSES_PER_CLOCK = 32 };
+enum { PASSES_PER_CLOCK = 32 };
 
 /* Waking costs about 50 us, and peers in one job often drift apart by some hundreds. */
 #define SPIN_SECONDS 50e-6
@@ -194,34 +193,17 @@ static bool has_ended(const tutti_request_t *request)
            (!request->in_callback || pthread_equal(request->callback_thread, pthread_self()));
 }
 
-/* The usual wait of a small call: only its own flags matter. */
-static void poll_directly(tutti_request_t *request)
-{
-    const tutti_team_t *team = request->team;
-    tutti_status_t (*test)(void *, tutti_descriptor_t *) =
-        team->context->libs[request->row->lib].table->test;
-    void *state = team->lib_states[request->row->lib];
-    for (int polls = 0; polls < DIRECT_POLLS; polls++) {
-        if (polls % POLLS_PER_TICK == POLLS_PER_TICK - 1)
-            observers_see_time(request, false);
-        tutti_status_t status = test(state, &request->call);
-        if (status != TUTTI_IN_PROGRESS) {
-            request->timed = request->brief;
-            request_end(request, status);
-            return;
-        }
-        cpu_relax();
-    }
-}
-
 void progress_wait(tutti_request_t *request, double until)
 {
     context_t *context = request->team->context;
     const list_t *running = &context->running;
     if (request->engine == &lib_engine && running->next == &request->link &&
         running->previous == &request->link && request->started && until != 0 &&
-        !request_uses_device(request) && request->team->group.one_host && !context->job.crowded)
-        poll_directly(request);
+        !request_uses_device(request) && request->team->group.one_host && !context->job.crowded) {
+        tutti_status_t status = request_poll(request);
+        if (status != TUTTI_IN_PROGRESS)
+            request_end(request, status);
+    }
     if (has_ended(request) && list_empty(running) && list_empty(&context->callbacks))
         return;
     waiter_t waiter = {context, until < 0 ? clock_seconds() - until : until, .idle_since = 0};

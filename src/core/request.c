@@ -6,12 +6,8 @@
 #include <string.h>
 
 #include "core/device.h"
-#include "core/diagnostics/observers.h"
+#include "core/running.h"
 #include "utils/text.h"
-
-/* Starting a call of up to this size takes well under a microsecond. */
-#define BRIEF_BYTES (4 * KIB)
-#define ON_WAIT_SECONDS 0.1
 
 tutti_status_t struct_read(void *to, size_t size, const void *from, const char *type,
                            const char *macro)
@@ -52,30 +48,6 @@ static tutti_status_t read_how(const tutti_call_t *given, tutti_call_t *how)
     return TUTTI_OK;
 }
 
-static void init(tutti_request_t *request, tutti_team_t *team, request_kind_t kind)
-{
-    list_init(&request->link);
-    request->team = team;
-    request->row = NULL;
-    request->engine = NULL;
-    request->status = TUTTI_OK;
-    request->kind = kind;
-    request->references = 1;
-    request->ordered = request->persistent = request->inherits_signature = request->in_callback =
-        false;
-    request->delegated = request->awaits_launch = request->call.enqueued = request->call.captured =
-        false;
-    request->call.memory = TUTTI_MEMORY_HOST;
-    request->call.sequence = SEQUENCE_OFFSET;
-    request->timeout = 0;
-    request->on_done = NULL;
-    request->stack = NULL;
-    request->error = NULL;
-    request->arrays = NULL;
-    request->src_bytes = request->dst_bytes = 0;
-    *request->label = '\0';
-}
-
 void request_ignore_end(tutti_status_t status, void *arg)
 {
     (void)status, (void)arg;
@@ -105,7 +77,7 @@ tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tu
     tutti_request_t *request = kind == REQUEST_BLOCKING ? local : malloc(sizeof(*request));
     if (!request)
         return error_no_memory();
-    init(request, team, kind);
+    request_init(request, team, kind);
     if (given) {
         request->persistent = how->flags & TUTTI_PERSISTENT;
         request->timeout = request->prepared.timeout = how->timeout;
@@ -126,7 +98,7 @@ tutti_request_t *request_new_internal(tutti_team_t *team)
 {
     tutti_request_t *request = calloc(1, sizeof(*request));
     if (request) {
-        init(request, team, REQUEST_INTERNAL);
+        request_init(request, team, REQUEST_INTERNAL);
         team->references++;
     }
     return request;
@@ -279,33 +251,8 @@ void request_advance(tutti_request_t *request)
 void request_post(tutti_request_t *request)
 {
     tutti_team_t *team = request->team;
-    context_t *context = team->context;
-    tutti_descriptor_t *call = &request->call;
-    request->status = TUTTI_IN_PROGRESS;
-    request->started = request->warned = request->timed = false;
-    request->was_queued = request->ordered && team->current;
-    request->brief = request->engine == &lib_engine && !request->was_queued &&
-                     call->bytes <= BRIEF_BYTES && call->memory == TUTTI_MEMORY_HOST &&
-                     team->group.one_host;
-    request->limit = request->timeout > 0 ? request->timeout : team->timeout;
-    request->posted_at = request->kind == REQUEST_BLOCKING ? 0 : clock_seconds();
-    request->asked_at = request->doomed_at = 0;
-    request->pass = context->passes - 1;
-
-    call->launched = false;
-    call->awaits_stream = request->engine == &device_engine;
-    context->device_calls += request_uses_device(request);
-    if (request->ordered) {
-        call->sequence = history_posted(&team->history) + 1 + SEQUENCE_OFFSET;
-        if (!request->inherits_signature)
-            call->signature = signature_numbered(call->signature, call->sequence);
-        history_add(&team->history, call->signature);
-    }
-    if (request->row)
-        observers_see_post(request);
-    if (request->kind != REQUEST_INTERNAL && request->row)
-        team->last_row = request->row;
-    context->unattended += is_unattended(request);
+    request_enrol(request);
+    team->context->unattended += is_unattended(request);
     if (request->was_queued) {
         list_append(&team->queue, &request->link);
         return;
@@ -335,93 +282,13 @@ void requests_end_failed(tutti_team_t *team)
     progress_notify(team->context);
 }
 
-/* Whether the request may be posted now. */
-static tutti_status_t admit(tutti_request_t *request)
+tutti_status_t request_admit(tutti_request_t *request)
 {
     if (request->engine && !request->row)
         return request->team->context->closed ? team_report(request->team) : TUTTI_OK;
     if (UNLIKELY(team_status(request->team) != TUTTI_OK))
         return team_report(request->team);
     return request_choose_row(request);
-}
-
-static void wait_and_call_back(tutti_request_t *request, const tutti_call_t *how)
-{
-    context_t *context = request->team->context;
-    progress_wait(request, -ON_WAIT_SECONDS);
-    while (request->status == TUTTI_IN_PROGRESS) {
-        pthread_mutex_unlock(&context->lock);
-        how->on_wait(how->on_wait_arg);
-        context_lock(context);
-        progress_wait(request, -ON_WAIT_SECONDS);
-    }
-}
-
-/* It is a blocking call until the time is up. */
-static tutti_status_t post_with_patience(tutti_request_t *request, const tutti_call_t *how)
-{
-    tutti_status_t status = TUTTI_OK;
-    request->kind = REQUEST_BLOCKING;
-    request->on_done = NULL;
-    if (UNLIKELY(request_uses_device(request)))
-        status = device_post(&request, 1, &(tutti_status_t){TUTTI_OK});
-    else
-        request_post(request);
-    if (status == TUTTI_OK) {
-        progress_wait(request, -how->patience);
-        status = request_report(request);
-    }
-    request->kind = REQUEST_DETACHED;
-    if (status == TUTTI_IN_PROGRESS) {
-        request->on_done = how->on_done;
-        request->team->context->unattended++;
-    } else {
-        request_release(request);
-    }
-    return status;
-}
-
-tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
-{
-    context_t *context = request->team->context;
-    tutti_status_t status = context_enter(context);
-    if (UNLIKELY(status != TUTTI_OK)) {
-        request_discard(request);
-        return status;
-    }
-    request->team->references++;
-    status = admit(request);
-    if (how->patience > 0 && status == TUTTI_OK) {
-        status = post_with_patience(request, how);
-        progress_notify(context);
-        context_exit(context);
-        return status;
-    }
-    tutti_request_t **holder = how->request;
-    bool kept = status == TUTTI_OK && request->kind != REQUEST_BLOCKING;
-    tutti_status_t outcome = TUTTI_OK;
-    if (kept && holder)
-        *holder = request;
-    if (status == TUTTI_OK && !request->persistent && UNLIKELY(request_uses_device(request)))
-        status = device_post(&request, 1, &outcome);
-    else if (status == TUTTI_OK && !request->persistent)
-        request_post(request);
-    kept &= status == TUTTI_OK;
-    if (!kept && holder)
-        *holder = NULL;
-    if (status == TUTTI_OK && !kept) {
-        if (how->on_wait)
-            wait_and_call_back(request, how);
-        else
-            progress_wait(request, INFINITY);
-        status = request_report(request);
-    }
-    status = status == TUTTI_OK ? outcome : status;
-    if (!kept)
-        request_release(request);
-    progress_notify(context);
-    context_exit(context);
-    return status;
 }
 
 /* ---- The public calls ---- */
@@ -438,7 +305,7 @@ static tutti_status_t admit_batch(tutti_request_t *const *requests, size_t count
                                request->persistent ? "still in progress, or listed twice"
                                                    : "not persistent");
         else
-            status = admit(request);
+            status = request_admit(request);
         if (status != TUTTI_OK)
             break;
         request->outcome = request->status;

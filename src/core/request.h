@@ -73,6 +73,30 @@ struct tutti_request {
 tutti_status_t struct_read(void *to, size_t size, const void *from, const char *type,
                            const char *macro);
 
+static inline void request_init(tutti_request_t *request, tutti_team_t *team, request_kind_t kind)
+{
+    list_init(&request->link);
+    request->team = team;
+    request->row = NULL;
+    request->engine = NULL;
+    request->status = TUTTI_OK;
+    request->kind = kind;
+    request->references = 1;
+    request->ordered = request->persistent = request->inherits_signature = request->in_callback =
+        false;
+    request->delegated = request->awaits_launch = request->call.enqueued = request->call.captured =
+        false;
+    request->call.memory = TUTTI_MEMORY_HOST;
+    request->call.sequence = SEQUENCE_OFFSET;
+    request->timeout = 0;
+    request->on_done = NULL;
+    request->stack = NULL;
+    request->error = NULL;
+    request->arrays = NULL;
+    request->src_bytes = request->dst_bytes = 0;
+    *request->label = '\0';
+}
+
 /* ---- request.c ---- */
 
 /* No lock: checks `given`, and makes `*request` the caller's `local` one if the call blocks. */
@@ -80,8 +104,8 @@ tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tu
                                tutti_request_t *local, tutti_request_t **request);
 /* No lock: frees one that was never submitted. */
 void request_discard(tutti_request_t *request);
-/* No lock: posts it, and waits or hands it over, as `how` says. It takes over the request. */
-tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how);
+/* Whether it may be posted now; chooses its row. */
+tutti_status_t request_admit(tutti_request_t *request);
 
 /* For the core's and the libraries' own calls. NULL for lack of memory. */
 tutti_request_t *request_new_internal(tutti_team_t *team);
@@ -106,6 +130,11 @@ static inline bool request_is_message(const tutti_request_t *request)
 {
     return request->row && request->call.collective >= TUTTI_SEND;
 }
+
+/* ---- submit.c ---- */
+
+/* No lock: posts it, and waits or hands it over, as `how` says. It takes over the request. */
+tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how);
 
 /* ---- engines.c ---- */
 

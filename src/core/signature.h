@@ -6,15 +6,32 @@
 #ifndef CORE_SIGNATURE_H
 #define CORE_SIGNATURE_H
 
-#include "tutti_team_lib.h"
+#include "plan/collective.h"
+#include "utils/basics.h"
 
 #define MOST_CALL_BYTES (((size_t)1 << 48) - 1)
 
 /* Codes after the collectives, for the core's own exchanges. */
 enum { SIGNATURE_SPLIT = TUTTI_COLLECTIVE_COUNT, SIGNATURE_CREATE, SIGNATURE_CODES };
 
+enum { SIGNATURE_FIELD = (1 << 20) - 1 };
+
 /* Without the sequence number. */
-tutti_signature_t signature_of(const tutti_descriptor_t *call, int code, int team_size);
+SPECIALISED tutti_signature_t signature_of(const tutti_descriptor_t *call, int code, int team_size)
+{
+    const collective_info_t *info = &collective_infos[call->collective];
+    uint64_t what = (uint64_t)call->bytes << 16 | (uint64_t)code << 11 |
+                    (call->memory == TUTTI_MEMORY_CUDA && !info->pairwise);
+    if (call->op)
+        what |= (uint64_t)call->type << 6 | (uint64_t)(call->op - TUTTI_SUM) << 2 |
+                (uint64_t)(call->order == TUTTI_ORDER_SERIAL) << 1;
+    uint64_t hash = call->op == TUTTI_CUSTOM ? hash_mix(call->element_size, call->order) : 0;
+    const size_t *counts = call->src.counts ? call->src.counts : call->dst.counts;
+    for (int rank = 0; counts && !info->pairwise && rank < team_size; rank++)
+        hash = hash_mix(hash, counts[rank]);
+    return (tutti_signature_t){what, (info->rooted ? (uint64_t)call->root << 20 : 0) |
+                                         (hash & SIGNATURE_FIELD)};
+}
 
 static inline tutti_signature_t signature_numbered(tutti_signature_t signature, uint64_t sequence)
 {

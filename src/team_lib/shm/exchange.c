@@ -14,7 +14,7 @@
 #include "utils/host/heap.h"
 
 /* From here on, a borrowed ring repays the wait for its readers at the end of the call. */
-#define BORROW_BYTES (8 * KIB)
+#define BORROW_BYTES (32 * KIB)
 /* Fragments of buffers that are read in place only need to stay in the cache between two steps. */
 #define EXPOSED_AREA (256 * KIB)
 
@@ -352,6 +352,21 @@ void exchange_return_loan(shm_team_t *team)
     team->exchange.loan = -1;
 }
 
+/* A reader that has nothing to publish idles until the first fragment is staged. Four fragments make
+ * a broadcast or reduce of 128 KiB a fifth faster. */
+static size_t wanted_area(const shm_team_t *team, const tutti_descriptor_t *call)
+{
+    const exchange_t *x = &team->exchange;
+    if (!x->stages)
+        return max_size(EXPOSED_AREA, team->job->loan_area);
+    size_t area = x->loan >= 0 ? team->job->loan_area : SHM_RESERVE_AREA;
+    bool readers_idle = call->collective == TUTTI_BROADCAST ||
+                        (call->collective == TUTTI_REDUCE && !in_slices(call));
+    return readers_idle && !team->job->job->crowded
+               ? min_size(area, round_up(call->bytes / SHM_AREAS, CACHE_LINE))
+               : area;
+}
+
 /* Every rank says how large a fragment it can stage, and all take the least. */
 static tutti_status_t negotiate(shm_team_t *team, tutti_descriptor_t *call)
 {
@@ -361,10 +376,7 @@ static tutti_status_t negotiate(shm_team_t *team, tutti_descriptor_t *call)
         note_t *greeting = board_claim(board, board->step);
         if (!greeting)
             return TUTTI_IN_PROGRESS;
-        ((pointer_t *)greeting->payload)->area_bytes =
-            !x->stages     ? max_size(EXPOSED_AREA, team->job->loan_area)
-            : x->loan >= 0 ? team->job->loan_area
-                           : SHM_RESERVE_AREA;
+        ((pointer_t *)greeting->payload)->area_bytes = wanted_area(team, call);
         board_publish(board, greeting, board->step, call->signature);
         x->greeted = true;
     }

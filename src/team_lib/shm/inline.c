@@ -23,8 +23,6 @@ static size_t published_bytes(const board_t *board, const tutti_descriptor_t *ca
 }
 
 /* Barrier and allreduce get code of their own, in which `plain` is a constant. */
-#define SPECIALISED static inline __attribute__((always_inline))
-
 SPECIALISED bool publish(shm_team_t *team, const tutti_descriptor_t *call, bool plain)
 {
     board_t *board = &team->board;

@@ -156,7 +156,13 @@ static void offer(const tutti_group_t *group, tutti_collective_t collective,
  */
 static size_t slices_from(int size)
 {
-    return size == 1 ? SIZE_MAX : size == 2 ? 16 * KIB : 16 * KIB / (size_t)size;
+    return size == 1 ? SIZE_MAX : size == 2 ? 32 * KIB : 16 * KIB / (size_t)size;
+}
+
+/* A pair gains a sixth from the shorter code, until reading shared buffers in place gains more. */
+static size_t inline_below(int size)
+{
+    return size == 2 ? 16 * KIB : SHM_EXPOSE_BYTES;
 }
 
 static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
@@ -170,7 +176,7 @@ static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
     bool fits = (size_t)group->size * CACHE_LINE <= SHM_RESERVE_AREA;
     for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) {
         if (algorithms[SHM_INLINE].collectives & TUTTI_BIT(collective))
-            offer(group, collective, SHM_INLINE, 0, SHM_EXPOSE_BYTES - 1, SCORE_BEST + 1);
+            offer(group, collective, SHM_INLINE, 0, inline_below(group->size) - 1, SCORE_BEST + 1);
         if (algorithms[SHM_SHARE].collectives & TUTTI_BIT(collective) && fits)
             offer(group, collective, SHM_SHARE, 0, SIZE_MAX, SCORE_CAPABLE + 1);
         if (algorithms[SHM_SLICES].collectives & TUTTI_BIT(collective) && fits) {
