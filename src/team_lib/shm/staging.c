@@ -4,6 +4,7 @@
  * ordinary store must first take its line away from the reader, and streaming stores that go
  * straight to memory are up to four times as fast. Under a shared cache they take twice as long.
  * Virtual cores move between the two cases without notice, so the writer keeps trying both. */
+#include <stdlib.h>
 #include <string.h>
 
 #include "team_lib/shm/shm.h"
@@ -12,11 +13,18 @@
 
 #include <x86intrin.h>
 
-enum { COPIES_PER_TRIAL = 32, MOST_VOTES = 2 };
+/* A trial costs about one more copy, so they are rare until one disagrees with those before. */
+enum { COPIES_PER_TRIAL = 64, COPIES_IN_DOUBT = 4, MOST_VOTES = 2 };
 #define LEAST_STREAMED (8 * KIB)
 #define LEAST_TRIED (16 * KIB)
-/* Streaming also makes the reader go to memory, so it has to win the write by this much. */
-#define MARGIN 1.5
+
+/* How many times as long as a streaming copy an ordinary one may take. Streaming makes the reader go
+ * to memory, so in general it has to win clearly. But an EPYC reads memory faster than another die's
+ * cache: its trials give 0.3 to 0.5 within a die, and 0.8 and more between dies. */
+static double margin(void)
+{
+    return __builtin_cpu_is("amd") ? 0.65 : 1.5;
+}
 
 /* `to` is on a cache line. The fence orders the stores before the flag that follows. */
 static void stream(char *to, const char *from, size_t bytes)
@@ -40,19 +48,23 @@ void copy_past_caches(char *to, const char *from, size_t bytes)
 static void try_both(staging_t *staging, char *to, const char *from, size_t bytes)
 {
     size_t half = bytes / 2 & -(size_t)CACHE_LINE;
+    for (size_t at = 0; at < bytes; at += CACHE_LINE)
+        (void)*(const volatile char *)(from + at); /* so that only the stores are compared */
+    _mm_mfence();
     uint64_t start = __rdtsc();
     memcpy(to, from, half);
     _mm_mfence();
     uint64_t middle = __rdtsc();
     stream(to + half, from + half, bytes - half);
     _mm_mfence();
-    int vote = (double)(middle - start) > MARGIN * (double)(__rdtsc() - middle) ? 1 : -1;
+    int vote = (double)(middle - start) > margin() * (double)(__rdtsc() - middle) ? 1 : -1;
     staging->votes += staging->votes * vote < MOST_VOTES ? vote : 0;
 }
 
 void staging_copy(staging_t *staging, char *to, const char *from, size_t bytes)
 {
-    if (bytes >= LEAST_TRIED && ++staging->copies % COPIES_PER_TRIAL == 0)
+    unsigned period = abs(staging->votes) == MOST_VOTES ? COPIES_PER_TRIAL : COPIES_IN_DOUBT;
+    if (bytes >= LEAST_TRIED && ++staging->copies % period == 0)
         try_both(staging, to, from, bytes);
     else if (bytes >= LEAST_STREAMED && staging_streams(staging))
         stream(to, from, bytes);
