@@ -18,6 +18,7 @@ if [ "${1:-}" = plot ]; then
     exec "$python" "$bench/plot.py" "${@:2}"
 fi
 
+exec 3>&1 >&2 # only the results go to stdout
 install_packages "${build_packages[@]}" python3 iproute2
 install_openmpi
 [[ "$*" != *--gpu* ]] || conda_environment cudart cuda-cudart=12.9 # for their UCX
@@ -43,6 +44,7 @@ timer tutti "$work/prefix" -ltutti
 timer openmpi "$cache/openmpi" -DWITH_MPI -lmpi
 timer mpich "$cache/mpich" -DWITH_MPI -lmpi
 
+exec >&3 3>&-
 case ${1:-} in
 model) exec python3 "$bench/model.py" "$work/prefix/bin/tutti" ;;
 table) exec python3 "$bench/table.py" --work "$work" --peers "$cache" "${@:2}" ;;

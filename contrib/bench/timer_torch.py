@@ -6,6 +6,7 @@ With "cuda" in WAY it is timer_cuda.cu instead.
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -81,6 +82,7 @@ def main() -> None:
     backend, way, _, pipes = sys.argv[1:]
     rank, ranks = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
     torch.set_num_threads(1)
+    warnings.simplefilter("ignore", FutureWarning)  # the newer names are not in PyTorch 2.11
     os.environ["NCCL_HOSTID"] = str(rank)  # NCCL refuses two ranks of one host on one GPU
     store = f"file://{pipes}store"
     dist.init_process_group(backend, store, rank=rank, world_size=ranks)

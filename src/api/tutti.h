@@ -285,9 +285,10 @@ void tutti_progress(tutti_team_t *team);
 
 /* ---- Shared buffers ----
  *
- * Other ranks of the host read these buffers where they lie, which saves a copy. Allocating is
- * local, and ranks may mix such buffers, or parts of them, with ordinary ones. They are aligned to
- * 256 bytes. TUTTI_MEMORY_DETECT means host memory; CUDA memory is on the current device. */
+ * Other ranks of the host read these buffers where they lie, which saves a copy; only a call so
+ * small that copying is faster, 16 KiB at most, still copies. Allocating is local, and ranks may
+ * mix such buffers, or parts of them, with ordinary ones. They are aligned to 256 bytes.
+ * TUTTI_MEMORY_DETECT means host memory; CUDA memory is on the current device. */
 
 tutti_status_t tutti_alloc(tutti_team_t *team, size_t bytes, tutti_memory_t memory, void **buffer);
 tutti_status_t tutti_free(void *buffer);

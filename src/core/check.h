@@ -33,7 +33,8 @@ SPECIALISED bool accept_usual(tutti_request_t *request, arguments_t arguments)
     tutti_descriptor_t *call = &request->call;
     tutti_op_t op = arguments.op;
     if (arguments.collective > TUTTI_SCATTER || (unsigned)arguments.type >= TYPE_COUNT ||
-        arguments.count >> 19 || (info->rooted && (unsigned)arguments.root >= (unsigned)group->size))
+        arguments.count >> 19 ||
+        (info->rooted && (unsigned)arguments.root >= (unsigned)group->size))
         return false;
     const type_info_t *type = &type_infos[arguments.type];
     if (info->reduces && (op < TUTTI_SUM || op >= TUTTI_CUSTOM || op == TUTTI_SCALED_SUM ||

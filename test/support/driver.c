@@ -89,7 +89,9 @@ void for_each_algorithm(unsigned wanted, void (*visit)(const forced_t *, tutti_c
 /* The one algorithm with a limit on size, which is set by the library. */
 static size_t most_bytes(const forced_t *forced)
 {
-    return strcmp(forced->name, "shm/inline") == 0 ? 2047 : SIZE_MAX;
+    if (strcmp(forced->name, "shm/inline") != 0)
+        return SIZE_MAX;
+    return (me.size == 2 ? 16 * KIB : 2 * KIB) - 1;
 }
 
 static spec_t moved_to_gpu(spec_t spec)

@@ -352,8 +352,8 @@ void exchange_return_loan(shm_team_t *team)
     team->exchange.loan = -1;
 }
 
-/* A reader that has nothing to publish idles until the first fragment is staged. Four fragments make
- * a broadcast or reduce of 128 KiB a fifth faster. */
+/* A reader that has nothing to publish idles until the first fragment is staged. Four fragments
+ * make a broadcast or reduce of 128 KiB a fifth faster. */
 static size_t wanted_area(const shm_team_t *team, const tutti_descriptor_t *call)
 {
     const exchange_t *x = &team->exchange;

@@ -18,9 +18,9 @@ enum { COPIES_PER_TRIAL = 64, COPIES_IN_DOUBT = 4, MOST_VOTES = 2 };
 #define LEAST_STREAMED (8 * KIB)
 #define LEAST_TRIED (16 * KIB)
 
-/* How many times as long as a streaming copy an ordinary one may take. Streaming makes the reader go
- * to memory, so in general it has to win clearly. But an EPYC reads memory faster than another die's
- * cache: its trials give 0.3 to 0.5 within a die, and 0.8 and more between dies. */
+/* How many times as long as a streaming copy an ordinary one may take. Streaming makes the reader
+ * go to memory, so in general it has to win clearly. But an EPYC reads memory faster than another
+ * die's cache: its trials give 0.3 to 0.5 within a die, and 0.8 and more between dies. */
 static double margin(void)
 {
     return __builtin_cpu_is("amd") ? 0.65 : 1.5;

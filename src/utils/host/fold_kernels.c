@@ -1,6 +1,7 @@
 /* Every reduction kernel, from one definition. The build compiles this file once for each
  * instruction set. Which lane an element falls in depends on its index and never on its address, so
  * that ranks with differently aligned buffers still compute the same bits. */
+#include "utils/basics.h"
 #include "utils/host/fold.h"
 #include "utils/host/vector.h"
 
@@ -69,8 +70,15 @@ DEFINE_COMPLEX_PRODUCT(f64v)
 enum { PLAIN = 0, WIDE = 1, DIVIDES = 2, SCALES = 4 };
 
 /* A source is often in another core's cache, and the processor's own prefetcher stops at each page.
- */
-enum { UNROLL = 4, PREFETCH_BYTES = 2048 };
+ * But many sources keep the memory busy by themselves: with eight, prefetching costs a quarter. */
+enum { UNROLL = 4, PREFETCH_BYTES = 2048, MOST_PREFETCHED_SOURCES = 4 };
+
+VECTOR_INLINE void prefetch(const tutti_fold_t *fold, size_t at, size_t bytes)
+{
+    for (int source = 0; source < fold->source_count; source++)
+        _Pragma("GCC unroll 4") for (size_t line = 0; line < bytes; line += CACHE_LINE)
+            __builtin_prefetch((const char *)fold->sources[source] + at + line + PREFETCH_BYTES);
+}
 
 /* The kernel `name` reads vectors of type `stored`, turns them into `working` vectors with DECODE,
  * folds those with COMBINE and writes them through ENCODE. An element has `parts` lanes.
@@ -86,7 +94,6 @@ enum { UNROLL = 4, PREFETCH_BYTES = 2048 };
         stored bits;                                                                             \
         if ((traits)&WIDE && fold->from_partials)                                                \
             return working##_load(from + at * sizeof(value[0]), lanes * sizeof(value[0]));       \
-        __builtin_prefetch(from + at * sizeof(bits[0]) + PREFETCH_BYTES);                        \
         bits = stored##_load(from + at * sizeof(bits[0]), lanes * sizeof(bits[0]));              \
         value = DECODE(bits);                                                                    \
         return (traits)&SCALES ? value * (__typeof__(value[0]))fold->scales[source] : value;     \
@@ -128,9 +135,14 @@ enum { UNROLL = 4, PREFETCH_BYTES = 2048 };
         const tutti_fold_t fold = *work; /* a copy, which no store can alias */                  \
         const size_t lanes = sizeof(working) / sizeof(((working){0})[0]);                        \
         size_t end = fold.count * (parts);                                                       \
+        bool prefetches = fold.source_count <= MOST_PREFETCHED_SOURCES &&                        \
+                          !((traits)&WIDE && fold.from_partials);                                \
         size_t at = 0;                                                                           \
-        for (; at + UNROLL * lanes <= end; at += UNROLL * lanes)                                 \
+        for (; at + UNROLL * lanes <= end; at += UNROLL * lanes) {                               \
+            if (prefetches)                                                                      \
+                prefetch(&fold, at *(sizeof(stored) / lanes), UNROLL * sizeof(stored));          \
             name##_step(&fold, at, UNROLL, lanes);                                               \
+        }                                                                                        \
         for (; at < end; at += lanes)                                                            \
             name##_step(&fold, at, 1, end - at < lanes ? end - at : lanes);                      \
     }
