@@ -1,7 +1,7 @@
 """Measures every target on the processor, and prints the table of docs/performance.md.
 
 Start it with `run.sh table`. The single results stay in FOLDER, and one that is there already is
-not measured again. It takes about 15 minutes on two cores, and root for the rows over TCP.
+not measured again. It takes about 12 minutes on two cores, and root for the rows over TCP.
 """
 
 import argparse
