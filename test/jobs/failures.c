@@ -147,7 +147,7 @@ TEST(a_rank_that_leaves_while_needed_is_named, .ranks = {4}, .on = BOTH | TCP, .
     model_sum(me.world);
     start_together();
     if (me.rank == 2 && me.seed == 0)
-        exit(0);
+        exit_with_teams();
     if (me.rank == 2 && me.seed == 1)
         _exit(0);
     if (me.rank == 2)
@@ -298,6 +298,7 @@ TEST(a_timeout_gives_the_buffers_back_for_good, .ranks = {3}, .hosts = {"001"}, 
         tutti_progress(me.world);
     CHECK(buffer[0] == 7 && memcmp(buffer, buffer + 1, bytes - 1) == 0);
     OK(tutti_request_free(request));
+    free(me.seed ? NULL : buffer);
 }
 
 static double cpu_seconds(void)

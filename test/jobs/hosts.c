@@ -121,7 +121,7 @@ TEST(a_forked_child_gets_an_error_and_does_no_harm, .ranks = {2}, .on = SHM | UC
             FAILS(tutti_team_destroy(me.world), TUTTI_ERR_ARGUMENT, "forked");
         }
         if (child == 0)
-            exit(0);
+            exit_with_teams();
         int how;
         CHECK(waitpid(child, &how, 0) == child && how == 0);
         nap(0.3);
@@ -141,23 +141,24 @@ TEST(the_process_keeps_its_signals_environment_and_cores, .ranks = {2}, .on = SH
 {
     cpu_set_t cores[2];
     uint64_t environment[2] = {0};
+    struct sigaction actions[2][32];
     signal(SIGSEGV, catch_signal);
     for (int after = 0; after < 2; after++) {
-        if (after)
+        if (after) {
             OK(join(NULL, &me.world));
+            model_sum(me.world);
+        }
+        for (int number = 1; number < 32; number++)
+            CHECK(sigaction(number, NULL, &actions[after][number]) == 0);
         sched_getaffinity(0, sizeof(cores[0]), &cores[after]);
         for (char **variable = environ; *variable; variable++)
             environment[after] = hash_bytes(environment[after], *variable, strlen(*variable));
     }
     CHECK(CPU_EQUAL(&cores[0], &cores[1]) && environment[0] == environment[1]);
-    model_sum(me.world);
     raise(SIGSEGV);
     CHECK(caught == SIGSEGV);
-    for (int number = 1; number < 32; number++) {
-        struct sigaction action;
-        sigaction(number, NULL, &action);
-        CHECK(number == SIGSEGV || action.sa_handler == SIG_DFL || action.sa_handler == SIG_IGN);
-    }
+    for (int number = 1; number < 32; number++)
+        CHECK(actions[0][number].sa_handler == actions[1][number].sa_handler);
     OK(tutti_team_destroy(me.world));
     me.world = NULL;
     struct sigaction action;

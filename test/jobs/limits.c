@@ -51,9 +51,14 @@ TEST(counts_go_past_32_bits, .ranks = {2}, .on = SHM | UCX, .skip = needs_12_gib
     CHECK(buffer[count] == me.rank);
 }
 
+static const char *needs_true_peak(void)
+{
+    return SANITIZED ? "a sanitizer holds freed memory back, which raises the peak" : NULL;
+}
+
 /* An average of bytes is the worst case: its partial results are eight times as wide. */
 TEST(reductions_need_at_most_64_mib_of_scratch, .ranks = {3}, .hosts = {"0011"},
-     .on = SHM | UCX | TCP, .seconds = 200)
+     .on = SHM | UCX | TCP, .skip = needs_true_peak, .seconds = 200)
 {
     size_t count = 96 * MIB;
     unsigned char *buffer = map_huge(count);

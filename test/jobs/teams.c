@@ -129,7 +129,7 @@ static void broadcast_and_leave(bool destroys)
         nap(1.2);
     OK(model_call(model, NULL, NULL, NULL));
     if (me.rank == 0 && !destroys)
-        exit(0);
+        exit_with_teams();
     model_check(model);
     model_free(model);
     nap(me.rank ? 0.6 : 0);

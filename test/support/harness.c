@@ -111,11 +111,27 @@ void expect_death(void)
     me.common->may_die[me.rank] = true;
 }
 
-void die(int signal)
+void die(int number)
 {
     expect_death();
     mark_moment();
-    raise(signal);
+    signal(number, SIG_DFL); /* a sanitizer may have taken it */
+    raise(number);
+}
+
+static bool leaves_teams;
+
+/* UCX's own exit handler loses some bytes for a worker that is still alive. */
+int __lsan_is_turned_off(void); /* NOLINT */
+int __lsan_is_turned_off(void)  /* NOLINT */
+{
+    return leaves_teams;
+}
+
+void exit_with_teams(void)
+{
+    leaves_teams = true;
+    exit(0);
 }
 
 void await_end_of(int rank)
@@ -234,7 +250,14 @@ long shared_memory_in_use(void)
     FAIL("there is no shared heap");
 }
 
+size_t __sanitizer_get_current_allocated_bytes(void); /* NOLINT */
+
+/* A sanitizer's shadow, and the freed memory that it holds back, would count as resident. */
 long memory_in_use(void)
 {
+#if SANITIZED
+    return (long)(__sanitizer_get_current_allocated_bytes() / KIB) + shared_memory_in_use();
+#else
     return process_figure("RssAnon") + shared_memory_in_use();
+#endif
 }

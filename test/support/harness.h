@@ -19,6 +19,16 @@
 #include "utils/basics.h"
 #include "utils/text.h"
 
+#ifndef __has_feature
+#define __has_feature(name) 0 /* NOLINT */
+#endif
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || \
+    __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+#define SANITIZED 1
+#else
+#define SANITIZED 0
+#endif
+
 enum { MOST_TEST_RANKS = 256 };
 
 typedef enum {
@@ -37,7 +47,7 @@ typedef struct test {
     unsigned on;          /* layouts; default SHM */
     const char *settings;
     bool joins_itself; /* me.world is NULL, and the body calls join or tutti_init */
-    bool quick;        /* it also runs under the sanitizers */
+    bool quick;        /* CI also runs it under the sanitizers */
     int seeds;         /* it runs once for each me.seed below this */
     double seconds;    /* after which it counts as hung; default 60 */
     const char *(*skip)(void);
@@ -119,7 +129,9 @@ void nap(double seconds);
 void mark_moment(void);
 double since_moment(void);
 /* Marks the moment, and raises the signal, of which this rank may die. */
-void die(int signal);
+void die(int number);
+/* A normal exit that destroys nothing first. */
+_Noreturn void exit_with_teams(void);
 /* Lets the rank be killed without failing the test. */
 void expect_death(void);
 void await_end_of(int rank);

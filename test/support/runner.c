@@ -22,15 +22,7 @@
 
 enum { EXIT_SKIP = 77 };
 
-#ifndef __has_feature
-#define __has_feature(name) 0 /* NOLINT */
-#endif
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__) || \
-    __has_feature(address_sanitizer)
-#define SLOWDOWN 5
-#else
-#define SLOWDOWN 1
-#endif
+enum { SLOWDOWN = SANITIZED ? 5 : 1 };
 
 /* With it, LeakSanitizer now and then misreads the thread-local storage of a loaded module, and
  * crashes. */
