@@ -38,7 +38,18 @@ def test_the_minority_is_named_with_team_and_call(shell, dumps):
     assert findings(shell, "dumps") == findings(shell, *dumps) == [("mismatch", "model", 5, [0])]
     words = shell.tutti("diagnose", "dumps", status=1).stdout
     assert 'ranks 1-2: allreduce(5120 x float32, sum) "loss"' in words
-    assert "In the minority: rank 0" in words
+    assert "In the minority: rank 0" in words and "that far" not in words
+
+
+def test_a_rank_that_was_behind_is_listed_but_not_blamed(shell):
+    body = """
+        barrier()
+        while rank == 1 and not list(Path("dumps").glob("*rank1.json")): sleep(0.05)
+        allreduce(8 + rank)
+    """
+    shell.job(3, body, DUMP_DIR="dumps", status=1)
+    assert findings(shell, "dumps") == [("mismatch", "world", 2, [0, 2])]
+    assert "rank 1: had not got that far" in shell.tutti("diagnose", "dumps", status=1).stdout
 
 
 def test_missing_cut_off_and_newer_dumps_are_coped_with(shell, dumps):

@@ -109,6 +109,24 @@ static size_t end_of_run(const study_t *study, size_t start, bool alike)
     return end;
 }
 
+/* The failure spreads at once, so it can reach a rank before that rank gets to the call. */
+static void say_ranks_behind(const study_t *study, finding_t *finding)
+{
+    const dumped_team_t *team = finding->team;
+    bool *behind = new_rank_set(study);
+    bool any = false;
+    for (const int *rank = team->ranks; rank < team->ranks + team->size; rank++) {
+        const dumped_team_t *theirs = dump_team(study->job->dumps[*rank], team->id);
+        any |= behind[*rank] = theirs && theirs->posted < finding->sequence;
+    }
+    if (any) {
+        SAY(finding, "\n  ");
+        say_ranks(study, finding, behind);
+        SAY(finding, ": had not got that far");
+    }
+    free(behind);
+}
+
 static void report_mismatch(study_t *study, size_t start, size_t end)
 {
     const entry_t **calls = study->calls;
@@ -133,6 +151,7 @@ static void report_mismatch(study_t *study, size_t start, size_t end)
         }
         free(ranks);
     }
+    say_ranks_behind(study, finding);
     for (size_t at = start, next; at < end; at = next) {
         next = end_of_run(study, at, true);
         for (size_t i = at; i < next; i++)
