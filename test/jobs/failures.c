@@ -157,6 +157,39 @@ TEST(a_rank_that_leaves_while_needed_is_named, .ranks = {4}, .on = BOTH | TCP, .
     destroy_promptly();
 }
 
+/* Of eight ranks only 3 and 5 are no neighbours of rank 0, which is stopped while all those leave.
+ * So nobody can tell it how rank 3 ended. */
+TEST(a_rank_that_goes_unseen_fails_only_the_calls_that_need_it, .ranks = {8}, .seeds = 2)
+{
+    tutti_team_t *pair;
+    OK(tutti_team_split(me.world, me.rank == 0 || me.rank == 3, 0, &pair, NULL));
+    model_sum(me.world);
+    meet();
+    if (me.rank == 0) {
+        raise(SIGSTOP);
+        await_end_of(3);
+        nap(2);
+        OK(tutti_team_status(me.world));
+        mark_moment();
+        FAILS(tutti_barrier(pair, NULL), TUTTI_ERR_PEER_LOST, name_of(3));
+        AT_MOST(since_moment(), 2);
+        OK(tutti_team_destroy(pair));
+        return;
+    }
+    while (!strstr(read_text(text("/proc/%d/stat", me.common->pids[0])), ") T "))
+        nap(0.01);
+    for (int rank = 1; me.rank == 3 && rank < me.size; rank++)
+        if (rank != 3)
+            await_end_of(rank);
+    if (me.rank == 3 && fork() == 0) {
+        await_end_of(3);
+        _exit(kill(me.common->pids[0], SIGCONT));
+    }
+    if (me.rank == 3 && me.seed == 1)
+        die(SIGKILL);
+    OK(tutti_team_destroy(pair));
+}
+
 TEST(a_rank_that_destroys_one_team_early_is_named, .ranks = {3}, .on = BOTH | THREADS,
      .quick = true)
 {

@@ -10,14 +10,14 @@
 /* For one address among several; long enough for a few lost packets. */
 #define CONNECT_SECONDS 8.0
 
-static void add_link(mesh_t *mesh, int peer, int fd)
+static void add_link(mesh_t *mesh, int peer, int fd, bool unproven)
 {
     link_t *link = calloc(1, sizeof(*link));
     if (!link) {
         socket_close(&fd);
         return;
     }
-    *link = (link_t){.peer = peer, .fd = fd, .fresh = true};
+    *link = (link_t){.peer = peer, .fd = fd, .fresh = true, .unproven = unproven};
     struct sockaddr_in6 address = {0};
     getpeername(fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address)});
     link->ip = ip_of((const struct sockaddr *)&address);
@@ -40,7 +40,7 @@ static void entered(void *arg, const greeting_t *greeting, int fd)
 {
     mesh_t *mesh = arg;
     if (greeting->purpose == PURPOSE_LINK)
-        add_link(mesh, greeting->from, fd);
+        add_link(mesh, greeting->from, fd, true);
     else if (mesh->owner.entered)
         mesh->owner.entered(mesh->owner.arg, greeting, fd);
     else
@@ -65,7 +65,7 @@ static void answered(void *arg, const greeting_t *greeting, int attempt, int err
         else
             socket_close(&fd);
     } else if (fd >= 0) {
-        add_link(mesh, greeting->to, fd);
+        add_link(mesh, greeting->to, fd, false);
     } else if (!knock(mesh, &mesh->cards[greeting->to], greeting, attempt + 1)) {
         mesh->unreachable(mesh->owner.arg, greeting->to, error ? error : EACCES);
     }
@@ -158,6 +158,7 @@ static void fill(link_t *link)
     }
     ssize_t got =
         recv(link->fd, link->in.data + link->in.bytes, link->in.capacity - link->in.bytes - 1, 0);
+    link->unproven &= got <= 0;
     if (got > 0)
         link->in.bytes += (size_t)got;
     else if (got == 0 || (errno != EAGAIN && errno != EINTR))

@@ -31,6 +31,7 @@ typedef struct {
     int peer, fd;
     int error; /* once it has ended; frames may still be unread */
     bool fresh, local;
+    bool unproven;      /* the peer knocked, and may have gone before it learnt of the link */
     ip_t ip;            /* the peer's, unless it is local */
     size_t unconfirmed; /* for the monitor */
     buffer_t in, out;

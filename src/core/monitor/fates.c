@@ -10,6 +10,8 @@
 
 /* A rank that refuses a new link may have left, with its farewell still on the way. */
 #define FAREWELL_DELAY 1.0
+/* After which a stalled call is taken to wait for a member that has vanished. */
+#define VANISHED_TICKS 4
 
 typedef struct {
     int32_t status;
@@ -77,10 +79,25 @@ void fates_send_departures(monitor_t *monitor, news_kind_t kind)
     buffer_free(&monitor->departures);
 }
 
+static void blame_vanished(tutti_team_t *team)
+{
+    const context_t *context = team->context;
+    for (int rank = 0; rank < team->group.size; rank++) {
+        int world_rank = team->group.world_ranks[rank];
+        if (context->monitor->peers[world_rank].fate == FATE_VANISHED)
+            team_fail_watched(team, TUTTI_ERR_PEER_LOST,
+                              "%s has left the job or crashed, and rank %d is waiting in a call",
+                              mesh_name(&context->mesh, world_rank).text, context->job.rank);
+    }
+}
+
+/* A member that departed in order shows how far the team was meant to go. */
 void fates_tick_team(tutti_team_t *team)
 {
     const team_watch_t *watch = team->watch;
     uint64_t needed = watch->horizon + 1;
+    if (!watch->departed_count && watch->stalled_ticks >= VANISHED_TICKS)
+        blame_vanished(team);
     if (!watch->departed_count || history_posted(&team->history) < needed)
         return;
     bool left = monitor_is_gone(team->context, watch->horizon_rank);
@@ -118,6 +135,7 @@ static void hear_departures(monitor_t *monitor, const news_t *news)
         if (team)
             depart(team, news->origin, departures[i].last);
     }
+    monitor->heard_farewell |= news->kind == NEWS_FAREWELL;
     if (news->kind == NEWS_FAREWELL && monitor->peers[news->origin].fate == FATE_PRESENT) {
         monitor->peers[news->origin].fate = FATE_LEFT;
         /* What remains are teams that it never joined. */
@@ -130,7 +148,7 @@ static void hear_departures(monitor_t *monitor, const news_t *news)
 bool fates_is_gone(const tutti_team_t *team, int rank)
 {
     fate_t fate = team->context->monitor->peers[team->group.world_ranks[rank]].fate;
-    return has_departed(team, rank) || fate == FATE_LEFT || fate == FATE_DEAD;
+    return has_departed(team, rank) || (fate != FATE_PRESENT && fate != FATE_CUT_OFF);
 }
 
 int monitor_departed_peer(tutti_team_t *team, int rank)
@@ -169,11 +187,13 @@ static void apply_loss(tutti_team_t *team, int world_rank)
 
 static void lose(monitor_t *monitor, int rank, fate_t fate)
 {
-    if (monitor->peers[rank].fate != FATE_PRESENT)
+    fate_t known = monitor->peers[rank].fate;
+    if (known != FATE_PRESENT && !(known == FATE_VANISHED && fate == FATE_DEAD))
         return;
     monitor->peers[rank].fate = (unsigned char)fate;
     FOR_EACH_TEAM (team, monitor->context)
-        apply_loss(team, rank);
+        if (fate != FATE_VANISHED)
+            apply_loss(team, rank);
     monitor_wake_rank(monitor->context);
 }
 
@@ -201,7 +221,7 @@ static void hear_loss(monitor_t *monitor, const news_t *news)
     const loss_t *loss = (const loss_t *)(news + 1);
     const mesh_t *mesh = monitor->mesh;
     if (news->bytes != sizeof(*loss) || loss->rank < 0 || loss->rank >= mesh->size ||
-        loss->fate < FATE_DEAD || loss->fate > FATE_CUT_OFF)
+        loss->fate < FATE_VANISHED || loss->fate > FATE_CUT_OFF)
         return;
     /* Whoever has lost touch with this host is, seen from here, the one that is cut off. */
     bool about_us =
@@ -231,9 +251,10 @@ void monitor_catch_up(tutti_team_t *team)
         apply_failure(team, failure);
     for (int rank = 0; rank < team->group.size; rank++) {
         int world_rank = team->group.world_ranks[rank];
-        if (monitor->peers[world_rank].fate == FATE_LEFT)
+        fate_t fate = monitor->peers[world_rank].fate;
+        if (fate == FATE_LEFT || fate == FATE_VANISHED)
             depart(team, world_rank, 0);
-        else if (monitor->peers[world_rank].fate != FATE_PRESENT)
+        else if (fate != FATE_PRESENT)
             apply_loss(team, world_rank);
     }
 }
@@ -250,8 +271,9 @@ static bool means_no_process(int error)
 void fates_link_ended(monitor_t *monitor, link_t *link)
 {
     peer_watch_t *peer = &monitor->peers[link->peer];
-    if (peer->fate != FATE_PRESENT)
+    if (peer->fate != FATE_PRESENT || link->unproven)
         return;
+    peer->broke_off = true;
     log_line(&monitor->context->settings.logger, TUTTI_LOG_INFO,
              "the control connection to rank %d ended: %s", link->peer, text_errno(link->error));
     if (link->local || !means_no_process(link->error) || !mesh_reconnect(monitor->mesh, link))
@@ -271,7 +293,8 @@ void fates_unreachable(void *arg, int rank, int error)
     if (error == EACCES || (silent && now - peer->suspect_since >= monitor->mesh->silence_limit))
         declare_lost(monitor, rank, FATE_CUT_OFF);
     else if (means_no_process(error) && now - peer->suspect_since >= FAREWELL_DELAY)
-        declare_lost(monitor, rank, FATE_DEAD);
+        declare_lost(monitor, rank,
+                     monitor->heard_farewell && !peer->broke_off ? FATE_VANISHED : FATE_DEAD);
 }
 
 /* Keeps a link to the first rank that is left at or after each power of two. */

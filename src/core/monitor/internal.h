@@ -6,8 +6,10 @@
 
 #define TICK_SECONDS 0.25
 
-/* A dead rank is known to be gone. One that is cut off may live on beyond a split network. */
-typedef enum { FATE_PRESENT, FATE_LEFT, FATE_DEAD, FATE_CUT_OFF } fate_t;
+/* A dead rank is known to be gone. One that is cut off may live on beyond a split network. One
+ * that has vanished is gone too, but may have left in order: its farewell is lost if all who heard
+ * it leave as well. */
+typedef enum { FATE_PRESENT, FATE_LEFT, FATE_VANISHED, FATE_DEAD, FATE_CUT_OFF } fate_t;
 
 typedef enum {
     NEWS_FAILURE,    /* a status and a text */
@@ -30,6 +32,7 @@ typedef struct {
 typedef struct {
     uint64_t newest, window; /* bit i: serial newest - i has been seen */
     _Atomic unsigned char fate;
+    bool broke_off;       /* a link to it ended without a farewell */
     double suspect_since; /* when a call to it first failed, or 0 */
     struct report *report;
 } peer_watch_t;
@@ -38,7 +41,7 @@ typedef struct monitor {
     context_t *context;
     mesh_t *mesh;
     pthread_t thread;
-    bool running, stopping;
+    bool running, stopping, heard_farewell;
     int poke, dump_socket;
     peer_watch_t *peers;
     uint64_t serial;

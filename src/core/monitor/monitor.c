@@ -107,6 +107,7 @@ static void serve_links(monitor_t *monitor)
     LIST_FOR_EACH (link, &monitor->mesh->links, link_t, link) {
         if (link->fresh) {
             monitor->peers[link->peer].suspect_since = 0;
+            monitor->peers[link->peer].broke_off = false;
             news_repeat(monitor, link);
         }
         link->fresh = false;
