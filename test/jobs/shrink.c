@@ -149,6 +149,31 @@ static tutti_status_t work_until_failure(void)
 
 /* About half of the kills fall into start-up. A rank that dies before rank 0 has heard of it
  * cannot be told from one that is late, so those end in a timeout. */
+/* Each has called the other, and the survivor is some steps into answering. */
+TEST(a_kill_while_two_ranks_connect_to_each_other_spares_the_survivor, .hosts = {"01"}, .on = TCP,
+     .seeds = 24)
+{
+    int value = 0;
+    tutti_request_t *request;
+    if (me.rank == 0) {
+        meet();
+        nap(0.01);
+    }
+    OK(tutti_allreduce(me.world, &value, &value, 1, TUTTI_INT32, TUTTI_SUM,
+                       TUTTI_CALL(.request = &request)));
+    for (int step = 0; step < (me.rank ? 4 : me.seed % 3); step++)
+        tutti_progress(me.world);
+    if (me.rank == 1)
+        meet();
+    meet();
+    if (me.rank == 1)
+        die(SIGKILL);
+    await_end_of(1);
+    tutti_progress(me.world);
+    FAILS(tutti_wait(request), TUTTI_ERR_PEER_LOST, name_of(1));
+    OK(tutti_request_free(request));
+}
+
 TEST(a_kill_at_any_moment_leaves_no_hang_wrong_result_or_file, .ranks = {4}, .hosts = {"0011"},
      .on = SHM | UCX | TCP, .joins_itself = true, .seeds = 50, .settings = "TIMEOUT=3s",
      .seconds = 20)
