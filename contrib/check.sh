@@ -73,7 +73,7 @@ tidy_c() {
     flags=$(make -s -C "$work/main" --eval 'flags: ; @echo $(TEST_CPPFLAGS) $(UCX_CPPFLAGS) $(CUDA_CPPFLAGS) $(PMIX_CPPFLAGS) $(UCC_CPPFLAGS)' flags)
     # shellcheck disable=SC2086 # a list of flags
     sources '\.c' | grep -v "$unbuilt" | xargs -P "$(nproc)" -I FILE clang-tidy --quiet FILE -- -std=gnu11 \
-        -I"$work/main" $flags -Xclang -analyzer-config -Xclang max-nodes=30000
+        -I"$work/main" -Itest/unit $flags -Xclang -analyzer-config -Xclang max-nodes=30000
 }
 
 # As one unit, like its build. The analyser would spend minutes within PyTorch's headers.
@@ -113,7 +113,7 @@ make_tools() {
 }
 
 test_tools() {
-    tap pytest_as_tap "$python" test/tools --prefix "$work/prefix" --peers "$cache"
+    tap pytest_as_tap "$python" test --ignore test/interop/torch --prefix "$work/prefix" --peers "$cache"
 }
 
 torch_python=$work/torch/bin/python
@@ -133,7 +133,7 @@ make_torch() {
 }
 
 test_torch() {
-    tap pytest_as_tap "$torch_python" test/torch
+    tap pytest_as_tap "$torch_python" test/interop/torch
 }
 
 make_address() {
@@ -151,7 +151,7 @@ fuzz() (
 )
 
 test_address() {
-    local stored=$root/test/stored
+    local stored=$root/test/data
     tap setarch -R "$work/address/test/run_jobs" --quick
     check "fuzzing settings" fuzz settings "$stored"/*.conf
     check "fuzzing rules" fuzz rules <(sed -n 's/^TUNE += //p' "$stored"/*.conf)

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "plan/executor.h"
+#include "plan/runner.h"
 #include "utils/basics.h"
 
 /* Folding or copying one source from the second-level cache, at about 25 GB/s. */

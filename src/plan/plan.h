@@ -11,7 +11,7 @@
 #ifndef PLAN_PLAN_H
 #define PLAN_PLAN_H
 
-#include "plan/collective.h"
+#include "coll/traits.h"
 
 enum { PLAN_MOST_RADIX = 64 };
 

@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "plan/collective.h"
+#include "coll/traits.h"
 #include "tools/tool.h"
 #include "tutti_inspect.h"
 #include "utils/text.h"

@@ -8,7 +8,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "plan/collective.h"
+#include "coll/traits.h"
 #include "tools/launch.h"
 #include "tools/perf/trial.h"
 #include "tools/tool.h"

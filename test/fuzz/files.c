@@ -1,6 +1,6 @@
 /* What users write and store: settings, rules, dumps and results. */
 #include "core/bootstrap/launcher.h"
-#include "core/score.h"
+#include "core/select/score.h"
 #include "fuzz.h"
 #include "plan/cost.h"
 #include "tools/diagnose/findings.h"
@@ -78,7 +78,7 @@ void fuzz_dumps(input_t input)
 
 void fuzz_results(input_t input)
 {
-    const char *stored = SOURCE_FOLDER "/test/stored/result-1.0.json";
+    const char *stored = SOURCE_FOLDER "/test/data/result-1.0.json";
     const char *path = input_as_file(input);
     REQUIRE(results_compare(path, path, true) != EXIT_FAULT);
     results_compare(stored, path, false);

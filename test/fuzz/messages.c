@@ -2,8 +2,8 @@
  * process are used, whatever addresses the input holds. */
 #include <unistd.h>
 
-#include "core/monitor/internal.h"
-#include "core/team.h"
+#include "core/control/internal.h"
+#include "core/team/team.h"
 #include "fuzz.h"
 #include "utils/text.h"
 

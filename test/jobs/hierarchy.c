@@ -6,9 +6,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "coll/traits.h"
 #include "harness.h"
 #include "model.h"
-#include "plan/collective.h"
 #include "plan/hierarchy.h"
 #include "utils/text.h"
 

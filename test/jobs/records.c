@@ -1,4 +1,4 @@
-/* Observers, and the event log's promises. test/tools has the contents of dumps and traces. */
+/* Observers, and the event log's promises. test/cli has the contents of dumps and traces. */
 #include <stdio.h>
 #include <sys/stat.h>
 

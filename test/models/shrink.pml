@@ -1,4 +1,4 @@
-/* The agreement of src/core/monitor/shrink.c: two callers never decide on different teams.
+/* The agreement of src/core/control/agreement.c: two callers never decide on different teams.
  *
  * Of five ranks, 0 and 1 hold ballots 1 and 2 and want different teams. Any message may be late by
  * any time or for ever, which covers stopped ranks and split networks. Two ranks may die, and each

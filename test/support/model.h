@@ -3,8 +3,8 @@
 #ifndef TEST_SUPPORT_MODEL_H
 #define TEST_SUPPORT_MODEL_H
 
+#include "coll/traits.h"
 #include "harness.h"
-#include "plan/collective.h"
 #include "utils/types.h"
 
 typedef enum {

@@ -4,7 +4,7 @@
 #define CORE_BOOTSTRAP_BOOTSTRAP_H
 
 #include "core/bootstrap/launcher.h"
-#include "core/bootstrap/mesh.h"
+#include "core/control/overlay.h"
 
 typedef struct {
     unsigned char bytes[16];

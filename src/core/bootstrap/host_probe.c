@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "core/bootstrap/bootstrap.h"
-#include "utils/host/heap.h"
+#include "memory/host/heap.h"
 #include "utils/text.h"
 
 typedef struct host_probe {

@@ -3,7 +3,7 @@
 #ifndef CORE_BOOTSTRAP_LAUNCHER_H
 #define CORE_BOOTSTRAP_LAUNCHER_H
 
-#include "core/settings.h"
+#include "core/context/settings.h"
 
 enum { NOTICE_BYTES = 400 };
 

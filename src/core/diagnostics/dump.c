@@ -8,9 +8,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "coll/signature.h"
 #include "core/diagnostics/event_log.h"
-#include "core/signature.h"
-#include "core/team.h"
+#include "core/team/team.h"
 #include "utils/text.h"
 #include "utils/types.h"
 

@@ -2,7 +2,7 @@
 #ifndef CORE_DIAGNOSTICS_DUMP_H
 #define CORE_DIAGNOSTICS_DUMP_H
 
-#include "core/context.h"
+#include "core/context/context.h"
 
 /* With context->watch. Without a path it goes to DUMP_DIR, and context->dump_path says where.
  * Returns 0 or an errno value. */

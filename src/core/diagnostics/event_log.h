@@ -2,7 +2,7 @@
 #ifndef CORE_DIAGNOSTICS_EVENT_LOG_H
 #define CORE_DIAGNOSTICS_EVENT_LOG_H
 
-#include "core/team.h"
+#include "core/team/team.h"
 
 /* Refuses a file that could never be written to. */
 tutti_status_t event_log_check(const context_t *context);

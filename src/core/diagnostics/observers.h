@@ -4,8 +4,8 @@
 
 #include <string.h>
 
-#include "core/device.h"
-#include "core/request.h"
+#include "core/request/device.h"
+#include "core/request/request.h"
 
 void observers_tell(const tutti_request_t *request, tutti_stage_t stage, tutti_status_t status);
 void observers_keep_stack(const tutti_request_t *request);

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/error.h"
+#include "core/context/error.h"
 #include "utils/text.h"
 
 tutti_status_t recorder_init(recorder_t *recorder, size_t capacity)

@@ -2,7 +2,7 @@
 #ifndef CORE_DIAGNOSTICS_TRACE_H
 #define CORE_DIAGNOSTICS_TRACE_H
 
-#include "core/context.h"
+#include "core/context/context.h"
 
 tutti_status_t trace_open(context_t *context);
 void trace_close(context_t *context);

@@ -6,12 +6,12 @@
 #ifndef TEAM_LIB_CUDA_CUDA_H
 #define TEAM_LIB_CUDA_CUDA_H
 
+#include "coll/placement.h"
+#include "coll/subgroups.h"
+#include "memory/cuda/memory.h"
+#include "memory/cuda/pool.h"
 #include "utils/basics.h"
-#include "utils/cuda/memory.h"
-#include "utils/cuda/pool.h"
 #include "utils/cuda/table.h"
-#include "utils/levels.h"
-#include "utils/placement.h"
 
 typedef enum {
     CUDA_LEADER,   /* one rank's kernel does the work of all */

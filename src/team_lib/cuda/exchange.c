@@ -2,7 +2,7 @@
  * a receiver with CUDA memory takes the bytes from there: within a host by mapping them, and
  * between hosts by the transport's direct way. Only for a peer with host memory do they pass
  * through the host. */
-#include "plan/collective.h"
+#include "coll/traits.h"
 #include "team_lib/cuda/cuda.h"
 
 struct message {

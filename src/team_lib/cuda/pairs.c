@@ -1,7 +1,7 @@
 /* Send, receive, and the collectives that only move blocks from rank to rank, as one exchange. */
 #include <stdlib.h>
 
-#include "plan/collective.h"
+#include "coll/traits.h"
 #include "team_lib/cuda/cuda.h"
 
 static bool is_message(const run_t *run)

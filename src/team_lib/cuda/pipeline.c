@@ -4,7 +4,7 @@
  *
  * With `staged` each rank does this for itself. With `leaders` one rank does it for its host, and
  * reduces the host's inputs on the way down. */
-#include "plan/collective.h"
+#include "coll/traits.h"
 #include "team_lib/cuda/cuda.h"
 
 /* An enqueued call's steps must all fit the stream's queue, so a very large one has larger steps.

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "plan/collective.h"
+#include "coll/traits.h"
 #include "team_lib/cuda/cuda.h"
 #include "utils/text.h"
 

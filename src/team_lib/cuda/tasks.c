@@ -1,5 +1,5 @@
 /* What each collective comes to, for a kernel that can reach every rank's buffers. */
-#include "plan/collective.h"
+#include "coll/traits.h"
 #include "team_lib/cuda/cuda.h"
 
 void tasks_fold(cuda_table_t *table, const tutti_descriptor_t *call, const buffers_t *all,

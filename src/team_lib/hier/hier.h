@@ -3,8 +3,8 @@
 #ifndef TEAM_LIB_HIER_HIER_H
 #define TEAM_LIB_HIER_HIER_H
 
+#include "coll/subgroups.h"
 #include "plan/hierarchy.h"
-#include "utils/levels.h"
 
 enum { STAGES = 4, MOST_OFFERS = 96 };
 

@@ -4,7 +4,7 @@
  * takes fragment t - s. A turn waits only for its own fragment's previous stage. */
 #include <stdlib.h>
 
-#include "plan/collective.h"
+#include "coll/traits.h"
 #include "team_lib/hier/hier.h"
 #include "utils/basics.h"
 

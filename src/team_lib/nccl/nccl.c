@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "coll/placement.h"
+#include "coll/subgroups.h"
 #include "utils/basics.h"
-#include "utils/levels.h"
-#include "utils/placement.h"
 #include "utils/text.h"
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)

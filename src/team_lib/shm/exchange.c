@@ -8,10 +8,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "plan/collective.h"
+#include "coll/traits.h"
+#include "memory/host/heap.h"
 #include "team_lib/shm/shm.h"
-#include "utils/host/fold.h"
-#include "utils/host/heap.h"
+#include "utils/reduce/reduce.h"
 
 /* From here on, a borrowed ring repays the wait for its readers at the end of the call. */
 #define BORROW_BYTES (32 * KIB)

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "team_lib/shm/shm.h"
-#include "utils/host/fold.h"
+#include "utils/reduce/reduce.h"
 
 static bool is_from_root(const tutti_descriptor_t *call)
 {

@@ -5,8 +5,8 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "memory/host/heap.h"
 #include "plan/cost.h"
-#include "utils/host/heap.h"
 #include "utils/text.h"
 
 enum { SCORE_PLANS = 20, SCORE_CAPABLE = 40, SCORE_BEST = 50 };

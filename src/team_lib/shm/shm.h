@@ -3,8 +3,8 @@
 #ifndef TEAM_LIB_SHM_SHM_H
 #define TEAM_LIB_SHM_SHM_H
 
-#include "utils/host/board.h"
-#include "utils/host/rings.h"
+#include "team_lib/shm/segment.h"
+#include "transport/shm_queue.h"
 
 typedef enum {
     SHM_INLINE, /* one step, with the payload in the note if it fits */

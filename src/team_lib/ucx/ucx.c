@@ -12,7 +12,7 @@
 #include "plan/cost.h"
 #include "team_lib/ucx/direct.h"
 #include "team_lib/ucx/inbox.h"
-#include "utils/host/rings.h"
+#include "transport/shm_queue.h"
 #include "utils/list.h"
 #include "utils/text.h"
 

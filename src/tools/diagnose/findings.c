@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "plan/collective.h"
+#include "coll/traits.h"
 
 enum { MOST_NAMED = 6 };
 

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "plan/collective.h"
+#include "coll/traits.h"
 #include "utils/types.h"
 
 /* The opcodes of pickle protocol 2 that are needed. Items follow a mark, and are closed together.

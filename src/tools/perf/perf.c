@@ -3,7 +3,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "plan/collective.h"
+#include "coll/traits.h"
 #include "tools/launch.h"
 #include "tools/perf/result.h"
 #include "utils/types.h"

@@ -5,7 +5,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "plan/collective.h"
+#include "coll/traits.h"
 #include "utils/types.h"
 
 static void add_machine(buffer_t *out, const tutti_team_t *team)

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "plan/collective.h"
+#include "coll/traits.h"
 #include "utils/types.h"
 
 /* Inputs repeat with this period, a prime, so that data in the wrong place shows. Their values are

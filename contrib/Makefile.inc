@@ -1,0 +1,42 @@
+include contrib/ucc/Makefile.inc
+
+EXTRA_DIST += \
+    contrib/bench/compare.py \
+    contrib/bench/compare_torch.py \
+    contrib/bench/contenders.py \
+    contrib/bench/model.py \
+    contrib/bench/plot.py \
+    contrib/bench/run.sh \
+    contrib/bench/table.py \
+    contrib/bench/timer.c \
+    contrib/bench/timer_bare.h \
+    contrib/bench/timer_cuda.cu \
+    contrib/bench/timer_torch.py \
+    contrib/check.sh \
+    contrib/common.sh \
+    contrib/enter_host.sh \
+    contrib/install_micromamba.py \
+    contrib/network.sh \
+    contrib/quickstart.sh \
+    contrib/torch_tutti/.clang-tidy \
+    contrib/torch_tutti/csrc/allocator.cpp \
+    contrib/torch_tutti/csrc/allocator.hpp \
+    contrib/torch_tutti/csrc/backend.cpp \
+    contrib/torch_tutti/csrc/backend.hpp \
+    contrib/torch_tutti/csrc/call.cpp \
+    contrib/torch_tutti/csrc/call.hpp \
+    contrib/torch_tutti/csrc/collectives.cpp \
+    contrib/torch_tutti/csrc/module.cpp \
+    contrib/torch_tutti/csrc/python.cpp \
+    contrib/torch_tutti/csrc/python.hpp \
+    contrib/torch_tutti/csrc/team.cpp \
+    contrib/torch_tutti/csrc/team.hpp \
+    contrib/torch_tutti/csrc/watchdog.cpp \
+    contrib/torch_tutti/csrc/watchdog.hpp \
+    contrib/torch_tutti/csrc/work.cpp \
+    contrib/torch_tutti/csrc/work.hpp \
+    contrib/torch_tutti/pyproject.toml \
+    contrib/torch_tutti/setup.py \
+    contrib/torch_tutti/torch_tutti/__init__.py \
+    contrib/torch_tutti/torch_tutti/_backend.py \
+    contrib/torch_tutti/torch_tutti/_command.py

@@ -1,0 +1,17 @@
+dist_man_MANS = docs/tutti.1
+EXTRA_DIST += \
+    docs/allreduce.png \
+    docs/api.md \
+    docs/architecture.md \
+    docs/clusters.md \
+    docs/debugging.md \
+    docs/formats.md \
+    docs/gpu.md \
+    docs/install.md \
+    docs/migrating.md \
+    docs/mpi.md \
+    docs/performance.md \
+    docs/pytorch.md \
+    docs/scaling.md \
+    docs/settings.md \
+    docs/testing.md

@@ -1,0 +1,5 @@
+EXTRA_DIST += \
+    examples/allreduce.c \
+    examples/finetune.py \
+    examples/survive.c \
+    examples/team_lib.c

@@ -1,0 +1,32 @@
+/* What the GPUs of a team's ranks allow, judged from the cards that the ranks exchange. */
+#ifndef COLL_PLACEMENT_H
+#define COLL_PLACEMENT_H
+
+#include "tutti_team_lib.h"
+
+typedef struct {
+    tutti_gpu_t gpu;
+    uint64_t process;
+} placement_card_t;
+
+_Static_assert(sizeof(placement_card_t) <= sizeof(tutti_card_t), "it is a library's card");
+
+typedef struct {
+    bool reachable;   /* each rank can map the memory of all others of its host */
+    bool separate;    /* each has a GPU of its own */
+    bool has_nvlink;  /* all do */
+    bool one_process; /* the ranks are threads of it */
+} placement_info_t;
+
+/* False for lack of memory. */
+bool placement_judge(const tutti_group_t *group, const tutti_card_t *cards, placement_info_t *info);
+
+/* The scores of all that serves CUDA memory, in one place because they are relative to each other.
+ */
+typedef struct {
+    int staged, leader, flags, nccl;
+} placement_scores_t;
+
+placement_scores_t placement_scores(const placement_info_t *info, bool one_host);
+
+#endif

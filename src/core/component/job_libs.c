@@ -1,0 +1,196 @@
+/* The ranks agree on their settings and on the team libraries of the job, and open those. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "core/context/context.h"
+#include "utils/text.h"
+
+/* Sends the texts themselves only if their hashes differ. */
+static tutti_status_t agree_on(bootstrap_t *boot, const char *const *names,
+                               const char *const *texts, size_t count)
+{
+    enum { MOST = 4 };
+    size_t size = (size_t)boot->mesh->size;
+    uint64_t mine[MOST] = {0};
+    for (size_t i = 0; i < count; i++)
+        mine[i] = hash_bytes(0, texts[i], strlen(texts[i]));
+    uint64_t(*all)[MOST] = calloc(size, sizeof(mine));
+    tutti_status_t status =
+        all ? bootstrap_allgather(boot, mine, all, sizeof(mine)) : error_no_memory();
+    for (size_t i = 0; i < count; i++)
+        for (size_t rank = 1; status == TUTTI_OK && rank < size; rank++) {
+            if (all[rank][i] == all[0][i])
+                continue;
+            char *values;
+            size_t stride;
+            status = bootstrap_allgather_padded(boot, texts[i], strnlen(texts[i], 160), &values,
+                                                &stride);
+            if (status == TUTTI_OK)
+                status = error_set(TUTTI_ERR_CONFIG,
+                                   "%s must be the same on all ranks, but is \"%s\" on rank 0 and "
+                                   "\"%s\" on rank %zu",
+                                   names[i], values, values + rank * stride, rank);
+            free(values);
+        }
+    free(all);
+    return status;
+}
+
+static tutti_status_t agree_on_settings(context_t *context, bootstrap_t *boot)
+{
+    const char *names[] = {"Tutti's version", "TUTTI_TEAM_LIBS", "TUTTI_TUNE",
+                           "TUTTI_REPRODUCIBLE"};
+    const char *texts[] = {tutti_version(), setting_text(&context->settings, SETTING_TEAM_LIBS),
+                           setting_text(&context->settings, SETTING_TUNE),
+                           context->reproducible ? "y" : "n"};
+    return agree_on(boot, names, texts, COUNT_OF(names));
+}
+
+/* Rank 0's list counts: what it lacks cannot be used anyway. */
+static tutti_status_t agree_on_names(context_t *context, bootstrap_t *boot)
+{
+    lib_names_t *names = &context->lib_names;
+    char *all = NULL;
+    size_t stride;
+    tutti_status_t status =
+        modules_list(setting_text(&context->settings, SETTING_PLUGIN_PATH), names);
+    if (status == TUTTI_OK)
+        status = bootstrap_allgather_padded(boot, names->names,
+                                            (size_t)names->count * LIB_NAME_BYTES, &all, &stride);
+    if (status == TUTTI_OK) {
+        memset(names, 0, sizeof(*names));
+        memcpy(names->names, all, min_size(stride, sizeof(names->names)));
+        while (names->count < MOST_LIBS && *names->names[names->count])
+            names->count++;
+    }
+    free(all);
+    return status;
+}
+
+static void close_lib(job_lib_t *lib)
+{
+    if (lib->table && lib->table->job_close)
+        lib->table->job_close(lib->state);
+    free(lib->addresses);
+    *lib = (job_lib_t){0};
+}
+
+/* `reason` is empty if this rank is willing. Afterwards it is empty only if all that matter are. */
+static tutti_status_t vote(const context_t *context, bootstrap_t *boot, bool one_host,
+                           tutti_reason_t *reason)
+{
+    const tutti_job_t *job = &context->job;
+    char *all;
+    size_t stride;
+    tutti_status_t status =
+        bootstrap_allgather_padded(boot, reason->text, strlen(reason->text), &all, &stride);
+    for (int rank = 0; status == TUTTI_OK && !*reason->text && rank < job->size; rank++)
+        if (all[(size_t)rank * stride] &&
+            (!one_host || job->places[rank].host == job->places[job->rank].host))
+            text_format(reason->text, sizeof(reason->text), "on rank %d, %s", rank,
+                        all + (size_t)rank * stride);
+    free(all);
+    return status;
+}
+
+static void expect(bool willing, tutti_reason_t *reason)
+{
+    if (willing)
+        *reason->text = '\0';
+    else if (!*reason->text)
+        text_format(reason->text, sizeof(reason->text), "it declined");
+}
+
+static tutti_status_t open_lib(context_t *context, bootstrap_t *boot, const module_t *module,
+                               job_lib_t *lib, tutti_reason_t *reason)
+{
+    const tutti_team_lib_t *table = module->table;
+    struct iovec address = {0};
+    *reason = module->usable ? (tutti_reason_t){""} : module->reason;
+    expect(table && module->usable &&
+               (!table->job_open || table->job_open(&context->job, &lib->state, &address, reason)),
+           reason);
+    lib->table = *reason->text ? NULL : table;
+    size_t stride;
+    tutti_status_t status = vote(context, boot, table && table->one_host, reason);
+    if (status == TUTTI_OK)
+        status = bootstrap_allgather_padded(boot, address.iov_base, address.iov_len,
+                                            &lib->addresses, &stride);
+    if (status == TUTTI_OK && table && lib->table && !*reason->text)
+        expect(!table->job_connect ||
+                   table->job_connect(lib->state, lib->addresses, stride, reason),
+               reason);
+    if (status == TUTTI_OK)
+        status = vote(context, boot, table && table->one_host, reason);
+    if (status != TUTTI_OK || *reason->text)
+        close_lib(lib);
+    else if (table && table->transport)
+        lib->transport = table->transport(lib->state);
+    context->job.has_direct |= lib->transport && lib->transport->direct;
+    return status;
+}
+
+/* The same on all ranks: on one host they have agreed on the libraries so far. */
+static bool needs_last_resort(const context_t *context, int index)
+{
+    bool served = false;
+    for (int i = 0; i < index; i++)
+        served |= context->libs[i].transport != NULL;
+    for (int i = 0; i < context->rules.count; i++)
+        served &= context->rules.list[i].lib != index && context->rules.list[i].score != 0;
+    return !served || context->job.host_count > 1;
+}
+
+static tutti_status_t consider_lib(context_t *context, bootstrap_t *boot, int index, bool allowed,
+                                   bool named)
+{
+    const settings_t *settings = &context->settings;
+    const char *name = context->lib_names.names[index];
+    if (allowed && module_is_last_resort(name) && !needs_last_resort(context, index))
+        return TUTTI_OK;
+    const module_t *module = NULL;
+    if ((allowed || module_brings_memory(name)) &&
+        !(module = modules_load(name, setting_text(settings, SETTING_PLUGIN_PATH))))
+        return error_no_memory();
+    tutti_reason_t reason = {"TUTTI_TEAM_LIBS leaves it out"};
+    tutti_status_t status = module && module->table
+                                ? tune_check_algorithms(&settings->values[SETTING_TUNE],
+                                                        &context->rules, index, module->table)
+                                : TUTTI_OK;
+    if (status == TUTTI_OK && allowed)
+        status = open_lib(context, boot, module, &context->libs[index], &reason);
+    if (status == TUTTI_OK && *reason.text) {
+        bool broken_file = allowed && *module->origin && !module->table;
+        log_line(&settings->logger, named || broken_file ? TUTTI_LOG_WARN : TUTTI_LOG_INFO,
+                 "skipping the team library %s: %s", name, reason.text);
+        text_append(context->absent_libs, sizeof(context->absent_libs), "; %s is not in use: %s",
+                    name, reason.text);
+    }
+    return status;
+}
+
+tutti_status_t job_libs_open(context_t *context, bootstrap_t *boot)
+{
+    const value_t *values = context->settings.values;
+    unsigned allowed = 0;
+    unsigned named = 0;
+    tutti_status_t status = agree_on_settings(context, boot);
+    if (status == TUTTI_OK)
+        status = agree_on_names(context, boot);
+    if (status == TUTTI_OK)
+        status = tune_parse_libs(&values[SETTING_TEAM_LIBS], &context->lib_names, &allowed, &named);
+    if (status == TUTTI_OK)
+        status = tune_parse(&values[SETTING_TUNE], &context->lib_names, &context->rules);
+    for (int i = 0; status == TUTTI_OK && i < context->lib_names.count; i++)
+        status = consider_lib(context, boot, i, allowed >> i & 1, named >> i & 1);
+    return status;
+}
+
+void job_libs_close(context_t *context)
+{
+    for (int i = context->lib_names.count - 1; i >= 0; i--)
+        close_lib(&context->libs[i]);
+    for (int i = 0; i < PLAN_ROW_CACHES; i++)
+        score_free(&context->plan_rows[i].table);
+    free(context->rules.list);
+}

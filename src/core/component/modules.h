@@ -1,0 +1,40 @@
+/* The team libraries that a process can use: linked in, or loaded from files when first needed. */
+#ifndef CORE_COMPONENT_MODULES_H
+#define CORE_COMPONENT_MODULES_H
+
+#include "tutti_team_lib.h"
+
+enum { MOST_LIBS = 12, LIB_NAME_BYTES = 32 };
+
+typedef struct module {
+    struct module *next;
+    char name[LIB_NAME_BYTES];
+    const char *origin;            /* its file, or "built in" */
+    const tutti_team_lib_t *table; /* NULL if it could not be read */
+    bool usable;
+    tutti_reason_t reason; /* why not */
+} module_t;
+
+typedef struct {
+    int count;
+    char names[MOST_LIBS][LIB_NAME_BYTES];
+} lib_names_t;
+
+/* Tutti's own, then those in the folders of PLUGIN_PATH. */
+tutti_status_t modules_list(const char *plugin_path, lib_names_t *names);
+
+/* A module stays for the life of the process. NULL only for lack of memory. */
+const module_t *modules_load(const char *name, const char *plugin_path);
+
+/* Loading it is costly, so a job does that only if the libraries before it cannot serve it. */
+bool module_is_last_resort(const char *name);
+/* It is loaded even when switched off, so that its buffers are recognised. */
+bool module_brings_memory(const char *name);
+
+const tutti_memory_ops_t *modules_memory(tutti_memory_t kind);
+/* NULL if there is no CUDA memory. */
+const tutti_stream_ops_t *modules_streams(void);
+/* Why there is no CUDA memory. */
+const char *modules_why_no_cuda(void);
+
+#endif

@@ -1,0 +1,97 @@
+#include "core/context/error.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "utils/text.h"
+
+static _Thread_local char last_error[ERROR_BYTES];
+
+void error_write(const char *format, ...)
+{
+    char text[ERROR_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof(text), format, arguments);
+    va_end(arguments);
+    memcpy(last_error, text, strlen(text) + 1);
+}
+
+static const char *likely_cause(int error)
+{
+    switch (error) {
+    case EMFILE:
+    case ETOOMANYREFS:
+        return " (raise the limit on open files, `ulimit -n`)";
+    case EADDRINUSE:
+        return " (another job or program has that port)";
+    case EADDRNOTAVAIL:
+        return " (that address belongs to another host)";
+    case ECONNREFUSED:
+        return " (nothing listens there: the rank has ended, or has not started)";
+    case ENETUNREACH:
+    case EHOSTUNREACH:
+    case ETIMEDOUT:
+        return " (check the route and any firewall between the hosts, and TUTTI_NET_DEVICES)";
+    case EAGAIN:
+        return " (a limit on threads or processes, `ulimit -u`, is the usual cause)";
+    case EFBIG:
+        return " (see `ulimit -f`)";
+    default:
+        return "";
+    }
+}
+
+void error_write_system(int error, const char *format, ...)
+{
+    char doing[ERROR_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(doing, sizeof(doing), format, arguments);
+    va_end(arguments);
+    error_write("%s: %s%s", doing, text_errno(error), likely_cause(error));
+}
+
+void log_line_with(const logger_t *logger, tutti_log_level_t level, const char *format,
+                   va_list arguments)
+{
+    static const char *const names[] = {"error", "warning", "info", "debug"};
+    if (level > logger->level)
+        return;
+    char text[ERROR_BYTES];
+    char who[24] = "";
+    vsnprintf(text, sizeof(text), format, arguments);
+    if (logger->rank >= 0)
+        text_format(who, sizeof(who), " rank %d", logger->rank);
+    fprintf(stderr, "[tutti%s] %s: %s\n", who, names[level], text);
+}
+
+void log_line(const logger_t *logger, tutti_log_level_t level, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    log_line_with(logger, level, format, arguments);
+    va_end(arguments);
+}
+
+const char *tutti_last_error(void)
+{
+    return last_error;
+}
+
+const char *tutti_status_string(tutti_status_t status)
+{
+    static const char *const names[] = {
+        "in progress",        "success",       "invalid argument", "not supported",
+        "bad configuration",  "out of memory", "system error",     "timeout",
+        "calls do not match", "peer lost",     "aborted"};
+    return status <= TUTTI_IN_PROGRESS && status >= TUTTI_ERR_ABORTED
+               ? names[TUTTI_IN_PROGRESS - status]
+               : "unknown status";
+}
+
+const char *tutti_version(void)
+{
+    return PACKAGE_VERSION;
+}

@@ -1,0 +1,33 @@
+/* The last error of each thread, and log lines on standard error. */
+#ifndef CORE_CONTEXT_ERROR_H
+#define CORE_CONTEXT_ERROR_H
+
+#include <stdarg.h>
+
+#include "tutti_team_lib.h"
+#include "utils/basics.h"
+
+enum { ERROR_BYTES = 2048 };
+
+/* The arguments may include the previous error. */
+void error_write(const char *format, ...) PRINTF_LIKE(1, 2);
+
+/* Sets the calling thread's last error and yields `status`. */
+#define error_set(status, ...) (error_write(__VA_ARGS__), (status))
+#define error_no_memory() error_set(TUTTI_ERR_NO_MEMORY, "out of memory")
+
+/* "<doing>: <errno's text>", with the usual cause where there is one. */
+void error_write_system(int error, const char *format, ...) PRINTF_LIKE(2, 3);
+#define error_system(error, ...) (error_write_system(error, __VA_ARGS__), TUTTI_ERR_SYSTEM)
+
+typedef struct {
+    tutti_log_level_t level;
+    int rank; /* -1 until it is known */
+} logger_t;
+
+void log_line(const logger_t *logger, tutti_log_level_t level, const char *format, ...)
+    PRINTF_LIKE(3, 4);
+void log_line_with(const logger_t *logger, tutti_log_level_t level, const char *format,
+                   va_list arguments) PRINTF_LIKE(3, 0);
+
+#endif

@@ -1,0 +1,325 @@
+#include "core/context/settings.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "utils/buffer.h"
+#include "utils/text.h"
+
+#define PREFIX "TUTTI_"
+#define MOST_SETTINGS_BYTES MIB
+#define MOST_RULES_BYTES (64 * KIB)
+#define FORMAT_MARK "# tutti-settings "
+enum { FORMAT_VERSION = 1 };
+
+const setting_info_t setting_infos[SETTING_COUNT] = {
+    [SETTING_RANK] =
+        {"RANK", VALUE_NUMBER, "",
+         "This process's rank in the job, from 0. If it and the size are unset, the launcher's.",
+         .most = MOST_RANKS - 1},
+    [SETTING_SIZE] = {"SIZE", VALUE_NUMBER, "", "The number of ranks in the job.", .least = 1,
+                      .most = MOST_RANKS},
+    [SETTING_ROOT] = {"ROOT", VALUE_TEXT, "",
+                      .help = "`host:port` or `[IPv6]:port` where rank 0 waits for the others."},
+    [SETTING_JOB_ID] = {"JOB_ID", VALUE_TEXT, "",
+                        .help = "The job's name in dumps and event logs. If unset, the "
+                                "scheduler's, or else a random one."},
+    [SETTING_JOB_KEY] = {"JOB_KEY", VALUE_TEXT, "",
+                         .help = "A secret that a rank must prove it knows in order to join."},
+    [SETTING_TEAM_LIBS] = {"TEAM_LIBS", VALUE_TEXT, "",
+                           .help = "The team libraries to use, such as `shm,ucx`, or `^shm` for "
+                                   "all others. If unset, all."},
+    [SETTING_TUNE] = {"TUNE", VALUE_TEXT, "",
+                      .help = "Rules that change the scores of algorithms, such as "
+                              "`allreduce:4k-1m:ucx/ring=100; broadcast:shm=0`."},
+    [SETTING_TIMEOUT] = {"TIMEOUT", VALUE_SECONDS, "600s",
+                         .help = "How long a call or start-up may take."},
+    [SETTING_REPRODUCIBLE] = {"REPRODUCIBLE", VALUE_BOOL, "n",
+                              .help = "Gives every call the flag `TUTTI_REPRODUCIBLE`."},
+    [SETTING_PROGRESS] =
+        {"PROGRESS", VALUE_CHOICE, "caller",
+         "Who advances non-blocking calls: `caller`, in Tutti's functions, or a `thread` as well.",
+         .choices = "caller or thread"},
+    [SETTING_HOST_ID] =
+        {"HOST_ID", VALUE_TEXT, "",
+         .help = "Ranks whose values differ share no memory, as if on different hosts."},
+    [SETTING_NET_DEVICES] =
+        {"NET_DEVICES", VALUE_TEXT, "",
+         .help = "Interfaces and RDMA ports to use, such as `eth1,mlx5_0:1`. If unset, the "
+                 "interfaces that route to the peers, and all RDMA ports."},
+    [SETTING_CUDA_STREAM_PRIORITY] =
+        {"CUDA_STREAM_PRIORITY", VALUE_CHOICE, "high",
+         "The priority of Tutti's own CUDA streams: `high` or `normal`.",
+         .choices = "normal or high"},
+    [SETTING_CUDA_DIRECT] = {"CUDA_DIRECT", VALUE_CHOICE, "auto",
+                             "When a UCX with CUDA support gets CUDA memory directly: `auto` (with "
+                             "GPUDirect RDMA), `always` or `never`.",
+                             .choices = "auto or always or never"},
+    [SETTING_LOG_LEVEL] = {"LOG_LEVEL", VALUE_CHOICE, "warn",
+                           "What goes to standard error: `error`, `warn`, `info` or `debug`.",
+                           .choices = "error or warn or info or debug"},
+    [SETTING_EVENT_LOG] =
+        {"EVENT_LOG", VALUE_TEXT, "",
+         .help = "A file, `stderr` or `syslog` that gets a line of JSON for each notable event."},
+    [SETTING_RECORDER_SIZE] = {"RECORDER_SIZE", VALUE_NUMBER, "2000",
+                               "How many calls the flight recorder keeps. 0 turns it off, and with "
+                               "it the dumps on failure.",
+                               .most = 1000000},
+    [SETTING_DUMP_DIR] =
+        {"DUMP_DIR", VALUE_TEXT, "",
+         .help = "Where dumps go. If unset, a folder of the user's own under `$TMPDIR` or `/tmp`."},
+    [SETTING_TRACE_DIR] = {"TRACE_DIR", VALUE_TEXT, "",
+                           .help = "A folder that gets a timeline of all calls, for Perfetto."},
+    [SETTING_CONFIG_FILE] = {"CONFIG_FILE", VALUE_TEXT, "",
+                             .help = "A file of `NAME=value` lines."},
+    [SETTING_PLUGIN_PATH] =
+        {"PLUGIN_PATH", VALUE_TEXT, "",
+         .help = "Folders, separated by colons, with more team libraries named `tutti_NAME.so`."},
+};
+
+static bool parse_choice(const char *text, const char *choices, int *index)
+{
+    if (strcasecmp(text, "warning") == 0)
+        text = "warn";
+    for (*index = 0;; ++*index) {
+        size_t length = strcspn(choices, " ");
+        if (strlen(text) == length && strncasecmp(text, choices, length) == 0)
+            return true;
+        if (!choices[length])
+            return false;
+        choices += length + strlen(" or ");
+    }
+}
+
+tutti_status_t setting_parse(setting_t setting, const char *text, const char *origin,
+                             double *number)
+{
+    const setting_info_t *info = &setting_infos[setting];
+    char expected[96];
+    bool good = true;
+    bool yes = false;
+    int whole = 0;
+    if (info->kind == VALUE_NUMBER) {
+        good = text_to_int(text, info->least, info->most, &whole);
+        size_t scaled = 0;
+        if (!good && setting == SETTING_RECORDER_SIZE && !strchr(text, '.') &&
+            text_to_bytes(text, &scaled) && (good = scaled <= (size_t)info->most))
+            whole = (int)scaled;
+        text_format(expected, sizeof(expected), "a whole number from %d to %d", info->least,
+                    info->most);
+    } else if (info->kind == VALUE_BOOL) {
+        good = text_to_bool(text, &yes);
+        text_format(expected, sizeof(expected), "y or n");
+    } else if (info->kind == VALUE_CHOICE) {
+        good = parse_choice(text, info->choices, &whole);
+        text_format(expected, sizeof(expected), "%s", info->choices);
+    }
+    *number = whole + yes;
+    if (info->kind == VALUE_SECONDS) {
+        good = text_to_seconds(text, number) && *number > 0;
+        text_format(expected, sizeof(expected), "a time above zero, such as 30s, 500ms or 1.5m");
+    }
+    return good ? TUTTI_OK
+                : error_set(TUTTI_ERR_CONFIG, PREFIX "%s=%.200s (from %s): expected %s", info->name,
+                            text, origin, expected);
+}
+
+tutti_status_t settings_set(settings_t *settings, setting_t setting, const char *text,
+                            const char *origin)
+{
+    value_t value = {strdup(*text ? text : setting_infos[setting].fallback), strdup(origin), 0};
+    double number = 0;
+    tutti_status_t status = value.text && value.origin ? TUTTI_OK : error_no_memory();
+    if (status == TUTTI_OK && *value.text)
+        status = setting_parse(setting, value.text, origin, &number);
+    value.number = number;
+    value_t unwanted = status == TUTTI_OK ? settings->values[setting] : value;
+    if (status == TUTTI_OK)
+        settings->values[setting] = value;
+    free(unwanted.text);
+    free(unwanted.origin);
+    settings->logger.level = settings->values[SETTING_LOG_LEVEL].text
+                                 ? (tutti_log_level_t)setting_int(settings, SETTING_LOG_LEVEL)
+                                 : TUTTI_LOG_WARN;
+    return status;
+}
+
+/* Takes off quotes, and in a file a comment behind the value. NULL if a quote is left open. */
+static char *unwrap(char *value, bool comments)
+{
+    value = text_trim(value);
+    if (*value == '"' || *value == '\'') {
+        char *end = strchr(value + 1, *value);
+        char *rest = end ? text_trim(end + 1) : NULL;
+        if (!rest || (*rest && *rest != '#'))
+            return NULL;
+        *end = '\0';
+        return value + 1;
+    }
+    for (char *at = value; comments && *at; at++)
+        if (*at == '#' && at > value && isspace((unsigned char)at[-1]))
+            *at-- = '\0';
+    return text_trim(value);
+}
+
+static const char *nearest_name(const char *name)
+{
+    int nearest = 0;
+    for (int setting = 1; setting < SETTING_COUNT; setting++)
+        if (text_distance(name, setting_infos[setting].name) <
+            text_distance(name, setting_infos[nearest].name))
+            nearest = setting;
+    return setting_infos[nearest].name;
+}
+
+static tutti_status_t add_rules(settings_t *settings, const char *rules, const char *origin)
+{
+    const value_t *before = &settings->values[SETTING_TUNE];
+    char first[512];
+    const char *up_to = strstr(before->origin, " and on");
+    text_format(first, sizeof(first), "%.*s and on",
+                up_to ? (int)(up_to - before->origin) : (int)strlen(before->origin),
+                before->origin);
+    buffer_t all = {0};
+    buffer_print(&all, "%s%s%s", before->text, *before->text ? "; " : "", rules);
+    tutti_status_t status =
+        all.failed ? error_no_memory()
+        : all.bytes > MOST_RULES_BYTES
+            ? error_set(TUTTI_ERR_CONFIG, "%s: the rules are limited to 64 KiB", origin)
+            : settings_set(settings, SETTING_TUNE, all.data, *before->text ? first : origin);
+    buffer_free(&all);
+    return status;
+}
+
+/* One NAME=value. With `only_file`, the first pass that looks for the settings file, all else
+ * waits. */
+static tutti_status_t assign(settings_t *settings, char *line, const char *origin, bool from_lines,
+                             bool only_file)
+{
+    char *equals = strchr(line, '=');
+    if (!equals)
+        return only_file ? TUTTI_OK
+                         : error_set(TUTTI_ERR_CONFIG, "%s: expected NAME=value, not \"%.80s\"",
+                                     origin, line);
+    bool adds = from_lines && equals > line && equals[-1] == '+';
+    equals[-adds] = '\0';
+    const char *name = text_trim(line);
+    if (strncasecmp(name, PREFIX, strlen(PREFIX)) == 0)
+        name += strlen(PREFIX);
+    int setting = 0;
+    while (setting < SETTING_COUNT && strcasecmp(name, setting_infos[setting].name) != 0)
+        setting++;
+    bool known = setting < SETTING_COUNT;
+    if (only_file && setting != SETTING_CONFIG_FILE)
+        return TUTTI_OK;
+    if (!known) {
+        log_line(&settings->logger, TUTTI_LOG_WARN,
+                 PREFIX "%.80s (from %s) is not a setting; the nearest is " PREFIX "%s", name,
+                 origin, nearest_name(name));
+        return TUTTI_OK;
+    }
+    /* A key from the environment is taken as it is: any character may be part of a secret. */
+    const char *value =
+        setting == SETTING_JOB_KEY && !from_lines ? equals + 1 : unwrap(equals + 1, from_lines);
+    if (!value)
+        return error_set(TUTTI_ERR_CONFIG,
+                         PREFIX "%s (from %s): the quotes do not enclose the value",
+                         setting_infos[setting].name, origin);
+    if (adds && setting != SETTING_TUNE)
+        return error_set(TUTTI_ERR_CONFIG, "%s: only " PREFIX "TUNE takes +=", origin);
+    return adds ? add_rules(settings, value, origin)
+                : settings_set(settings, (setting_t)setting, value, origin);
+}
+
+static tutti_status_t read_lines(settings_t *settings, const char *text, const char *source,
+                                 bool only_file)
+{
+    if (strnlen(text, MOST_SETTINGS_BYTES + 1) > MOST_SETTINGS_BYTES)
+        return error_set(TUTTI_ERR_CONFIG, "%s: settings are limited to 1 MiB", source);
+    char *copy = strdup(strncmp(text, "\xef\xbb\xbf", 3) == 0 ? text + 3 : text);
+    tutti_status_t status = copy ? TUTTI_OK : error_no_memory();
+    char *rest = copy;
+    for (int number = 1; status == TUTTI_OK && *rest; number++) {
+        char *line = rest;
+        char *end = line + strcspn(line, "\r\n");
+        rest = end + (*end != '\0') + (end[0] == '\r' && end[1] == '\n');
+        *end = '\0';
+        line = text_trim(line);
+        if (strncmp(line, "export", 6) == 0 && isspace((unsigned char)line[6]))
+            line += 7;
+        char origin[512];
+        text_format(origin, sizeof(origin), "%s, line %d", source, number);
+        if (strncmp(line, FORMAT_MARK, strlen(FORMAT_MARK)) == 0 &&
+            strtol(line + strlen(FORMAT_MARK), NULL, 10) > FORMAT_VERSION)
+            status = error_set(TUTTI_ERR_CONFIG,
+                               "%s: the format is newer than version %d, which this Tutti reads",
+                               origin, FORMAT_VERSION);
+        else if (*line && *line != '#')
+            status = assign(settings, line, origin, true, only_file);
+    }
+    free(copy);
+    return status;
+}
+
+static tutti_status_t read_options_and_environment(settings_t *settings, const char *given,
+                                                   bool only_file)
+{
+    tutti_status_t status =
+        given ? read_lines(settings, given, "tutti_options_t.settings", only_file) : TUTTI_OK;
+    for (char **variable = environ; status == TUTTI_OK && variable && *variable; variable++) {
+        if (strncmp(*variable, PREFIX, strlen(PREFIX)) != 0)
+            continue;
+        char *copy = strdup(*variable);
+        status =
+            copy ? assign(settings, copy, "the environment", false, only_file) : error_no_memory();
+        free(copy);
+    }
+    return status;
+}
+
+static tutti_status_t read_file(settings_t *settings)
+{
+    const value_t *file = &settings->values[SETTING_CONFIG_FILE];
+    char path[400];
+    text_format(path, sizeof(path), "%s", file->text); /* the file may set the setting again */
+    buffer_t text = {0};
+    int error = buffer_read_file(&text, file->text, MOST_SETTINGS_BYTES);
+    tutti_status_t status;
+    if (error)
+        status =
+            error_set(TUTTI_ERR_CONFIG, PREFIX "CONFIG_FILE=%s (from %s): %s", path, file->origin,
+                      error == EFBIG ? "settings are limited to 1 MiB" : text_errno(error));
+    else if (strlen(text.data) != text.bytes)
+        status = error_set(TUTTI_ERR_CONFIG,
+                           "%s holds zero bytes; if it is UTF-16 text, save it as UTF-8", path);
+    else
+        status = read_lines(settings, text.data, path, false);
+    buffer_free(&text);
+    return status;
+}
+
+tutti_status_t settings_load(settings_t *settings, const char *given)
+{
+    *settings = (settings_t){.logger.rank = -1};
+    tutti_status_t status = TUTTI_OK;
+    for (int setting = 0; status == TUTTI_OK && setting < SETTING_COUNT; setting++)
+        status = settings_set(settings, (setting_t)setting, "", "default");
+    if (status == TUTTI_OK)
+        status = read_options_and_environment(settings, given, true);
+    if (status == TUTTI_OK && *setting_text(settings, SETTING_CONFIG_FILE))
+        status = read_file(settings);
+    return status == TUTTI_OK ? read_options_and_environment(settings, given, false) : status;
+}
+
+void settings_free(settings_t *settings)
+{
+    for (int setting = 0; setting < SETTING_COUNT; setting++) {
+        free(settings->values[setting].text);
+        free(settings->values[setting].origin);
+    }
+    *settings = (settings_t){0};
+}

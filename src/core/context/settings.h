@@ -1,0 +1,80 @@
+/* The settings: one table, read from defaults, a file, tutti_options_t and the environment. */
+#ifndef CORE_CONTEXT_SETTINGS_H
+#define CORE_CONTEXT_SETTINGS_H
+
+#include "core/context/error.h"
+
+enum { MOST_RANKS = 1 << 20 };
+
+typedef enum {
+    SETTING_RANK,
+    SETTING_SIZE,
+    SETTING_ROOT,
+    SETTING_JOB_ID,
+    SETTING_JOB_KEY,
+    SETTING_TEAM_LIBS,
+    SETTING_TUNE,
+    SETTING_TIMEOUT,
+    SETTING_REPRODUCIBLE,
+    SETTING_PROGRESS,
+    SETTING_HOST_ID,
+    SETTING_NET_DEVICES,
+    SETTING_CUDA_STREAM_PRIORITY,
+    SETTING_CUDA_DIRECT,
+    SETTING_LOG_LEVEL,
+    SETTING_EVENT_LOG,
+    SETTING_RECORDER_SIZE,
+    SETTING_DUMP_DIR,
+    SETTING_TRACE_DIR,
+    SETTING_CONFIG_FILE,
+    SETTING_PLUGIN_PATH,
+    SETTING_COUNT
+} setting_t;
+
+typedef enum { VALUE_TEXT, VALUE_NUMBER, VALUE_SECONDS, VALUE_BOOL, VALUE_CHOICE } value_kind_t;
+
+typedef struct {
+    const char *name;
+    value_kind_t kind;
+    const char *fallback;
+    const char *help;
+    const char *choices; /* "a or b"; the value is the index */
+    int least, most;
+} setting_info_t;
+
+extern const setting_info_t setting_infos[SETTING_COUNT];
+
+typedef struct {
+    char *text;   /* never NULL; empty means unset */
+    char *origin; /* "the environment", "job.conf, line 3" */
+    double number;
+} value_t;
+
+typedef struct {
+    value_t values[SETTING_COUNT];
+    logger_t logger;
+} settings_t;
+
+/* `given` is tutti_options_t.settings. Call settings_free whatever it returns. */
+tutti_status_t settings_load(settings_t *settings, const char *given);
+void settings_free(settings_t *settings);
+
+/* Sets one, as from that origin. */
+tutti_status_t settings_set(settings_t *settings, setting_t setting, const char *text,
+                            const char *origin);
+
+/* The numeric value of `text` for a setting, or an error that says what it takes. */
+tutti_status_t setting_parse(setting_t setting, const char *text, const char *origin,
+                             double *number);
+
+static inline const char *setting_text(const settings_t *settings, setting_t setting)
+{
+    return settings->values[setting].text;
+}
+
+static inline int setting_int(const settings_t *settings, setting_t setting)
+{
+    return (int)settings->values[setting].number;
+}
+
+#endif

@@ -1,0 +1,5 @@
+lib_libtutti_la_SOURCES += \
+    src/core/job/init.c \
+    src/core/job/inspect.c \
+    src/core/job/process.c \
+    src/core/job/topology.c

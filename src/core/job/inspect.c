@@ -1,0 +1,173 @@
+#include "tutti_inspect.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "coll/traits.h"
+#include "core/control/monitor.h"
+#include "core/team/team.h"
+#include "utils/reduce/reduce.h"
+#include "utils/text.h"
+
+tutti_status_t tutti_inspect_libs(void (*visit)(const tutti_lib_report_t *report, void *arg),
+                                  void *arg)
+{
+    settings_t settings;
+    lib_names_t names;
+    tutti_status_t status = settings_load(&settings, NULL);
+    if (status == TUTTI_OK)
+        status = modules_list(setting_text(&settings, SETTING_PLUGIN_PATH), &names);
+    for (int i = 0; status == TUTTI_OK && i < names.count; i++) {
+        const module_t *module =
+            modules_load(names.names[i], setting_text(&settings, SETTING_PLUGIN_PATH));
+        if (!module) {
+            status = error_no_memory();
+            break;
+        }
+        const tutti_team_lib_t *table = module->table;
+        visit(&(tutti_lib_report_t){module->name, table && table->summary ? table->summary : "",
+                                    module->origin, module->usable ? NULL : module->reason.text,
+                                    table ? table->algorithms : NULL, table && table->transport},
+              arg);
+    }
+    settings_free(&settings);
+    return status;
+}
+
+tutti_status_t
+tutti_inspect_settings(void (*visit)(const tutti_setting_report_t *report, void *arg), void *arg)
+{
+    settings_t settings;
+    tutti_status_t status = settings_load(&settings, NULL);
+    for (int i = 0; status == TUTTI_OK && i < SETTING_COUNT; i++) {
+        const setting_info_t *info = &setting_infos[i];
+        const value_t *value = &settings.values[i];
+        visit(&(tutti_setting_report_t){info->name, info->help, info->fallback,
+                                        i == SETTING_JOB_KEY && *value->text ? "(secret)"
+                                                                             : value->text,
+                                        value->origin},
+              arg);
+    }
+    settings_free(&settings);
+    return status;
+}
+
+/* The best row changes only where one begins or ends. */
+static bool ever_wins(const score_table_t *table, const row_t *row)
+{
+    tutti_descriptor_t call = {row->offer.collective, .memory = row->offer.memory,
+                               .type = TUTTI_FLOAT32, .element_size = sizeof(float)};
+    int section = score_section(call.collective, call.memory);
+    int kinds = collective_infos[call.collective].reduces ? 2 * (TUTTI_ORDER_SERIAL + 1) : 1;
+    for (int i = table->starts[section]; i < table->starts[section + 1]; i++)
+        for (int kind = 0; kind < kinds; kind++) {
+            call.order = (tutti_order_t)(kind / 2);
+            call.op = kind % 2 && call.memory == TUTTI_MEMORY_HOST ? TUTTI_CUSTOM : TUTTI_SUM;
+            call.bytes =
+                &table->rows[i] == row ? row->offer.first_byte : table->rows[i].offer.last_byte + 1;
+            bool possible = call.bytes == 0 || (call.collective != TUTTI_BARRIER &&
+                                                !collective_infos[call.collective].pairwise);
+            if (possible && score_select(table, &call) == row)
+                return true;
+        }
+    return false;
+}
+
+void tutti_inspect_scores(const tutti_team_t *team,
+                          void (*visit)(const tutti_row_report_t *report, void *arg), void *arg)
+{
+    const context_t *context = team->context;
+    for (const row_t *row = team->scores.rows; row < team->scores.rows + team->scores.count;
+         row++) {
+        char name[96];
+        char origin[700];
+        team_name_row(team, row, name, sizeof(name));
+        if (row->rule)
+            text_format(origin, sizeof(origin), "rule %d of TUTTI_TUNE (%s)", row->rule,
+                        context->settings.values[SETTING_TUNE].origin);
+        else if (row->is_plan)
+            text_format(origin, sizeof(origin), "%s",
+                        row->score > context->libs[row->lib].transport->score ? "the cost model"
+                                                                              : "a fallback");
+        else
+            text_format(origin, sizeof(origin), "offered by %s",
+                        context->lib_names.names[row->lib]);
+        visit(&(tutti_row_report_t){&row->offer, row->score, name, origin,
+                                    row->is_plan && plan_algorithms[row->offer.algorithm].has_radix,
+                                    ever_wins(&team->scores, row)},
+              arg);
+    }
+}
+
+tutti_status_t tutti_inspect_tuned_team(tutti_team_t *parent, const char *rule, tutti_team_t **team)
+{
+    tune_rules_t rules = {0};
+    context_t *context = parent->context;
+    tutti_status_t status =
+        tune_parse(&(value_t){(char *)rule, "tutti tune", 0}, &context->lib_names, &rules);
+    if (status == TUTTI_OK)
+        status = tutti_team_split(parent, 0, 0, team, NULL);
+    /* Of two rules without a score the later wins, and this one comes after all the user's. */
+    for (int i = 0; i < rules.count; i++)
+        rules.list[i].score = TUNE_FIRST + TUNE_MOST_RULES + 1;
+    if (status == TUTTI_OK && !score_finish(&(*team)->scores, &rules, parent->group.size, 1))
+        status = error_no_memory();
+    free(rules.list);
+    return status;
+}
+
+const tutti_place_t *tutti_inspect_place(const tutti_team_t *team, int rank)
+{
+    return &team->context->places[team->group.world_ranks[rank]];
+}
+
+static void ask_for_dump(const char *name, int length, void (*visit)(const char *path, void *arg),
+                         void *arg)
+{
+    endpoint_t endpoint = endpoint_from_name("%.*s", length, name);
+    char path[sizeof(((context_t *)NULL)->dump_path)];
+    int fd = socket_connect(&endpoint);
+    if (fd < 0 || socket_peer_is_same_user(fd)) {
+        bool answered =
+            fd >= 0 && socket_receive(fd, path, sizeof(path), NULL, clock_seconds() + 2) == 0;
+        path[sizeof(path) - 1] = '\0';
+        visit(answered ? path : NULL, arg);
+    }
+    socket_close(&fd);
+}
+
+tutti_status_t tutti_inspect_job(const char *job_id, void (*visit)(const char *path, void *arg),
+                                 void *arg)
+{
+    char prefix[80] = "@";
+    monitor_dump_socket_prefix(job_id, prefix + 1, sizeof(prefix) - 1);
+    buffer_t sockets = {0};
+    int error = buffer_read_file(&sockets, "/proc/net/unix", 256 * MIB);
+    int found = 0;
+    for (const char *name = error ? NULL : strstr(sockets.data, prefix); name;
+         name = strstr(name + 1, prefix)) {
+        /* A connection that waits to be accepted shows under the same name. */
+        size_t length = strcspn(name, "\n");
+        if (memmem(sockets.data, (size_t)(name - sockets.data), name, length))
+            continue;
+        ask_for_dump(name + 1, (int)length - 1, visit, arg);
+        found++;
+    }
+    buffer_free(&sockets);
+    if (error)
+        return error_system(error, "cannot list this host's sockets");
+    return found ? TUTTI_OK
+                 : error_set(TUTTI_ERR_ARGUMENT,
+                             "no job \"%.200s\" of yours is running on this host", job_id);
+}
+
+const tutti_memory_ops_t *tutti_inspect_memory(tutti_memory_t kind)
+{
+    return modules_memory(kind);
+}
+
+const char *tutti_inspect_reductions(void)
+{
+    return fold_set(0)->name;
+}

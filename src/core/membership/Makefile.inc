@@ -1,0 +1,2 @@
+lib_libtutti_la_SOURCES += \
+    src/core/membership/creation.c

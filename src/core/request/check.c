@@ -1,0 +1,307 @@
+#include "core/request/check.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { MOST_TAG = (1 << 24) - 1 };
+
+#define refuse(...) error_set(TUTTI_ERR_ARGUMENT, __VA_ARGS__)
+
+typedef struct {
+    tutti_request_t *request;
+    const arguments_t *arguments;
+    const collective_info_t *info;
+    int rank, size;
+    size_t unit;  /* the bytes of an element as the caller counts them */
+    size_t scale; /* elements of the descriptor in one of the caller's */
+    size_t *arrays;
+} checker_t;
+
+static tutti_status_t check_reduction(checker_t *checker, const tutti_call_t *how)
+{
+    tutti_request_t *request = checker->request;
+    tutti_descriptor_t *call = &request->call;
+    tutti_op_t op = call->op;
+    if ((unsigned)op - TUTTI_SUM >= OP_COUNT)
+        return refuse("%d is not an op (tutti_op_t)", (int)op);
+    if (op == TUTTI_CUSTOM && call->type != TUTTI_UINT8)
+        return refuse(
+            "TUTTI_CUSTOM takes the type TUTTI_UINT8, not %s; the reducer gives the element's size",
+            type_infos[call->type].name);
+    if (!(type_infos[call->type].ops & OP_BIT(op)))
+        return error_set(TUTTI_ERR_UNSUPPORTED, "the op %s has no meaning for the type %s",
+                         op_name(op), type_infos[call->type].name);
+    if (op == TUTTI_SCALED_SUM && isnan(how->scale))
+        return refuse("the scale is not a number");
+    if (op == TUTTI_CUSTOM) {
+        if (!how->reducer || !how->reducer->apply || how->reducer->element_size == 0)
+            return refuse("TUTTI_CUSTOM needs a .reducer with a function and an element_size");
+        request->reducer = *how->reducer;
+        call->reducer = &request->reducer;
+        checker->unit = request->reducer.element_size;
+        if (call->order == TUTTI_ORDER_ANY && !request->reducer.commutative)
+            call->order = TUTTI_ORDER_RANKS;
+    }
+    call->element_size = checker->unit;
+    checker->scale = 1;
+    return TUTTI_OK;
+}
+
+static tutti_status_t check_peer(const checker_t *checker)
+{
+    const arguments_t *arguments = checker->arguments;
+    bool any = arguments->collective == TUTTI_RECV && arguments->root == TUTTI_ANY_RANK;
+    if (!any && (arguments->root < 0 || arguments->root >= checker->size))
+        return refuse("the %s %d is not a rank of this team of %d",
+                      checker->info->rooted ? "root" : "peer", arguments->root, checker->size);
+    if (arguments->tag < 0 || arguments->tag > MOST_TAG)
+        return refuse("the tag %d is not from 0 to %d", arguments->tag, MOST_TAG);
+    return TUTTI_OK;
+}
+
+/* ---- Buffers ---- */
+
+static bool fits(const checker_t *checker, size_t count, size_t blocks)
+{
+    size_t bytes;
+    return !__builtin_mul_overflow(count, checker->unit, &bytes) &&
+           !__builtin_mul_overflow(bytes, blocks, &bytes) && bytes <= MOST_CALL_BYTES;
+}
+
+static tutti_status_t refuse_size(const checker_t *checker, const char *what, size_t count)
+{
+    return refuse(
+        "the %s %zu, in elements of %zu bytes, overflows the limit of 2^48 - 1 bytes in a buffer",
+        what, count, checker->unit);
+}
+
+static tutti_status_t read_blocks(checker_t *checker, const char *name,
+                                  const buffer_arguments_t *given, tutti_buffer_t *buffer,
+                                  size_t *total)
+{
+    if (!given->counts)
+        return refuse("the counts of %s are NULL", name);
+    size_t *counts = checker->arrays;
+    size_t *offsets = counts + checker->size;
+    checker->arrays = offsets + checker->size;
+    for (int rank = 0; rank < checker->size; rank++) {
+        size_t count = given->counts[rank];
+        size_t offset = given->offsets && count ? given->offsets[rank] : *total;
+        if (!fits(checker, count, 1) || !fits(checker, *total + count, 1))
+            return refuse_size(checker, "count", count);
+        if (!fits(checker, offset, 1) || !fits(checker, offset + count, 1))
+            return refuse_size(checker, "offset", offset);
+        counts[rank] = count * checker->scale;
+        offsets[rank] = offset * checker->scale;
+        buffer->count = max_size(buffer->count, counts[rank]);
+        *total += count;
+    }
+    buffer->counts = counts;
+    buffer->offsets = offsets;
+    return TUTTI_OK;
+}
+
+/* `bytes` gets the size that the buffer has where it is used. */
+static inline tutti_status_t read_buffer(checker_t *checker, const char *name,
+                                         const buffer_arguments_t *given, shape_t shape,
+                                         used_by_t users, tutti_buffer_t *buffer, size_t *bytes)
+{
+    bool used = collective_uses(users, checker->rank, checker->arguments->root);
+    size_t total = 0;
+    *buffer = (tutti_buffer_t){.per_rank = shape == SHAPE_BLOCKS || shape == SHAPE_VARYING};
+    if (shape == SHAPE_VARYING) {
+        tutti_status_t status = used ? read_blocks(checker, name, given, buffer, &total) : TUTTI_OK;
+        if (status != TUTTI_OK)
+            return status;
+    } else if (shape != SHAPE_NONE) {
+        if (shape == SHAPE_OWN && !given->counts)
+            return refuse("the counts are NULL");
+        size_t count =
+            shape == SHAPE_OWN ? given->counts[checker->rank] : checker->arguments->count;
+        size_t blocks = shape == SHAPE_BLOCKS ? (size_t)checker->size : 1;
+        if (!fits(checker, count, blocks))
+            return refuse_size(checker, "count", count);
+        buffer->count = count * checker->scale;
+        total = count * blocks;
+    }
+    *bytes = total * checker->unit;
+    if (used && total && !(buffer->base = (char *)given->base))
+        return refuse("%s is NULL, but has %zu elements", name, total);
+    return TUTTI_OK;
+}
+
+/* ---- Overlap ---- */
+
+typedef struct {
+    uintptr_t start, end;
+} extent_t;
+
+static bool overlap(extent_t a, extent_t b)
+{
+    return a.start < b.end && b.start < a.end && a.start < a.end && b.start < b.end;
+}
+
+/* Blocks of one size count as one. */
+static extent_t extent_of(const checker_t *checker, const tutti_buffer_t *buffer, int block)
+{
+    size_t element_size = checker->request->call.element_size;
+    uintptr_t start =
+        (uintptr_t)buffer->base + (buffer->counts ? buffer->offsets[block] * element_size : 0);
+    size_t count = buffer->counts ? buffer->counts[block]
+                                  : buffer->count * (buffer->per_rank ? (size_t)checker->size : 1);
+    return (extent_t){start, start + count * element_size};
+}
+
+static int extent_count(const checker_t *checker, const tutti_buffer_t *buffer)
+{
+    return buffer->counts ? checker->size : 1;
+}
+
+static extent_t hull_of(const checker_t *checker, const tutti_buffer_t *buffer)
+{
+    extent_t hull = {UINTPTR_MAX, 0};
+    for (int block = 0; block < extent_count(checker, buffer); block++) {
+        extent_t one = extent_of(checker, buffer, block);
+        if (one.start < one.end)
+            hull = (extent_t){min_size(hull.start, one.start), max_size(hull.end, one.end)};
+    }
+    return hull;
+}
+
+static bool same_layout(const checker_t *checker, const tutti_buffer_t *a, const tutti_buffer_t *b)
+{
+    for (int block = 0; a->counts && block < checker->size; block++)
+        if (a->counts[block] != b->counts[block] ||
+            (a->counts[block] && a->offsets[block] != b->offsets[block]))
+            return false;
+    return true;
+}
+
+static bool settle_in_place(const checker_t *checker)
+{
+    tutti_descriptor_t *call = &checker->request->call;
+    const tutti_buffer_t *src = &call->src;
+    const tutti_buffer_t *dst = &call->dst;
+    if (src->per_rank == dst->per_rank) {
+        call->clobbers = call->collective > TUTTI_REDUCE;
+        return src->base == dst->base && same_layout(checker, src, dst);
+    }
+    const tutti_buffer_t *larger = src->per_rank ? src : dst;
+    const tutti_buffer_t *smaller = src->per_rank ? dst : src;
+    if (smaller->base ==
+        larger->base + tutti_block_offset(larger, checker->rank) * call->element_size)
+        return true;
+    call->clobbers = true;
+    return call->op && src->base == dst->base;
+}
+
+static tutti_status_t check_overlap(const checker_t *checker)
+{
+    tutti_descriptor_t *call = &checker->request->call;
+    if (!call->src.base || !call->dst.base ||
+        !overlap(hull_of(checker, &call->src), hull_of(checker, &call->dst)))
+        return TUTTI_OK;
+    if ((call->in_place = settle_in_place(checker)))
+        return TUTTI_OK;
+    call->clobbers = false;
+    for (int from = 0; from < extent_count(checker, &call->src); from++)
+        for (int to = 0; to < extent_count(checker, &call->dst); to++)
+            if (overlap(extent_of(checker, &call->src, from), extent_of(checker, &call->dst, to)))
+                return refuse(
+                    "src and dst overlap, and not in one of the ways that mean \"in place\"");
+    return TUTTI_OK;
+}
+
+/* Blocks in rising order, the usual case, take one pass. */
+static tutti_status_t check_dst_blocks(const checker_t *checker)
+{
+    const tutti_buffer_t *dst = &checker->request->call.dst;
+    uintptr_t reached = 0;
+    for (int block = 0; block < checker->size; block++) {
+        extent_t one = extent_of(checker, dst, block);
+        for (int earlier = 0; one.start < reached && one.start < one.end && earlier < block;
+             earlier++)
+            if (overlap(one, extent_of(checker, dst, earlier)))
+                return refuse("blocks %d and %d of dst overlap", earlier, block);
+        reached = one.start < one.end ? max_size(reached, one.end) : reached;
+    }
+    return TUTTI_OK;
+}
+
+/* ---- Memory ---- */
+
+tutti_status_t check_memory(tutti_descriptor_t *call, const tutti_call_t *how)
+{
+    bool pairwise = collective_infos[call->collective].pairwise;
+    const tutti_memory_ops_t *cuda = modules_memory(TUTTI_MEMORY_CUDA);
+    if ((unsigned)how->memory > TUTTI_MEMORY_CUDA)
+        return refuse("%d is not a kind of memory (tutti_memory_t)", (int)how->memory);
+    if (how->memory == TUTTI_MEMORY_CUDA && !cuda)
+        return error_set(TUTTI_ERR_UNSUPPORTED, "CUDA memory is not available: %s",
+                         modules_why_no_cuda());
+    /* An empty call moves nothing, and its ranks need not agree on where. */
+    if (!cuda || how->memory == TUTTI_MEMORY_HOST || (call->bytes == 0 && !pairwise))
+        return TUTTI_OK;
+    bool src_on_device = call->src.base && cuda->detect(call->src.base);
+    bool dst_on_device =
+        call->dst.base &&
+        (call->dst.base == call->src.base ? src_on_device : cuda->detect(call->dst.base));
+    if (call->src.base && call->dst.base && src_on_device != dst_on_device)
+        return refuse("%s is CUDA memory and %s is not", src_on_device ? "src" : "dst",
+                      src_on_device ? "dst" : "src");
+    if (src_on_device || dst_on_device)
+        call->memory = TUTTI_MEMORY_CUDA;
+    else if (how->memory == TUTTI_MEMORY_CUDA && (call->src.base || call->dst.base))
+        return refuse("the call says TUTTI_MEMORY_CUDA, but its buffers are host memory");
+
+    if (call->memory == TUTTI_MEMORY_CUDA && call->op == TUTTI_CUSTOM)
+        return error_set(TUTTI_ERR_UNSUPPORTED, "a custom reducer cannot work on CUDA memory");
+    return TUTTI_OK;
+}
+
+static tutti_status_t check_buffers(checker_t *checker)
+{
+    tutti_request_t *request = checker->request;
+    tutti_descriptor_t *call = &request->call;
+    const collective_info_t *info = checker->info;
+    size_t entries = 2 * (size_t)checker->size *
+                     (size_t)((info->src == SHAPE_VARYING) + (info->dst == SHAPE_VARYING));
+    if (entries > SHORT_ARRAYS &&
+        !(checker->arrays = request->arrays = malloc(entries * sizeof(size_t))))
+        return error_no_memory();
+    bool single = call->collective == TUTTI_BROADCAST;
+    tutti_status_t status =
+        read_buffer(checker, single ? "buffer" : "src", &checker->arguments->src, info->src,
+                    info->src_users, &call->src, &request->src_bytes);
+    if (status == TUTTI_OK)
+        status = read_buffer(checker, "dst", &checker->arguments->dst, info->dst, info->dst_users,
+                             &call->dst, &request->dst_bytes);
+    if (status == TUTTI_OK && call->dst.counts)
+        status = check_dst_blocks(checker);
+    call->bytes = info->pairwise ? 0 : max_size(request->src_bytes, request->dst_bytes);
+    return status == TUTTI_OK ? check_overlap(checker) : status;
+}
+
+tutti_status_t check_fully(tutti_request_t *request, const arguments_t *arguments,
+                           const tutti_call_t *how)
+{
+    const collective_info_t *info = &collective_infos[arguments->collective];
+    const tutti_group_t *group = &request->team->group;
+    if ((unsigned)arguments->type >= TYPE_COUNT)
+        return refuse("%d is not a type (tutti_type_t)", (int)arguments->type);
+    size_t unit = type_infos[arguments->type].size;
+    checker_t checker = {request,     arguments, info, group->rank,
+                         group->size, unit,      unit, request->short_arrays};
+    tutti_status_t status = info->reduces ? check_reduction(&checker, how) : TUTTI_OK;
+    if (status == TUTTI_OK && (info->rooted || info->point_to_point))
+        status = check_peer(&checker);
+    if (status == TUTTI_OK)
+        status = check_buffers(&checker);
+    if (status == TUTTI_OK)
+        status = check_memory(&request->call, how);
+    if (status == TUTTI_OK)
+        request->call.signature =
+            signature_of(&request->call, (int)arguments->collective, group->size);
+    return status;
+}

@@ -1,0 +1,5 @@
+lib_libtutti_la_SOURCES += \
+    src/core/select/score.c \
+    src/core/select/score.h \
+    src/core/select/tune.c \
+    src/core/select/tune.h

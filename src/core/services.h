@@ -1,9 +1,0 @@
-/* What the core lends to team libraries. */
-#ifndef CORE_SERVICES_H
-#define CORE_SERVICES_H
-
-#include "tutti_team_lib.h"
-
-extern const tutti_services_t core_services;
-
-#endif

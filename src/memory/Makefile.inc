@@ -1,0 +1,15 @@
+lib_libtutti_la_SOURCES += \
+    src/memory/host/heap.c \
+    src/memory/host/heap.h \
+    src/memory/host/memory.c \
+    src/memory/host/memory.h
+
+if WITH_CUDA
+lib_tutti_cuda_la_SOURCES += \
+    src/memory/cuda/mappings.c \
+    src/memory/cuda/memory.c \
+    src/memory/cuda/memory.h \
+    src/memory/cuda/pool.c \
+    src/memory/cuda/pool.h \
+    src/memory/cuda/probe.c
+endif

@@ -1,0 +1,36 @@
+/* Device and pinned memory for calls in progress. It is kept for the next call and not freed, since
+ * freeing waits for the whole device, which may be waiting for this library. */
+#ifndef MEMORY_CUDA_POOL_H
+#define MEMORY_CUDA_POOL_H
+
+#include <stdatomic.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "utils/list.h"
+
+enum { POOL_PINNED = -1 };
+
+typedef struct block {
+    list_t link;
+    char *base;
+    size_t bytes;
+    int device; /* or POOL_PINNED */
+    atomic_int references;
+    const _Atomic uint32_t *idle; /* if set, the device uses it until this word is not 0 */
+    struct block *companion;
+} block_t;
+
+/* On the current device. It comes with one reference. Returns NULL, or what went wrong. */
+const char *pool_take(int device, size_t bytes, block_t **block);
+/* Gives a pinned block as much memory on a device, which stays with it. */
+const char *pool_accompany(block_t *block, int device);
+block_t *pool_share(block_t *block);
+/* These two take NULL too. A retired block is never used again, nor freed. */
+void pool_give(block_t *block);
+void pool_retire(block_t *block);
+
+/* Frees the large blocks that are not in use. */
+void pool_trim(void);
+
+#endif

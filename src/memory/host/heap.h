@@ -1,0 +1,39 @@
+/* The shared heap: memory of this process that other ranks of the host can map.
+ *
+ * It is one sparse file with no name, which peers get as a descriptor during start-up. The file is
+ * cut into windows of doubling size; an allocation lies within one window, and everyone maps whole
+ * windows on first use. An offset therefore names a buffer to any peer, and no mapping is ever
+ * stale: it shows whatever the file holds now. */
+#ifndef MEMORY_HOST_HEAP_H
+#define MEMORY_HOST_HEAP_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* Functions that return int return 0 or an errno value. */
+
+/* This process's file, which stays the heap's, and the id under which peers attach it. */
+int heap_identity(int *fd, uint64_t *id);
+
+/* Takes over `fd`, a peer's file. Attachments are counted. */
+int heap_attach(uint64_t id, int fd);
+void heap_detach(uint64_t id);
+int heap_descriptor(uint64_t id); /* of an attached file, or -1 */
+
+/* Zeroed and page-aligned. Only the first `committed` bytes may be touched before heap_commit:
+ * committing is what turns a lack of memory into an error instead of a signal. */
+int heap_allocate(size_t bytes, size_t committed, void **buffer);
+int heap_commit(void *address, size_t bytes);
+/* Before committing. It does nothing for -1, or where the kernel refuses. */
+void heap_prefer_node(void *address, size_t bytes, int node);
+
+/* False if `buffer` is no live allocation. If `users` is given, the memory is kept until that
+ * counter, which lies inside it, is zero. */
+bool heap_free(void *buffer, const uint32_t *users);
+
+/* These two take no lock once a window is mapped. */
+bool heap_locate(const void *address, size_t bytes, uint64_t *id, uint64_t *offset);
+void *heap_map(uint64_t id, uint64_t offset);
+
+#endif

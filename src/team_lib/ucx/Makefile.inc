@@ -1,0 +1,14 @@
+if WITH_UCX
+module_LTLIBRARIES += lib/tutti_ucx.la
+lib_tutti_ucx_la_SOURCES = \
+    src/team_lib/ucx/direct.c \
+    src/team_lib/ucx/direct.h \
+    src/team_lib/ucx/inbox.c \
+    src/team_lib/ucx/inbox.h \
+    src/team_lib/ucx/ucx.c \
+    src/team_lib/ucx/worker.c \
+    src/team_lib/ucx/worker.h
+lib_tutti_ucx_la_CPPFLAGS = $(AM_CPPFLAGS) $(UCX_CPPFLAGS)
+lib_tutti_ucx_la_LIBADD = libtransport.la libplan.la libcoll.la libutils.la $(UCX_LIBS)
+lib_tutti_ucx_la_LDFLAGS = $(MODULE_FLAGS)
+endif

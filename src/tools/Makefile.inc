@@ -1,0 +1,36 @@
+bin_PROGRAMS = tutti
+tutti_SOURCES = \
+    src/tools/check.c \
+    src/tools/check.h \
+    src/tools/diagnose/diagnose.c \
+    src/tools/diagnose/dumps.c \
+    src/tools/diagnose/dumps.h \
+    src/tools/diagnose/findings.c \
+    src/tools/diagnose/findings.h \
+    src/tools/diagnose/torch_export.c \
+    src/tools/diagnose/torch_export.h \
+    src/tools/info.c \
+    src/tools/json.c \
+    src/tools/json.h \
+    src/tools/launch.c \
+    src/tools/launch.h \
+    src/tools/main.c \
+    src/tools/mpirun.c \
+    src/tools/perf/compare.c \
+    src/tools/perf/links.c \
+    src/tools/perf/perf.c \
+    src/tools/perf/reduce_bench.c \
+    src/tools/perf/result.c \
+    src/tools/perf/result.h \
+    src/tools/perf/trial.c \
+    src/tools/perf/trial.h \
+    src/tools/plan.c \
+    src/tools/run.c \
+    src/tools/scores.c \
+    src/tools/scores.h \
+    src/tools/tool.c \
+    src/tools/tool.h \
+    src/tools/tune.c
+tutti_CPPFLAGS = $(AM_CPPFLAGS) $(HWLOC_CPPFLAGS)
+tutti_LDFLAGS = -Wl,-rpath,'$$ORIGIN/$(BIN_TO_LIB)'
+tutti_LDADD = lib/libtutti.la libplan.la libcoll.la libutils.la $(HWLOC_LIBS) -lm

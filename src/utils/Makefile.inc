@@ -1,0 +1,41 @@
+noinst_LTLIBRARIES += libutils.la libreduce.la
+libutils_la_SOURCES = \
+    src/utils/basics.h \
+    src/utils/buffer.c \
+    src/utils/buffer.h \
+    src/utils/hmac.c \
+    src/utils/hmac.h \
+    src/utils/list.h \
+    src/utils/socket.c \
+    src/utils/socket.h \
+    src/utils/text.c \
+    src/utils/text.h \
+    src/utils/types.c \
+    src/utils/types.h
+
+libreduce_la_SOURCES = \
+    src/utils/reduce/kernels.c \
+    src/utils/reduce/reduce.c \
+    src/utils/reduce/reduce.h \
+    src/utils/reduce/vector.h
+
+if X86_64
+noinst_LTLIBRARIES += libreduce_avx2.la libreduce_avx512.la
+libreduce_la_LIBADD = libreduce_avx2.la libreduce_avx512.la
+libreduce_avx2_la_SOURCES = src/utils/reduce/kernels.c
+libreduce_avx2_la_CFLAGS = $(AM_CFLAGS) -DFOLD_FOR_AVX2 -mavx2 -mf16c
+libreduce_avx512_la_SOURCES = src/utils/reduce/kernels.c
+libreduce_avx512_la_CFLAGS = $(AM_CFLAGS) -DFOLD_FOR_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl
+endif
+
+if WITH_CUDA
+lib_tutti_cuda_la_SOURCES += \
+    src/utils/cuda/kernels/formats.cuh \
+    src/utils/cuda/kernels/tasks.cu \
+    src/utils/cuda/kernels/tasks.h \
+    src/utils/cuda/table.c \
+    src/utils/cuda/table.h
+endif
+
+src/utils/cuda/kernels/tasks.lo: src/utils/cuda/kernels/tasks.h src/utils/cuda/kernels/formats.cuh \
+    src/api/tutti_team_lib.h src/api/tutti.h

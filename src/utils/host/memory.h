@@ -1,9 +1,0 @@
-/* Host memory as a table: the shared heap and the vector reductions. */
-#ifndef UTILS_HOST_MEMORY_H
-#define UTILS_HOST_MEMORY_H
-
-#include "tutti_team_lib.h"
-
-extern const tutti_memory_ops_t host_memory;
-
-#endif

@@ -1,0 +1,118 @@
+import json
+import os
+import platform
+import re
+import shutil
+
+import pytest
+
+COLLECTIVES = """barrier broadcast allreduce reduce scan exscan reduce_scatter allgather alltoall
+    gather scatter reduce_scatterv allgatherv alltoallv gatherv scatterv sendrecv""".split()  # noqa: SIM905
+BRIEF = ("-b", 96, "-e", "384K", "-f", 64, "-i", 2)
+
+
+@pytest.mark.parametrize("collective", COLLECTIVES)
+def test_every_collective_is_timed_and_checked(shell, collective):
+    variants = [(), ("--memory", "shared", "-d", "bfloat16", "-o", "avg", "-r", 2)]
+    for options in variants + ([] if collective == "sendrecv" else [("--in-place",)]):
+        result = shell.json("perf", collective, "-n", 3, *BRIEF, *options)
+        rows = result["results"]
+        assert (result["collective"], result["wrong"]) == (collective, 0)
+        assert [row["bytes"] for row in rows] in ([0], [96, 6144, 393216])
+        assert all(0 < row["time_us"] <= row["p99_us"] for row in rows)
+        assert all(row["algorithm"].startswith("shm/") for row in rows)
+
+
+def test_the_table_has_the_columns_of_nccl_tests(shell):
+    lines = shell.tutti("perf", "allreduce", "-n", 4, "-b", "1M", "-e", "1M").stdout.splitlines()
+    head = next(line for line in lines if "algbw" in line).split()[1:]
+    row = dict(zip(head, next(line for line in lines if line[0] != "#").split(), strict=True))
+    assert (row["size"], row["count"], row["#wrong"]) == ("1048576", "262144", "0")
+    assert float(row["algbw"]) == pytest.approx(1048.576 / float(row["time"]), abs=0.011)
+    assert float(row["busbw"]) == pytest.approx(1.5 * float(row["algbw"]), abs=0.02)
+
+
+def test_wrong_elements_are_counted(shell):
+    shell.compile("test/support/plugins/faulty.c", "tutti_faulty.so", "-shared", "-fPIC")
+    result = shell.json(
+        "perf", "broadcast", "-n", 2, "-b", 400, "-e", 400, PLUGIN_PATH=".", status=1
+    )
+    # Of the 100, some happen to hold the right value already.
+    assert 50 <= result["wrong"] <= 100 and result["results"][0]["algorithm"] == "faulty/nothing"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ("allredoce", "allredoce"),
+        ("allreduce -b 1M -e 1K", "above"),
+        ("allreduce -f 1", "-f"),
+        ("allreduce -d float33", "bfloat16"),
+        ("allreduce -o band", "no meaning"),
+        ("broadcast -r 1", "--root"),
+        ("allreduce -n 0", "-n"),
+    ],
+)
+def test_wrong_usage_is_named(shell, arguments, named):
+    assert named in shell.tutti("perf", *arguments.split(), status=2).stderr
+
+
+def test_the_fold_is_set_beside_a_copy(shell):
+    rows = shell.json("perf", "fold", "-e", "64K")["results"]
+    assert [row["sources"] for row in rows if row["ratio"] > 0] == [2, 4, 8]
+
+
+def test_cuda_memory_works_or_says_why_not(shell):
+    cuda = next(lib for lib in shell.json("info")["team_libs"] if lib["name"] == "cuda")
+    options = ("perf", "allreduce", "-n", 2, "-e", 8, "--memory", "cuda")
+    done = shell.tutti(*options, status=0 if cuda["available"] else 1)
+    assert "cuda/" in done.stdout if cuda["available"] else cuda["reason"] in done.stderr
+
+
+def test_compare_tells_a_slowed_run_from_noise(shell):
+    def save(name, result):
+        (shell.folder / name).write_text(json.dumps(result))
+        return name
+
+    def findings(old, new, status):
+        report = shell.json("perf", "--compare", save("old", old), save("new", new), status=status)
+        return [(one["kind"], one["bytes"], one["text"]) for one in report["findings"]]
+
+    def timed(result, *times):
+        rows = zip(result["results"], times, strict=True)
+        spread = [r | {"fastest_us": t * 0.9, "time_us": t, "slowest_us": t * 1.2} for r, t in rows]
+        return result | {"results": spread}
+
+    sweep = "perf", "allreduce", "-n", 2, "-e", 512, "-f", 8, "-i", 50
+    first = shell.json(*sweep, JOB_KEY="a secret")
+    second = shell.json(*sweep, "--in-place", TUNE="allreduce:shm/ring", env={"UCX_TLS": "tcp"})
+    assert "a secret" not in str(first) and first["machine"]["cores"] == os.cpu_count()
+    assert all(r["fastest_us"] <= r["time_us"] <= r["slowest_us"] for r in first["results"])
+    assert findings(timed(first, 10, 20, 30), timed(first, 13, 15, 40), status=0) == []
+    found = findings(timed(first, 10, 20, 30), timed(second, 10, 90, 30), status=1)
+    assert [one[:2] for one in found] == [("differs", 0)] * 3 + [("slower", 64), ("dip", 64)]
+    assert [one[2].split()[0] for one in found[:3]] == ["in_place", "TUTTI_TUNE", "UCX_TLS"]
+    for bad, words in (
+        (first | {"version": "2.0"}, "version 1"),
+        (first | {"results": []}, "no size in common"),
+        (first | {"results": [{"bytes": 8}]}, "lacks its size or its times"),
+        (first | {"results": first["results"] * 2000}, "more than 5000"),
+        ([], "not a result"),
+    ):
+        assert words in shell.tutti("perf", "--compare", "old", save("bad", bad), status=2).stderr
+
+
+# What they take with gcc 12 on x86-64, and a tenth more.
+@pytest.mark.parametrize(
+    ("collective", "size", "budget"),
+    [("barrier", 0, 800), ("allreduce", 8, 1200), ("broadcast", 8, 870), ("allgather", 8, 1020)],
+)
+def test_a_small_call_stays_within_its_instructions(shell, collective, size, budget):
+    if not shutil.which("valgrind") or platform.machine() != "x86_64":
+        pytest.skip("the budgets are for valgrind on x86-64")
+    program = shell.compile("test/cli/small_calls.c", "small_calls", "-O2")
+    options = f"--toggle-collect=tutti_{collective}", "--callgrind-out-file=count.%p"
+    process = shell.start("valgrind", "--tool=callgrind", *options, program, collective, size, 2000)
+    shell.finish(process)
+    total = re.search(r"summary: (\d+)", (shell.folder / f"count.{process.pid}").read_text())
+    assert budget / 2 < int(total[1]) / 2000 <= budget

@@ -1,0 +1,36 @@
+"""Files that users stored with earlier releases still open, whole. Never change one in test/data."""
+
+import json
+
+import pytest
+
+
+@pytest.fixture
+def stored(source):
+    return source / "test/data"
+
+
+def test_dumps_of_version_1_0(shell, stored):
+    report = shell.json("diagnose", stored / "dumps-1.0", status=1)
+    (finding,) = report["jobs"][0]["findings"]
+    assert (finding["kind"], finding["sequence"], report["notes"]) == ("mismatch", 4, [])
+    assert 'rank 2: allreduce(2 x float32, sum) "metrics"' in finding["text"]
+
+
+def test_a_result_of_version_1_0(shell, stored):
+    result = stored / "result-1.0.json"
+    assert shell.json("perf", "--compare", result, result)["sizes"] == 3
+
+
+def test_settings_of_version_1_0(shell, stored):
+    done = shell.tutti("info", "--scores", "-n", 2, CONFIG_FILE=stored / "settings-1.0.conf")
+    assert "rule 1 of TUTTI_TUNE" in done.stdout and done.stderr == ""
+
+
+def test_new_events_have_every_field_of_version_1(shell, stored):
+    def fields(path):
+        lines = map(json.loads, path.read_text().splitlines())
+        return {(line["event"], key, type(value)) for line in lines for key, value in line.items()}
+
+    shell.job(2, "allreduce(1 + rank)", EVENT_LOG="events", status=None)
+    assert fields(stored / "events-1.jsonl") <= fields(shell.folder / "events")

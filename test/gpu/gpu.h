@@ -1,0 +1,81 @@
+/* What the tests of CUDA buffers share. */
+#ifndef TEST_GPU_GPU_H
+#define TEST_GPU_GPU_H
+
+#include <cuda_runtime_api.h>
+#include <stdlib.h>
+
+#include "harness.h"
+#include "model.h"
+
+#define CUDA(call) check_cuda(__FILE__, __LINE__, call)
+
+static inline void check_cuda(const char *file, int line, cudaError_t error)
+{
+    if (error != cudaSuccess)
+        check_failed(file, line, "%s", cudaGetErrorString(error));
+}
+
+static inline const char *needs_gpu(void)
+{
+    int count = 0;
+    return cudaGetDeviceCount(&count) == cudaSuccess && count > 0 ? NULL : "there is no GPU";
+}
+
+static inline void *allocate_on_gpu(size_t bytes, bool shareable)
+{
+    void *buffer;
+    CUDA(shareable ? cudaMalloc(&buffer, bytes)
+                   : cudaMallocAsync(&buffer, bytes, model_gpu.stream));
+    return buffer;
+}
+
+static inline void release_on_gpu(void *buffer)
+{
+    CUDA(cudaFree(buffer));
+}
+
+static inline void synchronise(void)
+{
+    CUDA(cudaStreamSynchronize(model_gpu.stream));
+}
+
+/* Gives the rank a stream of its own.  */
+static inline cudaStream_t use_gpu(void)
+{
+    cudaStream_t stream;
+    CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    model_gpu = (model_gpu_t){stream, allocate_on_gpu, release_on_gpu, synchronise, false};
+    return stream;
+}
+
+#define ENQUEUE() TUTTI_CALL(.flags = TUTTI_ENQUEUE, .stream = model_gpu.stream)
+
+static inline void sleep_in_stream(void *arg)
+{
+    (void)arg;
+    nap(0.2);
+}
+
+/* Stands in for a long kernel. */
+static inline void delay_stream(cudaStream_t stream)
+{
+    CUDA(cudaLaunchHostFunc(stream, sleep_in_stream, NULL));
+}
+
+/* It reads on a stream of its own, and so waits for no other. */
+static inline void expect_bytes(const void *buffer, size_t bytes, int value)
+{
+    cudaStream_t stream;
+    unsigned char *copy = must_malloc(bytes);
+    CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
+    CUDA(cudaMemcpyAsync(copy, buffer, bytes, cudaMemcpyDefault, stream));
+    CUDA(cudaStreamSynchronize(stream));
+    CUDA(cudaStreamDestroy(stream));
+    for (size_t i = 0; i < bytes; i++)
+        if (copy[i] != (unsigned char)value)
+            FAIL("byte %zu is %d instead of %d", i, copy[i], value);
+    free(copy);
+}
+
+#endif

@@ -1,0 +1,15 @@
+test_run_jobs_SOURCES += \
+    test/jobs/arguments.c \
+    test/jobs/conformance.c \
+    test/jobs/failures.c \
+    test/jobs/hierarchy.c \
+    test/jobs/hosts.c \
+    test/jobs/injection.c \
+    test/jobs/limits.c \
+    test/jobs/random.c \
+    test/jobs/records.c \
+    test/jobs/requests.c \
+    test/jobs/results.c \
+    test/jobs/shrink.c \
+    test/jobs/startup.c \
+    test/jobs/teams.c

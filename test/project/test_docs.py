@@ -1,0 +1,60 @@
+"""The examples in the README and the manual work, and their links lead somewhere."""
+
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+
+SOURCE = Path(__file__).resolve().parents[2]
+PAGES = [SOURCE / "README.md", *sorted(SOURCE.glob("docs/*.md"))]
+APP = SOURCE / "examples/allreduce.c"
+
+
+def blocks_of(page):
+    return re.findall(r"(?ms)^```(\w*)\n(.*?)^```$", page.read_text())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_examples_and_links(shell, page):
+    shell.environment["LD_LIBRARY_PATH"] = f"{shell.prefix}/lib"
+    (shell.folder / "examples").symlink_to(SOURCE / "examples")
+    shutil.copy(APP, shell.folder / "app.c")
+    for language, code in blocks_of(page):
+        if language == "c":
+            (shell.folder / "app.c").write_text(code)
+            shell.compile(shell.folder / "app.c", "app.o", "-c")
+        elif language == "cmake":
+            (shell.folder / "CMakeLists.txt").write_text(code)
+            shell.run("cmake", "-B", "made", f"-DCMAKE_PREFIX_PATH={shell.prefix}")
+            shell.run("cmake", "--build", "made")
+            assert "the sum is 1" in shell.run("made/app").stdout
+        elif language in ("sh", "bash"):
+            shell.run("bash", "-e" if language == "sh" else "-n", "-c", code)
+        else:  # test/interop/torch runs the Python
+            assert language in ("python", "text")
+    for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / (target or page.name)
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall(r"(?m)^#+ (.*)", path.read_text())
+            assert anchor in [title.lower().replace(" ", "-") for title in titles], anchor
+
+
+def test_the_worked_case_shows_what_diagnose_prints(shell):
+    page = SOURCE / "docs/debugging.md"
+    (shell.folder / "app.c").write_text(dict(blocks_of(page))["c"])
+    program = shell.compile(shell.folder / "app.c", "app")
+    shell.tutti("run", "-n", 3, program, DUMP_DIR="dumps", status=1)
+    finding = shell.tutti("diagnose", "dumps", status=1).stdout.split("\n\n", 1)[1]
+    assert "In the minority" in finding and finding in page.read_text()
+
+
+def test_the_man_page_has_every_command(shell):
+    done = shell.run("man", "--warnings", "-l", shell.prefix / "share/man/man1/tutti.1")
+    commands = re.findall(r"(?m)^  (\w+)  ", shell.tutti("--help").stdout)
+    assert len(commands) > 6 and done.stderr == ""
+    assert (
+        re.findall(r"(?m)^ {7}([a-z]+)\b", done.stdout.split("COMMANDS")[1].split("ENV")[0])
+        == commands
+    )
