@@ -192,7 +192,7 @@ make_arm() {
             CPPFLAGS="-isystem $system/usr/include -isystem $system/usr/include/aarch64-linux-gnu" \
             LDFLAGS="-L$libraries -Wl,--allow-shlib-undefined" &&
         tap env CMOCKA_MESSAGE_OUTPUT=TAP qemu-aarch64 -L /usr/aarch64-linux-gnu -E LD_LIBRARY_PATH="$libraries" \
-            "$work/arm/test/run_unit" 'fold*'
+            "$work/arm/test/run_unit" 'reduce*'
 }
 
 test_dist() {

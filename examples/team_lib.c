@@ -28,8 +28,8 @@ static bool load(const tutti_services_t *services, tutti_reason_t *reason)
     return true;
 }
 
-/* The card tells the other ranks where this one's counter is. */
-static bool team_open(void *job, const tutti_group_t *group, void **state, tutti_card_t *card,
+/* The team info tells the other ranks where this one's counter is. */
+static bool team_open(void *job, const tutti_group_t *group, void **state, tutti_team_info_t *info,
                       tutti_reason_t *reason)
 {
     (void)job;
@@ -45,25 +45,25 @@ static bool team_open(void *job, const tutti_group_t *group, void **state, tutti
     team->counters[group->rank]->users = (uint32_t)group->size;
     tutti_handle_t handle;
     memory->share(counter, sizeof(counter_t), &handle);
-    *card = (tutti_card_t){{handle.owner, handle.offset}};
+    *info = (tutti_team_info_t){{handle.owner, handle.offset}};
     return true;
 }
 
-static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
+static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
 {
     team_t *team = state;
     for (int rank = 0; rank < team->group->size; rank++) {
         void *counter;
         const char *problem = memory->map(
-            &(tutti_handle_t){.owner = cards[rank].words[0], .offset = cards[rank].words[1]},
+            &(tutti_handle_t){.owner = infos[rank].words[0], .offset = infos[rank].words[1]},
             &counter);
         if (problem)
             return core->fail(team->group, TUTTI_ERR_SYSTEM, "%s", problem);
         team->counters[rank] = counter;
     }
     /* The built-in libraries score below 100. */
-    core->offer(team->group, &(tutti_offer_t){TUTTI_BARRIER, TUTTI_MEMORY_HOST,
-                                              .last_byte = SIZE_MAX, .score = 100});
+    core->add_candidate(team->group, &(tutti_candidate_t){TUTTI_BARRIER, TUTTI_MEMORY_HOST,
+                                                          .last_byte = SIZE_MAX, .score = 100});
     return TUTTI_OK;
 }
 
@@ -79,7 +79,7 @@ static void team_close(void *state, bool declined)
 }
 
 /* The core does the waiting, and sees to timeouts, mismatches and lost ranks. */
-static tutti_status_t test(void *state, tutti_descriptor_t *call)
+static tutti_status_t test(void *state, tutti_args_t *call)
 {
     const team_t *team = state;
     uint64_t wanted = team->counters[team->group->rank]->arrivals;
@@ -90,7 +90,7 @@ static tutti_status_t test(void *state, tutti_descriptor_t *call)
     return TUTTI_OK;
 }
 
-static tutti_status_t start(void *state, tutti_descriptor_t *call)
+static tutti_status_t start(void *state, tutti_args_t *call)
 {
     const team_t *team = state;
     const tutti_group_t *group = team->group;

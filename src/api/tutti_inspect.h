@@ -25,23 +25,23 @@ tutti_status_t
 tutti_inspect_settings(void (*visit)(const tutti_setting_report_t *report, void *arg), void *arg);
 
 typedef struct {
-    const tutti_offer_t *offer;
+    const tutti_candidate_t *candidate;
     int score;
     const char *algorithm; /* as tutti_last_algorithm gives it */
     const char *origin;
     bool has_radix;
     bool wins; /* for some call */
-} tutti_row_report_t;
+} tutti_score_report_t;
 
 /* The team's score table, best first within each collective and memory. */
 void tutti_inspect_scores(const tutti_team_t *team,
-                          void (*visit)(const tutti_row_report_t *report, void *arg), void *arg);
+                          void (*visit)(const tutti_score_report_t *report, void *arg), void *arg);
 
 /* A collective: the same ranks again, under one more rule of TUTTI_TUNE. */
 tutti_status_t tutti_inspect_tuned_team(tutti_team_t *parent, const char *rule,
                                         tutti_team_t **team);
 
-const tutti_place_t *tutti_inspect_place(const tutti_team_t *team, int rank);
+const tutti_locality_t *tutti_inspect_locality(const tutti_team_t *team, int rank);
 
 /* Asks this user's running ranks of a job on this host for dumps. `visit` gets the path of each, or
  * NULL for a rank that does not answer. */

@@ -83,7 +83,7 @@ typedef enum tutti_order {
 } tutti_order_t;
 
 /* A checked call. It stays at one address from `start` until it ends. */
-typedef struct tutti_descriptor {
+typedef struct tutti_args {
     tutti_collective_t collective;
     tutti_memory_t memory;
     tutti_type_t type;
@@ -92,8 +92,9 @@ typedef struct tutti_descriptor {
     int root;            /* or the peer of a send or receive */
     int tag;
     bool in_place;
-    bool clobbers; /* in place, and a result lands on input that belongs to another result */
-    bool moved;    /* the library sets it when `test` got further, which keeps the rank awake */
+    bool
+        needs_input_copy; /* in place, and a result lands on input that belongs to another result */
+    bool progressed; /* the library sets it when `test` got further, which keeps the rank awake */
     tutti_buffer_t src, dst;
     size_t element_size; /* 1 unless it reduces: ranks may describe the same bytes by other types */
     size_t bytes; /* of the larger buffer, alike on all ranks; 0 where only pairs know sizes */
@@ -115,25 +116,26 @@ typedef struct tutti_descriptor {
     /* For the stream table alone. */
     bool launches_late; /* the caller has to wait for `launched` */
     bool awaits_stream; /* nothing has been sent yet, since the caller's earlier work is not done */
-    bool host_row;      /* the algorithm is one for host memory, over `transport` if it is a plan */
+    bool
+        host_algorithm; /* the algorithm is one for host memory, over `transport` if it is a plan */
     const struct tutti_transport *transport; /* for other rows, one that reaches the whole team */
-} tutti_descriptor_t;
+} tutti_args_t;
 
 /* ---- Memory ---- */
 
 /* outputs[j][i] = sources[0][i] op sources[1][i] op ..., from left to right in one pass. An output
- * may be one of the sources. A partial result keeps the accumulator's type and is not divided. */
-typedef struct tutti_fold {
+ * may be one of the sources. An accumulator keeps the accumulator's type and is not divided. */
+typedef struct tutti_local_reduce {
     tutti_type_t type;
     tutti_op_t op;
-    bool from_partials, to_partials;
+    bool from_accumulators, to_accumulators;
     int divisor; /* for TUTTI_AVG */
     int source_count, output_count;
     const void *const *sources;
     void *const *outputs;
     const double *scales; /* one for each source, for TUTTI_SCALED_SUM of inputs */
     size_t count;
-} tutti_fold_t;
+} tutti_local_reduce_t;
 
 /* Names memory to another rank of the host. Host memory needs only the first two fields. */
 typedef struct tutti_handle {
@@ -166,7 +168,7 @@ typedef struct tutti_memory_ops {
     const char *(*map)(const tutti_handle_t *handle, void **address);
     void (*unmap)(void *address);
     const char *(*copy)(void *to, const void *from, size_t bytes, void *stream);
-    const char *(*fold)(const tutti_fold_t *fold, void *stream);
+    const char *(*reduce)(const tutti_local_reduce_t *reduce, void *stream);
     /* Memory with streams only. `mark` notes the end of the stream's work in *marker, which it
      * creates if NULL; `reached` says whether the device got there. */
     const char *(*mark)(void *stream, void **marker);
@@ -192,7 +194,7 @@ typedef struct tutti_transfer {
     int piece_count;
     const struct iovec *pieces;
     size_t bytes;
-    uint64_t channel, tag;
+    uint64_t team_id, tag;
     tutti_signature_t signature;
     /* What was sent instead, after TUTTI_ERR_MISMATCH. */
     tutti_signature_t peer_signature;
@@ -213,16 +215,17 @@ typedef struct tutti_link {
 
 /* A network that reaches CUDA memory. The sender lends bytes to one rank, who fetches them with
  * the handle. Both return NULL for lack of memory. */
-typedef struct tutti_errand tutti_errand_t;
+typedef struct tutti_rma_request tutti_rma_request_t;
 typedef struct {
-    tutti_errand_t *(*lend)(void *self, int peer, struct iovec bytes, bool on_device,
-                            tutti_handle_t *handle);
-    tutti_errand_t *(*fetch)(void *self, int peer, struct iovec bytes, bool on_device,
-                             const tutti_handle_t *handle);
-    tutti_status_t (*test)(void *self, tutti_errand_t *errand);
-    /* Whether the network has the memory. If the errand is ended then, it may have it for ever. */
-    bool (*is_moving)(const tutti_errand_t *errand);
-    void (*end)(tutti_errand_t *errand);
+    tutti_rma_request_t *(*lend)(void *self, int peer, struct iovec bytes, bool on_device,
+                                 tutti_handle_t *handle);
+    tutti_rma_request_t *(*fetch)(void *self, int peer, struct iovec bytes, bool on_device,
+                                  const tutti_handle_t *handle);
+    tutti_status_t (*test)(void *self, tutti_rma_request_t *rma);
+    /* Whether the network has the memory. If the RMA request is ended then, it may have it for
+     * ever. */
+    bool (*is_moving)(const tutti_rma_request_t *rma);
+    void (*end)(tutti_rma_request_t *rma);
     void *self;
     bool calls_cuda; /* it moves CUDA memory by copies of its own, and not by RDMA */
 } tutti_direct_t;
@@ -236,7 +239,7 @@ typedef struct tutti_transport {
     /* When it returns, the transfer's pieces are never touched again. */
     void (*cancel)(void *self, tutti_transfer_t *transfer);
     /* Drops what has arrived on a channel, and what still will. */
-    void (*forget)(void *self, uint64_t channel);
+    void (*forget)(void *self, uint64_t team_id);
     /* Once the pieces are filled or the data is copied. NULL if it does not know of `device`. */
     void (*resume)(void *self, tutti_transfer_t *transfer);
     void *self;
@@ -248,22 +251,22 @@ typedef struct tutti_transport {
 
 /* ---- What the core tells and lends ---- */
 
-typedef struct tutti_place {
+typedef struct tutti_locality {
     int host;          /* the lowest world rank that this rank shares memory with */
     int host_rank;     /* its index among the ranks of that host */
     int package, node; /* that its cores are in; -1 if in several, or if the host has one node */
     int cache;         /* the same for the last-level cache; -1 too on a host with few ranks */
     int pid;
     char host_name[64];
-} tutti_place_t;
+} tutti_locality_t;
 
 typedef struct tutti_job {
     int rank, size;
     int host_count, host_size;
-    const tutti_place_t *places; /* by world rank */
-    const char *interfaces;      /* that lead to the peers, separated by commas */
-    bool interfaces_chosen;      /* the user named them */
-    bool crowded;                /* ranks outnumber the cores that they may use */
+    const tutti_locality_t *localities; /* by world rank */
+    const char *interfaces;             /* that lead to the peers, separated by commas */
+    bool interfaces_chosen;             /* the user named them */
+    bool oversubscribed;                /* ranks outnumber the cores that they may use */
     enum { TUTTI_DIRECT_AUTO, TUTTI_DIRECT_ALWAYS, TUTTI_DIRECT_NEVER } cuda_direct; /* as set */
     bool has_direct; /* a transport has it; known once all libraries have connected */
     /* Ranks of this host that are asleep. After a store that a peer may be waiting for, issue a
@@ -280,7 +283,7 @@ typedef struct tutti_group {
 } tutti_group_t;
 
 /* An algorithm's bid for the calls of first_byte to last_byte bytes. The highest score wins. */
-typedef struct tutti_offer {
+typedef struct tutti_candidate {
     tutti_collective_t collective;
     tutti_memory_t memory;
     size_t first_byte, last_byte;
@@ -289,8 +292,8 @@ typedef struct tutti_offer {
     tutti_order_t order; /* the strictest that it keeps */
     bool custom;         /* it can apply a tutti_reducer_t */
     /* NULL for all calls. It may look only at the type, the op and the element size. */
-    bool (*accepts)(const tutti_descriptor_t *call);
-} tutti_offer_t;
+    bool (*accepts)(const tutti_args_t *call);
+} tutti_candidate_t;
 
 typedef struct tutti_reason {
     char text[256];
@@ -312,32 +315,32 @@ typedef struct tutti_services {
     /* Whether that rank has died or left the job. */
     bool (*gone)(const tutti_job_t *job, int world_rank);
     /* During team_connect. */
-    void (*offer)(const tutti_group_t *group, const tutti_offer_t *offer);
+    void (*add_candidate)(const tutti_group_t *group, const tutti_candidate_t *candidate);
     /* Both fail the team on every rank, and return the status for the call to end with. */
     tutti_status_t (*fail)(const tutti_group_t *group, tutti_status_t status, const char *format,
                            ...) __attribute__((format(printf, 3, 4)));
-    tutti_status_t (*mismatch)(const tutti_group_t *group, const tutti_descriptor_t *call, int rank,
+    tutti_status_t (*mismatch)(const tutti_group_t *group, const tutti_args_t *call, int rank,
                                tutti_signature_t theirs);
 
     /* For libraries that build on others. `sub_team` begins a team of some of the group's ranks,
      * on which `library`, if given, is not offered; it is destroyed with the group, and fails with
      * it. `nested` posts `call` (the fields up to `reducer`) on such a team, under the signature
      * and the deadline of `outer`, which is NULL during team_connect; an allgather there is how a
-     * library exchanges more than its card. `finish` returns TUTTI_IN_PROGRESS until the request
-     * has ended, and then frees it. */
+     * library exchanges more than its team info. `finish` returns TUTTI_IN_PROGRESS until the
+     * request has ended, and then frees it. */
     tutti_status_t (*sub_team)(const tutti_group_t *group, const char *library, const int *ranks,
                                int size, tutti_team_t **team, tutti_request_t **request);
-    tutti_status_t (*nested)(tutti_team_t *team, const tutti_descriptor_t *outer,
-                             const tutti_descriptor_t *call, tutti_request_t **request);
+    tutti_status_t (*nested)(tutti_team_t *team, const tutti_args_t *outer,
+                             const tutti_args_t *call, tutti_request_t **request);
     tutti_status_t (*finish)(tutti_request_t *request);
 
-    /* `delegate` runs the `host_row` of a call on these host buffers, as a request to
+    /* `delegate` runs the `host_algorithm` of a call on these host buffers, as a request to
      * `finish`. `transfer_for` addresses a message of the call to or from a rank, and
      * `transfer_failed` says what the call is to return when that has failed. */
-    tutti_status_t (*delegate)(const tutti_descriptor_t *call, char *src, char *dst,
+    tutti_status_t (*delegate)(const tutti_args_t *call, char *src, char *dst,
                                tutti_request_t **request);
-    tutti_transfer_t (*transfer_for)(const tutti_descriptor_t *call, int rank);
-    tutti_status_t (*transfer_failed)(tutti_descriptor_t *call, const tutti_transfer_t *transfer);
+    tutti_transfer_t (*transfer_for)(const tutti_args_t *call, int rank);
+    tutti_status_t (*transfer_failed)(tutti_args_t *call, const tutti_transfer_t *transfer);
 } tutti_services_t;
 
 /* ---- Streams ---- */
@@ -351,7 +354,7 @@ typedef enum { TUTTI_GRAPH_IDLE, TUTTI_GRAPH_WAITS, TUTTI_GRAPH_GONE } tutti_rep
  * TUTTI_NO_PASS. A captured call is tested and finished once for each replay. */
 typedef struct {
     bool (*is_capturing)(void *stream);
-    const char *(*prepare)(const tutti_group_t *group, void *team, tutti_descriptor_t *call,
+    const char *(*prepare)(const tutti_group_t *group, void *team, tutti_args_t *call,
                            void **state);
     const char *(*enqueue)(void *state, int pass);
     tutti_status_t (*test)(void *state);
@@ -369,9 +372,9 @@ typedef struct tutti_algorithm {
 } tutti_algorithm_t;
 
 /* What a rank tells the others when a team is made. */
-typedef struct tutti_card {
+typedef struct tutti_team_info {
     uint64_t words[4];
-} tutti_card_t;
+} tutti_team_info_t;
 
 /* Any function may be NULL. One that takes a reason declines by filling it in and returning false.
  * A team uses a library only if none of its ranks declines, and so does a job (or with `one_host`,
@@ -403,20 +406,20 @@ typedef struct tutti_team_lib {
     bool (*delivered)(void *state);
     void (*job_close)(void *state);
 
-    /* team_connect gets every rank's card and makes the offers. It is called again for as long as
-     * it returns TUTTI_IN_PROGRESS. */
-    bool (*team_open)(void *state, const tutti_group_t *group, void **team, tutti_card_t *card,
+    /* team_connect gets every rank's team info and makes the offers. It is called again for as long
+     * as it returns TUTTI_IN_PROGRESS. */
+    bool (*team_open)(void *state, const tutti_group_t *group, void **team, tutti_team_info_t *info,
                       tutti_reason_t *reason);
-    tutti_status_t (*team_connect)(void *team, const tutti_card_t *cards);
-    /* `declined`: some rank declined, so none has looked at this one's card. */
+    tutti_status_t (*team_connect)(void *team, const tutti_team_info_t *infos);
+    /* `declined`: some rank declined, so none has looked at this one's team info. */
     void (*team_close)(void *team, bool declined);
 
     /* A team runs one collective at a time. `test` is called until it or `start` returns something
      * other than TUTTI_IN_PROGRESS. `cancel` follows an error, the library's own too, or ends the
      * call early; it must leave the call's buffers to the caller. */
-    tutti_status_t (*start)(void *team, tutti_descriptor_t *call);
-    tutti_status_t (*test)(void *team, tutti_descriptor_t *call);
-    void (*cancel)(void *team, tutti_descriptor_t *call);
+    tutti_status_t (*start)(void *team, tutti_args_t *call);
+    tutti_status_t (*test)(void *team, tutti_args_t *call);
+    void (*cancel)(void *team, tutti_args_t *call);
 } tutti_team_lib_t;
 
 #ifdef __cplusplus

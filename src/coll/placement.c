@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-static placement_card_t card_of(const tutti_card_t *cards, int rank)
+static placement_team_info_t info_of(const tutti_team_info_t *infos, int rank)
 {
-    placement_card_t card;
-    memcpy(&card, &cards[rank], sizeof(card));
-    return card;
+    placement_team_info_t info;
+    memcpy(&info, &infos[rank], sizeof(info));
+    return info;
 }
 
 static void judge_pair(const tutti_gpu_t *a, const tutti_gpu_t *b, placement_info_t *info)
@@ -26,14 +26,14 @@ static int compare_identities(const void *a, const void *b)
 }
 
 /* Containers on one machine are different hosts, and may still share a GPU. */
-static bool judge_sharing(const tutti_group_t *group, const tutti_card_t *cards,
+static bool judge_sharing(const tutti_group_t *group, const tutti_team_info_t *infos,
                           placement_info_t *info)
 {
     uint64_t *identities = calloc((unsigned)group->size, sizeof(uint64_t));
     if (!identities)
         return false;
     for (int rank = 0; rank < group->size; rank++)
-        identities[rank] = card_of(cards, rank).gpu.identity;
+        identities[rank] = info_of(infos, rank).gpu.identity;
     qsort(identities, (size_t)group->size, sizeof(uint64_t), compare_identities);
     for (int i = 1; i < group->size; i++)
         info->separate &= identities[i - 1] != identities[i];
@@ -41,7 +41,8 @@ static bool judge_sharing(const tutti_group_t *group, const tutti_card_t *cards,
     return true;
 }
 
-bool placement_judge(const tutti_group_t *group, const tutti_card_t *cards, placement_info_t *info)
+bool placement_judge(const tutti_group_t *group, const tutti_team_info_t *infos,
+                     placement_info_t *info)
 {
     /* For each host its latest rank so far, and for each rank the one before it there; all plus 1.
      */
@@ -51,20 +52,20 @@ bool placement_judge(const tutti_group_t *group, const tutti_card_t *cards, plac
     int *previous = latest + group->job->size;
     *info = (placement_info_t){true, true, true, group->one_host};
     for (int rank = 0; rank < group->size; rank++) {
-        placement_card_t card = card_of(cards, rank);
-        int host = group->job->places[group->world_ranks[rank]].host;
-        info->separate &= card.gpu.known;
-        info->has_nvlink &= card.gpu.has_nvlink;
-        info->one_process &= card.process == card_of(cards, 0).process;
+        placement_team_info_t own = info_of(infos, rank);
+        int host = group->job->localities[group->world_ranks[rank]].host;
+        info->separate &= own.gpu.known;
+        info->has_nvlink &= own.gpu.has_nvlink;
+        info->one_process &= own.process == info_of(infos, 0).process;
         previous[rank] = latest[host];
         latest[host] = rank + 1;
         for (int other = previous[rank]; other > 0; other = previous[other - 1]) {
-            placement_card_t theirs = card_of(cards, other - 1);
-            judge_pair(&card.gpu, &theirs.gpu, info);
+            placement_team_info_t theirs = info_of(infos, other - 1);
+            judge_pair(&own.gpu, &theirs.gpu, info);
         }
     }
     free(latest);
-    return judge_sharing(group, cards, info);
+    return judge_sharing(group, infos, info);
 }
 
 placement_scores_t placement_scores(const placement_info_t *info, bool one_host)

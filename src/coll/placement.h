@@ -7,9 +7,10 @@
 typedef struct {
     tutti_gpu_t gpu;
     uint64_t process;
-} placement_card_t;
+} placement_team_info_t;
 
-_Static_assert(sizeof(placement_card_t) <= sizeof(tutti_card_t), "it is a library's card");
+_Static_assert(sizeof(placement_team_info_t) <= sizeof(tutti_team_info_t),
+               "it is a library's card");
 
 typedef struct {
     bool reachable;   /* each rank can map the memory of all others of its host */
@@ -19,7 +20,8 @@ typedef struct {
 } placement_info_t;
 
 /* False for lack of memory. */
-bool placement_judge(const tutti_group_t *group, const tutti_card_t *cards, placement_info_t *info);
+bool placement_judge(const tutti_group_t *group, const tutti_team_info_t *infos,
+                     placement_info_t *info);
 
 /* The scores of all that serves CUDA memory, in one place because they are relative to each other.
  */

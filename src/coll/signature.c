@@ -16,7 +16,7 @@ tutti_op_t signature_op(tutti_signature_t signature)
 const char *signature_code_name(int code)
 {
     if (code < TUTTI_COLLECTIVE_COUNT)
-        return collective_infos[code].name;
+        return collective_traits[code].name;
     return code == SIGNATURE_SPLIT ? "team_split" : "team_create";
 }
 
@@ -27,8 +27,9 @@ call_text_t signature_describe(tutti_signature_t signature)
     const type_info_t *type = &type_infos[(signature.what >> 6 & 31) % TYPE_COUNT];
     tutti_op_t op = signature_op(signature);
     char details[128] = "";
-    const collective_info_t *info =
-        code < TUTTI_COLLECTIVE_COUNT ? &collective_infos[code] : &collective_infos[TUTTI_BARRIER];
+    const collective_traits_t *info = code < TUTTI_COLLECTIVE_COUNT
+                                          ? &collective_traits[code]
+                                          : &collective_traits[TUTTI_BARRIER];
     if (info->reduces)
         text_append(details, sizeof(details), ", %zu x %s, %s", bytes / type->size, type->name,
                     op_name(op));

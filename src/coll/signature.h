@@ -9,7 +9,7 @@
 #include "coll/traits.h"
 #include "utils/basics.h"
 
-#define MOST_CALL_BYTES (((size_t)1 << 48) - 1)
+#define MAX_CALL_BYTES (((size_t)1 << 48) - 1)
 
 /* Codes after the collectives, for the core's own exchanges. */
 enum { SIGNATURE_SPLIT = TUTTI_COLLECTIVE_COUNT, SIGNATURE_CREATE, SIGNATURE_CODES };
@@ -17,9 +17,9 @@ enum { SIGNATURE_SPLIT = TUTTI_COLLECTIVE_COUNT, SIGNATURE_CREATE, SIGNATURE_COD
 enum { SIGNATURE_FIELD = (1 << 20) - 1 };
 
 /* Without the sequence number. */
-SPECIALISED tutti_signature_t signature_of(const tutti_descriptor_t *call, int code, int team_size)
+ALWAYS_INLINE tutti_signature_t signature_of(const tutti_args_t *call, int code, int team_size)
 {
-    const collective_info_t *info = &collective_infos[call->collective];
+    const collective_traits_t *info = &collective_traits[call->collective];
     uint64_t what = (uint64_t)call->bytes << 16 | (uint64_t)code << 11 |
                     (call->memory == TUTTI_MEMORY_CUDA && !info->pairwise);
     if (call->op)

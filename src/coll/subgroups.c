@@ -13,7 +13,7 @@ enum { GROUP_RANKS = 8 };
 
 static int side_of(const tutti_group_t *group, int rank, boundary_t boundary)
 {
-    const tutti_place_t *place = &group->job->places[group->world_ranks[rank]];
+    const tutti_locality_t *place = &group->job->localities[group->world_ranks[rank]];
     if (boundary == BY_GROUP)
         return (int)((int64_t)rank *
                      min_int((int)divide_up((size_t)group->size, GROUP_RANKS), GROUP_RANKS) /
@@ -52,10 +52,10 @@ static void sort_ranks(layout_t *layout, const tutti_group_t *group, boundary_t 
     for (int rank = 0; rank < group->size; rank++)
         layout->members[layout->starts[domains[side_of(group, rank, boundary)]]++] = rank;
 
-    layout->lanes = group->size;
+    layout->rails = group->size;
     for (int domain = 0; domain < layout->domains; domain++) {
         int width = layout_width(layout, domain);
-        layout->lanes = min_int(layout->lanes, width);
+        layout->rails = min_int(layout->rails, width);
         layout->widest = width > layout->widest ? width : layout->widest;
     }
     layout_find(layout, group->rank, &layout->own, &layout->local);
@@ -64,7 +64,7 @@ static void sort_ranks(layout_t *layout, const tutti_group_t *group, boundary_t 
 bool layout_make(layout_t *layout, const tutti_group_t *group, bool hosts_only)
 {
     boundary_t boundary = BY_HOST;
-    boundary_t last = hosts_only ? BY_HOST : group->size > MOST_FLAT_RANKS ? BY_GROUP : BY_NODE;
+    boundary_t last = hosts_only ? BY_HOST : group->size > MAX_FLAT_RANKS ? BY_GROUP : BY_NODE;
     while (boundary < last && sides_crossed(group, boundary) < 0)
         boundary++;
     int highest = sides_crossed(group, boundary);
@@ -93,42 +93,44 @@ void layout_find(const layout_t *layout, int rank, int *domain, int *local)
 
 /* ---- Sub-teams ---- */
 
-tutti_status_t levels_settle(const tutti_services_t *services, tutti_request_t **request)
+tutti_status_t subgroups_settle(const tutti_services_t *services, tutti_request_t **request)
 {
     tutti_status_t status = *request ? services->finish(*request) : TUTTI_OK;
     *request = status == TUTTI_IN_PROGRESS ? *request : NULL;
     return status;
 }
 
-static tutti_status_t begin_sub_team(levels_t *levels, const layout_t *layout, level_t level)
+static tutti_status_t begin_sub_team(subgroups_t *subgroups, const layout_t *layout, level_t level)
 {
     int size = level == WITHIN   ? layout_width(layout, layout->own)
                : level == ACROSS ? layout->domains
-                                 : levels->group->size;
+                                 : subgroups->group->size;
     int *ranks = calloc((size_t)size, sizeof(int));
     if (!ranks)
-        return levels->services->fail(levels->group, TUTTI_ERR_NO_MEMORY,
-                                      "there is no memory for a sub-team");
+        return subgroups->services->fail(subgroups->group, TUTTI_ERR_NO_MEMORY,
+                                         "there is no memory for a sub-team");
     for (int i = 0; i < size; i++)
         ranks[i] = level == WITHIN   ? layout->members[layout->starts[layout->own] + i]
                    : level == ACROSS ? layout->members[layout->starts[i] + layout->local]
                                      : i;
     tutti_status_t status =
-        levels->services->sub_team(levels->group, levels->barred[level], ranks, size,
-                                   &levels->teams[level], &levels->creations[level]);
+        subgroups->services->sub_team(subgroups->group, subgroups->barred[level], ranks, size,
+                                      &subgroups->teams[level], &subgroups->creations[level]);
     free(ranks);
     return status;
 }
 
-tutti_status_t levels_make(levels_t *levels, const layout_t *layout, const bool needed[LEVELS])
+tutti_status_t subgroups_make(subgroups_t *subgroups, const layout_t *layout,
+                              const bool needed[SUBGROUPS])
 {
     tutti_status_t result = TUTTI_OK;
-    for (level_t level = 0; level < LEVELS; level++) {
-        tutti_status_t status = needed[level] && !levels->teams[level] && !levels->creations[level]
-                                    ? begin_sub_team(levels, layout, level)
-                                    : TUTTI_OK;
+    for (level_t level = 0; level < SUBGROUPS; level++) {
+        tutti_status_t status =
+            needed[level] && !subgroups->teams[level] && !subgroups->creations[level]
+                ? begin_sub_team(subgroups, layout, level)
+                : TUTTI_OK;
         if (status == TUTTI_OK)
-            status = levels_settle(levels->services, &levels->creations[level]);
+            status = subgroups_settle(subgroups->services, &subgroups->creations[level]);
         if (status < 0)
             return status;
         result = status == TUTTI_OK ? result : status;
@@ -136,10 +138,10 @@ tutti_status_t levels_make(levels_t *levels, const layout_t *layout, const bool 
     return result;
 }
 
-void levels_cancel(levels_t *levels)
+void subgroups_cancel(subgroups_t *subgroups)
 {
-    for (level_t level = 0; level < LEVELS; level++)
-        levels_settle(levels->services, &levels->creations[level]);
+    for (level_t level = 0; level < SUBGROUPS; level++)
+        subgroups_settle(subgroups->services, &subgroups->creations[level]);
 }
 
 tutti_buffer_t varying(char *base, const size_t *counts, size_t *offsets, int blocks)

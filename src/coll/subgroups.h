@@ -7,13 +7,13 @@
 #include "tutti_team_lib.h"
 
 /* Up to here all ranks of a host may read each other's flags. More combine through a tree. */
-enum { MOST_FLAT_RANKS = 16 };
+enum { MAX_FLAT_RANKS = 16 };
 
-/* Domains are numbered by their lowest rank. Lane i is made of each domain's i-th rank, so there
- * are as many as the smallest domain has ranks. Lane 0 holds the leaders. */
+/* Domains are numbered by their lowest rank. Rail i is made of each domain's i-th rank, so there
+ * are as many as the smallest domain has ranks. Rail 0 holds the leaders. */
 typedef struct {
     const char *boundary;
-    int domains, lanes, widest;
+    int domains, rails, widest;
     int own, local; /* this rank's domain, and its index there */
     int *starts;    /* of each domain in `members`, and then the end; the one allocation */
     int *members;   /* the team's ranks, domain by domain */
@@ -28,25 +28,26 @@ static inline int layout_width(const layout_t *layout, int domain)
 bool layout_make(layout_t *layout, const tutti_group_t *group, bool hosts_only);
 void layout_find(const layout_t *layout, int rank, int *domain, int *local);
 
-/* This rank's domain, its lane, and all ranks. */
-typedef enum { WITHIN, ACROSS, FLAT, LEVELS } level_t;
+/* This rank's domain, its rail, and all ranks. */
+typedef enum { WITHIN, ACROSS, FLAT, SUBGROUPS } level_t;
 
 typedef struct {
     const tutti_services_t *services;
     const tutti_group_t *group;
-    const char *barred[LEVELS]; /* the library that each must do without, or NULL */
-    tutti_team_t *teams[LEVELS];
-    tutti_request_t *creations[LEVELS];
-} levels_t;
+    const char *barred[SUBGROUPS]; /* the library that each must do without, or NULL */
+    tutti_team_t *teams[SUBGROUPS];
+    tutti_request_t *creations[SUBGROUPS];
+} subgroups_t;
 
 /* Makes the sub-teams that are needed and not there yet. Call it until it is no longer in progress.
  */
-tutti_status_t levels_make(levels_t *levels, const layout_t *layout, const bool needed[LEVELS]);
+tutti_status_t subgroups_make(subgroups_t *subgroups, const layout_t *layout,
+                              const bool needed[SUBGROUPS]);
 /* After the team has failed. */
-void levels_cancel(levels_t *levels);
+void subgroups_cancel(subgroups_t *subgroups);
 
 /* Finishes a nested request, and sets it to NULL once it has ended. TUTTI_OK if there is none. */
-tutti_status_t levels_settle(const tutti_services_t *services, tutti_request_t **request);
+tutti_status_t subgroups_settle(const tutti_services_t *services, tutti_request_t **request);
 
 /* A nested call's buffers: one block, or one for each rank. */
 static inline tutti_buffer_t whole(char *base, size_t count)

@@ -21,10 +21,10 @@ typedef struct {
     bool rooted, reduces;
     bool pairwise; /* only sender and receiver know a block's size */
     bool point_to_point;
-} collective_info_t;
+} collective_traits_t;
 
 /* Here, so that the compiler can look up a constant collective. */
-static const collective_info_t collective_infos[TUTTI_COLLECTIVE_COUNT] = {
+static const collective_traits_t collective_traits[TUTTI_COLLECTIVE_COUNT] = {
     [TUTTI_BARRIER] = {"barrier", .src = SHAPE_NONE, .dst = SHAPE_NONE},
     [TUTTI_BROADCAST] = {"broadcast", SHAPE_ONE, SHAPE_ONE, .rooted = true},
     [TUTTI_ALLREDUCE] = {"allreduce", SHAPE_ONE, SHAPE_ONE, .reduces = true},

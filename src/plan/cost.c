@@ -5,8 +5,8 @@
 #include "plan/runner.h"
 #include "utils/basics.h"
 
-/* Folding or copying one source from the second-level cache, at about 25 GB/s. */
-#define SECONDS_PER_FOLDED_BYTE 0.04e-9
+/* Reducing or copying one source from the second-level cache, at about 25 GB/s. */
+#define SECONDS_PER_REDUCED_BYTE 0.04e-9
 
 /* Round figures for two cores of one host, and for TCP between network namespaces. */
 const tutti_link_t cost_shared_memory = {
@@ -15,7 +15,7 @@ const tutti_link_t cost_network = {
     .latency = 5e-6, .per_message = 5e-6, .per_byte = 0.3e-9, .message_bytes = 512 * KIB};
 
 typedef struct {
-    double messages, blocks, folded;
+    double messages, blocks, reduced;
 } load_t;
 
 typedef struct {
@@ -27,7 +27,7 @@ static void count_step(tally_t *tally, const step_t *step)
     load_t *load = &tally->by_kind[step->kind];
     load->messages++;
     load->blocks += step->count;
-    load->folded += (double)step->count * step->source_count;
+    load->reduced += (double)step->count * step->source_count;
 }
 
 static void keep_busiest(load_t *busiest, const tally_t *tally)
@@ -37,7 +37,7 @@ static void keep_busiest(load_t *busiest, const tally_t *tally)
     busiest->messages =
         max_double(busiest->messages, max_double(sent->messages, received->messages));
     busiest->blocks = max_double(busiest->blocks, max_double(sent->blocks, received->blocks));
-    busiest->folded = max_double(busiest->folded, tally->by_kind[STEP_FOLD].folded);
+    busiest->reduced = max_double(busiest->reduced, tally->by_kind[STEP_REDUCE].reduced);
 }
 
 static void count_plan(const plan_t *plan, load_t *rounds, load_t *peak)
@@ -75,18 +75,18 @@ bool cost_measure(const plan_algorithm_t *algorithm, tutti_collective_t collecti
     }
     *cost = (cost_t){plan.blocks,
                      radix,
-                     collective_infos[collective].pairwise,
+                     collective_traits[collective].pairwise,
                      .peak_messages = peak.messages,
                      .peak_blocks = peak.blocks,
-                     .peak_folded = peak.folded};
+                     .peak_reduced = peak.reduced};
     for (int i = 0; measured && i < plan.rounds; i++) {
         /* A round that no sampled rank acts in is taken to be like the one before. */
-        if (i > 0 && rounds[i].messages == 0 && rounds[i].folded == 0)
+        if (i > 0 && rounds[i].messages == 0 && rounds[i].reduced == 0)
             rounds[i] = rounds[i - 1];
         cost->rounds += rounds[i].messages > 0;
         cost->path_messages += rounds[i].messages;
         cost->path_blocks += rounds[i].blocks;
-        cost->path_folded += rounds[i].folded;
+        cost->path_reduced += rounds[i].reduced;
     }
     free(rounds);
     plan_free(&plan);
@@ -99,14 +99,14 @@ double cost_seconds(const cost_t *cost, const tutti_link_t *link, size_t bytes)
     double slice =
         cost->unfragmented
             ? block
-            : min_double(block, (double)executor_slice_bytes(link, cost->blocks, cost->radix));
+            : min_double(block, (double)runner_slice_bytes(link, cost->blocks, cost->radix));
     double fragments = slice > 0 ? block / slice : 1;
-    double first =
-        cost->rounds * link->latency + cost->path_messages * link->per_message +
-        slice * (cost->path_blocks * link->per_byte + cost->path_folded * SECONDS_PER_FOLDED_BYTE);
-    double further =
-        cost->peak_messages * link->per_message +
-        slice * (cost->peak_blocks * link->per_byte + cost->peak_folded * SECONDS_PER_FOLDED_BYTE);
+    double first = cost->rounds * link->latency + cost->path_messages * link->per_message +
+                   slice * (cost->path_blocks * link->per_byte +
+                            cost->path_reduced * SECONDS_PER_REDUCED_BYTE);
+    double further = cost->peak_messages * link->per_message +
+                     slice * (cost->peak_blocks * link->per_byte +
+                              cost->peak_reduced * SECONDS_PER_REDUCED_BYTE);
     return first + (fragments - 1) * further;
 }
 
@@ -137,15 +137,15 @@ static bool estimate(const plan_algorithm_t *algorithm, tutti_collective_t colle
     const cost_t *last = &at[SAMPLES - 1];
     bool grows = size > LARGEST_SAMPLE &&
                  (last->path_messages >= LARGEST_SAMPLE - 1 ||
-                  (last->path_folded >= LARGEST_SAMPLE && collective == TUTTI_ALLTOALL));
+                  (last->path_reduced >= LARGEST_SAMPLE && collective == TUTTI_ALLTOALL));
     if (!grows)
         return cost_measure(algorithm, collective, size, radix, cost);
 #define GROWN(field) extrapolate(at[0].field, at[1].field, at[2].field, at[3].field, size)
     *cost = (cost_t){(int)GROWN(blocks),   radix,
                      last->unfragmented,   (int)GROWN(rounds),
                      GROWN(path_messages), GROWN(path_blocks),
-                     GROWN(path_folded),   GROWN(peak_messages),
-                     GROWN(peak_blocks),   GROWN(peak_folded)};
+                     GROWN(path_reduced),  GROWN(peak_messages),
+                     GROWN(peak_blocks),   GROWN(peak_reduced)};
     return true;
 }
 

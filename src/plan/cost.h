@@ -11,8 +11,8 @@ typedef struct {
     int blocks, radix;
     bool unfragmented;
     int rounds; /* that have a message */
-    double path_messages, path_blocks, path_folded;
-    double peak_messages, peak_blocks, peak_folded;
+    double path_messages, path_blocks, path_reduced;
+    double peak_messages, peak_blocks, peak_reduced;
 } cost_t;
 
 /* The same on every rank: it looks at the plans of a fixed sample of ranks, with root 0. False for

@@ -6,10 +6,10 @@ static bool make_room(plan_t *plan, void **array, int *capacity, int used, size_
 {
     if (!plan->out_of_memory && used == *capacity) {
         int larger = *capacity ? 2 * *capacity : 8;
-        void *moved = realloc(*array, (size_t)larger * item_bytes);
-        plan->out_of_memory = !moved;
-        *array = moved ? moved : *array;
-        *capacity = moved ? larger : *capacity;
+        void *progressed = realloc(*array, (size_t)larger * item_bytes);
+        plan->out_of_memory = !progressed;
+        *array = progressed ? progressed : *array;
+        *capacity = progressed ? larger : *capacity;
     }
     return !plan->out_of_memory;
 }
@@ -44,12 +44,12 @@ void plan_receive(plan_t *plan, int peer, place_t to, int count)
     add_step(plan, STEP_RECEIVE, peer, to, count);
 }
 
-void plan_fold_into(plan_t *plan, place_t to, int count)
+void plan_reduce_into(plan_t *plan, place_t to, int count)
 {
-    add_step(plan, STEP_FOLD, plan->rank, to, count);
+    add_step(plan, STEP_REDUCE, plan->rank, to, count);
 }
 
-void plan_fold_source(plan_t *plan, place_t source)
+void plan_reduce_source(plan_t *plan, place_t source)
 {
     if (!make_room(plan, (void **)&plan->sources, &plan->source_capacity, plan->source_count,
                    sizeof(place_t)))
@@ -63,16 +63,16 @@ void plan_copy(plan_t *plan, place_t to, place_t from, int count)
 {
     if (count == 0)
         return;
-    plan_fold_into(plan, to, count);
-    plan_fold_source(plan, from);
+    plan_reduce_into(plan, to, count);
+    plan_reduce_source(plan, from);
 }
 
-void plan_fold(plan_t *plan, place_t to, place_t left, place_t right, int count)
+void plan_reduce(plan_t *plan, place_t to, place_t left, place_t right, int count)
 {
     if (count == 0)
         return;
     plan_copy(plan, to, left, count);
-    plan_fold_source(plan, right);
+    plan_reduce_source(plan, right);
 }
 
 bool plan_build(plan_t *plan, const plan_algorithm_t *algorithm)

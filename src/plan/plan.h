@@ -3,17 +3,18 @@
  * The data is cut into `blocks`: one for each rank, or for a vector collective as many as the
  * algorithm likes. Steps act on runs of blocks, whose numbers wrap around. Rounds are numbered
  * alike on all ranks. In a round a rank posts all its sends and receives, waits for them, and then
- * does its folds in order. A send meets its receive in the same round; several between one pair
- * meet in order.
+ * does its reductions in order. A send meets its receive in the same round; several between one
+ * pair meet in order.
  *
  * In a reduction the output holds only finished results and the scratch only partial ones, which
- * lets the executor keep partials in a wider type. A rank without an output gets a private one. */
+ * lets the runner keep accumulators in a wider type. A rank without an output gets a private one.
+ */
 #ifndef PLAN_PLAN_H
 #define PLAN_PLAN_H
 
 #include "coll/traits.h"
 
-enum { PLAN_MOST_RADIX = 64 };
+enum { PLAN_MAX_RADIX = 64 };
 
 typedef enum { PLAN_INPUT, PLAN_OUTPUT, PLAN_SCRATCH } plan_buffer_t;
 
@@ -24,7 +25,7 @@ typedef struct {
     int slot;
 } place_t;
 
-typedef enum { STEP_SEND, STEP_RECEIVE, STEP_FOLD } step_kind_t;
+typedef enum { STEP_SEND, STEP_RECEIVE, STEP_REDUCE } step_kind_t;
 
 typedef struct {
     step_kind_t kind;
@@ -98,11 +99,11 @@ static inline void plan_next_round(plan_t *plan)
 void plan_send(plan_t *plan, int peer, place_t from, int count);
 void plan_receive(plan_t *plan, int peer, place_t to, int count);
 void plan_copy(plan_t *plan, place_t to, place_t from, int count);
-void plan_fold(plan_t *plan, place_t to, place_t left, place_t right, int count);
+void plan_reduce(plan_t *plan, place_t to, place_t left, place_t right, int count);
 
-/* A fold of any number of sources: name the target, then each source from left to right. */
-void plan_fold_into(plan_t *plan, place_t to, int count);
-void plan_fold_source(plan_t *plan, place_t source);
+/* A reduction of any number of sources: name the target, then each source from left to right. */
+void plan_reduce_into(plan_t *plan, place_t to, int count);
+void plan_reduce_source(plan_t *plan, place_t source);
 
 static inline int plan_wrap(int index, int size)
 {

@@ -1,13 +1,14 @@
 /* Runs a plan over a transport and a memory.
  *
  * The call is cut into fragments, each a slice of every block, and a few of them go through the
- * plan at once in lanes. Transfers then overlap folds, and scratch does not grow with the call. */
+ * plan at once in pipeline slots. Transfers then overlap reductions, and scratch does not grow with
+ * the call. */
 #ifndef PLAN_RUNNER_H
 #define PLAN_RUNNER_H
 
 #include "plan/plan.h"
 
-enum { EXECUTOR_LANES = 4 };
+enum { PIPELINE_SLOTS = 4 };
 
 typedef struct {
     char *base;
@@ -22,10 +23,10 @@ typedef struct {
     tutti_transfer_t *transfers;
     struct iovec *pieces;
     char *scratch, *own_input, *own_output;
-} lane_t;
+} pipeline_slot_t;
 
 typedef struct {
-    /* Set by the caller before executor_start. */
+    /* Set by the caller before runner_start. */
     const plan_t *plan;
     const tutti_transport_t *transport;
     const tutti_memory_ops_t *memory;
@@ -36,29 +37,29 @@ typedef struct {
     tutti_transfer_t failed;
     const char *problem;
 
-    tutti_descriptor_t *call;
+    tutti_args_t *call;
     size_t slice; /* elements of a block in one fragment */
     size_t fragment_count, next_fragment;
-    size_t partial_size;
-    bool partials, copies_input, lends_output;
-    int lane_count;
-    lane_t lanes[EXECUTOR_LANES];
+    size_t accumulator_size;
+    bool accumulators, copies_input, lends_output;
+    int slot_count;
+    pipeline_slot_t pipeline[PIPELINE_SLOTS];
     const void **sources;
     workspace_t workspace;
-} executor_t;
+} plan_runner_t;
 
 /* The bytes of one block in one fragment. It depends only on what all ranks know alike. */
-size_t executor_slice_bytes(const tutti_link_t *link, int blocks, int radix);
+size_t runner_slice_bytes(const tutti_link_t *link, int blocks, int radix);
 
-static inline uint64_t executor_tag(const tutti_descriptor_t *call, size_t fragment)
+static inline uint64_t runner_tag(const tutti_args_t *call, size_t fragment)
 {
     return (uint32_t)call->sequence | (fragment & 0x7fffffff) << 32;
 }
 
-/* Once either returns anything but TUTTI_IN_PROGRESS, the executor has let go of the call. */
-tutti_status_t executor_start(executor_t *executor, tutti_descriptor_t *call);
-tutti_status_t executor_test(executor_t *executor);
-void executor_cancel(executor_t *executor);
-void executor_free(executor_t *executor);
+/* Once either returns anything but TUTTI_IN_PROGRESS, the runner has let go of the call. */
+tutti_status_t runner_start(plan_runner_t *runner, tutti_args_t *call);
+tutti_status_t runner_test(plan_runner_t *runner);
+void runner_cancel(plan_runner_t *runner);
+void runner_free(plan_runner_t *runner);
 
 #endif

@@ -1,5 +1,5 @@
 /* A value is a number: 0 for "unwritten", then one for each block of each rank's input, then one
- * for each distinct fold of two values. Equal numbers therefore mean equal bits. */
+ * for each distinct reduction of two values. Equal numbers therefore mean equal bits. */
 #include "plan/verify.h"
 
 #include <stdarg.h>
@@ -26,13 +26,13 @@ typedef struct {
 
 typedef struct {
     const plan_t *plans;
-    const collective_info_t *info;
+    const collective_traits_t *info;
     int size, blocks, round;
     bool in_place;
     rank_t *ranks;
-    int first_fold, fold_count, fold_capacity;
-    pair_t *folds;
-    int *index;     /* a hash table of fold numbers, twice the capacity */
+    int first_reduction, reduction_count, reduction_capacity;
+    pair_t *reductions;
+    int *index;     /* a hash table of reduce numbers, twice the capacity */
     int *next_send; /* for each pair of ranks, where to go on looking for a send */
     int *stack, *seen;
     tutti_reason_t *reason;
@@ -55,17 +55,17 @@ static int leaf(const proof_t *proof, int rank, int block)
     return 1 + rank * proof->blocks + block;
 }
 
-static int fold_values(proof_t *proof, int left, int right)
+static int reduce_values(proof_t *proof, int left, int right)
 {
-    size_t slots = 2 * (size_t)proof->fold_capacity;
+    size_t slots = 2 * (size_t)proof->reduction_capacity;
     size_t at = hash_mix((uint64_t)left, (uint64_t)right) % slots;
     for (; proof->index[at]; at = (at + 1) % slots) {
-        pair_t pair = proof->folds[proof->index[at] - proof->first_fold];
+        pair_t pair = proof->reductions[proof->index[at] - proof->first_reduction];
         if (pair.left == left && pair.right == right)
             return proof->index[at];
     }
-    proof->folds[proof->fold_count] = (pair_t){left, right};
-    return proof->index[at] = proof->first_fold + proof->fold_count++;
+    proof->reductions[proof->reduction_count] = (pair_t){left, right};
+    return proof->index[at] = proof->first_reduction + proof->reduction_count++;
 }
 
 static cell_t *cell_at(const proof_t *proof, int rank, place_t place, int i)
@@ -160,7 +160,7 @@ static bool note_send(proof_t *proof, int rank, const step_t *step)
     return true;
 }
 
-static bool run_fold(proof_t *proof, int rank, const step_t *step)
+static bool run_reduce(proof_t *proof, int rank, const step_t *step)
 {
     const place_t *sources = &proof->plans[rank].sources[step->first_source];
     if (step->source_count != 1 && !proof->info->reduces)
@@ -174,7 +174,7 @@ static bool run_fold(proof_t *proof, int rank, const step_t *step)
                              proof->round);
             if (proof->info->reduces && sources[s].buffer == PLAN_OUTPUT)
                 return fault(proof, rank, "round %d folds a finished result", proof->round);
-            value = s ? fold_values(proof, value, next) : next;
+            value = s ? reduce_values(proof, value, next) : next;
         }
         if (!may_write(proof, rank, step->place, i))
             return false;
@@ -221,11 +221,11 @@ static bool run_round(proof_t *proof)
     return each_step(proof, STEP_SEND, note_send, &sends) &&
            each_step(proof, STEP_RECEIVE, run_receive, &receives) &&
            (sends == receives || each_step(proof, STEP_SEND, refuse_unmet_send, &others)) &&
-           each_step(proof, STEP_FOLD, run_fold, &others);
+           each_step(proof, STEP_REDUCE, run_reduce, &others);
 }
 
-/* Walks the leaves of a fold from left to right. */
-static bool check_fold(proof_t *proof, int rank, int block, int value, tutti_order_t order)
+/* Walks the leaves of a reduction from left to right. */
+static bool check_reduction(proof_t *proof, int rank, int block, int value, tutti_order_t order)
 {
     int wanted = collective_contributors(proof->plans->collective, rank, proof->size);
     int found = 0;
@@ -233,11 +233,11 @@ static bool check_fold(proof_t *proof, int rank, int block, int value, tutti_ord
     memset(proof->seen, 0, (size_t)proof->size * sizeof(int));
     for (proof->stack[depth++] = value; depth > 0;) {
         value = proof->stack[--depth];
-        if (value >= proof->first_fold) {
-            pair_t pair = proof->folds[value - proof->first_fold];
+        if (value >= proof->first_reduction) {
+            pair_t pair = proof->reductions[value - proof->first_reduction];
             if (depth >= proof->size)
                 return fault(proof, rank, "block %d has too many contributions", block);
-            if (order == TUTTI_ORDER_SERIAL && pair.right >= proof->first_fold)
+            if (order == TUTTI_ORDER_SERIAL && pair.right >= proof->first_reduction)
                 return fault(proof, rank, "block %d is not folded serially", block);
             proof->stack[depth++] = pair.right;
             proof->stack[depth++] = pair.left;
@@ -283,7 +283,7 @@ static bool check_result(proof_t *proof, int rank, tutti_order_t order)
             if (value != cell_at(proof, 0, output(block), 0)->value)
                 return fault(proof, rank, "block %d differs from rank 0's", block);
         } else if (proof->info->reduces) {
-            if (!check_fold(proof, rank, block, value, order))
+            if (!check_reduction(proof, rank, block, value, order))
                 return false;
         } else if (value != expected_copy(proof, rank, block)) {
             return fault(proof, rank, "block %d is the wrong one", block);
@@ -316,25 +316,25 @@ static bool prove(const plan_t *plans, tutti_order_t order, bool in_place, tutti
 {
     size_t size = (size_t)plans->size;
     proof_t proof = {.plans = plans,
-                     .info = &collective_infos[plans->collective],
+                     .info = &collective_traits[plans->collective],
                      .size = plans->size,
                      .blocks = plans->blocks,
                      .in_place = in_place,
-                     .first_fold = 1 + plans->size * plans->blocks,
-                     .fold_capacity = 1,
+                     .first_reduction = 1 + plans->size * plans->blocks,
+                     .reduction_capacity = 1,
                      .reason = reason};
     for (const plan_t *plan = plans; plan < plans + size; plan++)
         for (const step_t *step = plan->steps; step < plan->steps + plan->step_count; step++)
-            proof.fold_capacity +=
+            proof.reduction_capacity +=
                 step->source_count > 1 ? step->count * (step->source_count - 1) : 0;
     proof.ranks = calloc(max_size(size, 1), sizeof(rank_t));
-    proof.folds = calloc((size_t)proof.fold_capacity, sizeof(pair_t));
-    proof.index = calloc(2 * (size_t)proof.fold_capacity, sizeof(int));
+    proof.reductions = calloc((size_t)proof.reduction_capacity, sizeof(pair_t));
+    proof.index = calloc(2 * (size_t)proof.reduction_capacity, sizeof(int));
     proof.next_send = calloc(size * size, sizeof(int));
     proof.stack = calloc(size + 2, sizeof(int));
     proof.seen = calloc(size, sizeof(int));
-    bool proven =
-        proof.ranks && proof.folds && proof.index && proof.next_send && proof.stack && proof.seen;
+    bool proven = proof.ranks && proof.reductions && proof.index && proof.next_send &&
+                  proof.stack && proof.seen;
     if (!proven)
         fault(&proof, 0, "out of memory");
     for (int rank = 0; proven && rank < proof.size; rank++)
@@ -348,7 +348,7 @@ static bool prove(const plan_t *plans, tutti_order_t order, bool in_place, tutti
         free(proof.ranks[rank].heard);
     }
     free(proof.ranks);
-    free(proof.folds);
+    free(proof.reductions);
     free(proof.index);
     free(proof.next_send);
     free(proof.stack);
@@ -358,7 +358,7 @@ static bool prove(const plan_t *plans, tutti_order_t order, bool in_place, tutti
 
 bool verify_plans(const plan_t *plans, tutti_order_t order, tutti_reason_t *reason)
 {
-    /* For these the executor reads a copy of the input when the call is in place. */
+    /* For these the runner reads a copy of the input when the call is in place. */
     bool copied =
         TUTTI_BIT(plans->collective) & (TUTTI_BIT(TUTTI_SCAN) | TUTTI_BIT(TUTTI_EXSCAN) |
                                         TUTTI_BIT(TUTTI_ALLTOALL) | TUTTI_BIT(TUTTI_ALLTOALLV));

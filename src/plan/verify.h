@@ -7,8 +7,8 @@
 /* `plans` has one for each rank. True if, both in place and not:
  *   - every send meets a receive of the same blocks in its round, so nothing can deadlock;
  *   - no two transfers of a round conflict, no input is written, and nothing unwritten is read;
- *   - every rank ends with exactly the contributions it should, each once, folded in `order`;
- *   - all ranks of an allreduce have folded alike, and partials never pose as results.
+ *   - every rank ends with exactly the contributions it should, each once, reduced in `order`;
+ *   - all ranks of an allreduce have reduced alike, and accumulators never pose as results.
  * Otherwise `reason` has the first fault. */
 bool verify_plans(const plan_t *plans, tutti_order_t order, tutti_reason_t *reason);
 

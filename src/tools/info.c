@@ -53,9 +53,9 @@ static void print_algorithms(printer_t *printer, const tutti_lib_report_t *lib)
             add_algorithm(printer, &list, plan->name, plan->collectives, collective);
         if (list.bytes && printer->json)
             buffer_print(&printer->out, "%s\n      \"%s\": [%s]", printed++ ? "," : "",
-                         collective_infos[collective].name, list.data);
+                         collective_traits[collective].name, list.data);
         else if (list.bytes)
-            buffer_print(&printer->out, "      %-17s%s\n", collective_infos[collective].name,
+            buffer_print(&printer->out, "      %-17s%s\n", collective_traits[collective].name,
                          list.data);
         buffer_free(&list);
     }

@@ -114,7 +114,7 @@ static json_t *new_value(json_document_t *document)
     return value;
 }
 
-/* NOLINTNEXTLINE(misc-no-recursion): no deeper than JSON_MOST_DEPTH */
+/* NOLINTNEXTLINE(misc-no-recursion): no deeper than JSON_MAX_DEPTH */
 static bool parse_value(parser_t *parser, json_t *value, int depth)
 {
     bool is_object = take(parser, "{");
@@ -126,7 +126,7 @@ static bool parse_value(parser_t *parser, json_t *value, int depth)
         return value->complete = take(parser, "\"")
                                      ? parse_string(parser, &value->text)
                                      : take(parser, "null") || parse_number(parser, value);
-    if (depth == JSON_MOST_DEPTH)
+    if (depth == JSON_MAX_DEPTH)
         return stop(parser, "it nests deeper than the limit of 32 levels");
     for (json_t **last = &value->first; !take(parser, is_object ? "}" : "]");
          last = &(*last)->next) {

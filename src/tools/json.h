@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { JSON_MOST_DEPTH = 32 };
+enum { JSON_MAX_DEPTH = 32 };
 
 typedef struct json {
     const char *key;  /* in an object; else "" */

@@ -200,9 +200,9 @@ static void end_orphans(void)
 void launch_option(launch_t *launch, int option)
 {
     if (option == 'n')
-        launch->ranks = option_int("-n", 1, LAUNCH_MOST_RANKS);
+        launch->ranks = option_int("-n", 1, LAUNCH_MAX_RANKS);
     else if (option == 'H')
-        launch->hosts = option_int("--hosts", 1, LAUNCH_MOST_RANKS);
+        launch->hosts = option_int("--hosts", 1, LAUNCH_MAX_RANKS);
 }
 
 void launch_ranks(const launch_t *launch)

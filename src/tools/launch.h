@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-enum { LAUNCH_MOST_RANKS = 4096 };
+enum { LAUNCH_MAX_RANKS = 4096 };
 
 typedef struct {
     int ranks; /* 0 starts none */

@@ -31,7 +31,7 @@ static const char help[] =
     "  tutti plan allreduce circulant -n 6\n"
     "  tutti plan allreduce split -n 100000 --hosts 12500 -b 1G --bandwidth 50G\n";
 
-enum { MOST_PROVEN = 1025, MOST_PRINTED_STEPS = 200, MOST_RANKS = 1 << 20 };
+enum { MAX_PROVEN = 1025, MAX_PRINTED_STEPS = 200, MAX_RANKS = 1 << 20 };
 
 typedef struct {
     plan_t plan;
@@ -60,7 +60,7 @@ static void describe_step(char *text, size_t capacity, const plan_t *plan, const
                 : step->kind == STEP_RECEIVE ? "receive "
                                              : "");
     describe_place(text, capacity, step->place, step->count, plan->blocks);
-    if (step->kind != STEP_FOLD)
+    if (step->kind != STEP_REDUCE)
         text_append(text, capacity, " %s rank %d", step->kind == STEP_SEND ? "to" : "from",
                     step->peer);
     for (int i = 0; i < step->source_count; i++) {
@@ -75,7 +75,7 @@ static void describe_step(char *text, size_t capacity, const plan_t *plan, const
 static void print_steps(const wish_t *wish)
 {
     const plan_t *plan = &wish->plan;
-    int shown = wish->all ? plan->step_count : min_int(plan->step_count, MOST_PRINTED_STEPS);
+    int shown = wish->all ? plan->step_count : min_int(plan->step_count, MAX_PRINTED_STEPS);
     for (int i = 0; i < shown; i++) {
         char text[512];
         const step_t *step = &plan->steps[i];
@@ -95,7 +95,7 @@ static const plan_algorithm_t *find_algorithm(const char *collective_name, const
                                               plan_t *plan)
 {
     int collective = collective_by_name(collective_name);
-    if (collective < 0 || collective_infos[collective].point_to_point)
+    if (collective < 0 || collective_traits[collective].point_to_point)
         usage_error("\"%s\" is not a collective", collective_name);
     plan->collective = (tutti_collective_t)collective;
     int index = plan_algorithm_by_name(name, plan->collective);
@@ -127,13 +127,13 @@ static void read_options(int argc, char **argv, wish_t *wish)
     tutti_link_t given = {-1, -1, -1, 0};
     for (int option; (option = next_option(argc, argv, ":n:b:", options, help)) != -1;) {
         if (option == 'n')
-            plan->size = option_int("-n", 1, MOST_RANKS);
+            plan->size = option_int("-n", 1, MAX_RANKS);
         else if (option == 'K')
-            plan->rank = option_int("--rank", 0, MOST_RANKS);
+            plan->rank = option_int("--rank", 0, MAX_RANKS);
         else if (option == 'R')
-            plan->root = option_int("--root", 0, MOST_RANKS);
+            plan->root = option_int("--root", 0, MAX_RANKS);
         else if (option == 'X')
-            plan->radix = option_int("--radix", 2, PLAN_MOST_RADIX);
+            plan->radix = option_int("--radix", 2, PLAN_MAX_RADIX);
         else if (option == 'b')
             wish->bytes = option_bytes("--bytes");
         else if (option == 'L' && strcmp(optarg, "shm") != 0 && strcmp(optarg, "network") != 0)
@@ -147,7 +147,7 @@ static void read_options(int argc, char **argv, wish_t *wish)
         else if (option == 'W')
             given.per_byte = 1 / max_double((double)option_bytes("--bandwidth"), 1);
         else if (option == 'H')
-            wish->hosts = option_int("--hosts", 2, MOST_RANKS);
+            wish->hosts = option_int("--hosts", 2, MAX_RANKS);
         wish->all |= option == 'A';
         wish->json |= option == 'J';
     }
@@ -188,8 +188,9 @@ static int print_hierarchy(const wish_t *wish, tutti_collective_t collective,
                  "%d, \"bytes\": %zu, \"fragments\": %.1f, \"seconds\": %.6g, \"phases\": ["
                : "%s by hier/%s on %d ranks and %d hosts: %zu bytes in %.1f fragments, modelled at "
                  "%.6g s.\nFor each fragment, on the busiest rank:\n",
-           collective_infos[collective].name, hierarchy_algorithms[algorithm].name, wish->plan.size,
-           wish->hosts, wish->bytes, fragments, hierarchy_seconds(&hierarchy, wish->bytes));
+           collective_traits[collective].name, hierarchy_algorithms[algorithm].name,
+           wish->plan.size, wish->hosts, wish->bytes, fragments,
+           hierarchy_seconds(&hierarchy, wish->bytes));
     int printed = 0;
     for (const phase_t *phase = hierarchy.phases; phase < hierarchy.phases + HIERARCHY_PHASES;
          phase++) {
@@ -204,7 +205,7 @@ static int print_hierarchy(const wish_t *wish, tutti_collective_t collective,
                             "\"bytes_moved\": %.0f, \"seconds\": %.6g}"
                           : "%s  %-6s %s by %s@%d on %d ranks: %d rounds, %.0f bytes, %.6g s\n",
                wish->json && printed++ ? "," : "", phase->across ? "across" : "within",
-               collective_infos[phase->collective].name, best->algorithm->name, best->cost.radix,
+               collective_traits[phase->collective].name, best->algorithm->name, best->cost.radix,
                phase->ranks, best->cost.rounds,
                best->cost.peak_blocks * (double)bytes / best->cost.blocks, seconds);
     }
@@ -229,10 +230,10 @@ int plan_main(int argc, char **argv)
         !cost_measure(algorithm, plan->collective, plan->size, plan->radix, &cost))
         fatal("out of memory");
     tutti_reason_t reason;
-    bool proven = plan->size <= MOST_PROVEN;
+    bool proven = plan->size <= MAX_PROVEN;
     if (proven && !verify_algorithm(algorithm, plan, &reason))
         fatal("the plan is wrong: %s", reason.text);
-    const char *collective = collective_infos[plan->collective].name;
+    const char *collective = collective_traits[plan->collective].name;
     double seconds = cost_seconds(&cost, &wish.link, wish.bytes);
     double moved = cost.peak_blocks * (double)wish.bytes / cost.blocks;
     if (wish.json) {

@@ -14,30 +14,30 @@ typedef struct {
     buffer_t out;
 } printer_t;
 
-static void print_row(const tutti_row_report_t *row, void *arg)
+static void print_entry(const tutti_score_report_t *entry, void *arg)
 {
     static const char *const orders[] = {"any", "ranks", "serial"};
     printer_t *printer = arg;
     buffer_t *out = &printer->out;
-    const tutti_offer_t *offer = row->offer;
-    const collective_info_t *info = &collective_infos[offer->collective];
-    const char *memory = offer->memory == TUTTI_MEMORY_CUDA ? "cuda" : "host";
-    const char *order = info->reduces ? orders[offer->order] : "-";
+    const tutti_candidate_t *candidate = entry->candidate;
+    const collective_traits_t *info = &collective_traits[candidate->collective];
+    const char *memory = candidate->memory == TUTTI_MEMORY_CUDA ? "cuda" : "host";
+    const char *order = info->reduces ? orders[candidate->order] : "-";
     char range[64];
-    text_format(range, sizeof(range), offer->last_byte == SIZE_MAX ? "%zu-inf" : "%zu-%zu",
-                offer->first_byte, offer->last_byte);
+    text_format(range, sizeof(range), candidate->last_byte == SIZE_MAX ? "%zu-inf" : "%zu-%zu",
+                candidate->first_byte, candidate->last_byte);
     if (printer->json) {
         buffer_print(out,
                      "%s\n  {\"collective\": \"%s\", \"memory\": \"%s\", \"bytes\": \"%s\", "
                      "\"order\": \"%s\", \"score\": %d, \"wins\": %s",
-                     printer->printed++ ? "," : "", info->name, memory, range, order, row->score,
-                     row->wins ? "true" : "false");
-        buffer_json(out, ", \"algorithm\": ", row->algorithm);
-        buffer_json(out, ", \"origin\": ", row->origin);
+                     printer->printed++ ? "," : "", info->name, memory, range, order, entry->score,
+                     entry->wins ? "true" : "false");
+        buffer_json(out, ", \"algorithm\": ", entry->algorithm);
+        buffer_json(out, ", \"origin\": ", entry->origin);
         buffer_print(out, "}");
-    } else if (row->wins || printer->all) {
+    } else if (entry->wins || printer->all) {
         buffer_print(out, "%-16s %-6s %-20s %-26s %-6s %10d  %s\n", info->name, memory, range,
-                     row->algorithm, order, row->score, row->origin);
+                     entry->algorithm, order, entry->score, entry->origin);
     }
 }
 
@@ -57,7 +57,7 @@ int print_scores(bool json, bool all)
                          "and keeps its order.\n%-16s %-6s %-20s %-26s %-6s %10s  %s\n",
                          tutti_size(world), hosts, "collective", "memory", "bytes", "algorithm",
                          "order", "score", "origin");
-        tutti_inspect_scores(world, print_row, &printer);
+        tutti_inspect_scores(world, print_entry, &printer);
         buffer_print(&printer.out, "%s", json ? "\n]}\n" : "");
     }
     print_buffer(&printer.out);

@@ -60,7 +60,7 @@ int count_hosts(const tutti_team_t *world)
 {
     int hosts = 0;
     for (int rank = 0; rank < tutti_size(world); rank++)
-        hosts += tutti_inspect_place(world, rank)->host_rank == 0;
+        hosts += tutti_inspect_locality(world, rank)->host_rank == 0;
     return hosts;
 }
 

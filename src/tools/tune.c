@@ -36,11 +36,11 @@ static const char help[] =
     "  mpirun -n 64 tutti tune -o cluster.conf --budget 5m\n";
 
 /* A size stands for those from half of it to twice it. */
-enum { FIRST_SIZE = 8, SIZE_FACTOR = 4, MOST_CANDIDATES = 40, ROUNDS = 7 };
+enum { FIRST_SIZE = 8, SIZE_FACTOR = 4, MAX_CANDIDATES = 40, ROUNDS = 7 };
 
 /* A rule needs this gain in the median, and some gain in every round of a second race: among so
  * many, one candidate wins the first by luck too often. */
-#define LEAST_GAIN 1.1
+#define MIN_GAIN 1.1
 
 typedef struct {
     char name[96];
@@ -51,7 +51,7 @@ typedef struct {
 typedef struct {
     tutti_collective_t collective;
     int count;
-    candidate_t candidates[MOST_CANDIDATES];
+    candidate_t candidates[MAX_CANDIDATES];
     double last_seconds; /* that its previous size took */
 } field_t;
 
@@ -66,23 +66,24 @@ typedef struct {
     buffer_t rules, gains;
 } session_t;
 
-static void enlist(const tutti_row_report_t *row, void *arg)
+static void enlist(const tutti_score_report_t *entry, void *arg)
 {
     field_t *field = arg;
-    if (row->offer->collective != field->collective || row->offer->memory != TUTTI_MEMORY_HOST)
+    if (entry->candidate->collective != field->collective ||
+        entry->candidate->memory != TUTTI_MEMORY_HOST)
         return;
-    for (int radix = 2; radix <= (row->has_radix ? 8 : 2); radix *= 2) {
+    for (int radix = 2; radix <= (entry->has_radix ? 8 : 2); radix *= 2) {
         candidate_t added = {0};
-        text_format(added.name, sizeof(added.name), row->has_radix ? "%.*s@%d" : "%.*s",
-                    (int)strcspn(row->algorithm, "@"), row->algorithm, radix);
+        text_format(added.name, sizeof(added.name), entry->has_radix ? "%.*s@%d" : "%.*s",
+                    (int)strcspn(entry->algorithm, "@"), entry->algorithm, radix);
         int at = 0;
         while (at < field->count && strcmp(field->candidates[at].name, added.name) != 0)
             at++;
-        if (at == field->count && at < MOST_CANDIDATES)
+        if (at == field->count && at < MAX_CANDIDATES)
             field->candidates[field->count++] = added;
-        if (at < MOST_CANDIDATES)
+        if (at < MAX_CANDIDATES)
             field->candidates[at].last_byte =
-                max_size(field->candidates[at].last_byte, row->offer->last_byte);
+                max_size(field->candidates[at].last_byte, entry->candidate->last_byte);
     }
 }
 
@@ -96,7 +97,7 @@ static double slowest(const session_t *session, double seconds)
 static void race(const trial_t *trial, size_t bytes, tutti_team_t *const *teams, int count,
                  int rounds, double gains[][ROUNDS])
 {
-    double times[ROUNDS * (MOST_CANDIDATES + 1)];
+    double times[ROUNDS * (MAX_CANDIDATES + 1)];
     trial_race(trial, bytes, teams, count + 1, rounds, times);
     for (int i = 0; i < count; i++) {
         for (int round = 0; round < rounds; round++)
@@ -108,7 +109,7 @@ static void race(const trial_t *trial, size_t bytes, tutti_team_t *const *teams,
 static void add_rule(session_t *session, const field_t *field, const candidate_t *winner,
                      size_t bytes, double gain)
 {
-    const collective_info_t *info = &collective_infos[field->collective];
+    const collective_traits_t *info = &collective_traits[field->collective];
     char range[64] = "";
     if (field->collective != TUTTI_BARRIER)
         text_format(range, sizeof(range), "%zu-%zu:", bytes == FIRST_SIZE ? 0 : bytes / 2,
@@ -125,14 +126,14 @@ static void add_rule(session_t *session, const field_t *field, const candidate_t
 static void tune_point(session_t *session, field_t *field, size_t bytes, double seconds)
 {
     enum { FIRST_ROUNDS = 3 };
-    tutti_team_t *teams[MOST_CANDIDATES + 1] = {session->untuned};
-    const candidate_t *runners[MOST_CANDIDATES];
+    tutti_team_t *teams[MAX_CANDIDATES + 1] = {session->untuned};
+    const candidate_t *runners[MAX_CANDIDATES];
     int count = 0;
     for (candidate_t *one = field->candidates; one < field->candidates + field->count; one++) {
         if (bytes > one->last_byte)
             continue;
         char rule[128];
-        text_format(rule, sizeof(rule), "%s:%s", collective_infos[field->collective].name,
+        text_format(rule, sizeof(rule), "%s:%s", collective_traits[field->collective].name,
                     one->name);
         if (!one->team)
             must(tutti_inspect_tuned_team(session->world, rule, &one->team));
@@ -146,12 +147,12 @@ static void tune_point(session_t *session, field_t *field, size_t bytes, double 
                      .memory = TUTTI_MEMORY_HOST,
                      .seconds =
                          min_double(seconds / (FIRST_ROUNDS * (count + 1) + 2 * ROUNDS), 0.02)};
-    double gains[MOST_CANDIDATES][ROUNDS] = {{0}};
+    double gains[MAX_CANDIDATES][ROUNDS] = {{0}};
     race(&trial, bytes, teams, count, FIRST_ROUNDS, gains);
     int best = 0;
     for (int i = 1; i < count; i++)
         best = gains[i][FIRST_ROUNDS / 2] > gains[best][FIRST_ROUNDS / 2] ? i : best;
-    if (count == 0 || gains[best][FIRST_ROUNDS / 2] < LEAST_GAIN)
+    if (count == 0 || gains[best][FIRST_ROUNDS / 2] < MIN_GAIN)
         return;
 
     char ran[2][96];
@@ -159,7 +160,7 @@ static void tune_point(session_t *session, field_t *field, size_t bytes, double 
     race(&trial, bytes, teams, 1, ROUNDS, gains);
     for (int i = 0; i < 2; i++)
         must(tutti_last_algorithm(teams[i], ran[i], sizeof(ran[i])));
-    if (gains[0][0] > 1 && gains[0][ROUNDS / 2] >= LEAST_GAIN && strcmp(ran[0], ran[1]) != 0)
+    if (gains[0][0] > 1 && gains[0][ROUNDS / 2] >= MIN_GAIN && strcmp(ran[0], ran[1]) != 0)
         add_rule(session, field, runners[best], bytes, gains[0][ROUNDS / 2]);
 }
 
@@ -237,7 +238,7 @@ static void read_options(int argc, char **argv, session_t *session)
                                             {0}};
     for (int option; (option = next_option(argc, argv, ":o:t:c:e:n:", options, help)) != -1;) {
         int collective = option == 'c' ? collective_by_name(optarg) : 0;
-        if (collective < 0 || collective_infos[collective].pairwise)
+        if (collective < 0 || collective_traits[collective].pairwise)
             usage_error("\"%s\" is not a collective that is chosen by size", optarg);
         session->collectives |= option == 'c' ? TUTTI_BIT(collective) : 0;
         session->output = option == 'o' ? optarg : session->output;
@@ -266,7 +267,7 @@ int tune_main(int argc, char **argv)
     field_t *fields = must_allocate(TUTTI_COLLECTIVE_COUNT, sizeof(field_t));
     int count = 0;
     for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
-        if (!collective_infos[collective].pairwise &&
+        if (!collective_traits[collective].pairwise &&
             (!session.collectives || session.collectives & TUTTI_BIT(collective))) {
             fields[count].collective = collective;
             tutti_inspect_scores(session.world, enlist, &fields[count++]);
@@ -275,8 +276,8 @@ int tune_main(int argc, char **argv)
     if (writes)
         write_file(&session, covered);
 
-    for (int i = 0; i < count * MOST_CANDIDATES; i++)
-        must(tutti_team_destroy(fields[i / MOST_CANDIDATES].candidates[i % MOST_CANDIDATES].team));
+    for (int i = 0; i < count * MAX_CANDIDATES; i++)
+        must(tutti_team_destroy(fields[i / MAX_CANDIDATES].candidates[i % MAX_CANDIDATES].team));
     must(tutti_team_destroy(session.untuned));
     must(tutti_team_destroy(session.world));
     buffer_free(&session.rules);

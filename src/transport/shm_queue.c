@@ -7,7 +7,7 @@
 #include "utils/basics.h"
 
 /* A rank's rings share this, within the two bounds for each. */
-#define ALL_RINGS_BYTES (4 * MIB)
+#define ALL_QUEUE_BYTES (4 * MIB)
 #define LARGEST_RING (256 * KIB)
 #define SMALLEST_RING (16 * KIB)
 #define PAGE (64 * KIB) /* the largest that Linux uses */
@@ -32,31 +32,31 @@ typedef struct {
     slot_t slots[];
 } mailbox_t;
 
-typedef struct ring_peer {
+typedef struct queue_peer {
     int world_rank;
     mailbox_t *mailbox;
     char *outgoing, *incoming; /* NULL until they are used */
     uint64_t written, known_taken, taken;
 } peer_t;
 
-static size_t mailbox_bytes(const rings_t *rings)
+static size_t mailbox_bytes(const shm_queue_t *queue)
 {
-    return round_up(sizeof(mailbox_t) + (size_t)rings->job->host_size * sizeof(slot_t), PAGE);
+    return round_up(sizeof(mailbox_t) + (size_t)queue->job->host_size * sizeof(slot_t), PAGE);
 }
 
-static char *ring_in(const rings_t *rings, mailbox_t *mailbox, int reader)
+static char *ring_in(const shm_queue_t *queue, mailbox_t *mailbox, int reader)
 {
-    return (char *)mailbox + mailbox_bytes(rings) + (size_t)reader * rings->ring_bytes;
+    return (char *)mailbox + mailbox_bytes(queue) + (size_t)reader * queue->ring_bytes;
 }
 
-static peer_t *peer_of(const rings_t *rings, int world_rank)
+static peer_t *peer_of(const shm_queue_t *queue, int world_rank)
 {
-    return &rings->peers[rings->job->places[world_rank].host_rank];
+    return &queue->peers[queue->job->localities[world_rank].host_rank];
 }
 
-static _Atomic uint64_t *length_at(const rings_t *rings, char *ring, uint64_t position)
+static _Atomic uint64_t *length_at(const shm_queue_t *queue, char *ring, uint64_t position)
 {
-    return (_Atomic uint64_t *)(ring + (position & (rings->ring_bytes - 1)));
+    return (_Atomic uint64_t *)(ring + (position & (queue->ring_bytes - 1)));
 }
 
 static size_t footprint(size_t bytes)
@@ -64,62 +64,62 @@ static size_t footprint(size_t bytes)
     return (sizeof(uint64_t) + bytes + CACHE_LINE - 1) & -(size_t)CACHE_LINE;
 }
 
-static void wake(const rings_t *rings, const peer_t *peer)
+static void wake(const shm_queue_t *queue, const peer_t *peer)
 {
     atomic_thread_fence(memory_order_seq_cst);
-    if (UNLIKELY(__atomic_load_n(rings->job->sleepers, __ATOMIC_RELAXED)))
-        rings->services->wake(rings->job, peer->world_rank);
+    if (UNLIKELY(__atomic_load_n(queue->job->sleepers, __ATOMIC_RELAXED)))
+        queue->services->wake(queue->job, peer->world_rank);
 }
 
 /* ---- Writing ---- */
 
-static bool begin_ring(rings_t *rings, peer_t *peer)
+static bool begin_ring(shm_queue_t *queue, peer_t *peer)
 {
-    char *ring = ring_in(rings, rings->peers[rings->own].mailbox, (int)(peer - rings->peers));
-    const char *problem =
-        rings->memory->commit(ring, rings->ring_bytes, rings->job->places[peer->world_rank].node);
+    char *ring = ring_in(queue, queue->peers[queue->own].mailbox, (int)(peer - queue->peers));
+    const char *problem = queue->memory->commit(ring, queue->ring_bytes,
+                                                queue->job->localities[peer->world_rank].node);
     if (problem) {
-        rings->services->log(rings->job, TUTTI_LOG_WARN,
+        queue->services->log(queue->job, TUTTI_LOG_WARN,
                              "there is no shared memory for messages to rank %d: %s",
                              peer->world_rank, problem);
-        rings->unreachable = peer->world_rank;
+        queue->unreachable = peer->world_rank;
         return false;
     }
     peer->outgoing = ring;
-    peer->mailbox->slots[rings->own].writes = true;
+    peer->mailbox->slots[queue->own].writes = true;
     peer->mailbox->writer_count++;
     return true;
 }
 
-static bool has_room(const rings_t *rings, peer_t *peer, size_t bytes)
+static bool has_room(const shm_queue_t *queue, peer_t *peer, size_t bytes)
 {
-    if (peer->written + bytes - peer->known_taken > rings->ring_bytes)
+    if (peer->written + bytes - peer->known_taken > queue->ring_bytes)
         peer->known_taken =
-            atomic_load_explicit(&peer->mailbox->slots[rings->own].taken, memory_order_acquire);
-    return peer->written + bytes - peer->known_taken <= rings->ring_bytes;
+            atomic_load_explicit(&peer->mailbox->slots[queue->own].taken, memory_order_acquire);
+    return peer->written + bytes - peer->known_taken <= queue->ring_bytes;
 }
 
-static void advance(const rings_t *rings, peer_t *peer, uint64_t length, size_t bytes)
+static void advance(const shm_queue_t *queue, peer_t *peer, uint64_t length, size_t bytes)
 {
-    _Atomic uint64_t *own_length = length_at(rings, peer->outgoing, peer->written);
-    atomic_store_explicit(length_at(rings, peer->outgoing, peer->written += bytes), 0,
+    _Atomic uint64_t *own_length = length_at(queue, peer->outgoing, peer->written);
+    atomic_store_explicit(length_at(queue, peer->outgoing, peer->written += bytes), 0,
                           memory_order_relaxed);
     atomic_store_explicit(own_length, length, memory_order_release);
 }
 
 static void *reserve(void *self, int world_rank, size_t bytes)
 {
-    rings_t *rings = self;
-    peer_t *peer = peer_of(rings, world_rank);
-    if (!peer->outgoing && !begin_ring(rings, peer))
+    shm_queue_t *queue = self;
+    peer_t *peer = peer_of(queue, world_rank);
+    if (!peer->outgoing && !begin_ring(queue, peer))
         return NULL;
-    size_t to_end = rings->ring_bytes - (peer->written & (rings->ring_bytes - 1));
+    size_t to_end = queue->ring_bytes - (peer->written & (queue->ring_bytes - 1));
     size_t skipped = footprint(bytes) > to_end ? to_end : 0;
-    if (!has_room(rings, peer, skipped + footprint(bytes) + CACHE_LINE))
+    if (!has_room(queue, peer, skipped + footprint(bytes) + CACHE_LINE))
         return NULL;
     if (skipped)
-        advance(rings, peer, LENGTH_SKIP, skipped);
-    return length_at(rings, peer->outgoing, peer->written) + 1;
+        advance(queue, peer, LENGTH_SKIP, skipped);
+    return length_at(queue, peer->outgoing, peer->written) + 1;
 }
 
 static void commit(void *self, int world_rank, size_t bytes)
@@ -136,106 +136,106 @@ static uint32_t *withdrawals(void *self, int world_rank)
 
 /* ---- Reading ---- */
 
-static void find_new_writers(rings_t *rings, const mailbox_t *own)
+static void find_new_writers(shm_queue_t *queue, const mailbox_t *own)
 {
-    for (int i = 0; i < rings->job->host_size; i++)
-        if (!rings->peers[i].incoming && own->slots[i].writes) {
-            rings->peers[i].incoming = ring_in(rings, rings->peers[i].mailbox, rings->own);
-            rings->writers[rings->writer_count++] = i;
+    for (int i = 0; i < queue->job->host_size; i++)
+        if (!queue->peers[i].incoming && own->slots[i].writes) {
+            queue->peers[i].incoming = ring_in(queue, queue->peers[i].mailbox, queue->own);
+            queue->writers[queue->writer_count++] = i;
         }
 }
 
 /* One packet at a time: it usually completes a receive, whose owner should see that before the next
  * packet arrives unexpected and has to be copied aside. */
-static bool take_packet(rings_t *rings, mailbox_t *own, int writer)
+static bool take_packet(shm_queue_t *queue, mailbox_t *own, int writer)
 {
-    peer_t *peer = &rings->peers[writer];
-    _Atomic uint64_t *at = length_at(rings, peer->incoming, peer->taken);
+    peer_t *peer = &queue->peers[writer];
+    _Atomic uint64_t *at = length_at(queue, peer->incoming, peer->taken);
     uint64_t length = atomic_load_explicit(at, memory_order_acquire);
-    if (length == 0 || (length != LENGTH_SKIP &&
-                        !messenger_deliver(rings->messenger, peer->world_rank, at + 1, length)))
+    if (length == 0 ||
+        (length != LENGTH_SKIP && !p2p_deliver(queue->p2p, peer->world_rank, at + 1, length)))
         return false;
     peer->taken += length == LENGTH_SKIP
-                       ? rings->ring_bytes - (peer->taken & (rings->ring_bytes - 1))
+                       ? queue->ring_bytes - (peer->taken & (queue->ring_bytes - 1))
                        : footprint(length);
     atomic_store_explicit(&own->slots[writer].taken, peer->taken, memory_order_release);
-    wake(rings, peer);
+    wake(queue, peer);
     return true;
 }
 
-bool rings_progress(rings_t *rings)
+bool queue_progress(shm_queue_t *queue)
 {
-    mailbox_t *own = rings->peers[rings->own].mailbox;
-    if (atomic_load_explicit(&own->writer_count, memory_order_acquire) > rings->writer_count)
-        find_new_writers(rings, own);
-    bool moved = false;
-    for (int i = 0; i < rings->writer_count; i++)
-        moved |= take_packet(rings, own, rings->writers[i]);
-    if (UNLIKELY(rings->unreachable >= 0))
-        messenger_lose(rings->messenger, rings->unreachable);
-    rings->unreachable = -1;
-    return moved;
+    mailbox_t *own = queue->peers[queue->own].mailbox;
+    if (atomic_load_explicit(&own->writer_count, memory_order_acquire) > queue->writer_count)
+        find_new_writers(queue, own);
+    bool progressed = false;
+    for (int i = 0; i < queue->writer_count; i++)
+        progressed |= take_packet(queue, own, queue->writers[i]);
+    if (UNLIKELY(queue->unreachable >= 0))
+        p2p_lose(queue->p2p, queue->unreachable);
+    queue->unreachable = -1;
+    return progressed;
 }
 
 /* ---- Setting up ---- */
 
-const char *rings_open(rings_t *rings, const tutti_services_t *services, const tutti_job_t *job)
+const char *queue_open(shm_queue_t *queue, const tutti_services_t *services, const tutti_job_t *job)
 {
     const tutti_memory_ops_t *memory = services->memory(TUTTI_MEMORY_HOST);
     size_t size = (size_t)job->host_size;
-    *rings = (rings_t){services,
-                       job,
-                       memory,
-                       .ring_bytes = LARGEST_RING,
-                       .own = job->places[job->rank].host_rank,
-                       .unreachable = -1};
-    while (rings->ring_bytes > SMALLEST_RING && rings->ring_bytes * size > ALL_RINGS_BYTES)
-        rings->ring_bytes /= 2;
-    rings->wire = (wire_t){rings,
-                           rings->ring_bytes / PACKETS_PER_RING - 2 * (size_t)CACHE_LINE,
-                           reserve,
-                           commit,
-                           .memory = memory,
-                           .withdrawals = withdrawals};
-    rings->peers = calloc(size, sizeof(peer_t));
-    rings->writers = calloc(size, sizeof(int));
+    *queue = (shm_queue_t){services,
+                           job,
+                           memory,
+                           .ring_bytes = LARGEST_RING,
+                           .own = job->localities[job->rank].host_rank,
+                           .unreachable = -1};
+    while (queue->ring_bytes > SMALLEST_RING && queue->ring_bytes * size > ALL_QUEUE_BYTES)
+        queue->ring_bytes /= 2;
+    queue->channel = (channel_t){queue,
+                                 queue->ring_bytes / PACKETS_PER_RING - 2 * (size_t)CACHE_LINE,
+                                 reserve,
+                                 commit,
+                                 .memory = memory,
+                                 .withdrawals = withdrawals};
+    queue->peers = calloc(size, sizeof(peer_t));
+    queue->writers = calloc(size, sizeof(int));
     void *mailbox = NULL;
     const char *problem =
-        rings->peers && rings->writers
-            ? memory->reserve(mailbox_bytes(rings) + size * rings->ring_bytes, &mailbox)
+        queue->peers && queue->writers
+            ? memory->reserve(mailbox_bytes(queue) + size * queue->ring_bytes, &mailbox)
             : "out of memory";
     if (!problem)
-        problem = memory->commit(mailbox, mailbox_bytes(rings), -1);
+        problem = memory->commit(mailbox, mailbox_bytes(queue), -1);
     if (problem) {
         memory->release(mailbox, NULL);
-        free(rings->peers);
-        free(rings->writers);
-        *rings = (rings_t){0};
+        free(queue->peers);
+        free(queue->writers);
+        *queue = (shm_queue_t){0};
         return problem;
     }
-    rings->peers[rings->own].mailbox = mailbox;
-    rings->peers[rings->own].mailbox->users = 1;
-    rings->peers[rings->own].mailbox->withdrawals = UINT32_MAX; /* the first one wraps it */
+    queue->peers[queue->own].mailbox = mailbox;
+    queue->peers[queue->own].mailbox->users = 1;
+    queue->peers[queue->own].mailbox->withdrawals = UINT32_MAX; /* the first one wraps it */
     tutti_handle_t handle;
     memory->share(mailbox, sizeof(mailbox_t), &handle);
-    rings->address[0] = handle.owner;
-    rings->address[1] = handle.offset;
+    queue->address[0] = handle.owner;
+    queue->address[1] = handle.offset;
     return NULL;
 }
 
 /* The ranks vote after this, so all have counted themselves in before any can close. */
-bool rings_connect(rings_t *rings, const char *addresses, size_t stride)
+bool queue_connect(shm_queue_t *queue, const char *addresses, size_t stride)
 {
-    const tutti_job_t *job = rings->job;
+    const tutti_job_t *job = queue->job;
     for (int rank = 0; rank < job->size; rank++) {
-        if (job->places[rank].host != job->places[job->rank].host)
+        if (job->localities[rank].host != job->localities[job->rank].host)
             continue;
-        peer_t *peer = peer_of(rings, rank);
+        peer_t *peer = peer_of(queue, rank);
         uint64_t address[2];
         memcpy(address, addresses + (size_t)rank * stride, sizeof(address));
         peer->world_rank = rank;
         void *mailbox;
-        if (rings->memory->map(&(tutti_handle_t){.owner = address[0], .offset = address[1]},
+        if (queue->memory->map(&(tutti_handle_t){.owner = address[0], .offset = address[1]},
                                &mailbox))
             return false;
         peer->mailbox = mailbox;
@@ -245,13 +245,13 @@ bool rings_connect(rings_t *rings, const char *addresses, size_t stride)
 }
 
 /* What this rank has sent stays in its rings until all peers have left too. */
-void rings_close(rings_t *rings)
+void queue_close(shm_queue_t *queue)
 {
-    mailbox_t *own = rings->peers[rings->own].mailbox;
-    for (int i = 0; i < rings->job->host_size; i++)
-        if (rings->peers[i].mailbox)
-            __atomic_fetch_sub(&rings->peers[i].mailbox->users, 1, __ATOMIC_RELEASE);
-    rings->memory->release(own, &own->users);
-    free(rings->peers);
-    free(rings->writers);
+    mailbox_t *own = queue->peers[queue->own].mailbox;
+    for (int i = 0; i < queue->job->host_size; i++)
+        if (queue->peers[i].mailbox)
+            __atomic_fetch_sub(&queue->peers[i].mailbox->users, 1, __ATOMIC_RELEASE);
+    queue->memory->release(own, &own->users);
+    free(queue->peers);
+    free(queue->writers);
 }

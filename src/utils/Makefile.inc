@@ -23,9 +23,9 @@ if X86_64
 noinst_LTLIBRARIES += libreduce_avx2.la libreduce_avx512.la
 libreduce_la_LIBADD = libreduce_avx2.la libreduce_avx512.la
 libreduce_avx2_la_SOURCES = src/utils/reduce/kernels.c
-libreduce_avx2_la_CFLAGS = $(AM_CFLAGS) -DFOLD_FOR_AVX2 -mavx2 -mf16c
+libreduce_avx2_la_CFLAGS = $(AM_CFLAGS) -DREDUCE_FOR_AVX2 -mavx2 -mf16c
 libreduce_avx512_la_SOURCES = src/utils/reduce/kernels.c
-libreduce_avx512_la_CFLAGS = $(AM_CFLAGS) -DFOLD_FOR_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl
+libreduce_avx512_la_CFLAGS = $(AM_CFLAGS) -DREDUCE_FOR_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl
 endif
 
 if WITH_CUDA

@@ -181,14 +181,14 @@ int buffer_replace_file(const buffer_t *buffer, const char *path)
 
 int make_folders(const char *path, int mode)
 {
-    char partial[PATH_MAX];
-    if (strlen(path) >= sizeof(partial))
+    char accumulator[PATH_MAX];
+    if (strlen(path) >= sizeof(accumulator))
         return ENAMETOOLONG;
     for (size_t end = 1; path[end - 1]; end++) {
         if (path[end] && path[end] != '/')
             continue;
-        text_format(partial, sizeof(partial), "%.*s", (int)end, path);
-        if (mkdir(partial, (mode_t)mode) != 0 && errno != EEXIST)
+        text_format(accumulator, sizeof(accumulator), "%.*s", (int)end, path);
+        if (mkdir(accumulator, (mode_t)mode) != 0 && errno != EEXIST)
             return errno;
     }
     return 0;

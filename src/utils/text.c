@@ -141,12 +141,12 @@ void text_append(char *buffer, size_t capacity, const char *format, ...)
 
 void text_append_ranks(char *buffer, size_t capacity, const bool *chosen, int size)
 {
-    enum { MOST_RUNS = 12 };
+    enum { MAX_RUNS = 12 };
     int left = 0;
     for (int rank = 0; rank < size; rank++)
         left += chosen[rank];
     text_append(buffer, capacity, left == 1 ? "rank" : "ranks");
-    for (int rank = 0, runs = 0; rank < size && runs < MOST_RUNS; rank++) {
+    for (int rank = 0, runs = 0; rank < size && runs < MAX_RUNS; rank++) {
         if (!chosen[rank])
             continue;
         int first = rank;

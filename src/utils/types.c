@@ -38,7 +38,7 @@ const char *op_name(tutti_op_t op)
     return names[op - TUTTI_SUM];
 }
 
-size_t type_partial_size(tutti_type_t type, tutti_op_t op)
+size_t type_accumulator_size(tutti_type_t type, tutti_op_t op)
 {
     if (op == TUTTI_AVG && type <= TUTTI_UINT64)
         return type <= TUTTI_UINT32 ? sizeof(double) : sizeof(__int128);

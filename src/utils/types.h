@@ -20,7 +20,7 @@ extern const type_info_t type_infos[TYPE_COUNT];
 
 const char *op_name(tutti_op_t op);
 
-/* The size of an element of a partial result that has lost nothing to rounding or overflow. */
-size_t type_partial_size(tutti_type_t type, tutti_op_t op);
+/* The size of an element of an accumulator that has lost nothing to rounding or overflow. */
+size_t type_accumulator_size(tutti_type_t type, tutti_op_t op);
 
 #endif

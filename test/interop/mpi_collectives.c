@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { MOST_RANKS = 8, MOST_COUNT = 9001, ROOM = 2 * MOST_RANKS * (MOST_COUNT + 2) };
+enum { MAX_RANKS = 8, MAX_COUNT = 9001, ROOM = 2 * MAX_RANKS * (MAX_COUNT + 2) };
 enum { BLOCKING, NON_BLOCKING, PERSISTENT, FORMS };
 
 static int in[ROOM], out[ROOM];
@@ -61,9 +61,9 @@ static void finish(const char *name, int defined)
 static void try_all(int count, int in_place)
 {
     int root = size - 1;
-    int counts[MOST_RANKS], places[MOST_RANKS], pairs[MOST_RANKS], bytes[MOST_RANKS],
-        byte_places[MOST_RANKS];
-    MPI_Datatype types[MOST_RANKS];
+    int counts[MAX_RANKS], places[MAX_RANKS], pairs[MAX_RANKS], bytes[MAX_RANKS],
+        byte_places[MAX_RANKS];
+    MPI_Datatype types[MAX_RANKS];
     for (int r = 0; r < size; r++) {
         counts[r] = r == 1 ? 0 : count + r % 2;
         pairs[r] = (rank + r) % 3 ? count : 0;
@@ -155,7 +155,7 @@ int main(int argc, char **argv)
         MPI_Comm_size(comm, &size);
         for (form = 0; form < FORMS; form++)
             for (int variant = 0; variant < 4; variant++)
-                try_all(variant < 2 ? 3 * (i != 1) : MOST_COUNT, variant % 2);
+                try_all(variant < 2 ? 3 * (i != 1) : MAX_COUNT, variant % 2);
         try_arithmetic();
         try_own_traffic();
     }

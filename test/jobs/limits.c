@@ -56,7 +56,7 @@ static const char *needs_true_peak(void)
     return SANITIZED ? "a sanitizer holds freed memory back, which raises the peak" : NULL;
 }
 
-/* An average of bytes is the worst case: its partial results are eight times as wide. */
+/* An average of bytes is the worst case: its accumulators are eight times as wide. */
 TEST(reductions_need_at_most_64_mib_of_scratch, .ranks = {3}, .hosts = {"0011"},
      .on = SHM | UCX | TCP, .skip = needs_true_peak, .seconds = 200)
 {
@@ -156,7 +156,7 @@ TEST(buffers_from_tutti_alloc_are_not_staged, .ranks = {3})
                            TUTTI_INT8, NULL));
         long before = memory_in_use();
         OK(model_call(model, NULL, NULL, NULL));
-        /* Only the root of a reduce has a buffer for the slice that it folds. */
+        /* Only the root of a reduce has a buffer for the slice that it reduces. */
         if (collective != TUTTI_REDUCE || me.rank == 0)
             AT_MOST(memory_in_use() - before, 128);
         model_check(model);

@@ -41,7 +41,7 @@ static void replace_team(program_t *program, int index)
             land(&program->flights[i]);
     OK(tutti_team_destroy(program->teams[index]));
     program->teams[index] = NULL;
-    int ranks[MOST_TEST_RANKS] = {0};
+    int ranks[MAX_TEST_RANKS] = {0};
     for (int i = 0; i < me.size; i++) {
         int other = draw(&program->common, i + 1);
         ranks[i] = ranks[other];

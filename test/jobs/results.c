@@ -24,7 +24,7 @@ TEST(float16_sums_round_once, .ranks = {2}, .on = SHM | UCX)
         for (size_t i = 0; i < COUNT; i++)
             values[rank][i] = (uint16_t)hash_mix(rank, i);
     }
-    reference_fold(TUTTI_FLOAT16, TUTTI_SUM, (const void **)values, NULL, 2, COUNT, values[2]);
+    reference_reduce(TUTTI_FLOAT16, TUTTI_SUM, (const void **)values, NULL, 2, COUNT, values[2]);
     OK(tutti_allreduce(me.world, values[me.rank], values[me.rank], COUNT, TUTTI_FLOAT16, TUTTI_SUM,
                        NULL));
     CHECK(reference_compare(TUTTI_FLOAT16, values[me.rank], values[2], COUNT, true) == COUNT);

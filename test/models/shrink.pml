@@ -22,7 +22,7 @@ byte proposal[3], decision[3];
 byte promises[3], accepts[3];
 byte reports; /* those whose promise for ballot 2 tells of the proposal of ballot 1 */
 
-inline hear_prepare(rank, ballot)
+inline handle_prepare(rank, ballot)
 {
     if
     :: ballot > promised[rank] ->
@@ -33,7 +33,7 @@ inline hear_prepare(rank, ballot)
     fi
 }
 
-inline hear_proposal(rank, ballot)
+inline handle_proposal(rank, ballot)
 {
     if
 #ifdef NO_PROMISE
@@ -56,10 +56,10 @@ active [RANKS] proctype voter()
 {
 end:
     do
-    :: d_step { ALIVE(_pid) && prepared[1] && promised[_pid] < 1 -> hear_prepare(_pid, 1) }
-    :: d_step { ALIVE(_pid) && prepared[2] && promised[_pid] < 2 -> hear_prepare(_pid, 2) }
-    :: d_step { ALIVE(_pid) && proposal[1] -> hear_proposal(_pid, 1) }
-    :: d_step { ALIVE(_pid) && proposal[2] -> hear_proposal(_pid, 2) }
+    :: d_step { ALIVE(_pid) && prepared[1] && promised[_pid] < 1 -> handle_prepare(_pid, 1) }
+    :: d_step { ALIVE(_pid) && prepared[2] && promised[_pid] < 2 -> handle_prepare(_pid, 2) }
+    :: d_step { ALIVE(_pid) && proposal[1] -> handle_proposal(_pid, 1) }
+    :: d_step { ALIVE(_pid) && proposal[2] -> handle_proposal(_pid, 2) }
     :: d_step { ALIVE(_pid) && COUNT(dead) < 2 -> dead = dead | BIT(_pid) }
     od
 }
@@ -81,21 +81,21 @@ end:
 #endif
 
 /* The news of a death comes after all that the dead rank had heard. */
-#define HEAR_OF_DEATH(rank)                                                            \
+#define HANDLE_OF_DEATH(rank)                                                            \
     d_step { ALIVE(me) && (dead & ~gone & BIT(rank)) -> gone = gone | BIT(rank);       \
-             hear_prepare(me, promised[rank]);                                         \
-             if :: latest[rank] -> hear_proposal(me, latest[rank]) :: else fi }
+             handle_prepare(me, promised[rank]);                                         \
+             if :: latest[rank] -> handle_proposal(me, latest[rank]) :: else fi }
 
 active [2] proctype caller()
 {
     byte me = _pid - RANKS, gone, counted;
-    atomic { ALIVE(me) && promised[me] <= me -> prepared[me + 1] = true; hear_prepare(me, me + 1) }
+    atomic { ALIVE(me) && promised[me] <= me -> prepared[me + 1] = true; handle_prepare(me, me + 1) }
     do
-    :: HEAR_OF_DEATH(0)
-    :: HEAR_OF_DEATH(1)
-    :: HEAR_OF_DEATH(2)
-    :: HEAR_OF_DEATH(3)
-    :: HEAR_OF_DEATH(4)
+    :: HANDLE_OF_DEATH(0)
+    :: HANDLE_OF_DEATH(1)
+    :: HANDLE_OF_DEATH(2)
+    :: HANDLE_OF_DEATH(3)
+    :: HANDLE_OF_DEATH(4)
     :: atomic {
         MAY_COUNT && !proposal[me + 1] && IS_MAJORITY(promises[me + 1]) ->
         /* It may have counted any majority: the worst is one without reports, if there is such. */
@@ -107,7 +107,7 @@ active [2] proctype caller()
         counted = 0;
         promises[me + 1] = 0;
         reports = (me -> 0 : reports);
-        hear_proposal(me, me + 1)
+        handle_proposal(me, me + 1)
     }
     :: d_step {
         MAY_COUNT && proposal[me + 1] && IS_MAJORITY(accepts[me + 1]) ->

@@ -73,7 +73,7 @@ void for_each_algorithm(unsigned wanted, void (*visit)(const forced_t *, tutti_c
         char rules[2048] = "TUNE=";
         for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++)
             if (forced->collectives & wanted & TUTTI_BIT(collective))
-                text_append(rules, sizeof(rules), "%s:%s;", collective_infos[collective].name,
+                text_append(rules, sizeof(rules), "%s:%s;", collective_traits[collective].name,
                             forced->name);
         if (!(forced->collectives & wanted))
             continue;
@@ -87,7 +87,7 @@ void for_each_algorithm(unsigned wanted, void (*visit)(const forced_t *, tutti_c
 }
 
 /* The one algorithm with a limit on size, which is set by the library. */
-static size_t most_bytes(const forced_t *forced)
+static size_t max_bytes(const forced_t *forced)
 {
     if (strcmp(forced->name, "shm/inline") != 0)
         return SIZE_MAX;
@@ -104,8 +104,8 @@ static spec_t moved_to_gpu(spec_t spec)
 static bool gpu_is_able(const forced_t *forced, const spec_t *spec)
 {
     size_t size = type_infos[spec->type].size;
-    bool widens = collective_infos[spec->collective].reduces &&
-                  type_partial_size(spec->type, spec->op) != size &&
+    bool widens = collective_traits[spec->collective].reduces &&
+                  type_accumulator_size(spec->type, spec->op) != size &&
                   !(spec->op == TUTTI_SUM && size == 2);
     return !model_is_empty(spec, me.size) && !(widens && strcmp(forced->name, "cuda/leaders") == 0);
 }
@@ -116,12 +116,12 @@ void try_call(const forced_t *forced, const spec_t *given)
     const spec_t *spec = &moved;
     if (spec->on_gpu && spec->op == TUTTI_CUSTOM)
         return;
-    bool reduces = collective_infos[spec->collective].reduces;
+    bool reduces = collective_traits[spec->collective].reduces;
     bool custom = reduces && spec->op == TUTTI_CUSTOM;
     bool able = spec->count * type_infos[spec->type].size *
                         (collective_is_vector(spec->collective) ? 1 : (size_t)me.size) *
                         (custom ? 12 : 1) <=
-                    most_bytes(forced) &&
+                    max_bytes(forced) &&
                 (!custom || forced->takes_reducers);
     if (reduces && spec->flags & TUTTI_REPRODUCIBLE)
         able &= forced->strict[1] >> spec->collective & 1;
@@ -144,7 +144,7 @@ void try_edge_counts(const forced_t *forced, tutti_collective_t collective)
     uint64_t seed = (uint64_t)me.size * 1000;
     for (size_t i = 0; i < (collective == TUTTI_BARRIER ? 2 : COUNT_OF(counts)); i++)
         for (placement_t placement = APART; placement <= AT_THE_FRONT; placement++, seed++) {
-            if (placement == AT_THE_FRONT && !(blocks > 1 && collective_infos[collective].reduces))
+            if (placement == AT_THE_FRONT && !(blocks > 1 && collective_traits[collective].reduces))
                 continue;
             try_call(forced,
                      &(spec_t){collective, TUTTI_INT32, TUTTI_SUM, counts[i],
@@ -183,7 +183,7 @@ void try_all_reductions(void)
 {
     unsigned reductions = 0;
     for (int collective = 0; collective < TUTTI_SEND; collective++)
-        reductions |= collective_infos[collective].reduces ? TUTTI_BIT(collective) : 0;
+        reductions |= collective_traits[collective].reduces ? TUTTI_BIT(collective) : 0;
     /* On a GPU all collectives share one kernel. */
     for_each_algorithm(model_gpu.stream ? TUTTI_BIT(TUTTI_ALLREDUCE) : reductions, try_types);
 }

@@ -19,7 +19,7 @@
 
 #include "harness.h"
 
-enum { MOST_STACKS = 4096, MOST_REPEATS = 3, DEPTH = 12 };
+enum { MAX_STACKS = 4096, MAX_REPEATS = 3, DEPTH = 12 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static _Atomic bool armed;
@@ -27,7 +27,7 @@ static const char *failed;
 static struct {
     uint64_t hash;
     int seen, failures;
-} stacks[MOST_STACKS];
+} stacks[MAX_STACKS];
 
 static bool has_turn(const char *name)
 {
@@ -38,10 +38,10 @@ static bool has_turn(const char *name)
     pthread_mutex_lock(&lock);
     size_t at = 0;
     while (stacks[at].hash && stacks[at].hash != hash)
-        CHECK(++at < MOST_STACKS);
+        CHECK(++at < MAX_STACKS);
     stacks[at].hash = hash;
     bool fails =
-        armed && stacks[at].seen++ == stacks[at].failures && stacks[at].failures < MOST_REPEATS;
+        armed && stacks[at].seen++ == stacks[at].failures && stacks[at].failures < MAX_REPEATS;
     if (fails) {
         stacks[at].failures++;
         armed = false;
@@ -148,7 +148,7 @@ void faults_arm(void)
         if (strstr(basename(library->l_name), "tutti"))
             redirect(library);
     pthread_mutex_lock(&lock);
-    for (size_t at = 0; at < MOST_STACKS; at++)
+    for (size_t at = 0; at < MAX_STACKS; at++)
         stacks[at].seen = 0;
     failed = NULL;
     armed = true;

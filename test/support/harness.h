@@ -29,7 +29,7 @@
 #define SANITIZED 0
 #endif
 
-enum { MOST_TEST_RANKS = 256 };
+enum { MAX_TEST_RANKS = 256 };
 
 typedef enum {
     SHM = 1,     /* processes on one host, with the default settings */
@@ -68,12 +68,12 @@ void harness_free_texts(void);
 
 /* Memory that all ranks of a run see, apart from Tutti. */
 typedef struct {
-    _Atomic int meetings[MOST_TEST_RANKS];
-    _Atomic bool ended[MOST_TEST_RANKS], may_die[MOST_TEST_RANKS];
-    _Atomic int pids[MOST_TEST_RANKS];
+    _Atomic int meetings[MAX_TEST_RANKS];
+    _Atomic bool ended[MAX_TEST_RANKS], may_die[MAX_TEST_RANKS];
+    _Atomic int pids[MAX_TEST_RANKS];
     _Atomic double moment;
-    _Atomic uint64_t words[MOST_TEST_RANKS];
-    char blocks[MOST_TEST_RANKS][512];
+    _Atomic uint64_t words[MAX_TEST_RANKS];
+    char blocks[MAX_TEST_RANKS][512];
 } common_t;
 
 typedef struct {

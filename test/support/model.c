@@ -33,7 +33,7 @@ _Thread_local model_gpu_t model_gpu;
 
 struct model {
     spec_t spec;
-    const collective_info_t *info;
+    const collective_traits_t *info;
     tutti_team_t *team;
     int rank, size;
     size_t element;
@@ -108,8 +108,8 @@ static void reduce_patterns(const model_t *model, int block, pattern_t *result)
     const spec_t *spec = &model->spec;
     int count = collective_contributors(spec->collective, model->rank, model->size);
     pattern_t *patterns = must_malloc((size_t)count * sizeof(pattern_t));
-    const void *sources[MOST_TEST_RANKS];
-    double scales[MOST_TEST_RANKS];
+    const void *sources[MAX_TEST_RANKS];
+    double scales[MAX_TEST_RANKS];
     size_t elements = min_size(spec->count, PERIOD);
     for (int rank = 0; rank < count; rank++) {
         make_pattern(model, rank, block, &patterns[rank]);
@@ -118,7 +118,7 @@ static void reduce_patterns(const model_t *model, int block, pattern_t *result)
     }
     *result = patterns[0];
     if (spec->op != TUTTI_CUSTOM)
-        reference_fold(spec->type, spec->op, sources, scales, count, elements, result->bytes);
+        reference_reduce(spec->type, spec->op, sources, scales, count, elements, result->bytes);
     for (int rank = 1; spec->op == TUTTI_CUSTOM && rank < count; rank++)
         model->reducer.apply(result->bytes, result->bytes, sources[rank], elements, NULL);
     free(patterns);
@@ -305,7 +305,7 @@ void model_check_guards(model_t *model)
 model_t *model_new(tutti_team_t *team, const spec_t *given)
 {
     model_t *model = must_malloc(sizeof(*model));
-    *model = (model_t){*given, &collective_infos[given->collective], team, tutti_rank(team),
+    *model = (model_t){*given, &collective_traits[given->collective], team, tutti_rank(team),
                        .size = tutti_size(team)};
     spec_t *spec = &model->spec;
     spec->op = model->info->reduces ? spec->op : 0;
@@ -449,7 +449,7 @@ static size_t draw(uint64_t *state, size_t bound)
     return (*state >> 16) % bound;
 }
 
-spec_t model_random(uint64_t seed, int team_size, size_t most_bytes)
+spec_t model_random(uint64_t seed, int team_size, size_t max_bytes)
 {
     spec_t spec = {.seed = seed};
     spec.collective = (tutti_collective_t)draw(&seed, TUTTI_SEND);
@@ -457,7 +457,7 @@ spec_t model_random(uint64_t seed, int team_size, size_t most_bytes)
     do
         spec.op = (tutti_op_t)(TUTTI_SUM + draw(&seed, OP_COUNT));
     while (spec.op != TUTTI_CUSTOM && !(type_infos[spec.type].ops & OP_BIT(spec.op)));
-    size_t bytes = draw(&seed, (most_bytes >> draw(&seed, 16)) + 2);
+    size_t bytes = draw(&seed, (max_bytes >> draw(&seed, 16)) + 2);
     spec.count = divide_up(bytes, spec.op == TUTTI_CUSTOM ? 12 : type_infos[spec.type].size);
     spec.root = (int)draw(&seed, (size_t)team_size);
     spec.placement = (placement_t)draw(&seed, 3);

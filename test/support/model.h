@@ -63,6 +63,6 @@ bool model_is_empty(const spec_t *spec, int team_size);
 void model_sum(tutti_team_t *team);
 
 /* Any valid call on host memory, with blocks of up to about that many bytes. */
-spec_t model_random(uint64_t seed, int team_size, size_t most_bytes);
+spec_t model_random(uint64_t seed, int team_size, size_t max_bytes);
 
 #endif

@@ -117,8 +117,8 @@ static void combine_floats(tutti_type_t type, tutti_op_t op, double *sum, const 
     }
 }
 
-static void fold_floats(tutti_type_t type, tutti_op_t op, const void *const *sources,
-                        const double *scales, int count, size_t at, char *out)
+static void reduce_floats(tutti_type_t type, tutti_op_t op, const void *const *sources,
+                          const double *scales, int count, size_t at, char *out)
 {
     size_t part_bytes = type_infos[type].size / parts_of(type);
     double sum[2] = {0};
@@ -175,8 +175,8 @@ static __int128 combine_integers(tutti_op_t op, __int128 a, __int128 b)
     }
 }
 
-static void fold_integers(tutti_type_t type, tutti_op_t op, const void *const *sources, int count,
-                          size_t at, char *out)
+static void reduce_integers(tutti_type_t type, tutti_op_t op, const void *const *sources, int count,
+                            size_t at, char *out)
 {
     bool logical = type == TUTTI_BOOL || (op >= TUTTI_LAND && op <= TUTTI_LXOR);
     __int128 sum = 0;
@@ -189,14 +189,14 @@ static void fold_integers(tutti_type_t type, tutti_op_t op, const void *const *s
     memcpy(out + at, &bits, type_infos[type].size);
 }
 
-void reference_fold(tutti_type_t type, tutti_op_t op, const void *const *sources,
-                    const double *scales, int source_count, size_t count, void *out)
+void reference_reduce(tutti_type_t type, tutti_op_t op, const void *const *sources,
+                      const double *scales, int source_count, size_t count, void *out)
 {
     for (size_t at = 0; at < count * type_infos[type].size; at += type_infos[type].size) {
         if (reference_is_float(type))
-            fold_floats(type, op, sources, scales, source_count, at, out);
+            reduce_floats(type, op, sources, scales, source_count, at, out);
         else
-            fold_integers(type, op, sources, source_count, at, out);
+            reduce_integers(type, op, sources, source_count, at, out);
     }
 }
 

@@ -12,8 +12,8 @@ double reference_decode(tutti_type_t type, const void *from);
 void reference_encode(tutti_type_t type, double value, void *to);
 
 /* out = ((sources[0] op sources[1]) op ...), for `count` elements. */
-void reference_fold(tutti_type_t type, tutti_op_t op, const void *const *sources,
-                    const double *scales, int source_count, size_t count, void *out);
+void reference_reduce(tutti_type_t type, tutti_op_t op, const void *const *sources,
+                      const double *scales, int source_count, size_t count, void *out);
 
 /* The index of the first element that differs, or `count`. All NaNs are alike, and unless `strict`
  * so are the two zeros. */

@@ -85,8 +85,8 @@ static _Noreturn void run_process(rank_t run, int index, const char *logs)
     if (run.layout == THREADS)
         setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", true);
     if (run.layout == THREADS) {
-        static rank_t ranks[MOST_TEST_RANKS];
-        static pthread_t threads[MOST_TEST_RANKS];
+        static rank_t ranks[MAX_TEST_RANKS];
+        static pthread_t threads[MAX_TEST_RANKS];
         for (run.rank = 0; run.rank < run.size; run.rank++) {
             ranks[run.rank] = run;
             CHECK(pthread_create(&threads[run.rank], NULL, run_rank, &ranks[run.rank]) == 0);
@@ -198,7 +198,7 @@ static _Noreturn void supervise(rank_t run)
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
 
-    pid_t pids[MOST_TEST_RANKS];
+    pid_t pids[MAX_TEST_RANKS];
     int processes = run.layout == THREADS ? 1 : run.size;
     for (int i = 0; i < processes; i++) {
         CHECK((pids[i] = fork()) >= 0);

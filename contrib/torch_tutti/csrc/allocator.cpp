@@ -15,7 +15,7 @@ namespace torch_tutti
 namespace
 {
 
-constexpr size_t MOST_IDLE_BYTES = size_t{2} << 30;
+constexpr size_t MAX_IDLE_BYTES = size_t{2} << 30;
 
 struct Block {
     void *base;
@@ -36,12 +36,12 @@ Cache &cache()
     return *only;
 }
 
-void trim_cache(size_t most_bytes)
+void trim_cache(size_t max_bytes)
 {
     std::list<Block> unwanted;
     {
         std::lock_guard guard(cache().lock);
-        while (cache().bytes > most_bytes) {
+        while (cache().bytes > max_bytes) {
             cache().bytes -= cache().idle.back().bytes;
             unwanted.splice(unwanted.end(), cache().idle, std::prev(cache().idle.end()));
         }
@@ -85,7 +85,7 @@ void give_block(const Block &block)
         cache().idle.push_front(block);
         cache().bytes += block.bytes;
     }
-    trim_cache(MOST_IDLE_BYTES);
+    trim_cache(MAX_IDLE_BYTES);
 }
 
 } // namespace

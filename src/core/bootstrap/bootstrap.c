@@ -12,7 +12,7 @@
 
 typedef struct {
     int32_t status;
-    char text[DOOR_BODY_BYTES];
+    char text[HANDSHAKE_BODY_BYTES];
 } failure_t;
 
 void bootstrap_note_failure(bootstrap_t *boot, tutti_status_t status, const char *format, ...)
@@ -26,56 +26,56 @@ void bootstrap_note_failure(bootstrap_t *boot, tutti_status_t status, const char
     va_end(arguments);
 }
 
-/* ---- The door ---- */
+/* ---- The handshake ---- */
 
-static void judge(void *arg, const greeting_t *greeting, verdict_t *verdict)
+static void judge(void *arg, const hello_t *hello, reply_t *reply)
 {
     bootstrap_t *boot = arg;
-    if (boot->rendezvous && boot->mesh->rank == 0)
-        rendezvous_judge(boot, greeting, verdict);
-    if (greeting->purpose == PURPOSE_FAILED)
-        bootstrap_note_failure(boot, greeting->status, "%.*s", DOOR_BODY_BYTES - 1, greeting->body);
+    if (boot->rendezvous && boot->overlay->rank == 0)
+        rendezvous_judge(boot, hello, reply);
+    if (hello->purpose == PURPOSE_FAILED)
+        bootstrap_note_failure(boot, hello->status, "%.*s", HANDSHAKE_BODY_BYTES - 1, hello->body);
 }
 
-static void entered(void *arg, const greeting_t *greeting, int fd)
+static void entered(void *arg, const hello_t *hello, int fd)
 {
-    if (greeting->purpose == PURPOSE_SHARE_MEMORY)
-        host_probe_connected(arg, greeting->from, fd);
+    if (hello->purpose == PURPOSE_SHARE_MEMORY)
+        host_probe_connected(arg, hello->from, fd);
     else
         socket_close(&fd);
 }
 
-static void answered(void *arg, const greeting_t *greeting, int attempt, int error,
-                     const verdict_t *verdict, int fd)
+static void answered(void *arg, const hello_t *hello, int attempt, int error, const reply_t *reply,
+                     int fd)
 {
     bootstrap_t *boot = arg;
     (void)attempt;
-    if (greeting->purpose == PURPOSE_SHARE_MEMORY) {
-        host_probe_connected(boot, greeting->to, fd);
+    if (hello->purpose == PURPOSE_SHARE_MEMORY) {
+        host_probe_connected(boot, hello->to, fd);
         return;
     }
     socket_close(&fd);
     if (boot->rendezvous)
-        rendezvous_answered(boot, greeting, error, verdict);
+        rendezvous_answered(boot, hello, error, reply);
 }
 
 static void unreachable(void *arg, int rank, int error)
 {
     bootstrap_t *boot = arg;
-    error_write_system(error, "rank %d cannot connect to %s", boot->mesh->rank,
-                       mesh_name(boot->mesh, rank).text);
+    error_write_system(error, "rank %d cannot connect to %s", boot->overlay->rank,
+                       overlay_name(boot->overlay, rank).text);
     bool gone = error == ECONNREFUSED || error == ECONNRESET || error == EPIPE;
     bootstrap_note_failure(boot, gone ? TUTTI_ERR_PEER_LOST : TUTTI_ERR_SYSTEM, "%s",
                            tutti_last_error());
 }
 
-void bootstrap_open_door(bootstrap_t *boot)
+void bootstrap_start_accepting(bootstrap_t *boot)
 {
-    mesh_t *mesh = boot->mesh;
-    mesh->key =
+    overlay_t *overlay = boot->overlay;
+    overlay->key =
         hmac_sha256(&boot->root_key, sizeof(boot->root_key), &boot->nonce, sizeof(boot->nonce));
     for (int i = LISTENER_LOCAL; i <= LISTENER_NETWORK; i++) {
-        door_listen(&mesh->door, i, boot->listeners[i], &mesh->key);
+        handshake_listen(&overlay->handshaker, i, boot->listeners[i], &overlay->key);
         boot->listeners[i] = -1;
     }
 }
@@ -85,12 +85,13 @@ void bootstrap_open_door(bootstrap_t *boot)
 /* Returns whether the link has ended too early. */
 static bool read_failure(bootstrap_t *boot, const link_t *link)
 {
-    for (const frame_t *frame = mesh_peek(link, NULL); frame; frame = mesh_peek(link, frame)) {
+    for (const frame_t *frame = overlay_peek(link, NULL); frame;
+         frame = overlay_peek(link, frame)) {
         const failure_t *failure = (const failure_t *)(frame + 1);
         if (frame->type == FRAME_READY)
             return false;
         if (frame->type == FRAME_FAILED && frame->bytes == sizeof(*failure))
-            bootstrap_note_failure(boot, failure->status, "%.*s", DOOR_BODY_BYTES - 1,
+            bootstrap_note_failure(boot, failure->status, "%.*s", HANDSHAKE_BODY_BYTES - 1,
                                    failure->text);
     }
     return link->error != 0;
@@ -98,46 +99,46 @@ static bool read_failure(bootstrap_t *boot, const link_t *link)
 
 tutti_status_t bootstrap_wait(bootstrap_t *boot, double until)
 {
-    mesh_t *mesh = boot->mesh;
+    overlay_t *overlay = boot->overlay;
     int lost = -1;
-    LIST_FOR_EACH (link, &mesh->links, link_t, link)
+    LIST_FOR_EACH (link, &overlay->links, link_t, link)
         if (read_failure(boot, link))
             lost = link->peer;
     if (lost >= 0)
         bootstrap_note_failure(boot, TUTTI_ERR_PEER_LOST, "%s was lost during start-up",
-                               mesh_name(mesh, lost).text);
+                               overlay_name(overlay, lost).text);
     if (boot->failure)
         return error_set(boot->failure, "%s", boot->failure_text);
     if (clock_seconds() >= boot->deadline)
         return error_set(TUTTI_ERR_TIMEOUT, "start-up timed out (TUTTI_TIMEOUT=%s)",
                          setting_text(boot->settings, SETTING_TIMEOUT));
-    mesh_poll(mesh, NULL, 0, min_double(until, boot->deadline), NULL);
+    overlay_poll(overlay, NULL, 0, min_double(until, boot->deadline), NULL);
     return TUTTI_OK;
 }
 
 static tutti_status_t wait_for(bootstrap_t *boot, int rank)
 {
     tutti_status_t status =
-        boot->mesh->cards ? bootstrap_wait(boot, boot->deadline) : rendezvous_wait(boot);
+        boot->overlay->infos ? bootstrap_wait(boot, boot->deadline) : rendezvous_wait(boot);
     if (status == TUTTI_ERR_TIMEOUT && !boot->failure)
         error_write("%s while waiting for %s", tutti_last_error(),
-                    mesh_name(boot->mesh, rank).text);
+                    overlay_name(boot->overlay, rank).text);
     return status;
 }
 
 static tutti_status_t receive_data(bootstrap_t *boot, int rank, void *data, size_t bytes)
 {
     for (;;) {
-        link_t *link = mesh_link(boot->mesh, rank);
-        const frame_t *frame = link ? mesh_peek(link, NULL) : NULL;
+        link_t *link = overlay_link(boot->overlay, rank);
+        const frame_t *frame = link ? overlay_peek(link, NULL) : NULL;
         if (frame && frame->type == FRAME_DATA) {
             if (frame->bytes != bytes)
                 return error_set(
                     TUTTI_ERR_CONFIG,
                     "%s is out of step in start-up; all ranks must run the same version of Tutti",
-                    mesh_name(boot->mesh, rank).text);
+                    overlay_name(boot->overlay, rank).text);
             memcpy(data, frame + 1, bytes);
-            mesh_take(link, frame);
+            overlay_take(link, frame);
             return TUTTI_OK;
         }
         tutti_status_t status = wait_for(boot, rank);
@@ -149,19 +150,19 @@ static tutti_status_t receive_data(bootstrap_t *boot, int rank, void *data, size
 /* Bruck's algorithm: a rank holds the parts from its own on, and doubles them in each round. */
 tutti_status_t bootstrap_allgather(bootstrap_t *boot, const void *mine, void *all, size_t bytes)
 {
-    const mesh_t *mesh = boot->mesh;
-    size_t size = (size_t)mesh->size;
-    size_t rank = (size_t)mesh->rank;
+    const overlay_t *overlay = boot->overlay;
+    size_t size = (size_t)overlay->size;
+    size_t rank = (size_t)overlay->rank;
     char *held = malloc(size * bytes + 1);
     if (!held)
         return error_no_memory();
     memcpy(held, mine, bytes);
     tutti_status_t status = TUTTI_OK;
     for (size_t count = 1; count < size && status == TUTTI_OK; count *= 2) {
-        size_t moved = min_size(count, size - count) * bytes;
-        mesh_send(mesh_link(mesh, (int)((rank + size - count) % size)), FRAME_DATA, held, moved,
-                  NULL, 0);
-        status = receive_data(boot, (int)((rank + count) % size), held + count * bytes, moved);
+        size_t progressed = min_size(count, size - count) * bytes;
+        overlay_send(overlay_link(overlay, (int)((rank + size - count) % size)), FRAME_DATA, held,
+                     progressed, NULL, 0);
+        status = receive_data(boot, (int)((rank + count) % size), held + count * bytes, progressed);
     }
     if (status == TUTTI_OK) {
         memcpy((char *)all + rank * bytes, held, (size - rank) * bytes);
@@ -174,7 +175,7 @@ tutti_status_t bootstrap_allgather(bootstrap_t *boot, const void *mine, void *al
 tutti_status_t bootstrap_allgather_padded(bootstrap_t *boot, const void *mine, size_t bytes,
                                           char **all, size_t *stride)
 {
-    size_t size = (size_t)boot->mesh->size;
+    size_t size = (size_t)boot->overlay->size;
     size_t *lengths = calloc(size, sizeof(*lengths));
     *all = NULL;
     *stride = 8;
@@ -187,7 +188,7 @@ tutti_status_t bootstrap_allgather_padded(bootstrap_t *boot, const void *mine, s
         status = error_no_memory();
     if (status != TUTTI_OK)
         return status;
-    char *own = *all + (size_t)boot->mesh->rank * *stride;
+    char *own = *all + (size_t)boot->overlay->rank * *stride;
     if (bytes)
         memcpy(own, mine, bytes);
     return bootstrap_allgather(boot, own, *all, *stride);
@@ -200,46 +201,47 @@ static int highest_bit(int number)
     return 1 << (31 - __builtin_clz((unsigned)number));
 }
 
-static tutti_status_t receive_cards(bootstrap_t *boot)
+static tutti_status_t receive_infos(bootstrap_t *boot)
 {
-    mesh_t *mesh = boot->mesh;
-    card_t *cards = calloc((size_t)mesh->size, sizeof(*cards));
-    tutti_status_t status = cards ? receive_data(boot, mesh->rank - highest_bit(mesh->rank), cards,
-                                                 (size_t)mesh->size * sizeof(*cards))
+    overlay_t *overlay = boot->overlay;
+    process_info_t *infos = calloc((size_t)overlay->size, sizeof(*infos));
+    tutti_status_t status = infos ? receive_data(boot, overlay->rank - highest_bit(overlay->rank),
+                                                 infos, (size_t)overlay->size * sizeof(*infos))
                                   : error_no_memory();
     if (status == TUTTI_OK)
-        mesh->cards = cards;
+        overlay->infos = infos;
     else
-        free(cards);
+        free(infos);
     return status;
 }
 
 static tutti_status_t await_link(bootstrap_t *boot, int rank)
 {
     tutti_status_t status = TUTTI_OK;
-    while (status == TUTTI_OK && !mesh_link(boot->mesh, rank))
+    while (status == TUTTI_OK && !overlay_link(boot->overlay, rank))
         status = wait_for(boot, rank);
     return status;
 }
 
-/* The lower rank of a pair connects. The cards come down a binomial tree along the same links. */
-static tutti_status_t link_up(bootstrap_t *boot, bool pass_cards_on)
+/* The lower rank of a pair connects. The process infos come down a binomial tree along the same
+ * links. */
+static tutti_status_t link_up(bootstrap_t *boot, bool pass_infos_on)
 {
-    mesh_t *mesh = boot->mesh;
-    int rank = mesh->rank;
-    int size = mesh->size;
+    overlay_t *overlay = boot->overlay;
+    int rank = overlay->rank;
+    int size = overlay->size;
     for (int step = 1; step < size; step *= 2)
         for (int side = -1; side <= 1; side += 2) {
             int peer = (rank + side * step + size) % size;
-            if (peer > rank && !mesh_connect(mesh, peer))
+            if (peer > rank && !overlay_connect(overlay, peer))
                 return error_no_memory();
         }
     tutti_status_t status = TUTTI_OK;
-    for (int step = highest_bit(size); pass_cards_on && status == TUTTI_OK && step > rank;
+    for (int step = highest_bit(size); pass_infos_on && status == TUTTI_OK && step > rank;
          step /= 2)
         if (rank + step < size && (status = await_link(boot, rank + step)) == TUTTI_OK)
-            mesh_send(mesh_link(mesh, rank + step), FRAME_DATA, mesh->cards,
-                      (size_t)size * sizeof(card_t), NULL, 0);
+            overlay_send(overlay_link(overlay, rank + step), FRAME_DATA, overlay->infos,
+                         (size_t)size * sizeof(process_info_t), NULL, 0);
     for (int step = 1; status == TUTTI_OK && step < size; step *= 2)
         if ((status = await_link(boot, (rank + step) % size)) == TUTTI_OK)
             status = await_link(boot, (rank - step + size) % size);
@@ -248,57 +250,57 @@ static tutti_status_t link_up(bootstrap_t *boot, bool pass_cards_on)
 
 static tutti_status_t prepare(bootstrap_t *boot)
 {
-    mesh_t *mesh = boot->mesh;
+    overlay_t *overlay = boot->overlay;
     const char *key = setting_text(boot->settings, SETTING_JOB_KEY);
     double timeout = boot->settings->values[SETTING_TIMEOUT].number;
     boot->root_key = hmac_sha256(key, strlen(key), "job key", 7);
 
-    mesh->silence_limit = min_double(SILENCE_SECONDS, max_double(timeout / 2, 1));
-    tutti_status_t status = card_init(&mesh->own, &mesh->interfaces, boot->settings);
+    overlay->silence_limit = min_double(SILENCE_SECONDS, max_double(timeout / 2, 1));
+    tutti_status_t status = process_info_init(&overlay->own, &overlay->interfaces, boot->settings);
     if (status != TUTTI_OK)
         return status;
-    endpoint_t local = card_local_endpoint(&mesh->own);
+    endpoint_t local = process_info_local_endpoint(&overlay->own);
     if (!random_bytes(&boot->nonce, sizeof(boot->nonce)) ||
         (boot->listeners[LISTENER_LOCAL] = socket_listen(&local)) < 0)
         return error_system(errno, "cannot open a local socket");
     return TUTTI_OK;
 }
 
-static tutti_status_t read_rank_and_size(const settings_t *settings, mesh_t *mesh)
+static tutti_status_t read_rank_and_size(const settings_t *settings, overlay_t *overlay)
 {
     bool has_rank = *setting_text(settings, SETTING_RANK);
     bool has_size = *setting_text(settings, SETTING_SIZE);
     bool has_root = *setting_text(settings, SETTING_ROOT);
-    mesh->rank = setting_int(settings, SETTING_RANK);
-    mesh->size = has_size ? setting_int(settings, SETTING_SIZE) : 1;
-    if (has_rank != has_size || (has_root && !has_size) || (mesh->size > 1 && !has_root))
+    overlay->rank = setting_int(settings, SETTING_RANK);
+    overlay->size = has_size ? setting_int(settings, SETTING_SIZE) : 1;
+    if (has_rank != has_size || (has_root && !has_size) || (overlay->size > 1 && !has_root))
         return error_set(
             TUTTI_ERR_CONFIG,
             "TUTTI_RANK, TUTTI_SIZE and TUTTI_ROOT go together, but TUTTI_%s is not set",
             !has_rank  ? "RANK"
             : has_size ? "ROOT"
                        : "SIZE");
-    if (mesh->rank >= mesh->size)
-        return error_set(TUTTI_ERR_CONFIG, "TUTTI_RANK=%d is not below TUTTI_SIZE=%d", mesh->rank,
-                         mesh->size);
+    if (overlay->rank >= overlay->size)
+        return error_set(TUTTI_ERR_CONFIG, "TUTTI_RANK=%d is not below TUTTI_SIZE=%d",
+                         overlay->rank, overlay->size);
     return TUTTI_OK;
 }
 
-tutti_status_t bootstrap_begin(bootstrap_t *boot, mesh_t *mesh, settings_t *settings,
+tutti_status_t bootstrap_begin(bootstrap_t *boot, overlay_t *overlay, settings_t *settings,
                                const tutti_options_t *options)
 {
-    *boot = (bootstrap_t){mesh, settings, .listeners = {-1, -1}};
-    mesh->owner = (door_handler_t){boot, judge, entered, answered};
-    mesh->unreachable = unreachable;
-    mesh->rank = options->rank;
-    mesh->size = options->size;
+    *boot = (bootstrap_t){overlay, settings, .listeners = {-1, -1}};
+    overlay->owner = (handshake_handler_t){boot, judge, entered, answered};
+    overlay->unreachable = unreachable;
+    overlay->rank = options->rank;
+    overlay->size = options->size;
     tutti_status_t status = settings_load(settings, options->settings);
     boot->deadline = clock_seconds() + settings->values[SETTING_TIMEOUT].number;
     if (status == TUTTI_OK && !options->allgather)
         status = launcher_read(&boot->launcher, settings, boot->deadline);
     if (status == TUTTI_OK && !options->allgather)
-        status = read_rank_and_size(settings, mesh);
-    settings->logger.rank = mesh->rank;
+        status = read_rank_and_size(settings, overlay);
+    settings->logger.rank = overlay->rank;
     if (status == TUTTI_OK)
         status = prepare(boot);
     if (options->allgather) {
@@ -307,11 +309,11 @@ tutti_status_t bootstrap_begin(bootstrap_t *boot, mesh_t *mesh, settings_t *sett
     }
     if (status == TUTTI_OK)
         status = rendezvous_run(boot);
-    if (status == TUTTI_OK && mesh->rank > 0)
-        status = receive_cards(boot);
+    if (status == TUTTI_OK && overlay->rank > 0)
+        status = receive_infos(boot);
     if (status == TUTTI_OK)
         status = link_up(boot, true);
-    /* Once this is through, all have their cards and nobody asks for rank 0 again. */
+    /* Once this is through, all have their process infos and nobody asks for rank 0 again. */
     char nothing[1] = {0};
     if (status == TUTTI_OK)
         status = bootstrap_allgather(boot, nothing, nothing, 0);
@@ -321,17 +323,17 @@ tutti_status_t bootstrap_begin(bootstrap_t *boot, mesh_t *mesh, settings_t *sett
 
 void bootstrap_end(bootstrap_t *boot, tutti_status_t status)
 {
-    mesh_t *mesh = boot->mesh;
+    overlay_t *overlay = boot->overlay;
     failure_t failure = {boot->failure ? boot->failure : status, {0}};
     if (boot->failure)
         text_format(failure.text, sizeof(failure.text), "%s", boot->failure_text);
     else if (status != TUTTI_OK)
         text_format(failure.text, sizeof(failure.text), "%s failed: %s",
-                    mesh_name(mesh, mesh->rank).text, tutti_last_error());
-    LIST_FOR_EACH (link, &mesh->links, link_t, link)
-        mesh_send(link, status == TUTTI_OK ? FRAME_READY : FRAME_FAILED, &failure,
-                  status == TUTTI_OK ? 0 : sizeof(failure), NULL, 0);
+                    overlay_name(overlay, overlay->rank).text, tutti_last_error());
+    LIST_FOR_EACH (link, &overlay->links, link_t, link)
+        overlay_send(link, status == TUTTI_OK ? FRAME_READY : FRAME_FAILED, &failure,
+                     status == TUTTI_OK ? 0 : sizeof(failure), NULL, 0);
     socket_close(&boot->listeners[LISTENER_LOCAL]);
     socket_close(&boot->listeners[LISTENER_NETWORK]);
-    mesh->owner = (door_handler_t){0};
+    overlay->owner = (handshake_handler_t){0};
 }

@@ -11,7 +11,7 @@ typedef struct {
 } nonce_t;
 
 typedef struct {
-    mesh_t *mesh;
+    overlay_t *overlay;
     settings_t *settings;
     double deadline;
     launcher_t launcher;
@@ -19,15 +19,16 @@ typedef struct {
     hmac_t root_key;
     int listeners[2]; /* by LISTENER_*, until the job's key is known */
 
-    tutti_status_t failure; /* as heard from another rank, or noticed while serving the door */
-    char failure_text[DOOR_BODY_BYTES];
+    tutti_status_t failure; /* as heard from another rank, or noticed while serving the handshake */
+    char failure_text[HANDSHAKE_BODY_BYTES];
 
     struct rendezvous *rendezvous;
     struct host_probe *probe;
 } bootstrap_t;
 
-/* Fills in the mesh: rank, size, cards and links. Always follow it with bootstrap_end. */
-tutti_status_t bootstrap_begin(bootstrap_t *boot, mesh_t *mesh, settings_t *settings,
+/* Fills in the overlay: rank, size, process infos and links. Always follow it with bootstrap_end.
+ */
+tutti_status_t bootstrap_begin(bootstrap_t *boot, overlay_t *overlay, settings_t *settings,
                                const tutti_options_t *options);
 
 tutti_status_t bootstrap_allgather(bootstrap_t *boot, const void *mine, void *all, size_t bytes);
@@ -45,26 +46,25 @@ tutti_status_t host_probe_run(bootstrap_t *boot, int *hosts, uint64_t *heaps);
 
 /* ---- Between the parts of start-up ---- */
 
-/* Serves the door and the links once. Fails if a peer has, or with TUTTI_ERR_TIMEOUT, for which
- * the caller supplies the text. */
+/* Serves the handshake and the links once. Fails if a peer has, or with TUTTI_ERR_TIMEOUT, for
+ * which the caller supplies the text. */
 tutti_status_t bootstrap_wait(bootstrap_t *boot, double until);
 void bootstrap_note_failure(bootstrap_t *boot, tutti_status_t status, const char *format, ...)
     PRINTF_LIKE(3, 4);
-/* Derives the job's key from the nonce, and opens the door with it. */
-void bootstrap_open_door(bootstrap_t *boot);
+/* Derives the job's key from the nonce, and opens the handshake with it. */
+void bootstrap_start_accepting(bootstrap_t *boot);
 
-/* Ends with the cards on all ranks. */
+/* Ends with the process infos on all ranks. */
 tutti_status_t callback_meet(bootstrap_t *boot, const tutti_options_t *options,
                              tutti_status_t so_far);
 
-/* Ends with the cards on rank 0 alone. */
+/* Ends with the process infos on rank 0 alone. */
 tutti_status_t rendezvous_run(bootstrap_t *boot);
-/* On the other ranks, while they wait for the cards. */
+/* On the other ranks, while they wait for the process infos. */
 tutti_status_t rendezvous_wait(bootstrap_t *boot);
 void rendezvous_end(bootstrap_t *boot);
-void rendezvous_judge(bootstrap_t *boot, const greeting_t *greeting, verdict_t *verdict);
-void rendezvous_answered(bootstrap_t *boot, const greeting_t *greeting, int error,
-                         const verdict_t *verdict);
+void rendezvous_judge(bootstrap_t *boot, const hello_t *hello, reply_t *reply);
+void rendezvous_answered(bootstrap_t *boot, const hello_t *hello, int error, const reply_t *reply);
 
 void host_probe_connected(bootstrap_t *boot, int rank, int fd);
 

@@ -29,23 +29,23 @@ static hmac_t prove_key(const bootstrap_t *boot, const nonce_t *nonce)
 static tutti_status_t check_introduction(const bootstrap_t *boot, const introduction_t *other,
                                          int rank)
 {
-    const mesh_t *mesh = boot->mesh;
+    const overlay_t *overlay = boot->overlay;
     hmac_t proof = prove_key(boot, &other->nonce);
     if (other->version != PROTOCOL_VERSION)
         return error_set(
             TUTTI_ERR_CONFIG,
             "the versions differ: rank %d speaks start-up protocol %d and rank %d speaks %d", rank,
-            other->version, mesh->rank, PROTOCOL_VERSION);
-    if (other->rank != rank || other->size != mesh->size)
+            other->version, overlay->rank, PROTOCOL_VERSION);
+    if (other->rank != rank || other->size != overlay->size)
         return error_set(TUTTI_ERR_CONFIG,
                          "the allgather puts at place %d of %d a caller that claims rank %d of %d",
-                         rank, mesh->size, other->rank, other->size);
+                         rank, overlay->size, other->rank, other->size);
     if (other->failed)
         return error_set(TUTTI_ERR_CONFIG,
                          "rank %d could not start, and its tutti_last_error() says why", rank);
     if (!hmac_equal(&proof, &other->proof))
         return error_set(TUTTI_ERR_CONFIG, "TUTTI_JOB_KEY differs between ranks %d and %d",
-                         mesh->rank, rank);
+                         overlay->rank, rank);
     return TUTTI_OK;
 }
 
@@ -53,40 +53,40 @@ static tutti_status_t check_introduction(const bootstrap_t *boot, const introduc
 tutti_status_t callback_meet(bootstrap_t *boot, const tutti_options_t *options,
                              tutti_status_t so_far)
 {
-    mesh_t *mesh = boot->mesh;
+    overlay_t *overlay = boot->overlay;
     introduction_t mine = {PROTOCOL_VERSION,
-                           mesh->rank,
-                           mesh->size,
+                           overlay->rank,
+                           overlay->size,
                            so_far != TUTTI_OK,
-                           mesh->own.machine,
+                           overlay->own.machine,
                            boot->nonce,
                            prove_key(boot, &boot->nonce),
                            {0}};
-    introduction_t *all = calloc((size_t)mesh->size, sizeof(*all));
-    card_t *cards = calloc((size_t)mesh->size, sizeof(*cards));
+    introduction_t *all = calloc((size_t)overlay->size, sizeof(*all));
+    process_info_t *infos = calloc((size_t)overlay->size, sizeof(*infos));
     tutti_status_t status =
-        all && cards ? call_back(options, &mine, all, sizeof(mine)) : error_no_memory();
+        all && infos ? call_back(options, &mine, all, sizeof(mine)) : error_no_memory();
     status = so_far != TUTTI_OK ? so_far : status;
     bool spread = false;
-    for (int rank = 0; status == TUTTI_OK && rank < mesh->size; rank++) {
+    for (int rank = 0; status == TUTTI_OK && rank < overlay->size; rank++) {
         status = check_introduction(boot, &all[rank], rank);
         spread |= all[rank].machine != mine.machine;
     }
     if (status == TUTTI_OK) {
         boot->nonce = all[0].nonce;
-        tutti_status_t listening = spread
-                                       ? card_listen(&mesh->own, &mesh->interfaces, boot->settings,
-                                                     NULL, &boot->listeners[LISTENER_NETWORK])
-                                       : TUTTI_OK;
-        status = call_back(options, &mesh->own, cards, sizeof(*cards));
+        tutti_status_t listening =
+            spread ? process_info_listen(&overlay->own, &overlay->interfaces, boot->settings, NULL,
+                                         &boot->listeners[LISTENER_NETWORK])
+                   : TUTTI_OK;
+        status = call_back(options, &overlay->own, infos, sizeof(*infos));
         status = listening != TUTTI_OK ? listening : status;
     }
     free(all);
     if (status != TUTTI_OK) {
-        free(cards);
+        free(infos);
         return status;
     }
-    mesh->cards = cards;
-    bootstrap_open_door(boot);
+    overlay->infos = infos;
+    bootstrap_start_accepting(boot);
     return TUTTI_OK;
 }

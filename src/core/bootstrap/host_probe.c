@@ -1,5 +1,5 @@
-/* Finds the ranks that share memory, by sharing it. Ranks whose cards suggest one host call the
- * lowest of them on its local socket; those that get through form a host, and pass their heaps'
+/* Finds the ranks that share memory, by sharing it. Ranks whose process infos suggest one host call
+ * the lowest of them on its local socket; those that get through form a host, and pass their heaps'
  * descriptors round through that leader. A rank that does not is a host of its own. */
 #include <errno.h>
 #include <stdlib.h>
@@ -25,22 +25,23 @@ void host_probe_connected(bootstrap_t *boot, int rank, int fd)
 
 static tutti_status_t call_leader(bootstrap_t *boot, const bool *able, int *host)
 {
-    mesh_t *mesh = boot->mesh;
+    overlay_t *overlay = boot->overlay;
     int leader = 0;
-    while (leader < mesh->rank &&
-           !(able[leader] && mesh->cards[leader].machine == mesh->own.machine &&
-             mesh->cards[leader].host_id == mesh->own.host_id))
+    while (leader < overlay->rank &&
+           !(able[leader] && overlay->infos[leader].machine == overlay->own.machine &&
+             overlay->infos[leader].host_id == overlay->own.host_id))
         leader++;
-    *host = mesh->rank;
-    if (leader == mesh->rank || !able[mesh->rank])
+    *host = overlay->rank;
+    if (leader == overlay->rank || !able[overlay->rank])
         return TUTTI_OK;
-    endpoint_t endpoint = card_local_endpoint(&mesh->cards[leader]);
-    greeting_t greeting = {PURPOSE_SHARE_MEMORY, mesh->rank, leader, .size = mesh->size};
+    endpoint_t endpoint = process_info_local_endpoint(&overlay->infos[leader]);
+    hello_t hello = {PURPOSE_SHARE_MEMORY, overlay->rank, leader, .size = overlay->size};
     tutti_status_t status =
-        door_knock(&mesh->door, &endpoint, &mesh->key, &greeting, 0, boot->deadline)
+        handshake_connect(&overlay->handshaker, &endpoint, &overlay->key, &hello, 0, boot->deadline)
             ? TUTTI_OK
             : error_no_memory();
-    while (status == TUTTI_OK && door_is_knocking(&mesh->door, PURPOSE_SHARE_MEMORY, leader))
+    while (status == TUTTI_OK &&
+           handshake_is_connecting(&overlay->handshaker, PURPOSE_SHARE_MEMORY, leader))
         status = bootstrap_wait(boot, boot->deadline);
     if (boot->probe->sockets[leader])
         *host = leader;
@@ -64,10 +65,10 @@ static int attach(uint64_t id, int fd, uint64_t *entry)
 static int trade_as_member(const bootstrap_t *boot, const int *hosts, uint64_t *heaps)
 {
     const host_probe_t *probe = boot->probe;
-    int leader = hosts[boot->mesh->rank];
+    int leader = hosts[boot->overlay->rank];
     int error = socket_send(probe->sockets[leader] - 1, &probe->heap_id, sizeof(uint64_t),
                             probe->heap, boot->deadline);
-    for (int rank = leader; rank < boot->mesh->size && !error; rank++) {
+    for (int rank = leader; rank < boot->overlay->size && !error; rank++) {
         uint64_t id;
         int fd;
         if (hosts[rank] == leader && (error = receive_heap(boot, leader, &id, &fd)) == 0)
@@ -80,8 +81,8 @@ static int trade_as_member(const bootstrap_t *boot, const int *hosts, uint64_t *
 static int trade_as_leader(const bootstrap_t *boot, const int *hosts, uint64_t *heaps, int *peer)
 {
     const host_probe_t *probe = boot->probe;
-    int self = boot->mesh->rank;
-    int size = boot->mesh->size;
+    int self = boot->overlay->rank;
+    int size = boot->overlay->size;
     int error = 0;
     for (int rank = self + 1; rank < size && !error; rank++) {
         uint64_t id;
@@ -107,29 +108,29 @@ static int trade_as_leader(const bootstrap_t *boot, const int *hosts, uint64_t *
 
 static tutti_status_t trade_heaps(bootstrap_t *boot, const int *hosts, uint64_t *heaps)
 {
-    mesh_t *mesh = boot->mesh;
-    int peer = hosts[mesh->rank];
-    int error = peer == mesh->rank ? trade_as_leader(boot, hosts, heaps, &peer)
-                                   : trade_as_member(boot, hosts, heaps);
+    overlay_t *overlay = boot->overlay;
+    int peer = hosts[overlay->rank];
+    int error = peer == overlay->rank ? trade_as_leader(boot, hosts, heaps, &peer)
+                                      : trade_as_member(boot, hosts, heaps);
     if (!error)
         return TUTTI_OK;
     if (error == ETIMEDOUT)
         return error_set(TUTTI_ERR_TIMEOUT, "start-up timed out while waiting for %s",
-                         mesh_name(mesh, peer).text);
+                         overlay_name(overlay, peer).text);
     if (error != ECONNRESET && error != EPIPE)
-        return error_system(error, "cannot share memory with %s", mesh_name(mesh, peer).text);
+        return error_system(error, "cannot share memory with %s", overlay_name(overlay, peer).text);
     /* The peer may only have given up over a third rank, and the links will say so. */
     tutti_status_t status = TUTTI_OK;
     for (double until = clock_seconds() + 0.2; status == TUTTI_OK && clock_seconds() < until;)
         status = bootstrap_wait(boot, until);
     return status != TUTTI_OK ? status
                               : error_set(TUTTI_ERR_PEER_LOST, "%s was lost during start-up",
-                                          mesh_name(mesh, peer).text);
+                                          overlay_name(overlay, peer).text);
 }
 
 tutti_status_t host_probe_run(bootstrap_t *boot, int *hosts, uint64_t *heaps)
 {
-    size_t size = (size_t)boot->mesh->size;
+    size_t size = (size_t)boot->overlay->size;
     host_probe_t probe = {.sockets = calloc(size, sizeof(int))};
     bool *able = calloc(size, sizeof(bool));
     int error = heap_identity(&probe.heap, &probe.heap_id);

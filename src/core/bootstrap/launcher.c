@@ -27,7 +27,7 @@ static tutti_status_t read_number(const char *name, int least, int most, int *nu
 
 static tutti_status_t read_place(launcher_t *launcher, const char *rank, const char *size)
 {
-    tutti_status_t status = read_number(size, 1, MOST_RANKS, &launcher->size);
+    tutti_status_t status = read_number(size, 1, MAX_RANKS, &launcher->size);
     return status == TUTTI_OK ? read_number(rank, 0, launcher->size - 1, &launcher->rank) : status;
 }
 

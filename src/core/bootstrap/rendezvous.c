@@ -1,6 +1,6 @@
-/* Meeting at TUTTI_ROOT. Each rank hands rank 0 its card and hangs up, so rank 0 holds no
- * descriptor for it. When all have come, the cards go out over the links; if they do not, rank 0
- * calls those that came and says why. */
+/* Meeting at TUTTI_ROOT. Each rank hands rank 0 its process info and hangs up, so rank 0 holds no
+ * descriptor for it. When all have come, the process infos go out over the links; if they do not,
+ * rank 0 calls those that came and says why. */
 #include <errno.h>
 #include <netdb.h>
 #include <stdlib.h>
@@ -10,12 +10,12 @@
 #include "core/bootstrap/bootstrap.h"
 #include "utils/text.h"
 
-_Static_assert(sizeof(card_t) <= DOOR_BODY_BYTES, "a card travels in a greeting");
+_Static_assert(sizeof(process_info_t) <= HANDSHAKE_BODY_BYTES, "a card travels in a greeting");
 
 enum { ROOT_ADDRESSES = 4 };
 
 /* How long the ranks may take to tell each other of a failure. */
-#define FAREWELL_SECONDS 2.0
+#define LEAVE_SECONDS 2.0
 
 typedef struct rendezvous {
     const char *root;
@@ -24,7 +24,7 @@ typedef struct rendezvous {
     bool disguised; /* a host's name that resolves to loopback here, and may not elsewhere */
 
     /* On rank 0. */
-    card_t *cards;
+    process_info_t *infos;
     bool *missing;
     int missing_count;
 
@@ -65,15 +65,15 @@ static tutti_status_t listen_for_links(bootstrap_t *boot, const ip_t *own)
     bool loopback = ip_is_loopback(own);
     if (loopback && !boot->rendezvous->disguised)
         return TUTTI_OK;
-    mesh_t *mesh = boot->mesh;
-    if (mesh->rank == 0 && !*setting_text(boot->settings, SETTING_JOB_KEY))
+    overlay_t *overlay = boot->overlay;
+    if (overlay->rank == 0 && !*setting_text(boot->settings, SETTING_JOB_KEY))
         log_line(&boot->settings->logger, TUTTI_LOG_WARN,
                  "listening beyond loopback with no TUTTI_JOB_KEY: anyone who can reach %s can "
                  "join this job",
                  boot->rendezvous->root);
-    return card_listen(&mesh->own, &mesh->interfaces, boot->settings,
-                       loopback || IN6_IS_ADDR_UNSPECIFIED(own) ? NULL : own,
-                       &boot->listeners[LISTENER_NETWORK]);
+    return process_info_listen(&overlay->own, &overlay->interfaces, boot->settings,
+                               loopback || IN6_IS_ADDR_UNSPECIFIED(own) ? NULL : own,
+                               &boot->listeners[LISTENER_NETWORK]);
 }
 
 /* ---- Rank 0 ---- */
@@ -81,67 +81,67 @@ static tutti_status_t listen_for_links(bootstrap_t *boot, const ip_t *own)
 static void note_missing(bootstrap_t *boot)
 {
     const rendezvous_t *meeting = boot->rendezvous;
-    char text[DOOR_BODY_BYTES] = "";
-    text_append_ranks(text, sizeof(text), meeting->missing, boot->mesh->size);
+    char text[HANDSHAKE_BODY_BYTES] = "";
+    text_append_ranks(text, sizeof(text), meeting->missing, boot->overlay->size);
     text_append(text, sizeof(text), " of %d never joined at %s within the timeout (TUTTI_TIMEOUT)",
-                boot->mesh->size, meeting->root);
-    if (boot->mesh->door.wrong_keys)
+                boot->overlay->size, meeting->root);
+    if (boot->overlay->handshaker.wrong_keys)
         text_append(text, sizeof(text),
                     "; %d connections were turned away for a wrong TUTTI_JOB_KEY",
-                    boot->mesh->door.wrong_keys);
+                    boot->overlay->handshaker.wrong_keys);
     bootstrap_note_failure(boot, TUTTI_ERR_TIMEOUT, "%s", text);
 }
 
-void rendezvous_judge(bootstrap_t *boot, const greeting_t *greeting, verdict_t *verdict)
+void rendezvous_judge(bootstrap_t *boot, const hello_t *hello, reply_t *reply)
 {
     rendezvous_t *meeting = boot->rendezvous;
-    int rank = greeting->from;
-    if (greeting->purpose == PURPOSE_FAILED && meeting->missing_count > 0)
+    int rank = hello->from;
+    if (hello->purpose == PURPOSE_FAILED && meeting->missing_count > 0)
         note_missing(boot);
-    if (greeting->purpose == PURPOSE_JOIN) {
-        card_t card;
-        memcpy(&card, greeting->body, sizeof(card));
-        if (greeting->size != boot->mesh->size || rank < 0 || rank >= boot->mesh->size)
+    if (hello->purpose == PURPOSE_JOIN) {
+        process_info_t info;
+        memcpy(&info, hello->body, sizeof(info));
+        if (hello->size != boot->overlay->size || rank < 0 || rank >= boot->overlay->size)
             bootstrap_note_failure(
                 boot, TUTTI_ERR_CONFIG,
                 "TUTTI_SIZE is %d on rank 0 but %d on rank %d (host %.63s, pid %d)",
-                boot->mesh->size, greeting->size, rank, card.host_name, card.pid);
-        else if (!meeting->missing[rank] && meeting->cards[rank].name != card.name)
+                boot->overlay->size, hello->size, rank, info.host_name, info.pid);
+        else if (!meeting->missing[rank] && meeting->infos[rank].name != info.name)
             bootstrap_note_failure(
                 boot, TUTTI_ERR_CONFIG,
                 "duplicate rank %d: both pid %d on host %.63s and pid %d on host %.63s claim it",
-                rank, meeting->cards[rank].pid, meeting->cards[rank].host_name, card.pid,
-                card.host_name);
+                rank, meeting->infos[rank].pid, meeting->infos[rank].host_name, info.pid,
+                info.host_name);
         if (!boot->failure) {
-            meeting->cards[rank] = card;
+            meeting->infos[rank] = info;
             meeting->missing_count -= meeting->missing[rank];
             meeting->missing[rank] = false;
-            memcpy(verdict->body, &boot->nonce, sizeof(boot->nonce));
+            memcpy(reply->body, &boot->nonce, sizeof(boot->nonce));
         }
     }
     if (boot->failure) {
-        verdict->status = boot->failure;
-        memcpy(verdict->body, boot->failure_text, sizeof(verdict->body));
+        reply->status = boot->failure;
+        memcpy(reply->body, boot->failure_text, sizeof(reply->body));
     }
 }
 
 static void tell_failure(bootstrap_t *boot)
 {
-    mesh_t *mesh = boot->mesh;
+    overlay_t *overlay = boot->overlay;
     const rendezvous_t *meeting = boot->rendezvous;
-    greeting_t greeting = {.purpose = PURPOSE_FAILED, .to = 1, .status = boot->failure};
-    memcpy(greeting.body, boot->failure_text, sizeof(greeting.body));
-    double deadline = clock_seconds() + FAREWELL_SECONDS;
+    hello_t hello = {.purpose = PURPOSE_FAILED, .to = 1, .status = boot->failure};
+    memcpy(hello.body, boot->failure_text, sizeof(hello.body));
+    double deadline = clock_seconds() + LEAVE_SECONDS;
     while (clock_seconds() < deadline) {
-        while (greeting.to < mesh->size &&
-               (meeting->missing[greeting.to] ||
-                mesh_knock(mesh, &meeting->cards[greeting.to], &greeting)))
-            greeting.to++;
+        while (hello.to < overlay->size &&
+               (meeting->missing[hello.to] ||
+                overlay_open(overlay, &meeting->infos[hello.to], &hello)))
+            hello.to++;
         /* After a clash, ranks that are just starting deserve to hear of it too. */
         bool more_may_come = boot->failure == TUTTI_ERR_CONFIG && meeting->missing_count > 0;
-        if (!more_may_come && !door_is_knocking(&mesh->door, PURPOSE_FAILED, -1))
+        if (!more_may_come && !handshake_is_connecting(&overlay->handshaker, PURPOSE_FAILED, -1))
             return;
-        mesh_poll(mesh, NULL, 0, deadline, NULL);
+        overlay_poll(overlay, NULL, 0, deadline, NULL);
     }
 }
 
@@ -157,7 +157,7 @@ static tutti_status_t listen_as_root(bootstrap_t *boot)
     }
     if (fd < 0)
         return error_system(errno, "rank 0 cannot listen at TUTTI_ROOT=%s", meeting->root);
-    door_listen(&boot->mesh->door, LISTENER_ROOT, fd, &boot->root_key);
+    handshake_listen(&boot->overlay->handshaker, LISTENER_ROOT, fd, &boot->root_key);
     tutti_status_t status = boot->launcher.store
                                 ? launcher_announce(&boot->launcher, boot->settings,
                                                     socket_address(fd, &(ip_t){0}), boot->deadline)
@@ -167,25 +167,25 @@ static tutti_status_t listen_as_root(bootstrap_t *boot)
                               : status;
 }
 
-static tutti_status_t gather_cards(bootstrap_t *boot)
+static tutti_status_t gather_infos(bootstrap_t *boot)
 {
     rendezvous_t *meeting = boot->rendezvous;
-    mesh_t *mesh = boot->mesh;
-    meeting->cards = calloc((size_t)mesh->size, sizeof(card_t));
-    meeting->missing = calloc((size_t)mesh->size, sizeof(bool));
-    if (!meeting->cards || !meeting->missing)
+    overlay_t *overlay = boot->overlay;
+    meeting->infos = calloc((size_t)overlay->size, sizeof(process_info_t));
+    meeting->missing = calloc((size_t)overlay->size, sizeof(bool));
+    if (!meeting->infos || !meeting->missing)
         return error_no_memory();
-    tutti_status_t status = mesh->size > 1 ? listen_as_root(boot) : TUTTI_OK;
+    tutti_status_t status = overlay->size > 1 ? listen_as_root(boot) : TUTTI_OK;
     if (status != TUTTI_OK)
         return status;
-    meeting->cards[0] = mesh->own;
-    meeting->missing_count = mesh->size - 1;
-    memset(meeting->missing + 1, true, (size_t)mesh->size - 1);
-    bootstrap_open_door(boot);
+    meeting->infos[0] = overlay->own;
+    meeting->missing_count = overlay->size - 1;
+    memset(meeting->missing + 1, true, (size_t)overlay->size - 1);
+    bootstrap_start_accepting(boot);
     while (status == TUTTI_OK && meeting->missing_count > 0)
         status = bootstrap_wait(boot, boot->deadline);
     if (status == TUTTI_OK) {
-        mesh->cards = meeting->cards;
+        overlay->infos = meeting->infos;
         return TUTTI_OK;
     }
     note_missing(boot);
@@ -195,34 +195,32 @@ static tutti_status_t gather_cards(bootstrap_t *boot)
 
 /* ---- The other ranks ---- */
 
-static void call_root(bootstrap_t *boot, greeting_t *greeting)
+static void call_root(bootstrap_t *boot, hello_t *hello)
 {
     rendezvous_t *meeting = boot->rendezvous;
     endpoint_t endpoint = endpoint_from_ip(&meeting->addresses[meeting->address], meeting->port);
-    greeting->from = boot->mesh->rank;
-    greeting->size = boot->mesh->size;
+    hello->from = boot->overlay->rank;
+    hello->size = boot->overlay->size;
     double patience =
         meeting->address_count > 1 && !meeting->joined ? clock_seconds() + 5 : boot->deadline;
-    door_knock(&boot->mesh->door, &endpoint, &boot->root_key, greeting, 0, patience);
+    handshake_connect(&boot->overlay->handshaker, &endpoint, &boot->root_key, hello, 0, patience);
 }
 
-void rendezvous_answered(bootstrap_t *boot, const greeting_t *greeting, int error,
-                         const verdict_t *verdict)
+void rendezvous_answered(bootstrap_t *boot, const hello_t *hello, int error, const reply_t *reply)
 {
     rendezvous_t *meeting = boot->rendezvous;
-    if (boot->mesh->rank == 0 || boot->mesh->cards)
+    if (boot->overlay->rank == 0 || boot->overlay->infos)
         return;
-    if (verdict && verdict->status != TUTTI_OK) {
-        bootstrap_note_failure(boot, verdict->status, "rank 0 at %s: %s", meeting->root,
-                               verdict->body);
-    } else if (greeting->purpose != PURPOSE_JOIN) {
+    if (reply && reply->status != TUTTI_OK) {
+        bootstrap_note_failure(boot, reply->status, "rank 0 at %s: %s", meeting->root, reply->body);
+    } else if (hello->purpose != PURPOSE_JOIN) {
         if (error == ECONNREFUSED)
             bootstrap_note_failure(boot, TUTTI_ERR_PEER_LOST,
                                    "rank 0 at %s was lost during start-up", meeting->root);
-    } else if (verdict) {
+    } else if (reply) {
         meeting->joined = true;
-        memcpy(&boot->nonce, verdict->body, sizeof(boot->nonce));
-        bootstrap_open_door(boot);
+        memcpy(&boot->nonce, reply->body, sizeof(boot->nonce));
+        bootstrap_start_accepting(boot);
     } else {
         meeting->error = error;
         meeting->address = (meeting->address + 1) % meeting->address_count;
@@ -232,23 +230,23 @@ void rendezvous_answered(bootstrap_t *boot, const greeting_t *greeting, int erro
 static tutti_status_t join(bootstrap_t *boot)
 {
     rendezvous_t *meeting = boot->rendezvous;
-    mesh_t *mesh = boot->mesh;
+    overlay_t *overlay = boot->overlay;
     ip_t own;
     while (!socket_route(&meeting->addresses[meeting->address], &own))
         if (++meeting->address == meeting->address_count)
             return error_system(errno, "rank 0's address is unreachable, TUTTI_ROOT=%s",
                                 meeting->root);
     tutti_status_t status = listen_for_links(boot, &own);
-    greeting_t greeting = {.purpose = PURPOSE_JOIN};
-    memcpy(greeting.body, &mesh->own, sizeof(mesh->own));
+    hello_t hello = {.purpose = PURPOSE_JOIN};
+    memcpy(hello.body, &overlay->own, sizeof(overlay->own));
     meeting->error = ETIMEDOUT;
-    door_listen(&mesh->door, LISTENER_ROOT, -1,
-                &boot->root_key); /* so that its knocks end with it */
+    handshake_listen(&overlay->handshaker, LISTENER_ROOT, -1,
+                     &boot->root_key); /* so that its connects end with it */
     /* Rank 0 may start after this rank. */
     for (double pause = 0.001; status == TUTTI_OK && !meeting->joined;) {
-        bool calling = door_is_knocking(&mesh->door, PURPOSE_JOIN, -1);
+        bool calling = handshake_is_connecting(&overlay->handshaker, PURPOSE_JOIN, -1);
         if (!calling && clock_seconds() >= meeting->next_call) {
-            call_root(boot, &greeting);
+            call_root(boot, &hello);
             meeting->next_call = clock_seconds() + (pause = min_double(pause * 1.3, 0.25));
         }
         status = bootstrap_wait(boot, calling ? boot->deadline : meeting->next_call);
@@ -266,17 +264,17 @@ tutti_status_t rendezvous_wait(bootstrap_t *boot)
     double now = clock_seconds();
     if (now >= boot->deadline && !meeting->gave_up) {
         /* Only rank 0 knows who is missing. */
-        greeting_t greeting = {.purpose = PURPOSE_FAILED, .status = TUTTI_ERR_TIMEOUT};
-        text_format(greeting.body, sizeof(greeting.body),
+        hello_t hello = {.purpose = PURPOSE_FAILED, .status = TUTTI_ERR_TIMEOUT};
+        text_format(hello.body, sizeof(hello.body),
                     "start-up timed out on rank %d, which never got the addresses of the others",
-                    boot->mesh->rank);
+                    boot->overlay->rank);
         meeting->gave_up = true;
-        boot->deadline += FAREWELL_SECONDS;
-        call_root(boot, &greeting);
+        boot->deadline += LEAVE_SECONDS;
+        call_root(boot, &hello);
     } else if (now >= meeting->next_call) {
-        meeting->next_call = now + 0.5 + boot->mesh->size / 1000.0;
-        if (!door_is_knocking(&boot->mesh->door, PURPOSE_STILL_THERE, -1))
-            call_root(boot, &(greeting_t){.purpose = PURPOSE_STILL_THERE});
+        meeting->next_call = now + 0.5 + boot->overlay->size / 1000.0;
+        if (!handshake_is_connecting(&boot->overlay->handshaker, PURPOSE_STILL_THERE, -1))
+            call_root(boot, &(hello_t){.purpose = PURPOSE_STILL_THERE});
     }
     return bootstrap_wait(boot, meeting->next_call);
 }
@@ -288,12 +286,12 @@ tutti_status_t rendezvous_run(bootstrap_t *boot)
         return error_no_memory();
     meeting->root = setting_text(boot->settings, SETTING_ROOT);
     tutti_status_t status =
-        boot->mesh->size > 1
+        boot->overlay->size > 1
             ? resolve(meeting, &boot->settings->values[SETTING_ROOT], boot->launcher.store != NULL)
             : TUTTI_OK;
     if (status != TUTTI_OK)
         return status;
-    return boot->mesh->rank == 0 ? gather_cards(boot) : join(boot);
+    return boot->overlay->rank == 0 ? gather_infos(boot) : join(boot);
 }
 
 void rendezvous_end(bootstrap_t *boot)
@@ -301,9 +299,9 @@ void rendezvous_end(bootstrap_t *boot)
     rendezvous_t *meeting = boot->rendezvous;
     if (!meeting)
         return;
-    door_listen(&boot->mesh->door, LISTENER_ROOT, -1, NULL);
-    if (meeting->cards != boot->mesh->cards)
-        free(meeting->cards);
+    handshake_listen(&boot->overlay->handshaker, LISTENER_ROOT, -1, NULL);
+    if (meeting->infos != boot->overlay->infos)
+        free(meeting->infos);
     free(meeting->missing);
     free(meeting);
     boot->rendezvous = NULL;

@@ -10,7 +10,7 @@
 #include "utils/socket.h"
 #include "utils/text.h"
 
-enum { VALIDATE = 0, SET = 1, GET = 3, WAIT = 6, MAGIC = 0x3c85f7ce, MOST_ADDRESSES = 4 };
+enum { VALIDATE = 0, SET = 1, GET = 3, WAIT = 6, MAGIC = 0x3c85f7ce, MAX_ADDRESSES = 4 };
 
 static void add_code(buffer_t *out, int code)
 {
@@ -65,9 +65,9 @@ static tutti_status_t exchange(const char *key, const char *given, char *value, 
     const char *host = getenv("MASTER_ADDR");
     const char *port_text = getenv("MASTER_PORT");
     int port = 0;
-    ip_t addresses[MOST_ADDRESSES];
+    ip_t addresses[MAX_ADDRESSES];
     int count = host && port_text && text_to_int(port_text, 1, 65535, &port)
-                    ? socket_resolve(host, 0, addresses, MOST_ADDRESSES)
+                    ? socket_resolve(host, 0, addresses, MAX_ADDRESSES)
                     : EAI_NONAME;
     if (count < 0)
         return error_set(TUTTI_ERR_CONFIG, "cannot resolve MASTER_ADDR=%.200s: %s",

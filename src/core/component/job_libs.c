@@ -9,12 +9,12 @@
 static tutti_status_t agree_on(bootstrap_t *boot, const char *const *names,
                                const char *const *texts, size_t count)
 {
-    enum { MOST = 4 };
-    size_t size = (size_t)boot->mesh->size;
-    uint64_t mine[MOST] = {0};
+    enum { MAX_TEXTS = 4 };
+    size_t size = (size_t)boot->overlay->size;
+    uint64_t mine[MAX_TEXTS] = {0};
     for (size_t i = 0; i < count; i++)
         mine[i] = hash_bytes(0, texts[i], strlen(texts[i]));
-    uint64_t(*all)[MOST] = calloc(size, sizeof(mine));
+    uint64_t(*all)[MAX_TEXTS] = calloc(size, sizeof(mine));
     tutti_status_t status =
         all ? bootstrap_allgather(boot, mine, all, sizeof(mine)) : error_no_memory();
     for (size_t i = 0; i < count; i++)
@@ -60,7 +60,7 @@ static tutti_status_t agree_on_names(context_t *context, bootstrap_t *boot)
     if (status == TUTTI_OK) {
         memset(names, 0, sizeof(*names));
         memcpy(names->names, all, min_size(stride, sizeof(names->names)));
-        while (names->count < MOST_LIBS && *names->names[names->count])
+        while (names->count < MAX_LIBS && *names->names[names->count])
             names->count++;
     }
     free(all);
@@ -86,7 +86,7 @@ static tutti_status_t vote(const context_t *context, bootstrap_t *boot, bool one
         bootstrap_allgather_padded(boot, reason->text, strlen(reason->text), &all, &stride);
     for (int rank = 0; status == TUTTI_OK && !*reason->text && rank < job->size; rank++)
         if (all[(size_t)rank * stride] &&
-            (!one_host || job->places[rank].host == job->places[job->rank].host))
+            (!one_host || job->localities[rank].host == job->localities[job->rank].host))
             text_format(reason->text, sizeof(reason->text), "on rank %d, %s", rank,
                         all + (size_t)rank * stride);
     free(all);
@@ -190,7 +190,7 @@ void job_libs_close(context_t *context)
 {
     for (int i = context->lib_names.count - 1; i >= 0; i--)
         close_lib(&context->libs[i]);
-    for (int i = 0; i < PLAN_ROW_CACHES; i++)
-        score_free(&context->plan_rows[i].table);
+    for (int i = 0; i < PLAN_ENTRY_CACHES; i++)
+        score_free(&context->plan_entries[i].table);
     free(context->rules.list);
 }

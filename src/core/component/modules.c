@@ -101,7 +101,7 @@ static bool add_name(lib_names_t *names, const char *name)
     for (int i = 0; i < names->count; i++)
         if (strcmp(names->names[i], name) == 0)
             return true;
-    if (names->count == MOST_LIBS)
+    if (names->count == MAX_LIBS)
         return false;
     text_format(names->names[names->count++], LIB_NAME_BYTES, "%s", name);
     return true;
@@ -131,7 +131,7 @@ tutti_status_t modules_list(const char *plugin_path, lib_names_t *names)
     return fit ? TUTTI_OK
                : error_set(TUTTI_ERR_CONFIG,
                            "TUTTI_PLUGIN_PATH=%s brings the team libraries past the limit of %d",
-                           plugin_path, MOST_LIBS);
+                           plugin_path, MAX_LIBS);
 }
 
 static bool find_in(const char *folders, const char *name, char *path)

@@ -4,7 +4,7 @@
 
 #include "tutti_team_lib.h"
 
-enum { MOST_LIBS = 12, LIB_NAME_BYTES = 32 };
+enum { MAX_LIBS = 12, LIB_NAME_BYTES = 32 };
 
 typedef struct module {
     struct module *next;
@@ -17,7 +17,7 @@ typedef struct module {
 
 typedef struct {
     int count;
-    char names[MOST_LIBS][LIB_NAME_BYTES];
+    char names[MAX_LIBS][LIB_NAME_BYTES];
 } lib_names_t;
 
 /* Tutti's own, then those in the folders of PLUGIN_PATH. */

@@ -30,7 +30,7 @@ static void write_log(const tutti_job_t *job, tutti_log_level_t level, const cha
 
 static void wake(const tutti_job_t *job, int world_rank)
 {
-    bell_ring(&context_of(job)->bell, world_rank);
+    doorbell_ring(&context_of(job)->doorbell, world_rank);
 }
 
 static bool gone(const tutti_job_t *job, int world_rank)
@@ -38,13 +38,14 @@ static bool gone(const tutti_job_t *job, int world_rank)
     return monitor_is_gone(context_of(job), world_rank);
 }
 
-static void offer(const tutti_group_t *group, const tutti_offer_t *bid)
+static void candidate(const tutti_group_t *group, const tutti_candidate_t *candidate)
 {
     tutti_team_t *team = team_of(group);
     int lib = team->connecting_lib;
-    row_t row = {*bid, bid->score, .lib = (unsigned char)lib,
-                 .name = team->context->libs[lib].table->algorithms[bid->algorithm].name};
-    score_add(&team->scores, &row);
+    score_entry_t entry = {
+        *candidate, candidate->score, .lib = (unsigned char)lib,
+        .name = team->context->libs[lib].table->algorithms[candidate->algorithm].name};
+    score_add(&team->scores, &entry);
 }
 
 PRINTF_LIKE(3, 4)
@@ -58,10 +59,10 @@ static tutti_status_t fail(const tutti_group_t *group, tutti_status_t status, co
     va_end(arguments);
     tutti_team_t *team = team_of(group);
     return team_fail(team, status, "on %s, %s",
-                     mesh_name(&team->context->mesh, group->job->rank).text, text);
+                     overlay_name(&team->context->overlay, group->job->rank).text, text);
 }
 
-static tutti_status_t mismatch(const tutti_group_t *group, const tutti_descriptor_t *call, int rank,
+static tutti_status_t mismatch(const tutti_group_t *group, const tutti_args_t *call, int rank,
                                tutti_signature_t theirs)
 {
     tutti_team_t *team = team_of(group);
@@ -86,7 +87,7 @@ static tutti_status_t sub_team(const tutti_group_t *group, const char *library, 
                                      tutti_last_error());
 }
 
-static size_t total_bytes(const tutti_descriptor_t *call, const tutti_buffer_t *buffer, int size)
+static size_t total_bytes(const tutti_args_t *call, const tutti_buffer_t *buffer, int size)
 {
     size_t count = 0;
     for (int block = 0; block < (buffer->per_rank ? size : 1); block++)
@@ -94,8 +95,8 @@ static size_t total_bytes(const tutti_descriptor_t *call, const tutti_buffer_t *
     return count * call->element_size;
 }
 
-static tutti_status_t nested(tutti_team_t *team, const tutti_descriptor_t *outer,
-                             const tutti_descriptor_t *call, tutti_request_t **result)
+static tutti_status_t nested(tutti_team_t *team, const tutti_args_t *outer,
+                             const tutti_args_t *call, tutti_request_t **result)
 {
     tutti_request_t *request = *result = request_new_internal(team);
     if (!request)
@@ -103,14 +104,14 @@ static tutti_status_t nested(tutti_team_t *team, const tutti_descriptor_t *outer
     request->call = *call;
     request->src_bytes = total_bytes(call, &call->src, team->group.size);
     request->dst_bytes = total_bytes(call, &call->dst, team->group.size);
-    request->call.bytes = collective_infos[call->collective].pairwise
+    request->call.bytes = collective_traits[call->collective].pairwise
                               ? 0
                               : max_size(request->src_bytes, request->dst_bytes);
     request->call.signature =
         outer ? outer->signature : signature_of(&request->call, SIGNATURE_CREATE, team->group.size);
     request->call.stream = outer ? outer->stream : NULL;
     request->inherits_signature = true;
-    tutti_status_t status = request_choose_row(request);
+    tutti_status_t status = request_choose_entry(request);
     if (status == TUTTI_OK) {
         request_post(request);
         return TUTTI_OK;
@@ -132,7 +133,7 @@ static tutti_status_t finish(tutti_request_t *request)
     return status;
 }
 
-static tutti_status_t delegate(const tutti_descriptor_t *call, char *src, char *dst,
+static tutti_status_t delegate(const tutti_args_t *call, char *src, char *dst,
                                tutti_request_t **result)
 {
     const tutti_request_t *outer = (const tutti_request_t *)call;
@@ -144,9 +145,9 @@ static tutti_status_t delegate(const tutti_descriptor_t *call, char *src, char *
     request->call.memory = TUTTI_MEMORY_HOST;
     request->call.src.base = src;
     request->call.dst.base = dst;
-    request->call.in_place = request->call.clobbers = request->call.enqueued = false;
+    request->call.in_place = request->call.needs_input_copy = request->call.enqueued = false;
     request->call.state = NULL;
-    request->row = outer->row;
+    request->entry = outer->entry;
     request->engine = request_host_engine(outer);
     request->source = outer->source;
     request->delegated = true;
@@ -154,17 +155,16 @@ static tutti_status_t delegate(const tutti_descriptor_t *call, char *src, char *
     return TUTTI_OK;
 }
 
-static tutti_transfer_t address_transfer(const tutti_descriptor_t *call, int rank)
+static tutti_transfer_t address_transfer(const tutti_args_t *call, int rank)
 {
     return transfer_for((const tutti_request_t *)call, rank);
 }
 
-static tutti_status_t transfer_failed(tutti_descriptor_t *call, const tutti_transfer_t *transfer)
+static tutti_status_t transfer_failed(tutti_args_t *call, const tutti_transfer_t *transfer)
 {
     return transfer_explain((tutti_request_t *)call, transfer->status, transfer, NULL);
 }
 
-const tutti_services_t core_services = {modules_memory, write_log, wake,     gone,
-                                        offer,          fail,      mismatch, sub_team,
-                                        nested,         finish,    delegate, address_transfer,
-                                        transfer_failed};
+const tutti_services_t core_services = {
+    modules_memory, write_log, wake,   gone,     candidate,        fail,           mismatch,
+    sub_team,       nested,    finish, delegate, address_transfer, transfer_failed};

@@ -2,7 +2,7 @@
  *
  * It has two locks. `lock` guards the data path: requests, queues, references, and every call into
  * a team library. `watch` guards what the monitor needs, so that it can answer while the rank's own
- * threads are stuck: the mesh, the list of teams, and their failures. `lock` is taken first. */
+ * threads are stuck: the overlay, the list of teams, and their failures. `lock` is taken first. */
 #ifndef CORE_CONTEXT_CONTEXT_H
 #define CORE_CONTEXT_CONTEXT_H
 
@@ -14,7 +14,7 @@
 #include "core/select/score.h"
 #include "plan/runner.h"
 
-enum { TEAM_BUCKETS = 256, PLAN_ROW_CACHES = 8 };
+enum { TEAM_BUCKETS = 256, PLAN_ENTRY_CACHES = 8 };
 
 typedef struct {
     const tutti_team_lib_t *table; /* NULL if this job does not use it here */
@@ -47,24 +47,24 @@ typedef struct context {
     pthread_cond_t woken, work_for_thread;
     pthread_t progress_thread;
     bool has_progress_thread;
-    bell_t bell;
+    doorbell_t doorbell;
 
     /* Team libraries. An index means the same one on every rank. */
     lib_names_t lib_names;
-    job_lib_t libs[MOST_LIBS];
+    job_lib_t libs[MAX_LIBS];
     char absent_libs[1024]; /* and why, for messages */
     tune_rules_t rules;
     workspace_t spare_workspace;
     struct {
         int lib, team_size;
         score_table_t table;
-    } plan_rows[PLAN_ROW_CACHES];
+    } plan_entries[PLAN_ENTRY_CACHES];
 
     recorder_t recorder;
     struct trace *trace;
 
     pthread_mutex_t watch;
-    mesh_t mesh;
+    overlay_t overlay;
     struct monitor *monitor;
     list_t teams[TEAM_BUCKETS];
     uint64_t last_incident;
@@ -74,7 +74,7 @@ typedef struct context {
     uint64_t id, world_id; /* the same on all ranks */
     char job_id[128];
     char interfaces[256];
-    tutti_place_t *places;
+    tutti_locality_t *localities;
     uint64_t *heaps;
     list_t process_link;
 } context_t;

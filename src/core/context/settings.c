@@ -11,8 +11,8 @@
 #include "utils/text.h"
 
 #define PREFIX "TUTTI_"
-#define MOST_SETTINGS_BYTES MIB
-#define MOST_RULES_BYTES (64 * KIB)
+#define MAX_SETTINGS_BYTES MIB
+#define MAX_RULES_BYTES (64 * KIB)
 #define FORMAT_MARK "# tutti-settings "
 enum { FORMAT_VERSION = 1 };
 
@@ -20,9 +20,9 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
     [SETTING_RANK] =
         {"RANK", VALUE_NUMBER, "",
          "This process's rank in the job, from 0. If it and the size are unset, the launcher's.",
-         .most = MOST_RANKS - 1},
+         .most = MAX_RANKS - 1},
     [SETTING_SIZE] = {"SIZE", VALUE_NUMBER, "", "The number of ranks in the job.", .least = 1,
-                      .most = MOST_RANKS},
+                      .most = MAX_RANKS},
     [SETTING_ROOT] = {"ROOT", VALUE_TEXT, "",
                       .help = "`host:port` or `[IPv6]:port` where rank 0 waits for the others."},
     [SETTING_JOB_ID] = {"JOB_ID", VALUE_TEXT, "",
@@ -188,7 +188,7 @@ static tutti_status_t add_rules(settings_t *settings, const char *rules, const c
     buffer_print(&all, "%s%s%s", before->text, *before->text ? "; " : "", rules);
     tutti_status_t status =
         all.failed ? error_no_memory()
-        : all.bytes > MOST_RULES_BYTES
+        : all.bytes > MAX_RULES_BYTES
             ? error_set(TUTTI_ERR_CONFIG, "%s: the rules are limited to 64 KiB", origin)
             : settings_set(settings, SETTING_TUNE, all.data, *before->text ? first : origin);
     buffer_free(&all);
@@ -238,7 +238,7 @@ static tutti_status_t assign(settings_t *settings, char *line, const char *origi
 static tutti_status_t read_lines(settings_t *settings, const char *text, const char *source,
                                  bool only_file)
 {
-    if (strnlen(text, MOST_SETTINGS_BYTES + 1) > MOST_SETTINGS_BYTES)
+    if (strnlen(text, MAX_SETTINGS_BYTES + 1) > MAX_SETTINGS_BYTES)
         return error_set(TUTTI_ERR_CONFIG, "%s: settings are limited to 1 MiB", source);
     char *copy = strdup(strncmp(text, "\xef\xbb\xbf", 3) == 0 ? text + 3 : text);
     tutti_status_t status = copy ? TUTTI_OK : error_no_memory();
@@ -287,7 +287,7 @@ static tutti_status_t read_file(settings_t *settings)
     char path[400];
     text_format(path, sizeof(path), "%s", file->text); /* the file may set the setting again */
     buffer_t text = {0};
-    int error = buffer_read_file(&text, file->text, MOST_SETTINGS_BYTES);
+    int error = buffer_read_file(&text, file->text, MAX_SETTINGS_BYTES);
     tutti_status_t status;
     if (error)
         status =

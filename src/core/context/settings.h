@@ -4,7 +4,7 @@
 
 #include "core/context/error.h"
 
-enum { MOST_RANKS = 1 << 20 };
+enum { MAX_RANKS = 1 << 20 };
 
 typedef enum {
     SETTING_RANK,

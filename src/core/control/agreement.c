@@ -30,7 +30,7 @@ typedef enum {
 typedef struct {
     uint32_t step, attempt;
     uint64_t ballot, latest_ballot;
-} message_t;
+} vote_t;
 
 typedef struct {
     list_t link;
@@ -83,7 +83,7 @@ void shrink_forget(tutti_team_t *team)
 
 static bool is_present(const shrink_t *shrink, int rank)
 {
-    return !fates_is_gone(shrink->team, rank) &&
+    return !detector_is_gone(shrink->team, rank) &&
            !monitor_is_gone(shrink->team->context, shrink->team->group.world_ranks[rank]);
 }
 
@@ -94,29 +94,29 @@ static bool is_majority(const shrink_t *shrink, const bool *set, const bool *ign
     int all = 0;
     int some = 0;
     for (int rank = 0; rank < shrink->team->group.size; rank++)
-        if (!fates_is_gone(shrink->team, rank) && !(ignored && ignored[rank])) {
+        if (!detector_is_gone(shrink->team, rank) && !(ignored && ignored[rank])) {
             all++;
             some += set ? set[rank] : is_present(shrink, rank);
         }
     return 2 * some > all || all == 0;
 }
 
-static void hear(shrink_t *shrink, int from, const message_t *message, const bool *set);
+static void handle(shrink_t *shrink, int from, const vote_t *vote, const bool *set);
 
 /* NOLINTBEGIN(misc-no-recursion): a rank hears itself, and each step leads only to a later one */
 
-static void say(shrink_t *shrink, shrink_step_t step, uint64_t ballot, const bool *set)
+static void send_message(shrink_t *shrink, shrink_step_t step, uint64_t ballot, const bool *set)
 {
     const tutti_group_t *group = &shrink->team->group;
-    size_t bytes = sizeof(message_t) + (size_t)group->size;
-    message_t *message = malloc(bytes);
-    if (!message)
+    size_t bytes = sizeof(vote_t) + (size_t)group->size;
+    vote_t *vote = malloc(bytes);
+    if (!vote)
         return;
-    *message = (message_t){step, shrink->attempt, ballot, shrink->latest_ballot};
-    memcpy(message + 1, set, (size_t)group->size);
-    news_flood(shrink->team->context->monitor, NEWS_SHRINK, group->id, message, bytes);
-    hear(shrink, group->rank, message, (const bool *)(message + 1));
-    free(message);
+    *vote = (vote_t){step, shrink->attempt, ballot, shrink->latest_ballot};
+    memcpy(vote + 1, set, (size_t)group->size);
+    control_broadcast(shrink->team->context->monitor, CONTROL_SHRINK, group->id, vote, bytes);
+    handle(shrink, group->rank, vote, (const bool *)(vote + 1));
+    free(vote);
 }
 
 static void remember(shrink_t *shrink, uint64_t ballot, const bool *proposal)
@@ -127,59 +127,59 @@ static void remember(shrink_t *shrink, uint64_t ballot, const bool *proposal)
     memcpy(shrink->latest, proposal, (size_t)shrink->team->group.size);
 }
 
-static void count_vote(shrink_t *shrink, int from, const message_t *message, const bool *set)
+static void count_vote(shrink_t *shrink, int from, const vote_t *vote, const bool *set)
 {
-    if (message->ballot != shrink->ballot || message->step != shrink->awaited ||
+    if (vote->ballot != shrink->ballot || vote->step != shrink->awaited ||
         shrink->promised > shrink->ballot)
         return;
-    if (message->step == STEP_PROMISE)
-        remember(shrink, message->latest_ballot, set);
+    if (vote->step == STEP_PROMISE)
+        remember(shrink, vote->latest_ballot, set);
     shrink->voted[from] = true;
     if (!is_majority(shrink, shrink->voted, NULL))
         return;
     memset(shrink->voted, 0, (size_t)shrink->team->group.size);
-    shrink->awaited = message->step == STEP_PROMISE ? STEP_ACCEPT : STEP_DECIDE;
-    say(shrink, message->step == STEP_PROMISE ? STEP_PROPOSE : STEP_DECIDE, shrink->ballot,
-        shrink->latest_ballot ? shrink->latest : shrink->proposal);
+    shrink->awaited = vote->step == STEP_PROMISE ? STEP_ACCEPT : STEP_DECIDE;
+    send_message(shrink, vote->step == STEP_PROMISE ? STEP_PROPOSE : STEP_DECIDE, shrink->ballot,
+                 shrink->latest_ballot ? shrink->latest : shrink->proposal);
 }
 
-static void hear(shrink_t *shrink, int from, const message_t *message, const bool *set)
+static void handle(shrink_t *shrink, int from, const vote_t *vote, const bool *set)
 {
     size_t size = (size_t)shrink->team->group.size;
     if (shrink->decided)
         return;
-    if (message->step == STEP_JOIN) {
+    if (vote->step == STEP_JOIN) {
         shrink->joined[from] = true;
         for (size_t rank = 0; rank < size; rank++)
             shrink->excluded[rank] |= set[rank];
-    } else if (message->step == STEP_PREPARE && message->ballot > shrink->promised) {
-        shrink->promised = message->ballot;
-        say(shrink, STEP_PROMISE, message->ballot, shrink->latest);
-    } else if (message->step == STEP_PROPOSE) {
-        remember(shrink, message->ballot, set);
-        if (message->ballot >= shrink->promised)
-            say(shrink, STEP_ACCEPT, shrink->promised = message->ballot, set);
-    } else if (message->step == STEP_DECIDE) {
+    } else if (vote->step == STEP_PREPARE && vote->ballot > shrink->promised) {
+        shrink->promised = vote->ballot;
+        send_message(shrink, STEP_PROMISE, vote->ballot, shrink->latest);
+    } else if (vote->step == STEP_PROPOSE) {
+        remember(shrink, vote->ballot, set);
+        if (vote->ballot >= shrink->promised)
+            send_message(shrink, STEP_ACCEPT, shrink->promised = vote->ballot, set);
+    } else if (vote->step == STEP_DECIDE) {
         shrink->decided = true;
         memcpy(shrink->latest, set, size);
         monitor_wake_rank(shrink->team->context);
-    } else if (message->step == STEP_PROMISE || message->step == STEP_ACCEPT) {
-        count_vote(shrink, from, message, set);
+    } else if (vote->step == STEP_PROMISE || vote->step == STEP_ACCEPT) {
+        count_vote(shrink, from, vote, set);
     }
 }
 
 /* NOLINTEND(misc-no-recursion) */
 
-void shrink_hear(tutti_team_t *team, const news_t *news)
+void shrink_handle(tutti_team_t *team, const control_message_t *message)
 {
-    const message_t *message = (const message_t *)(news + 1);
-    int from = team_rank_of(team, news->origin);
-    bool sound = from >= 0 && news->bytes == sizeof(*message) + (size_t)team->group.size;
+    const vote_t *vote = (const vote_t *)(message + 1);
+    int from = team_rank_of(team, message->origin);
+    bool sound = from >= 0 && message->bytes == sizeof(*vote) + (size_t)team->group.size;
     for (int rank = 0; sound && rank < team->group.size; rank++)
-        sound = ((const unsigned char *)(message + 1))[rank] <= true;
-    shrink_t *shrink = sound ? find(team, message->attempt) : NULL;
+        sound = ((const unsigned char *)(vote + 1))[rank] <= true;
+    shrink_t *shrink = sound ? find(team, vote->attempt) : NULL;
     if (shrink)
-        hear(shrink, from, message, (const bool *)(message + 1));
+        handle(shrink, from, vote, (const bool *)(vote + 1));
 }
 
 static void give_up(shrink_t *shrink)
@@ -219,7 +219,7 @@ static void advance(shrink_t *shrink, double now)
                      (uint64_t)group->rank;
     shrink->awaited = STEP_PROMISE;
     memset(shrink->voted, 0, (size_t)group->size);
-    say(shrink, STEP_PREPARE, shrink->ballot, shrink->proposal);
+    send_message(shrink, STEP_PREPARE, shrink->ballot, shrink->proposal);
 }
 
 void shrink_advance(monitor_t *monitor)
@@ -241,7 +241,7 @@ bool monitor_shrink_join(tutti_team_t *team, unsigned attempt, const int *exclud
         shrink->next_ballot_at = 0;
         for (int i = 0; i < count; i++)
             shrink->excluded[exclude[i]] = true;
-        say(shrink, STEP_JOIN, 0, shrink->excluded);
+        send_message(shrink, STEP_JOIN, 0, shrink->excluded);
         monitor_poke(team->context->monitor);
     }
     pthread_mutex_unlock(&team->context->watch);
@@ -265,7 +265,7 @@ tutti_status_t monitor_shrink_result(tutti_team_t *team, unsigned attempt, int *
         status =
             error_set(TUTTI_ERR_ABORTED,
                       "tutti_team_shrink: rank %d is not in the team that follows \"%s\": %s",
-                      team->context->job.rank, team->roster->name,
+                      team->context->job.rank, team->rank_map->name,
                       *decided ? "it was excluded, or came too late"
                                : "it is not with a majority of the ranks that may still be alive");
     }

@@ -58,15 +58,15 @@ void compare_tick_team(tutti_team_t *team)
     take_snapshot(&team->history, &snapshot);
     for (int step = 1; 2 * step <= group->size && (stalled || step == 1); step *= 2)
         for (int side = 2 * step == group->size ? 1 : -1; side <= 1; side += 2)
-            news_send(team->context->monitor, NEWS_HISTORY,
-                      group->world_ranks[plan_wrap(group->rank + side * step, group->size)],
-                      group->id, &snapshot, sizeof(snapshot));
+            control_send(team->context->monitor, CONTROL_HISTORY,
+                         group->world_ranks[plan_wrap(group->rank + side * step, group->size)],
+                         group->id, &snapshot, sizeof(snapshot));
 }
 
-void compare_hear(tutti_team_t *team, const news_t *news)
+void compare_handle(tutti_team_t *team, const control_message_t *message)
 {
-    const snapshot_t *theirs = (const snapshot_t *)(news + 1);
-    if (news->bytes != sizeof(*theirs))
+    const snapshot_t *theirs = (const snapshot_t *)(message + 1);
+    if (message->bytes != sizeof(*theirs))
         return;
     snapshot_t mine;
     take_snapshot(&team->history, &mine);
@@ -78,7 +78,7 @@ void compare_hear(tutti_team_t *team, const news_t *news)
             first = i;
     if (first >= 0) {
         team_fail_mismatch(team, mine.recent[first].number, mine.recent[first].signature,
-                           news->origin, theirs->recent[first].signature);
+                           message->origin, theirs->recent[first].signature);
         return;
     }
     uint64_t differs = UINT64_MAX;
@@ -88,11 +88,12 @@ void compare_hear(tutti_team_t *team, const news_t *news)
             mine.checkpoints[level].hash != theirs->checkpoints[level].hash)
             differs = min_size(differs, number);
     }
-    const mesh_t *mesh = &team->context->mesh;
+    const overlay_t *overlay = &team->context->overlay;
     if (differs != UINT64_MAX)
         team_fail_watched(
             team, TUTTI_ERR_MISMATCH,
             "the ranks made different calls: %s and %s disagree on one of the calls up to #%" PRIu64
             ", which their dumps can show",
-            mesh_name(mesh, mesh->rank).text, mesh_name(mesh, news->origin).text, differs);
+            overlay_name(overlay, overlay->rank).text, overlay_name(overlay, message->origin).text,
+            differs);
 }

@@ -28,10 +28,10 @@ void team_mark_failed(tutti_team_t *team, tutti_status_t status, uint64_t incide
     context_t *context = team->context;
     if (team->status != TUTTI_OK)
         return;
-    text_format(team->error, sizeof(team->error), "team \"%s\" failed: %s", team->roster->name,
+    text_format(team->error, sizeof(team->error), "team \"%s\" failed: %s", team->rank_map->name,
                 text);
-    team->roster->status = status;
-    /* One lost rank fails many teams in a row, and is one incident. */
+    team->rank_map->status = status;
+    /* One lost rank fails many teams in a entry, and is one incident. */
     if (context->last_incident != incident) {
         context->last_incident = incident;
         event_log_write(context, event_of(status), team,
@@ -86,14 +86,15 @@ tutti_status_t team_fail(tutti_team_t *team, tutti_status_t status, const char *
 tutti_status_t team_fail_mismatch(tutti_team_t *team, uint64_t sequence, tutti_signature_t mine,
                                   int world_rank, tutti_signature_t theirs)
 {
-    const mesh_t *mesh = &team->context->mesh;
+    const overlay_t *overlay = &team->context->overlay;
     /* The signature holds 24 bits of the peer's sequence number. */
     int64_t ahead =
         (int64_t)((theirs.which >> 40 << 40) - (mine.which >> 40 << 40)) / ((int64_t)1 << 40);
     return team_fail_watched(team, TUTTI_ERR_MISMATCH,
                              "the ranks made different calls: %s called %s as #%" PRIu64
                              ", but %s called %s as #%" PRIu64,
-                             mesh_name(mesh, mesh->rank).text, signature_describe(mine).text,
-                             sequence, mesh_name(mesh, world_rank).text,
+                             overlay_name(overlay, overlay->rank).text,
+                             signature_describe(mine).text, sequence,
+                             overlay_name(overlay, world_rank).text,
                              signature_describe(theirs).text, sequence + (uint64_t)ahead);
 }

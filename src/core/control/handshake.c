@@ -8,8 +8,8 @@
 #include "utils/text.h"
 
 #define MAGIC "TUTTI\r\n"
-/* How long a silent guest keeps its place once others are waiting for one. */
-#define GUEST_PATIENCE 2.0
+/* How long a silent pending accept keeps its place once others are waiting for one. */
+#define ACCEPT_PATIENCE 2.0
 
 typedef struct {
     char magic[8];
@@ -22,11 +22,11 @@ typedef struct {
     challenge_t challenge;
     struct {
         unsigned char nonce[20];
-        greeting_t greeting;
+        hello_t hello;
         hmac_t signature;
     } call;
     struct {
-        verdict_t verdict;
+        reply_t reply;
         hmac_t signature;
     } reply;
 } transcript_t;
@@ -43,11 +43,11 @@ struct handshake {
     transcript_t transcript;
 };
 
-void door_init(door_t *door, door_handler_t handler)
+void handshake_init(handshaker_t *handshaker, handshake_handler_t handler)
 {
-    *door = (door_t){.handler = handler};
-    for (int i = 0; i < DOOR_LISTENERS; i++)
-        door->listeners[i].fd = -1;
+    *handshaker = (handshaker_t){.handler = handler};
+    for (int i = 0; i < HANDSHAKE_LISTENERS; i++)
+        handshaker->listeners[i].fd = -1;
 }
 
 static void discard(handshake_t **slot)
@@ -58,30 +58,31 @@ static void discard(handshake_t **slot)
     *slot = NULL;
 }
 
-void door_listen(door_t *door, int index, int fd, const hmac_t *key)
+void handshake_listen(handshaker_t *handshaker, int index, int fd, const hmac_t *key)
 {
-    for (size_t i = 0; i < COUNT_OF(door->handshakes) && !key; i++)
-        if (door->handshakes[i] && door->handshakes[i]->key == door->listeners[index].key)
-            discard(&door->handshakes[i]);
-    socket_close(&door->listeners[index].fd);
-    door->listeners[index].fd = fd;
-    door->listeners[index].key = key;
+    for (size_t i = 0; i < COUNT_OF(handshaker->handshakes) && !key; i++)
+        if (handshaker->handshakes[i] &&
+            handshaker->handshakes[i]->key == handshaker->listeners[index].key)
+            discard(&handshaker->handshakes[i]);
+    socket_close(&handshaker->listeners[index].fd);
+    handshaker->listeners[index].fd = fd;
+    handshaker->listeners[index].key = key;
 }
 
-void door_abandon(door_t *door)
+void handshake_abandon(handshaker_t *handshaker)
 {
-    for (int i = 0; i < DOOR_LISTENERS; i++)
-        socket_close(&door->listeners[i].fd);
-    for (size_t i = 0; i < COUNT_OF(door->handshakes); i++)
-        if (door->handshakes[i])
-            socket_close(&door->handshakes[i]->fd);
+    for (int i = 0; i < HANDSHAKE_LISTENERS; i++)
+        socket_close(&handshaker->listeners[i].fd);
+    for (size_t i = 0; i < COUNT_OF(handshaker->handshakes); i++)
+        if (handshaker->handshakes[i])
+            socket_close(&handshaker->handshakes[i]->fd);
 }
 
-void door_close(door_t *door)
+void handshake_close(handshaker_t *handshaker)
 {
-    door_abandon(door);
-    for (size_t i = 0; i < COUNT_OF(door->handshakes); i++)
-        discard(&door->handshakes[i]);
+    handshake_abandon(handshaker);
+    for (size_t i = 0; i < COUNT_OF(handshaker->handshakes); i++)
+        discard(&handshaker->handshakes[i]);
 }
 
 static hmac_t sign(const handshake_t *handshake, const hmac_t *field)
@@ -98,13 +99,13 @@ static bool is_signed(const handshake_t *handshake, const hmac_t *field)
 }
 
 /* Each message fits a fresh socket's buffer. */
-static bool say(handshake_t *handshake, const void *message, size_t bytes)
+static bool send_message(handshake_t *handshake, const void *message, size_t bytes)
 {
     handshake->received = 0;
     return (handshake->error = socket_send(handshake->fd, message, bytes, -1, 0)) == 0;
 }
 
-static bool hear(handshake_t *handshake, void *message, size_t bytes)
+static bool handle(handshake_t *handshake, void *message, size_t bytes)
 {
     ssize_t got =
         recv(handshake->fd, (char *)message + handshake->received, bytes - handshake->received, 0);
@@ -115,34 +116,35 @@ static bool hear(handshake_t *handshake, void *message, size_t bytes)
     return handshake->received == bytes;
 }
 
-/* ---- Guests ---- */
+/* ---- Pending accepts ---- */
 
-/* A free place, or else the one whose guest has been silent for longest. */
-static int guest_place(const door_t *door, double *free_at)
+/* A free place, or else the one whose pending accept has been silent for longest. */
+static int accept_place(const handshaker_t *handshaker, double *free_at)
 {
     int place = 0;
     *free_at = INFINITY;
-    for (int i = 0; i < DOOR_GUESTS; i++) {
-        double at = door->handshakes[i] ? door->handshakes[i]->deadline : 0;
+    for (int i = 0; i < HANDSHAKE_ACCEPTS; i++) {
+        double at = handshaker->handshakes[i] ? handshaker->handshakes[i]->deadline : 0;
         if (at < *free_at) {
             *free_at = at;
             place = i;
         }
     }
-    *free_at = max_double(*free_at, door->rests_until);
+    *free_at = max_double(*free_at, handshaker->rests_until);
     return place;
 }
 
-static void admit_guests(door_t *door, int listener)
+static void accept_connections(handshaker_t *handshaker, int listener)
 {
-    for (int admitted = 0; admitted < DOOR_GUESTS; admitted++) {
+    for (int admitted = 0; admitted < HANDSHAKE_ACCEPTS; admitted++) {
         double free_at;
-        handshake_t **slot = &door->handshakes[guest_place(door, &free_at)];
+        handshake_t **slot = &handshaker->handshakes[accept_place(handshaker, &free_at)];
         if (free_at > clock_seconds())
             return;
-        int fd = accept4(door->listeners[listener].fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        int fd =
+            accept4(handshaker->listeners[listener].fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (fd < 0) {
-            door->rests_until = errno == EAGAIN ? 0 : clock_seconds() + 0.05;
+            handshaker->rests_until = errno == EAGAIN ? 0 : clock_seconds() + 0.05;
             return;
         }
         discard(slot);
@@ -150,156 +152,160 @@ static void admit_guests(door_t *door, int listener)
             socket_close(&fd);
             return;
         }
-        **slot = (handshake_t){fd, .awaited = AWAIT_CALL, .key = door->listeners[listener].key,
-                               .deadline = clock_seconds() + GUEST_PATIENCE,
-                               .transcript.challenge = {MAGIC, PROTOCOL_VERSION, {0}}};
+        **slot =
+            (handshake_t){fd, .awaited = AWAIT_CALL, .key = handshaker->listeners[listener].key,
+                          .deadline = clock_seconds() + ACCEPT_PATIENCE,
+                          .transcript.challenge = {MAGIC, PROTOCOL_VERSION, {0}}};
         challenge_t *challenge = &(*slot)->transcript.challenge;
         if (!random_bytes(challenge->nonce, sizeof(challenge->nonce)) ||
-            !say(*slot, challenge, sizeof(*challenge)))
+            !send_message(*slot, challenge, sizeof(*challenge)))
             discard(slot);
     }
 }
 
-static void serve_guest(door_t *door, handshake_t **slot)
+static void serve_accept(handshaker_t *handshaker, handshake_t **slot)
 {
-    handshake_t *guest = *slot;
-    transcript_t *transcript = &guest->transcript;
-    if (!hear(guest, &transcript->call, sizeof(transcript->call)) && !guest->error)
+    handshake_t *accepted = *slot;
+    transcript_t *transcript = &accepted->transcript;
+    if (!handle(accepted, &transcript->call, sizeof(transcript->call)) && !accepted->error)
         return;
-    if (!guest->error && is_signed(guest, &transcript->call.signature)) {
-        door->handler.judge(door->handler.arg, &transcript->call.greeting,
-                            &transcript->reply.verdict);
-        transcript->reply.signature = sign(guest, &transcript->reply.signature);
-        if (say(guest, &transcript->reply, sizeof(transcript->reply)) &&
-            transcript->reply.verdict.status == TUTTI_OK) {
-            door->handler.entered(door->handler.arg, &transcript->call.greeting, guest->fd);
-            guest->fd = -1;
+    if (!accepted->error && is_signed(accepted, &transcript->call.signature)) {
+        handshaker->handler.judge(handshaker->handler.arg, &transcript->call.hello,
+                                  &transcript->reply.reply);
+        transcript->reply.signature = sign(accepted, &transcript->reply.signature);
+        if (send_message(accepted, &transcript->reply, sizeof(transcript->reply)) &&
+            transcript->reply.reply.status == TUTTI_OK) {
+            handshaker->handler.entered(handshaker->handler.arg, &transcript->call.hello,
+                                        accepted->fd);
+            accepted->fd = -1;
         }
-    } else if (!guest->error) {
-        door->wrong_keys++;
-        say(guest, &transcript->reply, sizeof(transcript->reply)); /* zeros, and so unsigned */
+    } else if (!accepted->error) {
+        handshaker->wrong_keys++;
+        send_message(accepted, &transcript->reply,
+                     sizeof(transcript->reply)); /* zeros, and so unsigned */
     }
     discard(slot);
 }
 
-/* ---- Knocks ---- */
+/* ---- Connects ---- */
 
-bool door_knock(door_t *door, const endpoint_t *endpoint, const hmac_t *key,
-                const greeting_t *greeting, int attempt, double deadline)
+bool handshake_connect(handshaker_t *handshaker, const endpoint_t *endpoint, const hmac_t *key,
+                       const hello_t *hello, int attempt, double deadline)
 {
-    for (size_t i = DOOR_GUESTS; i < COUNT_OF(door->handshakes); i++) {
-        if (door->handshakes[i])
+    for (size_t i = HANDSHAKE_ACCEPTS; i < COUNT_OF(handshaker->handshakes); i++) {
+        if (handshaker->handshakes[i])
             continue;
-        handshake_t *knock = door->handshakes[i] = malloc(sizeof(*knock));
-        if (!knock)
+        handshake_t *connecting = handshaker->handshakes[i] = malloc(sizeof(*connecting));
+        if (!connecting)
             return false;
         int fd = socket_connect(endpoint);
-        *knock = (handshake_t){fd,
-                               fd < 0 ? errno : 0,
-                               AWAIT_CONNECTION,
-                               .key = key,
-                               .attempt = attempt,
-                               .deadline = fd < 0 ? 0 : deadline,
-                               .transcript.call.greeting = *greeting};
+        *connecting = (handshake_t){fd,
+                                    fd < 0 ? errno : 0,
+                                    AWAIT_CONNECTION,
+                                    .key = key,
+                                    .attempt = attempt,
+                                    .deadline = fd < 0 ? 0 : deadline,
+                                    .transcript.call.hello = *hello};
         return true;
     }
     return false;
 }
 
-bool door_is_knocking(const door_t *door, purpose_t purpose, int rank)
+bool handshake_is_connecting(const handshaker_t *handshaker, purpose_t purpose, int rank)
 {
-    for (size_t i = DOOR_GUESTS; i < COUNT_OF(door->handshakes); i++) {
-        const greeting_t *greeting =
-            door->handshakes[i] ? &door->handshakes[i]->transcript.call.greeting : NULL;
-        if (greeting && greeting->purpose == (int)purpose && (rank < 0 || greeting->to == rank))
+    for (size_t i = HANDSHAKE_ACCEPTS; i < COUNT_OF(handshaker->handshakes); i++) {
+        const hello_t *hello =
+            handshaker->handshakes[i] ? &handshaker->handshakes[i]->transcript.call.hello : NULL;
+        if (hello && hello->purpose == (int)purpose && (rank < 0 || hello->to == rank))
             return true;
     }
     return false;
 }
 
-/* Returns whether there is a verdict. */
-static bool advance_knock(handshake_t *knock)
+/* Returns whether there is a reply. */
+static bool advance_connect(handshake_t *connecting)
 {
-    transcript_t *transcript = &knock->transcript;
-    verdict_t *verdict = &transcript->reply.verdict;
-    if (knock->awaited == AWAIT_CONNECTION) {
-        knock->error = socket_error(knock->fd);
-        knock->awaited = AWAIT_CHALLENGE;
+    transcript_t *transcript = &connecting->transcript;
+    reply_t *reply = &transcript->reply.reply;
+    if (connecting->awaited == AWAIT_CONNECTION) {
+        connecting->error = socket_error(connecting->fd);
+        connecting->awaited = AWAIT_CHALLENGE;
         /* The host is there. A rank that is only stopped may take any time to answer. */
-        if (transcript->call.greeting.purpose == PURPOSE_LINK)
-            knock->deadline = INFINITY;
-    } else if (knock->awaited == AWAIT_CHALLENGE &&
-               hear(knock, &transcript->challenge, sizeof(challenge_t))) {
-        *verdict = (verdict_t){TUTTI_ERR_CONFIG, "what listens there is not Tutti"};
+        if (transcript->call.hello.purpose == PURPOSE_LINK)
+            connecting->deadline = INFINITY;
+    } else if (connecting->awaited == AWAIT_CHALLENGE &&
+               handle(connecting, &transcript->challenge, sizeof(challenge_t))) {
+        *reply = (reply_t){TUTTI_ERR_CONFIG, "what listens there is not Tutti"};
         if (memcmp(transcript->challenge.magic, MAGIC, sizeof(MAGIC)) != 0)
             return true;
-        text_format(verdict->body, sizeof(verdict->body),
+        text_format(reply->body, sizeof(reply->body),
                     "the versions differ: it speaks start-up protocol %u and this rank speaks %d",
                     transcript->challenge.version, PROTOCOL_VERSION);
         if (transcript->challenge.version != PROTOCOL_VERSION)
             return true;
         random_bytes(transcript->call.nonce, sizeof(transcript->call.nonce));
-        transcript->call.signature = sign(knock, &transcript->call.signature);
-        knock->awaited = AWAIT_REPLY;
-        say(knock, &transcript->call, sizeof(transcript->call));
-    } else if (knock->awaited == AWAIT_REPLY &&
-               hear(knock, &transcript->reply, sizeof(transcript->reply))) {
-        if (!is_signed(knock, &transcript->reply.signature))
-            *verdict = (verdict_t){
+        transcript->call.signature = sign(connecting, &transcript->call.signature);
+        connecting->awaited = AWAIT_REPLY;
+        send_message(connecting, &transcript->call, sizeof(transcript->call));
+    } else if (connecting->awaited == AWAIT_REPLY &&
+               handle(connecting, &transcript->reply, sizeof(transcript->reply))) {
+        if (!is_signed(connecting, &transcript->reply.signature))
+            *reply = (reply_t){
                 TUTTI_ERR_CONFIG,
                 "its TUTTI_JOB_KEY differs from this rank's, or it belongs to another job"};
-        verdict->body[sizeof(verdict->body) - 1] = '\0';
+        reply->body[sizeof(reply->body) - 1] = '\0';
         return true;
     }
     return false;
 }
 
-static void serve_knock(door_t *door, handshake_t **slot, bool ready)
+static void serve_connect(handshaker_t *handshaker, handshake_t **slot, bool ready)
 {
-    handshake_t *knock = *slot;
-    bool decided = ready && !knock->error && advance_knock(knock);
-    if (!decided && !knock->error && clock_seconds() >= knock->deadline)
-        knock->error = ETIMEDOUT;
-    if (!decided && !knock->error)
+    handshake_t *connecting = *slot;
+    bool decided = ready && !connecting->error && advance_connect(connecting);
+    if (!decided && !connecting->error && clock_seconds() >= connecting->deadline)
+        connecting->error = ETIMEDOUT;
+    if (!decided && !connecting->error)
         return;
-    const verdict_t *verdict = &knock->transcript.reply.verdict;
-    if (!decided || verdict->status != TUTTI_OK)
-        socket_close(&knock->fd);
+    const reply_t *reply = &connecting->transcript.reply.reply;
+    if (!decided || reply->status != TUTTI_OK)
+        socket_close(&connecting->fd);
     *slot = NULL;
-    door->handler.answered(door->handler.arg, &knock->transcript.call.greeting, knock->attempt,
-                           knock->error, decided ? verdict : NULL, knock->fd);
-    free(knock);
+    handshaker->handler.answered(handshaker->handler.arg, &connecting->transcript.call.hello,
+                                 connecting->attempt, connecting->error, decided ? reply : NULL,
+                                 connecting->fd);
+    free(connecting);
 }
 
-double door_prepare(const door_t *door, struct pollfd *polls)
+double handshake_prepare(const handshaker_t *handshaker, struct pollfd *polls)
 {
     double free_at;
-    guest_place(door, &free_at);
+    accept_place(handshaker, &free_at);
     bool open = free_at <= clock_seconds();
     double deadline = open ? INFINITY : free_at;
-    for (int i = 0; i < DOOR_LISTENERS; i++)
-        *polls++ = (struct pollfd){open ? door->listeners[i].fd : -1, POLLIN, 0};
-    for (size_t i = 0; i < COUNT_OF(door->handshakes); i++) {
-        const handshake_t *handshake = door->handshakes[i];
+    for (int i = 0; i < HANDSHAKE_LISTENERS; i++)
+        *polls++ = (struct pollfd){open ? handshaker->listeners[i].fd : -1, POLLIN, 0};
+    for (size_t i = 0; i < COUNT_OF(handshaker->handshakes); i++) {
+        const handshake_t *handshake = handshaker->handshakes[i];
         *polls++ = (struct pollfd){
             handshake ? handshake->fd : -1,
             handshake && handshake->awaited == AWAIT_CONNECTION ? POLLOUT : POLLIN, 0};
-        if (handshake && i >= DOOR_GUESTS)
+        if (handshake && i >= HANDSHAKE_ACCEPTS)
             deadline = min_double(deadline, handshake->deadline);
     }
     return deadline;
 }
 
-void door_serve(door_t *door, const struct pollfd *polls)
+void handshake_serve(handshaker_t *handshaker, const struct pollfd *polls)
 {
-    for (size_t i = 0; i < COUNT_OF(door->handshakes); i++) {
-        bool ready = polls[DOOR_LISTENERS + i].revents != 0;
-        if (door->handshakes[i] && i >= DOOR_GUESTS)
-            serve_knock(door, &door->handshakes[i], ready);
-        else if (door->handshakes[i] && ready)
-            serve_guest(door, &door->handshakes[i]);
+    for (size_t i = 0; i < COUNT_OF(handshaker->handshakes); i++) {
+        bool ready = polls[HANDSHAKE_LISTENERS + i].revents != 0;
+        if (handshaker->handshakes[i] && i >= HANDSHAKE_ACCEPTS)
+            serve_connect(handshaker, &handshaker->handshakes[i], ready);
+        else if (handshaker->handshakes[i] && ready)
+            serve_accept(handshaker, &handshaker->handshakes[i]);
     }
-    for (int i = 0; i < DOOR_LISTENERS; i++)
-        if (polls[i].revents && door->listeners[i].fd >= 0)
-            admit_guests(door, i);
+    for (int i = 0; i < HANDSHAKE_LISTENERS; i++)
+        if (polls[i].revents && handshaker->listeners[i].fd >= 0)
+            accept_connections(handshaker, i);
 }

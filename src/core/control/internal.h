@@ -7,41 +7,41 @@
 #define TICK_SECONDS 0.25
 
 /* A dead rank is known to be gone. One that is cut off may live on beyond a split network. One
- * that has vanished is gone too, but may have left in order: its farewell is lost if all who heard
- * it leave as well. */
-typedef enum { FATE_PRESENT, FATE_LEFT, FATE_VANISHED, FATE_DEAD, FATE_CUT_OFF } fate_t;
+ * that has vanished is gone too, but may have left in order: its leave message is lost if all who
+ * heard it leave as well. */
+typedef enum { PEER_PRESENT, PEER_LEFT, PEER_VANISHED, PEER_DEAD, PEER_CUT_OFF } peer_state_t;
 
 typedef enum {
-    NEWS_FAILURE,    /* a status and a text */
-    NEWS_LOSS,       /* a rank and its fate */
-    NEWS_DEPARTURES, /* pairs of a team and the last call made on it */
-    NEWS_FAREWELL,   /* the same, and the origin leaves the job */
-    NEWS_SHRINK,
-    NEWS_QUESTION, /* from here on, news is not worth repeating to a new neighbour */
-    NEWS_REPORT,
-    NEWS_DUMP,
-    NEWS_HISTORY /* routed to one rank, and may be dropped */
-} news_kind_t;
+    CONTROL_FAILURE,    /* a status and a text */
+    CONTROL_LOSS,       /* a rank and its state */
+    CONTROL_DEPARTURES, /* pairs of a team and the last call made on it */
+    CONTROL_LEAVE,      /* the same, and the origin leaves the job */
+    CONTROL_SHRINK,
+    CONTROL_QUESTION, /* from here on, news is not worth repeating to a new neighbour */
+    CONTROL_REPORT,
+    CONTROL_DUMP,
+    CONTROL_HISTORY /* routed to one rank, and may be dropped */
+} control_kind_t;
 
 typedef struct {
     int32_t kind, origin, target;
     uint32_t bytes; /* that follow */
     uint64_t serial, team;
-} news_t;
+} control_message_t;
 
 typedef struct {
     uint64_t newest, window; /* bit i: serial newest - i has been seen */
-    _Atomic unsigned char fate;
-    bool broke_off;       /* a link to it ended without a farewell */
+    _Atomic unsigned char state;
+    bool broke_off;       /* a link to it ended without a leave message */
     double suspect_since; /* when a call to it first failed, or 0 */
     struct report *report;
 } peer_watch_t;
 
 typedef struct monitor {
     context_t *context;
-    mesh_t *mesh;
+    overlay_t *overlay;
     pthread_t thread;
-    bool running, stopping, heard_farewell;
+    bool running, stopping, saw_leave;
     int poke, dump_socket;
     peer_watch_t *peers;
     uint64_t serial;
@@ -63,40 +63,40 @@ typedef struct team_watch {
 } team_watch_t;
 
 /* news.c. */
-void news_flood(monitor_t *monitor, news_kind_t kind, uint64_t team, const void *payload,
-                size_t bytes);
-void news_send(monitor_t *monitor, news_kind_t kind, int target, uint64_t team, const void *payload,
-               size_t bytes);
-void news_read(monitor_t *monitor, link_t *link);
-void news_repeat(monitor_t *monitor, link_t *link);
-void news_release_held(monitor_t *monitor);
+void control_broadcast(monitor_t *monitor, control_kind_t kind, uint64_t team, const void *payload,
+                       size_t bytes);
+void control_send(monitor_t *monitor, control_kind_t kind, int target, uint64_t team,
+                  const void *payload, size_t bytes);
+void control_read(monitor_t *monitor, link_t *link);
+void control_repeat(monitor_t *monitor, link_t *link);
+void control_release_held(monitor_t *monitor);
 /* The oldest kept news of that kind about a team, or NULL. */
-const news_t *news_find(const monitor_t *monitor, news_kind_t kind, uint64_t team);
-void news_free(monitor_t *monitor);
+const control_message_t *control_find(const monitor_t *monitor, control_kind_t kind, uint64_t team);
+void control_free(monitor_t *monitor);
 
 /* monitor.c. */
-void monitor_hear(monitor_t *monitor, const news_t *news);
+void monitor_handle(monitor_t *monitor, const control_message_t *message);
 void monitor_poke(monitor_t *monitor);
 
 /* fates.c. */
-void fates_hear(monitor_t *monitor, const news_t *news);
-void fates_link_ended(monitor_t *monitor, link_t *link);
-void fates_unreachable(void *monitor, int rank, int error);
-void fates_tick(monitor_t *monitor);
-void fates_tick_team(tutti_team_t *team);
-void fates_send_departures(monitor_t *monitor, news_kind_t kind);
+void detector_handle(monitor_t *monitor, const control_message_t *message);
+void detector_link_ended(monitor_t *monitor, link_t *link);
+void detector_unreachable(void *monitor, int rank, int error);
+void detector_tick(monitor_t *monitor);
+void detector_tick_team(tutti_team_t *team);
+void detector_send_departures(monitor_t *monitor, control_kind_t kind);
 /* Whether a member has destroyed the team, left or died. */
-bool fates_is_gone(const tutti_team_t *team, int rank);
+bool detector_is_gone(const tutti_team_t *team, int rank);
 
 /* compare.c. */
 void compare_tick_team(tutti_team_t *team);
-void compare_hear(tutti_team_t *team, const news_t *news);
+void compare_handle(tutti_team_t *team, const control_message_t *message);
 
 /* inquiry.c. */
-void inquiry_hear(monitor_t *monitor, const news_t *news);
+void stall_handle(monitor_t *monitor, const control_message_t *message);
 
 /* shrink.c. */
-void shrink_hear(tutti_team_t *team, const news_t *news);
+void shrink_handle(tutti_team_t *team, const control_message_t *message);
 void shrink_advance(monitor_t *monitor);
 void shrink_forget(tutti_team_t *team);
 

@@ -13,37 +13,40 @@
 typedef struct {
     list_t link;
     bool held; /* not passed on yet */
-    news_t news;
+    control_message_t message;
 } kept_t;
 
-static void send_to(monitor_t *monitor, link_t *link, const news_t *news, const void *payload)
+static void send_to(monitor_t *monitor, link_t *link, const control_message_t *message,
+                    const void *payload)
 {
-    mesh_send(link, FRAME_NEWS, news, sizeof(*news), payload, news->bytes);
+    overlay_send(link, FRAME_CONTROL, message, sizeof(*message), payload, message->bytes);
     if (link->out.bytes || link->error)
         monitor_poke(monitor);
 }
 
-static void pass_on(monitor_t *monitor, const news_t *news, const void *payload, const link_t *from)
+static void pass_on(monitor_t *monitor, const control_message_t *message, const void *payload,
+                    const link_t *from)
 {
-    LIST_FOR_EACH (link, &monitor->mesh->links, link_t, link)
-        if (link != from && link->peer != news->origin)
-            send_to(monitor, link, news, payload);
+    LIST_FOR_EACH (link, &monitor->overlay->links, link_t, link)
+        if (link != from && link->peer != message->origin)
+            send_to(monitor, link, message, payload);
 }
 
-static bool keep(monitor_t *monitor, const news_t *news, const void *payload, bool held)
+static bool keep(monitor_t *monitor, const control_message_t *message, const void *payload,
+                 bool held)
 {
-    kept_t *kept = news->kind < NEWS_QUESTION ? malloc(sizeof(*kept) + news->bytes) : NULL;
+    kept_t *kept = message->kind < CONTROL_QUESTION ? malloc(sizeof(*kept) + message->bytes) : NULL;
     if (!kept)
         return false;
-    *kept = (kept_t){.held = held, .news = *news};
-    if (news->bytes)
-        memcpy(&kept->news + 1, payload, news->bytes);
+    *kept = (kept_t){.held = held, .message = *message};
+    if (message->bytes)
+        memcpy(&kept->message + 1, payload, message->bytes);
     list_append(&monitor->kept, &kept->link);
-    monitor->kept_bytes += sizeof(*kept) + news->bytes;
+    monitor->kept_bytes += sizeof(*kept) + message->bytes;
     LIST_FOR_EACH (old, &monitor->kept, kept_t, link) {
-        if (monitor->kept_bytes <= KEPT_BYTES + 256 * (size_t)monitor->mesh->size || old->held)
+        if (monitor->kept_bytes <= KEPT_BYTES + 256 * (size_t)monitor->overlay->size || old->held)
             break;
-        monitor->kept_bytes -= sizeof(*old) + old->news.bytes;
+        monitor->kept_bytes -= sizeof(*old) + old->message.bytes;
         list_remove(&old->link);
         free(old);
     }
@@ -64,23 +67,25 @@ static bool is_new(peer_watch_t *origin, uint64_t serial)
     return fresh;
 }
 
-void news_flood(monitor_t *monitor, news_kind_t kind, uint64_t team, const void *payload,
-                size_t bytes)
+void control_broadcast(monitor_t *monitor, control_kind_t kind, uint64_t team, const void *payload,
+                       size_t bytes)
 {
-    news_t news = {kind, monitor->mesh->rank, -1, (uint32_t)bytes, ++monitor->serial, team};
-    keep(monitor, &news, payload, false);
-    pass_on(monitor, &news, payload, NULL);
+    control_message_t message = {
+        kind, monitor->overlay->rank, -1, (uint32_t)bytes, ++monitor->serial, team};
+    keep(monitor, &message, payload, false);
+    pass_on(monitor, &message, payload, NULL);
 }
 
-static void route(monitor_t *monitor, const news_t *news, const void *payload)
+static void route(monitor_t *monitor, const control_message_t *message, const void *payload)
 {
-    const mesh_t *mesh = monitor->mesh;
+    const overlay_t *overlay = monitor->overlay;
     link_t *best = NULL;
-    int least =
-        abs(plan_wrap(news->target - mesh->rank + mesh->size / 2, mesh->size) - mesh->size / 2);
-    LIST_FOR_EACH (link, &mesh->links, link_t, link) {
+    int least = abs(plan_wrap(message->target - overlay->rank + overlay->size / 2, overlay->size) -
+                    overlay->size / 2);
+    LIST_FOR_EACH (link, &overlay->links, link_t, link) {
         int distance =
-            abs(plan_wrap(news->target - link->peer + mesh->size / 2, mesh->size) - mesh->size / 2);
+            abs(plan_wrap(message->target - link->peer + overlay->size / 2, overlay->size) -
+                overlay->size / 2);
         if (distance < least && link->unconfirmed < UNCONFIRMED_BYTES) {
             best = link;
             least = distance;
@@ -88,75 +93,78 @@ static void route(monitor_t *monitor, const news_t *news, const void *payload)
     }
     if (!best)
         return;
-    best->unconfirmed += news->bytes;
-    send_to(monitor, best, news, payload);
+    best->unconfirmed += message->bytes;
+    send_to(monitor, best, message, payload);
 }
 
-void news_send(monitor_t *monitor, news_kind_t kind, int target, uint64_t team, const void *payload,
-               size_t bytes)
+void control_send(monitor_t *monitor, control_kind_t kind, int target, uint64_t team,
+                  const void *payload, size_t bytes)
 {
-    route(monitor, &(news_t){kind, monitor->mesh->rank, target, (uint32_t)bytes, 0, team}, payload);
+    route(monitor,
+          &(control_message_t){kind, monitor->overlay->rank, target, (uint32_t)bytes, 0, team},
+          payload);
 }
 
-static void receive(monitor_t *monitor, link_t *link, const news_t *news)
+static void receive(monitor_t *monitor, link_t *link, const control_message_t *message)
 {
-    const mesh_t *mesh = monitor->mesh;
-    if (news->target >= 0) {
-        mesh_send(link, FRAME_RECEIPT, &news->bytes, sizeof(news->bytes), NULL, 0);
-        if (news->target == mesh->rank)
-            monitor_hear(monitor, news);
+    const overlay_t *overlay = monitor->overlay;
+    if (message->target >= 0) {
+        overlay_send(link, FRAME_RECEIPT, &message->bytes, sizeof(message->bytes), NULL, 0);
+        if (message->target == overlay->rank)
+            monitor_handle(monitor, message);
         else
-            route(monitor, news, news + 1);
+            route(monitor, message, message + 1);
         return;
     }
-    if (news->origin == mesh->rank || !is_new(&monitor->peers[news->origin], news->serial))
+    if (message->origin == overlay->rank ||
+        !is_new(&monitor->peers[message->origin], message->serial))
         return;
-    /* When a job ends all ranks say farewell at once, and nobody stays to need the news. */
-    bool held = news->kind == NEWS_FAREWELL && news->origin == link->peer;
-    if (!keep(monitor, news, news + 1, held) || !held)
-        pass_on(monitor, news, news + 1, link);
-    monitor_hear(monitor, news);
+    /* When a job ends all ranks say leave message at once, and nobody stays to need the news. */
+    bool held = message->kind == CONTROL_LEAVE && message->origin == link->peer;
+    if (!keep(monitor, message, message + 1, held) || !held)
+        pass_on(monitor, message, message + 1, link);
+    monitor_handle(monitor, message);
 }
 
-void news_read(monitor_t *monitor, link_t *link)
+void control_read(monitor_t *monitor, link_t *link)
 {
-    int size = monitor->mesh->size;
-    for (const frame_t *frame; (frame = mesh_peek(link, NULL)) != NULL;) {
-        const news_t *news = (const news_t *)(frame + 1);
-        mesh_take(link, frame);
+    int size = monitor->overlay->size;
+    for (const frame_t *frame; (frame = overlay_peek(link, NULL)) != NULL;) {
+        const control_message_t *message = (const control_message_t *)(frame + 1);
+        overlay_take(link, frame);
         if (frame->type == FRAME_RECEIPT && frame->bytes == sizeof(uint32_t))
-            link->unconfirmed -= min_size(link->unconfirmed, *(const uint32_t *)news);
-        else if (frame->type == FRAME_NEWS && frame->bytes >= sizeof(*news) &&
-                 news->bytes == frame->bytes - sizeof(*news) && news->origin >= 0 &&
-                 news->origin < size && news->target < size)
-            receive(monitor, link, news);
+            link->unconfirmed -= min_size(link->unconfirmed, *(const uint32_t *)message);
+        else if (frame->type == FRAME_CONTROL && frame->bytes >= sizeof(*message) &&
+                 message->bytes == frame->bytes - sizeof(*message) && message->origin >= 0 &&
+                 message->origin < size && message->target < size)
+            receive(monitor, link, message);
     }
 }
 
-void news_repeat(monitor_t *monitor, link_t *link)
+void control_repeat(monitor_t *monitor, link_t *link)
 {
     LIST_FOR_EACH (kept, &monitor->kept, kept_t, link)
-        send_to(monitor, link, &kept->news, &kept->news + 1);
+        send_to(monitor, link, &kept->message, &kept->message + 1);
 }
 
-void news_release_held(monitor_t *monitor)
+void control_release_held(monitor_t *monitor)
 {
     LIST_FOR_EACH (kept, &monitor->kept, kept_t, link) {
         if (kept->held)
-            pass_on(monitor, &kept->news, &kept->news + 1, NULL);
+            pass_on(monitor, &kept->message, &kept->message + 1, NULL);
         kept->held = false;
     }
 }
 
-const news_t *news_find(const monitor_t *monitor, news_kind_t kind, uint64_t team)
+const control_message_t *control_find(const monitor_t *monitor, control_kind_t kind, uint64_t team)
 {
     LIST_FOR_EACH (kept, &monitor->kept, kept_t, link)
-        if (kept->news.kind == (int)kind && kept->news.team == team)
-            return &kept->news;
+        if (kept->message.kind == (int)kind && kept->message.team == team)
+            return &kept->message;
     return NULL;
 }
 
-void news_free(monitor_t *monitor)
+void control_free(monitor_t *monitor)
 {
     LIST_FOR_EACH (kept, &monitor->kept, kept_t, link)
         free(kept);

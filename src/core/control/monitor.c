@@ -13,13 +13,13 @@
 #include "core/request/request.h"
 #include "utils/text.h"
 
-/* How long a farewell may take to reach the neighbours. */
-#define FAREWELL_SECONDS 8.0
-#define FAREWELL_AFTER_FAILURE 0.5
+/* How long a leave message may take to reach the neighbours. */
+#define LEAVE_SECONDS 8.0
+#define LEAVE_AFTER_FAILURE 0.5
 
 bool monitor_is_gone(const context_t *context, int world_rank)
 {
-    return !context->monitor || context->monitor->peers[world_rank].fate != FATE_PRESENT;
+    return !context->monitor || context->monitor->peers[world_rank].state != PEER_PRESENT;
 }
 
 bool monitor_saw_failure(context_t *context)
@@ -33,8 +33,8 @@ bool monitor_saw_failure(context_t *context)
 void monitor_wake_rank(context_t *context)
 {
     atomic_thread_fence(memory_order_seq_cst);
-    if (context->bell.page)
-        bell_ring(&context->bell, context->job.rank);
+    if (context->doorbell.page)
+        doorbell_ring(&context->doorbell, context->job.rank);
 }
 
 void monitor_poke(monitor_t *monitor)
@@ -67,7 +67,7 @@ static void serve_dump_request(monitor_t *monitor)
     int fd = accept4(monitor->dump_socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (fd >= 0 && socket_peer_is_same_user(fd)) {
         if (clock_seconds() - monitor->dump_asked_at > 1 && context->job.host_count > 1)
-            news_flood(monitor, NEWS_DUMP, 0, NULL, 0);
+            control_broadcast(monitor, CONTROL_DUMP, 0, NULL, 0);
         monitor->dump_asked_at = clock_seconds();
         if (dump_write(context, NULL, "request", "") == 0)
             socket_send(fd, context->dump_path, sizeof(context->dump_path), -1, 0);
@@ -76,9 +76,9 @@ static void serve_dump_request(monitor_t *monitor)
 }
 
 /* The command asks the ranks of its own machine itself. */
-static void hear_dump_request(monitor_t *monitor, int origin)
+static void handle_dump_request(monitor_t *monitor, int origin)
 {
-    if (monitor->mesh->cards[origin].machine != monitor->mesh->own.machine &&
+    if (monitor->overlay->infos[origin].machine != monitor->overlay->own.machine &&
         clock_seconds() - monitor->dump_asked_at > 1)
         dump_write(monitor->context, NULL, "request", "");
     monitor->dump_asked_at = clock_seconds();
@@ -86,38 +86,38 @@ static void hear_dump_request(monitor_t *monitor, int origin)
 
 /* ---- The loop ---- */
 
-void monitor_hear(monitor_t *monitor, const news_t *news)
+void monitor_handle(monitor_t *monitor, const control_message_t *message)
 {
-    tutti_team_t *team = team_find(monitor->context, news->team);
-    if (news->kind < NEWS_SHRINK)
-        fates_hear(monitor, news);
-    else if (news->kind == NEWS_QUESTION || news->kind == NEWS_REPORT)
-        inquiry_hear(monitor, news);
-    else if (news->kind == NEWS_DUMP)
-        hear_dump_request(monitor, news->origin);
-    else if (news->kind == NEWS_SHRINK && team)
-        shrink_hear(team, news);
-    else if (news->kind == NEWS_HISTORY && team)
-        compare_hear(team, news);
+    tutti_team_t *team = team_find(monitor->context, message->team);
+    if (message->kind < CONTROL_SHRINK)
+        detector_handle(monitor, message);
+    else if (message->kind == CONTROL_QUESTION || message->kind == CONTROL_REPORT)
+        stall_handle(monitor, message);
+    else if (message->kind == CONTROL_DUMP)
+        handle_dump_request(monitor, message->origin);
+    else if (message->kind == CONTROL_SHRINK && team)
+        shrink_handle(team, message);
+    else if (message->kind == CONTROL_HISTORY && team)
+        compare_handle(team, message);
 }
 
 /* All that has arrived is read before any link's end is judged: it may hold the reason. */
 static void serve_links(monitor_t *monitor)
 {
-    LIST_FOR_EACH (link, &monitor->mesh->links, link_t, link) {
+    LIST_FOR_EACH (link, &monitor->overlay->links, link_t, link) {
         if (link->fresh) {
             monitor->peers[link->peer].suspect_since = 0;
             monitor->peers[link->peer].broke_off = false;
-            news_repeat(monitor, link);
+            control_repeat(monitor, link);
         }
         link->fresh = false;
-        news_read(monitor, link);
+        control_read(monitor, link);
     }
-    LIST_FOR_EACH (link, &monitor->mesh->links, link_t, link) {
+    LIST_FOR_EACH (link, &monitor->overlay->links, link_t, link) {
         if (link->error && !monitor->stopping)
-            fates_link_ended(monitor, link);
-        if (link->error || monitor->peers[link->peer].fate != FATE_PRESENT)
-            mesh_remove(link);
+            detector_link_ended(monitor, link);
+        if (link->error || monitor->peers[link->peer].state != PEER_PRESENT)
+            overlay_remove(link);
     }
 }
 
@@ -136,20 +136,20 @@ static void progress_for_rank(context_t *context)
 
 static void tick(monitor_t *monitor)
 {
-    news_release_held(monitor);
-    fates_send_departures(monitor, NEWS_DEPARTURES);
-    fates_tick(monitor);
+    control_release_held(monitor);
+    detector_send_departures(monitor, CONTROL_DEPARTURES);
+    detector_tick(monitor);
     FOR_EACH_TEAM (team, monitor->context)
         if (team->status == TUTTI_OK && team->group.size > 1) {
-            fates_tick_team(team);
+            detector_tick_team(team);
             compare_tick_team(team);
         }
     progress_for_rank(monitor->context);
 }
 
-static bool has_unsent(const mesh_t *mesh)
+static bool has_unsent(const overlay_t *overlay)
 {
-    LIST_FOR_EACH (link, &mesh->links, link_t, link) {
+    LIST_FOR_EACH (link, &overlay->links, link_t, link) {
         int unacknowledged = 0;
         if (link->out.bytes ||
             (!link->local && ioctl(link->fd, SIOCOUTQ, &unacknowledged) == 0 && unacknowledged))
@@ -158,18 +158,18 @@ static bool has_unsent(const mesh_t *mesh)
     return false;
 }
 
-static void say_farewell(monitor_t *monitor)
+static void announce_leave(monitor_t *monitor)
 {
     context_t *context = monitor->context;
-    fates_send_departures(monitor, NEWS_FAREWELL);
+    detector_send_departures(monitor, CONTROL_LEAVE);
     double deadline =
-        clock_seconds() + (context->last_incident ? FAREWELL_AFTER_FAILURE : FAREWELL_SECONDS);
+        clock_seconds() + (context->last_incident ? LEAVE_AFTER_FAILURE : LEAVE_SECONDS);
     do {
-        mesh_poll(monitor->mesh, NULL, 0, has_unsent(monitor->mesh) ? clock_seconds() + 1e-3 : 0,
-                  NULL);
+        overlay_poll(monitor->overlay, NULL, 0,
+                     has_unsent(monitor->overlay) ? clock_seconds() + 1e-3 : 0, NULL);
         serve_links(monitor);
-        news_release_held(monitor);
-    } while (has_unsent(monitor->mesh) && clock_seconds() < deadline);
+        control_release_held(monitor);
+    } while (has_unsent(monitor->overlay) && clock_seconds() < deadline);
 }
 
 static void *run(void *arg)
@@ -180,7 +180,7 @@ static void *run(void *arg)
     pthread_mutex_lock(&context->watch);
     for (serve_links(monitor); !monitor->stopping;) {
         struct pollfd polls[] = {{monitor->poke, POLLIN, 0}, {monitor->dump_socket, POLLIN, 0}};
-        mesh_poll(monitor->mesh, polls, COUNT_OF(polls), next_tick, &context->watch);
+        overlay_poll(monitor->overlay, polls, COUNT_OF(polls), next_tick, &context->watch);
         eventfd_t pokes;
         if (polls[0].revents)
             eventfd_read(monitor->poke, &pokes);
@@ -193,18 +193,18 @@ static void *run(void *arg)
             next_tick = clock_seconds() + TICK_SECONDS;
         }
     }
-    say_farewell(monitor);
+    announce_leave(monitor);
     pthread_mutex_unlock(&context->watch);
     return NULL;
 }
 
 /* ---- Starting and stopping ---- */
 
-static void judge(void *arg, const greeting_t *greeting, verdict_t *verdict)
+static void judge(void *arg, const hello_t *hello, reply_t *reply)
 {
     const monitor_t *monitor = arg;
-    if (greeting->purpose != PURPOSE_LINK || monitor->peers[greeting->from].fate != FATE_PRESENT)
-        *verdict = (verdict_t){TUTTI_ERR_PEER_LOST, "the job has gone on without this rank"};
+    if (hello->purpose != PURPOSE_LINK || monitor->peers[hello->from].state != PEER_PRESENT)
+        *reply = (reply_t){TUTTI_ERR_PEER_LOST, "the job has gone on without this rank"};
 }
 
 tutti_status_t monitor_create(context_t *context)
@@ -221,8 +221,8 @@ tutti_status_t monitor_create(context_t *context)
     }
     char prefix[80];
     monitor_dump_socket_prefix(context->job_id, prefix, sizeof(prefix));
-    endpoint_t endpoint = endpoint_from_name("%s%016" PRIx64, prefix, context->mesh.own.name);
-    *monitor = (monitor_t){context, &context->mesh, .poke = poke,
+    endpoint_t endpoint = endpoint_from_name("%s%016" PRIx64, prefix, context->overlay.own.name);
+    *monitor = (monitor_t){context, &context->overlay, .poke = poke,
                            .dump_socket = socket_listen(&endpoint), .peers = peers};
     list_init(&monitor->kept);
     list_init(&monitor->shrinks);
@@ -233,8 +233,8 @@ tutti_status_t monitor_create(context_t *context)
 tutti_status_t monitor_start(context_t *context)
 {
     monitor_t *monitor = context->monitor;
-    context->mesh.owner = (door_handler_t){monitor, judge, NULL, NULL};
-    context->mesh.unreachable = fates_unreachable;
+    context->overlay.owner = (handshake_handler_t){monitor, judge, NULL, NULL};
+    context->overlay.unreachable = detector_unreachable;
     int error = start_thread(&monitor->thread, "tutti-monitor", run, monitor);
     monitor->running = !error;
     return error ? error_system(error, "cannot start the monitor's thread") : TUTTI_OK;
@@ -242,7 +242,7 @@ tutti_status_t monitor_start(context_t *context)
 
 void monitor_abandon(context_t *context)
 {
-    mesh_abandon(&context->mesh);
+    overlay_abandon(&context->overlay);
     if (context->monitor)
         socket_close(&context->monitor->dump_socket);
 }
@@ -260,11 +260,11 @@ void monitor_stop(context_t *context)
         pthread_join(monitor->thread, NULL);
     pthread_mutex_lock(&context->watch);
     context->monitor = NULL;
-    mesh_close(&context->mesh);
+    overlay_close(&context->overlay);
     pthread_mutex_unlock(&context->watch);
     for (int rank = 0; rank < context->job.size; rank++)
         free(monitor->peers[rank].report);
-    news_free(monitor);
+    control_free(monitor);
     buffer_free(&monitor->departures);
     socket_close(&monitor->poke);
     socket_close(&monitor->dump_socket);

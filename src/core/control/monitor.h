@@ -10,7 +10,7 @@
 #include "core/team/team.h"
 
 tutti_status_t monitor_create(context_t *context);
-/* Takes over the mesh. */
+/* Takes over the overlay. */
 tutti_status_t monitor_start(context_t *context);
 /* Tells the other ranks that this one is leaving, and frees the monitor. */
 void monitor_stop(context_t *context);
@@ -35,7 +35,7 @@ int monitor_departed_peer(tutti_team_t *team, int rank);
 /* watch. */
 void monitor_spread_failure(tutti_team_t *team, tutti_status_t status, const char *text);
 /* For a team that this rank could not even begin. */
-void monitor_spread_stillbirth(context_t *context, uint64_t team_id, const char *text);
+void monitor_spread_creation_failure(context_t *context, uint64_t team_id, const char *text);
 
 /* Asks all ranks where they are. monitor_explain returns false until they have answered or had
  * their time, and then says whom the collective `sequence`, or else `p2p_wait`, is waiting for. */

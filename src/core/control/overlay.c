@@ -6,11 +6,11 @@
 
 #include "utils/text.h"
 
-#define MOST_FRAME_BYTES ((size_t)1 << 30)
+#define MAX_FRAME_BYTES ((size_t)1 << 30)
 /* For one address among several; long enough for a few lost packets. */
 #define CONNECT_SECONDS 8.0
 
-static void add_link(mesh_t *mesh, int peer, int fd, bool unproven)
+static void add_link(overlay_t *overlay, int peer, int fd, bool unproven)
 {
     link_t *link = calloc(1, sizeof(*link));
     if (!link) {
@@ -22,63 +22,64 @@ static void add_link(mesh_t *mesh, int peer, int fd, bool unproven)
     getpeername(fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address)});
     link->ip = ip_of((const struct sockaddr *)&address);
     link->local = socket_is_local(fd);
-    socket_watch_peer(fd, mesh->silence_limit);
-    list_append(&mesh->links, &link->link);
+    socket_watch_peer(fd, overlay->silence_limit);
+    list_append(&overlay->links, &link->link);
 }
 
-static void judge(void *arg, const greeting_t *greeting, verdict_t *verdict)
+static void judge(void *arg, const hello_t *hello, reply_t *reply)
 {
-    mesh_t *mesh = arg;
-    if (greeting->purpose != PURPOSE_JOIN &&
-        (greeting->to != mesh->rank || greeting->from < 0 || greeting->from >= mesh->size))
-        *verdict = (verdict_t){TUTTI_ERR_CONFIG, "another rank answers at that address"};
-    else if (mesh->owner.judge)
-        mesh->owner.judge(mesh->owner.arg, greeting, verdict);
+    overlay_t *overlay = arg;
+    if (hello->purpose != PURPOSE_JOIN &&
+        (hello->to != overlay->rank || hello->from < 0 || hello->from >= overlay->size))
+        *reply = (reply_t){TUTTI_ERR_CONFIG, "another rank answers at that address"};
+    else if (overlay->owner.judge)
+        overlay->owner.judge(overlay->owner.arg, hello, reply);
 }
 
-static void entered(void *arg, const greeting_t *greeting, int fd)
+static void entered(void *arg, const hello_t *hello, int fd)
 {
-    mesh_t *mesh = arg;
-    if (greeting->purpose == PURPOSE_LINK)
-        add_link(mesh, greeting->from, fd, true);
-    else if (mesh->owner.entered)
-        mesh->owner.entered(mesh->owner.arg, greeting, fd);
+    overlay_t *overlay = arg;
+    if (hello->purpose == PURPOSE_LINK)
+        add_link(overlay, hello->from, fd, true);
+    else if (overlay->owner.entered)
+        overlay->owner.entered(overlay->owner.arg, hello, fd);
     else
         socket_close(&fd);
 }
 
-static bool knock(mesh_t *mesh, const card_t *card, const greeting_t *greeting, int attempt)
+static bool connecting(overlay_t *overlay, const process_info_t *info, const hello_t *hello,
+                       int attempt)
 {
     endpoint_t endpoint;
-    return card_endpoint(card, &mesh->own, &mesh->interfaces, attempt, &endpoint) &&
-           door_knock(&mesh->door, &endpoint, &mesh->key, greeting, attempt,
-                      clock_seconds() + CONNECT_SECONDS);
+    return process_info_endpoint(info, &overlay->own, &overlay->interfaces, attempt, &endpoint) &&
+           handshake_connect(&overlay->handshaker, &endpoint, &overlay->key, hello, attempt,
+                             clock_seconds() + CONNECT_SECONDS);
 }
 
-static void answered(void *arg, const greeting_t *greeting, int attempt, int error,
-                     const verdict_t *verdict, int fd)
+static void answered(void *arg, const hello_t *hello, int attempt, int error, const reply_t *reply,
+                     int fd)
 {
-    mesh_t *mesh = arg;
-    if (greeting->purpose != PURPOSE_LINK) {
-        if (mesh->owner.answered)
-            mesh->owner.answered(mesh->owner.arg, greeting, attempt, error, verdict, fd);
+    overlay_t *overlay = arg;
+    if (hello->purpose != PURPOSE_LINK) {
+        if (overlay->owner.answered)
+            overlay->owner.answered(overlay->owner.arg, hello, attempt, error, reply, fd);
         else
             socket_close(&fd);
     } else if (fd >= 0) {
-        add_link(mesh, greeting->to, fd, false);
-    } else if (!knock(mesh, &mesh->cards[greeting->to], greeting, attempt + 1)) {
-        mesh->unreachable(mesh->owner.arg, greeting->to, error ? error : EACCES);
+        add_link(overlay, hello->to, fd, false);
+    } else if (!connecting(overlay, &overlay->infos[hello->to], hello, attempt + 1)) {
+        overlay->unreachable(overlay->owner.arg, hello->to, error ? error : EACCES);
     }
 }
 
-void mesh_init(mesh_t *mesh)
+void overlay_init(overlay_t *overlay)
 {
-    memset(mesh, 0, sizeof(*mesh));
-    list_init(&mesh->links);
-    door_init(&mesh->door, (door_handler_t){mesh, judge, entered, answered});
+    memset(overlay, 0, sizeof(*overlay));
+    list_init(&overlay->links);
+    handshake_init(&overlay->handshaker, (handshake_handler_t){overlay, judge, entered, answered});
 }
 
-void mesh_remove(link_t *link)
+void overlay_remove(link_t *link)
 {
     list_remove(&link->link);
     socket_close(&link->fd);
@@ -87,47 +88,49 @@ void mesh_remove(link_t *link)
     free(link);
 }
 
-void mesh_abandon(mesh_t *mesh)
+void overlay_abandon(overlay_t *overlay)
 {
-    door_abandon(&mesh->door);
-    LIST_FOR_EACH (link, &mesh->links, link_t, link)
+    handshake_abandon(&overlay->handshaker);
+    LIST_FOR_EACH (link, &overlay->links, link_t, link)
         socket_close(&link->fd);
 }
 
-void mesh_close(mesh_t *mesh)
+void overlay_close(overlay_t *overlay)
 {
-    door_close(&mesh->door);
-    LIST_FOR_EACH (link, &mesh->links, link_t, link)
-        mesh_remove(link);
-    free(mesh->polls);
-    mesh->polls = NULL;
-    mesh->poll_capacity = 0;
+    handshake_close(&overlay->handshaker);
+    LIST_FOR_EACH (link, &overlay->links, link_t, link)
+        overlay_remove(link);
+    free(overlay->polls);
+    overlay->polls = NULL;
+    overlay->poll_capacity = 0;
 }
 
-bool mesh_knock(mesh_t *mesh, const card_t *card, greeting_t *greeting)
+bool overlay_open(overlay_t *overlay, const process_info_t *info, hello_t *hello)
 {
-    greeting->from = mesh->rank;
-    greeting->size = mesh->size;
-    return knock(mesh, card, greeting, 0);
+    hello->from = overlay->rank;
+    hello->size = overlay->size;
+    return connecting(overlay, info, hello, 0);
 }
 
-bool mesh_connect(mesh_t *mesh, int rank)
+bool overlay_connect(overlay_t *overlay, int rank)
 {
-    return mesh_link(mesh, rank) || door_is_knocking(&mesh->door, PURPOSE_LINK, rank) ||
-           mesh_knock(mesh, &mesh->cards[rank], &(greeting_t){.purpose = PURPOSE_LINK, .to = rank});
+    return overlay_link(overlay, rank) ||
+           handshake_is_connecting(&overlay->handshaker, PURPOSE_LINK, rank) ||
+           overlay_open(overlay, &overlay->infos[rank],
+                        &(hello_t){.purpose = PURPOSE_LINK, .to = rank});
 }
 
-bool mesh_reconnect(mesh_t *mesh, const link_t *ended)
+bool overlay_reconnect(overlay_t *overlay, const link_t *ended)
 {
-    endpoint_t endpoint = endpoint_from_ip(&ended->ip, mesh->cards[ended->peer].port);
-    greeting_t greeting = {PURPOSE_LINK, mesh->rank, ended->peer, .size = mesh->size};
-    return door_knock(&mesh->door, &endpoint, &mesh->key, &greeting, CARD_ADDRESSES + 1,
-                      clock_seconds() + CONNECT_SECONDS);
+    endpoint_t endpoint = endpoint_from_ip(&ended->ip, overlay->infos[ended->peer].port);
+    hello_t hello = {PURPOSE_LINK, overlay->rank, ended->peer, .size = overlay->size};
+    return handshake_connect(&overlay->handshaker, &endpoint, &overlay->key, &hello,
+                             PROCESS_ADDRESSES + 1, clock_seconds() + CONNECT_SECONDS);
 }
 
-link_t *mesh_link(const mesh_t *mesh, int rank)
+link_t *overlay_link(const overlay_t *overlay, int rank)
 {
-    LIST_FOR_EACH (link, &mesh->links, link_t, link)
+    LIST_FOR_EACH (link, &overlay->links, link_t, link)
         if (link->peer == rank)
             return link;
     return NULL;
@@ -164,12 +167,12 @@ static void fill(link_t *link)
     else if (got == 0 || (errno != EAGAIN && errno != EINTR))
         link->error = got == 0 ? ECONNRESET : errno;
     if (link->in.bytes >= sizeof(frame_t) &&
-        ((const frame_t *)link->in.data)->bytes > MOST_FRAME_BYTES)
+        ((const frame_t *)link->in.data)->bytes > MAX_FRAME_BYTES)
         link->error = EPROTO;
 }
 
-void mesh_send(link_t *link, frame_type_t type, const void *head, size_t head_bytes,
-               const void *body, size_t body_bytes)
+void overlay_send(link_t *link, frame_type_t type, const void *head, size_t head_bytes,
+                  const void *body, size_t body_bytes)
 {
     if (link->error)
         return;
@@ -189,7 +192,7 @@ static size_t end_of(const link_t *link, const frame_t *frame)
     return (size_t)((const char *)(frame + 1) - link->in.data) + round_up(frame->bytes, 8);
 }
 
-const frame_t *mesh_peek(const link_t *link, const frame_t *previous)
+const frame_t *overlay_peek(const link_t *link, const frame_t *previous)
 {
     size_t at = previous ? end_of(link, previous) : link->taken;
     if (at + sizeof(frame_t) > link->in.bytes)
@@ -198,71 +201,71 @@ const frame_t *mesh_peek(const link_t *link, const frame_t *previous)
     return end_of(link, frame) <= link->in.bytes ? frame : NULL;
 }
 
-void mesh_take(link_t *link, const frame_t *frame)
+void overlay_take(link_t *link, const frame_t *frame)
 {
     link->taken = end_of(link, frame);
 }
 
 /* poll counts unused entries against the limit on open files, so they are left out. */
-static void poll_used(mesh_t *mesh, size_t count, double deadline, pthread_mutex_t *lock)
+static void poll_used(overlay_t *overlay, size_t count, double deadline, pthread_mutex_t *lock)
 {
-    struct pollfd *packed = mesh->polls + count;
+    struct pollfd *packed = overlay->polls + count;
     size_t used = 0;
     for (size_t i = 0; i < count; i++)
-        if (mesh->polls[i].fd >= 0)
-            packed[used++] = mesh->polls[i];
+        if (overlay->polls[i].fd >= 0)
+            packed[used++] = overlay->polls[i];
     if (lock)
         pthread_mutex_unlock(lock);
     poll(packed, used, milliseconds_until(deadline));
     if (lock)
         pthread_mutex_lock(lock);
     for (size_t i = 0; i < count; i++)
-        if (mesh->polls[i].fd >= 0)
-            mesh->polls[i].revents = packed++->revents;
+        if (overlay->polls[i].fd >= 0)
+            overlay->polls[i].revents = packed++->revents;
 }
 
-void mesh_poll(mesh_t *mesh, struct pollfd *others, int other_count, double deadline,
-               pthread_mutex_t *lock)
+void overlay_poll(overlay_t *overlay, struct pollfd *others, int other_count, double deadline,
+                  pthread_mutex_t *lock)
 {
-    size_t count = DOOR_POLL_COUNT + (size_t)other_count;
-    LIST_FOR_EACH (link, &mesh->links, link_t, link)
+    size_t count = HANDSHAKE_POLL_COUNT + (size_t)other_count;
+    LIST_FOR_EACH (link, &overlay->links, link_t, link)
         count++;
-    if (count > mesh->poll_capacity) {
-        free(mesh->polls);
-        mesh->polls = calloc(2 * count, sizeof(*mesh->polls));
-        mesh->poll_capacity = mesh->polls ? count : 0;
-        if (!mesh->polls)
+    if (count > overlay->poll_capacity) {
+        free(overlay->polls);
+        overlay->polls = calloc(2 * count, sizeof(*overlay->polls));
+        overlay->poll_capacity = overlay->polls ? count : 0;
+        if (!overlay->polls)
             return;
     }
-    deadline = min_double(deadline, door_prepare(&mesh->door, mesh->polls));
-    struct pollfd *entry = mesh->polls + DOOR_POLL_COUNT;
+    deadline = min_double(deadline, handshake_prepare(&overlay->handshaker, overlay->polls));
+    struct pollfd *entry = overlay->polls + HANDSHAKE_POLL_COUNT;
     for (int i = 0; i < other_count; i++)
         *entry++ = (struct pollfd){others[i].fd, others[i].events, 0};
-    LIST_FOR_EACH (link, &mesh->links, link_t, link)
+    LIST_FOR_EACH (link, &overlay->links, link_t, link)
         *entry++ = (struct pollfd){link->error ? -1 : link->fd,
                                    link->out.bytes ? POLLIN | POLLOUT : POLLIN, 0};
 
-    poll_used(mesh, count, deadline, lock);
+    poll_used(overlay, count, deadline, lock);
 
-    entry = mesh->polls + DOOR_POLL_COUNT;
+    entry = overlay->polls + HANDSHAKE_POLL_COUNT;
     for (int i = 0; i < other_count; i++)
         others[i].revents = entry++->revents;
-    LIST_FOR_EACH (link, &mesh->links, link_t, link) {
+    LIST_FOR_EACH (link, &overlay->links, link_t, link) {
         short events = entry++->revents;
         if (events & ~POLLOUT && !link->error)
             fill(link);
         if (events & POLLOUT && !link->error)
             flush(link);
     }
-    door_serve(&mesh->door, mesh->polls);
+    handshake_serve(&overlay->handshaker, overlay->polls);
 }
 
-rank_name_t mesh_name(const mesh_t *mesh, int rank)
+rank_name_t overlay_name(const overlay_t *overlay, int rank)
 {
     rank_name_t name;
     text_format(name.text, sizeof(name.text), "rank %d", rank);
-    if (mesh->cards)
+    if (overlay->infos)
         text_append(name.text, sizeof(name.text), " (host %.63s, pid %d)",
-                    mesh->cards[rank].host_name, mesh->cards[rank].pid);
+                    overlay->infos[rank].host_name, overlay->infos[rank].pid);
     return name;
 }

@@ -73,32 +73,33 @@ static tutti_status_t check_devices(const interfaces_t *interfaces, const value_
     return TUTTI_OK;
 }
 
-tutti_status_t card_init(card_t *card, interfaces_t *interfaces, const settings_t *settings)
+tutti_status_t process_info_init(process_info_t *info, interfaces_t *interfaces,
+                                 const settings_t *settings)
 {
-    memset(card, 0, sizeof(*card));
-    if (!random_bytes(&card->name, sizeof(card->name)))
+    memset(info, 0, sizeof(*info));
+    if (!random_bytes(&info->name, sizeof(info->name)))
         return error_system(errno, "cannot get random bytes");
-    card->pid = getpid();
-    gethostname(card->host_name, sizeof(card->host_name) - 1);
-    if (sched_getaffinity(0, sizeof(card->cores), &card->cores) != 0)
-        memset(&card->cores, 0xff, sizeof(card->cores));
+    info->pid = getpid();
+    gethostname(info->host_name, sizeof(info->host_name) - 1);
+    if (sched_getaffinity(0, sizeof(info->cores), &info->cores) != 0)
+        memset(&info->cores, 0xff, sizeof(info->cores));
     find_interfaces(interfaces);
 
     /* These only say which ranks are worth trying; the trial decides. */
     buffer_t boot = {0};
     bool booted = buffer_read_file(&boot, "/proc/sys/kernel/random/boot_id", KIB) == 0;
-    card->kernel = booted ? hash_bytes(0, boot.data, boot.bytes)
-                          : hash_bytes(0, card->host_name, sizeof(card->host_name));
+    info->kernel = booted ? hash_bytes(0, boot.data, boot.bytes)
+                          : hash_bytes(0, info->host_name, sizeof(info->host_name));
     buffer_free(&boot);
     struct stat network = {0};
     stat("/proc/thread-self/ns/net", &network);
-    card->machine = hash_mix(card->kernel, network.st_ino);
+    info->machine = hash_mix(info->kernel, network.st_ino);
     /* Machines restored from one snapshot have the same boot id, but not the same addresses. */
     for (int i = 0; i < interfaces->count; i++)
         if (IN6_IS_ADDR_V4MAPPED(&interfaces->list[i].ip))
-            card->machine = hash_bytes(card->machine, &interfaces->list[i].ip, sizeof(ip_t));
+            info->machine = hash_bytes(info->machine, &interfaces->list[i].ip, sizeof(ip_t));
     const char *host_id = setting_text(settings, SETTING_HOST_ID);
-    card->host_id = hash_bytes(geteuid(), host_id, strlen(host_id));
+    info->host_id = hash_bytes(geteuid(), host_id, strlen(host_id));
     return check_devices(interfaces, &settings->values[SETTING_NET_DEVICES]);
 }
 
@@ -113,34 +114,34 @@ int socket_listen_everywhere(int port)
     return socket_listen(&endpoint);
 }
 
-static void add_addresses(card_t *card, const interfaces_t *interfaces, const char *devices)
+static void add_addresses(process_info_t *info, const interfaces_t *interfaces, const char *devices)
 {
-    for (int i = 0; i < interfaces->count && card->address_count < CARD_ADDRESSES; i++)
+    for (int i = 0; i < interfaces->count && info->address_count < PROCESS_ADDRESSES; i++)
         if (devices ? is_listed(devices, interfaces->list[i].name)
                     : !ip_is_loopback(&interfaces->list[i].ip))
-            card->addresses[card->address_count++] = interfaces->list[i].ip;
+            info->addresses[info->address_count++] = interfaces->list[i].ip;
 }
 
-tutti_status_t card_listen(card_t *card, const interfaces_t *interfaces, const settings_t *settings,
-                           const ip_t *known, int *fd)
+tutti_status_t process_info_listen(process_info_t *info, const interfaces_t *interfaces,
+                                   const settings_t *settings, const ip_t *known, int *fd)
 {
-    add_addresses(card, interfaces, setting_text(settings, SETTING_NET_DEVICES));
-    if (card->address_count == 0 && known)
-        card->addresses[card->address_count++] = *known;
-    if (card->address_count == 0)
-        add_addresses(card, interfaces, NULL);
-    endpoint_t only = endpoint_from_ip(&card->addresses[0], 0);
-    *fd = card->address_count == 1 ? socket_listen(&only) : socket_listen_everywhere(0);
+    add_addresses(info, interfaces, setting_text(settings, SETTING_NET_DEVICES));
+    if (info->address_count == 0 && known)
+        info->addresses[info->address_count++] = *known;
+    if (info->address_count == 0)
+        add_addresses(info, interfaces, NULL);
+    endpoint_t only = endpoint_from_ip(&info->addresses[0], 0);
+    *fd = info->address_count == 1 ? socket_listen(&only) : socket_listen_everywhere(0);
     if (*fd < 0)
         return error_system(errno, "cannot listen for the other ranks");
     ip_t ignored;
-    card->port = (uint16_t)socket_address(*fd, &ignored);
+    info->port = (uint16_t)socket_address(*fd, &ignored);
     return TUTTI_OK;
 }
 
-endpoint_t card_local_endpoint(const card_t *card)
+endpoint_t process_info_local_endpoint(const process_info_t *info)
 {
-    return endpoint_from_name("tutti/door/%016" PRIx64, card->name);
+    return endpoint_from_name("tutti/door/%016" PRIx64, info->name);
 }
 
 /* 0 for a neighbour on a network of this host, 1 for others, and 2 for an address that this host
@@ -161,15 +162,15 @@ static int remoteness(const interfaces_t *interfaces, const ip_t *ip)
     return result;
 }
 
-bool card_endpoint(const card_t *peer, const card_t *own, const interfaces_t *interfaces,
-                   int attempt, endpoint_t *endpoint)
+bool process_info_endpoint(const process_info_t *peer, const process_info_t *own,
+                           const interfaces_t *interfaces, int attempt, endpoint_t *endpoint)
 {
     if ((peer->machine == own->machine || !peer->port) && attempt-- == 0) {
-        *endpoint = card_local_endpoint(peer);
+        *endpoint = process_info_local_endpoint(peer);
         return true;
     }
     for (int wanted = 0; wanted <= (peer->machine == own->machine ? 2 : 1) && peer->port; wanted++)
-        for (int i = 0; i < min_int(peer->address_count, CARD_ADDRESSES); i++)
+        for (int i = 0; i < min_int(peer->address_count, PROCESS_ADDRESSES); i++)
             if (remoteness(interfaces, &peer->addresses[i]) == wanted && attempt-- == 0) {
                 *endpoint = endpoint_from_ip(&peer->addresses[i], peer->port);
                 return true;

@@ -1,4 +1,5 @@
-/* What a rank tells all others about itself at start-up, and how to reach a rank from its card. */
+/* What a rank tells all others about itself at start-up, and how to reach a rank from its process
+ * info. */
 #ifndef CORE_CONTROL_PROCESS_INFO_H
 #define CORE_CONTROL_PROCESS_INFO_H
 
@@ -8,7 +9,7 @@
 #include "core/context/settings.h"
 #include "utils/socket.h"
 
-enum { CARD_ADDRESSES = 6, OWN_ADDRESSES = 64 };
+enum { PROCESS_ADDRESSES = 6, OWN_ADDRESSES = 64 };
 
 typedef struct {
     uint64_t name;    /* random; names its local sockets */
@@ -18,10 +19,10 @@ typedef struct {
     int32_t pid;
     uint16_t port; /* 0 if it listens only locally */
     uint16_t address_count;
-    ip_t addresses[CARD_ADDRESSES];
+    ip_t addresses[PROCESS_ADDRESSES];
     char host_name[64];
     cpu_set_t cores;
-} card_t;
+} process_info_t;
 
 typedef struct {
     int count;
@@ -32,20 +33,21 @@ typedef struct {
 } interfaces_t;
 
 /* All but the port and the addresses. Fails if NET_DEVICES names a device that does not exist. */
-tutti_status_t card_init(card_t *card, interfaces_t *interfaces, const settings_t *settings);
+tutti_status_t process_info_init(process_info_t *info, interfaces_t *interfaces,
+                                 const settings_t *settings);
 
 /* Listens on TCP and enters the port and addresses. `known` is an address at which peers are known
  * to reach this host, or NULL. */
-tutti_status_t card_listen(card_t *card, const interfaces_t *interfaces, const settings_t *settings,
-                           const ip_t *known, int *fd);
+tutti_status_t process_info_listen(process_info_t *info, const interfaces_t *interfaces,
+                                   const settings_t *settings, const ip_t *known, int *fd);
 
 int socket_listen_everywhere(int port);
 
-endpoint_t card_local_endpoint(const card_t *card);
+endpoint_t process_info_local_endpoint(const process_info_t *info);
 
 /* The ways to reach `peer`, most promising first. False when `attempt` is past the last. */
-bool card_endpoint(const card_t *peer, const card_t *own, const interfaces_t *interfaces,
-                   int attempt, endpoint_t *endpoint);
+bool process_info_endpoint(const process_info_t *peer, const process_info_t *own,
+                           const interfaces_t *interfaces, int attempt, endpoint_t *endpoint);
 
 /* Adds the interface that has this address to a list separated by commas, unless it is there. */
 void interfaces_add_name(const interfaces_t *interfaces, const ip_t *ip, char *list,

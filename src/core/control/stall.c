@@ -7,7 +7,7 @@
 #include "core/control/internal.h"
 #include "utils/text.h"
 
-enum { MOST_STANDINGS = 64, MOST_NAMED = 4, MOST_CYCLE = 6 };
+enum { MAX_REPORTED_TEAMS = 64, MAX_NAMED = 4, MAX_CYCLE = 6 };
 
 #define ANSWER_SECONDS 0.5
 /* Many ranks ask at about the same moment, and one round of reports serves them all. */
@@ -17,13 +17,13 @@ typedef struct {
     uint64_t team, posted, finished, p2p_wait;
     tutti_signature_t last, oldest; /* the last call posted, and the first that has not ended */
     char name[32];
-} standing_t;
+} team_progress_t;
 
 typedef struct report {
     double at;
     size_t count;
-    standing_t standings[];
-} report_t;
+    team_progress_t teams[];
+} progress_report_t;
 
 call_text_t p2p_describe(uint64_t p2p_wait)
 {
@@ -41,38 +41,39 @@ call_text_t p2p_describe(uint64_t p2p_wait)
 
 /* ---- Answering ---- */
 
-static standing_t standing_of(const tutti_team_t *team)
+static team_progress_t progress_of(const tutti_team_t *team)
 {
-    standing_t standing = {team->group.id, .finished = team->finished, .p2p_wait = team->p2p_wait};
-    standing.posted = history_posted(&team->history);
-    standing.last = history_signature(&team->history, standing.posted);
-    standing.oldest = standing.posted - standing.finished < HISTORY_RECENT
-                          ? history_signature(&team->history, standing.finished + 1)
-                          : standing.last;
+    team_progress_t progress = {team->group.id, .finished = team->finished,
+                                .p2p_wait = team->p2p_wait};
+    progress.posted = history_posted(&team->history);
+    progress.last = history_signature(&team->history, progress.posted);
+    progress.oldest = progress.posted - progress.finished < HISTORY_RECENT
+                          ? history_signature(&team->history, progress.finished + 1)
+                          : progress.last;
     if (team->status != TUTTI_OK) {
-        standing.finished = standing.posted;
-        standing.p2p_wait = 0;
+        progress.finished = progress.posted;
+        progress.p2p_wait = 0;
     }
-    text_format(standing.name, sizeof(standing.name), "%s", team->roster->name);
-    return standing;
+    text_format(progress.name, sizeof(progress.name), "%s", team->rank_map->name);
+    return progress;
 }
 
-static bool is_waiting(const standing_t *standing)
+static bool is_waiting(const team_progress_t *progress)
 {
-    return standing->posted > standing->finished || standing->p2p_wait;
+    return progress->posted > progress->finished || progress->p2p_wait;
 }
 
-static void store(monitor_t *monitor, int rank, const standing_t *standings, size_t count)
+static void store(monitor_t *monitor, int rank, const team_progress_t *teams, size_t count)
 {
     free(monitor->peers[rank].report);
-    report_t *report = monitor->peers[rank].report =
-        malloc(sizeof(*report) + count * sizeof(*standings));
+    progress_report_t *report = monitor->peers[rank].report =
+        malloc(sizeof(*report) + count * sizeof(*teams));
     if (!report)
         return;
-    *report = (report_t){clock_seconds(), count};
-    memcpy(report->standings, standings, count * sizeof(*standings));
+    *report = (progress_report_t){clock_seconds(), count};
+    memcpy(report->teams, teams, count * sizeof(*teams));
     for (size_t i = 0; i < count; i++)
-        report->standings[i].name[sizeof(standings->name) - 1] = '\0';
+        report->teams[i].name[sizeof(teams->name) - 1] = '\0';
 }
 
 static void answer(monitor_t *monitor, uint64_t team_id)
@@ -82,26 +83,26 @@ static void answer(monitor_t *monitor, uint64_t team_id)
         return;
     monitor->answered_team = team_id;
     monitor->answered_at = now;
-    standing_t standings[MOST_STANDINGS];
+    team_progress_t teams[MAX_REPORTED_TEAMS];
     size_t count = 0;
     for (int urgency = 2; urgency >= 0; urgency--)
         FOR_EACH_TEAM (team, monitor->context) {
-            standing_t standing = standing_of(team);
-            if (count < MOST_STANDINGS &&
-                urgency == (team->group.id == team_id ? 2 : is_waiting(&standing)))
-                standings[count++] = standing;
+            team_progress_t progress = progress_of(team);
+            if (count < MAX_REPORTED_TEAMS &&
+                urgency == (team->group.id == team_id ? 2 : is_waiting(&progress)))
+                teams[count++] = progress;
         }
-    store(monitor, monitor->mesh->rank, standings, count);
-    news_flood(monitor, NEWS_REPORT, team_id, standings, count * sizeof(*standings));
+    store(monitor, monitor->overlay->rank, teams, count);
+    control_broadcast(monitor, CONTROL_REPORT, team_id, teams, count * sizeof(*teams));
 }
 
-void inquiry_hear(monitor_t *monitor, const news_t *news)
+void stall_handle(monitor_t *monitor, const control_message_t *message)
 {
-    if (news->kind == NEWS_QUESTION)
-        answer(monitor, news->team);
+    if (message->kind == CONTROL_QUESTION)
+        answer(monitor, message->team);
     else
-        store(monitor, news->origin, (const standing_t *)(news + 1),
-              news->bytes / sizeof(standing_t));
+        store(monitor, message->origin, (const team_progress_t *)(message + 1),
+              message->bytes / sizeof(team_progress_t));
 }
 
 void monitor_ask(tutti_team_t *team, double now)
@@ -109,7 +110,7 @@ void monitor_ask(tutti_team_t *team, double now)
     monitor_t *monitor = team->context->monitor;
     pthread_mutex_lock(&team->context->watch);
     if (monitor->answered_team != team->group.id || now - monitor->answered_at >= FRESH_SECONDS / 2)
-        news_flood(monitor, NEWS_QUESTION, team->group.id, NULL, 0);
+        control_broadcast(monitor, CONTROL_QUESTION, team->group.id, NULL, 0);
     answer(monitor, team->group.id);
     pthread_mutex_unlock(&team->context->watch);
 }
@@ -121,84 +122,84 @@ typedef struct {
     double asked_at;
     char *text;
     size_t capacity;
-} inquiry_t;
+} stall_query_t;
 
-static const report_t *report_of(const inquiry_t *inquiry, int rank)
+static const progress_report_t *report_of(const stall_query_t *query, int rank)
 {
-    const report_t *report = inquiry->monitor->peers[rank].report;
-    return report && report->at > inquiry->asked_at - FRESH_SECONDS ? report : NULL;
+    const progress_report_t *report = query->monitor->peers[rank].report;
+    return report && report->at > query->asked_at - FRESH_SECONDS ? report : NULL;
 }
 
-static const standing_t *find_standing(const report_t *report, uint64_t team)
+static const team_progress_t *find_progress(const progress_report_t *report, uint64_t team)
 {
     for (size_t i = 0; report && i < report->count; i++)
-        if (report->standings[i].team == team)
-            return &report->standings[i];
+        if (report->teams[i].team == team)
+            return &report->teams[i];
     return NULL;
 }
 
-static void append_wait(const inquiry_t *inquiry, const standing_t *standing, bool p2p)
+static void append_wait(const stall_query_t *query, const team_progress_t *progress, bool p2p)
 {
     if (p2p)
-        text_append(inquiry->text, inquiry->capacity, "%s", p2p_describe(standing->p2p_wait).text);
+        text_append(query->text, query->capacity, "%s", p2p_describe(progress->p2p_wait).text);
     else
-        text_append(inquiry->text, inquiry->capacity, "%s #%" PRIu64,
-                    signature_describe(standing->oldest).text, standing->finished + 1);
-    text_append(inquiry->text, inquiry->capacity, " on team \"%s\"", standing->name);
+        text_append(query->text, query->capacity, "%s #%" PRIu64,
+                    signature_describe(progress->oldest).text, progress->finished + 1);
+    text_append(query->text, query->capacity, " on team \"%s\"", progress->name);
 }
 
-static void append_whereabouts(const inquiry_t *inquiry, int rank, uint64_t team)
+static void append_progress(const stall_query_t *query, int rank, uint64_t team)
 {
-    const report_t *report = report_of(inquiry, rank);
-    const standing_t *standing = find_standing(report, team);
-    text_append(inquiry->text, inquiry->capacity, "; %s ",
-                mesh_name(inquiry->monitor->mesh, rank).text);
+    const progress_report_t *report = report_of(query, rank);
+    const team_progress_t *progress = find_progress(report, team);
+    text_append(query->text, query->capacity, "; %s ",
+                overlay_name(query->monitor->overlay, rank).text);
     if (!report)
-        text_append(inquiry->text, inquiry->capacity,
-                    "does not answer, so it is stopped or cut off");
-    else if (!standing)
-        text_append(inquiry->text, inquiry->capacity, "has not made this team");
-    else if (standing->posted == 0 || signature_code(standing->last) == SIGNATURE_CREATE)
-        text_append(inquiry->text, inquiry->capacity, "has called no collective on this team");
+        text_append(query->text, query->capacity, "does not answer, so it is stopped or cut off");
+    else if (!progress)
+        text_append(query->text, query->capacity, "has not made this team");
+    else if (progress->posted == 0 || signature_code(progress->last) == SIGNATURE_CREATE)
+        text_append(query->text, query->capacity, "has called no collective on this team");
     else
-        text_append(inquiry->text, inquiry->capacity, "last called %s #%" PRIu64,
-                    signature_describe(standing->last).text, standing->posted);
+        text_append(query->text, query->capacity, "last called %s #%" PRIu64,
+                    signature_describe(progress->last).text, progress->posted);
     for (size_t i = 0; report && i < report->count; i++)
-        if (is_waiting(&report->standings[i])) {
-            text_append(inquiry->text, inquiry->capacity, " and is waiting in ");
-            append_wait(inquiry, &report->standings[i], report->standings[i].p2p_wait);
+        if (is_waiting(&report->teams[i])) {
+            text_append(query->text, query->capacity, " and is waiting in ");
+            append_wait(query, &report->teams[i], report->teams[i].p2p_wait);
             break;
         }
 }
 
-static void append_missing(const inquiry_t *inquiry, const tutti_team_t *team, uint64_t sequence,
+static void append_missing(const stall_query_t *query, const tutti_team_t *team, uint64_t sequence,
                            uint64_t p2p_wait)
 {
-    int size = inquiry->monitor->mesh->size;
+    int size = query->monitor->overlay->size;
     int peer = (int)(uint32_t)p2p_wait;
     bool *missing = calloc((size_t)size, sizeof(bool));
     int count = 0;
     for (int member = 0; missing && member < team->group.size; member++) {
         int rank = team->group.world_ranks[member];
-        const standing_t *standing = find_standing(report_of(inquiry, rank), team->group.id);
+        const team_progress_t *progress = find_progress(report_of(query, rank), team->group.id);
         if (p2p_wait)
             missing[rank] = peer < 0 ? member != team->group.rank : rank == peer;
         else
-            missing[rank] = standing ? standing->posted < sequence : !fates_is_gone(team, member);
+            missing[rank] =
+                progress ? progress->posted < sequence : !detector_is_gone(team, member);
         count += missing[rank];
     }
     if (count) {
-        text_append(inquiry->text, inquiry->capacity, "it is waiting for ");
-        text_append_ranks(inquiry->text, inquiry->capacity, missing, size);
+        text_append(query->text, query->capacity, "it is waiting for ");
+        text_append_ranks(query->text, query->capacity, missing, size);
     } else {
-        text_append(inquiry->text, inquiry->capacity, "%s",
+        text_append(query->text, query->capacity, "%s",
                     p2p_wait ? "no other rank could send"
                              : "all ranks have made the call, so either one is not advancing it "
                                "(see TUTTI_PROGRESS), or data is not getting through");
     }
-    for (int rank = 0, named = 0; count && rank < size && named < MOST_NAMED; rank++)
+    for (int rank = 0, named = 0; count && rank < size && named < MAX_NAMED; rank++)
         if (missing[rank]) {
-            append_whereabouts(inquiry, rank, team->group.id);
+            append_progress(query, rank, team->group.id);
             named++;
         }
     free(missing);
@@ -206,19 +207,20 @@ static void append_missing(const inquiry_t *inquiry, const tutti_team_t *team, u
 
 /* How the search for a cycle got to a rank. */
 typedef struct {
-    const standing_t *wait; /* of the rank before; NULL if it has not been reached */
+    const team_progress_t *wait; /* of the rank before; NULL if it has not been reached */
     int from;
     bool p2p;
 } edge_t;
 
-static void follow_waits(const inquiry_t *inquiry, int rank, edge_t *edges, int *queue, int *queued)
+static void follow_waits(const stall_query_t *query, int rank, edge_t *edges, int *queue,
+                         int *queued)
 {
-    const report_t *report = report_of(inquiry, rank);
+    const progress_report_t *report = report_of(query, rank);
     for (size_t i = 0; report && i < report->count; i++) {
-        const standing_t *wait = &report->standings[i];
-        for (int other = 0; is_waiting(wait) && other < inquiry->monitor->mesh->size; other++) {
-            const standing_t *theirs =
-                edges[other].wait ? NULL : find_standing(report_of(inquiry, other), wait->team);
+        const team_progress_t *wait = &report->teams[i];
+        for (int other = 0; is_waiting(wait) && other < query->monitor->overlay->size; other++) {
+            const team_progress_t *theirs =
+                edges[other].wait ? NULL : find_progress(report_of(query, other), wait->team);
             bool p2p = wait->p2p_wait && (int)(uint32_t)wait->p2p_wait == other;
             if (theirs && other != rank &&
                 (p2p || (wait->posted > wait->finished && theirs->posted <= wait->finished))) {
@@ -229,27 +231,28 @@ static void follow_waits(const inquiry_t *inquiry, int rank, edge_t *edges, int 
     }
 }
 
-static void append_cycle(const inquiry_t *inquiry)
+static void append_cycle(const stall_query_t *query)
 {
-    const mesh_t *mesh = inquiry->monitor->mesh;
-    edge_t *edges = calloc((size_t)mesh->size, sizeof(*edges));
-    int *queue = calloc((size_t)mesh->size + 1, sizeof(*queue));
+    const overlay_t *overlay = query->monitor->overlay;
+    edge_t *edges = calloc((size_t)overlay->size, sizeof(*edges));
+    int *queue = calloc((size_t)overlay->size + 1, sizeof(*queue));
     int queued = 0;
     if (edges && queue)
-        queue[queued++] = mesh->rank;
-    for (int next = 0; next < queued && !edges[mesh->rank].wait; next++)
-        follow_waits(inquiry, queue[next], edges, queue, &queued);
-    if (queued && edges[mesh->rank].wait) {
+        queue[queued++] = overlay->rank;
+    for (int next = 0; next < queued && !edges[overlay->rank].wait; next++)
+        follow_waits(query, queue[next], edges, queue, &queued);
+    if (queued && edges[overlay->rank].wait) {
         int length = 0;
-        for (int rank = mesh->rank; length == 0 || rank != mesh->rank; rank = edges[rank].from)
+        for (int rank = overlay->rank; length == 0 || rank != overlay->rank;
+             rank = edges[rank].from)
             queue[length++] = rank;
-        text_append(inquiry->text, inquiry->capacity,
+        text_append(query->text, query->capacity,
                     ". They wait for each other in a cycle of %d:", length);
-        for (int shown = 0; shown < length && shown < MOST_CYCLE; shown++) {
+        for (int shown = 0; shown < length && shown < MAX_CYCLE; shown++) {
             int rank = queue[length - 1 - shown];
-            text_append(inquiry->text, inquiry->capacity, "%s rank %d waits for rank %d in ",
+            text_append(query->text, query->capacity, "%s rank %d waits for rank %d in ",
                         shown ? ";" : "", edges[rank].from, rank);
-            append_wait(inquiry, edges[rank].wait, edges[rank].p2p);
+            append_wait(query, edges[rank].wait, edges[rank].p2p);
         }
     }
     free(edges);
@@ -260,16 +263,16 @@ bool monitor_explain(tutti_team_t *team, uint64_t sequence, uint64_t p2p_wait, d
                      char *text, size_t capacity)
 {
     context_t *context = team->context;
-    inquiry_t inquiry = {context->monitor, asked_at, text, capacity};
+    stall_query_t query = {context->monitor, asked_at, text, capacity};
     bool complete = true;
     *text = '\0';
     pthread_mutex_lock(&context->watch);
     for (int rank = 0; rank < context->job.size && clock_seconds() < asked_at + ANSWER_SECONDS;
          rank++)
-        complete &= report_of(&inquiry, rank) || monitor_is_gone(context, rank);
+        complete &= report_of(&query, rank) || monitor_is_gone(context, rank);
     if (complete) {
-        append_missing(&inquiry, team, sequence, p2p_wait);
-        append_cycle(&inquiry);
+        append_missing(&query, team, sequence, p2p_wait);
+        append_cycle(&query);
     }
     pthread_mutex_unlock(&context->watch);
     return complete;

@@ -43,8 +43,8 @@ static void write_time(buffer_t *out, const char *name, const timebase_t *base, 
 static void write_call(buffer_t *out, const record_t *record)
 {
     int code = signature_code(record->signature) % SIGNATURE_CODES;
-    const collective_info_t *info =
-        &collective_infos[code < TUTTI_COLLECTIVE_COUNT ? code : TUTTI_BARRIER];
+    const collective_traits_t *info =
+        &collective_traits[code < TUTTI_COLLECTIVE_COUNT ? code : TUTTI_BARRIER];
     buffer_json(out, ", \"collective\": ", signature_code_name(code));
     if (info->point_to_point) {
         buffer_print(out, ", \"peer\": %d, \"tag\": %d", (int)(uint32_t)record->sequence,
@@ -68,7 +68,7 @@ static void write_entry(buffer_t *out, const context_t *context, record_t *recor
     static const char *const states[] = {"posted", "enqueued", "started", "completed"};
     char algorithm[128];
     text_format(algorithm, sizeof(algorithm), "%s/%s",
-                context->lib_names.names[record->lib % MOST_LIBS], record->algorithm);
+                context->lib_names.names[record->lib % MAX_LIBS], record->algorithm);
     record->label[sizeof(record->label) - 1] = '\0';
     buffer_print(out, "{\"id\": %" PRIu64 ", \"team\": \"%016" PRIx64 "\"", id, record->team);
     write_call(out, record);
@@ -86,24 +86,25 @@ static void write_entry(buffer_t *out, const context_t *context, record_t *recor
     buffer_print(out, "}");
 }
 
-static void write_team(buffer_t *out, const roster_t *roster, const tutti_team_t *team, bool *first)
+static void write_team(buffer_t *out, const rank_map_t *rank_map, const tutti_team_t *team,
+                       bool *first)
 {
-    buffer_print(out, "%s\n\"%016" PRIx64 "\": ", *first ? "" : ",", roster->id);
+    buffer_print(out, "%s\n\"%016" PRIx64 "\": ", *first ? "" : ",", rank_map->id);
     *first = false;
-    buffer_json(out, "{\"name\": ", roster->name);
-    buffer_json(out, ", \"desc\": ", roster->description);
+    buffer_json(out, "{\"name\": ", rank_map->name);
+    buffer_json(out, ", \"desc\": ", rank_map->description);
     buffer_json(out, ", \"status\": ",
-                roster->status ? event_of(roster->status)
-                : team         ? "ok"
-                               : "destroyed");
+                rank_map->status ? event_of(rank_map->status)
+                : team           ? "ok"
+                                 : "destroyed");
     if (team)
         buffer_print(out, ", \"posted\": %" PRIu64 ", \"completed\": %" PRIu64,
                      history_posted(&team->history), (uint64_t)team->finished);
-    if (team && roster->status)
+    if (team && rank_map->status)
         buffer_json(out, ", \"error\": ", team->error);
     buffer_print(out, ", \"ranks\": [");
-    for (int rank = 0; rank < roster->size; rank++)
-        buffer_print(out, "%s%d", rank ? ", " : "", roster->ranks[rank]);
+    for (int rank = 0; rank < rank_map->size; rank++)
+        buffer_print(out, "%s%d", rank ? ", " : "", rank_map->ranks[rank]);
     buffer_print(out, "]}");
 }
 
@@ -121,17 +122,18 @@ static void compose(buffer_t *out, context_t *context, const char *reason, const
     buffer_json(out, ",\n\"job_id\": ", context->job_id);
     buffer_print(out, ", \"context\": \"%016" PRIx64 "\", \"rank\": %d, \"size\": %d", context->id,
                  context->job.rank, context->job.size);
-    buffer_json(out, ", \"host\": ", context->mesh.own.host_name);
-    buffer_print(out, ", \"pid\": %d, \"time_ns\": %" PRId64, context->mesh.own.pid, base.now_ns);
+    buffer_json(out, ", \"host\": ", context->overlay.own.host_name);
+    buffer_print(out, ", \"pid\": %d, \"time_ns\": %" PRId64, context->overlay.own.pid,
+                 base.now_ns);
     buffer_json(out, ",\n\"reason\": ", reason);
     buffer_json(out, ", \"error\": ", error);
     buffer_print(out, ",\n\"pg_config\": {");
     bool first = true;
     FOR_EACH_TEAM (team, context)
-        write_team(out, team->roster, team, &first);
-    LIST_FOR_EACH (roster, &recorder->rosters, roster_t, link)
-        if (roster->last_record > first_id)
-            write_team(out, roster, NULL, &first);
+        write_team(out, team->rank_map, team, &first);
+    LIST_FOR_EACH (rank_map, &recorder->rank_maps, rank_map_t, link)
+        if (rank_map->last_record > first_id)
+            write_team(out, rank_map, NULL, &first);
     buffer_print(out, "},\n\"entries\": [");
     for (size_t i = 0; i < count; i++) {
         buffer_print(out, i ? ",\n" : "\n");

@@ -56,9 +56,9 @@ static void compose(buffer_t *line, const context_t *context, const char *event,
                 *context->job_id ? context->job_id
                                  : setting_text(&context->settings, SETTING_JOB_ID));
     buffer_json(line, ", \"host\": ", host);
-    buffer_print(line, ", \"pid\": %d, \"rank\": %d, \"size\": %d", getpid(), context->mesh.rank,
-                 context->mesh.size);
-    buffer_json(line, ", \"team\": ", team ? team->roster->name : "");
+    buffer_print(line, ", \"pid\": %d, \"rank\": %d, \"size\": %d", getpid(), context->overlay.rank,
+                 context->overlay.size);
+    buffer_json(line, ", \"team\": ", team ? team->rank_map->name : "");
     if (team)
         buffer_print(line, ", \"team_id\": \"%016" PRIx64 "\", \"team_size\": %d", team->group.id,
                      team->group.size);

@@ -11,11 +11,11 @@ void observers_tell(const tutti_request_t *request, tutti_stage_t stage, tutti_s
                            request->number,
                            request_sequence(request),
                            team,
-                           team->roster->name,
-                           collective_infos[request->call.collective].name,
+                           team->rank_map->name,
+                           collective_traits[request->call.collective].name,
                            request->label,
-                           team->context->lib_names.names[request->row->lib],
-                           request->row->name,
+                           team->context->lib_names.names[request->entry->lib],
+                           request->entry->name,
                            request->src_bytes,
                            request->dst_bytes,
                            request->kind == REQUEST_BLOCKING};
@@ -62,7 +62,7 @@ static tutti_status_t change(tutti_team_t *team, tutti_observer_t *observer, voi
     if (status != TUTTI_OK)
         return status;
     if (add ? !observers_add(&context->recorder, observer, arg,
-                             MOST_OBSERVERS + (context->trace != NULL))
+                             MAX_OBSERVERS + (context->trace != NULL))
             : !remove_observer(&context->recorder, observer, arg))
         status =
             error_set(TUTTI_ERR_ARGUMENT, "%s: %s", function,

@@ -36,11 +36,11 @@ static inline void observers_see_post(tutti_request_t *request)
         record->sequence = request->ordered ? request_sequence(request) : request_p2p_wait(request);
         record->signature = request->call.signature;
         record->posted = record->ended = request->brief ? recorder->last_tick : recorder_ticks();
-        record->algorithm = request->row->name;
+        record->algorithm = request->entry->name;
         record->start_delay = 0;
         record->state = request->call.enqueued ? RECORD_ENQUEUED : RECORD_POSTED;
         record->type = (uint8_t)request->call.type;
-        record->lib = request->row->lib;
+        record->lib = request->entry->lib;
         record->status = TUTTI_IN_PROGRESS;
         record->src_bytes = request->src_bytes;
         record->dst_bytes = request->dst_bytes;

@@ -19,8 +19,8 @@ tutti_status_t recorder_init(recorder_t *recorder, size_t capacity)
 
 void recorder_free(recorder_t *recorder)
 {
-    LIST_FOR_EACH (roster, &recorder->rosters, roster_t, link)
-        roster_release(roster);
+    LIST_FOR_EACH (rank_map, &recorder->rank_maps, rank_map_t, link)
+        rank_map_release(rank_map);
     for (size_t i = 0; recorder->stacks && i < recorder->capacity; i++)
         free(recorder->stacks[i]);
     free(recorder->stacks);
@@ -47,36 +47,36 @@ const char *recorder_stack_of(const recorder_t *recorder, uint64_t id)
     return kept && kept->id == id ? kept->text : NULL;
 }
 
-roster_t *roster_new(uint64_t id, const int *ranks, int size, const char *name)
+rank_map_t *rank_map_new(uint64_t id, const int *ranks, int size, const char *name)
 {
-    roster_t *roster = calloc(1, sizeof(*roster) + (size_t)size * sizeof(int));
-    if (!roster)
+    rank_map_t *rank_map = calloc(1, sizeof(*rank_map) + (size_t)size * sizeof(int));
+    if (!rank_map)
         return NULL;
-    roster->id = id;
-    roster->references = 1;
-    roster->size = size;
-    list_init(&roster->link);
-    text_format(roster->name, sizeof(roster->name), "%s", name);
-    memcpy(roster->ranks, ranks, (size_t)size * sizeof(int));
-    return roster;
+    rank_map->id = id;
+    rank_map->references = 1;
+    rank_map->size = size;
+    list_init(&rank_map->link);
+    text_format(rank_map->name, sizeof(rank_map->name), "%s", name);
+    memcpy(rank_map->ranks, ranks, (size_t)size * sizeof(int));
+    return rank_map;
 }
 
-void roster_release(roster_t *roster)
+void rank_map_release(rank_map_t *rank_map)
 {
-    if (--roster->references == 0)
-        free(roster);
+    if (--rank_map->references == 0)
+        free(rank_map);
 }
 
-void recorder_keep_roster(recorder_t *recorder, roster_t *roster)
+void recorder_keep_rank_map(recorder_t *recorder, rank_map_t *rank_map)
 {
-    roster->references++;
-    roster->last_record = recorder->count;
-    list_append(&recorder->rosters, &roster->link);
-    LIST_FOR_EACH (old, &recorder->rosters, roster_t, link) {
+    rank_map->references++;
+    rank_map->last_record = recorder->count;
+    list_append(&recorder->rank_maps, &rank_map->link);
+    LIST_FOR_EACH (old, &recorder->rank_maps, rank_map_t, link) {
         if (recorder->count - old->last_record < recorder->capacity)
             break;
         list_remove(&old->link);
-        roster_release(old);
+        rank_map_release(old);
     }
 }
 

@@ -7,7 +7,7 @@
 #include "tutti_team_lib.h"
 #include "utils/list.h"
 
-enum { RECORD_LABEL_BYTES = 48, ROSTER_NAME_BYTES = 128, MOST_OBSERVERS = 8 };
+enum { RECORD_LABEL_BYTES = 48, RANK_MAP_NAME_BYTES = 128, MAX_OBSERVERS = 8 };
 
 /* A team's name and members. It outlives the team for as long as a record may refer to it. */
 typedef struct {
@@ -17,9 +17,9 @@ typedef struct {
     tutti_status_t status;
     int references; /* under context->lock */
     int size;
-    char name[ROSTER_NAME_BYTES], description[ROSTER_NAME_BYTES];
+    char name[RANK_MAP_NAME_BYTES], description[RANK_MAP_NAME_BYTES];
     int ranks[];
-} roster_t;
+} rank_map_t;
 
 typedef enum { RECORD_POSTED, RECORD_ENQUEUED, RECORD_STARTED, RECORD_ENDED } record_state_t;
 
@@ -47,13 +47,13 @@ typedef struct {
     size_t capacity;
     size_t next;            /* `count` modulo the capacity */
     _Atomic uint64_t count; /* of all calls so far; also their source of ids */
-    list_t rosters;         /* of teams that are gone, oldest first; under context->watch */
+    list_t rank_maps;       /* of teams that are gone, oldest first; under context->watch */
     uint64_t first_tick, last_tick;
     double first_seconds;
     struct {
         tutti_observer_t *function;
         void *arg;
-    } observers[MOST_OBSERVERS + 1]; /* one more for the trace */
+    } observers[MAX_OBSERVERS + 1]; /* one more for the trace */
     int observer_count;
 } recorder_t;
 
@@ -64,10 +64,10 @@ void recorder_free(recorder_t *recorder);
 void recorder_keep_stack(recorder_t *recorder, uint64_t id, const char *text);
 const char *recorder_stack_of(const recorder_t *recorder, uint64_t id);
 
-roster_t *roster_new(uint64_t id, const int *ranks, int size, const char *name);
-void roster_release(roster_t *roster);
+rank_map_t *rank_map_new(uint64_t id, const int *ranks, int size, const char *name);
+void rank_map_release(rank_map_t *rank_map);
 /* For a team that is gone; with both of the context's locks. */
-void recorder_keep_roster(recorder_t *recorder, roster_t *roster);
+void recorder_keep_rank_map(recorder_t *recorder, rank_map_t *rank_map);
 
 /* Copies the records, oldest first, while calls may go on. Returns their number, and the id of the
  * first. */

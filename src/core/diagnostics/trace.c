@@ -106,7 +106,7 @@ tutti_status_t trace_open(context_t *context)
         return error_no_memory();
     }
     *trace = (trace_t){context, fd, clock_seconds(), {0}};
-    int rank = context->mesh.rank;
+    int rank = context->overlay.rank;
     for (int thread = 0; thread < 2; thread++)
         buffer_print(&trace->batch,
                      ",\n{\"name\": \"%s_name\", \"ph\": \"M\", \"pid\": %d, \"tid\": %d, "

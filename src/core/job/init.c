@@ -33,11 +33,11 @@ context_t *context_new(void)
     list_init(&context->callbacks);
     list_init(&context->captures);
     list_init(&context->process_link);
-    list_init(&context->recorder.rosters);
+    list_init(&context->recorder.rank_maps);
     for (int i = 0; i < TEAM_BUCKETS; i++)
         list_init(&context->teams[i]);
-    mesh_init(&context->mesh);
-    context->bell.fd = -1;
+    overlay_init(&context->overlay);
+    context->doorbell.fd = -1;
     context->fork_count = process_fork_count;
     context->references = 1;
     context->passes = context->ends = NEAR_WRAP_32;
@@ -52,8 +52,8 @@ void context_free(context_t *context)
     pthread_cond_destroy(&context->work_for_thread);
     pthread_mutex_destroy(&context->lock);
     pthread_mutex_destroy(&context->watch);
-    free(context->mesh.cards);
-    free(context->places);
+    free(context->overlay.infos);
+    free(context->localities);
     free(context);
 }
 
@@ -92,9 +92,9 @@ void context_close(context_t *context)
     pthread_mutex_lock(&context->lock);
     context_leave(context);
     job_libs_close(context);
-    bell_close(&context->bell);
-    mesh_close(&context->mesh);
-    for (int rank = 0; context->heaps && rank < context->mesh.size; rank++)
+    doorbell_close(&context->doorbell);
+    overlay_close(&context->overlay);
+    for (int rank = 0; context->heaps && rank < context->overlay.size; rank++)
         if (context->heaps[rank])
             heap_detach(context->heaps[rank]);
     free(context->heaps);
@@ -128,12 +128,12 @@ static tutti_status_t read_options(const tutti_options_t *given, tutti_options_t
         given ? struct_read(options, sizeof(*options), given, "tutti_options_t", "TUTTI_OPTIONS")
               : TUTTI_OK;
     if (status == TUTTI_OK && options->allgather &&
-        (options->size < 1 || options->size > MOST_RANKS || options->rank < 0 ||
+        (options->size < 1 || options->size > MAX_RANKS || options->rank < 0 ||
          options->rank >= options->size))
         return error_set(TUTTI_ERR_ARGUMENT,
                          "the options give rank %d of size %d; the size runs from 1 to %d, and the "
                          "rank from 0 to below it",
-                         options->rank, options->size, MOST_RANKS);
+                         options->rank, options->size, MAX_RANKS);
     return status;
 }
 
@@ -142,7 +142,7 @@ static tutti_status_t start_up(context_t *context, const tutti_options_t *option
 {
     bootstrap_t boot;
     creation_t *creation = NULL;
-    tutti_status_t status = bootstrap_begin(&boot, &context->mesh, &context->settings, options);
+    tutti_status_t status = bootstrap_begin(&boot, &context->overlay, &context->settings, options);
     if (status == TUTTI_OK) {
         name_job(context, &boot);
         context->reproducible = setting_int(&context->settings, SETTING_REPRODUCIBLE);
@@ -156,9 +156,9 @@ static tutti_status_t start_up(context_t *context, const tutti_options_t *option
     if (status == TUTTI_OK)
         status = topology_discover(context, &boot);
     if (status == TUTTI_OK)
-        status = bell_open(&context->bell, &boot, &context->job);
+        status = doorbell_open(&context->doorbell, &boot, &context->job);
     if (status == TUTTI_OK) {
-        context->job.sleepers = &context->bell.page->sleepers;
+        context->job.sleepers = &context->doorbell.page->sleepers;
         status = job_libs_open(context, &boot);
     }
     if (status == TUTTI_OK)

@@ -53,49 +53,50 @@ tutti_inspect_settings(void (*visit)(const tutti_setting_report_t *report, void 
     return status;
 }
 
-/* The best row changes only where one begins or ends. */
-static bool ever_wins(const score_table_t *table, const row_t *row)
+/* The best entry changes only where one begins or ends. */
+static bool ever_wins(const score_table_t *table, const score_entry_t *entry)
 {
-    tutti_descriptor_t call = {row->offer.collective, .memory = row->offer.memory,
-                               .type = TUTTI_FLOAT32, .element_size = sizeof(float)};
+    tutti_args_t call = {entry->candidate.collective, .memory = entry->candidate.memory,
+                         .type = TUTTI_FLOAT32, .element_size = sizeof(float)};
     int section = score_section(call.collective, call.memory);
-    int kinds = collective_infos[call.collective].reduces ? 2 * (TUTTI_ORDER_SERIAL + 1) : 1;
+    int kinds = collective_traits[call.collective].reduces ? 2 * (TUTTI_ORDER_SERIAL + 1) : 1;
     for (int i = table->starts[section]; i < table->starts[section + 1]; i++)
         for (int kind = 0; kind < kinds; kind++) {
             call.order = (tutti_order_t)(kind / 2);
             call.op = kind % 2 && call.memory == TUTTI_MEMORY_HOST ? TUTTI_CUSTOM : TUTTI_SUM;
-            call.bytes =
-                &table->rows[i] == row ? row->offer.first_byte : table->rows[i].offer.last_byte + 1;
+            call.bytes = &table->entries[i] == entry ? entry->candidate.first_byte
+                                                     : table->entries[i].candidate.last_byte + 1;
             bool possible = call.bytes == 0 || (call.collective != TUTTI_BARRIER &&
-                                                !collective_infos[call.collective].pairwise);
-            if (possible && score_select(table, &call) == row)
+                                                !collective_traits[call.collective].pairwise);
+            if (possible && score_select(table, &call) == entry)
                 return true;
         }
     return false;
 }
 
 void tutti_inspect_scores(const tutti_team_t *team,
-                          void (*visit)(const tutti_row_report_t *report, void *arg), void *arg)
+                          void (*visit)(const tutti_score_report_t *report, void *arg), void *arg)
 {
     const context_t *context = team->context;
-    for (const row_t *row = team->scores.rows; row < team->scores.rows + team->scores.count;
-         row++) {
+    for (const score_entry_t *entry = team->scores.entries;
+         entry < team->scores.entries + team->scores.count; entry++) {
         char name[96];
         char origin[700];
-        team_name_row(team, row, name, sizeof(name));
-        if (row->rule)
-            text_format(origin, sizeof(origin), "rule %d of TUTTI_TUNE (%s)", row->rule,
+        team_name_entry(team, entry, name, sizeof(name));
+        if (entry->rule)
+            text_format(origin, sizeof(origin), "rule %d of TUTTI_TUNE (%s)", entry->rule,
                         context->settings.values[SETTING_TUNE].origin);
-        else if (row->is_plan)
+        else if (entry->is_plan)
             text_format(origin, sizeof(origin), "%s",
-                        row->score > context->libs[row->lib].transport->score ? "the cost model"
-                                                                              : "a fallback");
+                        entry->score > context->libs[entry->lib].transport->score ? "the cost model"
+                                                                                  : "a fallback");
         else
             text_format(origin, sizeof(origin), "offered by %s",
-                        context->lib_names.names[row->lib]);
-        visit(&(tutti_row_report_t){&row->offer, row->score, name, origin,
-                                    row->is_plan && plan_algorithms[row->offer.algorithm].has_radix,
-                                    ever_wins(&team->scores, row)},
+                        context->lib_names.names[entry->lib]);
+        visit(&(tutti_score_report_t){&entry->candidate, entry->score, name, origin,
+                                      entry->is_plan &&
+                                          plan_algorithms[entry->candidate.algorithm].has_radix,
+                                      ever_wins(&team->scores, entry)},
               arg);
     }
 }
@@ -110,16 +111,16 @@ tutti_status_t tutti_inspect_tuned_team(tutti_team_t *parent, const char *rule, 
         status = tutti_team_split(parent, 0, 0, team, NULL);
     /* Of two rules without a score the later wins, and this one comes after all the user's. */
     for (int i = 0; i < rules.count; i++)
-        rules.list[i].score = TUNE_FIRST + TUNE_MOST_RULES + 1;
+        rules.list[i].score = TUNE_FIRST + TUNE_MAX_RULES + 1;
     if (status == TUTTI_OK && !score_finish(&(*team)->scores, &rules, parent->group.size, 1))
         status = error_no_memory();
     free(rules.list);
     return status;
 }
 
-const tutti_place_t *tutti_inspect_place(const tutti_team_t *team, int rank)
+const tutti_locality_t *tutti_inspect_locality(const tutti_team_t *team, int rank)
 {
-    return &team->context->places[team->group.world_ranks[rank]];
+    return &team->context->localities[team->group.world_ranks[rank]];
 }
 
 static void ask_for_dump(const char *name, int length, void (*visit)(const char *path, void *arg),
@@ -169,5 +170,5 @@ const tutti_memory_ops_t *tutti_inspect_memory(tutti_memory_t kind)
 
 const char *tutti_inspect_reductions(void)
 {
-    return fold_set(0)->name;
+    return reduce_kernel_set(0)->name;
 }

@@ -10,17 +10,18 @@
 #include "utils/text.h"
 
 /* Counts the ranks that may run on this rank's cores, against all the cores that those may use. */
-static bool is_crowded(const mesh_t *mesh)
+static bool is_oversubscribed(const overlay_t *overlay)
 {
     cpu_set_t cores;
     CPU_ZERO(&cores);
     int rivals = 0;
-    for (const card_t *card = mesh->cards; card < mesh->cards + mesh->size; card++) {
+    for (const process_info_t *info = overlay->infos; info < overlay->infos + overlay->size;
+         info++) {
         cpu_set_t common;
-        CPU_AND(&common, &card->cores, &mesh->own.cores);
-        if (card->kernel != mesh->own.kernel || CPU_COUNT(&common) == 0)
+        CPU_AND(&common, &info->cores, &overlay->own.cores);
+        if (info->kernel != overlay->own.kernel || CPU_COUNT(&common) == 0)
             continue;
-        CPU_OR(&cores, &cores, &card->cores);
+        CPU_OR(&cores, &cores, &info->cores);
         rivals++;
     }
     return rivals > CPU_COUNT(&cores);
@@ -28,7 +29,7 @@ static bool is_crowded(const mesh_t *mesh)
 
 typedef struct {
     int package, node, cache;
-} seat_t;
+} binding_t;
 
 /* Starting hwloc takes 5 ms or more, which a machine with nothing to tell apart can save. */
 static bool has_one_node(void)
@@ -53,13 +54,13 @@ static int holder_of(hwloc_topology_t topology, hwloc_obj_type_t type, hwloc_con
     return -1;
 }
 
-static seat_t find_seat(const cpu_set_t *allowed, int host_size)
+static binding_t find_binding(const cpu_set_t *allowed, int host_size)
 {
-    seat_t seat = {-1, -1, -1};
+    binding_t binding = {-1, -1, -1};
     hwloc_topology_t topology;
-    if (host_size == 1 || (host_size <= MOST_FLAT_RANKS && has_one_node()) ||
+    if (host_size == 1 || (host_size <= MAX_FLAT_RANKS && has_one_node()) ||
         hwloc_topology_init(&topology) != 0)
-        return seat;
+        return binding;
     hwloc_topology_set_all_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_NONE);
     hwloc_topology_set_type_filter(topology, HWLOC_OBJ_PACKAGE, HWLOC_TYPE_FILTER_KEEP_ALL);
     hwloc_topology_set_type_filter(topology, HWLOC_OBJ_L3CACHE, HWLOC_TYPE_FILTER_KEEP_ALL);
@@ -70,33 +71,33 @@ static seat_t find_seat(const cpu_set_t *allowed, int host_size)
     hwloc_bitmap_t cores = hwloc_bitmap_alloc();
     if (cores && hwloc_topology_load(topology) == 0) {
         hwloc_cpuset_from_glibc_sched_affinity(topology, cores, allowed, sizeof(*allowed));
-        seat = (seat_t){holder_of(topology, HWLOC_OBJ_PACKAGE, cores),
-                        holder_of(topology, HWLOC_OBJ_NUMANODE, cores),
-                        holder_of(topology, HWLOC_OBJ_L3CACHE, cores)};
+        binding = (binding_t){holder_of(topology, HWLOC_OBJ_PACKAGE, cores),
+                              holder_of(topology, HWLOC_OBJ_NUMANODE, cores),
+                              holder_of(topology, HWLOC_OBJ_L3CACHE, cores)};
     }
     hwloc_bitmap_free(cores);
     hwloc_topology_destroy(topology);
-    return seat;
+    return binding;
 }
 
-static tutti_status_t exchange_seats(context_t *context, bootstrap_t *boot)
+static tutti_status_t exchange_bindings(context_t *context, bootstrap_t *boot)
 {
-    seat_t own = find_seat(&context->mesh.own.cores, context->job.host_size);
-    seat_t *seats = calloc((size_t)context->job.size, sizeof(seat_t));
+    binding_t own = find_binding(&context->overlay.own.cores, context->job.host_size);
+    binding_t *bindings = calloc((size_t)context->job.size, sizeof(binding_t));
     tutti_status_t status =
-        seats ? bootstrap_allgather(boot, &own, seats, sizeof(own)) : error_no_memory();
+        bindings ? bootstrap_allgather(boot, &own, bindings, sizeof(own)) : error_no_memory();
     for (int rank = 0; status == TUTTI_OK && rank < context->job.size; rank++) {
-        context->places[rank].package = seats[rank].package;
-        context->places[rank].node = seats[rank].node;
-        context->places[rank].cache = seats[rank].cache;
+        context->localities[rank].package = bindings[rank].package;
+        context->localities[rank].node = bindings[rank].node;
+        context->localities[rank].cache = bindings[rank].cache;
     }
-    free(seats);
+    free(bindings);
     return status;
 }
 
 static void find_interfaces(context_t *context)
 {
-    const mesh_t *mesh = &context->mesh;
+    const overlay_t *overlay = &context->overlay;
     char *list = context->interfaces;
     size_t capacity = sizeof(context->interfaces);
     text_format(list, capacity, "%s", setting_text(&context->settings, SETTING_NET_DEVICES));
@@ -106,18 +107,19 @@ static void find_interfaces(context_t *context)
     if (*list)
         return;
     ip_t own;
-    LIST_FOR_EACH (link, &mesh->links, link_t, link)
+    LIST_FOR_EACH (link, &overlay->links, link_t, link)
         if (socket_address(link->fd, &own))
-            interfaces_add_name(&mesh->interfaces, &own, list, capacity);
+            interfaces_add_name(&overlay->interfaces, &own, list, capacity);
     /* All of this rank's neighbours may be on its own machine. */
-    for (const card_t *card = mesh->cards; !*list && card < mesh->cards + mesh->size; card++) {
+    for (const process_info_t *info = overlay->infos;
+         !*list && info < overlay->infos + overlay->size; info++) {
         endpoint_t endpoint;
-        if (card->machine == mesh->own.machine ||
-            !card_endpoint(card, &mesh->own, &mesh->interfaces, 0, &endpoint))
+        if (info->machine == overlay->own.machine ||
+            !process_info_endpoint(info, &overlay->own, &overlay->interfaces, 0, &endpoint))
             continue;
         ip_t peer = ip_of((const struct sockaddr *)&endpoint.storage);
         if (socket_route(&peer, &own))
-            interfaces_add_name(&mesh->interfaces, &own, list, capacity);
+            interfaces_add_name(&overlay->interfaces, &own, list, capacity);
     }
     if (!*list)
         text_format(list, capacity, "lo");
@@ -125,30 +127,30 @@ static void find_interfaces(context_t *context)
 
 tutti_status_t topology_discover(context_t *context, bootstrap_t *boot)
 {
-    const mesh_t *mesh = &context->mesh;
+    const overlay_t *overlay = &context->overlay;
     tutti_job_t *job = &context->job;
-    size_t size = (size_t)mesh->size;
+    size_t size = (size_t)overlay->size;
     int *hosts = calloc(2 * size, sizeof(int));
-    context->places = calloc(size, sizeof(tutti_place_t));
+    context->localities = calloc(size, sizeof(tutti_locality_t));
     context->heaps = calloc(size, sizeof(uint64_t));
-    *job = (tutti_job_t){mesh->rank, mesh->size, .places = context->places,
-                         .crowded = is_crowded(mesh)};
-    tutti_status_t status = hosts && context->places && context->heaps
+    *job = (tutti_job_t){overlay->rank, overlay->size, .localities = context->localities,
+                         .oversubscribed = is_oversubscribed(overlay)};
+    tutti_status_t status = hosts && context->localities && context->heaps
                                 ? host_probe_run(boot, hosts, context->heaps)
                                 : error_no_memory();
     if (status == TUTTI_OK) {
         int *host_sizes = hosts + size;
         for (size_t rank = 0; rank < size; rank++) {
-            tutti_place_t *place = &context->places[rank];
-            *place = (tutti_place_t){hosts[rank], host_sizes[hosts[rank]]++,
-                                     .pid = mesh->cards[rank].pid};
+            tutti_locality_t *place = &context->localities[rank];
+            *place = (tutti_locality_t){hosts[rank], host_sizes[hosts[rank]]++,
+                                        .pid = overlay->infos[rank].pid};
             text_format(place->host_name, sizeof(place->host_name), "%.63s",
-                        mesh->cards[rank].host_name);
+                        overlay->infos[rank].host_name);
             job->host_count += place->host_rank == 0;
         }
         job->host_size = host_sizes[hosts[job->rank]];
         find_interfaces(context);
-        status = exchange_seats(context, boot);
+        status = exchange_bindings(context, boot);
     }
     free(hosts);
     return status;

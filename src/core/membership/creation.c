@@ -1,6 +1,6 @@
 /* Making a team, without blocking. The world, split, create and shrink differ only in how they find
- * the members. Those derive the same id without talking; then they exchange their libraries' cards
- * on the new team itself, over a transport, which needs nothing set up. */
+ * the members. Those derive the same id without talking; then they exchange their libraries'
+ * process infos on the new team itself, over a transport, which needs nothing set up. */
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
@@ -12,7 +12,7 @@
 #include "utils/text.h"
 
 typedef enum { FROM_WORLD, FROM_SPLIT, FROM_LIST, FROM_SHRINK, FOR_LIBRARY } origin_t;
-typedef enum { FINDING_MEMBERS, EXCHANGING_CARDS, CONNECTING } phase_t;
+typedef enum { FINDING_MEMBERS, EXCHANGING_INFOS, CONNECTING } phase_t;
 
 typedef struct {
     int color, key, rank;
@@ -25,8 +25,8 @@ struct creation {
     tutti_team_t *parent, *team, **result;
     int barred_lib;
     unsigned attempt; /* shrink: how many of the parent's this rank has seen through */
-    char name[ROSTER_NAME_BYTES];
-    char *cards;
+    char name[RANK_MAP_NAME_BYTES];
+    char *infos;
     choice_t *choices;
     int size;
     int ranks[]; /* of the parent, with room for all of them */
@@ -69,7 +69,7 @@ static tutti_status_t run_out_of_memory(creation_t *creation, uint64_t id)
         team_fail(creation->team ? creation->team : creation->parent, TUTTI_ERR_NO_MEMORY, "%s",
                   tutti_last_error());
     else
-        monitor_spread_stillbirth(context, id, tutti_last_error());
+        monitor_spread_creation_failure(context, id, tutti_last_error());
     return give_up(creation, TUTTI_ERR_NO_MEMORY);
 }
 
@@ -81,7 +81,7 @@ static bool post_exchange(creation_t *creation, tutti_team_t *team, int code, vo
     if (!request)
         return false;
     size_t total = bytes * (size_t)team->group.size;
-    request->call = (tutti_descriptor_t){
+    request->call = (tutti_args_t){
         TUTTI_ALLGATHER,
         TUTTI_MEMORY_HOST,
         TUTTI_UINT8,
@@ -91,7 +91,7 @@ static bool post_exchange(creation_t *creation, tutti_team_t *team, int code, vo
         .element_size = 1,
         .bytes = total};
     request->call.signature = signature_of(&request->call, code, team->group.size);
-    request->row = &team->exchange_row;
+    request->entry = &team->exchange_entry;
     request->engine = &plan_engine;
     request->ordered = true;
     request->timeout = creation->request->limit;
@@ -106,7 +106,7 @@ static tutti_status_t test_exchange(creation_t *creation)
         return status;
     request_release(creation->exchange);
     creation->exchange = NULL;
-    creation->request->call.moved = true;
+    creation->request->call.progressed = true;
     return status == TUTTI_OK ? status : give_up(creation, status);
 }
 
@@ -126,9 +126,9 @@ static bool open_team(creation_t *creation, context_t *context, uint64_t id, con
         team->barred_libs = parent->barred_libs | 1U << creation->barred_lib;
         list_append(&parent->sub_teams, &team->sibling);
     }
-    if (!team || !(creation->cards = calloc((size_t)creation->size, team_card_bytes(context))))
+    if (!team || !(creation->infos = calloc((size_t)creation->size, team_infos_bytes(context))))
         return false;
-    team_open_libs(team, creation->cards + (size_t)team->group.rank * team_card_bytes(context));
+    team_open_libs(team, creation->infos + (size_t)team->group.rank * team_infos_bytes(context));
     return true;
 }
 
@@ -140,10 +140,10 @@ static tutti_status_t meet_members(creation_t *creation, uint64_t salt)
         hash_mix(hash_mix(parent->group.id, creation->origin), salt) | 1 << 10; /* never 0 */
     for (int i = 0; i < creation->size; i++)
         creation->ranks[i] = parent->group.world_ranks[creation->ranks[i]];
-    creation->phase = EXCHANGING_CARDS;
+    creation->phase = EXCHANGING_INFOS;
     if (!open_team(creation, context, id, creation->ranks) ||
-        !post_exchange(creation, creation->team, SIGNATURE_CREATE, creation->cards,
-                       team_card_bytes(context)))
+        !post_exchange(creation, creation->team, SIGNATURE_CREATE, creation->infos,
+                       team_infos_bytes(context)))
         return run_out_of_memory(creation, id);
     return TUTTI_OK;
 }
@@ -227,9 +227,9 @@ static tutti_status_t find_survivors(creation_t *creation)
 
 static void tidy_up(creation_t *creation)
 {
-    free(creation->cards);
+    free(creation->infos);
     free(creation->choices);
-    creation->cards = NULL;
+    creation->infos = NULL;
     creation->choices = NULL;
 }
 
@@ -249,7 +249,7 @@ static tutti_status_t hand_over(creation_t *creation)
 static tutti_status_t connect_team(creation_t *creation)
 {
     tutti_team_t *team = creation->team;
-    tutti_status_t status = team_connect_libs(team, creation->cards);
+    tutti_status_t status = team_connect_libs(team, creation->infos);
     if (status == TUTTI_IN_PROGRESS &&
         clock_seconds() > creation->request->posted_at + 2 * creation->request->limit)
         team_fail(team, TUTTI_ERR_TIMEOUT, "its libraries were not set up in time on rank %d",
@@ -272,7 +272,7 @@ static tutti_status_t creation_test(tutti_request_t *request)
         status = creation->origin == FROM_SPLIT    ? find_by_color(creation)
                  : creation->origin == FROM_SHRINK ? find_survivors(creation)
                                                    : find_by_list(creation);
-    if (status == TUTTI_OK && creation->phase == EXCHANGING_CARDS &&
+    if (status == TUTTI_OK && creation->phase == EXCHANGING_INFOS &&
         (status = test_exchange(creation)) == TUTTI_OK)
         creation->phase = CONNECTING;
     if (status == TUTTI_OK && creation->phase == CONNECTING)
@@ -290,7 +290,7 @@ static tutti_status_t creation_start(tutti_request_t *request)
     tutti_team_t *parent = creation->parent;
     if (request->posted_at == 0)
         request->posted_at = clock_seconds();
-    if (parent && !parent->exchange_row.name)
+    if (parent && !parent->exchange_entry.name)
         return give_up(creation, error_set(TUTTI_ERR_UNSUPPORTED,
                                            "making a team needs a team library with a transport%s",
                                            parent->context->absent_libs));
@@ -344,9 +344,9 @@ tutti_status_t creation_begin_world(context_t *context, bootstrap_t *boot, creat
     context->world_id = context->id | 1 << 10;
     if (!open_team(creation, context, context->world_id, creation->ranks))
         return error_no_memory();
-    size_t bytes = team_card_bytes(context);
-    return bootstrap_allgather(boot, creation->cards + (size_t)context->job.rank * bytes,
-                               creation->cards, bytes);
+    size_t bytes = team_infos_bytes(context);
+    return bootstrap_allgather(boot, creation->infos + (size_t)context->job.rank * bytes,
+                               creation->infos, bytes);
 }
 
 tutti_status_t creation_finish_world(creation_t *creation, tutti_status_t status,

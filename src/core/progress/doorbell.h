@@ -13,23 +13,23 @@ typedef struct {
         128) uint32_t sleepers; /* how many flags are up, so that wakers mostly read one word */
     _Alignas(128) uint32_t users;
     uint32_t asleep[]; /* by rank within the host */
-} bell_page_t;
+} doorbell_page_t;
 
 typedef struct {
-    bell_page_t *page; /* the lowest rank's */
+    doorbell_page_t *page; /* the lowest rank's */
     bool owned, shared;
     int fd;
     const tutti_job_t *job;
-    const card_t *cards;
-} bell_t;
+    const process_info_t *infos;
+} doorbell_t;
 
 /* Collective. */
-tutti_status_t bell_open(bell_t *bell, bootstrap_t *boot, const tutti_job_t *job);
-void bell_close(bell_t *bell);
+tutti_status_t doorbell_open(doorbell_t *doorbell, bootstrap_t *boot, const tutti_job_t *job);
+void doorbell_close(doorbell_t *doorbell);
 
-void bell_raise_flag(bell_t *bell);
-void bell_lower_flag(bell_t *bell);
+void doorbell_raise_flag(doorbell_t *doorbell);
+void doorbell_lower_flag(doorbell_t *doorbell);
 /* Does nothing unless that rank is asleep. The caller has issued the fence. */
-void bell_ring(const bell_t *bell, int world_rank);
+void doorbell_ring(const doorbell_t *doorbell, int world_rank);
 
 #endif

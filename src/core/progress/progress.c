@@ -17,21 +17,21 @@ enum { PASSES_PER_CLOCK = 32 };
 
 bool progress_libs(context_t *context)
 {
-    bool moved = false;
+    bool progressed = false;
     for (const job_lib_t *lib = context->libs; lib < context->libs + context->lib_names.count;
          lib++)
         if (lib->table && lib->table->progress)
-            moved |= lib->table->progress(lib->state);
-    return moved;
+            progressed |= lib->table->progress(lib->state);
+    return progressed;
 }
 
 bool progress_once(context_t *context)
 {
     if (context->closed)
         return false;
-    bool moved = progress_libs(context);
+    bool progressed = progress_libs(context);
     if (UNLIKELY(!list_empty(&context->captures)))
-        moved |= captures_poll(context);
+        progressed |= captures_poll(context);
     /* Advancing one request may post and end others, so no place in the list stays valid. Each
      * goes to the back after its turn. */
     unsigned pass = ++context->passes;
@@ -42,11 +42,11 @@ bool progress_once(context_t *context)
         unsigned ends = context->ends;
         list_remove(&request->link);
         request->pass = pass;
-        request->call.moved = false;
+        request->call.progressed = false;
         request_advance(request);
-        moved |= context->ends != ends || request->call.moved;
+        progressed |= context->ends != ends || request->call.progressed;
     }
-    return moved;
+    return progressed;
 }
 
 static bool has_work_for_thread(const context_t *context)
@@ -58,7 +58,7 @@ static bool has_work_for_thread(const context_t *context)
 void progress_notify(context_t *context)
 {
     if (UNLIKELY(context->sleeping))
-        bell_ring(&context->bell, context->job.rank);
+        doorbell_ring(&context->doorbell, context->job.rank);
     if (UNLIKELY(context->has_progress_thread) && has_work_for_thread(context))
         pthread_cond_signal(&context->work_for_thread);
 }
@@ -97,11 +97,11 @@ static bool sleep_until(context_t *context, double until)
         pthread_cond_timedwait(&context->woken, &context->lock, &deadline);
         return false;
     }
-    bell_raise_flag(&context->bell);
-    struct pollfd polls[1 + MOST_LIBS] = {{context->bell.fd, POLLIN, 0}};
+    doorbell_raise_flag(&context->doorbell);
+    struct pollfd polls[1 + MAX_LIBS] = {{context->doorbell.fd, POLLIN, 0}};
     nfds_t count = 1;
-    bool moved = progress_once(context);
-    bool may_sleep = !moved;
+    bool progressed = progress_once(context);
+    bool may_sleep = !progressed;
     for (const job_lib_t *lib = context->libs;
          may_sleep && lib < context->libs + context->lib_names.count; lib++) {
         polls[count] = (struct pollfd){-1, POLLIN, 0};
@@ -117,8 +117,8 @@ static bool sleep_until(context_t *context, double until)
         context->sleeping = false;
         pthread_cond_broadcast(&context->woken);
     }
-    bell_lower_flag(&context->bell);
-    return moved;
+    doorbell_lower_flag(&context->doorbell);
+    return progressed;
 }
 
 /* ---- Waiting ---- */
@@ -149,26 +149,27 @@ void context_contend(context_t *context)
 static bool take_turn(waiter_t *waiter)
 {
     context_t *context = waiter->context;
-    bool crowded = context->job.crowded;
-    bool moved = progress_once(context);
-    if (moved) {
+    bool oversubscribed = context->job.oversubscribed;
+    bool progressed = progress_once(context);
+    if (progressed) {
         waiter->idle_since = 0;
         progress_notify(context);
     }
-    moved |= !list_empty(&context->callbacks);
+    progressed |= !list_empty(&context->callbacks);
     progress_run_callbacks(context);
-    bool spins = moved || (!crowded && waiter->idle_since == 0);
+    bool spins = progressed || (!oversubscribed && waiter->idle_since == 0);
     bool contended = atomic_load_explicit(&context->contenders, memory_order_relaxed) > 0;
     if (waiter->until > 0 && spins && !contended && ++waiter->passes % PASSES_PER_CLOCK) {
-        if (!moved)
+        if (!progressed)
             cpu_relax();
         return true;
     }
     double now = clock_seconds();
-    if (waiter->idle_since == 0 && !moved)
+    if (waiter->idle_since == 0 && !progressed)
         waiter->idle_since = now;
-    double idle = moved ? 0 : now - waiter->idle_since;
-    bool sleepy = idle > (crowded || waiter->in_background ? YIELD_SECONDS : LONG_YIELD_SECONDS);
+    double idle = progressed ? 0 : now - waiter->idle_since;
+    bool sleepy =
+        idle > (oversubscribed || waiter->in_background ? YIELD_SECONDS : LONG_YIELD_SECONDS);
     double next_check = now;
     if (now - context->deadlines_checked > CHECK_SECONDS || sleepy)
         next_check = deadlines_check(context, context->deadlines_checked = now);
@@ -178,7 +179,7 @@ static bool take_turn(waiter_t *waiter)
         return true;
     }
     pthread_mutex_unlock(&context->lock);
-    if (contended || (!moved && (crowded || idle > SPIN_SECONDS)))
+    if (contended || (!progressed && (oversubscribed || idle > SPIN_SECONDS)))
         sched_yield();
     context_lock(context);
     return now < waiter->until;
@@ -199,7 +200,8 @@ void progress_wait(tutti_request_t *request, double until)
     const list_t *running = &context->running;
     if (request->engine == &lib_engine && running->next == &request->link &&
         running->previous == &request->link && request->started && until != 0 &&
-        !request_uses_device(request) && request->team->group.one_host && !context->job.crowded) {
+        !request_uses_device(request) && request->team->group.one_host &&
+        !context->job.oversubscribed) {
         tutti_status_t status = request_poll(request);
         if (status != TUTTI_IN_PROGRESS)
             request_end(request, status);
@@ -266,7 +268,7 @@ tutti_status_t progress_start_thread(context_t *context)
 void progress_stop(context_t *context)
 {
     while (context->sleeping) {
-        bell_ring(&context->bell, context->job.rank);
+        doorbell_ring(&context->doorbell, context->job.rank);
         pthread_cond_wait(&context->woken, &context->lock);
     }
     if (!context->has_progress_thread)

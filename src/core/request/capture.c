@@ -1,6 +1,6 @@
 /* Calls in CUDA graphs. A rank learns of a replay only when its stream gets there, so replays have
- * no fixed place among a team's other calls. Captured collectives therefore run on a twin of the
- * team, and captured messages under tags of their own. */
+ * no fixed place among a team's other calls. Captured collectives therefore run on a graph team of
+ * the team, and captured messages under tags of their own. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,7 +8,7 @@
 #include "utils/text.h"
 
 /* No lock. This is where a capture waits for the peers to capture. */
-static tutti_status_t make_twin(tutti_team_t *team)
+static tutti_status_t make_graph_team(tutti_team_t *team)
 {
     int size = team->group.size;
     int *ranks = calloc((size_t)size, sizeof(int));
@@ -16,23 +16,25 @@ static tutti_status_t make_twin(tutti_team_t *team)
         return error_no_memory();
     for (int rank = 0; rank < size; rank++)
         ranks[rank] = rank;
-    tutti_team_t *twin;
+    tutti_team_t *graph_team;
     tutti_status_t status =
-        tutti_team_create(team, ranks, size, &twin, TUTTI_CALL(.label = "graphs"));
+        tutti_team_create(team, ranks, size, &graph_team, TUTTI_CALL(.label = "graphs"));
     free(ranks);
     if (status != TUTTI_OK)
         return status;
-    char name[ROSTER_NAME_BYTES];
-    text_format(name, sizeof(name), "%.100s (graphs)", team->roster->name);
-    tutti_team_set(twin, "NAME", name);
+    char name[RANK_MAP_NAME_BYTES];
+    text_format(name, sizeof(name), "%.100s (graphs)", team->rank_map->name);
+    tutti_team_set(graph_team, "NAME", name);
 
     /* Only the library with the stream table can leave its work in a graph. */
     context_lock(team->context);
-    for (row_t *row = twin->scores.rows; row < twin->scores.rows + twin->scores.count; row++)
-        if (row->offer.memory == TUTTI_MEMORY_CUDA && !team->context->libs[row->lib].table->streams)
-            row->score = 0;
-    score_finish(&twin->scores, &(tune_rules_t){0}, size, 1);
-    team->twin = twin;
+    for (score_entry_t *entry = graph_team->scores.entries;
+         entry < graph_team->scores.entries + graph_team->scores.count; entry++)
+        if (entry->candidate.memory == TUTTI_MEMORY_CUDA &&
+            !team->context->libs[entry->lib].table->streams)
+            entry->score = 0;
+    score_finish(&graph_team->scores, &(tune_rules_t){0}, size, 1);
+    team->graph_team = graph_team;
     pthread_mutex_unlock(&team->context->lock);
     return TUTTI_OK;
 }
@@ -50,11 +52,13 @@ tutti_status_t capture_copy(const tutti_request_t *request, tutti_request_t **re
 {
     tutti_team_t *team = request->team;
     size_t size = (size_t)team->group.size;
-    tutti_status_t status = request->ordered && !team->twin ? make_twin(team) : TUTTI_OK;
+    tutti_status_t status =
+        request->ordered && !team->graph_team ? make_graph_team(team) : TUTTI_OK;
     if (status != TUTTI_OK)
         return status;
     context_lock(team->context);
-    tutti_request_t *copy = *result = request_new_internal(request->ordered ? team->twin : team);
+    tutti_request_t *copy = *result =
+        request_new_internal(request->ordered ? team->graph_team : team);
     size_t *room = copy ? copy->arrays = calloc(4 * size, sizeof(size_t)) : NULL;
     if (room) {
         copy->call = request->call;
@@ -67,7 +71,7 @@ tutti_status_t capture_copy(const tutti_request_t *request, tutti_request_t **re
         copy_arrays(&copy->call.src, &room, size);
         copy_arrays(&copy->call.dst, &room, size);
     }
-    status = room ? request_choose_row(copy) : error_no_memory();
+    status = room ? request_choose_entry(copy) : error_no_memory();
     pthread_mutex_unlock(&team->context->lock);
     return status;
 }

@@ -4,14 +4,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_TAG = (1 << 24) - 1 };
+enum { MAX_TAG = (1 << 24) - 1 };
 
 #define refuse(...) error_set(TUTTI_ERR_ARGUMENT, __VA_ARGS__)
 
 typedef struct {
     tutti_request_t *request;
     const arguments_t *arguments;
-    const collective_info_t *info;
+    const collective_traits_t *info;
     int rank, size;
     size_t unit;  /* the bytes of an element as the caller counts them */
     size_t scale; /* elements of the descriptor in one of the caller's */
@@ -21,7 +21,7 @@ typedef struct {
 static tutti_status_t check_reduction(checker_t *checker, const tutti_call_t *how)
 {
     tutti_request_t *request = checker->request;
-    tutti_descriptor_t *call = &request->call;
+    tutti_args_t *call = &request->call;
     tutti_op_t op = call->op;
     if ((unsigned)op - TUTTI_SUM >= OP_COUNT)
         return refuse("%d is not an op (tutti_op_t)", (int)op);
@@ -55,8 +55,8 @@ static tutti_status_t check_peer(const checker_t *checker)
     if (!any && (arguments->root < 0 || arguments->root >= checker->size))
         return refuse("the %s %d is not a rank of this team of %d",
                       checker->info->rooted ? "root" : "peer", arguments->root, checker->size);
-    if (arguments->tag < 0 || arguments->tag > MOST_TAG)
-        return refuse("the tag %d is not from 0 to %d", arguments->tag, MOST_TAG);
+    if (arguments->tag < 0 || arguments->tag > MAX_TAG)
+        return refuse("the tag %d is not from 0 to %d", arguments->tag, MAX_TAG);
     return TUTTI_OK;
 }
 
@@ -66,7 +66,7 @@ static bool fits(const checker_t *checker, size_t count, size_t blocks)
 {
     size_t bytes;
     return !__builtin_mul_overflow(count, checker->unit, &bytes) &&
-           !__builtin_mul_overflow(bytes, blocks, &bytes) && bytes <= MOST_CALL_BYTES;
+           !__builtin_mul_overflow(bytes, blocks, &bytes) && bytes <= MAX_CALL_BYTES;
 }
 
 static tutti_status_t refuse_size(const checker_t *checker, const char *what, size_t count)
@@ -180,11 +180,11 @@ static bool same_layout(const checker_t *checker, const tutti_buffer_t *a, const
 
 static bool settle_in_place(const checker_t *checker)
 {
-    tutti_descriptor_t *call = &checker->request->call;
+    tutti_args_t *call = &checker->request->call;
     const tutti_buffer_t *src = &call->src;
     const tutti_buffer_t *dst = &call->dst;
     if (src->per_rank == dst->per_rank) {
-        call->clobbers = call->collective > TUTTI_REDUCE;
+        call->needs_input_copy = call->collective > TUTTI_REDUCE;
         return src->base == dst->base && same_layout(checker, src, dst);
     }
     const tutti_buffer_t *larger = src->per_rank ? src : dst;
@@ -192,19 +192,19 @@ static bool settle_in_place(const checker_t *checker)
     if (smaller->base ==
         larger->base + tutti_block_offset(larger, checker->rank) * call->element_size)
         return true;
-    call->clobbers = true;
+    call->needs_input_copy = true;
     return call->op && src->base == dst->base;
 }
 
 static tutti_status_t check_overlap(const checker_t *checker)
 {
-    tutti_descriptor_t *call = &checker->request->call;
+    tutti_args_t *call = &checker->request->call;
     if (!call->src.base || !call->dst.base ||
         !overlap(hull_of(checker, &call->src), hull_of(checker, &call->dst)))
         return TUTTI_OK;
     if ((call->in_place = settle_in_place(checker)))
         return TUTTI_OK;
-    call->clobbers = false;
+    call->needs_input_copy = false;
     for (int from = 0; from < extent_count(checker, &call->src); from++)
         for (int to = 0; to < extent_count(checker, &call->dst); to++)
             if (overlap(extent_of(checker, &call->src, from), extent_of(checker, &call->dst, to)))
@@ -231,9 +231,9 @@ static tutti_status_t check_dst_blocks(const checker_t *checker)
 
 /* ---- Memory ---- */
 
-tutti_status_t check_memory(tutti_descriptor_t *call, const tutti_call_t *how)
+tutti_status_t check_memory(tutti_args_t *call, const tutti_call_t *how)
 {
-    bool pairwise = collective_infos[call->collective].pairwise;
+    bool pairwise = collective_traits[call->collective].pairwise;
     const tutti_memory_ops_t *cuda = modules_memory(TUTTI_MEMORY_CUDA);
     if ((unsigned)how->memory > TUTTI_MEMORY_CUDA)
         return refuse("%d is not a kind of memory (tutti_memory_t)", (int)how->memory);
@@ -263,8 +263,8 @@ tutti_status_t check_memory(tutti_descriptor_t *call, const tutti_call_t *how)
 static tutti_status_t check_buffers(checker_t *checker)
 {
     tutti_request_t *request = checker->request;
-    tutti_descriptor_t *call = &request->call;
-    const collective_info_t *info = checker->info;
+    tutti_args_t *call = &request->call;
+    const collective_traits_t *info = checker->info;
     size_t entries = 2 * (size_t)checker->size *
                      (size_t)((info->src == SHAPE_VARYING) + (info->dst == SHAPE_VARYING));
     if (entries > SHORT_ARRAYS &&
@@ -286,7 +286,7 @@ static tutti_status_t check_buffers(checker_t *checker)
 tutti_status_t check_fully(tutti_request_t *request, const arguments_t *arguments,
                            const tutti_call_t *how)
 {
-    const collective_info_t *info = &collective_infos[arguments->collective];
+    const collective_traits_t *info = &collective_traits[arguments->collective];
     const tutti_group_t *group = &request->team->group;
     if ((unsigned)arguments->type >= TYPE_COUNT)
         return refuse("%d is not a type (tutti_type_t)", (int)arguments->type);

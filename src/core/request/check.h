@@ -22,15 +22,15 @@ typedef struct {
 /* The parts of check_call that have no use for a constant collective. */
 tutti_status_t check_fully(tutti_request_t *request, const arguments_t *arguments,
                            const tutti_call_t *how);
-tutti_status_t check_memory(tutti_descriptor_t *call, const tutti_call_t *how);
+tutti_status_t check_memory(tutti_args_t *call, const tutti_call_t *how);
 
 /* The usual call, in a fifth of the instructions: a built-in op without a scale, and good buffers
  * without counts that are apart, or the same vector. */
-SPECIALISED bool accept_usual(tutti_request_t *request, arguments_t arguments)
+ALWAYS_INLINE bool accept_usual(tutti_request_t *request, arguments_t arguments)
 {
-    const collective_info_t *info = &collective_infos[arguments.collective];
+    const collective_traits_t *info = &collective_traits[arguments.collective];
     const tutti_group_t *group = &request->team->group;
-    tutti_descriptor_t *call = &request->call;
+    tutti_args_t *call = &request->call;
     tutti_op_t op = arguments.op;
     if (arguments.collective > TUTTI_SCATTER || (unsigned)arguments.type >= TYPE_COUNT ||
         arguments.count >> 19 ||
@@ -68,11 +68,11 @@ SPECIALISED bool accept_usual(tutti_request_t *request, arguments_t arguments)
 }
 
 /* Fills in request->call. It needs no lock. */
-SPECIALISED tutti_status_t check_call(tutti_request_t *request, arguments_t arguments,
-                                      const tutti_call_t *how)
+ALWAYS_INLINE tutti_status_t check_call(tutti_request_t *request, arguments_t arguments,
+                                        const tutti_call_t *how)
 {
-    tutti_descriptor_t *call = &request->call;
-    bool serial = collective_infos[arguments.collective].reduces &&
+    tutti_args_t *call = &request->call;
+    bool serial = collective_traits[arguments.collective].reduces &&
                   (how->flags & TUTTI_REPRODUCIBLE || request->team->context->reproducible);
     bool on_host = how->memory == TUTTI_MEMORY_HOST ||
                    (how->memory == TUTTI_MEMORY_DETECT && !modules_memory(TUTTI_MEMORY_CUDA));
@@ -83,7 +83,7 @@ SPECIALISED tutti_status_t check_call(tutti_request_t *request, arguments_t argu
     call->order = serial ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_ANY;
     call->root = arguments.root;
     call->tag = arguments.tag;
-    call->in_place = call->clobbers = false;
+    call->in_place = call->needs_input_copy = false;
     call->element_size = 1;
     call->scale = how->scale;
     call->reducer = NULL;

@@ -4,15 +4,15 @@
 static tutti_status_t name_refusal(const tutti_team_t *team, tutti_collective_t collective,
                                    tutti_status_t status)
 {
-    const char *name = collective_infos[collective].name;
+    const char *name = collective_traits[collective].name;
     if (!team)
         return error_set(status, "tutti_%s: %s", name, tutti_last_error());
     return error_set(status, "tutti_%s on rank %d: %s", name, team->context->job.rank,
                      tutti_last_error());
 }
 
-SPECIALISED tutti_status_t submit(tutti_team_t *team, arguments_t arguments,
-                                  const tutti_call_t *given)
+ALWAYS_INLINE tutti_status_t submit(tutti_team_t *team, arguments_t arguments,
+                                    const tutti_call_t *given)
 {
     static const tutti_call_t defaults;
     const tutti_call_t *how = &defaults;

@@ -11,13 +11,13 @@
 /* A peer's last messages, or the news of why it went, may be slower than the news that it did. */
 #define GRACE_SECONDS 0.8
 #define LONGEST_SLEEP 0.25
-/* A GPU cannot ring a bell, so a rank that may be waiting for one only naps. */
+/* A GPU cannot ring a doorbell, so a rank that may be waiting for one only naps. */
 #define DEVICE_NAP 100e-6
-#define INQUIRY_POLL 0.005
+#define STALL_QUERY_POLL 0.005
 
 uint64_t request_p2p_wait(const tutti_request_t *request)
 {
-    const tutti_descriptor_t *call = &request->call;
+    const tutti_args_t *call = &request->call;
     return p2p_pack(call->collective,
                     call->root == TUTTI_ANY_RANK ? -1
                                                  : request->team->group.world_ranks[call->root],
@@ -38,17 +38,17 @@ call_text_t request_describe(const tutti_request_t *request)
 static void check_peer(tutti_request_t *request, double now)
 {
     tutti_team_t *team = request->team;
-    const mesh_t *mesh = &team->context->mesh;
+    const overlay_t *overlay = &team->context->overlay;
     if (request_is_message(request)) {
         atomic_store_explicit(&team->p2p_wait, request_p2p_wait(request), memory_order_relaxed);
-        if (request->doomed_at == 0 &&
+        if (request->peer_lost_at == 0 &&
             (request->lost_peer = monitor_departed_peer(team, request->call.root)) >= 0)
-            request->doomed_at = now;
+            request->peer_lost_at = now;
     }
-    if (request->doomed_at > 0 && now > request->doomed_at + GRACE_SECONDS)
+    if (request->peer_lost_at > 0 && now > request->peer_lost_at + GRACE_SECONDS)
         team_fail(team, TUTTI_ERR_PEER_LOST,
                   "%s has left or cannot be reached, and rank %d still needs it for %s",
-                  mesh_name(mesh, request->lost_peer).text, mesh->rank,
+                  overlay_name(overlay, request->lost_peer).text, overlay->rank,
                   request_describe(request).text);
 }
 
@@ -65,7 +65,7 @@ static void report_stall(tutti_request_t *request, bool fatal, double waited,
     char text[ERROR_BYTES];
     text_format(text, sizeof(text),
                 "%s on team \"%s\" has waited %.0f s: %s. `tutti diagnose --job %s` tells more",
-                request_describe(request).text, team->roster->name, waited, explanation,
+                request_describe(request).text, team->rank_map->name, waited, explanation,
                 context->job_id);
     log_line(&context->settings.logger, TUTTI_LOG_WARN, "%s", text);
     event_log_write(context, "stall", team, request_sequence(request),
@@ -79,7 +79,7 @@ static double check(tutti_request_t *request, double now)
     if (request->posted_at == 0)
         request->posted_at = now;
     /* Making a team, and a library's nested calls, have requests above or below that count. */
-    if (!request->row || team_status(team) != TUTTI_OK)
+    if (!request->entry || team_status(team) != TUTTI_OK)
         return now + LONGEST_SLEEP;
     check_peer(request, now);
     bool may_warn = request->started && !request->warned && request->limit > WARNING_SECONDS;
@@ -96,7 +96,7 @@ static double check(tutti_request_t *request, double now)
     if (!monitor_explain(team, request_sequence(oldest),
                          request->ordered ? 0 : request_p2p_wait(request), request->asked_at,
                          explanation, sizeof(explanation)))
-        return now + INQUIRY_POLL;
+        return now + STALL_QUERY_POLL;
     request->asked_at = 0;
     report_stall(request, now >= request->posted_at + request->limit, now - request->posted_at,
                  explanation);

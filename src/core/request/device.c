@@ -9,8 +9,9 @@
 static tutti_status_t device_test(tutti_request_t *request)
 {
     bool awaited = request->call.awaits_stream;
-    tutti_status_t status =
-        request->doomed_at > 0 ? TUTTI_IN_PROGRESS : modules_streams()->test(request->call.state);
+    tutti_status_t status = request->peer_lost_at > 0
+                                ? TUTTI_IN_PROGRESS
+                                : modules_streams()->test(request->call.state);
     if (awaited && !request->call.awaits_stream)
         observers_see_start(request);
     if (status == TUTTI_OK && request_is_message(request))
@@ -47,9 +48,9 @@ bool device_is_left_to_caller(const tutti_request_t *request)
 
 bool device_holds_back(const tutti_request_t *request)
 {
-    const tutti_descriptor_t *call = &request->call;
+    const tutti_args_t *call = &request->call;
     LIST_FOR_EACH (other, &request->team->context->running, tutti_request_t, link) {
-        const tutti_descriptor_t *earlier = &other->call;
+        const tutti_args_t *earlier = &other->call;
         if (other->team == request->team && request_is_message(other) &&
             (!other->started || earlier->awaits_stream) && other->number < request->number &&
             earlier->collective == call->collective && earlier->tag == call->tag &&
@@ -71,7 +72,7 @@ typedef struct {
 
 static tutti_status_t check_stream(const tutti_request_t *request, bool *captures)
 {
-    const tutti_descriptor_t *call = &request->call;
+    const tutti_args_t *call = &request->call;
     *captures = modules_streams()->is_capturing(call->stream);
     if (*captures && !call->enqueued)
         return error_set(TUTTI_ERR_UNSUPPORTED,
@@ -89,7 +90,7 @@ static tutti_status_t check_stream(const tutti_request_t *request, bool *capture
 static tutti_status_t prepare(entry_t *entry)
 {
     tutti_request_t *request = entry->request;
-    tutti_descriptor_t *call = &request->call;
+    tutti_args_t *call = &request->call;
     const tutti_team_t *team = request->team;
     call->state = NULL;
     call->high_priority = team->high_priority;

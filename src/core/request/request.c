@@ -12,9 +12,9 @@
 tutti_status_t struct_read(void *to, size_t size, const void *from, const char *type,
                            const char *macro)
 {
-    enum { MOST_STRUCT_BYTES = 4096 };
+    enum { MAX_STRUCT_BYTES = 4096 };
     size_t given = *(const size_t *)from;
-    if (given < sizeof(size_t) || given > MOST_STRUCT_BYTES)
+    if (given < sizeof(size_t) || given > MAX_STRUCT_BYTES)
         return error_set(TUTTI_ERR_ARGUMENT, "%s.struct_size is %zu; make the struct with %s", type,
                          given, macro);
     for (size_t i = size; i < given; i++)
@@ -137,34 +137,35 @@ tutti_status_t request_report(const tutti_request_t *request)
 
 const engine_t *request_host_engine(const tutti_request_t *request)
 {
-    return !request->row->is_plan        ? &lib_engine
+    return !request->entry->is_plan      ? &lib_engine
            : request_is_message(request) ? &p2p_engine
                                          : &plan_engine;
 }
 
-tutti_status_t request_choose_row(tutti_request_t *request)
+tutti_status_t request_choose_entry(tutti_request_t *request)
 {
     const tutti_team_t *team = request->team;
-    const tutti_descriptor_t *call = &request->call;
-    const row_t *row = request->row = score_select(&team->scores, call);
-    if (UNLIKELY(!row))
+    const tutti_args_t *call = &request->call;
+    const score_entry_t *entry = request->entry = score_select(&team->scores, call);
+    if (UNLIKELY(!entry))
         return error_set(
             TUTTI_ERR_UNSUPPORTED, "no team library offers %s on %s memory for team \"%s\"%s%s%s",
             signature_describe(call->signature).text,
-            call->memory == TUTTI_MEMORY_CUDA ? "CUDA" : "host", team->roster->name,
+            call->memory == TUTTI_MEMORY_CUDA ? "CUDA" : "host", team->rank_map->name,
             team->group.one_host ? "" : ", which spans hosts",
             team->context->rules.count ? "; see TUTTI_TUNE" : "", team->context->absent_libs);
-    request->call.algorithm = row->offer.algorithm;
+    request->call.algorithm = entry->candidate.algorithm;
     request->ordered = call->collective < TUTTI_SEND;
     request->engine = request_host_engine(request);
     if (UNLIKELY(request_uses_device(request))) {
-        const job_lib_t *lib = &team->context->libs[row->lib];
-        request->call.host_row = row->offer.memory == TUTTI_MEMORY_HOST;
-        request->call.transport = row->is_plan ? lib->transport
-                                  : request->call.host_row
+        const job_lib_t *lib = &team->context->libs[entry->lib];
+        request->call.host_algorithm = entry->candidate.memory == TUTTI_MEMORY_HOST;
+        request->call.transport = entry->is_plan ? lib->transport
+                                  : request->call.host_algorithm
                                       ? NULL
-                                      : team->context->libs[team->exchange_row.lib].transport;
-        request->engine = call->host_row || lib->table->streams ? &device_engine : &lib_engine;
+                                      : team->context->libs[team->exchange_entry.lib].transport;
+        request->engine =
+            call->host_algorithm || lib->table->streams ? &device_engine : &lib_engine;
     }
     return TUTTI_OK;
 }
@@ -207,7 +208,7 @@ void request_end(tutti_request_t *request, tutti_status_t status)
         request->engine->cancel(request);
     if (UNLIKELY(request_uses_device(request)))
         device_end(request, status);
-    if (request->row)
+    if (request->entry)
         observers_see_end(request, status);
     pass_turn(request, status);
     context->unattended -= is_unattended(request);
@@ -222,7 +223,7 @@ void request_advance(tutti_request_t *request)
 {
     tutti_status_t status = TUTTI_IN_PROGRESS;
     /* Making a team depends on the parent only in ways that its engine knows. */
-    const tutti_team_t *team = request->row ? request->team : NULL;
+    const tutti_team_t *team = request->entry ? request->team : NULL;
     if (UNLIKELY(request->call.enqueued) && device_is_left_to_caller(request)) {
         status = TUTTI_IN_PROGRESS;
     } else if (request->started) {
@@ -230,7 +231,7 @@ void request_advance(tutti_request_t *request)
     } else if (!team || (team_status(team) == TUTTI_OK &&
                          !(UNLIKELY(team->context->device_calls) && request_is_message(request) &&
                            !request->delegated && device_holds_back(request)))) {
-        request->started = request->call.moved = true;
+        request->started = request->call.progressed = true;
         if (team && !request->call.awaits_stream)
             observers_see_start(request);
         status = request->engine->start(request);
@@ -284,11 +285,11 @@ void requests_end_failed(tutti_team_t *team)
 
 tutti_status_t request_admit(tutti_request_t *request)
 {
-    if (request->engine && !request->row)
+    if (request->engine && !request->entry)
         return request->team->context->closed ? team_report(request->team) : TUTTI_OK;
     if (UNLIKELY(team_status(request->team) != TUTTI_OK))
         return team_report(request->team);
-    return request_choose_row(request);
+    return request_choose_entry(request);
 }
 
 /* ---- The public calls ---- */

@@ -20,10 +20,10 @@ typedef enum { REQUEST_BLOCKING, REQUEST_HELD, REQUEST_DETACHED, REQUEST_INTERNA
 enum { SHORT_ARRAYS = 32 }; /* a request stays within what malloc keeps for each thread */
 
 struct tutti_request {
-    tutti_descriptor_t call; /* first, so that a team library's pointer to it leads back here */
-    list_t link;             /* in the context's running list or callbacks, or the team's queue */
+    tutti_args_t call; /* first, so that a team library's pointer to it leads back here */
+    list_t link;       /* in the context's running list or callbacks, or the team's queue */
     tutti_team_t *team;
-    const row_t *row;
+    const score_entry_t *entry;
     const engine_t *engine;
     tutti_status_t status, outcome; /* `status` stays TUTTI_IN_PROGRESS until on_done is due */
     request_kind_t kind;
@@ -36,12 +36,12 @@ struct tutti_request {
     bool brief; /* small, and it starts at once */
     bool timed; /* its record already has the time of its end, near enough */
     record_t *record;
-    uint64_t number;  /* in the recorder */
-    double timeout;   /* 0 for the team's */
-    double limit;     /* the one in force */
-    double posted_at; /* 0 until a blocking call first waits */
-    double asked_at;  /* when the other ranks were asked where they are, or 0 */
-    double doomed_at; /* when its peer was seen to be gone, or 0 */
+    uint64_t number;     /* in the recorder */
+    double timeout;      /* 0 for the team's */
+    double limit;        /* the one in force */
+    double posted_at;    /* 0 until a blocking call first waits */
+    double asked_at;     /* when the other ranks were asked where they are, or 0 */
+    double peer_lost_at; /* when its peer was seen to be gone, or 0 */
     int lost_peer;
     unsigned pass; /* of progress, in which it last had its turn */
     void (*on_done)(tutti_status_t status, void *arg);
@@ -77,7 +77,7 @@ static inline void request_init(tutti_request_t *request, tutti_team_t *team, re
 {
     list_init(&request->link);
     request->team = team;
-    request->row = NULL;
+    request->entry = NULL;
     request->engine = NULL;
     request->status = TUTTI_OK;
     request->kind = kind;
@@ -104,12 +104,12 @@ tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tu
                                tutti_request_t *local, tutti_request_t **request);
 /* No lock: frees one that was never submitted. */
 void request_discard(tutti_request_t *request);
-/* Whether it may be posted now; chooses its row. */
+/* Whether it may be posted now; chooses its entry. */
 tutti_status_t request_admit(tutti_request_t *request);
 
 /* For the core's and the libraries' own calls. NULL for lack of memory. */
 tutti_request_t *request_new_internal(tutti_team_t *team);
-tutti_status_t request_choose_row(tutti_request_t *request);
+tutti_status_t request_choose_entry(tutti_request_t *request);
 const engine_t *request_host_engine(const tutti_request_t *request);
 void request_post(tutti_request_t *request);
 /* Ends it at once, in place of posting it. */
@@ -128,7 +128,7 @@ void requests_end_failed(tutti_team_t *team);
 
 static inline bool request_is_message(const tutti_request_t *request)
 {
-    return request->row && request->call.collective >= TUTTI_SEND;
+    return request->entry && request->call.collective >= TUTTI_SEND;
 }
 
 /* ---- submit.c ---- */
@@ -158,7 +158,7 @@ void progress_run_callbacks(context_t *context);
 /* Tells the other threads that there is news. */
 void progress_notify(context_t *context);
 tutti_status_t progress_start_thread(context_t *context);
-/* Returns once no other thread is using the libraries or the bell. */
+/* Returns once no other thread is using the libraries or the doorbell. */
 void progress_stop(context_t *context);
 
 /* ---- deadline.c ---- */

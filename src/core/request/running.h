@@ -13,11 +13,11 @@
 enum { DIRECT_POLLS = 400, EAGER_POLLS = 32, POLLS_PER_TICK = 16 };
 
 /* Gives it its deadline, its place in the team's order, and its record. */
-SPECIALISED void request_enrol(tutti_request_t *request)
+ALWAYS_INLINE void request_enrol(tutti_request_t *request)
 {
     tutti_team_t *team = request->team;
     context_t *context = team->context;
-    tutti_descriptor_t *call = &request->call;
+    tutti_args_t *call = &request->call;
     request->status = TUTTI_IN_PROGRESS;
     request->started = request->warned = request->timed = false;
     request->was_queued = request->ordered && team->current;
@@ -26,7 +26,7 @@ SPECIALISED void request_enrol(tutti_request_t *request)
                      team->group.one_host;
     request->limit = request->timeout > 0 ? request->timeout : team->timeout;
     request->posted_at = request->kind == REQUEST_BLOCKING ? 0 : clock_seconds();
-    request->asked_at = request->doomed_at = 0;
+    request->asked_at = request->peer_lost_at = 0;
     request->pass = context->passes - 1;
 
     call->launched = false;
@@ -38,19 +38,19 @@ SPECIALISED void request_enrol(tutti_request_t *request)
             call->signature = signature_numbered(call->signature, call->sequence);
         history_add(&team->history, call->signature);
     }
-    if (request->row)
+    if (request->entry)
         observers_see_post(request);
-    if (request->kind != REQUEST_INTERNAL && request->row)
-        team->last_row = request->row;
+    if (request->kind != REQUEST_INTERNAL && request->entry)
+        team->last_entry = request->entry;
 }
 
 /* The usual wait of a small call, in which only its own flags matter. */
 static inline tutti_status_t request_poll(tutti_request_t *request)
 {
     const tutti_team_t *team = request->team;
-    tutti_status_t (*test)(void *, tutti_descriptor_t *) =
-        team->context->libs[request->row->lib].table->test;
-    void *state = team->lib_states[request->row->lib];
+    tutti_status_t (*test)(void *, tutti_args_t *) =
+        team->context->libs[request->entry->lib].table->test;
+    void *state = team->lib_states[request->entry->lib];
     for (int polls = 0; polls < DIRECT_POLLS; polls++) {
         if (polls % POLLS_PER_TICK == POLLS_PER_TICK - 1)
             observers_see_time(request, false);

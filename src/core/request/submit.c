@@ -10,34 +10,34 @@
 
 /* Most blocking calls find the rank with nothing else to do. If a library of this host runs such a
  * call itself, it can begin and end under the lock, without entering a queue or a list. */
-static const row_t *row_for_shortcut(const tutti_request_t *request)
+static const score_entry_t *entry_for_shortcut(const tutti_request_t *request)
 {
     const tutti_team_t *team = request->team;
     const context_t *context = team->context;
     if (request->engine || request->call.collective >= TUTTI_SEND || request_uses_device(request) ||
-        !team->group.one_host || context->job.crowded || team->current ||
+        !team->group.one_host || context->job.oversubscribed || team->current ||
         !list_empty(&context->running) || !list_empty(&context->callbacks) ||
         team_status(team) != TUTTI_OK)
         return NULL;
-    const row_t *row = score_select(&team->scores, &request->call);
-    return row && !row->is_plan ? row : NULL;
+    const score_entry_t *entry = score_select(&team->scores, &request->call);
+    return entry && !entry->is_plan ? entry : NULL;
 }
 
 /* Unless it returns TUTTI_OK, the call has been started, and is in no list. */
-static tutti_status_t take_shortcut(tutti_request_t *request, const row_t *row)
+static tutti_status_t take_shortcut(tutti_request_t *request, const score_entry_t *entry)
 {
     tutti_team_t *team = request->team;
     context_t *context = team->context;
-    request->row = row;
-    request->call.algorithm = row->offer.algorithm;
+    request->entry = entry;
+    request->call.algorithm = entry->candidate.algorithm;
     request->ordered = true;
     request->engine = &lib_engine;
     request_enrol(request);
     team->current = request;
-    request->started = request->call.moved = true;
+    request->started = request->call.progressed = true;
     observers_see_start(request);
     tutti_status_t status =
-        context->libs[row->lib].table->start(team->lib_states[row->lib], &request->call);
+        context->libs[entry->lib].table->start(team->lib_states[entry->lib], &request->call);
     if (request->brief)
         observers_see_time(request, true);
     request->timed = request->brief && status != TUTTI_IN_PROGRESS;
@@ -80,21 +80,21 @@ static tutti_status_t post_and_wait(tutti_request_t *request, const tutti_call_t
     request_kind_t kind = request->kind;
     request->kind = REQUEST_BLOCKING;
     request->on_done = NULL;
-    const row_t *row = row_for_shortcut(request);
-    tutti_status_t status = row ? take_shortcut(request, row) : request_admit(request);
-    if (row && status == TUTTI_OK) {
+    const score_entry_t *entry = entry_for_shortcut(request);
+    tutti_status_t status = entry ? take_shortcut(request, entry) : request_admit(request);
+    if (entry && status == TUTTI_OK) {
         request->kind = kind;
         request_discard(request);
         return TUTTI_OK;
     }
     request->team->references++;
-    if (row && status == TUTTI_IN_PROGRESS)
+    if (entry && status == TUTTI_IN_PROGRESS)
         list_append(&context->running, &request->link);
-    else if (row)
+    else if (entry)
         request_end(request, status);
     else if (status == TUTTI_OK)
         status = post(request, &(tutti_status_t){TUTTI_OK});
-    if (row || status == TUTTI_OK) {
+    if (entry || status == TUTTI_OK) {
         if (how->on_wait && how->patience == 0)
             wait_and_call_back(request, how);
         else

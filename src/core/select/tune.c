@@ -8,7 +8,7 @@
 #include "plan/plan.h"
 #include "utils/text.h"
 
-enum { MOST_RULE_BYTES = 400 };
+enum { MAX_RULE_BYTES = 400 };
 
 PRINTF_LIKE(4, 5)
 static tutti_status_t refuse(const value_t *setting, const tune_rules_t *rules,
@@ -48,7 +48,7 @@ static char *cut_at(char *text, char mark)
 /* "4k-1m", "4k-", "4k-inf", "-1m" or "4k"; both ends count. */
 static bool parse_range(const char *field, range_t *range)
 {
-    char copy[MOST_RULE_BYTES];
+    char copy[MAX_RULE_BYTES];
     text_format(copy, sizeof(copy), "%s", field);
     const char *last = cut_at(copy, '-');
     const char *first = text_trim(copy);
@@ -61,7 +61,7 @@ static bool parse_range(const char *field, range_t *range)
 
 static bool parse_collectives(const char *field, unsigned *collectives)
 {
-    char copy[MOST_RULE_BYTES];
+    char copy[MAX_RULE_BYTES];
     text_format(copy, sizeof(copy), "%s", field);
     unsigned found = 0;
     for (char *name = copy, *rest; name; name = rest) {
@@ -70,7 +70,7 @@ static bool parse_collectives(const char *field, unsigned *collectives)
         if (collective < 0)
             return false;
         /* A message must be received by the library that sent it. */
-        found |= collective_infos[collective].point_to_point
+        found |= collective_traits[collective].point_to_point
                      ? TUTTI_BIT(TUTTI_SEND) | TUTTI_BIT(TUTTI_RECV)
                      : TUTTI_BIT(collective);
     }
@@ -94,10 +94,10 @@ static bool parse_condition(const char *field, tune_rule_t *rule)
 static tutti_status_t parse_rule(const value_t *setting, const lib_names_t *libs,
                                  const tune_rules_t *rules, tune_rule_t *rule)
 {
-    char copy[MOST_RULE_BYTES];
-    if (rule->length >= MOST_RULE_BYTES)
+    char copy[MAX_RULE_BYTES];
+    if (rule->length >= MAX_RULE_BYTES)
         return refuse(setting, rules, rule, "a rule is limited to %d characters",
-                      MOST_RULE_BYTES - 1);
+                      MAX_RULE_BYTES - 1);
     text_format(copy, sizeof(copy), "%.*s", rule->length, rule->text);
     char *field = copy;
     for (char *rest; (rest = cut_at(field, ':')) != NULL; field = rest)
@@ -116,10 +116,10 @@ static tutti_status_t parse_rule(const value_t *setting, const lib_names_t *libs
     if (score && !text_to_int(score, 0, TUNE_FIRST - 1, &rule->score))
         return refuse(setting, rules, rule, "the score \"%s\" is not a whole number from 0 to %d",
                       score, TUNE_FIRST - 1);
-    if (radix && (!algorithm || !text_to_int(radix, 2, PLAN_MOST_RADIX, &rule->radix)))
+    if (radix && (!algorithm || !text_to_int(radix, 2, PLAN_MAX_RADIX, &rule->radix)))
         return refuse(setting, rules, rule,
                       "a radix from 2 to %d follows an algorithm, as in ucx/knomial@4",
-                      PLAN_MOST_RADIX);
+                      PLAN_MAX_RADIX);
     if (algorithm && !*algorithm)
         return refuse(setting, rules, rule, "no algorithm follows the slash");
     text_format(rule->algorithm, sizeof(rule->algorithm), "%s", algorithm ? algorithm : "");
@@ -131,9 +131,9 @@ tutti_status_t tune_parse(const value_t *setting, const lib_names_t *libs, tune_
     static const range_t all = {0, SIZE_MAX};
     *rules = (tune_rules_t){0};
     for (const char *at = setting->text; *(at += strspn(at, "; \t\r\n"));) {
-        if (rules->count == TUNE_MOST_RULES)
+        if (rules->count == TUNE_MAX_RULES)
             return error_set(TUTTI_ERR_CONFIG, "TUTTI_TUNE (from %s) is limited to %d rules",
-                             setting->origin, TUNE_MOST_RULES);
+                             setting->origin, TUNE_MAX_RULES);
         tune_rule_t *list = realloc(rules->list, (size_t)(rules->count + 1) * sizeof(*list));
         if (!list)
             return error_no_memory();

@@ -6,7 +6,7 @@
 #include "core/context/settings.h"
 
 /* A rule without a score gets this plus its number, so that the later one wins. */
-enum { TUNE_FIRST = 1 << 30, TUNE_MOST_RULES = 1000 };
+enum { TUNE_FIRST = 1 << 30, TUNE_MAX_RULES = 1000 };
 
 typedef struct {
     size_t first, last;

@@ -14,24 +14,24 @@ tutti_team_t *team_new(context_t *context, tutti_team_t *owner, uint64_t id, con
                        int size, const char *name)
 {
     tutti_team_t *team = calloc(1, sizeof(*team));
-    roster_t *roster = roster_new(id, world_ranks, size, name);
-    if (!team || !roster || !monitor_prepare_team(team)) {
+    rank_map_t *rank_map = rank_map_new(id, world_ranks, size, name);
+    if (!team || !rank_map || !monitor_prepare_team(team)) {
         free(team);
-        free(roster);
+        free(rank_map);
         return NULL;
     }
-    team->group = (tutti_group_t){&context->job, id, .size = size, .world_ranks = roster->ranks,
+    team->group = (tutti_group_t){&context->job, id, .size = size, .world_ranks = rank_map->ranks,
                                   .one_host = true};
     for (int rank = 0; rank < size; rank++) {
         if (world_ranks[rank] == context->job.rank)
             team->group.rank = rank;
-        team->group.one_host &=
-            context->places[world_ranks[rank]].host == context->places[context->job.rank].host;
+        team->group.one_host &= context->localities[world_ranks[rank]].host ==
+                                context->localities[context->job.rank].host;
     }
     team->context = context;
     team->owner = owner ? owner : team;
     team->references = 1;
-    team->roster = roster;
+    team->rank_map = rank_map;
     team->next_plan = NEAR_WRAP_32;
     team->timeout = context->settings.values[SETTING_TIMEOUT].number;
     team->high_priority = setting_int(&context->settings, SETTING_CUDA_STREAM_PRIORITY);
@@ -57,7 +57,7 @@ void team_release(tutti_team_t *team)
     while (team && --team->references == 0) {
         tutti_team_t *owner = team->owner == team ? NULL : team->owner;
         context_t *context = team->context;
-        roster_release(team->roster);
+        rank_map_release(team->rank_map);
         context->references--;
         monitor_free_team(team);
         score_free(&team->scores);
@@ -98,7 +98,7 @@ static void retire(tutti_team_t *team, const char *why)
     pthread_mutex_lock(&context->watch);
     if (!list_empty(&team->link)) {
         monitor_note_departure(team);
-        recorder_keep_roster(&context->recorder, team->roster);
+        recorder_keep_rank_map(&context->recorder, team->rank_map);
     }
     list_remove(&team->link);
     team_mark_closed(team, why);
@@ -121,13 +121,13 @@ void team_destroy(tutti_team_t *team)
 {
     context_t *context = team->context;
     team->destroyed = true;
-    if (team->twin)
-        team_destroy(team->twin);
+    if (team->graph_team)
+        team_destroy(team->graph_team);
     if (team->owner == team) {
         if (requests_pending(team))
             team_fail(team, TUTTI_ERR_ABORTED,
                       "%s destroyed the team while it had calls in progress",
-                      mesh_name(&context->mesh, context->job.rank).text);
+                      overlay_name(&context->overlay, context->job.rank).text);
         retire(team, "the team has been destroyed");
         context->live_teams--;
     }
@@ -135,7 +135,7 @@ void team_destroy(tutti_team_t *team)
     while (!list_empty(&team->sub_teams))
         team_destroy(LIST_FIRST(&team->sub_teams, tutti_team_t, sibling));
     list_remove(&team->sibling);
-    executor_free(&team->executor);
+    runner_free(&team->runner);
     for (int i = 0; i < CACHED_PLANS; i++)
         plan_free(&team->plans[i].plan);
     team_release(team);
@@ -170,7 +170,7 @@ tutti_status_t tutti_team_abort(tutti_team_t *team, const char *reason)
     if (context->fork_count != process_fork_count)
         return context_refuse_child();
     team_fail(team, TUTTI_ERR_ABORTED, "%s aborted it: %.800s",
-              mesh_name(&context->mesh, context->job.rank).text,
+              overlay_name(&context->overlay, context->job.rank).text,
               reason ? reason : "no reason given");
     return TUTTI_OK;
 }
@@ -189,9 +189,9 @@ static tutti_status_t set_text(tutti_team_t *team, char *field, size_t capacity,
 static tutti_status_t set(tutti_team_t *team, const char *key, const char *value)
 {
     if (strcasecmp(key, "NAME") == 0)
-        return set_text(team, team->roster->name, sizeof(team->roster->name), key, value);
+        return set_text(team, team->rank_map->name, sizeof(team->rank_map->name), key, value);
     if (strcasecmp(key, "DESCRIPTION") == 0)
-        return set_text(team, team->roster->description, sizeof(team->roster->description), key,
+        return set_text(team, team->rank_map->description, sizeof(team->rank_map->description), key,
                         value);
     bool timeout = strcasecmp(key, "TIMEOUT") == 0;
     if (!timeout && strcasecmp(key, "CUDA_STREAM_PRIORITY") != 0)
@@ -253,11 +253,13 @@ const char *tutti_team_error(const tutti_team_t *team)
     return team && team_status(team) != TUTTI_OK ? team->owner->error : "";
 }
 
-void team_name_row(const tutti_team_t *team, const row_t *row, char *name, size_t capacity)
+void team_name_entry(const tutti_team_t *team, const score_entry_t *entry, char *name,
+                     size_t capacity)
 {
-    text_format(name, capacity, "%s/%s", team->context->lib_names.names[row->lib], row->name);
-    if (row->is_plan && plan_algorithms[row->offer.algorithm].has_radix && row->radix != 2)
-        text_append(name, capacity, "@%d", row->radix);
+    text_format(name, capacity, "%s/%s", team->context->lib_names.names[entry->lib], entry->name);
+    if (entry->is_plan && plan_algorithms[entry->candidate.algorithm].has_radix &&
+        entry->radix != 2)
+        text_append(name, capacity, "@%d", entry->radix);
 }
 
 tutti_status_t tutti_last_algorithm(const tutti_team_t *team, char *name, size_t capacity)
@@ -269,8 +271,8 @@ tutti_status_t tutti_last_algorithm(const tutti_team_t *team, char *name, size_t
     if (status != TUTTI_OK)
         return status;
     *name = '\0';
-    if (team->last_row)
-        team_name_row(team, team->last_row, name, capacity);
+    if (team->last_entry)
+        team_name_entry(team, team->last_entry, name, capacity);
     context_exit(team->context);
     return TUTTI_OK;
 }

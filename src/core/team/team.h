@@ -24,15 +24,16 @@ struct tutti_team {
     bool high_priority;
     tutti_request_t *current; /* the collective that is running */
     list_t queue;             /* those behind it */
-    const row_t *last_row;
+    const score_entry_t *last_entry;
     score_table_t scores;
-    row_t exchange_row; /* for the core's own allgathers; no name if there is no transport */
+    score_entry_t
+        exchange_entry; /* for the core's own allgathers; no name if there is no transport */
     unsigned open_libs, barred_libs;
     int connecting_lib;
-    void *lib_states[MOST_LIBS];
-    executor_t executor;
+    void *lib_states[MAX_LIBS];
+    plan_runner_t runner;
     struct {
-        const row_t *row;
+        const score_entry_t *entry;
         plan_t plan;
     } plans[CACHED_PLANS];
     unsigned next_plan;
@@ -42,16 +43,16 @@ struct tutti_team {
         size_t count, capacity;
     } created;
     unsigned shrinks;
-    tutti_team_t *twin; /* for the collectives that graphs replay */
+    tutti_team_t *graph_team; /* for the collectives that graphs replay */
 
     /* Written under context->lock, read by the monitor without it. */
     history_t history;
     _Atomic uint64_t finished; /* collectives that have ended */
     _Atomic uint64_t p2p_wait; /* a send or receive in progress, packed by p2p_pack; or 0 */
 
-    /* Under context->watch; the roster's names also under context->lock. */
+    /* Under context->watch; the rank map's names also under context->lock. */
     list_t link;
-    roster_t *roster;
+    rank_map_t *rank_map;
     struct team_watch *watch;
     char error[ERROR_BYTES];
 };
@@ -77,7 +78,8 @@ void teams_retire(context_t *context);
 int team_rank_of(const tutti_team_t *team, int world_rank);
 
 /* "library/algorithm", and "@radix" unless that is 2. */
-void team_name_row(const tutti_team_t *team, const row_t *row, char *name, size_t capacity);
+void team_name_entry(const tutti_team_t *team, const score_entry_t *entry, char *name,
+                     size_t capacity);
 
 /* With context->watch. */
 tutti_team_t *team_find(context_t *context, uint64_t id);
@@ -108,10 +110,10 @@ tutti_status_t creation_finish_world(creation_t *creation, tutti_status_t so_far
 tutti_status_t creation_sub_team(tutti_team_t *parent, int barred_lib, const int *ranks, int size,
                                  tutti_team_t **team, tutti_request_t **request);
 
-/* team_libs.c: the steps of making a team, between which the ranks exchange cards. */
-size_t team_card_bytes(const context_t *context);
-void team_open_libs(tutti_team_t *team, void *card);
-tutti_status_t team_connect_libs(tutti_team_t *team, const void *cards);
+/* team_libs.c: the steps of making a team, between which the ranks exchange process infos. */
+size_t team_infos_bytes(const context_t *context);
+void team_open_libs(tutti_team_t *team, void *info);
+tutti_status_t team_connect_libs(tutti_team_t *team, const void *infos);
 void team_close_libs(tutti_team_t *team);
 
 #endif

@@ -9,8 +9,8 @@
 #include "utils/list.h"
 
 /* A mapping keeps its memory allocated even after the owner has freed it, hence the limits. */
-enum { MOST_IDLE_MAPPINGS = 128, EXPORT_SLOTS = 16 };
-#define MOST_IDLE_BYTES (8192 * MIB)
+enum { MAX_IDLE_MAPPINGS = 128, EXPORT_SLOTS = 16 };
+#define MAX_IDLE_BYTES (8192 * MIB)
 
 typedef struct {
     list_t link;
@@ -62,7 +62,7 @@ void cuda_trim_mappings(bool all)
     }
     LIST_FOR_EACH (mapping, &mappings, mapping_t, link)
         if (!mapping->users &&
-            (all || mapping->stale || count > MOST_IDLE_MAPPINGS || bytes > MOST_IDLE_BYTES)) {
+            (all || mapping->stale || count > MAX_IDLE_MAPPINGS || bytes > MAX_IDLE_BYTES)) {
             count--;
             bytes -= mapping->bytes;
             list_remove(&mapping->link);

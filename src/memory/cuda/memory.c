@@ -12,7 +12,7 @@
 #include "utils/text.h"
 #include "utils/types.h"
 
-enum { MOST_DEVICES = 64 };
+enum { MAX_DEVICES = 64 };
 
 static struct {
     __typeof__(cuPointerGetAttributes) *pointer_attributes;
@@ -113,8 +113,8 @@ static bool detect(const void *address)
 /* cudaSetDevice would not do: going back to a device creates a context on it. */
 const char *cuda_enter(int device)
 {
-    static CUcontext contexts[MOST_DEVICES];
-    if (device < 0 || device >= MOST_DEVICES)
+    static CUcontext contexts[MAX_DEVICES];
+    if (device < 0 || device >= MAX_DEVICES)
         return "the buffer is not on a CUDA device";
     pthread_mutex_lock(&lock);
     if (!contexts[device])
@@ -204,19 +204,19 @@ static const char *copy(void *to, const void *from, size_t bytes, void *stream)
     return cuda_problem(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
 }
 
-static const char *fold(const tutti_fold_t *work, void *stream)
+static const char *reduce(const tutti_local_reduce_t *work, void *stream)
 {
     uint64_t words[CUDA_INLINE_TABLE / sizeof(uint64_t)];
     cuda_table_t *table = (cuda_table_t *)words;
     if (table_bytes(1, 2 * (size_t)work->source_count + (size_t)work->output_count) >
             sizeof(words) ||
-        work->from_partials || work->to_partials)
+        work->from_accumulators || work->to_accumulators)
         return "it folds at most 32 inputs, into results";
     size_t bytes = work->count * type_infos[work->type].size;
     table_begin(table);
-    table_fold(table, bytes, work->divisor ? work->divisor : 1, work->sources,
-               work->op == TUTTI_SCALED_SUM ? work->scales : NULL, work->source_count,
-               work->outputs, work->output_count);
+    table_reduce(table, bytes, work->divisor ? work->divisor : 1, work->sources,
+                 work->op == TUTTI_SCALED_SUM ? work->scales : NULL, work->source_count,
+                 work->outputs, work->output_count);
     return cuda_problem(
         cuda_launch_tasks(&(cuda_launch_t){work->type, work->op, table_blocks(bytes, INT32_MAX),
                                            table, .final = true},
@@ -252,5 +252,5 @@ static const char *use_device(int index)
 }
 
 const tutti_memory_ops_t cuda_memory = {
-    detect,  allocate, release,    cuda_share, cuda_map,   cuda_unmap,         copy, fold, mark,
+    detect,  allocate, release,    cuda_share, cuda_map,   cuda_unmap,         copy, reduce, mark,
     reached, discard,  use_device, enter_at,   cuda_leave, .probe = cuda_probe};

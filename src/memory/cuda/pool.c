@@ -8,7 +8,7 @@
 
 /* Allocating takes a millisecond however little it is, so small blocks are cut from slabs. */
 #define SLAB_BYTES (2 * MIB)
-#define LEAST_BYTES (4 * KIB)
+#define MIN_BYTES (4 * KIB)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static list_t spares = {&spares, &spares}; /* oldest first */
@@ -16,7 +16,7 @@ static list_t spares = {&spares, &spares}; /* oldest first */
 /* Steps of a quarter, so that sizes which creep upward leave a bounded amount behind. */
 static size_t size_class(size_t bytes)
 {
-    size_t power = LEAST_BYTES;
+    size_t power = MIN_BYTES;
     while (power < bytes)
         power *= 2;
     return power < 64 * MIB ? power : round_up(bytes, power / 8);

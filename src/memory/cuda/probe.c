@@ -6,7 +6,7 @@
 #include "memory/cuda/memory.h"
 #include "utils/basics.h"
 
-enum { MOST_GPUS = 32, MOST_NVLINKS = 18 };
+enum { MAX_GPUS = 32, MAX_NVLINKS = 18 };
 
 /* NVML comes with the driver, and not always with a header. Its functions return 0 on success. */
 static bool has_nvlink(const char *bus_id)
@@ -21,7 +21,7 @@ static bool has_nvlink(const char *bus_id)
         !(*(void **)&link_state = dlsym(nvml, "nvmlDeviceGetNvLinkState")) || init() != 0 ||
         find(bus_id, &device) != 0)
         return false;
-    for (unsigned link = 0; link < MOST_NVLINKS; link++) {
+    for (unsigned link = 0; link < MAX_NVLINKS; link++) {
         int active = 0;
         if (link_state(device, link, &active) == 0 && active)
             return true;
@@ -34,7 +34,7 @@ static tutti_gpu_t examine(int device)
     tutti_gpu_t gpu = {.index = (uint8_t)device, .known = true};
     int count = 0;
     cudaGetDeviceCount(&count);
-    for (int other = 0; other < min_int(count, MOST_GPUS); other++) {
+    for (int other = 0; other < min_int(count, MAX_GPUS); other++) {
         char bus_id[32] = "";
         int reaches = 0;
         cudaDeviceGetPCIBusId(bus_id, sizeof(bus_id), other);
@@ -62,10 +62,10 @@ static bool has_one_gpu(void)
 void cuda_probe(tutti_gpu_t *gpu)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static tutti_gpu_t examined[MOST_GPUS];
+    static tutti_gpu_t examined[MAX_GPUS];
     static int only = -1;
     int device = cuda_current_device();
-    bool usable = device >= 0 && device < MOST_GPUS;
+    bool usable = device >= 0 && device < MAX_GPUS;
     pthread_mutex_lock(&lock);
     only = only < 0 ? has_one_gpu() : only;
     if (usable && !examined[device].known)

@@ -48,10 +48,10 @@ static const char *copy(void *to, const void *from, size_t bytes, void *stream)
     return NULL;
 }
 
-static const char *fold(const tutti_fold_t *work, void *stream)
+static const char *reduce(const tutti_local_reduce_t *work, void *stream)
 {
     (void)stream;
-    fold_on_host(work);
+    reduce_on_host(work);
     return NULL;
 }
 
@@ -61,7 +61,7 @@ const tutti_memory_ops_t host_memory = {
     .share = share,
     .map = map,
     .copy = copy,
-    .fold = fold,
+    .reduce = reduce,
     .reserve = reserve,
     .commit = commit,
 };

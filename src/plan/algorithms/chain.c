@@ -1,5 +1,5 @@
 /* The vector passes from rank to rank: n - 1 rounds, but each rank sends it only once, and the
- * executor's fragments keep all links busy together. */
+ * runner's fragments keep all links busy together. */
 #include "plan/algorithms.h"
 
 /* Moves to the round of the link that leaves this position in the chain. */
@@ -24,7 +24,7 @@ void chain_reduce(plan_t *plan)
     bool last = plan->rank == plan->root;
     go_to_link(plan, position - 1);
     plan_receive(plan, plan->rank - 1, scratch(0, 0), position > 0);
-    plan_fold(plan, last ? output(0) : scratch(0, 0), scratch(0, 0), input(0), position > 0);
+    plan_reduce(plan, last ? output(0) : scratch(0, 0), scratch(0, 0), input(0), position > 0);
     go_to_link(plan, position);
     plan_send(plan, plan->rank + 1, position > 0 ? scratch(0, 0) : input(0), !last);
     go_to_link(plan, plan->size - 2);
@@ -38,8 +38,8 @@ void chain_scan(plan_t *plan)
     place_t through = rank > 0 ? scratch(1, 0) : input(0);
     go_to_link(plan, rank - 1);
     plan_receive(plan, rank - 1, before, rank > 0);
-    plan_fold(plan, through, before, input(0),
-              rank > 0 && (!last || plan->collective == TUTTI_SCAN));
+    plan_reduce(plan, through, before, input(0),
+                rank > 0 && (!last || plan->collective == TUTTI_SCAN));
     go_to_link(plan, min_int(rank, plan->size - 2));
     plan_send(plan, rank + 1, through, !last);
     if (plan->collective == TUTTI_SCAN)

@@ -7,18 +7,19 @@ void circulant_reduce_scatter(plan_t *plan)
 {
     int rank = plan->rank;
     place_t run = input(rank);
-    place_t partials = scratch(0, rank);
+    place_t accumulators = scratch(0, rank);
     place_t incoming = scratch((plan->size + 1) / 2, rank);
     for (int length = plan->size; length > 1;) {
         int kept = (length + 1) / 2;
-        int moved = length - kept;
+        int progressed = length - kept;
         plan_next_round(plan);
-        plan_send(plan, rank + kept, place_after(run, kept), moved);
-        plan_receive(plan, rank - kept, incoming, moved);
-        plan_fold(plan, kept == 1 ? output(rank) : partials, incoming, run, moved);
+        plan_send(plan, rank + kept, place_after(run, kept), progressed);
+        plan_receive(plan, rank - kept, incoming, progressed);
+        plan_reduce(plan, kept == 1 ? output(rank) : accumulators, incoming, run, progressed);
         if (run.buffer == PLAN_INPUT)
-            plan_copy(plan, place_after(partials, moved), place_after(run, moved), kept - moved);
-        run = partials;
+            plan_copy(plan, place_after(accumulators, progressed), place_after(run, progressed),
+                      kept - progressed);
+        run = accumulators;
         length = kept;
     }
 }
@@ -34,12 +35,12 @@ void circulant_allgather(plan_t *plan)
     int complete = plan->collective == TUTTI_BROADCAST ? plan->root : -1;
     for (int round = rounds; round > 0; round--) {
         int held = lengths[round];
-        int moved = lengths[round - 1] - held;
+        int progressed = lengths[round - 1] - held;
         plan_next_round(plan);
         if (plan_wrap(rank - held, plan->size) != complete)
-            plan_send(plan, rank - held, held == 1 ? own_block(plan) : output(rank), moved);
+            plan_send(plan, rank - held, held == 1 ? own_block(plan) : output(rank), progressed);
         if (rank != complete)
-            plan_receive(plan, rank + held, output(rank + held), moved);
+            plan_receive(plan, rank + held, output(rank + held), progressed);
         if (held == 1)
             keep_own_block(plan);
     }

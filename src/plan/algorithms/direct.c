@@ -1,5 +1,5 @@
-/* Every block goes straight to the rank that needs it, in one round of n - 1 messages. A rank folds
- * all sources at once and in rank order, so these give the bits of the serial loop. */
+/* Every block goes straight to the rank that needs it, in one round of n - 1 messages. A rank
+ * reduces all sources at once and in rank order, so these give the bits of the serial loop. */
 #include "plan/algorithms.h"
 
 void direct_reduce_scatter(plan_t *plan)
@@ -10,10 +10,10 @@ void direct_reduce_scatter(plan_t *plan)
         plan_receive(plan, rank - distance, scratch(distance - 1, rank), 1);
         plan_send(plan, rank + distance, input(rank + distance), 1);
     }
-    plan_fold_into(plan, output(rank), 1);
+    plan_reduce_into(plan, output(rank), 1);
     for (int source = 0; source < plan->size; source++) {
         int distance = plan_wrap(rank - source, plan->size);
-        plan_fold_source(plan, distance ? scratch(distance - 1, rank) : input(rank));
+        plan_reduce_source(plan, distance ? scratch(distance - 1, rank) : input(rank));
     }
 }
 

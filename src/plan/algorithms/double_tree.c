@@ -40,9 +40,9 @@ static void go_up(plan_t *plan, int tree, int height)
         if (has_height(node.children[side], height))
             plan_receive(plan, node.children[side] - 1 - tree, scratch(2 * tree + side, tree), 1);
     if (node.height == height + 1) {
-        plan_fold(plan, sum, scratch(2 * tree, tree), input(tree), 1);
+        plan_reduce(plan, sum, scratch(2 * tree, tree), input(tree), 1);
         if (node.children[1])
-            plan_fold_source(plan, scratch(2 * tree + 1, tree));
+            plan_reduce_source(plan, scratch(2 * tree + 1, tree));
     }
 }
 

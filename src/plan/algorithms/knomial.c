@@ -54,21 +54,21 @@ void knomial_broadcast(plan_t *plan)
 
 void knomial_reduce(plan_t *plan)
 {
-    place_t partial = input(0);
+    place_t accumulator = input(0);
     for (int stride = 1; stride < plan->size; stride *= plan->radix) {
         level_t level = level_at(plan, stride);
         plan_next_round(plan);
         if (level.parent >= 0)
-            plan_send(plan, level.parent, partial, 1);
+            plan_send(plan, level.parent, accumulator, 1);
         if (level.children == 0)
             continue;
         for (int child = 1; child <= level.children; child++)
             plan_receive(plan, plan->rank + child * stride, scratch(child, 0), 1);
         place_t result = stride == top_stride(plan) ? output(0) : scratch(0, 0);
-        plan_copy(plan, result, partial, 1);
+        plan_copy(plan, result, accumulator, 1);
         for (int child = 1; child <= level.children; child++)
-            plan_fold_source(plan, scratch(child, 0));
-        partial = result;
+            plan_reduce_source(plan, scratch(child, 0));
+        accumulator = result;
     }
 }
 

@@ -24,10 +24,10 @@ static void exchange_in_group(plan_t *plan, int member, int stride, int width, p
         plan_receive(plan, peer, scratch(i, 0), 1);
         plan_send(plan, peer, mine, 1);
     }
-    plan_fold_into(plan, result, 1);
+    plan_reduce_into(plan, result, 1);
     for (int other = 0; other < width; other++)
-        plan_fold_source(plan,
-                         other == position ? mine : scratch(plan_wrap(other - position, width), 0));
+        plan_reduce_source(
+            plan, other == position ? mine : scratch(plan_wrap(other - position, width), 0));
 }
 
 void recursive_doubling_allreduce(plan_t *plan)
@@ -38,21 +38,21 @@ void recursive_doubling_allreduce(plan_t *plan)
     bool sits_out = rank < 2 * extras && rank % 2 == 1;
     bool stands_in = rank < 2 * extras && rank % 2 == 0;
     int member = rank - min_int(rank / 2, extras);
-    place_t partial = stands_in ? scratch(0, 0) : input(0);
+    place_t accumulator = stands_in ? scratch(0, 0) : input(0);
 
     if (extras) {
         plan_next_round(plan);
         plan_send(plan, rank - 1, input(0), sits_out);
-        plan_receive(plan, rank + 1, partial, stands_in);
-        plan_fold(plan, partial, input(0), partial, stands_in);
+        plan_receive(plan, rank + 1, accumulator, stands_in);
+        plan_reduce(plan, accumulator, input(0), accumulator, stands_in);
     }
     for (int stride = 1; stride < core; stride *= plan->radix) {
         int width = min_int(plan->radix, core / stride);
         place_t result = stride * width == core ? output(0) : scratch(0, 0);
         plan_next_round(plan);
         if (!sits_out)
-            exchange_in_group(plan, member, stride, width, partial, result);
-        partial = result;
+            exchange_in_group(plan, member, stride, width, accumulator, result);
+        accumulator = result;
     }
     if (extras) {
         plan_next_round(plan);
@@ -76,9 +76,9 @@ void recursive_doubling_scan(plan_t *plan)
         if (rank < distance)
             continue;
         plan_receive(plan, rank - distance, incoming, 1);
-        plan_fold(plan, scratch(0, 0), incoming, through,
-                  !exclusive || rank + 2 * distance < plan->size);
-        plan_fold(plan, before, incoming, before, exclusive && distance > 1);
+        plan_reduce(plan, scratch(0, 0), incoming, through,
+                    !exclusive || rank + 2 * distance < plan->size);
+        plan_reduce(plan, before, incoming, before, exclusive && distance > 1);
         through = scratch(0, 0);
     }
     plan_copy(plan, output(0), exclusive ? before : through, !exclusive || rank > 0);

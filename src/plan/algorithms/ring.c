@@ -12,7 +12,7 @@ void ring_reduce_scatter(plan_t *plan)
         plan_send(plan, rank + 1, outgoing, 1);
         plan_receive(plan, rank - 1, incoming, 1);
         outgoing = hop == plan->size - 1 ? output(block) : incoming;
-        plan_fold(plan, outgoing, incoming, input(block), 1);
+        plan_reduce(plan, outgoing, incoming, input(block), 1);
     }
 }
 

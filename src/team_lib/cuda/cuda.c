@@ -53,59 +53,60 @@ static void team_close(void *state, bool declined)
     free(team);
 }
 
-static bool team_open(void *state, const tutti_group_t *group, void **result, tutti_card_t *card,
-                      tutti_reason_t *reason)
+static bool team_open(void *state, const tutti_group_t *group, void **result,
+                      tutti_team_info_t *info, tutti_reason_t *reason)
 {
     (void)state;
-    placement_card_t own = {.process = cuda_process_id()};
+    placement_team_info_t own = {.process = cuda_process_id()};
     cuda_probe(&own.gpu);
-    memcpy(card, &own, sizeof(own));
+    memcpy(info, &own, sizeof(own));
     cuda_team_t *team = *result = calloc(1, sizeof(*team));
     if (!team || !layout_make(&team->layout, group, true)) {
         free(team);
         return accept_unless("out of memory", reason);
     }
     team->group = group;
-    team->levels = (levels_t){cuda_services, group, .barred = {"cuda", "cuda", "cuda"}};
+    team->subgroups = (subgroups_t){cuda_services, group, .barred = {"cuda", "cuda", "cuda"}};
     team->meetings = NEAR_WRAP_64;
     return true;
 }
 
-/* The leaders pass on partial results in the elements' own type. */
-static bool needs_no_wider_type(const tutti_descriptor_t *call)
+/* The leaders pass on accumulators in the elements' own type. */
+static bool needs_no_wider_type(const tutti_args_t *call)
 {
     return !call->op || (call->op == TUTTI_SUM && call->element_size == 2) ||
-           type_partial_size(call->type, call->op) == call->element_size;
+           type_accumulator_size(call->type, call->op) == call->element_size;
 }
 
-static void offer(const cuda_team_t *team, cuda_algorithm_t algorithm, size_t first_byte, int score)
+static void add_candidate(const cuda_team_t *team, cuda_algorithm_t algorithm, size_t first_byte,
+                          int score)
 {
     bool across = algorithm == CUDA_LEADERS;
     for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
         if (algorithms[algorithm].collectives & TUTTI_BIT(collective))
-            cuda_services->offer(team->group,
-                                 &(tutti_offer_t){collective, TUTTI_MEMORY_CUDA, first_byte,
+            cuda_services->add_candidate(
+                team->group, &(tutti_candidate_t){collective, TUTTI_MEMORY_CUDA, first_byte,
                                                   SIZE_MAX, (int)algorithm, score,
                                                   across ? TUTTI_ORDER_ANY : TUTTI_ORDER_SERIAL,
                                                   .accepts = across ? needs_no_wider_type : NULL});
 }
 
-static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
+static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
 {
     cuda_team_t *team = state;
     const tutti_group_t *group = team->group;
-    if (!placement_judge(group, cards, &team->placement))
+    if (!placement_judge(group, infos, &team->placement))
         return TUTTI_ERR_NO_MEMORY;
     placement_scores_t scores = placement_scores(&team->placement, group->one_host);
-    offer(team, CUDA_STAGED, 0, scores.staged);
+    add_candidate(team, CUDA_STAGED, 0, scores.staged);
     if (team->layout.domains == 1 || team->layout.widest > 1 || group->job->has_direct)
-        offer(team, group->one_host ? CUDA_LEADER : CUDA_LEADERS, 0, scores.leader);
-    if (group->one_host && group->size <= CUDA_MOST_FLAG_RANKS) {
-        offer(team, CUDA_ONE_SHOT, 0, scores.flags + 1);
-        offer(team, CUDA_TWO_SHOT, 0, scores.flags);
-        offer(team, CUDA_TWO_SHOT,
-              team->placement.has_nvlink ? TWO_SHOT_OVER_NVLINK : TWO_SHOT_OVER_PCIE,
-              scores.flags + 2);
+        add_candidate(team, group->one_host ? CUDA_LEADER : CUDA_LEADERS, 0, scores.leader);
+    if (group->one_host && group->size <= CUDA_MAX_FLAG_RANKS) {
+        add_candidate(team, CUDA_ONE_SHOT, 0, scores.flags + 1);
+        add_candidate(team, CUDA_TWO_SHOT, 0, scores.flags);
+        add_candidate(team, CUDA_TWO_SHOT,
+                      team->placement.has_nvlink ? TWO_SHOT_OVER_NVLINK : TWO_SHOT_OVER_PCIE,
+                      scores.flags + 2);
     }
     return TUTTI_OK;
 }

@@ -1,8 +1,8 @@
 /* The CUDA team library, and what puts calls on streams.
  *
- * A call is a run: a recipe of stages on the host, between which the device works through tables of
- * folds and copies, one kernel for each. Ranks talk through nested calls on host memory. The lane
- * hides when and where those kernels are launched. */
+ * A call is a run: a schedule of stages on the host, between which the device works through tables
+ * of reduces and copies, one kernel for each. Ranks talk through nested calls on host memory. The
+ * lane hides when and where those kernels are launched. */
 #ifndef TEAM_LIB_CUDA_CUDA_H
 #define TEAM_LIB_CUDA_CUDA_H
 
@@ -26,7 +26,7 @@ typedef enum { SPACE_STAGING, SPACE_PINNED, SPACE_NETWORK, SPACE_FLAGS, SPACES }
 typedef struct {
     const tutti_group_t *group;
     layout_t layout;
-    levels_t levels;
+    subgroups_t subgroups;
     placement_info_t placement;
     uint64_t meetings;
     int draining; /* runs that are launched and have not ended */
@@ -92,9 +92,9 @@ typedef struct {
     /* In the caller's thread: gets all memory, and sets the lane's steps and table size. */
     const char *(*prepare)(run_t *run);
     stage_t *stages[10];
-} recipe_t;
+} schedule_t;
 
-extern const recipe_t local_recipe, staged_recipe, pairs_recipe, mirror_recipe;
+extern const schedule_t local_schedule, staged_schedule, pairs_schedule, host_staged_schedule;
 
 /* A buffer as the other ranks or the host get to see it: the caller's, or a copy in its layout. */
 typedef struct {
@@ -110,8 +110,8 @@ struct run {
     atomic_int references;
     const tutti_group_t *group;
     cuda_team_t *team; /* NULL if the library does not serve this one */
-    tutti_descriptor_t *call;
-    const recipe_t *recipe;
+    tutti_args_t *call;
+    const schedule_t *schedule;
     int device;
     lane_t lane;
     uint64_t range;       /* NVTX's */
@@ -119,7 +119,7 @@ struct run {
 
     view_t src, dst;
     block_t *spaces[SPACES];
-    char *memory; /* the recipe's own, on the host */
+    char *memory; /* the schedule's own, on the host */
 
     /* The rest starts from zero at each replay. */
     struct {
@@ -172,7 +172,8 @@ tutti_status_t lane_step(run_t *run);
 /* Where the host's own copies and waits go. Not for gated lanes. Follow it with lane_mark. */
 const char *lane_stream(run_t *run, cudaStream_t *stream);
 tutti_status_t lane_mark(run_t *run);
-/* The last stage of every recipe. With `early`, the team's next call may start before this ends. */
+/* The last stage of every schedule. With `early`, the team's next call may start before this ends.
+ */
 tutti_status_t lane_finish(run_t *run, bool early);
 bool lane_replayed(const lane_t *lane);
 void lane_release(lane_t *lane);
@@ -190,11 +191,11 @@ typedef struct {
 } buffers_t;
 
 /* Those that make the results of ranks `first` to below `end`. */
-void tasks_for_results(cuda_table_t *table, const tutti_descriptor_t *call, const buffers_t *all,
+void tasks_for_results(cuda_table_t *table, const tutti_args_t *call, const buffers_t *all,
                        int first, int end);
-/* Folds `bytes` at that place in the inputs of the first `count` ranks into all->outputs. */
-void tasks_fold(cuda_table_t *table, const tutti_descriptor_t *call, const buffers_t *all,
-                int count, size_t at, size_t bytes, int divisor, int output_count);
+/* Reduces `bytes` at that place in the inputs of the first `count` ranks into all->outputs. */
+void tasks_reduce(cuda_table_t *table, const tutti_args_t *call, const buffers_t *all, int count,
+                  size_t at, size_t bytes, int divisor, int output_count);
 
 /* ---- pipeline.c: fragments through pinned memory and a call on the host ---- */
 
@@ -212,7 +213,7 @@ size_t pipeline_area_bytes(const run_t *run);
 size_t pipeline_array_bytes(const run_t *run);
 fragment_t pipeline_fragment(const run_t *run, size_t number, size_t *arrays);
 /* The call from the fragment's `in` to its `out`. */
-tutti_descriptor_t pipeline_describe(const run_t *run, const fragment_t *fragment);
+tutti_args_t pipeline_describe(const run_t *run, const fragment_t *fragment);
 void pipeline_add_way_down(cuda_table_t *table, const run_t *run, const fragment_t *fragment,
                            const buffers_t *all);
 void pipeline_add_way_up(cuda_table_t *table, const run_t *run, const fragment_t *fragment,
@@ -230,7 +231,7 @@ typedef struct {
     int peer;
     size_t bytes;
     char *address;
-    char *landing;         /* the same bytes in SPACE_NETWORK, for a peer on another host */
+    char *bounce;          /* the same bytes in SPACE_NETWORK, for a peer on another host */
     char *fallback;        /* host memory, for a peer that has such */
     tutti_handle_t handle; /* of `address`, for a receiver on this host */
 } parcel_t;

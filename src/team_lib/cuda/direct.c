@@ -9,7 +9,7 @@ typedef struct {
     size_t at, bytes;
 } part_t;
 
-static part_t part_of(const run_t *run, const tutti_descriptor_t *across, int domain)
+static part_t part_of(const run_t *run, const tutti_args_t *across, int domain)
 {
     size_t unit = across->element_size;
     if (across->src.per_rank)
@@ -20,7 +20,7 @@ static part_t part_of(const run_t *run, const tutti_descriptor_t *across, int do
 }
 
 /* Where that leader's input to this one's part arrives. */
-static char *inbox_of(const run_t *run, const tutti_descriptor_t *across, int domain)
+static char *inbox_of(const run_t *run, const tutti_args_t *across, int domain)
 {
     return run->spaces[SPACE_NETWORK]->base + 2 * pipeline_area_bytes(run) +
            (size_t)domain * round_up(part_of(run, across, run->team->layout.own).bytes, 256);
@@ -30,11 +30,11 @@ static tutti_status_t post(run_t *run, bool sends, int domain, char *address, si
 {
     const layout_t *layout = &run->team->layout;
     parcel_t parcel = {sends, layout->members[layout->starts[domain]], bytes, address,
-                       .landing = address};
+                       .bounce = address};
     return bytes ? exchange_post(run, parcel) : TUTTI_OK;
 }
 
-static tutti_status_t scatter(run_t *run, const tutti_descriptor_t *across, int domain)
+static tutti_status_t scatter(run_t *run, const tutti_args_t *across, int domain)
 {
     int own = run->team->layout.own;
     part_t mine = part_of(run, across, own);
@@ -49,14 +49,14 @@ static tutti_status_t scatter(run_t *run, const tutti_descriptor_t *across, int 
     return status;
 }
 
-static bool needs_result(const tutti_descriptor_t *across, int domain)
+static bool needs_result(const tutti_args_t *across, int domain)
 {
     return across->collective == TUTTI_ALLREDUCE ||
            (across->collective == TUTTI_REDUCE && domain == across->root) ||
            (across->collective == TUTTI_BROADCAST && domain != across->root);
 }
 
-static tutti_status_t gather(run_t *run, const tutti_descriptor_t *across, int domain)
+static tutti_status_t gather(run_t *run, const tutti_args_t *across, int domain)
 {
     int own = run->team->layout.own;
     part_t mine = part_of(run, across, own);
@@ -69,7 +69,7 @@ static tutti_status_t gather(run_t *run, const tutti_descriptor_t *across, int d
     return status;
 }
 
-static tutti_status_t reduce(run_t *run, const tutti_descriptor_t *across)
+static tutti_status_t reduce(run_t *run, const tutti_args_t *across)
 {
     const layout_t *layout = &run->team->layout;
     part_t mine = part_of(run, across, layout->own);
@@ -81,7 +81,7 @@ static tutti_status_t reduce(run_t *run, const tutti_descriptor_t *across)
             sources[domain] =
                 domain == layout->own ? across->src.base + mine.at : inbox_of(run, across, domain);
         void *result = across->dst.base + (across->src.per_rank ? 0 : mine.at);
-        table_fold(table, mine.bytes, 1, sources, NULL, layout->domains, &result, 1);
+        table_reduce(table, mine.bytes, 1, sources, NULL, layout->domains, &result, 1);
     }
     return lane_step(run);
 }
@@ -104,7 +104,7 @@ static tutti_status_t take_turn(run_t *run, turn_t turn, const fragment_t *fragm
                                 const buffers_t *all)
 {
     const layout_t *layout = &run->team->layout;
-    tutti_descriptor_t across = pipeline_describe(run, fragment);
+    tutti_args_t across = pipeline_describe(run, fragment);
     tutti_status_t status = TUTTI_OK;
     if (turn == DOWN || turn == UP) {
         (turn == DOWN ? pipeline_add_way_down : pipeline_add_way_up)(lane_table(run), run, fragment,
@@ -133,7 +133,7 @@ tutti_status_t direct_advance(run_t *run, const buffers_t *all, size_t *arrays)
             status = take_turn(run, (turn_t)(run->now.turn % TURNS), &fragment, all);
         if (status != TUTTI_OK)
             return status;
-        run->call->moved = true;
+        run->call->progressed = true;
     }
     return TUTTI_OK;
 }

@@ -9,7 +9,7 @@ struct message {
     tutti_transfer_t transfer;
     parcel_t parcel;
     struct iovec piece;
-    tutti_errand_t *errand;
+    tutti_rma_request_t *rma;
 };
 
 size_t exchange_bytes(size_t messages)
@@ -32,9 +32,9 @@ tutti_status_t exchange_post(run_t *run, parcel_t parcel)
                            NULL};
     tutti_transfer_t *transfer = &message->transfer;
     if (parcel.sends && parcel.bytes && !run_is_near(run, parcel.peer) &&
-        !(message->errand = transport->direct->lend(transport->direct->self, transfer->peer,
-                                                    (struct iovec){parcel.landing, parcel.bytes},
-                                                    lands_on_device(run), &message->parcel.handle)))
+        !(message->rma = transport->direct->lend(transport->direct->self, transfer->peer,
+                                                 (struct iovec){parcel.bounce, parcel.bytes},
+                                                 lands_on_device(run), &message->parcel.handle)))
         return run_fail(run, "lend a buffer", "out of memory");
     run->now.message_count++;
     transfer->piece_count = parcel.bytes > 0;
@@ -52,7 +52,7 @@ static tutti_status_t copy_with_host(run_t *run, const parcel_t *parcel)
         return cuda_services->fail(run->group, TUTTI_ERR_MISMATCH,
                                    "an enqueued %s needs CUDA memory at both ends, and rank %d has "
                                    "host memory or receives from any rank",
-                                   collective_infos[run->call->collective].name,
+                                   collective_traits[run->call->collective].name,
                                    run->group->world_ranks[parcel->peer]);
     cudaStream_t stream;
     const char *problem = lane_stream(run, &stream);
@@ -65,20 +65,19 @@ static tutti_status_t copy_with_host(run_t *run, const parcel_t *parcel)
 }
 
 /* For a loan it is enough that it has not failed. */
-static tutti_status_t run_errand(run_t *run, message_t *message)
+static tutti_status_t run_rma(run_t *run, message_t *message)
 {
     const tutti_direct_t *direct = run->call->transport->direct;
     const parcel_t *parcel = &message->parcel;
-    if (!message->errand && !parcel->sends && message->transfer.paused &&
+    if (!message->rma && !parcel->sends && message->transfer.paused &&
         !run_is_near(run, parcel->peer) &&
-        !(message->errand = direct->fetch(direct->self, message->transfer.peer,
-                                          (struct iovec){parcel->landing, parcel->bytes},
-                                          lands_on_device(run), &parcel->handle)))
+        !(message->rma = direct->fetch(direct->self, message->transfer.peer,
+                                       (struct iovec){parcel->bounce, parcel->bytes},
+                                       lands_on_device(run), &parcel->handle)))
         return TUTTI_ERR_NO_MEMORY;
-    tutti_status_t status =
-        message->errand ? direct->test(direct->self, message->errand) : TUTTI_OK;
+    tutti_status_t status = message->rma ? direct->test(direct->self, message->rma) : TUTTI_OK;
     /* UCX's copies announce their end on no descriptor. */
-    run->call->moved |= message->errand && status == TUTTI_IN_PROGRESS && !parcel->sends;
+    run->call->progressed |= message->rma && status == TUTTI_IN_PROGRESS && !parcel->sends;
     return parcel->sends && status > 0 ? TUTTI_OK : status;
 }
 
@@ -92,10 +91,10 @@ static tutti_status_t await(run_t *run, bool all)
         tutti_transfer_t *transfer = &message->transfer;
         bool sends = message->parcel.sends;
         tutti_status_t status = transport->test(transport->self, transfer);
-        tutti_status_t moved = status < 0 ? status : run_errand(run, message);
-        if (moved < 0) {
+        tutti_status_t progressed = status < 0 ? status : run_rma(run, message);
+        if (progressed < 0) {
             tutti_transfer_t failed = *transfer;
-            failed.status = moved;
+            failed.status = progressed;
             return cuda_services->transfer_failed(run->call, &failed);
         }
         if (transfer->paused && (sends || all)) {
@@ -103,9 +102,10 @@ static tutti_status_t await(run_t *run, bool all)
             if (copied != TUTTI_OK)
                 return copied;
             transport->resume(transport->self, transfer);
-            run->call->moved = true;
+            run->call->progressed = true;
         }
-        if (moved != TUTTI_OK || (status != TUTTI_OK && (all || (!sends && !transfer->paused))))
+        if (progressed != TUTTI_OK ||
+            (status != TUTTI_OK && (all || (!sends && !transfer->paused))))
             result = TUTTI_IN_PROGRESS;
     }
     return result;
@@ -122,12 +122,12 @@ tutti_status_t exchange_add_copies(run_t *run, cuda_table_t *table)
     for (int i = 0; i < run->now.message_count && status == TUTTI_OK; i++) {
         const message_t *message = &run->messages[i];
         const parcel_t *parcel = &message->parcel;
-        char *from = parcel->landing;
+        char *from = parcel->bounce;
         if (parcel->sends || parcel->bytes == 0)
             continue;
         if (!message->transfer.paused)
             status = copy_with_host(run, parcel);
-        else if (!message->errand)
+        else if (!message->rma)
             status = run_fail(run, "reach a peer's buffer", run_map(run, &parcel->handle, &from));
         if (message->transfer.paused && status == TUTTI_OK)
             table_copy(table, parcel->address, from, parcel->bytes);
@@ -141,11 +141,11 @@ void exchange_end(run_t *run)
     while (run->now.message_count > 0) {
         message_t *message = &run->messages[--run->now.message_count];
         transport->cancel(transport->self, &message->transfer);
-        if (!message->errand)
+        if (!message->rma)
             continue;
-        if (transport->direct->is_moving(message->errand))
+        if (transport->direct->is_moving(message->rma))
             pool_retire(run->spaces[SPACE_NETWORK]);
-        transport->direct->end(message->errand);
+        transport->direct->end(message->rma);
     }
 }
 
@@ -155,7 +155,7 @@ tutti_status_t exchange_confirm(run_t *run)
     const tutti_direct_t *direct = run->call->transport->direct;
     /* The network's word that it is done with a loan may come after the receiver's. */
     for (int i = 0; i < run->now.message_count && status == TUTTI_OK; i++)
-        if (run->messages[i].errand && direct->is_moving(run->messages[i].errand))
+        if (run->messages[i].rma && direct->is_moving(run->messages[i].rma))
             status = TUTTI_IN_PROGRESS;
     if (status == TUTTI_OK)
         exchange_end(run);

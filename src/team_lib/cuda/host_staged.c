@@ -17,7 +17,7 @@ static const char *prepare(run_t *run)
     run->lane.steps = (unsigned)run->src.staged + run->dst.staged;
     run->lane.launch.table_bytes = (uint32_t)table_bytes(blocks, 2 * blocks);
     run->lane.launch.blocks =
-        table_blocks(max_size(run->src.bytes, run->dst.bytes), CUDA_MOST_FLAG_BLOCKS);
+        table_blocks(max_size(run->src.bytes, run->dst.bytes), CUDA_MAX_FLAG_BLOCKS);
     return NULL;
 }
 
@@ -35,4 +35,5 @@ static tutti_status_t finish(run_t *run)
     return lane_finish(run, false);
 }
 
-const recipe_t mirror_recipe = {prepare, {run_stage_in, run_on_host, run_stage_out, finish}};
+const schedule_t host_staged_schedule = {prepare,
+                                         {run_stage_in, run_on_host, run_stage_out, finish}};

@@ -4,7 +4,7 @@
 
 #include "team_lib/cuda/cuda.h"
 
-enum { MOST_BLOCKS = 1 << 30, MOST_DEVICES = 64 };
+enum { MAX_BLOCKS = 1 << 30, MAX_DEVICES = 64 };
 
 static cuda_table_t *table_at(const lane_t *lane, unsigned step)
 {
@@ -31,13 +31,13 @@ const char *lane_open(run_t *run)
         return problem;
     launch->device_table = lane->block->companion->base;
     launch->type = run->call->type;
-    launch->op = run->call->host_row ? 0 : run->call->op;
+    launch->op = run->call->host_algorithm ? 0 : run->call->op;
     launch->final = lane->mode != LANE_GATED;
     launch->released = (const uint32_t *)&lane->ticket->released;
     if (!launch->blocks)
         launch->blocks = table_blocks(
             max_size(run->call->bytes, run->src.bytes + run->dst.bytes * !run->call->bytes),
-            MOST_BLOCKS);
+            MAX_BLOCKS);
     problem = lane->steps ? cuda_problem(cuda_load_tasks(launch->type, launch->op)) : NULL;
     /* Making a stream can wait for a peer's kernel, which may by then be waiting for this rank's.
      */
@@ -176,7 +176,7 @@ static const char *make_stream(cudaStream_t *stream, bool high_priority)
 const char *lane_stream(run_t *run, cudaStream_t *stream)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    static cudaStream_t for_copies[MOST_DEVICES][2];
+    static cudaStream_t for_copies[MAX_DEVICES][2];
     cuda_team_t *team = run->team;
     *stream = run->lane.stream;
     if (run->lane.mode == LANE_EVENTS)

@@ -54,14 +54,15 @@ static void *array_at(const run_t *run, int array)
 
 static const char *choose_views(run_t *run)
 {
-    const tutti_descriptor_t *call = run->call;
+    const tutti_args_t *call = run->call;
     bool is_root = run->group->rank == call->root;
     bool near = run->team->placement.one_process || (!uses_flags(run) && launches(run));
     bool own_dst = near || call->algorithm == CUDA_ONE_SHOT;
     if (call->collective == TUTTI_BROADCAST)
         *(is_root ? &run->dst : &run->src) = (view_t){0};
-    bool overwritten = call->clobbers || (call->in_place && call->collective == TUTTI_ALLREDUCE &&
-                                          call->algorithm == CUDA_ONE_SHOT);
+    bool overwritten =
+        call->needs_input_copy ||
+        (call->in_place && call->collective == TUTTI_ALLREDUCE && call->algorithm == CUDA_ONE_SHOT);
     run->src.staged = run->src.bytes && (overwritten || !view_share(&run->src, near));
     run->dst.staged = !view_share(&run->dst, own_dst);
 
@@ -82,7 +83,7 @@ static const char *choose_views(run_t *run)
 
 static const char *prepare(run_t *run)
 {
-    const tutti_descriptor_t *call = run->call;
+    const tutti_args_t *call = run->call;
     size_t width = (size_t)width_of(run);
     size_t tasks = call->collective == TUTTI_ALLTOALL && !uses_flags(run) ? width * width : width;
     size_t table_size =
@@ -108,8 +109,8 @@ static const char *prepare(run_t *run)
         /* All ranks' blocks must fit on a GPU at once, in case they share it. */
         run->lane.launch.blocks =
             table_blocks(call->bytes, run->team->placement.separate
-                                          ? CUDA_MOST_FLAG_BLOCKS
-                                          : (unsigned)max_size(CUDA_MOST_FLAG_BLOCKS / width, 1));
+                                          ? CUDA_MAX_FLAG_BLOCKS
+                                          : (unsigned)max_size(CUDA_MAX_FLAG_BLOCKS / width, 1));
     }
     if (problem || (problem = run_allocate(
                         run, width * (notice_bytes(run) + ARRAYS * sizeof(uint64_t)) + array_bytes,
@@ -128,21 +129,22 @@ static const char *prepare(run_t *run)
 static tutti_status_t make_sub_teams(run_t *run)
 {
     cuda_team_t *team = run->team;
-    return levels_make(&team->levels, &team->layout,
-                       (bool[LEVELS]){true, run->call->algorithm == CUDA_LEADERS && launches(run) &&
-                                                !run->group->job->has_direct});
+    return subgroups_make(&team->subgroups, &team->layout,
+                          (bool[SUBGROUPS]){true, run->call->algorithm == CUDA_LEADERS &&
+                                                      launches(run) &&
+                                                      !run->group->job->has_direct});
 }
 
 static tutti_status_t tell_all(run_t *run, char *all, size_t bytes)
 {
-    tutti_descriptor_t call = {TUTTI_ALLGATHER,
-                               TUTTI_MEMORY_HOST,
-                               TUTTI_UINT8,
-                               .in_place = true,
-                               .src = whole(all + (size_t)run->team->layout.local * bytes, bytes),
-                               .dst = each(all, bytes),
-                               .element_size = 1};
-    return cuda_services->nested(run->team->levels.teams[WITHIN], run->call, &call,
+    tutti_args_t call = {TUTTI_ALLGATHER,
+                         TUTTI_MEMORY_HOST,
+                         TUTTI_UINT8,
+                         .in_place = true,
+                         .src = whole(all + (size_t)run->team->layout.local * bytes, bytes),
+                         .dst = each(all, bytes),
+                         .element_size = 1};
+    return cuda_services->nested(run->team->subgroups.teams[WITHIN], run->call, &call,
                                  &run->now.requests[0]);
 }
 
@@ -202,13 +204,13 @@ static tutti_status_t map_buffers(run_t *run)
 
 static void add_own_slice(cuda_table_t *table, const run_t *run, const buffers_t *all)
 {
-    const tutti_descriptor_t *call = run->call;
+    const tutti_args_t *call = run->call;
     size_t slice = round_up(divide_up(call->bytes, (size_t)all->count), 256);
     size_t at = (size_t)run->group->rank * slice;
     for (int rank = 0; at < call->bytes && rank < all->count; rank++)
         all->outputs[rank] = all->dst[rank] + at;
-    tasks_fold(table, call, all, all->count, at, window_length(call->bytes, at, slice), all->count,
-               all->count);
+    tasks_reduce(table, call, all, all->count, at, window_length(call->bytes, at, slice),
+                 all->count, all->count);
 }
 
 static tutti_status_t launch(run_t *run)
@@ -254,8 +256,8 @@ static tutti_status_t follow_leader(run_t *run)
     if (status == TUTTI_OK && !launches(run))
         status = lane_mark(run);
     /* The leader's event must stay as it is until all have used it. */
-    tutti_descriptor_t barrier = {TUTTI_BARRIER, TUTTI_MEMORY_HOST, TUTTI_UINT8, .element_size = 1};
-    return status == TUTTI_OK ? cuda_services->nested(run->team->levels.teams[WITHIN], run->call,
+    tutti_args_t barrier = {TUTTI_BARRIER, TUTTI_MEMORY_HOST, TUTTI_UINT8, .element_size = 1};
+    return status == TUTTI_OK ? cuda_services->nested(run->team->subgroups.teams[WITHIN], run->call,
                                                       &barrier, &run->now.requests[0])
                               : status;
 }
@@ -265,6 +267,6 @@ static tutti_status_t finish(run_t *run)
     return lane_finish(run, uses_flags(run));
 }
 
-const recipe_t local_recipe = {prepare,
-                               {make_sub_teams, run_stage_in, publish, map_buffers, launch, reply,
-                                follow_leader, run_stage_out, finish}};
+const schedule_t local_schedule = {prepare,
+                                   {make_sub_teams, run_stage_in, publish, map_buffers, launch,
+                                    reply, follow_leader, run_stage_out, finish}};

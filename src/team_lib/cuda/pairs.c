@@ -6,7 +6,7 @@
 
 static bool is_message(const run_t *run)
 {
-    return collective_infos[run->call->collective].point_to_point;
+    return collective_traits[run->call->collective].point_to_point;
 }
 
 static bool leaves_host(const run_t *run)
@@ -15,7 +15,7 @@ static bool leaves_host(const run_t *run)
 }
 
 /* The network cannot be stopped, so it gets copies of both buffers, one after the other. */
-static char *landing_of(const run_t *run, bool sends)
+static char *bounce_of(const run_t *run, bool sends)
 {
     return run->spaces[SPACE_NETWORK]->base + (sends ? 0 : round_up(run->src.bytes, 256));
 }
@@ -25,9 +25,9 @@ static const char *prepare(run_t *run)
     size_t count = is_message(run) ? 1 : 2 * (size_t)run->group->size;
     bool near = run->team->placement.one_process;
     bool far = leaves_host(run);
-    run->lane.chains = !run->call->host_row;
+    run->lane.chains = !run->call->host_algorithm;
     run->src.staged = run->src.bytes && !(far && is_message(run)) &&
-                      (run->call->clobbers || !view_share(&run->src, near));
+                      (run->call->needs_input_copy || !view_share(&run->src, near));
     const char *problem = run_reserve(run, SPACE_STAGING, run->src.staged * run->src.bytes);
     problem = problem ? problem
                       : run_reserve(run, SPACE_NETWORK,
@@ -49,7 +49,7 @@ static const char *prepare(run_t *run)
 static tutti_status_t copy_for_network(run_t *run)
 {
     return leaves_host(run) && run->src.bytes
-               ? run_copy_blocks(run, &run->call->src, landing_of(run, true), run->call->src.base)
+               ? run_copy_blocks(run, &run->call->src, bounce_of(run, true), run->call->src.base)
                : TUTTI_OK;
 }
 
@@ -64,21 +64,21 @@ static tutti_status_t post(run_t *run, bool sends, int peer)
     if (bytes) {
         parcel.address = (sends ? run->src.base : run->dst.base) + at;
         parcel.fallback = run->fallback + (sends ? 0 : run->src.bytes) + at;
-        parcel.landing = leaves_host(run) ? landing_of(run, sends) + at : NULL;
+        parcel.bounce = leaves_host(run) ? bounce_of(run, sends) + at : NULL;
     }
     return exchange_post(run, parcel);
 }
 
-static bool flows(const tutti_descriptor_t *call, int from, int to)
+static bool flows(const tutti_args_t *call, int from, int to)
 {
-    const collective_info_t *info = &collective_infos[call->collective];
+    const collective_traits_t *info = &collective_traits[call->collective];
     return collective_uses(info->src_users, from, call->root) &&
            collective_uses(info->dst_users, to, call->root);
 }
 
 static tutti_status_t post_all(run_t *run)
 {
-    const tutti_descriptor_t *call = run->call;
+    const tutti_args_t *call = run->call;
     int rank = run->group->rank;
     tutti_status_t status = lane_idle(run);
     if (status != TUTTI_OK)
@@ -115,5 +115,5 @@ static tutti_status_t finish(run_t *run)
     return lane_finish(run, false);
 }
 
-const recipe_t pairs_recipe = {prepare,
-                               {run_stage_in, copy_for_network, post_all, pull, confirm, finish}};
+const schedule_t pairs_schedule = {
+    prepare, {run_stage_in, copy_for_network, post_all, pull, confirm, finish}};

@@ -11,7 +11,7 @@
  */
 #define FRAGMENT_BYTES (4 * MIB)
 #define LARGEST_FRAGMENT (64 * MIB)
-enum { USUAL_MOST_FRAGMENTS = 64 };
+enum { USUAL_MAX_FRAGMENTS = 64 };
 
 static bool by_leaders(const run_t *run)
 {
@@ -45,19 +45,19 @@ static size_t lag_of(const run_t *run)
 
 const char *pipeline_prepare(run_t *run, size_t *table_size, size_t *array_bytes)
 {
-    const tutti_descriptor_t *call = run->call;
+    const tutti_args_t *call = run->call;
     size_t blocks = blocks_of(run);
     size_t longest = max_size(call->src.count, call->dst.count);
     size_t fragment_bytes =
         is_direct(run) ? LARGEST_FRAGMENT
-                       : min_size(max_size(FRAGMENT_BYTES, call->bytes / USUAL_MOST_FRAGMENTS),
+                       : min_size(max_size(FRAGMENT_BYTES, call->bytes / USUAL_MAX_FRAGMENTS),
                                   LARGEST_FRAGMENT);
     size_t most = round_up(max_size(fragment_bytes / blocks, 1), 256) / call->element_size;
     run->slice = min_size(longest, most);
     run->fragments = divide_up(longest, most);
     run->lane.steps = (unsigned)(run->fragments + lag_of(run));
     if (!is_direct(run)) /* the bus is the limit */
-        run->lane.launch.blocks = table_blocks(pipeline_area_bytes(run), CUDA_MOST_FLAG_BLOCKS);
+        run->lane.launch.blocks = table_blocks(pipeline_area_bytes(run), CUDA_MAX_FLAG_BLOCKS);
     size_t width = by_leaders(run) ? (size_t)run->team->layout.widest : 1;
     *table_size = table_bytes(2 * blocks, 2 * blocks * (2 * width + 1));
     *array_bytes = pipeline_array_bytes(run);
@@ -94,7 +94,7 @@ static int block_at(const run_t *run, size_t position)
 void pipeline_add_way_down(cuda_table_t *table, const run_t *run, const fragment_t *fragment,
                            const buffers_t *all)
 {
-    const tutti_descriptor_t *call = run->call;
+    const tutti_args_t *call = run->call;
     char *to = fragment->in;
     for (size_t position = 0; position < (call->src.per_rank ? blocks_of(run) : 1); position++) {
         int block = block_at(run, position);
@@ -102,7 +102,7 @@ void pipeline_add_way_down(cuda_table_t *table, const run_t *run, const fragment
         size_t bytes = length_of(run, fragment, &call->src, block) * call->element_size;
         all->outputs[0] = to;
         if (by_leaders(run) && call->op)
-            tasks_fold(table, call, all, all->count, at, bytes, 1, 1);
+            tasks_reduce(table, call, all, all->count, at, bytes, 1, 1);
         for (int local = 0; !(by_leaders(run) && call->op) && bytes && local < all->count; local++)
             if (all->src[local])
                 table_copy(table, to, all->src[local] + at, bytes);
@@ -113,7 +113,7 @@ void pipeline_add_way_down(cuda_table_t *table, const run_t *run, const fragment
 void pipeline_add_way_up(cuda_table_t *table, const run_t *run, const fragment_t *fragment,
                          const buffers_t *all)
 {
-    const tutti_descriptor_t *call = run->call;
+    const tutti_args_t *call = run->call;
     const layout_t *layout = &run->team->layout;
     bool scatters = by_leaders(run) && call->src.per_rank;
     int divisor = by_leaders(run) && call->op == TUTTI_AVG ? run->group->size : 0;
@@ -130,8 +130,8 @@ void pipeline_add_way_up(cuda_table_t *table, const run_t *run, const fragment_t
         for (int local = 0; length && local < all->count; local++)
             if (all->dst[local] && (!scatters || local == part))
                 all->outputs[count++] = all->dst[local] + at;
-        table_fold(table, length * call->element_size, divisor, (const void *[]){from}, NULL, 1,
-                   all->outputs, count);
+        table_reduce(table, length * call->element_size, divisor, (const void *[]){from}, NULL, 1,
+                     all->outputs, count);
         from += length * call->element_size;
     }
 }
@@ -146,8 +146,7 @@ static tutti_buffer_t packed(const run_t *run, const fragment_t *fragment,
     return (buffer->per_rank ? each : whole)(base, length_of(run, fragment, buffer, 0));
 }
 
-static void adapt_for_leaders(const run_t *run, const fragment_t *fragment,
-                              tutti_descriptor_t *host)
+static void adapt_for_leaders(const run_t *run, const fragment_t *fragment, tutti_args_t *host)
 {
     const layout_t *layout = &run->team->layout;
     int local;
@@ -167,20 +166,20 @@ static void adapt_for_leaders(const run_t *run, const fragment_t *fragment,
     host->dst = whole(fragment->out, fragment->counts[layout->own]);
 }
 
-tutti_descriptor_t pipeline_describe(const run_t *run, const fragment_t *fragment)
+tutti_args_t pipeline_describe(const run_t *run, const fragment_t *fragment)
 {
-    const tutti_descriptor_t *call = run->call;
-    tutti_descriptor_t host = {call->collective,
-                               TUTTI_MEMORY_HOST,
-                               call->type,
-                               call->op,
-                               call->order,
-                               call->root,
-                               .in_place = call->collective == TUTTI_BROADCAST,
-                               .src = packed(run, fragment, &call->src, fragment->in),
-                               .dst = packed(run, fragment, &call->dst, fragment->out),
-                               .element_size = call->element_size,
-                               .scale = call->scale};
+    const tutti_args_t *call = run->call;
+    tutti_args_t host = {call->collective,
+                         TUTTI_MEMORY_HOST,
+                         call->type,
+                         call->op,
+                         call->order,
+                         call->root,
+                         .in_place = call->collective == TUTTI_BROADCAST,
+                         .src = packed(run, fragment, &call->src, fragment->in),
+                         .dst = packed(run, fragment, &call->dst, fragment->out),
+                         .element_size = call->element_size,
+                         .scale = call->scale};
     if (by_leaders(run))
         adapt_for_leaders(run, fragment, &host);
     return host;
@@ -189,13 +188,13 @@ tutti_descriptor_t pipeline_describe(const run_t *run, const fragment_t *fragmen
 static tutti_status_t post_on_host(run_t *run, const fragment_t *fragment,
                                    tutti_request_t **request)
 {
-    const tutti_descriptor_t *call = run->call;
-    const collective_info_t *info = &collective_infos[call->collective];
-    tutti_descriptor_t host = pipeline_describe(run, fragment);
+    const tutti_args_t *call = run->call;
+    const collective_traits_t *info = &collective_traits[call->collective];
+    tutti_args_t host = pipeline_describe(run, fragment);
     int rank = by_leaders(run) ? run->team->layout.own : run->group->rank;
     host.src.base = collective_uses(info->src_users, rank, host.root) ? host.src.base : NULL;
     host.dst.base = collective_uses(info->dst_users, rank, host.root) ? host.dst.base : NULL;
-    return cuda_services->nested(run->team->levels.teams[by_leaders(run) ? ACROSS : FLAT], call,
+    return cuda_services->nested(run->team->subgroups.teams[by_leaders(run) ? ACROSS : FLAT], call,
                                  &host, request);
 }
 
@@ -213,7 +212,7 @@ tutti_status_t pipeline_advance(run_t *run, const buffers_t *all, size_t *arrays
             status = post_on_host(run, &fragment, &run->now.requests[(step - 1) % PIPELINE_SLOTS]);
         } else if (status == TUTTI_OK && run->now.turn % 2 == 1 && step >= lag) {
             status =
-                levels_settle(cuda_services, &run->now.requests[(step - lag) % PIPELINE_SLOTS]);
+                subgroups_settle(cuda_services, &run->now.requests[(step - lag) % PIPELINE_SLOTS]);
         }
         if (status == TUTTI_OK && run->now.turn % 2 == 1) {
             cuda_table_t *table = lane_table(run);
@@ -227,7 +226,7 @@ tutti_status_t pipeline_advance(run_t *run, const buffers_t *all, size_t *arrays
         }
         if (status != TUTTI_OK)
             return status;
-        run->call->moved = true;
+        run->call->progressed = true;
     }
     return TUTTI_OK;
 }
@@ -246,12 +245,13 @@ static const char *prepare(run_t *run)
 
 static tutti_status_t make_sub_team(run_t *run)
 {
-    return levels_make(&run->team->levels, &run->team->layout, (bool[LEVELS]){[FLAT] = true});
+    return subgroups_make(&run->team->subgroups, &run->team->layout,
+                          (bool[SUBGROUPS]){[FLAT] = true});
 }
 
 static tutti_status_t advance(run_t *run)
 {
-    const tutti_descriptor_t *call = run->call;
+    const tutti_args_t *call = run->call;
     bool broadcasts = call->collective == TUTTI_BROADCAST;
     bool is_root = run->group->rank == call->root;
     buffers_t own = {1, (char *[]){broadcasts && !is_root ? NULL : call->src.base},
@@ -265,4 +265,4 @@ static tutti_status_t finish(run_t *run)
     return lane_finish(run, false);
 }
 
-const recipe_t staged_recipe = {prepare, {make_sub_team, advance, finish}};
+const schedule_t staged_schedule = {prepare, {make_sub_team, advance, finish}};

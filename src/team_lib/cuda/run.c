@@ -1,4 +1,4 @@
-/* The life of a run, and what all recipes share. */
+/* The life of a run, and what all schedules share. */
 #include <nvtx3/nvToolsExt.h>
 #include <stdlib.h>
 #include <string.h>
@@ -25,7 +25,7 @@ const char *run_reserve(run_t *run, space_t space, size_t bytes)
         space == SPACE_PINNED || (bytes && space == SPACE_NETWORK && run->lane.mode == LANE_GATED &&
                                   run->call->transport->direct->calls_cuda);
     int device = pinned ? POOL_PINNED : run->device;
-    if (bytes == 0 || run->call->host_row)
+    if (bytes == 0 || run->call->host_algorithm)
         return bytes ? pool_take(device, bytes, &run->spaces[space]) : NULL;
     block_t **kept = &run->team->spaces[space];
     if (*kept && ((*kept)->bytes < bytes || (*kept)->device != device)) {
@@ -128,40 +128,40 @@ bool run_is_near(const run_t *run, int rank)
 {
     const tutti_job_t *job = run->group->job;
     return rank != TUTTI_ANY_RANK &&
-           job->places[run->group->world_ranks[rank]].host == job->places[job->rank].host;
+           job->localities[run->group->world_ranks[rank]].host == job->localities[job->rank].host;
 }
 
-static const recipe_t *recipe_for(const run_t *run)
+static const schedule_t *schedule_for(const run_t *run)
 {
-    const tutti_descriptor_t *call = run->call;
-    const collective_info_t *info = &collective_infos[call->collective];
-    if (!call->host_row && call->algorithm != CUDA_STAGED)
-        return &local_recipe;
+    const tutti_args_t *call = run->call;
+    const collective_traits_t *info = &collective_traits[call->collective];
+    if (!call->host_algorithm && call->algorithm != CUDA_STAGED)
+        return &local_schedule;
     bool able =
         call->transport && call->transport->resume && run->team && run->team->placement.reachable;
     bool direct = able && call->transport->direct && call->root != TUTTI_ANY_RANK;
-    if (!call->host_row)
-        return direct && !call->op && call->collective != TUTTI_BROADCAST ? &pairs_recipe
-                                                                          : &staged_recipe;
+    if (!call->host_algorithm)
+        return direct && !call->op && call->collective != TUTTI_BROADCAST ? &pairs_schedule
+                                                                          : &staged_schedule;
     bool near = info->point_to_point ? run_is_near(run, call->root) : run->group->one_host;
-    return info->pairwise && able && (near || direct) ? &pairs_recipe : &mirror_recipe;
+    return info->pairwise && able && (near || direct) ? &pairs_schedule : &host_staged_schedule;
 }
 
 static void begin_range(run_t *run)
 {
     char name[48];
-    text_format(name, sizeof(name), "tutti:%s", collective_infos[run->call->collective].name);
+    text_format(name, sizeof(name), "tutti:%s", collective_traits[run->call->collective].name);
     run->range = nvtxRangeStartA(name);
 }
 
 static const char *set_up(run_t *run)
 {
-    tutti_descriptor_t *call = run->call;
+    tutti_args_t *call = run->call;
     bool threads =
         run->team && run->team->placement.one_process && call->enqueued && !call->captured;
-    bool in_turn = threads && run->recipe == &local_recipe;
+    bool in_turn = threads && run->schedule == &local_schedule;
     /* Gates on one GPU could block each other, and events cannot span the host's part. */
-    bool waits = threads && run->recipe == &staged_recipe && !run->team->placement.separate;
+    bool waits = threads && run->schedule == &staged_schedule && !run->team->placement.separate;
     run->lane =
         (lane_t){!call->enqueued || waits ? LANE_HOST
                  : in_turn                ? LANE_EVENTS
@@ -175,14 +175,13 @@ static const char *set_up(run_t *run)
     enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
     cudaThreadExchangeStreamCaptureMode(&mode);
     cuda_trim_mappings(false);
-    const char *problem = run->recipe->prepare(run);
+    const char *problem = run->schedule->prepare(run);
     problem = problem ? problem : lane_open(run);
     cudaThreadExchangeStreamCaptureMode(&mode);
     return problem;
 }
 
-static const char *prepare(const tutti_group_t *group, void *team, tutti_descriptor_t *call,
-                           void **state)
+static const char *prepare(const tutti_group_t *group, void *team, tutti_args_t *call, void **state)
 {
     run_t *run = calloc(1, sizeof(*run));
     if (!run)
@@ -191,7 +190,7 @@ static const char *prepare(const tutti_group_t *group, void *team, tutti_descrip
     *run = (run_t){2, group, team, call,
                    .device = buffer ? cuda_device_of(buffer) : cuda_current_device()};
     run->device = run->device < 0 ? 0 : run->device;
-    run->recipe = recipe_for(run);
+    run->schedule = schedule_for(run);
     cuda_live_runs++;
     const char *problem = cuda_enter(run->device);
     if (!problem) {
@@ -252,11 +251,11 @@ static tutti_status_t test(void *state)
     if (!run->range)
         begin_range(run);
     for (stage_t *stage;
-         status == TUTTI_OK && (stage = run->recipe->stages[run->now.stage]) != NULL;) {
-        status = run->now.turn ? TUTTI_OK : levels_settle(cuda_services, &run->now.requests[0]);
+         status == TUTTI_OK && (stage = run->schedule->stages[run->now.stage]) != NULL;) {
+        status = run->now.turn ? TUTTI_OK : subgroups_settle(cuda_services, &run->now.requests[0]);
         status = status == TUTTI_OK ? stage(run) : status;
         run->now.stage += status == TUTTI_OK;
-        run->call->moved |= status == TUTTI_OK;
+        run->call->progressed |= status == TUTTI_OK;
     }
     cuda_leave();
     return status;
@@ -265,13 +264,13 @@ static tutti_status_t test(void *state)
 static void finish(void *state, tutti_status_t status)
 {
     run_t *run = state;
-    const tutti_descriptor_t *call = run->call;
+    const tutti_args_t *call = run->call;
     if (status != TUTTI_OK) {
         lane_release(&run->lane);
-        if (run->team && !call->host_row)
-            levels_cancel(&run->team->levels);
+        if (run->team && !call->host_algorithm)
+            subgroups_cancel(&run->team->subgroups);
         for (int i = 0; i < PIPELINE_SLOTS; i++)
-            levels_settle(cuda_services, &run->now.requests[i]);
+            subgroups_settle(cuda_services, &run->now.requests[i]);
         exchange_end(run);
     }
     while (run->now.mapped_count > 0)

@@ -1,4 +1,4 @@
-/* The recipe of alltoall(v). Every pair of ranks has a cell, and the leaders carry all cells
+/* The schedule of alltoall(v). Every pair of ranks has a cell, and the leaders carry all cells
  * between two domains in one message. For alltoall a cell is a slice of the pair's block. For
  * alltoallv it holds the block's size, and the block if it fits; larger blocks go straight to their
  * ranks. */
@@ -76,7 +76,7 @@ static tutti_status_t exchange_across(hier_team_t *team, fragment_t *fragment)
                                  cell,
                          run);
     }
-    if (layout->lanes == layout->widest)
+    if (layout->rails == layout->widest)
         return pipeline_post(team, fragment, ACROSS, TUTTI_ALLTOALL,
                              each(fragment->areas[0], fragment->counts[0]),
                              each(fragment->areas[1], fragment->counts[0]), 0);
@@ -126,27 +126,27 @@ static tutti_status_t unpack(hier_team_t *team, fragment_t *fragment)
     return TUTTI_OK;
 }
 
-const recipe_t alltoall_recipe = {cut,
-                                  {gather_at_leader, exchange_across, scatter_from_leader, unpack}};
+const schedule_t alltoall_schedule = {
+    cut, {gather_at_leader, exchange_across, scatter_from_leader, unpack}};
 
 /* ---- Large blocks ---- */
 
 static tutti_status_t post_message(hier_team_t *team, tutti_collective_t collective, int peer,
                                    char *base, size_t bytes)
 {
-    tutti_descriptor_t call = {collective, TUTTI_MEMORY_HOST, TUTTI_UINT8, .root = peer,
-                               .element_size = 1};
+    tutti_args_t call = {collective, TUTTI_MEMORY_HOST, TUTTI_UINT8, .root = peer,
+                         .element_size = 1};
     *(collective == TUTTI_SEND ? &call.src : &call.dst) = whole(base, bytes);
-    return hier_services->nested(team->levels.teams[FLAT], team->call, &call,
+    return hier_services->nested(team->subgroups.teams[FLAT], team->call, &call,
                                  &team->messages[team->message_count++]);
 }
 
 tutti_status_t alltoallv_post_large(hier_team_t *team)
 {
-    const tutti_descriptor_t *call = team->call;
+    const tutti_args_t *call = team->call;
     int size = team->group->size;
     size_t saved = 0;
-    for (int rank = 0; call->clobbers && rank < size; rank++)
+    for (int rank = 0; call->needs_input_copy && rank < size; rank++)
         saved += call->src.counts[rank];
     team->messages = calloc(2 * (size_t)size, sizeof(tutti_request_t *));
     char *copy = team->saved_input = saved ? malloc(saved) : NULL;

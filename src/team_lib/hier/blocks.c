@@ -1,4 +1,4 @@
-/* The recipes of allgather(v) and reduce_scatter(v). A fragment is a slice of every rank's block,
+/* The schedules of allgather(v) and reduce_scatter(v). A fragment is a slice of every rank's block,
  * packed domain by domain so that a leader sends its domain's share in one piece. */
 #include <string.h>
 
@@ -55,7 +55,7 @@ static bool is_packed_already(const hier_team_t *team, const fragment_t *fragmen
 static char *own_domain_in(const hier_team_t *team, const fragment_t *fragment, char *packed)
 {
     return packed + length_between(team, fragment, 0, team->layout.starts[team->layout.own]) *
-                        team->partial.element_size;
+                        team->accumulator.element_size;
 }
 
 /* The slices of this domain's ranks, in bytes. */
@@ -64,7 +64,7 @@ static tutti_buffer_t by_rank(const hier_team_t *team, fragment_t *fragment, cha
     int width = layout_width(&team->layout, team->layout.own);
     for (int i = 0; i < width; i++)
         fragment->counts[i] = length_at(team, fragment, team->layout.starts[team->layout.own] + i) *
-                              team->partial.element_size;
+                              team->accumulator.element_size;
     packed = own_domain_in(team, fragment, packed);
     return blocks_of(team)->counts ? varying(packed, fragment->counts, fragment->offsets, width)
                                    : each(packed, fragment->counts[0]);
@@ -134,7 +134,7 @@ static tutti_status_t unpack(hier_team_t *team, fragment_t *fragment)
     return TUTTI_OK;
 }
 
-const recipe_t allgather_recipe = {
+const schedule_t allgather_schedule = {
     cut, {gather_at_leader, gather_across, broadcast_from_leader, unpack}};
 
 /* ---- Reduce-scatter. In place at the front is safe: a result lands only on input of its own
@@ -142,16 +142,16 @@ const recipe_t allgather_recipe = {
 
 static tutti_status_t reduce_to_leader(hier_team_t *team, fragment_t *fragment)
 {
-    const tutti_descriptor_t *call = team->call;
+    const tutti_args_t *call = team->call;
     bool packs = !is_packed_already(team, fragment);
     char *to = fragment->areas[0];
     for (int position = 0; packs && position < team->group->size; position++) {
         size_t length = length_at(team, fragment, position);
         if (length)
-            partials_widen(
+            accumulators_widen(
                 team, to, call->src.base + offset_at(team, fragment, position) * call->element_size,
                 length);
-        to += length * team->partial.element_size;
+        to += length * team->accumulator.element_size;
     }
     size_t length = whole_length(team, fragment);
     return pipeline_post(team, fragment, WITHIN, TUTTI_REDUCE,
@@ -164,25 +164,27 @@ static tutti_status_t reduce_across(hier_team_t *team, fragment_t *fragment)
     return post_across(team, fragment, fragment->areas[0]);
 }
 
-static char *own_partials(const hier_team_t *team, const fragment_t *fragment)
+static char *own_accumulators(const hier_team_t *team, const fragment_t *fragment)
 {
     return team->widens ? fragment->areas[1] : own_slice(team, fragment, &team->call->dst).base;
 }
 
 static tutti_status_t scatter_from_leader(hier_team_t *team, fragment_t *fragment)
 {
-    size_t bytes = own_slice(team, fragment, &team->call->dst).count * team->partial.element_size;
-    return pipeline_post(
-        team, fragment, WITHIN, team->call->src.counts ? TUTTI_SCATTERV : TUTTI_SCATTER,
-        by_rank(team, fragment, fragment->areas[0]), whole(own_partials(team, fragment), bytes), 0);
+    size_t bytes =
+        own_slice(team, fragment, &team->call->dst).count * team->accumulator.element_size;
+    return pipeline_post(team, fragment, WITHIN,
+                         team->call->src.counts ? TUTTI_SCATTERV : TUTTI_SCATTER,
+                         by_rank(team, fragment, fragment->areas[0]),
+                         whole(own_accumulators(team, fragment), bytes), 0);
 }
 
 static tutti_status_t finish(hier_team_t *team, fragment_t *fragment)
 {
     tutti_buffer_t result = own_slice(team, fragment, &team->call->dst);
-    partials_finish(team, result.base, own_partials(team, fragment), result.count);
+    accumulators_finish(team, result.base, own_accumulators(team, fragment), result.count);
     return TUTTI_OK;
 }
 
-const recipe_t reduce_scatter_recipe = {
+const schedule_t reduce_scatter_schedule = {
     cut, {reduce_to_leader, reduce_across, scatter_from_leader, finish}};

@@ -33,20 +33,20 @@ static bool serves(hierarchy_algorithm_t algorithm, tutti_collective_t collectiv
 }
 
 /* The algorithm that wins, or -1 for the flat plan. */
-static int winner(const contest_t *contest, const offers_t *offers, tutti_collective_t collective,
-                  size_t bytes)
+static int winner(const contest_t *contest, const candidates_t *candidates,
+                  tutti_collective_t collective, size_t bytes)
 {
     const crossing_t *crossing = &contest->ways[0].crossing;
-    tutti_link_t link = hierarchy_shared_link(crossing, offers->size / offers->domains);
+    tutti_link_t link = hierarchy_shared_link(crossing, candidates->size / candidates->domains);
     /* Aggregating an alltoall saves messages and no bytes, so it stops paying once a block's bytes
      * cost more than its message. */
     if (collective == TUTTI_ALLTOALL &&
-        (double)bytes / offers->size * link.per_byte > link.per_message)
+        (double)bytes / candidates->size * link.per_byte > link.per_message)
         return -1;
     double least = cost_seconds(&cost_cheapest(&contest->flat, TUTTI_ORDER_ANY, &link, bytes)->cost,
                                 &link, bytes) /
-                   (offers->one_host ? SHM_ADVANTAGE : 1);
-    if (offers->one_host && offers->size > MOST_FLAT_RANKS && collective <= TUTTI_REDUCE)
+                   (candidates->one_host ? SHM_ADVANTAGE : 1);
+    if (candidates->one_host && candidates->size > MAX_FLAT_RANKS && collective <= TUTTI_REDUCE)
         least = INFINITY;
     int best = -1;
     for (hierarchy_algorithm_t algorithm = 0; algorithm <= HIERARCHY_SPLIT; algorithm++) {
@@ -59,24 +59,25 @@ static int winner(const contest_t *contest, const offers_t *offers, tutti_collec
     return best;
 }
 
-static tutti_offer_t *add(offers_t *offers, tutti_collective_t collective, int algorithm,
-                          size_t first_byte, int score)
+static tutti_candidate_t *add(candidates_t *candidates, tutti_collective_t collective,
+                              int algorithm, size_t first_byte, int score)
 {
-    if (offers->count == MOST_OFFERS)
+    if (candidates->count == MAX_CANDIDATES)
         return NULL;
-    offers->list[offers->count] =
-        (tutti_offer_t){collective, TUTTI_MEMORY_HOST, first_byte,    SIZE_MAX, algorithm,
-                        score,      TUTTI_ORDER_ANY,   .custom = true};
-    return &offers->list[offers->count++];
+    candidates->list[candidates->count] =
+        (tutti_candidate_t){collective, TUTTI_MEMORY_HOST, first_byte,    SIZE_MAX, algorithm,
+                            score,      TUTTI_ORDER_ANY,   .custom = true};
+    return &candidates->list[candidates->count++];
 }
 
-static void add_winners(offers_t *offers, const contest_t *contest, tutti_collective_t collective)
+static void add_winners(candidates_t *candidates, const contest_t *contest,
+                        tutti_collective_t collective)
 {
-    tutti_offer_t *open = NULL;
+    tutti_candidate_t *open = NULL;
     for (int bits = 3; bits <= LARGEST_SIZE_BITS; bits++) {
         size_t bytes = (size_t)1 << bits;
-        int best = winner(contest, offers, collective,
-                          collective == TUTTI_ALLTOALLV ? ALLTOALLV_CELL * (size_t)offers->size
+        int best = winner(contest, candidates, collective,
+                          collective == TUTTI_ALLTOALLV ? ALLTOALLV_CELL * (size_t)candidates->size
                           : collective == TUTTI_BARRIER ? 0
                                                         : bytes);
         if (best == (open ? open->algorithm : -1))
@@ -85,17 +86,17 @@ static void add_winners(offers_t *offers, const contest_t *contest, tutti_collec
         if (open)
             open->last_byte = first_byte - 1;
         open = best < 0 ? NULL
-                        : add(offers, collective, best, first_byte,
-                              offers->one_host ? SCORE_OVER_SHM : SCORE_OVER_NETWORK);
+                        : add(candidates, collective, best, first_byte,
+                              candidates->one_host ? SCORE_OVER_SHM : SCORE_OVER_NETWORK);
     }
 }
 
-bool offers_make(offers_t *offers, const tutti_group_t *group, const layout_t *layout)
+bool candidates_make(candidates_t *candidates, const tutti_group_t *group, const layout_t *layout)
 {
-    if (offers->size == group->size && offers->domains == layout->domains &&
-        offers->one_host == group->one_host)
+    if (candidates->size == group->size && candidates->domains == layout->domains &&
+        candidates->one_host == group->one_host)
         return true;
-    *offers = (offers_t){group->size, layout->domains, .one_host = group->one_host};
+    *candidates = (candidates_t){group->size, layout->domains, .one_host = group->one_host};
     int width = (int)divide_up((size_t)group->size, (size_t)layout->domains);
     contest_t *contest = malloc(sizeof(*contest));
     bool measured = contest != NULL;
@@ -108,12 +109,12 @@ bool offers_make(offers_t *offers, const tutti_group_t *group, const layout_t *l
             contest->ways[algorithm].crossing = crossing_of(group);
             measured &= hierarchy_measure(&contest->ways[algorithm], collective, algorithm,
                                           layout->domains, width);
-            add(offers, collective, (int)algorithm, 0, SCORE_CAPABLE);
+            add(candidates, collective, (int)algorithm, 0, SCORE_CAPABLE);
         }
         if (measured)
-            add_winners(offers, contest, collective);
+            add_winners(candidates, contest, collective);
     }
     free(contest);
-    offers->size = measured ? offers->size : 0;
+    candidates->size = measured ? candidates->size : 0;
     return measured;
 }

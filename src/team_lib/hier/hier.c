@@ -40,10 +40,10 @@ static void team_close(void *state, bool declined)
     free(state);
 }
 
-static bool team_open(void *state, const tutti_group_t *group, void **result, tutti_card_t *card,
-                      tutti_reason_t *reason)
+static bool team_open(void *state, const tutti_group_t *group, void **result,
+                      tutti_team_info_t *info, tutti_reason_t *reason)
 {
-    (void)card;
+    (void)info;
     layout_t layout;
     bool made = layout_make(&layout, group, false);
     bool flat = made && (layout.domains == 1 || layout.domains == group->size);
@@ -53,21 +53,21 @@ static bool team_open(void *state, const tutti_group_t *group, void **result, tu
         return decline(reason, flat ? "the team has only one level" : "out of memory");
     }
     *team = (hier_team_t){state, group, .layout = layout,
-                          .levels = {hier_services, group, .barred = {NULL, "hier", "hier"}}};
+                          .subgroups = {hier_services, group, .barred = {NULL, "hier", "hier"}}};
     hier_services->log(group->job, TUTTI_LOG_DEBUG, "hier cuts %d ranks into %d %s", group->size,
                        layout.domains, layout.boundary);
     return true;
 }
 
-static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
+static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
 {
     hier_team_t *team = state;
-    offers_t *offers = &team->job->offers[team->group->one_host];
-    (void)cards;
-    if (!offers_make(offers, team->group, &team->layout))
+    candidates_t *candidates = &team->job->candidates[team->group->one_host];
+    (void)infos;
+    if (!candidates_make(candidates, team->group, &team->layout))
         return TUTTI_ERR_NO_MEMORY;
-    for (int i = 0; i < offers->count; i++)
-        hier_services->offer(team->group, &offers->list[i]);
+    for (int i = 0; i < candidates->count; i++)
+        hier_services->add_candidate(team->group, &candidates->list[i]);
     return TUTTI_OK;
 }
 

@@ -6,7 +6,7 @@
 #include "coll/subgroups.h"
 #include "plan/hierarchy.h"
 
-enum { STAGES = 4, MOST_OFFERS = 96 };
+enum { STAGES = 4, MAX_CANDIDATES = 96 };
 
 typedef struct {
     char *base;
@@ -19,16 +19,16 @@ typedef struct {
     int size, domains;
     bool one_host;
     int count;
-    tutti_offer_t list[MOST_OFFERS];
-} offers_t;
+    tutti_candidate_t list[MAX_CANDIDATES];
+} candidates_t;
 
 typedef struct {
     scratch_t spare;
-    offers_t offers[2];
+    candidates_t candidates[2];
 } hier_job_t;
 
 /* False for lack of memory. */
-bool offers_make(offers_t *offers, const tutti_group_t *group, const layout_t *layout);
+bool candidates_make(candidates_t *candidates, const tutti_group_t *group, const layout_t *layout);
 
 /* A fragment on its way through the stages. */
 typedef struct {
@@ -47,22 +47,22 @@ typedef struct {
     /* Sets `slice`, `fragments` and `area_bytes`. */
     void (*cut)(hier_team_t *team);
     stage_t *stages[STAGES];
-} recipe_t;
+} schedule_t;
 
-extern const recipe_t barrier_recipe, broadcast_recipe, allreduce_recipe, reduce_recipe,
-    allgather_recipe, reduce_scatter_recipe, alltoall_recipe;
+extern const schedule_t barrier_schedule, broadcast_schedule, allreduce_schedule, reduce_schedule,
+    allgather_schedule, reduce_scatter_schedule, alltoall_schedule;
 
 struct hier_team {
     hier_job_t *job;
     const tutti_group_t *group;
     layout_t layout;
-    levels_t levels; /* made by the first call that needs them */
+    subgroups_t subgroups; /* made by the first call that needs them */
 
     /* The call in progress. */
-    tutti_descriptor_t *call;
-    const recipe_t *recipe;
-    tutti_descriptor_t partial; /* the type, op and element size of nested reductions */
-    bool widens;                /* input must be turned into partials first */
+    tutti_args_t *call;
+    const schedule_t *schedule;
+    tutti_args_t accumulator; /* the type, op and element size of nested reductions */
+    bool widens;              /* input must be turned into accumulators first */
     size_t slice, fragments, area_bytes;
     size_t turn; /* the next: stage turn % STAGES of fragment turn / STAGES - stage */
     bool running;
@@ -77,25 +77,26 @@ extern const tutti_services_t *hier_services;
 
 /* ---- pipeline.c ---- */
 
-tutti_status_t pipeline_start(void *state, tutti_descriptor_t *call);
-tutti_status_t pipeline_test(void *state, tutti_descriptor_t *call);
-void pipeline_cancel(void *state, tutti_descriptor_t *call);
+tutti_status_t pipeline_start(void *state, tutti_args_t *call);
+tutti_status_t pipeline_test(void *state, tutti_args_t *call);
+void pipeline_cancel(void *state, tutti_args_t *call);
 void scratch_free(scratch_t *scratch);
 
 /* Cuts `length` elements into equal slices, so that `copies` of one fit a fragment. */
 void pipeline_cut(hier_team_t *team, size_t length, size_t copies);
 
-/* A reduction counts partials, and any other call bytes. */
+/* A reduction counts accumulators, and any other call bytes. */
 tutti_status_t pipeline_post(hier_team_t *team, fragment_t *fragment, level_t level,
                              tutti_collective_t collective, tutti_buffer_t src, tutti_buffer_t dst,
                              int root);
 
 /* ---- partials.c ---- */
 
-void partials_choose(hier_team_t *team);
-/* Input into partials, and the finished partials into the result. Either may be a plain copy. */
-void partials_widen(const hier_team_t *team, char *to, const char *from, size_t count);
-void partials_finish(const hier_team_t *team, char *to, const char *from, size_t count);
+void accumulators_choose(hier_team_t *team);
+/* Input into accumulators, and the finished accumulators into the result. Either may be a plain
+ * copy. */
+void accumulators_widen(const hier_team_t *team, char *to, const char *from, size_t count);
+void accumulators_finish(const hier_team_t *team, char *to, const char *from, size_t count);
 
 /* ---- alltoall.c ---- */
 

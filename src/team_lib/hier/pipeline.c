@@ -1,4 +1,4 @@
-/* Takes a call's fragments through the stages of its recipe, so that all levels work at once.
+/* Takes a call's fragments through the stages of its schedule, so that all levels work at once.
  *
  * Every rank must post a sub-team's calls in one order. So the turns are fixed: in step t, stage s
  * takes fragment t - s. A turn waits only for its own fragment's previous stage. */
@@ -8,17 +8,17 @@
 #include "team_lib/hier/hier.h"
 #include "utils/basics.h"
 
-static const recipe_t *const recipes[TUTTI_COLLECTIVE_COUNT] = {
-    [TUTTI_BARRIER] = &barrier_recipe,
-    [TUTTI_BROADCAST] = &broadcast_recipe,
-    [TUTTI_ALLREDUCE] = &allreduce_recipe,
-    [TUTTI_REDUCE] = &reduce_recipe,
-    [TUTTI_ALLGATHER] = &allgather_recipe,
-    [TUTTI_ALLGATHERV] = &allgather_recipe,
-    [TUTTI_REDUCE_SCATTER] = &reduce_scatter_recipe,
-    [TUTTI_REDUCE_SCATTERV] = &reduce_scatter_recipe,
-    [TUTTI_ALLTOALL] = &alltoall_recipe,
-    [TUTTI_ALLTOALLV] = &alltoall_recipe,
+static const schedule_t *const schedules[TUTTI_COLLECTIVE_COUNT] = {
+    [TUTTI_BARRIER] = &barrier_schedule,
+    [TUTTI_BROADCAST] = &broadcast_schedule,
+    [TUTTI_ALLREDUCE] = &allreduce_schedule,
+    [TUTTI_REDUCE] = &reduce_schedule,
+    [TUTTI_ALLGATHER] = &allgather_schedule,
+    [TUTTI_ALLGATHERV] = &allgather_schedule,
+    [TUTTI_REDUCE_SCATTER] = &reduce_scatter_schedule,
+    [TUTTI_REDUCE_SCATTERV] = &reduce_scatter_schedule,
+    [TUTTI_ALLTOALL] = &alltoall_schedule,
+    [TUTTI_ALLTOALLV] = &alltoall_schedule,
 };
 
 static tutti_status_t run_out_of_memory(const hier_team_t *team)
@@ -29,14 +29,14 @@ static tutti_status_t run_out_of_memory(const hier_team_t *team)
 
 static tutti_status_t settle(tutti_request_t **request)
 {
-    return levels_settle(hier_services, request);
+    return subgroups_settle(hier_services, request);
 }
 
 /* ---- For the stages ---- */
 
 void pipeline_cut(hier_team_t *team, size_t length, size_t copies)
 {
-    size_t element_size = team->partial.element_size;
+    size_t element_size = team->accumulator.element_size;
     team->fragments = max_size(
         divide_up(length, max_size(HIERARCHY_FRAGMENT_BYTES / copies / element_size, 1)), 1);
     team->slice = divide_up(length, team->fragments);
@@ -47,11 +47,10 @@ tutti_status_t pipeline_post(hier_team_t *team, fragment_t *fragment, level_t le
                              tutti_collective_t collective, tutti_buffer_t src, tutti_buffer_t dst,
                              int root)
 {
-    const collective_info_t *info = &collective_infos[collective];
+    const collective_traits_t *info = &collective_traits[collective];
     int rank = level == WITHIN ? team->layout.local : team->layout.own;
-    tutti_descriptor_t call = info->reduces
-                                  ? team->partial
-                                  : (tutti_descriptor_t){.type = TUTTI_UINT8, .element_size = 1};
+    tutti_args_t call =
+        info->reduces ? team->accumulator : (tutti_args_t){.type = TUTTI_UINT8, .element_size = 1};
     call.collective = collective;
     call.memory = TUTTI_MEMORY_HOST;
     call.root = root;
@@ -66,7 +65,8 @@ tutti_status_t pipeline_post(hier_team_t *team, fragment_t *fragment, level_t le
     call.in_place = call.src.base && call.dst.base &&
                     src.base + tutti_block_offset(&src, rank) * call.element_size ==
                         dst.base + tutti_block_offset(&dst, rank) * call.element_size;
-    return hier_services->nested(team->levels.teams[level], team->call, &call, &fragment->request);
+    return hier_services->nested(team->subgroups.teams[level], team->call, &call,
+                                 &fragment->request);
 }
 
 /* ---- Scratch ---- */
@@ -137,22 +137,23 @@ static void tidy_up(hier_team_t *team)
 
 static tutti_status_t begin(hier_team_t *team)
 {
-    /* Only lanes that are used cost connections. */
-    int lanes = team->call->algorithm == HIERARCHY_SPLIT ? team->layout.lanes : 1;
-    tutti_status_t status = levels_make(&team->levels, &team->layout,
-                                        (bool[LEVELS]){true, team->layout.local < lanes,
-                                                       team->call->collective == TUTTI_ALLTOALLV});
+    /* Only rails that are used cost connections. */
+    int rails = team->call->algorithm == HIERARCHY_SPLIT ? team->layout.rails : 1;
+    tutti_status_t status =
+        subgroups_make(&team->subgroups, &team->layout,
+                       (bool[SUBGROUPS]){true, team->layout.local < rails,
+                                         team->call->collective == TUTTI_ALLTOALLV});
     if (status != TUTTI_OK)
         return status;
     team->running = true;
-    partials_choose(team);
-    team->recipe->cut(team);
+    accumulators_choose(team);
+    team->schedule->cut(team);
     if (!open_slots(team))
         return run_out_of_memory(team);
     return team->call->collective == TUTTI_ALLTOALLV ? alltoallv_post_large(team) : TUTTI_OK;
 }
 
-/* At most one step, so that the core gets to advance the nested calls. The last stage of a recipe
+/* At most one step, so that the core gets to advance the nested calls. The last stage of a schedule
  * posts nothing, which leaves its slot free for the next step. */
 static tutti_status_t take_turns(hier_team_t *team)
 {
@@ -164,16 +165,16 @@ static tutti_status_t take_turns(hier_team_t *team)
         fragment_t *fragment = &team->slots[number % STAGES];
         tutti_status_t status = taken++ == STAGES ? TUTTI_IN_PROGRESS : settle(&fragment->request);
         fragment->start = number * team->slice;
-        if (status == TUTTI_OK && team->recipe->stages[stage])
-            status = team->recipe->stages[stage](team, fragment);
+        if (status == TUTTI_OK && team->schedule->stages[stage])
+            status = team->schedule->stages[stage](team, fragment);
         if (status != TUTTI_OK)
             return status;
-        team->call->moved = true;
+        team->call->progressed = true;
     }
     return TUTTI_OK;
 }
 
-tutti_status_t pipeline_test(void *state, tutti_descriptor_t *call)
+tutti_status_t pipeline_test(void *state, tutti_args_t *call)
 {
     hier_team_t *team = state;
     (void)call;
@@ -188,22 +189,22 @@ tutti_status_t pipeline_test(void *state, tutti_descriptor_t *call)
     return status;
 }
 
-tutti_status_t pipeline_start(void *state, tutti_descriptor_t *call)
+tutti_status_t pipeline_start(void *state, tutti_args_t *call)
 {
     hier_team_t *team = state;
     team->call = call;
-    team->recipe = recipes[call->collective];
+    team->schedule = schedules[call->collective];
     team->turn = 0;
     team->running = false;
     return pipeline_test(team, call);
 }
 
 /* The team has failed, so finishing a nested call ends it. */
-void pipeline_cancel(void *state, tutti_descriptor_t *call)
+void pipeline_cancel(void *state, tutti_args_t *call)
 {
     hier_team_t *team = state;
     (void)call;
-    levels_cancel(&team->levels);
+    subgroups_cancel(&team->subgroups);
     for (int i = 0; i < STAGES; i++)
         settle(&team->slots[i].request);
     for (int i = 0; i < team->message_count; i++)

@@ -1,10 +1,10 @@
-/* The recipes of the collectives whose data is one vector. */
+/* The schedules of the collectives whose data is one vector. */
 #include "team_lib/hier/hier.h"
 #include "utils/basics.h"
 
 static void cut(hier_team_t *team)
 {
-    const tutti_descriptor_t *call = team->call;
+    const tutti_args_t *call = team->call;
     pipeline_cut(team, call->src.count, 1);
     if (!team->widens && (call->collective != TUTTI_REDUCE || team->layout.local > 0))
         team->area_bytes = 0;
@@ -21,7 +21,7 @@ static char *part_of(const hier_team_t *team, const tutti_buffer_t *buffer,
     return buffer->base ? buffer->base + fragment->start * team->call->element_size : NULL;
 }
 
-/* This rank's contribution as partials, once the first stage has widened it. */
+/* This rank's contribution as accumulators, once the first stage has widened it. */
 static tutti_buffer_t contribution(const hier_team_t *team, const fragment_t *fragment)
 {
     return whole(team->widens ? fragment->areas[0] : part_of(team, &team->call->src, fragment),
@@ -31,64 +31,64 @@ static tutti_buffer_t contribution(const hier_team_t *team, const fragment_t *fr
 static void widen(const hier_team_t *team, const fragment_t *fragment)
 {
     if (team->widens)
-        partials_widen(team, fragment->areas[0], part_of(team, &team->call->src, fragment),
-                       length_of(team, fragment));
+        accumulators_widen(team, fragment->areas[0], part_of(team, &team->call->src, fragment),
+                           length_of(team, fragment));
 }
 
-/* ---- Allreduce: each lane takes a slice of the fragment across ---- */
+/* ---- Allreduce: each rail takes a slice of the fragment across ---- */
 
-static int lanes_of(const hier_team_t *team)
+static int rails_of(const hier_team_t *team)
 {
-    return team->call->algorithm == HIERARCHY_SPLIT ? team->layout.lanes : 1;
+    return team->call->algorithm == HIERARCHY_SPLIT ? team->layout.rails : 1;
 }
 
-static size_t lane_start(const hier_team_t *team, const fragment_t *fragment, int lane)
+static size_t rail_start(const hier_team_t *team, const fragment_t *fragment, int rail)
 {
     size_t length = length_of(team, fragment);
-    return min_size((size_t)lane * divide_up(length, (size_t)lanes_of(team)), length);
+    return min_size((size_t)rail * divide_up(length, (size_t)rails_of(team)), length);
 }
 
 static tutti_buffer_t own_result(const hier_team_t *team, const fragment_t *fragment, size_t unit)
 {
-    size_t start = lane_start(team, fragment, team->layout.local);
-    size_t count = lane_start(team, fragment, team->layout.local + 1) - start;
+    size_t start = rail_start(team, fragment, team->layout.local);
+    size_t count = rail_start(team, fragment, team->layout.local + 1) - start;
     return whole(
         count ? part_of(team, &team->call->dst, fragment) + start * team->call->element_size : NULL,
         count * unit);
 }
 
-static tutti_buffer_t own_partials(const hier_team_t *team, const fragment_t *fragment)
+static tutti_buffer_t own_accumulators(const hier_team_t *team, const fragment_t *fragment)
 {
     tutti_buffer_t result = own_result(team, fragment, 1);
     return team->widens ? whole(fragment->areas[1], result.count) : result;
 }
 
-static tutti_buffer_t lane_slices(const hier_team_t *team, fragment_t *fragment, char *base,
+static tutti_buffer_t rail_slices(const hier_team_t *team, fragment_t *fragment, char *base,
                                   size_t unit)
 {
     int width = layout_width(&team->layout, team->layout.own);
-    for (int lane = 0; lane < width; lane++)
-        fragment->counts[lane] =
-            (lane_start(team, fragment, lane + 1) - lane_start(team, fragment, lane)) * unit;
+    for (int rail = 0; rail < width; rail++)
+        fragment->counts[rail] =
+            (rail_start(team, fragment, rail + 1) - rail_start(team, fragment, rail)) * unit;
     return varying(base, fragment->counts, fragment->offsets, width);
 }
 
-static tutti_status_t reduce_to_lanes(hier_team_t *team, fragment_t *fragment)
+static tutti_status_t reduce_to_rails(hier_team_t *team, fragment_t *fragment)
 {
     widen(team, fragment);
     tutti_buffer_t input = contribution(team, fragment);
-    tutti_buffer_t output = own_partials(team, fragment);
-    if (lanes_of(team) == 1)
+    tutti_buffer_t output = own_accumulators(team, fragment);
+    if (rails_of(team) == 1)
         return pipeline_post(team, fragment, WITHIN, TUTTI_REDUCE, input,
                              whole(output.base, input.count), 0);
     return pipeline_post(team, fragment, WITHIN, TUTTI_REDUCE_SCATTERV,
-                         lane_slices(team, fragment, input.base, 1), output, 0);
+                         rail_slices(team, fragment, input.base, 1), output, 0);
 }
 
-static tutti_status_t reduce_along_lane(hier_team_t *team, fragment_t *fragment)
+static tutti_status_t reduce_along_rail(hier_team_t *team, fragment_t *fragment)
 {
-    tutti_buffer_t slice = own_partials(team, fragment);
-    return team->layout.local < lanes_of(team)
+    tutti_buffer_t slice = own_accumulators(team, fragment);
+    return team->layout.local < rails_of(team)
                ? pipeline_post(team, fragment, ACROSS, TUTTI_ALLREDUCE, slice, slice, 0)
                : TUTTI_OK;
 }
@@ -96,18 +96,18 @@ static tutti_status_t reduce_along_lane(hier_team_t *team, fragment_t *fragment)
 static tutti_status_t spread_results(hier_team_t *team, fragment_t *fragment)
 {
     size_t element_size = team->call->element_size;
-    tutti_buffer_t partials = own_partials(team, fragment);
+    tutti_buffer_t accumulators = own_accumulators(team, fragment);
     tutti_buffer_t own = own_result(team, fragment, element_size);
     tutti_buffer_t all =
         whole(part_of(team, &team->call->dst, fragment), length_of(team, fragment) * element_size);
-    partials_finish(team, own.base, partials.base, partials.count);
-    if (lanes_of(team) == 1)
+    accumulators_finish(team, own.base, accumulators.base, accumulators.count);
+    if (rails_of(team) == 1)
         return pipeline_post(team, fragment, WITHIN, TUTTI_BROADCAST, all, all, 0);
     return pipeline_post(team, fragment, WITHIN, TUTTI_ALLGATHERV, own,
-                         lane_slices(team, fragment, all.base, element_size), 0);
+                         rail_slices(team, fragment, all.base, element_size), 0);
 }
 
-const recipe_t allreduce_recipe = {cut, {reduce_to_lanes, reduce_along_lane, spread_results}};
+const schedule_t allreduce_schedule = {cut, {reduce_to_rails, reduce_along_rail, spread_results}};
 
 /* ---- Rooted calls. A root that is no leader reaches its leader with its domain's own phase,
  * which therefore comes first in a broadcast and last in a reduce. ---- */
@@ -150,8 +150,8 @@ static tutti_status_t broadcast_from_leader(hier_team_t *team, fragment_t *fragm
     return broadcast_if(team, fragment, !root_of(team).detours, WITHIN, 0);
 }
 
-const recipe_t broadcast_recipe = {cut,
-                                   {broadcast_from_root, broadcast_across, broadcast_from_leader}};
+const schedule_t broadcast_schedule = {
+    cut, {broadcast_from_root, broadcast_across, broadcast_from_leader}};
 
 static tutti_buffer_t running_total(const hier_team_t *team, const fragment_t *fragment)
 {
@@ -194,13 +194,13 @@ static tutti_status_t reduce_to_root(hier_team_t *team, fragment_t *fragment)
 static tutti_status_t finish_on_root(hier_team_t *team, fragment_t *fragment)
 {
     if (team->group->rank == team->call->root)
-        partials_finish(team, part_of(team, &team->call->dst, fragment),
-                        running_total(team, fragment).base, length_of(team, fragment));
+        accumulators_finish(team, part_of(team, &team->call->dst, fragment),
+                            running_total(team, fragment).base, length_of(team, fragment));
     return TUTTI_OK;
 }
 
-const recipe_t reduce_recipe = {cut,
-                                {reduce_to_leader, reduce_across, reduce_to_root, finish_on_root}};
+const schedule_t reduce_schedule = {
+    cut, {reduce_to_leader, reduce_across, reduce_to_root, finish_on_root}};
 
 /* ---- Barrier: an empty reduce and broadcast still tell who has come ---- */
 
@@ -216,4 +216,4 @@ static tutti_status_t meet_across(hier_team_t *team, fragment_t *fragment)
                                                   whole(NULL, 0), whole(NULL, 0), 0);
 }
 
-const recipe_t barrier_recipe = {cut, {gather_at_leader, meet_across, broadcast_from_leader}};
+const schedule_t barrier_schedule = {cut, {gather_at_leader, meet_across, broadcast_from_leader}};

@@ -37,7 +37,7 @@ typedef enum { MAKING_SUB_TEAM, MEETING, CONNECTING, LAUNCHING } phase_t;
 
 typedef struct {
     const tutti_group_t *group;
-    levels_t levels;
+    subgroups_t subgroups;
     int device; /* of the first call; a later one's buffers may be freed before it is seen to end */
     ncclUniqueId id;
     ncclComm_t communicator;
@@ -67,9 +67,9 @@ static const int types[] = {[TUTTI_INT8] = ncclInt8 + 1,
 
 static const ncclRedOp_t ops[] = {ncclSum, ncclProd, ncclMin, ncclMax, ncclAvg};
 
-/* Its minimum and maximum drop NaNs, its integer average can overflow, and its 16-bit partials are
- * rounded, which only a sum may be. */
-static bool keeps_arithmetic(const tutti_descriptor_t *call)
+/* Its minimum and maximum drop NaNs, its integer average can overflow, and its 16-bit accumulators
+ * are rounded, which only a sum may be. */
+static bool keeps_arithmetic(const tutti_args_t *call)
 {
     if (!call->op || !types[call->type])
         return !call->op;
@@ -80,8 +80,8 @@ static bool keeps_arithmetic(const tutti_descriptor_t *call)
 }
 
 /* Alltoall, gather and scatter. */
-static ncclResult_t exchange_blocks(const team_t *team, const tutti_descriptor_t *call,
-                                    const char *src, cudaStream_t stream)
+static ncclResult_t exchange_blocks(const team_t *team, const tutti_args_t *call, const char *src,
+                                    cudaStream_t stream)
 {
     size_t count = call->src.count;
     ncclResult_t result = nccl.GroupStart();
@@ -97,7 +97,7 @@ static ncclResult_t exchange_blocks(const team_t *team, const tutti_descriptor_t
     return result == ncclSuccess ? ended : result;
 }
 
-static ncclResult_t hand_over(const team_t *team, const tutti_descriptor_t *call, const char *src,
+static ncclResult_t hand_over(const team_t *team, const tutti_args_t *call, const char *src,
                               cudaStream_t stream)
 {
     ncclComm_t communicator = team->communicator;
@@ -160,7 +160,7 @@ static tutti_status_t await_nccl(team_t *team)
 }
 
 /* The call's `state` is its event: first after the caller's work, and then after its own. */
-static tutti_status_t await_mark(const team_t *team, const tutti_descriptor_t *call)
+static tutti_status_t await_mark(const team_t *team, const tutti_args_t *call)
 {
     bool reached = true;
     tutti_status_t status =
@@ -169,22 +169,22 @@ static tutti_status_t await_mark(const team_t *team, const tutti_descriptor_t *c
 }
 
 /* The first meeting spreads the communicator's id. */
-static tutti_status_t meet(team_t *team, const tutti_descriptor_t *call)
+static tutti_status_t meet(team_t *team, const tutti_args_t *call)
 {
     bool first = !team->communicator;
     tutti_status_t status =
         first && team->group->rank == 0 ? check_nccl(team, nccl.GetUniqueId(&team->id)) : TUTTI_OK;
     tutti_buffer_t id = whole(team->id.internal, first ? sizeof(team->id) : 0);
-    tutti_descriptor_t meeting = {first ? TUTTI_ALLREDUCE : TUTTI_BARRIER,
-                                  TUTTI_MEMORY_HOST,
-                                  TUTTI_UINT8,
-                                  first ? TUTTI_BOR : 0,
-                                  .in_place = first,
-                                  .src = id,
-                                  .dst = id,
-                                  .element_size = 1};
+    tutti_args_t meeting = {first ? TUTTI_ALLREDUCE : TUTTI_BARRIER,
+                            TUTTI_MEMORY_HOST,
+                            TUTTI_UINT8,
+                            first ? TUTTI_BOR : 0,
+                            .in_place = first,
+                            .src = id,
+                            .dst = id,
+                            .element_size = 1};
     return status == TUTTI_OK
-               ? services->nested(team->levels.teams[FLAT], call, &meeting, &team->meeting)
+               ? services->nested(team->subgroups.teams[FLAT], call, &meeting, &team->meeting)
                : status;
 }
 
@@ -198,7 +198,7 @@ static tutti_status_t connect_once(team_t *team)
                                                           team->id, team->group->rank, &config));
 }
 
-static cudaStream_t stream_of(team_t *team, const tutti_descriptor_t *call)
+static cudaStream_t stream_of(team_t *team, const tutti_args_t *call)
 {
     cudaStream_t *own = &team->streams[call->high_priority];
     int priorities[2] = {0};
@@ -208,23 +208,25 @@ static cudaStream_t stream_of(team_t *team, const tutti_descriptor_t *call)
     return call->enqueued ? call->stream : *own;
 }
 
-static tutti_status_t launch(team_t *team, const tutti_descriptor_t *call)
+static tutti_status_t launch(team_t *team, const tutti_args_t *call)
 {
     cudaStream_t stream = stream_of(team, call);
     tutti_status_t status =
-        call->clobbers ? check_cuda(team, cudaMallocAsync(&team->saved_input, call->bytes, stream))
-                       : TUTTI_OK;
-    if (status == TUTTI_OK && call->clobbers)
+        call->needs_input_copy
+            ? check_cuda(team, cudaMallocAsync(&team->saved_input, call->bytes, stream))
+            : TUTTI_OK;
+    if (status == TUTTI_OK && call->needs_input_copy)
         status =
             check(team, memory()->copy(team->saved_input, call->src.base, call->bytes, stream));
     return status == TUTTI_OK
                ? check_nccl(team,
                             hand_over(team, call,
-                                      call->clobbers ? team->saved_input : call->src.base, stream))
+                                      call->needs_input_copy ? team->saved_input : call->src.base,
+                                      stream))
                : status;
 }
 
-static tutti_status_t mark_end(team_t *team, tutti_descriptor_t *call)
+static tutti_status_t mark_end(team_t *team, tutti_args_t *call)
 {
     if (team->saved_input)
         cudaFreeAsync(team->saved_input, stream_of(team, call));
@@ -234,16 +236,16 @@ static tutti_status_t mark_end(team_t *team, tutti_descriptor_t *call)
 }
 
 /* Each phase waits for what the one before began. */
-static tutti_status_t take_phase(team_t *team, tutti_descriptor_t *call)
+static tutti_status_t take_phase(team_t *team, tutti_args_t *call)
 {
     tutti_status_t status;
     switch (team->phase) {
     case MAKING_SUB_TEAM:
-        status = levels_make(&team->levels, NULL, (bool[LEVELS]){[FLAT] = true});
+        status = subgroups_make(&team->subgroups, NULL, (bool[SUBGROUPS]){[FLAT] = true});
         status = status == TUTTI_OK ? await_mark(team, call) : status;
         return status == TUTTI_OK ? meet(team, call) : status;
     case MEETING:
-        status = levels_settle(services, &team->meeting);
+        status = subgroups_settle(services, &team->meeting);
         return status == TUTTI_OK ? connect_once(team) : status;
     case CONNECTING:
         status = await_nccl(team);
@@ -254,13 +256,13 @@ static tutti_status_t take_phase(team_t *team, tutti_descriptor_t *call)
     }
 }
 
-static void let_go(tutti_descriptor_t *call)
+static void let_go(tutti_args_t *call)
 {
     memory()->discard(call->state);
     call->state = NULL;
 }
 
-static tutti_status_t test(void *state, tutti_descriptor_t *call)
+static tutti_status_t test(void *state, tutti_args_t *call)
 {
     team_t *team = state;
     tutti_status_t status = check(
@@ -268,7 +270,7 @@ static tutti_status_t test(void *state, tutti_descriptor_t *call)
     if (status != TUTTI_OK)
         return status;
     for (; !call->launched && (status = take_phase(team, call)) == TUTTI_OK; team->phase++)
-        call->moved = true;
+        call->progressed = true;
     /* A kernel that has ended over an error has not done its work. */
     if (status == TUTTI_OK) {
         status = await_mark(team, call);
@@ -281,7 +283,7 @@ static tutti_status_t test(void *state, tutti_descriptor_t *call)
     return status;
 }
 
-static tutti_status_t start(void *state, tutti_descriptor_t *call)
+static tutti_status_t start(void *state, tutti_args_t *call)
 {
     team_t *team = state;
     team->phase = MAKING_SUB_TEAM;
@@ -301,11 +303,11 @@ static void abort_communicator(team_t *team)
     team->communicator = NULL;
 }
 
-static void cancel(void *state, tutti_descriptor_t *call)
+static void cancel(void *state, tutti_args_t *call)
 {
     team_t *team = state;
-    levels_cancel(&team->levels);
-    levels_settle(services, &team->meeting);
+    subgroups_cancel(&team->subgroups);
+    subgroups_settle(services, &team->meeting);
     abort_communicator(team);
     let_go(call);
 }
@@ -337,36 +339,37 @@ static bool load(const tutti_services_t *core, tutti_reason_t *reason)
 }
 
 /* NCCL is large, and so is opened only for a rank that has chosen its GPU. */
-static bool team_open(void *state, const tutti_group_t *group, void **result, tutti_card_t *card,
-                      tutti_reason_t *reason)
+static bool team_open(void *state, const tutti_group_t *group, void **result,
+                      tutti_team_info_t *info, tutti_reason_t *reason)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    placement_card_t own = {0};
+    placement_team_info_t own = {0};
     (void)state;
     memory()->probe(&own.gpu);
-    memcpy(card, &own, sizeof(own));
+    memcpy(info, &own, sizeof(own));
     if (!own.gpu.known || group->size == 1)
         return decline_if(
             own.gpu.known ? "the team has one rank" : "this thread has no current GPU", reason);
     pthread_once(&once, open_nccl);
     team_t *team = *result = absence ? NULL : calloc(1, sizeof(*team));
     if (team)
-        *team = (team_t){group, .levels = {services, group, .barred[FLAT] = "nccl"}, .device = -1};
+        *team =
+            (team_t){group, .subgroups = {services, group, .barred[FLAT] = "nccl"}, .device = -1};
     return decline_if(team ? NULL : absence ? absence : "out of memory", reason);
 }
 
-static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
+static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
 {
     const tutti_group_t *group = ((team_t *)state)->group;
     placement_info_t placement;
-    if (!placement_judge(group, cards, &placement))
+    if (!placement_judge(group, infos, &placement))
         return TUTTI_ERR_NO_MEMORY;
     for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
         if (algorithms[0].collectives & TUTTI_BIT(collective))
-            services->offer(group,
-                            &(tutti_offer_t){collective, TUTTI_MEMORY_CUDA, 0, SIZE_MAX, 0,
-                                             placement_scores(&placement, group->one_host).nccl,
-                                             TUTTI_ORDER_ANY, .accepts = keeps_arithmetic});
+            services->add_candidate(
+                group, &(tutti_candidate_t){collective, TUTTI_MEMORY_CUDA, 0, SIZE_MAX, 0,
+                                            placement_scores(&placement, group->one_host).nccl,
+                                            TUTTI_ORDER_ANY, .accepts = keeps_arithmetic});
     return TUTTI_OK;
 }
 

@@ -1,10 +1,10 @@
 /* The general fast path. A call is a run of fragments. For each, the writers publish where their
- * data lies: in the note, in staging, or in the caller's own buffer if that is shared. The readers
- * copy or fold it from there into their own buffers, so no rank ever writes another's.
+ * data lies: in the slot, in staging, or in the caller's own buffer if that is shared. The readers
+ * copy or reduce it from there into their own buffers, so no rank ever writes another's.
  *
- * With slices a fragment takes two steps: rank r folds slice r of everyone's input, then publishes
- * the result for the others to copy. Publishing runs ahead of reading, so that a rank has work to
- * do while it waits. */
+ * With slices a fragment takes two steps: rank r reduces slice r of everyone's input, then
+ * publishes the result for the others to copy. Publishing runs ahead of reading, so that a rank has
+ * work to do while it waits. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -18,11 +18,11 @@
 /* Fragments of buffers that are read in place only need to stay in the cache between two steps. */
 #define EXPOSED_AREA (256 * KIB)
 
-typedef enum { IN_RESERVE, IN_LOAN, IN_CALLERS_BUFFER } whereabouts_t;
+typedef enum { IN_TEAM_STAGING, IN_POOLED_STAGING, IN_CALLERS_BUFFER } location_t;
 
-/* The payload of a note whose data is too long for it, and of a greeting. */
+/* The payload of a slot whose data is too long for it, and of a hello. */
 typedef struct {
-    uint64_t whereabouts;
+    uint64_t location;
     uint64_t heap, offset;
     uint64_t area_bytes;
 } pointer_t;
@@ -34,25 +34,25 @@ typedef struct {
     bool results;    /* the second step of slices */
     bool per_reader; /* each reader has a part of its own */
     size_t stride;   /* between those parts in staging, in bytes */
-    bool in_note;
+    bool in_slot;
 } phase_t;
 
 typedef struct {
     size_t start, count; /* in elements */
 } span_t;
 
-static bool in_slices(const tutti_descriptor_t *call)
+static bool in_slices(const tutti_args_t *call)
 {
     return call->algorithm == SHM_SLICES;
 }
 
-static bool is_per_reader(const tutti_descriptor_t *call)
+static bool is_per_reader(const tutti_args_t *call)
 {
     return in_slices(call) || call->src.per_rank;
 }
 
 /* Whether `reader` takes anything from `writer`, which may be itself. */
-static bool flows(const tutti_descriptor_t *call, bool results, int writer, int reader)
+static bool flows(const tutti_args_t *call, bool results, int writer, int reader)
 {
     switch (call->collective) {
     case TUTTI_BROADCAST:
@@ -71,40 +71,40 @@ static bool flows(const tutti_descriptor_t *call, bool results, int writer, int 
     }
 }
 
-static bool has_readers(const board_t *board, const tutti_descriptor_t *call, bool results)
+static bool has_readers(const segment_t *segment, const tutti_args_t *call, bool results)
 {
-    int other = board->rank == board->size - 1 ? 0 : board->size - 1;
-    return board->size > 1 &&
-           (flows(call, results, board->rank, other) ||
-            (call->root != board->rank && flows(call, results, board->rank, call->root)));
+    int other = segment->rank == segment->size - 1 ? 0 : segment->size - 1;
+    return segment->size > 1 &&
+           (flows(call, results, segment->rank, other) ||
+            (call->root != segment->rank && flows(call, results, segment->rank, call->root)));
 }
 
 /* The part of a fragment in block `block` of a buffer; with slices, in that slice of the vector. */
-static span_t span_of(const shm_team_t *team, const tutti_descriptor_t *call,
+static span_t span_of(const shm_team_t *team, const tutti_args_t *call,
                       const tutti_buffer_t *buffer, size_t fragment, int block)
 {
     size_t piece = team->exchange.piece;
     if (in_slices(call)) {
-        size_t start = (fragment * (size_t)team->board.size + (size_t)block) * piece;
+        size_t start = (fragment * (size_t)team->segment.size + (size_t)block) * piece;
         return (span_t){start, window_length(call->src.count, start, piece)};
     }
     return (span_t){tutti_block_offset(buffer, block) + fragment * piece,
                     window_length(tutti_block_count(buffer, block), fragment * piece, piece)};
 }
 
-static phase_t phase_of(const shm_team_t *team, const tutti_descriptor_t *call, size_t index)
+static phase_t phase_of(const shm_team_t *team, const tutti_args_t *call, size_t index)
 {
     const exchange_t *x = &team->exchange;
     bool results = in_slices(call) && index % 2;
     bool per_reader = is_per_reader(call) && !results;
     size_t bytes = x->piece * call->element_size;
-    bool in_note = bytes * (per_reader ? (size_t)team->board.size - 1 : 1) <= NOTE_PAYLOAD;
+    bool in_slot = bytes * (per_reader ? (size_t)team->segment.size - 1 : 1) <= SLOT_PAYLOAD;
     return (phase_t){x->first_step + index,
                      in_slices(call) ? index / 2 : index,
                      results,
                      per_reader,
-                     in_note ? bytes : (bytes + CACHE_LINE - 1) & -(size_t)CACHE_LINE,
-                     in_note};
+                     in_slot ? bytes : (bytes + CACHE_LINE - 1) & -(size_t)CACHE_LINE,
+                     in_slot};
 }
 
 /* A writer stages nothing for itself. */
@@ -118,97 +118,101 @@ static size_t staged_at(const phase_t *phase, int writer, int reader)
 /* Writing a line that a reader still has in its cache takes twice as long or more, so the steps
  * move on through a ring that is larger than that cache. It has room for SHM_AREAS of them and the
  * gap at its end. */
-static char *next_in_loan(shm_team_t *team, const phase_t *phase)
+static char *next_in_pooled(shm_team_t *team, const phase_t *phase)
 {
-    __typeof__(team->job->loans[0]) *loan = &team->job->loans[team->exchange.loan];
-    size_t bytes = phase->stride * (phase->per_reader ? (size_t)team->board.size - 1 : 1);
-    size_t start = loan->next + bytes <= team->exchange.ring_bytes ? loan->next : 0;
-    loan->next = start + bytes;
-    return loan->base + start;
+    __typeof__(team->job->pool[0]) *pooled = &team->job->pool[team->exchange.pooled];
+    size_t bytes = phase->stride * (phase->per_reader ? (size_t)team->segment.size - 1 : 1);
+    size_t start = pooled->next + bytes <= team->exchange.ring_bytes ? pooled->next : 0;
+    pooled->next = start + bytes;
+    return pooled->base + start;
 }
 
-/* The note for a step, or NULL while it or its area may still be read. `*staging` gets the place
+/* The slot for a step, or NULL while it or its area may still be read. `*staging` gets the place
  * for the data, or NULL if readers are to take it from `buffer`. */
-static note_t *claim(shm_team_t *team, const phase_t *phase, const char *buffer, bool exposed,
-                     char **staging)
+static segment_slot_t *claim(shm_team_t *team, const phase_t *phase, const char *buffer,
+                             bool exposed, char **staging)
 {
     const exchange_t *x = &team->exchange;
-    bool uses_area = !phase->in_note && !exposed;
-    note_t *note = !uses_area || board_released(&team->board, phase->step - SHM_AREAS + 1)
-                       ? board_claim(&team->board, phase->step)
-                       : NULL;
-    if (!note)
+    bool uses_area = !phase->in_slot && !exposed;
+    segment_slot_t *slot =
+        !uses_area || segment_released(&team->segment, phase->step - SHM_AREAS + 1)
+            ? segment_claim(&team->segment, phase->step)
+            : NULL;
+    if (!slot)
         return NULL;
-    *staging = phase->in_note ? note->payload
+    *staging = phase->in_slot ? slot->payload
                : !uses_area   ? NULL
-               : x->loan >= 0 ? next_in_loan(team, phase)
-                              : shm_reserve_of(&team->board, team->board.rank, phase->step);
-    if (!phase->in_note) {
-        pointer_t *pointer = (pointer_t *)note->payload;
-        pointer->whereabouts = !uses_area ? IN_CALLERS_BUFFER : x->loan >= 0 ? IN_LOAN : IN_RESERVE;
-        if (pointer->whereabouts != IN_RESERVE)
+               : x->pooled >= 0
+                   ? next_in_pooled(team, phase)
+                   : shm_team_staging_of(&team->segment, team->segment.rank, phase->step);
+    if (!phase->in_slot) {
+        pointer_t *pointer = (pointer_t *)slot->payload;
+        pointer->location = !uses_area       ? IN_CALLERS_BUFFER
+                            : x->pooled >= 0 ? IN_POOLED_STAGING
+                                             : IN_TEAM_STAGING;
+        if (pointer->location != IN_TEAM_STAGING)
             heap_locate(uses_area ? *staging : buffer, 1, &pointer->heap, &pointer->offset);
     }
-    return note;
+    return slot;
 }
 
-static bool publish_input(shm_team_t *team, const tutti_descriptor_t *call)
+static bool publish_input(shm_team_t *team, const tutti_args_t *call)
 {
     exchange_t *x = &team->exchange;
-    board_t *board = &team->board;
+    segment_t *segment = &team->segment;
     phase_t phase = phase_of(team, call, x->published << in_slices(call));
     char *staging;
-    note_t *note = claim(team, &phase, call->src.base, x->exposes_src, &staging);
-    if (!note)
+    segment_slot_t *slot = claim(team, &phase, call->src.base, x->exposes_src, &staging);
+    if (!slot)
         return false;
-    for (int reader = 0; staging && reader < (phase.per_reader ? board->size : 1); reader++) {
+    for (int reader = 0; staging && reader < (phase.per_reader ? segment->size : 1); reader++) {
         span_t span = span_of(team, call, &call->src, phase.fragment, reader);
-        if (span.count && !(phase.per_reader && reader == board->rank))
-            staging_copy(&team->job->staging, staging + staged_at(&phase, board->rank, reader),
+        if (span.count && !(phase.per_reader && reader == segment->rank))
+            staging_copy(&team->job->staging, staging + staged_at(&phase, segment->rank, reader),
                          call->src.base + span.start * call->element_size,
                          span.count * call->element_size);
     }
     team->job->traffic.bytes += staging ? call->bytes / x->fragments : 0;
-    note->scale = call->scale;
-    board_publish(board, note, phase.step, call->signature);
+    slot->scale = call->scale;
+    segment_publish(segment, slot, phase.step, call->signature);
     return true;
 }
 
 /* ---- Reading ---- */
 
 /* Finds this rank's part of what `writer` has published; `span` is where in its buffer that is. */
-static tutti_status_t find_data(shm_team_t *team, const tutti_descriptor_t *call,
-                                const phase_t *phase, int writer, span_t span)
+static tutti_status_t find_data(shm_team_t *team, const tutti_args_t *call, const phase_t *phase,
+                                int writer, span_t span)
 {
-    const board_t *board = &team->board;
-    const note_t *note;
-    tutti_status_t status = board_read_for(&team->board, call, writer, phase->step, &note);
+    const segment_t *segment = &team->segment;
+    const segment_slot_t *slot;
+    tutti_status_t status = segment_read_for(&team->segment, call, writer, phase->step, &slot);
     if (status != TUTTI_OK)
         return status;
-    const pointer_t *pointer = (const pointer_t *)note->payload;
-    size_t skip = staged_at(phase, writer, board->rank);
-    const char *base = note->payload;
-    if (!phase->in_note && pointer->whereabouts == IN_RESERVE) {
-        base = shm_reserve_of(board, writer, phase->step);
-    } else if (!phase->in_note) {
+    const pointer_t *pointer = (const pointer_t *)slot->payload;
+    size_t skip = staged_at(phase, writer, segment->rank);
+    const char *base = slot->payload;
+    if (!phase->in_slot && pointer->location == IN_TEAM_STAGING) {
+        base = shm_team_staging_of(segment, writer, phase->step);
+    } else if (!phase->in_slot) {
         if (!(base = heap_map(pointer->heap, pointer->offset)))
-            return shm_services->fail(board->group, TUTTI_ERR_NO_MEMORY,
+            return shm_services->fail(segment->group, TUTTI_ERR_NO_MEMORY,
                                       "a peer's buffer could not be mapped; check `ulimit -v`");
-        skip = pointer->whereabouts == IN_LOAN ? skip : span.start * call->element_size;
+        skip = pointer->location == IN_POOLED_STAGING ? skip : span.start * call->element_size;
         team->exchange.reads_lent = true;
     }
     team->sources[writer] = base + skip;
-    team->scales[writer] = note->scale;
-    team->job->traffic.notes++;
+    team->scales[writer] = slot->scale;
+    team->job->traffic.slots++;
     return TUTTI_OK;
 }
 
 /* Copies from each writer as it comes, starting with this rank so that readers spread out. */
-static tutti_status_t copy_step(shm_team_t *team, tutti_descriptor_t *call, const phase_t *phase)
+static tutti_status_t copy_step(shm_team_t *team, tutti_args_t *call, const phase_t *phase)
 {
     exchange_t *x = &team->exchange;
-    int rank = team->board.rank;
-    int size = team->board.size;
+    int rank = team->segment.rank;
+    int size = team->segment.size;
     for (; x->next_writer < size; x->next_writer++) {
         int writer = rank + x->next_writer - (rank + x->next_writer >= size ? size : 0);
         if (!flows(call, phase->results, writer, rank) ||
@@ -231,14 +235,14 @@ static tutti_status_t copy_step(shm_team_t *team, tutti_descriptor_t *call, cons
                 memcpy(place, data, to.count * call->element_size);
         }
         team->job->traffic.bytes += to.count * call->element_size;
-        call->moved = true;
+        call->progressed = true;
     }
     return TUTTI_OK;
 }
 
 /* Either place may be NULL. One that takes streaming stores gets a copy afterwards. */
-static void fold_to(shm_team_t *team, const tutti_descriptor_t *call, size_t count, char *own,
-                    char *staging)
+static void reduce_to(shm_team_t *team, const tutti_args_t *call, size_t count, char *own,
+                      char *staging)
 {
     const exchange_t *x = &team->exchange;
     shm_job_t *job = team->job;
@@ -250,7 +254,7 @@ static void fold_to(shm_team_t *team, const tutti_descriptor_t *call, size_t cou
         outputs[output_count++] = own;
     if (staging && !staging_later)
         outputs[output_count++] = staging;
-    fold_on_host(&(tutti_fold_t){
+    reduce_on_host(&(tutti_local_reduce_t){
         call->type, call->op, .divisor = x->next_writer, .source_count = x->next_writer,
         .output_count = output_count ? output_count : 1, .sources = team->sources,
         .outputs = outputs, .scales = team->scales, .count = count});
@@ -262,60 +266,60 @@ static void fold_to(shm_team_t *team, const tutti_descriptor_t *call, size_t cou
     job->traffic.bytes += bytes * (size_t)(x->next_writer + (staging != NULL));
 }
 
-static tutti_status_t fold_step(shm_team_t *team, tutti_descriptor_t *call, const phase_t *phase)
+static tutti_status_t reduce_step(shm_team_t *team, tutti_args_t *call, const phase_t *phase)
 {
     exchange_t *x = &team->exchange;
-    board_t *board = &team->board;
-    span_t from = span_of(team, call, &call->src, phase->fragment, board->rank);
-    for (; x->next_writer < board->size && flows(call, false, x->next_writer, board->rank);
+    segment_t *segment = &team->segment;
+    span_t from = span_of(team, call, &call->src, phase->fragment, segment->rank);
+    for (; x->next_writer < segment->size && flows(call, false, x->next_writer, segment->rank);
          x->next_writer++) {
-        tutti_status_t status = x->next_writer == board->rank
+        tutti_status_t status = x->next_writer == segment->rank
                                     ? TUTTI_OK
                                     : find_data(team, call, phase, x->next_writer, from);
         if (status != TUTTI_OK)
             return status;
     }
-    note_t *result = NULL;
+    segment_slot_t *result = NULL;
     char *staging = NULL;
-    if (in_slices(call) && has_readers(board, call, true)) {
+    if (in_slices(call) && has_readers(segment, call, true)) {
         phase_t next = phase_of(team, call, x->consumed + 1);
         if (!(result = claim(team, &next, call->dst.base, x->exposes_dst, &staging)))
             return TUTTI_IN_PROGRESS;
     }
     if (from.count && x->next_writer > 0) {
-        span_t to = span_of(team, call, &call->dst, phase->fragment, board->rank);
-        team->sources[board->rank] = call->src.base + from.start * call->element_size;
-        team->scales[board->rank] = call->scale;
-        fold_to(team, call, from.count,
-                call->dst.base ? call->dst.base + to.start * call->element_size : NULL, staging);
+        span_t to = span_of(team, call, &call->dst, phase->fragment, segment->rank);
+        team->sources[segment->rank] = call->src.base + from.start * call->element_size;
+        team->scales[segment->rank] = call->scale;
+        reduce_to(team, call, from.count,
+                  call->dst.base ? call->dst.base + to.start * call->element_size : NULL, staging);
     }
     /* A result made from a buffer that its owner has taken back must not spread. */
-    if (result && !(x->reads_lent && board_failed(board)))
-        board_publish(board, result, phase->step + 1, call->signature);
+    if (result && !(x->reads_lent && segment_failed(segment)))
+        segment_publish(segment, result, phase->step + 1, call->signature);
     return TUTTI_OK;
 }
 
 /* ---- The size of fragments ---- */
 
-static size_t longest_block(const board_t *board, const tutti_descriptor_t *call)
+static size_t longest_block(const segment_t *segment, const tutti_args_t *call)
 {
-    return in_slices(call) ? divide_up(call->src.count, (size_t)board->size)
+    return in_slices(call) ? divide_up(call->src.count, (size_t)segment->size)
                            : max_size(call->src.count, call->dst.count);
 }
 
-static size_t piece_bytes(const board_t *board, const tutti_descriptor_t *call, size_t area_bytes)
+static size_t piece_bytes(const segment_t *segment, const tutti_args_t *call, size_t area_bytes)
 {
-    return is_per_reader(call) && board->size > 2
-               ? area_bytes / ((size_t)board->size - 1) & -(size_t)CACHE_LINE
+    return is_per_reader(call) && segment->size > 2
+               ? area_bytes / ((size_t)segment->size - 1) & -(size_t)CACHE_LINE
                : area_bytes;
 }
 
 /* Equal fragments of whole cache lines: a short last one would cost as many steps as a full one. */
-static void cut(shm_team_t *team, const tutti_descriptor_t *call, size_t area_bytes)
+static void cut(shm_team_t *team, const tutti_args_t *call, size_t area_bytes)
 {
     exchange_t *x = &team->exchange;
-    size_t longest = longest_block(&team->board, call);
-    size_t most = piece_bytes(&team->board, call, area_bytes);
+    size_t longest = longest_block(&team->segment, call);
+    size_t most = piece_bytes(&team->segment, call, area_bytes);
     x->piece = longest;
     x->fragments = 1;
     if (longest * call->element_size > most) {
@@ -326,79 +330,79 @@ static void cut(shm_team_t *team, const tutti_descriptor_t *call, size_t area_by
     }
 }
 
-static void borrow(shm_team_t *team, const tutti_descriptor_t *call)
+static void borrow(shm_team_t *team, const tutti_args_t *call)
 {
     shm_job_t *job = team->job;
-    size_t bytes = job->loan_bytes;
-    for (int i = 0; i < SHM_LOANS; i++) {
-        void *base = job->loans[i].base;
-        if (job->loans[i].lent || (!base && heap_allocate(bytes, bytes, &base) != 0))
+    size_t bytes = job->pooled_bytes;
+    for (int i = 0; i < SHM_POOL; i++) {
+        void *base = job->pool[i].base;
+        if (job->pool[i].lent || (!base && heap_allocate(bytes, bytes, &base) != 0))
             continue;
-        job->loans[i].base = base;
-        job->loans[i].lent = true;
-        team->exchange.loan = i;
+        job->pool[i].base = base;
+        job->pool[i].lent = true;
+        team->exchange.pooled = i;
         /* A call that streams through the shared cache needs the room there more. */
         team->exchange.ring_bytes =
-            call->bytes <= bytes / 4 ? bytes : (SHM_AREAS + 1) * job->loan_area;
+            call->bytes <= bytes / 4 ? bytes : (SHM_AREAS + 1) * job->pooled_area;
 
         return;
     }
 }
 
-void exchange_return_loan(shm_team_t *team)
+void exchange_return_pooled(shm_team_t *team)
 {
-    if (team->exchange.loan >= 0)
-        team->job->loans[team->exchange.loan].lent = false;
-    team->exchange.loan = -1;
+    if (team->exchange.pooled >= 0)
+        team->job->pool[team->exchange.pooled].lent = false;
+    team->exchange.pooled = -1;
 }
 
 /* A reader that has nothing to publish idles until the first fragment is staged. Four fragments
  * make a broadcast or reduce of 128 KiB a fifth faster. */
-static size_t wanted_area(const shm_team_t *team, const tutti_descriptor_t *call)
+static size_t wanted_area(const shm_team_t *team, const tutti_args_t *call)
 {
     const exchange_t *x = &team->exchange;
     if (!x->stages)
-        return max_size(EXPOSED_AREA, team->job->loan_area);
-    size_t area = x->loan >= 0 ? team->job->loan_area : SHM_RESERVE_AREA;
+        return max_size(EXPOSED_AREA, team->job->pooled_area);
+    size_t area = x->pooled >= 0 ? team->job->pooled_area : SHM_TEAM_AREA;
     bool readers_idle = call->collective == TUTTI_BROADCAST ||
                         (call->collective == TUTTI_REDUCE && !in_slices(call));
-    return readers_idle && !team->job->job->crowded
+    return readers_idle && !team->job->job->oversubscribed
                ? min_size(area, round_up(call->bytes / SHM_AREAS, CACHE_LINE))
                : area;
 }
 
 /* Every rank says how large a fragment it can stage, and all take the least. */
-static tutti_status_t negotiate(shm_team_t *team, tutti_descriptor_t *call)
+static tutti_status_t negotiate(shm_team_t *team, tutti_args_t *call)
 {
     exchange_t *x = &team->exchange;
-    board_t *board = &team->board;
-    if (!x->greeted) {
-        note_t *greeting = board_claim(board, board->step);
-        if (!greeting)
+    segment_t *segment = &team->segment;
+    if (!x->sent_hello) {
+        segment_slot_t *hello = segment_claim(segment, segment->step);
+        if (!hello)
             return TUTTI_IN_PROGRESS;
-        ((pointer_t *)greeting->payload)->area_bytes = wanted_area(team, call);
-        board_publish(board, greeting, board->step, call->signature);
-        x->greeted = true;
+        ((pointer_t *)hello->payload)->area_bytes = wanted_area(team, call);
+        segment_publish(segment, hello, segment->step, call->signature);
+        x->sent_hello = true;
     }
     size_t least = SIZE_MAX;
-    for (int rank = 0; rank < board->size; rank++) {
-        const note_t *greeting;
-        tutti_status_t status = board_read_for(&team->board, call, rank, board->step, &greeting);
+    for (int rank = 0; rank < segment->size; rank++) {
+        const segment_slot_t *hello;
+        tutti_status_t status = segment_read_for(&team->segment, call, rank, segment->step, &hello);
         if (status != TUTTI_OK)
             return status;
-        least = min_size(least, ((const pointer_t *)greeting->payload)->area_bytes);
+        least = min_size(least, ((const pointer_t *)hello->payload)->area_bytes);
     }
     cut(team, call, least);
-    board_release(board);
-    x->first_step = board->step;
+    segment_release(segment);
+    x->first_step = segment->step;
     x->negotiates = false;
-    call->moved = true;
+    call->progressed = true;
     return TUTTI_OK;
 }
 
 /* ---- A call ---- */
 
-static bool is_shared(const tutti_descriptor_t *call, const tutti_buffer_t *buffer)
+static bool is_shared(const tutti_args_t *call, const tutti_buffer_t *buffer)
 {
     uint64_t heap;
     uint64_t offset;
@@ -406,23 +410,25 @@ static bool is_shared(const tutti_descriptor_t *call, const tutti_buffer_t *buff
            heap_locate(buffer->base, 1, &heap, &offset);
 }
 
-tutti_status_t exchange_start(shm_team_t *team, tutti_descriptor_t *call)
+tutti_status_t exchange_start(shm_team_t *team, tutti_args_t *call)
 {
     exchange_t *x = &team->exchange;
-    board_t *board = &team->board;
-    *x = (exchange_t){board->step, .loan = -1};
+    segment_t *segment = &team->segment;
+    *x = (exchange_t){segment->step, .pooled = -1};
     /* Input that peers read in place must not be overwritten under them. With slices it is not: a
      * slice changes only after its one reader has answered with the result. */
-    bool overwritten = call->clobbers ||
+    bool overwritten = call->needs_input_copy ||
                        (call->in_place && call->collective == TUTTI_ALLREDUCE && !in_slices(call));
-    x->exposes_src = !overwritten && has_readers(board, call, false) && is_shared(call, &call->src);
+    x->exposes_src =
+        !overwritten && has_readers(segment, call, false) && is_shared(call, &call->src);
     x->exposes_dst =
-        in_slices(call) && has_readers(board, call, true) && is_shared(call, &call->dst);
-    cut(team, call, SHM_RESERVE_AREA);
-    x->negotiates = x->fragments > 2 && board->size > 1;
-    x->stages = (has_readers(board, call, false) && !x->exposes_src) ||
-                (in_slices(call) && has_readers(board, call, true) && !x->exposes_dst);
-    if (x->stages && (x->negotiates || (call->bytes >= BORROW_BYTES && !team->job->job->crowded)))
+        in_slices(call) && has_readers(segment, call, true) && is_shared(call, &call->dst);
+    cut(team, call, SHM_TEAM_AREA);
+    x->negotiates = x->fragments > 2 && segment->size > 1;
+    x->stages = (has_readers(segment, call, false) && !x->exposes_src) ||
+                (in_slices(call) && has_readers(segment, call, true) && !x->exposes_dst);
+    if (x->stages &&
+        (x->negotiates || (call->bytes >= BORROW_BYTES && !team->job->job->oversubscribed)))
         borrow(team, call);
     /* In place, the lines have just been read; and peers are about to read an exposed result. */
     x->streams =
@@ -433,57 +439,57 @@ tutti_status_t exchange_start(shm_team_t *team, tutti_descriptor_t *call)
 }
 
 /* Some of the work, so that the core gets to look at failures and deadlines in a long call. */
-static tutti_status_t advance(shm_team_t *team, tutti_descriptor_t *call)
+static tutti_status_t advance(shm_team_t *team, tutti_args_t *call)
 {
-    enum { MOST_STEPS = 16 };
+    enum { MAX_STEPS = 16 };
     exchange_t *x = &team->exchange;
-    board_t *board = &team->board;
+    segment_t *segment = &team->segment;
     size_t steps = x->fragments << in_slices(call);
-    bool writes = has_readers(board, call, false);
-    for (size_t limit = x->consumed + MOST_STEPS; x->consumed < steps && x->consumed < limit;) {
+    bool writes = has_readers(segment, call, false);
+    for (size_t limit = x->consumed + MAX_STEPS; x->consumed < steps && x->consumed < limit;) {
         phase_t phase = phase_of(team, call, x->consumed);
-        /* With slices, the next input goes out while the others still fold this one. */
+        /* With slices, the next input goes out while the others still reduce this one. */
         size_t wanted =
             min_size(phase.fragment + 1 + (in_slices(call) ? phase.results : 1), x->fragments);
         while (writes && x->published < wanted && publish_input(team, call)) {
             x->published++;
-            call->moved = true;
+            call->progressed = true;
         }
         if (writes && x->published <= phase.fragment)
             return TUTTI_IN_PROGRESS;
         if (steps > 1)
-            board_announce(board);
-        tutti_status_t status = call->op && !phase.results ? fold_step(team, call, &phase)
+            segment_announce(segment);
+        tutti_status_t status = call->op && !phase.results ? reduce_step(team, call, &phase)
                                                            : copy_step(team, call, &phase);
         if (status != TUTTI_OK)
             return status;
-        if (flows(call, phase.results, 0, board->rank) &&
-            flows(call, phase.results, board->size - 1, board->rank))
-            board_assume_released(board, x->first_step);
-        board_release(board);
+        if (flows(call, phase.results, 0, segment->rank) &&
+            flows(call, phase.results, segment->size - 1, segment->rank))
+            segment_assume_released(segment, x->first_step);
+        segment_release(segment);
         x->consumed++;
         x->next_writer = 0;
-        call->moved = true;
+        call->progressed = true;
     }
     return x->consumed == steps ? TUTTI_OK : TUTTI_IN_PROGRESS;
 }
 
-tutti_status_t exchange_test(shm_team_t *team, tutti_descriptor_t *call)
+tutti_status_t exchange_test(shm_team_t *team, tutti_args_t *call)
 {
     exchange_t *x = &team->exchange;
-    board_t *board = &team->board;
+    segment_t *segment = &team->segment;
     tutti_status_t status = x->negotiates ? negotiate(team, call) : TUTTI_OK;
     if (status == TUTTI_OK)
         status = advance(team, call);
     /* If a peer has failed, the monitor brings the news and the core ends this call. */
-    if (status == TUTTI_OK && x->reads_lent && board_failed(board))
+    if (status == TUTTI_OK && x->reads_lent && segment_failed(segment))
         status = TUTTI_IN_PROGRESS;
     x->reads_lent &= status != TUTTI_OK;
-    if (status == TUTTI_OK && (x->exposes_src || x->exposes_dst || x->loan >= 0) &&
-        !board_released(board, board->step))
+    if (status == TUTTI_OK && (x->exposes_src || x->exposes_dst || x->pooled >= 0) &&
+        !segment_released(segment, segment->step))
         status = TUTTI_IN_PROGRESS;
     if (status == TUTTI_OK)
-        exchange_return_loan(team);
-    board_announce(board);
+        exchange_return_pooled(team);
+    segment_announce(segment);
     return status;
 }

@@ -9,89 +9,89 @@ static int readers_node(const tutti_group_t *group)
     for (int rank = 0, lead = 0; rank < group->size; rank++) {
         if (rank == group->rank)
             continue;
-        int theirs = group->job->places[group->world_ranks[rank]].node;
+        int theirs = group->job->localities[group->world_ranks[rank]].node;
         node = lead == 0 ? theirs : node;
         lead += theirs == node ? 1 : -1;
     }
     return node;
 }
 
-const char *board_open(board_t *board, const tutti_services_t *services, const tutti_group_t *group,
-                       size_t reserve_bytes, tutti_card_t *card)
+const char *segment_open(segment_t *segment, const tutti_services_t *services,
+                         const tutti_group_t *group, size_t staging_bytes, tutti_team_info_t *info)
 {
     const tutti_memory_ops_t *memory = services->memory(TUTTI_MEMORY_HOST);
-    *board = (board_t){.services = services,
-                       .group = group,
-                       .rank = group->rank,
-                       .size = group->size,
-                       .step = NEAR_WRAP_64,
-                       .released_by_all = NEAR_WRAP_64};
-    board->pages = calloc((size_t)group->size, sizeof(board_page_t *));
-    if (!board->pages)
+    *segment = (segment_t){.services = services,
+                           .group = group,
+                           .rank = group->rank,
+                           .size = group->size,
+                           .step = NEAR_WRAP_64,
+                           .released_by_all = NEAR_WRAP_64};
+    segment->pages = calloc((size_t)group->size, sizeof(segment_page_t *));
+    if (!segment->pages)
         return "out of memory";
     void *page = NULL;
-    const char *problem = memory->reserve(sizeof(board_page_t) + reserve_bytes, &page);
+    const char *problem = memory->reserve(sizeof(segment_page_t) + staging_bytes, &page);
     if (!problem)
-        problem = memory->commit(page, sizeof(board_page_t) + reserve_bytes, readers_node(group));
+        problem = memory->commit(page, sizeof(segment_page_t) + staging_bytes, readers_node(group));
     if (problem) {
         memory->release(page, NULL);
-        free(board->pages);
+        free(segment->pages);
         return problem;
     }
-    board->mine = board->pages[group->rank] = page;
-    board->mine->users = (uint32_t)group->size;
-    board->mine->released = board->step;
-    for (int slot = 0; slot < BOARD_SLOTS; slot++)
-        board->mine->notes[slot].ticket = board->step - 1;
+    segment->mine = segment->pages[group->rank] = page;
+    segment->mine->users = (uint32_t)group->size;
+    segment->mine->released = segment->step;
+    for (int index = 0; index < SEGMENT_SLOTS; index++)
+        segment->mine->slots[index].ticket = segment->step - 1;
     tutti_handle_t handle;
-    memory->share(page, sizeof(board_page_t), &handle);
-    *card = (tutti_card_t){{handle.owner, handle.offset}};
+    memory->share(page, sizeof(segment_page_t), &handle);
+    *info = (tutti_team_info_t){{handle.owner, handle.offset}};
     return NULL;
 }
 
-const char *board_connect(board_t *board, const tutti_card_t *cards)
+const char *segment_connect(segment_t *segment, const tutti_team_info_t *infos)
 {
-    const tutti_memory_ops_t *memory = board->services->memory(TUTTI_MEMORY_HOST);
-    for (int rank = 0; rank < board->size; rank++) {
-        tutti_handle_t handle = {.owner = cards[rank].words[0], .offset = cards[rank].words[1]};
+    const tutti_memory_ops_t *memory = segment->services->memory(TUTTI_MEMORY_HOST);
+    for (int rank = 0; rank < segment->size; rank++) {
+        tutti_handle_t handle = {.owner = infos[rank].words[0], .offset = infos[rank].words[1]};
         void *page;
         const char *problem = memory->map(&handle, &page);
         if (problem)
             return problem;
-        board->pages[rank] = page;
+        segment->pages[rank] = page;
     }
     return NULL;
 }
 
-/* A late peer may still read this rank's notes, so the page outlives the team until all let go. */
-void board_close(board_t *board, bool declined)
+/* A late peer may still read this rank's slots, so the page outlives the team until all let go. */
+void segment_close(segment_t *segment, bool declined)
 {
-    for (int rank = 0; rank < board->size; rank++)
-        if (board->pages[rank])
-            __atomic_fetch_sub(&board->pages[rank]->users, 1, __ATOMIC_RELEASE);
-    board->services->memory(TUTTI_MEMORY_HOST)
-        ->release(board->mine, declined ? NULL : &board->mine->users);
-    free(board->pages);
+    for (int rank = 0; rank < segment->size; rank++)
+        if (segment->pages[rank])
+            __atomic_fetch_sub(&segment->pages[rank]->users, 1, __ATOMIC_RELEASE);
+    segment->services->memory(TUTTI_MEMORY_HOST)
+        ->release(segment->mine, declined ? NULL : &segment->mine->users);
+    free(segment->pages);
 }
 
-bool board_poll_releases(board_t *board, uint64_t step)
+bool segment_poll_releases(segment_t *segment, uint64_t step)
 {
-    uint64_t least = board->step;
-    for (int rank = 0; rank < board->size; rank++) {
+    uint64_t least = segment->step;
+    for (int rank = 0; rank < segment->size; rank++) {
         uint64_t released =
-            atomic_load_explicit(&board->pages[rank]->released, memory_order_acquire);
+            atomic_load_explicit(&segment->pages[rank]->released, memory_order_acquire);
         if ((int64_t)(released - step) < 0)
             return false;
         if ((int64_t)(released - least) < 0)
             least = released;
     }
-    board->released_by_all = least;
+    segment->released_by_all = least;
     return true;
 }
 
-void board_wake_sleepers(const board_t *board)
+void segment_wake_sleepers(const segment_t *segment)
 {
-    for (int rank = 0; rank < board->size; rank++)
-        if (rank != board->rank)
-            board->services->wake(board->group->job, board->group->world_ranks[rank]);
+    for (int rank = 0; rank < segment->size; rank++)
+        if (rank != segment->rank)
+            segment->services->wake(segment->group->job, segment->group->world_ranks[rank]);
 }

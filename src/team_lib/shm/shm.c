@@ -50,23 +50,23 @@ static size_t cache_bytes(int name, size_t usual)
 /* A ring should outgrow a core's own cache, while the host's rings together stay in the shared one.
  * Ranks that take turns on a core pay a context switch for each fragment, and so take larger ones.
  */
-static void choose_loans(shm_job_t *shm)
+static void choose_pool(shm_job_t *shm)
 {
     size_t outgrows = min_size(4 * cache_bytes(_SC_LEVEL2_CACHE_SIZE, MIB), 8 * MIB);
     size_t share = cache_bytes(_SC_LEVEL3_CACHE_SIZE, 32 * MIB) / 4 / (size_t)shm->job->host_size;
-    shm->loan_area = shm->job->crowded ? SHM_LARGEST_AREA : 128 * KIB;
+    shm->pooled_area = shm->job->oversubscribed ? SHM_LARGEST_AREA : 128 * KIB;
     shm->uncached_bytes = max_size(2 * share, 2 * MIB);
-    shm->loan_bytes = max_size(min_size(outgrows, share), (SHM_AREAS + 1) * shm->loan_area);
+    shm->pooled_bytes = max_size(min_size(outgrows, share), (SHM_AREAS + 1) * shm->pooled_area);
 }
 
 static bool job_open(const tutti_job_t *job, void **state, struct iovec *address,
                      tutti_reason_t *reason)
 {
     shm_job_t *shm = *state = calloc(1, sizeof(*shm));
-    const char *problem = shm ? rings_open(&shm->rings, shm_services, job) : "out of memory";
+    const char *problem = shm ? queue_open(&shm->queue, shm_services, job) : "out of memory";
     if (!problem &&
-        !(shm->rings.messenger = messenger_create(&shm->rings.wire, NULL, job, &shm->transport))) {
-        rings_close(&shm->rings);
+        !(shm->queue.p2p = p2p_create(&shm->queue.channel, NULL, job, &shm->transport))) {
+        queue_close(&shm->queue);
         problem = "out of memory";
     }
     if (problem) {
@@ -77,17 +77,17 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
     }
     shm->job = job;
     shm->staging.copies = NEAR_WRAP_32;
-    choose_loans(shm);
+    choose_pool(shm);
     shm->transport.link = cost_shared_memory;
     shm->transport.score = SCORE_PLANS;
-    *address = (struct iovec){shm->rings.address, sizeof(shm->rings.address)};
+    *address = (struct iovec){shm->queue.address, sizeof(shm->queue.address)};
     return true;
 }
 
 static bool job_connect(void *state, const char *addresses, size_t stride, tutti_reason_t *reason)
 {
     text_format(reason->text, sizeof(reason->text), "it cannot map its peers' memory");
-    return rings_connect(&((shm_job_t *)state)->rings, addresses, stride);
+    return queue_connect(&((shm_job_t *)state)->queue, addresses, stride);
 }
 
 static const tutti_transport_t *transport(void *state)
@@ -97,22 +97,22 @@ static const tutti_transport_t *transport(void *state)
 
 static bool progress(void *state)
 {
-    rings_t *rings = &((shm_job_t *)state)->rings;
-    bool moved = rings_progress(rings);
-    return messenger_progress(rings->messenger) || moved;
+    shm_queue_t *queue = &((shm_job_t *)state)->queue;
+    bool progressed = queue_progress(queue);
+    return p2p_progress(queue->p2p) || progressed;
 }
 
 static void job_close(void *state)
 {
     shm_job_t *shm = state;
     shm_services->log(shm->job, TUTTI_LOG_DEBUG,
-                      "shm read %" PRIu64 " notes and moved %" PRIu64 " bytes", shm->traffic.notes,
+                      "shm read %" PRIu64 " notes and moved %" PRIu64 " bytes", shm->traffic.slots,
                       shm->traffic.bytes);
-    messenger_destroy(shm->rings.messenger);
-    rings_close(&shm->rings);
-    for (int i = 0; i < SHM_LOANS; i++)
-        if (shm->loans[i].base)
-            heap_free(shm->loans[i].base, NULL);
+    p2p_destroy(shm->queue.p2p);
+    queue_close(&shm->queue);
+    for (int i = 0; i < SHM_POOL; i++)
+        if (shm->pool[i].base)
+            heap_free(shm->pool[i].base, NULL);
     free(shm->bounce);
     free(shm);
 }
@@ -126,16 +126,17 @@ static void free_team(shm_team_t *team)
     free(team);
 }
 
-static bool team_open(void *state, const tutti_group_t *group, void **result, tutti_card_t *card,
-                      tutti_reason_t *reason)
+static bool team_open(void *state, const tutti_group_t *group, void **result,
+                      tutti_team_info_t *info, tutti_reason_t *reason)
 {
     shm_team_t *team = *result = calloc(1, sizeof(*team));
     const char *problem = "out of memory";
     if (team && (team->sources = calloc((size_t)group->size, sizeof(void *))) &&
         (team->scales = calloc((size_t)group->size, sizeof(double)))) {
         team->job = state;
-        team->exchange.loan = -1;
-        problem = board_open(&team->board, shm_services, group, SHM_AREAS * SHM_RESERVE_AREA, card);
+        team->exchange.pooled = -1;
+        problem =
+            segment_open(&team->segment, shm_services, group, SHM_AREAS * SHM_TEAM_AREA, info);
     }
     if (problem && team)
         free_team(team);
@@ -144,12 +145,12 @@ static bool team_open(void *state, const tutti_group_t *group, void **result, tu
     return !problem;
 }
 
-static void offer(const tutti_group_t *group, tutti_collective_t collective,
-                  shm_algorithm_t algorithm, size_t first, size_t last, int score)
+static void add_candidate(const tutti_group_t *group, tutti_collective_t collective,
+                          shm_algorithm_t algorithm, size_t first, size_t last, int score)
 {
-    shm_services->offer(group,
-                        &(tutti_offer_t){collective, TUTTI_MEMORY_HOST, first, last, (int)algorithm,
-                                         score, .order = TUTTI_ORDER_SERIAL});
+    shm_services->add_candidate(group, &(tutti_candidate_t){collective, TUTTI_MEMORY_HOST, first,
+                                                            last, (int)algorithm, score,
+                                                            .order = TUTTI_ORDER_SERIAL});
 }
 
 /* Reading all of every rank's vector saves a round of waiting, until the extra reads outweigh it.
@@ -165,26 +166,27 @@ static size_t inline_below(int size)
     return size == 2 ? 16 * KIB : SHM_EXPOSE_BYTES;
 }
 
-static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
+static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
 {
     shm_team_t *team = state;
-    const tutti_group_t *group = team->board.group;
-    const char *problem = board_connect(&team->board, cards);
+    const tutti_group_t *group = team->segment.group;
+    const char *problem = segment_connect(&team->segment, infos);
     if (problem)
         return shm_services->fail(group, TUTTI_ERR_NO_MEMORY, "%s", problem);
     /* Each reader needs a cache line of an area to itself. */
-    bool fits = (size_t)group->size * CACHE_LINE <= SHM_RESERVE_AREA;
+    bool fits = (size_t)group->size * CACHE_LINE <= SHM_TEAM_AREA;
     for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) {
         if (algorithms[SHM_INLINE].collectives & TUTTI_BIT(collective))
-            offer(group, collective, SHM_INLINE, 0, inline_below(group->size) - 1, SCORE_BEST + 1);
+            add_candidate(group, collective, SHM_INLINE, 0, inline_below(group->size) - 1,
+                          SCORE_BEST + 1);
         if (algorithms[SHM_SHARE].collectives & TUTTI_BIT(collective) && fits)
-            offer(group, collective, SHM_SHARE, 0, SIZE_MAX, SCORE_CAPABLE + 1);
+            add_candidate(group, collective, SHM_SHARE, 0, SIZE_MAX, SCORE_CAPABLE + 1);
         if (algorithms[SHM_SLICES].collectives & TUTTI_BIT(collective) && fits) {
-            offer(group, collective, SHM_SLICES, 0, SIZE_MAX, SCORE_CAPABLE);
+            add_candidate(group, collective, SHM_SLICES, 0, SIZE_MAX, SCORE_CAPABLE);
             /* With two ranks, the root of a reduce has to read the other's whole vector anyway. */
             if (collective == TUTTI_ALLREDUCE || group->size > 2)
-                offer(group, collective, SHM_SLICES, slices_from(group->size), SIZE_MAX,
-                      SCORE_BEST);
+                add_candidate(group, collective, SHM_SLICES, slices_from(group->size), SIZE_MAX,
+                              SCORE_BEST);
         }
     }
     return TUTTI_OK;
@@ -192,28 +194,28 @@ static tutti_status_t team_connect(void *state, const tutti_card_t *cards)
 
 static void team_close(void *state, bool declined)
 {
-    board_close(&((shm_team_t *)state)->board, declined);
+    segment_close(&((shm_team_t *)state)->segment, declined);
     free_team(state);
 }
 
 /* ---- Calls ---- */
 
-static tutti_status_t start(void *team, tutti_descriptor_t *call)
+static tutti_status_t start(void *team, tutti_args_t *call)
 {
     return call->algorithm == SHM_INLINE ? inline_start(team, call) : exchange_start(team, call);
 }
 
-static tutti_status_t test(void *team, tutti_descriptor_t *call)
+static tutti_status_t test(void *team, tutti_args_t *call)
 {
     return call->algorithm == SHM_INLINE ? inline_test(team, call) : exchange_test(team, call);
 }
 
-static void cancel(void *state, tutti_descriptor_t *call)
+static void cancel(void *state, tutti_args_t *call)
 {
     shm_team_t *team = state;
     (void)call;
-    board_fail(&team->board);
-    exchange_return_loan(team);
+    segment_fail(&team->segment);
+    exchange_return_pooled(team);
 }
 
 const tutti_team_lib_t shm_team_lib = {

@@ -14,9 +14,9 @@
 #include <x86intrin.h>
 
 /* A trial costs about one more copy, so they are rare until one disagrees with those before. */
-enum { COPIES_PER_TRIAL = 64, COPIES_IN_DOUBT = 4, MOST_VOTES = 2 };
-#define LEAST_STREAMED (8 * KIB)
-#define LEAST_TRIED (16 * KIB)
+enum { COPIES_PER_TRIAL = 64, COPIES_IN_DOUBT = 4, MAX_VOTES = 2 };
+#define MIN_STREAMED (8 * KIB)
+#define MIN_TRIED (16 * KIB)
 
 /* How many times as long as a streaming copy an ordinary one may take. Streaming makes the reader
  * go to memory, so in general it has to win clearly. But an EPYC reads memory faster than another
@@ -58,15 +58,15 @@ static void try_both(staging_t *staging, char *to, const char *from, size_t byte
     stream(to + half, from + half, bytes - half);
     _mm_mfence();
     int vote = (double)(middle - start) > margin() * (double)(__rdtsc() - middle) ? 1 : -1;
-    staging->votes += staging->votes * vote < MOST_VOTES ? vote : 0;
+    staging->votes += staging->votes * vote < MAX_VOTES ? vote : 0;
 }
 
 void staging_copy(staging_t *staging, char *to, const char *from, size_t bytes)
 {
-    unsigned period = abs(staging->votes) == MOST_VOTES ? COPIES_PER_TRIAL : COPIES_IN_DOUBT;
-    if (bytes >= LEAST_TRIED && ++staging->copies % period == 0)
+    unsigned period = abs(staging->votes) == MAX_VOTES ? COPIES_PER_TRIAL : COPIES_IN_DOUBT;
+    if (bytes >= MIN_TRIED && ++staging->copies % period == 0)
         try_both(staging, to, from, bytes);
-    else if (bytes >= LEAST_STREAMED && staging_streams(staging))
+    else if (bytes >= MIN_STREAMED && staging_streams(staging))
         stream(to, from, bytes);
     else
         memcpy(to, from, bytes);

@@ -11,7 +11,7 @@ typedef struct {
 } header_t;
 
 /* A loan or a fetch. */
-struct tutti_errand {
+struct tutti_rma_request {
     list_t link;
     uint64_t id;
     int peer;
@@ -24,41 +24,41 @@ struct tutti_errand {
     tutti_status_t status;
 };
 
-static tutti_errand_t *begin(direct_t *direct, int peer, struct iovec bytes, bool on_device)
+static tutti_rma_request_t *begin(direct_t *direct, int peer, struct iovec bytes, bool on_device)
 {
-    tutti_errand_t *errand = malloc(sizeof(*errand));
-    if (!errand)
+    tutti_rma_request_t *rma = malloc(sizeof(*rma));
+    if (!rma)
         return NULL;
-    *errand = (tutti_errand_t){.id = ++direct->last_id,
-                               peer,
-                               bytes.iov_base,
-                               bytes.iov_len,
-                               .on_device = on_device,
-                               .status = TUTTI_IN_PROGRESS};
-    list_append(&direct->errands, &errand->link);
-    return errand;
+    *rma = (tutti_rma_request_t){.id = ++direct->last_id,
+                                 peer,
+                                 bytes.iov_base,
+                                 bytes.iov_len,
+                                 .on_device = on_device,
+                                 .status = TUTTI_IN_PROGRESS};
+    list_append(&direct->rma_requests, &rma->link);
+    return rma;
 }
 
-static void free_if_unused(tutti_errand_t *errand)
+static void free_if_unused(tutti_rma_request_t *rma)
 {
-    if (!errand->abandoned || errand->held)
+    if (!rma->abandoned || rma->held)
         return;
-    list_remove(&errand->link);
-    free(errand);
+    list_remove(&rma->link);
+    free(rma);
 }
 
 /* NULL if it has been ended, or does not fit. */
-static tutti_errand_t *find(direct_t *direct, const void *given, size_t length, bool lends,
-                            header_t *header)
+static tutti_rma_request_t *find(direct_t *direct, const void *given, size_t length, bool lends,
+                                 header_t *header)
 {
     if (length != sizeof(*header))
         return NULL;
     memcpy(header, given, length);
-    LIST_FOR_EACH (errand, &direct->errands, tutti_errand_t, link)
-        if (errand->id == (lends ? header->loan : header->fetch) && errand->lends == lends &&
-            errand->bytes == header->bytes && !errand->abandoned && !errand->moves &&
-            errand->status == TUTTI_IN_PROGRESS)
-            return errand;
+    LIST_FOR_EACH (rma, &direct->rma_requests, tutti_rma_request_t, link)
+        if (rma->id == (lends ? header->loan : header->fetch) && rma->lends == lends &&
+            rma->bytes == header->bytes && !rma->abandoned && !rma->moves &&
+            rma->status == TUTTI_IN_PROGRESS)
+            return rma;
     return NULL;
 }
 
@@ -66,21 +66,21 @@ static tutti_errand_t *find(direct_t *direct, const void *given, size_t length, 
 
 static void on_request_sent(void *request, ucs_status_t status, void *arg)
 {
-    tutti_errand_t *errand = arg;
+    tutti_rma_request_t *rma = arg;
     if (request)
         ucp_request_free(request);
     if (status != UCS_OK)
-        errand->status = TUTTI_ERR_PEER_LOST;
-    errand->held--;
-    free_if_unused(errand);
+        rma->status = TUTTI_ERR_PEER_LOST;
+    rma->held--;
+    free_if_unused(rma);
 }
 
 static void on_moved(void *request, ucs_status_t status, void *arg)
 {
-    tutti_errand_t *errand = arg;
-    errand->moves = false;
-    errand->status = TUTTI_OK;
-    on_request_sent(request, status, errand);
+    tutti_rma_request_t *rma = arg;
+    rma->moves = false;
+    rma->status = TUTTI_OK;
+    on_request_sent(request, status, rma);
 }
 
 static void on_received(void *request, ucs_status_t status, size_t bytes, void *arg)
@@ -89,33 +89,32 @@ static void on_received(void *request, ucs_status_t status, size_t bytes, void *
     on_moved(request, status, arg);
 }
 
-static ucp_request_param_t parameters(tutti_errand_t *errand, bool moves)
+static ucp_request_param_t parameters(tutti_rma_request_t *rma, bool moves)
 {
-    errand->held++;
-    errand->moves = moves;
+    rma->held++;
+    rma->moves = moves;
     return (ucp_request_param_t){
         .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                         UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_FLAGS,
-        .user_data = errand,
-        .memory_type = moves && errand->on_device ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
+        .user_data = rma,
+        .memory_type = moves && rma->on_device ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
 }
 
 /* A loan's data, or a fetch's request. */
-static void send_message(direct_t *direct, tutti_errand_t *errand)
+static void send_message(direct_t *direct, tutti_rma_request_t *rma)
 {
-    bool lends = errand->lends;
-    ucp_request_param_t params = parameters(errand, lends);
+    bool lends = rma->lends;
+    ucp_request_param_t params = parameters(rma, lends);
     params.cb.send = lends ? on_moved : on_request_sent;
     params.flags = lends ? UCP_AM_SEND_FLAG_RNDV : 0;
-    ucp_ep_h endpoint = direct->endpoint(direct->arg, errand->peer);
+    ucp_ep_h endpoint = direct->endpoint(direct->arg, rma->peer);
     ucs_status_ptr_t request =
-        endpoint
-            ? ucp_am_send_nbx(endpoint, lends ? MESSAGE_DATA : MESSAGE_REQUEST, &errand->header,
-                              sizeof(header_t), lends ? errand->address : NULL,
-                              lends ? errand->bytes : 0, &params)
-            : UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
+        endpoint ? ucp_am_send_nbx(endpoint, lends ? MESSAGE_DATA : MESSAGE_REQUEST, &rma->header,
+                                   sizeof(header_t), lends ? rma->address : NULL,
+                                   lends ? rma->bytes : 0, &params)
+                 : UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
     if (!UCS_PTR_IS_PTR(request))
-        params.cb.send(NULL, UCS_PTR_STATUS(request), errand);
+        params.cb.send(NULL, UCS_PTR_STATUS(request), rma);
 }
 
 /* The answer may have to make an endpoint, which a callback must not; `test` sends it. */
@@ -124,7 +123,7 @@ static ucs_status_t on_request(void *arg, const void *given, size_t length, void
 {
     (void)data, (void)bytes, (void)about;
     header_t header;
-    tutti_errand_t *loan = find(arg, given, length, true, &header);
+    tutti_rma_request_t *loan = find(arg, given, length, true, &header);
     if (loan) {
         loan->header = header;
         loan->requested = true;
@@ -137,7 +136,7 @@ static ucs_status_t on_data(void *arg, const void *given, size_t length, void *d
 {
     direct_t *direct = arg;
     header_t header;
-    tutti_errand_t *fetch = find(direct, given, length, false, &header);
+    tutti_rma_request_t *fetch = find(direct, given, length, false, &header);
     if (!fetch || bytes != fetch->bytes || !(about->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
         return UCS_OK;
     ucp_request_param_t params = parameters(fetch, true);
@@ -151,10 +150,10 @@ static ucs_status_t on_data(void *arg, const void *given, size_t length, void *d
 
 /* ---- The table ---- */
 
-static tutti_errand_t *lend(void *self, int peer, struct iovec bytes, bool on_device,
-                            tutti_handle_t *handle)
+static tutti_rma_request_t *lend(void *self, int peer, struct iovec bytes, bool on_device,
+                                 tutti_handle_t *handle)
 {
-    tutti_errand_t *loan = begin(self, peer, bytes, on_device);
+    tutti_rma_request_t *loan = begin(self, peer, bytes, on_device);
     if (loan) {
         loan->lends = true;
         *handle = (tutti_handle_t){.offset = loan->id};
@@ -162,35 +161,35 @@ static tutti_errand_t *lend(void *self, int peer, struct iovec bytes, bool on_de
     return loan;
 }
 
-static tutti_errand_t *fetch(void *self, int peer, struct iovec bytes, bool on_device,
-                             const tutti_handle_t *handle)
+static tutti_rma_request_t *fetch(void *self, int peer, struct iovec bytes, bool on_device,
+                                  const tutti_handle_t *handle)
 {
-    tutti_errand_t *errand = begin(self, peer, bytes, on_device);
-    if (errand) {
-        errand->header = (header_t){handle->offset, errand->id, bytes.iov_len};
-        send_message(self, errand);
+    tutti_rma_request_t *rma = begin(self, peer, bytes, on_device);
+    if (rma) {
+        rma->header = (header_t){handle->offset, rma->id, bytes.iov_len};
+        send_message(self, rma);
     }
-    return errand;
+    return rma;
 }
 
-static tutti_status_t test(void *self, tutti_errand_t *errand)
+static tutti_status_t test(void *self, tutti_rma_request_t *rma)
 {
-    if (errand->requested) {
-        errand->requested = false;
-        send_message(self, errand);
+    if (rma->requested) {
+        rma->requested = false;
+        send_message(self, rma);
     }
-    return errand->moves ? TUTTI_IN_PROGRESS : errand->status;
+    return rma->moves ? TUTTI_IN_PROGRESS : rma->status;
 }
 
-static bool is_moving(const tutti_errand_t *errand)
+static bool is_moving(const tutti_rma_request_t *rma)
 {
-    return errand->moves;
+    return rma->moves;
 }
 
-static void end(tutti_errand_t *errand)
+static void end(tutti_rma_request_t *rma)
 {
-    errand->abandoned = true;
-    free_if_unused(errand);
+    rma->abandoned = true;
+    free_if_unused(rma);
 }
 
 /* Without it, UCX copies through host memory itself, one segment at a time. */
@@ -208,7 +207,7 @@ bool direct_is_wanted(const tutti_job_t *job)
 
 bool direct_open(direct_t *direct, ucp_context_h context)
 {
-    list_init(&direct->errands);
+    list_init(&direct->rma_requests);
     direct->table = (tutti_direct_t){lend, fetch, test, is_moving, end, direct, !has_gpudirect()};
     ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
     bool opened = ucp_context_query(context, &attributes) == UCS_OK &&
@@ -228,6 +227,6 @@ bool direct_open(direct_t *direct, ucp_context_h context)
 void direct_close(direct_t *direct)
 {
     if (direct->worker)
-        LIST_FOR_EACH (errand, &direct->errands, tutti_errand_t, link)
-            free(errand);
+        LIST_FOR_EACH (rma, &direct->rma_requests, tutti_rma_request_t, link)
+            free(rma);
 }

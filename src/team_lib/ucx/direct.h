@@ -11,7 +11,7 @@ typedef struct {
     ucp_ep_h (*endpoint)(void *arg, int rank); /* NULL if that rank cannot be reached */
     void *arg;
     tutti_direct_t table;
-    list_t errands;
+    list_t rma_requests;
     uint64_t last_id;
 } direct_t;
 

@@ -12,7 +12,7 @@ static void *start_unpack(void *context, void *buffer, size_t count)
 
 static size_t packed_size(void *state)
 {
-    return ((inbox_slot_t *)state)->inbox->most_bytes;
+    return ((inbox_slot_t *)state)->inbox->max_bytes;
 }
 
 static ucs_status_t unpack(void *state, size_t offset, const void *piece, size_t bytes)
@@ -27,7 +27,7 @@ static ucs_status_t unpack(void *state, size_t offset, const void *piece, size_t
         slot->handed_over = true;
         return UCS_OK;
     }
-    if (!slot->assembly && !(slot->assembly = malloc(inbox->most_bytes)))
+    if (!slot->assembly && !(slot->assembly = malloc(inbox->max_bytes)))
         return UCS_ERR_NO_MEMORY;
     memcpy(slot->assembly + offset, piece, bytes);
     return UCS_OK;

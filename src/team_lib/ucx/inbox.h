@@ -19,7 +19,7 @@ typedef struct {
 /* A message begins with its own length, as a uint32_t. */
 typedef struct inbox {
     ucp_worker_h worker;
-    size_t most_bytes;
+    size_t max_bytes;
     void (*deliver)(void *arg, const char *message, size_t bytes);
     void *arg;
     ucp_datatype_t datatype;

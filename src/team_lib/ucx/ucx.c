@@ -1,8 +1,8 @@
-/* The UCX team library: a wire of tagged messages, so TCP, InfiniBand and RoCE alike.
+/* The UCX team library: a channel of tagged messages, so TCP, InfiniBand and RoCE alike.
  *
  * UCX can stop a transfer only by closing the endpoint, which all teams share. So it never gets a
- * caller's buffer: packets are sent from this library's own, and cancelling is the messenger's
- * business alone.
+ * caller's buffer: packets are sent from this library's own, and cancelling is the point-to-point
+ * layer's business alone.
  *
  * UCX's shared memory is not used: a rank that is killed while it writes to a peer's queue blocks
  * that queue for good. In a job of several hosts, the ranks of each use Tutti's own rings. */
@@ -16,10 +16,10 @@
 #include "utils/list.h"
 #include "utils/text.h"
 
-enum { SCORE_PLANS = 10, MOST_IN_FLIGHT = 4, SPARE_PACKETS = 16, IDLE_ROUNDS = 64 };
+enum { SCORE_PLANS = 10, MAX_IN_FLIGHT = 4, SPARE_PACKETS = 16, IDLE_ROUNDS = 64 };
 
 #define SMALL_PACKET (4 * KIB)
-#define LARGE_PACKET (MESSENGER_HEADER_BYTES + UCX_PAYLOAD_BYTES)
+#define LARGE_PACKET (P2P_HEADER_BYTES + UCX_PAYLOAD_BYTES)
 
 /* A connection that is closed with data unread is reset, and what it still had to send is lost. So
  * a rank that leaves says BYE, and waits for its peers to confirm that they have everything. */
@@ -51,7 +51,7 @@ typedef struct peer {
 
 /* What a rank tells the others. */
 typedef struct {
-    uint64_t rings[2];
+    uint64_t queue[2];
     uint64_t segment_settings;
     uint64_t has_direct;
     char worker[];
@@ -66,16 +66,16 @@ typedef struct ucx_job {
     size_t stride;
     inbox_t inbox;
     direct_t direct;
-    wire_t wire;
-    rings_t rings; /* all zero unless they are in use */
-    messenger_t *messenger;
+    channel_t channel;
+    shm_queue_t queue; /* all zero unless they are in use */
+    p2p_t *p2p;
     tutti_transport_t transport;
     peer_t *peers;
     packet_t *reserved;
     list_t spare[2]; /* small and large packets */
     unsigned spare_count[2];
     list_t in_flight, out_of_order;
-    bool has_chores;
+    bool has_deferred_work;
     unsigned idle_rounds;
 } ucx_job_t;
 
@@ -120,7 +120,7 @@ static void on_error(void *arg, ucp_ep_h endpoint, ucs_status_t status)
     if (!peer->broken)
         ucx_services->log(peer->job->job, TUTTI_LOG_INFO, "UCX lost rank %d: %s",
                           (int)(peer - peer->job->peers), ucs_status_string(status));
-    peer->broken = peer->job->has_chores = true;
+    peer->broken = peer->job->has_deferred_work = true;
 }
 
 static bool connect_to(ucx_job_t *ucx, peer_t *peer)
@@ -196,7 +196,7 @@ static void send_packet(ucx_job_t *ucx, peer_t *peer, packet_t *packet, kind_t k
 static void *reserve(void *self, int rank, size_t bytes)
 {
     ucx_job_t *ucx = self;
-    ucx->reserved = ucx->peers[rank].in_flight < MOST_IN_FLIGHT ? take_packet(ucx, bytes) : NULL;
+    ucx->reserved = ucx->peers[rank].in_flight < MAX_IN_FLIGHT ? take_packet(ucx, bytes) : NULL;
     return ucx->reserved ? ucx->reserved->data : NULL;
 }
 
@@ -225,15 +225,14 @@ static bool accept_in_turn(ucx_job_t *ucx, envelope_t envelope, const void *data
 {
     peer_t *peer = &ucx->peers[envelope.source];
     if (envelope.number != peer->received ||
-        (envelope.kind == KIND_PACKET &&
-         !messenger_deliver(ucx->messenger, envelope.source, data, bytes)))
+        (envelope.kind == KIND_PACKET && !p2p_deliver(ucx->p2p, envelope.source, data, bytes)))
         return false;
     peer->received++;
     /* A peer that is leaving itself needs nothing more. */
     if (envelope.kind != KIND_PACKET)
         peer->needs_bye = peer->awaits_confirm = false;
     if (envelope.kind == KIND_BYE)
-        peer->owed_confirm = ucx->has_chores = true;
+        peer->owed_confirm = ucx->has_deferred_work = true;
     return true;
 }
 
@@ -247,7 +246,7 @@ static void on_message(void *arg, const char *data, size_t bytes)
     data += sizeof(envelope);
     bytes -= sizeof(envelope);
     if (envelope.source < 0 || envelope.source >= ucx->job->size ||
-        (envelope.kind == KIND_PACKET && bytes < MESSENGER_HEADER_BYTES) ||
+        (envelope.kind == KIND_PACKET && bytes < P2P_HEADER_BYTES) ||
         accept_in_turn(ucx, envelope, data, bytes))
         return;
     packet_t *packet = take_packet(ucx, bytes);
@@ -261,14 +260,14 @@ static void on_message(void *arg, const char *data, size_t bytes)
 }
 
 /* What must not be done from within UCX's callbacks. */
-static void do_chores(ucx_job_t *ucx)
+static void do_deferred_work(ucx_job_t *ucx)
 {
-    ucx->has_chores = false;
+    ucx->has_deferred_work = false;
     for (peer_t *peer = ucx->peers; peer < ucx->peers + ucx->job->size; peer++) {
         if (peer->owed_confirm)
             peer->owed_confirm = !send_word(ucx, peer, KIND_CONFIRM);
         if (peer->broken && !peer->reported)
-            messenger_lose(ucx->messenger, (int)(peer - ucx->peers));
+            p2p_lose(ucx->p2p, (int)(peer - ucx->peers));
         peer->reported = peer->broken;
     }
 }
@@ -278,31 +277,30 @@ static bool progress(void *state)
     ucx_job_t *ucx = state;
     /* A look at the network is a system call, so a rank that expects nothing from it looks seldom.
      */
-    if (messenger_is_idle(ucx->messenger) && list_empty(&ucx->in_flight) &&
-        ucx->idle_rounds++ % IDLE_ROUNDS)
+    if (p2p_is_idle(ucx->p2p) && list_empty(&ucx->in_flight) && ucx->idle_rounds++ % IDLE_ROUNDS)
         return false;
     worker_log_for(ucx->job);
     /* First, so that a message reaches its call before its receive is replaced. */
-    bool moved = inbox_refill(&ucx->inbox);
-    moved |= ucp_worker_progress(ucx->worker) > 0;
+    bool progressed = inbox_refill(&ucx->inbox);
+    progressed |= ucp_worker_progress(ucx->worker) > 0;
     worker_log_for(NULL);
-    ucx->idle_rounds = moved ? 0 : ucx->idle_rounds;
+    ucx->idle_rounds = progressed ? 0 : ucx->idle_rounds;
     LIST_FOR_EACH (packet, &ucx->out_of_order, packet_t, link)
         if (accept_in_turn(ucx, packet->envelope, packet->data, packet->bytes)) {
             return_packet(ucx, packet);
-            moved = true;
+            progressed = true;
         }
-    if (ucx->rings.peers)
-        moved |= rings_progress(&ucx->rings);
+    if (ucx->queue.peers)
+        progressed |= queue_progress(&ucx->queue);
     /* Nobody can say whose message was lost. */
     for (int rank = 0; UNLIKELY(ucx->inbox.status != UCS_OK) && rank < ucx->job->size; rank++)
         if (!ucx->peers[rank].broken)
             on_error(&ucx->peers[rank], NULL, ucx->inbox.status);
-    if (UNLIKELY(ucx->has_chores)) {
-        do_chores(ucx);
-        moved = true;
+    if (UNLIKELY(ucx->has_deferred_work)) {
+        do_deferred_work(ucx);
+        progressed = true;
     }
-    return messenger_progress(ucx->messenger) || moved;
+    return p2p_progress(ucx->p2p) || progressed;
 }
 
 static bool arm(void *state, int *fd)
@@ -371,9 +369,9 @@ static void job_close(void *state)
     ucp_cleanup(ucx->context);
     worker_log_for(NULL);
     direct_close(&ucx->direct);
-    messenger_destroy(ucx->messenger);
-    if (ucx->rings.peers)
-        rings_close(&ucx->rings);
+    p2p_destroy(ucx->p2p);
+    if (ucx->queue.peers)
+        queue_close(&ucx->queue);
     free_packets(&ucx->spare[0]);
     free_packets(&ucx->spare[1]);
     free_packets(&ucx->in_flight);
@@ -406,7 +404,7 @@ static ucs_status_t make_address(ucx_job_t *ucx, struct iovec *result)
         return status;
     size_t bytes = sizeof(address_t) + own.address_length;
     if ((ucx->address = malloc(bytes)) != NULL) {
-        *ucx->address = (address_t){{ucx->rings.address[0], ucx->rings.address[1]},
+        *ucx->address = (address_t){{ucx->queue.address[0], ucx->queue.address[1]},
                                     hash_segment_settings(),
                                     ucx->transport.direct != NULL};
         memcpy(ucx->address->worker, own.address, own.address_length);
@@ -419,14 +417,14 @@ static ucs_status_t make_address(ucx_job_t *ucx, struct iovec *result)
 static ucs_status_t set_up(ucx_job_t *ucx, struct iovec *address)
 {
     const tutti_job_t *job = ucx->job;
-    ucx->wire = (wire_t){ucx, UCX_PAYLOAD_BYTES, reserve, commit, .in_flight = in_flight};
-    if (job->host_count > 1 && job->host_size > 1 && rings_open(&ucx->rings, ucx_services, job))
+    ucx->channel = (channel_t){ucx, UCX_PAYLOAD_BYTES, reserve, commit, .in_flight = in_flight};
+    if (job->host_count > 1 && job->host_size > 1 && queue_open(&ucx->queue, ucx_services, job))
         return UCS_ERR_NO_MEMORY;
     ucx->transport =
         (tutti_transport_t){.link = cost_network, .score = SCORE_PLANS, .may_round = true};
-    ucx->messenger = ucx->rings.messenger = messenger_create(
-        ucx->rings.peers ? &ucx->rings.wire : &ucx->wire, &ucx->wire, job, &ucx->transport);
-    if (!ucx->messenger || !(ucx->peers = calloc((size_t)job->size, sizeof(peer_t))))
+    ucx->p2p = ucx->queue.p2p = p2p_create(ucx->queue.peers ? &ucx->queue.channel : &ucx->channel,
+                                           &ucx->channel, job, &ucx->transport);
+    if (!ucx->p2p || !(ucx->peers = calloc((size_t)job->size, sizeof(peer_t))))
         return UCS_ERR_NO_MEMORY;
     for (int rank = 0; rank < job->size; rank++)
         ucx->peers[rank] = (peer_t){ucx, .sent = NEAR_WRAP_32, .received = NEAR_WRAP_32};
@@ -479,7 +477,7 @@ static bool job_connect(void *state, const char *addresses, size_t stride, tutti
                           "TUTTI_CUDA_DIRECT=always, but some rank does not have it set or has a "
                           "UCX without CUDA support; CUDA buffers pass through the host");
     text_format(reason->text, sizeof(reason->text), "it cannot map its neighbours' memory");
-    if (ucx->rings.peers && !rings_connect(&ucx->rings, addresses, stride))
+    if (ucx->queue.peers && !queue_connect(&ucx->queue, addresses, stride))
         return false;
     text_format(
         reason->text, sizeof(reason->text),

@@ -99,8 +99,8 @@ static ucs_status_t open_context(const tutti_job_t *job, ucp_context_h *context)
     /* If a peer dies while both ends connect, one event of a batch closes the endpoint of the next,
      * and UCX 1.13 aborts the process. */
     set_default(config, "TCP_", "MAX_POLL", "1");
-    /* These would need the handshake that inbox.h avoids. The messenger has a rendezvous of its
-     * own, and the monitor finds dead peers sooner than keepalives do. */
+    /* These would need the handshake that inbox.h avoids. The point-to-point layer has a rendezvous
+     * of its own, and the monitor finds dead peers sooner than keepalives do. */
     set_default(config, "", "RNDV_THRESH", "inf");
     set_default(config, "", "KEEPALIVE_INTERVAL", "inf");
     set_default(config, "", "RESOLVE_REMOTE_EP_ID", "n");

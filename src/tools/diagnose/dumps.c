@@ -9,10 +9,10 @@
 
 #include "tools/json.h"
 
-enum { KNOWN_MAJOR_VERSION = 1, MOST_RANKS = 1 << 20 };
+enum { KNOWN_MAJOR_VERSION = 1, MAX_RANKS = 1 << 20 };
 
 /* Enough for the largest recorder. */
-#define MOST_DUMP_BYTES (1024 * MIB)
+#define MAX_DUMP_BYTES (1024 * MIB)
 
 void archive_note(archive_t *archive, const char *format, ...)
 {
@@ -101,7 +101,7 @@ static const char *read_head(dump_t *dump, const json_document_t *document)
     dump->context = json_text(root, "context");
     dump->host = json_text(root, "host");
     dump->reason = json_text(root, "reason");
-    dump->size = (int)bounded(root, "size", MOST_RANKS);
+    dump->size = (int)bounded(root, "size", MAX_RANKS);
     dump->rank = (int)bounded(root, "rank", dump->size - 1);
     dump->pid = (int)bounded(root, "pid", INT_MAX);
     dump->time_ns = bounded(root, "time_ns", INT64_MAX);
@@ -114,7 +114,7 @@ static const char *read_head(dump_t *dump, const json_document_t *document)
 static void read_file(archive_t *archive, const char *path)
 {
     dump_t *dump = must_allocate(1, sizeof(*dump));
-    int error = buffer_read_file(&dump->text, path, MOST_DUMP_BYTES);
+    int error = buffer_read_file(&dump->text, path, MAX_DUMP_BYTES);
     json_document_t document =
         error ? (json_document_t){0} : json_parse(dump->text.data, dump->text.bytes);
     const char *problem = error ? text_errno(error) : read_head(dump, &document);

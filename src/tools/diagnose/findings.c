@@ -6,7 +6,7 @@
 
 #include "coll/traits.h"
 
-enum { MOST_NAMED = 6 };
+enum { MAX_NAMED = 6 };
 
 /* A running job's dumps are not of one instant, so a shorter wait means nothing. */
 #define STUCK_NANOSECONDS 1000000000
@@ -142,7 +142,7 @@ static void report_mismatch(study_t *study, size_t start, size_t end)
             ranks[calls[i]->dump->rank] = true;
         tied = next - at == most || (tied && next - at < most);
         most = max_size(most, next - at);
-        if (shown < MOST_NAMED) {
+        if (shown < MAX_NAMED) {
             SAY(finding, "\n  ");
             say_ranks(study, finding, ranks);
             SAY(finding, ": %s", calls[at]->call);
@@ -253,7 +253,7 @@ static void say_culprits(study_t *study, finding_t *finding, const bool *waiting
     int first = -1;
     say_ranks(study, finding, finding->culprits);
     SAY(finding, ":");
-    for (int rank = 0, named = 0; rank < study->job->size && named < MOST_NAMED; rank++)
+    for (int rank = 0, named = 0; rank < study->job->size && named < MAX_NAMED; rank++)
         if (finding->culprits[rank]) {
             say_whereabouts(study, finding, rank);
             first = named++ ? first : rank;
@@ -312,7 +312,7 @@ static void find_waits(study_t *study)
     for (size_t i = 0; i < study->call_count; i++)
         if (is_stuck(study->calls[i]) && !has_finding(study, study->calls[i]->team))
             report_collective(study, study->calls[i]);
-    for (int rank = 0, named = 0; rank < study->job->size && named < MOST_NAMED * MOST_NAMED;
+    for (int rank = 0, named = 0; rank < study->job->size && named < MAX_NAMED * MAX_NAMED;
          rank++) {
         const entry_t *entry =
             study->job->dumps[rank] ? first_stuck(study->job->dumps[rank]) : NULL;
@@ -352,8 +352,8 @@ static void find_cycle(study_t *study)
 static bool all_wait_for_all(const entry_t *entry)
 {
     int collective = collective_by_name(entry->collective);
-    return collective >= 0 && !collective_infos[collective].rooted &&
-           !collective_infos[collective].pairwise && collective != TUTTI_SCAN &&
+    return collective >= 0 && !collective_traits[collective].rooted &&
+           !collective_traits[collective].pairwise && collective != TUTTI_SCAN &&
            collective != TUTTI_EXSCAN;
 }
 

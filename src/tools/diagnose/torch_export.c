@@ -171,7 +171,7 @@ static int rank_in(const dumped_team_t *team, int world_rank)
 static void put_call(buffer_t *out, const entry_t *entry, int collective)
 {
     char name[128];
-    bool message = collective_infos[collective].point_to_point;
+    bool message = collective_traits[collective].point_to_point;
     if (message)
         text_format(name, sizeof(name), "nccl:%s %d%s%d", torch_calls[collective].name,
                     rank_in(entry->team, entry->dump->rank), collective == TUTTI_SEND ? "->" : "<-",
@@ -183,7 +183,7 @@ static void put_call(buffer_t *out, const entry_t *entry, int collective)
     int type = TYPE_COUNT - 1;
     while (type > 0 && strcmp(type_infos[type].name, entry->type) != 0)
         type--;
-    type = collective_infos[collective].reduces ? type : TUTTI_UINT8;
+    type = collective_traits[collective].reduces ? type : TUTTI_UINT8;
     int64_t larger = entry->src_bytes > entry->dst_bytes ? entry->src_bytes : entry->dst_bytes;
     put_tensor(out, "input", torch_calls[collective].shaped * (message ? larger : entry->src_bytes),
                type);

@@ -7,7 +7,7 @@
 #include "tools/json.h"
 #include "tools/perf/result.h"
 
-enum { MOST_RESULT_BYTES = 4 << 20, MOST_ITEMS = 5000 };
+enum { MAX_RESULT_BYTES = 4 << 20, MAX_ITEMS = 5000 };
 
 #define SLOWER 1.1
 #define DIP 1.15
@@ -42,8 +42,8 @@ static const char *const sections[] = {"machine", "versions", "settings"};
 
 static bool is_short(const char *path, const json_t *object, const char *key)
 {
-    return json_count(json_items(object, key)) <= MOST_ITEMS ||
-           refuse("%s: \"%s\" has more than %d items", path, key, MOST_ITEMS);
+    return json_count(json_items(object, key)) <= MAX_ITEMS ||
+           refuse("%s: \"%s\" has more than %d items", path, key, MAX_ITEMS);
 }
 
 static bool read_rows(saved_t *saved, const char *path, const json_t *item)
@@ -62,7 +62,7 @@ static bool read_rows(saved_t *saved, const char *path, const json_t *item)
 
 static bool read_saved(saved_t *saved, const char *path)
 {
-    int error = buffer_read_file(&saved->text, path, MOST_RESULT_BYTES);
+    int error = buffer_read_file(&saved->text, path, MAX_RESULT_BYTES);
     if (error)
         return refuse("cannot read %s, which may have 4 MiB at most: %s", path, text_errno(error));
     saved->document = json_parse(saved->text.data, saved->text.bytes);

@@ -8,7 +8,7 @@
 #include "tools/tool.h"
 #include "tutti_inspect.h"
 
-enum { MOST_TRIPS = 2000, STREAMS = 3, LEAST_LOSSES = 3 };
+enum { MAX_TRIPS = 2000, STREAMS = 3, MIN_LOSSES = 3 };
 #define TRIP_SECONDS 2.0
 #define STREAM_SECONDS 0.05
 #define LARGEST_STREAM (32 * MIB)
@@ -71,14 +71,14 @@ static double larger_of_both(const pair_t *pair, double value)
 
 static void measure_trips(const pair_t *pair, link_result_t *result)
 {
-    double times[MOST_TRIPS];
+    double times[MAX_TRIPS];
     size_t count = 0;
     larger_of_both(pair, 0);
     double before = count_retransmits();
     double start = clock_seconds();
     /* The byte that travels says whether another follows. */
     for (*pair->buffer = true; *pair->buffer; count++) {
-        *pair->buffer = (char)(count + 1 < MOST_TRIPS && clock_seconds() < start + TRIP_SECONDS);
+        *pair->buffer = (char)(count + 1 < MAX_TRIPS && clock_seconds() < start + TRIP_SECONDS);
         times[count] = time_trip(pair, pair->leads, 1);
     }
     result->retransmits = larger_of_both(pair, count_retransmits() - before);
@@ -147,7 +147,7 @@ static link_result_t typical_of(const link_result_t *results, size_t entries)
 
 static const char *verdict_of(const link_result_t *link, const link_result_t *typical)
 {
-    if (min_double(link->stalls, link->retransmits) >= LEAST_LOSSES)
+    if (min_double(link->stalls, link->retransmits) >= MIN_LOSSES)
         return "lossy";
     return link->bandwidth * SLOW_BANDWIDTH < typical->bandwidth ||
                    link->median > SLOW_LATENCY * typical->median
@@ -170,8 +170,8 @@ static bool report(tutti_team_t *team, const int *leaders, size_t hosts,
         if (link->bandwidth == 0)
             continue;
         int ranks[] = {leaders[i / hosts], leaders[i % hosts]};
-        const char *names[] = {tutti_inspect_place(team, ranks[0])->host_name,
-                               tutti_inspect_place(team, ranks[1])->host_name};
+        const char *names[] = {tutti_inspect_locality(team, ranks[0])->host_name,
+                               tutti_inspect_locality(team, ranks[1])->host_name};
         const char *verdict = verdict_of(link, &typical);
         fault |= strcmp(verdict, "ok") != 0;
         if (!json) {
@@ -201,7 +201,7 @@ int links_bench(tutti_team_t *team, bool json)
         usage_error("--links needs ranks on two or more hosts");
     int *leaders = must_allocate((size_t)hosts, sizeof(int));
     for (int rank = 0, host = 0; rank < tutti_size(team); rank++)
-        if (tutti_inspect_place(team, rank)->host_rank == 0)
+        if (tutti_inspect_locality(team, rank)->host_rank == 0)
             leaders[host++] = rank;
     size_t entries = (size_t)hosts * (size_t)hosts;
     link_result_t *results = must_allocate(entries, sizeof(*results));

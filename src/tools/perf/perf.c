@@ -183,7 +183,7 @@ static void read_options(int argc, char **argv, wish_t *wish)
         wish->end = max_size(64 * MIB, wish->begin);
     if (wish->begin > wish->end)
         usage_error("-b %zu is above -e %zu", wish->begin, wish->end);
-    if (collective_infos[collective].reduces && !(type_infos[trial->type].ops & OP_BIT(trial->op)))
+    if (collective_traits[collective].reduces && !(type_infos[trial->type].ops & OP_BIT(trial->op)))
         usage_error("the op %s has no meaning for the type %s", op_name(trial->op),
                     type_infos[trial->type].name);
     if (trial->in_place && trial->collective == TUTTI_SEND)
@@ -192,14 +192,14 @@ static void read_options(int argc, char **argv, wish_t *wish)
 
 static const char *name_of_trial(const trial_t *trial)
 {
-    return trial->collective == TUTTI_SEND ? "sendrecv" : collective_infos[trial->collective].name;
+    return trial->collective == TUTTI_SEND ? "sendrecv" : collective_traits[trial->collective].name;
 }
 
 static void print_head(const wish_t *wish)
 {
     const trial_t *trial = &wish->trial;
     const char *name = name_of_trial(trial);
-    const char *op = collective_infos[trial->collective].reduces ? op_name(trial->op) : "none";
+    const char *op = collective_traits[trial->collective].reduces ? op_name(trial->op) : "none";
     printf("# Tutti %s: %s on %d rank%s, %s memory, %s, op %s%s\n#\n", tutti_version(), name,
            tutti_size(trial->team), tutti_size(trial->team) == 1 ? "" : "s", wish->memory,
            type_name((int)trial->type), op, trial->in_place ? ", in place" : "");
@@ -221,7 +221,7 @@ static void print_row(const wish_t *wish, const outcome_t *outcome)
 
 static bool passes_through_host(const wish_t *wish, const outcome_t *outcome)
 {
-    bool pairwise = collective_infos[wish->trial.collective].pairwise;
+    bool pairwise = collective_traits[wish->trial.collective].pairwise;
     return wish->trial.memory == TUTTI_MEMORY_CUDA &&
            (strcmp(outcome->algorithm, "cuda/staged") == 0 ||
             strcmp(outcome->algorithm, "cuda/leaders") == 0 ||
@@ -320,7 +320,7 @@ int perf_main(int argc, char **argv)
     else if (strcmp(wish.name, "fold") != 0)
         status = sweep(&wish);
     else if (tutti_rank(wish.trial.team) == 0)
-        status = fold_bench(&wish.trial, max_size(wish.end, 16), wish.json);
+        status = reduce_bench(&wish.trial, max_size(wish.end, 16), wish.json);
     must(tutti_team_destroy(wish.trial.team));
     must(tutti_team_destroy(wish.trial.team == world ? NULL : world));
     return status;

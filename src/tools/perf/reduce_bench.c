@@ -5,54 +5,54 @@
 #include "tools/perf/trial.h"
 #include "utils/types.h"
 
-enum { MOST_SOURCES = 8, ROUNDS = 9 };
+enum { MAX_SOURCES = 8, ROUNDS = 9 };
 
-static double time_work(const tutti_memory_ops_t *memory, const tutti_fold_t *fold, size_t bytes,
-                        bool copy)
+static double time_work(const tutti_memory_ops_t *memory, const tutti_local_reduce_t *reduce,
+                        size_t bytes, bool copy)
 {
     int repeats = memory->mark ? 10 : 1; /* to hide the cost of a launch */
     double start = clock_seconds();
     const char *problem = NULL;
     for (int i = 0; i < repeats && !problem; i++)
-        problem = copy ? memory->copy(fold->outputs[0], fold->sources[0], bytes, NULL)
-                       : memory->fold(fold, NULL);
+        problem = copy ? memory->copy(reduce->outputs[0], reduce->sources[0], bytes, NULL)
+                       : memory->reduce(reduce, NULL);
     trial_settle(memory, problem);
     return (clock_seconds() - start) / repeats;
 }
 
-int fold_bench(const trial_t *trial, size_t bytes, bool json)
+int reduce_bench(const trial_t *trial, size_t bytes, bool json)
 {
     const tutti_memory_ops_t *memory = trial_memory(trial);
-    void *buffers[MOST_SOURCES + 1];
+    void *buffers[MAX_SOURCES + 1];
     unsigned char *noise = must_allocate(bytes, 1);
     for (size_t i = 0; i < bytes; i++)
         noise[i] =
             (unsigned char)(0x30 | (hash_mix(0, i) & 0x0f)); /* ordinary numbers in any type */
-    for (int i = 0; i <= MOST_SOURCES; i++) {
+    for (int i = 0; i <= MAX_SOURCES; i++) {
         must(tutti_alloc(trial->team, bytes, trial->memory, &buffers[i]));
         trial_settle(memory, memory->copy(buffers[i], noise, bytes, NULL));
     }
     free(noise);
-    const double scales[MOST_SOURCES] = {1, 1, 1, 1, 1, 1, 1, 1};
+    const double scales[MAX_SOURCES] = {1, 1, 1, 1, 1, 1, 1, 1};
     const char *type = type_infos[trial->type].name;
     printf(json ? "{\"bytes\": %zu, \"type\": \"%s\", \"op\": \"%s\", \"results\": ["
                 : "# %zu bytes of %s, %s\n#  sources    fold (GB/s)    copy (GB/s)   ratio\n",
            bytes, type, op_name(trial->op));
-    for (int sources = 2; sources <= MOST_SOURCES; sources *= 2) {
-        tutti_fold_t fold = {trial->type,
-                             trial->op,
-                             .divisor = sources,
-                             .source_count = sources,
-                             .output_count = 1,
-                             .sources = (const void **)buffers,
-                             .outputs = &buffers[MOST_SOURCES],
-                             .scales = scales,
-                             .count = bytes / type_infos[trial->type].size};
+    for (int sources = 2; sources <= MAX_SOURCES; sources *= 2) {
+        tutti_local_reduce_t reduce = {trial->type,
+                                       trial->op,
+                                       .divisor = sources,
+                                       .source_count = sources,
+                                       .output_count = 1,
+                                       .sources = (const void **)buffers,
+                                       .outputs = &buffers[MAX_SOURCES],
+                                       .scales = scales,
+                                       .count = bytes / type_infos[trial->type].size};
         double rates[3][ROUNDS];
         for (int round = 0; round < ROUNDS; round++) {
             rates[0][round] =
-                (sources + 1) * (double)bytes / time_work(memory, &fold, bytes, false) / 1e9;
-            rates[1][round] = 2 * (double)bytes / time_work(memory, &fold, bytes, true) / 1e9;
+                (sources + 1) * (double)bytes / time_work(memory, &reduce, bytes, false) / 1e9;
+            rates[1][round] = 2 * (double)bytes / time_work(memory, &reduce, bytes, true) / 1e9;
             rates[2][round] = rates[0][round] / rates[1][round];
         }
         for (int i = 0; i < 3; i++)
@@ -64,7 +64,7 @@ int fold_bench(const trial_t *trial, size_t bytes, bool json)
                rates[2][ROUNDS / 2]);
     }
     printf("%s", json ? "\n]}\n" : "");
-    for (int i = 0; i <= MOST_SOURCES; i++)
+    for (int i = 0; i <= MAX_SOURCES; i++)
         must(tutti_free(buffers[i]));
     return EXIT_SUCCESS;
 }

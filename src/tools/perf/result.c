@@ -75,7 +75,7 @@ void result_print(const trial_t *trial, const char *collective, const char *memo
         "\"in_place\": %s, \"reproducible\": %s",
         (long long)time(NULL), collective, tutti_size(trial->team), memory,
         type_infos[trial->type].name,
-        collective_infos[trial->collective].reduces ? op_name(trial->op) : "none", trial->root,
+        collective_traits[trial->collective].reduces ? op_name(trial->op) : "none", trial->root,
         trial->in_place ? "true" : "false", trial->flags & TUTTI_REPRODUCIBLE ? "true" : "false");
     add_machine(&out, trial->team);
     add_settings(&out);

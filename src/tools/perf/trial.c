@@ -7,8 +7,8 @@
 #include "utils/types.h"
 
 /* Inputs repeat with this period, a prime, so that data in the wrong place shows. Their values are
- * so small that any order of folding gives the same result. */
-enum { PERIOD = 251, LARGEST_ELEMENT = 16, MOST_ITERATIONS = 20000 };
+ * so small that any order of reducing gives the same result. */
+enum { PERIOD = 251, LARGEST_ELEMENT = 16, MAX_ITERATIONS = 20000 };
 
 typedef struct {
     char bytes[PERIOD * LARGEST_ELEMENT];
@@ -49,7 +49,7 @@ static void make_pattern(const run_t *run, int rank, pattern_t *pattern)
     for (size_t i = 0; i < PERIOD; i++) {
         uint64_t random = hash_mix((uint64_t)rank, i);
         /* In a large team most values are neutral, which keeps 16-bit sums exact. */
-        bool neutral = collective_infos[trial->collective].reduces &&
+        bool neutral = collective_traits[trial->collective].reduces &&
                        (int)(random >> 32 & 0xffff) % run->size >= 32;
         encode(trial->type, neutral ? trial->op == TUTTI_PROD : (int)(random % 3),
                pattern->bytes + i * run->element);
@@ -57,7 +57,7 @@ static void make_pattern(const run_t *run, int rank, pattern_t *pattern)
 }
 
 /* The reduction of the patterns of the first `count` ranks. */
-static void fold_patterns(const run_t *run, int count, pattern_t *result)
+static void reduce_patterns(const run_t *run, int count, pattern_t *result)
 {
     pattern_t *patterns = must_allocate((size_t)count, sizeof(*patterns));
     const void **sources = must_allocate((size_t)count, sizeof(void *));
@@ -69,10 +69,11 @@ static void fold_patterns(const run_t *run, int count, pattern_t *result)
     }
     void *output = result->bytes;
     tutti_inspect_memory(TUTTI_MEMORY_HOST)
-        ->fold(&(tutti_fold_t){run->trial->type, run->trial->op, .divisor = count,
-                               .source_count = count, .output_count = 1, .sources = sources,
-                               .outputs = &output, .scales = scales, .count = PERIOD},
-               NULL);
+        ->reduce(&(tutti_local_reduce_t){run->trial->type, run->trial->op, .divisor = count,
+                                         .source_count = count, .output_count = 1,
+                                         .sources = sources, .outputs = &output, .scales = scales,
+                                         .count = PERIOD},
+                 NULL);
     free(patterns);
     free(sources);
     free(scales);
@@ -88,7 +89,7 @@ const tutti_memory_ops_t *trial_memory(const trial_t *trial)
     const char *problem =
         memory && memory->use_device
             ? memory->use_device(
-                  tutti_inspect_place(trial->team, tutti_rank(trial->team))->host_rank)
+                  tutti_inspect_locality(trial->team, tutti_rank(trial->team))->host_rank)
             : NULL;
     if (!memory || problem)
         fatal("cannot use a GPU: %s", problem ? problem : "no CUDA module");
@@ -129,7 +130,7 @@ static bool per_rank(shape_t shape)
 static void set_up(run_t *run, size_t bytes)
 {
     const trial_t *trial = run->trial;
-    const collective_info_t *info = &collective_infos[trial->collective];
+    const collective_traits_t *info = &collective_traits[trial->collective];
     size_t size = (size_t)run->size;
     run->count =
         trial->collective == TUTTI_BARRIER
@@ -179,7 +180,7 @@ static void write_buffer(const run_t *run, char *buffer, size_t count, const pat
 static size_t count_wrong(const run_t *run)
 {
     const trial_t *trial = run->trial;
-    const collective_info_t *info = &collective_infos[trial->collective];
+    const collective_traits_t *info = &collective_traits[trial->collective];
     if (!collective_uses(info->dst_users, run->rank, trial->root))
         return 0;
     if (run->mirror)
@@ -193,8 +194,8 @@ static size_t count_wrong(const run_t *run)
                      : info->point_to_point ? (run->rank + run->size - 1) % run->size
                                             : trial->root;
         if (info->reduces)
-            fold_patterns(run, collective_contributors(trial->collective, run->rank, run->size),
-                          &expected);
+            reduce_patterns(run, collective_contributors(trial->collective, run->rank, run->size),
+                            &expected);
         else
             make_pattern(run, source, &expected);
         size_t at = per_rank(info->src) ? (size_t)run->rank * run->count % PERIOD : 0;
@@ -276,7 +277,7 @@ static double time_call(const run_t *run, const pattern_t *input)
     if (!run->mirror && (trial->collective != TUTTI_BROADCAST || run->rank == trial->root))
         write_buffer(run, run->src, run->src_count, input);
     /* Without this, ranks that only send would run ahead and the others would time their wait. */
-    if (collective_infos[trial->collective].rooted || run->src_count * run->element >= 64 * KIB)
+    if (collective_traits[trial->collective].rooted || run->src_count * run->element >= 64 * KIB)
         must(tutti_barrier(trial->team, NULL));
     double start = clock_seconds();
     must(call(run));
@@ -307,7 +308,7 @@ static void measure(const run_t *run, const pattern_t *input, outcome_t *outcome
     must(tutti_allreduce(trial->team, &each, &each, 1, TUTTI_FLOAT64, TUTTI_MAX, NULL));
     size_t iterations = trial->iterations ? (size_t)trial->iterations
                                           : (size_t)min_double(max_double(trial->seconds / each, 3),
-                                                               MOST_ITERATIONS);
+                                                               MAX_ITERATIONS);
     double *times = must_allocate(iterations, sizeof(double));
     for (size_t i = 0; i < iterations; i++)
         times[i] = time_call(run, input);

@@ -42,8 +42,8 @@ void trial_settle(const tutti_memory_ops_t *memory, const char *problem);
 
 void sort_doubles(double *values, size_t count);
 
-/* tutti perf fold: the local reduction beside a plain copy. */
-int fold_bench(const trial_t *trial, size_t bytes, bool json);
+/* tutti perf reduce: the local reduction beside a plain copy. */
+int reduce_bench(const trial_t *trial, size_t bytes, bool json);
 /* tutti perf --links. */
 int links_bench(tutti_team_t *team, bool json);
 

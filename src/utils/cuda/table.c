@@ -31,8 +31,8 @@ void table_meet(cuda_table_t *table, int rank, int peers, void *const *flags, ui
     append(table, flags, (size_t)peers * sizeof(void *));
 }
 
-void table_fold(cuda_table_t *table, size_t bytes, int divisor, const void *const *sources,
-                const double *scales, int source_count, void *const *outputs, int output_count)
+void table_reduce(cuda_table_t *table, size_t bytes, int divisor, const void *const *sources,
+                  const double *scales, int source_count, void *const *outputs, int output_count)
 {
     if (bytes == 0 || source_count == 0 || output_count == 0)
         return;
@@ -55,7 +55,7 @@ void table_fold(cuda_table_t *table, size_t bytes, int divisor, const void *cons
 
 void table_copy(cuda_table_t *table, void *to, const void *from, size_t bytes)
 {
-    table_fold(table, to == from ? 0 : bytes, 0, &from, NULL, 1, &to, 1);
+    table_reduce(table, to == from ? 0 : bytes, 0, &from, NULL, 1, &to, 1);
 }
 
 unsigned table_blocks(size_t bytes, unsigned most)

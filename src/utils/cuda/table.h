@@ -12,8 +12,8 @@ void table_begin(cuda_table_t *table);
 void table_meet(cuda_table_t *table, int rank, int peers, void *const *flags, uint64_t token);
 
 /* A divisor of 0 makes it a copy. `scales` may be NULL. An empty task is left out. */
-void table_fold(cuda_table_t *table, size_t bytes, int divisor, const void *const *sources,
-                const double *scales, int source_count, void *const *outputs, int output_count);
+void table_reduce(cuda_table_t *table, size_t bytes, int divisor, const void *const *sources,
+                  const double *scales, int source_count, void *const *outputs, int output_count);
 void table_copy(cuda_table_t *table, void *to, const void *from, size_t bytes);
 
 /* How many blocks to launch for that much work. */

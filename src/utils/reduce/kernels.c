@@ -5,18 +5,18 @@
 #include "utils/reduce/reduce.h"
 #include "utils/reduce/vector.h"
 
-#if defined(FOLD_FOR_AVX512)
-#define FOLD_SET fold_set_avx512
-#define FOLD_SET_NAME "AVX-512"
-#elif defined(FOLD_FOR_AVX2)
-#define FOLD_SET fold_set_avx2
-#define FOLD_SET_NAME "AVX2"
+#if defined(REDUCE_FOR_AVX512)
+#define REDUCE_SET reduce_set_avx512
+#define REDUCE_SET_NAME "AVX-512"
+#elif defined(REDUCE_FOR_AVX2)
+#define REDUCE_SET reduce_set_avx2
+#define REDUCE_SET_NAME "AVX2"
 #elif defined(__aarch64__)
-#define FOLD_SET fold_set_baseline
-#define FOLD_SET_NAME "NEON"
+#define REDUCE_SET reduce_set_baseline
+#define REDUCE_SET_NAME "NEON"
 #else
-#define FOLD_SET fold_set_baseline
-#define FOLD_SET_NAME "portable"
+#define REDUCE_SET reduce_set_baseline
+#define REDUCE_SET_NAME "portable"
 #endif
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and names */
@@ -66,85 +66,86 @@ DEFINE_FLOAT_ORDER(f64v, i64v)
 DEFINE_COMPLEX_PRODUCT(f32v)
 DEFINE_COMPLEX_PRODUCT(f64v)
 
-/* What an op does besides combining, and whether its partials are of the accumulator's type. */
+/* What an op does besides combining, and whether its accumulators are of the accumulator's type. */
 enum { PLAIN = 0, WIDE = 1, DIVIDES = 2, SCALES = 4 };
 
 /* A source is often in another core's cache, and the processor's own prefetcher stops at each page.
  * But many sources keep the memory busy by themselves: with eight, prefetching costs a quarter. */
-enum { UNROLL = 4, PREFETCH_BYTES = 2048, MOST_PREFETCHED_SOURCES = 4 };
+enum { UNROLL = 4, PREFETCH_BYTES = 2048, MAX_PREFETCHED_SOURCES = 4 };
 
-VECTOR_INLINE void prefetch(const tutti_fold_t *fold, size_t at, size_t bytes)
+VECTOR_INLINE void prefetch(const tutti_local_reduce_t *reduce, size_t at, size_t bytes)
 {
-    for (int source = 0; source < fold->source_count; source++)
+    for (int source = 0; source < reduce->source_count; source++)
         _Pragma("GCC unroll 4") for (size_t line = 0; line < bytes; line += CACHE_LINE)
-            __builtin_prefetch((const char *)fold->sources[source] + at + line + PREFETCH_BYTES);
+            __builtin_prefetch((const char *)reduce->sources[source] + at + line + PREFETCH_BYTES);
 }
 
 /* The kernel `name` reads vectors of type `stored`, turns them into `working` vectors with DECODE,
- * folds those with COMBINE and writes them through ENCODE. An element has `parts` lanes.
+ * reduces those with COMBINE and writes them through ENCODE. An element has `parts` lanes.
  *
- * name_step folds `width` vectors of `lanes` lanes from lane `at`. It loads all sources before it
+ * name_step reduces `width` vectors of `lanes` lanes from lane `at`. It loads all sources before it
  * stores, which is what lets an output be a source. */
-#define DEFINE_KERNEL(name, stored, working, parts, DECODE, COMBINE, ENCODE, traits)             \
-    VECTOR_INLINE working name##_get(const tutti_fold_t *fold, int source, size_t at,            \
-                                     size_t lanes)                                               \
-    {                                                                                            \
-        const char *from = fold->sources[source];                                                \
-        working value;                                                                           \
-        stored bits;                                                                             \
-        if ((traits)&WIDE && fold->from_partials)                                                \
-            return working##_load(from + at * sizeof(value[0]), lanes * sizeof(value[0]));       \
-        bits = stored##_load(from + at * sizeof(bits[0]), lanes * sizeof(bits[0]));              \
-        value = DECODE(bits);                                                                    \
-        return (traits)&SCALES ? value * (__typeof__(value[0]))fold->scales[source] : value;     \
-    }                                                                                            \
-    VECTOR_INLINE void name##_put(const tutti_fold_t *fold, char *to, working value, size_t at,  \
-                                  size_t lanes)                                                  \
-    {                                                                                            \
-        if ((traits)&WIDE && fold->to_partials) {                                                \
-            working##_store(to + at * sizeof(value[0]), value, lanes * sizeof(value[0]));        \
-            return;                                                                              \
-        }                                                                                        \
-        stored bits = ENCODE(value);                                                             \
-        stored##_store(to + at * sizeof(bits[0]), bits, lanes * sizeof(bits[0]));                \
-    }                                                                                            \
-    VECTOR_INLINE void name##_step(const tutti_fold_t *fold, size_t at, int width, size_t lanes) \
-    {                                                                                            \
-        working sums[UNROLL];                                                                    \
-        _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] =                        \
-            name##_get(fold, 0, at + i * lanes, lanes);                                          \
-        for (int source = 1; source < fold->source_count; source++) {                            \
-            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++)                              \
-            {                                                                                    \
-                working next = name##_get(fold, source, at + i * lanes, lanes);                  \
-                sums[i] = COMBINE(sums[i], next);                                                \
-            }                                                                                    \
-        }                                                                                        \
-        if ((traits)&DIVIDES && !fold->to_partials) {                                            \
-            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] /=                   \
-                (__typeof__(sums[0][0]))fold->divisor;                                           \
-        }                                                                                        \
-        for (int output = 0; output < fold->output_count; output++) {                            \
-            char *to = fold->outputs[output];                                                    \
-            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++)                              \
-                name##_put(fold, to, sums[i], at + i * lanes, lanes);                            \
-        }                                                                                        \
-    }                                                                                            \
-    static void name(const tutti_fold_t *work)                                                   \
-    {                                                                                            \
-        const tutti_fold_t fold = *work; /* a copy, which no store can alias */                  \
-        const size_t lanes = sizeof(working) / sizeof(((working){0})[0]);                        \
-        size_t end = fold.count * (parts);                                                       \
-        bool prefetches = fold.source_count <= MOST_PREFETCHED_SOURCES &&                        \
-                          !((traits)&WIDE && fold.from_partials);                                \
-        size_t at = 0;                                                                           \
-        for (; at + UNROLL * lanes <= end; at += UNROLL * lanes) {                               \
-            if (prefetches)                                                                      \
-                prefetch(&fold, at *(sizeof(stored) / lanes), UNROLL * sizeof(stored));          \
-            name##_step(&fold, at, UNROLL, lanes);                                               \
-        }                                                                                        \
-        for (; at < end; at += lanes)                                                            \
-            name##_step(&fold, at, 1, end - at < lanes ? end - at : lanes);                      \
+#define DEFINE_KERNEL(name, stored, working, parts, DECODE, COMBINE, ENCODE, traits)            \
+    VECTOR_INLINE working name##_get(const tutti_local_reduce_t *reduce, int source, size_t at, \
+                                     size_t lanes)                                              \
+    {                                                                                           \
+        const char *from = reduce->sources[source];                                             \
+        working value;                                                                          \
+        stored bits;                                                                            \
+        if ((traits)&WIDE && reduce->from_accumulators)                                         \
+            return working##_load(from + at * sizeof(value[0]), lanes * sizeof(value[0]));      \
+        bits = stored##_load(from + at * sizeof(bits[0]), lanes * sizeof(bits[0]));             \
+        value = DECODE(bits);                                                                   \
+        return (traits)&SCALES ? value * (__typeof__(value[0]))reduce->scales[source] : value;  \
+    }                                                                                           \
+    VECTOR_INLINE void name##_put(const tutti_local_reduce_t *reduce, char *to, working value,  \
+                                  size_t at, size_t lanes)                                      \
+    {                                                                                           \
+        if ((traits)&WIDE && reduce->to_accumulators) {                                         \
+            working##_store(to + at * sizeof(value[0]), value, lanes * sizeof(value[0]));       \
+            return;                                                                             \
+        }                                                                                       \
+        stored bits = ENCODE(value);                                                            \
+        stored##_store(to + at * sizeof(bits[0]), bits, lanes * sizeof(bits[0]));               \
+    }                                                                                           \
+    VECTOR_INLINE void name##_step(const tutti_local_reduce_t *reduce, size_t at, int width,    \
+                                   size_t lanes)                                                \
+    {                                                                                           \
+        working sums[UNROLL];                                                                   \
+        _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] =                       \
+            name##_get(reduce, 0, at + i * lanes, lanes);                                       \
+        for (int source = 1; source < reduce->source_count; source++) {                         \
+            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++)                             \
+            {                                                                                   \
+                working next = name##_get(reduce, source, at + i * lanes, lanes);               \
+                sums[i] = COMBINE(sums[i], next);                                               \
+            }                                                                                   \
+        }                                                                                       \
+        if ((traits)&DIVIDES && !reduce->to_accumulators) {                                     \
+            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] /=                  \
+                (__typeof__(sums[0][0]))reduce->divisor;                                        \
+        }                                                                                       \
+        for (int output = 0; output < reduce->output_count; output++) {                         \
+            char *to = reduce->outputs[output];                                                 \
+            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++)                             \
+                name##_put(reduce, to, sums[i], at + i * lanes, lanes);                         \
+        }                                                                                       \
+    }                                                                                           \
+    static void name(const tutti_local_reduce_t *work)                                          \
+    {                                                                                           \
+        const tutti_local_reduce_t reduce = *work; /* a copy, which no store can alias */       \
+        const size_t lanes = sizeof(working) / sizeof(((working){0})[0]);                       \
+        size_t end = reduce.count * (parts);                                                    \
+        bool prefetches = reduce.source_count <= MAX_PREFETCHED_SOURCES &&                      \
+                          !((traits)&WIDE && reduce.from_accumulators);                         \
+        size_t at = 0;                                                                          \
+        for (; at + UNROLL * lanes <= end; at += UNROLL * lanes) {                              \
+            if (prefetches)                                                                     \
+                prefetch(&reduce, at *(sizeof(stored) / lanes), UNROLL * sizeof(stored));       \
+            name##_step(&reduce, at, UNROLL, lanes);                                            \
+        }                                                                                       \
+        for (; at < end; at += lanes)                                                           \
+            name##_step(&reduce, at, 1, end - at < lanes ? end - at : lanes);                   \
     }
 
 /* Signed and unsigned integers of one width share these. */
@@ -177,30 +178,30 @@ VECTOR_INLINE void prefetch(const tutti_fold_t *fold, size_t at, size_t bytes)
     DEFINE_KERNEL(v##_avg, v##_few, f64v, 1, v##_to_double, ADD, v##_from_double, WIDE | DIVIDES)
 
 /* No vector unit adds or divides 128-bit integers. */
-#define DEFINE_LONG_AVERAGE(v, element)                                            \
-    static void v##_avg(const tutti_fold_t *fold)                                  \
-    {                                                                              \
-        for (size_t i = 0; i < fold->count; i++) {                                 \
-            __int128 sum = 0;                                                      \
-            __int128 partial;                                                      \
-            element value;                                                         \
-            for (int source = 0; source < fold->source_count; source++) {          \
-                const char *from = fold->sources[source];                          \
-                if (fold->from_partials)                                           \
-                    memcpy(&partial, from + i * sizeof(partial), sizeof(partial)); \
-                else                                                               \
-                    memcpy(&value, from + i * sizeof(value), sizeof(value));       \
-                sum += fold->from_partials ? partial : value;                      \
-            }                                                                      \
-            value = fold->to_partials ? 0 : (element)(sum / fold->divisor);        \
-            for (int output = 0; output < fold->output_count; output++) {          \
-                char *to = fold->outputs[output];                                  \
-                if (fold->to_partials)                                             \
-                    memcpy(to + i * sizeof(sum), &sum, sizeof(sum));               \
-                else                                                               \
-                    memcpy(to + i * sizeof(value), &value, sizeof(value));         \
-            }                                                                      \
-        }                                                                          \
+#define DEFINE_LONG_AVERAGE(v, element)                                                        \
+    static void v##_avg(const tutti_local_reduce_t *reduce)                                    \
+    {                                                                                          \
+        for (size_t i = 0; i < reduce->count; i++) {                                           \
+            __int128 sum = 0;                                                                  \
+            __int128 accumulator;                                                              \
+            element value;                                                                     \
+            for (int source = 0; source < reduce->source_count; source++) {                    \
+                const char *from = reduce->sources[source];                                    \
+                if (reduce->from_accumulators)                                                 \
+                    memcpy(&accumulator, from + i * sizeof(accumulator), sizeof(accumulator)); \
+                else                                                                           \
+                    memcpy(&value, from + i * sizeof(value), sizeof(value));                   \
+                sum += reduce->from_accumulators ? accumulator : value;                        \
+            }                                                                                  \
+            value = reduce->to_accumulators ? 0 : (element)(sum / reduce->divisor);            \
+            for (int output = 0; output < reduce->output_count; output++) {                    \
+                char *to = reduce->outputs[output];                                            \
+                if (reduce->to_accumulators)                                                   \
+                    memcpy(to + i * sizeof(sum), &sum, sizeof(sum));                           \
+                else                                                                           \
+                    memcpy(to + i * sizeof(value), &value, sizeof(value));                     \
+            }                                                                                  \
+        }                                                                                      \
     }
 
 #define DEFINE_SUM_KERNELS(name, stored, working, parts, DECODE, ENCODE, wide)               \
@@ -267,8 +268,8 @@ DEFINE_COMPLEX_KERNELS(complex128, f64v)
 
 /* NOLINTEND(bugprone-macro-parentheses) */
 
-const fold_set_t FOLD_SET = {
-    FOLD_SET_NAME,
+const reduce_kernel_set_t REDUCE_SET = {
+    REDUCE_SET_NAME,
     {
         [TUTTI_INT8] = INTEGER_ROW(i8v, u8v),
         [TUTTI_UINT8] = INTEGER_ROW(u8v, u8v),

@@ -14,23 +14,23 @@ static bool load(const tutti_services_t *services, tutti_reason_t *reason)
     return true;
 }
 
-static bool team_open(void *state, const tutti_group_t *group, void **team, tutti_card_t *card,
+static bool team_open(void *state, const tutti_group_t *group, void **team, tutti_team_info_t *info,
                       tutti_reason_t *reason)
 {
-    (void)state, (void)card, (void)reason;
+    (void)state, (void)info, (void)reason;
     *team = (void *)group;
     return true;
 }
 
-static tutti_status_t team_connect(void *group, const tutti_card_t *cards)
+static tutti_status_t team_connect(void *group, const tutti_team_info_t *infos)
 {
-    (void)cards;
-    core->offer(group, &(tutti_offer_t){TUTTI_BROADCAST, TUTTI_MEMORY_HOST, .last_byte = SIZE_MAX,
-                                        .score = 1000});
+    (void)infos;
+    core->add_candidate(group, &(tutti_candidate_t){TUTTI_BROADCAST, TUTTI_MEMORY_HOST,
+                                                    .last_byte = SIZE_MAX, .score = 1000});
     return TUTTI_OK;
 }
 
-static tutti_status_t start(void *team, tutti_descriptor_t *call)
+static tutti_status_t start(void *team, tutti_args_t *call)
 {
     (void)team, (void)call;
     return TUTTI_OK;

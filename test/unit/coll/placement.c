@@ -10,28 +10,28 @@ enum { GPUS = 8 };
 /* Rank r is on host r / per_host and GPU gpus[r]; `peers` has each GPU's mask. -1 is none yet. */
 static const char *winner(int size, int per_host, const int *gpus, const uint32_t *peers)
 {
-    tutti_place_t places[2 * GPUS] = {{0}};
+    tutti_locality_t localities[2 * GPUS] = {{0}};
     int ranks[2 * GPUS];
-    tutti_card_t cards[2 * GPUS];
+    tutti_team_info_t infos[2 * GPUS];
     for (int rank = 0; rank < size; rank++) {
         int gpu = gpus[rank % per_host];
-        placement_card_t card = {.gpu.is_only = !peers, .process = (uint64_t)rank};
+        placement_team_info_t info = {.gpu.is_only = !peers, .process = (uint64_t)rank};
         if (gpu >= 0)
-            card.gpu = (tutti_gpu_t){(uint64_t)(100 + gpu + (peers ? GPUS * (rank / per_host) : 0)),
+            info.gpu = (tutti_gpu_t){(uint64_t)(100 + gpu + (peers ? GPUS * (rank / per_host) : 0)),
                                      7,
                                      peers ? peers[gpu] : 0,
                                      (uint8_t)gpu,
                                      true,
                                      !peers,
                                      true};
-        memcpy(&cards[rank], &card, sizeof(card));
-        places[rank].host = rank / per_host * per_host;
+        memcpy(&infos[rank], &info, sizeof(info));
+        localities[rank].host = rank / per_host * per_host;
         ranks[rank] = rank;
     }
-    tutti_job_t job = {.size = size, .places = places};
+    tutti_job_t job = {.size = size, .localities = localities};
     placement_info_t info;
     assert_true(
-        placement_judge(&(tutti_group_t){&job, 1, 0, size, ranks, size == per_host}, cards, &info));
+        placement_judge(&(tutti_group_t){&job, 1, 0, size, ranks, size == per_host}, infos, &info));
     placement_scores_t scores = placement_scores(&info, size == per_host);
     if (scores.flags > scores.nccl && scores.flags > scores.leader)
         return "flags";

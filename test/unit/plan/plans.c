@@ -16,11 +16,11 @@ static void prove(const plan_algorithm_t *algorithm, tutti_collective_t collecti
     static const int radices[] = {2, 3, 4, 5, 8, 64};
     tutti_reason_t reason;
     plan_t shape = {collective, 0, size,
-                    collective_infos[collective].rooted ? (int)(hash_mix(seed, 1) % (uint64_t)size)
-                                                        : 0,
+                    collective_traits[collective].rooted ? (int)(hash_mix(seed, 1) % (uint64_t)size)
+                                                         : 0,
                     .radix = radices[seed % COUNT_OF(radices)]};
     if (!verify_algorithm(algorithm, &shape, &reason))
-        fail_msg("%s by %s on %d ranks, root %d, radix %d: %s", collective_infos[collective].name,
+        fail_msg("%s by %s on %d ranks, root %d, radix %d: %s", collective_traits[collective].name,
                  algorithm->name, size, shape.root, shape.radix, reason.text);
 }
 
@@ -29,7 +29,7 @@ UNIT(plans_are_right_for_1_to_64_ranks)
     FOR_EACH_PLAN (algorithm, collective)
         for (int size = 1; size <= 64; size++)
             for (int variant = 0;
-                 variant < (algorithm->has_radix || collective_infos[collective].rooted ? 6 : 1);
+                 variant < (algorithm->has_radix || collective_traits[collective].rooted ? 6 : 1);
                  variant++)
                 prove(algorithm, collective, size, 6 * (uint64_t)size + (uint64_t)variant);
 }
@@ -58,12 +58,12 @@ static bool damage(plan_t *plan, int index, damage_t kind)
         memmove(step, step + 1, from_here - sizeof(*step));
         plan->step_count--;
     } else if (kind == DOUBLE) {
-        /* Doing a fold again is harmless unless its target is among its sources. */
+        /* Doing a reduction again is harmless unless its target is among its sources. */
         bool accumulates = false;
         for (int i = 0; i < step->source_count; i++)
             accumulates |= step->source_count > 1 && memcmp(&plan->sources[step->first_source + i],
                                                             &step->place, sizeof(place_t)) == 0;
-        if (step->kind == STEP_FOLD && !accumulates)
+        if (step->kind == STEP_REDUCE && !accumulates)
             return false;
         plan->steps = realloc(plan->steps,
                               (size_t)(plan->step_capacity = ++plan->step_count) * sizeof(*step));
@@ -71,7 +71,7 @@ static bool damage(plan_t *plan, int index, damage_t kind)
         memmove(&plan->steps[index + 1], &plan->steps[index], from_here);
     } else {
         step_t moved = *step;
-        if (step->kind == STEP_FOLD || step->round == plan->steps[plan->step_count - 1].round)
+        if (step->kind == STEP_REDUCE || step->round == plan->steps[plan->step_count - 1].round)
             return false;
         moved.round = plan->steps[plan->step_count - 1].round;
         for (; step + 1 < plan->steps + plan->step_count && (step[1].round < moved.round); step++)
@@ -87,8 +87,8 @@ static void build_all(plan_t *plans, const plan_algorithm_t *algorithm,
                       tutti_collective_t collective)
 {
     for (int rank = 0; rank < RANKS; rank++) {
-        plans[rank] = (plan_t){collective, rank, RANKS, collective_infos[collective].rooted ? 2 : 0,
-                               .radix = 2};
+        plans[rank] = (plan_t){collective, rank, RANKS,
+                               collective_traits[collective].rooted ? 2 : 0, .radix = 2};
         assert_true(plan_build(&plans[rank], algorithm));
     }
 }
@@ -106,7 +106,7 @@ UNIT(the_verifier_rejects_any_dropped_doubled_or_reordered_step)
                     bool damaged = damage(plan, index, kind);
                     if (damaged && verify_plans(plans, algorithm->order, &reason))
                         fail_msg("%s by %s passes with damage %d to step %d of rank %d",
-                                 collective_infos[collective].name, algorithm->name, kind, index,
+                                 collective_traits[collective].name, algorithm->name, kind, index,
                                  plan->rank);
                     rejected[kind] += damaged;
                     assert_true(plan_build(plan, algorithm));
@@ -128,10 +128,10 @@ UNIT(the_verifier_rejects_swapped_operands_and_a_looser_order)
     assert_true(verify_plans(plans, TUTTI_ORDER_RANKS, &reason));
     assert_false(verify_plans(plans, TUTTI_ORDER_SERIAL, &reason));
     plan_t *plan = &plans[RANKS - 1];
-    const step_t *fold = plan->steps;
-    while (fold->source_count != 2)
-        fold++;
-    place_t *operands = &plan->sources[fold->first_source];
+    const step_t *reduce = plan->steps;
+    while (reduce->source_count != 2)
+        reduce++;
+    place_t *operands = &plan->sources[reduce->first_source];
     place_t left = operands[0];
     operands[0] = operands[1];
     operands[1] = left;

@@ -3,32 +3,32 @@
 #include "reference.h"
 #include "unit.h"
 
-enum { PATTERNS = 65536, MOST_SOURCES = 5, GUARD = 64 };
+enum { PATTERNS = 65536, MAX_SOURCES = 5, GUARD = 64 };
 
-static const double scales[MOST_SOURCES] = {0.3, -1.7, 1e-3, 2, 1};
+static const double scales[MAX_SOURCES] = {0.3, -1.7, 1e-3, 2, 1};
 
-static char sources[MOST_SOURCES][2 * PATTERNS + GUARD];
+static char sources[MAX_SOURCES][2 * PATTERNS + GUARD];
 static char expected[2 * PATTERNS + GUARD], results[2][2 * PATTERNS + GUARD];
 
 static void compare_sets(tutti_type_t type, tutti_op_t op, int source_count, size_t count,
                          size_t shift)
 {
     size_t bytes = count * type_infos[type].size;
-    const void *from[MOST_SOURCES];
+    const void *from[MAX_SOURCES];
     void *to[] = {results[0] + shift, results[1]};
     for (int i = 0; i < source_count; i++)
         from[i] = sources[i] + shift * (size_t)(i % 2);
-    reference_fold(type, op, from, scales, source_count, count, expected);
-    for (int index = 0; fold_set(index); index++) {
+    reference_reduce(type, op, from, scales, source_count, count, expected);
+    for (int index = 0; reduce_kernel_set(index); index++) {
         for (int i = 0; i < 2; i++)
             memset(to[i], 0x5a, bytes + 1);
-        fold_set(index)->kernels[type][op - TUTTI_SUM](&(tutti_fold_t){
+        reduce_kernel_set(index)->kernels[type][op - TUTTI_SUM](&(tutti_local_reduce_t){
             type, op, .divisor = source_count, .source_count = source_count, .output_count = 2,
             .sources = from, .outputs = to, .scales = scales, .count = count});
         for (int i = 0; i < 2; i++) {
             size_t wrong = reference_compare(type, to[i], expected, count, true);
             if (wrong < count || ((char *)to[i])[bytes] != 0x5a)
-                fail_msg("%s: %s of %d x %s is wrong at %zu of %zu", fold_set(index)->name,
+                fail_msg("%s: %s of %d x %s is wrong at %zu of %zu", reduce_kernel_set(index)->name,
                          op_name(op), source_count, type_infos[type].name, wrong, count);
         }
     }
@@ -41,7 +41,7 @@ static void compare_ops(tutti_type_t type, int source_count, size_t count, size_
             compare_sets(type, op, source_count, count, shift);
 }
 
-UNIT(fold_every_pair_of_8_bit_patterns)
+UNIT(reduce_every_pair_of_8_bit_patterns)
 {
     for (size_t i = 0; i < PATTERNS; i++) {
         sources[0][i] = (char)i;
@@ -54,7 +54,7 @@ UNIT(fold_every_pair_of_8_bit_patterns)
 }
 
 /* Each pattern meets itself, its negative, its neighbour, and random partners. */
-UNIT(fold_every_16_bit_pattern)
+UNIT(reduce_every_16_bit_pattern)
 {
     for (uint64_t round = 0; round < 8; round++) {
         for (size_t i = 0; i < PATTERNS; i++) {
@@ -73,7 +73,7 @@ UNIT(fold_every_16_bit_pattern)
 static void fill_with_extremes(void)
 {
     static const unsigned char extremes[] = {0, 0, 0xff, 0x7f, 0x80, 0xf0, 0x3f};
-    for (size_t source = 0; source < MOST_SOURCES; source++)
+    for (size_t source = 0; source < MAX_SOURCES; source++)
         for (size_t i = 0; i < sizeof(sources[0]); i++) {
             uint64_t random = hash_mix(source, i);
             sources[source][i] =
@@ -81,44 +81,44 @@ static void fill_with_extremes(void)
         }
 }
 
-UNIT(fold_every_type_at_any_length_and_alignment)
+UNIT(reduce_every_type_at_any_length_and_alignment)
 {
     fill_with_extremes();
     for (tutti_type_t type = 0; (int)type < TYPE_COUNT; type++) {
         for (size_t count = 0; count <= 330; count += count < 70 ? 1 : 13)
-            compare_ops(type, 1 + (int)(count % MOST_SOURCES), count, count % 7);
+            compare_ops(type, 1 + (int)(count % MAX_SOURCES), count, count % 7);
         compare_ops(type, 3, 8000, 0);
     }
 }
 
-UNIT(fold_partial_results_lose_nothing)
+UNIT(reduce_accumulator_results_lose_nothing)
 {
     enum { COUNT = 777 };
-    static char partials[3][16 * COUNT];
+    static char accumulators[3][16 * COUNT];
     fill_with_extremes();
     for (tutti_type_t type = 0; (int)type < TYPE_COUNT; type++)
         for (tutti_op_t op = TUTTI_SUM; op < TUTTI_CUSTOM; op++) {
             if (!(type_infos[type].ops & OP_BIT(op)))
                 continue;
             for (int i = 0; i < 3; i++)
-                fold_on_host(&(tutti_fold_t){type, op, false, true, 3, 1, 1,
-                                             (const void *[]){sources[i]}, (void *[]){partials[i]},
-                                             &scales[i], COUNT});
-            fold_on_host(&(tutti_fold_t){type, op, true, true, 3, 2, 1,
-                                         (const void *[]){partials[0], partials[1]},
-                                         (void *[]){partials[0]}, NULL, COUNT});
-            fold_on_host(&(tutti_fold_t){type, op, true, false, 3, 2, 1,
-                                         (const void *[]){partials[0], partials[2]},
-                                         (void *[]){results[0]}, NULL, COUNT});
-            reference_fold(type, op, (const void *[]){sources[0], sources[1], sources[2]}, scales,
-                           3, COUNT, expected);
+                reduce_on_host(&(tutti_local_reduce_t){
+                    type, op, false, true, 3, 1, 1, (const void *[]){sources[i]},
+                    (void *[]){accumulators[i]}, &scales[i], COUNT});
+            reduce_on_host(&(tutti_local_reduce_t){
+                type, op, true, true, 3, 2, 1, (const void *[]){accumulators[0], accumulators[1]},
+                (void *[]){accumulators[0]}, NULL, COUNT});
+            reduce_on_host(&(tutti_local_reduce_t){
+                type, op, true, false, 3, 2, 1, (const void *[]){accumulators[0], accumulators[2]},
+                (void *[]){results[0]}, NULL, COUNT});
+            reference_reduce(type, op, (const void *[]){sources[0], sources[1], sources[2]}, scales,
+                             3, COUNT, expected);
             if (reference_compare(type, results[0], expected, COUNT, true) < COUNT)
                 fail_msg("%s of %s", op_name(op), type_infos[type].name);
         }
 }
 
 /* The reference itself, on values from the formats' definitions. */
-UNIT(fold_reference_knows_the_small_floats)
+UNIT(reduce_reference_knows_the_small_floats)
 {
     const struct {
         tutti_type_t type;

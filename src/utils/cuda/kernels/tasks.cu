@@ -1,4 +1,4 @@
-/* One template for every type and op. A thread folds 16 bytes of all sources in one pass, and
+/* One template for every type and op. A thread reduces 16 bytes of all sources in one pass, and
  * stores the result to every output. It loads before it stores, so an output may be a source. */
 #include "utils/cuda/kernels/tasks.h"
 
@@ -78,7 +78,7 @@ __device__ __noinline__ void store_anywhere(unsigned char *to, uint4 bits, size_
             to[i] = vector.lanes[i];
 }
 
-/* ---- Folding ---- */
+/* ---- Reducing ---- */
 
 template <typename Format> struct Accumulator {
     static constexpr int LANES = VECTOR_BYTES / sizeof(typename Format::Stored);

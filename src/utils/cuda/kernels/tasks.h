@@ -1,4 +1,4 @@
-/* The one kernel: it works through a table of folds and copies, callable from C.
+/* The one kernel: it works through a table of reductions and copies, callable from C.
  *
  * A table is a header, the flag arrays of `peers` ranks, and then the tasks, each followed by its
  * sources, its outputs and, for TUTTI_SCALED_SUM, a scale for each source. Tasks run in no order.
@@ -19,14 +19,14 @@ extern "C" {
 enum {
     CUDA_TILE_BYTES = 16384,  /* what a block takes at a time */
     CUDA_INLINE_TABLE = 1024, /* a table of up to this size can travel as an argument */
-    CUDA_MOST_FLAG_BLOCKS = 64,
-    CUDA_MOST_FLAG_RANKS = 32
+    CUDA_MAX_FLAG_BLOCKS = 64,
+    CUDA_MAX_FLAG_RANKS = 32
 };
 
 /* Block b of each rank meets block b of the others before its tasks and after them, by storing the
  * call's token in their flags. */
 typedef struct {
-    uint64_t tokens[2][CUDA_MOST_FLAG_BLOCKS][CUDA_MOST_FLAG_RANKS];
+    uint64_t tokens[2][CUDA_MAX_FLAG_BLOCKS][CUDA_MAX_FLAG_RANKS];
 } cuda_flags_t;
 
 typedef struct {
