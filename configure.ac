@@ -24,6 +24,10 @@ AS_IF([test "$enable_werror" = yes], [WERROR=-Werror NVCC_WERROR=-Werror=all-war
 AC_SUBST([WERROR])
 AC_SUBST([NVCC_WERROR])
 
+AC_ARG_ENABLE([assertions],
+    [AS_HELP_STRING([--enable-assertions], [check invariants and lock rules at run time, and abort if one fails])])
+AS_IF([test "$enable_assertions" = yes], [AC_DEFINE([WITH_ASSERTIONS], [1], [For utils/assertion.h.])])
+
 AC_ARG_WITH([team-libs],
     [AS_HELP_STRING([--with-team-libs=LIST],
         [build only these, out of shm,ucx,hier,cuda,nccl (default: all, but the last two only if found)])],

@@ -137,7 +137,7 @@ test_torch() {
 }
 
 make_address() {
-    check "the build with clang and its sanitizers" build address --without-cuda CC=clang \
+    check "the build with clang and its sanitizers" build address --without-cuda --enable-assertions CC=clang \
         CFLAGS="-O0 -g1 -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-coverage=trace-cmp -fno-sanitize-recover=all" &&
         check "the fuzzers' build" make -s -C "$work/address" -j "$(nproc)" test/run_fuzz
 }
@@ -162,7 +162,7 @@ test_address() {
 }
 
 make_thread() {
-    check "the build of shm alone, with ThreadSanitizer" build thread --with-team-libs=shm \
+    check "the build of shm alone, with ThreadSanitizer" build thread --with-team-libs=shm --enable-assertions \
         CFLAGS="-O1 -g1 -fsanitize=thread -Wno-tsan"
 }
 

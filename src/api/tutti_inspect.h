@@ -48,8 +48,9 @@ const tutti_locality_t *tutti_inspect_locality(const tutti_team_t *team, int ran
 tutti_status_t tutti_inspect_job(const char *job_id, void (*visit)(const char *path, void *arg),
                                  void *arg);
 
-/* The table for a kind of memory, once a job has loaded it; else NULL. */
+/* The tables for a kind of memory, once a job has loaded them; else NULL. */
 const tutti_memory_ops_t *tutti_inspect_memory(tutti_memory_t kind);
+const tutti_executor_ops_t *tutti_inspect_executor(tutti_memory_t kind);
 
 /* The instruction set of the host reductions on this processor. */
 const char *tutti_inspect_reductions(void);

@@ -16,9 +16,9 @@
 extern "C" {
 #endif
 
-#define TUTTI_TEAM_LIB_ABI 1
+#define TUTTI_TEAM_LIB_ABI 2
 
-/* ---- The call descriptor ---- */
+/* ---- A call's arguments ---- */
 
 typedef enum tutti_collective {
     TUTTI_BARRIER,
@@ -82,7 +82,7 @@ typedef enum tutti_order {
     TUTTI_ORDER_SERIAL /* ((x0 op x1) op x2) ... */
 } tutti_order_t;
 
-/* A checked call. It stays at one address from `start` until it ends. */
+/* A call's arguments, checked once and constant from then on. */
 typedef struct tutti_args {
     tutti_collective_t collective;
     tutti_memory_t memory;
@@ -92,39 +92,102 @@ typedef struct tutti_args {
     int root;            /* or the peer of a send or receive */
     int tag;
     bool in_place;
-    bool
-        needs_input_copy; /* in place, and a result lands on input that belongs to another result */
-    bool progressed; /* the library sets it when `test` got further, which keeps the rank awake */
+    bool needs_input_copy; /* in place, and a result lands on input that another result needs */
     tutti_buffer_t src, dst;
     size_t element_size; /* 1 unless it reduces: ranks may describe the same bytes by other types */
     size_t bytes; /* of the larger buffer, alike on all ranks; 0 where only pairs know sizes */
     double scale;
     const tutti_reducer_t *reducer;
-    void *stream;
-    bool high_priority; /* for streams of the library's own */
-    uint64_t sequence;
-    tutti_signature_t signature;
+} tutti_args_t;
+
+/* ---- Tasks ---- */
+
+/* How whatever a task waits for tells the core that the task can go on. Waking only puts the task
+ * on a queue, so it is safe at any time under the job's lock, and any number of times. */
+typedef struct tutti_waker {
+    void (*wake)(struct tutti_waker *waker);
+} tutti_waker_t;
+
+static inline void tutti_wake(tutti_waker_t *waker)
+{
+    if (waker)
+        waker->wake(waker);
+}
+
+/* A team's collectives run in slots. Every rank gives a call the same slot, and a slot runs its
+ * calls one at a time in the order of posting. Calls in different slots may start and end in any
+ * order, and in a different one on each rank, so a task must never wait for one in another slot.
+ * Large calls, and those whose sizes only pairs know, take the first slots in turn; small calls
+ * take the others, and so overtake them. */
+enum { TUTTI_LARGE_SLOTS = 2, TUTTI_MAX_SLOTS = TUTTI_LARGE_SLOTS + 16 };
+#define TUTTI_SMALL_CALL_BYTES ((size_t)64 << 10)
+
+enum { TUTTI_TASK_ROOM = 160 };
+
+/* One run of a call in one library. It stays at one address from `init` to `finalize`. */
+typedef struct tutti_task {
+    const tutti_args_t *args;
+    const struct tutti_group *group;
+    void *team;    /* the library's state for the group, from team_open */
     int algorithm; /* index into the library's algorithms */
+    int slot;
+    uint64_t sequence;           /* of the call on the user's team; nested calls share it */
+    tutti_signature_t signature; /* likewise */
+    void *stream;
+    tutti_waker_t waker;
+
+    /* The core clears these before `post` and `progress`, and reads them afterwards. */
+    bool progressed; /* the task got further, which keeps the rank awake */
+    bool sleeps;     /* `progress` need not be called again until `waker` has been woken */
 
     /* Calls on CUDA memory. */
     bool enqueued, captured;
+    bool high_priority; /* for streams of the library's own */
     /* The library sets it when all the work is on a stream. The caller of an enqueued call then
-     * returns, and the team's next call starts while this one is tested to its end. */
+     * returns, and the team's next call starts while this one is polled to its end. */
     bool launched;
-    void *state; /* the library's own; NULL at the start */
 
     /* For the stream table alone. */
     bool launches_late; /* the caller has to wait for `launched` */
     bool awaits_stream; /* nothing has been sent yet, since the caller's earlier work is not done */
     bool
         host_algorithm; /* the algorithm is one for host memory, over `transport` if it is a plan */
-    const struct tutti_transport *transport; /* for other rows, one that reaches the whole team */
-} tutti_args_t;
+    /* A plan's transport and radix. The stream table otherwise gets one that reaches the team. */
+    const struct tutti_transport *transport;
+    int radix;
 
-/* ---- Memory ---- */
+    /* The library's own, and uninitialised. State that does not fit in `room` comes from a pool. */
+    void *state;
+    uint64_t room[TUTTI_TASK_ROOM / sizeof(uint64_t)];
+} tutti_task_t;
+
+/* The transport tag of one fragment of a collective. User tags have the top bit set. */
+static inline uint64_t tutti_task_tag(const tutti_task_t *task, size_t fragment)
+{
+    return (uint32_t)task->sequence | (uint64_t)(fragment & 0x7fffffff) << 32;
+}
+
+/* `post` and `progress` return TUTTI_IN_PROGRESS until the task has ended, and each call works on
+ * about one fragment at most, since the job is locked meanwhile. The others may be NULL. */
+typedef struct tutti_task_ops {
+    /* Takes what the task needs. After an error nothing else is called. */
+    tutti_status_t (*init)(tutti_task_t *task);
+    tutti_status_t (*post)(tutti_task_t *task);
+    tutti_status_t (*progress)(tutti_task_t *task);
+    /* The team has failed, perhaps by this task's own error. Once this returns, nothing may touch
+     * the call's buffers. */
+    void (*cancel)(tutti_task_t *task);
+    void (*finalize)(tutti_task_t *task);
+} tutti_task_ops_t;
+
+/* ---- Memory and executors ----
+ *
+ * Each kind of memory has one table of each. Their functions that return text return NULL on
+ * success, and else what went wrong. */
 
 /* outputs[j][i] = sources[0][i] op sources[1][i] op ..., from left to right in one pass. An output
- * may be one of the sources. An accumulator keeps the accumulator's type and is not divided. */
+ * may be one of the sources. An accumulator has the wider type of the arithmetic rules, and an
+ * average's is not yet divided. */
 typedef struct tutti_local_reduce {
     tutti_type_t type;
     tutti_op_t op;
@@ -155,7 +218,7 @@ typedef struct {
     bool has_nvlink;
 } tutti_gpu_t;
 
-/* A kind of memory. Functions that return text return NULL on success, else what went wrong. */
+/* Where bytes live, and how other ranks of the host reach them. */
 typedef struct tutti_memory_ops {
     bool (*detect)(const void *address);
     const char *(*allocate)(size_t bytes, void **buffer);
@@ -167,18 +230,8 @@ typedef struct tutti_memory_ops {
     /* The address is good until the owner frees the memory, and at most until `unmap`. */
     const char *(*map)(const tutti_handle_t *handle, void **address);
     void (*unmap)(void *address);
-    const char *(*copy)(void *to, const void *from, size_t bytes, void *stream);
-    const char *(*reduce)(const tutti_local_reduce_t *reduce, void *stream);
-    /* Memory with streams only. `mark` notes the end of the stream's work in *marker, which it
-     * creates if NULL; `reached` says whether the device got there. */
-    const char *(*mark)(void *stream, void **marker);
-    const char *(*reached)(void *marker, bool *yes);
-    void (*discard)(void *marker);
     /* Makes device `index`, modulo their number, the calling thread's current one. */
     const char *(*use_device)(int index);
-    /* Makes *device current until `leave`. If that is -1, it is first set to the buffer's. */
-    const char *(*enter)(const void *address, int *device);
-    void (*leave)(void);
     void (*probe)(tutti_gpu_t *gpu);
     /* Host memory only. `reserve` is `allocate` without the memory behind the addresses: a part may
      * be touched once it has been committed, which puts it on that NUMA node unless that is -1. */
@@ -186,9 +239,26 @@ typedef struct tutti_memory_ops {
     const char *(*commit)(void *address, size_t bytes, int node);
 } tutti_memory_ops_t;
 
+/* What copies and reduces them. The work of one stream is done in order. */
+typedef struct tutti_executor_ops {
+    /* One side of a copy may be host memory. */
+    const char *(*copy)(void *to, const void *from, size_t bytes, void *stream);
+    const char *(*reduce)(const tutti_local_reduce_t *reduce, void *stream);
+    /* NULL if work is done when those two return. `record` notes the end of the stream's work in
+     * *event, which it creates if that is NULL; `query` says whether the executor got there. */
+    const char *(*record)(void *stream, void **event);
+    const char *(*query)(void *event, bool *reached);
+    void (*destroy_event)(void *event);
+    /* NULL if there are no devices. Makes *device current until `leave`. If that is -1, it is
+     * first set to the device of the address. */
+    const char *(*enter)(const void *address, int *device);
+    void (*leave)(void);
+} tutti_executor_ops_t;
+
 /* ---- Transport ---- */
 
-/* One message. A receive takes the oldest one from `peer` with its channel and tag. */
+/* One message. A receive takes the oldest one from `peer` with its team and tag. The transport sets
+ * `status`, and wakes `waker` when the transfer has ended or paused. */
 typedef struct tutti_transfer {
     int peer; /* in the world; a receive replaces TUTTI_ANY_RANK with the sender */
     int piece_count;
@@ -196,6 +266,7 @@ typedef struct tutti_transfer {
     size_t bytes;
     uint64_t team_id, tag;
     tutti_signature_t signature;
+    tutti_waker_t *waker; /* may be NULL */
     /* What was sent instead, after TUTTI_ERR_MISMATCH. */
     tutti_signature_t peer_signature;
     size_t peer_bytes;
@@ -235,10 +306,9 @@ typedef struct {
 typedef struct tutti_transport {
     void (*send)(void *self, tutti_transfer_t *transfer);
     void (*receive)(void *self, tutti_transfer_t *transfer);
-    tutti_status_t (*test)(void *self, tutti_transfer_t *transfer);
     /* When it returns, the transfer's pieces are never touched again. */
     void (*cancel)(void *self, tutti_transfer_t *transfer);
-    /* Drops what has arrived on a channel, and what still will. */
+    /* Drops what has arrived for a team, and what still will. */
     void (*forget)(void *self, uint64_t team_id);
     /* Once the pieces are filled or the data is copied. NULL if it does not know of `device`. */
     void (*resume)(void *self, tutti_transfer_t *transfer);
@@ -280,9 +350,11 @@ typedef struct tutti_group {
     int rank, size;
     const int *world_ranks;
     bool one_host;
+    bool is_sub_team; /* a library made it, for nested calls */
 } tutti_group_t;
 
-/* An algorithm's bid for the calls of first_byte to last_byte bytes. The highest score wins. */
+/* An algorithm that stands for the calls of first_byte to last_byte bytes. The highest score wins.
+ */
 typedef struct tutti_candidate {
     tutti_collective_t collective;
     tutti_memory_t memory;
@@ -307,8 +379,9 @@ typedef enum tutti_log_level {
 } tutti_log_level_t;
 
 typedef struct tutti_services {
-    /* NULL if that kind of memory is not available. */
+    /* Both return NULL if that kind of memory is not available. */
     const tutti_memory_ops_t *(*memory)(tutti_memory_t kind);
+    const tutti_executor_ops_t *(*executor)(tutti_memory_t kind);
     void (*log)(const tutti_job_t *job, tutti_log_level_t level, const char *format, ...)
         __attribute__((format(printf, 3, 4)));
     void (*wake)(const tutti_job_t *job, int world_rank);
@@ -319,28 +392,27 @@ typedef struct tutti_services {
     /* Both fail the team on every rank, and return the status for the call to end with. */
     tutti_status_t (*fail)(const tutti_group_t *group, tutti_status_t status, const char *format,
                            ...) __attribute__((format(printf, 3, 4)));
-    tutti_status_t (*mismatch)(const tutti_group_t *group, const tutti_args_t *call, int rank,
-                               tutti_signature_t theirs);
+    tutti_status_t (*mismatch)(const tutti_task_t *task, int rank, tutti_signature_t theirs);
 
     /* For libraries that build on others. `sub_team` begins a team of some of the group's ranks,
-     * on which `library`, if given, is not offered; it is destroyed with the group, and fails with
-     * it. `nested` posts `call` (the fields up to `reducer`) on such a team, under the signature
-     * and the deadline of `outer`, which is NULL during team_connect; an allgather there is how a
-     * library exchanges more than its team info. `finish` returns TUTTI_IN_PROGRESS until the
-     * request has ended, and then frees it. */
+     * on which `library`, if given, is not a candidate; it is destroyed with the group, and fails
+     * with it. `nested` posts a call on such a team, and works out args->bytes. The call has the
+     * slot, signature, stream and deadline of `outer`, whose waker it wakes when it ends; within
+     * one slot, all ranks must post in the same order. `outer` is NULL during team_connect, where
+     * an allgather is how a library exchanges more than its team info. `finish` returns
+     * TUTTI_IN_PROGRESS until the request has ended, and then frees it. */
     tutti_status_t (*sub_team)(const tutti_group_t *group, const char *library, const int *ranks,
                                int size, tutti_team_t **team, tutti_request_t **request);
-    tutti_status_t (*nested)(tutti_team_t *team, const tutti_args_t *outer,
-                             const tutti_args_t *call, tutti_request_t **request);
+    tutti_status_t (*nested)(tutti_team_t *team, tutti_task_t *outer, const tutti_args_t *args,
+                             tutti_request_t **request);
     tutti_status_t (*finish)(tutti_request_t *request);
 
-    /* `delegate` runs the `host_algorithm` of a call on these host buffers, as a request to
-     * `finish`. `transfer_for` addresses a message of the call to or from a rank, and
-     * `transfer_failed` says what the call is to return when that has failed. */
-    tutti_status_t (*delegate)(const tutti_args_t *call, char *src, char *dst,
-                               tutti_request_t **request);
-    tutti_transfer_t (*transfer_for)(const tutti_args_t *call, int rank);
-    tutti_status_t (*transfer_failed)(tutti_args_t *call, const tutti_transfer_t *transfer);
+    /* `delegate` runs the `host_algorithm` of a task on these host buffers, as a request to
+     * `finish`. `transfer_for` addresses a message of the task to or from a rank, and
+     * `transfer_failed` says what the task is to return when that has failed. */
+    tutti_status_t (*delegate)(tutti_task_t *task, char *src, char *dst, tutti_request_t **request);
+    tutti_transfer_t (*transfer_for)(tutti_task_t *task, int rank);
+    tutti_status_t (*transfer_failed)(tutti_task_t *task, const tutti_transfer_t *transfer);
 } tutti_services_t;
 
 /* ---- Streams ---- */
@@ -354,8 +426,7 @@ typedef enum { TUTTI_GRAPH_IDLE, TUTTI_GRAPH_WAITS, TUTTI_GRAPH_GONE } tutti_rep
  * TUTTI_NO_PASS. A captured call is tested and finished once for each replay. */
 typedef struct {
     bool (*is_capturing)(void *stream);
-    const char *(*prepare)(const tutti_group_t *group, void *team, tutti_args_t *call,
-                           void **state);
+    const char *(*prepare)(tutti_task_t *task, void **state);
     const char *(*enqueue)(void *state, int pass);
     tutti_status_t (*test)(void *state);
     void (*finish)(void *state,
@@ -386,7 +457,13 @@ typedef struct tutti_team_lib {
     const tutti_algorithm_t *algorithms; /* ends with a NULL name */
     bool one_host;                       /* it serves only teams within a host */
     bool makes_sub_teams; /* so it serves only teams that another library has a transport for */
+    /* How many of a team's small calls it can run at once, beside TUTTI_LARGE_SLOTS large ones: a
+     * power of two. On a sub-team it must then serve every slot up to TUTTI_MAX_SLOTS. With 0 each
+     * call runs alone on its team, in slot 0, and the library gets no nested calls from those that
+     * run several. The plans over a library's transport use all slots whatever this is. */
+    int small_slots;
     const tutti_memory_ops_t *cuda_memory;
+    const tutti_executor_ops_t *cuda_executor;
     const tutti_stream_ops_t *streams;
 
     /* Once in a process, before all else. */
@@ -406,20 +483,15 @@ typedef struct tutti_team_lib {
     bool (*delivered)(void *state);
     void (*job_close)(void *state);
 
-    /* team_connect gets every rank's team info and makes the offers. It is called again for as long
-     * as it returns TUTTI_IN_PROGRESS. */
+    /* team_connect gets every rank's team info and adds the candidates. It is called again for as
+     * long as it returns TUTTI_IN_PROGRESS. */
     bool (*team_open)(void *state, const tutti_group_t *group, void **team, tutti_team_info_t *info,
                       tutti_reason_t *reason);
     tutti_status_t (*team_connect)(void *team, const tutti_team_info_t *infos);
     /* `declined`: some rank declined, so none has looked at this one's team info. */
     void (*team_close)(void *team, bool declined);
 
-    /* A team runs one collective at a time. `test` is called until it or `start` returns something
-     * other than TUTTI_IN_PROGRESS. `cancel` follows an error, the library's own too, or ends the
-     * call early; it must leave the call's buffers to the caller. */
-    tutti_status_t (*start)(void *team, tutti_args_t *call);
-    tutti_status_t (*test)(void *team, tutti_args_t *call);
-    void (*cancel)(void *team, tutti_args_t *call);
+    tutti_task_ops_t tasks; /* for its own algorithms */
 } tutti_team_lib_t;
 
 #ifdef __cplusplus

@@ -33,7 +33,7 @@ call_text_t signature_describe(tutti_signature_t signature)
     if (info->reduces)
         text_append(details, sizeof(details), ", %zu x %s, %s", bytes / type->size, type->name,
                     op_name(op));
-    else if (info->src != SHAPE_NONE && !info->pairwise)
+    else if (info->src != SHAPE_NONE && !info->sizes_are_pairwise)
         text_append(details, sizeof(details), ", %zu bytes", bytes);
     if (info->rooted)
         text_append(details, sizeof(details), ", root %d", signature_root(signature));

@@ -21,13 +21,13 @@ ALWAYS_INLINE tutti_signature_t signature_of(const tutti_args_t *call, int code,
 {
     const collective_traits_t *info = &collective_traits[call->collective];
     uint64_t what = (uint64_t)call->bytes << 16 | (uint64_t)code << 11 |
-                    (call->memory == TUTTI_MEMORY_CUDA && !info->pairwise);
+                    (call->memory == TUTTI_MEMORY_CUDA && !info->sizes_are_pairwise);
     if (call->op)
         what |= (uint64_t)call->type << 6 | (uint64_t)(call->op - TUTTI_SUM) << 2 |
                 (uint64_t)(call->order == TUTTI_ORDER_SERIAL) << 1;
     uint64_t hash = call->op == TUTTI_CUSTOM ? hash_mix(call->element_size, call->order) : 0;
     const size_t *counts = call->src.counts ? call->src.counts : call->dst.counts;
-    for (int rank = 0; counts && !info->pairwise && rank < team_size; rank++)
+    for (int rank = 0; counts && !info->sizes_are_pairwise && rank < team_size; rank++)
         hash = hash_mix(hash, counts[rank]);
     return (tutti_signature_t){what, (info->rooted ? (uint64_t)call->root << 20 : 0) |
                                          (hash & SIGNATURE_FIELD)};

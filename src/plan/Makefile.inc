@@ -22,5 +22,7 @@ libplan_la_SOURCES = \
     src/plan/plan.h \
     src/plan/runner.c \
     src/plan/runner.h \
+    src/plan/task.c \
+    src/plan/task.h \
     src/plan/verify.c \
     src/plan/verify.h

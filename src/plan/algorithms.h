@@ -12,7 +12,7 @@
 /* An allgather that follows a reduce-scatter or a scatter finds its own block in the output. */
 static inline place_t own_block(const plan_t *plan)
 {
-    return collective_is_vector(plan->collective) ? output(plan->rank) : input(plan->rank);
+    return collective_traits[plan->collective].is_vector ? output(plan->rank) : input(plan->rank);
 }
 
 static inline void keep_own_block(plan_t *plan)

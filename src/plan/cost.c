@@ -75,7 +75,7 @@ bool cost_measure(const plan_algorithm_t *algorithm, tutti_collective_t collecti
     }
     *cost = (cost_t){plan.blocks,
                      radix,
-                     collective_traits[collective].pairwise,
+                     collective_traits[collective].sizes_are_pairwise,
                      .peak_messages = peak.messages,
                      .peak_blocks = peak.blocks,
                      .peak_reduced = peak.reduced};

@@ -77,7 +77,7 @@ void plan_reduce(plan_t *plan, place_t to, place_t left, place_t right, int coun
 
 bool plan_build(plan_t *plan, const plan_algorithm_t *algorithm)
 {
-    plan->blocks = collective_is_vector(plan->collective) ? 1 : plan->size;
+    plan->blocks = collective_traits[plan->collective].is_vector ? 1 : plan->size;
     plan->slots = plan->rounds = plan->step_count = plan->source_count = 0;
     plan->out_of_memory = false;
     if (plan->size > 1) {

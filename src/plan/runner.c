@@ -35,7 +35,7 @@ static span_t user_span(const plan_runner_t *x, const tutti_buffer_t *buffer, si
 {
     size_t start = fragment * x->slice;
     size_t count;
-    if (collective_is_vector(x->call->collective)) {
+    if (collective_traits[x->call->collective].is_vector) {
         size_t blocks = (size_t)x->plan->blocks;
         size_t length = window_length(x->call->src.count, start * blocks, x->slice * blocks);
         size_t each = blocks == 1 ? length : divide_up(length, blocks);
@@ -350,13 +350,13 @@ static void choose_fragments(plan_runner_t *x)
 {
     const tutti_args_t *call = x->call;
     size_t longest = max_size(call->src.count, call->dst.count);
-    if (collective_is_vector(call->collective))
+    if (collective_traits[call->collective].is_vector)
         longest = divide_up(longest, (size_t)x->plan->blocks);
     x->slice = longest;
     x->fragment_count = 1;
     size_t max_bytes = runner_slice_bytes(&x->transport->link, x->plan->blocks, x->plan->radix);
     if (longest * x->accumulator_size > max_bytes &&
-        !collective_traits[call->collective].pairwise) {
+        !collective_traits[call->collective].sizes_are_pairwise) {
         /* Equal slices: a short last one would cost as many rounds as a full one. */
         x->fragment_count = divide_up(longest, max_size(max_bytes / x->accumulator_size, 1));
         x->slice = divide_up(longest, x->fragment_count);

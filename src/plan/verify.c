@@ -79,7 +79,7 @@ static cell_t *cell_at(const proof_t *proof, int rank, place_t place, int i)
 
 static bool has_block(const proof_t *proof, int rank, int block, shape_t shape, used_by_t users)
 {
-    bool whole = collective_is_vector(proof->plans->collective) || shape == SHAPE_BLOCKS ||
+    bool whole = collective_traits[proof->plans->collective].is_vector || shape == SHAPE_BLOCKS ||
                  shape == SHAPE_VARYING;
     return collective_uses(users, rank, proof->plans->root) && (whole || block == rank);
 }

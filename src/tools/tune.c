@@ -238,7 +238,7 @@ static void read_options(int argc, char **argv, session_t *session)
                                             {0}};
     for (int option; (option = next_option(argc, argv, ":o:t:c:e:n:", options, help)) != -1;) {
         int collective = option == 'c' ? collective_by_name(optarg) : 0;
-        if (collective < 0 || collective_traits[collective].pairwise)
+        if (collective < 0 || collective_traits[collective].sizes_are_pairwise)
             usage_error("\"%s\" is not a collective that is chosen by size", optarg);
         session->collectives |= option == 'c' ? TUTTI_BIT(collective) : 0;
         session->output = option == 'o' ? optarg : session->output;
@@ -267,7 +267,7 @@ int tune_main(int argc, char **argv)
     field_t *fields = must_allocate(TUTTI_COLLECTIVE_COUNT, sizeof(field_t));
     int count = 0;
     for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
-        if (!collective_traits[collective].pairwise &&
+        if (!collective_traits[collective].sizes_are_pairwise &&
             (!session.collectives || session.collectives & TUTTI_BIT(collective))) {
             fields[count].collective = collective;
             tutti_inspect_scores(session.world, enlist, &fields[count++]);

@@ -1,8 +1,12 @@
 noinst_LTLIBRARIES += libutils.la libreduce.la
 libutils_la_SOURCES = \
+    src/utils/assertion.c \
+    src/utils/assertion.h \
     src/utils/basics.h \
     src/utils/buffer.c \
     src/utils/buffer.h \
+    src/utils/hash_table.c \
+    src/utils/hash_table.h \
     src/utils/hmac.c \
     src/utils/hmac.h \
     src/utils/list.h \

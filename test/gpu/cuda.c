@@ -52,10 +52,11 @@ TEST(every_type_and_op_gives_the_bits_of_the_host, .ranks = {3}, .hosts = {"001"
 static void try_many_fragments(const forced_t *forced, tutti_collective_t collective)
 {
     for (uint64_t seed = 0; seed < 3; seed++)
-        try_call(forced,
-                 &(spec_t){collective, TUTTI_FLOAT32, TUTTI_AVG,
-                           5000011 / (collective_is_vector(collective) ? 1 : (size_t)me.size), 1,
-                           (placement_t)seed, (supply_t)seed, .seed = seed + collective});
+        try_call(
+            forced,
+            &(spec_t){collective, TUTTI_FLOAT32, TUTTI_AVG,
+                      5000011 / (collective_traits[collective].is_vector ? 1 : (size_t)me.size), 1,
+                      (placement_t)seed, (supply_t)seed, .seed = seed + collective});
 }
 
 TEST(long_calls_pass_through_pinned_memory_in_fragments, .hosts = {"010"}, .on = TCP,

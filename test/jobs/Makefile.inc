@@ -6,10 +6,13 @@ test_run_jobs_SOURCES += \
     test/jobs/hosts.c \
     test/jobs/injection.c \
     test/jobs/limits.c \
+    test/jobs/mismatches.c \
     test/jobs/random.c \
     test/jobs/records.c \
     test/jobs/requests.c \
     test/jobs/results.c \
+    test/jobs/shared_memory.c \
     test/jobs/shrink.c \
+    test/jobs/stand_in_device.c \
     test/jobs/startup.c \
     test/jobs/teams.c

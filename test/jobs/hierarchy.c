@@ -25,7 +25,7 @@ static void try_every_collective(tutti_team_t *team, uint64_t seed)
             spec.collective = collective;
             spec.type = widens ? TUTTI_BFLOAT16 : TUTTI_FLOAT32;
             spec.op = seed % 3 == 1 ? TUTTI_SUM : TUTTI_AVG;
-            spec.count = bytes / 4 / (collective_is_vector(collective) ? 1 : size) + 1;
+            spec.count = bytes / 4 / (collective_traits[collective].is_vector ? 1 : size) + 1;
             spec.flags = 0;
             OK(model_try(team, &spec));
             SAYS(last_algorithm(team), "hier/");

@@ -119,7 +119,7 @@ void try_call(const forced_t *forced, const spec_t *given)
     bool reduces = collective_traits[spec->collective].reduces;
     bool custom = reduces && spec->op == TUTTI_CUSTOM;
     bool able = spec->count * type_infos[spec->type].size *
-                        (collective_is_vector(spec->collective) ? 1 : (size_t)me.size) *
+                        (collective_traits[spec->collective].is_vector ? 1 : (size_t)me.size) *
                         (custom ? 12 : 1) <=
                     max_bytes(forced) &&
                 (!custom || forced->takes_reducers);
@@ -138,7 +138,7 @@ void try_call(const forced_t *forced, const spec_t *given)
 void try_edge_counts(const forced_t *forced, tutti_collective_t collective)
 {
     size_t size = (size_t)me.size;
-    size_t blocks = collective_is_vector(collective) ? 1 : size;
+    size_t blocks = collective_traits[collective].is_vector ? 1 : size;
     size_t counts[] = {0,  1,    2,    size - 1,       size + 1,       10,
                        57, 1000, 5003, 70001 / blocks, 300007 / blocks};
     uint64_t seed = (uint64_t)me.size * 1000;

@@ -104,7 +104,7 @@ static tutti_status_t nested(tutti_team_t *team, const tutti_args_t *outer,
     request->call = *call;
     request->src_bytes = total_bytes(call, &call->src, team->group.size);
     request->dst_bytes = total_bytes(call, &call->dst, team->group.size);
-    request->call.bytes = collective_traits[call->collective].pairwise
+    request->call.bytes = collective_traits[call->collective].sizes_are_pairwise
                               ? 0
                               : max_size(request->src_bytes, request->dst_bytes);
     request->call.signature =

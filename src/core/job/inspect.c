@@ -66,8 +66,9 @@ static bool ever_wins(const score_table_t *table, const score_entry_t *entry)
             call.op = kind % 2 && call.memory == TUTTI_MEMORY_HOST ? TUTTI_CUSTOM : TUTTI_SUM;
             call.bytes = &table->entries[i] == entry ? entry->candidate.first_byte
                                                      : table->entries[i].candidate.last_byte + 1;
-            bool possible = call.bytes == 0 || (call.collective != TUTTI_BARRIER &&
-                                                !collective_traits[call.collective].pairwise);
+            bool possible =
+                call.bytes == 0 || (call.collective != TUTTI_BARRIER &&
+                                    !collective_traits[call.collective].sizes_are_pairwise);
             if (possible && score_select(table, &call) == entry)
                 return true;
         }

@@ -233,7 +233,7 @@ static tutti_status_t check_dst_blocks(const checker_t *checker)
 
 tutti_status_t check_memory(tutti_args_t *call, const tutti_call_t *how)
 {
-    bool pairwise = collective_traits[call->collective].pairwise;
+    bool pairwise = collective_traits[call->collective].sizes_are_pairwise;
     const tutti_memory_ops_t *cuda = modules_memory(TUTTI_MEMORY_CUDA);
     if ((unsigned)how->memory > TUTTI_MEMORY_CUDA)
         return refuse("%d is not a kind of memory (tutti_memory_t)", (int)how->memory);
@@ -279,7 +279,7 @@ static tutti_status_t check_buffers(checker_t *checker)
                              &call->dst, &request->dst_bytes);
     if (status == TUTTI_OK && call->dst.counts)
         status = check_dst_blocks(checker);
-    call->bytes = info->pairwise ? 0 : max_size(request->src_bytes, request->dst_bytes);
+    call->bytes = info->sizes_are_pairwise ? 0 : max_size(request->src_bytes, request->dst_bytes);
     return status == TUTTI_OK ? check_overlap(checker) : status;
 }
 

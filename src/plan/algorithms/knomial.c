@@ -75,7 +75,7 @@ void knomial_reduce(plan_t *plan)
 /* Where a node keeps its subtree's blocks. `own` serves a leaf, `whole` the root. */
 static place_t subtree_place(const plan_t *plan, place_t own, place_t whole)
 {
-    if (collective_is_vector(plan->collective))
+    if (collective_traits[plan->collective].is_vector)
         return output(plan->rank);
     if (plan->rank == plan->root)
         return whole;

@@ -25,7 +25,7 @@ static bool is_direct(const run_t *run)
 
 static size_t blocks_of(const run_t *run)
 {
-    return collective_is_vector(run->call->collective) ? 1 : (size_t)run->group->size;
+    return collective_traits[run->call->collective].is_vector ? 1 : (size_t)run->group->size;
 }
 
 size_t pipeline_area_bytes(const run_t *run)

@@ -144,7 +144,8 @@ static const schedule_t *schedule_for(const run_t *run)
         return direct && !call->op && call->collective != TUTTI_BROADCAST ? &pairs_schedule
                                                                           : &staged_schedule;
     bool near = info->point_to_point ? run_is_near(run, call->root) : run->group->one_host;
-    return info->pairwise && able && (near || direct) ? &pairs_schedule : &host_staged_schedule;
+    return info->sizes_are_pairwise && able && (near || direct) ? &pairs_schedule
+                                                                : &host_staged_schedule;
 }
 
 static void begin_range(run_t *run)

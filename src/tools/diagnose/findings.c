@@ -353,7 +353,7 @@ static bool all_wait_for_all(const entry_t *entry)
 {
     int collective = collective_by_name(entry->collective);
     return collective >= 0 && !collective_traits[collective].rooted &&
-           !collective_traits[collective].pairwise && collective != TUTTI_SCAN &&
+           !collective_traits[collective].sizes_are_pairwise && collective != TUTTI_SCAN &&
            collective != TUTTI_EXSCAN;
 }
 

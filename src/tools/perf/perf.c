@@ -221,7 +221,7 @@ static void print_row(const wish_t *wish, const outcome_t *outcome)
 
 static bool passes_through_host(const wish_t *wish, const outcome_t *outcome)
 {
-    bool pairwise = collective_traits[wish->trial.collective].pairwise;
+    bool pairwise = collective_traits[wish->trial.collective].sizes_are_pairwise;
     return wish->trial.memory == TUTTI_MEMORY_CUDA &&
            (strcmp(outcome->algorithm, "cuda/staged") == 0 ||
             strcmp(outcome->algorithm, "cuda/leaders") == 0 ||

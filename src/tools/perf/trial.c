@@ -371,7 +371,7 @@ double trial_bus_factor(const trial_t *trial)
     double size = tutti_size(trial->team);
     if (trial->collective == TUTTI_ALLREDUCE)
         return 2 * (size - 1) / size;
-    return collective_is_vector(trial->collective) || trial->collective == TUTTI_SEND
+    return collective_traits[trial->collective].is_vector || trial->collective == TUTTI_SEND
                ? 1
                : (size - 1) / size;
 }

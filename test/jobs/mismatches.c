@@ -1,0 +1,2 @@
+/* Ranks that make different calls. */
+#include "model.h"

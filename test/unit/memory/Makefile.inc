@@ -1,0 +1,1 @@
+test_run_unit_SOURCES +=

@@ -1,0 +1,2 @@
+test_run_unit_SOURCES += \
+    test/unit/plan/plans.c
