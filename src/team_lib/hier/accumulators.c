@@ -10,7 +10,7 @@
 static void add_wide(void *out, const void *left, const void *right, size_t count, void *arg)
 {
     (void)arg;
-    hier_services->memory(TUTTI_MEMORY_HOST)
+    hier_services->executor(TUTTI_MEMORY_HOST)
         ->reduce(&(tutti_local_reduce_t){TUTTI_INT64, TUTTI_AVG, true, true, .source_count = 2,
                                          .output_count = 1,
                                          .sources = (const void *[]){left, right}, .outputs = &out,
@@ -50,7 +50,7 @@ static void convert(const hier_team_t *team, char *to, const char *from, size_t 
 {
     const tutti_args_t *call = team->call;
     if (count && (team->widens || (finishes && call->op == TUTTI_AVG)))
-        hier_services->memory(TUTTI_MEMORY_HOST)
+        hier_services->executor(TUTTI_MEMORY_HOST)
             ->reduce(&(tutti_local_reduce_t){call->type, call->op, finishes, !finishes,
                                              team->group->size, 1, 1, (const void *[]){from},
                                              (void *[]){to}, &call->scale, count},

@@ -137,7 +137,7 @@ static tutti_status_t post_message(hier_team_t *team, tutti_collective_t collect
     tutti_args_t call = {collective, TUTTI_MEMORY_HOST, TUTTI_UINT8, .root = peer,
                          .element_size = 1};
     *(collective == TUTTI_SEND ? &call.src : &call.dst) = whole(base, bytes);
-    return hier_services->nested(team->subgroups.teams[FLAT], team->call, &call,
+    return hier_services->nested(team->subgroups.teams[FLAT], team->task, &call,
                                  &team->messages[team->message_count++]);
 }
 

@@ -83,7 +83,5 @@ const tutti_team_lib_t hier_team_lib = {
     .team_open = team_open,
     .team_connect = team_connect,
     .team_close = team_close,
-    .start = pipeline_start,
-    .test = pipeline_test,
-    .cancel = pipeline_cancel,
+    .tasks = {.post = pipeline_start, .progress = pipeline_test, .cancel = pipeline_cancel},
 };

@@ -59,7 +59,8 @@ struct hier_team {
     subgroups_t subgroups; /* made by the first call that needs them */
 
     /* The call in progress. */
-    tutti_args_t *call;
+    tutti_task_t *task;
+    const tutti_args_t *call;
     const schedule_t *schedule;
     tutti_args_t accumulator; /* the type, op and element size of nested reductions */
     bool widens;              /* input must be turned into accumulators first */
@@ -77,9 +78,9 @@ extern const tutti_services_t *hier_services;
 
 /* ---- pipeline.c ---- */
 
-tutti_status_t pipeline_start(void *state, tutti_args_t *call);
-tutti_status_t pipeline_test(void *state, tutti_args_t *call);
-void pipeline_cancel(void *state, tutti_args_t *call);
+tutti_status_t pipeline_start(tutti_task_t *task);
+tutti_status_t pipeline_test(tutti_task_t *task);
+void pipeline_cancel(tutti_task_t *task);
 void scratch_free(scratch_t *scratch);
 
 /* Cuts `length` elements into equal slices, so that `copies` of one fit a fragment. */

@@ -65,7 +65,7 @@ tutti_status_t pipeline_post(hier_team_t *team, fragment_t *fragment, level_t le
     call.in_place = call.src.base && call.dst.base &&
                     src.base + tutti_block_offset(&src, rank) * call.element_size ==
                         dst.base + tutti_block_offset(&dst, rank) * call.element_size;
-    return hier_services->nested(team->subgroups.teams[level], team->call, &call,
+    return hier_services->nested(team->subgroups.teams[level], team->task, &call,
                                  &fragment->request);
 }
 
@@ -138,7 +138,7 @@ static void tidy_up(hier_team_t *team)
 static tutti_status_t begin(hier_team_t *team)
 {
     /* Only rails that are used cost connections. */
-    int rails = team->call->algorithm == HIERARCHY_SPLIT ? team->layout.rails : 1;
+    int rails = team->task->algorithm == HIERARCHY_SPLIT ? team->layout.rails : 1;
     tutti_status_t status =
         subgroups_make(&team->subgroups, &team->layout,
                        (bool[SUBGROUPS]){true, team->layout.local < rails,
@@ -169,15 +169,14 @@ static tutti_status_t take_turns(hier_team_t *team)
             status = team->schedule->stages[stage](team, fragment);
         if (status != TUTTI_OK)
             return status;
-        team->call->progressed = true;
+        team->task->progressed = true;
     }
     return TUTTI_OK;
 }
 
-tutti_status_t pipeline_test(void *state, tutti_args_t *call)
+tutti_status_t pipeline_test(tutti_task_t *task)
 {
-    hier_team_t *team = state;
-    (void)call;
+    hier_team_t *team = task->team;
     tutti_status_t status = team->running ? TUTTI_OK : begin(team);
     if (status == TUTTI_OK)
         status = take_turns(team);
@@ -189,21 +188,21 @@ tutti_status_t pipeline_test(void *state, tutti_args_t *call)
     return status;
 }
 
-tutti_status_t pipeline_start(void *state, tutti_args_t *call)
+tutti_status_t pipeline_start(tutti_task_t *task)
 {
-    hier_team_t *team = state;
-    team->call = call;
-    team->schedule = schedules[call->collective];
+    hier_team_t *team = task->team;
+    team->task = task;
+    team->call = task->args;
+    team->schedule = schedules[task->args->collective];
     team->turn = 0;
     team->running = false;
-    return pipeline_test(team, call);
+    return pipeline_test(task);
 }
 
 /* The team has failed, so finishing a nested call ends it. */
-void pipeline_cancel(void *state, tutti_args_t *call)
+void pipeline_cancel(tutti_task_t *task)
 {
-    hier_team_t *team = state;
-    (void)call;
+    hier_team_t *team = task->team;
     subgroups_cancel(&team->subgroups);
     for (int i = 0; i < STAGES; i++)
         settle(&team->slots[i].request);

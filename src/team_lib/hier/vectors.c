@@ -39,7 +39,7 @@ static void widen(const hier_team_t *team, const fragment_t *fragment)
 
 static int rails_of(const hier_team_t *team)
 {
-    return team->call->algorithm == HIERARCHY_SPLIT ? team->layout.rails : 1;
+    return team->task->algorithm == HIERARCHY_SPLIT ? team->layout.rails : 1;
 }
 
 static size_t rail_start(const hier_team_t *team, const fragment_t *fragment, int rail)
