@@ -87,7 +87,7 @@ struct p2p {
     int rank, size;
     uint32_t credit;
     peer_t *peers;
-    list_t busy_peers, free_operations;
+    list_t busy_peers, free_operations, leaving;
     operation_t **blocks;
     size_t block_count, busy_count;
     char *loopback;
@@ -124,8 +124,10 @@ static operation_t *begin(p2p_t *m, tutti_transfer_t *transfer)
     transfer->state = NULL;
     transfer->paused = false;
     transfer->status = TUTTI_ERR_NO_MEMORY;
-    if (list_empty(&m->free_operations) && !add_operations(m))
+    if (list_empty(&m->free_operations) && !add_operations(m)) {
+        tutti_wake(transfer->waker);
         return NULL;
+    }
     operation_t *op = CONTAINER_OF(m->free_operations.previous, operation_t, link);
     list_remove(&op->link);
     *op =
@@ -145,6 +147,7 @@ static void end(p2p_t *m, operation_t *op, tutti_status_t status)
     op->id += (uint64_t)1 << 32;
     list_remove(&op->link);
     list_append(&m->free_operations, &op->link);
+    tutti_wake(op->transfer->waker);
 }
 
 static operation_t *operation_at(const p2p_t *m, size_t index)
@@ -298,6 +301,10 @@ static bool send_packet(p2p_t *m, int rank, operation_t *op)
         channel->commit(channel->self, rank, bytes);
     else if (!p2p_deliver(m, rank, header, bytes))
         end(m, op, TUTTI_ERR_NO_MEMORY);
+    if (op->stage == STAGE_LEAVING && has_left(m, op))
+        end(m, op, TUTTI_OK);
+    else if (op->stage == STAGE_LEAVING)
+        list_append(&m->leaving, &op->link);
     return true;
 }
 
@@ -323,6 +330,11 @@ bool p2p_progress(p2p_t *m)
     bool progressed = false;
     LIST_FOR_EACH (peer, &m->busy_peers, peer_t, link)
         progressed |= drain_queue(m, peer);
+    LIST_FOR_EACH (op, &m->leaving, operation_t, link)
+        if (has_left(m, op)) {
+            end(m, op, TUTTI_OK);
+            progressed = true;
+        }
     return progressed;
 }
 
@@ -350,6 +362,7 @@ static void pause_for_owner(operation_t *op)
     list_remove(&op->link);
     op->stage = STAGE_PAUSED;
     op->transfer->paused = true;
+    tutti_wake(op->transfer->waker);
 }
 
 static void match(p2p_t *m, operation_t *op, int rank, const header_t *header, const void *payload,
@@ -482,16 +495,6 @@ static void transport_receive(void *self, tutti_transfer_t *transfer)
         list_append(&m->posted[bucket], &op->link);
 }
 
-/* A send ends only once its last packet is off this rank's hands: the caller may then compute for
- * as long as it likes without keeping the receiver waiting. */
-static tutti_status_t transport_test(void *self, tutti_transfer_t *transfer)
-{
-    operation_t *op = transfer->state;
-    if (op && op->stage == STAGE_LEAVING && has_left(self, op))
-        end(self, op, TUTTI_OK);
-    return transfer->status;
-}
-
 static void transport_resume(void *self, tutti_transfer_t *transfer)
 {
     p2p_t *m = self;
@@ -555,6 +558,7 @@ p2p_t *p2p_create(const channel_t *near, const channel_t *far, const tutti_job_t
     m->size = size;
     m->credit = (uint32_t)min_size(max_size(UNEXPECTED_BYTES / (size_t)size, 16 * KIB), MAX_CREDIT);
     list_init(&m->busy_peers);
+    list_init(&m->leaving);
     list_init(&m->free_operations);
     for (size_t bucket = 0; bucket < MATCH_BUCKETS; bucket++) {
         list_init(&m->posted[bucket]);
@@ -578,7 +582,6 @@ p2p_t *p2p_create(const channel_t *near, const channel_t *far, const tutti_job_t
     }
     transport->send = transport_send;
     transport->receive = transport_receive;
-    transport->test = transport_test;
     transport->cancel = transport_cancel;
     transport->forget = transport_forget;
     transport->resume = transport_resume;
