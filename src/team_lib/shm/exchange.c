@@ -43,7 +43,7 @@ typedef struct {
 
 static bool in_slices(const tutti_args_t *call)
 {
-    return call->algorithm == SHM_SLICES;
+    return CONTAINER_OF(call, exchange_t, args)->algorithm == SHM_SLICES;
 }
 
 static bool is_per_reader(const tutti_args_t *call)
@@ -174,7 +174,7 @@ static bool publish_input(shm_team_t *team, const tutti_args_t *call)
     }
     team->job->traffic.bytes += staging ? call->bytes / x->fragments : 0;
     slot->scale = call->scale;
-    segment_publish(segment, slot, phase.step, call->signature);
+    segment_publish(segment, slot, phase.step, team->task->signature);
     return true;
 }
 
@@ -186,7 +186,7 @@ static tutti_status_t find_data(shm_team_t *team, const tutti_args_t *call, cons
 {
     const segment_t *segment = &team->segment;
     const segment_slot_t *slot;
-    tutti_status_t status = segment_read_for(&team->segment, call, writer, phase->step, &slot);
+    tutti_status_t status = segment_read_for(&team->segment, team->task, writer, phase->step, &slot);
     if (status != TUTTI_OK)
         return status;
     const pointer_t *pointer = (const pointer_t *)slot->payload;
@@ -208,7 +208,7 @@ static tutti_status_t find_data(shm_team_t *team, const tutti_args_t *call, cons
 }
 
 /* Copies from each writer as it comes, starting with this rank so that readers spread out. */
-static tutti_status_t copy_step(shm_team_t *team, tutti_args_t *call, const phase_t *phase)
+static tutti_status_t copy_step(shm_team_t *team, const tutti_args_t *call, const phase_t *phase)
 {
     exchange_t *x = &team->exchange;
     int rank = team->segment.rank;
@@ -235,7 +235,7 @@ static tutti_status_t copy_step(shm_team_t *team, tutti_args_t *call, const phas
                 memcpy(place, data, to.count * call->element_size);
         }
         team->job->traffic.bytes += to.count * call->element_size;
-        call->progressed = true;
+        team->task->progressed = true;
     }
     return TUTTI_OK;
 }
@@ -266,7 +266,7 @@ static void reduce_to(shm_team_t *team, const tutti_args_t *call, size_t count, 
     job->traffic.bytes += bytes * (size_t)(x->next_writer + (staging != NULL));
 }
 
-static tutti_status_t reduce_step(shm_team_t *team, tutti_args_t *call, const phase_t *phase)
+static tutti_status_t reduce_step(shm_team_t *team, const tutti_args_t *call, const phase_t *phase)
 {
     exchange_t *x = &team->exchange;
     segment_t *segment = &team->segment;
@@ -295,7 +295,7 @@ static tutti_status_t reduce_step(shm_team_t *team, tutti_args_t *call, const ph
     }
     /* A result made from a buffer that its owner has taken back must not spread. */
     if (result && !(x->reads_lent && segment_failed(segment)))
-        segment_publish(segment, result, phase->step + 1, call->signature);
+        segment_publish(segment, result, phase->step + 1, team->task->signature);
     return TUTTI_OK;
 }
 
@@ -372,7 +372,7 @@ static size_t wanted_area(const shm_team_t *team, const tutti_args_t *call)
 }
 
 /* Every rank says how large a fragment it can stage, and all take the least. */
-static tutti_status_t negotiate(shm_team_t *team, tutti_args_t *call)
+static tutti_status_t negotiate(shm_team_t *team, const tutti_args_t *call)
 {
     exchange_t *x = &team->exchange;
     segment_t *segment = &team->segment;
@@ -381,13 +381,13 @@ static tutti_status_t negotiate(shm_team_t *team, tutti_args_t *call)
         if (!hello)
             return TUTTI_IN_PROGRESS;
         ((pointer_t *)hello->payload)->area_bytes = wanted_area(team, call);
-        segment_publish(segment, hello, segment->step, call->signature);
+        segment_publish(segment, hello, segment->step, team->task->signature);
         x->sent_hello = true;
     }
     size_t least = SIZE_MAX;
     for (int rank = 0; rank < segment->size; rank++) {
         const segment_slot_t *hello;
-        tutti_status_t status = segment_read_for(&team->segment, call, rank, segment->step, &hello);
+        tutti_status_t status = segment_read_for(&team->segment, team->task, rank, segment->step, &hello);
         if (status != TUTTI_OK)
             return status;
         least = min_size(least, ((const pointer_t *)hello->payload)->area_bytes);
@@ -396,7 +396,7 @@ static tutti_status_t negotiate(shm_team_t *team, tutti_args_t *call)
     segment_release(segment);
     x->first_step = segment->step;
     x->negotiates = false;
-    call->progressed = true;
+    team->task->progressed = true;
     return TUTTI_OK;
 }
 
@@ -410,11 +410,12 @@ static bool is_shared(const tutti_args_t *call, const tutti_buffer_t *buffer)
            heap_locate(buffer->base, 1, &heap, &offset);
 }
 
-tutti_status_t exchange_start(shm_team_t *team, tutti_args_t *call)
+tutti_status_t exchange_start(shm_team_t *team, const tutti_args_t *call)
 {
     exchange_t *x = &team->exchange;
     segment_t *segment = &team->segment;
-    *x = (exchange_t){segment->step, .pooled = -1};
+    *x = (exchange_t){segment->step, .pooled = -1, .args = *call, .algorithm = team->task->algorithm};
+    call = &x->args;
     /* Input that peers read in place must not be overwritten under them. With slices it is not: a
      * slice changes only after its one reader has answered with the result. */
     bool overwritten = call->needs_input_copy ||
@@ -439,7 +440,7 @@ tutti_status_t exchange_start(shm_team_t *team, tutti_args_t *call)
 }
 
 /* Some of the work, so that the core gets to look at failures and deadlines in a long call. */
-static tutti_status_t advance(shm_team_t *team, tutti_args_t *call)
+static tutti_status_t advance(shm_team_t *team, const tutti_args_t *call)
 {
     enum { MAX_STEPS = 16 };
     exchange_t *x = &team->exchange;
@@ -453,7 +454,7 @@ static tutti_status_t advance(shm_team_t *team, tutti_args_t *call)
             min_size(phase.fragment + 1 + (in_slices(call) ? phase.results : 1), x->fragments);
         while (writes && x->published < wanted && publish_input(team, call)) {
             x->published++;
-            call->progressed = true;
+            team->task->progressed = true;
         }
         if (writes && x->published <= phase.fragment)
             return TUTTI_IN_PROGRESS;
@@ -469,15 +470,16 @@ static tutti_status_t advance(shm_team_t *team, tutti_args_t *call)
         segment_release(segment);
         x->consumed++;
         x->next_writer = 0;
-        call->progressed = true;
+        team->task->progressed = true;
     }
     return x->consumed == steps ? TUTTI_OK : TUTTI_IN_PROGRESS;
 }
 
-tutti_status_t exchange_test(shm_team_t *team, tutti_args_t *call)
+tutti_status_t exchange_test(shm_team_t *team, const tutti_args_t *call)
 {
     exchange_t *x = &team->exchange;
     segment_t *segment = &team->segment;
+    call = &x->args;
     tutti_status_t status = x->negotiates ? negotiate(team, call) : TUTTI_OK;
     if (status == TUTTI_OK)
         status = advance(team, call);

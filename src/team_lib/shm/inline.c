@@ -41,7 +41,7 @@ ALWAYS_INLINE bool publish(shm_team_t *team, const tutti_args_t *call, bool plai
     if (before < bytes)
         memcpy(to + before, call->src.base + before + block, bytes - before);
     slot->scale = call->scale;
-    segment_publish(segment, slot, segment->step, call->signature);
+    segment_publish(segment, slot, segment->step, team->task->signature);
     team->job->traffic.bytes += bytes;
     return true;
 }
@@ -65,7 +65,7 @@ ALWAYS_INLINE void deliver(shm_team_t *team, const tutti_args_t *call, int first
     }
 }
 
-ALWAYS_INLINE tutti_status_t collect(shm_team_t *team, tutti_args_t *call, bool plain)
+ALWAYS_INLINE tutti_status_t collect(shm_team_t *team, const tutti_args_t *call, bool plain)
 {
     segment_t *segment = &team->segment;
     int own = segment->rank;
@@ -84,7 +84,7 @@ ALWAYS_INLINE tutti_status_t collect(shm_team_t *team, tutti_args_t *call, bool 
             continue;
         }
         const segment_slot_t *slot;
-        tutti_status_t status = segment_read_for(segment, call, rank, segment->step, &slot);
+        tutti_status_t status = segment_read_for(segment, team->task, rank, segment->step, &slot);
         if (status != TUTTI_OK) {
             team->arrived = rank - first;
             return status;
@@ -103,7 +103,7 @@ ALWAYS_INLINE tutti_status_t collect(shm_team_t *team, tutti_args_t *call, bool 
     return TUTTI_OK;
 }
 
-ALWAYS_INLINE tutti_status_t advance(shm_team_t *team, tutti_args_t *call, bool plain)
+ALWAYS_INLINE tutti_status_t advance(shm_team_t *team, const tutti_args_t *call, bool plain)
 {
     if (!team->published && !(team->published = publish(team, call, plain)))
         return TUTTI_IN_PROGRESS;
@@ -112,13 +112,13 @@ ALWAYS_INLINE tutti_status_t advance(shm_team_t *team, tutti_args_t *call, bool 
     return status;
 }
 
-tutti_status_t inline_test(shm_team_t *team, tutti_args_t *call)
+tutti_status_t inline_test(shm_team_t *team, const tutti_args_t *call)
 {
     bool plain = call->collective == TUTTI_BARRIER || call->collective == TUTTI_ALLREDUCE;
     return plain ? advance(team, call, true) : advance(team, call, false);
 }
 
-tutti_status_t inline_start(shm_team_t *team, tutti_args_t *call)
+tutti_status_t inline_start(shm_team_t *team, const tutti_args_t *call)
 {
     bool is_root = team->segment.rank == call->root;
     team->published = is_from_root(call) ? !is_root : is_to_root(call) && is_root;

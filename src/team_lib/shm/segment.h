@@ -89,13 +89,13 @@ static inline const segment_slot_t *segment_read(const segment_t *segment, int r
 }
 
 /* The same, for a slot that must belong to `call`; if it does not, this fails the team. */
-static inline tutti_status_t segment_read_for(const segment_t *segment, const tutti_args_t *call,
+static inline tutti_status_t segment_read_for(const segment_t *segment, const tutti_task_t *task,
                                               int rank, uint64_t step, const segment_slot_t **slot)
 {
     if (!(*slot = segment_read(segment, rank, step)))
         return TUTTI_IN_PROGRESS;
-    if (UNLIKELY(!tutti_same_call((*slot)->signature, call->signature)))
-        return segment->services->mismatch(segment->group, call, rank, (*slot)->signature);
+    if (UNLIKELY(!tutti_same_call((*slot)->signature, task->signature)))
+        return segment->services->mismatch(task, rank, (*slot)->signature);
     return TUTTI_OK;
 }
 

@@ -200,20 +200,23 @@ static void team_close(void *state, bool declined)
 
 /* ---- Calls ---- */
 
-static tutti_status_t start(void *team, tutti_args_t *call)
+static tutti_status_t post(tutti_task_t *task)
 {
-    return call->algorithm == SHM_INLINE ? inline_start(team, call) : exchange_start(team, call);
+    shm_team_t *team = task->team;
+    team->task = task;
+    return task->algorithm == SHM_INLINE ? inline_start(team, task->args)
+                                         : exchange_start(team, task->args);
 }
 
-static tutti_status_t test(void *team, tutti_args_t *call)
+static tutti_status_t test(tutti_task_t *task)
 {
-    return call->algorithm == SHM_INLINE ? inline_test(team, call) : exchange_test(team, call);
+    return task->algorithm == SHM_INLINE ? inline_test(task->team, task->args)
+                                         : exchange_test(task->team, task->args);
 }
 
-static void cancel(void *state, tutti_args_t *call)
+static void cancel(tutti_task_t *task)
 {
-    shm_team_t *team = state;
-    (void)call;
+    shm_team_t *team = task->team;
     segment_fail(&team->segment);
     exchange_return_pooled(team);
 }
@@ -233,7 +236,5 @@ const tutti_team_lib_t shm_team_lib = {
     .team_open = team_open,
     .team_connect = team_connect,
     .team_close = team_close,
-    .start = start,
-    .test = test,
-    .cancel = cancel,
+    .tasks = {.post = post, .progress = test, .cancel = cancel},
 };

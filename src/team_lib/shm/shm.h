@@ -70,11 +70,14 @@ typedef struct {
     size_t published; /* fragments */
     size_t consumed;  /* steps after first_step */
     int next_writer;  /* how many ranks' slots of the current step have been dealt with */
+    tutti_args_t args;
+    int algorithm;
 } exchange_t;
 
 typedef struct {
     shm_job_t *job;
     segment_t segment;
+    tutti_task_t *task;
     bool published; /* inline path */
     int arrived;
     exchange_t exchange;
@@ -89,11 +92,11 @@ static inline char *shm_team_staging_of(const segment_t *segment, int rank, uint
     return segment->pages[rank]->reserve + step % SHM_AREAS * SHM_TEAM_AREA;
 }
 
-tutti_status_t inline_start(shm_team_t *team, tutti_args_t *call);
-tutti_status_t inline_test(shm_team_t *team, tutti_args_t *call);
+tutti_status_t inline_start(shm_team_t *team, const tutti_args_t *call);
+tutti_status_t inline_test(shm_team_t *team, const tutti_args_t *call);
 
-tutti_status_t exchange_start(shm_team_t *team, tutti_args_t *call);
-tutti_status_t exchange_test(shm_team_t *team, tutti_args_t *call);
+tutti_status_t exchange_start(shm_team_t *team, const tutti_args_t *call);
+tutti_status_t exchange_test(shm_team_t *team, const tutti_args_t *call);
 void exchange_return_pooled(shm_team_t *team);
 
 #endif
