@@ -107,12 +107,12 @@ static bool reduce_sources(plan_runner_t *x, const pipeline_slot_t *slot, span_t
             .outputs = &target,
             .scales = &call->scale,
             .count = to.count};
-        x->problem = x->memory->reduce(&reduce, call->stream);
+        x->problem = x->executor->reduce(&reduce, x->task->stream);
     } else if (source_count > 1) {
         reduce_with_reducer(x, slot, to, source_count);
     } else if (target != x->sources[0]) {
-        x->problem =
-            x->memory->copy(target, x->sources[0], to.count * call->element_size, call->stream);
+        x->problem = x->executor->copy(target, x->sources[0], to.count * call->element_size,
+                                       x->task->stream);
     }
     return !x->problem;
 }
@@ -170,8 +170,9 @@ static struct iovec *post_transfer(plan_runner_t *x, pipeline_slot_t *slot, cons
                                    .pieces = pieces,
                                    .bytes = total,
                                    .team_id = x->group->id,
-                                   .tag = runner_tag(x->call, slot->fragment),
-                                   .signature = x->call->signature};
+                                   .tag = tutti_task_tag(x->task, slot->fragment),
+                                   .signature = x->task->signature,
+                                   .waker = &x->task->waker};
     (step->kind == STEP_SEND ? x->transport->send : x->transport->receive)(x->transport->self,
                                                                            transfer);
     return pieces + count;
@@ -194,7 +195,7 @@ static void post_round(plan_runner_t *x, pipeline_slot_t *slot)
 static tutti_status_t test_round(plan_runner_t *x, pipeline_slot_t *slot)
 {
     for (int i = slot->transfers_done; i < slot->transfer_count; i++) {
-        tutti_status_t status = x->transport->test(x->transport->self, &slot->transfers[i]);
+        tutti_status_t status = slot->transfers[i].status;
         if (status < 0) {
             x->failed = slot->transfers[i];
             return status;
@@ -210,7 +211,7 @@ static tutti_status_t advance(plan_runner_t *x, pipeline_slot_t *slot)
     if (!slot->busy) {
         if (x->next_fragment == x->fragment_count)
             return TUTTI_OK;
-        slot->busy = x->call->progressed = true;
+        slot->busy = x->task->progressed = true;
         slot->fragment = x->next_fragment++;
         slot->end_step = 0;
         if (x->copies_input && !copy_input(x, slot))
@@ -221,7 +222,7 @@ static tutti_status_t advance(plan_runner_t *x, pipeline_slot_t *slot)
         tutti_status_t status = test_round(x, slot);
         if (status != TUTTI_OK)
             return status;
-        x->call->progressed = true;
+        x->task->progressed = true;
         for (int i = slot->first_step; i < slot->end_step; i++)
             if (x->plan->steps[i].kind == STEP_REDUCE && !run_reduce(x, slot, &x->plan->steps[i]))
                 return TUTTI_ERR_SYSTEM;
@@ -363,9 +364,10 @@ static void choose_fragments(plan_runner_t *x)
     }
 }
 
-tutti_status_t runner_start(plan_runner_t *x, tutti_args_t *call)
+tutti_status_t runner_start(plan_runner_t *x, tutti_task_t *task)
 {
-    x->call = call;
+    x->task = task;
+    x->call = task->args;
     x->problem = NULL;
     x->next_fragment = 0;
     x->slot_count = 0;

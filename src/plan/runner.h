@@ -29,7 +29,7 @@ typedef struct {
     /* Set by the caller before runner_start. */
     const plan_t *plan;
     const tutti_transport_t *transport;
-    const tutti_memory_ops_t *memory;
+    const tutti_executor_ops_t *executor;
     const tutti_group_t *group;
     workspace_t *spare; /* where a large workspace waits between calls; shared by many executors */
 
@@ -37,7 +37,8 @@ typedef struct {
     tutti_transfer_t failed;
     const char *problem;
 
-    tutti_args_t *call;
+    tutti_task_t *task;
+    const tutti_args_t *call;
     size_t slice; /* elements of a block in one fragment */
     size_t fragment_count, next_fragment;
     size_t accumulator_size;
@@ -51,13 +52,8 @@ typedef struct {
 /* The bytes of one block in one fragment. It depends only on what all ranks know alike. */
 size_t runner_slice_bytes(const tutti_link_t *link, int blocks, int radix);
 
-static inline uint64_t runner_tag(const tutti_args_t *call, size_t fragment)
-{
-    return (uint32_t)call->sequence | (fragment & 0x7fffffff) << 32;
-}
-
 /* Once either returns anything but TUTTI_IN_PROGRESS, the runner has let go of the call. */
-tutti_status_t runner_start(plan_runner_t *runner, tutti_args_t *call);
+tutti_status_t runner_start(plan_runner_t *runner, tutti_task_t *task);
 tutti_status_t runner_test(plan_runner_t *runner);
 void runner_cancel(plan_runner_t *runner);
 void runner_free(plan_runner_t *runner);

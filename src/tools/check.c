@@ -159,11 +159,12 @@ static void check_gpu(const tutti_lib_report_t *lib, void *arg)
     void *buffer = NULL;
     const char *problem = memory->use_device(0);
     if (!problem && !(problem = memory->allocate(MIB, &buffer))) {
-        problem = memory->reduce(&(tutti_local_reduce_t){TUTTI_FLOAT32, TUTTI_SUM,
-                                                         .source_count = 1, .output_count = 1,
-                                                         .sources = (const void **)&buffer,
-                                                         .outputs = &buffer, .count = 16},
-                                 NULL);
+        problem = tutti_inspect_executor(TUTTI_MEMORY_CUDA)
+                      ->reduce(&(tutti_local_reduce_t){TUTTI_FLOAT32, TUTTI_SUM, .source_count = 1,
+                                                       .output_count = 1,
+                                                       .sources = (const void **)&buffer,
+                                                       .outputs = &buffer, .count = 16},
+                               NULL);
         if (!problem && !memory->share(buffer, MIB, &(tutti_handle_t){0}))
             problem = "CUDA IPC does not work, so only threads can share a call";
         memory->release(buffer, NULL);

@@ -208,15 +208,15 @@ static void paint(const model_t *model, const view_t *view, int block, const pat
 
 static void transfer(const model_t *model, void *to, const void *from, size_t bytes)
 {
-    const tutti_memory_ops_t *memory =
-        tutti_inspect_memory(model->spec.on_gpu ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST);
-    void *marker = NULL;
-    CHECK(!memory->copy(to, from, bytes, model_gpu.stream));
-    CHECK(!memory->mark || !memory->mark(model_gpu.stream, &marker));
-    for (bool reached = !marker; !reached;)
-        CHECK(!memory->reached(marker, &reached));
-    if (marker)
-        memory->discard(marker);
+    const tutti_executor_ops_t *executor =
+        tutti_inspect_executor(model->spec.on_gpu ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST);
+    void *event = NULL;
+    CHECK(!executor->copy(to, from, bytes, model_gpu.stream));
+    CHECK(!executor->record || !executor->record(model_gpu.stream, &event));
+    for (bool reached = !event; !reached;)
+        CHECK(!executor->query(event, &reached));
+    if (event)
+        executor->destroy_event(event);
 }
 
 void model_refill(model_t *model)

@@ -60,8 +60,8 @@ const tutti_memory_ops_t host_memory = {
     .release = heap_free,
     .share = share,
     .map = map,
-    .copy = copy,
-    .reduce = reduce,
     .reserve = reserve,
     .commit = commit,
 };
+
+const tutti_executor_ops_t host_executor = {.copy = copy, .reduce = reduce};

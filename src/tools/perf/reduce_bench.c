@@ -7,22 +7,22 @@
 
 enum { MAX_SOURCES = 8, ROUNDS = 9 };
 
-static double time_work(const tutti_memory_ops_t *memory, const tutti_local_reduce_t *reduce,
+static double time_work(const tutti_executor_ops_t *executor, const tutti_local_reduce_t *reduce,
                         size_t bytes, bool copy)
 {
-    int repeats = memory->mark ? 10 : 1; /* to hide the cost of a launch */
+    int repeats = executor->record ? 10 : 1; /* to hide the cost of a launch */
     double start = clock_seconds();
     const char *problem = NULL;
     for (int i = 0; i < repeats && !problem; i++)
-        problem = copy ? memory->copy(reduce->outputs[0], reduce->sources[0], bytes, NULL)
-                       : memory->reduce(reduce, NULL);
-    trial_settle(memory, problem);
+        problem = copy ? executor->copy(reduce->outputs[0], reduce->sources[0], bytes, NULL)
+                       : executor->reduce(reduce, NULL);
+    trial_synchronise(executor, problem);
     return (clock_seconds() - start) / repeats;
 }
 
 int reduce_bench(const trial_t *trial, size_t bytes, bool json)
 {
-    const tutti_memory_ops_t *memory = trial_memory(trial);
+    const tutti_executor_ops_t *executor = trial_executor(trial);
     void *buffers[MAX_SOURCES + 1];
     unsigned char *noise = must_allocate(bytes, 1);
     for (size_t i = 0; i < bytes; i++)
@@ -30,7 +30,7 @@ int reduce_bench(const trial_t *trial, size_t bytes, bool json)
             (unsigned char)(0x30 | (hash_mix(0, i) & 0x0f)); /* ordinary numbers in any type */
     for (int i = 0; i <= MAX_SOURCES; i++) {
         must(tutti_alloc(trial->team, bytes, trial->memory, &buffers[i]));
-        trial_settle(memory, memory->copy(buffers[i], noise, bytes, NULL));
+        trial_synchronise(executor, executor->copy(buffers[i], noise, bytes, NULL));
     }
     free(noise);
     const double scales[MAX_SOURCES] = {1, 1, 1, 1, 1, 1, 1, 1};
@@ -51,8 +51,8 @@ int reduce_bench(const trial_t *trial, size_t bytes, bool json)
         double rates[3][ROUNDS];
         for (int round = 0; round < ROUNDS; round++) {
             rates[0][round] =
-                (sources + 1) * (double)bytes / time_work(memory, &reduce, bytes, false) / 1e9;
-            rates[1][round] = 2 * (double)bytes / time_work(memory, &reduce, bytes, true) / 1e9;
+                (sources + 1) * (double)bytes / time_work(executor, &reduce, bytes, false) / 1e9;
+            rates[1][round] = 2 * (double)bytes / time_work(executor, &reduce, bytes, true) / 1e9;
             rates[2][round] = rates[0][round] / rates[1][round];
         }
         for (int i = 0; i < 3; i++)

@@ -17,14 +17,14 @@ typedef struct {
 typedef struct {
     const trial_t *trial;
     tutti_team_t *team; /* of the timed calls; the trial's own serves all others */
-    const tutti_memory_ops_t *memory;
+    const tutti_executor_ops_t *executor;
     int rank, size;
     size_t element, count;
     size_t src_count, dst_count;
     size_t *counts;
     char *blocks[2]; /* the allocations */
     char *src, *dst;
-    char *mirror; /* on the host, for CUDA buffers */
+    char *host_copy; /* only for CUDA buffers */
 } run_t;
 
 static void encode(tutti_type_t type, int value, char *to)
@@ -68,7 +68,7 @@ static void reduce_patterns(const run_t *run, int count, pattern_t *result)
         scales[rank] = 0.5;
     }
     void *output = result->bytes;
-    tutti_inspect_memory(TUTTI_MEMORY_HOST)
+    tutti_inspect_executor(TUTTI_MEMORY_HOST)
         ->reduce(&(tutti_local_reduce_t){run->trial->type, run->trial->op, .divisor = count,
                                          .source_count = count, .output_count = 1,
                                          .sources = sources, .outputs = &output, .scales = scales,
@@ -81,7 +81,7 @@ static void reduce_patterns(const run_t *run, int count, pattern_t *result)
 
 /* ---- Buffers ---- */
 
-const tutti_memory_ops_t *trial_memory(const trial_t *trial)
+const tutti_executor_ops_t *trial_executor(const trial_t *trial)
 {
     const tutti_memory_ops_t *memory = tutti_inspect_memory(trial->memory);
     if (!memory)
@@ -93,20 +93,20 @@ const tutti_memory_ops_t *trial_memory(const trial_t *trial)
             : NULL;
     if (!memory || problem)
         fatal("cannot use a GPU: %s", problem ? problem : "no CUDA module");
-    return memory;
+    return tutti_inspect_executor(trial->memory);
 }
 
-void trial_settle(const tutti_memory_ops_t *memory, const char *problem)
+void trial_synchronise(const tutti_executor_ops_t *executor, const char *problem)
 {
-    void *marker = NULL;
-    if (!problem && memory->mark)
-        problem = memory->mark(NULL, &marker);
-    for (bool reached = !marker; !problem && !reached;)
-        problem = memory->reached(marker, &reached);
+    void *event = NULL;
+    if (!problem && executor->record)
+        problem = executor->record(NULL, &event);
+    for (bool reached = !event; !problem && !reached;)
+        problem = executor->query(event, &reached);
     if (problem)
         fatal("%s", problem);
-    if (marker)
-        memory->discard(marker);
+    if (event)
+        executor->destroy_event(event);
 }
 
 static char *allocate(const run_t *run, size_t count)
@@ -116,7 +116,8 @@ static char *allocate(const run_t *run, size_t count)
     if (run->trial->shared)
         must(tutti_alloc(run->trial->team, bytes, run->trial->memory, &buffer));
     else if (run->trial->memory == TUTTI_MEMORY_CUDA)
-        trial_settle(run->memory, run->memory->allocate(bytes, &buffer));
+        trial_synchronise(run->executor,
+                          tutti_inspect_memory(TUTTI_MEMORY_CUDA)->allocate(bytes, &buffer));
     else if (posix_memalign(&buffer, 4096, bytes) != 0)
         fatal("cannot allocate %zu bytes", bytes);
     return buffer;
@@ -148,18 +149,19 @@ static void set_up(run_t *run, size_t bytes)
     run->blocks[1] = single ? NULL : allocate(run, run->dst_count);
     run->src = run->blocks[0] + (single && run->src_count < larger ? own : 0);
     run->dst = single ? run->blocks[0] + (run->dst_count < larger ? own : 0) : run->blocks[1];
-    run->mirror = trial->memory == TUTTI_MEMORY_CUDA ? must_allocate(larger, run->element) : NULL;
+    run->host_copy =
+        trial->memory == TUTTI_MEMORY_CUDA ? must_allocate(larger, run->element) : NULL;
 }
 
 static void tear_down(run_t *run)
 {
     for (int i = 0; i < 2; i++)
-        if (run->trial->shared || run->mirror)
+        if (run->trial->shared || run->host_copy)
             must(tutti_free(run->blocks[i]));
         else
             free(run->blocks[i]);
     free(run->counts);
-    free(run->mirror);
+    free(run->host_copy);
 }
 
 static void repeat(char *to, size_t bytes, const char *unit, size_t unit_bytes)
@@ -170,11 +172,11 @@ static void repeat(char *to, size_t bytes, const char *unit, size_t unit_bytes)
 
 static void write_buffer(const run_t *run, char *buffer, size_t count, const pattern_t *pattern)
 {
-    repeat(run->mirror ? run->mirror : buffer, count * run->element, pattern->bytes,
+    repeat(run->host_copy ? run->host_copy : buffer, count * run->element, pattern->bytes,
            PERIOD * run->element);
-    if (run->mirror)
-        trial_settle(run->memory,
-                     run->memory->copy(buffer, run->mirror, count * run->element, NULL));
+    if (run->host_copy)
+        trial_synchronise(run->executor,
+                          run->executor->copy(buffer, run->host_copy, count * run->element, NULL));
 }
 
 static size_t count_wrong(const run_t *run)
@@ -183,10 +185,10 @@ static size_t count_wrong(const run_t *run)
     const collective_traits_t *info = &collective_traits[trial->collective];
     if (!collective_uses(info->dst_users, run->rank, trial->root))
         return 0;
-    if (run->mirror)
-        trial_settle(run->memory,
-                     run->memory->copy(run->mirror, run->dst, run->dst_count * run->element, NULL));
-    const char *got = run->mirror ? run->mirror : run->dst;
+    if (run->host_copy)
+        trial_synchronise(run->executor, run->executor->copy(run->host_copy, run->dst,
+                                                             run->dst_count * run->element, NULL));
+    const char *got = run->host_copy ? run->host_copy : run->dst;
     size_t wrong = 0;
     for (int block = 0; block < (per_rank(info->dst) ? run->size : 1); block++) {
         pattern_t expected;
@@ -274,7 +276,7 @@ static tutti_status_t call(const run_t *run)
 static double time_call(const run_t *run, const pattern_t *input)
 {
     const trial_t *trial = run->trial;
-    if (!run->mirror && (trial->collective != TUTTI_BROADCAST || run->rank == trial->root))
+    if (!run->host_copy && (trial->collective != TUTTI_BROADCAST || run->rank == trial->root))
         write_buffer(run, run->src, run->src_count, input);
     /* Without this, ranks that only send would run ahead and the others would time their wait. */
     if (collective_traits[trial->collective].rooted || run->src_count * run->element >= 64 * KIB)
@@ -282,7 +284,7 @@ static double time_call(const run_t *run, const pattern_t *input)
     double start = clock_seconds();
     must(call(run));
     double seconds = clock_seconds() - start;
-    for (size_t at = 0; !run->mirror && at < run->dst_count * run->element; at += CACHE_LINE)
+    for (size_t at = 0; !run->host_copy && at < run->dst_count * run->element; at += CACHE_LINE)
         (void)((volatile char *)run->dst)[at];
     return seconds;
 }
@@ -324,7 +326,7 @@ static run_t open_run(const trial_t *trial, size_t bytes)
 {
     run_t run = {trial,
                  trial->team,
-                 trial_memory(trial),
+                 trial_executor(trial),
                  tutti_rank(trial->team),
                  tutti_size(trial->team),
                  .element = type_infos[trial->type].size};

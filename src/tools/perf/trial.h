@@ -36,9 +36,9 @@ void trial_race(const trial_t *trial, size_t bytes, tutti_team_t *const *teams, 
 double trial_bus_factor(const trial_t *trial);
 
 /* Ends the command if there is no such memory. Selects this rank's GPU. */
-const tutti_memory_ops_t *trial_memory(const trial_t *trial);
+const tutti_executor_ops_t *trial_executor(const trial_t *trial);
 /* Ends the command on a problem, and waits for the device. */
-void trial_settle(const tutti_memory_ops_t *memory, const char *problem);
+void trial_synchronise(const tutti_executor_ops_t *executor, const char *problem);
 
 void sort_doubles(double *values, size_t count);
 
