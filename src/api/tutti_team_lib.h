@@ -330,6 +330,8 @@ typedef struct tutti_locality {
     char host_name[64];
 } tutti_locality_t;
 
+/* The sizes may grow between calls into a library. `localities` then moves, and the old array stays
+ * as it was. */
 typedef struct tutti_job {
     int rank, size;
     int host_count, host_size;
@@ -339,6 +341,8 @@ typedef struct tutti_job {
     bool oversubscribed;                /* ranks outnumber the cores that they may use */
     enum { TUTTI_DIRECT_AUTO, TUTTI_DIRECT_ALWAYS, TUTTI_DIRECT_NEVER } cuda_direct; /* as set */
     bool has_direct; /* a transport has it; known once all libraries have connected */
+    /* The library that brings CUDA memory has no stream table, so plans serve that memory too. */
+    bool device_runs_plans;
     /* Ranks of this host that are asleep. After a store that a peer may be waiting for, issue a
      * sequentially consistent fence, read this, and call `wake` unless it is zero. */
     const uint32_t *sleepers;

@@ -1,16 +1,20 @@
 #include "coll/signature.h"
 
 #include "utils/text.h"
-#include "utils/types.h"
+
+static unsigned field(uint64_t word, int first, int end)
+{
+    return (unsigned)(word >> first & (((uint64_t)1 << (end - first)) - 1));
+}
 
 int signature_root(tutti_signature_t signature)
 {
-    return (int)(signature.which >> 20 & SIGNATURE_FIELD);
+    return (int)field(signature.which, SIGNATURE_ROOT_AT, SIGNATURE_MEMORY_AT);
 }
 
 tutti_op_t signature_op(tutti_signature_t signature)
 {
-    return (tutti_op_t)(TUTTI_SUM + (signature.what >> 2 & 15) % OP_COUNT);
+    return (tutti_op_t)(TUTTI_SUM + field(signature.what, 0, SIGNATURE_TYPE_AT) % OP_COUNT);
 }
 
 const char *signature_code_name(int code)
@@ -20,31 +24,55 @@ const char *signature_code_name(int code)
     return code == SIGNATURE_SPLIT ? "team_split" : "team_create";
 }
 
+int64_t signature_distance(tutti_signature_t mine, tutti_signature_t theirs)
+{
+    uint64_t unit = (uint64_t)1 << SIGNATURE_SEQUENCE_AT;
+    return (int64_t)((theirs.which & -unit) - (mine.which & -unit)) / (int64_t)unit;
+}
+
+/* A signature may come from a peer, so every field is brought into its range. */
 call_text_t signature_describe(tutti_signature_t signature)
 {
     int code = signature_code(signature);
-    size_t bytes = signature.what >> 16;
-    const type_info_t *type = &type_infos[(signature.what >> 6 & 31) % TYPE_COUNT];
+    const collective_traits_t *traits =
+        &collective_traits[code < TUTTI_COLLECTIVE_COUNT ? code : TUTTI_BARRIER];
+    const type_info_t *type =
+        &type_infos[field(signature.what, SIGNATURE_TYPE_AT, SIGNATURE_CODE_AT) % TYPE_COUNT];
+    size_t bytes = signature.what >> SIGNATURE_BYTES_AT;
     tutti_op_t op = signature_op(signature);
+    unsigned checksum =
+        field(signature.which, 0, traits->rooted ? SIGNATURE_ROOT_AT : SIGNATURE_MEMORY_AT);
+
     char details[128] = "";
-    const collective_traits_t *info = code < TUTTI_COLLECTIVE_COUNT
-                                          ? &collective_traits[code]
-                                          : &collective_traits[TUTTI_BARRIER];
-    if (info->reduces)
+    if (traits->reduces)
         text_append(details, sizeof(details), ", %zu x %s, %s", bytes / type->size, type->name,
                     op_name(op));
-    else if (info->src != SHAPE_NONE && !info->sizes_are_pairwise)
+    else if (traits->src != SHAPE_NONE && !traits->sizes_are_pairwise)
         text_append(details, sizeof(details), ", %zu bytes", bytes);
-    if (info->rooted)
+    if (traits->rooted)
         text_append(details, sizeof(details), ", root %d", signature_root(signature));
-    if (signature.which & SIGNATURE_FIELD)
-        text_append(details, sizeof(details), ", %s with checksum %05x",
-                    op == TUTTI_CUSTOM ? "reducer" : "counts",
-                    (unsigned)(signature.which & SIGNATURE_FIELD));
-    text_append(details, sizeof(details), "%s%s", signature.what & 2 ? ", reproducible" : "",
-                signature.what & 1 ? ", CUDA memory" : "");
+    if (checksum)
+        text_append(details, sizeof(details), ", %s with checksum %08x",
+                    op == TUTTI_CUSTOM ? "reducer" : "counts", checksum);
+    if (field(signature.which, SIGNATURE_ORDER_AT, SIGNATURE_SPARE_AT) == TUTTI_ORDER_SERIAL)
+        text_append(details, sizeof(details), ", reproducible");
+    if (field(signature.which, SIGNATURE_MEMORY_AT, SIGNATURE_ORDER_AT))
+        text_append(details, sizeof(details), ", CUDA memory");
+
     call_text_t result;
     text_format(result.text, sizeof(result.text), *details ? "%s(%s)" : "%s%s",
                 signature_code_name(code), *details ? details + 2 : "");
+    return result;
+}
+
+call_text_t message_describe(uint64_t id)
+{
+    call_text_t result;
+    text_format(result.text, sizeof(result.text), id >> 63 ? "send(to " : "recv(from ");
+    if (message_peer(id) < 0)
+        text_append(result.text, sizeof(result.text), "any rank");
+    else
+        text_append(result.text, sizeof(result.text), "rank %d", message_peer(id));
+    text_append(result.text, sizeof(result.text), ", tag %d)", message_tag(id));
     return result;
 }

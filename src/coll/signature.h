@@ -1,52 +1,79 @@
-/* A call in 128 bits, from which it can be described again.
+/* A call in 128 bits, from which it can be described again. It shares a cache line with a small
+ * call's flag and data, and so cannot get longer; the spare bits are for what calls may gain.
  *
- *   what:   bytes (48) | collective (5) | type (5) | op (4) | reproducible (1) | CUDA (1)
- *   which:  sequence number (24) | root (20) | hash of the counts or of the reducer's traits (20)
- */
+ *   what:   bytes (48) | collective (6) | type (5) | op (5)
+ *   which:  sequence number (20) | spare (8) | order (2) | memory (2) | detail (32)
+ *
+ * The detail is a checksum of the counts and of a reducer's traits. A rooted call has no counts
+ * that all ranks know, and keeps its root in the upper 20 bits of the detail. */
 #ifndef COLL_SIGNATURE_H
 #define COLL_SIGNATURE_H
 
 #include "coll/traits.h"
 #include "utils/basics.h"
+#include "utils/types.h"
 
 #define MAX_CALL_BYTES (((size_t)1 << 48) - 1)
 
 /* Codes after the collectives, for the core's own exchanges. */
 enum { SIGNATURE_SPLIT = TUTTI_COLLECTIVE_COUNT, SIGNATURE_CREATE, SIGNATURE_CODES };
 
-enum { SIGNATURE_FIELD = (1 << 20) - 1 };
+/* The lowest bit of each field. */
+enum { SIGNATURE_TYPE_AT = 5, SIGNATURE_CODE_AT = 10, SIGNATURE_BYTES_AT = 16 };
+enum {
+    SIGNATURE_ROOT_AT = 12,
+    SIGNATURE_MEMORY_AT = 32,
+    SIGNATURE_ORDER_AT = 34,
+    SIGNATURE_SPARE_AT = 36,
+    SIGNATURE_SEQUENCE_AT = 44
+};
+
+_Static_assert(OP_COUNT <= 1 << SIGNATURE_TYPE_AT &&
+                   TYPE_COUNT <= 1 << (SIGNATURE_CODE_AT - SIGNATURE_TYPE_AT) &&
+                   SIGNATURE_CODES <= 1 << (SIGNATURE_BYTES_AT - SIGNATURE_CODE_AT),
+               "every op, type and collective has a code in the signature");
 
 /* Without the sequence number. */
-ALWAYS_INLINE tutti_signature_t signature_of(const tutti_args_t *call, int code, int team_size)
+ALWAYS_INLINE tutti_signature_t signature_of(const tutti_args_t *args, int code, int team_size)
 {
-    const collective_traits_t *info = &collective_traits[call->collective];
-    uint64_t what = (uint64_t)call->bytes << 16 | (uint64_t)code << 11 |
-                    (call->memory == TUTTI_MEMORY_CUDA && !info->sizes_are_pairwise);
-    if (call->op)
-        what |= (uint64_t)call->type << 6 | (uint64_t)(call->op - TUTTI_SUM) << 2 |
-                (uint64_t)(call->order == TUTTI_ORDER_SERIAL) << 1;
-    uint64_t hash = call->op == TUTTI_CUSTOM ? hash_mix(call->element_size, call->order) : 0;
-    const size_t *counts = call->src.counts ? call->src.counts : call->dst.counts;
-    for (int rank = 0; counts && !info->sizes_are_pairwise && rank < team_size; rank++)
-        hash = hash_mix(hash, counts[rank]);
-    return (tutti_signature_t){what, (info->rooted ? (uint64_t)call->root << 20 : 0) |
-                                         (hash & SIGNATURE_FIELD)};
+    const collective_traits_t *traits = traits_of(args);
+    uint64_t what = (uint64_t)args->bytes << SIGNATURE_BYTES_AT | (uint64_t)code
+                                                                      << SIGNATURE_CODE_AT;
+    uint64_t which = 0;
+    uint64_t checksum = 0;
+    if (traits->reduces) {
+        what |= (uint64_t)args->type << SIGNATURE_TYPE_AT | (uint64_t)(args->op - TUTTI_SUM);
+        which = (uint64_t)args->order << SIGNATURE_ORDER_AT;
+        checksum = args->op == TUTTI_CUSTOM ? hash_mix(args->element_size, args->order) : 0;
+    }
+    if (!traits->sizes_are_pairwise)
+        which |= (uint64_t)(args->memory == TUTTI_MEMORY_CUDA) << SIGNATURE_MEMORY_AT;
+    if (traits->has_counts && !traits->sizes_are_pairwise) {
+        const size_t *counts = args->src.counts ? args->src.counts : args->dst.counts;
+        for (int rank = 0; counts && rank < team_size; rank++)
+            checksum = hash_mix(checksum, counts[rank]);
+    }
+    if (traits->rooted)
+        checksum = (uint64_t)args->root << SIGNATURE_ROOT_AT | checksum >> (64 - SIGNATURE_ROOT_AT);
+    return (tutti_signature_t){what, which | (uint32_t)checksum};
 }
 
+/* For a signature that has no number yet. */
 static inline tutti_signature_t signature_numbered(tutti_signature_t signature, uint64_t sequence)
 {
-    return (tutti_signature_t){signature.what,
-                               (signature.which & (((uint64_t)1 << 40) - 1)) | sequence << 40};
+    return (tutti_signature_t){signature.what, signature.which | sequence << SIGNATURE_SEQUENCE_AT};
 }
 
 static inline int signature_code(tutti_signature_t signature)
 {
-    return (int)(signature.what >> 11 & 31);
+    return (int)((uint16_t)signature.what >> SIGNATURE_CODE_AT);
 }
 
 int signature_root(tutti_signature_t signature);
 tutti_op_t signature_op(tutti_signature_t signature);
 const char *signature_code_name(int code);
+/* By how many calls `theirs` is ahead of `mine`, if that is under 2^19 either way. */
+int64_t signature_distance(tutti_signature_t mine, tutti_signature_t theirs);
 
 typedef struct {
     char text[160];
@@ -54,5 +81,27 @@ typedef struct {
 
 /* "allreduce(2560 x float32, sum)". */
 call_text_t signature_describe(tutti_signature_t signature);
+
+/* ---- A send or receive in one word, which is never 0: is a send (1) | tag (31) | peer + 2 (32)
+ * ---- */
+
+/* `peer` is a world rank, or -1 for any. */
+static inline uint64_t message_id(bool is_send, int peer, int tag)
+{
+    return (uint64_t)is_send << 63 | (uint64_t)tag << 32 | (uint32_t)(peer + 2);
+}
+
+static inline int message_peer(uint64_t id)
+{
+    return (int)((uint32_t)id - 2);
+}
+
+static inline int message_tag(uint64_t id)
+{
+    return (int)(id >> 32 & INT32_MAX);
+}
+
+/* "send(to rank 3, tag 7)". */
+call_text_t message_describe(uint64_t id);
 
 #endif

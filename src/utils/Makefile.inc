@@ -10,6 +10,7 @@ libutils_la_SOURCES = \
     src/utils/hmac.c \
     src/utils/hmac.h \
     src/utils/list.h \
+    src/utils/lock.h \
     src/utils/socket.c \
     src/utils/socket.h \
     src/utils/text.c \

@@ -1,6 +1,12 @@
 lib_libtutti_la_SOURCES += \
+    src/core/context/context.c \
     src/core/context/context.h \
     src/core/context/error.c \
     src/core/context/error.h \
+    src/core/context/history.h \
+    src/core/context/quarantine.c \
+    src/core/context/quarantine.h \
     src/core/context/settings.c \
-    src/core/context/settings.h
+    src/core/context/settings.h \
+    src/core/context/team_state.c \
+    src/core/context/team_state.h

@@ -5,7 +5,6 @@ lib_libtutti_la_SOURCES += \
     src/core/control/failure.c \
     src/core/control/handshake.c \
     src/core/control/handshake.h \
-    src/core/control/history.h \
     src/core/control/internal.h \
     src/core/control/messages.c \
     src/core/control/monitor.c \

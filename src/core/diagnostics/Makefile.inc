@@ -3,8 +3,6 @@ lib_libtutti_la_SOURCES += \
     src/core/diagnostics/dump.h \
     src/core/diagnostics/event_log.c \
     src/core/diagnostics/event_log.h \
-    src/core/diagnostics/observers.c \
-    src/core/diagnostics/observers.h \
     src/core/diagnostics/recorder.c \
     src/core/diagnostics/recorder.h \
     src/core/diagnostics/trace.c \

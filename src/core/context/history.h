@@ -4,8 +4,8 @@
  *
  * One thread writes. The monitor reads without a lock, and discards what may have been overwritten
  * meanwhile; the release stores keep the writes in order for it. */
-#ifndef CORE_CONTROL_HISTORY_H
-#define CORE_CONTROL_HISTORY_H
+#ifndef CORE_CONTEXT_HISTORY_H
+#define CORE_CONTEXT_HISTORY_H
 
 #include <stdatomic.h>
 
