@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "utils/assertion.h"
 #include "utils/basics.h"
 
 typedef enum { BY_HOST, BY_PACKAGE, BY_NODE, BY_CACHE, BY_GROUP } boundary_t;
@@ -11,21 +12,29 @@ static const char *const boundary_names[] = {"hosts", "packages", "NUMA nodes", 
 /* Ranks that nothing tells apart make groups of about this many, and at most this many groups. */
 enum { GROUP_RANKS = 8 };
 
+/* The number of the host, package and so on that the rank is in, or -1 if it is in several. */
 static int side_of(const tutti_group_t *group, int rank, boundary_t boundary)
 {
-    const tutti_locality_t *place = &group->job->localities[group->world_ranks[rank]];
-    if (boundary == BY_GROUP)
-        return (int)((int64_t)rank *
-                     min_int((int)divide_up((size_t)group->size, GROUP_RANKS), GROUP_RANKS) /
-                     group->size);
-    return boundary == BY_HOST      ? place->host
-           : boundary == BY_PACKAGE ? place->package
-           : boundary == BY_NODE    ? place->node
-                                    : place->cache;
+    const tutti_locality_t *locality = &group->job->localities[group->world_ranks[rank]];
+    switch (boundary) {
+    case BY_HOST:
+        return locality->host;
+    case BY_PACKAGE:
+        return locality->package;
+    case BY_NODE:
+        return locality->node;
+    case BY_CACHE:
+        return locality->cache;
+    default: {
+        int groups = min_int((int)divide_up((size_t)group->size, GROUP_RANKS), GROUP_RANKS);
+        return (int)((int64_t)rank * groups / group->size);
+    }
+    }
 }
 
-/* A rank that may run on either side erases a boundary. Returns the highest side, or -1. */
-static int sides_crossed(const tutti_group_t *group, boundary_t boundary)
+/* The highest side, or -1 if the team does not cross the boundary. A boundary does not count if
+ * some rank may run on either side of it. */
+static int highest_side(const tutti_group_t *group, boundary_t boundary)
 {
     int lowest = side_of(group, 0, boundary);
     int highest = lowest;
@@ -40,11 +49,13 @@ static int sides_crossed(const tutti_group_t *group, boundary_t boundary)
 static void sort_ranks(layout_t *layout, const tutti_group_t *group, boundary_t boundary,
                        int *domains)
 {
-    /* `domains` has each side's domain plus one, and `starts` first counts and then fills. */
+    /* A counting sort. `domains` has each side's domain plus one, so `starts` is used one entry
+     * ahead: placing a domain's ranks moves that entry on from the domain's start to its end. */
     layout->domains = 0;
     for (int rank = 0; rank < group->size; rank++) {
         int *domain = &domains[side_of(group, rank, boundary)];
-        *domain = *domain ? *domain : ++layout->domains;
+        if (!*domain)
+            *domain = ++layout->domains;
         layout->starts[*domain + 1]++;
     }
     for (int domain = 1; domain <= layout->domains; domain++)
@@ -64,12 +75,14 @@ static void sort_ranks(layout_t *layout, const tutti_group_t *group, boundary_t 
 bool layout_make(layout_t *layout, const tutti_group_t *group, bool hosts_only)
 {
     boundary_t boundary = BY_HOST;
-    boundary_t last = hosts_only ? BY_HOST : group->size > MAX_FLAT_RANKS ? BY_GROUP : BY_NODE;
-    while (boundary < last && sides_crossed(group, boundary) < 0)
+    boundary_t last = group->size > MAX_FLAT_RANKS ? BY_GROUP : BY_NODE;
+    while (!hosts_only && boundary < last && highest_side(group, boundary) < 0)
         boundary++;
-    int highest = sides_crossed(group, boundary);
-    if (highest < 0)
-        highest = side_of(group, 0, boundary = BY_HOST);
+    int highest = highest_side(group, boundary);
+    if (highest < 0) {
+        boundary = BY_HOST;
+        highest = side_of(group, 0, BY_HOST);
+    }
     int *domains = calloc((size_t)highest + 1, sizeof(int));
     int *starts = domains ? calloc(2 * (size_t)group->size + 2, sizeof(int)) : NULL;
     *layout = (layout_t){boundary_names[boundary], .starts = starts};
@@ -84,6 +97,7 @@ bool layout_make(layout_t *layout, const tutti_group_t *group, bool hosts_only)
 void layout_find(const layout_t *layout, int rank, int *domain, int *local)
 {
     int position = 0;
+    ASSERT(rank >= 0 && rank < layout->starts[layout->domains]);
     while (layout->members[position] != rank)
         position++;
     for (*domain = 0; layout->starts[*domain + 1] <= position;)
@@ -95,24 +109,41 @@ void layout_find(const layout_t *layout, int rank, int *domain, int *local)
 
 tutti_status_t subgroups_settle(const tutti_services_t *services, tutti_request_t **request)
 {
-    tutti_status_t status = *request ? services->finish(*request) : TUTTI_OK;
-    *request = status == TUTTI_IN_PROGRESS ? *request : NULL;
+    if (!*request)
+        return TUTTI_OK;
+    tutti_status_t status = services->finish(*request);
+    if (status != TUTTI_IN_PROGRESS)
+        *request = NULL;
     return status;
+}
+
+static int sub_team_size(const subgroups_t *subgroups, const layout_t *layout, level_t level)
+{
+    if (level == FLAT)
+        return subgroups->group->size;
+    return level == WITHIN ? layout_width(layout, layout->own) : layout->domains;
+}
+
+/* The team's rank that is rank `index` of the sub-team. */
+static int sub_team_member(const layout_t *layout, level_t level, int index)
+{
+    if (level == FLAT)
+        return index;
+    if (level == WITHIN)
+        return layout->members[layout->starts[layout->own] + index];
+    ASSERT(layout->local < layout->rails);
+    return layout->members[layout->starts[index] + layout->local];
 }
 
 static tutti_status_t begin_sub_team(subgroups_t *subgroups, const layout_t *layout, level_t level)
 {
-    int size = level == WITHIN   ? layout_width(layout, layout->own)
-               : level == ACROSS ? layout->domains
-                                 : subgroups->group->size;
+    int size = sub_team_size(subgroups, layout, level);
     int *ranks = calloc((size_t)size, sizeof(int));
     if (!ranks)
         return subgroups->services->fail(subgroups->group, TUTTI_ERR_NO_MEMORY,
                                          "there is no memory for a sub-team");
     for (int i = 0; i < size; i++)
-        ranks[i] = level == WITHIN   ? layout->members[layout->starts[layout->own] + i]
-                   : level == ACROSS ? layout->members[layout->starts[i] + layout->local]
-                                     : i;
+        ranks[i] = sub_team_member(layout, level, i);
     tutti_status_t status =
         subgroups->services->sub_team(subgroups->group, subgroups->barred[level], ranks, size,
                                       &subgroups->teams[level], &subgroups->creations[level]);
@@ -120,28 +151,38 @@ static tutti_status_t begin_sub_team(subgroups_t *subgroups, const layout_t *lay
     return status;
 }
 
+static tutti_status_t make_sub_team(subgroups_t *subgroups, const layout_t *layout, level_t level)
+{
+    if (!subgroups->teams[level] && !subgroups->creations[level]) {
+        tutti_status_t status = begin_sub_team(subgroups, layout, level);
+        if (status != TUTTI_OK)
+            return status;
+    }
+    return subgroups_settle(subgroups->services, &subgroups->creations[level]);
+}
+
 tutti_status_t subgroups_make(subgroups_t *subgroups, const layout_t *layout,
                               const bool needed[SUBGROUPS])
 {
     tutti_status_t result = TUTTI_OK;
     for (level_t level = 0; level < SUBGROUPS; level++) {
-        tutti_status_t status =
-            needed[level] && !subgroups->teams[level] && !subgroups->creations[level]
-                ? begin_sub_team(subgroups, layout, level)
-                : TUTTI_OK;
-        if (status == TUTTI_OK)
-            status = subgroups_settle(subgroups->services, &subgroups->creations[level]);
+        if (!needed[level])
+            continue;
+        tutti_status_t status = make_sub_team(subgroups, layout, level);
         if (status < 0)
             return status;
-        result = status == TUTTI_OK ? result : status;
+        if (status == TUTTI_IN_PROGRESS)
+            result = status;
     }
     return result;
 }
 
 void subgroups_cancel(subgroups_t *subgroups)
 {
-    for (level_t level = 0; level < SUBGROUPS; level++)
+    for (level_t level = 0; level < SUBGROUPS; level++) {
         subgroups_settle(subgroups->services, &subgroups->creations[level]);
+        ASSERT(!subgroups->creations[level]);
+    }
 }
 
 tutti_buffer_t varying(char *base, const size_t *counts, size_t *offsets, int blocks)

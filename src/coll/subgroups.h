@@ -40,10 +40,11 @@ typedef struct {
 } subgroups_t;
 
 /* Makes the sub-teams that are needed and not there yet. Call it until it is no longer in progress.
- */
+ * Several tasks may do so at once. Each waits only for the sub-teams that it needs, because other
+ * ranks may hold back the call that needs another until this one has ended. */
 tutti_status_t subgroups_make(subgroups_t *subgroups, const layout_t *layout,
                               const bool needed[SUBGROUPS]);
-/* After the team has failed. */
+/* After the team has failed, from any number of its tasks. */
 void subgroups_cancel(subgroups_t *subgroups);
 
 /* Finishes a nested request, and sets it to NULL once it has ended. TUTTI_OK if there is none. */

@@ -1,11 +1,12 @@
 if WITH_HIER
 lib_libtutti_la_SOURCES += \
-    src/team_lib/hier/accumulators.c \
     src/team_lib/hier/alltoall.c \
     src/team_lib/hier/blocks.c \
     src/team_lib/hier/candidates.c \
     src/team_lib/hier/hier.c \
     src/team_lib/hier/hier.h \
+    src/team_lib/hier/local.c \
     src/team_lib/hier/pipeline.c \
+    src/team_lib/hier/pool.c \
     src/team_lib/hier/vectors.c
 endif

@@ -5,6 +5,11 @@
 
 #include "utils/text.h"
 
+typedef struct {
+    hier_pool_t *pool;
+    hier_candidates_t *candidates;
+} hier_job_t;
+
 const tutti_services_t *hier_services;
 
 static bool decline(tutti_reason_t *reason, const char *why)
@@ -20,55 +25,69 @@ static bool load(const tutti_services_t *services, tutti_reason_t *reason)
     return true;
 }
 
-static bool job_open(const tutti_job_t *job, void **state, struct iovec *address,
-                     tutti_reason_t *reason)
-{
-    (void)job, (void)address;
-    return (*state = calloc(1, sizeof(hier_job_t))) != NULL || decline(reason, "out of memory");
-}
-
 static void job_close(void *state)
 {
-    scratch_free(&((hier_job_t *)state)->spare);
-    free(state);
+    hier_job_t *job = state;
+    if (job->pool)
+        pool_free(job->pool);
+    free(job->candidates);
+    free(job);
 }
 
-static void team_close(void *state, bool declined)
+static bool job_open(const tutti_job_t *description, void **state, struct iovec *address,
+                     tutti_reason_t *reason)
 {
-    (void)declined;
-    free(((hier_team_t *)state)->layout.starts);
-    free(state);
+    (void)description, (void)address;
+    hier_job_t *job = malloc(sizeof(*job));
+    if (!job)
+        return decline(reason, "out of memory");
+    *job = (hier_job_t){pool_new(), candidates_new()};
+    if (!job->pool || !job->candidates) {
+        job_close(job);
+        return decline(reason, "out of memory");
+    }
+    *state = job;
+    return true;
 }
 
 static bool team_open(void *state, const tutti_group_t *group, void **result,
                       tutti_team_info_t *info, tutti_reason_t *reason)
 {
     (void)info;
+    const hier_job_t *job = state;
     layout_t layout;
-    bool made = layout_make(&layout, group, false);
-    bool flat = made && (layout.domains == 1 || layout.domains == group->size);
-    hier_team_t *team = *result = made && !flat ? calloc(1, sizeof(*team)) : NULL;
+    if (!layout_make(&layout, group, false))
+        return decline(reason, "out of memory");
+    bool flat = layout.domains == 1 || layout.domains == group->size;
+    hier_team_t *team = flat ? NULL : malloc(sizeof(*team));
     if (!team) {
         free(layout.starts);
         return decline(reason, flat ? "the team has only one level" : "out of memory");
     }
-    *team = (hier_team_t){state, group, .layout = layout,
-                          .subgroups = {hier_services, group, .barred = {NULL, "hier", "hier"}}};
+    *team = (hier_team_t){
+        .pool = job->pool,
+        .candidates = job->candidates,
+        .group = group,
+        .layout = layout,
+        .subgroups = {hier_services, group, .barred = {[ACROSS] = "hier", [FLAT] = "hier"}}};
     hier_services->log(group->job, TUTTI_LOG_DEBUG, "hier cuts %d ranks into %d %s", group->size,
                        layout.domains, layout.boundary);
+    *result = team;
     return true;
 }
 
-static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
+static tutti_status_t team_connect(void *team, const tutti_team_info_t *infos)
 {
-    hier_team_t *team = state;
-    candidates_t *candidates = &team->job->candidates[team->group->one_host];
     (void)infos;
-    if (!candidates_make(candidates, team->group, &team->layout))
-        return TUTTI_ERR_NO_MEMORY;
-    for (int i = 0; i < candidates->count; i++)
-        hier_services->add_candidate(team->group, &candidates->list[i]);
-    return TUTTI_OK;
+    return candidates_add(team) ? TUTTI_OK : TUTTI_ERR_NO_MEMORY;
+}
+
+static void team_close(void *state, bool declined)
+{
+    (void)declined;
+    hier_team_t *team = state;
+    free(team->layout.starts);
+    free(team);
 }
 
 const tutti_team_lib_t hier_team_lib = {
@@ -77,11 +96,16 @@ const tutti_team_lib_t hier_team_lib = {
     .summary = "the other libraries in levels: caches, NUMA nodes, packages, hosts",
     .algorithms = hierarchy_algorithms,
     .makes_sub_teams = true,
+    .small_slots = TUTTI_MAX_SLOTS - TUTTI_LARGE_SLOTS,
     .load = load,
     .job_open = job_open,
     .job_close = job_close,
     .team_open = team_open,
     .team_connect = team_connect,
     .team_close = team_close,
-    .tasks = {.post = pipeline_start, .progress = pipeline_test, .cancel = pipeline_cancel},
+    .tasks = {.init = pipeline_init,
+              .post = pipeline_progress,
+              .progress = pipeline_progress,
+              .cancel = pipeline_cancel,
+              .finalize = pipeline_finalize},
 };

@@ -1,12 +1,32 @@
 /* Takes a call's fragments through the stages of its schedule, so that all levels work at once.
  *
- * Every rank must post a sub-team's calls in one order. So the turns are fixed: in step t, stage s
- * takes fragment t - s. A turn waits only for its own fragment's previous stage. */
-#include <stdlib.h>
-
-#include "coll/traits.h"
+ * The ordering rule. A nested call runs in its task's slot, and within one slot all ranks must post
+ * a sub-team's calls in the same order. So the order never depends on what ends first: in step t,
+ * stage s takes its turn on fragment t - s, for s = 0, 1, 2, 3. A turn
+ *
+ *   1. waits for the nested call of its fragment's previous stage,
+ *   2. submits the stage's local work to the executor,
+ *   3. waits for the executor and posts the stage's nested call, if the stage has one.
+ *
+ * States, in the order in which a task has them:
+ *
+ *   MAKING_SUB_TEAMS   waits for the sub-teams that this call needs
+ *   PREPARING          does the schedule's local work that must come before any result is written
+ *   TAKING_TURNS       as above
+ *   DRAINING           waits for the last local work, and for the schedule's messages
+ *
+ * Invariants:
+ *
+ * - Tasks share only their team's sub-teams, and none waits for a sub-team that it does not need.
+ *   So no task waits for another, and ranks may start different slots in different orders.
+ * - The last stage posts nothing. Fragment f has therefore left its pipeline slot, f % STAGES, when
+ *   fragment f + STAGES enters it in the next step.
+ * - A nested call is posted, and the task ends, only when the executor has done all of the task's
+ *   work. In the other direction, a nested call that has ended has no work left on the stream.
+ * - One round of progress takes at most one step, which is about one fragment's local work.
+ * - A task sleeps only while it waits for a nested call, whose end wakes it. Nothing would wake it
+ *   for a sub-team or an event, so it polls those. */
 #include "team_lib/hier/hier.h"
-#include "utils/basics.h"
 
 static const schedule_t *const schedules[TUTTI_COLLECTIVE_COUNT] = {
     [TUTTI_BARRIER] = &barrier_schedule,
@@ -18,195 +38,263 @@ static const schedule_t *const schedules[TUTTI_COLLECTIVE_COUNT] = {
     [TUTTI_REDUCE_SCATTER] = &reduce_scatter_schedule,
     [TUTTI_REDUCE_SCATTERV] = &reduce_scatter_schedule,
     [TUTTI_ALLTOALL] = &alltoall_schedule,
-    [TUTTI_ALLTOALLV] = &alltoall_schedule,
+    [TUTTI_ALLTOALLV] = &alltoallv_schedule,
 };
 
-static tutti_status_t run_out_of_memory(const hier_team_t *team)
+static subgroups_t *subgroups_of(const hier_task_t *task)
 {
-    return hier_services->fail(team->group, TUTTI_ERR_NO_MEMORY,
-                               "hier has no memory for scratch space");
+    return &((hier_team_t *)task->base->team)->subgroups;
 }
 
-static tutti_status_t settle(tutti_request_t **request)
+/* ---- For the schedules ---- */
+
+void pipeline_cut(hier_task_t *task, size_t length, size_t copies)
 {
-    return subgroups_settle(hier_services, request);
+    task->fragments = fragments_cut(&task->spec, length, HIERARCHY_FRAGMENT_BYTES / copies, 1);
+    task->area_bytes = task->fragments.slice * copies * task->spec.wire.size;
 }
 
-/* ---- For the stages ---- */
-
-void pipeline_cut(hier_team_t *team, size_t length, size_t copies)
+/* A rank that does not use a buffer still states its size, unless only the root knows that. */
+static tutti_buffer_t unused(const tutti_buffer_t *buffer)
 {
-    size_t element_size = team->accumulator.element_size;
-    team->fragments = max_size(
-        divide_up(length, max_size(HIERARCHY_FRAGMENT_BYTES / copies / element_size, 1)), 1);
-    team->slice = divide_up(length, team->fragments);
-    team->area_bytes = team->slice * copies * element_size;
+    return (tutti_buffer_t){.count = buffer->counts ? 0 : buffer->count,
+                            .per_rank = buffer->per_rank};
 }
 
-tutti_status_t pipeline_post(hier_team_t *team, fragment_t *fragment, level_t level,
-                             tutti_collective_t collective, tutti_buffer_t src, tutti_buffer_t dst,
-                             int root)
+tutti_status_t pipeline_nest(hier_task_t *task, level_t level, tutti_collective_t collective,
+                             tutti_buffer_t src, tutti_buffer_t dst, int root)
 {
-    const collective_traits_t *info = &collective_traits[collective];
-    int rank = level == WITHIN ? team->layout.local : team->layout.own;
-    tutti_args_t call =
-        info->reduces ? team->accumulator : (tutti_args_t){.type = TUTTI_UINT8, .element_size = 1};
-    call.collective = collective;
-    call.memory = TUTTI_MEMORY_HOST;
-    call.root = root;
-    call.src =
-        collective_uses(info->src_users, rank, root)
-            ? src
-            : (tutti_buffer_t){.count = src.counts ? 0 : src.count, .per_rank = src.per_rank};
-    call.dst =
-        collective_uses(info->dst_users, rank, root)
-            ? dst
-            : (tutti_buffer_t){.count = dst.counts ? 0 : dst.count, .per_rank = dst.per_rank};
-    call.in_place = call.src.base && call.dst.base &&
-                    src.base + tutti_block_offset(&src, rank) * call.element_size ==
-                        dst.base + tutti_block_offset(&dst, rank) * call.element_size;
-    return hier_services->nested(team->subgroups.teams[level], team->task, &call,
-                                 &fragment->request);
-}
+    const collective_traits_t *traits = &collective_traits[collective];
+    int rank = level == WITHIN ? task->layout->local : task->layout->own;
+    tutti_args_t *nested = &task->nested;
+    ASSERT(level != FLAT && !task->nested_team);
 
-/* ---- Scratch ---- */
-
-void scratch_free(scratch_t *scratch)
-{
-    if (scratch->shared)
-        hier_services->memory(TUTTI_MEMORY_HOST)->release(scratch->base, NULL);
-    else
-        free(scratch->base);
-    *scratch = (scratch_t){0};
-}
-
-static void swap_with_spare(hier_team_t *team)
-{
-    scratch_t held = team->scratch;
-    team->scratch = team->job->spare;
-    team->job->spare = held;
-}
-
-/* Shared if possible, so that the domain's other ranks read it in place. */
-static bool take_scratch(hier_team_t *team, size_t bytes)
-{
-    if (team->job->spare.bytes >= bytes) {
-        swap_with_spare(team);
-        return true;
+    *nested =
+        (tutti_args_t){.collective = collective,
+                       .memory = task->args->memory,
+                       .type = TUTTI_UINT8,
+                       .root = root,
+                       .src = collective_uses(traits->src_users, rank, root) ? src : unused(&src),
+                       .dst = collective_uses(traits->dst_users, rank, root) ? dst : unused(&dst),
+                       .element_size = 1};
+    if (traits->reduces) {
+        nested->type = task->spec.wire.type;
+        nested->element_size = task->spec.wire.size;
+        /* A barrier has no op, and any will do for its empty reduce. */
+        nested->op = task->spec.wire_op ? task->spec.wire_op : TUTTI_SUM;
+        nested->reducer = nested->op == TUTTI_CUSTOM ? local_reducer(task) : NULL;
     }
-    void *base;
-    bool shared = !hier_services->memory(TUTTI_MEMORY_HOST)->allocate(bytes, &base);
-    base = shared ? base : aligned_alloc(CACHE_LINE, bytes);
-    team->scratch = (scratch_t){base, base ? bytes : 0, shared};
-    return base != NULL;
+    nested->in_place = nested->src.base && nested->dst.base &&
+                       src.base + tutti_block_offset(&src, rank) * nested->element_size ==
+                           dst.base + tutti_block_offset(&dst, rank) * nested->element_size;
+    task->nested_team = subgroups_of(task)->teams[level];
+    ASSERT(task->nested_team);
+    return TUTTI_OK;
 }
 
-static bool open_slots(hier_team_t *team)
+/* ---- Setting up ---- */
+
+/* Returns NULL or what went wrong. */
+static const char *lay_out_scratch(hier_task_t *task)
 {
-    size_t blocks = (size_t)(team->layout.domains > team->layout.widest ? team->layout.domains
-                                                                        : team->layout.widest);
-    size_t array_bytes = round_up(2 * blocks * sizeof(size_t), CACHE_LINE);
-    size_t area_bytes = round_up(team->area_bytes, CACHE_LINE);
-    size_t slots = min_size(team->fragments, STAGES);
-    if (!take_scratch(team, slots * (array_bytes + 2 * area_bytes)))
-        return false;
+    size_t slots = min_size(task->fragments.count, STAGES);
+    size_t blocks = max_size((size_t)task->layout->domains, (size_t)task->layout->widest);
+    size_t array_bytes = blocks * sizeof(size_t);
+    size_t area_bytes = round_up(task->area_bytes, CACHE_LINE);
+    char *arrays;
+    char *areas;
+    const char *error =
+        pool_host_scratch(task, 2 * slots * array_bytes + task->extra_bytes, &arrays);
+    if (error)
+        return error;
+    error = pool_areas(task, 2 * slots * area_bytes, &areas);
+    if (error)
+        return error;
+
     for (size_t i = 0; i < slots; i++) {
-        char *base = team->scratch.base + i * (array_bytes + 2 * area_bytes);
-        team->slots[i] = (fragment_t){0,
-                                      {base + array_bytes, base + array_bytes + area_bytes},
-                                      (size_t *)base,
-                                      (size_t *)base + blocks,
-                                      NULL};
+        fragment_t *fragment = &task->slots[i];
+        fragment->counts = (size_t *)(arrays + 2 * i * array_bytes);
+        fragment->offsets = fragment->counts + blocks;
+        fragment->areas[0] = areas ? areas + 2 * i * area_bytes : NULL;
+        fragment->areas[1] = areas ? fragment->areas[0] + area_bytes : NULL;
     }
-    return true;
+    task->extra = arrays + 2 * slots * array_bytes;
+    return NULL;
 }
 
-static void tidy_up(hier_team_t *team)
+static tutti_status_t take_resources(hier_task_t *task)
 {
-    if (team->scratch.bytes > team->job->spare.bytes)
-        swap_with_spare(team);
-    scratch_free(&team->scratch);
-    free(team->messages);
-    free(team->saved_input);
-    team->messages = NULL;
-    team->saved_input = NULL;
-    team->message_count = 0;
+    const char *error = pool_bind(task);
+    if (error)
+        return hier_services->fail(task->group, TUTTI_ERR_SYSTEM,
+                                   "hier cannot use the device of the call's buffers: %s", error);
+    task->schedule->cut(task);
+    error = lay_out_scratch(task);
+    if (error)
+        return hier_services->fail(task->group, TUTTI_ERR_NO_MEMORY,
+                                   "hier has no memory for scratch space: %s", error);
+    return TUTTI_OK;
 }
 
-/* ---- A call ---- */
-
-static tutti_status_t begin(hier_team_t *team)
+tutti_status_t pipeline_init(tutti_task_t *base)
 {
-    /* Only rails that are used cost connections. */
-    int rails = team->task->algorithm == HIERARCHY_SPLIT ? team->layout.rails : 1;
-    tutti_status_t status =
-        subgroups_make(&team->subgroups, &team->layout,
-                       (bool[SUBGROUPS]){true, team->layout.local < rails,
-                                         team->call->collective == TUTTI_ALLTOALLV});
+    hier_team_t *team = base->team;
+    hier_task_t *task = pool_take(team->pool, base);
+    if (!task)
+        return hier_services->fail(team->group, TUTTI_ERR_NO_MEMORY,
+                                   "hier has no memory for a call");
+    task->base = base;
+    task->args = base->args;
+    task->group = team->group;
+    task->layout = &team->layout;
+    task->schedule = schedules[base->args->collective];
+    task->spec = reduction_resolve(base->args, !team->group->one_host);
+    task->rails = base->algorithm == HIERARCHY_SPLIT ? team->layout.rails : 1;
+    task->extra_bytes = 0;
+    task->state = MAKING_SUB_TEAMS;
+    task->turn = 0;
+    task->nested_team = NULL;
+    task->message_count = 0;
+    ASSERT(task->schedule && base->args->order == TUTTI_ORDER_ANY);
+
+    tutti_status_t status = take_resources(task);
+    if (status != TUTTI_OK) {
+        pool_put(task);
+        return status;
+    }
+    base->state = task;
+    return TUTTI_OK;
+}
+
+/* ---- Progress ---- */
+
+static tutti_status_t await_nested(hier_task_t *task, tutti_request_t **request)
+{
+    tutti_status_t status = subgroups_settle(hier_services, request);
+    task->base->sleeps = status == TUTTI_IN_PROGRESS;
+    return status;
+}
+
+static tutti_status_t make_sub_teams(hier_task_t *task)
+{
+    /* A rail costs connections, so it is made only for an algorithm that uses it. */
+    const bool needed[SUBGROUPS] = {[WITHIN] = true,
+                                    [ACROSS] = task->layout->local < task->rails,
+                                    [FLAT] = task->schedule->sends_messages};
+    return subgroups_make(subgroups_of(task), task->layout, needed);
+}
+
+static tutti_status_t run_stage(hier_task_t *task, size_t stage, size_t number)
+{
+    fragment_t *fragment = &task->slots[number % STAGES];
+    ASSERT(stage > 0 || !fragment->request);
+    tutti_status_t status = await_nested(task, &fragment->request);
+    if (status != TUTTI_OK || !task->schedule->stages[stage])
+        return status;
+
+    task->base->progressed = true;
+    fragment->start = number * task->fragments.slice;
+    status = local_begin(task);
     if (status != TUTTI_OK)
         return status;
-    team->running = true;
-    accumulators_choose(team);
-    team->schedule->cut(team);
-    if (!open_slots(team))
-        return run_out_of_memory(team);
-    return team->call->collective == TUTTI_ALLTOALLV ? alltoallv_post_large(team) : TUTTI_OK;
+    status = task->schedule->stages[stage](task, fragment);
+    ASSERT(status != TUTTI_IN_PROGRESS && (stage < STAGES - 1 || !task->nested_team));
+    tutti_status_t submitted = local_end(task);
+    return status == TUTTI_OK ? submitted : status;
 }
 
-/* At most one step, so that the core gets to advance the nested calls. The last stage of a schedule
- * posts nothing, which leaves its slot free for the next step. */
-static tutti_status_t take_turns(hier_team_t *team)
+static tutti_status_t post_nested(hier_task_t *task, fragment_t *fragment)
 {
-    for (int taken = 0; team->turn < (team->fragments + STAGES - 1) * STAGES; team->turn++) {
-        size_t stage = team->turn % STAGES;
-        size_t number = team->turn / STAGES - stage;
-        if (number >= team->fragments)
+    tutti_status_t status = local_test(task);
+    if (status != TUTTI_OK)
+        return status;
+    tutti_team_t *sub_team = task->nested_team;
+    task->nested_team = NULL;
+    task->base->progressed = true;
+    ASSERT(!fragment->request);
+    return hier_services->nested(sub_team, task->base, &task->nested, &fragment->request);
+}
+
+static tutti_status_t take_turns(hier_task_t *task)
+{
+    size_t turns = (task->fragments.count + STAGES - 1) * STAGES;
+    for (int taken = 0; task->turn < turns; task->turn++) {
+        size_t stage = task->turn % STAGES;
+        size_t number = task->turn / STAGES - stage; /* wraps while the pipeline fills */
+        if (number >= task->fragments.count)
             continue;
-        fragment_t *fragment = &team->slots[number % STAGES];
-        tutti_status_t status = taken++ == STAGES ? TUTTI_IN_PROGRESS : settle(&fragment->request);
-        fragment->start = number * team->slice;
-        if (status == TUTTI_OK && team->schedule->stages[stage])
-            status = team->schedule->stages[stage](team, fragment);
+        if (taken++ == STAGES) {
+            task->base->progressed = true;
+            return TUTTI_IN_PROGRESS;
+        }
+        /* A turn that had to wait for the executor has run its stage already. */
+        tutti_status_t status = task->nested_team ? TUTTI_OK : run_stage(task, stage, number);
         if (status != TUTTI_OK)
             return status;
-        team->task->progressed = true;
+        if (task->nested_team)
+            status = post_nested(task, &task->slots[number % STAGES]);
+        if (status != TUTTI_OK)
+            return status;
     }
     return TUTTI_OK;
 }
 
-tutti_status_t pipeline_test(tutti_task_t *task)
+static tutti_status_t drain(hier_task_t *task)
 {
-    hier_team_t *team = task->team;
-    tutti_status_t status = team->running ? TUTTI_OK : begin(team);
-    if (status == TUTTI_OK)
-        status = take_turns(team);
-    while (status == TUTTI_OK && team->message_count > 0 &&
-           (status = settle(&team->messages[team->message_count - 1])) == TUTTI_OK)
-        team->message_count--;
-    if (status == TUTTI_OK)
-        tidy_up(team);
-    return status;
+    for (; task->message_count > 0; task->message_count--) {
+        tutti_status_t status = await_nested(task, &task->messages[task->message_count - 1]);
+        if (status != TUTTI_OK)
+            return status;
+    }
+    return local_test(task);
 }
 
-tutti_status_t pipeline_start(tutti_task_t *task)
+tutti_status_t pipeline_progress(tutti_task_t *base)
 {
-    hier_team_t *team = task->team;
-    team->task = task;
-    team->call = task->args;
-    team->schedule = schedules[task->args->collective];
-    team->turn = 0;
-    team->running = false;
-    return pipeline_test(task);
+    hier_task_t *task = base->state;
+    if (task->state == MAKING_SUB_TEAMS) {
+        tutti_status_t status = make_sub_teams(task);
+        if (status != TUTTI_OK)
+            return status;
+        task->state = task->schedule->prepare ? PREPARING : TAKING_TURNS;
+    }
+    if (task->state == PREPARING) {
+        tutti_status_t status = task->schedule->prepare(task);
+        if (status != TUTTI_OK)
+            return status;
+        task->state = TAKING_TURNS;
+    }
+    if (task->state == TAKING_TURNS) {
+        tutti_status_t status = take_turns(task);
+        if (status != TUTTI_OK)
+            return status;
+        task->state = DRAINING;
+    }
+    return drain(task);
 }
 
-/* The team has failed, so finishing a nested call ends it. */
-void pipeline_cancel(tutti_task_t *task)
+/* ---- The end ---- */
+
+/* The team has failed, and its sub-teams with it, so one attempt to finish a request ends it. */
+void pipeline_cancel(tutti_task_t *base)
 {
-    hier_team_t *team = task->team;
-    subgroups_cancel(&team->subgroups);
+    hier_task_t *task = base->state;
+    subgroups_cancel(subgroups_of(task));
     for (int i = 0; i < STAGES; i++)
-        settle(&team->slots[i].request);
-    for (int i = 0; i < team->message_count; i++)
-        settle(&team->messages[i]);
-    tidy_up(team);
+        subgroups_settle(hier_services, &task->slots[i].request);
+    while (task->message_count > 0) {
+        tutti_request_t **message = &task->messages[--task->message_count];
+        subgroups_settle(hier_services, message);
+        ASSERT(!*message);
+    }
+    local_drain(task);
+}
+
+void pipeline_finalize(tutti_task_t *base)
+{
+    hier_task_t *task = base->state;
+    for (int i = 0; i < STAGES; i++)
+        ASSERT(!task->slots[i].request);
+    ASSERT(task->message_count == 0 && !task->local.in_flight);
+    pool_put(task);
 }

@@ -1,219 +1,222 @@
 /* The schedules of the collectives whose data is one vector. */
 #include "team_lib/hier/hier.h"
-#include "utils/basics.h"
 
-static void cut(hier_team_t *team)
+/* Areas hold accumulators that are not of the caller's type, and a leader's total in a reduce. */
+static void cut(hier_task_t *task)
 {
-    const tutti_args_t *call = team->call;
-    pipeline_cut(team, call->src.count, 1);
-    if (!team->widens && (call->collective != TUTTI_REDUCE || team->layout.local > 0))
-        team->area_bytes = 0;
+    bool holds_total = traits_of(task->args)->to_root && task->layout->local == 0;
+    pipeline_cut(task, task->args->src.count, 1);
+    if (!task->spec.converts_input && !holds_total)
+        task->area_bytes = 0;
 }
 
-static size_t length_of(const hier_team_t *team, const fragment_t *fragment)
+static size_t length_of(const hier_task_t *task, const fragment_t *fragment)
 {
-    return window_length(team->call->src.count, fragment->start, team->slice);
+    return window_length(task->args->src.count, fragment->start, task->fragments.slice);
 }
 
-static char *part_of(const hier_team_t *team, const tutti_buffer_t *buffer,
+static char *part_of(const hier_task_t *task, const tutti_buffer_t *buffer,
                      const fragment_t *fragment)
 {
-    return buffer->base ? buffer->base + fragment->start * team->call->element_size : NULL;
+    return buffer->base ? buffer->base + fragment->start * task->args->element_size : NULL;
 }
 
 /* This rank's contribution as accumulators, once the first stage has widened it. */
-static tutti_buffer_t contribution(const hier_team_t *team, const fragment_t *fragment)
+static tutti_buffer_t contribution(const hier_task_t *task, const fragment_t *fragment)
 {
-    return whole(team->widens ? fragment->areas[0] : part_of(team, &team->call->src, fragment),
-                 length_of(team, fragment));
+    return whole(task->spec.converts_input ? fragment->areas[0]
+                                           : part_of(task, &task->args->src, fragment),
+                 length_of(task, fragment));
 }
 
-static void widen(const hier_team_t *team, const fragment_t *fragment)
+static void widen(hier_task_t *task, const fragment_t *fragment)
 {
-    if (team->widens)
-        accumulators_widen(team, fragment->areas[0], part_of(team, &team->call->src, fragment),
-                           length_of(team, fragment));
+    if (task->spec.converts_input)
+        local_widen(task, fragment->areas[0], part_of(task, &task->args->src, fragment),
+                    length_of(task, fragment));
 }
 
 /* ---- Allreduce: each rail takes a slice of the fragment across ---- */
 
-static int rails_of(const hier_team_t *team)
+/* Ranks beyond the last rail get an empty slice. */
+static size_t rail_start(const hier_task_t *task, const fragment_t *fragment, int rail)
 {
-    return team->task->algorithm == HIERARCHY_SPLIT ? team->layout.rails : 1;
+    size_t length = length_of(task, fragment);
+    return min_size((size_t)rail * divide_up(length, (size_t)task->rails), length);
 }
 
-static size_t rail_start(const hier_team_t *team, const fragment_t *fragment, int rail)
+/* This rank's slice of the result, whose elements count as `unit` each. */
+static tutti_buffer_t own_result(const hier_task_t *task, const fragment_t *fragment, size_t unit)
 {
-    size_t length = length_of(team, fragment);
-    return min_size((size_t)rail * divide_up(length, (size_t)rails_of(team)), length);
-}
-
-static tutti_buffer_t own_result(const hier_team_t *team, const fragment_t *fragment, size_t unit)
-{
-    size_t start = rail_start(team, fragment, team->layout.local);
-    size_t count = rail_start(team, fragment, team->layout.local + 1) - start;
+    size_t start = rail_start(task, fragment, task->layout->local);
+    size_t count = rail_start(task, fragment, task->layout->local + 1) - start;
     return whole(
-        count ? part_of(team, &team->call->dst, fragment) + start * team->call->element_size : NULL,
+        count ? part_of(task, &task->args->dst, fragment) + start * task->args->element_size : NULL,
         count * unit);
 }
 
-static tutti_buffer_t own_accumulators(const hier_team_t *team, const fragment_t *fragment)
+static tutti_buffer_t own_accumulators(const hier_task_t *task, const fragment_t *fragment)
 {
-    tutti_buffer_t result = own_result(team, fragment, 1);
-    return team->widens ? whole(fragment->areas[1], result.count) : result;
+    tutti_buffer_t result = own_result(task, fragment, 1);
+    return task->spec.converts_input ? whole(fragment->areas[1], result.count) : result;
 }
 
-static tutti_buffer_t rail_slices(const hier_team_t *team, fragment_t *fragment, char *base,
+static tutti_buffer_t rail_slices(const hier_task_t *task, fragment_t *fragment, char *base,
                                   size_t unit)
 {
-    int width = layout_width(&team->layout, team->layout.own);
+    int width = layout_width(task->layout, task->layout->own);
     for (int rail = 0; rail < width; rail++)
         fragment->counts[rail] =
-            (rail_start(team, fragment, rail + 1) - rail_start(team, fragment, rail)) * unit;
+            (rail_start(task, fragment, rail + 1) - rail_start(task, fragment, rail)) * unit;
     return varying(base, fragment->counts, fragment->offsets, width);
 }
 
-static tutti_status_t reduce_to_rails(hier_team_t *team, fragment_t *fragment)
+static tutti_status_t reduce_to_rails(hier_task_t *task, fragment_t *fragment)
 {
-    widen(team, fragment);
-    tutti_buffer_t input = contribution(team, fragment);
-    tutti_buffer_t output = own_accumulators(team, fragment);
-    if (rails_of(team) == 1)
-        return pipeline_post(team, fragment, WITHIN, TUTTI_REDUCE, input,
-                             whole(output.base, input.count), 0);
-    return pipeline_post(team, fragment, WITHIN, TUTTI_REDUCE_SCATTERV,
-                         rail_slices(team, fragment, input.base, 1), output, 0);
+    widen(task, fragment);
+    tutti_buffer_t input = contribution(task, fragment);
+    tutti_buffer_t output = own_accumulators(task, fragment);
+    if (task->rails == 1)
+        return pipeline_nest(task, WITHIN, TUTTI_REDUCE, input, whole(output.base, input.count), 0);
+    return pipeline_nest(task, WITHIN, TUTTI_REDUCE_SCATTERV,
+                         rail_slices(task, fragment, input.base, 1), output, 0);
 }
 
-static tutti_status_t reduce_along_rail(hier_team_t *team, fragment_t *fragment)
+static tutti_status_t reduce_along_rail(hier_task_t *task, fragment_t *fragment)
 {
-    tutti_buffer_t slice = own_accumulators(team, fragment);
-    return team->layout.local < rails_of(team)
-               ? pipeline_post(team, fragment, ACROSS, TUTTI_ALLREDUCE, slice, slice, 0)
-               : TUTTI_OK;
+    if (task->layout->local >= task->rails)
+        return TUTTI_OK;
+    tutti_buffer_t slice = own_accumulators(task, fragment);
+    return pipeline_nest(task, ACROSS, TUTTI_ALLREDUCE, slice, slice, 0);
 }
 
-static tutti_status_t spread_results(hier_team_t *team, fragment_t *fragment)
+static tutti_status_t spread_results(hier_task_t *task, fragment_t *fragment)
 {
-    size_t element_size = team->call->element_size;
-    tutti_buffer_t accumulators = own_accumulators(team, fragment);
-    tutti_buffer_t own = own_result(team, fragment, element_size);
+    size_t element_size = task->args->element_size;
+    tutti_buffer_t accumulators = own_accumulators(task, fragment);
+    tutti_buffer_t own = own_result(task, fragment, element_size);
     tutti_buffer_t all =
-        whole(part_of(team, &team->call->dst, fragment), length_of(team, fragment) * element_size);
-    accumulators_finish(team, own.base, accumulators.base, accumulators.count);
-    if (rails_of(team) == 1)
-        return pipeline_post(team, fragment, WITHIN, TUTTI_BROADCAST, all, all, 0);
-    return pipeline_post(team, fragment, WITHIN, TUTTI_ALLGATHERV, own,
-                         rail_slices(team, fragment, all.base, element_size), 0);
+        whole(part_of(task, &task->args->dst, fragment), length_of(task, fragment) * element_size);
+    local_finish(task, own.base, accumulators.base, accumulators.count);
+    if (task->rails == 1)
+        return pipeline_nest(task, WITHIN, TUTTI_BROADCAST, all, all, 0);
+    return pipeline_nest(task, WITHIN, TUTTI_ALLGATHERV, own,
+                         rail_slices(task, fragment, all.base, element_size), 0);
 }
 
-const schedule_t allreduce_schedule = {cut, {reduce_to_rails, reduce_along_rail, spread_results}};
+const schedule_t allreduce_schedule = {
+    .cut = cut, .stages = {reduce_to_rails, reduce_along_rail, spread_results}};
 
-/* ---- Rooted calls. A root that is no leader reaches its leader with its domain's own phase,
- * which therefore comes first in a broadcast and last in a reduce. ---- */
+/* ---- Rooted calls ----
+ *
+ * A root that is not a leader reaches its leader through the call within its domain. In that
+ * domain, that call therefore comes first in a broadcast and last in a reduce. */
 
 typedef struct {
     int domain, local;
-    bool detours; /* this rank's domain has the root, and the root is not its leader */
+    bool is_indirect; /* this rank's domain has the root, and the root is not its leader */
 } root_t;
 
-static root_t root_of(const hier_team_t *team)
+static root_t root_of(const hier_task_t *task)
 {
     root_t root;
-    layout_find(&team->layout, team->call->root, &root.domain, &root.local);
-    root.detours = root.domain == team->layout.own && root.local > 0;
+    layout_find(task->layout, task->args->root, &root.domain, &root.local);
+    root.is_indirect = root.domain == task->layout->own && root.local > 0;
     return root;
 }
 
-static tutti_status_t broadcast_if(hier_team_t *team, fragment_t *fragment, bool takes_part,
+static tutti_status_t broadcast_if(hier_task_t *task, fragment_t *fragment, bool takes_part,
                                    level_t level, int root)
 {
+    if (!takes_part)
+        return TUTTI_OK;
     tutti_buffer_t part =
-        whole(part_of(team, &team->call->dst, fragment), length_of(team, fragment));
-    return takes_part ? pipeline_post(team, fragment, level, TUTTI_BROADCAST, part, part, root)
-                      : TUTTI_OK;
+        whole(part_of(task, &task->args->dst, fragment), length_of(task, fragment));
+    return pipeline_nest(task, level, TUTTI_BROADCAST, part, part, root);
 }
 
-static tutti_status_t broadcast_from_root(hier_team_t *team, fragment_t *fragment)
+static tutti_status_t broadcast_from_root(hier_task_t *task, fragment_t *fragment)
 {
-    root_t root = root_of(team);
-    return broadcast_if(team, fragment, root.detours, WITHIN, root.local);
+    root_t root = root_of(task);
+    return broadcast_if(task, fragment, root.is_indirect, WITHIN, root.local);
 }
 
-static tutti_status_t broadcast_across(hier_team_t *team, fragment_t *fragment)
+static tutti_status_t broadcast_across(hier_task_t *task, fragment_t *fragment)
 {
-    return broadcast_if(team, fragment, team->layout.local == 0, ACROSS, root_of(team).domain);
+    return broadcast_if(task, fragment, task->layout->local == 0, ACROSS, root_of(task).domain);
 }
 
-static tutti_status_t broadcast_from_leader(hier_team_t *team, fragment_t *fragment)
+static tutti_status_t broadcast_from_leader(hier_task_t *task, fragment_t *fragment)
 {
-    return broadcast_if(team, fragment, !root_of(team).detours, WITHIN, 0);
+    return broadcast_if(task, fragment, !root_of(task).is_indirect, WITHIN, 0);
 }
 
 const schedule_t broadcast_schedule = {
-    cut, {broadcast_from_root, broadcast_across, broadcast_from_leader}};
+    .cut = cut, .stages = {broadcast_from_root, broadcast_across, broadcast_from_leader}};
 
-static tutti_buffer_t running_total(const hier_team_t *team, const fragment_t *fragment)
+/* Where the accumulators of a reduce gather on this rank. */
+static tutti_buffer_t running_total(const hier_task_t *task, const fragment_t *fragment)
 {
-    bool in_result = team->group->rank == team->call->root && !team->widens;
-    return whole(in_result ? part_of(team, &team->call->dst, fragment) : fragment->areas[1],
-                 length_of(team, fragment));
+    bool in_result = task->group->rank == task->args->root && !task->spec.converts_input;
+    return whole(in_result ? part_of(task, &task->args->dst, fragment) : fragment->areas[1],
+                 length_of(task, fragment));
 }
 
-static tutti_status_t reduce_to_leader(hier_team_t *team, fragment_t *fragment)
+static tutti_status_t reduce_to_leader(hier_task_t *task, fragment_t *fragment)
 {
-    widen(team, fragment);
-    return root_of(team).detours
-               ? TUTTI_OK
-               : pipeline_post(team, fragment, WITHIN, TUTTI_REDUCE, contribution(team, fragment),
-                               running_total(team, fragment), 0);
+    widen(task, fragment);
+    if (root_of(task).is_indirect)
+        return TUTTI_OK;
+    return pipeline_nest(task, WITHIN, TUTTI_REDUCE, contribution(task, fragment),
+                         running_total(task, fragment), 0);
 }
 
-static tutti_status_t reduce_across(hier_team_t *team, fragment_t *fragment)
+static tutti_status_t reduce_across(hier_task_t *task, fragment_t *fragment)
 {
-    root_t root = root_of(team);
-    tutti_buffer_t total = running_total(team, fragment);
-    return team->layout.local > 0
-               ? TUTTI_OK
-               : pipeline_post(team, fragment, ACROSS, TUTTI_REDUCE,
-                               root.detours ? contribution(team, fragment) : total, total,
-                               root.domain);
+    if (task->layout->local > 0)
+        return TUTTI_OK;
+    root_t root = root_of(task);
+    tutti_buffer_t total = running_total(task, fragment);
+    tutti_buffer_t input = root.is_indirect ? contribution(task, fragment) : total;
+    return pipeline_nest(task, ACROSS, TUTTI_REDUCE, input, total, root.domain);
 }
 
-static tutti_status_t reduce_to_root(hier_team_t *team, fragment_t *fragment)
+static tutti_status_t reduce_to_root(hier_task_t *task, fragment_t *fragment)
 {
-    root_t root = root_of(team);
-    tutti_buffer_t total = running_total(team, fragment);
-    return !root.detours
-               ? TUTTI_OK
-               : pipeline_post(team, fragment, WITHIN, TUTTI_REDUCE,
-                               team->layout.local == 0 ? total : contribution(team, fragment),
-                               total, root.local);
+    root_t root = root_of(task);
+    if (!root.is_indirect)
+        return TUTTI_OK;
+    tutti_buffer_t total = running_total(task, fragment);
+    tutti_buffer_t input = task->layout->local == 0 ? total : contribution(task, fragment);
+    return pipeline_nest(task, WITHIN, TUTTI_REDUCE, input, total, root.local);
 }
 
-static tutti_status_t finish_on_root(hier_team_t *team, fragment_t *fragment)
+static tutti_status_t finish_on_root(hier_task_t *task, fragment_t *fragment)
 {
-    if (team->group->rank == team->call->root)
-        accumulators_finish(team, part_of(team, &team->call->dst, fragment),
-                            running_total(team, fragment).base, length_of(team, fragment));
+    if (task->group->rank == task->args->root)
+        local_finish(task, part_of(task, &task->args->dst, fragment),
+                     running_total(task, fragment).base, length_of(task, fragment));
     return TUTTI_OK;
 }
 
 const schedule_t reduce_schedule = {
-    cut, {reduce_to_leader, reduce_across, reduce_to_root, finish_on_root}};
+    .cut = cut, .stages = {reduce_to_leader, reduce_across, reduce_to_root, finish_on_root}};
 
-/* ---- Barrier: an empty reduce and broadcast still tell who has come ---- */
+/* ---- Barrier: an empty reduce and broadcast carry the arrivals and the release ---- */
 
-static tutti_status_t gather_at_leader(hier_team_t *team, fragment_t *fragment)
+static tutti_status_t gather_at_leader(hier_task_t *task, fragment_t *fragment)
 {
-    return pipeline_post(team, fragment, WITHIN, TUTTI_REDUCE, whole(NULL, 0), whole(NULL, 0), 0);
+    (void)fragment;
+    return pipeline_nest(task, WITHIN, TUTTI_REDUCE, whole(NULL, 0), whole(NULL, 0), 0);
 }
 
-static tutti_status_t meet_across(hier_team_t *team, fragment_t *fragment)
+static tutti_status_t meet_across(hier_task_t *task, fragment_t *fragment)
 {
-    return team->layout.local > 0 ? TUTTI_OK
-                                  : pipeline_post(team, fragment, ACROSS, TUTTI_BARRIER,
-                                                  whole(NULL, 0), whole(NULL, 0), 0);
+    (void)fragment;
+    if (task->layout->local > 0)
+        return TUTTI_OK;
+    return pipeline_nest(task, ACROSS, TUTTI_BARRIER, whole(NULL, 0), whole(NULL, 0), 0);
 }
 
-const schedule_t barrier_schedule = {cut, {gather_at_leader, meet_across, broadcast_from_leader}};
+const schedule_t barrier_schedule = {
+    .cut = cut, .stages = {gather_at_leader, meet_across, broadcast_from_leader}};
