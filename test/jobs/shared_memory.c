@@ -1,2 +1,357 @@
 /* The shm library: slots, staging, and what lost ranks leave behind. */
+#include <sys/resource.h>
+
 #include "model.h"
+
+/* ---- Calls whose buffers the test places ---- */
+
+/* An allreduce, allgather or reduce to the last rank, of int32. */
+typedef struct {
+    tutti_collective_t collective;
+    int id; /* makes its values its own */
+    size_t count;
+    int32_t *src, *dst;
+    tutti_request_t *request;
+} call_t;
+
+static int32_t value_of(const call_t *call, int rank, size_t index)
+{
+    return (int32_t)((index * 31 + (size_t)call->id * 7919) % 1000003) * (rank + 1);
+}
+
+static size_t result_count(const call_t *call)
+{
+    return call->count * (call->collective == TUTTI_ALLGATHER ? (size_t)me.size : 1);
+}
+
+static void post(call_t *call)
+{
+    for (size_t i = 0; i < call->count; i++)
+        call->src[i] = value_of(call, me.rank, i);
+    const tutti_call_t *how = TUTTI_CALL(.request = &call->request, .timeout = 20);
+    if (call->collective == TUTTI_ALLGATHER)
+        OK(tutti_allgather(me.world, call->src, call->dst, call->count, TUTTI_INT32, how));
+    else if (call->collective == TUTTI_ALLREDUCE)
+        OK(tutti_allreduce(me.world, call->src, call->dst, call->count, TUTTI_INT32, TUTTI_SUM,
+                           how));
+    else
+        OK(tutti_reduce(me.world, call->src, call->dst, call->count, TUTTI_INT32, TUTTI_SUM,
+                        me.size - 1, how));
+}
+
+static int32_t expected(const call_t *call, size_t index)
+{
+    if (call->collective == TUTTI_ALLGATHER)
+        return value_of(call, (int)(index / call->count), index % call->count);
+    int32_t sum = 0;
+    for (int rank = 0; rank < me.size; rank++)
+        sum += value_of(call, rank, index);
+    return sum;
+}
+
+static void wait_and_check(call_t *call)
+{
+    OK(tutti_wait(call->request));
+    OK(tutti_request_free(call->request));
+    if (call->collective == TUTTI_REDUCE && me.rank != me.size - 1)
+        return;
+    for (size_t i = 0; i < result_count(call); i++)
+        if (call->dst[i] != expected(call, i))
+            FAIL("element %zu of call %d (%s of %zu) is %d and not %d", i, call->id,
+                 collective_traits[call->collective].name, call->count, call->dst[i],
+                 expected(call, i));
+}
+
+/* Ends the job, and reads from its debug log how many calls took a small pooled ring. */
+static long leave_and_count_fallbacks(void)
+{
+    OK(tutti_team_destroy(me.world));
+    me.world = NULL;
+    const char *line = strstr(own_stderr(), "shm read ");
+    CHECK(line && (line = strchr(line, ';')));
+    return strtol(line + 1, NULL, 10);
+}
+
+/* ---- Calls in flight ---- */
+
+TEST(calls_of_mixed_sizes_are_right_with_many_in_flight, .ranks = {2, 3, 5}, .quick = true)
+{
+    enum { ROUNDS = 6, CALLS = 40 };
+    const size_t sizes[] = {64, 2 * KIB, 12 * KIB, 60 * KIB, 300 * KIB};
+    for (uint64_t round = 0; round < ROUNDS; round++) {
+        model_t *models[CALLS];
+        tutti_request_t *requests[CALLS];
+        for (uint64_t i = 0; i < CALLS; i++) {
+            uint64_t seed = hash_mix(round, i);
+            spec_t spec = model_random(seed, me.size, sizes[seed % COUNT_OF(sizes)]);
+            models[i] = model_new(me.world, &spec);
+        }
+        for (int i = 0; i < CALLS; i++)
+            OK(model_call(models[i], &requests[i], NULL, NULL));
+        for (int i = CALLS - 1; i >= 0; i--) {
+            OK(tutti_wait(requests[i]));
+            model_check(models[i]);
+            OK(tutti_request_free(requests[i]));
+            model_free(models[i]);
+        }
+    }
+}
+
+/* Each rank puts some results over the input of an earlier call, and so holds other calls back than
+ * its peers do. `counts` are those that the calls choose from. */
+static void run_with_overlaps(int32_t *memory, const size_t *counts, size_t choices, uint64_t seed)
+{
+    enum { CALLS = 24 };
+    const tutti_collective_t collectives[] = {TUTTI_ALLREDUCE, TUTTI_REDUCE, TUTTI_ALLGATHER};
+    size_t room = counts[choices - 1];
+    call_t calls[CALLS];
+    bool is_covered[CALLS] = {false};
+    for (int i = 0; i < CALLS; i++) {
+        uint64_t common = hash_mix(seed, (uint64_t)i);
+        uint64_t own = hash_mix(common, (uint64_t)me.rank);
+        call_t *call = &calls[i];
+        *call = (call_t){.collective = collectives[common % COUNT_OF(collectives)],
+                         .id = i + (int)(seed % 100),
+                         .count = counts[(common >> 8) % choices],
+                         .src = memory + 2 * (size_t)i * room,
+                         .dst = memory + (2 * (size_t)i + 1) * room};
+        if (call->collective == TUTTI_ALLGATHER)
+            call->count = divide_up(call->count, 2 * (size_t)me.size);
+        int earlier = i - 1 - (int)(own % 6);
+        if (earlier >= 0 && !is_covered[earlier] && (own >> 8) % 2) {
+            is_covered[earlier] = true;
+            call->dst = calls[earlier].src;
+        }
+        post(call);
+    }
+    for (int i = 0; i < CALLS; i++)
+        wait_and_check(&calls[i]);
+}
+
+TEST(ranks_may_start_calls_in_different_orders_wherever_they_stage_them, .ranks = {2, 3},
+     .quick = true)
+{
+    /* In the cell; in one area, by each algorithm; in several; and negotiated, in a large ring. */
+    const size_t counts[] = {8, 400, 3000, 7000, 16000, 24000, 80000};
+    const size_t bytes = 48 * counts[COUNT_OF(counts) - 1] * sizeof(int32_t);
+    int32_t *unshared = must_malloc(bytes);
+    void *shared;
+    OK(tutti_alloc(me.world, bytes, TUTTI_MEMORY_HOST, &shared));
+    /* Peers read the buffers of no rank in place, then of the first, and then of all. */
+    const int sharing_ranks[] = {0, 1, me.size};
+    uint64_t seed = 0;
+    for (size_t supply = 0; supply < COUNT_OF(sharing_ranks); supply++) {
+        int32_t *memory = me.rank < sharing_ranks[supply] ? shared : unshared;
+        for (size_t i = 0; i < COUNT_OF(counts); i++) {
+            run_with_overlaps(memory, &counts[i], 1, seed++);
+            run_with_overlaps(memory, counts, i + 1, seed++);
+        }
+    }
+    OK(tutti_free(shared));
+    free(unshared);
+}
+
+/* ---- The fallback for team staging ---- */
+
+/* Rank 0 runs reduces ahead of an earlier allreduce, until they fill its team staging. Rank 1 reads
+ * them only after that allreduce, which therefore must not wait for the staging. */
+TEST(a_call_does_not_wait_for_staging_that_later_calls_have_filled, .ranks = {2},
+     .joins_itself = true, .quick = true)
+{
+    enum { LATER = 6, COUNT = 256 };
+    static int32_t src[LATER * COUNT];
+    static int32_t dst[LATER * COUNT];
+    static int32_t later_src[LATER][COUNT];
+    int32_t first_src;
+    int32_t first_dst;
+    OK(join("LOG_LEVEL=debug", &me.world));
+    call_t calls[2 + LATER] = {
+        {TUTTI_ALLREDUCE, 0, 1, me.rank == 0 ? dst : &first_src, .dst = &first_dst},
+        {TUTTI_ALLREDUCE, 1, COUNT_OF(src), src, .dst = dst}};
+    for (size_t i = 0; i < LATER; i++)
+        calls[2 + i] = (call_t){TUTTI_REDUCE, 2 + (int)i, COUNT, later_src[i],
+                                .dst = me.rank == 1 ? src + i * COUNT : NULL};
+    if (me.rank == 1)
+        meet();
+    for (size_t i = 0; i < COUNT_OF(calls); i++)
+        post(&calls[i]);
+    if (me.rank == 0) {
+        /* The first two calls occupy two of the four small slots. */
+        OK(tutti_wait(calls[2].request));
+        OK(tutti_wait(calls[3].request));
+        OK(tutti_wait(calls[6].request));
+        OK(tutti_wait(calls[7].request));
+        meet();
+    }
+    for (size_t i = 0; i < COUNT_OF(calls); i++)
+        wait_and_check(&calls[i]);
+    CHECK(leave_and_count_fallbacks() > 0 || me.rank == 1);
+}
+
+enum { AREAS = 4, SLICED_COUNT = 4000 };
+
+/* Rank 0 stages the input of one call in each area, and so has none left for their results. */
+static void post_more_than_team_staging_holds(call_t *calls)
+{
+    static int32_t buffers[AREAS][2][SLICED_COUNT];
+    if (me.rank > 0)
+        meet();
+    for (int i = 0; i < AREAS; i++) {
+        calls[i] = (call_t){TUTTI_ALLREDUCE, i, SLICED_COUNT, buffers[i][0], .dst = buffers[i][1]};
+        post(&calls[i]);
+    }
+    if (me.rank == 0)
+        meet();
+}
+
+TEST(calls_in_flight_may_need_more_than_the_team_staging, .ranks = {3}, .joins_itself = true,
+     .quick = true)
+{
+    enum { ROUNDS = 50 };
+    OK(join("LOG_LEVEL=debug", &me.world));
+    long before = shared_memory_in_use();
+    for (int round = 0; round < ROUNDS; round++) {
+        call_t calls[AREAS];
+        post_more_than_team_staging_holds(calls);
+        for (int i = 0; i < AREAS; i++)
+            wait_and_check(&calls[i]);
+        OK(tutti_barrier(me.world, NULL));
+    }
+    AT_MOST(shared_memory_in_use() - before, AREAS * 256);
+    CHECK(leave_and_count_fallbacks() >= ROUNDS || me.rank > 0);
+}
+
+TEST(blocking_calls_never_need_more_than_the_team_staging, .ranks = {2, 3}, .joins_itself = true)
+{
+    OK(join("LOG_LEVEL=debug", &me.world));
+    for (uint64_t seed = 0; seed < 400; seed++) {
+        spec_t spec = model_random(seed, me.size, seed % 2 ? 8 * KIB : 100 * KIB);
+        OK(model_try(me.world, &spec));
+    }
+    CHECK(leave_and_count_fallbacks() == 0);
+}
+
+/* ---- Lack of shared memory ---- */
+
+/* The shared heap is a file, so this limit keeps a rank from allocating a ring or a region. */
+static void limit_shared_memory(bool limited)
+{
+    struct rlimit limit;
+    CHECK(getrlimit(RLIMIT_FSIZE, &limit) == 0);
+    limit.rlim_cur = limited ? 128 * KIB : limit.rlim_max;
+    CHECK(setrlimit(RLIMIT_FSIZE, &limit) == 0);
+}
+
+TEST(a_call_with_nowhere_to_stage_fails_the_team, .ranks = {3})
+{
+    call_t calls[AREAS];
+    limit_shared_memory(me.rank == 0);
+    post_more_than_team_staging_holds(calls);
+    if (me.rank == 0)
+        FAILS(tutti_wait(calls[0].request), TUTTI_ERR_NO_MEMORY, "shared memory", "in flight");
+    for (int i = 0; i < AREAS; i++) {
+        CHECK(tutti_wait(calls[i].request) != TUTTI_OK);
+        OK(tutti_request_free(calls[i].request));
+    }
+    limit_shared_memory(false);
+}
+
+TEST(a_team_without_a_control_segment_runs_plans, .ranks = {2, 3}, .settings = "TEAM_LIBS=shm")
+{
+    long before = 0;
+    for (int round = 0; round < 10; round++) {
+        tutti_team_t *team;
+        limit_shared_memory(me.rank == round % me.size);
+        OK(tutti_team_split(me.world, 0, 0, &team, NULL));
+        limit_shared_memory(false);
+        model_sum(team);
+        SAYS(last_algorithm(team), "shm/");
+        CHECK(!strstr(last_algorithm(team), "inline"));
+        OK(tutti_team_destroy(team));
+        if (round == 0)
+            before = shared_memory_in_use();
+    }
+    AT_MOST(shared_memory_in_use() - before, 128);
+    model_sum(me.world);
+    SAYS(last_algorithm(me.world), "shm/inline");
+}
+
+/* ---- The end of a team ---- */
+
+static void make_and_destroy_teams(tutti_team_t *parent, int count)
+{
+    for (int i = 0; i < count; i++) {
+        tutti_team_t *team;
+        OK(tutti_team_split(parent, 0, 0, &team, NULL));
+        model_sum(team);
+        OK(tutti_team_destroy(team));
+    }
+}
+
+TEST(a_late_rank_reads_what_the_root_staged_before_destroying_the_team, .ranks = {2}, .quick = true)
+{
+    tutti_team_t *team;
+    OK(tutti_team_split(me.world, 0, 0, &team, NULL));
+    spec_t spec = {TUTTI_BROADCAST, TUTTI_INT32, .count = 400};
+    if (me.rank == 0) {
+        OK(model_try(team, &spec));
+        OK(tutti_team_destroy(team));
+    }
+    make_and_destroy_teams(me.world, 5);
+    if (me.rank == 1) {
+        OK(model_try(team, &spec));
+        OK(tutti_team_destroy(team));
+    }
+}
+
+enum { DIES_FIRST, DIES_LAST, EXITS_FIRST, EXITS_LAST, ENDINGS };
+
+static void lose_last_rank(void)
+{
+    meet();
+    if (me.rank == me.size - 1 && (me.seed == DIES_FIRST || me.seed == DIES_LAST))
+        die(SIGKILL);
+    if (me.rank == me.size - 1)
+        exit_with_teams();
+    /* The call ends when this rank has heard of the loss. */
+    CHECK(tutti_barrier(me.world, NULL) != TUTTI_OK);
+}
+
+TEST(a_thousand_teams_that_lose_a_rank_leave_no_memory_behind, .ranks = {3}, .seeds = ENDINGS)
+{
+    enum { TEAMS = 1000 };
+    tutti_team_t *teams[TEAMS];
+    tutti_team_t *survivors;
+    OK(tutti_team_split(me.world, me.rank == me.size - 1, 0, &survivors, NULL));
+    make_and_destroy_teams(survivors, 2);
+    long before = shared_memory_in_use();
+    for (int i = 0; i < TEAMS; i++)
+        OK(tutti_team_split(me.world, 0, 0, &teams[i], NULL));
+    bool lost_first = me.seed == DIES_FIRST || me.seed == EXITS_FIRST;
+    if (lost_first)
+        lose_last_rank();
+    for (int i = 0; i < TEAMS && me.rank < me.size - 1; i++)
+        OK(tutti_team_destroy(teams[i]));
+    if (!lost_first)
+        lose_last_rank();
+    meet();
+    make_and_destroy_teams(survivors, TEAMS / 3);
+    AT_MOST(shared_memory_in_use() - before, 1024);
+    OK(tutti_team_destroy(survivors));
+}
+
+/* The heap outlives a job, so what one leaves there would add up. */
+TEST(a_job_that_lost_a_rank_leaves_no_memory_behind, .ranks = {2})
+{
+    enum { TEAMS = 50 };
+    tutti_team_t *teams[TEAMS];
+    long before = shared_memory_in_use();
+    for (int i = 0; i < TEAMS; i++)
+        OK(tutti_team_split(me.world, 0, 0, &teams[i], NULL));
+    for (int i = 0; i < TEAMS && me.rank == 0; i++)
+        OK(tutti_team_destroy(teams[i]));
+    lose_last_rank();
+    OK(tutti_team_destroy(me.world));
+    me.world = NULL;
+    AT_MOST(shared_memory_in_use(), before);
+}

@@ -1,497 +1,543 @@
-/* The general fast path. A call is a run of fragments. For each, the writers publish where their
- * data lies: in the slot, in staging, or in the caller's own buffer if that is shared. The readers
- * copy or reduce it from there into their own buffers, so no rank ever writes another's.
+/* The `share` and `slices` algorithms, for calls of any size. A call is cut into fragments. For
+ * each, the writers publish a cell that holds their data or describes where it lies (staging.h).
+ * The readers copy or reduce it from there into their own buffers.
  *
- * With slices a fragment takes two steps: rank r reduces slice r of everyone's input, then
- * publishes the result for the others to copy. Publishing runs ahead of reading, so that a rank has
- * work to do while it waits. */
+ * With `share` a fragment takes one step. With `slices` it takes two: rank r reduces slice r of
+ * everyone's input, and publishes the result for the others to copy.
+ *
+ * States of a call
+ *   negotiating  only if team staging would need more than two fragments. In a step of its own,
+ *                each rank publishes how much it can stage at once, and all take the least.
+ *   running      a rank publishes its input, reads the step's writers, and releases the step. Input
+ *                goes out one fragment ahead, so that a rank has work to do while it waits.
+ *   finishing    all steps are released here. A rank whose ring or buffers are being read waits
+ *                until its peers have released them too.
+ *
+ * Invariants
+ *   - The steps and fragments follow from the arguments and the negotiation alone, so they are the
+ *     same on all ranks, wherever each puts its data.
+ *   - No rank writes another's buffers.
+ *   - A rank publishes a fragment's input before it writes that fragment's result, and exposes no
+ *     input that its own result overwrites while a peer may read it.
+ *   - A reduction combines the ranks in order, in one pass: the serial order.
+ *
+ * All memory ordering is that of segment.h. */
 #include <stdlib.h>
 #include <string.h>
 
+#include "coll/fragments.h"
 #include "coll/traits.h"
-#include "memory/host/heap.h"
 #include "team_lib/shm/shm.h"
 #include "utils/reduce/reduce.h"
 
-/* From here on, a borrowed ring repays the wait for its readers at the end of the call. */
-#define BORROW_BYTES (32 * KIB)
+/* From here on, a large ring repays the wait for its readers at the end of the call. */
+#define LARGE_RING_FROM (32 * KIB)
 /* Fragments of buffers that are read in place only need to stay in the cache between two steps. */
-#define EXPOSED_AREA (256 * KIB)
+#define EXPOSED_AREA_BYTES (256 * KIB)
 
-typedef enum { IN_TEAM_STAGING, IN_POOLED_STAGING, IN_CALLERS_BUFFER } location_t;
+typedef enum { EXCHANGE_NEGOTIATING, EXCHANGE_RUNNING, EXCHANGE_FINISHING } exchange_state_t;
 
-/* The payload of a slot whose data is too long for it, and of a hello. */
 typedef struct {
-    uint64_t location;
-    uint64_t heap, offset;
-    uint64_t area_bytes;
-} pointer_t;
+    tutti_task_t *task;
+    const tutti_args_t *args;
+    const collective_traits_t *traits;
+    shm_team_t *team;
+    staging_call_t staging;
+    exchange_state_t state;
+    int rank, size;
+
+    bool in_slices;
+    bool has_input_readers, has_result_readers; /* other than this rank */
+    bool exposes_src, exposes_dst;              /* peers read the caller's buffers in place */
+    bool streams;                               /* results go past the caches */
+    bool has_proposed;                          /* in the negotiation */
+    bool owes_notice;                           /* segment_notify is due */
+
+    int writers_done; /* in the current step */
+    fragments_t fragments;
+    uint64_t first_step; /* of the first fragment */
+    size_t published;    /* fragments of input */
+} exchange_t;
+
+_Static_assert(sizeof(exchange_t) <= TUTTI_TASK_ROOM, "a call's state must fit its task");
 
 /* One step of a fragment, as all ranks see it alike. */
 typedef struct {
-    uint64_t step;
+    uint64_t number;
     size_t fragment;
-    bool results;    /* the second step of slices */
+    bool of_results; /* the second step of slices */
     bool per_reader; /* each reader has a part of its own */
-    size_t stride;   /* between those parts in staging, in bytes */
-    bool in_slot;
-} phase_t;
+    size_t stride;   /* between those parts, in bytes, unless they are in the caller's buffer */
+    bool in_cell;
+} step_t;
 
 typedef struct {
-    size_t start, count; /* in elements */
+    size_t start, bytes;
 } span_t;
 
-static bool in_slices(const tutti_args_t *call)
-{
-    return CONTAINER_OF(call, exchange_t, args)->algorithm == SHM_SLICES;
-}
-
-static bool is_per_reader(const tutti_args_t *call)
-{
-    return in_slices(call) || call->src.per_rank;
-}
+/* ---- Who sends what to whom ---- */
 
 /* Whether `reader` takes anything from `writer`, which may be itself. */
-static bool flows(const tutti_args_t *call, bool results, int writer, int reader)
+static bool flows(const exchange_t *x, bool of_results, int writer, int reader)
 {
-    switch (call->collective) {
-    case TUTTI_BROADCAST:
-    case TUTTI_SCATTER:
-        return writer == call->root;
-    case TUTTI_GATHER:
-        return reader == call->root;
-    case TUTTI_REDUCE:
-        return reader == call->root || (in_slices(call) && !results);
-    case TUTTI_SCAN:
-        return writer <= reader;
-    case TUTTI_EXSCAN:
-        return writer < reader;
-    default:
-        return true;
-    }
+    if (x->traits->from_root)
+        return writer == x->args->root;
+    if (x->traits->to_root)
+        return reader == x->args->root || (x->in_slices && !of_results);
+    if (x->traits->is_prefix)
+        return writer < collective_contributors(x->args->collective, reader, x->size);
+    return true;
 }
 
-static bool has_readers(const segment_t *segment, const tutti_args_t *call, bool results)
+/* If any peer reads from this rank, then the root does or the highest other rank. */
+static bool has_readers(const exchange_t *x, bool of_results)
 {
-    int other = segment->rank == segment->size - 1 ? 0 : segment->size - 1;
-    return segment->size > 1 &&
-           (flows(call, results, segment->rank, other) ||
-            (call->root != segment->rank && flows(call, results, segment->rank, call->root)));
+    if (x->size == 1)
+        return false;
+    int highest = x->rank == x->size - 1 ? x->size - 2 : x->size - 1;
+    int reader = x->traits->to_root && x->args->root != x->rank ? x->args->root : highest;
+    return flows(x, of_results, x->rank, reader);
+}
+
+static bool input_is_per_reader(const exchange_t *x)
+{
+    return x->in_slices || x->args->src.per_rank;
 }
 
 /* The part of a fragment in block `block` of a buffer; with slices, in that slice of the vector. */
-static span_t span_of(const shm_team_t *team, const tutti_args_t *call,
-                      const tutti_buffer_t *buffer, size_t fragment, int block)
+static span_t span_of(const exchange_t *x, const tutti_buffer_t *buffer, size_t fragment, int block)
 {
-    size_t piece = team->exchange.piece;
-    if (in_slices(call)) {
-        size_t start = (fragment * (size_t)team->segment.size + (size_t)block) * piece;
-        return (span_t){start, window_length(call->src.count, start, piece)};
+    size_t slice = x->fragments.slice;
+    size_t start;
+    size_t count;
+    if (x->in_slices) {
+        start = (fragment * (size_t)x->size + (size_t)block) * slice;
+        count = window_length(x->args->src.count, start, slice);
+    } else {
+        start = tutti_block_offset(buffer, block) + fragment * slice;
+        count = window_length(tutti_block_count(buffer, block), fragment * slice, slice);
     }
-    return (span_t){tutti_block_offset(buffer, block) + fragment * piece,
-                    window_length(tutti_block_count(buffer, block), fragment * piece, piece)};
+    return (span_t){start * x->args->element_size, count * x->args->element_size};
 }
 
-static phase_t phase_of(const shm_team_t *team, const tutti_args_t *call, size_t index)
+/* A writer publishes no part for itself. */
+static size_t part_count(const exchange_t *x, bool per_reader)
 {
-    const exchange_t *x = &team->exchange;
-    bool results = in_slices(call) && index % 2;
-    bool per_reader = is_per_reader(call) && !results;
-    size_t bytes = x->piece * call->element_size;
-    bool in_slot = bytes * (per_reader ? (size_t)team->segment.size - 1 : 1) <= SLOT_PAYLOAD;
-    return (phase_t){x->first_step + index,
-                     in_slices(call) ? index / 2 : index,
-                     results,
-                     per_reader,
-                     in_slot ? bytes : (bytes + CACHE_LINE - 1) & -(size_t)CACHE_LINE,
-                     in_slot};
+    return per_reader ? (size_t)x->size - 1 : 1;
 }
 
-/* A writer stages nothing for itself. */
-static size_t staged_at(const phase_t *phase, int writer, int reader)
+static size_t part_offset(const step_t *step, int writer, int reader)
 {
-    return phase->per_reader ? (size_t)(reader - (reader > writer)) * phase->stride : 0;
+    return step->per_reader ? (size_t)(reader - (reader > writer)) * step->stride : 0;
+}
+
+static step_t step_of(const exchange_t *x, size_t fragment, bool of_results)
+{
+    bool per_reader = input_is_per_reader(x) && !of_results;
+    size_t bytes = x->fragments.slice * x->args->element_size;
+    bool in_cell = bytes * part_count(x, per_reader) <= CELL_PAYLOAD;
+    return (step_t){.number = x->first_step + (x->in_slices ? 2 * fragment + of_results : fragment),
+                    .fragment = fragment,
+                    .of_results = of_results,
+                    .per_reader = per_reader,
+                    .stride = in_cell ? bytes : round_up(bytes, CACHE_LINE),
+                    .in_cell = in_cell};
+}
+
+static step_t current_step(const exchange_t *x)
+{
+    size_t index = x->staging.fifo->step - x->first_step;
+    return x->in_slices ? step_of(x, index / 2, index % 2) : step_of(x, index, false);
 }
 
 /* ---- Publishing ---- */
 
-/* Writing a line that a reader still has in its cache takes twice as long or more, so the steps
- * move on through a ring that is larger than that cache. It has room for SHM_AREAS of them and the
- * gap at its end. */
-static char *next_in_pooled(shm_team_t *team, const phase_t *phase)
+static void publish(exchange_t *x, cell_t *cell, uint64_t step)
 {
-    __typeof__(team->job->pool[0]) *pooled = &team->job->pool[team->exchange.pooled];
-    size_t bytes = phase->stride * (phase->per_reader ? (size_t)team->segment.size - 1 : 1);
-    size_t start = pooled->next + bytes <= team->exchange.ring_bytes ? pooled->next : 0;
-    pooled->next = start + bytes;
-    return pooled->base + start;
+    segment_publish(cell, step, x->task);
+    x->owes_notice = x->task->progressed = true;
 }
 
-/* The slot for a step, or NULL while it or its area may still be read. `*staging` gets the place
- * for the data, or NULL if readers are to take it from `buffer`. */
-static segment_slot_t *claim(shm_team_t *team, const phase_t *phase, const char *buffer,
-                             bool exposed, char **staging)
+static void release(exchange_t *x)
 {
-    const exchange_t *x = &team->exchange;
-    bool uses_area = !phase->in_slot && !exposed;
-    segment_slot_t *slot =
-        !uses_area || segment_released(&team->segment, phase->step - SHM_AREAS + 1)
-            ? segment_claim(&team->segment, phase->step)
-            : NULL;
-    if (!slot)
-        return NULL;
-    *staging = phase->in_slot ? slot->payload
-               : !uses_area   ? NULL
-               : x->pooled >= 0
-                   ? next_in_pooled(team, phase)
-                   : shm_team_staging_of(&team->segment, team->segment.rank, phase->step);
-    if (!phase->in_slot) {
-        pointer_t *pointer = (pointer_t *)slot->payload;
-        pointer->location = !uses_area       ? IN_CALLERS_BUFFER
-                            : x->pooled >= 0 ? IN_POOLED_STAGING
-                                             : IN_TEAM_STAGING;
-        if (pointer->location != IN_TEAM_STAGING)
-            heap_locate(uses_area ? *staging : buffer, 1, &pointer->heap, &pointer->offset);
-    }
-    return slot;
+    segment_release(&x->team->segment, x->staging.fifo);
+    x->owes_notice = x->task->progressed = true;
 }
 
-static bool publish_input(shm_team_t *team, const tutti_args_t *call)
+static void notify(exchange_t *x)
 {
-    exchange_t *x = &team->exchange;
-    segment_t *segment = &team->segment;
-    phase_t phase = phase_of(team, call, x->published << in_slices(call));
-    char *staging;
-    segment_slot_t *slot = claim(team, &phase, call->src.base, x->exposes_src, &staging);
-    if (!slot)
-        return false;
-    for (int reader = 0; staging && reader < (phase.per_reader ? segment->size : 1); reader++) {
-        span_t span = span_of(team, call, &call->src, phase.fragment, reader);
-        if (span.count && !(phase.per_reader && reader == segment->rank))
-            staging_copy(&team->job->staging, staging + staged_at(&phase, segment->rank, reader),
-                         call->src.base + span.start * call->element_size,
-                         span.count * call->element_size);
+    if (x->owes_notice)
+        segment_notify(&x->team->segment);
+    x->owes_notice = false;
+}
+
+/* Claims a step's cell, and the place for its data. That is NULL if the readers are to take the
+ * data from the caller's buffer. */
+static tutti_status_t claim(exchange_t *x, const step_t *step, cell_t **cell, char **place)
+{
+    *cell = segment_claim(&x->team->segment, x->staging.fifo, step->number);
+    if (!*cell)
+        return TUTTI_IN_PROGRESS;
+    if (step->in_cell) {
+        *place = (*cell)->payload;
+        return TUTTI_OK;
     }
-    team->job->traffic.bytes += staging ? call->bytes / x->fragments : 0;
-    slot->scale = call->scale;
-    segment_publish(segment, slot, phase.step, team->task->signature);
-    return true;
+    if (step->of_results ? x->exposes_dst : x->exposes_src) {
+        staging_expose(&x->staging, step->of_results ? x->args->dst.base : x->args->src.base,
+                       *cell);
+        *place = NULL;
+        return TUTTI_OK;
+    }
+    size_t bytes = step->stride * part_count(x, step->per_reader);
+    return staging_claim(&x->staging, step->number, bytes, *cell, place);
+}
+
+static void stage_input(exchange_t *x, const step_t *step, char *place)
+{
+    for (int reader = 0; reader < (step->per_reader ? x->size : 1); reader++) {
+        span_t span = span_of(x, &x->args->src, step->fragment, reader);
+        if (span.bytes == 0 || (step->per_reader && reader == x->rank))
+            continue;
+        copy_to_staging(&x->team->job->tuner, place + part_offset(step, x->rank, reader),
+                        x->args->src.base + span.start, span.bytes);
+        x->team->traffic.bytes += span.bytes;
+    }
+}
+
+static tutti_status_t publish_next_input(exchange_t *x)
+{
+    step_t step = step_of(x, x->published, false);
+    cell_t *cell;
+    char *place;
+    tutti_status_t status = claim(x, &step, &cell, &place);
+    if (status != TUTTI_OK)
+        return status;
+    if (place)
+        stage_input(x, &step, place);
+    publish(x, cell, step.number);
+    x->published++;
+    return TUTTI_OK;
+}
+
+/* Publishes the input that `step` needs, and the next fragment's if there is room for it. With
+ * slices that follows this fragment's result, and goes out while the others still reduce. */
+static tutti_status_t publish_input(exchange_t *x, const step_t *step)
+{
+    size_t ahead = !x->in_slices || step->of_results;
+    size_t wanted = min_size(step->fragment + 1 + ahead, x->fragments.count);
+    while (x->published < wanted) {
+        tutti_status_t status = publish_next_input(x);
+        if (status == TUTTI_IN_PROGRESS && x->published > step->fragment)
+            break;
+        if (status != TUTTI_OK)
+            return status;
+    }
+    return TUTTI_OK;
 }
 
 /* ---- Reading ---- */
 
-/* Finds this rank's part of what `writer` has published; `span` is where in its buffer that is. */
-static tutti_status_t find_data(shm_team_t *team, const tutti_args_t *call, const phase_t *phase,
-                                int writer, span_t span)
+static shm_operands_t operands_of(const exchange_t *x)
 {
-    const segment_t *segment = &team->segment;
-    const segment_slot_t *slot;
-    tutti_status_t status = segment_read_for(&team->segment, team->task, writer, phase->step, &slot);
+    return x->team->operands[x->task->slot];
+}
+
+/* Sets the operands of one writer, which may be this rank. `span` is where the data that this rank
+ * wants lies in the writer's buffer. */
+static tutti_status_t find_data(exchange_t *x, const step_t *step, int writer, span_t span)
+{
+    shm_operands_t operands = operands_of(x);
+    if (writer == x->rank) {
+        operands.sources[writer] = span.bytes ? x->args->src.base + span.start : NULL;
+        operands.scales[writer] = x->args->scale;
+        return TUTTI_OK;
+    }
+    const cell_t *cell;
+    tutti_status_t status =
+        segment_read(&x->team->segment, x->staging.fifo, x->task, writer, &cell);
     if (status != TUTTI_OK)
         return status;
-    const pointer_t *pointer = (const pointer_t *)slot->payload;
-    size_t skip = staged_at(phase, writer, segment->rank);
-    const char *base = slot->payload;
-    if (!phase->in_slot && pointer->location == IN_TEAM_STAGING) {
-        base = shm_team_staging_of(segment, writer, phase->step);
-    } else if (!phase->in_slot) {
-        if (!(base = heap_map(pointer->heap, pointer->offset)))
-            return shm_services->fail(segment->group, TUTTI_ERR_NO_MEMORY,
-                                      "a peer's buffer could not be mapped; check `ulimit -v`");
-        skip = pointer->location == IN_POOLED_STAGING ? skip : span.start * call->element_size;
-        team->exchange.reads_lent = true;
+    const char *data = cell->payload;
+    size_t skip = part_offset(step, writer, x->rank);
+    if (!step->in_cell) {
+        status = staging_find(&x->staging, writer, cell, &data);
+        if (status != TUTTI_OK)
+            return status;
+        if (staging_descriptor(cell)->location == IN_CALLERS_BUFFER)
+            skip = span.start;
     }
-    team->sources[writer] = base + skip;
-    team->scales[writer] = slot->scale;
-    team->job->traffic.slots++;
+    operands.sources[writer] = data + skip;
+    operands.scales[writer] = cell->scale;
+    x->team->traffic.cells++;
     return TUTTI_OK;
+}
+
+static void copy_result(exchange_t *x, span_t to, const char *from)
+{
+    if (to.bytes == 0)
+        return;
+    if (x->streams)
+        copy_past_caches(x->args->dst.base + to.start, from, to.bytes);
+    else
+        memcpy(x->args->dst.base + to.start, from, to.bytes);
+    x->team->traffic.bytes += to.bytes;
+    x->task->progressed = true;
 }
 
 /* Copies from each writer as it comes, starting with this rank so that readers spread out. */
-static tutti_status_t copy_step(shm_team_t *team, const tutti_args_t *call, const phase_t *phase)
+static tutti_status_t copy_step(exchange_t *x, const step_t *step)
 {
-    exchange_t *x = &team->exchange;
-    int rank = team->segment.rank;
-    int size = team->segment.size;
-    for (; x->next_writer < size; x->next_writer++) {
-        int writer = rank + x->next_writer - (rank + x->next_writer >= size ? size : 0);
-        if (!flows(call, phase->results, writer, rank) ||
-            (writer == rank && (phase->results || call->in_place)))
+    const tutti_args_t *args = x->args;
+    for (; x->writers_done < x->size; x->writers_done++) {
+        int writer = x->rank + x->writers_done;
+        if (writer >= x->size)
+            writer -= x->size;
+        bool is_there_already = writer == x->rank && (step->of_results || args->in_place);
+        if (is_there_already || !flows(x, step->of_results, writer, x->rank))
             continue;
-        span_t to = span_of(team, call, &call->dst, phase->fragment, writer);
-        span_t from =
-            span_of(team, call, &call->src, phase->fragment, phase->results ? writer : rank);
-        tutti_status_t status =
-            writer == rank ? TUTTI_OK : find_data(team, call, phase, writer, from);
+        span_t from = span_of(x, &args->src, step->fragment, step->of_results ? writer : x->rank);
+        tutti_status_t status = find_data(x, step, writer, from);
         if (status != TUTTI_OK)
             return status;
-        if (to.count) {
-            char *place = call->dst.base + to.start * call->element_size;
-            const char *data = writer == rank ? call->src.base + from.start * call->element_size
-                                              : team->sources[writer];
-            if (x->streams)
-                copy_past_caches(place, data, to.count * call->element_size);
-            else
-                memcpy(place, data, to.count * call->element_size);
-        }
-        team->job->traffic.bytes += to.count * call->element_size;
-        team->task->progressed = true;
+        copy_result(x, span_of(x, &args->dst, step->fragment, writer),
+                    operands_of(x).sources[writer]);
     }
     return TUTTI_OK;
 }
 
-/* Either place may be NULL. One that takes streaming stores gets a copy afterwards. */
-static void reduce_to(shm_team_t *team, const tutti_args_t *call, size_t count, char *own,
-                      char *staging)
+/* Reduces the step's operands into the caller's buffer and into staging, either of which may be
+ * NULL. One that is to take streaming stores gets a copy afterwards. */
+static void reduce_operands(exchange_t *x, size_t bytes, char *result, char *staged)
 {
-    const exchange_t *x = &team->exchange;
-    shm_job_t *job = team->job;
-    bool own_later = own && x->streams;
-    bool staging_later = staging && own && staging_streams(&job->staging);
+    shm_job_t *job = x->team->job;
+    bool streams_result = result && x->streams;
+    bool streams_staged = staged && result && copy_prefers_streaming(&job->tuner);
     void *outputs[2] = {job->bounce};
     int output_count = 0;
-    if (own && !own_later)
-        outputs[output_count++] = own;
-    if (staging && !staging_later)
-        outputs[output_count++] = staging;
-    reduce_on_host(&(tutti_local_reduce_t){
-        call->type, call->op, .divisor = x->next_writer, .source_count = x->next_writer,
-        .output_count = output_count ? output_count : 1, .sources = team->sources,
-        .outputs = outputs, .scales = team->scales, .count = count});
-    size_t bytes = count * call->element_size;
-    if (staging_later)
-        staging_copy(&job->staging, staging, outputs[0], bytes);
-    if (own_later)
-        copy_past_caches(own, outputs[0], bytes);
-    job->traffic.bytes += bytes * (size_t)(x->next_writer + (staging != NULL));
+    if (result && !streams_result)
+        outputs[output_count++] = result;
+    if (staged && !streams_staged)
+        outputs[output_count++] = staged;
+    ASSERT(output_count > 0 || (job->bounce && bytes <= MAX_AREA_BYTES));
+    reduce_on_host(&(tutti_local_reduce_t){.type = x->args->type,
+                                           .op = x->args->op,
+                                           .divisor = x->writers_done,
+                                           .source_count = x->writers_done,
+                                           .output_count = output_count ? output_count : 1,
+                                           .sources = operands_of(x).sources,
+                                           .outputs = outputs,
+                                           .scales = operands_of(x).scales,
+                                           .count = bytes / x->args->element_size});
+    if (streams_staged)
+        copy_to_staging(&job->tuner, staged, outputs[0], bytes);
+    if (streams_result)
+        copy_past_caches(result, outputs[0], bytes);
+    x->team->traffic.bytes += bytes * (size_t)(x->writers_done + (staged != NULL));
 }
 
-static tutti_status_t reduce_step(shm_team_t *team, const tutti_args_t *call, const phase_t *phase)
+/* The writers of a reduction are ranks 0 and up. With slices, this publishes the next step too. */
+static tutti_status_t reduce_step(exchange_t *x, const step_t *step)
 {
-    exchange_t *x = &team->exchange;
-    segment_t *segment = &team->segment;
-    span_t from = span_of(team, call, &call->src, phase->fragment, segment->rank);
-    for (; x->next_writer < segment->size && flows(call, false, x->next_writer, segment->rank);
-         x->next_writer++) {
-        tutti_status_t status = x->next_writer == segment->rank
-                                    ? TUTTI_OK
-                                    : find_data(team, call, phase, x->next_writer, from);
+    const tutti_args_t *args = x->args;
+    span_t from = span_of(x, &args->src, step->fragment, x->rank);
+    for (; x->writers_done < x->size && flows(x, false, x->writers_done, x->rank);
+         x->writers_done++) {
+        tutti_status_t status = find_data(x, step, x->writers_done, from);
         if (status != TUTTI_OK)
             return status;
     }
-    segment_slot_t *result = NULL;
-    char *staging = NULL;
-    if (in_slices(call) && has_readers(segment, call, true)) {
-        phase_t next = phase_of(team, call, x->consumed + 1);
-        if (!(result = claim(team, &next, call->dst.base, x->exposes_dst, &staging)))
-            return TUTTI_IN_PROGRESS;
+    cell_t *cell = NULL;
+    char *staged = NULL;
+    if (x->has_result_readers) {
+        step_t next = step_of(x, step->fragment, true);
+        tutti_status_t status = claim(x, &next, &cell, &staged);
+        if (status != TUTTI_OK)
+            return status;
     }
-    if (from.count && x->next_writer > 0) {
-        span_t to = span_of(team, call, &call->dst, phase->fragment, segment->rank);
-        team->sources[segment->rank] = call->src.base + from.start * call->element_size;
-        team->scales[segment->rank] = call->scale;
-        reduce_to(team, call, from.count,
-                  call->dst.base ? call->dst.base + to.start * call->element_size : NULL, staging);
+    if (from.bytes && x->writers_done > 0) {
+        span_t to = span_of(x, &args->dst, step->fragment, x->rank);
+        reduce_operands(x, from.bytes, args->dst.base ? args->dst.base + to.start : NULL, staged);
     }
-    /* A result made from a buffer that its owner has taken back must not spread. */
-    if (result && !(x->reads_lent && segment_failed(segment)))
-        segment_publish(segment, result, phase->step + 1, team->task->signature);
+    /* A result made from memory that its owner has taken back must not spread. */
+    if (cell && !staging_is_revoked(&x->staging))
+        publish(x, cell, step->number + 1);
+    return TUTTI_OK;
+}
+
+static tutti_status_t run_step(exchange_t *x, const step_t *step)
+{
+    tutti_status_t status = x->has_input_readers ? publish_input(x, step) : TUTTI_OK;
+    if (status != TUTTI_OK)
+        return status;
+    /* The only step of a call is short, and one notice at its end saves a fence. */
+    if (x->in_slices || x->fragments.count > 1)
+        notify(x);
+    status = x->traits->reduces && !step->of_results ? reduce_step(x, step) : copy_step(x, step);
+    if (status != TUTTI_OK)
+        return status;
+    bool has_read_all =
+        flows(x, step->of_results, 0, x->rank) && flows(x, step->of_results, x->size - 1, x->rank);
+    if (has_read_all)
+        fifo_assume_released(x->staging.fifo, x->first_step);
+    if (!step->in_cell)
+        staging_end_step(&x->staging);
+    x->writers_done = 0;
+    release(x);
+    return TUTTI_OK;
+}
+
+/* Stops at the end of a fragment, so that other tasks, failures and deadlines get their turn. */
+static tutti_status_t run_fragment(exchange_t *x)
+{
+    step_t step;
+    do {
+        step = current_step(x);
+        ASSERT(step.fragment < x->fragments.count);
+        tutti_status_t status = run_step(x, &step);
+        if (status != TUTTI_OK)
+            return status;
+    } while (x->in_slices && !step.of_results);
+    if (step.fragment + 1 < x->fragments.count)
+        return TUTTI_IN_PROGRESS;
+    x->state = EXCHANGE_FINISHING;
     return TUTTI_OK;
 }
 
 /* ---- The size of fragments ---- */
 
-static size_t longest_block(const segment_t *segment, const tutti_args_t *call)
+/* Cuts the call so that what one rank publishes at a step takes at most `area_bytes`. */
+static fragments_t cut(const exchange_t *x, size_t area_bytes)
 {
-    return in_slices(call) ? divide_up(call->src.count, (size_t)segment->size)
-                           : max_size(call->src.count, call->dst.count);
+    const tutti_args_t *args = x->args;
+    size_t longest_block = x->in_slices ? divide_up(args->src.count, (size_t)x->size)
+                                        : max_size(args->src.count, args->dst.count);
+    if (input_is_per_reader(x) && x->size > 2)
+        area_bytes = area_bytes / part_count(x, true) / CACHE_LINE * CACHE_LINE;
+    /* A reduction is made in one pass from all ranks' input, so no accumulator ever travels. */
+    reduction_spec_t spec = reduction_resolve(args, false);
+    spec.wire = spec.input;
+    return fragments_cut(&spec, longest_block, area_bytes, CACHE_LINE);
 }
 
-static size_t piece_bytes(const segment_t *segment, const tutti_args_t *call, size_t area_bytes)
+static bool stages(const exchange_t *x)
 {
-    return is_per_reader(call) && segment->size > 2
-               ? area_bytes / ((size_t)segment->size - 1) & -(size_t)CACHE_LINE
-               : area_bytes;
-}
-
-/* Equal fragments of whole cache lines: a short last one would cost as many steps as a full one. */
-static void cut(shm_team_t *team, const tutti_args_t *call, size_t area_bytes)
-{
-    exchange_t *x = &team->exchange;
-    size_t longest = longest_block(&team->segment, call);
-    size_t most = piece_bytes(&team->segment, call, area_bytes);
-    x->piece = longest;
-    x->fragments = 1;
-    if (longest * call->element_size > most) {
-        size_t bytes =
-            divide_up(longest * call->element_size, divide_up(longest * call->element_size, most));
-        x->piece = round_up(bytes, CACHE_LINE) / call->element_size;
-        x->fragments = divide_up(longest, x->piece);
-    }
-}
-
-static void borrow(shm_team_t *team, const tutti_args_t *call)
-{
-    shm_job_t *job = team->job;
-    size_t bytes = job->pooled_bytes;
-    for (int i = 0; i < SHM_POOL; i++) {
-        void *base = job->pool[i].base;
-        if (job->pool[i].lent || (!base && heap_allocate(bytes, bytes, &base) != 0))
-            continue;
-        job->pool[i].base = base;
-        job->pool[i].lent = true;
-        team->exchange.pooled = i;
-        /* A call that streams through the shared cache needs the room there more. */
-        team->exchange.ring_bytes =
-            call->bytes <= bytes / 4 ? bytes : (SHM_AREAS + 1) * job->pooled_area;
-
-        return;
-    }
-}
-
-void exchange_return_pooled(shm_team_t *team)
-{
-    if (team->exchange.pooled >= 0)
-        team->job->pool[team->exchange.pooled].lent = false;
-    team->exchange.pooled = -1;
+    return (x->has_input_readers && !x->exposes_src) || (x->has_result_readers && !x->exposes_dst);
 }
 
 /* A reader that has nothing to publish idles until the first fragment is staged. Four fragments
  * make a broadcast or reduce of 128 KiB a fifth faster. */
-static size_t wanted_area(const shm_team_t *team, const tutti_args_t *call)
+static size_t proposed_area(const exchange_t *x)
 {
-    const exchange_t *x = &team->exchange;
-    if (!x->stages)
-        return max_size(EXPOSED_AREA, team->job->pooled_area);
-    size_t area = x->pooled >= 0 ? team->job->pooled_area : SHM_TEAM_AREA;
-    bool readers_idle = call->collective == TUTTI_BROADCAST ||
-                        (call->collective == TUTTI_REDUCE && !in_slices(call));
-    return readers_idle && !team->job->job->oversubscribed
-               ? min_size(area, round_up(call->bytes / SHM_AREAS, CACHE_LINE))
-               : area;
+    const shm_job_t *job = x->team->job;
+    if (!stages(x))
+        return max_size(EXPOSED_AREA_BYTES, job->pool.large_area);
+    size_t area = x->staging.ring ? job->pool.large_area : TEAM_AREA_BYTES;
+    bool readers_idle = x->traits->rooted && x->traits->is_vector && !x->in_slices;
+    if (readers_idle && !job->job->oversubscribed)
+        return min_size(area, round_up(x->args->bytes / STAGING_AREAS, CACHE_LINE));
+    return area;
 }
 
-/* Every rank says how large a fragment it can stage, and all take the least. */
-static tutti_status_t negotiate(shm_team_t *team, const tutti_args_t *call)
+static tutti_status_t negotiate(exchange_t *x)
 {
-    exchange_t *x = &team->exchange;
-    segment_t *segment = &team->segment;
-    if (!x->sent_hello) {
-        segment_slot_t *hello = segment_claim(segment, segment->step);
-        if (!hello)
+    segment_t *segment = &x->team->segment;
+    fifo_t *fifo = x->staging.fifo;
+    if (!x->has_proposed) {
+        cell_t *cell = segment_claim(segment, fifo, fifo->step);
+        if (!cell)
             return TUTTI_IN_PROGRESS;
-        ((pointer_t *)hello->payload)->area_bytes = wanted_area(team, call);
-        segment_publish(segment, hello, segment->step, team->task->signature);
-        x->sent_hello = true;
+        *(uint64_t *)cell->payload = proposed_area(x);
+        publish(x, cell, fifo->step);
+        x->has_proposed = true;
     }
     size_t least = SIZE_MAX;
-    for (int rank = 0; rank < segment->size; rank++) {
-        const segment_slot_t *hello;
-        tutti_status_t status = segment_read_for(&team->segment, team->task, rank, segment->step, &hello);
+    for (int rank = 0; rank < x->size; rank++) {
+        const cell_t *cell;
+        tutti_status_t status = segment_read(segment, fifo, x->task, rank, &cell);
         if (status != TUTTI_OK)
             return status;
-        least = min_size(least, ((const pointer_t *)hello->payload)->area_bytes);
+        least = min_size(least, *(const uint64_t *)cell->payload);
     }
-    cut(team, call, least);
-    segment_release(segment);
-    x->first_step = segment->step;
-    x->negotiates = false;
-    team->task->progressed = true;
+    x->fragments = cut(x, least);
+    fifo_assume_released(fifo, fifo->step);
+    release(x);
+    x->first_step = fifo->step;
+    x->state = EXCHANGE_RUNNING;
     return TUTTI_OK;
 }
 
 /* ---- A call ---- */
 
-static bool is_shared(const tutti_args_t *call, const tutti_buffer_t *buffer)
+static void choose_exposure(exchange_t *x)
 {
-    uint64_t heap;
-    uint64_t offset;
-    return call->bytes >= SHM_EXPOSE_BYTES && buffer->base &&
-           heap_locate(buffer->base, 1, &heap, &offset);
-}
-
-tutti_status_t exchange_start(shm_team_t *team, const tutti_args_t *call)
-{
-    exchange_t *x = &team->exchange;
-    segment_t *segment = &team->segment;
-    *x = (exchange_t){segment->step, .pooled = -1, .args = *call, .algorithm = team->task->algorithm};
-    call = &x->args;
-    /* Input that peers read in place must not be overwritten under them. With slices it is not: a
-     * slice changes only after its one reader has answered with the result. */
-    bool overwritten = call->needs_input_copy ||
-                       (call->in_place && call->collective == TUTTI_ALLREDUCE && !in_slices(call));
+    const tutti_args_t *args = x->args;
+    if (args->bytes < SHM_EXPOSE_BYTES)
+        return;
+    /* With slices, a slice of the input changes only after its one reader has sent the result. */
+    bool overwrites_input = args->needs_input_copy || (args->in_place && !x->in_slices &&
+                                                       args->collective == TUTTI_ALLREDUCE);
     x->exposes_src =
-        !overwritten && has_readers(segment, call, false) && is_shared(call, &call->src);
-    x->exposes_dst =
-        in_slices(call) && has_readers(segment, call, true) && is_shared(call, &call->dst);
-    cut(team, call, SHM_TEAM_AREA);
-    x->negotiates = x->fragments > 2 && segment->size > 1;
-    x->stages = (has_readers(segment, call, false) && !x->exposes_src) ||
-                (in_slices(call) && has_readers(segment, call, true) && !x->exposes_dst);
-    if (x->stages &&
-        (x->negotiates || (call->bytes >= BORROW_BYTES && !team->job->job->oversubscribed)))
-        borrow(team, call);
+        x->has_input_readers && !overwrites_input && staging_can_expose(args->src.base);
+    x->exposes_dst = x->has_result_readers && staging_can_expose(args->dst.base);
+}
+
+static void choose_streaming(exchange_t *x)
+{
+    shm_job_t *job = x->team->job;
     /* In place, the lines have just been read; and peers are about to read an exposed result. */
-    x->streams =
-        call->bytes >= team->job->uncached_bytes && !(call->in_place && call->op) &&
-        !x->exposes_dst &&
-        (team->job->bounce || (team->job->bounce = aligned_alloc(CACHE_LINE, SHM_LARGEST_AREA)));
-    return exchange_test(team, call);
+    bool stays_cached = (x->args->in_place && x->traits->reduces) || x->exposes_dst;
+    if (x->args->bytes < job->uncached_bytes || stays_cached)
+        return;
+    if (!job->bounce)
+        job->bounce = aligned_alloc(CACHE_LINE, MAX_AREA_BYTES);
+    x->streams = job->bounce != NULL;
 }
 
-/* Some of the work, so that the core gets to look at failures and deadlines in a long call. */
-static tutti_status_t advance(shm_team_t *team, const tutti_args_t *call)
+static tutti_status_t advance(exchange_t *x)
 {
-    enum { MAX_STEPS = 16 };
-    exchange_t *x = &team->exchange;
-    segment_t *segment = &team->segment;
-    size_t steps = x->fragments << in_slices(call);
-    bool writes = has_readers(segment, call, false);
-    for (size_t limit = x->consumed + MAX_STEPS; x->consumed < steps && x->consumed < limit;) {
-        phase_t phase = phase_of(team, call, x->consumed);
-        /* With slices, the next input goes out while the others still reduce this one. */
-        size_t wanted =
-            min_size(phase.fragment + 1 + (in_slices(call) ? phase.results : 1), x->fragments);
-        while (writes && x->published < wanted && publish_input(team, call)) {
-            x->published++;
-            team->task->progressed = true;
-        }
-        if (writes && x->published <= phase.fragment)
-            return TUTTI_IN_PROGRESS;
-        if (steps > 1)
-            segment_announce(segment);
-        tutti_status_t status = call->op && !phase.results ? reduce_step(team, call, &phase)
-                                                           : copy_step(team, call, &phase);
-        if (status != TUTTI_OK)
-            return status;
-        if (flows(call, phase.results, 0, segment->rank) &&
-            flows(call, phase.results, segment->size - 1, segment->rank))
-            segment_assume_released(segment, x->first_step);
-        segment_release(segment);
-        x->consumed++;
-        x->next_writer = 0;
-        team->task->progressed = true;
-    }
-    return x->consumed == steps ? TUTTI_OK : TUTTI_IN_PROGRESS;
-}
-
-tutti_status_t exchange_test(shm_team_t *team, const tutti_args_t *call)
-{
-    exchange_t *x = &team->exchange;
-    segment_t *segment = &team->segment;
-    call = &x->args;
-    tutti_status_t status = x->negotiates ? negotiate(team, call) : TUTTI_OK;
-    if (status == TUTTI_OK)
-        status = advance(team, call);
-    /* If a peer has failed, the monitor brings the news and the core ends this call. */
-    if (status == TUTTI_OK && x->reads_lent && segment_failed(segment))
-        status = TUTTI_IN_PROGRESS;
-    x->reads_lent &= status != TUTTI_OK;
-    if (status == TUTTI_OK && (x->exposes_src || x->exposes_dst || x->pooled >= 0) &&
-        !segment_released(segment, segment->step))
-        status = TUTTI_IN_PROGRESS;
-    if (status == TUTTI_OK)
-        exchange_return_pooled(team);
-    segment_announce(segment);
+    tutti_status_t status = TUTTI_OK;
+    if (x->state == EXCHANGE_NEGOTIATING)
+        status = negotiate(x);
+    if (x->state == EXCHANGE_RUNNING)
+        status = run_fragment(x);
+    if (x->state == EXCHANGE_FINISHING)
+        status = staging_finish(&x->staging);
+    notify(x);
     return status;
+}
+
+tutti_status_t exchange_post(tutti_task_t *task)
+{
+    exchange_t *x = (exchange_t *)task->room;
+    shm_team_t *team = task->team;
+    *x = (exchange_t){.task = task,
+                      .args = task->args,
+                      .traits = traits_of(task->args),
+                      .team = team,
+                      .rank = team->segment.rank,
+                      .size = team->segment.size,
+                      .in_slices = task->algorithm == SHM_SLICES};
+    staging_begin(&x->staging, &team->staging, task);
+    x->first_step = x->staging.fifo->step;
+    x->has_input_readers = has_readers(x, false);
+    x->has_result_readers = x->in_slices && has_readers(x, true);
+    choose_exposure(x);
+    choose_streaming(x);
+    x->fragments = cut(x, TEAM_AREA_BYTES);
+    bool negotiates = x->fragments.count > 2 && x->size > 1;
+    x->state = negotiates ? EXCHANGE_NEGOTIATING : EXCHANGE_RUNNING;
+    bool ring_pays = x->args->bytes >= LARGE_RING_FROM && !team->job->job->oversubscribed;
+    if (stages(x) && (negotiates || ring_pays))
+        staging_take_large_ring(&x->staging);
+    return advance(x);
+}
+
+tutti_status_t exchange_progress(tutti_task_t *task)
+{
+    return advance((exchange_t *)task->room);
+}
+
+void exchange_cancel(tutti_task_t *task)
+{
+    staging_return_ring(&((exchange_t *)task->room)->staging);
 }

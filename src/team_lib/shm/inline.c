@@ -1,127 +1,263 @@
-/* Small calls in one step: every rank that has input publishes all of it, in its slot if it fits,
- * and takes what it needs from the others'. Up to 32 bytes, the only traffic is one cache line from
- * each of them. */
+/* The `inline` algorithm: a small call in one step. Every rank that has input publishes all of it,
+ * in its cell if it fits and else in staging, and takes what it needs from the others'. Up to 32
+ * bytes, the only traffic is one cache line from each of them.
+ *
+ * The code is written once, and compiled for each of the commonest calls with its traits as
+ * constants. */
 #include <string.h>
 
+#include "coll/traits.h"
 #include "team_lib/shm/shm.h"
 #include "utils/reduce/reduce.h"
 
-static bool is_from_root(const tutti_args_t *call)
+typedef enum {
+    INLINE_PUBLISHING, /* waits for its cell or for staging */
+    INLINE_COLLECTING, /* waits for the writers' cells */
+    INLINE_FINISHING   /* has released the step; only a staged call stays here */
+} inline_phase_t;
+
+typedef struct {
+    inline_phase_t phase;
+    int collected;          /* writers whose data has been found */
+    staging_call_t staging; /* set only if the call is staged */
+} inline_t;
+
+_Static_assert(sizeof(inline_t) <= TUTTI_TASK_ROOM, "a call's state must fit its task");
+
+/* A call, as the functions below see it. It lives in registers, and most of it is constant. */
+typedef struct {
+    tutti_task_t *task;
+    const tutti_args_t *args;
+    const collective_traits_t *traits;
+    inline_t *state;
+    shm_team_t *team;
+    fifo_t *fifo;
+    size_t block; /* in bytes */
+    bool is_staged;
+} view_t;
+
+static inline_t *state_of(tutti_task_t *task)
 {
-    return call->collective == TUTTI_BROADCAST || call->collective == TUTTI_SCATTER;
+    return (inline_t *)task->room;
 }
 
-static bool is_to_root(const tutti_args_t *call)
+ALWAYS_INLINE size_t block_bytes(const tutti_args_t *args, const collective_traits_t *traits)
 {
-    return call->collective == TUTTI_REDUCE || call->collective == TUTTI_GATHER;
+    return traits->src == SHAPE_NONE ? 0 : args->src.count * args->element_size;
 }
 
 /* A writer leaves out the block that is for itself. */
-static size_t published_bytes(const segment_t *segment, const tutti_args_t *call, size_t block)
+ALWAYS_INLINE size_t published_bytes(const tutti_task_t *task, const collective_traits_t *traits)
 {
-    return call->src.per_rank ? block * ((size_t)segment->size - 1) : block;
+    const shm_team_t *team = task->team;
+    size_t blocks = traits->src == SHAPE_BLOCKS ? (size_t)team->segment.size - 1 : 1;
+    return blocks * block_bytes(task->args, traits);
 }
 
-/* Barrier and allreduce get code of their own, in which `plain` is a constant. */
-ALWAYS_INLINE bool publish(shm_team_t *team, const tutti_args_t *call, bool plain)
+ALWAYS_INLINE bool has_readers(view_t call)
 {
-    segment_t *segment = &team->segment;
-    size_t block = call->src.count * call->element_size;
-    size_t bytes = plain ? block : published_bytes(segment, call, block);
-    bool in_slot = bytes <= SLOT_PAYLOAD;
-    segment_slot_t *slot = in_slot || segment_released(segment, segment->step - SHM_AREAS + 1)
-                               ? segment_claim(segment, segment->step)
-                               : NULL;
-    if (!slot)
-        return false;
-    char *to = in_slot ? slot->payload : shm_team_staging_of(segment, segment->rank, segment->step);
-    size_t before = !plain && call->src.per_rank ? block * (size_t)segment->rank : bytes;
-    if (before)
-        memcpy(to, call->src.base, before);
-    if (before < bytes)
-        memcpy(to + before, call->src.base + before + block, bytes - before);
-    slot->scale = call->scale;
-    segment_publish(segment, slot, segment->step, team->task->signature);
-    team->job->traffic.bytes += bytes;
-    return true;
+    bool is_root = call.team->segment.rank == call.args->root;
+    return !call.traits->rooted || is_root == call.traits->from_root;
 }
 
-ALWAYS_INLINE void deliver(shm_team_t *team, const tutti_args_t *call, int first, int end)
+ALWAYS_INLINE tutti_status_t publish(view_t call)
 {
-    size_t block = call->src.count * call->element_size;
-    void *output = call->dst.base;
-    team->job->traffic.bytes += block * (size_t)(end - first);
-    if (call->op) {
-        reduce_on_host(&(tutti_local_reduce_t){call->type, call->op, .divisor = end,
-                                               .source_count = end, .output_count = 1,
-                                               .sources = team->sources, .outputs = &output,
-                                               .scales = team->scales, .count = call->src.count});
-        return;
-    }
-    for (int rank = first; rank < end; rank++) {
-        char *to = call->dst.base + (call->dst.per_rank ? block * (size_t)rank : 0);
-        if (to != team->sources[rank])
-            memcpy(to, team->sources[rank], block);
-    }
-}
-
-ALWAYS_INLINE tutti_status_t collect(shm_team_t *team, const tutti_args_t *call, bool plain)
-{
-    segment_t *segment = &team->segment;
-    int own = segment->rank;
-    bool from_root = !plain && is_from_root(call);
-    int first = from_root ? call->root : 0;
-    int end = from_root                                         ? first + 1
-              : !plain && is_to_root(call) && own != call->root ? 0
-                                                                : segment->size;
-    size_t block = call->src.count * call->element_size;
-    size_t stride = !plain && call->src.per_rank ? block : 0;
-    bool in_slot = (plain ? block : published_bytes(segment, call, block)) <= SLOT_PAYLOAD;
-    for (int rank = first + team->arrived; rank < end; rank++) {
-        if (rank == own) {
-            team->sources[rank] = stride ? call->src.base + stride * (size_t)own : call->src.base;
-            team->scales[rank] = call->scale;
-            continue;
-        }
-        const segment_slot_t *slot;
-        tutti_status_t status = segment_read_for(segment, team->task, rank, segment->step, &slot);
-        if (status != TUTTI_OK) {
-            team->arrived = rank - first;
+    segment_t *segment = &call.team->segment;
+    uint64_t step = call.fifo->step;
+    size_t bytes = published_bytes(call.task, call.traits);
+    cell_t *cell = segment_claim(segment, call.fifo, step);
+    if (!cell)
+        return TUTTI_IN_PROGRESS;
+    char *to = cell->payload;
+    if (call.is_staged) {
+        tutti_status_t status = staging_claim(&call.state->staging, step, bytes, cell, &to);
+        if (status != TUTTI_OK)
             return status;
-        }
-        team->sources[rank] =
-            (in_slot ? slot->payload : shm_team_staging_of(segment, rank, segment->step)) +
-            stride * (size_t)(own - (own > rank));
-        team->scales[rank] = slot->scale;
-        team->job->traffic.slots++;
     }
-    if (block && end)
-        deliver(team, call, first, end);
-    if (end - first == segment->size)
-        segment_assume_released(segment, segment->step);
-    segment_release(segment);
+    const char *from = call.args->src.base;
+    size_t before = call.traits->src == SHAPE_BLOCKS ? call.block * (size_t)segment->rank : bytes;
+    if (before)
+        memcpy(to, from, before);
+    if (before < bytes)
+        memcpy(to + before, from + before + call.block, bytes - before);
+    segment_publish(cell, step, call.task);
+    call.team->traffic.bytes += bytes;
     return TUTTI_OK;
 }
 
-ALWAYS_INLINE tutti_status_t advance(shm_team_t *team, const tutti_args_t *call, bool plain)
+/* Sets the operands of one writer, which may be this rank. */
+ALWAYS_INLINE tutti_status_t find_data(view_t call, shm_operands_t operands, int writer)
 {
-    if (!team->published && !(team->published = publish(team, call, plain)))
-        return TUTTI_IN_PROGRESS;
-    tutti_status_t status = collect(team, call, plain);
-    segment_announce(&team->segment);
+    const segment_t *segment = &call.team->segment;
+    int own = segment->rank;
+    size_t stride = call.traits->src == SHAPE_BLOCKS ? call.block : 0;
+    const char *data = call.args->src.base;
+    size_t skip = stride * (size_t)own;
+    double scale = call.args->scale;
+    if (writer != own) {
+        const cell_t *cell;
+        tutti_status_t status = segment_read(segment, call.fifo, call.task, writer, &cell);
+        if (status != TUTTI_OK)
+            return status;
+        data = cell->payload;
+        if (call.is_staged)
+            status = staging_find(&call.state->staging, writer, cell, &data);
+        if (status != TUTTI_OK)
+            return status;
+        skip = stride * (size_t)(own - (own > writer));
+        scale = cell->scale;
+        call.team->traffic.cells++;
+    }
+    if (call.traits->src != SHAPE_NONE)
+        operands.sources[writer] = skip ? data + skip : data;
+    if (call.traits->reduces)
+        operands.scales[writer] = scale;
+    return TUTTI_OK;
+}
+
+/* Makes this rank's result from the data of the writers `first` to `end` - 1. */
+ALWAYS_INLINE void deliver(view_t call, shm_operands_t operands, int first, int end)
+{
+    const tutti_args_t *args = call.args;
+    call.team->traffic.bytes += call.block * (size_t)(end - first);
+    if (call.traits->reduces) {
+        void *output = args->dst.base;
+        reduce_on_host(&(tutti_local_reduce_t){.type = args->type,
+                                               .op = args->op,
+                                               .divisor = end,
+                                               .source_count = end,
+                                               .output_count = 1,
+                                               .sources = operands.sources,
+                                               .outputs = &output,
+                                               .scales = operands.scales,
+                                               .count = args->src.count});
+        return;
+    }
+    size_t stride = call.traits->dst == SHAPE_BLOCKS ? call.block : 0;
+    for (int writer = first; writer < end; writer++) {
+        char *to = args->dst.base + stride * (size_t)writer;
+        if (to != operands.sources[writer])
+            memcpy(to, operands.sources[writer], call.block);
+    }
+}
+
+ALWAYS_INLINE tutti_status_t collect(view_t call)
+{
+    segment_t *segment = &call.team->segment;
+    shm_operands_t operands = call.team->operands[call.fifo->slot];
+    int first = call.traits->from_root ? call.args->root : 0;
+    int end = call.traits->from_root ? first + 1 : segment->size;
+    bool reads_all = !call.traits->from_root;
+    if (call.traits->to_root && segment->rank != call.args->root) {
+        end = 0;
+        reads_all = false;
+    }
+    for (int writer = first + call.state->collected; writer < end; writer++) {
+        tutti_status_t status = find_data(call, operands, writer);
+        if (status != TUTTI_OK) {
+            call.state->collected = writer - first;
+            return status;
+        }
+    }
+    if (call.block && end)
+        deliver(call, operands, first, end);
+    if (reads_all)
+        fifo_assume_released(call.fifo, call.fifo->step);
+    if (call.is_staged)
+        staging_end_step(&call.state->staging);
+    segment_release(segment, call.fifo);
+    return TUTTI_OK;
+}
+
+/* Takes the call through its step, as far as it can go now. */
+ALWAYS_INLINE tutti_status_t advance(tutti_task_t *task, const collective_traits_t *traits,
+                                     bool is_staged)
+{
+    shm_team_t *team = task->team;
+    view_t call = {.task = task,
+                   .args = task->args,
+                   .traits = traits,
+                   .state = state_of(task),
+                   .team = team,
+                   .fifo = segment_fifo(&team->segment, task),
+                   .block = block_bytes(task->args, traits),
+                   .is_staged = is_staged};
+    bool publishes = call.state->phase == INLINE_PUBLISHING && has_readers(call);
+    tutti_status_t status = publishes ? publish(call) : TUTTI_OK;
+    if (status != TUTTI_OK)
+        return status;
+    status = collect(call);
+    if (status != TUTTI_OK)
+        call.state->phase = INLINE_COLLECTING;
+    if (publishes || status == TUTTI_OK)
+        segment_notify(&team->segment);
     return status;
 }
 
-tutti_status_t inline_test(shm_team_t *team, const tutti_args_t *call)
+static bool is_staged(const tutti_task_t *task)
 {
-    bool plain = call->collective == TUTTI_BARRIER || call->collective == TUTTI_ALLREDUCE;
-    return plain ? advance(team, call, true) : advance(team, call, false);
+    return published_bytes(task, traits_of(task->args)) > CELL_PAYLOAD;
 }
 
-tutti_status_t inline_start(shm_team_t *team, const tutti_args_t *call)
+static tutti_status_t progress_staged(tutti_task_t *task)
 {
-    bool is_root = team->segment.rank == call->root;
-    team->published = is_from_root(call) ? !is_root : is_to_root(call) && is_root;
-    team->arrived = 0;
-    return inline_test(team, call);
+    inline_t *state = state_of(task);
+    if (state->phase != INLINE_FINISHING) {
+        tutti_status_t status = advance(task, traits_of(task->args), true);
+        if (status != TUTTI_OK)
+            return status;
+        state->phase = INLINE_FINISHING;
+    }
+    return staging_finish(&state->staging);
+}
+
+static tutti_status_t post_staged(tutti_task_t *task)
+{
+    shm_team_t *team = task->team;
+    staging_begin(&state_of(task)->staging, &team->staging, task);
+    return progress_staged(task);
+}
+
+/* `if_staged` takes over a call whose data does not fit a cell. */
+ALWAYS_INLINE tutti_status_t run_as(tutti_task_t *task, tutti_collective_t collective,
+                                    tutti_status_t (*if_staged)(tutti_task_t *))
+{
+    const collective_traits_t *traits = &collective_traits[collective];
+    if (published_bytes(task, traits) > CELL_PAYLOAD)
+        return if_staged(task);
+    return advance(task, traits, false);
+}
+
+ALWAYS_INLINE tutti_status_t run(tutti_task_t *task, tutti_status_t (*if_staged)(tutti_task_t *))
+{
+    switch (task->args->collective) {
+    case TUTTI_BARRIER:
+        return run_as(task, TUTTI_BARRIER, if_staged);
+    case TUTTI_BROADCAST:
+        return run_as(task, TUTTI_BROADCAST, if_staged);
+    case TUTTI_ALLREDUCE:
+        return run_as(task, TUTTI_ALLREDUCE, if_staged);
+    case TUTTI_ALLGATHER:
+        return run_as(task, TUTTI_ALLGATHER, if_staged);
+    default:
+        return run_as(task, task->args->collective, if_staged);
+    }
+}
+
+tutti_status_t inline_post(tutti_task_t *task)
+{
+    state_of(task)->phase = INLINE_PUBLISHING;
+    state_of(task)->collected = 0;
+    return run(task, post_staged);
+}
+
+tutti_status_t inline_progress(tutti_task_t *task)
+{
+    return run(task, progress_staged);
+}
+
+void inline_cancel(tutti_task_t *task)
+{
+    if (is_staged(task))
+        staging_return_ring(&state_of(task)->staging);
 }

@@ -1,6 +1,123 @@
+/* The life of a control segment's regions, and the slow paths of its steps.
+ *
+ * A region is live while its owner has the team, then retired, and freed once every rank of the
+ * team has detached from it. A rank detaches from all regions when it closes the team. One that
+ * dies or leaves the job never does, so the owner of a retired region detaches it instead. Whoever
+ * is first to set a rank's `detached` flag counts `users` down, and that is its last access.
+ *
+ * An owner looks at a few retired regions at a time, in turn, so nothing costs more for there being
+ * many. */
 #include "team_lib/shm/segment.h"
 
 #include <stdlib.h>
+#include <string.h>
+
+/* Each team retires one region and looks at twice this many, so the list does not grow. */
+enum { REGIONS_PER_SWEEP = 2 };
+
+/* The words of a rank's team info. */
+enum { INFO_HAS_REGION, INFO_HEAP, INFO_OFFSET };
+
+/* All that the owner needs of a team after closing it. */
+typedef struct retired_region {
+    list_t link;
+    region_t *region;
+    int fifo_count, size;
+    int world_ranks[];
+} retired_region_t;
+
+static const tutti_memory_ops_t *memory_of(const segment_owner_t *owner)
+{
+    return owner->services->memory(TUTTI_MEMORY_HOST);
+}
+
+/* Once this rank has left the job, peers free their regions without waiting for it, and it no
+ * longer learns who else is gone. */
+static bool has_left(const segment_owner_t *owner)
+{
+    return owner->services->gone(owner->job, owner->job->rank);
+}
+
+static size_t flags_offset(int fifo_count)
+{
+    return sizeof(region_t) + (size_t)fifo_count * FIFO_CELLS * sizeof(cell_t);
+}
+
+static void detach(region_t *region, int fifo_count, int rank)
+{
+    _Atomic bool *detached = (_Atomic bool *)((char *)region + flags_offset(fifo_count));
+    if (!atomic_exchange(&detached[rank], true))
+        __atomic_fetch_sub(&region->users, 1, __ATOMIC_RELEASE);
+}
+
+static uint64_t stamp_of(const tutti_group_t *group)
+{
+    return hash_mix(0, group->id) | 1;
+}
+
+/* A peer that wrongly took this rank for gone may have put its region to another use. */
+static bool may_write(const segment_t *segment, const region_t *region)
+{
+    return region && region->stamp == stamp_of(segment->group);
+}
+
+/* ---- Retired regions ---- */
+
+static bool has_users(const region_t *region)
+{
+    return __atomic_load_n(&region->users, __ATOMIC_ACQUIRE) != 0;
+}
+
+static void free_region(const segment_owner_t *owner, region_t *region)
+{
+    region->stamp = 0;
+    memory_of(owner)->release(region, NULL);
+}
+
+/* Frees the region, or else puts it at the end of the list. */
+static void reclaim(segment_owner_t *owner, retired_region_t *retired)
+{
+    if (has_users(retired->region) && !has_left(owner))
+        for (int rank = 0; rank < retired->size; rank++)
+            if (owner->services->gone(owner->job, retired->world_ranks[rank]))
+                detach(retired->region, retired->fifo_count, rank);
+    if (has_users(retired->region)) {
+        list_append(&owner->retired, &retired->link);
+        owner->retired_count++;
+        return;
+    }
+    free_region(owner, retired->region);
+    free(retired);
+}
+
+void segment_owner_open(segment_owner_t *owner, const tutti_services_t *services,
+                        const tutti_job_t *job)
+{
+    *owner = (segment_owner_t){.services = services, .job = job};
+    list_init(&owner->retired);
+}
+
+void segment_owner_sweep(segment_owner_t *owner, size_t max_regions)
+{
+    for (size_t left = min_size(max_regions, owner->retired_count); left > 0; left--) {
+        retired_region_t *oldest = LIST_FIRST(&owner->retired, retired_region_t, link);
+        list_remove(&oldest->link);
+        owner->retired_count--;
+        reclaim(owner, oldest);
+    }
+}
+
+/* The heap outlives the job, and frees what is left when the last peers have detached. */
+void segment_owner_close(segment_owner_t *owner)
+{
+    segment_owner_sweep(owner, SIZE_MAX);
+    LIST_FOR_EACH (retired, &owner->retired, retired_region_t, link) {
+        memory_of(owner)->release(retired->region, &retired->region->users);
+        free(retired);
+    }
+}
+
+/* ---- Opening and closing ---- */
 
 /* The NUMA node of most of the other ranks, if there is such a majority; else any of theirs. */
 static int readers_node(const tutti_group_t *group)
@@ -16,82 +133,163 @@ static int readers_node(const tutti_group_t *group)
     return node;
 }
 
-const char *segment_open(segment_t *segment, const tutti_services_t *services,
-                         const tutti_group_t *group, size_t staging_bytes, tutti_team_info_t *info)
+static const char *allocate_region(segment_t *segment, size_t bytes)
 {
-    const tutti_memory_ops_t *memory = services->memory(TUTTI_MEMORY_HOST);
-    *segment = (segment_t){.services = services,
-                           .group = group,
-                           .rank = group->rank,
+    const tutti_memory_ops_t *memory = memory_of(segment->owner);
+    void *region;
+    const char *problem = memory->reserve(bytes, &region);
+    if (problem)
+        return problem;
+    problem = memory->commit(region, bytes, readers_node(segment->group));
+    if (problem)
+        memory->release(region, NULL);
+    else
+        segment->own = segment->regions[segment->rank] = region;
+    return problem;
+}
+
+static void initialise_region(segment_t *segment)
+{
+    region_t *region = segment->own;
+    region->stamp = stamp_of(segment->group);
+    region->users = (uint32_t)segment->size;
+    for (size_t slot = 0; slot < (size_t)segment->fifo_count; slot++) {
+        segment->fifos[slot] =
+            (fifo_t){.step = NEAR_WRAP_64, .released_by_all = NEAR_WRAP_64, .slot = slot};
+        atomic_init(&region->released[slot], NEAR_WRAP_64);
+        for (int cell = 0; cell < FIFO_CELLS; cell++)
+            atomic_init(&region->cells[slot][cell].ticket, NEAR_WRAP_64 - 1);
+    }
+}
+
+const char *segment_open(segment_t *segment, segment_owner_t *owner, const tutti_group_t *group,
+                         int fifo_count, size_t staging_bytes, tutti_team_info_t *info)
+{
+    ASSERT(fifo_count <= TUTTI_MAX_SLOTS);
+    segment_owner_sweep(owner, REGIONS_PER_SWEEP);
+    size_t size = (size_t)group->size;
+    *info = (tutti_team_info_t){{[INFO_HAS_REGION] = false}};
+    *segment = (segment_t){.rank = group->rank,
                            .size = group->size,
-                           .step = NEAR_WRAP_64,
-                           .released_by_all = NEAR_WRAP_64};
-    segment->pages = calloc((size_t)group->size, sizeof(segment_page_t *));
-    if (!segment->pages)
-        return "out of memory";
-    void *page = NULL;
-    const char *problem = memory->reserve(sizeof(segment_page_t) + staging_bytes, &page);
-    if (!problem)
-        problem = memory->commit(page, sizeof(segment_page_t) + staging_bytes, readers_node(group));
+                           .regions = calloc(size, sizeof(region_t *)),
+                           .sleepers = group->job->sleepers,
+                           .staging_offset = round_up(flags_offset(fifo_count) + size, 4 * KIB),
+                           .fifo_count = fifo_count,
+                           .owner = owner,
+                           .group = group,
+                           .retired = malloc(sizeof(retired_region_t) + size * sizeof(int))};
+    const char *problem = "out of memory";
+    if (segment->regions && segment->retired)
+        problem = allocate_region(segment, segment->staging_offset + staging_bytes);
     if (problem) {
-        memory->release(page, NULL);
-        free(segment->pages);
+        free(segment->regions);
+        free(segment->retired);
         return problem;
     }
-    segment->mine = segment->pages[group->rank] = page;
-    segment->mine->users = (uint32_t)group->size;
-    segment->mine->released = segment->step;
-    for (int index = 0; index < SEGMENT_SLOTS; index++)
-        segment->mine->slots[index].ticket = segment->step - 1;
+    initialise_region(segment);
     tutti_handle_t handle;
-    memory->share(page, sizeof(segment_page_t), &handle);
-    *info = (tutti_team_info_t){{handle.owner, handle.offset}};
+    memory_of(owner)->share(segment->own, sizeof(region_t), &handle);
+    *info = (tutti_team_info_t){
+        {[INFO_HAS_REGION] = true, [INFO_HEAP] = handle.owner, [INFO_OFFSET] = handle.offset}};
     return NULL;
 }
 
-const char *segment_connect(segment_t *segment, const tutti_team_info_t *infos)
-{
-    const tutti_memory_ops_t *memory = segment->services->memory(TUTTI_MEMORY_HOST);
-    for (int rank = 0; rank < segment->size; rank++) {
-        tutti_handle_t handle = {.owner = infos[rank].words[0], .offset = infos[rank].words[1]};
-        void *page;
-        const char *problem = memory->map(&handle, &page);
-        if (problem)
-            return problem;
-        segment->pages[rank] = page;
-    }
-    return NULL;
-}
-
-/* A late peer may still read this rank's slots, so the page outlives the team until all let go. */
-void segment_close(segment_t *segment, bool declined)
+bool segment_is_complete(const segment_t *segment, const tutti_team_info_t *infos)
 {
     for (int rank = 0; rank < segment->size; rank++)
-        if (segment->pages[rank])
-            __atomic_fetch_sub(&segment->pages[rank]->users, 1, __ATOMIC_RELEASE);
-    segment->services->memory(TUTTI_MEMORY_HOST)
-        ->release(segment->mine, declined ? NULL : &segment->mine->users);
-    free(segment->pages);
+        if (!infos[rank].words[INFO_HAS_REGION])
+            return false;
+    return true;
 }
 
-bool segment_poll_releases(segment_t *segment, uint64_t step)
+/* The loop goes on after a failure: a rank can detach only from the regions that it has mapped. */
+const char *segment_attach(segment_t *segment, const tutti_team_info_t *infos)
 {
-    uint64_t least = segment->step;
+    const char *last_problem = NULL;
     for (int rank = 0; rank < segment->size; rank++) {
-        uint64_t released =
-            atomic_load_explicit(&segment->pages[rank]->released, memory_order_acquire);
-        if ((int64_t)(released - step) < 0)
+        ASSERT(infos[rank].words[INFO_HAS_REGION]);
+        tutti_handle_t handle = {.owner = infos[rank].words[INFO_HEAP],
+                                 .offset = infos[rank].words[INFO_OFFSET]};
+        void *region;
+        const char *problem = memory_of(segment->owner)->map(&handle, &region);
+        if (problem)
+            last_problem = problem;
+        else
+            segment->regions[rank] = region;
+    }
+    return last_problem;
+}
+
+static void retire(segment_t *segment)
+{
+    bool is_member = !has_left(segment->owner);
+    for (int rank = 0; rank < segment->size; rank++)
+        if (rank == segment->rank || (is_member && may_write(segment, segment->regions[rank])))
+            detach(segment->regions[rank], segment->fifo_count, segment->rank);
+    retired_region_t *retired = segment->retired;
+    retired->region = segment->own;
+    retired->fifo_count = segment->fifo_count;
+    retired->size = segment->size;
+    memcpy(retired->world_ranks, segment->group->world_ranks, (size_t)segment->size * sizeof(int));
+    reclaim(segment->owner, retired);
+}
+
+void segment_close(segment_t *segment, bool unused)
+{
+    segment_owner_sweep(segment->owner, REGIONS_PER_SWEEP);
+    if (unused) {
+        free_region(segment->owner, segment->own);
+        free(segment->retired);
+    } else {
+        retire(segment);
+    }
+    free(segment->regions);
+}
+
+/* ---- Slow paths ---- */
+
+/* Raises the FIFO's released_by_all to the least counter, unless that is before `wanted`. */
+static bool read_counters(const segment_t *segment, fifo_t *fifo, uint64_t wanted)
+{
+    uint64_t least = fifo->step;
+    for (int rank = 0; rank < segment->size; rank++) {
+        uint64_t released = atomic_load_explicit(&segment->regions[rank]->released[fifo->slot],
+                                                 memory_order_acquire);
+        ASSERT(!step_before(released, fifo->released_by_all) ||
+               !may_write(segment, segment->regions[rank]));
+        if (step_before(released, wanted))
             return false;
-        if ((int64_t)(released - least) < 0)
+        if (step_before(released, least))
             least = released;
     }
-    segment->released_by_all = least;
+    fifo->released_by_all = least;
+    return true;
+}
+
+/* Calls take the slots in turn, so the next ones will ask about the other FIFOs. Reading those
+ * counters now, while they are in the cache, saves a miss for each. */
+bool segment_poll_releases(segment_t *segment, fifo_t *fifo, uint64_t step)
+{
+    if (!read_counters(segment, fifo, step))
+        return false;
+    for (fifo_t *other = segment->fifos; other < segment->fifos + segment->fifo_count; other++)
+        if (other != fifo && other->released_by_all != other->step)
+            read_counters(segment, other, other->released_by_all + 1);
     return true;
 }
 
 void segment_wake_sleepers(const segment_t *segment)
 {
+    const segment_owner_t *owner = segment->owner;
     for (int rank = 0; rank < segment->size; rank++)
         if (rank != segment->rank)
-            segment->services->wake(segment->group->job, segment->group->world_ranks[rank]);
+            owner->services->wake(owner->job, segment->group->world_ranks[rank]);
+}
+
+void segment_fail(segment_t *segment)
+{
+    if ((segment->rank == 0 || !has_left(segment->owner)) &&
+        may_write(segment, segment->regions[0]))
+        segment->regions[0]->failed = true;
+    atomic_thread_fence(memory_order_seq_cst);
 }

@@ -1,134 +1,218 @@
-/* Publish, read, release: how the ranks of a host talk without atomic read-modify-writes.
+/* The control segment: how the ranks of a team on one host pass small messages, with plain loads
+ * and stores.
  *
- * All ranks count the same steps. At a step a rank may publish one slot, which any rank may read.
- * Each rank then releases the step, whether it read anything or not, and a slot's slot is reused
- * once all have. Every word has a single writer: a slot's ticket is stored with release order after
- * its contents, and `released` after the last read of anything that the step's slots point to. */
+ * Each rank owns one region of the segment, which all can map. A region has a FIFO for each of the
+ * team's task slots, so calls in different slots share nothing here. A FIFO is a ring of FIFO_CELLS
+ * cells and a release counter. The calls of a slot run in the same order on every rank and take the
+ * same number of steps, so all ranks number a FIFO's steps alike. Step s uses cell s % FIFO_CELLS.
+ *
+ * A rank may publish one cell at a step, which any rank may read. A cell goes through these states:
+ *
+ *   free       every rank has released the step that last used the cell
+ *   claimed    its owner is writing the payload                          segment_claim
+ *   published  its ticket holds the step, and peers may read it          segment_publish, _read
+ *   free       every rank has released the step, read or not             segment_release
+ *
+ * Invariants
+ *   - A cell and a release counter have one writer, their owner. So a rank that is stopped or
+ *     killed holds no lock, and leaves nothing half done that a peer could see.
+ *   - A rank releases a FIFO's steps in order, and publishes no step that it has released.
+ *   - released_by_all <= every rank's release counter. Steps wrap, so they are compared by their
+ *     difference.
+ *   - A cell's payload is used only after its signature has been compared with the reader's own.
+ *
+ * Memory ordering
+ *   - A ticket is stored with release order, after the payload and any data that the payload
+ *     points to, and is loaded with acquire order.
+ *   - A release counter is stored with release order, after the last read of the step's cells and
+ *     of what they point to, and is loaded with acquire order before any of those is overwritten.
+ *   - Waking sleepers and the `failed` flag each use a pair of fences, described below.
+ *
+ * A region outlives its owner's team, since a late peer may still read it: see segment.c. */
 #ifndef TEAM_LIB_SHM_SEGMENT_H
 #define TEAM_LIB_SHM_SEGMENT_H
 
 #include <stdatomic.h>
 
 #include "tutti_team_lib.h"
+#include "utils/assertion.h"
 #include "utils/basics.h"
+#include "utils/list.h"
 
-enum { SEGMENT_SLOTS = 16, SLOT_PAYLOAD = 224 };
+enum { FIFO_CELLS = 8, CELL_PAYLOAD = 224 };
 
 /* The first 32 bytes of the payload share the ticket's cache line. */
 typedef struct {
     _Atomic uint64_t ticket;
     tutti_signature_t signature;
     double scale;
-    _Alignas(32) char payload[SLOT_PAYLOAD];
-} segment_slot_t;
+    _Alignas(32) char payload[CELL_PAYLOAD];
+} cell_t;
 
-/* One rank's part. Processors fetch lines in pairs, hence the 128. */
+/* One rank's part of the segment. Processors fetch cache lines in pairs, hence the 128. */
 typedef struct {
-    _Alignas(128) _Atomic uint64_t released; /* the first step that it has not */
-    _Alignas(128) _Atomic bool failed;       /* rank 0's counts for all */
-    uint32_t users;
-    _Alignas(256) segment_slot_t slots[SEGMENT_SLOTS];
-    _Alignas(4096) char reserve[];
-} segment_page_t;
+    /* For each FIFO, the first step that the owner has not released. The counters lie together so
+     * that one cache miss brings a peer all of them. */
+    _Alignas(128) _Atomic uint64_t released[TUTTI_MAX_SLOTS];
+    _Alignas(128) _Atomic bool failed; /* rank 0's stands for the team */
+    _Atomic uint64_t stamp;            /* identifies the team until the region is freed */
+    uint32_t users;                    /* ranks that have not detached */
+    /* The cells are followed by each rank's `detached` flag, and then by the team staging. */
+    _Alignas(256) cell_t cells[][FIFO_CELLS];
+} region_t;
 
+/* What this rank knows of the FIFOs of one task slot, its own and its peers'. */
+typedef struct {
+    uint64_t step;            /* the first that this rank has not released */
+    uint64_t released_by_all; /* a lower bound on the same for all ranks */
+    size_t slot;
+} fifo_t;
+
+/* What the segments of one job share. */
 typedef struct {
     const tutti_services_t *services;
-    const tutti_group_t *group;
+    const tutti_job_t *job;
+    list_t retired; /* regions of closed teams, which peers may still use */
+    size_t retired_count;
+} segment_owner_t;
+
+typedef struct {
     int rank, size;
-    segment_page_t *mine;
-    segment_page_t **pages;
-    uint64_t step;            /* the first that this rank has not released */
-    uint64_t released_by_all; /* a lower bound */
-    bool unannounced;         /* sleeping peers have not been told of a store */
+    region_t *own;
+    region_t **regions;       /* by rank; NULL where not attached */
+    const uint32_t *sleepers; /* the job's */
+    size_t staging_offset;    /* in every region */
+    int fifo_count;
+    fifo_t fifos[TUTTI_MAX_SLOTS];
+    segment_owner_t *owner;
+    const tutti_group_t *group;
+    struct retired_region *retired; /* made in advance, so that closing cannot fail */
 } segment_t;
 
-/* Each page ends in `staging_bytes` for the caller. Both return NULL, or what went wrong. */
-const char *segment_open(segment_t *segment, const tutti_services_t *services,
-                         const tutti_group_t *group, size_t staging_bytes, tutti_team_info_t *info);
-const char *segment_connect(segment_t *segment, const tutti_team_info_t *infos);
-void segment_close(segment_t *segment, bool declined);
+/* ---- Life cycle ---- */
 
-bool segment_poll_releases(segment_t *segment, uint64_t step);
-void segment_wake_sleepers(const segment_t *segment);
+void segment_owner_open(segment_owner_t *owner, const tutti_services_t *services,
+                        const tutti_job_t *job);
+/* Looks at that many retired regions, and frees those that no living rank uses. */
+void segment_owner_sweep(segment_owner_t *owner, size_t max_regions);
+void segment_owner_close(segment_owner_t *owner);
+
+/* Allocates this rank's region, which ends in `staging_bytes` for the caller. Returns NULL, or what
+ * went wrong; `info` then tells the peers so, and there is nothing to close. */
+const char *segment_open(segment_t *segment, segment_owner_t *owner, const tutti_group_t *group,
+                         int fifo_count, size_t staging_bytes, tutti_team_info_t *info);
+/* Whether every rank has a region. If not, no rank may attach. */
+bool segment_is_complete(const segment_t *segment, const tutti_team_info_t *infos);
+/* Maps the peers' regions. Returns NULL, or what went wrong. */
+const char *segment_attach(segment_t *segment, const tutti_team_info_t *infos);
+/* `unused`: no peer has attached, and none will. */
+void segment_close(segment_t *segment, bool unused);
+
+/* ---- Steps ---- */
+
+static inline bool step_before(uint64_t a, uint64_t b)
+{
+    return (int64_t)(a - b) < 0;
+}
+
+static inline fifo_t *segment_fifo(segment_t *segment, const tutti_task_t *task)
+{
+    ASSERT(task->slot >= 0 && task->slot < segment->fifo_count);
+    return &segment->fifos[task->slot];
+}
+
+/* The slow part of segment_released, which reads the peers' counters. */
+bool segment_poll_releases(segment_t *segment, fifo_t *fifo, uint64_t step);
 
 /* Whether every rank has released all steps before `step`. */
-static inline bool segment_released(segment_t *segment, uint64_t step)
+static inline bool segment_released(segment_t *segment, fifo_t *fifo, uint64_t step)
 {
-    return (int64_t)(segment->released_by_all - step) >= 0 || segment_poll_releases(segment, step);
+    return !step_before(fifo->released_by_all, step) || segment_poll_releases(segment, fifo, step);
 }
 
-/* Having read every rank's slot of a call, a rank knows that all have finished the calls before.
- * Saying so saves reading their counters. */
-static inline void segment_assume_released(segment_t *segment, uint64_t step)
+/* For a caller that has learnt the same from the peers' cells, which saves reading their counters.
+ * A rank that publishes a cell of some call has, for one, released the slot's earlier calls. */
+static inline void fifo_assume_released(fifo_t *fifo, uint64_t step)
 {
-    if ((int64_t)(step - segment->released_by_all) > 0)
-        segment->released_by_all = step;
+    ASSERT(!step_before(fifo->step, step));
+    if (step_before(fifo->released_by_all, step))
+        fifo->released_by_all = step;
 }
 
-/* This rank's slot for a step, or NULL while the slot's last slot may still be read. */
-static inline segment_slot_t *segment_claim(segment_t *segment, uint64_t step)
+static inline cell_t *region_cell(region_t *region, const fifo_t *fifo, uint64_t step)
 {
-    return segment_released(segment, step - SEGMENT_SLOTS + 1)
-               ? &segment->mine->slots[step % SEGMENT_SLOTS]
-               : NULL;
+    return &region->cells[fifo->slot][step % FIFO_CELLS];
 }
 
-static inline void segment_publish(segment_t *segment, segment_slot_t *slot, uint64_t step,
-                                   tutti_signature_t signature)
+/* This rank's cell for a step, or NULL while the cell is not free. Claiming changes nothing, so a
+ * rank may claim a cell and not publish it. */
+static inline cell_t *segment_claim(segment_t *segment, fifo_t *fifo, uint64_t step)
 {
-    slot->signature = signature;
-    atomic_store_explicit(&slot->ticket, step, memory_order_release);
-    segment->unannounced = true;
+    ASSERT(step - fifo->step < FIFO_CELLS);
+    if (UNLIKELY(!segment_released(segment, fifo, step - FIFO_CELLS + 1)))
+        return NULL;
+    return region_cell(segment->own, fifo, step);
 }
 
-/* NULL until that rank has published at the step. */
-static inline const segment_slot_t *segment_read(const segment_t *segment, int rank, uint64_t step)
+static inline void segment_publish(cell_t *cell, uint64_t step, const tutti_task_t *task)
 {
-    const segment_slot_t *slot = &segment->pages[rank]->slots[step % SEGMENT_SLOTS];
-    return atomic_load_explicit(&slot->ticket, memory_order_acquire) == step ? slot : NULL;
+    ASSERT(step_before(atomic_load_explicit(&cell->ticket, memory_order_relaxed), step));
+    cell->signature = task->signature;
+    cell->scale = task->args->scale;
+    atomic_store_explicit(&cell->ticket, step, memory_order_release);
 }
 
-/* The same, for a slot that must belong to `call`; if it does not, this fails the team. */
-static inline tutti_status_t segment_read_for(const segment_t *segment, const tutti_task_t *task,
-                                              int rank, uint64_t step, const segment_slot_t **slot)
+/* The signature check. It fails the team if the cell of `rank` belongs to some other call. */
+static inline tutti_status_t segment_check_signature(const segment_t *segment,
+                                                     const tutti_task_t *task, int rank,
+                                                     const cell_t *cell)
 {
-    if (!(*slot = segment_read(segment, rank, step)))
-        return TUTTI_IN_PROGRESS;
-    if (UNLIKELY(!tutti_same_call((*slot)->signature, task->signature)))
-        return segment->services->mismatch(task, rank, (*slot)->signature);
+    if (UNLIKELY(!tutti_same_call(cell->signature, task->signature)))
+        return segment->owner->services->mismatch(task, rank, cell->signature);
     return TUTTI_OK;
 }
 
-static inline void segment_release(segment_t *segment)
+/* Finds the cell of `rank` at the FIFO's current step: TUTTI_IN_PROGRESS until it is published. */
+static inline tutti_status_t segment_read(const segment_t *segment, const fifo_t *fifo,
+                                          const tutti_task_t *task, int rank, const cell_t **cell)
 {
-    atomic_store_explicit(&segment->mine->released, ++segment->step, memory_order_release);
-    segment->unannounced = true;
+    uint64_t step = fifo->step;
+    *cell = region_cell(segment->regions[rank], fifo, step);
+    if (atomic_load_explicit(&(*cell)->ticket, memory_order_acquire) != step)
+        return TUTTI_IN_PROGRESS;
+    return segment_check_signature(segment, task, rank, *cell);
 }
+
+/* Releases the FIFO's current step, and so moves on to the next. */
+static inline void segment_release(segment_t *segment, fifo_t *fifo)
+{
+    atomic_store_explicit(&segment->own->released[fifo->slot], ++fifo->step, memory_order_release);
+}
+
+/* ---- Waking ---- */
+
+void segment_wake_sleepers(const segment_t *segment);
 
 /* Must follow publishing and releasing before the rank waits or returns. The fence pairs with the
  * one that a peer issues between declaring itself asleep and looking for the last time. */
-static inline void segment_announce(segment_t *segment)
+static inline void segment_notify(const segment_t *segment)
 {
-    if (!segment->unannounced)
-        return;
-    segment->unannounced = false;
     atomic_thread_fence(memory_order_seq_cst);
-    if (UNLIKELY(__atomic_load_n(segment->group->job->sleepers, __ATOMIC_RELAXED)))
+    if (UNLIKELY(__atomic_load_n(segment->sleepers, __ATOMIC_RELAXED)))
         segment_wake_sleepers(segment);
 }
 
-/* A rank that gives up calls this before it lets its buffers change... */
-static inline void segment_fail(segment_t *segment)
-{
-    segment->pages[0]->failed = true;
-    atomic_thread_fence(memory_order_seq_cst);
-}
+/* ---- Failure ---- */
 
-/* ...so what a peer has read from them is sound if this is still false afterwards. */
+/* A rank that gives up a call sets the `failed` flag and issues a fence, before it lets any memory
+ * change that the call's cells point to. */
+void segment_fail(segment_t *segment);
+
+/* So what a peer has read from such memory is sound if the flag is still clear afterwards. */
 static inline bool segment_failed(const segment_t *segment)
 {
     atomic_thread_fence(memory_order_acquire);
-    return atomic_load_explicit(&segment->pages[0]->failed, memory_order_relaxed);
+    return atomic_load_explicit(&segment->regions[0]->failed, memory_order_relaxed);
 }
 
 #endif

@@ -1,4 +1,4 @@
-/* The library's table, and its offers. */
+/* The library's table: its state for a job and for a team, and its candidates. */
 #include "team_lib/shm/shm.h"
 
 #include <inttypes.h>
@@ -10,6 +10,12 @@
 #include "utils/text.h"
 
 enum { SCORE_PLANS = 20, SCORE_CAPABLE = 40, SCORE_BEST = 50 };
+
+/* Small calls of one team in flight. Each slot costs every team 2 KiB on each rank. */
+enum { SMALL_SLOTS = 4 };
+
+/* A rank that makes no more teams still gets their memory back, while it waits for something. */
+enum { POLLS_PER_SWEEP = 256 };
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
 #define SHARED_COLLECTIVES                                                           \
@@ -26,7 +32,7 @@ static const tutti_algorithm_t algorithms[] = {
     {0},
 };
 
-const tutti_services_t *shm_services;
+static const tutti_services_t *shm_services;
 
 static bool load(const tutti_services_t *services, tutti_reason_t *reason)
 {
@@ -50,13 +56,13 @@ static size_t cache_bytes(int name, size_t usual)
 /* A ring should outgrow a core's own cache, while the host's rings together stay in the shared one.
  * Ranks that take turns on a core pay a context switch for each fragment, and so take larger ones.
  */
-static void choose_pool(shm_job_t *shm)
+static void size_for_caches(shm_job_t *shm)
 {
     size_t outgrows = min_size(4 * cache_bytes(_SC_LEVEL2_CACHE_SIZE, MIB), 8 * MIB);
     size_t share = cache_bytes(_SC_LEVEL3_CACHE_SIZE, 32 * MIB) / 4 / (size_t)shm->job->host_size;
-    shm->pooled_area = shm->job->oversubscribed ? SHM_LARGEST_AREA : 128 * KIB;
+    staging_pool_open(&shm->pool, min_size(outgrows, share),
+                      shm->job->oversubscribed ? MAX_AREA_BYTES : 128 * KIB);
     shm->uncached_bytes = max_size(2 * share, 2 * MIB);
-    shm->pooled_bytes = max_size(min_size(outgrows, share), (SHM_AREAS + 1) * shm->pooled_area);
 }
 
 static bool job_open(const tutti_job_t *job, void **state, struct iovec *address,
@@ -76,8 +82,9 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
         return false;
     }
     shm->job = job;
-    shm->staging.copies = NEAR_WRAP_32;
-    choose_pool(shm);
+    shm->tuner.copies = NEAR_WRAP_32;
+    segment_owner_open(&shm->segments, shm_services, job);
+    size_for_caches(shm);
     shm->transport.link = cost_shared_memory;
     shm->transport.score = SCORE_PLANS;
     *address = (struct iovec){shm->queue.address, sizeof(shm->queue.address)};
@@ -97,22 +104,33 @@ static const tutti_transport_t *transport(void *state)
 
 static bool progress(void *state)
 {
-    shm_queue_t *queue = &((shm_job_t *)state)->queue;
-    bool progressed = queue_progress(queue);
-    return p2p_progress(queue->p2p) || progressed;
+    shm_job_t *shm = state;
+    if (UNLIKELY(shm->segments.retired_count) && ++shm->polls % POLLS_PER_SWEEP == 0)
+        segment_owner_sweep(&shm->segments, 1);
+    bool progressed = queue_progress(&shm->queue);
+    return p2p_progress(shm->queue.p2p) || progressed;
+}
+
+/* What was sent lies in shared memory already. This is the last moment at which the rank knows who
+ * is gone, so it detaches those ranks from all its retired regions now. */
+static bool delivered(void *state)
+{
+    shm_job_t *shm = state;
+    segment_owner_sweep(&shm->segments, SIZE_MAX);
+    return true;
 }
 
 static void job_close(void *state)
 {
     shm_job_t *shm = state;
     shm_services->log(shm->job, TUTTI_LOG_DEBUG,
-                      "shm read %" PRIu64 " notes and moved %" PRIu64 " bytes", shm->traffic.slots,
-                      shm->traffic.bytes);
+                      "shm read %" PRIu64 " cells and moved %" PRIu64 " bytes; %" PRIu64
+                      " calls found their team's staging busy",
+                      shm->traffic.cells, shm->traffic.bytes, shm->pool.fallbacks);
     p2p_destroy(shm->queue.p2p);
     queue_close(&shm->queue);
-    for (int i = 0; i < SHM_POOL; i++)
-        if (shm->pool[i].base)
-            heap_free(shm->pool[i].base, NULL);
+    segment_owner_close(&shm->segments);
+    staging_pool_close(&shm->pool);
     free(shm->bounce);
     free(shm);
 }
@@ -121,43 +139,69 @@ static void job_close(void *state)
 
 static void free_team(shm_team_t *team)
 {
-    free(team->sources);
-    free(team->scales);
+    free(team->operands[0].sources);
+    free(team->operands[0].scales);
     free(team);
 }
 
+static shm_team_t *create_team(shm_job_t *job, size_t size, size_t slots)
+{
+    shm_team_t *team = calloc(1, sizeof(*team));
+    if (!team)
+        return NULL;
+    team->job = job;
+    shm_operands_t all = team->operands[0] = (shm_operands_t){
+        calloc(slots * size, sizeof(*all.sources)), calloc(slots * size, sizeof(*all.scales))};
+    if (!all.sources || !all.scales) {
+        free_team(team);
+        return NULL;
+    }
+    for (size_t slot = 1; slot < slots; slot++)
+        team->operands[slot] =
+            (shm_operands_t){all.sources + slot * size, all.scales + slot * size};
+    return team;
+}
+
+/* Declining would cost the team the transport too, so a lack of shared memory is no reason to. */
 static bool team_open(void *state, const tutti_group_t *group, void **result,
                       tutti_team_info_t *info, tutti_reason_t *reason)
 {
-    shm_team_t *team = *result = calloc(1, sizeof(*team));
-    const char *problem = "out of memory";
-    if (team && (team->sources = calloc((size_t)group->size, sizeof(void *))) &&
-        (team->scales = calloc((size_t)group->size, sizeof(double)))) {
-        team->job = state;
-        team->exchange.pooled = -1;
-        problem =
-            segment_open(&team->segment, shm_services, group, SHM_AREAS * SHM_TEAM_AREA, info);
+    shm_job_t *job = state;
+    int slots = group->is_sub_team ? TUTTI_MAX_SLOTS : TUTTI_LARGE_SLOTS + SMALL_SLOTS;
+    shm_team_t *team = *result = create_team(job, (size_t)group->size, (size_t)slots);
+    if (!team) {
+        text_format(reason->text, sizeof(reason->text), "it is out of memory");
+        return false;
     }
-    if (problem && team)
-        free_team(team);
-    text_format(reason->text, sizeof(reason->text), "it cannot reserve shared memory: %s",
-                problem ? problem : "");
-    return !problem;
+    const char *problem = segment_open(&team->segment, &job->segments, group, slots,
+                                       STAGING_AREAS * TEAM_AREA_BYTES, info);
+    if (problem)
+        shm_services->log(
+            job->job, TUTTI_LOG_INFO,
+            "shm runs only plans on a team of %d: it cannot reserve shared memory: %s", group->size,
+            problem);
+    team->has_segment = !problem;
+    return true;
 }
 
 static void add_candidate(const tutti_group_t *group, tutti_collective_t collective,
                           shm_algorithm_t algorithm, size_t first, size_t last, int score)
 {
-    shm_services->add_candidate(group, &(tutti_candidate_t){collective, TUTTI_MEMORY_HOST, first,
-                                                            last, (int)algorithm, score,
+    shm_services->add_candidate(group, &(tutti_candidate_t){.collective = collective,
+                                                            .memory = TUTTI_MEMORY_HOST,
+                                                            .first_byte = first,
+                                                            .last_byte = last,
+                                                            .algorithm = (int)algorithm,
+                                                            .score = score,
                                                             .order = TUTTI_ORDER_SERIAL});
 }
 
-/* Reading all of every rank's vector saves a round of waiting, until the extra reads outweigh it.
- */
+/* Reading all of every rank's vector saves a step, until the extra reads outweigh that. */
 static size_t slices_from(int size)
 {
-    return size == 1 ? SIZE_MAX : size == 2 ? 32 * KIB : 16 * KIB / (size_t)size;
+    if (size == 1)
+        return SIZE_MAX;
+    return size == 2 ? 32 * KIB : 16 * KIB / (size_t)size;
 }
 
 /* A pair gains a sixth from the shorter code, until reading shared buffers in place gains more. */
@@ -166,15 +210,10 @@ static size_t inline_below(int size)
     return size == 2 ? 16 * KIB : SHM_EXPOSE_BYTES;
 }
 
-static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
+static void add_candidates(const tutti_group_t *group)
 {
-    shm_team_t *team = state;
-    const tutti_group_t *group = team->segment.group;
-    const char *problem = segment_connect(&team->segment, infos);
-    if (problem)
-        return shm_services->fail(group, TUTTI_ERR_NO_MEMORY, "%s", problem);
     /* Each reader needs a cache line of an area to itself. */
-    bool fits = (size_t)group->size * CACHE_LINE <= SHM_TEAM_AREA;
+    bool fits = (size_t)group->size * CACHE_LINE <= TEAM_AREA_BYTES;
     for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) {
         if (algorithms[SHM_INLINE].collectives & TUTTI_BIT(collective))
             add_candidate(group, collective, SHM_INLINE, 0, inline_below(group->size) - 1,
@@ -189,36 +228,56 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
                               SCORE_BEST);
         }
     }
+}
+
+static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
+{
+    shm_team_t *team = state;
+    if (!team->has_segment)
+        return TUTTI_OK;
+    if (!segment_is_complete(&team->segment, infos)) {
+        segment_close(&team->segment, true);
+        team->has_segment = false;
+        return TUTTI_OK;
+    }
+    const char *problem = segment_attach(&team->segment, infos);
+    if (problem)
+        return shm_services->fail(team->segment.group, TUTTI_ERR_NO_MEMORY, "%s", problem);
+    staging_open(&team->staging, &team->segment, &team->job->pool);
+    add_candidates(team->segment.group);
     return TUTTI_OK;
 }
 
 static void team_close(void *state, bool declined)
 {
-    segment_close(&((shm_team_t *)state)->segment, declined);
-    free_team(state);
+    shm_team_t *team = state;
+    team->job->traffic.cells += team->traffic.cells;
+    team->job->traffic.bytes += team->traffic.bytes;
+    if (team->has_segment)
+        segment_close(&team->segment, declined);
+    free_team(team);
 }
 
-/* ---- Calls ---- */
+/* ---- Tasks ---- */
 
-static tutti_status_t post(tutti_task_t *task)
+static tutti_status_t task_post(tutti_task_t *task)
 {
-    shm_team_t *team = task->team;
-    team->task = task;
-    return task->algorithm == SHM_INLINE ? inline_start(team, task->args)
-                                         : exchange_start(team, task->args);
+    return task->algorithm == SHM_INLINE ? inline_post(task) : exchange_post(task);
 }
 
-static tutti_status_t test(tutti_task_t *task)
+static tutti_status_t task_progress(tutti_task_t *task)
 {
-    return task->algorithm == SHM_INLINE ? inline_test(task->team, task->args)
-                                         : exchange_test(task->team, task->args);
+    return task->algorithm == SHM_INLINE ? inline_progress(task) : exchange_progress(task);
 }
 
-static void cancel(tutti_task_t *task)
+static void task_cancel(tutti_task_t *task)
 {
     shm_team_t *team = task->team;
     segment_fail(&team->segment);
-    exchange_return_pooled(team);
+    if (task->algorithm == SHM_INLINE)
+        inline_cancel(task);
+    else
+        exchange_cancel(task);
 }
 
 const tutti_team_lib_t shm_team_lib = {
@@ -227,14 +286,16 @@ const tutti_team_lib_t shm_team_lib = {
     .summary = "host memory, for ranks on one host",
     .algorithms = algorithms,
     .one_host = true,
+    .small_slots = SMALL_SLOTS,
     .load = load,
     .job_open = job_open,
     .job_connect = job_connect,
     .transport = transport,
     .progress = progress,
+    .delivered = delivered,
     .job_close = job_close,
     .team_open = team_open,
     .team_connect = team_connect,
     .team_close = team_close,
-    .tasks = {.post = post, .progress = test, .cancel = cancel},
+    .tasks = {.post = task_post, .progress = task_progress, .cancel = task_cancel},
 };
