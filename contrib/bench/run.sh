@@ -6,6 +6,7 @@
 #   run.sh table         every target on the processor, as docs/performance.md shows them
 #   run.sh plot          saved results as curves
 #   run.sh model         the cost model against runs on slow links
+#   run.sh in-flight     what a team gains from several collectives in flight
 #   run.sh torch         Tutti beside Gloo from Python; PYTHON names one that has torch_tutti
 set -euo pipefail
 # shellcheck source=contrib/common.sh
@@ -13,6 +14,7 @@ set -euo pipefail
 bench=$root/contrib/bench
 work=$root/build-bench
 
+[ "${1:-}" != in-flight ] || exec "$bench/in_flight.sh" "${@:2}"
 if [ "${1:-}" = plot ]; then
     install_python matplotlib
     exec "$python" "$bench/plot.py" "${@:2}"
