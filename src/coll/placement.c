@@ -44,8 +44,8 @@ static bool judge_sharing(const tutti_group_t *group, const tutti_team_info_t *i
 bool placement_judge(const tutti_group_t *group, const tutti_team_info_t *infos,
                      placement_info_t *info)
 {
-    /* For each host its latest rank so far, and for each rank the one before it there; all plus 1.
-     */
+    /* A linked list of each host's ranks: `latest` has the head for each host, and `previous` the
+     * link for each rank. Entries are ranks plus 1, so that 0 ends a list. */
     int *latest = calloc((size_t)group->job->size + (size_t)group->size, sizeof(int));
     if (!latest)
         return false;

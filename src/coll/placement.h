@@ -1,4 +1,4 @@
-/* What the GPUs of a team's ranks allow, judged from the cards that the ranks exchange. */
+/* What the GPUs of a team's ranks allow, judged from the team info that the ranks exchange. */
 #ifndef COLL_PLACEMENT_H
 #define COLL_PLACEMENT_H
 
@@ -10,21 +10,20 @@ typedef struct {
 } placement_team_info_t;
 
 _Static_assert(sizeof(placement_team_info_t) <= sizeof(tutti_team_info_t),
-               "it is a library's card");
+               "it travels as a library's team info");
 
 typedef struct {
     bool reachable;   /* each rank can map the memory of all others of its host */
     bool separate;    /* each has a GPU of its own */
-    bool has_nvlink;  /* all do */
-    bool one_process; /* the ranks are threads of it */
+    bool has_nvlink;  /* every GPU has */
+    bool one_process; /* the ranks are threads of one process */
 } placement_info_t;
 
 /* False for lack of memory. */
 bool placement_judge(const tutti_group_t *group, const tutti_team_info_t *infos,
                      placement_info_t *info);
 
-/* The scores of all that serves CUDA memory, in one place because they are relative to each other.
- */
+/* The scores of the algorithms for CUDA memory, together because only their order matters. */
 typedef struct {
     int staged, leader, flags, nccl;
 } placement_scores_t;

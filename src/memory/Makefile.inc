@@ -6,6 +6,7 @@ lib_libtutti_la_SOURCES += \
 
 if WITH_CUDA
 lib_tutti_cuda_la_SOURCES += \
+    src/memory/cuda/executor.c \
     src/memory/cuda/mappings.c \
     src/memory/cuda/memory.c \
     src/memory/cuda/memory.h \

@@ -36,11 +36,11 @@ endif
 if WITH_CUDA
 lib_tutti_cuda_la_SOURCES += \
     src/utils/cuda/kernels/formats.cuh \
-    src/utils/cuda/kernels/tasks.cu \
-    src/utils/cuda/kernels/tasks.h \
+    src/utils/cuda/kernels/work.cu \
+    src/utils/cuda/kernels/work.h \
     src/utils/cuda/table.c \
     src/utils/cuda/table.h
 endif
 
-src/utils/cuda/kernels/tasks.lo: src/utils/cuda/kernels/tasks.h src/utils/cuda/kernels/formats.cuh \
+src/utils/cuda/kernels/work.lo: src/utils/cuda/kernels/work.h src/utils/cuda/kernels/formats.cuh \
     src/api/tutti_team_lib.h src/api/tutti.h

@@ -69,6 +69,6 @@ def test_nvcc_and_its_flags_add_to_the_command_at_configure_and_at_make_time(she
         ((), "-ccbin g++"),
         (("NVCC=other", "NVCCFLAGS=-Imore"), "other .*-Imore"),
     ]:
-        command = shell.run("make", "-n", "src/utils/cuda/kernels/tasks.lo", *variables).stdout
+        command = shell.run("make", "-n", "src/utils/cuda/kernels/work.lo", *variables).stdout
         assert re.search(expected.replace("+", r"\+"), command)
         assert f"-I{source}/src" in command and f"{ucx}/include" in command

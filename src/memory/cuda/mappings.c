@@ -112,7 +112,6 @@ const char *cuda_map(const tutti_handle_t *handle, void **address)
         return NULL;
     }
     int device = cuda_current_device();
-
     mapping_t *found = NULL;
     pthread_mutex_lock(&lock);
     LIST_FOR_EACH (mapping, &mappings, mapping_t, link)

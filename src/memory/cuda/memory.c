@@ -1,3 +1,4 @@
+/* The driver, devices and their contexts, and the memory table. */
 #include "memory/cuda/memory.h"
 
 #include <cuda.h>
@@ -6,13 +7,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#include "utils/cuda/table.h"
+#include "utils/hash_table.h"
 #include "utils/hmac.h"
-#include "utils/list.h"
 #include "utils/text.h"
-#include "utils/types.h"
-
-enum { MAX_DEVICES = 64 };
 
 static struct {
     __typeof__(cuPointerGetAttributes) *pointer_attributes;
@@ -25,12 +22,12 @@ static struct {
 } driver;
 
 typedef struct {
-    list_t link;
+    hash_link_t link;
     void *buffer;
 } allocation_t;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static list_t allocations = {&allocations, &allocations};
+static hash_table_t allocations; /* of tutti_alloc, by address */
 static uint64_t process_salt;
 
 const char *cuda_problem_in(const char *step, cudaError_t error)
@@ -113,8 +110,8 @@ static bool detect(const void *address)
 /* cudaSetDevice would not do: going back to a device creates a context on it. */
 const char *cuda_enter(int device)
 {
-    static CUcontext contexts[MAX_DEVICES];
-    if (device < 0 || device >= MAX_DEVICES)
+    static CUcontext contexts[CUDA_MAX_DEVICES];
+    if (device < 0 || device >= CUDA_MAX_DEVICES)
         return "the buffer is not on a CUDA device";
     pthread_mutex_lock(&lock);
     if (!contexts[device])
@@ -130,12 +127,6 @@ int cuda_current_device(void)
 {
     CUdevice device;
     return driver.current_device(&device) == CUDA_SUCCESS ? device : -1;
-}
-
-static const char *enter_at(const void *address, int *device)
-{
-    *device = *device < 0 ? cuda_device_of(address) : *device;
-    return cuda_enter(*device);
 }
 
 const char *cuda_memory_operations(cudaStream_t stream, CUstreamBatchMemOpParams *operations,
@@ -162,95 +153,73 @@ void cuda_leave(void)
     driver.pop_context(&(CUcontext){NULL});
 }
 
+/* ---- The memory table ---- */
+
+static uint64_t key_of(const void *buffer)
+{
+    return hash_mix(0, (uintptr_t)buffer);
+}
+
 static const char *allocate(size_t bytes, void **buffer)
 {
     allocation_t *allocation = malloc(sizeof(*allocation));
-    const char *problem = allocation
-                              ? cuda_problem(cudaMalloc(&allocation->buffer, max_size(bytes, 1)))
-                              : "out of memory";
+    if (!allocation)
+        return "out of memory";
+    const char *problem = cuda_problem(cudaMalloc(&allocation->buffer, max_size(bytes, 1)));
     if (problem) {
         free(allocation);
         return problem;
     }
     *buffer = allocation->buffer;
     pthread_mutex_lock(&lock);
-    list_append(&allocations, &allocation->link);
+    hash_table_add(&allocations, &allocation->link, key_of(*buffer));
     pthread_mutex_unlock(&lock);
     return NULL;
 }
 
+/* NULL if the buffer is not from `allocate`. */
+static allocation_t *remove_allocation(const void *buffer)
+{
+    pthread_mutex_lock(&lock);
+    hash_link_t *link = hash_table_find(&allocations, key_of(buffer));
+    while (link && CONTAINER_OF(link, allocation_t, link)->buffer != buffer)
+        link = hash_chain_find(link->next, link->key);
+    if (link)
+        hash_table_remove(&allocations, link);
+    pthread_mutex_unlock(&lock);
+    return link ? CONTAINER_OF(link, allocation_t, link) : NULL;
+}
+
 static bool release(void *buffer, const uint32_t *users)
 {
-    (void)users;
-    allocation_t *found = NULL;
-    pthread_mutex_lock(&lock);
-    LIST_FOR_EACH (allocation, &allocations, allocation_t, link)
-        found = allocation->buffer == buffer ? allocation : found;
-    if (found)
-        list_remove(&found->link);
-    pthread_mutex_unlock(&lock);
-    if (!found)
+    (void)users; /* CUDA itself keeps the memory for as long as a peer maps it */
+    allocation_t *allocation = remove_allocation(buffer);
+    if (!allocation)
         return false;
     if (!cuda_enter(cuda_device_of(buffer))) {
         cudaFree(buffer);
         cuda_leave();
     }
-    free(found);
+    free(allocation);
     return true;
-}
-
-static const char *copy(void *to, const void *from, size_t bytes, void *stream)
-{
-    return cuda_problem(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
-}
-
-static const char *reduce(const tutti_local_reduce_t *work, void *stream)
-{
-    uint64_t words[CUDA_INLINE_TABLE / sizeof(uint64_t)];
-    cuda_table_t *table = (cuda_table_t *)words;
-    if (table_bytes(1, 2 * (size_t)work->source_count + (size_t)work->output_count) >
-            sizeof(words) ||
-        work->from_accumulators || work->to_accumulators)
-        return "it folds at most 32 inputs, into results";
-    size_t bytes = work->count * type_infos[work->type].size;
-    table_begin(table);
-    table_reduce(table, bytes, work->divisor ? work->divisor : 1, work->sources,
-                 work->op == TUTTI_SCALED_SUM ? work->scales : NULL, work->source_count,
-                 work->outputs, work->output_count);
-    return cuda_problem(
-        cuda_launch_tasks(&(cuda_launch_t){work->type, work->op, table_blocks(bytes, INT32_MAX),
-                                           table, .final = true},
-                          stream));
-}
-
-static const char *mark(void *stream, void **marker)
-{
-    cudaError_t error =
-        *marker ? cudaSuccess
-                : cudaEventCreateWithFlags((cudaEvent_t *)marker, cudaEventDisableTiming);
-    return cuda_problem(error == cudaSuccess ? cudaEventRecord(*marker, stream) : error);
-}
-
-static const char *reached(void *marker, bool *yes)
-{
-    cudaError_t error = cudaEventQuery(marker);
-    *yes = error == cudaSuccess;
-    return error == cudaErrorNotReady ? NULL : cuda_problem(error);
-}
-
-static void discard(void *marker)
-{
-    if (marker)
-        cudaEventDestroy(marker);
 }
 
 static const char *use_device(int index)
 {
     int count = 0;
     cudaError_t error = cudaGetDeviceCount(&count);
-    return cuda_problem(error == cudaSuccess ? cudaSetDevice(index % count) : error);
+    if (error == cudaSuccess)
+        error = cudaSetDevice(index % count);
+    return cuda_problem(error);
 }
 
 const tutti_memory_ops_t cuda_memory = {
-    detect,  allocate, release,    cuda_share, cuda_map,   cuda_unmap,         copy, reduce, mark,
-    reached, discard,  use_device, enter_at,   cuda_leave, .probe = cuda_probe};
+    .detect = detect,
+    .allocate = allocate,
+    .release = release,
+    .share = cuda_share,
+    .map = cuda_map,
+    .unmap = cuda_unmap,
+    .use_device = use_device,
+    .probe = cuda_probe,
+};

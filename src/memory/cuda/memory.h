@@ -1,6 +1,6 @@
-/* CUDA memory as a table. The runtime is linked in statically and the driver is looked up when the
- * module loads, so one build serves machines with and without a GPU. Functions that return text
- * return NULL on success. */
+/* The memory table and the executor table for CUDA. The runtime is linked in statically and the
+ * driver is looked up when the module loads, so one build serves machines with and without a GPU.
+ * Functions that return text return NULL on success. */
 #ifndef MEMORY_CUDA_MEMORY_H
 #define MEMORY_CUDA_MEMORY_H
 
@@ -9,8 +9,11 @@
 
 #include "tutti_team_lib.h"
 
-/* Its functions work on the calling thread's current device. */
+enum { CUDA_MAX_DEVICES = 64 };
+
+/* Their functions work on the calling thread's current device. */
 extern const tutti_memory_ops_t cuda_memory;
+extern const tutti_executor_ops_t cuda_executor;
 
 /* Finds the driver, without initialising it. */
 const char *cuda_memory_load(void);

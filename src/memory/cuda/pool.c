@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "memory/cuda/memory.h"
+#include "utils/assertion.h"
 #include "utils/basics.h"
 
 /* Allocating takes a millisecond however little it is, so small blocks are cut from slabs. */
@@ -11,7 +12,8 @@
 #define MIN_BYTES (4 * KIB)
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static list_t spares = {&spares, &spares}; /* oldest first */
+/* Idle blocks go to the front, and those that the device still uses to the back. */
+static list_t spares = {&spares, &spares};
 
 /* Steps of a quarter, so that sizes which creep upward leave a bounded amount behind. */
 static size_t size_class(size_t bytes)
@@ -33,27 +35,33 @@ static block_t *find_spare(int device, size_t bytes)
     pthread_mutex_lock(&lock);
     LIST_FOR_EACH (block, &spares, block_t, link)
         if (block->device == device && block->bytes == bytes && is_idle(block)) {
-            list_remove(&(found = block)->link);
+            ASSERT(block->references == 0);
+            list_remove(&block->link);
             block->references = 1;
             block->idle = NULL;
-
+            found = block;
             break;
         }
     pthread_mutex_unlock(&lock);
     return found;
 }
 
+static const char *allocate(int device, size_t bytes, void **base)
+{
+    if (device == POOL_PINNED)
+        return cuda_problem(
+            cudaHostAlloc(base, bytes, cudaHostAllocPortable | cudaHostAllocMapped));
+    return cuda_problem(cudaMalloc(base, bytes));
+}
+
 static const char *add_spares(int device, size_t bytes)
 {
     size_t count = max_size(SLAB_BYTES / bytes, 1);
     block_t *blocks = calloc(count, sizeof(*blocks));
+    if (!blocks)
+        return "out of memory";
     void *base = NULL;
-    const char *problem =
-        !blocks ? "out of memory"
-                : cuda_problem(device == POOL_PINNED
-                                   ? cudaHostAlloc(&base, count * bytes,
-                                                   cudaHostAllocPortable | cudaHostAllocMapped)
-                                   : cudaMalloc(&base, count * bytes));
+    const char *problem = allocate(device, count * bytes, &base);
     if (problem) {
         free(blocks);
         return problem;
@@ -75,27 +83,28 @@ const char *pool_take(int device, size_t bytes, block_t **block)
     return problem;
 }
 
-const char *pool_accompany(block_t *block, int device)
+const char *pool_add_device_copy(block_t *block, int device)
 {
-    if (block->companion && block->companion->device == device)
+    if (block->device_copy && block->device_copy->device == device)
         return NULL;
-    pool_give(block->companion);
-    return pool_take(device, block->bytes, &block->companion);
+    pool_give(block->device_copy);
+    return pool_take(device, block->bytes, &block->device_copy);
 }
 
-block_t *pool_share(block_t *block)
+block_t *pool_retain(block_t *block)
 {
+    ASSERT(block->references > 0);
     block->references++;
     return block;
 }
 
 void pool_give(block_t *block)
 {
+    ASSERT(!block || block->references > 0);
     if (!block || --block->references > 0)
         return;
     pthread_mutex_lock(&lock);
     list_append(is_idle(block) ? spares.next : &spares, &block->link);
-
     pthread_mutex_unlock(&lock);
 }
 
@@ -112,14 +121,17 @@ void pool_trim(void)
     list_init(&unwanted);
     pthread_mutex_lock(&lock);
     LIST_FOR_EACH (block, &spares, block_t, link)
-        if (block->bytes >= SLAB_BYTES && is_idle(block) && !block->companion) {
+        if (block->bytes >= SLAB_BYTES && is_idle(block) && !block->device_copy) {
             list_remove(&block->link);
             list_append(&unwanted, &block->link);
         }
     pthread_mutex_unlock(&lock);
     LIST_FOR_EACH (block, &unwanted, block_t, link) {
         if (!cuda_enter(cuda_allocation_of(block->base).ordinal)) {
-            block->device == POOL_PINNED ? cudaFreeHost(block->base) : cudaFree(block->base);
+            if (block->device == POOL_PINNED)
+                cudaFreeHost(block->base);
+            else
+                cudaFree(block->base);
             cuda_leave();
         }
         free(block);

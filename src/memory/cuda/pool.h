@@ -17,15 +17,15 @@ typedef struct block {
     size_t bytes;
     int device; /* or POOL_PINNED */
     atomic_int references;
-    const _Atomic uint32_t *idle; /* if set, the device uses it until this word is not 0 */
-    struct block *companion;
+    const _Atomic uint32_t *idle; /* if set, the device uses it until this word is set */
+    struct block *device_copy;    /* see pool_add_device_copy */
 } block_t;
 
 /* On the current device. It comes with one reference. Returns NULL, or what went wrong. */
 const char *pool_take(int device, size_t bytes, block_t **block);
 /* Gives a pinned block as much memory on a device, which stays with it. */
-const char *pool_accompany(block_t *block, int device);
-block_t *pool_share(block_t *block);
+const char *pool_add_device_copy(block_t *block, int device);
+block_t *pool_retain(block_t *block);
 /* These two take NULL too. A retired block is never used again, nor freed. */
 void pool_give(block_t *block);
 void pool_retire(block_t *block);

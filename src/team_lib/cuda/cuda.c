@@ -1,14 +1,17 @@
-/* The library's table, and its offers. Nothing here initialises CUDA. */
+/* The library's table, and its candidates. Nothing here initialises CUDA. */
 #include "team_lib/cuda/cuda.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "utils/text.h"
-#include "utils/types.h"
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
-#define WITH_DATA ((BIT(ALLTOALLV) - 1) & ~BIT(BARRIER))
+/* The collectives that move data, and whose sizes every rank knows. */
+#define WITH_DATA                                                                        \
+    (BIT(BROADCAST) | BIT(ALLREDUCE) | BIT(REDUCE) | BIT(SCAN) | BIT(EXSCAN) |           \
+     BIT(REDUCE_SCATTER) | BIT(ALLGATHER) | BIT(ALLTOALL) | BIT(GATHER) | BIT(SCATTER) | \
+     BIT(REDUCE_SCATTERV) | BIT(ALLGATHERV))
 
 static const tutti_algorithm_t algorithms[] = {
     [CUDA_LEADER] = {"leader", WITH_DATA},
@@ -42,13 +45,14 @@ static void team_close(void *state, bool declined)
 {
     cuda_team_t *team = state;
     (void)declined;
-    for (space_t space = 0; space < SPACES; space++)
-        pool_give(team->spaces[space]);
+    ASSERT(team->draining == 0);
+    for (scratch_t kind = 0; kind < SCRATCH_KINDS; kind++)
+        pool_give(team->scratch[kind]);
     for (int priority = 0; priority < 2; priority++)
         if (team->streams[priority])
             cudaStreamDestroy(team->streams[priority]);
-    if (team->chain)
-        cudaEventDestroy(team->chain);
+    if (team->last_enqueued.event)
+        cudaEventDestroy(team->last_enqueued.event);
     free(team->layout.starts);
     free(team);
 }
@@ -67,15 +71,17 @@ static bool team_open(void *state, const tutti_group_t *group, void **result,
     }
     team->group = group;
     team->subgroups = (subgroups_t){cuda_services, group, .barred = {"cuda", "cuda", "cuda"}};
-    team->meetings = NEAR_WRAP_64;
+    team->flag_calls = NEAR_WRAP_64;
     return true;
 }
 
-/* The leaders pass on accumulators in the elements' own type. */
-static bool needs_no_wider_type(const tutti_args_t *call)
+/* A leader's kernel writes its host's accumulator in the input's type. */
+static bool needs_no_wider_type(const tutti_args_t *args)
 {
-    return !call->op || (call->op == TUTTI_SUM && call->element_size == 2) ||
-           type_accumulator_size(call->type, call->op) == call->element_size;
+    tutti_args_t in_any_order = {
+        .type = args->type, .op = args->op, .element_size = args->element_size};
+    reduction_spec_t spec = reduction_resolve(&in_any_order, true);
+    return spec.wire.size == spec.input.size;
 }
 
 static void add_candidate(const cuda_team_t *team, cuda_algorithm_t algorithm, size_t first_byte,
@@ -111,11 +117,12 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
     return TUTTI_OK;
 }
 
-/* Both wait for the device, which must not be waiting for another job of this process. */
+/* Unmapping and freeing wait for the device, so no stream may be waiting at a gate of another job.
+ */
 static void job_close(void *state)
 {
     (void)state;
-    if (cuda_live_runs > 0)
+    if (cuda_live_tasks > 0)
         return;
     cuda_trim_mappings(true);
     pool_trim();
@@ -128,6 +135,7 @@ const tutti_team_lib_t tutti_team_lib = {
     .algorithms = algorithms,
     .makes_sub_teams = true,
     .cuda_memory = &cuda_memory,
+    .cuda_executor = &cuda_executor,
     .streams = &cuda_streams,
     .load = load,
     .job_close = job_close,

@@ -1,15 +1,19 @@
-/* The CUDA team library, and what puts calls on streams.
+/* What the files of the CUDA team library share.
  *
- * A call is a run: a schedule of stages on the host, between which the device works through tables
- * of reduces and copies, one kernel for each. Ranks talk through nested calls on host memory. The
- * lane hides when and where those kernels are launched. */
+ * A task follows a schedule, which is a list of stages that run on the host. A stage talks to the
+ * other ranks, by nested calls on host memory or by messages, or gives the device a step: one
+ * kernel, which works through a table of reductions and copies. The task's stream order hides when
+ * and on which stream the steps are launched. */
 #ifndef TEAM_LIB_CUDA_CUDA_H
 #define TEAM_LIB_CUDA_CUDA_H
 
+#include "coll/fragments.h"
 #include "coll/placement.h"
 #include "coll/subgroups.h"
+#include "coll/traits.h"
 #include "memory/cuda/memory.h"
 #include "memory/cuda/pool.h"
+#include "utils/assertion.h"
 #include "utils/basics.h"
 #include "utils/cuda/table.h"
 
@@ -21,77 +25,82 @@ typedef enum {
     CUDA_STAGED    /* each rank takes its own data through the host */
 } cuda_algorithm_t;
 
-typedef enum { SPACE_STAGING, SPACE_PINNED, SPACE_NETWORK, SPACE_FLAGS, SPACES } space_t;
+typedef enum {
+    SCRATCH_STAGING, /* on the device: copies of buffers that peers cannot use as they are */
+    SCRATCH_PINNED,  /* on the host: what a nested call on host memory works on */
+    SCRATCH_NETWORK, /* the bounce buffers of RMA requests */
+    SCRATCH_FLAGS,   /* on the device: a cuda_flags_t */
+    SCRATCH_KINDS
+} scratch_t;
+
+/* Of the areas within a block of scratch, and of fragments and slices. It is cudaMalloc's. */
+#define CUDA_ALIGNMENT ((size_t)256)
 
 typedef struct {
     const tutti_group_t *group;
-    layout_t layout;
+    layout_t layout; /* by hosts */
     subgroups_t subgroups;
     placement_info_t placement;
-    uint64_t meetings;
-    int draining; /* runs that are launched and have not ended */
+    uint64_t flag_calls; /* so far, of the algorithms whose kernels have barriers */
+    int draining;        /* tasks that are launched and have not ended */
 
-    /* Only the thread that posts a collective touches these. */
-    block_t *spaces[SPACES]; /* the largest so far; the team's runs use them in turn */
-    cudaEvent_t chain;       /* after the last enqueued collective */
-    cudaStream_t chained;
-    unsigned long long capture; /* that it was recorded in, or 0 */
+    /* Only the thread that posts a collective touches these two. */
+    block_t *scratch[SCRATCH_KINDS]; /* the largest so far; the team's tasks use them in turn */
+    struct {
+        cudaEvent_t event; /* after it */
+        cudaStream_t stream;
+        unsigned long long capture; /* that the event was recorded in, or 0 */
+    } last_enqueued;                /* collective */
 
     cudaStream_t streams[2]; /* by priority */
     int device;              /* of those */
 } cuda_team_t;
 
-/* ---- The lane ---- */
+/* ---- Stream order: how a task's steps get between the caller's earlier and later work ---- */
 
 typedef enum {
-    /* The host waits for the caller's stream, and launches on one of its own. */
-    LANE_HOST,
-    /* All kernels go on the caller's stream at once, each behind a gate that the host opens when it
-     * has filled in the table. The host's thread launches nothing: whatever it launched could end
-     * up behind the waiting stream, by way of a shared hardware queue, cudaFree or lazy loading. */
-    LANE_GATED,
-    /* Between threads, whose gates could block each other in those ways: the caller waits until all
-     * have called, and events order the streams. */
-    LANE_EVENTS
-} lane_mode_t;
+    /* The host waits for the caller's stream, and launches on a stream of the library's. */
+    ORDER_BY_HOST,
+    /* All steps go on the caller's stream at once, each behind a gate that the host opens when it
+     * has filled in the table. The progress thread launches nothing, since its kernel could end up
+     * behind the waiting stream, by way of a shared hardware queue, cudaFree or lazy loading. */
+    ORDER_BY_GATES,
+    /* For ranks that are threads of one process, whose gates could block each other in those ways.
+     * The caller waits until all ranks have called, and events order their streams. */
+    ORDER_BY_EVENTS
+} stream_order_mode_t;
 
-/* In pinned memory. The stream sets `arrived` to k, and then waits until `opened` and `released`,
- * read as one 64-bit number, reach k. So `released` opens every gate for good. */
-typedef struct {
-    _Atomic uint32_t opened, released;
-    _Alignas(CACHE_LINE) _Atomic uint32_t arrived;
-    _Atomic uint32_t idle; /* the device is done with the ticket */
-} ticket_t;
-
-enum { LANE_TABLES = 3 };
+typedef struct gates gates_t;
 
 typedef struct {
-    lane_mode_t mode;
+    stream_order_mode_t mode;
     bool captured;
-    bool chains; /* it uses the team's memory, and so runs in turn with the team's other calls */
-    bool sends;
-    bool launched;         /* the host has launched a kernel that reads the ticket */
-    unsigned steps, taken; /* kernels: in all, and so far */
-    cudaStream_t stream;   /* the caller's */
+    bool shares_scratch; /* it uses the team's, and so takes turns with the team's other tasks */
+    bool is_send;
+    bool has_launched;           /* the host has launched a kernel that reads the gates */
+    unsigned steps, steps_taken; /* in all, and so far */
+    cudaStream_t stream;         /* the caller's */
     cuda_launch_t launch;
-    block_t *block; /* the ticket, and then the tables */
-    ticket_t *ticket;
-    cudaEvent_t mark;
-    bool marked;
-} lane_t;
+    block_t *block; /* pinned: the gates, and then the tables */
+    gates_t *gates;
+    table_builder_t builder; /* of the next step's table */
+    cudaEvent_t event;       /* after the last work that the host has to wait for */
+    bool event_is_pending;
+} stream_order_t;
 
-/* ---- A run ---- */
+/* ---- A task ---- */
 
-typedef struct run run_t;
+typedef struct cuda_task cuda_task_t;
 typedef struct message message_t;
 
-/* TUTTI_OK moves on to the next stage. Each begins once the run's nested call has ended. */
-typedef tutti_status_t stage_t(run_t *run);
+/* A stage is called until it returns TUTTI_OK. The next one begins once the nested call that it
+ * left in `now.nested`, if any, has ended. */
+typedef tutti_status_t stage_t(cuda_task_t *task);
 
 typedef struct {
-    /* In the caller's thread: gets all memory, and sets the lane's steps and table size. */
-    const char *(*prepare)(run_t *run);
-    stage_t *stages[10];
+    /* In the caller's thread: takes all memory, and declares the steps. */
+    const char *(*prepare)(cuda_task_t *task);
+    stage_t *stages[10]; /* ends with NULL */
 } schedule_t;
 
 extern const schedule_t local_schedule, staged_schedule, pairs_schedule, host_staged_schedule;
@@ -100,86 +109,115 @@ extern const schedule_t local_schedule, staged_schedule, pairs_schedule, host_st
 typedef struct {
     char *base;
     size_t bytes;
-    bool staged;
+    bool staged; /* it is such a copy */
     tutti_handle_t handle;
 } view_t;
 
 enum { PIPELINE_SLOTS = 3 };
 
-struct run {
-    atomic_int references;
+/* The library's state for one of the core's tasks. A stream or a graph may hold on to it for longer
+ * than the core does, so only the stages and `finish` may follow `core` and `args`. */
+struct cuda_task {
+    atomic_int references; /* the core's, the enqueuing thread's, and a graph's */
+    tutti_task_t *core;
+    const tutti_args_t *args;
     const tutti_group_t *group;
-    cuda_team_t *team; /* NULL if the library does not serve this one */
-    tutti_args_t *call;
+    cuda_team_t *team; /* NULL if the library does not serve the group */
     const schedule_t *schedule;
     int device;
-    lane_t lane;
-    uint64_t range;       /* NVTX's */
-    atomic_bool orphaned; /* its graph is gone */
+    stream_order_t order;
+    atomic_bool graph_is_gone;
 
     view_t src, dst;
-    block_t *spaces[SPACES];
-    char *memory; /* the schedule's own, on the host */
+    block_t *scratch[SCRATCH_KINDS];
+    char *memory;        /* the schedule's own, on the host */
+    void **mapped;       /* peers' buffers; within `memory` */
+    message_t *messages; /* of an exchange; likewise */
+    char *host_copy;     /* of both buffers, for a peer of an exchange that has host memory */
+    fragments_t fragments;
 
-    /* The rest starts from zero at each replay. */
+    /* This starts from zero at each replay of a graph. */
     struct {
         int stage;
-        bool drains;
-        tutti_request_t *requests[PIPELINE_SLOTS]; /* nested calls; stages wait for the first */
-        size_t turn;
+        size_t turn; /* within the stage that runs a pipeline */
+        bool drains; /* it counts in the team's `draining` */
+        tutti_request_t *nested;
+        tutti_request_t *fragment_calls[PIPELINE_SLOTS];
         int mapped_count, message_count;
+        uint64_t nvtx_range;
     } now;
-    void **mapped;
-    message_t *messages;
-    char *fallback; /* pairs: for a peer whose buffer is host memory */
-    size_t slice, fragments;
 };
 
 extern const tutti_services_t *cuda_services;
 extern const tutti_stream_ops_t cuda_streams;
-extern atomic_int cuda_live_runs;
+extern atomic_int cuda_live_tasks; /* in the whole process */
 
-/* ---- run.c ---- */
+/* Fails the team if there is a problem. */
+static inline tutti_status_t task_check(const cuda_task_t *task, const char *doing,
+                                        const char *problem)
+{
+    if (!problem)
+        return TUTTI_OK;
+    return cuda_services->fail(task->group, TUTTI_ERR_SYSTEM, "CUDA failed to %s: %s", doing,
+                               problem);
+}
 
-tutti_status_t run_fail(const run_t *run, const char *doing, const char *problem);
-/* The team's block if this is a collective of the library's own, else one for this run alone. */
-const char *run_reserve(run_t *run, space_t space, size_t bytes);
-/* `mapped` gets room for that many addresses. */
-const char *run_allocate(run_t *run, size_t bytes, size_t mappings);
-bool run_is_near(const run_t *run, int rank);
-/* Until the run ends. */
-const char *run_map(run_t *run, const tutti_handle_t *handle, char **address);
+static inline bool task_shares_host_with(const cuda_task_t *task, int rank)
+{
+    const tutti_job_t *job = task->group->job;
+    return rank != TUTTI_ANY_RANK &&
+           job->localities[task->group->world_ranks[rank]].host == job->localities[job->rank].host;
+}
 
-/* From its base to the end of its last block; 0 if this rank has no use for it. */
-size_t run_extent(const run_t *run, const tutti_buffer_t *buffer);
+/* ---- scratch.c: a task's memory, and the copies of its buffers ---- */
+
+/* The team's block for one of the library's own algorithms, else one for this task alone. */
+const char *scratch_reserve(cuda_task_t *task, scratch_t kind, size_t bytes);
+/* Sets `memory`, and `mapped` with room for that many addresses. */
+const char *scratch_allocate_on_host(cuda_task_t *task, size_t bytes, size_t mappings);
+/* Until the task ends. An empty handle gives NULL. */
+const char *scratch_map_peer(cuda_task_t *task, const tutti_handle_t *handle, char **address);
+
+/* The caller's own buffer, from its base to the end of its last block. */
+view_t view_of(const cuda_task_t *task, const tutti_buffer_t *buffer);
 /* Sets the handle. False if other processes are to use it, and cannot. */
 bool view_share(view_t *view, bool within_process);
+/* Declares the step that view_copy_blocks will take for that buffer. */
+void view_declare_copy(cuda_task_t *task, const tutti_buffer_t *buffer);
 /* A step that copies all blocks between two places with that buffer's layout. */
-tutti_status_t run_copy_blocks(run_t *run, const tutti_buffer_t *buffer, char *to,
-                               const char *from);
-/* Stages: copy the input to its view, and the result from its, if those are staged. */
-stage_t run_stage_in, run_stage_out;
+tutti_status_t view_copy_blocks(cuda_task_t *task, const tutti_buffer_t *buffer, char *to,
+                                const char *from);
+/* Two stages, which copy the input to its view and the result from its view if those are staged.
+ * view_declare_staging declares their steps. */
+stage_t view_stage_in, view_stage_out;
+void view_declare_staging(cuda_task_t *task);
 
-/* ---- lane.c ---- */
+/* ---- stream_order.c ---- */
 
-const char *lane_open(run_t *run);
-const char *lane_enqueue(run_t *run, int pass);
+/* Before stream_order_open: the task will take that many more steps, with tables of that size. */
+void stream_order_declare(cuda_task_t *task, size_t steps, size_t table_capacity);
+const char *stream_order_open(cuda_task_t *task);
+const char *stream_order_enqueue(cuda_task_t *task, int pass);
 /* TUTTI_OK once the caller's earlier work and all steps so far are done; with events, at once. */
-tutti_status_t lane_idle(run_t *run);
-/* The next step's, empty. */
-cuda_table_t *lane_table(run_t *run);
-tutti_status_t lane_step(run_t *run);
-/* Where the host's own copies and waits go. Not for gated lanes. Follow it with lane_mark. */
-const char *lane_stream(run_t *run, cudaStream_t *stream);
-tutti_status_t lane_mark(run_t *run);
-/* The last stage of every schedule. With `early`, the team's next call may start before this ends.
- */
-tutti_status_t lane_finish(run_t *run, bool early);
-bool lane_replayed(const lane_t *lane);
-void lane_release(lane_t *lane);
-void lane_close(lane_t *lane);
+tutti_status_t stream_order_await(cuda_task_t *task);
+/* A step is begun, which gives its empty table, and then taken. */
+table_builder_t *stream_order_begin_step(cuda_task_t *task);
+tutti_status_t stream_order_take_step(cuda_task_t *task);
+/* Without gates: the stream for the host's own copies and waits, and an event after those. */
+const char *stream_order_stream(cuda_task_t *task, cudaStream_t *stream);
+tutti_status_t stream_order_record(cuda_task_t *task);
+/* The last stage of every schedule is one of these two. The second lets the team's next call start
+ * while the steps still run, and is for kernels that need nothing more from the host. */
+stage_t stream_order_finish, stream_order_finish_early;
+/* Whether the stream has come to a new replay of the captured task. */
+bool stream_order_is_replayed(const stream_order_t *order);
+/* After a failure: opens all gates for good, and makes the kernels give up. */
+void stream_order_release(stream_order_t *order);
+/* The graph that held the gates is gone. Calls no CUDA function. */
+void stream_order_forget_graph(stream_order_t *order);
+void stream_order_close(stream_order_t *order);
 
-/* ---- tasks.c: a collective as tasks, given every rank's buffers ---- */
+/* ---- work_items.c: a collective as work items, given every rank's buffers ---- */
 
 typedef struct {
     int count;
@@ -190,60 +228,72 @@ typedef struct {
     void **outputs;
 } buffers_t;
 
-/* Those that make the results of ranks `first` to below `end`. */
-void tasks_for_results(cuda_table_t *table, const tutti_args_t *call, const buffers_t *all,
-                       int first, int end);
+/* Adds those that make the results of ranks `first` to below `end`. */
+void work_add_results(table_builder_t *table, const tutti_args_t *args, const buffers_t *all,
+                      int first, int end);
 /* Reduces `bytes` at that place in the inputs of the first `count` ranks into all->outputs. */
-void tasks_reduce(cuda_table_t *table, const tutti_args_t *call, const buffers_t *all, int count,
-                  size_t at, size_t bytes, int divisor, int output_count);
+void work_add_reduction(table_builder_t *table, const tutti_args_t *args, const buffers_t *all,
+                        int count, size_t at, size_t bytes, int divisor, int output_count);
 
-/* ---- pipeline.c: fragments through pinned memory and a call on the host ---- */
+/* ---- fragment.c ---- */
+
+#define MAX_FRAGMENT_BYTES (64 * MIB)
 
 typedef struct {
     size_t start; /* in the vector, or in each block */
     char *in, *out;
-    size_t *counts, *offsets;
+    size_t *counts, *offsets; /* for the buffers of its call */
 } fragment_t;
 
-const char *pipeline_prepare(run_t *run, size_t *table_size, size_t *array_bytes);
+/* Sets the task's `fragments`, alike on all ranks. */
+void fragment_cut(cuda_task_t *task, size_t max_bytes);
+/* What a fragment needs: two areas of this size, arrays of this many words, and this much table. */
+size_t fragment_area_bytes(const cuda_task_t *task);
+size_t fragment_array_words(const cuda_task_t *task);
+size_t fragment_table_bytes(const cuda_task_t *task);
+fragment_t fragment_at(const cuda_task_t *task, size_t number, char *areas, size_t *arrays);
 /* `all` has the buffers of this rank, or of its whole host. */
-tutti_status_t pipeline_advance(run_t *run, const buffers_t *all, size_t *arrays);
-
-size_t pipeline_area_bytes(const run_t *run);
-size_t pipeline_array_bytes(const run_t *run);
-fragment_t pipeline_fragment(const run_t *run, size_t number, size_t *arrays);
+void fragment_pack(table_builder_t *table, const cuda_task_t *task, const fragment_t *fragment,
+                   const buffers_t *all);
+void fragment_unpack(table_builder_t *table, const cuda_task_t *task, const fragment_t *fragment,
+                     const buffers_t *all);
 /* The call from the fragment's `in` to its `out`. */
-tutti_args_t pipeline_describe(const run_t *run, const fragment_t *fragment);
-void pipeline_add_way_down(cuda_table_t *table, const run_t *run, const fragment_t *fragment,
-                           const buffers_t *all);
-void pipeline_add_way_up(cuda_table_t *table, const run_t *run, const fragment_t *fragment,
-                         const buffers_t *all);
+tutti_args_t fragment_call(const cuda_task_t *task, const fragment_t *fragment);
 
-/* ---- direct.c: the leaders' pipeline, without the host ---- */
+/* ---- pipeline.c and direct.c: two ways to take fragments across ----
+ *
+ * Each cuts the call, declares its steps and takes its scratch when it is prepared. It then
+ * advances, as a stage does, with `arrays` of the size that it names. */
 
-const char *direct_prepare(run_t *run, size_t *table_size, size_t *array_bytes);
-tutti_status_t direct_advance(run_t *run, const buffers_t *all, size_t *arrays);
+const char *pipeline_prepare(cuda_task_t *task);
+size_t pipeline_array_bytes(const cuda_task_t *task);
+tutti_status_t pipeline_advance(cuda_task_t *task, const buffers_t *all, size_t *arrays);
 
-/* ---- exchange.c ---- */
+const char *direct_prepare(cuda_task_t *task);
+size_t direct_array_bytes(const cuda_task_t *task);
+tutti_status_t direct_advance(cuda_task_t *task, const buffers_t *all, size_t *arrays);
+
+/* ---- exchange.c: messages between CUDA buffers ---- */
 
 typedef struct {
     bool sends;
     int peer;
     size_t bytes;
     char *address;
-    char *bounce;          /* the same bytes in SPACE_NETWORK, for a peer on another host */
-    char *fallback;        /* host memory, for a peer that has such */
+    char *bounce;          /* the same bytes in SCRATCH_NETWORK, for a peer on another host */
+    char *host_copy;       /* room for them in host memory, for a peer that has host memory */
     tutti_handle_t handle; /* of `address`, for a receiver on this host */
-} parcel_t;
+} cuda_transfer_t;
 
-/* For the run's `messages`. */
+/* The room for the task's `messages`. */
 size_t exchange_bytes(size_t messages);
-tutti_status_t exchange_post(run_t *run, parcel_t parcel);
-/* TUTTI_OK once all that is to be received has landed, or can be copied from its sender. */
-tutti_status_t exchange_await(run_t *run);
-tutti_status_t exchange_add_copies(run_t *run, cuda_table_t *table);
-/* After those copies: releases the senders, and waits to be released. */
-tutti_status_t exchange_confirm(run_t *run);
-void exchange_end(run_t *run);
+tutti_status_t exchange_post(cuda_task_t *task, cuda_transfer_t transfer);
+/* TUTTI_OK once all that is to be received has arrived, or can be copied from its sender. */
+tutti_status_t exchange_await(cuda_task_t *task);
+tutti_status_t exchange_add_copies(cuda_task_t *task, table_builder_t *table);
+/* After those copies: releases the senders, and waits to be released by the receivers. */
+tutti_status_t exchange_confirm(cuda_task_t *task);
+/* Cancels what is left of the messages. */
+void exchange_end(cuda_task_t *task);
 
 #endif

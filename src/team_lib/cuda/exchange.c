@@ -1,13 +1,33 @@
-/* Messages of CUDA memory. They are the same as on host memory, but a sender offers a handle, and
- * a receiver with CUDA memory takes the bytes from there: within a host by mapping them, and
- * between hosts by the transport's direct way. Only for a peer with host memory do they pass
- * through the host. */
-#include "coll/traits.h"
+/* Messages between CUDA buffers. The transport matches them with all others, but the sender's RTS
+ * carries a handle to its bytes, and the receiver's kind of memory decides how they travel:
+ *
+ *   CUDA memory, same host     the receiver maps the sender's buffer, and its kernel copies
+ *   CUDA memory, another host  an RMA request fetches the sender's bounce buffer into the
+ *                              receiver's, and the receiver's kernel copies from there
+ *   host memory at one end     the CUDA end copies between its buffer and `host_copy`, which the
+ *                              transport carries like any host buffer
+ *
+ * The states of a receive, with the function that moves it on:
+ *
+ *   posted    exchange_await, until it is paused with the sender's handle and any RMA request has
+ *             ended, or it has ended with the bytes in `host_copy`
+ *   in reach  exchange_add_copies, and the caller's step
+ *   copied    exchange_confirm, which resumes the transfer; the transport then sends FIN
+ *
+ * A send stays posted until FIN arrives. If the receiver answers with CTS instead, the send pauses,
+ * and is resumed once `host_copy` is filled.
+ *
+ * Invariants:
+ * - A send is posted only after the steps that wrote its bytes are done, and a receive is resumed
+ *   only after the step that read them is done. That is all the memory ordering that is needed.
+ * - An RMA request touches only SCRATCH_NETWORK. If it outlives its task, that block is retired.
+ * - Only a task that is ordered by the host can copy through the host, which takes a launch that
+ *   was not declared. */
 #include "team_lib/cuda/cuda.h"
 
 struct message {
+    cuda_transfer_t device;
     tutti_transfer_t transfer;
-    parcel_t parcel;
     struct iovec piece;
     tutti_rma_request_t *rma;
 };
@@ -17,147 +37,193 @@ size_t exchange_bytes(size_t messages)
     return messages * sizeof(message_t);
 }
 
-static bool lands_on_device(const run_t *run)
+/* Lends a send's bounce buffer to the receiver, or fetches a receive's from the sender. */
+static bool begin_rma(const cuda_task_t *task, message_t *message)
 {
-    return run->spaces[SPACE_NETWORK]->device != POOL_PINNED;
+    const tutti_direct_t *direct = task->core->transport->direct;
+    cuda_transfer_t *device = &message->device;
+    ASSERT(direct && device->bounce && !message->rma);
+    struct iovec bounce = {device->bounce, device->bytes};
+    bool on_device = task->scratch[SCRATCH_NETWORK]->device != POOL_PINNED;
+    int peer = message->transfer.peer;
+    if (device->sends)
+        message->rma = direct->lend(direct->self, peer, bounce, on_device, &device->handle);
+    else
+        message->rma = direct->fetch(direct->self, peer, bounce, on_device, &device->handle);
+    return message->rma != NULL;
 }
 
-tutti_status_t exchange_post(run_t *run, parcel_t parcel)
+tutti_status_t exchange_post(cuda_task_t *task, cuda_transfer_t transfer)
 {
-    const tutti_transport_t *transport = run->call->transport;
-    message_t *message = &run->messages[run->now.message_count];
-    *message = (message_t){cuda_services->transfer_for(run->call, parcel.peer),
-                           parcel,
-                           {parcel.fallback, parcel.bytes},
-                           NULL};
-    tutti_transfer_t *transfer = &message->transfer;
-    if (parcel.sends && parcel.bytes && !run_is_near(run, parcel.peer) &&
-        !(message->rma = transport->direct->lend(transport->direct->self, transfer->peer,
-                                                 (struct iovec){parcel.bounce, parcel.bytes},
-                                                 lands_on_device(run), &message->parcel.handle)))
-        return run_fail(run, "lend a buffer", "out of memory");
-    run->now.message_count++;
-    transfer->piece_count = parcel.bytes > 0;
-    transfer->pieces = &message->piece;
-    transfer->bytes = parcel.bytes;
-    transfer->device = parcel.bytes ? &message->parcel.handle : NULL;
-    (parcel.sends ? transport->send : transport->receive)(transport->self, transfer);
+    const tutti_transport_t *transport = task->core->transport;
+    message_t *message = &task->messages[task->now.message_count];
+    *message = (message_t){.device = transfer,
+                           .transfer = cuda_services->transfer_for(task->core, transfer.peer),
+                           .piece = {transfer.host_copy, transfer.bytes}};
+    bool has_data = transfer.bytes > 0;
+    bool lends = transfer.sends && has_data && !task_shares_host_with(task, transfer.peer);
+    if (lends && !begin_rma(task, message))
+        return task_check(task, "lend a buffer", "out of memory");
+    task->now.message_count++;
+    message->transfer.piece_count = has_data;
+    message->transfer.pieces = &message->piece;
+    message->transfer.bytes = transfer.bytes;
+    message->transfer.device = has_data ? &message->device.handle : NULL;
+    if (transfer.sends)
+        transport->send(transport->self, &message->transfer);
+    else
+        transport->receive(transport->self, &message->transfer);
     return TUTTI_OK;
 }
 
-/* An enqueued call has put all its work on the stream long ago, and can add no copy now. */
-static tutti_status_t copy_with_host(run_t *run, const parcel_t *parcel)
+static tutti_status_t copy_through_host(cuda_task_t *task, const cuda_transfer_t *device)
 {
-    if (run->lane.mode != LANE_HOST)
-        return cuda_services->fail(run->group, TUTTI_ERR_MISMATCH,
+    if (task->order.mode != ORDER_BY_HOST)
+        return cuda_services->fail(task->group, TUTTI_ERR_MISMATCH,
                                    "an enqueued %s needs CUDA memory at both ends, and rank %d has "
                                    "host memory or receives from any rank",
-                                   collective_traits[run->call->collective].name,
-                                   run->group->world_ranks[parcel->peer]);
+                                   traits_of(task->args)->name,
+                                   task->group->world_ranks[device->peer]);
+    char *to = device->sends ? device->host_copy : device->address;
+    const char *from = device->sends ? device->address : device->host_copy;
     cudaStream_t stream;
-    const char *problem = lane_stream(run, &stream);
-    /* With pageable memory the host's side of it is over when this returns. */
-    problem = problem ? problem
-                      : cuda_memory.copy(parcel->sends ? parcel->fallback : parcel->address,
-                                         parcel->sends ? parcel->address : parcel->fallback,
-                                         parcel->bytes, stream);
-    return problem ? run_fail(run, "copy through the host", problem) : lane_mark(run);
+    const char *problem = stream_order_stream(task, &stream);
+    /* `host_copy` is pageable, so CUDA is done with it when the call returns. */
+    if (!problem)
+        problem = cuda_executor.copy(to, from, device->bytes, stream);
+    if (problem)
+        return task_check(task, "copy through the host", problem);
+    return stream_order_record(task);
 }
 
-/* For a loan it is enough that it has not failed. */
-static tutti_status_t run_rma(run_t *run, message_t *message)
+/* TUTTI_IN_PROGRESS while a receive's bytes are being fetched. A send waits for FIN instead, so its
+ * RMA request only must not have failed. */
+static tutti_status_t advance_rma(cuda_task_t *task, message_t *message)
 {
-    const tutti_direct_t *direct = run->call->transport->direct;
-    const parcel_t *parcel = &message->parcel;
-    if (!message->rma && !parcel->sends && message->transfer.paused &&
-        !run_is_near(run, parcel->peer) &&
-        !(message->rma = direct->fetch(direct->self, message->transfer.peer,
-                                       (struct iovec){parcel->bounce, parcel->bytes},
-                                       lands_on_device(run), &parcel->handle)))
+    const tutti_direct_t *direct = task->core->transport->direct;
+    const cuda_transfer_t *device = &message->device;
+    bool fetches =
+        !device->sends && message->transfer.paused && !task_shares_host_with(task, device->peer);
+    if (fetches && !message->rma && !begin_rma(task, message))
         return TUTTI_ERR_NO_MEMORY;
-    tutti_status_t status = message->rma ? direct->test(direct->self, message->rma) : TUTTI_OK;
-    /* UCX's copies announce their end on no descriptor. */
-    run->call->progressed |= message->rma && status == TUTTI_IN_PROGRESS && !parcel->sends;
-    return parcel->sends && status > 0 ? TUTTI_OK : status;
+    if (!message->rma)
+        return TUTTI_OK;
+    tutti_status_t status = direct->test(direct->self, message->rma);
+    if (status != TUTTI_IN_PROGRESS)
+        return status;
+    if (device->sends)
+        return TUTTI_OK;
+    /* No descriptor announces the end of UCX's CUDA copies, so the rank has to stay awake. */
+    task->core->progressed = true;
+    return TUTTI_IN_PROGRESS;
 }
 
-/* Waits until all that is to be received is within reach, or else for all messages to end. */
-static tutti_status_t await(run_t *run, bool all)
+static tutti_status_t resume(cuda_task_t *task, message_t *message)
 {
-    const tutti_transport_t *transport = run->call->transport;
-    tutti_status_t result = TUTTI_OK;
-    for (message_t *message = run->messages; message < run->messages + run->now.message_count;
-         message++) {
-        tutti_transfer_t *transfer = &message->transfer;
-        bool sends = message->parcel.sends;
-        tutti_status_t status = transport->test(transport->self, transfer);
-        tutti_status_t progressed = status < 0 ? status : run_rma(run, message);
-        if (progressed < 0) {
-            tutti_transfer_t failed = *transfer;
-            failed.status = progressed;
-            return cuda_services->transfer_failed(run->call, &failed);
-        }
-        if (transfer->paused && (sends || all)) {
-            tutti_status_t copied = sends ? copy_with_host(run, &message->parcel) : TUTTI_OK;
-            if (copied != TUTTI_OK)
-                return copied;
-            transport->resume(transport->self, transfer);
-            run->call->progressed = true;
-        }
-        if (progressed != TUTTI_OK ||
-            (status != TUTTI_OK && (all || (!sends && !transfer->paused))))
-            result = TUTTI_IN_PROGRESS;
+    const tutti_transport_t *transport = task->core->transport;
+    if (message->device.sends) {
+        tutti_status_t status = copy_through_host(task, &message->device);
+        if (status != TUTTI_OK)
+            return status;
     }
-    return result;
+    transport->resume(transport->self, &message->transfer);
+    task->core->progressed = true;
+    return TUTTI_OK;
 }
 
-tutti_status_t exchange_await(run_t *run)
+typedef enum { UNTIL_IN_REACH, UNTIL_ENDED } goal_t;
+
+static tutti_status_t advance_message(cuda_task_t *task, message_t *message, goal_t goal)
 {
-    return await(run, false);
+    const tutti_transfer_t *transfer = &message->transfer;
+    bool sends = message->device.sends;
+    tutti_status_t status = transfer->status < 0 ? transfer->status : advance_rma(task, message);
+    if (status < 0) {
+        tutti_transfer_t failed = *transfer;
+        failed.status = status;
+        return cuda_services->transfer_failed(task->core, &failed);
+    }
+    if (status != TUTTI_OK)
+        return status;
+    if (transfer->paused && (sends || goal == UNTIL_ENDED))
+        status = resume(task, message);
+    if (status != TUTTI_OK)
+        return status;
+    if (goal == UNTIL_IN_REACH && (sends || transfer->paused))
+        return TUTTI_OK;
+    return transfer->status == TUTTI_OK ? TUTTI_OK : TUTTI_IN_PROGRESS;
 }
 
-tutti_status_t exchange_add_copies(run_t *run, cuda_table_t *table)
+static tutti_status_t advance_all(cuda_task_t *task, goal_t goal)
 {
-    tutti_status_t status = TUTTI_OK;
-    for (int i = 0; i < run->now.message_count && status == TUTTI_OK; i++) {
-        const message_t *message = &run->messages[i];
-        const parcel_t *parcel = &message->parcel;
-        char *from = parcel->bounce;
-        if (parcel->sends || parcel->bytes == 0)
+    bool waits = false;
+    for (int i = 0; i < task->now.message_count; i++) {
+        tutti_status_t status = advance_message(task, &task->messages[i], goal);
+        if (status < 0)
+            return status;
+        waits |= status == TUTTI_IN_PROGRESS;
+    }
+    return waits ? TUTTI_IN_PROGRESS : TUTTI_OK;
+}
+
+tutti_status_t exchange_await(cuda_task_t *task)
+{
+    return advance_all(task, UNTIL_IN_REACH);
+}
+
+static tutti_status_t add_copy(cuda_task_t *task, const message_t *message, table_builder_t *table)
+{
+    const cuda_transfer_t *device = &message->device;
+    if (!message->transfer.paused) {
+        ASSERT(message->transfer.status == TUTTI_OK);
+        return copy_through_host(task, device);
+    }
+    char *from = device->bounce;
+    const char *problem = message->rma ? NULL : scratch_map_peer(task, &device->handle, &from);
+    if (problem)
+        return task_check(task, "reach a peer's buffer", problem);
+    table_copy(table, device->address, from, device->bytes);
+    return TUTTI_OK;
+}
+
+tutti_status_t exchange_add_copies(cuda_task_t *task, table_builder_t *table)
+{
+    for (int i = 0; i < task->now.message_count; i++) {
+        const message_t *message = &task->messages[i];
+        if (message->device.sends || message->device.bytes == 0)
             continue;
-        if (!message->transfer.paused)
-            status = copy_with_host(run, parcel);
-        else if (!message->rma)
-            status = run_fail(run, "reach a peer's buffer", run_map(run, &parcel->handle, &from));
-        if (message->transfer.paused && status == TUTTI_OK)
-            table_copy(table, parcel->address, from, parcel->bytes);
+        tutti_status_t status = add_copy(task, message, table);
+        if (status != TUTTI_OK)
+            return status;
     }
-    return status;
+    return TUTTI_OK;
 }
 
-void exchange_end(run_t *run)
+tutti_status_t exchange_confirm(cuda_task_t *task)
 {
-    const tutti_transport_t *transport = run->call->transport;
-    while (run->now.message_count > 0) {
-        message_t *message = &run->messages[--run->now.message_count];
+    tutti_status_t status = advance_all(task, UNTIL_ENDED);
+    if (status != TUTTI_OK)
+        return status;
+    /* UCX may complete a send's RMA request after the receiver's FIN has arrived, so wait for both.
+     */
+    const tutti_direct_t *direct = task->core->transport->direct;
+    for (int i = 0; i < task->now.message_count; i++)
+        if (task->messages[i].rma && direct->is_moving(task->messages[i].rma))
+            return TUTTI_IN_PROGRESS;
+    exchange_end(task);
+    return TUTTI_OK;
+}
+
+void exchange_end(cuda_task_t *task)
+{
+    const tutti_transport_t *transport = task->core->transport;
+    while (task->now.message_count > 0) {
+        message_t *message = &task->messages[--task->now.message_count];
         transport->cancel(transport->self, &message->transfer);
         if (!message->rma)
             continue;
         if (transport->direct->is_moving(message->rma))
-            pool_retire(run->spaces[SPACE_NETWORK]);
+            pool_retire(task->scratch[SCRATCH_NETWORK]);
         transport->direct->end(message->rma);
     }
-}
-
-tutti_status_t exchange_confirm(run_t *run)
-{
-    tutti_status_t status = await(run, true);
-    const tutti_direct_t *direct = run->call->transport->direct;
-    /* The network's word that it is done with a loan may come after the receiver's. */
-    for (int i = 0; i < run->now.message_count && status == TUTTI_OK; i++)
-        if (run->messages[i].rma && direct->is_moving(run->messages[i].rma))
-            status = TUTTI_IN_PROGRESS;
-    if (status == TUTTI_OK)
-        exchange_end(run);
-    return status;
 }

@@ -1,6 +1,6 @@
 /* The algorithms in which kernels read and write the buffers of a host's other ranks. The ranks
- * tell each other where their buffers are, and then either their leader launches for all, or each
- * rank launches a kernel that meets the others' through flags.
+ * tell each other where their buffers are. Then either their leader launches for all, or each rank
+ * launches a kernel that synchronises with the others' through flags.
  *
  * A GPU runs one process's kernels at a time and takes 100 us or more to switch, so for ranks that
  * share one, a single kernel beats any division of the work. */
@@ -8,265 +8,353 @@
 
 #include "team_lib/cuda/cuda.h"
 
-/* For allgatherv, the rank's offsets follow. */
+/* What a rank tells the others of its host. */
 typedef struct {
     tutti_handle_t src, dst, flags;
     double scale;
-    cudaEvent_t ready; /* between threads: the input is there after this */
-    size_t offsets[];
-} notice_t;
+    cudaEvent_t ready; /* with ORDER_BY_EVENTS: the input is there after this */
+    size_t offsets[];  /* of its result's blocks, for allgatherv */
+} buffer_info_t;
 
-static int width_of(const run_t *run)
+static int width_of(const cuda_task_t *task)
 {
-    return layout_width(&run->team->layout, run->team->layout.own);
+    return layout_width(&task->team->layout, task->team->layout.own);
 }
 
-static bool uses_flags(const run_t *run)
+static bool uses_flags(const cuda_task_t *task)
 {
-    return run->call->algorithm == CUDA_ONE_SHOT || run->call->algorithm == CUDA_TWO_SHOT;
+    return task->core->algorithm == CUDA_ONE_SHOT || task->core->algorithm == CUDA_TWO_SHOT;
 }
 
-static bool launches(const run_t *run)
+static bool launches(const cuda_task_t *task)
 {
-    return uses_flags(run) || run->team->layout.local == 0;
+    return uses_flags(task) || task->team->layout.local == 0;
 }
 
-/* ---- The run's memory: all notices, all replies, the buffers' arrays, and the pipeline's ---- */
-
-static size_t notice_bytes(const run_t *run)
+static bool runs_pipeline(const cuda_task_t *task)
 {
-    return sizeof(notice_t) + (run->call->dst.counts ? (size_t)width_of(run) * sizeof(size_t) : 0);
+    return task->core->algorithm == CUDA_LEADERS && launches(task);
 }
 
-static notice_t *notice_of(const run_t *run, int local)
+static bool runs_direct_pipeline(const cuda_task_t *task)
 {
-    return (notice_t *)(run->memory + (size_t)local * notice_bytes(run));
+    return runs_pipeline(task) && task->group->job->has_direct;
 }
+
+/* ---- The task's memory: each rank's buffer info, these arrays of a word for each rank, and the
+ * pipeline's arrays ---- */
 
 enum { REPLIES, SRC, DST, FLAGS, SCALES, OFFSETS, SOURCES, OUTPUTS, ARRAYS };
 
-static void *array_at(const run_t *run, int array)
+static size_t info_bytes(const cuda_task_t *task)
 {
-    return (uint64_t *)notice_of(run, width_of(run)) + (size_t)array * (size_t)width_of(run);
+    size_t offsets = task->args->dst.counts ? (size_t)width_of(task) : 0;
+    return sizeof(buffer_info_t) + offsets * sizeof(size_t);
+}
+
+static buffer_info_t *info_of(const cuda_task_t *task, int local)
+{
+    return (buffer_info_t *)(task->memory + (size_t)local * info_bytes(task));
+}
+
+static void *array_at(const cuda_task_t *task, int array)
+{
+    return (uint64_t *)info_of(task, width_of(task)) + (size_t)array * (size_t)width_of(task);
+}
+
+static buffers_t buffers_of(const cuda_task_t *task)
+{
+    return (buffers_t){.count = width_of(task),
+                       .src = array_at(task, SRC),
+                       .dst = array_at(task, DST),
+                       .scales = array_at(task, SCALES),
+                       .dst_offsets = array_at(task, OFFSETS),
+                       .sources = array_at(task, SOURCES),
+                       .outputs = array_at(task, OUTPUTS)};
+}
+
+static const char *allocate_memory(cuda_task_t *task)
+{
+    size_t width = (size_t)width_of(task);
+    size_t bytes = width * (info_bytes(task) + ARRAYS * sizeof(uint64_t));
+    if (runs_direct_pipeline(task))
+        bytes += direct_array_bytes(task);
+    else if (runs_pipeline(task))
+        bytes += pipeline_array_bytes(task);
+    return scratch_allocate_on_host(task, bytes, 3 * width);
 }
 
 /* ---- Preparing ---- */
 
-static const char *choose_views(run_t *run)
+static bool move_to_staging(const cuda_task_t *task, view_t *view, size_t at, bool within_process)
 {
-    const tutti_args_t *call = run->call;
-    bool is_root = run->group->rank == call->root;
-    bool near = run->team->placement.one_process || (!uses_flags(run) && launches(run));
-    bool own_dst = near || call->algorithm == CUDA_ONE_SHOT;
-    if (call->collective == TUTTI_BROADCAST)
-        *(is_root ? &run->dst : &run->src) = (view_t){0};
-    bool overwritten =
-        call->needs_input_copy ||
-        (call->in_place && call->collective == TUTTI_ALLREDUCE && call->algorithm == CUDA_ONE_SHOT);
-    run->src.staged = run->src.bytes && (overwritten || !view_share(&run->src, near));
-    run->dst.staged = !view_share(&run->dst, own_dst);
-
-    bool one_area = run->src.staged && call->collective <= TUTTI_REDUCE;
-    size_t dst_at = run->src.staged && !one_area ? round_up(run->src.bytes, 256) : 0;
-    const char *problem = run_reserve(
-        run, SPACE_STAGING,
-        max_size(run->src.staged * run->src.bytes, run->dst.staged * (dst_at + run->dst.bytes)));
-    if (!problem && run->src.staged)
-        run->src.base = run->spaces[SPACE_STAGING]->base;
-    if (!problem && run->dst.staged)
-        run->dst.base = run->spaces[SPACE_STAGING]->base + dst_at;
-    if (!problem && ((run->src.staged && !view_share(&run->src, near)) ||
-                     (run->dst.staged && !view_share(&run->dst, own_dst))))
-        return "CUDA IPC is not available here; set TUTTI_TUNE=cuda/staged";
-    return problem;
+    if (!view->staged)
+        return true;
+    view->base = task->scratch[SCRATCH_STAGING]->base + at;
+    return view_share(view, within_process);
 }
 
-static const char *prepare(run_t *run)
+/* A buffer is staged if another process needs it and cannot map it. The input is also staged if
+ * results would overwrite it while kernels still read it. */
+static const char *choose_views(cuda_task_t *task)
 {
-    const tutti_args_t *call = run->call;
-    size_t width = (size_t)width_of(run);
-    size_t tasks = call->collective == TUTTI_ALLTOALL && !uses_flags(run) ? width * width : width;
-    size_t table_size =
-        table_bytes(call->collective <= TUTTI_REDUCE ? 1 : tasks,
-                    call->collective <= TUTTI_REDUCE ? 4 * width : 2 * width * (width + 1));
-    size_t array_bytes = 0;
-    view_t flags = {0};
+    const tutti_args_t *args = task->args;
+    bool is_one_shot = task->core->algorithm == CUDA_ONE_SHOT;
+    bool src_is_private =
+        task->team->placement.one_process || (!uses_flags(task) && launches(task));
+    bool dst_is_private = src_is_private || is_one_shot;
+    if (args->collective == TUTTI_BROADCAST && task->group->rank == args->root)
+        task->dst = (view_t){0};
+    else if (args->collective == TUTTI_BROADCAST)
+        task->src = (view_t){0};
+    bool overwritten = args->needs_input_copy ||
+                       (args->in_place && args->collective == TUTTI_ALLREDUCE && is_one_shot);
+    task->src.staged = task->src.bytes && (overwritten || !view_share(&task->src, src_is_private));
+    task->dst.staged = !view_share(&task->dst, dst_is_private);
 
-    run->lane.chains = true;
-    const char *problem = choose_views(run);
-    if (!problem && launches(run) && call->algorithm == CUDA_LEADERS)
-        problem = pipeline_prepare(run, &table_size, &array_bytes);
-    else
-        run->lane.steps = launches(run);
-    run->lane.steps += (unsigned)run->src.staged + run->dst.staged;
-    run->lane.launch.table_bytes = (uint32_t)table_size;
-    if (!problem && uses_flags(run) &&
-        !(problem = run_reserve(run, SPACE_FLAGS, sizeof(cuda_flags_t)))) {
-        flags = (view_t){run->spaces[SPACE_FLAGS]->base, .bytes = sizeof(cuda_flags_t)};
-        problem = view_share(&flags, run->team->placement.one_process)
-                      ? NULL
-                      : "CUDA IPC is not available here";
-        /* All ranks' blocks must fit on a GPU at once, in case they share it. */
-        run->lane.launch.blocks =
-            table_blocks(call->bytes, run->team->placement.separate
-                                          ? CUDA_MAX_FLAG_BLOCKS
-                                          : (unsigned)max_size(CUDA_MAX_FLAG_BLOCKS / width, 1));
-    }
-    if (problem || (problem = run_allocate(
-                        run, width * (notice_bytes(run) + ARRAYS * sizeof(uint64_t)) + array_bytes,
-                        3 * width)))
+    size_t src_end = task->src.staged ? task->src.bytes : 0;
+    size_t dst_at = traits_of(args)->in_place_is_free ? 0 : round_up(src_end, CUDA_ALIGNMENT);
+    size_t dst_end = task->dst.staged ? dst_at + task->dst.bytes : 0;
+    const char *problem = scratch_reserve(task, SCRATCH_STAGING, max_size(src_end, dst_end));
+    if (problem)
+        return problem;
+    if (!move_to_staging(task, &task->src, 0, src_is_private) ||
+        !move_to_staging(task, &task->dst, dst_at, dst_is_private))
+        return "CUDA IPC is not available here; set TUTTI_TUNE=cuda/staged";
+    view_declare_staging(task);
+    return NULL;
+}
+
+/* The capacity of the table that makes the results. */
+static size_t results_table_bytes(const cuda_task_t *task)
+{
+    const collective_traits_t *traits = traits_of(task->args);
+    size_t width = (size_t)width_of(task);
+    /* All results are the same: one item, with a flag, source, scale and output for each rank. */
+    if (traits->is_vector && !traits->is_prefix)
+        return table_bytes(1, 4 * width);
+    /* An item for each rank, or a copy for each pair of ranks. */
+    bool all_pairs = task->args->collective == TUTTI_ALLTOALL && !uses_flags(task);
+    return table_bytes(all_pairs ? width * width : width, 2 * width * (width + 1));
+}
+
+static const char *prepare_launches(cuda_task_t *task)
+{
+    if (runs_direct_pipeline(task))
+        return direct_prepare(task);
+    if (runs_pipeline(task))
+        return pipeline_prepare(task);
+    if (launches(task))
+        stream_order_declare(task, 1, results_table_bytes(task));
+    return NULL;
+}
+
+static const char *prepare_flags(cuda_task_t *task, view_t *flags)
+{
+    const placement_info_t *placement = &task->team->placement;
+    const char *problem = scratch_reserve(task, SCRATCH_FLAGS, sizeof(cuda_flags_t));
+    if (problem)
+        return problem;
+    /* Ranks that share a GPU wait for each other on it, so all their blocks must fit at once. */
+    size_t sharers = placement->separate ? 1 : (size_t)width_of(task);
+    task->order.launch.blocks =
+        table_blocks(task->args->bytes, (unsigned)max_size(CUDA_MAX_FLAG_BLOCKS / sharers, 1));
+    *flags = (view_t){.base = task->scratch[SCRATCH_FLAGS]->base, .bytes = sizeof(cuda_flags_t)};
+    return view_share(flags, placement->one_process) ? NULL : "CUDA IPC is not available here";
+}
+
+static const char *prepare(cuda_task_t *task)
+{
+    const tutti_args_t *args = task->args;
+    view_t flags = {0};
+    const char *problem = choose_views(task);
+    if (!problem)
+        problem = prepare_launches(task);
+    if (!problem && uses_flags(task))
+        problem = prepare_flags(task, &flags);
+    if (!problem)
+        problem = allocate_memory(task);
+    if (problem)
         return problem;
 
-    notice_t *own = notice_of(run, run->team->layout.local);
-    *own = (notice_t){run->src.handle, run->dst.handle, flags.handle, call->scale, NULL};
-    if (call->dst.counts)
-        memcpy(own->offsets, call->dst.offsets, width * sizeof(size_t));
+    buffer_info_t *own = info_of(task, task->team->layout.local);
+    *own = (buffer_info_t){.src = task->src.handle,
+                           .dst = task->dst.handle,
+                           .flags = flags.handle,
+                           .scale = args->scale};
+    if (args->dst.counts)
+        memcpy(own->offsets, args->dst.offsets, (size_t)width_of(task) * sizeof(size_t));
     return NULL;
 }
 
 /* ---- Stages ---- */
 
-static tutti_status_t make_sub_teams(run_t *run)
+static tutti_status_t make_sub_teams(cuda_task_t *task)
 {
-    cuda_team_t *team = run->team;
-    return subgroups_make(&team->subgroups, &team->layout,
-                          (bool[SUBGROUPS]){true, run->call->algorithm == CUDA_LEADERS &&
-                                                      launches(run) &&
-                                                      !run->group->job->has_direct});
+    cuda_team_t *team = task->team;
+    bool needed[SUBGROUPS] = {
+        [WITHIN] = true, [ACROSS] = runs_pipeline(task) && !runs_direct_pipeline(task)};
+    return subgroups_make(&team->subgroups, &team->layout, needed);
 }
 
-static tutti_status_t tell_all(run_t *run, char *all, size_t bytes)
+static tutti_status_t call_within_host(cuda_task_t *task, const tutti_args_t *args)
 {
-    tutti_args_t call = {TUTTI_ALLGATHER,
-                         TUTTI_MEMORY_HOST,
-                         TUTTI_UINT8,
-                         .in_place = true,
-                         .src = whole(all + (size_t)run->team->layout.local * bytes, bytes),
-                         .dst = each(all, bytes),
-                         .element_size = 1};
-    return cuda_services->nested(run->team->subgroups.teams[WITHIN], run->call, &call,
-                                 &run->now.requests[0]);
+    return cuda_services->nested(task->team->subgroups.teams[WITHIN], task->core, args,
+                                 &task->now.nested);
 }
 
-/* The event after all that this rank has launched, if its peers are to wait for that themselves. */
-static tutti_status_t hand_over(run_t *run, cudaEvent_t *event)
+static tutti_status_t allgather_within_host(cuda_task_t *task, char *all, size_t bytes)
+{
+    char *own = all + (size_t)task->team->layout.local * bytes;
+    return call_within_host(task, &(tutti_args_t){.collective = TUTTI_ALLGATHER,
+                                                  .type = TUTTI_UINT8,
+                                                  .in_place = true,
+                                                  .src = whole(own, bytes),
+                                                  .dst = each(all, bytes),
+                                                  .element_size = 1});
+}
+
+/* Waits for all that this rank has launched. With ORDER_BY_EVENTS the peers' streams do the waiting
+ * instead, for the event that this gives. */
+static tutti_status_t await_own_work(cuda_task_t *task, cudaEvent_t *event)
 {
     *event = NULL;
-    if (run->lane.mode != LANE_EVENTS)
-        return lane_idle(run);
-    tutti_status_t status = lane_mark(run);
-    *event = run->lane.mark;
+    if (task->order.mode != ORDER_BY_EVENTS)
+        return stream_order_await(task);
+    tutti_status_t status = stream_order_record(task);
+    *event = task->order.event;
     return status;
 }
 
-static const char *follow(run_t *run, cudaEvent_t event)
+static const char *follow_event(cuda_task_t *task, cudaEvent_t event)
 {
     cudaStream_t stream;
-    const char *problem = event ? lane_stream(run, &stream) : NULL;
-    return event && !problem ? cuda_problem(cudaStreamWaitEvent(stream, event, 0)) : problem;
+    const char *problem = stream_order_stream(task, &stream);
+    if (problem)
+        return problem;
+    return cuda_problem(cudaStreamWaitEvent(stream, event, 0));
 }
 
-/* Kernels with flags wait for each other's input themselves, so their gates may open early. */
-static tutti_status_t publish(run_t *run)
+static tutti_status_t publish(cuda_task_t *task)
 {
-    bool early = uses_flags(run) && run->lane.mode != LANE_HOST;
-    tutti_status_t status =
-        early ? TUTTI_OK : hand_over(run, &notice_of(run, run->team->layout.local)->ready);
-    run->call->awaits_stream &= status != TUTTI_OK;
-    return status == TUTTI_OK ? tell_all(run, run->memory, notice_bytes(run)) : status;
-}
-
-static buffers_t buffers_of(const run_t *run)
-{
-    return (buffers_t){width_of(run),         array_at(run, SRC),     array_at(run, DST),
-                       array_at(run, SCALES), array_at(run, OFFSETS), array_at(run, SOURCES),
-                       array_at(run, OUTPUTS)};
-}
-
-static tutti_status_t map_buffers(run_t *run)
-{
-    buffers_t all = buffers_of(run);
-    char **flags = array_at(run, FLAGS);
-    const char *problem = NULL;
-    for (int local = 0; launches(run) && local < all.count && !problem; local++) {
-        const notice_t *notice = notice_of(run, local);
-        bool own = local == run->team->layout.local;
-        all.scales[local] = notice->scale;
-        all.dst_offsets[local] = notice->offsets;
-        problem = run_map(run, &notice->src, &all.src[local]);
-        if (!problem && (own || run->call->algorithm != CUDA_ONE_SHOT))
-            problem = run_map(run, &notice->dst, &all.dst[local]);
-        problem = problem ? problem : run_map(run, &notice->flags, &flags[local]);
-        problem = problem || own ? problem : follow(run, notice->ready);
+    /* Kernels with flags wait for each other's input themselves, if they follow it on its stream.
+     */
+    if (!uses_flags(task) || task->order.mode == ORDER_BY_HOST) {
+        tutti_status_t status =
+            await_own_work(task, &info_of(task, task->team->layout.local)->ready);
+        if (status != TUTTI_OK)
+            return status;
     }
-    return run_fail(run, "reach a peer's buffer (the GPUs need peer access)", problem);
+    task->core->awaits_stream = false;
+    return allgather_within_host(task, task->memory, info_bytes(task));
 }
 
-static void add_own_slice(cuda_table_t *table, const run_t *run, const buffers_t *all)
+static const char *map_rank(cuda_task_t *task, const buffers_t *all, int local)
 {
-    const tutti_args_t *call = run->call;
-    size_t slice = round_up(divide_up(call->bytes, (size_t)all->count), 256);
-    size_t at = (size_t)run->group->rank * slice;
-    for (int rank = 0; at < call->bytes && rank < all->count; rank++)
+    const buffer_info_t *info = info_of(task, local);
+    char **flags = array_at(task, FLAGS);
+    bool is_own = local == task->team->layout.local;
+    all->scales[local] = info->scale;
+    all->dst_offsets[local] = info->offsets;
+    const char *problem = scratch_map_peer(task, &info->src, &all->src[local]);
+    if (!problem && (is_own || task->core->algorithm != CUDA_ONE_SHOT))
+        problem = scratch_map_peer(task, &info->dst, &all->dst[local]);
+    if (!problem)
+        problem = scratch_map_peer(task, &info->flags, &flags[local]);
+    if (!problem && !is_own && info->ready)
+        problem = follow_event(task, info->ready);
+    return problem;
+}
+
+static tutti_status_t map_buffers(cuda_task_t *task)
+{
+    if (!launches(task))
+        return TUTTI_OK;
+    buffers_t all = buffers_of(task);
+    const char *problem = NULL;
+    for (int local = 0; local < all.count && !problem; local++)
+        problem = map_rank(task, &all, local);
+    return task_check(task, "reach a peer's buffer (the GPUs need peer access)", problem);
+}
+
+static void add_own_slice(table_builder_t *table, const cuda_task_t *task, const buffers_t *all)
+{
+    const tutti_args_t *args = task->args;
+    size_t slice = round_up(divide_up(args->bytes, (size_t)all->count), CUDA_ALIGNMENT);
+    size_t at = (size_t)task->group->rank * slice;
+    if (at >= args->bytes)
+        return;
+    for (int rank = 0; rank < all->count; rank++)
         all->outputs[rank] = all->dst[rank] + at;
-    tasks_reduce(table, call, all, all->count, at, window_length(call->bytes, at, slice),
-                 all->count, all->count);
+    work_add_reduction(table, args, all, all->count, at, window_length(args->bytes, at, slice),
+                       all->count, all->count);
 }
 
-static tutti_status_t launch(run_t *run)
+static tutti_status_t launch(cuda_task_t *task)
 {
-    buffers_t all = buffers_of(run);
-    int rank = run->group->rank;
-    if (!launches(run))
+    if (!launches(task))
         return TUTTI_OK;
-    if (run->call->algorithm == CUDA_LEADERS)
-        return pipeline_advance(run, &all, array_at(run, ARRAYS));
-    cuda_table_t *table = lane_table(run);
+    buffers_t all = buffers_of(task);
+    if (runs_direct_pipeline(task))
+        return direct_advance(task, &all, array_at(task, ARRAYS));
+    if (runs_pipeline(task))
+        return pipeline_advance(task, &all, array_at(task, ARRAYS));
+
+    ASSERT(all.count == task->group->size);
+    int rank = task->group->rank;
+    table_builder_t *table = stream_order_begin_step(task);
     /* Flags are never cleared, so a token must differ from whatever their memory held before. */
-    if (uses_flags(run))
-        table_meet(table, rank, all.count, array_at(run, FLAGS),
-                   hash_mix(run->group->id, run->team->meetings++));
-    if (run->call->algorithm == CUDA_TWO_SHOT)
-        add_own_slice(table, run, &all);
+    if (uses_flags(task))
+        table_add_barriers(table, rank, all.count, array_at(task, FLAGS),
+                           hash_mix(task->group->id, task->team->flag_calls++));
+    if (task->core->algorithm == CUDA_TWO_SHOT)
+        add_own_slice(table, task, &all);
+    else if (task->core->algorithm == CUDA_ONE_SHOT)
+        work_add_results(table, task->args, &all, rank, rank + 1);
     else
-        tasks_for_results(table, run->call, &all, uses_flags(run) ? rank : 0,
-                          uses_flags(run) ? rank + 1 : all.count);
-    return lane_step(run);
+        work_add_results(table, task->args, &all, 0, all.count);
+    return stream_order_take_step(task);
 }
 
-/* All answer the leader, so it learns if one has given up and may have changed its input. Threads
- * with flags make sure that all have launched, before one can block the process's launches. */
-static tutti_status_t reply(run_t *run)
+/* A second allgather tells the ranks that the leader is done, and the leader that no rank has given
+ * up and changed its input meanwhile. Threads with flags use it to learn that all have launched,
+ * since after the call one of them might block the launches of the whole process. */
+static tutti_status_t reply(cuda_task_t *task)
 {
-    cudaEvent_t *events = array_at(run, REPLIES);
-    if (uses_flags(run) && !run->team->placement.one_process)
+    cudaEvent_t *events = array_at(task, REPLIES);
+    if (uses_flags(task) && !task->team->placement.one_process)
         return TUTTI_OK;
-    tutti_status_t status =
-        !uses_flags(run) && launches(run) ? hand_over(run, &events[0]) : TUTTI_OK;
-    return status == TUTTI_OK ? tell_all(run, (char *)events, sizeof(cudaEvent_t)) : status;
+    if (!uses_flags(task) && launches(task)) {
+        tutti_status_t status = await_own_work(task, &events[0]);
+        if (status != TUTTI_OK)
+            return status;
+    }
+    return allgather_within_host(task, (char *)events, sizeof(cudaEvent_t));
 }
 
-static tutti_status_t follow_leader(run_t *run)
+/* If the leader replied with an event, the other ranks' streams wait for that. */
+static tutti_status_t follow_leader(cuda_task_t *task)
 {
-    cudaEvent_t done = *(cudaEvent_t *)array_at(run, REPLIES);
+    cudaEvent_t done = *(cudaEvent_t *)array_at(task, REPLIES);
     if (!done)
         return TUTTI_OK;
-    tutti_status_t status =
-        launches(run) ? TUTTI_OK : run_fail(run, "wait for an event", follow(run, done));
-    if (status == TUTTI_OK && !launches(run))
-        status = lane_mark(run);
-    /* The leader's event must stay as it is until all have used it. */
-    tutti_args_t barrier = {TUTTI_BARRIER, TUTTI_MEMORY_HOST, TUTTI_UINT8, .element_size = 1};
-    return status == TUTTI_OK ? cuda_services->nested(run->team->subgroups.teams[WITHIN], run->call,
-                                                      &barrier, &run->now.requests[0])
-                              : status;
+    if (!launches(task)) {
+        tutti_status_t status = task_check(task, "wait for an event", follow_event(task, done));
+        if (status == TUTTI_OK)
+            status = stream_order_record(task);
+        if (status != TUTTI_OK)
+            return status;
+    }
+    /* The leader must not record its event again until all have used it. */
+    return call_within_host(
+        task, &(tutti_args_t){.collective = TUTTI_BARRIER, .type = TUTTI_UINT8, .element_size = 1});
 }
 
-static tutti_status_t finish(run_t *run)
+static tutti_status_t finish(cuda_task_t *task)
 {
-    return lane_finish(run, uses_flags(run));
+    return uses_flags(task) ? stream_order_finish_early(task) : stream_order_finish(task);
 }
 
 const schedule_t local_schedule = {prepare,
-                                   {make_sub_teams, run_stage_in, publish, map_buffers, launch,
-                                    reply, follow_leader, run_stage_out, finish}};
+                                   {make_sub_teams, view_stage_in, publish, map_buffers, launch,
+                                    reply, follow_leader, view_stage_out, finish}};

@@ -1,119 +1,148 @@
 /* Send, receive, and the collectives that only move blocks from rank to rank, as one exchange. */
 #include <stdlib.h>
 
-#include "coll/traits.h"
 #include "team_lib/cuda/cuda.h"
 
-static bool is_message(const run_t *run)
+static bool is_message(const cuda_task_t *task)
 {
-    return collective_traits[run->call->collective].point_to_point;
+    return traits_of(task->args)->point_to_point;
 }
 
-static bool leaves_host(const run_t *run)
+static bool leaves_host(const cuda_task_t *task)
 {
-    return is_message(run) ? !run_is_near(run, run->call->root) : !run->group->one_host;
+    if (is_message(task))
+        return !task_shares_host_with(task, task->args->root);
+    return !task->group->one_host;
 }
 
-/* The network cannot be stopped, so it gets copies of both buffers, one after the other. */
-static char *bounce_of(const run_t *run, bool sends)
+/* An RMA request cannot be cancelled, so it never gets the caller's buffers. The bounce buffer of
+ * the result follows that of the input. */
+static size_t bounce_offset(const cuda_task_t *task, bool sends)
 {
-    return run->spaces[SPACE_NETWORK]->base + (sends ? 0 : round_up(run->src.bytes, 256));
+    return sends ? 0 : round_up(task->src.bytes, CUDA_ALIGNMENT);
 }
 
-static const char *prepare(run_t *run)
+static char *bounce_of(const cuda_task_t *task, bool sends)
 {
-    size_t count = is_message(run) ? 1 : 2 * (size_t)run->group->size;
-    bool near = run->team->placement.one_process;
-    bool far = leaves_host(run);
-    run->lane.chains = !run->call->host_algorithm;
-    run->src.staged = run->src.bytes && !(far && is_message(run)) &&
-                      (run->call->needs_input_copy || !view_share(&run->src, near));
-    const char *problem = run_reserve(run, SPACE_STAGING, run->src.staged * run->src.bytes);
-    problem = problem ? problem
-                      : run_reserve(run, SPACE_NETWORK,
-                                    far * (round_up(run->src.bytes, 256) + run->dst.bytes));
-    if (!problem && run->src.staged) {
-        run->src.base = run->spaces[SPACE_STAGING]->base;
-        problem = view_share(&run->src, near) ? NULL : "CUDA IPC is not available here";
+    return task->scratch[SCRATCH_NETWORK]->base + bounce_offset(task, sends);
+}
+
+/* Makes the input reachable for the receivers on this host. */
+static const char *share_input(cuda_task_t *task)
+{
+    bool within_process = task->team->placement.one_process;
+    if (task->src.bytes == 0 || (is_message(task) && leaves_host(task)))
+        return NULL;
+    if (!task->args->needs_input_copy && view_share(&task->src, within_process))
+        return NULL;
+    const char *problem = scratch_reserve(task, SCRATCH_STAGING, task->src.bytes);
+    if (problem)
+        return problem;
+    task->src.staged = true;
+    task->src.base = task->scratch[SCRATCH_STAGING]->base;
+    return view_share(&task->src, within_process) ? NULL : "CUDA IPC is not available here";
+}
+
+static const char *prepare(cuda_task_t *task)
+{
+    size_t peers = is_message(task) ? 1 : (size_t)task->group->size;
+    size_t messages = is_message(task) ? 1 : 2 * peers;
+    const char *problem = share_input(task);
+    if (!problem && leaves_host(task))
+        problem =
+            scratch_reserve(task, SCRATCH_NETWORK, bounce_offset(task, false) + task->dst.bytes);
+    if (!problem)
+        problem = scratch_allocate_on_host(task, exchange_bytes(messages), peers);
+    if (problem)
+        return problem;
+    task->messages = (message_t *)task->memory;
+    /* These pages are never touched, and so cost nothing, unless a peer has host memory. */
+    task->host_copy = malloc(task->src.bytes + task->dst.bytes + 1);
+    if (!task->host_copy)
+        return "out of memory";
+
+    view_declare_staging(task);
+    if (leaves_host(task) && task->src.bytes > 0)
+        view_declare_copy(task, &task->args->src);
+    if (task->dst.bytes > 0)
+        stream_order_declare(task, 1, table_bytes(peers, 2 * peers));
+    return NULL;
+}
+
+static tutti_status_t fill_bounce_buffer(cuda_task_t *task)
+{
+    const tutti_buffer_t *src = &task->args->src;
+    if (!leaves_host(task) || task->src.bytes == 0)
+        return TUTTI_OK;
+    return view_copy_blocks(task, src, bounce_of(task, true), src->base);
+}
+
+static tutti_status_t post(cuda_task_t *task, bool sends, int peer)
+{
+    const tutti_buffer_t *buffer = sends ? &task->args->src : &task->args->dst;
+    cuda_transfer_t transfer = {.sends = sends,
+                                .peer = peer,
+                                .bytes = tutti_block_count(buffer, peer),
+                                .handle = task->src.handle};
+    if (transfer.bytes > 0) {
+        size_t at = tutti_block_offset(buffer, peer);
+        transfer.handle.offset += at;
+        transfer.address = (sends ? task->src.base : task->dst.base) + at;
+        transfer.host_copy = task->host_copy + (sends ? 0 : task->src.bytes) + at;
+        transfer.bounce = leaves_host(task) ? bounce_of(task, sends) + at : NULL;
     }
-    /* Its pages cost nothing unless a peer turns out to have host memory. */
-    if (!problem && !(run->fallback = malloc(run->src.bytes + run->dst.bytes + 1)))
-        problem = "out of memory";
-    problem = problem ? problem : run_allocate(run, exchange_bytes(count), count);
-    run->messages = (message_t *)run->memory;
-    run->lane.steps = (unsigned)run->src.staged + (far && run->src.bytes) + (run->dst.bytes > 0);
-    run->lane.launch.table_bytes = (uint32_t)table_bytes(count, 2 * count);
-    return problem;
+    return exchange_post(task, transfer);
 }
 
-static tutti_status_t copy_for_network(run_t *run)
+static bool flows(const tutti_args_t *args, int from, int to)
 {
-    return leaves_host(run) && run->src.bytes
-               ? run_copy_blocks(run, &run->call->src, bounce_of(run, true), run->call->src.base)
-               : TUTTI_OK;
+    const collective_traits_t *traits = traits_of(args);
+    return collective_uses(traits->src_users, from, args->root) &&
+           collective_uses(traits->dst_users, to, args->root);
 }
 
-static tutti_status_t post(run_t *run, bool sends, int peer)
+static tutti_status_t post_all(cuda_task_t *task)
 {
-    const tutti_buffer_t *buffer = sends ? &run->call->src : &run->call->dst;
-
-    size_t bytes = tutti_block_count(buffer, peer);
-    size_t at = bytes ? tutti_block_offset(buffer, peer) : 0;
-    parcel_t parcel = {sends, peer, bytes, .handle = run->src.handle};
-    parcel.handle.offset += at;
-    if (bytes) {
-        parcel.address = (sends ? run->src.base : run->dst.base) + at;
-        parcel.fallback = run->fallback + (sends ? 0 : run->src.bytes) + at;
-        parcel.bounce = leaves_host(run) ? bounce_of(run, sends) + at : NULL;
-    }
-    return exchange_post(run, parcel);
-}
-
-static bool flows(const tutti_args_t *call, int from, int to)
-{
-    const collective_traits_t *info = &collective_traits[call->collective];
-    return collective_uses(info->src_users, from, call->root) &&
-           collective_uses(info->dst_users, to, call->root);
-}
-
-static tutti_status_t post_all(run_t *run)
-{
-    const tutti_args_t *call = run->call;
-    int rank = run->group->rank;
-    tutti_status_t status = lane_idle(run);
+    const tutti_args_t *args = task->args;
+    int rank = task->group->rank;
+    ASSERT(args->element_size == 1);
+    tutti_status_t status = stream_order_await(task);
     if (status != TUTTI_OK)
         return status;
-    run->call->awaits_stream = false;
-    if (is_message(run))
-        return post(run, call->collective == TUTTI_SEND, call->root);
-    for (int peer = 0; peer < run->group->size && status == TUTTI_OK; peer++) {
-        if (flows(call, peer, rank))
-            status = post(run, false, peer);
-        if (flows(call, rank, peer) && status == TUTTI_OK)
-            status = post(run, true, peer);
+    task->core->awaits_stream = false;
+    if (is_message(task))
+        return post(task, args->collective == TUTTI_SEND, args->root);
+    for (int peer = 0; peer < task->group->size; peer++) {
+        if (flows(args, peer, rank))
+            status = post(task, false, peer);
+        if (status != TUTTI_OK)
+            return status;
+        if (flows(args, rank, peer))
+            status = post(task, true, peer);
+        if (status != TUTTI_OK)
+            return status;
     }
-    return status;
+    return TUTTI_OK;
 }
 
-static tutti_status_t pull(run_t *run)
+static tutti_status_t pull(cuda_task_t *task)
 {
-    tutti_status_t status = exchange_await(run);
-    if (status != TUTTI_OK || run->dst.bytes == 0)
+    tutti_status_t status = exchange_await(task);
+    if (status != TUTTI_OK || task->dst.bytes == 0)
         return status;
-    status = exchange_add_copies(run, lane_table(run));
-    return status == TUTTI_OK ? lane_step(run) : status;
+    status = exchange_add_copies(task, stream_order_begin_step(task));
+    if (status != TUTTI_OK)
+        return status;
+    return stream_order_take_step(task);
 }
 
-static tutti_status_t confirm(run_t *run)
+static tutti_status_t confirm(cuda_task_t *task)
 {
-    tutti_status_t status = lane_idle(run);
-    return status == TUTTI_OK ? exchange_confirm(run) : status;
-}
-
-static tutti_status_t finish(run_t *run)
-{
-    return lane_finish(run, false);
+    tutti_status_t status = stream_order_await(task);
+    if (status != TUTTI_OK)
+        return status;
+    return exchange_confirm(task);
 }
 
 const schedule_t pairs_schedule = {
-    prepare, {run_stage_in, copy_for_network, post_all, pull, confirm, finish}};
+    prepare, {view_stage_in, fill_bounce_buffer, post_all, pull, confirm, stream_order_finish}};

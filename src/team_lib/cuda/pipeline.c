@@ -1,268 +1,137 @@
-/* The way between hosts, and between GPUs that cannot reach each other. A fragment, a slice of
- * every block, goes down to pinned memory, through a call on the host, and up again. One kernel
- * moves fragment t down and fragment t - 2 up while the host's call takes fragment t - 1.
- *
- * With `staged` each rank does this for itself. With `leaders` one rank does it for its host, and
- * reduces the host's inputs on the way down. */
-#include "coll/traits.h"
+/* The way between hosts, and between GPUs that cannot reach each other: fragments pass through
+ * pinned memory and a nested call on the host. The kernel of step t packs fragment t and unpacks
+ * fragment t - 2, while the host's call works on fragment t - 1. */
 #include "team_lib/cuda/cuda.h"
 
-/* An enqueued call's steps must all fit the stream's queue, so a very large one has larger steps.
- */
-#define FRAGMENT_BYTES (4 * MIB)
-#define LARGEST_FRAGMENT (64 * MIB)
+/* All steps of an enqueued call must fit the stream's queue, so a large call has larger fragments
+ * rather than more than about this many. */
 enum { USUAL_MAX_FRAGMENTS = 64 };
+#define MIN_FRAGMENT_BYTES (4 * MIB)
 
-static bool by_leaders(const run_t *run)
+/* The number of steps from packing a fragment to unpacking it. A single one overlaps with nothing.
+ */
+static size_t lag_of(const cuda_task_t *task)
 {
-    return run->call->algorithm == CUDA_LEADERS;
+    return task->fragments.count > 1 ? PIPELINE_SLOTS - 1 : 1;
 }
 
-static bool is_direct(const run_t *run)
+static size_t steps_of(const cuda_task_t *task)
 {
-    return by_leaders(run) && run->group->job->has_direct;
+    return task->fragments.count + lag_of(task);
 }
 
-static size_t blocks_of(const run_t *run)
+const char *pipeline_prepare(cuda_task_t *task)
 {
-    return collective_traits[run->call->collective].is_vector ? 1 : (size_t)run->group->size;
+    size_t wanted = max_size(task->args->bytes / USUAL_MAX_FRAGMENTS, MIN_FRAGMENT_BYTES);
+    fragment_cut(task, min_size(wanted, MAX_FRAGMENT_BYTES));
+    stream_order_declare(task, steps_of(task), fragment_table_bytes(task));
+    size_t area = fragment_area_bytes(task);
+    /* The bus is the limit, and a few blocks fill it. */
+    task->order.launch.blocks = table_blocks(area, CUDA_MAX_FLAG_BLOCKS);
+    return scratch_reserve(task, SCRATCH_PINNED,
+                           min_size(task->fragments.count, PIPELINE_SLOTS) * 2 * area);
 }
 
-size_t pipeline_area_bytes(const run_t *run)
+size_t pipeline_array_bytes(const cuda_task_t *task)
 {
-    return round_up(run->slice * blocks_of(run) * run->call->element_size, 256);
+    return PIPELINE_SLOTS * fragment_array_words(task) * sizeof(size_t);
 }
 
-size_t pipeline_array_bytes(const run_t *run)
+static fragment_t in_its_slot(const cuda_task_t *task, size_t number, size_t *arrays)
 {
-    return PIPELINE_SLOTS * 2 * blocks_of(run) * sizeof(size_t);
+    size_t slot = number % PIPELINE_SLOTS;
+    char *areas = task->scratch[SCRATCH_PINNED]->base + slot * 2 * fragment_area_bytes(task);
+    return fragment_at(task, number, areas, arrays + slot * fragment_array_words(task));
 }
 
-static size_t lag_of(const run_t *run)
+/* The first turn of a step: posts the call on the fragment that the step before has packed. */
+static tutti_status_t post_on_host(cuda_task_t *task, size_t step, size_t *arrays)
 {
-    return run->fragments > 1 ? 2 : 1;
+    if (step == 0 || step > task->fragments.count)
+        return TUTTI_OK;
+    const collective_traits_t *traits = traits_of(task->args);
+    bool by_leaders = task->core->algorithm == CUDA_LEADERS;
+    int rank = by_leaders ? task->team->layout.own : task->group->rank;
+    fragment_t fragment = in_its_slot(task, step - 1, arrays);
+    tutti_args_t call = fragment_call(task, &fragment);
+    if (!collective_uses(traits->src_users, rank, call.root))
+        call.src.base = NULL;
+    if (!collective_uses(traits->dst_users, rank, call.root))
+        call.dst.base = NULL;
+    tutti_request_t **request = &task->now.fragment_calls[(step - 1) % PIPELINE_SLOTS];
+    ASSERT(!*request);
+    return cuda_services->nested(task->team->subgroups.teams[by_leaders ? ACROSS : FLAT],
+                                 task->core, &call, request);
 }
 
-const char *pipeline_prepare(run_t *run, size_t *table_size, size_t *array_bytes)
+/* The second turn: launches the step, once the call on the fragment to unpack has ended. */
+static tutti_status_t launch_step(cuda_task_t *task, size_t step, const buffers_t *all,
+                                  size_t *arrays)
 {
-    const tutti_args_t *call = run->call;
-    size_t blocks = blocks_of(run);
-    size_t longest = max_size(call->src.count, call->dst.count);
-    size_t fragment_bytes =
-        is_direct(run) ? LARGEST_FRAGMENT
-                       : min_size(max_size(FRAGMENT_BYTES, call->bytes / USUAL_MAX_FRAGMENTS),
-                                  LARGEST_FRAGMENT);
-    size_t most = round_up(max_size(fragment_bytes / blocks, 1), 256) / call->element_size;
-    run->slice = min_size(longest, most);
-    run->fragments = divide_up(longest, most);
-    run->lane.steps = (unsigned)(run->fragments + lag_of(run));
-    if (!is_direct(run)) /* the bus is the limit */
-        run->lane.launch.blocks = table_blocks(pipeline_area_bytes(run), CUDA_MAX_FLAG_BLOCKS);
-    size_t width = by_leaders(run) ? (size_t)run->team->layout.widest : 1;
-    *table_size = table_bytes(2 * blocks, 2 * blocks * (2 * width + 1));
-    *array_bytes = pipeline_array_bytes(run);
-    if (is_direct(run))
-        return direct_prepare(run, table_size, array_bytes);
-    return run_reserve(run, SPACE_PINNED,
-                       min_size(run->fragments, PIPELINE_SLOTS) * 2 * pipeline_area_bytes(run));
-}
-
-fragment_t pipeline_fragment(const run_t *run, size_t number, size_t *arrays)
-{
-    size_t slot = is_direct(run) ? 0 : number % PIPELINE_SLOTS;
-    char *in = run->spaces[is_direct(run) ? SPACE_NETWORK : SPACE_PINNED]->base +
-               slot * 2 * pipeline_area_bytes(run);
-    size_t *counts = arrays + slot * 2 * blocks_of(run);
-    return (fragment_t){number * run->slice, in,
-                        run->call->collective == TUTTI_BROADCAST ? in
-                                                                 : in + pipeline_area_bytes(run),
-                        counts, counts + blocks_of(run)};
-}
-
-static size_t length_of(const run_t *run, const fragment_t *fragment, const tutti_buffer_t *buffer,
-                        int block)
-{
-    return window_length(tutti_block_count(buffer, block), fragment->start, run->slice);
-}
-
-/* Leaders pack the blocks host by host. */
-static int block_at(const run_t *run, size_t position)
-{
-    return by_leaders(run) ? run->team->layout.members[position] : (int)position;
-}
-
-void pipeline_add_way_down(cuda_table_t *table, const run_t *run, const fragment_t *fragment,
-                           const buffers_t *all)
-{
-    const tutti_args_t *call = run->call;
-    char *to = fragment->in;
-    for (size_t position = 0; position < (call->src.per_rank ? blocks_of(run) : 1); position++) {
-        int block = block_at(run, position);
-        size_t at = (tutti_block_offset(&call->src, block) + fragment->start) * call->element_size;
-        size_t bytes = length_of(run, fragment, &call->src, block) * call->element_size;
-        all->outputs[0] = to;
-        if (by_leaders(run) && call->op)
-            tasks_reduce(table, call, all, all->count, at, bytes, 1, 1);
-        for (int local = 0; !(by_leaders(run) && call->op) && bytes && local < all->count; local++)
-            if (all->src[local])
-                table_copy(table, to, all->src[local] + at, bytes);
-        to += bytes;
-    }
-}
-
-void pipeline_add_way_up(cuda_table_t *table, const run_t *run, const fragment_t *fragment,
-                         const buffers_t *all)
-{
-    const tutti_args_t *call = run->call;
-    const layout_t *layout = &run->team->layout;
-    bool scatters = by_leaders(run) && call->src.per_rank;
-    int divisor = by_leaders(run) && call->op == TUTTI_AVG ? run->group->size : 0;
-    const char *from = fragment->out;
-    for (int part = 0; part < (scatters             ? all->count
-                               : call->dst.per_rank ? run->group->size
-                                                    : 1);
-         part++) {
-        size_t length = scatters ? length_of(run, fragment, &call->src,
-                                             layout->members[layout->starts[layout->own] + part])
-                                 : length_of(run, fragment, &call->dst, part);
-        size_t at = (tutti_block_offset(&call->dst, part) + fragment->start) * call->element_size;
-        int count = 0;
-        for (int local = 0; length && local < all->count; local++)
-            if (all->dst[local] && (!scatters || local == part))
-                all->outputs[count++] = all->dst[local] + at;
-        table_reduce(table, length * call->element_size, divisor, (const void *[]){from}, NULL, 1,
-                     all->outputs, count);
-        from += length * call->element_size;
-    }
-}
-
-static tutti_buffer_t packed(const run_t *run, const fragment_t *fragment,
-                             const tutti_buffer_t *buffer, char *base)
-{
-    for (int block = 0; buffer->counts && block < run->group->size; block++)
-        fragment->counts[block] = length_of(run, fragment, buffer, block);
-    if (buffer->counts)
-        return varying(base, fragment->counts, fragment->offsets, run->group->size);
-    return (buffer->per_rank ? each : whole)(base, length_of(run, fragment, buffer, 0));
-}
-
-static void adapt_for_leaders(const run_t *run, const fragment_t *fragment, tutti_args_t *host)
-{
-    const layout_t *layout = &run->team->layout;
-    int local;
-    layout_find(layout, host->root, &host->root, &local);
-    host->op = host->op == TUTTI_AVG || host->op == TUTTI_SCALED_SUM ? TUTTI_SUM : host->op;
-    if (!run->call->src.per_rank)
-        return;
-    for (int domain = 0; domain < layout->domains; domain++) {
-        fragment->counts[domain] = 0;
-        for (int position = layout->starts[domain]; position < layout->starts[domain + 1];
-             position++)
-            fragment->counts[domain] +=
-                length_of(run, fragment, &run->call->src, layout->members[position]);
-    }
-    host->collective = TUTTI_REDUCE_SCATTERV;
-    host->src = varying(fragment->in, fragment->counts, fragment->offsets, layout->domains);
-    host->dst = whole(fragment->out, fragment->counts[layout->own]);
-}
-
-tutti_args_t pipeline_describe(const run_t *run, const fragment_t *fragment)
-{
-    const tutti_args_t *call = run->call;
-    tutti_args_t host = {call->collective,
-                         TUTTI_MEMORY_HOST,
-                         call->type,
-                         call->op,
-                         call->order,
-                         call->root,
-                         .in_place = call->collective == TUTTI_BROADCAST,
-                         .src = packed(run, fragment, &call->src, fragment->in),
-                         .dst = packed(run, fragment, &call->dst, fragment->out),
-                         .element_size = call->element_size,
-                         .scale = call->scale};
-    if (by_leaders(run))
-        adapt_for_leaders(run, fragment, &host);
-    return host;
-}
-
-static tutti_status_t post_on_host(run_t *run, const fragment_t *fragment,
-                                   tutti_request_t **request)
-{
-    const tutti_args_t *call = run->call;
-    const collective_traits_t *info = &collective_traits[call->collective];
-    tutti_args_t host = pipeline_describe(run, fragment);
-    int rank = by_leaders(run) ? run->team->layout.own : run->group->rank;
-    host.src.base = collective_uses(info->src_users, rank, host.root) ? host.src.base : NULL;
-    host.dst.base = collective_uses(info->dst_users, rank, host.root) ? host.dst.base : NULL;
-    return cuda_services->nested(run->team->subgroups.teams[by_leaders(run) ? ACROSS : FLAT], call,
-                                 &host, request);
-}
-
-/* Step t has two turns: the first hands fragment t - 1 to the host, and the second launches. */
-tutti_status_t pipeline_advance(run_t *run, const buffers_t *all, size_t *arrays)
-{
-    if (is_direct(run))
-        return direct_advance(run, all, arrays);
-    size_t lag = lag_of(run);
-    for (size_t step; (step = run->now.turn / 2) < run->fragments + lag; run->now.turn++) {
-        tutti_status_t status = lane_idle(run);
-        run->call->awaits_stream &= status != TUTTI_OK;
-        if (status == TUTTI_OK && run->now.turn % 2 == 0 && step - 1 < run->fragments) {
-            fragment_t fragment = pipeline_fragment(run, step - 1, arrays);
-            status = post_on_host(run, &fragment, &run->now.requests[(step - 1) % PIPELINE_SLOTS]);
-        } else if (status == TUTTI_OK && run->now.turn % 2 == 1 && step >= lag) {
-            status =
-                subgroups_settle(cuda_services, &run->now.requests[(step - lag) % PIPELINE_SLOTS]);
-        }
-        if (status == TUTTI_OK && run->now.turn % 2 == 1) {
-            cuda_table_t *table = lane_table(run);
-            fragment_t down = pipeline_fragment(run, step, arrays);
-            fragment_t up = pipeline_fragment(run, step - lag, arrays);
-            if (step < run->fragments)
-                pipeline_add_way_down(table, run, &down, all);
-            if (step >= lag)
-                pipeline_add_way_up(table, run, &up, all);
-            status = lane_step(run);
-        }
+    size_t lag = lag_of(task);
+    if (step >= lag) {
+        tutti_status_t status = subgroups_settle(
+            cuda_services, &task->now.fragment_calls[(step - lag) % PIPELINE_SLOTS]);
         if (status != TUTTI_OK)
             return status;
-        run->call->progressed = true;
+    }
+    table_builder_t *table = stream_order_begin_step(task);
+    if (step < task->fragments.count) {
+        fragment_t fragment = in_its_slot(task, step, arrays);
+        fragment_pack(table, task, &fragment, all);
+    }
+    if (step >= lag) {
+        fragment_t fragment = in_its_slot(task, step - lag, arrays);
+        fragment_unpack(table, task, &fragment, all);
+    }
+    return stream_order_take_step(task);
+}
+
+tutti_status_t pipeline_advance(cuda_task_t *task, const buffers_t *all, size_t *arrays)
+{
+    for (; task->now.turn < 2 * steps_of(task); task->now.turn++) {
+        size_t step = task->now.turn / 2;
+        tutti_status_t status = stream_order_await(task);
+        if (status != TUTTI_OK)
+            return status;
+        task->core->awaits_stream = false;
+        if (task->now.turn % 2 == 0)
+            status = post_on_host(task, step, arrays);
+        else
+            status = launch_step(task, step, all, arrays);
+        if (status != TUTTI_OK)
+            return status;
+        task->core->progressed = true;
     }
     return TUTTI_OK;
 }
 
-/* ---- Each rank for itself ---- */
+/* ---- The algorithm `staged`, in which each rank runs a pipeline of its own ---- */
 
-static const char *prepare(run_t *run)
+static const char *prepare(cuda_task_t *task)
 {
-    size_t table_size;
-    size_t array_bytes;
-    const char *problem = pipeline_prepare(run, &table_size, &array_bytes);
-    run->lane.chains = true;
-    run->lane.launch.table_bytes = (uint32_t)table_size;
-    return problem ? problem : run_allocate(run, array_bytes, 0);
+    const char *problem = pipeline_prepare(task);
+    if (problem)
+        return problem;
+    return scratch_allocate_on_host(task, pipeline_array_bytes(task), 0);
 }
 
-static tutti_status_t make_sub_team(run_t *run)
+static tutti_status_t make_sub_team(cuda_task_t *task)
 {
-    return subgroups_make(&run->team->subgroups, &run->team->layout,
+    return subgroups_make(&task->team->subgroups, &task->team->layout,
                           (bool[SUBGROUPS]){[FLAT] = true});
 }
 
-static tutti_status_t advance(run_t *run)
+static tutti_status_t advance(cuda_task_t *task)
 {
-    const tutti_args_t *call = run->call;
-    bool broadcasts = call->collective == TUTTI_BROADCAST;
-    bool is_root = run->group->rank == call->root;
-    buffers_t own = {1, (char *[]){broadcasts && !is_root ? NULL : call->src.base},
-                     (char *[]){broadcasts && is_root ? NULL : call->dst.base},
-                     .outputs = (void *[1]){NULL}};
-    return pipeline_advance(run, &own, (size_t *)run->memory);
+    const tutti_args_t *args = task->args;
+    bool broadcasts = args->collective == TUTTI_BROADCAST;
+    bool is_root = task->group->rank == args->root;
+    char *src = broadcasts && !is_root ? NULL : args->src.base;
+    char *dst = broadcasts && is_root ? NULL : args->dst.base;
+    void *output = NULL;
+    buffers_t own = {.count = 1, .src = &src, .dst = &dst, .outputs = &output};
+    return pipeline_advance(task, &own, (size_t *)task->memory);
 }
 
-static tutti_status_t finish(run_t *run)
-{
-    return lane_finish(run, false);
-}
-
-const schedule_t staged_schedule = {prepare, {make_sub_team, advance, finish}};
+const schedule_t staged_schedule = {prepare, {make_sub_team, advance, stream_order_finish}};

@@ -1,5 +1,8 @@
-/* Hands calls over to NCCL. The ranks first meet in a nested barrier, which makes sure that all
- * have made the same call, so NCCL never sees a mismatch; a failure of the team aborts it. */
+/* Hands calls over to NCCL. The ranks first pass a nested barrier, which compares their signatures,
+ * so NCCL never sees a mismatch. A failure of the team aborts the communicator.
+ *
+ * A task goes through the phases of phase_t in order. Only one task of a team is short of LAUNCHED
+ * at a time, so every rank makes its NCCL calls in the same order. */
 #include <dlfcn.h>
 #include <nccl.h>
 #include <pthread.h>
@@ -8,8 +11,10 @@
 
 #include "coll/placement.h"
 #include "coll/subgroups.h"
+#include "utils/assertion.h"
 #include "utils/basics.h"
 #include "utils/text.h"
+#include "utils/types.h"
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
 #define LIBRARY "libnccl.so.2"
@@ -30,10 +35,13 @@ static struct {
     FUNCTIONS(DECLARE)
 } nccl;
 
-static const tutti_services_t *services;
-static const char *absence;
+/* How long an error of NCCL's is held back. If a peer has gone, the failure detector then gets to
+ * say which and why. */
+#define ERROR_DELAY_SECONDS 1.0
 
-typedef enum { MAKING_SUB_TEAM, MEETING, CONNECTING, LAUNCHING } phase_t;
+static const tutti_services_t *services;
+static const tutti_executor_ops_t *executor;
+static const char *why_no_nccl;
 
 typedef struct {
     const tutti_group_t *group;
@@ -42,90 +50,100 @@ typedef struct {
     ncclUniqueId id;
     ncclComm_t communicator;
     cudaStream_t streams[2]; /* by priority */
-
-    double failed_at;
-
-    /* The call that has not been launched yet. */
-    phase_t phase;
-    tutti_request_t *meeting;
-    void *saved_input;
+    double failed_at;        /* when NCCL first reported an error, or 0 */
 } team_t;
+
+/* Each is named for what the task waits for in it. */
+typedef enum {
+    AWAITING_INPUT, /* the sub-team, and the caller's earlier work unless the call is enqueued */
+    IN_BARRIER,
+    CONNECTING, /* the communicator, which the team's first task makes */
+    LAUNCHING,  /* NCCL, to put its kernel on the stream */
+    LAUNCHED    /* that kernel */
+} phase_t;
+
+typedef struct {
+    phase_t phase;
+    tutti_request_t *barrier;
+    void *input_copy;
+    void *event; /* first after the caller's earlier work, and then after the task's own */
+} nccl_task_t;
+
+_Static_assert(sizeof(nccl_task_t) <= TUTTI_TASK_ROOM, "it lies in the task's room");
 
 /* ---- What NCCL does as Tutti would ---- */
 
-static const int types[] = {[TUTTI_INT8] = ncclInt8 + 1,
-                            [TUTTI_UINT8] = ncclUint8 + 1,
-                            [TUTTI_INT32] = ncclInt32 + 1,
-                            [TUTTI_UINT32] = ncclUint32 + 1,
-                            [TUTTI_INT64] = ncclInt64 + 1,
-                            [TUTTI_UINT64] = ncclUint64 + 1,
-                            [TUTTI_FLOAT16] = ncclFloat16 + 1,
-                            [TUTTI_BFLOAT16] = ncclBfloat16 + 1,
-                            [TUTTI_FLOAT32] = ncclFloat32 + 1,
-                            [TUTTI_FLOAT64] = ncclFloat64 + 1,
-                            [TUTTI_BOOL] = 0};
+/* NCCL's integer average can overflow. Its minimum and maximum of floats drop NaNs. It rounds
+ * 16-bit accumulators, which only a sum allows. */
+#define INTEGER_OPS (OP_BIT(TUTTI_SUM) | OP_BIT(TUTTI_PROD) | OP_BIT(TUTTI_MIN) | OP_BIT(TUTTI_MAX))
+#define FLOAT_OPS (OP_BIT(TUTTI_SUM) | OP_BIT(TUTTI_PROD) | OP_BIT(TUTTI_AVG))
 
+static const struct {
+    ncclDataType_t type;
+    unsigned ops;
+} types[TYPE_COUNT] = {
+    [TUTTI_INT8] = {ncclInt8, INTEGER_OPS},
+    [TUTTI_UINT8] = {ncclUint8, INTEGER_OPS},
+    [TUTTI_INT32] = {ncclInt32, INTEGER_OPS},
+    [TUTTI_UINT32] = {ncclUint32, INTEGER_OPS},
+    [TUTTI_INT64] = {ncclInt64, INTEGER_OPS},
+    [TUTTI_UINT64] = {ncclUint64, INTEGER_OPS},
+    [TUTTI_FLOAT16] = {ncclFloat16, OP_BIT(TUTTI_SUM)},
+    [TUTTI_BFLOAT16] = {ncclBfloat16, OP_BIT(TUTTI_SUM)},
+    [TUTTI_FLOAT32] = {ncclFloat32, FLOAT_OPS},
+    [TUTTI_FLOAT64] = {ncclFloat64, FLOAT_OPS},
+};
+
+/* From TUTTI_SUM on. */
 static const ncclRedOp_t ops[] = {ncclSum, ncclProd, ncclMin, ncclMax, ncclAvg};
 
-/* Its minimum and maximum drop NaNs, its integer average can overflow, and its 16-bit accumulators
- * are rounded, which only a sum may be. */
-static bool keeps_arithmetic(const tutti_args_t *call)
+static bool keeps_arithmetic(const tutti_args_t *args)
 {
-    if (!call->op || !types[call->type])
-        return !call->op;
-    if (call->type <= TUTTI_UINT64)
-        return call->op <= TUTTI_MAX;
-    return call->op == TUTTI_SUM ||
-           (call->element_size > 2 && (call->op == TUTTI_PROD || call->op == TUTTI_AVG));
+    return !args->op || types[args->type].ops & OP_BIT(args->op);
 }
 
 /* Alltoall, gather and scatter. */
-static ncclResult_t exchange_blocks(const team_t *team, const tutti_args_t *call, const char *src,
+static ncclResult_t exchange_blocks(const team_t *team, const tutti_args_t *args, const char *src,
                                     cudaStream_t stream)
 {
-    size_t count = call->src.count;
+    size_t count = args->src.count;
     ncclResult_t result = nccl.GroupStart();
     for (int peer = 0; peer < team->group->size && result == ncclSuccess; peer++) {
-        if (src && (call->src.per_rank || peer == call->root))
-            result = nccl.Send(src + tutti_block_offset(&call->src, peer), count, ncclUint8, peer,
+        if (src && (args->src.per_rank || peer == args->root))
+            result = nccl.Send(src + tutti_block_offset(&args->src, peer), count, ncclUint8, peer,
                                team->communicator, stream);
-        if (result == ncclSuccess && call->dst.base && (call->dst.per_rank || peer == call->root))
-            result = nccl.Recv(call->dst.base + tutti_block_offset(&call->dst, peer), count,
+        if (result == ncclSuccess && args->dst.base && (args->dst.per_rank || peer == args->root))
+            result = nccl.Recv(args->dst.base + tutti_block_offset(&args->dst, peer), count,
                                ncclUint8, peer, team->communicator, stream);
     }
     ncclResult_t ended = nccl.GroupEnd();
     return result == ncclSuccess ? ended : result;
 }
 
-static ncclResult_t hand_over(const team_t *team, const tutti_args_t *call, const char *src,
+static ncclResult_t call_nccl(const team_t *team, const tutti_args_t *args, const char *src,
                               cudaStream_t stream)
 {
     ncclComm_t communicator = team->communicator;
-    ncclDataType_t type = call->op ? (ncclDataType_t)(types[call->type] - 1) : ncclUint8;
-    ncclRedOp_t op = ops[call->op ? call->op - TUTTI_SUM : 0];
-    size_t count = call->src.count;
-    switch (call->collective) {
+    ncclDataType_t type = args->op ? types[args->type].type : ncclUint8;
+    ncclRedOp_t op = ops[args->op ? args->op - TUTTI_SUM : 0];
+    size_t count = args->src.count;
+    switch (args->collective) {
     case TUTTI_BROADCAST:
-        return nccl.Broadcast(src, call->dst.base, count, type, call->root, communicator, stream);
+        return nccl.Broadcast(src, args->dst.base, count, type, args->root, communicator, stream);
     case TUTTI_ALLREDUCE:
-        return nccl.AllReduce(src, call->dst.base, count, type, op, communicator, stream);
+        return nccl.AllReduce(src, args->dst.base, count, type, op, communicator, stream);
     case TUTTI_REDUCE:
-        return nccl.Reduce(src, call->dst.base, count, type, op, call->root, communicator, stream);
+        return nccl.Reduce(src, args->dst.base, count, type, op, args->root, communicator, stream);
     case TUTTI_REDUCE_SCATTER:
-        return nccl.ReduceScatter(src, call->dst.base, count, type, op, communicator, stream);
+        return nccl.ReduceScatter(src, args->dst.base, count, type, op, communicator, stream);
     case TUTTI_ALLGATHER:
-        return nccl.AllGather(src, call->dst.base, count, type, communicator, stream);
+        return nccl.AllGather(src, args->dst.base, count, type, communicator, stream);
     default:
-        return exchange_blocks(team, call, src, stream);
+        return exchange_blocks(team, args, src, stream);
     }
 }
 
-/* ---- A call ---- */
-
-static const tutti_memory_ops_t *memory(void)
-{
-    return services->memory(TUTTI_MEMORY_CUDA);
-}
+/* ---- A task ---- */
 
 static tutti_status_t check(const team_t *team, const char *problem)
 {
@@ -141,159 +159,193 @@ static tutti_status_t check_nccl(const team_t *team, ncclResult_t result)
                            : nccl.GetErrorString(result));
 }
 
-static tutti_status_t check_cuda(const team_t *team, cudaError_t error)
-{
-    return check(team, error == cudaSuccess ? NULL : cudaGetErrorString(error));
-}
-
-/* When a peer has gone, the monitor gets a moment to say which and why. */
 static tutti_status_t await_nccl(team_t *team)
 {
     ncclResult_t result = ncclSuccess;
     nccl.CommGetAsyncError(team->communicator, &result);
-    if (result != ncclSuccess && result != ncclInProgress && team->failed_at == 0)
+    if (result == ncclInProgress)
+        return TUTTI_IN_PROGRESS;
+    if (result != ncclSuccess && team->failed_at == 0)
         team->failed_at = clock_seconds();
-    return result == ncclInProgress ||
-                   (team->failed_at > 0 && clock_seconds() < team->failed_at + 1)
-               ? TUTTI_IN_PROGRESS
-               : check_nccl(team, result);
+    if (team->failed_at > 0 && clock_seconds() < team->failed_at + ERROR_DELAY_SECONDS)
+        return TUTTI_IN_PROGRESS;
+    return check_nccl(team, result);
 }
 
-/* The call's `state` is its event: first after the caller's work, and then after its own. */
-static tutti_status_t await_mark(const team_t *team, const tutti_args_t *call)
+static tutti_status_t await_event(const team_t *team, const nccl_task_t *state)
 {
-    bool reached = true;
-    tutti_status_t status =
-        check(team, call->state ? memory()->reached(call->state, &reached) : NULL);
-    return status == TUTTI_OK && !reached ? TUTTI_IN_PROGRESS : status;
+    if (!state->event)
+        return TUTTI_OK;
+    bool reached = false;
+    const char *problem = executor->query(state->event, &reached);
+    if (problem)
+        return check(team, problem);
+    return reached ? TUTTI_OK : TUTTI_IN_PROGRESS;
 }
 
-/* The first meeting spreads the communicator's id. */
-static tutti_status_t meet(team_t *team, const tutti_args_t *call)
+static cudaStream_t stream_of(const tutti_task_t *task)
 {
-    bool first = !team->communicator;
-    tutti_status_t status =
-        first && team->group->rank == 0 ? check_nccl(team, nccl.GetUniqueId(&team->id)) : TUTTI_OK;
-    tutti_buffer_t id = whole(team->id.internal, first ? sizeof(team->id) : 0);
-    tutti_args_t meeting = {first ? TUTTI_ALLREDUCE : TUTTI_BARRIER,
-                            TUTTI_MEMORY_HOST,
-                            TUTTI_UINT8,
-                            first ? TUTTI_BOR : 0,
-                            .in_place = first,
-                            .src = id,
-                            .dst = id,
-                            .element_size = 1};
-    return status == TUTTI_OK
-               ? services->nested(team->subgroups.teams[FLAT], call, &meeting, &team->meeting)
-               : status;
-}
-
-static tutti_status_t connect_once(team_t *team)
-{
-    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
-    config.blocking = 0;
-    return team->communicator
-               ? TUTTI_OK
-               : check_nccl(team, nccl.CommInitRankConfig(&team->communicator, team->group->size,
-                                                          team->id, team->group->rank, &config));
-}
-
-static cudaStream_t stream_of(team_t *team, const tutti_args_t *call)
-{
-    cudaStream_t *own = &team->streams[call->high_priority];
+    if (task->enqueued)
+        return task->stream;
+    team_t *team = task->team;
+    cudaStream_t *own = &team->streams[task->high_priority];
     int priorities[2] = {0};
-    if (!call->enqueued && !*own &&
-        cudaDeviceGetStreamPriorityRange(&priorities[0], &priorities[1]) == cudaSuccess)
-        cudaStreamCreateWithPriority(own, cudaStreamNonBlocking, priorities[call->high_priority]);
-    return call->enqueued ? call->stream : *own;
+    if (!*own && cudaDeviceGetStreamPriorityRange(&priorities[0], &priorities[1]) == cudaSuccess)
+        cudaStreamCreateWithPriority(own, cudaStreamNonBlocking, priorities[task->high_priority]);
+    return *own;
 }
 
-static tutti_status_t launch(team_t *team, const tutti_args_t *call)
+/* A team's first barrier is an allreduce, which spreads the communicator's id from rank 0. */
+static tutti_status_t enter_barrier(tutti_task_t *task)
 {
-    cudaStream_t stream = stream_of(team, call);
+    team_t *team = task->team;
+    nccl_task_t *state = task->state;
     tutti_status_t status =
-        call->needs_input_copy
-            ? check_cuda(team, cudaMallocAsync(&team->saved_input, call->bytes, stream))
-            : TUTTI_OK;
-    if (status == TUTTI_OK && call->needs_input_copy)
-        status =
-            check(team, memory()->copy(team->saved_input, call->src.base, call->bytes, stream));
-    return status == TUTTI_OK
-               ? check_nccl(team,
-                            hand_over(team, call,
-                                      call->needs_input_copy ? team->saved_input : call->src.base,
-                                      stream))
-               : status;
-}
-
-static tutti_status_t mark_end(team_t *team, tutti_args_t *call)
-{
-    if (team->saved_input)
-        cudaFreeAsync(team->saved_input, stream_of(team, call));
-    team->saved_input = NULL;
-    call->launched = true;
-    return check(team, memory()->mark(stream_of(team, call), &call->state));
-}
-
-/* Each phase waits for what the one before began. */
-static tutti_status_t take_phase(team_t *team, tutti_args_t *call)
-{
-    tutti_status_t status;
-    switch (team->phase) {
-    case MAKING_SUB_TEAM:
-        status = subgroups_make(&team->subgroups, NULL, (bool[SUBGROUPS]){[FLAT] = true});
-        status = status == TUTTI_OK ? await_mark(team, call) : status;
-        return status == TUTTI_OK ? meet(team, call) : status;
-    case MEETING:
-        status = subgroups_settle(services, &team->meeting);
-        return status == TUTTI_OK ? connect_once(team) : status;
-    case CONNECTING:
-        status = await_nccl(team);
-        return status == TUTTI_OK ? launch(team, call) : status;
-    default:
-        status = await_nccl(team);
-        return status == TUTTI_OK ? mark_end(team, call) : status;
-    }
-}
-
-static void let_go(tutti_args_t *call)
-{
-    memory()->discard(call->state);
-    call->state = NULL;
-}
-
-static tutti_status_t test(void *state, tutti_args_t *call)
-{
-    team_t *team = state;
-    tutti_status_t status = check(
-        team, memory()->enter(call->dst.base ? call->dst.base : call->src.base, &team->device));
+        subgroups_make(&team->subgroups, NULL, (bool[SUBGROUPS]){[FLAT] = true});
+    if (status == TUTTI_OK)
+        status = await_event(team, state);
     if (status != TUTTI_OK)
         return status;
-    for (; !call->launched && (status = take_phase(team, call)) == TUTTI_OK; team->phase++)
-        call->progressed = true;
-    /* A kernel that has ended over an error has not done its work. */
-    if (status == TUTTI_OK) {
-        status = await_mark(team, call);
-        tutti_status_t health = await_nccl(team);
-        status = team->failed_at > 0 ? health : status;
+    tutti_args_t barrier = {.collective = TUTTI_BARRIER, .type = TUTTI_UINT8, .element_size = 1};
+    if (!team->communicator) {
+        if (team->group->rank == 0)
+            status = check_nccl(team, nccl.GetUniqueId(&team->id));
+        if (status != TUTTI_OK)
+            return status;
+        barrier.collective = TUTTI_ALLREDUCE;
+        barrier.op = TUTTI_BOR;
+        barrier.in_place = true;
+        barrier.src = barrier.dst = whole(team->id.internal, sizeof(team->id));
     }
-    if (status == TUTTI_OK)
-        let_go(call);
-    memory()->leave();
+    return services->nested(team->subgroups.teams[FLAT], task, &barrier, &state->barrier);
+}
+
+static tutti_status_t connect_once(tutti_task_t *task)
+{
+    team_t *team = task->team;
+    nccl_task_t *state = task->state;
+    tutti_status_t status = subgroups_settle(services, &state->barrier);
+    if (status != TUTTI_OK || team->communicator)
+        return status;
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    return check_nccl(team, nccl.CommInitRankConfig(&team->communicator, team->group->size,
+                                                    team->id, team->group->rank, &config));
+}
+
+static tutti_status_t copy_input(const tutti_task_t *task, cudaStream_t stream)
+{
+    const tutti_args_t *args = task->args;
+    nccl_task_t *state = task->state;
+    cudaError_t error = cudaMallocAsync(&state->input_copy, args->bytes, stream);
+    if (error != cudaSuccess)
+        return check(task->team, cudaGetErrorString(error));
+    return check(task->team,
+                 executor->copy(state->input_copy, args->src.base, args->bytes, stream));
+}
+
+static void free_input_copy(const tutti_task_t *task)
+{
+    nccl_task_t *state = task->state;
+    if (state->input_copy)
+        cudaFreeAsync(state->input_copy, stream_of(task));
+    state->input_copy = NULL;
+}
+
+static tutti_status_t launch(tutti_task_t *task)
+{
+    team_t *team = task->team;
+    const nccl_task_t *state = task->state;
+    tutti_status_t status = await_nccl(team);
+    if (status != TUTTI_OK)
+        return status;
+    cudaStream_t stream = stream_of(task);
+    const char *src = task->args->src.base;
+    if (task->args->needs_input_copy) {
+        status = copy_input(task, stream);
+        if (status != TUTTI_OK)
+            return status;
+        src = state->input_copy;
+    }
+    return check_nccl(team, call_nccl(team, task->args, src, stream));
+}
+
+static tutti_status_t record_end(tutti_task_t *task)
+{
+    nccl_task_t *state = task->state;
+    tutti_status_t status = await_nccl(task->team);
+    if (status != TUTTI_OK)
+        return status;
+    free_input_copy(task);
+    task->launched = true;
+    return check(task->team, executor->record(stream_of(task), &state->event));
+}
+
+/* Each waits for its phase to end, and then begins the next. */
+static tutti_status_t (*const leave_phase[LAUNCHED])(tutti_task_t *task) = {
+    [AWAITING_INPUT] = enter_barrier,
+    [IN_BARRIER] = connect_once,
+    [CONNECTING] = launch,
+    [LAUNCHING] = record_end,
+};
+
+static tutti_status_t advance(tutti_task_t *task)
+{
+    team_t *team = task->team;
+    nccl_task_t *state = task->state;
+    for (; state->phase != LAUNCHED; state->phase++) {
+        tutti_status_t status = leave_phase[state->phase](task);
+        if (status != TUTTI_OK)
+            return status;
+        task->progressed = true;
+    }
+    ASSERT(task->launched && state->event);
+    /* A kernel also ends on an error, so NCCL's state is read after the event. */
+    tutti_status_t status = await_event(team, state);
+    tutti_status_t health = await_nccl(team);
+    return team->failed_at > 0 ? health : status;
+}
+
+static const char *enter_device(const tutti_task_t *task)
+{
+    const tutti_args_t *args = task->args;
+    team_t *team = task->team;
+    return executor->enter(args->dst.base ? args->dst.base : args->src.base, &team->device);
+}
+
+static tutti_status_t task_init(tutti_task_t *task)
+{
+    task->state = memset(task->room, 0, sizeof(nccl_task_t));
+    return TUTTI_OK;
+}
+
+static tutti_status_t task_progress(tutti_task_t *task)
+{
+    tutti_status_t status = check(task->team, enter_device(task));
+    if (status != TUTTI_OK)
+        return status;
+    status = advance(task);
+    executor->leave();
     return status;
 }
 
-static tutti_status_t start(void *state, tutti_args_t *call)
+static const char *record_input(const tutti_task_t *task)
 {
-    team_t *team = state;
-    team->phase = MAKING_SUB_TEAM;
-    const char *problem =
-        memory()->enter(call->dst.base ? call->dst.base : call->src.base, &team->device);
-    if (!problem) {
-        problem = call->enqueued ? NULL : memory()->mark(call->stream, &call->state);
-        memory()->leave();
-    }
-    return problem ? check(team, problem) : test(team, call);
+    nccl_task_t *state = task->state;
+    const char *problem = enter_device(task);
+    if (problem)
+        return problem;
+    problem = executor->record(task->stream, &state->event);
+    executor->leave();
+    return problem;
+}
+
+static tutti_status_t task_post(tutti_task_t *task)
+{
+    const char *problem = task->enqueued ? NULL : record_input(task);
+    if (problem)
+        return check(task->team, problem);
+    return task_progress(task);
 }
 
 static void abort_communicator(team_t *team)
@@ -303,18 +355,29 @@ static void abort_communicator(team_t *team)
     team->communicator = NULL;
 }
 
-static void cancel(void *state, tutti_args_t *call)
+static void task_cancel(tutti_task_t *task)
 {
-    team_t *team = state;
+    team_t *team = task->team;
+    nccl_task_t *state = task->state;
     subgroups_cancel(&team->subgroups);
-    subgroups_settle(services, &team->meeting);
+    subgroups_settle(services, &state->barrier);
     abort_communicator(team);
-    let_go(call);
+}
+
+static void task_finalize(tutti_task_t *task)
+{
+    nccl_task_t *state = task->state;
+    ASSERT(!state->barrier);
+    if ((!state->event && !state->input_copy) || enter_device(task) != NULL)
+        return;
+    free_input_copy(task);
+    executor->destroy_event(state->event);
+    executor->leave();
 }
 
 /* ---- The library ---- */
 
-static bool decline_if(const char *problem, tutti_reason_t *reason)
+static bool accept_unless(const char *problem, tutti_reason_t *reason)
 {
     text_format(reason->text, sizeof(reason->text), "%s", problem ? problem : "");
     return !problem;
@@ -325,17 +388,18 @@ static void open_nccl(void)
 {
     void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL);
     library = library ? library : dlopen(NCCL_FOLDER "/" LIBRARY, RTLD_NOW | RTLD_LOCAL);
-    absence = library ? NULL : "there is no " LIBRARY;
+    why_no_nccl = library ? NULL : "there is no " LIBRARY;
 #define FIND(name)                                                         \
     if (library && !(*(void **)&nccl.name = dlsym(library, "nccl" #name))) \
-        absence = LIBRARY " is older than 2.14";
+        why_no_nccl = LIBRARY " is older than 2.14";
     FUNCTIONS(FIND)
 }
 
 static bool load(const tutti_services_t *core, tutti_reason_t *reason)
 {
     services = core;
-    return decline_if(memory() ? NULL : "it needs the cuda team library", reason);
+    executor = services->executor(TUTTI_MEMORY_CUDA);
+    return accept_unless(executor ? NULL : "it needs the cuda team library", reason);
 }
 
 /* NCCL is large, and so is opened only for a rank that has chosen its GPU. */
@@ -345,17 +409,21 @@ static bool team_open(void *state, const tutti_group_t *group, void **result,
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     placement_team_info_t own = {0};
     (void)state;
-    memory()->probe(&own.gpu);
+    services->memory(TUTTI_MEMORY_CUDA)->probe(&own.gpu);
     memcpy(info, &own, sizeof(own));
-    if (!own.gpu.known || group->size == 1)
-        return decline_if(
-            own.gpu.known ? "the team has one rank" : "this thread has no current GPU", reason);
+    if (!own.gpu.known)
+        return accept_unless("this thread has no current GPU", reason);
+    if (group->size == 1)
+        return accept_unless("the team has one rank", reason);
     pthread_once(&once, open_nccl);
-    team_t *team = *result = absence ? NULL : calloc(1, sizeof(*team));
-    if (team)
-        *team =
-            (team_t){group, .subgroups = {services, group, .barred[FLAT] = "nccl"}, .device = -1};
-    return decline_if(team ? NULL : absence ? absence : "out of memory", reason);
+    if (why_no_nccl)
+        return accept_unless(why_no_nccl, reason);
+    team_t *team = *result = malloc(sizeof(*team));
+    if (!team)
+        return accept_unless("out of memory", reason);
+    *team = (team_t){
+        .group = group, .subgroups = {services, group, .barred[FLAT] = "nccl"}, .device = -1};
+    return true;
 }
 
 static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
@@ -373,7 +441,7 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
     return TUTTI_OK;
 }
 
-/* Its calls have all ended by now, and an orderly end would wait for the peers. */
+/* The team's tasks have all ended by now, and ncclCommDestroy would wait for the peers. */
 static void team_close(void *state, bool declined)
 {
     team_t *team = state;
@@ -395,7 +463,9 @@ const tutti_team_lib_t tutti_team_lib = {
     .team_open = team_open,
     .team_connect = team_connect,
     .team_close = team_close,
-    .start = start,
-    .test = test,
-    .cancel = cancel,
+    .tasks = {.init = task_init,
+              .post = task_post,
+              .progress = task_progress,
+              .cancel = task_cancel,
+              .finalize = task_finalize},
 };

@@ -1,22 +1,30 @@
-/* Writes the tables that the kernel works through. */
+/* Builds the tables of work items that the kernel works through. */
 #ifndef UTILS_CUDA_TABLE_H
 #define UTILS_CUDA_TABLE_H
 
-#include "utils/cuda/kernels/tasks.h"
+#include "utils/cuda/kernels/work.h"
 
-/* Room for that many tasks with that many addresses and scales in all, flags included. */
-size_t table_bytes(size_t tasks, size_t words);
+typedef struct {
+    cuda_table_t *table;
+    size_t capacity; /* in bytes; every addition asserts that it fits */
+} table_builder_t;
 
-void table_begin(cuda_table_t *table);
-/* Before any task: the kernel meets those of these ranks. */
-void table_meet(cuda_table_t *table, int rank, int peers, void *const *flags, uint64_t token);
+/* The capacity for that many work items with that many addresses and scales in all, the addresses
+ * of flags included. */
+size_t table_bytes(size_t items, size_t words);
 
-/* A divisor of 0 makes it a copy. `scales` may be NULL. An empty task is left out. */
-void table_reduce(cuda_table_t *table, size_t bytes, int divisor, const void *const *sources,
+/* Starts an empty table in that memory. */
+table_builder_t table_begin(void *memory, size_t capacity);
+/* Before any work item: puts the kernel's work between two barriers with those of these ranks. */
+void table_add_barriers(table_builder_t *builder, int rank, int peers, void *const *flags,
+                        uint64_t token);
+
+/* A divisor of 0 makes it a copy. `scales` may be NULL. An empty work item is left out. */
+void table_reduce(table_builder_t *builder, size_t bytes, int divisor, const void *const *sources,
                   const double *scales, int source_count, void *const *outputs, int output_count);
-void table_copy(cuda_table_t *table, void *to, const void *from, size_t bytes);
+void table_copy(table_builder_t *builder, void *to, const void *from, size_t bytes);
 
 /* How many blocks to launch for that much work. */
-unsigned table_blocks(size_t bytes, unsigned most);
+unsigned table_blocks(size_t bytes, unsigned max_blocks);
 
 #endif

@@ -1,6 +1,6 @@
 /* One template for every type and op. A thread reduces 16 bytes of all sources in one pass, and
  * stores the result to every output. It loads before it stores, so an output may be a source. */
-#include "utils/cuda/kernels/tasks.h"
+#include "utils/cuda/kernels/work.h"
 
 #include <cstring>
 
@@ -22,7 +22,7 @@ struct Arguments {
     uint4 copy[CUDA_INLINE_TABLE / VECTOR_BYTES];
 };
 
-struct Task : cuda_task_t {
+struct WorkItem : cuda_work_item_t {
     __device__ unsigned char *buffer(int index) const
     {
         return reinterpret_cast<unsigned char *const *>(this + 1)[index];
@@ -31,10 +31,10 @@ struct Task : cuda_task_t {
     {
         return reinterpret_cast<const double *>(this + 1)[source_count + output_count + source];
     }
-    __device__ const Task *next() const
+    __device__ const WorkItem *next() const
     {
-        return reinterpret_cast<const Task *>(reinterpret_cast<const uint64_t *>(this + 1) +
-                                              source_count + output_count + scale_count);
+        return reinterpret_cast<const WorkItem *>(reinterpret_cast<const uint64_t *>(this + 1) +
+                                                  source_count + output_count + scale_count);
     }
 };
 
@@ -109,23 +109,23 @@ template <typename Format> struct Accumulator {
 };
 
 template <typename Format>
-__device__ __noinline__ void do_vector(const Task &task, size_t at, tutti_op_t op, bool complex)
+__device__ __noinline__ void do_vector(const WorkItem &item, size_t at, tutti_op_t op, bool complex)
 {
-    size_t bytes = task.bytes - at < VECTOR_BYTES ? task.bytes - at : VECTOR_BYTES;
-    bool whole = task.aligned && bytes == VECTOR_BYTES;
+    size_t bytes = item.bytes - at < VECTOR_BYTES ? item.bytes - at : VECTOR_BYTES;
+    bool whole = item.aligned && bytes == VECTOR_BYTES;
     Accumulator<Format> accumulator;
     uint4 bits = {};
 #pragma unroll 1
-    for (int source = 0; source < task.source_count; source++) {
-        const unsigned char *from = task.buffer(source) + at;
+    for (int source = 0; source < item.source_count; source++) {
+        const unsigned char *from = item.buffer(source) + at;
         bits = whole ? *reinterpret_cast<const uint4 *>(from) : load_anywhere(from, bytes);
-        if (task.divisor)
-            accumulator.add(bits, source == 0, op, task.scale_count ? task.scale(source) : 1,
+        if (item.divisor)
+            accumulator.add(bits, source == 0, op, item.scale_count ? item.scale(source) : 1,
                             complex);
     }
-    bits = task.divisor ? accumulator.finish(op, static_cast<int>(task.divisor)) : bits;
-    for (int output = 0; output < task.output_count; output++) {
-        unsigned char *to = task.buffer(task.source_count + output) + at;
+    bits = item.divisor ? accumulator.finish(op, static_cast<int>(item.divisor)) : bits;
+    for (int output = 0; output < item.output_count; output++) {
+        unsigned char *to = item.buffer(item.source_count + output) + at;
         if (whole)
             *reinterpret_cast<uint4 *>(to) = bits;
         else
@@ -133,25 +133,25 @@ __device__ __noinline__ void do_vector(const Task &task, size_t at, tutti_op_t o
     }
 }
 
-__device__ uint4 *vector_of(const Task &task, int buffer, size_t at, int index)
+__device__ uint4 *vector_of(const WorkItem &item, int buffer, size_t at, int index)
 {
-    return reinterpret_cast<uint4 *>(task.buffer(buffer) + at) + index * THREADS;
+    return reinterpret_cast<uint4 *>(item.buffer(buffer) + at) + index * THREADS;
 }
 
 /* The usual work, a copy or a sum of aligned buffers, with several loads in flight at once. */
-template <typename Format> __device__ void do_whole_tile(const Task &task, size_t at)
+template <typename Format> __device__ void do_whole_tile(const WorkItem &item, size_t at)
 {
     uint4 bits[PER_THREAD];
-    int count = task.source_count;
+    int count = item.source_count;
 #pragma unroll
     for (int i = 0; i < PER_THREAD; i++)
-        bits[i] = *vector_of(task, 0, at, i);
+        bits[i] = *vector_of(item, 0, at, i);
     if (count > 1) {
         uint4 next[PER_THREAD];
         Accumulator<Format> sums[PER_THREAD];
 #pragma unroll
         for (int i = 0; i < PER_THREAD; i++)
-            next[i] = *vector_of(task, 1, at, i);
+            next[i] = *vector_of(item, 1, at, i);
 #pragma unroll
         for (int i = 0; i < PER_THREAD; i++)
             sums[i].add(bits[i], true, TUTTI_SUM, 1, false);
@@ -161,7 +161,7 @@ template <typename Format> __device__ void do_whole_tile(const Task &task, size_
             for (int i = 0; i < PER_THREAD; i++) {
                 bits[i] = next[i];
                 if (source < count)
-                    next[i] = *vector_of(task, source, at, i);
+                    next[i] = *vector_of(item, source, at, i);
             }
 #pragma unroll
             for (int i = 0; i < PER_THREAD; i++)
@@ -171,38 +171,37 @@ template <typename Format> __device__ void do_whole_tile(const Task &task, size_
         for (int i = 0; i < PER_THREAD; i++)
             bits[i] = sums[i].finish(TUTTI_SUM, 1);
     }
-    for (int output = count; output < count + task.output_count; output++) {
+    for (int output = count; output < count + item.output_count; output++) {
 #pragma unroll
         for (int i = 0; i < PER_THREAD; i++)
-            *vector_of(task, output, at, i) = bits[i];
+            *vector_of(item, output, at, i) = bits[i];
     }
 }
 
 /* ---- A table ---- */
 
-/* False if it gave up. A rank cannot get a meeting ahead, so a token is never overwritten unseen.
- */
-__device__ bool meet_peers(const cuda_table_t &table, int meeting,
-                           const volatile uint32_t *released)
+/* Returns false if the host released the call meanwhile. The protocol is at cuda_flags_t. */
+__device__ bool peer_barrier(const cuda_table_t &table, int barrier,
+                             const volatile uint32_t *released)
 {
     constexpr unsigned POLLS_PER_LOOK = 4096; /* at `released`, which is across the bus */
     cuda_flags_t *const *flags = reinterpret_cast<cuda_flags_t *const *>(&table + 1);
-    bool met = true;
+    bool passed = true;
     __syncthreads();
     if (threadIdx.x < table.peers) {
-        volatile uint64_t *theirs = &flags[threadIdx.x]->tokens[meeting][blockIdx.x][table.rank];
-        volatile uint64_t *own = &flags[table.rank]->tokens[meeting][blockIdx.x][threadIdx.x];
+        volatile uint64_t *theirs = &flags[threadIdx.x]->tokens[barrier][blockIdx.x][table.rank];
+        volatile uint64_t *own = &flags[table.rank]->tokens[barrier][blockIdx.x][threadIdx.x];
         __threadfence_system();
         *theirs = table.token;
-        for (unsigned polls = 1; met && *own != table.token; polls++)
-            met = polls % POLLS_PER_LOOK || !*released;
+        for (unsigned polls = 1; passed && *own != table.token; polls++)
+            passed = polls % POLLS_PER_LOOK || !*released;
         __threadfence_system();
     }
-    return __syncthreads_and(met);
+    return __syncthreads_and(passed);
 }
 
 /* Reads across the bus take turns at over a microsecond each, so one block fetches the table for
- * all. If the call has been given up, the table may be half written, and is emptied. */
+ * all. The table of a released call may be half written, so its copy is emptied. */
 __global__ void __launch_bounds__(THREADS)
     fetch_table(uint4 *to, const uint4 *from, uint32_t bytes, const volatile uint32_t *released)
 {
@@ -226,41 +225,41 @@ __device__ const cuda_table_t *find_table(const Arguments &arguments)
 }
 
 template <typename Format>
-__global__ void __launch_bounds__(THREADS, 2) do_tasks(const __grid_constant__ Arguments arguments)
+__global__ void __launch_bounds__(THREADS, 2) do_work(const __grid_constant__ Arguments arguments)
 {
     const cuda_table_t *table = find_table(arguments);
-    if (table->peers && !meet_peers(*table, 0, arguments.released))
+    if (table->peers && !peer_barrier(*table, 0, arguments.released))
         return;
-    const Task *task = reinterpret_cast<const Task *>(
+    const WorkItem *item = reinterpret_cast<const WorkItem *>(
         reinterpret_cast<const uint64_t *>(table + 1) + table->peers);
-    /* The tiles of all tasks are dealt to the blocks in one run. */
+    /* The tiles of all work items are dealt to the blocks as one sequence. */
     size_t tile = blockIdx.x;
-    for (uint32_t left = table->task_count; left > 0; left--, task = task->next()) {
-        size_t tiles = (task->bytes + CUDA_TILE_BYTES - 1) / CUDA_TILE_BYTES;
+    for (uint32_t left = table->item_count; left > 0; left--, item = item->next()) {
+        size_t tiles = (item->bytes + CUDA_TILE_BYTES - 1) / CUDA_TILE_BYTES;
         size_t whole_tiles =
-            task->aligned && (!task->divisor || (arguments.op == TUTTI_SUM && Format::COMMON))
-                ? task->bytes / CUDA_TILE_BYTES
+            item->aligned && (!item->divisor || (arguments.op == TUTTI_SUM && Format::COMMON))
+                ? item->bytes / CUDA_TILE_BYTES
                 : 0;
         for (; tile < tiles; tile += gridDim.x) {
             size_t at = tile * CUDA_TILE_BYTES + threadIdx.x * VECTOR_BYTES;
             if (tile < whole_tiles) {
-                do_whole_tile<std::conditional_t<Format::COMMON, Format, Float<float>>>(*task, at);
+                do_whole_tile<std::conditional_t<Format::COMMON, Format, Float<float>>>(*item, at);
                 continue;
             }
-            for (int i = 0; i < PER_THREAD && at < task->bytes; i++, at += THREADS * VECTOR_BYTES)
-                do_vector<Format>(*task, at, arguments.op, arguments.complex);
+            for (int i = 0; i < PER_THREAD && at < item->bytes; i++, at += THREADS * VECTOR_BYTES)
+                do_vector<Format>(*item, at, arguments.op, arguments.complex);
         }
         tile -= tiles;
     }
     if (table->peers)
-        meet_peers(*table, 1, arguments.released);
+        peer_barrier(*table, 1, arguments.released);
 }
 
 /* ---- Launching ---- */
 
 template <typename Format> const void *kernel_of(tutti_op_t)
 {
-    return reinterpret_cast<const void *>(do_tasks<Format>);
+    return reinterpret_cast<const void *>(do_work<Format>);
 }
 
 template <typename Whole, typename Unsigned, typename Wide>
@@ -304,14 +303,14 @@ tutti_op_t logical_op(tutti_op_t op)
 
 } // namespace
 
-cudaError_t cuda_load_tasks(tutti_type_t type, tutti_op_t op)
+cudaError_t cuda_load_kernel(tutti_type_t type, tutti_op_t op)
 {
     cudaFuncAttributes attributes;
     cudaError_t error = cudaFuncGetAttributes(&attributes, fetch_table);
     return error == cudaSuccess ? cudaFuncGetAttributes(&attributes, kernel_for(type, op)) : error;
 }
 
-cudaError_t cuda_launch_tasks(const cuda_launch_t *launch, cudaStream_t stream)
+cudaError_t cuda_launch_kernel(const cuda_launch_t *launch, cudaStream_t stream)
 {
     Arguments arguments;
     arguments.table = static_cast<const uint4 *>(launch->device_table);

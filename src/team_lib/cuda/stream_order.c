@@ -1,0 +1,415 @@
+/* When and where a task's steps are launched. stream_order_mode_t has the three ways.
+ *
+ * The gate protocol runs between the caller's stream and the host, through words in pinned memory.
+ * A task of n steps has n + 1 gates, and the caller's thread enqueues all of this at once:
+ *
+ *   for k in 1..n:   arrived = k;      wait until opened >= k;      the kernel of step k
+ *   and then:        arrived = n + 1;  wait until opened >= n + 1;  idle = 1
+ *
+ * So the stream is in one of these states:
+ *
+ *   arrived == 0       before the task, in the caller's earlier work
+ *   arrived > opened   waiting at gate `arrived`; all that stands before that gate is done
+ *   arrived <= opened  running, up to gate `opened` + 1
+ *   idle               past the task, whose gates and tables may be used again
+ *
+ * The host fills in the table of step k and then opens gate k. It opens the last gate when the
+ * call's result is complete and no peer reads its input any more. A graph ends by clearing
+ * `arrived` and `opened` in place of setting `idle`, and the host takes arrived == 1 with opened ==
+ * 0 for the start of a replay.
+ *
+ * Invariants:
+ * - Only the stream writes `arrived`, and during a task only the host writes `opened`. Both grow.
+ * - A task takes exactly the steps that it declared, since all are on the stream beforehand.
+ * - The steps use TABLES tables in turn, and the host never gets further ahead of the stream.
+ * - After a failure the host sets `released`, and never clears it. That opens every gate, and the
+ *   kernels behind them do nothing, so no stream waits for a task that has ended.
+ *
+ * Memory ordering: the host stores `opened` with release, after the table, and loads `arrived` with
+ * acquire. CUDA puts a system-wide fence before the stream's stores, so `arrived` follows the
+ * writes of the kernels before it. */
+#include <pthread.h>
+#include <string.h>
+
+#include "team_lib/cuda/cuda.h"
+
+enum { TABLES = 3, MAX_BLOCKS = 1 << 30 };
+
+/* A batch is enqueued in three passes. A send's last gate waits for the receiver, so a send begins
+ * before the batch's other calls and ends after them. */
+enum { PASS_BEGIN_SENDS, PASS_OTHERS, PASS_END_SENDS };
+_Static_assert(PASS_END_SENDS == TUTTI_PASSES - 1, "the core makes as many passes");
+
+struct gates {
+    /* A gate reads these two as one 64-bit number, of which `released` is the upper half. */
+    _Atomic uint32_t opened, released;
+    _Alignas(CACHE_LINE) _Atomic uint32_t arrived;
+    _Atomic uint32_t idle;
+};
+
+static cuda_table_t *table_of(const stream_order_t *order, unsigned step)
+{
+    return (cuda_table_t *)((char *)(order->gates + 1) +
+                            (size_t)(step % TABLES) * order->launch.table_bytes);
+}
+
+static const char *record_event(stream_order_t *order, cudaStream_t stream)
+{
+    order->event_is_pending = true;
+    return cuda_executor.record(stream, (void **)&order->event);
+}
+
+/* ---- Opening and closing ---- */
+
+void stream_order_declare(cuda_task_t *task, size_t steps, size_t table_capacity)
+{
+    stream_order_t *order = &task->order;
+    ASSERT(!order->block);
+    order->steps += (unsigned)steps;
+    order->launch.table_bytes = (uint32_t)max_size(order->launch.table_bytes, table_capacity);
+}
+
+static void describe_launch(cuda_task_t *task)
+{
+    const tutti_args_t *args = task->args;
+    stream_order_t *order = &task->order;
+    cuda_launch_t *launch = &order->launch;
+    launch->device_table = order->block->device_copy->base;
+    launch->type = args->type;
+    launch->op = task->core->host_algorithm ? 0 : args->op;
+    launch->final = order->mode != ORDER_BY_GATES;
+    launch->released = (const uint32_t *)&order->gates->released;
+    if (launch->blocks)
+        return;
+    size_t bytes =
+        args->bytes ? max_size(args->bytes, task->src.bytes) : task->src.bytes + task->dst.bytes;
+    launch->blocks = table_blocks(bytes, MAX_BLOCKS);
+}
+
+/* Loading a kernel and making a stream can both wait for a peer's kernel, so they are done before
+ * any kernel can be waiting for this rank's. */
+static const char *get_ready_to_launch(cuda_task_t *task)
+{
+    const stream_order_t *order = &task->order;
+    const char *problem = cuda_problem(cuda_load_kernel(order->launch.type, order->launch.op));
+    if (problem || order->mode != ORDER_BY_HOST)
+        return problem;
+    cudaStream_t stream;
+    return stream_order_stream(task, &stream);
+}
+
+const char *stream_order_open(cuda_task_t *task)
+{
+    stream_order_t *order = &task->order;
+    size_t bytes = sizeof(gates_t) + (size_t)TABLES * order->launch.table_bytes;
+    const char *problem = pool_take(POOL_PINNED, bytes, &order->block);
+    if (problem)
+        return problem;
+    order->gates = memset(order->block->base, 0, sizeof(gates_t));
+    problem = pool_add_device_copy(order->block, task->device);
+    if (problem)
+        return problem;
+    describe_launch(task);
+    if (order->steps > 0)
+        problem = get_ready_to_launch(task);
+    if (problem)
+        return problem;
+    if (order->mode == ORDER_BY_HOST && cudaStreamQuery(order->stream) != cudaSuccess)
+        return record_event(order, order->stream);
+    return NULL;
+}
+
+void stream_order_close(stream_order_t *order)
+{
+    /* A failed task's kernel may have yet to read `released`. Nothing sets `idle` without gates, so
+     * the block is never used again. */
+    if (order->block && order->gates->released && order->has_launched)
+        order->block->idle = &order->gates->idle;
+    cuda_executor.destroy_event(order->event);
+    pool_give(order->block);
+}
+
+/* ---- The caller's stream ---- */
+
+/* A team's collectives share its scratch, so one on another stream waits for the one before. */
+static const char *follow_last_enqueued(cuda_task_t *task)
+{
+    const stream_order_t *order = &task->order;
+    cuda_team_t *team = task->team;
+    unsigned long long capture = 0;
+    if (order->captured)
+        cuda_capture_of(order->stream, &capture, NULL);
+    bool must_wait = team->last_enqueued.event && team->last_enqueued.stream != order->stream &&
+                     team->last_enqueued.capture == capture;
+    team->last_enqueued.stream = order->stream;
+    team->last_enqueued.capture = capture;
+    if (!must_wait)
+        return NULL;
+    return cuda_problem(cudaStreamWaitEvent(order->stream, team->last_enqueued.event, 0));
+}
+
+static const char *become_last_enqueued(cuda_task_t *task)
+{
+    return cuda_executor.record(task->order.stream, (void **)&task->team->last_enqueued.event);
+}
+
+static CUstreamBatchMemOpParams store(_Atomic uint32_t *word, uint32_t value)
+{
+    return (CUstreamBatchMemOpParams){
+        .writeValue = {CU_STREAM_MEM_OP_WRITE_VALUE_32, (uintptr_t)word, .value = value}};
+}
+
+static CUstreamBatchMemOpParams wait_at_gate(const gates_t *gates, uint32_t gate)
+{
+    return (CUstreamBatchMemOpParams){.waitValue = {CU_STREAM_MEM_OP_WAIT_VALUE_64,
+                                                    (uintptr_t)&gates->opened, .value64 = gate,
+                                                    .flags = CU_STREAM_WAIT_VALUE_GEQ}};
+}
+
+static const char *enqueue_steps(const stream_order_t *order)
+{
+    for (unsigned step = 0; step < order->steps; step++) {
+        CUstreamBatchMemOpParams gate[] = {store(&order->gates->arrived, step + 1),
+                                           wait_at_gate(order->gates, step + 1)};
+        cuda_launch_t launch = order->launch;
+        launch.table = table_of(order, step);
+        const char *problem = cuda_memory_operations(order->stream, gate, COUNT_OF(gate));
+        if (!problem)
+            problem = cuda_problem(cuda_launch_kernel(&launch, order->stream));
+        if (problem)
+            return problem;
+    }
+    return NULL;
+}
+
+static const char *enqueue_last_gate(const stream_order_t *order, bool arrives, bool waits)
+{
+    gates_t *gates = order->gates;
+    CUstreamBatchMemOpParams operations[4];
+    unsigned count = 0;
+    if (arrives)
+        operations[count++] = store(&gates->arrived, order->steps + 1);
+    if (waits)
+        operations[count++] = wait_at_gate(gates, order->steps + 1);
+    if (waits && order->captured) {
+        /* In this order, so that the host never takes the old `arrived` for a new replay. */
+        operations[count++] = store(&gates->arrived, 0);
+        operations[count++] = store(&gates->opened, 0);
+    } else if (waits) {
+        operations[count++] = store(&gates->idle, true);
+    }
+    return cuda_memory_operations(order->stream, operations, count);
+}
+
+const char *stream_order_enqueue(cuda_task_t *task, int pass)
+{
+    stream_order_t *order = &task->order;
+    ASSERT(order->mode == ORDER_BY_GATES);
+    bool begins = pass == (order->is_send ? PASS_BEGIN_SENDS : PASS_OTHERS);
+    bool ends = pass == (order->is_send ? PASS_END_SENDS : PASS_OTHERS);
+    if (!begins && !ends)
+        return NULL;
+    order->block->idle = &order->gates->idle;
+    const char *problem = order->shares_scratch ? follow_last_enqueued(task) : NULL;
+    if (!problem && begins)
+        problem = enqueue_steps(order);
+    if (!problem)
+        problem = enqueue_last_gate(order, begins, ends);
+    if (!problem && order->shares_scratch)
+        problem = become_last_enqueued(task);
+    return problem;
+}
+
+/* ---- The library's streams ---- */
+
+static const char *make_stream(cudaStream_t *stream, bool high_priority)
+{
+    int normal = 0;
+    int high = 0;
+    cudaDeviceGetStreamPriorityRange(&normal, &high);
+    return cuda_problem(
+        cudaStreamCreateWithPriority(stream, cudaStreamNonBlocking, high_priority ? high : normal));
+}
+
+static cudaStream_t *streams_of_team(cuda_team_t *team, int device)
+{
+    if (team->device != device) {
+        for (int priority = 0; priority < 2; priority++)
+            if (team->streams[priority])
+                cudaStreamDestroy(team->streams[priority]);
+        memset(team->streams, 0, sizeof(team->streams));
+        team->device = device;
+    }
+    return team->streams;
+}
+
+/* Kernels that wait for their peers need a stream for each rank. Plain copies can share one. */
+const char *stream_order_stream(cuda_task_t *task, cudaStream_t *stream)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    static cudaStream_t for_copies[CUDA_MAX_DEVICES][2];
+    const stream_order_t *order = &task->order;
+    ASSERT(order->mode != ORDER_BY_GATES);
+    if (order->mode == ORDER_BY_EVENTS) {
+        *stream = order->stream;
+        return order->steps_taken == 0 ? follow_last_enqueued(task) : NULL;
+    }
+    bool high_priority = task->core->high_priority;
+    pthread_mutex_lock(&lock);
+    cudaStream_t *streams = order->shares_scratch ? streams_of_team(task->team, task->device)
+                                                  : for_copies[task->device];
+    const char *problem =
+        streams[high_priority] ? NULL : make_stream(&streams[high_priority], high_priority);
+    *stream = streams[high_priority];
+    pthread_mutex_unlock(&lock);
+    return problem;
+}
+
+/* ---- The host's side ---- */
+
+static void open_gate(const stream_order_t *order, unsigned gate)
+{
+    atomic_store_explicit(&order->gates->opened, gate, memory_order_release);
+}
+
+static tutti_status_t await_next_gate(const stream_order_t *order)
+{
+    uint32_t arrived = atomic_load_explicit(&order->gates->arrived, memory_order_acquire);
+    return arrived > order->steps_taken ? TUTTI_OK : TUTTI_IN_PROGRESS;
+}
+
+static tutti_status_t await_event(cuda_task_t *task)
+{
+    stream_order_t *order = &task->order;
+    if (!order->event_is_pending)
+        return TUTTI_OK;
+    bool reached = false;
+    const char *problem = cuda_executor.query(order->event, &reached);
+    if (problem)
+        return task_check(task, "run the stream's work", problem);
+    order->event_is_pending = !reached;
+    return reached ? TUTTI_OK : TUTTI_IN_PROGRESS;
+}
+
+tutti_status_t stream_order_await(cuda_task_t *task)
+{
+    const stream_order_t *order = &task->order;
+    if (order->mode == ORDER_BY_GATES)
+        return await_next_gate(order);
+    if (order->mode == ORDER_BY_EVENTS)
+        return TUTTI_OK;
+    if (order->shares_scratch && task->team->draining > 0)
+        return TUTTI_IN_PROGRESS;
+    return await_event(task);
+}
+
+tutti_status_t stream_order_record(cuda_task_t *task)
+{
+    cudaStream_t stream;
+    const char *problem = stream_order_stream(task, &stream);
+    if (!problem)
+        problem = record_event(&task->order, stream);
+    return task_check(task, "record an event", problem);
+}
+
+table_builder_t *stream_order_begin_step(cuda_task_t *task)
+{
+    stream_order_t *order = &task->order;
+    ASSERT(order->steps_taken < order->steps);
+    /* The step that had this table before is done. */
+    ASSERT(order->mode != ORDER_BY_GATES || order->steps_taken < TABLES ||
+           order->gates->arrived > order->steps_taken - TABLES + 1);
+    order->builder = table_begin(table_of(order, order->steps_taken), order->launch.table_bytes);
+    return &order->builder;
+}
+
+tutti_status_t stream_order_take_step(cuda_task_t *task)
+{
+    stream_order_t *order = &task->order;
+    const cuda_table_t *table = order->builder.table;
+    ASSERT(table == table_of(order, order->steps_taken));
+    if (order->mode == ORDER_BY_GATES) {
+        open_gate(order, ++order->steps_taken);
+        return TUTTI_OK;
+    }
+    cudaStream_t stream;
+    const char *problem = stream_order_stream(task, &stream);
+    if (problem)
+        return task_check(task, "launch its kernel", problem);
+    order->steps_taken++;
+    if (table->item_count == 0 && table->peers == 0)
+        return TUTTI_OK;
+    order->has_launched = true;
+    order->launch.table = table;
+    problem = cuda_problem(cuda_launch_kernel(&order->launch, stream));
+    if (problem)
+        return task_check(task, "launch its kernel", problem);
+    return stream_order_record(task);
+}
+
+/* All of the task's work is on the caller's stream, so the team's next call may start. */
+static void begin_draining(cuda_task_t *task)
+{
+    task->now.drains = true;
+    task->core->launched = true;
+    task->team->draining++;
+}
+
+static tutti_status_t finish_with_events(cuda_task_t *task)
+{
+    if (!task->now.drains) {
+        tutti_status_t status = stream_order_record(task);
+        if (status == TUTTI_OK)
+            status = task_check(task, "record an event", become_last_enqueued(task));
+        if (status != TUTTI_OK)
+            return status;
+        begin_draining(task);
+    }
+    return await_event(task);
+}
+
+tutti_status_t stream_order_finish(cuda_task_t *task)
+{
+    const stream_order_t *order = &task->order;
+    ASSERT(order->steps_taken == order->steps);
+    if (order->mode == ORDER_BY_HOST)
+        return await_event(task);
+    if (order->mode == ORDER_BY_EVENTS)
+        return finish_with_events(task);
+    tutti_status_t status = await_next_gate(order);
+    if (status == TUTTI_OK)
+        open_gate(order, order->steps + 1);
+    return status;
+}
+
+/* A graph clears `arrived` behind its last gate, so there the host has to see the arrival first. */
+tutti_status_t stream_order_finish_early(cuda_task_t *task)
+{
+    const stream_order_t *order = &task->order;
+    if (order->mode != ORDER_BY_GATES || order->captured)
+        return stream_order_finish(task);
+    ASSERT(order->steps_taken == order->steps);
+    if (!task->now.drains) {
+        open_gate(order, order->steps + 1);
+        begin_draining(task);
+    }
+    return await_next_gate(order);
+}
+
+bool stream_order_is_replayed(const stream_order_t *order)
+{
+    ASSERT(order->captured);
+    return atomic_load_explicit(&order->gates->opened, memory_order_acquire) == 0 &&
+           atomic_load_explicit(&order->gates->arrived, memory_order_acquire) == 1;
+}
+
+void stream_order_release(stream_order_t *order)
+{
+    order->gates->released = true;
+}
+
+void stream_order_forget_graph(stream_order_t *order)
+{
+    ASSERT(order->captured && !order->event);
+    order->gates->idle = true;
+}
