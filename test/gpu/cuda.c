@@ -66,12 +66,27 @@ TEST(long_calls_pass_through_pinned_memory_in_fragments, .hosts = {"010"}, .on =
     for_each_algorithm(~0U, try_many_fragments);
 }
 
+/* A rank that is not its host's leader copies a block for every rank of the team. */
+TEST(a_staged_input_may_have_more_blocks_than_the_host_has_ranks, .hosts = {"001122"}, .on = TCP,
+     .joins_itself = true, .skip = needs_gpu)
+{
+    use_gpu();
+    OK(join("TUNE=cuda/leaders", &me.world));
+    for (uint64_t seed = 0; seed < 8; seed++) {
+        OK(model_try(me.world, &(spec_t){TUTTI_REDUCE_SCATTERV, TUTTI_INT32, TUTTI_SUM, 1000,
+                                         .supply = FROM_EITHER, .on_gpu = true,
+                                         .flags = seed % 2 ? TUTTI_ENQUEUE : 0, .seed = seed}));
+        SAYS(last_algorithm(me.world), "cuda/leaders");
+    }
+}
+
 static void try_pairs(void)
 {
+    const tutti_collective_t pairwise[] = {TUTTI_ALLTOALLV, TUTTI_GATHERV, TUTTI_SCATTERV};
     for (uint64_t seed = 0; seed < 90; seed++) {
         spec_t spec = model_random(seed, me.size, MIB);
         bool mixed = seed % 2;
-        spec.collective = (tutti_collective_t)(TUTTI_ALLTOALLV + seed % 3);
+        spec.collective = pairwise[seed % COUNT_OF(pairwise)];
         spec.on_gpu = !mixed || hash_mix(seed, (uint64_t)me.rank) % 2;
         spec.flags = !mixed && hash_mix(seed, (uint64_t)me.rank) % 2 ? TUTTI_ENQUEUE : 0;
         OK(model_try(me.world, &spec));
@@ -225,14 +240,17 @@ TEST(nccl_takes_the_calls_whose_arithmetic_it_keeps, .ranks = {2}, .joins_itself
      .skip = needs_nccl, .seconds = 120)
 {
     join_with_nccl();
-    for (tutti_collective_t collective = TUTTI_BROADCAST; collective <= TUTTI_SCATTER; collective++)
+    for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) {
+        const collective_traits_t *traits = &collective_traits[collective];
+        if (collective == TUTTI_BARRIER || traits->has_counts || traits->point_to_point)
+            continue;
         for (uint64_t seed = 0; seed < 6; seed++) {
             OK(model_try(me.world, &(spec_t){collective, TUTTI_FLOAT32, TUTTI_SUM, 70001, 1,
                                              (placement_t)(seed % 3), .on_gpu = true,
                                              .flags = seed % 2 ? TUTTI_ENQUEUE : 0, .seed = seed}));
-            SAYS(last_algorithm(me.world),
-                 collective == TUTTI_SCAN || collective == TUTTI_EXSCAN ? "cuda/" : "nccl/");
+            SAYS(last_algorithm(me.world), traits->is_prefix ? "cuda/" : "nccl/");
         }
+    }
     const spec_t declined[] = {{TUTTI_ALLREDUCE, TUTTI_FLOAT32, TUTTI_MAX, 99, .on_gpu = true},
                                {TUTTI_ALLREDUCE, TUTTI_FLOAT16, TUTTI_AVG, 99, .on_gpu = true},
                                {TUTTI_ALLREDUCE, TUTTI_INT16, TUTTI_SUM, 99, .on_gpu = true},

@@ -19,14 +19,6 @@ static tutti_status_t enqueue_sum(void *buffer, size_t bytes)
     return tutti_allreduce(me.world, buffer, buffer, bytes, TUTTI_UINT8, TUTTI_SUM, ENQUEUE());
 }
 
-static void *filled(int value)
-{
-    void *buffer = allocate_on_gpu(BYTES, true);
-    CUDA(cudaMemsetAsync(buffer, value, BYTES, model_gpu.stream));
-    synchronise();
-    return buffer;
-}
-
 static void wait_for_rank_0(void *arg)
 {
     while (!*(_Atomic uint64_t *)arg)
@@ -38,7 +30,7 @@ TEST(enqueuing_never_waits_for_the_device, .ranks = {2}, .hosts = {"001"},
      .on = SHM | TCP | THREADS, .joins_itself = true, .skip = needs_gpu)
 {
     join_by_seed("");
-    void *buffer = filled(1);
+    void *buffer = filled_on_gpu(BYTES, 1);
     OK(enqueue_sum(buffer, BYTES));
     synchronise();
     meet();
@@ -57,8 +49,8 @@ TEST(a_call_advances_while_its_rank_is_stuck_in_cuda, .ranks = {2}, .on = SHM | 
      .joins_itself = true, .skip = needs_gpu, .seeds = 3)
 {
     join_by_seed("");
-    void *buffer = filled(1);
-    void *spare = filled(0);
+    void *buffer = filled_on_gpu(BYTES, 1);
+    void *spare = filled_on_gpu(BYTES, 0);
     meet();
     nap(me.rank * 0.3);
     OK(enqueue_sum(buffer, BYTES));
@@ -103,7 +95,7 @@ TEST(a_batch_of_messages_cannot_deadlock_on_a_stream, .ranks = {1, 3}, .on = SHM
 {
     cudaStream_t stream = use_gpu();
     void *from = allocate_on_gpu(BYTES, me.rank % 2);
-    void *to = filled(0);
+    void *to = filled_on_gpu(BYTES, 0);
     tutti_request_t *requests[2];
     prepare_ring(from, to, requests);
     for (int round = 1; round <= 3; round++) {
@@ -121,7 +113,7 @@ TEST(a_batch_of_messages_cannot_deadlock_on_a_stream, .ranks = {1, 3}, .on = SHM
 TEST(what_cannot_work_on_a_stream_is_refused_by_name, .ranks = {1}, .skip = needs_gpu)
 {
     cudaStream_t stream = use_gpu();
-    void *buffer = filled(0);
+    void *buffer = filled_on_gpu(BYTES, 0);
     char host[8];
     cudaGraph_t graph;
     FAILS(enqueue_sum(host, 8), TUTTI_ERR_ARGUMENT, "needs CUDA memory");
@@ -168,8 +160,8 @@ TEST(a_graph_is_replayed_between_ordinary_calls, .ranks = {2}, .on = SHM | THREA
     join_by_seed("");
     cudaStream_t stream = model_gpu.stream;
     void *input = allocate_on_gpu(BYTES, me.rank);
-    void *passed = filled(0);
-    void *other = filled(0);
+    void *passed = filled_on_gpu(BYTES, 0);
+    void *other = filled_on_gpu(BYTES, 0);
     tutti_request_t *requests[2];
     prepare_ring(input, passed, requests);
     meet();
@@ -200,7 +192,7 @@ TEST(a_graph_may_outlive_its_team, .ranks = {2}, .joins_itself = true, .skip = n
      .seeds = 3)
 {
     join_by_seed("");
-    void *buffer = filled(1);
+    void *buffer = filled_on_gpu(BYTES, 1);
     cudaGraphExec_t graph = capture_sum(buffer);
     for (int replay = 0; replay < 3; replay++) {
         CUDA(cudaGraphLaunch(graph, model_gpu.stream));
@@ -219,14 +211,14 @@ static void expect_release(tutti_status_t status, const char *words)
 {
     synchronise();
     for (int tries = 0; tries < 100 && tutti_team_status(me.world) == TUTTI_OK; tries++)
-        nap(1e-3); /* a graph's failure takes a moment to pass from the twin team to this one */
+        nap(1e-3); /* a graph's failure takes a moment to pass from the graph team to this one */
     FAILS(tutti_team_status(me.world), status, words);
 }
 
 TEST(a_stuck_replay_times_out, .ranks = {2}, .joins_itself = true, .skip = needs_gpu, .seeds = 3)
 {
     join_by_seed("");
-    void *buffer = filled(1);
+    void *buffer = filled_on_gpu(BYTES, 1);
     OK(tutti_team_set(me.world, "TIMEOUT", "2s"));
     cudaGraphExec_t graph = capture_sum(buffer);
     for (int replay = 0; replay < 2 && me.rank == 0; replay++) {
@@ -241,7 +233,7 @@ TEST(every_failure_releases_the_streams, .ranks = {3}, .joins_itself = true, .sk
 {
     join_by_seed("");
     int kind = me.seed / 3;
-    void *buffer = filled(1);
+    void *buffer = filled_on_gpu(BYTES, 1);
     OK(enqueue_sum(buffer, BYTES));
     synchronise();
     OK(tutti_team_set(me.world, "TIMEOUT", kind == 2 ? "300ms" : "20s"));
@@ -268,7 +260,7 @@ TEST(kernels_that_wait_for_flags_end_on_an_abort, .ranks = {2}, .on = THREADS, .
 {
     use_gpu();
     OK(join("TUNE=cuda/two_shot", &me.world));
-    void *buffer = filled(1);
+    void *buffer = filled_on_gpu(BYTES, 1);
     OK(enqueue_sum(buffer, BYTES));
     synchronise();
     meet();
@@ -285,7 +277,7 @@ TEST(kernels_that_wait_for_flags_end_on_an_abort, .ranks = {2}, .on = THREADS, .
 TEST(the_recorder_tells_enqueued_started_and_completed_apart, .ranks = {2}, .skip = needs_gpu)
 {
     use_gpu();
-    void *buffer = filled(1);
+    void *buffer = filled_on_gpu(BYTES, 1);
     const char *path = text("%s/dump%d", me.folder, me.rank);
     OK(enqueue_sum(buffer, BYTES));
     synchronise();

@@ -40,13 +40,21 @@ static inline void synchronise(void)
     CUDA(cudaStreamSynchronize(model_gpu.stream));
 }
 
-/* Gives the rank a stream of its own.  */
+/* Gives the rank a stream of its own. */
 static inline cudaStream_t use_gpu(void)
 {
     cudaStream_t stream;
     CUDA(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking));
     model_gpu = (model_gpu_t){stream, allocate_on_gpu, release_on_gpu, synchronise, false};
     return stream;
+}
+
+static inline void *filled_on_gpu(size_t bytes, int value)
+{
+    void *buffer = allocate_on_gpu(bytes, true);
+    CUDA(cudaMemsetAsync(buffer, value, bytes, model_gpu.stream));
+    synchronise();
+    return buffer;
 }
 
 #define ENQUEUE() TUTTI_CALL(.flags = TUTTI_ENQUEUE, .stream = model_gpu.stream)
