@@ -1,16 +1,16 @@
-/* Meeting through the caller's own allgather. */
+#include "core/bootstrap/callback.h"
+
 #include <stdlib.h>
 
-#include "core/bootstrap/bootstrap.h"
-
-/* Its layout never changes, so that any two versions can tell that they differ. */
+/* The first exchange. Its layout never changes, so that any two versions can tell that they differ.
+ */
 typedef struct {
     int32_t version, rank, size, failed;
     uint64_t machine;
     nonce_t nonce;
     hmac_t proof; /* of JOB_KEY */
     char reserved[56];
-} introduction_t;
+} preamble_t;
 
 static tutti_status_t call_back(const tutti_options_t *options, const void *mine, void *all,
                                 size_t bytes)
@@ -26,67 +26,79 @@ static hmac_t prove_key(const bootstrap_t *boot, const nonce_t *nonce)
     return hmac_sha256(nonce, sizeof(*nonce), &boot->root_key, sizeof(boot->root_key));
 }
 
-static tutti_status_t check_introduction(const bootstrap_t *boot, const introduction_t *other,
-                                         int rank)
+static tutti_status_t check_preamble(const bootstrap_t *boot, const preamble_t *other, int rank)
 {
-    const overlay_t *overlay = boot->overlay;
+    const tutti_job_t *job = &boot->context->job;
     hmac_t proof = prove_key(boot, &other->nonce);
     if (other->version != PROTOCOL_VERSION)
         return error_set(
             TUTTI_ERR_CONFIG,
             "the versions differ: rank %d speaks start-up protocol %d and rank %d speaks %d", rank,
-            other->version, overlay->rank, PROTOCOL_VERSION);
-    if (other->rank != rank || other->size != overlay->size)
+            other->version, job->rank, PROTOCOL_VERSION);
+    if (other->rank != rank || other->size != job->size)
         return error_set(TUTTI_ERR_CONFIG,
                          "the allgather puts at place %d of %d a caller that claims rank %d of %d",
-                         rank, overlay->size, other->rank, other->size);
+                         rank, job->size, other->rank, other->size);
     if (other->failed)
         return error_set(TUTTI_ERR_CONFIG,
                          "rank %d could not start, and its tutti_last_error() says why", rank);
     if (!hmac_equal(&proof, &other->proof))
         return error_set(TUTTI_ERR_CONFIG, "TUTTI_JOB_KEY differs between ranks %d and %d",
-                         overlay->rank, rank);
+                         job->rank, rank);
     return TUTTI_OK;
 }
 
-/* A rank that has already failed still takes part, or the others would wait in the callback. */
-tutti_status_t callback_meet(bootstrap_t *boot, const tutti_options_t *options,
-                             tutti_status_t so_far)
+/* Agrees on the nonce, and finds out whether the ranks are on several machines. */
+static tutti_status_t exchange_preambles(bootstrap_t *boot, const tutti_options_t *options,
+                                         tutti_status_t so_far, bool *needs_network)
 {
-    overlay_t *overlay = boot->overlay;
-    introduction_t mine = {PROTOCOL_VERSION,
-                           overlay->rank,
-                           overlay->size,
-                           so_far != TUTTI_OK,
-                           overlay->own.machine,
-                           boot->nonce,
-                           prove_key(boot, &boot->nonce),
-                           {0}};
-    introduction_t *all = calloc((size_t)overlay->size, sizeof(*all));
-    process_info_t *infos = calloc((size_t)overlay->size, sizeof(*infos));
-    tutti_status_t status =
-        all && infos ? call_back(options, &mine, all, sizeof(mine)) : error_no_memory();
-    status = so_far != TUTTI_OK ? so_far : status;
-    bool spread = false;
-    for (int rank = 0; status == TUTTI_OK && rank < overlay->size; rank++) {
-        status = check_introduction(boot, &all[rank], rank);
-        spread |= all[rank].machine != mine.machine;
+    const tutti_job_t *job = &boot->context->job;
+    preamble_t mine = {.version = PROTOCOL_VERSION,
+                       .rank = job->rank,
+                       .size = job->size,
+                       .failed = so_far != TUTTI_OK,
+                       .machine = boot->context->overlay->own.machine,
+                       .nonce = boot->nonce,
+                       .proof = prove_key(boot, &boot->nonce)};
+    preamble_t *all = calloc((size_t)job->size, sizeof(*all));
+    if (!all)
+        return error_no_memory();
+    tutti_status_t status = call_back(options, &mine, all, sizeof(mine));
+    if (so_far != TUTTI_OK)
+        status = so_far;
+    for (int rank = 0; status == TUTTI_OK && rank < job->size; rank++) {
+        status = check_preamble(boot, &all[rank], rank);
+        *needs_network |= all[rank].machine != mine.machine;
     }
-    if (status == TUTTI_OK) {
-        boot->nonce = all[0].nonce;
-        tutti_status_t listening =
-            spread ? process_info_listen(&overlay->own, &overlay->interfaces, boot->settings, NULL,
-                                         &boot->listeners[LISTENER_NETWORK])
-                   : TUTTI_OK;
-        status = call_back(options, &overlay->own, infos, sizeof(*infos));
-        status = listening != TUTTI_OK ? listening : status;
-    }
+    boot->nonce = all[0].nonce;
     free(all);
+    return status;
+}
+
+tutti_status_t callback_exchange_infos(bootstrap_t *boot, const tutti_options_t *options,
+                                       tutti_status_t so_far)
+{
+    context_t *context = boot->context;
+    overlay_t *overlay = context->overlay;
+    process_info_t *infos = calloc((size_t)context->job.size, sizeof(*infos));
+    bool needs_network = false;
+    tutti_status_t status =
+        exchange_preambles(boot, options, infos ? so_far : error_no_memory(), &needs_network);
     if (status != TUTTI_OK) {
         free(infos);
         return status;
     }
-    overlay->infos = infos;
-    bootstrap_start_accepting(boot);
-    return TUTTI_OK;
+    if (needs_network)
+        status = process_info_listen(&overlay->own, &overlay->interfaces, &context->settings, NULL,
+                                     &boot->listeners[LISTENER_NETWORK]);
+    /* The others are in the callback, even if this rank cannot listen. */
+    tutti_status_t exchanged = call_back(options, &overlay->own, infos, sizeof(*infos));
+    if (status == TUTTI_OK)
+        status = exchanged;
+    if (status == TUTTI_OK)
+        status = peers_add(context, infos, context->job.size);
+    if (status == TUTTI_OK)
+        bootstrap_start_accepting(boot);
+    free(infos);
+    return status;
 }

@@ -3,6 +3,7 @@ lib_libtutti_la_SOURCES += \
     src/core/control/compare.c \
     src/core/control/detector.c \
     src/core/control/failure.c \
+    src/core/control/failure.h \
     src/core/control/handshake.c \
     src/core/control/handshake.h \
     src/core/control/internal.h \

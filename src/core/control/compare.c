@@ -1,5 +1,10 @@
 /* Finds the mismatches in which no message meets another: ranks that chose different algorithms, or
- * that all only send or all only wait. Neighbours in a team compare their histories. */
+ * that all only send or all only wait.
+ *
+ * At a tick, a rank sends its neighbours in a team a CONTROL_HISTORY, a snapshot of history.h, and
+ * the receiver compares the entries that both have. Histories list calls as they were posted, so
+ * the order in which calls end does not matter. A snapshot may be dropped on its way; the call's
+ * timeout then reports the mismatch as a stall. */
 #include <inttypes.h>
 
 #include "core/control/internal.h"
@@ -21,6 +26,7 @@ static uint64_t checkpoint_number(uint64_t posted, int level)
     return posted < bit ? 0 : (posted - bit) / (2 * bit) * (2 * bit) + bit;
 }
 
+/* Leaves out the entries that the posting thread may have overwritten meanwhile. */
 static void take_snapshot(const history_t *history, snapshot_t *snapshot)
 {
     *snapshot = (snapshot_t){0};
@@ -40,16 +46,11 @@ static void take_snapshot(const history_t *history, snapshot_t *snapshot)
 
 /* Sends only on a change, so that an idle or stuck job falls silent. A stalled rank reaches
  * further, in case its next neighbours are the ones that are late. */
-void compare_tick_team(tutti_team_t *team)
+void compare_tick_team(team_state_t *team, uint64_t posted)
 {
     enum { STALL_TICKS = 2 };
     team_watch_t *watch = team->watch;
     const tutti_group_t *group = &team->group;
-    uint64_t finished = team->finished;
-    uint64_t posted = history_posted(&team->history);
-    watch->stalled_ticks =
-        posted > finished && finished == watch->seen_finished ? watch->stalled_ticks + 1 : 0;
-    watch->seen_finished = finished;
     bool stalled = watch->stalled_ticks == STALL_TICKS;
     if (posted == watch->compared && !stalled)
         return;
@@ -59,11 +60,11 @@ void compare_tick_team(tutti_team_t *team)
     for (int step = 1; 2 * step <= group->size && (stalled || step == 1); step *= 2)
         for (int side = 2 * step == group->size ? 1 : -1; side <= 1; side += 2)
             control_send(team->context->monitor, CONTROL_HISTORY,
-                         group->world_ranks[plan_wrap(group->rank + side * step, group->size)],
+                         group->world_ranks[ring_wrap(group->rank + side * step, group->size)],
                          group->id, &snapshot, sizeof(snapshot));
 }
 
-void compare_handle(tutti_team_t *team, const control_message_t *message)
+void compare_handle(team_state_t *team, const control_message_t *message)
 {
     const snapshot_t *theirs = (const snapshot_t *)(message + 1);
     if (message->bytes != sizeof(*theirs))
@@ -77,8 +78,8 @@ void compare_handle(tutti_team_t *team, const control_message_t *message)
             (first < 0 || mine.recent[i].number < mine.recent[first].number))
             first = i;
     if (first >= 0) {
-        team_fail_mismatch(team, mine.recent[first].number, mine.recent[first].signature,
-                           message->origin, theirs->recent[first].signature);
+        failure_raise_mismatch(team, mine.recent[first].number, mine.recent[first].signature,
+                               message->origin, theirs->recent[first].signature);
         return;
     }
     uint64_t differs = UINT64_MAX;
@@ -88,12 +89,12 @@ void compare_handle(tutti_team_t *team, const control_message_t *message)
             mine.checkpoints[level].hash != theirs->checkpoints[level].hash)
             differs = min_size(differs, number);
     }
-    const overlay_t *overlay = &team->context->overlay;
+    const context_t *context = team->context;
     if (differs != UINT64_MAX)
-        team_fail_watched(
+        failure_raise(
             team, TUTTI_ERR_MISMATCH,
             "the ranks made different calls: %s and %s disagree on one of the calls up to #%" PRIu64
             ", which their dumps can show",
-            overlay_name(overlay, overlay->rank).text, overlay_name(overlay, message->origin).text,
+            peer_name(context, context->job.rank).text, peer_name(context, message->origin).text,
             differs);
 }

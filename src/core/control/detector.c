@@ -1,75 +1,63 @@
-/* Who is still there: teams that fail, ranks that depart from a team or leave the job, and ranks
- * that are lost. Also mends the overlay around those that are gone. */
+/* The failure detector: which ranks are still in the job, and which have departed from a team.
+ *
+ * There are no heartbeats. The kernel ends a link when the peer's process is gone or its host is
+ * silent, so a rank that is only stopped stays PRESENT. A peer's state changes like this:
+ *
+ *   PRESENT  -> LEFT      its CONTROL_LEAVE arrives
+ *   PRESENT  -> DEAD      a local link to it ends, or its host refuses a connect
+ *   PRESENT  -> VANISHED  a connect is refused after other ranks have left, and no link broke: its
+ *                         leave message may have been lost with the neighbours that held it
+ *   PRESENT  -> CUT_OFF   its host is silent, or it refuses this rank; so go all ranks of the host
+ *   VANISHED -> DEAD      another rank knows better
+ *
+ * The rank that detects one of the last four broadcasts CONTROL_LOSS. A rank that destroys teams
+ * lists them in a CONTROL_DEPARTURES at its next tick, each with its count of finished calls.
+ *
+ * Invariants:
+ * - No peer becomes PRESENT again, and DEAD and VANISHED are never said of a process that may still
+ *   vote. The agreement relies on both.
+ * - DEAD and CUT_OFF fail every team that the peer has not departed from. A departure fails a team
+ *   only once this rank posts a call that the departed member did not finish.
+ * - Every change of a member's state, and every departure, is followed by team_state_changed. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "core/control/internal.h"
 #include "utils/text.h"
 
 /* A rank that refuses a new link may have left, with its leave message still on the way. */
-#define LEAVE_DELAY 1.0
-/* After which a stalled call is taken to wait for a member that has vanished. */
-#define VANISHED_TICKS 4
+#define LEAVE_DELAY_SECONDS 1.0
 
-typedef struct {
-    int32_t status;
-    char text[ERROR_BYTES];
-} failure_t;
+/* After which a stalled call is taken to wait for a member that has vanished. */
+enum { VANISHED_TICKS = 4 };
 
 typedef struct {
     int32_t rank, state;
 } loss_t;
 
+/* Calls after `finished` may have ended too, but call finished + 1 has not and never will. */
 typedef struct {
-    uint64_t team, last;
+    uint64_t team, finished;
 } departure_t;
 
-/* ---- Failures ---- */
-
-static void spread(monitor_t *monitor, uint64_t team, tutti_status_t status, const char *text)
+static peer_state_t member_state(const team_state_t *team, int rank)
 {
-    /* To the others, a rank that cannot go on has aborted. */
-    failure_t failure = {status <= TUTTI_ERR_TIMEOUT ? status : TUTTI_ERR_ABORTED, ""};
-    text_format(failure.text, sizeof(failure.text), "%s", text);
-    if (monitor)
-        control_broadcast(monitor, CONTROL_FAILURE, team, &failure,
-                          offsetof(failure_t, text) + strlen(failure.text) + 1);
+    return peer_of(team->context, team->group.world_ranks[rank])->state;
 }
 
-void monitor_spread_failure(tutti_team_t *team, tutti_status_t status, const char *text)
+static uint64_t machine_of(const context_t *context, int world_rank)
 {
-    spread(team->context->monitor, team->group.id, status, text);
-}
-
-void monitor_spread_creation_failure(context_t *context, uint64_t team_id, const char *text)
-{
-    pthread_mutex_lock(&context->watch);
-    spread(context->monitor, team_id, TUTTI_ERR_ABORTED, text);
-    pthread_mutex_unlock(&context->watch);
-}
-
-static void apply_failure(tutti_team_t *team, const control_message_t *message)
-{
-    const failure_t *failure = (const failure_t *)(message + 1);
-    if (message->bytes > offsetof(failure_t, text) &&
-        ((const char *)failure)[message->bytes - 1] == '\0' &&
-        failure->status <= TUTTI_ERR_TIMEOUT && failure->status >= TUTTI_ERR_ABORTED)
-        team_mark_failed(team, failure->status, team->group.id, failure->text);
+    return peer_of(context, world_rank)->info.machine;
 }
 
 /* ---- Departures ---- */
 
-void monitor_note_departure(tutti_team_t *team)
+void detector_queue_departure(team_state_t *team)
 {
-    monitor_t *monitor = team->context->monitor;
-    if (!monitor)
-        return;
-    shrink_forget(team);
     if (team->group.size > 1)
-        buffer_add(&monitor->departures, &(departure_t){team->group.id, team->finished},
-                   sizeof(departure_t));
+        buffer_add(&team->context->monitor->departures,
+                   &(departure_t){team->group.id, team->finished}, sizeof(departure_t));
 }
 
 void detector_send_departures(monitor_t *monitor, control_kind_t kind)
@@ -79,235 +67,237 @@ void detector_send_departures(monitor_t *monitor, control_kind_t kind)
     buffer_free(&monitor->departures);
 }
 
-static void blame_vanished(tutti_team_t *team)
-{
-    const context_t *context = team->context;
-    for (int rank = 0; rank < team->group.size; rank++) {
-        int world_rank = team->group.world_ranks[rank];
-        if (context->monitor->peers[world_rank].state == PEER_VANISHED)
-            team_fail_watched(team, TUTTI_ERR_PEER_LOST,
-                              "%s has left the job or crashed, and rank %d is waiting in a call",
-                              overlay_name(&context->overlay, world_rank).text, context->job.rank);
-    }
-}
-
-/* A member that departed in order shows how far the team was meant to go. */
-void detector_tick_team(tutti_team_t *team)
-{
-    const team_watch_t *watch = team->watch;
-    uint64_t needed = watch->horizon + 1;
-    if (!watch->departed_count && watch->stalled_ticks >= VANISHED_TICKS)
-        blame_vanished(team);
-    if (!watch->departed_count || history_posted(&team->history) < needed)
-        return;
-    bool left = monitor_is_gone(team->context, watch->horizon_rank);
-    team_fail_watched(team, TUTTI_ERR_PEER_LOST,
-                      "%s %s after %" PRIu64 " calls, but rank %d went on to call #%" PRIu64,
-                      overlay_name(&team->context->overlay, watch->horizon_rank).text,
-                      left ? "left the job" : "destroyed it", watch->horizon,
-                      team->context->job.rank, needed);
-}
-
-static bool has_departed(const tutti_team_t *team, int rank)
+static bool has_departed(const team_state_t *team, int rank)
 {
     return team->watch->departed && team->watch->departed[rank];
 }
 
-static void depart(tutti_team_t *team, int world_rank, uint64_t last)
+static void depart(team_state_t *team, int rank, uint64_t finished)
 {
     team_watch_t *watch = team->watch;
-    int rank = team_rank_of(team, world_rank);
-    if (rank < 0 || has_departed(team, rank) ||
-        (!watch->departed && !(watch->departed = calloc((size_t)team->group.size, sizeof(bool)))))
+    if (!watch->departed)
+        watch->departed = calloc((size_t)team->group.size, sizeof(bool));
+    if (!watch->departed || watch->departed[rank])
         return;
     watch->departed[rank] = true;
-    if (watch->departed_count++ == 0 || last < watch->horizon) {
-        watch->horizon = last;
-        watch->horizon_rank = world_rank;
+    if (watch->departed_count++ == 0 || finished < watch->horizon) {
+        watch->horizon = finished;
+        watch->horizon_rank = team->group.world_ranks[rank];
+    }
+    team_state_changed(team);
+}
+
+static void note_leave(context_t *context, int world_rank)
+{
+    peer_t *peer = peer_of(context, world_rank);
+    if (peer->state != PEER_PRESENT)
+        return;
+    peer->state = PEER_LEFT;
+    FOR_EACH_TEAM (team, context) {
+        int rank = group_rank_of(&team->group, world_rank);
+        if (rank < 0)
+            continue;
+        /* A team that is still being made, and that the peer did not list, it never joined. */
+        if (team->finished == 0 && team->group.id != context->world_id)
+            depart(team, rank, 0);
+        team_state_changed(team);
     }
 }
 
-static void handle_departures(monitor_t *monitor, const control_message_t *message)
+void detector_handle_departures(monitor_t *monitor, const control_message_t *message)
 {
     const departure_t *departures = (const departure_t *)(message + 1);
     for (size_t i = 0; i < message->bytes / sizeof(*departures); i++) {
-        tutti_team_t *team = team_find(monitor->context, departures[i].team);
-        if (team)
-            depart(team, message->origin, departures[i].last);
+        team_state_t *team = team_state_find(monitor->context, departures[i].team);
+        int rank = team ? group_rank_of(&team->group, message->origin) : -1;
+        if (rank >= 0)
+            depart(team, rank, departures[i].finished);
     }
-    monitor->saw_leave |= message->kind == CONTROL_LEAVE;
-    if (message->kind == CONTROL_LEAVE && monitor->peers[message->origin].state == PEER_PRESENT) {
-        monitor->peers[message->origin].state = PEER_LEFT;
-        /* What remains are teams that it never joined. */
-        FOR_EACH_TEAM (team, monitor->context)
-            if (team->finished == 0 && team->group.id != monitor->context->world_id)
-                depart(team, message->origin, 0);
+    if (message->kind == CONTROL_LEAVE) {
+        monitor->saw_leave = true;
+        note_leave(monitor->context, message->origin);
     }
 }
 
-bool detector_is_gone(const tutti_team_t *team, int rank)
+static void blame_vanished(team_state_t *team)
 {
-    peer_state_t state = team->context->monitor->peers[team->group.world_ranks[rank]].state;
+    const context_t *context = team->context;
+    for (int rank = 0; rank < team->group.size; rank++)
+        if (member_state(team, rank) == PEER_VANISHED)
+            failure_raise(team, TUTTI_ERR_PEER_LOST,
+                          "%s has left the job or crashed, and rank %d is waiting in a call",
+                          peer_name(context, team->group.world_ranks[rank]).text,
+                          context->job.rank);
+}
+
+void detector_tick_team(team_state_t *team)
+{
+    const context_t *context = team->context;
+    const team_watch_t *watch = team->watch;
+    /* A member that departed in order shows how far the team was meant to go. Without one, only a
+     * stall shows that a vanished member went too early. */
+    if (!watch->departed_count && watch->stalled_ticks >= VANISHED_TICKS)
+        blame_vanished(team);
+    if (!watch->departed_count || history_posted(&team->history) <= watch->horizon)
+        return;
+    bool left = peer_of(context, watch->horizon_rank)->state != PEER_PRESENT;
+    failure_raise(team, TUTTI_ERR_PEER_LOST,
+                  "%s %s after %" PRIu64 " calls, but rank %d went on to call #%" PRIu64,
+                  peer_name(context, watch->horizon_rank).text,
+                  left ? "left the job" : "destroyed it", watch->horizon, context->job.rank,
+                  watch->horizon + 1);
+}
+
+bool detector_is_gone(const team_state_t *team, int rank)
+{
+    ASSERT(lock_is_held(&team->context->watch));
+    peer_state_t state = member_state(team, rank);
     return has_departed(team, rank) || (state != PEER_PRESENT && state != PEER_CUT_OFF);
 }
 
-int monitor_departed_peer(tutti_team_t *team, int rank)
+int monitor_departed_peer(team_state_t *team, int rank)
 {
     const tutti_group_t *group = &team->group;
-    pthread_mutex_lock(&team->context->watch);
-    bool gone = rank == TUTTI_ANY_RANK
-                    ? group->size > 1 && team->watch->departed_count == group->size - 1
-                    : detector_is_gone(team, rank);
-    pthread_mutex_unlock(&team->context->watch);
-    return gone
-               ? group->world_ranks[rank == TUTTI_ANY_RANK ? (group->rank + 1) % group->size : rank]
-               : -1;
+    bool is_gone;
+    lock_take(&team->context->watch);
+    if (rank == TUTTI_ANY_RANK) {
+        is_gone = group->size > 1 && team->watch->departed_count == group->size - 1;
+        rank = ring_wrap(group->rank + 1, group->size);
+    } else {
+        is_gone = detector_is_gone(team, rank);
+    }
+    lock_release(&team->context->watch);
+    return is_gone ? group->world_ranks[rank] : -1;
 }
 
 /* ---- Losses ---- */
 
-static void apply_loss(tutti_team_t *team, int world_rank)
+static void fail_for_loss(team_state_t *team, int rank)
 {
-    context_t *context = team->context;
-    int rank = team_rank_of(team, world_rank);
-    if (rank < 0 || has_departed(team, rank))
+    const context_t *context = team->context;
+    if (has_departed(team, rank) || team->status != TUTTI_OK)
         return;
+    int world_rank = team->group.world_ranks[rank];
+    bool is_dead = member_state(team, rank) == PEER_DEAD;
     char text[300];
-    text_format(text, sizeof(text), "%s was lost: %s",
-                overlay_name(&context->overlay, world_rank).text,
-                context->monitor->peers[world_rank].state == PEER_DEAD
-                    ? "it was killed or has crashed"
-                    : "its host no longer answers on the network");
+    text_format(text, sizeof(text), "%s was lost: %s", peer_name(context, world_rank).text,
+                is_dead ? "it was killed or has crashed"
+                        : "its host no longer answers on the network");
     /* A host that drops out takes all its ranks, and is one incident. */
-    bool whole_host = context->monitor->peers[world_rank].state == PEER_CUT_OFF;
-    team_mark_failed(team, TUTTI_ERR_PEER_LOST,
-                     hash_mix(context->id, whole_host ? context->overlay.infos[world_rank].machine
-                                                      : (uint64_t)world_rank),
-                     text);
+    uint64_t cause = is_dead ? (uint64_t)world_rank : machine_of(context, world_rank);
+    failure_apply(team, TUTTI_ERR_PEER_LOST, hash_mix(context->id, cause), text);
 }
 
-static void lose(monitor_t *monitor, int rank, peer_state_t state)
+static void lose(context_t *context, int world_rank, peer_state_t state)
 {
-    peer_state_t known = monitor->peers[rank].state;
-    if (known != PEER_PRESENT && !(known == PEER_VANISHED && state == PEER_DEAD))
+    ASSERT(lock_is_held(&context->watch) && state != PEER_PRESENT && state != PEER_LEFT);
+    peer_t *peer = peer_of(context, world_rank);
+    if (peer->state != PEER_PRESENT && !(peer->state == PEER_VANISHED && state == PEER_DEAD))
         return;
-    monitor->peers[rank].state = (unsigned char)state;
-    FOR_EACH_TEAM (team, monitor->context)
+    peer->state = state;
+    FOR_EACH_TEAM (team, context) {
+        int rank = group_rank_of(&team->group, world_rank);
+        if (rank < 0)
+            continue;
         if (state != PEER_VANISHED)
-            apply_loss(team, rank);
-    monitor_wake_rank(monitor->context);
+            fail_for_loss(team, rank);
+        team_state_changed(team);
+    }
 }
 
-static void lose_with_host(monitor_t *monitor, int lost, peer_state_t state)
+static void lose_with_host(context_t *context, int lost, peer_state_t state)
 {
-    const overlay_t *overlay = monitor->overlay;
-    lose(monitor, lost, state);
-    for (int rank = 0; state == PEER_CUT_OFF &&
-                       overlay->infos[lost].machine != overlay->own.machine && rank < overlay->size;
-         rank++)
-        if (overlay->infos[rank].machine == overlay->infos[lost].machine)
-            lose(monitor, rank, state);
+    lose(context, lost, state);
+    uint64_t machine = machine_of(context, lost);
+    if (state != PEER_CUT_OFF || machine == machine_of(context, context->job.rank))
+        return;
+    for (int rank = 0; rank < context->job.size; rank++)
+        if (machine_of(context, rank) == machine)
+            lose(context, rank, state);
 }
 
 static void declare_lost(monitor_t *monitor, int rank, peer_state_t state)
 {
-    if (monitor->peers[rank].state != PEER_PRESENT)
+    if (peer_of(monitor->context, rank)->state != PEER_PRESENT)
         return;
     control_broadcast(monitor, CONTROL_LOSS, 0, &(loss_t){rank, state}, sizeof(loss_t));
-    lose_with_host(monitor, rank, state);
+    lose_with_host(monitor->context, rank, state);
 }
 
-static void handle_loss(monitor_t *monitor, const control_message_t *message)
+void detector_handle_loss(monitor_t *monitor, const control_message_t *message)
 {
+    context_t *context = monitor->context;
     const loss_t *loss = (const loss_t *)(message + 1);
-    const overlay_t *overlay = monitor->overlay;
-    if (message->bytes != sizeof(*loss) || loss->rank < 0 || loss->rank >= overlay->size ||
-        loss->state < PEER_VANISHED || loss->state > PEER_CUT_OFF)
+    if (message->bytes != sizeof(*loss) || loss->rank < 0 || loss->rank >= context->job.size ||
+        (loss->state != PEER_VANISHED && loss->state != PEER_DEAD && loss->state != PEER_CUT_OFF))
         return;
-    /* Whoever has lost touch with this host is, seen from here, the one that is cut off. */
-    bool about_us =
-        loss->rank == overlay->rank ||
-        (loss->state == PEER_CUT_OFF && overlay->infos[loss->rank].machine == overlay->own.machine);
-    lose_with_host(monitor, about_us ? message->origin : loss->rank,
-                   about_us ? PEER_CUT_OFF : (peer_state_t)loss->state);
+    bool is_own_host = machine_of(context, loss->rank) == machine_of(context, context->job.rank);
+    /* Seen from here, a rank that has lost touch with this host is the one that is cut off. */
+    if (loss->rank == context->job.rank || (loss->state == PEER_CUT_OFF && is_own_host))
+        lose_with_host(context, message->origin, PEER_CUT_OFF);
+    else
+        lose_with_host(context, loss->rank, (peer_state_t)loss->state);
 }
 
-void detector_handle(monitor_t *monitor, const control_message_t *message)
+void detector_catch_up(team_state_t *team)
 {
-    tutti_team_t *team =
-        message->kind == CONTROL_FAILURE ? team_find(monitor->context, message->team) : NULL;
-    if (team)
-        apply_failure(team, message);
-    else if (message->kind == CONTROL_LOSS)
-        handle_loss(monitor, message);
-    else if (message->kind != CONTROL_FAILURE)
-        handle_departures(monitor, message);
-}
-
-void monitor_catch_up(tutti_team_t *team)
-{
-    const monitor_t *monitor = team->context->monitor;
-    const control_message_t *failure = control_find(monitor, CONTROL_FAILURE, team->group.id);
-    if (failure)
-        apply_failure(team, failure);
     for (int rank = 0; rank < team->group.size; rank++) {
-        int world_rank = team->group.world_ranks[rank];
-        peer_state_t state = monitor->peers[world_rank].state;
+        peer_state_t state = member_state(team, rank);
         if (state == PEER_LEFT || state == PEER_VANISHED)
-            depart(team, world_rank, 0);
+            depart(team, rank, 0);
         else if (state != PEER_PRESENT)
-            apply_loss(team, world_rank);
+            fail_for_loss(team, rank);
     }
 }
 
 /* ---- Links ---- */
 
-static bool means_no_process(int error)
-{
-    return error == ECONNREFUSED || error == ECONNRESET || error == EPIPE;
-}
-
-/* Over the network a reset may also come from a host that has given this one up, so only a refused
- * second call proves a death. Shrinking relies on that proof. */
+/* Over the network, a reset may also come from a host that has given this one up, so only a refused
+ * second connect proves a death. */
 void detector_link_ended(monitor_t *monitor, link_t *link)
 {
-    peer_watch_t *peer = &monitor->peers[link->peer];
-    if (peer->state != PEER_PRESENT || link->unproven)
+    context_t *context = monitor->context;
+    peer_t *peer = peer_of(context, link->peer);
+    if (peer->state != PEER_PRESENT || link->is_half_open)
         return;
-    peer->broke_off = true;
-    log_line(&monitor->context->settings.logger, TUTTI_LOG_INFO,
+    peer->link_broke = true;
+    log_line(&context->settings.logger, TUTTI_LOG_INFO,
              "the control connection to rank %d ended: %s", link->peer, text_errno(link->error));
-    if (link->local || !means_no_process(link->error) || !overlay_reconnect(monitor->overlay, link))
-        declare_lost(monitor, link->peer, link->local ? PEER_DEAD : PEER_CUT_OFF);
+    if (link->is_local)
+        declare_lost(monitor, link->peer, PEER_DEAD);
+    else if (overlay_means_no_process(link->error) && overlay_reconnect(context->overlay, link))
+        peer->suspect_since = clock_seconds() - LEAVE_DELAY_SECONDS;
     else
-        peer->suspect_since = clock_seconds() - LEAVE_DELAY;
+        declare_lost(monitor, link->peer, PEER_CUT_OFF);
 }
 
 void detector_unreachable(void *arg, int rank, int error)
 {
     monitor_t *monitor = arg;
-    peer_watch_t *peer = &monitor->peers[rank];
+    peer_t *peer = peer_of(monitor->context, rank);
     double now = clock_seconds();
     if (peer->suspect_since == 0)
         peer->suspect_since = now;
-    bool silent = error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH;
-    if (error == EACCES || (silent && now - peer->suspect_since >= monitor->overlay->silence_limit))
+    double suspected = now - peer->suspect_since;
+    bool is_silent = error == ETIMEDOUT || error == EHOSTUNREACH || error == ENETUNREACH;
+    if (error == EACCES || (is_silent && suspected >= monitor->context->overlay->silence_limit))
         declare_lost(monitor, rank, PEER_CUT_OFF);
-    else if (means_no_process(error) && now - peer->suspect_since >= LEAVE_DELAY)
+    else if (overlay_means_no_process(error) && suspected >= LEAVE_DELAY_SECONDS)
         declare_lost(monitor, rank,
-                     monitor->saw_leave && !peer->broke_off ? PEER_VANISHED : PEER_DEAD);
+                     monitor->saw_leave && !peer->link_broke ? PEER_VANISHED : PEER_DEAD);
 }
 
-/* Keeps a link to the first rank that is left at or after each power of two. */
-void detector_tick(monitor_t *monitor)
+/* Keeps a link to the first present rank at or after each power of two. */
+void detector_repair_overlay(monitor_t *monitor)
 {
-    overlay_t *overlay = monitor->overlay;
-    for (int step = 1; step < overlay->size; step *= 2) {
-        int distance = step;
-        while (distance < overlay->size &&
-               monitor->peers[(overlay->rank + distance) % overlay->size].state != PEER_PRESENT)
-            distance++;
-        if (distance < overlay->size)
-            overlay_connect(overlay, (overlay->rank + distance) % overlay->size);
-    }
+    const context_t *context = monitor->context;
+    int size = context->job.size;
+    for (int step = 1; step < size; step *= 2)
+        for (int distance = step; distance < size; distance++) {
+            int rank = ring_wrap(context->job.rank + distance, size);
+            if (peer_of(context, rank)->state == PEER_PRESENT) {
+                overlay_connect(context->overlay, rank);
+                break;
+            }
+        }
 }

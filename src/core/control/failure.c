@@ -1,45 +1,107 @@
-/* How a team fails: once, for good, on every rank, and on the record before any caller hears. */
+/* A team's status leaves TUTTI_OK once, under context->watch. The rank that finds the failure
+ * broadcasts CONTROL_FAILURE, and each rank then logs it, dumps, and only then stores the status:
+ * whoever reads that may read team->error without a lock. */
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "coll/signature.h"
-#include "core/control/monitor.h"
+#include "core/control/internal.h"
 #include "core/diagnostics/dump.h"
 #include "core/diagnostics/event_log.h"
 #include "utils/text.h"
 
-static void publish(tutti_team_t *team, tutti_status_t status)
+/* A dump lists every team, so if each of many teams failed with a dump of its own, the cost would
+ * be quadratic. Within BURST_SECONDS of a dump, an incident therefore pays for this many teams of
+ * the next one, which the monitor's tick writes at the latest. */
+enum { DUMPED_TEAMS_PER_INCIDENT = 64 };
+#define BURST_SECONDS 1.0
+
+/* Leaves room in team->error for the team's name and the dump's path. */
+enum { CAUSE_BYTES = ERROR_BYTES - 640 };
+
+typedef struct {
+    int32_t status;
+    char text[ERROR_BYTES];
+} failure_t;
+
+static bool is_team_failure(int status)
 {
-    team->status = status;
-    monitor_wake_rank(team->context);
+    return status <= TUTTI_ERR_TIMEOUT && status >= TUTTI_ERR_ABORTED;
 }
 
-void team_mark_closed(tutti_team_t *team, const char *text)
+/* ---- On this rank ---- */
+
+static void publish(team_state_t *team, tutti_status_t status)
 {
+    ASSERT(team->status == TUTTI_OK && status < 0);
+    team->status = status;
+    team_state_changed(team);
+}
+
+void team_state_close(team_state_t *team, const char *why)
+{
+    ASSERT(lock_is_held(&team->context->watch));
     if (team->status != TUTTI_OK)
         return;
-    text_format(team->error, sizeof(team->error), "%s", text);
+    text_format(team->error, sizeof(team->error), "%s", why);
     publish(team, TUTTI_ERR_ABORTED);
 }
 
-void team_mark_failed(tutti_team_t *team, tutti_status_t status, uint64_t incident,
-                      const char *text)
+static void write_dump(context_t *context, tutti_status_t status, const char *error)
+{
+    if (dump_write(context, NULL, event_of(status), error) != 0)
+        *context->dump_path = '\0';
+    if (context->monitor) {
+        context->monitor->dumped_at = clock_seconds();
+        context->monitor->undumped_incidents = 0;
+    }
+}
+
+void failure_write_deferred_dump(monitor_t *monitor)
+{
+    if (monitor->undumped_incidents)
+        write_dump(monitor->context, monitor->undumped_status, monitor->undumped_error);
+}
+
+static void dump_incident(context_t *context, tutti_status_t status, const char *error)
+{
+    monitor_t *monitor = context->monitor;
+    if (!dump_has_records(context)) {
+        *context->dump_path = '\0';
+    } else if (monitor && clock_seconds() < monitor->dumped_at + BURST_SECONDS &&
+               (monitor->undumped_incidents + 1) * DUMPED_TEAMS_PER_INCIDENT <
+                   dump_team_count(context)) {
+        monitor->undumped_incidents++;
+        monitor->undumped_status = status;
+        text_format(monitor->undumped_error, sizeof(monitor->undumped_error), "%s", error);
+    } else {
+        write_dump(context, status, error);
+    }
+}
+
+/* The oldest collective in progress, or else the last one. */
+static uint64_t current_sequence(const team_state_t *team)
+{
+    uint64_t finished = team->finished;
+    return finished + (history_posted(&team->history) > finished);
+}
+
+void failure_apply(team_state_t *team, tutti_status_t status, uint64_t incident, const char *text)
 {
     context_t *context = team->context;
+    ASSERT(lock_is_held(&context->watch));
     if (team->status != TUTTI_OK)
         return;
     text_format(team->error, sizeof(team->error), "team \"%s\" failed: %s", team->rank_map->name,
                 text);
     team->rank_map->status = status;
-    /* One lost rank fails many teams in a entry, and is one incident. */
+    /* One lost rank fails many teams in a row, and is one incident. */
     if (context->last_incident != incident) {
         context->last_incident = incident;
-        event_log_write(context, event_of(status), team,
-                        team->finished + (history_posted(&team->history) > team->finished),
-                        incident, team->error);
-        if (!context->recorder.capacity ||
-            dump_write(context, NULL, event_of(status), team->error) != 0)
-            *context->dump_path = '\0';
+        event_log_write(context, event_of(status), team, current_sequence(team), incident,
+                        team->error);
+        dump_incident(context, status, team->error);
         log_line(&context->settings.logger, TUTTI_LOG_INFO, "%s", team->error);
     }
     if (*context->dump_path)
@@ -49,52 +111,83 @@ void team_mark_failed(tutti_team_t *team, tutti_status_t status, uint64_t incide
     publish(team, status);
 }
 
-PRINTF_LIKE(3, 0)
-static tutti_status_t fail(tutti_team_t *team, tutti_status_t status, const char *format,
-                           va_list arguments)
+/* ---- On all ranks ---- */
+
+static void broadcast(context_t *context, uint64_t team_id, tutti_status_t status, const char *text)
 {
-    team = team->owner;
-    if (team->status == TUTTI_OK) {
-        char text[ERROR_BYTES - 640];
-        vsnprintf(text, sizeof(text), format, arguments);
-        monitor_spread_failure(team, status, text);
-        team_mark_failed(team, status, team->group.id, text);
-    }
+    if (!context->monitor)
+        return;
+    /* To the others, a rank that cannot go on for a reason of its own has aborted. */
+    failure_t failure = {.status = is_team_failure(status) ? status : TUTTI_ERR_ABORTED};
+    text_format(failure.text, sizeof(failure.text), "%s", text);
+    control_broadcast(context->monitor, CONTROL_FAILURE, team_id, &failure,
+                      offsetof(failure_t, text) + strlen(failure.text) + 1);
+}
+
+void failure_handle(team_state_t *team, const control_message_t *message)
+{
+    const failure_t *failure = (const failure_t *)(message + 1);
+    if (message->bytes > offsetof(failure_t, text) &&
+        ((const char *)failure)[message->bytes - 1] == '\0' && is_team_failure(failure->status))
+        failure_apply(team, failure->status, team->group.id, failure->text);
+}
+
+void monitor_spread_creation_failure(context_t *context, uint64_t team_id, const char *text)
+{
+    lock_take(&context->watch);
+    broadcast(context, team_id, TUTTI_ERR_ABORTED, text);
+    lock_release(&context->watch);
+}
+
+PRINTF_LIKE(3, 0)
+static void fail(team_state_t *team, tutti_status_t status, const char *format, va_list arguments)
+{
+    ASSERT(lock_is_held(&team->context->watch));
+    if (team->status != TUTTI_OK)
+        return;
+    char text[CAUSE_BYTES];
+    vsnprintf(text, sizeof(text), format, arguments);
+    broadcast(team->context, team->group.id, status, text);
+    failure_apply(team, status, team->group.id, text);
+}
+
+void failure_raise(team_state_t *team, tutti_status_t status, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    fail(team, status, format, arguments);
+    va_end(arguments);
+}
+
+tutti_status_t team_state_fail(team_state_t *team, tutti_status_t status, const char *format, ...)
+{
+    va_list arguments;
+    va_start(arguments, format);
+    lock_take(&team->context->watch);
+    fail(team, status, format, arguments);
+    lock_release(&team->context->watch);
+    va_end(arguments);
     return team->status;
 }
 
-tutti_status_t team_fail_watched(tutti_team_t *team, tutti_status_t status, const char *format, ...)
+void failure_raise_mismatch(team_state_t *team, uint64_t sequence, tutti_signature_t mine,
+                            int world_rank, tutti_signature_t theirs)
 {
-    va_list arguments;
-    va_start(arguments, format);
-    status = fail(team, status, format, arguments);
-    va_end(arguments);
-    return status;
+    const context_t *context = team->context;
+    failure_raise(team, TUTTI_ERR_MISMATCH,
+                  "the ranks made different calls: %s called %s as #%" PRIu64
+                  ", but %s called %s as #%" PRIu64,
+                  peer_name(context, context->job.rank).text, signature_describe(mine).text,
+                  sequence, peer_name(context, world_rank).text, signature_describe(theirs).text,
+                  sequence + (uint64_t)signature_distance(mine, theirs));
 }
 
-tutti_status_t team_fail(tutti_team_t *team, tutti_status_t status, const char *format, ...)
+tutti_status_t team_state_fail_mismatch(team_state_t *team, uint64_t sequence,
+                                        tutti_signature_t mine, int world_rank,
+                                        tutti_signature_t theirs)
 {
-    va_list arguments;
-    va_start(arguments, format);
-    pthread_mutex_lock(&team->context->watch);
-    status = fail(team, status, format, arguments);
-    pthread_mutex_unlock(&team->context->watch);
-    va_end(arguments);
-    return status;
-}
-
-tutti_status_t team_fail_mismatch(tutti_team_t *team, uint64_t sequence, tutti_signature_t mine,
-                                  int world_rank, tutti_signature_t theirs)
-{
-    const overlay_t *overlay = &team->context->overlay;
-    /* The signature holds 24 bits of the peer's sequence number. */
-    int64_t ahead =
-        (int64_t)((theirs.which >> 40 << 40) - (mine.which >> 40 << 40)) / ((int64_t)1 << 40);
-    return team_fail_watched(team, TUTTI_ERR_MISMATCH,
-                             "the ranks made different calls: %s called %s as #%" PRIu64
-                             ", but %s called %s as #%" PRIu64,
-                             overlay_name(overlay, overlay->rank).text,
-                             signature_describe(mine).text, sequence,
-                             overlay_name(overlay, world_rank).text,
-                             signature_describe(theirs).text, sequence + (uint64_t)ahead);
+    lock_take(&team->context->watch);
+    failure_raise_mismatch(team, sequence, mine, world_rank, theirs);
+    lock_release(&team->context->watch);
+    return team->status;
 }

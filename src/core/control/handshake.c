@@ -8,8 +8,9 @@
 #include "utils/text.h"
 
 #define MAGIC "TUTTI\r\n"
-/* How long a silent pending accept keeps its place once others are waiting for one. */
-#define ACCEPT_PATIENCE 2.0
+/* How long a silent pending accept keeps its slot once others are waiting for one. */
+#define ACCEPT_SECONDS 2.0
+#define ACCEPT_PAUSE_SECONDS 0.05
 
 typedef struct {
     char magic[8];
@@ -24,14 +25,14 @@ typedef struct {
         unsigned char nonce[20];
         hello_t hello;
         hmac_t signature;
-    } call;
+    } request;
     struct {
         reply_t reply;
         hmac_t signature;
-    } reply;
+    } response;
 } transcript_t;
 
-typedef enum { AWAIT_CALL, AWAIT_CONNECTION, AWAIT_CHALLENGE, AWAIT_REPLY } awaited_t;
+typedef enum { AWAIT_HELLO, AWAIT_CONNECTION, AWAIT_CHALLENGE, AWAIT_REPLY } awaited_t;
 
 struct handshake {
     int fd, error;
@@ -105,7 +106,8 @@ static bool send_message(handshake_t *handshake, const void *message, size_t byt
     return (handshake->error = socket_send(handshake->fd, message, bytes, -1, 0)) == 0;
 }
 
-static bool handle(handshake_t *handshake, void *message, size_t bytes)
+/* Returns whether all of the message has arrived. */
+static bool receive_message(handshake_t *handshake, void *message, size_t bytes)
 {
     ssize_t got =
         recv(handshake->fd, (char *)message + handshake->received, bytes - handshake->received, 0);
@@ -118,33 +120,33 @@ static bool handle(handshake_t *handshake, void *message, size_t bytes)
 
 /* ---- Pending accepts ---- */
 
-/* A free place, or else the one whose pending accept has been silent for longest. */
-static int accept_place(const handshaker_t *handshaker, double *free_at)
+/* A free slot, or else the one whose pending accept has been silent for longest. */
+static int accept_slot(const handshaker_t *handshaker, double *free_at)
 {
-    int place = 0;
+    int slot = 0;
     *free_at = INFINITY;
     for (int i = 0; i < HANDSHAKE_ACCEPTS; i++) {
         double at = handshaker->handshakes[i] ? handshaker->handshakes[i]->deadline : 0;
         if (at < *free_at) {
             *free_at = at;
-            place = i;
+            slot = i;
         }
     }
-    *free_at = max_double(*free_at, handshaker->rests_until);
-    return place;
+    *free_at = max_double(*free_at, handshaker->paused_until);
+    return slot;
 }
 
 static void accept_connections(handshaker_t *handshaker, int listener)
 {
-    for (int admitted = 0; admitted < HANDSHAKE_ACCEPTS; admitted++) {
+    for (int accepted = 0; accepted < HANDSHAKE_ACCEPTS; accepted++) {
         double free_at;
-        handshake_t **slot = &handshaker->handshakes[accept_place(handshaker, &free_at)];
+        handshake_t **slot = &handshaker->handshakes[accept_slot(handshaker, &free_at)];
         if (free_at > clock_seconds())
             return;
         int fd =
             accept4(handshaker->listeners[listener].fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
         if (fd < 0) {
-            handshaker->rests_until = errno == EAGAIN ? 0 : clock_seconds() + 0.05;
+            handshaker->paused_until = errno == EAGAIN ? 0 : clock_seconds() + ACCEPT_PAUSE_SECONDS;
             return;
         }
         discard(slot);
@@ -153,8 +155,8 @@ static void accept_connections(handshaker_t *handshaker, int listener)
             return;
         }
         **slot =
-            (handshake_t){fd, .awaited = AWAIT_CALL, .key = handshaker->listeners[listener].key,
-                          .deadline = clock_seconds() + ACCEPT_PATIENCE,
+            (handshake_t){fd, .awaited = AWAIT_HELLO, .key = handshaker->listeners[listener].key,
+                          .deadline = clock_seconds() + ACCEPT_SECONDS,
                           .transcript.challenge = {MAGIC, PROTOCOL_VERSION, {0}}};
         challenge_t *challenge = &(*slot)->transcript.challenge;
         if (!random_bytes(challenge->nonce, sizeof(challenge->nonce)) ||
@@ -167,22 +169,23 @@ static void serve_accept(handshaker_t *handshaker, handshake_t **slot)
 {
     handshake_t *accepted = *slot;
     transcript_t *transcript = &accepted->transcript;
-    if (!handle(accepted, &transcript->call, sizeof(transcript->call)) && !accepted->error)
+    if (!receive_message(accepted, &transcript->request, sizeof(transcript->request)) &&
+        !accepted->error)
         return;
-    if (!accepted->error && is_signed(accepted, &transcript->call.signature)) {
-        handshaker->handler.judge(handshaker->handler.arg, &transcript->call.hello,
-                                  &transcript->reply.reply);
-        transcript->reply.signature = sign(accepted, &transcript->reply.signature);
-        if (send_message(accepted, &transcript->reply, sizeof(transcript->reply)) &&
-            transcript->reply.reply.status == TUTTI_OK) {
-            handshaker->handler.entered(handshaker->handler.arg, &transcript->call.hello,
-                                        accepted->fd);
+    if (!accepted->error && is_signed(accepted, &transcript->request.signature)) {
+        handshaker->handler.on_hello(handshaker->handler.arg, &transcript->request.hello,
+                                     &transcript->response.reply);
+        transcript->response.signature = sign(accepted, &transcript->response.signature);
+        if (send_message(accepted, &transcript->response, sizeof(transcript->response)) &&
+            transcript->response.reply.status == TUTTI_OK) {
+            handshaker->handler.on_accept(handshaker->handler.arg, &transcript->request.hello,
+                                          accepted->fd);
             accepted->fd = -1;
         }
     } else if (!accepted->error) {
         handshaker->wrong_keys++;
-        send_message(accepted, &transcript->reply,
-                     sizeof(transcript->reply)); /* zeros, and so unsigned */
+        /* All zeros: the connector finds it unsigned, and reports a wrong key. */
+        send_message(accepted, &transcript->response, sizeof(transcript->response));
     }
     discard(slot);
 }
@@ -205,7 +208,7 @@ bool handshake_connect(handshaker_t *handshaker, const endpoint_t *endpoint, con
                                     .key = key,
                                     .attempt = attempt,
                                     .deadline = fd < 0 ? 0 : deadline,
-                                    .transcript.call.hello = *hello};
+                                    .transcript.request.hello = *hello};
         return true;
     }
     return false;
@@ -215,7 +218,7 @@ bool handshake_is_connecting(const handshaker_t *handshaker, purpose_t purpose, 
 {
     for (size_t i = HANDSHAKE_ACCEPTS; i < COUNT_OF(handshaker->handshakes); i++) {
         const hello_t *hello =
-            handshaker->handshakes[i] ? &handshaker->handshakes[i]->transcript.call.hello : NULL;
+            handshaker->handshakes[i] ? &handshaker->handshakes[i]->transcript.request.hello : NULL;
         if (hello && hello->purpose == (int)purpose && (rank < 0 || hello->to == rank))
             return true;
     }
@@ -226,15 +229,15 @@ bool handshake_is_connecting(const handshaker_t *handshaker, purpose_t purpose, 
 static bool advance_connect(handshake_t *connecting)
 {
     transcript_t *transcript = &connecting->transcript;
-    reply_t *reply = &transcript->reply.reply;
+    reply_t *reply = &transcript->response.reply;
     if (connecting->awaited == AWAIT_CONNECTION) {
         connecting->error = socket_error(connecting->fd);
         connecting->awaited = AWAIT_CHALLENGE;
         /* The host is there. A rank that is only stopped may take any time to answer. */
-        if (transcript->call.hello.purpose == PURPOSE_LINK)
+        if (transcript->request.hello.purpose == PURPOSE_LINK)
             connecting->deadline = INFINITY;
     } else if (connecting->awaited == AWAIT_CHALLENGE &&
-               handle(connecting, &transcript->challenge, sizeof(challenge_t))) {
+               receive_message(connecting, &transcript->challenge, sizeof(challenge_t))) {
         *reply = (reply_t){TUTTI_ERR_CONFIG, "what listens there is not Tutti"};
         if (memcmp(transcript->challenge.magic, MAGIC, sizeof(MAGIC)) != 0)
             return true;
@@ -243,13 +246,13 @@ static bool advance_connect(handshake_t *connecting)
                     transcript->challenge.version, PROTOCOL_VERSION);
         if (transcript->challenge.version != PROTOCOL_VERSION)
             return true;
-        random_bytes(transcript->call.nonce, sizeof(transcript->call.nonce));
-        transcript->call.signature = sign(connecting, &transcript->call.signature);
+        random_bytes(transcript->request.nonce, sizeof(transcript->request.nonce));
+        transcript->request.signature = sign(connecting, &transcript->request.signature);
         connecting->awaited = AWAIT_REPLY;
-        send_message(connecting, &transcript->call, sizeof(transcript->call));
+        send_message(connecting, &transcript->request, sizeof(transcript->request));
     } else if (connecting->awaited == AWAIT_REPLY &&
-               handle(connecting, &transcript->reply, sizeof(transcript->reply))) {
-        if (!is_signed(connecting, &transcript->reply.signature))
+               receive_message(connecting, &transcript->response, sizeof(transcript->response))) {
+        if (!is_signed(connecting, &transcript->response.signature))
             *reply = (reply_t){
                 TUTTI_ERR_CONFIG,
                 "its TUTTI_JOB_KEY differs from this rank's, or it belongs to another job"};
@@ -267,20 +270,20 @@ static void serve_connect(handshaker_t *handshaker, handshake_t **slot, bool rea
         connecting->error = ETIMEDOUT;
     if (!decided && !connecting->error)
         return;
-    const reply_t *reply = &connecting->transcript.reply.reply;
+    const reply_t *reply = &connecting->transcript.response.reply;
     if (!decided || reply->status != TUTTI_OK)
         socket_close(&connecting->fd);
     *slot = NULL;
-    handshaker->handler.answered(handshaker->handler.arg, &connecting->transcript.call.hello,
-                                 connecting->attempt, connecting->error, decided ? reply : NULL,
-                                 connecting->fd);
+    handshaker->handler.on_connect(handshaker->handler.arg, &connecting->transcript.request.hello,
+                                   connecting->attempt, connecting->error, decided ? reply : NULL,
+                                   connecting->fd);
     free(connecting);
 }
 
 double handshake_prepare(const handshaker_t *handshaker, struct pollfd *polls)
 {
     double free_at;
-    accept_place(handshaker, &free_at);
+    accept_slot(handshaker, &free_at);
     bool open = free_at <= clock_seconds();
     double deadline = open ? INFINITY : free_at;
     for (int i = 0; i < HANDSHAKE_LISTENERS; i++)

@@ -1,11 +1,17 @@
 /* The handshake that opens every control connection, from both sides and without ever blocking.
  *
- *   listener -> caller   challenge: magic, protocol version, nonce
- *   caller -> listener   hello: purpose, ranks, body, nonce; signed together with the challenge
- *   listener -> caller   reply: status and text; signed together with the hello
+ *   listener -> connector   challenge: magic, protocol version, nonce
+ *   connector -> listener   hello: purpose, ranks, body, nonce; signed together with the challenge
+ *   listener -> connector   reply: status and text; signed together with all before it
  *
- * Both sides thus prove that they know the key, which never travels. A connection that says
- * anything else, or nothing, is dropped. */
+ * A connect awaits the connection, the challenge and the reply in turn, and ends in exactly one
+ * call of on_connect. A pending accept awaits only the hello.
+ *
+ * Invariants:
+ * - Both sides prove that they know the key, which never travels, and no handler sees a hello
+ *   before that proof. A connection that sends anything else is dropped.
+ * - Both kinds of handshake have a fixed number of slots. A silent pending accept gives up its slot
+ *   to a newer one, so strangers cannot use up the process's descriptors or keep a rank out. */
 #ifndef CORE_CONTROL_HANDSHAKE_H
 #define CORE_CONTROL_HANDSHAKE_H
 
@@ -47,14 +53,14 @@ typedef struct {
 
 typedef struct {
     void *arg;
-    /* A caller has proved the key. The reply starts out as TUTTI_OK. */
-    void (*judge)(void *arg, const hello_t *hello, reply_t *reply);
+    /* A connector has proved the key. The reply starts out as TUTTI_OK. */
+    void (*on_hello)(void *arg, const hello_t *hello, reply_t *reply);
     /* After a reply of TUTTI_OK. The descriptor is the callee's. */
-    void (*entered)(void *arg, const hello_t *hello, int fd);
+    void (*on_accept)(void *arg, const hello_t *hello, int fd);
     /* The end of a connect. With `error`, an errno value, there is no reply; with a reply of
      * TUTTI_OK the descriptor is the callee's. A wrong key or version is TUTTI_ERR_CONFIG. */
-    void (*answered)(void *arg, const hello_t *hello, int attempt, int error, const reply_t *reply,
-                     int fd);
+    void (*on_connect)(void *arg, const hello_t *hello, int attempt, int error,
+                       const reply_t *reply, int fd);
 } handshake_handler_t;
 
 typedef struct handshake handshake_t;
@@ -67,7 +73,7 @@ typedef struct {
     } listeners[HANDSHAKE_LISTENERS];
     handshake_t *handshakes[HANDSHAKE_ACCEPTS + HANDSHAKE_CONNECTS]; /* pending accepts first */
     int wrong_keys;
-    double rests_until; /* after running out of descriptors */
+    double paused_until; /* accepting, after running out of descriptors */
 } handshaker_t;
 
 void handshake_init(handshaker_t *handshaker, handshake_handler_t handler);
@@ -78,11 +84,11 @@ void handshake_close(handshaker_t *handshaker);
 /* Only closes descriptors: for the child of a fork. */
 void handshake_abandon(handshaker_t *handshaker);
 
-/* False if too many are under way. `attempt` is handed back with the answer. */
+/* False if too many are under way. `attempt` is handed back to on_connect. */
 bool handshake_connect(handshaker_t *handshaker, const endpoint_t *endpoint, const hmac_t *key,
                        const hello_t *hello, int attempt, double deadline);
-bool handshake_is_connecting(const handshaker_t *handshaker, purpose_t purpose,
-                             int rank); /* -1 for any rank */
+/* `rank` is -1 for any. */
+bool handshake_is_connecting(const handshaker_t *handshaker, purpose_t purpose, int rank);
 
 /* Fills HANDSHAKE_POLL_COUNT entries, and returns the time of its next deadline. */
 double handshake_prepare(const handshaker_t *handshaker, struct pollfd *polls);

@@ -1,103 +1,158 @@
-/* Between the parts of the monitor. Everything here expects context->watch. */
+/* Between the parts of the monitor. Each part uses only those declared above it, and everything
+ * here expects context->watch. */
 #ifndef CORE_CONTROL_INTERNAL_H
 #define CORE_CONTROL_INTERNAL_H
 
+#include "core/control/failure.h"
 #include "core/control/monitor.h"
+#include "core/control/overlay.h"
 
 #define TICK_SECONDS 0.25
 
-/* A dead rank is known to be gone. One that is cut off may live on beyond a split network. One
- * that has vanished is gone too, but may have left in order: its leave message is lost if all who
- * heard it leave as well. */
-typedef enum { PEER_PRESENT, PEER_LEFT, PEER_VANISHED, PEER_DEAD, PEER_CUT_OFF } peer_state_t;
-
 typedef enum {
-    CONTROL_FAILURE,    /* a status and a text */
-    CONTROL_LOSS,       /* a rank and its state */
-    CONTROL_DEPARTURES, /* pairs of a team and the last call made on it */
+    CONTROL_FAILURE,    /* a team has failed: a status and a text */
+    CONTROL_LOSS,       /* a rank is lost: the rank and its peer state */
+    CONTROL_DEPARTURES, /* the origin has destroyed teams: each with its finished calls */
     CONTROL_LEAVE,      /* the same, and the origin leaves the job */
-    CONTROL_SHRINK,
-    CONTROL_QUESTION, /* from here on, news is not worth repeating to a new neighbour */
-    CONTROL_REPORT,
-    CONTROL_DUMP,
-    CONTROL_HISTORY /* routed to one rank, and may be dropped */
+    CONTROL_SHRINK,     /* a step of an agreement */
+    CONTROL_QUERY,      /* a stall query about a team */
+    CONTROL_REPORT,     /* a progress report, in answer to one */
+    CONTROL_DUMP,       /* every rank is to write a dump */
+    CONTROL_HISTORY,    /* the origin's calls on a team, for one rank to compare */
+    CONTROL_KINDS
 } control_kind_t;
 
 typedef struct {
-    int32_t kind, origin, target;
-    uint32_t bytes; /* that follow */
-    uint64_t serial, team;
+    int32_t kind, origin;
+    int32_t target;  /* -1 in a broadcast */
+    uint32_t bytes;  /* of the payload that follows */
+    uint64_t serial; /* counts the origin's broadcasts */
+    uint64_t team;   /* its id, or 0 */
 } control_message_t;
 
-typedef struct {
-    uint64_t newest, window; /* bit i: serial newest - i has been seen */
-    _Atomic unsigned char state;
-    bool broke_off;       /* a link to it ended without a leave message */
-    double suspect_since; /* when a call to it first failed, or 0 */
-    struct report *report;
-} peer_watch_t;
+typedef struct monitor monitor_t;
 
-typedef struct monitor {
+struct monitor {
     context_t *context;
-    overlay_t *overlay;
     pthread_t thread;
-    bool running, stopping, saw_leave;
-    int poke, dump_socket;
-    peer_watch_t *peers;
+    bool running, stopping;
+    int wake_fd, dump_socket;
+    double dump_asked_at;
+    list_t ticking_teams; /* of team_watch_t: those with other members, until they fail */
+    list_t *next_to_tick; /* in that list; its head between ticks */
+
+    /* messages.c. */
+    void (*handle)(monitor_t *monitor, const control_message_t *message);
     uint64_t serial;
-    list_t kept; /* news for new neighbours and new teams */
+    list_t kept;                /* broadcasts for new links and new teams, oldest first */
+    hash_table_t kept_failures; /* the first of those for each team */
     size_t kept_bytes;
-    buffer_t departures;
-    list_t shrinks;
-    double dump_asked_at, answered_at;
-    uint64_t answered_team;
-} monitor_t;
+    bool holds_messages;
+
+    /* failure.c. */
+    double dumped_at;
+    size_t undumped_incidents;
+    tutti_status_t undumped_status; /* of the last of those */
+    char undumped_error[ERROR_BYTES];
+
+    /* detector.c. */
+    buffer_t departures; /* not yet broadcast */
+    bool saw_leave;
+
+    /* stall.c. */
+    list_t waiting_teams; /* of team_watch_t: those with a call in progress at their last tick */
+    double reported_at;
+    uint64_t reported_team;
+
+    /* agreement.c. */
+    list_t open_shrinks; /* that this rank has called, and that have not ended */
+};
 
 typedef struct team_watch {
-    bool *departed; /* by rank; NULL until one has */
+    team_state_t *team;
+    list_t tick_link, waiting_link;
+    uint64_t seen_finished; /* at the last tick */
+    uint64_t compared;      /* calls posted when the history was last sent */
+    int stalled_ticks;      /* for how long the same call has been the oldest in progress */
     int departed_count;
-    uint64_t horizon; /* the last call that all departed ranks made */
-    int horizon_rank;
-    uint64_t compared, seen_finished;
-    int stalled_ticks;
+    bool *departed;   /* by rank; NULL until a member has */
+    uint64_t horizon; /* the calls that all departed members have finished */
+    int horizon_rank; /* in the world: the one that finished fewest */
+    list_t shrinks;
+    struct answer *answers; /* to stall queries, by rank; NULL until there has been one */
 } team_watch_t;
 
-/* news.c. */
+/* For an index that is at most one turn outside a ring. */
+static inline int ring_wrap(int index, int size)
+{
+    return (index + size) % size;
+}
+
+/* ---- messages.c ---- */
+
+/* Ends the monitor thread's sleep. */
+void control_wake(monitor_t *monitor);
 void control_broadcast(monitor_t *monitor, control_kind_t kind, uint64_t team, const void *payload,
                        size_t bytes);
 void control_send(monitor_t *monitor, control_kind_t kind, int target, uint64_t team,
                   const void *payload, size_t bytes);
-void control_read(monitor_t *monitor, link_t *link);
-void control_repeat(monitor_t *monitor, link_t *link);
+/* Forwards what has arrived on the link, and gives monitor->handle what is for this rank. */
+void control_receive(monitor_t *monitor, link_t *link);
+/* Sends the kept broadcasts on a new link, which gets all others from then on. */
+void control_replay(monitor_t *monitor, link_t *link);
 void control_release_held(monitor_t *monitor);
-/* The oldest kept news of that kind about a team, or NULL. */
-const control_message_t *control_find(const monitor_t *monitor, control_kind_t kind, uint64_t team);
+/* The kept CONTROL_FAILURE of a team, or NULL. */
+const control_message_t *control_find_failure(const monitor_t *monitor, uint64_t team);
 void control_free(monitor_t *monitor);
 
-/* monitor.c. */
-void monitor_handle(monitor_t *monitor, const control_message_t *message);
-void monitor_poke(monitor_t *monitor);
+/* ---- failure.c ---- */
 
-/* fates.c. */
-void detector_handle(monitor_t *monitor, const control_message_t *message);
+/* team_state_fail and team_state_fail_mismatch, for callers that hold context->watch. */
+void failure_raise(team_state_t *team, tutti_status_t status, const char *format, ...)
+    PRINTF_LIKE(3, 4);
+void failure_raise_mismatch(team_state_t *team, uint64_t sequence, tutti_signature_t mine,
+                            int world_rank, tutti_signature_t theirs);
+/* Fails the team on this rank alone, for a cause that the others learn of by themselves. */
+void failure_apply(team_state_t *team, tutti_status_t status, uint64_t incident, const char *text);
+void failure_handle(team_state_t *team, const control_message_t *message);
+void failure_write_deferred_dump(monitor_t *monitor);
+
+/* ---- detector.c ---- */
+
+void detector_handle_loss(monitor_t *monitor, const control_message_t *message);
+void detector_handle_departures(monitor_t *monitor, const control_message_t *message);
 void detector_link_ended(monitor_t *monitor, link_t *link);
 void detector_unreachable(void *monitor, int rank, int error);
-void detector_tick(monitor_t *monitor);
-void detector_tick_team(tutti_team_t *team);
+void detector_repair_overlay(monitor_t *monitor);
+void detector_catch_up(team_state_t *team);
+void detector_tick_team(team_state_t *team);
+void detector_queue_departure(team_state_t *team);
+/* `kind` is CONTROL_DEPARTURES or CONTROL_LEAVE. */
 void detector_send_departures(monitor_t *monitor, control_kind_t kind);
-/* Whether a member has destroyed the team, left or died. */
-bool detector_is_gone(const tutti_team_t *team, int rank);
+/* Whether a member has destroyed the team, left or died. One that is cut off has not. */
+bool detector_is_gone(const team_state_t *team, int rank);
 
-/* compare.c. */
-void compare_tick_team(tutti_team_t *team);
-void compare_handle(tutti_team_t *team, const control_message_t *message);
+/* ---- compare.c ---- */
 
-/* inquiry.c. */
-void stall_handle(monitor_t *monitor, const control_message_t *message);
+void compare_tick_team(team_state_t *team, uint64_t posted);
+void compare_handle(team_state_t *team, const control_message_t *message);
 
-/* shrink.c. */
-void shrink_handle(tutti_team_t *team, const control_message_t *message);
+/* ---- stall.c ---- */
+
+void stall_handle_query(monitor_t *monitor, const control_message_t *message);
+void stall_handle_report(monitor_t *monitor, const control_message_t *message);
+
+/* ---- agreement.c ---- */
+
+void shrink_handle(team_state_t *team, const control_message_t *message);
 void shrink_advance(monitor_t *monitor);
-void shrink_forget(tutti_team_t *team);
+void shrink_forget(team_state_t *team);
+
+/* ---- monitor.c: the steps of the thread's loop, which tests also take without a thread ---- */
+
+/* Handles what overlay_poll has brought in. */
+void monitor_serve(monitor_t *monitor);
+/* Does a part of a tick, beginning one if none is under way. Returns whether the tick is over. */
+bool monitor_tick(monitor_t *monitor);
 
 #endif

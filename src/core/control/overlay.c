@@ -1,54 +1,54 @@
 #include "core/control/overlay.h"
 
 #include <errno.h>
+#include <linux/sockios.h>
 #include <stdlib.h>
-#include <string.h>
-
-#include "utils/text.h"
+#include <sys/ioctl.h>
 
 #define MAX_FRAME_BYTES ((size_t)1 << 30)
 /* For one address among several; long enough for a few lost packets. */
 #define CONNECT_SECONDS 8.0
 
-static void add_link(overlay_t *overlay, int peer, int fd, bool unproven)
+static void add_link(overlay_t *overlay, int peer, int fd, bool is_half_open)
 {
     link_t *link = calloc(1, sizeof(*link));
     if (!link) {
         socket_close(&fd);
         return;
     }
-    *link = (link_t){.peer = peer, .fd = fd, .fresh = true, .unproven = unproven};
+    *link = (link_t){.peer = peer, .fd = fd, .is_new = true, .is_half_open = is_half_open};
     struct sockaddr_in6 address = {0};
     getpeername(fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address)});
     link->ip = ip_of((const struct sockaddr *)&address);
-    link->local = socket_is_local(fd);
+    link->is_local = socket_is_local(fd);
     socket_watch_peer(fd, overlay->silence_limit);
     list_append(&overlay->links, &link->link);
 }
 
-static void judge(void *arg, const hello_t *hello, reply_t *reply)
+static void on_hello(void *arg, const hello_t *hello, reply_t *reply)
 {
     overlay_t *overlay = arg;
     if (hello->purpose != PURPOSE_JOIN &&
-        (hello->to != overlay->rank || hello->from < 0 || hello->from >= overlay->size))
+        (hello->to != overlay->context->job.rank || hello->from < 0 ||
+         hello->from >= overlay->context->job.size))
         *reply = (reply_t){TUTTI_ERR_CONFIG, "another rank answers at that address"};
-    else if (overlay->owner.judge)
-        overlay->owner.judge(overlay->owner.arg, hello, reply);
+    else if (overlay->owner.on_hello)
+        overlay->owner.on_hello(overlay->owner.arg, hello, reply);
 }
 
-static void entered(void *arg, const hello_t *hello, int fd)
+static void on_accept(void *arg, const hello_t *hello, int fd)
 {
     overlay_t *overlay = arg;
     if (hello->purpose == PURPOSE_LINK)
         add_link(overlay, hello->from, fd, true);
-    else if (overlay->owner.entered)
-        overlay->owner.entered(overlay->owner.arg, hello, fd);
+    else if (overlay->owner.on_accept)
+        overlay->owner.on_accept(overlay->owner.arg, hello, fd);
     else
         socket_close(&fd);
 }
 
-static bool connecting(overlay_t *overlay, const process_info_t *info, const hello_t *hello,
-                       int attempt)
+static bool try_address(overlay_t *overlay, const process_info_t *info, const hello_t *hello,
+                        int attempt)
 {
     endpoint_t endpoint;
     return process_info_endpoint(info, &overlay->own, &overlay->interfaces, attempt, &endpoint) &&
@@ -56,27 +56,43 @@ static bool connecting(overlay_t *overlay, const process_info_t *info, const hel
                              clock_seconds() + CONNECT_SECONDS);
 }
 
-static void answered(void *arg, const hello_t *hello, int attempt, int error, const reply_t *reply,
-                     int fd)
+static void on_connect(void *arg, const hello_t *hello, int attempt, int error,
+                       const reply_t *reply, int fd)
 {
     overlay_t *overlay = arg;
     if (hello->purpose != PURPOSE_LINK) {
-        if (overlay->owner.answered)
-            overlay->owner.answered(overlay->owner.arg, hello, attempt, error, reply, fd);
+        if (overlay->owner.on_connect)
+            overlay->owner.on_connect(overlay->owner.arg, hello, attempt, error, reply, fd);
         else
             socket_close(&fd);
     } else if (fd >= 0) {
         add_link(overlay, hello->to, fd, false);
-    } else if (!connecting(overlay, &overlay->infos[hello->to], hello, attempt + 1)) {
-        overlay->unreachable(overlay->owner.arg, hello->to, error ? error : EACCES);
+    } else if (!try_address(overlay, &peer_of(overlay->context, hello->to)->info, hello,
+                            attempt + 1)) {
+        overlay->on_unreachable(overlay->owner.arg, hello->to, error ? error : EACCES);
     }
 }
 
-void overlay_init(overlay_t *overlay)
+tutti_status_t overlay_create(context_t *context)
 {
-    memset(overlay, 0, sizeof(*overlay));
+    ASSERT(!context->overlay);
+    overlay_t *overlay = context->overlay = calloc(1, sizeof(*overlay));
+    if (!overlay)
+        return error_no_memory();
+    overlay->context = context;
     list_init(&overlay->links);
-    handshake_init(&overlay->handshaker, (handshake_handler_t){overlay, judge, entered, answered});
+    handshake_init(&overlay->handshaker,
+                   (handshake_handler_t){overlay, on_hello, on_accept, on_connect});
+    return TUTTI_OK;
+}
+
+void overlay_destroy(context_t *context)
+{
+    if (!context->overlay)
+        return;
+    overlay_close(context->overlay);
+    free(context->overlay);
+    context->overlay = NULL;
 }
 
 void overlay_remove(link_t *link)
@@ -107,23 +123,26 @@ void overlay_close(overlay_t *overlay)
 
 bool overlay_open(overlay_t *overlay, const process_info_t *info, hello_t *hello)
 {
-    hello->from = overlay->rank;
-    hello->size = overlay->size;
-    return connecting(overlay, info, hello, 0);
+    hello->from = overlay->context->job.rank;
+    hello->size = overlay->context->job.size;
+    return try_address(overlay, info, hello, 0);
 }
 
 bool overlay_connect(overlay_t *overlay, int rank)
 {
     return overlay_link(overlay, rank) ||
            handshake_is_connecting(&overlay->handshaker, PURPOSE_LINK, rank) ||
-           overlay_open(overlay, &overlay->infos[rank],
+           overlay_open(overlay, &peer_of(overlay->context, rank)->info,
                         &(hello_t){.purpose = PURPOSE_LINK, .to = rank});
 }
 
 bool overlay_reconnect(overlay_t *overlay, const link_t *ended)
 {
-    endpoint_t endpoint = endpoint_from_ip(&ended->ip, overlay->infos[ended->peer].port);
-    hello_t hello = {PURPOSE_LINK, overlay->rank, ended->peer, .size = overlay->size};
+    endpoint_t endpoint =
+        endpoint_from_ip(&ended->ip, peer_of(overlay->context, ended->peer)->info.port);
+    hello_t hello = {PURPOSE_LINK, overlay->context->job.rank, ended->peer,
+                     .size = overlay->context->job.size};
+    /* An attempt past the last address, so that no other is tried. */
     return handshake_connect(&overlay->handshaker, &endpoint, &overlay->key, &hello,
                              PROCESS_ADDRESSES + 1, clock_seconds() + CONNECT_SECONDS);
 }
@@ -140,14 +159,21 @@ static void flush(link_t *link)
 {
     if (link->out.bytes == 0)
         return;
-    ssize_t sent = send(link->fd, link->out.data, link->out.bytes, MSG_NOSIGNAL);
+    ssize_t sent =
+        send(link->fd, link->out.data + link->sent, link->out.bytes - link->sent, MSG_NOSIGNAL);
     if (sent >= 0) {
-        buffer_drop_front(&link->out, (size_t)sent);
+        /* Moving the rest only when it is the smaller part keeps a long backlog linear. */
+        link->sent += (size_t)sent;
+        if (2 * link->sent >= link->out.bytes) {
+            buffer_drop_front(&link->out, link->sent);
+            link->sent = 0;
+        }
     } else if (errno != EAGAIN && errno != EINTR) {
-        /* The link ends when reading does, after what the peer said last. But the kernel reports a
+        /* The link ends when reading does, after the peer's last frames. But the kernel reports a
          * silent host only once, and a read would then take it for a peer that hung up. */
         link->error = errno == EPIPE || errno == ECONNRESET ? link->error : errno;
         buffer_free(&link->out);
+        link->sent = 0;
     }
 }
 
@@ -161,7 +187,7 @@ static void fill(link_t *link)
     }
     ssize_t got =
         recv(link->fd, link->in.data + link->in.bytes, link->in.capacity - link->in.bytes - 1, 0);
-    link->unproven &= got <= 0;
+    link->is_half_open &= got <= 0;
     if (got > 0)
         link->in.bytes += (size_t)got;
     else if (got == 0 || (errno != EAGAIN && errno != EINTR))
@@ -203,11 +229,12 @@ const frame_t *overlay_peek(const link_t *link, const frame_t *previous)
 
 void overlay_take(link_t *link, const frame_t *frame)
 {
+    ASSERT(frame == overlay_peek(link, NULL));
     link->taken = end_of(link, frame);
 }
 
 /* poll counts unused entries against the limit on open files, so they are left out. */
-static void poll_used(overlay_t *overlay, size_t count, double deadline, pthread_mutex_t *lock)
+static void poll_used(overlay_t *overlay, size_t count, double deadline, lock_t *lock)
 {
     struct pollfd *packed = overlay->polls + count;
     size_t used = 0;
@@ -215,17 +242,17 @@ static void poll_used(overlay_t *overlay, size_t count, double deadline, pthread
         if (overlay->polls[i].fd >= 0)
             packed[used++] = overlay->polls[i];
     if (lock)
-        pthread_mutex_unlock(lock);
+        lock_release(lock);
     poll(packed, used, milliseconds_until(deadline));
     if (lock)
-        pthread_mutex_lock(lock);
+        lock_take(lock);
     for (size_t i = 0; i < count; i++)
         if (overlay->polls[i].fd >= 0)
             overlay->polls[i].revents = packed++->revents;
 }
 
 void overlay_poll(overlay_t *overlay, struct pollfd *others, int other_count, double deadline,
-                  pthread_mutex_t *lock)
+                  lock_t *lock)
 {
     size_t count = HANDSHAKE_POLL_COUNT + (size_t)other_count;
     LIST_FOR_EACH (link, &overlay->links, link_t, link)
@@ -260,12 +287,19 @@ void overlay_poll(overlay_t *overlay, struct pollfd *others, int other_count, do
     handshake_serve(&overlay->handshaker, overlay->polls);
 }
 
-rank_name_t overlay_name(const overlay_t *overlay, int rank)
+bool overlay_has_unsent(const overlay_t *overlay)
 {
-    rank_name_t name;
-    text_format(name.text, sizeof(name.text), "rank %d", rank);
-    if (overlay->infos)
-        text_append(name.text, sizeof(name.text), " (host %.63s, pid %d)",
-                    overlay->infos[rank].host_name, overlay->infos[rank].pid);
-    return name;
+    LIST_FOR_EACH (link, &overlay->links, link_t, link) {
+        int unacknowledged = 0;
+        if (!link->is_local)
+            ioctl(link->fd, SIOCOUTQ, &unacknowledged);
+        if (link->out.bytes || unacknowledged)
+            return true;
+    }
+    return false;
+}
+
+bool overlay_means_no_process(int error)
+{
+    return error == ECONNREFUSED || error == ECONNRESET || error == EPIPE;
 }

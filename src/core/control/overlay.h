@@ -1,10 +1,20 @@
-/* The control connections: each rank is linked to those a power of two before and after it.
- * Start-up exchanges its data over them, and then leaves them to the monitor. They carry frames,
- * and nothing here blocks but overlay_poll. */
+/* The overlay: the control connections, or links. Each rank has one to the ranks a power of two
+ * before and after it. Start-up exchanges its data over them, and then leaves them to the monitor.
+ *
+ * A link is made by a handshake of PURPOSE_LINK, and carries frames in order:
+ *
+ *   start-up   any number of FRAME_DATA, and then one FRAME_READY or FRAME_FAILED
+ *   monitor    FRAME_CONTROL and FRAME_RECEIPT
+ *
+ * It is new until the monitor has seen it, then open, and has ended once `error` is set. Frames
+ * that arrived before the end can still be read, and only the overlay's owner removes a link.
+ *
+ * Invariants:
+ * - Nothing blocks but overlay_poll: what a socket does not take is queued in the link.
+ * - Links are added and removed only by the thread that polls. Once that is the monitor's, all use
+ *   is under context->watch, and other threads may send while it sleeps. */
 #ifndef CORE_CONTROL_OVERLAY_H
 #define CORE_CONTROL_OVERLAY_H
-
-#include <pthread.h>
 
 #include "core/control/handshake.h"
 #include "core/control/process_info.h"
@@ -30,38 +40,41 @@ typedef struct {
     list_t link;
     int peer, fd;
     int error; /* once it has ended; frames may still be unread */
-    bool fresh, local;
-    bool unproven;      /* the peer connected, and may have gone before it learnt of the link */
+    bool is_new, is_local;
+    bool is_half_open;  /* accepted, and silent so far: the peer may not know of the link */
     ip_t ip;            /* the peer's, unless it is local */
-    size_t unconfirmed; /* for the monitor */
+    size_t unconfirmed; /* bytes of routed messages without a receipt */
     buffer_t in, out;
-    size_t taken; /* of `in` */
+    size_t taken, sent; /* of `in` and of `out`, which is empty once all is sent */
 } link_t;
 
 typedef struct overlay {
-    int rank, size;
+    context_t *context;
     process_info_t own;
-    process_info_t *infos; /* NULL until they are known */
     interfaces_t interfaces;
-    hmac_t key; /* of this job alone */
-    double silence_limit;
+    hmac_t key;           /* of this job alone */
+    double silence_limit; /* in seconds, after which a host is lost */
     handshaker_t handshaker;
     list_t links;
     struct pollfd *polls;
     size_t poll_capacity;
 
-    /* Judges all pending accepts, and gets the connections that are not links. */
+    /* Sees every hello, and gets the connections that are not links. */
     handshake_handler_t owner;
-    void (*unreachable)(void *arg, int rank, int error);
+    void (*on_unreachable)(void *arg, int rank, int error);
 } overlay_t;
 
-void overlay_init(overlay_t *overlay);
+/* Sets context->overlay. */
+tutti_status_t overlay_create(context_t *context);
+/* Closes and frees it, if there is one. */
+void overlay_destroy(context_t *context);
+/* Ends all links and handshakes, and stops listening. */
 void overlay_close(overlay_t *overlay);
 /* Only closes descriptors: for the child of a fork. */
 void overlay_abandon(overlay_t *overlay);
 
-/* Tries a rank's addresses in turn. For a link, the end is a new link or a call of `unreachable`,
- * with EACCES if the rank was there and refused. */
+/* Tries a rank's addresses in turn. For a link, the end is a new link or a call of
+ * `on_unreachable`, with EACCES if the rank was there and refused. */
 bool overlay_open(overlay_t *overlay, const process_info_t *info, hello_t *hello);
 bool overlay_connect(overlay_t *overlay, int rank);
 /* Tries only the address that a link had. */
@@ -79,12 +92,12 @@ void overlay_take(link_t *link, const frame_t *frame);
 /* Waits for traffic, for the caller's own descriptors or for the deadline, and moves bytes. `lock`,
  * if given, is released while it waits. */
 void overlay_poll(overlay_t *overlay, struct pollfd *others, int other_count, double deadline,
-                  pthread_mutex_t *lock);
+                  lock_t *lock);
 
-/* "rank 3 (host node7, pid 4242)". */
-typedef struct {
-    char text[112];
-} rank_name_t;
-rank_name_t overlay_name(const overlay_t *overlay, int rank);
+/* Whether bytes are queued here, or not yet acknowledged by another host's kernel. */
+bool overlay_has_unsent(const overlay_t *overlay);
+
+/* Whether an errno value of a link or a connect says that the host is there, but not the rank. */
+bool overlay_means_no_process(int error);
 
 #endif

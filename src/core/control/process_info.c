@@ -85,7 +85,7 @@ tutti_status_t process_info_init(process_info_t *info, interfaces_t *interfaces,
         memset(&info->cores, 0xff, sizeof(info->cores));
     find_interfaces(interfaces);
 
-    /* These only say which ranks are worth trying; the trial decides. */
+    /* These only say which ranks are worth trying; bootstrap/host_probe.c decides. */
     buffer_t boot = {0};
     bool booted = buffer_read_file(&boot, "/proc/sys/kernel/random/boot_id", KIB) == 0;
     info->kernel = booted ? hash_bytes(0, boot.data, boot.bytes)
@@ -141,7 +141,7 @@ tutti_status_t process_info_listen(process_info_t *info, const interfaces_t *int
 
 endpoint_t process_info_local_endpoint(const process_info_t *info)
 {
-    return endpoint_from_name("tutti/door/%016" PRIx64, info->name);
+    return endpoint_from_name("tutti/control/%016" PRIx64, info->name);
 }
 
 /* 0 for a neighbour on a network of this host, 1 for others, and 2 for an address that this host

@@ -1,28 +1,12 @@
-/* What a rank tells all others about itself at start-up, and how to reach a rank from its process
- * info. */
+/* How a rank fills in its own process info, and how it reaches a peer from that one's. */
 #ifndef CORE_CONTROL_PROCESS_INFO_H
 #define CORE_CONTROL_PROCESS_INFO_H
 
 #include <net/if.h>
-#include <sched.h>
 
-#include "core/context/settings.h"
-#include "utils/socket.h"
+#include "core/context/peers.h"
 
-enum { PROCESS_ADDRESSES = 6, OWN_ADDRESSES = 64 };
-
-typedef struct {
-    uint64_t name;    /* random; names its local sockets */
-    uint64_t kernel;  /* equal for ranks that may compete for cores */
-    uint64_t machine; /* equal for ranks that may reach each other's local sockets */
-    uint64_t host_id; /* of the setting, and the user */
-    int32_t pid;
-    uint16_t port; /* 0 if it listens only locally */
-    uint16_t address_count;
-    ip_t addresses[PROCESS_ADDRESSES];
-    char host_name[64];
-    cpu_set_t cores;
-} process_info_t;
+enum { OWN_ADDRESSES = 64 };
 
 typedef struct {
     int count;

@@ -9,8 +9,10 @@
 #include <unistd.h>
 
 #include "coll/signature.h"
+#include "core/context/peers.h"
 #include "core/diagnostics/event_log.h"
-#include "core/team/team.h"
+#include "core/diagnostics/recorder.h"
+#include "utils/buffer.h"
 #include "utils/text.h"
 #include "utils/types.h"
 
@@ -43,19 +45,19 @@ static void write_time(buffer_t *out, const char *name, const timebase_t *base, 
 static void write_call(buffer_t *out, const record_t *record)
 {
     int code = signature_code(record->signature) % SIGNATURE_CODES;
-    const collective_traits_t *info =
+    const collective_traits_t *traits =
         &collective_traits[code < TUTTI_COLLECTIVE_COUNT ? code : TUTTI_BARRIER];
     buffer_json(out, ", \"collective\": ", signature_code_name(code));
-    if (info->point_to_point) {
-        buffer_print(out, ", \"peer\": %d, \"tag\": %d", (int)(uint32_t)record->sequence,
-                     (int)(record->sequence >> 32 & 0xffffff));
+    if (traits->point_to_point) {
+        buffer_print(out, ", \"peer\": %d, \"tag\": %d", message_peer(record->sequence),
+                     message_tag(record->sequence));
     } else {
         buffer_print(out, ", \"sequence\": %" PRIu64, record->sequence);
         buffer_json(out, ", \"call\": ", signature_describe(record->signature).text);
     }
-    if (info->rooted)
+    if (traits->rooted)
         buffer_print(out, ", \"root\": %d", signature_root(record->signature));
-    if (info->reduces)
+    if (traits->reduces)
         buffer_json(out, ", \"op\": ", op_name(signature_op(record->signature)));
     buffer_json(out, ", \"type\": ", type_infos[record->type % TYPE_COUNT].name);
     buffer_print(out, ", \"src_bytes\": %" PRIu64 ", \"dst_bytes\": %" PRIu64, record->src_bytes,
@@ -73,8 +75,8 @@ static void write_entry(buffer_t *out, const context_t *context, record_t *recor
     buffer_print(out, "{\"id\": %" PRIu64 ", \"team\": \"%016" PRIx64 "\"", id, record->team);
     write_call(out, record);
     buffer_json(out, ", \"label\": ", record->label);
-    if (recorder_stack_of(&context->recorder, id))
-        buffer_json(out, ", \"stack\": ", recorder_stack_of(&context->recorder, id));
+    if (recorder_stack_of(context->recorder, id))
+        buffer_json(out, ", \"stack\": ", recorder_stack_of(context->recorder, id));
     buffer_json(out, ", \"algorithm\": ", algorithm);
     buffer_json(out, ", \"state\": ",
                 record->status < 0 ? "failed" : states[record->state % COUNT_OF(states)]);
@@ -86,17 +88,15 @@ static void write_entry(buffer_t *out, const context_t *context, record_t *recor
     buffer_print(out, "}");
 }
 
-static void write_team(buffer_t *out, const rank_map_t *rank_map, const tutti_team_t *team,
+static void write_team(buffer_t *out, const rank_map_t *rank_map, const team_state_t *team,
                        bool *first)
 {
     buffer_print(out, "%s\n\"%016" PRIx64 "\": ", *first ? "" : ",", rank_map->id);
     *first = false;
     buffer_json(out, "{\"name\": ", rank_map->name);
     buffer_json(out, ", \"desc\": ", rank_map->description);
-    buffer_json(out, ", \"status\": ",
-                rank_map->status ? event_of(rank_map->status)
-                : team           ? "ok"
-                                 : "destroyed");
+    const char *healthy = team ? "ok" : "destroyed";
+    buffer_json(out, ", \"status\": ", rank_map->status ? event_of(rank_map->status) : healthy);
     if (team)
         buffer_print(out, ", \"posted\": %" PRIu64 ", \"completed\": %" PRIu64,
                      history_posted(&team->history), (uint64_t)team->finished);
@@ -111,10 +111,11 @@ static void write_team(buffer_t *out, const rank_map_t *rank_map, const tutti_te
 /* What a reader needs most comes first, in case the file is cut off. */
 static void compose(buffer_t *out, context_t *context, const char *reason, const char *error)
 {
-    const recorder_t *recorder = &context->recorder;
+    const recorder_t *recorder = context->recorder;
     record_t *records = malloc((recorder->capacity + 1) * sizeof(*records));
     uint64_t first_id = 0;
     size_t count = records ? recorder_snapshot(recorder, records, &first_id) : 0;
+    const process_info_t *own = &peer_of(context, context->job.rank)->info;
     timebase_t base = timebase_of(recorder);
     buffer_print(
         out, "{\"format\": \"tutti-dump\", \"version\": \"" DUMP_VERSION "\", \"tutti\": \"%s\"",
@@ -122,9 +123,8 @@ static void compose(buffer_t *out, context_t *context, const char *reason, const
     buffer_json(out, ",\n\"job_id\": ", context->job_id);
     buffer_print(out, ", \"context\": \"%016" PRIx64 "\", \"rank\": %d, \"size\": %d", context->id,
                  context->job.rank, context->job.size);
-    buffer_json(out, ", \"host\": ", context->overlay.own.host_name);
-    buffer_print(out, ", \"pid\": %d, \"time_ns\": %" PRId64, context->overlay.own.pid,
-                 base.now_ns);
+    buffer_json(out, ", \"host\": ", own->host_name);
+    buffer_print(out, ", \"pid\": %d, \"time_ns\": %" PRId64, own->pid, base.now_ns);
     buffer_json(out, ",\n\"reason\": ", reason);
     buffer_json(out, ", \"error\": ", error);
     buffer_print(out, ",\n\"pg_config\": {");
@@ -190,6 +190,7 @@ static int choose_path(const context_t *context, char *path, size_t capacity)
 
 int dump_write(context_t *context, const char *path, const char *reason, const char *error)
 {
+    ASSERT(lock_is_held(&context->watch));
     int problem = path ? 0 : choose_path(context, context->dump_path, sizeof(context->dump_path));
     buffer_t out = {0};
     compose(&out, context, reason, error);
@@ -203,18 +204,13 @@ int dump_write(context_t *context, const char *path, const char *reason, const c
     return problem;
 }
 
-tutti_status_t tutti_dump(tutti_team_t *team, const char *path)
+bool dump_has_records(const context_t *context)
 {
-    if (!team)
-        return error_set(TUTTI_ERR_ARGUMENT, "tutti_dump: the team is NULL");
-    context_t *context = team->context;
-    if (context->fork_count != process_fork_count)
-        return context_refuse_child();
-    pthread_mutex_lock(&context->watch);
-    int problem = dump_write(context, path, "call", "");
-    if (problem)
-        error_write_system(problem, "tutti_dump: cannot write %s",
-                           path ? path : context->dump_path);
-    pthread_mutex_unlock(&context->watch);
-    return problem ? TUTTI_ERR_SYSTEM : TUTTI_OK;
+    return context->recorder && context->recorder->capacity > 0;
+}
+
+size_t dump_team_count(const context_t *context)
+{
+    ASSERT(lock_is_held(&context->watch));
+    return context->teams_by_id.count + context->recorder->rank_map_count;
 }

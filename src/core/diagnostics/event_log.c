@@ -8,6 +8,8 @@
 #include <syslog.h>
 #include <unistd.h>
 
+#include "utils/buffer.h"
+#include "utils/socket.h"
 #include "utils/text.h"
 
 const char *event_of(tutti_status_t status)
@@ -41,7 +43,7 @@ tutti_status_t event_log_check(const context_t *context)
 }
 
 static void compose(buffer_t *line, const context_t *context, const char *event,
-                    const tutti_team_t *team, uint64_t sequence)
+                    const team_state_t *team, uint64_t sequence)
 {
     struct timespec now;
     struct tm parts;
@@ -56,8 +58,8 @@ static void compose(buffer_t *line, const context_t *context, const char *event,
                 *context->job_id ? context->job_id
                                  : setting_text(&context->settings, SETTING_JOB_ID));
     buffer_json(line, ", \"host\": ", host);
-    buffer_print(line, ", \"pid\": %d, \"rank\": %d, \"size\": %d", getpid(), context->overlay.rank,
-                 context->overlay.size);
+    buffer_print(line, ", \"pid\": %d, \"rank\": %d, \"size\": %d", getpid(), context->job.rank,
+                 context->job.size);
     buffer_json(line, ", \"team\": ", team ? team->rank_map->name : "");
     if (team)
         buffer_print(line, ", \"team_id\": \"%016" PRIx64 "\", \"team_size\": %d", team->group.id,
@@ -65,7 +67,7 @@ static void compose(buffer_t *line, const context_t *context, const char *event,
     buffer_print(line, ", \"sequence\": %" PRIu64, sequence);
 }
 
-void event_log_write(const context_t *context, const char *event, const tutti_team_t *team,
+void event_log_write(const context_t *context, const char *event, const team_state_t *team,
                      uint64_t sequence, uint64_t incident, const char *message)
 {
     const char *target = setting_text(&context->settings, SETTING_EVENT_LOG);

@@ -3,32 +3,72 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/context/error.h"
-#include "utils/text.h"
+typedef struct kept_stack {
+    uint64_t id;
+    char text[];
+} kept_stack_t;
 
-tutti_status_t recorder_init(recorder_t *recorder, size_t capacity)
+tutti_status_t recorder_create(context_t *context, size_t capacity)
 {
+    ASSERT(!context->recorder);
+    recorder_t *recorder = calloc(1, sizeof(*recorder));
+    record_t *records =
+        capacity ? aligned_alloc(sizeof(record_t), capacity * sizeof(record_t)) : NULL;
+    if (!recorder || (capacity && !records)) {
+        free(recorder);
+        free(records);
+        return error_no_memory();
+    }
+    recorder->records = records;
+    recorder->capacity = capacity;
     recorder->first_tick = recorder->last_tick = recorder_ticks();
     recorder->first_seconds = clock_seconds();
-    if (capacity &&
-        !(recorder->records = aligned_alloc(sizeof(record_t), capacity * sizeof(record_t))))
-        return error_no_memory();
-    recorder->capacity = capacity;
+    list_init(&recorder->rank_maps);
+    context->recorder = recorder;
     return TUTTI_OK;
 }
 
-void recorder_free(recorder_t *recorder)
+void recorder_destroy(context_t *context)
 {
+    recorder_t *recorder = context->recorder;
+    if (!recorder)
+        return;
     LIST_FOR_EACH (rank_map, &recorder->rank_maps, rank_map_t, link)
         rank_map_release(rank_map);
     for (size_t i = 0; recorder->stacks && i < recorder->capacity; i++)
         free(recorder->stacks[i]);
     free(recorder->stacks);
     free(recorder->records);
+    free(recorder);
+    context->recorder = NULL;
+}
+
+bool recorder_add_observer(recorder_t *recorder, tutti_observer_t *observer, void *arg, int limit)
+{
+    ASSERT(limit <= (int)COUNT_OF(recorder->observers));
+    if (recorder->observer_count >= limit)
+        return false;
+    recorder->observers[recorder->observer_count].function = observer;
+    recorder->observers[recorder->observer_count].arg = arg;
+    recorder->observer_count++;
+    return true;
+}
+
+bool recorder_remove_observer(recorder_t *recorder, tutti_observer_t *observer, void *arg)
+{
+    for (int i = 0; i < recorder->observer_count; i++)
+        if (recorder->observers[i].function == observer && recorder->observers[i].arg == arg) {
+            recorder->observer_count--;
+            memmove(&recorder->observers[i], &recorder->observers[i + 1],
+                    (size_t)(recorder->observer_count - i) * sizeof(recorder->observers[0]));
+            return true;
+        }
+    return false;
 }
 
 void recorder_keep_stack(recorder_t *recorder, uint64_t id, const char *text)
 {
+    ASSERT(recorder->capacity > 0);
     size_t length = strnlen(text, 4 * KIB);
     if (!recorder->stacks &&
         !(recorder->stacks = calloc(recorder->capacity, sizeof(kept_stack_t *))))
@@ -47,34 +87,17 @@ const char *recorder_stack_of(const recorder_t *recorder, uint64_t id)
     return kept && kept->id == id ? kept->text : NULL;
 }
 
-rank_map_t *rank_map_new(uint64_t id, const int *ranks, int size, const char *name)
-{
-    rank_map_t *rank_map = calloc(1, sizeof(*rank_map) + (size_t)size * sizeof(int));
-    if (!rank_map)
-        return NULL;
-    rank_map->id = id;
-    rank_map->references = 1;
-    rank_map->size = size;
-    list_init(&rank_map->link);
-    text_format(rank_map->name, sizeof(rank_map->name), "%s", name);
-    memcpy(rank_map->ranks, ranks, (size_t)size * sizeof(int));
-    return rank_map;
-}
-
-void rank_map_release(rank_map_t *rank_map)
-{
-    if (--rank_map->references == 0)
-        free(rank_map);
-}
-
 void recorder_keep_rank_map(recorder_t *recorder, rank_map_t *rank_map)
 {
+    ASSERT(list_empty(&rank_map->link));
+    recorder->rank_map_count++;
     rank_map->references++;
     rank_map->last_record = recorder->count;
     list_append(&recorder->rank_maps, &rank_map->link);
     LIST_FOR_EACH (old, &recorder->rank_maps, rank_map_t, link) {
         if (recorder->count - old->last_record < recorder->capacity)
             break;
+        recorder->rank_map_count--;
         list_remove(&old->link);
         rank_map_release(old);
     }

@@ -2,30 +2,15 @@
 #ifndef CORE_DIAGNOSTICS_RECORDER_H
 #define CORE_DIAGNOSTICS_RECORDER_H
 
-#include <stdatomic.h>
+#include "core/context/team_state.h"
 
-#include "tutti_team_lib.h"
-#include "utils/list.h"
-
-enum { RECORD_LABEL_BYTES = 48, RANK_MAP_NAME_BYTES = 128, MAX_OBSERVERS = 8 };
-
-/* A team's name and members. It outlives the team for as long as a record may refer to it. */
-typedef struct {
-    list_t link;
-    uint64_t id;
-    uint64_t last_record; /* once the team is gone */
-    tutti_status_t status;
-    int references; /* under context->lock */
-    int size;
-    char name[RANK_MAP_NAME_BYTES], description[RANK_MAP_NAME_BYTES];
-    int ranks[];
-} rank_map_t;
+enum { RECORD_LABEL_BYTES = 48, MAX_OBSERVERS = 8 };
 
 typedef enum { RECORD_POSTED, RECORD_ENQUEUED, RECORD_STARTED, RECORD_ENDED } record_state_t;
 
 /* Two cache lines, of which a call without a label writes little more than one. */
 typedef struct {
-    uint64_t team, sequence; /* a send's or receive's peer and tag take the sequence's place */
+    uint64_t team, sequence; /* a send or receive has its message_id for a sequence */
     tutti_signature_t signature;
     uint64_t posted, ended; /* in ticks */
     const char *algorithm;
@@ -36,18 +21,16 @@ typedef struct {
     char label[RECORD_LABEL_BYTES];
 } record_t;
 
-typedef struct {
-    uint64_t id;
-    char text[];
-} kept_stack_t;
-
-typedef struct {
+/* Under context->lock, except where it says otherwise. */
+typedef struct recorder {
     record_t *records;
-    kept_stack_t **stacks; /* beside the records, once a call has had one; under context->watch */
+    struct kept_stack *
+        *stacks; /* beside the records, once a call has had one; under context->watch */
     size_t capacity;
     size_t next;            /* `count` modulo the capacity */
     _Atomic uint64_t count; /* of all calls so far; also their source of ids */
     list_t rank_maps;       /* of teams that are gone, oldest first; under context->watch */
+    size_t rank_map_count;
     uint64_t first_tick, last_tick;
     double first_seconds;
     struct {
@@ -57,15 +40,19 @@ typedef struct {
     int observer_count;
 } recorder_t;
 
-tutti_status_t recorder_init(recorder_t *recorder, size_t capacity);
-void recorder_free(recorder_t *recorder);
+/* Sets context->recorder. With a capacity of 0 it only counts calls and holds observers. */
+tutti_status_t recorder_create(context_t *context, size_t capacity);
+/* Harmless if there is none. */
+void recorder_destroy(context_t *context);
+
+/* False if there are `limit` observers already, or if there is no such one. */
+bool recorder_add_observer(recorder_t *recorder, tutti_observer_t *observer, void *arg, int limit);
+bool recorder_remove_observer(recorder_t *recorder, tutti_observer_t *observer, void *arg);
 
 /* Both with context->watch. Without memory the stack is left out. */
 void recorder_keep_stack(recorder_t *recorder, uint64_t id, const char *text);
 const char *recorder_stack_of(const recorder_t *recorder, uint64_t id);
 
-rank_map_t *rank_map_new(uint64_t id, const int *ranks, int size, const char *name);
-void rank_map_release(rank_map_t *rank_map);
 /* For a team that is gone; with both of the context's locks. */
 void recorder_keep_rank_map(recorder_t *recorder, rank_map_t *rank_map);
 

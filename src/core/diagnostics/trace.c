@@ -12,7 +12,8 @@
 #include <unistd.h>
 
 #include "core/diagnostics/dump.h"
-#include "core/diagnostics/observers.h"
+#include "core/diagnostics/recorder.h"
+#include "utils/buffer.h"
 #include "utils/text.h"
 
 #define BATCH_BYTES (256 * KIB)
@@ -27,11 +28,11 @@ typedef struct trace {
 } trace_t;
 
 /* A rank that is stopped while it holds the lock must not stop the others, so this may give up. */
-static void write_batch(trace_t *trace, double patience)
+static void write_batch(trace_t *trace, double max_wait)
 {
     trace->written_at = clock_seconds();
     while (flock(trace->fd, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-        if (clock_seconds() >= trace->written_at + patience)
+        if (clock_seconds() >= trace->written_at + max_wait)
             return;
         usleep(500);
     }
@@ -106,13 +107,13 @@ tutti_status_t trace_open(context_t *context)
         return error_no_memory();
     }
     *trace = (trace_t){context, fd, clock_seconds(), {0}};
-    int rank = context->overlay.rank;
+    int rank = context->job.rank;
     for (int thread = 0; thread < 2; thread++)
         buffer_print(&trace->batch,
                      ",\n{\"name\": \"%s_name\", \"ph\": \"M\", \"pid\": %d, \"tid\": %d, "
                      "\"args\": {\"name\": \"rank %d\"}}",
                      thread ? "thread" : "process", rank + 1, rank + 1, rank);
-    observers_add(&context->recorder, observe, trace, 1);
+    recorder_add_observer(context->recorder, observe, trace, 1);
     return TUTTI_OK;
 }
 
@@ -124,7 +125,7 @@ void trace_close(context_t *context)
     write_batch(trace, 2);
     buffer_free(&trace->batch);
     close(trace->fd);
+    recorder_remove_observer(context->recorder, observe, trace);
     free(trace);
     context->trace = NULL;
-    context->recorder.observer_count = 0;
 }

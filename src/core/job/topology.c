@@ -1,35 +1,32 @@
-/* Where the ranks are: their hosts, packages and NUMA nodes, whether they compete for cores, and
- * the way to other hosts. */
+#include "core/job/topology.h"
+
 #include <hwloc.h>
 #include <hwloc/glibc-sched.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "coll/subgroups.h"
-#include "core/context/context.h"
+#include "core/bootstrap/host_probe.h"
 #include "utils/text.h"
 
 /* Counts the ranks that may run on this rank's cores, against all the cores that those may use. */
-static bool is_oversubscribed(const overlay_t *overlay)
+static bool is_oversubscribed(const context_t *context)
 {
+    const process_info_t *own = &context->overlay->own;
     cpu_set_t cores;
     CPU_ZERO(&cores);
     int rivals = 0;
-    for (const process_info_t *info = overlay->infos; info < overlay->infos + overlay->size;
-         info++) {
+    for (int rank = 0; rank < context->job.size; rank++) {
+        const process_info_t *info = &peer_of(context, rank)->info;
         cpu_set_t common;
-        CPU_AND(&common, &info->cores, &overlay->own.cores);
-        if (info->kernel != overlay->own.kernel || CPU_COUNT(&common) == 0)
+        CPU_AND(&common, &info->cores, &own->cores);
+        if (info->kernel != own->kernel || CPU_COUNT(&common) == 0)
             continue;
         CPU_OR(&cores, &cores, &info->cores);
         rivals++;
     }
     return rivals > CPU_COUNT(&cores);
 }
-
-typedef struct {
-    int package, node, cache;
-} binding_t;
 
 /* Starting hwloc takes 5 ms or more, which a machine with nothing to tell apart can save. */
 static bool has_one_node(void)
@@ -42,16 +39,18 @@ static bool has_one_node(void)
     return one;
 }
 
-/* The system's own number, since ranks in different cgroups count the objects differently. */
+/* The object of that type that holds all the cores, or -1. The number is the system's own, since
+ * ranks in different cgroups count the objects differently. */
 static int holder_of(hwloc_topology_t topology, hwloc_obj_type_t type, hwloc_const_cpuset_t cores)
 {
-    for (hwloc_obj_t object = NULL;
-         (object = hwloc_get_next_obj_by_type(topology, type, object)) != NULL;)
-        if (hwloc_bitmap_isincluded(cores, object->cpuset))
-            return type == HWLOC_OBJ_L3CACHE       ? hwloc_bitmap_first(object->complete_cpuset)
-                   : object->os_index <= INT16_MAX ? (int)object->os_index
-                                                   : -1;
-    return -1;
+    hwloc_obj_t object = hwloc_get_next_obj_by_type(topology, type, NULL);
+    while (object && !hwloc_bitmap_isincluded(cores, object->cpuset))
+        object = hwloc_get_next_obj_by_type(topology, type, object);
+    if (!object)
+        return -1;
+    if (type == HWLOC_OBJ_L3CACHE)
+        return hwloc_bitmap_first(object->complete_cpuset);
+    return object->os_index <= INT16_MAX ? (int)object->os_index : -1;
 }
 
 static binding_t find_binding(const cpu_set_t *allowed, int host_size)
@@ -82,22 +81,20 @@ static binding_t find_binding(const cpu_set_t *allowed, int host_size)
 
 static tutti_status_t exchange_bindings(context_t *context, bootstrap_t *boot)
 {
-    binding_t own = find_binding(&context->overlay.own.cores, context->job.host_size);
+    binding_t own = find_binding(&context->overlay->own.cores, context->job.host_size);
     binding_t *bindings = calloc((size_t)context->job.size, sizeof(binding_t));
-    tutti_status_t status =
-        bindings ? bootstrap_allgather(boot, &own, bindings, sizeof(own)) : error_no_memory();
-    for (int rank = 0; status == TUTTI_OK && rank < context->job.size; rank++) {
-        context->localities[rank].package = bindings[rank].package;
-        context->localities[rank].node = bindings[rank].node;
-        context->localities[rank].cache = bindings[rank].cache;
-    }
+    if (!bindings)
+        return error_no_memory();
+    tutti_status_t status = bootstrap_allgather(boot, &own, bindings, sizeof(own));
+    for (int rank = 0; status == TUTTI_OK && rank < context->job.size; rank++)
+        peers_set_binding(context, rank, bindings[rank]);
     free(bindings);
     return status;
 }
 
 static void find_interfaces(context_t *context)
 {
-    const overlay_t *overlay = &context->overlay;
+    const overlay_t *overlay = context->overlay;
     char *list = context->interfaces;
     size_t capacity = sizeof(context->interfaces);
     text_format(list, capacity, "%s", setting_text(&context->settings, SETTING_NET_DEVICES));
@@ -111,8 +108,8 @@ static void find_interfaces(context_t *context)
         if (socket_address(link->fd, &own))
             interfaces_add_name(&overlay->interfaces, &own, list, capacity);
     /* All of this rank's neighbours may be on its own machine. */
-    for (const process_info_t *info = overlay->infos;
-         !*list && info < overlay->infos + overlay->size; info++) {
+    for (int rank = 0; !*list && rank < context->job.size; rank++) {
+        const process_info_t *info = &peer_of(context, rank)->info;
         endpoint_t endpoint;
         if (info->machine == overlay->own.machine ||
             !process_info_endpoint(info, &overlay->own, &overlay->interfaces, 0, &endpoint))
@@ -127,31 +124,10 @@ static void find_interfaces(context_t *context)
 
 tutti_status_t topology_discover(context_t *context, bootstrap_t *boot)
 {
-    const overlay_t *overlay = &context->overlay;
-    tutti_job_t *job = &context->job;
-    size_t size = (size_t)overlay->size;
-    int *hosts = calloc(2 * size, sizeof(int));
-    context->localities = calloc(size, sizeof(tutti_locality_t));
-    context->heaps = calloc(size, sizeof(uint64_t));
-    *job = (tutti_job_t){overlay->rank, overlay->size, .localities = context->localities,
-                         .oversubscribed = is_oversubscribed(overlay)};
-    tutti_status_t status = hosts && context->localities && context->heaps
-                                ? host_probe_run(boot, hosts, context->heaps)
-                                : error_no_memory();
-    if (status == TUTTI_OK) {
-        int *host_sizes = hosts + size;
-        for (size_t rank = 0; rank < size; rank++) {
-            tutti_locality_t *place = &context->localities[rank];
-            *place = (tutti_locality_t){hosts[rank], host_sizes[hosts[rank]]++,
-                                        .pid = overlay->infos[rank].pid};
-            text_format(place->host_name, sizeof(place->host_name), "%.63s",
-                        overlay->infos[rank].host_name);
-            job->host_count += place->host_rank == 0;
-        }
-        job->host_size = host_sizes[hosts[job->rank]];
-        find_interfaces(context);
-        status = exchange_bindings(context, boot);
-    }
-    free(hosts);
-    return status;
+    context->job.oversubscribed = is_oversubscribed(context);
+    tutti_status_t status = host_probe_run(boot);
+    if (status != TUTTI_OK)
+        return status;
+    find_interfaces(context);
+    return exchange_bindings(context, boot);
 }

@@ -1,0 +1,53 @@
+/* What all steps of start-up share: their state, waiting, and allgathers over the overlay. */
+#ifndef CORE_BOOTSTRAP_EXCHANGE_H
+#define CORE_BOOTSTRAP_EXCHANGE_H
+
+#include "core/bootstrap/launcher.h"
+#include "core/control/overlay.h"
+
+typedef struct {
+    unsigned char bytes[16];
+} nonce_t;
+
+typedef struct {
+    context_t *context;
+    double deadline;
+    launcher_t launcher;
+    nonce_t nonce;    /* rank 0 draws it; the job's own key follows from it and `root_key` */
+    hmac_t root_key;  /* from TUTTI_JOB_KEY */
+    int listeners[2]; /* by LISTENER_*, until the job's key is known */
+
+    tutti_status_t failure; /* reported by another rank, or noticed in a handshake */
+    char failure_text[HANDSHAKE_BODY_BYTES];
+
+    /* Each while its step lasts. */
+    struct rendezvous *rendezvous;
+    struct host_probe *probe;
+} bootstrap_t;
+
+/* Serves the handshakes and the links once, sleeping until `until` at most. Fails if a peer has, or
+ * with TUTTI_ERR_TIMEOUT, to whose text the caller adds what it was waiting for. */
+tutti_status_t bootstrap_wait(bootstrap_t *boot, double until);
+
+tutti_status_t bootstrap_allgather(bootstrap_t *boot, const void *mine, void *all, size_t bytes);
+/* For parts of different sizes: rank r's lies at *all + r * *stride, padded with zeros. The caller
+ * frees *all, after an error too. */
+tutti_status_t bootstrap_allgather_padded(bootstrap_t *boot, const void *mine, size_t bytes,
+                                          char **all, size_t *stride);
+
+/* ---- Between the parts of start-up ---- */
+
+/* The first failure counts, and ends the next bootstrap_wait. */
+void bootstrap_note_failure(bootstrap_t *boot, tutti_status_t status, const char *format, ...)
+    PRINTF_LIKE(3, 4);
+/* Derives the job's key from the nonce, and accepts handshakes with it. */
+void bootstrap_start_accepting(bootstrap_t *boot);
+
+/* Takes a rank's next FRAME_DATA, or returns TUTTI_IN_PROGRESS. */
+tutti_status_t bootstrap_try_receive(bootstrap_t *boot, int rank, void *data, size_t bytes);
+/* Returns the status of a wait for that rank, and names the rank in the text of a timeout. */
+tutti_status_t bootstrap_blame(const bootstrap_t *boot, tutti_status_t status, int rank);
+/* Sends FRAME_READY or FRAME_FAILED on every link. */
+void bootstrap_send_outcome(const bootstrap_t *boot, tutti_status_t status);
+
+#endif
