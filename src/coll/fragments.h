@@ -27,4 +27,18 @@ static inline fragments_t fragments_cut(const reduction_spec_t *spec, size_t len
     return (fragments_t){divide_up(length, slice), slice};
 }
 
+/* For blocks of bytes whose lengths only sender and receiver know; `longest` is this rank's. All
+ * slices of a block have `max_bytes` but its last, which has fewer, if need be none. So both ends
+ * cut a block alike, and if they differ on its length, they differ on that of some slice. */
+static inline fragments_t fragments_cut_pairwise(size_t longest, size_t max_bytes)
+{
+    return (fragments_t){longest / max_bytes + 1, min_size(longest, max_bytes)};
+}
+
+/* Whether a block of that length has a slice in this fragment of a pairwise cut. */
+static inline bool fragments_reach(const fragments_t *fragments, size_t index, size_t length)
+{
+    return index * fragments->slice <= length;
+}
+
 #endif

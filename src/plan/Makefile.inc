@@ -18,6 +18,10 @@ libplan_la_SOURCES = \
     src/plan/cost.h \
     src/plan/hierarchy.c \
     src/plan/hierarchy.h \
+    src/plan/layout.c \
+    src/plan/layout.h \
+    src/plan/messages.c \
+    src/plan/messages.h \
     src/plan/plan.c \
     src/plan/plan.h \
     src/plan/runner.c \
@@ -25,4 +29,6 @@ libplan_la_SOURCES = \
     src/plan/task.c \
     src/plan/task.h \
     src/plan/verify.c \
-    src/plan/verify.h
+    src/plan/verify.h \
+    src/plan/workspace.c \
+    src/plan/workspace.h

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "plan/runner.h"
+#include "plan/layout.h"
 #include "utils/basics.h"
 
 /* Reducing or copying one source from the second-level cache, at about 25 GB/s. */
@@ -99,7 +99,7 @@ double cost_seconds(const cost_t *cost, const tutti_link_t *link, size_t bytes)
     double slice =
         cost->unfragmented
             ? block
-            : min_double(block, (double)runner_slice_bytes(link, cost->blocks, cost->radix));
+            : min_double(block, (double)layout_slice_bytes(link, cost->blocks, cost->radix));
     double fragments = slice > 0 ? block / slice : 1;
     double first = cost->rounds * link->latency + cost->path_messages * link->per_message +
                    slice * (cost->path_blocks * link->per_byte +

@@ -4,17 +4,20 @@
 
 static bool make_room(plan_t *plan, void **array, int *capacity, int used, size_t item_bytes)
 {
-    if (!plan->out_of_memory && used == *capacity) {
-        int larger = *capacity ? 2 * *capacity : 8;
-        void *progressed = realloc(*array, (size_t)larger * item_bytes);
-        plan->out_of_memory = !progressed;
-        *array = progressed ? progressed : *array;
-        *capacity = progressed ? larger : *capacity;
+    if (plan->out_of_memory || used < *capacity)
+        return !plan->out_of_memory;
+    int larger = *capacity ? 2 * *capacity : 8;
+    void *grown = realloc(*array, (size_t)larger * item_bytes);
+    if (!grown) {
+        plan->out_of_memory = true;
+        return false;
     }
-    return !plan->out_of_memory;
+    *array = grown;
+    *capacity = larger;
+    return true;
 }
 
-static place_t settle(plan_t *plan, place_t place, int count)
+static place_t normalise(plan_t *plan, place_t place, int count)
 {
     place.block = plan_wrap(place.block, plan->blocks);
     if (place.buffer != PLAN_SCRATCH)
@@ -28,10 +31,12 @@ static void add_step(plan_t *plan, step_kind_t kind, int peer, place_t place, in
 {
     if (count > 0 && make_room(plan, (void **)&plan->steps, &plan->step_capacity, plan->step_count,
                                sizeof(step_t)))
-        plan->steps[plan->step_count++] =
-            (step_t){kind,  plan->rounds - 1,           plan_wrap(peer, plan->size),
-                     count, settle(plan, place, count), plan->source_count,
-                     0};
+        plan->steps[plan->step_count++] = (step_t){.kind = kind,
+                                                   .round = plan->rounds - 1,
+                                                   .peer = plan_wrap(peer, plan->size),
+                                                   .count = count,
+                                                   .place = normalise(plan, place, count),
+                                                   .first_source = plan->source_count};
 }
 
 void plan_send(plan_t *plan, int peer, place_t from, int count)
@@ -55,7 +60,7 @@ void plan_reduce_source(plan_t *plan, place_t source)
                    sizeof(place_t)))
         return;
     step_t *step = &plan->steps[plan->step_count - 1];
-    plan->sources[plan->source_count++] = settle(plan, source, step->count);
+    plan->sources[plan->source_count++] = normalise(plan, source, step->count);
     step->source_count++;
 }
 
@@ -75,17 +80,47 @@ void plan_reduce(plan_t *plan, place_t to, place_t left, place_t right, int coun
     plan_reduce_source(plan, right);
 }
 
+static void measure_rounds(plan_t *plan)
+{
+    int transfers = 0;
+    int blocks = 0;
+    plan->max_round_transfers = plan->max_round_blocks = 0;
+    for (int i = 0; i < plan->step_count; i++) {
+        const step_t *step = &plan->steps[i];
+        if (i > 0 && step->round != step[-1].round)
+            transfers = blocks = 0;
+        if (step->kind == STEP_REDUCE)
+            continue;
+        transfers++;
+        blocks += step->count;
+        if (transfers > plan->max_round_transfers)
+            plan->max_round_transfers = transfers;
+        if (blocks > plan->max_round_blocks)
+            plan->max_round_blocks = blocks;
+    }
+}
+
+/* Whether the only rank of a team has an output apart from its input. A broadcast has one buffer.
+ */
+static bool copies_when_alone(const collective_traits_t *traits)
+{
+    return traits->dst != SHAPE_NONE && !traits->point_to_point &&
+           collective_uses(traits->dst_users, 0, 0) && !(traits->is_vector && traits->from_root);
+}
+
 bool plan_build(plan_t *plan, const plan_algorithm_t *algorithm)
 {
-    plan->blocks = collective_traits[plan->collective].is_vector ? 1 : plan->size;
+    const collective_traits_t *traits = &collective_traits[plan->collective];
+    plan->blocks = traits->is_vector ? 1 : plan->size;
     plan->slots = plan->rounds = plan->step_count = plan->source_count = 0;
     plan->out_of_memory = false;
     if (plan->size > 1) {
         algorithm->build(plan);
-    } else if (plan->collective > TUTTI_BROADCAST && plan->collective != TUTTI_EXSCAN) {
+    } else if (copies_when_alone(traits)) {
         plan_next_round(plan);
         plan_copy(plan, output(0), input(0), 1);
     }
+    measure_rounds(plan);
     return !plan->out_of_memory;
 }
 

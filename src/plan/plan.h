@@ -6,8 +6,8 @@
  * does its reductions in order. A send meets its receive in the same round; several between one
  * pair meet in order.
  *
- * In a reduction the output holds only finished results and the scratch only partial ones, which
- * lets the runner keep accumulators in a wider type. A rank without an output gets a private one.
+ * In a reduction the output holds only finished results and the scratch only accumulators, which
+ * lets the runner keep those in a wider type. A rank without an output gets a private one.
  */
 #ifndef PLAN_PLAN_H
 #define PLAN_PLAN_H
@@ -40,6 +40,7 @@ typedef struct {
     tutti_collective_t collective;
     int rank, size, root, radix;
     int blocks, slots, rounds;
+    int max_round_transfers, max_round_blocks; /* the most that this rank moves in one round */
     step_t *steps;
     place_t *sources;
     int step_count, source_count;

@@ -1,406 +1,512 @@
 #include "plan/runner.h"
 
-#include <stdlib.h>
-#include <string.h>
+#include "plan/messages.h"
+#include "utils/assertion.h"
 
-#include "utils/basics.h"
-#include "utils/types.h"
+enum { MAX_PIPELINE_SLOTS = WORKSPACE_EVENTS };
 
-/* A fragment, times the radix, stays below this; a pipeline slot needs a small multiple of it. */
-#define FRAGMENT_BYTES (4 * MIB)
-/* Pipeline slots beyond the first are opened only within this. */
-#define WORKSPACE_BYTES (16 * MIB)
-/* Beyond two pipeline slots, slices in flight stay within this: more only pushes them out of the
- * cache. */
+/* Beyond two pipeline slots, the slices in flight stay within this: more would only push each other
+ * out of the cache. */
 #define IN_FLIGHT_BYTES MIB
-/* An runner keeps a workspace up to this size, so that small calls allocate nothing. */
-#define KEPT_BYTES (16 * KIB)
+/* What one call of runner_progress copies of an unfragmented call, and the least of any block. */
+#define PIECE_BYTES MIB
+#define MIN_PIECE_BYTES KIB
+
+typedef enum {
+    SLOT_IDLE,
+    SLOT_COPYING_INPUT,
+    SLOT_AWAITING_EXECUTOR,
+    SLOT_TRANSFERRING,
+    SLOT_REDUCING
+} slot_state_t;
 
 typedef struct {
-    char *address;
-    size_t count;
-} span_t;
+    slot_state_t state;
+    bool has_next_piece; /* of an unfragmented copy */
+    size_t piece;
+    int first_step, end_step; /* of the current round */
+    fragment_t fragment;
+    messages_t messages;
+} pipeline_slot_t;
 
-size_t runner_slice_bytes(const tutti_link_t *link, int blocks, int radix)
+/* What a pipeline slot needs next. */
+typedef enum {
+    NEXT_STATE,  /* nothing: it can go on at once */
+    NEXT_CALL,   /* another call of runner_progress, to work or to query an event */
+    NEXT_WAKE,   /* the end of a transfer; or it is idle, and no fragment is left */
+    NEXT_FAILURE /* the runner has a `problem`, or else a `failed_slot` */
+} next_t;
+
+static pipeline_slot_t *pipeline_of(const plan_runner_t *runner)
 {
-    size_t share = FRAGMENT_BYTES / (size_t)blocks / (size_t)(radix > 2 ? radix / 2 : 1);
-    return max_size(min_size(link->message_bytes, share / CACHE_LINE * CACHE_LINE), 16);
+    return (pipeline_slot_t *)runner->workspace->on_host;
 }
 
-/* ---- Where blocks are ---- */
-
-/* The part of a block of the caller's buffer that belongs to a fragment. */
-static span_t user_span(const plan_runner_t *x, const tutti_buffer_t *buffer, size_t fragment,
-                        int block)
+static void **event_of(const plan_runner_t *runner, const pipeline_slot_t *slot)
 {
-    size_t start = fragment * x->slice;
-    size_t count;
-    if (collective_traits[x->call->collective].is_vector) {
-        size_t blocks = (size_t)x->plan->blocks;
-        size_t length = window_length(x->call->src.count, start * blocks, x->slice * blocks);
-        size_t each = blocks == 1 ? length : divide_up(length, blocks);
-        count = window_length(length, (size_t)block * each, each);
-        start = start * blocks + (size_t)block * each;
-    } else {
-        count = window_length(tutti_block_count(buffer, block), start, x->slice);
-        start += tutti_block_offset(buffer, block);
-    }
-    return (span_t){count && buffer->base ? buffer->base + start * x->call->element_size : NULL,
-                    count};
+    return &runner->workspace->events[slot - pipeline_of(runner)];
 }
 
-static size_t element_size_in(const plan_runner_t *x, plan_buffer_t buffer)
+/* ---- Copies and reductions. These return false after setting `problem`. ---- */
+
+static bool note_submitted(plan_runner_t *runner, const char *problem)
 {
-    return buffer == PLAN_OUTPUT ? x->call->element_size : x->accumulator_size;
+    runner->unrecorded = runner->executor->record != NULL;
+    runner->problem = problem;
+    return !problem;
 }
 
-static span_t locate(const plan_runner_t *x, const pipeline_slot_t *slot, place_t place, int i)
+static bool copy(plan_runner_t *runner, void *to, const void *from, size_t bytes)
 {
-    const tutti_args_t *call = x->call;
-    int block = place.block + i - (place.block + i >= x->plan->blocks ? x->plan->blocks : 0);
-    bool from_dst =
-        place.buffer == PLAN_OUTPUT || (place.buffer == PLAN_SCRATCH && call->dst.per_rank);
-    span_t span = user_span(x, from_dst ? &call->dst : &call->src, slot->fragment, block);
-    size_t stride = x->slice * element_size_in(x, place.buffer);
-    if (place.buffer == PLAN_SCRATCH)
-        span.address = slot->scratch + (size_t)(place.slot + i) * stride;
-    else if (place.buffer == PLAN_OUTPUT && x->lends_output)
-        span.address = slot->own_output + (size_t)block * stride;
-    else if (place.buffer == PLAN_INPUT && x->copies_input)
-        span.address = slot->own_input + (call->src.counts && !call->op
-                                              ? call->src.offsets[block] * call->element_size
-                                              : (size_t)block * stride);
-    return span;
+    return note_submitted(runner, runner->executor->copy(to, from, bytes, runner->task->stream));
 }
 
-/* ---- Reductions ---- */
+static bool copy_bounce_buffers(plan_runner_t *runner, const pipeline_slot_t *slot,
+                                step_kind_t direction)
+{
+    if (!messages_need_bounce_buffers(runner->layout.args) ||
+        !messages_carry_data(&slot->messages, direction))
+        return true;
+    return note_submitted(runner,
+                          messages_copy_bounce_buffers(&slot->messages, direction, runner->executor,
+                                                       runner->task->stream));
+}
+
+/* A block of an unfragmented call is copied in pieces, one for each call of runner_progress.
+ * `sharers` is the number of blocks that are being copied side by side. */
+static bool copy_block(plan_runner_t *runner, pipeline_slot_t *slot, span_t to, const char *from,
+                       int sharers)
+{
+    size_t bytes = to.count * runner->layout.args->element_size;
+    if (to.address == from)
+        return true;
+    if (!runner->layout.unfragmented)
+        return copy(runner, to.address, from, bytes);
+    size_t width = max_size(PIECE_BYTES / (size_t)sharers, MIN_PIECE_BYTES);
+    size_t start = slot->piece * width;
+    if (start >= bytes)
+        return true;
+    slot->has_next_piece |= bytes - start > width;
+    return copy(runner, to.address + start, from + start, min_size(bytes - start, width));
+}
 
 /* Goes through a spare slot, because the target may be a source that is not due yet. */
-static void reduce_with_reducer(const plan_runner_t *x, const pipeline_slot_t *slot, span_t to,
-                                int source_count)
+static void apply_reducer(const plan_runner_t *runner, const pipeline_slot_t *slot, span_t to,
+                          int source_count)
 {
-    const tutti_reducer_t *reducer = x->call->reducer;
-    char *spare = slot->scratch + (size_t)x->plan->slots * x->slice * x->accumulator_size;
-    const void *left = x->sources[0];
+    const tutti_reducer_t *reducer = runner->layout.args->reducer;
+    char *spare = layout_spare_slot(&runner->layout, &slot->fragment);
+    const void *left = runner->sources[0];
     for (int i = 1; i < source_count; i++) {
         void *out = i == source_count - 1 ? to.address : spare;
-        reducer->apply(out, left, x->sources[i], to.count, reducer->arg);
+        reducer->apply(out, left, runner->sources[i], to.count, reducer->arg);
         left = out;
     }
 }
 
-static bool reduce_sources(plan_runner_t *x, const pipeline_slot_t *slot, span_t to,
-                           int source_count, bool from_accumulators, bool to_accumulators)
+static bool has_built_in_op(const tutti_args_t *args)
 {
-    const tutti_args_t *call = x->call;
-    void *target = to.address;
-    if (call->op && call->op != TUTTI_CUSTOM) {
-        tutti_local_reduce_t reduce = {
-            .type = call->type,
-            .op = call->op,
-            .from_accumulators = x->accumulators && from_accumulators,
-            .to_accumulators = x->accumulators && to_accumulators,
-            .divisor = collective_contributors(call->collective, x->plan->rank, x->plan->size),
-            .source_count = source_count,
-            .output_count = 1,
-            .sources = x->sources,
-            .outputs = &target,
-            .scales = &call->scale,
-            .count = to.count};
-        x->problem = x->executor->reduce(&reduce, x->task->stream);
-    } else if (source_count > 1) {
-        reduce_with_reducer(x, slot, to, source_count);
-    } else if (target != x->sources[0]) {
-        x->problem = x->executor->copy(target, x->sources[0], to.count * call->element_size,
-                                       x->task->stream);
-    }
-    return !x->problem;
+    return args->op && args->op != TUTTI_CUSTOM;
 }
 
-static bool run_reduce(plan_runner_t *x, const pipeline_slot_t *slot, const step_t *step)
+/* `from_wire` and `to_wire` tell wire elements from those of the caller's buffers. */
+static bool apply_op(plan_runner_t *runner, span_t to, int source_count, bool from_wire,
+                     bool to_wire)
 {
-    const place_t *sources = &x->plan->sources[step->first_source];
-    for (int i = 0; i < step->count; i++) {
-        span_t to = locate(x, slot, step->place, i);
-        if (to.count == 0)
-            continue;
-        for (int s = 0; s < step->source_count; s++)
-            x->sources[s] = locate(x, slot, sources[s], i).address;
-        if (!reduce_sources(x, slot, to, step->source_count, true,
-                            step->place.buffer != PLAN_OUTPUT))
-            return false;
-    }
-    return true;
+    const layout_t *layout = &runner->layout;
+    const tutti_args_t *args = layout->args;
+    tutti_local_reduce_t reduce = {.type = args->type,
+                                   .op = args->op,
+                                   .from_accumulators = layout->wire_is_accumulator && from_wire,
+                                   .to_accumulators = layout->wire_is_accumulator && to_wire,
+                                   .divisor = collective_contributors(
+                                       args->collective, layout->plan->rank, layout->plan->size),
+                                   .source_count = source_count,
+                                   .output_count = 1,
+                                   .sources = runner->sources,
+                                   .outputs = &(void *){to.address},
+                                   .scales = &args->scale,
+                                   .count = to.count};
+    return note_submitted(runner, runner->executor->reduce(&reduce, runner->task->stream));
 }
 
-/* Widens or scales the fragment's input, or just saves it from being overwritten. */
-static bool copy_input(plan_runner_t *x, const pipeline_slot_t *slot)
+static bool reduce_block(plan_runner_t *runner, pipeline_slot_t *slot, const step_t *step, int i)
 {
-    for (int block = 0; block < x->plan->blocks; block++) {
-        span_t from = user_span(x, &x->call->src, slot->fragment, block);
-        x->sources[0] = from.address;
-        if (from.count &&
-            !reduce_sources(x, slot, locate(x, slot, input(block), 0), 1, false, true))
-            return false;
-    }
-    return true;
-}
-
-/* ---- Transfers ---- */
-
-static struct iovec *post_transfer(plan_runner_t *x, pipeline_slot_t *slot, const step_t *step,
-                                   struct iovec *pieces)
-{
-    size_t element_size = element_size_in(x, step->place.buffer);
-    size_t total = 0;
-    int count = 0;
-    for (int i = 0; i < step->count; i++) {
-        span_t span = locate(x, slot, step->place, i);
-        size_t bytes = span.count * element_size;
-        if (count > 0 &&
-            (char *)pieces[count - 1].iov_base + pieces[count - 1].iov_len == span.address)
-            pieces[count - 1].iov_len += bytes;
-        else if (bytes > 0)
-            pieces[count++] = (struct iovec){span.address, bytes};
-        total += bytes;
-    }
-    tutti_transfer_t *transfer = &slot->transfers[slot->transfer_count++];
-    *transfer = (tutti_transfer_t){.peer = x->group->world_ranks[step->peer],
-                                   .piece_count = count,
-                                   .pieces = pieces,
-                                   .bytes = total,
-                                   .team_id = x->group->id,
-                                   .tag = tutti_task_tag(x->task, slot->fragment),
-                                   .signature = x->task->signature,
-                                   .waker = &x->task->waker};
-    (step->kind == STEP_SEND ? x->transport->send : x->transport->receive)(x->transport->self,
-                                                                           transfer);
-    return pieces + count;
-}
-
-static void post_round(plan_runner_t *x, pipeline_slot_t *slot)
-{
-    const plan_t *plan = x->plan;
-    struct iovec *pieces = slot->pieces;
-    slot->first_step = slot->end_step;
-    slot->transfer_count = slot->transfers_done = 0;
-    for (; slot->end_step < plan->step_count &&
-           plan->steps[slot->end_step].round == plan->steps[slot->first_step].round;
-         slot->end_step++)
-        if (plan->steps[slot->end_step].kind != STEP_REDUCE)
-            pieces = post_transfer(x, slot, &plan->steps[slot->end_step], pieces);
-}
-
-/* All are tested, so that a failed one is seen even while an earlier one is stuck. */
-static tutti_status_t test_round(plan_runner_t *x, pipeline_slot_t *slot)
-{
-    for (int i = slot->transfers_done; i < slot->transfer_count; i++) {
-        tutti_status_t status = slot->transfers[i].status;
-        if (status < 0) {
-            x->failed = slot->transfers[i];
-            return status;
-        }
-        slot->transfers_done += status == TUTTI_OK && i == slot->transfers_done;
-    }
-    return slot->transfers_done == slot->transfer_count ? TUTTI_OK : TUTTI_IN_PROGRESS;
-}
-
-/* Takes a pipeline slot as far as it can go within one fragment. TUTTI_OK means that it is idle. */
-static tutti_status_t advance(plan_runner_t *x, pipeline_slot_t *slot)
-{
-    if (!slot->busy) {
-        if (x->next_fragment == x->fragment_count)
-            return TUTTI_OK;
-        slot->busy = x->task->progressed = true;
-        slot->fragment = x->next_fragment++;
-        slot->end_step = 0;
-        if (x->copies_input && !copy_input(x, slot))
-            return TUTTI_ERR_SYSTEM;
-        post_round(x, slot);
-    }
-    for (;;) {
-        tutti_status_t status = test_round(x, slot);
-        if (status != TUTTI_OK)
-            return status;
-        x->task->progressed = true;
-        for (int i = slot->first_step; i < slot->end_step; i++)
-            if (x->plan->steps[i].kind == STEP_REDUCE && !run_reduce(x, slot, &x->plan->steps[i]))
-                return TUTTI_ERR_SYSTEM;
-        if (slot->end_step == x->plan->step_count) {
-            slot->busy = false;
-            return TUTTI_OK;
-        }
-        post_round(x, slot);
-    }
-}
-
-/* ---- The workspace ---- */
-
-static void swap(workspace_t *a, workspace_t *b)
-{
-    workspace_t held = *a;
-    *a = *b;
-    *b = held;
-}
-
-static bool take_workspace(plan_runner_t *x, size_t bytes)
-{
-    if (bytes <= x->workspace.bytes)
+    const layout_t *layout = &runner->layout;
+    span_t to = layout_locate(layout, &slot->fragment, &step->place, i);
+    if (to.count == 0)
         return true;
-    runner_free(x);
-    if (bytes > KEPT_BYTES && bytes <= x->spare->bytes)
-        swap(&x->workspace, x->spare);
-    else if ((x->workspace.base = aligned_alloc(CACHE_LINE, bytes)) != NULL)
-        x->workspace.bytes = bytes;
-    return x->workspace.base != NULL;
-}
-
-static void return_workspace(plan_runner_t *x)
-{
-    if (x->workspace.bytes <= KEPT_BYTES)
-        return;
-    if (x->workspace.bytes > x->spare->bytes && x->workspace.bytes <= 2 * WORKSPACE_BYTES)
-        swap(&x->workspace, x->spare);
-    runner_free(x);
-}
-
-void runner_free(plan_runner_t *x)
-{
-    free(x->workspace.base);
-    x->workspace = (workspace_t){0};
-}
-
-static size_t own_input_bytes(const plan_runner_t *x)
-{
-    const tutti_buffer_t *src = &x->call->src;
-    if (!src->counts || x->call->op)
-        return (size_t)x->plan->blocks * x->slice * x->accumulator_size;
-    size_t extent = 0;
-    for (int block = 0; block < x->plan->blocks; block++)
-        extent =
-            max_size(extent, src->counts[block] ? src->offsets[block] + src->counts[block] : 0);
-    return extent * x->call->element_size;
-}
-
-static bool open_pipeline(plan_runner_t *x)
-{
-    const plan_t *plan = x->plan;
-    size_t transfers = 0;
-    size_t pieces = 0;
-    size_t max_transfers = 0;
-    size_t max_pieces = 0;
-    for (int i = 0; i < plan->step_count; i++) {
-        if (i > 0 && plan->steps[i].round != plan->steps[i - 1].round)
-            transfers = pieces = 0;
-        if (plan->steps[i].kind == STEP_REDUCE)
-            continue;
-        max_transfers = max_size(max_transfers, ++transfers);
-        max_pieces = max_size(max_pieces, pieces += (size_t)plan->steps[i].count);
-    }
-    size_t slots = (size_t)plan->slots + (x->call->op == TUTTI_CUSTOM);
-    size_t parts[] = {
-        max_transfers * sizeof(tutti_transfer_t), max_pieces * sizeof(struct iovec),
-        slots * x->slice * x->accumulator_size, x->copies_input ? own_input_bytes(x) : 0,
-        x->lends_output ? (size_t)plan->blocks * x->slice * x->call->element_size : 0};
-    size_t starts[COUNT_OF(parts)];
-    size_t slot_bytes = CACHE_LINE;
-    for (size_t i = 0; i < COUNT_OF(parts); i++) {
-        starts[i] = slot_bytes - CACHE_LINE;
-        slot_bytes += round_up(parts[i], CACHE_LINE);
-    }
-    size_t pipeline = 1;
-    if (x->fragment_count > 1) {
-        pipeline = min_size(min_size(x->fragment_count, PIPELINE_SLOTS),
-                            max_size(WORKSPACE_BYTES / slot_bytes, 1));
-        pipeline =
-            min_size(pipeline, max_size(IN_FLIGHT_BYTES / (x->slice * x->accumulator_size), 2));
-    }
-    size_t shared_bytes = round_up(((size_t)plan->source_count + 1) * sizeof(void *), CACHE_LINE);
-    if (!take_workspace(x, shared_bytes + pipeline * slot_bytes))
-        return false;
-    x->sources = (const void **)x->workspace.base;
-    x->slot_count = (int)pipeline;
-    for (size_t i = 0; i < pipeline; i++) {
-        char *base = x->workspace.base + shared_bytes + i * slot_bytes;
-        x->pipeline[i] = (pipeline_slot_t){.transfers = (tutti_transfer_t *)(base + starts[0]),
-                                           .pieces = (struct iovec *)(base + starts[1]),
-                                           .scratch = base + starts[2],
-                                           .own_input = base + starts[3],
-                                           .own_output = base + starts[4]};
-    }
+    const place_t *sources = &layout->plan->sources[step->first_source];
+    for (int source = 0; source < step->source_count; source++)
+        runner->sources[source] =
+            layout_locate(layout, &slot->fragment, &sources[source], i).address;
+    if (has_built_in_op(layout->args))
+        return apply_op(runner, to, step->source_count, true, step->place.buffer != PLAN_OUTPUT);
+    if (step->source_count == 1)
+        return copy_block(runner, slot, to, runner->sources[0], 1);
+    apply_reducer(runner, slot, to, step->source_count);
     return true;
 }
 
-/* ---- A call ---- */
-
-static void choose_types(plan_runner_t *x)
+static bool copy_input_block(plan_runner_t *runner, pipeline_slot_t *slot, int block)
 {
-    const tutti_args_t *call = x->call;
-    bool rounds_on_the_way = x->transport->may_round && call->op == TUTTI_SUM &&
-                             call->element_size == 2 && call->order != TUTTI_ORDER_SERIAL;
-    x->accumulators = call->op && call->op != TUTTI_CUSTOM && !rounds_on_the_way;
-    x->accumulator_size =
-        x->accumulators ? type_accumulator_size(call->type, call->op) : call->element_size;
-    x->copies_input = x->accumulator_size != call->element_size || call->op == TUTTI_SCALED_SUM ||
-                      call->needs_input_copy;
-    x->lends_output =
-        call->collective == TUTTI_REDUCE && x->plan->rank != call->root && x->plan->blocks > 1;
+    const layout_t *layout = &runner->layout;
+    span_t from = layout_user_span(layout, &layout->args->src, slot->fragment.index, block);
+    if (from.count == 0)
+        return true;
+    place_t place = input(block);
+    span_t to = layout_locate(layout, &slot->fragment, &place, 0);
+    if (!has_built_in_op(layout->args))
+        return copy_block(runner, slot, to, from.address, layout->plan->blocks);
+    runner->sources[0] = from.address;
+    return apply_op(runner, to, 1, false, true);
 }
 
-static void choose_fragments(plan_runner_t *x)
+/* Whether the copies that were just made have to be repeated for their next piece. */
+static bool take_next_piece(pipeline_slot_t *slot)
 {
-    const tutti_args_t *call = x->call;
-    size_t longest = max_size(call->src.count, call->dst.count);
-    if (collective_traits[call->collective].is_vector)
-        longest = divide_up(longest, (size_t)x->plan->blocks);
-    x->slice = longest;
-    x->fragment_count = 1;
-    size_t max_bytes = runner_slice_bytes(&x->transport->link, x->plan->blocks, x->plan->radix);
-    if (longest * x->accumulator_size > max_bytes &&
-        !collective_traits[call->collective].sizes_are_pairwise) {
-        /* Equal slices: a short last one would cost as many rounds as a full one. */
-        x->fragment_count = divide_up(longest, max_size(max_bytes / x->accumulator_size, 1));
-        x->slice = divide_up(longest, x->fragment_count);
+    bool repeats = slot->has_next_piece;
+    slot->piece = repeats ? slot->piece + 1 : 0;
+    slot->has_next_piece = false;
+    return repeats;
+}
+
+/* ---- The states of a pipeline slot ---- */
+
+static bool fragments_remain(const plan_runner_t *runner)
+{
+    return runner->fragments_started < runner->layout.fragments.count;
+}
+
+static next_t test_messages(plan_runner_t *runner, pipeline_slot_t *slot)
+{
+    if (messages_test(&slot->messages)) {
+        runner->failed_slot = (int)(slot - pipeline_of(runner));
+        return NEXT_FAILURE;
     }
+    return slot->messages.done == slot->messages.count ? NEXT_STATE : NEXT_WAKE;
 }
 
-tutti_status_t runner_start(plan_runner_t *x, tutti_task_t *task)
+/* Once the executor is done with the slot's memory. A round without steps ends the fragment. */
+static next_t post_round(plan_runner_t *runner, pipeline_slot_t *slot)
 {
-    x->task = task;
-    x->call = task->args;
-    x->problem = NULL;
-    x->next_fragment = 0;
-    x->slot_count = 0;
-    choose_types(x);
-    choose_fragments(x);
-    if (open_pipeline(x))
-        return runner_test(x);
-    x->problem = "there is no memory for scratch space";
-    return TUTTI_ERR_NO_MEMORY;
+    if (slot->first_step == slot->end_step) {
+        slot->state = SLOT_IDLE;
+        runner->fragments_finished++;
+        return fragments_remain(runner) ? NEXT_CALL : NEXT_WAKE;
+    }
+    slot->state = SLOT_TRANSFERRING;
+    messages_post(&slot->messages, runner->task->transport);
+    return NEXT_STATE;
 }
 
-tutti_status_t runner_test(plan_runner_t *x)
+static next_t begin_round(plan_runner_t *runner, pipeline_slot_t *slot)
 {
-    bool busy = false;
-    for (int i = 0; i < x->slot_count; i++) {
-        tutti_status_t status = advance(x, &x->pipeline[i]);
-        if (status < 0) {
-            runner_cancel(x);
-            return status;
+    const plan_t *plan = runner->layout.plan;
+    int first = slot->end_step;
+    int end = first;
+    while (end < plan->step_count && plan->steps[end].round == plan->steps[first].round)
+        end++;
+    slot->first_step = first;
+    slot->end_step = end;
+    if (end > first) {
+        messages_prepare(&slot->messages, runner->task, &runner->layout, &slot->fragment,
+                         &plan->steps[first], &plan->steps[end]);
+        if (!copy_bounce_buffers(runner, slot, STEP_SEND))
+            return NEXT_FAILURE;
+    }
+    if (!runner->unrecorded)
+        return post_round(runner, slot);
+    runner->problem = runner->executor->record(runner->task->stream, event_of(runner, slot));
+    if (runner->problem)
+        return NEXT_FAILURE;
+    runner->unrecorded = false;
+    slot->state = SLOT_AWAITING_EXECUTOR;
+    return NEXT_STATE;
+}
+
+static next_t start_fragment(plan_runner_t *runner, pipeline_slot_t *slot)
+{
+    if (!fragments_remain(runner))
+        return NEXT_WAKE;
+    runner->task->progressed = true;
+    slot->fragment.index = runner->fragments_started++;
+    slot->end_step = 0;
+    if (!runner->layout.copies_input)
+        return begin_round(runner, slot);
+    slot->state = SLOT_COPYING_INPUT;
+    return NEXT_STATE;
+}
+
+static next_t copy_input(plan_runner_t *runner, pipeline_slot_t *slot)
+{
+    runner->task->progressed = true;
+    for (int block = 0; block < runner->layout.plan->blocks; block++)
+        if (!copy_input_block(runner, slot, block))
+            return NEXT_FAILURE;
+    return take_next_piece(slot) ? NEXT_CALL : begin_round(runner, slot);
+}
+
+static next_t await_executor(plan_runner_t *runner, pipeline_slot_t *slot)
+{
+    bool reached = false;
+    runner->problem = runner->executor->query(*event_of(runner, slot), &reached);
+    if (runner->problem)
+        return NEXT_FAILURE;
+    if (!reached)
+        return NEXT_CALL;
+    runner->task->progressed = true;
+    return post_round(runner, slot);
+}
+
+static next_t reduce_round(plan_runner_t *runner, pipeline_slot_t *slot)
+{
+    const step_t *steps = runner->layout.plan->steps;
+    runner->task->progressed = true;
+    for (const step_t *step = &steps[slot->first_step]; step < &steps[slot->end_step]; step++)
+        for (int i = 0; step->kind == STEP_REDUCE && i < step->count; i++)
+            if (!reduce_block(runner, slot, step, i))
+                return NEXT_FAILURE;
+    return take_next_piece(slot) ? NEXT_CALL : begin_round(runner, slot);
+}
+
+static next_t await_messages(plan_runner_t *runner, pipeline_slot_t *slot)
+{
+    next_t next = test_messages(runner, slot);
+    if (next != NEXT_STATE)
+        return next;
+    slot->state = SLOT_REDUCING;
+    return copy_bounce_buffers(runner, slot, STEP_RECEIVE) ? NEXT_STATE : NEXT_FAILURE;
+}
+
+/* Takes the slot as far as it can go within one fragment. */
+static next_t advance_slot(plan_runner_t *runner, pipeline_slot_t *slot)
+{
+    next_t next = NEXT_STATE;
+    while (next == NEXT_STATE)
+        switch (slot->state) {
+        case SLOT_IDLE:
+            next = start_fragment(runner, slot);
+            break;
+        case SLOT_COPYING_INPUT:
+            next = copy_input(runner, slot);
+            break;
+        case SLOT_AWAITING_EXECUTOR:
+            next = await_executor(runner, slot);
+            break;
+        case SLOT_TRANSFERRING:
+            next = await_messages(runner, slot);
+            break;
+        case SLOT_REDUCING:
+            next = reduce_round(runner, slot);
+            break;
         }
-        busy |= status == TUTTI_IN_PROGRESS;
+    return next;
+}
+
+/* What advance_slot would come to first, without doing any work. */
+static next_t inspect_slot(plan_runner_t *runner, pipeline_slot_t *slot)
+{
+    if (slot->state == SLOT_IDLE && !fragments_remain(runner))
+        return NEXT_WAKE;
+    return slot->state == SLOT_TRANSFERRING ? test_messages(runner, slot) : NEXT_CALL;
+}
+
+/* Works on the first slot that can go on. The slots take turns at being looked at first. */
+static next_t advance_pipeline(plan_runner_t *runner)
+{
+    next_t pipeline = NEXT_WAKE;
+    for (int i = 0, at = runner->next_slot; i < runner->slot_count; i++) {
+        pipeline_slot_t *slot = &pipeline_of(runner)[at];
+        at = at + 1 < runner->slot_count ? at + 1 : 0;
+        next_t next;
+        if (i > 0 && runner->task->progressed) {
+            next = inspect_slot(runner, slot);
+        } else {
+            next = advance_slot(runner, slot);
+            runner->next_slot = at;
+        }
+        if (next == NEXT_FAILURE)
+            return next;
+        if (next != NEXT_WAKE)
+            pipeline = NEXT_CALL;
     }
-    if (busy || x->next_fragment < x->fragment_count)
-        return TUTTI_IN_PROGRESS;
-    return_workspace(x);
+    return pipeline;
+}
+
+/* ---- Setting up ---- */
+
+static const char *find_device(const tutti_args_t *args, const tutti_services_t *services,
+                               device_t *device)
+{
+    *device = (device_t){services->memory(args->memory), services->executor(args->memory), -1};
+    const tutti_executor_ops_t *executor = device->executor;
+    ASSERT(device->memory && executor);
+    if (args->op == TUTTI_CUSTOM && (messages_need_bounce_buffers(args) || executor->record))
+        return "a custom reduction needs host memory";
+    const char *address = args->dst.base ? args->dst.base : args->src.base;
+    if (!executor->enter || !address)
+        return NULL;
+    const char *problem = executor->enter(address, &device->index);
+    if (!problem)
+        executor->leave();
+    return problem;
+}
+
+static size_t choose_slot_count(const layout_t *layout, size_t slot_bytes)
+{
+    if (layout->fragments.count == 1)
+        return 1;
+    size_t in_memory = max_size(WORKSPACE_BYTES / max_size(slot_bytes, 1), 1);
+    size_t in_cache = max_size(IN_FLIGHT_BYTES / (layout->fragments.slice * layout->wire_size), 2);
+    return min_size(min_size(layout->fragments.count, MAX_PIPELINE_SLOTS),
+                    min_size(in_memory, in_cache));
+}
+
+static size_t whole_lines(size_t bytes)
+{
+    return (bytes + CACHE_LINE - 1) & ~(size_t)(CACHE_LINE - 1);
+}
+
+/* Takes the next `bytes` of a workspace. A part that is empty may have no memory behind it. */
+static void *carve(char **cursor, size_t bytes)
+{
+    char *start = *cursor;
+    if (bytes > 0)
+        *cursor += bytes;
+    return start;
+}
+
+/* The workspace begins with the pipeline slots and `sources`. Each slot's messages, pieces and
+ * bounce buffer follow; so does its fragment's memory, unless that has to be on the device. */
+static const char *open_pipeline(plan_runner_t *runner, const device_t *device,
+                                 workspace_pool_t *pool)
+{
+    const layout_t *layout = &runner->layout;
+    const plan_t *plan = layout->plan;
+    bool on_device = messages_need_bounce_buffers(layout->args);
+    size_t blocks = (size_t)plan->max_round_blocks;
+    size_t messages = whole_lines((size_t)plan->max_round_transfers * sizeof(message_t));
+    size_t pieces = whole_lines(blocks * sizeof(struct iovec));
+    size_t bounce =
+        on_device ? whole_lines(blocks * layout->fragments.slice * layout->wire_size) : 0;
+    fragment_bytes_t bytes = layout_fragment_bytes(layout);
+    size_t scratch = whole_lines(bytes.scratch);
+    size_t input_copy = whole_lines(bytes.input_copy);
+    size_t private_output = whole_lines(bytes.private_output);
+    size_t fragment = scratch + input_copy + private_output;
+    size_t slot_bytes = messages + pieces + bounce + fragment;
+
+    size_t count = choose_slot_count(layout, slot_bytes);
+    size_t slots = whole_lines(count * sizeof(pipeline_slot_t));
+    size_t sources = whole_lines(((size_t)plan->source_count + 1) * sizeof(void *));
+    size_t device_bytes = on_device ? count * fragment : 0;
+    size_t host_bytes = slots + sources + count * slot_bytes - device_bytes;
+    const char *problem =
+        workspace_take(pool, device, host_bytes, device_bytes, &runner->workspace);
+    if (problem)
+        return problem;
+
+    char *host_cursor = runner->workspace->on_host + slots;
+    char *device_cursor = runner->workspace->on_device;
+    char **fragment_cursor = on_device ? &device_cursor : &host_cursor;
+    runner->sources = carve(&host_cursor, sources);
+    runner->slot_count = (int)count;
+    for (size_t i = 0; i < count; i++) {
+        pipeline_slot_t *slot = &pipeline_of(runner)[i];
+        *slot = (pipeline_slot_t){.state = SLOT_IDLE};
+        slot->messages.list = carve(&host_cursor, messages);
+        slot->messages.pieces = carve(&host_cursor, pieces);
+        slot->messages.bounce_buffers = carve(&host_cursor, bounce);
+        slot->fragment.scratch = carve(fragment_cursor, scratch);
+        slot->fragment.input_copy = carve(fragment_cursor, input_copy);
+        slot->fragment.private_output = carve(fragment_cursor, private_output);
+    }
+    ASSERT(host_cursor == runner->workspace->on_host + host_bytes);
+    return NULL;
+}
+
+/* ---- A run ---- */
+
+tutti_status_t runner_init(plan_runner_t *runner, tutti_task_t *task, const plan_t *plan,
+                           const tutti_services_t *services, workspace_pool_t *pool,
+                           const char **problem)
+{
+    device_t device;
+    if ((*problem = find_device(task->args, services, &device)))
+        return TUTTI_ERR_UNSUPPORTED;
+    *runner = (plan_runner_t){.task = task, .executor = device.executor};
+    layout_init(&runner->layout, task->args, plan, task->transport);
+    if ((*problem = open_pipeline(runner, &device, pool)))
+        return TUTTI_ERR_NO_MEMORY;
     return TUTTI_OK;
 }
 
-void runner_cancel(plan_runner_t *x)
+static tutti_status_t describe_failure(const plan_runner_t *runner, runner_failure_t *failure)
 {
-    for (pipeline_slot_t *slot = x->pipeline; slot < x->pipeline + x->slot_count; slot++)
-        for (int i = slot->transfers_done; i < slot->transfer_count; i++)
-            x->transport->cancel(x->transport->self, &slot->transfers[i]);
-    x->slot_count = 0;
-    return_workspace(x);
+    const layout_t *layout = &runner->layout;
+    failure->problem = runner->problem;
+    if (runner->problem)
+        return TUTTI_ERR_SYSTEM;
+    pipeline_slot_t *slot = &pipeline_of(runner)[runner->failed_slot];
+    const message_t *message = messages_test(&slot->messages);
+    tutti_transfer_t *transfer = &failure->transfer;
+    *transfer = message->transfer;
+    if (traits_of(layout->args)->sizes_are_pairwise) {
+        /* The caller knows the sizes of blocks, and nothing of their fragments. */
+        transfer->peer_bytes += slot->fragment.index * layout->fragments.slice;
+        transfer->bytes = layout_pairwise_length(layout, message->step);
+    }
+    return transfer->status;
+}
+
+static bool has_finished(const plan_runner_t *runner)
+{
+    return runner->fragments_finished == runner->layout.fragments.count;
+}
+
+tutti_status_t runner_progress(plan_runner_t *runner, runner_failure_t *failure)
+{
+    if (UNLIKELY(runner->cancelled)) {
+        runner->task->sleeps = true;
+        return TUTTI_IN_PROGRESS;
+    }
+    const device_t *device = &runner->workspace->device;
+    next_t next = NEXT_FAILURE;
+    runner->problem = device_enter(device);
+    if (!runner->problem) {
+        next = advance_pipeline(runner);
+        device_leave(device);
+    }
+    if (UNLIKELY(next == NEXT_FAILURE)) {
+        tutti_status_t status = describe_failure(runner, failure);
+        runner_cancel(runner);
+        return status;
+    }
+    if (has_finished(runner))
+        return TUTTI_OK;
+    runner->task->sleeps = next == NEXT_WAKE;
+    return TUTTI_IN_PROGRESS;
+}
+
+void runner_cancel(plan_runner_t *runner)
+{
+    if (runner->cancelled)
+        return;
+    runner->cancelled = true;
+    bool executor_has_work = runner->unrecorded;
+    for (int at = 0; at < runner->slot_count; at++) {
+        pipeline_slot_t *slot = &pipeline_of(runner)[at];
+        executor_has_work |= slot->state == SLOT_AWAITING_EXECUTOR;
+        if (slot->state == SLOT_TRANSFERRING)
+            messages_cancel(&slot->messages, runner->task->transport);
+    }
+    if (executor_has_work)
+        workspace_drain(runner->workspace, runner->task->stream);
+}
+
+void runner_finalize(plan_runner_t *runner, workspace_pool_t *pool)
+{
+    ASSERT(runner->cancelled || runner->fragments_started == runner->fragments_finished);
+    workspace_give(pool, runner->workspace);
 }

@@ -1,61 +1,64 @@
-/* Runs a plan over a transport and a memory.
+/* Runs a plan for one task, over any transport and any pair of memory and executor tables.
  *
- * The call is cut into fragments, each a slice of every block, and a few of them go through the
- * plan at once in pipeline slots. Transfers then overlap reductions, and scratch does not grow with
- * the call. */
+ * A few of the call's fragments (layout.h) go through the plan at once, each in a pipeline slot.
+ * Transfers then overlap reductions, and scratch does not grow with the call.
+ *
+ * States of a pipeline slot:
+ *
+ *   IDLE -> COPYING_INPUT -> AWAITING_EXECUTOR -> TRANSFERRING -> REDUCING
+ *    ^                          |        ^                           |
+ *    +---- no round is left ----+        +------- next round --------+
+ *
+ * COPYING_INPUT is skipped unless the layout copies the input, and AWAITING_EXECUTOR unless an
+ * asynchronous executor was given work.
+ *
+ * Messages (messages.h): one for each send step and fragment, tagged with the call's sequence
+ * number and the fragment's index.
+ *
+ * Invariants:
+ * - Fragments start in order, so the oldest unfinished one is in flight on every rank.
+ * - The transport and the executor never have the same slot's memory at once: a round's transfers
+ *   are posted after the executor has passed an event, and reduced after they have all ended.
+ * - The runner dereferences the call's memory only to apply a custom reducer.
+ * - One call of runner_progress works on one fragment, or on one piece of a copy that is longer.
+ *
+ * Ordering: all executor work goes on the task's stream, and is done in that order. */
 #ifndef PLAN_RUNNER_H
 #define PLAN_RUNNER_H
 
-#include "plan/plan.h"
+#include "plan/layout.h"
+#include "plan/workspace.h"
 
-enum { PIPELINE_SLOTS = 4 };
-
+/* The fields are runner.c's own. They are here so that a task can hold a runner. */
 typedef struct {
-    char *base;
-    size_t bytes;
-} workspace_t;
-
-typedef struct {
-    size_t fragment;
-    int first_step, end_step; /* the round in flight */
-    int transfer_count, transfers_done;
-    bool busy;
-    tutti_transfer_t *transfers;
-    struct iovec *pieces;
-    char *scratch, *own_input, *own_output;
-} pipeline_slot_t;
-
-typedef struct {
-    /* Set by the caller before runner_start. */
-    const plan_t *plan;
-    const tutti_transport_t *transport;
-    const tutti_executor_ops_t *executor;
-    const tutti_group_t *group;
-    workspace_t *spare; /* where a large workspace waits between calls; shared by many executors */
-
-    /* After a failure: the transfer that failed, or else what went wrong. */
-    tutti_transfer_t failed;
-    const char *problem;
-
     tutti_task_t *task;
-    const tutti_args_t *call;
-    size_t slice; /* elements of a block in one fragment */
-    size_t fragment_count, next_fragment;
-    size_t accumulator_size;
-    bool accumulators, copies_input, lends_output;
-    int slot_count;
-    pipeline_slot_t pipeline[PIPELINE_SLOTS];
-    const void **sources;
-    workspace_t workspace;
+    layout_t layout;
+    workspace_t *workspace; /* has the pipeline slots, and all that they point to */
+    const tutti_executor_ops_t *executor;
+    const void **sources; /* of one local reduction */
+    size_t fragments_started, fragments_finished;
+    int slot_count, next_slot;
+    bool unrecorded; /* an asynchronous executor has work that no event follows yet */
+    bool cancelled;
+    const char *problem;
+    int failed_slot; /* that has a failed message */
 } plan_runner_t;
 
-/* The bytes of one block in one fragment. It depends only on what all ranks know alike. */
-size_t runner_slice_bytes(const tutti_link_t *link, int blocks, int radix);
+/* Why a run has failed: `problem`, or if that is NULL, `transfer`. */
+typedef struct {
+    const char *problem;
+    tutti_transfer_t transfer;
+} runner_failure_t;
 
-/* Once either returns anything but TUTTI_IN_PROGRESS, the runner has let go of the call. */
-tutti_status_t runner_start(plan_runner_t *runner, tutti_task_t *task);
-tutti_status_t runner_test(plan_runner_t *runner);
+/* After an error, there is nothing to finalize. */
+tutti_status_t runner_init(plan_runner_t *runner, tutti_task_t *task, const plan_t *plan,
+                           const tutti_services_t *services, workspace_pool_t *pool,
+                           const char **problem);
+/* Sets the task's `progressed` and `sleeps`. On an error it fills in `failure` and cancels the run.
+ * A cancelled run stays in progress, and sleeps. */
+tutti_status_t runner_progress(plan_runner_t *runner, runner_failure_t *failure);
+/* Harmless if the run has ended or was cancelled before. */
 void runner_cancel(plan_runner_t *runner);
-void runner_free(plan_runner_t *runner);
+void runner_finalize(plan_runner_t *runner, workspace_pool_t *pool);
 
 #endif
