@@ -18,7 +18,7 @@ enum { HIERARCHY_PHASES = 3 };
 /* What goes through the phases at a time. Between two hosts, 1 to 4 MiB were equally fast. */
 #define HIERARCHY_FRAGMENT_BYTES ((size_t)2 << 20)
 
-/* The way between domains. */
+/* The link between domains. */
 typedef struct {
     tutti_link_t link;
     int capacity; /* how many of a domain's ranks can use it at once at full speed */
@@ -44,8 +44,7 @@ bool hierarchy_measure(hierarchy_t *hierarchy, tutti_collective_t collective,
 /* The link as each of that many ranks of a domain sees it when they all use it. */
 tutti_link_t hierarchy_shared_link(const crossing_t *crossing, int sharers);
 
-/* The plan that a phase would run for one fragment of a call, with that fragment's size and time.
- */
+/* The plan that a phase would run for one fragment of a call, with the fragment's size and time. */
 const cost_entry_t *hierarchy_phase_cost(const hierarchy_t *hierarchy, const phase_t *phase,
                                          size_t call_bytes, size_t *bytes, double *seconds);
 double hierarchy_fragments(const hierarchy_t *hierarchy, size_t call_bytes);

@@ -19,20 +19,21 @@ typedef struct {
 } pair_t;
 
 typedef struct {
-    cell_t *cells;        /* input, output, scratch */
-    int first, end;       /* its steps of this round */
-    unsigned char *heard; /* barrier: the ranks known to have arrived, before and after the round */
+    cell_t *cells;  /* input, output, scratch */
+    int first, end; /* its steps of this round */
+    unsigned char
+        *arrived; /* barrier: the ranks known to have arrived, before and after the round */
 } rank_t;
 
 typedef struct {
     const plan_t *plans;
-    const collective_traits_t *info;
+    const collective_traits_t *traits;
     int size, blocks, round;
     bool in_place;
     rank_t *ranks;
     int first_reduction, reduction_count, reduction_capacity;
     pair_t *reductions;
-    int *index;     /* a hash table of reduce numbers, twice the capacity */
+    int *index;     /* a hash table of the reductions' numbers, twice the capacity */
     int *next_send; /* for each pair of ranks, where to go on looking for a send */
     int *stack, *seen;
     tutti_reason_t *reason;
@@ -77,10 +78,19 @@ static cell_t *cell_at(const proof_t *proof, int rank, place_t place, int i)
     return &cells[(place.buffer == PLAN_OUTPUT && !proof->in_place ? proof->blocks : 0) + block];
 }
 
+static bool is_per_rank(shape_t shape)
+{
+    return shape == SHAPE_BLOCKS || shape == SHAPE_VARYING;
+}
+
+static bool is_alltoall(const collective_traits_t *traits)
+{
+    return is_per_rank(traits->src) && is_per_rank(traits->dst);
+}
+
 static bool has_block(const proof_t *proof, int rank, int block, shape_t shape, used_by_t users)
 {
-    bool whole = collective_traits[proof->plans->collective].is_vector || shape == SHAPE_BLOCKS ||
-                 shape == SHAPE_VARYING;
+    bool whole = proof->traits->is_vector || is_per_rank(shape);
     return collective_uses(users, rank, proof->plans->root) && (whole || block == rank);
 }
 
@@ -91,22 +101,16 @@ static bool may_write(proof_t *proof, int rank, place_t place, int i)
     if (place.buffer == PLAN_INPUT || (collective == TUTTI_BROADCAST && rank == proof->plans->root))
         return fault(proof, rank, "round %d writes its input", proof->round);
     if (place.buffer == PLAN_OUTPUT && collective != TUTTI_REDUCE &&
-        !has_block(proof, rank, block, proof->info->dst, proof->info->dst_users))
+        !has_block(proof, rank, block, proof->traits->dst, proof->traits->dst_users))
         return fault(proof, rank, "round %d writes block %d of an output that has none",
                      proof->round, block);
     return true;
 }
 
-static bool is_alltoall(const proof_t *proof)
-{
-    return proof->plans->collective == TUTTI_ALLTOALL ||
-           proof->plans->collective == TUTTI_ALLTOALLV;
-}
-
 /* Only the blocks of an alltoall change their numbers, and then their sizes agree by contract. */
 static bool same_blocks(const proof_t *proof, place_t a, place_t b)
 {
-    return a.block == b.block || is_alltoall(proof);
+    return a.block == b.block || is_alltoall(proof->traits);
 }
 
 static const step_t *take_send(proof_t *proof, int from, int to)
@@ -131,9 +135,9 @@ static bool run_receive(proof_t *proof, int rank, const step_t *step)
     if (send->count != step->count || !same_blocks(proof, send->place, step->place))
         return fault(proof, rank, "round %d expects other blocks than rank %d sends", round,
                      step->peer);
-    if (proof->info->reduces &&
+    if (proof->traits->reduces &&
         (send->place.buffer == PLAN_OUTPUT) != (step->place.buffer == PLAN_OUTPUT))
-        return fault(proof, rank, "round %d mixes up a partial and a finished result", round);
+        return fault(proof, rank, "round %d mixes up an accumulator and a finished result", round);
     for (int i = 0; i < step->count; i++) {
         cell_t *to = cell_at(proof, rank, step->place, i);
         if (!may_write(proof, rank, step->place, i))
@@ -143,9 +147,9 @@ static bool run_receive(proof_t *proof, int rank, const step_t *step)
         to->written_in = round + 1;
         to->value = cell_at(proof, step->peer, send->place, i)->value;
     }
-    unsigned char *heard = proof->ranks[rank].heard;
-    for (int other = 0; heard && other < proof->size; other++)
-        heard[proof->size + other] |= proof->ranks[step->peer].heard[other];
+    unsigned char *arrived = proof->ranks[rank].arrived;
+    for (int other = 0; arrived && other < proof->size; other++)
+        arrived[proof->size + other] |= proof->ranks[step->peer].arrived[other];
     return true;
 }
 
@@ -163,17 +167,17 @@ static bool note_send(proof_t *proof, int rank, const step_t *step)
 static bool run_reduce(proof_t *proof, int rank, const step_t *step)
 {
     const place_t *sources = &proof->plans[rank].sources[step->first_source];
-    if (step->source_count != 1 && !proof->info->reduces)
-        return fault(proof, rank, "round %d folds in a collective that has no op", proof->round);
+    if (step->source_count != 1 && !proof->traits->reduces)
+        return fault(proof, rank, "round %d reduces in a collective that has no op", proof->round);
     for (int i = 0; i < step->count; i++) {
         int value = 0;
         for (int s = 0; s < step->source_count; s++) {
             int next = cell_at(proof, rank, sources[s], i)->value;
             if (!next || !same_blocks(proof, sources[s], step->place))
-                return fault(proof, rank, "round %d folds something unwritten, or another block",
+                return fault(proof, rank, "round %d reduces something unwritten, or another block",
                              proof->round);
-            if (proof->info->reduces && sources[s].buffer == PLAN_OUTPUT)
-                return fault(proof, rank, "round %d folds a finished result", proof->round);
+            if (proof->traits->reduces && sources[s].buffer == PLAN_OUTPUT)
+                return fault(proof, rank, "round %d reduces a finished result", proof->round);
             value = s ? reduce_values(proof, value, next) : next;
         }
         if (!may_write(proof, rank, step->place, i))
@@ -212,8 +216,8 @@ static bool run_round(proof_t *proof)
         state->first = state->end;
         while (state->end < plan->step_count && plan->steps[state->end].round == proof->round)
             state->end++;
-        if (state->heard)
-            memcpy(state->heard, state->heard + proof->size, (size_t)proof->size);
+        if (state->arrived)
+            memcpy(state->arrived, state->arrived + proof->size, (size_t)proof->size);
     }
     long sends = 0;
     long receives = 0;
@@ -238,7 +242,7 @@ static bool check_reduction(proof_t *proof, int rank, int block, int value, tutt
             if (depth >= proof->size)
                 return fault(proof, rank, "block %d has too many contributions", block);
             if (order == TUTTI_ORDER_SERIAL && pair.right >= proof->first_reduction)
-                return fault(proof, rank, "block %d is not folded serially", block);
+                return fault(proof, rank, "block %d is not reduced serially", block);
             proof->stack[depth++] = pair.right;
             proof->stack[depth++] = pair.left;
             continue;
@@ -249,7 +253,7 @@ static bool check_reduction(proof_t *proof, int rank, int block, int value, tutt
                          "block %d has a contribution of rank %d that is wrong or doubled", block,
                          source);
         if (order != TUTTI_ORDER_ANY && source != found)
-            return fault(proof, rank, "block %d is not folded in rank order", block);
+            return fault(proof, rank, "block %d is not reduced in rank order", block);
         found++;
     }
     return found == wanted ||
@@ -258,11 +262,9 @@ static bool check_reduction(proof_t *proof, int rank, int block, int value, tutt
 
 static int expected_copy(const proof_t *proof, int rank, int block)
 {
-    if (is_alltoall(proof))
+    if (is_alltoall(proof->traits))
         return leaf(proof, block, rank);
-    bool from_root =
-        proof->plans->collective == TUTTI_BROADCAST || proof->info->src_users == USED_BY_ROOT;
-    return leaf(proof, from_root ? proof->plans->root : block, block);
+    return leaf(proof, proof->traits->from_root ? proof->plans->root : block, block);
 }
 
 static bool check_result(proof_t *proof, int rank, tutti_order_t order)
@@ -270,11 +272,11 @@ static bool check_result(proof_t *proof, int rank, tutti_order_t order)
     const rank_t *state = &proof->ranks[rank];
     if (state->end != proof->plans[rank].step_count)
         return fault(proof, rank, "its steps are not in the order of their rounds");
-    if (state->heard)
-        return !memchr(state->heard + proof->size, 0, (size_t)proof->size) ||
+    if (state->arrived)
+        return !memchr(state->arrived + proof->size, 0, (size_t)proof->size) ||
                fault(proof, rank, "it leaves before all have arrived");
     for (int block = 0; block < proof->blocks; block++) {
-        if (!has_block(proof, rank, block, proof->info->dst, proof->info->dst_users))
+        if (!has_block(proof, rank, block, proof->traits->dst, proof->traits->dst_users))
             continue;
         int value = cell_at(proof, rank, output(block), 0)->value;
         if (!value)
@@ -282,7 +284,7 @@ static bool check_result(proof_t *proof, int rank, tutti_order_t order)
         if (proof->plans->collective == TUTTI_ALLREDUCE && rank > 0) {
             if (value != cell_at(proof, 0, output(block), 0)->value)
                 return fault(proof, rank, "block %d differs from rank 0's", block);
-        } else if (proof->info->reduces) {
+        } else if (proof->traits->reduces) {
             if (!check_reduction(proof, rank, block, value, order))
                 return false;
         } else if (value != expected_copy(proof, rank, block)) {
@@ -299,14 +301,14 @@ static bool set_up_rank(proof_t *proof, int rank)
     if (plan->blocks != proof->blocks || plan->rounds != proof->plans->rounds)
         return fault(proof, rank, "it counts blocks or rounds differently from rank 0");
     state->cells = calloc(2 * (size_t)plan->blocks + (size_t)plan->slots, sizeof(cell_t));
-    if (plan->collective == TUTTI_BARRIER && (state->heard = calloc(2, (size_t)proof->size)))
-        state->heard[proof->size + rank] = 1;
-    if (!state->cells || (plan->collective == TUTTI_BARRIER && !state->heard))
+    if (plan->collective == TUTTI_BARRIER && (state->arrived = calloc(2, (size_t)proof->size)))
+        state->arrived[proof->size + rank] = 1;
+    if (!state->cells || (plan->collective == TUTTI_BARRIER && !state->arrived))
         return fault(proof, rank, "out of memory");
     bool broadcast = plan->collective == TUTTI_BROADCAST;
     for (int block = 0; block < plan->blocks; block++)
-        if (has_block(proof, rank, block, proof->info->src,
-                      broadcast ? USED_BY_ROOT : proof->info->src_users))
+        if (has_block(proof, rank, block, proof->traits->src,
+                      broadcast ? USED_BY_ROOT : proof->traits->src_users))
             cell_at(proof, rank, broadcast ? output(block) : input(block), 0)->value =
                 leaf(proof, rank, block);
     return true;
@@ -316,7 +318,7 @@ static bool prove(const plan_t *plans, tutti_order_t order, bool in_place, tutti
 {
     size_t size = (size_t)plans->size;
     proof_t proof = {.plans = plans,
-                     .info = &collective_traits[plans->collective],
+                     .traits = &collective_traits[plans->collective],
                      .size = plans->size,
                      .blocks = plans->blocks,
                      .in_place = in_place,
@@ -345,7 +347,7 @@ static bool prove(const plan_t *plans, tutti_order_t order, bool in_place, tutti
         proven = check_result(&proof, rank, order);
     for (size_t rank = 0; proof.ranks && rank < size; rank++) {
         free(proof.ranks[rank].cells);
-        free(proof.ranks[rank].heard);
+        free(proof.ranks[rank].arrived);
     }
     free(proof.ranks);
     free(proof.reductions);
@@ -358,10 +360,9 @@ static bool prove(const plan_t *plans, tutti_order_t order, bool in_place, tutti
 
 bool verify_plans(const plan_t *plans, tutti_order_t order, tutti_reason_t *reason)
 {
-    /* For these the runner reads a copy of the input when the call is in place. */
-    bool copied =
-        TUTTI_BIT(plans->collective) & (TUTTI_BIT(TUTTI_SCAN) | TUTTI_BIT(TUTTI_EXSCAN) |
-                                        TUTTI_BIT(TUTTI_ALLTOALL) | TUTTI_BIT(TUTTI_ALLTOALLV));
+    /* In place, the runner gives scans and alltoalls a copy of their input. */
+    const collective_traits_t *traits = &collective_traits[plans->collective];
+    bool copied = traits->is_prefix || is_alltoall(traits);
     return prove(plans, order, false, reason) && (copied || prove(plans, order, true, reason));
 }
 

@@ -15,7 +15,7 @@
 #include "tools/tool.h"
 #include "utils/socket.h"
 
-typedef enum { FINE, NOTE, FAULT } verdict_t;
+typedef enum { FINE, NOTE, FAULT } severity_t;
 
 typedef struct {
     bool json;
@@ -24,8 +24,8 @@ typedef struct {
 } findings_t;
 
 PRINTF_LIKE(4, 5)
-static void report(findings_t *findings, const char *subject, verdict_t verdict, const char *format,
-                   ...)
+static void report(findings_t *findings, const char *subject, severity_t severity,
+                   const char *format, ...)
 {
     static const char *const names[] = {"ok", "note", "FAULT"};
     char text[2048];
@@ -33,14 +33,14 @@ static void report(findings_t *findings, const char *subject, verdict_t verdict,
     va_start(arguments, format);
     vsnprintf(text, sizeof(text), format, arguments);
     va_end(arguments);
-    findings->faults += verdict == FAULT;
+    findings->faults += severity == FAULT;
     if (!findings->json) {
-        buffer_print(&findings->out, "%-6s %-15s %s\n", names[verdict], subject, text);
+        buffer_print(&findings->out, "%-6s %-15s %s\n", names[severity], subject, text);
         return;
     }
     buffer_json(&findings->out,
                 findings->count++ ? ",\n  {\"check\": " : "[\n  {\"check\": ", subject);
-    buffer_json(&findings->out, ", \"result\": ", verdict == FAULT ? "fault" : names[verdict]);
+    buffer_json(&findings->out, ", \"result\": ", severity == FAULT ? "fault" : names[severity]);
     buffer_json(&findings->out, ", \"detail\": ", text);
     buffer_print(&findings->out, "}");
 }
@@ -135,7 +135,7 @@ static void check_interfaces(findings_t *findings)
 
 /* A job of one rank, with the user's settings. */
 static void check_job(findings_t *findings, const char *subject, const char *settings,
-                      verdict_t on_failure)
+                      severity_t on_failure)
 {
     tutti_team_t *world;
     if (tutti_init(TUTTI_OPTIONS(.settings = settings), &world) != TUTTI_OK) {

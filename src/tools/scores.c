@@ -1,4 +1,5 @@
-/* tutti info --scores: the table that the team of all ranks uses, and where its rows come from. */
+/* tutti info --scores: the table that the team of all ranks uses, and where its entries come from.
+ */
 #include "tools/scores.h"
 
 #include <stdlib.h>

@@ -3,7 +3,7 @@
 
 #include <stdbool.h>
 
-/* Joins the job. Without `all`, the text leaves out the rows that no call reaches. */
+/* Joins the job. Without `all`, the text leaves out the entries that no call reaches. */
 int print_scores(bool json, bool all);
 
 #endif

@@ -1,4 +1,4 @@
-/* A barrier in ceil(log_k n) rounds: after each, a rank has heard of k times as many ranks. */
+/* A barrier in ceil(log_k n) rounds: after each, a rank knows of k times as many arrivals. */
 #include "plan/algorithms.h"
 
 void dissemination_barrier(plan_t *plan)

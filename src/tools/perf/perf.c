@@ -311,7 +311,7 @@ int perf_main(int argc, char **argv)
                     tutti_size(wish.trial.team));
     /* A team learns its ranks' GPUs when it is made. */
     tutti_team_t *world = wish.trial.team;
-    trial_memory(&wish.trial);
+    trial_executor(&wish.trial);
     if (wish.trial.memory == TUTTI_MEMORY_CUDA)
         must(tutti_team_split(world, 0, 0, &wish.trial.team, NULL));
     int status = EXIT_SUCCESS;

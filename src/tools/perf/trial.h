@@ -35,14 +35,14 @@ void trial_race(const trial_t *trial, size_t bytes, tutti_team_t *const *teams, 
 /* What turns bytes per second into the figure that is comparable between team sizes. */
 double trial_bus_factor(const trial_t *trial);
 
-/* Ends the command if there is no such memory. Selects this rank's GPU. */
+/* The executor of the trial's memory, or the command ends. Selects this rank's GPU. */
 const tutti_executor_ops_t *trial_executor(const trial_t *trial);
-/* Ends the command on a problem, and waits for the device. */
+/* Ends the command if there is a problem, and else waits for the executor. */
 void trial_synchronise(const tutti_executor_ops_t *executor, const char *problem);
 
 void sort_doubles(double *values, size_t count);
 
-/* tutti perf reduce: the local reduction beside a plain copy. */
+/* tutti perf fold: the local reduction beside a plain copy. */
 int reduce_bench(const trial_t *trial, size_t bytes, bool json);
 /* tutti perf --links. */
 int links_bench(tutti_team_t *team, bool json);

@@ -66,7 +66,7 @@ DEFINE_FLOAT_ORDER(f64v, i64v)
 DEFINE_COMPLEX_PRODUCT(f32v)
 DEFINE_COMPLEX_PRODUCT(f64v)
 
-/* What an op does besides combining, and whether its accumulators are of the accumulator's type. */
+/* What an op does besides combining. With WIDE, accumulators are stored in the working type. */
 enum { PLAIN = 0, WIDE = 1, DIVIDES = 2, SCALES = 4 };
 
 /* A source is often in another core's cache, and the processor's own prefetcher stops at each page.

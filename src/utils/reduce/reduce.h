@@ -1,4 +1,4 @@
-/* Reductions on the processor. reduce_kernels.c is compiled once for each instruction set, and the
+/* Reductions on the processor. kernels.c is compiled once for each instruction set, and the
  * best that the processor has is chosen at run time. All give the same bits, NaN payloads aside. */
 #ifndef UTILS_REDUCE_REDUCE_H
 #define UTILS_REDUCE_REDUCE_H
