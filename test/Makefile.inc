@@ -26,6 +26,7 @@ test_run_jobs_LDFLAGS = -no-install
 include test/fuzz/Makefile.inc
 include test/gpu/Makefile.inc
 include test/jobs/Makefile.inc
+include test/support/plugins/Makefile.inc
 include test/unit/Makefile.inc
 
 EXTRA_DIST += \

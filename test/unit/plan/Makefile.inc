@@ -1,2 +1,6 @@
 test_run_unit_SOURCES += \
-    test/unit/plan/plans.c
+    test/support/plugins/stand_in.c \
+    test/unit/plan/fake_team.c \
+    test/unit/plan/fake_team.h \
+    test/unit/plan/plans.c \
+    test/unit/plan/runner.c

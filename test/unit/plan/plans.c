@@ -4,10 +4,11 @@
 #include "unit.h"
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments declare variables */
-#define FOR_EACH_PLAN(algorithm, collective)                                                \
-    for (const plan_algorithm_t *algorithm = plan_algorithms; algorithm->name; algorithm++) \
-        for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++)      \
-            if (algorithm->collectives & TUTTI_BIT(collective))
+#define FOR_EACH_PLAN(algorithm, collective)                                                       \
+    for (const plan_algorithm_t *algorithm = plan_algorithms; algorithm->name; algorithm++)        \
+        for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) \
+            if (algorithm->collectives & TUTTI_BIT(collective) &&                                  \
+                !collective_traits[collective].point_to_point)
 /* NOLINTEND(bugprone-macro-parentheses) */
 
 static void prove(const plan_algorithm_t *algorithm, tutti_collective_t collective, int size,
@@ -38,7 +39,8 @@ UNIT(plans_are_right_for_a_sample_up_to_1025_ranks)
 {
     uint64_t seed = 0;
     FOR_EACH_PLAN (algorithm, collective) {
-        /* The largest size takes seconds, so one collective stands for the others of its row. */
+        /* The largest size takes seconds, so one collective stands for the others that it serves.
+         */
         if (algorithm->collectives % TUTTI_BIT(collective) == 0)
             prove(algorithm, collective, 1025, ++seed);
         for (int sample = 0; sample < 2; sample++, seed++)
@@ -173,7 +175,9 @@ UNIT(the_model_trades_rounds_for_volume_as_calls_grow)
 UNIT(the_estimates_for_a_large_team_are_close_to_its_real_plans)
 {
     enum { SIZE = 5000 };
-    for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++) {
+    for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) {
+        if (collective_traits[collective].point_to_point)
+            continue;
         cost_menu_t menu;
         assert_true(cost_menu_fill(&menu, collective, SIZE));
         for (const cost_entry_t *entry = menu.entries; entry < menu.entries + menu.count; entry++) {

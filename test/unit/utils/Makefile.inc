@@ -1,3 +1,4 @@
 test_run_unit_SOURCES += \
+    test/unit/utils/hash_table.c \
     test/unit/utils/reduce.c \
     test/unit/utils/text.c
