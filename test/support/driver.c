@@ -9,6 +9,19 @@ typedef struct {
     int count;
 } catalogue_t;
 
+static bool uses_cuda_library(void)
+{
+    return model_gpu.synchronise != NULL;
+}
+
+static unsigned without_point_to_point(unsigned collectives)
+{
+    for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
+        if (collective_traits[collective].point_to_point)
+            collectives &= ~TUTTI_BIT(collective);
+    return collectives;
+}
+
 static void add(catalogue_t *catalogue, const char *name, unsigned collectives,
                 const plan_algorithm_t *plan)
 {
@@ -18,7 +31,7 @@ static void add(catalogue_t *catalogue, const char *name, unsigned collectives,
     catalogue->count += forced == catalogue->list + catalogue->count;
     CHECK(catalogue->count < (int)COUNT_OF(catalogue->list));
     text_format(forced->name, sizeof(forced->name), "%s", name);
-    forced->collectives |= collectives & (TUTTI_BIT(TUTTI_SEND) - 1);
+    forced->collectives |= without_point_to_point(collectives);
 
     bool in_levels = strncmp(name, "hier/", 5) == 0 || strcmp(name, "cuda/leaders") == 0;
     forced->takes_reducers = (plan || in_levels) && !model_gpu.stream;
@@ -27,9 +40,11 @@ static void add(catalogue_t *catalogue, const char *name, unsigned collectives,
         forced->strict[order - 1] |= collectives;
 }
 
-static bool suits_layout(const char *algorithm)
+static bool suits_layout(const char *library, const char *algorithm)
 {
-    if (!model_gpu.stream || strcmp(algorithm, "staged") == 0)
+    if (!uses_cuda_library())
+        return !model_gpu.stream || strcmp(library, "shm") != 0;
+    if (strcmp(algorithm, "staged") == 0)
         return true;
     if (me.layout == TCP)
         return me.hosts && strcmp(algorithm, "leaders") == 0;
@@ -40,7 +55,7 @@ static bool suits_layout(const char *algorithm)
 
 static bool serves_layout(const char *library)
 {
-    if (model_gpu.stream)
+    if (uses_cuda_library())
         return strcmp(library, "cuda") == 0;
     if (me.layout & (SHM | THREADS))
         return strcmp(library, "shm") == 0;
@@ -53,7 +68,7 @@ static void list_library(const tutti_lib_report_t *lib, void *catalogue)
     if (!serves_layout(lib->name))
         return;
     for (const tutti_algorithm_t *own = lib->algorithms; own && own->name; own++)
-        if (suits_layout(own->name))
+        if (suits_layout(lib->name, own->name))
             add(catalogue, text("%s/%s", lib->name, own->name), own->collectives, NULL);
     for (const plan_algorithm_t *plan = plan_algorithms; lib->runs_plans && plan->name; plan++) {
         if (!plan->has_radix)
@@ -71,14 +86,14 @@ void for_each_algorithm(unsigned wanted, void (*visit)(const forced_t *, tutti_c
     for (const forced_t *forced = catalogue.list; forced < catalogue.list + catalogue.count;
          forced++) {
         char rules[2048] = "TUNE=";
-        for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++)
+        for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
             if (forced->collectives & wanted & TUTTI_BIT(collective))
                 text_append(rules, sizeof(rules), "%s:%s;", collective_traits[collective].name,
                             forced->name);
         if (!(forced->collectives & wanted))
             continue;
         OK(join(rules, &me.world));
-        for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++)
+        for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
             if (forced->collectives & wanted & TUTTI_BIT(collective))
                 visit(forced, collective);
         OK(tutti_team_destroy(me.world));
@@ -169,9 +184,9 @@ static void try_types(const forced_t *forced, tutti_collective_t collective)
                     continue;
                 try_call(forced,
                          &(spec_t){collective, type, op,
-                                   variant < 2        ? 13
-                                   : model_gpu.stream ? 20011
-                                                      : 131,
+                                   variant < 2           ? 13
+                                   : uses_cuda_library() ? 20011
+                                                         : 131,
                                    .root = me.size - 1, .placement = hash_mix(seed, 0) % 3,
                                    .commutative = variant / 2,
                                    .flags = variant % 2 ? TUTTI_REPRODUCIBLE : 0, .seed = seed});
@@ -182,8 +197,8 @@ static void try_types(const forced_t *forced, tutti_collective_t collective)
 void try_all_reductions(void)
 {
     unsigned reductions = 0;
-    for (int collective = 0; collective < TUTTI_SEND; collective++)
+    for (int collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
         reductions |= collective_traits[collective].reduces ? TUTTI_BIT(collective) : 0;
-    /* On a GPU all collectives share one kernel. */
-    for_each_algorithm(model_gpu.stream ? TUTTI_BIT(TUTTI_ALLREDUCE) : reductions, try_types);
+    /* In the cuda library all collectives share one kernel. */
+    for_each_algorithm(uses_cuda_library() ? TUTTI_BIT(TUTTI_ALLREDUCE) : reductions, try_types);
 }

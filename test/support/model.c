@@ -33,7 +33,7 @@ _Thread_local model_gpu_t model_gpu;
 
 struct model {
     spec_t spec;
-    const collective_traits_t *info;
+    const collective_traits_t *traits;
     tutti_team_t *team;
     int rank, size;
     size_t element;
@@ -130,7 +130,7 @@ static void reduce_patterns(const model_t *model, int block, pattern_t *result)
 static size_t block_count(const model_t *model, int from, int to)
 {
     const spec_t *spec = &model->spec;
-    if (spec->collective < TUTTI_REDUCE_SCATTERV)
+    if (!collective_traits[spec->collective].has_counts)
         return spec->count;
     int key = spec->collective == TUTTI_ALLGATHERV || spec->collective == TUTTI_GATHERV ? from : to;
     if (spec->collective == TUTTI_ALLTOALLV)
@@ -142,10 +142,10 @@ static size_t block_count(const model_t *model, int from, int to)
 static void lay_out(const model_t *model, view_t *view, bool is_src)
 {
     const spec_t *spec = &model->spec;
-    shape_t shape = is_src ? model->info->src : model->info->dst;
+    shape_t shape = is_src ? model->traits->src : model->traits->dst;
     bool gaps = shape == SHAPE_VARYING && !spec->op && spec->seed % 3 > 0;
     view->blocks = shape == SHAPE_BLOCKS || shape == SHAPE_VARYING ? model->size : 1;
-    view->used = collective_uses(is_src ? model->info->src_users : model->info->dst_users,
+    view->used = collective_uses(is_src ? model->traits->src_users : model->traits->dst_users,
                                  model->rank, spec->root);
     view->counts = must_malloc(2 * (size_t)model->size * sizeof(size_t));
     view->offsets = view->counts + model->size;
@@ -182,7 +182,7 @@ static void allocate(const model_t *model, arena_t *arena, view_t *view)
 static void place_buffers(model_t *model)
 {
     const spec_t *spec = &model->spec;
-    bool src_is_larger = model->info->src == SHAPE_BLOCKS || model->info->src == SHAPE_VARYING;
+    bool src_is_larger = model->traits->src == SHAPE_BLOCKS || model->traits->src == SHAPE_VARYING;
     view_t *larger = src_is_larger ? &model->src : &model->dst;
     view_t *smaller = src_is_larger ? &model->dst : &model->src;
     allocate(model, &model->arenas[0], larger);
@@ -241,7 +241,7 @@ static void describe(const model_t *model)
     text_format(
         me.doing, sizeof(me.doing),
         "%s of %zu x %s, op %s, on %d ranks, root %d, placement %d, supply %d, flags %u, seed %lu",
-        model->info->name, spec->count, type_infos[spec->type].name,
+        model->traits->name, spec->count, type_infos[spec->type].name,
         spec->op ? op_name(spec->op) : "none", model->size, spec->root, spec->placement,
         spec->supply, spec->flags, spec->seed);
 }
@@ -308,8 +308,8 @@ model_t *model_new(tutti_team_t *team, const spec_t *given)
     *model = (model_t){*given, &collective_traits[given->collective], team, tutti_rank(team),
                        .size = tutti_size(team)};
     spec_t *spec = &model->spec;
-    spec->op = model->info->reduces ? spec->op : 0;
-    spec->root = model->info->rooted ? spec->root : 0;
+    spec->op = model->traits->reduces ? spec->op : 0;
+    spec->root = model->traits->rooted ? spec->root : 0;
     spec->type = spec->op == TUTTI_CUSTOM ? TUTTI_UINT8 : spec->type;
     model->reducer = spec->commutative ? (tutti_reducer_t){add_bytes, NULL, 3, true}
                                        : (tutti_reducer_t){compose, NULL, 12, false};
@@ -449,10 +449,20 @@ static size_t draw(uint64_t *state, size_t bound)
     return (*state >> 16) % bound;
 }
 
+static tutti_collective_t draw_collective(uint64_t *state)
+{
+    tutti_collective_t collectives[TUTTI_COLLECTIVE_COUNT];
+    size_t count = 0;
+    for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
+        if (!collective_traits[collective].point_to_point)
+            collectives[count++] = collective;
+    return collectives[draw(state, count)];
+}
+
 spec_t model_random(uint64_t seed, int team_size, size_t max_bytes)
 {
     spec_t spec = {.seed = seed};
-    spec.collective = (tutti_collective_t)draw(&seed, TUTTI_SEND);
+    spec.collective = draw_collective(&seed);
     spec.type = (tutti_type_t)draw(&seed, TYPE_COUNT);
     do
         spec.op = (tutti_op_t)(TUTTI_SUM + draw(&seed, OP_COUNT));

@@ -34,6 +34,7 @@ typedef struct {
     void *stream;
     void *(*allocate)(size_t bytes, bool shareable);
     void (*release)(void *buffer);
+    /* NULL for a device without a stream table, whose calls run the plans and the hierarchy. */
     void (*synchronise)(void);
     bool never_enqueues;
 } model_gpu_t;
