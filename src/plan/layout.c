@@ -1,7 +1,5 @@
 #include "plan/layout.h"
 
-#include "utils/assertion.h"
-
 /* A fragment, times half the radix, stays within this. Its scratch is a small multiple of it. */
 #define FRAGMENT_BYTES (4 * MIB)
 
@@ -23,6 +21,7 @@ void layout_init(layout_t *layout, const tutti_args_t *args, const plan_t *plan,
     layout->plan = plan;
     layout->wire_size = spec.wire.size;
     layout->wire_is_accumulator = spec.wire_is_accumulator;
+    layout->is_vector = traits->is_vector;
     layout->copies_input = spec.converts_input || args->needs_input_copy;
     layout->private_output =
         traits->reduces && traits->to_root && plan->rank != plan->root && plan->blocks > 1;
@@ -30,7 +29,7 @@ void layout_init(layout_t *layout, const tutti_args_t *args, const plan_t *plan,
     layout->unfragmented = traits->sizes_are_pairwise && args->memory == TUTTI_MEMORY_HOST;
 
     size_t longest = max_size(args->src.count, args->dst.count);
-    if (traits->is_vector)
+    if (traits->is_vector && plan->blocks > 1)
         longest = divide_up(longest, (size_t)plan->blocks);
     size_t max_bytes = layout_slice_bytes(&transport->link, plan->blocks, plan->radix);
     if (layout->unfragmented)
@@ -72,61 +71,50 @@ fragment_bytes_t layout_fragment_bytes(const layout_t *layout)
     return bytes;
 }
 
-span_t layout_user_span(const layout_t *layout, const tutti_buffer_t *buffer, size_t fragment,
-                        int block)
+/* Of one of the caller's buffers, whose blocks the fragment enters at element `start`. */
+static block_view_t user_view(const layout_t *layout, const fragment_t *fragment,
+                              const tutti_buffer_t *buffer, size_t start)
+{
+    size_t element_size = layout->args->element_size;
+    block_view_t view = {.offsets = buffer->offsets};
+    if (buffer->base)
+        view.base = buffer->base + start * element_size;
+    if (layout->is_vector)
+        view.stride = fragment->block_length * element_size;
+    else if (buffer->offsets)
+        view.stride = element_size;
+    else if (buffer->per_rank)
+        view.stride = buffer->count * element_size;
+    return view;
+}
+
+void layout_select_fragment(const layout_t *layout, fragment_t *fragment, size_t index)
 {
     const tutti_args_t *args = layout->args;
     size_t slice = layout->fragments.slice;
-    size_t start = fragment * slice;
-    size_t count;
-    if (traits_of(args)->is_vector) {
-        /* A fragment is a stretch of the vector, and is divided into blocks in its turn. */
+    size_t start = index * slice;
+    ASSERT(index < layout->fragments.count);
+    fragment->index = index;
+    if (layout->is_vector) {
         size_t blocks = (size_t)layout->plan->blocks;
-        size_t length = window_length(args->src.count, start * blocks, slice * blocks);
-        size_t each = blocks == 1 ? length : divide_up(length, blocks);
-        count = window_length(length, (size_t)block * each, each);
-        start = start * blocks + (size_t)block * each;
-    } else {
-        count = window_length(tutti_block_count(buffer, block), start, slice);
-        start += tutti_block_offset(buffer, block);
+        start *= blocks;
+        fragment->stretch_length = window_length(args->src.count, start, slice * blocks);
+        fragment->block_length =
+            blocks == 1 ? fragment->stretch_length : divide_up(fragment->stretch_length, blocks);
     }
-    if (count == 0 || !buffer->base)
-        return (span_t){NULL, count};
-    return (span_t){buffer->base + start * args->element_size, count};
-}
-
-span_t layout_locate(const layout_t *layout, const fragment_t *fragment, const place_t *place,
-                     int i)
-{
-    const tutti_args_t *args = layout->args;
-    int block = place->block + i;
-    if (block >= layout->plan->blocks)
-        block -= layout->plan->blocks;
-    ASSERT(block < layout->plan->blocks);
-    /* A block of the scratch is as long as that of whichever buffer has one for each rank. */
-    bool like_dst =
-        place->buffer == PLAN_OUTPUT || (place->buffer == PLAN_SCRATCH && args->dst.per_rank);
-    span_t span =
-        layout_user_span(layout, like_dst ? &args->dst : &args->src, fragment->index, block);
-    if (span.count == 0)
-        return span;
-    size_t slice = layout->fragments.slice;
-    if (place->buffer == PLAN_SCRATCH) {
-        ASSERT(place->slot + i < layout->plan->slots);
-        span.address = fragment->scratch + (size_t)(place->slot + i) * slice * layout->wire_size;
-    } else if (place->buffer == PLAN_OUTPUT && layout->private_output) {
-        span.address = fragment->private_output + (size_t)block * slice * args->element_size;
-    } else if (place->buffer == PLAN_INPUT && layout->copies_input) {
-        size_t offset =
-            input_copy_keeps_offsets(layout) ? args->src.offsets[block] : (size_t)block * slice;
-        span.address = fragment->input_copy + offset * layout->wire_size;
-    }
-    return span;
-}
-
-char *layout_spare_slot(const layout_t *layout, const fragment_t *fragment)
-{
-    ASSERT(layout->args->op == TUTTI_CUSTOM);
-    return fragment->scratch +
-           (size_t)layout->plan->slots * layout->fragments.slice * layout->wire_size;
+    block_view_t *views = fragment->views;
+    views[PLAN_INPUT] = user_view(layout, fragment, &args->src, start);
+    views[PLAN_OUTPUT] = user_view(layout, fragment, &args->dst, start);
+    views[PLAN_SCRATCH] = (block_view_t){fragment->scratch, .stride = slice * layout->wire_size};
+    if (layout->private_output)
+        views[PLAN_OUTPUT] =
+            (block_view_t){fragment->private_output, .stride = slice * args->element_size};
+    if (!layout->copies_input)
+        return;
+    fragment->original_input = views[PLAN_INPUT];
+    if (input_copy_keeps_offsets(layout))
+        views[PLAN_INPUT].base = fragment->input_copy;
+    else
+        views[PLAN_INPUT] =
+            (block_view_t){fragment->input_copy, .stride = slice * layout->wire_size};
 }

@@ -8,6 +8,7 @@
 
 #include "coll/fragments.h"
 #include "plan/plan.h"
+#include "utils/assertion.h"
 
 typedef struct {
     const tutti_args_t *args;
@@ -15,26 +16,34 @@ typedef struct {
     fragments_t fragments;
     size_t wire_size; /* of an element of the scratch, and of the input as the plan sees it */
     bool wire_is_accumulator;
+    bool is_vector;
     bool copies_input;   /* to widen or scale it, or to save it from being overwritten */
     bool private_output; /* the rank has no output, but passes finished results on */
     bool unfragmented;   /* the one fragment holds whole blocks, however long they are */
 } layout_t;
 
-/* A fragment's own memory, of the call's memory type. */
+/* Where a fragment's slices of one buffer lie: block or scratch slot `i` is at base + i * stride,
+ * or with `offsets`, at base + offsets[i] * stride. */
 typedef struct {
-    size_t index;
+    char *base;
+    size_t stride;
+    const size_t *offsets;
+} block_view_t;
+
+typedef struct {
+    /* The fragment's own memory, of the call's memory type. The caller sets these. */
     char *scratch, *input_copy, *private_output;
+
+    size_t index;
+    /* Of a vector, a fragment is one stretch, which is divided into blocks in its turn. */
+    size_t stretch_length, block_length;
+    block_view_t views[PLAN_SCRATCH + 1]; /* by plan_buffer_t */
+    block_view_t original_input; /* the caller's; set only if the layout copies the input */
 } fragment_t;
 
 typedef struct {
     size_t scratch, input_copy, private_output;
 } fragment_bytes_t;
-
-/* The address means nothing if there are no elements. */
-typedef struct {
-    char *address;
-    size_t count;
-} span_t;
 
 /* The most bytes of one block in one fragment. It depends only on what all ranks know alike. */
 size_t layout_slice_bytes(const tutti_link_t *link, int blocks, int radix);
@@ -43,14 +52,53 @@ void layout_init(layout_t *layout, const tutti_args_t *args, const plan_t *plan,
                  const tutti_transport_t *transport);
 fragment_bytes_t layout_fragment_bytes(const layout_t *layout);
 
-/* The fragment's slice of a block of one of the caller's buffers. */
-span_t layout_user_span(const layout_t *layout, const tutti_buffer_t *buffer, size_t fragment,
-                        int block);
-/* The fragment's slice of block `i` of the run that starts at `place`. */
-span_t layout_locate(const layout_t *layout, const fragment_t *fragment, const place_t *place,
-                     int i);
+/* Points `fragment` at the fragment of that index. */
+void layout_select_fragment(const layout_t *layout, fragment_t *fragment, size_t index);
+
+/* The number of block `i` of the run that starts at `place`. */
+static inline int layout_block(const layout_t *layout, const place_t *place, int i)
+{
+    int block = place->block + i;
+    return block < layout->plan->blocks ? block : block - layout->plan->blocks;
+}
+
+/* How many elements the fragment has of block `i` of the run that starts at `place`. */
+static inline size_t layout_count(const layout_t *layout, const fragment_t *fragment,
+                                  const place_t *place, int i)
+{
+    int block = layout_block(layout, place, i);
+    if (layout->is_vector)
+        return window_length(fragment->stretch_length, (size_t)block * fragment->block_length,
+                             fragment->block_length);
+    /* A block of the scratch is as long as that of whichever buffer has one for each rank. */
+    const tutti_args_t *args = layout->args;
+    bool like_dst =
+        place->buffer == PLAN_OUTPUT || (place->buffer == PLAN_SCRATCH && args->dst.per_rank);
+    size_t slice = layout->fragments.slice;
+    return window_length(tutti_block_count(like_dst ? &args->dst : &args->src, block),
+                         fragment->index * slice, slice);
+}
+
+static inline char *block_view_address(const block_view_t *view, int index)
+{
+    return view->base + (view->offsets ? view->offsets[index] : (size_t)index) * view->stride;
+}
+
+/* Where those elements are. There must be some. */
+static inline char *layout_address(const layout_t *layout, const fragment_t *fragment,
+                                   const place_t *place, int i)
+{
+    int index = place->buffer == PLAN_SCRATCH ? place->slot + i : layout_block(layout, place, i);
+    ASSERT(index < (place->buffer == PLAN_SCRATCH ? layout->plan->slots : layout->plan->blocks));
+    return block_view_address(&fragment->views[place->buffer], index);
+}
+
 /* A scratch slot beyond the plan's own, which calls with a custom reducer have. */
-char *layout_spare_slot(const layout_t *layout, const fragment_t *fragment);
+static inline char *layout_spare_slot(const layout_t *layout, const fragment_t *fragment)
+{
+    ASSERT(layout->args->op == TUTTI_CUSTOM);
+    return block_view_address(&fragment->views[PLAN_SCRATCH], layout->plan->slots);
+}
 
 static inline size_t layout_element_size(const layout_t *layout, plan_buffer_t buffer)
 {

@@ -8,15 +8,19 @@ static void list_pieces(tutti_transfer_t *transfer, struct iovec *pieces, const 
 {
     size_t element_size = layout_element_size(layout, step->place.buffer);
     struct iovec *end = pieces;
+    size_t total = 0;
     for (int i = 0; i < step->count; i++) {
-        span_t span = layout_locate(layout, fragment, &step->place, i);
-        size_t bytes = span.count * element_size;
-        if (end > pieces && (char *)end[-1].iov_base + end[-1].iov_len == span.address)
+        size_t bytes = layout_count(layout, fragment, &step->place, i) * element_size;
+        if (bytes == 0)
+            continue;
+        char *address = layout_address(layout, fragment, &step->place, i);
+        if (end > pieces && (char *)end[-1].iov_base + end[-1].iov_len == address)
             end[-1].iov_len += bytes;
-        else if (bytes > 0)
-            *end++ = (struct iovec){span.address, bytes};
-        transfer->bytes += bytes;
+        else
+            *end++ = (struct iovec){address, bytes};
+        total += bytes;
     }
+    transfer->bytes = total;
     transfer->pieces = pieces;
     transfer->piece_count = (int)(end - pieces);
 }
@@ -36,16 +40,19 @@ static void divert_to_bounce_buffers(messages_t *messages)
     }
 }
 
-void messages_prepare(messages_t *messages, tutti_task_t *task, const layout_t *layout,
-                      const fragment_t *fragment, const step_t *first, const step_t *end)
+int messages_prepare(messages_t *messages, tutti_task_t *task, const layout_t *layout,
+                     const fragment_t *fragment, int first_step)
 {
+    const plan_t *plan = layout->plan;
+    const step_t *step = &plan->steps[first_step];
+    const step_t *end = &plan->steps[plan->step_count];
     struct iovec *pieces = messages->pieces;
     messages->count = messages->done = 0;
-    for (const step_t *step = first; step < end; step++) {
+    for (int round = step->round; step < end && step->round == round; step++) {
         if (step->kind == STEP_REDUCE || !layout_has_transfer(layout, fragment->index, step))
             continue;
-        ASSERT(messages->count < layout->plan->max_round_transfers);
-        ASSERT(pieces + step->count <= messages->pieces + layout->plan->max_round_blocks);
+        ASSERT(messages->count < plan->max_round_transfers);
+        ASSERT(pieces + step->count <= messages->pieces + plan->max_round_blocks);
         message_t *message = &messages->list[messages->count++];
         message->step = step;
         message->transfer = (tutti_transfer_t){.peer = task->group->world_ranks[step->peer],
@@ -59,6 +66,7 @@ void messages_prepare(messages_t *messages, tutti_task_t *task, const layout_t *
     }
     if (messages_need_bounce_buffers(layout->args))
         divert_to_bounce_buffers(messages);
+    return (int)(step - plan->steps);
 }
 
 bool messages_carry_data(const messages_t *messages, step_kind_t direction)

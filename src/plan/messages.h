@@ -29,9 +29,9 @@ static inline bool messages_need_bounce_buffers(const tutti_args_t *args)
     return args->memory != TUTTI_MEMORY_HOST;
 }
 
-/* Describes the messages of the steps from `first` to before `end`. */
-void messages_prepare(messages_t *messages, tutti_task_t *task, const layout_t *layout,
-                      const fragment_t *fragment, const step_t *first, const step_t *end);
+/* Describes the messages of the round that begins at that step. Returns the step after its last. */
+int messages_prepare(messages_t *messages, tutti_task_t *task, const layout_t *layout,
+                     const fragment_t *fragment, int first_step);
 
 /* Whether any message in that direction has bytes. */
 bool messages_carry_data(const messages_t *messages, step_kind_t direction);

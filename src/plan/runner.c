@@ -29,6 +29,12 @@ typedef struct {
     messages_t messages;
 } pipeline_slot_t;
 
+/* One block of a fragment. */
+typedef struct {
+    char *address;
+    size_t count;
+} span_t;
+
 /* What a pipeline slot needs next. */
 typedef enum {
     NEXT_STATE,  /* nothing: it can go on at once */
@@ -61,8 +67,8 @@ static bool copy(plan_runner_t *runner, void *to, const void *from, size_t bytes
     return note_submitted(runner, runner->executor->copy(to, from, bytes, runner->task->stream));
 }
 
-static bool copy_bounce_buffers(plan_runner_t *runner, const pipeline_slot_t *slot,
-                                step_kind_t direction)
+static inline bool copy_bounce_buffers(plan_runner_t *runner, const pipeline_slot_t *slot,
+                                       step_kind_t direction)
 {
     if (!messages_need_bounce_buffers(runner->layout.args) ||
         !messages_carry_data(&slot->messages, direction))
@@ -133,13 +139,13 @@ static bool apply_op(plan_runner_t *runner, span_t to, int source_count, bool fr
 static bool reduce_block(plan_runner_t *runner, pipeline_slot_t *slot, const step_t *step, int i)
 {
     const layout_t *layout = &runner->layout;
-    span_t to = layout_locate(layout, &slot->fragment, &step->place, i);
+    span_t to = {.count = layout_count(layout, &slot->fragment, &step->place, i)};
     if (to.count == 0)
         return true;
+    to.address = layout_address(layout, &slot->fragment, &step->place, i);
     const place_t *sources = &layout->plan->sources[step->first_source];
     for (int source = 0; source < step->source_count; source++)
-        runner->sources[source] =
-            layout_locate(layout, &slot->fragment, &sources[source], i).address;
+        runner->sources[source] = layout_address(layout, &slot->fragment, &sources[source], i);
     if (has_built_in_op(layout->args))
         return apply_op(runner, to, step->source_count, true, step->place.buffer != PLAN_OUTPUT);
     if (step->source_count == 1)
@@ -151,14 +157,15 @@ static bool reduce_block(plan_runner_t *runner, pipeline_slot_t *slot, const ste
 static bool copy_input_block(plan_runner_t *runner, pipeline_slot_t *slot, int block)
 {
     const layout_t *layout = &runner->layout;
-    span_t from = layout_user_span(layout, &layout->args->src, slot->fragment.index, block);
-    if (from.count == 0)
-        return true;
     place_t place = input(block);
-    span_t to = layout_locate(layout, &slot->fragment, &place, 0);
+    span_t to = {.count = layout_count(layout, &slot->fragment, &place, 0)};
+    if (to.count == 0)
+        return true;
+    to.address = layout_address(layout, &slot->fragment, &place, 0);
+    const char *from = block_view_address(&slot->fragment.original_input, block);
     if (!has_built_in_op(layout->args))
-        return copy_block(runner, slot, to, from.address, layout->plan->blocks);
-    runner->sources[0] = from.address;
+        return copy_block(runner, slot, to, from, layout->plan->blocks);
+    runner->sources[0] = from;
     return apply_op(runner, to, 1, false, true);
 }
 
@@ -202,16 +209,10 @@ static next_t post_round(plan_runner_t *runner, pipeline_slot_t *slot)
 
 static next_t begin_round(plan_runner_t *runner, pipeline_slot_t *slot)
 {
-    const plan_t *plan = runner->layout.plan;
-    int first = slot->end_step;
-    int end = first;
-    while (end < plan->step_count && plan->steps[end].round == plan->steps[first].round)
-        end++;
-    slot->first_step = first;
-    slot->end_step = end;
-    if (end > first) {
-        messages_prepare(&slot->messages, runner->task, &runner->layout, &slot->fragment,
-                         &plan->steps[first], &plan->steps[end]);
+    slot->first_step = slot->end_step;
+    if (slot->first_step < runner->layout.plan->step_count) {
+        slot->end_step = messages_prepare(&slot->messages, runner->task, &runner->layout,
+                                          &slot->fragment, slot->first_step);
         if (!copy_bounce_buffers(runner, slot, STEP_SEND))
             return NEXT_FAILURE;
     }
@@ -230,7 +231,7 @@ static next_t start_fragment(plan_runner_t *runner, pipeline_slot_t *slot)
     if (!fragments_remain(runner))
         return NEXT_WAKE;
     runner->task->progressed = true;
-    slot->fragment.index = runner->fragments_started++;
+    layout_select_fragment(&runner->layout, &slot->fragment, runner->fragments_started++);
     slot->end_step = 0;
     if (!runner->layout.copies_input)
         return begin_round(runner, slot);
@@ -315,6 +316,8 @@ static next_t inspect_slot(plan_runner_t *runner, pipeline_slot_t *slot)
 /* Works on the first slot that can go on. The slots take turns at being looked at first. */
 static next_t advance_pipeline(plan_runner_t *runner)
 {
+    if (runner->slot_count == 1)
+        return advance_slot(runner, pipeline_of(runner));
     next_t pipeline = NEXT_WAKE;
     for (int i = 0, at = runner->next_slot; i < runner->slot_count; i++) {
         pipeline_slot_t *slot = &pipeline_of(runner)[at];
@@ -414,7 +417,9 @@ static const char *open_pipeline(plan_runner_t *runner, const device_t *device,
     runner->slot_count = (int)count;
     for (size_t i = 0; i < count; i++) {
         pipeline_slot_t *slot = &pipeline_of(runner)[i];
-        *slot = (pipeline_slot_t){.state = SLOT_IDLE};
+        slot->state = SLOT_IDLE;
+        slot->has_next_piece = false;
+        slot->piece = 0;
         slot->messages.list = carve(&host_cursor, messages);
         slot->messages.pieces = carve(&host_cursor, pieces);
         slot->messages.bounce_buffers = carve(&host_cursor, bounce);
@@ -435,7 +440,11 @@ tutti_status_t runner_init(plan_runner_t *runner, tutti_task_t *task, const plan
     device_t device;
     if ((*problem = find_device(task->args, services, &device)))
         return TUTTI_ERR_UNSUPPORTED;
-    *runner = (plan_runner_t){.task = task, .executor = device.executor};
+    runner->task = task;
+    runner->executor = device.executor;
+    runner->fragments_started = runner->fragments_finished = 0;
+    runner->next_slot = 0;
+    runner->unrecorded = runner->cancelled = false;
     layout_init(&runner->layout, task->args, plan, task->transport);
     if ((*problem = open_pipeline(runner, &device, pool)))
         return TUTTI_ERR_NO_MEMORY;
