@@ -21,8 +21,8 @@
 #include "utils/hmac.h"
 #include "utils/socket.h"
 
-/* Covers the handshake, the process infos and every frame. */
-enum { PROTOCOL_VERSION = 1 };
+/* Covers the handshake, the process infos, every frame and the signatures in them. */
+enum { PROTOCOL_VERSION = 2 };
 
 enum {
     HANDSHAKE_BODY_BYTES = 480,
