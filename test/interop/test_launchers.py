@@ -2,6 +2,8 @@
 
 import json
 import socket
+import socketserver
+import threading
 
 import pytest
 
@@ -104,6 +106,49 @@ def test_a_launchers_bad_variable_or_absent_store_is_named(shell, program):
         assert "RANK=2" in shell.run(program, env=torch | {"RANK": "2"}, status=1).stderr
         torch["TORCHELASTIC_USE_AGENT_STORE"] = "True"
         assert f"store at 127.0.0.1:{port}" in shell.run(program, env=torch, status=1).stderr
+
+
+class AgentStore(socketserver.StreamRequestHandler):
+    """The requests that Tutti makes of torchrun's store."""
+
+    def text(self):
+        return self.rfile.read(int.from_bytes(self.rfile.read(8), "little"))
+
+    def handle(self):
+        store = self.server
+        self.rfile.read(5)
+        while code := self.rfile.read(1):
+            if code == b"\x06":
+                self.rfile.read(8)
+            key = self.text()
+            with store.changed:
+                if code == b"\x01":
+                    store.values[key] = self.text()
+                    store.changed.notify_all()
+                elif code == b"\x06":
+                    store.changed.wait_for(lambda key=key: key in store.values, 20)
+                    self.wfile.write(b"\0")
+                else:
+                    value = store.values[key]
+                    self.wfile.write(len(value).to_bytes(8, "little") + value)
+
+
+def test_ranks_join_although_their_agents_count_restarts_differently(shell, program):
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), AgentStore) as store:
+        store.values, store.changed, store.daemon_threads = {}, threading.Condition(), True
+        threading.Thread(target=store.serve_forever, args=[0.01], daemon=True).start()
+        torch = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+        torch["MASTER_PORT"] = str(store.server_address[1])
+        torch["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+        # In the second attempt rank 1 has a new agent, and first finds the old rank 0's address.
+        for restarts in 0, 1:
+            script = f"""
+                RANK=1 TORCHELASTIC_RESTART_COUNT=0 {program} &
+                sleep 0.3
+                RANK=0 TORCHELASTIC_RESTART_COUNT={restarts} {program} && wait $!
+            """
+            assert sums(shell.run("sh", "-c", script, env=torch, TIMEOUT="10s"), 2)
+        store.shutdown()
 
 
 def by_hand(command):

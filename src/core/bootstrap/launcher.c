@@ -25,7 +25,7 @@ static tutti_status_t read_number(const char *name, int least, int most, int *nu
                            variable(name), least, most);
 }
 
-static tutti_status_t read_place(launcher_t *launcher, const char *rank, const char *size)
+static tutti_status_t read_rank_and_size(launcher_t *launcher, const char *rank, const char *size)
 {
     tutti_status_t status = read_number(size, 1, MAX_RANKS, &launcher->size);
     return status == TUTTI_OK ? read_number(rank, 0, launcher->size - 1, &launcher->rank) : status;
@@ -35,13 +35,13 @@ static tutti_status_t read_place(launcher_t *launcher, const char *rank, const c
 static tutti_status_t read_torch(launcher_t *launcher)
 {
     launcher->origin = "torchrun's variables";
-    tutti_status_t status = read_place(launcher, "RANK", "WORLD_SIZE");
+    tutti_status_t status = read_rank_and_size(launcher, "RANK", "WORLD_SIZE");
     if (status == TUTTI_OK)
         status = read_number("MASTER_PORT", 1, 65535, &launcher->port);
     launcher->port += launcher->port < 65535 ? 1 : -1;
-    bool one_host = strcmp(variable("LOCAL_WORLD_SIZE"), variable("WORLD_SIZE")) == 0;
+    launcher->is_local = strcmp(variable("LOCAL_WORLD_SIZE"), variable("WORLD_SIZE")) == 0;
     text_format(launcher->host, sizeof(launcher->host), "%s",
-                one_host ? LOOPBACK : variable("MASTER_ADDR"));
+                launcher->is_local ? LOOPBACK : variable("MASTER_ADDR"));
     if (strcmp(variable("TORCHELASTIC_USE_AGENT_STORE"), "True") == 0)
         launcher->store = &torch_store;
     return status;
@@ -72,7 +72,7 @@ static tutti_status_t read_slurm(launcher_t *launcher)
     first_node(strcmp(variable("SLURM_STEP_NUM_NODES"), "1") == 0 ? LOOPBACK
                                                                   : variable("SLURM_STEP_NODELIST"),
                launcher->host, sizeof(launcher->host));
-    return read_place(launcher, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
+    return read_rank_and_size(launcher, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
 }
 
 /* The innermost counts, and torchrun is often started by one of the others. */
@@ -87,7 +87,9 @@ static tutti_status_t detect(launcher_t *launcher)
         if (status == TUTTI_OK || !slurm || strncmp(variable("PMIX_NAMESPACE"), "slurm", 5) != 0)
             return status;
     }
-    return torch ? read_torch(launcher) : slurm ? read_slurm(launcher) : TUTTI_OK;
+    if (torch)
+        return read_torch(launcher);
+    return slurm ? read_slurm(launcher) : TUTTI_OK;
 }
 
 static tutti_status_t set_number(const launcher_t *launcher, settings_t *settings,
@@ -118,7 +120,7 @@ static tutti_status_t make_job_key(launcher_t *launcher, settings_t *settings)
 }
 
 /* A notice is the root's address, and after a space the key if rank 0 made one. */
-static tutti_status_t read_notice(const launcher_t *launcher, settings_t *settings, double deadline)
+tutti_status_t launcher_fetch(const launcher_t *launcher, settings_t *settings, double deadline)
 {
     char notice[NOTICE_BYTES];
     tutti_status_t status = launcher->store->fetch(launcher->key, notice, deadline);
@@ -139,7 +141,7 @@ static tutti_status_t read_notice(const launcher_t *launcher, settings_t *settin
 
 tutti_status_t launcher_read(launcher_t *launcher, settings_t *settings, double deadline)
 {
-    static atomic_int jobs; /* a process may join several, and a store outlives restarts */
+    static atomic_int jobs; /* a process may join several */
     *launcher = (launcher_t){0};
     tutti_status_t status =
         *setting_text(settings, SETTING_RANK) || *setting_text(settings, SETTING_SIZE)
@@ -157,10 +159,11 @@ tutti_status_t launcher_read(launcher_t *launcher, settings_t *settings, double 
     if (!launcher->store)
         return set_root(launcher, settings, launcher->port);
 
-    text_format(launcher->key, sizeof(launcher->key), "tutti.root.%.12s.%d.%d",
-                variable("TORCHELASTIC_RESTART_COUNT"), launcher->size, jobs++);
+    /* Restarts share a key, because each of torchrun's agents counts only its own. */
+    text_format(launcher->key, sizeof(launcher->key), "tutti.root.%s.%d.%d",
+                launcher->is_local ? "local" : "any", launcher->size, jobs++);
     if (launcher->rank > 0)
-        return read_notice(launcher, settings, deadline);
+        return launcher_fetch(launcher, settings, deadline);
     if (launcher->store->confidential && !*setting_text(settings, SETTING_JOB_KEY))
         status = make_job_key(launcher, settings);
     return status == TUTTI_OK ? set_root(launcher, settings, 0) : status;

@@ -132,7 +132,7 @@ static tutti_status_t fetch(const char *key, char *notice, double deadline)
 
 tutti_status_t pmix_attach(launcher_t *launcher)
 {
-    static const store_t store = {true, post, fetch};
+    static const store_t store = {.confidential = true, .post = post, .fetch = fetch};
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, attach_once);
     if (*problem)

@@ -14,13 +14,22 @@ enum { ROOT_ADDRESSES = 4 };
 
 /* How long the ranks may take to tell each other of a failure. */
 #define REPORT_SECONDS 2.0
+/* How long a JOIN waits at one address when another may be the right one. */
+#define ADDRESS_SECONDS 5.0
+/* The pause between JOINs grows by that factor, from the first to the longest. */
+#define FIRST_PAUSE_SECONDS 0.001
+#define LONGEST_PAUSE_SECONDS 0.25
+#define PAUSE_GROWTH 1.3
+/* Between a rank's STILL_THEREs. The second term keeps rank 0 under 1,000 of them a second. */
+#define PROBE_SECONDS 0.5
+#define PROBE_SECONDS_PER_RANK 0.001
 
 typedef struct rendezvous {
     const char *root;
     ip_t addresses[ROOT_ADDRESSES];
     int address_count, port;
-    bool
-        is_loopback_alias; /* a host's name that resolves to loopback here, and may not elsewhere */
+    int address;            /* the one in use, or being tried */
+    bool is_loopback_alias; /* the name resolves to loopback here, and may not elsewhere */
 
     /* On rank 0. */
     process_info_t *infos;
@@ -28,21 +37,24 @@ typedef struct rendezvous {
     int missing_count;
 
     /* On the others. */
-    int address; /* the one being tried */
-    int error;
+    int error; /* of the last JOIN */
     bool joined, gave_up;
     double next_connect;
 } rendezvous_t;
 
-static tutti_status_t resolve(rendezvous_t *rendezvous, const value_t *root, bool any_port)
+/* Reads TUTTI_ROOT. With a store, rank 0 has port 0 there until it listens. */
+static tutti_status_t resolve(const bootstrap_t *boot)
 {
+    rendezvous_t *rendezvous = boot->rendezvous;
+    const value_t *root = &boot->context->settings.values[SETTING_ROOT];
+    rendezvous->root = root->text;
     char host[NI_MAXHOST];
     const char *colon = strrchr(root->text, ':');
     int length = colon ? (int)(colon - root->text) : 0;
     int brackets = length > 2 && root->text[0] == '[' && colon[-1] == ']';
     text_format(host, sizeof(host), "%.*s", length - 2 * brackets, root->text + brackets);
     if (!*host || (!brackets && strchr(host, ':')) ||
-        !text_to_int(colon + 1, !any_port, 65535, &rendezvous->port))
+        !text_to_int(colon + 1, boot->launcher.store ? 0 : 1, 65535, &rendezvous->port))
         return error_set(TUTTI_ERR_CONFIG,
                          "TUTTI_ROOT=%.200s (from %s): expected host:port or [IPv6]:port, with a "
                          "port from 1 to 65535",
@@ -53,6 +65,7 @@ static tutti_status_t resolve(rendezvous_t *rendezvous, const value_t *root, boo
         return error_set(TUTTI_ERR_CONFIG,
                          "TUTTI_ROOT=%.200s (from %s): cannot resolve the host: %s", root->text,
                          root->origin, gai_strerror(rendezvous->address_count));
+    rendezvous->address %= rendezvous->address_count;
     rendezvous->is_loopback_alias =
         !numeric && ip_is_loopback(&rendezvous->addresses[0]) && strcasecmp(host, "localhost") != 0;
     return TUTTI_OK;
@@ -91,36 +104,42 @@ static void note_missing(bootstrap_t *boot)
     bootstrap_note_failure(boot, TUTTI_ERR_TIMEOUT, "%s", text);
 }
 
-void rendezvous_on_hello(bootstrap_t *boot, const hello_t *hello, reply_t *reply)
+static void handle_join(bootstrap_t *boot, const hello_t *hello)
 {
     rendezvous_t *rendezvous = boot->rendezvous;
+    int size = boot->context->job.size;
     int rank = hello->from;
-    if (hello->purpose == PURPOSE_FAILED && rendezvous->missing_count > 0)
-        note_missing(boot);
-    if (hello->purpose == PURPOSE_JOIN) {
-        process_info_t info;
-        memcpy(&info, hello->body, sizeof(info));
-        if (hello->size != boot->context->job.size || rank < 0 || rank >= boot->context->job.size)
-            bootstrap_note_failure(
-                boot, TUTTI_ERR_CONFIG,
-                "TUTTI_SIZE is %d on rank 0 but %d on rank %d (host %.63s, pid %d)",
-                boot->context->job.size, hello->size, rank, info.host_name, info.pid);
-        else if (!rendezvous->missing[rank] && rendezvous->infos[rank].name != info.name)
-            bootstrap_note_failure(
-                boot, TUTTI_ERR_CONFIG,
-                "duplicate rank %d: both pid %d on host %.63s and pid %d on host %.63s claim it",
-                rank, rendezvous->infos[rank].pid, rendezvous->infos[rank].host_name, info.pid,
-                info.host_name);
-        if (!boot->failure) {
-            rendezvous->infos[rank] = info;
-            rendezvous->missing_count -= rendezvous->missing[rank];
-            rendezvous->missing[rank] = false;
-            memcpy(reply->body, &boot->nonce, sizeof(boot->nonce));
-        }
+    process_info_t info;
+    memcpy(&info, hello->body, sizeof(info));
+    if (hello->size != size || rank < 0 || rank >= size) {
+        bootstrap_note_failure(boot, TUTTI_ERR_CONFIG,
+                               "TUTTI_SIZE is %d on rank 0 but %d on rank %d (host %.63s, pid %d)",
+                               size, hello->size, rank, info.host_name, info.pid);
+    } else if (!rendezvous->missing[rank] && rendezvous->infos[rank].name != info.name) {
+        bootstrap_note_failure(
+            boot, TUTTI_ERR_CONFIG,
+            "duplicate rank %d: both pid %d on host %.63s and pid %d on host %.63s claim it", rank,
+            rendezvous->infos[rank].pid, rendezvous->infos[rank].host_name, info.pid,
+            info.host_name);
+    } else if (!boot->failure) {
+        rendezvous->infos[rank] = info;
+        rendezvous->missing_count -= rendezvous->missing[rank];
+        rendezvous->missing[rank] = false;
     }
+}
+
+void rendezvous_on_hello(bootstrap_t *boot, const hello_t *hello, reply_t *reply)
+{
+    ASSERT(boot->context->job.rank == 0);
+    if (hello->purpose == PURPOSE_FAILED && boot->rendezvous->missing_count > 0)
+        note_missing(boot);
+    if (hello->purpose == PURPOSE_JOIN)
+        handle_join(boot, hello);
     if (boot->failure) {
         reply->status = boot->failure;
         memcpy(reply->body, boot->failure_text, sizeof(reply->body));
+    } else if (hello->purpose == PURPOSE_JOIN) {
+        memcpy(reply->body, &boot->nonce, sizeof(boot->nonce));
     }
 }
 
@@ -136,7 +155,7 @@ static void report_failure(bootstrap_t *boot)
                (rendezvous->missing[hello.to] ||
                 overlay_open(overlay, &rendezvous->infos[hello.to], &hello)))
             hello.to++;
-        /* After a clash, ranks that are just starting deserve to hear of it too. */
+        /* Ranks that are just starting should learn of a duplicate rank or wrong size too. */
         bool more_may_come = boot->failure == TUTTI_ERR_CONFIG && rendezvous->missing_count > 0;
         if (!more_may_come && !handshake_is_connecting(&overlay->handshaker, PURPOSE_FAILED, -1))
             return;
@@ -144,42 +163,52 @@ static void report_failure(bootstrap_t *boot)
     }
 }
 
+/* Returns a descriptor, or -1 with errno set. */
+static int listen_at_root(rendezvous_t *rendezvous)
+{
+    if (rendezvous->is_loopback_alias)
+        return socket_listen_everywhere(rendezvous->port);
+    for (int i = 0; i < rendezvous->address_count; i++) {
+        rendezvous->address = i;
+        endpoint_t endpoint = endpoint_from_ip(&rendezvous->addresses[i], rendezvous->port);
+        int fd = socket_listen(&endpoint);
+        if (fd >= 0 || errno == EADDRINUSE)
+            return fd;
+    }
+    return -1;
+}
+
 static tutti_status_t listen_as_root(bootstrap_t *boot)
 {
     rendezvous_t *rendezvous = boot->rendezvous;
-    int fd = rendezvous->is_loopback_alias ? socket_listen_everywhere(rendezvous->port) : -1;
-    for (int i = 0; fd < 0 && !rendezvous->is_loopback_alias && i < rendezvous->address_count;
-         i++) {
-        endpoint_t endpoint =
-            endpoint_from_ip(&rendezvous->addresses[rendezvous->address = i], rendezvous->port);
-        if ((fd = socket_listen(&endpoint)) < 0 && errno == EADDRINUSE)
-            break;
-    }
+    context_t *context = boot->context;
+    int fd = listen_at_root(rendezvous);
     if (fd < 0)
         return error_system(errno, "rank 0 cannot listen at TUTTI_ROOT=%s", rendezvous->root);
-    handshake_listen(&boot->context->overlay->handshaker, LISTENER_ROOT, fd, &boot->root_key);
-    tutti_status_t status = boot->launcher.store
-                                ? launcher_announce(&boot->launcher, &boot->context->settings,
-                                                    socket_address(fd, &(ip_t){0}), boot->deadline)
-                                : TUTTI_OK;
-    rendezvous->root = setting_text(&boot->context->settings, SETTING_ROOT);
-    return status == TUTTI_OK ? listen_for_links(boot, &rendezvous->addresses[rendezvous->address])
-                              : status;
+    handshake_listen(&context->overlay->handshaker, LISTENER_ROOT, fd, &boot->root_key);
+    if (boot->launcher.store) {
+        tutti_status_t status = launcher_announce(&boot->launcher, &context->settings,
+                                                  socket_address(fd, &(ip_t){0}), boot->deadline);
+        rendezvous->root = setting_text(&context->settings, SETTING_ROOT);
+        if (status != TUTTI_OK)
+            return status;
+    }
+    return listen_for_links(boot, &rendezvous->addresses[rendezvous->address]);
 }
 
 static tutti_status_t gather_infos(bootstrap_t *boot)
 {
     rendezvous_t *rendezvous = boot->rendezvous;
-    overlay_t *overlay = boot->context->overlay;
-    rendezvous->missing = calloc((size_t)boot->context->job.size, sizeof(bool));
+    int size = boot->context->job.size;
+    rendezvous->missing = calloc((size_t)size, sizeof(bool));
     if (!rendezvous->missing)
         return error_no_memory();
-    tutti_status_t status = boot->context->job.size > 1 ? listen_as_root(boot) : TUTTI_OK;
+    tutti_status_t status = size > 1 ? listen_as_root(boot) : TUTTI_OK;
     if (status != TUTTI_OK)
         return status;
-    rendezvous->infos[0] = overlay->own;
-    rendezvous->missing_count = boot->context->job.size - 1;
-    memset(rendezvous->missing + 1, true, (size_t)boot->context->job.size - 1);
+    rendezvous->infos[0] = boot->context->overlay->own;
+    rendezvous->missing_count = size - 1;
+    memset(rendezvous->missing + 1, true, (size_t)size - 1);
     bootstrap_start_accepting(boot);
     while (status == TUTTI_OK && rendezvous->missing_count > 0)
         status = bootstrap_wait(boot, boot->deadline);
@@ -192,6 +221,11 @@ static tutti_status_t gather_infos(bootstrap_t *boot)
 
 /* ---- The other ranks ---- */
 
+static bool root_may_be_stale(const bootstrap_t *boot)
+{
+    return boot->launcher.store && boot->launcher.store->may_be_stale;
+}
+
 static void connect_to_root(bootstrap_t *boot, hello_t *hello)
 {
     rendezvous_t *rendezvous = boot->rendezvous;
@@ -199,10 +233,10 @@ static void connect_to_root(bootstrap_t *boot, hello_t *hello)
         endpoint_from_ip(&rendezvous->addresses[rendezvous->address], rendezvous->port);
     hello->from = boot->context->job.rank;
     hello->size = boot->context->job.size;
-    double patience =
-        rendezvous->address_count > 1 && !rendezvous->joined ? clock_seconds() + 5 : boot->deadline;
+    bool has_choice =
+        !rendezvous->joined && (rendezvous->address_count > 1 || root_may_be_stale(boot));
     handshake_connect(&boot->context->overlay->handshaker, &endpoint, &boot->root_key, hello, 0,
-                      patience);
+                      has_choice ? clock_seconds() + ADDRESS_SECONDS : boot->deadline);
 }
 
 void rendezvous_on_connect(bootstrap_t *boot, const hello_t *hello, int error, const reply_t *reply)
@@ -227,6 +261,46 @@ void rendezvous_on_connect(bootstrap_t *boot, const hello_t *hello, int error, c
     }
 }
 
+static tutti_status_t refresh_root(bootstrap_t *boot)
+{
+    if (!root_may_be_stale(boot))
+        return TUTTI_OK;
+    tutti_status_t status =
+        launcher_fetch(&boot->launcher, &boot->context->settings, boot->deadline);
+    return status == TUTTI_OK ? resolve(boot) : status;
+}
+
+/* Rank 0 may start after this rank, and may then post another address than the one in the store. */
+static tutti_status_t repeat_join(bootstrap_t *boot, hello_t *hello)
+{
+    rendezvous_t *rendezvous = boot->rendezvous;
+    const handshaker_t *handshaker = &boot->context->overlay->handshaker;
+    double pause = FIRST_PAUSE_SECONDS;
+    while (!rendezvous->joined) {
+        bool is_connecting = handshake_is_connecting(handshaker, PURPOSE_JOIN, -1);
+        double now = clock_seconds();
+        if (!is_connecting && !boot->failure && now >= rendezvous->next_connect &&
+            now < boot->deadline) {
+            tutti_status_t status = rendezvous->error ? refresh_root(boot) : TUTTI_OK;
+            if (status != TUTTI_OK)
+                return status;
+            connect_to_root(boot, hello);
+            pause = min_double(pause * PAUSE_GROWTH, LONGEST_PAUSE_SECONDS);
+            rendezvous->next_connect = clock_seconds() + pause;
+        }
+        tutti_status_t status =
+            bootstrap_wait(boot, is_connecting ? boot->deadline : rendezvous->next_connect);
+        if (status == TUTTI_ERR_TIMEOUT && !boot->failure)
+            error_write_system(rendezvous->error ? rendezvous->error : ETIMEDOUT,
+                               "%s: rank 0 is unreachable at TUTTI_ROOT=%s", tutti_last_error(),
+                               rendezvous->root);
+        if (status != TUTTI_OK)
+            return status;
+    }
+    rendezvous->next_connect = clock_seconds() + PROBE_SECONDS;
+    return TUTTI_OK;
+}
+
 static tutti_status_t join(bootstrap_t *boot)
 {
     rendezvous_t *rendezvous = boot->rendezvous;
@@ -237,25 +311,13 @@ static tutti_status_t join(bootstrap_t *boot)
             return error_system(errno, "rank 0's address is unreachable, TUTTI_ROOT=%s",
                                 rendezvous->root);
     tutti_status_t status = listen_for_links(boot, &own);
+    if (status != TUTTI_OK)
+        return status;
+    /* No listener, only its key: rendezvous_end then drops the connects that use the key. */
+    handshake_listen(&overlay->handshaker, LISTENER_ROOT, -1, &boot->root_key);
     hello_t hello = {.purpose = PURPOSE_JOIN};
     memcpy(hello.body, &overlay->own, sizeof(overlay->own));
-    rendezvous->error = ETIMEDOUT;
-    handshake_listen(&overlay->handshaker, LISTENER_ROOT, -1,
-                     &boot->root_key); /* so that its connects end with it */
-    /* Rank 0 may start after this rank. */
-    for (double pause = 0.001; status == TUTTI_OK && !rendezvous->joined;) {
-        bool is_connecting = handshake_is_connecting(&overlay->handshaker, PURPOSE_JOIN, -1);
-        if (!is_connecting && clock_seconds() >= rendezvous->next_connect) {
-            connect_to_root(boot, &hello);
-            rendezvous->next_connect = clock_seconds() + (pause = min_double(pause * 1.3, 0.25));
-        }
-        status = bootstrap_wait(boot, is_connecting ? boot->deadline : rendezvous->next_connect);
-    }
-    if (status == TUTTI_ERR_TIMEOUT && !boot->failure)
-        error_write_system(rendezvous->error, "%s: rank 0 is unreachable at TUTTI_ROOT=%s",
-                           tutti_last_error(), rendezvous->root);
-    rendezvous->next_connect = clock_seconds() + 0.5;
-    return status;
+    return repeat_join(boot, &hello);
 }
 
 tutti_status_t rendezvous_wait(bootstrap_t *boot)
@@ -272,7 +334,8 @@ tutti_status_t rendezvous_wait(bootstrap_t *boot)
         boot->deadline += REPORT_SECONDS;
         connect_to_root(boot, &hello);
     } else if (now >= rendezvous->next_connect) {
-        rendezvous->next_connect = now + 0.5 + boot->context->job.size / 1000.0;
+        rendezvous->next_connect =
+            now + PROBE_SECONDS + boot->context->job.size * PROBE_SECONDS_PER_RANK;
         if (!handshake_is_connecting(&boot->context->overlay->handshaker, PURPOSE_STILL_THERE, -1))
             connect_to_root(boot, &(hello_t){.purpose = PURPOSE_STILL_THERE});
     }
@@ -285,11 +348,7 @@ tutti_status_t rendezvous_run(bootstrap_t *boot, process_info_t *infos)
     if (!rendezvous)
         return error_no_memory();
     rendezvous->infos = infos;
-    rendezvous->root = setting_text(&boot->context->settings, SETTING_ROOT);
-    tutti_status_t status = boot->context->job.size > 1
-                                ? resolve(rendezvous, &boot->context->settings.values[SETTING_ROOT],
-                                          boot->launcher.store != NULL)
-                                : TUTTI_OK;
+    tutti_status_t status = boot->context->job.size > 1 ? resolve(boot) : TUTTI_OK;
     if (status != TUTTI_OK)
         return status;
     return boot->context->job.rank == 0 ? gather_infos(boot) : join(boot);

@@ -34,7 +34,7 @@ static int receive_value(int fd, char *value, double deadline)
 }
 
 /* Sets the key if there is a value to give, waits for it to be there, and gets it. */
-static int converse(int fd, const char *key, const char *given, char *value, double deadline)
+static int send_requests(int fd, const char *key, const char *given, char *value, double deadline)
 {
     buffer_t out = {0};
     add_code(&out, VALIDATE);
@@ -76,12 +76,13 @@ static tutti_status_t exchange(const char *key, const char *given, char *value, 
     for (int i = 0; i < count && error && error != ETIMEDOUT; i++) {
         endpoint_t endpoint = endpoint_from_ip(&addresses[i], port);
         int fd = socket_connect(&endpoint);
-        error = fd < 0 ? errno : converse(fd, key, given, value, deadline);
+        error = fd < 0 ? errno : send_requests(fd, key, given, value, deadline);
         socket_close(&fd);
     }
-    if (error)
-        error_write_system(error, "cannot use torchrun's store at %.200s:%d", host, port);
-    return error == ETIMEDOUT ? TUTTI_ERR_TIMEOUT : error ? TUTTI_ERR_SYSTEM : TUTTI_OK;
+    if (!error)
+        return TUTTI_OK;
+    error_write_system(error, "cannot use torchrun's store at %.200s:%d", host, port);
+    return error == ETIMEDOUT ? TUTTI_ERR_TIMEOUT : TUTTI_ERR_SYSTEM;
 }
 
 static tutti_status_t post(const char *key, const char *notice, double deadline)
@@ -95,4 +96,4 @@ static tutti_status_t fetch(const char *key, char *notice, double deadline)
     return exchange(key, NULL, notice, deadline);
 }
 
-const store_t torch_store = {false, post, fetch};
+const store_t torch_store = {.may_be_stale = true, .post = post, .fetch = fetch};
