@@ -4,8 +4,10 @@ test_run_fuzz_SOURCES = \
     test/fuzz/files.c \
     test/fuzz/fuzz.h \
     test/fuzz/main.c \
-    test/fuzz/messages.c
-test_run_fuzz_CPPFLAGS = $(TEST_CPPFLAGS)
+    test/fuzz/messages.c \
+    test/unit/core/control/fake_job.c \
+    test/unit/core/control/fake_job.h
+test_run_fuzz_CPPFLAGS = $(TEST_CPPFLAGS) -I$(srcdir)/test/unit
 test_run_fuzz_LDFLAGS = -fsanitize=fuzzer
 fuzzed = $(lib_libtutti_la_OBJECTS) $(tutti_OBJECTS:%-main.o=)
 test_run_fuzz_LDADD = $(fuzzed) $(lib_libtutti_la_LIBADD)

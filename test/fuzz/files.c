@@ -1,5 +1,6 @@
 /* What users write and store: settings, rules, dumps and results. */
 #include "core/bootstrap/launcher.h"
+#include "core/component/modules.h"
 #include "core/select/score.h"
 #include "fuzz.h"
 #include "plan/cost.h"
@@ -44,10 +45,10 @@ void fuzz_rules(input_t input)
             TUTTI_OK) {
         score_table_t table = {0};
         for (int i = 0; i < plans.count; i++)
-            score_add(&table, &plans.rows[i]);
+            score_add(&table, &plans.entries[i]);
         REQUIRE(score_finish(&table, &rules, 4, 2));
         for (int i = 0; i < table.count; i++)
-            REQUIRE(table.rows[i].offer.first_byte <= table.rows[i].offer.last_byte);
+            REQUIRE(table.entries[i].candidate.first_byte <= table.entries[i].candidate.last_byte);
         score_free(&table);
     }
     free(rules.list);

@@ -1,4 +1,4 @@
-/* The handshake of src/core/progress/doorbell.c: no rank sleeps for good while there is work for it.
+/* The protocol of src/core/progress/doorbell.c: no rank sleeps for good while there is work for it.
  *
  * Two wakers each make one piece of work for a sleeper. Plain stores wait in a store buffer, as on a
  * real processor; fences and atomic updates empty it. poll's timeout is left out, so a lost wake-up

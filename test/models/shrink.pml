@@ -2,7 +2,7 @@
  *
  * Of five ranks, 0 and 1 hold ballots 1 and 2 and want different teams. Any message may be late by
  * any time or for ever, which covers stopped ranks and split networks. Two ranks may die, and each
- * caller hears of that when it does.
+ * caller learns of that at a time of its own.
  *
  * Safeguards: MAJORITY PROMISE REPORT MEMORY YIELDING */
 
@@ -80,8 +80,8 @@ end:
 #define REPORTED(set) (me == 1 && ((set) & reports))
 #endif
 
-/* The news of a death comes after all that the dead rank had heard. */
-#define HANDLE_OF_DEATH(rank)                                                            \
+/* The message of a death comes after all that the dead rank had received. */
+#define LEARN_OF_DEATH(rank)                                                             \
     d_step { ALIVE(me) && (dead & ~gone & BIT(rank)) -> gone = gone | BIT(rank);       \
              handle_prepare(me, promised[rank]);                                         \
              if :: latest[rank] -> handle_proposal(me, latest[rank]) :: else fi }
@@ -91,11 +91,11 @@ active [2] proctype caller()
     byte me = _pid - RANKS, gone, counted;
     atomic { ALIVE(me) && promised[me] <= me -> prepared[me + 1] = true; handle_prepare(me, me + 1) }
     do
-    :: HANDLE_OF_DEATH(0)
-    :: HANDLE_OF_DEATH(1)
-    :: HANDLE_OF_DEATH(2)
-    :: HANDLE_OF_DEATH(3)
-    :: HANDLE_OF_DEATH(4)
+    :: LEARN_OF_DEATH(0)
+    :: LEARN_OF_DEATH(1)
+    :: LEARN_OF_DEATH(2)
+    :: LEARN_OF_DEATH(3)
+    :: LEARN_OF_DEATH(4)
     :: atomic {
         MAY_COUNT && !proposal[me + 1] && IS_MAJORITY(promises[me + 1]) ->
         /* It may have counted any majority: the worst is one without reports, if there is such. */
