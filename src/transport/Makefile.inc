@@ -1,6 +1,17 @@
 noinst_LTLIBRARIES += libtransport.la
 libtransport_la_SOURCES = \
+    src/transport/in_place.c \
+    src/transport/in_place.h \
+    src/transport/loopback.c \
+    src/transport/loopback.h \
+    src/transport/match.c \
+    src/transport/match.h \
+    src/transport/operation.c \
+    src/transport/operation.h \
     src/transport/p2p.c \
     src/transport/p2p.h \
+    src/transport/peers.c \
+    src/transport/peers.h \
+    src/transport/protocol.h \
     src/transport/shm_queue.c \
     src/transport/shm_queue.h

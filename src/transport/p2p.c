@@ -1,603 +1,599 @@
+/* Runs the protocol that protocol.h describes, with its states, packets, credit and invariants.
+ *
+ * No step looks at an operation that cannot go on. A peer with queued or draining operations is
+ *   ready    if it may have something to do now;
+ *   polled   if its channel was full, and does not say when it has room again;
+ *   parked   on neither list, until the channel calls p2p_packet_left.
+ * Peers take turns, and so do the operations of a peer and the receives that read in place. */
 #include "transport/p2p.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "utils/list.h"
+#include "transport/in_place.h"
+#include "transport/loopback.h"
+#include "transport/peers.h"
 
-enum { MATCH_BUCKETS = 256, FORGOTTEN_SLOTS = 1024, OPERATIONS_PER_BLOCK = 64 };
+enum { FORGOTTEN_SLOTS = 1024 };
 
-/* Below this a copy through the channel beats the round trip that reading in place needs. */
-#define IN_PLACE_BYTES (4 * KIB)
-/* What a rank may have to hold for receives that are not posted yet, from all peers together. */
-#define UNEXPECTED_BYTES (32 * MIB)
-#define MAX_CREDIT (4 * MIB)
+/* A step counts each packet or read as at least this much, and so handles at most 64. */
+#define MIN_CHARGE (P2P_STEP_BYTES / 64)
 
-typedef enum { PACKET_EAGER, PACKET_RTS, PACKET_CTS, PACKET_DATA, PACKET_FIN } packet_kind_t;
-
+/* An EAGER or RTS packet that waits for its receive. */
 typedef struct {
-    uint32_t kind;
-    uint32_t consumed; /* the total of credit that the packet's sender has given back */
-    uint64_t team_id;
-    uint64_t tag; /* in an answer: the operation that it is for */
-    tutti_signature_t signature;
-    uint64_t bytes;
-    uint64_t sender; /* OFFER and ACCEPT: the operation to answer */
-} header_t;
-
-_Static_assert(sizeof(header_t) == P2P_HEADER_BYTES, "wires size their packets by it");
-
-/* The payload of an offer whose pieces can be read in place. */
-typedef struct {
-    uint64_t owner, withdrawals;
-    struct {
-        uint64_t offset, bytes;
-    } pieces[];
-} remote_descriptor_t;
-
-/* That of an offer of CUDA memory, where the owner is 0. */
-typedef struct {
-    uint64_t owner;
-    tutti_handle_t handle;
-} device_descriptor_t;
-
-typedef enum {
-    STAGE_FREE,
-    STAGE_POSTED,
-    STAGE_QUEUED,
-    STAGE_AWAITING,
-    STAGE_PAUSED,
-    STAGE_LEAVING
-} stage_t;
-
-typedef struct {
-    list_t link;
-    tutti_transfer_t *transfer;
-    uint64_t id, peer_id; /* an index below bit 32, and above it how often the slot was used */
-    stage_t stage;
-    packet_kind_t next; /* what it sends when its turn comes */
-    bool exposed;
-    bool awaits_word; /* it has copied from CUDA memory, and the sender must say that that held */
-    uint32_t last_packet;
-    size_t done;
-    int piece;
-    size_t piece_done;
-} operation_t;
-
-typedef struct {
-    list_t link;
-    int peer;
-    size_t payload_bytes;
-    header_t header;
+    match_entry_t entry;
+    packet_header_t header;
     char payload[];
 } unexpected_t;
 
-typedef struct {
-    list_t link; /* in the list of busy peers while the queue is not empty */
-    list_t queue;
-    const channel_t *channel;
-    uint32_t spent, refunded, consumed; /* credit, as running totals */
-    uint32_t packets;
-    bool lost;
-} peer_t;
-
 struct p2p {
-    const channel_t *near;
-    int rank, size;
-    uint32_t credit;
-    peer_t *peers;
-    list_t busy_peers, free_operations, leaving;
-    operation_t **blocks;
-    size_t block_count, busy_count;
-    char *loopback;
-    list_t posted[MATCH_BUCKETS], unexpected[MATCH_BUCKETS];
-    uint64_t forgotten[FORGOTTEN_SLOTS]; /* a cache: what it misses is held until the end */
+    peers_t peers;
+    loopback_t loopback;
+    list_t ready, polled;
+    list_t reading; /* operations */
+    size_t copied;  /* in this step */
+    operation_pool_t operations;
+    matcher_t matcher;
+    /* Teams whose messages are dropped. This is a cache: what it misses is held until the end. */
+    uint64_t forgotten[FORGOTTEN_SLOTS];
 };
 
-static size_t bucket_of(uint64_t team_id, uint64_t tag)
+/* ---- Peers and credit ---- */
+
+/* For an operation that has a peer, which every one has but a posted wildcard receive. */
+static peer_t *peer_of(const p2p_t *p2p, const operation_t *op)
 {
-    return ((team_id ^ tag) * 0x9e3779b97f4a7c15U >> 40) % MATCH_BUCKETS;
+    return p2p->peers.by_rank[op->transfer->peer];
 }
 
-/* ---- Operations ---- */
-
-static bool add_operations(p2p_t *m)
+static void make_ready(p2p_t *p2p, peer_t *peer)
 {
-    operation_t **blocks = realloc(m->blocks, (m->block_count + 1) * sizeof(operation_t *));
-    if (!blocks)
-        return false;
-    m->blocks = blocks;
-    operation_t *block = calloc(OPERATIONS_PER_BLOCK, sizeof(*block));
-    if (!block)
-        return false;
-    for (size_t i = 0; i < OPERATIONS_PER_BLOCK; i++) {
-        block[i].id = (uint64_t)NEAR_WRAP_32 << 32 | (m->block_count * OPERATIONS_PER_BLOCK + i);
-        list_append(&m->free_operations, &block[i].link);
-    }
-    blocks[m->block_count++] = block;
-    return true;
+    list_remove(&peer->link);
+    list_append(&p2p->ready, &peer->link);
 }
 
-static operation_t *begin(p2p_t *m, tutti_transfer_t *transfer)
+static unsigned packets_in_flight(const peer_t *peer)
 {
-    transfer->state = NULL;
-    transfer->paused = false;
-    transfer->status = TUTTI_ERR_NO_MEMORY;
-    if (list_empty(&m->free_operations) && !add_operations(m)) {
-        tutti_wake(transfer->waker);
-        return NULL;
-    }
-    operation_t *op = CONTAINER_OF(m->free_operations.previous, operation_t, link);
-    list_remove(&op->link);
-    *op =
-        (operation_t){.link = op->link, .transfer = transfer, .id = op->id, .stage = STAGE_POSTED};
-    m->busy_count++;
+    const channel_t *channel = peer->channel;
+    return channel->in_flight ? channel->in_flight(channel->self, peer->rank) : 0;
+}
+
+static uint32_t credit_for(size_t eager_bytes)
+{
+    return (uint32_t)(sizeof(unexpected_t) + eager_bytes);
+}
+
+static void refund(peer_t *peer, const packet_header_t *header)
+{
+    if (header->kind == PACKET_EAGER)
+        peer->refunded += credit_for(header->message_bytes);
+}
+
+/* ---- Starting and ending operations ---- */
+
+/* NULL if the transfer has failed for lack of memory. */
+static operation_t *start(p2p_t *p2p, tutti_transfer_t *transfer, bool is_send)
+{
+    bool has_peer = transfer->peer == TUTTI_ANY_RANK || peers_get(&p2p->peers, transfer->peer);
+    operation_t *op = has_peer ? operation_new(&p2p->operations, transfer, is_send) : NULL;
     transfer->state = op;
-    transfer->status = TUTTI_IN_PROGRESS;
+    transfer->paused = false;
+    transfer->status = op ? TUTTI_IN_PROGRESS : TUTTI_ERR_NO_MEMORY;
+    if (!op)
+        tutti_wake(transfer->waker);
     return op;
 }
 
-static void end(p2p_t *m, operation_t *op, tutti_status_t status)
+static void release(p2p_t *p2p, operation_t *op, tutti_status_t status)
 {
     op->transfer->status = status;
     op->transfer->state = NULL;
-    m->busy_count--;
-    op->stage = STAGE_FREE;
-    op->id += (uint64_t)1 << 32;
-    list_remove(&op->link);
-    list_append(&m->free_operations, &op->link);
-    tutti_wake(op->transfer->waker);
+    op->transfer->paused = false;
+    operation_free(&p2p->operations, op);
 }
 
-static operation_t *operation_at(const p2p_t *m, size_t index)
+static void end(p2p_t *p2p, operation_t *op, tutti_status_t status)
 {
-    return &m->blocks[index / OPERATIONS_PER_BLOCK][index % OPERATIONS_PER_BLOCK];
+    tutti_waker_t *waker = op->transfer->waker;
+    release(p2p, op, status);
+    tutti_wake(waker);
 }
 
-/* NULL if it has been cancelled. */
-static operation_t *find_awaiting(const p2p_t *m, uint64_t id)
+/* Undoes what an operation holds in its state, before it is cut short. */
+static void abandon(p2p_t *p2p, operation_t *op)
 {
-    if ((uint32_t)id >= m->block_count * OPERATIONS_PER_BLOCK)
-        return NULL;
-    operation_t *op = operation_at(m, (uint32_t)id);
-    return op->id == id && op->stage == STAGE_AWAITING ? op : NULL;
-}
-
-/* Copies the next `bytes` of the message into its pieces from `from`, or out of them to `to`. */
-static void move_bytes(operation_t *op, const char *from, char *to, size_t bytes)
-{
-    op->done += bytes;
-    for (size_t progressed = 0; progressed < bytes;) {
-        const struct iovec *piece = &op->transfer->pieces[op->piece];
-        size_t step = min_size(bytes - progressed, piece->iov_len - op->piece_done);
-        char *here = (char *)piece->iov_base + op->piece_done;
-        if (to)
-            memcpy(to + progressed, here, step);
-        else
-            memcpy(here, from + progressed, step);
-        progressed += step;
-        op->piece_done += step;
-        if (op->piece_done == piece->iov_len) {
-            op->piece++;
-            op->piece_done = 0;
-        }
-    }
-}
-
-/* ---- Sending packets ---- */
-
-static void enqueue(p2p_t *m, operation_t *op, packet_kind_t kind)
-{
-    peer_t *peer = &m->peers[op->transfer->peer];
-    if (peer->lost) {
-        end(m, op, TUTTI_ERR_PEER_LOST);
-        return;
-    }
-    op->stage = STAGE_QUEUED;
-    op->next = kind;
-    list_remove(&op->link);
-    list_append(&peer->queue, &op->link);
-    if (list_empty(&peer->link))
-        list_append(&m->busy_peers, &peer->link);
-}
-
-static size_t descriptor_bytes(const tutti_transfer_t *transfer)
-{
-    return sizeof(remote_descriptor_t) + (size_t)transfer->piece_count * 2 * sizeof(uint64_t);
-}
-
-/* Whether peers can map all of a message. If so, and `out` is given, says where it is. */
-static bool locate(const p2p_t *m, const tutti_transfer_t *transfer, remote_descriptor_t *out)
-{
-    const channel_t *channel = m->peers[transfer->peer].channel;
-    if (!channel->memory || transfer->bytes < IN_PLACE_BYTES ||
-        descriptor_bytes(transfer) > channel->payload_bytes)
-        return false;
-    for (int i = 0; i < transfer->piece_count; i++) {
-        tutti_handle_t handle;
-        if (!channel->memory->share(transfer->pieces[i].iov_base, transfer->pieces[i].iov_len,
-                                    &handle))
-            return false;
-        if (out) {
-            out->owner = handle.owner;
-            out->pieces[i].offset = handle.offset;
-            out->pieces[i].bytes = transfer->pieces[i].iov_len;
-        }
-    }
-    if (out)
-        out->withdrawals =
-            __atomic_load_n(m->near->withdrawals(m->near->self, m->rank), __ATOMIC_RELAXED);
-    return true;
-}
-
-static uint32_t cost_of(size_t payload_bytes)
-{
-    return (uint32_t)(sizeof(unexpected_t) + payload_bytes);
-}
-
-static bool has_left(const p2p_t *m, const operation_t *op)
-{
-    int rank = op->transfer->peer;
-    const channel_t *channel = m->peers[rank].channel;
-    if (!channel->in_flight || rank == m->rank)
-        return true;
-    return (int32_t)(m->peers[rank].packets - channel->in_flight(channel->self, rank) -
-                     op->last_packet) >= 0;
-}
-
-static void after_sending(p2p_t *m, operation_t *op, packet_kind_t kind)
-{
-    if (kind == PACKET_DATA && op->done < op->transfer->bytes) {
-        enqueue(m, op, PACKET_DATA); /* to the back, so that a long message delays no other */
-        return;
-    }
-    list_remove(&op->link);
-    op->stage = kind == PACKET_RTS || kind == PACKET_CTS || op->awaits_word ? STAGE_AWAITING
-                                                                            : STAGE_LEAVING;
-}
-
-static bool send_packet(p2p_t *m, int rank, operation_t *op)
-{
-    const tutti_transfer_t *transfer = op->transfer;
-    peer_t *peer = &m->peers[rank];
-    const channel_t *channel = peer->channel;
-    packet_kind_t kind = op->next;
-    if (kind == PACKET_EAGER &&
-        (op->exposed || transfer->device || transfer->bytes > channel->payload_bytes ||
-         peer->spent - peer->refunded + cost_of(transfer->bytes) > m->credit))
-        kind = PACKET_RTS;
-    bool carries = kind == PACKET_EAGER || kind == PACKET_DATA;
-    size_t payload = carries ? min_size(transfer->bytes - op->done, channel->payload_bytes) : 0;
-    if (kind == PACKET_RTS)
-        payload = transfer->device ? sizeof(device_descriptor_t)
-                  : op->exposed    ? descriptor_bytes(transfer)
-                                   : 0;
-
-    size_t bytes = sizeof(header_t) + payload;
-    header_t *header =
-        rank == m->rank ? (void *)m->loopback : channel->reserve(channel->self, rank, bytes);
-    if (!header)
-        return false;
-    bool opens = kind == PACKET_EAGER || kind == PACKET_RTS;
-    *header = (header_t){kind,
-                         peer->consumed,
-                         transfer->team_id,
-                         opens ? transfer->tag : op->peer_id,
-                         transfer->signature,
-                         transfer->bytes,
-                         op->id};
-    if (carries)
-        move_bytes(op, NULL, (char *)(header + 1), payload);
-    else if (payload && transfer->device)
-        *(device_descriptor_t *)(header + 1) = (device_descriptor_t){0, *transfer->device};
-    else if (payload)
-        locate(m, transfer, (remote_descriptor_t *)(header + 1));
-    if (kind == PACKET_EAGER)
-        peer->spent += cost_of(payload);
-    op->last_packet = ++peer->packets;
-    after_sending(m, op, kind);
-    if (rank != m->rank)
-        channel->commit(channel->self, rank, bytes);
-    else if (!p2p_deliver(m, rank, header, bytes))
-        end(m, op, TUTTI_ERR_NO_MEMORY);
-    if (op->stage == STAGE_LEAVING && has_left(m, op))
-        end(m, op, TUTTI_OK);
-    else if (op->stage == STAGE_LEAVING)
-        list_append(&m->leaving, &op->link);
-    return true;
-}
-
-static bool drain_queue(p2p_t *m, peer_t *peer)
-{
-    enum { MAX_AT_ONCE = 16 }; /* then the rank looks at what has arrived */
-    int sent = 0;
-    while (sent < MAX_AT_ONCE && !list_empty(&peer->queue) &&
-           send_packet(m, (int)(peer - m->peers), LIST_FIRST(&peer->queue, operation_t, link)))
-        sent++;
-    if (list_empty(&peer->queue))
-        list_remove(&peer->link);
-    return sent > 0;
-}
-
-bool p2p_is_idle(const p2p_t *m)
-{
-    return m->busy_count == 0;
-}
-
-bool p2p_progress(p2p_t *m)
-{
-    bool progressed = false;
-    LIST_FOR_EACH (peer, &m->busy_peers, peer_t, link)
-        progressed |= drain_queue(m, peer);
-    LIST_FOR_EACH (op, &m->leaving, operation_t, link)
-        if (has_left(m, op)) {
-            end(m, op, TUTTI_OK);
-            progressed = true;
-        }
-    return progressed;
-}
-
-/* ---- Receiving packets ---- */
-
-/* False if the sender may have changed the bytes meanwhile. Asking for them then settles it: a
- * sender that withdrew some other buffer still answers. */
-static bool read_in_place(p2p_t *m, operation_t *op, const remote_descriptor_t *where)
-{
-    const uint32_t *withdrawals = m->near->withdrawals(m->near->self, op->transfer->peer);
-    for (int i = 0; op->done < op->transfer->bytes; i++) {
-        tutti_handle_t handle = {.owner = where->owner, .offset = where->pieces[i].offset};
-        void *from;
-        if (__atomic_load_n(withdrawals, __ATOMIC_RELAXED) != where->withdrawals ||
-            m->near->memory->map(&handle, &from))
-            return false;
-        move_bytes(op, from, NULL, where->pieces[i].bytes);
-    }
-    atomic_thread_fence(memory_order_acquire);
-    return __atomic_load_n(withdrawals, __ATOMIC_RELAXED) == where->withdrawals;
+    if (op->state == OP_POSTED)
+        match_remove_receive(&p2p->matcher, &op->posted);
+    else if (op->state == OP_READING)
+        free(op->remote);
+    else if (op->state == OP_QUEUED && op->next_packet == PACKET_EAGER)
+        peer_of(p2p, op)->unannounced--;
+    else if (op->is_send && op->descriptor == DESCRIPTOR_SHARED)
+        in_place_withdraw(p2p->peers.near, p2p->peers.job->rank);
 }
 
 static void pause_for_owner(operation_t *op)
 {
-    list_remove(&op->link);
-    op->stage = STAGE_PAUSED;
+    operation_enter(op, OP_PAUSED);
     op->transfer->paused = true;
     tutti_wake(op->transfer->waker);
 }
 
-static void match(p2p_t *m, operation_t *op, int rank, const header_t *header, const void *payload,
-                  size_t payload_bytes)
+/* ---- Sending packets ---- */
+
+/* PACKET_EAGER stands for a send's first packet, which may yet turn out to be an RTS. */
+static void enqueue(p2p_t *p2p, peer_t *peer, operation_t *op, packet_kind_t kind)
 {
-    tutti_transfer_t *transfer = op->transfer;
-    transfer->peer = rank;
-    op->peer_id = header->sender;
-    device_descriptor_t descriptor = {.owner = 1};
-    if (header->kind == PACKET_RTS && payload_bytes == sizeof(descriptor))
-        memcpy(&descriptor, payload, sizeof(descriptor));
-    if (header->kind == PACKET_EAGER)
-        m->peers[rank].consumed += cost_of(payload_bytes);
-    if (header->bytes != transfer->bytes ||
-        !tutti_same_call(header->signature, transfer->signature)) {
-        transfer->peer_signature = header->signature;
-        transfer->peer_bytes = header->bytes;
-        end(m, op, TUTTI_ERR_MISMATCH);
-    } else if (header->kind == PACKET_EAGER) {
-        move_bytes(op, payload, NULL, transfer->bytes);
-        end(m, op, TUTTI_OK);
-    } else if (!descriptor.owner && transfer->device) {
-        *transfer->device = descriptor.handle;
-        op->awaits_word = true;
-        pause_for_owner(op);
-    } else if (payload_bytes && descriptor.owner && read_in_place(m, op, payload)) {
-        enqueue(m, op, PACKET_FIN);
+    if (peer->lost) {
+        end(p2p, op, TUTTI_ERR_PEER_LOST);
+        return;
+    }
+    operation_enter(op, OP_QUEUED);
+    op->next_packet = kind;
+    peer->unannounced += kind == PACKET_EAGER;
+    list_append(&peer->queue, &op->link);
+}
+
+typedef struct {
+    packet_kind_t kind;
+    descriptor_kind_t descriptor;
+    size_t payload_bytes;
+} packet_shape_t;
+
+static packet_shape_t choose_packet(const peer_t *peer, const operation_t *op)
+{
+    const tutti_transfer_t *transfer = op->transfer;
+    const channel_t *channel = peer->channel;
+    if (op->next_packet == PACKET_DATA)
+        return (packet_shape_t){PACKET_DATA, DESCRIPTOR_NONE,
+                                min_size(operation_bytes_left(op), channel->payload_bytes)};
+    if (op->next_packet != PACKET_EAGER)
+        return (packet_shape_t){op->next_packet, DESCRIPTOR_NONE, 0};
+    if (transfer->device)
+        return (packet_shape_t){PACKET_RTS, DESCRIPTOR_DEVICE, sizeof(tutti_handle_t)};
+    if (in_place_suits(channel, transfer))
+        return (packet_shape_t){PACKET_RTS, DESCRIPTOR_SHARED,
+                                in_place_descriptor_bytes((size_t)transfer->piece_count)};
+    if (transfer->bytes <= channel->payload_bytes &&
+        peer->spent - peer->regained + credit_for(transfer->bytes) <= peer->credit)
+        return (packet_shape_t){PACKET_EAGER, DESCRIPTOR_NONE, transfer->bytes};
+    return (packet_shape_t){PACKET_RTS, DESCRIPTOR_NONE, 0};
+}
+
+static void write_packet(const p2p_t *p2p, const peer_t *peer, operation_t *op,
+                         packet_shape_t shape, packet_header_t *header)
+{
+    const tutti_transfer_t *transfer = op->transfer;
+    *header = (packet_header_t){.kind = shape.kind,
+                                .descriptor = shape.descriptor,
+                                .refunded = peer->refunded,
+                                .team_id = transfer->team_id,
+                                .tag = transfer->tag,
+                                .signature = transfer->signature,
+                                .message_bytes = transfer->bytes,
+                                .origin_id = op->id};
+    if (op->next_packet != PACKET_EAGER)
+        header->target_id = op->peer_id;
+    void *payload = header + 1;
+    if (shape.descriptor == DESCRIPTOR_DEVICE)
+        memcpy(payload, transfer->device, sizeof(tutti_handle_t));
+    else if (shape.descriptor == DESCRIPTOR_SHARED)
+        in_place_describe(peer->channel, p2p->peers.job->rank, transfer, payload);
+    else if (shape.payload_bytes)
+        operation_pack(op, payload, shape.payload_bytes);
+}
+
+static void after_sending(p2p_t *p2p, peer_t *peer, operation_t *op, packet_shape_t shape)
+{
+    peer->packets++;
+    peer->unannounced -= op->next_packet == PACKET_EAGER;
+    if (shape.kind == PACKET_EAGER)
+        peer->spent += credit_for(shape.payload_bytes);
+    if (shape.kind == PACKET_RTS)
+        op->descriptor = shape.descriptor;
+
+    if (shape.kind == PACKET_RTS || shape.kind == PACKET_CTS ||
+        op->descriptor == DESCRIPTOR_DEVICE) {
+        operation_enter(op, OP_AWAITING);
+    } else if (operation_bytes_left(op) > 0) {
+        enqueue(p2p, peer, op, PACKET_DATA); /* at the back, so that it delays no other message */
+    } else if (packets_in_flight(peer) > 0) {
+        operation_enter(op, OP_DRAINING);
+        op->last_packet = peer->packets;
+        list_append(&peer->draining, &op->link);
     } else {
-        op->done = op->piece_done = 0;
-        op->piece = 0;
-        enqueue(m, op, PACKET_CTS);
+        end(p2p, op, TUTTI_OK);
     }
 }
 
-static bool matches(const tutti_transfer_t *transfer, int rank, const header_t *header)
+/* Sends a queued operation's next packet. False if the channel is full. */
+static bool send_packet(p2p_t *p2p, peer_t *peer, operation_t *op)
 {
-    return transfer->tag == header->tag && transfer->team_id == header->team_id &&
-           (transfer->peer == rank || transfer->peer == TUTTI_ANY_RANK);
+    ASSERT(op->state == OP_QUEUED && !peer->lost);
+    const channel_t *channel = peer->channel;
+    packet_shape_t shape = choose_packet(peer, op);
+    size_t bytes = sizeof(packet_header_t) + shape.payload_bytes;
+    packet_header_t *header = channel->reserve(channel->self, peer->rank, bytes);
+    if (!header)
+        return false;
+    write_packet(p2p, peer, op, shape, header);
+    p2p->copied += max_size(bytes, MIN_CHARGE);
+    channel->commit(channel->self, peer->rank, bytes);
+    after_sending(p2p, peer, op, shape);
+    return true;
 }
 
-static void drop(p2p_t *m, int rank, const header_t *header, size_t payload_bytes)
+static bool end_drained(p2p_t *p2p, peer_t *peer)
 {
-    if (header->kind == PACKET_EAGER)
-        m->peers[rank].consumed += cost_of(payload_bytes);
+    if (list_empty(&peer->draining))
+        return false;
+    uint32_t last_to_leave = peer->packets - packets_in_flight(peer);
+    bool ended = false;
+    LIST_FOR_EACH (op, &peer->draining, operation_t, link) {
+        if ((int32_t)(last_to_leave - op->last_packet) < 0)
+            break;
+        end(p2p, op, TUTTI_OK);
+        ended = true;
+    }
+    return ended;
 }
 
-static bool arrive(p2p_t *m, int rank, const header_t *header, const void *payload,
-                   size_t payload_bytes)
+/* Gives a peer its turn, and puts it on the list where it then belongs. */
+static bool serve_peer(p2p_t *p2p, peer_t *peer)
 {
-    size_t bucket = bucket_of(header->team_id, header->tag);
-    LIST_FOR_EACH (op, &m->posted[bucket], operation_t, link)
-        if (matches(op->transfer, rank, header)) {
-            match(m, op, rank, header, payload, payload_bytes);
-            return true;
-        }
-    if (m->forgotten[header->team_id % FORGOTTEN_SLOTS] == header->team_id) {
-        drop(m, rank, header, payload_bytes);
+    bool progressed = false;
+    bool has_room = true;
+    while (has_room && !list_empty(&peer->queue) && p2p->copied < P2P_STEP_BYTES) {
+        has_room = send_packet(p2p, peer, LIST_FIRST(&peer->queue, operation_t, link));
+        progressed |= has_room;
+    }
+    progressed |= end_drained(p2p, peer);
+    list_remove(&peer->link);
+    if (has_room && !list_empty(&peer->queue))
+        list_append(&p2p->ready, &peer->link);
+    else if (!has_room && packets_in_flight(peer) == 0)
+        list_append(&p2p->polled, &peer->link);
+    return progressed;
+}
+
+/* For an operation that its owner has just started or resumed. Its packet goes ahead of the long
+ * messages in the queue, unless that would overtake an earlier send. */
+static void send_promptly(p2p_t *p2p, operation_t *op)
+{
+    if (op->state != OP_QUEUED)
+        return;
+    peer_t *peer = peer_of(p2p, op);
+    p2p->copied = 0;
+    bool overtakes = op->next_packet == PACKET_EAGER && peer->unannounced > 1;
+    bool sent = !overtakes && send_packet(p2p, peer, op);
+    if (!sent || op->state == OP_QUEUED)
+        serve_peer(p2p, peer);
+}
+
+/* ---- Receiving messages ---- */
+
+static void answer(p2p_t *p2p, peer_t *peer, operation_t *op, packet_kind_t kind)
+{
+    enqueue(p2p, peer, op, kind);
+    make_ready(p2p, peer);
+}
+
+static void ask_for_data(p2p_t *p2p, peer_t *peer, operation_t *op)
+{
+    op->done = 0;
+    op->cursor = (cursor_t){0};
+    answer(p2p, peer, op, PACKET_CTS);
+}
+
+/* A message that is no longer than a packet is read at once, and any other from progress. */
+static void start_reading(p2p_t *p2p, peer_t *peer, operation_t *op,
+                          const remote_descriptor_t *remote)
+{
+    if (op->transfer->bytes <= peer->channel->payload_bytes) {
+        if (in_place_read(peer->channel, remote, &(cursor_t){0}, op, op->transfer->bytes))
+            answer(p2p, peer, op, PACKET_FIN);
+        else
+            ask_for_data(p2p, peer, op);
+        return;
+    }
+    size_t bytes = in_place_descriptor_bytes(remote->piece_count);
+    op->remote = malloc(bytes);
+    if (!op->remote) {
+        ask_for_data(p2p, peer, op);
+        return;
+    }
+    memcpy(op->remote, remote, bytes);
+    op->remote_cursor = (cursor_t){0};
+    operation_enter(op, OP_READING);
+    list_append(&p2p->reading, &op->link);
+}
+
+static void read_fragment(p2p_t *p2p, operation_t *op)
+{
+    ASSERT(op->state == OP_READING);
+    peer_t *peer = peer_of(p2p, op);
+    size_t bytes = min_size(operation_bytes_left(op), P2P_STEP_BYTES);
+    p2p->copied += max_size(bytes, MIN_CHARGE);
+    bool valid = in_place_read(peer->channel, op->remote, &op->remote_cursor, op, bytes);
+    if (valid && operation_bytes_left(op) > 0) {
+        list_remove(&op->link);
+        list_append(&p2p->reading, &op->link);
+        return;
+    }
+    free(op->remote);
+    if (valid)
+        answer(p2p, peer, op, PACKET_FIN);
+    else
+        ask_for_data(p2p, peer, op);
+}
+
+static bool signatures_agree(const packet_header_t *header, const tutti_transfer_t *receive)
+{
+    return tutti_same_call(header->signature, receive->signature);
+}
+
+/* A receive has met its EAGER or RTS packet. */
+static void on_match(p2p_t *p2p, peer_t *peer, operation_t *op, const packet_header_t *header,
+                     const void *payload)
+{
+    tutti_transfer_t *transfer = op->transfer;
+    transfer->peer = peer->rank;
+    op->peer_id = header->origin_id;
+    refund(peer, header);
+    if (header->message_bytes != transfer->bytes || !signatures_agree(header, transfer)) {
+        transfer->peer_signature = header->signature;
+        transfer->peer_bytes = header->message_bytes;
+        end(p2p, op, TUTTI_ERR_MISMATCH);
+    } else if (header->kind == PACKET_EAGER) {
+        operation_unpack(op, payload, transfer->bytes);
+        end(p2p, op, TUTTI_OK);
+    } else if (header->descriptor == DESCRIPTOR_DEVICE && transfer->device) {
+        memcpy(transfer->device, payload, sizeof(tutti_handle_t));
+        op->descriptor = DESCRIPTOR_DEVICE;
+        pause_for_owner(op);
+    } else if (header->descriptor == DESCRIPTOR_SHARED) {
+        start_reading(p2p, peer, op, payload);
+    } else {
+        ask_for_data(p2p, peer, op);
+    }
+}
+
+/* ---- Handling packets ---- */
+
+/* An EAGER or RTS packet. False if there is no memory to hold it. */
+static bool on_message(p2p_t *p2p, peer_t *peer, const packet_header_t *header, const void *payload,
+                       size_t payload_bytes)
+{
+    match_key_t key = {header->team_id, header->tag, peer->rank};
+    match_entry_t *posted = match_find_receive(&p2p->matcher, &key);
+    if (posted) {
+        match_remove_receive(&p2p->matcher, posted);
+        on_match(p2p, peer, CONTAINER_OF(posted, operation_t, posted), header, payload);
+        return true;
+    }
+    if (p2p->forgotten[key.team_id % FORGOTTEN_SLOTS] == key.team_id) {
+        refund(peer, header);
         return true;
     }
     unexpected_t *unexpected = malloc(sizeof(*unexpected) + payload_bytes);
     if (!unexpected)
         return false;
-    *unexpected = (unexpected_t){.peer = rank, .payload_bytes = payload_bytes, .header = *header};
+    unexpected->header = *header;
     memcpy(unexpected->payload, payload, payload_bytes);
-    list_append(&m->unexpected[bucket], &unexpected->link);
+    match_add_message(&p2p->matcher, &unexpected->entry, &key);
     return true;
 }
 
-bool p2p_deliver(p2p_t *m, int rank, const void *packet, size_t bytes)
+/* A CTS or FIN packet. */
+static void on_answer(p2p_t *p2p, peer_t *peer, operation_t *op, const packet_header_t *header)
 {
-    header_t header;
+    ASSERT(op->is_send && (header->kind == PACKET_CTS || op->descriptor != DESCRIPTOR_NONE));
+    bool on_device = op->descriptor == DESCRIPTOR_DEVICE;
+    op->descriptor = DESCRIPTOR_NONE;
+    op->peer_id = header->origin_id;
+    if (header->kind == PACKET_CTS && on_device) {
+        pause_for_owner(op);
+    } else if (header->kind == PACKET_CTS) {
+        answer(p2p, peer, op, PACKET_DATA);
+    } else if (on_device) {
+        op->done = op->transfer->bytes;
+        answer(p2p, peer, op, PACKET_DATA);
+    } else {
+        end(p2p, op, TUTTI_OK);
+    }
+}
+
+static void on_data(p2p_t *p2p, operation_t *op, const void *payload, size_t bytes)
+{
+    operation_unpack(op, payload, min_size(bytes, operation_bytes_left(op)));
+    if (operation_bytes_left(op) == 0)
+        end(p2p, op, TUTTI_OK);
+}
+
+bool p2p_deliver(p2p_t *p2p, int rank, const void *packet, size_t bytes)
+{
+    ASSERT(bytes >= sizeof(packet_header_t));
+    peer_t *peer = peers_get(&p2p->peers, rank);
+    if (!peer)
+        return false;
+    packet_header_t header; /* a network's buffer may not be aligned */
     memcpy(&header, packet, sizeof(header));
     const char *payload = (const char *)packet + sizeof(header);
-    size_t payload_bytes = bytes - sizeof(header);
-    m->peers[rank].refunded = header.consumed;
+    peer->regained = header.refunded;
     if (header.kind == PACKET_EAGER || header.kind == PACKET_RTS)
-        return arrive(m, rank, &header, payload, payload_bytes);
+        return on_message(p2p, peer, &header, payload, bytes - sizeof(header));
 
-    operation_t *op = find_awaiting(m, header.tag);
+    operation_t *op = operation_find(&p2p->operations, header.target_id);
     if (!op)
         return true;
-    if (header.kind == PACKET_CTS || (header.kind == PACKET_FIN && op->transfer->device)) {
-        op->peer_id = header.sender;
-        op->exposed = false;
-        op->done = header.kind == PACKET_FIN ? op->transfer->bytes : 0;
-        if (header.kind == PACKET_CTS && op->transfer->device)
-            pause_for_owner(op);
-        else
-            enqueue(m, op, PACKET_DATA);
-        return true;
-    }
-    move_bytes(op, payload, NULL, min_size(payload_bytes, op->transfer->bytes - op->done));
-    if (header.kind == PACKET_FIN || op->done == op->transfer->bytes)
-        end(m, op, TUTTI_OK);
+    ASSERT(op->state == OP_AWAITING && op->transfer->peer == rank);
+    if (header.kind == PACKET_DATA)
+        on_data(p2p, op, payload, bytes - sizeof(header));
+    else
+        on_answer(p2p, peer, op, &header);
     return true;
+}
+
+void p2p_packet_left(p2p_t *p2p, int rank)
+{
+    peer_t *peer = peers_find(&p2p->peers, rank);
+    if (peer && !(list_empty(&peer->queue) && list_empty(&peer->draining)))
+        make_ready(p2p, peer);
+}
+
+/* A draining operation needs no more from the peer, and ends when the channel lets go of it. */
+bool p2p_lose(p2p_t *p2p, int rank)
+{
+    peer_t *peer = peers_get(&p2p->peers, rank);
+    if (!peer)
+        return false;
+    peer->lost = true;
+    for (size_t index = 0; index < p2p->operations.capacity; index++) {
+        operation_t *op = operation_at(&p2p->operations, index);
+        if (op->state != OP_FREE && op->state != OP_DRAINING && op->transfer->peer == rank) {
+            abandon(p2p, op);
+            end(p2p, op, TUTTI_ERR_PEER_LOST);
+        }
+    }
+    ASSERT(list_empty(&peer->queue) && peer->unannounced == 0);
+    return true;
+}
+
+/* ---- Progress ---- */
+
+bool p2p_has_work(const p2p_t *p2p)
+{
+    return !list_empty(&p2p->ready) || !list_empty(&p2p->reading) || p2p->loopback.held_bytes;
+}
+
+bool p2p_is_idle(const p2p_t *p2p)
+{
+    return p2p->operations.used == 0 && !p2p->loopback.held_bytes;
+}
+
+/* Reads and packets each get a step's worth, so that neither can starve the other. */
+bool p2p_progress(p2p_t *p2p)
+{
+    bool progressed = UNLIKELY(p2p->loopback.held_bytes) && loopback_retry(&p2p->loopback);
+    progressed |= !list_empty(&p2p->reading);
+    p2p->copied = 0;
+    while (!list_empty(&p2p->reading) && p2p->copied < P2P_STEP_BYTES)
+        read_fragment(p2p, LIST_FIRST(&p2p->reading, operation_t, link));
+
+    p2p->copied = 0;
+    while (!list_empty(&p2p->polled))
+        make_ready(p2p, LIST_FIRST(&p2p->polled, peer_t, link));
+    while (!list_empty(&p2p->ready) && p2p->copied < P2P_STEP_BYTES)
+        progressed |= serve_peer(p2p, LIST_FIRST(&p2p->ready, peer_t, link));
+    return progressed;
 }
 
 /* ---- The transport ---- */
 
-static void transport_send(void *self, tutti_transfer_t *transfer)
+static void transport_send(void *p2p, tutti_transfer_t *transfer)
 {
-    p2p_t *m = self;
-    operation_t *op = begin(m, transfer);
+    ASSERT(transfer->peer != TUTTI_ANY_RANK);
+    operation_t *op = start(p2p, transfer, true);
     if (!op)
         return;
-    op->exposed = !transfer->device && locate(m, transfer, NULL);
-    enqueue(m, op, PACKET_EAGER);
-    drain_queue(m, &m->peers[transfer->peer]);
+    enqueue(p2p, peer_of(p2p, op), op, PACKET_EAGER);
+    send_promptly(p2p, op);
 }
 
 static void transport_receive(void *self, tutti_transfer_t *transfer)
 {
-    p2p_t *m = self;
-    operation_t *op = begin(m, transfer);
+    p2p_t *p2p = self;
+    operation_t *op = start(p2p, transfer, false);
     if (!op)
         return;
-    size_t bucket = bucket_of(transfer->team_id, transfer->tag);
-    LIST_FOR_EACH (unexpected, &m->unexpected[bucket], unexpected_t, link)
-        if (matches(transfer, unexpected->peer, &unexpected->header)) {
-            match(m, op, unexpected->peer, &unexpected->header, unexpected->payload,
-                  unexpected->payload_bytes);
-            drain_queue(m, &m->peers[unexpected->peer]);
-            list_remove(&unexpected->link);
-            free(unexpected);
-            return;
-        }
-    if (transfer->peer != TUTTI_ANY_RANK && m->peers[transfer->peer].lost)
-        end(m, op, TUTTI_ERR_PEER_LOST);
-    else
-        list_append(&m->posted[bucket], &op->link);
+    match_key_t key = {transfer->team_id, transfer->tag, transfer->peer};
+    match_entry_t *entry = match_find_message(&p2p->matcher, &key);
+    if (entry) {
+        unexpected_t *unexpected = CONTAINER_OF(entry, unexpected_t, entry);
+        match_remove_message(&p2p->matcher, entry);
+        on_match(p2p, peers_find(&p2p->peers, entry->key.source), op, &unexpected->header,
+                 unexpected->payload);
+        free(unexpected);
+        send_promptly(p2p, op);
+    } else if (key.source != TUTTI_ANY_RANK && peer_of(p2p, op)->lost) {
+        end(p2p, op, TUTTI_ERR_PEER_LOST);
+    } else {
+        operation_enter(op, OP_POSTED);
+        match_add_receive(&p2p->matcher, &op->posted, &key);
+    }
 }
 
-static void transport_resume(void *self, tutti_transfer_t *transfer)
+static void transport_resume(void *p2p, tutti_transfer_t *transfer)
 {
-    p2p_t *m = self;
     operation_t *op = transfer->state;
+    ASSERT(op && op->state == OP_PAUSED);
     transfer->paused = false;
-    op->done = op->awaits_word ? transfer->bytes : 0;
-    enqueue(m, op, op->awaits_word ? PACKET_FIN : PACKET_DATA);
-    drain_queue(m, &m->peers[transfer->peer]);
+    op->done = op->is_send ? 0 : transfer->bytes;
+    enqueue(p2p, peer_of(p2p, op), op, op->is_send ? PACKET_DATA : PACKET_FIN);
+    send_promptly(p2p, op);
 }
 
-static void withdraw(p2p_t *m, operation_t *op, tutti_status_t status)
+/* The owner is the caller, and so needs no waking. */
+static void transport_cancel(void *p2p, tutti_transfer_t *transfer)
 {
-    if (op->exposed)
-        __atomic_fetch_add(m->near->withdrawals(m->near->self, m->rank), 1, __ATOMIC_SEQ_CST);
-    end(m, op, status);
+    operation_t *op = transfer->state;
+    if (!op)
+        return;
+    abandon(p2p, op);
+    release(p2p, op, TUTTI_ERR_ABORTED);
 }
 
-static void transport_cancel(void *self, tutti_transfer_t *transfer)
+static void free_unexpected(match_entry_t *entry)
 {
-    if (transfer->state)
-        withdraw(self, transfer->state, TUTTI_ERR_ABORTED);
-}
-
-static void drop_unexpected(p2p_t *m, bool all, uint64_t team_id)
-{
-    for (size_t bucket = 0; bucket < MATCH_BUCKETS; bucket++)
-        LIST_FOR_EACH (unexpected, &m->unexpected[bucket], unexpected_t, link)
-            if (all || unexpected->header.team_id == team_id) {
-                drop(m, unexpected->peer, &unexpected->header, unexpected->payload_bytes);
-                list_remove(&unexpected->link);
-                free(unexpected);
-            }
+    free(CONTAINER_OF(entry, unexpected_t, entry));
 }
 
 static void transport_forget(void *self, uint64_t team_id)
 {
-    p2p_t *m = self;
-    m->forgotten[team_id % FORGOTTEN_SLOTS] = team_id;
-    drop_unexpected(m, false, team_id);
-}
-
-void p2p_lose(p2p_t *m, int peer)
-{
-    m->peers[peer].lost = true;
-    for (size_t i = 0; i < m->block_count * OPERATIONS_PER_BLOCK; i++) {
-        operation_t *op = operation_at(m, i);
-        if (op->stage != STAGE_FREE && op->stage != STAGE_LEAVING && op->transfer->peer == peer)
-            withdraw(m, op, TUTTI_ERR_PEER_LOST);
+    p2p_t *p2p = self;
+    p2p->forgotten[team_id % FORGOTTEN_SLOTS] = team_id;
+    for (match_entry_t *entry; (entry = match_find_of_team(&p2p->matcher, team_id)) != NULL;) {
+        refund(peers_find(&p2p->peers, entry->key.source),
+               &CONTAINER_OF(entry, unexpected_t, entry)->header);
+        match_remove_message(&p2p->matcher, entry);
+        free_unexpected(entry);
     }
 }
 
 p2p_t *p2p_create(const channel_t *near, const channel_t *far, const tutti_job_t *job,
                   tutti_transport_t *transport)
 {
-    int size = job->size;
-    p2p_t *m = calloc(1, sizeof(*m));
-    if (!m)
+    p2p_t *p2p = calloc(1, sizeof(*p2p));
+    if (!p2p)
         return NULL;
-    m->near = near;
-    m->rank = job->rank;
-    m->size = size;
-    m->credit = (uint32_t)min_size(max_size(UNEXPECTED_BYTES / (size_t)size, 16 * KIB), MAX_CREDIT);
-    list_init(&m->busy_peers);
-    list_init(&m->leaving);
-    list_init(&m->free_operations);
-    for (size_t bucket = 0; bucket < MATCH_BUCKETS; bucket++) {
-        list_init(&m->posted[bucket]);
-        list_init(&m->unexpected[bucket]);
-    }
-    m->peers = malloc((size_t)size * sizeof(*m->peers));
-    m->loopback = malloc(sizeof(header_t) + near->payload_bytes);
-    if (!m->peers || !m->loopback) {
-        p2p_destroy(m);
+    p2p->loopback =
+        (loopback_t){.near = near, .deliver = p2p_deliver, .p2p = p2p, .rank = job->rank};
+    if (!loopback_open(&p2p->loopback)) {
+        free(p2p);
         return NULL;
     }
-    for (peer_t *peer = m->peers; peer < m->peers + size; peer++) {
-        *peer = (peer_t){.spent = NEAR_WRAP_32,
-                         .refunded = NEAR_WRAP_32,
-                         .consumed = NEAR_WRAP_32,
-                         .packets = NEAR_WRAP_32};
-        peer->channel =
-            job->localities[peer - m->peers].host == job->localities[job->rank].host ? near : far;
-        list_init(&peer->link);
-        list_init(&peer->queue);
-    }
+    p2p->peers = (peers_t){.job = job, .self = &p2p->loopback.channel, .near = near, .far = far};
+    p2p->forgotten[0] = 1; /* an empty slot holds an id that belongs in another */
+    list_init(&p2p->ready);
+    list_init(&p2p->polled);
+    list_init(&p2p->reading);
+    operation_pool_init(&p2p->operations);
     transport->send = transport_send;
     transport->receive = transport_receive;
     transport->cancel = transport_cancel;
     transport->forget = transport_forget;
     transport->resume = transport_resume;
-    transport->self = m;
-    return m;
+    transport->self = p2p;
+    return p2p;
 }
 
-void p2p_destroy(p2p_t *m)
+void p2p_destroy(p2p_t *p2p)
 {
-    if (!m)
+    if (!p2p)
         return;
-    drop_unexpected(m, true, 0);
-    for (size_t i = 0; i < m->block_count; i++)
-        free(m->blocks[i]);
-    free(m->blocks);
-    free(m->loopback);
-    free(m->peers);
-    free(m);
+    match_destroy(&p2p->matcher, free_unexpected);
+    operation_pool_destroy(&p2p->operations);
+    peers_destroy(&p2p->peers);
+    loopback_close(&p2p->loopback);
+    free(p2p);
 }

@@ -1,0 +1,83 @@
+/* An operation is the point-to-point layer's state for one transfer. Operations come from a pool,
+ * in which a packet finds its operation by id. protocol.h explains the states. */
+#ifndef TRANSPORT_OPERATION_H
+#define TRANSPORT_OPERATION_H
+
+#include "transport/match.h"
+#include "transport/protocol.h"
+#include "utils/assertion.h"
+
+typedef enum {
+    OP_FREE,
+    OP_NEW,
+    OP_POSTED,
+    OP_QUEUED,
+    OP_AWAITING,
+    OP_READING,
+    OP_PAUSED,
+    OP_DRAINING
+} operation_state_t;
+
+/* A place in a message that lies in pieces. */
+typedef struct {
+    size_t piece, offset;
+} cursor_t;
+
+typedef struct {
+    list_t link; /* in the list for its state, if that has one */
+    tutti_transfer_t *transfer;
+    uint64_t id; /* its index in the pool, and above bit 32 how often that has been used */
+    uint64_t peer_id;
+    operation_state_t state;
+    packet_kind_t next_packet;    /* QUEUED */
+    descriptor_kind_t descriptor; /* what the peer has been, or this rank was, told to read */
+    bool is_send;
+    size_t done; /* bytes that have been copied */
+    cursor_t cursor;
+    union {
+        match_entry_t posted; /* POSTED */
+        struct {
+            remote_descriptor_t *remote; /* its own copy */
+            cursor_t remote_cursor;
+        };                    /* READING */
+        uint32_t last_packet; /* DRAINING: that packet's number */
+    };
+} operation_t;
+
+typedef struct {
+    list_t free;
+    operation_t **blocks;
+    size_t capacity, used; /* in operations */
+} operation_pool_t;
+
+void operation_pool_init(operation_pool_t *pool);
+void operation_pool_destroy(operation_pool_t *pool);
+/* For each index below the pool's capacity. */
+operation_t *operation_at(const operation_pool_t *pool, size_t index);
+
+/* A NEW operation, or NULL if there is no memory. */
+operation_t *operation_new(operation_pool_t *pool, tutti_transfer_t *transfer, bool is_send);
+void operation_free(operation_pool_t *pool, operation_t *op);
+/* NULL if that operation has ended. */
+operation_t *operation_find(const operation_pool_t *pool, uint64_t id);
+
+bool operation_may_enter(const operation_t *op, operation_state_t state);
+
+/* Also takes the operation off the list of its old state. */
+static inline void operation_enter(operation_t *op, operation_state_t state)
+{
+    ASSERT(operation_may_enter(op, state));
+    list_remove(&op->link);
+    op->state = state;
+}
+
+static inline size_t operation_bytes_left(const operation_t *op)
+{
+    return op->transfer->bytes - op->done;
+}
+
+/* These copy the next bytes of the message, out of the transfer's pieces or into them. */
+void operation_pack(operation_t *op, void *to, size_t bytes);
+void operation_unpack(operation_t *op, const void *from, size_t bytes);
+
+#endif

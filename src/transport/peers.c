@@ -1,0 +1,61 @@
+#include "transport/peers.h"
+
+#include <stdlib.h>
+
+#include "utils/assertion.h"
+
+/* What a rank may have to hold in unexpected EAGER messages, from all peers together, and the
+ * bounds on one peer's share of that. */
+#define UNEXPECTED_BYTES (32 * MIB)
+#define MIN_CREDIT (16 * KIB)
+#define MAX_CREDIT (4 * MIB)
+
+static bool cover_job(peers_t *peers)
+{
+    peer_t **by_rank = realloc(peers->by_rank, (size_t)peers->job->size * sizeof(peer_t *));
+    if (!by_rank)
+        return false;
+    peers->by_rank = by_rank;
+    while (peers->capacity < peers->job->size)
+        by_rank[peers->capacity++] = NULL;
+    return true;
+}
+
+static const channel_t *channel_to(const peers_t *peers, int rank)
+{
+    const tutti_job_t *job = peers->job;
+    if (rank == job->rank)
+        return peers->self;
+    return job->localities[rank].host == job->localities[job->rank].host ? peers->near : peers->far;
+}
+
+peer_t *peers_add(peers_t *peers, int rank)
+{
+    ASSERT(rank >= 0 && rank < peers->job->size && !peers_find(peers, rank));
+    if (rank >= peers->capacity && !cover_job(peers))
+        return NULL;
+    peer_t *peer = malloc(sizeof(*peer));
+    if (!peer)
+        return NULL;
+    size_t share = UNEXPECTED_BYTES / (size_t)peers->job->size;
+    *peer = (peer_t){.channel = channel_to(peers, rank),
+                     .rank = rank,
+                     .credit = (uint32_t)min_size(max_size(share, MIN_CREDIT), MAX_CREDIT),
+                     .spent = NEAR_WRAP_32,
+                     .regained = NEAR_WRAP_32,
+                     .refunded = NEAR_WRAP_32,
+                     .packets = NEAR_WRAP_32};
+    ASSERT(peer->channel);
+    list_init(&peer->link);
+    list_init(&peer->queue);
+    list_init(&peer->draining);
+    peers->by_rank[rank] = peer;
+    return peer;
+}
+
+void peers_destroy(peers_t *peers)
+{
+    for (int rank = 0; rank < peers->capacity; rank++)
+        free(peers->by_rank[rank]);
+    free(peers->by_rank);
+}
