@@ -1,6 +1,8 @@
 if WITH_UCX
 module_LTLIBRARIES += lib/tutti_ucx.la
 lib_tutti_ucx_la_SOURCES = \
+    src/team_lib/ucx/channel.c \
+    src/team_lib/ucx/channel.h \
     src/team_lib/ucx/direct.c \
     src/team_lib/ucx/direct.h \
     src/team_lib/ucx/inbox.c \

@@ -4,83 +4,93 @@
 #include <string.h>
 #include <unistd.h>
 
-enum { MESSAGE_REQUEST, MESSAGE_DATA };
+#include "utils/assertion.h"
+
+enum { MESSAGE_GET, MESSAGE_DATA };
 
 typedef struct {
-    uint64_t loan, fetch, bytes;
+    uint64_t source_id, sink_id, bytes;
 } header_t;
 
-/* A loan or a fetch. */
 struct tutti_rma_request {
     list_t link;
+    hash_link_t by_id;
+    direct_t *direct;
     uint64_t id;
     int peer;
-    void *address;
-    size_t bytes;
-    header_t header;
-    bool on_device, lends, requested, abandoned;
-    int held;   /* operations of UCX that refer to this */
-    bool moves; /* one of them has the memory */
-    tutti_status_t status;
+    struct iovec memory;
+    header_t header; /* of the message that it sends */
+    enum { RMA_WAITING, RMA_ASKED, RMA_MOVING, RMA_DONE } state;
+    bool is_source, on_device, ended, failed;
+    int references; /* from operations of UCX */
 };
 
-static tutti_rma_request_t *begin(direct_t *direct, int peer, struct iovec bytes, bool on_device)
+static tutti_rma_request_t *new_request(direct_t *direct, int peer, struct iovec memory,
+                                        bool on_device, bool is_source)
 {
     tutti_rma_request_t *rma = malloc(sizeof(*rma));
     if (!rma)
         return NULL;
-    *rma = (tutti_rma_request_t){.id = ++direct->last_id,
-                                 peer,
-                                 bytes.iov_base,
-                                 bytes.iov_len,
-                                 .on_device = on_device,
-                                 .status = TUTTI_IN_PROGRESS};
-    list_append(&direct->rma_requests, &rma->link);
+    *rma = (tutti_rma_request_t){.direct = direct,
+                                 .id = ++direct->last_id,
+                                 .peer = peer,
+                                 .memory = memory,
+                                 .state = RMA_WAITING,
+                                 .is_source = is_source,
+                                 .on_device = on_device};
+    list_append(&direct->requests, &rma->link);
+    hash_table_add(&direct->by_id, &rma->by_id, rma->id); /* consecutive ids spread evenly */
     return rma;
 }
 
 static void free_if_unused(tutti_rma_request_t *rma)
 {
-    if (!rma->abandoned || rma->held)
+    if (!rma->ended || rma->references)
         return;
     list_remove(&rma->link);
     free(rma);
 }
 
-/* NULL if it has been ended, or does not fit. */
-static tutti_rma_request_t *find(direct_t *direct, const void *given, size_t length, bool lends,
-                                 header_t *header)
+/* The request that waits for a message with this header, or NULL. */
+static tutti_rma_request_t *find_waiting(const direct_t *direct, const header_t *header,
+                                         bool is_source)
 {
-    if (length != sizeof(*header))
+    hash_link_t *link =
+        hash_table_find(&direct->by_id, is_source ? header->source_id : header->sink_id);
+    if (!link)
         return NULL;
-    memcpy(header, given, length);
-    LIST_FOR_EACH (rma, &direct->rma_requests, tutti_rma_request_t, link)
-        if (rma->id == (lends ? header->loan : header->fetch) && rma->lends == lends &&
-            rma->bytes == header->bytes && !rma->abandoned && !rma->moves &&
-            rma->status == TUTTI_IN_PROGRESS)
-            return rma;
-    return NULL;
+    tutti_rma_request_t *rma = CONTAINER_OF(link, tutti_rma_request_t, by_id);
+    bool fits = rma->is_source == is_source && rma->memory.iov_len == header->bytes;
+    return fits && rma->state == RMA_WAITING ? rma : NULL;
 }
 
 /* ---- UCX's operations ---- */
 
-static void on_request_sent(void *request, ucs_status_t status, void *arg)
+static void end_operation(tutti_rma_request_t *rma, void *request, ucs_status_t status)
 {
-    tutti_rma_request_t *rma = arg;
     if (request)
         ucp_request_free(request);
-    if (status != UCS_OK)
-        rma->status = TUTTI_ERR_PEER_LOST;
-    rma->held--;
+    rma->failed |= status != UCS_OK;
+    ASSERT(rma->references > 0);
+    rma->references--;
     free_if_unused(rma);
+}
+
+/* UCX may complete a GET after its DATA has begun to arrive. */
+static void on_get_sent(void *request, ucs_status_t status, void *arg)
+{
+    tutti_rma_request_t *sink = arg;
+    if (status != UCS_OK && sink->state == RMA_WAITING)
+        sink->state = RMA_DONE;
+    end_operation(sink, request, status);
 }
 
 static void on_moved(void *request, ucs_status_t status, void *arg)
 {
     tutti_rma_request_t *rma = arg;
-    rma->moves = false;
-    rma->status = TUTTI_OK;
-    on_request_sent(request, status, rma);
+    ASSERT(rma->state == RMA_MOVING);
+    rma->state = RMA_DONE;
+    end_operation(rma, request, status);
 }
 
 static void on_received(void *request, ucs_status_t status, size_t bytes, void *arg)
@@ -89,62 +99,79 @@ static void on_received(void *request, ucs_status_t status, size_t bytes, void *
     on_moved(request, status, arg);
 }
 
-static ucp_request_param_t parameters(tutti_rma_request_t *rma, bool moves)
+static ucp_request_param_t begin_operation(tutti_rma_request_t *rma)
 {
-    rma->held++;
-    rma->moves = moves;
+    rma->references++;
+    bool moves_device_memory = rma->state == RMA_MOVING && rma->on_device;
     return (ucp_request_param_t){
         .op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                         UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_FLAGS,
         .user_data = rma,
-        .memory_type = moves && rma->on_device ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
+        .memory_type = moves_device_memory ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST};
 }
 
-/* A loan's data, or a fetch's request. */
-static void send_message(direct_t *direct, tutti_rma_request_t *rma)
+static void send_message(tutti_rma_request_t *rma, unsigned kind, struct iovec data,
+                         const ucp_request_param_t *params)
 {
-    bool lends = rma->lends;
-    ucp_request_param_t params = parameters(rma, lends);
-    params.cb.send = lends ? on_moved : on_request_sent;
-    params.flags = lends ? UCP_AM_SEND_FLAG_RNDV : 0;
-    ucp_ep_h endpoint = direct->endpoint(direct->arg, rma->peer);
-    ucs_status_ptr_t request =
-        endpoint ? ucp_am_send_nbx(endpoint, lends ? MESSAGE_DATA : MESSAGE_REQUEST, &rma->header,
-                                   sizeof(header_t), lends ? rma->address : NULL,
-                                   lends ? rma->bytes : 0, &params)
-                 : UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
+    ucp_ep_h endpoint = rma->direct->endpoint(rma->direct->arg, rma->peer);
+    ucs_status_ptr_t request = UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
+    if (endpoint)
+        request = ucp_am_send_nbx(endpoint, kind, &rma->header, sizeof(header_t), data.iov_base,
+                                  data.iov_len, params);
     if (!UCS_PTR_IS_PTR(request))
-        params.cb.send(NULL, UCS_PTR_STATUS(request), rma);
+        params->cb.send(NULL, UCS_PTR_STATUS(request), rma);
 }
 
-/* The answer may have to make an endpoint, which a callback must not; `test` sends it. */
-static ucs_status_t on_request(void *arg, const void *given, size_t length, void *data,
-                               size_t bytes, const ucp_am_recv_param_t *about)
+static void send_get(tutti_rma_request_t *sink)
+{
+    ucp_request_param_t params = begin_operation(sink);
+    params.cb.send = on_get_sent;
+    send_message(sink, MESSAGE_GET, (struct iovec){0}, &params);
+}
+
+static void send_data(tutti_rma_request_t *source)
+{
+    source->state = RMA_MOVING;
+    ucp_request_param_t params = begin_operation(source);
+    params.cb.send = on_moved;
+    params.flags = UCP_AM_SEND_FLAG_RNDV;
+    send_message(source, MESSAGE_DATA, source->memory, &params);
+}
+
+/* Sending DATA may make an endpoint, which a callback must not do. So `test` sends it. */
+static ucs_status_t on_get(void *direct, const void *given, size_t length, void *data, size_t bytes,
+                           const ucp_am_recv_param_t *about)
 {
     (void)data, (void)bytes, (void)about;
     header_t header;
-    tutti_rma_request_t *loan = find(arg, given, length, true, &header);
-    if (loan) {
-        loan->header = header;
-        loan->requested = true;
+    if (length != sizeof(header))
+        return UCS_OK;
+    memcpy(&header, given, length);
+    tutti_rma_request_t *source = find_waiting(direct, &header, true);
+    if (source) {
+        source->header = header;
+        source->state = RMA_ASKED;
     }
     return UCS_OK;
 }
 
-static ucs_status_t on_data(void *arg, const void *given, size_t length, void *data, size_t bytes,
-                            const ucp_am_recv_param_t *about)
+static ucs_status_t on_data(void *direct, const void *given, size_t length, void *data,
+                            size_t bytes, const ucp_am_recv_param_t *about)
 {
-    direct_t *direct = arg;
     header_t header;
-    tutti_rma_request_t *fetch = find(direct, given, length, false, &header);
-    if (!fetch || bytes != fetch->bytes || !(about->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
+    if (length != sizeof(header) || !(about->recv_attr & UCP_AM_RECV_ATTR_FLAG_RNDV))
         return UCS_OK;
-    ucp_request_param_t params = parameters(fetch, true);
+    memcpy(&header, given, length);
+    tutti_rma_request_t *sink = find_waiting(direct, &header, false);
+    if (!sink || bytes != sink->memory.iov_len)
+        return UCS_OK;
+    sink->state = RMA_MOVING;
+    ucp_request_param_t params = begin_operation(sink);
     params.cb.recv_am = on_received;
     ucs_status_ptr_t request =
-        ucp_am_recv_data_nbx(direct->worker, data, fetch->address, bytes, &params);
+        ucp_am_recv_data_nbx(sink->direct->worker, data, sink->memory.iov_base, bytes, &params);
     if (!UCS_PTR_IS_PTR(request))
-        on_moved(NULL, UCS_PTR_STATUS(request), fetch);
+        on_moved(NULL, UCS_PTR_STATUS(request), sink);
     return UCS_INPROGRESS;
 }
 
@@ -153,46 +180,49 @@ static ucs_status_t on_data(void *arg, const void *given, size_t length, void *d
 static tutti_rma_request_t *lend(void *self, int peer, struct iovec bytes, bool on_device,
                                  tutti_handle_t *handle)
 {
-    tutti_rma_request_t *loan = begin(self, peer, bytes, on_device);
-    if (loan) {
-        loan->lends = true;
-        *handle = (tutti_handle_t){.offset = loan->id};
-    }
-    return loan;
+    tutti_rma_request_t *source = new_request(self, peer, bytes, on_device, true);
+    if (source)
+        *handle = (tutti_handle_t){.offset = source->id};
+    return source;
 }
 
 static tutti_rma_request_t *fetch(void *self, int peer, struct iovec bytes, bool on_device,
                                   const tutti_handle_t *handle)
 {
-    tutti_rma_request_t *rma = begin(self, peer, bytes, on_device);
-    if (rma) {
-        rma->header = (header_t){handle->offset, rma->id, bytes.iov_len};
-        send_message(self, rma);
+    tutti_rma_request_t *sink = new_request(self, peer, bytes, on_device, false);
+    if (sink) {
+        sink->header =
+            (header_t){.source_id = handle->offset, .sink_id = sink->id, .bytes = bytes.iov_len};
+        send_get(sink);
     }
-    return rma;
+    return sink;
 }
 
 static tutti_status_t test(void *self, tutti_rma_request_t *rma)
 {
-    if (rma->requested) {
-        rma->requested = false;
-        send_message(self, rma);
-    }
-    return rma->moves ? TUTTI_IN_PROGRESS : rma->status;
+    (void)self;
+    ASSERT(!rma->ended);
+    if (rma->state == RMA_ASKED)
+        send_data(rma);
+    if (rma->state != RMA_DONE)
+        return TUTTI_IN_PROGRESS;
+    return rma->failed ? TUTTI_ERR_PEER_LOST : TUTTI_OK;
 }
 
 static bool is_moving(const tutti_rma_request_t *rma)
 {
-    return rma->moves;
+    return rma->state == RMA_MOVING;
 }
 
 static void end(tutti_rma_request_t *rma)
 {
-    rma->abandoned = true;
+    ASSERT(!rma->ended);
+    rma->ended = true;
+    hash_table_remove(&rma->direct->by_id, &rma->by_id);
     free_if_unused(rma);
 }
 
-/* Without it, UCX copies through host memory itself, one segment at a time. */
+/* Without GPUDirect RDMA, UCX copies through host memory itself, one segment at a time. */
 static bool has_gpudirect(void)
 {
     return access("/sys/module/nvidia_peermem", F_OK) == 0 ||
@@ -207,17 +237,23 @@ bool direct_is_wanted(const tutti_job_t *job)
 
 bool direct_open(direct_t *direct, ucp_context_h context)
 {
-    list_init(&direct->rma_requests);
-    direct->table = (tutti_direct_t){lend, fetch, test, is_moving, end, direct, !has_gpudirect()};
+    list_init(&direct->requests);
+    direct->table = (tutti_direct_t){.lend = lend,
+                                     .fetch = fetch,
+                                     .test = test,
+                                     .is_moving = is_moving,
+                                     .end = end,
+                                     .self = direct,
+                                     .calls_cuda = !has_gpudirect()};
     ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
     bool opened = ucp_context_query(context, &attributes) == UCS_OK &&
                   attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1;
-    for (unsigned id = MESSAGE_REQUEST; opened && id <= MESSAGE_DATA; id++) {
+    for (unsigned id = MESSAGE_GET; opened && id <= MESSAGE_DATA; id++) {
         ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID |
                                                         UCP_AM_HANDLER_PARAM_FIELD_CB |
                                                         UCP_AM_HANDLER_PARAM_FIELD_ARG,
                                           .id = id,
-                                          .cb = id == MESSAGE_DATA ? on_data : on_request,
+                                          .cb = id == MESSAGE_DATA ? on_data : on_get,
                                           .arg = direct};
         opened = ucp_worker_set_am_recv_handler(direct->worker, &handler) == UCS_OK;
     }
@@ -226,7 +262,9 @@ bool direct_open(direct_t *direct, ucp_context_h context)
 
 void direct_close(direct_t *direct)
 {
-    if (direct->worker)
-        LIST_FOR_EACH (rma, &direct->rma_requests, tutti_rma_request_t, link)
-            free(rma);
+    if (!direct->worker)
+        return;
+    LIST_FOR_EACH (rma, &direct->requests, tutti_rma_request_t, link)
+        free(rma);
+    hash_table_free(&direct->by_id);
 }

@@ -10,6 +10,8 @@
 #include "team_lib/ucx/direct.h"
 #include "utils/text.h"
 
+const tutti_services_t *ucx_services;
+
 static _Thread_local const tutti_job_t *logging_job;
 static _Thread_local bool starting;
 static _Thread_local char complaint[160];
@@ -28,10 +30,8 @@ static ucs_log_func_rc_t log_handler(const char *file, unsigned line, const char
     /* Start-up warnings are about the user's settings. Later ones are mostly about lost peers,
      * which Tutti reports better. */
     bool about_ours = strstr(complaint, "invalid configuration") != NULL;
-    ucx_services->log(logging_job,
-                      level == UCS_LOG_LEVEL_FATAL ? TUTTI_LOG_ERROR
-                      : starting && !about_ours    ? TUTTI_LOG_WARN
-                                                   : TUTTI_LOG_DEBUG,
+    tutti_log_level_t own_level = starting && !about_ours ? TUTTI_LOG_WARN : TUTTI_LOG_DEBUG;
+    ucx_services->log(logging_job, level == UCS_LOG_LEVEL_FATAL ? TUTTI_LOG_ERROR : own_level,
                       "UCX: %s", complaint);
     return UCS_LOG_FUNC_RC_STOP;
 }
