@@ -2,7 +2,9 @@ lib_libtutti_la_SOURCES += \
     src/memory/host/heap.c \
     src/memory/host/heap.h \
     src/memory/host/memory.c \
-    src/memory/host/memory.h
+    src/memory/host/memory.h \
+    src/memory/host/ranges.c \
+    src/memory/host/ranges.h
 
 if WITH_CUDA
 lib_tutti_cuda_la_SOURCES += \

@@ -12,8 +12,10 @@
 #include <sys/sysinfo.h>
 #include <unistd.h>
 
+#include "memory/host/ranges.h"
+#include "utils/assertion.h"
+#include "utils/hash_table.h"
 #include "utils/hmac.h"
-#include "utils/list.h"
 
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25
@@ -21,7 +23,9 @@
 
 enum { FIRST_WINDOW_BITS = 26, WINDOWS = 20, BUCKETS = 64 };
 
-#define HUGE_PAGE (2 * MIB)
+/* Each allocation and free looks at the latest so many retired blocks, whose users are about to let
+ * go as a rule, and at older ones in turn until it has found so many that are still in use. */
+enum { RECENT_RETIRED = 8, OLDER_POLLS = 4 };
 
 /* Readers walk the buckets with no lock, so an entry is never freed: at id 0 it awaits reuse. */
 typedef struct file {
@@ -30,24 +34,31 @@ typedef struct file {
     int fd;
     int attachments;
     char *_Atomic windows[WINDOWS];
+    /* The rest is for a file that this process allocates from. */
+    ranges_t *ranges[WINDOWS];
+    struct retired {
+        list_t blocks;
+        size_t count;
+    } recent, older;
 } file_t;
 
+/* An allocation. It is live, or else retired: freed by its owner while peers may still use it. */
 typedef struct {
-    list_t link;
-    uint64_t offset;
-    size_t bytes;
+    hash_link_t by_address; /* while it is live */
+    list_t link;            /* while it is retired */
+    file_t *file; /* not `own` if it was inherited by a fork, and so remains the parent's memory */
+    range_t *range;
     char *address;
-    const uint32_t *users; /* set once it has been freed, while peers may still use it */
-    bool inherited;        /* from the parent of a fork, whose memory it remains */
-} extent_t;
+    const uint32_t *users;
+} block_t;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static file_t *_Atomic buckets[BUCKETS];
 static file_t *_Atomic own;
-static list_t extents = {&extents, &extents}; /* by offset */
-static list_t inherited = {&inherited, &inherited};
-static size_t retired_count;
+static hash_table_t live_blocks;
 static _Atomic bool has_preferences;
+
+/* ---- Files and their windows ---- */
 
 static uint64_t window_bytes(int window)
 {
@@ -130,12 +141,6 @@ static void after_fork_in_parent(void)
  */
 static void after_fork_in_child(void)
 {
-    LIST_FOR_EACH (extent, &extents, extent_t, link) {
-        list_remove(&extent->link);
-        list_append(&inherited, &extent->link);
-        extent->inherited = true;
-    }
-    retired_count = 0;
     own = NULL;
     pthread_mutex_unlock(&lock);
 }
@@ -162,10 +167,15 @@ static int open_own(void)
     int fd = memfd_create("tutti", MFD_CLOEXEC);
     if (fd < 0)
         return errno;
-    own = add_file(id | (uint64_t)1 << 63, fd);
-    if (!own)
+    file_t *file = add_file(id | (uint64_t)1 << 63, fd);
+    if (!file) {
         close(fd);
-    return own ? 0 : ENOMEM;
+        return ENOMEM;
+    }
+    list_init(&file->recent.blocks);
+    list_init(&file->older.blocks);
+    own = file;
+    return 0;
 }
 
 int heap_identity(int *fd, uint64_t *id)
@@ -215,6 +225,8 @@ void heap_detach(uint64_t id)
     pthread_mutex_unlock(&lock);
 }
 
+/* ---- Committing ---- */
+
 void heap_prefer_node(void *address, size_t bytes, int node)
 {
     unsigned long nodes[16] = {0};
@@ -223,62 +235,6 @@ void heap_prefer_node(void *address, size_t bytes, int node)
     nodes[node / 64] = 1UL << node % 64;
     has_preferences = true;
     syscall(SYS_mbind, address, bytes, MPOL_PREFERRED, nodes, 64 * COUNT_OF(nodes) + 1, 0);
-}
-
-static void discard(extent_t *extent)
-{
-    /* A preference belongs to the place in the file, and would pass to its next owner. */
-    if (!extent->inherited && has_preferences)
-        syscall(SYS_mbind, extent->address, extent->bytes, MPOL_DEFAULT, NULL, 0, 0);
-    if (!extent->inherited)
-        fallocate(own->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)extent->offset,
-                  (off_t)extent->bytes);
-    list_remove(&extent->link);
-    free(extent);
-}
-
-static void discard_unused(void)
-{
-    if (retired_count == 0)
-        return;
-    LIST_FOR_EACH (extent, &extents, extent_t, link)
-        if (extent->users && __atomic_load_n(extent->users, __ATOMIC_ACQUIRE) == 0) {
-            discard(extent);
-            retired_count--;
-        }
-}
-
-/* The first offset from `offset` on at which `bytes` lie within one window. */
-static uint64_t next_fit(uint64_t offset, size_t bytes)
-{
-    if (bytes >= HUGE_PAGE)
-        offset = round_up(offset, HUGE_PAGE);
-    while (window_of(offset) < WINDOWS && offset + bytes > window_start(window_of(offset) + 1))
-        offset = window_start(window_of(offset) + 1);
-    return offset;
-}
-
-static int place(extent_t *added)
-{
-    list_t *successor = &extents;
-    uint64_t offset = next_fit(0, added->bytes);
-    LIST_FOR_EACH (extent, &extents, extent_t, link) {
-        if (offset + added->bytes <= extent->offset) {
-            successor = &extent->link;
-            break;
-        }
-        if (extent->offset + extent->bytes > offset)
-            offset = next_fit(extent->offset + extent->bytes, added->bytes);
-    }
-    /* Growing a file past the limit on file sizes raises SIGXFSZ. */
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && offset + added->bytes > limit.rlim_cur)
-        return EFBIG;
-    if (window_of(offset) >= WINDOWS || !(added->address = map_offset(own, offset)))
-        return ENOMEM;
-    added->offset = offset;
-    list_append(successor, &added->link);
-    return 0;
 }
 
 int heap_commit(void *address, size_t bytes)
@@ -301,6 +257,146 @@ int heap_commit(void *address, size_t bytes)
     return 0;
 }
 
+/* ---- Freeing ---- */
+
+/* The key is a bijection of the address, so no two blocks share one. */
+static uint64_t key_of(const void *address)
+{
+    return hash_mix(0, (uintptr_t)address);
+}
+
+static void discard(block_t *block)
+{
+    ASSERT(block->file == own);
+    range_t *range = block->range;
+    /* A preference belongs to the place in the file, and would pass to its next owner. */
+    if (has_preferences)
+        syscall(SYS_mbind, block->address, range->bytes, MPOL_DEFAULT, NULL, 0, 0);
+    fallocate(own->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)range->offset,
+              (off_t)range->bytes);
+    ranges_give_back(own->ranges[window_of(range->offset)], range);
+    free(block);
+}
+
+static void push_retired(struct retired *retired, block_t *block)
+{
+    list_append(&retired->blocks, &block->link);
+    retired->count++;
+}
+
+static block_t *pop_retired(struct retired *retired)
+{
+    ASSERT(retired->count > 0);
+    block_t *block = LIST_FIRST(&retired->blocks, block_t, link);
+    list_remove(&block->link);
+    retired->count--;
+    return block;
+}
+
+/* A block is discarded only once, so those that this finds unused add a constant to each free. */
+static void poll_retired(struct retired *retired, size_t max_in_use)
+{
+    for (size_t left = retired->count; left > 0 && max_in_use > 0; left--) {
+        block_t *block = pop_retired(retired);
+        if (__atomic_load_n(block->users, __ATOMIC_ACQUIRE) == 0) {
+            discard(block);
+        } else {
+            push_retired(retired, block);
+            max_in_use--;
+        }
+    }
+}
+
+static void discard_unused(size_t older_polls)
+{
+    poll_retired(&own->recent, SIZE_MAX);
+    if (own->recent.count > RECENT_RETIRED)
+        push_retired(&own->older, pop_retired(&own->recent));
+    poll_retired(&own->older, older_polls);
+}
+
+static void free_block(block_t *block, const uint32_t *users)
+{
+    hash_table_remove(&live_blocks, &block->by_address);
+    if (block->file != own) {
+        free(block);
+        return;
+    }
+    block->users = users;
+    if (users)
+        push_retired(&own->recent, block);
+    else
+        discard(block);
+    discard_unused(OLDER_POLLS);
+}
+
+bool heap_free(void *buffer, const uint32_t *users)
+{
+    lock_heap();
+    hash_link_t *link = hash_table_find(&live_blocks, key_of(buffer));
+    if (link) {
+        ASSERT(CONTAINER_OF(link, block_t, by_address)->address == buffer);
+        free_block(CONTAINER_OF(link, block_t, by_address), users);
+    }
+    pthread_mutex_unlock(&lock);
+    return link != NULL;
+}
+
+/* ---- Allocating ---- */
+
+/* From the lowest window that has room. */
+static int take_range(size_t bytes, range_t **range)
+{
+    for (int window = 0; window < WINDOWS; window++) {
+        if (bytes > window_bytes(window))
+            continue;
+        if (!own->ranges[window])
+            own->ranges[window] = ranges_create(window_start(window), window_bytes(window));
+        int error = own->ranges[window] ? ranges_take(own->ranges[window], bytes, range) : ENOMEM;
+        if (error != ENOSPC)
+            return error;
+    }
+    return ENOMEM;
+}
+
+static int map_range(const range_t *range, char **address)
+{
+    /* Growing a file past the limit on file sizes raises SIGXFSZ. */
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && range->offset + range->bytes > limit.rlim_cur)
+        return EFBIG;
+    *address = map_offset(own, range->offset);
+    return *address ? 0 : ENOMEM;
+}
+
+static int place(block_t *block, size_t bytes)
+{
+    int error = take_range(bytes, &block->range);
+    if (error)
+        return error;
+    error = map_range(block->range, &block->address);
+    if (error) {
+        ranges_give_back(own->ranges[window_of(block->range->offset)], block->range);
+        return error;
+    }
+    block->file = own;
+    hash_table_add(&live_blocks, &block->by_address, key_of(block->address));
+    return 0;
+}
+
+static int add_block(block_t *block, size_t bytes)
+{
+    int error = open_own();
+    if (error)
+        return error;
+    discard_unused(OLDER_POLLS);
+    error = place(block, bytes);
+    if (!error || own->older.count == 0)
+        return error;
+    discard_unused(SIZE_MAX);
+    return place(block, bytes);
+}
+
 /* The kernel would try a larger request page by page, until it had to kill a process. */
 static bool could_fit(size_t bytes)
 {
@@ -313,52 +409,26 @@ int heap_allocate(size_t bytes, size_t committed, void **buffer)
 {
     if (bytes > window_bytes(WINDOWS - 1) || !could_fit(committed))
         return ENOMEM;
-    extent_t *extent = calloc(1, sizeof(*extent));
-    if (!extent)
+    block_t *block = calloc(1, sizeof(*block));
+    if (!block)
         return ENOMEM;
-    extent->bytes = round_up(max_size(bytes, 1), (size_t)sysconf(_SC_PAGESIZE));
     lock_heap();
-    int error = open_own();
-    if (!error) {
-        discard_unused();
-        error = place(extent);
-    }
-    char *address = extent->address;
+    int error = add_block(block, round_up(max_size(bytes, 1), (size_t)sysconf(_SC_PAGESIZE)));
+    char *address = block->address;
     pthread_mutex_unlock(&lock);
+    if (error) {
+        free(block);
+        return error;
+    }
+    error = heap_commit(address, committed);
     if (error)
-        free(extent);
-    else if ((error = heap_commit(address, committed)) != 0)
         heap_free(address, NULL);
     else
         *buffer = address;
     return error;
 }
 
-static extent_t *find_live(list_t *list, const void *buffer)
-{
-    LIST_FOR_EACH (extent, list, extent_t, link)
-        if (extent->address == buffer && !extent->users)
-            return extent;
-    return NULL;
-}
-
-bool heap_free(void *buffer, const uint32_t *users)
-{
-    lock_heap();
-    extent_t *extent = find_live(&extents, buffer);
-    if (!extent)
-        extent = find_live(&inherited, buffer);
-    bool found = extent != NULL;
-    if (found && users && !extent->inherited) {
-        extent->users = users;
-        retired_count++;
-    } else if (found) {
-        discard(extent);
-    }
-    discard_unused();
-    pthread_mutex_unlock(&lock);
-    return found;
-}
+/* ---- Addresses and offsets ---- */
 
 bool heap_locate(const void *address, size_t bytes, uint64_t *id, uint64_t *offset)
 {

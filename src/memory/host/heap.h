@@ -3,7 +3,8 @@
  * It is one sparse file with no name, which peers get as a descriptor during start-up. The file is
  * cut into windows of doubling size; an allocation lies within one window, and everyone maps whole
  * windows on first use. An offset therefore names a buffer to any peer, and no mapping is ever
- * stale: it shows whatever the file holds now. */
+ * stale: it shows whatever the file holds now. Allocating and freeing cost the same however many
+ * buffers there are. */
 #ifndef MEMORY_HOST_HEAP_H
 #define MEMORY_HOST_HEAP_H
 
@@ -29,7 +30,7 @@ int heap_commit(void *address, size_t bytes);
 void heap_prefer_node(void *address, size_t bytes, int node);
 
 /* False if `buffer` is no live allocation. If `users` is given, the memory is kept until that
- * counter, which lies inside it, is zero. */
+ * counter, which lies inside it, is zero and a later allocation or free has noticed. */
 bool heap_free(void *buffer, const uint32_t *users);
 
 /* These two take no lock once a window is mapped. */
