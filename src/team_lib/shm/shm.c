@@ -111,12 +111,20 @@ static bool progress(void *state)
     return p2p_progress(shm->queue.p2p) || progressed;
 }
 
+/* Peers announce new work through the doorbell, so there is no descriptor. */
+static bool arm(void *state, int *fd)
+{
+    *fd = -1;
+    return !queue_has_work(&((shm_job_t *)state)->queue);
+}
+
 /* What was sent lies in shared memory already. This is the last moment at which the rank knows who
- * is gone, so it detaches those ranks from all its retired regions now. */
+ * is gone, so it detaches those ranks from its mailbox and all its retired regions now. */
 static bool delivered(void *state)
 {
     shm_job_t *shm = state;
     segment_owner_sweep(&shm->segments, SIZE_MAX);
+    queue_detach_gone_peers(&shm->queue);
     return true;
 }
 
@@ -292,6 +300,7 @@ const tutti_team_lib_t shm_team_lib = {
     .job_connect = job_connect,
     .transport = transport,
     .progress = progress,
+    .arm = arm,
     .delivered = delivered,
     .job_close = job_close,
     .team_open = team_open,
