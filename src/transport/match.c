@@ -1,22 +1,26 @@
 #include "transport/match.h"
 
+#include <stdlib.h>
+
 #include "utils/assertion.h"
 
-/* Tags tend to be consecutive, and a run of this many gets consecutive buckets. A long queue is
- * then filled and emptied with few cache misses. */
-enum { TAG_RUN = 256 };
+/* A slot in use is marked with seven bits of its key's hash, and the top bit. */
+enum { MARK_EMPTY, MARK_TOMBSTONE, MARK_USED = 0x80 };
+enum { MIN_SLOTS = 16 };
 
-/* ---- Queues by key ---- */
+#define NO_SLOT UINT32_MAX
 
-/* Never 0. */
+/* ---- Keys ---- */
+
 ALWAYS_INLINE uint64_t hash_of(const match_key_t *key, match_scope_t scope)
 {
-    uint64_t hash = hash_mix(key->team_id, scope == MATCH_TEAM ? 0 : key->tag / TAG_RUN);
-    if (scope == MATCH_SOURCE)
-        hash = hash_mix(hash, (uint32_t)key->source);
-    if (scope != MATCH_TEAM)
-        hash += key->tag % TAG_RUN;
-    return hash | (uint64_t)1 << 63;
+    uint64_t hash = hash_mix(key->team_id, scope == MATCH_TEAM ? 0 : key->tag);
+    return hash_mix(hash, scope == MATCH_SOURCE ? (uint32_t)key->source : 0);
+}
+
+static uint8_t mark_of(uint64_t hash)
+{
+    return (uint8_t)(MARK_USED | hash >> 57);
 }
 
 ALWAYS_INLINE bool same_key(const match_key_t *a, const match_key_t *b, match_scope_t scope)
@@ -25,71 +29,159 @@ ALWAYS_INLINE bool same_key(const match_key_t *a, const match_key_t *b, match_sc
            (scope != MATCH_SOURCE || a->source == b->source);
 }
 
-ALWAYS_INLINE match_entry_t *entry_of(match_link_t *link, match_scope_t scope)
+static bool matches(const match_key_t *receive, const match_key_t *message)
 {
-    return CONTAINER_OF(link - scope, match_entry_t, links);
+    return same_key(receive, message, MATCH_TAG) &&
+           (receive->source == message->source || receive->source == TUTTI_ANY_RANK);
 }
 
-ALWAYS_INLINE match_entry_t *find_oldest(const hash_table_t *table, const match_key_t *key,
+/* ---- Tables ---- */
+
+static size_t wrap(const match_table_t *table, uint64_t slot)
+{
+    return slot & (table->size - 1);
+}
+
+static match_entry_t *entry_in(const match_table_t *table, size_t slot)
+{
+    return slot == table->latest_slot ? table->latest : table->slots[slot];
+}
+
+/* A store to a slot that is not in the cache stalls those after it. Fetching the slot now and
+ * storing later saved 100 ns of 270 for a message, among 100,000 entries on an AMD EPYC. */
+static void set_slot(match_table_t *table, size_t slot, match_entry_t *entry)
+{
+    table->slots[table->latest_slot] = table->latest;
+    table->latest_slot = slot;
+    table->latest = entry;
+    __builtin_prefetch(&table->slots[slot], 1);
+}
+
+ALWAYS_INLINE match_entry_t *find_oldest(const match_table_t *table, const match_key_t *key,
                                          match_scope_t scope)
 {
     if (table->count == 0)
         return NULL;
     uint64_t hash = hash_of(key, scope);
-    for (hash_link_t *link = hash_table_find(table, hash); link;
-         link = hash_chain_find(link->next, hash)) {
-        match_entry_t *entry = entry_of(CONTAINER_OF(link, match_link_t, in_table), scope);
-        if (same_key(&entry->key, key, scope))
-            return entry;
-    }
+    for (size_t slot = wrap(table, hash); table->marks[slot] != MARK_EMPTY;
+         slot = wrap(table, slot + 1))
+        if (table->marks[slot] == mark_of(hash) &&
+            same_key(&entry_in(table, slot)->key, key, scope))
+            return entry_in(table, slot);
     return NULL;
 }
 
-ALWAYS_INLINE void enqueue(hash_table_t *table, match_entry_t *entry, match_scope_t scope)
+ALWAYS_INLINE void insert(match_table_t *table, match_entry_t *entry, match_scope_t scope)
 {
-    match_link_t *link = &entry->links[scope];
-    match_entry_t *oldest = find_oldest(table, &entry->key, scope);
-    if (oldest) {
-        link->in_table.key = 0;
-        list_append(&oldest->links[scope].ring, &link->ring);
-    } else {
-        list_init(&link->ring);
-        hash_table_add(table, &link->in_table, hash_of(&entry->key, scope));
+    ASSERT(table->count + table->tombstones + 1 < table->size);
+    uint64_t hash = hash_of(&entry->key, scope);
+    size_t slot = wrap(table, hash);
+    while (table->marks[slot] & MARK_USED)
+        slot = wrap(table, slot + 1);
+    table->tombstones -= table->marks[slot] == MARK_TOMBSTONE;
+    table->count++;
+    table->marks[slot] = mark_of(hash);
+    set_slot(table, slot, entry);
+    entry->slots[scope] = (uint32_t)slot;
+}
+
+/* A tombstone is needed only where a search has to go on past it. */
+static void vacate(match_table_t *table, size_t slot)
+{
+    table->count--;
+    table->tombstones++;
+    table->marks[slot] = MARK_TOMBSTONE;
+    if (table->marks[wrap(table, slot + 1)] != MARK_EMPTY)
+        return;
+    for (; table->marks[slot] == MARK_TOMBSTONE; slot = wrap(table, slot - 1)) {
+        table->marks[slot] = MARK_EMPTY;
+        table->tombstones--;
     }
 }
 
-static void dequeue(hash_table_t *table, match_link_t *link)
+/* The new table is at most a quarter full, and lasts until it is half full. */
+static bool rebuild(match_table_t *table, match_scope_t scope)
 {
-    if (link->in_table.key) {
-        hash_table_remove(table, &link->in_table);
-        if (list_empty(&link->ring))
-            return;
-        match_link_t *next = LIST_FIRST(&link->ring, match_link_t, ring);
-        ASSERT(next->in_table.key == 0);
-        hash_table_add(table, &next->in_table, link->in_table.key);
+    match_table_t fresh = {.size = MIN_SLOTS};
+    while (fresh.size < 4 * table->count)
+        fresh.size *= 2;
+    fresh.slots = calloc(fresh.size, sizeof(match_entry_t *) + sizeof(uint8_t));
+    if (!fresh.slots)
+        return false;
+    fresh.marks = (uint8_t *)(fresh.slots + fresh.size);
+    for (size_t slot = 0; slot < table->size; slot++)
+        if (table->marks[slot] & MARK_USED)
+            insert(&fresh, entry_in(table, slot), scope);
+    free(table->slots);
+    *table = fresh;
+    return true;
+}
+
+/* For one more entry. */
+static bool make_room(match_table_t *table, match_scope_t scope)
+{
+    return 2 * (table->count + table->tombstones) < table->size || rebuild(table, scope);
+}
+
+/* ---- Queues by key ---- */
+
+ALWAYS_INLINE void enqueue(match_table_t *table, match_entry_t *entry, match_scope_t scope)
+{
+    match_entry_t *oldest = find_oldest(table, &entry->key, scope);
+    if (oldest) {
+        entry->slots[scope] = NO_SLOT;
+        list_append(&oldest->queues[scope], &entry->queues[scope]);
+    } else {
+        list_init(&entry->queues[scope]);
+        insert(table, entry, scope);
     }
-    list_remove(&link->ring);
+}
+
+ALWAYS_INLINE void dequeue(match_table_t *table, match_entry_t *entry, match_scope_t scope)
+{
+    list_t *queue = &entry->queues[scope];
+    uint32_t slot = entry->slots[scope];
+    ASSERT(slot == NO_SLOT || entry_in(table, slot) == entry);
+    if (slot != NO_SLOT && list_empty(queue)) {
+        vacate(table, slot);
+    } else if (slot != NO_SLOT) {
+        match_entry_t *next = CONTAINER_OF(queue->next - scope, match_entry_t, queues);
+        next->slots[scope] = slot;
+        set_slot(table, slot, next);
+    }
+    list_remove(queue);
 }
 
 /* ---- Posted receives ---- */
 
-void match_add_receive(matcher_t *matcher, match_entry_t *receive, const match_key_t *key)
+bool match_add_receive(matcher_t *matcher, match_entry_t *receive, const match_key_t *key)
 {
+    if (!make_room(&matcher->posted, MATCH_SOURCE))
+        return false;
     receive->key = *key;
     receive->sequence = matcher->next_sequence++;
     matcher->wildcard_count += key->source == TUTTI_ANY_RANK;
+    list_append(&matcher->receives, &receive->by_age);
     enqueue(&matcher->posted, receive, MATCH_SOURCE);
+    return true;
 }
 
 void match_remove_receive(matcher_t *matcher, match_entry_t *receive)
 {
     matcher->wildcard_count -= receive->key.source == TUTTI_ANY_RANK;
-    dequeue(&matcher->posted, &receive->links[MATCH_SOURCE]);
+    list_remove(&receive->by_age);
+    dequeue(&matcher->posted, receive, MATCH_SOURCE);
 }
 
+/* Messages tend to come in the order of their receives, and then need no search. */
 match_entry_t *match_find_receive(const matcher_t *matcher, const match_key_t *key)
 {
     ASSERT(key->source != TUTTI_ANY_RANK);
+    if (list_empty(&matcher->receives))
+        return NULL;
+    match_entry_t *oldest = LIST_FIRST(&matcher->receives, match_entry_t, by_age);
+    if (matches(&oldest->key, key))
+        return oldest;
     match_entry_t *named = find_oldest(&matcher->posted, key, MATCH_SOURCE);
     if (matcher->wildcard_count == 0)
         return named;
@@ -102,23 +194,34 @@ match_entry_t *match_find_receive(const matcher_t *matcher, const match_key_t *k
 
 /* ---- Unexpected messages ---- */
 
-void match_add_message(matcher_t *matcher, match_entry_t *message, const match_key_t *key)
+bool match_add_message(matcher_t *matcher, match_entry_t *message, const match_key_t *key)
 {
     ASSERT(key->source != TUTTI_ANY_RANK);
+    for (match_scope_t scope = 0; scope < MATCH_SCOPES; scope++)
+        if (!make_room(&matcher->unexpected[scope], scope))
+            return false;
     message->key = *key;
+    list_append(&matcher->messages, &message->by_age);
     enqueue(&matcher->unexpected[MATCH_SOURCE], message, MATCH_SOURCE);
     enqueue(&matcher->unexpected[MATCH_TAG], message, MATCH_TAG);
     enqueue(&matcher->unexpected[MATCH_TEAM], message, MATCH_TEAM);
+    return true;
 }
 
 void match_remove_message(matcher_t *matcher, match_entry_t *message)
 {
-    for (int scope = 0; scope < MATCH_SCOPES; scope++)
-        dequeue(&matcher->unexpected[scope], &message->links[scope]);
+    list_remove(&message->by_age);
+    for (match_scope_t scope = 0; scope < MATCH_SCOPES; scope++)
+        dequeue(&matcher->unexpected[scope], message, scope);
 }
 
 match_entry_t *match_find_message(const matcher_t *matcher, const match_key_t *key)
 {
+    if (list_empty(&matcher->messages))
+        return NULL;
+    match_entry_t *oldest = LIST_FIRST(&matcher->messages, match_entry_t, by_age);
+    if (matches(key, &oldest->key))
+        return oldest;
     if (key->source == TUTTI_ANY_RANK)
         return find_oldest(&matcher->unexpected[MATCH_TAG], key, MATCH_TAG);
     return find_oldest(&matcher->unexpected[MATCH_SOURCE], key, MATCH_SOURCE);
@@ -130,18 +233,20 @@ match_entry_t *match_find_of_team(const matcher_t *matcher, uint64_t team_id)
     return find_oldest(&matcher->unexpected[MATCH_TEAM], &key, MATCH_TEAM);
 }
 
+/* ---- The matcher ---- */
+
+void match_init(matcher_t *matcher)
+{
+    *matcher = (matcher_t){0};
+    list_init(&matcher->receives);
+    list_init(&matcher->messages);
+}
+
 void match_destroy(matcher_t *matcher, void (*discard)(match_entry_t *message))
 {
-    hash_table_t *teams = &matcher->unexpected[MATCH_TEAM];
-    for (size_t bucket = 0; bucket <= teams->mask; bucket++) {
-        hash_link_t **first = teams->buckets ? &teams->buckets[bucket] : &teams->first;
-        while (*first) {
-            match_link_t *link = CONTAINER_OF(*first, match_link_t, in_table);
-            dequeue(teams, link);
-            discard(entry_of(link, MATCH_TEAM));
-        }
-    }
-    hash_table_free(&matcher->posted);
-    for (int scope = 0; scope < MATCH_SCOPES; scope++)
-        hash_table_free(&matcher->unexpected[scope]);
+    LIST_FOR_EACH (message, &matcher->messages, match_entry_t, by_age)
+        discard(message);
+    free(matcher->posted.slots);
+    for (match_scope_t scope = 0; scope < MATCH_SCOPES; scope++)
+        free(matcher->unexpected[scope].slots);
 }

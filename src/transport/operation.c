@@ -67,8 +67,11 @@ operation_t *operation_new(operation_pool_t *pool, tutti_transfer_t *transfer, b
 }
 
 /* The operation that was freed last is used next, while it is still in the cache. */
-void operation_free(operation_pool_t *pool, operation_t *op)
+void operation_end(operation_pool_t *pool, operation_t *op, tutti_status_t status)
 {
+    op->transfer->status = status;
+    op->transfer->state = NULL;
+    op->transfer->paused = false;
     operation_enter(op, OP_FREE);
     op->id += (uint64_t)1 << 32;
     list_append(pool->free.next, &op->link);

@@ -57,7 +57,8 @@ operation_t *operation_at(const operation_pool_t *pool, size_t index);
 
 /* A NEW operation, or NULL if there is no memory. */
 operation_t *operation_new(operation_pool_t *pool, tutti_transfer_t *transfer, bool is_send);
-void operation_free(operation_pool_t *pool, operation_t *op);
+/* Gives the transfer its status, without waking its owner, and frees the operation. */
+void operation_end(operation_pool_t *pool, operation_t *op, tutti_status_t status);
 /* NULL if that operation has ended. */
 operation_t *operation_find(const operation_pool_t *pool, uint64_t id);
 

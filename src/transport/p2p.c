@@ -84,18 +84,10 @@ static operation_t *start(p2p_t *p2p, tutti_transfer_t *transfer, bool is_send)
     return op;
 }
 
-static void release(p2p_t *p2p, operation_t *op, tutti_status_t status)
-{
-    op->transfer->status = status;
-    op->transfer->state = NULL;
-    op->transfer->paused = false;
-    operation_free(&p2p->operations, op);
-}
-
 static void end(p2p_t *p2p, operation_t *op, tutti_status_t status)
 {
     tutti_waker_t *waker = op->transfer->waker;
-    release(p2p, op, status);
+    operation_end(&p2p->operations, op, status);
     tutti_wake(waker);
 }
 
@@ -380,8 +372,10 @@ static bool on_message(p2p_t *p2p, peer_t *peer, const packet_header_t *header, 
         return false;
     unexpected->header = *header;
     memcpy(unexpected->payload, payload, payload_bytes);
-    match_add_message(&p2p->matcher, &unexpected->entry, &key);
-    return true;
+    if (match_add_message(&p2p->matcher, &unexpected->entry, &key))
+        return true;
+    free(unexpected);
+    return false;
 }
 
 /* A CTS or FIN packet. */
@@ -517,9 +511,10 @@ static void transport_receive(void *self, tutti_transfer_t *transfer)
         send_promptly(p2p, op);
     } else if (key.source != TUTTI_ANY_RANK && peer_of(p2p, op)->lost) {
         end(p2p, op, TUTTI_ERR_PEER_LOST);
-    } else {
+    } else if (match_add_receive(&p2p->matcher, &op->posted, &key)) {
         operation_enter(op, OP_POSTED);
-        match_add_receive(&p2p->matcher, &op->posted, &key);
+    } else {
+        end(p2p, op, TUTTI_ERR_NO_MEMORY);
     }
 }
 
@@ -534,13 +529,14 @@ static void transport_resume(void *p2p, tutti_transfer_t *transfer)
 }
 
 /* The owner is the caller, and so needs no waking. */
-static void transport_cancel(void *p2p, tutti_transfer_t *transfer)
+static void transport_cancel(void *self, tutti_transfer_t *transfer)
 {
+    p2p_t *p2p = self;
     operation_t *op = transfer->state;
     if (!op)
         return;
     abandon(p2p, op);
-    release(p2p, op, TUTTI_ERR_ABORTED);
+    operation_end(&p2p->operations, op, TUTTI_ERR_ABORTED);
 }
 
 static void free_unexpected(match_entry_t *entry)
@@ -577,6 +573,7 @@ p2p_t *p2p_create(const channel_t *near, const channel_t *far, const tutti_job_t
     list_init(&p2p->ready);
     list_init(&p2p->polled);
     list_init(&p2p->reading);
+    match_init(&p2p->matcher);
     operation_pool_init(&p2p->operations);
     transport->send = transport_send;
     transport->receive = transport_receive;
