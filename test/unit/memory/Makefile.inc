@@ -1,1 +1,3 @@
-test_run_unit_SOURCES +=
+test_run_core_SOURCES += \
+    test/unit/memory/heap.c \
+    test/unit/memory/ranges.c
