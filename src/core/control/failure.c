@@ -12,9 +12,9 @@
 #include "utils/text.h"
 
 /* A dump lists every team, so if each of many teams failed with a dump of its own, the cost would
- * be quadratic. Within BURST_SECONDS of a dump, an incident therefore pays for this many teams of
- * the next one, which the monitor's tick writes at the latest. */
-enum { DUMPED_TEAMS_PER_INCIDENT = 64 };
+ * be quadratic. With more teams than this, the incidents within BURST_SECONDS of a dump share the
+ * next one, which the monitor writes at its next tick or when it stops. */
+enum { FEW_TEAMS = 64 };
 #define BURST_SECONDS 1.0
 
 /* Leaves room in team->error for the team's name and the dump's path. */
@@ -54,13 +54,13 @@ static void write_dump(context_t *context, tutti_status_t status, const char *er
         *context->dump_path = '\0';
     if (context->monitor) {
         context->monitor->dumped_at = clock_seconds();
-        context->monitor->undumped_incidents = 0;
+        context->monitor->undumped_status = TUTTI_OK;
     }
 }
 
 void failure_write_deferred_dump(monitor_t *monitor)
 {
-    if (monitor->undumped_incidents)
+    if (monitor->undumped_status != TUTTI_OK)
         write_dump(monitor->context, monitor->undumped_status, monitor->undumped_error);
 }
 
@@ -70,9 +70,7 @@ static void dump_incident(context_t *context, tutti_status_t status, const char 
     if (!dump_has_records(context)) {
         *context->dump_path = '\0';
     } else if (monitor && clock_seconds() < monitor->dumped_at + BURST_SECONDS &&
-               (monitor->undumped_incidents + 1) * DUMPED_TEAMS_PER_INCIDENT <
-                   dump_team_count(context)) {
-        monitor->undumped_incidents++;
+               dump_team_count(context) > FEW_TEAMS) {
         monitor->undumped_status = status;
         text_format(monitor->undumped_error, sizeof(monitor->undumped_error), "%s", error);
     } else {

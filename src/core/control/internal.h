@@ -51,8 +51,7 @@ struct monitor {
 
     /* failure.c. */
     double dumped_at;
-    size_t undumped_incidents;
-    tutti_status_t undumped_status; /* of the last of those */
+    tutti_status_t undumped_status; /* of the last incident, if its dump is deferred */
     char undumped_error[ERROR_BYTES];
 
     /* detector.c. */

@@ -215,5 +215,5 @@ static int fail_in_a_burst(int count)
 UNIT(few_teams_fail_with_a_dump_each_and_many_share_theirs)
 {
     assert_int_equal(fail_in_a_burst(20), 20);
-    assert_in_range(fail_in_a_burst(500), 1, 100);
+    assert_in_range(fail_in_a_burst(500), 1, 10);
 }
