@@ -117,8 +117,7 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
     return TUTTI_OK;
 }
 
-/* Unmapping and freeing wait for the device, so no stream may be waiting at a gate of another job.
- */
+/* Unmapping and freeing wait for the device, which must not be at a gate of another job. */
 static void job_close(void *state)
 {
     (void)state;

@@ -44,13 +44,13 @@ typedef struct {
     uint64_t flag_calls; /* so far, of the algorithms whose kernels have barriers */
     int draining;        /* tasks that are launched and have not ended */
 
-    /* Only the thread that posts a collective touches these two. */
+    /* Only the thread that posts a collective touches `scratch` and `last_enqueued`. */
     block_t *scratch[SCRATCH_KINDS]; /* the largest so far; the team's tasks use them in turn */
     struct {
-        cudaEvent_t event; /* after it */
+        cudaEvent_t event; /* after the last collective that went on a caller's stream */
         cudaStream_t stream;
         unsigned long long capture; /* that the event was recorded in, or 0 */
-    } last_enqueued;                /* collective */
+    } last_enqueued;
 
     cudaStream_t streams[2]; /* by priority */
     int device;              /* of those */

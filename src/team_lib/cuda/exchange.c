@@ -204,8 +204,7 @@ tutti_status_t exchange_confirm(cuda_task_t *task)
     tutti_status_t status = advance_all(task, UNTIL_ENDED);
     if (status != TUTTI_OK)
         return status;
-    /* UCX may complete a send's RMA request after the receiver's FIN has arrived, so wait for both.
-     */
+    /* UCX may complete a send's RMA request after the receiver's FIN, so wait for both. */
     const tutti_direct_t *direct = task->core->transport->direct;
     for (int i = 0; i < task->now.message_count; i++)
         if (task->messages[i].rma && direct->is_moving(task->messages[i].rma))

@@ -237,8 +237,7 @@ static const char *follow_event(cuda_task_t *task, cudaEvent_t event)
 
 static tutti_status_t publish(cuda_task_t *task)
 {
-    /* Kernels with flags wait for each other's input themselves, if they follow it on its stream.
-     */
+    /* On the callers' streams, kernels with flags wait for each other's input themselves. */
     if (!uses_flags(task) || task->order.mode == ORDER_BY_HOST) {
         tutti_status_t status =
             await_own_work(task, &info_of(task, task->team->layout.local)->ready);

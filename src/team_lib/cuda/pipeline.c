@@ -8,8 +8,7 @@
 enum { USUAL_MAX_FRAGMENTS = 64 };
 #define MIN_FRAGMENT_BYTES (4 * MIB)
 
-/* The number of steps from packing a fragment to unpacking it. A single one overlaps with nothing.
- */
+/* The steps from packing a fragment to unpacking it. A lone fragment overlaps with nothing. */
 static size_t lag_of(const cuda_task_t *task)
 {
     return task->fragments.count > 1 ? PIPELINE_SLOTS - 1 : 1;

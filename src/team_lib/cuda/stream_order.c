@@ -15,13 +15,13 @@
  *
  * The host fills in the table of step k and then opens gate k. It opens the last gate when the
  * call's result is complete and no peer reads its input any more. A graph ends by clearing
- * `arrived` and `opened` in place of setting `idle`, and the host takes arrived == 1 with opened ==
- * 0 for the start of a replay.
+ * `arrived` and `opened` in place of setting `idle`, so the host knows a new replay by the stream's
+ * waiting at gate 1.
  *
  * Invariants:
  * - Only the stream writes `arrived`, and during a task only the host writes `opened`. Both grow.
  * - A task takes exactly the steps that it declared, since all are on the stream beforehand.
- * - The steps use TABLES tables in turn, and the host never gets further ahead of the stream.
+ * - The steps use TABLES tables in turn, and the host is never more steps than that ahead.
  * - After a failure the host sets `released`, and never clears it. That opens every gate, and the
  *   kernels behind them do nothing, so no stream waits for a task that has ended.
  *

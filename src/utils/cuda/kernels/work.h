@@ -1,8 +1,9 @@
 /* The one kernel: it works through a table of reductions and copies, callable from C.
  *
- * A table is a header, the flag arrays of `peers` ranks, and then the work items, each followed by
- * its sources, its outputs and, for TUTTI_SCALED_SUM, a scale for each source. Work items run in no
- * order. The table can be filled in after the launch, as long as the kernel has not begun. */
+ * A table is a header, the addresses of the flags of `peers` ranks, and then the work items, each
+ * followed by its sources, its outputs and, for TUTTI_SCALED_SUM, a scale for each source. Work
+ * items run in no order. The table can be filled in after the launch, as long as the kernel has not
+ * begun. */
 #ifndef UTILS_CUDA_KERNELS_WORK_H
 #define UTILS_CUDA_KERNELS_WORK_H
 
