@@ -79,26 +79,25 @@ static void team_close(void *state, bool declined)
 }
 
 /* The core does the waiting, and sees to timeouts, mismatches and lost ranks. */
-static tutti_status_t test(void *state, tutti_args_t *call)
+static tutti_status_t progress(tutti_task_t *task)
 {
-    const team_t *team = state;
+    const team_t *team = task->team;
     uint64_t wanted = team->counters[team->group->rank]->arrivals;
-    (void)call;
     for (int rank = 0; rank < team->group->size; rank++)
         if (__atomic_load_n(&team->counters[rank]->arrivals, __ATOMIC_ACQUIRE) < wanted)
             return TUTTI_IN_PROGRESS;
     return TUTTI_OK;
 }
 
-static tutti_status_t start(void *state, tutti_args_t *call)
+static tutti_status_t post(tutti_task_t *task)
 {
-    const team_t *team = state;
+    const team_t *team = task->team;
     const tutti_group_t *group = team->group;
     __atomic_fetch_add(&team->counters[group->rank]->arrivals, 1, __ATOMIC_SEQ_CST);
     for (int rank = 0;
          rank < group->size && __atomic_load_n(group->job->sleepers, __ATOMIC_SEQ_CST); rank++)
         core->wake(group->job, group->world_ranks[rank]);
-    return test(state, call);
+    return progress(task);
 }
 
 const tutti_team_lib_t tutti_team_lib = {
@@ -111,6 +110,5 @@ const tutti_team_lib_t tutti_team_lib = {
     .team_open = team_open,
     .team_connect = team_connect,
     .team_close = team_close,
-    .start = start,
-    .test = test,
+    .tasks = {.post = post, .progress = progress},
 };

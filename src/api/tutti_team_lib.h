@@ -119,7 +119,11 @@ static inline void tutti_wake(tutti_waker_t *waker)
  * order, and in a different one on each rank, so a task must never wait for one in another slot.
  * Large calls, and those whose sizes only pairs know, take the first slots in turn; small calls
  * take the others, and so overtake them. */
-enum { TUTTI_LARGE_SLOTS = 2, TUTTI_MAX_SLOTS = TUTTI_LARGE_SLOTS + 16 };
+enum {
+    TUTTI_LARGE_SLOTS = 2,
+    TUTTI_SMALL_SLOTS = 16,
+    TUTTI_MAX_SLOTS = TUTTI_LARGE_SLOTS + TUTTI_SMALL_SLOTS
+};
 #define TUTTI_SMALL_CALL_BYTES ((size_t)64 << 10)
 
 enum { TUTTI_TASK_ROOM = 160 };

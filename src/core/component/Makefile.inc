@@ -1,5 +1,6 @@
 lib_libtutti_la_SOURCES += \
     src/core/component/job_libs.c \
+    src/core/component/job_libs.h \
     src/core/component/modules.c \
     src/core/component/modules.h \
     src/core/component/services.c \

@@ -1,16 +1,19 @@
-/* The ranks agree on their settings and on the team libraries of the job, and open those. */
+#include "core/component/job_libs.h"
+
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/context/context.h"
+#include "core/component/modules.h"
+#include "core/context/memories.h"
+#include "core/select/selector.h"
 #include "utils/text.h"
 
 /* Sends the texts themselves only if their hashes differ. */
-static tutti_status_t agree_on(bootstrap_t *boot, const char *const *names,
+static tutti_status_t agree_on(const tutti_job_t *job, bootstrap_t *boot, const char *const *names,
                                const char *const *texts, size_t count)
 {
     enum { MAX_TEXTS = 4 };
-    size_t size = (size_t)boot->overlay->size;
+    size_t size = (size_t)job->size;
     uint64_t mine[MAX_TEXTS] = {0};
     for (size_t i = 0; i < count; i++)
         mine[i] = hash_bytes(0, texts[i], strlen(texts[i]));
@@ -43,7 +46,7 @@ static tutti_status_t agree_on_settings(context_t *context, bootstrap_t *boot)
     const char *texts[] = {tutti_version(), setting_text(&context->settings, SETTING_TEAM_LIBS),
                            setting_text(&context->settings, SETTING_TUNE),
                            context->reproducible ? "y" : "n"};
-    return agree_on(boot, names, texts, COUNT_OF(names));
+    return agree_on(&context->job, boot, names, texts, COUNT_OF(names));
 }
 
 /* Rank 0's list counts: what it lacks cannot be used anyway. */
@@ -126,6 +129,8 @@ static tutti_status_t open_lib(context_t *context, bootstrap_t *boot, const modu
         close_lib(lib);
     else if (table && table->transport)
         lib->transport = table->transport(lib->state);
+    context->job.device_runs_plans |=
+        lib->table && lib->table == memories_cuda_lib && !lib->table->streams;
     context->job.has_direct |= lib->transport && lib->transport->direct;
     return status;
 }
@@ -136,8 +141,9 @@ static bool needs_last_resort(const context_t *context, int index)
     bool served = false;
     for (int i = 0; i < index; i++)
         served |= context->libs[i].transport != NULL;
-    for (int i = 0; i < context->rules.count; i++)
-        served &= context->rules.list[i].lib != index && context->rules.list[i].score != 0;
+    const tune_rules_t *rules = selector_rules(context);
+    for (int i = 0; i < rules->count; i++)
+        served &= rules->list[i].lib != index && rules->list[i].score != 0;
     return !served || context->job.host_count > 1;
 }
 
@@ -153,10 +159,11 @@ static tutti_status_t consider_lib(context_t *context, bootstrap_t *boot, int in
         !(module = modules_load(name, setting_text(settings, SETTING_PLUGIN_PATH))))
         return error_no_memory();
     tutti_reason_t reason = {"TUTTI_TEAM_LIBS leaves it out"};
-    tutti_status_t status = module && module->table
-                                ? tune_check_algorithms(&settings->values[SETTING_TUNE],
-                                                        &context->rules, index, module->table)
-                                : TUTTI_OK;
+    tutti_status_t status =
+        module && module->table
+            ? tune_check_algorithms(&settings->values[SETTING_TUNE], selector_rules(context), index,
+                                    module->table)
+            : TUTTI_OK;
     if (status == TUTTI_OK && allowed)
         status = open_lib(context, boot, module, &context->libs[index], &reason);
     if (status == TUTTI_OK && *reason.text) {
@@ -180,17 +187,23 @@ tutti_status_t job_libs_open(context_t *context, bootstrap_t *boot)
     if (status == TUTTI_OK)
         status = tune_parse_libs(&values[SETTING_TEAM_LIBS], &context->lib_names, &allowed, &named);
     if (status == TUTTI_OK)
-        status = tune_parse(&values[SETTING_TUNE], &context->lib_names, &context->rules);
+        status = selector_create(context);
     for (int i = 0; status == TUTTI_OK && i < context->lib_names.count; i++)
         status = consider_lib(context, boot, i, allowed >> i & 1, named >> i & 1);
     return status;
+}
+
+bool job_libs_delivered(const context_t *context)
+{
+    bool delivered = true;
+    for (const job_lib_t *lib = context->libs; lib < context->libs + context->lib_names.count;
+         lib++)
+        delivered &= !lib->table || !lib->table->delivered || lib->table->delivered(lib->state);
+    return delivered;
 }
 
 void job_libs_close(context_t *context)
 {
     for (int i = context->lib_names.count - 1; i >= 0; i--)
         close_lib(&context->libs[i]);
-    for (int i = 0; i < PLAN_ENTRY_CACHES; i++)
-        score_free(&context->plan_entries[i].table);
-    free(context->rules.list);
 }

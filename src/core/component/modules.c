@@ -5,14 +5,12 @@
 #include <limits.h>
 #include <pthread.h>
 #include <signal.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "core/component/services.h"
-#include "core/context/error.h"
-#include "memory/host/memory.h"
+#include "core/context/memories.h"
 #include "utils/text.h"
 
 /* The only place where the core names team libraries. One that was not built stays NULL. */
@@ -35,9 +33,6 @@ static const builtin_t builtins[] = {
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static module_t *modules;
-static const tutti_memory_ops_t *_Atomic cuda_memory;
-static const tutti_stream_ops_t *_Atomic streams;
-static const char *_Atomic why_no_cuda = "no job has been started";
 
 static const builtin_t *find_builtin(const char *name)
 {
@@ -55,22 +50,6 @@ bool module_is_last_resort(const char *name)
 bool module_brings_memory(const char *name)
 {
     return find_builtin(name) && find_builtin(name)->brings_memory;
-}
-
-const tutti_memory_ops_t *modules_memory(tutti_memory_t kind)
-{
-    return kind == TUTTI_MEMORY_CUDA ? atomic_load_explicit(&cuda_memory, memory_order_acquire)
-                                     : &host_memory;
-}
-
-const tutti_stream_ops_t *modules_streams(void)
-{
-    return streams;
-}
-
-const char *modules_why_no_cuda(void)
-{
-    return why_no_cuda;
 }
 
 /* ---- Finding files ---- */
@@ -194,6 +173,12 @@ static const tutti_team_lib_t *read_table(module_t *module)
     else if (!table->name || strcmp(table->name, module->name) != 0)
         text_format(reason, capacity, "its table must have the name \"%s\", like its file",
                     module->name);
+    else if (table->small_slots > TUTTI_SMALL_SLOTS || table->small_slots < 0 ||
+             table->small_slots & (table->small_slots - 1))
+        text_format(reason, capacity, "its small_slots must be 0, or a power of two up to %d",
+                    TUTTI_SMALL_SLOTS);
+    else if (!table->cuda_memory != !table->cuda_executor)
+        text_format(reason, capacity, "its cuda_memory and cuda_executor go together");
     else
         return table;
     return NULL;
@@ -214,12 +199,10 @@ static module_t *add_module(const char *name, const char *origin, const tutti_te
                                        : "it is not in TUTTI_PLUGIN_PATH");
     module->usable = module->table &&
                      (!module->table->load || module->table->load(&core_services, &module->reason));
-    if (module->usable && module->table->cuda_memory) {
-        streams = module->table->streams;
-        cuda_memory = module->table->cuda_memory;
-    } else if (module_brings_memory(name)) {
-        why_no_cuda = module->reason.text;
-    }
+    if (module->usable && module->table->cuda_memory)
+        memories_cuda_lib = module->table;
+    else if (module_brings_memory(name))
+        memories_why_no_cuda = module->reason.text;
     module->next = modules;
     return modules = module;
 }

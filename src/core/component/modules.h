@@ -2,9 +2,7 @@
 #ifndef CORE_COMPONENT_MODULES_H
 #define CORE_COMPONENT_MODULES_H
 
-#include "tutti_team_lib.h"
-
-enum { MAX_LIBS = 12, LIB_NAME_BYTES = 32 };
+#include "core/context/context.h"
 
 typedef struct module {
     struct module *next;
@@ -14,11 +12,6 @@ typedef struct module {
     bool usable;
     tutti_reason_t reason; /* why not */
 } module_t;
-
-typedef struct {
-    int count;
-    char names[MAX_LIBS][LIB_NAME_BYTES];
-} lib_names_t;
 
 /* Tutti's own, then those in the folders of PLUGIN_PATH. */
 tutti_status_t modules_list(const char *plugin_path, lib_names_t *names);
@@ -30,11 +23,5 @@ const module_t *modules_load(const char *name, const char *plugin_path);
 bool module_is_last_resort(const char *name);
 /* It is loaded even when switched off, so that its buffers are recognised. */
 bool module_brings_memory(const char *name);
-
-const tutti_memory_ops_t *modules_memory(tutti_memory_t kind);
-/* NULL if there is no CUDA memory. */
-const tutti_stream_ops_t *modules_streams(void);
-/* Why there is no CUDA memory. */
-const char *modules_why_no_cuda(void);
 
 #endif

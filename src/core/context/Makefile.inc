@@ -4,6 +4,8 @@ lib_libtutti_la_SOURCES += \
     src/core/context/error.c \
     src/core/context/error.h \
     src/core/context/history.h \
+    src/core/context/memories.c \
+    src/core/context/memories.h \
     src/core/context/peers.c \
     src/core/context/peers.h \
     src/core/context/quarantine.c \

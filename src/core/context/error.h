@@ -15,6 +15,8 @@ void error_write(const char *format, ...) PRINTF_LIKE(1, 2);
 /* Sets the calling thread's last error and yields `status`. */
 #define error_set(status, ...) (error_write(__VA_ARGS__), (status))
 #define error_no_memory() error_set(TUTTI_ERR_NO_MEMORY, "out of memory")
+/* Puts the name of a public function in front of the last error. */
+#define error_within(function, status) error_set(status, "%s: %s", function, tutti_last_error())
 
 /* "<doing>: <errno's text>", with the usual cause where there is one. */
 void error_write_system(int error, const char *format, ...) PRINTF_LIKE(2, 3);

@@ -1,107 +1,99 @@
-/* The life of a context, from tutti_init to its last team's end. */
-#include "core/context/context.h"
-
+/* A rank's time in a job, from tutti_init to its last team's end. */
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
+#include "core/component/job_libs.h"
+#include "core/component/services.h"
+#include "core/context/peers.h"
 #include "core/control/monitor.h"
+#include "core/control/overlay.h"
 #include "core/diagnostics/event_log.h"
 #include "core/diagnostics/trace.h"
+#include "core/job/process.h"
+#include "core/job/topology.h"
+#include "core/membership/membership.h"
 #include "core/request/request.h"
-#include "memory/host/heap.h"
+#include "core/request/requests.h"
+#include "core/select/selector.h"
 #include "utils/text.h"
 
-/* After a failure a peer may be stopped, and what was sent no longer matters much. */
-#define DELIVERY_AFTER_FAILURE 0.5
+/* ---- The context's hooks ---- */
 
-context_t *context_new(void)
+static void wake(context_t *context)
 {
-    context_t *context = calloc(1, sizeof(*context));
-    if (!context)
-        return NULL;
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&context->woken, &monotonic);
-    pthread_cond_init(&context->work_for_thread, &monotonic);
-    pthread_condattr_destroy(&monotonic);
-    pthread_mutex_init(&context->lock, NULL);
-    pthread_mutex_init(&context->watch, NULL);
-    list_init(&context->running);
-    list_init(&context->callbacks);
-    list_init(&context->captures);
-    list_init(&context->process_link);
-    list_init(&context->recorder.rank_maps);
-    for (int i = 0; i < TEAM_BUCKETS; i++)
-        list_init(&context->teams[i]);
-    overlay_init(&context->overlay);
-    context->doorbell.fd = -1;
-    context->fork_count = process_fork_count;
-    context->references = 1;
-    context->passes = context->ends = NEAR_WRAP_32;
-    return context;
+    atomic_thread_fence(memory_order_seq_cst);
+    if (context->progress->doorbell.page)
+        doorbell_ring(&context->progress->doorbell, context->job.rank);
 }
 
-void context_free(context_t *context)
+static void serve_transports(context_t *context)
 {
-    recorder_free(&context->recorder);
-    settings_free(&context->settings);
-    pthread_cond_destroy(&context->woken);
-    pthread_cond_destroy(&context->work_for_thread);
-    pthread_mutex_destroy(&context->lock);
-    pthread_mutex_destroy(&context->watch);
-    free(context->overlay.infos);
-    free(context->localities);
-    free(context);
-}
-
-static bool all_delivered(const context_t *context)
-{
-    bool delivered = true;
-    for (const job_lib_t *lib = context->libs; lib < context->libs + context->lib_names.count;
-         lib++)
-        delivered &= !lib->table || !lib->table->delivered || lib->table->delivered(lib->state);
-    return delivered;
-}
-
-void context_leave(context_t *context)
-{
-    if (context->closed)
+    enum { MAX_PASSES = 64 };
+    if (!lock_try(&context->lock))
         return;
-    context->closed = true;
-    progress_stop(context);
-    double start = clock_seconds();
-    while (context->monitor && !all_delivered(context)) {
-        double waited = clock_seconds() - start;
-        if (waited > context->settings.values[SETTING_TIMEOUT].number ||
-            (waited > DELIVERY_AFTER_FAILURE && monitor_saw_failure(context)))
-            break;
-        if (!progress_libs(context))
-            usleep(waited < 0.05 ? 50 : 2000);
-    }
-    trace_close(context);
-    monitor_stop(context);
+    if (!context->closed && !context->progress->sleeping)
+        for (int passes = 0; passes < MAX_PASSES && progress_libs(context);)
+            passes++;
+    context_unlock(context);
 }
 
-void context_close(context_t *context)
+static void destroy(context_t *context)
 {
-    pthread_mutex_unlock(&context->lock);
-    process_withdraw(context);
-    pthread_mutex_lock(&context->lock);
-    context_leave(context);
-    job_libs_close(context);
-    doorbell_close(&context->doorbell);
-    overlay_close(&context->overlay);
-    for (int rank = 0; context->heaps && rank < context->overlay.size; rank++)
-        if (context->heaps[rank])
-            heap_detach(context->heaps[rank]);
-    free(context->heaps);
-    free(context->spare_workspace.base);
+    requests_destroy(context);
+    selector_destroy(context);
+    recorder_destroy(context);
+    peers_free(context);
+    context_free(context);
 }
 
-/* ---- tutti_init ---- */
+static const context_hooks_t hooks = {wake, serve_transports, destroy};
+
+/* ---- The end ---- */
+
+/* Leaves the job and releases what is costly. It releases the lock in between. */
+static void close_job(context_t *context)
+{
+    context_unlock(context);
+    process_withdraw(context);
+    context_lock(context);
+    job_leave(context);
+    requests_close_job(context);
+    job_libs_close(context);
+    if (context->progress)
+        doorbell_close(&context->progress->doorbell);
+    overlay_destroy(context);
+    peers_detach_heaps(context);
+}
+
+tutti_status_t tutti_team_destroy(tutti_team_t *team)
+{
+    if (!team)
+        return TUTTI_OK;
+    if (!team_is_valid(team))
+        return error_set(TUTTI_ERR_ARGUMENT,
+                         "tutti_team_destroy: the team has been destroyed already");
+    context_t *context = team->context;
+    tutti_status_t status = context_enter(context);
+    if (status != TUTTI_OK)
+        return status;
+    if (team->destroyed) {
+        context_unlock(context);
+        return error_set(TUTTI_ERR_ARGUMENT,
+                         "tutti_team_destroy: the team has been destroyed already");
+    }
+    context->references++;
+    requests_catch_up_with_streams(context);
+    team_destroy(team);
+    if (context->live_teams == 0)
+        close_job(context);
+    progress_run_callbacks(context->progress);
+    context->references--;
+    context_exit(context);
+    return TUTTI_OK;
+}
+
+/* ---- The beginning ---- */
 
 static void name_job(context_t *context, const bootstrap_t *boot)
 {
@@ -137,43 +129,57 @@ static tutti_status_t read_options(const tutti_options_t *given, tutti_options_t
     return status;
 }
 
+static tutti_status_t open_diagnostics(context_t *context)
+{
+    size_t capacity = (size_t)setting_int(&context->settings, SETTING_RECORDER_SIZE);
+    tutti_status_t status = recorder_create(context, capacity);
+    if (status != TUTTI_OK || (status = event_log_check(context)) != TUTTI_OK)
+        return status;
+    return trace_open(context);
+}
+
+/* The collective steps between the ranks' meeting and the start of the monitor. */
+static tutti_status_t set_up(context_t *context, bootstrap_t *boot, tutti_team_t **world)
+{
+    doorbell_t *doorbell = &context->progress->doorbell;
+    name_job(context, boot);
+    context->reproducible = setting_int(&context->settings, SETTING_REPRODUCIBLE);
+    tutti_status_t status = open_diagnostics(context);
+    if (status != TUTTI_OK || (status = topology_discover(context, boot)) != TUTTI_OK ||
+        (status = doorbell_open(doorbell, boot, context)) != TUTTI_OK)
+        return status;
+    context->job.sleepers = &doorbell->page->sleepers;
+    if ((status = job_libs_open(context, boot)) != TUTTI_OK ||
+        (status = monitor_create(context)) != TUTTI_OK)
+        return status;
+    return world_create(context, boot, world);
+}
+
 static tutti_status_t start_up(context_t *context, const tutti_options_t *options,
                                tutti_team_t **world)
 {
+    tutti_status_t status = requests_create(context, &core_services, graph_team_create);
+    if (status != TUTTI_OK || (status = overlay_create(context)) != TUTTI_OK)
+        return status;
     bootstrap_t boot;
-    creation_t *creation = NULL;
-    tutti_status_t status = bootstrap_begin(&boot, &context->overlay, &context->settings, options);
-    if (status == TUTTI_OK) {
-        name_job(context, &boot);
-        context->reproducible = setting_int(&context->settings, SETTING_REPRODUCIBLE);
-        status = recorder_init(&context->recorder,
-                               (size_t)setting_int(&context->settings, SETTING_RECORDER_SIZE));
-    }
+    status = bootstrap_begin(&boot, context, options);
     if (status == TUTTI_OK)
-        status = event_log_check(context);
-    if (status == TUTTI_OK)
-        status = trace_open(context);
-    if (status == TUTTI_OK)
-        status = topology_discover(context, &boot);
-    if (status == TUTTI_OK)
-        status = doorbell_open(&context->doorbell, &boot, &context->job);
-    if (status == TUTTI_OK) {
-        context->job.sleepers = &context->doorbell.page->sleepers;
-        status = job_libs_open(context, &boot);
-    }
-    if (status == TUTTI_OK)
-        status = monitor_create(context);
-    if (status == TUTTI_OK)
-        status = creation_begin_world(context, &boot, &creation);
+        status = set_up(context, &boot, world);
     bootstrap_end(&boot, status);
-    if (status == TUTTI_OK)
-        status = monitor_start(context);
-    if (creation)
-        status = creation_finish_world(creation, status, world);
-    if (status == TUTTI_OK && setting_int(&context->settings, SETTING_PROGRESS) &&
-        (status = progress_start_thread(context)) != TUTTI_OK)
-        team_destroy(*world);
-    return status;
+    if (status != TUTTI_OK || (status = monitor_start(context)) != TUTTI_OK)
+        return status;
+    bool wants_thread = setting_int(&context->settings, SETTING_PROGRESS);
+    return wants_thread ? progress_start_thread(context->progress) : TUTTI_OK;
+}
+
+static void clean_up_after(context_t *context, tutti_status_t status, tutti_team_t *world)
+{
+    if (world)
+        team_destroy(world);
+    error_write("tutti_init: %s", tutti_last_error());
+    if (!context->monitor || !monitor_saw_failure(context))
+        event_log_write(context, event_of(status), NULL, 0, context->id, tutti_last_error());
+    close_job(context);
 }
 
 tutti_status_t tutti_init(const tutti_options_t *given, tutti_team_t **world)
@@ -183,27 +189,24 @@ tutti_status_t tutti_init(const tutti_options_t *given, tutti_team_t **world)
     *world = NULL;
     tutti_options_t options;
     tutti_status_t status = read_options(given, &options);
-    context_t *context = status == TUTTI_OK ? context_new() : NULL;
+    if (status != TUTTI_OK)
+        return error_within("tutti_init", status);
+    context_t *context = context_new(&hooks);
     if (!context)
-        return status == TUTTI_OK ? error_no_memory()
-                                  : error_set(status, "tutti_init: %s", tutti_last_error());
+        return error_no_memory();
 
-    pthread_mutex_lock(&context->lock);
+    context_lock(context);
     tutti_team_t *team = NULL;
     status = start_up(context, &options, &team);
     if (status == TUTTI_OK) {
-        event_log_write(context, "init", team, 0, 0, "");
+        event_log_write(context, "init", team->state, 0, 0, "");
         *world = team;
-    } else {
-        error_write("tutti_init: %s", tutti_last_error());
-        if (!context->monitor || !monitor_saw_failure(context))
-            event_log_write(context, event_of(status), NULL, 0, context->id, tutti_last_error());
-        context_close(context);
-    }
-    pthread_mutex_unlock(&context->lock);
-    if (status == TUTTI_OK)
+        context_unlock(context);
         process_enrol(context);
-    pthread_mutex_lock(&context->lock);
+        context_lock(context);
+    } else {
+        clean_up_after(context, status, team);
+    }
     context->references--;
     context_exit(context);
     return status;

@@ -5,9 +5,14 @@
 #include <string.h>
 
 #include "coll/traits.h"
+#include "core/component/modules.h"
+#include "core/context/memories.h"
 #include "core/control/monitor.h"
 #include "core/team/team.h"
+#include "plan/plan.h"
+#include "utils/buffer.h"
 #include "utils/reduce/reduce.h"
+#include "utils/socket.h"
 #include "utils/text.h"
 
 tutti_status_t tutti_inspect_libs(void (*visit)(const tutti_lib_report_t *report, void *arg),
@@ -69,7 +74,7 @@ static bool ever_wins(const score_table_t *table, const score_entry_t *entry)
             bool possible =
                 call.bytes == 0 || (call.collective != TUTTI_BARRIER &&
                                     !collective_traits[call.collective].sizes_are_pairwise);
-            if (possible && score_select(table, &call) == entry)
+            if (possible && score_select(table, &call, false) == entry)
                 return true;
         }
     return false;
@@ -121,7 +126,7 @@ tutti_status_t tutti_inspect_tuned_team(tutti_team_t *parent, const char *rule, 
 
 const tutti_locality_t *tutti_inspect_locality(const tutti_team_t *team, int rank)
 {
-    return &team->context->localities[team->group.world_ranks[rank]];
+    return &team->context->job.localities[team->group.world_ranks[rank]];
 }
 
 static void ask_for_dump(const char *name, int length, void (*visit)(const char *path, void *arg),
@@ -166,7 +171,12 @@ tutti_status_t tutti_inspect_job(const char *job_id, void (*visit)(const char *p
 
 const tutti_memory_ops_t *tutti_inspect_memory(tutti_memory_t kind)
 {
-    return modules_memory(kind);
+    return memory_table(kind);
+}
+
+const tutti_executor_ops_t *tutti_inspect_executor(tutti_memory_t kind)
+{
+    return executor_table(kind);
 }
 
 const char *tutti_inspect_reductions(void)

@@ -1,45 +1,59 @@
-/* What concerns the whole process: threads, fork and exit. */
-#include <signal.h>
+#include "core/job/process.h"
+
 #include <stdlib.h>
+#include <unistd.h>
 
+#include "core/component/job_libs.h"
 #include "core/control/monitor.h"
-#include "core/request/request.h"
+#include "core/diagnostics/trace.h"
+#include "core/membership/membership.h"
+#include "core/progress/progress.h"
+#include "core/request/requests.h"
 
-unsigned process_fork_count;
+/* After a failure a peer may be stopped, and what was sent no longer matters much. */
+#define DELIVERY_AFTER_FAILURE 0.5
 
+/* It is taken before any context's locks. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static list_t contexts = {&contexts, &contexts};
 
-int start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *arg)
+static void deliver(context_t *context)
 {
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(thread, NULL, run, arg);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (!error)
-        pthread_setname_np(*thread, name);
-    return error;
+    double start = clock_seconds();
+    while (!job_libs_delivered(context)) {
+        double waited = clock_seconds() - start;
+        if (waited > context->settings.values[SETTING_TIMEOUT].number ||
+            (waited > DELIVERY_AFTER_FAILURE && monitor_saw_failure(context)))
+            return;
+        if (!progress_libs(context))
+            usleep(waited < 0.05 ? 50 : 2000);
+    }
 }
 
-tutti_status_t context_refuse_child(void)
+void job_leave(context_t *context)
 {
-    return error_set(TUTTI_ERR_ARGUMENT, "this team belongs to the process from which this one was "
-                                         "forked; a child must call tutti_init itself");
+    if (context->closed)
+        return;
+    context->closed = true;
+    if (context->progress)
+        progress_stop(context->progress);
+    if (context->monitor)
+        deliver(context);
+    trace_close(context);
+    monitor_stop(context);
 }
 
 static void before_fork(void)
 {
     pthread_mutex_lock(&lock);
     LIST_FOR_EACH (context, &contexts, context_t, process_link)
-        pthread_mutex_lock(&context->watch);
+        lock_take(&context->watch);
 }
 
 static void after_fork_in_parent(void)
 {
     LIST_FOR_EACH (context, &contexts, context_t, process_link)
-        pthread_mutex_unlock(&context->watch);
+        lock_release(&context->watch);
     pthread_mutex_unlock(&lock);
 }
 
@@ -49,7 +63,7 @@ static void after_fork_in_child(void)
     process_fork_count++;
     LIST_FOR_EACH (context, &contexts, context_t, process_link) {
         monitor_abandon(context);
-        pthread_mutex_unlock(&context->watch);
+        lock_release(&context->watch);
     }
     list_init(&contexts);
     pthread_mutex_unlock(&lock);
@@ -64,13 +78,12 @@ static void leave_all_jobs(void)
         struct timespec deadline;
         clock_gettime(CLOCK_REALTIME, &deadline);
         deadline.tv_sec++;
-        if (pthread_mutex_timedlock(&context->lock, &deadline) != 0)
+        if (!lock_try_until(&context->lock, &deadline))
             continue;
-        if (context->device_calls)
-            progress_once(context);
+        requests_catch_up_with_streams(context);
         teams_retire(context);
-        context_leave(context);
-        pthread_mutex_unlock(&context->lock);
+        job_leave(context);
+        context_unlock(context);
     }
     pthread_mutex_unlock(&lock);
 }
@@ -84,6 +97,7 @@ static void watch_process(void)
 void process_enrol(context_t *context)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
+    ASSERT(!lock_is_held(&context->lock));
     pthread_once(&once, watch_process);
     pthread_mutex_lock(&lock);
     list_append(&contexts, &context->process_link);
@@ -92,6 +106,7 @@ void process_enrol(context_t *context)
 
 void process_withdraw(context_t *context)
 {
+    ASSERT(!lock_is_held(&context->lock));
     pthread_mutex_lock(&lock);
     list_remove(&context->process_link);
     pthread_mutex_unlock(&lock);

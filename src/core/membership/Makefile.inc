@@ -1,2 +1,7 @@
 lib_libtutti_la_SOURCES += \
-    src/core/membership/creation.c
+    src/core/membership/calls.c \
+    src/core/membership/creation.c \
+    src/core/membership/creation.h \
+    src/core/membership/lifetime.c \
+    src/core/membership/membership.h \
+    src/core/membership/world.c

@@ -1,154 +1,93 @@
-/* Making a team, without blocking. The world, split, create and shrink differ only in how they find
- * the members. Those derive the same id without talking; then they exchange their libraries'
- * process infos on the new team itself, over a transport, which needs nothing set up. */
+#include "core/membership/creation.h"
+
 #include <inttypes.h>
-#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/control/failure.h"
 #include "core/control/monitor.h"
 #include "core/diagnostics/event_log.h"
-#include "core/request/request.h"
+#include "core/membership/membership.h"
+#include "core/request/lifecycle.h"
+#include "core/request/nested.h"
 #include "utils/text.h"
 
-typedef enum { FROM_WORLD, FROM_SPLIT, FROM_LIST, FROM_SHRINK, FOR_LIBRARY } origin_t;
-typedef enum { FINDING_MEMBERS, EXCHANGING_INFOS, CONNECTING } phase_t;
+typedef enum { FINDING_MEMBERS, EXCHANGING_INFOS, CONNECTING, COMPARING_SCORES, MADE } phase_t;
 
 typedef struct {
     int color, key, rank;
 } choice_t;
 
-struct creation {
-    origin_t origin;
+typedef struct {
+    creation_args_t args;
     phase_t phase;
-    tutti_request_t *request, *exchange;
-    tutti_team_t *parent, *team, **result;
-    int barred_lib;
+    tutti_task_t *task;
+    tutti_request_t *exchange;
+    tutti_team_t *parent, *team;
+    double timeout, began_at;
     unsigned attempt; /* shrink: how many of the parent's this rank has seen through */
-    char name[RANK_MAP_NAME_BYTES];
-    char *infos;
-    choice_t *choices;
+    char name[TEAM_NAME_BYTES];
+    void *gathered; /* by the exchange of this phase */
     int size;
-    int ranks[]; /* of the parent, with room for all of them */
-};
+    int ranks[]; /* of the parent, with room for all members */
+} creation_t;
 
-static const engine_t creation_engine;
+/* ---- Errors and exchanges ---- */
 
-static creation_t *creation_new(origin_t origin, tutti_team_t *parent, int capacity,
-                                tutti_team_t **result)
+/* Ends the creation with the thread's error. */
+static tutti_status_t give_up(const creation_t *creation, tutti_status_t status)
 {
-    creation_t *creation = calloc(1, sizeof(*creation) + (size_t)capacity * sizeof(int));
-    if (creation)
-        *creation = (creation_t){origin, .parent = parent, .result = result};
-    return creation;
-}
-
-/* The request owns the creation, by way of its arrays. */
-static void attach(creation_t *creation, tutti_request_t *request)
-{
-    creation->request = request;
-    request->creation = creation;
-    request->arrays = (size_t *)creation;
-    request->engine = &creation_engine;
-    request->call.signature = (tutti_signature_t){
-        (uint64_t)(creation->origin == FROM_SPLIT ? SIGNATURE_SPLIT : SIGNATURE_CREATE) << 11, 0};
-}
-
-static tutti_status_t give_up(creation_t *creation, tutti_status_t status)
-{
-    creation->request->error = strdup(tutti_last_error());
+    request_of(creation->task)->error = strdup(tutti_last_error());
     return status;
 }
 
-/* The other members would wait for this rank, so they are told through the team that never was. */
-static tutti_status_t run_out_of_memory(creation_t *creation, uint64_t id)
+/* The other members would wait for this rank. They hear through the new team, even if this rank
+ * could not begin it; `id` is 0 if it does not know the id either. */
+static tutti_status_t run_out_of_memory(const creation_t *creation, uint64_t id)
 {
-    context_t *context = creation->parent ? creation->parent->context : creation->team->context;
+    context_t *context = creation->parent->context;
+    const tutti_team_t *failing = creation->team ? creation->team : creation->parent;
     error_write("rank %d has no memory left for a new team", context->job.rank);
-    if (creation->origin == FOR_LIBRARY || creation->team || !id)
-        team_fail(creation->team ? creation->team : creation->parent, TUTTI_ERR_NO_MEMORY, "%s",
-                  tutti_last_error());
+    if (creation->team || creation->args.origin == FOR_LIBRARY || !id)
+        team_state_fail(failing->state, TUTTI_ERR_NO_MEMORY, "%s", tutti_last_error());
     else
         monitor_spread_creation_failure(context, id, tutti_last_error());
     return give_up(creation, TUTTI_ERR_NO_MEMORY);
 }
 
-/* An allgather in place. False for lack of memory. */
-static bool post_exchange(creation_t *creation, tutti_team_t *team, int code, void *all,
-                          size_t bytes)
+/* Makes room for `bytes` from each rank of the team, and returns this rank's part or NULL. */
+static void *make_room(creation_t *creation, const tutti_team_t *team, size_t bytes)
 {
-    tutti_request_t *request = creation->exchange = request_new_internal(team);
-    if (!request)
-        return false;
-    size_t total = bytes * (size_t)team->group.size;
-    request->call = (tutti_args_t){
-        TUTTI_ALLGATHER,
-        TUTTI_MEMORY_HOST,
-        TUTTI_UINT8,
-        .in_place = true,
-        .src = {.base = (char *)all + bytes * (size_t)team->group.rank, .count = bytes},
-        .dst = {.base = all, .count = bytes, .per_rank = true},
-        .element_size = 1,
-        .bytes = total};
-    request->call.signature = signature_of(&request->call, code, team->group.size);
-    request->entry = &team->exchange_entry;
-    request->engine = &plan_engine;
-    request->ordered = true;
-    request->timeout = creation->request->limit;
-    request_post(request);
-    return true;
+    free(creation->gathered);
+    creation->gathered = calloc((size_t)team->group.size, bytes);
+    return creation->gathered ? (char *)creation->gathered + (size_t)team->group.rank * bytes
+                              : NULL;
 }
 
-static tutti_status_t test_exchange(creation_t *creation)
+static tutti_status_t post_exchange(creation_t *creation, tutti_team_t *team, size_t bytes,
+                                    bool is_numbered)
+{
+    exchange_t exchange = {.code = team == creation->team ? SIGNATURE_CREATE : SIGNATURE_SPLIT,
+                           .all = creation->gathered,
+                           .bytes = bytes,
+                           .timeout = creation->timeout,
+                           .is_numbered = is_numbered};
+    creation->exchange = nested_exchange(team, creation->task, &exchange);
+    return creation->exchange ? TUTTI_OK : run_out_of_memory(creation, 0);
+}
+
+static tutti_status_t await_exchange(creation_t *creation)
 {
     tutti_status_t status = request_report(creation->exchange);
+    creation->task->sleeps = status == TUTTI_IN_PROGRESS;
     if (status == TUTTI_IN_PROGRESS)
         return status;
     request_release(creation->exchange);
     creation->exchange = NULL;
-    creation->request->call.progressed = true;
     return status == TUTTI_OK ? status : give_up(creation, status);
 }
 
-static bool open_team(creation_t *creation, context_t *context, uint64_t id, const int *world_ranks)
-{
-    tutti_team_t *parent = creation->parent;
-    if (!*creation->name)
-        text_format(creation->name, sizeof(creation->name), "team-%06" PRIx64, id >> 40);
-    tutti_team_t *team = creation->team =
-        team_new(context, creation->origin == FOR_LIBRARY ? parent->owner : NULL, id, world_ranks,
-                 creation->size, creation->name);
-    if (team && parent) {
-        team->timeout = parent->timeout;
-        team->high_priority = parent->high_priority;
-    }
-    if (team && creation->origin == FOR_LIBRARY) {
-        team->barred_libs = parent->barred_libs | 1U << creation->barred_lib;
-        list_append(&parent->sub_teams, &team->sibling);
-    }
-    if (!team || !(creation->infos = calloc((size_t)creation->size, team_infos_bytes(context))))
-        return false;
-    team_open_libs(team, creation->infos + (size_t)team->group.rank * team_infos_bytes(context));
-    return true;
-}
-
-static tutti_status_t meet_members(creation_t *creation, uint64_t salt)
-{
-    tutti_team_t *parent = creation->parent;
-    context_t *context = parent->context;
-    uint64_t id =
-        hash_mix(hash_mix(parent->group.id, creation->origin), salt) | 1 << 10; /* never 0 */
-    for (int i = 0; i < creation->size; i++)
-        creation->ranks[i] = parent->group.world_ranks[creation->ranks[i]];
-    creation->phase = EXCHANGING_INFOS;
-    if (!open_team(creation, context, id, creation->ranks) ||
-        !post_exchange(creation, creation->team, SIGNATURE_CREATE, creation->infos,
-                       team_infos_bytes(context)))
-        return run_out_of_memory(creation, id);
-    return TUTTI_OK;
-}
-
-/* ---- Finding the members ---- */
+/* ---- Finding the members. Each way sets `ranks`, and a salt for the id. ---- */
 
 static int compare_choices(const void *left, const void *right)
 {
@@ -157,335 +96,264 @@ static int compare_choices(const void *left, const void *right)
     return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->rank - b->rank;
 }
 
-static tutti_status_t find_by_color(creation_t *creation)
+static tutti_status_t find_by_color(creation_t *creation, uint64_t *salt)
 {
-    const tutti_group_t *group = &creation->parent->group;
-    uint64_t sequence = request_sequence(creation->exchange);
-    tutti_status_t status = test_exchange(creation);
-    int color = creation->choices[group->rank].color;
-    if (status != TUTTI_OK || color < 0)
+    *salt = hash_mix(request_sequence(creation->exchange), (uint64_t)creation->args.color);
+    tutti_status_t status = await_exchange(creation);
+    if (status != TUTTI_OK || creation->args.color < 0)
         return status;
-    qsort(creation->choices, (size_t)group->size, sizeof(choice_t), compare_choices);
-    for (int i = 0; i < group->size; i++)
-        if (creation->choices[i].color == color)
-            creation->ranks[creation->size++] = creation->choices[i].rank;
-    return meet_members(creation, hash_mix(sequence, (uint64_t)color));
-}
-
-/* How often this list and label have been created from the parent before, or -1 without memory. */
-static int64_t count_creation(tutti_team_t *parent, uint64_t key)
-{
-    __typeof__(parent->created) *created = &parent->created;
-    if (2 * created->count >= created->capacity) {
-        size_t capacity = max_size(2 * created->capacity, 8);
-        uint64_t *keys = calloc(capacity, 2 * sizeof(uint64_t));
-        if (!keys)
-            return -1;
-        for (size_t old = 0; old < created->capacity; old++) {
-            size_t at = created->keys[2 * old] % capacity;
-            while (keys[2 * at + 1])
-                at = (at + 1) % capacity;
-            memcpy(&keys[2 * at], &created->keys[2 * old], 2 * sizeof(uint64_t));
-        }
-        free(created->keys);
-        created->keys = keys;
-        created->capacity = capacity;
-    }
-    size_t at = key % created->capacity;
-    while (created->keys[2 * at + 1] && created->keys[2 * at] != key)
-        at = (at + 1) % created->capacity;
-    created->keys[2 * at] = key;
-    created->count += created->keys[2 * at + 1] == 0;
-    return (int64_t)created->keys[2 * at + 1]++;
-}
-
-static tutti_status_t find_by_list(creation_t *creation)
-{
-    uint64_t key = hash_bytes(0, creation->name, strlen(creation->name));
-    for (int i = 0; i < creation->size; i++)
-        key = hash_mix(key, (uint64_t)creation->ranks[i]);
-    int64_t earlier = count_creation(creation->parent, key);
-    if (earlier < 0)
-        return give_up(creation, error_no_memory());
-    return meet_members(creation, hash_mix(key, (uint64_t)earlier));
-}
-
-static tutti_status_t find_survivors(creation_t *creation)
-{
-    tutti_team_t *parent = creation->parent;
-    bool decided;
-    tutti_status_t status = monitor_shrink_result(parent, creation->attempt, creation->ranks,
-                                                  &creation->size, &decided);
-    if (decided)
-        parent->shrinks = creation->attempt + 1;
-    if (status != TUTTI_OK)
-        return status == TUTTI_IN_PROGRESS ? status : give_up(creation, status);
-    return meet_members(creation, creation->attempt);
-}
-
-/* ---- The engine ---- */
-
-static void tidy_up(creation_t *creation)
-{
-    free(creation->infos);
-    free(creation->choices);
-    creation->infos = NULL;
-    creation->choices = NULL;
-}
-
-static tutti_status_t hand_over(creation_t *creation)
-{
-    tutti_team_t *team = creation->team;
-    if (team && creation->origin != FROM_WORLD && creation->origin != FOR_LIBRARY)
-        event_log_write(team->context, creation->origin == FROM_SHRINK ? "shrink" : "team_created",
-                        team, 0, creation->origin == FROM_SHRINK ? hash_mix(team->group.id, 0) : 0,
-                        "");
-    *creation->result = team;
-    creation->team = NULL;
-    tidy_up(creation);
+    choice_t *choices = creation->gathered;
+    qsort(choices, (size_t)creation->parent->group.size, sizeof(*choices), compare_choices);
+    for (int i = 0; i < creation->parent->group.size; i++)
+        if (choices[i].color == creation->args.color)
+            creation->ranks[creation->size++] = choices[i].rank;
     return TUTTI_OK;
 }
 
-static tutti_status_t connect_team(creation_t *creation)
+/* Two libraries may begin sub-teams of the same ranks in a different order on each. */
+static tutti_status_t find_by_list(creation_t *creation, uint64_t *salt)
+{
+    uint64_t key =
+        hash_bytes((uint64_t)creation->args.barred_lib, creation->name, strlen(creation->name));
+    for (int i = 0; i < creation->size; i++)
+        key = hash_mix(key, (uint64_t)creation->ranks[i]);
+    int64_t earlier = team_count_creation(creation->parent, key);
+    *salt = hash_mix(key, (uint64_t)earlier);
+    return earlier < 0 ? give_up(creation, error_no_memory()) : TUTTI_OK;
+}
+
+static tutti_status_t find_survivors(creation_t *creation, uint64_t *salt)
+{
+    bool decided;
+    tutti_status_t status = monitor_shrink_result(creation->parent->state, creation->attempt,
+                                                  creation->ranks, &creation->size, &decided);
+    if (decided)
+        creation->parent->shrinks = creation->attempt + 1;
+    *salt = creation->attempt;
+    creation->task->sleeps = status == TUTTI_IN_PROGRESS;
+    return status < 0 ? give_up(creation, status) : status;
+}
+
+/* ---- The phases ---- */
+
+static tutti_status_t begin_team(creation_t *creation, uint64_t id)
+{
+    tutti_team_t *parent = creation->parent;
+    bool is_sub_team = creation->args.origin == FOR_LIBRARY;
+    if (!*creation->name)
+        text_format(creation->name, sizeof(creation->name), "team-%06" PRIx64, id >> 40);
+    for (int i = 0; i < creation->size; i++)
+        creation->ranks[i] = parent->group.world_ranks[creation->ranks[i]];
+    tutti_team_t *team = creation->team =
+        team_begin(parent->context, is_sub_team ? parent : NULL, id, creation->ranks,
+                   creation->size, creation->name);
+    size_t bytes = team_infos_bytes(parent->context);
+    void *own_infos = team ? make_room(creation, team, bytes) : NULL;
+    if (!own_infos)
+        return run_out_of_memory(creation, id);
+    team->timeout = parent->timeout;
+    team->high_priority = parent->high_priority;
+    if (is_sub_team)
+        team->barred_libs = parent->barred_libs | 1U << creation->args.barred_lib;
+    team_open_libs(team, own_infos);
+    return post_exchange(creation, team, bytes, !is_sub_team);
+}
+
+static tutti_status_t find_members(creation_t *creation)
+{
+    static tutti_status_t (*const finders[])(creation_t *,
+                                             uint64_t *) = {[FROM_SPLIT] = find_by_color,
+                                                            [FROM_LIST] = find_by_list,
+                                                            [FROM_SHRINK] = find_survivors,
+                                                            [FOR_LIBRARY] = find_by_list};
+    origin_t origin = creation->args.origin;
+    uint64_t salt;
+    tutti_status_t status = finders[origin](creation, &salt);
+    if (status != TUTTI_OK || creation->size == 0)
+        return status;
+    return begin_team(creation,
+                      hash_mix(hash_mix(creation->parent->group.id, origin), salt) | TEAM_ID_BIT);
+}
+
+static tutti_status_t connect_libs(creation_t *creation)
 {
     tutti_team_t *team = creation->team;
-    tutti_status_t status = team_connect_libs(team, creation->infos);
-    if (status == TUTTI_IN_PROGRESS &&
-        clock_seconds() > creation->request->posted_at + 2 * creation->request->limit)
-        team_fail(team, TUTTI_ERR_TIMEOUT, "its libraries were not set up in time on rank %d",
-                  team->context->job.rank);
-    if (status != TUTTI_OK && team_report(team) != TUTTI_OK)
-        return give_up(creation, team_status(team));
-    if (status == TUTTI_OK && team->scores.count == 0)
-        return give_up(creation,
-                       error_set(TUTTI_ERR_CONFIG, "no team library serves team \"%s\"%s%s",
-                                 creation->name, team->group.one_host ? "" : ", which spans hosts",
-                                 team->context->absent_libs));
+    tutti_status_t status = team_connect_libs(team, creation->gathered);
+    if (status == TUTTI_IN_PROGRESS && clock_seconds() > creation->began_at + 2 * creation->timeout)
+        team_state_fail(team->state, TUTTI_ERR_TIMEOUT,
+                        "its libraries were not set up in time on rank %d",
+                        team->context->job.rank);
+    if (status != TUTTI_OK)
+        return team_report(team) == TUTTI_OK ? status : give_up(creation, team_status(team));
+    uint64_t *own_hash = make_room(creation, team, sizeof(uint64_t));
+    if (!own_hash)
+        return run_out_of_memory(creation, 0);
+    *own_hash = score_hash(&team->scores);
+    return post_exchange(creation, team, sizeof(uint64_t), false);
+}
+
+static tutti_status_t compare_scores(creation_t *creation)
+{
+    tutti_status_t status = await_exchange(creation);
+    if (status != TUTTI_OK)
+        return status;
+    status = team_check_scores(creation->team, creation->gathered);
+    return status == TUTTI_OK ? status : give_up(creation, status);
+}
+
+static void hand_over(creation_t *creation)
+{
+    tutti_team_t *team = *creation->args.result = creation->team;
+    creation->team = NULL;
+    if (team && creation->args.origin == FROM_SHRINK)
+        event_log_write(team->context, "shrink", team->state, 0, hash_mix(team->group.id, 0), "");
+    else if (team && creation->args.origin != FOR_LIBRARY)
+        event_log_write(team->context, "team_created", team->state, 0, 0, "");
+}
+
+/* ---- The task ---- */
+
+static tutti_status_t progress(tutti_task_t *task)
+{
+    static tutti_status_t (*const phases[])(creation_t *) = {[FINDING_MEMBERS] = find_members,
+                                                             [EXCHANGING_INFOS] = await_exchange,
+                                                             [CONNECTING] = connect_libs,
+                                                             [COMPARING_SCORES] = compare_scores};
+    creation_t *creation = task->state;
+    tutti_status_t status = TUTTI_OK;
+    while (creation->phase < MADE && (status = phases[creation->phase](creation)) == TUTTI_OK) {
+        /* A rank with a negative color is in no team. */
+        creation->phase = creation->team ? creation->phase + 1 : MADE;
+        task->progressed = true;
+    }
+    /* Other survivors may already have the team, so all must get it, if only to shrink it again. */
+    if (status < 0 && creation->args.origin == FROM_SHRINK && creation->team &&
+        team_status(creation->team) != TUTTI_OK)
+        status = TUTTI_OK;
+    if (status == TUTTI_OK)
+        hand_over(creation);
     return status;
 }
 
-static tutti_status_t creation_test(tutti_request_t *request)
+static tutti_status_t announce_color(creation_t *creation)
 {
-    creation_t *creation = request->creation;
-    tutti_status_t status = TUTTI_OK;
-    if (creation->parent && creation->phase == FINDING_MEMBERS)
-        status = creation->origin == FROM_SPLIT    ? find_by_color(creation)
-                 : creation->origin == FROM_SHRINK ? find_survivors(creation)
-                                                   : find_by_list(creation);
-    if (status == TUTTI_OK && creation->phase == EXCHANGING_INFOS &&
-        (status = test_exchange(creation)) == TUTTI_OK)
-        creation->phase = CONNECTING;
-    if (status == TUTTI_OK && creation->phase == CONNECTING)
-        status = connect_team(creation);
-    /* Other survivors may already have the team, so all must get it, if only to shrink it again. */
-    if (status < 0 && creation->origin == FROM_SHRINK && creation->team &&
-        team_status(creation->team) != TUTTI_OK)
-        status = TUTTI_OK;
-    return status == TUTTI_OK ? hand_over(creation) : status;
+    tutti_team_t *parent = creation->parent;
+    choice_t *own = make_room(creation, parent, sizeof(*own));
+    if (!own)
+        return run_out_of_memory(creation, 0);
+    *own = (choice_t){creation->args.color, creation->args.key, parent->group.rank};
+    return post_exchange(creation, parent, sizeof(*own), true);
 }
 
-static tutti_status_t creation_start(tutti_request_t *request)
+static tutti_status_t join_shrink(creation_t *creation)
 {
-    creation_t *creation = request->creation;
-    tutti_team_t *parent = creation->parent;
-    if (request->posted_at == 0)
-        request->posted_at = clock_seconds();
-    if (parent && !parent->exchange_entry.name)
+    creation->attempt = creation->parent->shrinks;
+    bool joined = monitor_shrink_join(creation->parent->state, creation->attempt, creation->ranks,
+                                      creation->size, creation->timeout);
+    return joined ? TUTTI_OK : give_up(creation, error_no_memory());
+}
+
+static tutti_status_t post(tutti_task_t *task)
+{
+    creation_t *creation = task->state;
+    const tutti_team_t *parent = creation->parent;
+    double timeout = request_of(task)->timeout;
+    creation->timeout = timeout > 0 ? timeout : parent->timeout;
+    creation->began_at = clock_seconds();
+    if (!parent->exchange_entry.name)
         return give_up(creation, error_set(TUTTI_ERR_UNSUPPORTED,
                                            "making a team needs a team library with a transport%s",
                                            parent->context->absent_libs));
-    if (parent && creation->origin == FROM_SPLIT) {
-        if (!(creation->choices = calloc((size_t)parent->group.size, sizeof(choice_t))))
-            return run_out_of_memory(creation, 0);
-        creation->choices[parent->group.rank] =
-            (choice_t){request->call.root, request->call.tag, parent->group.rank};
-        if (!post_exchange(creation, parent, SIGNATURE_SPLIT, creation->choices, sizeof(choice_t)))
-            return run_out_of_memory(creation, 0);
-    } else if (parent && creation->origin == FROM_SHRINK) {
-        creation->attempt = parent->shrinks;
-        if (!monitor_shrink_join(parent, creation->attempt, creation->ranks, creation->size,
-                                 request->limit))
-            return give_up(creation, error_no_memory());
-    }
-    return creation_test(request);
+    tutti_status_t status = TUTTI_OK;
+    if (creation->args.origin == FROM_SPLIT)
+        status = announce_color(creation);
+    else if (creation->args.origin == FROM_SHRINK)
+        status = join_shrink(creation);
+    return status == TUTTI_OK ? progress(task) : status;
 }
 
-static void creation_cancel(tutti_request_t *request)
+/* A sub-team goes with its outer team. */
+static void cancel(tutti_task_t *task)
 {
-    creation_t *creation = request->creation;
+    creation_t *creation = task->state;
     tutti_request_t *exchange = creation->exchange;
-    tutti_team_t *team = creation->team;
-    if (exchange && exchange->status == TUTTI_IN_PROGRESS)
+    if (exchange && exchange->state != STATE_IDLE)
         request_end(exchange,
-                    team_fail(exchange->team, TUTTI_ERR_ABORTED, "rank %d gave up making a team",
-                              exchange->team->context->job.rank));
+                    team_state_fail(exchange->team->state, TUTTI_ERR_ABORTED,
+                                    "rank %d gave up making a team", task->group->job->rank));
     if (exchange)
         request_release(exchange);
-    if (team && team->owner == team)
-        team_destroy(team);
-    creation->exchange = NULL;
-    creation->team = NULL;
-    tidy_up(creation);
+    if (creation->team && creation->args.origin != FOR_LIBRARY)
+        team_destroy(creation->team);
 }
 
-static const engine_t creation_engine = {creation_start, creation_test, creation_cancel};
-
-/* ---- The world, and sub-teams ---- */
-
-tutti_status_t creation_begin_world(context_t *context, bootstrap_t *boot, creation_t **result)
+static void finalize(tutti_task_t *task)
 {
-    creation_t *creation = *result = creation_new(FROM_WORLD, NULL, context->job.size, NULL);
-    if (!creation)
-        return error_no_memory();
-    for (; creation->size < context->job.size; creation->size++)
-        creation->ranks[creation->size] = creation->size;
-    text_format(creation->name, sizeof(creation->name), "world");
-    creation->phase = CONNECTING;
-    context->world_id = context->id | 1 << 10;
-    if (!open_team(creation, context, context->world_id, creation->ranks))
-        return error_no_memory();
-    size_t bytes = team_infos_bytes(context);
-    return bootstrap_allgather(boot, creation->infos + (size_t)context->job.rank * bytes,
-                               creation->infos, bytes);
+    free(((creation_t *)task->state)->gathered);
 }
 
-tutti_status_t creation_finish_world(creation_t *creation, tutti_status_t status,
-                                     tutti_team_t **world)
+static const tutti_task_ops_t creation_ops = {
+    .post = post, .progress = progress, .cancel = cancel, .finalize = finalize};
+
+/* ---- Its arguments ---- */
+
+static tutti_status_t check_each_rank(const creation_args_t *args, const char *list, int size,
+                                      bool *listed)
 {
-    tutti_request_t *request = status == TUTTI_OK ? request_new_internal(creation->team) : NULL;
-    if (!request) {
-        if (creation->team)
-            team_destroy(creation->team);
-        tidy_up(creation);
-        free(creation);
-        return status == TUTTI_OK ? error_no_memory() : status;
+    for (int i = 0; i < args->count; i++) {
+        int rank = args->ranks[i];
+        if (rank < 0 || rank >= size)
+            return error_set(TUTTI_ERR_ARGUMENT,
+                             "the %s has %d, which is not a rank of this team of %d", list, rank,
+                             size);
+        if (listed[rank])
+            return error_set(TUTTI_ERR_ARGUMENT, "the %s has rank %d twice", list, rank);
+        listed[rank] = true;
     }
-    creation->result = world;
-    attach(creation, request);
-    request_post(request);
-    progress_wait(request, INFINITY);
-    status = request_report(request);
-    request_release(request);
-    return status;
+    return TUTTI_OK;
 }
 
-static tutti_status_t check_ranks(const tutti_team_t *parent, const int *ranks, int count,
-                                  const char *list, bool must_hold_caller)
+static tutti_status_t check_list(const tutti_group_t *parent, const creation_args_t *args,
+                                 bool lists_members)
 {
-    int size = parent->group.size;
-    if (count < must_hold_caller || count > size)
+    const char *list = lists_members ? "rank list" : "list to exclude";
+    if (args->count < lists_members || args->count > parent->size)
         return error_set(TUTTI_ERR_ARGUMENT, "the %s has %d ranks, and the team has %d", list,
-                         count, size);
-    if (count && !ranks)
+                         args->count, parent->size);
+    if (args->count && !args->ranks)
         return error_set(TUTTI_ERR_ARGUMENT, "the %s is NULL", list);
-    bool *listed = calloc((size_t)size, sizeof(bool));
-    tutti_status_t status = listed ? TUTTI_OK : error_no_memory();
-    for (int i = 0; status == TUTTI_OK && i < count; i++) {
-        if (ranks[i] < 0 || ranks[i] >= size)
-            status = error_set(TUTTI_ERR_ARGUMENT,
-                               "the %s has %d, which is not a rank of this team of %d", list,
-                               ranks[i], size);
-        else if (listed[ranks[i]])
-            status = error_set(TUTTI_ERR_ARGUMENT, "the %s has rank %d twice", list, ranks[i]);
-        else
-            listed[ranks[i]] = true;
-    }
-    if (status == TUTTI_OK && must_hold_caller && !listed[parent->group.rank])
+    bool *listed = calloc((size_t)parent->size, sizeof(bool));
+    if (!listed)
+        return error_no_memory();
+    tutti_status_t status = check_each_rank(args, list, parent->size, listed);
+    if (status == TUTTI_OK && lists_members && !listed[parent->rank])
         status =
             error_set(TUTTI_ERR_ARGUMENT, "the %s lacks the caller, rank %d; only members call",
-                      list, parent->group.rank);
+                      list, parent->rank);
     free(listed);
     return status;
 }
 
-static tutti_status_t creation_with_list(origin_t origin, tutti_team_t *parent, const int *ranks,
-                                         int count, tutti_team_t **team, creation_t **creation)
+tutti_status_t creation_attach(tutti_request_t *request, const creation_args_t *args)
 {
-    bool members = origin == FROM_LIST || origin == FOR_LIBRARY;
-    tutti_status_t status =
-        check_ranks(parent, ranks, count, members ? "rank list" : "list to exclude", members);
+    tutti_team_t *parent = request->team;
+    bool lists_members = args->origin == FROM_LIST || args->origin == FOR_LIBRARY;
+    tutti_status_t status = check_list(&parent->group, args, lists_members);
     if (status != TUTTI_OK)
         return status;
-    if (!(*creation = creation_new(origin, parent, members ? count : parent->group.size, team)))
+    size_t capacity = (size_t)(lists_members ? args->count : parent->group.size);
+    creation_t *creation = request->owned = calloc(1, sizeof(*creation) + capacity * sizeof(int));
+    if (!creation)
         return error_no_memory();
-    for (int i = 0; i < count; i++)
-        (*creation)->ranks[(*creation)->size++] = ranks[i];
+    *creation = (creation_t){.args = *args, .task = &request->task, .parent = parent};
+    text_format(creation->name, sizeof(creation->name), "%s", args->name ? args->name : "");
+    for (int i = 0; i < args->count; i++)
+        creation->ranks[creation->size++] = args->ranks[i];
+    request->args = (tutti_args_t){.memory = TUTTI_MEMORY_HOST};
+    request->signature = signature_of(
+        &request->args, args->origin == FROM_SPLIT ? SIGNATURE_SPLIT : SIGNATURE_CREATE, 0);
+    request->kind = REQUEST_CREATE_TEAM;
+    request->ops = &creation_ops;
+    request->task.state = creation;
     return TUTTI_OK;
-}
-
-tutti_status_t creation_sub_team(tutti_team_t *parent, int barred_lib, const int *ranks, int size,
-                                 tutti_team_t **team, tutti_request_t **request)
-{
-    creation_t *creation;
-    tutti_status_t status = creation_with_list(FOR_LIBRARY, parent, ranks, size, team, &creation);
-    if (status != TUTTI_OK)
-        return status;
-    if (!(*request = request_new_internal(parent))) {
-        free(creation);
-        return error_no_memory();
-    }
-    creation->barred_lib = barred_lib;
-    attach(creation, *request);
-    request_post(*request);
-    return TUTTI_OK;
-}
-
-/* ---- The public calls ---- */
-
-typedef struct {
-    const char *function;
-    origin_t origin;
-    const int *ranks;
-    int count, color, key;
-} wish_t;
-
-static tutti_status_t submit(tutti_team_t *parent, const wish_t *wish, tutti_team_t **team,
-                             const tutti_call_t *given)
-{
-    tutti_call_t how;
-    tutti_request_t local;
-    tutti_request_t *request = NULL;
-    creation_t *creation = NULL;
-    tutti_status_t status = request_prepare(parent, given, &how, &local, &request);
-    if (team)
-        *team = NULL;
-    if (status == TUTTI_OK &&
-        (!team || how.flags & (TUTTI_PERSISTENT | TUTTI_ENQUEUE) || how.patience > 0))
-        status = error_set(TUTTI_ERR_ARGUMENT, "%s",
-                           team ? "making a team cannot be persistent or enqueued, or have patience"
-                                : "the place for the new team is NULL");
-    if (status == TUTTI_OK)
-        status =
-            creation_with_list(wish->origin, parent, wish->ranks, wish->count, team, &creation);
-    if (status != TUTTI_OK) {
-        if (request)
-            request_discard(request);
-        return error_set(status, "%s: %s", wish->function, tutti_last_error());
-    }
-    text_format(creation->name, sizeof(creation->name), "%s", how.label ? how.label : "");
-    request->call.root = wish->color;
-    request->call.tag = wish->key;
-    attach(creation, request);
-    return request_submit(request, &how);
-}
-
-tutti_status_t tutti_team_split(tutti_team_t *parent, int color, int key, tutti_team_t **team,
-                                const tutti_call_t *how)
-{
-    return submit(parent, &(wish_t){"tutti_team_split", FROM_SPLIT, .color = color, .key = key},
-                  team, how);
-}
-
-tutti_status_t tutti_team_create(tutti_team_t *parent, const int *ranks, int size,
-                                 tutti_team_t **team, const tutti_call_t *how)
-{
-    return submit(parent, &(wish_t){"tutti_team_create", FROM_LIST, ranks, .count = size}, team,
-                  how);
-}
-
-tutti_status_t tutti_team_shrink(tutti_team_t *old, const int *exclude, int count,
-                                 tutti_team_t **team, const tutti_call_t *how)
-{
-    return submit(old, &(wish_t){"tutti_team_shrink", FROM_SHRINK, exclude, .count = count}, team,
-                  how);
 }

@@ -1,14 +1,30 @@
 lib_libtutti_la_SOURCES += \
     src/core/request/alloc.c \
+    src/core/request/alloc.h \
     src/core/request/capture.c \
     src/core/request/check.c \
     src/core/request/check.h \
     src/core/request/collectives.c \
     src/core/request/deadline.c \
-    src/core/request/device.c \
-    src/core/request/device.h \
-    src/core/request/engines.c \
+    src/core/request/deadline.h \
+    src/core/request/extents.h \
+    src/core/request/lifecycle.c \
+    src/core/request/lifecycle.h \
+    src/core/request/message.c \
+    src/core/request/message.h \
+    src/core/request/nested.c \
+    src/core/request/nested.h \
+    src/core/request/observers.c \
+    src/core/request/observers.h \
     src/core/request/request.c \
     src/core/request/request.h \
-    src/core/request/running.h \
-    src/core/request/submit.c
+    src/core/request/requests.c \
+    src/core/request/requests.h \
+    src/core/request/slots.c \
+    src/core/request/slots.h \
+    src/core/request/stream.h \
+    src/core/request/stream_post.c \
+    src/core/request/stream_task.c \
+    src/core/request/submit.c \
+    src/core/request/wait.c \
+    src/core/request/wait.h

@@ -4,46 +4,44 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MAX_TAG = (1 << 24) - 1 };
-
 #define refuse(...) error_set(TUTTI_ERR_ARGUMENT, __VA_ARGS__)
 
 typedef struct {
     tutti_request_t *request;
     const arguments_t *arguments;
-    const collective_traits_t *info;
+    const collective_traits_t *traits;
     int rank, size;
     size_t unit;  /* the bytes of an element as the caller counts them */
-    size_t scale; /* elements of the descriptor in one of the caller's */
+    size_t scale; /* elements of the checked arguments in one of the caller's */
     size_t *arrays;
 } checker_t;
 
 static tutti_status_t check_reduction(checker_t *checker, const tutti_call_t *how)
 {
     tutti_request_t *request = checker->request;
-    tutti_args_t *call = &request->call;
-    tutti_op_t op = call->op;
+    tutti_args_t *args = &request->args;
+    tutti_op_t op = args->op;
     if ((unsigned)op - TUTTI_SUM >= OP_COUNT)
         return refuse("%d is not an op (tutti_op_t)", (int)op);
-    if (op == TUTTI_CUSTOM && call->type != TUTTI_UINT8)
+    if (op == TUTTI_CUSTOM && args->type != TUTTI_UINT8)
         return refuse(
             "TUTTI_CUSTOM takes the type TUTTI_UINT8, not %s; the reducer gives the element's size",
-            type_infos[call->type].name);
-    if (!(type_infos[call->type].ops & OP_BIT(op)))
+            type_infos[args->type].name);
+    if (!(type_infos[args->type].ops & OP_BIT(op)))
         return error_set(TUTTI_ERR_UNSUPPORTED, "the op %s has no meaning for the type %s",
-                         op_name(op), type_infos[call->type].name);
+                         op_name(op), type_infos[args->type].name);
     if (op == TUTTI_SCALED_SUM && isnan(how->scale))
         return refuse("the scale is not a number");
     if (op == TUTTI_CUSTOM) {
         if (!how->reducer || !how->reducer->apply || how->reducer->element_size == 0)
             return refuse("TUTTI_CUSTOM needs a .reducer with a function and an element_size");
         request->reducer = *how->reducer;
-        call->reducer = &request->reducer;
+        args->reducer = &request->reducer;
         checker->unit = request->reducer.element_size;
-        if (call->order == TUTTI_ORDER_ANY && !request->reducer.commutative)
-            call->order = TUTTI_ORDER_RANKS;
+        if (args->order == TUTTI_ORDER_ANY && !request->reducer.commutative)
+            args->order = TUTTI_ORDER_RANKS;
     }
-    call->element_size = checker->unit;
+    args->element_size = checker->unit;
     checker->scale = 1;
     return TUTTI_OK;
 }
@@ -54,9 +52,9 @@ static tutti_status_t check_peer(const checker_t *checker)
     bool any = arguments->collective == TUTTI_RECV && arguments->root == TUTTI_ANY_RANK;
     if (!any && (arguments->root < 0 || arguments->root >= checker->size))
         return refuse("the %s %d is not a rank of this team of %d",
-                      checker->info->rooted ? "root" : "peer", arguments->root, checker->size);
-    if (arguments->tag < 0 || arguments->tag > MAX_TAG)
-        return refuse("the tag %d is not from 0 to %d", arguments->tag, MAX_TAG);
+                      checker->traits->rooted ? "root" : "peer", arguments->root, checker->size);
+    if (arguments->tag < 0)
+        return refuse("the tag %d is not from 0 to %d", arguments->tag, INT32_MAX);
     return TUTTI_OK;
 }
 
@@ -133,40 +131,9 @@ static inline tutti_status_t read_buffer(checker_t *checker, const char *name,
 
 /* ---- Overlap ---- */
 
-typedef struct {
-    uintptr_t start, end;
-} extent_t;
-
-static bool overlap(extent_t a, extent_t b)
-{
-    return a.start < b.end && b.start < a.end && a.start < a.end && b.start < b.end;
-}
-
-/* Blocks of one size count as one. */
 static extent_t extent_of(const checker_t *checker, const tutti_buffer_t *buffer, int block)
 {
-    size_t element_size = checker->request->call.element_size;
-    uintptr_t start =
-        (uintptr_t)buffer->base + (buffer->counts ? buffer->offsets[block] * element_size : 0);
-    size_t count = buffer->counts ? buffer->counts[block]
-                                  : buffer->count * (buffer->per_rank ? (size_t)checker->size : 1);
-    return (extent_t){start, start + count * element_size};
-}
-
-static int extent_count(const checker_t *checker, const tutti_buffer_t *buffer)
-{
-    return buffer->counts ? checker->size : 1;
-}
-
-static extent_t hull_of(const checker_t *checker, const tutti_buffer_t *buffer)
-{
-    extent_t hull = {UINTPTR_MAX, 0};
-    for (int block = 0; block < extent_count(checker, buffer); block++) {
-        extent_t one = extent_of(checker, buffer, block);
-        if (one.start < one.end)
-            hull = (extent_t){min_size(hull.start, one.start), max_size(hull.end, one.end)};
-    }
-    return hull;
+    return extent_at(buffer, checker->request->args.element_size, checker->size, block);
 }
 
 static bool same_layout(const checker_t *checker, const tutti_buffer_t *a, const tutti_buffer_t *b)
@@ -180,34 +147,36 @@ static bool same_layout(const checker_t *checker, const tutti_buffer_t *a, const
 
 static bool settle_in_place(const checker_t *checker)
 {
-    tutti_args_t *call = &checker->request->call;
-    const tutti_buffer_t *src = &call->src;
-    const tutti_buffer_t *dst = &call->dst;
+    tutti_args_t *args = &checker->request->args;
+    const tutti_buffer_t *src = &args->src;
+    const tutti_buffer_t *dst = &args->dst;
     if (src->per_rank == dst->per_rank) {
-        call->needs_input_copy = call->collective > TUTTI_REDUCE;
+        args->needs_input_copy = !checker->traits->in_place_is_free;
         return src->base == dst->base && same_layout(checker, src, dst);
     }
     const tutti_buffer_t *larger = src->per_rank ? src : dst;
     const tutti_buffer_t *smaller = src->per_rank ? dst : src;
     if (smaller->base ==
-        larger->base + tutti_block_offset(larger, checker->rank) * call->element_size)
+        larger->base + tutti_block_offset(larger, checker->rank) * args->element_size)
         return true;
-    call->needs_input_copy = true;
-    return call->op && src->base == dst->base;
+    args->needs_input_copy = true;
+    return args->op && src->base == dst->base;
 }
 
 static tutti_status_t check_overlap(const checker_t *checker)
 {
-    tutti_args_t *call = &checker->request->call;
-    if (!call->src.base || !call->dst.base ||
-        !overlap(hull_of(checker, &call->src), hull_of(checker, &call->dst)))
+    tutti_args_t *args = &checker->request->args;
+    if (!args->src.base || !args->dst.base ||
+        !extents_overlap(extent_hull(&args->src, args->element_size, checker->size),
+                         extent_hull(&args->dst, args->element_size, checker->size)))
         return TUTTI_OK;
-    if ((call->in_place = settle_in_place(checker)))
+    if ((args->in_place = settle_in_place(checker)))
         return TUTTI_OK;
-    call->needs_input_copy = false;
-    for (int from = 0; from < extent_count(checker, &call->src); from++)
-        for (int to = 0; to < extent_count(checker, &call->dst); to++)
-            if (overlap(extent_of(checker, &call->src, from), extent_of(checker, &call->dst, to)))
+    args->needs_input_copy = false;
+    for (int from = 0; from < extent_count(&args->src, checker->size); from++)
+        for (int to = 0; to < extent_count(&args->dst, checker->size); to++)
+            if (extents_overlap(extent_of(checker, &args->src, from),
+                                extent_of(checker, &args->dst, to)))
                 return refuse(
                     "src and dst overlap, and not in one of the ways that mean \"in place\"");
     return TUTTI_OK;
@@ -216,13 +185,13 @@ static tutti_status_t check_overlap(const checker_t *checker)
 /* Blocks in rising order, the usual case, take one pass. */
 static tutti_status_t check_dst_blocks(const checker_t *checker)
 {
-    const tutti_buffer_t *dst = &checker->request->call.dst;
+    const tutti_buffer_t *dst = &checker->request->args.dst;
     uintptr_t reached = 0;
     for (int block = 0; block < checker->size; block++) {
         extent_t one = extent_of(checker, dst, block);
         for (int earlier = 0; one.start < reached && one.start < one.end && earlier < block;
              earlier++)
-            if (overlap(one, extent_of(checker, dst, earlier)))
+            if (extents_overlap(one, extent_of(checker, dst, earlier)))
                 return refuse("blocks %d and %d of dst overlap", earlier, block);
         reached = one.start < one.end ? max_size(reached, one.end) : reached;
     }
@@ -231,31 +200,31 @@ static tutti_status_t check_dst_blocks(const checker_t *checker)
 
 /* ---- Memory ---- */
 
-tutti_status_t check_memory(tutti_args_t *call, const tutti_call_t *how)
+tutti_status_t check_memory(tutti_args_t *args, const tutti_call_t *how)
 {
-    bool pairwise = collective_traits[call->collective].sizes_are_pairwise;
-    const tutti_memory_ops_t *cuda = modules_memory(TUTTI_MEMORY_CUDA);
+    bool pairwise = collective_traits[args->collective].sizes_are_pairwise;
+    const tutti_memory_ops_t *cuda = memory_table(TUTTI_MEMORY_CUDA);
     if ((unsigned)how->memory > TUTTI_MEMORY_CUDA)
         return refuse("%d is not a kind of memory (tutti_memory_t)", (int)how->memory);
     if (how->memory == TUTTI_MEMORY_CUDA && !cuda)
         return error_set(TUTTI_ERR_UNSUPPORTED, "CUDA memory is not available: %s",
-                         modules_why_no_cuda());
+                         memories_why_no_cuda);
     /* An empty call moves nothing, and its ranks need not agree on where. */
-    if (!cuda || how->memory == TUTTI_MEMORY_HOST || (call->bytes == 0 && !pairwise))
+    if (!cuda || how->memory == TUTTI_MEMORY_HOST || (args->bytes == 0 && !pairwise))
         return TUTTI_OK;
-    bool src_on_device = call->src.base && cuda->detect(call->src.base);
+    bool src_on_device = args->src.base && cuda->detect(args->src.base);
     bool dst_on_device =
-        call->dst.base &&
-        (call->dst.base == call->src.base ? src_on_device : cuda->detect(call->dst.base));
-    if (call->src.base && call->dst.base && src_on_device != dst_on_device)
+        args->dst.base &&
+        (args->dst.base == args->src.base ? src_on_device : cuda->detect(args->dst.base));
+    if (args->src.base && args->dst.base && src_on_device != dst_on_device)
         return refuse("%s is CUDA memory and %s is not", src_on_device ? "src" : "dst",
                       src_on_device ? "dst" : "src");
     if (src_on_device || dst_on_device)
-        call->memory = TUTTI_MEMORY_CUDA;
-    else if (how->memory == TUTTI_MEMORY_CUDA && (call->src.base || call->dst.base))
+        args->memory = TUTTI_MEMORY_CUDA;
+    else if (how->memory == TUTTI_MEMORY_CUDA && (args->src.base || args->dst.base))
         return refuse("the call says TUTTI_MEMORY_CUDA, but its buffers are host memory");
 
-    if (call->memory == TUTTI_MEMORY_CUDA && call->op == TUTTI_CUSTOM)
+    if (args->memory == TUTTI_MEMORY_CUDA && args->op == TUTTI_CUSTOM)
         return error_set(TUTTI_ERR_UNSUPPORTED, "a custom reducer cannot work on CUDA memory");
     return TUTTI_OK;
 }
@@ -263,45 +232,44 @@ tutti_status_t check_memory(tutti_args_t *call, const tutti_call_t *how)
 static tutti_status_t check_buffers(checker_t *checker)
 {
     tutti_request_t *request = checker->request;
-    tutti_args_t *call = &request->call;
-    const collective_traits_t *info = checker->info;
+    tutti_args_t *args = &request->args;
+    const collective_traits_t *traits = checker->traits;
     size_t entries = 2 * (size_t)checker->size *
-                     (size_t)((info->src == SHAPE_VARYING) + (info->dst == SHAPE_VARYING));
+                     (size_t)((traits->src == SHAPE_VARYING) + (traits->dst == SHAPE_VARYING));
     if (entries > SHORT_ARRAYS &&
-        !(checker->arrays = request->arrays = malloc(entries * sizeof(size_t))))
+        !(checker->arrays = request->owned = malloc(entries * sizeof(size_t))))
         return error_no_memory();
-    bool single = call->collective == TUTTI_BROADCAST;
+    bool single = args->collective == TUTTI_BROADCAST;
     tutti_status_t status =
-        read_buffer(checker, single ? "buffer" : "src", &checker->arguments->src, info->src,
-                    info->src_users, &call->src, &request->src_bytes);
+        read_buffer(checker, single ? "buffer" : "src", &checker->arguments->src, traits->src,
+                    traits->src_users, &args->src, &request->src_bytes);
     if (status == TUTTI_OK)
-        status = read_buffer(checker, "dst", &checker->arguments->dst, info->dst, info->dst_users,
-                             &call->dst, &request->dst_bytes);
-    if (status == TUTTI_OK && call->dst.counts)
+        status = read_buffer(checker, "dst", &checker->arguments->dst, traits->dst,
+                             traits->dst_users, &args->dst, &request->dst_bytes);
+    if (status == TUTTI_OK && args->dst.counts)
         status = check_dst_blocks(checker);
-    call->bytes = info->sizes_are_pairwise ? 0 : max_size(request->src_bytes, request->dst_bytes);
+    args->bytes = traits->sizes_are_pairwise ? 0 : max_size(request->src_bytes, request->dst_bytes);
     return status == TUTTI_OK ? check_overlap(checker) : status;
 }
 
 tutti_status_t check_fully(tutti_request_t *request, const arguments_t *arguments,
                            const tutti_call_t *how)
 {
-    const collective_traits_t *info = &collective_traits[arguments->collective];
+    const collective_traits_t *traits = &collective_traits[arguments->collective];
     const tutti_group_t *group = &request->team->group;
     if ((unsigned)arguments->type >= TYPE_COUNT)
         return refuse("%d is not a type (tutti_type_t)", (int)arguments->type);
     size_t unit = type_infos[arguments->type].size;
-    checker_t checker = {request,     arguments, info, group->rank,
-                         group->size, unit,      unit, request->short_arrays};
-    tutti_status_t status = info->reduces ? check_reduction(&checker, how) : TUTTI_OK;
-    if (status == TUTTI_OK && (info->rooted || info->point_to_point))
+    checker_t checker = {request,     arguments, traits, group->rank,
+                         group->size, unit,      unit,   request->short_arrays};
+    tutti_status_t status = traits->reduces ? check_reduction(&checker, how) : TUTTI_OK;
+    if (status == TUTTI_OK && (traits->rooted || traits->point_to_point))
         status = check_peer(&checker);
     if (status == TUTTI_OK)
         status = check_buffers(&checker);
     if (status == TUTTI_OK)
-        status = check_memory(&request->call, how);
+        status = check_memory(&request->args, how);
     if (status == TUTTI_OK)
-        request->call.signature =
-            signature_of(&request->call, (int)arguments->collective, group->size);
+        request->signature = signature_of(&request->args, (int)arguments->collective, group->size);
     return status;
 }

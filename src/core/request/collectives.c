@@ -1,11 +1,11 @@
-/* The public collectives. All take one way: check, then select, record, run and complete. */
+/* The public collectives. Each checks its arguments, and hands them to the life cycle. */
 #include "core/request/check.h"
 
 static tutti_status_t name_refusal(const tutti_team_t *team, tutti_collective_t collective,
                                    tutti_status_t status)
 {
     const char *name = collective_traits[collective].name;
-    if (!team)
+    if (!team_is_valid(team))
         return error_set(status, "tutti_%s: %s", name, tutti_last_error());
     return error_set(status, "tutti_%s on rank %d: %s", name, team->context->job.rank,
                      tutti_last_error());
@@ -20,8 +20,8 @@ ALWAYS_INLINE tutti_status_t submit(tutti_team_t *team, arguments_t arguments,
     tutti_request_t local;
     tutti_request_t *request = &local;
     tutti_status_t status = TUTTI_OK;
-    if (team && !given) {
-        request_init(request, team, REQUEST_BLOCKING);
+    if (!given && team_is_valid(team) && !context_is_inherited(team->context)) {
+        request_init(request, team, MODE_BLOCKING);
     } else {
         how = &copy;
         status = request_prepare(team, given, &copy, &local, &request);

@@ -1,118 +1,150 @@
-/* What happens to a call that waits: a warning, and at its timeout a failure, both of which say
- * whom it waits for. */
-#include <inttypes.h>
+#include "core/request/deadline.h"
 
+#include <math.h>
+
+#include "core/context/peers.h"
+#include "core/control/failure.h"
 #include "core/control/monitor.h"
 #include "core/diagnostics/event_log.h"
-#include "core/request/request.h"
 #include "utils/text.h"
 
 #define WARNING_SECONDS 30.0
-/* A peer's last messages, or the news of why it went, may be slower than the news that it did. */
+/* A peer's last messages, or the reason why it went, may be slower than the news that it did. */
 #define GRACE_SECONDS 0.8
-#define LONGEST_SLEEP 0.25
-/* A GPU cannot ring a doorbell, so a rank that may be waiting for one only naps. */
-#define DEVICE_NAP 100e-6
 #define STALL_QUERY_POLL 0.005
 
-uint64_t request_p2p_wait(const tutti_request_t *request)
+static void set_timer(tutti_request_t *request, double due)
 {
-    const tutti_args_t *call = &request->call;
-    return p2p_pack(call->collective,
-                    call->root == TUTTI_ANY_RANK ? -1
-                                                 : request->team->group.world_ranks[call->root],
-                    call->tag);
+    timer_set(&request->team->context->progress->timers, &request->deadline.timer, due);
 }
 
-call_text_t request_describe(const tutti_request_t *request)
+static double next_report(const tutti_request_t *request)
 {
-    call_text_t result = request_is_message(request) ? p2p_describe(request_p2p_wait(request))
-                                                     : signature_describe(request->call.signature);
-    if (request_sequence(request))
-        text_append(result.text, sizeof(result.text), " #%" PRIu64, request_sequence(request));
-    if (*request->label)
-        text_append(result.text, sizeof(result.text), " \"%s\"", request->label);
-    return result;
+    return request->deadline.posted_at +
+           min_double(request->deadline.warn_after, request->deadline.limit);
 }
 
-static void check_peer(tutti_request_t *request, double now)
+static bool watches_peer(const tutti_request_t *request)
 {
-    tutti_team_t *team = request->team;
-    const overlay_t *overlay = &team->context->overlay;
-    if (request_is_message(request)) {
-        atomic_store_explicit(&team->p2p_wait, request_p2p_wait(request), memory_order_relaxed);
-        if (request->peer_lost_at == 0 &&
-            (request->lost_peer = monitor_departed_peer(team, request->call.root)) >= 0)
-            request->peer_lost_at = now;
-    }
-    if (request->peer_lost_at > 0 && now > request->peer_lost_at + GRACE_SECONDS)
-        team_fail(team, TUTTI_ERR_PEER_LOST,
-                  "%s has left or cannot be reached, and rank %d still needs it for %s",
-                  overlay_name(overlay, request->lost_peer).text, overlay->rank,
-                  request_describe(request).text);
+    return request->kind == REQUEST_MESSAGE && !request->nested &&
+           request->team->calls->has_changed;
 }
 
-static void report_stall(tutti_request_t *request, bool fatal, double waited,
-                         const char *explanation)
+/* A blocking call's clock starts when its timer first expires, which is as soon as it waits for
+ * long enough to look at the time. */
+void deadline_arm(tutti_request_t *request)
 {
-    tutti_team_t *team = request->team;
-    context_t *context = team->context;
-    if (fatal) {
-        team_fail(team, TUTTI_ERR_TIMEOUT, "%s timed out on rank %d after %g s: %s",
-                  request_describe(request).text, context->job.rank, request->limit, explanation);
+    deadline_t *deadline = &request->deadline;
+    *deadline = (deadline_t){.limit = request->timeout, .warn_after = WARNING_SECONDS};
+    timer_init(&deadline->timer);
+    /* Making a team has calls of its own that count, and a nested call has its outer one. */
+    if (request->kind == REQUEST_CREATE_TEAM)
+        deadline->limit = 0;
+    else if (deadline->limit == 0 && !request->nested)
+        deadline->limit = request->team->timeout;
+    if (deadline->limit == 0)
         return;
-    }
+    if (request->mode != MODE_BLOCKING)
+        deadline->posted_at = clock_seconds();
+    set_timer(request,
+              deadline->posted_at == 0 || watches_peer(request) ? 0 : next_report(request));
+}
+
+void deadline_lose_peer(tutti_request_t *request, int world_rank)
+{
+    if (request->deadline.peer_lost_at > 0)
+        return;
+    request->deadline.lost_peer = world_rank;
+    request->deadline.peer_lost_at = clock_seconds();
+    set_timer(request, 0);
+}
+
+void deadline_recheck(tutti_request_t *request)
+{
+    set_timer(request, 0);
+}
+
+/* ---- When the timer expires. Both checks return when to look again. ---- */
+
+static double check_peer(tutti_request_t *request, double now)
+{
+    tutti_team_t *team = request->team;
+    int departed =
+        watches_peer(request) ? monitor_departed_peer(team->state, request->args.root) : -1;
+    if (departed >= 0)
+        deadline_lose_peer(request, departed);
+    if (request->deadline.peer_lost_at == 0)
+        return INFINITY;
+    if (now < request->deadline.peer_lost_at + GRACE_SECONDS)
+        return request->deadline.peer_lost_at + GRACE_SECONDS;
+    team_state_fail(team->state, TUTTI_ERR_PEER_LOST,
+                    "%s has left or cannot be reached, and rank %d still needs it for %s",
+                    peer_name(team->context, request->deadline.lost_peer).text,
+                    team->context->job.rank, request_describe(request).text);
+    return INFINITY;
+}
+
+/* A team's oldest collective speaks for those behind it. */
+static bool may_warn(const tutti_request_t *request)
+{
+    return request->state >= STATE_RUNNING &&
+           request_sequence(request) <= request->team->state->finished + 1;
+}
+
+static void warn(const tutti_request_t *request, double waited, const char *explanation)
+{
+    const tutti_team_t *team = request->team;
+    const context_t *context = team->context;
     char text[ERROR_BYTES];
     text_format(text, sizeof(text),
                 "%s on team \"%s\" has waited %.0f s: %s. `tutti diagnose --job %s` tells more",
                 request_describe(request).text, team->rank_map->name, waited, explanation,
                 context->job_id);
     log_line(&context->settings.logger, TUTTI_LOG_WARN, "%s", text);
-    event_log_write(context, "stall", team, request_sequence(request),
+    event_log_write(context, "stall", team->state, request_sequence(request),
                     hash_mix(team->group.id, request_sequence(request)), text);
-    request->warned = true;
 }
 
-static double check(tutti_request_t *request, double now)
+static double check_stall(tutti_request_t *request, double now)
 {
+    deadline_t *deadline = &request->deadline;
     tutti_team_t *team = request->team;
-    if (request->posted_at == 0)
-        request->posted_at = now;
-    /* Making a team, and a library's nested calls, have requests above or below that count. */
-    if (!request->entry || team_status(team) != TUTTI_OK)
-        return now + LONGEST_SLEEP;
-    check_peer(request, now);
-    bool may_warn = request->started && !request->warned && request->limit > WARNING_SECONDS;
-    double due = request->posted_at + (may_warn ? WARNING_SECONDS : request->limit);
-    if (team->owner != team || request->delegated)
-        return now + LONGEST_SLEEP;
-    if (now < due)
-        return due;
-    if (request->asked_at == 0)
-        monitor_ask(team, request->asked_at = now);
-    const tutti_request_t *oldest =
-        request->ordered && !request->call.launched ? team->current : request;
+    if (deadline->posted_at == 0)
+        deadline->posted_at = now;
+    double waited = now - deadline->posted_at;
+    if (waited >= deadline->warn_after && !may_warn(request))
+        deadline->warn_after = waited + WARNING_SECONDS;
+    if (now < next_report(request))
+        return next_report(request);
+
+    if (deadline->asked_at == 0) {
+        deadline->asked_at = now;
+        monitor_ask(team->state, now);
+    }
     char explanation[1000];
-    if (!monitor_explain(team, request_sequence(oldest),
-                         request->ordered ? 0 : request_p2p_wait(request), request->asked_at,
-                         explanation, sizeof(explanation)))
+    if (!monitor_explain(team->state, request_sequence(request),
+                         request->kind == REQUEST_MESSAGE ? request_message_id(request) : 0,
+                         deadline->asked_at, explanation, sizeof(explanation)))
         return now + STALL_QUERY_POLL;
-    request->asked_at = 0;
-    report_stall(request, now >= request->posted_at + request->limit, now - request->posted_at,
-                 explanation);
-    return now;
+    deadline->asked_at = 0;
+    if (now >= deadline->posted_at + deadline->limit) {
+        team_state_fail(team->state, TUTTI_ERR_TIMEOUT, "%s timed out on rank %d after %g s: %s",
+                        request_describe(request).text, team->context->job.rank, deadline->limit,
+                        explanation);
+        return INFINITY;
+    }
+    warn(request, waited, explanation);
+    deadline->warn_after = INFINITY;
+    return next_report(request);
 }
 
-double deadlines_check(context_t *context, double now)
+void deadline_expire(wheel_timer_t *timer, double now)
 {
-    double next = now + (context->device_calls || !list_empty(&context->captures) ? DEVICE_NAP
-                                                                                  : LONGEST_SLEEP);
-    LIST_FOR_EACH (request, &context->running, tutti_request_t, link) {
-        next = min_double(next, check(request, now));
-        if (request != request->team->current)
-            continue;
-        LIST_FOR_EACH (queued, &request->team->queue, tutti_request_t, link)
-            next = min_double(next, check(queued, now));
-    }
-    return next;
+    tutti_request_t *request = CONTAINER_OF(timer, tutti_request_t, deadline.timer);
+    if (team_status(request->team) != TUTTI_OK)
+        return;
+    double due = check_peer(request, now);
+    if (request->deadline.limit > 0 && team_status(request->team) == TUTTI_OK)
+        due = min_double(due, check_stall(request, now));
+    set_timer(request, due);
 }

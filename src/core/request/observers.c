@@ -1,24 +1,24 @@
-#include "core/diagnostics/observers.h"
+#include "core/request/observers.h"
 
 void observers_tell(const tutti_request_t *request, tutti_stage_t stage, tutti_status_t status)
 {
     const tutti_team_t *team = request->team;
-    const recorder_t *recorder = &team->context->recorder;
-    if (request->kind == REQUEST_INTERNAL && (!request->call.captured || request->delegated))
+    const recorder_t *recorder = observers_recorder(request);
+    if (request->nested || (request->mode == MODE_INTERNAL && !request->task.captured))
         return;
-    tutti_event_t event = {stage,
-                           status,
-                           request->number,
-                           request_sequence(request),
-                           team,
-                           team->rank_map->name,
-                           collective_traits[request->call.collective].name,
-                           request->label,
-                           team->context->lib_names.names[request->entry->lib],
-                           request->entry->name,
-                           request->src_bytes,
-                           request->dst_bytes,
-                           request->kind == REQUEST_BLOCKING};
+    tutti_event_t event = {.stage = stage,
+                           .status = status,
+                           .id = request->record_id,
+                           .sequence = request_sequence(request),
+                           .team = team,
+                           .team_name = team->rank_map->name,
+                           .collective = traits_of(&request->args)->name,
+                           .label = request->label,
+                           .library = team->context->lib_names.names[request->entry->lib],
+                           .algorithm = request->entry->name,
+                           .src_bytes = request->src_bytes,
+                           .dst_bytes = request->dst_bytes,
+                           .blocking = request->mode == MODE_BLOCKING};
     for (int i = 0; i < recorder->observer_count; i++)
         recorder->observers[i].function(&event, recorder->observers[i].arg);
 }
@@ -26,47 +26,26 @@ void observers_tell(const tutti_request_t *request, tutti_stage_t stage, tutti_s
 void observers_keep_stack(const tutti_request_t *request)
 {
     context_t *context = request->team->context;
-    pthread_mutex_lock(&context->watch);
-    recorder_keep_stack(&context->recorder, request->number, request->stack);
-    pthread_mutex_unlock(&context->watch);
-}
-
-bool observers_add(recorder_t *recorder, tutti_observer_t *observer, void *arg, int limit)
-{
-    if (recorder->observer_count >= limit)
-        return false;
-    recorder->observers[recorder->observer_count].function = observer;
-    recorder->observers[recorder->observer_count++].arg = arg;
-    return true;
-}
-
-static bool remove_observer(recorder_t *recorder, tutti_observer_t *observer, void *arg)
-{
-    for (int i = 0; i < recorder->observer_count; i++)
-        if (recorder->observers[i].function == observer && recorder->observers[i].arg == arg) {
-            memmove(&recorder->observers[i], &recorder->observers[i + 1],
-                    (size_t)(--recorder->observer_count - i) * sizeof(recorder->observers[0]));
-            return true;
-        }
-    return false;
+    lock_take(&context->watch);
+    recorder_keep_stack(context->recorder, request->record_id, request->stack);
+    lock_release(&context->watch);
 }
 
 static tutti_status_t change(tutti_team_t *team, tutti_observer_t *observer, void *arg, bool add)
 {
     const char *function = add ? "tutti_observe" : "tutti_unobserve";
-    if (!team || !observer)
-        return error_set(TUTTI_ERR_ARGUMENT, "%s: the %s is NULL", function,
-                         team ? "observer" : "team");
-    context_t *context = team->context;
-    tutti_status_t status = context_enter(context);
+    tutti_status_t status = team_check_handle(team);
     if (status != TUTTI_OK)
-        return status;
-    if (add ? !observers_add(&context->recorder, observer, arg,
-                             MAX_OBSERVERS + (context->trace != NULL))
-            : !remove_observer(&context->recorder, observer, arg))
-        status =
-            error_set(TUTTI_ERR_ARGUMENT, "%s: %s", function,
-                      add ? "the job has eight observers already" : "there is no such observer");
+        return error_within(function, status);
+    if (!observer)
+        return error_set(TUTTI_ERR_ARGUMENT, "%s: the observer is NULL", function);
+    context_t *context = team->context;
+    context_lock(context);
+    int limit = MAX_OBSERVERS + (context->trace != NULL);
+    if (add && !recorder_add_observer(context->recorder, observer, arg, limit))
+        status = error_set(TUTTI_ERR_ARGUMENT, "%s: the job has eight observers already", function);
+    if (!add && !recorder_remove_observer(context->recorder, observer, arg))
+        status = error_set(TUTTI_ERR_ARGUMENT, "%s: there is no such observer", function);
     context_exit(context);
     return status;
 }

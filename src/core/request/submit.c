@@ -1,145 +1,180 @@
 /* Takes a checked call as far as its caller wants to stay: to its end, or until it is posted. */
 #include <math.h>
-#include <stdlib.h>
 
-#include "core/request/running.h"
+#include "core/request/lifecycle.h"
+#include "core/request/wait.h"
 
 #define ON_WAIT_SECONDS 0.1
 
-/* ---- The shortcut ---- */
-
-/* Most blocking calls find the rank with nothing else to do. If a library of this host runs such a
- * call itself, it can begin and end under the lock, without entering a queue or a list. */
-static const score_entry_t *entry_for_shortcut(const tutti_request_t *request)
+/* For admitted requests: all or none. */
+static tutti_status_t post_all(tutti_request_t *const *requests, size_t count,
+                               tutti_status_t *outcome)
 {
-    const tutti_team_t *team = request->team;
-    const context_t *context = team->context;
-    if (request->engine || request->call.collective >= TUTTI_SEND || request_uses_device(request) ||
-        !team->group.one_host || context->job.oversubscribed || team->current ||
-        !list_empty(&context->running) || !list_empty(&context->callbacks) ||
-        team_status(team) != TUTTI_OK)
-        return NULL;
-    const score_entry_t *entry = score_select(&team->scores, &request->call);
-    return entry && !entry->is_plan ? entry : NULL;
+    for (size_t i = 0; i < count; i++)
+        if (UNLIKELY(requests[i]->on_stream))
+            return stream_post(requests, count, outcome);
+    for (size_t i = 0; i < count; i++)
+        request_post(requests[i]);
+    return TUTTI_OK;
 }
 
-/* Unless it returns TUTTI_OK, the call has been started, and is in no list. */
-static tutti_status_t take_shortcut(tutti_request_t *request, const score_entry_t *entry)
-{
-    tutti_team_t *team = request->team;
-    context_t *context = team->context;
-    request->entry = entry;
-    request->call.algorithm = entry->candidate.algorithm;
-    request->ordered = true;
-    request->engine = &lib_engine;
-    request_enrol(request);
-    team->current = request;
-    request->started = request->call.progressed = true;
-    observers_see_start(request);
-    tutti_status_t status =
-        context->libs[entry->lib].table->start(team->lib_states[entry->lib], &request->call);
-    if (request->brief)
-        observers_see_time(request, true);
-    request->timed = request->brief && status != TUTTI_IN_PROGRESS;
-    if (status == TUTTI_IN_PROGRESS && list_empty(&context->running))
-        status = request_poll(request);
-    if (status == TUTTI_OK) {
-        observers_see_end(request, status);
-        atomic_store_explicit(&team->finished, request_sequence(request), memory_order_release);
-        team->current = NULL;
-    }
-    return status;
-}
-
-/* ---- The general way ---- */
+/* ---- One call. Those of these that return a status take over the request. ---- */
 
 static void wait_and_call_back(tutti_request_t *request, const tutti_call_t *how)
 {
     context_t *context = request->team->context;
-    progress_wait(request, -ON_WAIT_SECONDS);
-    while (request->status == TUTTI_IN_PROGRESS) {
-        pthread_mutex_unlock(&context->lock);
+    request_wait(request, -ON_WAIT_SECONDS);
+    while (request->state != STATE_IDLE) {
+        context_unlock(context);
         how->on_wait(how->on_wait_arg);
         context_lock(context);
-        progress_wait(request, -ON_WAIT_SECONDS);
+        request_wait(request, -ON_WAIT_SECONDS);
     }
 }
 
-static tutti_status_t post(tutti_request_t *request, tutti_status_t *outcome)
+static tutti_status_t block(tutti_request_t *request, const tutti_call_t *how)
 {
-    if (UNLIKELY(request_uses_device(request)))
-        return device_post(&request, 1, outcome);
-    request_post(request);
-    return TUTTI_OK;
-}
-
-/* It is a blocking call until any patience is used up. */
-static tutti_status_t post_and_wait(tutti_request_t *request, const tutti_call_t *how)
-{
-    context_t *context = request->team->context;
-    request_kind_t kind = request->kind;
-    request->kind = REQUEST_BLOCKING;
-    request->on_done = NULL;
-    const score_entry_t *entry = entry_for_shortcut(request);
-    tutti_status_t status = entry ? take_shortcut(request, entry) : request_admit(request);
-    if (entry && status == TUTTI_OK) {
-        request->kind = kind;
-        request_discard(request);
-        return TUTTI_OK;
-    }
-    request->team->references++;
-    if (entry && status == TUTTI_IN_PROGRESS)
-        list_append(&context->running, &request->link);
-    else if (entry)
-        request_end(request, status);
-    else if (status == TUTTI_OK)
-        status = post(request, &(tutti_status_t){TUTTI_OK});
-    if (entry || status == TUTTI_OK) {
-        if (how->on_wait && how->patience == 0)
-            wait_and_call_back(request, how);
-        else
-            progress_wait(request, how->patience > 0 ? -how->patience : INFINITY);
-        status = request_report(request);
-    }
-    request->kind = kind;
-    if (status == TUTTI_IN_PROGRESS) {
-        request->on_done = how->on_done;
-        context->unattended++;
-    } else {
+    if (how->patience > 0)
+        request_wait(request, -how->patience);
+    else if (how->on_wait)
+        wait_and_call_back(request, how);
+    else
+        request_wait(request, INFINITY);
+    tutti_status_t status = request_report(request);
+    if (status != TUTTI_IN_PROGRESS) {
         request_release(request);
+        return status;
     }
+    request->mode = MODE_DETACHED; /* its patience is used up */
+    request->on_done = how->on_done;
+    request->team->context->progress->unattended++;
     return status;
 }
 
-static tutti_status_t post_and_hand_over(tutti_request_t *request, tutti_request_t **holder)
+static tutti_status_t post(tutti_request_t *request, const tutti_call_t *how)
 {
-    request->team->references++;
+    bool blocks = request->mode == MODE_BLOCKING;
     tutti_status_t outcome = TUTTI_OK;
-    tutti_status_t status = request_admit(request);
-    if (status == TUTTI_OK && holder)
-        *holder = request;
-    if (status == TUTTI_OK && !request->persistent)
-        status = post(request, &outcome);
+    request->team->references++;
+    /* Before it is posted, since on_done may look there from another thread. */
+    if (how->request)
+        *how->request = request;
+    tutti_status_t status = request->persistent ? TUTTI_OK : post_all(&request, 1, &outcome);
     if (status == TUTTI_OK)
-        return outcome;
-    if (holder)
-        *holder = NULL;
+        return blocks ? block(request, how) : outcome;
+    if (how->request)
+        *how->request = NULL;
     request_release(request);
     return status;
+}
+
+static tutti_status_t refuse(tutti_request_t *request, tutti_status_t status)
+{
+    context_t *context = request->team->context;
+    request_discard(request);
+    context_unlock(context);
+    return status;
+}
+
+static tutti_status_t leave(context_t *context, tutti_status_t status)
+{
+    progress_notify(context->progress);
+    context_exit(context);
+    return status;
+}
+
+static bool is_alone(const tutti_request_t *request)
+{
+    return request->mode == MODE_BLOCKING && request->kind == REQUEST_COLLECTIVE &&
+           !request->on_stream && request->args.bytes <= TUTTI_SMALL_CALL_BYTES &&
+           slots_are_free(request->team);
 }
 
 tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
 {
     context_t *context = request->team->context;
-    tutti_status_t status = context_enter(context);
-    if (UNLIKELY(status != TUTTI_OK)) {
+    context_lock(context);
+    tutti_status_t status = lifecycle_select(request, false);
+    if (UNLIKELY(status != TUTTI_OK))
+        return refuse(request, status);
+    if (!is_alone(request))
+        return leave(context, post(request, how));
+    lifecycle_post(request, true);
+    if (request->state == STATE_IDLE && request->status == TUTTI_OK &&
+        progress_is_idle(context->progress)) {
         request_discard(request);
-        return status;
+        context_unlock(context);
+        return TUTTI_OK;
     }
-    status = request->kind == REQUEST_BLOCKING || how->patience > 0
-                 ? post_and_wait(request, how)
-                 : post_and_hand_over(request, how->request);
-    progress_notify(context);
-    context_exit(context);
+    request->team->references++;
+    return leave(context, block(request, how));
+}
+
+tutti_status_t request_submit_creation(tutti_request_t *request, const tutti_call_t *how)
+{
+    context_t *context = request->team->context;
+    context_lock(context);
+    if (request->team->destroyed || context->closed)
+        return refuse(request, team_report(request->team));
+    return leave(context, post(request, how));
+}
+
+/* ---- A batch of persistent calls ---- */
+
+static tutti_status_t check_batch(tutti_request_t *const *requests, size_t count)
+{
+    for (size_t i = 0; i < count; i++) {
+        if (!requests || !requests[i])
+            return error_set(TUTTI_ERR_ARGUMENT, "request %zu is NULL", i);
+        tutti_status_t status = request_check_handle(requests[i]);
+        if (status != TUTTI_OK)
+            return error_set(status, "request %zu: %s", i, tutti_last_error());
+        if (requests[i]->team->context != requests[0]->team->context)
+            return error_set(TUTTI_ERR_ARGUMENT, "requests 0 and %zu belong to different jobs", i);
+    }
+    return TUTTI_OK;
+}
+
+/* What `how` leaves at zero stays as it was prepared. A stream comes with its own flags. */
+static tutti_status_t admit_member(tutti_request_t *request, size_t index, const tutti_call_t *how)
+{
+    if (!request->persistent || request->state != STATE_IDLE)
+        return error_set(TUTTI_ERR_ARGUMENT, "tutti_start: request %zu is %s", index,
+                         request->persistent ? "still in progress, or listed twice"
+                                             : "not persistent");
+    request->timeout = how->timeout > 0 ? how->timeout : request->prepared.timeout;
+    request->task.stream = how->stream ? how->stream : request->prepared.stream;
+    request->task.enqueued =
+        how->flags & TUTTI_ENQUEUE || (!how->stream && request->prepared.enqueued);
+    return request_admit(request, false);
+}
+
+/* Marks each as it goes, which also finds one that is listed twice. */
+static tutti_status_t admit_batch(tutti_request_t *const *requests, size_t count,
+                                  const tutti_call_t *how)
+{
+    tutti_status_t status = TUTTI_OK;
+    size_t marked = 0;
+    while (marked < count && (status = admit_member(requests[marked], marked, how)) == TUTTI_OK)
+        lifecycle_enter(requests[marked++], STATE_PREPARING);
+    while (marked > 0)
+        lifecycle_enter(requests[--marked], STATE_IDLE);
     return status;
+}
+
+tutti_status_t tutti_start(tutti_request_t *const *requests, size_t count,
+                           const tutti_call_t *given)
+{
+    tutti_call_t how;
+    tutti_status_t status = request_read_how(given, &how);
+    if (status != TUTTI_OK || (status = check_batch(requests, count)) != TUTTI_OK)
+        return error_within("tutti_start", status);
+    if (count == 0)
+        return TUTTI_OK;
+    context_t *context = requests[0]->team->context;
+    context_lock(context);
+    status = admit_batch(requests, count, &how);
+    if (status == TUTTI_OK)
+        status = post_all(requests, count, &(tutti_status_t){TUTTI_OK});
+    return leave(context, status);
 }

@@ -87,7 +87,8 @@ void score_add_plans(score_table_t *table, const tutti_transport_t *transport, i
                                          .custom = true},
                            .score = transport->score,
                            .lib = (unsigned char)lib,
-                           .is_plan = true};
+                           .is_plan = true,
+                           .small_slots = TUTTI_SMALL_SLOTS};
     for (; entry.candidate.collective < TUTTI_COLLECTIVE_COUNT; entry.candidate.collective++)
         add_collective(table, transport, entry, team_size);
 }
@@ -141,7 +142,10 @@ static int compare_entries(const void *left, const void *right)
                           a->candidate.algorithm - b->candidate.algorithm,
                           a->radix - b->radix,
                           (a->candidate.first_byte > b->candidate.first_byte) -
-                              (a->candidate.first_byte < b->candidate.first_byte)};
+                              (a->candidate.first_byte < b->candidate.first_byte),
+                          (a->candidate.last_byte > b->candidate.last_byte) -
+                              (a->candidate.last_byte < b->candidate.last_byte),
+                          (long)a->candidate.order - (long)b->candidate.order};
     for (size_t i = 0; i < COUNT_OF(differences); i++)
         if (differences[i])
             return differences[i] < 0 ? -1 : 1;
@@ -170,6 +174,24 @@ bool score_finish(score_table_t *table, const tune_rules_t *rules, int team_size
         table->starts[section] = i;
     }
     return !table->out_of_memory;
+}
+
+uint64_t score_hash(const score_table_t *table)
+{
+    uint64_t hash = 0;
+    for (int i = 0; i < table->count; i++) {
+        const score_entry_t *entry = &table->entries[i];
+        const tutti_candidate_t *candidate = &entry->candidate;
+        uint64_t calls = (uint64_t)score_section(candidate->collective, candidate->memory) << 8 |
+                         candidate->order << 2 | candidate->custom << 1 |
+                         (candidate->accepts != NULL);
+        uint64_t choice = (uint64_t)candidate->algorithm << 32 | (uint64_t)entry->lib << 24 |
+                          (uint64_t)entry->radix << 16 | (uint64_t)entry->small_slots << 8 |
+                          entry->is_plan;
+        hash = hash_mix(hash_mix(hash, candidate->first_byte), candidate->last_byte);
+        hash = hash_mix(hash_mix(hash, calls), choice);
+    }
+    return hash;
 }
 
 void score_free(score_table_t *table)

@@ -2,8 +2,7 @@
 #ifndef CORE_SELECT_TUNE_H
 #define CORE_SELECT_TUNE_H
 
-#include "core/component/modules.h"
-#include "core/context/settings.h"
+#include "core/context/context.h"
 
 /* A rule without a score gets this plus its number, so that the later one wins. */
 enum { TUNE_FIRST = 1 << 30, TUNE_MAX_RULES = 1000 };

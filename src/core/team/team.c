@@ -1,256 +1,143 @@
-/* A team's life after creation, and the calls that only look at one. */
 #include "core/team/team.h"
 
 #include <stdlib.h>
-#include <string.h>
-#include <strings.h>
 
+#include "core/context/quarantine.h"
+#include "core/control/failure.h"
 #include "core/control/monitor.h"
-#include "core/request/device.h"
-#include "core/request/request.h"
+#include "core/diagnostics/recorder.h"
+#include "plan/plan.h"
 #include "utils/text.h"
+
+typedef struct {
+    tutti_team_t team;
+    team_state_t state;
+} user_team_t;
+
+tutti_team_t *team_of_state(team_state_t *state)
+{
+    return &CONTAINER_OF(state, user_team_t, state)->team;
+}
+
+static tutti_group_t group_of(const context_t *context, const rank_map_t *map, bool is_sub_team)
+{
+    const tutti_job_t *job = &context->job;
+    tutti_group_t group = {.job = job,
+                           .id = map->id,
+                           .size = map->size,
+                           .world_ranks = map->ranks,
+                           .one_host = true,
+                           .is_sub_team = is_sub_team};
+    for (int rank = 0; rank < map->size; rank++) {
+        if (map->ranks[rank] == job->rank)
+            group.rank = rank;
+        group.one_host &= job->localities[map->ranks[rank]].host == job->localities[job->rank].host;
+    }
+    return group;
+}
+
+/* False for lack of memory. */
+static bool show_to_monitor(tutti_team_t *team)
+{
+    context_t *context = team->context;
+    team_state_t *state = team->state = &((user_team_t *)team)->state;
+    state->group = team->group;
+    state->context = context;
+    state->rank_map = team->rank_map;
+    if (!monitor_prepare_team(state))
+        return false;
+    lock_take(&context->watch);
+    team_state_add(state);
+    monitor_catch_up(state);
+    lock_release(&context->watch);
+    return true;
+}
 
 tutti_team_t *team_new(context_t *context, tutti_team_t *owner, uint64_t id, const int *world_ranks,
                        int size, const char *name)
 {
-    tutti_team_t *team = calloc(1, sizeof(*team));
+    ASSERT(lock_is_held(&context->lock));
+    tutti_team_t *team = calloc(1, owner ? sizeof(tutti_team_t) : sizeof(user_team_t));
     rank_map_t *rank_map = rank_map_new(id, world_ranks, size, name);
-    if (!team || !rank_map || !monitor_prepare_team(team)) {
-        free(team);
-        free(rank_map);
-        return NULL;
-    }
-    team->group = (tutti_group_t){&context->job, id, .size = size, .world_ranks = rank_map->ranks,
-                                  .one_host = true};
-    for (int rank = 0; rank < size; rank++) {
-        if (world_ranks[rank] == context->job.rank)
-            team->group.rank = rank;
-        team->group.one_host &= context->localities[world_ranks[rank]].host ==
-                                context->localities[context->job.rank].host;
-    }
+    if (!team || !rank_map)
+        goto no_memory;
+    team->group = group_of(context, rank_map, owner != NULL);
+    team->magic = TEAM_MAGIC;
     team->context = context;
     team->owner = owner ? owner : team;
-    team->references = 1;
     team->rank_map = rank_map;
-    team->next_plan = NEAR_WRAP_32;
+    team->references = 1;
     team->timeout = context->settings.values[SETTING_TIMEOUT].number;
     team->high_priority = setting_int(&context->settings, SETTING_CUDA_STREAM_PRIORITY);
-    list_init(&team->queue);
     list_init(&team->sub_teams);
     list_init(&team->sibling);
-    list_init(&team->link);
-    context->references++;
+    list_init(&team->creation_counts);
     if (owner) {
+        team->state = owner->state;
         owner->references++;
-        return team;
+    } else if (!show_to_monitor(team)) {
+        goto no_memory;
     }
-    context->live_teams++;
-    pthread_mutex_lock(&context->watch);
-    list_append(&context->teams[id % TEAM_BUCKETS], &team->link);
-    monitor_catch_up(team);
-    pthread_mutex_unlock(&context->watch);
+    context->references++;
     return team;
+
+no_memory:
+    free(team);
+    free(rank_map);
+    return NULL;
+}
+
+static void free_team(tutti_team_t *team)
+{
+    ASSERT(team->destroyed && !team->open_libs);
+    team->magic = 0;
+    team->context->references--;
+    rank_map_release(team->rank_map);
+    score_free(&team->scores);
+    free(team->calls);
+    if (team->owner != team) {
+        free(team);
+        return;
+    }
+    monitor_free_team(team->state);
+    quarantine_free(team);
 }
 
 void team_release(tutti_team_t *team)
 {
-    while (team && --team->references == 0) {
-        tutti_team_t *owner = team->owner == team ? NULL : team->owner;
-        context_t *context = team->context;
-        rank_map_release(team->rank_map);
-        context->references--;
-        monitor_free_team(team);
-        score_free(&team->scores);
-        free(team->created.keys);
-        free(team);
-        team = owner;
+    ASSERT(lock_is_held(&team->context->lock) && team->references > 0);
+    if (--team->references > 0)
+        return;
+    tutti_team_t *owner = team->owner == team ? NULL : team->owner;
+    free_team(team);
+    if (owner && --owner->references == 0)
+        free_team(owner);
+}
+
+void team_withdraw(tutti_team_t *team, const char *why)
+{
+    context_t *context = team->context;
+    ASSERT(team->owner == team);
+    lock_take(&context->watch);
+    if (!list_empty(&team->state->link)) {
+        monitor_note_departure(team->state);
+        recorder_keep_rank_map(context->recorder, team->rank_map);
+        team_state_remove(team->state);
     }
+    team_state_close(team->state, why);
+    lock_release(&context->watch);
 }
 
-tutti_team_t *team_find(context_t *context, uint64_t id)
+tutti_status_t team_refuse_handle(const tutti_team_t *team)
 {
-    LIST_FOR_EACH (team, &context->teams[id % TEAM_BUCKETS], tutti_team_t, link)
-        if (team->group.id == id)
-            return team;
-    return NULL;
-}
-
-int team_rank_of(const tutti_team_t *team, int world_rank)
-{
-    if (world_rank >= 0 && world_rank < team->group.size &&
-        team->group.world_ranks[world_rank] == world_rank)
-        return world_rank;
-    for (int rank = 0; rank < team->group.size; rank++)
-        if (team->group.world_ranks[rank] == world_rank)
-            return rank;
-    return -1;
+    return team ? error_set(TUTTI_ERR_ABORTED, "the team has been destroyed")
+                : error_set(TUTTI_ERR_ARGUMENT, "the team is NULL");
 }
 
 tutti_status_t team_report(const tutti_team_t *team)
 {
     tutti_status_t status = team_status(team);
-    return status == TUTTI_OK ? status : error_set(status, "%s", team->owner->error);
-}
-
-static void retire(tutti_team_t *team, const char *why)
-{
-    context_t *context = team->context;
-    pthread_mutex_lock(&context->watch);
-    if (!list_empty(&team->link)) {
-        monitor_note_departure(team);
-        recorder_keep_rank_map(&context->recorder, team->rank_map);
-    }
-    list_remove(&team->link);
-    team_mark_closed(team, why);
-    pthread_mutex_unlock(&context->watch);
-    requests_end_failed(team);
-    captures_drop(team);
-}
-
-void teams_retire(context_t *context)
-{
-    /* Ending a request can destroy the team that it was making, so each search starts afresh. */
-    for (list_t *bucket = context->teams; bucket < context->teams + TEAM_BUCKETS; bucket++)
-        while (!list_empty(bucket))
-            retire(LIST_FIRST(bucket, tutti_team_t, link),
-                   "the process is exiting and has left the job");
-}
-
-/* NOLINTNEXTLINE(misc-no-recursion): as deep as libraries nest their sub-teams */
-void team_destroy(tutti_team_t *team)
-{
-    context_t *context = team->context;
-    team->destroyed = true;
-    if (team->graph_team)
-        team_destroy(team->graph_team);
-    if (team->owner == team) {
-        if (requests_pending(team))
-            team_fail(team, TUTTI_ERR_ABORTED,
-                      "%s destroyed the team while it had calls in progress",
-                      overlay_name(&context->overlay, context->job.rank).text);
-        retire(team, "the team has been destroyed");
-        context->live_teams--;
-    }
-    team_close_libs(team);
-    while (!list_empty(&team->sub_teams))
-        team_destroy(LIST_FIRST(&team->sub_teams, tutti_team_t, sibling));
-    list_remove(&team->sibling);
-    runner_free(&team->runner);
-    for (int i = 0; i < CACHED_PLANS; i++)
-        plan_free(&team->plans[i].plan);
-    team_release(team);
-}
-
-tutti_status_t tutti_team_destroy(tutti_team_t *team)
-{
-    if (!team)
-        return TUTTI_OK;
-    context_t *context = team->context;
-    tutti_status_t status = context_enter(context);
-    if (status != TUTTI_OK)
-        return status;
-    context->references++;
-    /* A stream may have finished a call that nobody has looked at since. */
-    if (context->device_calls)
-        progress_once(context);
-    team_destroy(team);
-    if (context->live_teams == 0)
-        context_close(context);
-    progress_run_callbacks(context);
-    context->references--;
-    context_exit(context);
-    return TUTTI_OK;
-}
-
-tutti_status_t tutti_team_abort(tutti_team_t *team, const char *reason)
-{
-    if (!team)
-        return error_set(TUTTI_ERR_ARGUMENT, "tutti_team_abort: the team is NULL");
-    context_t *context = team->context;
-    if (context->fork_count != process_fork_count)
-        return context_refuse_child();
-    team_fail(team, TUTTI_ERR_ABORTED, "%s aborted it: %.800s",
-              overlay_name(&context->overlay, context->job.rank).text,
-              reason ? reason : "no reason given");
-    return TUTTI_OK;
-}
-
-static tutti_status_t set_text(tutti_team_t *team, char *field, size_t capacity, const char *key,
-                               const char *value)
-{
-    if (strlen(value) >= capacity)
-        return error_set(TUTTI_ERR_ARGUMENT, "%s is limited to %zu bytes", key, capacity - 1);
-    pthread_mutex_lock(&team->context->watch);
-    text_format(field, capacity, "%s", value);
-    pthread_mutex_unlock(&team->context->watch);
-    return TUTTI_OK;
-}
-
-static tutti_status_t set(tutti_team_t *team, const char *key, const char *value)
-{
-    if (strcasecmp(key, "NAME") == 0)
-        return set_text(team, team->rank_map->name, sizeof(team->rank_map->name), key, value);
-    if (strcasecmp(key, "DESCRIPTION") == 0)
-        return set_text(team, team->rank_map->description, sizeof(team->rank_map->description), key,
-                        value);
-    bool timeout = strcasecmp(key, "TIMEOUT") == 0;
-    if (!timeout && strcasecmp(key, "CUDA_STREAM_PRIORITY") != 0)
-        return error_set(TUTTI_ERR_ARGUMENT,
-                         "\"%.80s\" is none of NAME, DESCRIPTION, TIMEOUT and CUDA_STREAM_PRIORITY",
-                         key);
-    double number;
-    if (setting_parse(timeout ? SETTING_TIMEOUT : SETTING_CUDA_STREAM_PRIORITY, value, "the call",
-                      &number) != TUTTI_OK)
-        return TUTTI_ERR_ARGUMENT;
-    if (timeout)
-        team->timeout = number;
-    else
-        team->high_priority = number != 0;
-    return TUTTI_OK;
-}
-
-tutti_status_t tutti_team_set(tutti_team_t *team, const char *key, const char *value)
-{
-    if (!team || !key || !value)
-        return error_set(TUTTI_ERR_ARGUMENT, "tutti_team_set: the %s is NULL",
-                         !team ? "team"
-                         : key ? "value"
-                               : "key");
-    tutti_status_t status = context_enter(team->context);
-    if (status != TUTTI_OK)
-        return status;
-    status = set(team, key, value);
-    context_exit(team->context);
-    return status == TUTTI_OK ? status
-                              : error_set(status, "tutti_team_set: %s", tutti_last_error());
-}
-
-int tutti_rank(const tutti_team_t *team)
-{
-    return team ? team->group.rank : -1;
-}
-
-int tutti_size(const tutti_team_t *team)
-{
-    return team ? team->group.size : -1;
-}
-
-int tutti_world_rank(const tutti_team_t *team, int rank)
-{
-    return team && rank >= 0 && rank < team->group.size ? team->group.world_ranks[rank] : -1;
-}
-
-tutti_status_t tutti_team_status(const tutti_team_t *team)
-{
-    if (!team)
-        return error_set(TUTTI_ERR_ARGUMENT, "tutti_team_status: the team is NULL");
-    return team->context->fork_count == process_fork_count ? team_report(team)
-                                                           : context_refuse_child();
-}
-
-const char *tutti_team_error(const tutti_team_t *team)
-{
-    return team && team_status(team) != TUTTI_OK ? team->owner->error : "";
+    return status == TUTTI_OK ? status : error_set(status, "%s", team->state->error);
 }
 
 void team_name_entry(const tutti_team_t *team, const score_entry_t *entry, char *name,
@@ -260,19 +147,4 @@ void team_name_entry(const tutti_team_t *team, const score_entry_t *entry, char 
     if (entry->is_plan && plan_algorithms[entry->candidate.algorithm].has_radix &&
         entry->radix != 2)
         text_append(name, capacity, "@%d", entry->radix);
-}
-
-tutti_status_t tutti_last_algorithm(const tutti_team_t *team, char *name, size_t capacity)
-{
-    if (!team || !name || capacity == 0)
-        return error_set(TUTTI_ERR_ARGUMENT,
-                         "tutti_last_algorithm: it needs a team and room for the name");
-    tutti_status_t status = context_enter(team->context);
-    if (status != TUTTI_OK)
-        return status;
-    *name = '\0';
-    if (team->last_entry)
-        team_name_entry(team, team->last_entry, name, capacity);
-    context_exit(team->context);
-    return TUTTI_OK;
 }

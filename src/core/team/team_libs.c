@@ -1,9 +1,13 @@
 /* A team's libraries: each rank opens those it can, and the team keeps those that all could. */
 #include <stdlib.h>
-#include <string.h>
 
+#include "core/context/peers.h"
+#include "core/control/failure.h"
+#include "core/select/selector.h"
 #include "core/team/team.h"
+#include "plan/plan.h"
 
+/* What a rank tells the others. */
 typedef struct {
     uint64_t open; /* a bit for each library */
     tutti_team_info_t infos[];
@@ -14,98 +18,105 @@ size_t team_infos_bytes(const context_t *context)
     return sizeof(team_infos_t) + (size_t)context->lib_names.count * sizeof(tutti_team_info_t);
 }
 
-static bool may_serve(const tutti_team_t *team, int index)
+static bool is_open(const tutti_team_t *team, int lib)
 {
-    const tutti_team_lib_t *table = team->context->libs[index].table;
-    return table && !(team->barred_libs >> index & 1) &&
-           (team->group.one_host || !table->one_host) &&
+    return team->open_libs >> lib & 1;
+}
+
+static bool may_serve(const tutti_team_t *team, int lib)
+{
+    const tutti_team_lib_t *table = team->context->libs[lib].table;
+    return table && !(team->barred_libs >> lib & 1) && (team->group.one_host || !table->one_host) &&
            (!table->makes_sub_teams || team->exchange_entry.name);
 }
 
+static score_entry_t exchange_entry_for(int lib)
+{
+    int algorithm = plan_algorithm_by_name("circulant", TUTTI_ALLGATHER);
+    return (score_entry_t){.candidate.algorithm = algorithm,
+                           .lib = (unsigned char)lib,
+                           .is_plan = true,
+                           .radix = 2,
+                           .name = plan_algorithms[algorithm].name};
+}
+
+/* The infos go over the first transport that reaches the team, since the ranks cannot know yet
+ * which libraries the others have declined. */
 void team_open_libs(tutti_team_t *team, void *own_infos)
 {
     context_t *context = team->context;
-    team_infos_t *info = own_infos;
+    team_infos_t *own = own_infos;
     for (int i = 0; i < context->lib_names.count; i++) {
         const job_lib_t *lib = &context->libs[i];
         if (!may_serve(team, i))
             continue;
-        if (lib->transport && !team->exchange_entry.name) {
-            int algorithm = plan_algorithm_by_name("circulant", TUTTI_ALLGATHER);
-            team->exchange_entry = (score_entry_t){.candidate.algorithm = algorithm,
-                                                   .lib = (unsigned char)i,
-                                                   .is_plan = true,
-                                                   .radix = 2,
-                                                   .name = plan_algorithms[algorithm].name};
-        }
+        if (lib->transport && !team->exchange_entry.name)
+            team->exchange_entry = exchange_entry_for(i);
         tutti_reason_t reason = {""};
         if (!lib->table->team_open ||
-            lib->table->team_open(lib->state, &team->group, &team->lib_states[i], &info->infos[i],
+            lib->table->team_open(lib->state, &team->group, &team->lib_states[i], &own->infos[i],
                                   &reason))
             team->open_libs |= 1U << i;
         else
             log_line(&context->settings.logger, TUTTI_LOG_INFO, "%s declines team \"%s\": %s",
                      lib->table->name, team->rank_map->name, reason.text);
     }
-    info->open = team->open_libs;
+    own->open = team->open_libs;
 }
 
-static void close_lib(tutti_team_t *team, int index, bool declined)
+static void close_lib(tutti_team_t *team, int lib, bool declined)
 {
-    const tutti_team_lib_t *table = team->context->libs[index].table;
-    if (team->open_libs >> index & 1 && table->team_close)
-        table->team_close(team->lib_states[index], declined);
-    team->open_libs &= ~(1U << index);
+    const tutti_team_lib_t *table = team->context->libs[lib].table;
+    if (is_open(team, lib) && table->team_close)
+        table->team_close(team->lib_states[lib], declined);
+    team->open_libs &= ~(1U << lib);
 }
 
 void team_close_libs(tutti_team_t *team)
 {
-    for (int i = team->context->lib_names.count - 1; i >= 0; i--) {
-        const tutti_transport_t *transport = team->context->libs[i].transport;
-        close_lib(team, i, false);
+    for (int lib = team->context->lib_names.count - 1; lib >= 0; lib--) {
+        const tutti_transport_t *transport = team->context->libs[lib].transport;
+        close_lib(team, lib, false);
         if (transport)
             transport->forget(transport->self, team->group.id);
     }
 }
 
-static tutti_status_t connect_lib(tutti_team_t *team, int index, const char *infos)
+void team_add_candidate(tutti_team_t *team, const tutti_candidate_t *candidate)
 {
-    const tutti_team_lib_t *table = team->context->libs[index].table;
-    tutti_team_info_t *column = calloc((size_t)team->group.size, sizeof(*column));
-    if (!column)
+    const tutti_team_lib_t *table = team->context->libs[team->connecting_lib].table;
+    /* Each rank of a pairwise call may have either memory, and only plans take both alike. */
+    if (team->context->job.device_runs_plans &&
+        collective_traits[candidate->collective].sizes_are_pairwise)
+        return;
+    score_add(&team->scores,
+              &(score_entry_t){.candidate = *candidate,
+                               .score = candidate->score,
+                               .lib = (unsigned char)team->connecting_lib,
+                               .small_slots = (unsigned char)table->small_slots,
+                               .name = table->algorithms[candidate->algorithm].name});
+}
+
+static tutti_status_t connect_lib(tutti_team_t *team, int lib, const char *all_infos)
+{
+    const tutti_team_lib_t *table = team->context->libs[lib].table;
+    tutti_team_info_t *infos = calloc((size_t)team->group.size, sizeof(*infos));
+    if (!infos)
         return TUTTI_ERR_NO_MEMORY;
     bool all_open = true;
     for (int rank = 0; rank < team->group.size; rank++) {
-        const team_infos_t *info =
-            (const team_infos_t *)(infos + (size_t)rank * team_infos_bytes(team->context));
-        all_open &= info->open >> index & 1;
-        column[rank] = info->infos[index];
+        const team_infos_t *theirs =
+            (const team_infos_t *)(all_infos + (size_t)rank * team_infos_bytes(team->context));
+        all_open &= theirs->open >> lib & 1;
+        infos[rank] = theirs->infos[lib];
     }
     tutti_status_t status = TUTTI_OK;
     if (!all_open)
-        close_lib(team, index, true);
+        close_lib(team, lib, true);
     else if (table->team_connect)
-        status = table->team_connect(team->lib_states[index], column);
-    free(column);
+        status = table->team_connect(team->lib_states[lib], infos);
+    free(infos);
     return status;
-}
-
-/* Costing every plan takes longer than all the rest of making a team. */
-static void add_plan_entries(tutti_team_t *team, int lib)
-{
-    context_t *context = team->context;
-    int size = team->group.size;
-    __typeof__(context->plan_entries[0]) *cache =
-        &context->plan_entries[hash_mix((uint64_t)lib, (uint64_t)size) % PLAN_ENTRY_CACHES];
-    if (cache->lib != lib || cache->team_size != size || cache->table.out_of_memory) {
-        score_free(&cache->table);
-        score_add_plans(&cache->table, context->libs[lib].transport, lib, size);
-        cache->lib = lib;
-        cache->team_size = size;
-    }
-    team->scores.out_of_memory |= cache->table.out_of_memory;
-    for (int i = 0; i < cache->table.count; i++)
-        score_add(&team->scores, &cache->table.entries[i]);
 }
 
 /* 0 for lack of memory. */
@@ -113,10 +124,11 @@ static int count_hosts(const tutti_team_t *team)
 {
     if (team->group.one_host)
         return 1;
-    bool *seen = calloc((size_t)team->context->job.size, sizeof(bool));
+    const tutti_job_t *job = team->group.job;
+    bool *seen = calloc((size_t)job->size, sizeof(bool));
     int count = 0;
     for (int rank = 0; seen && rank < team->group.size; rank++) {
-        int host = team->context->localities[team->group.world_ranks[rank]].host;
+        int host = job->localities[team->group.world_ranks[rank]].host;
         count += !seen[host];
         seen[host] = true;
     }
@@ -124,24 +136,46 @@ static int count_hosts(const tutti_team_t *team)
     return count;
 }
 
-tutti_status_t team_connect_libs(tutti_team_t *team, const void *infos)
+tutti_status_t team_connect_libs(tutti_team_t *team, const void *all_infos)
 {
     context_t *context = team->context;
     for (; team->connecting_lib < context->lib_names.count; team->connecting_lib++) {
         int lib = team->connecting_lib;
-        tutti_status_t status =
-            team->open_libs >> lib & 1 ? connect_lib(team, lib, infos) : TUTTI_OK;
+        tutti_status_t status = is_open(team, lib) ? connect_lib(team, lib, all_infos) : TUTTI_OK;
         if (status == TUTTI_IN_PROGRESS)
             return status;
         if (status != TUTTI_OK)
-            return team_fail(team, status, "%s could not set it up on rank %d: %s",
-                             context->lib_names.names[lib], context->job.rank,
-                             tutti_status_string(status));
-        if (may_serve(team, lib) && context->libs[lib].transport)
-            add_plan_entries(team, lib);
+            return team_state_fail(team->state, status, "%s could not set it up on rank %d: %s",
+                                   context->lib_names.names[lib], context->job.rank,
+                                   tutti_status_string(status));
+        if (!is_open(team, lib) || !context->libs[lib].transport)
+            continue;
+        selector_add_plans(context, &team->scores, lib, team->group.size);
+        if (!is_open(team, team->exchange_entry.lib))
+            team->exchange_entry = exchange_entry_for(lib);
     }
     int hosts = count_hosts(team);
-    if (!hosts || !score_finish(&team->scores, &context->rules, team->group.size, hosts))
-        return team_fail(team, TUTTI_ERR_NO_MEMORY, "rank %d is out of memory", context->job.rank);
+    if (!hosts || !score_finish(&team->scores, selector_rules(context), team->group.size, hosts))
+        return team_state_fail(team->state, TUTTI_ERR_NO_MEMORY, "rank %d is out of memory",
+                               context->job.rank);
+    return TUTTI_OK;
+}
+
+tutti_status_t team_check_scores(const tutti_team_t *team, const uint64_t *hashes)
+{
+    const tutti_group_t *group = &team->group;
+    for (int rank = 1; rank < group->size; rank++)
+        if (hashes[rank] != hashes[0])
+            return error_set(
+                TUTTI_ERR_CONFIG,
+                "%s and %s would choose different algorithms on team \"%s\", because "
+                "their score tables differ; they must load the same builds of all team "
+                "libraries, which `tutti info` lists",
+                peer_name(team->context, group->world_ranks[0]).text,
+                peer_name(team->context, group->world_ranks[rank]).text, team->rank_map->name);
+    if (team->scores.count == 0)
+        return error_set(TUTTI_ERR_CONFIG, "no team library serves team \"%s\"%s%s",
+                         team->rank_map->name, group->one_host ? "" : ", which spans hosts",
+                         team->context->absent_libs);
     return TUTTI_OK;
 }

@@ -30,9 +30,9 @@ static tutti_status_t team_connect(void *group, const tutti_team_info_t *infos)
     return TUTTI_OK;
 }
 
-static tutti_status_t start(void *team, tutti_args_t *call)
+static tutti_status_t post(tutti_task_t *task)
 {
-    (void)team, (void)call;
+    (void)task;
     return TUTTI_OK;
 }
 
@@ -43,6 +43,5 @@ const tutti_team_lib_t tutti_team_lib = {
     .load = load,
     .team_open = team_open,
     .team_connect = team_connect,
-    .start = start,
-    .test = start,
+    .tasks = {.post = post, .progress = post},
 };

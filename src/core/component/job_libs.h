@@ -1,0 +1,13 @@
+/* The team libraries of a job. All with context->lock. */
+#ifndef CORE_COMPONENT_JOB_LIBS_H
+#define CORE_COMPONENT_JOB_LIBS_H
+
+#include "core/bootstrap/bootstrap.h"
+
+/* Collective: the ranks agree on their settings and on the libraries, and open those. */
+tutti_status_t job_libs_open(context_t *context, bootstrap_t *boot);
+/* Whether all that this rank has sent has arrived. */
+bool job_libs_delivered(const context_t *context);
+void job_libs_close(context_t *context);
+
+#endif

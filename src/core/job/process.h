@@ -1,0 +1,15 @@
+/* How a rank leaves its job, and what concerns the whole process: fork and exit. */
+#ifndef CORE_JOB_PROCESS_H
+#define CORE_JOB_PROCESS_H
+
+#include "core/context/context.h"
+
+/* With the lock, which it releases in between: delivers what was sent, and tells the other ranks.
+ */
+void job_leave(context_t *context);
+
+/* Without the lock. While a context is enrolled, it survives a fork and leaves its job at exit. */
+void process_enrol(context_t *context);
+void process_withdraw(context_t *context);
+
+#endif

@@ -1,0 +1,112 @@
+/* The calls that make a team: the public ones, and those for libraries and graphs. */
+#include <stdlib.h>
+
+#include "core/membership/creation.h"
+#include "core/membership/membership.h"
+#include "core/request/lifecycle.h"
+#include "utils/text.h"
+
+static tutti_status_t check_how(const tutti_call_t *how, tutti_team_t *const *result)
+{
+    if (!result)
+        return error_set(TUTTI_ERR_ARGUMENT, "the place for the new team is NULL");
+    if (how->flags & (TUTTI_PERSISTENT | TUTTI_ENQUEUE) || how->patience > 0)
+        return error_set(TUTTI_ERR_ARGUMENT,
+                         "making a team cannot be persistent or enqueued, or have patience");
+    return TUTTI_OK;
+}
+
+static tutti_status_t submit(const char *function, tutti_team_t *parent, creation_args_t args,
+                             const tutti_call_t *given)
+{
+    tutti_call_t how;
+    tutti_request_t local;
+    tutti_request_t *request;
+    if (args.result)
+        *args.result = NULL;
+    tutti_status_t status = request_prepare(parent, given, &how, &local, &request);
+    if (status != TUTTI_OK)
+        return error_within(function, status);
+    args.name = how.label;
+    if ((status = check_how(&how, args.result)) == TUTTI_OK &&
+        (status = creation_attach(request, &args)) == TUTTI_OK)
+        return request_submit_creation(request, &how);
+    request_discard(request);
+    return error_within(function, status);
+}
+
+tutti_status_t tutti_team_split(tutti_team_t *parent, int color, int key, tutti_team_t **team,
+                                const tutti_call_t *how)
+{
+    return submit(__func__, parent,
+                  (creation_args_t){FROM_SPLIT, .color = color, .key = key, .result = team}, how);
+}
+
+tutti_status_t tutti_team_create(tutti_team_t *parent, const int *ranks, int size,
+                                 tutti_team_t **team, const tutti_call_t *how)
+{
+    return submit(__func__, parent, (creation_args_t){FROM_LIST, ranks, size, .result = team}, how);
+}
+
+tutti_status_t tutti_team_shrink(tutti_team_t *old, const int *exclude, int count,
+                                 tutti_team_t **team, const tutti_call_t *how)
+{
+    return submit(__func__, old, (creation_args_t){FROM_SHRINK, exclude, count, .result = team},
+                  how);
+}
+
+tutti_status_t sub_team_create(tutti_team_t *parent, int barred_lib, const int *ranks, int size,
+                               tutti_team_t **team, tutti_request_t **result)
+{
+    tutti_request_t *request = request_new_internal(parent, NULL);
+    if (!request)
+        return error_no_memory();
+    tutti_status_t status =
+        creation_attach(request, &(creation_args_t){FOR_LIBRARY, ranks, size,
+                                                    .barred_lib = barred_lib, .result = team});
+    if (status != TUTTI_OK) {
+        request_release(request);
+        return status;
+    }
+    request_post(*result = request);
+    return TUTTI_OK;
+}
+
+/* Only the library with the stream table can leave its work in a graph. */
+static void keep_stream_entries(tutti_team_t *team)
+{
+    score_table_t *scores = &team->scores;
+    for (score_entry_t *entry = scores->entries; entry < scores->entries + scores->count; entry++)
+        if (entry->candidate.memory == TUTTI_MEMORY_CUDA &&
+            !team->context->libs[entry->lib].table->streams)
+            entry->score = 0;
+    score_finish(scores, &(tune_rules_t){0}, team->group.size, 1);
+}
+
+tutti_status_t graph_team_create(tutti_team_t *team)
+{
+    int size = team->group.size;
+    int *ranks = calloc((size_t)size, sizeof(int));
+    if (!ranks)
+        return error_no_memory();
+    for (int rank = 0; rank < size; rank++)
+        ranks[rank] = rank;
+    tutti_team_t *graph_team;
+    tutti_status_t status =
+        tutti_team_create(team, ranks, size, &graph_team, TUTTI_CALL(.label = "graphs"));
+    free(ranks);
+    if (status != TUTTI_OK)
+        return status;
+    char name[TEAM_NAME_BYTES];
+    text_format(name, sizeof(name), "%.100s (graphs)", team->rank_map->name);
+    tutti_team_set(graph_team, "NAME", name);
+
+    context_lock(team->context);
+    keep_stream_entries(graph_team);
+    if (team->destroyed)
+        team_destroy(graph_team);
+    else
+        team->graph_team = graph_team;
+    context_unlock(team->context);
+    return TUTTI_OK;
+}

@@ -1,0 +1,137 @@
+/* The progress engine: it advances whatever can go on, at a cost that depends on what has happened
+ * and not on how much is pending. It knows nothing of calls. All of it expects context->lock.
+ *
+ * A runnable is in one of four places:
+ *
+ *   asleep   in no queue, until progress_wake; a transfer or a nested call does that when it ends
+ *   ready    it has been woken, or got further last time, and runs in the next pass
+ *   hot      nothing will wake it, as with a flag in shared memory; it is polled in every pass
+ *   cold     the same, but too many are hot; each pass polls a few, and all before the rank sleeps
+ */
+#ifndef CORE_PROGRESS_PROGRESS_H
+#define CORE_PROGRESS_PROGRESS_H
+
+#include "core/context/context.h"
+#include "core/progress/doorbell.h"
+#include "core/progress/timers.h"
+
+typedef enum { RUN_ASLEEP, RUN_READY, RUN_HOT, RUN_COLD, RUN_QUEUES } run_queue_t;
+
+/* Setting `queue` to RUN_ASLEEP initialises one. */
+typedef struct {
+    list_t link;
+    run_queue_t queue;
+} runnable_t;
+
+typedef struct {
+    /* Advances a runnable, which is now asleep, by one step. Returns whether it got further. */
+    bool (*advance)(runnable_t *runnable);
+    void (*expire)(wheel_timer_t *timer, double now);
+    /* Once in each pass, for other sources of work. Returns whether there was any. */
+    bool (*poll)(context_t *context);
+    /* Runs the callback that was queued with this link. It may release the lock in between. */
+    void (*call_back)(list_t *link);
+} progress_hooks_t;
+
+typedef struct progress {
+    context_t *context;
+    const progress_hooks_t *hooks;
+    struct {
+        list_t list;
+        size_t count;
+    } queues[RUN_QUEUES];
+    const runnable_t *being_swept; /* it was cold, and stays so unless it gets further */
+    list_t callbacks;              /* that are due */
+
+    /* Kept by the engine's user. */
+    size_t pending;    /* what has begun and not ended, asleep or not */
+    size_t unattended; /* what no caller is blocked in, and so is left to the progress thread */
+    size_t
+        on_device; /* what waits for a GPU, which rings no doorbell, so that the rank only naps */
+
+    int waiters;   /* threads in progress_wait */
+    bool sleeping; /* one of them polls the descriptors, and any others sleep on `woken` */
+    bool has_thread;
+    pthread_t thread;
+    pthread_cond_t woken, work_for_thread;
+    doorbell_t doorbell;
+    timer_wheel_t timers;
+} progress_t;
+
+/* ---- progress.c ---- */
+
+/* Sets context->progress. Its doorbell is still to be opened. */
+tutti_status_t progress_create(context_t *context, const progress_hooks_t *hooks);
+void progress_destroy(context_t *context);
+
+void progress_move(progress_t *progress, runnable_t *runnable, run_queue_t queue);
+
+static inline void progress_wake(progress_t *progress, runnable_t *runnable)
+{
+    if (runnable->queue != RUN_READY)
+        progress_move(progress, runnable, RUN_READY);
+}
+
+static inline void progress_remove(progress_t *progress, runnable_t *runnable)
+{
+    if (UNLIKELY(runnable->queue != RUN_ASLEEP))
+        progress_move(progress, runnable, RUN_ASLEEP);
+}
+
+/* For a runnable that nothing will wake. */
+void progress_poll(progress_t *progress, runnable_t *runnable);
+
+/* A caller waits for this runnable, so it must not stay cold. */
+static inline void progress_attend(progress_t *progress, runnable_t *runnable)
+{
+    if (runnable->queue == RUN_COLD)
+        progress_wake(progress, runnable);
+}
+
+static inline bool progress_is_idle(const progress_t *progress)
+{
+    return progress->pending == 0 && list_empty(&progress->callbacks);
+}
+
+/* Both return whether anything happened. A thorough pass polls all cold runnables. */
+bool progress_libs(context_t *context);
+bool progress_pass(progress_t *progress, bool thorough);
+
+static inline bool progress_needs_thread(const progress_t *progress)
+{
+    return progress->waiters == 0 && (progress->unattended || !list_empty(&progress->callbacks));
+}
+
+/* Tells the other threads that there may be work for them, or that what they wait for is done. */
+static inline void progress_notify(progress_t *progress)
+{
+    if (UNLIKELY(progress->sleeping))
+        doorbell_ring(&progress->doorbell, progress->context->job.rank);
+    if (UNLIKELY(progress->has_thread) && progress_needs_thread(progress))
+        pthread_cond_signal(&progress->work_for_thread);
+}
+
+/* ---- callbacks.c. These release the lock in between. ---- */
+
+/* Runs the callbacks that are due, unless this thread is inside one of the job's already: the loop
+ * that runs that one gets to the others when it returns. Returns whether it ran any. */
+bool progress_run_callbacks(progress_t *progress);
+/* Inside a callback, runs this one, which the caller has asked to wait for. */
+void progress_run_awaited_callback(progress_t *progress, list_t *link);
+/* For tutti_progress inside a callback, which is evidently waiting for another if it keeps at it.
+ */
+void progress_count_poll_in_callback(progress_t *progress);
+
+/* ---- wait.c. These release the lock in between. ---- */
+
+/* Makes passes until `is_done` or the time `until`, and at least one. An `until` below zero is a
+ * duration. */
+void progress_wait(progress_t *progress, bool (*is_done)(void *arg), void *arg, double until);
+/* One pass, with its callbacks and timers. */
+void progress_turn(progress_t *progress);
+
+tutti_status_t progress_start_thread(progress_t *progress);
+/* Once the context is closed: returns when no other thread uses the libraries or the doorbell. */
+void progress_stop(progress_t *progress);
+
+#endif

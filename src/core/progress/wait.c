@@ -1,0 +1,197 @@
+/* Waiting, by a caller or by the progress thread: spin briefly, then yield, then sleep until woken.
+ */
+#include <math.h>
+#include <poll.h>
+#include <sched.h>
+
+#include "core/progress/progress.h"
+
+enum { PASSES_PER_CLOCK = 32 };
+
+/* Waking costs about 50 us, and peers in one job often drift apart by some hundreds. */
+#define SPIN_SECONDS 50e-6
+#define YIELD_SECONDS 2e-3
+/* On a busy hypervisor waking takes milliseconds, in which the waker would fall asleep in turn. So
+ * a caller with a core of its own stays awake for longer. */
+#define LONG_YIELD_SECONDS 20e-3
+#define LONGEST_SLEEP 0.25
+#define DEVICE_NAP 100e-6
+
+/* ---- Sleeping ---- */
+
+static struct timespec timespec_of(double seconds)
+{
+    return (struct timespec){(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
+}
+
+/* Adds the libraries' descriptors. False if one of them has work. */
+static bool arm_libs(const context_t *context, struct pollfd *polls, nfds_t *count)
+{
+    for (const job_lib_t *lib = context->libs; lib < context->libs + context->lib_names.count;
+         lib++) {
+        if (!lib->table || !lib->table->arm)
+            continue;
+        polls[*count] = (struct pollfd){-1, POLLIN, 0};
+        if (!lib->table->arm(lib->state, &polls[(*count)++].fd))
+            return false;
+    }
+    return true;
+}
+
+/* One thread polls the descriptors, and any others wait for it. Returns whether there was work. */
+static bool sleep_until(progress_t *progress, double until)
+{
+    context_t *context = progress->context;
+    if (progress->sleeping || context->closed) {
+        struct timespec deadline = timespec_of(context->closed ? clock_seconds() + 1e-3 : until);
+        lock_wait(&context->lock, &progress->woken, &deadline);
+        return false;
+    }
+    struct pollfd polls[1 + MAX_LIBS] = {{progress->doorbell.fd, POLLIN, 0}};
+    nfds_t count = 1;
+    doorbell_raise_flag(&progress->doorbell);
+    bool progressed = progress_pass(progress, true);
+    if (!progressed && arm_libs(context, polls, &count) && !progress->queues[RUN_READY].count) {
+        struct timespec duration = timespec_of(max_double(until - clock_seconds(), 0));
+        progress->sleeping = true;
+        context_unlock(context);
+        ppoll(polls, count, &duration, NULL);
+        lock_take(&context->lock);
+        progress->sleeping = false;
+        pthread_cond_broadcast(&progress->woken);
+    }
+    doorbell_lower_flag(&progress->doorbell);
+    return progressed;
+}
+
+/* ---- Waiting ---- */
+
+typedef struct {
+    progress_t *progress;
+    double until;
+    double idle_since; /* 0 while things happen */
+    unsigned passes;
+    bool in_background;
+} waiter_t;
+
+static void expire_timers(progress_t *progress, double now)
+{
+    for (wheel_timer_t *timer; (timer = timers_take_due(&progress->timers, now)) != NULL;)
+        progress->hooks->expire(timer, now);
+}
+
+static double wake_up_time(const waiter_t *waiter, double now)
+{
+    const progress_t *progress = waiter->progress;
+    double latest = now + (progress->on_device ? DEVICE_NAP : LONGEST_SLEEP);
+    return min_double(min_double(waiter->until, latest), timers_next(&progress->timers));
+}
+
+/* One turn of a wait. False once the time is up. */
+static bool take_turn(waiter_t *waiter)
+{
+    progress_t *progress = waiter->progress;
+    context_t *context = progress->context;
+    bool oversubscribed = context->job.oversubscribed;
+    bool progressed = progress_pass(progress, false);
+    if (progressed) {
+        waiter->idle_since = 0;
+        progress_notify(progress);
+    }
+    if (UNLIKELY(!list_empty(&progress->callbacks)))
+        progressed |= progress_run_callbacks(progress);
+    bool spins = progressed || (!oversubscribed && waiter->idle_since == 0);
+    bool contended = atomic_load_explicit(&context->contenders, memory_order_relaxed) > 0;
+    if (waiter->until > 0 && spins && !contended && ++waiter->passes % PASSES_PER_CLOCK) {
+        if (!progressed)
+            cpu_relax();
+        return true;
+    }
+
+    double now = clock_seconds();
+    if (waiter->idle_since == 0 && !progressed)
+        waiter->idle_since = now;
+    double idle = progressed ? 0 : now - waiter->idle_since;
+    expire_timers(progress, now);
+    double patience = oversubscribed || waiter->in_background ? YIELD_SECONDS : LONG_YIELD_SECONDS;
+    if (idle > patience && now < waiter->until) {
+        if (sleep_until(progress, wake_up_time(waiter, now)))
+            waiter->idle_since = 0;
+        return true;
+    }
+    context_unlock(context);
+    if (contended || (!progressed && (oversubscribed || idle > SPIN_SECONDS)))
+        sched_yield();
+    context_lock(context);
+    return now < waiter->until;
+}
+
+void progress_turn(progress_t *progress)
+{
+    take_turn(&(waiter_t){.progress = progress});
+}
+
+void progress_wait(progress_t *progress, bool (*is_done)(void *arg), void *arg, double until)
+{
+    waiter_t waiter = {progress, .until = 0};
+    if (!is_done(arg))
+        waiter.until = until < 0 ? clock_seconds() - until : until;
+    progress->waiters++;
+    bool has_time;
+    do
+        has_time = take_turn(&waiter);
+    while (!is_done(arg) && has_time);
+    progress->waiters--;
+}
+
+/* ---- The progress thread ---- */
+
+static void *run_thread(void *arg)
+{
+    progress_t *progress = arg;
+    context_t *context = progress->context;
+    waiter_t waiter = {progress, INFINITY, .in_background = true};
+    lock_take(&context->lock);
+    while (!context->closed) {
+        if (progress_needs_thread(progress)) {
+            take_turn(&waiter);
+        } else {
+            lock_wait(&context->lock, &progress->work_for_thread, NULL);
+            waiter.idle_since = 0;
+        }
+    }
+    context->references--;
+    context_exit(context);
+    return NULL;
+}
+
+tutti_status_t progress_start_thread(progress_t *progress)
+{
+    int error = start_thread(&progress->thread, "tutti-progress", run_thread, progress);
+    if (error)
+        return error_system(error, "cannot start the progress thread");
+    progress->context->references++;
+    progress->has_thread = true;
+    return TUTTI_OK;
+}
+
+void progress_stop(progress_t *progress)
+{
+    context_t *context = progress->context;
+    ASSERT(context->closed);
+    while (progress->sleeping) {
+        doorbell_ring(&progress->doorbell, context->job.rank);
+        lock_wait(&context->lock, &progress->woken, NULL);
+    }
+    if (!progress->has_thread)
+        return;
+    progress->has_thread = false;
+    if (pthread_equal(progress->thread, pthread_self())) {
+        pthread_detach(progress->thread);
+        return;
+    }
+    pthread_cond_signal(&progress->work_for_thread);
+    context_unlock(context);
+    pthread_join(progress->thread, NULL);
+    lock_take(&context->lock);
+}

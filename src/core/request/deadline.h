@@ -1,0 +1,19 @@
+/* What happens to a call that waits: a warning, and at its timeout a failure, both of which say
+ * whom it waits for. Each call has one timer, set for the next moment at which it has something to
+ * do. All with context->lock. */
+#ifndef CORE_REQUEST_DEADLINE_H
+#define CORE_REQUEST_DEADLINE_H
+
+#include "core/request/request.h"
+
+void deadline_arm(tutti_request_t *request);
+/* For progress_hooks_t. */
+void deadline_expire(wheel_timer_t *timer, double now);
+
+/* The call needs that world rank, which is gone. Unless the call ends or the monitor says why
+ * within a moment, the team fails. */
+void deadline_lose_peer(tutti_request_t *request, int world_rank);
+/* For a user's message, whose peer may have departed. */
+void deadline_recheck(tutti_request_t *request);
+
+#endif

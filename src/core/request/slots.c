@@ -1,0 +1,134 @@
+#include "core/request/slots.h"
+
+#define FOR_EACH_SLOT(slot, bits)                                                            \
+    for (uint32_t rest = (bits), slot; rest && (slot = (uint32_t)__builtin_ctz(rest), true); \
+         rest &= rest - 1)
+
+_Static_assert(TUTTI_MAX_SLOTS <= 32, "a set of slots is a uint32_t");
+
+static uint32_t bit_of(const tutti_request_t *request)
+{
+    return 1U << request->task.slot;
+}
+
+/* ---- Overlaps ---- */
+
+/* A library without slots, and a stream, order a team's calls among themselves as they come. */
+static bool is_fence(const tutti_request_t *request)
+{
+    return request->args.collective == TUTTI_BARRIER || request->entry->small_slots == 0 ||
+           request->on_stream;
+}
+
+static void find_extents(tutti_request_t *request)
+{
+    const tutti_args_t *args = &request->args;
+    const tutti_group_t *group = &request->team->group;
+    if (request->has_extents)
+        return;
+    bool only_reads = args->collective == TUTTI_BROADCAST && group->rank == args->root;
+    request->reads = extent_hull(&args->src, args->element_size, group->size);
+    request->writes =
+        only_reads ? (extent_t){0} : extent_hull(&args->dst, args->element_size, group->size);
+    request->has_extents = true;
+}
+
+static bool must_wait_for(tutti_request_t *later, tutti_request_t *earlier)
+{
+    if (is_fence(later) || is_fence(earlier))
+        return true;
+    find_extents(later);
+    find_extents(earlier);
+    return extents_overlap(earlier->writes, later->reads) ||
+           extents_overlap(earlier->writes, later->writes) ||
+           extents_overlap(earlier->reads, later->writes);
+}
+
+/* ---- Taking and leaving ---- */
+
+void slots_take(tutti_request_t *request)
+{
+    team_calls_t *calls = request->team->calls;
+    ASSERT(request->task.slot < TUTTI_MAX_SLOTS && !(calls->taken_slots & bit_of(request)));
+    calls->taken_slots |= bit_of(request);
+    calls->slots[request->task.slot] = request;
+}
+
+/* Returns whether it may start. */
+static bool grant(tutti_request_t *request)
+{
+    team_calls_t *calls = request->team->calls;
+    ASSERT(request->state == STATE_QUEUED);
+    FOR_EACH_SLOT (slot, request->nested ? 0 : calls->taken_slots) {
+        ASSERT(calls->slots[slot]->task.sequence < request->task.sequence);
+        if (must_wait_for(request, calls->slots[slot]))
+            request->blockers |= 1U << slot;
+    }
+    slots_take(request);
+    request->state = STATE_BLOCKED;
+    return request->blockers == 0;
+}
+
+bool slots_enter(tutti_request_t *request)
+{
+    team_calls_t *calls = request->team->calls;
+    if (!(calls->taken_slots & bit_of(request)) && (request->nested || list_empty(&calls->queue)))
+        return grant(request);
+    list_append(&calls->queue, &request->queue_link);
+    return false;
+}
+
+/* After one slot has become free, or one call has left the queue. */
+static void grant_queued(team_calls_t *calls)
+{
+    LIST_FOR_EACH (request, &calls->queue, tutti_request_t, queue_link) {
+        bool is_free = !(calls->taken_slots & bit_of(request));
+        if (is_free) {
+            list_remove(&request->queue_link);
+            if (grant(request))
+                tutti_wake(&request->task.waker);
+        }
+        if (request->nested ? is_free : !is_free)
+            return;
+    }
+}
+
+/* The number up to which all of the team's collectives have ended, once this one has. */
+static uint64_t finished_prefix(const tutti_team_t *team)
+{
+    const team_calls_t *calls = team->calls;
+    uint64_t prefix = history_posted(&team->state->history);
+    FOR_EACH_SLOT (slot, calls->taken_slots)
+        prefix = min_size(prefix, request_sequence(calls->slots[slot]) - 1);
+    return prefix;
+}
+
+void slots_leave(tutti_request_t *request, tutti_status_t status)
+{
+    tutti_team_t *team = request->team;
+    team_calls_t *calls = team->calls;
+    bool has_slot =
+        calls->taken_slots & bit_of(request) && calls->slots[request->task.slot] == request;
+    if (has_slot) {
+        calls->taken_slots &= ~bit_of(request);
+        FOR_EACH_SLOT (slot, calls->taken_slots) {
+            tutti_request_t *other = calls->slots[slot];
+            if (other->blockers == bit_of(request))
+                tutti_wake(&other->task.waker);
+            other->blockers &= ~bit_of(request);
+        }
+    }
+    if (has_slot || !request->nested)
+        grant_queued(calls);
+    ASSERT(calls->taken_slots || list_empty(&calls->queue));
+    /* A call that ends well after one that has failed does not extend the prefix. */
+    calls->has_failed_call |= status != TUTTI_OK;
+    if (!request->nested && !calls->has_failed_call)
+        slots_note_finished(team, finished_prefix(team));
+}
+
+void slots_attend(const tutti_team_t *team)
+{
+    FOR_EACH_SLOT (slot, team->calls->taken_slots)
+        progress_attend(team->context->progress, &team->calls->slots[slot]->runnable);
+}

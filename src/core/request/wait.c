@@ -1,0 +1,125 @@
+/* Waiting, and the public calls that wait for a request or free it. */
+#include "core/request/wait.h"
+
+#include <math.h>
+
+#include "core/request/slots.h"
+
+static void attend(tutti_request_t *request)
+{
+    progress_t *progress = request->team->context->progress;
+    if (progress->queues[RUN_COLD].count == 0)
+        return;
+    progress_attend(progress, &request->runnable);
+    if (request->state == STATE_QUEUED || request->state == STATE_BLOCKED)
+        slots_attend(request->team);
+}
+
+/* A waiter does not return before the request's on_done has, unless it is inside that itself. */
+static bool has_ended(void *arg)
+{
+    tutti_request_t *request = arg;
+    if (request->state == STATE_ENDED)
+        progress_run_awaited_callback(request->team->context->progress, &request->queue_link);
+    if (request->state != STATE_IDLE) {
+        attend(request);
+        return false;
+    }
+    return !request->in_callback || pthread_equal(request->callback_thread, pthread_self());
+}
+
+static bool is_launched(void *arg)
+{
+    tutti_request_t *request = arg;
+    attend(request);
+    return request->state == STATE_IDLE || request->state >= STATE_LAUNCHED;
+}
+
+static void wait_until(tutti_request_t *request, bool (*is_done)(void *), double until)
+{
+    progress_t *progress = request->team->context->progress;
+    if (!progress_is_idle(progress) || !is_done(request))
+        progress_wait(progress, is_done, request, until);
+}
+
+void request_wait(tutti_request_t *request, double until)
+{
+    wait_until(request, has_ended, until);
+}
+
+void request_wait_for_launch(tutti_request_t *request)
+{
+    wait_until(request, is_launched, INFINITY);
+}
+
+tutti_status_t request_check_handle(const tutti_request_t *request)
+{
+    if (!request)
+        return error_set(TUTTI_ERR_ARGUMENT, "the request is NULL");
+    if (request->magic != REQUEST_MAGIC)
+        return error_set(TUTTI_ERR_ARGUMENT, "the request has been freed");
+    return context_is_inherited(request->team->context) ? context_refuse_child() : TUTTI_OK;
+}
+
+tutti_status_t tutti_wait_for(tutti_request_t *request, double seconds)
+{
+    tutti_status_t status = request_check_handle(request);
+    if (status != TUTTI_OK)
+        return status;
+    if (isnan(seconds))
+        return error_set(TUTTI_ERR_ARGUMENT, "the time to wait is not a number");
+    context_t *context = request->team->context;
+    context_lock(context);
+    request->references++; /* on_done may free it */
+    request_wait(request, isinf(seconds) && seconds > 0 ? INFINITY : -max_double(seconds, 0));
+    status = request_report(request);
+    request_release(request);
+    progress_notify(context->progress);
+    context_exit(context);
+    return status;
+}
+
+tutti_status_t tutti_wait(tutti_request_t *request)
+{
+    return tutti_wait_for(request, INFINITY);
+}
+
+tutti_status_t tutti_test(tutti_request_t *request)
+{
+    return tutti_wait_for(request, 0);
+}
+
+tutti_status_t tutti_request_free(tutti_request_t *request)
+{
+    if (!request)
+        return TUTTI_OK;
+    tutti_status_t status = request_check_handle(request);
+    if (status != TUTTI_OK)
+        return error_within("tutti_request_free", status);
+    context_t *context = request->team->context;
+    context_lock(context);
+    if (request->state == STATE_IDLE) {
+        request->magic = 0;
+        request_release(request);
+    } else {
+        status =
+            error_set(TUTTI_ERR_ARGUMENT,
+                      "tutti_request_free: %s is still in progress; wait for it, or abort its team",
+                      request_describe(request).text);
+    }
+    context_exit(context);
+    return status;
+}
+
+void tutti_progress(tutti_team_t *team)
+{
+    if (!team || team_check_handle(team) != TUTTI_OK)
+        return;
+    context_t *context = team->context;
+    context_lock(context);
+    context->references++; /* on_done may destroy the team */
+    progress_turn(context->progress);
+    progress_count_poll_in_callback(context->progress);
+    context->references--;
+    context_exit(context);
+}

@@ -1,0 +1,125 @@
+/* The public calls that look at a team, or change it on the spot. */
+#include <string.h>
+#include <strings.h>
+
+#include "core/context/peers.h"
+#include "core/control/failure.h"
+#include "core/diagnostics/dump.h"
+#include "core/team/team.h"
+#include "utils/text.h"
+
+int tutti_rank(const tutti_team_t *team)
+{
+    return team_is_valid(team) ? team->group.rank : -1;
+}
+
+int tutti_size(const tutti_team_t *team)
+{
+    return team_is_valid(team) ? team->group.size : -1;
+}
+
+int tutti_world_rank(const tutti_team_t *team, int rank)
+{
+    return rank >= 0 && rank < tutti_size(team) ? team->group.world_ranks[rank] : -1;
+}
+
+tutti_status_t tutti_team_status(const tutti_team_t *team)
+{
+    tutti_status_t status = team_check_handle(team);
+    return status == TUTTI_OK ? team_report(team) : error_within("tutti_team_status", status);
+}
+
+const char *tutti_team_error(const tutti_team_t *team)
+{
+    if (!team_is_valid(team))
+        return team ? "the team has been destroyed" : "";
+    return team_status(team) == TUTTI_OK ? "" : team->state->error;
+}
+
+tutti_status_t tutti_team_abort(tutti_team_t *team, const char *reason)
+{
+    tutti_status_t status = team_check_handle(team);
+    if (status != TUTTI_OK)
+        return error_within("tutti_team_abort", status);
+    team_state_fail(team->state, TUTTI_ERR_ABORTED, "%s aborted it: %.800s",
+                    peer_name(team->context, team->context->job.rank).text,
+                    reason ? reason : "no reason given");
+    return TUTTI_OK;
+}
+
+static tutti_status_t set_text(tutti_team_t *team, char *field, const char *key, const char *value)
+{
+    if (strlen(value) >= TEAM_NAME_BYTES)
+        return error_set(TUTTI_ERR_ARGUMENT, "%s is limited to %d bytes", key, TEAM_NAME_BYTES - 1);
+    lock_take(&team->context->watch);
+    text_format(field, TEAM_NAME_BYTES, "%s", value);
+    lock_release(&team->context->watch);
+    return TUTTI_OK;
+}
+
+static tutti_status_t set(tutti_team_t *team, const char *key, const char *value)
+{
+    if (strcasecmp(key, "NAME") == 0)
+        return set_text(team, team->rank_map->name, key, value);
+    if (strcasecmp(key, "DESCRIPTION") == 0)
+        return set_text(team, team->rank_map->description, key, value);
+    bool timeout = strcasecmp(key, "TIMEOUT") == 0;
+    if (!timeout && strcasecmp(key, "CUDA_STREAM_PRIORITY") != 0)
+        return error_set(TUTTI_ERR_ARGUMENT,
+                         "\"%.80s\" is none of NAME, DESCRIPTION, TIMEOUT and CUDA_STREAM_PRIORITY",
+                         key);
+    double number;
+    if (setting_parse(timeout ? SETTING_TIMEOUT : SETTING_CUDA_STREAM_PRIORITY, value, "the call",
+                      &number) != TUTTI_OK)
+        return TUTTI_ERR_ARGUMENT;
+    if (timeout)
+        team->timeout = number;
+    else
+        team->high_priority = number != 0;
+    return TUTTI_OK;
+}
+
+tutti_status_t tutti_team_set(tutti_team_t *team, const char *key, const char *value)
+{
+    tutti_status_t status = team_check_handle(team);
+    if (status != TUTTI_OK)
+        return error_within("tutti_team_set", status);
+    if (!key || !value)
+        return error_set(TUTTI_ERR_ARGUMENT, "tutti_team_set: the %s is NULL",
+                         key ? "value" : "key");
+    context_lock(team->context);
+    status = set(team, key, value);
+    context_exit(team->context);
+    return status == TUTTI_OK ? status : error_within("tutti_team_set", status);
+}
+
+tutti_status_t tutti_last_algorithm(const tutti_team_t *team, char *name, size_t capacity)
+{
+    if (!team || !name || capacity == 0)
+        return error_set(TUTTI_ERR_ARGUMENT,
+                         "tutti_last_algorithm: it needs a team and room for the name");
+    *name = '\0';
+    tutti_status_t status = team_check_handle(team);
+    if (status != TUTTI_OK)
+        return error_within("tutti_last_algorithm", status);
+    context_lock(team->context);
+    if (team->last_entry)
+        team_name_entry(team, team->last_entry, name, capacity);
+    context_exit(team->context);
+    return TUTTI_OK;
+}
+
+tutti_status_t tutti_dump(tutti_team_t *team, const char *path)
+{
+    tutti_status_t status = team_check_handle(team);
+    if (status != TUTTI_OK)
+        return error_within("tutti_dump", status);
+    context_t *context = team->context;
+    lock_take(&context->watch);
+    int problem = dump_write(context, path, "call", "");
+    if (problem)
+        status =
+            error_system(problem, "tutti_dump: cannot write %s", path ? path : context->dump_path);
+    lock_release(&context->watch);
+    return status;
+}
