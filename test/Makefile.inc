@@ -23,6 +23,8 @@ test_run_jobs_CPPFLAGS = $(TEST_CPPFLAGS)
 test_run_jobs_LDADD = lib/libtutti.la libplan.la libcoll.la libutils.la -lm
 test_run_jobs_LDFLAGS = -no-install
 
+check_LTLIBRARIES =
+
 include test/fuzz/Makefile.inc
 include test/gpu/Makefile.inc
 include test/jobs/Makefile.inc
