@@ -208,7 +208,7 @@ static tutti_status_t start_by_rendezvous(bootstrap_t *boot)
     if (status == TUTTI_OK && context->job.rank > 0)
         status = receive_infos(boot, infos);
     if (status == TUTTI_OK)
-        status = peers_add(context, infos, context->job.size);
+        status = peers_append(context, infos, context->job.size);
     if (status == TUTTI_OK)
         status = connect_links(context);
     if (status == TUTTI_OK)

@@ -96,7 +96,7 @@ tutti_status_t callback_exchange_infos(bootstrap_t *boot, const tutti_options_t 
     if (status == TUTTI_OK)
         status = exchanged;
     if (status == TUTTI_OK)
-        status = peers_add(context, infos, context->job.size);
+        status = peers_append(context, infos, context->job.size);
     if (status == TUTTI_OK)
         bootstrap_start_accepting(boot);
     free(infos);

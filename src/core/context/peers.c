@@ -5,7 +5,7 @@
 #include "memory/host/heap.h"
 #include "utils/text.h"
 
-/* The table after one peers_add. It owns the entries that were added then. */
+/* The table after one peers_append. It owns the entries that were added then. */
 typedef struct generation {
     struct generation *previous;
     int first_added, size;
@@ -64,7 +64,7 @@ static void update_own_host_size(context_t *context)
         peer_of(context, peer_locality(context, context->job.rank)->host)->host_size;
 }
 
-tutti_status_t peers_add(context_t *context, const process_info_t *infos, int count)
+tutti_status_t peers_append(context_t *context, const process_info_t *infos, int count)
 {
     ASSERT(may_change(context) && count > 0 && count <= MAX_RANKS - peers_count(context));
     if (!context->peers)

@@ -55,8 +55,8 @@ typedef struct {
 
 /* Appends ranks, each present, unbound and alone on a host, and updates context->job. After an
  * error nothing has changed. */
-tutti_status_t peers_add(context_t *context, const process_info_t *infos, int count);
-/* These two complete the entries of the last peers_add, before the locks are released. `host` is
+tutti_status_t peers_append(context_t *context, const process_info_t *infos, int count);
+/* These two complete the entries of the last peers_append, before the locks are released. `host` is
  * the lowest rank that the rank shares memory with; a host's ranks are set in rising order. */
 void peers_set_host(context_t *context, int world_rank, int host);
 void peers_set_binding(context_t *context, int world_rank, binding_t binding);

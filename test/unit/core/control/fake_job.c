@@ -33,7 +33,7 @@ static context_t *open_rank(int rank, int size, const process_info_t *infos, con
     context->overlay->on_unreachable = detector_unreachable;
     size_t records = (size_t)setting_int(&context->settings, SETTING_RECORDER_SIZE);
     require(recorder_create(context, records) == TUTTI_OK);
-    require(peers_add(context, infos, size) == TUTTI_OK);
+    require(peers_append(context, infos, size) == TUTTI_OK);
     require(monitor_create(context) == TUTTI_OK);
     context->overlay->owner.arg = context->monitor;
     return context;

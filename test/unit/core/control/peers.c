@@ -12,7 +12,7 @@ static void grow(context_t *context)
         assert_true(random_bytes(&infos[i].name, sizeof(infos[i].name)));
     context_lock(context);
     lock_take(&context->watch);
-    tutti_status_t status = peers_add(context, infos, COUNT_OF(infos));
+    tutti_status_t status = peers_append(context, infos, COUNT_OF(infos));
     peers_set_host(context, 2, 0);
     peers_set_host(context, 3, 3);
     peers_set_binding(context, 2, (binding_t){.package = 1, .node = 2, .cache = 3});
