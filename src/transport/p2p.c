@@ -27,7 +27,7 @@ typedef struct {
 } unexpected_t;
 
 struct p2p {
-    peers_t peers;
+    peer_table_t peers;
     loopback_t loopback;
     list_t ready, polled;
     list_t reading; /* operations */
@@ -74,7 +74,7 @@ static void refund(peer_t *peer, const packet_header_t *header)
 /* NULL if the transfer has failed for lack of memory. */
 static operation_t *start(p2p_t *p2p, tutti_transfer_t *transfer, bool is_send)
 {
-    bool has_peer = transfer->peer == TUTTI_ANY_RANK || peers_get(&p2p->peers, transfer->peer);
+    bool has_peer = transfer->peer == TUTTI_ANY_RANK || peer_table_get(&p2p->peers, transfer->peer);
     operation_t *op = has_peer ? operation_new(&p2p->operations, transfer, is_send) : NULL;
     transfer->state = op;
     transfer->paused = false;
@@ -407,7 +407,7 @@ static void on_data(p2p_t *p2p, operation_t *op, const void *payload, size_t byt
 bool p2p_deliver(p2p_t *p2p, int rank, const void *packet, size_t bytes)
 {
     ASSERT(bytes >= sizeof(packet_header_t));
-    peer_t *peer = peers_get(&p2p->peers, rank);
+    peer_t *peer = peer_table_get(&p2p->peers, rank);
     if (!peer)
         return false;
     packet_header_t header; /* a network's buffer may not be aligned */
@@ -430,7 +430,7 @@ bool p2p_deliver(p2p_t *p2p, int rank, const void *packet, size_t bytes)
 
 void p2p_packet_left(p2p_t *p2p, int rank)
 {
-    peer_t *peer = peers_find(&p2p->peers, rank);
+    peer_t *peer = peer_table_find(&p2p->peers, rank);
     if (peer && !(list_empty(&peer->queue) && list_empty(&peer->draining)))
         make_ready(p2p, peer);
 }
@@ -438,7 +438,7 @@ void p2p_packet_left(p2p_t *p2p, int rank)
 /* A draining operation needs no more from the peer, and ends when the channel lets go of it. */
 bool p2p_lose(p2p_t *p2p, int rank)
 {
-    peer_t *peer = peers_get(&p2p->peers, rank);
+    peer_t *peer = peer_table_get(&p2p->peers, rank);
     if (!peer)
         return false;
     peer->lost = true;
@@ -505,7 +505,7 @@ static void transport_receive(void *self, tutti_transfer_t *transfer)
     if (entry) {
         unexpected_t *unexpected = CONTAINER_OF(entry, unexpected_t, entry);
         match_remove_message(&p2p->matcher, entry);
-        on_match(p2p, peers_find(&p2p->peers, entry->key.source), op, &unexpected->header,
+        on_match(p2p, peer_table_find(&p2p->peers, entry->key.source), op, &unexpected->header,
                  unexpected->payload);
         free(unexpected);
         send_promptly(p2p, op);
@@ -549,7 +549,7 @@ static void transport_forget(void *self, uint64_t team_id)
     p2p_t *p2p = self;
     p2p->forgotten[team_id % FORGOTTEN_SLOTS] = team_id;
     for (match_entry_t *entry; (entry = match_find_of_team(&p2p->matcher, team_id)) != NULL;) {
-        refund(peers_find(&p2p->peers, entry->key.source),
+        refund(peer_table_find(&p2p->peers, entry->key.source),
                &CONTAINER_OF(entry, unexpected_t, entry)->header);
         match_remove_message(&p2p->matcher, entry);
         free_unexpected(entry);
@@ -568,7 +568,8 @@ p2p_t *p2p_create(const channel_t *near, const channel_t *far, const tutti_job_t
         free(p2p);
         return NULL;
     }
-    p2p->peers = (peers_t){.job = job, .self = &p2p->loopback.channel, .near = near, .far = far};
+    p2p->peers =
+        (peer_table_t){.job = job, .self = &p2p->loopback.channel, .near = near, .far = far};
     p2p->forgotten[0] = 1; /* an empty slot holds an id that belongs in another */
     list_init(&p2p->ready);
     list_init(&p2p->polled);
@@ -590,7 +591,7 @@ void p2p_destroy(p2p_t *p2p)
         return;
     match_destroy(&p2p->matcher, free_unexpected);
     operation_pool_destroy(&p2p->operations);
-    peers_destroy(&p2p->peers);
+    peer_table_destroy(&p2p->peers);
     loopback_close(&p2p->loopback);
     free(p2p);
 }

@@ -10,7 +10,7 @@
 #define MIN_CREDIT (16 * KIB)
 #define MAX_CREDIT (4 * MIB)
 
-static bool cover_job(peers_t *peers)
+static bool cover_job(peer_table_t *peers)
 {
     peer_t **by_rank = realloc(peers->by_rank, (size_t)peers->job->size * sizeof(peer_t *));
     if (!by_rank)
@@ -21,7 +21,7 @@ static bool cover_job(peers_t *peers)
     return true;
 }
 
-static const channel_t *channel_to(const peers_t *peers, int rank)
+static const channel_t *channel_to(const peer_table_t *peers, int rank)
 {
     const tutti_job_t *job = peers->job;
     if (rank == job->rank)
@@ -29,9 +29,9 @@ static const channel_t *channel_to(const peers_t *peers, int rank)
     return job->localities[rank].host == job->localities[job->rank].host ? peers->near : peers->far;
 }
 
-peer_t *peers_add(peers_t *peers, int rank)
+peer_t *peer_table_add(peer_table_t *peers, int rank)
 {
-    ASSERT(rank >= 0 && rank < peers->job->size && !peers_find(peers, rank));
+    ASSERT(rank >= 0 && rank < peers->job->size && !peer_table_find(peers, rank));
     if (rank >= peers->capacity && !cover_job(peers))
         return NULL;
     peer_t *peer = malloc(sizeof(*peer));
@@ -53,7 +53,7 @@ peer_t *peers_add(peers_t *peers, int rank)
     return peer;
 }
 
-void peers_destroy(peers_t *peers)
+void peer_table_destroy(peer_table_t *peers)
 {
     for (int rank = 0; rank < peers->capacity; rank++)
         free(peers->by_rank[rank]);

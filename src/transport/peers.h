@@ -24,23 +24,23 @@ typedef struct {
     const channel_t *self, *near, *far;
     peer_t **by_rank;
     int capacity;
-} peers_t;
+} peer_table_t;
 
 /* NULL if that rank has not been used. */
-static inline peer_t *peers_find(const peers_t *peers, int rank)
+static inline peer_t *peer_table_find(const peer_table_t *peers, int rank)
 {
     return rank < peers->capacity ? peers->by_rank[rank] : NULL;
 }
 
-peer_t *peers_add(peers_t *peers, int rank);
+peer_t *peer_table_add(peer_table_t *peers, int rank);
 
 /* NULL if there is no memory. */
-static inline peer_t *peers_get(peers_t *peers, int rank)
+static inline peer_t *peer_table_get(peer_table_t *peers, int rank)
 {
-    peer_t *peer = peers_find(peers, rank);
-    return UNLIKELY(!peer) ? peers_add(peers, rank) : peer;
+    peer_t *peer = peer_table_find(peers, rank);
+    return UNLIKELY(!peer) ? peer_table_add(peers, rank) : peer;
 }
 
-void peers_destroy(peers_t *peers);
+void peer_table_destroy(peer_table_t *peers);
 
 #endif
