@@ -12,14 +12,17 @@
 #include "plan/hierarchy.h"
 #include "utils/text.h"
 
+static bool hier_serves(tutti_collective_t collective)
+{
+    return hierarchy_algorithms[HIERARCHY_LEADERS].collectives & TUTTI_BIT(collective);
+}
+
 /* Large enough for more fragments than the pipeline holds at once. */
 static void try_every_collective(tutti_team_t *team, uint64_t seed)
 {
     size_t size = (size_t)tutti_size(team);
-    for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++)
-        for (size_t bytes = 40;
-             bytes < 16 * MIB && hierarchy_algorithms[0].collectives & TUTTI_BIT(collective);
-             bytes *= 530) {
+    for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
+        for (size_t bytes = 40; bytes < 16 * MIB && hier_serves(collective); bytes *= 530) {
             spec_t spec = model_random(seed = hash_mix(seed, bytes), (int)size, 1);
             bool widens = seed % 3 == 0;
             spec.collective = collective;
@@ -72,6 +75,201 @@ TEST(small_and_large_blocks_of_an_alltoallv_are_checked, .hosts = {"0011"}, .on 
           "sizes differ", me.seed % 2 ? "sent 1000 bytes" : "sent 10 bytes");
 }
 
+/* ---- Many calls in flight ---- */
+
+/* Enough to use every slot twice. */
+enum { MANY = 2 * TUTTI_MAX_SLOTS + 8 };
+
+typedef struct {
+    model_t *models[MANY];
+    tutti_request_t *requests[MANY];
+} batch_t;
+
+/* Mostly small calls, and some of several fragments. A barrier would wait for all before it. */
+static void post_mixed_calls(batch_t *batch, uint64_t seed)
+{
+    for (int i = 0; i < MANY; i++) {
+        spec_t spec;
+        do
+            spec = model_random(seed = hash_mix(seed, 1), me.size, 4 * KIB);
+        while (!hier_serves(spec.collective) || spec.collective == TUTTI_BARRIER);
+        if (i % 8 == 1)
+            spec.count = 3 * MIB / type_infos[spec.type].size / (size_t)(2 * me.size);
+        if (i == 1)
+            spec = (spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, .count = MIB + 1};
+        spec.flags = 0;
+        spec.commutative = true;
+        batch->models[i] = model_new(me.world, &spec);
+    }
+    for (int i = 0; i < MANY; i++)
+        OK(model_call(batch->models[i], &batch->requests[i], NULL, NULL));
+}
+
+static void await(tutti_request_t *request)
+{
+    OK(tutti_wait(request));
+    OK(tutti_request_free(request));
+}
+
+static void try_mixed_calls(uint64_t seed)
+{
+    batch_t batch;
+    post_mixed_calls(&batch, seed);
+    for (int waited = 0; waited < MANY; waited++) {
+        int i = me.rank % 2 ? MANY - 1 - waited : waited;
+        await(batch.requests[i]);
+        model_check(batch.models[i]);
+        model_free(batch.models[i]);
+    }
+    SAYS(last_algorithm(me.world), "hier/");
+}
+
+/* Whether a rank's input to a call is its result of the call before. */
+static bool chains(int rank, int call)
+{
+    return call > 0 && hash_mix((uint64_t)rank, (uint64_t)call) % 4 == 0;
+}
+
+/* A chained call waits for the one before it while later calls start, so each rank starts them in
+ * an order of its own. */
+static void try_chains_that_differ_between_ranks(size_t count)
+{
+    uint64_t *inputs = must_malloc(MANY * count * sizeof(uint64_t));
+    uint64_t *results =
+        memset(must_malloc(MANY * count * sizeof(uint64_t)), 0, MANY * count * sizeof(uint64_t));
+    tutti_request_t *requests[MANY];
+    for (size_t i = 0; i < MANY * count; i++)
+        inputs[i] = hash_mix((uint64_t)me.rank, i);
+    for (int call = 0; call < MANY; call++) {
+        size_t at = (size_t)call * count;
+        OK(tutti_allreduce(me.world, chains(me.rank, call) ? &results[at - count] : &inputs[at],
+                           &results[at], count, TUTTI_UINT64, TUTTI_SUM,
+                           TUTTI_CALL(.request = &requests[call])));
+    }
+    for (int call = 0; call < MANY; call++)
+        await(requests[call]);
+    for (size_t i = 0; i < MANY * count; i++) {
+        uint64_t expected = 0;
+        for (int rank = 0; rank < me.size; rank++)
+            expected +=
+                chains(rank, (int)(i / count)) ? results[i - count] : hash_mix((uint64_t)rank, i);
+        CHECK(results[i] == expected);
+    }
+    SAYS(last_algorithm(me.world), "hier/");
+    free(inputs);
+    free(results);
+}
+
+/* The first of these calls also make the sub-teams. */
+static void try_many_in_flight(void)
+{
+    try_mixed_calls((uint64_t)me.seed);
+    try_chains_that_differ_between_ranks(3);
+    try_chains_that_differ_between_ranks(TUTTI_SMALL_CALL_BYTES / sizeof(uint64_t) + 1);
+}
+
+TEST(many_calls_pass_through_the_levels_at_once, .hosts = {"0011", "01001"}, .on = TCP,
+     .joins_itself = true, .seeds = 2, .quick = true)
+{
+    OK(join(me.seed ? "TUNE=hier; allreduce:hier/split" : "TUNE=hier/leaders", &me.world));
+    try_many_in_flight();
+}
+
+/* Odd ranks hold the first alltoallv back until the allreduce has ended. With seed 0 the allreduce
+ * must not wait for the sub-team that even ranks have begun for that alltoallv. With seed 1 odd
+ * ranks send a second alltoallv's blocks first, which must not be taken for those of the first. */
+TEST(ranks_may_start_the_hierarchys_calls_in_different_orders, .hosts = {"0011"}, .on = TCP,
+     .settings = "TUNE=hier", .seeds = 2)
+{
+    enum { RANKS = 4, BLOCK = 100, ALL = RANKS * BLOCK };
+    const size_t counts[RANKS] = {BLOCK, BLOCK, BLOCK, BLOCK};
+    int sums[ALL];
+    int own[2][ALL];
+    int received[2][ALL];
+    tutti_request_t *requests[3];
+    for (int i = 0; i < ALL; i++) {
+        sums[i] = i;
+        own[0][i] = RANKS * i;
+        own[1][i] = -i - 1;
+    }
+    if (me.seed)
+        OK(model_try(me.world, &(spec_t){TUTTI_ALLTOALLV, TUTTI_INT32, .count = BLOCK}));
+    OK(tutti_allreduce(me.world, sums, sums, ALL, TUTTI_INT32, TUTTI_SUM,
+                       TUTTI_CALL(.request = &requests[2])));
+    for (int call = 0; call <= me.seed; call++)
+        OK(tutti_alltoallv(me.world, call == 0 && me.rank % 2 ? sums : own[call], counts, NULL,
+                           received[call], counts, NULL, TUTTI_INT32,
+                           TUTTI_CALL(.request = &requests[call])));
+    await(requests[2]);
+    for (int call = 0; call <= me.seed; call++) {
+        await(requests[call]);
+        for (int i = 0; i < ALL; i++)
+            CHECK(received[call][i] == own[call][me.rank * BLOCK + i % BLOCK]);
+    }
+    SAYS(last_algorithm(me.world), "hier/");
+}
+
+TEST(an_alltoallv_in_place_saves_input_of_several_fragments, .hosts = {"0011"}, .on = TCP,
+     .settings = "TUNE=hier")
+{
+    for (size_t count = 100; count <= 3 * MIB; count *= 13)
+        OK(model_try(me.world, &(spec_t){TUTTI_ALLTOALLV, TUTTI_INT8, .count = count,
+                                         .placement = IN_PLACE, .seed = count}));
+    SAYS(last_algorithm(me.world), "hier/");
+}
+
+/* The last rank never joins the calls. With seed 0 they are then still making sub-teams. */
+TEST(a_failure_ends_every_call_in_the_hierarchy, .hosts = {"0011"}, .on = TCP,
+     .settings = "TUNE=hier", .seeds = 3, .quick = true)
+{
+    bool dies = me.seed == 2;
+    batch_t batch;
+    if (me.seed)
+        OK(model_try(me.world, &(spec_t){TUTTI_ALLTOALLV, TUTTI_INT32, .count = 100}));
+    meet();
+    if (me.rank == me.size - 1) {
+        meet();
+        if (dies)
+            die(SIGKILL);
+        OK(tutti_team_abort(me.world, "on purpose"));
+        return;
+    }
+    post_mixed_calls(&batch, 1);
+    CHECK(tutti_wait_for(batch.requests[1], 0.1) == TUTTI_IN_PROGRESS);
+    meet();
+    tutti_status_t failure = dies ? TUTTI_ERR_PEER_LOST : TUTTI_ERR_ABORTED;
+    FAILS(tutti_wait(batch.requests[1]), failure, dies ? "rank 3" : "on purpose");
+    for (int i = 0; i < MANY; i++) {
+        /* Some calls, such as a broadcast, can end on this rank without the last one. */
+        tutti_status_t status = tutti_wait(batch.requests[i]);
+        CHECK(status == TUTTI_OK || status == failure);
+        (status == TUTTI_OK ? model_check : model_check_guards)(batch.models[i]);
+        OK(tutti_request_free(batch.requests[i]));
+        model_free(batch.models[i]);
+    }
+}
+
+TEST(a_small_call_overtakes_a_large_one_in_the_hierarchy, .hosts = {"0011"}, .on = TCP,
+     .settings = "TUNE=hier")
+{
+    const size_t count = 16 * MIB;
+    int *large = must_malloc(count * sizeof(int));
+    int64_t small = me.rank + 1;
+    tutti_request_t *request;
+    for (size_t i = 0; i < count; i++)
+        large[i] = (int)i;
+    model_sum(me.world);
+    OK(tutti_allreduce(me.world, large, large, count, TUTTI_INT32, TUTTI_SUM,
+                       TUTTI_CALL(.request = &request)));
+    OK(tutti_allreduce(me.world, &small, &small, 1, TUTTI_INT64, TUTTI_SUM, NULL));
+    CHECK(small == 10 && tutti_test(request) == TUTTI_IN_PROGRESS);
+    await(request);
+    SAYS(last_algorithm(me.world), "hier/");
+    for (size_t i = 0; i < count; i++)
+        CHECK(large[i] == me.size * (int)i);
+    free(large);
+}
+
 /* ---- Packages and NUMA nodes ---- */
 
 /* Binds the rank to one core, and shows hwloc a machine of two packages of two nodes in which that
@@ -116,6 +314,15 @@ TEST(packages_and_nodes_are_levels_too, .hosts = {"00000000", "000001"}, .on = T
     }
 }
 
+TEST(many_calls_pass_through_packages_and_nodes_at_once, .ranks = {7}, .joins_itself = true)
+{
+    const int nodes[] = {0, 2, 0, 1, 2, 3, 1};
+    sit_on_node(nodes[me.rank]);
+    OK(join("TUNE=hier\nLOG_LEVEL=debug", &me.world));
+    try_many_in_flight();
+    CHECK(count_levels() == 2);
+}
+
 static const char *needs_numa(void)
 {
     return access("/proc/self/numa_maps", R_OK) == 0 ? NULL : "this kernel has no NUMA";
@@ -132,7 +339,8 @@ TEST(shared_memory_lies_on_the_node_that_reads_it, .ranks = {2}, .joins_itself =
     for (const char *at = read_text("/proc/self/numa_maps");
          (at = strstr(at, " prefer:0 ")) != NULL; at++)
         own_on_node_0++;
-    CHECK(me.rank == 0 ? own_on_node_0 == 0 : own_on_node_0 >= 2); /* the board and the ring */
+    CHECK(me.rank == 0 ? own_on_node_0 == 0
+                       : own_on_node_0 >= 2); /* the control segment and the ring */
 }
 
 /* ---- Networks ---- */

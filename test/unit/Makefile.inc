@@ -22,5 +22,6 @@ include test/unit/core/Makefile.inc
 include test/unit/core/control/Makefile.inc
 include test/unit/memory/Makefile.inc
 include test/unit/plan/Makefile.inc
+include test/unit/team_lib/Makefile.inc
 include test/unit/transport/Makefile.inc
 include test/unit/utils/Makefile.inc
