@@ -29,9 +29,9 @@ static const char *winner(int size, int per_host, const int *gpus, const uint32_
         ranks[rank] = rank;
     }
     tutti_job_t job = {.size = size, .localities = localities};
+    tutti_group_t group = {&job, .size = size, .world_ranks = ranks, .one_host = size == per_host};
     placement_info_t info;
-    assert_true(
-        placement_judge(&(tutti_group_t){&job, 1, 0, size, ranks, size == per_host}, infos, &info));
+    assert_true(placement_judge(&group, infos, &info));
     placement_scores_t scores = placement_scores(&info, size == per_host);
     if (scores.flags > scores.nccl && scores.flags > scores.leader)
         return "flags";
