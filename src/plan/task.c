@@ -6,7 +6,7 @@
 #include "utils/assertion.h"
 
 /* What a task keeps in its `room`. */
-typedef struct {
+typedef struct __attribute__((may_alias)) {
     plan_runner_t runner;
     plan_t *plan;
     cached_plan_t *cached; /* that has the plan; NULL if the plan is a spare one of the job's */

@@ -85,6 +85,8 @@ TEST(the_hierarchy_is_right_on_a_stand_in_device, .hosts = {"0011"}, .on = TCP,
     for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
         if (forced.collectives & TUTTI_BIT(collective))
             try_sizes_and_types(&forced, collective);
+    /* More fragments than the hierarchy has in flight. */
+    try_call(&forced, &(spec_t){TUTTI_ALLREDUCE, TUTTI_FLOAT16, TUTTI_AVG, .count = 3000017});
 }
 
 TEST(calls_on_a_stand_in_device_are_in_flight_together, .ranks = {3}, .hosts = {"0011"},

@@ -122,6 +122,11 @@ static bool gpu_is_able(const forced_t *forced, const spec_t *spec)
     bool widens = collective_traits[spec->collective].reduces &&
                   type_accumulator_size(spec->type, spec->op) != size &&
                   !(spec->op == TUTTI_SUM && size == 2);
+    /* The hierarchy needs the host for an alltoallv's sizes, and to add 128-bit accumulators. */
+    bool needs_host = spec->collective == TUTTI_ALLTOALLV ||
+                      (widens && type_accumulator_size(spec->type, spec->op) > sizeof(double));
+    if (needs_host && strncmp(forced->name, "hier/", 5) == 0)
+        return false;
     return !model_is_empty(spec, me.size) && !(widens && strcmp(forced->name, "cuda/leaders") == 0);
 }
 
