@@ -24,19 +24,23 @@ static size_t result_count(const call_t *call)
     return call->count * (call->collective == TUTTI_ALLGATHER ? (size_t)me.size : 1);
 }
 
-static void post(call_t *call)
+static void post_on(tutti_team_t *team, call_t *call)
 {
     for (size_t i = 0; i < call->count; i++)
         call->src[i] = value_of(call, me.rank, i);
     const tutti_call_t *how = TUTTI_CALL(.request = &call->request, .timeout = 20);
     if (call->collective == TUTTI_ALLGATHER)
-        OK(tutti_allgather(me.world, call->src, call->dst, call->count, TUTTI_INT32, how));
+        OK(tutti_allgather(team, call->src, call->dst, call->count, TUTTI_INT32, how));
     else if (call->collective == TUTTI_ALLREDUCE)
-        OK(tutti_allreduce(me.world, call->src, call->dst, call->count, TUTTI_INT32, TUTTI_SUM,
-                           how));
+        OK(tutti_allreduce(team, call->src, call->dst, call->count, TUTTI_INT32, TUTTI_SUM, how));
     else
-        OK(tutti_reduce(me.world, call->src, call->dst, call->count, TUTTI_INT32, TUTTI_SUM,
+        OK(tutti_reduce(team, call->src, call->dst, call->count, TUTTI_INT32, TUTTI_SUM,
                         me.size - 1, how));
+}
+
+static void post(call_t *call)
+{
+    post_on(me.world, call);
 }
 
 static int32_t expected(const call_t *call, size_t index)
@@ -153,39 +157,58 @@ TEST(ranks_may_start_calls_in_different_orders_wherever_they_stage_them, .ranks 
 
 /* ---- The fallback for team staging ---- */
 
-/* Rank 0 runs reduces ahead of an earlier allreduce, until they fill its team staging. Rank 1 reads
- * them only after that allreduce, which therefore must not wait for the staging. */
+enum { LARGE_RINGS = 4, LARGE_COUNT = 100000 };
+
+/* Each of these calls holds one of the job's large rings until the peer has posted it too. */
+static void post_large_calls(tutti_team_t **teams, call_t *calls)
+{
+    static int32_t buffers[LARGE_RINGS][2][LARGE_COUNT];
+    for (int i = 0; i < LARGE_RINGS; i++) {
+        calls[i] = (call_t){TUTTI_ALLREDUCE, i, LARGE_COUNT, buffers[i][0], .dst = buffers[i][1]};
+        post_on(teams[i], &calls[i]);
+    }
+}
+
+/* Rank 0 runs two reduces ahead of an earlier allreduce. For lack of a large ring, each takes two
+ * areas of the team staging. Rank 1 reads those only after the allreduce, which therefore must not
+ * wait for them. */
 TEST(a_call_does_not_wait_for_staging_that_later_calls_have_filled, .ranks = {2},
      .joins_itself = true, .quick = true)
 {
-    enum { LATER = 6, COUNT = 256 };
-    static int32_t src[LATER * COUNT];
-    static int32_t dst[LATER * COUNT];
-    static int32_t later_src[LATER][COUNT];
-    int32_t first_src;
-    int32_t first_dst;
+    enum { HELD_COUNT = 1000, LATER_COUNT = 15000 };
+    static int32_t later_src[2][LATER_COUNT];
+    static int32_t later_dst[2 * LATER_COUNT];
+    static int32_t held_dst[HELD_COUNT];
+    int32_t first[2];
     OK(join("LOG_LEVEL=debug", &me.world));
-    call_t calls[2 + LATER] = {
-        {TUTTI_ALLREDUCE, 0, 1, me.rank == 0 ? dst : &first_src, .dst = &first_dst},
-        {TUTTI_ALLREDUCE, 1, COUNT_OF(src), src, .dst = dst}};
-    for (size_t i = 0; i < LATER; i++)
-        calls[2 + i] = (call_t){TUTTI_REDUCE, 2 + (int)i, COUNT, later_src[i],
-                                .dst = me.rank == 1 ? src + i * COUNT : NULL};
+    tutti_team_t *teams[LARGE_RINGS];
+    for (int i = 0; i < LARGE_RINGS; i++)
+        OK(tutti_team_split(me.world, 0, 0, &teams[i], NULL));
+    /* On rank 0 the second call overlaps the first. On rank 1 the last two overlap the second. */
+    call_t calls[] = {
+        {TUTTI_ALLREDUCE, 0, 1, me.rank == 0 ? held_dst : &first[0], .dst = &first[1]},
+        {TUTTI_ALLREDUCE, 1, HELD_COUNT, later_dst + LATER_COUNT - HELD_COUNT / 2, .dst = held_dst},
+        {TUTTI_REDUCE, 2, LATER_COUNT, later_src[0], .dst = me.rank ? later_dst : NULL},
+        {TUTTI_REDUCE, 3, LATER_COUNT, later_src[1],
+         .dst = me.rank ? later_dst + LATER_COUNT : NULL}};
+    call_t large_calls[LARGE_RINGS];
     if (me.rank == 1)
         meet();
+    post_large_calls(teams, large_calls);
     for (size_t i = 0; i < COUNT_OF(calls); i++)
         post(&calls[i]);
     if (me.rank == 0) {
-        /* The first two calls occupy two of the four small slots. */
         OK(tutti_wait(calls[2].request));
         OK(tutti_wait(calls[3].request));
-        OK(tutti_wait(calls[6].request));
-        OK(tutti_wait(calls[7].request));
         meet();
     }
     for (size_t i = 0; i < COUNT_OF(calls); i++)
         wait_and_check(&calls[i]);
-    CHECK(leave_and_count_fallbacks() > 0 || me.rank == 1);
+    for (int i = 0; i < LARGE_RINGS; i++) {
+        wait_and_check(&large_calls[i]);
+        OK(tutti_team_destroy(teams[i]));
+    }
+    CHECK(leave_and_count_fallbacks() == 1 || me.rank == 1);
 }
 
 enum { AREAS = 4, SLICED_COUNT = 4000 };
@@ -319,25 +342,37 @@ static void lose_last_rank(void)
 
 TEST(a_thousand_teams_that_lose_a_rank_leave_no_memory_behind, .ranks = {3}, .seeds = ENDINGS)
 {
-    enum { TEAMS = 1000 };
-    tutti_team_t *teams[TEAMS];
+    tutti_team_t *teams[1000];
+    int count = me.seed == DIES_FIRST || me.soak ? (int)COUNT_OF(teams) : 100;
     tutti_team_t *survivors;
     OK(tutti_team_split(me.world, me.rank == me.size - 1, 0, &survivors, NULL));
     make_and_destroy_teams(survivors, 2);
     long before = shared_memory_in_use();
-    for (int i = 0; i < TEAMS; i++)
+    for (int i = 0; i < count; i++)
         OK(tutti_team_split(me.world, 0, 0, &teams[i], NULL));
     bool lost_first = me.seed == DIES_FIRST || me.seed == EXITS_FIRST;
     if (lost_first)
         lose_last_rank();
-    for (int i = 0; i < TEAMS && me.rank < me.size - 1; i++)
+    for (int i = 0; i < count && me.rank < me.size - 1; i++)
         OK(tutti_team_destroy(teams[i]));
     if (!lost_first)
         lose_last_rank();
     meet();
-    make_and_destroy_teams(survivors, TEAMS / 3);
+    make_and_destroy_teams(survivors, count / 3);
     AT_MOST(shared_memory_in_use() - before, 1024);
     OK(tutti_team_destroy(survivors));
+}
+
+TEST(teams_that_cannot_be_made_for_a_lost_rank_leave_no_memory_behind, .ranks = {3})
+{
+    const int ranks[] = {0, 1, 2};
+    lose_last_rank();
+    long before = shared_memory_in_use();
+    for (int i = 0; i < 50; i++) {
+        tutti_team_t *team;
+        CHECK(tutti_team_create(me.world, ranks, me.size, &team, NULL) != TUTTI_OK);
+    }
+    AT_MOST(shared_memory_in_use() - before, 1024);
 }
 
 /* The heap outlives a job, so what one leaves there would add up. */

@@ -1,16 +1,23 @@
 /* The life of a control segment's regions, and the slow paths of its steps.
  *
  * A region is live while its owner has the team, then retired, and freed once every rank of the
- * team has detached from it. A rank detaches from all regions when it closes the team. One that
- * dies or leaves the job never does, so the owner of a retired region detaches it instead. Whoever
- * is first to set a rank's `detached` flag counts `users` down, and that is its last access.
+ * team is detached from it. For that it has a membership word for each rank:
+ *
+ *   invited -> attached    by the rank, when it connects the team
+ *   attached -> detached   by the rank, when it closes the team; or by the owner of a retired
+ *                          region, if the rank has died or left the job
+ *   invited -> detached    by the owner, when it retires the region. No call runs on a team until
+ *                          all ranks have connected it, so this one's creation has failed.
+ *
+ * Each move is a compare-and-swap, and whoever detaches a rank then counts `users` down, as its
+ * last access. The values of `invited` and `attached` come from the team's id, so a rank that comes
+ * too late changes nothing, whatever the memory is used for by then.
  *
  * An owner looks at a few retired regions at a time, in turn, so nothing costs more for there being
  * many. */
 #include "team_lib/shm/segment.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 /* Each team retires one region and looks at twice this many, so the list does not grow. */
 enum { REGIONS_PER_SWEEP = 2 };
@@ -22,7 +29,9 @@ enum { INFO_HAS_REGION, INFO_HEAP, INFO_OFFSET };
 typedef struct retired_region {
     list_t link;
     region_t *region;
-    int fifo_count, size;
+    _Atomic uint64_t *members;
+    uint64_t attached;
+    int size;
     int world_ranks[];
 } retired_region_t;
 
@@ -38,27 +47,47 @@ static bool has_left(const segment_owner_t *owner)
     return owner->services->gone(owner->job, owner->job->rank);
 }
 
-static size_t flags_offset(int fifo_count)
+/* ---- Membership ---- */
+
+enum { DETACHED = 0 };
+
+static uint64_t invited_value(const segment_t *segment)
+{
+    return hash_mix(0, segment->group->id) << 2 | 1;
+}
+
+static uint64_t attached_value(const segment_t *segment)
+{
+    return invited_value(segment) + 1;
+}
+
+static size_t members_offset(int fifo_count)
 {
     return sizeof(region_t) + (size_t)fifo_count * FIFO_CELLS * sizeof(cell_t);
 }
 
-static void detach(region_t *region, int fifo_count, int rank)
+static _Atomic uint64_t *members_of(const segment_t *segment, region_t *region)
 {
-    _Atomic bool *detached = (_Atomic bool *)((char *)region + flags_offset(fifo_count));
-    if (!atomic_exchange(&detached[rank], true))
+    return (_Atomic uint64_t *)((char *)region + members_offset(segment->fifo_count));
+}
+
+static bool is_attached(const segment_t *segment, region_t *region)
+{
+    return region && members_of(segment, region)[segment->rank] == attached_value(segment);
+}
+
+static bool attach(const segment_t *segment, region_t *region)
+{
+    uint64_t expected = invited_value(segment);
+    return atomic_compare_exchange_strong(&members_of(segment, region)[segment->rank], &expected,
+                                          attached_value(segment));
+}
+
+/* Does nothing unless the member is in the state `from`. */
+static void detach(region_t *region, _Atomic uint64_t *member, uint64_t from)
+{
+    if (atomic_compare_exchange_strong(member, &from, DETACHED))
         __atomic_fetch_sub(&region->users, 1, __ATOMIC_RELEASE);
-}
-
-static uint64_t stamp_of(const tutti_group_t *group)
-{
-    return hash_mix(0, group->id) | 1;
-}
-
-/* A peer that wrongly took this rank for gone may have put its region to another use. */
-static bool may_write(const segment_t *segment, const region_t *region)
-{
-    return region && region->stamp == stamp_of(segment->group);
 }
 
 /* ---- Retired regions ---- */
@@ -68,25 +97,19 @@ static bool has_users(const region_t *region)
     return __atomic_load_n(&region->users, __ATOMIC_ACQUIRE) != 0;
 }
 
-static void free_region(const segment_owner_t *owner, region_t *region)
-{
-    region->stamp = 0;
-    memory_of(owner)->release(region, NULL);
-}
-
 /* Frees the region, or else puts it at the end of the list. */
 static void reclaim(segment_owner_t *owner, retired_region_t *retired)
 {
     if (has_users(retired->region) && !has_left(owner))
         for (int rank = 0; rank < retired->size; rank++)
             if (owner->services->gone(owner->job, retired->world_ranks[rank]))
-                detach(retired->region, retired->fifo_count, rank);
+                detach(retired->region, &retired->members[rank], retired->attached);
     if (has_users(retired->region)) {
         list_append(&owner->retired, &retired->link);
         owner->retired_count++;
         return;
     }
-    free_region(owner, retired->region);
+    memory_of(owner)->release(retired->region, NULL);
     free(retired);
 }
 
@@ -151,8 +174,10 @@ static const char *allocate_region(segment_t *segment, size_t bytes)
 static void initialise_region(segment_t *segment)
 {
     region_t *region = segment->own;
-    region->stamp = stamp_of(segment->group);
     region->users = (uint32_t)segment->size;
+    for (int rank = 0; rank < segment->size; rank++)
+        atomic_init(&members_of(segment, region)[rank],
+                    rank == segment->rank ? attached_value(segment) : invited_value(segment));
     for (size_t slot = 0; slot < (size_t)segment->fifo_count; slot++) {
         segment->fifos[slot] =
             (fifo_t){.step = NEAR_WRAP_64, .released_by_all = NEAR_WRAP_64, .slot = slot};
@@ -169,15 +194,16 @@ const char *segment_open(segment_t *segment, segment_owner_t *owner, const tutti
     segment_owner_sweep(owner, REGIONS_PER_SWEEP);
     size_t size = (size_t)group->size;
     *info = (tutti_team_info_t){{[INFO_HAS_REGION] = false}};
-    *segment = (segment_t){.rank = group->rank,
-                           .size = group->size,
-                           .regions = calloc(size, sizeof(region_t *)),
-                           .sleepers = group->job->sleepers,
-                           .staging_offset = round_up(flags_offset(fifo_count) + size, 4 * KIB),
-                           .fifo_count = fifo_count,
-                           .owner = owner,
-                           .group = group,
-                           .retired = malloc(sizeof(retired_region_t) + size * sizeof(int))};
+    *segment = (segment_t){
+        .rank = group->rank,
+        .size = group->size,
+        .regions = calloc(size, sizeof(region_t *)),
+        .sleepers = group->job->sleepers,
+        .staging_offset = round_up(members_offset(fifo_count) + size * sizeof(uint64_t), 4 * KIB),
+        .fifo_count = fifo_count,
+        .owner = owner,
+        .group = group,
+        .retired = malloc(sizeof(retired_region_t) + size * sizeof(int))};
     const char *problem = "out of memory";
     if (segment->regions && segment->retired)
         problem = allocate_region(segment, segment->staging_offset + staging_bytes);
@@ -202,47 +228,43 @@ bool segment_is_complete(const segment_t *segment, const tutti_team_info_t *info
     return true;
 }
 
-/* The loop goes on after a failure: a rank can detach only from the regions that it has mapped. */
-const char *segment_attach(segment_t *segment, const tutti_team_info_t *infos)
+tutti_status_t segment_attach(segment_t *segment, const tutti_team_info_t *infos)
 {
-    const char *last_problem = NULL;
     for (int rank = 0; rank < segment->size; rank++) {
         ASSERT(infos[rank].words[INFO_HAS_REGION]);
+        if (segment->regions[rank])
+            continue;
         tutti_handle_t handle = {.owner = infos[rank].words[INFO_HEAP],
                                  .offset = infos[rank].words[INFO_OFFSET]};
         void *region;
         const char *problem = memory_of(segment->owner)->map(&handle, &region);
         if (problem)
-            last_problem = problem;
-        else
-            segment->regions[rank] = region;
+            return segment->owner->services->fail(segment->group, TUTTI_ERR_NO_MEMORY, "%s",
+                                                  problem);
+        if (!attach(segment, region))
+            return TUTTI_IN_PROGRESS;
+        segment->regions[rank] = region;
     }
-    return last_problem;
+    return TUTTI_OK;
 }
 
-static void retire(segment_t *segment)
-{
-    bool is_member = !has_left(segment->owner);
-    for (int rank = 0; rank < segment->size; rank++)
-        if (rank == segment->rank || (is_member && may_write(segment, segment->regions[rank])))
-            detach(segment->regions[rank], segment->fifo_count, segment->rank);
-    retired_region_t *retired = segment->retired;
-    retired->region = segment->own;
-    retired->fifo_count = segment->fifo_count;
-    retired->size = segment->size;
-    memcpy(retired->world_ranks, segment->group->world_ranks, (size_t)segment->size * sizeof(int));
-    reclaim(segment->owner, retired);
-}
-
-void segment_close(segment_t *segment, bool unused)
+void segment_close(segment_t *segment)
 {
     segment_owner_sweep(segment->owner, REGIONS_PER_SWEEP);
-    if (unused) {
-        free_region(segment->owner, segment->own);
-        free(segment->retired);
-    } else {
-        retire(segment);
+    retired_region_t *retired = segment->retired;
+    retired->region = segment->own;
+    retired->members = members_of(segment, segment->own);
+    retired->attached = attached_value(segment);
+    retired->size = segment->size;
+    bool may_touch_peers = !has_left(segment->owner);
+    for (int rank = 0; rank < segment->size; rank++) {
+        region_t *region = segment->regions[rank];
+        if (region == segment->own || (region && may_touch_peers))
+            detach(region, &members_of(segment, region)[segment->rank], retired->attached);
+        detach(segment->own, &retired->members[rank], invited_value(segment));
+        retired->world_ranks[rank] = segment->group->world_ranks[rank];
     }
+    reclaim(segment->owner, retired);
     free(segment->regions);
 }
 
@@ -256,7 +278,7 @@ static bool read_counters(const segment_t *segment, fifo_t *fifo, uint64_t wante
         uint64_t released = atomic_load_explicit(&segment->regions[rank]->released[fifo->slot],
                                                  memory_order_acquire);
         ASSERT(!step_before(released, fifo->released_by_all) ||
-               !may_write(segment, segment->regions[rank]));
+               !is_attached(segment, segment->regions[rank]));
         if (step_before(released, wanted))
             return false;
         if (step_before(released, least))
@@ -289,7 +311,7 @@ void segment_wake_sleepers(const segment_t *segment)
 void segment_fail(segment_t *segment)
 {
     if ((segment->rank == 0 || !has_left(segment->owner)) &&
-        may_write(segment, segment->regions[0]))
+        is_attached(segment, segment->regions[0]))
         segment->regions[0]->failed = true;
     atomic_thread_fence(memory_order_seq_cst);
 }

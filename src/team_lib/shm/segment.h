@@ -55,9 +55,8 @@ typedef struct {
      * that one cache miss brings a peer all of them. */
     _Alignas(128) _Atomic uint64_t released[TUTTI_MAX_SLOTS];
     _Alignas(128) _Atomic bool failed; /* rank 0's stands for the team */
-    _Atomic uint64_t stamp;            /* identifies the team until the region is freed */
     uint32_t users;                    /* ranks that have not detached */
-    /* The cells are followed by each rank's `detached` flag, and then by the team staging. */
+    /* The cells are followed by each rank's membership word, and then by the team staging. */
     _Alignas(256) cell_t cells[][FIFO_CELLS];
 } region_t;
 
@@ -103,10 +102,10 @@ const char *segment_open(segment_t *segment, segment_owner_t *owner, const tutti
                          int fifo_count, size_t staging_bytes, tutti_team_info_t *info);
 /* Whether every rank has a region. If not, no rank may attach. */
 bool segment_is_complete(const segment_t *segment, const tutti_team_info_t *infos);
-/* Maps the peers' regions. Returns NULL, or what went wrong. */
-const char *segment_attach(segment_t *segment, const tutti_team_info_t *infos);
-/* `unused`: no peer has attached, and none will. */
-void segment_close(segment_t *segment, bool unused);
+/* Maps the peers' regions. If a peer has given up making the team, this is TUTTI_IN_PROGRESS for
+ * good, so that the creation ends with the peer's reason when the core hears of it. */
+tutti_status_t segment_attach(segment_t *segment, const tutti_team_info_t *infos);
+void segment_close(segment_t *segment);
 
 /* ---- Steps ---- */
 

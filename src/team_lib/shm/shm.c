@@ -244,13 +244,13 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
     if (!team->has_segment)
         return TUTTI_OK;
     if (!segment_is_complete(&team->segment, infos)) {
-        segment_close(&team->segment, true);
+        segment_close(&team->segment);
         team->has_segment = false;
         return TUTTI_OK;
     }
-    const char *problem = segment_attach(&team->segment, infos);
-    if (problem)
-        return shm_services->fail(team->segment.group, TUTTI_ERR_NO_MEMORY, "%s", problem);
+    tutti_status_t status = segment_attach(&team->segment, infos);
+    if (status != TUTTI_OK)
+        return status;
     staging_open(&team->staging, &team->segment, &team->job->pool);
     add_candidates(team->segment.group);
     return TUTTI_OK;
@@ -259,10 +259,11 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
 static void team_close(void *state, bool declined)
 {
     shm_team_t *team = state;
+    (void)declined; /* the segment knows who has attached */
     team->job->traffic.cells += team->traffic.cells;
     team->job->traffic.bytes += team->traffic.bytes;
     if (team->has_segment)
-        segment_close(&team->segment, declined);
+        segment_close(&team->segment);
     free_team(team);
 }
 
