@@ -1,3 +1,6 @@
+/* Messages tend to come in the order of their receives, so a search first tries the oldest entry of
+ * all, and only then a table. An entry that is added to an empty list stays the oldest until it is
+ * removed, and so is put in no table. */
 #include "transport/match.h"
 
 #include <stdlib.h>
@@ -156,13 +159,16 @@ ALWAYS_INLINE void dequeue(match_table_t *table, match_entry_t *entry, match_sco
 
 bool match_add_receive(matcher_t *matcher, match_entry_t *receive, const match_key_t *key)
 {
-    if (!make_room(&matcher->posted, MATCH_SOURCE))
-        return false;
     receive->key = *key;
+    receive->is_queued = !list_empty(&matcher->receives);
+    if (receive->is_queued) {
+        if (!make_room(&matcher->posted, MATCH_SOURCE))
+            return false;
+        enqueue(&matcher->posted, receive, MATCH_SOURCE);
+    }
     receive->sequence = matcher->next_sequence++;
     matcher->wildcard_count += key->source == TUTTI_ANY_RANK;
     list_append(&matcher->receives, &receive->by_age);
-    enqueue(&matcher->posted, receive, MATCH_SOURCE);
     return true;
 }
 
@@ -170,10 +176,10 @@ void match_remove_receive(matcher_t *matcher, match_entry_t *receive)
 {
     matcher->wildcard_count -= receive->key.source == TUTTI_ANY_RANK;
     list_remove(&receive->by_age);
-    dequeue(&matcher->posted, receive, MATCH_SOURCE);
+    if (receive->is_queued)
+        dequeue(&matcher->posted, receive, MATCH_SOURCE);
 }
 
-/* Messages tend to come in the order of their receives, and then need no search. */
 match_entry_t *match_find_receive(const matcher_t *matcher, const match_key_t *key)
 {
     ASSERT(key->source != TUTTI_ANY_RANK);
@@ -197,20 +203,25 @@ match_entry_t *match_find_receive(const matcher_t *matcher, const match_key_t *k
 bool match_add_message(matcher_t *matcher, match_entry_t *message, const match_key_t *key)
 {
     ASSERT(key->source != TUTTI_ANY_RANK);
-    for (match_scope_t scope = 0; scope < MATCH_SCOPES; scope++)
-        if (!make_room(&matcher->unexpected[scope], scope))
-            return false;
     message->key = *key;
+    message->is_queued = !list_empty(&matcher->messages);
+    if (message->is_queued) {
+        for (match_scope_t scope = 0; scope < MATCH_SCOPES; scope++)
+            if (!make_room(&matcher->unexpected[scope], scope))
+                return false;
+        enqueue(&matcher->unexpected[MATCH_SOURCE], message, MATCH_SOURCE);
+        enqueue(&matcher->unexpected[MATCH_TAG], message, MATCH_TAG);
+        enqueue(&matcher->unexpected[MATCH_TEAM], message, MATCH_TEAM);
+    }
     list_append(&matcher->messages, &message->by_age);
-    enqueue(&matcher->unexpected[MATCH_SOURCE], message, MATCH_SOURCE);
-    enqueue(&matcher->unexpected[MATCH_TAG], message, MATCH_TAG);
-    enqueue(&matcher->unexpected[MATCH_TEAM], message, MATCH_TEAM);
     return true;
 }
 
 void match_remove_message(matcher_t *matcher, match_entry_t *message)
 {
     list_remove(&message->by_age);
+    if (!message->is_queued)
+        return;
     for (match_scope_t scope = 0; scope < MATCH_SCOPES; scope++)
         dequeue(&matcher->unexpected[scope], message, scope);
 }
@@ -229,6 +240,11 @@ match_entry_t *match_find_message(const matcher_t *matcher, const match_key_t *k
 
 match_entry_t *match_find_of_team(const matcher_t *matcher, uint64_t team_id)
 {
+    if (list_empty(&matcher->messages))
+        return NULL;
+    match_entry_t *oldest = LIST_FIRST(&matcher->messages, match_entry_t, by_age);
+    if (oldest->key.team_id == team_id)
+        return oldest;
     match_key_t key = {.team_id = team_id};
     return find_oldest(&matcher->unexpected[MATCH_TEAM], &key, MATCH_TEAM);
 }

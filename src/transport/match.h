@@ -21,8 +21,10 @@ typedef struct {
     match_key_t key;
     uint64_t sequence; /* lower is older */
     list_t by_age;
-    /* For each scope, the entry is in the queue of those that share its key: a ring, whose oldest
-     * entry has a slot in that scope's table. A receive uses only the first scope. */
+    /* If `is_queued`, then for each scope the entry is in the queue of those that share its key: a
+     * ring, whose oldest entry has a slot in that scope's table. A receive uses only the first
+     * scope. */
+    bool is_queued;
     uint32_t slots[MATCH_SCOPES];
     list_t queues[MATCH_SCOPES];
 } match_entry_t;

@@ -53,7 +53,8 @@ UNIT(match_finds_the_oldest_entry_whatever_was_added_and_removed)
         assert_ptr_equal(match_find_of_team(&matcher, named.team_id),
                          oldest_match(MESSAGE, &wildcard, true));
 
-        item_t *item = &items[(random >> 24) % ENTRIES];
+        /* The test starts with few entries, so that the matcher is often empty. */
+        item_t *item = &items[(random >> 24) % (round < ROUNDS / 4 ? 6 : ENTRIES)];
         if (item->kind == RECEIVE) {
             match_remove_receive(&matcher, &item->entry);
             item->kind = UNUSED;
