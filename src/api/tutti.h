@@ -109,7 +109,7 @@ typedef struct tutti_call {
     const char *label; /* names the call in errors */
     /* Return at once, and call this when the call has ended: once for each start that was
      * accepted, from a later Tutti call or the progress thread. No lock is held, so it may free the
-     * request or post more calls. */
+     * request or post more calls, whose own callbacks run after it has returned. */
     void (*on_done)(tutti_status_t status, void *arg);
     void *on_done_arg;
     /* A blocking call runs this about ten times a second for as long as it waits, with no lock
@@ -186,7 +186,8 @@ tutti_status_t tutti_team_shrink(tutti_team_t *old, const int *exclude, int coun
 tutti_status_t tutti_team_abort(tutti_team_t *team, const char *reason);
 
 /* A local call; teams may go in any order. Calls still in flight are aborted. For a job's last
- * team it can wait, at most for the timeout, until what this rank sent has arrived. */
+ * team it can wait, at most for the timeout, until what this rank sent has arrived. A call that
+ * another thread makes on the team at the same time returns TUTTI_ERR_ABORTED. */
 tutti_status_t tutti_team_destroy(tutti_team_t *team);
 
 /* Sets "NAME", "DESCRIPTION", "TIMEOUT" or "CUDA_STREAM_PRIORITY" on this rank. Teams made from
@@ -211,6 +212,10 @@ const char *tutti_team_error(const tutti_team_t *team); /* "" until the team fai
  *   - src == dst, where the two are of one size (for alltoallv, of one layout);
  *   - the smaller buffer is this rank's block of the larger;
  *   - src == dst for reduce_scatter(v), whose result then starts at the front.
+ *
+ * Several of a team's collectives may be in flight, and end in any order. A call waits for an
+ * earlier one of its team that writes what it uses or reads what it writes, so calls may be
+ * chained. A barrier waits for all earlier ones, and later ones wait for it.
  *
  * `how`, what it points to for input, and the arrays are copied before the call returns. */
 
@@ -256,7 +261,7 @@ tutti_status_t tutti_scatterv(tutti_team_t *team, const void *src, const size_t 
                               const size_t *offsets, void *dst, size_t count, tutti_type_t type,
                               int root, const tutti_call_t *how);
 
-/* Tags run from 0 to 2^24 - 1. One sender's messages with one tag keep their order, and a receive
+/* Tags run from 0 to 2^31 - 1. One sender's messages with one tag keep their order, and a receive
  * must be for exactly the bytes sent. A send can block until its receive is posted. The wildcard
  * is far from -1, so that `rank - 1` on rank 0 is an error. */
 enum { TUTTI_ANY_RANK = -0x7fffffff };
@@ -271,8 +276,8 @@ tutti_status_t tutti_recv(tutti_team_t *team, void *dst, size_t count, tutti_typ
  * with an error too, its host buffers belong to the caller again. */
 
 /* Posts persistent requests in the order given, all or none, and returns at once. Of `how` it uses
- * the timeout, the stream and TUTTI_ENQUEUE. A batch of sends and receives cannot deadlock, on a
- * stream either. */
+ * the timeout, the stream and TUTTI_ENQUEUE; what it leaves at zero stays as each was prepared. A
+ * batch of sends and receives cannot deadlock, on a stream either. */
 tutti_status_t tutti_start(tutti_request_t *const *requests, size_t count, const tutti_call_t *how);
 tutti_status_t tutti_test(tutti_request_t *request);
 tutti_status_t tutti_wait(tutti_request_t *request);
@@ -291,6 +296,8 @@ void tutti_progress(tutti_team_t *team);
  * TUTTI_MEMORY_DETECT means host memory; CUDA memory is on the current device. */
 
 tutti_status_t tutti_alloc(tutti_team_t *team, size_t bytes, tutti_memory_t memory, void **buffer);
+/* Host memory that calls in flight use is released when they have ended. CUDA memory that they use
+ * is refused, unless they are all on streams. */
 tutti_status_t tutti_free(void *buffer);
 
 /* ---- Information ---- */

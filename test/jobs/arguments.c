@@ -64,8 +64,7 @@ static void give_bad_ranks(tutti_team_t *team)
           "peer");
     FAILS(tutti_recv(team, in, 1, TUTTI_INT32, -1, 0, NULL), TUTTI_ERR_ARGUMENT, "peer -1");
     FAILS(tutti_send(team, in, 1, TUTTI_INT32, 1, -1, NULL), TUTTI_ERR_ARGUMENT, "tag -1");
-    FAILS(tutti_recv(team, in, 1, TUTTI_INT32, 1, 1 << 24, NULL), TUTTI_ERR_ARGUMENT,
-          "tag 16777216");
+    FAILS(tutti_recv(team, in, 1, TUTTI_INT32, 1, -7, NULL), TUTTI_ERR_ARGUMENT, "tag -7");
     FAILS(tutti_team_create(team, (int[]){0, 0}, 2, &made, NULL), TUTTI_ERR_ARGUMENT,
           "rank 0 twice");
     FAILS(tutti_team_create(team, (int[]){0, 2}, 2, &made, NULL), TUTTI_ERR_ARGUMENT,

@@ -208,7 +208,7 @@ TEST(messages_of_any_size_reach_others_and_oneself, .ranks = {1, 3},
 TEST(messages_match_by_tag_and_keep_their_order, .ranks = {2}, .on = SHM | UCX | TCP, .quick = true)
 {
     enum { MESSAGES = 300, LONG = 70000 };
-    const int tags[] = {0, 5, (1 << 24) - 1};
+    const int tags[] = {(1 << 24) - 1, 5, INT32_MAX}; /* two differ only in high bits */
     int *values = must_malloc((MESSAGES + LONG) * sizeof(int));
     tutti_request_t *sends[MESSAGES];
     for (int i = 0; me.rank == 0 && i < MESSAGES; i++) {

@@ -280,7 +280,7 @@ def test_bad_arguments_are_named_and_leave_the_group_usable(me):
         (RuntimeError, "[Ss]plit", lambda: dist.all_to_all_single(one, one * 1, [1, 5], [1, 1])),
         (dist.DistBackendError, "band", lambda: dist.all_reduce(one, ReduceOp.BAND)),
         (dist.DistBackendError, "e8m0", lambda: dist.all_reduce(one.to(torch.float8_e8m0fnu))),
-        (dist.DistBackendError, "tag", lambda: dist.send(one, 1 - me.rank, tag=1 << 24)),
+        (dist.DistBackendError, "tag", lambda: dist.send(one, 1 - me.rank, tag=-1)),
     ):
         with pytest.raises(error, match=words):
             call()
