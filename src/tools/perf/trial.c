@@ -156,8 +156,10 @@ static void set_up(run_t *run, size_t bytes)
 static void tear_down(run_t *run)
 {
     for (int i = 0; i < 2; i++)
-        if (run->trial->shared || run->host_copy)
+        if (run->trial->shared)
             must(tutti_free(run->blocks[i]));
+        else if (run->trial->memory == TUTTI_MEMORY_CUDA)
+            tutti_inspect_memory(TUTTI_MEMORY_CUDA)->release(run->blocks[i], NULL);
         else
             free(run->blocks[i]);
     free(run->counts);
