@@ -12,7 +12,7 @@ typedef struct {
     uint64_t data[];
 } packet_t;
 
-fake_t fake;
+net_t net;
 
 static packet_t *reserved;
 static tutti_locality_t *localities;
@@ -27,7 +27,7 @@ static void *reserve(void *self, int peer, size_t bytes)
     assert_in_range(bytes, P2P_HEADER_BYTES, P2P_HEADER_BYTES + FAKE_PAYLOAD);
     assert_int_not_equal(peer, rank->job.rank);
     const fake_link_t *link = &rank->to[peer];
-    if ((fake.holds_packets ? link->in_flight : link->count) >= link->capacity)
+    if ((net.holds_packets ? link->in_flight : link->count) >= link->capacity)
         return NULL;
     reserved = malloc(sizeof(*reserved) + bytes);
     return reserved->data;
@@ -43,12 +43,12 @@ static void commit(void *self, int peer, size_t bytes)
     fake_link_t *link = &((fake_rank_t *)self)->to[peer];
     packet_header_t header;
     memcpy(&header, reserved->data, sizeof(header));
-    text_append(fake.trace, sizeof(fake.trace), "%s%s", *fake.trace ? " " : "", kinds[header.kind]);
+    text_append(net.trace, sizeof(net.trace), "%s%s", *net.trace ? " " : "", kinds[header.kind]);
     reserved->bytes = bytes;
     list_append(&link->packets, &reserved->link);
     reserved = NULL;
     link->count++;
-    link->in_flight += fake.holds_packets;
+    link->in_flight += net.holds_packets;
 }
 
 static unsigned in_flight(void *self, int peer)
@@ -61,22 +61,22 @@ static unsigned in_flight(void *self, int peer)
 static uint32_t *withdrawals(void *self, int rank)
 {
     (void)self;
-    return &fake.ranks[rank].withdrawals;
+    return &net.ranks[rank].withdrawals;
 }
 
 static bool share(const void *address, size_t bytes, tutti_handle_t *handle)
 {
     (void)bytes;
     *handle = (tutti_handle_t){.owner = 1, .offset = (uintptr_t)address};
-    return fake.shares_memory;
+    return net.shares_memory;
 }
 
 static const char *map(const tutti_handle_t *handle, void **address)
 {
-    if (fake.on_map)
-        fake.on_map();
+    if (net.on_map)
+        net.on_map();
     memcpy(address, &handle->offset, sizeof(*address));
-    return fake.cannot_map ? "no address space" : NULL;
+    return net.cannot_map ? "no address space" : NULL;
 }
 
 /* ---- The job ---- */
@@ -89,16 +89,16 @@ static void resize(int size)
     free(localities);
     localities = moved;
     for (int rank = 0; rank < FAKE_RANKS; rank++)
-        fake.ranks[rank].job = (tutti_job_t){.rank = rank, .size = size, .localities = moved};
+        net.ranks[rank].job = (tutti_job_t){.rank = rank, .size = size, .localities = moved};
 }
 
-void fake_open(int size)
+void net_open(int size)
 {
     static const tutti_memory_ops_t memory = {.share = share, .map = map};
-    fake_close();
-    list_init(&fake.messages);
+    net_close();
+    list_init(&net.messages);
     resize(size);
-    for (fake_rank_t *rank = fake.ranks; rank < fake.ranks + FAKE_RANKS; rank++) {
+    for (fake_rank_t *rank = net.ranks; rank < net.ranks + FAKE_RANKS; rank++) {
         rank->far = (channel_t){rank, FAKE_PAYLOAD, reserve, commit, .in_flight = in_flight};
         rank->near = rank->far;
         rank->near.memory = &memory;
@@ -112,28 +112,28 @@ void fake_open(int size)
     }
 }
 
-void fake_grow(void)
+void net_grow(void)
 {
     resize(FAKE_RANKS);
 }
 
-void fake_close(void)
+void net_close(void)
 {
     if (!localities)
         return;
-    for (fake_rank_t *rank = fake.ranks; rank < fake.ranks + FAKE_RANKS; rank++) {
+    for (fake_rank_t *rank = net.ranks; rank < net.ranks + FAKE_RANKS; rank++) {
         p2p_destroy(rank->p2p);
         for (fake_link_t *link = rank->to; link < rank->to + FAKE_RANKS; link++)
             LIST_FOR_EACH (packet, &link->packets, packet_t, link)
                 free(packet);
     }
-    LIST_FOR_EACH (message, &fake.messages, fake_message_t, link) {
+    LIST_FOR_EACH (message, &net.messages, fake_message_t, link) {
         free(message->data);
         free(message);
     }
     free(localities);
     localities = NULL;
-    fake = (fake_t){0};
+    net = (net_t){0};
 }
 
 /* ---- Messages ---- */
@@ -145,7 +145,7 @@ static void wake(tutti_waker_t *waker)
     message->status_when_woken = message->transfer.status;
 }
 
-fake_message_t *fake_message(int rank, int peer, uint64_t tag, size_t bytes)
+fake_message_t *net_message(int rank, int peer, uint64_t tag, size_t bytes)
 {
     fake_message_t *message = malloc(sizeof(*message));
     unsigned char *data = calloc(bytes + 1, 1);
@@ -162,7 +162,7 @@ fake_message_t *fake_message(int rank, int peer, uint64_t tag, size_t bytes)
                                 .waker = {wake},
                                 .rank = rank,
                                 .data = data};
-    list_append(&fake.messages, &message->link);
+    list_append(&net.messages, &message->link);
     return message;
 }
 
@@ -174,10 +174,10 @@ static unsigned char pattern(size_t at, unsigned seed)
 
 static const tutti_transport_t *transport_of(const fake_message_t *message)
 {
-    return &fake.ranks[message->rank].transport;
+    return &net.ranks[message->rank].transport;
 }
 
-fake_message_t *fake_send(fake_message_t *message, unsigned seed)
+fake_message_t *net_send(fake_message_t *message, unsigned seed)
 {
     for (size_t at = 0; at < message->transfer.bytes; at++)
         message->data[at] = pattern(at, seed);
@@ -185,23 +185,23 @@ fake_message_t *fake_send(fake_message_t *message, unsigned seed)
     return message;
 }
 
-fake_message_t *fake_receive(fake_message_t *message)
+fake_message_t *net_receive(fake_message_t *message)
 {
     transport_of(message)->receive(transport_of(message)->self, &message->transfer);
     return message;
 }
 
-void fake_cancel(fake_message_t *message)
+void net_cancel(fake_message_t *message)
 {
     transport_of(message)->cancel(transport_of(message)->self, &message->transfer);
 }
 
-void fake_resume(fake_message_t *message)
+void net_resume(fake_message_t *message)
 {
     transport_of(message)->resume(transport_of(message)->self, &message->transfer);
 }
 
-size_t fake_bytes_of(const fake_message_t *message, unsigned seed)
+size_t net_bytes_of(const fake_message_t *message, unsigned seed)
 {
     size_t at = 0;
     while (at < message->transfer.bytes && message->data[at] == pattern(at, seed))
@@ -211,41 +211,41 @@ size_t fake_bytes_of(const fake_message_t *message, unsigned seed)
 
 /* ---- Stepping ---- */
 
-bool fake_progress(int rank)
+bool net_progress(int rank)
 {
-    return p2p_progress(fake.ranks[rank].p2p);
+    return p2p_progress(net.ranks[rank].p2p);
 }
 
-bool fake_deliver(int from, int to)
+bool net_deliver(int from, int to)
 {
-    fake_link_t *link = &fake.ranks[from].to[to];
+    fake_link_t *link = &net.ranks[from].to[to];
     if (link->count == 0)
         return false;
     packet_t *packet = LIST_FIRST(&link->packets, packet_t, link);
     list_remove(&packet->link);
     link->count--;
-    size_t calls = fake.ranks[to].channel_calls;
-    assert_true(p2p_deliver(fake.ranks[to].p2p, from, packet->data, packet->bytes));
-    assert_int_equal(fake.ranks[to].channel_calls, calls); /* it may run in a network's callback */
+    size_t calls = net.ranks[to].channel_calls;
+    assert_true(p2p_deliver(net.ranks[to].p2p, from, packet->data, packet->bytes));
+    assert_int_equal(net.ranks[to].channel_calls, calls); /* it may run in a network's callback */
     free(packet);
     return true;
 }
 
-void fake_let_leave(int from, int to)
+void net_let_leave(int from, int to)
 {
-    assert_true(fake.ranks[from].to[to].in_flight > 0);
-    fake.ranks[from].to[to].in_flight--;
-    p2p_packet_left(fake.ranks[from].p2p, to);
+    assert_true(net.ranks[from].to[to].in_flight > 0);
+    net.ranks[from].to[to].in_flight--;
+    p2p_packet_left(net.ranks[from].p2p, to);
 }
 
-void fake_run(void)
+void net_run(void)
 {
     for (bool progressed = true; progressed;) {
         progressed = false;
         for (int rank = 0; rank < FAKE_RANKS; rank++) {
             for (int from = 0; from < FAKE_RANKS; from++)
-                progressed |= fake_deliver(from, rank);
-            progressed |= fake_progress(rank);
+                progressed |= net_deliver(from, rank);
+            progressed |= net_progress(rank);
         }
     }
 }

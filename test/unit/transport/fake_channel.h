@@ -42,35 +42,35 @@ typedef struct {
     fake_rank_t ranks[FAKE_RANKS];
     bool shares_memory; /* every buffer can be read in place */
     bool cannot_map;
-    bool holds_packets;   /* a packet is in flight until fake_let_leave */
+    bool holds_packets;   /* a packet is in flight until net_let_leave */
     void (*on_map)(void); /* runs in the middle of each read in place */
     char trace[256];      /* the kinds of the packets sent, as far as they fit */
     list_t messages;
-} fake_t;
+} net_t;
 
-extern fake_t fake;
+extern net_t net;
 
 /* A job of `size` ranks, of which the first three share a host. Ends the one before. */
-void fake_open(int size);
-void fake_close(void);
+void net_open(int size);
+void net_close(void);
 /* Brings the job to FAKE_RANKS ranks, and moves its localities. */
-void fake_grow(void);
+void net_grow(void);
 
-/* A message of `rank` that is not posted yet, and whose bytes are 0. It lasts until fake_close. */
-fake_message_t *fake_message(int rank, int peer, uint64_t tag, size_t bytes);
+/* A message of `rank` that is not posted yet, and whose bytes are 0. It lasts until net_close. */
+fake_message_t *net_message(int rank, int peer, uint64_t tag, size_t bytes);
 /* Fills the buffer with a pattern that depends on `seed`, and sends it. */
-fake_message_t *fake_send(fake_message_t *message, unsigned seed);
-fake_message_t *fake_receive(fake_message_t *message);
-void fake_cancel(fake_message_t *message);
-void fake_resume(fake_message_t *message);
+fake_message_t *net_send(fake_message_t *message, unsigned seed);
+fake_message_t *net_receive(fake_message_t *message);
+void net_cancel(fake_message_t *message);
+void net_resume(fake_message_t *message);
 /* How many bytes at the buffer's start are those of that pattern. */
-size_t fake_bytes_of(const fake_message_t *message, unsigned seed);
+size_t net_bytes_of(const fake_message_t *message, unsigned seed);
 
-bool fake_progress(int rank);
+bool net_progress(int rank);
 /* Delivers the oldest packet of a link. False if there is none. */
-bool fake_deliver(int from, int to);
-void fake_let_leave(int from, int to);
+bool net_deliver(int from, int to);
+void net_let_leave(int from, int to);
 /* Delivers and progresses until nothing happens any more. */
-void fake_run(void);
+void net_run(void);
 
 #endif
