@@ -7,7 +7,7 @@
 
 extern const tutti_team_lib_t tutti_team_lib; /* the stand-in device */
 
-fake_team_t fake;
+fake_team_t fake_team;
 
 static size_t work_in_this_call;
 static tutti_memory_ops_t device_memory;
@@ -17,10 +17,11 @@ static tutti_executor_ops_t device_executor;
 
 static void add_transfer(const fake_rank_t *rank, tutti_transfer_t *transfer, bool is_send)
 {
-    assert_true(fake.transfer_count < FAKE_TRANSFERS);
+    assert_true(fake_team.transfer_count < FAKE_TRANSFERS);
     transfer->status = TUTTI_IN_PROGRESS;
-    fake.transfers[fake.transfer_count++] = (fake_transfer_t){transfer, rank->group.rank, is_send};
-    fake.largest_message = max_size(fake.largest_message, transfer->bytes);
+    fake_team.transfers[fake_team.transfer_count++] =
+        (fake_transfer_t){transfer, rank->group.rank, is_send};
+    fake_team.largest_message = max_size(fake_team.largest_message, transfer->bytes);
 }
 
 static void send_transfer(void *rank, tutti_transfer_t *transfer)
@@ -37,10 +38,10 @@ static void remove_transfer(void *rank, tutti_transfer_t *transfer)
 {
     (void)rank;
     int kept = 0;
-    for (int i = 0; i < fake.transfer_count; i++)
-        if (fake.transfers[i].transfer != transfer)
-            fake.transfers[kept++] = fake.transfers[i];
-    fake.transfer_count = kept;
+    for (int i = 0; i < fake_team.transfer_count; i++)
+        if (fake_team.transfers[i].transfer != transfer)
+            fake_team.transfers[kept++] = fake_team.transfers[i];
+    fake_team.transfer_count = kept;
 }
 
 static void end_transfer(tutti_transfer_t *transfer, tutti_status_t status)
@@ -68,8 +69,8 @@ static void copy_pieces(const tutti_transfer_t *to, const tutti_transfer_t *from
 
 static tutti_transfer_t *find_send(const fake_transfer_t *receive)
 {
-    for (int i = 0; i < fake.transfer_count; i++) {
-        const fake_transfer_t *send = &fake.transfers[i];
+    for (int i = 0; i < fake_team.transfer_count; i++) {
+        const fake_transfer_t *send = &fake_team.transfers[i];
         if (send->is_send && send->rank == receive->transfer->peer &&
             send->transfer->peer == receive->rank && send->transfer->tag == receive->transfer->tag)
             return send->transfer;
@@ -79,11 +80,12 @@ static tutti_transfer_t *find_send(const fake_transfer_t *receive)
 
 static bool deliver_one(void)
 {
-    for (int i = 0; i < fake.transfer_count; i++) {
-        tutti_transfer_t *send = fake.transfers[i].is_send ? NULL : find_send(&fake.transfers[i]);
+    for (int i = 0; i < fake_team.transfer_count; i++) {
+        tutti_transfer_t *send =
+            fake_team.transfers[i].is_send ? NULL : find_send(&fake_team.transfers[i]);
         if (!send)
             continue;
-        tutti_transfer_t *receive = fake.transfers[i].transfer;
+        tutti_transfer_t *receive = fake_team.transfers[i].transfer;
         bool fits = send->bytes == receive->bytes;
         if (fits)
             copy_pieces(receive, send);
@@ -95,7 +97,7 @@ static bool deliver_one(void)
     return false;
 }
 
-bool fake_deliver(void)
+bool fake_team_deliver(void)
 {
     bool delivered = false;
     while (deliver_one())
@@ -123,19 +125,19 @@ static const char *reduce_now(const tutti_local_reduce_t *reduce, void *stream)
 
 static const char *allocate_on_device(size_t bytes, void **buffer)
 {
-    fake.device_allocations++;
+    fake_team.device_allocations++;
     return tutti_team_lib.cuda_memory->allocate(bytes, buffer);
 }
 
 static bool release_on_device(void *buffer, const uint32_t *users)
 {
-    fake.device_releases++;
+    fake_team.device_releases++;
     return tutti_team_lib.cuda_memory->release(buffer, users);
 }
 
 static const char *copy_on_device(void *to, const void *from, size_t bytes, void *stream)
 {
-    if (fake.device_work_until_error > 0 && --fake.device_work_until_error == 0)
+    if (fake_team.device_work_until_error > 0 && --fake_team.device_work_until_error == 0)
         return "the device broke";
     return tutti_team_lib.cuda_executor->copy(to, from, bytes, stream);
 }
@@ -143,7 +145,7 @@ static const char *copy_on_device(void *to, const void *from, size_t bytes, void
 static const char *query_device(void *event, bool *reached)
 {
     *reached = false;
-    return fake.device_is_stalled ? NULL : tutti_team_lib.cuda_executor->query(event, reached);
+    return fake_team.device_is_stalled ? NULL : tutti_team_lib.cuda_executor->query(event, reached);
 }
 
 static const tutti_memory_ops_t *memory_of(tutti_memory_t kind)
@@ -170,7 +172,7 @@ static void copy_and_wait(void *to, const void *from, size_t bytes)
     executor->destroy_event(event);
 }
 
-char *fake_buffer(tutti_memory_t memory, const void *contents, size_t bytes)
+char *fake_team_buffer(tutti_memory_t memory, const void *contents, size_t bytes)
 {
     if (memory == TUTTI_MEMORY_HOST) {
         char *buffer = malloc(max_size(bytes, 1));
@@ -183,7 +185,7 @@ char *fake_buffer(tutti_memory_t memory, const void *contents, size_t bytes)
     return buffer;
 }
 
-void fake_free_buffer(tutti_memory_t memory, char *buffer, void *contents, size_t bytes)
+void fake_team_free_buffer(tutti_memory_t memory, char *buffer, void *contents, size_t bytes)
 {
     if (memory == TUTTI_MEMORY_HOST) {
         if (contents)
@@ -205,21 +207,21 @@ static tutti_status_t fail_team(const tutti_group_t *group, tutti_status_t statu
     (void)group;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(fake.error, sizeof(fake.error), format, arguments);
+    vsnprintf(fake_team.error, sizeof(fake_team.error), format, arguments);
     va_end(arguments);
-    fake.failures++;
+    fake_team.failures++;
     return status;
 }
 
 static tutti_status_t transfer_failed(tutti_task_t *task, const tutti_transfer_t *transfer)
 {
     (void)task;
-    fake.failures++;
-    fake.failed_transfer = *transfer;
-    return fake.awaits_word_of_failures ? TUTTI_IN_PROGRESS : transfer->status;
+    fake_team.failures++;
+    fake_team.failed_transfer = *transfer;
+    return fake_team.awaits_word_of_failures ? TUTTI_IN_PROGRESS : transfer->status;
 }
 
-void fake_open(void)
+void fake_team_open(void)
 {
     static const int world_ranks[FAKE_RANKS] = {0, 1, 2};
     static const tutti_services_t services = {.memory = memory_of,
@@ -232,9 +234,9 @@ void fake_open(void)
     device_executor = *tutti_team_lib.cuda_executor;
     device_executor.copy = copy_on_device;
     device_executor.query = query_device;
-    memset(&fake, 0, sizeof(fake));
+    memset(&fake_team, 0, sizeof(fake_team));
     for (int index = 0; index < FAKE_RANKS; index++) {
-        fake_rank_t *rank = &fake.ranks[index];
+        fake_rank_t *rank = &fake_team.ranks[index];
         rank->job.services = &services;
         rank->team.job = &rank->job;
         rank->group =
@@ -247,14 +249,14 @@ void fake_open(void)
     }
 }
 
-void fake_close(void)
+void fake_team_close(void)
 {
     for (int index = 0; index < FAKE_RANKS; index++) {
-        plan_team_free(&fake.ranks[index].team);
-        plan_job_free(&fake.ranks[index].job);
+        plan_team_free(&fake_team.ranks[index].team);
+        plan_job_free(&fake_team.ranks[index].job);
     }
-    assert_int_equal(fake.transfer_count, 0);
-    assert_int_equal(fake.device_releases, fake.device_allocations);
+    assert_int_equal(fake_team.transfer_count, 0);
+    assert_int_equal(fake_team.device_releases, fake_team.device_allocations);
 }
 
 static void wake(tutti_waker_t *waker)
@@ -262,9 +264,9 @@ static void wake(tutti_waker_t *waker)
     CONTAINER_OF(waker, fake_call_t, task.waker)->woken = true;
 }
 
-void fake_init(fake_call_t *call, int rank, const char *algorithm, uint64_t sequence)
+void fake_team_init(fake_call_t *call, int rank, const char *algorithm, uint64_t sequence)
 {
-    fake_rank_t *owner = &fake.ranks[rank];
+    fake_rank_t *owner = &fake_team.ranks[rank];
     call->task =
         (tutti_task_t){.args = &call->args,
                        .group = &owner->group,
@@ -281,7 +283,7 @@ void fake_init(fake_call_t *call, int rank, const char *algorithm, uint64_t sequ
     assert_int_equal(plan_task_ops.init(&call->task), TUTTI_OK);
 }
 
-bool fake_step(fake_call_t *call)
+bool fake_team_step(fake_call_t *call)
 {
     tutti_task_t *task = &call->task;
     if (call->status != TUTTI_IN_PROGRESS || (task->sleeps && !call->woken))
@@ -290,27 +292,27 @@ bool fake_step(fake_call_t *call)
     work_in_this_call = 0;
     call->status = call->posted ? plan_task_ops.progress(task) : plan_task_ops.post(task);
     call->posted = true;
-    fake.most_work_in_a_call = max_size(fake.most_work_in_a_call, work_in_this_call);
+    fake_team.most_work_in_a_call = max_size(fake_team.most_work_in_a_call, work_in_this_call);
     return true;
 }
 
-void fake_run(fake_call_t *calls, size_t count)
+void fake_team_run(fake_call_t *calls, size_t count)
 {
     for (bool active = true; active;) {
-        active = fake_deliver();
+        active = fake_team_deliver();
         for (size_t i = 0; i < count; i++) {
-            if (!fake_step(&calls[i]))
+            if (!fake_team_step(&calls[i]))
                 continue;
             active = true;
             /* On the host, only a transfer can keep a task from getting further. */
             const tutti_task_t *task = &calls[i].task;
-            if (calls[i].args.memory == TUTTI_MEMORY_HOST && fake.failures == 0)
+            if (calls[i].args.memory == TUTTI_MEMORY_HOST && fake_team.failures == 0)
                 assert_true(task->progressed || task->sleeps);
         }
     }
 }
 
-void fake_finish(fake_call_t *calls, size_t count)
+void fake_team_finish(fake_call_t *calls, size_t count)
 {
     for (size_t i = 0; i < count; i++) {
         if (calls[i].status != TUTTI_OK)

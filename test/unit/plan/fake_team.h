@@ -46,26 +46,26 @@ typedef struct {
     tutti_transfer_t failed_transfer;
 } fake_team_t;
 
-extern fake_team_t fake;
+extern fake_team_t fake_team;
 
-void fake_open(void);
+void fake_team_open(void);
 /* Checks that no transfer and no memory of the device is left. */
-void fake_close(void);
+void fake_team_close(void);
 
 /* Initialises the call's task, for call->args. */
-void fake_init(fake_call_t *call, int rank, const char *algorithm, uint64_t sequence);
+void fake_team_init(fake_call_t *call, int rank, const char *algorithm, uint64_t sequence);
 /* Posts or progresses the task, unless it sleeps or has ended. Returns whether it did. */
-bool fake_step(fake_call_t *call);
+bool fake_team_step(fake_call_t *call);
 /* Ends all transfers that have met their match. Returns whether there were any. */
-bool fake_deliver(void);
+bool fake_team_deliver(void);
 /* Both of those, until nothing more happens. */
-void fake_run(fake_call_t *calls, size_t count);
+void fake_team_run(fake_call_t *calls, size_t count);
 /* Finalizes the tasks, after cancelling those that have not succeeded. */
-void fake_finish(fake_call_t *calls, size_t count);
+void fake_team_finish(fake_call_t *calls, size_t count);
 
 /* A buffer of either memory with a copy of `contents`. */
-char *fake_buffer(tutti_memory_t memory, const void *contents, size_t bytes);
+char *fake_team_buffer(tutti_memory_t memory, const void *contents, size_t bytes);
 /* Copies the buffer to `contents`, unless that is NULL, and frees it. */
-void fake_free_buffer(tutti_memory_t memory, char *buffer, void *contents, size_t bytes);
+void fake_team_free_buffer(tutti_memory_t memory, char *buffer, void *contents, size_t bytes);
 
 #endif
