@@ -139,12 +139,22 @@ void Backend::shutdown()
 
 void Backend::waitForPendingWorks()
 {
-    std::unique_lock guard(lock_);
-    std::shared_ptr<Flight> last = last_flight_.lock();
-    guard.unlock();
-    if (last) // collectives end in order
-        last->wait(kNoTimeout, false);
+    wait_for(pending_flights());
     drain_streams();
+}
+
+// The caller holds lock_.
+void Backend::prune_flights()
+{
+    std::erase_if(flights_, [](const auto &known) { return known.expired(); });
+    flights_after_pruning_ = flights_.size();
+}
+
+Flights Backend::pending_flights()
+{
+    std::lock_guard guard(lock_);
+    prune_flights();
+    return flights_;
 }
 
 void Backend::drain_streams()
@@ -298,6 +308,7 @@ void Backend::post(Call &call, const Operation &operation, Body body)
     call.add_span(Span::begin(operation.title, operation.inputs));
     call.add_results(operation.results);
     call.timeout = seconds_of(operation.timeout);
+    call.has_collective |= operation.peer == -1;
     call.deferred = coalescing_ && operation.peer != -1;
     if (options_.record_stacks)
         call.stack = python::stack();
@@ -309,9 +320,11 @@ WorkPtr Backend::finish(Call &call, c10d::OpType type)
 {
     c10::OptionalStreamGuard on_stream(call.stream);
     WorkPtr work = call.finish(rank_, type, sequence_);
-    if (work && !call.stream && !c10d::isP2POp(type) && type != c10d::OpType::COALESCED) {
+    if (work && !call.stream && call.has_collective) {
         std::lock_guard guard(lock_);
-        last_flight_ = static_cast<Work *>(work.get())->flight();
+        flights_.push_back(static_cast<Work *>(work.get())->flight());
+        if (flights_.size() > 2 * flights_after_pruning_)
+            prune_flights();
     }
     return work;
 }

@@ -110,6 +110,8 @@ class Backend : public c10d::Backend
     std::optional<c10::Stream> stream_for(const Operation &operation, bool aside);
     void describe(const Team &team);
     void drain_streams();
+    void prune_flights();
+    Flights pending_flights();
 
     std::recursive_mutex lock_;
     Settings options_;
@@ -117,7 +119,10 @@ class Backend : public c10d::Backend
     // collectives on CUDA tensors get a team of their own at first use.
     Team team_, cuda_team_;
     std::string described_;
-    std::weak_ptr<Flight> last_flight_;
+    // Asynchronous collectives on the CPU, which may end in any order. Those that no longer exist
+    // are dropped whenever the list has doubled.
+    Flights flights_;
+    size_t flights_after_pruning_ = 0;
     std::map<std::pair<c10::DeviceIndex, int>, c10::Stream> streams_; // by device and purpose
     std::optional<c10::Device> last_device_;
     std::atomic<uint64_t> sequence_ = 0;

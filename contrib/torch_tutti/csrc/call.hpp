@@ -54,6 +54,7 @@ class Call
     WorkPtr finish(int rank, c10d::OpType type, uint64_t sequence);
 
     const std::optional<c10::Stream> stream;
+    bool has_collective = false;
     // These hold for the next `post`.
     double timeout = 0, scale = 0;
     std::string stack;

@@ -497,11 +497,17 @@ WorkPtr Backend::recvAnysource(Tensors &tensors, int tag)
 }
 
 // As with NCCL, ranks that have passed it know that all have finished their earlier CUDA calls.
+// As with Gloo, this rank's earlier collectives on the CPU have their results in place. Tutti's
+// barrier ends after them, but some have yet to copy theirs to the caller's tensors.
 WorkPtr Backend::barrier(const c10d::BarrierOptions &opts)
 {
     drain_streams();
-    return run({"tutti:barrier", OpType::BARRIER, {}, {}, opts.timeout, opts.asyncOp},
-               [](Call &call) { call.post(tutti_barrier); });
+    auto body = [&](Call &call) {
+        if (Flights earlier = pending_flights(); !earlier.empty())
+            call.after([earlier = std::move(earlier)] { wait_for(earlier); });
+        call.post(tutti_barrier);
+    };
+    return run({"tutti:barrier", OpType::BARRIER, {}, {}, opts.timeout, opts.asyncOp}, body);
 }
 
 // Any call that times out names all the ranks that are missing.

@@ -189,6 +189,13 @@ c10::intrusive_ptr<c10::ivalue::Future> Flight::future(const Tensors &results)
     return future_;
 }
 
+void wait_for(const Flights &flights)
+{
+    for (const auto &known : flights)
+        if (std::shared_ptr<Flight> flight = known.lock())
+            flight->wait(kNoTimeout, false);
+}
+
 // ---- Work ----
 
 Work::Work(int rank, c10d::OpType type, uint64_t sequence, std::shared_ptr<Flight> flight,

@@ -81,6 +81,11 @@ class Flight : public std::enable_shared_from_this<Flight>
     Tensors results_; // for the future
 };
 
+using Flights = std::vector<std::weak_ptr<Flight>>;
+
+// Until all that still exist have landed, with success or not.
+void wait_for(const Flights &flights);
+
 class Work : public c10d::Work
 {
   public:

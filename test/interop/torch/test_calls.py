@@ -272,6 +272,39 @@ def test_a_wait_that_times_out_leaves_the_call_going(me):
 
 
 @job(2)
+def test_tags_take_31_bits(me):
+    tags = [0, 1 << 24, (1 << 31) - 1]
+    if me.rank == 0:
+        for work in [dist.isend(torch.tensor([tag]), 1, tag=tag) for tag in tags]:
+            work.wait()
+        return
+    for tag in reversed(tags):
+        dist.recv(got := torch.tensor([-1]), 0, tag=tag)
+        assert got.item() == tag
+
+
+@job(2)
+def test_calls_on_one_tensor_keep_their_order(me):
+    tensor = torch.full((1 << 22,), me.rank + 1.0)
+    works = [dist.all_reduce(tensor, async_op=True), dist.all_reduce(tensor[-2:], async_op=True)]
+    dist.all_reduce(tensor[-1:])
+    assert tensor[-3:].tolist() == [3, 6, 12] and all(work.wait() for work in works)
+
+
+@pytest.mark.parametrize("ending", ["barrier", "async barrier", "destroy"])
+@job(2)
+def test_a_large_call_that_a_small_one_overtakes_is_not_left_behind(me, ending):
+    parts = [torch.zeros(1 << 24) for _ in range(2)]
+    large = dist.all_gather(parts, torch.full((1 << 24,), me.rank + 1.0), async_op=True)
+    dist.all_reduce(torch.ones(1), async_op=True)
+    if ending == "destroy":
+        dist.destroy_process_group()
+    elif work := dist.barrier(async_op=ending == "async barrier"):
+        work.wait()
+    assert large.is_completed() and [part[-1].item() for part in parts] == [1, 2]
+
+
+@job(2)
 def test_bad_arguments_are_named_and_leave_the_group_usable(me):
     one = torch.ones(2)
     for error, words, call in (
