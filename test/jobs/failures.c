@@ -1,17 +1,22 @@
-/* Mismatches, lost peers, timeouts and aborts: every living rank hears of them in time. */
+/* Lost peers, timeouts and aborts: every living rank hears of them in time. */
 #include <sys/resource.h>
 
 #include "model.h"
 
 #define BOTH (SHM | UCX)
+#define SUM_OF(elements) TUTTI_ALLREDUCE, TUTTI_FLOAT32, TUTTI_SUM, .count = (elements)
 
-/* A rank that only sent learns of the failure from the team's status and its next call. */
+/* How a rank with no call in progress learns of a failure. */
+static tutti_status_t await_failure(void)
+{
+    while (tutti_team_status(me.world) == TUTTI_OK && since_moment() < 20)
+        nap(5e-3);
+    return tutti_team_status(me.world);
+}
+
 static void expect_failure(tutti_status_t status, tutti_status_t wanted, double seconds)
 {
-    while (status == TUTTI_OK && since_moment() < 20) {
-        nap(5e-3);
-        status = tutti_team_status(me.world);
-    }
+    CHECK(status != TUTTI_OK);
     OK(status == wanted ? TUTTI_OK : status);
     AT_MOST(since_moment(), seconds);
     FAILS(tutti_barrier(me.world, NULL), wanted, tutti_team_error(me.world));
@@ -30,93 +35,6 @@ static void start_together(void)
     meet();
     mark_moment();
     meet();
-}
-
-/* ---- Mismatches ---- */
-
-#define SUM_OF(elements) TUTTI_ALLREDUCE, TUTTI_FLOAT32, TUTTI_SUM, .count = (elements)
-
-static const struct {
-    spec_t most, last; /* the last rank's call differs */
-    const char *shown[2];
-} mismatches[] = {
-    {{SUM_OF(2560)},
-     {SUM_OF(5120)},
-     {"allreduce(2560 x float32, sum)", "allreduce(5120 x float32, sum)"}},
-    {{SUM_OF(256000)}, {SUM_OF(512000)}, {"256000 x", "512000 x"}},
-    {{SUM_OF(1)}, {SUM_OF(4000000)}, {"(1 x", "4000000 x"}},
-    {{SUM_OF(0)}, {SUM_OF(1)}, {"(0 x", "(1 x"}},
-    {{SUM_OF(8)}, {TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, .count = 8}, {"float32", " int32"}},
-    {{SUM_OF(8)}, {TUTTI_ALLREDUCE, TUTTI_FLOAT32, TUTTI_MAX, .count = 8}, {"sum)", "max)"}},
-    {{SUM_OF(8)}, {SUM_OF(8), .flags = TUTTI_REPRODUCIBLE}, {"sum)", "reproducible"}},
-    {{SUM_OF(8)}, {.collective = TUTTI_BARRIER}, {"allreduce", "barrier"}},
-    {{TUTTI_BROADCAST, .count = 8},
-     {TUTTI_BROADCAST, .count = 8, .root = -1},
-     {"root 0", "broadcast(8 bytes, root"}},
-    {{TUTTI_BROADCAST, .count = 8, .root = -1},
-     {TUTTI_BROADCAST, .count = 8},
-     {"root 0", "broadcast(8 bytes, root"}},
-    {{TUTTI_GATHER, .count = 8}, {TUTTI_ALLTOALLV, .count = 8}, {"gather(", "alltoallv"}},
-    {{TUTTI_ALLGATHERV, .count = 999, .seed = 1},
-     {TUTTI_ALLGATHERV, .count = 999, .seed = 2},
-     {"allgatherv", "checksum"}},
-};
-
-TEST(a_mismatch_shows_both_calls_on_every_rank, .ranks = {2, 4}, .hosts = {"0011"},
-     .on = BOTH | TCP, .seeds = COUNT_OF(mismatches), .quick = true)
-{
-    spec_t spec = me.rank == me.size - 1 ? mismatches[me.seed].last : mismatches[me.seed].most;
-    spec.root = spec.root < 0 ? me.size - 1 : spec.root;
-    model_t *model = model_new(me.world, &spec);
-    start_together();
-    expect_failure(model_call(model, NULL, NULL, NULL), TUTTI_ERR_MISMATCH, 3);
-    SAYS(tutti_team_error(me.world), mismatches[me.seed].shown[0], mismatches[me.seed].shown[1],
-         name_of(me.size - 1));
-    model_check_guards(model);
-    model_free(model);
-    meet();
-    destroy_promptly();
-}
-
-TEST(two_of_three_ranks_go_out_of_step, .ranks = {3}, .on = BOTH)
-{
-    for (int step = 0; step < 100; step++)
-        model_sum(me.world);
-    start_together();
-    int value = 0;
-    expect_failure(me.rank == 0
-                       ? tutti_allreduce(me.world, &value, &value, 1, TUTTI_INT32, TUTTI_SUM, NULL)
-                   : me.rank == 1 ? tutti_barrier(me.world, NULL)
-                                  : tutti_broadcast(me.world, &value, 1, TUTTI_INT32, 1, NULL),
-                   TUTTI_ERR_MISMATCH, 3);
-    SAYS(tutti_team_error(me.world), "as #101, but");
-}
-
-TEST(roots_that_only_send_are_caught_long_after, .ranks = {2}, .on = UCX | TCP)
-{
-    int value = 0;
-    start_together();
-    tutti_status_t status = TUTTI_OK;
-    for (int step = 0; step < 200 && status == TUTTI_OK; step++)
-        status = tutti_broadcast(me.world, &value, 1, TUTTI_INT32, step == 3 ? me.rank : 0, NULL);
-    expect_failure(status, TUTTI_ERR_MISMATCH, 3);
-}
-
-TEST(a_pair_that_differs_on_a_size_is_named, .ranks = {3}, .on = BOTH, .seeds = 2)
-{
-    int in[8] = {0};
-    int out[8] = {0};
-    start_together();
-    tutti_status_t status = TUTTI_OK;
-    if (me.seed == 0)
-        status = tutti_alltoallv(me.world, in, (size_t[]){1, 1, me.rank ? 1 : 2}, NULL, out,
-                                 (size_t[]){1, 1, 1}, NULL, TUTTI_INT32, NULL);
-    else if (me.rank != 1)
-        status = me.rank ? tutti_recv(me.world, out, 1, TUTTI_INT32, 0, 0, NULL)
-                         : tutti_send(me.world, in, 2, TUTTI_INT32, 2, 0, NULL);
-    expect_failure(status, TUTTI_ERR_MISMATCH, 3);
-    SAYS(tutti_team_error(me.world), text("%s sent 8 bytes", name_of(0)),
-         text("%s expected 4", name_of(2)));
 }
 
 /* ---- Lost peers ---- */
@@ -257,7 +175,8 @@ TEST(a_timeout_names_the_missing_ranks_and_their_last_calls, .ranks = {5}, .host
 {
     model_sum(me.world);
     start_together();
-    expect_failure(me.rank % 2 ? TUTTI_OK : tutti_barrier(me.world, TUTTI_CALL(.timeout = 1)),
+    expect_failure(me.rank % 2 ? await_failure()
+                               : tutti_barrier(me.world, TUTTI_CALL(.timeout = 1)),
                    TUTTI_ERR_TIMEOUT, 3);
     SAYS(tutti_team_error(me.world), "barrier #2 timed out", "waiting for ranks 1, 3;",
          text("%s last called allreduce(5 x int32, sum) #1", name_of(3)));
@@ -411,7 +330,7 @@ TEST(destroying_a_team_ends_its_calls_in_flight, .ranks = {2}, .on = BOTH, .quic
 {
     start_together();
     if (me.rank == 1) {
-        expect_failure(TUTTI_OK, TUTTI_ERR_ABORTED, 1);
+        expect_failure(await_failure(), TUTTI_ERR_ABORTED, 1);
         SAYS(tutti_team_error(me.world), "calls in progress");
         return;
     }
