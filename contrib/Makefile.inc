@@ -4,6 +4,8 @@ EXTRA_DIST += \
     contrib/bench/compare.py \
     contrib/bench/compare_torch.py \
     contrib/bench/contenders.py \
+    contrib/bench/costs.c \
+    contrib/bench/costs.py \
     contrib/bench/in_flight.c \
     contrib/bench/in_flight.sh \
     contrib/bench/model.py \

@@ -7,6 +7,7 @@
 #   run.sh plot          saved results as curves
 #   run.sh model         the cost model against runs on slow links
 #   run.sh in-flight     what a team gains from several collectives in flight
+#   run.sh costs         what one more call, message, buffer or team costs while many are pending
 #   run.sh torch         Tutti beside Gloo from Python; PYTHON names one that has torch_tutti
 set -euo pipefail
 # shellcheck source=contrib/common.sh
@@ -21,6 +22,17 @@ if [ "${1:-}" = plot ]; then
 fi
 
 exec 3>&1 >&2 # only the results go to stdout
+
+# This one needs no peers.
+if [ "${1:-}" = costs ]; then
+    install_packages "${build_packages[@]}" python3 valgrind
+    build_in "$work" --prefix="$work/prefix" --without-cuda
+    make -s -C "$work" install >/dev/null 2>&1
+    cc -O2 -pthread "$bench/costs.c" -o "$work/costs" \
+        -I"$work/prefix/include" -L"$work/prefix/lib" -Wl,-rpath,"$work/prefix/lib" -ltutti
+    exec python3 "$bench/costs.py" --program "$work/costs" "${@:2}" >&3
+fi
+
 install_packages "${build_packages[@]}" python3 iproute2
 install_openmpi
 [[ "$*" != *--gpu* ]] || conda_environment cudart cuda-cudart=12.9 # for their UCX
