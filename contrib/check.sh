@@ -102,6 +102,7 @@ make_lint() {
 
 make_unit() {
     tap env CMOCKA_MESSAGE_OUTPUT=TAP "$work/main/test/run_unit"
+    tap env CMOCKA_MESSAGE_OUTPUT=TAP "$work/main/test/run_core"
 }
 
 test_jobs() {
@@ -113,7 +114,8 @@ make_tools() {
 }
 
 test_tools() {
-    tap pytest_as_tap "$python" test --ignore test/interop/torch --prefix "$work/prefix" --peers "$cache"
+    tap pytest_as_tap "$python" test --ignore test/interop/torch --prefix "$work/prefix" \
+        --build "$work/main" --peers "$cache"
 }
 
 torch_python=$work/torch/bin/python
@@ -152,6 +154,9 @@ fuzz() (
 
 test_address() {
     local stored=$root/test/data
+    tap env CMOCKA_MESSAGE_OUTPUT=TAP setarch -R "$work/address/test/run_core"
+    tap env CMOCKA_MESSAGE_OUTPUT=TAP setarch -R "$work/address/test/run_unit" \
+        --except 'reduce_every_*' 'plans_are_right_*' 'the_verifier_rejects_any_*'
     tap setarch -R "$work/address/test/run_jobs" --quick
     check "fuzzing settings" fuzz settings "$stored"/*.conf
     check "fuzzing rules" fuzz rules <(sed -n 's/^TUNE += //p' "$stored"/*.conf)

@@ -33,6 +33,7 @@ include test/unit/Makefile.inc
 
 EXTRA_DIST += \
     test/cli/small_calls.c \
+    test/cli/test_costs.py \
     test/cli/test_diagnose.py \
     test/cli/test_info.py \
     test/cli/test_perf.py \
@@ -62,9 +63,11 @@ EXTRA_DIST += \
     test/interop/ucc_client.c \
     test/models/doorbell.pml \
     test/models/shrink.pml \
+    test/project/test_dependencies.py \
     test/project/test_docs.py \
     test/project/test_install.py \
     test/project/test_models.py \
+    test/project/test_mutants.py \
     test/project/test_source.py \
     test/support/plugins/faulty.c \
     test/support/rank.py

@@ -1,8 +1,10 @@
-"""Tests of an installed Tutti, used as a user would: pytest test/cli --prefix DIR."""
+"""Tests of an installed Tutti, used as a user would: pytest test/cli --prefix DIR. Those in
+test/project that read object files also need --build DIR."""
 
 import contextlib
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -17,6 +19,7 @@ SOURCE = Path(__file__).resolve().parent.parent
 
 def pytest_addoption(parser):
     parser.addoption("--prefix", type=Path, help="where Tutti is installed")
+    parser.addoption("--build", type=Path, help="where it was built, with its tests")
     parser.addoption("--peers", type=Path, help="the folder of contrib/check.sh's conda packages")
 
 
@@ -87,6 +90,46 @@ class Shell:
             assert time.monotonic() < deadline, f"{pattern}: only {found}"
             time.sleep(0.01)
         return found
+
+
+class Build:
+    """A build folder, as its Makefile describes it. Binaries go by the names of their .la files."""
+
+    LIBRARY = "lib/libtutti.la"
+
+    def __init__(self, folder):
+        self.folder = folder
+
+    def variable(self, name):
+        # Without -o, make would first bring the Makefile up to date.
+        command = "make", "-s", "-o", "Makefile", "--eval", f"show: ; @echo $({name})", "show"
+        return subprocess.check_output(command, cwd=self.folder, text=True).split()
+
+    def _of(self, binary, suffix):
+        return self.variable(re.sub(r"\W", "_", binary) + suffix)
+
+    def objects(self, binary):
+        """Maps each object file to its source, as a path below src without the extension."""
+        found = {}
+        for path in map(Path, self._of(binary, "_OBJECTS")):
+            source = path.parent.relative_to("src") / path.stem.split("_la-")[-1]
+            found[self.folder / path.parent / ".libs" / f"{path.stem}.o"] = str(source)
+        for part in self._of(binary, "_LIBADD"):
+            if part.endswith(".la"):
+                found |= self.objects(part)
+        return found
+
+    def libraries(self, binary):
+        """The linker's flags for the system libraries that it needs."""
+        flags = [*self._of(binary, "_LIBADD"), *self.variable("LIBS")]
+        return [re.sub("^-R", "-Wl,-rpath,", flag) for flag in flags if not flag.endswith(".la")]
+
+
+@pytest.fixture
+def build(request):
+    folder = request.config.getoption("--build")
+    assert folder, "give --build"
+    return Build(folder.resolve())
 
 
 @pytest.fixture

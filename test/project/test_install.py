@@ -42,7 +42,9 @@ def test_the_example_team_library_wins_by_its_score(shell):
 
 
 def test_a_team_library_of_another_abi_is_skipped_with_the_reason(shell):
-    shell.compile("test/support/plugins/faulty.c", "tutti_faulty.so", "-shared", "-fPIC", "-DABI=99")
+    shell.compile(
+        "test/support/plugins/faulty.c", "tutti_faulty.so", "-shared", "-fPIC", "-DABI=99"
+    )
     assert "ABI 99" in shell.tutti("perf", "broadcast", "-n", 2, "-e", 8, PLUGIN_PATH=".").stderr
     assert "ABI 99" in shell.tutti("info", PLUGIN_PATH=".").stdout
 

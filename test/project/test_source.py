@@ -1,46 +1,9 @@
-"""The source tree: which way its includes point, and what configure makes of its options."""
+"""What configure makes of its options."""
 
 import re
 import shutil
 
 import pytest
-
-# What each part may include, besides itself and the installed headers.
-MAY_INCLUDE = {
-    "src/api": [],
-    "src/utils": [],
-    "src/coll": ["utils/"],
-    "src/memory": ["utils/"],
-    "src/transport": ["utils/"],
-    "src/plan": ["utils/", "coll/"],
-    "src/team_lib/*": ["utils/", "coll/", "memory/", "transport/", "plan/"],
-    "src/core": ["utils/", "coll/", "memory/", "plan/", "tutti_inspect.h"],
-    "src/tools": ["utils/", "coll/", "plan/", "tutti_inspect.h"],
-    "contrib": [],
-    "examples": [],
-}
-
-
-def wrong_includes(root):
-    for pattern, allowed in MAY_INCLUDE.items():
-        for part in root.glob(pattern):
-            own = str(part.relative_to(root)).removeprefix("src/") + "/"
-            for path in set(part.rglob("*.[ch]*")) - set(part.glob("*/build/**/*")):
-                for name in re.findall(r'#include [<"](.*)[>"]', path.read_text(errors="replace")):
-                    internal = name == "tutti_inspect.h" or (root / "src" / name).exists()
-                    if ".." in name or (internal and not name.startswith((own, *allowed))):
-                        yield f"{path.name}: {name}"
-
-
-def test_includes_point_one_way(source, tmp_path):
-    assert list(wrong_includes(source)) == []
-    shutil.copytree(source / "src", tmp_path / "src")
-    (tmp_path / "src/team_lib/shm/a.c").write_text(
-        '#include "core/team/team.h"\n#include "team_lib/ucx/inbox.h"'
-    )
-    found = list(wrong_includes(tmp_path))
-    assert found == ["a.c: core/team/team.h", "a.c: team_lib/ucx/inbox.h"]
-
 
 needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
 
