@@ -147,7 +147,6 @@ TEST(a_mismatch_shows_both_calls_on_every_rank, .ranks = {2, 4}, .hosts = {"0011
          {SUM_OF(5120)},
          {"allreduce(2560 x float32, sum)", "allreduce(5120 x float32, sum)"}},
         {{SUM_OF(256000)}, {SUM_OF(512000)}, {"256000 x", "512000 x"}},
-        {{SUM_OF(1)}, {SUM_OF(4000000)}, {"(1 x", "4000000 x"}},
         {{SUM_OF(0)}, {SUM_OF(1)}, {"(0 x", "(1 x"}},
         {{SUM_OF(8)}, {TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, .count = 8}, {"float32", " int32"}},
         {{SUM_OF(8)}, {TUTTI_ALLREDUCE, TUTTI_FLOAT32, TUTTI_MAX, .count = 8}, {"sum)", "max)"}},
@@ -163,6 +162,8 @@ TEST(a_mismatch_shows_both_calls_on_every_rank, .ranks = {2, 4}, .hosts = {"0011
         {{TUTTI_ALLGATHERV, .count = 999, .seed = 1},
          {TUTTI_ALLGATHERV, .count = 999, .seed = 2},
          {"allgatherv", "checksum"}},
+        /* These two take different slots, so that the calls after them meet the wrong ones. */
+        {{SUM_OF(1)}, {SUM_OF(4000000)}, {"(1 x", "4000000 x"}},
     };
     check_mismatches(mismatches, COUNT_OF(mismatches));
 }

@@ -40,11 +40,11 @@ def wrong_includes(root):
         if name == "tutti_inspect.h":
             allowed = user.startswith(("core/", "tools/"))
         else:
-            allowed = ".." not in name and (not (src / name).exists() or may_use(user, name))
+            allowed = ".." not in name and (not (src / name).is_file() or may_use(user, name))
         if not allowed:
             yield f"{user}: {name}"
     for path, name in [*includes(root / "contrib"), *includes(root / "examples")]:
-        if ".." in name or name == "tutti_inspect.h" or (src / name).exists():
+        if ".." in name or name == "tutti_inspect.h" or (src / name).is_file():
             yield f"{path.relative_to(root)}: {name}"
 
 
