@@ -4,6 +4,7 @@ test_run_jobs_SOURCES += \
     test/jobs/failures.c \
     test/jobs/hierarchy.c \
     test/jobs/hosts.c \
+    test/jobs/in_flight.c \
     test/jobs/injection.c \
     test/jobs/limits.c \
     test/jobs/mismatches.c \

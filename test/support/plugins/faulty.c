@@ -1,8 +1,12 @@
-/* A team library whose broadcast moves nothing. With -DABI=N it claims that ABI number. */
+/* A team library whose broadcast moves nothing. With -DABI=N it claims that ABI number, and with
+ * -DSCORE=N that score. */
 #include <tutti_team_lib.h>
 
 #ifndef ABI
 #define ABI TUTTI_TEAM_LIB_ABI
+#endif
+#ifndef SCORE
+#define SCORE 1000
 #endif
 
 static const tutti_services_t *core;
@@ -26,7 +30,7 @@ static tutti_status_t team_connect(void *group, const tutti_team_info_t *infos)
 {
     (void)infos;
     core->add_candidate(group, &(tutti_candidate_t){TUTTI_BROADCAST, TUTTI_MEMORY_HOST,
-                                                    .last_byte = SIZE_MAX, .score = 1000});
+                                                    .last_byte = SIZE_MAX, .score = SCORE});
     return TUTTI_OK;
 }
 
