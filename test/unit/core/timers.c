@@ -40,7 +40,7 @@ UNIT(timers_expire_when_due_and_not_before)
         for (int i = 0; i < TIMERS; i++)
             first = fmin(first, due[i]);
         assert_true(first > now - 1.1e-3);
-        assert_true(timers_next(&wheel) > now - 1e-6 && timers_next(&wheel) < first + 1.1e-3);
+        assert_true(timers_next(&wheel) > now - 1e-6 && timers_next(&wheel) <= first + 1.1e-3);
     }
     assert_true(expired > 10000);
 }
