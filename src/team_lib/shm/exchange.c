@@ -413,6 +413,8 @@ static fragments_t cut(const exchange_t *x, size_t area_bytes)
                                         : max_size(args->src.count, args->dst.count);
     if (input_is_per_reader(x) && x->size > 2)
         area_bytes = area_bytes / part_count(x, true) / CACHE_LINE * CACHE_LINE;
+    if (longest_block * args->element_size <= area_bytes)
+        return (fragments_t){.count = 1, .slice = longest_block};
     /* A reduction is made in one pass from all ranks' input, so no accumulator ever travels. */
     reduction_spec_t spec = reduction_resolve(args, false);
     spec.wire = spec.input;

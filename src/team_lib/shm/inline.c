@@ -199,11 +199,23 @@ static bool is_staged(const tutti_task_t *task)
     return published_bytes(task, traits_of(task->args)) > CELL_PAYLOAD;
 }
 
+ALWAYS_INLINE tutti_status_t advance_staged(tutti_task_t *task)
+{
+    switch (task->args->collective) {
+    case TUTTI_BROADCAST:
+        return advance(task, &collective_traits[TUTTI_BROADCAST], true);
+    case TUTTI_ALLREDUCE:
+        return advance(task, &collective_traits[TUTTI_ALLREDUCE], true);
+    default:
+        return advance(task, traits_of(task->args), true);
+    }
+}
+
 static tutti_status_t progress_staged(tutti_task_t *task)
 {
     inline_t *state = state_of(task);
     if (state->phase != INLINE_FINISHING) {
-        tutti_status_t status = advance(task, traits_of(task->args), true);
+        tutti_status_t status = advance_staged(task);
         if (status != TUTTI_OK)
             return status;
         state->phase = INLINE_FINISHING;
