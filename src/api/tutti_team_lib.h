@@ -154,8 +154,7 @@ typedef struct tutti_task {
     /* For the stream table alone. */
     bool launches_late; /* the caller has to wait for `launched` */
     bool awaits_stream; /* nothing has been sent yet, since the caller's earlier work is not done */
-    bool
-        host_algorithm; /* the algorithm is one for host memory, over `transport` if it is a plan */
+    bool host_algorithm; /* it is one for host memory, over `transport` if it is a plan */
     /* A plan's transport and radix. The stream table otherwise gets one that reaches the team. */
     const struct tutti_transport *transport;
     int radix;
@@ -179,7 +178,7 @@ typedef struct tutti_task_ops {
     tutti_status_t (*post)(tutti_task_t *task);
     tutti_status_t (*progress)(tutti_task_t *task);
     /* The team has failed, perhaps by this task's own error. Once this returns, nothing may touch
-     * the call's buffers. */
+     * the call's buffers but work that is already on its stream. It may wait 0.1 s for that. */
     void (*cancel)(tutti_task_t *task);
     void (*finalize)(tutti_task_t *task);
 } tutti_task_ops_t;
@@ -243,7 +242,8 @@ typedef struct tutti_memory_ops {
     const char *(*commit)(void *address, size_t bytes, int node);
 } tutti_memory_ops_t;
 
-/* What copies and reduces them. The work of one stream is done in order. */
+/* What copies and reduces them. The work of one stream is done in order, and its description is
+ * copied before the function returns. */
 typedef struct tutti_executor_ops {
     /* One side of a copy may be host memory. */
     const char *(*copy)(void *to, const void *from, size_t bytes, void *stream);
@@ -274,8 +274,8 @@ typedef struct tutti_transfer {
     /* What was sent instead, after TUTTI_ERR_MISMATCH. */
     tutti_signature_t peer_signature;
     size_t peer_bytes;
-    /* A send with this offers CUDA memory, and pauses if the receiver wants the bytes in its
-     * pieces. A receive with it pauses with the sender's handle there, if the sender offers one. */
+    /* A send with this names CUDA memory, and pauses if the receiver wants the bytes in its
+     * pieces. A receive with it pauses with the sender's handle there, if the sender has one. */
     tutti_handle_t *device;
     bool paused;
     tutti_status_t status; /* this field and the next belong to the transport */
@@ -306,11 +306,11 @@ typedef struct {
 } tutti_direct_t;
 
 /* A library with a transport needs nothing more: the core runs every plan and send/recv over it,
- * and offers them in the library's name. */
+ * and scores them in the library's name. */
 typedef struct tutti_transport {
     void (*send)(void *self, tutti_transfer_t *transfer);
     void (*receive)(void *self, tutti_transfer_t *transfer);
-    /* When it returns, the transfer's pieces are never touched again. */
+    /* When it returns, the transfer's pieces are never touched again. It wakes nothing. */
     void (*cancel)(void *self, tutti_transfer_t *transfer);
     /* Drops what has arrived for a team, and what still will. */
     void (*forget)(void *self, uint64_t team_id);
@@ -323,7 +323,7 @@ typedef struct tutti_transport {
     const tutti_direct_t *direct; /* on all ranks, or on none */
 } tutti_transport_t;
 
-/* ---- What the core tells and lends ---- */
+/* ---- The job, the team, and the core's services ---- */
 
 typedef struct tutti_locality {
     int host;          /* the lowest world rank that this rank shares memory with */
@@ -437,8 +437,8 @@ typedef struct {
     const char *(*prepare)(tutti_task_t *task, void **state);
     const char *(*enqueue)(void *state, int pass);
     tutti_status_t (*test)(void *state);
-    void (*finish)(void *state,
-                   tutti_status_t status); /* after an error, its stream runs on for good */
+    /* After an error, nothing holds the call's stream back any more. */
+    void (*finish)(void *state, tutti_status_t status);
     void (*forget)(void *state);
     tutti_replay_t (*replayed)(void *state);
 } tutti_stream_ops_t;

@@ -1,4 +1,4 @@
-/* What the core lends to team libraries. */
+/* The core's services to team libraries. */
 #ifndef CORE_COMPONENT_SERVICES_H
 #define CORE_COMPONENT_SERVICES_H
 

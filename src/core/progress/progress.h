@@ -46,8 +46,7 @@ typedef struct progress {
     /* Kept by the engine's user. */
     size_t pending;    /* what has begun and not ended, asleep or not */
     size_t unattended; /* what no caller is blocked in, and so is left to the progress thread */
-    size_t
-        on_device; /* what waits for a GPU, which rings no doorbell, so that the rank only naps */
+    size_t on_device;  /* what waits for a GPU, which rings no doorbell, so the rank only naps */
 
     int waiters;   /* threads in progress_wait */
     bool sleeping; /* one of them polls the descriptors, and any others sleep on `woken` */

@@ -68,9 +68,9 @@ static tutti_status_t team_connect(void *group, const tutti_team_info_t *infos)
 {
     (void)infos;
     for (tutti_collective_t collective = 0; collective < TUTTI_SEND; collective++)
-        core_services.add_candidate(group, &(tutti_candidate_t){collective, TUTTI_MEMORY_HOST,
-                                                                .last_byte = SIZE_MAX,
-                                                                .score = 1000});
+        core_services.add_candidate(group,
+                                    &(tutti_candidate_t){collective, TUTTI_MEMORY_HOST,
+                                                         .last_byte = SIZE_MAX, .score = 1000});
     return TUTTI_OK;
 }
 
@@ -120,9 +120,9 @@ void fake_lib_open(const fake_lib_t *wanted)
 {
     fake_lib = *wanted;
     table.small_slots = wanted->small_slots;
-    assert_int_equal(tutti_init(TUTTI_OPTIONS(.settings = "LOG_LEVEL=error\nRECORDER_SIZE=0"),
-                                &fake_lib.world),
-                     TUTTI_OK);
+    assert_int_equal(
+        tutti_init(TUTTI_OPTIONS(.settings = "LOG_LEVEL=error\nRECORDER_SIZE=0"), &fake_lib.world),
+        TUTTI_OK);
     context_t *context = fake_lib.world->context;
     context_lock(context);
     int index = context->lib_names.count++;

@@ -22,7 +22,7 @@ typedef struct {
     /* The test may set these in fake_lib_open. */
     int small_slots;
     bool declines;
-    bool is_polled;             /* its tasks never sleep */
+    bool is_polled; /* its tasks never sleep */
     bool ends_at_once;
 
     tutti_team_t *world, *team; /* only `team` has the library */

@@ -73,8 +73,8 @@ UNIT(a_blocking_call_takes_the_slot_that_a_non_blocking_one_would)
 UNIT(one_failed_task_ends_the_calls_in_every_state)
 {
     fake_lib_open(&(fake_lib_t){.small_slots = 4});
-    tutti_request_t *calls[] = {post(values), post(values + 1), post(values), post(values + 2),
-                                post(values + 3), receive(0, 0)};
+    tutti_request_t *calls[] = {post(values),     post(values + 1), post(values),
+                                post(values + 2), post(values + 3), receive(0, 0)};
     assert_int_equal(fake_lib.run_count, 3);
     fake_lib_end(&fake_lib.runs[1], TUTTI_ERR_SYSTEM);
     for (size_t i = 0; i < COUNT_OF(calls); i++)
