@@ -215,14 +215,24 @@ static tutti_status_t post_nested(hier_task_t *task, fragment_t *fragment)
     return hier_services->nested(sub_team, task->base, &task->nested, &fragment->request);
 }
 
+/* While the pipeline fills, the later stages have no fragment, and while it empties the earlier. */
+static size_t turn_after(size_t turn, size_t fragments)
+{
+    size_t step = turn / STAGES;
+    if (turn % STAGES < min_size(step, STAGES - 1))
+        return turn + 1;
+    step++;
+    return step * STAGES + (step < fragments ? 0 : step - fragments + 1);
+}
+
 static tutti_status_t take_turns(hier_task_t *task)
 {
-    size_t turns = (task->fragments.count + STAGES - 1) * STAGES;
-    for (int taken = 0; task->turn < turns; task->turn++) {
+    size_t fragments = task->fragments.count;
+    size_t end = (fragments + STAGES - 1) * STAGES;
+    for (int taken = 0; task->turn < end; task->turn = turn_after(task->turn, fragments)) {
         size_t stage = task->turn % STAGES;
-        size_t number = task->turn / STAGES - stage; /* wraps while the pipeline fills */
-        if (number >= task->fragments.count)
-            continue;
+        size_t number = task->turn / STAGES - stage;
+        ASSERT(number < fragments);
         if (taken++ == STAGES) {
             task->base->progressed = true;
             return TUTTI_IN_PROGRESS;
