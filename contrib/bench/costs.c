@@ -220,12 +220,15 @@ static void receive_late(item_t *item)
 
 /* ---- Shared buffers ---- */
 
-/* Every hundredth buffer is large enough for a peer to read it in place. */
-enum { LARGE_EVERY = 100, LARGE_BYTES = 32 << 10, UNIT_BYTES = 256 };
+/* A few buffers, spread among the others, are large enough for a peer to read them in place. Their
+ * number is fixed, so that the data of the calls is always in the same cache. */
+enum { LARGE_BUFFERS = 10, LARGE_BYTES = 32 << 10, UNIT_BYTES = 256 };
+
+static int large_every;
 
 static void allocate(item_t *item)
 {
-    size_t bytes = item->index % LARGE_EVERY ? (2 + draw(3)) * UNIT_BYTES : LARGE_BYTES;
+    size_t bytes = item->index % large_every ? (2 + draw(3)) * UNIT_BYTES : LARGE_BYTES;
     OK(tutti_alloc(worlds[0], bytes, TUTTI_MEMORY_HOST, &item->buffer));
 }
 
@@ -246,10 +249,16 @@ static void fragment_heap(int gaps)
         release(&items[i]);
 }
 
+static void prepare_buffers(int pending)
+{
+    large_every = (pending + LARGE_BUFFERS - 1) / LARGE_BUFFERS;
+    fragment_heap(pending);
+}
+
 static void call_on_buffer(item_t *item)
 {
     static char copy[LARGE_BYTES];
-    char *buffer = items[item->index - item->index % LARGE_EVERY].buffer;
+    char *buffer = items[item->index - item->index % large_every].buffer;
     tutti_request_t *requests[2];
     buffer[LARGE_BYTES - 1] = (char)item->index;
     for (int rank = 0; rank < 2; rank++)
@@ -334,7 +343,7 @@ static const case_t cases[] = {
     {"unexpected", send_ahead, receive_late, .in_order = false},
     {"unexpected-one-tag", send_ahead, receive_late, .in_order = true, .one_tag = true},
     {"unexpected-any-rank", send_ahead, receive_late, .any_rank = true},
-    {"buffers", allocate, release, call_on_buffer, .prepare = fragment_heap},
+    {"buffers", allocate, release, call_on_buffer, .prepare = prepare_buffers},
     {"teams-idle", make_team, destroy_team, call_on_idle_team, .teams = true},
     {"teams-stalled", make_stalled_team, destroy_stalled_team, call_on_stalled_team, .teams = true},
 };
