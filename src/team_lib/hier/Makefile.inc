@@ -8,5 +8,7 @@ lib_libtutti_la_SOURCES += \
     src/team_lib/hier/local.c \
     src/team_lib/hier/pipeline.c \
     src/team_lib/hier/pool.c \
+    src/team_lib/hier/schedule.c \
+    src/team_lib/hier/services.c \
     src/team_lib/hier/vectors.c
 endif

@@ -34,7 +34,7 @@ static size_t cell_bytes(const hier_task_t *task, const fragment_t *fragment)
 static tutti_status_t gather_at_leader(hier_task_t *task, fragment_t *fragment)
 {
     size_t row = cell_bytes(task, fragment) * (size_t)task->group->size;
-    return pipeline_nest(task, WITHIN, TUTTI_GATHER, whole(fragment->areas[0], row),
+    return schedule_nest(task, WITHIN, TUTTI_GATHER, whole(fragment->areas[0], row),
                          each(fragment->areas[1], row), 0);
 }
 
@@ -66,14 +66,14 @@ static tutti_status_t exchange_across(hier_task_t *task, fragment_t *fragment)
                        receivers);
     }
     if (layout->rails == layout->widest)
-        return pipeline_nest(task, ACROSS, TUTTI_ALLTOALL,
+        return schedule_nest(task, ACROSS, TUTTI_ALLTOALL,
                              each(fragment->areas[0], fragment->counts[0]),
                              each(fragment->areas[1], fragment->counts[0]), 0);
     tutti_buffer_t src =
         varying(fragment->areas[0], fragment->counts, fragment->offsets, layout->domains);
     tutti_buffer_t dst =
         varying(fragment->areas[1], fragment->counts, fragment->offsets, layout->domains);
-    return pipeline_nest(task, ACROSS, TUTTI_ALLTOALLV, src, dst, 0);
+    return schedule_nest(task, ACROSS, TUTTI_ALLTOALLV, src, dst, 0);
 }
 
 /* The leader first reorders the cells to [receiver][sender]. */
@@ -85,7 +85,7 @@ static tutti_status_t scatter_from_leader(hier_task_t *task, fragment_t *fragmen
         for (size_t sender = 0; sender < size; sender++)
             move_cells(task, fragment, receiver * size + sender, sender * receivers + receiver, 1);
     size_t row = cell_bytes(task, fragment) * size;
-    return pipeline_nest(task, WITHIN, TUTTI_SCATTER, each(fragment->areas[0], row),
+    return schedule_nest(task, WITHIN, TUTTI_SCATTER, each(fragment->areas[0], row),
                          whole(fragment->areas[1], row), 0);
 }
 
@@ -93,7 +93,7 @@ static tutti_status_t scatter_from_leader(hier_task_t *task, fragment_t *fragmen
 
 static void cut_slices(hier_task_t *task)
 {
-    pipeline_cut(task, task->args->src.count,
+    schedule_cut(task, task->args->src.count,
                  (size_t)task->group->size * (size_t)task->layout->widest);
     task->area_bytes = task->fragments.slice * cells_per_area(task);
 }

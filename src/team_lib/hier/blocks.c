@@ -10,7 +10,7 @@ static const tutti_buffer_t *blocks_of(const hier_task_t *task)
 
 static void cut(hier_task_t *task)
 {
-    pipeline_cut(task, blocks_of(task)->count, (size_t)task->group->size);
+    schedule_cut(task, blocks_of(task)->count, (size_t)task->group->size);
 }
 
 /* A `position` is an index into the layout's members. */
@@ -82,8 +82,8 @@ static tutti_status_t nest_across(hier_task_t *task, fragment_t *fragment, char 
     tutti_buffer_t own =
         whole(own_domain_in(task, fragment, packed), fragment->counts[layout->own]);
     if (traits_of(task->args)->reduces)
-        return pipeline_nest(task, ACROSS, TUTTI_REDUCE_SCATTERV, all, own, 0);
-    return pipeline_nest(task, ACROSS, TUTTI_ALLGATHERV, own, all, 0);
+        return schedule_nest(task, ACROSS, TUTTI_REDUCE_SCATTERV, all, own, 0);
+    return schedule_nest(task, ACROSS, TUTTI_ALLGATHERV, own, all, 0);
 }
 
 /* This rank's slice of the buffer that holds only its own block. */
@@ -103,7 +103,7 @@ static char *gathered(const hier_task_t *task, const fragment_t *fragment)
 
 static tutti_status_t gather_at_leader(hier_task_t *task, fragment_t *fragment)
 {
-    return pipeline_nest(task, WITHIN, task->args->dst.counts ? TUTTI_GATHERV : TUTTI_GATHER,
+    return schedule_nest(task, WITHIN, task->args->dst.counts ? TUTTI_GATHERV : TUTTI_GATHER,
                          own_slice(task, fragment, &task->args->src),
                          by_rank(task, fragment, gathered(task, fragment)), 0);
 }
@@ -116,7 +116,7 @@ static tutti_status_t gather_across(hier_task_t *task, fragment_t *fragment)
 static tutti_status_t broadcast_from_leader(hier_task_t *task, fragment_t *fragment)
 {
     tutti_buffer_t all = whole(gathered(task, fragment), whole_length(task, fragment));
-    return pipeline_nest(task, WITHIN, TUTTI_BROADCAST, all, all, 0);
+    return schedule_nest(task, WITHIN, TUTTI_BROADCAST, all, all, 0);
 }
 
 static tutti_status_t unpack(hier_task_t *task, fragment_t *fragment)
@@ -157,7 +157,7 @@ static tutti_status_t reduce_to_leader(hier_task_t *task, fragment_t *fragment)
         to += length * task->spec.wire.size;
     }
     size_t length = whole_length(task, fragment);
-    return pipeline_nest(task, WITHIN, TUTTI_REDUCE,
+    return schedule_nest(task, WITHIN, TUTTI_REDUCE,
                          whole(packs ? fragment->areas[0] : args->src.base, length),
                          whole(fragment->areas[0], length), 0);
 }
@@ -176,7 +176,7 @@ static char *own_accumulators(const hier_task_t *task, const fragment_t *fragmen
 static tutti_status_t scatter_from_leader(hier_task_t *task, fragment_t *fragment)
 {
     size_t bytes = own_slice(task, fragment, &task->args->dst).count * task->spec.wire.size;
-    return pipeline_nest(task, WITHIN, task->args->src.counts ? TUTTI_SCATTERV : TUTTI_SCATTER,
+    return schedule_nest(task, WITHIN, task->args->src.counts ? TUTTI_SCATTERV : TUTTI_SCATTER,
                          by_rank(task, fragment, fragment->areas[0]),
                          whole(own_accumulators(task, fragment), bytes), 0);
 }

@@ -10,8 +10,6 @@ typedef struct {
     hier_candidates_t *candidates;
 } hier_job_t;
 
-const tutti_services_t *hier_services;
-
 static bool decline(tutti_reason_t *reason, const char *why)
 {
     text_format(reason->text, sizeof(reason->text), "%s", why);

@@ -100,12 +100,14 @@ tutti_status_t pipeline_progress(tutti_task_t *base);
 void pipeline_cancel(tutti_task_t *base);
 void pipeline_finalize(tutti_task_t *base);
 
+/* ---- schedule.c ---- */
+
 /* Cuts `length` elements into slices, so that `copies` of one fill an area. */
-void pipeline_cut(hier_task_t *task, size_t length, size_t copies);
+void schedule_cut(hier_task_t *task, size_t length, size_t copies);
 
 /* Asks for the stage's nested call. A reduction counts accumulators, and any other call bytes. The
  * buffers that this rank has no use for are ignored. Returns TUTTI_OK, for the stage to return. */
-tutti_status_t pipeline_nest(hier_task_t *task, level_t level, tutti_collective_t collective,
+tutti_status_t schedule_nest(hier_task_t *task, level_t level, tutti_collective_t collective,
                              tutti_buffer_t src, tutti_buffer_t dst, int root);
 
 /* ---- local.c ---- */

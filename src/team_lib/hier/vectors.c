@@ -5,7 +5,7 @@
 static void cut(hier_task_t *task)
 {
     bool holds_total = traits_of(task->args)->to_root && task->layout->local == 0;
-    pipeline_cut(task, task->args->src.count, 1);
+    schedule_cut(task, task->args->src.count, 1);
     if (!task->spec.converts_input && !holds_total)
         task->area_bytes = 0;
 }
@@ -77,8 +77,8 @@ static tutti_status_t reduce_to_rails(hier_task_t *task, fragment_t *fragment)
     tutti_buffer_t input = contribution(task, fragment);
     tutti_buffer_t output = own_accumulators(task, fragment);
     if (task->rails == 1)
-        return pipeline_nest(task, WITHIN, TUTTI_REDUCE, input, whole(output.base, input.count), 0);
-    return pipeline_nest(task, WITHIN, TUTTI_REDUCE_SCATTERV,
+        return schedule_nest(task, WITHIN, TUTTI_REDUCE, input, whole(output.base, input.count), 0);
+    return schedule_nest(task, WITHIN, TUTTI_REDUCE_SCATTERV,
                          rail_slices(task, fragment, input.base, 1), output, 0);
 }
 
@@ -87,7 +87,7 @@ static tutti_status_t reduce_along_rail(hier_task_t *task, fragment_t *fragment)
     if (task->layout->local >= task->rails)
         return TUTTI_OK;
     tutti_buffer_t slice = own_accumulators(task, fragment);
-    return pipeline_nest(task, ACROSS, TUTTI_ALLREDUCE, slice, slice, 0);
+    return schedule_nest(task, ACROSS, TUTTI_ALLREDUCE, slice, slice, 0);
 }
 
 static tutti_status_t spread_results(hier_task_t *task, fragment_t *fragment)
@@ -99,8 +99,8 @@ static tutti_status_t spread_results(hier_task_t *task, fragment_t *fragment)
         whole(part_of(task, &task->args->dst, fragment), length_of(task, fragment) * element_size);
     local_finish(task, own.base, accumulators.base, accumulators.count);
     if (task->rails == 1)
-        return pipeline_nest(task, WITHIN, TUTTI_BROADCAST, all, all, 0);
-    return pipeline_nest(task, WITHIN, TUTTI_ALLGATHERV, own,
+        return schedule_nest(task, WITHIN, TUTTI_BROADCAST, all, all, 0);
+    return schedule_nest(task, WITHIN, TUTTI_ALLGATHERV, own,
                          rail_slices(task, fragment, all.base, element_size), 0);
 }
 
@@ -132,7 +132,7 @@ static tutti_status_t broadcast_if(hier_task_t *task, fragment_t *fragment, bool
         return TUTTI_OK;
     tutti_buffer_t part =
         whole(part_of(task, &task->args->dst, fragment), length_of(task, fragment));
-    return pipeline_nest(task, level, TUTTI_BROADCAST, part, part, root);
+    return schedule_nest(task, level, TUTTI_BROADCAST, part, part, root);
 }
 
 static tutti_status_t broadcast_from_root(hier_task_t *task, fragment_t *fragment)
@@ -167,7 +167,7 @@ static tutti_status_t reduce_to_leader(hier_task_t *task, fragment_t *fragment)
     widen(task, fragment);
     if (root_of(task).is_indirect)
         return TUTTI_OK;
-    return pipeline_nest(task, WITHIN, TUTTI_REDUCE, contribution(task, fragment),
+    return schedule_nest(task, WITHIN, TUTTI_REDUCE, contribution(task, fragment),
                          running_total(task, fragment), 0);
 }
 
@@ -178,7 +178,7 @@ static tutti_status_t reduce_across(hier_task_t *task, fragment_t *fragment)
     root_t root = root_of(task);
     tutti_buffer_t total = running_total(task, fragment);
     tutti_buffer_t input = root.is_indirect ? contribution(task, fragment) : total;
-    return pipeline_nest(task, ACROSS, TUTTI_REDUCE, input, total, root.domain);
+    return schedule_nest(task, ACROSS, TUTTI_REDUCE, input, total, root.domain);
 }
 
 static tutti_status_t reduce_to_root(hier_task_t *task, fragment_t *fragment)
@@ -188,7 +188,7 @@ static tutti_status_t reduce_to_root(hier_task_t *task, fragment_t *fragment)
         return TUTTI_OK;
     tutti_buffer_t total = running_total(task, fragment);
     tutti_buffer_t input = task->layout->local == 0 ? total : contribution(task, fragment);
-    return pipeline_nest(task, WITHIN, TUTTI_REDUCE, input, total, root.local);
+    return schedule_nest(task, WITHIN, TUTTI_REDUCE, input, total, root.local);
 }
 
 static tutti_status_t finish_on_root(hier_task_t *task, fragment_t *fragment)
@@ -207,7 +207,7 @@ const schedule_t reduce_schedule = {
 static tutti_status_t gather_at_leader(hier_task_t *task, fragment_t *fragment)
 {
     (void)fragment;
-    return pipeline_nest(task, WITHIN, TUTTI_REDUCE, whole(NULL, 0), whole(NULL, 0), 0);
+    return schedule_nest(task, WITHIN, TUTTI_REDUCE, whole(NULL, 0), whole(NULL, 0), 0);
 }
 
 static tutti_status_t meet_across(hier_task_t *task, fragment_t *fragment)
@@ -215,7 +215,7 @@ static tutti_status_t meet_across(hier_task_t *task, fragment_t *fragment)
     (void)fragment;
     if (task->layout->local > 0)
         return TUTTI_OK;
-    return pipeline_nest(task, ACROSS, TUTTI_BARRIER, whole(NULL, 0), whole(NULL, 0), 0);
+    return schedule_nest(task, ACROSS, TUTTI_BARRIER, whole(NULL, 0), whole(NULL, 0), 0);
 }
 
 const schedule_t barrier_schedule = {

@@ -1,0 +1,46 @@
+/* What all schedules use: cutting a call into fragments, and asking for nested calls. */
+#include "team_lib/hier/hier.h"
+
+void schedule_cut(hier_task_t *task, size_t length, size_t copies)
+{
+    task->fragments = fragments_cut(&task->spec, length, HIERARCHY_FRAGMENT_BYTES / copies, 1);
+    task->area_bytes = task->fragments.slice * copies * task->spec.wire.size;
+}
+
+/* A rank that does not use a buffer still states its size, unless only the root knows that. */
+static tutti_buffer_t unused(const tutti_buffer_t *buffer)
+{
+    return (tutti_buffer_t){.count = buffer->counts ? 0 : buffer->count,
+                            .per_rank = buffer->per_rank};
+}
+
+tutti_status_t schedule_nest(hier_task_t *task, level_t level, tutti_collective_t collective,
+                             tutti_buffer_t src, tutti_buffer_t dst, int root)
+{
+    const collective_traits_t *traits = &collective_traits[collective];
+    int rank = level == WITHIN ? task->layout->local : task->layout->own;
+    tutti_args_t *nested = &task->nested;
+    ASSERT(level != FLAT && !task->nested_team);
+
+    *nested =
+        (tutti_args_t){.collective = collective,
+                       .memory = task->args->memory,
+                       .type = TUTTI_UINT8,
+                       .root = root,
+                       .src = collective_uses(traits->src_users, rank, root) ? src : unused(&src),
+                       .dst = collective_uses(traits->dst_users, rank, root) ? dst : unused(&dst),
+                       .element_size = 1};
+    if (traits->reduces) {
+        nested->type = task->spec.wire.type;
+        nested->element_size = task->spec.wire.size;
+        /* A barrier has no op, and any will do for its empty reduce. */
+        nested->op = task->spec.wire_op ? task->spec.wire_op : TUTTI_SUM;
+        nested->reducer = nested->op == TUTTI_CUSTOM ? local_reducer(task) : NULL;
+    }
+    nested->in_place = nested->src.base && nested->dst.base &&
+                       src.base + tutti_block_offset(&src, rank) * nested->element_size ==
+                           dst.base + tutti_block_offset(&dst, rank) * nested->element_size;
+    task->nested_team = ((hier_team_t *)task->base->team)->subgroups.teams[level];
+    ASSERT(task->nested_team);
+    return TUTTI_OK;
+}
