@@ -288,14 +288,14 @@ typedef struct tutti_link {
     size_t message_bytes; /* the size of message that keeps a pipeline busiest */
 } tutti_link_t;
 
-/* A network that reaches CUDA memory. The sender lends bytes to one rank, who fetches them with
+/* A network that reaches CUDA memory. The sender exposes bytes to one rank, who gets them with
  * the handle. Both return NULL for lack of memory. */
 typedef struct tutti_rma_request tutti_rma_request_t;
 typedef struct {
-    tutti_rma_request_t *(*lend)(void *self, int peer, struct iovec bytes, bool on_device,
-                                 tutti_handle_t *handle);
-    tutti_rma_request_t *(*fetch)(void *self, int peer, struct iovec bytes, bool on_device,
-                                  const tutti_handle_t *handle);
+    tutti_rma_request_t *(*expose)(void *self, int peer, struct iovec bytes, bool on_device,
+                                   tutti_handle_t *handle);
+    tutti_rma_request_t *(*get)(void *self, int peer, struct iovec bytes, bool on_device,
+                                const tutti_handle_t *handle);
     tutti_status_t (*test)(void *self, tutti_rma_request_t *rma);
     /* Whether the network has the memory. If the RMA request is ended then, it may have it for
      * ever. */

@@ -429,7 +429,7 @@ TEST(connections_grow_with_the_logarithm_of_the_job, .ranks = {256}, .on = TCP,
 /* ---- Large hosts ---- */
 
 typedef struct {
-    double notes, bytes; /* for each call */
+    double cells, bytes; /* for each call */
     long shared_kib;
 } effort_t;
 
@@ -450,8 +450,8 @@ static effort_t effort_of(tutti_collective_t collective, size_t count)
     char *end;
     const char *line = strstr(own_stderr(), "shm read ");
     CHECK(line && ftruncate(STDERR_FILENO, 0) == 0);
-    effort.notes = strtod(line + strlen("shm read "), &end) / CALLS;
-    effort.bytes = strtod(end + strlen(" notes and moved "), NULL) / CALLS;
+    effort.cells = strtod(line + strlen("shm read "), &end) / CALLS;
+    effort.bytes = strtod(end + strlen(" cells and moved "), NULL) / CALLS;
     return effort;
 }
 
@@ -464,11 +464,11 @@ TEST(the_work_of_a_rank_grows_with_the_logarithm_of_a_large_team, .ranks = {32, 
          collective++) {
         effort_t small = effort_of(collective, 2);
         effort_t large = collective == TUTTI_BARRIER ? small : effort_of(collective, count);
-        if (small.notes > 4 * levels || large.notes > 16 * levels ||
+        if (small.cells > 4 * levels || large.cells > 16 * levels ||
             large.bytes > 8.0 * sizeof(int) * (double)count || large.shared_kib > 24 * 1024)
-            FAIL("%.0f and %.0f notes, %.0f bytes and %ld KiB for collective %d", small.notes,
-                 large.notes, large.bytes, large.shared_kib, collective);
-        CHECK(small.notes > 0 || (collective == TUTTI_BROADCAST && me.rank == 1));
+            FAIL("%.0f and %.0f cells, %.0f bytes and %ld KiB for collective %d", small.cells,
+                 large.cells, large.bytes, large.shared_kib, collective);
+        CHECK(small.cells > 0 || (collective == TUTTI_BROADCAST && me.rank == 1));
     }
 }
 

@@ -37,7 +37,7 @@ size_t exchange_bytes(size_t messages)
     return messages * sizeof(message_t);
 }
 
-/* Lends a send's bounce buffer to the receiver, or fetches a receive's from the sender. */
+/* Exposes a send's bounce buffer to the receiver, or gets a receive's from the sender. */
 static bool begin_rma(const cuda_task_t *task, message_t *message)
 {
     const tutti_direct_t *direct = task->core->transport->direct;
@@ -47,9 +47,9 @@ static bool begin_rma(const cuda_task_t *task, message_t *message)
     bool on_device = task->scratch[SCRATCH_NETWORK]->device != POOL_PINNED;
     int peer = message->transfer.peer;
     if (device->sends)
-        message->rma = direct->lend(direct->self, peer, bounce, on_device, &device->handle);
+        message->rma = direct->expose(direct->self, peer, bounce, on_device, &device->handle);
     else
-        message->rma = direct->fetch(direct->self, peer, bounce, on_device, &device->handle);
+        message->rma = direct->get(direct->self, peer, bounce, on_device, &device->handle);
     return message->rma != NULL;
 }
 
@@ -61,9 +61,9 @@ tutti_status_t exchange_post(cuda_task_t *task, cuda_transfer_t transfer)
                            .transfer = cuda_services->transfer_for(task->core, transfer.peer),
                            .piece = {transfer.host_copy, transfer.bytes}};
     bool has_data = transfer.bytes > 0;
-    bool lends = transfer.sends && has_data && !task_shares_host_with(task, transfer.peer);
-    if (lends && !begin_rma(task, message))
-        return task_check(task, "lend a buffer", "out of memory");
+    bool exposes = transfer.sends && has_data && !task_shares_host_with(task, transfer.peer);
+    if (exposes && !begin_rma(task, message))
+        return task_check(task, "expose a buffer", "out of memory");
     task->now.message_count++;
     message->transfer.piece_count = has_data;
     message->transfer.pieces = &message->piece;

@@ -177,8 +177,8 @@ static ucs_status_t on_data(void *direct, const void *given, size_t length, void
 
 /* ---- The table ---- */
 
-static tutti_rma_request_t *lend(void *self, int peer, struct iovec bytes, bool on_device,
-                                 tutti_handle_t *handle)
+static tutti_rma_request_t *expose(void *self, int peer, struct iovec bytes, bool on_device,
+                                   tutti_handle_t *handle)
 {
     tutti_rma_request_t *source = new_request(self, peer, bytes, on_device, true);
     if (source)
@@ -186,8 +186,8 @@ static tutti_rma_request_t *lend(void *self, int peer, struct iovec bytes, bool 
     return source;
 }
 
-static tutti_rma_request_t *fetch(void *self, int peer, struct iovec bytes, bool on_device,
-                                  const tutti_handle_t *handle)
+static tutti_rma_request_t *get(void *self, int peer, struct iovec bytes, bool on_device,
+                                const tutti_handle_t *handle)
 {
     tutti_rma_request_t *sink = new_request(self, peer, bytes, on_device, false);
     if (sink) {
@@ -238,8 +238,8 @@ bool direct_is_wanted(const tutti_job_t *job)
 bool direct_open(direct_t *direct, ucp_context_h context)
 {
     list_init(&direct->requests);
-    direct->table = (tutti_direct_t){.lend = lend,
-                                     .fetch = fetch,
+    direct->table = (tutti_direct_t){.expose = expose,
+                                     .get = get,
                                      .test = test,
                                      .is_moving = is_moving,
                                      .end = end,
