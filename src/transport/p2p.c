@@ -16,6 +16,9 @@
 
 enum { FORGOTTEN_SLOTS = 1024 };
 
+/* Holding this much with an RTS takes no more memory than a descriptor would. */
+enum { INLINE_BYTES = 64 };
+
 /* A step counts each packet or read as at least this much, and so handles at most 64. */
 #define MIN_CHARGE (P2P_STEP_BYTES / 64)
 
@@ -149,6 +152,8 @@ static packet_shape_t choose_packet(const peer_t *peer, const operation_t *op)
     if (transfer->bytes <= channel->payload_bytes &&
         peer->spent - peer->regained + credit_for(transfer->bytes) <= peer->credit)
         return (packet_shape_t){PACKET_EAGER, DESCRIPTOR_NONE, transfer->bytes};
+    if (transfer->bytes <= INLINE_BYTES)
+        return (packet_shape_t){PACKET_RTS, DESCRIPTOR_INLINE, transfer->bytes};
     return (packet_shape_t){PACKET_RTS, DESCRIPTOR_NONE, 0};
 }
 
@@ -339,6 +344,9 @@ static void on_match(p2p_t *p2p, peer_t *peer, operation_t *op, const packet_hea
     } else if (header->kind == PACKET_EAGER) {
         operation_unpack(op, payload, transfer->bytes);
         end(p2p, op, TUTTI_OK);
+    } else if (header->descriptor == DESCRIPTOR_INLINE) {
+        operation_unpack(op, payload, transfer->bytes);
+        answer(p2p, peer, op, PACKET_FIN);
     } else if (header->descriptor == DESCRIPTOR_DEVICE && transfer->device) {
         memcpy(transfer->device, payload, sizeof(tutti_handle_t));
         op->descriptor = DESCRIPTOR_DEVICE;

@@ -9,12 +9,13 @@
  *   FIN    receiver -> sender  the receiver has read the bytes where they lie
  *
  *   eager        EAGER                  fits one packet and the sender's credit
+ *   inline       RTS, FIN               a few bytes without credit, which the RTS carries
  *   rendezvous   RTS, CTS, DATA...      any other message in private memory
  *   in place     RTS, FIN               the receiver maps the sender's buffer and copies from it
  *   CUDA memory  RTS, FIN, empty DATA   the receive's owner copies; DATA confirms that the sender
  *                                       had not cancelled meanwhile
  *
- * A receiver may answer any RTS with CTS. It does so if it cannot reach the bytes, or doubts them.
+ * A receiver answers CTS to a described buffer too, if it cannot reach the bytes or doubts them.
  *
  * States
  *
@@ -40,7 +41,7 @@
  * A receiver has to hold an EAGER that arrives before its receive. So a sender charges each EAGER
  * to its credit with that peer, at the memory that holding it takes, and sends RTS instead when too
  * little is left. The receiver refunds the charge once it has matched or dropped the message. Every
- * packet carries the running total of refunds, so the CTS to a sender without credit restores it.
+ * packet carries the running total of refunds, so the answer to an RTS restores the credit.
  *
  * Invariants
  *
@@ -77,6 +78,7 @@ typedef enum { PACKET_EAGER, PACKET_RTS, PACKET_CTS, PACKET_DATA, PACKET_FIN } p
 /* The payload of an RTS. */
 typedef enum {
     DESCRIPTOR_NONE,
+    DESCRIPTOR_INLINE, /* the message itself */
     DESCRIPTOR_SHARED, /* a remote_descriptor_t */
     DESCRIPTOR_DEVICE  /* a tutti_handle_t */
 } descriptor_kind_t;

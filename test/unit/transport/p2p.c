@@ -272,6 +272,27 @@ UNIT(p2p_a_sender_without_credit_waits_for_the_receiver_and_then_has_it_back)
     net_close();
 }
 
+UNIT(p2p_a_few_bytes_without_credit_travel_in_their_rts)
+{
+    net_open(2);
+    use_up_credit(2);
+    fake_message_t *send;
+    unsigned tag = 0;
+    do {
+        tag++;
+        *net.trace = '\0';
+        send = send_to(0, 1, tag, 8, tag);
+    } while (send->transfer.status == TUTTI_OK);
+    net_run();
+    assert_pending(send);
+    fake_message_t *receive = receive_from(1, 0, tag, 8);
+    net_run();
+    assert_received(receive, tag);
+    assert_ended(send, TUTTI_OK);
+    assert_string_equal(net.trace, "RTS FIN");
+    net_close();
+}
+
 UNIT(p2p_forgetting_a_team_drops_its_messages_alone_and_refunds_them)
 {
     net_open(2);
