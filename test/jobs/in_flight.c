@@ -187,6 +187,73 @@ TEST(a_callback_may_wait_for_another, .ranks = {2}, .quick = true)
         tutti_progress(me.world);
 }
 
+enum { CHAIN_LINKS = 100000 };
+
+typedef struct {
+    int links, depth, deepest;
+    bool waits;
+    tutti_request_t *untested;
+} chain_t;
+
+static void extend(tutti_status_t status, void *arg)
+{
+    chain_t *chain = arg;
+    OK(status);
+    if (++chain->depth > chain->deepest)
+        chain->deepest = chain->depth;
+    OK(tutti_request_free(chain->untested));
+    chain->untested = NULL;
+    tutti_request_t *request;
+    if (++chain->links < CHAIN_LINKS) {
+        OK(tutti_barrier(me.world,
+                         TUTTI_CALL(.request = &request, .on_done = extend, .on_done_arg = chain)));
+        if (chain->waits)
+            finish(request);
+        else
+            CHECK(tutti_test(chain->untested = request) == TUTTI_IN_PROGRESS);
+    }
+    chain->depth--;
+}
+
+TEST(a_chain_of_callbacks_that_test_or_wait_stays_shallow, .ranks = {1}, .seeds = 2, .quick = true)
+{
+    chain_t chain = {.waits = me.seed};
+    OK(tutti_barrier(me.world, TUTTI_CALL(.on_done = extend, .on_done_arg = &chain)));
+    tutti_progress(me.world);
+    AT_MOST(chain.links, 100);
+    while (chain.links < CHAIN_LINKS)
+        tutti_progress(me.world);
+    CHECK(chain.deepest == (chain.waits ? 32 : 1));
+}
+
+static void receive_greeting(tutti_status_t status, void *flag)
+{
+    OK(tutti_recv(me.world, NULL, 0, TUTTI_UINT8, 0, 0, NULL));
+    note(status, flag);
+}
+
+static void send_greeting(tutti_status_t status, void *arg)
+{
+    (void)arg;
+    OK(status);
+    OK(tutti_send(me.world, NULL, 0, TUTTI_UINT8, 0, 0, NULL));
+}
+
+static void post_greeters(tutti_status_t status, void *flag)
+{
+    OK(status);
+    OK(tutti_barrier(me.world, TUTTI_CALL(.on_done = receive_greeting, .on_done_arg = flag)));
+    OK(tutti_barrier(me.world, TUTTI_CALL(.on_done = send_greeting)));
+}
+
+TEST(a_callback_that_blocks_on_what_a_later_one_does_is_freed, .ranks = {1})
+{
+    bool done = false;
+    OK(tutti_barrier(me.world, TUTTI_CALL(.on_done = post_greeters, .on_done_arg = &done)));
+    while (!done)
+        tutti_progress(me.world);
+}
+
 /* ---- What is freed too early ---- */
 
 TEST(a_shared_buffer_that_is_freed_in_flight_lasts_until_the_call_ends, .ranks = {2}, .quick = true)

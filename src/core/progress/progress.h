@@ -23,14 +23,20 @@ typedef struct {
     run_queue_t queue;
 } runnable_t;
 
+/* The two numbers say how many of the job's callbacks had begun by then. */
+typedef struct {
+    list_t link;
+    uint64_t posted_after, due_after;
+} callback_t;
+
 typedef struct {
     /* Advances a runnable, which is now asleep, by one step. Returns whether it got further. */
     bool (*advance)(runnable_t *runnable);
     void (*expire)(wheel_timer_t *timer, double now);
     /* Once in each pass, for other sources of work. Returns whether there was any. */
     bool (*poll)(context_t *context);
-    /* Runs the callback that was queued with this link. It may release the lock in between. */
-    void (*call_back)(list_t *link);
+    /* It may release the lock in between. */
+    void (*call_back)(callback_t *callback);
 } progress_hooks_t;
 
 typedef struct progress {
@@ -42,6 +48,7 @@ typedef struct progress {
     } queues[RUN_QUEUES];
     const runnable_t *being_swept; /* it was cold, and stays so unless it gets further */
     list_t callbacks;              /* that are due */
+    uint64_t callbacks_begun;
 
     /* Kept by the engine's user. */
     size_t pending;    /* what has begun and not ended, asleep or not */
@@ -112,14 +119,29 @@ static inline void progress_notify(progress_t *progress)
 
 /* ---- callbacks.c. These release the lock in between. ---- */
 
-/* Runs the callbacks that are due, unless this thread is inside one of the job's already: the loop
- * that runs that one gets to the others when it returns. Returns whether it ran any. */
+static inline void progress_expect_callback(const progress_t *progress, callback_t *callback)
+{
+    callback->posted_after = progress->callbacks_begun;
+}
+
+static inline void progress_queue_callback(progress_t *progress, callback_t *callback)
+{
+    callback->due_after = progress->callbacks_begun;
+    list_append(&progress->callbacks, &callback->link);
+}
+
+/* Runs the callbacks that are due, unless this thread is inside one of the job's already. Returns
+ * whether it ran any. */
 bool progress_run_callbacks(progress_t *progress);
-/* Inside a callback, runs this one, which the caller has asked to wait for. */
-void progress_run_awaited_callback(progress_t *progress, list_t *link);
-/* For tutti_progress inside a callback, which is evidently waiting for another if it keeps at it.
- */
-void progress_count_poll_in_callback(progress_t *progress);
+
+/* The rest is for a thread that may be inside a callback. This runs one that is due inside it. */
+void progress_await_callback(progress_t *progress, callback_t *callback);
+/* Whether the thread is so deep in callbacks that none may run until those have returned. */
+bool progress_callbacks_are_held(const progress_t *progress);
+/* Returns whether a callback is polling in a loop. */
+bool progress_count_poll(progress_t *progress);
+/* For such a one: runs the callback of a call that was posted after it began, if one is due. */
+void progress_run_own_callback(progress_t *progress);
 
 /* ---- wait.c. These release the lock in between. ---- */
 

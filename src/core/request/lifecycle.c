@@ -34,8 +34,11 @@ void request_skip(tutti_request_t *request)
 {
     request->status = TUTTI_OK;
     lifecycle_enter(request, request->on_done ? STATE_ENDED : STATE_IDLE);
-    if (request->on_done)
-        list_append(&request->team->context->progress->callbacks, &request->queue_link);
+    if (!request->on_done)
+        return;
+    progress_t *progress = request->team->context->progress;
+    progress_expect_callback(progress, &request->callback);
+    progress_queue_callback(progress, &request->callback);
 }
 
 void request_wake(tutti_waker_t *waker)
@@ -81,6 +84,7 @@ void request_track(tutti_request_t *request)
     request->was_queued = request->has_extents = false;
     request->steps_after_failure = 0;
     request->blockers = 0;
+    progress_expect_callback(progress, &request->callback);
     list_init(&request->queue_link);
     list_append(is_users_message(request) ? &team->calls->messages : &team->calls->others,
                 &request->team_link);

@@ -128,7 +128,7 @@ ALWAYS_INLINE void lifecycle_end(tutti_request_t *request, tutti_status_t status
     request->status = status;
     lifecycle_enter(request, !alone && request->on_done ? STATE_ENDED : STATE_IDLE);
     if (request->state == STATE_ENDED)
-        list_append(&progress->callbacks, &request->queue_link);
+        progress_queue_callback(progress, &request->callback);
 }
 
 /* The usual wait of a small call, in which only its own flags matter. */

@@ -228,9 +228,16 @@ call_text_t request_describe(const tutti_request_t *request)
     return result;
 }
 
+bool request_is_over(const tutti_request_t *request)
+{
+    return request->state == STATE_IDLE ||
+           (request->state == STATE_ENDED &&
+            progress_callbacks_are_held(request->team->context->progress));
+}
+
 tutti_status_t request_report(const tutti_request_t *request)
 {
-    if (request->state != STATE_IDLE)
+    if (!request_is_over(request))
         return TUTTI_IN_PROGRESS;
     if (request->status == TUTTI_OK)
         return TUTTI_OK;

@@ -92,7 +92,8 @@ struct tutti_request {
 
     /* Set by request_track. */
     list_t team_link;  /* in its team's messages, or its others */
-    list_t queue_link; /* in its team's queue or unsent messages, or among the callbacks */
+    list_t queue_link; /* in its team's queue or unsent messages */
+    callback_t callback;
     bool was_queued;
     int steps_after_failure;
     uint32_t blockers; /* a bit for the slot of each earlier call that it waits for */
@@ -212,6 +213,8 @@ void request_ignore_end(tutti_status_t status, void *arg);
 
 /* Sets the calling thread's error if it failed, and returns its status. */
 tutti_status_t request_report(const tutti_request_t *request);
+/* Whether its caller may treat it as ended: its on_done has run, or cannot run yet. */
+bool request_is_over(const tutti_request_t *request);
 /* "allreduce(8 x float32, sum) #12 "loss"". */
 call_text_t request_describe(const tutti_request_t *request);
 uint64_t request_message_id(const tutti_request_t *request);

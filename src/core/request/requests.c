@@ -45,9 +45,9 @@ static bool poll_teams_and_graphs(context_t *context)
     return any;
 }
 
-static void call_back(list_t *link)
+static void call_back(callback_t *callback)
 {
-    tutti_request_t *request = CONTAINER_OF(link, tutti_request_t, queue_link);
+    tutti_request_t *request = CONTAINER_OF(callback, tutti_request_t, callback);
     context_t *context = request->team->context;
     ASSERT(request->state == STATE_ENDED);
     lifecycle_enter(request, STATE_IDLE);

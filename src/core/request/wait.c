@@ -19,13 +19,20 @@ static void attend(tutti_request_t *request)
 static bool has_ended(void *arg)
 {
     tutti_request_t *request = arg;
-    if (request->state == STATE_ENDED)
-        progress_run_awaited_callback(request->team->context->progress, &request->queue_link);
-    if (request->state != STATE_IDLE) {
+    if (!request_is_over(request)) {
         attend(request);
         return false;
     }
     return !request->in_callback || pthread_equal(request->callback_thread, pthread_self());
+}
+
+/* For a caller who insists, though it may be inside another callback. */
+static bool has_ended_and_called_back(void *arg)
+{
+    tutti_request_t *request = arg;
+    if (request->state == STATE_ENDED)
+        progress_await_callback(request->team->context->progress, &request->callback);
+    return has_ended(request);
 }
 
 static bool is_launched(void *arg)
@@ -44,7 +51,7 @@ static void wait_until(tutti_request_t *request, bool (*is_done)(void *), double
 
 void request_wait(tutti_request_t *request, double until)
 {
-    wait_until(request, has_ended, until);
+    wait_until(request, has_ended_and_called_back, until);
 }
 
 void request_wait_for_launch(tutti_request_t *request)
@@ -71,7 +78,12 @@ tutti_status_t tutti_wait_for(tutti_request_t *request, double seconds)
     context_t *context = request->team->context;
     context_lock(context);
     request->references++; /* on_done may free it */
-    request_wait(request, isinf(seconds) && seconds > 0 ? INFINITY : -max_double(seconds, 0));
+    if (seconds > 0)
+        request_wait(request, isinf(seconds) ? INFINITY : -seconds);
+    else if (progress_count_poll(context->progress))
+        request_wait(request, 0);
+    else
+        wait_until(request, has_ended, 0);
     status = request_report(request);
     request_release(request);
     progress_notify(context->progress);
@@ -98,9 +110,12 @@ tutti_status_t tutti_request_free(tutti_request_t *request)
         return error_within("tutti_request_free", status);
     context_t *context = request->team->context;
     context_lock(context);
-    if (request->state == STATE_IDLE) {
+    if (request_is_over(request)) {
         request->magic = 0;
-        request_release(request);
+        if (request->state == STATE_ENDED)
+            request->mode = MODE_DETACHED; /* it is released after its on_done */
+        else
+            request_release(request);
     } else {
         status =
             error_set(TUTTI_ERR_ARGUMENT,
@@ -119,7 +134,8 @@ void tutti_progress(tutti_team_t *team)
     context_lock(context);
     context->references++; /* on_done may destroy the team */
     progress_turn(context->progress);
-    progress_count_poll_in_callback(context->progress);
+    if (progress_count_poll(context->progress))
+        progress_run_own_callback(context->progress);
     context->references--;
     context_exit(context);
 }
