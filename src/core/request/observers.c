@@ -34,13 +34,12 @@ void observers_keep_stack(const tutti_request_t *request)
 static tutti_status_t change(tutti_team_t *team, tutti_observer_t *observer, void *arg, bool add)
 {
     const char *function = add ? "tutti_observe" : "tutti_unobserve";
-    tutti_status_t status = team_check_handle(team);
+    if (team && !observer)
+        return error_set(TUTTI_ERR_ARGUMENT, "%s: the observer is NULL", function);
+    tutti_status_t status = team_enter(team);
     if (status != TUTTI_OK)
         return error_within(function, status);
-    if (!observer)
-        return error_set(TUTTI_ERR_ARGUMENT, "%s: the observer is NULL", function);
     context_t *context = team->context;
-    context_lock(context);
     int limit = MAX_OBSERVERS + (context->trace != NULL);
     if (add && !recorder_add_observer(context->recorder, observer, arg, limit))
         status = error_set(TUTTI_ERR_ARGUMENT, "%s: the job has eight observers already", function);

@@ -128,10 +128,9 @@ tutti_status_t tutti_request_free(tutti_request_t *request)
 
 void tutti_progress(tutti_team_t *team)
 {
-    if (!team || team_check_handle(team) != TUTTI_OK)
+    if (!team || team_enter(team) != TUTTI_OK)
         return;
     context_t *context = team->context;
-    context_lock(context);
     context->references++; /* on_done may destroy the team */
     progress_turn(context->progress);
     if (progress_count_poll(context->progress))

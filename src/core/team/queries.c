@@ -59,6 +59,8 @@ static tutti_status_t set_text(tutti_team_t *team, char *field, const char *key,
 
 static tutti_status_t set(tutti_team_t *team, const char *key, const char *value)
 {
+    if (!key || !value)
+        return error_set(TUTTI_ERR_ARGUMENT, "the %s is NULL", key ? "value" : "key");
     if (strcasecmp(key, "NAME") == 0)
         return set_text(team, team->rank_map->name, key, value);
     if (strcasecmp(key, "DESCRIPTION") == 0)
@@ -81,13 +83,9 @@ static tutti_status_t set(tutti_team_t *team, const char *key, const char *value
 
 tutti_status_t tutti_team_set(tutti_team_t *team, const char *key, const char *value)
 {
-    tutti_status_t status = team_check_handle(team);
+    tutti_status_t status = team_enter(team);
     if (status != TUTTI_OK)
         return error_within("tutti_team_set", status);
-    if (!key || !value)
-        return error_set(TUTTI_ERR_ARGUMENT, "tutti_team_set: the %s is NULL",
-                         key ? "value" : "key");
-    context_lock(team->context);
     status = set(team, key, value);
     context_exit(team->context);
     return status == TUTTI_OK ? status : error_within("tutti_team_set", status);
@@ -99,10 +97,9 @@ tutti_status_t tutti_last_algorithm(const tutti_team_t *team, char *name, size_t
         return error_set(TUTTI_ERR_ARGUMENT,
                          "tutti_last_algorithm: it needs a team and room for the name");
     *name = '\0';
-    tutti_status_t status = team_check_handle(team);
+    tutti_status_t status = team_enter(team);
     if (status != TUTTI_OK)
         return error_within("tutti_last_algorithm", status);
-    context_lock(team->context);
     if (team->last_entry)
         team_name_entry(team, team->last_entry, name, capacity);
     context_exit(team->context);

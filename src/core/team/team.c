@@ -134,6 +134,18 @@ tutti_status_t team_refuse_handle(const tutti_team_t *team)
                 : error_set(TUTTI_ERR_ARGUMENT, "the team is NULL");
 }
 
+tutti_status_t team_enter(const tutti_team_t *team)
+{
+    tutti_status_t status = team_check_handle(team);
+    if (status != TUTTI_OK)
+        return status;
+    context_lock(team->context);
+    if (team_is_valid(team))
+        return TUTTI_OK;
+    context_unlock(team->context);
+    return team_refuse_handle(team);
+}
+
 tutti_status_t team_report(const tutti_team_t *team)
 {
     tutti_status_t status = team_status(team);

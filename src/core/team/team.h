@@ -66,6 +66,10 @@ static inline tutti_status_t team_check_handle(const tutti_team_t *team)
     return UNLIKELY(context_is_inherited(team->context)) ? context_refuse_child() : TUTTI_OK;
 }
 
+/* That, and takes the lock unless it returns an error. Another thread may destroy the team while
+ * this one waits for the lock, so the handle is checked again. */
+tutti_status_t team_enter(const tutti_team_t *team);
+
 static inline tutti_status_t team_status(const tutti_team_t *team)
 {
     return atomic_load_explicit(&team->state->status, memory_order_acquire);

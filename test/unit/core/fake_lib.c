@@ -74,6 +74,13 @@ static tutti_status_t team_connect(void *group, const tutti_team_info_t *infos)
     return TUTTI_OK;
 }
 
+static void team_close(void *group, bool declined)
+{
+    (void)group, (void)declined;
+    if (fake_lib.on_team_close)
+        fake_lib.on_team_close();
+}
+
 static tutti_status_t progress(tutti_task_t *task)
 {
     fake_run_t *run = task->state;
@@ -112,6 +119,7 @@ static tutti_team_lib_t table = {
     .algorithms = algorithms,
     .team_open = team_open,
     .team_connect = team_connect,
+    .team_close = team_close,
     .tasks = {.post = post, .progress = progress, .cancel = cancel, .finalize = finalize}};
 
 /* ---- For tests ---- */

@@ -24,6 +24,7 @@ typedef struct {
     bool declines;
     bool is_polled; /* its tasks never sleep */
     bool ends_at_once;
+    void (*on_team_close)(void); /* with the job's lock */
 
     tutti_team_t *world, *team; /* only `team` has the library */
     fake_run_t runs[FAKE_MAX_RUNS];

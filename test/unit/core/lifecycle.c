@@ -1,4 +1,6 @@
 /* A request's states, its deadline, and what progress spends on it. */
+#include <sched.h>
+
 #include "core/request/request.h"
 #include "fake_lib.h"
 
@@ -97,6 +99,48 @@ UNIT(a_request_outlives_its_team)
     fake_lib_close();
     finish(calls[0], TUTTI_ERR_ABORTED);
     finish(calls[1], TUTTI_ERR_ABORTED);
+}
+
+/* Threads that have checked the team's handle, and wait for the lock while it is destroyed. */
+static pthread_t latecomers[3];
+static tutti_status_t late_statuses[COUNT_OF(latecomers)];
+
+static void ignore_event(const tutti_event_t *event, void *arg)
+{
+    (void)event, (void)arg;
+}
+
+static void *come_late(void *arg)
+{
+    tutti_status_t *status = arg;
+    char name[64];
+    if (status == &late_statuses[0])
+        *status = tutti_team_set(fake_lib.team, "NAME", "late");
+    else if (status == &late_statuses[1])
+        *status = tutti_last_algorithm(fake_lib.team, name, sizeof(name));
+    else
+        *status = tutti_observe(fake_lib.team, ignore_event, NULL);
+    return NULL;
+}
+
+static void start_latecomers(void)
+{
+    for (size_t i = 0; i < COUNT_OF(latecomers); i++)
+        assert_int_equal(pthread_create(&latecomers[i], NULL, come_late, &late_statuses[i]), 0);
+    while (fake_lib.world->context->contenders < (int)COUNT_OF(latecomers))
+        sched_yield();
+}
+
+UNIT(a_call_that_waits_for_the_lock_while_its_team_is_destroyed_is_refused)
+{
+    fake_lib_open(&(fake_lib_t){.on_team_close = start_latecomers});
+    assert_int_equal(tutti_team_destroy(fake_lib.team), TUTTI_OK);
+    for (size_t i = 0; i < COUNT_OF(latecomers); i++) {
+        pthread_join(latecomers[i], NULL);
+        assert_int_equal(late_statuses[i], TUTTI_ERR_ABORTED);
+    }
+    fake_lib.team = NULL;
+    fake_lib_close();
 }
 
 UNIT(a_library_that_declines_a_team_lends_it_no_transport)
