@@ -254,6 +254,49 @@ TEST(a_callback_that_blocks_on_what_a_later_one_does_is_freed, .ranks = {1})
         tutti_progress(me.world);
 }
 
+typedef struct {
+    tutti_team_t *team;
+    tutti_request_t *requests[2];
+    int ended;
+    bool done;
+} teardown_t;
+
+static void count_end(tutti_status_t status, void *count)
+{
+    (void)status;
+    ++*(int *)count;
+}
+
+static void tear_down(tutti_status_t status, void *arg)
+{
+    teardown_t *teardown = arg;
+    bool other_team_called_back = false;
+    /* The barrier ends at once, and the receive never. */
+    OK(tutti_barrier(teardown->team, TUTTI_CALL(.request = teardown->requests, .on_done = count_end,
+                                                .on_done_arg = &teardown->ended)));
+    OK(tutti_recv(teardown->team, NULL, 0, TUTTI_INT32, 0, 0,
+                  TUTTI_CALL(.request = teardown->requests + 1, .on_done = count_end,
+                             .on_done_arg = &teardown->ended)));
+    tutti_request_t *other;
+    OK(tutti_barrier(me.world, TUTTI_CALL(.request = &other, .on_done = note,
+                                          .on_done_arg = &other_team_called_back)));
+    OK(tutti_team_destroy(teardown->team));
+    CHECK(teardown->ended == 2 && !other_team_called_back);
+    OK(tutti_request_free(teardown->requests[0]));
+    OK(tutti_request_free(teardown->requests[1]));
+    finish(other);
+    note(status, &teardown->done);
+}
+
+TEST(a_destroy_inside_a_callback_runs_the_callbacks_of_that_team, .ranks = {1}, .quick = true)
+{
+    teardown_t teardown = {0};
+    OK(tutti_team_split(me.world, 0, 0, &teardown.team, NULL));
+    OK(tutti_barrier(teardown.team, TUTTI_CALL(.on_done = tear_down, .on_done_arg = &teardown)));
+    while (!teardown.done)
+        tutti_progress(me.world);
+}
+
 /* ---- What is freed too early ---- */
 
 TEST(a_shared_buffer_that_is_freed_in_flight_lasts_until_the_call_ends, .ranks = {2}, .quick = true)

@@ -83,11 +83,13 @@ tutti_status_t tutti_team_destroy(tutti_team_t *team)
                          "tutti_team_destroy: the team has been destroyed already");
     }
     context->references++;
+    team->references++;
     requests_catch_up_with_streams(context);
     team_destroy(team);
     if (context->live_teams == 0)
         close_job(context);
-    progress_run_callbacks(context->progress);
+    requests_await_callbacks(team);
+    team_release(team);
     context->references--;
     context_exit(context);
     return TUTTI_OK;

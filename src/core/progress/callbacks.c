@@ -1,11 +1,12 @@
 /* Runs the callbacks that are due one after the other, and not one inside another: a callback that
  * makes a blocking call would otherwise run the next from there, until the stack overflowed.
  *
- * A callback that cannot return until another has run would then hang, so there are three
+ * A callback that cannot return until another has run would then hang, so there are four
  * exceptions, up to MAX_DEPTH:
  *
  *   the running callback            what runs inside it
  *   waits for a request             that request's callback
+ *   destroys a team                 those of that team's calls
  *   polls in a loop                 the same, and those of calls posted since it began
  *   has been waiting for a second   any */
 #include "core/progress/progress.h"
@@ -83,10 +84,12 @@ bool progress_run_callbacks(progress_t *progress)
     return true;
 }
 
-void progress_await_callback(progress_t *progress, callback_t *callback)
+bool progress_await_callback(progress_t *progress, callback_t *callback)
 {
-    if (frame_of(progress) && !progress_callbacks_are_held(progress))
-        run(progress, callback);
+    if (!frame_of(progress) || progress_callbacks_are_held(progress))
+        return false;
+    run(progress, callback);
+    return true;
 }
 
 bool progress_count_poll(progress_t *progress)

@@ -134,8 +134,9 @@ static inline void progress_queue_callback(progress_t *progress, callback_t *cal
  * whether it ran any. */
 bool progress_run_callbacks(progress_t *progress);
 
-/* The rest is for a thread that may be inside a callback. This runs one that is due inside it. */
-void progress_await_callback(progress_t *progress, callback_t *callback);
+/* The rest is for a thread that may be inside a callback. This runs one that is due inside it, and
+ * returns whether it could. */
+bool progress_await_callback(progress_t *progress, callback_t *callback);
 /* Whether the thread is so deep in callbacks that none may run until those have returned. */
 bool progress_callbacks_are_held(const progress_t *progress);
 /* Returns whether a callback is polling in a loop. */

@@ -30,15 +30,20 @@ void request_post(tutti_request_t *request)
     lifecycle_post(request, false);
 }
 
+void request_queue_callback(tutti_request_t *request)
+{
+    progress_queue_callback(request->team->context->progress, &request->callback);
+    list_append(&request->team->calls->ended, &request->team_link);
+}
+
 void request_skip(tutti_request_t *request)
 {
     request->status = TUTTI_OK;
     lifecycle_enter(request, request->on_done ? STATE_ENDED : STATE_IDLE);
     if (!request->on_done)
         return;
-    progress_t *progress = request->team->context->progress;
-    progress_expect_callback(progress, &request->callback);
-    progress_queue_callback(progress, &request->callback);
+    progress_expect_callback(request->team->context->progress, &request->callback);
+    request_queue_callback(request);
 }
 
 void request_wake(tutti_waker_t *waker)

@@ -47,6 +47,7 @@ void request_wake(tutti_waker_t *waker);
 void request_track(tutti_request_t *request);
 void request_untrack(tutti_request_t *request, tutti_status_t status);
 void request_settle(tutti_request_t *request, tutti_status_t status);
+void request_queue_callback(tutti_request_t *request);
 
 /* ---- The steps ---- */
 
@@ -128,7 +129,7 @@ ALWAYS_INLINE void lifecycle_end(tutti_request_t *request, tutti_status_t status
     request->status = status;
     lifecycle_enter(request, !alone && request->on_done ? STATE_ENDED : STATE_IDLE);
     if (request->state == STATE_ENDED)
-        progress_queue_callback(progress, &request->callback);
+        request_queue_callback(request);
 }
 
 /* The usual wait of a small call, in which only its own flags matter. */

@@ -91,7 +91,7 @@ struct tutti_request {
     bool timed; /* its record already has the time of its end, near enough */
 
     /* Set by request_track. */
-    list_t team_link;  /* in its team's messages, or its others */
+    list_t team_link;  /* in its team's messages, others or ended */
     list_t queue_link; /* in its team's queue or unsent messages */
     callback_t callback;
     bool was_queued;
@@ -128,6 +128,7 @@ typedef struct team_calls {
     list_t messages; /* the user's sends and receives, likewise */
     list_t others;   /* all other requests */
     list_t unsent;   /* messages that have not reached the transport, because of a stream */
+    list_t ended;    /* requests whose on_done is due */
     bool has_failed_call;
     bool has_changed; /* the monitor has had news of a member */
     int preparers;    /* threads that use its libraries without the lock; see stream_post.c */

@@ -50,6 +50,7 @@ static void call_back(callback_t *callback)
     tutti_request_t *request = CONTAINER_OF(callback, tutti_request_t, callback);
     context_t *context = request->team->context;
     ASSERT(request->state == STATE_ENDED);
+    list_remove(&request->team_link);
     lifecycle_enter(request, STATE_IDLE);
     request->references += request->mode != MODE_DETACHED;
     request->in_callback = true;
@@ -121,6 +122,7 @@ bool requests_open_team(tutti_team_t *team)
     list_init(&calls->messages);
     list_init(&calls->others);
     list_init(&calls->unsent);
+    list_init(&calls->ended);
     return true;
 }
 
@@ -141,6 +143,17 @@ void requests_end_all(tutti_team_t *team)
     }
     captures_drop(team);
     progress_notify(team->context->progress);
+}
+
+void requests_await_callbacks(tutti_team_t *team)
+{
+    progress_t *progress = team->context->progress;
+    const list_t *ended = &team->calls->ended;
+    progress_run_callbacks(progress);
+    while (!list_empty(ended))
+        if (!progress_await_callback(progress,
+                                     &LIST_FIRST(ended, tutti_request_t, team_link)->callback))
+            return;
 }
 
 void requests_close_team(tutti_team_t *team)

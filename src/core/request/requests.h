@@ -21,6 +21,9 @@ bool requests_are_pending(const tutti_team_t *team);
 void requests_end_all(tutti_team_t *team);
 /* After that. Returns when its libraries may be closed, and may release the lock in between. */
 void requests_close_team(tutti_team_t *team);
+/* Runs the callbacks that are due; inside a callback, only this team's. It releases the lock in
+ * between. */
+void requests_await_callbacks(tutti_team_t *team);
 
 /* Lets the calls end that a stream has finished since anyone last looked. */
 void requests_catch_up_with_streams(context_t *context);
