@@ -299,6 +299,41 @@ TEST(a_destroy_inside_a_callback_runs_the_callbacks_of_that_team, .ranks = {1}, 
 
 /* ---- What is freed too early ---- */
 
+/* Rank 0 gives up after each number of steps in turn. */
+TEST(nobody_waits_for_a_rank_that_gave_up_making_a_team, .ranks = {2}, .on = SHM | UCX,
+     .quick = true)
+{
+    for (int round = 0; round < 12; round++) {
+        tutti_team_t *parent;
+        tutti_team_t *team;
+        tutti_request_t *request;
+        const tutti_call_t *how = TUTTI_CALL(.request = &request, .timeout = 10);
+        OK(tutti_team_split(me.world, 0, 0, &parent, NULL));
+        if (me.rank == 1)
+            meet();
+        OK(round % 2 ? tutti_team_split(parent, 0, 0, &team, how)
+                     : tutti_team_create(parent, (int[]){0, 1}, 2, &team, how));
+        if (me.rank == 0)
+            meet();
+        for (int step = 0; step < round / 2; step++) {
+            meet();
+            tutti_test(request);
+        }
+        meet();
+        if (me.rank == 0)
+            OK(tutti_team_destroy(parent));
+        meet();
+        tutti_status_t status = tutti_wait(request);
+        if (status != TUTTI_OK)
+            FAILS(status, TUTTI_ERR_ABORTED, "rank 0");
+        OK(tutti_request_free(request));
+        meet();
+        OK(tutti_team_destroy(team));
+        if (me.rank == 1)
+            OK(tutti_team_destroy(parent));
+    }
+}
+
 TEST(a_shared_buffer_that_is_freed_in_flight_lasts_until_the_call_ends, .ranks = {2}, .quick = true)
 {
     enum { COUNT = 4 << 20 };

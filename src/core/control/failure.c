@@ -130,10 +130,11 @@ void failure_handle(team_state_t *team, const control_message_t *message)
         failure_apply(team, failure->status, team->group.id, failure->text);
 }
 
-void monitor_spread_creation_failure(context_t *context, uint64_t team_id, const char *text)
+void monitor_spread_creation_failure(context_t *context, uint64_t team_id, tutti_status_t status,
+                                     const char *text)
 {
     lock_take(&context->watch);
-    broadcast(context, team_id, TUTTI_ERR_ABORTED, text);
+    broadcast(context, team_id, status, text);
     lock_release(&context->watch);
 }
 

@@ -35,7 +35,8 @@ void monitor_free_team(team_state_t *team);
 int monitor_departed_peer(team_state_t *team, int rank);
 
 /* Fails, on the other ranks, a team that this rank could not even begin. */
-void monitor_spread_creation_failure(context_t *context, uint64_t team_id, const char *text);
+void monitor_spread_creation_failure(context_t *context, uint64_t team_id, tutti_status_t status,
+                                     const char *text);
 
 /* ---- Stall queries ---- */
 

@@ -25,7 +25,8 @@ typedef struct {
     tutti_request_t *exchange;
     tutti_team_t *parent, *team;
     double timeout, began_at;
-    unsigned attempt; /* shrink: how many of the parent's this rank has seen through */
+    unsigned attempt;    /* shrink: how many of the parent's this rank has seen through */
+    uint64_t awaited_id; /* split: of the team for which peers may already count on this rank */
     char name[TEAM_NAME_BYTES];
     void *gathered; /* by the exchange of this phase */
     int size;
@@ -51,7 +52,7 @@ static tutti_status_t run_out_of_memory(const creation_t *creation, uint64_t id)
     if (creation->team || creation->args.origin == FOR_LIBRARY || !id)
         team_state_fail(failing->state, TUTTI_ERR_NO_MEMORY, "%s", tutti_last_error());
     else
-        monitor_spread_creation_failure(context, id, tutti_last_error());
+        monitor_spread_creation_failure(context, id, TUTTI_ERR_NO_MEMORY, tutti_last_error());
     return give_up(creation, TUTTI_ERR_NO_MEMORY);
 }
 
@@ -89,6 +90,17 @@ static tutti_status_t await_exchange(creation_t *creation)
 
 /* ---- Finding the members. Each way sets `ranks`, and a salt for the id. ---- */
 
+static uint64_t id_of(const creation_t *creation, uint64_t salt)
+{
+    return hash_mix(hash_mix(creation->parent->group.id, creation->args.origin), salt) |
+           TEAM_ID_BIT;
+}
+
+static uint64_t salt_of_split(const creation_t *creation)
+{
+    return hash_mix(request_sequence(creation->exchange), (uint64_t)creation->args.color);
+}
+
 static int compare_choices(const void *left, const void *right)
 {
     const choice_t *a = left;
@@ -98,10 +110,11 @@ static int compare_choices(const void *left, const void *right)
 
 static tutti_status_t find_by_color(creation_t *creation, uint64_t *salt)
 {
-    *salt = hash_mix(request_sequence(creation->exchange), (uint64_t)creation->args.color);
+    *salt = salt_of_split(creation);
     tutti_status_t status = await_exchange(creation);
     if (status != TUTTI_OK || creation->args.color < 0)
         return status;
+    creation->awaited_id = 0;
     choice_t *choices = creation->gathered;
     qsort(choices, (size_t)creation->parent->group.size, sizeof(*choices), compare_choices);
     for (int i = 0; i < creation->parent->group.size; i++)
@@ -166,13 +179,11 @@ static tutti_status_t find_members(creation_t *creation)
                                                             [FROM_LIST] = find_by_list,
                                                             [FROM_SHRINK] = find_survivors,
                                                             [FOR_LIBRARY] = find_by_list};
-    origin_t origin = creation->args.origin;
     uint64_t salt;
-    tutti_status_t status = finders[origin](creation, &salt);
+    tutti_status_t status = finders[creation->args.origin](creation, &salt);
     if (status != TUTTI_OK || creation->size == 0)
         return status;
-    return begin_team(creation,
-                      hash_mix(hash_mix(creation->parent->group.id, origin), salt) | TEAM_ID_BIT);
+    return begin_team(creation, id_of(creation, salt));
 }
 
 static tutti_status_t connect_libs(creation_t *creation)
@@ -242,7 +253,11 @@ static tutti_status_t announce_color(creation_t *creation)
     if (!own)
         return run_out_of_memory(creation, 0);
     *own = (choice_t){creation->args.color, creation->args.key, parent->group.rank};
-    return post_exchange(creation, parent, sizeof(*own), true);
+    bool may_reach_peers = team_status(parent) == TUTTI_OK;
+    tutti_status_t status = post_exchange(creation, parent, sizeof(*own), true);
+    if (status == TUTTI_OK && may_reach_peers && creation->args.color >= 0)
+        creation->awaited_id = id_of(creation, salt_of_split(creation));
+    return status;
 }
 
 static tutti_status_t join_shrink(creation_t *creation)
@@ -272,6 +287,20 @@ static tutti_status_t post(tutti_task_t *task)
     return status == TUTTI_OK ? progress(task) : status;
 }
 
+/* Members that have got further would wait for this rank in an exchange that it will never post. */
+static void release_members(const creation_t *creation)
+{
+    const tutti_team_t *parent = creation->parent;
+    char text[TEAM_NAME_BYTES + 80];
+    text_format(text, sizeof(text), "rank %d gave up making it from team \"%s\"",
+                parent->context->job.rank, parent->rank_map->name);
+    if (creation->awaited_id)
+        monitor_spread_creation_failure(parent->context, creation->awaited_id, team_status(parent),
+                                        text);
+    else if (creation->team && creation->phase < COMPARING_SCORES)
+        team_state_fail(creation->team->state, TUTTI_ERR_ABORTED, "%s", text);
+}
+
 /* A sub-team goes with its outer team. */
 static void cancel(tutti_task_t *task)
 {
@@ -283,6 +312,7 @@ static void cancel(tutti_task_t *task)
                                     "rank %d gave up making a team", task->group->job->rank));
     if (exchange)
         request_release(exchange);
+    release_members(creation);
     if (creation->team && creation->args.origin != FOR_LIBRARY)
         team_destroy(creation->team);
 }

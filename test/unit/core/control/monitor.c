@@ -46,7 +46,7 @@ UNIT(the_first_failure_of_a_team_reaches_every_rank)
 UNIT(a_team_learns_of_a_failure_that_arrived_before_it_was_made)
 {
     open_job();
-    monitor_spread_creation_failure(job.ranks[1], 2, "no room");
+    monitor_spread_creation_failure(job.ranks[1], 2, TUTTI_ERR_NO_MEMORY, "no room");
     fake_job_settle(&job);
     expect_failure(fake_team_new(job.ranks[0], 2, RANKS), TUTTI_ERR_ABORTED, "no room");
     assert_int_equal(fake_team_new(job.ranks[0], 3, RANKS)->status, TUTTI_OK);
