@@ -1,10 +1,10 @@
 /* Making a team from another, as a task. It goes through these phases in turn:
  *
  *   FINDING_MEMBERS   split, create and shrink differ only here. The members then derive the same
- * id without talking, and each opens the libraries that it can. EXCHANGING_INFOS  an allgather on
- * the new team, over a transport, which needs nothing set up CONNECTING        the libraries that
- * all ranks opened add their candidates COMPARING_SCORES  a second allgather, of a hash of the
- * score table
+ *                     id without talking, and each opens the libraries that it can.
+ *   EXCHANGING_INFOS  an allgather on the new team, over a transport, which needs nothing set up
+ *   CONNECTING        the libraries that all ranks opened add their candidates
+ *   COMPARING_SCORES  a second allgather, of a hash of the score table
  *
  * Once the new team exists on a rank, a failure there fails that team, and so reaches the others.
  */

@@ -37,7 +37,8 @@ void deadline_arm(tutti_request_t *request)
     deadline_t *deadline = &request->deadline;
     *deadline = (deadline_t){.limit = request->timeout, .warn_after = WARNING_SECONDS};
     timer_init(&deadline->timer);
-    /* Making a team has calls of its own that count, and a nested call has its outer one. */
+    /* A team's creation times out through its exchanges, and a nested call through its outer one.
+     */
     if (request->kind == REQUEST_CREATE_TEAM)
         deadline->limit = 0;
     else if (deadline->limit == 0 && !request->nested)
@@ -84,7 +85,7 @@ static double check_peer(tutti_request_t *request, double now)
     return INFINITY;
 }
 
-/* A team's oldest collective speaks for those behind it. */
+/* Of a team's collectives only the oldest warns, since the others may be waiting for it. */
 static bool may_warn(const tutti_request_t *request)
 {
     return request->state >= STATE_RUNNING &&

@@ -130,7 +130,7 @@ void request_untrack(tutti_request_t *request, tutti_status_t status)
 
 /* ---- Advancing ---- */
 
-/* Making a team depends on the parent only in ways that its task knows. */
+/* A team can be made from one that has failed, as in a shrink, so that failure does not end it. */
 static tutti_status_t failure_of(const tutti_request_t *request)
 {
     return request->kind == REQUEST_CREATE_TEAM ? TUTTI_OK : team_status(request->team);

@@ -9,9 +9,9 @@
 #include "core/context/quarantine.h"
 #include "utils/text.h"
 
-/* ---- The pool. A freed request rests there for a while, so that using it again is found out. ----
- */
+/* ---- The pool ---- */
 
+/* The newest freed requests are not reused, so that a call on a stale handle can be refused. */
 enum { RESTING_REQUESTS = 16 };
 
 static tutti_request_t *take_from_pool(requests_t *requests)

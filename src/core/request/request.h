@@ -102,7 +102,7 @@ struct tutti_request {
     held_buffers_t buffers;
     deadline_t deadline;
 
-    /* Only what a call uses of these is initialised. */
+    /* Each of these is initialised only by the kinds of call that use it. */
     unsigned magic;        /* while the caller may pass it in */
     tutti_waker_t *parent; /* of an internal request: what to wake when it ends, or NULL */
     void *on_done_arg;

@@ -13,7 +13,8 @@ static uint32_t bit_of(const tutti_request_t *request)
 
 /* ---- Overlaps ---- */
 
-/* A library without slots, and a stream, order a team's calls among themselves as they come. */
+/* A fence runs alone: after all earlier calls, and before all later ones. A library without slots
+ * and the stream table both rely on getting a team's calls in the order of posting. */
 static bool is_fence(const tutti_request_t *request)
 {
     return request->args.collective == TUTTI_BARRIER || request->entry->small_slots == 0 ||
@@ -78,7 +79,8 @@ bool slots_enter(tutti_request_t *request)
     return false;
 }
 
-/* After one slot has become free, or one call has left the queue. */
+/* After one slot has become free, or one call has left the queue. A user's calls are granted up to
+ * the first whose slot is taken. Nested ones pass each other, so the first for the free slot is. */
 static void grant_queued(team_calls_t *calls)
 {
     LIST_FOR_EACH (request, &calls->queue, tutti_request_t, queue_link) {
@@ -93,7 +95,7 @@ static void grant_queued(team_calls_t *calls)
     }
 }
 
-/* The number up to which all of the team's collectives have ended, once this one has. */
+/* The number up to which all of the team's collectives have ended. */
 static uint64_t finished_prefix(const tutti_team_t *team)
 {
     const team_calls_t *calls = team->calls;

@@ -104,7 +104,7 @@ static bool applies(const tune_rule_t *rule, const score_entry_t *entry)
            rule->bytes.last >= entry->candidate.first_byte;
 }
 
-/* What sticks out of the rule's range on either side becomes a entry of its own. */
+/* What sticks out of the rule's range on either side becomes an entry of its own. */
 static void apply(score_table_t *table, const tune_rule_t *rule, int number)
 {
     for (int i = 0, count = table->count; i < count; i++) {

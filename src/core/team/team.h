@@ -82,8 +82,7 @@ tutti_status_t team_report(const tutti_team_t *team);
 void team_name_entry(const tutti_team_t *team, const score_entry_t *entry, char *name,
                      size_t capacity);
 
-/* ---- team_libs.c: the steps of making a team, between which the ranks exchange their infos ----
- */
+/* ---- team_libs.c: the steps of making a team, with exchanges between them ---- */
 
 size_t team_infos_bytes(const context_t *context);
 void team_open_libs(tutti_team_t *team, void *own_infos);
