@@ -94,9 +94,8 @@ static tutti_status_t post(tutti_task_t *task)
     const team_t *team = task->team;
     const tutti_group_t *group = team->group;
     __atomic_fetch_add(&team->counters[group->rank]->arrivals, 1, __ATOMIC_SEQ_CST);
-    for (int rank = 0;
-         rank < group->size && __atomic_load_n(group->job->sleepers, __ATOMIC_SEQ_CST); rank++)
-        core->wake(group->job, group->world_ranks[rank]);
+    if (__atomic_load_n(group->job->sleepers, __ATOMIC_SEQ_CST))
+        core->wake_team(group);
     return progress(task);
 }
 

@@ -154,23 +154,33 @@ static void note_end(tutti_status_t status, void *arg)
     *(bool *)arg = true;
 }
 
-static void post_with_callback(item_t *item)
+static void post_callback_on(tutti_team_t *team, item_t *item)
 {
     item->called_back = false;
-    post_sum(worlds[0], &item->value, &item->result,
+    post_sum(team, &item->value, &item->result,
              TUTTI_CALL(.on_done = note_end, .on_done_arg = &item->called_back));
 }
 
-static void finish_with_callback(item_t *item)
+static void join_with_callback(tutti_team_t *team, item_t *item)
 {
     int64_t sum = 1;
     bool called_back = false;
-    post_sum(worlds[1], &sum, &sum, TUTTI_CALL(.on_done = note_end, .on_done_arg = &called_back));
+    post_sum(team, &sum, &sum, TUTTI_CALL(.on_done = note_end, .on_done_arg = &called_back));
     while (!called_back || !item->called_back) {
         tutti_progress(worlds[0]);
         tutti_progress(worlds[1]);
     }
     REQUIRE(sum == item->value + 1 && item->result == sum);
+}
+
+static void post_with_callback(item_t *item)
+{
+    post_callback_on(worlds[0], item);
+}
+
+static void finish_with_callback(item_t *item)
+{
+    join_with_callback(worlds[1], item);
 }
 
 /* ---- Messages, from rank 1 to rank 0 ---- */
@@ -319,6 +329,25 @@ static void call_on_stalled_team(item_t *item)
     stall(item);
 }
 
+/* Nobody waits for these calls, so only progress can find the one that can go on. */
+static void make_team_with_callback(item_t *item)
+{
+    make_team(item);
+    post_callback_on(item->teams[0], item);
+}
+
+static void destroy_team_with_callback(item_t *item)
+{
+    join_with_callback(item->teams[1], item);
+    destroy_team(item);
+}
+
+static void call_on_team_with_callback(item_t *item)
+{
+    join_with_callback(item->teams[1], item);
+    post_callback_on(item->teams[0], item);
+}
+
 /* ---- Measuring ---- */
 
 typedef struct {
@@ -346,6 +375,8 @@ static const case_t cases[] = {
     {"buffers", allocate, release, call_on_buffer, .prepare = prepare_buffers},
     {"teams-idle", make_team, destroy_team, call_on_idle_team, .teams = true},
     {"teams-stalled", make_stalled_team, destroy_stalled_team, call_on_stalled_team, .teams = true},
+    {"teams-callbacks", make_team_with_callback, destroy_team_with_callback,
+     call_on_team_with_callback, .teams = true},
 };
 
 static const case_t *chosen;

@@ -347,8 +347,9 @@ typedef struct tutti_job {
     bool has_direct; /* a transport has it; known once all libraries have connected */
     /* The library that brings CUDA memory has no stream table, so plans serve that memory too. */
     bool device_runs_plans;
-    /* Ranks of this host that are asleep. After a store that a peer may be waiting for, issue a
-     * sequentially consistent fence, read this, and call `wake` unless it is zero. */
+    /* Ranks of this host that are asleep, or do not poll all their tasks. After a store that a peer
+     * may be waiting for, issue a sequentially consistent fence, read this, and unless it is zero
+     * call `wake_team`, or from a transport `wake`. */
     const uint32_t *sleepers;
 } tutti_job_t;
 
@@ -393,11 +394,14 @@ typedef struct tutti_services {
     void (*log)(const tutti_job_t *job, tutti_log_level_t level, const char *format, ...)
         __attribute__((format(printf, 3, 4)));
     void (*wake)(const tutti_job_t *job, int world_rank);
+    /* Wakes the other ranks of a team within a host, and tells them to poll its tasks. */
+    void (*wake_team)(const tutti_group_t *group);
     /* Whether that rank has died or left the job. */
     bool (*gone)(const tutti_job_t *job, int world_rank);
     /* During team_connect. */
     void (*add_candidate)(const tutti_group_t *group, const tutti_candidate_t *candidate);
-    /* Both fail the team on every rank, and return the status for the call to end with. */
+    /* Both fail the team on every rank, and return what the task is to return. For `mismatch` that
+     * may be TUTTI_IN_PROGRESS, while the core looks for an earlier cause. */
     tutti_status_t (*fail)(const tutti_group_t *group, tutti_status_t status, const char *format,
                            ...) __attribute__((format(printf, 3, 4)));
     tutti_status_t (*mismatch)(const tutti_task_t *task, int rank, tutti_signature_t theirs);

@@ -38,6 +38,19 @@ static void wake(const tutti_job_t *job, int world_rank)
     doorbell_ring(&context_of(job)->progress->doorbell, world_rank);
 }
 
+static void wake_team(const tutti_group_t *group)
+{
+    const doorbell_t *doorbell = &context_of(group->job)->progress->doorbell;
+    unsigned topic = doorbell_topic(group->id);
+    ASSERT(group->one_host);
+    for (int rank = 0; rank < group->size; rank++) {
+        if (rank == group->rank)
+            continue;
+        doorbell_leave_notice(doorbell, group->world_ranks[rank], topic);
+        doorbell_ring(doorbell, group->world_ranks[rank]);
+    }
+}
+
 static bool gone(const tutti_job_t *job, int world_rank)
 {
     return monitor_is_gone(context_of(job), world_rank);
@@ -79,6 +92,7 @@ const tutti_services_t core_services = {.memory = memory_table,
                                         .executor = executor_table,
                                         .log = write_log,
                                         .wake = wake,
+                                        .wake_team = wake_team,
                                         .gone = gone,
                                         .add_candidate = add_candidate,
                                         .fail = fail,

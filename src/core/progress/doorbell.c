@@ -99,6 +99,7 @@ static void count_off_gone_ranks(const doorbell_t *doorbell)
 
 void doorbell_close(doorbell_t *doorbell)
 {
+    doorbell_listen(doorbell, false);
     if (doorbell->page && doorbell->host_size == 1) {
         free(doorbell->page);
     } else if (doorbell->page) {
@@ -146,4 +147,41 @@ void doorbell_ring(const doorbell_t *doorbell, int world_rank)
     ASSERT(locality->host == doorbell->host && locality->host_rank < doorbell->host_size);
     if (take_flag(doorbell->page, locality->host_rank))
         send_ring(doorbell, world_rank);
+}
+
+/* ---- Notices ---- */
+
+void doorbell_listen(doorbell_t *doorbell, bool listens)
+{
+    if (listens == doorbell->is_listening)
+        return;
+    doorbell->is_listening = listens;
+    __atomic_store_n(&doorbell->page->ranks[doorbell->host_rank].is_listening, listens,
+                     __ATOMIC_RELAXED);
+    __atomic_fetch_add(&doorbell->page->sleepers, listens ? 1 : UINT32_MAX, __ATOMIC_SEQ_CST);
+}
+
+void doorbell_leave_notice(const doorbell_t *doorbell, int world_rank, unsigned topic)
+{
+    doorbell_rank_t *rank =
+        &doorbell->page->ranks[peer_locality(doorbell->context, world_rank)->host_rank];
+    if (!__atomic_load_n(&rank->is_listening, __ATOMIC_RELAXED))
+        return;
+    __atomic_fetch_or(&rank->notices[topic / 64], (uint64_t)1 << topic % 64, __ATOMIC_RELEASE);
+    __atomic_fetch_or(&rank->noticed_words, (uint64_t)1 << topic / 64, __ATOMIC_RELEASE);
+}
+
+void doorbell_take_notices(doorbell_t *doorbell, void (*handle)(void *arg, unsigned topic),
+                           void *arg)
+{
+    doorbell_rank_t *own = &doorbell->page->ranks[doorbell->host_rank];
+    if (!__atomic_load_n(&own->noticed_words, __ATOMIC_RELAXED))
+        return;
+    for (uint64_t words = __atomic_exchange_n(&own->noticed_words, 0, __ATOMIC_ACQUIRE); words;
+         words &= words - 1) {
+        unsigned word = (unsigned)__builtin_ctzll(words);
+        for (uint64_t bits = __atomic_exchange_n(&own->notices[word], 0, __ATOMIC_ACQUIRE); bits;
+             bits &= bits - 1)
+            handle(arg, word * 64 + (unsigned)__builtin_ctzll(bits));
+    }
 }

@@ -8,8 +8,12 @@
  * Both fences are sequentially consistent, so at least one of the two sees the other's store, and
  * no wake-up is lost. test/models/doorbell.pml checks this.
  *
+ * A rank that has too many tasks to poll them all *listens*. A waker then also leaves a notice: one
+ * of DOORBELL_TOPICS bits, chosen by the team that has news. Notices are only hints, so they need
+ * no ordering beyond making the news visible.
+ *
  * Invariants:
- * - `sleepers` is never less than the number of raised flags.
+ * - `sleepers` is never less than the number of raised flags and listening ranks.
  * - Whoever takes a flag down, by an exchange, counts `sleepers` down: one datagram for each sleep.
  * - The page is in the heap of the host's lowest rank, which reuses it only when `users` is zero.
  *   Each rank is counted off once: by itself, or by a rank that closes after its process is gone.
@@ -19,12 +23,18 @@
 
 #include "core/bootstrap/bootstrap.h"
 
+enum { DOORBELL_WORDS = 64, DOORBELL_TOPICS = 64 * DOORBELL_WORDS };
+
+typedef struct {
+    uint32_t is_asleep, is_counted_off, is_listening;
+    uint64_t noticed_words; /* a bit for each of `notices` that may not be zero */
+    uint64_t notices[DOORBELL_WORDS];
+} doorbell_rank_t;
+
 typedef struct {
     _Alignas(128) uint32_t sleepers; /* so that wakers mostly read one word */
     _Alignas(128) uint32_t users;
-    struct {
-        uint32_t is_asleep, is_counted_off;
-    } ranks[]; /* by rank within the host */
+    doorbell_rank_t ranks[]; /* by rank within the host */
 } doorbell_page_t;
 
 /* A closed one is all zeros, with an `fd` of -1. */
@@ -33,6 +43,7 @@ typedef struct {
     int fd;
     const context_t *context;
     int host, host_rank, host_size;
+    bool is_listening;
 } doorbell_t;
 
 /* Collective. Follow it with doorbell_close, whatever it returns. */
@@ -45,5 +56,16 @@ void doorbell_raise_flag(doorbell_t *doorbell);
 void doorbell_lower_flag(doorbell_t *doorbell);
 /* Wakes a rank of this host if it is asleep. The caller has issued the fence, and needs no lock. */
 void doorbell_ring(const doorbell_t *doorbell, int world_rank);
+
+static inline unsigned doorbell_topic(uint64_t team_id)
+{
+    return (unsigned)(hash_mix(team_id, 0) % DOORBELL_TOPICS);
+}
+
+void doorbell_listen(doorbell_t *doorbell, bool listens);
+/* Before doorbell_ring. It does nothing unless that rank listens. */
+void doorbell_leave_notice(const doorbell_t *doorbell, int world_rank, unsigned topic);
+void doorbell_take_notices(doorbell_t *doorbell, void (*handle)(void *arg, unsigned topic),
+                           void *arg);
 
 #endif

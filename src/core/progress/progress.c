@@ -35,12 +35,15 @@ void progress_destroy(context_t *context)
     ASSERT(progress_is_idle(progress) && progress->unattended == 0 && progress->on_device == 0);
     pthread_cond_destroy(&progress->woken);
     pthread_cond_destroy(&progress->work_for_thread);
+    free(progress->cold_by_topic);
     free(progress);
 }
 
 void progress_move(progress_t *progress, runnable_t *runnable, run_queue_t queue)
 {
     ASSERT(lock_is_held(&progress->context->lock));
+    if (runnable->queue == RUN_COLD)
+        list_remove(&runnable->topic_link);
     if (runnable->queue != RUN_ASLEEP) {
         list_remove(&runnable->link);
         progress->queues[runnable->queue].count--;
@@ -57,16 +60,48 @@ static runnable_t *first_of(progress_t *progress, run_queue_t queue)
     return LIST_FIRST(&progress->queues[queue].list, runnable_t, link);
 }
 
-void progress_poll(progress_t *progress, runnable_t *runnable)
+static list_t *new_topics(void)
+{
+    list_t *topics = malloc(DOORBELL_TOPICS * sizeof(*topics));
+    for (int topic = 0; topics && topic < DOORBELL_TOPICS; topic++)
+        list_init(&topics[topic]);
+    return topics;
+}
+
+static void make_cold(progress_t *progress, runnable_t *runnable)
+{
+    progress_move(progress, runnable, RUN_COLD);
+    list_init(&runnable->topic_link);
+    if (!progress->cold_by_topic && !(progress->cold_by_topic = new_topics()))
+        return;
+    list_append(&progress->cold_by_topic[doorbell_topic(runnable->team_id)], &runnable->topic_link);
+    doorbell_listen(&progress->doorbell, true);
+}
+
+static void wake_topic(void *arg, unsigned topic)
+{
+    progress_t *progress = arg;
+    LIST_FOR_EACH (runnable, &progress->cold_by_topic[topic], runnable_t, topic_link)
+        progress_wake(progress, runnable);
+}
+
+static void serve_notices(progress_t *progress)
+{
+    doorbell_take_notices(&progress->doorbell, wake_topic, progress);
+    doorbell_listen(&progress->doorbell, progress->queues[RUN_COLD].count > 0);
+}
+
+void progress_poll(progress_t *progress, runnable_t *runnable, uint64_t team_id)
 {
     if (runnable->queue != RUN_ASLEEP)
         return;
+    runnable->team_id = team_id;
     if (runnable == progress->being_swept) {
-        progress_move(progress, runnable, RUN_COLD);
+        make_cold(progress, runnable);
         return;
     }
     if (progress->queues[RUN_HOT].count == MAX_HOT)
-        progress_move(progress, first_of(progress, RUN_HOT), RUN_COLD);
+        make_cold(progress, first_of(progress, RUN_HOT));
     progress_move(progress, runnable, RUN_HOT);
 }
 
@@ -106,6 +141,8 @@ bool progress_pass(progress_t *progress, bool thorough)
         return false;
     bool progressed = progress_libs(context);
     progressed |= progress->hooks->poll(context);
+    if (UNLIKELY(progress->doorbell.is_listening))
+        serve_notices(progress);
     size_t ready = progress->queues[RUN_READY].count;
     size_t cold = progress->queues[RUN_COLD].count;
     progressed |= run_queue(progress, RUN_HOT, progress->queues[RUN_HOT].count);

@@ -6,7 +6,8 @@
  *   asleep   in no queue, until progress_wake; a transfer or a nested call does that when it ends
  *   ready    it has been woken, or got further last time, and runs in the next pass
  *   hot      nothing will wake it, as with a flag in shared memory; it is polled in every pass
- *   cold     the same, but too many are hot; each pass polls a few, and all before the rank sleeps
+ *   cold     the same, but too many are hot. A notice for its team wakes it; see doorbell.h. Since
+ *            those are only hints, each pass polls a few too, and all before the rank sleeps.
  */
 #ifndef CORE_PROGRESS_PROGRESS_H
 #define CORE_PROGRESS_PROGRESS_H
@@ -21,6 +22,8 @@ typedef enum { RUN_ASLEEP, RUN_READY, RUN_HOT, RUN_COLD, RUN_QUEUES } run_queue_
 typedef struct {
     list_t link;
     run_queue_t queue;
+    uint64_t team_id;  /* while it is hot or cold */
+    list_t topic_link; /* while it is cold */
 } runnable_t;
 
 /* The two numbers say how many of the job's callbacks had begun by then. */
@@ -46,6 +49,7 @@ typedef struct progress {
         list_t list;
         size_t count;
     } queues[RUN_QUEUES];
+    list_t *cold_by_topic;         /* made for the first cold one, if there is the memory */
     const runnable_t *being_swept; /* it was cold, and stays so unless it gets further */
     list_t callbacks;              /* that are due */
     uint64_t callbacks_begun;
@@ -85,7 +89,7 @@ static inline void progress_remove(progress_t *progress, runnable_t *runnable)
 }
 
 /* For a runnable that nothing will wake. */
-void progress_poll(progress_t *progress, runnable_t *runnable);
+void progress_poll(progress_t *progress, runnable_t *runnable, uint64_t team_id);
 
 /* A caller waits for this runnable, so it must not stay cold. */
 static inline void progress_attend(progress_t *progress, runnable_t *runnable)

@@ -300,14 +300,6 @@ bool segment_poll_releases(segment_t *segment, fifo_t *fifo, uint64_t step)
     return true;
 }
 
-void segment_wake_sleepers(const segment_t *segment)
-{
-    const segment_owner_t *owner = segment->owner;
-    for (int rank = 0; rank < segment->size; rank++)
-        if (rank != segment->rank)
-            owner->services->wake(owner->job, segment->group->world_ranks[rank]);
-}
-
 void segment_fail(segment_t *segment)
 {
     if ((segment->rank == 0 || !has_left(segment->owner)) &&

@@ -190,15 +190,13 @@ static inline void segment_release(segment_t *segment, fifo_t *fifo)
 
 /* ---- Waking ---- */
 
-void segment_wake_sleepers(const segment_t *segment);
-
 /* Must follow publishing and releasing before the rank waits or returns. The fence pairs with the
  * one that a peer issues between declaring itself asleep and looking for the last time. */
 static inline void segment_notify(const segment_t *segment)
 {
     atomic_thread_fence(memory_order_seq_cst);
     if (UNLIKELY(__atomic_load_n(segment->sleepers, __ATOMIC_RELAXED)))
-        segment_wake_sleepers(segment);
+        segment->owner->services->wake_team(segment->group);
 }
 
 /* ---- Failure ---- */
