@@ -187,8 +187,8 @@ tutti_status_t tutti_team_shrink(tutti_team_t *old, const int *exclude, int coun
 tutti_status_t tutti_team_abort(tutti_team_t *team, const char *reason);
 
 /* A local call; teams may go in any order. Calls still in flight are aborted. For a job's last
- * team it can wait, at most for the timeout, until what this rank sent has arrived. A call that
- * another thread makes on the team at the same time returns TUTTI_ERR_ABORTED. */
+ * team it can wait, at most for the timeout, until what this rank sent has arrived. A collective or
+ * message that another thread posts at the same time returns TUTTI_ERR_ABORTED. */
 tutti_status_t tutti_team_destroy(tutti_team_t *team);
 
 /* Sets "NAME", "DESCRIPTION", "TIMEOUT" or "CUDA_STREAM_PRIORITY" on this rank. Teams made from

@@ -24,12 +24,6 @@ const char *signature_code_name(int code)
     return code == SIGNATURE_SPLIT ? "team_split" : "team_create";
 }
 
-int64_t signature_distance(tutti_signature_t mine, tutti_signature_t theirs)
-{
-    uint64_t unit = (uint64_t)1 << SIGNATURE_SEQUENCE_AT;
-    return (int64_t)((theirs.which & -unit) - (mine.which & -unit)) / (int64_t)unit;
-}
-
 /* A signature may come from a peer, so every field is brought into its range. */
 call_text_t signature_describe(tutti_signature_t signature)
 {

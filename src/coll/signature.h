@@ -5,7 +5,10 @@
  *   which:  sequence number (20) | spare (8) | order (2) | memory (2) | detail (32)
  *
  * The detail is a checksum of the counts and of a reducer's traits. A rooted call has no counts
- * that all ranks know, and keeps its root in the upper 20 bits of the detail. */
+ * that all ranks know, and keeps its root in the upper 20 bits of the detail.
+ *
+ * On the wire, `which` is masked with a hash of all the team's earlier calls. Calls run side by
+ * side, so without that the calls after a surplus one would pair up wrongly, and succeed. */
 #ifndef COLL_SIGNATURE_H
 #define COLL_SIGNATURE_H
 
@@ -64,6 +67,18 @@ static inline tutti_signature_t signature_numbered(tutti_signature_t signature, 
     return (tutti_signature_t){signature.what, signature.which | sequence << SIGNATURE_SEQUENCE_AT};
 }
 
+/* Its own inverse. The product carries any difference in the hash into the sequence number. */
+static inline tutti_signature_t signature_masked(tutti_signature_t signature, uint64_t history_hash)
+{
+    return (tutti_signature_t){signature.what,
+                               signature.which ^ history_hash * 0x9e3779b97f4a7c15U};
+}
+
+static inline bool signature_same_number(tutti_signature_t a, tutti_signature_t b)
+{
+    return (a.which ^ b.which) >> SIGNATURE_SEQUENCE_AT == 0;
+}
+
 static inline int signature_code(tutti_signature_t signature)
 {
     return (int)((uint16_t)signature.what >> SIGNATURE_CODE_AT);
@@ -72,8 +87,6 @@ static inline int signature_code(tutti_signature_t signature)
 int signature_root(tutti_signature_t signature);
 tutti_op_t signature_op(tutti_signature_t signature);
 const char *signature_code_name(int code);
-/* By how many calls `theirs` is ahead of `mine`, if that is under 2^19 either way. */
-int64_t signature_distance(tutti_signature_t mine, tutti_signature_t theirs);
 
 typedef struct {
     char text[160];

@@ -180,6 +180,30 @@ TEST(calls_in_flight_that_one_rank_swaps_both_fail, .ranks = {2, 3}, .hosts = {"
     SAYS(tutti_team_error(me.world), "sum)", "max)");
 }
 
+TEST(no_call_after_a_surplus_one_succeeds, .ranks = {2, 3}, .hosts = {"0011"}, .on = BOTH | TCP,
+     .seeds = 2)
+{
+    enum { CALLS = 50 };
+    static int surplus[1 << 20];
+    int values[CALLS];
+    tutti_request_t *requests[CALLS + 1] = {0};
+    start_together();
+    if (is_odd(me.rank))
+        tutti_broadcast(me.world, surplus, me.seed ? COUNT_OF(surplus) : 1, TUTTI_INT32, 0,
+                        TUTTI_CALL(.request = &requests[CALLS]));
+    for (int i = 0; i < CALLS; i++) {
+        values[i] = i;
+        tutti_allreduce(me.world, &values[i], &values[i], 1, TUTTI_INT32, TUTTI_SUM,
+                        TUTTI_CALL(.request = &requests[i]));
+    }
+    for (int i = 0; i <= CALLS; i++) {
+        if (requests[i])
+            FAILS(tutti_wait(requests[i]), TUTTI_ERR_MISMATCH, "different calls");
+        OK(tutti_request_free(requests[i]));
+    }
+    await_mismatch(me.world);
+}
+
 TEST(two_of_three_ranks_go_out_of_step, .ranks = {3}, .on = BOTH)
 {
     for (int step = 0; step < 100; step++)

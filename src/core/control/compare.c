@@ -6,9 +6,7 @@
  * the order in which calls end does not matter. A snapshot may be dropped on its way; the call's
  * timeout then reports the mismatch as a stall. */
 #include <inttypes.h>
-#include <unistd.h>
 
-#include "coll/signature.h"
 #include "core/control/internal.h"
 
 /* Sequence numbers stand beside the values; 0 marks an entry that is missing. */
@@ -99,32 +97,4 @@ void compare_handle(team_state_t *team, const control_message_t *message)
             ", which their dumps can show",
             peer_name(context, context->job.rank).text, peer_name(context, message->origin).text,
             differs);
-}
-
-/* Calls with different numbers meet when an earlier one took different slots on the two ranks. The
- * peer's monitor can name that one from this rank's history, and gets a moment to do so. */
-static void let_peer_compare(team_state_t *team, int world_rank)
-{
-    enum { PATIENCE_MILLISECONDS = 500 };
-    context_t *context = team->context;
-    snapshot_t snapshot;
-    take_snapshot(&team->history, &snapshot);
-    control_send(context->monitor, CONTROL_HISTORY, world_rank, team->group.id, &snapshot,
-                 sizeof(snapshot));
-    lock_release(&context->watch);
-    for (int waited = 0; waited < PATIENCE_MILLISECONDS && team->status == TUTTI_OK; waited++)
-        usleep(1000);
-    lock_take(&context->watch);
-}
-
-tutti_status_t team_state_fail_mismatch(team_state_t *team, uint64_t sequence,
-                                        tutti_signature_t mine, int world_rank,
-                                        tutti_signature_t theirs)
-{
-    lock_take(&team->context->watch);
-    if (team->status == TUTTI_OK && signature_distance(mine, theirs) != 0)
-        let_peer_compare(team, world_rank);
-    failure_raise_mismatch(team, sequence, mine, world_rank, theirs);
-    lock_release(&team->context->watch);
-    return team->status;
 }

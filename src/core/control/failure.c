@@ -178,5 +178,15 @@ void failure_raise_mismatch(team_state_t *team, uint64_t sequence, tutti_signatu
                   ", but %s called %s as #%" PRIu64,
                   peer_name(context, context->job.rank).text, signature_describe(mine).text,
                   sequence, peer_name(context, world_rank).text, signature_describe(theirs).text,
-                  sequence + (uint64_t)signature_distance(mine, theirs));
+                  sequence);
+}
+
+tutti_status_t team_state_fail_mismatch(team_state_t *team, uint64_t sequence,
+                                        tutti_signature_t mine, int world_rank,
+                                        tutti_signature_t theirs)
+{
+    lock_take(&team->context->watch);
+    failure_raise_mismatch(team, sequence, mine, world_rank, theirs);
+    lock_release(&team->context->watch);
+    return team->status;
 }

@@ -5,7 +5,7 @@
 #include "core/context/team_state.h"
 
 /* These two take context->watch, fail the team on every rank unless it has failed before, and
- * return the status that it has now. `sequence` is the number of the call that `mine` describes. */
+ * return the status that it has now. `sequence` is the number of the two calls. */
 tutti_status_t team_state_fail(team_state_t *team, tutti_status_t status, const char *format, ...)
     PRINTF_LIKE(3, 4);
 tutti_status_t team_state_fail_mismatch(team_state_t *team, uint64_t sequence,

@@ -6,6 +6,7 @@
 #include "core/control/failure.h"
 #include "core/control/monitor.h"
 #include "core/diagnostics/event_log.h"
+#include "core/request/slots.h"
 #include "utils/text.h"
 
 #define WARNING_SECONDS 30.0
@@ -51,12 +52,13 @@ void deadline_arm(tutti_request_t *request)
               deadline->posted_at == 0 || watches_peer(request) ? 0 : next_report(request));
 }
 
-void deadline_lose_peer(tutti_request_t *request, int world_rank)
+void deadline_doom(tutti_request_t *request, tutti_status_t status, int world_rank)
 {
-    if (request->deadline.peer_lost_at > 0)
+    if (request->deadline.doomed_at > 0)
         return;
-    request->deadline.lost_peer = world_rank;
-    request->deadline.peer_lost_at = clock_seconds();
+    request->deadline.doom = status;
+    request->deadline.culprit = world_rank;
+    request->deadline.doomed_at = clock_seconds();
     set_timer(request, 0);
 }
 
@@ -67,21 +69,36 @@ void deadline_recheck(tutti_request_t *request)
 
 /* ---- When the timer expires. Both checks return when to look again. ---- */
 
+static void fail_doomed(const tutti_request_t *request)
+{
+    const tutti_team_t *team = request->team;
+    const context_t *context = team->context;
+    if (request->deadline.doom == TUTTI_ERR_PEER_LOST)
+        team_state_fail(team->state, TUTTI_ERR_PEER_LOST,
+                        "%s has left or cannot be reached, and rank %d still needs it for %s",
+                        peer_name(context, request->deadline.culprit).text, context->job.rank,
+                        request_describe(request).text);
+    else
+        team_state_fail(team->state, TUTTI_ERR_MISMATCH,
+                        "the ranks made different calls: %s and %s disagree on one of the calls "
+                        "before %s, which their dumps can show",
+                        peer_name(context, context->job.rank).text,
+                        peer_name(context, request->deadline.culprit).text,
+                        request_describe(request).text);
+}
+
 static double check_peer(tutti_request_t *request, double now)
 {
     tutti_team_t *team = request->team;
     int departed =
         watches_peer(request) ? monitor_departed_peer(team->state, request->args.root) : -1;
     if (departed >= 0)
-        deadline_lose_peer(request, departed);
-    if (request->deadline.peer_lost_at == 0)
+        deadline_doom(request, TUTTI_ERR_PEER_LOST, departed);
+    if (request->deadline.doomed_at == 0)
         return INFINITY;
-    if (now < request->deadline.peer_lost_at + GRACE_SECONDS)
-        return request->deadline.peer_lost_at + GRACE_SECONDS;
-    team_state_fail(team->state, TUTTI_ERR_PEER_LOST,
-                    "%s has left or cannot be reached, and rank %d still needs it for %s",
-                    peer_name(team->context, request->deadline.lost_peer).text,
-                    team->context->job.rank, request_describe(request).text);
+    if (now < request->deadline.doomed_at + GRACE_SECONDS)
+        return request->deadline.doomed_at + GRACE_SECONDS;
+    fail_doomed(request);
     return INFINITY;
 }
 
@@ -106,6 +123,16 @@ static void warn(const tutti_request_t *request, double waited, const char *expl
                     hash_mix(team->group.id, request_sequence(request)), text);
 }
 
+/* The earlier of the team's collectives are the ones that hold this one up, so the oldest of them
+ * reports a timeout, if its own time is up too. */
+static bool leaves_timeout_to_older(const tutti_request_t *request, double now)
+{
+    const tutti_request_t *oldest = slots_oldest(request->team);
+    return request->kind == REQUEST_COLLECTIVE && oldest && oldest != request &&
+           oldest->deadline.posted_at > 0 && oldest->deadline.limit > 0 &&
+           now >= oldest->deadline.posted_at + oldest->deadline.limit;
+}
+
 static double check_stall(tutti_request_t *request, double now)
 {
     deadline_t *deadline = &request->deadline;
@@ -117,6 +144,8 @@ static double check_stall(tutti_request_t *request, double now)
         deadline->warn_after = waited + WARNING_SECONDS;
     if (now < next_report(request))
         return next_report(request);
+    if (leaves_timeout_to_older(request, now))
+        return now + GRACE_SECONDS;
 
     if (deadline->asked_at == 0) {
         deadline->asked_at = now;

@@ -10,9 +10,10 @@ void deadline_arm(tutti_request_t *request);
 /* For progress_hooks_t. */
 void deadline_expire(wheel_timer_t *timer, double now);
 
-/* The call needs that world rank, which is gone. Unless the call ends or the monitor says why
- * within a moment, the team fails. */
-void deadline_lose_peer(tutti_request_t *request, int world_rank);
+/* The call needs that world rank, which is gone (TUTTI_ERR_PEER_LOST) or has made other calls
+ * before this one (TUTTI_ERR_MISMATCH). Unless the call ends within a moment, or the monitor or
+ * another call finds the cause, the team fails. */
+void deadline_doom(tutti_request_t *request, tutti_status_t status, int world_rank);
 /* For a user's message, whose peer may have departed. */
 void deadline_recheck(tutti_request_t *request);
 

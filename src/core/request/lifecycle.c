@@ -162,8 +162,8 @@ void request_settle(tutti_request_t *request, tutti_status_t status)
         request_end(request, status);
         return;
     }
-    if (UNLIKELY(request->lost_transfer >= 0)) {
-        deadline_lose_peer(request, request->lost_transfer);
+    if (UNLIKELY(request->halted_by >= 0)) {
+        deadline_doom(request, request->halt_status, request->halted_by);
         task->sleeps = true;
     }
     if (UNLIKELY(task->launched) && request->state == STATE_RUNNING) {
@@ -176,7 +176,7 @@ void request_settle(tutti_request_t *request, tutti_status_t status)
     if (team_failed || (task->progressed && !task->sleeps))
         progress_wake(progress, &request->runnable);
     else if (!task->sleeps)
-        progress_poll(progress, &request->runnable);
+        progress_poll(progress, &request->runnable, request->team->group.id);
 }
 
 static bool has_blockers(const tutti_request_t *request)
@@ -192,7 +192,7 @@ bool request_advance(runnable_t *runnable)
     bool has_started = request->state >= STATE_RUNNING;
     ASSERT(request->state >= STATE_QUEUED && request->state <= STATE_LAUNCHED);
     task->progressed = false;
-    task->sleeps = request->lost_transfer >= 0 || (!has_started && has_blockers(request));
+    task->sleeps = request->halted_by >= 0 || (!has_started && has_blockers(request));
     if (task->sleeps || UNLIKELY(stream_holds_back(request))) {
         request_settle(request, TUTTI_IN_PROGRESS);
     } else if (has_started) {

@@ -103,9 +103,10 @@ ALWAYS_INLINE void lifecycle_number(tutti_request_t *request)
     tutti_team_t *team = request->team;
     tutti_task_t *task = &request->task;
     task->sequence = history_posted(&team->state->history) + 1 + SEQUENCE_OFFSET;
-    task->signature = signature_numbered(request->signature, task->sequence);
+    tutti_signature_t numbered = signature_numbered(request->signature, task->sequence);
+    task->signature = signature_masked(numbered, team->state->history.hash);
     task->slot = slots_choose(team->calls, request->entry, &request->args);
-    history_add(&team->state->history, task->signature);
+    history_add(&team->state->history, numbered);
 }
 
 ALWAYS_INLINE void lifecycle_end(tutti_request_t *request, tutti_status_t status, bool alone)
@@ -198,7 +199,7 @@ ALWAYS_INLINE void lifecycle_post(tutti_request_t *request, bool alone)
                      team->group.one_host &&
                      (alone || (!request->on_stream && slots_are_free(team)));
     request->timed = false;
-    request->lost_transfer = -1;
+    request->halted_by = -1;
     if (alone || request->kind != REQUEST_CREATE_TEAM)
         observers_see_post(request, alone);
     if (alone) {

@@ -24,11 +24,25 @@ tutti_transfer_t task_transfer_for(tutti_task_t *task, int rank)
                               .waker = &task->waker};
 }
 
+/* The task makes no more progress, and its team fails in a moment; see deadline_doom. */
+static tutti_status_t halt(tutti_request_t *request, tutti_status_t status, int world_rank)
+{
+    request->halted_by = world_rank;
+    request->halt_status = status;
+    return TUTTI_IN_PROGRESS;
+}
+
 tutti_status_t task_mismatch(const tutti_task_t *task, int rank, tutti_signature_t theirs)
 {
-    const tutti_request_t *request = request_of(task);
-    return team_state_fail_mismatch(request->team->state, request_sequence(request),
-                                    task->signature, task->group->world_ranks[rank], theirs);
+    tutti_request_t *request = request_of(task);
+    int world_rank = task->group->world_ranks[rank];
+    tutti_signature_t mine = signature_numbered(request->signature, task->sequence);
+    theirs.which ^= task->signature.which ^ mine.which; /* takes off this rank's mask */
+    /* The masks differ, so an earlier call did, and that one makes the better report. */
+    if (!signature_same_number(mine, theirs))
+        return halt(request, TUTTI_ERR_MISMATCH, world_rank);
+    return team_state_fail_mismatch(request->team->state, request_sequence(request), mine,
+                                    world_rank, theirs);
 }
 
 tutti_status_t task_transfer_failed(tutti_task_t *task, const tutti_transfer_t *transfer)
@@ -37,10 +51,8 @@ tutti_status_t task_transfer_failed(tutti_task_t *task, const tutti_transfer_t *
     const context_t *context = request->team->context;
     ASSERT(transfer->status < 0);
     /* The monitor usually knows better why the peer went, so it gets a moment to say so. */
-    if (transfer->status == TUTTI_ERR_PEER_LOST) {
-        request->lost_transfer = transfer->peer;
-        return TUTTI_IN_PROGRESS;
-    }
+    if (transfer->status == TUTTI_ERR_PEER_LOST)
+        return halt(request, TUTTI_ERR_PEER_LOST, transfer->peer);
     if (transfer->status != TUTTI_ERR_MISMATCH)
         return transfer->status;
     if (!tutti_same_call(transfer->signature, transfer->peer_signature))

@@ -29,7 +29,7 @@ ALWAYS_INLINE void observers_fill_record(const tutti_request_t *request, record_
     bool is_message = !alone && request->kind == REQUEST_MESSAGE;
     record->team = request->team->group.id;
     record->sequence = is_message ? request_message_id(request) : request_sequence(request);
-    record->signature = request->task.signature;
+    record->signature = request->signature;
     record->posted = record->ended =
         request->brief ? observers_recorder(request)->last_tick : recorder_ticks();
     record->algorithm = request->entry->name;

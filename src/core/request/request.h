@@ -43,12 +43,13 @@ typedef enum {
 
 typedef struct {
     wheel_timer_t timer;
-    double limit;        /* the timeout in force, or 0 if an outer call's counts */
-    double posted_at;    /* 0 until a blocking call first waits */
-    double warn_after;   /* in seconds from then */
-    double asked_at;     /* when the other ranks were asked how far they are, or 0 */
-    double peer_lost_at; /* when `lost_peer` was seen to be gone, or 0 */
-    int lost_peer;
+    double limit;      /* the timeout in force, or 0 if an outer call's counts */
+    double posted_at;  /* 0 until a blocking call first waits */
+    double warn_after; /* in seconds from then */
+    double asked_at;   /* when the other ranks were asked how far they are, or 0 */
+    double doomed_at;  /* when `culprit` was seen to be gone or out of step, or 0 */
+    int culprit;
+    tutti_status_t doom;
 } deadline_t;
 
 enum { REQUEST_MAGIC = 0x7ea30002, SHORT_ARRAYS = 32 };
@@ -56,7 +57,7 @@ enum { REQUEST_MAGIC = 0x7ea30002, SHORT_ARRAYS = 32 };
 struct tutti_request {
     tutti_task_t task; /* first, so that a team library's pointer to it leads back here */
     tutti_args_t args;
-    tutti_signature_t signature; /* of the arguments; the task's has its number too */
+    tutti_signature_t signature; /* of the arguments; the task's is numbered and masked */
     size_t src_bytes, dst_bytes;
 
     /* Set by request_init. */
@@ -84,7 +85,8 @@ struct tutti_request {
     const tutti_task_ops_t *ops;
 
     /* Set when it is posted. */
-    int lost_transfer; /* the peer of one, which ends its task's progress; or -1 */
+    int halted_by; /* a world rank because of which its task cannot go on, or -1 */
+    tutti_status_t halt_status;
     record_t *record;
     uint64_t record_id;
     bool brief; /* its start takes so little time that the recorder may look at the clock later */

@@ -95,14 +95,21 @@ static void grant_queued(team_calls_t *calls)
     }
 }
 
+const tutti_request_t *slots_oldest(const tutti_team_t *team)
+{
+    const team_calls_t *calls = team->calls;
+    const tutti_request_t *oldest = NULL;
+    FOR_EACH_SLOT (slot, calls->taken_slots)
+        if (!oldest || calls->slots[slot]->task.sequence < oldest->task.sequence)
+            oldest = calls->slots[slot];
+    return oldest;
+}
+
 /* The number up to which all of the team's collectives have ended. */
 static uint64_t finished_prefix(const tutti_team_t *team)
 {
-    const team_calls_t *calls = team->calls;
-    uint64_t prefix = history_posted(&team->state->history);
-    FOR_EACH_SLOT (slot, calls->taken_slots)
-        prefix = min_size(prefix, request_sequence(calls->slots[slot]) - 1);
-    return prefix;
+    const tutti_request_t *oldest = slots_oldest(team);
+    return oldest ? request_sequence(oldest) - 1 : history_posted(&team->state->history);
 }
 
 void slots_leave(tutti_request_t *request, tutti_status_t status)

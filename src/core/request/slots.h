@@ -45,6 +45,9 @@ void slots_take(tutti_request_t *request);
 /* It has ended, or been launched. If it was still QUEUED, it is out of the queue. */
 void slots_leave(tutti_request_t *request, tutti_status_t status);
 
+/* NULL if none has a slot. */
+const tutti_request_t *slots_oldest(const tutti_team_t *team);
+
 /* A caller waits for one of the team's collectives, and so for any that has a slot. */
 void slots_attend(const tutti_team_t *team);
 

@@ -199,6 +199,20 @@ UNIT(a_call_times_out_by_its_own_limit_though_it_is_queued)
     fake_lib_close();
 }
 
+UNIT(the_oldest_call_reports_a_timeout_that_many_share)
+{
+    enum { CALLS = 100 };
+    tutti_request_t *calls[CALLS];
+    fake_lib_open(&(fake_lib_t){.small_slots = 4});
+    for (int i = 0; i < CALLS; i++)
+        calls[i] = post_on(fake_lib.team, values + i, 2000 - i * 10);
+    pass_time(2000);
+    assert_non_null(strstr(tutti_team_error(fake_lib.team), "#2 timed out"));
+    for (int i = 0; i < CALLS; i++)
+        finish(calls[i], TUTTI_ERR_TIMEOUT);
+    fake_lib_close();
+}
+
 UNIT(the_deadline_of_a_call_that_has_ended_fails_nothing)
 {
     fake_lib_open(&(fake_lib_t){.small_slots = 1});
