@@ -109,8 +109,8 @@ typedef struct tutti_call {
     const char *label; /* names the call in errors */
     /* Return at once, and call this when the call has ended: once for each start that was
      * accepted, from a later Tutti call or the progress thread. No lock is held, so it may free the
-     * request or post more calls, and other callbacks wait until it has returned, unless it
-     * waits for them. */
+     * request or post more calls, and its thread runs no other callback meanwhile, unless it
+     * waits for one. */
     void (*on_done)(tutti_status_t status, void *arg);
     void *on_done_arg;
     /* A blocking call runs this about ten times a second for as long as it waits, with no lock

@@ -6,8 +6,8 @@
  *
  *   the running callback            what runs inside it
  *   waits for a request             that request's callback
- *   destroys a team                 those of that team's calls
  *   polls in a loop                 the same, and those of calls posted since it began
+ *   destroys a team                 those of that team's calls
  *   has been waiting for a second   any */
 #include "core/progress/progress.h"
 
