@@ -11,6 +11,7 @@ lib_tutti_cuda_la_SOURCES = \
     src/team_lib/cuda/pairs.c \
     src/team_lib/cuda/pipeline.c \
     src/team_lib/cuda/scratch.c \
+    src/team_lib/cuda/services.c \
     src/team_lib/cuda/stream_order.c \
     src/team_lib/cuda/task.c \
     src/team_lib/cuda/work_items.c

@@ -27,8 +27,6 @@ static const tutti_algorithm_t algorithms[] = {
 #define TWO_SHOT_OVER_NVLINK (256 * KIB)
 #define TWO_SHOT_OVER_PCIE (32 * KIB)
 
-const tutti_services_t *cuda_services;
-
 static bool accept_unless(const char *problem, tutti_reason_t *reason)
 {
     text_format(reason->text, sizeof(reason->text), "%s", problem ? problem : "");
