@@ -36,6 +36,18 @@ static inline void list_remove(list_t *link)
     list_init(link);
 }
 
+/* All of `from`, which becomes empty. */
+static inline void list_move_to_front(list_t *to, list_t *from)
+{
+    if (list_empty(from))
+        return;
+    from->previous->next = to->next;
+    to->next->previous = from->previous;
+    to->next = from->next;
+    from->next->previous = to;
+    list_init(from);
+}
+
 #define LIST_FIRST(list, type, member) CONTAINER_OF((list)->next, type, member)
 
 /* The body may remove or free `item`, but no other. */

@@ -5,6 +5,9 @@
 #define TICKS_PER_SECOND 1e3
 #define LAST_TICK 0x1p62
 
+/* For each call, and for each tick since the last, so that a caller who seldom polls keeps up. */
+enum { SORTED_AT_A_TIME = 4 };
+
 static uint64_t tick_of(double seconds)
 {
     return (uint64_t)min_double(seconds * TICKS_PER_SECOND, LAST_TICK);
@@ -27,6 +30,7 @@ void timers_init(timer_wheel_t *wheel, double now)
     wheel->tick = tick_of(now);
     for (int level = 0; level < TIMER_LEVELS; level++)
         list_init(&wheel->levels[level]);
+    list_init(&wheel->unsorted);
 }
 
 void timer_set(timer_wheel_t *wheel, wheel_timer_t *timer, double due)
@@ -35,14 +39,20 @@ void timer_set(timer_wheel_t *wheel, wheel_timer_t *timer, double due)
     place(wheel, timer);
 }
 
+static void sort(timer_wheel_t *wheel, uint64_t count)
+{
+    for (; count > 0 && !list_empty(&wheel->unsorted); count--)
+        place(wheel, LIST_FIRST(&wheel->unsorted, wheel_timer_t, link));
+}
+
 wheel_timer_t *timers_take_due(timer_wheel_t *wheel, double now)
 {
-    int highest = level_of(wheel, tick_of(now));
-    if (highest > 0)
-        wheel->tick = tick_of(now);
-    for (int level = 1; level <= highest; level++)
-        while (!list_empty(&wheel->levels[level]))
-            place(wheel, LIST_FIRST(&wheel->levels[level], wheel_timer_t, link));
+    uint64_t tick = max_size(tick_of(now), wheel->tick);
+    uint64_t elapsed = tick - wheel->tick;
+    for (int level = level_of(wheel, tick); level > 0; level--)
+        list_move_to_front(&wheel->unsorted, &wheel->levels[level]);
+    wheel->tick = tick;
+    sort(wheel, SORTED_AT_A_TIME * (elapsed + 1));
     if (list_empty(&wheel->levels[0]))
         return NULL;
     wheel_timer_t *timer = LIST_FIRST(&wheel->levels[0], wheel_timer_t, link);
@@ -50,8 +60,9 @@ wheel_timer_t *timers_take_due(timer_wheel_t *wheel, double now)
     return timer;
 }
 
-double timers_next(const timer_wheel_t *wheel)
+double timers_next(timer_wheel_t *wheel)
 {
+    sort(wheel, UINT64_MAX);
     if (!list_empty(&wheel->levels[0]))
         return 0;
     for (int bit = 0; bit + 1 < TIMER_LEVELS; bit++)

@@ -3,7 +3,10 @@
  *
  * Time is counted in ticks of a millisecond. A timer lies in level k if the highest bit in which
  * its tick differs from the wheel's is bit k - 1, and in level 0 once it is due. When the wheel's
- * tick changes in bit k - 1, levels 1 to k are sorted anew, so a timer only ever moves down. */
+ * tick changes in bit k - 1, levels 1 to k are sorted anew, so a timer only ever moves down.
+ *
+ * A level may hold any number of timers, so they are sorted a few at a time, the most urgent level
+ * first, and all of them before the rank sleeps. */
 #ifndef CORE_PROGRESS_TIMERS_H
 #define CORE_PROGRESS_TIMERS_H
 
@@ -19,6 +22,7 @@ typedef struct {
 typedef struct {
     uint64_t tick;
     list_t levels[TIMER_LEVELS];
+    list_t unsorted;
 } timer_wheel_t;
 
 /* Times are those of clock_seconds. */
@@ -40,7 +44,7 @@ void timer_set(timer_wheel_t *wheel, wheel_timer_t *timer, double due);
 /* Clears and returns a timer that is due, or else NULL. */
 wheel_timer_t *timers_take_due(timer_wheel_t *wheel, double now);
 
-/* No timer is due before this. */
-double timers_next(const timer_wheel_t *wheel);
+/* Sorts all that are left. No timer is due before the result. */
+double timers_next(timer_wheel_t *wheel);
 
 #endif

@@ -82,7 +82,7 @@ static void expire_timers(progress_t *progress, double now)
 
 static double wake_up_time(const waiter_t *waiter, double now)
 {
-    const progress_t *progress = waiter->progress;
+    progress_t *progress = waiter->progress;
     double latest = now + (progress->on_device ? DEVICE_NAP : LONGEST_SLEEP);
     return min_double(min_double(waiter->until, latest), timers_next(&progress->timers));
 }
