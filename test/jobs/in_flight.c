@@ -104,12 +104,11 @@ TEST(a_long_message_from_a_shared_buffer_lets_other_teams_go_on, .ranks = {2})
     void *buffer;
     OK(tutti_team_split(me.world, 0, 0, &other, NULL));
     OK(tutti_alloc(me.world, bytes, TUTTI_MEMORY_HOST, &buffer));
-    if (me.rank == 0) {
-        OK(tutti_send(me.world, buffer, bytes, TUTTI_UINT8, 1, 0, TUTTI_CALL(.request = &message)));
-    }
     /* The receiver copies, and comes to a barrier that needs nothing more of the sender. */
     tutti_request_t *barrier;
-    if (me.rank == 1) {
+    if (me.rank == 0) {
+        OK(tutti_send(me.world, buffer, bytes, TUTTI_UINT8, 1, 0, TUTTI_CALL(.request = &message)));
+    } else {
         meet();
         OK(tutti_recv(me.world, buffer, bytes, TUTTI_UINT8, 0, 0, TUTTI_CALL(.request = &message)));
         CHECK(tutti_test(message) == TUTTI_IN_PROGRESS);

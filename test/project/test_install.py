@@ -53,7 +53,9 @@ def test_ranks_with_different_builds_of_a_team_library_are_told_so(shell):
     for rank, score in enumerate((1000, 1000, 1)):
         (shell.folder / str(rank)).mkdir()
         module = f"{rank}/tutti_faulty.so"
-        shell.compile("test/support/plugins/faulty.c", module, "-shared", "-fPIC", f"-DSCORE={score}")
+        shell.compile(
+            "test/support/plugins/faulty.c", module, "-shared", "-fPIC", f"-DSCORE={score}"
+        )
     command = "TUTTI_PLUGIN_PATH=$TUTTI_RANK exec tutti perf barrier"
     errors = shell.tutti("run", "-n", 3, "sh", "-c", command, status=1).stderr
     assert re.search("rank 0 .* and rank 2 .* score tables differ", errors)

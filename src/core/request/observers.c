@@ -34,7 +34,7 @@ void observers_keep_stack(const tutti_request_t *request)
 static tutti_status_t change(tutti_team_t *team, tutti_observer_t *observer, void *arg, bool add)
 {
     const char *function = add ? "tutti_observe" : "tutti_unobserve";
-    if (team && !observer)
+    if (!observer)
         return error_set(TUTTI_ERR_ARGUMENT, "%s: the observer is NULL", function);
     tutti_status_t status = team_enter(team);
     if (status != TUTTI_OK)

@@ -1,7 +1,7 @@
 #include "core/request/slots.h"
 
-#define FOR_EACH_SLOT(slot, bits)                                                            \
-    for (uint32_t rest = (bits), slot; rest && (slot = (uint32_t)__builtin_ctz(rest), true); \
+#define FOR_EACH_SLOT(slot, bits)                                                              \
+    for (uint32_t rest = (bits), slot; rest && ((slot) = (uint32_t)__builtin_ctz(rest), true); \
          rest &= rest - 1)
 
 _Static_assert(TUTTI_MAX_SLOTS <= 32, "a set of slots is a uint32_t");

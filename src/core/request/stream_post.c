@@ -203,7 +203,7 @@ tutti_status_t stream_post(tutti_request_t *const *requests, size_t count, tutti
             return status;
     }
     member_t single;
-    member_t *members = count == 1 ? &single : malloc(count * sizeof(*members));
+    member_t *members = count <= 1 ? &single : malloc(count * sizeof(*members));
     if (!members)
         return error_no_memory();
     for (size_t i = 0; i < count; i++)
