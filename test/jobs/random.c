@@ -101,23 +101,21 @@ TEST(a_random_program_matches_the_serial_model, .ranks = {2, 5}, .hosts = {"0011
     run_program((uint64_t)me.seed);
 }
 
-/* The pools fill in the first third, and what a rank holds between programs varies by some MiB. */
+/* The pools of staging and scratch grow with the most that calls in flight have ever needed, up to
+ * their limits. That adds 25 MiB in the first 20 programs, and later a ring of 4 MiB now and then.
+ * So the programs are counted and not timed: a slow machine would still be filling its pools. */
 TEST(a_soak_of_random_programs_leaves_memory_flat, .hosts = {"001"}, .on = TCP)
 {
-    double seconds = me.soak ? 1800 : 3;
-    double start = clock_seconds();
+    int programs = me.soak ? 10000 : 60;
     long memory = 0;
     int descriptors = 0;
-    double elapsed = 0;
-    for (uint64_t seed = 100; elapsed < seconds; seed++) {
-        text_format(me.doing, sizeof(me.doing), "program %lu", seed);
-        run_program(seed);
-        if (elapsed < seconds / 3) {
+    for (int program = 0; program < programs; program++) {
+        text_format(me.doing, sizeof(me.doing), "program %d", program);
+        run_program(100 + (uint64_t)program);
+        if (program < programs * 3 / 4) {
             memory = (long)max_size((size_t)memory, (size_t)memory_in_use());
             descriptors = open_descriptors();
         }
-        elapsed = clock_seconds() - start;
-        OK(tutti_broadcast(me.world, &elapsed, 1, TUTTI_FLOAT64, 0, NULL));
     }
     AT_MOST(memory_in_use() - memory, 16 << 10);
     AT_MOST(open_descriptors(), descriptors);
