@@ -167,21 +167,27 @@ void doorbell_leave_notice(const doorbell_t *doorbell, int world_rank, unsigned 
         &doorbell->page->ranks[peer_locality(doorbell->context, world_rank)->host_rank];
     if (!__atomic_load_n(&rank->is_listening, __ATOMIC_RELAXED))
         return;
-    __atomic_fetch_or(&rank->notices[topic / 64], (uint64_t)1 << topic % 64, __ATOMIC_RELEASE);
-    __atomic_fetch_or(&rank->noticed_words, (uint64_t)1 << topic / 64, __ATOMIC_RELEASE);
+    unsigned word = topic / 64;
+    unsigned group = word / DOORBELL_GROUP_WORDS;
+    __atomic_fetch_or(&rank->notices[word], (uint64_t)1 << topic % 64, __ATOMIC_RELEASE);
+    __atomic_fetch_or(&rank->noticed_groups, (uint64_t)1 << group, __ATOMIC_RELEASE);
+}
+
+/* Most words are zero, and a load is cheaper than an exchange. */
+static uint64_t take_bits(uint64_t *word)
+{
+    return __atomic_load_n(word, __ATOMIC_RELAXED) ? __atomic_exchange_n(word, 0, __ATOMIC_ACQUIRE)
+                                                   : 0;
 }
 
 void doorbell_take_notices(doorbell_t *doorbell, void (*handle)(void *arg, unsigned topic),
                            void *arg)
 {
     doorbell_rank_t *own = &doorbell->page->ranks[doorbell->host_rank];
-    if (!__atomic_load_n(&own->noticed_words, __ATOMIC_RELAXED))
-        return;
-    for (uint64_t words = __atomic_exchange_n(&own->noticed_words, 0, __ATOMIC_ACQUIRE); words;
-         words &= words - 1) {
-        unsigned word = (unsigned)__builtin_ctzll(words);
-        for (uint64_t bits = __atomic_exchange_n(&own->notices[word], 0, __ATOMIC_ACQUIRE); bits;
-             bits &= bits - 1)
-            handle(arg, word * 64 + (unsigned)__builtin_ctzll(bits));
+    for (uint64_t groups = take_bits(&own->noticed_groups); groups; groups &= groups - 1) {
+        unsigned first = (unsigned)__builtin_ctzll(groups) * DOORBELL_GROUP_WORDS;
+        for (unsigned word = first; word < first + DOORBELL_GROUP_WORDS; word++)
+            for (uint64_t bits = take_bits(&own->notices[word]); bits; bits &= bits - 1)
+                handle(arg, word * 64 + (unsigned)__builtin_ctzll(bits));
     }
 }

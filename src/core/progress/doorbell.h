@@ -23,11 +23,14 @@
 
 #include "core/bootstrap/bootstrap.h"
 
-enum { DOORBELL_WORDS = 64, DOORBELL_TOPICS = 64 * DOORBELL_WORDS };
+/* A notice wakes the tasks of all teams that share its topic, so there are more topics than teams
+ * in a large job. */
+enum { DOORBELL_GROUP_WORDS = 4, DOORBELL_WORDS = 64 * DOORBELL_GROUP_WORDS };
+enum { DOORBELL_TOPICS = 64 * DOORBELL_WORDS };
 
 typedef struct {
     uint32_t is_asleep, is_counted_off, is_listening;
-    uint64_t noticed_words; /* a bit for each of `notices` that may not be zero */
+    uint64_t noticed_groups; /* a bit for each group of `notices` that may not be all zeros */
     uint64_t notices[DOORBELL_WORDS];
 } doorbell_rank_t;
 

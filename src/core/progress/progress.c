@@ -134,6 +134,16 @@ static bool run_queue(progress_t *progress, run_queue_t queue, size_t turns)
     return progressed;
 }
 
+/* A cold runnable has left the cache, which makes its poll ten times as slow. So a fruitless one
+ * ends the sweep. */
+static bool sweep_some_cold(progress_t *progress)
+{
+    int fruitful = 0;
+    while (fruitful < COLD_POLLS_PER_PASS && run_queue(progress, RUN_COLD, 1))
+        fruitful++;
+    return fruitful > 0;
+}
+
 bool progress_pass(progress_t *progress, bool thorough)
 {
     context_t *context = progress->context;
@@ -148,7 +158,6 @@ bool progress_pass(progress_t *progress, bool thorough)
     progressed |= run_queue(progress, RUN_HOT, progress->queues[RUN_HOT].count);
     progressed |= run_queue(progress, RUN_READY, ready);
     if (UNLIKELY(cold))
-        progressed |=
-            run_queue(progress, RUN_COLD, thorough ? cold : min_size(cold, COLD_POLLS_PER_PASS));
+        progressed |= thorough ? run_queue(progress, RUN_COLD, cold) : sweep_some_cold(progress);
     return progressed || progress->queues[RUN_READY].count > 0;
 }

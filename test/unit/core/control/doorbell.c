@@ -1,4 +1,4 @@
-/* Who counts as a user of a host's doorbell page. */
+/* A host's doorbell page: who counts as its user, and the notices on it. */
 #include "core/progress/doorbell.h"
 
 #include <pthread.h>
@@ -22,15 +22,12 @@ static void *open_doorbell(void *arg)
     return NULL;
 }
 
-/* Rank 1 closes its doorbell, and has been told that rank 2 is dead. Returns the users left. */
-static uint32_t users_after_close(bool process_is_gone)
+static void open_on_one_host(fake_job_t *job, rank_t *ranks)
 {
-    fake_job_t job;
-    fake_job_open(&job, RANKS, "");
-    rank_t ranks[RANKS];
+    fake_job_open(job, RANKS, "");
     pthread_t threads[RANKS];
     for (int rank = 0; rank < RANKS; rank++) {
-        context_t *context = job.ranks[rank];
+        context_t *context = job->ranks[rank];
         context_lock(context);
         lock_take(&context->watch);
         for (int other = 0; other < RANKS; other++)
@@ -44,6 +41,14 @@ static uint32_t users_after_close(bool process_is_gone)
         pthread_join(threads[rank], NULL);
         assert_int_equal(ranks[rank].status, TUTTI_OK);
     }
+}
+
+/* Rank 1 closes its doorbell, and has been told that rank 2 is dead. Returns the users left. */
+static uint32_t users_after_close(bool process_is_gone)
+{
+    fake_job_t job;
+    rank_t ranks[RANKS];
+    open_on_one_host(&job, ranks);
     if (process_is_gone)
         socket_close(&ranks[2].doorbell.fd);
     peer_of(job.ranks[1], 2)->state = PEER_DEAD;
@@ -65,4 +70,33 @@ UNIT(a_dead_rank_does_not_keep_the_doorbell_page)
 UNIT(a_rank_that_is_taken_for_dead_keeps_the_doorbell_page_while_it_runs)
 {
     assert_int_equal(users_after_close(false), 2);
+}
+
+static void count_notice(void *counts, unsigned topic)
+{
+    assert_in_range(topic, 0, DOORBELL_TOPICS - 1);
+    ((unsigned char *)counts)[topic]++;
+}
+
+UNIT(a_listening_rank_takes_each_notice_once)
+{
+    enum { STRIDE = 67 };
+    fake_job_t job;
+    rank_t ranks[RANKS];
+    open_on_one_host(&job, ranks);
+    doorbell_t *listener = &ranks[1].doorbell;
+    doorbell_leave_notice(&ranks[0].doorbell, 1, 0);
+    doorbell_listen(listener, true);
+    for (unsigned first = 1; first <= STRIDE; first++) {
+        unsigned char counts[DOORBELL_TOPICS] = {0};
+        for (unsigned topic = first % STRIDE; topic < DOORBELL_TOPICS; topic += STRIDE)
+            doorbell_leave_notice(&ranks[0].doorbell, 1, topic);
+        doorbell_take_notices(listener, count_notice, counts);
+        doorbell_take_notices(listener, count_notice, counts);
+        for (unsigned topic = 0; topic < DOORBELL_TOPICS; topic++)
+            assert_int_equal(counts[topic], topic % STRIDE == first % STRIDE);
+    }
+    for (int rank = RANKS - 1; rank >= 0; rank--)
+        doorbell_close(&ranks[rank].doorbell);
+    fake_job_close(&job);
 }
