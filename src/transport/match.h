@@ -20,13 +20,13 @@ typedef enum { MATCH_SOURCE, MATCH_TAG, MATCH_TEAM, MATCH_SCOPES } match_scope_t
 typedef struct {
     match_key_t key;
     uint64_t sequence; /* lower is older */
-    list_t by_age;
     /* If `is_queued`, then for each scope the entry is in the queue of those that share its key: a
      * ring, whose oldest entry has a slot in that scope's table. A receive uses only the first
      * scope. */
     bool is_queued;
     uint32_t slots[MATCH_SCOPES];
     list_t queues[MATCH_SCOPES];
+    list_t by_age; /* beside the team's queue, which mostly has the same neighbours */
 } match_entry_t;
 
 /* A hash table with linear probing. A search reads only `marks`, a byte for each slot, until a mark

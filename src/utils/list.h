@@ -36,6 +36,13 @@ static inline void list_remove(list_t *link)
     list_init(link);
 }
 
+/* Ahead of a list_remove. */
+static inline void list_prefetch_neighbours(const list_t *link)
+{
+    __builtin_prefetch(link->previous, 1);
+    __builtin_prefetch(link->next, 1);
+}
+
 /* All of `from`, which becomes empty. */
 static inline void list_move_to_front(list_t *to, list_t *from)
 {

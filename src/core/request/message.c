@@ -107,4 +107,13 @@ static void cancel(tutti_task_t *task)
     task->transport->cancel(task->transport->self, &((message_t *)task->room)->transfer);
 }
 
+void message_prefetch(const tutti_task_t *task)
+{
+    const char *state = ((const message_t *)task->room)->transfer.state;
+    if (!state)
+        return;
+    __builtin_prefetch(state, 1);
+    __builtin_prefetch(state + CACHE_LINE, 1);
+}
+
 const tutti_task_ops_t message_task_ops = {.post = post, .progress = progress, .cancel = cancel};

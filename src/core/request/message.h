@@ -6,6 +6,8 @@
 
 /* They send or receive the call's buffer over task->transport. */
 extern const tutti_task_ops_t message_task_ops;
+/* Starts to fetch the transport's state for such a task, which has been posted, into the cache. */
+void message_prefetch(const tutti_task_t *task);
 
 /* These three are the services `transfer_for`, `transfer_failed` and `mismatch`. */
 tutti_transfer_t task_transfer_for(tutti_task_t *task, int rank);

@@ -93,8 +93,9 @@ struct tutti_request {
     bool timed; /* its record already has the time of its end, near enough */
 
     /* Set by request_track. */
-    list_t team_link;  /* in its team's messages, others or ended */
     list_t queue_link; /* in its team's queue or unsent messages */
+    list_t team_link;  /* in its team's messages, others or ended */
+    deadline_t deadline;
     callback_t callback;
     bool was_queued;
     int steps_after_failure;
@@ -102,7 +103,6 @@ struct tutti_request {
     bool has_extents;
     extent_t reads, writes;
     held_buffers_t buffers;
-    deadline_t deadline;
 
     /* Each of these is initialised only by the kinds of call that use it. */
     unsigned magic;        /* while the caller may pass it in */
