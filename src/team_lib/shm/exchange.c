@@ -183,13 +183,19 @@ static tutti_status_t claim(exchange_t *x, const step_t *step, cell_t **cell, ch
         return TUTTI_OK;
     }
     if (step->of_results ? x->exposes_dst : x->exposes_src) {
-        staging_expose(&x->staging, step->of_results ? x->args->dst.base : x->args->src.base,
-                       *cell);
+        staging_expose(&x->staging, step->of_results ? x->args->dst.base : x->args->src.base);
         *place = NULL;
         return TUTTI_OK;
     }
     size_t bytes = step->stride * part_count(x, step->per_reader);
-    return staging_claim(&x->staging, step->number, bytes, *cell, place);
+    return staging_claim(&x->staging, step->number, bytes, place);
+}
+
+static void publish_claimed(exchange_t *x, const step_t *step, cell_t *cell)
+{
+    if (!step->in_cell)
+        staging_describe(&x->staging, cell);
+    publish(x, cell, step->number);
 }
 
 static void stage_input(exchange_t *x, const step_t *step, char *place)
@@ -214,7 +220,7 @@ static tutti_status_t publish_next_input(exchange_t *x)
         return status;
     if (place)
         stage_input(x, &step, place);
-    publish(x, cell, step.number);
+    publish_claimed(x, &step, cell);
     x->published++;
     return TUTTI_OK;
 }
@@ -348,8 +354,8 @@ static tutti_status_t reduce_step(exchange_t *x, const step_t *step)
     }
     cell_t *cell = NULL;
     char *staged = NULL;
+    step_t next = step_of(x, step->fragment, true);
     if (x->has_result_readers) {
-        step_t next = step_of(x, step->fragment, true);
         tutti_status_t status = claim(x, &next, &cell, &staged);
         if (status != TUTTI_OK)
             return status;
@@ -360,7 +366,7 @@ static tutti_status_t reduce_step(exchange_t *x, const step_t *step)
     }
     /* A result made from memory that its owner has taken back must not spread. */
     if (cell && !staging_is_revoked(&x->staging))
-        publish(x, cell, step->number + 1);
+        publish_claimed(x, &next, cell);
     return TUTTI_OK;
 }
 

@@ -70,7 +70,7 @@ ALWAYS_INLINE tutti_status_t publish(view_t call)
         return TUTTI_IN_PROGRESS;
     char *to = cell->payload;
     if (call.is_staged) {
-        tutti_status_t status = staging_claim(&call.state->staging, step, bytes, cell, &to);
+        tutti_status_t status = staging_claim(&call.state->staging, step, bytes, &to);
         if (status != TUTTI_OK)
             return status;
     }
@@ -80,6 +80,8 @@ ALWAYS_INLINE tutti_status_t publish(view_t call)
         memcpy(to, from, before);
     if (before < bytes)
         memcpy(to + before, from + before + call.block, bytes - before);
+    if (call.is_staged)
+        staging_describe(&call.state->staging, cell);
     segment_publish(cell, step, call.task);
     call.team->traffic.bytes += bytes;
     return TUTTI_OK;

@@ -136,17 +136,16 @@ void staging_open(staging_t *staging, segment_t *segment, staging_pool_t *pool)
         staging->areas[area] = (area_use_t){.fifo = first, .end = first->step};
 }
 
-static void describe(const staging_call_t *call, cell_t *cell, location_t location, uint64_t heap,
-                     uint64_t offset)
+static void set_place(staging_call_t *call, location_t location, uint64_t heap, uint64_t offset)
 {
-    *(descriptor_t *)cell->payload = (descriptor_t){
-        .heap = heap, .offset = offset, .credit = call->credit, .location = location};
+    call->own.location = location;
+    call->own.heap = heap;
+    call->own.offset = offset;
 }
 
 /* Writing a line that a reader still has in its cache takes twice as long or more, so the steps of
  * one call after another move on through a large ring, which outgrows that cache. */
-static tutti_status_t claim_in_ring(staging_call_t *call, uint64_t step, size_t bytes, cell_t *cell,
-                                    char **place)
+static tutti_status_t claim_in_ring(staging_call_t *call, uint64_t step, size_t bytes, char **place)
 {
     staging_ring_t *ring = call->ring;
     bytes = round_up(bytes, CACHE_LINE);
@@ -155,19 +154,19 @@ static tutti_status_t claim_in_ring(staging_call_t *call, uint64_t step, size_t 
         return TUTTI_IN_PROGRESS;
     size_t start = ring->next + bytes <= ring->length ? ring->next : 0;
     ring->next = start + bytes;
-    describe(call, cell, IN_POOLED_STAGING, ring->heap, ring->offset + start);
+    set_place(call, IN_POOLED_STAGING, ring->heap, ring->offset + start);
     *place = ring->base + start;
     return TUTTI_OK;
 }
 
-static char *take_area(staging_call_t *call, unsigned area, uint64_t step, cell_t *cell)
+static char *take_area(staging_call_t *call, unsigned area, uint64_t step)
 {
     staging_t *staging = call->staging;
     size_t offset = staging->segment->staging_offset + area * TEAM_AREA_BYTES;
     staging->areas[area] =
         (area_use_t){.fifo = call->fifo, .end = step + 1, .sequence = call->task->sequence};
     staging->next_area = area + 1;
-    describe(call, cell, IN_TEAM_STAGING, 0, offset);
+    set_place(call, IN_TEAM_STAGING, 0, offset);
     return (char *)staging->segment->own + offset;
 }
 
@@ -179,25 +178,24 @@ static bool may_wait_for(const staging_call_t *call, const area_use_t *use)
     return released_here && !of_later_call;
 }
 
-tutti_status_t staging_claim(staging_call_t *call, uint64_t step, size_t bytes, cell_t *cell,
-                             char **place)
+tutti_status_t staging_claim(staging_call_t *call, uint64_t step, size_t bytes, char **place)
 {
     if (call->ring)
-        return claim_in_ring(call, step, bytes, cell, place);
+        return claim_in_ring(call, step, bytes, place);
     ASSERT(bytes <= TEAM_AREA_BYTES);
     staging_t *staging = call->staging;
     for (unsigned tried = 0; tried < STAGING_AREAS; tried++) {
         unsigned area = (staging->next_area + tried) % STAGING_AREAS;
         const area_use_t *use = &staging->areas[area];
         if (segment_released(staging->segment, use->fifo, use->end)) {
-            *place = take_area(call, area, step, cell);
+            *place = take_area(call, area, step);
             return TUTTI_OK;
         }
         if (may_wait_for(call, use))
             return TUTTI_IN_PROGRESS;
     }
     tutti_status_t status = take_small_ring(call);
-    return status == TUTTI_OK ? claim_in_ring(call, step, bytes, cell, place) : status;
+    return status == TUTTI_OK ? claim_in_ring(call, step, bytes, place) : status;
 }
 
 bool staging_can_expose(const char *buffer)
@@ -207,13 +205,13 @@ bool staging_can_expose(const char *buffer)
     return buffer && heap_locate(buffer, 1, &heap, &offset);
 }
 
-void staging_expose(staging_call_t *call, const char *buffer, cell_t *cell)
+void staging_expose(staging_call_t *call, const char *buffer)
 {
     uint64_t heap = 0;
     uint64_t offset = 0;
     ASSERT(staging_can_expose(buffer));
     heap_locate(buffer, 1, &heap, &offset);
-    describe(call, cell, IN_CALLERS_BUFFER, heap, offset);
+    set_place(call, IN_CALLERS_BUFFER, heap, offset);
     call->exposes = true;
 }
 

@@ -90,7 +90,7 @@ typedef struct {
     const tutti_task_t *task;
     fifo_t *fifo;
     staging_ring_t *ring; /* or NULL */
-    credit_t credit;      /* this rank's */
+    descriptor_t own;     /* this rank's credit, and the place of the step that it is writing */
     int equal_credits;    /* among the peers' descriptors of the current step */
     bool exposes;         /* peers read the caller's buffers */
     bool read_revocable;  /* this rank has read memory that its owner takes back on failure */
@@ -98,24 +98,31 @@ typedef struct {
 
 static inline void staging_begin(staging_call_t *call, staging_t *staging, const tutti_task_t *task)
 {
-    *call = (staging_call_t){
-        .staging = staging,
-        .task = task,
-        .fifo = segment_fifo(staging->segment, task),
-        .credit = {.step = staging->last_fifo->step, .slot = (uint32_t)staging->last_fifo->slot}};
+    *call = (staging_call_t){.staging = staging,
+                             .task = task,
+                             .fifo = segment_fifo(staging->segment, task),
+                             .own.credit = {.step = staging->last_fifo->step,
+                                            .slot = (uint32_t)staging->last_fifo->slot}};
 }
 
 /* Before the call's first step. It leaves `ring` NULL if no large ring is to be had. */
 void staging_take_large_ring(staging_call_t *call);
 
-/* Claims room for `bytes` at a step, and describes it in the claimed cell. The caller must then
- * fill `*place` and publish the cell. TUTTI_IN_PROGRESS while the room may still be read. */
-tutti_status_t staging_claim(staging_call_t *call, uint64_t step, size_t bytes, cell_t *cell,
-                             char **place);
+/* Claims room for `bytes` at a step. The caller must then fill `*place`, and describe and publish
+ * its cell. TUTTI_IN_PROGRESS while the room may still be read. */
+tutti_status_t staging_claim(staging_call_t *call, uint64_t step, size_t bytes, char **place);
 
-/* Whether peers can read this buffer in place. staging_expose describes such a one in a cell. */
+/* Whether peers can read this buffer in place. staging_expose takes such a one in place of room. */
 bool staging_can_expose(const char *buffer);
-void staging_expose(staging_call_t *call, const char *buffer, cell_t *cell);
+void staging_expose(staging_call_t *call, const char *buffer);
+
+/* Puts what was last claimed or exposed into a cell. Do so only after the data is written: readers
+ * spin on the cell's line, and would take it back before the ticket follows. That cost a call of
+ * 1 KiB a tenth of its time. */
+static inline void staging_describe(const staging_call_t *call, cell_t *cell)
+{
+    *(descriptor_t *)cell->payload = call->own;
+}
 
 /* The slow part of staging_find. */
 tutti_status_t staging_map(staging_call_t *call, const descriptor_t *descriptor, const char **data);
@@ -130,8 +137,8 @@ static inline tutti_status_t staging_find(staging_call_t *call, int writer, cons
                                           const char **data)
 {
     const descriptor_t *descriptor = staging_descriptor(cell);
-    call->equal_credits += descriptor->credit.step == call->credit.step &&
-                           descriptor->credit.slot == call->credit.slot;
+    call->equal_credits += descriptor->credit.step == call->own.credit.step &&
+                           descriptor->credit.slot == call->own.credit.slot;
     if (descriptor->location != IN_TEAM_STAGING)
         return staging_map(call, descriptor, data);
     *data = (const char *)call->staging->segment->regions[writer] + descriptor->offset;
@@ -144,7 +151,7 @@ static inline void staging_end_step(staging_call_t *call)
     segment_t *segment = call->staging->segment;
     ASSERT(call->equal_credits < segment->size);
     if (call->equal_credits == segment->size - 1)
-        fifo_assume_released(&segment->fifos[call->credit.slot], call->credit.step);
+        fifo_assume_released(&segment->fifos[call->own.credit.slot], call->own.credit.step);
     call->equal_credits = 0;
     call->staging->last_fifo = call->fifo;
 }
