@@ -105,7 +105,7 @@ def test_compare_tells_a_slowed_run_from_noise(shell):
 # What they take with gcc 12 on x86-64, and a tenth more.
 @pytest.mark.parametrize(
     ("collective", "size", "budget"),
-    [("barrier", 0, 800), ("allreduce", 8, 1200), ("broadcast", 8, 870), ("allgather", 8, 1020)],
+    [("barrier", 0, 670), ("allreduce", 8, 1070), ("broadcast", 8, 720), ("allgather", 8, 840)],
 )
 def test_a_small_call_stays_within_its_instructions(shell, collective, size, budget):
     if not shutil.which("valgrind") or platform.machine() != "x86_64":
