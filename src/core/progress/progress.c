@@ -116,6 +116,11 @@ bool progress_libs(context_t *context)
     return progressed;
 }
 
+static bool is_contended(const progress_t *progress)
+{
+    return atomic_load_explicit(&progress->context->contenders, memory_order_relaxed) > 0;
+}
+
 /* A step may add and remove any runnables, so each turn takes the queue's first. After a step that
  * did some work, a thread that wants the lock gets it before the next. */
 static bool run_queue(progress_t *progress, run_queue_t queue, size_t turns)
@@ -126,8 +131,7 @@ static bool run_queue(progress_t *progress, run_queue_t queue, size_t turns)
         progress_move(progress, runnable, RUN_ASLEEP);
         progress->being_swept = queue == RUN_COLD ? runnable : NULL;
         progressed |= progress->hooks->advance(runnable);
-        if (progressed &&
-            atomic_load_explicit(&progress->context->contenders, memory_order_relaxed))
+        if (progressed && is_contended(progress))
             break;
     }
     progress->being_swept = NULL;
@@ -138,10 +142,12 @@ static bool run_queue(progress_t *progress, run_queue_t queue, size_t turns)
  * ends the sweep. */
 static bool sweep_some_cold(progress_t *progress)
 {
-    int fruitful = 0;
-    while (fruitful < COLD_POLLS_PER_PASS && run_queue(progress, RUN_COLD, 1))
-        fruitful++;
-    return fruitful > 0;
+    if (!run_queue(progress, RUN_COLD, 1))
+        return false;
+    for (int polls = 1; polls < COLD_POLLS_PER_PASS && !is_contended(progress); polls++)
+        if (!run_queue(progress, RUN_COLD, 1))
+            break;
+    return true;
 }
 
 bool progress_pass(progress_t *progress, bool thorough)

@@ -7,7 +7,7 @@
  *   ready    it has been woken, or got further last time, and runs in the next pass
  *   hot      nothing will wake it, as with a flag in shared memory; it is polled in every pass
  *   cold     the same, but too many are hot. A notice for its team wakes it; see doorbell.h. Since
- *            those are only hints, each pass polls a few too, and all before the rank sleeps.
+ *            those are only hints, each pass polls at least one, and all before the rank sleeps.
  */
 #ifndef CORE_PROGRESS_PROGRESS_H
 #define CORE_PROGRESS_PROGRESS_H
