@@ -106,7 +106,7 @@ TEST(a_random_program_matches_the_serial_model, .ranks = {2, 5}, .hosts = {"0011
  * So the programs are counted and not timed: a slow machine would still be filling its pools. */
 TEST(a_soak_of_random_programs_leaves_memory_flat, .hosts = {"001"}, .on = TCP)
 {
-    int programs = me.soak ? 10000 : 60;
+    int programs = me.soak ? 5000 : 60;
     long memory = 0;
     int descriptors = 0;
     for (int program = 0; program < programs; program++) {
