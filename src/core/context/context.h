@@ -103,6 +103,12 @@ static inline void context_unlock(context_t *context)
     lock_release(&context->lock);
 }
 
+/* Whether another thread wants the lock. */
+static inline bool context_is_contended(const context_t *context)
+{
+    return atomic_load_explicit(&context->contenders, memory_order_relaxed) > 0;
+}
+
 static inline bool context_is_inherited(const context_t *context)
 {
     return context->fork_count != process_fork_count;

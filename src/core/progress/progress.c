@@ -116,11 +116,6 @@ bool progress_libs(context_t *context)
     return progressed;
 }
 
-static bool is_contended(const progress_t *progress)
-{
-    return atomic_load_explicit(&progress->context->contenders, memory_order_relaxed) > 0;
-}
-
 /* A step may add and remove any runnables, so each turn takes the queue's first. After a step that
  * did some work, a thread that wants the lock gets it before the next. */
 static bool run_queue(progress_t *progress, run_queue_t queue, size_t turns)
@@ -131,20 +126,21 @@ static bool run_queue(progress_t *progress, run_queue_t queue, size_t turns)
         progress_move(progress, runnable, RUN_ASLEEP);
         progress->being_swept = queue == RUN_COLD ? runnable : NULL;
         progressed |= progress->hooks->advance(runnable);
-        if (progressed && is_contended(progress))
+        if (progressed && context_is_contended(progress->context))
             break;
     }
     progress->being_swept = NULL;
     return progressed;
 }
 
-/* A cold runnable has left the cache, which makes its poll ten times as slow. So a fruitless one
+/* A cold runnable has left the cache, which makes its poll much slower. So a fruitless one
  * ends the sweep. */
 static bool sweep_some_cold(progress_t *progress)
 {
     if (!run_queue(progress, RUN_COLD, 1))
         return false;
-    for (int polls = 1; polls < COLD_POLLS_PER_PASS && !is_contended(progress); polls++)
+    for (int polls = 1; polls < COLD_POLLS_PER_PASS && !context_is_contended(progress->context);
+         polls++)
         if (!run_queue(progress, RUN_COLD, 1))
             break;
     return true;

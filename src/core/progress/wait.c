@@ -101,7 +101,7 @@ static bool take_turn(waiter_t *waiter)
     if (UNLIKELY(!list_empty(&progress->callbacks)))
         progressed |= progress_run_callbacks(progress);
     bool spins = progressed || (!oversubscribed && waiter->idle_since == 0);
-    bool contended = atomic_load_explicit(&context->contenders, memory_order_relaxed) > 0;
+    bool contended = context_is_contended(context);
     if (waiter->until > 0 && spins && !contended && ++waiter->passes % PASSES_PER_CLOCK) {
         if (!progressed)
             cpu_relax();
