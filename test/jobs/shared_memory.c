@@ -213,7 +213,9 @@ TEST(a_call_does_not_wait_for_staging_that_later_calls_have_filled, .ranks = {2}
 
 enum { AREAS = 4, SLICED_COUNT = 4000 };
 
-/* Rank 0 stages the input of one call in each area, and so has none left for their results. */
+/* Rank 0 stages the input of one call in each area, and so has none left for their results. It
+ * finds that out only once all ranks have posted, since a team that it had failed would refuse
+ * them. */
 static void post_more_than_team_staging_holds(call_t *calls)
 {
     static int32_t buffers[AREAS][2][SLICED_COUNT];
@@ -225,6 +227,7 @@ static void post_more_than_team_staging_holds(call_t *calls)
     }
     if (me.rank == 0)
         meet();
+    meet();
 }
 
 TEST(calls_in_flight_may_need_more_than_the_team_staging, .ranks = {3}, .joins_itself = true,
