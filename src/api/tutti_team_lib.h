@@ -16,7 +16,7 @@
 extern "C" {
 #endif
 
-#define TUTTI_TEAM_LIB_ABI 2
+#define TUTTI_TEAM_LIB_ABI 3
 
 /* ---- A call's arguments ---- */
 
@@ -147,6 +147,7 @@ typedef struct tutti_task {
     /* Calls on CUDA memory. */
     bool enqueued, captured;
     bool high_priority; /* for streams of the library's own */
+    int device;         /* for a launcher: the GPU of the call, which is current in `launch` */
     /* The library sets it when all the work is on a stream. The caller of an enqueued call then
      * returns, and the team's next call starts while this one is polled to its end. */
     bool launched;
@@ -212,13 +213,14 @@ typedef struct tutti_handle {
 
 /* The GPU that a thread uses. */
 typedef struct {
-    uint64_t identity; /* of this GPU among all */
+    uint64_t identity; /* of this GPU, or this MIG slice, among all */
     uint32_t view;     /* equal for processes that see the same GPUs */
     uint32_t peers;    /* a bit for the index of each that it can map */
+    uint32_t nvlinks;  /* the same for those that it reaches over NVLink, through a switch too */
     uint8_t index;
-    bool known;   /* else the thread has not chosen one yet, and only `is_only` is set */
-    bool is_only; /* the host has no other */
-    bool has_nvlink;
+    bool known;     /* else the thread has not chosen one yet, and the fields above are zero */
+    bool is_only;   /* the host has no other */
+    uint8_t queues; /* hardware queues, which all streams of the process on one GPU share */
 } tutti_gpu_t;
 
 /* Where bytes live, and how other ranks of the host reach them. */
@@ -240,6 +242,10 @@ typedef struct tutti_memory_ops {
      * be touched once it has been committed, which puts it on that NUMA node unless that is -1. */
     const char *(*reserve)(size_t bytes, void **buffer);
     const char *(*commit)(void *address, size_t bytes, int node);
+    /* Device memory only, and may be NULL: host memory that devices reach at the same address. It
+     * is not cleared. Releasing it never waits for the device. */
+    const char *(*allocate_pinned)(size_t bytes, void **buffer);
+    void (*release_pinned)(void *buffer);
 } tutti_memory_ops_t;
 
 /* What copies and reduces them. The work of one stream is done in order, and its description is
@@ -347,6 +353,8 @@ typedef struct tutti_job {
     bool has_direct; /* a transport has it; known once all libraries have connected */
     /* The library that brings CUDA memory has no stream table, so plans serve that memory too. */
     bool device_runs_plans;
+    tutti_gpu_t gpu; /* the last that this rank is known to have used, as of each team_open */
+    uint64_t gpu_id; /* a hash of the setting GPU_ID, or 0 */
     /* Ranks of this host that are asleep, or do not poll all their tasks. After a store that a peer
      * may be waiting for, issue a sequentially consistent fence, read this, and unless it is zero
      * call `wake_team`, or from a transport `wake`. */
@@ -405,6 +413,9 @@ typedef struct tutti_services {
     tutti_status_t (*fail)(const tutti_group_t *group, tutti_status_t status, const char *format,
                            ...) __attribute__((format(printf, 3, 4)));
     tutti_status_t (*mismatch)(const tutti_task_t *task, int rank, tutti_signature_t theirs);
+    /* The same for a launcher's kernel, which knows of no task but its signature. */
+    tutti_status_t (*kernel_mismatch)(const tutti_group_t *group, tutti_signature_t own, int rank,
+                                      tutti_signature_t theirs);
 
     /* For libraries that build on others. `sub_team` begins a team of some of the group's ranks,
      * on which `library`, if given, is not a candidate; it is destroyed with the group, and fails
@@ -447,6 +458,95 @@ typedef struct {
     tutti_replay_t (*replayed)(void *state);
 } tutti_stream_ops_t;
 
+/* ---- Launchers ----
+ *
+ * A launcher runs a call on CUDA memory as work on a stream, which meets the other ranks' work on
+ * the device. The core chooses the stream, orders the launches, notices their end, keeps their
+ * deadlines and compares the ranks' calls, so a launcher has no task functions.
+ *
+ * All ranks launch a team's collectives in one order, and the core keeps them in that order on the
+ * device. So it does with the messages from one rank to another, apart from all others. Captured
+ * calls pair up only with captured calls, and run whenever their graphs are replayed. */
+
+/* A word of pinned memory, to which a stream or kernel stores `ticket` when its work is done. */
+typedef struct {
+    uint64_t *word;
+    uint64_t ticket;
+} tutti_mark_t;
+
+typedef struct {
+    int peer;
+    bool sends;
+    char *address;
+    size_t bytes; /* never 0 */
+} tutti_device_transfer_t;
+
+typedef struct {
+    void *stream;
+    const char *src; /* the call's input, or a copy of it if the call needs one */
+    /* Where only pairs know the sizes, these are all that the call has to do. They must advance
+     * together. Each peer has launched or will launch the other end, and none is this rank. */
+    const tutti_device_transfer_t *transfers;
+    int transfer_count;
+    tutti_mark_t mark; /* no word for a captured call */
+} tutti_launch_t;
+
+/* Work that has begun on the device, and is held up. */
+typedef struct {
+    uint64_t id; /* differs from that of every earlier wait */
+    tutti_collective_t collective;
+    tutti_signature_t signature; /* as in its task */
+    int peer;                    /* a rank that it waits for, or -1 if that is not known */
+} tutti_device_wait_t;
+
+/* `team` is the library's state, from team_open. */
+typedef struct {
+    unsigned algorithms; /* a bit for each of the library's that it runs; never on a sub-team */
+    bool stores_marks;   /* its kernels do; else the core puts a store on the stream */
+    bool
+        finds_mismatches; /* its kernels do; else the core compares on the host, after the launch */
+    bool works_in_place;  /* it needs a copy of the input only for a call that has counts */
+
+    /* Polled before the first launch, until it is no longer in progress: with TUTTI_ANY_RANK on all
+     * ranks for collectives, and else on one or both ends for messages with that peer. The
+     * transport reaches the whole team, and tags with TUTTI_LAUNCHER_TAG are free on it.
+     * TUTTI_ERR_UNSUPPORTED, if all those ranks get it, passes the calls on to other algorithms. */
+    tutti_status_t (*connect)(void *team, const tutti_transport_t *transport, int device, int peer);
+    /* May be NULL. Polled once it is a call's turn. TUTTI_ERR_UNSUPPORTED for an enqueued call
+     * makes it a blocking one. */
+    tutti_status_t (*ready)(const tutti_task_t *task);
+    /* For an enqueued call it comes in the caller's thread, without the job's lock, and so beside
+     * the library's other functions. It may wait for room on the stream, and never for a peer. The
+     * buffers of a captured collective may be empty. Returns NULL, or what went wrong. */
+    const char *(*launch)(const tutti_task_t *task, const tutti_launch_t *launch);
+    /* Polled while work may be on the device, and every few milliseconds from the first `connect`
+     * on. An error fails the team. In progress means that a mark which is stored does not count. */
+    tutti_status_t (*check)(void *team);
+    /* Whether a captured call, or else another, is held up. */
+    bool (*is_waiting)(void *team, bool captured, tutti_device_wait_t *wait);
+    /* The team has failed or is being destroyed, and this comes once. Work on the device must now
+     * end soon, and so must each later replay of a graph, after team_close too. */
+    void (*abort)(void *team, bool is_orderly);
+} tutti_launcher_t;
+
+#define TUTTI_LAUNCHER_TAG ((uint64_t)5 << 61)
+
+/* What the core needs to order launches, from the library that brings CUDA memory. Those that
+ * return text return NULL on success. They expect the stream's device to be current. */
+typedef struct {
+    uint64_t (*capture_of)(void *stream); /* names the capture that it is in, or 0 */
+    uint64_t (*identify)(void *stream);   /* one handle may mean another stream in each thread */
+    bool (*is_idle)(void *stream);
+    const char *(*create)(bool high_priority, void **stream);
+    void (*destroy)(void *stream);
+    const char *(*wait_for_event)(void *stream, void *event);
+    const char *(*wait_for_mark)(void *stream, tutti_mark_t mark);
+    const char *(*store_mark)(void *stream, tutti_mark_t mark);
+    /* Device memory for the work that the stream gets between the two. */
+    const char *(*allocate)(void *stream, size_t bytes, void **buffer);
+    const char *(*release)(void *stream, void *buffer);
+} tutti_queue_ops_t;
+
 /* ---- A team library ---- */
 
 typedef struct tutti_algorithm {
@@ -456,7 +556,7 @@ typedef struct tutti_algorithm {
 
 /* What a rank tells the others when a team is made. */
 typedef struct tutti_team_info {
-    uint64_t words[4];
+    uint64_t words[8];
 } tutti_team_info_t;
 
 /* Any function may be NULL. One that takes a reason declines by filling it in and returning false.
@@ -477,6 +577,8 @@ typedef struct tutti_team_lib {
     const tutti_memory_ops_t *cuda_memory;
     const tutti_executor_ops_t *cuda_executor;
     const tutti_stream_ops_t *streams;
+    const tutti_queue_ops_t *queues;
+    const tutti_launcher_t *launcher;
 
     /* Once in a process, before all else. */
     bool (*load)(const tutti_services_t *services, tutti_reason_t *reason);

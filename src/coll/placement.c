@@ -3,6 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "utils/basics.h"
+
+/* A rank's kernels come on its caller's stream or on the library's. */
+enum { QUEUES_PER_RANK = 2 };
+
 static placement_team_info_t info_of(const tutti_team_info_t *infos, int rank)
 {
     placement_team_info_t info;
@@ -10,39 +15,30 @@ static placement_team_info_t info_of(const tutti_team_info_t *infos, int rank)
     return info;
 }
 
-static void judge_pair(const tutti_gpu_t *a, const tutti_gpu_t *b, placement_info_t *info)
+static bool on_same_gpu(const tutti_gpu_t *a, const tutti_gpu_t *b)
 {
-    bool known = a->known && b->known;
-    bool same = known ? a->identity == b->identity : a->is_only && b->is_only;
+    return a->known && b->known ? a->identity == b->identity : a->is_only && b->is_only;
+}
+
+static void judge_pair(const placement_team_info_t *one, const placement_team_info_t *other,
+                       placement_info_t *info)
+{
+    const tutti_gpu_t *a = &one->gpu;
+    const tutti_gpu_t *b = &other->gpu;
+    bool same = on_same_gpu(a, b);
     /* An index means the same GPU only to processes that see the same ones. */
-    bool peers =
-        known && a->view == b->view && a->peers >> b->index & 1 && b->peers >> a->index & 1;
+    bool peers = a->known && b->known && a->view == b->view && a->peers >> b->index & 1 &&
+                 b->peers >> a->index & 1;
+    bool linked = peers && a->nvlinks >> b->index & 1 && b->nvlinks >> a->index & 1;
     info->reachable &= same || peers;
+    info->full_nvlink &= same ? one->gpu_id != other->gpu_id : linked;
+    info->has_threads |= one->process == other->process;
+    info->time_sliced |= same && one->process != other->process;
 }
 
-static int compare_identities(const void *a, const void *b)
-{
-    return memcmp(a, b, sizeof(uint64_t));
-}
-
-/* Containers on one machine are different hosts, and may still share a GPU. */
-static bool judge_sharing(const tutti_group_t *group, const tutti_team_info_t *infos,
-                          placement_info_t *info)
-{
-    uint64_t *identities = calloc((unsigned)group->size, sizeof(uint64_t));
-    if (!identities)
-        return false;
-    for (int rank = 0; rank < group->size; rank++)
-        identities[rank] = info_of(infos, rank).gpu.identity;
-    qsort(identities, (size_t)group->size, sizeof(uint64_t), compare_identities);
-    for (int i = 1; i < group->size; i++)
-        info->separate &= identities[i - 1] != identities[i];
-    free(identities);
-    return true;
-}
-
-bool placement_judge(const tutti_group_t *group, const tutti_team_info_t *infos,
-                     placement_info_t *info)
+/* Each rank with those before it on its host. */
+static bool judge_pairs(const tutti_group_t *group, const tutti_team_info_t *infos,
+                        placement_info_t *info)
 {
     /* A linked list of each host's ranks: `latest` has the head for each host, and `previous` the
      * link for each rank. Entries are ranks plus 1, so that 0 ends a list. */
@@ -50,32 +46,86 @@ bool placement_judge(const tutti_group_t *group, const tutti_team_info_t *infos,
     if (!latest)
         return false;
     int *previous = latest + group->job->size;
-    *info = (placement_info_t){true, true, true, group->one_host};
     for (int rank = 0; rank < group->size; rank++) {
         placement_team_info_t own = info_of(infos, rank);
         int host = group->job->localities[group->world_ranks[rank]].host;
-        info->separate &= own.gpu.known;
-        info->has_nvlink &= own.gpu.has_nvlink;
-        info->one_process &= own.process == info_of(infos, 0).process;
+        int sharers = 1;
         previous[rank] = latest[host];
         latest[host] = rank + 1;
         for (int other = previous[rank]; other > 0; other = previous[other - 1]) {
             placement_team_info_t theirs = info_of(infos, other - 1);
-            judge_pair(&own.gpu, &theirs.gpu, info);
+            judge_pair(&own, &theirs, info);
+            sharers += on_same_gpu(&own.gpu, &theirs.gpu);
         }
+        info->sharers = max_int(info->sharers, sharers);
+        info->lacks_queues |= sharers > 1 && sharers * QUEUES_PER_RANK > own.gpu.queues;
     }
     free(latest);
-    return judge_sharing(group, infos, info);
+    return true;
 }
 
-placement_scores_t placement_scores(const placement_info_t *info, bool one_host)
+static int compare_gpus(const void *left, const void *right)
 {
-    enum { IF_FORCED = 1, THROUGH_HOST = 10, GOOD = 40, BETTER = 50, BEST = 60 };
-    bool own_kernels = one_host && info->separate && info->reachable;
+    const placement_team_info_t *a = left;
+    const placement_team_info_t *b = right;
+    if (a->gpu.identity != b->gpu.identity)
+        return a->gpu.identity < b->gpu.identity ? -1 : 1;
+    return (a->gpu_id > b->gpu_id) - (a->gpu_id < b->gpu_id);
+}
+
+/* Containers on one machine are different hosts, and may still share a GPU. */
+static bool judge_sharing(const tutti_group_t *group, const tutti_team_info_t *infos,
+                          placement_info_t *info)
+{
+    placement_team_info_t *sorted = calloc((unsigned)group->size, sizeof(*sorted));
+    if (!sorted)
+        return false;
+    for (int rank = 0; rank < group->size; rank++)
+        sorted[rank] = info_of(infos, rank);
+    qsort(sorted, (size_t)group->size, sizeof(*sorted), compare_gpus);
+    for (const placement_team_info_t *own = sorted + 1; own < sorted + group->size; own++) {
+        const placement_team_info_t *before = own - 1;
+        info->separate &= compare_gpus(before, own) != 0;
+        info->time_sliced |=
+            on_same_gpu(&before->gpu, &own->gpu) && before->process != own->process;
+    }
+    free(sorted);
+    return true;
+}
+
+bool placement_judge(const tutti_group_t *group, const tutti_team_info_t *infos,
+                     placement_info_t *info)
+{
+    *info = (placement_info_t){
+        .reachable = true, .separate = true, .full_nvlink = true, .one_process = group->one_host};
+    placement_team_info_t first = info_of(infos, 0);
+    for (int rank = 0; rank < group->size; rank++) {
+        placement_team_info_t own = info_of(infos, rank);
+        info->separate &= own.gpu.known;
+        info->one_process &= own.process == first.process && own.gpu_id == first.gpu_id;
+    }
+    return judge_pairs(group, infos, info) && judge_sharing(group, infos, info);
+}
+
+static int score_if(bool suits, int score)
+{
+    return suits ? score : PLACEMENT_IF_FORCED;
+}
+
+placement_scores_t placement_scores(const placement_info_t *info, const tutti_group_t *group)
+{
+    bool runs_side_by_side = info->separate || !(info->time_sliced || info->lacks_queues);
+    bool has_kernels = group->one_host && info->reachable && runs_side_by_side;
+    /* Over PCIe, GPUs that all write to each other at once fill the root complex. */
+    bool beats_nccl = has_kernels && (group->size <= 2 || info->full_nvlink);
+    /* Between hosts a plan keeps a kernel waiting for the host, which a shared GPU cannot afford.
+     */
+    bool must_not_spin = !group->one_host && info->time_sliced && !info->separate;
     return (placement_scores_t){
-        .staged = THROUGH_HOST,
-        .leader = info->reachable ? GOOD : IF_FORCED,
-        .flags = own_kernels ? BEST : IF_FORCED,
-        .nccl = info->separate ? BETTER : IF_FORCED,
+        .staged = must_not_spin ? PLACEMENT_GOOD : PLACEMENT_LAST_RESORT,
+        .leader = score_if(info->reachable && !info->separate, PLACEMENT_GOOD),
+        .nccl = score_if(info->separate, PLACEMENT_NCCL),
+        .small_kernels = score_if(has_kernels, beats_nccl ? PLACEMENT_BEST : PLACEMENT_BETTER),
+        .kernels = score_if(has_kernels, PLACEMENT_BETTER),
     };
 }

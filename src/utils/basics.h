@@ -37,6 +37,11 @@ static inline int min_int(int a, int b)
     return a < b ? a : b;
 }
 
+static inline int max_int(int a, int b)
+{
+    return a > b ? a : b;
+}
+
 static inline double min_double(double a, double b)
 {
     return a < b ? a : b;

@@ -47,6 +47,9 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
     [SETTING_HOST_ID] =
         {"HOST_ID", VALUE_TEXT, "",
          .help = "Ranks whose values differ share no memory, as if on different hosts."},
+    [SETTING_GPU_ID] = {"GPU_ID", VALUE_TEXT, "",
+                        .help = "Ranks whose values differ act as if each had a GPU of its own, "
+                                "with NVLink to the others. For threads on one GPU, in tests."},
     [SETTING_NET_DEVICES] =
         {"NET_DEVICES", VALUE_TEXT, "",
          .help = "Interfaces and RDMA ports to use, such as `eth1,mlx5_0:1`. If unset, the "

@@ -146,6 +146,8 @@ static tutti_status_t set_up(context_t *context, bootstrap_t *boot, tutti_team_t
     doorbell_t *doorbell = &context->progress->doorbell;
     name_job(context, boot);
     context->reproducible = setting_int(&context->settings, SETTING_REPRODUCIBLE);
+    const char *gpu_id = setting_text(&context->settings, SETTING_GPU_ID);
+    context->job.gpu_id = *gpu_id ? hash_bytes(0, gpu_id, strlen(gpu_id)) | 1 : 0;
     tutti_status_t status = open_diagnostics(context);
     if (status != TUTTI_OK || (status = topology_discover(context, boot)) != TUTTI_OK ||
         (status = doorbell_open(doorbell, boot, context)) != TUTTI_OK)

@@ -116,6 +116,7 @@ tutti_status_t request_submit_creation(tutti_request_t *request, const tutti_cal
     context_lock(context);
     if (request->team->destroyed || context->closed)
         return refuse(request, team_report(request->team));
+    team_note_gpu(context); /* another thread may be the one to open the team's libraries */
     return leave(context, post(request, how));
 }
 

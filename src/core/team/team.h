@@ -84,6 +84,8 @@ void team_name_entry(const tutti_team_t *team, const score_entry_t *entry, char 
 
 /* ---- team_libs.c: the steps of making a team, with exchanges between them ---- */
 
+/* Takes the calling thread's GPU for the rank's. A thread that has none changes nothing. */
+void team_note_gpu(context_t *context);
 size_t team_infos_bytes(const context_t *context);
 void team_open_libs(tutti_team_t *team, void *own_infos);
 /* Call it for as long as it is in progress. It finishes the score table; an error fails the team.

@@ -1,6 +1,7 @@
 /* A team's libraries: each rank opens those it can, and the team keeps those that all could. */
 #include <stdlib.h>
 
+#include "core/context/memories.h"
 #include "core/context/peers.h"
 #include "core/control/failure.h"
 #include "core/select/selector.h"
@@ -40,12 +41,24 @@ static score_entry_t exchange_entry_for(int lib)
                            .name = plan_algorithms[algorithm].name};
 }
 
+void team_note_gpu(context_t *context)
+{
+    const tutti_memory_ops_t *memory = memory_table(TUTTI_MEMORY_CUDA);
+    if (!memory || !memory->probe)
+        return;
+    tutti_gpu_t gpu;
+    memory->probe(&gpu);
+    if (gpu.known || !context->job.gpu.known)
+        context->job.gpu = gpu;
+}
+
 /* The infos go over the first transport that reaches the team, since the ranks cannot know yet
  * which libraries the others have declined. */
 void team_open_libs(tutti_team_t *team, void *own_infos)
 {
     context_t *context = team->context;
     team_infos_t *own = own_infos;
+    team_note_gpu(context);
     for (int i = 0; i < context->lib_names.count; i++) {
         const job_lib_t *lib = &context->libs[i];
         if (!may_serve(team, i))

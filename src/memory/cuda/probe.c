@@ -43,7 +43,7 @@ static tutti_gpu_t examine(int device)
             struct cudaDeviceProp properties = {0};
             cudaGetDeviceProperties(&properties, device);
             gpu.identity = hash_bytes(0, &properties.uuid, sizeof(properties.uuid));
-            gpu.has_nvlink = count > 1 && has_nvlink(bus_id);
+            gpu.nvlinks = count > 1 && has_nvlink(bus_id) ? UINT32_MAX : 0;
         } else if (cudaDeviceCanAccessPeer(&reaches, device, other) == cudaSuccess && reaches) {
             gpu.peers |= 1U << other;
         }
@@ -72,5 +72,6 @@ void cuda_probe(tutti_gpu_t *gpu)
         examined[device] = examine(device);
     *gpu = usable ? examined[device] : (tutti_gpu_t){0};
     gpu->is_only = only;
+    gpu->queues = 8;
     pthread_mutex_unlock(&lock);
 }

@@ -23,10 +23,6 @@ static const tutti_algorithm_t algorithms[] = {
     {0},
 };
 
-/* Where others have published that reading everything stops paying; not measured here. */
-#define TWO_SHOT_OVER_NVLINK (256 * KIB)
-#define TWO_SHOT_OVER_PCIE (32 * KIB)
-
 static bool accept_unless(const char *problem, tutti_reason_t *reason)
 {
     text_format(reason->text, sizeof(reason->text), "%s", problem ? problem : "");
@@ -59,8 +55,7 @@ static bool team_open(void *state, const tutti_group_t *group, void **result,
                       tutti_team_info_t *info, tutti_reason_t *reason)
 {
     (void)state;
-    placement_team_info_t own = {.process = cuda_process_id()};
-    cuda_probe(&own.gpu);
+    placement_team_info_t own = placement_own(group->job, cuda_process_id());
     memcpy(info, &own, sizeof(own));
     cuda_team_t *team = *result = calloc(1, sizeof(*team));
     if (!team || !layout_make(&team->layout, group, true)) {
@@ -101,16 +96,13 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
     const tutti_group_t *group = team->group;
     if (!placement_judge(group, infos, &team->placement))
         return TUTTI_ERR_NO_MEMORY;
-    placement_scores_t scores = placement_scores(&team->placement, group->one_host);
+    placement_scores_t scores = placement_scores(&team->placement, group);
     add_candidate(team, CUDA_STAGED, 0, scores.staged);
     if (team->layout.domains == 1 || team->layout.widest > 1 || group->job->has_direct)
         add_candidate(team, group->one_host ? CUDA_LEADER : CUDA_LEADERS, 0, scores.leader);
     if (group->one_host && group->size <= CUDA_MAX_FLAG_RANKS) {
-        add_candidate(team, CUDA_ONE_SHOT, 0, scores.flags + 1);
-        add_candidate(team, CUDA_TWO_SHOT, 0, scores.flags);
-        add_candidate(team, CUDA_TWO_SHOT,
-                      team->placement.has_nvlink ? TWO_SHOT_OVER_NVLINK : TWO_SHOT_OVER_PCIE,
-                      scores.flags + 2);
+        add_candidate(team, CUDA_ONE_SHOT, 0, 1);
+        add_candidate(team, CUDA_TWO_SHOT, 0, 1);
     }
     return TUTTI_OK;
 }

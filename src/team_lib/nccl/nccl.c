@@ -407,9 +407,8 @@ static bool team_open(void *state, const tutti_group_t *group, void **result,
                       tutti_team_info_t *info, tutti_reason_t *reason)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    placement_team_info_t own = {0};
+    placement_team_info_t own = placement_own(group->job, 0);
     (void)state;
-    services->memory(TUTTI_MEMORY_CUDA)->probe(&own.gpu);
     memcpy(info, &own, sizeof(own));
     if (!own.gpu.known)
         return accept_unless("this thread has no current GPU", reason);
@@ -436,7 +435,7 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
         if (algorithms[0].collectives & TUTTI_BIT(collective))
             services->add_candidate(
                 group, &(tutti_candidate_t){collective, TUTTI_MEMORY_CUDA, 0, SIZE_MAX, 0,
-                                            placement_scores(&placement, group->one_host).nccl,
+                                            placement_scores(&placement, group).nccl,
                                             TUTTI_ORDER_ANY, .accepts = keeps_arithmetic});
     return TUTTI_OK;
 }
