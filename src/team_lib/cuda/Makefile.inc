@@ -3,15 +3,15 @@ module_LTLIBRARIES += lib/tutti_cuda.la
 lib_tutti_cuda_la_SOURCES = \
     src/team_lib/cuda/cuda.c \
     src/team_lib/cuda/cuda.h \
-    src/team_lib/cuda/direct.c \
     src/team_lib/cuda/exchange.c \
     src/team_lib/cuda/fragment.c \
     src/team_lib/cuda/host_staged.c \
-    src/team_lib/cuda/local.c \
+    src/team_lib/cuda/host_team.c \
+    src/team_lib/cuda/leader.c \
     src/team_lib/cuda/pairs.c \
-    src/team_lib/cuda/pipeline.c \
     src/team_lib/cuda/scratch.c \
     src/team_lib/cuda/services.c \
+    src/team_lib/cuda/staged.c \
     src/team_lib/cuda/stream_order.c \
     src/team_lib/cuda/task.c \
     src/team_lib/cuda/work_items.c

@@ -17,8 +17,6 @@ static const tutti_algorithm_t algorithms[] = {
     [CUDA_LEADER] = {"leader", WITH_DATA},
     [CUDA_ONE_SHOT] = {"one_shot", WITH_DATA},
     [CUDA_TWO_SHOT] = {"two_shot", BIT(ALLREDUCE)},
-    [CUDA_LEADERS] = {"leaders", BIT(ALLREDUCE) | BIT(REDUCE) | BIT(BROADCAST) |
-                                     BIT(REDUCE_SCATTER) | BIT(REDUCE_SCATTERV)},
     [CUDA_STAGED] = {"staged", WITH_DATA},
     {0},
 };
@@ -39,7 +37,6 @@ static void team_close(void *state, bool declined)
 {
     cuda_team_t *team = state;
     (void)declined;
-    ASSERT(team->draining == 0);
     for (scratch_t kind = 0; kind < SCRATCH_KINDS; kind++)
         pool_give(team->scratch[kind]);
     for (int priority = 0; priority < 2; priority++)
@@ -47,7 +44,6 @@ static void team_close(void *state, bool declined)
             cudaStreamDestroy(team->streams[priority]);
     if (team->last_enqueued.event)
         cudaEventDestroy(team->last_enqueued.event);
-    free(team->layout.starts);
     free(team);
 }
 
@@ -58,36 +54,22 @@ static bool team_open(void *state, const tutti_group_t *group, void **result,
     placement_team_info_t own = placement_own(group->job, cuda_process_id());
     memcpy(info, &own, sizeof(own));
     cuda_team_t *team = *result = calloc(1, sizeof(*team));
-    if (!team || !layout_make(&team->layout, group, true)) {
-        free(team);
+    if (!team)
         return accept_unless("out of memory", reason);
-    }
     team->group = group;
-    team->subgroups = (subgroups_t){cuda_services, group, .barred = {"cuda", "cuda", "cuda"}};
-    team->flag_calls = NEAR_WRAP_64;
+    team->subgroups = (subgroups_t){cuda_services, group, .barred = {[FLAT] = "cuda"}};
     return true;
-}
-
-/* A leader's kernel writes its host's accumulator in the input's type. */
-static bool needs_no_wider_type(const tutti_args_t *args)
-{
-    tutti_args_t in_any_order = {
-        .type = args->type, .op = args->op, .element_size = args->element_size};
-    reduction_spec_t spec = reduction_resolve(&in_any_order, true);
-    return spec.wire.size == spec.input.size;
 }
 
 static void add_candidate(const cuda_team_t *team, cuda_algorithm_t algorithm, size_t first_byte,
                           int score)
 {
-    bool across = algorithm == CUDA_LEADERS;
     for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
         if (algorithms[algorithm].collectives & TUTTI_BIT(collective))
-            cuda_services->add_candidate(
-                team->group, &(tutti_candidate_t){collective, TUTTI_MEMORY_CUDA, first_byte,
-                                                  SIZE_MAX, (int)algorithm, score,
-                                                  across ? TUTTI_ORDER_ANY : TUTTI_ORDER_SERIAL,
-                                                  .accepts = across ? needs_no_wider_type : NULL});
+            cuda_services->add_candidate(team->group,
+                                         &(tutti_candidate_t){collective, TUTTI_MEMORY_CUDA,
+                                                              first_byte, SIZE_MAX, (int)algorithm,
+                                                              score, .order = TUTTI_ORDER_SERIAL});
 }
 
 static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
@@ -98,12 +80,8 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
         return TUTTI_ERR_NO_MEMORY;
     placement_scores_t scores = placement_scores(&team->placement, group);
     add_candidate(team, CUDA_STAGED, 0, scores.staged);
-    if (team->layout.domains == 1 || team->layout.widest > 1 || group->job->has_direct)
-        add_candidate(team, group->one_host ? CUDA_LEADER : CUDA_LEADERS, 0, scores.leader);
-    if (group->one_host && group->size <= CUDA_MAX_FLAG_RANKS) {
-        add_candidate(team, CUDA_ONE_SHOT, 0, 1);
-        add_candidate(team, CUDA_TWO_SHOT, 0, 1);
-    }
+    if (group->one_host)
+        add_candidate(team, CUDA_LEADER, 0, scores.leader);
     return TUTTI_OK;
 }
 

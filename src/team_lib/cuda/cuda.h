@@ -21,7 +21,6 @@ typedef enum {
     CUDA_LEADER,   /* one rank's kernel does the work of all */
     CUDA_ONE_SHOT, /* each rank's kernel makes its own result */
     CUDA_TWO_SHOT, /* each reduces a slice, for all */
-    CUDA_LEADERS,  /* one rank of each host reduces its host's data, and takes that across */
     CUDA_STAGED    /* each rank takes its own data through the host */
 } cuda_algorithm_t;
 
@@ -29,20 +28,19 @@ typedef enum {
     SCRATCH_STAGING, /* on the device: copies of buffers that peers cannot use as they are */
     SCRATCH_PINNED,  /* on the host: what a nested call on host memory works on */
     SCRATCH_NETWORK, /* the bounce buffers of RMA requests */
-    SCRATCH_FLAGS,   /* on the device: a cuda_flags_t */
     SCRATCH_KINDS
 } scratch_t;
 
 /* Of the areas within a block of scratch, and of fragments and slices. It is cudaMalloc's. */
 #define CUDA_ALIGNMENT ((size_t)256)
 
+/* For a kernel that copies to or from pinned memory: this many blocks fill the bus. */
+enum { BUS_BLOCKS = 64 };
+
 typedef struct {
     const tutti_group_t *group;
-    layout_t layout; /* by hosts */
-    subgroups_t subgroups;
+    subgroups_t subgroups; /* only FLAT, for the calls on host memory */
     placement_info_t placement;
-    uint64_t flag_calls; /* so far, of the algorithms whose kernels have barriers */
-    int draining;        /* tasks that are launched and have not ended */
 
     /* Only the thread that posts a collective touches `scratch` and `last_enqueued`. */
     block_t *scratch[SCRATCH_KINDS]; /* the largest so far; the team's tasks use them in turn */
@@ -64,10 +62,7 @@ typedef enum {
     /* All steps go on the caller's stream at once, each behind a gate that the host opens when it
      * has filled in the table. The progress thread launches nothing, since its kernel could end up
      * behind the waiting stream, by way of a shared hardware queue, cudaFree or lazy loading. */
-    ORDER_BY_GATES,
-    /* For ranks that are threads of one process, whose gates could block each other in those ways.
-     * The caller waits until all ranks have called, and events order their streams. */
-    ORDER_BY_EVENTS
+    ORDER_BY_GATES
 } stream_order_mode_t;
 
 typedef struct gates gates_t;
@@ -103,7 +98,7 @@ typedef struct {
     stage_t *stages[10]; /* ends with NULL */
 } schedule_t;
 
-extern const schedule_t local_schedule, staged_schedule, pairs_schedule, host_staged_schedule;
+extern const schedule_t leader_schedule, staged_schedule, pairs_schedule, host_staged_schedule;
 
 /* A buffer as the other ranks or the host get to see it: the caller's, or a copy in its layout. */
 typedef struct {
@@ -140,7 +135,6 @@ struct cuda_task {
     struct {
         int stage;
         size_t turn; /* within the stage that runs a pipeline */
-        bool drains; /* it counts in the team's `draining` */
         tutti_request_t *nested;
         tutti_request_t *fragment_calls[PIPELINE_SLOTS];
         int mapped_count, message_count;
@@ -168,6 +162,12 @@ static inline bool task_shares_host_with(const cuda_task_t *task, int rank)
     return rank != TUTTI_ANY_RANK &&
            job->localities[task->group->world_ranks[rank]].host == job->localities[job->rank].host;
 }
+
+/* ---- host_team.c: the sub-team of all ranks, on which they talk ---- */
+
+stage_t task_make_host_team;
+tutti_status_t task_call_on_host(cuda_task_t *task, const tutti_args_t *args,
+                                 tutti_request_t **request);
 
 /* ---- scratch.c: a task's memory, and the copies of its buffers ---- */
 
@@ -198,7 +198,7 @@ void view_declare_staging(cuda_task_t *task);
 void stream_order_declare(cuda_task_t *task, size_t steps, size_t table_capacity);
 const char *stream_order_open(cuda_task_t *task);
 const char *stream_order_enqueue(cuda_task_t *task, int pass);
-/* TUTTI_OK once the caller's earlier work and all steps so far are done; with events, at once. */
+/* TUTTI_OK once the caller's earlier work and all steps so far are done. */
 tutti_status_t stream_order_await(cuda_task_t *task);
 /* A step is begun, which gives its empty table, and then taken. */
 table_builder_t *stream_order_begin_step(cuda_task_t *task);
@@ -206,9 +206,8 @@ tutti_status_t stream_order_take_step(cuda_task_t *task);
 /* Without gates: the stream for the host's own copies and waits, and an event after those. */
 const char *stream_order_stream(cuda_task_t *task, cudaStream_t *stream);
 tutti_status_t stream_order_record(cuda_task_t *task);
-/* The last stage of every schedule is one of these two. The second lets the team's next call start
- * while the steps still run, and is for kernels that need nothing more from the host. */
-stage_t stream_order_finish, stream_order_finish_early;
+/* The last stage of every schedule. */
+stage_t stream_order_finish;
 /* Whether the stream has come to a new replay of the captured task. */
 bool stream_order_is_replayed(const stream_order_t *order);
 /* After a failure: opens all gates for good, and makes the kernels give up. */
@@ -228,12 +227,8 @@ typedef struct {
     void **outputs;
 } buffers_t;
 
-/* Adds those that make the results of ranks `first` to below `end`. */
-void work_add_results(table_builder_t *table, const tutti_args_t *args, const buffers_t *all,
-                      int first, int end);
-/* Reduces `bytes` at that place in the inputs of the first `count` ranks into all->outputs. */
-void work_add_reduction(table_builder_t *table, const tutti_args_t *args, const buffers_t *all,
-                        int count, size_t at, size_t bytes, int divisor, int output_count);
+/* Adds those that make the results of all ranks. */
+void work_add_results(table_builder_t *table, const tutti_args_t *args, const buffers_t *all);
 
 /* ---- fragment.c ---- */
 
@@ -252,26 +247,10 @@ size_t fragment_area_bytes(const cuda_task_t *task);
 size_t fragment_array_words(const cuda_task_t *task);
 size_t fragment_table_bytes(const cuda_task_t *task);
 fragment_t fragment_at(const cuda_task_t *task, size_t number, char *areas, size_t *arrays);
-/* `all` has the buffers of this rank, or of its whole host. */
-void fragment_pack(table_builder_t *table, const cuda_task_t *task, const fragment_t *fragment,
-                   const buffers_t *all);
-void fragment_unpack(table_builder_t *table, const cuda_task_t *task, const fragment_t *fragment,
-                     const buffers_t *all);
+void fragment_pack(table_builder_t *table, const cuda_task_t *task, const fragment_t *fragment);
+void fragment_unpack(table_builder_t *table, const cuda_task_t *task, const fragment_t *fragment);
 /* The call from the fragment's `in` to its `out`. */
 tutti_args_t fragment_call(const cuda_task_t *task, const fragment_t *fragment);
-
-/* ---- pipeline.c and direct.c: two ways to take fragments across ----
- *
- * Each cuts the call, declares its steps and takes its scratch when it is prepared. It then
- * advances, as a stage does, with `arrays` of the size that it names. */
-
-const char *pipeline_prepare(cuda_task_t *task);
-size_t pipeline_array_bytes(const cuda_task_t *task);
-tutti_status_t pipeline_advance(cuda_task_t *task, const buffers_t *all, size_t *arrays);
-
-const char *direct_prepare(cuda_task_t *task);
-size_t direct_array_bytes(const cuda_task_t *task);
-tutti_status_t direct_advance(cuda_task_t *task, const buffers_t *all, size_t *arrays);
 
 /* ---- exchange.c: messages between CUDA buffers ---- */
 

@@ -1,15 +1,7 @@
 /* The fragments of a call that goes through a pipeline. A fragment is a slice of every block. A
  * kernel packs its input into the area `in`, a call between the ranks makes `out` of that, and a
- * kernel unpacks `out` into the results.
- *
- * With `staged` each rank does this for itself. With `leaders` one rank does it for its host, and
- * reduces the host's inputs as it packs them. */
+ * kernel unpacks `out` into the results. */
 #include "team_lib/cuda/cuda.h"
-
-static bool by_leaders(const cuda_task_t *task)
-{
-    return task->core->algorithm == CUDA_LEADERS;
-}
 
 static size_t blocks_of(const cuda_task_t *task)
 {
@@ -38,13 +30,11 @@ size_t fragment_array_words(const cuda_task_t *task)
     return 2 * blocks_of(task);
 }
 
-/* For each block, one work item packs and one unpacks. Each has at most a source and a scale for
- * every rank of the host, and an output. */
+/* For each block, one copy packs and one unpacks. */
 size_t fragment_table_bytes(const cuda_task_t *task)
 {
-    size_t items = 2 * blocks_of(task);
-    size_t width = by_leaders(task) ? (size_t)task->team->layout.widest : 1;
-    return table_bytes(items, items * (2 * width + 1));
+    size_t copies = 2 * blocks_of(task);
+    return table_bytes(copies, 2 * copies);
 }
 
 fragment_t fragment_at(const cuda_task_t *task, size_t number, char *areas, size_t *arrays)
@@ -67,76 +57,32 @@ static size_t length_of(const cuda_task_t *task, const fragment_t *fragment,
 
 /* ---- Packing and unpacking ---- */
 
-static void pack_block(table_builder_t *table, const cuda_task_t *task, const buffers_t *all,
-                       char *to, size_t at, size_t bytes)
+/* Copies between the slices of that buffer's blocks and an area, where they lie end to end. */
+static void copy_slices(table_builder_t *table, const cuda_task_t *task, const fragment_t *fragment,
+                        const tutti_buffer_t *buffer, char *area, bool packs)
 {
-    if (by_leaders(task) && traits_of(task->args)->reduces) {
-        all->outputs[0] = to;
-        work_add_reduction(table, task->args, all, all->count, at, bytes, 1, 1);
-        return;
-    }
-    /* At most one has input: this rank, or the root of the leaders' broadcast. */
-    for (int local = 0; local < all->count; local++)
-        if (all->src[local])
-            table_copy(table, to, all->src[local] + at, bytes);
-}
-
-void fragment_pack(table_builder_t *table, const cuda_task_t *task, const fragment_t *fragment,
-                   const buffers_t *all)
-{
-    const tutti_args_t *args = task->args;
-    int blocks = args->src.per_rank ? task->group->size : 1;
-    char *to = fragment->in;
-    for (int position = 0; position < blocks; position++) {
-        /* Leaders pack the blocks host by host. */
-        int block = by_leaders(task) ? task->team->layout.members[position] : position;
-        size_t at = (tutti_block_offset(&args->src, block) + fragment->start) * args->element_size;
-        size_t bytes = length_of(task, fragment, &args->src, block) * args->element_size;
-        if (bytes > 0)
-            pack_block(table, task, all, to, at, bytes);
-        to += bytes;
-    }
-}
-
-/* Copies `bytes` to that place in the results of ranks `first` to below `end`. The leaders' average
- * is divided on the way. */
-static void unpack_block(table_builder_t *table, const cuda_task_t *task, const buffers_t *all,
-                         const void *from, size_t at, size_t bytes, int first, int end)
-{
-    if (bytes == 0)
-        return;
-    int divisor = by_leaders(task) && task->args->op == TUTTI_AVG ? task->group->size : 0;
-    int count = 0;
-    for (int local = first; local < end; local++)
-        if (all->dst[local])
-            all->outputs[count++] = all->dst[local] + at;
-    table_reduce(table, bytes, divisor, &from, NULL, 1, all->outputs, count);
-}
-
-void fragment_unpack(table_builder_t *table, const cuda_task_t *task, const fragment_t *fragment,
-                     const buffers_t *all)
-{
-    const tutti_args_t *args = task->args;
-    const layout_t *layout = &task->team->layout;
-    size_t unit = args->element_size;
-    const char *from = fragment->out;
-    /* After the leaders' reduce-scatter, `out` has a block for each rank of this host. */
-    if (by_leaders(task) && args->src.per_rank) {
-        for (int local = 0; local < all->count; local++) {
-            int rank = layout->members[layout->starts[layout->own] + local];
-            size_t bytes = length_of(task, fragment, &args->src, rank) * unit;
-            unpack_block(table, task, all, from, fragment->start * unit, bytes, local, local + 1);
-            from += bytes;
-        }
-        return;
-    }
-    int blocks = args->dst.per_rank ? task->group->size : 1;
+    size_t unit = task->args->element_size;
+    int blocks = buffer->per_rank ? task->group->size : 1;
     for (int block = 0; block < blocks; block++) {
-        size_t at = (tutti_block_offset(&args->dst, block) + fragment->start) * unit;
-        size_t bytes = length_of(task, fragment, &args->dst, block) * unit;
-        unpack_block(table, task, all, from, at, bytes, 0, all->count);
-        from += bytes;
+        size_t bytes = length_of(task, fragment, buffer, block) * unit;
+        if (bytes == 0)
+            continue;
+        char *slice = buffer->base + (tutti_block_offset(buffer, block) + fragment->start) * unit;
+        table_copy(table, packs ? area : slice, packs ? slice : area, bytes);
+        area += bytes;
     }
+}
+
+void fragment_pack(table_builder_t *table, const cuda_task_t *task, const fragment_t *fragment)
+{
+    if (task->src.base)
+        copy_slices(table, task, fragment, &task->args->src, fragment->in, true);
+}
+
+void fragment_unpack(table_builder_t *table, const cuda_task_t *task, const fragment_t *fragment)
+{
+    if (task->dst.base)
+        copy_slices(table, task, fragment, &task->args->dst, fragment->out, false);
 }
 
 /* ---- The call between the areas ---- */
@@ -153,43 +99,18 @@ static tutti_buffer_t packed(const cuda_task_t *task, const fragment_t *fragment
     return varying(base, fragment->counts, fragment->offsets, task->group->size);
 }
 
-/* The leaders' ranks are their hosts' numbers. Packing has scaled, and unpacking will divide. */
-static void adapt_for_leaders(const cuda_task_t *task, const fragment_t *fragment,
-                              tutti_args_t *call)
-{
-    const layout_t *layout = &task->team->layout;
-    int local;
-    layout_find(layout, call->root, &call->root, &local);
-    if (call->op == TUTTI_AVG || call->op == TUTTI_SCALED_SUM)
-        call->op = TUTTI_SUM;
-    if (!task->args->src.per_rank)
-        return;
-    for (int host = 0; host < layout->domains; host++) {
-        fragment->counts[host] = 0;
-        for (int position = layout->starts[host]; position < layout->starts[host + 1]; position++)
-            fragment->counts[host] +=
-                length_of(task, fragment, &task->args->src, layout->members[position]);
-    }
-    call->collective = TUTTI_REDUCE_SCATTERV;
-    call->src = varying(fragment->in, fragment->counts, fragment->offsets, layout->domains);
-    call->dst = whole(fragment->out, fragment->counts[layout->own]);
-}
-
 tutti_args_t fragment_call(const cuda_task_t *task, const fragment_t *fragment)
 {
     const tutti_args_t *args = task->args;
-    tutti_args_t call = {.collective = args->collective,
-                         .memory = TUTTI_MEMORY_HOST,
-                         .type = args->type,
-                         .op = args->op,
-                         .order = args->order,
-                         .root = args->root,
-                         .in_place = fragment->in == fragment->out,
-                         .src = packed(task, fragment, &args->src, fragment->in),
-                         .dst = packed(task, fragment, &args->dst, fragment->out),
-                         .element_size = args->element_size,
-                         .scale = args->scale};
-    if (by_leaders(task))
-        adapt_for_leaders(task, fragment, &call);
-    return call;
+    return (tutti_args_t){.collective = args->collective,
+                          .memory = TUTTI_MEMORY_HOST,
+                          .type = args->type,
+                          .op = args->op,
+                          .order = args->order,
+                          .root = args->root,
+                          .in_place = fragment->in == fragment->out,
+                          .src = packed(task, fragment, &args->src, fragment->in),
+                          .dst = packed(task, fragment, &args->dst, fragment->out),
+                          .element_size = args->element_size,
+                          .scale = args->scale};
 }

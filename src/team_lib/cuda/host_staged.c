@@ -19,7 +19,7 @@ static const char *prepare(cuda_task_t *task)
     stage_view(task, &task->dst, dst_at);
     view_declare_staging(task);
     task->order.launch.blocks =
-        table_blocks(max_size(task->src.bytes, task->dst.bytes), CUDA_MAX_FLAG_BLOCKS);
+        table_blocks(max_size(task->src.bytes, task->dst.bytes), BUS_BLOCKS);
     return NULL;
 }
 

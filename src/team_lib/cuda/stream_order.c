@@ -1,4 +1,4 @@
-/* When and where a task's steps are launched. stream_order_mode_t has the three ways.
+/* When and where a task's steps are launched. stream_order_mode_t has the two ways.
  *
  * The gate protocol runs between the caller's stream and the host, through words in pinned memory.
  * A task of n steps has n + 1 gates, and the caller's thread enqueues all of this at once:
@@ -243,17 +243,13 @@ static cudaStream_t *streams_of_team(cuda_team_t *team, int device)
     return team->streams;
 }
 
-/* Kernels that wait for their peers need a stream for each rank. Plain copies can share one. */
+/* A team's collectives have a stream of their own, and all other calls share one. */
 const char *stream_order_stream(cuda_task_t *task, cudaStream_t *stream)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     static cudaStream_t for_copies[CUDA_MAX_DEVICES][2];
     const stream_order_t *order = &task->order;
     ASSERT(order->mode != ORDER_BY_GATES);
-    if (order->mode == ORDER_BY_EVENTS) {
-        *stream = order->stream;
-        return order->steps_taken == 0 ? follow_last_enqueued(task) : NULL;
-    }
     bool high_priority = task->core->high_priority;
     pthread_mutex_lock(&lock);
     cudaStream_t *streams = order->shares_scratch ? streams_of_team(task->team, task->device)
@@ -293,14 +289,7 @@ static tutti_status_t await_event(cuda_task_t *task)
 
 tutti_status_t stream_order_await(cuda_task_t *task)
 {
-    const stream_order_t *order = &task->order;
-    if (order->mode == ORDER_BY_GATES)
-        return await_next_gate(order);
-    if (order->mode == ORDER_BY_EVENTS)
-        return TUTTI_OK;
-    if (order->shares_scratch && task->team->draining > 0)
-        return TUTTI_IN_PROGRESS;
-    return await_event(task);
+    return task->order.mode == ORDER_BY_GATES ? await_next_gate(&task->order) : await_event(task);
 }
 
 tutti_status_t stream_order_record(cuda_task_t *task)
@@ -337,7 +326,7 @@ tutti_status_t stream_order_take_step(cuda_task_t *task)
     if (problem)
         return task_check(task, "launch its kernel", problem);
     order->steps_taken++;
-    if (table->item_count == 0 && table->peers == 0)
+    if (table->item_count == 0)
         return TUTTI_OK;
     order->has_launched = true;
     order->launch.table = table;
@@ -347,53 +336,16 @@ tutti_status_t stream_order_take_step(cuda_task_t *task)
     return stream_order_record(task);
 }
 
-/* All of the task's work is on the caller's stream, so the team's next call may start. */
-static void begin_draining(cuda_task_t *task)
-{
-    task->now.drains = true;
-    task->core->launched = true;
-    task->team->draining++;
-}
-
-static tutti_status_t finish_with_events(cuda_task_t *task)
-{
-    if (!task->now.drains) {
-        tutti_status_t status = stream_order_record(task);
-        if (status == TUTTI_OK)
-            status = task_check(task, "record an event", become_last_enqueued(task));
-        if (status != TUTTI_OK)
-            return status;
-        begin_draining(task);
-    }
-    return await_event(task);
-}
-
 tutti_status_t stream_order_finish(cuda_task_t *task)
 {
     const stream_order_t *order = &task->order;
     ASSERT(order->steps_taken == order->steps);
     if (order->mode == ORDER_BY_HOST)
         return await_event(task);
-    if (order->mode == ORDER_BY_EVENTS)
-        return finish_with_events(task);
     tutti_status_t status = await_next_gate(order);
     if (status == TUTTI_OK)
         open_gate(order, order->steps + 1);
     return status;
-}
-
-/* A graph clears `arrived` behind its last gate, so there the host has to see the arrival first. */
-tutti_status_t stream_order_finish_early(cuda_task_t *task)
-{
-    const stream_order_t *order = &task->order;
-    if (order->mode != ORDER_BY_GATES || order->captured)
-        return stream_order_finish(task);
-    ASSERT(order->steps_taken == order->steps);
-    if (!task->now.drains) {
-        open_gate(order, order->steps + 1);
-        begin_draining(task);
-    }
-    return await_next_gate(order);
 }
 
 bool stream_order_is_replayed(const stream_order_t *order)

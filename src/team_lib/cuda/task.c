@@ -38,7 +38,7 @@ static const schedule_t *choose_schedule(const cuda_task_t *task)
     const collective_traits_t *traits = traits_of(args);
     ASSERT(task->team || core->host_algorithm);
     if (!core->host_algorithm && core->algorithm != CUDA_STAGED)
-        return &local_schedule;
+        return &leader_schedule;
 
     bool can_exchange =
         core->transport && core->transport->resume && task->team && task->team->placement.reachable;
@@ -58,14 +58,11 @@ static stream_order_mode_t choose_mode(const cuda_task_t *task)
 {
     if (!task->core->enqueued)
         return ORDER_BY_HOST;
-    if (task->core->captured || !task->team || !task->team->placement.one_process)
+    if (task->core->captured || task->core->host_algorithm)
         return ORDER_BY_GATES;
-    if (task->schedule == &local_schedule)
-        return ORDER_BY_EVENTS;
-    /* Threads' gates on one GPU could block each other, and no event follows a call on the host. */
-    if (task->schedule == &staged_schedule && !task->team->placement.separate)
-        return ORDER_BY_HOST;
-    return ORDER_BY_GATES;
+    /* The gates of threads on one GPU could block each other; see ORDER_BY_GATES. */
+    const placement_info_t *placement = &task->team->placement;
+    return placement->has_threads && placement->sharers > 1 ? ORDER_BY_HOST : ORDER_BY_GATES;
 }
 
 static int choose_device(const tutti_args_t *args)
@@ -123,6 +120,8 @@ static const char *prepare(tutti_task_t *core, void **state)
                                    .stream = core->stream};
     task->src = view_of(task, &args->src);
     task->dst = view_of(task, &args->dst);
+    if (args->collective == TUTTI_BROADCAST && !core->host_algorithm)
+        *(task->group->rank == args->root ? &task->dst : &task->src) = (view_t){0};
     core->launches_late = core->enqueued && task->order.mode != ORDER_BY_GATES;
 
     const char *problem = take_resources(task);
@@ -242,8 +241,6 @@ static void finish(void *state, tutti_status_t status)
         ASSERT(!task->now.fragment_calls[slot]);
     while (task->now.mapped_count > 0)
         cuda_unmap(task->mapped[--task->now.mapped_count]);
-    if (task->now.drains)
-        task->team->draining--;
     nvtxRangeEnd(task->now.nvtx_range);
     task->order.steps_taken = 0;
     memset(&task->now, 0, sizeof(task->now));
