@@ -148,12 +148,9 @@ typedef struct tutti_task {
     bool enqueued, captured;
     bool high_priority; /* for streams of the library's own */
     int device;         /* for a launcher: the GPU of the call, which is current in `launch` */
-    /* The library sets it when all the work is on a stream. The caller of an enqueued call then
-     * returns, and the team's next call starts while this one is polled to its end. */
-    bool launched;
 
     /* For the stream table alone. */
-    bool launches_late; /* the caller has to wait for `launched` */
+    bool launches_late; /* the caller of an enqueued call has to wait for its end */
     bool awaits_stream; /* nothing has been sent yet, since the caller's earlier work is not done */
     bool host_algorithm; /* it is one for host memory, over `transport` if it is a plan */
     /* A plan's transport and radix. The stream table otherwise gets one that reaches the team. */

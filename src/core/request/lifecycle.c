@@ -166,11 +166,6 @@ void request_settle(tutti_request_t *request, tutti_status_t status)
         deadline_doom(request, request->halt_status, request->halted_by);
         task->sleeps = true;
     }
-    if (UNLIKELY(task->launched) && request->state == STATE_RUNNING) {
-        if (request->kind == REQUEST_COLLECTIVE)
-            slots_leave(request, TUTTI_OK);
-        lifecycle_enter(request, STATE_LAUNCHED);
-    }
     if (request->state >= STATE_RUNNING && !task->awaits_stream)
         list_remove(&request->queue_link); /* it is no longer an unsent message */
     if (team_failed || (task->progressed && !task->sleeps))

@@ -187,7 +187,6 @@ ALWAYS_INLINE void lifecycle_post(tutti_request_t *request, bool alone)
     bool takes_slot = alone || request->kind == REQUEST_COLLECTIVE;
     lifecycle_enter(request, STATE_QUEUED);
     task->waker.wake = request_wake;
-    task->launched = false;
     task->awaits_stream = !alone && request->ops == &stream_task_ops;
     if (alone || (takes_slot && !request->nested)) {
         lifecycle_number(request);

@@ -36,8 +36,7 @@ static inline void stream_note_message(tutti_request_t *request)
 static inline bool stream_holds_back(const tutti_request_t *request)
 {
     const tutti_task_t *task = &request->task;
-    if (task->enqueued && task->launches_late && !task->launched &&
-        !pthread_equal(request->caller, pthread_self()))
+    if (task->enqueued && task->launches_late && !pthread_equal(request->caller, pthread_self()))
         return true;
     return request->kind == REQUEST_MESSAGE && request->state < STATE_RUNNING &&
            !list_empty(&request->queue_link) && stream_has_unsent_before(request);

@@ -277,7 +277,6 @@ static tutti_status_t record_end(tutti_task_t *task)
     if (status != TUTTI_OK)
         return status;
     free_input_copy(task);
-    task->launched = true;
     return check(task->team, executor->record(stream_of(task), &state->event));
 }
 
@@ -299,7 +298,7 @@ static tutti_status_t advance(tutti_task_t *task)
             return status;
         task->progressed = true;
     }
-    ASSERT(task->launched && state->event);
+    ASSERT(state->event);
     /* A kernel also ends on an error, so NCCL's state is read after the event. */
     tutti_status_t status = await_event(team, state);
     tutti_status_t health = await_nccl(team);
