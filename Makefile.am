@@ -35,6 +35,11 @@ all-local: lib/libtutti.la
 NVCC_COMMAND = $(NVCC) -I$(srcdir)/src -I$(srcdir)/src/api $(UCX_CPPFLAGS) -O3 -std=c++17 --fmad=false \
     --threads 0 $(NVCC_WERROR) $(NVCC_ARCH_FLAGS) $(NVCCFLAGS)
 
+# The .cu files of the cuda team library, and the headers that they include.
+CUDA_KERNELS =
+CUDA_KERNEL_INCLUDES = src/api/tutti.h src/api/tutti_team_lib.h
+$(CUDA_KERNELS:.cu=.lo): $(CUDA_KERNEL_INCLUDES)
+
 .cu.lo:
 	$(AM_V_at)$(MKDIR_P) $(@D)
 	$(AM_V_GEN)NVCC_COMMAND='$(NVCC_COMMAND)' $(LIBTOOL) $(AM_V_lt) --tag=CC --mode=compile \

@@ -7,7 +7,7 @@ TESTS = $(check_PROGRAMS)
 check_PROGRAMS = test/run_jobs
 TEST_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/test/support -DSOURCE_FOLDER='"$(abs_srcdir)"'
 
-test_run_jobs_SOURCES = \
+HARNESS = \
     test/support/driver.c \
     test/support/driver.h \
     test/support/faults.c \
@@ -19,6 +19,7 @@ test_run_jobs_SOURCES = \
     test/support/reference.c \
     test/support/reference.h \
     test/support/runner.c
+test_run_jobs_SOURCES = $(HARNESS)
 test_run_jobs_CPPFLAGS = $(TEST_CPPFLAGS)
 test_run_jobs_LDADD = lib/libtutti.la libplan.la libcoll.la libutils.la -lm
 test_run_jobs_LDFLAGS = -no-install

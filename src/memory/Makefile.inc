@@ -7,7 +7,7 @@ lib_libtutti_la_SOURCES += \
     src/memory/host/ranges.h
 
 if WITH_CUDA
-lib_tutti_cuda_la_SOURCES += \
+libcuda_host_la_SOURCES += \
     src/memory/cuda/executor.c \
     src/memory/cuda/mappings.c \
     src/memory/cuda/memory.c \

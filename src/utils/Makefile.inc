@@ -34,13 +34,12 @@ libreduce_avx512_la_CFLAGS = $(AM_CFLAGS) -DREDUCE_FOR_AVX512 -mavx512f -mavx512
 endif
 
 if WITH_CUDA
-lib_tutti_cuda_la_SOURCES += \
-    src/utils/cuda/kernels/formats.cuh \
-    src/utils/cuda/kernels/work.cu \
-    src/utils/cuda/kernels/work.h \
+libcuda_host_la_SOURCES += \
     src/utils/cuda/table.c \
     src/utils/cuda/table.h
+CUDA_KERNELS += src/utils/cuda/kernels/work.cu
+CUDA_KERNEL_INCLUDES += \
+    src/utils/cuda/kernels/device.cuh \
+    src/utils/cuda/kernels/formats.cuh \
+    src/utils/cuda/kernels/work.h
 endif
-
-src/utils/cuda/kernels/work.lo: src/utils/cuda/kernels/work.h src/utils/cuda/kernels/formats.cuh \
-    src/api/tutti_team_lib.h src/api/tutti.h

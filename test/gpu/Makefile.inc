@@ -1,9 +1,10 @@
 if WITH_CUDA
-test_run_jobs_SOURCES += \
+GPU_TESTS = \
     test/gpu/cuda.c \
     test/gpu/cuda_requests.c \
     test/gpu/cuda_streams.c \
     test/gpu/gpu.h
+test_run_jobs_SOURCES += $(GPU_TESTS)
 test_run_jobs_CPPFLAGS += $(CUDA_CPPFLAGS)
 test_run_jobs_LDADD += $(CUDA_LIBS)
 

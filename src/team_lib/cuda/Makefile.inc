@@ -1,6 +1,7 @@
 if WITH_CUDA
-module_LTLIBRARIES += lib/tutti_cuda.la
-lib_tutti_cuda_la_SOURCES = \
+# The host's side is a library by itself, which the tests also link with their stand-in device.
+noinst_LTLIBRARIES += libcuda_host.la
+libcuda_host_la_SOURCES = \
     src/team_lib/cuda/cuda.c \
     src/team_lib/cuda/cuda.h \
     src/team_lib/cuda/exchange.c \
@@ -15,7 +16,11 @@ lib_tutti_cuda_la_SOURCES = \
     src/team_lib/cuda/stream_order.c \
     src/team_lib/cuda/task.c \
     src/team_lib/cuda/work_items.c
-lib_tutti_cuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
-lib_tutti_cuda_la_LIBADD = libplan.la libcoll.la libutils.la $(CUDA_LIBS)
+libcuda_host_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
+CUDA_PARTS = libcuda_host.la libplan.la libcoll.la libutils.la
+
+module_LTLIBRARIES += lib/tutti_cuda.la
+lib_tutti_cuda_la_SOURCES = $(CUDA_KERNELS) $(CUDA_KERNEL_INCLUDES)
+lib_tutti_cuda_la_LIBADD = $(CUDA_PARTS) $(CUDA_LIBS)
 lib_tutti_cuda_la_LDFLAGS = $(MODULE_FLAGS)
 endif

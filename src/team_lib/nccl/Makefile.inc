@@ -1,8 +1,13 @@
 if WITH_NCCL
-module_LTLIBRARIES += lib/tutti_nccl.la
-lib_tutti_nccl_la_SOURCES = \
+# A library by itself, which the tests also link with their stand-in device.
+noinst_LTLIBRARIES += libnccl_host.la
+libnccl_host_la_SOURCES = \
     src/team_lib/nccl/nccl.c
-lib_tutti_nccl_la_CPPFLAGS = $(AM_CPPFLAGS) $(NCCL_CPPFLAGS) $(CUDA_CPPFLAGS)
-lib_tutti_nccl_la_LIBADD = libcoll.la libutils.la $(CUDA_LIBS)
+libnccl_host_la_CPPFLAGS = $(AM_CPPFLAGS) $(NCCL_CPPFLAGS) $(CUDA_CPPFLAGS)
+NCCL_PARTS = libnccl_host.la libcoll.la libutils.la
+
+module_LTLIBRARIES += lib/tutti_nccl.la
+lib_tutti_nccl_la_SOURCES =
+lib_tutti_nccl_la_LIBADD = $(NCCL_PARTS) $(CUDA_LIBS)
 lib_tutti_nccl_la_LDFLAGS = $(MODULE_FLAGS)
 endif

@@ -4,12 +4,13 @@
 
 #include <cstring>
 
+#include "utils/cuda/kernels/device.cuh"
 #include "utils/cuda/kernels/formats.cuh"
 
 namespace
 {
 
-constexpr int THREADS = 512;
+constexpr int THREADS = 32 * WARPS_PER_BLOCK;
 constexpr int VECTOR_BYTES = 16;
 constexpr int PER_THREAD = CUDA_TILE_BYTES / THREADS / VECTOR_BYTES;
 
@@ -193,18 +194,27 @@ __device__ bool peer_barrier(const cuda_table_t &table, int barrier,
         volatile uint64_t *own = &flags[table.rank]->tokens[barrier][blockIdx.x][threadIdx.x];
         __threadfence_system();
         *theirs = table.token;
-        for (unsigned polls = 1; passed && *own != table.token; polls++)
+        for (unsigned polls = 1; passed && *own != table.token; polls++) {
             passed = polls % POLLS_PER_LOOK || !*released;
+            pause();
+        }
         __threadfence_system();
     }
     return __syncthreads_and(passed);
 }
 
+struct Fetch {
+    uint4 *to;
+    const uint4 *from;
+    uint32_t bytes;
+    const volatile uint32_t *released;
+};
+
 /* Reads across the bus take turns at over a microsecond each, so one block fetches the table for
  * all. The table of a released call may be half written, so its copy is emptied. */
-__global__ void __launch_bounds__(THREADS)
-    fetch_table(uint4 *to, const uint4 *from, uint32_t bytes, const volatile uint32_t *released)
+__global__ void __launch_bounds__(THREADS) fetch_table(Fetch fetch)
 {
+    auto [to, from, bytes, released] = fetch;
     bool empties = threadIdx.x == THREADS - 1 && *released;
     for (uint32_t i = threadIdx.x; i * VECTOR_BYTES < bytes; i += THREADS)
         to[i] = __ldcv(&from[i]);
@@ -257,39 +267,39 @@ __global__ void __launch_bounds__(THREADS, 2) do_work(const __grid_constant__ Ar
 
 /* ---- Launching ---- */
 
-template <typename Format> const void *kernel_of(tutti_op_t)
+using Kernel = void (*)(Arguments);
+
+template <typename Format> Kernel kernel_of(tutti_op_t)
 {
-    return reinterpret_cast<const void *>(do_work<Format>);
+    return do_work<Format>;
 }
 
-template <typename Whole, typename Unsigned, typename Wide>
-const void *integer_kernel(tutti_op_t op)
+template <typename Whole, typename Unsigned, typename Wide> Kernel integer_kernel(tutti_op_t op)
 {
     return op == TUTTI_AVG ? kernel_of<Mean<Whole, Wide>>(op)
                            : kernel_of<Integer<Whole, Unsigned>>(op);
 }
 
-const void *kernel_for(tutti_type_t type, tutti_op_t op)
+Kernel kernel_for(tutti_type_t type, tutti_op_t op)
 {
     /* In the order of tutti_type_t. */
-    static const void *(*const kernels[])(tutti_op_t) = {
-        integer_kernel<int8_t, uint32_t, int32_t>,
-        integer_kernel<uint8_t, uint32_t, int32_t>,
-        integer_kernel<int16_t, uint32_t, int32_t>,
-        integer_kernel<uint16_t, uint32_t, int32_t>,
-        integer_kernel<int32_t, uint32_t, int64_t>,
-        integer_kernel<uint32_t, uint32_t, int64_t>,
-        integer_kernel<int64_t, uint64_t, __int128>,
-        integer_kernel<uint64_t, uint64_t, __int128>,
-        kernel_of<Float8E4M3>,
-        kernel_of<Float8E5M2>,
-        kernel_of<Float16>,
-        kernel_of<Bfloat16>,
-        kernel_of<Float<float>>,
-        kernel_of<Float<double>>,
-        kernel_of<Float<float>>,
-        kernel_of<Float<double>>,
-        kernel_of<Integer<uint8_t, uint32_t>>};
+    static Kernel (*const kernels[])(tutti_op_t) = {integer_kernel<int8_t, uint32_t, int32_t>,
+                                                    integer_kernel<uint8_t, uint32_t, int32_t>,
+                                                    integer_kernel<int16_t, uint32_t, int32_t>,
+                                                    integer_kernel<uint16_t, uint32_t, int32_t>,
+                                                    integer_kernel<int32_t, uint32_t, int64_t>,
+                                                    integer_kernel<uint32_t, uint32_t, int64_t>,
+                                                    integer_kernel<int64_t, uint64_t, __int128>,
+                                                    integer_kernel<uint64_t, uint64_t, __int128>,
+                                                    kernel_of<Float8E4M3>,
+                                                    kernel_of<Float8E5M2>,
+                                                    kernel_of<Float16>,
+                                                    kernel_of<Bfloat16>,
+                                                    kernel_of<Float<float>>,
+                                                    kernel_of<Float<double>>,
+                                                    kernel_of<Float<float>>,
+                                                    kernel_of<Float<double>>,
+                                                    kernel_of<Integer<uint8_t, uint32_t>>};
     return kernels[op ? type : TUTTI_FLOAT32](op);
 }
 
@@ -322,14 +332,13 @@ cudaError_t cuda_launch_kernel(const cuda_launch_t *launch, cudaStream_t stream)
         memcpy(arguments.copy, launch->table, arguments.table_bytes);
         arguments.table = nullptr;
     } else {
-        const void *from = launch->table;
-        void *fetch[] = {&arguments.table, &from, &arguments.table_bytes, &arguments.released};
-        cudaError_t error = cudaLaunchKernel(reinterpret_cast<const void *>(fetch_table), dim3(1),
-                                             dim3(THREADS), fetch, 0, stream);
+        Fetch fetch = {static_cast<uint4 *>(launch->device_table),
+                       reinterpret_cast<const uint4 *>(launch->table), arguments.table_bytes,
+                       launch->released};
+        cudaError_t error = ::launch(fetch_table, 1, THREADS, fetch, stream);
         if (error != cudaSuccess)
             return error;
     }
-    void *pointers[] = {&arguments};
-    return cudaLaunchKernel(kernel_for(launch->type, launch->op), dim3(launch->blocks),
-                            dim3(THREADS), pointers, 0, stream);
+    return ::launch(kernel_for(launch->type, launch->op), launch->blocks, THREADS, arguments,
+                    stream);
 }

@@ -1,0 +1,71 @@
+/* What kernels need beyond plain CUDA C++, and the way to launch them. All inline PTX is here. The
+ * tests' stand-in device puts a header of its own in the place of this one. */
+#ifndef UTILS_CUDA_KERNELS_DEVICE_CUH
+#define UTILS_CUDA_KERNELS_DEVICE_CUH
+
+#include <cuda_runtime_api.h>
+#include <stdint.h>
+
+constexpr int WARPS_PER_BLOCK = 16;
+
+/* Each half of 8 bytes is atomic; the whole need not be. */
+static __device__ __forceinline__ uint4 load_volatile(const uint4 *from)
+{
+    uint4 value;
+    asm volatile("ld.volatile.global.v4.u32 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(value.x), "=r"(value.y), "=r"(value.z), "=r"(value.w)
+                 : "l"(from)
+                 : "memory");
+    return value;
+}
+
+static __device__ __forceinline__ void store_volatile(uint4 *to, uint4 value)
+{
+    asm volatile("st.volatile.global.v4.u32 [%0], {%1, %2, %3, %4};"
+                 :
+                 : "l"(to), "r"(value.x), "r"(value.y), "r"(value.z), "r"(value.w)
+                 : "memory");
+}
+
+/* Every loop that spins calls this. A GPU runs the other threads anyway. */
+static __device__ __forceinline__ void pause()
+{
+}
+
+static __device__ __forceinline__ uint64_t nanoseconds()
+{
+    uint64_t time;
+    asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+    return time;
+}
+
+/* Returns once the stream's earlier kernel has ended and its stores are visible. */
+static __device__ __forceinline__ void await_earlier_kernel()
+{
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+/* With `overlaps` the kernel may begin before the stream's earlier one has ended, so it must call
+ * await_earlier_kernel before it touches memory. That needs a ptxVersion of 90 or more among the
+ * kernel's attributes: a new GPU may be running code that was compiled for an old one. */
+template <typename Arguments>
+static cudaError_t launch(void (*kernel)(Arguments), unsigned blocks, unsigned threads,
+                          const Arguments &arguments, cudaStream_t stream, bool overlaps = false)
+{
+    const void *function = reinterpret_cast<const void *>(kernel);
+    void *pointers[] = {const_cast<Arguments *>(&arguments)};
+#if CUDART_VERSION >= 11080
+    if (overlaps) {
+        cudaLaunchAttribute attribute = {};
+        attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+        attribute.val.programmaticStreamSerializationAllowed = 1;
+        cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), 0, stream, &attribute, 1};
+        return cudaLaunchKernelExC(&config, function, pointers);
+    }
+#endif
+    return cudaLaunchKernel(function, dim3(blocks), dim3(threads), pointers, 0, stream);
+}
+
+#endif
