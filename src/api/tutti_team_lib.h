@@ -599,6 +599,11 @@ typedef struct tutti_team_lib {
     bool (*team_open)(void *state, const tutti_group_t *group, void **team, tutti_team_info_t *info,
                       tutti_reason_t *reason);
     tutti_status_t (*team_connect)(void *team, const tutti_team_info_t *infos);
+    /* For a library whose calls can be captured through the stream table. Without a word to the
+     * peers, it makes its state for a second team of the same ranks, on which graphs replay those
+     * calls. That team has the candidates of the first, and no launcher. NULL for lack of memory.
+     */
+    void *(*team_clone)(void *state, const void *team, const tutti_group_t *group);
     /* `declined`: some rank declined, so none has looked at this one's team info. */
     void (*team_close)(void *team, bool declined);
 

@@ -1,10 +1,7 @@
-/* The calls that make a team: the public ones, and those for libraries and graphs. */
-#include <stdlib.h>
-
+/* The calls that make a team: the public ones, and the one for libraries. */
 #include "core/membership/creation.h"
 #include "core/membership/membership.h"
 #include "core/request/lifecycle.h"
-#include "utils/text.h"
 
 static tutti_status_t check_how(const tutti_call_t *how, tutti_team_t *const *result)
 {
@@ -69,44 +66,5 @@ tutti_status_t sub_team_create(tutti_team_t *parent, int barred_lib, const int *
         return status;
     }
     request_post(*result = request);
-    return TUTTI_OK;
-}
-
-/* Only the library with the stream table can leave its work in a graph. */
-static void keep_stream_entries(tutti_team_t *team)
-{
-    score_table_t *scores = &team->scores;
-    for (score_entry_t *entry = scores->entries; entry < scores->entries + scores->count; entry++)
-        if (entry->candidate.memory == TUTTI_MEMORY_CUDA &&
-            !team->context->libs[entry->lib].table->streams)
-            entry->score = 0;
-    score_finish(scores, &(tune_rules_t){0}, team->group.size, 1);
-}
-
-tutti_status_t graph_team_create(tutti_team_t *team)
-{
-    int size = team->group.size;
-    int *ranks = calloc((size_t)size, sizeof(int));
-    if (!ranks)
-        return error_no_memory();
-    for (int rank = 0; rank < size; rank++)
-        ranks[rank] = rank;
-    tutti_team_t *graph_team;
-    tutti_status_t status =
-        tutti_team_create(team, ranks, size, &graph_team, TUTTI_CALL(.label = "graphs"));
-    free(ranks);
-    if (status != TUTTI_OK)
-        return status;
-    char name[TEAM_NAME_BYTES];
-    text_format(name, sizeof(name), "%.100s (graphs)", team->rank_map->name);
-    tutti_team_set(graph_team, "NAME", name);
-
-    context_lock(team->context);
-    keep_stream_entries(graph_team);
-    if (team->destroyed)
-        team_destroy(graph_team);
-    else
-        team->graph_team = graph_team;
-    context_unlock(team->context);
     return TUTTI_OK;
 }

@@ -16,7 +16,7 @@
 /* It is set in every id, so that none is 0. */
 enum { TEAM_ID_BIT = 1 << 10 };
 
-typedef enum { FROM_SPLIT = 1, FROM_LIST, FROM_SHRINK, FOR_LIBRARY } origin_t;
+typedef enum { FROM_SPLIT = 1, FROM_LIST, FROM_SHRINK, FOR_LIBRARY, FOR_GRAPHS } origin_t;
 
 typedef struct {
     origin_t origin;

@@ -31,7 +31,10 @@ tutti_status_t world_create(context_t *context, bootstrap_t *boot, tutti_team_t 
 /* For the service `sub_team`. An error is the thread's. */
 tutti_status_t sub_team_create(tutti_team_t *parent, int barred_lib, const int *ranks, int size,
                                tutti_team_t **team, tutti_request_t **request);
-/* No lock: sets team->graph_team. */
+
+/* ---- graph_team.c ---- */
+
+/* Sets team->graph_team, without a word to the peers. An error is the thread's. */
 tutti_status_t graph_team_create(tutti_team_t *team);
 
 #endif

@@ -17,12 +17,30 @@ static void copy_arrays(tutti_buffer_t *buffer, size_t **room, size_t size)
     *room += 2 * size;
 }
 
+/* The team on which the call is replayed. */
+static tutti_status_t find_team(const tutti_request_t *request, tutti_team_t **result)
+{
+    tutti_team_t *team = *result = request->team;
+    if (request->kind != REQUEST_COLLECTIVE)
+        return TUTTI_OK;
+    tutti_status_t status =
+        team->graph_team ? TUTTI_OK : team->context->requests->make_graph_team(team);
+    if (status != TUTTI_OK)
+        return status;
+    team->graph_team->timeout = team->timeout;
+    *result = team->graph_team;
+    return TUTTI_OK;
+}
+
 tutti_status_t capture_copy(const tutti_request_t *request, tutti_request_t **result)
 {
     tutti_team_t *team = request->team;
     size_t size = (size_t)team->group.size;
-    tutti_request_t *copy =
-        request_new_internal(request->kind == REQUEST_COLLECTIVE ? team->graph_team : team, NULL);
+    tutti_team_t *replaying;
+    tutti_status_t status = find_team(request, &replaying);
+    if (status != TUTTI_OK)
+        return status;
+    tutti_request_t *copy = request_new_internal(replaying, NULL);
     if (!copy)
         return error_no_memory();
     *result = copy;

@@ -142,7 +142,7 @@ typedef struct requests {
     plan_job_t plans;
     list_t captures;
     pthread_cond_t preparer_left;
-    /* Without the lock: sets team->graph_team. */
+    /* Sets team->graph_team. */
     tutti_status_t (*make_graph_team)(tutti_team_t *team);
     lock_t pool_lock; /* taken last, with or without context->lock */
     list_t pool;

@@ -5,8 +5,7 @@
 
 #include "core/team/team.h"
 
-/* Sets context->requests and context->progress. `make_graph_team` is called without the lock, and
- * sets team->graph_team. */
+/* Sets context->requests and context->progress. `make_graph_team` sets team->graph_team. */
 tutti_status_t requests_create(context_t *context, const tutti_services_t *services,
                                tutti_status_t (*make_graph_team)(tutti_team_t *team));
 /* Before the job's libraries are closed. */

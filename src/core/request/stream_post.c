@@ -59,33 +59,16 @@ static tutti_status_t check_stream(member_t *member)
     return TUTTI_OK;
 }
 
-/* With the lock. This is where a capture waits for the peers to capture, and callbacks may run. */
-static tutti_status_t make_graph_team(const batch_t *batch, tutti_team_t *team)
-{
-    count_preparer(batch, -1);
-    context_unlock(batch->context);
-    tutti_status_t status = batch->context->requests->make_graph_team(team);
-    context_lock(batch->context);
-    count_preparer(batch, 1);
-    return status;
-}
-
 static tutti_status_t copy_for_graph(const batch_t *batch, member_t *member)
 {
-    tutti_team_t *team = member->given->team;
-    tutti_status_t status = TUTTI_OK;
     context_lock(batch->context);
-    if (member->given->kind == REQUEST_COLLECTIVE && !team->graph_team)
-        status = make_graph_team(batch, team);
-    if (status == TUTTI_OK)
-        status = check_teams(batch);
+    tutti_status_t status = check_teams(batch);
     if (status == TUTTI_OK)
         status = capture_copy(member->given, &member->posted);
     context_unlock(batch->context);
     return status;
 }
 
-/* All copies are made first, since a team can be destroyed while a graph team is made. */
 static tutti_status_t prepare_all(const batch_t *batch)
 {
     for (member_t *member = batch->members; member < batch->end; member++) {

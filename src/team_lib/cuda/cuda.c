@@ -108,5 +108,6 @@ const tutti_team_lib_t tutti_team_lib = {
     .job_close = job_close,
     .team_open = team_open,
     .team_connect = team_connect,
+    .team_clone = cuda_team_clone,
     .team_close = team_close,
 };

@@ -165,6 +165,8 @@ static inline bool task_shares_host_with(const cuda_task_t *task, int rank)
 
 /* ---- host_team.c: the sub-team of all ranks, on which they talk ---- */
 
+/* For the library's table. The clone has a sub-team of its own. */
+void *cuda_team_clone(void *job, const void *team, const tutti_group_t *group);
 stage_t task_make_host_team;
 tutti_status_t task_call_on_host(cuda_task_t *task, const tutti_args_t *args,
                                  tutti_request_t **request);

@@ -1,5 +1,19 @@
 /* The ranks of a task talk by nested calls on host memory, on a sub-team of them all. */
+#include <stdlib.h>
+
 #include "team_lib/cuda/cuda.h"
+
+void *cuda_team_clone(void *job, const void *team, const tutti_group_t *group)
+{
+    (void)job;
+    const cuda_team_t *original = team;
+    cuda_team_t *clone = malloc(sizeof(*clone));
+    if (clone)
+        *clone = (cuda_team_t){.group = group,
+                               .subgroups = {cuda_services, group, .barred = {[FLAT] = "cuda"}},
+                               .placement = original->placement};
+    return clone;
+}
 
 tutti_status_t task_make_host_team(cuda_task_t *task)
 {

@@ -80,6 +80,14 @@ static tutti_status_t team_connect(void *team, const tutti_team_info_t *infos)
     return candidates_add(team) ? TUTTI_OK : TUTTI_ERR_NO_MEMORY;
 }
 
+static void *team_clone(void *state, const void *team, const tutti_group_t *group)
+{
+    (void)team;
+    void *clone = NULL;
+    tutti_reason_t reason;
+    return team_open(state, group, &clone, NULL, &reason) ? clone : NULL;
+}
+
 static void team_close(void *state, bool declined)
 {
     (void)declined;
@@ -100,6 +108,7 @@ const tutti_team_lib_t hier_team_lib = {
     .job_close = job_close,
     .team_open = team_open,
     .team_connect = team_connect,
+    .team_clone = team_clone,
     .team_close = team_close,
     .tasks = {.init = pipeline_init,
               .post = pipeline_progress,
