@@ -15,6 +15,8 @@ libutils_la_SOURCES = \
     src/utils/socket.h \
     src/utils/text.c \
     src/utils/text.h \
+    src/utils/thread.c \
+    src/utils/thread.h \
     src/utils/types.c \
     src/utils/types.h
 

@@ -1,6 +1,5 @@
 #include "core/context/context.h"
 
-#include <signal.h>
 #include <stdlib.h>
 
 #include "core/context/quarantine.h"
@@ -57,17 +56,4 @@ tutti_status_t context_refuse_child(void)
 {
     return error_set(TUTTI_ERR_ARGUMENT, "this team belongs to the process from which this one was "
                                          "forked; a child must call tutti_init itself");
-}
-
-int start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *arg)
-{
-    sigset_t all;
-    sigset_t before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(thread, NULL, run, arg);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (!error)
-        pthread_setname_np(*thread, name);
-    return error;
 }

@@ -134,7 +134,4 @@ static inline void context_exit(context_t *context)
         context_unlock(context);
 }
 
-/* Starts a thread that takes no signals. Returns 0 or an errno value. */
-int start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void *arg);
-
 #endif

@@ -10,6 +10,7 @@
 #include "core/control/internal.h"
 #include "core/diagnostics/dump.h"
 #include "utils/text.h"
+#include "utils/thread.h"
 
 /* How long a leave message may take to reach the neighbours. */
 #define LEAVE_SECONDS 8.0

@@ -5,6 +5,7 @@
 #include <sched.h>
 
 #include "core/progress/progress.h"
+#include "utils/thread.h"
 
 enum { PASSES_PER_CLOCK = 32 };
 
