@@ -8,7 +8,11 @@ lib_libtutti_la_SOURCES += \
 
 if WITH_CUDA
 libcuda_host_la_SOURCES += \
+    src/memory/cuda/allocations.c \
+    src/memory/cuda/driver.c \
     src/memory/cuda/executor.c \
+    src/memory/cuda/janitor.c \
+    src/memory/cuda/janitor.h \
     src/memory/cuda/mappings.c \
     src/memory/cuda/memory.c \
     src/memory/cuda/memory.h \

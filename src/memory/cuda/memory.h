@@ -20,9 +20,13 @@ const char *cuda_memory_load(void);
 
 /* -1 if it is not CUDA memory. */
 int cuda_device_of(const void *address);
+bool cuda_detect(const void *address);
 
-/* Makes a device current for a while, and leaves no trace of that in the thread. */
+/* Makes a device current until cuda_leave, and leaves no trace of that in the thread. Meanwhile the
+ * thread is in relaxed capture mode, so that its CUDA calls break no capture that is going on. They
+ * nest. cuda_enter_current is the same for whichever device the thread has chosen. */
 const char *cuda_enter(int device);
+void cuda_enter_current(void);
 void cuda_leave(void);
 
 /* A handle's `owner` in this process. */
@@ -31,6 +35,22 @@ uint64_t cuda_process_id(void);
 /* The device of the calling thread's context, or -1 if it has none. */
 int cuda_current_device(void);
 void cuda_probe(tutti_gpu_t *gpu);
+
+/* A job opens or closes. When the last has closed, idle memory and mappings are given up. */
+void cuda_note_job(int change);
+/* Calls begin or end that have work on the device which may wait for a peer or for the host.
+ * Nothing is freed or unmapped while there are any, since that would wait for them and hold up the
+ * launches that they wait for. A call begins before its first launch, and may be held back there
+ * for some milliseconds. */
+void cuda_note_busy(int change);
+
+/* cudaMalloc and cudaHostAlloc. If memory is short, what the process keeps idle is freed first. */
+const char *cuda_malloc(size_t bytes, void **buffer);
+const char *cuda_malloc_pinned(size_t bytes, void **buffer);
+/* Frees memory of either kind, and waits for the device. */
+void cuda_free(void *buffer);
+/* Leaves that to the janitor. It calls no CUDA function, and takes NULL too. */
+void cuda_free_later(void *buffer);
 
 /* Closes idle mappings of peers' memory: all, or those that are stale or too many. It may wait for
  * the device. */
@@ -53,6 +73,8 @@ typedef struct {
 } cuda_allocation_t;
 
 cuda_allocation_t cuda_allocation_of(const void *address);
+/* Or from the memory table's `allocate`, which is the same. */
+bool cuda_is_from_tutti_alloc(const cuda_allocation_t *allocation);
 bool cuda_share(const void *address, size_t bytes, tutti_handle_t *handle);
 const char *cuda_map(const tutti_handle_t *handle, void **address);
 void cuda_unmap(void *address);

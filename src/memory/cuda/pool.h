@@ -1,5 +1,6 @@
 /* Device and pinned memory for calls in progress. It is kept for the next call and not freed, since
- * freeing waits for the whole device, which may be waiting for this library. */
+ * freeing waits for the whole device, which may be waiting for this library. The janitor frees the
+ * large blocks that stay idle. Taking and giving cost the same however many blocks there are. */
 #ifndef MEMORY_CUDA_POOL_H
 #define MEMORY_CUDA_POOL_H
 
@@ -19,6 +20,8 @@ typedef struct block {
     atomic_int references;
     const _Atomic uint32_t *idle; /* if set, the device uses it until this word is set */
     struct block *device_copy;    /* see pool_add_device_copy */
+    struct bin *bin;              /* this field and the next are the pool's */
+    double given_at;
 } block_t;
 
 /* On the current device. It comes with one reference. Returns NULL, or what went wrong. */
@@ -26,11 +29,9 @@ const char *pool_take(int device, size_t bytes, block_t **block);
 /* Gives a pinned block as much memory on a device, which stays with it. */
 const char *pool_add_device_copy(block_t *block, int device);
 block_t *pool_retain(block_t *block);
-/* These two take NULL too. A retired block is never used again, nor freed. */
+/* These two take NULL too, and call no CUDA function. A retired block is never used again, nor
+ * freed. */
 void pool_give(block_t *block);
 void pool_retire(block_t *block);
-
-/* Frees the large blocks that are not in use. */
-void pool_trim(void);
 
 #endif

@@ -85,14 +85,18 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
     return TUTTI_OK;
 }
 
-/* Unmapping and freeing wait for the device, which must not be at a gate of another job. */
+static bool job_open(const tutti_job_t *job, void **state, struct iovec *address,
+                     tutti_reason_t *reason)
+{
+    (void)job, (void)state, (void)address, (void)reason;
+    cuda_note_job(1);
+    return true;
+}
+
 static void job_close(void *state)
 {
     (void)state;
-    if (cuda_live_tasks > 0)
-        return;
-    cuda_trim_mappings(true);
-    pool_trim();
+    cuda_note_job(-1);
 }
 
 const tutti_team_lib_t tutti_team_lib = {
@@ -105,6 +109,7 @@ const tutti_team_lib_t tutti_team_lib = {
     .cuda_executor = &cuda_executor,
     .streams = &cuda_streams,
     .load = load,
+    .job_open = job_open,
     .job_close = job_close,
     .team_open = team_open,
     .team_connect = team_connect,

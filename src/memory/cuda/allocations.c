@@ -1,0 +1,77 @@
+/* Getting memory from CUDA and giving it back, for the pool, arenas and tutti_alloc alike. */
+#include <stdlib.h>
+
+#include "memory/cuda/janitor.h"
+#include "memory/cuda/memory.h"
+
+typedef struct unwanted {
+    struct unwanted *next;
+    void *buffer;
+} unwanted_t;
+
+static _Atomic(unwanted_t *) unwanted; /* a stack, from which only the janitor takes */
+
+static cudaError_t try_to_allocate(bool is_pinned, size_t bytes, void **buffer)
+{
+    cuda_enter_current();
+    cudaError_t error =
+        is_pinned ? cudaHostAlloc(buffer, bytes, cudaHostAllocPortable | cudaHostAllocMapped)
+                  : cudaMalloc(buffer, bytes);
+    cudaGetLastError(); /* or the next launch would report it */
+    cuda_leave();
+    return error;
+}
+
+static cudaError_t allocate(bool is_pinned, size_t bytes, void **buffer)
+{
+    cudaError_t error = try_to_allocate(is_pinned, bytes, buffer);
+    if (error == cudaErrorMemoryAllocation && janitor_hurry())
+        error = try_to_allocate(is_pinned, bytes, buffer);
+    return error;
+}
+
+const char *cuda_malloc(size_t bytes, void **buffer)
+{
+    return cuda_problem(allocate(false, bytes, buffer));
+}
+
+const char *cuda_malloc_pinned(size_t bytes, void **buffer)
+{
+    return cuda_problem(allocate(true, bytes, buffer));
+}
+
+void cuda_free(void *buffer)
+{
+    cuda_allocation_t allocation = cuda_allocation_of(buffer);
+    if (cuda_enter(allocation.ordinal))
+        return;
+    if (allocation.device < 0)
+        cudaFreeHost(buffer);
+    else
+        cudaFree(buffer);
+    cuda_leave();
+}
+
+static bool free_unwanted(void)
+{
+    while (unwanted && janitor_may_wait_for_device()) {
+        unwanted_t *first = unwanted;
+        while (!atomic_compare_exchange_weak(&unwanted, &first, first->next))
+            ;
+        cuda_free(first->buffer);
+        free(first);
+    }
+    return unwanted != NULL;
+}
+
+void cuda_free_later(void *buffer)
+{
+    static duty_t duty = {.patrol = free_unwanted};
+    unwanted_t *entry = buffer ? malloc(sizeof(*entry)) : NULL;
+    if (!entry)
+        return;
+    *entry = (unwanted_t){unwanted, buffer};
+    while (!atomic_compare_exchange_weak(&unwanted, &entry->next, entry))
+        ;
+    janitor_assign(&duty);
+}

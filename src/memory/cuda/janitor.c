@@ -1,0 +1,235 @@
+/* The janitor's thread, and how it keeps out of the way of calls.
+ *
+ * A call counts itself in `busy` and then reads `held_until`. The janitor sets `held_until` and
+ * then reads `busy`, all sequentially consistent. So either the janitor sees the call and does
+ * nothing, or the call waits until the janitor is inside the driver, which from then on waits only
+ * for earlier work. A hold always runs out, since the janitor may be waiting for the replay of a
+ * graph that needs the thread which is held.
+ *
+ * A job may always have some call in flight. The janitor then holds new calls back while the others
+ * drain, at ever longer intervals and for a small share of the time. */
+#include "memory/cuda/janitor.h"
+
+#include <pthread.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "memory/cuda/memory.h"
+#include "utils/assertion.h"
+#include "utils/basics.h"
+#include "utils/thread.h"
+
+#define ROUND_SECONDS 0.1
+/* Enough to get from the decision into the driver, even if the thread is preempted on the way. */
+#define ENTRY_SECONDS 0.01
+/* Of the time that work has been put off, and at most as long as a deep queue takes to drain. */
+#define DRAIN_SHARE 0.01
+#define MAX_DRAIN_SECONDS 0.5
+/* How long others wait for the janitor, which may be behind work that never ends. */
+#define HURRY_SECONDS 5.0
+#define GOODBYE_SECONDS 1.0
+enum { HOLD_POLL_MICROSECONDS = 50 };
+
+static _Alignas(CACHE_LINE) atomic_int busy;
+static _Atomic double held_until; /* 0 while no call is held back */
+static atomic_int open_jobs;
+static atomic_bool has_closed_job;
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static struct {
+    _Atomic pid_t process; /* that has the thread, which the child of a fork has not */
+    duty_t *duties;
+    uint64_t rounds_begun, rounds_ended;
+    bool is_called, is_hurried; /* the next round is to begin at once, and to be urgent */
+    atomic_bool is_dismissed;
+} janitor;
+
+/* The thread's own. */
+static struct {
+    bool is_urgent, has_put_off;
+    double put_off_since, next_drain; /* 0 unless the last round has put work off */
+} current;
+
+/* ---- Keeping out of the way of calls ---- */
+
+static bool is_held(void)
+{
+    double until = held_until;
+    return until != 0 && clock_seconds() < until;
+}
+
+void cuda_note_busy(int change)
+{
+    busy += change;
+    ASSERT(busy >= 0);
+    while (change > 0 && UNLIKELY(is_held())) {
+        busy -= change;
+        while (is_held())
+            usleep(HOLD_POLL_MICROSECONDS);
+        busy += change;
+    }
+}
+
+/* After true, calls are held back until the round ends or ENTRY_SECONDS have passed. */
+static bool await_no_calls(double seconds)
+{
+    for (double end = clock_seconds() + seconds;; usleep(HOLD_POLL_MICROSECONDS)) {
+        double now = clock_seconds();
+        held_until = now + ENTRY_SECONDS;
+        if (busy == 0)
+            return true;
+        if (now >= end)
+            break;
+    }
+    held_until = 0;
+    return false;
+}
+
+static double time_to_drain(void)
+{
+    double now = clock_seconds();
+    if (current.put_off_since == 0 || now < current.next_drain)
+        return 0;
+    double overdue = now - current.put_off_since;
+    current.next_drain = now + min_double(overdue, MAX_DRAIN_SECONDS / DRAIN_SHARE);
+    return min_double(overdue * DRAIN_SHARE, MAX_DRAIN_SECONDS);
+}
+
+bool janitor_may_wait_for_device(void)
+{
+    if (janitor.is_dismissed)
+        return false;
+    if (current.is_urgent || await_no_calls(time_to_drain()))
+        return true;
+    current.has_put_off = true;
+    return false;
+}
+
+bool janitor_is_clearing_out(void)
+{
+    return current.is_urgent || (has_closed_job && open_jobs == 0);
+}
+
+/* ---- The thread ---- */
+
+/* With the lock. False once the deadline has passed. */
+static bool await_change(double deadline)
+{
+    struct timespec until = {(time_t)deadline, (long)((deadline - (double)(time_t)deadline) * 1e9)};
+    return pthread_cond_clockwait(&changed, &lock, CLOCK_MONOTONIC, &until) == 0;
+}
+
+static void do_round(duty_t *duties)
+{
+    current.has_put_off = false;
+    for (duty_t *duty = duties; duty; duty = duty->next) {
+        if (atomic_exchange(&duty->is_due, false) && duty->patrol())
+            duty->is_due = true;
+        held_until = 0;
+    }
+    if (!current.has_put_off)
+        current.put_off_since = current.next_drain = 0;
+    else if (current.put_off_since == 0)
+        current.put_off_since = clock_seconds();
+}
+
+static bool has_work(void)
+{
+    const duty_t *duty = janitor.duties;
+    while (duty && !duty->is_due)
+        duty = duty->next;
+    return duty != NULL;
+}
+
+static void await_round(void)
+{
+    while (!janitor.is_called && !has_work())
+        pthread_cond_wait(&changed, &lock);
+    double deadline = clock_seconds() + ROUND_SECONDS;
+    while (!janitor.is_called && await_change(deadline))
+        ;
+}
+
+static void *run(void *unused)
+{
+    pthread_detach(pthread_self());
+    pthread_mutex_lock(&lock);
+    while (!janitor.is_dismissed) {
+        await_round();
+        duty_t *duties = janitor.is_dismissed ? NULL : janitor.duties;
+        current.is_urgent = janitor.is_hurried;
+        janitor.is_called = janitor.is_hurried = false;
+        janitor.rounds_begun++;
+        pthread_mutex_unlock(&lock);
+        do_round(duties);
+        pthread_mutex_lock(&lock);
+        janitor.rounds_ended++;
+        pthread_cond_broadcast(&changed);
+    }
+    pthread_mutex_unlock(&lock);
+    return unused;
+}
+
+/* ---- Other threads ---- */
+
+typedef enum { ROUND_USUAL, ROUND_URGENT, ROUND_LAST } round_t;
+
+static bool call_for_round(round_t kind, double seconds)
+{
+    if (janitor.process != getpid())
+        return false;
+    double deadline = clock_seconds() + seconds;
+    pthread_mutex_lock(&lock);
+    uint64_t awaited = janitor.rounds_begun + (kind != ROUND_LAST);
+    bool can_answer = !janitor.is_dismissed;
+    janitor.is_called = true;
+    janitor.is_hurried |= kind == ROUND_URGENT;
+    janitor.is_dismissed |= kind == ROUND_LAST;
+    pthread_cond_broadcast(&changed);
+    while (can_answer && janitor.rounds_ended < awaited && await_change(deadline))
+        ;
+    bool has_ended = janitor.rounds_ended >= awaited;
+    pthread_mutex_unlock(&lock);
+    return has_ended;
+}
+
+/* The janitor must be out of CUDA before the runtime's own exit handler, which is older. */
+static void dismiss(void)
+{
+    call_for_round(ROUND_LAST, GOODBYE_SECONDS);
+}
+
+void janitor_assign(duty_t *duty)
+{
+    if (duty->is_due)
+        return;
+    pthread_mutex_lock(&lock);
+    if (!duty->is_listed) {
+        duty->is_listed = true;
+        duty->next = janitor.duties;
+        janitor.duties = duty;
+    }
+    pthread_t thread;
+    if (!janitor.process && start_thread(&thread, "tutti-janitor", run, NULL) == 0) {
+        janitor.process = getpid();
+        atexit(dismiss);
+    }
+    /* If no thread can be had now, the next duty tries again. */
+    duty->is_due = janitor.process != 0;
+    pthread_cond_broadcast(&changed);
+    pthread_mutex_unlock(&lock);
+}
+
+bool janitor_hurry(void)
+{
+    return call_for_round(ROUND_URGENT, HURRY_SECONDS);
+}
+
+void cuda_note_job(int change)
+{
+    if (change < 0)
+        has_closed_job = true;
+    if ((open_jobs += change) == 0)
+        call_for_round(ROUND_USUAL, GOODBYE_SECONDS);
+}
