@@ -8,6 +8,7 @@ EXTRA_DIST += \
     contrib/bench/costs.py \
     contrib/bench/in_flight.c \
     contrib/bench/in_flight.sh \
+    contrib/bench/kernels.py \
     contrib/bench/model.py \
     contrib/bench/plot.py \
     contrib/bench/run.sh \
@@ -15,6 +16,7 @@ EXTRA_DIST += \
     contrib/bench/timer.c \
     contrib/bench/timer_bare.h \
     contrib/bench/timer_cuda.cu \
+    contrib/bench/timer_threads.cu \
     contrib/bench/timer_torch.py \
     contrib/check.sh \
     contrib/common.sh \

@@ -88,7 +88,9 @@ def on_one_gpu(work: Path, peers: Path, ranks: int, python: str, way: str) -> li
     aware += ["--mca", "pml_ucx_tls", "any"]
     aware += ["--mca", "pml_ucx_devices", "any", "-x", "UCX_TLS=self,sm,cuda_copy,cuda_ipc"]
     torch = [*mpirun, "--bind-to", "none", "-x", "GLOO_SOCKET_IFNAME=lo"]
-    torch += ["-x", "NCCL_SOCKET_IFNAME=lo", python, str(HERE / "timer_torch.py")]
+    torch += [python, str(HERE / "timer_torch.py")]
+    # Unbound, since NCCL's proxy threads need cores too.
+    nccl = [*tutti[:-1], "--no-bind", f"{work}/timer-cuda-nccl"]
     return [
         Contender(TUTTI, tutti, way),
         Contender(SHARED, tutti, f"{way},shared"),
@@ -97,5 +99,6 @@ def on_one_gpu(work: Path, peers: Path, ranks: int, python: str, way: str) -> li
         Contender("Open MPI", [*mpirun, *aware, f"{work}/timer-cuda-openmpi"], way),
         Contender("OMPI + UCC", [*mpirun, *aware, *WITH_UCC, f"{work}/timer-cuda-openmpi"], way),
         Contender("Gloo", [*torch, "gloo"], way),
-        Contender("NCCL", [*torch, "cpu:gloo,cuda:nccl"], way),
+        Contender("NCCL", nccl, way),
+        Contender("NCCL, sockets", nccl, f"{way},sockets"),
     ]

@@ -4,6 +4,7 @@
 #
 #   run.sh [OPTION]...   Tutti's speed as a ratio to the fastest of Open MPI, UCC, MPICH and Gloo
 #   run.sh table         every target on the processor, as docs/performance.md shows them
+#   run.sh kernels       Tutti's kernels beside those of the newest NCCL, with threads on one GPU
 #   run.sh plot          saved results as curves
 #   run.sh model         the cost model against runs on slow links
 #   run.sh in-flight     what a team gains from several collectives in flight
@@ -33,6 +34,31 @@ if [ "${1:-}" = costs ]; then
     exec python3 "$bench/costs.py" --program "$work/costs" "${@:2}" >&3
 fi
 
+nccl=$cache/nccl/nvidia/nccl
+install_nccl() {
+    local major
+    command -v nvcc >/dev/null || die "this needs nvcc on the PATH"
+    major=$(nvcc --version | sed -n 's/.*release \([0-9]*\).*/\1/p')
+    install_python --upgrade --target "$cache/nccl" "nvidia-nccl-cu$major"
+    export LD_LIBRARY_PATH=$nccl/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
+}
+
+# nccl_timer SOURCE NAME FLAG...
+nccl_timer() {
+    nvcc -O2 -std=c++20 -arch=native "$bench/$1" -o "$work/$2" "${@:3}" \
+        -I"$work/prefix/include" -L"$work/prefix/lib" -Xlinker -rpath,"$work/prefix/lib" -ltutti \
+        -I"$nccl/include" -L"$nccl/lib" -l:libnccl.so.2
+}
+
+if [ "${1:-}" = kernels ]; then
+    install_packages "${build_packages[@]}" python3
+    install_nccl
+    build_in "$work" --prefix="$work/prefix" --with-cuda --with-nccl="$nccl"
+    make -s -C "$work" install >/dev/null 2>&1
+    nccl_timer timer_threads.cu timer-threads
+    exec python3 "$bench/kernels.py" --program "$work/timer-threads" "${@:2}" >&3
+fi
+
 install_packages "${build_packages[@]}" python3 iproute2
 install_openmpi
 [[ "$*" != *--gpu* ]] || conda_environment cudart cuda-cudart=12.9 # for their UCX
@@ -57,6 +83,10 @@ cc -O3 -march=native -DBARE "$bench/timer.c" -o "$work/timer-bare"
 timer tutti "$work/prefix" -ltutti
 timer openmpi "$cache/openmpi" -DWITH_MPI -lmpi
 timer mpich "$cache/mpich" -DWITH_MPI -lmpi
+if [ "$cuda" = --with-cuda ]; then
+    install_nccl
+    nccl_timer timer_cuda.cu timer-cuda-nccl -DWITH_NCCL
+fi
 
 exec >&3 3>&-
 case ${1:-} in

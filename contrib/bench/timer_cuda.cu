@@ -2,7 +2,8 @@
  *
  * It times calls back to back, up to the end of the last on the device. WAY holds any of the words
  * "shared" (buffers from tutti_alloc), "staged" (from cudaMallocAsync), "enqueued", and "kernel"
- * for a small kernel of each rank before each call. */
+ * for a small kernel of each rank before each call. With WITH_NCCL the calls are NCCL's, and Tutti
+ * only lets the ranks meet; "sockets" then tells NCCL that each rank is a host. */
 #include <chrono>
 #include <cstdio>
 #include <cstdlib>
@@ -12,6 +13,10 @@
 #include <mpi.h>
 #else
 #include <tutti.h>
+#endif
+#ifdef WITH_NCCL
+#include <nccl.h>
+#include <string>
 #endif
 
 namespace
@@ -84,11 +89,46 @@ void must(tutti_status_t status)
         need(false, tutti_last_error());
 }
 
-void start()
+void join()
 {
     must(tutti_init(nullptr, &world));
     rank = tutti_rank(world);
     size = tutti_size(world);
+}
+
+#ifdef WITH_NCCL
+
+ncclComm_t communicator;
+
+void must(ncclResult_t result)
+{
+    need(result == ncclSuccess, ncclGetErrorString(result));
+}
+
+void start()
+{
+    join();
+    setenv("NCCL_SOCKET_IFNAME", "lo", false);
+    setenv("NCCL_MULTI_RANK_GPU_ENABLE", "1", false);
+    if (has("sockets"))
+        setenv("NCCL_HOSTID", std::to_string(rank).c_str(), true);
+    ncclUniqueId id;
+    if (rank == 0)
+        must(ncclGetUniqueId(&id));
+    must(tutti_broadcast(world, &id, sizeof(id), TUTTI_UINT8, 0, nullptr));
+    must(ncclCommInitRank(&communicator, size, id, rank));
+}
+
+void call(size_t count)
+{
+    must(ncclAllReduce(src, dst, count, ncclFloat32, ncclSum, communicator, stream));
+}
+
+#else
+
+void start()
+{
+    join();
 }
 
 void call(size_t count)
@@ -97,6 +137,8 @@ void call(size_t count)
     must(tutti_allreduce(world, src, dst, count, TUTTI_FLOAT32, TUTTI_SUM,
                          TUTTI_CALL(.flags = flags, .stream = stream)));
 }
+
+#endif
 
 double largest(double value)
 {
@@ -111,6 +153,9 @@ void allocate_shared(size_t bytes, void **buffer)
 
 void finish()
 {
+#ifdef WITH_NCCL
+    must(ncclCommDestroy(communicator));
+#endif
     must(tutti_team_destroy(world));
 }
 

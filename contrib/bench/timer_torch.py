@@ -83,7 +83,6 @@ def main() -> None:
     rank, ranks = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
     torch.set_num_threads(1)
     warnings.simplefilter("ignore", FutureWarning)  # the newer names are not in PyTorch 2.11
-    os.environ["NCCL_HOSTID"] = str(rank)  # NCCL refuses two ranks of one host on one GPU
     store = f"file://{pipes}store"
     dist.init_process_group(backend, store, rank=rank, world_size=ranks)
     with open(f"{pipes}{rank}", encoding="ascii") as orders:
