@@ -263,6 +263,9 @@ typedef struct tutti_executor_ops {
      * first set to the device of the address. */
     const char *(*enter)(const void *address, int *device);
     void (*leave)(void);
+    /* May be NULL. Loads the code of all reductions on the current device, which may wait for all
+     * work that is on it. A `reduce` has to do so otherwise. */
+    const char *(*load)(void);
 } tutti_executor_ops_t;
 
 /* ---- Transport ---- */

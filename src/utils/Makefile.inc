@@ -43,5 +43,6 @@ CUDA_KERNELS += src/utils/cuda/kernels/work.cu
 CUDA_KERNEL_INCLUDES += \
     src/utils/cuda/kernels/device.cuh \
     src/utils/cuda/kernels/formats.cuh \
+    src/utils/cuda/kernels/vectors.cuh \
     src/utils/cuda/kernels/work.h
 endif

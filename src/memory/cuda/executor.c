@@ -1,4 +1,6 @@
 /* The executor table: copies, reductions and events on a CUDA stream. */
+#include <stdlib.h>
+
 #include "memory/cuda/memory.h"
 #include "utils/cuda/table.h"
 #include "utils/types.h"
@@ -8,25 +10,26 @@ static const char *copy(void *to, const void *from, size_t bytes, void *stream)
     return cuda_problem(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
 }
 
-/* The table travels as the kernel's argument, which limits its size. */
 static const char *reduce(const tutti_local_reduce_t *work, void *stream)
 {
     uint64_t room[CUDA_INLINE_TABLE / sizeof(uint64_t)];
-    if (work->from_accumulators || work->to_accumulators)
-        return "the CUDA executor cannot read or write accumulators";
-    if (table_bytes(1, 2 * (size_t)work->source_count + (size_t)work->output_count) > sizeof(room))
-        return "there are too many inputs and outputs for one CUDA reduction";
+    size_t capacity = table_bytes_for(work);
+    void *memory = capacity <= sizeof(room) ? room : malloc(capacity);
+    if (!memory)
+        return "out of memory";
+    table_builder_t builder = table_begin(memory, capacity);
+    table_add(&builder, work);
     size_t bytes = work->count * type_infos[work->type].size;
-    table_builder_t builder = table_begin(room, sizeof(room));
-    table_reduce(&builder, bytes, work->divisor ? work->divisor : 1, work->sources,
-                 work->op == TUTTI_SCALED_SUM ? work->scales : NULL, work->source_count,
-                 work->outputs, work->output_count);
-    cuda_launch_t launch = {.type = work->type,
-                            .op = work->op,
-                            .blocks = table_blocks(bytes, INT32_MAX),
-                            .table = builder.table,
-                            .final = true};
-    return cuda_problem(cuda_launch_kernel(&launch, stream));
+    cuda_launch_t launch = {work->type, work->op, table_blocks(bytes, INT32_MAX), .table = memory};
+    const char *problem = cuda_problem(cuda_launch_by_value(&launch, stream));
+    if (memory != room)
+        free(memory);
+    return problem;
+}
+
+static const char *load(void)
+{
+    return cuda_problem(cuda_load_kernel());
 }
 
 static const char *record(void *stream, void **event)
@@ -67,4 +70,5 @@ const tutti_executor_ops_t cuda_executor = {
     .destroy_event = destroy_event,
     .enter = enter,
     .leave = cuda_leave,
+    .load = load,
 };

@@ -91,7 +91,7 @@ static void describe_launch(cuda_task_t *task)
 static const char *get_ready_to_launch(cuda_task_t *task)
 {
     const stream_order_t *order = &task->order;
-    const char *problem = cuda_problem(cuda_load_kernel(order->launch.type, order->launch.op));
+    const char *problem = cuda_problem(cuda_load_kernel());
     if (problem || order->mode != ORDER_BY_HOST)
         return problem;
     cudaStream_t stream;

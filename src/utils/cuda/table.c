@@ -4,6 +4,7 @@
 
 #include "utils/assertion.h"
 #include "utils/basics.h"
+#include "utils/types.h"
 
 enum { VECTOR_BYTES = 16 };
 
@@ -30,41 +31,57 @@ table_builder_t table_begin(void *memory, size_t capacity)
     return builder;
 }
 
-void table_add_barriers(table_builder_t *builder, int rank, int peers, void *const *flags,
-                        uint64_t token)
+/* Completes the work item, and adds it. */
+static void add_item(table_builder_t *builder, cuda_work_item_t item, const void *const *sources,
+                     const double *scales, void *const *outputs)
 {
-    cuda_table_t *table = builder->table;
-    ASSERT(table->bytes == sizeof(*table));
-    ASSERT(rank < peers && peers <= CUDA_MAX_FLAG_RANKS);
-    table->rank = (uint32_t)rank;
-    table->peers = (uint32_t)peers;
-    table->token = token;
-    append(builder, flags, (size_t)peers * sizeof(void *));
+    if (item.bytes == 0 || item.source_count == 0 || item.output_count == 0)
+        return;
+    ASSERT(item.divisor != 0 || item.source_count == 1);
+    uintptr_t addresses = 0;
+    for (uint32_t i = 0; i < item.source_count; i++)
+        addresses |= (uintptr_t)sources[i];
+    for (uint32_t i = 0; i < item.output_count; i++)
+        addresses |= (uintptr_t)outputs[i];
+    item.has_scales = scales != NULL;
+    item.aligned = addresses % VECTOR_BYTES == 0;
+    append(builder, &item, sizeof(item));
+    append(builder, sources, item.source_count * sizeof(void *));
+    append(builder, outputs, item.output_count * sizeof(void *));
+    if (scales)
+        append(builder, scales, item.source_count * sizeof(double));
+    builder->table->item_count++;
 }
 
 void table_reduce(table_builder_t *builder, size_t bytes, int divisor, const void *const *sources,
                   const double *scales, int source_count, void *const *outputs, int output_count)
 {
-    if (bytes == 0 || source_count == 0 || output_count == 0)
-        return;
-    ASSERT(divisor != 0 || source_count == 1);
-    uintptr_t addresses = 0;
-    for (int i = 0; i < source_count; i++)
-        addresses |= (uintptr_t)sources[i];
-    for (int i = 0; i < output_count; i++)
-        addresses |= (uintptr_t)outputs[i];
     cuda_work_item_t item = {.bytes = bytes,
-                             .source_count = (uint16_t)source_count,
-                             .output_count = (uint16_t)output_count,
-                             .scale_count = (uint16_t)(scales ? source_count : 0),
-                             .aligned = addresses % VECTOR_BYTES == 0,
+                             .source_count = (uint32_t)source_count,
+                             .output_count = (uint32_t)output_count,
                              .divisor = divisor};
-    append(builder, &item, sizeof(item));
-    append(builder, sources, (size_t)source_count * sizeof(void *));
-    append(builder, outputs, (size_t)output_count * sizeof(void *));
-    if (scales)
-        append(builder, scales, (size_t)source_count * sizeof(double));
-    builder->table->item_count++;
+    add_item(builder, item, sources, scales, outputs);
+}
+
+size_t table_bytes_for(const tutti_local_reduce_t *reduce)
+{
+    size_t per_source = reduce->op == TUTTI_SCALED_SUM ? 2 : 1;
+    return table_bytes(1, per_source * (size_t)reduce->source_count + (size_t)reduce->output_count);
+}
+
+void table_add(table_builder_t *builder, const tutti_local_reduce_t *reduce)
+{
+    size_t size = type_infos[reduce->type].size;
+    bool widens = type_accumulator_size(reduce->type, reduce->op) != size;
+    bool divides = reduce->op == TUTTI_AVG && !reduce->to_accumulators;
+    bool scales = reduce->op == TUTTI_SCALED_SUM && !reduce->from_accumulators;
+    cuda_work_item_t item = {.bytes = reduce->count * size,
+                             .source_count = (uint32_t)reduce->source_count,
+                             .output_count = (uint32_t)reduce->output_count,
+                             .divisor = divides ? max_int(reduce->divisor, 1) : 1,
+                             .wide_sources = widens && reduce->from_accumulators,
+                             .wide_outputs = widens && reduce->to_accumulators};
+    add_item(builder, item, reduce->sources, scales ? reduce->scales : NULL, reduce->outputs);
 }
 
 void table_copy(table_builder_t *builder, void *to, const void *from, size_t bytes)

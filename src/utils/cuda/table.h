@@ -2,6 +2,7 @@
 #ifndef UTILS_CUDA_TABLE_H
 #define UTILS_CUDA_TABLE_H
 
+#include "tutti_team_lib.h"
 #include "utils/cuda/kernels/work.h"
 
 typedef struct {
@@ -9,19 +10,18 @@ typedef struct {
     size_t capacity; /* in bytes; every addition asserts that it fits */
 } table_builder_t;
 
-/* The capacity for that many work items with that many addresses and scales in all, the addresses
- * of flags included. */
+/* The capacity for that many work items with that many addresses and scales in all. */
 size_t table_bytes(size_t items, size_t words);
+size_t table_bytes_for(const tutti_local_reduce_t *reduce);
 
 /* Starts an empty table in that memory. */
 table_builder_t table_begin(void *memory, size_t capacity);
-/* Before any work item: puts the kernel's work between two barriers with those of these ranks. */
-void table_add_barriers(table_builder_t *builder, int rank, int peers, void *const *flags,
-                        uint64_t token);
 
 /* A divisor of 0 makes it a copy. `scales` may be NULL. An empty work item is left out. */
 void table_reduce(table_builder_t *builder, size_t bytes, int divisor, const void *const *sources,
                   const double *scales, int source_count, void *const *outputs, int output_count);
+/* The kernel must be launched with its type and op. */
+void table_add(table_builder_t *builder, const tutti_local_reduce_t *reduce);
 void table_copy(table_builder_t *builder, void *to, const void *from, size_t bytes);
 
 /* How many blocks to launch for that much work. */

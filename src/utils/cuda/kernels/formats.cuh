@@ -22,6 +22,7 @@
 
 template <typename Real> struct FloatMath {
     using Value = Real;
+    using Accumulated = Real;            /* how an accumulator is stored */
     static constexpr bool COMMON = true; /* its sums get the fastest path */
 
     /* A NaN wins, and -0 is less than +0. */
@@ -59,6 +60,16 @@ template <typename Real> struct FloatMath {
     static __device__ __noinline__ Value divide(Value sum, int divisor)
     {
         return sum / static_cast<Value>(divisor);
+    }
+
+    /* The same without calls, for the fastest path. Dividing by a power of two is multiplying. */
+    template <int Lanes> static __device__ void divide_lanes(Value *sums, int divisor)
+    {
+        Value by = static_cast<Value>(divisor);
+        Value inverse = 1 / by;
+#pragma unroll
+        for (int lane = 0; lane < Lanes; lane++)
+            sums[lane] = divisor & (divisor - 1) ? sums[lane] / by : sums[lane] * inverse;
     }
 };
 
@@ -134,6 +145,7 @@ using Float8E5M2 = Float8<2, 15, 0x7b, 0x7c>;
 template <typename Whole, typename Unsigned> struct Integer {
     using Stored = Whole;
     using Value = Whole;
+    using Accumulated = Whole;
     static constexpr bool COMMON = sizeof(Whole) >= 4;
     static __device__ Value decode(Stored value)
     {
@@ -181,6 +193,7 @@ template <typename Whole, typename Unsigned> struct Integer {
 template <typename Whole, typename Wide> struct Mean {
     using Stored = Whole;
     using Value = Wide;
+    using Accumulated = std::conditional_t<sizeof(Whole) == 8, Wide, double>;
     static constexpr bool COMMON = false;
     static __device__ Value decode(Stored value)
     {

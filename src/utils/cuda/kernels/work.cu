@@ -1,178 +1,173 @@
-/* One template for every type and op. A thread reduces 16 bytes of all sources in one pass, and
+/* One kernel for every type and op. A thread reduces 16 bytes of all sources in one pass, and
  * stores the result to every output. It loads before it stores, so an output may be a source. */
 #include "utils/cuda/kernels/work.h"
 
 #include <cstring>
 
 #include "utils/cuda/kernels/device.cuh"
-#include "utils/cuda/kernels/formats.cuh"
+#include "utils/cuda/kernels/vectors.cuh"
 
 namespace
 {
 
 constexpr int THREADS = 32 * WARPS_PER_BLOCK;
-constexpr int VECTOR_BYTES = 16;
 constexpr int PER_THREAD = CUDA_TILE_BYTES / THREADS / VECTOR_BYTES;
+constexpr int MAX_LANES = 8; /* sixteen do not fit in the registers */
+static_assert(THREADS * VECTOR_BYTES >= CUDA_INLINE_TABLE, "a thread copies one vector of it");
+
+struct TablePiece {
+    uint4 vectors[CUDA_INLINE_TABLE / VECTOR_BYTES];
+};
 
 struct Arguments {
-    const uint4 *table; /* or nullptr for `copy` */
+    uint4 *table; /* or nullptr for `copy` */
     const volatile uint32_t *released;
     uint32_t table_bytes;
+    tutti_type_t type;
     tutti_op_t op;
-    bool complex;
-    uint4 copy[CUDA_INLINE_TABLE / VECTOR_BYTES];
+    TablePiece copy;
 };
 
 struct WorkItem : cuda_work_item_t {
-    __device__ unsigned char *buffer(int index) const
+    __device__ unsigned char *buffer(uint32_t index) const
     {
         return reinterpret_cast<unsigned char *const *>(this + 1)[index];
     }
-    __device__ double scale(int source) const
+    __device__ double scale(uint32_t source) const
     {
-        return reinterpret_cast<const double *>(this + 1)[source_count + output_count + source];
+        const double *scales = reinterpret_cast<const double *>(this + 1) + buffer_count();
+        return has_scales ? scales[source] : 1;
     }
     __device__ const WorkItem *next() const
     {
         return reinterpret_cast<const WorkItem *>(reinterpret_cast<const uint64_t *>(this + 1) +
-                                                  source_count + output_count + scale_count);
+                                                  buffer_count() + (has_scales ? source_count : 0));
     }
-};
-
-template <typename Stored> union Vector {
-    uint4 bits;
-    Stored lanes[VECTOR_BYTES / sizeof(Stored)];
-};
-
-/* ---- Vectors at the end of a buffer, and at odd addresses ---- */
-
-__device__ bool has_whole_words(const void *address, size_t bytes)
-{
-    return bytes == VECTOR_BYTES && reinterpret_cast<uintptr_t>(address) % 4 == 0;
-}
-
-__device__ __noinline__ uint4 load_anywhere(const unsigned char *from, size_t bytes)
-{
-    const unsigned *words = reinterpret_cast<const unsigned *>(from);
-    if (has_whole_words(from, bytes))
-        return make_uint4(words[0], words[1], words[2], words[3]);
-    Vector<unsigned char> vector = {};
-#pragma unroll
-    for (size_t i = 0; i < VECTOR_BYTES; i++)
-        vector.lanes[i] = i < bytes ? from[i] : 0;
-    return vector.bits;
-}
-
-__device__ __noinline__ void store_anywhere(unsigned char *to, uint4 bits, size_t bytes)
-{
-    if (has_whole_words(to, bytes)) {
-        Vector<unsigned> vector = {bits};
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            reinterpret_cast<unsigned *>(to)[i] = vector.lanes[i];
-        return;
-    }
-    Vector<unsigned char> vector = {bits};
-#pragma unroll
-    for (size_t i = 0; i < VECTOR_BYTES; i++)
-        if (i < bytes)
-            to[i] = vector.lanes[i];
-}
-
-/* ---- Reducing ---- */
-
-template <typename Format> struct Accumulator {
-    static constexpr int LANES = VECTOR_BYTES / sizeof(typename Format::Stored);
-    typename Format::Value sums[LANES];
-
-    __device__ void add(uint4 bits, bool first, tutti_op_t op, double scale, bool complex)
+    __device__ uint32_t buffer_count() const
     {
-        Vector<typename Format::Stored> packed = {bits};
-        typename Format::Value next[LANES];
-#pragma unroll
-        for (int lane = 0; lane < LANES; lane++) {
-            next[lane] = Format::prepare(op, Format::decode(packed.lanes[lane]), scale);
-            sums[lane] = first ? next[lane] : sums[lane];
-        }
-        if (!first)
-            Format::template combine<LANES>(op, sums, next, complex);
-    }
-
-    __device__ uint4 finish(tutti_op_t op, int divisor)
-    {
-        Vector<typename Format::Stored> result;
-#pragma unroll
-        for (int lane = 0; lane < LANES; lane++)
-            result.lanes[lane] =
-                Format::encode(op == TUTTI_AVG ? Format::divide(sums[lane], divisor) : sums[lane]);
-        return result.bits;
+        return source_count + output_count;
     }
 };
 
-template <typename Format>
-__device__ __noinline__ void do_vector(const WorkItem &item, size_t at, tutti_op_t op, bool complex)
+/* ---- Any work ---- */
+
+__device__ uint4 load(const WorkItem &item, uint32_t source, size_t at, unsigned bytes)
 {
-    size_t bytes = item.bytes - at < VECTOR_BYTES ? item.bytes - at : VECTOR_BYTES;
-    bool whole = item.aligned && bytes == VECTOR_BYTES;
-    Accumulator<Format> accumulator;
-    uint4 bits = {};
-#pragma unroll 1
-    for (int source = 0; source < item.source_count; source++) {
-        const unsigned char *from = item.buffer(source) + at;
-        bits = whole ? *reinterpret_cast<const uint4 *>(from) : load_anywhere(from, bytes);
-        if (item.divisor)
-            accumulator.add(bits, source == 0, op, item.scale_count ? item.scale(source) : 1,
-                            complex);
-    }
-    bits = item.divisor ? accumulator.finish(op, static_cast<int>(item.divisor)) : bits;
-    for (int output = 0; output < item.output_count; output++) {
-        unsigned char *to = item.buffer(item.source_count + output) + at;
-        if (whole)
+    const unsigned char *from = item.buffer(source) + at;
+    return item.aligned && bytes == VECTOR_BYTES ? *reinterpret_cast<const uint4 *>(from)
+                                                 : load_anywhere(from, bytes);
+}
+
+__device__ void store(const WorkItem &item, uint4 bits, size_t at, unsigned bytes)
+{
+    for (uint32_t output = item.source_count; output < item.buffer_count(); output++) {
+        unsigned char *to = item.buffer(output) + at;
+        if (item.aligned && bytes == VECTOR_BYTES)
             *reinterpret_cast<uint4 *>(to) = bits;
         else
             store_anywhere(to, bits, bytes);
     }
 }
 
-__device__ uint4 *vector_of(const WorkItem &item, int buffer, size_t at, int index)
+/* Calls work(at, bytes) for each of this thread's steps through the tile that begins at `start`. */
+template <typename Work>
+__device__ void each_step(const WorkItem &item, size_t start, unsigned step, Work work)
+{
+    unsigned end = item.bytes - start < CUDA_TILE_BYTES ? item.bytes - start : CUDA_TILE_BYTES;
+#pragma unroll 1
+    for (unsigned at = threadIdx.x * step; at < end; at += THREADS * step)
+        work(start + at, end - at < step ? end - at : step);
+}
+
+__device__ void copy_tile(const WorkItem &item, size_t start)
+{
+    each_step(item, start, VECTOR_BYTES,
+              [&](size_t at, unsigned bytes) { store(item, load(item, 0, at, bytes), at, bytes); });
+}
+
+/* A step is as many elements as make one vector of accumulators, or as the registers hold. */
+template <typename Format>
+__device__ void reduce_tile(const WorkItem &item, size_t start, tutti_op_t op, bool complex)
+{
+    using Stored = typename Format::Stored;
+    using Wide = typename Format::Accumulated;
+    constexpr int LANES = sizeof(Wide) == 1 ? MAX_LANES : VECTOR_BYTES / sizeof(Wide);
+    constexpr size_t WIDTH = sizeof(Wide) / sizeof(Stored);
+    bool wide_sources = WIDTH > 1 && item.wide_sources;
+    bool wide_outputs = WIDTH > 1 && item.wide_outputs;
+    each_step(item, start, LANES * sizeof(Stored), [&](size_t at, unsigned bytes) {
+        Accumulator<Format, LANES> accumulator;
+        unsigned width = wide_sources ? WIDTH : 1;
+#pragma unroll 1
+        for (uint32_t source = 0; source < item.source_count; source++) {
+            uint4 bits = load(item, source, at * width, bytes * width);
+            if (wide_sources)
+                accumulator.add_accumulators(bits, source == 0, op);
+            else
+                accumulator.add(bits, source == 0, op, item.scale(source), complex);
+        }
+        width = wide_outputs ? WIDTH : 1;
+        uint4 result =
+            wide_outputs ? accumulator.accumulators() : accumulator.finish(op, item.divisor);
+        store(item, result, at * width, bytes * width);
+    });
+}
+
+/* ---- The usual work: a copy, sum or average of a whole tile of aligned buffers, with several
+ * loads in flight at once ---- */
+
+__device__ uint4 *vector_of(const WorkItem &item, uint32_t buffer, size_t at, int index)
 {
     return reinterpret_cast<uint4 *>(item.buffer(buffer) + at) + index * THREADS;
 }
 
-/* The usual work, a copy or a sum of aligned buffers, with several loads in flight at once. */
-template <typename Format> __device__ void do_whole_tile(const WorkItem &item, size_t at)
+template <typename Format>
+__device__ void sum_vectors(const WorkItem &item, size_t at, int divisor, uint4 *bits)
 {
-    uint4 bits[PER_THREAD];
-    int count = item.source_count;
+    uint32_t count = item.source_count;
+    uint4 next[PER_THREAD] = {};
+    Accumulator<Format> sums[PER_THREAD];
 #pragma unroll
     for (int i = 0; i < PER_THREAD; i++)
-        bits[i] = *vector_of(item, 0, at, i);
-    if (count > 1) {
-        uint4 next[PER_THREAD];
-        Accumulator<Format> sums[PER_THREAD];
-#pragma unroll
-        for (int i = 0; i < PER_THREAD; i++)
+        if (count > 1)
             next[i] = *vector_of(item, 1, at, i);
 #pragma unroll
-        for (int i = 0; i < PER_THREAD; i++)
-            sums[i].add(bits[i], true, TUTTI_SUM, 1, false);
+    for (int i = 0; i < PER_THREAD; i++)
+        sums[i].add(bits[i], true, TUTTI_SUM, 1, false);
 #pragma unroll 1
-        for (int source = 2; source <= count; source++) {
+    for (uint32_t source = 2; source <= count; source++) {
 #pragma unroll
-            for (int i = 0; i < PER_THREAD; i++) {
-                bits[i] = next[i];
-                if (source < count)
-                    next[i] = *vector_of(item, source, at, i);
-            }
-#pragma unroll
-            for (int i = 0; i < PER_THREAD; i++)
-                sums[i].add(bits[i], false, TUTTI_SUM, 1, false);
+        for (int i = 0; i < PER_THREAD; i++) {
+            bits[i] = next[i];
+            if (source < count)
+                next[i] = *vector_of(item, source, at, i);
         }
 #pragma unroll
         for (int i = 0; i < PER_THREAD; i++)
-            bits[i] = sums[i].finish(TUTTI_SUM, 1);
+            sums[i].add(bits[i], false, TUTTI_SUM, 1, false);
     }
-    for (int output = count; output < count + item.output_count; output++) {
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; i++) {
+        if constexpr (std::is_floating_point_v<typename Format::Value>) {
+            if (divisor > 1)
+                Format::template divide_lanes<Accumulator<Format>::LANES>(sums[i].sums, divisor);
+        }
+        bits[i] = sums[i].finish(TUTTI_SUM, 1);
+    }
+}
+
+template <typename Format>
+__device__ void do_whole_tile(const WorkItem &item, size_t start, int divisor)
+{
+    size_t at = start + threadIdx.x * VECTOR_BYTES;
+    uint4 bits[PER_THREAD];
+#pragma unroll
+    for (int i = 0; i < PER_THREAD; i++)
+        bits[i] = *vector_of(item, 0, at, i);
+    if (item.source_count > 1 || divisor > 1)
+        sum_vectors<Format>(item, at, divisor, bits);
+#pragma unroll 1
+    for (uint32_t output = item.source_count; output < item.buffer_count(); output++) {
 #pragma unroll
         for (int i = 0; i < PER_THREAD; i++)
             *vector_of(item, output, at, i) = bits[i];
@@ -181,164 +176,228 @@ template <typename Format> __device__ void do_whole_tile(const WorkItem &item, s
 
 /* ---- A table ---- */
 
-/* Returns false if the host released the call meanwhile. The protocol is at cuda_flags_t. */
-__device__ bool peer_barrier(const cuda_table_t &table, int barrier,
-                             const volatile uint32_t *released)
+__device__ void do_tile(const WorkItem &item, size_t start, tutti_type_t type, tutti_op_t op)
 {
-    constexpr unsigned POLLS_PER_LOOK = 4096; /* at `released`, which is across the bus */
-    cuda_flags_t *const *flags = reinterpret_cast<cuda_flags_t *const *>(&table + 1);
-    bool passed = true;
-    __syncthreads();
-    if (threadIdx.x < table.peers) {
-        volatile uint64_t *theirs = &flags[threadIdx.x]->tokens[barrier][blockIdx.x][table.rank];
-        volatile uint64_t *own = &flags[table.rank]->tokens[barrier][blockIdx.x][threadIdx.x];
-        __threadfence_system();
-        *theirs = table.token;
-        for (unsigned polls = 1; passed && *own != table.token; polls++) {
-            passed = polls % POLLS_PER_LOOK || !*released;
-            pause();
+    bool is_wide = item.wide_sources || item.wide_outputs;
+    bool is_whole = item.aligned && !is_wide && item.bytes - start >= CUDA_TILE_BYTES;
+    if (!item.divisor)
+        return is_whole ? do_whole_tile<Float<float>>(item, start, 1) : copy_tile(item, start);
+    with_format(type, op, [&](auto format) {
+        using Format = decltype(format);
+        if constexpr (Format::COMMON) {
+            if (is_whole && (op == TUTTI_SUM || op == TUTTI_AVG))
+                return do_whole_tile<Format>(item, start, op == TUTTI_AVG ? item.divisor : 1);
         }
-        __threadfence_system();
-    }
-    return __syncthreads_and(passed);
+        reduce_tile<Format>(item, start, op, is_complex(type));
+    });
 }
 
-struct Fetch {
-    uint4 *to;
-    const uint4 *from;
-    uint32_t bytes;
-    const volatile uint32_t *released;
-};
-
-/* Reads across the bus take turns at over a microsecond each, so one block fetches the table for
- * all. The table of a released call may be half written, so its copy is emptied. */
-__global__ void __launch_bounds__(THREADS) fetch_table(Fetch fetch)
+/* The tiles of all work items are dealt to the blocks as one sequence. */
+__device__ void do_table(const cuda_table_t *table, tutti_type_t type, tutti_op_t op)
 {
-    auto [to, from, bytes, released] = fetch;
-    bool empties = threadIdx.x == THREADS - 1 && *released;
-    for (uint32_t i = threadIdx.x; i * VECTOR_BYTES < bytes; i += THREADS)
-        to[i] = __ldcv(&from[i]);
-    if (__syncthreads_or(empties) && threadIdx.x == 0)
-        *to = uint4{};
-}
-
-__device__ const cuda_table_t *find_table(const Arguments &arguments)
-{
-    __shared__ uint4 shared[CUDA_INLINE_TABLE / VECTOR_BYTES];
-    if (arguments.table_bytes > CUDA_INLINE_TABLE)
-        return reinterpret_cast<const cuda_table_t *>(arguments.table);
-    if (threadIdx.x * VECTOR_BYTES < arguments.table_bytes)
-        shared[threadIdx.x] =
-            arguments.table ? arguments.table[threadIdx.x] : arguments.copy[threadIdx.x];
-    __syncthreads();
-    return reinterpret_cast<const cuda_table_t *>(shared);
-}
-
-template <typename Format>
-__global__ void __launch_bounds__(THREADS, 2) do_work(const __grid_constant__ Arguments arguments)
-{
-    const cuda_table_t *table = find_table(arguments);
-    if (table->peers && !peer_barrier(*table, 0, arguments.released))
-        return;
-    const WorkItem *item = reinterpret_cast<const WorkItem *>(
-        reinterpret_cast<const uint64_t *>(table + 1) + table->peers);
-    /* The tiles of all work items are dealt to the blocks as one sequence. */
+    const WorkItem *item = reinterpret_cast<const WorkItem *>(table + 1);
     size_t tile = blockIdx.x;
+    op = op_on_lanes(type, op);
     for (uint32_t left = table->item_count; left > 0; left--, item = item->next()) {
         size_t tiles = (item->bytes + CUDA_TILE_BYTES - 1) / CUDA_TILE_BYTES;
-        size_t whole_tiles =
-            item->aligned && (!item->divisor || (arguments.op == TUTTI_SUM && Format::COMMON))
-                ? item->bytes / CUDA_TILE_BYTES
-                : 0;
-        for (; tile < tiles; tile += gridDim.x) {
-            size_t at = tile * CUDA_TILE_BYTES + threadIdx.x * VECTOR_BYTES;
-            if (tile < whole_tiles) {
-                do_whole_tile<std::conditional_t<Format::COMMON, Format, Float<float>>>(*item, at);
-                continue;
-            }
-            for (int i = 0; i < PER_THREAD && at < item->bytes; i++, at += THREADS * VECTOR_BYTES)
-                do_vector<Format>(*item, at, arguments.op, arguments.complex);
-        }
+        for (; tile < tiles; tile += gridDim.x)
+            do_tile(*item, tile * CUDA_TILE_BYTES, type, op);
         tile -= tiles;
     }
-    if (table->peers)
-        peer_barrier(*table, 1, arguments.released);
+}
+
+/* Reads across the bus take turns at over a microsecond each, so one block fetches for all. */
+__device__ void fetch(void *to, const void *from, size_t bytes)
+{
+    for (size_t i = threadIdx.x; i * VECTOR_BYTES < bytes; i += THREADS)
+        static_cast<uint4 *>(to)[i] = __ldcv(static_cast<const uint4 *>(from) + i);
+}
+
+/* The table of a released call may be half written, so its copy is emptied. */
+__global__ void __launch_bounds__(THREADS) fetch_table(cuda_launch_t call)
+{
+    const volatile uint32_t *released = call.released;
+    bool empties = threadIdx.x == THREADS - 1 && *released;
+    fetch(call.device_table, call.table, call.table_bytes);
+    if (__syncthreads_or(empties) && threadIdx.x == 0)
+        *static_cast<uint4 *>(call.device_table) = uint4{};
+}
+
+struct Store {
+    uint4 *to;
+    TablePiece piece;
+};
+
+__global__ void __launch_bounds__(THREADS) store_piece(const __grid_constant__ Store arguments)
+{
+    if (threadIdx.x * VECTOR_BYTES < sizeof(TablePiece))
+        arguments.to[threadIdx.x] = arguments.piece.vectors[threadIdx.x];
+}
+
+/* A short table is read from shared memory, once share_table has put it there. */
+__device__ uint4 *find_table(const Arguments &arguments)
+{
+    __shared__ uint4 shared[CUDA_INLINE_TABLE / VECTOR_BYTES];
+    return arguments.table_bytes > CUDA_INLINE_TABLE ? arguments.table : shared;
+}
+
+__device__ void share_table(const Arguments &arguments)
+{
+    uint4 *shared = find_table(arguments);
+    if (shared != arguments.table && threadIdx.x * VECTOR_BYTES < arguments.table_bytes)
+        shared[threadIdx.x] =
+            arguments.table ? arguments.table[threadIdx.x] : arguments.copy.vectors[threadIdx.x];
+    __syncthreads();
+}
+
+/* ---- A relay ---- */
+
+__device__ void await_count(const volatile unsigned long long *counter, uint64_t count)
+{
+    while (*counter < count)
+        pause();
+    __threadfence_system();
+}
+
+/* Block 0, once all blocks have finished `count` entries: reports that, and fetches the next. */
+__device__ void fetch_entry(cuda_relay_table_t *relay, uint64_t count,
+                            const volatile uint32_t *released)
+{
+    volatile cuda_ring_t *ring = relay->table.ring;
+    uint64_t number = relay->first + count;
+    bool gives_up = false;
+    if (threadIdx.x == 0) {
+        await_count(&relay->finished, count * gridDim.x);
+        ring->done = number;
+        for (bool is_posted = false; !is_posted && !gives_up; pause()) {
+            is_posted = ring->posted > number;
+            gives_up = *released;
+        }
+        __threadfence_system();
+    }
+    __syncthreads();
+    const char *entries = reinterpret_cast<const char *>(relay->table.ring + 1);
+    fetch(&relay->entry, entries + number % CUDA_RING_ENTRIES * relay->entry_bytes,
+          relay->entry_bytes);
+    __syncthreads();
+    if (threadIdx.x != 0)
+        return;
+    if (gives_up || relay->entry.ends) {
+        relay->entry.ends = true;
+        ring->has_ended = true;
+    }
+    __threadfence();
+    atomicAdd(&relay->fetched, 1ULL);
+}
+
+/* Waits for the entry after `count` others, which the block has finished. */
+__device__ __noinline__ void await_entry(cuda_relay_table_t *relay, uint64_t count,
+                                         const volatile uint32_t *released)
+{
+    __syncthreads();
+    if (threadIdx.x == 0 && count > 0) {
+        __threadfence_system();
+        atomicAdd(&relay->finished, 1ULL);
+    }
+    if (blockIdx.x == 0)
+        fetch_entry(relay, count, released);
+    if (threadIdx.x == 0)
+        await_count(&relay->fetched, count + 1);
+    __syncthreads();
+}
+
+/* One loop serves a relay and a plain table, so that nvcc compiles do_table once. */
+__global__ void __launch_bounds__(THREADS, 2) do_work(const __grid_constant__ Arguments arguments)
+{
+    share_table(arguments);
+    for (uint32_t count = 0;; count++) {
+        const cuda_table_t *table = reinterpret_cast<cuda_table_t *>(find_table(arguments));
+        tutti_type_t type = arguments.type;
+        tutti_op_t op = arguments.op;
+        if (table->ring) {
+            cuda_relay_table_t *relay = reinterpret_cast<cuda_relay_table_t *>(arguments.table);
+            await_entry(relay, count, arguments.released);
+            if (relay->entry.ends)
+                return;
+            table = &relay->entry.table;
+            type = relay->entry.type;
+            op = relay->entry.op;
+        } else if (count > 0) {
+            return;
+        }
+        do_table(table, type, op);
+    }
 }
 
 /* ---- Launching ---- */
 
-using Kernel = void (*)(Arguments);
-
-template <typename Format> Kernel kernel_of(tutti_op_t)
+/* With the table's copy on the device, or without one if the table is to travel as an argument. */
+cudaError_t launch_work(const cuda_launch_t &call, void *on_device, cudaStream_t stream)
 {
-    return do_work<Format>;
+    Arguments arguments;
+    arguments.table = static_cast<uint4 *>(on_device);
+    arguments.released = call.released;
+    arguments.table_bytes = call.table_bytes;
+    arguments.type = call.type;
+    arguments.op = call.op;
+    if (!on_device)
+        memcpy(&arguments.copy, call.table, call.table_bytes);
+    return launch(do_work, call.blocks, THREADS, arguments, stream);
 }
 
-template <typename Whole, typename Unsigned, typename Wide> Kernel integer_kernel(tutti_op_t op)
+cudaError_t store_in_pieces(char *to, const cuda_table_t *table, cudaStream_t stream)
 {
-    return op == TUTTI_AVG ? kernel_of<Mean<Whole, Wide>>(op)
-                           : kernel_of<Integer<Whole, Unsigned>>(op);
+    cudaError_t error = cudaSuccess;
+    for (size_t at = 0; at < table->bytes && error == cudaSuccess; at += sizeof(TablePiece)) {
+        Store arguments = {reinterpret_cast<uint4 *>(to + at), {}};
+        size_t left = table->bytes - at;
+        memcpy(&arguments.piece, reinterpret_cast<const char *>(table) + at,
+               left < sizeof(TablePiece) ? left : sizeof(TablePiece));
+        error = launch(store_piece, 1, THREADS, arguments, stream);
+    }
+    return error;
 }
 
-Kernel kernel_for(tutti_type_t type, tutti_op_t op)
+template <typename Kernel> cudaError_t load_kernel(Kernel kernel)
 {
-    /* In the order of tutti_type_t. */
-    static Kernel (*const kernels[])(tutti_op_t) = {integer_kernel<int8_t, uint32_t, int32_t>,
-                                                    integer_kernel<uint8_t, uint32_t, int32_t>,
-                                                    integer_kernel<int16_t, uint32_t, int32_t>,
-                                                    integer_kernel<uint16_t, uint32_t, int32_t>,
-                                                    integer_kernel<int32_t, uint32_t, int64_t>,
-                                                    integer_kernel<uint32_t, uint32_t, int64_t>,
-                                                    integer_kernel<int64_t, uint64_t, __int128>,
-                                                    integer_kernel<uint64_t, uint64_t, __int128>,
-                                                    kernel_of<Float8E4M3>,
-                                                    kernel_of<Float8E5M2>,
-                                                    kernel_of<Float16>,
-                                                    kernel_of<Bfloat16>,
-                                                    kernel_of<Float<float>>,
-                                                    kernel_of<Float<double>>,
-                                                    kernel_of<Float<float>>,
-                                                    kernel_of<Float<double>>,
-                                                    kernel_of<Integer<uint8_t, uint32_t>>};
-    return kernels[op ? type : TUTTI_FLOAT32](op);
-}
-
-tutti_op_t logical_op(tutti_op_t op)
-{
-    if (op == TUTTI_LXOR || op == TUTTI_BXOR)
-        return TUTTI_LXOR;
-    return op == TUTTI_SUM || op == TUTTI_MAX || op == TUTTI_LOR || op == TUTTI_BOR ? TUTTI_LOR
-                                                                                    : TUTTI_LAND;
+    cudaFuncAttributes attributes;
+    return cudaFuncGetAttributes(&attributes, reinterpret_cast<const void *>(kernel));
 }
 
 } // namespace
 
-cudaError_t cuda_load_kernel(tutti_type_t type, tutti_op_t op)
+cudaError_t cuda_load_kernel(void)
 {
-    cudaFuncAttributes attributes;
-    cudaError_t error = cudaFuncGetAttributes(&attributes, fetch_table);
-    return error == cudaSuccess ? cudaFuncGetAttributes(&attributes, kernel_for(type, op)) : error;
+    cudaError_t error = load_kernel(do_work);
+    if (error == cudaSuccess)
+        error = load_kernel(fetch_table);
+    return error == cudaSuccess ? load_kernel(store_piece) : error;
 }
 
-cudaError_t cuda_launch_kernel(const cuda_launch_t *launch, cudaStream_t stream)
+cudaError_t cuda_launch_kernel(const cuda_launch_t *given, cudaStream_t stream)
 {
-    Arguments arguments;
-    arguments.table = static_cast<const uint4 *>(launch->device_table);
-    arguments.released = launch->released;
-    arguments.table_bytes = launch->final ? launch->table->bytes : launch->table_bytes;
-    arguments.op = launch->type == TUTTI_BOOL ? logical_op(launch->op) : launch->op;
-    arguments.complex = launch->type == TUTTI_COMPLEX64 || launch->type == TUTTI_COMPLEX128;
-    if (launch->final && arguments.table_bytes <= CUDA_INLINE_TABLE) {
-        memcpy(arguments.copy, launch->table, arguments.table_bytes);
-        arguments.table = nullptr;
-    } else {
-        Fetch fetch = {static_cast<uint4 *>(launch->device_table),
-                       reinterpret_cast<const uint4 *>(launch->table), arguments.table_bytes,
-                       launch->released};
-        cudaError_t error = ::launch(fetch_table, 1, THREADS, fetch, stream);
-        if (error != cudaSuccess)
-            return error;
-    }
-    return ::launch(kernel_for(launch->type, launch->op), launch->blocks, THREADS, arguments,
-                    stream);
+    cuda_launch_t call = *given;
+    if (call.final)
+        call.table_bytes = call.table->bytes;
+    if (call.final && call.table_bytes <= CUDA_INLINE_TABLE)
+        return launch_work(call, nullptr, stream);
+    cudaError_t error = launch(fetch_table, 1, THREADS, call, stream);
+    return error == cudaSuccess ? launch_work(call, call.device_table, stream) : error;
+}
+
+cudaError_t cuda_launch_by_value(const cuda_launch_t *given, cudaStream_t stream)
+{
+    cuda_launch_t call = *given;
+    call.table_bytes = call.table->bytes;
+    if (call.table_bytes <= CUDA_INLINE_TABLE)
+        return launch_work(call, nullptr, stream);
+    void *on_device;
+    cudaError_t error = cudaMallocAsync(&on_device, call.table_bytes + sizeof(TablePiece), stream);
+    if (error != cudaSuccess)
+        return error;
+    error = store_in_pieces(static_cast<char *>(on_device), call.table, stream);
+    if (error == cudaSuccess)
+        error = launch_work(call, on_device, stream);
+    cudaError_t freed = cudaFreeAsync(on_device, stream);
+    return error == cudaSuccess ? freed : error;
 }

@@ -1,9 +1,8 @@
 /* The one kernel: it works through a table of reductions and copies, callable from C.
  *
- * A table is a header, the addresses of the flags of `peers` ranks, and then the work items, each
- * followed by its sources, its outputs and, for TUTTI_SCALED_SUM, a scale for each source. Work
- * items run in no order. The table can be filled in after the launch, as long as the kernel has not
- * begun. */
+ * A table is a header and then the work items, each followed by its sources, its outputs and, for
+ * TUTTI_SCALED_SUM, a scale for each source. Work items run in no order. The table can be filled in
+ * after the launch, as long as the kernel has not begun. */
 #ifndef UTILS_CUDA_KERNELS_WORK_H
 #define UTILS_CUDA_KERNELS_WORK_H
 
@@ -18,33 +17,55 @@ extern "C" {
 #endif
 
 enum {
-    CUDA_TILE_BYTES = 16384,  /* what a block takes at a time */
-    CUDA_INLINE_TABLE = 1024, /* a table of up to this size can travel as an argument */
-    CUDA_MAX_FLAG_BLOCKS = 64,
-    CUDA_MAX_FLAG_RANKS = 32
+    CUDA_TILE_BYTES = 16384, /* what a block takes at a time */
+    CUDA_INLINE_TABLE = 1024 /* a table of up to this size can travel as an argument */
 };
-
-/* The flags of two barriers between the ranks' kernels, one before the work items and one after.
- * Block b of rank r stores the call's token in tokens[barrier][b][r] of every rank, and then waits
- * for all ranks' tokens in its own flags. A system-wide fence stands before the store and after the
- * wait. No rank can get two barriers ahead of another, so no token is overwritten unseen. */
-typedef struct {
-    uint64_t tokens[2][CUDA_MAX_FLAG_BLOCKS][CUDA_MAX_FLAG_RANKS];
-} cuda_flags_t;
 
 typedef struct {
     uint32_t bytes, item_count; /* in use */
-    uint32_t rank, peers;       /* with 0 peers the kernel has no barriers */
-    uint64_t token;
+    struct cuda_ring *ring;     /* if set, this begins a cuda_relay_table_t, and has no items */
 } cuda_table_t;
 
 typedef struct {
-    uint64_t bytes;
-    uint16_t source_count, output_count;
-    uint16_t scale_count;
-    uint16_t aligned; /* all its addresses are multiples of 16 */
-    int64_t divisor;  /* for TUTTI_AVG; 0 marks a plain copy */
+    uint64_t bytes; /* of elements of the type, even where accumulators are wider */
+    uint32_t source_count, output_count;
+    int32_t divisor; /* for TUTTI_AVG; 0 marks a plain copy */
+    bool has_scales;
+    bool aligned; /* all its addresses are multiples of 16 */
+    /* The sources, or the outputs, are accumulators that are wider than the type. */
+    bool wide_sources, wide_outputs;
 } cuda_work_item_t;
+
+/* ---- The kernel as a relay, which works through the tables of a ring. memory/cuda/relay.h has the
+ * protocol. ---- */
+
+enum { CUDA_RING_ENTRIES = 16 };
+
+typedef struct {
+    tutti_type_t type;
+    tutti_op_t op;
+    uint64_t ends; /* the relay, and so it has no table */
+    cuda_table_t table;
+} cuda_ring_entry_t;
+
+/* In pinned memory, with its entries behind it. Each side writes to a cache line of its own. */
+typedef struct cuda_ring {
+    uint64_t posted, hosts_line[7];
+    uint64_t done;
+    uint32_t has_ended, kernels_line[13];
+} cuda_ring_t;
+
+/* The blocks use the last three fields of its copy on the device, where `entry` has `entry_bytes`.
+ */
+typedef struct {
+    cuda_table_t table;
+    uint64_t first; /* the number of the entry to begin with */
+    uint64_t entry_bytes;
+    unsigned long long fetched, finished; /* entries, and entries times blocks; both from 0 */
+    cuda_ring_entry_t entry;
+} cuda_relay_table_t;
+
+/* ---- Launching ---- */
 
 typedef struct {
     tutti_type_t type;
@@ -58,8 +79,11 @@ typedef struct {
 } cuda_launch_t;
 
 cudaError_t cuda_launch_kernel(const cuda_launch_t *launch, cudaStream_t stream);
+/* For a final table of any size, in any memory, which is copied before this returns. It takes only
+ * the first four fields. */
+cudaError_t cuda_launch_by_value(const cuda_launch_t *launch, cudaStream_t stream);
 /* Loads the kernel now. A launch that has to do so waits for all other kernels of the process. */
-cudaError_t cuda_load_kernel(tutti_type_t type, tutti_op_t op);
+cudaError_t cuda_load_kernel(void);
 
 #ifdef __cplusplus
 }
