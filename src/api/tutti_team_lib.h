@@ -151,6 +151,7 @@ typedef struct tutti_task {
 
     /* For the stream table alone. */
     bool launches_late; /* the caller of an enqueued call has to wait for its end */
+    bool in_batch;      /* it is enqueued together with other calls */
     bool awaits_stream; /* nothing has been sent yet, since the caller's earlier work is not done */
     bool host_algorithm; /* it is one for host memory, over `transport` if it is a plan */
     /* A plan's transport and radix. The stream table otherwise gets one that reaches the team. */

@@ -157,6 +157,11 @@ static double check_stall(tutti_request_t *request, double now)
                          deadline->asked_at, explanation, sizeof(explanation)))
         return now + STALL_QUERY_POLL;
     deadline->asked_at = 0;
+    if (request->task.enqueued && team->context->job.gpu.queues == 1)
+        text_append(
+            explanation, sizeof(explanation),
+            "; with CUDA_DEVICE_MAX_CONNECTIONS=1 a call that waits holds up the later work "
+            "of all streams, so enqueue a send and a receive as one batch");
     if (now >= deadline->posted_at + deadline->limit) {
         team_state_fail(team->state, TUTTI_ERR_TIMEOUT, "%s timed out on rank %d after %g s: %s",
                         request_describe(request).text, team->context->job.rank, deadline->limit,

@@ -79,6 +79,7 @@ static tutti_status_t prepare_all(const batch_t *batch)
             return status;
     }
     for (member_t *member = batch->members; member < batch->end; member++) {
+        member->posted->task.in_batch = batch->end - batch->members > 1;
         tutti_status_t status =
             member->given->on_stream ? stream_prepare(member->posted, &member->state) : TUTTI_OK;
         if (status != TUTTI_OK)

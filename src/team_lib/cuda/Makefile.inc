@@ -10,6 +10,7 @@ libcuda_host_la_SOURCES = \
     src/team_lib/cuda/host_team.c \
     src/team_lib/cuda/leader.c \
     src/team_lib/cuda/pairs.c \
+    src/team_lib/cuda/rounds.c \
     src/team_lib/cuda/scratch.c \
     src/team_lib/cuda/services.c \
     src/team_lib/cuda/staged.c \

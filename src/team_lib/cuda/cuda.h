@@ -34,6 +34,11 @@ typedef enum {
 /* Of the areas within a block of scratch, and of fragments and slices. It is cudaMalloc's. */
 #define CUDA_ALIGNMENT ((size_t)256)
 
+/* The most of one buffer that is staged at a time. A larger call takes rounds, each of which costs
+ * processes that share a GPU some switches of 100 us, and even with nothing staged an enqueued call
+ * one more launch. A round of this size runs for 170 us at least on an H100. */
+#define MAX_STAGED_BYTES (256 * MIB)
+
 /* For a kernel that copies to or from pinned memory: this many blocks fill the bus. */
 enum { BUS_BLOCKS = 64 };
 
@@ -65,6 +70,9 @@ typedef enum {
     ORDER_BY_GATES
 } stream_order_mode_t;
 
+/* A task's steps use this many tables in turn, so the host is never more steps ahead. */
+enum { STEP_TABLES = 3 };
+
 typedef struct gates gates_t;
 
 typedef struct {
@@ -72,6 +80,7 @@ typedef struct {
     bool captured;
     bool shares_scratch; /* it uses the team's, and so takes turns with the team's other tasks */
     bool is_send;
+    bool input_is_ready;         /* the stream was idle, and the task has no steps to wait for */
     bool has_launched;           /* the host has launched a kernel that reads the gates */
     unsigned steps, steps_taken; /* in all, and so far */
     cudaStream_t stream;         /* the caller's */
@@ -100,12 +109,12 @@ typedef struct {
 
 extern const schedule_t leader_schedule, staged_schedule, pairs_schedule, host_staged_schedule;
 
-/* A buffer as the other ranks or the host get to see it: the caller's, or a copy in its layout. */
+/* One of the caller's buffers, and how other ranks reach it. */
 typedef struct {
     char *base;
     size_t bytes;
-    bool staged; /* it is such a copy */
-    tutti_handle_t handle;
+    bool staged;           /* they get a copy in SCRATCH_STAGING */
+    tutti_handle_t handle; /* of the buffer, or of that copy */
 } view_t;
 
 enum { PIPELINE_SLOTS = 3 };
@@ -128,16 +137,18 @@ struct cuda_task {
     char *memory;        /* the schedule's own, on the host */
     void **mapped;       /* peers' buffers; within `memory` */
     message_t *messages; /* of an exchange; likewise */
-    char *host_copy;     /* of both buffers, for a peer of an exchange that has host memory */
+    int message_count;
+    char *host_copy; /* of both buffers, for a peer of an exchange that has host memory */
+    size_t packings; /* the rounds of an exchange that begin by filling slots */
     fragments_t fragments;
 
     /* This starts from zero at each replay of a graph. */
     struct {
         int stage;
-        size_t turn; /* within the stage that runs a pipeline */
+        size_t turn; /* within a stage that loops */
         tutti_request_t *nested;
         tutti_request_t *fragment_calls[PIPELINE_SLOTS];
-        int mapped_count, message_count;
+        int mapped_count;
         uint64_t nvtx_range;
     } now;
 };
@@ -163,6 +174,12 @@ static inline bool task_shares_host_with(const cuda_task_t *task, int rank)
            job->localities[task->group->world_ranks[rank]].host == job->localities[job->rank].host;
 }
 
+/* ---- rounds.c ---- */
+
+/* For a stage that takes a round of these stages for each of the task's fragments. */
+typedef tutti_status_t round_stage_t(cuda_task_t *task, size_t round);
+tutti_status_t rounds_advance(cuda_task_t *task, round_stage_t *const *stages, size_t count);
+
 /* ---- host_team.c: the sub-team of all ranks, on which they talk ---- */
 
 /* For the library's table. The clone has a sub-team of its own. */
@@ -182,17 +199,12 @@ const char *scratch_map_peer(cuda_task_t *task, const tutti_handle_t *handle, ch
 
 /* The caller's own buffer, from its base to the end of its last block. */
 view_t view_of(const cuda_task_t *task, const tutti_buffer_t *buffer);
-/* Sets the handle. False if other processes are to use it, and cannot. */
-bool view_share(view_t *view, bool within_process);
-/* Declares the step that view_copy_blocks will take for that buffer. */
-void view_declare_copy(cuda_task_t *task, const tutti_buffer_t *buffer);
-/* A step that copies all blocks between two places with that buffer's layout. */
-tutti_status_t view_copy_blocks(cuda_task_t *task, const tutti_buffer_t *buffer, char *to,
-                                const char *from);
-/* Two stages, which copy the input to its view and the result from its view if those are staged.
- * view_declare_staging declares their steps. */
-stage_t view_stage_in, view_stage_out;
-void view_declare_staging(cuda_task_t *task);
+/* Sets the handle, for this process alone. */
+void view_keep(view_t *view);
+/* Sets the handle for the peers. False if the buffer has to be staged for them. */
+bool view_share(const cuda_task_t *task, view_t *view);
+/* Makes it a staged one, with its copy at that place in SCRATCH_STAGING. */
+const char *view_stage(const cuda_task_t *task, view_t *view, size_t at, bool for_peers);
 
 /* ---- stream_order.c ---- */
 
@@ -222,19 +234,16 @@ void stream_order_close(stream_order_t *order);
 
 typedef struct {
     int count;
-    char **src, **dst;
+    tutti_buffer_t *src, *dst; /* only their addresses count */
     double *scales;
-    const size_t **dst_offsets; /* for allgatherv */
-    const void **sources;       /* room for `count` of each */
+    const void **sources; /* room for `count` of each */
     void **outputs;
 } buffers_t;
 
-/* Adds those that make the results of all ranks. */
+/* Adds those that make the results of all ranks. The blocks have the lengths in `args`. */
 void work_add_results(table_builder_t *table, const tutti_args_t *args, const buffers_t *all);
 
 /* ---- fragment.c ---- */
-
-#define MAX_FRAGMENT_BYTES (64 * MIB)
 
 typedef struct {
     size_t start; /* in the vector, or in each block */
@@ -244,6 +253,8 @@ typedef struct {
 
 /* Sets the task's `fragments`, alike on all ranks. */
 void fragment_cut(cuda_task_t *task, size_t max_bytes);
+/* The most that a fragment has of that buffer. */
+size_t fragment_bytes_of(const cuda_task_t *task, const tutti_buffer_t *buffer);
 /* What a fragment needs: two areas of this size, arrays of this many words, and this much table. */
 size_t fragment_area_bytes(const cuda_task_t *task);
 size_t fragment_array_words(const cuda_task_t *task);
@@ -259,21 +270,31 @@ tutti_args_t fragment_call(const cuda_task_t *task, const fragment_t *fragment);
 typedef struct {
     bool sends;
     int peer;
-    size_t bytes;
-    char *address;
-    char *bounce;          /* the same bytes in SCRATCH_NETWORK, for a peer on another host */
-    char *host_copy;       /* room for them in host memory, for a peer that has host memory */
-    tutti_handle_t handle; /* of `address`, for a receiver on this host */
+    size_t at, bytes; /* in the caller's buffer */
+    size_t slot;      /* where its pieces pass through scratch, if they do */
+    bool fills_slot;  /* it is the first send with that slot */
 } cuda_transfer_t;
 
-/* The room for the task's `messages`. */
+/* Whether the slots of sends hold them whole. A batch's sends must not have steps that wait for a
+ * receiver, since the batch's receives stand behind those on the stream. */
+static inline bool exchange_packs_at_once(const cuda_task_t *task)
+{
+    return task->order.is_send && task->order.mode == ORDER_BY_GATES && task->core->in_batch;
+}
+
+/* The room for the task's `messages`, and a new one there. */
 size_t exchange_bytes(size_t messages);
-tutti_status_t exchange_post(cuda_task_t *task, cuda_transfer_t transfer);
+void exchange_add(cuda_task_t *task, cuda_transfer_t transfer);
+
+/* The rest comes once in each round, in this order. */
+void exchange_add_packing(cuda_task_t *task, size_t round, table_builder_t *table);
+tutti_status_t exchange_post(cuda_task_t *task, size_t round);
 /* TUTTI_OK once all that is to be received has arrived, or can be copied from its sender. */
 tutti_status_t exchange_await(cuda_task_t *task);
 tutti_status_t exchange_add_copies(cuda_task_t *task, table_builder_t *table);
 /* After those copies: releases the senders, and waits to be released by the receivers. */
 tutti_status_t exchange_confirm(cuda_task_t *task);
+
 /* Cancels what is left of the messages. */
 void exchange_end(cuda_task_t *task);
 

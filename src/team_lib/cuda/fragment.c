@@ -1,4 +1,4 @@
-/* The fragments of a call that goes through a pipeline. A fragment is a slice of every block. A
+/* The fragments of a call whose buffers are staged. A fragment is a slice of every block. A
  * kernel packs its input into the area `in`, a call between the ranks makes `out` of that, and a
  * kernel unpacks `out` into the results. */
 #include "team_lib/cuda/cuda.h"
@@ -11,18 +11,32 @@ static size_t blocks_of(const cuda_task_t *task)
 void fragment_cut(cuda_task_t *task, size_t max_bytes)
 {
     const tutti_args_t *args = task->args;
+    size_t longest = max_size(args->src.count, args->dst.count);
+    if (args->bytes <= max_bytes) {
+        task->fragments = (fragments_t){1, longest};
+        return;
+    }
     /* The areas hold elements of the input's type. A call on the host widens them by itself. */
     reduction_spec_t spec = reduction_resolve(args, true);
     spec.wire = spec.input;
     size_t per_block = round_up(max_size(max_bytes / blocks_of(task), 1), CUDA_ALIGNMENT);
-    task->fragments =
-        fragments_cut(&spec, max_size(args->src.count, args->dst.count), per_block, CUDA_ALIGNMENT);
+    task->fragments = fragments_cut(&spec, longest, per_block, CUDA_ALIGNMENT);
+}
+
+size_t fragment_bytes_of(const cuda_task_t *task, const tutti_buffer_t *buffer)
+{
+    size_t count = 0;
+    for (int block = 0; block < (buffer->per_rank ? task->group->size : 1); block++)
+        count += min_size(tutti_block_count(buffer, block), task->fragments.slice);
+    return round_up(count * task->args->element_size, CUDA_ALIGNMENT);
 }
 
 size_t fragment_area_bytes(const cuda_task_t *task)
 {
-    size_t bytes = task->fragments.slice * blocks_of(task) * task->args->element_size;
-    return round_up(max_size(bytes, 1), CUDA_ALIGNMENT);
+    const tutti_args_t *args = task->args;
+    size_t bytes =
+        max_size(fragment_bytes_of(task, &args->src), fragment_bytes_of(task, &args->dst));
+    return max_size(bytes, CUDA_ALIGNMENT);
 }
 
 size_t fragment_array_words(const cuda_task_t *task)

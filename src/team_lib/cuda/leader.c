@@ -1,8 +1,22 @@
 /* The algorithm `leader`. The ranks tell each other where their buffers are, and rank 0 launches
- * one kernel that reads and writes those of all.
+ * one kernel that reads and writes those of all. A GPU runs one process's kernels at a time and
+ * takes 100 us or more to switch, so for ranks that share one, that beats any division of the work.
  *
- * A GPU runs one process's kernels at a time and takes 100 us or more to switch, so for ranks that
- * share one, a single kernel beats any division of the work. */
+ * A buffer that the leader cannot reach is staged, one fragment at a time. An enqueued call's steps
+ * are on the stream before a rank knows what its peers stage, so the call's size alone decides the
+ * fragments. Each takes a round:
+ *
+ *   pack     a rank that stages its input copies the fragment there
+ *   publish  an allgather of the buffer infos, which tells the leader that the inputs are ready
+ *   launch   the leader's kernel makes the fragment of every result
+ *   reply    an allgather, which tells the ranks that the leader is done, and tells all that no
+ *            rank has given up and changed its input meanwhile
+ *   unpack   a rank that stages its result copies the fragment from there
+ *
+ * If no rank stages anything, only the first round publishes and only the last replies.
+ *
+ * A call in place never overwrites input that a later round needs: a fragment of a result lies on
+ * the same fragment of an input block, or on an earlier one. */
 #include <string.h>
 
 #include "team_lib/cuda/cuda.h"
@@ -10,6 +24,7 @@
 /* What a rank tells the others. */
 typedef struct {
     tutti_handle_t src, dst;
+    bool stages_src, stages_dst;
     double scale;
     size_t offsets[]; /* of its result's blocks, for allgatherv */
 } buffer_info_t;
@@ -19,14 +34,21 @@ static bool is_leader(const cuda_task_t *task)
     return task->group->rank == 0;
 }
 
-/* ---- The task's memory: each rank's buffer info, and these arrays of a word for each rank ---- */
+/* ---- The task's memory: each rank's buffer info, these arrays of a word for each rank, and then
+ * each rank's two buffers as the round's kernel sees them ---- */
 
-enum { REPLIES, SRC, DST, SCALES, OFFSETS, SOURCES, OUTPUTS, ARRAYS };
+enum { REPLIES, SRC, DST, SCALES, SOURCES, OUTPUTS, COUNTS, OFFSETS, ARRAYS };
 
 static size_t info_bytes(const cuda_task_t *task)
 {
     size_t offsets = task->args->dst.counts ? (size_t)task->group->size : 0;
     return sizeof(buffer_info_t) + offsets * sizeof(size_t);
+}
+
+static size_t memory_bytes(const cuda_task_t *task)
+{
+    return (size_t)task->group->size *
+           (info_bytes(task) + ARRAYS * sizeof(uint64_t) + 2 * sizeof(tutti_buffer_t));
 }
 
 static buffer_info_t *info_of(const cuda_task_t *task, int rank)
@@ -41,46 +63,58 @@ static void *array_at(const cuda_task_t *task, int array)
 
 static buffers_t buffers_of(const cuda_task_t *task)
 {
+    tutti_buffer_t *buffers = array_at(task, ARRAYS);
     return (buffers_t){.count = task->group->size,
-                       .src = array_at(task, SRC),
-                       .dst = array_at(task, DST),
+                       .src = buffers,
+                       .dst = buffers + task->group->size,
                        .scales = array_at(task, SCALES),
-                       .dst_offsets = array_at(task, OFFSETS),
                        .sources = array_at(task, SOURCES),
                        .outputs = array_at(task, OUTPUTS)};
 }
 
-/* ---- Preparing ---- */
-
-static bool move_to_staging(const cuda_task_t *task, view_t *view, size_t at, bool within_process)
+/* In SCRATCH_STAGING. A result that may overwrite its input shares its place. */
+static size_t dst_offset(const cuda_task_t *task)
 {
-    if (!view->staged)
-        return true;
-    view->base = task->scratch[SCRATCH_STAGING]->base + at;
-    return view_share(view, within_process);
+    if (!task->src.staged || traits_of(task->args)->in_place_is_free)
+        return 0;
+    return fragment_bytes_of(task, &task->args->src);
 }
 
-/* A buffer is staged if another process needs it and cannot map it. The input is also staged if
- * results would overwrite it while the kernel still reads it. */
+static fragment_t fragment_of(const cuda_task_t *task, size_t round)
+{
+    const block_t *staging = task->scratch[SCRATCH_STAGING];
+    return (fragment_t){.start = round * task->fragments.slice,
+                        .in = task->src.staged ? staging->base : NULL,
+                        .out = task->dst.staged ? staging->base + dst_offset(task) : NULL,
+                        .counts = array_at(task, COUNTS),
+                        .offsets = array_at(task, OFFSETS)};
+}
+
+/* ---- Preparing ---- */
+
+static bool offer(const cuda_task_t *task, view_t *view)
+{
+    if (!is_leader(task))
+        return view_share(task, view);
+    view_keep(view);
+    return true;
+}
+
+/* The input is also staged if results would overwrite it while the kernel still reads it. */
 static const char *choose_views(cuda_task_t *task)
 {
     const tutti_args_t *args = task->args;
-    bool is_private = task->team->placement.one_process || is_leader(task);
-    task->src.staged =
-        task->src.bytes && (args->needs_input_copy || !view_share(&task->src, is_private));
-    task->dst.staged = !view_share(&task->dst, is_private);
+    task->src.staged = task->src.bytes && (args->needs_input_copy || !offer(task, &task->src));
+    task->dst.staged = !offer(task, &task->dst);
 
-    size_t src_end = task->src.staged ? task->src.bytes : 0;
-    size_t dst_at = traits_of(args)->in_place_is_free ? 0 : round_up(src_end, CUDA_ALIGNMENT);
-    size_t dst_end = task->dst.staged ? dst_at + task->dst.bytes : 0;
+    size_t src_end = task->src.staged ? fragment_bytes_of(task, &args->src) : 0;
+    size_t dst_end = task->dst.staged ? dst_offset(task) + fragment_bytes_of(task, &args->dst) : 0;
     const char *problem = scratch_reserve(task, SCRATCH_STAGING, max_size(src_end, dst_end));
-    if (problem)
-        return problem;
-    if (!move_to_staging(task, &task->src, 0, is_private) ||
-        !move_to_staging(task, &task->dst, dst_at, is_private))
-        return "CUDA IPC is not available here; set TUTTI_TUNE=cuda/staged";
-    view_declare_staging(task);
-    return NULL;
+    if (!problem && task->src.staged)
+        problem = view_stage(task, &task->src, 0, !is_leader(task));
+    if (!problem && task->dst.staged)
+        problem = view_stage(task, &task->dst, dst_offset(task), !is_leader(task));
+    return problem;
 }
 
 /* The capacity of the table that makes the results. */
@@ -100,26 +134,91 @@ static const char *prepare(cuda_task_t *task)
 {
     const tutti_args_t *args = task->args;
     size_t size = (size_t)task->group->size;
+    fragment_cut(task, MAX_STAGED_BYTES);
     const char *problem = choose_views(task);
     if (!problem)
-        problem = scratch_allocate_on_host(
-            task, size * (info_bytes(task) + ARRAYS * sizeof(uint64_t)), 2 * size);
+        problem = scratch_allocate_on_host(task, memory_bytes(task), 2 * size);
     if (problem)
         return problem;
+    if (task->src.staged)
+        stream_order_declare(task, task->fragments.count, fragment_table_bytes(task));
     if (is_leader(task))
-        stream_order_declare(task, 1, results_table_bytes(task));
+        stream_order_declare(task, task->fragments.count, results_table_bytes(task));
+    if (task->dst.staged)
+        stream_order_declare(task, task->fragments.count, fragment_table_bytes(task));
 
     buffer_info_t *own = info_of(task, task->group->rank);
-    *own = (buffer_info_t){.src = task->src.handle, .dst = task->dst.handle, .scale = args->scale};
+    own->src = task->src.handle;
+    own->dst = task->dst.handle;
+    own->stages_src = task->src.staged;
+    own->stages_dst = task->dst.staged;
+    own->scale = args->scale;
     if (args->dst.counts)
         memcpy(own->offsets, args->dst.offsets, size * sizeof(size_t));
     return NULL;
 }
 
-/* ---- Stages ---- */
+/* ---- The leader's kernel ---- */
 
+static const char *map_buffers(cuda_task_t *task)
+{
+    char **src = array_at(task, SRC);
+    char **dst = array_at(task, DST);
+    const char *problem = NULL;
+    for (int rank = 0; rank < task->group->size && !problem; rank++) {
+        problem = scratch_map_peer(task, &info_of(task, rank)->src, &src[rank]);
+        if (!problem)
+            problem = scratch_map_peer(task, &info_of(task, rank)->dst, &dst[rank]);
+    }
+    return problem;
+}
+
+static tutti_buffer_t moved(tutti_buffer_t layout, char *base, size_t skipped)
+{
+    layout.base = base ? base + skipped : NULL;
+    return layout;
+}
+
+/* A staged fragment has the layout of the fragment's call, and any other that of the whole call. */
+static void add_fragment(table_builder_t *table, const cuda_task_t *task, size_t round)
+{
+    const tutti_args_t *args = task->args;
+    char *const *src = array_at(task, SRC);
+    char *const *dst = array_at(task, DST);
+    fragment_t fragment = fragment_of(task, round);
+    tutti_args_t call = fragment_call(task, &fragment);
+    size_t skipped = fragment.start * args->element_size;
+    buffers_t all = buffers_of(task);
+    for (int rank = 0; rank < all.count; rank++) {
+        const buffer_info_t *info = info_of(task, rank);
+        tutti_buffer_t their_dst = args->dst;
+        their_dst.offsets = args->dst.counts ? info->offsets : NULL;
+        all.src[rank] =
+            info->stages_src ? moved(call.src, src[rank], 0) : moved(args->src, src[rank], skipped);
+        all.dst[rank] =
+            info->stages_dst ? moved(call.dst, dst[rank], 0) : moved(their_dst, dst[rank], skipped);
+        all.scales[rank] = info->scale;
+    }
+    work_add_results(table, &call, &all);
+}
+
+/* ---- A round ---- */
+
+static bool any_rank_stages(const cuda_task_t *task)
+{
+    for (int rank = 0; rank < task->group->size; rank++)
+        if (info_of(task, rank)->stages_src || info_of(task, rank)->stages_dst)
+            return true;
+    return false;
+}
+
+/* Once this rank's steps so far are done. */
 static tutti_status_t allgather(cuda_task_t *task, char *all, size_t bytes)
 {
+    tutti_status_t status = stream_order_await(task);
+    if (status != TUTTI_OK)
+        return status;
+    task->core->awaits_stream = false;
     char *own = all + (size_t)task->group->rank * bytes;
     return task_call_on_host(task,
                              &(tutti_args_t){.collective = TUTTI_ALLGATHER,
@@ -131,48 +230,62 @@ static tutti_status_t allgather(cuda_task_t *task, char *all, size_t bytes)
                              &task->now.nested);
 }
 
-static tutti_status_t publish(cuda_task_t *task)
+static tutti_status_t pack(cuda_task_t *task, size_t round)
 {
+    if (!task->src.staged)
+        return TUTTI_OK;
     tutti_status_t status = stream_order_await(task);
     if (status != TUTTI_OK)
         return status;
-    task->core->awaits_stream = false;
-    return allgather(task, task->memory, info_bytes(task));
-}
-
-static const char *map_rank(cuda_task_t *task, const buffers_t *all, int rank)
-{
-    const buffer_info_t *info = info_of(task, rank);
-    all->scales[rank] = info->scale;
-    all->dst_offsets[rank] = info->offsets;
-    const char *problem = scratch_map_peer(task, &info->src, &all->src[rank]);
-    return problem ? problem : scratch_map_peer(task, &info->dst, &all->dst[rank]);
-}
-
-static tutti_status_t launch(cuda_task_t *task)
-{
-    if (!is_leader(task))
-        return TUTTI_OK;
-    buffers_t all = buffers_of(task);
-    for (int rank = 0; rank < all.count; rank++) {
-        const char *problem = map_rank(task, &all, rank);
-        if (problem)
-            return task_check(task, "reach a peer's buffer (the GPUs need peer access)", problem);
-    }
-    work_add_results(stream_order_begin_step(task), task->args, &all);
+    fragment_t fragment = fragment_of(task, round);
+    fragment_pack(stream_order_begin_step(task), task, &fragment);
     return stream_order_take_step(task);
 }
 
-/* A second allgather tells the ranks that the leader is done, and the leader that no rank has given
- * up and changed its input meanwhile. */
-static tutti_status_t reply(cuda_task_t *task)
+static tutti_status_t publish(cuda_task_t *task, size_t round)
 {
-    tutti_status_t status = stream_order_await(task);
+    if (round > 0 && !any_rank_stages(task))
+        return TUTTI_OK;
+    return allgather(task, task->memory, info_bytes(task));
+}
+
+static tutti_status_t launch(cuda_task_t *task, size_t round)
+{
+    if (!is_leader(task))
+        return TUTTI_OK;
+    tutti_status_t status = TUTTI_OK;
+    if (round == 0)
+        status = task_check(task, "reach a peer's buffer (the GPUs need peer access)",
+                            map_buffers(task));
+    else if (round % STEP_TABLES == 0)
+        status = stream_order_await(task);
     if (status != TUTTI_OK)
         return status;
+    add_fragment(stream_order_begin_step(task), task, round);
+    return stream_order_take_step(task);
+}
+
+static tutti_status_t reply(cuda_task_t *task, size_t round)
+{
+    if (round + 1 < task->fragments.count && !any_rank_stages(task))
+        return TUTTI_OK;
     return allgather(task, array_at(task, REPLIES), sizeof(uint64_t));
 }
 
+static tutti_status_t unpack(cuda_task_t *task, size_t round)
+{
+    if (!task->dst.staged)
+        return TUTTI_OK;
+    fragment_t fragment = fragment_of(task, round);
+    fragment_unpack(stream_order_begin_step(task), task, &fragment);
+    return stream_order_take_step(task);
+}
+
+static tutti_status_t take_rounds(cuda_task_t *task)
+{
+    static round_stage_t *const stages[] = {pack, publish, launch, reply, unpack};
+    return rounds_advance(task, stages, COUNT_OF(stages));
+}
+
 const schedule_t leader_schedule = {prepare,
-                                    {task_make_host_team, view_stage_in, publish, launch, reply,
-                                     view_stage_out, stream_order_finish}};
+                                    {task_make_host_team, take_rounds, stream_order_finish}};

@@ -1,97 +1,72 @@
-/* Send, receive, and the collectives that only move blocks from rank to rank, as one exchange. */
+/* Send, receive, and the collectives that only move blocks from rank to rank, as one exchange. Each
+ * round moves a piece of every message, so the slots that they pass through are bounded. */
 #include <stdlib.h>
 
 #include "team_lib/cuda/cuda.h"
+
+/* However many peers there are, a piece is worth its round trip and its launches. */
+#define MIN_PIECE_BYTES (4 * MIB)
 
 static bool is_message(const cuda_task_t *task)
 {
     return traits_of(task->args)->point_to_point;
 }
 
-static bool leaves_host(const cuda_task_t *task)
+static size_t peer_count(const cuda_task_t *task)
 {
-    if (is_message(task))
-        return !task_shares_host_with(task, task->args->root);
-    return !task->group->one_host;
+    return is_message(task) ? 1 : (size_t)task->group->size;
 }
 
-/* An RMA request cannot be cancelled, so it never gets the caller's buffers. The bounce buffer of
- * the result follows that of the input. */
-static size_t bounce_offset(const cuda_task_t *task, bool sends)
+/* ---- Preparing ---- */
+
+/* The pieces have the same size on all ranks, and their number is each rank's own. */
+static void cut(cuda_task_t *task)
 {
-    return sends ? 0 : round_up(task->src.bytes, CUDA_ALIGNMENT);
+    const tutti_args_t *args = task->args;
+    size_t share = MAX_STAGED_BYTES / peer_count(task) / CUDA_ALIGNMENT * CUDA_ALIGNMENT;
+    size_t piece = max_size(share, MIN_PIECE_BYTES);
+    size_t longest =
+        max_size(task->src.bytes ? args->src.count : 0, task->dst.bytes ? args->dst.count : 0);
+    task->fragments = (fragments_t){max_size(divide_up(longest, piece), 1), piece};
 }
 
-static char *bounce_of(const cuda_task_t *task, bool sends)
+/* The slots given out so far in one kind of scratch. */
+typedef struct {
+    size_t bytes;
+    bool has_send;
+    size_t last_send;
+} slots_t;
+
+/* A block that goes to many peers has one slot. */
+static void give_slot(const cuda_task_t *task, slots_t *slots, cuda_transfer_t *transfer)
 {
-    return task->scratch[SCRATCH_NETWORK]->base + bounce_offset(task, sends);
+    if (transfer->sends && slots->has_send && !task->args->src.per_rank) {
+        transfer->slot = slots->last_send;
+        return;
+    }
+    size_t most = exchange_packs_at_once(task) ? SIZE_MAX : task->fragments.slice;
+    transfer->slot = slots->bytes;
+    transfer->fills_slot = transfer->sends;
+    slots->bytes += round_up(min_size(transfer->bytes, most), CUDA_ALIGNMENT);
+    if (transfer->sends) {
+        slots->has_send = true;
+        slots->last_send = transfer->slot;
+    }
 }
 
-/* Makes the input reachable for the receivers on this host. */
-static const char *share_input(cuda_task_t *task)
-{
-    bool within_process = task->team->placement.one_process;
-    if (task->src.bytes == 0 || (is_message(task) && leaves_host(task)))
-        return NULL;
-    if (!task->args->needs_input_copy && view_share(&task->src, within_process))
-        return NULL;
-    const char *problem = scratch_reserve(task, SCRATCH_STAGING, task->src.bytes);
-    if (problem)
-        return problem;
-    task->src.staged = true;
-    task->src.base = task->scratch[SCRATCH_STAGING]->base;
-    return view_share(&task->src, within_process) ? NULL : "CUDA IPC is not available here";
-}
-
-static const char *prepare(cuda_task_t *task)
-{
-    size_t peers = is_message(task) ? 1 : (size_t)task->group->size;
-    size_t messages = is_message(task) ? 1 : 2 * peers;
-    const char *problem = share_input(task);
-    if (!problem && leaves_host(task))
-        problem =
-            scratch_reserve(task, SCRATCH_NETWORK, bounce_offset(task, false) + task->dst.bytes);
-    if (!problem)
-        problem = scratch_allocate_on_host(task, exchange_bytes(messages), peers);
-    if (problem)
-        return problem;
-    task->messages = (message_t *)task->memory;
-    /* These pages are never touched, and so cost nothing, unless a peer has host memory. */
-    task->host_copy = malloc(task->src.bytes + task->dst.bytes + 1);
-    if (!task->host_copy)
-        return "out of memory";
-
-    view_declare_staging(task);
-    if (leaves_host(task) && task->src.bytes > 0)
-        view_declare_copy(task, &task->args->src);
-    if (task->dst.bytes > 0)
-        stream_order_declare(task, 1, table_bytes(peers, 2 * peers));
-    return NULL;
-}
-
-static tutti_status_t fill_bounce_buffer(cuda_task_t *task)
-{
-    const tutti_buffer_t *src = &task->args->src;
-    if (!leaves_host(task) || task->src.bytes == 0)
-        return TUTTI_OK;
-    return view_copy_blocks(task, src, bounce_of(task, true), src->base);
-}
-
-static tutti_status_t post(cuda_task_t *task, bool sends, int peer)
+/* An RMA request cannot be cancelled, so it never gets the caller's buffers. */
+static void add_message(cuda_task_t *task, slots_t slots[SCRATCH_KINDS], bool sends, int peer)
 {
     const tutti_buffer_t *buffer = sends ? &task->args->src : &task->args->dst;
     cuda_transfer_t transfer = {.sends = sends,
                                 .peer = peer,
-                                .bytes = tutti_block_count(buffer, peer),
-                                .handle = task->src.handle};
-    if (transfer.bytes > 0) {
-        size_t at = tutti_block_offset(buffer, peer);
-        transfer.handle.offset += at;
-        transfer.address = (sends ? task->src.base : task->dst.base) + at;
-        transfer.host_copy = task->host_copy + (sends ? 0 : task->src.bytes) + at;
-        transfer.bounce = leaves_host(task) ? bounce_of(task, sends) + at : NULL;
-    }
-    return exchange_post(task, transfer);
+                                .at = tutti_block_offset(buffer, peer),
+                                .bytes = tutti_block_count(buffer, peer)};
+    if (transfer.bytes > 0 && !task_shares_host_with(task, peer))
+        give_slot(task, &slots[SCRATCH_NETWORK], &transfer);
+    else if (transfer.bytes > 0 && sends && task->src.staged)
+        give_slot(task, &slots[SCRATCH_STAGING], &transfer);
+    exchange_add(task, transfer);
 }
 
 static bool flows(const tutti_args_t *args, int from, int to)
@@ -101,32 +76,84 @@ static bool flows(const tutti_args_t *args, int from, int to)
            collective_uses(traits->dst_users, to, args->root);
 }
 
-static tutti_status_t post_all(cuda_task_t *task)
+static void add_messages(cuda_task_t *task, slots_t slots[SCRATCH_KINDS])
 {
     const tutti_args_t *args = task->args;
     int rank = task->group->rank;
+    task->messages = (message_t *)task->memory;
+    if (is_message(task)) {
+        add_message(task, slots, args->collective == TUTTI_SEND, args->root);
+        return;
+    }
+    for (int peer = 0; peer < task->group->size; peer++) {
+        if (flows(args, peer, rank))
+            add_message(task, slots, false, peer);
+        if (flows(args, rank, peer))
+            add_message(task, slots, true, peer);
+    }
+}
+
+static const char *reserve_slots(cuda_task_t *task, const slots_t slots[SCRATCH_KINDS])
+{
+    const char *problem = scratch_reserve(task, SCRATCH_STAGING, slots[SCRATCH_STAGING].bytes);
+    if (!problem && slots[SCRATCH_STAGING].bytes > 0)
+        problem = view_stage(task, &task->src, 0, true);
+    if (!problem)
+        problem = scratch_reserve(task, SCRATCH_NETWORK, slots[SCRATCH_NETWORK].bytes);
+    return problem;
+}
+
+static const char *prepare(cuda_task_t *task)
+{
+    const tutti_args_t *args = task->args;
+    size_t peers = peer_count(task);
     ASSERT(args->element_size == 1);
+    cut(task);
+    const char *problem =
+        scratch_allocate_on_host(task, exchange_bytes(2 * peers), peers * task->fragments.count);
+    if (problem)
+        return problem;
+    /* These pages are never touched, and so cost nothing, unless a peer has host memory. */
+    task->host_copy = malloc(task->src.bytes + task->dst.bytes + 1);
+    if (!task->host_copy)
+        return "out of memory";
+
+    if (!is_message(task) || task_shares_host_with(task, args->root))
+        task->src.staged = args->needs_input_copy || !view_share(task, &task->src);
+    slots_t slots[SCRATCH_KINDS] = {0};
+    add_messages(task, slots);
+    if (slots[SCRATCH_STAGING].has_send || slots[SCRATCH_NETWORK].has_send)
+        task->packings = exchange_packs_at_once(task) ? 1 : task->fragments.count;
+    size_t pulls = task->dst.bytes > 0 ? task->fragments.count : 0;
+    stream_order_declare(task, task->packings + pulls, table_bytes(peers, 2 * peers));
+    return reserve_slots(task, slots);
+}
+
+/* ---- A round ---- */
+
+static tutti_status_t pack(cuda_task_t *task, size_t round)
+{
+    if (round >= task->packings)
+        return TUTTI_OK;
+    tutti_status_t status = stream_order_await(task);
+    if (status != TUTTI_OK)
+        return status;
+    exchange_add_packing(task, round, stream_order_begin_step(task));
+    return stream_order_take_step(task);
+}
+
+static tutti_status_t post(cuda_task_t *task, size_t round)
+{
     tutti_status_t status = stream_order_await(task);
     if (status != TUTTI_OK)
         return status;
     task->core->awaits_stream = false;
-    if (is_message(task))
-        return post(task, args->collective == TUTTI_SEND, args->root);
-    for (int peer = 0; peer < task->group->size; peer++) {
-        if (flows(args, peer, rank))
-            status = post(task, false, peer);
-        if (status != TUTTI_OK)
-            return status;
-        if (flows(args, rank, peer))
-            status = post(task, true, peer);
-        if (status != TUTTI_OK)
-            return status;
-    }
-    return TUTTI_OK;
+    return exchange_post(task, round);
 }
 
-static tutti_status_t pull(cuda_task_t *task)
+static tutti_status_t pull(cuda_task_t *task, size_t round)
 {
+    (void)round;
     tutti_status_t status = exchange_await(task);
     if (status != TUTTI_OK || task->dst.bytes == 0)
         return status;
@@ -136,13 +163,19 @@ static tutti_status_t pull(cuda_task_t *task)
     return stream_order_take_step(task);
 }
 
-static tutti_status_t confirm(cuda_task_t *task)
+static tutti_status_t confirm(cuda_task_t *task, size_t round)
 {
+    (void)round;
     tutti_status_t status = stream_order_await(task);
     if (status != TUTTI_OK)
         return status;
     return exchange_confirm(task);
 }
 
-const schedule_t pairs_schedule = {
-    prepare, {view_stage_in, fill_bounce_buffer, post_all, pull, confirm, stream_order_finish}};
+static tutti_status_t take_rounds(cuda_task_t *task)
+{
+    static round_stage_t *const stages[] = {pack, post, pull, confirm};
+    return rounds_advance(task, stages, COUNT_OF(stages));
+}
+
+const schedule_t pairs_schedule = {prepare, {take_rounds, stream_order_finish}};

@@ -1,4 +1,4 @@
-/* A task's memory: its scratch, its mappings of peers' buffers, and the copies of its own. */
+/* A task's memory: its scratch, its mappings of peers' buffers, and what peers see of its own. */
 #include <stdlib.h>
 
 #include "team_lib/cuda/cuda.h"
@@ -82,58 +82,45 @@ view_t view_of(const cuda_task_t *task, const tutti_buffer_t *buffer)
                     .bytes = extent_of(buffer, task->group->size) * task->args->element_size};
 }
 
-bool view_share(view_t *view, bool within_process)
+static tutti_handle_t within_process(const char *address)
 {
-    view->handle = (tutti_handle_t){0};
+    return (tutti_handle_t){.owner = cuda_process_id(), .base = (uintptr_t)address};
+}
+
+void view_keep(view_t *view)
+{
+    if (view->bytes > 0)
+        view->handle = within_process(view->base);
+}
+
+static bool is_from_tutti_alloc(const view_t *view)
+{
+    cuda_allocation_t allocation = cuda_allocation_of(view->base);
+    return cuda_is_from_tutti_alloc(&allocation);
+}
+
+/* With a GPU for each rank, peers get only the library's memory, whose lifetime it knows. */
+bool view_share(const cuda_task_t *task, view_t *view)
+{
+    const placement_info_t *placement = &task->team->placement;
     if (view->bytes == 0)
         return true;
-    if (!within_process)
+    if (placement->separate && task->group->size > 1 && !is_from_tutti_alloc(view))
+        return false;
+    if (!placement->one_process)
         return cuda_share(view->base, view->bytes, &view->handle);
-    view->handle = (tutti_handle_t){.owner = cuda_process_id(), .base = (uintptr_t)view->base};
+    view_keep(view);
     return true;
 }
 
-void view_declare_copy(cuda_task_t *task, const tutti_buffer_t *buffer)
+const char *view_stage(const cuda_task_t *task, view_t *view, size_t at, bool for_peers)
 {
-    size_t copies = buffer->counts ? (size_t)task->group->size : 1;
-    stream_order_declare(task, 1, table_bytes(copies, 2 * copies));
-}
-
-tutti_status_t view_copy_blocks(cuda_task_t *task, const tutti_buffer_t *buffer, char *to,
-                                const char *from)
-{
-    tutti_status_t status = stream_order_await(task);
-    if (status != TUTTI_OK)
-        return status;
-    table_builder_t *table = stream_order_begin_step(task);
-    size_t unit = task->args->element_size;
-    if (!buffer->counts) {
-        table_copy(table, to, from, view_of(task, buffer).bytes);
-        return stream_order_take_step(task);
-    }
-    for (int block = 0; block < task->group->size; block++) {
-        size_t at = buffer->offsets[block] * unit;
-        table_copy(table, to + at, from + at, buffer->counts[block] * unit);
-    }
-    return stream_order_take_step(task);
-}
-
-void view_declare_staging(cuda_task_t *task)
-{
-    if (task->src.staged)
-        view_declare_copy(task, &task->args->src);
-    if (task->dst.staged)
-        view_declare_copy(task, &task->args->dst);
-}
-
-tutti_status_t view_stage_in(cuda_task_t *task)
-{
-    const tutti_buffer_t *src = &task->args->src;
-    return task->src.staged ? view_copy_blocks(task, src, task->src.base, src->base) : TUTTI_OK;
-}
-
-tutti_status_t view_stage_out(cuda_task_t *task)
-{
-    const tutti_buffer_t *dst = &task->args->dst;
-    return task->dst.staged ? view_copy_blocks(task, dst, dst->base, task->dst.base) : TUTTI_OK;
+    const block_t *staging = task->scratch[SCRATCH_STAGING];
+    ASSERT(at < staging->bytes);
+    view->staged = true;
+    view->handle = within_process(staging->base + at);
+    if (!for_peers || task->team->placement.one_process ||
+        cuda_share(staging->base + at, staging->bytes - at, &view->handle))
+        return NULL;
+    return "CUDA IPC is not available here; set TUTTI_TUNE=cuda/staged";
 }

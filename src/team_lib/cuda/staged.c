@@ -7,6 +7,7 @@
  * rather than more than about this many. */
 enum { USUAL_MAX_FRAGMENTS = 64 };
 #define MIN_FRAGMENT_BYTES (4 * MIB)
+#define MAX_FRAGMENT_BYTES (64 * MIB)
 
 /* The steps from packing a fragment to unpacking it. A lone fragment overlaps with nothing. */
 static size_t lag_of(const cuda_task_t *task)

@@ -21,7 +21,7 @@
  * Invariants:
  * - Only the stream writes `arrived`, and during a task only the host writes `opened`. Both grow.
  * - A task takes exactly the steps that it declared, since all are on the stream beforehand.
- * - The steps use TABLES tables in turn, and the host is never more steps than that ahead.
+ * - The steps use STEP_TABLES tables in turn, and the host is never more steps than that ahead.
  * - After a failure the host sets `released`, and never clears it. That opens every gate, and the
  *   kernels behind them do nothing, so no stream waits for a task that has ended.
  *
@@ -33,7 +33,7 @@
 
 #include "team_lib/cuda/cuda.h"
 
-enum { TABLES = 3, MAX_BLOCKS = 1 << 30 };
+enum { MAX_BLOCKS = 1 << 30 };
 
 /* A batch is enqueued in three passes. A send's last gate waits for the receiver, so a send begins
  * before the batch's other calls and ends after them. */
@@ -50,7 +50,7 @@ struct gates {
 static cuda_table_t *table_of(const stream_order_t *order, unsigned step)
 {
     return (cuda_table_t *)((char *)(order->gates + 1) +
-                            (size_t)(step % TABLES) * order->launch.table_bytes);
+                            (size_t)(step % STEP_TABLES) * order->launch.table_bytes);
 }
 
 static const char *record_event(stream_order_t *order, cudaStream_t stream)
@@ -83,7 +83,7 @@ static void describe_launch(cuda_task_t *task)
         return;
     size_t bytes =
         args->bytes ? max_size(args->bytes, task->src.bytes) : task->src.bytes + task->dst.bytes;
-    launch->blocks = table_blocks(bytes, MAX_BLOCKS);
+    launch->blocks = table_blocks(bytes / max_size(task->fragments.count, 1), MAX_BLOCKS);
 }
 
 /* Loading a kernel and making a stream can both wait for a peer's kernel, so they are done before
@@ -98,10 +98,25 @@ static const char *get_ready_to_launch(cuda_task_t *task)
     return stream_order_stream(task, &stream);
 }
 
+/* With one hardware queue, a receive that waits on another stream keeps this stream from its gate,
+ * and the peer may be waiting for this send in the same way. On an idle stream the input is ready,
+ * unless the default stream, which a blocking one follows, is still writing it. */
+static bool may_send_at_once(const cuda_task_t *task)
+{
+    const stream_order_t *order = &task->order;
+    if (!order->is_send || order->steps > 0 || order->captured || task->group->job->gpu.queues != 1)
+        return false;
+    unsigned flags = 0;
+    bool follows_no_other =
+        !order->stream ||
+        (cudaStreamGetFlags(order->stream, &flags) == cudaSuccess && flags & cudaStreamNonBlocking);
+    return follows_no_other && cudaStreamQuery(order->stream) == cudaSuccess;
+}
+
 const char *stream_order_open(cuda_task_t *task)
 {
     stream_order_t *order = &task->order;
-    size_t bytes = sizeof(gates_t) + (size_t)TABLES * order->launch.table_bytes;
+    size_t bytes = sizeof(gates_t) + (size_t)STEP_TABLES * order->launch.table_bytes;
     const char *problem = pool_take(POOL_PINNED, bytes, &order->block);
     if (problem)
         return problem;
@@ -114,6 +129,7 @@ const char *stream_order_open(cuda_task_t *task)
         problem = get_ready_to_launch(task);
     if (problem)
         return problem;
+    order->input_is_ready = order->mode == ORDER_BY_GATES && may_send_at_once(task);
     if (order->mode == ORDER_BY_HOST && cudaStreamQuery(order->stream) != cudaSuccess)
         return record_event(order, order->stream);
     return NULL;
@@ -289,6 +305,8 @@ static tutti_status_t await_event(cuda_task_t *task)
 
 tutti_status_t stream_order_await(cuda_task_t *task)
 {
+    if (task->order.input_is_ready)
+        return TUTTI_OK;
     return task->order.mode == ORDER_BY_GATES ? await_next_gate(&task->order) : await_event(task);
 }
 
@@ -306,8 +324,8 @@ table_builder_t *stream_order_begin_step(cuda_task_t *task)
     stream_order_t *order = &task->order;
     ASSERT(order->steps_taken < order->steps);
     /* The step that had this table before is done. */
-    ASSERT(order->mode != ORDER_BY_GATES || order->steps_taken < TABLES ||
-           order->gates->arrived > order->steps_taken - TABLES + 1);
+    ASSERT(order->mode != ORDER_BY_GATES || order->steps_taken < STEP_TABLES ||
+           order->gates->arrived > order->steps_taken - STEP_TABLES + 1);
     order->builder = table_begin(table_of(order, order->steps_taken), order->launch.table_bytes);
     return &order->builder;
 }

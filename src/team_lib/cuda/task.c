@@ -11,7 +11,7 @@ atomic_int cuda_live_tasks;
 
 static void destroy(cuda_task_t *task)
 {
-    ASSERT(!task->now.nested && task->now.mapped_count == 0 && task->now.message_count == 0);
+    ASSERT(!task->now.nested && task->now.mapped_count == 0);
     stream_order_close(&task->order);
     for (scratch_t kind = 0; kind < SCRATCH_KINDS; kind++)
         pool_give(task->scratch[kind]);
@@ -236,7 +236,7 @@ static void finish(void *state, tutti_status_t status)
     cuda_task_t *task = state;
     if (status != TUTTI_OK)
         cancel(task);
-    ASSERT(!task->now.nested && task->now.message_count == 0);
+    ASSERT(!task->now.nested);
     for (int slot = 0; slot < PIPELINE_SLOTS; slot++)
         ASSERT(!task->now.fragment_calls[slot]);
     while (task->now.mapped_count > 0)

@@ -1,14 +1,20 @@
 /* What each collective comes to, for a kernel that can reach every rank's buffers. */
 #include "team_lib/cuda/cuda.h"
 
-/* Reduces `bytes` at that place in the inputs of the first `count` ranks into all->outputs. */
-static void add_reduction(table_builder_t *table, const tutti_args_t *args, const buffers_t *all,
-                          int count, size_t at, size_t bytes, int output_count)
+static char *address_of(const tutti_args_t *args, const tutti_buffer_t *buffer, int block)
 {
+    return buffer->base + tutti_block_offset(buffer, block) * args->element_size;
+}
+
+/* Reduces that block of the inputs of the first `count` ranks into all->outputs. */
+static void add_reduction(table_builder_t *table, const tutti_args_t *args, const buffers_t *all,
+                          int count, int block, int output_count)
+{
+    size_t bytes = tutti_block_count(&args->src, block) * args->element_size;
     if (bytes == 0)
         return;
     for (int rank = 0; rank < count; rank++)
-        all->sources[rank] = all->src[rank] + at;
+        all->sources[rank] = address_of(args, &all->src[rank], block);
     table_reduce(table, bytes, count, all->sources,
                  args->op == TUTTI_SCALED_SUM ? all->scales : NULL, count, all->outputs,
                  output_count);
@@ -18,18 +24,16 @@ static void add_reductions(table_builder_t *table, const tutti_args_t *args, con
 {
     if (args->collective == TUTTI_ALLREDUCE) {
         for (int rank = 0; rank < all->count; rank++)
-            all->outputs[rank] = all->dst[rank];
-        add_reduction(table, args, all, all->count, 0, args->bytes, all->count);
+            all->outputs[rank] = all->dst[rank].base;
+        add_reduction(table, args, all, all->count, 0, all->count);
         return;
     }
     for (int rank = 0; rank < all->count; rank++) {
-        if (!all->dst[rank])
+        if (!all->dst[rank].base)
             continue;
-        int count = collective_contributors(args->collective, rank, all->count);
-        size_t at = tutti_block_offset(&args->src, rank) * args->element_size;
-        size_t bytes = tutti_block_count(&args->src, rank) * args->element_size;
-        all->outputs[0] = all->dst[rank];
-        add_reduction(table, args, all, count, at, bytes, 1);
+        all->outputs[0] = all->dst[rank].base;
+        add_reduction(table, args, all, collective_contributors(args->collective, rank, all->count),
+                      rank, 1);
     }
 }
 
@@ -38,17 +42,16 @@ static void add_copies_from(table_builder_t *table, const tutti_args_t *args, co
                             int writer)
 {
     size_t bytes = tutti_block_count(&args->dst, writer);
-    const void *from = all->src[writer];
-    if (!from)
+    const void *from = all->src[writer].base;
+    if (!from || bytes == 0)
         return;
     int count = 0;
     for (int rank = 0; rank < all->count; rank++) {
-        if (!all->dst[rank])
+        if (!all->dst[rank].base)
             continue;
-        char *to = all->dst[rank] + (args->dst.counts ? all->dst_offsets[rank][writer]
-                                                      : tutti_block_offset(&args->dst, writer));
+        char *to = address_of(args, &all->dst[rank], writer);
         if (args->src.per_rank)
-            table_copy(table, to, all->src[writer] + (size_t)rank * bytes, bytes);
+            table_copy(table, to, address_of(args, &all->src[writer], rank), bytes);
         else if (to != from)
             all->outputs[count++] = to;
     }
