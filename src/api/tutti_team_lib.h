@@ -154,6 +154,8 @@ typedef struct tutti_task {
     bool in_batch;      /* it is enqueued together with other calls */
     bool awaits_stream; /* nothing has been sent yet, since the caller's earlier work is not done */
     bool host_algorithm; /* it is one for host memory, over `transport` if it is a plan */
+    /* When a replay has come to a captured call, its stream stores `ticket` in that pinned word. */
+    uint32_t *mailbox, ticket;
     /* A plan's transport and radix. The stream table otherwise gets one that reaches the team. */
     const struct tutti_transport *transport;
     int radix;

@@ -2,6 +2,7 @@ lib_libtutti_la_SOURCES += \
     src/core/request/alloc.c \
     src/core/request/alloc.h \
     src/core/request/capture.c \
+    src/core/request/capture.h \
     src/core/request/check.c \
     src/core/request/check.h \
     src/core/request/collectives.c \

@@ -8,6 +8,7 @@
 #include "core/diagnostics/recorder.h"
 #include "core/progress/progress.h"
 #include "core/request/alloc.h"
+#include "core/request/capture.h"
 #include "core/request/extents.h"
 #include "core/team/team.h"
 #include "plan/task.h"
@@ -115,8 +116,7 @@ struct tutti_request {
         double timeout;
         void *stream;
         bool enqueued;
-    } prepared; /* unless tutti_start says otherwise */
-    list_t capture_link;
+    } prepared;           /* unless tutti_start says otherwise */
     tutti_team_t *origin; /* of a captured call: the team that the caller named */
     size_t short_arrays[SHORT_ARRAYS];
 };
@@ -140,7 +140,7 @@ typedef struct team_calls {
 /* The part's share of a context. */
 typedef struct requests {
     plan_job_t plans;
-    list_t captures;
+    captures_t captures;
     pthread_cond_t preparer_left;
     /* Sets team->graph_team. */
     tutti_status_t (*make_graph_team)(tutti_team_t *team);

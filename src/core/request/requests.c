@@ -40,8 +40,8 @@ static bool poll_teams_and_graphs(context_t *context)
     if (UNLIKELY(context->has_changed_teams))
         for (team_state_t *state; (state = take_changed_team(context)) != NULL; any = true)
             handle_change(team_of_state(state));
-    if (UNLIKELY(!list_empty(&context->requests->captures)))
-        any |= captures_poll(context);
+    if (UNLIKELY(!list_empty(&context->requests->captures.list)))
+        any |= captures_poll(context, any);
     return any;
 }
 
@@ -79,7 +79,7 @@ tutti_status_t requests_create(context_t *context, const tutti_services_t *servi
     requests->plans.services = services;
     requests->make_graph_team = make_graph_team;
     requests->pool_capacity = POOLED_REQUESTS;
-    list_init(&requests->captures);
+    list_init(&requests->captures.list);
     list_init(&requests->pool);
     pthread_mutex_init(&requests->pool_lock.mutex, NULL);
     pthread_cond_init(&requests->preparer_left, NULL);
@@ -99,8 +99,10 @@ void requests_destroy(context_t *context)
 
 void requests_close_job(context_t *context)
 {
-    if (context->requests)
-        plan_job_free(&context->requests->plans);
+    if (!context->requests)
+        return;
+    plan_job_free(&context->requests->plans);
+    captures_close(&context->requests->captures);
 }
 
 void requests_catch_up_with_streams(context_t *context)

@@ -49,14 +49,4 @@ static inline bool stream_holds_back(const tutti_request_t *request)
  * if that is known already. */
 tutti_status_t stream_post(tutti_request_t *const *requests, size_t count, tutti_status_t *outcome);
 
-/* ---- capture.c. A captured call is a copy of the request that is posted again at each replay.
- * ---- */
-
-tutti_status_t capture_copy(const tutti_request_t *request, tutti_request_t **copy);
-void capture_keep(tutti_request_t *copy);
-/* Returns whether a replay has begun. */
-bool captures_poll(context_t *context);
-/* Once the team is being destroyed: its graphs run through from now on. */
-void captures_drop(tutti_team_t *team);
-
 #endif

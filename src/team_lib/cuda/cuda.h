@@ -83,7 +83,9 @@ typedef struct {
     bool input_is_ready;         /* the stream was idle, and the task has no steps to wait for */
     bool has_launched;           /* the host has launched a kernel that reads the gates */
     unsigned steps, steps_taken; /* in all, and so far */
-    cudaStream_t stream;         /* the caller's */
+    _Atomic uint32_t *mailbox;   /* of a captured task, with its ticket */
+    uint32_t ticket;
+    cudaStream_t stream; /* the caller's */
     cuda_launch_t launch;
     block_t *block; /* pinned: the gates, and then the tables */
     gates_t *gates;
@@ -131,6 +133,7 @@ struct cuda_task {
     int device;
     stream_order_t order;
     atomic_bool graph_is_gone;
+    bool is_busy; /* it counts in cuda_note_busy until it is destroyed */
 
     view_t src, dst;
     block_t *scratch[SCRATCH_KINDS];
@@ -144,6 +147,7 @@ struct cuda_task {
 
     /* This starts from zero at each replay of a graph. */
     struct {
+        bool is_busy; /* the same for one replay */
         int stage;
         size_t turn; /* within a stage that loops */
         tutti_request_t *nested;

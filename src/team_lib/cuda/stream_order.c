@@ -16,7 +16,8 @@
  * The host fills in the table of step k and then opens gate k. It opens the last gate when the
  * call's result is complete and no peer reads its input any more. A graph ends by clearing
  * `arrived` and `opened` in place of setting `idle`, so the host knows a new replay by the stream's
- * waiting at gate 1.
+ * waiting at gate 1. So that the host need not look at every captured task, a graph's arrival at
+ * gate 1 is followed by a store to the task's mailbox.
  *
  * Invariants:
  * - Only the stream writes `arrived`, and during a task only the host writes `opened`. Both grow.
@@ -182,14 +183,26 @@ static CUstreamBatchMemOpParams wait_at_gate(const gates_t *gates, uint32_t gate
                                                     .flags = CU_STREAM_WAIT_VALUE_GEQ}};
 }
 
+/* Returns how many operations it added: at most two. */
+static unsigned add_arrival(const stream_order_t *order, uint32_t gate,
+                            CUstreamBatchMemOpParams *operations)
+{
+    operations[0] = store(&order->gates->arrived, gate);
+    if (!order->captured || gate > 1)
+        return 1;
+    operations[1] = store(order->mailbox, order->ticket);
+    return 2;
+}
+
 static const char *enqueue_steps(const stream_order_t *order)
 {
     for (unsigned step = 0; step < order->steps; step++) {
-        CUstreamBatchMemOpParams gate[] = {store(&order->gates->arrived, step + 1),
-                                           wait_at_gate(order->gates, step + 1)};
+        CUstreamBatchMemOpParams gate[3];
+        unsigned count = add_arrival(order, step + 1, gate);
+        gate[count++] = wait_at_gate(order->gates, step + 1);
         cuda_launch_t launch = order->launch;
         launch.table = table_of(order, step);
-        const char *problem = cuda_memory_operations(order->stream, gate, COUNT_OF(gate));
+        const char *problem = cuda_memory_operations(order->stream, gate, count);
         if (!problem)
             problem = cuda_problem(cuda_launch_kernel(&launch, order->stream));
         if (problem)
@@ -201,10 +214,8 @@ static const char *enqueue_steps(const stream_order_t *order)
 static const char *enqueue_last_gate(const stream_order_t *order, bool arrives, bool waits)
 {
     gates_t *gates = order->gates;
-    CUstreamBatchMemOpParams operations[4];
-    unsigned count = 0;
-    if (arrives)
-        operations[count++] = store(&gates->arrived, order->steps + 1);
+    CUstreamBatchMemOpParams operations[5];
+    unsigned count = arrives ? add_arrival(order, order->steps + 1, operations) : 0;
     if (waits)
         operations[count++] = wait_at_gate(gates, order->steps + 1);
     if (waits && order->captured) {

@@ -17,6 +17,8 @@ static void destroy(cuda_task_t *task)
         pool_give(task->scratch[kind]);
     free(task->host_copy);
     free(task->memory);
+    if (task->is_busy)
+        cuda_note_busy(-1);
     free(task);
     cuda_live_tasks--;
 }
@@ -84,17 +86,22 @@ static const char *take_resources(cuda_task_t *task)
     const char *problem = cuda_enter(task->device);
     if (problem)
         return problem;
-    /* Allocating is no part of a graph, and would otherwise end the stream's capture. */
-    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&mode);
     if (may_wait_for_device(task))
         cuda_trim_mappings(false);
     problem = task->schedule->prepare(task);
     if (!problem)
         problem = stream_order_open(task);
-    cudaThreadExchangeStreamCaptureMode(&mode);
     cuda_leave();
     return problem;
+}
+
+/* A nested call is covered by its outer one. A graph counts only while it is replayed, unless a
+ * peer is a thread, whose launch of its own graph would be held up. */
+static bool is_busy_for_life(const cuda_task_t *task)
+{
+    if (task->group->is_sub_team)
+        return false;
+    return !task->order.captured || (task->team && task->team->placement.has_threads);
 }
 
 static const char *prepare(tutti_task_t *core, void **state)
@@ -118,6 +125,10 @@ static const char *prepare(tutti_task_t *core, void **state)
                                    .shares_scratch = !core->host_algorithm,
                                    .is_send = args->collective == TUTTI_SEND,
                                    .stream = core->stream};
+    if (core->captured) {
+        task->order.mailbox = (_Atomic uint32_t *)core->mailbox;
+        task->order.ticket = core->ticket;
+    }
     task->src = view_of(task, &args->src);
     task->dst = view_of(task, &args->dst);
     if (args->collective == TUTTI_BROADCAST && !core->host_algorithm)
@@ -125,11 +136,15 @@ static const char *prepare(tutti_task_t *core, void **state)
     core->launches_late = core->enqueued && task->order.mode != ORDER_BY_GATES;
 
     const char *problem = take_resources(task);
-    if (problem)
+    if (problem) {
         destroy(task);
-    else
-        *state = task;
-    return problem;
+        return problem;
+    }
+    task->is_busy = is_busy_for_life(task);
+    if (task->is_busy)
+        cuda_note_busy(1);
+    *state = task;
+    return NULL;
 }
 
 /* ---- Enqueuing ---- */
@@ -214,6 +229,10 @@ static tutti_status_t test(void *state)
         return status;
     if (!task->now.nvtx_range)
         begin_nvtx_range(task);
+    if (task->order.captured && !task->now.is_busy) {
+        cuda_note_busy(1);
+        task->now.is_busy = true;
+    }
     status = run_stages(task);
     cuda_leave();
     return status;
@@ -241,6 +260,8 @@ static void finish(void *state, tutti_status_t status)
         ASSERT(!task->now.fragment_calls[slot]);
     while (task->now.mapped_count > 0)
         cuda_unmap(task->mapped[--task->now.mapped_count]);
+    if (task->now.is_busy)
+        cuda_note_busy(-1);
     nvtxRangeEnd(task->now.nvtx_range);
     task->order.steps_taken = 0;
     memset(&task->now, 0, sizeof(task->now));
