@@ -414,8 +414,8 @@ tutti_status_t model_call(model_t *model, tutti_request_t **request,
 tutti_status_t model_try(tutti_team_t *team, const spec_t *spec)
 {
     model_t *model = model_new(team, spec);
-    /* A thread that still frees its last buffers would wait for a stream that waits for it. */
-    bool takes_care = spec->flags & TUTTI_ENQUEUE && me.layout == THREADS;
+    /* A thread that allocates or frees would wait for a kernel that waits for it. */
+    bool takes_care = spec->on_gpu && me.layout == THREADS;
     if (takes_care)
         meet();
     tutti_status_t status = model_call(model, NULL, NULL, NULL);

@@ -232,7 +232,7 @@ bool stream_order_is_replayed(const stream_order_t *order);
 void stream_order_release(stream_order_t *order);
 /* The graph that held the gates is gone. Calls no CUDA function. */
 void stream_order_forget_graph(stream_order_t *order);
-void stream_order_close(stream_order_t *order);
+void stream_order_close(stream_order_t *order, int device);
 
 /* ---- work_items.c: a collective as work items, given every rank's buffers ---- */
 

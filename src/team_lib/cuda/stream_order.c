@@ -136,13 +136,16 @@ const char *stream_order_open(cuda_task_t *task)
     return NULL;
 }
 
-void stream_order_close(stream_order_t *order)
+void stream_order_close(stream_order_t *order, int device)
 {
     /* A failed task's kernel may have yet to read `released`. Nothing sets `idle` without gates, so
      * the block is never used again. */
     if (order->block && order->gates->released && order->has_launched)
         order->block->idle = &order->gates->idle;
-    cuda_executor.destroy_event(order->event);
+    if (order->event && !cuda_enter(device)) {
+        cuda_executor.destroy_event(order->event);
+        cuda_leave();
+    }
     pool_give(order->block);
 }
 

@@ -12,7 +12,7 @@ atomic_int cuda_live_tasks;
 static void destroy(cuda_task_t *task)
 {
     ASSERT(!task->now.nested && task->now.mapped_count == 0);
-    stream_order_close(&task->order);
+    stream_order_close(&task->order, task->device);
     for (scratch_t kind = 0; kind < SCRATCH_KINDS; kind++)
         pool_give(task->scratch[kind]);
     free(task->host_copy);
