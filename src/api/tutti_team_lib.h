@@ -246,6 +246,9 @@ typedef struct tutti_memory_ops {
      * is not cleared. Releasing it never waits for the device. */
     const char *(*allocate_pinned)(size_t bytes, void **buffer);
     void (*release_pinned)(void *buffer);
+    /* Device memory only: as a program allocates it without Tutti. For `tutti perf` and `tune`. */
+    const char *(*allocate_plain)(size_t bytes, void **buffer);
+    void (*release_plain)(void *buffer);
     /* Device memory only, and may be NULL: that many calls begin, before their first launch, or
      * end. Idle memory is freed only while there are none. Beginning may take some milliseconds. */
     void (*note_busy)(int change);

@@ -134,5 +134,7 @@ const tutti_memory_ops_t cuda_memory = {
     .probe = cuda_probe,
     .allocate_pinned = allocate_pinned,
     .release_pinned = release_pinned,
+    .allocate_plain = cuda_malloc,
+    .release_plain = cuda_free,
     .note_busy = cuda_note_busy,
 };
