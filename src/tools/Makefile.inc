@@ -9,6 +9,10 @@ tutti_SOURCES = \
     src/tools/diagnose/findings.h \
     src/tools/diagnose/torch_export.c \
     src/tools/diagnose/torch_export.h \
+    src/tools/gpu.c \
+    src/tools/gpu.h \
+    src/tools/gpu_pair.c \
+    src/tools/gpu_pair.h \
     src/tools/info.c \
     src/tools/json.c \
     src/tools/json.h \

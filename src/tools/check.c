@@ -12,8 +12,11 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "tools/gpu_pair.h"
 #include "tools/tool.h"
 #include "utils/socket.h"
+
+enum { MAX_GPUS = 32 }; /* the bits of a tutti_gpu_t's masks */
 
 typedef enum { FINE, NOTE, FAULT } severity_t;
 
@@ -146,6 +149,49 @@ static void check_job(findings_t *findings, const char *subject, const char *set
     report(findings, subject, FINE, "a job starts");
 }
 
+static void check_pair(findings_t *findings, const tutti_gpu_t *a, const tutti_gpu_t *b)
+{
+    char subject[32];
+    text_format(subject, sizeof(subject), "GPUs %d and %d", a->index, b->index);
+    if (!(a->peers >> b->index & b->peers >> a->index & 1)) {
+        report(findings, subject, NOTE,
+               "no peer access, so calls between them take NCCL or pass through host memory");
+        return;
+    }
+    const char *link =
+        a->nvlinks >> b->index & b->nvlinks >> a->index & 1 ? "NVLink" : "PCIe peer access";
+    tutti_reason_t reason;
+    if (gpu_pair_test(a->index, b->index, &reason))
+        report(findings, subject, FINE, "%s, over which kernels wrote and read the right data",
+               link);
+    else
+        report(findings, subject, FAULT,
+               "the driver reports %s, but the test failed: %s. The usual causes are PCIe ACS and "
+               "an IOMMU that translates; turn ACS off, or boot with iommu=pt",
+               link, reason.text);
+}
+
+static void check_pairs(findings_t *findings, const tutti_memory_ops_t *memory)
+{
+    tutti_gpu_t gpus[MAX_GPUS];
+    int count = 0;
+    for (; count < MAX_GPUS; count++) {
+        const char *problem = memory->use_device(count);
+        if (problem) {
+            report(findings, "GPU pairs", FAULT, "GPU %d cannot be used: %s", count, problem);
+            return;
+        }
+        memory->probe(&gpus[count]);
+        if (gpus[count].index != count) /* the indices have wrapped round */
+            break;
+    }
+    if (count == 1)
+        report(findings, "GPU pairs", FINE, "only one GPU is visible, so there is no pair to test");
+    for (int first = 0; first < count; first++)
+        for (int second = first + 1; second < count; second++)
+            check_pair(findings, &gpus[first], &gpus[second]);
+}
+
 static void check_gpu(const tutti_lib_report_t *lib, void *arg)
 {
     const tutti_memory_ops_t *memory = tutti_inspect_memory(TUTTI_MEMORY_CUDA);
@@ -171,6 +217,7 @@ static void check_gpu(const tutti_lib_report_t *lib, void *arg)
     }
     report(arg, "GPU", problem ? FAULT : FINE, "%s",
            problem ? problem : "kernels launch, and memory can be shared between processes");
+    check_pairs(arg, memory);
 }
 
 int check_machine(bool json)

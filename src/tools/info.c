@@ -19,7 +19,9 @@ static const char help[] =
     "      --markdown    with --settings: print the manual's table of them\n"
     "  --scores      show the table that a job's team would choose from, and each row's origin.\n"
     "                Run it under a launcher, or give -n RANKS [--hosts H]\n"
-    "  --check       test this machine, and say what to change; exits 1 on a fault\n"
+    "      --memory cuda with --scores: each rank first picks a GPU, as in `tutti perf`\n"
+    "  --check       test this machine and each pair of its GPUs, and say what to change;\n"
+    "                exits 1 on a fault\n"
     "      --json        print JSON\n"
     "\n"
     "Example:\n"
@@ -138,22 +140,21 @@ static void print_settings(printer_t *printer)
 
 int info_main(int argc, char **argv)
 {
-    static const struct option options[] = {{"json", no_argument, NULL, 'J'},
-                                            {"algorithms", no_argument, NULL, 'A'},
-                                            {"settings", no_argument, NULL, 'S'},
-                                            {"markdown", no_argument, NULL, 'M'},
-                                            {"scores", no_argument, NULL, 'T'},
-                                            {"ranks", required_argument, NULL, 'n'},
-                                            {"hosts", required_argument, NULL, 'H'},
-                                            {"check", no_argument, NULL, 'C'},
-                                            {0}};
+    static const struct option options[] = {
+        {"json", no_argument, NULL, 'J'},        {"algorithms", no_argument, NULL, 'A'},
+        {"settings", no_argument, NULL, 'S'},    {"markdown", no_argument, NULL, 'M'},
+        {"scores", no_argument, NULL, 'T'},      {"ranks", required_argument, NULL, 'n'},
+        {"hosts", required_argument, NULL, 'H'}, {"memory", required_argument, NULL, 'K'},
+        {"check", no_argument, NULL, 'C'},       {0}};
     printer_t printer = {0};
     launch_t launch = LAUNCH_DEFAULTS;
     int subject = 0;
+    tutti_memory_t memory = TUTTI_MEMORY_DETECT;
     for (int option; (option = next_option(argc, argv, ":n:", options, help)) != -1;) {
         printer.json |= option == 'J';
         printer.algorithms |= option == 'A';
         printer.markdown |= option == 'M';
+        memory = option == 'K' ? option_memory("--memory") : memory;
         launch_option(&launch, option);
         if (option != 'S' && option != 'C' && option != 'T')
             continue;
@@ -163,11 +164,11 @@ int info_main(int argc, char **argv)
     }
     if (optind < argc)
         usage_error("unexpected argument \"%s\"", argv[optind]);
-    if (launch.ranks && subject != 'T')
-        usage_error("-n goes with --scores");
+    if ((launch.ranks || memory) && subject != 'T')
+        usage_error("%s goes with --scores", launch.ranks ? "-n" : "--memory");
     launch_ranks(&launch);
     if (subject == 'T')
-        return print_scores(printer.json, printer.algorithms);
+        return print_scores(printer.json, printer.algorithms, memory == TUTTI_MEMORY_CUDA);
     if (subject == 'C')
         return check_machine(printer.json);
     if (subject == 'S')

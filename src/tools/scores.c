@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "coll/traits.h"
-#include "tools/tool.h"
+#include "tools/gpu.h"
 #include "tutti_inspect.h"
 #include "utils/text.h"
 
@@ -42,13 +42,22 @@ static void print_entry(const tutti_score_report_t *entry, void *arg)
     }
 }
 
-int print_scores(bool json, bool all)
+int print_scores(bool json, bool all, bool with_gpus)
 {
     tutti_team_t *world;
     must(tutti_init(NULL, &world));
+    tutti_team_t *team = world;
+    if (with_gpus) {
+        gpu_choose(world);
+        must(tutti_team_split(world, 0, 0, &team, NULL));
+    }
     printer_t printer = {json, all, 0, {0}};
     if (tutti_rank(world) == 0) {
         int hosts = count_hosts(world);
+        if (!json && !with_gpus && tutti_inspect_memory(TUTTI_MEMORY_CUDA))
+            buffer_print(&printer.out,
+                         "# These ranks have chosen no GPUs. For the cuda rows of ranks "
+                         "that have, give --memory cuda.\n");
         if (json)
             buffer_print(&printer.out, "{\"ranks\": %d, \"hosts\": %d, \"rows\": [",
                          tutti_size(world), hosts);
@@ -58,10 +67,11 @@ int print_scores(bool json, bool all)
                          "and keeps its order.\n%-16s %-6s %-20s %-26s %-6s %10s  %s\n",
                          tutti_size(world), hosts, "collective", "memory", "bytes", "algorithm",
                          "order", "score", "origin");
-        tutti_inspect_scores(world, print_entry, &printer);
+        tutti_inspect_scores(team, print_entry, &printer);
         buffer_print(&printer.out, "%s", json ? "\n]}\n" : "");
     }
     print_buffer(&printer.out);
+    must(tutti_team_destroy(team == world ? NULL : team));
     must(tutti_team_destroy(world));
     return EXIT_SUCCESS;
 }

@@ -4,6 +4,6 @@
 #include <stdbool.h>
 
 /* Joins the job. Without `all`, the text leaves out the entries that no call reaches. */
-int print_scores(bool json, bool all);
+int print_scores(bool json, bool all, bool with_gpus);
 
 #endif

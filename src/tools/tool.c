@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 const char *command_name = "";
 
@@ -101,6 +102,15 @@ double option_seconds(const char *name)
     if (!text_to_seconds(optarg, &seconds))
         usage_error("%s takes a time such as 5s or 200ms, not \"%s\"", name, optarg);
     return seconds;
+}
+
+tutti_memory_t option_memory(const char *name)
+{
+    if (strcasecmp(optarg, "host") == 0)
+        return TUTTI_MEMORY_HOST;
+    if (strcasecmp(optarg, "cuda") != 0)
+        usage_error("%s takes host or cuda, not \"%s\"", name, optarg);
+    return TUTTI_MEMORY_CUDA;
 }
 
 void print_buffer(buffer_t *buffer)

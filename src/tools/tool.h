@@ -41,6 +41,7 @@ int next_option(int argc, char **argv, const char *letters, const struct option 
 int option_int(const char *name, long least, long most);
 size_t option_bytes(const char *name);
 double option_seconds(const char *name);
+tutti_memory_t option_memory(const char *name);
 
 /* Prints and frees. */
 void print_buffer(buffer_t *buffer);

@@ -8,7 +8,9 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "coll/placement.h"
 #include "coll/traits.h"
+#include "tools/gpu.h"
 #include "tools/launch.h"
 #include "tools/perf/trial.h"
 #include "tools/tool.h"
@@ -18,25 +20,30 @@
 static const char help[] =
     "Usage: tutti tune -o FILE [OPTION]...\n"
     "\n"
-    "Times every algorithm of every collective on host memory, from small sizes up, and writes a\n"
-    "settings file whose rules choose those that beat the default by more than the noise. The "
-    "rules\n"
-    "hold for teams of this many ranks and hosts. Run it under a launcher, or let -n start the "
-    "ranks.\n"
+    "Times every algorithm of every collective, from small sizes up, and writes a settings file\n"
+    "whose rules choose those that beat the default by more than the noise. The rules hold for\n"
+    "teams of this many ranks and hosts. Run it under a launcher, or let -n start the ranks.\n"
     "\n"
     "  -o, --output FILE      for TUTTI_CONFIG_FILE; rank 0 writes it\n"
     "  -t, --budget TIME      how long it may take (default 60s)\n"
     "  -c, --collective NAME  only this one; may be repeated\n"
     "  -e, --end SIZE         the largest size (default 32M)\n"
+    "      --memory KIND      host (default) or cuda\n"
     "  -n, --ranks N          start N ranks on this machine\n"
     "      --hosts H          with -n: as if they were on H hosts\n"
     "      --json             also print the rules and their gains as JSON\n"
     "\n"
+    "With CUDA memory, a host's ranks take its GPUs in turn, and enqueued calls are timed. Only\n"
+    "algorithms that suit those GPUs take part, so use the rules only for ranks placed alike.\n"
+    "To tune both kinds of memory, name the first run's file in TUTTI_CONFIG_FILE for the second.\n"
+    "\n"
     "Example:\n"
     "  mpirun -n 64 tutti tune -o cluster.conf --budget 5m\n";
 
-/* A size stands for those from half of it to twice it. */
-enum { FIRST_SIZE = 8, SIZE_FACTOR = 4, MAX_CANDIDATES = 40, ROUNDS = 7 };
+/* A size stands for those from half of it to twice it, and the first for all below as well. On a
+ * GPU, the launch is all that a smaller call costs. */
+enum { FIRST_HOST_SIZE = 8, FIRST_CUDA_SIZE = 512, SIZE_FACTOR = 4 };
+enum { MAX_CANDIDATES = 40, ROUNDS = 7 };
 
 /* A rule needs this gain in the median, and some gain in every round of a second race: among so
  * many, one candidate wins the first by luck too often. */
@@ -45,32 +52,46 @@ enum { FIRST_SIZE = 8, SIZE_FACTOR = 4, MAX_CANDIDATES = 40, ROUNDS = 7 };
 typedef struct {
     char name[96];
     size_t last_byte;
-    tutti_team_t *team; /* on which it is forced */
 } candidate_t;
 
 typedef struct {
     tutti_collective_t collective;
+    tutti_memory_t memory;
     int count;
     candidate_t candidates[MAX_CANDIDATES];
-    double last_seconds; /* that its previous size took */
+    double last_seconds; /* that its previous size took, apart from setting GPUs up */
 } field_t;
+
+/* One serves all collectives, since each has its own memory and communicators on the GPUs. */
+typedef struct forced_team {
+    struct forced_team *next;
+    char algorithm[96];
+    tutti_team_t *team;
+} forced_team_t;
 
 typedef struct {
     const char *output;
     double budget, deadline;
-    size_t end;
+    size_t begin, end;
     unsigned collectives;
+    tutti_memory_t memory;
     bool json;
     launch_t launch;
     tutti_team_t *world, *untuned;
+    forced_team_t *forced;
     buffer_t rules, gains;
 } session_t;
 
+/* ---- The candidates ---- */
+
+/* A library gives its lowest score to an algorithm that does not suit the ranks' GPUs, such as one
+ * that would spin on a GPU which runs one process at a time. */
 static void enlist(const tutti_score_report_t *entry, void *arg)
 {
     field_t *field = arg;
     if (entry->candidate->collective != field->collective ||
-        entry->candidate->memory != TUTTI_MEMORY_HOST)
+        entry->candidate->memory != field->memory ||
+        (field->memory == TUTTI_MEMORY_CUDA && entry->candidate->score <= PLACEMENT_IF_FORCED))
         return;
     for (int radix = 2; radix <= (entry->has_radix ? 8 : 2); radix *= 2) {
         candidate_t added = {0};
@@ -87,23 +108,84 @@ static void enlist(const tutti_score_report_t *entry, void *arg)
     }
 }
 
+/* Within a host, a detour through its memory never beats a direct path. */
+static void drop_detours(field_t *field, bool one_host, bool shares_gpu)
+{
+    gpu_path_t worst = shares_gpu ? GPU_PATH_STAGED : GPU_PATH_PLANNED;
+    for (int i = 0; one_host && i < field->count; i++)
+        if (gpu_path_of(field->candidates[i].name) == GPU_PATH_DIRECT)
+            worst = GPU_PATH_DIRECT;
+    int kept = 0;
+    for (int i = 0; i < field->count; i++)
+        if (gpu_path_of(field->candidates[i].name) <= worst)
+            field->candidates[kept++] = field->candidates[i];
+    field->count = kept;
+}
+
+/* Returns their number. */
+static int make_fields(const session_t *session, field_t *fields)
+{
+    bool on_gpu = session->memory == TUTTI_MEMORY_CUDA;
+    bool shares_gpu = on_gpu && gpu_is_shared(session->world);
+    int count = 0;
+    for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) {
+        if (collective_traits[collective].sizes_are_pairwise ||
+            (on_gpu && collective == TUTTI_BARRIER) ||
+            (session->collectives && !(session->collectives & TUTTI_BIT(collective))))
+            continue;
+        field_t *field = &fields[count++];
+        field->collective = collective;
+        field->memory = session->memory;
+        tutti_inspect_scores(session->untuned, enlist, field);
+        if (on_gpu)
+            drop_detours(field, count_hosts(session->world) == 1, shares_gpu);
+    }
+    return count;
+}
+
+static tutti_team_t *team_that_runs(session_t *session, const char *algorithm)
+{
+    for (const forced_team_t *forced = session->forced; forced; forced = forced->next)
+        if (strcmp(forced->algorithm, algorithm) == 0)
+            return forced->team;
+    forced_team_t *forced = must_allocate(1, sizeof(*forced));
+    text_format(forced->algorithm, sizeof(forced->algorithm), "%s", algorithm);
+    must(tutti_inspect_tuned_team(session->world, algorithm, &forced->team));
+    forced->next = session->forced;
+    session->forced = forced;
+    return forced->team;
+}
+
+static void destroy_teams(session_t *session)
+{
+    for (forced_team_t *forced; (forced = session->forced) != NULL; free(forced)) {
+        session->forced = forced->next;
+        must(tutti_team_destroy(forced->team));
+    }
+    must(tutti_team_destroy(session->untuned));
+    must(tutti_team_destroy(session->world));
+}
+
+/* ---- The races ---- */
+
 static double slowest(const session_t *session, double seconds)
 {
     must(tutti_allreduce(session->world, &seconds, &seconds, 1, TUTTI_FLOAT64, TUTTI_MAX, NULL));
     return seconds;
 }
 
-/* Each candidate's gain over teams[0], sorted over the rounds. */
-static void race(const trial_t *trial, size_t bytes, tutti_team_t *const *teams, int count,
-                 int rounds, double gains[][ROUNDS])
+/* Each candidate's gain over teams[0], sorted over the rounds. Returns what trial_race does. */
+static double race(const trial_t *trial, size_t bytes, tutti_team_t *const *teams, int count,
+                   int rounds, double gains[][ROUNDS])
 {
     double times[ROUNDS * (MAX_CANDIDATES + 1)];
-    trial_race(trial, bytes, teams, count + 1, rounds, times);
+    double setting_up = trial_race(trial, bytes, teams, count + 1, rounds, times);
     for (int i = 0; i < count; i++) {
         for (int round = 0; round < rounds; round++)
             gains[i][round] = times[round * (count + 1)] / times[round * (count + 1) + i + 1];
         sort_doubles(gains[i], (size_t)rounds);
     }
+    return setting_up;
 }
 
 static void add_rule(session_t *session, const field_t *field, const candidate_t *winner,
@@ -112,48 +194,47 @@ static void add_rule(session_t *session, const field_t *field, const candidate_t
     const collective_traits_t *info = &collective_traits[field->collective];
     char range[64] = "";
     if (field->collective != TUTTI_BARRIER)
-        text_format(range, sizeof(range), "%zu-%zu:", bytes == FIRST_SIZE ? 0 : bytes / 2,
+        text_format(range, sizeof(range), "%zu-%zu:", bytes == session->begin ? 0 : bytes / 2,
                     bytes * 2 - 1);
     char rule[256];
-    text_format(rule, sizeof(rule), "%s:%shost:ranks=%d:hosts=%d:%s", info->name, range,
-                tutti_size(session->world), count_hosts(session->world), winner->name);
+    text_format(rule, sizeof(rule), "%s:%s%s:ranks=%d:hosts=%d:%s", info->name, range,
+                field->memory == TUTTI_MEMORY_CUDA ? "cuda" : "host", tutti_size(session->world),
+                count_hosts(session->world), winner->name);
     buffer_print(&session->rules, "TUNE+=%s  # %.2f times as fast\n", rule, gain);
     buffer_json(&session->gains,
                 session->gains.bytes ? ",\n  {\"rule\": " : "\n  {\"rule\": ", rule);
     buffer_print(&session->gains, ", \"gain\": %.3f}", gain);
 }
 
-static void tune_point(session_t *session, field_t *field, size_t bytes, double seconds)
+/* Returns the seconds that went into setting GPUs up. */
+static double tune_point(session_t *session, const field_t *field, size_t bytes, double seconds)
 {
     enum { FIRST_ROUNDS = 3 };
     tutti_team_t *teams[MAX_CANDIDATES + 1] = {session->untuned};
     const candidate_t *runners[MAX_CANDIDATES];
     int count = 0;
-    for (candidate_t *one = field->candidates; one < field->candidates + field->count; one++) {
+    for (const candidate_t *one = field->candidates; one < field->candidates + field->count;
+         one++) {
         if (bytes > one->last_byte)
             continue;
-        char rule[128];
-        text_format(rule, sizeof(rule), "%s:%s", collective_traits[field->collective].name,
-                    one->name);
-        if (!one->team)
-            must(tutti_inspect_tuned_team(session->world, rule, &one->team));
         runners[count++] = one;
-        teams[count] = one->team;
+        teams[count] = team_that_runs(session, one->name);
     }
     trial_t trial = {session->world,
                      field->collective,
                      TUTTI_FLOAT32,
                      TUTTI_SUM,
-                     .memory = TUTTI_MEMORY_HOST,
+                     .flags = field->memory == TUTTI_MEMORY_CUDA ? TUTTI_ENQUEUE : 0,
+                     .memory = field->memory,
                      .seconds =
                          min_double(seconds / (FIRST_ROUNDS * (count + 1) + 2 * ROUNDS), 0.02)};
     double gains[MAX_CANDIDATES][ROUNDS] = {{0}};
-    race(&trial, bytes, teams, count, FIRST_ROUNDS, gains);
+    double setting_up = race(&trial, bytes, teams, count, FIRST_ROUNDS, gains);
     int best = 0;
     for (int i = 1; i < count; i++)
         best = gains[i][FIRST_ROUNDS / 2] > gains[best][FIRST_ROUNDS / 2] ? i : best;
     if (count == 0 || gains[best][FIRST_ROUNDS / 2] < MIN_GAIN)
-        return;
+        return setting_up;
 
     char ran[2][96];
     teams[1] = teams[best + 1];
@@ -162,16 +243,18 @@ static void tune_point(session_t *session, field_t *field, size_t bytes, double 
         must(tutti_last_algorithm(teams[i], ran[i], sizeof(ran[i])));
     if (gains[0][0] > 1 && gains[0][ROUNDS / 2] >= MIN_GAIN && strcmp(ran[0], ran[1]) != 0)
         add_rule(session, field, runners[best], bytes, gains[0][ROUNDS / 2]);
+    return setting_up;
 }
 
 /* Returns the largest size that all collectives got to. */
 static size_t tune_all(session_t *session, field_t *fields, int count)
 {
     int points_left = 0;
-    for (size_t bytes = FIRST_SIZE; bytes <= session->end; bytes *= SIZE_FACTOR)
+    for (size_t bytes = session->begin; bytes <= session->end; bytes *= SIZE_FACTOR)
         points_left += count;
     size_t covered = 0;
-    for (size_t bytes = FIRST_SIZE; bytes <= session->end; covered = bytes, bytes *= SIZE_FACTOR) {
+    for (size_t bytes = session->begin; bytes <= session->end;
+         covered = bytes, bytes *= SIZE_FACTOR) {
         if (tutti_rank(session->world) == 0)
             fprintf(stderr, "tutti tune: %zu bytes, %.0f s left\n", bytes,
                     max_double(session->deadline - clock_seconds(), 0));
@@ -180,13 +263,15 @@ static size_t tune_all(session_t *session, field_t *fields, int count)
             double left = -slowest(session, start - session->deadline);
             if (left <= SIZE_FACTOR * field->last_seconds)
                 return covered;
-            if (field->collective != TUTTI_BARRIER || bytes == FIRST_SIZE)
-                tune_point(session, field, bytes, left / points_left / 2);
+            if (field->collective != TUTTI_BARRIER || bytes == session->begin)
+                start += tune_point(session, field, bytes, left / points_left / 2);
             field->last_seconds = slowest(session, clock_seconds() - start);
         }
     }
     return covered;
 }
+
+/* ---- The file and the options ---- */
 
 /* With the rules that were in force, since the gains were measured against those. */
 static void keep_rules(const tutti_setting_report_t *setting, void *out)
@@ -232,6 +317,7 @@ static void read_options(int argc, char **argv, session_t *session)
                                             {"budget", required_argument, NULL, 't'},
                                             {"collective", required_argument, NULL, 'c'},
                                             {"end", required_argument, NULL, 'e'},
+                                            {"memory", required_argument, NULL, 'M'},
                                             {"ranks", required_argument, NULL, 'n'},
                                             {"hosts", required_argument, NULL, 'H'},
                                             {"json", no_argument, NULL, 'J'},
@@ -244,16 +330,27 @@ static void read_options(int argc, char **argv, session_t *session)
         session->output = option == 'o' ? optarg : session->output;
         session->budget = option == 't' ? option_seconds("--budget") : session->budget;
         session->end = option == 'e' ? min_size(option_bytes("-e"), 1024 * MIB) : session->end;
+        session->memory = option == 'M' ? option_memory("--memory") : session->memory;
         session->json |= option == 'J';
         launch_option(&session->launch, option);
     }
     if (!session->output || optind < argc)
         usage_error("give -o FILE, and no other argument");
+    if (session->memory == TUTTI_MEMORY_HOST)
+        return;
+    if (session->collectives & TUTTI_BIT(TUTTI_BARRIER))
+        usage_error("a barrier has no CUDA memory");
+    session->begin = FIRST_CUDA_SIZE;
+    session->end = max_size(session->end, FIRST_CUDA_SIZE);
 }
 
 int tune_main(int argc, char **argv)
 {
-    session_t session = {.budget = 60, .end = 32 * MIB, .launch = LAUNCH_DEFAULTS};
+    session_t session = {.budget = 60,
+                         .begin = FIRST_HOST_SIZE,
+                         .end = 32 * MIB,
+                         .memory = TUTTI_MEMORY_HOST,
+                         .launch = LAUNCH_DEFAULTS};
     read_options(argc, argv, &session);
     launch_ranks(&session.launch);
     must(tutti_init(NULL, &session.world));
@@ -263,23 +360,15 @@ int tune_main(int argc, char **argv)
     if (error)
         fatal("cannot write %s: %s", session.output, text_errno(error));
 
+    if (session.memory == TUTTI_MEMORY_CUDA)
+        gpu_choose(session.world);
     must(tutti_team_split(session.world, 0, 0, &session.untuned, NULL));
     field_t *fields = must_allocate(TUTTI_COLLECTIVE_COUNT, sizeof(field_t));
-    int count = 0;
-    for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
-        if (!collective_traits[collective].sizes_are_pairwise &&
-            (!session.collectives || session.collectives & TUTTI_BIT(collective))) {
-            fields[count].collective = collective;
-            tutti_inspect_scores(session.world, enlist, &fields[count++]);
-        }
-    size_t covered = tune_all(&session, fields, count);
+    size_t covered = tune_all(&session, fields, make_fields(&session, fields));
     if (writes)
         write_file(&session, covered);
 
-    for (int i = 0; i < count * MAX_CANDIDATES; i++)
-        must(tutti_team_destroy(fields[i / MAX_CANDIDATES].candidates[i % MAX_CANDIDATES].team));
-    must(tutti_team_destroy(session.untuned));
-    must(tutti_team_destroy(session.world));
+    destroy_teams(&session);
     buffer_free(&session.rules);
     buffer_free(&session.gains);
     free(fields);

@@ -4,6 +4,7 @@
 #include <strings.h>
 
 #include "coll/traits.h"
+#include "tools/gpu.h"
 #include "tools/launch.h"
 #include "tools/perf/result.h"
 #include "utils/types.h"
@@ -40,7 +41,8 @@ static const char help[] =
     "\n"
     "Times are the median and the 99th percentile of single calls, on the slowest rank. Host input "
     "is\n"
-    "written before each call, and the output is read after it.\n"
+    "written before each call, and the output is read after it. With CUDA memory, a host's\n"
+    "ranks take its GPUs in turn, and a warning says if the data passes through host memory.\n"
     "\n"
     "Example:\n"
     "  tutti perf allreduce -n 2 -b 8 -e 128M -f 2\n";
@@ -221,11 +223,13 @@ static void print_row(const wish_t *wish, const outcome_t *outcome)
 
 static bool passes_through_host(const wish_t *wish, const outcome_t *outcome)
 {
-    bool pairwise = collective_traits[wish->trial.collective].sizes_are_pairwise;
-    return wish->trial.memory == TUTTI_MEMORY_CUDA &&
-           (strcmp(outcome->algorithm, "cuda/staged") == 0 ||
-            strcmp(outcome->algorithm, "cuda/leaders") == 0 ||
-            (pairwise && count_hosts(wish->trial.team) > 1));
+    const trial_t *trial = &wish->trial;
+    if (trial->memory != TUTTI_MEMORY_CUDA || outcome->bytes == 0 || tutti_size(trial->team) == 1)
+        return false;
+    /* Within a host, the pairs of such a call copy straight between their GPUs, under any name. */
+    if (collective_traits[trial->collective].sizes_are_pairwise && count_hosts(trial->team) == 1)
+        return false;
+    return gpu_path_of(outcome->algorithm) != GPU_PATH_DIRECT;
 }
 
 /* NULL for `sizes` only counts them. */
@@ -309,11 +313,11 @@ int perf_main(int argc, char **argv)
     if (wish.trial.root >= tutti_size(wish.trial.team))
         usage_error("--root %d is not one of the %d ranks", wish.trial.root,
                     tutti_size(wish.trial.team));
-    /* A team learns its ranks' GPUs when it is made. */
     tutti_team_t *world = wish.trial.team;
-    trial_executor(&wish.trial);
-    if (wish.trial.memory == TUTTI_MEMORY_CUDA)
+    if (wish.trial.memory == TUTTI_MEMORY_CUDA) {
+        gpu_choose(world);
         must(tutti_team_split(world, 0, 0, &wish.trial.team, NULL));
+    }
     int status = EXIT_SUCCESS;
     if (wish.links)
         status = links_bench(wish.trial.team, wish.json);

@@ -22,7 +22,7 @@ static double time_work(const tutti_executor_ops_t *executor, const tutti_local_
 
 int reduce_bench(const trial_t *trial, size_t bytes, bool json)
 {
-    const tutti_executor_ops_t *executor = trial_executor(trial);
+    const tutti_executor_ops_t *executor = tutti_inspect_executor(trial->memory);
     void *buffers[MAX_SOURCES + 1];
     unsigned char *noise = must_allocate(bytes, 1);
     for (size_t i = 0; i < bytes; i++)

@@ -4,11 +4,15 @@
 #include <string.h>
 
 #include "coll/traits.h"
+#include "tools/gpu.h"
 #include "utils/types.h"
 
 /* Inputs repeat with this period, a prime, so that data in the wrong place shows. Their values are
  * so small that any order of reducing gives the same result. */
 enum { PERIOD = 251, LARGEST_ELEMENT = 16, MAX_ITERATIONS = 20000 };
+
+/* So many calls hide the wait for the last one, and still fit on a stream. */
+enum { MAX_ENQUEUED = 100 };
 
 typedef struct {
     char bytes[PERIOD * LARGEST_ELEMENT];
@@ -81,32 +85,10 @@ static void reduce_patterns(const run_t *run, int count, pattern_t *result)
 
 /* ---- Buffers ---- */
 
-const tutti_executor_ops_t *trial_executor(const trial_t *trial)
-{
-    const tutti_memory_ops_t *memory = tutti_inspect_memory(trial->memory);
-    if (!memory)
-        must(tutti_alloc(trial->team, 1, trial->memory, &(void *){NULL})); /* for the reason */
-    const char *problem =
-        memory && memory->use_device
-            ? memory->use_device(
-                  tutti_inspect_locality(trial->team, tutti_rank(trial->team))->host_rank)
-            : NULL;
-    if (!memory || problem)
-        fatal("cannot use a GPU: %s", problem ? problem : "no CUDA module");
-    return tutti_inspect_executor(trial->memory);
-}
-
 void trial_synchronise(const tutti_executor_ops_t *executor, const char *problem)
 {
-    void *event = NULL;
-    if (!problem && executor->record)
-        problem = executor->record(NULL, &event);
-    for (bool reached = !event; !problem && !reached;)
-        problem = executor->query(event, &reached);
-    if (problem)
+    if (problem || (problem = gpu_wait(executor)))
         fatal("%s", problem);
-    if (event)
-        executor->destroy_event(event);
 }
 
 static char *allocate(const run_t *run, size_t count)
@@ -117,7 +99,7 @@ static char *allocate(const run_t *run, size_t count)
         must(tutti_alloc(run->trial->team, bytes, run->trial->memory, &buffer));
     else if (run->trial->memory == TUTTI_MEMORY_CUDA)
         trial_synchronise(run->executor,
-                          tutti_inspect_memory(TUTTI_MEMORY_CUDA)->allocate(bytes, &buffer));
+                          tutti_inspect_memory(TUTTI_MEMORY_CUDA)->allocate_plain(bytes, &buffer));
     else if (posix_memalign(&buffer, 4096, bytes) != 0)
         fatal("cannot allocate %zu bytes", bytes);
     return buffer;
@@ -159,7 +141,7 @@ static void tear_down(run_t *run)
         if (run->trial->shared)
             must(tutti_free(run->blocks[i]));
         else if (run->trial->memory == TUTTI_MEMORY_CUDA)
-            tutti_inspect_memory(TUTTI_MEMORY_CUDA)->release(run->blocks[i], NULL);
+            tutti_inspect_memory(TUTTI_MEMORY_CUDA)->release_plain(run->blocks[i]);
         else
             free(run->blocks[i]);
     free(run->counts);
@@ -324,11 +306,37 @@ static void measure(const run_t *run, const pattern_t *input, outcome_t *outcome
     outcome->slow = slowest[1];
 }
 
+/* The mean of calls back to back, up to the end of the last on the slowest rank's GPU. */
+static double time_enqueued(const run_t *run, int calls)
+{
+    must(tutti_barrier(run->trial->team, NULL));
+    double start = clock_seconds();
+    for (int i = 0; i < calls; i++)
+        must(call(run));
+    trial_synchronise(run->executor, NULL);
+    double each = (clock_seconds() - start) / calls;
+    if (tutti_team_status(run->team) != TUTTI_OK)
+        fatal("%s", tutti_team_error(run->team));
+    must(tutti_allreduce(run->trial->team, &each, &each, 1, TUTTI_FLOAT64, TUTTI_MAX, NULL));
+    return each;
+}
+
+static double time_turn(const run_t *run, const pattern_t *input)
+{
+    if (run->trial->flags & TUTTI_ENQUEUE) {
+        double calls = run->trial->seconds / time_enqueued(run, 1);
+        return time_enqueued(run, (int)min_double(max_double(calls, 2), MAX_ENQUEUED));
+    }
+    outcome_t outcome;
+    measure(run, input, &outcome);
+    return outcome.median;
+}
+
 static run_t open_run(const trial_t *trial, size_t bytes)
 {
     run_t run = {trial,
                  trial->team,
-                 trial_executor(trial),
+                 tutti_inspect_executor(trial->memory),
                  tutti_rank(trial->team),
                  tutti_size(trial->team),
                  .element = type_infos[trial->type].size};
@@ -336,19 +344,24 @@ static run_t open_run(const trial_t *trial, size_t bytes)
     return run;
 }
 
-void trial_race(const trial_t *trial, size_t bytes, tutti_team_t *const *teams, int count,
-                int rounds, double *seconds)
+double trial_race(const trial_t *trial, size_t bytes, tutti_team_t *const *teams, int count,
+                  int rounds, double *seconds)
 {
     run_t run = open_run(trial, bytes);
     pattern_t pattern;
     make_pattern(&run, run.rank, &pattern);
+    write_buffer(&run, run.src, run.src_count, &pattern);
+    double setting_up = 0;
+    for (int i = 0; i < count && trial->flags & TUTTI_ENQUEUE; i++) {
+        run.team = teams[i];
+        setting_up += time_enqueued(&run, 1);
+    }
     for (int i = 0; i < rounds * count; i++) {
-        outcome_t outcome;
         run.team = teams[i % count];
-        measure(&run, &pattern, &outcome);
-        seconds[i] = outcome.median;
+        seconds[i] = time_turn(&run, &pattern);
     }
     tear_down(&run);
+    return setting_up;
 }
 
 outcome_t trial_run(const trial_t *trial, size_t bytes)

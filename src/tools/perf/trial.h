@@ -10,7 +10,7 @@ typedef struct {
     tutti_type_t type;
     tutti_op_t op;
     int root;
-    unsigned flags;
+    unsigned flags; /* TUTTI_ENQUEUE only for a race */
     tutti_memory_t memory;
     bool shared, in_place;
     int iterations; /* 0: as many as fit in `seconds` */
@@ -28,15 +28,14 @@ typedef struct {
 outcome_t trial_run(const trial_t *trial, size_t bytes);
 
 /* Collective. Times the call on each of the teams in turn, which have the ranks of the trial's, for
- * some rounds: seconds[round * count + team]. */
-void trial_race(const trial_t *trial, size_t bytes, tutti_team_t *const *teams, int count,
-                int rounds, double *seconds);
+ * some rounds: seconds[round * count + team]. Returns how much of its time went into first calls on
+ * CUDA memory, in which a team sets its GPUs up. */
+double trial_race(const trial_t *trial, size_t bytes, tutti_team_t *const *teams, int count,
+                  int rounds, double *seconds);
 
 /* What turns bytes per second into the figure that is comparable between team sizes. */
 double trial_bus_factor(const trial_t *trial);
 
-/* The executor of the trial's memory, or the command ends. Selects this rank's GPU. */
-const tutti_executor_ops_t *trial_executor(const trial_t *trial);
 /* Ends the command if there is a problem, and else waits for the executor. */
 void trial_synchronise(const tutti_executor_ops_t *executor, const char *problem);
 
