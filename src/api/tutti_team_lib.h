@@ -208,7 +208,9 @@ typedef struct tutti_local_reduce {
 typedef struct tutti_handle {
     uint64_t owner, offset;
     uint64_t base, allocation;
-    unsigned char key[64];
+    struct {
+        uint64_t owner, offset;
+    } notice; /* host memory in which the owner says how to map it, and whether it has been freed */
 } tutti_handle_t;
 
 /* The GPU that a thread uses. */
@@ -242,6 +244,9 @@ typedef struct tutti_memory_ops {
      * be touched once it has been committed, which puts it on that NUMA node unless that is -1. */
     const char *(*reserve)(size_t bytes, void **buffer);
     const char *(*commit)(void *address, size_t bytes, int node);
+    /* Host memory only. Between these, what was mapped of that owner outlasts the job. */
+    void (*retain_peer)(uint64_t owner);
+    void (*release_peer)(uint64_t owner);
     /* Device memory only, and may be NULL: host memory that devices reach at the same address. It
      * is not cleared. Releasing it never waits for the device. */
     const char *(*allocate_pinned)(size_t bytes, void **buffer);

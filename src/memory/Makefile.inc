@@ -11,11 +11,13 @@ libcuda_host_la_SOURCES += \
     src/memory/cuda/allocations.c \
     src/memory/cuda/driver.c \
     src/memory/cuda/executor.c \
+    src/memory/cuda/exports.c \
     src/memory/cuda/janitor.c \
     src/memory/cuda/janitor.h \
     src/memory/cuda/mappings.c \
     src/memory/cuda/memory.c \
     src/memory/cuda/memory.h \
+    src/memory/cuda/notice.h \
     src/memory/cuda/pool.c \
     src/memory/cuda/pool.h \
     src/memory/cuda/probe.c

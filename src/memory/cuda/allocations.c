@@ -1,8 +1,15 @@
 /* Getting memory from CUDA and giving it back, for the pool, arenas and tutti_alloc alike. */
 #include <stdlib.h>
+#include <unistd.h>
 
 #include "memory/cuda/janitor.h"
 #include "memory/cuda/memory.h"
+#include "utils/basics.h"
+
+/* Memory that was shared is free only once the peers' janitors have unmapped it, in a few rounds.
+ */
+#define UNMAPPING_SECONDS 0.5
+enum { RETRY_MICROSECONDS = 20000 };
 
 typedef struct unwanted {
     struct unwanted *next;
@@ -25,9 +32,13 @@ static cudaError_t try_to_allocate(bool is_pinned, size_t bytes, void **buffer)
 static cudaError_t allocate(bool is_pinned, size_t bytes, void **buffer)
 {
     cudaError_t error = try_to_allocate(is_pinned, bytes, buffer);
-    if (error == cudaErrorMemoryAllocation && janitor_hurry())
+    if (error != cudaErrorMemoryAllocation || !janitor_hurry())
+        return error;
+    for (double end = cuda_last_withdrawal() + UNMAPPING_SECONDS;; usleep(RETRY_MICROSECONDS)) {
         error = try_to_allocate(is_pinned, bytes, buffer);
-    return error;
+        if (error != cudaErrorMemoryAllocation || clock_seconds() > end)
+            return error;
+    }
 }
 
 const char *cuda_malloc(size_t bytes, void **buffer)
@@ -45,10 +56,12 @@ void cuda_free(void *buffer)
     cuda_allocation_t allocation = cuda_allocation_of(buffer);
     if (cuda_enter(allocation.ordinal))
         return;
-    if (allocation.device < 0)
+    if (allocation.device < 0) {
         cudaFreeHost(buffer);
-    else
+    } else {
+        cuda_withdraw(&allocation);
         cudaFree(buffer);
+    }
     cuda_leave();
 }
 

@@ -21,6 +21,7 @@ static struct {
 } driver;
 
 static uint64_t process_salt;
+const tutti_memory_ops_t *cuda_host_memory;
 
 const char *cuda_problem_in(const char *step, cudaError_t error)
 {
@@ -33,9 +34,10 @@ const char *cuda_problem_in(const char *step, cudaError_t error)
     return text;
 }
 
-const char *cuda_memory_load(void)
+const char *cuda_memory_load(const tutti_memory_ops_t *host_memory)
 {
     static char too_old[128];
+    cuda_host_memory = host_memory;
     void *library = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     if (!library)
         return "there is no NVIDIA driver (libcuda.so.1)";

@@ -6,10 +6,12 @@
  * for earlier work. A hold always runs out, since the janitor may be waiting for the replay of a
  * graph that needs the thread which is held.
  *
- * A job may always have some call in flight. The janitor then holds new calls back while the others
- * drain, at ever longer intervals and for a small share of the time. */
+ * If the janitor has had to put work off, the last call to end hands it the turn. A job may always
+ * have some call in flight. The janitor then holds new calls back while the others drain, at ever
+ * longer intervals and for a small share of the time. */
 #include "memory/cuda/janitor.h"
 
+#include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -32,13 +34,15 @@ enum { HOLD_POLL_MICROSECONDS = 50 };
 
 static _Alignas(CACHE_LINE) atomic_int busy;
 static _Atomic double held_until; /* 0 while no call is held back */
+static atomic_bool wants_turn;
 static atomic_int open_jobs;
 static atomic_bool has_closed_job;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct {
-    _Atomic pid_t process; /* that has the thread, which the child of a fork has not */
+    _Atomic pid_t process;     /* that has the thread, which the child of a fork has not */
+    pthread_mutex_t *lifeline; /* set once the thread holds it */
     duty_t *duties;
     uint64_t rounds_begun, rounds_ended;
     bool is_called, is_hurried; /* the next round is to begin at once, and to be urgent */
@@ -63,6 +67,10 @@ void cuda_note_busy(int change)
 {
     busy += change;
     ASSERT(busy >= 0);
+    if (change < 0 && UNLIKELY(wants_turn) && busy == 0 && atomic_exchange(&wants_turn, false)) {
+        held_until = clock_seconds() + ENTRY_SECONDS;
+        janitor_prompt();
+    }
     while (change > 0 && UNLIKELY(is_held())) {
         busy -= change;
         while (is_held())
@@ -102,13 +110,19 @@ bool janitor_may_wait_for_device(void)
         return false;
     if (current.is_urgent || await_no_calls(time_to_drain()))
         return true;
-    current.has_put_off = true;
+    current.has_put_off = wants_turn = true;
     return false;
 }
 
-bool janitor_is_clearing_out(void)
+bool janitor_is_hurried(void)
 {
-    return current.is_urgent || (has_closed_job && open_jobs == 0);
+    return current.is_urgent;
+}
+
+/* A job that leaves the library out uses its memory all the same, and is not counted. */
+bool janitor_outlives_jobs(void)
+{
+    return has_closed_job && open_jobs == 0;
 }
 
 /* ---- The thread ---- */
@@ -122,12 +136,11 @@ static bool await_change(double deadline)
 
 static void do_round(duty_t *duties)
 {
-    current.has_put_off = false;
-    for (duty_t *duty = duties; duty; duty = duty->next) {
+    current.has_put_off = wants_turn = false;
+    for (duty_t *duty = duties; duty; duty = duty->next)
         if (atomic_exchange(&duty->is_due, false) && duty->patrol())
             duty->is_due = true;
-        held_until = 0;
-    }
+    held_until = 0;
     if (!current.has_put_off)
         current.put_off_since = current.next_drain = 0;
     else if (current.put_off_since == 0)
@@ -151,13 +164,19 @@ static void await_round(void)
         ;
 }
 
-static void *run(void *unused)
+/* It never ends, so that the lifeline holds for as long as the process lives. */
+_Noreturn static void *run(void *lifeline)
 {
     pthread_detach(pthread_self());
+    pthread_mutex_lock(lifeline);
     pthread_mutex_lock(&lock);
-    while (!janitor.is_dismissed) {
+    janitor.lifeline = lifeline;
+    for (;;) {
+        pthread_cond_broadcast(&changed);
         await_round();
-        duty_t *duties = janitor.is_dismissed ? NULL : janitor.duties;
+        while (janitor.is_dismissed)
+            pthread_cond_wait(&changed, &lock);
+        duty_t *duties = janitor.duties;
         current.is_urgent = janitor.is_hurried;
         janitor.is_called = janitor.is_hurried = false;
         janitor.rounds_begun++;
@@ -165,10 +184,7 @@ static void *run(void *unused)
         do_round(duties);
         pthread_mutex_lock(&lock);
         janitor.rounds_ended++;
-        pthread_cond_broadcast(&changed);
     }
-    pthread_mutex_unlock(&lock);
-    return unused;
 }
 
 /* ---- Other threads ---- */
@@ -182,12 +198,12 @@ static bool call_for_round(round_t kind, double seconds)
     double deadline = clock_seconds() + seconds;
     pthread_mutex_lock(&lock);
     uint64_t awaited = janitor.rounds_begun + (kind != ROUND_LAST);
-    bool can_answer = !janitor.is_dismissed;
+    bool awaits = seconds > 0 && !janitor.is_dismissed;
     janitor.is_called = true;
     janitor.is_hurried |= kind == ROUND_URGENT;
     janitor.is_dismissed |= kind == ROUND_LAST;
     pthread_cond_broadcast(&changed);
-    while (can_answer && janitor.rounds_ended < awaited && await_change(deadline))
+    while (awaits && janitor.rounds_ended < awaited && await_change(deadline))
         ;
     bool has_ended = janitor.rounds_ended >= awaited;
     pthread_mutex_unlock(&lock);
@@ -200,6 +216,39 @@ static void dismiss(void)
     call_for_round(ROUND_LAST, GOODBYE_SECONDS);
 }
 
+/* A robust mutex in the shared heap, which the kernel marks when the thread that holds it dies. */
+static pthread_mutex_t *make_lifeline(void)
+{
+    void *lifeline = NULL;
+    if (cuda_host_memory->allocate(sizeof(pthread_mutex_t), &lifeline))
+        return NULL;
+    pthread_mutexattr_t kind;
+    pthread_mutexattr_init(&kind);
+    pthread_mutexattr_setpshared(&kind, PTHREAD_PROCESS_SHARED);
+    pthread_mutexattr_setrobust(&kind, PTHREAD_MUTEX_ROBUST);
+    pthread_mutex_init(lifeline, &kind);
+    pthread_mutexattr_destroy(&kind);
+    return lifeline;
+}
+
+/* With the lock. False for lack of memory or threads. */
+static bool start(void)
+{
+    if (!janitor.process) {
+        pthread_t thread;
+        pthread_mutex_t *lifeline = make_lifeline();
+        if (!lifeline || start_thread(&thread, "tutti-janitor", run, lifeline) != 0) {
+            cuda_host_memory->release(lifeline, NULL);
+            return false;
+        }
+        janitor.process = getpid();
+        atexit(dismiss);
+    }
+    while (!janitor.lifeline)
+        pthread_cond_wait(&changed, &lock);
+    return true;
+}
+
 void janitor_assign(duty_t *duty)
 {
     if (duty->is_due)
@@ -210,15 +259,14 @@ void janitor_assign(duty_t *duty)
         duty->next = janitor.duties;
         janitor.duties = duty;
     }
-    pthread_t thread;
-    if (!janitor.process && start_thread(&thread, "tutti-janitor", run, NULL) == 0) {
-        janitor.process = getpid();
-        atexit(dismiss);
-    }
-    /* If no thread can be had now, the next duty tries again. */
-    duty->is_due = janitor.process != 0;
+    duty->is_due = start();
     pthread_cond_broadcast(&changed);
     pthread_mutex_unlock(&lock);
+}
+
+void janitor_prompt(void)
+{
+    call_for_round(ROUND_USUAL, 0);
 }
 
 bool janitor_hurry(void)
@@ -232,4 +280,28 @@ void cuda_note_job(int change)
         has_closed_job = true;
     if ((open_jobs += change) == 0)
         call_for_round(ROUND_USUAL, GOODBYE_SECONDS);
+}
+
+/* ---- Lifelines ---- */
+
+bool janitor_lifeline(uint64_t *offset)
+{
+    tutti_handle_t place = {0};
+    pthread_mutex_lock(&lock);
+    bool has_one =
+        start() && cuda_host_memory->share(janitor.lifeline, sizeof(pthread_mutex_t), &place);
+    pthread_mutex_unlock(&lock);
+    *offset = place.offset;
+    return has_one;
+}
+
+/* Whoever gets the mutex leaves it free, which tells the next one the same. */
+bool janitor_lifeline_is_cut(void *lifeline)
+{
+    int result = pthread_mutex_trylock(lifeline);
+    if (result == EOWNERDEAD)
+        result = pthread_mutex_consistent(lifeline);
+    if (result == 0)
+        pthread_mutex_unlock(lifeline);
+    return result == 0;
 }

@@ -9,6 +9,7 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 
 typedef struct duty {
     /* Runs in the janitor some ten times a second, for as long as it returns true. */
@@ -20,14 +21,21 @@ typedef struct duty {
 
 /* The duty has work. This calls no CUDA function, and costs one load if the janitor knows. */
 void janitor_assign(duty_t *duty);
-
+/* The next round is to begin now. */
+void janitor_prompt(void);
 /* Memory has run out. The janitor does one round in which it gives up all that is idle, whatever is
  * in flight. False if there is no janitor, or if the device does not let it finish in time. */
 bool janitor_hurry(void);
 
-/* For patrols. The first says that idle things are not to be kept for later calls, and the second
- * is to be asked right before each CUDA call that waits for the device. */
-bool janitor_is_clearing_out(void);
+/* For patrols: whether this is such a round, and whether the last job has closed. */
+bool janitor_is_hurried(void);
+bool janitor_outlives_jobs(void);
+/* A patrol asks this right before each CUDA call that waits for the device. */
 bool janitor_may_wait_for_device(void);
+
+/* A lifeline lies in a process's shared heap, and shows its peers whether the process has died. The
+ * first gives the place of this one's, or false for lack of memory or threads. */
+bool janitor_lifeline(uint64_t *offset);
+bool janitor_lifeline_is_cut(void *lifeline);
 
 #endif

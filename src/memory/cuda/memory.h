@@ -16,7 +16,8 @@ extern const tutti_memory_ops_t cuda_memory;
 extern const tutti_executor_ops_t cuda_executor;
 
 /* Finds the driver, without initialising it. */
-const char *cuda_memory_load(void);
+const char *cuda_memory_load(const tutti_memory_ops_t *host_memory);
+extern const tutti_memory_ops_t *cuda_host_memory;
 
 /* -1 if it is not CUDA memory. */
 int cuda_device_of(const void *address);
@@ -52,10 +53,6 @@ void cuda_free(void *buffer);
 /* Leaves that to the janitor. It calls no CUDA function, and takes NULL too. */
 void cuda_free_later(void *buffer);
 
-/* Closes idle mappings of peers' memory: all, or those that are stale or too many. It may wait for
- * the device. */
-void cuda_trim_mappings(bool all);
-
 const char *cuda_memory_operations(cudaStream_t stream, CUstreamBatchMemOpParams *operations,
                                    unsigned count);
 /* Either result may be NULL. */
@@ -75,7 +72,15 @@ typedef struct {
 cuda_allocation_t cuda_allocation_of(const void *address);
 /* Or from the memory table's `allocate`, which is the same. */
 bool cuda_is_from_tutti_alloc(const cuda_allocation_t *allocation);
+
 bool cuda_share(const void *address, size_t bytes, tutti_handle_t *handle);
+/* The allocation is about to be freed, so peers are to unmap it. */
+void cuda_withdraw(const cuda_allocation_t *allocation);
+/* When that last happened, or the janitor found one freed, by clock_seconds. */
+double cuda_last_withdrawal(void);
+
+/* For the current device. Until cuda_unmap, another process's memory stays at the address even if
+ * its owner frees it or dies. Afterwards it does until then, while a job is open. */
 const char *cuda_map(const tutti_handle_t *handle, void **address);
 void cuda_unmap(void *address);
 

@@ -117,7 +117,8 @@ static bool collect_drained(void)
 /* A large block that has been idle for too long, or NULL. */
 static block_t *find_surplus(bool takes_it)
 {
-    double latest = clock_seconds() - (janitor_is_clearing_out() ? 0 : MAX_IDLE_SECONDS);
+    bool keeps_none = janitor_is_hurried() || janitor_outlives_jobs();
+    double latest = clock_seconds() - (keeps_none ? 0 : MAX_IDLE_SECONDS);
     block_t *found = NULL;
     pthread_mutex_lock(&lock);
     for (bin_t *bin = large_bins; bin && !found; bin = bin->next_large) {

@@ -203,6 +203,15 @@ int heap_attach(uint64_t id, int fd)
     return known || added ? 0 : ENOMEM;
 }
 
+void heap_retain(uint64_t id)
+{
+    lock_heap();
+    file_t *file = find_file(id, id);
+    ASSERT(file);
+    file->attachments++;
+    pthread_mutex_unlock(&lock);
+}
+
 int heap_descriptor(uint64_t id)
 {
     const file_t *file = find_file(id, id);

@@ -19,6 +19,7 @@ int heap_identity(int *fd, uint64_t *id);
 
 /* Takes over `fd`, a peer's file. Attachments are counted. */
 int heap_attach(uint64_t id, int fd);
+void heap_retain(uint64_t id); /* attaches an attached file once more */
 void heap_detach(uint64_t id);
 int heap_descriptor(uint64_t id); /* of an attached file, or -1 */
 

@@ -62,6 +62,8 @@ const tutti_memory_ops_t host_memory = {
     .map = map,
     .reserve = reserve,
     .commit = commit,
+    .retain_peer = heap_retain,
+    .release_peer = heap_detach,
 };
 
 const tutti_executor_ops_t host_executor = {.copy = copy, .reduce = reduce};

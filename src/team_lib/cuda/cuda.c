@@ -30,7 +30,7 @@ static bool accept_unless(const char *problem, tutti_reason_t *reason)
 static bool load(const tutti_services_t *services, tutti_reason_t *reason)
 {
     cuda_services = services;
-    return accept_unless(cuda_memory_load(), reason);
+    return accept_unless(cuda_memory_load(services->memory(TUTTI_MEMORY_HOST)), reason);
 }
 
 static void team_close(void *state, bool declined)

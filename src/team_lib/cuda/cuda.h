@@ -159,7 +159,6 @@ struct cuda_task {
 
 extern const tutti_services_t *cuda_services;
 extern const tutti_stream_ops_t cuda_streams;
-extern atomic_int cuda_live_tasks; /* in the whole process */
 
 /* Fails the team if there is a problem. */
 static inline tutti_status_t task_check(const cuda_task_t *task, const char *doing,

@@ -48,16 +48,9 @@ const char *scratch_map_peer(cuda_task_t *task, const tutti_handle_t *handle, ch
     if (!handle->owner)
         return NULL;
     const char *problem = cuda_map(handle, &task->mapped[task->now.mapped_count]);
-    if (problem)
-        return problem;
-    *address = task->mapped[task->now.mapped_count++];
-
-    /* Mapping another process's memory turns peer access on. Another thread's is not mapped. */
-    int device = handle->owner == cuda_process_id() ? cuda_device_of(*address) : task->device;
-    if (device == task->device)
-        return NULL;
-    cudaError_t error = cudaDeviceEnablePeerAccess(device, 0);
-    return error == cudaErrorPeerAccessAlreadyEnabled ? NULL : cuda_problem(error);
+    if (!problem)
+        *address = task->mapped[task->now.mapped_count++];
+    return problem;
 }
 
 /* ---- Views ---- */

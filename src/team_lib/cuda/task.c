@@ -7,8 +7,6 @@
 #include "team_lib/cuda/cuda.h"
 #include "utils/text.h"
 
-atomic_int cuda_live_tasks;
-
 static void destroy(cuda_task_t *task)
 {
     ASSERT(!task->now.nested && task->now.mapped_count == 0);
@@ -20,7 +18,6 @@ static void destroy(cuda_task_t *task)
     if (task->is_busy)
         cuda_note_busy(-1);
     free(task);
-    cuda_live_tasks--;
 }
 
 static void drop_reference(void *state)
@@ -74,20 +71,11 @@ static int choose_device(const tutti_args_t *args)
     return device < 0 ? 0 : device;
 }
 
-/* Unmapping waits for the device. A nested call is prepared with the job's lock, without which the
- * gates of other tasks cannot open. */
-static bool may_wait_for_device(const cuda_task_t *task)
-{
-    return !task->group->is_sub_team || cuda_live_tasks == 1;
-}
-
 static const char *take_resources(cuda_task_t *task)
 {
     const char *problem = cuda_enter(task->device);
     if (problem)
         return problem;
-    if (may_wait_for_device(task))
-        cuda_trim_mappings(false);
     problem = task->schedule->prepare(task);
     if (!problem)
         problem = stream_order_open(task);
@@ -112,7 +100,6 @@ static const char *prepare(tutti_task_t *core, void **state)
     cuda_task_t *task = malloc(sizeof(*task));
     if (!task)
         return "out of memory";
-    cuda_live_tasks++;
     *task = (cuda_task_t){.references = 2,
                           .core = core,
                           .args = args,
