@@ -9,11 +9,14 @@
  *   pack     a rank that stages its input copies the fragment there
  *   publish  an allgather of the buffer infos, which tells the leader that the inputs are ready
  *   launch   the leader's kernel makes the fragment of every result
- *   reply    an allgather, which tells the ranks that the leader is done, and tells all that no
- *            rank has given up and changed its input meanwhile
+ *   reply    a barrier, which tells the ranks that the leader is done
  *   unpack   a rank that stages its result copies the fragment from there
  *
  * If no rank stages anything, only the first round publishes and only the last replies.
+ *
+ * A rank that gives up gets its input back at once, and may change it under the leader's kernel.
+ * Its part of a reply can be sent before that, so the call ends with one more barrier: a rank that
+ * enters it was still in the call when the last kernel ended.
  *
  * A call in place never overwrites input that a later round needs: a fragment of a result lies on
  * the same fragment of an input block, or on an earlier one. */
@@ -37,7 +40,7 @@ static bool is_leader(const cuda_task_t *task)
 /* ---- The task's memory: each rank's buffer info, these arrays of a word for each rank, and then
  * each rank's two buffers as the round's kernel sees them ---- */
 
-enum { REPLIES, SRC, DST, SCALES, SOURCES, OUTPUTS, COUNTS, OFFSETS, ARRAYS };
+enum { SRC, DST, SCALES, SOURCES, OUTPUTS, COUNTS, OFFSETS, ARRAYS };
 
 static size_t info_bytes(const cuda_task_t *task)
 {
@@ -212,22 +215,11 @@ static bool any_rank_stages(const cuda_task_t *task)
     return false;
 }
 
-/* Once this rank's steps so far are done. */
-static tutti_status_t allgather(cuda_task_t *task, char *all, size_t bytes)
+static tutti_status_t enter_barrier(cuda_task_t *task)
 {
-    tutti_status_t status = stream_order_await(task);
-    if (status != TUTTI_OK)
-        return status;
-    task->core->awaits_stream = false;
-    char *own = all + (size_t)task->group->rank * bytes;
-    return task_call_on_host(task,
-                             &(tutti_args_t){.collective = TUTTI_ALLGATHER,
-                                             .type = TUTTI_UINT8,
-                                             .in_place = true,
-                                             .src = whole(own, bytes),
-                                             .dst = each(all, bytes),
-                                             .element_size = 1},
-                             &task->now.nested);
+    return task_call_on_host(
+        task, &(tutti_args_t){.collective = TUTTI_BARRIER, .type = TUTTI_UINT8, .element_size = 1},
+        &task->now.nested);
 }
 
 static tutti_status_t pack(cuda_task_t *task, size_t round)
@@ -246,7 +238,19 @@ static tutti_status_t publish(cuda_task_t *task, size_t round)
 {
     if (round > 0 && !any_rank_stages(task))
         return TUTTI_OK;
-    return allgather(task, task->memory, info_bytes(task));
+    tutti_status_t status = stream_order_await(task);
+    if (status != TUTTI_OK)
+        return status;
+    task->core->awaits_stream = false;
+    char *own = (char *)info_of(task, task->group->rank);
+    return task_call_on_host(task,
+                             &(tutti_args_t){.collective = TUTTI_ALLGATHER,
+                                             .type = TUTTI_UINT8,
+                                             .in_place = true,
+                                             .src = whole(own, info_bytes(task)),
+                                             .dst = each(task->memory, info_bytes(task)),
+                                             .element_size = 1},
+                             &task->now.nested);
 }
 
 static tutti_status_t launch(cuda_task_t *task, size_t round)
@@ -269,7 +273,8 @@ static tutti_status_t reply(cuda_task_t *task, size_t round)
 {
     if (round + 1 < task->fragments.count && !any_rank_stages(task))
         return TUTTI_OK;
-    return allgather(task, array_at(task, REPLIES), sizeof(uint64_t));
+    tutti_status_t status = stream_order_await(task);
+    return status == TUTTI_OK ? enter_barrier(task) : status;
 }
 
 static tutti_status_t unpack(cuda_task_t *task, size_t round)
@@ -287,5 +292,5 @@ static tutti_status_t take_rounds(cuda_task_t *task)
     return rounds_advance(task, stages, COUNT_OF(stages));
 }
 
-const schedule_t leader_schedule = {prepare,
-                                    {task_make_host_team, take_rounds, stream_order_finish}};
+const schedule_t leader_schedule = {
+    prepare, {task_make_host_team, take_rounds, enter_barrier, stream_order_finish}};
