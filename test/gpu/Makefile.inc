@@ -2,6 +2,7 @@ if WITH_CUDA
 GPU_TESTS = \
     test/gpu/cuda.c \
     test/gpu/cuda_requests.c \
+    test/gpu/cuda_staging.c \
     test/gpu/cuda_streams.c \
     test/gpu/gpu.h
 test_run_jobs_SOURCES += $(GPU_TESTS)

@@ -1,8 +1,12 @@
 /* Enqueued calls and graphs, and that no failure leaves a stream waiting. */
+#include <dlfcn.h>
+#include <pthread.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "gpu.h"
+#include "tutti_inspect.h"
 
 enum { BYTES = 100000 };
 
@@ -131,6 +135,41 @@ TEST(what_cannot_work_on_a_stream_is_refused_by_name, .ranks = {1}, .skip = need
     synchronise();
 }
 
+/* Whether a process's streams share a hardware queue is up to the driver, so a send that needs a
+ * kernel may get through too. */
+TEST(with_one_hardware_queue_a_receive_before_a_send_ends_or_is_blamed, .ranks = {2},
+     .joins_itself = true, .skip = needs_gpu, .seeds = 2)
+{
+    bool is_staged = me.seed;
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", true);
+    cudaStream_t for_receive = use_gpu();
+    void *to = filled_on_gpu(BYTES, 0);
+    use_gpu();
+    void *from = allocate_on_gpu(BYTES, !is_staged);
+    CUDA(cudaMemsetAsync(from, me.rank + 1, BYTES, model_gpu.stream));
+    synchronise();
+    OK(join(NULL, &me.world));
+    /* The first calls load and allocate, which could wait for the device. */
+    for (int sender = 0; sender < 2; sender++) {
+        OK(sender == me.rank
+               ? tutti_send(me.world, from, BYTES, TUTTI_UINT8, !me.rank, 0, ENQUEUE())
+               : tutti_recv(me.world, to, BYTES, TUTTI_UINT8, sender, 0, ENQUEUE()));
+        synchronise();
+    }
+    CUDA(cudaMemsetAsync(to, 0, BYTES, model_gpu.stream));
+    synchronise();
+    OK(tutti_team_set(me.world, "TIMEOUT", is_staged ? "1s" : "20s"));
+    meet();
+    OK(tutti_recv(me.world, to, BYTES, TUTTI_UINT8, !me.rank, 0,
+                  TUTTI_CALL(.flags = TUTTI_ENQUEUE, .stream = for_receive)));
+    OK(tutti_send(me.world, from, BYTES, TUTTI_UINT8, !me.rank, 0, ENQUEUE()));
+    CUDA(cudaDeviceSynchronize());
+    if (is_staged && tutti_team_status(me.world) != TUTTI_OK)
+        FAILS(tutti_team_status(me.world), TUTTI_ERR_TIMEOUT, "CUDA_DEVICE_MAX_CONNECTIONS=1");
+    else
+        expect_bytes(to, BYTES, 2 - me.rank);
+}
+
 /* ---- Graphs ---- */
 
 static cudaGraphExec_t end_capture(void)
@@ -203,6 +242,166 @@ TEST(a_graph_may_outlive_its_team, .ranks = {2}, .joins_itself = true, .skip = n
     }
     expect_bytes(buffer, BYTES, 2);
     CUDA(cudaGraphExecDestroy(graph));
+}
+
+/* Rank 1 does nothing until rank 0 has its graph. */
+TEST(capturing_never_waits_for_a_peer, .ranks = {2}, .hosts = {"001"}, .on = SHM | TCP,
+     .joins_itself = true, .skip = needs_gpu, .seeds = 3)
+{
+    join_by_seed("TIMEOUT=20s");
+    void *buffer = filled_on_gpu(BYTES, 1);
+    OK(enqueue_sum(buffer, BYTES));
+    synchronise();
+    if (me.rank == 1)
+        wait_for_rank_0((void *)&me.common->words[0]);
+    CUDA(cudaStreamBeginCapture(model_gpu.stream, cudaStreamCaptureModeGlobal));
+    OK(enqueue_sum(buffer, BYTES));
+    OK(tutti_barrier(me.world, ENQUEUE()));
+    if (me.rank == 0)
+        me.common->words[0] = true;
+    cudaGraphExec_t graph = end_capture();
+    CUDA(cudaGraphLaunch(graph, model_gpu.stream));
+    synchronise();
+    expect_bytes(buffer, BYTES, me.size * me.size);
+    CUDA(cudaGraphExecDestroy(graph));
+}
+
+/* A stream comes to them all at once, and there are more than the library has mailboxes. */
+TEST(the_sends_of_a_captured_batch_keep_their_order, .ranks = {2}, .skip = needs_gpu)
+{
+    enum { MESSAGES = 100, EACH = 256 };
+    tutti_request_t *requests[MESSAGES];
+    cudaStream_t stream = use_gpu();
+    char *buffer = filled_on_gpu((size_t)MESSAGES * EACH, 0);
+    for (size_t i = 0; i < MESSAGES; i++) {
+        const tutti_call_t *how = TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[i]);
+        OK(me.rank == 0 ? tutti_send(me.world, buffer + i * EACH, EACH, TUTTI_UINT8, 1, 0, how)
+                        : tutti_recv(me.world, buffer + i * EACH, EACH, TUTTI_UINT8, 0, 0, how));
+    }
+    CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    OK(tutti_start(requests, MESSAGES, ENQUEUE()));
+    cudaGraphExec_t graph = end_capture();
+    for (int replay = 0; replay < 3; replay++) {
+        for (size_t i = 0; i < MESSAGES && me.rank == 0; i++)
+            CUDA(cudaMemsetAsync(buffer + i * EACH, (int)i + replay, EACH, stream));
+        CUDA(cudaGraphLaunch(graph, stream));
+        synchronise();
+        for (size_t i = 0; i < MESSAGES; i++)
+            expect_bytes(buffer + i * EACH, EACH, (int)i + replay);
+    }
+    for (size_t i = 0; i < MESSAGES; i++)
+        OK(tutti_request_free(requests[i]));
+    CUDA(cudaGraphExecDestroy(graph));
+}
+
+/* Stands between the core and the stream table's `replayed`. */
+static struct {
+    tutti_replay_t (*replayed)(void *state);
+    void *_Atomic watched; /* the first call that was replayed */
+    atomic_int detours;    /* looks at other calls while that one was waiting */
+} spy;
+
+static tutti_replay_t count_detours(void *state)
+{
+    tutti_replay_t replay = spy.replayed(state);
+    if (!spy.watched && replay == TUTTI_GRAPH_WAITS)
+        spy.watched = state;
+    if (spy.watched && state != spy.watched)
+        spy.detours += spy.replayed(spy.watched) == TUTTI_GRAPH_WAITS;
+    return replay;
+}
+
+static void install_spy(void)
+{
+    Dl_info module;
+    CHECK(dladdr(tutti_inspect_executor(TUTTI_MEMORY_CUDA), &module));
+    const tutti_team_lib_t *library =
+        dlsym(dlopen(module.dli_fname, RTLD_NOW | RTLD_NOLOAD), "tutti_team_lib");
+    CHECK(library != NULL);
+    char *entry = (char *)&library->streams->replayed;
+    size_t page = (size_t)getpagesize();
+    CHECK(mprotect(entry - (uintptr_t)entry % page, page, PROT_READ | PROT_WRITE) == 0);
+    spy.replayed = library->streams->replayed;
+    memcpy(entry, &(__typeof__(spy.replayed)){count_detours}, sizeof(spy.replayed));
+}
+
+/* A stream may be held up between its arrival and its ticket, so only most replays count. */
+TEST(a_replay_does_not_depend_on_the_other_captured_calls, .ranks = {2}, .skip = needs_gpu)
+{
+    enum { OTHERS = 1000, REPLAYS = 20, FEW = 10 };
+    cudaStream_t stream = use_gpu();
+    void *buffer = filled_on_gpu(BYTES, 0);
+    cudaGraph_t others;
+    install_spy();
+    CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal));
+    for (int i = 0; i < OTHERS; i++)
+        OK(enqueue_sum(buffer, BYTES));
+    CUDA(cudaStreamEndCapture(stream, &others));
+    cudaGraphExec_t graph = capture_sum(buffer);
+    int direct = 0;
+    for (int replay = 0; replay < REPLAYS; replay++) {
+        spy.detours = 0;
+        CUDA(cudaGraphLaunch(graph, stream));
+        synchronise();
+        direct += spy.detours <= FEW;
+    }
+    CHECK(spy.watched != NULL);
+    CHECK(direct > REPLAYS / 2);
+    OK(tutti_team_destroy(me.world));
+    me.world = NULL;
+    CUDA(cudaGraphExecDestroy(graph));
+    CUDA(cudaGraphDestroy(others));
+}
+
+typedef struct {
+    cudaStream_t stream;
+    void *buffer;
+    pthread_barrier_t turn;
+    cudaError_t outcome;
+} capturer_t;
+
+static void *capture_globally(void *arg)
+{
+    capturer_t *capturer = arg;
+    cudaGraph_t graph;
+    CUDA(cudaStreamBeginCapture(capturer->stream, cudaStreamCaptureModeGlobal));
+    CUDA(cudaMemsetAsync(capturer->buffer, 0, BYTES, capturer->stream));
+    pthread_barrier_wait(&capturer->turn);
+    pthread_barrier_wait(&capturer->turn);
+    capturer->outcome = cudaStreamEndCapture(capturer->stream, &graph);
+    return NULL;
+}
+
+/* These are the team's first calls, so they allocate, map and load as well as wait. */
+TEST(another_threads_global_capture_holds_while_calls_run, .ranks = {2}, .joins_itself = true,
+     .skip = needs_gpu, .seeds = 3)
+{
+    join_by_seed("");
+    capturer_t capturer = {model_gpu.stream, filled_on_gpu(BYTES, 0), .outcome = cudaErrorUnknown};
+    cudaStream_t stream = use_gpu();
+    void *buffer = allocate_on_gpu(BYTES, false);
+    pthread_t thread;
+    tutti_request_t *request;
+    delay_stream(stream);
+    CUDA(cudaMemsetAsync(buffer, me.rank, BYTES, stream));
+    CHECK(pthread_barrier_init(&capturer.turn, NULL, 2) == 0);
+    CHECK(pthread_create(&thread, NULL, capture_globally, &capturer) == 0);
+    pthread_barrier_wait(&capturer.turn);
+
+    OK(tutti_allreduce(me.world, buffer, buffer, BYTES, TUTTI_UINT8, TUTTI_SUM,
+                       TUTTI_CALL(.stream = stream)));
+    OK(tutti_allreduce(me.world, buffer, buffer, BYTES, TUTTI_UINT8, TUTTI_SUM,
+                       TUTTI_CALL(.flags = TUTTI_ENQUEUE, .stream = stream, .request = &request)));
+    OK(tutti_wait(request));
+    OK(tutti_request_free(request));
+    const tutti_call_t *how = TUTTI_CALL(.stream = stream);
+    OK(me.rank ? tutti_send(me.world, buffer, BYTES, TUTTI_UINT8, 0, 1, how)
+               : tutti_recv(me.world, buffer, BYTES, TUTTI_UINT8, 1, 1, how));
+
+    pthread_barrier_wait(&capturer.turn);
+    CHECK(pthread_join(thread, NULL) == 0);
+    CUDA(capturer.outcome);
+    expect_bytes(buffer, BYTES, 2);
 }
 
 /* ---- Failures ---- */

@@ -415,7 +415,7 @@ tutti_status_t model_try(tutti_team_t *team, const spec_t *spec)
 {
     model_t *model = model_new(team, spec);
     /* A thread that allocates or frees would wait for a kernel that waits for it. */
-    bool takes_care = spec->on_gpu && me.layout == THREADS;
+    bool takes_care = spec->on_gpu && model_gpu.synchronise && me.layout == THREADS;
     if (takes_care)
         meet();
     tutti_status_t status = model_call(model, NULL, NULL, NULL);
@@ -425,6 +425,8 @@ tutti_status_t model_try(tutti_team_t *team, const spec_t *spec)
     }
     if (status == TUTTI_OK)
         model_check(model);
+    if (takes_care)
+        meet();
     model_free(model);
     return status;
 }
