@@ -257,6 +257,7 @@ typedef struct tutti_memory_ops {
     /* Device memory only, and may be NULL: that many calls begin, before their first launch, or
      * end. Idle memory is freed only while there are none. Beginning may take some milliseconds. */
     void (*note_busy)(int change);
+    bool (*is_busy)(void); /* whether there are such calls now */
 } tutti_memory_ops_t;
 
 /* What copies and reduces them. The work of one stream is done in order, and its description is
@@ -413,6 +414,7 @@ typedef struct tutti_services {
     /* Both return NULL if that kind of memory is not available. */
     const tutti_memory_ops_t *(*memory)(tutti_memory_t kind);
     const tutti_executor_ops_t *(*executor)(tutti_memory_t kind);
+    const struct tutti_queue_ops *(*queues)(void); /* NULL without CUDA memory */
     void (*log)(const tutti_job_t *job, tutti_log_level_t level, const char *format, ...)
         __attribute__((format(printf, 3, 4)));
     void (*wake)(const tutti_job_t *job, int world_rank);
@@ -547,7 +549,7 @@ typedef struct {
 
 /* What the core needs to order launches, from the library that brings CUDA memory. Those that
  * return text return NULL on success. They expect the stream's device to be current. */
-typedef struct {
+typedef struct tutti_queue_ops {
     uint64_t (*capture_of)(void *stream); /* names the capture that it is in, or 0 */
     uint64_t (*identify)(void *stream);   /* one handle may mean another stream in each thread */
     bool (*is_idle)(void *stream);

@@ -90,6 +90,7 @@ static tutti_status_t sub_team(const tutti_group_t *group, const char *library, 
 
 const tutti_services_t core_services = {.memory = memory_table,
                                         .executor = executor_table,
+                                        .queues = queue_table,
                                         .log = write_log,
                                         .wake = wake,
                                         .wake_team = wake_team,

@@ -23,3 +23,8 @@ const tutti_stream_ops_t *stream_table(void)
 {
     return memories_have_cuda() ? memories_cuda_lib->streams : NULL;
 }
+
+const tutti_queue_ops_t *queue_table(void)
+{
+    return memories_have_cuda() ? memories_cuda_lib->queues : NULL;
+}

@@ -21,5 +21,6 @@ static inline bool memories_have_cuda(void)
 const tutti_memory_ops_t *memory_table(tutti_memory_t kind);
 const tutti_executor_ops_t *executor_table(tutti_memory_t kind);
 const tutti_stream_ops_t *stream_table(void);
+const tutti_queue_ops_t *queue_table(void);
 
 #endif

@@ -79,6 +79,11 @@ void cuda_note_busy(int change)
     }
 }
 
+bool cuda_is_busy(void)
+{
+    return busy > 0;
+}
+
 /* After true, calls are held back until the round ends or ENTRY_SECONDS have passed. */
 static bool await_no_calls(double seconds)
 {

@@ -137,4 +137,5 @@ const tutti_memory_ops_t cuda_memory = {
     .allocate_plain = cuda_malloc,
     .release_plain = cuda_free,
     .note_busy = cuda_note_busy,
+    .is_busy = cuda_is_busy,
 };

@@ -44,6 +44,7 @@ void cuda_note_job(int change);
  * launches that they wait for. A call begins before its first launch, and may be held back there
  * for some milliseconds. */
 void cuda_note_busy(int change);
+bool cuda_is_busy(void);
 
 /* cudaMalloc and cudaHostAlloc. If memory is short, what the process keeps idle is freed first. */
 const char *cuda_malloc(size_t bytes, void **buffer);
