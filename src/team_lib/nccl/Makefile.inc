@@ -2,7 +2,20 @@ if WITH_NCCL
 # A library by itself, which the tests also link with their stand-in device.
 noinst_LTLIBRARIES += libnccl_host.la
 libnccl_host_la_SOURCES = \
-    src/team_lib/nccl/nccl.c
+    src/team_lib/nccl/algorithms.h \
+    src/team_lib/nccl/auto.c \
+    src/team_lib/nccl/communicator.c \
+    src/team_lib/nccl/communicator.h \
+    src/team_lib/nccl/connections.c \
+    src/team_lib/nccl/connections.h \
+    src/team_lib/nccl/exchange.c \
+    src/team_lib/nccl/library.c \
+    src/team_lib/nccl/library.h \
+    src/team_lib/nccl/nccl.c \
+    src/team_lib/nccl/replays.c \
+    src/team_lib/nccl/replays.h \
+    src/team_lib/nccl/warm_up.c \
+    src/team_lib/nccl/warm_up.h
 libnccl_host_la_CPPFLAGS = $(AM_CPPFLAGS) $(NCCL_CPPFLAGS) $(CUDA_CPPFLAGS)
 NCCL_PARTS = libnccl_host.la libcoll.la libutils.la
 
