@@ -1,4 +1,4 @@
-# `make check` runs the two C programs, which report in TAP. The tests in cli, interop and project
+# `make check` runs the C programs, which report in TAP. The tests in cli, interop and project
 # need Python and are run by contrib/check.sh.
 
 LOG_DRIVER = env AM_TAP_AWK='$(AWK)' $(SHELL) $(srcdir)/build-aux/tap-driver.sh
@@ -29,6 +29,7 @@ check_LTLIBRARIES =
 include test/fuzz/Makefile.inc
 include test/gpu/Makefile.inc
 include test/jobs/Makefile.inc
+include test/support/cuda/Makefile.inc
 include test/support/plugins/Makefile.inc
 include test/unit/Makefile.inc
 

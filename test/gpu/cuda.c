@@ -92,7 +92,7 @@ TEST(messages_keep_their_order_whatever_their_memory, .ranks = {2}, .on = SHM | 
     free(host);
 }
 
-TEST(eight_gib_are_reduced_and_repeated_calls_leave_memory_flat, .ranks = {2}, .skip = needs_gpu,
+TEST(eight_gib_are_reduced_and_repeated_calls_leave_memory_flat, .ranks = {2}, .skip = needs_gigabytes,
      .seconds = 120)
 {
     const size_t bytes = 8192 * MIB + 3;

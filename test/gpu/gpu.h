@@ -22,6 +22,21 @@ static inline const char *needs_gpu(void)
     return cudaGetDeviceCount(&count) == cudaSuccess && count > 0 ? NULL : "there is no GPU";
 }
 
+/* Defined as 1 in run_stand_in; see test/support/cuda/stand_in.h. */
+#ifndef ON_STAND_IN
+#define ON_STAND_IN 0
+#endif
+
+static inline const char *needs_gigabytes(void)
+{
+    return ON_STAND_IN ? "the stand-in device is too slow for gigabytes" : needs_gpu();
+}
+
+static inline const char *needs_real_gpu(void)
+{
+    return ON_STAND_IN ? "it needs NVIDIA's own driver" : needs_gpu();
+}
+
 static inline void *allocate_on_gpu(size_t bytes, bool shareable)
 {
     void *buffer;
