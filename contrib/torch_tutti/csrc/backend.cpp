@@ -22,6 +22,22 @@ at::Device device_of(const Operation &operation)
     return operation.inputs.empty() ? at::kCPU : operation.inputs[0].device();
 }
 
+// Tutti learns a rank's GPU from the context of the thread that makes a team. PyTorch's guard alone
+// gives a thread no context for device 0, and recording an event does, in a capture too.
+class WithContext
+{
+  public:
+    explicit WithContext(std::optional<at::Device> device) : guard_(device)
+    {
+        if (device)
+            c10::Event(device->type())
+                .record(c10::impl::VirtualGuardImpl(device->type()).getStream(*device));
+    }
+
+  private:
+    c10::OptionalDeviceGuard guard_;
+};
+
 // The parent's settings hold unless Tutti's own options are given.
 Options inherit(const Options &parent, const c10::intrusive_ptr<c10d::Backend::Options> &given)
 {
@@ -50,9 +66,9 @@ c10::intrusive_ptr<c10d::Backend::Options> Options::clone() const
 
 // ---- A group's life ----
 
-Backend::Backend(Team team, const Settings &options)
+Backend::Backend(Team team, const Settings &options, std::optional<at::Device> device)
     : c10d::Backend(tutti_rank(team.get()), tutti_size(team.get())), options_(options),
-      team_(std::move(team))
+      team_(std::move(team)), device_(device)
 {
     if (strcasecmp(options_.on_failure.c_str(), "raise") == 0)
         watchdog::set_exits(false);
@@ -92,8 +108,30 @@ Team Backend::host_team()
 c10::intrusive_ptr<Backend> Backend::new_group(const std::vector<int> &ranks,
                                                const Settings &options)
 {
+    WithContext context(device_);
     return c10::make_intrusive<Backend>(
-        create_team(host_team(), ranks, options.group_name, seconds_of(options.timeout)), options);
+        create_team(host_team(), ranks, options.group_name, seconds_of(options.timeout)), options,
+        device_);
+}
+
+Team Backend::copy_of_team(at::Device device, const std::string &label)
+{
+    WithContext context(device);
+    std::vector<int> all(size_);
+    std::iota(all.begin(), all.end(), 0);
+    return create_team(host_team(), all, label, 0);
+}
+
+// This is how `device_id=` arrives: on all ranks, right after the group has been made without it.
+void Backend::eagerConnectSingleDevice(at::Device device)
+{
+    if (!device.is_cuda() || device_)
+        return;
+    Team team = copy_of_team(device, "bound");
+    std::lock_guard guard(lock_);
+    device_ = device;
+    team_.swap(team);
+    describe(team_);
 }
 
 c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store> &,
@@ -110,9 +148,10 @@ c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t> &ex
 {
     watchdog::note_report();
     Settings options = inherit(options_, given);
+    WithContext context(device_);
     return c10::make_intrusive<Backend>(
         shrink_team(host_team(), {excluded.begin(), excluded.end()}, seconds_of(options.timeout)),
-        options);
+        options, device_);
 }
 
 void Backend::abort()
@@ -259,11 +298,7 @@ Team Backend::team_for(const Operation &operation)
     std::unique_lock guard(lock_);
     if (!cuda_team_) {
         guard.unlock();
-        // This makes its context current even in a thread that has not used CUDA yet.
-        c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
-        std::vector<int> all(size_);
-        std::iota(all.begin(), all.end(), 0);
-        team = create_team(team, all, "cuda", 0);
+        team = copy_of_team(device, "cuda");
         guard.lock();
         describe(cuda_team_ = team);
     }

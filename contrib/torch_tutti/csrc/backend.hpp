@@ -35,7 +35,7 @@ class Backend : public c10d::Backend
     using Lists = std::vector<Tensors>;
     using Settings = torch_tutti::Options;
 
-    Backend(Team team, const Settings &options);
+    Backend(Team team, const Settings &options, std::optional<at::Device> device = {});
 
     c10::intrusive_ptr<Backend> new_group(const std::vector<int> &ranks, const Settings &options);
     c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store> &store,
@@ -43,6 +43,7 @@ class Backend : public c10d::Backend
                                             const c10::intrusive_ptr<Options> &options) override;
     c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t> &excluded, int flags,
                                              const c10::intrusive_ptr<Options> &options) override;
+    void eagerConnectSingleDevice(at::Device device) override;
     void abort() override;
     void shutdown() override;
     void waitForPendingWorks() override;
@@ -106,6 +107,7 @@ class Backend : public c10d::Backend
     void post(Call &call, const Operation &operation, Body body);
     WorkPtr finish(Call &call, c10d::OpType type);
     Team host_team();
+    Team copy_of_team(at::Device device, const std::string &label);
     Team team_for(const Operation &operation);
     std::optional<c10::Stream> stream_for(const Operation &operation, bool aside);
     void describe(const Team &team);
@@ -116,8 +118,10 @@ class Backend : public c10d::Backend
     std::recursive_mutex lock_;
     Settings options_;
     // Tutti reads which GPU a rank has when a team is made. PyTorch may not know that yet, so
-    // collectives on CUDA tensors get a team of their own at first use.
+    // collectives on CUDA tensors get a team of their own at first use. Messages cannot wait for
+    // all ranks, so they stay on the first team, which is made again if a device is bound.
     Team team_, cuda_team_;
+    std::optional<at::Device> device_; // from `device_id=`, of this group or of its parent
     std::string described_;
     // Asynchronous collectives on the CPU, which may end in any order. Those that no longer exist
     // are dropped whenever the list has doubled.

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from jobs import job, launch, needs_gpu, on_both
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 TOOLS = Path(sys.executable).parent
+OWN_KERNELS = ("cuda/one_shot", "cuda/two_shot")
 
 
 def total(value, group=None, device="cpu"):
@@ -59,6 +61,57 @@ def test_a_bound_device_makes_groups_by_splitting(me):
     for group in (dist.split_group(split_ranks=[[0, 2]]), dist.new_group([0, 2])):
         assert me.rank == 1 or total(2**me.rank, group, "cuda") == 5
     dist.barrier()
+
+
+def last_algorithm(me):
+    """Of the job's last call, which may be on any group."""
+    dist.group.WORLD._get_backend(torch.device("cuda")).dump(f"{me.folder}/own{me.rank}.json")
+    return json.loads((me.folder / f"own{me.rank}.json").read_text())["entries"][-1]["algorithm"]
+
+
+def pretend_to_have_own_gpu(me):
+    """Only ranks whose GPUs are known to Tutti count as separate, and so get its own kernels."""
+    os.environ |= {"TUTTI_GPU_ID": str(me.rank), "TUTTI_TEAM_LIBS": "^nccl"}
+
+
+def expect_own_kernels(me, group):
+    tensor = torch.full([100], me.rank + 1, device="cuda")
+    (dist.recv if me.rank else dist.send)(tensor, 1 - me.rank, group)
+    assert tensor.sum().item() == 100
+    assert last_algorithm(me) in OWN_KERNELS
+    assert total(1, group, "cuda") == 2
+    assert last_algorithm(me) in OWN_KERNELS
+
+
+@needs_gpu
+@job(2, joins=False)
+def test_a_bound_device_is_known_to_every_group_without_set_device(me):
+    pretend_to_have_own_gpu(me)
+    me.join(device_id=torch.device("cuda:0"))
+    with ThreadPoolExecutor(1) as other_thread:
+        made_elsewhere = other_thread.submit(dist.new_group).result()
+    for group in (None, dist.split_group(split_ranks=[[0, 1]]), made_elsewhere):
+        expect_own_kernels(me, group)
+
+
+@needs_gpu
+@job(2, joins=False)
+def test_a_device_may_be_bound_to_a_later_group_alone(me):
+    pretend_to_have_own_gpu(me)
+    me.join()
+    expect_own_kernels(me, dist.new_group(device_id=torch.device("cuda:0")))
+
+
+@needs_gpu
+@job(2, joins=False)
+def test_the_first_collective_tells_the_device_from_any_thread(me):
+    pretend_to_have_own_gpu(me)
+    me.join()
+    tensor = torch.ones(100, device="cuda")
+    with ThreadPoolExecutor(1) as other_thread:
+        other_thread.submit(dist.all_reduce, tensor).result()
+    assert tensor.sum().item() == 200
+    assert last_algorithm(me) in OWN_KERNELS
 
 
 @pytest.mark.parametrize("backend", ["gloo", "cpu:gloo", "cpu:tutti", "cpu:tutti,cuda:gloo"])
