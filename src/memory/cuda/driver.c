@@ -12,6 +12,9 @@
 static struct {
     __typeof__(cuPointerGetAttributes) *pointer_attributes;
     __typeof__(cuDevicePrimaryCtxRetain) *retain_context;
+    __typeof__(cuDevicePrimaryCtxGetState) *context_state;
+    __typeof__(cuDeviceGetCount) *device_count;
+    CUresult (*uuid)(CUuuid *uuid, CUdevice device);
     __typeof__(cuCtxGetCurrent) *current_context;
     __typeof__(cuCtxPushCurrent) *push_context;
     __typeof__(cuCtxPopCurrent) *pop_context;
@@ -47,6 +50,9 @@ const char *cuda_memory_load(const tutti_memory_ops_t *host_memory)
     } symbols[] = {
         {"cuPointerGetAttributes", &driver.pointer_attributes},
         {"cuDevicePrimaryCtxRetain", &driver.retain_context},
+        {"cuDevicePrimaryCtxGetState", &driver.context_state},
+        {"cuDeviceGetCount", &driver.device_count},
+        {"cuDeviceGetUuid_v2", &driver.uuid},
         {"cuCtxGetCurrent", &driver.current_context},
         {"cuCtxPushCurrent_v2", &driver.push_context},
         {"cuCtxPopCurrent_v2", &driver.pop_context},
@@ -106,6 +112,28 @@ bool cuda_detect(const void *address)
     return driver.pointer_attributes(1, &name, &(void *){&type}, (CUdeviceptr)(uintptr_t)address) ==
                CUDA_SUCCESS &&
            type == CU_MEMORYTYPE_DEVICE;
+}
+
+/* ---- Devices ---- */
+
+int cuda_device_count(void)
+{
+    int count;
+    return driver.device_count(&count) == CUDA_SUCCESS ? count : 0;
+}
+
+/* Unlike the first version of the driver's function, the second tells MIG slices apart. */
+uint64_t cuda_identity_of(int device)
+{
+    CUuuid uuid = {{0}};
+    driver.uuid(&uuid, device);
+    return hash_bytes(0, &uuid, sizeof(uuid));
+}
+
+bool cuda_has_context(int device)
+{
+    int is_active;
+    return driver.context_state(device, &(unsigned){0}, &is_active) == CUDA_SUCCESS && is_active;
 }
 
 /* ---- Contexts ---- */

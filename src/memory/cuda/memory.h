@@ -35,6 +35,10 @@ uint64_t cuda_process_id(void);
 
 /* The device of the calling thread's context, or -1 if it has none. */
 int cuda_current_device(void);
+/* 0 until the program has initialised CUDA. */
+int cuda_device_count(void);
+uint64_t cuda_identity_of(int device);
+bool cuda_has_context(int device); /* its primary one, in this process */
 void cuda_probe(tutti_gpu_t *gpu);
 
 /* A job opens or closes. When the last has closed, idle memory and mappings are given up. */
