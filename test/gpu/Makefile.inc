@@ -1,6 +1,8 @@
 if WITH_CUDA
 GPU_TESTS = \
     test/gpu/cuda.c \
+    test/gpu/cuda_memory.c \
+    test/gpu/cuda_probe.c \
     test/gpu/cuda_requests.c \
     test/gpu/cuda_staging.c \
     test/gpu/cuda_streams.c \

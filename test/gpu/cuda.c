@@ -1,6 +1,5 @@
 /* CUDA buffers. Without a GPU these are skipped. */
 #include <cuda_runtime_api.h>
-#include <dlfcn.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -92,8 +91,7 @@ TEST(messages_keep_their_order_whatever_their_memory, .ranks = {2}, .on = SHM | 
     free(host);
 }
 
-TEST(eight_gib_are_reduced_and_repeated_calls_leave_memory_flat, .ranks = {2}, .skip = needs_gigabytes,
-     .seconds = 120)
+TEST(eight_gib_are_reduced, .ranks = {2}, .skip = needs_gigabytes, .seconds = 120)
 {
     const size_t bytes = 8192 * MIB + 3;
     use_gpu();
@@ -104,32 +102,6 @@ TEST(eight_gib_are_reduced_and_repeated_calls_leave_memory_flat, .ranks = {2}, .
         expect_bytes(buffer + (at ? at - MIB : 0), min_size(2 * MIB, bytes - at + MIB), 3);
     meet();
     CUDA(cudaFree(buffer));
-    size_t spare[12];
-    for (size_t round = 0; round < COUNT_OF(spare); round++) {
-        buffer = allocate_on_gpu(2048 * MIB, round % 2);
-        OK(tutti_allreduce(me.world, buffer, buffer, 2048 * MIB, TUTTI_UINT8, TUTTI_SUM,
-                           ENQUEUE()));
-        synchronise();
-        CUDA(cudaFree(buffer));
-        meet();
-        CUDA(cudaMemGetInfo(&spare[round], &(size_t){0}));
-        meet();
-    }
-    CHECK(spare[11] + 64 * MIB >= spare[5]);
-}
-
-TEST(a_job_on_host_memory_leaves_cuda_alone, .ranks = {2}, .on = SHM | TCP, .skip = needs_gpu)
-{
-    int (*current_context)(void **context);
-    model_sum(me.world);
-    *(void **)&current_context =
-        dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), "cuCtxGetCurrent");
-    CHECK(current_context != NULL);
-    /* A UCX with CUDA support starts the driver, which is not yet a context. */
-    void *context = NULL;
-    int error = current_context(&context);
-    CHECK(error == cudaErrorInitializationError ||
-          (me.layout == TCP && error == cudaSuccess && !context));
 }
 
 TEST(a_call_sees_what_its_stream_was_still_writing, .ranks = {2, 4}, .on = SHM | THREADS,

@@ -3,6 +3,7 @@
 #define TEST_GPU_GPU_H
 
 #include <cuda_runtime_api.h>
+#include <dlfcn.h>
 #include <stdlib.h>
 
 #include "harness.h"
@@ -35,6 +36,19 @@ static inline const char *needs_gigabytes(void)
 static inline const char *needs_real_gpu(void)
 {
     return ON_STAND_IN ? "it needs NVIDIA's own driver" : needs_gpu();
+}
+
+static inline const char *needs_stand_in(void)
+{
+    return ON_STAND_IN ? NULL : "it runs on the stand-in device";
+}
+
+/* Only the runtime is linked in. */
+static inline void *driver_function(const char *name)
+{
+    void *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), name);
+    CHECK(function != NULL);
+    return function;
 }
 
 static inline void *allocate_on_gpu(size_t bytes, bool shareable)

@@ -20,6 +20,10 @@ test_support_cuda_libcuda_la_SOURCES = \
 test_support_cuda_libcuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
 test_support_cuda_libcuda_la_LDFLAGS = -version-info 1:0:0 -rpath $(libdir)
 
+check_LTLIBRARIES += test/support/cuda/libnvidia-ml.la
+test_support_cuda_libnvidia_ml_la_SOURCES = test/support/cuda/nvml.c
+test_support_cuda_libnvidia_ml_la_LDFLAGS = -version-info 1:0:0 -rpath $(libdir)
+
 check_LTLIBRARIES += test/support/cuda/libtutti.la
 test_support_cuda_libtutti_la_SOURCES =
 test_support_cuda_libtutti_la_LIBADD = $(lib_libtutti_la_OBJECTS) $(lib_libtutti_la_LIBADD)
@@ -51,7 +55,7 @@ STAND_IN_MODULES += lib/tutti_ucx.la
 endif
 
 # They take the places of the system's libraries of those names.
-STAND_IN_LIBS = test/support/cuda/libcuda.la
+STAND_IN_LIBS = test/support/cuda/libcuda.la test/support/cuda/libnvidia-ml.la
 
 check_PROGRAMS += test/run_stand_in
 test_run_stand_in_SOURCES = $(HARNESS) $(GPU_TESTS)

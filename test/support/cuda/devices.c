@@ -15,6 +15,7 @@ static struct CUctx_st contexts[MAX_DEVICES];
 static atomic_int device_count; /* 0 until CUDA is initialised */
 static char islands[MAX_DEVICES + 1];
 static bool one_queue;
+static int slice; /* 0 for a whole GPU */
 
 static _Thread_local CUcontext stack[MAX_NESTED_CONTEXTS + 1]; /* the current one is at `depth` */
 static _Thread_local int depth;
@@ -65,6 +66,8 @@ static void initialise(void)
 {
     const char *devices = getenv("STAND_IN_DEVICES");
     const char *queues = getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+    const char *slice_number = getenv("STAND_IN_SLICE");
+    slice = slice_number ? (int)strtol(slice_number, NULL, 10) : 0;
     one_queue = queues && strcmp(queues, "1") == 0;
     snprintf(islands, sizeof(islands), "%s", devices && *devices ? devices : "a");
     device_count = (int)strlen(islands);
@@ -200,7 +203,7 @@ CUresult cuCtxGetDevice(CUdevice *device)
 
 static CUuuid uuid_of(int device)
 {
-    return (CUuuid){{(char)(device + 1)}};
+    return (CUuuid){{(char)(device + 1), (char)slice}};
 }
 
 cudaError_t cudaGetDeviceCount(int *count)
@@ -217,6 +220,8 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *properties, int devic
                                           .totalGlobalMem = DEVICE_BYTES,
                                           .major = COMPUTE_MAJOR,
                                           .multiProcessorCount = MULTIPROCESSORS};
+    if (slice)
+        snprintf(properties->name, sizeof(properties->name), "stand-in MIG 1g.10gb");
     return cudaSuccess;
 }
 

@@ -1,9 +1,11 @@
 /* A stand-in for a CUDA device, on which the tests of test/gpu run without a GPU. It is a
  * libcuda.so.1 with as much of the driver's and the runtime's interfaces as Tutti uses. A stream is
  * a thread, device memory is shared memory, and kernels are their real source, compiled for the
- * host. A process reads two variables when it first uses CUDA:
+ * host. A process reads these variables when it first uses CUDA:
  *
  *   STAND_IN_DEVICES=aabb          a letter for each device; those with the same one are peers
+ *   STAND_IN_NVLINKS=aa--          likewise for NVLink, which `-` lacks; otherwise none has it
+ *   STAND_IN_SLICE=1               the device is that MIG slice of its GPU
  *   CUDA_DEVICE_MAX_CONNECTIONS=1  all streams share a queue; otherwise each has its own
  *
  * Where CUDA may wait, or refuse, this does. What CUDA leaves undefined ends the process with a
