@@ -87,4 +87,6 @@ void cuda_free_later(void *buffer)
     while (!atomic_compare_exchange_weak(&unwanted, &entry->next, entry))
         ;
     janitor_assign(&duty);
+    janitor_prompt(); /* before the program goes on to kernels of its own that wait for each other
+                       */
 }
