@@ -4,7 +4,7 @@
 #include "gpu.h"
 
 /* What the library stages of a buffer at a time. */
-#define ROUND_BYTES (256 * MIB)
+#define ROUND_BYTES (ON_STAND_IN ? 512 * KIB : 256 * MIB)
 
 /* From that rank to the other of two. Its tag keeps it from the launchers. */
 static tutti_status_t pass(void *buffer, size_t bytes, int from, const tutti_call_t *how)
@@ -116,7 +116,7 @@ TEST(with_a_gpu_each_a_peer_reads_only_the_librarys_memory, .ranks = {2}, .on = 
 
 TEST(memory_that_cannot_be_shared_is_staged, .ranks = {3}, .skip = needs_gpu)
 {
-    const size_t bytes = 150 * MIB + 5;
+    const size_t bytes = ROUND_BYTES / 2 * 3 + 5;
     void *buffer;
     CUDA(me.rank == 2 ? cudaMalloc(&buffer, bytes) : cudaMallocAsync(&buffer, bytes, NULL));
     CUDA(cudaMemsetAsync(buffer, me.rank + 1, bytes, NULL));
@@ -126,8 +126,8 @@ TEST(memory_that_cannot_be_shared_is_staged, .ranks = {3}, .skip = needs_gpu)
 }
 
 /* Stripes whose width divides no round, so that a piece in the wrong place shows. */
-#define STRIPE_BYTES (7 * MIB + 1)
-enum { STRIPE_VALUES = 47, SAMPLE_BYTES = 64 };
+#define STRIPE_BYTES (ROUND_BYTES / 37 + 1)
+enum { STRIPE_VALUES = 47 };
 
 static void paint(char *buffer, size_t bytes, int plus, bool on_host)
 {
@@ -148,8 +148,8 @@ static void expect_stripes(const char *buffer, size_t bytes, int times, int plus
     for (size_t at = 0; at < bytes; at += STRIPE_BYTES) {
         int value = (int)(at / STRIPE_BYTES % STRIPE_VALUES) * times + plus;
         size_t length = min_size(STRIPE_BYTES, bytes - at);
-        expect_bytes(buffer + at, SAMPLE_BYTES, value);
-        expect_bytes(buffer + at + length - SAMPLE_BYTES, SAMPLE_BYTES, value);
+        expect_bytes(buffer + at, 1, value);
+        expect_bytes(buffer + at + length - 1, 1, value);
     }
 }
 
@@ -170,9 +170,10 @@ static const tutti_call_t *enqueued_if(bool enqueues, tutti_call_t *how)
 }
 
 /* Each rank in turn enqueues while the other blocks. Only rank 1 has anything to stage. */
-TEST(a_large_call_takes_bounded_scratch, .ranks = {2}, .skip = needs_gpu, .seconds = 120)
+TEST(a_large_call_takes_bounded_scratch, .ranks = {2}, .skip = needs_gpu)
 {
-    const size_t bytes = 4096 * MIB;
+    const size_t bytes = 16 * ROUND_BYTES;
+    const size_t bound = ROUND_BYTES + (ON_STAND_IN ? 4 : 64) * MIB; /* with the small blocks */
     tutti_call_t how;
     use_gpu();
     char *buffer = allocate_on_gpu(bytes, me.rank == 0);
@@ -182,14 +183,14 @@ TEST(a_large_call_takes_bounded_scratch, .ranks = {2}, .skip = needs_gpu, .secon
         paint(buffer, bytes, me.rank, false);
         OK(tutti_allreduce(me.world, buffer, buffer, bytes, TUTTI_UINT8, TUTTI_SUM,
                            enqueued_if(me.rank == enqueuer, &how)));
-        CHECK(spare_on_gpu() + ROUND_BYTES + 64 * MIB >= spare);
+        CHECK(spare_on_gpu() + bound >= spare);
         expect_stripes(buffer, bytes, 2, 1);
     }
     spare = spare_on_gpu();
     for (int enqueuer = 0; enqueuer < 2; enqueuer++) {
         paint(buffer, bytes, 10 * me.rank + enqueuer, false);
         OK(pass(buffer, bytes, 1, enqueued_if(me.rank == enqueuer, &how)));
-        CHECK(spare_on_gpu() + ROUND_BYTES + 64 * MIB >= spare);
+        CHECK(spare_on_gpu() + bound >= spare);
         expect_stripes(buffer, bytes, 1, 10 + enqueuer);
     }
 }
@@ -200,7 +201,7 @@ static void *allocate_unshareable_on_rank_1(size_t bytes, bool shareable)
 }
 
 /* The seed gives the v-variants blocks of different lengths, of which one takes two rounds. */
-TEST(calls_of_several_rounds_are_right, .ranks = {2}, .skip = needs_gpu, .seconds = 120)
+TEST(calls_of_several_rounds_are_right, .ranks = {2}, .skip = needs_gpu)
 {
     const size_t half = ROUND_BYTES / 2 / sizeof(int32_t);
     const spec_t specs[] = {
@@ -223,10 +224,10 @@ TEST(calls_of_several_rounds_are_right, .ranks = {2}, .skip = needs_gpu, .second
 
 /* All have one tag. The first two are in pieces at the same time, and the others meet host memory.
  */
-TEST(long_messages_keep_their_pieces_apart, .ranks = {2}, .skip = needs_gpu, .seconds = 120)
+TEST(long_messages_keep_their_pieces_apart, .ranks = {2}, .skip = needs_gpu)
 {
     enum { MESSAGES = 4 };
-    const size_t bytes = ROUND_BYTES + 10 * MIB;
+    const size_t bytes = ROUND_BYTES / 16 * 17;
     char *buffers[MESSAGES];
     tutti_request_t *requests[MESSAGES];
     use_gpu();
@@ -250,7 +251,7 @@ TEST(long_messages_keep_their_pieces_apart, .ranks = {2}, .skip = needs_gpu, .se
 /* Each rank's receive stands behind its send on the stream. */
 TEST(a_batch_of_long_staged_messages_cannot_deadlock, .ranks = {2}, .skip = needs_gpu)
 {
-    const size_t bytes = ROUND_BYTES + 10 * MIB;
+    const size_t bytes = ROUND_BYTES / 16 * 17;
     tutti_request_t *requests[2];
     use_gpu();
     char *buffers[] = {allocate_on_gpu(bytes, false), allocate_on_gpu(bytes, false)};

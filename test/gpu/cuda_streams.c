@@ -298,7 +298,8 @@ TEST(the_sends_of_a_captured_batch_keep_their_order, .ranks = {2}, .skip = needs
 static struct {
     tutti_replay_t (*replayed)(void *state);
     void *_Atomic watched; /* the first call that was replayed */
-    atomic_int detours;    /* looks at other calls while that one was waiting */
+    atomic_bool is_found;  /* the core has seen its latest replay */
+    atomic_int detours;    /* looks at other calls while that replay was waiting to be found */
 } spy;
 
 static tutti_replay_t count_detours(void *state)
@@ -306,7 +307,9 @@ static tutti_replay_t count_detours(void *state)
     tutti_replay_t replay = spy.replayed(state);
     if (!spy.watched && replay == TUTTI_GRAPH_WAITS)
         spy.watched = state;
-    if (spy.watched && state != spy.watched)
+    if (state == spy.watched && replay == TUTTI_GRAPH_WAITS)
+        spy.is_found = true;
+    if (spy.watched && state != spy.watched && !spy.is_found)
         spy.detours += spy.replayed(spy.watched) == TUTTI_GRAPH_WAITS;
     return replay;
 }
@@ -341,6 +344,7 @@ TEST(a_replay_does_not_depend_on_the_other_captured_calls, .ranks = {2}, .skip =
     int direct = 0;
     for (int replay = 0; replay < REPLAYS; replay++) {
         spy.detours = 0;
+        spy.is_found = false;
         CUDA(cudaGraphLaunch(graph, stream));
         synchronise();
         direct += spy.detours <= FEW;

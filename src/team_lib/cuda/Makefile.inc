@@ -14,6 +14,7 @@ libcuda_host_la_SOURCES = \
     src/team_lib/cuda/scratch.c \
     src/team_lib/cuda/services.c \
     src/team_lib/cuda/staged.c \
+    src/team_lib/cuda/staging_limit.h \
     src/team_lib/cuda/stream_order.c \
     src/team_lib/cuda/task.c \
     src/team_lib/cuda/work_items.c
@@ -21,7 +22,7 @@ libcuda_host_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
 CUDA_PARTS = libcuda_host.la libplan.la libcoll.la libutils.la
 
 module_LTLIBRARIES += lib/tutti_cuda.la
-lib_tutti_cuda_la_SOURCES = $(CUDA_KERNELS) $(CUDA_KERNEL_INCLUDES)
+lib_tutti_cuda_la_SOURCES = src/team_lib/cuda/staging_limit.c $(CUDA_KERNELS) $(CUDA_KERNEL_INCLUDES)
 lib_tutti_cuda_la_LIBADD = $(CUDA_PARTS) $(CUDA_LIBS)
 lib_tutti_cuda_la_LDFLAGS = $(MODULE_FLAGS)
 endif

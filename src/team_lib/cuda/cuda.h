@@ -13,6 +13,7 @@
 #include "coll/traits.h"
 #include "memory/cuda/memory.h"
 #include "memory/cuda/pool.h"
+#include "team_lib/cuda/staging_limit.h"
 #include "utils/assertion.h"
 #include "utils/basics.h"
 #include "utils/cuda/table.h"
@@ -33,11 +34,6 @@ typedef enum {
 
 /* Of the areas within a block of scratch, and of fragments and slices. It is cudaMalloc's. */
 #define CUDA_ALIGNMENT ((size_t)256)
-
-/* The most of one buffer that is staged at a time. A larger call takes rounds, each of which costs
- * processes that share a GPU some switches of 100 us, and even with nothing staged an enqueued call
- * one more launch. A round of this size runs for 170 us at least on an H100. */
-#define MAX_STAGED_BYTES (256 * MIB)
 
 /* For a kernel that copies to or from pinned memory: this many blocks fill the bus. */
 enum { BUS_BLOCKS = 64 };

@@ -137,7 +137,7 @@ static const char *prepare(cuda_task_t *task)
 {
     const tutti_args_t *args = task->args;
     size_t size = (size_t)task->group->size;
-    fragment_cut(task, MAX_STAGED_BYTES);
+    fragment_cut(task, cuda_staging_limit);
     const char *problem = choose_views(task);
     if (!problem)
         problem = scratch_allocate_on_host(task, memory_bytes(task), 2 * size);

@@ -4,8 +4,8 @@
 
 #include "team_lib/cuda/cuda.h"
 
-/* However many peers there are, a piece is worth its round trip and its launches. */
-#define MIN_PIECE_BYTES (4 * MIB)
+/* The staging is shared among at most this many peers, so that a piece is worth its round. */
+enum { MAX_SHARES = 64 };
 
 static bool is_message(const cuda_task_t *task)
 {
@@ -23,8 +23,8 @@ static size_t peer_count(const cuda_task_t *task)
 static void cut(cuda_task_t *task)
 {
     const tutti_args_t *args = task->args;
-    size_t share = MAX_STAGED_BYTES / peer_count(task) / CUDA_ALIGNMENT * CUDA_ALIGNMENT;
-    size_t piece = max_size(share, MIN_PIECE_BYTES);
+    size_t share = cuda_staging_limit / min_size(peer_count(task), MAX_SHARES);
+    size_t piece = share - share % CUDA_ALIGNMENT;
     size_t longest =
         max_size(task->src.bytes ? args->src.count : 0, task->dst.bytes ? args->dst.count : 0);
     task->fragments = (fragments_t){max_size(divide_up(longest, piece), 1), piece};

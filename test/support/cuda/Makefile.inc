@@ -37,7 +37,7 @@ STAND_IN_INCLUDES = \
     test/support/cuda/include/builtins.cuh \
     test/support/cuda/include/utils/cuda/kernels/device.cuh \
     test/support/cuda/stand_in.h
-test_support_cuda_tutti_cuda_la_SOURCES = $(STAND_IN_INCLUDES)
+test_support_cuda_tutti_cuda_la_SOURCES = test/support/cuda/staging_limit.c $(STAND_IN_INCLUDES)
 test_support_cuda_tutti_cuda_la_LIBADD = \
     $(STAND_IN_KERNELS) $(CUDA_PARTS) test/support/cuda/libcuda.la -lstdc++ -lm
 test_support_cuda_tutti_cuda_la_LDFLAGS = $(MODULE_FLAGS) -rpath $(moduledir)
