@@ -53,8 +53,15 @@ TEST(a_network_that_reaches_cuda_memory_gets_messages_directly, .hosts = {"010",
 {
     setenv("TUTTI_CUDA_DIRECT", "always", true);
     use_gpu();
-    OK(join("", &me.world));
+    OK(join("TUNE=cuda/staged", &me.world));
     try_pairs();
+    /* The blocks are longer than a piece between three ranks. */
+    const tutti_collective_t moving[] = {TUTTI_ALLGATHER, TUTTI_ALLTOALL, TUTTI_SCATTER};
+    for (size_t i = 0; i < COUNT_OF(moving); i++)
+        OK(model_try(me.world,
+                     &(spec_t){moving[i], TUTTI_UINT8, .count = ROUND_BYTES / 3 + 1001,
+                               .placement = IN_PLACE, .supply = FROM_EITHER, .on_gpu = true,
+                               .flags = i % 2 ? TUTTI_ENQUEUE : 0, .seed = i}));
     if (strstr(own_stderr(), "pass through the host"))
         FAIL("%s", own_stderr());
 }
