@@ -137,10 +137,11 @@ TEST(host_memory_on_one_rank_is_a_mismatch, .ranks = {2}, .skip = needs_gpu)
     CUDA(cudaFree(buffer));
 }
 
-/* Rank 0 makes no progress outside Tutti, so it reads rank 1's input only after that has changed.
+/* No rank makes progress outside Tutti. With seed 0 the leader reads rank 1's input after that has
+ * changed. With seed 1 it reads it before, but cannot know that until it hears from rank 1 again.
  */
 TEST(a_rank_that_aborts_and_reuses_its_input_fails_the_leader, .ranks = {2, 3},
-     .settings = "TUNE=cuda/leader", .skip = needs_gpu)
+     .settings = "TUNE=cuda/leader", .skip = needs_gpu, .seeds = 2)
 {
     enum { BYTES = 4096 };
     tutti_request_t *request;
@@ -156,6 +157,9 @@ TEST(a_rank_that_aborts_and_reuses_its_input_fails_the_leader, .ranks = {2, 3},
     }
     if (me.rank > 0)
         CHECK(tutti_wait_for(request, 0.05) == TUTTI_IN_PROGRESS);
+    meet();
+    if (me.rank == 0 && me.seed == 1)
+        CHECK(tutti_wait_for(request, 0.1) == TUTTI_IN_PROGRESS);
     meet();
     if (me.rank == 1) {
         OK(tutti_team_abort(me.world, "enough"));
