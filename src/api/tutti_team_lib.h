@@ -456,7 +456,8 @@ typedef struct tutti_services {
 
 /* ---- Streams ---- */
 
-enum { TUTTI_PASSES = 3, TUTTI_NO_PASS = -1 };
+/* A batch's collectives go on their streams in the main pass. */
+enum { TUTTI_PASSES = 3, TUTTI_MAIN_PASS = 1, TUTTI_NO_PASS = -1 };
 typedef enum { TUTTI_GRAPH_IDLE, TUTTI_GRAPH_WAITS, TUTTI_GRAPH_GONE } tutti_replay_t;
 
 /* From the library that brings CUDA memory. It runs that library's own algorithms, and the calls on

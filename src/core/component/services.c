@@ -8,6 +8,7 @@
 #include "core/control/failure.h"
 #include "core/control/monitor.h"
 #include "core/membership/membership.h"
+#include "core/request/launch/launch.h"
 #include "core/request/message.h"
 #include "core/request/nested.h"
 
@@ -98,6 +99,7 @@ const tutti_services_t core_services = {.memory = memory_table,
                                         .add_candidate = add_candidate,
                                         .fail = fail,
                                         .mismatch = task_mismatch,
+                                        .kernel_mismatch = launches_report_mismatch,
                                         .sub_team = sub_team,
                                         .nested = nested_post,
                                         .finish = nested_finish,

@@ -282,6 +282,14 @@ static bool is_missing(const stall_query_t *query, int rank, uint64_t sequence, 
     return progress ? progress->posted < sequence : !detector_is_gone(query->team, rank);
 }
 
+/* A member whose stream is held up has posted calls that it cannot end. */
+static bool is_behind(const stall_query_t *query, int rank, uint64_t sequence)
+{
+    const team_progress_t *progress;
+    has_answered(query, rank, &progress);
+    return progress && progress->finished + 1 < sequence;
+}
+
 static void append_missing(const stall_query_t *query, uint64_t sequence, uint64_t p2p_wait)
 {
     const tutti_group_t *group = &query->team->group;
@@ -292,6 +300,10 @@ static void append_missing(const stall_query_t *query, uint64_t sequence, uint64
     bool any = false;
     for (int rank = 0; rank < group->size; rank++) {
         missing[group->world_ranks[rank]] = is_missing(query, rank, sequence, p2p_wait);
+        any |= missing[group->world_ranks[rank]];
+    }
+    for (int rank = 0, is_late = any; rank < group->size && !is_late && !p2p_wait; rank++) {
+        missing[group->world_ranks[rank]] = rank != group->rank && is_behind(query, rank, sequence);
         any |= missing[group->world_ranks[rank]];
     }
     if (any) {

@@ -84,8 +84,9 @@ tutti_status_t tutti_team_destroy(tutti_team_t *team)
     }
     context->references++;
     team->references++;
-    requests_catch_up_with_streams(context);
-    team_destroy(team);
+    requests_catch_up_with_streams(context, team);
+    if (!team->destroyed) /* by a callback meanwhile */
+        team_destroy(team);
     if (context->live_teams == 0)
         close_job(context);
     requests_await_callbacks(team);

@@ -118,7 +118,7 @@ tutti_status_t tutti_inspect_tuned_team(tutti_team_t *parent, const char *rule, 
     /* Of two rules without a score the later wins, and this one comes after all the user's. */
     for (int i = 0; i < rules.count; i++)
         rules.list[i].score = TUNE_FIRST + TUNE_MAX_RULES + 1;
-    if (status == TUTTI_OK && !score_finish(&(*team)->scores, &rules, parent->group.size, 1))
+    if (status == TUTTI_OK && !team_apply_rules(*team, &rules, 1))
         status = error_no_memory();
     free(rules.list);
     return status;

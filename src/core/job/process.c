@@ -80,7 +80,7 @@ static void leave_all_jobs(void)
         deadline.tv_sec++;
         if (!lock_try_until(&context->lock, &deadline))
             continue;
-        requests_catch_up_with_streams(context);
+        requests_catch_up_with_streams(context, NULL);
         teams_retire(context);
         job_leave(context);
         context_unlock(context);

@@ -28,9 +28,7 @@ static bool runs_under_gates(const tutti_team_t *team, const score_entry_t *entr
     const tutti_team_lib_t *table = team->context->libs[entry->lib].table;
     if (entry->is_plan)
         return true;
-    bool is_launched =
-        table->launcher && table->launcher->algorithms >> entry->candidate.algorithm & 1;
-    return table->team_clone && !is_launched;
+    return table->team_clone && !entry->is_launched;
 }
 
 /* The team's rules have been applied to them already. False for lack of memory. */

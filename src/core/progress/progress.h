@@ -16,6 +16,8 @@
 #include "core/progress/doorbell.h"
 #include "core/progress/timers.h"
 
+#define PROGRESS_WATCH_SECONDS 10e-3
+
 typedef enum { RUN_ASLEEP, RUN_READY, RUN_HOT, RUN_COLD, RUN_QUEUES } run_queue_t;
 
 /* Setting `queue` to RUN_ASLEEP initialises one. */
@@ -58,6 +60,10 @@ typedef struct progress {
     size_t pending;    /* what has begun and not ended, asleep or not */
     size_t unattended; /* what no caller is blocked in, and so is left to the progress thread */
     size_t on_device;  /* what waits for a GPU, which rings no doorbell, so the rank only naps */
+    /* While `watched` is not 0, the progress thread makes a pass every PROGRESS_WATCH_SECONDS, or
+     * after each nap if anything is `enqueued`. No doorbell wakes it for those. */
+    size_t watched, enqueued;
+    bool naps; /* the thread does */
 
     int waiters;   /* threads in progress_wait */
     bool sleeping; /* one of them polls the descriptors, and any others sleep on `woken` */
@@ -119,6 +125,14 @@ static inline void progress_notify(progress_t *progress)
         doorbell_ring(&progress->doorbell, progress->context->job.rank);
     if (UNLIKELY(progress->has_thread) && progress_needs_thread(progress))
         pthread_cond_signal(&progress->work_for_thread);
+}
+
+/* After `watched` or `enqueued` has grown. */
+static inline void progress_rouse_watch(progress_t *progress)
+{
+    if (!progress->naps)
+        pthread_cond_signal(&progress->work_for_thread);
+    progress->naps = true;
 }
 
 /* ---- callbacks.c. These release the lock in between. ---- */

@@ -17,6 +17,9 @@ enum { PASSES_PER_CLOCK = 32 };
 #define LONG_YIELD_SECONDS 20e-3
 #define LONGEST_SLEEP 0.25
 #define DEVICE_NAP 100e-6
+/* The progress thread naps on for this long, since rousing it costs an enqueued call microseconds.
+ */
+#define LINGER_SECONDS 50e-3
 
 /* ---- Sleeping ---- */
 
@@ -84,7 +87,8 @@ static void expire_timers(progress_t *progress, double now)
 static double wake_up_time(const waiter_t *waiter, double now)
 {
     progress_t *progress = waiter->progress;
-    double latest = now + (progress->on_device ? DEVICE_NAP : LONGEST_SLEEP);
+    double longest = progress->watched ? PROGRESS_WATCH_SECONDS : LONGEST_SLEEP;
+    double latest = now + (progress->on_device ? DEVICE_NAP : longest);
     return min_double(min_double(waiter->until, latest), timers_next(&progress->timers));
 }
 
@@ -147,18 +151,43 @@ void progress_wait(progress_t *progress, bool (*is_done)(void *arg), void *arg, 
 
 /* ---- The progress thread ---- */
 
+/* Spinning would take the lock, and the caches, from a caller who is launching one call after the
+ * other. `busy_at` is when anything was last enqueued. */
+static void keep_watch(progress_t *progress, double *busy_at)
+{
+    context_t *context = progress->context;
+    bool was_busy = progress->enqueued > 0;
+    waiter_t waiter = {progress, .in_background = true};
+    while (progress->waiters == 0 && !context->closed && waiter.idle_since == 0)
+        take_turn(&waiter);
+    if (context->closed || progress_needs_thread(progress))
+        return;
+    double now = clock_seconds();
+    *busy_at = was_busy || progress->enqueued > 0 ? now : *busy_at;
+    progress->naps = now < *busy_at + LINGER_SECONDS;
+    struct timespec until =
+        timespec_of(now + (progress->naps ? DEVICE_NAP : PROGRESS_WATCH_SECONDS));
+    lock_wait(&context->lock, &progress->work_for_thread, &until);
+}
+
 static void *run_thread(void *arg)
 {
     progress_t *progress = arg;
     context_t *context = progress->context;
     waiter_t waiter = {progress, INFINITY, .in_background = true};
+    double busy_at = 0;
     lock_take(&context->lock);
     while (!context->closed) {
         if (progress_needs_thread(progress)) {
             take_turn(&waiter);
+            continue;
+        }
+        waiter.idle_since = 0;
+        if (progress->watched) {
+            keep_watch(progress, &busy_at);
         } else {
+            progress->naps = false;
             lock_wait(&context->lock, &progress->work_for_thread, NULL);
-            waiter.idle_since = 0;
         }
     }
     context->references--;

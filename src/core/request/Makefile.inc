@@ -9,6 +9,15 @@ lib_libtutti_la_SOURCES += \
     src/core/request/deadline.c \
     src/core/request/deadline.h \
     src/core/request/extents.h \
+    src/core/request/launch/bind.c \
+    src/core/request/launch/enqueue.c \
+    src/core/request/launch/envelopes.c \
+    src/core/request/launch/internal.h \
+    src/core/request/launch/launch.h \
+    src/core/request/launch/streams.c \
+    src/core/request/launch/task.c \
+    src/core/request/launch/team.c \
+    src/core/request/launch/watch.c \
     src/core/request/lifecycle.c \
     src/core/request/lifecycle.h \
     src/core/request/message.c \

@@ -6,12 +6,10 @@
 #include "core/control/failure.h"
 #include "core/control/monitor.h"
 #include "core/diagnostics/event_log.h"
+#include "core/request/launch/launch.h"
 #include "core/request/slots.h"
 #include "utils/text.h"
 
-#define WARNING_SECONDS 30.0
-/* A peer's last messages, or the reason why it went, may be slower than the news that it did. */
-#define GRACE_SECONDS 0.8
 #define STALL_QUERY_POLL 0.005
 
 static void set_timer(tutti_request_t *request, double due)
@@ -128,9 +126,10 @@ static void warn(const tutti_request_t *request, double waited, const char *expl
 static bool leaves_timeout_to_older(const tutti_request_t *request, double now)
 {
     const tutti_request_t *oldest = slots_oldest(request->team);
-    return request->kind == REQUEST_COLLECTIVE && oldest && oldest != request &&
-           oldest->deadline.posted_at > 0 && oldest->deadline.limit > 0 &&
-           now >= oldest->deadline.posted_at + oldest->deadline.limit;
+    bool is_numbered = request->kind == REQUEST_COLLECTIVE ||
+                       (request->kind == REQUEST_LAUNCH && !request->nested);
+    return is_numbered && oldest && oldest != request && oldest->deadline.posted_at > 0 &&
+           oldest->deadline.limit > 0 && now >= oldest->deadline.posted_at + oldest->deadline.limit;
 }
 
 static double check_stall(tutti_request_t *request, double now)
@@ -157,6 +156,8 @@ static double check_stall(tutti_request_t *request, double now)
                          deadline->asked_at, explanation, sizeof(explanation)))
         return now + STALL_QUERY_POLL;
     deadline->asked_at = 0;
+    if (is_launch(request))
+        launch_explain(request, explanation, sizeof(explanation));
     if (request->task.enqueued && team->context->job.gpu.queues == 1)
         text_append(
             explanation, sizeof(explanation),

@@ -6,6 +6,10 @@
 
 #include "core/request/request.h"
 
+#define WARNING_SECONDS 30.0
+/* A peer's last messages, or the reason why it went, may be slower than the news that it did. */
+#define GRACE_SECONDS 0.8
+
 void deadline_arm(tutti_request_t *request);
 /* For progress_hooks_t. */
 void deadline_expire(wheel_timer_t *timer, double now);

@@ -57,7 +57,7 @@ void request_wake(tutti_waker_t *waker)
 
 static bool is_unattended(const tutti_request_t *request)
 {
-    return request->mode == MODE_HELD || request->mode == MODE_DETACHED;
+    return (request->mode == MODE_HELD || request->mode == MODE_DETACHED) && !request->is_watched;
 }
 
 static bool is_on_device(const tutti_request_t *request)
@@ -83,6 +83,11 @@ void request_track(tutti_request_t *request)
 {
     tutti_team_t *team = request->team;
     progress_t *progress = team->context->progress;
+    request->is_watched = request->task.enqueued && is_launch(request);
+    if (UNLIKELY(request->is_watched)) {
+        progress->enqueued++;
+        progress_rouse_watch(progress);
+    }
     progress->pending++;
     progress->unattended += is_unattended(request);
     progress->on_device += is_on_device(request);
@@ -110,6 +115,9 @@ void request_untrack(tutti_request_t *request, tutti_status_t status)
     progress_t *progress = team->context->progress;
     if (UNLIKELY(request->ops == &stream_task_ops))
         stream_end(request, status);
+    if (UNLIKELY(is_launch(request)))
+        launch_forget_input(request);
+    progress->enqueued -= request->is_watched;
     progress->pending--;
     progress->unattended -= is_unattended(request);
     progress->on_device -= is_on_device(request);
@@ -118,7 +126,7 @@ void request_untrack(tutti_request_t *request, tutti_status_t status)
     list_remove(&request->queue_link);
     if (is_users_message(request))
         show_oldest_message(team);
-    if (request->kind == REQUEST_COLLECTIVE && request->state != STATE_LAUNCHED)
+    if (request->kind == REQUEST_COLLECTIVE)
         slots_leave(request, status);
     if (request->buffers.count > 0)
         buffers_drop(&request->buffers);

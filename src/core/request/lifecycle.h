@@ -5,7 +5,7 @@
  *   QUEUED     it has its number, and waits for its slot
  *   BLOCKED    it has its slot, and waits for earlier calls whose buffers overlap its own
  *   RUNNING    its task has been posted to a library, and is advanced by the progress engine
- *   LAUNCHED   its work is all on a stream; it has given its slot back, and is polled to its end
+ *   LAUNCHED   a launcher has put all its work on a stream; launch/launch.h has those calls
  *   ENDED      its buffers are the caller's again, and its on_done is due
  *
  * A call only moves down this list, and then back to IDLE. It skips the states in which it has
@@ -18,6 +18,7 @@
 #ifndef CORE_REQUEST_LIFECYCLE_H
 #define CORE_REQUEST_LIFECYCLE_H
 
+#include "core/request/launch/launch.h"
 #include "core/request/message.h"
 #include "core/request/observers.h"
 #include "core/request/slots.h"
@@ -91,7 +92,8 @@ ALWAYS_INLINE tutti_status_t lifecycle_select(tutti_request_t *request, bool nee
     if (UNLIKELY(!entry))
         return request_refuse(request);
     lifecycle_bind(request, entry);
-    if (UNLIKELY(request->args.memory == TUTTI_MEMORY_CUDA || request->task.enqueued))
+    if (UNLIKELY(request->args.memory == TUTTI_MEMORY_CUDA || request->task.enqueued ||
+                 entry->pairs_with_launches))
         return stream_bind(request);
     request->on_stream = false;
     return TUTTI_OK;
@@ -154,7 +156,8 @@ ALWAYS_INLINE void lifecycle_start(tutti_request_t *request, bool alone)
     const tutti_team_t *team = request->team;
     const tutti_task_ops_t *ops = request->ops;
     tutti_task_t *task = &request->task;
-    if (alone || (request->kind != REQUEST_CREATE_TEAM && !task->awaits_stream))
+    if (alone ||
+        (request->kind != REQUEST_CREATE_TEAM && !task->awaits_stream && !is_launch(request)))
         observers_see_start(request, !alone && request->was_queued);
     task->progressed = task->sleeps = false;
     tutti_status_t status = ops->init ? ops->init(task) : TUTTI_OK;
@@ -188,7 +191,7 @@ ALWAYS_INLINE void lifecycle_post(tutti_request_t *request, bool alone)
     lifecycle_enter(request, STATE_QUEUED);
     task->waker.wake = request_wake;
     task->awaits_stream = !alone && request->ops == &stream_task_ops;
-    if (alone || (takes_slot && !request->nested)) {
+    if (alone || ((takes_slot || request->kind == REQUEST_LAUNCH) && !request->nested)) {
         lifecycle_number(request);
     } else if (!request->nested) {
         task->signature = request->signature;

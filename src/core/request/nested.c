@@ -41,6 +41,22 @@ static tutti_status_t prepare_for_stream(tutti_request_t *request)
     return status;
 }
 
+/* `status` tells whether it was admitted. */
+static tutti_status_t post_or_drop(tutti_request_t **result, tutti_status_t status)
+{
+    tutti_request_t *request = *result;
+    const tutti_team_t *team = request->team;
+    if (status == TUTTI_OK && request->on_stream)
+        status = prepare_for_stream(request);
+    if (status == TUTTI_OK) {
+        request_post(request);
+        return TUTTI_OK;
+    }
+    request_release(request);
+    *result = NULL;
+    return fail(team, status, tutti_last_error());
+}
+
 tutti_status_t nested_post(tutti_team_t *team, tutti_task_t *outer, const tutti_args_t *args,
                            tutti_request_t **result)
 {
@@ -55,15 +71,7 @@ tutti_status_t nested_post(tutti_team_t *team, tutti_task_t *outer, const tutti_
     else
         count_as_creation(request);
     tutti_status_t status = request_admit(request, outer && request_of(outer)->entry->small_slots);
-    if (status == TUTTI_OK && request->on_stream)
-        status = prepare_for_stream(request);
-    if (status == TUTTI_OK) {
-        request_post(request);
-        return TUTTI_OK;
-    }
-    request_release(request);
-    *result = NULL;
-    return fail(team, status, tutti_last_error());
+    return post_or_drop(result, status);
 }
 
 tutti_status_t nested_delegate(tutti_task_t *task, char *src, char *dst, tutti_request_t **result)
@@ -84,6 +92,21 @@ tutti_status_t nested_delegate(tutti_task_t *task, char *src, char *dst, tutti_r
     request->kind = REQUEST_DELEGATED;
     request_post(request);
     return TUTTI_OK;
+}
+
+tutti_status_t nested_run_for(tutti_task_t *outer, const tutti_args_t *args,
+                              const score_entry_t *entry, tutti_request_t **result)
+{
+    tutti_team_t *team = request_of(outer)->team;
+    tutti_request_t *request = *result = request_new_internal(team, &outer->waker);
+    if (!request)
+        return fail(team, TUTTI_ERR_NO_MEMORY, "there is no memory for a nested call");
+    request->args = *args;
+    inherit(request, outer);
+    lifecycle_bind(request, entry);
+    tutti_status_t status = args->memory == TUTTI_MEMORY_CUDA ? stream_bind(request) : TUTTI_OK;
+    request->kind = REQUEST_DELEGATED;
+    return post_or_drop(result, status);
 }
 
 tutti_status_t nested_finish(tutti_request_t *request)

@@ -10,6 +10,10 @@ tutti_status_t nested_post(tutti_team_t *team, tutti_task_t *outer, const tutti_
 tutti_status_t nested_delegate(tutti_task_t *task, char *src, char *dst, tutti_request_t **request);
 tutti_status_t nested_finish(tutti_request_t *request);
 
+/* For requests_t.run_for. */
+tutti_status_t nested_run_for(tutti_task_t *outer, const tutti_args_t *args,
+                              const score_entry_t *entry, tutti_request_t **request);
+
 /* One of the core's own allgathers, in place and over the team's first transport. */
 typedef struct {
     int code; /* SIGNATURE_SPLIT or SIGNATURE_CREATE */

@@ -19,6 +19,7 @@
 
 typedef enum {
     REQUEST_COLLECTIVE,  /* it takes a slot of its team */
+    REQUEST_LAUNCH,      /* a collective that a launcher runs, or the copy of a captured message */
     REQUEST_MESSAGE,     /* a send or receive, which starts at once */
     REQUEST_CREATE_TEAM, /* it has no score entry, and may outlive a failure of its team */
     REQUEST_DELEGATED    /* the host's part of a call on a stream, in that call's slot */
@@ -99,6 +100,7 @@ struct tutti_request {
     deadline_t deadline;
     callback_t callback;
     bool was_queued;
+    bool is_watched; /* an enqueued launch, which the progress thread only looks at now and then */
     int steps_after_failure;
     uint32_t blockers; /* a bit for the slot of each earlier call that it waits for */
     bool has_extents;
@@ -121,16 +123,24 @@ struct tutti_request {
     size_t short_arrays[SHORT_ARRAYS];
 };
 
+/* It stands for all collectives that launchers run, and holds the oldest of them. */
+enum { LAUNCH_SLOT = TUTTI_MAX_SLOTS };
+
 /* A team's calls in progress. */
 typedef struct team_calls {
     uint32_t taken_slots;            /* a bit for each */
     unsigned small_turn, large_turn; /* the slots go round by these */
-    tutti_request_t *slots[TUTTI_MAX_SLOTS];
+    tutti_request_t *slots[LAUNCH_SLOT + 1];
     list_t queue;    /* collectives that have no slot yet, in the order of posting */
     list_t messages; /* the user's sends and receives, likewise */
     list_t others;   /* all other requests */
     list_t unsent;   /* messages that have not reached the transport, because of a stream */
     list_t ended;    /* requests whose on_done is due */
+    /* Of the calls in slots that launches have to follow: the last, until it ends, and the sequence
+     * number of the last that has ended. */
+    const tutti_request_t *last_fence;
+    uint64_t ended_fence;
+    struct launches *launches;
     bool has_failed_call;
     bool has_changed; /* the monitor has had news of a member */
     int preparers;    /* threads that use its libraries without the lock; see stream_post.c */
@@ -141,6 +151,12 @@ typedef struct team_calls {
 typedef struct requests {
     plan_job_t plans;
     captures_t captures;
+    list_t launches;   /* of the teams that have any */
+    int connecting;    /* of those */
+    double watched_at; /* when they were last looked at */
+    /* Runs that algorithm as a part of `outer`, outside the slots. */
+    tutti_status_t (*run_for)(tutti_task_t *outer, const tutti_args_t *args,
+                              const score_entry_t *entry, tutti_request_t **request);
     pthread_cond_t preparer_left;
     /* Sets team->graph_team. */
     tutti_status_t (*make_graph_team)(tutti_team_t *team);

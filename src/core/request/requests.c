@@ -5,6 +5,7 @@
 #include "core/context/quarantine.h"
 #include "core/request/deadline.h"
 #include "core/request/lifecycle.h"
+#include "core/request/nested.h"
 
 enum { POOLED_REQUESTS = 128 };
 
@@ -42,6 +43,8 @@ static bool poll_teams_and_graphs(context_t *context)
             handle_change(team_of_state(state));
     if (UNLIKELY(!list_empty(&context->requests->captures.list)))
         any |= captures_poll(context, any);
+    if (UNLIKELY(!list_empty(&context->requests->launches)))
+        any |= launches_poll(context);
     return any;
 }
 
@@ -78,8 +81,10 @@ tutti_status_t requests_create(context_t *context, const tutti_services_t *servi
         return error_no_memory();
     requests->plans.services = services;
     requests->make_graph_team = make_graph_team;
+    requests->run_for = nested_run_for;
     requests->pool_capacity = POOLED_REQUESTS;
     list_init(&requests->captures.list);
+    list_init(&requests->launches);
     list_init(&requests->pool);
     pthread_mutex_init(&requests->pool_lock.mutex, NULL);
     pthread_cond_init(&requests->preparer_left, NULL);
@@ -105,10 +110,12 @@ void requests_close_job(context_t *context)
     captures_close(&context->requests->captures);
 }
 
-void requests_catch_up_with_streams(context_t *context)
+void requests_catch_up_with_streams(context_t *context, tutti_team_t *team)
 {
-    if (context->progress->on_device > 0)
-        progress_pass(context->progress, true);
+    if (context->progress->on_device == 0)
+        return;
+    launches_finish(context, team);
+    progress_pass(context->progress, true);
 }
 
 /* ---- A team ---- */
@@ -144,6 +151,9 @@ void requests_end_all(tutti_team_t *team)
         request_end(LIST_FIRST(list, tutti_request_t, team_link), team_status(team));
     }
     captures_drop(team);
+    /* A thread that is launching may be waiting for room on a stream that a graph holds up. */
+    if (team->calls && team->calls->preparers > 0)
+        launches_abort(team);
     progress_notify(team->context->progress);
 }
 
@@ -166,5 +176,6 @@ void requests_close_team(tutti_team_t *team)
     while (team->calls->preparers > 0)
         lock_wait(&context->lock, &context->requests->preparer_left, NULL);
     ASSERT(!requests_are_pending(team) && slots_are_free(team));
+    launches_close(team);
     plan_team_free(&team->calls->plans);
 }

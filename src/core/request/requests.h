@@ -24,7 +24,8 @@ void requests_close_team(tutti_team_t *team);
  * between. */
 void requests_await_callbacks(tutti_team_t *team);
 
-/* Lets the calls end that a stream has finished since anyone last looked. */
-void requests_catch_up_with_streams(context_t *context);
+/* Lets the calls end that a stream has finished since anyone last looked, before that team goes, or
+ * with NULL all teams. It may release the lock in between. */
+void requests_catch_up_with_streams(context_t *context, tutti_team_t *team);
 
 #endif

@@ -4,7 +4,7 @@
     for (uint32_t rest = (bits), slot; rest && ((slot) = (uint32_t)__builtin_ctz(rest), true); \
          rest &= rest - 1)
 
-_Static_assert(TUTTI_MAX_SLOTS <= 32, "a set of slots is a uint32_t");
+_Static_assert(LAUNCH_SLOT < 32, "a set of slots is a uint32_t");
 
 static uint32_t bit_of(const tutti_request_t *request)
 {
@@ -12,6 +12,11 @@ static uint32_t bit_of(const tutti_request_t *request)
 }
 
 /* ---- Overlaps ---- */
+
+static bool is_ordered_with_launches(const tutti_request_t *request)
+{
+    return !request->nested && (request->args.collective == TUTTI_BARRIER || request->on_stream);
+}
 
 /* A fence runs alone: after all earlier calls, and before all later ones. A library without slots
  * and the stream table both rely on getting a team's calls in the order of posting. */
@@ -36,6 +41,8 @@ static void find_extents(tutti_request_t *request)
 
 static bool must_wait_for(tutti_request_t *later, tutti_request_t *earlier)
 {
+    if (earlier->kind == REQUEST_LAUNCH)
+        return is_ordered_with_launches(later) && earlier->task.sequence < later->task.sequence;
     if (is_fence(later) || is_fence(earlier))
         return true;
     find_extents(later);
@@ -61,7 +68,7 @@ static bool grant(tutti_request_t *request)
     team_calls_t *calls = request->team->calls;
     ASSERT(request->state == STATE_QUEUED);
     FOR_EACH_SLOT (slot, request->nested ? 0 : calls->taken_slots) {
-        ASSERT(calls->slots[slot]->task.sequence < request->task.sequence);
+        ASSERT(slot == LAUNCH_SLOT || calls->slots[slot]->task.sequence < request->task.sequence);
         if (must_wait_for(request, calls->slots[slot]))
             request->blockers |= 1U << slot;
     }
@@ -73,6 +80,8 @@ static bool grant(tutti_request_t *request)
 bool slots_enter(tutti_request_t *request)
 {
     team_calls_t *calls = request->team->calls;
+    if (is_ordered_with_launches(request))
+        calls->last_fence = request;
     if (!(calls->taken_slots & bit_of(request)) && (request->nested || list_empty(&calls->queue)))
         return grant(request);
     list_append(&calls->queue, &request->queue_link);
@@ -112,6 +121,21 @@ static uint64_t finished_prefix(const tutti_team_t *team)
     return oldest ? request_sequence(oldest) - 1 : history_posted(&team->state->history);
 }
 
+static void unblock(tutti_request_t *request, uint32_t bit)
+{
+    if (request->blockers == bit)
+        tutti_wake(&request->task.waker);
+    request->blockers &= ~bit;
+}
+
+/* A call that ends well after one that has failed does not extend the prefix. */
+static void note_end(const tutti_team_t *team, tutti_status_t status)
+{
+    team->calls->has_failed_call |= status != TUTTI_OK;
+    if (!team->calls->has_failed_call)
+        slots_note_finished(team, finished_prefix(team));
+}
+
 void slots_leave(tutti_request_t *request, tutti_status_t status)
 {
     tutti_team_t *team = request->team;
@@ -120,20 +144,46 @@ void slots_leave(tutti_request_t *request, tutti_status_t status)
         calls->taken_slots & bit_of(request) && calls->slots[request->task.slot] == request;
     if (has_slot) {
         calls->taken_slots &= ~bit_of(request);
-        FOR_EACH_SLOT (slot, calls->taken_slots) {
-            tutti_request_t *other = calls->slots[slot];
-            if (other->blockers == bit_of(request))
-                tutti_wake(&other->task.waker);
-            other->blockers &= ~bit_of(request);
-        }
+        FOR_EACH_SLOT (slot, calls->taken_slots)
+            unblock(calls->slots[slot], bit_of(request));
     }
     if (has_slot || !request->nested)
         grant_queued(calls);
     ASSERT(calls->taken_slots || list_empty(&calls->queue));
-    /* A call that ends well after one that has failed does not extend the prefix. */
-    calls->has_failed_call |= status != TUTTI_OK;
-    if (!request->nested && !calls->has_failed_call)
-        slots_note_finished(team, finished_prefix(team));
+    if (is_ordered_with_launches(request)) {
+        calls->ended_fence = request->task.sequence;
+        calls->last_fence = calls->last_fence == request ? NULL : calls->last_fence;
+    }
+    if (request->nested)
+        calls->has_failed_call |= status != TUTTI_OK;
+    else
+        note_end(team, status);
+}
+
+/* ---- Launches ---- */
+
+uint64_t slots_fence_before(const tutti_request_t *request)
+{
+    const tutti_request_t *fence = request->team->calls->last_fence;
+    if (!fence)
+        return 0;
+    /* The stream keeps them in order, and that fence follows all earlier ones. */
+    bool on_one_stream = request->task.enqueued && fence->task.enqueued &&
+                         !fence->task.launches_late && fence->task.stream == request->task.stream &&
+                         pthread_equal(fence->caller, request->caller);
+    return on_one_stream ? 0 : fence->task.sequence;
+}
+
+void slots_show_launches(tutti_team_t *team, tutti_request_t *oldest, tutti_status_t status)
+{
+    team_calls_t *calls = team->calls;
+    uint32_t bit = 1U << LAUNCH_SLOT;
+    calls->slots[LAUNCH_SLOT] = oldest;
+    calls->taken_slots = oldest ? calls->taken_slots | bit : calls->taken_slots & ~bit;
+    FOR_EACH_SLOT (slot, calls->taken_slots & ~bit)
+        if (!oldest || !must_wait_for(calls->slots[slot], oldest))
+            unblock(calls->slots[slot], bit);
+    note_end(team, status);
 }
 
 void slots_attend(const tutti_team_t *team)

@@ -11,7 +11,10 @@
  *
  * Nested calls come with the slot of their outer call, which has seen to the overlaps. The order of
  * different outer calls' nested ones differs from rank to rank, so on a sub-team each slot has an
- * order of its own. */
+ * order of its own.
+ *
+ * The calls that launchers run take no slot, and pass those on host memory. They keep their order
+ * with barriers and with the other calls on streams. */
 #ifndef CORE_REQUEST_SLOTS_H
 #define CORE_REQUEST_SLOTS_H
 
@@ -42,8 +45,14 @@ static inline void slots_note_finished(const tutti_team_t *team, uint64_t sequen
 bool slots_enter(tutti_request_t *request);
 /* For one that has started already, on a team whose slots were free. */
 void slots_take(tutti_request_t *request);
-/* It has ended, or been launched. If it was still QUEUED, it is out of the queue. */
+/* It has ended. If it was still QUEUED, it is out of the queue. */
 void slots_leave(tutti_request_t *request, tutti_status_t status);
+
+/* For a launch that is being posted: the sequence number of the call that it must wait for on the
+ * host, or 0. */
+uint64_t slots_fence_before(const tutti_request_t *request);
+/* After a launch has been posted, or has ended with that status. `oldest` may be NULL. */
+void slots_show_launches(tutti_team_t *team, tutti_request_t *oldest, tutti_status_t status);
 
 /* NULL if none has a slot. */
 const tutti_request_t *slots_oldest(const tutti_team_t *team);

@@ -12,7 +12,8 @@
 /* They run what the stream table has prepared. */
 extern const tutti_task_ops_t stream_task_ops;
 
-/* For a call whose score entry is set: hands it to the stream table, if that is to run it. */
+/* For a call whose score entry is set: hands it to a launcher or the stream table, if one is to run
+ * it. */
 tutti_status_t stream_bind(tutti_request_t *request);
 /* With or without the lock. *state is for the stream table's `enqueue`, and NULL if it has no part.
  */

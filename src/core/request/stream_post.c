@@ -14,12 +14,16 @@ typedef struct {
     tutti_request_t *given;
     tutti_request_t *posted; /* the same, or its copy for a graph */
     bool is_captured;
-    void *state; /* the stream table's */
+    bool is_prepared;
+    bool must_end_first; /* it is enqueued, and yet its caller has to wait for it */
+    void *state;         /* the stream table's */
+    launch_join_t join;
 } member_t;
 
 typedef struct {
     context_t *context;
     member_t *members, *end;
+    member_t **forks; /* room for all, if there are several */
 } batch_t;
 
 static void count_preparer(const batch_t *batch, int change)
@@ -63,7 +67,14 @@ static tutti_status_t copy_for_graph(const batch_t *batch, member_t *member)
 {
     context_lock(batch->context);
     tutti_status_t status = check_teams(batch);
+    if (status == TUTTI_OK) {
+        count_preparer(batch, -1); /* callbacks may run */
+        status = launch_copy_for_graph(member->given, &member->posted);
+        count_preparer(batch, 1);
+    }
     if (status == TUTTI_OK)
+        status = check_teams(batch);
+    if (status == TUTTI_OK && !is_launch(member->given))
         status = capture_copy(member->given, &member->posted);
     context_unlock(batch->context);
     return status;
@@ -84,6 +95,9 @@ static tutti_status_t prepare_all(const batch_t *batch)
             member->given->on_stream ? stream_prepare(member->posted, &member->state) : TUTTI_OK;
         if (status != TUTTI_OK)
             return status;
+        member->is_prepared = true;
+        member->must_end_first = member->given->on_stream && !member->is_captured &&
+                                 member->given->task.enqueued && member->given->task.launches_late;
     }
     return TUTTI_OK;
 }
@@ -97,24 +111,111 @@ static void undo(const batch_t *batch)
             stream_table()->enqueue(member->state, TUTTI_NO_PASS);
             stream_table()->forget(member->state);
         }
+        if (member->is_prepared && is_launch(member->posted))
+            launch_forget_input(member->posted);
         if (member->posted != member->given)
             request_release(member->posted);
         lifecycle_enter(member->given, STATE_IDLE);
     }
 }
 
-static void enqueue_all(const batch_t *batch)
+static bool caller_launches(const member_t *member)
 {
-    for (int pass = 0; pass < TUTTI_PASSES; pass++)
-        for (const member_t *member = batch->members; member < batch->end; member++) {
-            const char *problem =
-                member->state ? stream_table()->enqueue(member->state, pass) : NULL;
-            if (problem)
-                team_state_fail(member->given->team->state, TUTTI_ERR_SYSTEM,
-                                "rank %d could not put %s on its stream: %s",
-                                batch->context->job.rank, request_describe(member->given).text,
-                                problem);
+    return is_launch(member->posted) && member->posted->task.enqueued;
+}
+
+/* Callbacks may run meanwhile, and destroy teams. */
+static void await_turn(const batch_t *batch, const member_t *waiting)
+{
+    count_preparer(batch, -1);
+    launch_await_turn(waiting->posted);
+    count_preparer(batch, 1);
+    for (member_t *member = batch->members; member < batch->end; member++)
+        if (member->state && member->given->team->destroyed) {
+            stream_table()->enqueue(member->state, TUTTI_NO_PASS);
+            member->state = NULL;
         }
+}
+
+static void launch(const batch_t *batch, member_t *member, bool forks)
+{
+    if (!launch_has_turn(member->posted))
+        await_turn(batch, member);
+    member->must_end_first = !launch_enqueue(member->posted, forks ? &member->join : NULL);
+}
+
+/* The messages of a batch must advance together, so each is launched beside the caller's stream. */
+static bool forks(const batch_t *batch, const member_t *member)
+{
+    return batch->forks && traits_of(&member->given->args)->point_to_point;
+}
+
+static uint64_t pair_of(const member_t *member)
+{
+    const tutti_request_t *request = member->given;
+    uint64_t own = (uint64_t)request->team->context->job.rank;
+    uint64_t peer = (uint64_t)request->team->group.world_ranks[request->args.root];
+    return request->args.collective == TUTTI_SEND ? own << 32 | peer : peer << 32 | own;
+}
+
+static int compare_forks(const void *left, const void *right)
+{
+    const member_t *a = *(member_t *const *)left;
+    const member_t *b = *(member_t *const *)right;
+    if (pair_of(a) != pair_of(b))
+        return pair_of(a) < pair_of(b) ? -1 : 1;
+    return (a > b) - (a < b);
+}
+
+/* Streams may share a hardware queue, and then run in the order of launching. So all ranks launch
+ * in the order of sender and receiver, in which the first that is left can always run. */
+static size_t launch_forks(const batch_t *batch)
+{
+    size_t count = 0;
+    for (member_t *member = batch->members; member < batch->end; member++)
+        if (caller_launches(member) && forks(batch, member))
+            batch->forks[count++] = member;
+    if (count > 1)
+        qsort(batch->forks, count, sizeof(member_t *), compare_forks);
+    for (size_t i = 0; i < count; i++)
+        launch(batch, batch->forks[i], true);
+    return count;
+}
+
+/* Without the lock, if any member is enqueued. */
+static void enqueue_pass(const batch_t *batch, int pass)
+{
+    for (member_t *member = batch->members; member < batch->end; member++) {
+        const char *problem = member->state ? stream_table()->enqueue(member->state, pass) : NULL;
+        if (problem)
+            team_state_fail(member->given->team->state, TUTTI_ERR_SYSTEM,
+                            "rank %d could not put %s on its stream: %s", batch->context->job.rank,
+                            request_describe(member->given).text, problem);
+        if (pass == TUTTI_MAIN_PASS && caller_launches(member) && !forks(batch, member)) {
+            context_lock(batch->context);
+            launch(batch, member, false);
+            context_unlock(batch->context);
+        }
+    }
+}
+
+static void enqueue_all(const batch_t *batch, bool enqueues)
+{
+    if (!batch->forks && caller_launches(batch->members)) {
+        launch(batch, batch->members, false);
+        return;
+    }
+    size_t fork_count = launch_forks(batch);
+    if (enqueues) {
+        progress_notify(batch->context->progress);
+        context_unlock(batch->context);
+    }
+    for (int pass = 0; pass < TUTTI_PASSES; pass++)
+        enqueue_pass(batch, pass);
+    for (size_t i = 0; i < fork_count; i++)
+        launch_join(batch->forks[i]->posted, &batch->forks[i]->join);
+    if (enqueues)
+        context_lock(batch->context);
 }
 
 /* Posting comes first, since a long call can fill the stream's queue. */
@@ -126,19 +227,14 @@ static void post_and_enqueue(const batch_t *batch)
         enqueues |= member->given->task.enqueued;
         if (member->is_captured) {
             member->posted->references++;
-            capture_keep(member->posted);
             request_skip(member->given);
-        } else {
-            request_post(member->given);
         }
+        if (member->is_captured && !is_launch(member->posted))
+            capture_keep(member->posted);
+        else
+            request_post(member->posted);
     }
-    if (enqueues) {
-        progress_notify(batch->context->progress);
-        context_unlock(batch->context);
-    }
-    enqueue_all(batch);
-    if (enqueues)
-        context_lock(batch->context);
+    enqueue_all(batch, enqueues);
 }
 
 static tutti_status_t await_launches(const batch_t *batch)
@@ -148,8 +244,8 @@ static tutti_status_t await_launches(const batch_t *batch)
         tutti_request_t *request = member->given;
         if (member->is_captured)
             request_release(member->posted);
-        else if (request->task.enqueued && request->task.launches_late)
-            request_wait_for_launch(request);
+        else if (member->must_end_first)
+            request_wait_for_task(request);
         if (request->on_done == request_ignore_end && outcome == TUTTI_OK)
             outcome = team_report(request->team);
         request_release(request);
@@ -187,12 +283,15 @@ tutti_status_t stream_post(tutti_request_t *const *requests, size_t count, tutti
             return status;
     }
     member_t single;
-    member_t *members = count <= 1 ? &single : malloc(count * sizeof(*members));
+    member_t *members =
+        count <= 1 ? &single : malloc(count * (sizeof(member_t) + sizeof(member_t *)));
     if (!members)
         return error_no_memory();
     for (size_t i = 0; i < count; i++)
         members[i] = (member_t){.given = requests[i], .posted = requests[i]};
-    tutti_status_t status = post_batch(&(batch_t){context, members, members + count}, outcome);
+    batch_t batch = {context, members, members + count,
+                     count > 1 ? (member_t **)(members + count) : NULL};
+    tutti_status_t status = post_batch(&batch, outcome);
     if (members != &single)
         free(members);
     return status;

@@ -1,5 +1,6 @@
 /* The task of a call that the stream table runs. */
 #include "core/context/memories.h"
+#include "core/request/launch/launch.h"
 #include "core/request/observers.h"
 #include "core/request/stream.h"
 
@@ -29,6 +30,11 @@ static void *stream_lib_state(const tutti_team_t *team)
 
 tutti_status_t stream_bind(tutti_request_t *request)
 {
+    tutti_status_t status = launch_bind(request, false);
+    request->on_stream = is_launch(request);
+    if (status != TUTTI_OK || is_launch(request) ||
+        (request->args.memory != TUTTI_MEMORY_CUDA && !request->task.enqueued))
+        return status;
     const tutti_team_t *team = request->team;
     const score_entry_t *entry = request->entry;
     const job_lib_t *libs = team->context->libs;
@@ -56,6 +62,8 @@ tutti_status_t stream_prepare(tutti_request_t *request, void **state)
 {
     tutti_task_t *task = &request->task;
     *state = task->state = NULL;
+    if (is_launch(request))
+        return launch_prepare(request);
     task->launches_late = task->enqueued;
     request->caller = pthread_self();
     if (request->ops != &stream_task_ops)

@@ -36,11 +36,11 @@ static bool has_ended_and_called_back(void *arg)
     return has_ended(request);
 }
 
-static bool is_launched(void *arg)
+static bool has_task_ended(void *arg)
 {
     tutti_request_t *request = arg;
     attend(request);
-    return request->state == STATE_IDLE || request->state >= STATE_LAUNCHED;
+    return request->state == STATE_IDLE || request->state == STATE_ENDED;
 }
 
 static void wait_until(tutti_request_t *request, bool (*is_done)(void *), double until)
@@ -55,9 +55,9 @@ void request_wait(tutti_request_t *request, double until)
     wait_until(request, has_ended_and_called_back, until);
 }
 
-void request_wait_for_launch(tutti_request_t *request)
+void request_wait_for_task(tutti_request_t *request)
 {
-    wait_until(request, is_launched, INFINITY);
+    wait_until(request, has_task_ended, INFINITY);
 }
 
 tutti_status_t request_check_handle(const tutti_request_t *request)

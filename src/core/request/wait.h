@@ -6,7 +6,8 @@
 
 /* `until` is as for progress_wait. The job's other calls get a turn even if this one has ended. */
 void request_wait(tutti_request_t *request, double until);
-void request_wait_for_launch(tutti_request_t *request);
+/* Until it has ended, but for its on_done. */
+void request_wait_for_task(tutti_request_t *request);
 
 /* No lock: whether the caller's pointer may be followed. If not, the thread's error says why. */
 tutti_status_t request_check_handle(const tutti_request_t *request);

@@ -1,4 +1,5 @@
 lib_libtutti_la_SOURCES += \
+    src/core/select/launchers.c \
     src/core/select/score.c \
     src/core/select/score.h \
     src/core/select/selector.c \

@@ -11,6 +11,8 @@ typedef struct {
     short rule; /* the last that changed it, from 1; or 0 */
     unsigned char lib;
     bool is_plan; /* the algorithm is one of plan_algorithms, run over the library's transport */
+    bool is_launched;         /* by the library's launcher */
+    bool pairs_with_launches; /* it is for host memory, and peers with CUDA memory use a launcher */
     unsigned char radix;
     unsigned char small_slots; /* as in tutti_team_lib_t */
     const char *name;
@@ -44,15 +46,28 @@ static inline int score_section(tutti_collective_t collective, tutti_memory_t me
     return 2 * (int)collective + (memory == TUTTI_MEMORY_CUDA);
 }
 
-/* The best entry that can run the call, or NULL. With `needs_slots`, only those count that can run
- * several calls at once. */
-ALWAYS_INLINE const score_entry_t *score_select(const score_table_t *table,
-                                                const tutti_args_t *args, bool needs_slots)
+/* ---- launchers.c ---- */
+
+/* For a finished table, which it finishes again. A call without data, or whose sizes only pairs
+ * know, keeps a launcher's entry only if that is meant to be chosen. */
+void score_settle_launchers(score_table_t *table);
+/* A bit for each library whose launcher some call would choose. */
+unsigned score_launchers(const score_table_t *table);
+/* Its entries stay in place, since calls point to them, and fit no call any more. */
+void score_withdraw_launcher(score_table_t *table, int lib);
+
+static inline bool score_is_withdrawn(const score_entry_t *entry)
 {
-    /* Each pair of a pairwise call settles its own transfer, whatever its memory. */
-    bool on_device = args->memory == TUTTI_MEMORY_CUDA && !traits_of(args)->sizes_are_pairwise;
-    int section =
-        score_section(args->collective, on_device ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST);
+    return entry->candidate.first_byte > entry->candidate.last_byte;
+}
+
+/* ---- Choosing ---- */
+
+ALWAYS_INLINE const score_entry_t *score_search(const score_table_t *table,
+                                                const tutti_args_t *args, tutti_memory_t memory,
+                                                bool needs_slots)
+{
+    int section = score_section(args->collective, memory);
     const score_entry_t *end = table->entries + table->starts[section + 1];
     for (const score_entry_t *entry = table->entries + table->starts[section]; entry < end;
          entry++) {
@@ -64,6 +79,25 @@ ALWAYS_INLINE const score_entry_t *score_select(const score_table_t *table,
             return entry;
     }
     return NULL;
+}
+
+/* The best entry that can run the call, or NULL. With `needs_slots`, only those count that can run
+ * several calls at once. */
+ALWAYS_INLINE const score_entry_t *score_select(const score_table_t *table,
+                                                const tutti_args_t *args, bool needs_slots)
+{
+    if (UNLIKELY(args->memory == TUTTI_MEMORY_CUDA)) {
+        const collective_traits_t *traits = traits_of(args);
+        /* A launcher matches a pair's messages in order, as the host does those of one tag. */
+        bool is_ordered =
+            !traits->point_to_point || (args->tag == 0 && args->root != TUTTI_ANY_RANK);
+        const score_entry_t *entry =
+            is_ordered ? score_search(table, args, TUTTI_MEMORY_CUDA, needs_slots) : NULL;
+        /* Else each pair settles its own transfer, whatever its memory. */
+        if (entry || !traits->sizes_are_pairwise)
+            return entry;
+    }
+    return score_search(table, args, TUTTI_MEMORY_HOST, needs_slots);
 }
 
 #endif

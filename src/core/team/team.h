@@ -19,6 +19,7 @@ struct tutti_team {
     int references;
     bool destroyed;
     bool high_priority;
+    bool has_launchers; /* some of its calls would choose one */
     double timeout;
 
     score_table_t scores;
@@ -93,6 +94,8 @@ void team_open_libs(tutti_team_t *team, void *own_infos);
 tutti_status_t team_connect_libs(tutti_team_t *team, const void *all_infos);
 /* During that. */
 void team_add_candidate(tutti_team_t *team, const tutti_candidate_t *candidate);
+/* Finishes the score table. False for lack of memory. */
+bool team_apply_rules(tutti_team_t *team, const tune_rules_t *rules, int host_count);
 /* Given every rank's score_hash. An error is the thread's, and the same on all ranks. */
 tutti_status_t team_check_scores(const tutti_team_t *team, const uint64_t *hashes);
 void team_close_libs(tutti_team_t *team);

@@ -102,11 +102,18 @@ void team_add_candidate(tutti_team_t *team, const tutti_candidate_t *candidate)
     if (team->context->job.device_runs_plans &&
         collective_traits[candidate->collective].sizes_are_pairwise)
         return;
+    bool is_launched = table->launcher && table->launcher->algorithms >> candidate->algorithm & 1;
+    if (is_launched && team->group.is_sub_team)
+        return;
+    /* A launch takes no slot, but has to leave those of its peers with host memory in step. */
+    bool takes_turn = is_launched && collective_traits[candidate->collective].sizes_are_pairwise;
     score_add(&team->scores,
               &(score_entry_t){.candidate = *candidate,
                                .score = candidate->score,
                                .lib = (unsigned char)team->connecting_lib,
-                               .small_slots = (unsigned char)table->small_slots,
+                               .is_launched = is_launched,
+                               .small_slots = takes_turn ? TUTTI_SMALL_SLOTS
+                                                         : (unsigned char)table->small_slots,
                                .name = table->algorithms[candidate->algorithm].name});
 }
 
@@ -149,6 +156,15 @@ static int count_hosts(const tutti_team_t *team)
     return count;
 }
 
+bool team_apply_rules(tutti_team_t *team, const tune_rules_t *rules, int host_count)
+{
+    if (!score_finish(&team->scores, rules, team->group.size, host_count))
+        return false;
+    score_settle_launchers(&team->scores);
+    team->has_launchers = score_launchers(&team->scores) != 0;
+    return true;
+}
+
 tutti_status_t team_connect_libs(tutti_team_t *team, const void *all_infos)
 {
     context_t *context = team->context;
@@ -168,7 +184,7 @@ tutti_status_t team_connect_libs(tutti_team_t *team, const void *all_infos)
             team->exchange_entry = exchange_entry_for(lib);
     }
     int hosts = count_hosts(team);
-    if (!hosts || !score_finish(&team->scores, selector_rules(context), team->group.size, hosts))
+    if (!hosts || !team_apply_rules(team, selector_rules(context), hosts))
         return team_state_fail(team->state, TUTTI_ERR_NO_MEMORY, "rank %d is out of memory",
                                context->job.rank);
     return TUTTI_OK;

@@ -1,0 +1,84 @@
+/* Calls that a launcher runs; see tutti_launcher_t. Unless it says otherwise, every function here
+ * expects context->lock.
+ *
+ * Such a call takes no slot, so nothing on the host holds an enqueued one up: its caller launches
+ * it and returns. It joins a *queue*, which is launched and ends in the order of posting. A team
+ * has one for its collectives, and one for the messages to or from each peer.
+ *
+ *   WAITING    for the connection, the call before it, and unless it is enqueued, for its input
+ *   DUE        it is enqueued, and its caller is to launch it, or to make it a blocking call
+ *   LAUNCHING  its caller does that without the lock
+ *   LAUNCHED   the first of a queue is polled for its mark, and for the peers' word on the host
+ *
+ * A captured call goes the same way as a copy that has no mark. No request stands for a replay, so
+ * the team is watched instead, for kernels that have found a mismatch or wait too long. */
+#ifndef CORE_REQUEST_LAUNCH_LAUNCH_H
+#define CORE_REQUEST_LAUNCH_LAUNCH_H
+
+#include "core/request/request.h"
+
+/* ---- task.c ---- */
+
+extern const tutti_task_ops_t launch_task_ops;
+
+static inline bool is_launch(const tutti_request_t *request)
+{
+    return request->ops == &launch_task_ops;
+}
+
+/* ---- bind.c ---- */
+
+/* For a call that is bound to its score entry: binds it anew if a launcher is to run it, or is not
+ * after all. A team's first collective that may need one begins to connect them. */
+tutti_status_t launch_bind(tutti_request_t *request, bool is_captured);
+/* No lock, and in the caller's thread: before each posting. */
+tutti_status_t launch_prepare(tutti_request_t *request);
+
+/* ---- streams.c ---- */
+
+/* For one that was prepared, once it has ended or is not posted after all. */
+void launch_forget_input(tutti_request_t *request);
+
+/* ---- enqueue.c: the caller's part. It releases the lock in between. ---- */
+
+/* Makes the copy that stands for a captured call, if a launcher is to run that. It may wait for
+ * the connection. */
+tutti_status_t launch_copy_for_graph(tutti_request_t *request, tutti_request_t **copy);
+
+/* What makes a caller's stream wait for a call that was launched beside it. */
+typedef struct {
+    tutti_mark_t mark;
+    void *event;
+} launch_join_t;
+
+/* For a posted call that is enqueued: whether it is due or has ended, and the wait for that. */
+bool launch_has_turn(tutti_request_t *request);
+void launch_await_turn(tutti_request_t *request);
+/* After that. With `join`, it goes on a stream of its own. False if it has become a blocking call,
+ * for whose end the caller has to wait. The caller must be one of the team's preparers. */
+bool launch_enqueue(tutti_request_t *request, launch_join_t *join);
+/* No lock. */
+void launch_join(const tutti_request_t *request, const launch_join_t *join);
+
+/* ---- team.c ---- */
+
+/* Makes the work on the device end: the team has failed. */
+void launches_abort(tutti_team_t *team);
+/* After its calls have ended, and before its libraries are closed. */
+void launches_close(tutti_team_t *team);
+
+/* ---- watch.c ---- */
+
+/* Once in each pass of progress, if any team is watched. Returns whether anything happened. */
+bool launches_poll(context_t *context);
+/* A caller who has seen the stream end takes its calls for done, though they may still have to
+ * hear from the peers. So a team that has no others waits for those before it goes. NULL stands for
+ * all teams. It releases the lock in between. */
+void launches_finish(context_t *context, tutti_team_t *team);
+/* Adds what the device knows to the reason why the call waits. */
+void launch_explain(const tutti_request_t *request, char *text, size_t capacity);
+/* The service `kernel_mismatch`. */
+tutti_status_t launches_report_mismatch(const tutti_group_t *group, tutti_signature_t own, int rank,
+                                        tutti_signature_t theirs);
+
+#endif

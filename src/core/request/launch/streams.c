@@ -1,0 +1,190 @@
+/* Puts a call on its stream, behind the last launch of its queue. On the same stream that takes
+ * nothing, so the usual call is the launcher's one launch and no more. */
+#include <stdlib.h>
+
+#include "core/control/failure.h"
+#include "core/request/launch/internal.h"
+
+static const tutti_executor_ops_t *executor(void)
+{
+    return executor_table(TUTTI_MEMORY_CUDA);
+}
+
+const char *launch_note_input(tutti_request_t *request)
+{
+    tutti_task_t *task = &request->task;
+    const char *problem = executor()->enter(NULL, &task->device);
+    if (problem)
+        return problem;
+    if (!queue_table()->is_idle(task->stream))
+        problem = executor()->record(task->stream, &launch_state_of(request)->input_event);
+    executor()->leave();
+    return problem;
+}
+
+void launch_forget_input(tutti_request_t *request)
+{
+    void **event = &launch_state_of(request)->input_event;
+    if (*event && !executor()->enter(NULL, &request->task.device)) {
+        executor()->destroy_event(*event);
+        executor()->leave();
+    }
+    *event = NULL;
+}
+
+const char *launch_own_stream(const tutti_request_t *request, void **stream)
+{
+    const tutti_task_t *task = &request->task;
+    int kind = task->high_priority ? STREAM_HIGH_PRIORITY : STREAM_NORMAL;
+    void **own =
+        &launch_state_of(request)->queue->streams[task->captured ? STREAM_FOR_CAPTURES : kind];
+    const char *problem = *own ? NULL : queue_table()->create(task->high_priority, own);
+    *stream = *own;
+    return problem;
+}
+
+/* ---- The first step ---- */
+
+static const char *list_transfers(launch_step_t *step)
+{
+    size_t capacity = transfers_capacity(step->request);
+    if (capacity > FEW_TRANSFERS &&
+        !(step->transfers = malloc(capacity * sizeof(*step->transfers))))
+        return "out of memory";
+    step->launch.transfers = step->transfers;
+    step->launch.transfer_count = transfers_list(step->request, step->transfers);
+    return NULL;
+}
+
+const char *launch_begin(launch_step_t *step, tutti_request_t *request, bool forks)
+{
+    tutti_task_t *task = &request->task;
+    launch_state_t *state = launch_state_of(request);
+    step->request = request;
+    step->queue = state->queue;
+    step->launcher = launcher_of(request);
+    step->launch = (tutti_launch_t){.stream = task->stream, .src = request->args.src.base};
+    step->forks = forks;
+    step->transfers = step->few_transfers;
+    state->phase = LAUNCH_LAUNCHING;
+    const char *problem = executor()->enter(NULL, &task->device);
+    step->has_entered = !problem;
+    if (!problem && (forks || !task->enqueued))
+        problem = launch_own_stream(request, &step->launch.stream);
+    if (!problem && !task->captured)
+        problem = launches_take_mark(launches_of(request), &state->mark);
+    if (!problem && traits_of(&request->args)->sizes_are_pairwise)
+        problem = list_transfers(step);
+    step->launch.mark = state->mark;
+    return problem;
+}
+
+/* ---- The second. Only the thread that is launching touches the queue's streams and events. ----
+ */
+
+static const char *fork_from_caller(const launch_step_t *step)
+{
+    void **event = &step->queue->fork_event;
+    const char *problem = executor()->record(step->request->task.stream, event);
+    return problem ? problem : queue_table()->wait_for_event(step->launch.stream, *event);
+}
+
+static const char *follow_last_launch(const launch_step_t *step)
+{
+    const tutti_queue_ops_t *queues = queue_table();
+    launch_queue_t *queue = step->queue;
+    void *stream = step->launch.stream;
+    uint64_t identity = queues->identify(stream);
+    if (!step->request->task.captured) {
+        bool must_wait = identity != queue->last_stream && !mark_is_reached(queue->last_mark);
+        const char *problem = must_wait ? queues->wait_for_mark(stream, queue->last_mark) : NULL;
+        queue->last_stream = identity;
+        queue->last_mark = step->launch.mark;
+        return problem;
+    }
+    uint64_t capture = queues->capture_of(stream);
+    bool must_wait =
+        identity != queue->last_captured.stream && capture == queue->last_captured.capture;
+    queue->last_captured.stream = identity;
+    queue->last_captured.capture = capture;
+    return must_wait ? queues->wait_for_event(stream, queue->last_captured.event) : NULL;
+}
+
+/* The copy is laid out like the input. */
+static const char *copy_input(launch_step_t *step, void **copy)
+{
+    const tutti_args_t *args = &step->request->args;
+    extent_t input = extent_hull(&args->src, args->element_size, step->request->team->group.size);
+    size_t bytes = input.end - (uintptr_t)args->src.base;
+    const char *problem = queue_table()->allocate(step->launch.stream, bytes, copy);
+    if (problem)
+        return problem;
+    step->launch.src = *copy;
+    for (int i = 0; i < step->launch.transfer_count; i++)
+        if (step->transfers[i].sends)
+            step->transfers[i].address =
+                (char *)*copy + (step->transfers[i].address - args->src.base);
+    return executor()->copy(*copy, args->src.base, bytes, step->launch.stream);
+}
+
+static const char *hand_to_launcher(const launch_step_t *step)
+{
+    const tutti_request_t *request = step->request;
+    const tutti_launch_t *launch = &step->launch;
+    const char *problem = NULL;
+    bool is_pairwise = traits_of(&request->args)->sizes_are_pairwise;
+    bool has_work = !is_pairwise || launch->transfer_count > 0;
+    if (is_pairwise)
+        problem = transfers_copy_own(request, launch->src, launch->stream);
+    if (!problem && is_pairwise && !request->task.enqueued)
+        problem = envelopes_unpack(request, launch->stream);
+    if (!problem && has_work)
+        problem = step->launcher->launch(&request->task, launch);
+    if (!problem && launch->mark.word && !(has_work && step->launcher->stores_marks))
+        problem = queue_table()->store_mark(launch->stream, launch->mark);
+    return problem;
+}
+
+const char *launch_perform(launch_step_t *step)
+{
+    const tutti_args_t *args = &step->request->args;
+    void *stream = step->launch.stream;
+    void *copy = NULL;
+    const char *problem = step->forks ? fork_from_caller(step) : NULL;
+    if (!problem)
+        problem = follow_last_launch(step);
+    if (!problem && args->needs_input_copy && (args->src.counts || !step->launcher->works_in_place))
+        problem = copy_input(step, &copy);
+    if (!problem)
+        problem = hand_to_launcher(step);
+    if (copy)
+        queue_table()->release(stream, copy);
+    if (!problem && step->request->task.captured)
+        problem = executor()->record(stream, &step->queue->last_captured.event);
+    return problem;
+}
+
+/* ---- The third ---- */
+
+tutti_status_t launch_conclude(launch_step_t *step, const char *problem)
+{
+    tutti_request_t *request = step->request;
+    launch_state_t *state = launch_state_of(request);
+    const tutti_team_t *team = request->team;
+    if (step->has_entered)
+        executor()->leave();
+    if (step->transfers != step->few_transfers)
+        free(step->transfers);
+    if (problem)
+        team_state_fail(team->state, TUTTI_ERR_SYSTEM, "rank %d could not put %s on its stream: %s",
+                        team->context->job.rank, request_describe(request).text, problem);
+    /* A failure of the team may have ended it meanwhile. */
+    if (request->state != STATE_RUNNING || problem)
+        return team_status(team);
+    request->state = STATE_LAUNCHED;
+    state->phase = LAUNCH_LAUNCHED;
+    step->queue->launched++;
+    if (state->link.next != &step->queue->requests)
+        tutti_wake(&CONTAINER_OF(state->link.next, launch_state_t, link)->request->task.waker);
+    return TUTTI_OK;
+}
