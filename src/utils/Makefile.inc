@@ -37,6 +37,7 @@ endif
 
 if WITH_CUDA
 libcuda_host_la_SOURCES += \
+    src/utils/cuda/graph.h \
     src/utils/cuda/table.c \
     src/utils/cuda/table.h
 CUDA_KERNELS += src/utils/cuda/kernels/work.cu

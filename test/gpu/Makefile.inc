@@ -1,12 +1,15 @@
 if WITH_CUDA
 GPU_TESTS = \
     test/gpu/cuda.c \
+    test/gpu/cuda_kernel_failures.c \
+    test/gpu/cuda_kernels.c \
     test/gpu/cuda_memory.c \
     test/gpu/cuda_probe.c \
     test/gpu/cuda_requests.c \
     test/gpu/cuda_staging.c \
     test/gpu/cuda_streams.c \
-    test/gpu/gpu.h
+    test/gpu/gpu.h \
+    test/gpu/kernels.h
 test_run_jobs_SOURCES += $(GPU_TESTS)
 test_run_jobs_CPPFLAGS += $(CUDA_CPPFLAGS)
 test_run_jobs_LDADD += $(CUDA_LIBS)

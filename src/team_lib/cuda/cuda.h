@@ -42,6 +42,7 @@ typedef struct {
     const tutti_group_t *group;
     subgroups_t subgroups; /* only FLAT, for the calls on host memory */
     placement_info_t placement;
+    struct arena *arena; /* NULL if the library's own kernels cannot serve the team */
 
     /* Only the thread that posts a collective touches `scratch` and `last_enqueued`. */
     block_t *scratch[SCRATCH_KINDS]; /* the largest so far; the team's tasks use them in turn */
@@ -155,6 +156,7 @@ struct cuda_task {
 
 extern const tutti_services_t *cuda_services;
 extern const tutti_stream_ops_t cuda_streams;
+extern const tutti_queue_ops_t cuda_queues;
 
 /* Fails the team if there is a problem. */
 static inline tutti_status_t task_check(const cuda_task_t *task, const char *doing,

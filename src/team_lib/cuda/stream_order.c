@@ -39,7 +39,8 @@ enum { MAX_BLOCKS = 1 << 30 };
 /* A batch is enqueued in three passes. A send's last gate waits for the receiver, so a send begins
  * before the batch's other calls and ends after them. */
 enum { PASS_BEGIN_SENDS, PASS_OTHERS, PASS_END_SENDS };
-_Static_assert(PASS_END_SENDS == TUTTI_PASSES - 1, "the core makes as many passes");
+_Static_assert((int)PASS_OTHERS == TUTTI_MAIN_PASS && PASS_END_SENDS == TUTTI_PASSES - 1,
+               "the core makes as many passes");
 
 struct gates {
     /* A gate reads these two as one 64-bit number, of which `released` is the upper half. */

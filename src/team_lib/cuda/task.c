@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "team_lib/cuda/cuda.h"
+#include "utils/cuda/graph.h"
 #include "utils/text.h"
 
 static void destroy(cuda_task_t *task)
@@ -151,15 +152,8 @@ static const char *tie_to_graph(cuda_task_t *task)
     const char *problem = cuda_problem(cuda_capture_of(task->order.stream, NULL, &graph));
     if (problem)
         return problem;
-    if (!graph)
-        return "an earlier CUDA call has ended its capture";
-    cudaUserObject_t tie;
-    problem = cuda_problem(
-        cudaUserObjectCreate(&tie, task, on_graph_destroyed, 1, cudaUserObjectNoDestructorSync));
-    if (problem)
-        return problem;
     task->references++;
-    return cuda_problem(cudaGraphRetainUserObject(graph, tie, 1, cudaGraphUserObjectMove));
+    return cuda_problem(graph_tie(graph, on_graph_destroyed, task));
 }
 
 static const char *enqueue_pass(cuda_task_t *task, int pass)

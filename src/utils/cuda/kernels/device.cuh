@@ -7,6 +7,9 @@
 #include <stdint.h>
 
 constexpr int WARPS_PER_BLOCK = 16;
+/* A loop that spins on device memory looks at the host's once in this many polls, which take about
+ * half a millisecond. */
+constexpr unsigned POLLS_PER_LOOK = 1024;
 
 /* Each half of 8 bytes is atomic; the whole need not be. */
 static __device__ __forceinline__ uint4 load_volatile(const uint4 *from)

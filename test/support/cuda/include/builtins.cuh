@@ -47,6 +47,8 @@ constexpr auto __int_as_float = with_bits_of<float, int>;
 constexpr auto __uint_as_float = with_bits_of<float, unsigned>;
 constexpr auto __float_as_int = with_bits_of<int, float>;
 constexpr auto __float_as_uint = with_bits_of<unsigned, float>;
+constexpr auto __double_as_longlong = with_bits_of<long long, double>;
+constexpr auto __longlong_as_double = with_bits_of<double, long long>;
 
 #define __ffs __builtin_ffs
 #define __ffsll __builtin_ffsll

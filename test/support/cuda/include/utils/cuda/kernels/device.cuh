@@ -7,6 +7,7 @@
 #include "stand_in.h"
 
 constexpr int WARPS_PER_BLOCK = 2;
+constexpr unsigned POLLS_PER_LOOK = 16;
 
 static inline uint4 load_volatile(const uint4 *from)
 {

@@ -1,0 +1,204 @@
+/* Copies and reductions by the working warps. A warp takes a tile at a time, with eight loads of
+ * each thread in flight. Thread i of every warp holds operand i, so the tables need no memory and
+ * no barrier. */
+#ifndef TEAM_LIB_CUDA_ARENA_TILES_CUH
+#define TEAM_LIB_CUDA_ARENA_TILES_CUH
+
+#include "team_lib/cuda/arena/block.cuh"
+#include "utils/cuda/kernels/vectors.cuh"
+
+constexpr int LOADS_IN_FLIGHT = 8;
+
+static_assert(ARENA_WARP_BYTES == WARP * VECTOR_BYTES, "each thread of a warp moves one vector");
+
+/* The warps that share a piece of work. */
+struct Warps {
+    unsigned index, count;
+};
+
+__device__ inline Warps warps_of_block()
+{
+    return {static_cast<unsigned>(warp_in_block()), WARPS_PER_BLOCK};
+}
+
+/* Neighbouring tiles go to different blocks, so that little work still reaches all of them. */
+__device__ inline Warps warps_of_grid()
+{
+    return {warp_in_block() * gridDim.x + blockIdx.x, WARPS_PER_BLOCK * gridDim.x};
+}
+
+template <typename Value> __device__ inline Value held_by(int thread, Value value)
+{
+    return (Value)__shfl_sync(ALL_THREADS, (unsigned long long)value, thread);
+}
+
+__device__ inline bool is_aligned(const void *address)
+{
+    return reinterpret_cast<uintptr_t>(address) % VECTOR_BYTES == 0;
+}
+
+/* The part of a buffer of `bytes` in the vector at `at`. */
+__device__ inline size_t vector_length(size_t bytes, size_t at)
+{
+    return bytes - at < VECTOR_BYTES ? bytes - at : VECTOR_BYTES;
+}
+
+__device__ inline uint4 load_vector(const char *buffer, size_t bytes, size_t at)
+{
+    if (is_aligned(buffer) && at + VECTOR_BYTES <= bytes)
+        return load_volatile(reinterpret_cast<const uint4 *>(buffer + at));
+    return load_anywhere(reinterpret_cast<const unsigned char *>(buffer + at),
+                         vector_length(bytes, at));
+}
+
+__device__ inline void store_vector(char *buffer, size_t bytes, size_t at, uint4 bits)
+{
+    if (is_aligned(buffer) && at + VECTOR_BYTES <= bytes)
+        __stcg(reinterpret_cast<uint4 *>(buffer + at), bits);
+    else
+        store_anywhere(reinterpret_cast<unsigned char *>(buffer + at), bits,
+                       vector_length(bytes, at));
+}
+
+/* ---- Copies ---- */
+
+/* The caller's buffers are touched once, and should not push the arenas out of the cache. */
+enum class Streaming { SOURCE, DESTINATION, NEITHER };
+
+template <Streaming Which> __device__ inline void copy_tile(char *to, const char *from, int bytes)
+{
+    uint4 bits[LOADS_IN_FLIGHT] = {};
+    int first = thread_in_warp() * VECTOR_BYTES;
+    const uint4 *source = reinterpret_cast<const uint4 *>(from + first);
+    uint4 *destination = reinterpret_cast<uint4 *>(to + first);
+#pragma unroll
+    for (int i = 0; i < LOADS_IN_FLIGHT; i++)
+        if (first + i * ARENA_WARP_BYTES < bytes)
+            bits[i] = Which == Streaming::SOURCE ? __ldcs(source + i * WARP)
+                                                 : load_volatile(source + i * WARP);
+#pragma unroll
+    for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
+        if (first + i * ARENA_WARP_BYTES >= bytes)
+            break;
+        if (Which == Streaming::DESTINATION)
+            __stcs(destination + i * WARP, bits[i]);
+        else
+            __stcg(destination + i * WARP, bits[i]);
+    }
+}
+
+/* Each thread gives one copy, which may be empty. They are begun in the order of the threads, and
+ * their tiles are dealt to the warps as one sequence. */
+template <Streaming Which>
+__device__ __noinline__ void copy_each(char *own_to, const char *own_from, size_t own_bytes,
+                                       Warps warps)
+{
+    constexpr size_t TILE = LOADS_IN_FLIGHT * ARENA_WARP_BYTES;
+    size_t at = warps.index * TILE;
+    for (unsigned left = __ballot_sync(ALL_THREADS, own_bytes > 0 && own_to != own_from); left;
+         left &= left - 1) {
+        int copy = __ffs(left) - 1;
+        char *to = held_by(copy, own_to);
+        const char *from = held_by(copy, own_from);
+        size_t bytes = held_by(copy, own_bytes);
+        size_t whole = is_aligned(to) && is_aligned(from) ? bytes / VECTOR_BYTES * VECTOR_BYTES : 0;
+        for (; at < whole; at += warps.count * TILE)
+            copy_tile<Which>(to + at, from + at, whole - at < TILE ? whole - at : TILE);
+        at -= (whole + TILE - 1) / TILE * TILE;
+        for (size_t rest = whole + (warps.index * WARP + thread_in_warp()) * VECTOR_BYTES;
+             rest < bytes; rest += warps.count * ARENA_WARP_BYTES)
+            store_vector(to, bytes, rest, load_vector(from, bytes, rest));
+    }
+}
+
+/* ---- Reductions. Thread i gives source i, and an output that may be null. ---- */
+
+struct Arithmetic {
+    tutti_type_t type;
+    tutti_op_t op;
+    int sources;
+    const double *scales; /* of each source */
+};
+
+template <typename Reducer, int Vectors>
+__device__ inline void reduce_whole_vectors(const Arithmetic &arithmetic, const char *own_from,
+                                            char *own_to, size_t bytes, Warps warps)
+{
+    constexpr int SOURCES = LOADS_IN_FLIGHT / Vectors;
+    constexpr size_t TILE = Vectors * ARENA_WARP_BYTES;
+    unsigned outputs = __ballot_sync(ALL_THREADS, own_to != nullptr);
+    int sources = arithmetic.sources;
+    for (size_t tile = warps.index * TILE; tile < bytes; tile += warps.count * TILE) {
+        size_t at = tile + thread_in_warp() * VECTOR_BYTES;
+        Reducer sums[Vectors];
+        for (int first = 0; first < sources; first += SOURCES) {
+            uint4 bits[SOURCES][Vectors] = {};
+#pragma unroll
+            for (int s = 0; s < SOURCES; s++) {
+                const uint4 *from =
+                    reinterpret_cast<const uint4 *>(held_by(first + s, own_from) + at);
+#pragma unroll
+                for (int v = 0; v < Vectors; v++)
+                    if (first + s < sources && at + v * ARENA_WARP_BYTES < bytes)
+                        bits[s][v] = load_volatile(from + v * WARP);
+            }
+#pragma unroll
+            for (int s = 0; s < SOURCES; s++)
+#pragma unroll
+                for (int v = 0; v < Vectors; v++)
+                    if (first + s < sources)
+                        sums[v].add(arithmetic, first + s, bits[s][v]);
+        }
+        uint4 results[Vectors];
+#pragma unroll
+        for (int v = 0; v < Vectors; v++)
+            results[v] = sums[v].finish(arithmetic);
+        for (unsigned left = outputs; left; left &= left - 1) {
+            uint4 *to = reinterpret_cast<uint4 *>(held_by(__ffs(left) - 1, own_to) + at);
+#pragma unroll
+            for (int v = 0; v < Vectors; v++)
+                if (at + v * ARENA_WARP_BYTES < bytes)
+                    __stcg(to + v * WARP, results[v]);
+        }
+    }
+}
+
+template <typename Reducer>
+__device__ inline void reduce_rest(const Arithmetic &arithmetic, const char *own_from, char *own_to,
+                                   size_t first, size_t bytes, Warps warps)
+{
+    unsigned outputs = __ballot_sync(ALL_THREADS, own_to != nullptr);
+    for (size_t tile = first + warps.index * ARENA_WARP_BYTES; tile < bytes;
+         tile += warps.count * ARENA_WARP_BYTES) {
+        size_t at = tile + thread_in_warp() * VECTOR_BYTES;
+        Reducer sum;
+        for (int source = 0; source < arithmetic.sources; source++) {
+            const char *from = held_by(source, own_from);
+            sum.add(arithmetic, source, at < bytes ? load_vector(from, bytes, at) : uint4{});
+        }
+        uint4 result = sum.finish(arithmetic);
+        for (unsigned left = outputs; left; left &= left - 1) {
+            char *to = held_by(__ffs(left) - 1, own_to);
+            if (at < bytes)
+                store_vector(to, bytes, at, result);
+        }
+    }
+}
+
+template <typename Reducer>
+__device__ __noinline__ void reduce_each(Arithmetic arithmetic, const char *from, char *to,
+                                         size_t bytes, Warps warps)
+{
+    bool is_whole =
+        __all_sync(ALL_THREADS,
+                   is_aligned(to) && (thread_in_warp() >= arithmetic.sources || is_aligned(from)));
+    size_t whole = is_whole ? bytes / VECTOR_BYTES * VECTOR_BYTES : 0;
+    if (arithmetic.sources <= 2)
+        reduce_whole_vectors<Reducer, Reducer::VECTORS_OF_A_PAIR>(arithmetic, from, to, whole,
+                                                                  warps);
+    else
+        reduce_whole_vectors<Reducer, Reducer::VECTORS>(arithmetic, from, to, whole, warps);
+    reduce_rest<Reducer>(arithmetic, from, to, whole, bytes, warps);
+}
+
+#endif
