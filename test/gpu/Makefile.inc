@@ -6,6 +6,7 @@ GPU_TESTS = \
     test/gpu/cuda_memory.c \
     test/gpu/cuda_probe.c \
     test/gpu/cuda_requests.c \
+    test/gpu/cuda_rules.c \
     test/gpu/cuda_staging.c \
     test/gpu/cuda_streams.c \
     test/gpu/gpu.h \
