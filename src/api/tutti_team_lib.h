@@ -156,6 +156,7 @@ typedef struct tutti_task {
     bool host_algorithm; /* it is one for host memory, over `transport` if it is a plan */
     /* When a replay has come to a captured call, its stream stores `ticket` in that pinned word. */
     uint32_t *mailbox, ticket;
+    bool on_executor; /* it is a plan or that of a library with `uses_executor` */
     /* A plan's transport and radix. The stream table otherwise gets one that reaches the team. */
     const struct tutti_transport *transport;
     int radix;
@@ -247,10 +248,13 @@ typedef struct tutti_memory_ops {
     /* Host memory only. Between these, what was mapped of that owner outlasts the job. */
     void (*retain_peer)(uint64_t owner);
     void (*release_peer)(uint64_t owner);
-    /* Device memory only, and may be NULL: host memory that devices reach at the same address. It
+    /* Device memory only: host memory that devices reach at the same address. It
      * is not cleared. Releasing it never waits for the device. */
     const char *(*allocate_pinned)(size_t bytes, void **buffer);
     void (*release_pinned)(void *buffer);
+    /* The same for memory on the current device, which must have no work left on it. */
+    const char *(*allocate_scratch)(size_t bytes, void **buffer);
+    void (*release_scratch)(void *buffer);
     /* Device memory only: as a program allocates it without Tutti. For `tutti perf` and `tune`. */
     const char *(*allocate_plain)(size_t bytes, void **buffer);
     void (*release_plain)(void *buffer);
@@ -263,7 +267,7 @@ typedef struct tutti_memory_ops {
 /* What copies and reduces them. The work of one stream is done in order, and its description is
  * copied before the function returns. */
 typedef struct tutti_executor_ops {
-    /* One side of a copy may be host memory. */
+    /* One side of a copy may be host memory; on a task's stream, only from `allocate_pinned`. */
     const char *(*copy)(void *to, const void *from, size_t bytes, void *stream);
     const char *(*reduce)(const tutti_local_reduce_t *reduce, void *stream);
     /* NULL if work is done when those two return. `record` notes the end of the stream's work in
@@ -366,8 +370,6 @@ typedef struct tutti_job {
     bool oversubscribed;                /* ranks outnumber the cores that they may use */
     enum { TUTTI_DIRECT_AUTO, TUTTI_DIRECT_ALWAYS, TUTTI_DIRECT_NEVER } cuda_direct; /* as set */
     bool has_direct; /* a transport has it; known once all libraries have connected */
-    /* The library that brings CUDA memory has no stream table, so plans serve that memory too. */
-    bool device_runs_plans;
     tutti_gpu_t gpu; /* the last that this rank is known to have used, as of each team_open */
     uint64_t gpu_id; /* a hash of the setting GPU_ID, or 0 */
     /* Ranks of this host that are asleep, or do not poll all their tasks. After a store that a peer
@@ -447,9 +449,12 @@ typedef struct tutti_services {
     tutti_status_t (*finish)(tutti_request_t *request);
 
     /* `delegate` runs the `host_algorithm` of a task on these host buffers, as a request to
-     * `finish`. `transfer_for` addresses a message of the task to or from a rank, and
+     * `finish`, and `delegate_on_stream` the algorithm of one that is `on_executor`, on its own
+     * buffers. `transfer_for` addresses a message of the task to or from a rank, and
      * `transfer_failed` says what the task is to return when that has failed. */
     tutti_status_t (*delegate)(tutti_task_t *task, char *src, char *dst, tutti_request_t **request);
+    tutti_status_t (*delegate_on_stream)(tutti_task_t *task, void *stream,
+                                         tutti_request_t **request);
     tutti_transfer_t (*transfer_for)(tutti_task_t *task, int rank);
     tutti_status_t (*transfer_failed)(tutti_task_t *task, const tutti_transfer_t *transfer);
 } tutti_services_t;
@@ -586,6 +591,9 @@ typedef struct tutti_team_lib {
     const tutti_algorithm_t *algorithms; /* ends with a NULL name */
     bool one_host;                       /* it serves only teams within a host */
     bool makes_sub_teams; /* so it serves only teams that another library has a transport for */
+    /* Its algorithms reach CUDA memory only through the executor table and nested calls, on the
+     * task's stream. The stream table then orders them with the caller's work, as it does plans. */
+    bool uses_executor;
     /* How many of a team's small calls it can run at once, beside TUTTI_LARGE_SLOTS large ones: a
      * power of two. On a sub-team it must then serve every slot up to TUTTI_MAX_SLOTS. With 0 each
      * call runs alone on its team, in slot 0, and the library gets no nested calls from those that

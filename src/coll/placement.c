@@ -121,9 +121,11 @@ placement_scores_t placement_scores(const placement_info_t *info, const tutti_gr
     /* Between hosts a plan keeps a kernel waiting for the host, which a shared GPU cannot afford.
      */
     bool must_not_spin = !group->one_host && info->time_sliced && !info->separate;
+    /* A sub-team has no launchers, and there a leader beats the way through the host. */
+    bool has_leader = !info->separate || (group->is_sub_team && info->full_nvlink);
     return (placement_scores_t){
         .staged = must_not_spin ? PLACEMENT_GOOD : PLACEMENT_LAST_RESORT,
-        .leader = score_if(info->reachable && !info->separate, PLACEMENT_GOOD),
+        .leader = score_if(info->reachable && has_leader, PLACEMENT_GOOD),
         .nccl = score_if(info->separate, PLACEMENT_NCCL),
         .small_kernels = score_if(has_kernels, beats_nccl ? PLACEMENT_BEST : PLACEMENT_BETTER),
         .kernels = score_if(has_kernels, PLACEMENT_BETTER),

@@ -20,5 +20,7 @@ libcuda_host_la_SOURCES += \
     src/memory/cuda/notice.h \
     src/memory/cuda/pool.c \
     src/memory/cuda/pool.h \
-    src/memory/cuda/probe.c
+    src/memory/cuda/probe.c \
+    src/memory/cuda/relay.c \
+    src/memory/cuda/relay.h
 endif

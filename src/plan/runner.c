@@ -380,8 +380,8 @@ static void *carve(char **cursor, size_t bytes)
     return start;
 }
 
-/* The workspace begins with the pipeline slots and `sources`. Each slot's messages, pieces and
- * bounce buffer follow; so does its fragment's memory, unless that has to be on the device. */
+/* The workspace begins with the pipeline slots and `sources`. Each slot's messages and pieces
+ * follow; so does its fragment's memory, unless that has to be on the device. */
 static const char *open_pipeline(plan_runner_t *runner, const device_t *device,
                                  workspace_pool_t *pool)
 {
@@ -403,14 +403,15 @@ static const char *open_pipeline(plan_runner_t *runner, const device_t *device,
     size_t count = choose_slot_count(layout, slot_bytes);
     size_t slots = whole_lines(count * sizeof(pipeline_slot_t));
     size_t sources = whole_lines(((size_t)plan->source_count + 1) * sizeof(void *));
-    size_t device_bytes = on_device ? count * fragment : 0;
-    size_t host_bytes = slots + sources + count * slot_bytes - device_bytes;
-    const char *problem =
-        workspace_take(pool, device, host_bytes, device_bytes, &runner->workspace);
+    workspace_bytes_t needed = {.pinned = count * bounce,
+                                .device = on_device ? count * fragment : 0};
+    needed.host = slots + sources + count * slot_bytes - needed.pinned - needed.device;
+    const char *problem = workspace_take(pool, device, needed, &runner->workspace);
     if (problem)
         return problem;
 
     char *host_cursor = runner->workspace->on_host + slots;
+    char *pinned_cursor = runner->workspace->pinned;
     char *device_cursor = runner->workspace->on_device;
     char **fragment_cursor = on_device ? &device_cursor : &host_cursor;
     runner->sources = carve(&host_cursor, sources);
@@ -422,12 +423,12 @@ static const char *open_pipeline(plan_runner_t *runner, const device_t *device,
         slot->piece = 0;
         slot->messages.list = carve(&host_cursor, messages);
         slot->messages.pieces = carve(&host_cursor, pieces);
-        slot->messages.bounce_buffers = carve(&host_cursor, bounce);
+        slot->messages.bounce_buffers = carve(&pinned_cursor, bounce);
         slot->fragment.scratch = carve(fragment_cursor, scratch);
         slot->fragment.input_copy = carve(fragment_cursor, input_copy);
         slot->fragment.private_output = carve(fragment_cursor, private_output);
     }
-    ASSERT(host_cursor == runner->workspace->on_host + host_bytes);
+    ASSERT(host_cursor == runner->workspace->on_host + needed.host);
     return NULL;
 }
 

@@ -13,16 +13,17 @@
  * takes longer is held up by the caller's own work, and that may never end. */
 #define DRAIN_SECONDS 0.1
 
-static size_t total_bytes(size_t host_bytes, size_t device_bytes)
+static size_t total_of(workspace_bytes_t bytes)
 {
-    return sizeof(workspace_t) + host_bytes + device_bytes;
+    return sizeof(workspace_t) + bytes.host + bytes.pinned + bytes.device;
 }
 
 static size_t bytes_of(const workspace_t *workspace)
 {
-    return total_bytes(workspace->host_bytes, workspace->device_bytes);
+    return total_of(workspace->bytes);
 }
 
+/* It comes under the job's lock, so nothing here waits for the device. */
 static void destroy(workspace_t *workspace)
 {
     const device_t *device = &workspace->device;
@@ -31,37 +32,42 @@ static void destroy(workspace_t *workspace)
         for (int i = 0; i < WORKSPACE_EVENTS; i++)
             if (workspace->events[i])
                 device->executor->destroy_event(workspace->events[i]);
-        if (workspace->on_device)
-            device->memory->release(workspace->on_device, NULL);
         device_leave(device);
     }
+    if (workspace->pinned)
+        device->memory->release_pinned(workspace->pinned);
+    if (workspace->on_device)
+        device->memory->release_scratch(workspace->on_device);
     free(workspace);
 }
 
-static const char *allocate_on_device(workspace_t *workspace)
+static const char *allocate_for_device(workspace_t *workspace)
 {
     const device_t *device = &workspace->device;
     const char *problem = device_enter(device);
     if (problem)
         return problem;
-    void *buffer = NULL;
-    problem = device->memory->allocate(workspace->device_bytes, &buffer);
+    void *pinned = NULL;
+    void *on_device = NULL;
+    if (workspace->bytes.pinned > 0)
+        problem = device->memory->allocate_pinned(workspace->bytes.pinned, &pinned);
+    if (!problem && workspace->bytes.device > 0)
+        problem = device->memory->allocate_scratch(workspace->bytes.device, &on_device);
     device_leave(device);
-    workspace->on_device = buffer;
+    workspace->pinned = pinned;
+    workspace->on_device = on_device;
     return problem;
 }
 
-static const char *create(const device_t *device, size_t host_bytes, size_t device_bytes,
-                          workspace_t **created)
+static const char *create(const device_t *device, workspace_bytes_t bytes, workspace_t **created)
 {
-    workspace_t *workspace = aligned_alloc(CACHE_LINE, sizeof(workspace_t) + host_bytes);
+    workspace_t *workspace = aligned_alloc(CACHE_LINE, sizeof(workspace_t) + bytes.host);
     if (!workspace)
         return "there is no memory for scratch space";
-    *workspace =
-        (workspace_t){.device = *device, .host_bytes = host_bytes, .device_bytes = device_bytes};
-    const char *problem = device_bytes > 0 ? allocate_on_device(workspace) : NULL;
+    *workspace = (workspace_t){.device = *device, .bytes = bytes};
+    const char *problem = allocate_for_device(workspace);
     if (problem)
-        free(workspace);
+        destroy(workspace);
     else
         *created = workspace;
     return problem;
@@ -129,29 +135,30 @@ static bool same_device(const device_t *a, const device_t *b)
 
 /* Only the device's topmost workspace is looked at, and it is replaced if it is too small. So the
  * pool never has more workspaces than there were calls in flight, and they grow until all fit. */
-const char *workspace_take(workspace_pool_t *pool, const device_t *device, size_t host_bytes,
-                           size_t device_bytes, workspace_t **workspace)
+const char *workspace_take(workspace_pool_t *pool, const device_t *device, workspace_bytes_t bytes,
+                           workspace_t **workspace)
 {
-    ASSERT(host_bytes % CACHE_LINE == 0);
+    ASSERT(bytes.host % CACHE_LINE == 0);
     if (device->executor->record)
         reclaim_cancelled(pool);
-    bool is_small = total_bytes(host_bytes, device_bytes) <= SMALL_BYTES;
+    bool is_small = total_of(bytes) <= SMALL_BYTES;
     workspace_stack_t *stack = is_small ? &pool->small : &pool->large;
     workspace_t **link = &stack->top;
     while (*link && !same_device(&(*link)->device, device))
         link = &(*link)->next;
     if (!*link)
-        return create(device, host_bytes, device_bytes, workspace);
+        return create(device, bytes, workspace);
 
     workspace_t *idle = unlink_at(stack, link);
-    if (idle->host_bytes >= host_bytes && idle->device_bytes >= device_bytes) {
+    workspace_bytes_t grown = {max_size(bytes.host, idle->bytes.host),
+                               max_size(bytes.pinned, idle->bytes.pinned),
+                               max_size(bytes.device, idle->bytes.device)};
+    if (total_of(grown) == bytes_of(idle)) {
         *workspace = idle;
         return NULL;
     }
-    host_bytes = max_size(host_bytes, idle->host_bytes);
-    device_bytes = max_size(device_bytes, idle->device_bytes);
     destroy(idle);
-    return create(device, host_bytes, device_bytes, workspace);
+    return create(device, grown, workspace);
 }
 
 void workspace_give(workspace_pool_t *pool, workspace_t *workspace)

@@ -40,12 +40,17 @@ typedef enum {
     WORKSPACE_LOST      /* the executor has failed, and cannot say */
 } workspace_state_t;
 
+/* Only a call on device memory has the last two. */
+typedef struct {
+    size_t host, pinned, device;
+} workspace_bytes_t;
+
 typedef struct workspace {
     struct workspace *next;
     device_t device;
     workspace_state_t state;
-    size_t host_bytes, device_bytes;
-    char *on_device;                /* from the memory table */
+    workspace_bytes_t bytes;
+    char *pinned, *on_device;       /* from the memory table */
     void *events[WORKSPACE_EVENTS]; /* NULL until first recorded */
     _Alignas(CACHE_LINE) char on_host[];
 } workspace_t;
@@ -63,8 +68,8 @@ typedef struct {
 } workspace_pool_t;
 
 /* Returns NULL, or why there is no memory. The contents are undefined. */
-const char *workspace_take(workspace_pool_t *pool, const device_t *device, size_t host_bytes,
-                           size_t device_bytes, workspace_t **workspace);
+const char *workspace_take(workspace_pool_t *pool, const device_t *device, workspace_bytes_t bytes,
+                           workspace_t **workspace);
 /* For a cancelled call that has put work on the stream. Waits a moment for that work. */
 void workspace_drain(workspace_t *workspace, void *stream);
 void workspace_give(workspace_pool_t *pool, workspace_t *workspace);

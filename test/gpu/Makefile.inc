@@ -4,6 +4,7 @@ GPU_TESTS = \
     test/gpu/cuda_kernel_failures.c \
     test/gpu/cuda_kernels.c \
     test/gpu/cuda_memory.c \
+    test/gpu/cuda_plans.c \
     test/gpu/cuda_probe.c \
     test/gpu/cuda_requests.c \
     test/gpu/cuda_rules.c \

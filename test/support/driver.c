@@ -7,6 +7,8 @@
 typedef struct {
     forced_t list[96];
     int count;
+    bool between_hosts; /* it lists the plans over the network, and the hierarchy if it has work */
+    bool has_levels;
 } catalogue_t;
 
 static bool uses_cuda_library(void)
@@ -33,42 +35,45 @@ static void add(catalogue_t *catalogue, const char *name, unsigned collectives,
     text_format(forced->name, sizeof(forced->name), "%s", name);
     forced->collectives |= without_point_to_point(collectives);
 
-    bool in_levels = strncmp(name, "hier/", 5) == 0 || strcmp(name, "cuda/leaders") == 0;
+    bool in_levels = strncmp(name, "hier/", 5) == 0;
     forced->takes_reducers = (plan || in_levels) && !model_gpu.stream;
     tutti_order_t kept = plan ? plan->order : in_levels ? TUTTI_ORDER_ANY : TUTTI_ORDER_SERIAL;
     for (tutti_order_t order = TUTTI_ORDER_RANKS; order <= kept; order++)
         forced->strict[order - 1] |= collectives;
 }
 
-static bool suits_layout(const char *library, const char *algorithm)
+/* Of the cuda library. Its kernels wait for each other, which takes processes on one GPU ages. */
+static bool suits_layout(const char *algorithm)
 {
-    if (!uses_cuda_library())
-        return !model_gpu.stream || strcmp(library, "shm") != 0;
     if (strcmp(algorithm, "staged") == 0)
         return true;
-    if (me.layout == TCP)
-        return me.hosts && strcmp(algorithm, "leaders") == 0;
-    /* Processes that share a GPU take milliseconds to meet through flags. */
-    return strcmp(algorithm, "leader") == 0 ||
-           (strstr(algorithm, "_shot") && (me.layout == THREADS || me.size == 1));
+    if (strcmp(algorithm, "leader") == 0)
+        return me.layout != TCP;
+    return me.layout == THREADS || me.size == 1;
 }
 
-static bool serves_layout(const char *library)
+static bool is_wanted(const catalogue_t *catalogue, const char *library)
 {
-    if (uses_cuda_library())
-        return strcmp(library, "cuda") == 0;
-    if (me.layout & (SHM | THREADS))
-        return strcmp(library, "shm") == 0;
-    return strcmp(library, me.hosts ? "hier" : "ucx") == 0 ||
-           (me.hosts && strcmp(library, "ucx") == 0);
+    if (catalogue->between_hosts)
+        return strcmp(library, "ucx") == 0 ||
+               (catalogue->has_levels && strcmp(library, "hier") == 0);
+    return strcmp(library, uses_cuda_library() ? "cuda" : "shm") == 0;
+}
+
+/* On a device without a stream table, shm has only its plans. */
+static bool has_candidates(const char *library, const char *algorithm)
+{
+    if (strcmp(library, "cuda") == 0)
+        return suits_layout(algorithm);
+    return !model_gpu.stream || strcmp(library, "shm") != 0;
 }
 
 static void list_library(const tutti_lib_report_t *lib, void *catalogue)
 {
-    if (!serves_layout(lib->name))
+    if (!is_wanted(catalogue, lib->name))
         return;
     for (const tutti_algorithm_t *own = lib->algorithms; own && own->name; own++)
-        if (suits_layout(lib->name, own->name))
+        if (has_candidates(lib->name, own->name))
             add(catalogue, text("%s/%s", lib->name, own->name), own->collectives, NULL);
     for (const plan_algorithm_t *plan = plan_algorithms; lib->runs_plans && plan->name; plan++) {
         if (!plan->has_radix)
@@ -78,14 +83,17 @@ static void list_library(const tutti_lib_report_t *lib, void *catalogue)
     }
 }
 
-void for_each_algorithm(unsigned wanted, void (*visit)(const forced_t *, tutti_collective_t))
+static void force_each(catalogue_t *catalogue, const char *settings, unsigned wanted,
+                       visitor_t *visit)
 {
-    catalogue_t catalogue = {0};
-    OK(tutti_inspect_libs(list_library, &catalogue));
-    CHECK(catalogue.count > 0);
-    for (const forced_t *forced = catalogue.list; forced < catalogue.list + catalogue.count;
+    char preamble[256];
+    text_format(preamble, sizeof(preamble), "%s\nTUNE=", settings);
+    OK(tutti_inspect_libs(list_library, catalogue));
+    CHECK(catalogue->count > 0);
+    for (const forced_t *forced = catalogue->list; forced < catalogue->list + catalogue->count;
          forced++) {
-        char rules[2048] = "TUNE=";
+        char rules[2048];
+        text_format(rules, sizeof(rules), "%s", preamble);
         for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
             if (forced->collectives & wanted & TUTTI_BIT(collective))
                 text_append(rules, sizeof(rules), "%s:%s;", collective_traits[collective].name,
@@ -99,6 +107,20 @@ void for_each_algorithm(unsigned wanted, void (*visit)(const forced_t *, tutti_c
         OK(tutti_team_destroy(me.world));
         me.world = NULL;
     }
+}
+
+void for_each_algorithm(unsigned collectives, visitor_t *visit)
+{
+    catalogue_t catalogue = {.between_hosts =
+                                 !uses_cuda_library() && !(me.layout & (SHM | THREADS)),
+                             .has_levels = me.hosts != NULL};
+    force_each(&catalogue, "", collectives, visit);
+}
+
+void for_each_plan(const char *settings, bool has_levels, unsigned collectives, visitor_t *visit)
+{
+    catalogue_t catalogue = {.between_hosts = true, .has_levels = has_levels};
+    force_each(&catalogue, settings, collectives, visit);
 }
 
 /* The one algorithm with a limit on size, which is set by the library. */
@@ -118,16 +140,14 @@ static spec_t moved_to_gpu(spec_t spec)
 
 static bool gpu_is_able(const forced_t *forced, const spec_t *spec)
 {
-    size_t size = type_infos[spec->type].size;
-    bool widens = collective_traits[spec->collective].reduces &&
-                  type_accumulator_size(spec->type, spec->op) != size &&
-                  !(spec->op == TUTTI_SUM && size == 2);
+    const collective_traits_t *traits = &collective_traits[spec->collective];
     /* The hierarchy needs the host for an alltoallv's sizes, and to add 128-bit accumulators. */
     bool needs_host = spec->collective == TUTTI_ALLTOALLV ||
-                      (widens && type_accumulator_size(spec->type, spec->op) > sizeof(double));
+                      (traits->reduces && spec->op == TUTTI_AVG &&
+                       (spec->type == TUTTI_INT64 || spec->type == TUTTI_UINT64));
     if (needs_host && strncmp(forced->name, "hier/", 5) == 0)
         return false;
-    return !model_is_empty(spec, me.size) && !(widens && strcmp(forced->name, "cuda/leaders") == 0);
+    return !model_is_empty(spec, me.size);
 }
 
 void try_call(const forced_t *forced, const spec_t *given)

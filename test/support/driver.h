@@ -13,14 +13,19 @@ typedef struct {
     bool takes_reducers;
 } forced_t;
 
-/* With model_gpu set up, these are the algorithms for CUDA memory. It joins a job for each. */
-void for_each_algorithm(unsigned collectives, void (*visit)(const forced_t *, tutti_collective_t));
+typedef void visitor_t(const forced_t *forced, tutti_collective_t collective);
+
+/* It joins a job for each. With the cuda library's model_gpu, these are that library's. */
+void for_each_algorithm(unsigned collectives, visitor_t *visit);
+/* The plans between hosts, and with `has_levels` the hierarchy. Each job gets these settings too.
+ */
+void for_each_plan(const char *settings, bool has_levels, unsigned collectives, visitor_t *visit);
 
 /* One call, which fails the test if it is wrong, or if another algorithm ran although this could.
  */
 void try_call(const forced_t *forced, const spec_t *spec);
 
-void try_edge_counts(const forced_t *forced, tutti_collective_t collective);
+visitor_t try_edge_counts;
 void try_all_reductions(void);
 
 #endif

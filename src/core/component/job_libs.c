@@ -129,8 +129,6 @@ static tutti_status_t open_lib(context_t *context, bootstrap_t *boot, const modu
         close_lib(lib);
     else if (table && table->transport)
         lib->transport = table->transport(lib->state);
-    context->job.device_runs_plans |=
-        lib->table && lib->table == memories_cuda_lib && !lib->table->streams;
     context->job.has_direct |= lib->transport && lib->transport->direct;
     return status;
 }

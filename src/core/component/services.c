@@ -104,5 +104,6 @@ const tutti_services_t core_services = {.memory = memory_table,
                                         .nested = nested_post,
                                         .finish = nested_finish,
                                         .delegate = nested_delegate,
+                                        .delegate_on_stream = nested_delegate_on_stream,
                                         .transfer_for = task_transfer_for,
                                         .transfer_failed = task_transfer_failed};

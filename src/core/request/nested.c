@@ -74,20 +74,18 @@ tutti_status_t nested_post(tutti_team_t *team, tutti_task_t *outer, const tutti_
     return post_or_drop(result, status);
 }
 
-tutti_status_t nested_delegate(tutti_task_t *task, char *src, char *dst, tutti_request_t **result)
+static tutti_status_t delegate(tutti_task_t *task, const tutti_args_t *args, void *stream,
+                               tutti_request_t **result)
 {
     const tutti_request_t *outer = request_of(task);
     tutti_request_t *request = *result = request_new_internal(outer->team, &task->waker);
     if (!request)
         return fail(outer->team, TUTTI_ERR_NO_MEMORY, "there is no memory for a nested call");
-    request->args = outer->args;
-    request->args.memory = TUTTI_MEMORY_HOST;
-    request->args.src.base = src;
-    request->args.dst.base = dst;
-    request->args.in_place = request->args.needs_input_copy = false;
+    request->args = *args;
     request->source = outer->kind == REQUEST_MESSAGE ? outer->source : NULL;
     request->task.captured = task->captured;
     inherit(request, task);
+    request->task.stream = stream;
     lifecycle_bind(request, outer->entry);
     request->kind = REQUEST_DELEGATED;
     request_post(request);
@@ -107,6 +105,22 @@ tutti_status_t nested_run_for(tutti_task_t *outer, const tutti_args_t *args,
     tutti_status_t status = args->memory == TUTTI_MEMORY_CUDA ? stream_bind(request) : TUTTI_OK;
     request->kind = REQUEST_DELEGATED;
     return post_or_drop(result, status);
+}
+
+tutti_status_t nested_delegate(tutti_task_t *task, char *src, char *dst, tutti_request_t **result)
+{
+    tutti_args_t args = *task->args;
+    args.memory = TUTTI_MEMORY_HOST;
+    args.src.base = src;
+    args.dst.base = dst;
+    args.in_place = args.needs_input_copy = false;
+    return delegate(task, &args, task->stream, result);
+}
+
+tutti_status_t nested_delegate_on_stream(tutti_task_t *task, void *stream, tutti_request_t **result)
+{
+    ASSERT(task->on_executor);
+    return delegate(task, task->args, stream, result);
 }
 
 tutti_status_t nested_finish(tutti_request_t *request)

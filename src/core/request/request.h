@@ -22,7 +22,7 @@ typedef enum {
     REQUEST_LAUNCH,      /* a collective that a launcher runs, or the copy of a captured message */
     REQUEST_MESSAGE,     /* a send or receive, which starts at once */
     REQUEST_CREATE_TEAM, /* it has no score entry, and may outlive a failure of its team */
-    REQUEST_DELEGATED    /* the host's part of a call on a stream, in that call's slot */
+    REQUEST_DELEGATED    /* the algorithm of a call on a stream, in that call's slot */
 } request_kind_t;
 
 /* Who learns of its end. */

@@ -51,7 +51,9 @@ tutti_status_t stream_bind(tutti_request_t *request)
     task->host_algorithm = entry->candidate.memory != TUTTI_MEMORY_CUDA;
     if (!entry->is_plan)
         task->transport = task->host_algorithm ? NULL : libs[team->exchange_entry.lib].transport;
-    if (task->host_algorithm || libs[entry->lib].table->streams) {
+    /* A call on a sub-team has the stream of its outer call, which is ordered already. */
+    task->on_executor = entry->on_executor && !team->group.is_sub_team;
+    if (task->host_algorithm || task->on_executor || libs[entry->lib].table->streams) {
         request->ops = &stream_task_ops;
         task->team = stream_lib_state(team);
     }

@@ -95,21 +95,31 @@ void score_add_plans(score_table_t *table, const tutti_transport_t *transport, i
 
 /* ---- Rules ---- */
 
-static bool applies(const tune_rule_t *rule, const score_entry_t *entry)
+/* cuda/leaders stands for hier/leaders on CUDA memory, and for the plans where each host has one
+ * rank, which leaves the hierarchy nothing to do. */
+static bool names(const tune_rule_t *rule, const score_entry_t *entry, bool is_flat)
 {
-    return rule->lib == entry->lib && rule->collectives & TUTTI_BIT(entry->candidate.collective) &&
+    bool same_name = strcasecmp(rule->algorithm, entry->name) == 0;
+    if (rule->is_cuda_leaders)
+        return entry->on_executor && (entry->is_plan ? is_flat : same_name);
+    return rule->lib == entry->lib && (!*rule->algorithm || same_name);
+}
+
+static bool applies(const tune_rule_t *rule, const score_entry_t *entry, bool is_flat)
+{
+    return names(rule, entry, is_flat) &&
+           rule->collectives & TUTTI_BIT(entry->candidate.collective) &&
            (!rule->memory || rule->memory == entry->candidate.memory) &&
-           (!*rule->algorithm || strcasecmp(rule->algorithm, entry->name) == 0) &&
            rule->bytes.first <= entry->candidate.last_byte &&
            rule->bytes.last >= entry->candidate.first_byte;
 }
 
 /* What sticks out of the rule's range on either side becomes an entry of its own. */
-static void apply(score_table_t *table, const tune_rule_t *rule, int number)
+static void apply(score_table_t *table, const tune_rule_t *rule, int number, bool is_flat)
 {
     for (int i = 0, count = table->count; i < count; i++) {
         score_entry_t entry = table->entries[i];
-        if (!applies(rule, &entry))
+        if (!applies(rule, &entry, is_flat))
             continue;
         score_entry_t below = entry;
         score_entry_t above = entry;
@@ -158,7 +168,7 @@ bool score_finish(score_table_t *table, const tune_rules_t *rules, int team_size
         const tune_rule_t *rule = &rules->list[i];
         if (range_holds(rule->ranks, (size_t)team_size) &&
             range_holds(rule->hosts, (size_t)host_count))
-            apply(table, rule, i + 1);
+            apply(table, rule, i + 1, team_size == host_count);
     }
     int kept = 0;
     for (int i = 0; i < table->count; i++)

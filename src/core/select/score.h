@@ -13,6 +13,7 @@ typedef struct {
     bool is_plan; /* the algorithm is one of plan_algorithms, run over the library's transport */
     bool is_launched;         /* by the library's launcher */
     bool pairs_with_launches; /* it is for host memory, and peers with CUDA memory use a launcher */
+    bool on_executor;         /* it is for CUDA memory, and as tutti_task_t says */
     unsigned char radix;
     unsigned char small_slots; /* as in tutti_team_lib_t */
     const char *name;

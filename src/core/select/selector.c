@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "coll/placement.h"
+
 /* Costing every plan takes longer than all the rest of making a team, so the entries are kept. */
 enum { CACHED_TABLES = 8 };
 
@@ -50,12 +52,56 @@ void selector_add_plans(context_t *context, score_table_t *table, int lib, int t
         cached->team_size = team_size;
     }
     table->out_of_memory |= cached->table.out_of_memory;
-    for (int i = 0; i < cached->table.count; i++) {
-        score_entry_t entry = cached->table.entries[i];
-        score_add(table, &entry);
-        entry.candidate.memory = TUTTI_MEMORY_CUDA;
-        if (context->job.device_runs_plans &&
-            !collective_traits[entry.candidate.collective].sizes_are_pairwise)
-            score_add(table, &entry);
+    for (int i = 0; i < cached->table.count; i++)
+        score_add(table, &cached->table.entries[i]);
+}
+
+/* ---- CUDA memory ---- */
+
+/* A barrier has no memory. Within a host, the stream table's own algorithms serve every call. Each
+ * rank of a pairwise call may have either memory, and without a stream table only plans take both
+ * alike. */
+static bool suits(const score_entry_t *entry, const tutti_team_lib_t *device_lib,
+                  const tutti_group_t *group)
+{
+    if (entry->on_executor)
+        return device_lib && entry->candidate.collective != TUTTI_BARRIER &&
+               !(device_lib->streams && group->one_host);
+    return entry->is_plan || !device_lib || device_lib->streams ||
+           !collective_traits[entry->candidate.collective].sizes_are_pairwise;
+}
+
+/* The stream table runs a team's calls one at a time. Over a network that reaches CUDA memory, its
+ * own algorithm moves blocks without the host. */
+static void rank_under_streams(score_entry_t *entry, const tutti_job_t *job)
+{
+    const collective_traits_t *traits = &collective_traits[entry->candidate.collective];
+    bool goes_directly = job->has_direct && !traits->reduces && !traits->is_vector;
+    entry->small_slots = 0;
+    entry->score = min_int(max_int(entry->score, PLACEMENT_LAST_RESORT + 1), PLACEMENT_GOOD - 1);
+    if (goes_directly)
+        entry->score = PLACEMENT_IF_FORCED;
+}
+
+void selector_suit_device(score_table_t *table, const tutti_team_lib_t *device_lib,
+                          const tutti_group_t *group)
+{
+    for (int i = 0, count = table->count; device_lib && i < count; i++) {
+        score_entry_t plan = table->entries[i];
+        plan.candidate.memory = TUTTI_MEMORY_CUDA;
+        plan.on_executor = true;
+        if (plan.is_plan && !collective_traits[plan.candidate.collective].sizes_are_pairwise &&
+            suits(&plan, device_lib, group))
+            score_add(table, &plan);
     }
+    int kept = 0;
+    for (int i = 0; i < table->count; i++) {
+        score_entry_t entry = table->entries[i];
+        if (!suits(&entry, device_lib, group))
+            continue;
+        if (entry.on_executor && device_lib->streams)
+            rank_under_streams(&entry, group->job);
+        table->entries[kept++] = entry;
+    }
+    table->count = kept;
 }

@@ -13,5 +13,9 @@ const tune_rules_t *selector_rules(const context_t *context);
 
 /* Adds the entries of all plans over that library's transport. */
 void selector_add_plans(context_t *context, score_table_t *table, int lib, int team_size);
+/* Once all libraries have added theirs: offers the plans for CUDA memory too, and keeps the entries
+ * that suit the team's library with that memory, which may be NULL. */
+void selector_suit_device(score_table_t *table, const tutti_team_lib_t *device_lib,
+                          const tutti_group_t *group);
 
 #endif

@@ -10,6 +10,10 @@
 
 enum { MAX_RULE_BYTES = 400 };
 
+#define CUDA_LEADERS_COLLECTIVES                                                         \
+    (TUTTI_BIT(TUTTI_ALLREDUCE) | TUTTI_BIT(TUTTI_REDUCE) | TUTTI_BIT(TUTTI_BROADCAST) | \
+     TUTTI_BIT(TUTTI_REDUCE_SCATTER) | TUTTI_BIT(TUTTI_REDUCE_SCATTERV))
+
 PRINTF_LIKE(4, 5)
 static tutti_status_t refuse(const value_t *setting, const tune_rules_t *rules,
                              const tune_rule_t *rule, const char *format, ...)
@@ -123,6 +127,11 @@ static tutti_status_t parse_rule(const value_t *setting, const lib_names_t *libs
     if (algorithm && !*algorithm)
         return refuse(setting, rules, rule, "no algorithm follows the slash");
     text_format(rule->algorithm, sizeof(rule->algorithm), "%s", algorithm ? algorithm : "");
+    rule->is_cuda_leaders = strcmp(libs->names[rule->lib], "cuda") == 0 &&
+                            strcasecmp(rule->algorithm, "leaders") == 0 &&
+                            rule->collectives & CUDA_LEADERS_COLLECTIVES;
+    if (rule->is_cuda_leaders)
+        rule->collectives &= CUDA_LEADERS_COLLECTIVES;
     return TUTTI_OK;
 }
 
@@ -176,7 +185,7 @@ tutti_status_t tune_check_algorithms(const value_t *setting, const tune_rules_t 
         if (rule->lib != lib || !*rule->algorithm)
             continue;
         char known[600] = "";
-        bool found = false;
+        bool found = rule->is_cuda_leaders;
         bool has_radix = false;
         for (const tutti_algorithm_t *own = table->algorithms; own && own->name; own++)
             found |= fits(rule, own->name, own->collectives, known, sizeof(known));

@@ -21,8 +21,9 @@ typedef struct {
     range_t bytes, ranks, hosts;
     tutti_memory_t memory; /* 0 for both */
     int lib;
-    char algorithm[48]; /* empty for all */
-    int radix;          /* 0 leaves it */
+    char algorithm[48];   /* empty for all */
+    bool is_cuda_leaders; /* which stands for other libraries' algorithms; see score.c */
+    int radix;            /* 0 leaves it */
     int score;
     const char *text; /* the rule within the setting */
     int length;

@@ -98,23 +98,20 @@ void team_close_libs(tutti_team_t *team)
 void team_add_candidate(tutti_team_t *team, const tutti_candidate_t *candidate)
 {
     const tutti_team_lib_t *table = team->context->libs[team->connecting_lib].table;
-    /* Each rank of a pairwise call may have either memory, and only plans take both alike. */
-    if (team->context->job.device_runs_plans &&
-        collective_traits[candidate->collective].sizes_are_pairwise)
-        return;
     bool is_launched = table->launcher && table->launcher->algorithms >> candidate->algorithm & 1;
     if (is_launched && team->group.is_sub_team)
         return;
     /* A launch takes no slot, but has to leave those of its peers with host memory in step. */
     bool takes_turn = is_launched && collective_traits[candidate->collective].sizes_are_pairwise;
     score_add(&team->scores,
-              &(score_entry_t){.candidate = *candidate,
-                               .score = candidate->score,
-                               .lib = (unsigned char)team->connecting_lib,
-                               .is_launched = is_launched,
-                               .small_slots = takes_turn ? TUTTI_SMALL_SLOTS
-                                                         : (unsigned char)table->small_slots,
-                               .name = table->algorithms[candidate->algorithm].name});
+              &(score_entry_t){
+                  .candidate = *candidate,
+                  .score = candidate->score,
+                  .lib = (unsigned char)team->connecting_lib,
+                  .is_launched = is_launched,
+                  .small_slots = takes_turn ? TUTTI_SMALL_SLOTS : (unsigned char)table->small_slots,
+                  .on_executor = table->uses_executor && candidate->memory == TUTTI_MEMORY_CUDA,
+                  .name = table->algorithms[candidate->algorithm].name});
 }
 
 static tutti_status_t connect_lib(tutti_team_t *team, int lib, const char *all_infos)
@@ -165,6 +162,15 @@ bool team_apply_rules(tutti_team_t *team, const tune_rules_t *rules, int host_co
     return true;
 }
 
+/* NULL if none of the team's libraries brings CUDA memory. */
+static const tutti_team_lib_t *device_lib_of(const tutti_team_t *team)
+{
+    for (int lib = 0; lib < team->context->lib_names.count; lib++)
+        if (is_open(team, lib) && team->context->libs[lib].table == memories_cuda_lib)
+            return memories_cuda_lib;
+    return NULL;
+}
+
 tutti_status_t team_connect_libs(tutti_team_t *team, const void *all_infos)
 {
     context_t *context = team->context;
@@ -183,6 +189,7 @@ tutti_status_t team_connect_libs(tutti_team_t *team, const void *all_infos)
         if (!is_open(team, team->exchange_entry.lib))
             team->exchange_entry = exchange_entry_for(lib);
     }
+    selector_suit_device(&team->scores, device_lib_of(team), &team->group);
     int hosts = count_hosts(team);
     if (!hosts || !team_apply_rules(team, selector_rules(context), hosts))
         return team_state_fail(team->state, TUTTI_ERR_NO_MEMORY, "rank %d is out of memory",

@@ -1,13 +1,30 @@
-/* The executor table: copies, reductions and events on a CUDA stream. */
+/* The executor table: copies, reductions and events, on a CUDA stream or a relay. */
 #include <stdlib.h>
 
 #include "memory/cuda/memory.h"
-#include "utils/cuda/table.h"
+#include "memory/cuda/relay.h"
 #include "utils/types.h"
 
+/* For a relay, a side that is host memory must be pinned. */
 static const char *copy(void *to, const void *from, size_t bytes, void *stream)
 {
-    return cuda_problem(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
+    relay_t *relay = relay_of_stream(stream);
+    if (!relay)
+        return cuda_problem(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream));
+    uint64_t room[CUDA_INLINE_TABLE / sizeof(uint64_t)];
+    table_builder_t builder = table_begin(room, sizeof(room));
+    table_copy(&builder, to, from, bytes);
+    return relay_post(relay, TUTTI_UINT8, 0, builder.table);
+}
+
+static const char *submit(const tutti_local_reduce_t *work, const cuda_table_t *table, void *stream)
+{
+    relay_t *relay = relay_of_stream(stream);
+    if (relay)
+        return relay_post(relay, work->type, work->op, table);
+    size_t bytes = work->count * type_infos[work->type].size;
+    cuda_launch_t launch = {work->type, work->op, table_blocks(bytes, INT32_MAX), .table = table};
+    return cuda_problem(cuda_launch_by_value(&launch, stream));
 }
 
 static const char *reduce(const tutti_local_reduce_t *work, void *stream)
@@ -19,9 +36,7 @@ static const char *reduce(const tutti_local_reduce_t *work, void *stream)
         return "out of memory";
     table_builder_t builder = table_begin(memory, capacity);
     table_add(&builder, work);
-    size_t bytes = work->count * type_infos[work->type].size;
-    cuda_launch_t launch = {work->type, work->op, table_blocks(bytes, INT32_MAX), .table = memory};
-    const char *problem = cuda_problem(cuda_launch_by_value(&launch, stream));
+    const char *problem = submit(work, builder.table, stream);
     if (memory != room)
         free(memory);
     return problem;
@@ -34,8 +49,11 @@ static const char *load(void)
 
 static const char *record(void *stream, void **event)
 {
+    relay_t *relay = relay_of_stream(stream);
+    if (relay)
+        return relay_record(relay, event);
     cudaError_t error = cudaSuccess;
-    if (!*event)
+    if (!(*event = relay_unwrap(*event)))
         error = cudaEventCreateWithFlags((cudaEvent_t *)event, cudaEventDisableTiming);
     if (error == cudaSuccess)
         error = cudaEventRecord(*event, stream);
@@ -44,6 +62,10 @@ static const char *record(void *stream, void **event)
 
 static const char *query(void *event, bool *reached)
 {
+    if (relay_owns_event(event)) {
+        *reached = relay_query(event);
+        return NULL;
+    }
     cudaError_t error = cudaEventQuery(event);
     *reached = error == cudaSuccess;
     return error == cudaErrorNotReady ? NULL : cuda_problem(error);
@@ -51,8 +73,9 @@ static const char *query(void *event, bool *reached)
 
 static void destroy_event(void *event)
 {
-    if (event)
-        cudaEventDestroy(event);
+    cudaEvent_t cuda_event = relay_unwrap(event);
+    if (cuda_event)
+        cudaEventDestroy(cuda_event);
 }
 
 static const char *enter(const void *address, int *device)

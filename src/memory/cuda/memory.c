@@ -11,7 +11,7 @@
 typedef struct {
     hash_link_t link;
     uint64_t allocation; /* the id of device memory */
-    block_t *block;      /* or the pool's block of pinned memory */
+    block_t *block;      /* or the pool's block */
 } entry_t;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -89,12 +89,12 @@ static bool release(void *buffer, const uint32_t *users)
     return true;
 }
 
-static const char *allocate_pinned(size_t bytes, void **buffer)
+static const char *allocate_pooled(int device, size_t bytes, void **buffer)
 {
     entry_t *entry = calloc(1, sizeof(*entry));
     if (!entry)
         return "out of memory";
-    const char *problem = pool_take(POOL_PINNED, bytes, &entry->block);
+    const char *problem = pool_take(device, bytes, &entry->block);
     if (problem) {
         free(entry);
         return problem;
@@ -104,7 +104,18 @@ static const char *allocate_pinned(size_t bytes, void **buffer)
     return NULL;
 }
 
-static void release_pinned(void *buffer)
+static const char *allocate_pinned(size_t bytes, void **buffer)
+{
+    return allocate_pooled(POOL_PINNED, bytes, buffer);
+}
+
+static const char *allocate_scratch(size_t bytes, void **buffer)
+{
+    int device = cuda_current_device();
+    return device < 0 ? "no device is current" : allocate_pooled(device, bytes, buffer);
+}
+
+static void release_pooled(void *buffer)
 {
     if (!buffer)
         return;
@@ -133,7 +144,9 @@ const tutti_memory_ops_t cuda_memory = {
     .use_device = use_device,
     .probe = cuda_probe,
     .allocate_pinned = allocate_pinned,
-    .release_pinned = release_pinned,
+    .release_pinned = release_pooled,
+    .allocate_scratch = allocate_scratch,
+    .release_scratch = release_pooled,
     .allocate_plain = cuda_malloc,
     .release_plain = cuda_free,
     .note_busy = cuda_note_busy,

@@ -10,6 +10,7 @@ libcuda_host_la_SOURCES = \
     src/team_lib/cuda/arena/routes.c \
     src/team_lib/cuda/cuda.c \
     src/team_lib/cuda/cuda.h \
+    src/team_lib/cuda/delegated.c \
     src/team_lib/cuda/exchange.c \
     src/team_lib/cuda/fragment.c \
     src/team_lib/cuda/host_staged.c \

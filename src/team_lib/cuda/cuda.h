@@ -13,6 +13,7 @@
 #include "coll/traits.h"
 #include "memory/cuda/memory.h"
 #include "memory/cuda/pool.h"
+#include "memory/cuda/relay.h"
 #include "team_lib/cuda/staging_limit.h"
 #include "utils/assertion.h"
 #include "utils/basics.h"
@@ -64,7 +65,9 @@ typedef enum {
     /* All steps go on the caller's stream at once, each behind a gate that the host opens when it
      * has filled in the table. The progress thread launches nothing, since its kernel could end up
      * behind the waiting stream, by way of a shared hardware queue, cudaFree or lazy loading. */
-    ORDER_BY_GATES
+    ORDER_BY_GATES,
+    /* The call is nested in one that is behind gates, and posts its steps to that one's relay. */
+    ORDER_BY_RELAY
 } stream_order_mode_t;
 
 /* A task's steps use this many tables in turn, so the host is never more steps ahead. */
@@ -106,7 +109,8 @@ typedef struct {
     stage_t *stages[10]; /* ends with NULL */
 } schedule_t;
 
-extern const schedule_t leader_schedule, staged_schedule, pairs_schedule, host_staged_schedule;
+extern const schedule_t delegated_schedule, leader_schedule, staged_schedule, pairs_schedule,
+    host_staged_schedule;
 
 /* One of the caller's buffers, and how other ranks reach it. */
 typedef struct {
@@ -141,6 +145,7 @@ struct cuda_task {
     char *host_copy; /* of both buffers, for a peer of an exchange that has host memory */
     size_t packings; /* the rounds of an exchange that begin by filling slots */
     fragments_t fragments;
+    relay_t *relay; /* that its step runs, if it delegates behind gates */
 
     /* This starts from zero at each replay of a graph. */
     struct {
@@ -211,6 +216,8 @@ const char *view_stage(const cuda_task_t *task, view_t *view, size_t at, bool fo
 
 /* Before stream_order_open: the task will take that many more steps, with tables of that size. */
 void stream_order_declare(cuda_task_t *task, size_t steps, size_t table_capacity);
+/* For a task that declares no steps, and has others launch on its stream_order_stream. */
+const char *stream_order_get_ready(cuda_task_t *task);
 const char *stream_order_open(cuda_task_t *task);
 const char *stream_order_enqueue(cuda_task_t *task, int pass);
 /* TUTTI_OK once the caller's earlier work and all steps so far are done. */

@@ -1,4 +1,4 @@
-/* When and where a task's steps are launched. stream_order_mode_t has the two ways.
+/* When and where a task's steps are launched. stream_order_mode_t has the three ways.
  *
  * The gate protocol runs between the caller's stream and the host, through words in pinned memory.
  * A task of n steps has n + 1 gates, and the caller's thread enqueues all of this at once:
@@ -90,7 +90,7 @@ static void describe_launch(cuda_task_t *task)
 
 /* Loading a kernel and making a stream can both wait for a peer's kernel, so they are done before
  * any kernel can be waiting for this rank's. */
-static const char *get_ready_to_launch(cuda_task_t *task)
+const char *stream_order_get_ready(cuda_task_t *task)
 {
     const stream_order_t *order = &task->order;
     const char *problem = cuda_problem(cuda_load_kernel());
@@ -127,8 +127,10 @@ const char *stream_order_open(cuda_task_t *task)
     if (problem)
         return problem;
     describe_launch(task);
+    if (order->mode == ORDER_BY_RELAY)
+        return record_event(order, order->stream);
     if (order->steps > 0)
-        problem = get_ready_to_launch(task);
+        problem = stream_order_get_ready(task);
     if (problem)
         return problem;
     order->input_is_ready = order->mode == ORDER_BY_GATES && may_send_at_once(task);
@@ -281,6 +283,10 @@ const char *stream_order_stream(cuda_task_t *task, cudaStream_t *stream)
     static cudaStream_t for_copies[CUDA_MAX_DEVICES][2];
     const stream_order_t *order = &task->order;
     ASSERT(order->mode != ORDER_BY_GATES);
+    if (order->mode == ORDER_BY_RELAY) {
+        *stream = order->stream;
+        return NULL;
+    }
     bool high_priority = task->core->high_priority;
     pthread_mutex_lock(&lock);
     cudaStream_t *streams = order->shares_scratch ? streams_of_team(task->team, task->device)
@@ -345,6 +351,16 @@ table_builder_t *stream_order_begin_step(cuda_task_t *task)
     return &order->builder;
 }
 
+static const char *launch_step(stream_order_t *order, cudaStream_t stream)
+{
+    cuda_launch_t *launch = &order->launch;
+    launch->table = order->builder.table;
+    if (order->mode == ORDER_BY_RELAY)
+        return relay_post(relay_of_stream(stream), launch->type, launch->op, launch->table);
+    order->has_launched = true;
+    return cuda_problem(cuda_launch_kernel(launch, stream));
+}
+
 tutti_status_t stream_order_take_step(cuda_task_t *task)
 {
     stream_order_t *order = &task->order;
@@ -361,9 +377,7 @@ tutti_status_t stream_order_take_step(cuda_task_t *task)
     order->steps_taken++;
     if (table->item_count == 0)
         return TUTTI_OK;
-    order->has_launched = true;
-    order->launch.table = table;
-    problem = cuda_problem(cuda_launch_kernel(&order->launch, stream));
+    problem = launch_step(order, stream);
     if (problem)
         return task_check(task, "launch its kernel", problem);
     return stream_order_record(task);
@@ -373,7 +387,7 @@ tutti_status_t stream_order_finish(cuda_task_t *task)
 {
     const stream_order_t *order = &task->order;
     ASSERT(order->steps_taken == order->steps);
-    if (order->mode == ORDER_BY_HOST)
+    if (order->mode != ORDER_BY_GATES)
         return await_event(task);
     tutti_status_t status = await_next_gate(order);
     if (status == TUTTI_OK)

@@ -14,6 +14,7 @@ static void destroy(cuda_task_t *task)
     stream_order_close(&task->order, task->device);
     for (scratch_t kind = 0; kind < SCRATCH_KINDS; kind++)
         pool_give(task->scratch[kind]);
+    relay_drop(task->relay);
     free(task->host_copy);
     free(task->memory);
     if (task->is_busy)
@@ -37,6 +38,8 @@ static const schedule_t *choose_schedule(const cuda_task_t *task)
     const tutti_args_t *args = task->args;
     const collective_traits_t *traits = traits_of(args);
     ASSERT(task->team || core->host_algorithm);
+    if (core->on_executor)
+        return &delegated_schedule;
     if (!core->host_algorithm && core->algorithm != CUDA_STAGED)
         return &leader_schedule;
 
@@ -57,7 +60,7 @@ static const schedule_t *choose_schedule(const cuda_task_t *task)
 static stream_order_mode_t choose_mode(const cuda_task_t *task)
 {
     if (!task->core->enqueued)
-        return ORDER_BY_HOST;
+        return relay_of_stream(task->core->stream) ? ORDER_BY_RELAY : ORDER_BY_HOST;
     if (task->core->captured || task->core->host_algorithm)
         return ORDER_BY_GATES;
     /* The gates of threads on one GPU could block each other; see ORDER_BY_GATES. */

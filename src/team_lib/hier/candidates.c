@@ -176,7 +176,7 @@ bool candidates_add(const hier_team_t *team)
         return false;
     for (int i = 0; i < candidates->count; i++) {
         hier_services->add_candidate(group, &candidates->list[i]);
-        if (group->job->device_runs_plans)
+        if (hier_services->executor(TUTTI_MEMORY_CUDA))
             add_for_device(group, candidates->list[i]);
     }
     return true;

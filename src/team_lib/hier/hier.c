@@ -102,6 +102,7 @@ const tutti_team_lib_t hier_team_lib = {
     .summary = "the other libraries in levels: caches, NUMA nodes, packages, hosts",
     .algorithms = hierarchy_algorithms,
     .makes_sub_teams = true,
+    .uses_executor = true,
     .small_slots = TUTTI_MAX_SLOTS - TUTTI_LARGE_SLOTS,
     .load = load,
     .job_open = job_open,

@@ -82,6 +82,7 @@ struct hier_task {
     void *extra;
 
     hier_state_t state;
+    bool cancelled;
     size_t turn; /* the next: stage turn % STAGES of fragment turn / STAGES - stage */
     fragment_t slots[STAGES];
     tutti_team_t *nested_team; /* set while `nested` waits to be posted */
@@ -112,12 +113,16 @@ tutti_status_t schedule_nest(hier_task_t *task, level_t level, tutti_collective_
 
 /* ---- local.c ---- */
 
+/* Makes the call's device current, if it has one. Returns NULL or what went wrong. */
+const char *local_enter(const local_work_t *local);
+void local_leave(const local_work_t *local);
+
 /* A stage runs between these two, and the second reports the errors of its local work. */
 tutti_status_t local_begin(hier_task_t *task);
 tutti_status_t local_end(hier_task_t *task);
 /* TUTTI_IN_PROGRESS until the executor has done all that was submitted. */
 tutti_status_t local_test(hier_task_t *task);
-/* Waits for that, because submitted work cannot be taken back. */
+/* After a failure: waits a moment for all work on the stream, which cannot be taken back. */
 void local_drain(hier_task_t *task);
 
 void local_copy(hier_task_t *task, char *to, const char *from, size_t bytes);
@@ -139,6 +144,9 @@ const char *pool_bind(hier_task_t *task);
 const char *pool_host_scratch(hier_task_t *task, size_t bytes, char **scratch);
 const char *pool_areas(hier_task_t *task, size_t bytes, char **areas);
 void pool_put(hier_task_t *task);
+/* For a task that has failed. The device, or the kernel of a peer that has not heard of the
+ * failure, may still write to its areas, so no other call gets them while the job lasts. */
+void pool_quarantine(hier_task_t *task);
 void pool_free(hier_pool_t *pool);
 
 /* ---- candidates.c ---- */

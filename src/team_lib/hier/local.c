@@ -2,6 +2,9 @@
  * executor of the call's memory, which may do it later; the host never touches that memory. */
 #include "team_lib/hier/hier.h"
 
+/* What a library may take to cancel a task. */
+#define DRAIN_SECONDS 0.1
+
 static tutti_status_t fail(const hier_task_t *task, const char *error)
 {
     return hier_services->fail(task->group, TUTTI_ERR_SYSTEM, "hier could not copy or reduce: %s",
@@ -10,11 +13,22 @@ static tutti_status_t fail(const hier_task_t *task, const char *error)
 
 /* ---- Keeping track of the executor ---- */
 
+const char *local_enter(const local_work_t *local)
+{
+    return local->device < 0 ? NULL : local->executor->enter(NULL, &(int){local->device});
+}
+
+void local_leave(const local_work_t *local)
+{
+    if (local->device >= 0)
+        local->executor->leave();
+}
+
 tutti_status_t local_begin(hier_task_t *task)
 {
     local_work_t *local = &task->local;
     local->submitted = false;
-    local->error = local->device < 0 ? NULL : local->executor->enter(NULL, &local->device);
+    local->error = local_enter(local);
     return local->error ? fail(task, local->error) : TUTTI_OK;
 }
 
@@ -33,8 +47,7 @@ tutti_status_t local_end(hier_task_t *task)
         local->in_flight |= !error;
         note_submission(local, error);
     }
-    if (local->device >= 0)
-        local->executor->leave();
+    local_leave(local);
     return local->error ? fail(task, local->error) : TUTTI_OK;
 }
 
@@ -42,7 +55,11 @@ tutti_status_t local_end(hier_task_t *task)
 static const char *query(local_work_t *local)
 {
     bool reached = false;
-    const char *error = local->executor->query(local->event, &reached);
+    const char *error = local_enter(local);
+    if (!error) {
+        error = local->executor->query(local->event, &reached);
+        local_leave(local);
+    }
     local->in_flight = !error && !reached;
     return error;
 }
@@ -57,10 +74,14 @@ tutti_status_t local_test(hier_task_t *task)
 
 void local_drain(hier_task_t *task)
 {
-    while (task->local.in_flight) {
-        query(&task->local);
-        cpu_relax();
-    }
+    local_work_t *local = &task->local;
+    if (!local->executor->record || local_enter(local))
+        return;
+    local->in_flight = !local->executor->record(local->stream, &local->event);
+    local_leave(local);
+    double deadline = clock_seconds() + DRAIN_SECONDS;
+    while (local->in_flight && clock_seconds() < deadline)
+        query(local);
 }
 
 /* ---- The work ---- */

@@ -106,6 +106,7 @@ tutti_status_t pipeline_init(tutti_task_t *base)
     task->rails = base->algorithm == HIERARCHY_SPLIT ? team->layout.rails : 1;
     task->extra_bytes = 0;
     task->state = MAKING_SUB_TEAMS;
+    task->cancelled = false;
     task->turn = 0;
     task->nested_team = NULL;
     task->message_count = 0;
@@ -166,7 +167,13 @@ static tutti_status_t post_nested(hier_task_t *task, fragment_t *fragment)
     task->nested_team = NULL;
     task->base->progressed = true;
     ASSERT(!fragment->request);
-    return hier_services->nested(sub_team, task->base, &task->nested, &fragment->request);
+    /* A rank without data in the nested call has no buffer that would tell its device. */
+    status = local_begin(task);
+    if (status != TUTTI_OK)
+        return status;
+    status = hier_services->nested(sub_team, task->base, &task->nested, &fragment->request);
+    local_leave(&task->local);
+    return status;
 }
 
 /* While the pipeline fills, the later stages have no fragment, and while it empties the earlier. */
@@ -252,6 +259,7 @@ void pipeline_cancel(tutti_task_t *base)
         ASSERT(!*message);
     }
     local_drain(task);
+    task->cancelled = true;
 }
 
 void pipeline_finalize(tutti_task_t *base)
@@ -259,6 +267,9 @@ void pipeline_finalize(tutti_task_t *base)
     hier_task_t *task = base->state;
     for (int i = 0; i < STAGES; i++)
         ASSERT(!task->slots[i].request);
-    ASSERT(task->message_count == 0 && !task->local.in_flight);
-    pool_put(task);
+    ASSERT(task->message_count == 0 && (task->cancelled || !task->local.in_flight));
+    if (task->cancelled && task->args->memory != TUTTI_MEMORY_HOST)
+        pool_quarantine(task);
+    else
+        pool_put(task);
 }

@@ -21,10 +21,12 @@ typedef struct {
 
 struct hier_pool {
     idle_stack_t stacks[2][2]; /* by whether the memory is the host's, and the call is large */
+    struct pooled_task *quarantined;
 };
 
 typedef struct pooled_task {
     hier_task_t task;
+    hier_pool_t *pool;
     idle_stack_t *stack;
     struct pooled_task *below;
     tutti_memory_t memory;
@@ -73,22 +75,25 @@ static void release_areas(pooled_task_t *pooled)
 {
     if (pooled->areas_from_malloc)
         free(pooled->areas);
-    else if (pooled->areas)
+    else if (pooled->areas && pooled->memory == TUTTI_MEMORY_HOST)
         hier_services->memory(pooled->memory)->release(pooled->areas, NULL);
+    else if (pooled->areas)
+        hier_services->memory(pooled->memory)->release_scratch(pooled->areas);
     pooled->areas = NULL;
     pooled->area_bytes = 0;
     pooled->areas_from_malloc = false;
 }
 
-static const char *allocate_on_device(pooled_task_t *pooled, size_t bytes, void **areas)
+static const char *allocate_from_table(pooled_task_t *pooled, size_t bytes, void **areas)
 {
-    local_work_t *local = &pooled->task.local;
-    const char *error = local->device < 0 ? NULL : local->executor->enter(NULL, &local->device);
+    const tutti_memory_ops_t *memory = hier_services->memory(pooled->memory);
+    if (pooled->memory == TUTTI_MEMORY_HOST)
+        return memory->allocate(bytes, areas);
+    const char *error = local_enter(&pooled->task.local);
     if (error)
         return error;
-    error = hier_services->memory(pooled->memory)->allocate(bytes, areas);
-    if (local->device >= 0)
-        local->executor->leave();
+    error = memory->allocate_scratch(bytes, areas);
+    local_leave(&pooled->task.local);
     return error;
 }
 
@@ -97,7 +102,7 @@ static const char *allocate_on_device(pooled_task_t *pooled, size_t bytes, void 
 static const char *allocate_areas(pooled_task_t *pooled, size_t bytes)
 {
     void *areas = NULL;
-    const char *error = allocate_on_device(pooled, bytes, &areas);
+    const char *error = allocate_from_table(pooled, bytes, &areas);
     if (error) {
         areas = pooled->memory == TUTTI_MEMORY_HOST ? aligned_alloc(CACHE_LINE, bytes) : NULL;
         if (!areas)
@@ -127,8 +132,10 @@ static void release_device(pooled_task_t *pooled)
 {
     local_work_t *local = &pooled->task.local;
     release_areas(pooled);
-    if (local->event)
+    if (local->event && !local_enter(local)) {
         local->executor->destroy_event(local->event);
+        local_leave(local);
+    }
     local->event = NULL;
 }
 
@@ -188,6 +195,7 @@ hier_task_t *pool_take(hier_pool_t *pool, const tutti_task_t *base)
         return NULL;
     *pooled =
         (pooled_task_t){.task.local = {.executor = hier_services->executor(memory), .device = -1},
+                        .pool = pool,
                         .stack = stack,
                         .memory = memory};
     return &pooled->task;
@@ -207,8 +215,21 @@ void pool_put(hier_task_t *task)
     stack->bytes += bytes_of(pooled);
 }
 
+void pool_quarantine(hier_task_t *task)
+{
+    pooled_task_t *pooled = pooled_of(task);
+    pooled->below = pooled->pool->quarantined;
+    pooled->pool->quarantined = pooled;
+}
+
 void pool_free(hier_pool_t *pool)
 {
+    for (pooled_task_t *pooled; (pooled = pool->quarantined) != NULL;) {
+        pool->quarantined = pooled->below;
+        if (pooled->task.local.in_flight)
+            pooled->areas = NULL; /* the executor has never let go of them */
+        destroy(pooled);
+    }
     for (int on_host = 0; on_host < 2; on_host++)
         for (int large = 0; large < 2; large++)
             while (pool->stacks[on_host][large].top)

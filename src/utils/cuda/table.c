@@ -90,6 +90,22 @@ void table_copy(table_builder_t *builder, void *to, const void *from, size_t byt
         table_reduce(builder, bytes, 0, &from, NULL, 1, &to, 1);
 }
 
+size_t table_take_items(table_builder_t *builder, const cuda_table_t *from, size_t at)
+{
+    while (at < from->bytes) {
+        cuda_work_item_t item;
+        memcpy(&item, (const char *)from + at, sizeof(item));
+        size_t words = (size_t)item.source_count * (item.has_scales ? 2 : 1) + item.output_count;
+        size_t bytes = sizeof(item) + words * sizeof(uint64_t);
+        if (builder->table->item_count > 0 && builder->table->bytes + bytes > builder->capacity)
+            break;
+        append(builder, (const char *)from + at, bytes);
+        builder->table->item_count++;
+        at += bytes;
+    }
+    return at;
+}
+
 unsigned table_blocks(size_t bytes, unsigned max_blocks)
 {
     return (unsigned)min_size(max_size(divide_up(bytes, CUDA_TILE_BYTES), 1), max_blocks);

@@ -23,6 +23,9 @@ void table_reduce(table_builder_t *builder, size_t bytes, int divisor, const voi
 /* The kernel must be launched with its type and op. */
 void table_add(table_builder_t *builder, const tutti_local_reduce_t *reduce);
 void table_copy(table_builder_t *builder, void *to, const void *from, size_t bytes);
+/* Adds another table's work items from byte `at` on: one, and as many more as fit. Returns where it
+ * stopped. */
+size_t table_take_items(table_builder_t *builder, const cuda_table_t *from, size_t at);
 
 /* How many blocks to launch for that much work. */
 unsigned table_blocks(size_t bytes, unsigned max_blocks);

@@ -130,6 +130,16 @@ static bool release(void *buffer, const uint32_t *users)
     return found;
 }
 
+static void release_scratch(void *buffer)
+{
+    require(release(buffer, NULL), "what is released was not allocated");
+}
+
+static const char *allocate_pinned(size_t bytes, void **buffer)
+{
+    return (*buffer = malloc(bytes)) ? NULL : "out of memory";
+}
+
 static bool share(const void *address, size_t bytes, tutti_handle_t *handle)
 {
     (void)address, (void)bytes, (void)handle;
@@ -251,9 +261,14 @@ const tutti_team_lib_t tutti_team_lib = {
     .abi = TUTTI_TEAM_LIB_ABI,
     .name = "stand_in",
     .summary = "a device for tests, in the place of a GPU",
-    .cuda_memory =
-        &(const tutti_memory_ops_t){
-            .detect = detect, .allocate = allocate, .release = release, .share = share},
+    .cuda_memory = &(const tutti_memory_ops_t){.detect = detect,
+                                               .allocate = allocate,
+                                               .release = release,
+                                               .share = share,
+                                               .allocate_pinned = allocate_pinned,
+                                               .release_pinned = free,
+                                               .allocate_scratch = allocate,
+                                               .release_scratch = release_scratch},
     .cuda_executor = &(const tutti_executor_ops_t){.copy = copy,
                                                    .reduce = reduce,
                                                    .record = record,

@@ -126,13 +126,13 @@ static const char *reduce_now(const tutti_local_reduce_t *reduce, void *stream)
 static const char *allocate_on_device(size_t bytes, void **buffer)
 {
     fake_team.device_allocations++;
-    return tutti_team_lib.cuda_memory->allocate(bytes, buffer);
+    return tutti_team_lib.cuda_memory->allocate_scratch(bytes, buffer);
 }
 
-static bool release_on_device(void *buffer, const uint32_t *users)
+static void release_on_device(void *buffer)
 {
     fake_team.device_releases++;
-    return tutti_team_lib.cuda_memory->release(buffer, users);
+    tutti_team_lib.cuda_memory->release_scratch(buffer);
 }
 
 static const char *copy_on_device(void *to, const void *from, size_t bytes, void *stream)
@@ -229,8 +229,9 @@ void fake_team_open(void)
                                               .fail = fail_team,
                                               .transfer_failed = transfer_failed};
     assert_true(tutti_team_lib.load(&services, NULL));
-    device_memory =
-        (tutti_memory_ops_t){.allocate = allocate_on_device, .release = release_on_device};
+    device_memory = *tutti_team_lib.cuda_memory;
+    device_memory.allocate_scratch = allocate_on_device;
+    device_memory.release_scratch = release_on_device;
     device_executor = *tutti_team_lib.cuda_executor;
     device_executor.copy = copy_on_device;
     device_executor.query = query_device;

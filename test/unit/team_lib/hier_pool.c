@@ -29,7 +29,8 @@ static bool release(void *buffer, const uint32_t *users)
 
 static const tutti_memory_ops_t *counting_memory(tutti_memory_t kind)
 {
-    static const tutti_memory_ops_t memory = {.allocate = allocate, .release = release};
+    static const tutti_memory_ops_t memory = {
+        .allocate = allocate, .release = release, .allocate_scratch = allocate};
     (void)kind;
     return &memory;
 }
