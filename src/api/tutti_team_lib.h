@@ -412,6 +412,8 @@ typedef enum tutti_log_level {
     TUTTI_LOG_DEBUG
 } tutti_log_level_t;
 
+struct tutti_device_transfer;
+
 typedef struct tutti_services {
     /* Both return NULL if that kind of memory is not available. */
     const tutti_memory_ops_t *(*memory)(tutti_memory_t kind);
@@ -434,6 +436,9 @@ typedef struct tutti_services {
     /* The same for a launcher's kernel, which knows of no task but its signature. */
     tutti_status_t (*kernel_mismatch)(const tutti_group_t *group, tutti_signature_t own, int rank,
                                       tutti_signature_t theirs);
+    /* In a launcher's `ready`: the transfers that the launch will have, at most two for each rank.
+     * Returns their number. */
+    int (*list_transfers)(const tutti_task_t *task, struct tutti_device_transfer *transfers);
 
     /* For libraries that build on others. `sub_team` begins a team of some of the group's ranks,
      * on which `library`, if given, is not a candidate; it is destroyed with the group, and fails
@@ -496,7 +501,7 @@ typedef struct {
     uint64_t ticket;
 } tutti_mark_t;
 
-typedef struct {
+typedef struct tutti_device_transfer {
     int peer;
     bool sends;
     char *address;

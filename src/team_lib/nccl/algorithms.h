@@ -6,8 +6,8 @@
 
 /* nccl/auto: NCCL's own collectives, and its sends and receives. */
 bool auto_keeps_arithmetic(const tutti_args_t *args);
-/* Whether the collective is made of sends and receives. */
-bool auto_needs_pairs(const tutti_args_t *args);
+/* Of the collectives whose sizes all ranks know: whether it is made of sends and receives. */
+bool auto_needs_all_pairs(const tutti_args_t *args);
 const char *auto_launch(communicator_t *communicator, const tutti_task_t *task,
                         const tutti_launch_t *launch);
 

@@ -41,10 +41,10 @@ bool auto_keeps_arithmetic(const tutti_args_t *args)
     return !args->op || types[args->type].ops & OP_BIT(args->op);
 }
 
-bool auto_needs_pairs(const tutti_args_t *args)
+bool auto_needs_all_pairs(const tutti_args_t *args)
 {
-    return traits_of(args)->sizes_are_pairwise || args->collective == TUTTI_ALLTOALL ||
-           args->collective == TUTTI_GATHER || args->collective == TUTTI_SCATTER;
+    return args->collective == TUTTI_ALLTOALL || args->collective == TUTTI_GATHER ||
+           args->collective == TUTTI_SCATTER;
 }
 
 /* Alltoall, gather and scatter. NCCL copies the block that a rank sends to itself. */
@@ -119,7 +119,7 @@ static ncclResult_t call_collective(ncclComm_t handle, const void *work)
     case TUTTI_ALLGATHERV:
         return for_each_rank(handle, call, broadcast_block);
     default:
-        ASSERT(auto_needs_pairs(args));
+        ASSERT(auto_needs_all_pairs(args));
         return for_each_rank(handle, call, swap_blocks);
     }
 }

@@ -23,16 +23,12 @@ enum {
  * process that exits meanwhile takes CUDA away from under them. */
 #define ABORT_SECONDS 1.0
 
-struct closings {
-    _Atomic int references;
-    _Atomic int ending;   /* communicators */
-    _Atomic int flushing; /* those of them that may have something to deliver */
-    double latest;        /* when one was last told to end */
-};
+/* How long a process that exits without destroying its teams waits for NCCL to deliver. */
+#define EXIT_SECONDS 10.0
 
 struct communicator {
     communicator_config_t config;
-    closings_t *closings;
+    list_t link;            /* in `all` */
     _Atomic int references; /* the team's and the keeper's */
     replays_t replays;
 
@@ -40,8 +36,11 @@ struct communicator {
     lock_t orders;
     pthread_cond_t ordered;
     stage_t goal;
+    tutti_device_transfer_t *_Atomic unconnected; /* NULL once they are connected */
+    int unconnected_count;
     _Atomic bool is_ending;
-    bool is_flushing; /* the keeper's own once it is ending */
+    _Atomic bool is_flushing;    /* it is ending, and may have something to deliver */
+    _Atomic double ending_since; /* 0 before, and once NCCL has returned */
 
     /* The keeper writes each of these before the stage or the failure that announces it. */
     _Atomic stage_t stage;
@@ -55,26 +54,53 @@ struct communicator {
     lock_t calling; /* held across NCCL's calls on the handle, which are not thread-safe */
 };
 
-/* ---- Closings ---- */
+static struct {
+    pthread_mutex_t lock; /* taken before `orders` */
+    list_t communicators;
+    _Atomic bool has_exited; /* NCCL and CUDA are being unloaded */
+} all = {PTHREAD_MUTEX_INITIALIZER, {&all.communicators, &all.communicators}, false};
 
-closings_t *closings_new(void)
+/* ---- The process ---- */
+
+/* NULL stands for every job. */
+bool communicators_are_done(const tutti_job_t *job)
 {
-    closings_t *closings = calloc(1, sizeof(*closings));
-    if (closings)
-        closings->references = 1;
-    return closings;
+    bool are_done = true;
+    pthread_mutex_lock(&all.lock);
+    LIST_FOR_EACH (one, &all.communicators, communicator_t, link)
+        if (!all.has_exited && (!job || one->config.job == job)) {
+            double since = one->ending_since;
+            are_done &=
+                !one->is_flushing && (since == 0 || clock_seconds() > since + ABORT_SECONDS);
+        }
+    pthread_mutex_unlock(&all.lock);
+    return are_done;
 }
 
-bool closings_are_done(const closings_t *closings)
+/* The core's exit handler would be too late: those of NCCL and CUDA are younger, and run first. */
+static void end_all(void)
 {
-    return closings->flushing == 0 &&
-           (closings->ending == 0 || clock_seconds() > closings->latest + ABORT_SECONDS);
+    pthread_mutex_lock(&all.lock);
+    LIST_FOR_EACH (one, &all.communicators, communicator_t, link)
+        communicator_end(one, true);
+    pthread_mutex_unlock(&all.lock);
+    double deadline = clock_seconds() + EXIT_SECONDS;
+    while (!communicators_are_done(NULL) && clock_seconds() < deadline)
+        usleep(NAP_MICROSECONDS);
+    all.has_exited = true;
 }
 
-void closings_release(closings_t *closings)
+/* The child has no keepers. */
+static void forget_all(void)
 {
-    if (--closings->references == 0)
-        free(closings);
+    pthread_mutex_init(&all.lock, NULL);
+    list_init(&all.communicators);
+}
+
+static void watch_process(void)
+{
+    pthread_atfork(NULL, NULL, forget_all);
+    atexit(end_all);
 }
 
 /* ---- Calls ---- */
@@ -98,14 +124,16 @@ typedef struct {
 
 static ncclResult_t call_transfers(ncclComm_t handle, const void *work)
 {
-    const transfers_t *all = work;
+    const transfers_t *group = work;
     ncclResult_t result = nccl.GroupStart();
-    for (int i = 0; result == ncclSuccess && i < all->count; i++) {
-        const tutti_device_transfer_t *one = &all->transfers[i];
+    for (int i = 0; result == ncclSuccess && i < group->count; i++) {
+        const tutti_device_transfer_t *one = &group->transfers[i];
         if (one->sends)
-            result = nccl.Send(one->address, one->bytes, ncclUint8, one->peer, handle, all->stream);
+            result =
+                nccl.Send(one->address, one->bytes, ncclUint8, one->peer, handle, group->stream);
         else
-            result = nccl.Recv(one->address, one->bytes, ncclUint8, one->peer, handle, all->stream);
+            result =
+                nccl.Recv(one->address, one->bytes, ncclUint8, one->peer, handle, group->stream);
     }
     return nccl_end_group(result);
 }
@@ -197,15 +225,15 @@ static const char *initialise(communicator_t *communicator)
 /* The barrier keeps a rank's launches from holding up the allocations of another on its GPU. */
 static const char *join(communicator_t *communicator)
 {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
     const char *problem = prepare_device(communicator);
     if (!problem)
         problem = initialise(communicator);
+    pthread_once(&once, watch_process);
     if (problem || communicator->config.is_one_way)
         return problem;
-    problem = nccl_problem(warm_up_algorithms(communicator->handle, communicator->config.size,
-                                              communicator->token, communicator->stream));
-    if (problem)
-        return problem;
+    warm_up_algorithms(communicator->handle, communicator->config.size, communicator->token,
+                       communicator->stream);
     nccl_memory()->note_busy(1);
     problem = communicator_barrier(communicator, communicator->stream);
     if (!problem)
@@ -215,7 +243,23 @@ static const char *join(communicator_t *communicator)
 }
 
 /* NCCL connects each direction of a pair at its first message. */
-static const char *connect_pairs(communicator_t *communicator)
+static const char *pass_tokens(communicator_t *communicator, tutti_device_transfer_t *transfers,
+                               int count)
+{
+    for (int i = 0; i < count; i++) {
+        transfers[i].address = communicator->token;
+        transfers[i].bytes = 1;
+    }
+    nccl_memory()->note_busy(1);
+    const char *problem =
+        communicator_transfer(communicator, transfers, count, communicator->stream);
+    if (!problem)
+        problem = await_kernels(communicator);
+    nccl_memory()->note_busy(-1);
+    return problem;
+}
+
+static const char *connect_all_pairs(communicator_t *communicator)
 {
     const communicator_config_t *config = &communicator->config;
     tutti_device_transfer_t *transfers = calloc(2 * (size_t)config->size, sizeof(*transfers));
@@ -225,13 +269,8 @@ static const char *connect_pairs(communicator_t *communicator)
     for (int peer = 0; peer < config->size; peer++)
         for (int sends = 0; peer != config->rank && sends <= 1; sends++)
             if (!config->is_one_way || sends == (config->rank == 0))
-                transfers[count++] = (tutti_device_transfer_t){peer, sends, communicator->token, 1};
-    nccl_memory()->note_busy(1);
-    const char *problem =
-        communicator_transfer(communicator, transfers, count, communicator->stream);
-    if (!problem)
-        problem = await_kernels(communicator);
-    nccl_memory()->note_busy(-1);
+                transfers[count++] = (tutti_device_transfer_t){.peer = peer, .sends = sends};
+    const char *problem = pass_tokens(communicator, transfers, count);
     free(transfers);
     return problem;
 }
@@ -239,15 +278,19 @@ static const char *connect_pairs(communicator_t *communicator)
 static const char *(*const leave_stage[STAGE_PAIRED])(communicator_t *communicator) = {
     [STAGE_NEW] = make_id,
     [STAGE_NAMED] = join,
-    [STAGE_JOINED] = connect_pairs,
+    [STAGE_JOINED] = connect_all_pairs,
 };
+
+static bool is_idle(const communicator_t *communicator)
+{
+    return communicator->stage >= communicator->goal && !communicator->unconnected;
+}
 
 /* False once the communicator is to end. */
 static bool await_work(communicator_t *communicator)
 {
     lock_take(&communicator->orders);
-    while (!communicator->is_ending &&
-           (communicator->has_failed || communicator->stage >= communicator->goal))
+    while (!communicator->is_ending && (communicator->has_failed || is_idle(communicator)))
         lock_wait(&communicator->orders, &communicator->ordered, NULL);
     bool has_work = !communicator->is_ending;
     lock_release(&communicator->orders);
@@ -260,6 +303,20 @@ static void note_problem(communicator_t *communicator, const char *problem)
         return;
     text_format(communicator->problem, sizeof(communicator->problem), "%s", problem);
     communicator->has_failed = true;
+}
+
+static void do_work(communicator_t *communicator)
+{
+    tutti_device_transfer_t *transfers = communicator->unconnected;
+    note_problem(communicator,
+                 transfers ? pass_tokens(communicator, transfers, communicator->unconnected_count)
+                           : leave_stage[communicator->stage](communicator));
+    if (communicator->has_failed)
+        return;
+    if (transfers)
+        free(atomic_exchange(&communicator->unconnected, NULL));
+    else
+        communicator->stage++;
 }
 
 /* ---- The keeper: the end ---- */
@@ -275,13 +332,6 @@ static void await_last_launch(communicator_t *communicator)
         }
         usleep(NAP_MICROSECONDS);
     }
-}
-
-static void stop_flushing(communicator_t *communicator)
-{
-    if (communicator->is_flushing)
-        communicator->closings->flushing--;
-    communicator->is_flushing = false;
 }
 
 /* Waits until the graphs are destroyed, as ncclCommFinalize would with no way out, and until other
@@ -300,7 +350,7 @@ static bool await_quiet(communicator_t *communicator)
         if (naps_in_wait == NAPS_FOR_A_REPLAY)
             return false;
         if (naps == NAPS_FOR_QUIET)
-            stop_flushing(communicator);
+            communicator->is_flushing = false;
         usleep(NAP_MICROSECONDS);
     }
     return true;
@@ -309,33 +359,33 @@ static bool await_quiet(communicator_t *communicator)
 static void close_handle(communicator_t *communicator)
 {
     await_last_launch(communicator);
-    if (communicator->is_flushing && !background_problem(communicator) &&
-        await_quiet(communicator) && nccl.CommFinalize(communicator->handle) == ncclSuccess) {
+    bool is_orderly =
+        communicator->is_flushing && !background_problem(communicator) && await_quiet(communicator);
+    if (all.has_exited)
+        return;
+    if (is_orderly && nccl.CommFinalize(communicator->handle) == ncclSuccess) {
         nccl.CommDestroy(communicator->handle);
         return;
     }
-    stop_flushing(communicator);
+    communicator->is_flushing = false;
     nccl.CommAbort(communicator->handle);
 }
 
 static void *keep(void *arg)
 {
     communicator_t *communicator = arg;
+    note_problem(communicator, nccl_cuda_problem(cudaSetDevice(communicator->config.device)));
     /* Else this thread's CUDA calls would end another's capture. */
     cudaThreadExchangeStreamCaptureMode(
         &(enum cudaStreamCaptureMode){cudaStreamCaptureModeRelaxed});
-    note_problem(communicator, nccl_cuda_problem(cudaSetDevice(communicator->config.device)));
-    while (await_work(communicator)) {
-        note_problem(communicator, leave_stage[communicator->stage](communicator));
-        if (!communicator->has_failed)
-            communicator->stage++;
-    }
+    while (await_work(communicator))
+        do_work(communicator);
     if (communicator->handle)
         close_handle(communicator);
-    if (communicator->stream)
+    if (communicator->stream && !all.has_exited)
         cudaStreamDestroy(communicator->stream);
-    stop_flushing(communicator);
-    communicator->closings->ending--;
+    communicator->is_flushing = false;
+    communicator->ending_since = 0;
     while (!replays_close(&communicator->replays))
         usleep(NAP_MICROSECONDS);
     communicator_release(communicator);
@@ -344,14 +394,12 @@ static void *keep(void *arg)
 
 /* ---- Orders ---- */
 
-const char *communicator_new(const communicator_config_t *config, closings_t *closings,
-                             communicator_t **result)
+const char *communicator_new(const communicator_config_t *config, communicator_t **result)
 {
     communicator_t *communicator = malloc(sizeof(*communicator));
     if (!communicator)
         return "out of memory";
     *communicator = (communicator_t){.config = *config,
-                                     .closings = closings,
                                      .references = 2,
                                      .orders.mutex = PTHREAD_MUTEX_INITIALIZER,
                                      .ordered = PTHREAD_COND_INITIALIZER,
@@ -367,7 +415,9 @@ const char *communicator_new(const communicator_config_t *config, closings_t *cl
         return "no thread can be started for NCCL";
     }
     pthread_detach(keeper);
-    closings->references++;
+    pthread_mutex_lock(&all.lock);
+    list_append(&all.communicators, &communicator->link);
+    pthread_mutex_unlock(&all.lock);
     *result = communicator;
     return NULL;
 }
@@ -383,32 +433,50 @@ bool communicator_reach(communicator_t *communicator, stage_t stage)
     return communicator->stage >= stage;
 }
 
+void communicator_connect(communicator_t *communicator, tutti_device_transfer_t *transfers,
+                          int count)
+{
+    lock_take(&communicator->orders);
+    ASSERT(communicator->stage == STAGE_JOINED && is_idle(communicator));
+    communicator->unconnected_count = count;
+    communicator->unconnected = transfers;
+    pthread_cond_signal(&communicator->ordered);
+    lock_release(&communicator->orders);
+}
+
+bool communicator_is_connecting(const communicator_t *communicator)
+{
+    return !is_idle(communicator);
+}
+
 const ncclUniqueId *communicator_id(const communicator_t *communicator)
 {
     ASSERT(communicator->stage >= STAGE_NAMED);
     return &communicator->id;
 }
 
-const char *communicator_problem(const communicator_t *communicator)
+const char *communicator_problem(communicator_t *communicator)
 {
-    ASSERT(!communicator->is_ending);
-    if (communicator->has_failed)
-        return communicator->problem;
-    return communicator->stage >= STAGE_JOINED ? background_problem(communicator) : NULL;
+    const char *problem = NULL;
+    lock_take(&communicator->orders);
+    if (!communicator->is_ending && communicator->has_failed)
+        problem = communicator->problem;
+    else if (!communicator->is_ending && communicator->stage >= STAGE_JOINED)
+        problem = background_problem(communicator);
+    lock_release(&communicator->orders);
+    return problem;
 }
 
 void communicator_end(communicator_t *communicator, bool is_orderly)
 {
-    closings_t *closings = communicator->closings;
     lock_take(&communicator->orders);
-    ASSERT(!communicator->is_ending);
-    stage_t stage = communicator->stage;
-    communicator->is_flushing = is_orderly && stage >= STAGE_JOINED && stage >= communicator->goal;
-    closings->flushing += communicator->is_flushing;
-    closings->ending++;
-    closings->latest = clock_seconds();
-    communicator->is_ending = true;
-    pthread_cond_signal(&communicator->ordered);
+    if (!communicator->is_ending) {
+        communicator->is_flushing =
+            is_orderly && communicator->stage >= STAGE_JOINED && is_idle(communicator);
+        communicator->ending_since = clock_seconds();
+        communicator->is_ending = true;
+        pthread_cond_signal(&communicator->ordered);
+    }
     lock_release(&communicator->orders);
 }
 
@@ -417,6 +485,9 @@ void communicator_release(communicator_t *communicator)
     ASSERT(communicator->is_ending);
     if (--communicator->references > 0)
         return;
-    closings_release(communicator->closings);
+    pthread_mutex_lock(&all.lock);
+    list_remove(&communicator->link);
+    pthread_mutex_unlock(&all.lock);
+    free(communicator->unconnected);
     free(communicator);
 }

@@ -17,21 +17,13 @@ typedef enum {
     STAGE_NEW,
     STAGE_NAMED,  /* it has an id */
     STAGE_JOINED, /* all ranks have initialised it, and it takes NCCL's collectives */
-    STAGE_PAIRED  /* it takes sends and receives too */
+    STAGE_PAIRED  /* it takes sends and receives between any two ranks too */
 } stage_t;
 
 typedef struct communicator communicator_t;
 
-/* The communicators of a job that have been told to end, and have not yet. It outlives the job for
- * as long as they do. */
-typedef struct closings closings_t;
-
-closings_t *closings_new(void);
-/* Whether what they were sending is delivered, and the others have had a moment to end. */
-bool closings_are_done(const closings_t *closings);
-void closings_release(closings_t *closings);
-
 typedef struct {
+    const tutti_job_t *job;
     int device, rank, size;
     bool is_one_way;        /* it carries only messages, from rank 0 to rank 1 */
     const ncclUniqueId *id; /* NULL on the rank that makes it */
@@ -39,17 +31,24 @@ typedef struct {
 
 /* ---- With the job's lock ---- */
 
-const char *communicator_new(const communicator_config_t *config, closings_t *closings,
-                             communicator_t **result);
+const char *communicator_new(const communicator_config_t *config, communicator_t **result);
 /* Asks for the stage, and returns whether it has been reached. */
 bool communicator_reach(communicator_t *communicator, stage_t stage);
+/* Short of STAGE_PAIRED: connects the pairs of these transfers, whose other ends do the same. It
+ * frees the array. There must be no call until it is no longer connecting. */
+void communicator_connect(communicator_t *communicator, tutti_device_transfer_t *transfers,
+                          int count);
+bool communicator_is_connecting(const communicator_t *communicator);
 const ncclUniqueId *communicator_id(const communicator_t *communicator);
-/* What has gone wrong in the keeper or in NCCL's own threads. Not after communicator_end. */
-const char *communicator_problem(const communicator_t *communicator);
+/* What has gone wrong in the keeper or in NCCL's own threads. NULL once it is ending. */
+const char *communicator_problem(communicator_t *communicator);
 /* Its kernels end soon. If it is orderly they have ended, and what they sent is still delivered. */
 void communicator_end(communicator_t *communicator, bool is_orderly);
 /* After communicator_end. */
 void communicator_release(communicator_t *communicator);
+
+/* Whether those of the job that have been ended have delivered, or have had a moment to abort. */
+bool communicators_are_done(const tutti_job_t *job);
 
 /* ---- From any thread, once it has the stage; they fail after communicator_end ---- */
 

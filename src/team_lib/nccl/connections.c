@@ -42,7 +42,6 @@ typedef struct {
 
 struct connections {
     const tutti_group_t *group;
-    closings_t *closings;
     const tutti_transport_t *transport; /* NULL until it listens, and after the end */
     int device;
     bool has_ended;
@@ -52,6 +51,8 @@ struct connections {
     communicator_t *team;
     int arrivals; /* of its children */
     bool is_needed, has_reported, has_passed_id;
+    bool has_all_pairs;
+    bool *has_direction; /* else two for each rank: from it and to it */
 
     list_t pairs;
     pair_t **by_peer; /* two for each rank: plain and captured */
@@ -127,9 +128,10 @@ static int count_children(const tutti_group_t *group)
 static void open_team(connections_t *connections, const ncclUniqueId *id)
 {
     const tutti_group_t *group = connections->group;
-    communicator_config_t config = {connections->device, group->rank, group->size, .id = id};
+    communicator_config_t config = {connections->group->job, connections->device, group->rank,
+                                    group->size, .id = id};
     ASSERT(!connections->team);
-    note_problem(connections, communicator_new(&config, connections->closings, &connections->team));
+    note_problem(connections, communicator_new(&config, &connections->team));
 }
 
 static void advance_team(connections_t *connections)
@@ -162,10 +164,11 @@ static pair_t **place_of(const connections_t *connections, int peer, bool captur
 static void open_direction(connections_t *connections, const ncclUniqueId *peers_id,
                            communicator_t **result)
 {
-    communicator_config_t config = {connections->device, .rank = peers_id != NULL, .size = 2,
-                                    .is_one_way = true, .id = peers_id};
+    communicator_config_t config = {connections->group->job,  connections->device,
+                                    .rank = peers_id != NULL, .size = 2,
+                                    .is_one_way = true,       .id = peers_id};
     ASSERT(!*result);
-    note_problem(connections, communicator_new(&config, connections->closings, result));
+    note_problem(connections, communicator_new(&config, result));
 }
 
 /* NULL for lack of memory. */
@@ -216,7 +219,7 @@ static void handle(connections_t *connections, const message_t *message)
     }
 }
 
-static void check_communicator(connections_t *connections, const communicator_t *communicator)
+static void check_communicator(connections_t *connections, communicator_t *communicator)
 {
     if (communicator)
         note_problem(connections, communicator_problem(communicator));
@@ -254,8 +257,7 @@ tutti_status_t connections_check(connections_t *connections)
         return TUTTI_OK;
     if (clock_seconds() < connections->failed_at + ERROR_DELAY_SECONDS)
         return TUTTI_IN_PROGRESS;
-    return nccl_services->fail(connections->group, TUTTI_ERR_SYSTEM, "on rank %d, %s",
-                               connections->group->job->rank, connections->problem);
+    return nccl_services->fail(connections->group, TUTTI_ERR_SYSTEM, "%s", connections->problem);
 }
 
 /* What a need that is not yet met returns. */
@@ -271,10 +273,44 @@ tutti_status_t connections_need_team(connections_t *connections, bool needs_pair
     if (connections->has_ended)
         return TUTTI_ERR_ABORTED;
     connections->is_needed = true;
-    if (connections->has_passed_id &&
-        communicator_reach(connections->team, with_pairs ? STAGE_PAIRED : STAGE_JOINED))
-        return TUTTI_OK;
-    return keep_waiting(connections);
+    if (!connections->has_passed_id ||
+        !communicator_reach(connections->team, with_pairs ? STAGE_PAIRED : STAGE_JOINED))
+        return keep_waiting(connections);
+    connections->has_all_pairs |= with_pairs;
+    return TUTTI_OK;
+}
+
+/* False if there were none. */
+static bool connect_new_directions(connections_t *connections, const tutti_task_t *task)
+{
+    tutti_device_transfer_t *transfers =
+        calloc(2 * (size_t)connections->group->size, sizeof(*transfers));
+    if (!transfers) {
+        note_problem(connections, "out of memory");
+        return true;
+    }
+    int new_count = 0;
+    for (int i = 0, count = nccl_services->list_transfers(task, transfers); i < count; i++) {
+        bool *is_known = &connections->has_direction[2 * transfers[i].peer + transfers[i].sends];
+        if (!*is_known)
+            transfers[new_count++] = transfers[i];
+        *is_known = true;
+    }
+    if (new_count > 0)
+        communicator_connect(connections->team, transfers, new_count);
+    else
+        free(transfers);
+    return new_count > 0;
+}
+
+tutti_status_t connections_need_transfers(connections_t *connections, const tutti_task_t *task)
+{
+    tutti_status_t status = connections_need_team(connections, false);
+    if (status != TUTTI_OK || connections->has_all_pairs)
+        return status;
+    if (communicator_is_connecting(connections->team) || connect_new_directions(connections, task))
+        return keep_waiting(connections);
+    return TUTTI_OK;
 }
 
 tutti_status_t connections_need_pair(connections_t *connections, int peer, bool captured)
@@ -333,16 +369,19 @@ bool connections_find_waiting_replay(connections_t *connections, tutti_device_wa
     return wait->id != 0;
 }
 
-connections_t *connections_new(const tutti_group_t *group, closings_t *closings)
+connections_t *connections_new(const tutti_group_t *group)
 {
     connections_t *connections = malloc(sizeof(*connections));
     pair_t **by_peer = calloc(2 * (size_t)group->size, sizeof(pair_t *));
-    if (!connections || !by_peer) {
+    bool *has_direction = calloc(2 * (size_t)group->size, sizeof(bool));
+    if (!connections || !by_peer || !has_direction) {
         free(connections);
         free(by_peer);
+        free(has_direction);
         return NULL;
     }
-    *connections = (connections_t){.group = group, .closings = closings, .by_peer = by_peer};
+    *connections =
+        (connections_t){.group = group, .has_direction = has_direction, .by_peer = by_peer};
     list_init(&connections->sends);
     list_init(&connections->pairs);
     return connections;
@@ -389,5 +428,6 @@ void connections_free(connections_t *connections)
     LIST_FOR_EACH (pair, &connections->pairs, pair_t, link)
         free(pair);
     free(connections->by_peer);
+    free(connections->has_direction);
     free(connections);
 }

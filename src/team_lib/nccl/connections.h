@@ -18,14 +18,16 @@
 typedef struct connections connections_t;
 
 /* NULL for lack of memory. */
-connections_t *connections_new(const tutti_group_t *group, closings_t *closings);
+connections_t *connections_new(const tutti_group_t *group);
 const tutti_group_t *connections_group(const connections_t *connections);
 /* Before the following. Only the first time counts. */
 void connections_listen(connections_t *connections, const tutti_transport_t *transport, int device);
 
-/* These three fail the team on an error, and answer the other ranks. The first two are in progress
- * until the communicators are there, and the last while an error is held back. */
+/* These four fail the team on an error, and answer the other ranks. A need is in progress until it
+ * is met, and the check while an error is held back. */
 tutti_status_t connections_need_team(connections_t *connections, bool needs_pairs);
+/* For a collective whose sizes only pairs know, which ranks with host memory take no part in. */
+tutti_status_t connections_need_transfers(connections_t *connections, const tutti_task_t *task);
 tutti_status_t connections_need_pair(connections_t *connections, int peer, bool captured);
 tutti_status_t connections_check(connections_t *connections);
 

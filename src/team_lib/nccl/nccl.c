@@ -35,12 +35,12 @@ static tutti_status_t connect_with(void *team, const tutti_transport_t *transpor
 static tutti_status_t ready(const tutti_task_t *task)
 {
     const tutti_args_t *args = task->args;
-    if (!traits_of(args)->point_to_point)
-        return connections_need_team(task->team,
-                                     task->algorithm == NCCL_EXCHANGE || auto_needs_pairs(args));
-    if (args->root == task->group->rank)
-        return TUTTI_OK;
-    return connections_need_pair(task->team, args->root, task->captured);
+    if (traits_of(args)->point_to_point)
+        return connections_need_pair(task->team, args->root, task->captured);
+    if (traits_of(args)->sizes_are_pairwise)
+        return connections_need_transfers(task->team, task);
+    return connections_need_team(task->team,
+                                 task->algorithm == NCCL_EXCHANGE || auto_needs_all_pairs(args));
 }
 
 static const char *launch_algorithm(communicator_t *communicator, const tutti_task_t *task,
@@ -55,8 +55,6 @@ static const char *launch_algorithm(communicator_t *communicator, const tutti_ta
 
 static const char *launch_call(const tutti_task_t *task, const tutti_launch_t *launch)
 {
-    if (traits_of(task->args)->sizes_are_pairwise && launch->transfer_count == 0)
-        return NULL;
     communicator_t *communicator = connections_find(task->team, task);
     if (!task->captured)
         return launch_algorithm(communicator, task, launch);
@@ -111,20 +109,15 @@ static bool load(const tutti_services_t *services, tutti_reason_t *reason)
 static bool job_open(const tutti_job_t *job, void **state, struct iovec *address,
                      tutti_reason_t *reason)
 {
-    (void)job;
     (void)address;
-    *state = closings_new();
-    return accept_unless(*state ? NULL : "out of memory", reason);
+    (void)reason;
+    *state = (void *)job;
+    return true;
 }
 
-static bool delivered(void *closings)
+static bool delivered(void *job)
 {
-    return closings_are_done(closings);
-}
-
-static void job_close(void *closings)
-{
-    closings_release(closings);
+    return communicators_are_done(job);
 }
 
 /* NCCL is large, and so is opened only for a rank that has chosen its GPU. */
@@ -139,13 +132,13 @@ static const char *why_not_serve(const tutti_group_t *group)
     return nccl_open();
 }
 
-static bool team_open(void *closings, const tutti_group_t *group, void **team,
-                      tutti_team_info_t *info, tutti_reason_t *reason)
+static bool team_open(void *job, const tutti_group_t *group, void **team, tutti_team_info_t *info,
+                      tutti_reason_t *reason)
 {
-    placement_team_info_t own = placement_own(group->job, 0);
+    placement_team_info_t own = placement_own(job, 0);
     memcpy(info, &own, sizeof(own));
     const char *problem = why_not_serve(group);
-    if (!problem && !(*team = connections_new(group, closings)))
+    if (!problem && !(*team = connections_new(group)))
         problem = "out of memory";
     return accept_unless(problem, reason);
 }
@@ -192,7 +185,6 @@ const tutti_team_lib_t tutti_team_lib = {
     .load = load,
     .job_open = job_open,
     .delivered = delivered,
-    .job_close = job_close,
     .team_open = team_open,
     .team_connect = team_connect,
     .team_close = team_close,

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "coll/traits.h"
+#include "utils/cuda/graph.h"
 
 enum { BLOCK_BYTES = 64 << 10, FIRST_CALLS = 8 };
 
@@ -92,21 +93,6 @@ static void on_graph_destroyed(void *capture)
     ((capture_t *)capture)->is_gone = true;
 }
 
-static const char *tie_to_graph(capture_t *capture, cudaGraph_t graph)
-{
-    cudaUserObject_t tie;
-    cudaError_t error =
-        cudaUserObjectCreate(&tie, capture, on_graph_destroyed, 1, cudaUserObjectNoDestructorSync);
-    if (error != cudaSuccess) {
-        capture->is_gone = true;
-        return nccl_cuda_problem(error);
-    }
-    error = cudaGraphRetainUserObject(graph, tie, 1, cudaGraphUserObjectMove);
-    if (error != cudaSuccess)
-        cudaUserObjectRelease(tie, 1);
-    return nccl_cuda_problem(error);
-}
-
 static tutti_mark_t mark_after(capture_t *capture, size_t calls)
 {
     return (tutti_mark_t){(uint64_t *)&capture->word, calls + 1};
@@ -129,7 +115,7 @@ static const char *begin_capture(replays_t *replays, unsigned long long id, cuda
         give_back(capture);
         return "the team has ended";
     }
-    problem = tie_to_graph(capture, graph);
+    problem = nccl_cuda_problem(graph_tie(graph, on_graph_destroyed, capture));
     return problem ? problem : nccl_services->queues()->store_mark(stream, mark_after(capture, 0));
 }
 

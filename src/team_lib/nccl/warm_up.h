@@ -10,6 +10,6 @@
 const char *warm_up_token(int device, cudaStream_t stream, void **token);
 
 /* Connects every algorithm that NCCL may choose. It launches nothing. */
-ncclResult_t warm_up_algorithms(ncclComm_t handle, int size, void *token, cudaStream_t stream);
+void warm_up_algorithms(ncclComm_t handle, int size, void *token, cudaStream_t stream);
 
 #endif

@@ -86,6 +86,11 @@ int transfers_list(const tutti_request_t *request, tutti_device_transfer_t *tran
     return count;
 }
 
+int launch_list_transfers(const tutti_task_t *task, tutti_device_transfer_t *transfers)
+{
+    return transfers_list(request_of(task), transfers);
+}
+
 const char *transfers_copy_own(const tutti_request_t *request, const char *src, void *stream)
 {
     const tutti_args_t *args = &request->args;

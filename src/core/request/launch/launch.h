@@ -77,6 +77,8 @@ bool launches_poll(context_t *context);
 void launches_finish(context_t *context, tutti_team_t *team);
 /* Adds what the device knows to the reason why the call waits. */
 void launch_explain(const tutti_request_t *request, char *text, size_t capacity);
+/* The service `list_transfers`. */
+int launch_list_transfers(const tutti_task_t *task, tutti_device_transfer_t *transfers);
 /* The service `kernel_mismatch`. */
 tutti_status_t launches_report_mismatch(const tutti_group_t *group, tutti_signature_t own, int rank,
                                         tutti_signature_t theirs);
