@@ -30,6 +30,7 @@ include test/fuzz/Makefile.inc
 include test/gpu/Makefile.inc
 include test/jobs/Makefile.inc
 include test/support/cuda/Makefile.inc
+include test/support/nccl/Makefile.inc
 include test/support/plugins/Makefile.inc
 include test/unit/Makefile.inc
 

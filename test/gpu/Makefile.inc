@@ -11,7 +11,8 @@ GPU_TESTS = \
     test/gpu/cuda_staging.c \
     test/gpu/cuda_streams.c \
     test/gpu/gpu.h \
-    test/gpu/kernels.h
+    test/gpu/kernels.h \
+    test/gpu/nccl.c
 test_run_jobs_SOURCES += $(GPU_TESTS)
 test_run_jobs_CPPFLAGS += $(CUDA_CPPFLAGS)
 test_run_jobs_LDADD += $(CUDA_LIBS)

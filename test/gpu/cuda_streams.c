@@ -172,19 +172,6 @@ TEST(with_one_hardware_queue_a_receive_before_a_send_ends_or_is_blamed, .ranks =
 
 /* ---- Graphs ---- */
 
-static cudaGraphExec_t end_capture(void)
-{
-    cudaGraph_t graph;
-    cudaGraphExec_t executable;
-    CUDA(cudaStreamEndCapture(model_gpu.stream, &graph));
-    CUDA(cudaGraphInstantiateWithFlags(&executable, graph, 0));
-    CUDA(cudaGraphDestroy(graph));
-    CUDA(cudaGraphUpload(executable, model_gpu.stream));
-    synchronise();
-    meet();
-    return executable;
-}
-
 static cudaGraphExec_t capture_sum(void *buffer)
 {
     CUDA(cudaStreamBeginCapture(model_gpu.stream, cudaStreamCaptureModeThreadLocal));

@@ -100,6 +100,19 @@ static inline void delay_stream(cudaStream_t stream)
     CUDA(cudaLaunchHostFunc(stream, sleep_in_stream, NULL));
 }
 
+static inline cudaGraphExec_t end_capture(void)
+{
+    cudaGraph_t graph;
+    cudaGraphExec_t executable;
+    CUDA(cudaStreamEndCapture(model_gpu.stream, &graph));
+    CUDA(cudaGraphInstantiateWithFlags(&executable, graph, 0));
+    CUDA(cudaGraphDestroy(graph));
+    CUDA(cudaGraphUpload(executable, model_gpu.stream));
+    synchronise();
+    meet();
+    return executable;
+}
+
 /* It reads on a stream of its own, and so waits for no other. */
 static inline void expect_bytes(const void *buffer, size_t bytes, int value)
 {
