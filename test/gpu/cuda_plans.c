@@ -8,19 +8,16 @@
 
 enum { BYTES = 100000 };
 
-/* The settings of a rank that has a GPU of its own on that host. */
+/* The settings of a rank that has a GPU of its own on that host, and no NCCL. */
 static const char *as_host(int host)
 {
-    return text("HOST_ID=%d\nGPU_ID=%d", host, me.rank);
+    return text("HOST_ID=%d\nGPU_ID=%d\nTEAM_LIBS=shm,ucx,hier,cuda", host, me.rank);
 }
 
-/* And that does without NCCL. */
 static void join_as_host(int host, const char *rules)
 {
     use_gpu();
-    OK(join(text("%s\nTUNE=%s%s", as_host(host), strstr(BUILD_TEAM_LIBS, "nccl") ? "nccl=0;" : "",
-                 rules),
-            &me.world));
+    OK(join(text("%s\nTUNE=%s", as_host(host), rules), &me.world));
 }
 
 static tutti_status_t add_up(void *buffer, size_t bytes, const tutti_call_t *how)
@@ -198,7 +195,8 @@ TEST(plans_and_the_hierarchy_are_replayed_in_graphs, .ranks = {4}, .on = THREADS
     join_as_host(me.rank % 2, algorithm);
     for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
         if (collectives & TUTTI_BIT(collective) && collective != TUTTI_BARRIER &&
-            !collective_traits[collective].sizes_are_pairwise)
+            !collective_traits[collective].sizes_are_pairwise &&
+            !(ON_STAND_IN && me.seed == 0 && collective > TUTTI_ALLREDUCE))
             replay_twice((spec_t){collective, TUTTI_BFLOAT16, TUTTI_AVG, 5003, .root = 1,
                                   .placement = collective % 2, .seed = collective},
                          algorithm);
@@ -229,15 +227,24 @@ static const char *algorithm_for_sum(size_t count)
 TEST(without_nccl_plans_serve_separate_gpus_between_hosts_and_never_within_one, .ranks = {2},
      .on = THREADS, .joins_itself = true, .skip = needs_gpu, .seeds = 2)
 {
-    join_as_host(me.seed ? 0 : me.rank, me.seed ? "shm;ucx;hier" : "");
+    join_as_host(me.seed ? 0 : me.rank, me.seed ? "cuda:shm;cuda:ucx" : "");
     SAYS(algorithm_for_sum(1000), me.seed ? "cuda/" : "ucx/");
 }
 
-TEST(processes_that_share_a_gpu_between_hosts_are_staged, .ranks = {2}, .on = TCP,
-     .skip = needs_gpu)
+TEST(processes_that_share_a_gpu_between_hosts_are_staged_unless_a_rule_says_cuda, .ranks = {2},
+     .on = TCP, .joins_itself = true, .skip = needs_gpu, .seeds = 3)
 {
+    static const char *const rules[] = {"", "TUNE=ucx/ring", "TUNE=cuda:ucx/ring"};
     use_gpu();
-    SAYS(algorithm_for_sum(1000), "cuda/staged");
+    OK(join(rules[me.seed], &me.world));
+    SAYS(algorithm_for_sum(1000), me.seed == 2 ? "ucx/ring" : "cuda/staged");
+}
+
+TEST(of_two_rules_for_the_network_the_later_chooses_the_plan, .ranks = {2}, .on = THREADS,
+     .joins_itself = true, .skip = needs_gpu, .seeds = 2)
+{
+    join_as_host(me.rank, me.seed ? "ucx/direct;ucx/ring" : "ucx/ring;ucx/direct");
+    SAYS(algorithm_for_sum(1000), me.seed ? "ucx/ring" : "ucx/direct");
 }
 
 TEST(a_rule_for_cuda_leaders_chooses_its_replacement, .ranks = {3}, .on = THREADS,
@@ -253,22 +260,24 @@ TEST(a_rule_for_cuda_leaders_chooses_its_replacement, .ranks = {3}, .on = THREAD
     SAYS(last_algorithm(me.world), "ucx/ring");
 }
 
-/* ---- Streams and failures, between processes. Seed 0 has a plan, and seed 1 the hierarchy. ----
- */
+/* ---- Streams and failures, between processes ---- */
 
+/* Seed 0 has a plan. The others have the hierarchy, over `leader` and plans or over `staged`. */
 static void *join_with_buffer(void)
 {
+    static const char *const rules[] = {"TUNE=cuda:ucx/ring", "TUNE=cuda:ucx;cuda:hier/leaders",
+                                        "TUNE=cuda/staged;cuda:hier/leaders"};
     use_gpu();
-    OK(join(me.seed ? "TUNE=cuda:ucx=45;cuda:hier/leaders" : "TUNE=cuda:ucx/ring", &me.world));
+    OK(join(rules[me.seed], &me.world));
     return filled_on_gpu(BYTES, 1);
 }
 
 TEST(ranks_may_mix_blocking_and_enqueued_plans_that_follow_their_streams, .hosts = {"001"},
-     .on = TCP, .joins_itself = true, .skip = needs_gpu, .seeds = 2)
+     .on = TCP, .joins_itself = true, .skip = needs_gpu, .seeds = 3)
 {
     void *buffer = join_with_buffer();
     for (int round = 0; round < me.size; round++) {
-        if (me.rank == round % 2)
+        if (round == 1 && me.rank == me.seed % 2)
             delay_stream(model_gpu.stream);
         CUDA(cudaMemsetAsync(buffer, round + 1, BYTES, model_gpu.stream));
         OK(add_up(

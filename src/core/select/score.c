@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "coll/placement.h"
 #include "plan/cost.h"
 
 enum { LARGEST_SIZE_BITS = 32, WINNER_BONUS = 9 };
@@ -114,6 +115,15 @@ static bool applies(const tune_rule_t *rule, const score_entry_t *entry, bool is
            rule->bytes.last >= entry->candidate.first_byte;
 }
 
+/* A rule for the network, such as ucx/ring, must not take calls from the GPU's own algorithms and
+ * send them through the host unless it says `cuda`. It still chooses among plans and the hierarchy,
+ * where the later rule wins. */
+static bool is_held_down(const tune_rule_t *rule, const score_entry_t *entry)
+{
+    return entry->on_executor && !rule->memory && !rule->is_cuda_leaders &&
+           rule->score >= PLACEMENT_GOOD;
+}
+
 /* What sticks out of the rule's range on either side becomes an entry of its own. */
 static void apply(score_table_t *table, const tune_rule_t *rule, int number, bool is_flat)
 {
@@ -132,10 +142,17 @@ static void apply(score_table_t *table, const tune_rule_t *rule, int number, boo
         entry.candidate.first_byte = max_size(entry.candidate.first_byte, rule->bytes.first);
         entry.candidate.last_byte = min_size(entry.candidate.last_byte, rule->bytes.last);
         entry.score = rule->score == TUNE_FIRST ? TUNE_FIRST + number : rule->score;
+        if (is_held_down(rule, &entry))
+            entry.score = PLACEMENT_GOOD - 1;
         entry.radix = rule->radix ? (unsigned char)rule->radix : entry.radix;
         entry.rule = (short)number;
         table->entries[i] = entry;
     }
+}
+
+static int rule_held_down(const score_entry_t *entry)
+{
+    return entry->on_executor && entry->score == PLACEMENT_GOOD - 1 ? entry->rule : 0;
 }
 
 static int compare_entries(const void *left, const void *right)
@@ -146,6 +163,7 @@ static int compare_entries(const void *left, const void *right)
     long differences[] = {score_section(a->candidate.collective, a->candidate.memory) -
                               score_section(b->candidate.collective, b->candidate.memory),
                           (long)b->score - a->score,
+                          rule_held_down(b) - rule_held_down(a),
                           (long)b->candidate.score - a->candidate.score,
                           a->lib - b->lib,
                           a->is_plan - b->is_plan,

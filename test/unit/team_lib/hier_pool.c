@@ -27,10 +27,17 @@ static bool release(void *buffer, const uint32_t *users)
     return true;
 }
 
+static void release_scratch(void *buffer)
+{
+    release(buffer, NULL);
+}
+
 static const tutti_memory_ops_t *counting_memory(tutti_memory_t kind)
 {
-    static const tutti_memory_ops_t memory = {
-        .allocate = allocate, .release = release, .allocate_scratch = allocate};
+    static const tutti_memory_ops_t memory = {.allocate = allocate,
+                                              .release = release,
+                                              .allocate_scratch = allocate,
+                                              .release_scratch = release_scratch};
     (void)kind;
     return &memory;
 }
@@ -98,6 +105,19 @@ UNIT(hier_keeps_a_bounded_amount_of_idle_scratch)
     run_at_once(pool, MAX_AT_ONCE, TUTTI_LARGE_SLOTS, 4 * MIB);
     run_at_once(pool, MAX_AT_ONCE, 0, 16 * MIB);
     assert_in_range(bytes_held, 1, 66 * MIB);
+    close_pool(pool);
+}
+
+UNIT(hier_gives_the_device_scratch_of_a_failed_call_to_no_other)
+{
+    hier_pool_t *pool = open_pool();
+    char *areas[2];
+    for (int i = 0; i < 2; i++) {
+        hier_task_t *task = take(pool, TUTTI_MEMORY_CUDA, 0);
+        assert_null(pool_areas(task, 100, &areas[i]));
+        pool_quarantine(task);
+    }
+    assert_ptr_not_equal(areas[0], areas[1]);
     close_pool(pool);
 }
 
