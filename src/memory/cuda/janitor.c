@@ -115,7 +115,8 @@ bool janitor_may_wait_for_device(void)
         return false;
     if (current.is_urgent || await_no_calls(time_to_drain()))
         return true;
-    current.has_put_off = wants_turn = true;
+    current.has_put_off = true;
+    wants_turn = true;
     return false;
 }
 
@@ -141,7 +142,8 @@ static bool await_change(double deadline)
 
 static void do_round(duty_t *duties)
 {
-    current.has_put_off = wants_turn = false;
+    current.has_put_off = false;
+    wants_turn = false;
     for (duty_t *duty = duties; duty; duty = duty->next)
         if (atomic_exchange(&duty->is_due, false) && duty->patrol())
             duty->is_due = true;
@@ -283,7 +285,7 @@ void cuda_note_job(int change)
 {
     if (change < 0)
         has_closed_job = true;
-    if ((open_jobs += change) == 0)
+    if (atomic_fetch_add(&open_jobs, change) + change == 0)
         call_for_round(ROUND_USUAL, GOODBYE_SECONDS);
 }
 

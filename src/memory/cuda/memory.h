@@ -75,7 +75,7 @@ typedef struct {
 } cuda_allocation_t;
 
 cuda_allocation_t cuda_allocation_of(const void *address);
-/* Or from the memory table's `allocate`, which is the same. */
+/* That is, from the memory table's `allocate`. */
 bool cuda_is_from_tutti_alloc(const cuda_allocation_t *allocation);
 
 bool cuda_share(const void *address, size_t bytes, tutti_handle_t *handle);
@@ -85,7 +85,7 @@ void cuda_withdraw(const cuda_allocation_t *allocation);
 double cuda_last_withdrawal(void);
 
 /* For the current device. Until cuda_unmap, another process's memory stays at the address even if
- * its owner frees it or dies. Afterwards it does until then, while a job is open. */
+ * its owner frees it or dies. Afterwards it stays while a job is open and the owner has it. */
 const char *cuda_map(const tutti_handle_t *handle, void **address);
 void cuda_unmap(void *address);
 
