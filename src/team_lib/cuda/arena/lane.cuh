@@ -69,6 +69,7 @@ struct Lane {
         const arena_launch_t &launch = call.launch;
         /* A warp for each peer, since arguments that differ within a warp are fetched in turn. */
         if (thread_in_warp() == 0 && !is_control_warp())
+#pragma unroll 1
             for (int rank = warp_in_block(); rank < launch.size; rank += WARPS_PER_BLOCK)
                 peers[rank] = call.peers[rank];
         arena_control_t *arena = call.peers[launch.rank].arena;
@@ -164,7 +165,7 @@ struct Lane {
     {
         if (!talks(launch))
             return;
-        __threadfence_system();
+        release_fence();
         poke(control(launch, thread_in_warp()).flags[launch.rank].value, rounds + round + 1);
     }
 

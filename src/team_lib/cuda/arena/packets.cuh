@@ -59,7 +59,9 @@ struct Packets {
     template <typename Visit> __device__ bool for_each_tile(int steps, Visit visit) const
     {
         int step = warp_in_block();
+#pragma unroll 1
         for (unsigned tile = 0; tile < call.piece; tile += ARENA_WARP_BYTES, step -= steps)
+#pragma unroll 1
             for (; step < steps; step += WARPS_PER_BLOCK)
                 if (!visit(arena_peer_at(call.launch.rank, step, call.launch.size), tile))
                     return false;
@@ -115,6 +117,7 @@ struct Packets {
         if (rank < arithmetic.sources)
             input = load_vector(call.src + own.send_at, own.receive_bytes, offset_of(tile));
         Reducer sum;
+#pragma unroll 1
         for (int first = 0; first < arithmetic.sources; first += SOURCES) {
             Pair pairs[SOURCES] = {};
 #pragma unroll
@@ -140,12 +143,14 @@ struct Packets {
         const arena_launch_t &launch = call.launch;
         const arena_peer_t &own = lane.peers[launch.rank];
         int receivers = call.shape == ARENA_TWO_SHOT ? launch.size - 1 : 0;
+#pragma unroll 1
         for (unsigned tile = warp_in_block() * ARENA_WARP_BYTES;
              tile < call.piece && offset_of(tile) < own.receive_bytes;
              tile += WARPS_PER_BLOCK * ARENA_WARP_BYTES) {
             uint4 result;
             if (!reduce_vector<Reducer>(tile, result))
                 return false;
+#pragma unroll 1
             for (int step = 0; step < receivers; step++)
                 put(place(launch.rank, arena_peer_at(launch.rank, step, launch.size), SECOND, tile),
                     result);

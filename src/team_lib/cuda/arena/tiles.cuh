@@ -131,6 +131,7 @@ __device__ inline void reduce_whole_vectors(const Arithmetic &arithmetic, const 
     for (size_t tile = warps.index * TILE; tile < bytes; tile += warps.count * TILE) {
         size_t at = tile + thread_in_warp() * VECTOR_BYTES;
         Reducer sums[Vectors];
+#pragma unroll 1
         for (int first = 0; first < sources; first += SOURCES) {
             uint4 bits[SOURCES][Vectors] = {};
 #pragma unroll
@@ -153,6 +154,7 @@ __device__ inline void reduce_whole_vectors(const Arithmetic &arithmetic, const 
 #pragma unroll
         for (int v = 0; v < Vectors; v++)
             results[v] = sums[v].finish(arithmetic);
+#pragma unroll 1
         for (unsigned left = outputs; left; left &= left - 1) {
             uint4 *to = reinterpret_cast<uint4 *>(held_by(__ffs(left) - 1, own_to) + at);
 #pragma unroll
@@ -172,11 +174,13 @@ __device__ inline void reduce_rest(const Arithmetic &arithmetic, const char *own
          tile += warps.count * ARENA_WARP_BYTES) {
         size_t at = tile + thread_in_warp() * VECTOR_BYTES;
         Reducer sum;
+#pragma unroll 1
         for (int source = 0; source < arithmetic.sources; source++) {
             const char *from = held_by(source, own_from);
             sum.add(arithmetic, source, at < bytes ? load_vector(from, bytes, at) : uint4{});
         }
         uint4 result = sum.finish(arithmetic);
+#pragma unroll 1
         for (unsigned left = outputs; left; left &= left - 1) {
             char *to = held_by(__ffs(left) - 1, own_to);
             if (at < bytes)

@@ -63,7 +63,7 @@ struct Fifo {
     {
         arena_fifo_t &theirs = end_in(transfer.peer, call.launch.rank);
         uint32_t count = first + piece + 1;
-        __threadfence_system();
+        release_fence();
         if (transfer.sends)
             poke(theirs.flags[(first + piece) % ARENA_FIFO_SLOTS].value,
                  transfer.bytes << SIZE_AT | static_cast<uint16_t>(count));

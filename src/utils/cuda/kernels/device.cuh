@@ -30,6 +30,13 @@ static __device__ __forceinline__ void store_volatile(uint4 *to, uint4 value)
                  : "memory");
 }
 
+/* Orders the stores before it ahead of those after it, for all GPUs and the host. It is cheaper
+ * than __threadfence_system, which is also sequentially consistent. */
+static __device__ __forceinline__ void release_fence()
+{
+    asm volatile("fence.acq_rel.sys;" ::: "memory");
+}
+
 /* Every loop that spins calls this. A GPU runs the other threads anyway. */
 static __device__ __forceinline__ void pause()
 {

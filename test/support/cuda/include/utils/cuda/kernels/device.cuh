@@ -24,6 +24,11 @@ static inline void store_volatile(uint4 *to, uint4 value)
     __atomic_store_n(&halves[1], uint64_t{value.w} << 32 | value.z, __ATOMIC_RELEASE);
 }
 
+static inline void release_fence()
+{
+    __atomic_thread_fence(__ATOMIC_ACQ_REL);
+}
+
 static inline void pause()
 {
     stand_in_pause();
