@@ -144,7 +144,7 @@ TEST(a_rank_that_aborts_and_reuses_its_input_fails_the_leader, .ranks = {2, 3},
      .settings = "TUNE=cuda/leader", .skip = needs_gpu, .seeds = 2)
 {
     enum { BYTES = 4096 };
-    tutti_request_t *request;
+    tutti_request_t *request = NULL;
     use_gpu();
     void *input = filled_on_gpu(BYTES, 1);
     void *result = filled_on_gpu(BYTES, 0);
