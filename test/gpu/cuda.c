@@ -9,14 +9,17 @@
 #include "model.h"
 #include "utils/types.h"
 
-TEST(every_algorithm_is_right_between_processes, .ranks = {1, 2, 3, 4}, .joins_itself = true,
-     .skip = needs_gpu, .seconds = 200)
+/* A size of team that the stand-in has no time for. It ends a list of sizes there. */
+#define ON_GPU(ranks) (ON_STAND_IN ? 0 : (ranks))
+
+TEST(every_algorithm_is_right_between_processes, .ranks = {1, 3, ON_GPU(2), ON_GPU(4)},
+     .joins_itself = true, .skip = needs_gpu, .seconds = 200)
 {
     use_gpu();
     for_each_algorithm(~0U, try_edge_counts);
 }
 
-TEST(every_algorithm_is_right_between_threads, .ranks = {2, 3, 8}, .on = THREADS,
+TEST(every_algorithm_is_right_between_threads, .ranks = {3, ON_GPU(2), ON_GPU(8)}, .on = THREADS,
      .joins_itself = true, .skip = needs_gpu, .seconds = 200)
 {
     use_gpu();
@@ -26,7 +29,7 @@ TEST(every_algorithm_is_right_between_threads, .ranks = {2, 3, 8}, .on = THREADS
 /* compute-sanitizer goes by the memory that is mapped at a launch, and an enqueued call between
  * processes maps its peers' later. */
 TEST(calls_that_the_sanitizer_can_follow_are_right, .ranks = {2}, .hosts = {"010"}, .on = SHM | TCP,
-     .joins_itself = true, .skip = needs_gpu, .seconds = 200)
+     .joins_itself = true, .skip = needs_real_gpu, .seconds = 200)
 {
     use_gpu();
     model_gpu.never_enqueues = me.layout == SHM || me.hosts;
@@ -43,11 +46,11 @@ TEST(every_type_and_op_gives_the_bits_of_the_host, .ranks = {3}, .hosts = {"001"
 static void try_many_fragments(const forced_t *forced, tutti_collective_t collective)
 {
     for (uint64_t seed = 0; seed < 3; seed++)
-        try_call(
-            forced,
-            &(spec_t){collective, TUTTI_FLOAT32, TUTTI_AVG,
-                      5000011 / (collective_traits[collective].is_vector ? 1 : (size_t)me.size), 1,
-                      (placement_t)seed, (supply_t)seed, .seed = seed + collective});
+        try_call(forced,
+                 &(spec_t){collective, TUTTI_FLOAT32, TUTTI_AVG,
+                           (ON_STAND_IN ? 2200003 : 5000011) /
+                               (collective_traits[collective].is_vector ? 1 : (size_t)me.size),
+                           1, (placement_t)seed, (supply_t)seed, .seed = seed + collective});
 }
 
 TEST(long_calls_pass_through_pinned_memory_in_fragments, .hosts = {"010"}, .on = TCP,

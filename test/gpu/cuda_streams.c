@@ -409,7 +409,8 @@ TEST(a_stuck_replay_times_out, .ranks = {2}, .joins_itself = true, .skip = needs
 {
     join_by_seed("");
     void *buffer = filled_on_gpu(BYTES, 1);
-    OK(tutti_team_set(me.world, "TIMEOUT", "2s"));
+    meet();
+    OK(tutti_team_set(me.world, "TIMEOUT", "1s"));
     cudaGraphExec_t graph = capture_sum(buffer);
     for (int replay = 0; replay < 2 && me.rank == 0; replay++) {
         CUDA(cudaGraphLaunch(graph, model_gpu.stream));

@@ -147,6 +147,11 @@ static bool gpu_is_able(const forced_t *forced, const spec_t *spec)
                        (spec->type == TUTTI_INT64 || spec->type == TUTTI_UINT64));
     if (needs_host && strncmp(forced->name, "hier/", 5) == 0)
         return false;
+    /* A rank without data takes a blocking call to the host, and any barrier outside a graph. */
+    bool may_lack_data = spec->collective == TUTTI_BARRIER ||
+                         (traits->sizes_are_pairwise && !(spec->flags & TUTTI_ENQUEUE));
+    if (may_lack_data && strncmp(forced->name, "cuda/", 5) == 0)
+        return false;
     return !model_is_empty(spec, me.size);
 }
 
