@@ -19,7 +19,7 @@ TEST(every_algorithm_is_right_between_processes, .ranks = {1, 3, ON_GPU(2), ON_G
     for_each_algorithm(~0U, try_edge_counts);
 }
 
-TEST(every_algorithm_is_right_between_threads, .ranks = {3, ON_GPU(2), ON_GPU(8)}, .on = THREADS,
+TEST(every_algorithm_is_right_between_threads, .ranks = {2, ON_GPU(3), ON_GPU(8)}, .on = THREADS,
      .joins_itself = true, .skip = needs_gpu, .seconds = 200)
 {
     use_gpu();
@@ -122,6 +122,7 @@ TEST(a_call_sees_what_its_stream_was_still_writing, .ranks = {2, 4}, .on = SHM |
         OK(tutti_allreduce(me.world, buffer, buffer, BYTES, TUTTI_UINT8, TUTTI_SUM,
                            TUTTI_CALL(.stream = stream)));
         expect_bytes(buffer, BYTES, me.size * (late + 1));
+        meet(); /* making a stream, or freeing, could wait for a kernel of the next call */
     }
     CUDA(cudaFree(buffer));
     CUDA(cudaStreamDestroy(stream));

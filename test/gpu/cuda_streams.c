@@ -80,6 +80,7 @@ TEST(calls_from_different_streams_stay_right, .ranks = {2}, .on = SHM | THREADS,
         model_gpu.stream = streams[i % STREAMS];
         OK(enqueue_sum(buffers[i % STREAMS], BYTES));
     }
+    meet();
     CUDA(cudaDeviceSynchronize());
     for (int i = 0; i < STREAMS; i++)
         expect_bytes(buffers[i], BYTES, (i + 1) << ROUNDS);
