@@ -455,6 +455,21 @@ NCCL_TEST(nccl_lets_a_stream_go_on_when_a_peer_is_killed, .ranks = {2})
     AT_MOST(since_moment(), 10);
 }
 
+TEST(nccl_is_aborted_under_a_launch_that_waits_for_room, .ranks = {2}, .on = TCP,
+     .joins_itself = true, .skip = needs_stand_in_nccl)
+{
+    join_with_nccl("");
+    void *buffer = use_team(me.world);
+    if (me.rank == 1) {
+        nap(0.3);
+        die(SIGKILL);
+    }
+    while (sum(me.world, buffer, ENQUEUE()) == TUTTI_OK)
+        ;
+    synchronise();
+    FAILS(tutti_team_status(me.world), TUTTI_ERR_PEER_LOST, name_of(1));
+}
+
 /* Rank 2 never calls, so the others must not enter NCCL, which they could not leave. */
 TEST(nccl_leaves_no_thread_behind_when_a_rank_never_connects, .ranks = {3}, .on = TCP,
      .joins_itself = true, .skip = needs_stand_in_nccl, .seeds = 2)

@@ -8,7 +8,7 @@
 #include "utils/cuda/graph.h"
 #include "utils/reduce/reduce.h"
 
-enum { MAX_CALLS = 2 * MAX_RANKS };
+enum { MAX_CALLS = 2 * MAX_RANKS, QUEUED_KERNELS = 100 };
 
 /* As much as a kernel may leave to the proxy, and the largest allreduce that takes the tree. */
 #define BUFFERED_BYTES MIB
@@ -168,7 +168,7 @@ static cudaError_t launch(ncclComm_t comm)
         cudaStreamGetCaptureInfo_v2(group.stream, &status, NULL, &graph, NULL, NULL);
 #endif
     if (error != cudaSuccess)
-        return error;
+        misuse("a call names a bad stream");
     group.captured = status == cudaStreamCaptureStatusActive;
     if (group.captured) {
         comm->graphs++;
@@ -176,7 +176,9 @@ static cudaError_t launch(ncclComm_t comm)
             misuse("a graph cannot hold its communicator");
     } else {
         group.turn = comm->launched++;
+        AWAIT(group.turn - comm->ended < QUEUED_KERNELS);
     }
+    comm->is_in_call = false;
     return stand_in_enqueue(group.stream, run_kernel, &group, sizeof(group));
 }
 
@@ -192,10 +194,11 @@ static ncclResult_t end_group(bool launches)
             connect_algorithm(comm, call);
     if (launches)
         connect_pairs(comm);
+    else
+        comm->is_in_call = false;
     cudaError_t error = launches ? launch(comm) : cudaSuccess;
     group.comm = NULL;
     group.count = 0;
-    comm->is_in_call = false;
     return error == cudaSuccess ? ncclSuccess : ncclUnhandledCudaError;
 }
 

@@ -3,6 +3,7 @@
  *
  * - Initialising, and the first use of an algorithm or of a pair, wait for the peers on the host.
  * - A communicator's kernels run one at a time. Those that do not match wait for an abort.
+ * - A launch waits while many kernels are queued.
  * - A small send ends before it is delivered. An abort drops it, and a destroy delivers it.
  * - Aborting and finalizing wait until the graphs are destroyed, and freeing waits for the device.
  *
