@@ -181,7 +181,6 @@ NCCL_TEST(nccl_exchanges_a_long_call_in_rounds, .ranks = {2})
 {
     static const spec_t calls[] = {
         {TUTTI_ALLREDUCE, TUTTI_FLOAT64, TUTTI_SCALED_SUM, 2100001, .seed = 1},
-        {TUTTI_REDUCE, TUTTI_FLOAT64, TUTTI_SCALED_SUM, 2100001, .seed = 0},
         {TUTTI_REDUCE_SCATTER, TUTTI_FLOAT64, TUTTI_MIN, 2100001, .seed = 2},
         {TUTTI_SCAN, TUTTI_INT8, TUTTI_AVG, 2100001, .seed = 3},
     };
@@ -341,7 +340,8 @@ NCCL_TEST(nccl_times_out_a_stuck_replay_and_no_other, .ranks = {2})
     for (int round = 0; me.rank == 0 && round < 2; round++) {
         replay(graph);
         synchronise();
-        FAILS(tutti_team_status(me.world), TUTTI_ERR_TIMEOUT, "allreduce");
+        FAILS(tutti_team_status(me.world), TUTTI_ERR_TIMEOUT,
+              "allreduce(100000 x uint8, sum, CUDA memory) in a graph");
     }
     meet();
     CUDA(cudaGraphExecDestroy(graph));

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "coll/traits.h"
+#include "coll/signature.h"
 #include "utils/cuda/graph.h"
 
 enum { BLOCK_BYTES = 64 << 10, FIRST_CALLS = 8 };
@@ -119,6 +119,7 @@ static const char *begin_capture(replays_t *replays, unsigned long long id, cuda
     return problem ? problem : nccl_services->queues()->store_mark(stream, mark_after(capture, 0));
 }
 
+/* The task's own signature is masked, and so cannot be described. */
 static bool append_call(capture_t *capture, const tutti_task_t *task)
 {
     if (capture->call_count == capture->capacity) {
@@ -130,10 +131,10 @@ static bool append_call(capture_t *capture, const tutti_task_t *task)
         capture->capacity = capacity;
     }
     const tutti_args_t *args = task->args;
-    capture->calls[capture->call_count++] =
-        (tutti_device_wait_t){.collective = args->collective,
-                              .signature = task->signature,
-                              .peer = traits_of(args)->point_to_point ? args->root : -1};
+    capture->calls[capture->call_count++] = (tutti_device_wait_t){
+        .collective = args->collective,
+        .signature = signature_of(args, (int)args->collective, task->group->size),
+        .peer = traits_of(args)->point_to_point ? args->root : -1};
     return true;
 }
 
