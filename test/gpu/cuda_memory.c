@@ -365,8 +365,37 @@ static void fill_the_device(void)
     cudaGetLastError();
 }
 
+TEST(an_allocation_that_fails_has_emptied_the_pool, .ranks = {1}, .skip = needs_gpu)
+{
+    void *idle;
+    void *buffer;
+    use_gpu();
+    CHECK(!memory()->allocate_pinned(BUFFER_BYTES, &idle));
+    memory()->release_pinned(idle);
+    FAILS(tutti_alloc(me.world, MIB * MIB, TUTTI_MEMORY_CUDA, &buffer), TUTTI_ERR_NO_MEMORY,
+          "out of memory");
+    CHECK(!id_at(idle));
+}
+
+TEST(an_allocation_waits_for_peers_to_unmap_what_has_just_been_freed, .ranks = {2},
+     .skip = needs_gpu)
+{
+    void *buffer = lend_to_rank_0(false);
+    if (me.rank == 1) {
+        fill_the_device();
+        release_on_gpu(buffer);
+        OK(tutti_alloc(me.world, BUFFER_BYTES, TUTTI_MEMORY_CUDA, &buffer));
+    }
+    meet();
+}
+
+static const char *needs_large_staging(void)
+{
+    return ON_STAND_IN ? "the stand-in's staging is cut from slabs, which stay" : needs_gpu();
+}
+
 /* The idle block is rank 1's staging, which rank 0 has to unmap before it is free. */
-TEST(idle_blocks_are_freed_when_memory_runs_out, .ranks = {2}, .skip = needs_gpu)
+TEST(idle_staging_is_freed_when_memory_runs_out, .ranks = {2}, .skip = needs_large_staging)
 {
     const size_t bytes = 2 * BUFFER_BYTES;
     tutti_team_t *team;
@@ -380,9 +409,6 @@ TEST(idle_blocks_are_freed_when_memory_runs_out, .ranks = {2}, .skip = needs_gpu
     if (me.rank == 1) {
         fill_the_device();
         OK(tutti_alloc(me.world, BUFFER_BYTES, TUTTI_MEMORY_CUDA, &buffer));
-        OK(tutti_free(buffer));
-        FAILS(tutti_alloc(me.world, 1024 * MIB, TUTTI_MEMORY_CUDA, &buffer), TUTTI_ERR_NO_MEMORY,
-              "out of memory");
     }
     meet();
 }
