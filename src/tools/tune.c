@@ -31,7 +31,7 @@ static const char help[] =
     "      --memory KIND      host (default) or cuda\n"
     "  -n, --ranks N          start N ranks on this machine\n"
     "      --hosts H          with -n: as if they were on H hosts\n"
-    "      --json             also print the rules and their gains as JSON\n"
+    "      --json             also print what was timed, the rules and their gains as JSON\n"
     "\n"
     "With CUDA memory, a host's ranks take its GPUs in turn, and enqueued calls are timed. Only\n"
     "algorithms that suit those GPUs take part, so use the rules only for ranks placed alike.\n"
@@ -283,6 +283,16 @@ static void keep_rules(const tutti_setting_report_t *setting, void *out)
         buffer_print(out, "TUNE+=%.*s\n", (int)strcspn(rule, ";\r\n"), rule);
 }
 
+static void print_json(const session_t *session, size_t covered)
+{
+    buffer_t out = {0};
+    buffer_print(&out, "{\"covered_bytes\": %zu, \"algorithms\": [", covered);
+    for (const forced_team_t *forced = session->forced; forced; forced = forced->next)
+        buffer_json(&out, forced == session->forced ? "" : ", ", forced->algorithm);
+    buffer_print(&out, "], \"rules\": [%s\n]}\n", session->gains.bytes ? session->gains.data : "");
+    print_buffer(&out);
+}
+
 static void write_file(session_t *session, size_t covered)
 {
     buffer_t out = {0};
@@ -299,8 +309,7 @@ static void write_file(session_t *session, size_t covered)
     fprintf(stderr, "tutti tune: %s covers sizes up to %zu bytes%s\n", session->output, covered,
             session->rules.bytes ? "" : ", where nothing beat the default");
     if (session->json)
-        printf("{\"covered_bytes\": %zu, \"rules\": [%s\n]}\n", covered,
-               session->gains.bytes ? session->gains.data : "");
+        print_json(session, covered);
 }
 
 /* So that a long run does not end in nothing. */
