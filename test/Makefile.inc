@@ -35,9 +35,11 @@ include test/support/plugins/Makefile.inc
 include test/unit/Makefile.inc
 
 EXTRA_DIST += \
+    test/cli/gpu_faults.c \
     test/cli/small_calls.c \
     test/cli/test_costs.py \
     test/cli/test_diagnose.py \
+    test/cli/test_gpus.py \
     test/cli/test_info.py \
     test/cli/test_perf.py \
     test/cli/test_run.py \

@@ -143,6 +143,11 @@ static int make_fields(const session_t *session, field_t *fields)
     return count;
 }
 
+static const char *qualifier_of(tutti_memory_t memory)
+{
+    return memory == TUTTI_MEMORY_CUDA ? "cuda" : "host";
+}
+
 static tutti_team_t *team_that_runs(session_t *session, const char *algorithm)
 {
     for (const forced_team_t *forced = session->forced; forced; forced = forced->next)
@@ -150,7 +155,9 @@ static tutti_team_t *team_that_runs(session_t *session, const char *algorithm)
             return forced->team;
     forced_team_t *forced = must_allocate(1, sizeof(*forced));
     text_format(forced->algorithm, sizeof(forced->algorithm), "%s", algorithm);
-    must(tutti_inspect_tuned_team(session->world, algorithm, &forced->team));
+    char rule[128];
+    text_format(rule, sizeof(rule), "%s:%s", qualifier_of(session->memory), algorithm);
+    must(tutti_inspect_tuned_team(session->world, rule, &forced->team));
     forced->next = session->forced;
     session->forced = forced;
     return forced->team;
@@ -198,7 +205,7 @@ static void add_rule(session_t *session, const field_t *field, const candidate_t
                     bytes * 2 - 1);
     char rule[256];
     text_format(rule, sizeof(rule), "%s:%s%s:ranks=%d:hosts=%d:%s", info->name, range,
-                field->memory == TUTTI_MEMORY_CUDA ? "cuda" : "host", tutti_size(session->world),
+                qualifier_of(field->memory), tutti_size(session->world),
                 count_hosts(session->world), winner->name);
     buffer_print(&session->rules, "TUNE+=%s  # %.2f times as fast\n", rule, gain);
     buffer_json(&session->gains,

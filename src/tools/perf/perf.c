@@ -232,6 +232,15 @@ static bool passes_through_host(const wish_t *wish, const outcome_t *outcome)
     return gpu_path_of(outcome->algorithm) != GPU_PATH_DIRECT;
 }
 
+/* Whether the network could be given the GPU's memory itself. */
+static bool may_go_directly(const trial_t *trial, const outcome_t *outcome)
+{
+    const collective_traits_t *traits = &collective_traits[trial->collective];
+    bool moves_blocks = !traits->reduces && trial->collective != TUTTI_BROADCAST &&
+                        gpu_path_of(outcome->algorithm) == GPU_PATH_STAGED;
+    return count_hosts(trial->team) > 1 && (traits->sizes_are_pairwise || moves_blocks);
+}
+
 /* NULL for `sizes` only counts them. */
 static size_t list_sizes(const wish_t *wish, size_t *sizes)
 {
@@ -283,8 +292,9 @@ static int sweep(const wish_t *wish)
             if (prints && !warned && (warned = passes_through_host(wish, &outcome)))
                 fprintf(stderr, "tutti perf: warning: %s takes CUDA memory through the host%s\n",
                         outcome.algorithm,
-                        count_hosts(wish->trial.team) > 1 ? ", unless TUTTI_CUDA_DIRECT applies"
-                                                          : "");
+                        may_go_directly(&wish->trial, &outcome)
+                            ? ", unless TUTTI_CUDA_DIRECT applies"
+                            : "");
         }
     if (prints && wish->json)
         result_print(&wish->trial, name_of_trial(&wish->trial), wish->memory, points, count);
