@@ -99,7 +99,7 @@ void selector_suit_device(score_table_t *table, const tutti_team_lib_t *device_l
         score_entry_t entry = table->entries[i];
         if (!suits(&entry, device_lib, group))
             continue;
-        if (entry.on_executor && device_lib->streams)
+        if (entry.on_executor && device_lib && device_lib->streams)
             rank_under_streams(&entry, group->job);
         table->entries[kept++] = entry;
     }
