@@ -51,12 +51,10 @@ static const char *wait_for_mark(void *stream, tutti_mark_t mark)
     return cuda_memory_operations(stream, &wait, 1);
 }
 
-/* The work before the mark has ended, and has written only device memory, so no fence is needed. */
 static const char *store_mark(void *stream, tutti_mark_t mark)
 {
-    CUstreamBatchMemOpParams store = {
-        .writeValue = {CU_STREAM_MEM_OP_WRITE_VALUE_64, (uintptr_t)mark.word,
-                       .value64 = mark.ticket, .flags = CU_STREAM_WRITE_VALUE_NO_MEMORY_BARRIER}};
+    CUstreamBatchMemOpParams store = {.writeValue = {CU_STREAM_MEM_OP_WRITE_VALUE_64,
+                                                     (uintptr_t)mark.word, .value64 = mark.ticket}};
     return cuda_memory_operations(stream, &store, 1);
 }
 
