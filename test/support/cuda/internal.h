@@ -129,7 +129,7 @@ typedef struct CUgraph_st {
     int lane_count;
     lane_t lanes[MAX_LANES];
     int references;
-    list_t farewells; /* operations, which run when the last reference goes */
+    _Alignas(operation_t) list_t farewells; /* operations that run when the last reference goes */
 } graph_t;
 
 /* NULL once that capture has ended. */
