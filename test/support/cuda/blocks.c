@@ -1,6 +1,6 @@
 /* Runs a block of a kernel, whose threads are fibers of the calling thread. A fiber runs until it
  * meets a barrier, pauses or returns, so the lanes of a warp are in step only at barriers. Fibers
- * are made once, by makecontext, and switched by _longjmp, which needs no system call. */
+ * are made once, by makecontext, and switched by long jumps, which need no system call. */
 #undef _FORTIFY_SOURCE /* whose _longjmp refuses to change stacks */
 
 #include <setjmp.h>
@@ -8,6 +8,17 @@
 #include <ucontext.h>
 
 #include "internal.h"
+
+/* AddressSanitizer takes a jump that it sees for the unwinding of one stack. It does not see the
+ * compiler's own, which clang has for few processors. */
+#define UNSANITIZED __attribute__((noinline, no_sanitize_address))
+#if defined(__clang__) && !defined(__x86_64__)
+#define SAVE(place) _setjmp(place)
+#define JUMP(place) _longjmp(place, 1)
+#else
+#define SAVE(place) __builtin_setjmp((void **)(place))
+#define JUMP(place) __builtin_longjmp((void **)(place), 1)
+#endif
 
 #define STACK_BYTES (65 * KIB) /* odd, so that the stacks' tops fall into different cache sets */
 
@@ -42,11 +53,16 @@ static fiber_t *own_fiber(void)
     return &block->fibers[stand_in_place.thread.x];
 }
 
-static void suspend(state_t state)
+UNSANITIZED static _Noreturn void jump(jmp_buf place)
+{
+    JUMP(place);
+}
+
+UNSANITIZED static void suspend(state_t state)
 {
     own_fiber()->state = state;
-    if (!_setjmp(own_fiber()->place))
-        _longjmp(block->scheduler, 1);
+    if (!SAVE(own_fiber()->place))
+        jump(block->scheduler);
 }
 
 static void run_fiber(void)
@@ -83,7 +99,7 @@ unsigned stand_in_meet_block(bool vote)
 
 /* ---- The scheduler ---- */
 
-static void create_fiber(unsigned thread)
+UNSANITIZED static void create_fiber(unsigned thread)
 {
     ucontext_t context;
     getcontext(&context);
@@ -94,13 +110,13 @@ static void create_fiber(unsigned thread)
     setcontext(&context);
 }
 
-static void resume(unsigned thread)
+UNSANITIZED static void resume(unsigned thread)
 {
     stand_in_place.thread.x = thread;
-    if (_setjmp(block->scheduler))
+    if (SAVE(block->scheduler))
         return;
     if (own_fiber()->exists)
-        _longjmp(own_fiber()->place, 1);
+        jump(own_fiber()->place);
     create_fiber(stand_in_place.thread.x);
 }
 
