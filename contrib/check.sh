@@ -2,7 +2,7 @@
 # Installs what they need, and runs the linters and the tests in ./build-check. docs/testing.md
 # describes the stages.
 #
-#   check.sh [STAGE]...      out of: lint unit jobs tools torch address thread arm dist (default: all)
+#   check.sh [STAGE]...      out of: lint unit jobs cuda tools torch address thread arm dist (default: all)
 set -euo pipefail
 # shellcheck source=contrib/common.sh
 . "$(dirname "$0")/common.sh"
@@ -11,7 +11,7 @@ cd "$root"
 work=$root/build-check
 # A stage has two parts. make_STAGE needs no timing, and runs in the background on whatever
 # the tests leave of the cores. test_STAGE waits for it.
-all_stages=(jobs tools address thread dist torch unit arm lint)
+all_stages=(jobs cuda tools address thread dist torch unit arm lint)
 
 # ---- Reporting: a line of TAP for each result ----
 
@@ -107,6 +107,14 @@ make_unit() {
 
 test_jobs() {
     tap "$work/main/test/run_jobs"
+}
+
+test_cuda() {
+    if [ -x "$work/main/test/run_stand_in" ]; then
+        tap "$work/main/test/run_stand_in"
+    else
+        echo "ok - test/gpu on the stand-in device # SKIP it needs the CUDA Toolkit"
+    fi
 }
 
 make_tools() {
