@@ -103,7 +103,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event)
 {
     HOLD_LOCK();
     TRY(check_may_ask(event));
-    return mark_is_passed(event->mark) ? cudaSuccess : cudaErrorNotReady;
+    return query_mark(event->mark);
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event)

@@ -94,6 +94,8 @@ cudaError_t stream_submit(stream_t *stream, operation_t *operation);
 cudaError_t stream_wait_for(stream_t *stream, mark_t mark);
 mark_t stream_end(stream_t *stream);
 bool mark_is_passed(mark_t mark);
+/* The answer to a query. Like the waits below, it may release the lock for a while. */
+cudaError_t query_mark(mark_t mark);
 void await_mark(mark_t mark);
 /* Waits for what has been enqueued so far. */
 void await_device(int device);

@@ -3,7 +3,7 @@
  * new stream, as with CUDA. */
 #include "internal.h"
 
-enum { QUEUE_LENGTH = 1024 };
+enum { QUEUE_LENGTH = 1024, REFUSALS_PER_NAP = 32 };
 
 static list_t streams = {&streams, &streams};
 static stream_t *legacy_streams[MAX_DEVICES];
@@ -27,6 +27,20 @@ mark_t stream_end(stream_t *stream)
 bool mark_is_passed(mark_t mark)
 {
     return !mark.stream || mark.stream->done >= mark.position;
+}
+
+/* A host that polls would keep the processor from the threads that it waits for. */
+cudaError_t query_mark(mark_t mark)
+{
+    static _Thread_local unsigned refusals;
+    if (mark_is_passed(mark))
+        return cudaSuccess;
+    if (++refusals % REFUSALS_PER_NAP == 0) {
+        pthread_mutex_unlock(&device_lock);
+        stand_in_idle(&(unsigned){0});
+        pthread_mutex_lock(&device_lock);
+    }
+    return cudaErrorNotReady;
 }
 
 void await_mark(mark_t mark)
@@ -278,7 +292,7 @@ cudaError_t cudaStreamQuery(cudaStream_t stream)
     HOLD_LOCK();
     mark_t end;
     TRY(find_end(stream, &end));
-    return mark_is_passed(end) ? cudaSuccess : cudaErrorNotReady;
+    return query_mark(end);
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream)
