@@ -209,11 +209,15 @@ make_arm() {
 }
 
 test_dist() {
-    local libs=ucx,hier
-    ! command -v nvcc >/dev/null || libs+=,cuda
-    check "make distcheck" env JOBS="--quick /tcp/" NVCCFLAGS="-ccbin g++" \
+    local libs=ucx,hier cuda=--without-cuda
+    # The newest architecture, since the kernels have code that the main build's leaves out.
+    if command -v nvcc >/dev/null; then
+        libs+=,cuda
+        cuda=--with-cuda-arch=$(nvcc --list-gpu-code | sort -V | tail -n 1)
+    fi
+    check "make distcheck" env JOBS="--quick /tcp/" NVCCFLAGS="-ccbin g++" CXXFLAGS=-O0 \
         make -s -C "$work/main" -j "$(nproc)" distcheck TESTS=test/run_jobs \
-        DISTCHECK_CONFIGURE_FLAGS="--with-ucx=$cache/openmpi --with-team-libs=$libs ${cuda_options[*]} CFLAGS=-O0"
+        DISTCHECK_CONFIGURE_FLAGS="--with-ucx=$cache/openmpi --with-team-libs=$libs $cuda CFLAGS=-O0"
 }
 
 # ---- Running them ----

@@ -79,4 +79,4 @@ SUFFIXES = .cu _on_host.lo
 	$(AM_V_GEN)$(LIBTOOL) $(AM_V_lt) --tag=CC --mode=compile $(CXX) -x c++ -std=c++17 -O2 -g1 \
 	    -ffp-contract=off -fno-strict-aliasing -fsanitize=alignment -fsanitize-undefined-trap-on-error \
 	    -I$(srcdir)/test/support/cuda/include -I$(srcdir)/test/support/cuda -I$(srcdir)/src \
-	    -I$(srcdir)/src/api $(CUDA_CPPFLAGS) -include builtins.cuh -c $< -o $@
+	    -I$(srcdir)/src/api $(CUDA_CPPFLAGS) -include builtins.cuh $(CXXFLAGS) -c $< -o $@
