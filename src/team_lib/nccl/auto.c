@@ -31,6 +31,7 @@ typedef struct {
     const tutti_group_t *group;
     const tutti_args_t *args;
     const char *src;
+    char *dst;
     ncclDataType_t type;
     ncclRedOp_t op;
     cudaStream_t stream;
@@ -83,7 +84,7 @@ static ncclResult_t reduce_block(ncclComm_t handle, const call_t *call, int root
     if (args->src.counts[root] == 0)
         return ncclSuccess;
     return nccl.Reduce(call->src + args->src.offsets[root] * args->element_size,
-                       root == call->group->rank ? args->dst.base : NULL, args->src.counts[root],
+                       root == call->group->rank ? call->dst : NULL, args->src.counts[root],
                        call->type, call->op, root, handle, call->stream);
 }
 
@@ -101,7 +102,7 @@ static ncclResult_t call_collective(ncclComm_t handle, const void *work)
     const call_t *call = work;
     const tutti_args_t *args = call->args;
     const char *src = call->src;
-    char *dst = args->dst.base;
+    char *dst = call->dst;
     size_t count = args->src.count;
     switch (args->collective) {
     case TUTTI_BROADCAST:
@@ -122,6 +123,41 @@ static ncclResult_t call_collective(ncclComm_t handle, const void *work)
         ASSERT(auto_needs_all_pairs(args));
         return for_each_rank(handle, call, swap_blocks);
     }
+}
+
+static size_t input_bytes(const call_t *call)
+{
+    const tutti_buffer_t *src = &call->args->src;
+    size_t end = 0;
+    for (int block = 0; block < call->group->size; block++)
+        if (tutti_block_count(src, block) > 0)
+            end = max_size(end, tutti_block_offset(src, block) + tutti_block_count(src, block));
+    return end * call->args->element_size;
+}
+
+/* NCCL's kernels fault on an element that is not aligned to its size. Only this rank knows that its
+ * buffers are such, so it makes the same call as the others, on scratch. */
+static const char *reduce_aligned_copies(communicator_t *communicator, call_t call)
+{
+    const tutti_queue_ops_t *queues = nccl_services->queues();
+    const tutti_executor_ops_t *executor = nccl_services->executor(TUTTI_MEMORY_CUDA);
+    const tutti_args_t *args = call.args;
+    size_t src_bytes = input_bytes(&call);
+    size_t dst_at = round_up(src_bytes, CACHE_LINE);
+    size_t dst_bytes = args->dst.base ? args->dst.count * args->element_size : 0;
+    void *scratch;
+    const char *problem = queues->allocate(call.stream, dst_at + dst_bytes, &scratch);
+    if (problem)
+        return problem;
+    problem = executor->copy(scratch, call.src, src_bytes, call.stream);
+    call.src = scratch;
+    call.dst = dst_bytes ? (char *)scratch + dst_at : NULL;
+    if (!problem)
+        problem = communicator_call(communicator, call_collective, &call);
+    if (!problem && dst_bytes)
+        problem = executor->copy(args->dst.base, call.dst, dst_bytes, call.stream);
+    const char *not_released = queues->release(call.stream, scratch);
+    return problem ? problem : not_released;
 }
 
 /* On a one-way communicator the sender is rank 0. */
@@ -145,8 +181,11 @@ const char *auto_launch(communicator_t *communicator, const tutti_task_t *task,
     call_t call = {.group = task->group,
                    .args = args,
                    .src = launch->src,
+                   .dst = args->dst.base,
                    .type = args->op ? types[args->type].type : ncclUint8,
                    .op = ops[args->op ? args->op - TUTTI_SUM : 0],
                    .stream = launch->stream};
+    if (((uintptr_t)call.src | (uintptr_t)call.dst) % args->element_size != 0)
+        return reduce_aligned_copies(communicator, call);
     return communicator_call(communicator, call_collective, &call);
 }

@@ -211,6 +211,8 @@ static ncclResult_t add(ncclComm_t comm, cudaStream_t stream, call_t call)
         misuse("only small groups on one communicator and stream are known here");
     if (call.peer < 0 || call.peer >= comm->size || call.label.root >= (uint64_t)comm->size)
         misuse("a peer or root is not a rank");
+    if (((uintptr_t)call.src | (uintptr_t)call.dst) % type_infos[types[call.label.type]].size != 0)
+        misuse("a kernel would fault on elements that are not aligned");
     group.comm = comm;
     group.stream = stream;
     group.calls[group.count++] = call;
