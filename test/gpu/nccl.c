@@ -195,6 +195,17 @@ TEST(nccl_runs_between_threads_on_one_gpu, .ranks = {2}, .on = THREADS, .joins_i
     join_with_nccl("TUNE=nccl");
     try_every_collective(2);
     try_on("nccl/exchange", (spec_t){TUTTI_ALLREDUCE, TUTTI_BFLOAT16, TUTTI_AVG, 3001, .seed = 1});
+    meet(); /* the other thread's cudaFree would wait for this one's next kernel */
+    void *buffer = use_team(me.world);
+    CUDA(cudaStreamBeginCapture(model_gpu.stream, cudaStreamCaptureModeThreadLocal));
+    for (int call = 0; call < 7; call++)
+        OK(sum(me.world, buffer, ENQUEUE()));
+    cudaGraphExec_t graph = end_capture();
+    CUDA(cudaGraphLaunch(graph, model_gpu.stream));
+    synchronise();
+    expect_bytes(buffer, BYTES, 1 << 7);
+    meet();
+    CUDA(cudaGraphExecDestroy(graph));
 }
 
 TEST(nccl_connects_the_pairs_of_a_large_team_when_a_call_needs_them, .ranks = {9}, .on = THREADS,
@@ -344,6 +355,24 @@ NCCL_TEST(nccl_times_out_a_stuck_replay_and_no_other, .ranks = {2})
               "allreduce(100000 x uint8, sum, CUDA memory) in a graph");
     }
     meet();
+    CUDA(cudaGraphExecDestroy(graph));
+}
+
+TEST(nccl_times_out_a_replay_that_is_stuck_in_a_later_call, .ranks = {2}, .on = TCP,
+     .joins_itself = true, .skip = needs_stand_in_nccl)
+{
+    join_with_nccl("");
+    void *buffer = use_team(me.world);
+    OK(tutti_team_set(me.world, "TIMEOUT", "300ms"));
+    begin_capture();
+    OK(sum(me.world, buffer, ENQUEUE()));
+    for (int i = 0; me.rank == 1 && i < 5; i++)
+        delay_stream(model_gpu.stream);
+    OK(sum(me.world, buffer, ENQUEUE()));
+    cudaGraphExec_t graph = end_capture();
+    replay(graph);
+    synchronise();
+    CHECK(tutti_team_status(me.world) == TUTTI_ERR_TIMEOUT);
     CUDA(cudaGraphExecDestroy(graph));
 }
 

@@ -204,7 +204,7 @@ static const char *prepare_device(communicator_t *communicator)
         nccl_cuda_problem(cudaStreamCreateWithFlags(&communicator->stream, cudaStreamNonBlocking));
     if (!problem)
         problem = warm_up_token(device, communicator->stream, &communicator->token);
-    if (!problem && !communicator->config.is_one_way)
+    if (!problem)
         problem = nccl_services->executor(TUTTI_MEMORY_CUDA)->load();
     return problem;
 }

@@ -58,12 +58,12 @@ static const char *launch_call(const tutti_task_t *task, const tutti_launch_t *l
     communicator_t *communicator = connections_find(task->team, task);
     if (!task->captured)
         return launch_algorithm(communicator, task, launch);
-    tutti_mark_t after;
+    capture_t *capture;
     const char *problem =
-        replays_add_call(communicator_replays(communicator), task, launch->stream, &after);
+        replays_before_call(communicator_replays(communicator), task, launch->stream, &capture);
     if (!problem)
         problem = launch_algorithm(communicator, task, launch);
-    return problem ? problem : nccl_services->queues()->store_mark(launch->stream, after);
+    return problem ? problem : replays_after_call(capture, launch->stream);
 }
 
 static tutti_status_t check(void *team)

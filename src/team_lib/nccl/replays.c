@@ -1,23 +1,32 @@
 #include "team_lib/nccl/replays.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "coll/signature.h"
 #include "utils/cuda/graph.h"
 
-enum { BLOCK_BYTES = 64 << 10, FIRST_CALLS = 8 };
+enum { BLOCK_BYTES = 64 << 10 };
+typedef enum { BEGUN, ENDED, MOMENTS } moment_t;
 
-/* It lies in pinned memory, for the sake of `word`. */
-typedef struct {
-    _Atomic uint64_t word;
-    _Atomic bool is_gone; /* its graph, and every instance of that, is destroyed */
+/* It lies in pinned memory, for the sake of its first two fields. */
+struct capture {
+    _Atomic uint64_t word;    /* 0, or one of the values */
+    uint64_t values[MOMENTS]; /* which kernels copy */
+    _Atomic bool is_gone;     /* its graph, and every instance of that, is destroyed */
     list_t link;
     unsigned long long id;
-    tutti_device_wait_t *calls;
-    size_t call_count, capacity;
-    uint64_t latest; /* value taken from the word, or 0 */
-    uint64_t wait_id;
-} capture_t;
+    cudaGraphNode_t end;
+    tutti_device_wait_t wait; /* with an id of 0 unless a replay has begun and not ended */
+};
+
+/* Where a stream is in its capture. */
+typedef struct {
+    unsigned long long id;
+    cudaGraph_t graph;
+    const cudaGraphNode_t *nodes; /* that the next would follow; good until the stream is used */
+    size_t node_count;
+} position_t;
 
 static _Atomic uint64_t wait_ids;
 
@@ -49,7 +58,6 @@ static const char *take_spare(capture_t **capture)
 
 static void give_back(capture_t *capture)
 {
-    free(capture->calls);
     pthread_mutex_lock(&spares_lock);
     list_append(&spares, &capture->link);
     pthread_mutex_unlock(&spares_lock);
@@ -63,14 +71,21 @@ void replays_init(replays_t *replays)
     list_init(&replays->captures);
 }
 
-static const char *find_graph(cudaStream_t stream, unsigned long long *id, cudaGraph_t *graph)
+/* CUDA 13 has added edge data to these functions. */
+#if CUDART_VERSION >= 13000
+#define GET_CAPTURE_INFO cudaStreamGetCaptureInfo
+#define AND_NO_EDGES(nodes) nodes, NULL
+#else
+#define GET_CAPTURE_INFO cudaStreamGetCaptureInfo_v2
+#define AND_NO_EDGES(nodes) nodes
+#endif
+
+static const char *find_position(cudaStream_t stream, bool with_nodes, position_t *at)
 {
     enum cudaStreamCaptureStatus status;
-#if CUDART_VERSION >= 13000
-    cudaError_t error = cudaStreamGetCaptureInfo(stream, &status, id, graph, NULL, NULL, NULL);
-#else
-    cudaError_t error = cudaStreamGetCaptureInfo_v2(stream, &status, id, graph, NULL, NULL);
-#endif
+    cudaError_t error = GET_CAPTURE_INFO(stream, &status, &at->id, &at->graph,
+                                         AND_NO_EDGES(with_nodes ? &at->nodes : NULL),
+                                         with_nodes ? &at->node_count : NULL);
     if (error == cudaSuccess && status != cudaStreamCaptureStatusActive)
         return "an earlier CUDA call has ended its capture";
     return nccl_cuda_problem(error);
@@ -93,67 +108,89 @@ static void on_graph_destroyed(void *capture)
     ((capture_t *)capture)->is_gone = true;
 }
 
-static tutti_mark_t mark_after(capture_t *capture, size_t calls)
+static const char *store(capture_t *capture, moment_t moment, cudaStream_t stream)
 {
-    return (tutti_mark_t){(uint64_t *)&capture->word, calls + 1};
-}
-
-static const char *begin_capture(replays_t *replays, unsigned long long id, cudaGraph_t graph,
-                                 cudaStream_t stream, capture_t **result)
-{
-    const char *problem = take_spare(result);
-    if (problem)
-        return problem;
-    capture_t *capture = *result;
-    *capture = (capture_t){.id = id};
-    lock_take(&replays->lock);
-    bool is_closed = replays->is_closed;
-    if (!is_closed)
-        list_append(&replays->captures, &capture->link);
-    lock_release(&replays->lock);
-    if (is_closed) {
-        give_back(capture);
-        return "the team has ended";
-    }
-    problem = nccl_cuda_problem(graph_tie(graph, on_graph_destroyed, capture));
-    return problem ? problem : nccl_services->queues()->store_mark(stream, mark_after(capture, 0));
+    tutti_local_reduce_t copy = {.type = TUTTI_UINT64,
+                                 .op = TUTTI_SUM,
+                                 .divisor = 1,
+                                 .source_count = 1,
+                                 .output_count = 1,
+                                 .sources = &(const void *){&capture->values[moment]},
+                                 .outputs = &(void *){(void *)&capture->word},
+                                 .count = 1};
+    return nccl_services->executor(TUTTI_MEMORY_CUDA)->reduce(&copy, stream);
 }
 
 /* The task's own signature is masked, and so cannot be described. */
-static bool append_call(capture_t *capture, const tutti_task_t *task)
+static tutti_device_wait_t wait_for(const tutti_task_t *task)
 {
-    if (capture->call_count == capture->capacity) {
-        size_t capacity = max_size(2 * capture->capacity, FIRST_CALLS);
-        tutti_device_wait_t *calls = realloc(capture->calls, capacity * sizeof(*calls));
-        if (!calls)
-            return false;
-        capture->calls = calls;
-        capture->capacity = capacity;
-    }
     const tutti_args_t *args = task->args;
-    capture->calls[capture->call_count++] = (tutti_device_wait_t){
-        .collective = args->collective,
-        .signature = signature_of(args, (int)args->collective, task->group->size),
-        .peer = traits_of(args)->point_to_point ? args->root : -1};
-    return true;
+    return (tutti_device_wait_t){.collective = args->collective,
+                                 .signature =
+                                     signature_of(args, (int)args->collective, task->group->size),
+                                 .peer = traits_of(args)->point_to_point ? args->root : -1};
 }
 
-const char *replays_add_call(replays_t *replays, const tutti_task_t *task, cudaStream_t stream,
-                             tutti_mark_t *after)
+static bool add_capture(replays_t *replays, capture_t *capture)
 {
-    unsigned long long id;
-    cudaGraph_t graph;
-    const char *problem = find_graph(stream, &id, &graph);
-    if (problem)
-        return problem;
-    capture_t *capture = find_capture(replays, id);
-    if (!capture && (problem = begin_capture(replays, id, graph, stream, &capture)))
-        return problem;
     lock_take(&replays->lock);
-    bool appended = append_call(capture, task);
-    *after = mark_after(capture, capture->call_count);
+    bool is_open = !replays->is_closed;
+    if (is_open)
+        list_append(&replays->captures, &capture->link);
     lock_release(&replays->lock);
-    return appended ? NULL : "out of memory";
+    return is_open;
+}
+
+const char *replays_before_call(replays_t *replays, const tutti_task_t *task, cudaStream_t stream,
+                                capture_t **capture)
+{
+    position_t at;
+    const char *problem = find_position(stream, false, &at);
+    if (problem || (*capture = find_capture(replays, at.id)) || (problem = take_spare(capture)))
+        return problem;
+    **capture =
+        (capture_t){.values = {[BEGUN] = 1, [ENDED] = 2}, .id = at.id, .wait = wait_for(task)};
+    if (!add_capture(replays, *capture)) {
+        give_back(*capture);
+        return "the team has ended";
+    }
+    problem = nccl_cuda_problem(graph_tie(at.graph, on_graph_destroyed, *capture));
+    return problem ? problem : store(*capture, BEGUN, stream);
+}
+
+/* A node that is taken out of a stream's dependencies need not be joined to it again. */
+static const char *add_end(capture_t *capture, cudaStream_t stream, position_t at)
+{
+    size_t count = at.node_count;
+    cudaGraphNode_t *before = malloc(count * sizeof(cudaGraphNode_t));
+    if (!before)
+        return "out of memory";
+    memcpy(before, at.nodes, count * sizeof(cudaGraphNode_t));
+    const char *problem = store(capture, ENDED, stream);
+    if (!problem)
+        problem = find_position(stream, true, &at);
+    if (!problem) {
+        ASSERT(at.node_count == 1);
+        capture->end = at.nodes[0];
+        problem = nccl_cuda_problem(cudaStreamUpdateCaptureDependencies(
+            stream, AND_NO_EDGES(before), count, cudaStreamSetCaptureDependencies));
+    }
+    free(before);
+    return problem;
+}
+
+const char *replays_after_call(capture_t *capture, cudaStream_t stream)
+{
+    position_t at;
+    const char *problem = find_position(stream, true, &at);
+    if (!problem && !capture->end)
+        return add_end(capture, stream, at);
+    for (size_t i = 0; !problem && i < at.node_count; i++) {
+        cudaGraphNode_t call = at.nodes[i];
+        problem = nccl_cuda_problem(
+            cudaGraphAddDependencies(at.graph, &call, AND_NO_EDGES(&capture->end), 1));
+    }
+    return problem;
 }
 
 /* ---- Watching ---- */
@@ -173,15 +210,11 @@ void replays_find_longest_wait(replays_t *replays, tutti_device_wait_t *wait)
     lock_take(&replays->lock);
     drop_the_gone(replays);
     LIST_FOR_EACH (capture, &replays->captures, capture_t, link) {
-        if (capture->word) {
-            capture->latest = atomic_exchange(&capture->word, 0);
-            capture->wait_id = ++wait_ids;
-        }
-        bool waits = capture->latest > 0 && capture->latest <= capture->call_count;
-        if (waits && (!wait->id || capture->wait_id < wait->id)) {
-            *wait = capture->calls[capture->latest - 1];
-            wait->id = capture->wait_id;
-        }
+        if (capture->word)
+            capture->wait.id =
+                atomic_exchange(&capture->word, 0) == capture->values[BEGUN] ? ++wait_ids : 0;
+        if (capture->wait.id && (!wait->id || capture->wait.id < wait->id))
+            *wait = capture->wait;
     }
     lock_release(&replays->lock);
 }

@@ -1,8 +1,9 @@
-/* Tells which captured call of a communicator a replayed graph is waiting in.
+/* Tells whether a replayed graph is waiting in its calls on a communicator.
  *
- * Each capture has a word of pinned memory. Its graph stores 1 there before its first call, and
- * n + 1 after its n-th, which costs one node for each call. The host takes each value out as it
- * reads it, and so tells a replay that is stuck from the next one that has got as far. */
+ * Each capture has a word of pinned memory. Its graph stores BEGUN there before its first call, and
+ * ENDED from one leaf node that depends on all its calls, so a call costs no node. Both nodes are
+ * kernels: with a stream memory operation behind each call, the graphs of threads on one GPU hung.
+ * The host takes each value out as it reads it, and so tells a stuck replay from the next one. */
 #ifndef TEAM_LIB_NCCL_REPLAYS_H
 #define TEAM_LIB_NCCL_REPLAYS_H
 
@@ -19,11 +20,15 @@ typedef struct {
 
 void replays_init(replays_t *replays);
 
-/* Before a call is captured on the stream. The caller stores the mark `after` behind the call. */
-const char *replays_add_call(replays_t *replays, const tutti_task_t *task, cudaStream_t stream,
-                             tutti_mark_t *after);
+typedef struct capture capture_t;
 
-/* Replaces *wait if a replay has waited for longer, or wait->id is 0. */
+/* Around each call that is captured on the stream. */
+const char *replays_before_call(replays_t *replays, const tutti_task_t *task, cudaStream_t stream,
+                                capture_t **capture);
+const char *replays_after_call(capture_t *capture, cudaStream_t stream);
+
+/* Replaces *wait if a replay has waited for longer, or wait->id is 0. It names the first of the
+ * graph's calls. */
 void replays_find_longest_wait(replays_t *replays, tutti_device_wait_t *wait);
 
 /* Succeeds once all the graphs are destroyed. Calls are refused from then on. */

@@ -133,7 +133,8 @@ static cudaError_t check_complete(const graph_t *graph)
     if (graph->invalidated)
         return fail(cudaErrorStreamCaptureInvalidated);
     for (int lane = 1; lane < graph->lane_count; lane++)
-        if (graph->lanes[0].frontier.nodes[lane] < graph->lanes[lane].frontier.nodes[lane])
+        if (!graph->lanes[lane].is_leaf &&
+            graph->lanes[0].frontier.nodes[lane] < graph->lanes[lane].frontier.nodes[lane])
             return fail(cudaErrorStreamCaptureUnjoined);
     return cudaSuccess;
 }
@@ -157,6 +158,72 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t *result)
     else
         graph_release(graph);
     return error;
+}
+
+/* ---- Editing: just enough to make a stream's last node a leaf, and to add edges to that ---- */
+
+/* One handle stands for all that a stream's next node would come after. */
+struct CUgraphNode_st {
+    cudaGraphNode_t self;
+    frontier_t frontier;
+    node_t *last;
+};
+
+static void do_nothing(void *data)
+{
+    (void)data;
+}
+
+static const cudaGraphNode_t *name_frontier(cudaStream_t handle)
+{
+    HOLD_LOCK();
+    stream_t *stream = stream_of(handle);
+    lane_t *lane = &stream->capture->lanes[stream->lane];
+    struct CUgraphNode_st name = {NULL, lane->frontier,
+                                  CONTAINER_OF(lane->nodes.previous, node_t, link)};
+    operation_t *holder = operation_new(do_nothing, &name, sizeof(name));
+    list_append(&stream->capture->farewells, &holder->link);
+    cudaGraphNode_t node = (void *)holder->data;
+    node->self = node;
+    return &node->self;
+}
+
+#if CUDART_VERSION >= 13000
+#define EDGES const cudaGraphEdgeData *edges __attribute__((unused)),
+#else
+#define EDGES
+#endif
+
+cudaError_t cudaStreamUpdateCaptureDependencies(cudaStream_t handle, cudaGraphNode_t *nodes,
+                                                EDGES size_t count, unsigned flags)
+{
+    HOLD_LOCK();
+    stream_t *stream = stream_of(handle);
+    graph_t *graph = stream->capture;
+    int own = stream->lane;
+    if (!graph || count != 1 || flags != cudaStreamSetCaptureDependencies ||
+        nodes[0]->frontier.nodes[own] + 1 != graph->lanes[own].frontier.nodes[own])
+        fatal("only a stream's last node can be taken out of its dependencies");
+    list_t *last = graph->lanes[own].nodes.previous;
+    add_lane(graph, stream);
+    graph->lanes[stream->lane].is_leaf = true;
+    list_remove(last);
+    list_append(&graph->lanes[stream->lane].nodes, last);
+    graph->lanes[own].frontier = nodes[0]->frontier;
+    stream->lane = own;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphAddDependencies(cudaGraph_t graph, const cudaGraphNode_t *from,
+                                     const cudaGraphNode_t *to, EDGES size_t count)
+{
+    HOLD_LOCK();
+    for (size_t i = 0; i < count; i++) {
+        uint32_t *after = to[i]->last->after.nodes;
+        for (int lane = 0; lane < graph->lane_count; lane++)
+            after[lane] = (uint32_t)max_size(after[lane], from[i]->frontier.nodes[lane]);
+    }
+    return cudaSuccess;
 }
 
 /* ---- Asking ---- */
@@ -200,7 +267,11 @@ cudaError_t cudaStreamGetCaptureInfo_v2(cudaStream_t stream, enum cudaStreamCapt
                                         const cudaGraphNode_t **nodes, size_t *count)
 {
 #endif
-    if (nodes || count)
-        fatal("a capture's nodes cannot be asked for");
-    return describe(stream, status, id, graph);
+    cudaError_t error = describe(stream, status, id, graph);
+    bool is_active = error == cudaSuccess && *status == cudaStreamCaptureStatusActive;
+    if (nodes && is_active)
+        *nodes = name_frontier(stream);
+    if (count)
+        *count = is_active;
+    return error;
 }

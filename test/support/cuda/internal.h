@@ -120,6 +120,7 @@ typedef struct {
     stream_t *stream;
     list_t nodes;
     frontier_t frontier; /* what the lane's next node comes after */
+    bool is_leaf;        /* it has one node, which its stream no longer depends on */
 } lane_t;
 
 typedef struct CUgraph_st {
