@@ -515,7 +515,7 @@ typedef struct {
      * together. Each peer has launched or will launch the other end, and none is this rank. */
     const tutti_device_transfer_t *transfers;
     int transfer_count;
-    tutti_mark_t mark; /* no word for a captured call */
+    tutti_mark_t mark; /* for a launcher that stores marks, unless the call is captured */
 } tutti_launch_t;
 
 /* Work that has begun on the device, and is held up. */
@@ -529,7 +529,7 @@ typedef struct {
 /* `team` is the library's state, from team_open. */
 typedef struct {
     unsigned algorithms; /* a bit for each of the library's that it runs; never on a sub-team */
-    bool stores_marks;   /* its kernels do; else the core puts a store on the stream */
+    bool stores_marks;   /* its kernels do; else the core records an event */
     bool
         finds_mismatches; /* its kernels do; else the core compares on the host, after the launch */
     bool works_in_place;  /* it needs a copy of the input only for a call that has counts */
@@ -547,7 +547,7 @@ typedef struct {
      * buffers of a captured collective may be empty. Returns NULL, or what went wrong. */
     const char *(*launch)(const tutti_task_t *task, const tutti_launch_t *launch);
     /* Polled while work may be on the device, and every few milliseconds from the first `connect`
-     * on. An error fails the team. In progress means that a mark which is stored does not count. */
+     * on. An error fails the team. In progress means that work which has ended does not count. */
     tutti_status_t (*check)(void *team);
     /* Whether a captured call, or else another, is held up. */
     bool (*is_waiting)(void *team, bool captured, tutti_device_wait_t *wait);

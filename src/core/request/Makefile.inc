@@ -10,6 +10,7 @@ lib_libtutti_la_SOURCES += \
     src/core/request/deadline.h \
     src/core/request/extents.h \
     src/core/request/launch/bind.c \
+    src/core/request/launch/completions.c \
     src/core/request/launch/enqueue.c \
     src/core/request/launch/envelopes.c \
     src/core/request/launch/internal.h \

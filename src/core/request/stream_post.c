@@ -17,7 +17,7 @@ typedef struct {
     bool is_prepared;
     bool must_end_first; /* it is enqueued, and yet its caller has to wait for it */
     void *state;         /* the stream table's */
-    launch_join_t join;
+    completion_t join;
 } member_t;
 
 typedef struct {

@@ -2,7 +2,6 @@
 #include <math.h>
 #include <string.h>
 
-#include "core/control/failure.h"
 #include "core/request/launch/internal.h"
 #include "core/request/lifecycle.h"
 #include "core/request/wait.h"
@@ -104,13 +103,11 @@ static void make_blocking(tutti_request_t *request)
     state->phase = LAUNCH_WAITING;
     const char *problem = launch_note_input(request);
     if (problem)
-        team_state_fail(request->team->state, TUTTI_ERR_SYSTEM,
-                        "rank %d could not wait for the stream of %s: %s",
-                        request->team->context->job.rank, request_describe(request).text, problem);
+        launch_fail(request, problem);
     tutti_wake(&request->task.waker);
 }
 
-bool launch_enqueue(tutti_request_t *request, launch_join_t *join)
+bool launch_enqueue(tutti_request_t *request, completion_t *join)
 {
     context_t *context = request->team->context;
     if (request->state != STATE_RUNNING || team_status(request->team) != TUTTI_OK)
@@ -124,30 +121,22 @@ bool launch_enqueue(tutti_request_t *request, launch_join_t *join)
     context_unlock(context);
     if (!problem)
         problem = launch_perform(&step);
-    if (!problem && join)
-        *join = (launch_join_t){step.launch.mark,
-                                request->task.captured ? step.queue->last_captured.event : NULL};
     context_lock(context);
-    launch_conclude(&step, problem);
+    if (launch_conclude(&step, problem) == TUTTI_OK && join)
+        *join = step.completion;
     if (request->state == STATE_RUNNING || request->state == STATE_LAUNCHED)
         tutti_wake(&request->task.waker);
     return true;
 }
 
-void launch_join(const tutti_request_t *request, const launch_join_t *join)
+void launch_join(const tutti_request_t *request, const completion_t *join)
 {
     const tutti_executor_ops_t *executor = executor_table(TUTTI_MEMORY_CUDA);
-    void *stream = request->task.stream;
-    if (!join->event && mark_is_reached(join->mark))
-        return;
     const char *problem = executor->enter(NULL, &(int){request->task.device});
     if (!problem) {
-        problem = join->event ? queue_table()->wait_for_event(stream, join->event)
-                              : queue_table()->wait_for_mark(stream, join->mark);
+        problem = completion_await(*join, request->task.stream);
         executor->leave();
     }
     if (problem)
-        team_state_fail(request->team->state, TUTTI_ERR_SYSTEM,
-                        "rank %d could not put %s on its stream: %s",
-                        request->team->context->job.rank, request_describe(request).text, problem);
+        launch_fail(request, problem);
 }

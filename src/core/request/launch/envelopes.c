@@ -10,7 +10,6 @@
  * and has no envelopes. */
 #include <stdlib.h>
 
-#include "core/control/failure.h"
 #include "core/request/launch/internal.h"
 #include "core/request/message.h"
 
@@ -202,11 +201,7 @@ static tutti_status_t answer_send(const tutti_request_t *request, envelope_t *en
     const char *problem = executor_table(TUTTI_MEMORY_CUDA)
                               ->copy(envelope->host_copy.iov_base, envelope->device.address,
                                      envelope->device.bytes, idle_stream);
-    if (!problem)
-        return TUTTI_OK;
-    return team_state_fail(request->team->state, TUTTI_ERR_SYSTEM,
-                           "on rank %d, CUDA failed to copy through the host: %s",
-                           request->team->context->job.rank, problem);
+    return problem ? launch_fail(request, problem) : TUTTI_OK;
 }
 
 static tutti_status_t advance(tutti_request_t *request, envelope_t *envelope, void *idle_stream)

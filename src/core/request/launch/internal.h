@@ -3,7 +3,9 @@
 #define CORE_REQUEST_LAUNCH_INTERNAL_H
 
 #include "core/context/memories.h"
+#include "core/control/failure.h"
 #include "core/request/launch/launch.h"
+#include "utils/buffer.h"
 
 /* A queue's own streams. One that has joined a capture takes no other work until that ends. */
 enum { STREAM_NORMAL, STREAM_HIGH_PRIORITY, STREAM_FOR_CAPTURES, OWN_STREAMS };
@@ -13,9 +15,10 @@ typedef struct {
     size_t launched; /* of those */
     void *streams[OWN_STREAMS];
     void *fork_event;
+    buffer_t spare_events; /* of completions */
     /* The last launch, which the next has to wait for if it comes on another stream. */
     uint64_t last_stream;
-    tutti_mark_t last_mark;
+    completion_t last; /* empty once its call has ended */
     struct {
         uint64_t capture, stream;
         void *event;
@@ -53,9 +56,7 @@ typedef struct launches {
     score_entry_t barrier_entry; /* for comparing signatures */
 
     uint64_t last_ticket;
-    uint64_t **free_words; /* for marks, in `chunks` of pinned memory */
-    void **chunks;
-    size_t free_count, chunk_count;
+    buffer_t spare_words, chunks; /* for marks, and the pinned memory that they lie in */
 
     double replay_timeout; /* the longest that a captured call has named, or 0 */
     replay_wait_t replay_wait;
@@ -78,7 +79,7 @@ typedef struct __attribute__((may_alias)) {
     launch_queue_t *queue;
     uint64_t after_fence; /* the sequence number of a call in a slot that it must follow, or 0 */
     void *input_event;
-    tutti_mark_t mark;
+    completion_t completion;
     envelopes_t *envelopes;
     tutti_request_t *child; /* else it compares the ranks' signatures */
 } launch_state_t;
@@ -105,9 +106,12 @@ static inline const tutti_launcher_t *launcher_of(const tutti_request_t *request
     return launcher_at(request->team, request->entry->lib);
 }
 
-static inline bool mark_is_reached(tutti_mark_t mark)
+/* Fails the team for what CUDA has said of the call. Needs no lock. */
+static inline tutti_status_t launch_fail(const tutti_request_t *request, const char *problem)
 {
-    return !mark.word || __atomic_load_n(mark.word, __ATOMIC_ACQUIRE) >= mark.ticket;
+    return team_state_fail(
+        request->team->state, TUTTI_ERR_SYSTEM, "rank %d could not run %s on its stream: %s",
+        request->team->context->job.rank, request_describe(request).text, problem);
 }
 
 /* ---- team.c ---- */
@@ -121,9 +125,20 @@ tutti_status_t launches_connect(launches_t *launches);
 tutti_status_t launches_connect_pair(const tutti_request_t *request, launch_queue_t *queue);
 /* NULL for lack of memory. */
 launch_queue_t *launches_queue_for(const tutti_request_t *request);
-/* With the device current. Returns NULL, or what went wrong. */
-const char *launches_take_mark(launches_t *launches, tutti_mark_t *mark);
-void launches_give_mark(launches_t *launches, tutti_mark_t mark);
+
+/* ---- completions.c ---- */
+
+/* The first two return NULL or what went wrong, and expect the device to be current. An event is
+ * made when it is first recorded. */
+const char *completion_take(const tutti_request_t *request, bool is_mark, completion_t *completion);
+/* No lock. */
+const char *completion_await(completion_t completion, void *stream);
+/* TUTTI_IN_PROGRESS until the call's work on the device has ended. An error has failed the team. */
+tutti_status_t completion_test(const tutti_request_t *request);
+void completion_give(const tutti_request_t *request);
+/* With the device current, for a queue. */
+void completions_free_events(launch_queue_t *queue);
+void completions_free_marks(launches_t *launches);
 
 /* ---- envelopes.c: how the two ends of a transfer find that both have CUDA memory ---- */
 
@@ -152,7 +167,9 @@ typedef struct {
     const tutti_launcher_t *launcher;
     tutti_launch_t launch;
     bool has_entered;
-    bool forks; /* from the caller's stream to one of the queue's */
+    completion_t completion;
+    completion_t follows; /* the last launch, if that was on another stream */
+    bool forks;           /* from the caller's stream to one of the queue's */
     tutti_device_transfer_t *transfers, few_transfers[FEW_TRANSFERS];
 } launch_step_t;
 

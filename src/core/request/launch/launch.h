@@ -8,10 +8,12 @@
  *   WAITING    for the connection, the call before it, and unless it is enqueued, for its input
  *   DUE        it is enqueued, and its caller is to launch it, or to make it a blocking call
  *   LAUNCHING  its caller does that without the lock
- *   LAUNCHED   the first of a queue is polled for its mark, and for the peers' word on the host
+ *   LAUNCHED   the first of a queue is polled for its completion, and for the peers' word on the
+ * host
  *
- * A captured call goes the same way as a copy that has no mark. No request stands for a replay, so
- * the team is watched instead, for kernels that have found a mismatch or wait too long. */
+ * A captured call goes the same way as a copy that has no completion. No request stands for a
+ * replay, so the team is watched instead, for kernels that have found a mismatch or wait too long.
+ */
 #ifndef CORE_REQUEST_LAUNCH_LAUNCH_H
 #define CORE_REQUEST_LAUNCH_LAUNCH_H
 
@@ -45,20 +47,21 @@ void launch_forget_input(tutti_request_t *request);
  * the connection. */
 tutti_status_t launch_copy_for_graph(tutti_request_t *request, tutti_request_t **copy);
 
-/* What makes a caller's stream wait for a call that was launched beside it. */
+/* The end of a launch on the device: a mark that its kernel stores, or else an event. With neither,
+ * there is nothing to wait for. */
 typedef struct {
     tutti_mark_t mark;
     void *event;
-} launch_join_t;
+} completion_t;
 
 /* For a posted call that is enqueued: whether it is due or has ended, and the wait for that. */
 bool launch_has_turn(tutti_request_t *request);
 void launch_await_turn(tutti_request_t *request);
 /* After that. With `join`, it goes on a stream of its own. False if it has become a blocking call,
  * for whose end the caller has to wait. The caller must be one of the team's preparers. */
-bool launch_enqueue(tutti_request_t *request, launch_join_t *join);
+bool launch_enqueue(tutti_request_t *request, completion_t *join);
 /* No lock. */
-void launch_join(const tutti_request_t *request, const launch_join_t *join);
+void launch_join(const tutti_request_t *request, const completion_t *join);
 
 /* ---- team.c ---- */
 

@@ -2,7 +2,6 @@
  * nothing, so the usual call is the launcher's one launch and no more. */
 #include <stdlib.h>
 
-#include "core/control/failure.h"
 #include "core/request/launch/internal.h"
 
 static const tutti_executor_ops_t *executor(void)
@@ -56,6 +55,11 @@ static const char *list_transfers(launch_step_t *step)
     return NULL;
 }
 
+static bool has_work(const launch_step_t *step)
+{
+    return !traits_of(&step->request->args)->sizes_are_pairwise || step->launch.transfer_count > 0;
+}
+
 const char *launch_begin(launch_step_t *step, tutti_request_t *request, bool forks)
 {
     tutti_task_t *task = &request->task;
@@ -65,17 +69,23 @@ const char *launch_begin(launch_step_t *step, tutti_request_t *request, bool for
     step->launcher = launcher_of(request);
     step->launch = (tutti_launch_t){.stream = task->stream, .src = request->args.src.base};
     step->forks = forks;
+    step->completion = (completion_t){0};
     step->transfers = step->few_transfers;
     state->phase = LAUNCH_LAUNCHING;
     const char *problem = executor()->enter(NULL, &task->device);
     step->has_entered = !problem;
     if (!problem && (forks || !task->enqueued))
         problem = launch_own_stream(request, &step->launch.stream);
-    if (!problem && !task->captured)
-        problem = launches_take_mark(launches_of(request), &state->mark);
     if (!problem && traits_of(&request->args)->sizes_are_pairwise)
         problem = list_transfers(step);
-    step->launch.mark = state->mark;
+    if (problem || task->captured)
+        return problem;
+    problem =
+        completion_take(request, has_work(step) && step->launcher->stores_marks, &step->completion);
+    step->launch.mark = step->completion.mark;
+    uint64_t identity = queue_table()->identify(step->launch.stream);
+    step->follows = identity == step->queue->last_stream ? (completion_t){0} : step->queue->last;
+    step->queue->last_stream = identity;
     return problem;
 }
 
@@ -94,14 +104,9 @@ static const char *follow_last_launch(const launch_step_t *step)
     const tutti_queue_ops_t *queues = queue_table();
     launch_queue_t *queue = step->queue;
     void *stream = step->launch.stream;
+    if (!step->request->task.captured)
+        return completion_await(step->follows, stream);
     uint64_t identity = queues->identify(stream);
-    if (!step->request->task.captured) {
-        bool must_wait = identity != queue->last_stream && !mark_is_reached(queue->last_mark);
-        const char *problem = must_wait ? queues->wait_for_mark(stream, queue->last_mark) : NULL;
-        queue->last_stream = identity;
-        queue->last_mark = step->launch.mark;
-        return problem;
-    }
     uint64_t capture = queues->capture_of(stream);
     bool must_wait =
         identity != queue->last_captured.stream && capture == queue->last_captured.capture;
@@ -133,15 +138,12 @@ static const char *hand_to_launcher(const launch_step_t *step)
     const tutti_launch_t *launch = &step->launch;
     const char *problem = NULL;
     bool is_pairwise = traits_of(&request->args)->sizes_are_pairwise;
-    bool has_work = !is_pairwise || launch->transfer_count > 0;
     if (is_pairwise)
         problem = transfers_copy_own(request, launch->src, launch->stream);
     if (!problem && is_pairwise && !request->task.enqueued)
         problem = envelopes_unpack(request, launch->stream);
-    if (!problem && has_work)
+    if (!problem && has_work(step))
         problem = step->launcher->launch(&request->task, launch);
-    if (!problem && launch->mark.word && !(has_work && step->launcher->stores_marks))
-        problem = queue_table()->store_mark(launch->stream, launch->mark);
     return problem;
 }
 
@@ -159,8 +161,12 @@ const char *launch_perform(launch_step_t *step)
         problem = hand_to_launcher(step);
     if (copy)
         queue_table()->release(stream, copy);
-    if (!problem && step->request->task.captured)
-        problem = executor()->record(stream, &step->queue->last_captured.event);
+    if (problem || step->completion.mark.word)
+        return problem;
+    if (!step->request->task.captured)
+        return executor()->record(stream, &step->completion.event);
+    problem = executor()->record(stream, &step->queue->last_captured.event);
+    step->completion.event = step->queue->last_captured.event;
     return problem;
 }
 
@@ -171,15 +177,19 @@ tutti_status_t launch_conclude(launch_step_t *step, const char *problem)
     tutti_request_t *request = step->request;
     launch_state_t *state = launch_state_of(request);
     const tutti_team_t *team = request->team;
+    /* A failure of the team may have ended the call meanwhile. */
+    bool is_running = request->state == STATE_RUNNING;
+    if (!request->task.captured && is_running)
+        step->queue->last = state->completion = step->completion;
+    else if (!request->task.captured)
+        executor()->destroy_event(step->completion.event);
     if (step->has_entered)
         executor()->leave();
     if (step->transfers != step->few_transfers)
         free(step->transfers);
     if (problem)
-        team_state_fail(team->state, TUTTI_ERR_SYSTEM, "rank %d could not put %s on its stream: %s",
-                        team->context->job.rank, request_describe(request).text, problem);
-    /* A failure of the team may have ended it meanwhile. */
-    if (request->state != STATE_RUNNING || problem)
+        launch_fail(request, problem);
+    if (!is_running || problem)
         return team_status(team);
     request->state = STATE_LAUNCHED;
     state->phase = LAUNCH_LAUNCHED;

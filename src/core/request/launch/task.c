@@ -1,6 +1,5 @@
 /* The task of a call that a launcher runs. launch.h has its phases. */
 #include "coll/subgroups.h"
-#include "core/control/failure.h"
 #include "core/request/launch/internal.h"
 #include "core/request/observers.h"
 #include "core/request/slots.h"
@@ -19,15 +18,6 @@ static const tutti_executor_ops_t *executor(void)
 static const tutti_services_t *services_of(const tutti_request_t *request)
 {
     return request->team->context->requests->plans.services;
-}
-
-static tutti_status_t check_cuda(const tutti_request_t *request, const char *problem)
-{
-    if (!problem)
-        return TUTTI_OK;
-    return team_state_fail(request->team->state, TUTTI_ERR_SYSTEM,
-                           "on rank %d, CUDA failed in %s: %s", request->team->context->job.rank,
-                           request_describe(request).text, problem);
 }
 
 /* ---- Its place in the queue ---- */
@@ -90,11 +80,11 @@ static tutti_status_t await_input(tutti_request_t *request)
     bool reached = false;
     const char *problem = executor()->enter(NULL, &request->task.device);
     if (problem)
-        return check_cuda(request, problem);
+        return launch_fail(request, problem);
     problem = executor()->query(state->input_event, &reached);
     executor()->leave();
     if (problem || !reached)
-        return problem ? check_cuda(request, problem) : TUTTI_IN_PROGRESS;
+        return problem ? launch_fail(request, problem) : TUTTI_IN_PROGRESS;
     launch_forget_input(request);
     return TUTTI_OK;
 }
@@ -142,10 +132,10 @@ static tutti_status_t await_envelopes(tutti_request_t *request)
     void *stream;
     const char *problem = executor()->enter(NULL, &request->task.device);
     if (problem)
-        return check_cuda(request, problem);
+        return launch_fail(request, problem);
     problem = launch_own_stream(request, &stream);
     status =
-        problem ? check_cuda(request, problem) : envelopes_advance(request, stream, &wants_stream);
+        problem ? launch_fail(request, problem) : envelopes_advance(request, stream, &wants_stream);
     executor()->leave();
     return status;
 }
@@ -233,14 +223,12 @@ static tutti_status_t await_end(tutti_request_t *request)
     if (!state->has_started)
         observers_see_start(request, true);
     state->has_started = true;
-    /* Work also ends when it is aborted, so the mark is read first. */
-    bool has_ended = mark_is_reached(state->mark);
-    tutti_status_t status = launches_of(request)->aborted_at > 0
+    /* Work also ends when it is aborted, so the launcher is asked afterwards. */
+    tutti_status_t ending = agreement == TUTTI_OK ? completion_test(request) : agreement;
+    tutti_status_t health = launches_of(request)->aborted_at > 0
                                 ? team_status(request->team)
                                 : launcher_of(request)->check(task->team);
-    if (status != TUTTI_OK)
-        return status;
-    return has_ended ? agreement : TUTTI_IN_PROGRESS;
+    return health == TUTTI_OK ? ending : health;
 }
 
 static tutti_status_t leave_waiting(tutti_request_t *request)
@@ -295,8 +283,8 @@ static void cancel(tutti_task_t *task)
     launches_abort(request->team);
     subgroups_settle(services_of(request), &state->child);
     double until = launches_of(request)->aborted_at + CANCEL_SECONDS;
-    while (state->phase == LAUNCH_LAUNCHED && !task->enqueued && !mark_is_reached(state->mark) &&
-           clock_seconds() < until)
+    while (state->phase == LAUNCH_LAUNCHED && !task->enqueued &&
+           completion_test(request) == TUTTI_IN_PROGRESS && clock_seconds() < until)
         cpu_relax();
 }
 
@@ -308,7 +296,7 @@ static void finalize(tutti_task_t *task)
     launch_queue_t *queue = state->queue;
     ASSERT(!state->child);
     envelopes_end(request);
-    launches_give_mark(launches, state->mark);
+    completion_give(request);
     queue->launched -= state->phase == LAUNCH_LAUNCHED;
     if (state->link.next != &queue->requests)
         tutti_wake(&CONTAINER_OF(state->link.next, launch_state_t, link)->request->task.waker);

@@ -1,13 +1,9 @@
-/* A team's launches: its connection, its queues and its marks. */
+/* A team's launches: its connection and its queues. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "core/context/peers.h"
-#include "core/control/failure.h"
 #include "core/request/launch/internal.h"
 #include "plan/plan.h"
-
-enum { WORDS_PER_CHUNK = 512 };
 
 tutti_status_t launches_open(tutti_team_t *team, int device)
 {
@@ -111,7 +107,7 @@ tutti_status_t launches_connect_pair(const tutti_request_t *request, launch_queu
         request_describe(request).text, context->lib_names.names[lib], request->entry->name);
 }
 
-/* ---- Queues and marks ---- */
+/* ---- Queues ---- */
 
 launch_queue_t *launches_queue_for(const tutti_request_t *request)
 {
@@ -132,48 +128,7 @@ launch_queue_t *launches_queue_for(const tutti_request_t *request)
     return queue;
 }
 
-static const char *add_words(launches_t *launches)
-{
-    size_t count = launches->chunk_count + 1;
-    void **chunks = realloc(launches->chunks, count * sizeof(void *));
-    launches->chunks = chunks ? chunks : launches->chunks;
-    uint64_t **words = realloc(launches->free_words, count * WORDS_PER_CHUNK * sizeof(uint64_t *));
-    launches->free_words = words ? words : launches->free_words;
-    if (!chunks || !words)
-        return "out of memory";
-    size_t bytes = WORDS_PER_CHUNK * sizeof(uint64_t);
-    const char *problem =
-        memory_table(TUTTI_MEMORY_CUDA)->allocate_pinned(bytes, &chunks[count - 1]);
-    if (problem)
-        return problem;
-    uint64_t *chunk = memset(chunks[launches->chunk_count++], 0, bytes);
-    for (int i = 0; i < WORDS_PER_CHUNK; i++)
-        words[launches->free_count++] = &chunk[i];
-    return NULL;
-}
-
-/* Tickets only grow, so a stream may wait for a mark whose word has been used again. */
-const char *launches_take_mark(launches_t *launches, tutti_mark_t *mark)
-{
-    const char *problem = launches->free_count > 0 ? NULL : add_words(launches);
-    if (!problem)
-        *mark =
-            (tutti_mark_t){launches->free_words[--launches->free_count], ++launches->last_ticket};
-    return problem;
-}
-
-void launches_give_mark(launches_t *launches, tutti_mark_t mark)
-{
-    if (mark.word && mark_is_reached(mark))
-        launches->free_words[launches->free_count++] = mark.word;
-}
-
 /* ---- The end ---- */
-
-static bool has_all_marks(const launches_t *launches)
-{
-    return launches->free_count == launches->chunk_count * WORDS_PER_CHUNK;
-}
 
 static void abort_libs(launches_t *launches, bool is_orderly)
 {
@@ -200,6 +155,7 @@ static void close_queue(launch_queue_t *queue)
     for (int i = 0; i < OWN_STREAMS; i++)
         if (queue->streams[i])
             queue_table()->destroy(queue->streams[i]);
+    completions_free_events(queue);
     executor->destroy_event(queue->fork_event);
     executor->destroy_event(queue->last_captured.event);
 }
@@ -219,14 +175,10 @@ void launches_close(tutti_team_t *team)
     }
     LIST_FOR_EACH (queue, &launches->message_queues, launch_queue_t, link)
         free(queue);
-    /* A stream that is held up may still store a failed call's mark, or wait for an earlier one. */
-    for (size_t i = 0; i < launches->chunk_count && has_all_marks(launches); i++)
-        memory_table(TUTTI_MEMORY_CUDA)->release_pinned(launches->chunks[i]);
+    completions_free_marks(launches);
     hash_table_free(&launches->queues_by_peer);
     list_remove(&launches->link);
     team->context->progress->watched--;
     team->calls->launches = NULL;
-    free(launches->chunks);
-    free(launches->free_words);
     free(launches);
 }

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "core/context/peers.h"
-#include "core/control/failure.h"
 #include "core/control/monitor.h"
 #include "core/diagnostics/event_log.h"
 #include "core/request/deadline.h"
@@ -112,7 +111,7 @@ void launch_explain(const tutti_request_t *request, char *text, size_t capacity)
     if (request->state == STATE_RUNNING && state->input_event)
         text_append(text, capacity, ". The stream of rank %d has not come to the call",
                     context->job.rank);
-    if (request->state != STATE_LAUNCHED || mark_is_reached(state->mark))
+    if (request->state != STATE_LAUNCHED || completion_test(request) == TUTTI_OK)
         return;
     bool is_waiting = launcher->is_waiting(request->task.team, false, &wait);
     if (is_waiting && wait.peer >= 0)
@@ -152,7 +151,7 @@ tutti_status_t launches_report_mismatch(const tutti_group_t *group, tutti_signat
 static bool is_done_on_device(const launch_queue_t *queue)
 {
     LIST_FOR_EACH (state, &queue->requests, launch_state_t, link)
-        if (state->phase != LAUNCH_LAUNCHED || !mark_is_reached(state->mark))
+        if (state->phase != LAUNCH_LAUNCHED || completion_test(state->request) != TUTTI_OK)
             return false;
     return true;
 }

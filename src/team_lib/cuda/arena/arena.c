@@ -12,6 +12,8 @@
 /* The blocks of all ranks that share a GPU must run at once, and Hopper has room for this many. */
 enum { MAX_BLOCKS_ON_A_GPU = 128 };
 
+#define STOP_SECONDS 0.1
+
 /* ---- The layout ---- */
 
 unsigned arena_max_lanes(const arena_t *arena)
@@ -194,6 +196,15 @@ const char *arena_attach(arena_t *arena, const arena_team_info_t *infos,
     return problem;
 }
 
+/* Their kernels do nothing from now on. The stream is idle, unless it shares a hardware queue. */
+static void stop_graphs(const arena_t *arena)
+{
+    double until = clock_seconds() + STOP_SECONDS;
+    cudaMemsetAsync(&arena->arenas[arena->group->rank]->failed, 1, 1, arena->stream);
+    while (cudaStreamQuery(arena->stream) == cudaErrorNotReady && clock_seconds() < until)
+        cpu_relax();
+}
+
 void arena_close(arena_t *arena, bool is_known)
 {
     if (!arena)
@@ -208,6 +219,8 @@ void arena_close(arena_t *arena, bool is_known)
             __atomic_fetch_sub(&arena->directories[rank]->users, 1, __ATOMIC_RELEASE);
     cuda_services->memory(TUTTI_MEMORY_HOST)->release(own, is_known ? &own->users : NULL);
     if (arena->stream && !cuda_enter(arena->device)) {
+        if (arena->references > 1)
+            stop_graphs(arena);
         cudaStreamDestroy(arena->stream);
         cuda_leave();
     }

@@ -55,8 +55,7 @@ typedef struct arena {
     arena_host_t *host;
     arena_control_t *arenas[ARENA_MAX_RANKS]; /* as this rank maps them */
     peer_step_t steps[ARENA_MAX_RANKS];
-    uint32_t asked; /* the peers that this rank is connecting to */
-    bool may_overlap;
+    uint32_t asked;     /* the peers that this rank is connecting to */
     bool may_be_in_use; /* by kernels of a failed team, or by a test, when it is closed */
     unsigned lanes;     /* that collectives use; 0 until all ranks are connected */
 

@@ -106,11 +106,10 @@ int kind_of(const arena_collective_t &call)
 
 } // namespace
 
-cudaError_t arena_load_collectives(bool *may_overlap)
+cudaError_t arena_load_collectives(void)
 {
     cudaFuncAttributes attributes = {};
     cudaError_t error = cudaFuncGetAttributes(&attributes, (const void *)tutti_test_arena);
-    *may_overlap = attributes.ptxVersion >= 90;
     for (const Kernels &kernels : all_kernels)
         for (auto kernel : {kernels.in_packets, kernels.in_rounds})
             if (error == cudaSuccess)
@@ -118,12 +117,11 @@ cudaError_t arena_load_collectives(bool *may_overlap)
     return error;
 }
 
-cudaError_t arena_launch_collective(const arena_collective_t *call, unsigned lanes, void *stream,
-                                    bool overlaps)
+cudaError_t arena_launch_collective(const arena_collective_t *call, unsigned lanes, void *stream)
 {
     const Kernels &kernels = all_kernels[kind_of(*call)];
     return launch(call->in_packets ? kernels.in_packets : kernels.in_rounds, lanes, BLOCK_THREADS,
-                  *call, static_cast<cudaStream_t>(stream), overlaps);
+                  *call, static_cast<cudaStream_t>(stream));
 }
 
 cudaError_t arena_launch_test(const arena_test_t *test, void *stream)

@@ -70,7 +70,7 @@ static const char *begin_opening(arena_t *arena)
     const char *problem = arena_allocate(arena);
     if (problem)
         return problem;
-    cudaError_t error = arena_load_collectives(&arena->may_overlap);
+    cudaError_t error = arena_load_collectives();
     if (error == cudaSuccess)
         error = arena_load_transfers();
     if (error == cudaSuccess)

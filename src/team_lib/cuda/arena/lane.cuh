@@ -73,7 +73,6 @@ struct Lane {
             for (int rank = warp_in_block(); rank < launch.size; rank += WARPS_PER_BLOCK)
                 peers[rank] = call.peers[rank];
         arena_control_t *arena = call.peers[launch.rank].arena;
-        await_earlier_kernel();
         bool is_open = true;
         if (threadIdx.x == WORKERS) {
             uint64_t counters;

@@ -96,7 +96,7 @@ static const char *launch_collective(const tutti_task_t *task, const tutti_launc
         call.peers[rank].arena = arena->arenas[rank];
     arena_map_buffers(arena);
     call.is_mapped = find_addresses(arena, task->args, &call);
-    return cuda_problem(arena_launch_collective(&call, lanes, launch->stream, arena->may_overlap));
+    return cuda_problem(arena_launch_collective(&call, lanes, launch->stream));
 }
 
 static const char *launch_transfers(const tutti_task_t *task, const tutti_launch_t *launch)
@@ -115,8 +115,8 @@ static const char *launch_transfers(const tutti_task_t *task, const tutti_launch
     }
     call.arenas[task->group->rank] = arena->arenas[task->group->rank];
     call.lanes = (unsigned)min_size(divide_up(longest, ARENA_FIFO_SLOT_BYTES), call.fifo_lanes);
-    return cuda_problem(arena_launch_transfers(&call, (unsigned)launch->transfer_count,
-                                               launch->stream, arena->may_overlap));
+    return cuda_problem(
+        arena_launch_transfers(&call, (unsigned)launch->transfer_count, launch->stream));
 }
 
 /* The host never learns of a replay. Between threads, freeing memory in the middle of one could

@@ -119,11 +119,14 @@ struct Packets {
         Reducer sum;
 #pragma unroll 1
         for (int first = 0; first < arithmetic.sources; first += SOURCES) {
-            Pair pairs[SOURCES] = {};
+            Pair pairs[SOURCES];
 #pragma unroll
-            for (int s = 0; s < SOURCES; s++)
-                if (first + s < arithmetic.sources && first + s != rank)
-                    pairs[s] = look_at(place(first + s, rank, FIRST, tile));
+            for (int s = 0; s < SOURCES; s++) {
+                /* As in vector_within, it looks at some peer's rather than at none. */
+                bool is_peer = first + s < arithmetic.sources && first + s != rank;
+                int sender = is_peer ? first + s : arena_peer_at(rank, 0, call.launch.size);
+                pairs[s] = look_at(place(sender, rank, FIRST, tile));
+            }
 #pragma unroll
             for (int s = 0; s < SOURCES; s++) {
                 uint4 bits = input;

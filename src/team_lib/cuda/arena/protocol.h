@@ -199,14 +199,11 @@ ARENA_FUNCTION size_t arena_lanes_at(int lane)
     return control + (size_t)lane * ARENA_LANE_BYTES;
 }
 
-/* A launch that had to load its kernel would wait for all other kernels of the process. If kernels
- * may overlap, one can be set up while the stream's earlier kernel ends. */
-cudaError_t arena_load_collectives(bool *may_overlap);
+/* A launch that had to load its kernel would wait for all other kernels of the process. */
+cudaError_t arena_load_collectives(void);
 cudaError_t arena_load_transfers(void);
-cudaError_t arena_launch_collective(const arena_collective_t *call, unsigned lanes, void *stream,
-                                    bool overlaps);
-cudaError_t arena_launch_transfers(const arena_transfers_t *call, unsigned count, void *stream,
-                                   bool overlaps);
+cudaError_t arena_launch_collective(const arena_collective_t *call, unsigned lanes, void *stream);
+cudaError_t arena_launch_transfers(const arena_transfers_t *call, unsigned count, void *stream);
 cudaError_t arena_launch_test(const arena_test_t *test, void *stream);
 
 #ifdef __cplusplus

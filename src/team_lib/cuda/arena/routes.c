@@ -4,9 +4,7 @@
 #include "team_lib/cuda/arena/arena.h"
 
 /* Packets: another lane is taken for each this many bytes that a rank sends. */
-#define PACKET_BYTES_PER_LANE (4 * KIB)
-/* Rounds: pieces are at most this long. */
-#define MAX_PIECE_BYTES (64 * KIB)
+#define PACKET_BYTES_PER_LANE KIB
 
 /* Whether the input of `from` has a part in the output of `to`. */
 static bool flows(const tutti_args_t *args, int from, int to, int size)
@@ -60,8 +58,8 @@ static uint32_t even_piece(size_t longest, size_t count)
 static unsigned cut(size_t longest, size_t peers, unsigned max_lanes, arena_collective_t *call)
 {
     bool two_shots = call->shape == ARENA_TWO_SHOT;
-    call->in_packets =
-        longest <= max_lanes * piece_within(ARENA_PACKET_BYTES, two_shots ? 2 * peers : peers);
+    size_t room = peers ? piece_within(ARENA_PACKET_BYTES, two_shots ? 2 * peers : peers) : 0;
+    call->in_packets = longest <= max_lanes * room;
     if (call->in_packets) {
         size_t wanted = max_size(piece_within(PACKET_BYTES_PER_LANE, peers), ARENA_WARP_BYTES);
         size_t lanes = max_size(min_size(divide_up(longest, wanted), max_lanes), 1);
@@ -70,7 +68,10 @@ static unsigned cut(size_t longest, size_t peers, unsigned max_lanes, arena_coll
         return (unsigned)lanes;
     }
     size_t pieces_in_slot = call->is_shared ? 1 : peers + two_shots;
-    size_t max_piece = min_size(piece_within(ARENA_SLOT_BYTES, pieces_in_slot), MAX_PIECE_BYTES);
+    /* A power of two divides evenly among a block's warps. */
+    size_t max_piece = ARENA_SLOT_BYTES;
+    while (max_piece * pieces_in_slot > ARENA_SLOT_BYTES)
+        max_piece /= 2;
     call->rounds = (uint32_t)divide_up(longest, max_lanes * max_piece);
     call->piece = even_piece(longest, (size_t)max_lanes * call->rounds);
     return max_lanes;

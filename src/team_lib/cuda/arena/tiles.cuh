@@ -65,26 +65,37 @@ __device__ inline void store_vector(char *buffer, size_t bytes, size_t at, uint4
 /* The caller's buffers are touched once, and should not push the arenas out of the cache. */
 enum class Streaming { SOURCE, DESTINATION, NEITHER };
 
-template <Streaming Which> __device__ inline void copy_tile(char *to, const char *from, int bytes)
+/* A load under a condition would wait for the one before it. So a thread beyond the end loads the
+ * last vector, and stores nothing. */
+__device__ inline const uint4 *vector_within(const char *tile, int length, int index)
 {
-    uint4 bits[LOADS_IN_FLIGHT] = {};
-    int first = thread_in_warp() * VECTOR_BYTES;
-    const uint4 *source = reinterpret_cast<const uint4 *>(from + first);
-    uint4 *destination = reinterpret_cast<uint4 *>(to + first);
+    int at = index * ARENA_WARP_BYTES + thread_in_warp() * VECTOR_BYTES;
+    return reinterpret_cast<const uint4 *>(tile + min(at, length - VECTOR_BYTES));
+}
+
+template <Streaming Which, int Vectors>
+__device__ inline void store_tile(char *tile, int length, const uint4 *bits)
+{
+    uint4 *to = reinterpret_cast<uint4 *>(tile) + thread_in_warp();
+#pragma unroll
+    for (int i = 0; i < Vectors; i++) {
+        if (i * ARENA_WARP_BYTES + thread_in_warp() * VECTOR_BYTES >= length)
+            continue;
+        if (Which == Streaming::DESTINATION)
+            __stcs(to + i * WARP, bits[i]);
+        else
+            __stcg(to + i * WARP, bits[i]);
+    }
+}
+
+template <Streaming Which> __device__ inline void copy_tile(char *to, const char *from, int length)
+{
+    uint4 bits[LOADS_IN_FLIGHT];
 #pragma unroll
     for (int i = 0; i < LOADS_IN_FLIGHT; i++)
-        if (first + i * ARENA_WARP_BYTES < bytes)
-            bits[i] = Which == Streaming::SOURCE ? __ldcs(source + i * WARP)
-                                                 : load_volatile(source + i * WARP);
-#pragma unroll
-    for (int i = 0; i < LOADS_IN_FLIGHT; i++) {
-        if (first + i * ARENA_WARP_BYTES >= bytes)
-            break;
-        if (Which == Streaming::DESTINATION)
-            __stcs(destination + i * WARP, bits[i]);
-        else
-            __stcg(destination + i * WARP, bits[i]);
-    }
+        bits[i] = Which == Streaming::SOURCE ? __ldcs(vector_within(from, length, i))
+                                             : load_volatile(vector_within(from, length, i));
+    store_tile<Which, LOADS_IN_FLIGHT>(to, length, bits);
 }
 
 /* Each thread gives one copy, which may be empty. They are begun in the order of the threads, and
@@ -129,19 +140,17 @@ __device__ inline void reduce_whole_vectors(const Arithmetic &arithmetic, const 
     unsigned outputs = __ballot_sync(ALL_THREADS, own_to != nullptr);
     int sources = arithmetic.sources;
     for (size_t tile = warps.index * TILE; tile < bytes; tile += warps.count * TILE) {
-        size_t at = tile + thread_in_warp() * VECTOR_BYTES;
+        int length = static_cast<int>(min(bytes - tile, TILE));
         Reducer sums[Vectors];
 #pragma unroll 1
         for (int first = 0; first < sources; first += SOURCES) {
-            uint4 bits[SOURCES][Vectors] = {};
+            uint4 bits[SOURCES][Vectors];
 #pragma unroll
             for (int s = 0; s < SOURCES; s++) {
-                const uint4 *from =
-                    reinterpret_cast<const uint4 *>(held_by(first + s, own_from) + at);
+                const char *from = held_by(min(first + s, sources - 1), own_from) + tile;
 #pragma unroll
                 for (int v = 0; v < Vectors; v++)
-                    if (first + s < sources && at + v * ARENA_WARP_BYTES < bytes)
-                        bits[s][v] = load_volatile(from + v * WARP);
+                    bits[s][v] = load_volatile(vector_within(from, length, v));
             }
 #pragma unroll
             for (int s = 0; s < SOURCES; s++)
@@ -155,19 +164,15 @@ __device__ inline void reduce_whole_vectors(const Arithmetic &arithmetic, const 
         for (int v = 0; v < Vectors; v++)
             results[v] = sums[v].finish(arithmetic);
 #pragma unroll 1
-        for (unsigned left = outputs; left; left &= left - 1) {
-            uint4 *to = reinterpret_cast<uint4 *>(held_by(__ffs(left) - 1, own_to) + at);
-#pragma unroll
-            for (int v = 0; v < Vectors; v++)
-                if (at + v * ARENA_WARP_BYTES < bytes)
-                    __stcg(to + v * WARP, results[v]);
-        }
+        for (unsigned left = outputs; left; left &= left - 1)
+            store_tile<Streaming::NEITHER, Vectors>(held_by(__ffs(left) - 1, own_to) + tile, length,
+                                                    results);
     }
 }
 
 template <typename Reducer>
-__device__ inline void reduce_rest(const Arithmetic &arithmetic, const char *own_from, char *own_to,
-                                   size_t first, size_t bytes, Warps warps)
+__device__ __noinline__ void reduce_rest(Arithmetic arithmetic, const char *own_from, char *own_to,
+                                         size_t first, size_t bytes, Warps warps)
 {
     unsigned outputs = __ballot_sync(ALL_THREADS, own_to != nullptr);
     for (size_t tile = first + warps.index * ARENA_WARP_BYTES; tile < bytes;
@@ -202,7 +207,8 @@ __device__ __noinline__ void reduce_each(Arithmetic arithmetic, const char *from
                                                                   warps);
     else
         reduce_whole_vectors<Reducer, Reducer::VECTORS>(arithmetic, from, to, whole, warps);
-    reduce_rest<Reducer>(arithmetic, from, to, whole, bytes, warps);
+    if (whole < bytes)
+        reduce_rest<Reducer>(arithmetic, from, to, whole, bytes, warps);
 }
 
 #endif

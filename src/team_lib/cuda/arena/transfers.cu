@@ -136,7 +136,6 @@ __global__ void __launch_bounds__(BLOCK_THREADS, 2)
 {
     const arena_launch_t &launch = call.launch;
     Fifo fifo = {call, call.transfers[blockIdx.x / call.lanes], blockIdx.x % call.lanes, 0};
-    await_earlier_kernel();
     if (fifo.pieces() > 0 && !run(fifo) && is_control_warp()) {
         spread_failure(thread_in_warp() < launch.size ? call.arenas[thread_in_warp()] : nullptr);
         await_abort(launch);
@@ -154,9 +153,8 @@ cudaError_t arena_load_transfers(void)
     return cudaFuncGetAttributes(&attributes, (const void *)tutti_transfers);
 }
 
-cudaError_t arena_launch_transfers(const arena_transfers_t *call, unsigned count, void *stream,
-                                   bool overlaps)
+cudaError_t arena_launch_transfers(const arena_transfers_t *call, unsigned count, void *stream)
 {
     return launch(tutti_transfers, count * call->lanes, BLOCK_THREADS, *call,
-                  static_cast<cudaStream_t>(stream), overlaps);
+                  static_cast<cudaStream_t>(stream));
 }

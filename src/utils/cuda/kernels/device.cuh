@@ -49,32 +49,12 @@ static __device__ __forceinline__ uint64_t nanoseconds()
     return time;
 }
 
-/* Returns once the stream's earlier kernel has ended and its stores are visible. */
-static __device__ __forceinline__ void await_earlier_kernel()
-{
-#if __CUDA_ARCH__ >= 900
-    asm volatile("griddepcontrol.wait;" ::: "memory");
-#endif
-}
-
-/* With `overlaps` the kernel may begin before the stream's earlier one has ended, so it must call
- * await_earlier_kernel before it touches memory. That needs a ptxVersion of 90 or more among the
- * kernel's attributes: a new GPU may be running code that was compiled for an old one. */
 template <typename Arguments>
 static cudaError_t launch(void (*kernel)(Arguments), unsigned blocks, unsigned threads,
-                          const Arguments &arguments, cudaStream_t stream, bool overlaps = false)
+                          const Arguments &arguments, cudaStream_t stream)
 {
     const void *function = reinterpret_cast<const void *>(kernel);
     void *pointers[] = {const_cast<Arguments *>(&arguments)};
-#if CUDART_VERSION >= 11080
-    if (overlaps) {
-        cudaLaunchAttribute attribute = {};
-        attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-        attribute.val.programmaticStreamSerializationAllowed = 1;
-        cudaLaunchConfig_t config = {dim3(blocks), dim3(threads), 0, stream, &attribute, 1};
-        return cudaLaunchKernelExC(&config, function, pointers);
-    }
-#endif
     return cudaLaunchKernel(function, dim3(blocks), dim3(threads), pointers, 0, stream);
 }
 

@@ -67,9 +67,15 @@ template <typename Real> struct FloatMath {
     {
         Value by = static_cast<Value>(divisor);
         Value inverse = 1 / by;
+        if (divisor & (divisor - 1)) {
+#pragma unroll
+            for (int lane = 0; lane < Lanes; lane++)
+                sums[lane] /= by;
+            return;
+        }
 #pragma unroll
         for (int lane = 0; lane < Lanes; lane++)
-            sums[lane] = divisor & (divisor - 1) ? sums[lane] / by : sums[lane] * inverse;
+            sums[lane] *= inverse;
     }
 };
 

@@ -41,14 +41,9 @@ static inline uint64_t nanoseconds()
     return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-/* Here no two kernels of a stream overlap. */
-static inline void await_earlier_kernel()
-{
-}
-
 template <typename Arguments>
 static cudaError_t launch(void (*kernel)(Arguments), unsigned blocks, unsigned threads,
-                          const Arguments &arguments, cudaStream_t stream, bool = false)
+                          const Arguments &arguments, cudaStream_t stream)
 {
     auto call = [](const void *function, const void *copy) {
         reinterpret_cast<void (*)(Arguments)>(function)(*static_cast<const Arguments *>(copy));

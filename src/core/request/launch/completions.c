@@ -1,0 +1,118 @@
+/* How the host and other streams learn that a launch has ended. A kernel that stores a mark needs
+ * no further call of the driver's. Marks and events are kept for the next launch. */
+#include <string.h>
+
+#include "core/request/launch/internal.h"
+
+enum { WORDS_PER_CHUNK = 512 };
+
+/* ---- Buffers as stacks of pointers ---- */
+
+static size_t count_of(const buffer_t *stack)
+{
+    return stack->bytes / sizeof(void *);
+}
+
+static void push(buffer_t *stack, void *pointer)
+{
+    buffer_add(stack, &pointer, sizeof(pointer));
+}
+
+/* NULL if it is empty. */
+static void *pop(buffer_t *stack)
+{
+    void *pointer = NULL;
+    if (count_of(stack) > 0)
+        memcpy(&pointer, stack->data + (stack->bytes -= sizeof(pointer)), sizeof(pointer));
+    return pointer;
+}
+
+/* ---- A launch's ---- */
+
+static bool is_reached(tutti_mark_t mark)
+{
+    return !mark.word || __atomic_load_n(mark.word, __ATOMIC_ACQUIRE) >= mark.ticket;
+}
+
+static const char *add_words(launches_t *launches)
+{
+    void *chunk;
+    size_t bytes = WORDS_PER_CHUNK * sizeof(uint64_t);
+    const char *problem = memory_table(TUTTI_MEMORY_CUDA)->allocate_pinned(bytes, &chunk);
+    if (problem)
+        return problem;
+    push(&launches->chunks, memset(chunk, 0, bytes));
+    for (int i = 0; i < WORDS_PER_CHUNK; i++)
+        push(&launches->spare_words, (uint64_t *)chunk + i);
+    return count_of(&launches->spare_words) > 0 ? NULL : "out of memory";
+}
+
+/* Tickets only grow, so a stream may wait for a mark whose word has been used again. */
+const char *completion_take(const tutti_request_t *request, bool is_mark, completion_t *completion)
+{
+    launches_t *launches = launches_of(request);
+    if (!is_mark) {
+        completion->event = pop(&launch_state_of(request)->queue->spare_events);
+        return NULL;
+    }
+    const char *problem = count_of(&launches->spare_words) > 0 ? NULL : add_words(launches);
+    if (!problem)
+        completion->mark = (tutti_mark_t){pop(&launches->spare_words), ++launches->last_ticket};
+    return problem;
+}
+
+const char *completion_await(completion_t completion, void *stream)
+{
+    if (completion.event)
+        return queue_table()->wait_for_event(stream, completion.event);
+    return is_reached(completion.mark) ? NULL
+                                       : queue_table()->wait_for_mark(stream, completion.mark);
+}
+
+tutti_status_t completion_test(const tutti_request_t *request)
+{
+    const tutti_executor_ops_t *executor = executor_table(TUTTI_MEMORY_CUDA);
+    const completion_t *completion = &launch_state_of(request)->completion;
+    bool has_ended = is_reached(completion->mark);
+    const char *problem = NULL;
+    if (completion->event && !(problem = executor->enter(NULL, &(int){request->task.device}))) {
+        problem = executor->query(completion->event, &has_ended);
+        executor->leave();
+    }
+    if (problem)
+        return launch_fail(request, problem);
+    return has_ended ? TUTTI_OK : TUTTI_IN_PROGRESS;
+}
+
+void completion_give(const tutti_request_t *request)
+{
+    const launch_state_t *state = launch_state_of(request);
+    const completion_t *completion = &state->completion;
+    launch_queue_t *queue = state->queue;
+    if (queue->last.event == completion->event && queue->last.mark.word == completion->mark.word)
+        queue->last = (completion_t){0};
+    if (completion->event)
+        push(&queue->spare_events, completion->event);
+    if (completion->mark.word && is_reached(completion->mark))
+        push(&launches_of(request)->spare_words, completion->mark.word);
+}
+
+/* ---- The end ---- */
+
+void completions_free_events(launch_queue_t *queue)
+{
+    for (void *event; (event = pop(&queue->spare_events)) != NULL;)
+        executor_table(TUTTI_MEMORY_CUDA)->destroy_event(event);
+    buffer_free(&queue->spare_events);
+}
+
+/* A stream that is held up may still store a failed call's mark, or wait for an earlier one. */
+void completions_free_marks(launches_t *launches)
+{
+    bool has_all =
+        count_of(&launches->spare_words) == count_of(&launches->chunks) * WORDS_PER_CHUNK;
+    for (void *chunk; has_all && (chunk = pop(&launches->chunks)) != NULL;)
+        memory_table(TUTTI_MEMORY_CUDA)->release_pinned(chunk);
+    buffer_free(&launches->spare_words);
+    buffer_free(&launches->chunks);
+}
