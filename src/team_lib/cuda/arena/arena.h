@@ -57,7 +57,8 @@ typedef struct arena {
     peer_step_t steps[ARENA_MAX_RANKS];
     uint32_t asked;     /* the peers that this rank is connecting to */
     bool may_be_in_use; /* by kernels of a failed team, or by a test, when it is closed */
-    unsigned lanes;     /* that collectives use; 0 until all ranks are connected */
+    double context_checked_at;
+    unsigned lanes; /* that collectives use; 0 until all ranks are connected */
 
     /* Only `launch` touches these. */
     uint64_t buffer_ids[ARENA_MAX_BUFFERS];

@@ -6,6 +6,8 @@
 /* In a header, for a buffer that no peer touches. */
 enum { UNUSED_ADDRESS = 256 };
 
+#define CONTEXT_CHECK_SECONDS 1.0
+
 static arena_t *arena_of(void *team)
 {
     return ((cuda_team_t *)team)->arena;
@@ -153,12 +155,31 @@ static const char *launch(const tutti_task_t *task, const tutti_launch_t *launch
 
 /* ---- What the kernels report ---- */
 
+/* After any kernel of the process has crashed, no other runs, and so none stores its mark. */
+static const char *check_context(arena_t *arena)
+{
+    double now = clock_seconds();
+    if (!arena->stream || now < arena->context_checked_at + CONTEXT_CHECK_SECONDS)
+        return NULL;
+    arena->context_checked_at = now;
+    const char *problem = cuda_enter(arena->device);
+    if (problem)
+        return problem;
+    cudaError_t error = cudaStreamQuery(arena->stream);
+    cuda_leave();
+    bool is_alive = error == cudaErrorNotReady || error == cudaErrorCudartUnloading;
+    return is_alive || error == cudaSuccess ? NULL : cudaGetErrorString(error);
+}
+
 static tutti_status_t check(void *team)
 {
     arena_t *arena = arena_of(team);
     const tutti_group_t *group = arena->group;
     if (arena->device >= 0)
         arena_serve(arena);
+    const char *problem = check_context(arena);
+    if (problem)
+        return cuda_services->fail(group, TUTTI_ERR_SYSTEM, "the GPU has failed: %s", problem);
     const arena_mismatch_t *mismatch = arena->host ? &arena->host->mismatch : NULL;
     if (!mismatch || !__atomic_load_n(&mismatch->peer_plus_1, __ATOMIC_ACQUIRE))
         return TUTTI_OK;
