@@ -79,7 +79,8 @@ enum {
     /* Check the call and store it in *request, with no communication. tutti_start runs it. */
     TUTTI_PERSISTENT = 1 << 0,
     /* For CUDA memory: return at once. Later work on .stream sees the result, and the call advances
-     * with no further call of yours. A failure lets the stream go on; tutti_team_status tells. */
+     * with no further call of yours. A failure lets the stream go on; tutti_team_status tells.
+     * A team's first collective and a pair's first message may wait to connect. */
     TUTTI_ENQUEUE = 1 << 1,
     /* Give the bits of ((x0 op x1) op x2) ... in rank order, whatever the count or layout. */
     TUTTI_REPRODUCIBLE = 1 << 2
@@ -186,9 +187,11 @@ tutti_status_t tutti_team_shrink(tutti_team_t *old, const int *exclude, int coun
 /* Fails the team on every rank: calls in flight and all later ones return TUTTI_ERR_ABORTED. */
 tutti_status_t tutti_team_abort(tutti_team_t *team, const char *reason);
 
-/* A local call; teams may go in any order. Calls still in flight are aborted. For a job's last
- * team it can wait, at most for the timeout, until what this rank sent has arrived. A collective or
- * message that another thread posts at the same time returns TUTTI_ERR_ABORTED. */
+/* A local call; teams may go in any order. Calls still in flight are aborted. But if the team's
+ * enqueued calls are all done on the device, it waits until they have been matched with the peers'
+ * or time out, and so does a normal exit. For a job's last team it can also wait, at most for the
+ * timeout, until what this rank sent has arrived. A collective or message that another thread posts
+ * at the same time returns TUTTI_ERR_ABORTED. */
 tutti_status_t tutti_team_destroy(tutti_team_t *team);
 
 /* Sets "NAME", "DESCRIPTION", "TIMEOUT" or "CUDA_STREAM_PRIORITY" on this rank. Teams made from
@@ -264,7 +267,8 @@ tutti_status_t tutti_scatterv(tutti_team_t *team, const void *src, const size_t 
 
 /* Tags run from 0 to 2^31 - 1. One sender's messages with one tag keep their order, and a receive
  * must be for exactly the bytes sent. A send can block until its receive is posted. The wildcard
- * is far from -1, so that `rank - 1` on rank 0 is an error. */
+ * is far from -1, so that `rank - 1` on rank 0 is an error. On CUDA memory, tag 0 with a named peer
+ * takes the fastest path. */
 enum { TUTTI_ANY_RANK = -0x7fffffff };
 tutti_status_t tutti_send(tutti_team_t *team, const void *src, size_t count, tutti_type_t type,
                           int peer, int tag, const tutti_call_t *how);
@@ -292,9 +296,9 @@ void tutti_progress(tutti_team_t *team);
 /* ---- Shared buffers ----
  *
  * Other ranks of the host read these buffers where they lie, which saves a copy; only a call so
- * small that copying is faster, 16 KiB at most, still copies. Allocating is local, and ranks may
- * mix such buffers, or parts of them, with ordinary ones. They are aligned to 256 bytes.
- * TUTTI_MEMORY_DETECT means host memory; CUDA memory is on the current device. */
+ * small that copying is faster still copies, on host memory one of 16 KiB at most. Allocating is
+ * local, and ranks may mix such buffers, or parts of them, with ordinary ones. They are aligned to
+ * 256 bytes. TUTTI_MEMORY_DETECT means host memory; CUDA memory is on the current device. */
 
 tutti_status_t tutti_alloc(tutti_team_t *team, size_t bytes, tutti_memory_t memory, void **buffer);
 /* Host memory that calls in flight use is released when they have ended. CUDA memory that they use
