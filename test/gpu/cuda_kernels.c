@@ -359,6 +359,28 @@ TEST(launched_messages_pair_up_in_order_with_any_kind_of_end, .ranks = {2}, OWN_
     free(host);
 }
 
+/* Rank 1 never needs a launcher, and so never connects one: NCCL's, or else the kernels'. */
+TEST(a_teams_first_messages_may_meet_host_memory_or_any_rank, .ranks = {2}, .joins_itself = true,
+     .skip = needs_gpu, .seeds = ON_STAND_IN ? 2 : 1)
+{
+    use_gpu();
+    OK(join(text("GPU_ID=%d\nTIMEOUT=10s\n%s", me.rank, me.seed ? "TEAM_LIBS=^nccl" : ""),
+            &me.world));
+    char host[SMALL_BYTES];
+    void *first = filled_on_gpu(SMALL_BYTES, me.rank ? 0 : 7);
+    void *second = filled_on_gpu(SMALL_BYTES, 0);
+    if (me.rank == 0) {
+        OK(tutti_send(me.world, first, SMALL_BYTES, TUTTI_UINT8, 1, 0, NULL));
+        OK(tutti_recv(me.world, second, SMALL_BYTES, TUTTI_UINT8, 1, 0, NULL));
+        OK(tutti_send(me.world, second, SMALL_BYTES, TUTTI_UINT8, 1, 0, NULL));
+    } else {
+        OK(tutti_recv(me.world, host, SMALL_BYTES, TUTTI_UINT8, 0, 0, NULL));
+        OK(tutti_send(me.world, host, SMALL_BYTES, TUTTI_UINT8, 0, 0, NULL));
+        OK(tutti_recv(me.world, second, SMALL_BYTES, TUTTI_UINT8, TUTTI_ANY_RANK, 0, NULL));
+    }
+    expect_bytes(second, SMALL_BYTES, 7);
+}
+
 TEST(a_message_arrives_though_its_sender_has_seen_its_stream_end_and_left, .ranks = {2}, OWN_GPUS)
 {
     join_with_own_gpu("");

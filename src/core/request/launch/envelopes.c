@@ -18,7 +18,7 @@
 
 typedef struct {
     tutti_device_transfer_t device;
-    bool is_on_device; /* the other end is known to launch too */
+    bool is_on_device; /* the other end launches too; certain once the transfer has ended */
     tutti_transfer_t transfer;
     tutti_handle_t handle;
     struct iovec host_copy;
@@ -243,6 +243,15 @@ tutti_status_t envelopes_advance(tutti_request_t *request, void *idle_stream, bo
         *wants_stream |= goes_through_host(&envelopes->list[i]);
     }
     return all;
+}
+
+bool envelopes_have_found_launcher(const tutti_request_t *request)
+{
+    const envelopes_t *envelopes = launch_state_of(request)->envelopes;
+    for (int i = 0; i < envelopes->count; i++)
+        if (envelopes->list[i].is_on_device && envelopes->list[i].transfer.status == TUTTI_OK)
+            return true;
+    return false;
 }
 
 const char *envelopes_unpack(const tutti_request_t *request, void *stream)

@@ -153,7 +153,9 @@ tutti_status_t envelopes_post(tutti_request_t *request);
 /* TUTTI_OK once all have ended. With a stream that is idle, the input is ready, and is copied for
  * the peers that have host memory. Without one, *wants_stream says whether there are any such. */
 tutti_status_t envelopes_advance(tutti_request_t *request, void *idle_stream, bool *wants_stream);
-/* Copies what has come from such peers. */
+/* Whether any peer is known by now to launch its end. */
+bool envelopes_have_found_launcher(const tutti_request_t *request);
+/* Copies what has come from peers with host memory. */
 const char *envelopes_unpack(const tutti_request_t *request, void *stream);
 void envelopes_end(tutti_request_t *request);
 

@@ -109,6 +109,13 @@ static tutti_status_t choose_again(tutti_request_t *request)
     return TUTTI_OK;
 }
 
+/* A peer with host memory never connects, so a message that can wait for its answer does. */
+static bool needs_launcher(const tutti_request_t *request)
+{
+    return request->task.enqueued || !traits_of(&request->args)->point_to_point ||
+           envelopes_have_found_launcher(request);
+}
+
 static tutti_status_t await_connection(tutti_request_t *request)
 {
     launch_state_t *state = launch_state_of(request);
@@ -144,7 +151,8 @@ static tutti_status_t await_turn(tutti_request_t *request)
 {
     launch_state_t *state = launch_state_of(request);
     const tutti_task_t *task = &request->task;
-    tutti_status_t status = await_connection(request);
+    bool uses_launcher = needs_launcher(request);
+    tutti_status_t status = uses_launcher ? await_connection(request) : TUTTI_OK;
     if (status != TUTTI_OK || state->only_connects)
         return status;
     if (request->team->calls->ended_fence < state->after_fence)
@@ -162,6 +170,8 @@ static tutti_status_t await_turn(tutti_request_t *request)
         return status;
     if (!task->enqueued && state->queue->launched >= MAX_LAUNCHED_WITH_LOCK)
         return TUTTI_IN_PROGRESS;
+    if (!uses_launcher) /* unless the answer has only just come */
+        return needs_launcher(request) ? TUTTI_IN_PROGRESS : TUTTI_OK;
     status = launcher_of(request)->ready ? launcher_of(request)->ready(task) : TUTTI_OK;
     state->must_block = status == TUTTI_ERR_UNSUPPORTED && task->enqueued && !task->captured;
     return state->must_block ? TUTTI_OK : status;
