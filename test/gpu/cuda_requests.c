@@ -89,6 +89,43 @@ TEST(destroying_a_team_aborts_a_call_that_another_thread_is_posting, .ranks = {2
     meet();
 }
 
+static void *destroy_soon(void *team)
+{
+    nap(0.2);
+    OK(tutti_team_destroy(team));
+    return NULL;
+}
+
+/* The first send is launched, over NCCL if the build has it. Rank 2 never connects for the other.
+ */
+TEST(a_team_may_be_destroyed_between_the_launches_of_a_batch, .ranks = {3}, .joins_itself = true,
+     .skip = needs_stand_in)
+{
+    use_gpu();
+    OK(join(text("GPU_ID=%d", me.rank), &me.world));
+    void *buffer = filled_on_gpu(BYTES, 1);
+    if (me.rank == 1)
+        OK(tutti_recv(me.world, buffer, BYTES, TUTTI_UINT8, 0, 0, NULL));
+    if (me.rank == 0) {
+        tutti_request_t *sends[2];
+        pthread_t thread;
+        OK(tutti_send(me.world, buffer, BYTES, TUTTI_UINT8, 1, 0, NULL));
+        for (int i = 0; i < 2; i++)
+            OK(tutti_send(me.world, buffer, BYTES, TUTTI_UINT8, i + 1, 0,
+                          TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &sends[i])));
+        CHECK(pthread_create(&thread, NULL, destroy_soon, me.world) == 0);
+        tutti_status_t status = tutti_start(sends, 2, ENQUEUE());
+        CHECK(pthread_join(thread, NULL) == 0);
+        me.world = NULL;
+        for (int i = 0; i < 2; i++) {
+            CHECK((status == TUTTI_OK ? tutti_wait(sends[i]) : status) == TUTTI_ERR_ABORTED);
+            OK(tutti_request_free(sends[i]));
+        }
+        synchronise();
+    }
+    meet();
+}
+
 /* ---- Nested calls ---- */
 
 /* The plug-in is built beside this program, and moves with it. */

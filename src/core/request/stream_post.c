@@ -130,11 +130,14 @@ static void await_turn(const batch_t *batch, const member_t *waiting)
     count_preparer(batch, -1);
     launch_await_turn(waiting->posted);
     count_preparer(batch, 1);
-    for (member_t *member = batch->members; member < batch->end; member++)
-        if (member->state && member->given->team->destroyed) {
+    for (member_t *member = batch->members; member < batch->end; member++) {
+        if (!member->given->team->destroyed)
+            continue;
+        if (member->state)
             stream_table()->enqueue(member->state, TUTTI_NO_PASS);
-            member->state = NULL;
-        }
+        member->state = NULL;
+        member->join = (completion_t){0}; /* its event or mark has gone with the team */
+    }
 }
 
 static void launch(const batch_t *batch, member_t *member, bool forks)
