@@ -45,7 +45,7 @@ TEST(large_calls_are_right_through_arenas_and_between_mapped_buffers, .ranks = {
     static const supply_t supplies[] = {FROM_MALLOC, FROM_EITHER, FROM_TUTTI};
     join_with_own_gpu("LOG_LEVEL=debug");
     for (tutti_collective_t collective = TUTTI_BROADCAST; collective < TUTTI_SEND; collective++) {
-        uint64_t seed = hash_mix((uint64_t)(me.seed * 10 + me.size), collective);
+        uint64_t seed = hash_mix((uint64_t)me.seed * 10 + (uint64_t)me.size, collective);
         spec_t spec = reductions[(collective + (unsigned)me.seed) % COUNT_OF(reductions)];
         spec.collective = collective;
         spec.count = (ON_STAND_IN ? 400 * KIB : 2200 * KIB) / type_infos[spec.type].size + 3;
@@ -177,7 +177,7 @@ static void enqueue_for(driven_t *rank)
 
 static void drive_all(driven_t *ranks)
 {
-    cudaGraphExec_t graphs[4];
+    cudaGraphExec_t graphs[4] = {0};
     for (int i = 0; i < me.size; i++) {
         begin_capture(ranks[i].stream);
         enqueue_for(&ranks[i]);

@@ -285,12 +285,12 @@ tutti_status_t stream_post(tutti_request_t *const *requests, size_t count, tutti
         if (status != TUTTI_OK)
             return status;
     }
-    member_t single;
+    member_t single = {.given = requests[0], .posted = requests[0]};
     member_t *members =
         count <= 1 ? &single : malloc(count * (sizeof(member_t) + sizeof(member_t *)));
     if (!members)
         return error_no_memory();
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; count > 1 && i < count; i++)
         members[i] = (member_t){.given = requests[i], .posted = requests[i]};
     batch_t batch = {context, members, members + count,
                      count > 1 ? (member_t **)(members + count) : NULL};

@@ -70,13 +70,13 @@ static bool locate(arena_t *arena, const char *buffer, bool peers_use_it, uint64
 
 static bool find_addresses(arena_t *arena, const tutti_args_t *args, arena_collective_t *call)
 {
-    uint64_t src[ARENA_MAX_RANKS];
-    uint64_t dst[ARENA_MAX_RANKS];
     /* Without the arenas between them, a result could land on input that a peer has yet to read. */
     bool overwrites_input = args->needs_input_copy ||
                             (args->in_place && call->is_shared && call->shape == ARENA_ONE_SHOT);
     if (call->in_packets || overwrites_input)
         return false;
+    uint64_t src[ARENA_MAX_RANKS] = {0};
+    uint64_t dst[ARENA_MAX_RANKS] = {0};
     bool has_src = locate(arena, call->src, call->shape != ARENA_MOVE, src);
     bool has_dst = locate(arena, call->dst, call->shape != ARENA_ONE_SHOT, dst);
     for (int rank = 0; has_src && has_dst && rank < arena->group->size; rank++) {
