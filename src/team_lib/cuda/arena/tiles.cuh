@@ -202,9 +202,9 @@ __device__ __noinline__ void reduce_each(Arithmetic arithmetic, const char *from
         __all_sync(ALL_THREADS,
                    is_aligned(to) && (thread_in_warp() >= arithmetic.sources || is_aligned(from)));
     size_t whole = is_whole ? bytes / VECTOR_BYTES * VECTOR_BYTES : 0;
-    if (arithmetic.sources <= 2)
-        reduce_whole_vectors<Reducer, Reducer::VECTORS_OF_A_PAIR>(arithmetic, from, to, whole,
-                                                                  warps);
+    if (arithmetic.sources == 2) /* then no accumulator outlives its vector */
+        reduce_whole_vectors<Reducer, Reducer::VECTORS_OF_A_PAIR>(
+            {arithmetic.type, arithmetic.op, 2, arithmetic.scales}, from, to, whole, warps);
     else
         reduce_whole_vectors<Reducer, Reducer::VECTORS>(arithmetic, from, to, whole, warps);
     if (whole < bytes)
