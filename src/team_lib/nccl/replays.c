@@ -179,18 +179,32 @@ static const char *add_end(capture_t *capture, cudaStream_t stream, position_t a
     return problem;
 }
 
+/* Only the latest call leads to the end. With an edge from each, the graph would branch at every
+ * call, and CUDA would spread it over queues that threads on one GPU share, and deadlock in. */
+static const char *move_end(capture_t *capture, position_t at)
+{
+    cudaGraphNode_t earlier;
+    size_t count = 1;
+    cudaError_t error = cudaSuccess;
+    while (error == cudaSuccess && count > 0) {
+        error = cudaGraphNodeGetDependencies(capture->end, AND_NO_EDGES(&earlier), &count);
+        if (error == cudaSuccess && count > 0)
+            error = cudaGraphRemoveDependencies(at.graph, &earlier, AND_NO_EDGES(&capture->end), 1);
+    }
+    for (size_t i = 0; error == cudaSuccess && i < at.node_count; i++) {
+        cudaGraphNode_t call = at.nodes[i];
+        error = cudaGraphAddDependencies(at.graph, &call, AND_NO_EDGES(&capture->end), 1);
+    }
+    return nccl_cuda_problem(error);
+}
+
 const char *replays_after_call(capture_t *capture, cudaStream_t stream)
 {
     position_t at;
     const char *problem = find_position(stream, true, &at);
-    if (!problem && !capture->end)
-        return add_end(capture, stream, at);
-    for (size_t i = 0; !problem && i < at.node_count; i++) {
-        cudaGraphNode_t call = at.nodes[i];
-        problem = nccl_cuda_problem(
-            cudaGraphAddDependencies(at.graph, &call, AND_NO_EDGES(&capture->end), 1));
-    }
-    return problem;
+    if (problem)
+        return problem;
+    return capture->end ? move_end(capture, at) : add_end(capture, stream, at);
 }
 
 /* ---- Watching ---- */

@@ -1,8 +1,8 @@
 /* Tells whether a replayed graph is waiting in its calls on a communicator.
  *
  * Each capture has a word of pinned memory. Its graph stores BEGUN there before its first call, and
- * ENDED from one leaf node that depends on all its calls, so a call costs no node. Both nodes are
- * kernels: with a stream memory operation behind each call, the graphs of threads on one GPU hung.
+ * ENDED from a leaf node behind its last, so a call costs no node. Both nodes are kernels: a stream
+ * memory operation can deadlock the graphs of threads on one GPU.
  * The host takes each value out as it reads it, and so tells a stuck replay from the next one. */
 #ifndef TEAM_LIB_NCCL_REPLAYS_H
 #define TEAM_LIB_NCCL_REPLAYS_H

@@ -167,6 +167,7 @@ struct CUgraphNode_st {
     cudaGraphNode_t self;
     frontier_t frontier;
     node_t *last;
+    cudaGraphNode_t follows; /* by an edge that was added */
 };
 
 static void do_nothing(void *data)
@@ -180,7 +181,7 @@ static const cudaGraphNode_t *name_frontier(cudaStream_t handle)
     stream_t *stream = stream_of(handle);
     lane_t *lane = &stream->capture->lanes[stream->lane];
     struct CUgraphNode_st name = {NULL, lane->frontier,
-                                  CONTAINER_OF(lane->nodes.previous, node_t, link)};
+                                  CONTAINER_OF(lane->nodes.previous, node_t, link), NULL};
     operation_t *holder = operation_new(do_nothing, &name, sizeof(name));
     list_append(&stream->capture->farewells, &holder->link);
     cudaGraphNode_t node = (void *)holder->data;
@@ -219,10 +220,43 @@ cudaError_t cudaGraphAddDependencies(cudaGraph_t graph, const cudaGraphNode_t *f
 {
     HOLD_LOCK();
     for (size_t i = 0; i < count; i++) {
+        if (to[i]->follows)
+            fatal("a graph that branches at every call can deadlock in a GPU's queues");
+        to[i]->follows = from[i];
         uint32_t *after = to[i]->last->after.nodes;
         for (int lane = 0; lane < graph->lane_count; lane++)
             after[lane] = (uint32_t)max_size(after[lane], from[i]->frontier.nodes[lane]);
     }
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphRemoveDependencies(cudaGraph_t graph, const cudaGraphNode_t *from,
+                                        const cudaGraphNode_t *to, EDGES size_t count)
+{
+    (void)graph;
+    HOLD_LOCK();
+    for (size_t i = 0; i < count; i++) {
+        if (to[i]->follows != from[i])
+            return fail(cudaErrorInvalidValue);
+        to[i]->follows = NULL;
+        to[i]->last->after = (frontier_t){0};
+    }
+    return cudaSuccess;
+}
+
+#if CUDART_VERSION >= 13000
+cudaError_t cudaGraphNodeGetDependencies(cudaGraphNode_t node, cudaGraphNode_t *nodes,
+                                         cudaGraphEdgeData *edges, size_t *count)
+{
+    (void)edges;
+#else
+cudaError_t cudaGraphNodeGetDependencies(cudaGraphNode_t node, cudaGraphNode_t *nodes,
+                                         size_t *count)
+{
+#endif
+    HOLD_LOCK();
+    nodes[0] = node->follows;
+    *count = node->follows != NULL;
     return cudaSuccess;
 }
 
