@@ -34,7 +34,8 @@
 
 #include "team_lib/cuda/cuda.h"
 
-enum { MAX_BLOCKS = 1 << 30 };
+/* Four waves on 132 multiprocessors. With more, fetching the table costs each block too much. */
+enum { MAX_BLOCKS = 1056 };
 
 /* A batch is enqueued in three passes. A send's last gate waits for the receiver, so a send begins
  * before the batch's other calls and ends after them. */
