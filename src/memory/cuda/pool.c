@@ -22,13 +22,21 @@ enum { DRAINING_POLLS = 8 };
 typedef struct bin {
     hash_link_t by_key;
     struct bin *next_large;
-    list_t idle;     /* most recently used first */
+    list_t kept;     /* parts of a slab or a reserve, most recently used last */
+    list_t idle;     /* allocations, most recently used first */
     list_t draining; /* the device may still use these; they are polled in turn */
 } bin_t;
+
+/* What is left of a device's reserve. The blocks that are cut from it are never freed either. */
+typedef struct {
+    char *next;
+    size_t bytes;
+} reserve_t;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static hash_table_t bins;
 static bin_t *large_bins;
+static reserve_t reserves[CUDA_MAX_DEVICES - POOL_PINNED];
 static const _Atomic uint32_t never_idle;
 
 /* Steps of a quarter, so that sizes which creep upward leave a bounded amount behind. */
@@ -58,6 +66,7 @@ static bin_t *bin_for(int device, size_t bytes)
     bin_t *bin = calloc(1, sizeof(*bin));
     if (!bin)
         return NULL;
+    list_init(&bin->kept);
     list_init(&bin->idle);
     list_init(&bin->draining);
     hash_table_add(&bins, &bin->by_key, key);
@@ -76,22 +85,35 @@ static void shelve(block_t *block)
         return;
     }
     block->idle = NULL;
-    block->given_at = block->bytes >= SLAB_BYTES ? clock_seconds() : 0;
-    list_append(block->bin->idle.next, &block->link);
+    block->given_at = block->is_allocation ? clock_seconds() : 0;
+    list_append(block->is_allocation ? block->bin->idle.next : &block->bin->kept, &block->link);
 }
 
 static block_t *take_idle(bin_t *bin)
 {
-    for (int polls = 0; list_empty(&bin->idle); polls++) {
+    for (int polls = 0; list_empty(&bin->kept) && list_empty(&bin->idle); polls++) {
         if (polls == DRAINING_POLLS || list_empty(&bin->draining))
             return NULL;
         block_t *oldest = LIST_FIRST(&bin->draining, block_t, link);
         list_remove(&oldest->link);
         shelve(oldest);
     }
-    block_t *block = LIST_FIRST(&bin->idle, block_t, link);
+    block_t *block = list_empty(&bin->kept) ? LIST_FIRST(&bin->idle, block_t, link)
+                                            : CONTAINER_OF(bin->kept.previous, block_t, link);
     list_remove(&block->link);
     block->references = 1;
+    return block;
+}
+
+static block_t *take_reserved(bin_t *bin, int device, size_t bytes)
+{
+    reserve_t *reserve = &reserves[device - POOL_PINNED];
+    block_t *block = reserve->bytes >= bytes ? malloc(sizeof(*block)) : NULL;
+    if (!block)
+        return NULL;
+    *block = (block_t){
+        .base = reserve->next, .bytes = bytes, .device = device, .references = 1, .bin = bin};
+    *reserve = (reserve_t){reserve->next + bytes, reserve->bytes - bytes};
     return block;
 }
 
@@ -150,6 +172,11 @@ static bool free_surplus(void)
 
 /* ---- Taking and giving ---- */
 
+static const char *allocate(int device, size_t bytes, void **base)
+{
+    return device == POOL_PINNED ? cuda_malloc_pinned(bytes, base) : cuda_malloc(bytes, base);
+}
+
 /* The caller gets the first block, and the bin the others. */
 static const char *add_blocks(bin_t *bin, int device, size_t bytes, block_t **first)
 {
@@ -158,8 +185,7 @@ static const char *add_blocks(bin_t *bin, int device, size_t bytes, block_t **fi
     if (!blocks)
         return "out of memory";
     void *base = NULL;
-    const char *problem = device == POOL_PINNED ? cuda_malloc_pinned(count * bytes, &base)
-                                                : cuda_malloc(count * bytes, &base);
+    const char *problem = allocate(device, count * bytes, &base);
     if (problem) {
         free(blocks);
         return problem;
@@ -172,6 +198,7 @@ static const char *add_blocks(bin_t *bin, int device, size_t bytes, block_t **fi
         shelve(&blocks[i]);
     pthread_mutex_unlock(&lock);
     blocks->references = 1;
+    blocks->is_allocation = count == 1;
     *first = blocks;
     return NULL;
 }
@@ -182,10 +209,32 @@ const char *pool_take(int device, size_t bytes, block_t **block)
     pthread_mutex_lock(&lock);
     bin_t *bin = bin_for(device, size);
     *block = bin ? take_idle(bin) : NULL;
+    if (bin && !*block)
+        *block = take_reserved(bin, device, size);
     pthread_mutex_unlock(&lock);
     if (!bin)
         return "out of memory";
     return *block ? NULL : add_blocks(bin, device, size, block);
+}
+
+/* Twice as much is allocated, or what one call cuts off would make the next allocate again. */
+const char *pool_reserve(int device, size_t bytes)
+{
+    reserve_t *reserve = &reserves[device - POOL_PINNED];
+    pthread_mutex_lock(&lock);
+    bool has_enough = reserve->bytes >= bytes;
+    pthread_mutex_unlock(&lock);
+    if (has_enough)
+        return NULL;
+    size_t size = 2 * size_class(bytes);
+    void *base = NULL;
+    const char *problem = allocate(device, size, &base);
+    if (problem)
+        return problem;
+    pthread_mutex_lock(&lock);
+    *reserve = (reserve_t){base, size};
+    pthread_mutex_unlock(&lock);
+    return NULL;
 }
 
 const char *pool_add_device_copy(block_t *block, int device)
@@ -209,11 +258,11 @@ void pool_give(block_t *block)
     ASSERT(!block || block->references > 0);
     if (!block || --block->references > 0 || block->idle == &never_idle)
         return;
-    bool is_large = block->bytes >= SLAB_BYTES;
+    bool can_be_freed = block->is_allocation;
     pthread_mutex_lock(&lock);
     shelve(block);
     pthread_mutex_unlock(&lock);
-    if (is_large)
+    if (can_be_freed)
         janitor_assign(&duty);
 }
 

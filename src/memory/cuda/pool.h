@@ -5,6 +5,7 @@
 #define MEMORY_CUDA_POOL_H
 
 #include <stdatomic.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -20,12 +21,16 @@ typedef struct block {
     atomic_int references;
     const _Atomic uint32_t *idle; /* if set, the device uses it until this word is set */
     struct block *device_copy;    /* see pool_add_device_copy */
-    struct bin *bin;              /* this field and the next are the pool's */
+    struct bin *bin;              /* this field and the next two are the pool's */
+    bool is_allocation;           /* and not a part of one, so it can be freed */
     double given_at;
 } block_t;
 
 /* On the current device. It comes with one reference. Returns NULL, or what went wrong. */
 const char *pool_take(int device, size_t bytes, block_t **block);
+/* Sets memory aside, so that blocks of this many bytes in all can be taken without a call of CUDA.
+ * An allocation waits while any thread is in cudaFree, which may be waiting for the taker. */
+const char *pool_reserve(int device, size_t bytes);
 /* Gives a pinned block as much memory on a device, which stays with it. */
 const char *pool_add_device_copy(block_t *block, int device);
 block_t *pool_retain(block_t *block);

@@ -10,11 +10,28 @@ enum { RELAY_BLOCKS = 16 };
  */
 enum { WORDS_PER_RANK = 3 };
 
+/* A plan's scratch and the hierarchy's are a few copies of the data, in accumulators up to four
+ * times as wide. Both go in fragments once that would exceed 16 MiB. */
+enum { SCRATCH_PER_BYTE = 32 };
+#define MIN_SCRATCH_BYTES MIB
+#define MAX_SCRATCH_BYTES (32 * MIB)
+
+/* They take their scratch as they run, when the caller may be in cudaFree, waiting for them. */
+static const char *reserve_scratch(const cuda_task_t *task)
+{
+    size_t data = max_size(task->args->bytes, max_size(task->src.bytes, task->dst.bytes));
+    size_t bytes = min_size(MIN_SCRATCH_BYTES + SCRATCH_PER_BYTE * data, MAX_SCRATCH_BYTES);
+    const char *problem = pool_reserve(POOL_PINNED, bytes);
+    return problem ? problem : pool_reserve(task->device, bytes);
+}
+
 static const char *prepare(cuda_task_t *task)
 {
     if (task->order.mode != ORDER_BY_GATES)
         return stream_order_get_ready(task);
-    const char *problem = relay_create(WORDS_PER_RANK * (size_t)task->group->size, &task->relay);
+    const char *problem = reserve_scratch(task);
+    if (!problem)
+        problem = relay_create(WORDS_PER_RANK * (size_t)task->group->size, &task->relay);
     if (problem)
         return problem;
     stream_order_declare(task, 1, relay_table_bytes(task->relay));

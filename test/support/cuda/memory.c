@@ -1,6 +1,7 @@
 /* Allocations, and CUDA IPC. Each is a mapping of its own, which ends just before a page that
  * nobody may touch. One from cudaMalloc is a memory file, which a peer opens through /proc. */
 #include <fcntl.h>
+#include <sched.h>
 #include <search.h>
 #include <stdio.h>
 #include <sys/mman.h>
@@ -187,6 +188,8 @@ static cudaError_t allocate(kind_t kind, size_t bytes, void **address)
     return cudaSuccess;
 }
 
+static _Atomic int waiting_releases;
+
 /* Waits for the device first. */
 static cudaError_t release(void *address, kind_t kind)
 {
@@ -198,7 +201,9 @@ static cudaError_t release(void *address, kind_t kind)
     if (!found)
         return fail(cudaErrorInvalidValue);
     uint64_t id = found->id;
+    waiting_releases++;
     await_device(kind == SHAREABLE ? found->device : device);
+    waiting_releases--;
     allocation_t *allocation = find_exactly(address, kind);
     if (!allocation || allocation->id != id)
         fatal("two threads free %p", address);
@@ -231,10 +236,13 @@ cudaError_t cudaFree(void *address)
     return cudaSuccess;
 }
 
+/* The driver needs a lock for this that another thread's cudaFree holds while it waits. */
 cudaError_t cudaHostAlloc(void **address, size_t bytes, unsigned flags)
 {
     (void)flags;
     TRY(check_unsafe_call());
+    while (waiting_releases > 0)
+        sched_yield();
     return allocate(HOST, bytes, address);
 }
 
