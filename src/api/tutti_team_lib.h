@@ -568,7 +568,6 @@ typedef struct tutti_queue_ops {
     void (*destroy)(void *stream);
     const char *(*wait_for_event)(void *stream, void *event);
     const char *(*wait_for_mark)(void *stream, tutti_mark_t mark);
-    const char *(*store_mark)(void *stream, tutti_mark_t mark);
     /* Device memory for the work that the stream gets between the two. */
     const char *(*allocate)(void *stream, size_t bytes, void **buffer);
     const char *(*release)(void *stream, void *buffer);

@@ -51,13 +51,6 @@ static const char *wait_for_mark(void *stream, tutti_mark_t mark)
     return cuda_memory_operations(stream, &wait, 1);
 }
 
-static const char *store_mark(void *stream, tutti_mark_t mark)
-{
-    CUstreamBatchMemOpParams store = {.writeValue = {CU_STREAM_MEM_OP_WRITE_VALUE_64,
-                                                     (uintptr_t)mark.word, .value64 = mark.ticket}};
-    return cuda_memory_operations(stream, &store, 1);
-}
-
 static const char *allocate(void *stream, size_t bytes, void **buffer)
 {
     return cuda_problem(cudaMallocAsync(buffer, bytes, stream));
@@ -76,7 +69,6 @@ const tutti_queue_ops_t cuda_queues = {
     .destroy = destroy,
     .wait_for_event = wait_for_event,
     .wait_for_mark = wait_for_mark,
-    .store_mark = store_mark,
     .allocate = allocate,
     .release = release,
 };

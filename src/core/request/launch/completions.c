@@ -4,7 +4,7 @@
 
 #include "core/request/launch/internal.h"
 
-enum { WORDS_PER_CHUNK = 512 };
+enum { WORDS_PER_CHUNK = 512, LOOK_AHEAD = 16 };
 
 /* ---- Buffers as stacks of pointers ---- */
 
@@ -69,16 +69,46 @@ const char *completion_await(completion_t completion, void *stream)
                                        : queue_table()->wait_for_mark(stream, completion.mark);
 }
 
-tutti_status_t completion_test(const tutti_request_t *request)
+static const char *test(const launch_state_t *state, bool *has_ended)
 {
     const tutti_executor_ops_t *executor = executor_table(TUTTI_MEMORY_CUDA);
-    const completion_t *completion = &launch_state_of(request)->completion;
-    bool has_ended = is_reached(completion->mark);
-    const char *problem = NULL;
-    if (completion->event && !(problem = executor->enter(NULL, &(int){request->task.device}))) {
-        problem = executor->query(completion->event, &has_ended);
-        executor->leave();
+    *has_ended = is_reached(state->completion.mark);
+    if (!state->completion.event)
+        return NULL;
+    const char *problem = executor->enter(NULL, &(int){state->request->task.device});
+    if (problem)
+        return problem;
+    problem = executor->query(state->completion.event, has_ended);
+    executor->leave();
+    return problem;
+}
+
+/* A query takes the driver's lock from the thread that is launching. Launches end in order, so one
+ * of a later event can answer for many. The newest has seldom ended. */
+static void look_ahead(const launch_state_t *first)
+{
+    launch_queue_t *queue = first->queue;
+    if (!first->completion.event || queue->known_done > 0 || queue->launched < 3)
+        return;
+    size_t count = min_size(queue->launched - 1, LOOK_AHEAD);
+    const launch_state_t *state = first;
+    for (size_t i = 1; i < count; i++)
+        state = CONTAINER_OF(state->link.next, launch_state_t, link);
+    bool has_ended = false;
+    if (state->completion.event && !test(state, &has_ended) && has_ended)
+        queue->known_done = count;
+}
+
+tutti_status_t completion_test(const tutti_request_t *request)
+{
+    const launch_state_t *state = launch_state_of(request);
+    if (state->link.previous == &state->queue->requests) {
+        look_ahead(state);
+        if (state->queue->known_done > 0)
+            return TUTTI_OK;
     }
+    bool has_ended = false;
+    const char *problem = test(state, &has_ended);
     if (problem)
         return launch_fail(request, problem);
     return has_ended ? TUTTI_OK : TUTTI_IN_PROGRESS;
@@ -91,6 +121,8 @@ void completion_give(const tutti_request_t *request)
     launch_queue_t *queue = state->queue;
     if (queue->last.event == completion->event && queue->last.mark.word == completion->mark.word)
         queue->last = (completion_t){0};
+    bool was_known = queue->known_done > 0 && state->link.previous == &queue->requests;
+    queue->known_done = was_known ? queue->known_done - 1 : 0;
     if (completion->event)
         push(&queue->spare_events, completion->event);
     if (completion->mark.word && is_reached(completion->mark))

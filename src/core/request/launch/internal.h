@@ -12,7 +12,8 @@ enum { STREAM_NORMAL, STREAM_HIGH_PRIORITY, STREAM_FOR_CAPTURES, OWN_STREAMS };
 
 typedef struct {
     list_t requests;
-    size_t launched; /* of those */
+    size_t launched;   /* of those */
+    size_t known_done; /* of those, from the first, on the device */
     void *streams[OWN_STREAMS];
     void *fork_event;
     buffer_t spare_events; /* of completions */
