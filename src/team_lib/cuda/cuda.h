@@ -7,6 +7,8 @@
 #ifndef TEAM_LIB_CUDA_CUDA_H
 #define TEAM_LIB_CUDA_CUDA_H
 
+#include <string.h>
+
 #include "coll/fragments.h"
 #include "coll/placement.h"
 #include "coll/subgroups.h"
@@ -171,6 +173,18 @@ static inline tutti_status_t task_check(const cuda_task_t *task, const char *doi
         return TUTTI_OK;
     return cuda_services->fail(task->group, TUTTI_ERR_SYSTEM, "CUDA failed to %s: %s", doing,
                                problem);
+}
+
+/* For NVTX. */
+typedef struct {
+    char text[48];
+} range_name_t;
+
+static inline range_name_t cuda_range_name(const tutti_args_t *args)
+{
+    range_name_t name;
+    stpcpy(stpcpy(name.text, "tutti:"), traits_of(args)->name);
+    return name;
 }
 
 static inline bool task_shares_host_with(const cuda_task_t *task, int rank)

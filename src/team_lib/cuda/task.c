@@ -6,7 +6,6 @@
 
 #include "team_lib/cuda/cuda.h"
 #include "utils/cuda/graph.h"
-#include "utils/text.h"
 
 static void destroy(cuda_task_t *task)
 {
@@ -185,13 +184,6 @@ static const char *enqueue(void *state, int pass)
 
 /* ---- Running ---- */
 
-static void begin_nvtx_range(cuda_task_t *task)
-{
-    char name[48];
-    text_format(name, sizeof(name), "tutti:%s", traits_of(task->args)->name);
-    task->now.nvtx_range = nvtxRangeStartA(name);
-}
-
 static tutti_status_t run_stages(cuda_task_t *task)
 {
     for (; task->schedule->stages[task->now.stage]; task->now.stage++) {
@@ -212,7 +204,7 @@ static tutti_status_t test(void *state)
     if (status != TUTTI_OK)
         return status;
     if (!task->now.nvtx_range)
-        begin_nvtx_range(task);
+        task->now.nvtx_range = nvtxRangeStartA(cuda_range_name(task->args).text);
     if (task->order.captured && !task->now.is_busy) {
         cuda_note_busy(1);
         task->now.is_busy = true;

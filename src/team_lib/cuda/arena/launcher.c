@@ -1,4 +1,6 @@
 /* The launcher of Tutti's own kernels: one launch for each call, and what the kernels report. */
+#include <nvtx3/nvToolsExt.h>
+
 #include "team_lib/cuda/arena/arena.h"
 #include "team_lib/cuda/cuda.h"
 #include "utils/cuda/graph.h"
@@ -148,9 +150,11 @@ static const char *launch(const tutti_task_t *task, const tutti_launch_t *launch
         task->captured ? keep_for_graph(arena_of(task->team), launch->stream) : NULL;
     if (problem)
         return problem;
-    if (traits_of(task->args)->sizes_are_pairwise)
-        return launch_transfers(task, launch);
-    return launch_collective(task, launch);
+    nvtxRangePushA(cuda_range_name(task->args).text);
+    problem = traits_of(task->args)->sizes_are_pairwise ? launch_transfers(task, launch)
+                                                        : launch_collective(task, launch);
+    nvtxRangePop();
+    return problem;
 }
 
 /* ---- What the kernels report ---- */
