@@ -331,6 +331,26 @@ NCCL_TEST(nccl_takes_captured_calls_and_pairs_captured_messages_apart, .ranks = 
     CUDA(cudaGraphExecDestroy(message));
 }
 
+/* CUDA removes no edge from a graph that allocates, as the exchange does, or the caller. */
+NCCL_TEST(nccl_takes_captured_calls_after_one_that_allocates, .ranks = {2})
+{
+    join_with_nccl("");
+    void *buffer = use_team(me.world);
+    begin_capture();
+    OK(sum(me.world, buffer, ENQUEUE()));
+    for (int call = 0; call < 3; call++) {
+        OK(tutti_allreduce(me.world, buffer, buffer, BYTES / 2, TUTTI_INT16, TUTTI_SUM, ENQUEUE()));
+        SAYS(last_algorithm(me.world), "nccl/exchange");
+    }
+    OK(sum(me.world, buffer, ENQUEUE()));
+    cudaGraphExec_t graph = end_capture();
+    replay(graph);
+    synchronise();
+    OK(tutti_team_status(me.world));
+    expect_bytes(buffer, BYTES, 1 << 5);
+    CUDA(cudaGraphExecDestroy(graph));
+}
+
 /* Rank 0 spends nearly all of the first part in one call, but never in the same replay of it. */
 NCCL_TEST(nccl_times_out_a_stuck_replay_and_no_other, .ranks = {2})
 {

@@ -179,9 +179,9 @@ static const char *add_end(capture_t *capture, cudaStream_t stream, position_t a
     return problem;
 }
 
-/* Only the latest call leads to the end. With an edge from each, the graph would branch at every
- * call, and CUDA would spread it over queues that threads on one GPU share, and deadlock in. */
-static const char *move_end(capture_t *capture, position_t at)
+/* CUDA refuses this once the graph allocates memory. The edges then stay, and are merely redundant.
+ */
+static void detach_end(capture_t *capture, cudaGraph_t graph)
 {
     cudaGraphNode_t earlier;
     size_t count = 1;
@@ -189,8 +189,18 @@ static const char *move_end(capture_t *capture, position_t at)
     while (error == cudaSuccess && count > 0) {
         error = cudaGraphNodeGetDependencies(capture->end, AND_NO_EDGES(&earlier), &count);
         if (error == cudaSuccess && count > 0)
-            error = cudaGraphRemoveDependencies(at.graph, &earlier, AND_NO_EDGES(&capture->end), 1);
+            error = cudaGraphRemoveDependencies(graph, &earlier, AND_NO_EDGES(&capture->end), 1);
     }
+    if (error != cudaSuccess)
+        cudaGetLastError(); /* or the next launch would report it */
+}
+
+/* Only the latest call leads to the end. With an edge from each, the graph would branch at every
+ * call, and CUDA would spread it over queues that threads on one GPU share, and deadlock in. */
+static const char *move_end(capture_t *capture, position_t at)
+{
+    cudaError_t error = cudaSuccess;
+    detach_end(capture, at.graph);
     for (size_t i = 0; error == cudaSuccess && i < at.node_count; i++) {
         cudaGraphNode_t call = at.nodes[i];
         error = cudaGraphAddDependencies(at.graph, &call, AND_NO_EDGES(&capture->end), 1);

@@ -220,7 +220,7 @@ cudaError_t cudaGraphAddDependencies(cudaGraph_t graph, const cudaGraphNode_t *f
 {
     HOLD_LOCK();
     for (size_t i = 0; i < count; i++) {
-        if (to[i]->follows)
+        if (to[i]->follows && !graph->has_memory_nodes)
             fatal("a graph that branches at every call can deadlock in a GPU's queues");
         to[i]->follows = from[i];
         uint32_t *after = to[i]->last->after.nodes;
@@ -233,8 +233,9 @@ cudaError_t cudaGraphAddDependencies(cudaGraph_t graph, const cudaGraphNode_t *f
 cudaError_t cudaGraphRemoveDependencies(cudaGraph_t graph, const cudaGraphNode_t *from,
                                         const cudaGraphNode_t *to, EDGES size_t count)
 {
-    (void)graph;
     HOLD_LOCK();
+    if (graph->has_memory_nodes)
+        return fail(cudaErrorNotSupported);
     for (size_t i = 0; i < count; i++) {
         if (to[i]->follows != from[i])
             return fail(cudaErrorInvalidValue);

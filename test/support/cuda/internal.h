@@ -129,6 +129,7 @@ typedef struct CUgraph_st {
     enum cudaStreamCaptureMode mode;
     pthread_t thread;
     bool invalidated;
+    bool has_memory_nodes; /* so none of its edges can be removed */
     int lane_count;
     lane_t lanes[MAX_LANES];
     int references;

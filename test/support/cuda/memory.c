@@ -287,6 +287,7 @@ cudaError_t cudaFreeAsync(void *address, cudaStream_t handle)
     operation_t *operation = operation_new(run_free, &address, sizeof(address));
     if (!stream->capture)
         return stream_submit(stream, operation);
+    stream->capture->has_memory_nodes = true;
     list_append(&stream->capture->farewells, &operation->link);
     return cudaSuccess;
 }
