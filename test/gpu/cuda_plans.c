@@ -303,6 +303,23 @@ TEST(a_plan_advances_while_its_ranks_are_stuck_in_cuda, .hosts = {"001"}, .on = 
     expect_bytes(buffer, BYTES, me.size);
 }
 
+/* The messages pass through pinned memory, and have a size for whatever may be left of it. */
+TEST(later_calls_leave_an_enqueued_plan_its_scratch, .ranks = {2}, .on = TCP, .joins_itself = true,
+     .skip = needs_gpu, .seconds = 20)
+{
+    void *buffer = join_with_buffer();
+    void *message = filled_on_gpu(8 * MIB, 0);
+    meet();
+    for (int i = 0; i < 3; i++)
+        delay_stream(model_gpu.stream);
+    OK(add_up(buffer, BYTES, ENQUEUE()));
+    for (size_t bytes = 8 * MIB; bytes >= 16 * KIB; bytes /= 2)
+        OK(me.rank ? tutti_send(me.world, message, bytes, TUTTI_UINT8, 0, 0, ENQUEUE())
+                   : tutti_recv(me.world, message, bytes, TUTTI_UINT8, 1, 0, ENQUEUE()));
+    CUDA(cudaFree(message));
+    expect_bytes(buffer, BYTES, me.size);
+}
+
 TEST(a_lost_peer_releases_a_relay, .hosts = {"001"}, .on = TCP, .joins_itself = true,
      .skip = needs_gpu, .seeds = 2, .seconds = 20)
 {

@@ -94,7 +94,7 @@ static const char *allocate_pooled(int device, size_t bytes, void **buffer)
     entry_t *entry = calloc(1, sizeof(*entry));
     if (!entry)
         return "out of memory";
-    const char *problem = pool_take(device, bytes, &entry->block);
+    const char *problem = pool_take(device, bytes, POOL_RESERVE_FIRST, &entry->block);
     if (problem) {
         free(entry);
         return problem;

@@ -203,13 +203,13 @@ static const char *add_blocks(bin_t *bin, int device, size_t bytes, block_t **fi
     return NULL;
 }
 
-const char *pool_take(int device, size_t bytes, block_t **block)
+const char *pool_take(int device, size_t bytes, pool_source_t source, block_t **block)
 {
     size_t size = size_class(bytes);
     pthread_mutex_lock(&lock);
     bin_t *bin = bin_for(device, size);
     *block = bin ? take_idle(bin) : NULL;
-    if (bin && !*block)
+    if (bin && !*block && source == POOL_RESERVE_FIRST)
         *block = take_reserved(bin, device, size);
     pthread_mutex_unlock(&lock);
     if (!bin)
@@ -237,12 +237,12 @@ const char *pool_reserve(int device, size_t bytes)
     return NULL;
 }
 
-const char *pool_add_device_copy(block_t *block, int device)
+const char *pool_add_device_copy(block_t *block, int device, pool_source_t source)
 {
     if (block->device_copy && block->device_copy->device == device)
         return NULL;
     pool_give(block->device_copy);
-    return pool_take(device, block->bytes, &block->device_copy);
+    return pool_take(device, block->bytes, source, &block->device_copy);
 }
 
 block_t *pool_retain(block_t *block)

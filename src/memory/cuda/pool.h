@@ -26,13 +26,17 @@ typedef struct block {
     double given_at;
 } block_t;
 
+/* Where a block comes from if none is idle. An allocation waits while any thread is in cudaFree,
+ * which may be waiting for a call that is already running. So the reserve is for those alone. */
+typedef enum { POOL_ALLOCATE, POOL_RESERVE_FIRST } pool_source_t;
+
 /* On the current device. It comes with one reference. Returns NULL, or what went wrong. */
-const char *pool_take(int device, size_t bytes, block_t **block);
+const char *pool_take(int device, size_t bytes, pool_source_t source, block_t **block);
 /* Sets memory aside, so that blocks of this many bytes in all can be taken without a call of CUDA.
- * An allocation waits while any thread is in cudaFree, which may be waiting for the taker. */
+ */
 const char *pool_reserve(int device, size_t bytes);
 /* Gives a pinned block as much memory on a device, which stays with it. */
-const char *pool_add_device_copy(block_t *block, int device);
+const char *pool_add_device_copy(block_t *block, int device, pool_source_t source);
 block_t *pool_retain(block_t *block);
 /* These two take NULL too, and call no CUDA function. A retired block is never used again, nor
  * freed. */

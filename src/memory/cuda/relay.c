@@ -55,8 +55,8 @@ const char *relay_create(size_t words, relay_t **result)
                        .entry_bytes = offsetof(cuda_ring_entry_t, table) + capacity,
                        .count = 1};
     list_init(&relay->backlog);
-    const char *problem = pool_take(
-        POOL_PINNED, sizeof(cuda_ring_t) + CUDA_RING_ENTRIES * relay->entry_bytes, &relay->block);
+    size_t bytes = sizeof(cuda_ring_t) + CUDA_RING_ENTRIES * relay->entry_bytes;
+    const char *problem = pool_take(POOL_PINNED, bytes, POOL_ALLOCATE, &relay->block);
     if (problem) {
         free(relay);
         return problem;

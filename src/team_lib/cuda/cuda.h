@@ -175,6 +175,12 @@ static inline tutti_status_t task_check(const cuda_task_t *task, const char *doi
                                problem);
 }
 
+/* A nested call is prepared while its outer call runs, and any other before it is enqueued. */
+static inline pool_source_t task_pool_source(const cuda_task_t *task)
+{
+    return task->group->is_sub_team ? POOL_RESERVE_FIRST : POOL_ALLOCATE;
+}
+
 /* For NVTX. */
 typedef struct {
     char text[48];

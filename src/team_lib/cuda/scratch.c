@@ -18,7 +18,7 @@ const char *scratch_reserve(cuda_task_t *task, scratch_t kind, size_t bytes)
         return NULL;
     int device = is_pinned(task, kind) ? POOL_PINNED : task->device;
     if (task->core->host_algorithm)
-        return pool_take(device, bytes, &task->scratch[kind]);
+        return pool_take(device, bytes, task_pool_source(task), &task->scratch[kind]);
 
     ASSERT(task->order.shares_scratch);
     block_t **kept = &task->team->scratch[kind];
@@ -26,7 +26,7 @@ const char *scratch_reserve(cuda_task_t *task, scratch_t kind, size_t bytes)
         pool_give(*kept);
         *kept = NULL;
     }
-    const char *problem = *kept ? NULL : pool_take(device, bytes, kept);
+    const char *problem = *kept ? NULL : pool_take(device, bytes, task_pool_source(task), kept);
     if (!problem)
         task->scratch[kind] = pool_retain(*kept);
     return problem;

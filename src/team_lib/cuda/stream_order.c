@@ -120,11 +120,11 @@ const char *stream_order_open(cuda_task_t *task)
 {
     stream_order_t *order = &task->order;
     size_t bytes = sizeof(gates_t) + (size_t)STEP_TABLES * order->launch.table_bytes;
-    const char *problem = pool_take(POOL_PINNED, bytes, &order->block);
+    const char *problem = pool_take(POOL_PINNED, bytes, task_pool_source(task), &order->block);
     if (problem)
         return problem;
     order->gates = memset(order->block->base, 0, sizeof(gates_t));
-    problem = pool_add_device_copy(order->block, task->device);
+    problem = pool_add_device_copy(order->block, task->device, task_pool_source(task));
     if (problem)
         return problem;
     describe_launch(task);
