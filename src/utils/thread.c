@@ -14,3 +14,12 @@ int start_thread(pthread_t *thread, const char *name, void *(*run)(void *), void
         pthread_setname_np(*thread, name);
     return error;
 }
+
+uint64_t thread_serial(void)
+{
+    static _Atomic uint64_t last;
+    static _Thread_local uint64_t own;
+    if (own == 0)
+        own = ++last;
+    return own;
+}

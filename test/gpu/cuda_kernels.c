@@ -1,4 +1,6 @@
 /* Tutti's own kernels, between ranks that act as if each had a GPU. */
+#include <pthread.h>
+
 #include "kernels.h"
 #include "team_lib/cuda/arena/protocol.h"
 
@@ -303,6 +305,40 @@ TEST(threads_may_all_enqueue_on_the_default_stream, .ranks = {3}, .on = THREADS,
         expect_bytes(buffer, SMALL_BYTES, 3 * round);
     }
     SAYS(last_algorithm(me.world), "cuda/one_shot");
+}
+
+typedef struct {
+    tutti_team_t *team;
+    void *buffer;
+    bool is_late;
+} errand_t;
+
+static void *enqueue_and_exit(void *arg)
+{
+    const errand_t *errand = arg;
+    CUDA(cudaSetDevice(0));
+    if (errand->is_late)
+        delay_stream(cudaStreamPerThread);
+    OK(enqueue_byte_sum(errand->team, errand->buffer, errand->buffer, SMALL_BYTES,
+                        cudaStreamPerThread));
+    return NULL;
+}
+
+/* The second thread has the first one's pthread_t as a rule, but not its stream. */
+TEST(calls_keep_their_order_on_the_streams_of_threads_that_have_exited, .ranks = {2},
+     .joins_itself = true, .skip = needs_gpu)
+{
+    join_with_own_gpu("");
+    void *buffer = filled_on_gpu(SMALL_BYTES, 1);
+    warm_up(buffer, filled_on_gpu(SMALL_BYTES, 0), SMALL_BYTES);
+    for (int call = 0; call < 2; call++) {
+        pthread_t thread;
+        errand_t errand = {me.world, buffer, .is_late = me.rank == 0 && call == 0};
+        CHECK(pthread_create(&thread, NULL, enqueue_and_exit, &errand) == 0);
+        CHECK(pthread_join(thread, NULL) == 0);
+    }
+    OK(tutti_barrier(me.world, NULL));
+    expect_bytes(buffer, SMALL_BYTES, 4);
 }
 
 /* Kernels in one hardware queue overlap, as long as nothing between them waits. */

@@ -111,7 +111,8 @@ struct tutti_request {
     unsigned magic;        /* while the caller may pass it in */
     tutti_waker_t *parent; /* of an internal request: what to wake when it ends, or NULL */
     void *on_done_arg;
-    pthread_t callback_thread, caller;
+    pthread_t callback_thread;
+    uint64_t caller; /* its thread_serial */
     tutti_reducer_t reducer;
     int *source;
     struct {

@@ -170,7 +170,7 @@ uint64_t slots_fence_before(const tutti_request_t *request)
     /* The stream keeps them in order, and that fence follows all earlier ones. */
     bool on_one_stream = request->task.enqueued && fence->task.enqueued &&
                          !fence->task.launches_late && fence->task.stream == request->task.stream &&
-                         pthread_equal(fence->caller, request->caller);
+                         fence->caller == request->caller;
     return on_one_stream ? 0 : fence->task.sequence;
 }
 

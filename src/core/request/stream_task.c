@@ -3,6 +3,7 @@
 #include "core/request/launch/launch.h"
 #include "core/request/observers.h"
 #include "core/request/stream.h"
+#include "utils/thread.h"
 
 static tutti_status_t progress(tutti_task_t *task)
 {
@@ -67,7 +68,7 @@ tutti_status_t stream_prepare(tutti_request_t *request, void **state)
     if (is_launch(request))
         return launch_prepare(request);
     task->launches_late = task->enqueued;
-    request->caller = pthread_self();
+    request->caller = thread_serial();
     if (request->ops != &stream_task_ops)
         return TUTTI_OK;
     const char *problem = stream_table()->prepare(task, state);

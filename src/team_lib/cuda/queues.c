@@ -1,7 +1,6 @@
 /* The queue table: the streams, waits and marks by which the core orders launches. */
-#include <pthread.h>
-
 #include "team_lib/cuda/cuda.h"
+#include "utils/thread.h"
 
 static uint64_t capture_of(void *stream)
 {
@@ -14,9 +13,10 @@ static uint64_t capture_of(void *stream)
     return id + 1;
 }
 
+/* A thread may exit with work on its stream. No handle is as large as an inverted serial. */
 static uint64_t identify(void *stream)
 {
-    return stream == cudaStreamPerThread ? (uint64_t)pthread_self() : (uintptr_t)stream;
+    return stream == cudaStreamPerThread ? ~thread_serial() : (uintptr_t)stream;
 }
 
 static bool is_idle(void *stream)

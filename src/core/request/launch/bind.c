@@ -1,6 +1,7 @@
 /* Which calls a launcher runs, beyond what their score entries say. */
 #include "core/request/launch/internal.h"
 #include "core/request/lifecycle.h"
+#include "utils/thread.h"
 
 /* What the call would choose with that memory. */
 static const score_entry_t *select_on(const tutti_request_t *request, tutti_memory_t memory)
@@ -83,7 +84,7 @@ tutti_status_t launch_prepare(tutti_request_t *request)
 {
     *launch_state_of(request) = (launch_state_t){.request = request};
     request->task.launches_late = false;
-    request->caller = pthread_self();
+    request->caller = thread_serial();
     const char *problem = request->task.enqueued ? NULL : launch_note_input(request);
     if (problem)
         return error_set(TUTTI_ERR_SYSTEM, "CUDA cannot prepare %s: %s",
