@@ -187,6 +187,35 @@ TEST(a_team_whose_arenas_cannot_be_set_up_goes_on_without_them, .ranks = {2}, .j
     SAYS(own_stderr(), "own kernels cannot be set up", "out of memory");
 }
 
+static void pass_from_0_to_1(int tag, const tutti_call_t *how)
+{
+    void *buffer = filled_on_gpu(SMALL_BYTES, me.rank ? 0 : 7);
+    OK(me.rank ? tutti_recv(me.world, buffer, SMALL_BYTES, TUTTI_UINT8, 0, tag, how)
+               : tutti_send(me.world, buffer, SMALL_BYTES, TUTTI_UINT8, 1, tag, how));
+    synchronise();
+    expect_bytes(buffer, SMALL_BYTES, 7);
+}
+
+/* Either kind of collective as the first call, enqueued or not, and with NCCL or without. */
+TEST(no_call_uses_a_peer_access_that_has_failed_its_test, .ranks = {3}, .joins_itself = true,
+     .skip = needs_stand_in, .seeds = 8)
+{
+    const tutti_collective_t collectives[] = {TUTTI_ALLREDUCE, TUTTI_ALLTOALLV};
+    unsigned flags = me.seed & 2 ? TUTTI_ENQUEUE : 0;
+    setenv("STAND_IN_DEVICES", "aaa", true);
+    setenv("STAND_IN_NVLINKS", "aaa", true);
+    if (me.rank == 1)
+        setenv("STAND_IN_BAD_PEERS", "1", true);
+    CUDA(cudaSetDevice(me.rank));
+    use_gpu();
+    OK(join(me.seed & 4 ? "TEAM_LIBS=^nccl" : "", &me.world));
+    for (int call = 0; call < 2; call++)
+        OK(model_try(me.world, &(spec_t){collectives[(me.seed + call) % 2], TUTTI_INT32, TUTTI_SUM,
+                                         1000, .on_gpu = true, .flags = flags}));
+    for (int tag = 0; tag < 2 && me.rank < 2; tag++)
+        pass_from_0_to_1(tag, TUTTI_CALL(.flags = flags, .stream = model_gpu.stream));
+}
+
 TEST(a_buffer_on_another_gpu_than_the_teams_is_refused, .ranks = {1}, .joins_itself = true,
      .skip = needs_stand_in)
 {

@@ -351,7 +351,8 @@ cudaError_t cudaIpcOpenMemHandle(void **address, cudaIpcMemHandle_t key, unsigne
         return fail(cudaErrorInvalidValue);
     allocation_t wanted = {
         .bytes = handle.bytes, .kind = OF_A_PEER, .device = handle.device, .entry = handle.entry};
-    *address = map(wanted, file)->base;
+    bool is_bad = handle.device != device && getenv("STAND_IN_BAD_PEERS");
+    *address = map(wanted, is_bad ? -1 : file)->base;
     close(file);
     return cudaSuccess;
 }

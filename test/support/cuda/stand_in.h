@@ -6,6 +6,7 @@
  *   STAND_IN_DEVICES=aabb          a letter for each device; those with the same one are peers
  *   STAND_IN_NVLINKS=aa--          likewise for NVLink, which `-` lacks; otherwise none has it
  *   STAND_IN_SLICE=1               the device is that MIG slice of its GPU
+ *   STAND_IN_BAD_PEERS=1           what this process maps of another device is not that memory
  *   CUDA_DEVICE_MAX_CONNECTIONS=1  all streams share a queue; otherwise each has its own
  *
  * Where CUDA may wait, or refuse, this does. What CUDA leaves undefined ends the process with a

@@ -15,11 +15,16 @@ static arena_t *arena_of(void *team)
     return ((cuda_team_t *)team)->arena;
 }
 
+/* Peer copies need the same access as the kernels, so after a failed test they yield to the host.
+ */
 static tutti_status_t connect_to(void *team, const tutti_transport_t *transport, int device,
                                  int peer)
 {
     (void)transport;
-    return arena_connect(arena_of(team), device, peer);
+    tutti_status_t status = arena_connect(arena_of(team), device, peer);
+    if (status == TUTTI_ERR_UNSUPPORTED)
+        ((cuda_team_t *)team)->placement.reachable = false;
+    return status;
 }
 
 /* A thread that frees memory waits for all kernels of its process, and so must not find one that
