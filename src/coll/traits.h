@@ -3,6 +3,7 @@
 #define COLL_TRAITS_H
 
 #include "tutti_team_lib.h"
+#include "utils/basics.h"
 
 typedef enum {
     SHAPE_NONE,
@@ -79,6 +80,26 @@ int collective_by_name(const char *name);
 static inline bool collective_uses(used_by_t users, int rank, int root)
 {
     return users == USED_BY_ALL || (users == USED_BY_ROOT ? rank == root : rank > 0);
+}
+
+/* For a collective that moves blocks: whether one rank has any for the other. */
+static inline bool collective_flows(const tutti_args_t *args, int from, int to)
+{
+    const collective_traits_t *traits = traits_of(args);
+    return collective_uses(traits->src_users, from, args->root) &&
+           collective_uses(traits->dst_users, to, args->root);
+}
+
+/* The elements from the buffer's base to the end of its furthest block. */
+static inline size_t buffer_reach(const tutti_buffer_t *buffer, int size)
+{
+    if (!buffer->counts)
+        return buffer->count * (buffer->per_rank ? (size_t)size : 1);
+    size_t end = 0;
+    for (int block = 0; block < size; block++)
+        if (buffer->counts[block])
+            end = max_size(end, buffer->offsets[block] + buffer->counts[block]);
+    return end;
 }
 
 /* The number of ranks whose values end up in this rank's result. */

@@ -69,13 +69,6 @@ static void add_message(cuda_task_t *task, slots_t slots[SCRATCH_KINDS], bool se
     exchange_add(task, transfer);
 }
 
-static bool flows(const tutti_args_t *args, int from, int to)
-{
-    const collective_traits_t *traits = traits_of(args);
-    return collective_uses(traits->src_users, from, args->root) &&
-           collective_uses(traits->dst_users, to, args->root);
-}
-
 static void add_messages(cuda_task_t *task, slots_t slots[SCRATCH_KINDS])
 {
     const tutti_args_t *args = task->args;
@@ -86,9 +79,9 @@ static void add_messages(cuda_task_t *task, slots_t slots[SCRATCH_KINDS])
         return;
     }
     for (int peer = 0; peer < task->group->size; peer++) {
-        if (flows(args, peer, rank))
+        if (collective_flows(args, peer, rank))
             add_message(task, slots, false, peer);
-        if (flows(args, rank, peer))
+        if (collective_flows(args, rank, peer))
             add_message(task, slots, true, peer);
     }
 }

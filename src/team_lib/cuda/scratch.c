@@ -55,24 +55,12 @@ const char *scratch_map_peer(cuda_task_t *task, const tutti_handle_t *handle, ch
 
 /* ---- Views ---- */
 
-/* In elements. */
-static size_t extent_of(const tutti_buffer_t *buffer, int size)
-{
-    if (!buffer->counts)
-        return buffer->count * (buffer->per_rank ? (size_t)size : 1);
-    size_t end = 0;
-    for (int block = 0; block < size; block++)
-        if (buffer->counts[block])
-            end = max_size(end, buffer->offsets[block] + buffer->counts[block]);
-    return end;
-}
-
 view_t view_of(const cuda_task_t *task, const tutti_buffer_t *buffer)
 {
     if (!buffer->base)
         return (view_t){0};
     return (view_t){.base = buffer->base,
-                    .bytes = extent_of(buffer, task->group->size) * task->args->element_size};
+                    .bytes = buffer_reach(buffer, task->group->size) * task->args->element_size};
 }
 
 static tutti_handle_t within_process(const char *address)

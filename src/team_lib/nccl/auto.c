@@ -125,16 +125,6 @@ static ncclResult_t call_collective(ncclComm_t handle, const void *work)
     }
 }
 
-static size_t input_bytes(const call_t *call)
-{
-    const tutti_buffer_t *src = &call->args->src;
-    size_t end = 0;
-    for (int block = 0; block < call->group->size; block++)
-        if (tutti_block_count(src, block) > 0)
-            end = max_size(end, tutti_block_offset(src, block) + tutti_block_count(src, block));
-    return end * call->args->element_size;
-}
-
 /* NCCL's kernels fault on an element that is not aligned to its size. Only this rank knows that its
  * buffers are such, so it makes the same call as the others, on scratch. */
 static const char *reduce_aligned_copies(communicator_t *communicator, call_t call)
@@ -142,7 +132,7 @@ static const char *reduce_aligned_copies(communicator_t *communicator, call_t ca
     const tutti_queue_ops_t *queues = nccl_services->queues();
     const tutti_executor_ops_t *executor = nccl_services->executor(TUTTI_MEMORY_CUDA);
     const tutti_args_t *args = call.args;
-    size_t src_bytes = input_bytes(&call);
+    size_t src_bytes = buffer_reach(&args->src, call.group->size) * args->element_size;
     size_t dst_at = round_up(src_bytes, CACHE_LINE);
     size_t dst_bytes = args->dst.base ? args->dst.count * args->element_size : 0;
     void *scratch;

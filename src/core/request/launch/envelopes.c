@@ -37,13 +37,6 @@ size_t transfers_capacity(const tutti_request_t *request)
     return traits_of(&request->args)->point_to_point ? 1 : 2 * (size_t)request->team->group.size;
 }
 
-static bool flows(const tutti_args_t *args, int from, int to)
-{
-    const collective_traits_t *traits = traits_of(args);
-    return collective_uses(traits->src_users, from, args->root) &&
-           collective_uses(traits->dst_users, to, args->root);
-}
-
 static tutti_device_transfer_t transfer_with(const tutti_args_t *args, int peer, bool sends)
 {
     const tutti_buffer_t *buffer = sends ? &args->src : &args->dst;
@@ -64,7 +57,7 @@ static bool transfer_at(const tutti_request_t *request, size_t index,
         *transfer = transfer_with(args, args->root, args->collective == TUTTI_SEND);
         return true;
     }
-    if (peer == rank || !flows(args, sends ? rank : peer, sends ? peer : rank))
+    if (peer == rank || !collective_flows(args, sends ? rank : peer, sends ? peer : rank))
         return false;
     *transfer = transfer_with(args, peer, sends);
     return true;
@@ -94,7 +87,7 @@ const char *transfers_copy_own(const tutti_request_t *request, const char *src, 
 {
     const tutti_args_t *args = &request->args;
     int rank = request->team->group.rank;
-    if (traits_of(args)->point_to_point || !flows(args, rank, rank))
+    if (traits_of(args)->point_to_point || !collective_flows(args, rank, rank))
         return NULL;
     tutti_device_transfer_t from = transfer_with(args, rank, true);
     tutti_device_transfer_t to = transfer_with(args, rank, false);
@@ -112,7 +105,7 @@ static tutti_status_t check_own_block(const tutti_request_t *request)
 {
     const tutti_args_t *args = &request->args;
     int rank = request->team->group.rank;
-    if (traits_of(args)->point_to_point || !flows(args, rank, rank))
+    if (traits_of(args)->point_to_point || !collective_flows(args, rank, rank))
         return TUTTI_OK;
     tutti_transfer_t own = {.peer = request->team->context->job.rank,
                             .bytes = tutti_block_count(&args->dst, rank),

@@ -119,8 +119,7 @@ static const char *follow_last_launch(const launch_step_t *step)
 static const char *copy_input(launch_step_t *step, void **copy)
 {
     const tutti_args_t *args = &step->request->args;
-    extent_t input = extent_hull(&args->src, args->element_size, step->request->team->group.size);
-    size_t bytes = input.end - (uintptr_t)args->src.base;
+    size_t bytes = buffer_reach(&args->src, step->request->team->group.size) * args->element_size;
     const char *problem = queue_table()->allocate(step->launch.stream, bytes, copy);
     if (problem)
         return problem;
