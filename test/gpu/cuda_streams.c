@@ -23,12 +23,6 @@ static tutti_status_t enqueue_sum(void *buffer, size_t bytes)
     return tutti_allreduce(me.world, buffer, buffer, bytes, TUTTI_UINT8, TUTTI_SUM, ENQUEUE());
 }
 
-static void wait_for_rank_0(void *arg)
-{
-    while (!*(_Atomic uint64_t *)arg)
-        nap(1e-3);
-}
-
 /* Rank 1's stream stands still until rank 0 has enqueued all of its calls. */
 TEST(enqueuing_never_waits_for_the_device, .ranks = {2}, .hosts = {"001"},
      .on = SHM | TCP | THREADS, .joins_itself = true, .skip = needs_gpu)
@@ -39,7 +33,7 @@ TEST(enqueuing_never_waits_for_the_device, .ranks = {2}, .hosts = {"001"},
     synchronise();
     meet();
     if (me.rank == 1)
-        CUDA(cudaLaunchHostFunc(model_gpu.stream, wait_for_rank_0, (void *)&me.common->words[0]));
+        CUDA(cudaLaunchHostFunc(model_gpu.stream, await_release, (void *)&me.common->words[0]));
     for (int i = 0; i < 3; i++)
         OK(enqueue_sum(buffer, BYTES));
     CHECK(cudaStreamQuery(model_gpu.stream) == cudaErrorNotReady);
@@ -241,7 +235,7 @@ TEST(capturing_never_waits_for_a_peer, .ranks = {2}, .hosts = {"001"}, .on = SHM
     OK(enqueue_sum(buffer, BYTES));
     synchronise();
     if (me.rank == 1)
-        wait_for_rank_0((void *)&me.common->words[0]);
+        await_release((void *)&me.common->words[0]);
     CUDA(cudaStreamBeginCapture(model_gpu.stream, cudaStreamCaptureModeGlobal));
     OK(enqueue_sum(buffer, BYTES));
     OK(tutti_barrier(me.world, ENQUEUE()));
@@ -457,7 +451,7 @@ TEST(kernels_that_wait_for_flags_end_on_an_abort, .ranks = {2}, .on = THREADS, .
     synchronise();
     meet();
     if (me.rank == 1)
-        CUDA(cudaLaunchHostFunc(model_gpu.stream, wait_for_rank_0, (void *)&me.common->words[0]));
+        CUDA(cudaLaunchHostFunc(model_gpu.stream, await_release, (void *)&me.common->words[0]));
     OK(enqueue_sum(buffer, BYTES));
     meet();
     if (me.rank == 1)

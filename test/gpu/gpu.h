@@ -100,6 +100,12 @@ static inline void delay_stream(cudaStream_t stream)
     CUDA(cudaLaunchHostFunc(stream, sleep_in_stream, NULL));
 }
 
+static inline void await_release(void *word)
+{
+    while (!*(_Atomic uint64_t *)word)
+        nap(1e-3);
+}
+
 static inline cudaGraphExec_t end_capture(void)
 {
     cudaGraph_t graph;

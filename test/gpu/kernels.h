@@ -61,12 +61,6 @@ static inline cudaGraphExec_t finish_capture(cudaStream_t stream)
     return executable;
 }
 
-static inline void await_release(void *word)
-{
-    while (!*(_Atomic uint64_t *)word)
-        nap(1e-3);
-}
-
 /* The rank's stream stands still until release_streams. */
 static inline void hold_stream(void)
 {
