@@ -2,6 +2,7 @@
  * default selection is tested too. On one GPU each of its calls then takes milliseconds. */
 #include <dirent.h>
 #include <dlfcn.h>
+#include <pthread.h>
 #include <stdio.h>
 
 #include "gpu.h"
@@ -189,6 +190,27 @@ NCCL_TEST(nccl_exchanges_a_long_call_in_rounds, .ranks = {2})
         try_on("nccl/exchange", calls[i]);
 }
 
+/* PCIe alone, bridged pairs, and no peer access, as with CUDA_VISIBLE_DEVICES set for each rank. */
+TEST(nccl_takes_the_calls_of_a_host_without_full_nvlink, .ranks = {3}, .joins_itself = true,
+     .skip = needs_stand_in_nccl, .seeds = 3)
+{
+    bool has_peer_access = me.seed < 2;
+    setenv("STAND_IN_DEVICES", has_peer_access ? "aaaa" : "abcd", true);
+    setenv("STAND_IN_NVLINKS", me.seed == 1 ? "aabb" : "----", true);
+    CUDA(cudaSetDevice(me.rank));
+    use_gpu();
+    OK(join("", &me.world));
+    void *buffer = use_team(me.world);
+    try_on("nccl/auto", (spec_t){TUTTI_ALLTOALLV, TUTTI_INT32, .count = 1000, .seed = 1});
+    try_on(has_peer_access ? "cuda/one_shot" : "nccl/exchange",
+           (spec_t){TUTTI_REDUCE_SCATTER, TUTTI_BFLOAT16, TUTTI_AVG, 1000, .seed = 1});
+    if (me.rank < 2) {
+        OK(pass(me.world, 0, 1, buffer, NULL));
+        SAYS(last_algorithm(me.world), "nccl/auto");
+    }
+    meet();
+}
+
 TEST(nccl_runs_between_threads_on_one_gpu, .ranks = {2}, .on = THREADS, .joins_itself = true,
      .skip = needs_nccl_for_threads)
 {
@@ -255,6 +277,35 @@ NCCL_TEST(nccl_follows_slow_work_on_the_per_thread_stream, .ranks = {2})
     OK(sum(me.world, buffer, ENQUEUE()));
     synchronise();
     expect_bytes(buffer, BYTES, 6);
+}
+
+/* The core lets a later call's event answer for the earlier ones. Rank 0's stream stops before the
+ * first call, so that the others end close together, and again before the last. */
+TEST(nccl_ends_the_calls_that_a_stream_has_passed_and_no_others, .ranks = {2}, .on = TCP,
+     .joins_itself = true, .skip = needs_stand_in_nccl)
+{
+    enum { CALLS = 12, LAST = CALLS - 1 };
+    tutti_request_t *requests[CALLS];
+    _Atomic uint64_t *releases = me.common->words;
+    join_with_nccl("");
+    void *buffer = use_team(me.world);
+    for (int i = 0; i < CALLS; i++) {
+        if (me.rank == 0 && (i == 0 || i == LAST))
+            CUDA(cudaLaunchHostFunc(model_gpu.stream, await_release, (void *)&releases[i]));
+        OK(tutti_allreduce(me.world, buffer, buffer, 8, TUTTI_UINT8, TUTTI_SUM,
+                           TUTTI_CALL(.flags = TUTTI_ENQUEUE, .stream = model_gpu.stream,
+                                      .request = &requests[i])));
+    }
+    meet();
+    for (int i = 0; i < CALLS; i++) {
+        if (me.rank == 0 && (i == 0 || i == LAST)) {
+            CHECK(tutti_wait_for(requests[i], 0.1) == TUTTI_IN_PROGRESS);
+            releases[i] = true;
+            nap(0.1);
+        }
+        OK(tutti_wait(requests[i]));
+        OK(tutti_request_free(requests[i]));
+    }
 }
 
 NCCL_TEST(nccl_lets_a_ring_begin_with_its_receives, .ranks = {2, OR_ON_STAND_IN(3)})
@@ -329,6 +380,43 @@ NCCL_TEST(nccl_takes_captured_calls_and_pairs_captured_messages_apart, .ranks = 
     }
     CUDA(cudaGraphExecDestroy(collectives));
     CUDA(cudaGraphExecDestroy(message));
+}
+
+typedef struct {
+    tutti_team_t *team;
+    cudaStream_t stream;
+    void *buffer;
+} caller_t;
+
+static void *sum_behind_slow_work(void *arg)
+{
+    const caller_t *caller = arg;
+    tutti_request_t *request;
+    CUDA(cudaSetDevice(0));
+    delay_stream(caller->stream);
+    OK(sum(caller->team, caller->buffer, TUTTI_CALL(.stream = caller->stream)));
+    delay_stream(caller->stream);
+    OK(sum(caller->team, caller->buffer,
+           TUTTI_CALL(.flags = TUTTI_ENQUEUE, .stream = caller->stream, .request = &request)));
+    OK(tutti_wait(request));
+    OK(tutti_request_free(request));
+    return NULL;
+}
+
+/* These calls end by events, which must be asked without harm to the capture. */
+NCCL_TEST(nccl_leaves_another_threads_global_capture_whole, .ranks = {2})
+{
+    join_with_nccl("");
+    caller_t caller = {me.world, model_gpu.stream, use_team(me.world)};
+    pthread_t thread;
+    use_gpu();
+    void *other = filled_on_gpu(BYTES, 0);
+    begin_capture();
+    CUDA(cudaMemsetAsync(other, 1, BYTES, model_gpu.stream));
+    CHECK(pthread_create(&thread, NULL, sum_behind_slow_work, &caller) == 0);
+    CHECK(pthread_join(thread, NULL) == 0);
+    CUDA(cudaGraphExecDestroy(end_capture()));
+    expect_bytes(caller.buffer, BYTES, 4);
 }
 
 /* CUDA removes no edge from a graph that allocates, as the exchange does, or the caller. */
