@@ -10,13 +10,15 @@
  *   publish  an allgather of the buffer infos, which tells the leader that the inputs are ready
  *   launch   the leader's kernel makes the fragment of every result
  *   reply    a barrier, which tells the ranks that the leader is done
+ *   confirm  in the last round, one more barrier
  *   unpack   a rank that stages its result copies the fragment from there
  *
  * If no rank stages anything, only the first round publishes and only the last replies.
  *
  * A rank that gives up gets its input back at once, and may change it under the leader's kernel.
- * Its part of a reply can be sent before that, so the call ends with one more barrier: a rank that
- * enters it was still in the call when the last kernel ended.
+ * Its part of a reply can be sent before that, but a rank that confirms was still in the call when
+ * the leader's last kernel ended. It does so before it unpacks, which takes the GPU from the
+ * leader: held up until then, the leader's next kernel would cost two more switches.
  *
  * A call in place never overwrites input that a later round needs: a fragment of a result lies on
  * the same fragment of an input block, or on an earlier one. */
@@ -277,6 +279,11 @@ static tutti_status_t reply(cuda_task_t *task, size_t round)
     return status == TUTTI_OK ? enter_barrier(task) : status;
 }
 
+static tutti_status_t confirm(cuda_task_t *task, size_t round)
+{
+    return round + 1 == task->fragments.count ? enter_barrier(task) : TUTTI_OK;
+}
+
 static tutti_status_t unpack(cuda_task_t *task, size_t round)
 {
     if (!task->dst.staged)
@@ -288,9 +295,9 @@ static tutti_status_t unpack(cuda_task_t *task, size_t round)
 
 static tutti_status_t take_rounds(cuda_task_t *task)
 {
-    static round_stage_t *const stages[] = {pack, publish, launch, reply, unpack};
+    static round_stage_t *const stages[] = {pack, publish, launch, reply, confirm, unpack};
     return rounds_advance(task, stages, COUNT_OF(stages));
 }
 
-const schedule_t leader_schedule = {
-    prepare, {task_make_host_team, take_rounds, enter_barrier, stream_order_finish}};
+const schedule_t leader_schedule = {prepare,
+                                    {task_make_host_team, take_rounds, stream_order_finish}};
