@@ -6,6 +6,7 @@
 #define CORE_REQUEST_STREAM_H
 
 #include "core/request/request.h"
+#include "utils/thread.h"
 
 /* ---- stream_task.c ---- */
 
@@ -37,7 +38,7 @@ static inline void stream_note_message(tutti_request_t *request)
 static inline bool stream_holds_back(const tutti_request_t *request)
 {
     const tutti_task_t *task = &request->task;
-    if (task->enqueued && task->launches_late && !pthread_equal(request->caller, pthread_self()))
+    if (task->enqueued && task->launches_late && request->caller != thread_serial())
         return true;
     return request->kind == REQUEST_MESSAGE && request->state < STATE_RUNNING &&
            !list_empty(&request->queue_link) && stream_has_unsent_before(request);
