@@ -31,6 +31,7 @@ static void judge_pair(const placement_team_info_t *one, const placement_team_in
                  b->peers >> a->index & 1;
     bool linked = peers && a->nvlinks >> b->index & 1 && b->nvlinks >> a->index & 1;
     info->reachable &= same || peers;
+    info->trusted &= same || linked;
     info->full_nvlink &= same ? one->gpu_id != other->gpu_id : linked;
     info->has_threads |= one->process == other->process;
     info->time_sliced |= same && one->process != other->process;
@@ -96,8 +97,11 @@ static bool judge_sharing(const tutti_group_t *group, const tutti_team_info_t *i
 bool placement_judge(const tutti_group_t *group, const tutti_team_info_t *infos,
                      placement_info_t *info)
 {
-    *info = (placement_info_t){
-        .reachable = true, .separate = true, .full_nvlink = true, .one_process = group->one_host};
+    *info = (placement_info_t){.reachable = true,
+                               .trusted = true,
+                               .separate = true,
+                               .full_nvlink = true,
+                               .one_process = group->one_host};
     placement_team_info_t first = info_of(infos, 0);
     for (int rank = 0; rank < group->size; rank++) {
         placement_team_info_t own = info_of(infos, rank);

@@ -19,7 +19,9 @@ static inline placement_team_info_t placement_own(const tutti_job_t *job, uint64
 
 /* Ranks with different values of GPU_ID count as processes on different GPUs, with NVLink. */
 typedef struct {
-    bool reachable;   /* each rank can map the memory of all others of its host */
+    bool reachable; /* each rank can map the memory of all others of its host */
+    /* And that needs no test, since it does not cross PCIe, where ACS or an IOMMU can break it. */
+    bool trusted;
     bool separate;    /* each has a GPU of its own */
     bool full_nvlink; /* any two of a host are linked, directly or through a switch */
     bool one_process; /* the ranks are threads of one process */

@@ -196,24 +196,41 @@ static void pass_from_0_to_1(int tag, const tutti_call_t *how)
     expect_bytes(buffer, SMALL_BYTES, 7);
 }
 
+/* What that rank maps of another GPU is not that memory. */
+static void join_with_bad_access(int rank, const char *devices, const char *nvlinks,
+                                 const char *settings)
+{
+    setenv("STAND_IN_DEVICES", devices, true);
+    setenv("STAND_IN_NVLINKS", nvlinks, true);
+    if (me.rank == rank)
+        setenv("STAND_IN_BAD_PEERS", "1", true);
+    CUDA(cudaSetDevice(me.rank % (int)strlen(devices)));
+    use_gpu();
+    OK(join(settings, &me.world));
+}
+
 /* Either kind of collective as the first call, enqueued or not, and with NCCL or without. */
 TEST(no_call_uses_a_peer_access_that_has_failed_its_test, .ranks = {3}, .joins_itself = true,
      .skip = needs_stand_in, .seeds = 8)
 {
     const tutti_collective_t collectives[] = {TUTTI_ALLREDUCE, TUTTI_ALLTOALLV};
     unsigned flags = me.seed & 2 ? TUTTI_ENQUEUE : 0;
-    setenv("STAND_IN_DEVICES", "aaa", true);
-    setenv("STAND_IN_NVLINKS", "aaa", true);
-    if (me.rank == 1)
-        setenv("STAND_IN_BAD_PEERS", "1", true);
-    CUDA(cudaSetDevice(me.rank));
-    use_gpu();
-    OK(join(me.seed & 4 ? "TEAM_LIBS=^nccl" : "", &me.world));
+    join_with_bad_access(1, "aaa", "aaa", me.seed & 4 ? "TEAM_LIBS=^nccl" : "");
     for (int call = 0; call < 2; call++)
         OK(model_try(me.world, &(spec_t){collectives[(me.seed + call) % 2], TUTTI_INT32, TUTTI_SUM,
                                          1000, .on_gpu = true, .flags = flags}));
     for (int tag = 0; tag < 2 && me.rank < 2; tag++)
         pass_from_0_to_1(tag, TUTTI_CALL(.flags = flags, .stream = model_gpu.stream));
+}
+
+/* Nothing tests the pair before a team's first collective, and nothing ever does between hosts. */
+TEST(no_message_relies_on_untested_peer_access_over_pcie, .ranks = {2}, .hosts = {"001"},
+     .on = SHM | TCP, .joins_itself = true, .skip = needs_stand_in, .seeds = 2)
+{
+    join_with_bad_access(1, "aaa", "---", "");
+    if (me.rank < 2)
+        pass_from_0_to_1(1, me.seed ? ENQUEUE() : NULL);
+    meet();
 }
 
 TEST(a_buffer_on_another_gpu_than_the_teams_is_refused, .ranks = {1}, .joins_itself = true,

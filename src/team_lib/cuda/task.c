@@ -53,7 +53,8 @@ static const schedule_t *choose_schedule(const cuda_task_t *task)
         return &host_staged_schedule;
     bool within_host =
         traits->point_to_point ? task_shares_host_with(task, args->root) : task->group->one_host;
-    return within_host || is_direct ? &pairs_schedule : &host_staged_schedule;
+    bool avoids_host = within_host ? task->team->placement.trusted : is_direct;
+    return avoids_host ? &pairs_schedule : &host_staged_schedule;
 }
 
 static stream_order_mode_t choose_mode(const cuda_task_t *task)
