@@ -129,7 +129,7 @@ placement_scores_t placement_scores(const placement_info_t *info, const tutti_gr
     bool has_leader = !info->separate || (group->is_sub_team && info->full_nvlink);
     return (placement_scores_t){
         .staged = must_not_spin ? PLACEMENT_GOOD : PLACEMENT_LAST_RESORT,
-        .leader = score_if(info->reachable && has_leader, PLACEMENT_GOOD),
+        .leader = score_if(info->trusted && has_leader, PLACEMENT_GOOD),
         .nccl = score_if(info->separate, PLACEMENT_NCCL),
         .small_kernels = score_if(has_kernels, beats_nccl ? PLACEMENT_BEST : PLACEMENT_BETTER),
         .kernels = score_if(has_kernels, PLACEMENT_BETTER),

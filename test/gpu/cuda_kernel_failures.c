@@ -233,6 +233,15 @@ TEST(no_message_relies_on_untested_peer_access_over_pcie, .ranks = {2}, .hosts =
     meet();
 }
 
+/* Two processes share each GPU, so no kernel can test the pair. */
+TEST(no_leader_relies_on_untested_peer_access_over_pcie, .ranks = {4}, .joins_itself = true,
+     .skip = needs_stand_in)
+{
+    join_with_bad_access(0, "aa", "--", "");
+    OK(model_try(me.world,
+                 &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, 1000, .on_gpu = true}));
+}
+
 TEST(a_buffer_on_another_gpu_than_the_teams_is_refused, .ranks = {1}, .joins_itself = true,
      .skip = needs_stand_in)
 {

@@ -112,6 +112,7 @@ UNIT(processes_that_share_a_gpu_never_spin)
 {
     expect("leader", "leader", (machine_t){4, 4, shared, .peers = none});
     expect("leader", "leader", (machine_t){4, 4, (int[]){0, 0, 1, 1}, all, .nvlinks = all});
+    expect("staged", "staged", (machine_t){4, 4, (int[]){0, 0, 1, 1}, .peers = all});
     expect("staged", "staged", (machine_t){4, 4, (int[]){0, 0, 1, 1}, .peers = none});
     expect("staged", "staged", (machine_t){2, 1, .gpus = own}); /* two containers with one GPU */
     expect("leader", "leader", (machine_t){2, 2, .gpus = (int[]){-1, 0}});
