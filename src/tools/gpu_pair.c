@@ -18,11 +18,10 @@ enum { TIMEOUT_SECONDS = 30 };
  * the peer has mapped the buffers, and from then on read them. */
 enum { SMALL_COUNT = 256, LARGE_COUNT = 256 * 1024, CALLS = 6 };
 
-static const char *const settings[][2] = {{"TEAM_LIBS", "shm,cuda"},
-                                          {"TUNE", ALGORITHM},
-                                          {"HOST_ID", ""},
-                                          {"GPU_ID", ""},
-                                          {"RECORDER_SIZE", "0"}};
+/* In place of the user's, for whose faults the GPUs would get the blame. */
+static const char *const settings[][2] = {
+    {"TEAM_LIBS", "shm,cuda"}, {"TUNE", ALGORITHM}, {"HOST_ID", ""},   {"GPU_ID", ""},
+    {"RECORDER_SIZE", "0"},    {"NET_DEVICES", ""}, {"EVENT_LOG", ""}, {"TRACE_DIR", ""}};
 
 typedef struct {
     int rank, gpu;
@@ -121,6 +120,7 @@ static void *run_side(void *arg)
 /* The environment would win over a job's own settings. */
 static void write_settings(char *text, size_t capacity)
 {
+    unsetenv("TUTTI_TIMEOUT");
     text_format(text, capacity, "TIMEOUT=%d", TIMEOUT_SECONDS);
     for (size_t i = 0; i < COUNT_OF(settings); i++) {
         char variable[64];

@@ -58,6 +58,15 @@ def test_the_check_says_how_each_pair_of_gpus_is_linked(shell, gpus):
     } | {f"GPUs {gpu} and 3": ("note", "no peer access") for gpu in range(3)}
 
 
+@pytest.mark.parametrize(
+    "setting", ["TIMEOUT=1ms", "NET_DEVICES=none", "EVENT_LOG=/dev/null/a", "TRACE_DIR=/dev/null/a"]
+)
+def test_the_check_blames_no_pair_for_a_setting_that_breaks_jobs(shell, gpus, setting):
+    gpus("aa")
+    name, value = setting.split("=")
+    assert pairs(shell, status=None, **{name: value})["GPUs 0 and 1"]["result"] == "ok"
+
+
 def test_the_check_says_that_one_gpu_has_no_pair(shell, gpus):
     gpus("a")
     assert "only one GPU" in pairs(shell)["GPU pairs"]["detail"]
