@@ -223,6 +223,7 @@ typedef struct {
     uint8_t index;
     bool known;     /* else the thread has not chosen one yet, and the fields above are zero */
     bool is_only;   /* the host has no other */
+    bool is_slice;  /* of a GPU that MIG has divided */
     uint8_t queues; /* hardware queues, which all streams of the process on one GPU share */
 } tutti_gpu_t;
 

@@ -33,6 +33,7 @@ static void judge_pair(const placement_team_info_t *one, const placement_team_in
     info->reachable &= same || peers;
     info->trusted &= same || linked;
     info->full_nvlink &= same ? one->gpu_id != other->gpu_id : linked;
+    info->has_slices |= !same && a->is_slice && b->is_slice;
     info->has_threads |= one->process == other->process;
     info->time_sliced |= same && one->process != other->process;
 }
@@ -130,7 +131,7 @@ placement_scores_t placement_scores(const placement_info_t *info, const tutti_gr
     return (placement_scores_t){
         .staged = must_not_spin ? PLACEMENT_GOOD : PLACEMENT_LAST_RESORT,
         .leader = score_if(info->trusted && has_leader, PLACEMENT_GOOD),
-        .nccl = score_if(info->separate, PLACEMENT_NCCL),
+        .nccl = score_if(info->separate && !info->has_slices, PLACEMENT_NCCL),
         .small_kernels = score_if(has_kernels, beats_nccl ? PLACEMENT_BEST : PLACEMENT_BETTER),
         .kernels = score_if(has_kernels, PLACEMENT_BETTER),
     };

@@ -24,6 +24,7 @@ typedef struct {
     bool trusted;
     bool separate;    /* each has a GPU of its own */
     bool full_nvlink; /* any two of a host are linked, directly or through a switch */
+    bool has_slices;  /* a host has ranks on several MIG slices, which NCCL takes for one GPU */
     bool one_process; /* the ranks are threads of one process */
 
     /* What is really so, whatever GPU_ID says. */

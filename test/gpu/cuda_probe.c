@@ -98,13 +98,16 @@ TEST(mig_slices_of_one_gpu_are_gpus_of_their_own, .ranks = {2}, .joins_itself = 
 {
     setenv("STAND_IN_SLICE", text("%d", me.rank + 1), true);
     use_gpu();
-    OK(join("TEAM_LIBS=^nccl", &me.world));
+    OK(join("", &me.world));
     tutti_gpu_t gpus[2];
     tutti_gpu_t own = probe();
     OK(tutti_allgather(me.world, &own, gpus, sizeof(own), TUTTI_UINT8, NULL));
     CHECK(own.known && !own.is_only && !own.peers && gpus[0].identity != gpus[1].identity);
-    /* One slice cannot map another's memory. */
+    /* One slice cannot map another's memory, and NCCL takes the two for one GPU. */
+    OK(model_try(me.world, &(spec_t){TUTTI_ALLTOALLV, TUTTI_INT32, .count = 99, .on_gpu = true}));
+    SAYS(last_algorithm(me.world), "shm/");
     OK(model_try(me.world, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, 99, .on_gpu = true}));
+    SAYS(last_algorithm(me.world), "cuda/staged");
 }
 
 TEST(a_slice_is_not_the_only_gpu_before_cuda_has_started, .ranks = {1}, .joins_itself = true,

@@ -109,7 +109,8 @@ static tutti_gpu_t examine(int device, int count)
     tutti_gpu_t gpu = {.identity = cuda_identity_of(device),
                        .index = (uint8_t)device,
                        .known = true,
-                       .is_only = is_whole};
+                       .is_only = is_whole,
+                       .is_slice = !is_whole};
     for (int other = 0; other < min_int(count, MAX_GPUS); other++) {
         int reaches = 0;
         gpu.view = (uint32_t)hash_mix(gpu.view, cuda_identity_of(other));

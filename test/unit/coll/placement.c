@@ -13,7 +13,7 @@ typedef struct {
     const int *gpus;
     const uint32_t *peers;   /* each GPU's mask, or NULL for a machine with one GPU */
     const uint32_t *nvlinks; /* NULL for none */
-    bool threads, gpu_ids, sees_only_its_own, without_nccl;
+    bool threads, gpu_ids, sees_only_its_own, without_nccl, slices;
     uint8_t queues;
 } machine_t;
 
@@ -29,7 +29,8 @@ static placement_team_info_t info_of(const machine_t *machine, int rank)
                                  .peers = machine->peers ? machine->peers[gpu] : 0,
                                  .nvlinks = machine->nvlinks ? machine->nvlinks[gpu] : 0,
                                  .index = (uint8_t)gpu,
-                                 .known = true};
+                                 .known = true,
+                                 .is_slice = machine->slices};
     info.gpu.is_only = !machine->peers;
     info.gpu.queues = machine->queues ? machine->queues : 8;
     return info;
@@ -106,6 +107,14 @@ UNIT(without_nccl_what_peers_can_map_decides)
     expect("kernels", "kernels", (machine_t){4, 4, own, all, .without_nccl = true});
     expect("staged", "staged", (machine_t){2, 2, own, none, .without_nccl = true});
     expect("plans", "plans", (machine_t){16, 8, own, all, all, .without_nccl = true});
+}
+
+UNIT(nccl_takes_mig_slices_only_if_each_has_a_host)
+{
+    expect("staged", "staged", (machine_t){2, 2, own, none, .slices = true});
+    expect("plans", "plans", (machine_t){4, 2, own, none, .slices = true});
+    expect("nccl", "nccl", (machine_t){2, 1, own, none, .slices = true});
+    expect("leader", "leader", (machine_t){2, 2, shared, none, .slices = true});
 }
 
 UNIT(processes_that_share_a_gpu_never_spin)
