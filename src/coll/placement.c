@@ -20,19 +20,32 @@ static bool on_same_gpu(const tutti_gpu_t *a, const tutti_gpu_t *b)
     return a->known && b->known ? a->identity == b->identity : a->is_only && b->is_only;
 }
 
+/* An index means the same GPU only to processes that see the same ones. */
+static bool are_peers(const tutti_gpu_t *a, const tutti_gpu_t *b)
+{
+    return a->known && b->known && a->view == b->view && a->peers >> b->index & 1 &&
+           b->peers >> a->index & 1;
+}
+
+static bool are_linked(const tutti_gpu_t *a, const tutti_gpu_t *b)
+{
+    return are_peers(a, b) && a->nvlinks >> b->index & 1 && b->nvlinks >> a->index & 1;
+}
+
+bool placement_trusts(const tutti_gpu_t *a, const tutti_gpu_t *b)
+{
+    return on_same_gpu(a, b) || are_linked(a, b);
+}
+
 static void judge_pair(const placement_team_info_t *one, const placement_team_info_t *other,
                        placement_info_t *info)
 {
     const tutti_gpu_t *a = &one->gpu;
     const tutti_gpu_t *b = &other->gpu;
     bool same = on_same_gpu(a, b);
-    /* An index means the same GPU only to processes that see the same ones. */
-    bool peers = a->known && b->known && a->view == b->view && a->peers >> b->index & 1 &&
-                 b->peers >> a->index & 1;
-    bool linked = peers && a->nvlinks >> b->index & 1 && b->nvlinks >> a->index & 1;
-    info->reachable &= same || peers;
-    info->trusted &= same || linked;
-    info->full_nvlink &= same ? one->gpu_id != other->gpu_id : linked;
+    info->reachable &= same || are_peers(a, b);
+    info->trusted &= placement_trusts(a, b);
+    info->full_nvlink &= same ? one->gpu_id != other->gpu_id : are_linked(a, b);
     info->has_slices |= !same && a->is_slice && b->is_slice;
     info->has_threads |= one->process == other->process;
     info->time_sliced |= same && one->process != other->process;

@@ -34,6 +34,9 @@ typedef struct {
     bool lacks_queues; /* threads on one GPU are too many for each to have its hardware queues */
 } placement_info_t;
 
+/* For two ranks of one host; see `trusted`. */
+bool placement_trusts(const tutti_gpu_t *a, const tutti_gpu_t *b);
+
 /* False for lack of memory. */
 bool placement_judge(const tutti_group_t *group, const tutti_team_info_t *infos,
                      placement_info_t *info);

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "coll/placement.h"
+
 void gpu_choose(tutti_team_t *team)
 {
     const tutti_memory_ops_t *memory = tutti_inspect_memory(TUTTI_MEMORY_CUDA);
@@ -17,20 +19,42 @@ void gpu_choose(tutti_team_t *team)
         fatal("cannot use a GPU: %s", problem);
 }
 
-bool gpu_is_shared(tutti_team_t *team)
+/* Collective. */
+static bool is_true_of_a_pair(tutti_team_t *team,
+                              bool (*test)(const tutti_gpu_t *a, const tutti_gpu_t *b))
 {
     const tutti_memory_ops_t *memory = tutti_inspect_memory(TUTTI_MEMORY_CUDA);
     tutti_gpu_t own = {0};
     if (memory->probe)
         memory->probe(&own);
-    uint64_t *identities = must_allocate((size_t)tutti_size(team), sizeof(*identities));
-    must(tutti_allgather(team, &own.identity, identities, 1, TUTTI_UINT64, NULL));
-    bool is_shared = false;
+    tutti_gpu_t *gpus = must_allocate((size_t)tutti_size(team), sizeof(*gpus));
+    must(tutti_allgather(team, &own, gpus, sizeof(own), TUTTI_UINT8, NULL));
+    bool is_true = false;
     for (int rank = 0; rank < tutti_rank(team); rank++)
-        is_shared |= identities[rank] == own.identity;
-    free(identities);
-    must(tutti_allreduce(team, &is_shared, &is_shared, 1, TUTTI_BOOL, TUTTI_LOR, NULL));
-    return is_shared;
+        is_true |= test(&gpus[rank], &own);
+    free(gpus);
+    must(tutti_allreduce(team, &is_true, &is_true, 1, TUTTI_BOOL, TUTTI_LOR, NULL));
+    return is_true;
+}
+
+static bool are_the_same(const tutti_gpu_t *a, const tutti_gpu_t *b)
+{
+    return a->identity == b->identity;
+}
+
+bool gpu_is_shared(tutti_team_t *team)
+{
+    return is_true_of_a_pair(team, are_the_same);
+}
+
+static bool are_untrusted(const tutti_gpu_t *a, const tutti_gpu_t *b)
+{
+    return !placement_trusts(a, b);
+}
+
+bool gpu_has_peer_copies(tutti_team_t *team)
+{
+    return count_hosts(team) == 1 && !is_true_of_a_pair(team, are_untrusted);
 }
 
 const char *gpu_wait(const tutti_executor_ops_t *executor)

@@ -11,6 +11,9 @@ void gpu_choose(tutti_team_t *team);
 /* Collective. Whether any two ranks have the same GPU current. */
 bool gpu_is_shared(tutti_team_t *team);
 
+/* Collective. Whether a message between any two ranks can be a copy from GPU to GPU. */
+bool gpu_has_peer_copies(tutti_team_t *team);
+
 /* Waits for the executor's work on the default stream. Returns NULL, or what went wrong. */
 const char *gpu_wait(const tutti_executor_ops_t *executor);
 

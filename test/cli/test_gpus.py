@@ -146,3 +146,13 @@ def test_perf_warns_if_data_passes_through_the_host(shell, gpus, collective, hos
     assert rule in done.stdout
     expected = f"tutti perf: warning: {rule} takes CUDA memory through the host{warning}\n"
     assert done.stderr == ("" if warning is None else expected)
+
+
+@pytest.mark.parametrize(
+    ("devices", "nvlinks", "warns"),
+    [("a", "", False), ("aa", "aa", False), ("aa", "", True), ("ab", "", True)],
+)
+def test_perf_warns_if_pairs_make_no_peer_copies(shell, gpus, devices, nvlinks, warns):
+    gpus(devices, nvlinks)
+    options = "-n", 4, "--memory", "cuda", "-b", "1k", "-e", "1k", "-i", 1
+    assert ("through the host" in shell.tutti("perf", "alltoallv", *options).stderr) == warns

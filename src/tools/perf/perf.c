@@ -55,6 +55,7 @@ typedef struct {
     launch_t launch;
     int rounds;
     bool json, links, compares;
+    bool has_peer_copies;
 } wish_t;
 
 static const char *type_name(int index)
@@ -226,8 +227,8 @@ static bool passes_through_host(const wish_t *wish, const outcome_t *outcome)
     const trial_t *trial = &wish->trial;
     if (trial->memory != TUTTI_MEMORY_CUDA || outcome->bytes == 0 || tutti_size(trial->team) == 1)
         return false;
-    /* Within a host, the pairs of such a call copy straight between their GPUs, under any name. */
-    if (collective_traits[trial->collective].sizes_are_pairwise && count_hosts(trial->team) == 1)
+    /* The pairs of such a call then copy straight between their GPUs, under any name. */
+    if (collective_traits[trial->collective].sizes_are_pairwise && wish->has_peer_copies)
         return false;
     return gpu_path_of(outcome->algorithm) != GPU_PATH_DIRECT;
 }
@@ -326,6 +327,7 @@ int perf_main(int argc, char **argv)
     tutti_team_t *world = wish.trial.team;
     if (wish.trial.memory == TUTTI_MEMORY_CUDA) {
         gpu_choose(world);
+        wish.has_peer_copies = gpu_has_peer_copies(world);
         must(tutti_team_split(world, 0, 0, &wish.trial.team, NULL));
     }
     int status = EXIT_SUCCESS;
