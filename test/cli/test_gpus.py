@@ -156,3 +156,12 @@ def test_perf_warns_if_pairs_make_no_peer_copies(shell, gpus, devices, nvlinks, 
     gpus(devices, nvlinks)
     options = "-n", 4, "--memory", "cuda", "-b", "1k", "-e", "1k", "-i", 1
     assert ("through the host" in shell.tutti("perf", "alltoallv", *options).stderr) == warns
+
+
+@pytest.mark.parametrize("collective", ["allgather", "alltoallv"])
+def test_a_direct_network_brings_no_peer_copies_over_pcie(shell, gpus, collective):
+    """UCX only claims CUDA support here, so a call that goes directly crashes."""
+    gpus("aa", fault="cuda_in_ucx")
+    options = "-n", 3, "--hosts", 2, "--memory", "cuda", "-b", "1k", "-e", "1k", "-i", 1
+    done = shell.tutti("perf", collective, *options, CUDA_DIRECT="always")
+    assert "Wrong elements: 0" in done.stdout and "pass through the host" not in done.stderr

@@ -42,8 +42,11 @@ static const schedule_t *choose_schedule(const cuda_task_t *task)
     if (!core->host_algorithm && core->algorithm != CUDA_STAGED)
         return &leader_schedule;
 
-    bool can_exchange =
-        core->transport && core->transport->resume && task->team && task->team->placement.reachable;
+    /* An exchange makes peer copies within a host, whatever it does between hosts. */
+    bool only_between_hosts = traits->point_to_point && !task_shares_host_with(task, args->root);
+    bool can_exchange = core->transport && core->transport->resume && task->team &&
+                        task->team->placement.reachable &&
+                        (task->team->placement.trusted || only_between_hosts);
     bool is_direct = can_exchange && core->transport->direct && args->root != TUTTI_ANY_RANK;
     if (!core->host_algorithm) {
         bool moves_blocks = !traits->reduces && !traits->is_vector;
@@ -51,10 +54,8 @@ static const schedule_t *choose_schedule(const cuda_task_t *task)
     }
     if (!traits->sizes_are_pairwise || !can_exchange)
         return &host_staged_schedule;
-    bool within_host =
-        traits->point_to_point ? task_shares_host_with(task, args->root) : task->group->one_host;
-    bool avoids_host = within_host ? task->team->placement.trusted : is_direct;
-    return avoids_host ? &pairs_schedule : &host_staged_schedule;
+    bool within_host = traits->point_to_point ? !only_between_hosts : task->group->one_host;
+    return within_host || is_direct ? &pairs_schedule : &host_staged_schedule;
 }
 
 static stream_order_mode_t choose_mode(const cuda_task_t *task)
