@@ -327,6 +327,52 @@ NCCL_TEST(nccl_lets_a_ring_begin_with_its_receives, .ranks = {2, OR_ON_STAND_IN(
     }
 }
 
+/* The order in which the keepers launch is chance, hence the seeds. With an odd one, rank 0 has
+ * enough queues. */
+NCCL_TEST(nccl_connects_a_ring_of_pairs_with_one_hardware_queue,
+          .ranks = {2, OR_ON_STAND_IN(3), OR_ON_STAND_IN(4)}, .seeds = ON_STAND_IN ? 12 : 1)
+{
+    tutti_request_t *requests[2];
+    int previous = (me.rank + me.size - 1) % me.size;
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", me.rank == 0 && me.seed % 2 ? "8" : "1", true);
+    join_with_nccl("TIMEOUT=20s");
+    void *from = filled_on_gpu(BYTES, 1 + me.rank);
+    void *to = filled_on_gpu(BYTES, 0);
+    tutti_call_t how = *TUTTI_CALL(.flags = TUTTI_PERSISTENT | TUTTI_ENQUEUE,
+                                   .stream = model_gpu.stream, .request = &requests[0]);
+    OK(pass(me.world, previous, me.rank, to, &how));
+    how.request = &requests[1];
+    OK(pass(me.world, me.rank, (me.rank + 1) % me.size, from, &how));
+    OK(tutti_start(requests, 2, NULL));
+    for (int i = 0; i < 2; i++) {
+        OK(tutti_wait(requests[i]));
+        OK(tutti_request_free(requests[i]));
+    }
+    SAYS(last_algorithm(me.world), "nccl/auto");
+    expect_bytes(to, BYTES, 1 + previous);
+}
+
+/* Both launchers' receives wait on the device, ahead of the sends. */
+TEST(with_one_hardware_queue_a_launched_receive_before_a_send_is_blamed, .ranks = {2},
+     .joins_itself = true, .skip = needs_stand_in_nccl, .seeds = 2)
+{
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", true);
+    join_with_nccl(me.seed ? "TUNE=send:cuda:cuda/one_shot" : "");
+    void *from = filled_on_gpu(BYTES, 1);
+    void *to = filled_on_gpu(BYTES, 0);
+    const tutti_call_t *for_receive = ENQUEUE();
+    use_gpu();
+    OK(pass(me.world, 0, 1, to, NULL));
+    OK(pass(me.world, 1, 0, to, NULL));
+    SAYS(last_algorithm(me.world), me.seed ? "cuda/one_shot" : "nccl/auto");
+    OK(tutti_team_set(me.world, "TIMEOUT", "500ms"));
+    meet();
+    OK(pass(me.world, !me.rank, me.rank, to, for_receive));
+    OK(pass(me.world, me.rank, !me.rank, from, ENQUEUE()));
+    CUDA(cudaDeviceSynchronize());
+    FAILS(tutti_team_status(me.world), TUTTI_ERR_TIMEOUT, "CUDA_DEVICE_MAX_CONNECTIONS=1");
+}
+
 /* ---- Graphs ---- */
 
 static void begin_capture(void)

@@ -16,11 +16,12 @@
  * ranks. A larger one waits for a call that needs them, since each takes buffers and time. */
 enum { MAX_RANKS_PAIRED_AT_ONCE = 8 };
 
-typedef enum { ARRIVED, TEAM_ID, PAIR_ID } message_kind_t;
+typedef enum { ARRIVED, TEAM_ID, PAIR_ID, PAIR_TURN } message_kind_t;
 
 typedef struct {
     uint16_t kind;
-    uint16_t captured; /* PAIR_ID */
+    bool captured;      /* PAIR_ID and PAIR_TURN */
+    bool has_one_queue; /* PAIR_ID */
     int32_t sender;
     ncclUniqueId id;
 } message_t;
@@ -37,6 +38,8 @@ typedef struct {
     int peer;
     bool captured;
     bool has_sent_id, is_connected;
+    bool takes_turns; /* either rank has one hardware queue; see take_turn */
+    bool has_peers_turn;
     communicator_t *outgoing, *incoming;
 } pair_t;
 
@@ -56,6 +59,7 @@ struct connections {
 
     list_t pairs;
     pair_t **by_peer; /* two for each rank: plain and captured */
+    pair_t *in_turn;
 
     char problem[200]; /* the first */
     double failed_at;
@@ -189,19 +193,50 @@ static pair_t *open_pair(connections_t *connections, int peer, bool captured)
     return pair;
 }
 
+static bool has_one_queue(const connections_t *connections)
+{
+    return connections->group->job->gpu.queues == 1;
+}
+
+/* In one hardware queue, the kernel that waits for a direction's first token holds up the sends of
+ * all others. So a rank connects one pair at a time, and one direction after the other. A pair gets
+ * the turn of its lower rank first, which keeps ranks from waiting for each other in a cycle. */
+static bool take_turn(connections_t *connections, pair_t *pair, bool is_lower)
+{
+    if (!connections->in_turn && (is_lower || pair->has_peers_turn)) {
+        connections->in_turn = pair;
+        if (is_lower)
+            send_message(connections, pair->peer,
+                         (message_t){PAIR_TURN, .captured = pair->captured});
+    }
+    return connections->in_turn == pair;
+}
+
+static void connect_pair(connections_t *connections, pair_t *pair)
+{
+    bool is_lower = connections->group->rank < pair->peer;
+    if (pair->takes_turns && !take_turn(connections, pair, is_lower))
+        return;
+    bool has_first = communicator_reach(is_lower ? pair->outgoing : pair->incoming, STAGE_PAIRED);
+    if (pair->takes_turns && !has_first)
+        return;
+    bool has_second = communicator_reach(is_lower ? pair->incoming : pair->outgoing, STAGE_PAIRED);
+    pair->is_connected = has_first && has_second;
+    if (pair->takes_turns && pair->is_connected)
+        connections->in_turn = NULL;
+}
+
 static void advance_pair(connections_t *connections, pair_t *pair)
 {
     if (!pair->outgoing || !communicator_reach(pair->outgoing, STAGE_NAMED))
         return;
     if (!pair->has_sent_id)
         send_message(connections, pair->peer,
-                     (message_t){PAIR_ID, pair->captured, .id = *communicator_id(pair->outgoing)});
+                     (message_t){PAIR_ID, pair->captured, has_one_queue(connections),
+                                 .id = *communicator_id(pair->outgoing)});
     pair->has_sent_id = true;
-    if (!pair->incoming)
-        return;
-    bool can_send = communicator_reach(pair->outgoing, STAGE_PAIRED);
-    bool can_receive = communicator_reach(pair->incoming, STAGE_PAIRED);
-    pair->is_connected = can_send && can_receive;
+    if (pair->incoming)
+        connect_pair(connections, pair);
 }
 
 /* ---- Progress ---- */
@@ -214,8 +249,12 @@ static void handle(connections_t *connections, const message_t *message)
         open_team(connections, &message->id);
     } else {
         pair_t *pair = open_pair(connections, message->sender, message->captured);
-        if (pair)
+        if (pair && message->kind == PAIR_TURN) {
+            pair->has_peers_turn = true;
+        } else if (pair) {
+            pair->takes_turns = message->has_one_queue || has_one_queue(connections);
             open_direction(connections, &message->id, &pair->incoming);
+        }
     }
 }
 

@@ -7,7 +7,8 @@
  * one after another, and a receive must not hold up a send. Captured messages have two more, since
  * NCCL pairs messages in the order in which they run. Each end makes the id of the direction in
  * which it sends, and sends PAIR_ID: when it needs the pair, or else when it gets the peer's. It
- * joins both communicators once it has sent the one and received the other.
+ * joins both communicators once it has sent the one and received the other. If either end has only
+ * one hardware queue, pairs take turns, and the lower rank sends PAIR_TURN when it begins.
  *
  * All with the job's lock, but for connections_find. */
 #ifndef TEAM_LIB_NCCL_CONNECTIONS_H
