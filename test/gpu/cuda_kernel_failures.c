@@ -133,6 +133,7 @@ TEST(a_launched_call_does_not_count_as_finished, .ranks = {2}, OWN_GPUS)
                       8 * (size_t)me.rank, TUTTI_UINT8, 0, ENQUEUE()));
     tutti_status_t status = tutti_barrier(me.world, TUTTI_CALL(.timeout = me.rank ? 20 : 0.3));
     FAILS(status, TUTTI_ERR_TIMEOUT, "waiting for rank 1", "is waiting in scatterv");
+    meet(); /* rank 0 has entered the barrier, so until rank 1 hears of the failure it could pass */
     release_streams();
     synchronise();
 }
