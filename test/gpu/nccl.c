@@ -352,6 +352,27 @@ NCCL_TEST(nccl_connects_a_ring_of_pairs_with_one_hardware_queue,
     expect_bytes(to, BYTES, 1 + previous);
 }
 
+/* Rank 0 asks for a pair with rank 1 while its queue is held up until rank 1 has sent to rank 2. */
+TEST(nccl_connects_no_pair_before_both_need_it_with_one_hardware_queue, .ranks = {3}, .on = TCP,
+     .joins_itself = true, .skip = needs_stand_in_nccl)
+{
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", true);
+    join_with_nccl("TIMEOUT=20s");
+    use_team(me.world);
+    void *buffer = filled_on_gpu(BYTES, 1 + me.rank);
+    if (me.rank != 1)
+        OK(pass(me.world, 0, 2, buffer, NULL));
+    meet();
+    if (me.rank == 1)
+        nap(0.3);
+    for (int from = 1; from <= 3; from++)
+        if (me.rank != (from + 2) % 3)
+            OK(pass(me.world, from % 3, (from + 1) % 3, buffer, ENQUEUE()));
+    synchronise();
+    OK(tutti_team_status(me.world));
+    expect_bytes(buffer, BYTES, 2);
+}
+
 /* Both launchers' receives wait on the device, ahead of the sends. */
 TEST(with_one_hardware_queue_a_launched_receive_before_a_send_is_blamed, .ranks = {2},
      .joins_itself = true, .skip = needs_stand_in_nccl, .seeds = 2)

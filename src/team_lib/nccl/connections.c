@@ -37,7 +37,7 @@ typedef struct {
     list_t link;
     int peer;
     bool captured;
-    bool has_sent_id, is_connected;
+    bool is_needed, has_sent_id, is_connected;
     bool takes_turns; /* either rank has one hardware queue; see take_turn */
     bool has_peers_turn;
     communicator_t *outgoing, *incoming;
@@ -228,6 +228,9 @@ static void connect_pair(connections_t *connections, pair_t *pair)
 
 static void advance_pair(connections_t *connections, pair_t *pair)
 {
+    /* The peer's token may be stuck behind a call that waits for this rank's next. */
+    if (pair->takes_turns && !pair->is_needed)
+        return;
     if (!pair->outgoing || !communicator_reach(pair->outgoing, STAGE_NAMED))
         return;
     if (!pair->has_sent_id)
@@ -356,7 +359,9 @@ tutti_status_t connections_need_pair(connections_t *connections, int peer, bool 
 {
     if (connections->has_ended)
         return TUTTI_ERR_ABORTED;
-    const pair_t *pair = open_pair(connections, peer, captured);
+    pair_t *pair = open_pair(connections, peer, captured);
+    if (pair)
+        pair->is_needed = true;
     return pair && pair->is_connected ? TUTTI_OK : keep_waiting(connections);
 }
 

@@ -8,7 +8,8 @@
  * NCCL pairs messages in the order in which they run. Each end makes the id of the direction in
  * which it sends, and sends PAIR_ID: when it needs the pair, or else when it gets the peer's. It
  * joins both communicators once it has sent the one and received the other. If either end has only
- * one hardware queue, pairs take turns, and the lower rank sends PAIR_TURN when it begins.
+ * one hardware queue, both must need the pair. Such pairs take turns, and the lower rank sends
+ * PAIR_TURN when it begins.
  *
  * All with the job's lock, but for connections_find. */
 #ifndef TEAM_LIB_NCCL_CONNECTIONS_H
