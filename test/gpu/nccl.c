@@ -327,28 +327,23 @@ NCCL_TEST(nccl_lets_a_ring_begin_with_its_receives, .ranks = {2, OR_ON_STAND_IN(
     }
 }
 
-/* The order in which the keepers launch is chance, hence the seeds. With an odd one, rank 0 has
- * enough queues. */
-NCCL_TEST(nccl_connects_a_ring_of_pairs_with_one_hardware_queue,
-          .ranks = {2, OR_ON_STAND_IN(3), OR_ON_STAND_IN(4)}, .seeds = ON_STAND_IN ? 12 : 1)
+static void pass_round_a_ring_in_one_batch(tutti_team_t *inward, tutti_team_t *outward)
 {
     tutti_request_t *requests[2];
     int previous = (me.rank + me.size - 1) % me.size;
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", me.rank == 0 && me.seed % 2 ? "8" : "1", true);
-    join_with_nccl("TIMEOUT=20s");
     void *from = filled_on_gpu(BYTES, 1 + me.rank);
     void *to = filled_on_gpu(BYTES, 0);
     tutti_call_t how = *TUTTI_CALL(.flags = TUTTI_PERSISTENT | TUTTI_ENQUEUE,
                                    .stream = model_gpu.stream, .request = &requests[0]);
-    OK(pass(me.world, previous, me.rank, to, &how));
+    OK(pass(inward, previous, me.rank, to, &how));
     how.request = &requests[1];
-    OK(pass(me.world, me.rank, (me.rank + 1) % me.size, from, &how));
+    OK(pass(outward, me.rank, (me.rank + 1) % me.size, from, &how));
     OK(tutti_start(requests, 2, NULL));
     for (int i = 0; i < 2; i++) {
         OK(tutti_wait(requests[i]));
         OK(tutti_request_free(requests[i]));
     }
-    SAYS(last_algorithm(me.world), "nccl/auto");
+    SAYS(last_algorithm(outward), "nccl/auto");
     expect_bytes(to, BYTES, 1 + previous);
 }
 
@@ -371,6 +366,34 @@ TEST(nccl_connects_no_pair_before_both_need_it_with_one_hardware_queue, .ranks =
     synchronise();
     OK(tutti_team_status(me.world));
     expect_bytes(buffer, BYTES, 2);
+}
+
+/* The order in which the keepers launch is chance, hence the seeds. With an odd one, rank 0 has
+ * enough queues. */
+NCCL_TEST(nccl_connects_a_ring_of_pairs_with_one_hardware_queue,
+          .ranks = {2, OR_ON_STAND_IN(3), OR_ON_STAND_IN(4)}, .seeds = ON_STAND_IN ? 12 : 1)
+{
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", me.rank == 0 && me.seed % 2 ? "8" : "1", true);
+    join_with_nccl("TIMEOUT=20s");
+    pass_round_a_ring_in_one_batch(me.world, me.world);
+}
+
+/* Rank 2 could launch its receive from rank 1 at once. Rank 1 comes late, and has not used the
+ * world before, so rank 0 gives its turn to the pair with rank 2. */
+NCCL_TEST(with_one_hardware_queue_a_batch_connects_all_its_pairs_first, .ranks = {3})
+{
+    tutti_team_t *connected;
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", true);
+    join_with_nccl("TIMEOUT=20s");
+    OK(tutti_team_split(me.world, 0, me.rank, &connected, NULL));
+    if (me.rank > 0)
+        OK(pass(connected, 1, 2, filled_on_gpu(BYTES, 0), NULL));
+    meet();
+    if (me.rank == 1)
+        nap(0.3);
+    pass_round_a_ring_in_one_batch(me.rank == 2 ? connected : me.world,
+                                   me.rank == 1 ? connected : me.world);
+    OK(tutti_team_destroy(connected));
 }
 
 /* Both launchers' receives wait on the device, ahead of the sends. */

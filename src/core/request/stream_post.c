@@ -127,8 +127,6 @@ static bool caller_launches(const member_t *member)
 /* Callbacks may run meanwhile, and destroy teams. */
 static void await_turn(const batch_t *batch, const member_t *waiting)
 {
-    if (launch_has_turn(waiting->posted))
-        return;
     count_preparer(batch, -1);
     launch_await_turn(waiting->posted);
     count_preparer(batch, 1);
@@ -144,7 +142,8 @@ static void await_turn(const batch_t *batch, const member_t *waiting)
 
 static void launch(const batch_t *batch, member_t *member, bool forks)
 {
-    await_turn(batch, member);
+    if (!launch_has_turn(member->posted))
+        await_turn(batch, member);
     member->must_end_first = !launch_enqueue(member->posted, forks ? &member->join : NULL);
 }
 
@@ -171,16 +170,6 @@ static int compare_forks(const void *left, const void *right)
     return (a > b) - (a < b);
 }
 
-/* Then its turn comes only with that one's launch. The forks are sorted. */
-static bool follows_another(const batch_t *batch, size_t index)
-{
-    const member_t *member = batch->forks[index];
-    while (index > 0 && pair_of(batch->forks[--index]) == pair_of(member))
-        if (batch->forks[index]->given->team == member->given->team)
-            return true;
-    return false;
-}
-
 /* Streams may share a hardware queue, and then run in the order of launching. So all ranks launch
  * in the order of sender and receiver, in which the first that is left can always run. Connecting a
  * pair may take kernels too, and therefore comes before any launch. */
@@ -193,7 +182,7 @@ static size_t launch_forks(const batch_t *batch)
     if (count > 1)
         qsort(batch->forks, count, sizeof(member_t *), compare_forks);
     for (size_t i = 0; i < count; i++)
-        if (!follows_another(batch, i))
+        if (launch_is_connecting(batch->forks[i]->posted))
             await_turn(batch, batch->forks[i]);
     for (size_t i = 0; i < count; i++)
         launch(batch, batch->forks[i], true);

@@ -28,6 +28,9 @@ static inline bool is_launch(const tutti_request_t *request)
     return request->ops == &launch_task_ops;
 }
 
+/* For a posted message that is enqueued: whether its turn comes once its pair is connected. */
+bool launch_is_connecting(const tutti_request_t *request);
+
 /* ---- bind.c ---- */
 
 /* For a call that is bound to its score entry: binds it anew if a launcher is to run it, or is not

@@ -33,6 +33,13 @@ static bool is_next(const launch_state_t *state)
            CONTAINER_OF(state->link.previous, launch_state_t, link)->phase == LAUNCH_LAUNCHED;
 }
 
+/* An enqueued message that is next in its queue waits for nothing else. */
+bool launch_is_connecting(const tutti_request_t *request)
+{
+    const launch_state_t *state = launch_state_of(request);
+    return request->state == STATE_RUNNING && state->phase == LAUNCH_WAITING && is_next(state);
+}
+
 /* A captured call that has no number is in the queue only for a moment. */
 static void show_oldest_collective(const launches_t *launches, tutti_status_t status)
 {
