@@ -20,12 +20,13 @@ static _Atomic(unwanted_t *) unwanted; /* a stack, from which only the janitor t
 
 static cudaError_t try_to_allocate(bool is_pinned, size_t bytes, void **buffer)
 {
-    cuda_enter_current();
+    enum cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed; /* as in cuda_enter */
+    cudaThreadExchangeStreamCaptureMode(&mode);
     cudaError_t error =
         is_pinned ? cudaHostAlloc(buffer, bytes, cudaHostAllocPortable | cudaHostAllocMapped)
                   : cudaMalloc(buffer, bytes);
     cudaGetLastError(); /* or the next launch would report it */
-    cuda_leave();
+    cudaThreadExchangeStreamCaptureMode(&mode);
     return error;
 }
 

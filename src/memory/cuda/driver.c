@@ -1,4 +1,7 @@
-/* The driver, its devices and their contexts. */
+/* The driver, its devices and their contexts.
+ *
+ * What a polling loop calls is the driver's. PyTorch's profiler keeps every call of the runtime, so
+ * a wait for a late rank would fill its trace. */
 #include <dlfcn.h>
 #include <stdatomic.h>
 #include <unistd.h>
@@ -21,6 +24,9 @@ static struct {
     __typeof__(cuDriverGetVersion) *version;
     CUresult (*current_device)(CUdevice *device);
     __typeof__(cuStreamBatchMemOp) *operate;
+    __typeof__(cuThreadExchangeStreamCaptureMode) *exchange_capture_mode;
+    __typeof__(cuStreamQuery) *query_stream;
+    __typeof__(cuEventQuery) *query_event;
 } driver;
 
 static uint64_t process_salt;
@@ -59,6 +65,9 @@ const char *cuda_memory_load(const tutti_memory_ops_t *host_memory)
         {"cuDriverGetVersion", &driver.version},
         {"cuCtxGetDevice", &driver.current_device},
         {"cuStreamBatchMemOp_v2", &driver.operate},
+        {"cuThreadExchangeStreamCaptureMode", &driver.exchange_capture_mode},
+        {"cuStreamQuery", &driver.query_stream},
+        {"cuEventQuery", &driver.query_event},
     };
     bool is_complete = true;
     for (size_t i = 0; i < COUNT_OF(symbols); i++)
@@ -141,8 +150,8 @@ bool cuda_has_context(int device)
 /* The thread's calls of cuda_enter that it has yet to leave. */
 static _Thread_local struct {
     unsigned depth;
-    uint64_t pushed; /* a bit for each that pushed a context, innermost lowest */
-    enum cudaStreamCaptureMode own_mode; /* from before the outermost */
+    uint64_t pushed;              /* a bit for each that pushed a context, innermost lowest */
+    CUstreamCaptureMode own_mode; /* from before the outermost */
 } entered;
 
 /* It is retained for good, so it does not matter if two threads do that at once. */
@@ -161,8 +170,8 @@ static void note_entry(bool has_pushed)
     entered.pushed = entered.pushed << 1 | has_pushed;
     if (entered.depth++ > 0)
         return;
-    entered.own_mode = cudaStreamCaptureModeRelaxed;
-    cudaThreadExchangeStreamCaptureMode(&entered.own_mode);
+    entered.own_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    driver.exchange_capture_mode(&entered.own_mode);
 }
 
 /* cudaSetDevice would not do: going back to a device creates a context on it. */
@@ -179,16 +188,11 @@ const char *cuda_enter(int device)
     return NULL;
 }
 
-void cuda_enter_current(void)
-{
-    note_entry(false);
-}
-
 void cuda_leave(void)
 {
     ASSERT(entered.depth > 0);
     if (--entered.depth == 0)
-        cudaThreadExchangeStreamCaptureMode(&entered.own_mode);
+        driver.exchange_capture_mode(&entered.own_mode);
     if (entered.pushed & 1)
         driver.pop_context(&(CUcontext){NULL});
     entered.pushed >>= 1;
@@ -200,13 +204,28 @@ int cuda_current_device(void)
     return driver.current_device(&device) == CUDA_SUCCESS ? device : -1;
 }
 
-/* ---- Streams ---- */
+/* ---- Streams. The runtime's errors have the driver's numbers. ---- */
+
+static const char *note_answer(CUresult result, bool *is_done)
+{
+    *is_done = result == CUDA_SUCCESS;
+    return result == CUDA_ERROR_NOT_READY ? NULL : cuda_problem_in("query", (cudaError_t)result);
+}
+
+const char *cuda_query_stream(cudaStream_t stream, bool *is_idle)
+{
+    return note_answer(driver.query_stream(stream), is_idle);
+}
+
+const char *cuda_query_event(cudaEvent_t event, bool *reached)
+{
+    return note_answer(driver.query_event(event), reached);
+}
 
 const char *cuda_memory_operations(cudaStream_t stream, CUstreamBatchMemOpParams *operations,
                                    unsigned count)
 {
     CUresult result = driver.operate(stream, count, operations, 0);
-    /* The runtime's errors have the driver's numbers. */
     return result == CUDA_ERROR_NOT_SUPPORTED ? "this GPU has no 64-bit stream memory operations"
                                               : cuda_problem((cudaError_t)result);
 }

@@ -66,9 +66,7 @@ static const char *query(void *event, bool *reached)
         *reached = relay_query(event);
         return NULL;
     }
-    cudaError_t error = cudaEventQuery(event);
-    *reached = error == cudaSuccess;
-    return error == cudaErrorNotReady ? NULL : cuda_problem(error);
+    return cuda_query_event(event, reached);
 }
 
 static void destroy_event(void *event)

@@ -25,9 +25,8 @@ bool cuda_detect(const void *address);
 
 /* Makes a device current until cuda_leave, and leaves no trace of that in the thread. Meanwhile the
  * thread is in relaxed capture mode, so that its CUDA calls break no capture that is going on. They
- * nest. cuda_enter_current is the same for whichever device the thread has chosen. */
+ * nest. */
 const char *cuda_enter(int device);
-void cuda_enter_current(void);
 void cuda_leave(void);
 
 /* A handle's `owner` in this process. */
@@ -58,6 +57,8 @@ void cuda_free(void *buffer);
 /* Leaves that to the janitor. It calls no CUDA function, and takes NULL too. */
 void cuda_free_later(void *buffer);
 
+const char *cuda_query_stream(cudaStream_t stream, bool *is_idle);
+const char *cuda_query_event(cudaEvent_t event, bool *reached);
 const char *cuda_memory_operations(cudaStream_t stream, CUstreamBatchMemOpParams *operations,
                                    unsigned count);
 /* Either result may be NULL. */

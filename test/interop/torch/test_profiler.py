@@ -5,7 +5,7 @@ import time
 import pytest
 import torch
 import torch.distributed as dist
-from jobs import job, on_both
+from jobs import job, needs_gpu, on_both
 from torch.profiler import ProfilerActivity
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -73,3 +73,15 @@ def test_an_event_lasts_as_long_as_its_call(me, device):
                 finish(work, device)
             lasted = events_of(profile)[0].time_range.elapsed_us() / 1e6
             assert lasted <= waited + 0.05 and (me.rank == 1 or lasted > waited / 2)
+
+
+@needs_gpu
+@job(2)
+def test_waiting_for_a_late_rank_does_not_fill_the_trace(me):
+    dist.all_reduce(tensor := torch.ones(1, device="cuda"))
+    with torch.profiler.profile() as profile:
+        me.meet()
+        time.sleep(0.4 * me.rank)
+        dist.all_reduce(tensor)
+        finish(None, "cuda")
+    assert len(profile.events()) < 200

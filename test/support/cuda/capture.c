@@ -64,11 +64,25 @@ cudaError_t capture_check_device_wait(int device)
     return error;
 }
 
-cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode)
+static enum cudaStreamCaptureMode exchange_mode(enum cudaStreamCaptureMode mode)
 {
     enum cudaStreamCaptureMode before = thread_mode;
-    thread_mode = *mode;
-    *mode = before;
+    thread_mode = mode;
+    return before;
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode)
+{
+    if (!has_context())
+        return CUDA_ERROR_INVALID_CONTEXT;
+    *mode = (CUstreamCaptureMode)exchange_mode((enum cudaStreamCaptureMode)(*mode));
+    return CUDA_SUCCESS;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode)
+{
+    stand_in_runtime_polls++;
+    *mode = exchange_mode(*mode);
     return cudaSuccess;
 }
 

@@ -99,11 +99,22 @@ static cudaError_t check_may_ask(const event_t *event)
     return graph ? capture_spoil(graph, cudaErrorCapturedEvent) : fail(cudaErrorCapturedEvent);
 }
 
-cudaError_t cudaEventQuery(cudaEvent_t event)
+static cudaError_t query_event(cudaEvent_t event)
 {
     HOLD_LOCK();
     TRY(check_may_ask(event));
     return query_mark(event->mark);
+}
+
+CUresult cuEventQuery(CUevent event)
+{
+    return (CUresult)query_event(event);
+}
+
+cudaError_t cudaEventQuery(cudaEvent_t event)
+{
+    stand_in_runtime_polls++;
+    return query_event(event);
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event)

@@ -10,6 +10,9 @@
 #include "stand_in.h"
 #include "utils/list.h"
 
+/* Calls of those functions of the runtime that a polling loop could make. Tests look it up. */
+extern _Atomic uint64_t stand_in_runtime_polls;
+
 #pragma GCC visibility push(hidden)
 
 enum { MAX_DEVICES = 8, WARP_LANES = 32, MAX_BLOCK_THREADS = 1024, JUNK = 0xa5 };

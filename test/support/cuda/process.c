@@ -12,6 +12,7 @@
 #include "internal.h"
 
 pthread_mutex_t device_lock = PTHREAD_MUTEX_INITIALIZER;
+_Atomic uint64_t stand_in_runtime_polls;
 
 static void print_stack(void)
 {

@@ -287,12 +287,23 @@ static cudaError_t find_end(cudaStream_t handle, mark_t *end)
     return cudaSuccess;
 }
 
-cudaError_t cudaStreamQuery(cudaStream_t stream)
+static cudaError_t query_stream(cudaStream_t stream)
 {
     HOLD_LOCK();
     mark_t end;
     TRY(find_end(stream, &end));
     return query_mark(end);
+}
+
+CUresult cuStreamQuery(CUstream stream)
+{
+    return (CUresult)query_stream(stream);
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream)
+{
+    stand_in_runtime_polls++;
+    return query_stream(stream);
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream)
