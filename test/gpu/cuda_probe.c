@@ -72,6 +72,23 @@ TEST(a_thread_without_a_context_gets_the_only_gpu_in_use, .ranks = {1}, .skip = 
     CHECK(!probe_without_a_context().known && probe().index == 1);
 }
 
+TEST(a_team_on_another_gpu_makes_no_context_on_the_first, .ranks = {2}, .joins_itself = true,
+     .skip = needs_stand_in, .seeds = 2)
+{
+    setenv("STAND_IN_DEVICES", "aa", true);
+    CUDA(cudaSetDevice(1));
+    cudaStream_t stream = use_gpu();
+    OK(join("", &me.world));
+    void *buffer = filled_on_gpu(8, 1);
+    OK(tutti_allreduce(me.world, buffer, buffer, 8, TUTTI_UINT8, TUTTI_SUM,
+                       TUTTI_CALL(.flags = me.seed ? TUTTI_ENQUEUE : 0, .stream = stream)));
+    synchronise();
+    expect_bytes(buffer, 8, 2);
+    OK(tutti_team_destroy(me.world));
+    me.world = NULL;
+    CHECK(!has_context(0));
+}
+
 TEST(only_pairs_with_nvlink_between_them_count_as_linked, .ranks = {1}, .seeds = 4,
      .skip = needs_stand_in)
 {

@@ -57,6 +57,52 @@ TEST(a_call_advances_while_its_rank_is_stuck_in_cuda, .ranks = {2}, .on = SHM | 
     expect_bytes(buffer, BYTES, 2);
 }
 
+/* PyTorch's profiler keeps every call of the runtime. Rank 0 waits for its stream, and its peer. */
+TEST(waiting_does_not_poll_the_runtime, .ranks = {2}, .on = SHM | TCP, .joins_itself = true,
+     .skip = needs_stand_in, .seeds = 3)
+{
+    const _Atomic uint64_t *polls = driver_function("stand_in_runtime_polls");
+    join_by_seed("");
+    void *buffer = filled_on_gpu(BYTES, 1);
+    OK(enqueue_sum(buffer, BYTES));
+    synchronise();
+    for (int enqueues = 0; enqueues < 2; enqueues++) {
+        uint64_t before = *polls;
+        for (int i = 0; i <= me.rank; i++)
+            delay_stream(model_gpu.stream);
+        OK(tutti_allreduce(me.world, buffer, buffer, BYTES, TUTTI_UINT8, TUTTI_SUM,
+                           enqueues ? ENQUEUE() : TUTTI_CALL(.stream = model_gpu.stream)));
+        synchronise();
+        AT_MOST(*polls - before, 30);
+    }
+    expect_bytes(buffer, BYTES, 8);
+}
+
+/* The input is staged, so the library's stream does the waiting. A kernel that is left there
+ * must not read the buffer. */
+TEST(a_blocking_call_follows_its_stream_and_times_out_behind_it, .ranks = {2}, .skip = needs_gpu)
+{
+    cudaStream_t stream = use_gpu();
+    const tutti_call_t *how = TUTTI_CALL(.stream = stream);
+    void *buffer = allocate_on_gpu(BYTES, false);
+    for (int value = 1; value <= 2; value++) {
+        delay_stream(stream);
+        CUDA(cudaMemsetAsync(buffer, value, BYTES, stream));
+        OK(tutti_allreduce(me.world, buffer, buffer, BYTES, TUTTI_UINT8, TUTTI_SUM, how));
+        expect_bytes(buffer, BYTES, 2 * value);
+    }
+    OK(tutti_team_set(me.world, "TIMEOUT", "300ms"));
+    meet();
+    CUDA(cudaLaunchHostFunc(stream, await_release, (void *)&me.common->words[me.rank]));
+    FAILS(tutti_allreduce(me.world, buffer, buffer, BYTES, TUTTI_UINT8, TUTTI_SUM, how),
+          TUTTI_ERR_TIMEOUT, "allreduce");
+    meet();
+    CUDA(cudaFreeAsync(buffer, use_gpu()));
+    synchronise();
+    me.common->words[me.rank] = true;
+    CUDA(cudaDeviceSynchronize());
+}
+
 TEST(calls_from_different_streams_stay_right, .ranks = {2}, .on = SHM | THREADS,
      .joins_itself = true, .skip = needs_gpu, .seeds = 3)
 {

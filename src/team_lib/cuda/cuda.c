@@ -53,11 +53,15 @@ static void team_close(void *state, bool declined)
     arena_close(team->arena, !declined);
     for (scratch_t kind = 0; kind < SCRATCH_KINDS; kind++)
         pool_give(team->scratch[kind]);
-    if ((team->streams[0] || team->streams[1] || team->last_enqueued.event) &&
-        !cuda_enter(team->device)) {
-        for (int priority = 0; priority < 2; priority++)
-            if (team->streams[priority])
-                cudaStreamDestroy(team->streams[priority]);
+    for (int device = 0; device < CUDA_MAX_DEVICES; device++) {
+        for (int priority = 0; priority < 2; priority++) {
+            if (team->streams[device][priority] && !cuda_enter(device)) {
+                cudaStreamDestroy(team->streams[device][priority]);
+                cuda_leave();
+            }
+        }
+    }
+    if (team->last_enqueued.event && !cuda_enter(team->last_enqueued.device)) {
         cuda_executor.destroy_event(team->last_enqueued.event);
         cuda_leave();
     }

@@ -53,16 +53,16 @@ typedef struct {
         cudaEvent_t event; /* after the last collective that went on a caller's stream */
         cudaStream_t stream;
         unsigned long long capture; /* that the event was recorded in, or 0 */
+        int device;
     } last_enqueued;
 
-    cudaStream_t streams[2]; /* by priority */
-    int device;              /* of those */
+    cudaStream_t streams[CUDA_MAX_DEVICES][2]; /* by priority */
 } cuda_team_t;
 
 /* ---- Stream order: how a task's steps get between the caller's earlier and later work ---- */
 
 typedef enum {
-    /* The host waits for the caller's stream, and launches on a stream of the library's. */
+    /* The host launches on a stream of the library's, after the caller's earlier work. */
     ORDER_BY_HOST,
     /* All steps go on the caller's stream at once, each behind a gate that the host opens when it
      * has filled in the table. The progress thread launches nothing, since its kernel could end up
@@ -94,6 +94,7 @@ typedef struct {
     table_builder_t builder; /* of the next step's table */
     cudaEvent_t event;       /* after the last work that the host has to wait for */
     bool event_is_pending;
+    cudaStream_t busy_stream; /* or that work is all there is on this one, which saves the event */
 } stream_order_t;
 
 /* ---- A task ---- */
@@ -242,6 +243,8 @@ const char *stream_order_open(cuda_task_t *task);
 const char *stream_order_enqueue(cuda_task_t *task, int pass);
 /* TUTTI_OK once the caller's earlier work and all steps so far are done. */
 tutti_status_t stream_order_await(cuda_task_t *task);
+/* Before the first step, in place of that: it may leave the waiting to the device. */
+tutti_status_t stream_order_follow(cuda_task_t *task);
 /* A step is begun, which gives its empty table, and then taken. */
 table_builder_t *stream_order_begin_step(cuda_task_t *task);
 tutti_status_t stream_order_take_step(cuda_task_t *task);

@@ -228,7 +228,7 @@ static tutti_status_t pack(cuda_task_t *task, size_t round)
 {
     if (!task->src.staged)
         return TUTTI_OK;
-    tutti_status_t status = stream_order_await(task);
+    tutti_status_t status = round == 0 ? stream_order_follow(task) : stream_order_await(task);
     if (status != TUTTI_OK)
         return status;
     fragment_t fragment = fragment_of(task, round);

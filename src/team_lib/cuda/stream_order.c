@@ -59,6 +59,7 @@ static cuda_table_t *table_of(const stream_order_t *order, unsigned step)
 static const char *record_event(stream_order_t *order, cudaStream_t stream)
 {
     order->event_is_pending = true;
+    order->busy_stream = NULL;
     return cuda_executor.record(stream, (void **)&order->event);
 }
 
@@ -174,6 +175,7 @@ static const char *follow_last_enqueued(cuda_task_t *task)
 
 static const char *become_last_enqueued(cuda_task_t *task)
 {
+    task->team->last_enqueued.device = task->device;
     return cuda_executor.record(task->order.stream, (void **)&task->team->last_enqueued.event);
 }
 
@@ -265,18 +267,6 @@ static const char *make_stream(cudaStream_t *stream, bool high_priority)
         cudaStreamCreateWithPriority(stream, cudaStreamNonBlocking, high_priority ? high : normal));
 }
 
-static cudaStream_t *streams_of_team(cuda_team_t *team, int device)
-{
-    if (team->device != device) {
-        for (int priority = 0; priority < 2; priority++)
-            if (team->streams[priority])
-                cudaStreamDestroy(team->streams[priority]);
-        memset(team->streams, 0, sizeof(team->streams));
-        team->device = device;
-    }
-    return team->streams;
-}
-
 /* A team's collectives have a stream of their own, and all other calls share one. */
 const char *stream_order_stream(cuda_task_t *task, cudaStream_t *stream)
 {
@@ -290,8 +280,8 @@ const char *stream_order_stream(cuda_task_t *task, cudaStream_t *stream)
     }
     bool high_priority = task->core->high_priority;
     pthread_mutex_lock(&lock);
-    cudaStream_t *streams = order->shares_scratch ? streams_of_team(task->team, task->device)
-                                                  : for_copies[task->device];
+    cudaStream_t *streams =
+        order->shares_scratch ? task->team->streams[task->device] : for_copies[task->device];
     const char *problem =
         streams[high_priority] ? NULL : make_stream(&streams[high_priority], high_priority);
     *stream = streams[high_priority];
@@ -312,24 +302,60 @@ static tutti_status_t await_next_gate(const stream_order_t *order)
     return arrived > order->steps_taken ? TUTTI_OK : TUTTI_IN_PROGRESS;
 }
 
-static tutti_status_t await_event(cuda_task_t *task)
+static tutti_status_t await_work(cuda_task_t *task)
 {
     stream_order_t *order = &task->order;
-    if (!order->event_is_pending)
-        return TUTTI_OK;
-    bool reached = false;
-    const char *problem = cuda_executor.query(order->event, &reached);
+    ASSERT(!order->event_is_pending || !order->busy_stream);
+    bool is_done = true;
+    const char *problem = NULL;
+    if (order->busy_stream)
+        problem = cuda_query_stream(order->busy_stream, &is_done);
+    else if (order->event_is_pending)
+        problem = cuda_executor.query(order->event, &is_done);
     if (problem)
         return task_check(task, "run the stream's work", problem);
-    order->event_is_pending = !reached;
-    return reached ? TUTTI_OK : TUTTI_IN_PROGRESS;
+    if (!is_done)
+        return TUTTI_IN_PROGRESS;
+    order->event_is_pending = false;
+    order->busy_stream = NULL;
+    return TUTTI_OK;
+}
+
+/* A team's collectives take turns on its stream. */
+static bool has_stream_to_itself(const stream_order_t *order)
+{
+    return order->mode == ORDER_BY_HOST && order->shares_scratch;
+}
+
+static void note_busy_stream(stream_order_t *order, cudaStream_t stream)
+{
+    order->event_is_pending = false;
+    order->busy_stream = stream;
 }
 
 tutti_status_t stream_order_await(cuda_task_t *task)
 {
     if (task->order.input_is_ready)
         return TUTTI_OK;
-    return task->order.mode == ORDER_BY_GATES ? await_next_gate(&task->order) : await_event(task);
+    return task->order.mode == ORDER_BY_GATES ? await_next_gate(&task->order) : await_work(task);
+}
+
+/* A process that waits on the host leaves a shared GPU idle, and loses it to another. But a stream
+ * that waits on the device could hold up a peer that is a thread. */
+tutti_status_t stream_order_follow(cuda_task_t *task)
+{
+    stream_order_t *order = &task->order;
+    ASSERT(order->steps_taken == 0);
+    if (!order->event_is_pending || !has_stream_to_itself(order) ||
+        task->team->placement.has_threads)
+        return stream_order_await(task);
+    cudaStream_t stream;
+    const char *problem = stream_order_stream(task, &stream);
+    if (!problem)
+        problem = cuda_problem(cudaStreamWaitEvent(stream, order->event, 0));
+    note_busy_stream(order, stream);
+    order->launch.final = false; /* the call may yet fail, and then its kernel must do nothing */
+    return task_check(task, "follow the caller's stream", problem);
 }
 
 tutti_status_t stream_order_record(cuda_task_t *task)
@@ -359,7 +385,9 @@ static const char *launch_step(stream_order_t *order, cudaStream_t stream)
     if (order->mode == ORDER_BY_RELAY)
         return relay_post(relay_of_stream(stream), launch->type, launch->op, launch->table);
     order->has_launched = true;
-    return cuda_problem(cuda_launch_kernel(launch, stream));
+    cudaError_t error = cuda_launch_kernel(launch, stream);
+    launch->final = true;
+    return cuda_problem(error);
 }
 
 tutti_status_t stream_order_take_step(cuda_task_t *task)
@@ -381,7 +409,10 @@ tutti_status_t stream_order_take_step(cuda_task_t *task)
     problem = launch_step(order, stream);
     if (problem)
         return task_check(task, "launch its kernel", problem);
-    return stream_order_record(task);
+    if (!has_stream_to_itself(order))
+        return stream_order_record(task);
+    note_busy_stream(order, stream);
+    return TUTTI_OK;
 }
 
 tutti_status_t stream_order_finish(cuda_task_t *task)
@@ -389,7 +420,7 @@ tutti_status_t stream_order_finish(cuda_task_t *task)
     const stream_order_t *order = &task->order;
     ASSERT(order->steps_taken == order->steps);
     if (order->mode != ORDER_BY_GATES)
-        return await_event(task);
+        return await_work(task);
     tutti_status_t status = await_next_gate(order);
     if (status == TUTTI_OK)
         open_gate(order, order->steps + 1);

@@ -73,7 +73,7 @@ typedef struct {
     unsigned blocks;
     const cuda_table_t *table; /* in pinned memory, unless it is final and short */
     uint32_t table_bytes;
-    bool final;               /* the table is filled in before the launch */
+    bool final;               /* the table is filled in, and no `released` can stop it */
     void *device_table;       /* room for a copy, unless it is final and short */
     const uint32_t *released; /* in pinned memory. Once it is set, the kernel gives up */
 } cuda_launch_t;
