@@ -161,9 +161,10 @@ TEST(a_replay_that_waits_ends_on_each_failure, .ranks = {2}, .joins_itself = tru
 
 /* ---- Machines ---- */
 
-/* Enqueued, blocking, and captured, each as the team's first call. */
+/* Enqueued, blocking, and captured, each as the team's first call. The capture races with the
+ * connecting, hence the other seeds. */
 TEST(a_team_whose_arenas_cannot_be_set_up_goes_on_without_them, .ranks = {2}, .joins_itself = true,
-     .skip = needs_stand_in, .seeds = 3)
+     .skip = needs_stand_in, .seeds = 20)
 {
     join_with_own_gpu("");
     void *buffer = filled_on_gpu(SMALL_BYTES, 1);
@@ -174,14 +175,14 @@ TEST(a_team_whose_arenas_cannot_be_set_up_goes_on_without_them, .ranks = {2}, .j
     if (me.rank == 0)
         allocate_on_gpu(spare - 16 * MIB, true);
     meet();
-    if (me.seed == 2)
+    if (me.seed >= 2)
         begin_capture(model_gpu.stream);
     for (int call = 0; call < 2; call++) {
         OK(tutti_allreduce(me.world, buffer, buffer, SMALL_BYTES, TUTTI_UINT8, TUTTI_SUM,
                            me.seed == 1 ? NULL : ENQUEUE()));
-        CHECK(me.seed == 2 || strcmp(last_algorithm(me.world), "cuda/staged") == 0);
+        CHECK(me.seed >= 2 || strcmp(last_algorithm(me.world), "cuda/staged") == 0);
     }
-    if (me.seed == 2)
+    if (me.seed >= 2)
         CUDA(cudaGraphLaunch(finish_capture(model_gpu.stream), model_gpu.stream));
     synchronise();
     expect_bytes(buffer, SMALL_BYTES, 4);

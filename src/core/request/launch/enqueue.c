@@ -35,6 +35,13 @@ static tutti_request_t *copy_of(const tutti_request_t *request)
     return copy;
 }
 
+/* The progress thread may have finished connecting since the call chose its entry. */
+static bool has_final_entry(const tutti_request_t *request)
+{
+    return launches_of(request)->connection == TEAM_CONNECTED &&
+           !score_is_withdrawn(request->entry);
+}
+
 /* A launcher that declines leaves the call to another algorithm, which may be captured otherwise.
  */
 static tutti_status_t connect_first(tutti_request_t *request)
@@ -54,8 +61,7 @@ tutti_status_t launch_copy_for_graph(tutti_request_t *request, tutti_request_t *
 {
     bool is_message = traits_of(&request->args)->point_to_point;
     tutti_status_t status = launch_bind(request, true);
-    if (status == TUTTI_OK && is_launch(request) && !is_message &&
-        launches_of(request)->connection != TEAM_CONNECTED)
+    if (status == TUTTI_OK && is_launch(request) && !is_message && !has_final_entry(request))
         status = connect_first(request);
     if (status != TUTTI_OK || !is_launch(request))
         return status;
