@@ -36,7 +36,8 @@ static void divert_to_bounce_buffers(messages_t *messages)
         message->bounce = (struct iovec){bounce, transfer->bytes};
         transfer->pieces = &message->bounce;
         transfer->piece_count = transfer->bytes > 0;
-        bounce += transfer->bytes;
+        if (transfer->bytes > 0) /* a call without data has no buffers */
+            bounce += transfer->bytes;
     }
 }
 

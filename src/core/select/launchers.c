@@ -97,6 +97,8 @@ static bool is_ever_best(const score_entry_t *first, const score_entry_t *entry)
 unsigned score_launchers(const score_table_t *table)
 {
     unsigned libs = 0;
+    if (table->count == 0)
+        return libs;
     for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) {
         section_t section = section_of(table, collective, TUTTI_MEMORY_CUDA);
         for (const score_entry_t *entry = section.first; entry < section.end; entry++)
