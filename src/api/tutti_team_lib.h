@@ -608,7 +608,7 @@ typedef struct tutti_team_lib {
     const tutti_executor_ops_t *cuda_executor;
     const tutti_stream_ops_t *streams;
     const tutti_queue_ops_t *queues;
-    const tutti_launcher_t *launcher;
+    const tutti_launcher_t *launcher; /* as with sub-teams, another library must have a transport */
 
     /* Once in a process, before all else. */
     bool (*load)(const tutti_services_t *services, tutti_reason_t *reason);

@@ -396,6 +396,14 @@ NCCL_TEST(with_one_hardware_queue_a_batch_connects_all_its_pairs_first, .ranks =
     OK(tutti_team_destroy(connected));
 }
 
+/* NCCL's ids and the signatures travel over a transport. */
+NCCL_TEST(nccl_alone_cannot_serve_a_team_that_spans_hosts, .ranks = {2})
+{
+    use_gpu();
+    FAILS(join("TEAM_LIBS=shm,cuda,nccl", &me.world), TUTTI_ERR_CONFIG, "no team library serves",
+          "spans hosts");
+}
+
 /* Both launchers' receives wait on the device, ahead of the sends. */
 TEST(with_one_hardware_queue_a_launched_receive_before_a_send_is_blamed, .ranks = {2},
      .joins_itself = true, .skip = needs_stand_in_nccl, .seeds = 2)

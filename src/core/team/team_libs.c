@@ -27,8 +27,10 @@ static bool is_open(const tutti_team_t *team, int lib)
 static bool may_serve(const tutti_team_t *team, int lib)
 {
     const tutti_team_lib_t *table = team->context->libs[lib].table;
-    return table && !(team->barred_libs >> lib & 1) && (team->group.one_host || !table->one_host) &&
-           (!table->makes_sub_teams || team->exchange_entry.name);
+    if (!table || team->barred_libs >> lib & 1 || (table->one_host && !team->group.one_host))
+        return false;
+    bool needs_transport = table->makes_sub_teams || table->launcher;
+    return !needs_transport || team->exchange_entry.name;
 }
 
 static score_entry_t exchange_entry_for(int lib)
