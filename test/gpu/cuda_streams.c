@@ -135,6 +135,23 @@ static void prepare_ring(void *from, void *to, tutti_request_t **requests)
                   TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[1])));
 }
 
+TEST(calls_of_one_team_may_change_between_gpus, .ranks = {2}, .joins_itself = true,
+     .skip = needs_stand_in, .seeds = 2)
+{
+    setenv("STAND_IN_DEVICES", "aa", true);
+    use_gpu();
+    OK(join(me.seed ? "TUNE=cuda/staged" : "", &me.world));
+    for (int call = 0; call < 8; call++) {
+        CUDA(cudaSetDevice(call % 2));
+        cudaStream_t stream = use_gpu();
+        void *buffer = filled_on_gpu(BYTES, 1);
+        OK(tutti_allreduce(me.world, buffer, buffer, BYTES, TUTTI_UINT8, TUTTI_SUM,
+                           TUTTI_CALL(.flags = call < 4 ? TUTTI_ENQUEUE : 0, .stream = stream)));
+        synchronise();
+        expect_bytes(buffer, BYTES, 2);
+    }
+}
+
 TEST(a_batch_of_messages_cannot_deadlock_on_a_stream, .ranks = {1, 3}, .on = SHM | TCP,
      .skip = needs_gpu)
 {

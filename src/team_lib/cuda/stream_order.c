@@ -175,8 +175,13 @@ static const char *follow_last_enqueued(cuda_task_t *task)
 
 static const char *become_last_enqueued(cuda_task_t *task)
 {
-    task->team->last_enqueued.device = task->device;
-    return cuda_executor.record(task->order.stream, (void **)&task->team->last_enqueued.event);
+    cuda_team_t *team = task->team;
+    if (team->last_enqueued.device != task->device) { /* an event is good for one device */
+        cuda_executor.destroy_event(team->last_enqueued.event);
+        team->last_enqueued.event = NULL;
+        team->last_enqueued.device = task->device;
+    }
+    return cuda_executor.record(task->order.stream, (void **)&team->last_enqueued.event);
 }
 
 static CUstreamBatchMemOpParams store(_Atomic uint32_t *word, uint32_t value)
