@@ -72,7 +72,9 @@ def test_an_event_lasts_as_long_as_its_call(me, device):
                 time.sleep(0.1)
                 finish(work, device)
             lasted = events_of(profile)[0].time_range.elapsed_us() / 1e6
-            assert lasted <= waited + 0.05 and (me.rank == 1 or lasted > waited / 2)
+            me.store.set(f"start/{me.meetings}/{me.rank}", str(start))
+            lead = float(me.store.get(f"start/{me.meetings}/1")) - start
+            assert lead / 2 <= lasted <= waited + 0.05
 
 
 @needs_gpu
