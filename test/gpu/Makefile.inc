@@ -12,7 +12,11 @@ GPU_TESTS = \
     test/gpu/cuda_streams.c \
     test/gpu/gpu.h \
     test/gpu/kernels.h \
-    test/gpu/nccl.c
+    test/gpu/nccl.c \
+    test/gpu/nccl_failures.c \
+    test/gpu/nccl_graphs.c \
+    test/gpu/nccl_ranks.h \
+    test/gpu/nccl_streams.c
 test_run_jobs_SOURCES += $(GPU_TESTS)
 test_run_jobs_CPPFLAGS += $(CUDA_CPPFLAGS)
 test_run_jobs_LDADD += $(CUDA_LIBS)

@@ -126,15 +126,6 @@ TEST(calls_from_different_streams_stay_right, .ranks = {2}, .on = SHM | THREADS,
         expect_bytes(buffers[i], BYTES, (i + 1) << ROUNDS);
 }
 
-/* Each rank receives first, which without the batch would wait for ever. */
-static void prepare_ring(void *from, void *to, tutti_request_t **requests)
-{
-    OK(tutti_recv(me.world, to, BYTES, TUTTI_UINT8, (me.rank + me.size - 1) % me.size, 0,
-                  TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[0])));
-    OK(tutti_send(me.world, from, BYTES, TUTTI_UINT8, (me.rank + 1) % me.size, 0,
-                  TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[1])));
-}
-
 TEST(calls_of_one_team_may_change_between_gpus, .ranks = {2}, .joins_itself = true,
      .skip = needs_stand_in, .seeds = 2)
 {
@@ -150,6 +141,15 @@ TEST(calls_of_one_team_may_change_between_gpus, .ranks = {2}, .joins_itself = tr
         synchronise();
         expect_bytes(buffer, BYTES, 2);
     }
+}
+
+/* Each rank receives first, which without the batch would wait for ever. */
+static void prepare_ring(void *from, void *to, tutti_request_t **requests)
+{
+    OK(tutti_recv(me.world, to, BYTES, TUTTI_UINT8, (me.rank + me.size - 1) % me.size, 0,
+                  TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[0])));
+    OK(tutti_send(me.world, from, BYTES, TUTTI_UINT8, (me.rank + 1) % me.size, 0,
+                  TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[1])));
 }
 
 TEST(a_batch_of_messages_cannot_deadlock_on_a_stream, .ranks = {1, 3}, .on = SHM | TCP,
