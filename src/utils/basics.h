@@ -68,11 +68,21 @@ static inline size_t window_length(size_t length, size_t start, size_t width)
     return start < length ? min_size(length - start, width) : 0;
 }
 
+static inline double seconds_of(struct timespec time)
+{
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
 static inline double clock_seconds(void)
 {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+    return seconds_of(now);
+}
+
+static inline struct timespec timespec_of(double seconds)
+{
+    return (struct timespec){(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
 }
 
 static inline void cpu_relax(void)

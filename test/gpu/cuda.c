@@ -86,8 +86,7 @@ TEST(messages_keep_their_order_whatever_their_memory, .ranks = {2}, .on = SHM | 
                                 how));
     }
     for (int i = 0; i < MESSAGES; i++) {
-        OK(tutti_wait(requests[i]));
-        OK(tutti_request_free(requests[i]));
+        finish(requests[i]);
         expect_bytes(buffers[i], BYTES, i + 1);
         CHECK(sources[i] == !me.rank);
     }

@@ -180,8 +180,7 @@ TEST(a_start_with_only_a_timeout_keeps_the_prepared_stream, .ranks = {2}, .skip 
         CUDA(cudaMemcpyAsync(copy, buffer, BYTES, cudaMemcpyDefault, stream));
         synchronise();
         expect_bytes(copy, BYTES, 2 * round);
-        OK(tutti_wait(request));
-        OK(tutti_request_free(request));
+        finish(request);
     }
 }
 
@@ -205,8 +204,7 @@ TEST(a_cuda_buffer_that_a_call_uses_cannot_be_freed, .ranks = {2}, .skip = needs
     OK(tutti_free(unused));
     if (me.rank == 0)
         meet();
-    OK(tutti_wait(request));
-    OK(tutti_request_free(request));
+    finish(request);
     expect_bytes(half, BYTES, 3);
     FAILS(tutti_free(half), TUTTI_ERR_ARGUMENT, "tutti_alloc");
     OK(tutti_free(buffer));

@@ -248,8 +248,7 @@ TEST(long_messages_keep_their_pieces_apart, .ranks = {2}, .skip = needs_gpu)
     for (int i = 0; i < MESSAGES; i++)
         OK(pass(buffers[i], bytes, 0, TUTTI_CALL(.request = &requests[i])));
     for (int i = 0; i < MESSAGES; i++) {
-        OK(tutti_wait(requests[i]));
-        OK(tutti_request_free(requests[i]));
+        finish(requests[i]);
         expect_stripes(buffers[i], bytes, 1, i);
     }
     free(buffers[on_host]);
@@ -268,8 +267,7 @@ TEST(a_batch_of_long_staged_messages_cannot_deadlock, .ranks = {2}, .skip = need
                 TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[from])));
     OK(tutti_start(requests, 2, ENQUEUE()));
     for (int from = 0; from < 2; from++) {
-        OK(tutti_wait(requests[from]));
-        OK(tutti_request_free(requests[from]));
+        finish(requests[from]);
         expect_stripes(buffers[from], bytes, 1, from);
     }
 }

@@ -441,8 +441,7 @@ TEST(another_threads_global_capture_holds_while_calls_run, .ranks = {2}, .joins_
                        TUTTI_CALL(.stream = stream)));
     OK(tutti_allreduce(me.world, buffer, buffer, BYTES, TUTTI_UINT8, TUTTI_SUM,
                        TUTTI_CALL(.flags = TUTTI_ENQUEUE, .stream = stream, .request = &request)));
-    OK(tutti_wait(request));
-    OK(tutti_request_free(request));
+    finish(request);
     const tutti_call_t *how = TUTTI_CALL(.stream = stream);
     OK(me.rank ? tutti_send(me.world, buffer, BYTES, TUTTI_UINT8, 0, 1, how)
                : tutti_recv(me.world, buffer, BYTES, TUTTI_UINT8, 1, 1, how));

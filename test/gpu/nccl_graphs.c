@@ -72,8 +72,7 @@ static void *sum_behind_slow_work(void *arg)
     delay_stream(caller->stream);
     OK(sum(caller->team, caller->buffer,
            TUTTI_CALL(.flags = TUTTI_ENQUEUE, .stream = caller->stream, .request = &request)));
-    OK(tutti_wait(request));
-    OK(tutti_request_free(request));
+    finish(request);
     return NULL;
 }
 

@@ -105,19 +105,13 @@ static void post_mixed_calls(batch_t *batch, uint64_t seed)
         OK(model_call(batch->models[i], &batch->requests[i], NULL, NULL));
 }
 
-static void await(tutti_request_t *request)
-{
-    OK(tutti_wait(request));
-    OK(tutti_request_free(request));
-}
-
 static void try_mixed_calls(uint64_t seed)
 {
     batch_t batch;
     post_mixed_calls(&batch, seed);
     for (int waited = 0; waited < MANY; waited++) {
         int i = me.rank % 2 ? MANY - 1 - waited : waited;
-        await(batch.requests[i]);
+        finish(batch.requests[i]);
         model_check(batch.models[i]);
         model_free(batch.models[i]);
     }
@@ -147,7 +141,7 @@ static void try_chains_that_differ_between_ranks(size_t count)
                            TUTTI_CALL(.request = &requests[call])));
     }
     for (int call = 0; call < MANY; call++)
-        await(requests[call]);
+        finish(requests[call]);
     for (size_t i = 0; i < MANY * count; i++) {
         uint64_t expected = 0;
         for (int rank = 0; rank < me.size; rank++)
@@ -200,9 +194,9 @@ TEST(ranks_may_start_the_hierarchys_calls_in_different_orders, .hosts = {"0011"}
         OK(tutti_alltoallv(me.world, call == 0 && me.rank % 2 ? sums : own[call], counts, NULL,
                            received[call], counts, NULL, TUTTI_INT32,
                            TUTTI_CALL(.request = &requests[call])));
-    await(requests[2]);
+    finish(requests[2]);
     for (int call = 0; call <= me.seed; call++) {
-        await(requests[call]);
+        finish(requests[call]);
         for (int i = 0; i < ALL; i++)
             CHECK(received[call][i] == own[call][me.rank * BLOCK + i % BLOCK]);
     }
@@ -263,7 +257,7 @@ TEST(a_small_call_overtakes_a_large_one_in_the_hierarchy, .hosts = {"0011"}, .on
                        TUTTI_CALL(.request = &request)));
     OK(tutti_allreduce(me.world, &small, &small, 1, TUTTI_INT64, TUTTI_SUM, NULL));
     CHECK(small == 10 && tutti_test(request) == TUTTI_IN_PROGRESS);
-    await(request);
+    finish(request);
     SAYS(last_algorithm(me.world), "hier/");
     for (size_t i = 0; i < count; i++)
         CHECK(large[i] == me.size * (int)i);

@@ -1,12 +1,6 @@
 /* Many calls at once: which overtake, which wait, and what they keep alive. */
 #include "model.h"
 
-static void finish(tutti_request_t *request)
-{
-    OK(tutti_wait(request));
-    OK(tutti_request_free(request));
-}
-
 static tutti_request_t *post_sum(const uint32_t *src, uint32_t *dst, size_t count)
 {
     tutti_request_t *request;

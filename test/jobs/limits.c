@@ -138,8 +138,7 @@ TEST(a_hundred_stalled_teams_hold_up_no_other, .ranks = {2}, .on = SHM | UCX | T
     for (int i = !me.rank; i < TEAMS; i += 2)
         OK(model_call(models[i], &requests[i], NULL, NULL));
     for (int i = 0; i < TEAMS; i++) {
-        OK(tutti_wait(requests[i]));
-        OK(tutti_request_free(requests[i]));
+        finish(requests[i]);
         model_check(models[i]);
         model_free(models[i]);
         OK(tutti_team_destroy(teams[i]));

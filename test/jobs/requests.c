@@ -3,12 +3,6 @@
 
 #include "model.h"
 
-static void finish(tutti_request_t *request)
-{
-    OK(tutti_wait(request));
-    OK(tutti_request_free(request));
-}
-
 static void count_ending(tutti_status_t status, void *counter)
 {
     OK(status);

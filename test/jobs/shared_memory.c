@@ -55,8 +55,7 @@ static int32_t expected(const call_t *call, size_t index)
 
 static void wait_and_check(call_t *call)
 {
-    OK(tutti_wait(call->request));
-    OK(tutti_request_free(call->request));
+    finish(call->request);
     if (call->collective == TUTTI_REDUCE && me.rank != me.size - 1)
         return;
     for (size_t i = 0; i < result_count(call); i++)

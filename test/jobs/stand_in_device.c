@@ -107,8 +107,7 @@ TEST(calls_on_a_stand_in_device_are_in_flight_together, .ranks = {3}, .hosts = {
     for (int i = 0; i < CALLS; i++)
         OK(model_call(models[i], &requests[i], NULL, NULL));
     for (int i = CALLS - 1; i >= 0; i--) {
-        OK(tutti_wait(requests[i]));
-        OK(tutti_request_free(requests[i]));
+        finish(requests[i]);
         model_check(models[i]);
         model_free(models[i]);
     }

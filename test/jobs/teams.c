@@ -67,15 +67,13 @@ TEST(overlapping_teams_are_made_without_blocking_in_any_order, .ranks = {3},
     model_sum(me.world);
     int sums[3];
     for (int i = 0; i < 3; i++) {
-        OK(tutti_wait(requests[i]));
-        OK(tutti_request_free(requests[i]));
+        finish(requests[i]);
         sums[i] = 1 << me.rank;
         OK(tutti_allreduce(teams[i], &sums[i], &sums[i], 1, TUTTI_INT32, TUTTI_SUM,
                            TUTTI_CALL(.request = &requests[i])));
     }
     for (int i = 0; i < 3; i++) {
-        OK(tutti_wait(requests[i]));
-        OK(tutti_request_free(requests[i]));
+        finish(requests[i]);
         OK(tutti_team_destroy(teams[i]));
     }
     CHECK(sums[0] == 7 - (1 << previous) && sums[1] == 7 - (1 << next) && sums[2] == 7);
@@ -89,8 +87,7 @@ TEST(teams_with_one_list_pair_up_by_label, .ranks = {2}, .on = SHM | UCX)
         OK(tutti_team_create(me.world, (int[]){0, 1}, 2, &teams[i % 2],
                              TUTTI_CALL(.request = &requests[i % 2], .label = i % 2 ? "b" : "a")));
     for (int i = 0; i < 2; i++) {
-        OK(tutti_wait(requests[i]));
-        OK(tutti_request_free(requests[i]));
+        finish(requests[i]);
         model_sum(teams[i]);
     }
     /* One rank is done with both before the other begins. */
@@ -114,8 +111,7 @@ TEST(large_calls_on_two_teams_complete_in_opposite_orders, .ranks = {2}, .on = S
         OK(model_call(models[i % 2], &requests[i % 2], NULL, NULL));
     }
     for (int i = me.rank; i < me.rank + 2; i++) {
-        OK(tutti_wait(requests[i % 2]));
-        OK(tutti_request_free(requests[i % 2]));
+        finish(requests[i % 2]);
         model_check(models[i % 2]);
         model_free(models[i % 2]);
     }

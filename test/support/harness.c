@@ -41,9 +41,15 @@ void check_status(const char *file, int line, tutti_status_t got, tutti_status_t
 
 /* ---- Ranks ---- */
 
+void finish(tutti_request_t *request)
+{
+    OK(tutti_wait(request));
+    OK(tutti_request_free(request));
+}
+
 void nap(double seconds)
 {
-    struct timespec left = {(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
+    struct timespec left = timespec_of(seconds);
     while (nanosleep(&left, &left) != 0 && errno == EINTR)
         continue;
 }

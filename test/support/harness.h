@@ -119,6 +119,8 @@ void check_text(const char *file, int line, const char *text, const char *const 
 tutti_status_t join(const char *settings, tutti_team_t **world);
 /* An allgather for tutti_options_t. */
 int harness_allgather(const void *mine, void *all, size_t bytes, void *arg);
+/* Waits for a request, which must succeed, and frees it. */
+void finish(tutti_request_t *request);
 
 /* A barrier, without Tutti, of the ranks that have not ended. */
 void meet(void);

@@ -23,11 +23,6 @@ enum { PASSES_PER_CLOCK = 32 };
 
 /* ---- Sleeping ---- */
 
-static struct timespec timespec_of(double seconds)
-{
-    return (struct timespec){(time_t)seconds, (long)((seconds - (double)(time_t)seconds) * 1e9)};
-}
-
 /* Adds the libraries' descriptors. False if one of them has work. */
 static bool arm_libs(const context_t *context, struct pollfd *polls, nfds_t *count)
 {

@@ -136,7 +136,7 @@ bool janitor_outlives_jobs(void)
 /* With the lock. False once the deadline has passed. */
 static bool await_change(double deadline)
 {
-    struct timespec until = {(time_t)deadline, (long)((deadline - (double)(time_t)deadline) * 1e9)};
+    struct timespec until = timespec_of(deadline);
     return pthread_cond_clockwait(&changed, &lock, CLOCK_MONOTONIC, &until) == 0;
 }
 
