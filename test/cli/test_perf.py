@@ -92,6 +92,10 @@ def test_compare_tells_a_slowed_run_from_noise(shell):
     found = findings(timed(first, 10, 20, 30), timed(second, 10, 90, 30), status=1)
     assert [one[:2] for one in found] == [("differs", 0)] * 3 + [("slower", 64), ("dip", 64)]
     assert [one[2].split()[0] for one in found[:3]] == ["in_place", "TUTTI_TUNE", "UCX_TLS"]
+    one_size = first | {"results": first["results"][:1] * 3}
+    assert findings(timed(one_size, 10, 40, 20), timed(one_size, 10, 40, 20), status=0) == []
+    found = findings(timed(one_size, 10, 40, 20), timed(one_size, 10, 90, 20), status=1)
+    assert [one[:2] for one in found] == [("slower", 8)]
     for bad, words in (
         (first | {"version": "2.0"}, "version 1"),
         (first | {"results": []}, "no size in common"),

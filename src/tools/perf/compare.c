@@ -149,6 +149,16 @@ static void find_dips(report_t *report, const saved_t *saved)
     }
 }
 
+/* A result may have a size in several rows, or in none. */
+static const row_t *slowest_of_size(const saved_t *saved, double bytes)
+{
+    const row_t *slowest = NULL;
+    for (const row_t *row = saved->rows; row < saved->rows + saved->count; row++)
+        if (row->bytes == bytes && (!slowest || row->slowest > slowest->slowest))
+            slowest = row;
+    return slowest;
+}
+
 static int compare(const saved_t *old, const saved_t *new, bool json)
 {
     report_t report = {.json = json};
@@ -157,10 +167,8 @@ static int compare(const saved_t *old, const saved_t *new, bool json)
     int common = 0;
     int slower = 0;
     for (const row_t *row = new->rows; row < new->rows + new->count; row++) {
-        const row_t *before = old->rows;
-        while (before < old->rows + old->count && before->bytes != row->bytes)
-            before++;
-        if (before == old->rows + old->count)
+        const row_t *before = slowest_of_size(old, row->bytes);
+        if (!before)
             continue;
         common++;
         slower += exceeds(row, before, SLOWER);
