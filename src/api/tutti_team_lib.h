@@ -16,7 +16,7 @@
 extern "C" {
 #endif
 
-#define TUTTI_TEAM_LIB_ABI 3
+#define TUTTI_TEAM_LIB_ABI 4
 
 /* ---- A call's arguments ---- */
 
@@ -147,6 +147,7 @@ typedef struct tutti_task {
     /* Calls on CUDA memory. */
     bool enqueued, captured;
     bool high_priority; /* for streams of the library's own */
+    bool is_followed;   /* for a launcher: it is not enqueued, but a call behind it is */
     int device;         /* for a launcher: the GPU of the call, which is current in `launch` */
 
     /* For the stream table alone. */
@@ -529,19 +530,18 @@ typedef struct {
 
 /* `team` is the library's state, from team_open. */
 typedef struct {
-    unsigned algorithms; /* a bit for each of the library's that it runs; never on a sub-team */
-    bool stores_marks;   /* its kernels do; else the core records an event */
-    bool
-        finds_mismatches; /* its kernels do; else the core compares on the host, after the launch */
-    bool works_in_place;  /* it needs a copy of the input only for a call that has counts */
+    unsigned algorithms;   /* a bit for each of the library's that it runs; never on a sub-team */
+    bool stores_marks;     /* its kernels do; else the core records an event */
+    bool finds_mismatches; /* its kernels do; else the core compares on the host meanwhile */
+    bool works_in_place;   /* it needs a copy of the input only for a call that has counts */
 
     /* Polled before the first launch, until it is no longer in progress: with TUTTI_ANY_RANK on all
      * ranks for collectives, and else on one or both ends for messages with that peer. The
      * transport reaches the whole team, and tags with TUTTI_LAUNCHER_TAG are free on it.
      * TUTTI_ERR_UNSUPPORTED, if all those ranks get it, passes the calls on to other algorithms. */
     tutti_status_t (*connect)(void *team, const tutti_transport_t *transport, int device, int peer);
-    /* May be NULL. Polled once it is a call's turn. TUTTI_ERR_UNSUPPORTED for an enqueued call
-     * makes it a blocking one. */
+    /* May be NULL. Polled once it is a call's turn. One that is enqueued or followed should not
+     * be kept waiting for peers. TUTTI_ERR_UNSUPPORTED makes an enqueued one a blocking one. */
     tutti_status_t (*ready)(const tutti_task_t *task);
     /* For an enqueued call it comes in the caller's thread, without the job's lock, and so beside
      * the library's other functions. It may wait for room on the stream, and never for a peer. The
@@ -562,6 +562,8 @@ typedef struct {
 /* What the core needs to order launches, from the library that brings CUDA memory. Those that
  * return text return NULL on success. They expect the stream's device to be current. */
 typedef struct tutti_queue_ops {
+    /* Without the lock, before a team's first launch: does what may have to wait for the device. */
+    const char *(*get_ready)(int device, bool high_priority);
     uint64_t (*capture_of)(void *stream); /* names the capture that it is in, or 0 */
     uint64_t (*identify)(void *stream);   /* one handle may mean another stream in each thread */
     bool (*is_idle)(void *stream);

@@ -65,15 +65,19 @@ static bool judge_pairs(const tutti_group_t *group, const tutti_team_info_t *inf
         placement_team_info_t own = info_of(infos, rank);
         int host = group->job->localities[group->world_ranks[rank]].host;
         int sharers = 1;
+        int threads = 1;
         previous[rank] = latest[host];
         latest[host] = rank + 1;
         for (int other = previous[rank]; other > 0; other = previous[other - 1]) {
             placement_team_info_t theirs = info_of(infos, other - 1);
             judge_pair(&own, &theirs, info);
-            sharers += on_same_gpu(&own.gpu, &theirs.gpu);
+            bool is_shared = on_same_gpu(&own.gpu, &theirs.gpu);
+            sharers += is_shared;
+            threads += is_shared && own.process == theirs.process;
         }
         info->sharers = max_int(info->sharers, sharers);
-        info->lacks_queues |= sharers > 1 && sharers * QUEUES_PER_RANK > own.gpu.queues;
+        info->threads = max_int(info->threads, threads);
+        info->lacks_queues |= threads > 1 && threads * QUEUES_PER_RANK > own.gpu.queues;
     }
     free(latest);
     return true;

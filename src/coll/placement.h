@@ -29,9 +29,10 @@ typedef struct {
 
     /* What is really so, whatever GPU_ID says. */
     int sharers;       /* the most ranks on one GPU */
+    int threads;       /* the most ranks of one process on one GPU */
     bool has_threads;  /* some ranks are threads of one process */
     bool time_sliced;  /* a GPU runs ranks of several processes, and so one of them at a time */
-    bool lacks_queues; /* threads on one GPU are too many for each to have its hardware queues */
+    bool lacks_queues; /* those threads have too few hardware queues for own kernels */
 } placement_info_t;
 
 /* For two ranks of one host; see `trusted`. */

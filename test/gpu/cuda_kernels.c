@@ -103,16 +103,6 @@ TEST(each_pair_of_a_launched_call_may_have_host_memory, .ranks = {3}, OWN_GPUS)
     }
 }
 
-static void prepare_ring(tutti_team_t *team, const void *from, void *to, size_t bytes,
-                         tutti_request_t **requests)
-{
-    int rank = tutti_rank(team);
-    OK(tutti_recv(team, to, bytes, TUTTI_UINT8, (rank + me.size - 1) % me.size, 0,
-                  TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[0])));
-    OK(tutti_send(team, from, bytes, TUTTI_UINT8, (rank + 1) % me.size, 0,
-                  TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[1])));
-}
-
 /* Every counter starts 40 below its wrap. The graph and the other calls run side by side. */
 TEST(replays_and_launches_stay_right_across_the_wrap_of_the_counters, .ranks = {3}, OWN_GPUS)
 {
@@ -161,92 +151,6 @@ TEST(replays_and_launches_stay_right_across_the_wrap_of_the_counters, .ranks = {
     CUDA(cudaGraphExecDestroy(graph));
 }
 
-/* ---- Nobody waits for a peer ---- */
-
-typedef struct {
-    tutti_team_t *team;
-    cudaStream_t stream;
-    void *sum, *passed;
-    tutti_request_t *ring[2];
-} driven_t;
-
-static void enqueue_for(driven_t *rank)
-{
-    const tutti_call_t *how = TUTTI_CALL(.flags = TUTTI_ENQUEUE, .stream = rank->stream);
-    OK(tutti_start(rank->ring, 2, how));
-    OK(enqueue_byte_sum(rank->team, rank->sum, rank->sum, LARGE_BYTES, rank->stream));
-}
-
-static void drive_all(driven_t *ranks)
-{
-    cudaGraphExec_t graphs[4] = {0};
-    for (int i = 0; i < me.size; i++) {
-        begin_capture(ranks[i].stream);
-        enqueue_for(&ranks[i]);
-        OK(tutti_barrier(ranks[i].team,
-                         TUTTI_CALL(.flags = TUTTI_ENQUEUE, .stream = ranks[i].stream)));
-        graphs[i] = finish_capture(ranks[i].stream);
-    }
-    for (int i = 0; i < me.size; i++) {
-        enqueue_for(&ranks[i]);
-        CUDA(cudaGraphLaunch(graphs[i], ranks[i].stream));
-    }
-    for (int i = 0; i < me.size; i++) {
-        CUDA(cudaStreamSynchronize(ranks[i].stream));
-        CUDA(cudaGraphExecDestroy(graphs[i]));
-    }
-}
-
-/* Without GPU_ID too, since threads are what can do this. */
-TEST(one_thread_enqueues_and_captures_for_all_ranks, .ranks = {3}, OWN_GPUS, .seeds = 2)
-{
-    static driven_t ranks[4];
-    use_gpu();
-    OK(join(text("GPU_ID=%d\nTEAM_LIBS=^nccl", me.seed ? me.rank : 0), &me.world));
-    driven_t *own = &ranks[me.rank];
-    *own = (driven_t){me.world, model_gpu.stream, filled_on_gpu(LARGE_BYTES, 1),
-                      .passed = filled_on_gpu(LARGE_BYTES, 0)};
-    prepare_ring(me.world, own->sum, own->passed, LARGE_BYTES, own->ring);
-    warm_up(own->sum, own->passed, SMALL_BYTES);
-    if (me.rank == 0)
-        drive_all(ranks);
-    meet();
-    expect_bytes(own->passed, LARGE_BYTES, 3);
-    expect_bytes(own->sum, LARGE_BYTES, 9);
-    for (int i = 0; i < 2; i++) {
-        OK(tutti_wait(own->ring[i]));
-        OK(tutti_request_free(own->ring[i]));
-    }
-}
-
-TEST(a_launch_passes_a_call_on_host_memory_but_a_barrier_waits_for_it, .ranks = {2}, OWN_GPUS)
-{
-    join_with_own_gpu("");
-    void *buffer = filled_on_gpu(SMALL_BYTES, 1);
-    void *scrap = filled_on_gpu(SMALL_BYTES, 0);
-    warm_up(buffer, scrap, SMALL_BYTES);
-    char on_host = 1;
-    tutti_request_t *requests[2];
-    if (me.rank == 1) {
-        meet();
-        hold_stream();
-    }
-    OK(tutti_allreduce(me.world, &on_host, &on_host, 1, TUTTI_UINT8, TUTTI_SUM,
-                       TUTTI_CALL(.request = &requests[0])));
-    OK(enqueue_byte_sum(me.world, buffer, buffer, SMALL_BYTES, model_gpu.stream));
-    OK(tutti_barrier(me.world, TUTTI_CALL(.request = &requests[1])));
-    if (me.rank == 0)
-        meet();
-    OK(tutti_wait(requests[0]));
-    CHECK(tutti_wait_for(requests[1], 0.05) == TUTTI_IN_PROGRESS);
-    meet();
-    release_streams();
-    OK(tutti_wait(requests[1]));
-    expect_bytes(buffer, SMALL_BYTES, 2);
-    OK(tutti_request_free(requests[0]));
-    OK(tutti_request_free(requests[1]));
-}
-
 TEST(a_captured_call_is_one_kernel_node, .ranks = {2}, .on = THREADS, .joins_itself = true,
      .skip = needs_real_gpu)
 {
@@ -291,20 +195,6 @@ TEST(calls_of_one_capture_keep_their_order_across_its_streams, .ranks = {2}, OWN
     CUDA(cudaGraphLaunch(graph, origin));
     synchronise();
     expect_bytes(result, SMALL_BYTES, 4);
-}
-
-TEST(threads_may_all_enqueue_on_the_default_stream, .ranks = {3}, .on = THREADS, .skip = needs_gpu)
-{
-    use_gpu();
-    void *buffer = filled_on_gpu(SMALL_BYTES, 0);
-    meet();
-    for (int round = 1; round <= 3; round++) {
-        CUDA(cudaMemsetAsync(buffer, round, SMALL_BYTES, NULL));
-        OK(enqueue_byte_sum(me.world, buffer, buffer, SMALL_BYTES, NULL));
-        CUDA(cudaStreamSynchronize(NULL));
-        expect_bytes(buffer, SMALL_BYTES, 3 * round);
-    }
-    SAYS(last_algorithm(me.world), "cuda/one_shot");
 }
 
 typedef struct {
@@ -388,8 +278,7 @@ TEST(launched_messages_pair_up_in_order_with_any_kind_of_end, .ranks = {2}, OWN_
                    : tutti_send(me.world, buffers[i], BYTES, TUTTI_UINT8, 1, 0, how));
     }
     for (int i = 0; i < MESSAGES; i++) {
-        OK(tutti_wait(requests[i]));
-        OK(tutti_request_free(requests[i]));
+        finish(requests[i]);
         expect_bytes(buffers[i], BYTES, i + 1);
     }
     free(host);

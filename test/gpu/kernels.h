@@ -44,6 +44,16 @@ static inline void warm_up(const void *src, void *dst, size_t bytes)
     meet();
 }
 
+static inline void prepare_ring(tutti_team_t *team, const void *from, void *to, size_t bytes,
+                                tutti_request_t **requests)
+{
+    int rank = tutti_rank(team);
+    OK(tutti_recv(team, to, bytes, TUTTI_UINT8, (rank + me.size - 1) % me.size, 0,
+                  TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[0])));
+    OK(tutti_send(team, from, bytes, TUTTI_UINT8, (rank + 1) % me.size, 0,
+                  TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[1])));
+}
+
 static inline void begin_capture(cudaStream_t stream)
 {
     CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));

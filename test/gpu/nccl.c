@@ -1,18 +1,5 @@
 /* Which calls NCCL takes, and their results. */
-#include <dlfcn.h>
-
 #include "nccl_ranks.h"
-
-static const char *needs_nccl_for_threads(void)
-{
-    int (*get_version)(int *version) = NULL;
-    int version = 0;
-    void *library = needs_nccl() ? NULL : dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
-    if (library && (*(void **)&get_version = dlsym(library, "ncclGetVersion")))
-        get_version(&version);
-    return needs_nccl() || version >= 23000 ? needs_nccl()
-                                            : "ranks share a GPU only from NCCL 2.30";
-}
 
 static void try_on(const char *algorithm, spec_t spec)
 {

@@ -26,6 +26,17 @@ static inline const char *needs_stand_in_nccl(void)
     return needs_stand_in() ? needs_stand_in() : needs_nccl();
 }
 
+static inline const char *needs_nccl_for_threads(void)
+{
+    int (*get_version)(int *version) = NULL;
+    int version = 0;
+    void *library = needs_nccl() ? NULL : dlopen("libnccl.so.2", RTLD_NOW | RTLD_LOCAL);
+    if (library && (*(void **)&get_version = dlsym(library, "ncclGetVersion")))
+        get_version(&version);
+    return needs_nccl() || version >= 23000 ? needs_nccl()
+                                            : "ranks share a GPU only from NCCL 2.30";
+}
+
 static inline void join_with_nccl(const char *settings)
 {
     if (me.rank == 0 || me.layout != THREADS) {

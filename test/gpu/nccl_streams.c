@@ -26,6 +26,20 @@ NCCL_TEST(nccl_enqueues_at_once_while_a_peer_is_late, .ranks = {2})
     expect_bytes(swapped, 2 * (size_t)BYTES, 4);
 }
 
+TEST(nccl_enqueues_the_first_alltoall_of_many_ranks_at_once, .ranks = {8}, .on = THREADS,
+     .joins_itself = true, .skip = needs_stand_in_nccl)
+{
+    join_with_nccl("TUNE=nccl");
+    void *ones = use_team(me.world);
+    void *swapped = filled_on_gpu((size_t)me.size, 0);
+    if (me.rank > 0)
+        await_announcement();
+    OK(tutti_alltoall(me.world, ones, swapped, 1, TUTTI_UINT8, ENQUEUE()));
+    announce();
+    synchronise();
+    expect_bytes(swapped, (size_t)me.size, 1);
+}
+
 NCCL_TEST(nccl_follows_slow_work_on_the_per_thread_stream, .ranks = {2})
 {
     join_with_nccl("");
@@ -62,8 +76,7 @@ TEST(nccl_ends_the_calls_that_a_stream_has_passed_and_no_others, .ranks = {2}, .
             releases[i] = true;
             nap(0.1);
         }
-        OK(tutti_wait(requests[i]));
-        OK(tutti_request_free(requests[i]));
+        finish(requests[i]);
     }
 }
 
@@ -98,10 +111,8 @@ static void pass_round_a_ring_in_one_batch(tutti_team_t *inward, tutti_team_t *o
     how.request = &requests[1];
     OK(pass(outward, me.rank, (me.rank + 1) % me.size, from, &how));
     OK(tutti_start(requests, 2, NULL));
-    for (int i = 0; i < 2; i++) {
-        OK(tutti_wait(requests[i]));
-        OK(tutti_request_free(requests[i]));
-    }
+    for (int i = 0; i < 2; i++)
+        finish(requests[i]);
     SAYS(last_algorithm(outward), "nccl/auto");
     expect_bytes(to, BYTES, 1 + previous);
 }

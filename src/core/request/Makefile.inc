@@ -9,6 +9,8 @@ lib_libtutti_la_SOURCES += \
     src/core/request/deadline.c \
     src/core/request/deadline.h \
     src/core/request/extents.h \
+    src/core/request/gates.c \
+    src/core/request/gates.h \
     src/core/request/launch/bind.c \
     src/core/request/launch/completions.c \
     src/core/request/launch/enqueue.c \

@@ -132,6 +132,21 @@ static bool leaves_timeout_to_older(const tutti_request_t *request, double now)
            oldest->deadline.limit > 0 && now >= oldest->deadline.posted_at + oldest->deadline.limit;
 }
 
+/* The ways in which streams deadlock, which no rank's progress report shows. */
+static void explain_streams(const tutti_team_t *team, char *text, size_t capacity)
+{
+    int queues = team->context->job.gpu.queues;
+    if (queues == 1)
+        text_append(text, capacity,
+                    "; with CUDA_DEVICE_MAX_CONNECTIONS=1 a call that waits holds up the later "
+                    "work of all streams, so enqueue a send and a receive as one batch");
+    else if (team_ranks_in_process(team) > 1)
+        text_append(text, capacity,
+                    "; threads on one GPU can hold each other up with the default stream, with "
+                    "cudaFree, or with more than CUDA_DEVICE_MAX_CONNECTIONS=%d streams that wait",
+                    queues);
+}
+
 static double check_stall(tutti_request_t *request, double now)
 {
     deadline_t *deadline = &request->deadline;
@@ -158,11 +173,9 @@ static double check_stall(tutti_request_t *request, double now)
     deadline->asked_at = 0;
     if (is_launch(request))
         launch_explain(request, explanation, sizeof(explanation));
-    if (request->task.enqueued && team->context->job.gpu.queues == 1)
-        text_append(
-            explanation, sizeof(explanation),
-            "; with CUDA_DEVICE_MAX_CONNECTIONS=1 a call that waits holds up the later work "
-            "of all streams, so enqueue a send and a receive as one batch");
+    const tutti_task_t *task = &request->task;
+    if (request->on_stream && (task->enqueued || task->launches_late || task->is_followed))
+        explain_streams(team, explanation, sizeof(explanation));
     if (now >= deadline->posted_at + deadline->limit) {
         team_state_fail(team->state, TUTTI_ERR_TIMEOUT, "%s timed out on rank %d after %g s: %s",
                         request_describe(request).text, team->context->job.rank, deadline->limit,

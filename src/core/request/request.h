@@ -137,10 +137,10 @@ typedef struct team_calls {
     list_t others;   /* all other requests */
     list_t unsent;   /* messages that have not reached the transport, because of a stream */
     list_t ended;    /* requests whose on_done is due */
-    /* Of the calls in slots that launches have to follow: the last, until it ends, and the sequence
-     * number of the last that has ended. */
-    const tutti_request_t *last_fence;
-    uint64_t ended_fence;
+    /* Of the calls in slots that launches have to follow, the last one: */
+    const tutti_request_t *last_fence; /* until it ends */
+    uint64_t late_fence;               /* whose kernels the host launches as it goes, by sequence */
+    uint64_t ended_fence;              /* that has ended, by sequence */
     struct launches *launches;
     bool has_failed_call;
     bool has_changed; /* the monitor has had news of a member */

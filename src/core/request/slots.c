@@ -80,8 +80,12 @@ static bool grant(tutti_request_t *request)
 bool slots_enter(tutti_request_t *request)
 {
     team_calls_t *calls = request->team->calls;
-    if (is_ordered_with_launches(request))
+    if (is_ordered_with_launches(request)) {
+        const tutti_task_t *task = &request->task;
         calls->last_fence = request;
+        if (request->on_stream && (!task->enqueued || task->launches_late))
+            calls->late_fence = task->sequence;
+    }
     if (!(calls->taken_slots & bit_of(request)) && (request->nested || list_empty(&calls->queue)))
         return grant(request);
     list_append(&calls->queue, &request->queue_link);

@@ -48,8 +48,8 @@ void slots_take(tutti_request_t *request);
 /* It has ended. If it was still QUEUED, it is out of the queue. */
 void slots_leave(tutti_request_t *request, tutti_status_t status);
 
-/* For a launch that is being posted: the sequence number of the call that it must wait for on the
- * host, or 0. */
+/* For a launch that is being posted: the sequence number of the call that it must follow, unless
+ * its stream sees to that. Else 0. */
 uint64_t slots_fence_before(const tutti_request_t *request);
 /* After a launch has been posted, or has ended with that status. `oldest` may be NULL. */
 void slots_show_launches(tutti_team_t *team, tutti_request_t *oldest, tutti_status_t status);

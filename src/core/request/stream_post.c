@@ -7,6 +7,7 @@
 
 #include "core/context/memories.h"
 #include "core/control/failure.h"
+#include "core/request/gates.h"
 #include "core/request/lifecycle.h"
 #include "core/request/wait.h"
 
@@ -15,6 +16,7 @@ typedef struct {
     tutti_request_t *posted; /* the same, or its copy for a graph */
     bool is_captured;
     bool is_prepared;
+    bool is_early;
     bool must_end_first; /* it is enqueued, and yet its caller has to wait for it */
     void *state;         /* the stream table's */
     completion_t join;
@@ -80,10 +82,27 @@ static tutti_status_t copy_for_graph(const batch_t *batch, member_t *member)
     return status;
 }
 
+static tutti_status_t await_time_for_gates(const batch_t *batch, const member_t *member)
+{
+    context_lock(batch->context);
+    tutti_status_t status = check_teams(batch);
+    if (status == TUTTI_OK) {
+        count_preparer(batch, -1); /* callbacks may run */
+        status = gates_await_time(member->given, batch->forks != NULL, member->is_captured);
+        count_preparer(batch, 1);
+    }
+    if (status == TUTTI_OK)
+        status = check_teams(batch);
+    context_unlock(batch->context);
+    return status;
+}
+
 static tutti_status_t prepare_all(const batch_t *batch)
 {
     for (member_t *member = batch->members; member < batch->end; member++) {
         tutti_status_t status = member->given->on_stream ? check_stream(member) : TUTTI_OK;
+        if (status == TUTTI_OK && member->is_early)
+            status = await_time_for_gates(batch, member);
         if (status == TUTTI_OK && member->is_captured)
             status = copy_for_graph(batch, member);
         if (status != TUTTI_OK)
@@ -151,6 +170,14 @@ static void launch(const batch_t *batch, member_t *member, bool forks)
 static bool forks(const batch_t *batch, const member_t *member)
 {
     return batch->forks && traits_of(&member->given->args)->point_to_point;
+}
+
+/* Before any of the batch is launched, since making a stream may wait for that. */
+static void make_streams(const batch_t *batch)
+{
+    for (const member_t *member = batch->members; member < batch->end; member++)
+        if (is_launch(member->posted) && (!caller_launches(member) || forks(batch, member)))
+            launch_make_stream(member->posted);
 }
 
 static uint64_t pair_of(const member_t *member)
@@ -262,14 +289,18 @@ static tutti_status_t await_launches(const batch_t *batch)
 
 static tutti_status_t post_batch(const batch_t *batch, tutti_status_t *outcome)
 {
-    for (const member_t *member = batch->members; member < batch->end; member++)
+    for (member_t *member = batch->members; member < batch->end; member++) {
         lifecycle_enter(member->given, STATE_PREPARING);
+        member->is_early = gates_are_early(member->given, batch->forks != NULL);
+    }
     count_preparer(batch, 1);
     context_unlock(batch->context);
     tutti_status_t status = prepare_all(batch);
     context_lock(batch->context);
-    if (status == TUTTI_OK)
+    if (status == TUTTI_OK) {
+        make_streams(batch);
         status = check_teams(batch);
+    }
     if (status == TUTTI_OK)
         post_and_enqueue(batch);
     else

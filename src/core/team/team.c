@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "core/context/peers.h"
 #include "core/context/quarantine.h"
 #include "core/control/failure.h"
 #include "core/control/monitor.h"
@@ -150,6 +151,18 @@ tutti_status_t team_report(const tutti_team_t *team)
 {
     tutti_status_t status = team_status(team);
     return status == TUTTI_OK ? status : error_set(status, "%s", team->state->error);
+}
+
+int team_ranks_in_process(const tutti_team_t *team)
+{
+    const context_t *context = team->context;
+    const process_info_t *own = &peer_of(context, context->job.rank)->info;
+    int count = 0;
+    for (int rank = 0; rank < team->group.size; rank++) {
+        const process_info_t *info = &peer_of(context, team->group.world_ranks[rank])->info;
+        count += info->machine == own->machine && info->pid == own->pid;
+    }
+    return count;
 }
 
 void team_name_entry(const tutti_team_t *team, const score_entry_t *entry, char *name,

@@ -79,6 +79,9 @@ static inline tutti_status_t team_status(const tutti_team_t *team)
 /* Sets the calling thread's error from the team's, and returns its status. */
 tutti_status_t team_report(const tutti_team_t *team);
 
+/* This rank, and those that are other threads of its process. */
+int team_ranks_in_process(const tutti_team_t *team);
+
 /* "library/algorithm", and "@radix" unless that is 2. */
 void team_name_entry(const tutti_team_t *team, const score_entry_t *entry, char *name,
                      size_t capacity);

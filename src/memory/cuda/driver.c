@@ -164,16 +164,6 @@ static CUcontext primary_context(int device)
     return context;
 }
 
-static void note_entry(bool has_pushed)
-{
-    ASSERT(entered.depth < 8 * sizeof(entered.pushed));
-    entered.pushed = entered.pushed << 1 | has_pushed;
-    if (entered.depth++ > 0)
-        return;
-    entered.own_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-    driver.exchange_capture_mode(&entered.own_mode);
-}
-
 /* cudaSetDevice would not do: going back to a device creates a context on it. */
 const char *cuda_enter(int device)
 {
@@ -184,7 +174,12 @@ const char *cuda_enter(int device)
     driver.current_context(&current);
     if (!wanted || (current != wanted && driver.push_context(wanted) != CUDA_SUCCESS))
         return "the device's context cannot be made current";
-    note_entry(current != wanted);
+    ASSERT(entered.depth < 8 * sizeof(entered.pushed));
+    entered.pushed = entered.pushed << 1 | (current != wanted);
+    if (entered.depth++ == 0) {
+        entered.own_mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+        driver.exchange_capture_mode(&entered.own_mode);
+    }
     return NULL;
 }
 

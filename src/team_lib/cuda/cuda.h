@@ -182,6 +182,12 @@ static inline pool_source_t task_pool_source(const cuda_task_t *task)
     return task->group->is_sub_team ? POOL_RESERVE_FIRST : POOL_ALLOCATE;
 }
 
+/* Threads on one GPU all have this stream, so none of them can wait on it for another. */
+static inline bool is_stream_of_all_threads(const placement_info_t *placement, const void *stream)
+{
+    return placement->threads > 1 && (!stream || stream == cudaStreamLegacy);
+}
+
 /* For NVTX. */
 typedef struct {
     char text[48];
@@ -237,8 +243,6 @@ const char *view_stage(const cuda_task_t *task, view_t *view, size_t at, bool fo
 
 /* Before stream_order_open: the task will take that many more steps, with tables of that size. */
 void stream_order_declare(cuda_task_t *task, size_t steps, size_t table_capacity);
-/* For a task that declares no steps, and has others launch on its stream_order_stream. */
-const char *stream_order_get_ready(cuda_task_t *task);
 const char *stream_order_open(cuda_task_t *task);
 const char *stream_order_enqueue(cuda_task_t *task, int pass);
 /* TUTTI_OK once the caller's earlier work and all steps so far are done. */

@@ -27,8 +27,9 @@ static const char *reserve_scratch(const cuda_task_t *task)
 
 static const char *prepare(cuda_task_t *task)
 {
+    /* It declares no steps then, and yet the executor launches the kernel for it. */
     if (task->order.mode != ORDER_BY_GATES)
-        return stream_order_get_ready(task);
+        return cuda_problem(cuda_load_kernel());
     const char *problem = reserve_scratch(task);
     if (!problem)
         problem = relay_create(WORDS_PER_RANK * (size_t)task->group->size, &task->relay);

@@ -32,6 +32,7 @@
 #include <pthread.h>
 #include <string.h>
 
+#include "team_lib/cuda/arena/arena.h"
 #include "team_lib/cuda/cuda.h"
 
 /* Four waves on 132 multiprocessors. With more, fetching the table costs each block too much. */
@@ -90,16 +91,15 @@ static void describe_launch(cuda_task_t *task)
     launch->blocks = table_blocks(bytes / max_size(task->fragments.count, 1), MAX_BLOCKS);
 }
 
-/* Loading a kernel and making a stream can both wait for a peer's kernel, so they are done before
- * any kernel can be waiting for this rank's. */
-const char *stream_order_get_ready(cuda_task_t *task)
+/* Loading a kernel and making a stream can both wait for a peer's kernel or gate, so they are done
+ * before any can be waiting for this rank. */
+static const char *get_ready(cuda_task_t *task)
 {
-    const stream_order_t *order = &task->order;
-    const char *problem = cuda_problem(cuda_load_kernel());
-    if (problem || order->mode != ORDER_BY_HOST)
-        return problem;
     cudaStream_t stream;
-    return stream_order_stream(task, &stream);
+    if (task->order.mode == ORDER_BY_GATES)
+        return arena_get_ready(task->device, &stream);
+    const char *problem = task->order.steps > 0 ? cuda_problem(cuda_load_kernel()) : NULL;
+    return problem ? problem : stream_order_stream(task, &stream);
 }
 
 /* With one hardware queue, a receive that waits on another stream keeps this stream from its gate,
@@ -114,7 +114,7 @@ static bool may_send_at_once(const cuda_task_t *task)
     bool follows_no_other =
         !order->stream ||
         (cudaStreamGetFlags(order->stream, &flags) == cudaSuccess && flags & cudaStreamNonBlocking);
-    return follows_no_other && cudaStreamQuery(order->stream) == cudaSuccess;
+    return follows_no_other && cuda_queues.is_idle(order->stream);
 }
 
 const char *stream_order_open(cuda_task_t *task)
@@ -131,12 +131,11 @@ const char *stream_order_open(cuda_task_t *task)
     describe_launch(task);
     if (order->mode == ORDER_BY_RELAY)
         return record_event(order, order->stream);
-    if (order->steps > 0)
-        problem = stream_order_get_ready(task);
+    problem = get_ready(task);
     if (problem)
         return problem;
     order->input_is_ready = order->mode == ORDER_BY_GATES && may_send_at_once(task);
-    if (order->mode == ORDER_BY_HOST && cudaStreamQuery(order->stream) != cudaSuccess)
+    if (order->mode == ORDER_BY_HOST && !cuda_queues.is_idle(order->stream))
         return record_event(order, order->stream);
     return NULL;
 }
@@ -263,15 +262,6 @@ const char *stream_order_enqueue(cuda_task_t *task, int pass)
 
 /* ---- The library's streams ---- */
 
-static const char *make_stream(cudaStream_t *stream, bool high_priority)
-{
-    int normal = 0;
-    int high = 0;
-    cudaDeviceGetStreamPriorityRange(&normal, &high);
-    return cuda_problem(
-        cudaStreamCreateWithPriority(stream, cudaStreamNonBlocking, high_priority ? high : normal));
-}
-
 /* A team's collectives have a stream of their own, and all other calls share one. */
 const char *stream_order_stream(cuda_task_t *task, cudaStream_t *stream)
 {
@@ -287,8 +277,9 @@ const char *stream_order_stream(cuda_task_t *task, cudaStream_t *stream)
     pthread_mutex_lock(&lock);
     cudaStream_t *streams =
         order->shares_scratch ? task->team->streams[task->device] : for_copies[task->device];
-    const char *problem =
-        streams[high_priority] ? NULL : make_stream(&streams[high_priority], high_priority);
+    const char *problem = streams[high_priority]
+                              ? NULL
+                              : cuda_queues.create(high_priority, (void **)&streams[high_priority]);
     *stream = streams[high_priority];
     pthread_mutex_unlock(&lock);
     return problem;

@@ -64,9 +64,12 @@ static stream_order_mode_t choose_mode(const cuda_task_t *task)
         return relay_of_stream(task->core->stream) ? ORDER_BY_RELAY : ORDER_BY_HOST;
     if (task->core->captured || task->core->host_algorithm)
         return ORDER_BY_GATES;
-    /* The gates of threads on one GPU could block each other; see ORDER_BY_GATES. */
+    /* A stream at a gate holds its hardware queue. On an H100 the driver gives the next stream a
+     * free one while there is any, so as many streams can wait as there are queues. */
     const placement_info_t *placement = &task->team->placement;
-    return placement->has_threads && placement->sharers > 1 ? ORDER_BY_HOST : ORDER_BY_GATES;
+    bool can_wait = placement->threads <= task->group->job->gpu.queues &&
+                    !is_stream_of_all_threads(placement, task->core->stream);
+    return can_wait ? ORDER_BY_GATES : ORDER_BY_HOST;
 }
 
 static int choose_device(const tutti_args_t *args)

@@ -12,6 +12,7 @@ libnccl_host_la_SOURCES = \
     src/team_lib/nccl/library.c \
     src/team_lib/nccl/library.h \
     src/team_lib/nccl/nccl.c \
+    src/team_lib/nccl/pairing_limit.h \
     src/team_lib/nccl/replays.c \
     src/team_lib/nccl/replays.h \
     src/team_lib/nccl/warm_up.c \
@@ -20,7 +21,7 @@ libnccl_host_la_CPPFLAGS = $(AM_CPPFLAGS) $(NCCL_CPPFLAGS) $(CUDA_CPPFLAGS)
 NCCL_PARTS = libnccl_host.la libcoll.la libutils.la
 
 module_LTLIBRARIES += lib/tutti_nccl.la
-lib_tutti_nccl_la_SOURCES =
+lib_tutti_nccl_la_SOURCES = src/team_lib/nccl/pairing_limit.c
 lib_tutti_nccl_la_LIBADD = $(NCCL_PARTS) $(CUDA_LIBS)
 lib_tutti_nccl_la_LDFLAGS = $(MODULE_FLAGS)
 endif

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "coll/traits.h"
+#include "team_lib/nccl/pairing_limit.h"
 #include "utils/text.h"
 
 /* Other launchers share the transport: "nccl" in ASCII. */
@@ -11,10 +12,6 @@
 /* How long an error of NCCL's is held back. If a peer has gone, the failure detector then gets to
  * say which and why. */
 #define ERROR_DELAY_SECONDS 1.0
-
-/* A team that fits in a host connects all its pairs at once, so that one thread can drive its
- * ranks. A larger one waits for a call that needs them, since each takes buffers and time. */
-enum { MAX_RANKS_PAIRED_AT_ONCE = 8 };
 
 typedef enum { ARRIVED, TEAM_ID, PAIR_ID, PAIR_TURN } message_kind_t;
 
@@ -311,7 +308,7 @@ static tutti_status_t keep_waiting(connections_t *connections)
 
 tutti_status_t connections_need_team(connections_t *connections, bool needs_pairs)
 {
-    bool with_pairs = needs_pairs || connections->group->size <= MAX_RANKS_PAIRED_AT_ONCE;
+    bool with_pairs = needs_pairs || connections->group->size <= nccl_pairing_limit;
     if (connections->has_ended)
         return TUTTI_ERR_ABORTED;
     connections->is_needed = true;

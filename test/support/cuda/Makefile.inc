@@ -45,7 +45,7 @@ test_support_cuda_tutti_cuda_la_LDFLAGS = $(MODULE_FLAGS) -rpath $(moduledir)
 if WITH_NCCL
 check_LTLIBRARIES += test/support/cuda/tutti_nccl.la
 STAND_IN_MODULES += test/support/cuda/tutti_nccl.la
-test_support_cuda_tutti_nccl_la_SOURCES =
+test_support_cuda_tutti_nccl_la_SOURCES = test/support/nccl/pairing_limit.c
 test_support_cuda_tutti_nccl_la_LIBADD = $(NCCL_PARTS) test/support/cuda/libcuda.la
 test_support_cuda_tutti_nccl_la_LDFLAGS = $(MODULE_FLAGS) -rpath $(moduledir)
 endif

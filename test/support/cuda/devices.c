@@ -14,7 +14,7 @@ struct CUctx_st {
 static struct CUctx_st contexts[MAX_DEVICES];
 static atomic_int device_count; /* 0 until CUDA is initialised */
 static char islands[MAX_DEVICES + 1];
-static bool one_queue;
+static bool one_queue, streams_wait;
 static int slice; /* 0 for a whole GPU */
 
 static _Thread_local CUcontext stack[MAX_NESTED_CONTEXTS + 1]; /* the current one is at `depth` */
@@ -69,6 +69,7 @@ static void initialise(void)
     const char *slice_number = getenv("STAND_IN_SLICE");
     slice = slice_number ? (int)strtol(slice_number, NULL, 10) : 0;
     one_queue = queues && strcmp(queues, "1") == 0;
+    streams_wait = getenv("STAND_IN_STREAMS_WAIT") != NULL;
     snprintf(islands, sizeof(islands), "%s", devices && *devices ? devices : "a");
     device_count = (int)strlen(islands);
 }
@@ -90,6 +91,11 @@ static cudaError_t check_device(int device)
 bool is_initialised(void)
 {
     return device_count > 0;
+}
+
+bool making_streams_waits(void)
+{
+    return streams_wait;
 }
 
 bool has_one_queue(void)

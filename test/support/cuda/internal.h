@@ -61,6 +61,7 @@ bool is_initialised(void);
 int enter_runtime(void);
 bool has_context(void);
 bool has_one_queue(void);
+bool making_streams_waits(void);
 
 /* ---- streams.c, under the lock ---- */
 

@@ -7,6 +7,7 @@
  *   STAND_IN_NVLINKS=aa--          likewise for NVLink, which `-` lacks; otherwise none has it
  *   STAND_IN_SLICE=1               the device is that MIG slice of its GPU
  *   STAND_IN_BAD_PEERS=1           what this process maps of another device is not that memory
+ *   STAND_IN_STREAMS_WAIT=1        making a stream waits for the device, as CUDA does now and then
  *   CUDA_DEVICE_MAX_CONNECTIONS=1  all streams share a queue; otherwise each has its own
  *
  * Where CUDA may wait, or refuse, this does. What CUDA leaves undefined ends the process with a

@@ -214,7 +214,10 @@ bool stream_is_legacy(const stream_t *stream)
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags)
 {
     HOLD_LOCK();
-    *stream = create_stream(enter_runtime(), !(flags & cudaStreamNonBlocking));
+    int device = enter_runtime();
+    if (making_streams_waits())
+        await_device(device);
+    *stream = create_stream(device, !(flags & cudaStreamNonBlocking));
     return cudaSuccess;
 }
 

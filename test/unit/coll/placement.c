@@ -53,7 +53,7 @@ static const char *winner(const placement_scores_t *scores, int kernels, bool on
     return candidates[best].name;
 }
 
-static void expect(const char *small, const char *large, machine_t machine)
+static placement_info_t judge(machine_t machine, placement_scores_t *scores)
 {
     tutti_locality_t localities[2 * GPUS] = {{0}};
     int ranks[2 * GPUS];
@@ -69,11 +69,19 @@ static void expect(const char *small, const char *large, machine_t machine)
                            .one_host = machine.size == machine.per_host};
     placement_info_t info;
     assert_true(placement_judge(&group, infos, &info));
-    placement_scores_t scores = placement_scores(&info, &group);
+    *scores = placement_scores(&info, &group);
+    return info;
+}
+
+static void expect(const char *small, const char *large, machine_t machine)
+{
+    placement_scores_t scores;
+    judge(machine, &scores);
     if (machine.without_nccl)
         scores.nccl = 0;
-    assert_string_equal(winner(&scores, scores.small_kernels, group.one_host), small);
-    assert_string_equal(winner(&scores, scores.kernels, group.one_host), large);
+    bool one_host = machine.size == machine.per_host;
+    assert_string_equal(winner(&scores, scores.small_kernels, one_host), small);
+    assert_string_equal(winner(&scores, scores.kernels, one_host), large);
 }
 
 static const int own[] = {0, 1, 2, 3, 4, 5, 6, 7};
@@ -133,6 +141,16 @@ UNIT(threads_on_one_gpu_run_kernels_side_by_side_if_it_has_the_queues)
     expect("kernels", "kernels", (machine_t){4, 4, shared, .threads = true});
     expect("leader", "leader", (machine_t){8, 8, shared, .threads = true});
     expect("kernels", "kernels", (machine_t){8, 8, shared, .threads = true, .queues = 32});
+}
+
+UNIT(only_threads_on_the_same_gpu_share_its_queues)
+{
+    placement_scores_t scores;
+    const int pairs[] = {0, 0, 1, 1};
+    assert_int_equal(judge((machine_t){4, 4, shared, .threads = true}, &scores).threads, 4);
+    assert_int_equal(judge((machine_t){4, 4, pairs, all, .threads = true}, &scores).threads, 2);
+    assert_int_equal(judge((machine_t){4, 4, own, all, .threads = true}, &scores).threads, 1);
+    assert_int_equal(judge((machine_t){4, 4, shared, .threads = false}, &scores).threads, 1);
 }
 
 UNIT(gpu_ids_make_one_gpu_count_as_several)

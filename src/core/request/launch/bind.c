@@ -80,12 +80,33 @@ tutti_status_t launch_bind(tutti_request_t *request, bool is_captured)
     return TUTTI_OK;
 }
 
-tutti_status_t launch_prepare(tutti_request_t *request)
+static const char *get_ready(launches_t *launches, bool high_priority)
+{
+    const tutti_executor_ops_t *executor = executor_table(TUTTI_MEMORY_CUDA);
+    const char *problem = executor->enter(NULL, &(int){launches->device});
+    if (problem)
+        return problem;
+    problem = queue_table()->get_ready(launches->device, high_priority);
+    executor->leave();
+    launches->is_ready = !problem;
+    return problem;
+}
+
+void launch_reset(tutti_request_t *request)
 {
     *launch_state_of(request) = (launch_state_t){.request = request};
-    request->task.launches_late = false;
+    request->task.launches_late = request->task.is_followed = false;
     request->caller = thread_serial();
-    const char *problem = request->task.enqueued ? NULL : launch_note_input(request);
+}
+
+tutti_status_t launch_prepare(tutti_request_t *request)
+{
+    launch_reset(request);
+    launches_t *launches = launches_of(request);
+    const char *problem =
+        launches->is_ready ? NULL : get_ready(launches, request->task.high_priority);
+    if (!problem && !request->task.enqueued)
+        problem = launch_note_input(request);
     if (problem)
         return error_set(TUTTI_ERR_SYSTEM, "CUDA cannot prepare %s: %s",
                          request_describe(request).text, problem);

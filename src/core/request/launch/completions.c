@@ -48,17 +48,32 @@ static const char *add_words(launches_t *launches)
 }
 
 /* Tickets only grow, so a stream may wait for a mark whose word has been used again. */
-const char *completion_take(const tutti_request_t *request, bool is_mark, completion_t *completion)
+static const char *take_mark(launches_t *launches, tutti_mark_t *mark)
 {
-    launches_t *launches = launches_of(request);
-    if (!is_mark) {
-        completion->event = pop(&launch_state_of(request)->queue->spare_events);
-        return NULL;
-    }
     const char *problem = count_of(&launches->spare_words) > 0 ? NULL : add_words(launches);
     if (!problem)
-        completion->mark = (tutti_mark_t){pop(&launches->spare_words), ++launches->last_ticket};
+        *mark = (tutti_mark_t){pop(&launches->spare_words), ++launches->last_ticket};
     return problem;
+}
+
+const char *completion_take(const tutti_request_t *request, bool is_mark, completion_t *completion)
+{
+    if (is_mark)
+        return take_mark(launches_of(request), &completion->mark);
+    completion->event = pop(&launch_state_of(request)->queue->spare_events);
+    return NULL;
+}
+
+const char *completion_take_fence(const tutti_request_t *request)
+{
+    return take_mark(launches_of(request), &launch_state_of(request)->fence_mark);
+}
+
+void completion_pass_fence(const tutti_request_t *request)
+{
+    tutti_mark_t mark = launch_state_of(request)->fence_mark;
+    if (mark.word)
+        __atomic_store_n(mark.word, mark.ticket, __ATOMIC_RELEASE);
 }
 
 const char *completion_await(completion_t completion, void *stream)
@@ -127,6 +142,9 @@ void completion_give(const tutti_request_t *request)
         push(&queue->spare_events, completion->event);
     if (completion->mark.word && is_reached(completion->mark))
         push(&launches_of(request)->spare_words, completion->mark.word);
+    /* After a failure its stream may have yet to read the fence, which must then stay as it is. */
+    if (state->fence_mark.word && team_status(request->team) == TUTTI_OK)
+        push(&launches_of(request)->spare_words, state->fence_mark.word);
 }
 
 /* ---- The end ---- */

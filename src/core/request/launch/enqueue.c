@@ -31,7 +31,7 @@ static tutti_request_t *copy_of(const tutti_request_t *request)
     copy->task.high_priority = request->task.high_priority;
     copy->task.transport = request->task.transport;
     copy->task.enqueued = copy->task.captured = true;
-    launch_prepare(copy);
+    launch_reset(copy);
     return copy;
 }
 
@@ -42,9 +42,8 @@ static bool has_final_entry(const tutti_request_t *request)
            !score_is_withdrawn(request->entry);
 }
 
-/* A launcher that declines leaves the call to another algorithm, which may be captured otherwise.
- */
-static tutti_status_t connect_first(tutti_request_t *request)
+/* The copy gives the wait a deadline. */
+tutti_status_t launch_await_connection(const tutti_request_t *request)
 {
     tutti_request_t *copy = copy_of(request);
     if (!copy)
@@ -53,7 +52,16 @@ static tutti_status_t connect_first(tutti_request_t *request)
     request_post(copy);
     request_wait(copy, INFINITY);
     request_release(copy);
-    tutti_status_t status = request_admit(request, false);
+    return TUTTI_OK;
+}
+
+/* A launcher that declines leaves the call to another algorithm, which may be captured otherwise.
+ */
+static tutti_status_t connect_first(tutti_request_t *request)
+{
+    tutti_status_t status = launch_await_connection(request);
+    if (status == TUTTI_OK)
+        status = request_admit(request, false);
     return status == TUTTI_OK ? launch_bind(request, true) : status;
 }
 
@@ -105,7 +113,11 @@ void launch_await_turn(tutti_request_t *request)
 static void make_blocking(tutti_request_t *request)
 {
     launch_state_t *state = launch_state_of(request);
+    launch_make_stream(request);
+    if (request->state != STATE_RUNNING)
+        return;
     request->task.enqueued = false;
+    request->task.launches_late = true;
     state->phase = LAUNCH_WAITING;
     const char *problem = launch_note_input(request);
     if (problem)

@@ -12,7 +12,8 @@ enum { STREAM_NORMAL, STREAM_HIGH_PRIORITY, STREAM_FOR_CAPTURES, OWN_STREAMS };
 
 typedef struct {
     list_t requests;
-    size_t launched;   /* of those */
+    size_t launched; /* of those */
+    size_t launched_on_own_stream;
     size_t known_done; /* of those, from the first, on the device */
     void *streams[OWN_STREAMS];
     void *fork_event;
@@ -20,6 +21,7 @@ typedef struct {
     /* The last launch, which the next has to wait for if it comes on another stream. */
     uint64_t last_stream;
     completion_t last; /* empty once its call has ended */
+    uint64_t fence;    /* the last call in a slot that it follows */
     struct {
         uint64_t capture, stream;
         void *event;
@@ -44,6 +46,7 @@ typedef struct launches {
     list_t link; /* among the job's */
     tutti_team_t *team;
     int device;
+    _Atomic bool is_ready; /* the device has been got ready */
     connection_t connection;
     unsigned wanted_libs;    /* a bit for each launcher that some call would choose */
     unsigned used_libs;      /* that has been asked to connect */
@@ -75,10 +78,14 @@ typedef struct __attribute__((may_alias)) {
     bool is_passed_on;  /* its launcher has declined, so `child` runs it */
     bool has_child;     /* or has had */
     bool has_started;   /* as the observers see it */
+    bool is_on_own_stream;
     tutti_request_t *request;
     list_t link;
     launch_queue_t *queue;
-    uint64_t after_fence; /* the sequence number of a call in a slot that it must follow, or 0 */
+    /* The sequence numbers of calls in slots, or 0: one that it must follow, and one that must end
+     * before it is launched. The host stores `fence_mark` when the first has ended. */
+    uint64_t after_fence, after_late_fence;
+    tutti_mark_t fence_mark;
     void *input_event;
     completion_t completion;
     envelopes_t *envelopes;
@@ -115,6 +122,11 @@ static inline tutti_status_t launch_fail(const tutti_request_t *request, const c
         request->team->context->job.rank, request_describe(request).text, problem);
 }
 
+/* ---- bind.c ---- */
+
+/* The part of launch_prepare that leaves the device alone. */
+void launch_reset(tutti_request_t *request);
+
 /* ---- team.c ---- */
 
 /* Sets team->calls->launches, unless it is set. An error is the thread's. */
@@ -137,6 +149,9 @@ const char *completion_await(completion_t completion, void *stream);
 /* TUTTI_IN_PROGRESS until the call's work on the device has ended. An error has failed the team. */
 tutti_status_t completion_test(const tutti_request_t *request);
 void completion_give(const tutti_request_t *request);
+/* Like completion_take, for a launch's `fence_mark`, and the host's store to that. */
+const char *completion_take_fence(const tutti_request_t *request);
+void completion_pass_fence(const tutti_request_t *request);
 /* With the device current, for a queue. */
 void completions_free_events(launch_queue_t *queue);
 void completions_free_marks(launches_t *launches);
@@ -172,12 +187,13 @@ typedef struct {
     bool has_entered;
     completion_t completion;
     completion_t follows; /* the last launch, if that was on another stream */
+    completion_t fence;   /* a call in a slot that has yet to end */
     bool forks;           /* from the caller's stream to one of the queue's */
     tutti_device_transfer_t *transfers, few_transfers[FEW_TRANSFERS];
 } launch_step_t;
 
-/* With the device current. Returns NULL, or what went wrong. */
-const char *launch_own_stream(const tutti_request_t *request, void **stream);
+/* The one from launch_make_stream. */
+void *launch_own_stream(const tutti_request_t *request);
 
 /* The first two return NULL or what went wrong, which the third is given in any case. The device is
  * current from the first to the third. */

@@ -5,11 +5,11 @@
  * it and returns. It joins a *queue*, which is launched and ends in the order of posting. A team
  * has one for its collectives, and one for the messages to or from each peer.
  *
- *   WAITING    for the connection, the call before it, and unless it is enqueued, for its input
+ *   WAITING    for the connection and the call before it. Its input and the barriers before it
+ *              are waited for here too, or by its stream if a caller would be kept waiting.
  *   DUE        it is enqueued, and its caller is to launch it, or to make it a blocking call
  *   LAUNCHING  its caller does that without the lock
- *   LAUNCHED   the first of a queue is polled for its completion, and for the peers' word on the
- * host
+ *   LAUNCHED   the first of a queue is polled for its completion, and for the peers' agreement
  *
  * A captured call goes the same way as a copy that has no completion. No request stands for a
  * replay, so the team is watched instead, for kernels that have found a mismatch or wait too long.
@@ -41,10 +41,16 @@ tutti_status_t launch_prepare(tutti_request_t *request);
 
 /* ---- streams.c ---- */
 
+/* For a call that will not go on its caller's stream: makes its queue's, releasing the lock if that
+ * is new. The caller must be one of the team's preparers. An error fails the team. */
+void launch_make_stream(tutti_request_t *request);
 /* For one that was prepared, once it has ended or is not posted after all. */
 void launch_forget_input(tutti_request_t *request);
 
 /* ---- enqueue.c: the caller's part. It releases the lock in between. ---- */
+
+/* Until the launchers of the call's team are connected, or it has failed. */
+tutti_status_t launch_await_connection(const tutti_request_t *request);
 
 /* Makes the copy that stands for a captured call, if a launcher is to run that. It may wait for
  * the connection. */
@@ -68,6 +74,8 @@ void launch_join(const tutti_request_t *request, const completion_t *join);
 
 /* ---- team.c ---- */
 
+/* Whether its first collective has yet to connect its launchers. */
+bool launch_team_is_connecting(const tutti_team_t *team);
 /* Makes the work on the device end: the team has failed. */
 void launches_abort(tutti_team_t *team);
 /* After its calls have ended, and before its libraries are closed. */

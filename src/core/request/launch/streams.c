@@ -31,15 +31,46 @@ void launch_forget_input(tutti_request_t *request)
     *event = NULL;
 }
 
-const char *launch_own_stream(const tutti_request_t *request, void **stream)
+static void **own_stream_in(launch_queue_t *queue, const tutti_task_t *task)
 {
-    const tutti_task_t *task = &request->task;
     int kind = task->high_priority ? STREAM_HIGH_PRIORITY : STREAM_NORMAL;
-    void **own =
-        &launch_state_of(request)->queue->streams[task->captured ? STREAM_FOR_CAPTURES : kind];
-    const char *problem = *own ? NULL : queue_table()->create(task->high_priority, own);
-    *stream = *own;
-    return problem;
+    return &queue->streams[task->captured ? STREAM_FOR_CAPTURES : kind];
+}
+
+void *launch_own_stream(const tutti_request_t *request)
+{
+    return *own_stream_in(launch_state_of(request)->queue, &request->task);
+}
+
+/* Now and then CUDA makes a stream only once all others are idle, and one may wait for the lock. */
+void launch_make_stream(tutti_request_t *request)
+{
+    tutti_task_t *task = &request->task;
+    context_t *context = request->team->context;
+    launch_queue_t *queue = launches_queue_for(request);
+    if (!queue) {
+        launch_fail(request, "out of memory");
+        return;
+    }
+    void **own = own_stream_in(queue, task);
+    if (*own)
+        return;
+    const char *problem = executor()->enter(NULL, &task->device);
+    if (problem) {
+        launch_fail(request, problem);
+        return;
+    }
+    void *stream = NULL;
+    context_unlock(context);
+    problem = queue_table()->create(task->high_priority, &stream);
+    context_lock(context);
+    if (problem)
+        launch_fail(request, problem);
+    else if (*own)
+        queue_table()->destroy(stream);
+    else
+        *own = stream;
+    executor()->leave();
 }
 
 /* ---- The first step ---- */
@@ -60,6 +91,20 @@ static bool has_work(const launch_step_t *step)
     return !traits_of(&step->request->args)->sizes_are_pairwise || step->launch.transfer_count > 0;
 }
 
+/* Later launches follow this one, and so need not wait for the same fence. */
+static const char *note_fence(launch_step_t *step)
+{
+    const tutti_request_t *request = step->request;
+    const launch_state_t *state = launch_state_of(request);
+    if (state->after_fence <= request->team->calls->ended_fence ||
+        state->after_fence <= step->queue->fence)
+        return NULL;
+    step->queue->fence = state->after_fence;
+    const char *problem = completion_take_fence(request);
+    step->fence.mark = state->fence_mark;
+    return problem;
+}
+
 const char *launch_begin(launch_step_t *step, tutti_request_t *request, bool forks)
 {
     tutti_task_t *task = &request->task;
@@ -69,15 +114,17 @@ const char *launch_begin(launch_step_t *step, tutti_request_t *request, bool for
     step->launcher = launcher_of(request);
     step->launch = (tutti_launch_t){.stream = task->stream, .src = request->args.src.base};
     step->forks = forks;
-    step->completion = (completion_t){0};
+    step->completion = step->fence = (completion_t){0};
     step->transfers = step->few_transfers;
     state->phase = LAUNCH_LAUNCHING;
     const char *problem = executor()->enter(NULL, &task->device);
     step->has_entered = !problem;
     if (!problem && (forks || !task->enqueued))
-        problem = launch_own_stream(request, &step->launch.stream);
+        step->launch.stream = launch_own_stream(request);
     if (!problem && traits_of(&request->args)->sizes_are_pairwise)
         problem = list_transfers(step);
+    if (!problem)
+        problem = note_fence(step);
     if (problem || task->captured)
         return problem;
     problem =
@@ -113,6 +160,12 @@ static const char *follow_last_launch(const launch_step_t *step)
     queue->last_captured.stream = identity;
     queue->last_captured.capture = capture;
     return must_wait ? queues->wait_for_event(stream, queue->last_captured.event) : NULL;
+}
+
+static const char *follow_input(const launch_step_t *step)
+{
+    void *event = launch_state_of(step->request)->input_event;
+    return completion_await((completion_t){.event = event}, step->launch.stream);
 }
 
 /* The copy is laid out like the input. */
@@ -154,6 +207,10 @@ const char *launch_perform(launch_step_t *step)
     const char *problem = step->forks ? fork_from_caller(step) : NULL;
     if (!problem)
         problem = follow_last_launch(step);
+    if (!problem)
+        problem = completion_await(step->fence, stream);
+    if (!problem && step->request->task.is_followed)
+        problem = follow_input(step);
     if (!problem && args->needs_input_copy && (args->src.counts || !step->launcher->works_in_place))
         problem = copy_input(step, &copy);
     if (!problem)
@@ -193,6 +250,8 @@ tutti_status_t launch_conclude(launch_step_t *step, const char *problem)
     request->state = STATE_LAUNCHED;
     state->phase = LAUNCH_LAUNCHED;
     step->queue->launched++;
+    state->is_on_own_stream = step->forks || !request->task.enqueued;
+    step->queue->launched_on_own_stream += state->is_on_own_stream;
     if (state->link.next != &step->queue->requests)
         tutti_wake(&CONTAINER_OF(state->link.next, launch_state_t, link)->request->task.waker);
     return TUTTI_OK;

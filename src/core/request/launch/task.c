@@ -61,6 +61,20 @@ static void count_in_flight(launches_t *launches, int change)
         memory->note_busy(change);
 }
 
+/* The caller of an enqueued call waits until those before it are launched, so they leave their own
+ * waiting to the device. One whose peer may have host memory cannot. */
+static void hurry_earlier_calls(const launch_state_t *state)
+{
+    for (list_t *link = state->link.previous; link != &state->queue->requests;
+         link = link->previous) {
+        launch_state_t *earlier = CONTAINER_OF(link, launch_state_t, link);
+        tutti_task_t *task = &earlier->request->task;
+        if (earlier->phase != LAUNCH_WAITING || task->enqueued)
+            return;
+        task->is_followed = !traits_of(task->args)->sizes_are_pairwise && !task->launches_late;
+    }
+}
+
 static tutti_status_t init(tutti_task_t *task)
 {
     tutti_request_t *request = request_of(task);
@@ -70,8 +84,11 @@ static tutti_status_t init(tutti_task_t *task)
         return TUTTI_ERR_NO_MEMORY;
     list_append(&state->queue->requests, &state->link);
     count_in_flight(launches, 1);
+    if (task->enqueued)
+        hurry_earlier_calls(state);
     if (request->kind == REQUEST_LAUNCH && !request->nested) {
         state->after_fence = task->captured ? 0 : slots_fence_before(request);
+        state->after_late_fence = task->captured ? 0 : request->team->calls->late_fence;
         show_oldest_collective(launches, TUTTI_OK);
     }
     return TUTTI_OK;
@@ -143,13 +160,10 @@ static tutti_status_t await_envelopes(tutti_request_t *request)
         return status;
     if (!is_first(launch_state_of(request)))
         return TUTTI_IN_PROGRESS;
-    void *stream;
     const char *problem = executor()->enter(NULL, &request->task.device);
     if (problem)
         return launch_fail(request, problem);
-    problem = launch_own_stream(request, &stream);
-    status =
-        problem ? launch_fail(request, problem) : envelopes_advance(request, stream, &wants_stream);
+    status = envelopes_advance(request, launch_own_stream(request), &wants_stream);
     executor()->leave();
     return status;
 }
@@ -162,9 +176,12 @@ static tutti_status_t await_turn(tutti_request_t *request)
     tutti_status_t status = uses_launcher ? await_connection(request) : TUTTI_OK;
     if (status != TUTTI_OK || state->only_connects)
         return status;
-    if (request->team->calls->ended_fence < state->after_fence)
+    bool waits_on_stream = task->enqueued || (task->is_followed && !state->is_passed_on);
+    /* A kernel that the host has yet to launch could end up behind a stream that waits for it. */
+    uint64_t fence = waits_on_stream ? state->after_late_fence : state->after_fence;
+    if (request->team->calls->ended_fence < fence)
         return TUTTI_IN_PROGRESS;
-    if (!task->enqueued && (status = await_input(request)) != TUTTI_OK)
+    if (!waits_on_stream && (status = await_input(request)) != TUTTI_OK)
         return status;
     if (state->is_passed_on) {
         state->must_block = task->enqueued;
@@ -175,7 +192,7 @@ static tutti_status_t await_turn(tutti_request_t *request)
         return status;
     if (!task->enqueued && (status = await_envelopes(request)) != TUTTI_OK)
         return status;
-    if (!task->enqueued && state->queue->launched >= MAX_LAUNCHED_WITH_LOCK)
+    if (!task->enqueued && state->queue->launched_on_own_stream >= MAX_LAUNCHED_WITH_LOCK)
         return TUTTI_IN_PROGRESS;
     if (!uses_launcher) /* unless the answer has only just come */
         return needs_launcher(request) ? TUTTI_IN_PROGRESS : TUTTI_OK;
@@ -237,6 +254,8 @@ static tutti_status_t await_end(tutti_request_t *request)
     task->sleeps = !is_first(state);
     if (agreement < 0 || task->sleeps)
         return agreement < 0 ? agreement : TUTTI_IN_PROGRESS;
+    if (request->team->calls->ended_fence >= state->after_fence)
+        completion_pass_fence(request);
     if (!state->has_started)
         observers_see_start(request, true);
     state->has_started = true;
@@ -298,6 +317,7 @@ static void cancel(tutti_task_t *task)
     tutti_request_t *request = request_of(task);
     launch_state_t *state = launch_state_of(request);
     launches_abort(request->team);
+    completion_pass_fence(request);
     subgroups_settle(services_of(request), &state->child);
     double until = launches_of(request)->aborted_at + CANCEL_SECONDS;
     while (state->phase == LAUNCH_LAUNCHED && !task->enqueued &&
@@ -315,6 +335,7 @@ static void finalize(tutti_task_t *task)
     envelopes_end(request);
     completion_give(request);
     queue->launched -= state->phase == LAUNCH_LAUNCHED;
+    queue->launched_on_own_stream -= state->is_on_own_stream;
     if (state->link.next != &queue->requests)
         tutti_wake(&CONTAINER_OF(state->link.next, launch_state_t, link)->request->task.waker);
     list_remove(&state->link);

@@ -63,6 +63,11 @@ void launches_begin_connecting(launches_t *launches)
     progress_rouse_watch(launches->team->context->progress);
 }
 
+bool launch_team_is_connecting(const tutti_team_t *team)
+{
+    return team->calls->launches && team->calls->launches->connection == TEAM_CONNECTING;
+}
+
 /* One at a time, since one that declines can leave calls to another that had none. */
 tutti_status_t launches_connect(launches_t *launches)
 {

@@ -196,7 +196,8 @@ const char *arena_attach(arena_t *arena, const arena_team_info_t *infos,
     return problem;
 }
 
-/* Their kernels do nothing from now on. The stream is idle, unless it shares a hardware queue. */
+/* Their kernels do nothing from now on. The stream is soon idle, unless it shares a hardware queue.
+ */
 static void stop_graphs(const arena_t *arena)
 {
     double until = clock_seconds() + STOP_SECONDS;
@@ -218,10 +219,8 @@ void arena_close(arena_t *arena, bool is_known)
         if (arena->directories[rank])
             __atomic_fetch_sub(&arena->directories[rank]->users, 1, __ATOMIC_RELEASE);
     cuda_services->memory(TUTTI_MEMORY_HOST)->release(own, is_known ? &own->users : NULL);
-    if (arena->stream && !cuda_enter(arena->device)) {
-        if (arena->references > 1)
-            stop_graphs(arena);
-        cudaStreamDestroy(arena->stream);
+    if (arena->stream && arena->references > 1 && !cuda_enter(arena->device)) {
+        stop_graphs(arena);
         cuda_leave();
     }
     arena_release(arena);

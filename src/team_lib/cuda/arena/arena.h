@@ -102,6 +102,10 @@ size_t arena_data_at(const arena_t *arena, arena_kind_t kind, bool captured);
 
 /* ---- connect.c ---- */
 
+/* With the device current: loads all kernels, and gives the stream that its arenas share. The first
+ * time, either may wait until all streams are idle. Connecting holds the lock, without which no
+ * gate opens, so whoever enqueues a gate calls this first. Returns NULL, or what went wrong. */
+const char *arena_get_ready(int device, cudaStream_t *stream);
 /* As in tutti_launcher_t. */
 tutti_status_t arena_connect(arena_t *arena, int device, int peer);
 /* Takes part in the connections that peers have asked for. */

@@ -8,6 +8,8 @@
  *   TESTED    the directory has the outcome
  *
  * Whatever goes wrong fails the pair's test, of which both learn from the directories. */
+#include <pthread.h>
+
 #include "team_lib/cuda/arena/arena.h"
 #include "team_lib/cuda/cuda.h"
 
@@ -64,20 +66,36 @@ static uint32_t outcome_of_test(const arena_t *arena, int peer)
 
 /* ---- This rank's own arena. Its steps are those of the pair with itself. ---- */
 
+static cudaError_t load_all_kernels(void)
+{
+    cudaError_t error = arena_load_collectives();
+    if (error == cudaSuccess)
+        error = arena_load_transfers();
+    return error == cudaSuccess ? cuda_load_kernel() : error;
+}
+
+const char *arena_get_ready(int device, cudaStream_t *stream)
+{
+    static pthread_mutex_t locks[CUDA_MAX_DEVICES] = {[0 ... CUDA_MAX_DEVICES - 1] =
+                                                          PTHREAD_MUTEX_INITIALIZER};
+    static cudaStream_t streams[CUDA_MAX_DEVICES];
+    cudaError_t error = cudaSuccess;
+    pthread_mutex_lock(&locks[device]);
+    if (!streams[device] && (error = load_all_kernels()) == cudaSuccess)
+        error = cudaStreamCreateWithFlags(&streams[device], cudaStreamNonBlocking);
+    *stream = streams[device];
+    pthread_mutex_unlock(&locks[device]);
+    return cuda_problem(error);
+}
+
 static const char *begin_opening(arena_t *arena)
 {
     int rank = arena->group->rank;
     const char *problem = arena_allocate(arena);
-    if (problem)
+    if (problem || (problem = arena_get_ready(arena->device, &arena->stream)))
         return problem;
-    cudaError_t error = arena_load_collectives();
-    if (error == cudaSuccess)
-        error = arena_load_transfers();
-    if (error == cudaSuccess)
-        error = cudaDeviceGetAttribute(&arena_own_directory(arena)->multiprocessors,
-                                       cudaDevAttrMultiProcessorCount, arena->device);
-    if (error == cudaSuccess)
-        error = cudaStreamCreateWithFlags(&arena->stream, cudaStreamNonBlocking);
+    cudaError_t error = cudaDeviceGetAttribute(&arena_own_directory(arena)->multiprocessors,
+                                               cudaDevAttrMultiProcessorCount, arena->device);
     if (error == cudaSuccess)
         error = cudaMemsetAsync(arena->arenas[rank], 0, sizeof(arena_control_t), arena->stream);
     return error == cudaSuccess ? launch_test(arena, rank) : cuda_problem(error);

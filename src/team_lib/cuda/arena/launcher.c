@@ -29,19 +29,20 @@ static tutti_status_t connect_to(void *team, const tutti_transport_t *transport,
 
 /* A thread that frees memory waits for all kernels of its process, and so must not find one that
  * waits for it. So between threads, a call that need not return at once is launched only when all
- * have made it. Their default stream is one and the same, on which kernels could never meet. */
+ * have made it. */
 static tutti_status_t ready(const tutti_task_t *task)
 {
     const arena_t *arena = arena_of(task->team);
     if (!arena->placement->has_threads || task->captured)
         return TUTTI_OK;
-    if (task->enqueued && arena->placement->sharers > 1 &&
-        (!task->stream || task->stream == cudaStreamLegacy))
+    if (task->enqueued && is_stream_of_all_threads(arena->placement, task->stream))
         return TUTTI_ERR_UNSUPPORTED;
     if (traits_of(task->args)->sizes_are_pairwise)
         return TUTTI_OK;
     atomic_store_explicit(&arena_own_directory(arena)->ready, task->sequence, memory_order_relaxed);
-    for (int rank = 0; !task->enqueued && rank < task->group->size; rank++)
+    if (task->enqueued || task->is_followed)
+        return TUTTI_OK;
+    for (int rank = 0; rank < task->group->size; rank++)
         if (arena->directories[rank]->ready < task->sequence)
             return TUTTI_IN_PROGRESS;
     return TUTTI_OK;

@@ -1,0 +1,46 @@
+#include "core/request/gates.h"
+
+#include <math.h>
+
+#include "core/request/lifecycle.h"
+
+/* The host launches the kernels of a call that is not enqueued as it goes, and needs a hardware
+ * queue for that beside those which the ranks' streams hold at gates. */
+static bool needs_last_queue(const tutti_team_t *team)
+{
+    return !team->destroyed && team->calls->ended_fence < team->calls->late_fence &&
+           2 * team_ranks_in_process(team) > team->context->job.gpu.queues;
+}
+
+static bool has_spare_queue(void *team)
+{
+    if (!needs_last_queue(team))
+        return true;
+    slots_attend(team);
+    return false;
+}
+
+/* Connecting makes streams and loads kernels, for which CUDA may wait for a gate and keep all other
+ * threads out meanwhile. But a peer may need a batch's messages before it comes to connect. */
+static bool needs_connection(const tutti_request_t *request, bool in_batch)
+{
+    return !in_batch && request->entry->candidate.memory == TUTTI_MEMORY_CUDA &&
+           launch_team_is_connecting(request->team);
+}
+
+bool gates_are_early(const tutti_request_t *request, bool in_batch)
+{
+    return request->task.enqueued && request->ops == &stream_task_ops &&
+           !traits_of(&request->args)->point_to_point &&
+           (needs_connection(request, in_batch) || needs_last_queue(request->team));
+}
+
+tutti_status_t gates_await_time(const tutti_request_t *request, bool in_batch, bool is_captured)
+{
+    tutti_team_t *team = request->team;
+    tutti_status_t status =
+        needs_connection(request, in_batch) ? launch_await_connection(request) : TUTTI_OK;
+    if (status == TUTTI_OK && !is_captured)
+        progress_wait(team->context->progress, has_spare_queue, team, INFINITY);
+    return status;
+}

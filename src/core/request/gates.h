@@ -1,0 +1,13 @@
+/* When an enqueued collective of the stream table may put its gates on the caller's stream. Put
+ * there too early, they would hold up work that has to end before they can open. */
+#ifndef CORE_REQUEST_GATES_H
+#define CORE_REQUEST_GATES_H
+
+#include "core/request/request.h"
+
+/* For any call that is about to be posted. */
+bool gates_are_early(const tutti_request_t *request, bool in_batch);
+/* Releases the lock in between, and runs callbacks. What it waits for has a deadline of its own. */
+tutti_status_t gates_await_time(const tutti_request_t *request, bool in_batch, bool is_captured);
+
+#endif
