@@ -621,8 +621,9 @@ typedef struct tutti_team_lib {
                      tutti_reason_t *reason);
     bool (*job_connect)(void *state, const char *addresses, size_t stride, tutti_reason_t *reason);
     const tutti_transport_t *(*transport)(void *state);
-    /* Returns whether anything happened. */
-    bool (*progress)(void *state);
+    /* Returns whether anything happened. It may save a costly poll for a later round, unless this
+     * one is `thorough`: the next may then be long in coming. */
+    bool (*progress)(void *state, bool thorough);
     /* Before the rank sleeps: false if there is work, else *fd is what announces new work. */
     bool (*arm)(void *state, int *fd);
     /* Before the rank leaves, polled between rounds of progress: has all that it sent arrived? */

@@ -7,6 +7,7 @@
 #include <stdbool.h>
 
 #include "utils/assertion.h"
+#include "utils/basics.h"
 
 typedef struct {
     pthread_mutex_t mutex;
@@ -40,10 +41,12 @@ static inline bool lock_try(lock_t *lock)
     return true;
 }
 
-/* The deadline is on CLOCK_REALTIME. */
-static inline bool lock_try_until(lock_t *lock, const struct timespec *deadline)
+static inline bool lock_try_for(lock_t *lock, double seconds)
 {
-    if (pthread_mutex_timedlock(&lock->mutex, deadline) != 0)
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    struct timespec deadline = timespec_of(seconds_of(now) + seconds);
+    if (pthread_mutex_timedlock(&lock->mutex, &deadline) != 0)
         return false;
     lock_set_holder(lock, true);
     return true;

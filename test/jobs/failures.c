@@ -220,10 +220,52 @@ TEST(a_rank_that_is_stopped_for_ten_seconds_only_delays, .hosts = {"001"}, .on =
         CHECK(tutti_wait_for(request, 10) == TUTTI_IN_PROGRESS);
         kill(me.common->pids[1], SIGCONT);
     }
-    OK(tutti_wait(request));
-    OK(tutti_request_free(request));
+    finish(request);
     model_check(model);
     model_free(model);
+}
+
+/* Rank 1 waits until rank 0's monitor has found nothing on the network for some ticks. */
+static void send_to_a_busy_rank_and_leave(void)
+{
+    nap(1);
+    mark_moment();
+    OK(tutti_send(me.world, &me.rank, 1, TUTTI_INT32, 0, 0, NULL));
+    OK(tutti_team_destroy(me.world));
+    me.world = NULL;
+    AT_MOST(since_moment(), 5);
+}
+
+static void receive_from_the_rank_that_left(void)
+{
+    int sender = 0;
+    OK(tutti_recv(me.world, &sender, 1, TUTTI_INT32, 1, 0, NULL));
+    CHECK(sender == 1);
+}
+
+TEST(a_rank_that_computes_accepts_a_connection_and_confirms_delivery, .ranks = {2}, .on = UCX | TCP)
+{
+    if (me.rank == 1) {
+        send_to_a_busy_rank_and_leave();
+        return;
+    }
+    await_end_of(1);
+    receive_from_the_rank_that_left();
+}
+
+/* Such calls hold the job's lock nearly all the time, and poll no transport. */
+TEST(a_rank_whose_calls_all_end_at_once_confirms_delivery, .ranks = {2}, .on = TCP, .seeds = 2)
+{
+    static float src[16 * KIB], dst[16 * KIB];
+    tutti_team_t *alone;
+    OK(tutti_team_split(me.world, me.rank, 0, &alone, NULL));
+    while (me.rank == 0 && !me.common->ended[1])
+        OK(tutti_allreduce(alone, src, dst, COUNT_OF(src), TUTTI_FLOAT32, TUTTI_SUM, NULL));
+    OK(tutti_team_destroy(alone));
+    if (me.rank == 1)
+        send_to_a_busy_rank_and_leave();
+    else
+        receive_from_the_rank_that_left();
 }
 
 /* Rank 1 stops in the middle of the call, and goes on when the others have reused their buffers. */
@@ -257,7 +299,7 @@ static double cpu_seconds(void)
 {
     struct timespec used;
     clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &used);
-    return (double)used.tv_sec + (double)used.tv_nsec * 1e-9;
+    return seconds_of(used);
 }
 
 TEST(four_teams_wait_five_seconds_on_almost_no_processor, .ranks = {2}, .on = BOTH | TCP)
@@ -271,8 +313,7 @@ TEST(four_teams_wait_five_seconds_on_almost_no_processor, .ranks = {2}, .on = BO
     for (int i = 0; i < 4; i++)
         OK(tutti_barrier(teams[i], TUTTI_CALL(.request = &requests[i])));
     for (int i = 0; i < 4; i++) {
-        OK(tutti_wait(requests[i]));
-        OK(tutti_request_free(requests[i]));
+        finish(requests[i]);
         OK(tutti_team_destroy(teams[i]));
     }
     AT_MOST(cpu_seconds() - before, 0.02 * 5);

@@ -33,8 +33,7 @@ typedef struct context context_t;
 typedef struct {
     /* Ends the sleep of this rank's waiting threads. It needs no lock. */
     void (*wake)(context_t *context);
-    /* Lets the transports accept connections and confirm deliveries, unless another thread is at
-     * it. With neither lock. */
+    /* Lets the transports accept connections and confirm deliveries. With neither lock. */
     void (*serve_transports)(context_t *context);
     /* Frees the context, once nothing refers to it. With neither lock. */
     void (*destroy)(context_t *context);

@@ -27,13 +27,16 @@ static void wake(context_t *context)
         doorbell_ring(&context->progress->doorbell, context->job.rank);
 }
 
+/* The lock's holder may be making call after call that ends at once, without a poll. Or it may be
+ * stuck, and then the monitor must go on answering. */
 static void serve_transports(context_t *context)
 {
     enum { MAX_PASSES = 64 };
-    if (!lock_try(&context->lock))
+    const double patience = 50e-3;
+    if (!lock_try_for(&context->lock, patience))
         return;
     if (!context->closed && !context->progress->sleeping)
-        for (int passes = 0; passes < MAX_PASSES && progress_libs(context);)
+        for (int passes = 0; passes < MAX_PASSES && progress_libs(context, true);)
             passes++;
     context_unlock(context);
 }

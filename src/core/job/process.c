@@ -25,7 +25,7 @@ static void deliver(context_t *context)
         if (waited > context->settings.values[SETTING_TIMEOUT].number ||
             (waited > DELIVERY_AFTER_FAILURE && monitor_saw_failure(context)))
             return;
-        if (!progress_libs(context))
+        if (!progress_libs(context, true))
             usleep(waited < 0.05 ? 50 : 2000);
     }
 }
@@ -75,10 +75,7 @@ static void leave_all_jobs(void)
 {
     pthread_mutex_lock(&lock);
     LIST_FOR_EACH (context, &contexts, context_t, process_link) {
-        struct timespec deadline;
-        clock_gettime(CLOCK_REALTIME, &deadline);
-        deadline.tv_sec++;
-        if (!lock_try_until(&context->lock, &deadline))
+        if (!lock_try_for(&context->lock, 1))
             continue;
         requests_catch_up_with_streams(context, NULL);
         teams_retire(context);

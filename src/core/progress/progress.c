@@ -105,14 +105,14 @@ void progress_poll(progress_t *progress, runnable_t *runnable, uint64_t team_id)
     progress_move(progress, runnable, RUN_HOT);
 }
 
-bool progress_libs(context_t *context)
+bool progress_libs(context_t *context, bool thorough)
 {
     ASSERT(lock_is_held(&context->lock) && !lock_is_held(&context->watch));
     bool progressed = false;
     for (const job_lib_t *lib = context->libs; lib < context->libs + context->lib_names.count;
          lib++)
         if (lib->table && lib->table->progress)
-            progressed |= lib->table->progress(lib->state);
+            progressed |= lib->table->progress(lib->state, thorough);
     return progressed;
 }
 
@@ -151,7 +151,7 @@ bool progress_pass(progress_t *progress, bool thorough)
     context_t *context = progress->context;
     if (context->closed)
         return false;
-    bool progressed = progress_libs(context);
+    bool progressed = progress_libs(context, thorough);
     progressed |= progress->hooks->poll(context);
     if (UNLIKELY(progress->doorbell.is_listening))
         serve_notices(progress);

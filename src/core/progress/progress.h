@@ -109,8 +109,9 @@ static inline bool progress_is_idle(const progress_t *progress)
     return progress->pending == 0 && list_empty(&progress->callbacks);
 }
 
-/* Both return whether anything happened. A thorough pass polls all cold runnables. */
-bool progress_libs(context_t *context);
+/* Both return whether anything happened. A thorough one skips no poll, of a library or of a cold
+ * runnable; it is for callers that do not spin. */
+bool progress_libs(context_t *context, bool thorough);
 bool progress_pass(progress_t *progress, bool thorough);
 
 static inline bool progress_needs_thread(const progress_t *progress)

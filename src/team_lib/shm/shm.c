@@ -102,9 +102,10 @@ static const tutti_transport_t *transport(void *state)
     return &((shm_job_t *)state)->transport;
 }
 
-static bool progress(void *state)
+static bool progress(void *state, bool thorough)
 {
     shm_job_t *shm = state;
+    (void)thorough;
     if (UNLIKELY(shm->segments.retired_count) && ++shm->polls % POLLS_PER_SWEEP == 0)
         segment_owner_sweep(&shm->segments, 1);
     bool progressed = queue_progress(&shm->queue);

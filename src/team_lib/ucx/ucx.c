@@ -14,8 +14,8 @@
 
 enum { SCORE_PLANS = 10 };
 
-/* Polling the network is a system call, so a rank that expects nothing from it polls only in every
- * so many rounds of progress. */
+/* Polling the network is a system call, so a spinning rank that expects nothing from it polls only
+ * in every so many rounds of progress. */
 enum { ROUNDS_PER_IDLE_POLL = 64 };
 
 /* What a rank tells the others. */
@@ -42,10 +42,10 @@ typedef struct {
 
 /* ---- Progress ---- */
 
-static bool progress(void *state)
+static bool progress(void *state, bool thorough)
 {
     ucx_job_t *ucx = state;
-    if (p2p_is_idle(ucx->p2p) && ucx_channel_is_idle(&ucx->channel) &&
+    if (!thorough && p2p_is_idle(ucx->p2p) && ucx_channel_is_idle(&ucx->channel) &&
         ucx->idle_rounds++ % ROUNDS_PER_IDLE_POLL)
         return false;
     bool progressed = ucx_channel_progress(&ucx->channel);
@@ -60,7 +60,6 @@ static bool progress(void *state)
 static bool arm(void *state, int *fd)
 {
     ucx_job_t *ucx = state;
-    ucx->idle_rounds = 0;
     if (ucx->has_queue ? queue_has_work(&ucx->queue) : p2p_has_work(ucx->p2p))
         return false;
     return ucx_channel_arm(&ucx->channel, fd);
@@ -69,7 +68,6 @@ static bool arm(void *state, int *fd)
 static bool delivered(void *state)
 {
     ucx_job_t *ucx = state;
-    ucx->idle_rounds = 0;
     if (ucx->has_queue)
         queue_detach_gone_peers(&ucx->queue);
     return ucx_channel_delivered(&ucx->channel);
