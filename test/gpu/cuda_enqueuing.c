@@ -234,6 +234,50 @@ TEST(a_batch_sends_before_the_teams_first_collective_has_connected, .ranks = {2}
     expect_bytes(sum, SMALL_BYTES, 2);
 }
 
+/* An even seed takes gates for allreduce, and an odd one own kernels. */
+static void *join_with_gates_or_kernels(void)
+{
+    join_with_own_gpu(me.seed % 2 ? "" : "TUNE=allreduce:cuda:cuda/staged");
+    void *buffer = filled_on_gpu(SMALL_BYTES, me.rank + 1);
+    meet();
+    return buffer;
+}
+
+TEST(a_first_call_that_waits_to_connect_is_compared_with_the_peers, .ranks = {2}, OWN_GPUS,
+     .seeds = 2)
+{
+    void *buffer = join_with_gates_or_kernels();
+    if (me.rank == 0)
+        FAILS(enqueue_byte_sum(me.world, buffer, buffer, SMALL_BYTES, model_gpu.stream),
+              TUTTI_ERR_MISMATCH, "allreduce", "barrier");
+    else
+        FAILS(tutti_barrier(me.world, NULL), TUTTI_ERR_MISMATCH, "allreduce", "barrier");
+    synchronise();
+}
+
+/* From seed 2 on, the call is captured. */
+TEST(a_first_call_stops_waiting_to_connect_with_a_rank_that_has_left, .ranks = {2}, OWN_GPUS,
+     .seeds = 4)
+{
+    void *buffer = join_with_gates_or_kernels();
+    bool is_captured = me.seed >= 2;
+    if (me.rank == 1) {
+        destroy_world();
+        return;
+    }
+    if (is_captured)
+        begin_capture(model_gpu.stream);
+    tutti_status_t status =
+        enqueue_byte_sum(me.world, buffer, buffer, SMALL_BYTES, model_gpu.stream);
+    if (is_captured) {
+        cudaGraphExec_t graph = finish_capture(model_gpu.stream);
+        CUDA(cudaGraphLaunch(graph, model_gpu.stream));
+        CUDA(cudaGraphExecDestroy(graph));
+    }
+    synchronise();
+    FAILS(status == TUTTI_OK ? tutti_team_status(me.world) : status, TUTTI_ERR_PEER_LOST, "rank 1");
+}
+
 /* ---- Behind the rank's other calls ---- */
 
 /* Returns a buffer of ones. */
@@ -346,6 +390,70 @@ TEST(gates_leave_a_hardware_queue_to_an_earlier_request, .ranks = {2}, .on = THR
     synchronise();
     finish(request);
     expect_bytes(buffer, SMALL_BYTES, 4);
+}
+
+TEST(gates_leave_the_only_queue_to_an_earlier_request_on_nccl, .ranks = {2}, .on = TCP,
+     .joins_itself = true, .skip = needs_nccl)
+{
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "1", true);
+    join_with_nccl("");
+    void *buffer = use_team(me.world);
+    tutti_request_t *request;
+    hold_stream();
+    request_byte_sum(buffer, &request);
+    OK(tutti_barrier(me.world, ENQUEUE()));
+    meet();
+    release_streams();
+    synchronise();
+    finish(request);
+    expect_bytes(buffer, SMALL_BYTES, 2);
+}
+
+typedef struct {
+    rank_t *rank;
+    tutti_request_t *requests[2];
+} aborted_t;
+
+/* The first request advances as its team fails, and so ends after the second. */
+static void release_and_abort(tutti_status_t status, void *arg)
+{
+    const aborted_t *aborted = arg;
+    OK(status);
+    aborted->rank->common->words[0] = true;
+    nap(0.05);
+    tutti_team_abort(aborted->rank->world, "enough");
+    tutti_wait(aborted->requests[0]);
+}
+
+TEST(an_abort_ends_the_wait_for_a_hardware_queue, .ranks = {2}, .joins_itself = true,
+     .skip = needs_gpu)
+{
+    join_with_queues(1, "TUNE=cuda/staged");
+    void *buffer = filled_on_gpu(SMALL_BYTES, 1);
+    warm_up(buffer, filled_on_gpu(SMALL_BYTES, 0), SMALL_BYTES);
+    aborted_t aborted = {.rank = &me};
+    char word = 0;
+    if (me.rank == 1) {
+        meet();
+        nap(0.1);
+        OK(tutti_send(me.world, &word, 1, TUTTI_UINT8, 0, 0, NULL));
+        meet();
+        return;
+    }
+    OK(tutti_recv(me.world, &word, 1, TUTTI_UINT8, 1, 0,
+                  TUTTI_CALL(.on_done = release_and_abort, .on_done_arg = &aborted)));
+    hold_stream();
+    for (int i = 0; i < 2; i++)
+        request_byte_sum(buffer, &aborted.requests[i]);
+    meet();
+    FAILS(enqueue_byte_sum(me.world, buffer, buffer, SMALL_BYTES, model_gpu.stream),
+          TUTTI_ERR_ABORTED, "enough");
+    meet();
+    synchronise();
+    for (int i = 0; i < 2; i++) {
+        FAILS(tutti_wait(aborted.requests[i]), TUTTI_ERR_ABORTED, "enough");
+        OK(tutti_request_free(aborted.requests[i]));
+    }
 }
 
 TEST(a_launch_passes_a_call_on_host_memory_but_a_barrier_waits_for_it, .ranks = {2}, OWN_GPUS)

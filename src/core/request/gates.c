@@ -4,11 +4,12 @@
 
 #include "core/request/lifecycle.h"
 
-/* The host launches the kernels of a call that is not enqueued as it goes, and needs a hardware
- * queue for that beside those which the ranks' streams hold at gates. */
+/* The host has yet to launch kernels for a call that is not enqueued, and needs a hardware queue
+ * for that beside those which the ranks' streams hold at gates. */
 static bool needs_last_queue(const tutti_team_t *team)
 {
-    return !team->destroyed && team->calls->ended_fence < team->calls->late_fence &&
+    return !team->destroyed &&
+           (team->calls->ended_fence < team->calls->late_fence || launch_is_owed(team)) &&
            2 * team_ranks_in_process(team) > team->context->job.gpu.queues;
 }
 
@@ -16,6 +17,7 @@ static bool has_spare_queue(void *team)
 {
     if (!needs_last_queue(team))
         return true;
+    launch_hurry(team);
     slots_attend(team);
     return false;
 }
@@ -35,12 +37,22 @@ bool gates_are_early(const tutti_request_t *request, bool in_batch)
            (needs_connection(request, in_batch) || needs_last_queue(request->team));
 }
 
-tutti_status_t gates_await_time(const tutti_request_t *request, bool in_batch, bool is_captured)
+tutti_status_t gates_await_posting(const tutti_request_t *request, bool in_batch, bool is_captured)
 {
-    tutti_team_t *team = request->team;
-    tutti_status_t status =
-        needs_connection(request, in_batch) ? launch_await_connection(request) : TUTTI_OK;
-    if (status == TUTTI_OK && !is_captured)
-        progress_wait(team->context->progress, has_spare_queue, team, INFINITY);
-    return status;
+    if (is_captured)
+        return needs_connection(request, in_batch) ? launch_await_connection(request) : TUTTI_OK;
+    progress_wait(request->team->context->progress, has_spare_queue, request->team, INFINITY);
+    return TUTTI_OK;
+}
+
+static bool has_connected_or_ended(void *arg)
+{
+    const tutti_request_t *request = arg;
+    return request->state == STATE_IDLE || request->state == STATE_ENDED ||
+           !needs_connection(request, false);
+}
+
+void gates_await_connection(tutti_request_t *request)
+{
+    progress_wait(request->team->context->progress, has_connected_or_ended, request, INFINITY);
 }

@@ -7,7 +7,12 @@
 
 /* For any call that is about to be posted. */
 bool gates_are_early(const tutti_request_t *request, bool in_batch);
-/* Releases the lock in between, and runs callbacks. What it waits for has a deadline of its own. */
-tutti_status_t gates_await_time(const tutti_request_t *request, bool in_batch, bool is_captured);
+
+/* The waits of such a call. They release the lock in between, and run callbacks. This one comes
+ * before it is posted, and what it waits for has a deadline of its own. */
+tutti_status_t gates_await_posting(const tutti_request_t *request, bool in_batch, bool is_captured);
+/* This one comes after, so that the monitor compares the call with the peers' meanwhile. It is not
+ * for a call that is captured or in a batch. */
+void gates_await_connection(tutti_request_t *request);
 
 #endif

@@ -155,7 +155,8 @@ void slots_leave(tutti_request_t *request, tutti_status_t status)
         grant_queued(calls);
     ASSERT(calls->taken_slots || list_empty(&calls->queue));
     if (is_ordered_with_launches(request)) {
-        calls->ended_fence = request->task.sequence;
+        if (request->task.sequence > calls->ended_fence) /* a failure ends them in any order */
+            calls->ended_fence = request->task.sequence;
         calls->last_fence = calls->last_fence == request ? NULL : calls->last_fence;
     }
     if (request->nested)

@@ -88,7 +88,7 @@ static tutti_status_t await_time_for_gates(const batch_t *batch, const member_t 
     tutti_status_t status = check_teams(batch);
     if (status == TUTTI_OK) {
         count_preparer(batch, -1); /* callbacks may run */
-        status = gates_await_time(member->given, batch->forks != NULL, member->is_captured);
+        status = gates_await_posting(member->given, batch->forks != NULL, member->is_captured);
         count_preparer(batch, 1);
     }
     if (status == TUTTI_OK)
@@ -144,10 +144,11 @@ static bool caller_launches(const member_t *member)
 }
 
 /* Callbacks may run meanwhile, and destroy teams. */
-static void await_turn(const batch_t *batch, const member_t *waiting)
+static void await_posted(const batch_t *batch, const member_t *waiting,
+                         void (*await)(tutti_request_t *request))
 {
     count_preparer(batch, -1);
-    launch_await_turn(waiting->posted);
+    await(waiting->posted);
     count_preparer(batch, 1);
     for (member_t *member = batch->members; member < batch->end; member++) {
         if (!member->given->team->destroyed)
@@ -162,7 +163,7 @@ static void await_turn(const batch_t *batch, const member_t *waiting)
 static void launch(const batch_t *batch, member_t *member, bool forks)
 {
     if (!launch_has_turn(member->posted))
-        await_turn(batch, member);
+        await_posted(batch, member, launch_await_turn);
     member->must_end_first = !launch_enqueue(member->posted, forks ? &member->join : NULL);
 }
 
@@ -210,7 +211,7 @@ static size_t launch_forks(const batch_t *batch)
         qsort(batch->forks, count, sizeof(member_t *), compare_forks);
     for (size_t i = 0; i < count; i++)
         if (launch_is_connecting(batch->forks[i]->posted))
-            await_turn(batch, batch->forks[i]);
+            await_posted(batch, batch->forks[i], launch_await_turn);
     for (size_t i = 0; i < count; i++)
         launch(batch, batch->forks[i], true);
     return count;
@@ -239,6 +240,8 @@ static void enqueue_all(const batch_t *batch, bool enqueues)
         launch(batch, batch->members, false);
         return;
     }
+    if (!batch->forks && batch->members->is_early && !batch->members->is_captured)
+        await_posted(batch, batch->members, gates_await_connection);
     size_t fork_count = launch_forks(batch);
     if (enqueues) {
         progress_notify(batch->context->progress);

@@ -129,6 +129,8 @@ void launch_reset(tutti_request_t *request);
 
 /* ---- team.c ---- */
 
+/* The world rank of one that has left, so that the team may never connect. Else -1. */
+int launches_departed_member(const tutti_team_t *team);
 /* Sets team->calls->launches, unless it is set. An error is the thread's. */
 tutti_status_t launches_open(tutti_team_t *team, int device);
 void launches_begin_connecting(launches_t *launches);

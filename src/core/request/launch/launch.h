@@ -30,6 +30,10 @@ static inline bool is_launch(const tutti_request_t *request)
 
 /* For a posted message that is enqueued: whether its turn comes once its pair is connected. */
 bool launch_is_connecting(const tutti_request_t *request);
+/* Whether the host has yet to launch the team's last collective, which is not enqueued. */
+bool launch_is_owed(const tutti_team_t *team);
+/* Has such calls launched at once, since an enqueued one is to follow. */
+void launch_hurry(const tutti_team_t *team);
 
 /* ---- bind.c ---- */
 
@@ -49,7 +53,7 @@ void launch_forget_input(tutti_request_t *request);
 
 /* ---- enqueue.c: the caller's part. It releases the lock in between. ---- */
 
-/* Until the launchers of the call's team are connected, or it has failed. */
+/* Until the launchers of the call's team are connected, it has failed, or a member has left. */
 tutti_status_t launch_await_connection(const tutti_request_t *request);
 
 /* Makes the copy that stands for a captured call, if a launcher is to run that. It may wait for
@@ -74,7 +78,8 @@ void launch_join(const tutti_request_t *request, const completion_t *join);
 
 /* ---- team.c ---- */
 
-/* Whether its first collective has yet to connect its launchers. */
+/* Whether its first collective has yet to connect its launchers, and all members are still there.
+ */
 bool launch_team_is_connecting(const tutti_team_t *team);
 /* Makes the work on the device end: the team has failed. */
 void launches_abort(tutti_team_t *team);

@@ -1,5 +1,6 @@
 /* The task of a call that a launcher runs. launch.h has its phases. */
 #include "coll/subgroups.h"
+#include "core/request/deadline.h"
 #include "core/request/launch/internal.h"
 #include "core/request/observers.h"
 #include "core/request/slots.h"
@@ -61,18 +62,36 @@ static void count_in_flight(launches_t *launches, int change)
         memory->note_busy(change);
 }
 
+/* Whether that place holds a call that the host has yet to launch, and not its caller. */
+static bool is_owed(const launch_queue_t *queue, const list_t *link)
+{
+    if (link == &queue->requests)
+        return false;
+    const launch_state_t *state = CONTAINER_OF(link, launch_state_t, link);
+    return state->phase == LAUNCH_WAITING && !state->request->task.enqueued;
+}
+
+bool launch_is_owed(const tutti_team_t *team)
+{
+    const launches_t *launches = team->calls->launches;
+    return launches && is_owed(&launches->collectives, launches->collectives.requests.previous);
+}
+
 /* The caller of an enqueued call waits until those before it are launched, so they leave their own
  * waiting to the device. One whose peer may have host memory cannot. */
-static void hurry_earlier_calls(const launch_state_t *state)
+static void hurry(const launch_queue_t *queue)
 {
-    for (list_t *link = state->link.previous; link != &state->queue->requests;
+    for (const list_t *link = queue->requests.previous; is_owed(queue, link);
          link = link->previous) {
-        launch_state_t *earlier = CONTAINER_OF(link, launch_state_t, link);
-        tutti_task_t *task = &earlier->request->task;
-        if (earlier->phase != LAUNCH_WAITING || task->enqueued)
-            return;
+        tutti_task_t *task = &CONTAINER_OF(link, launch_state_t, link)->request->task;
         task->is_followed = !traits_of(task->args)->sizes_are_pairwise && !task->launches_late;
     }
+}
+
+void launch_hurry(const tutti_team_t *team)
+{
+    if (team->calls->launches)
+        hurry(&team->calls->launches->collectives);
 }
 
 static tutti_status_t init(tutti_task_t *task)
@@ -82,10 +101,10 @@ static tutti_status_t init(tutti_task_t *task)
     launches_t *launches = launches_of(request);
     if (!(state->queue = launches_queue_for(request)))
         return TUTTI_ERR_NO_MEMORY;
+    if (task->enqueued)
+        hurry(state->queue);
     list_append(&state->queue->requests, &state->link);
     count_in_flight(launches, 1);
-    if (task->enqueued)
-        hurry_earlier_calls(state);
     if (request->kind == REQUEST_LAUNCH && !request->nested) {
         state->after_fence = task->captured ? 0 : slots_fence_before(request);
         state->after_late_fence = task->captured ? 0 : request->team->calls->late_fence;
@@ -146,6 +165,14 @@ static tutti_status_t await_connection(tutti_request_t *request)
     if (traits_of(&request->args)->point_to_point)
         return launches_connect_pair(request, state->queue);
     tutti_status_t status = launches_connect(launches_of(request));
+    /* The monitor looks after the calls that have a number. */
+    int departed = status == TUTTI_IN_PROGRESS && request->nested
+                       ? launches_departed_member(request->team)
+                       : -1;
+    if (departed >= 0 && state->only_connects)
+        return TUTTI_OK;
+    if (departed >= 0)
+        deadline_doom(request, TUTTI_ERR_PEER_LOST, departed);
     if (status != TUTTI_OK || state->only_connects || !score_is_withdrawn(request->entry))
         return status;
     return choose_again(request);

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 
 #include "core/context/peers.h"
+#include "core/control/monitor.h"
 #include "core/request/launch/internal.h"
 #include "plan/plan.h"
 
@@ -63,9 +64,18 @@ void launches_begin_connecting(launches_t *launches)
     progress_rouse_watch(launches->team->context->progress);
 }
 
+int launches_departed_member(const tutti_team_t *team)
+{
+    int departed = -1;
+    for (int rank = 0; team->calls->has_changed && departed < 0 && rank < team->group.size; rank++)
+        departed = monitor_departed_peer(team->state, rank);
+    return departed;
+}
+
 bool launch_team_is_connecting(const tutti_team_t *team)
 {
-    return team->calls->launches && team->calls->launches->connection == TEAM_CONNECTING;
+    return team->calls->launches && team->calls->launches->connection == TEAM_CONNECTING &&
+           launches_departed_member(team) < 0;
 }
 
 /* One at a time, since one that declines can leave calls to another that had none. */
