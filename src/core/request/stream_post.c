@@ -65,34 +65,24 @@ static tutti_status_t check_stream(member_t *member)
     return TUTTI_OK;
 }
 
-static tutti_status_t copy_for_graph(const batch_t *batch, member_t *member)
+/* For a call that is early or captured. Callbacks may run while it waits, and destroy teams. */
+static tutti_status_t prepare_with_lock(const batch_t *batch, member_t *member)
 {
+    tutti_request_t *request = member->given;
     context_lock(batch->context);
+    count_preparer(batch, -1);
     tutti_status_t status = check_teams(batch);
-    if (status == TUTTI_OK) {
-        count_preparer(batch, -1); /* callbacks may run */
-        status = launch_copy_for_graph(member->given, &member->posted);
-        count_preparer(batch, 1);
+    if (status == TUTTI_OK && member->is_early) {
+        status = gates_await_posting(request, batch->forks != NULL, member->is_captured);
+        status = status == TUTTI_OK ? check_teams(batch) : status;
     }
-    if (status == TUTTI_OK)
-        status = check_teams(batch);
-    if (status == TUTTI_OK && !is_launch(member->given))
-        status = capture_copy(member->given, &member->posted);
-    context_unlock(batch->context);
-    return status;
-}
-
-static tutti_status_t await_time_for_gates(const batch_t *batch, const member_t *member)
-{
-    context_lock(batch->context);
-    tutti_status_t status = check_teams(batch);
-    if (status == TUTTI_OK) {
-        count_preparer(batch, -1); /* callbacks may run */
-        status = gates_await_posting(member->given, batch->forks != NULL, member->is_captured);
-        count_preparer(batch, 1);
+    if (status == TUTTI_OK && member->is_captured) {
+        status = launch_copy_for_graph(request, &member->posted);
+        status = status == TUTTI_OK ? check_teams(batch) : status;
     }
-    if (status == TUTTI_OK)
-        status = check_teams(batch);
+    count_preparer(batch, 1);
+    if (status == TUTTI_OK && member->is_captured && !is_launch(request))
+        status = capture_copy(request, &member->posted);
     context_unlock(batch->context);
     return status;
 }
@@ -101,10 +91,8 @@ static tutti_status_t prepare_all(const batch_t *batch)
 {
     for (member_t *member = batch->members; member < batch->end; member++) {
         tutti_status_t status = member->given->on_stream ? check_stream(member) : TUTTI_OK;
-        if (status == TUTTI_OK && member->is_early)
-            status = await_time_for_gates(batch, member);
-        if (status == TUTTI_OK && member->is_captured)
-            status = copy_for_graph(batch, member);
+        if (status == TUTTI_OK && (member->is_early || member->is_captured))
+            status = prepare_with_lock(batch, member);
         if (status != TUTTI_OK)
             return status;
     }

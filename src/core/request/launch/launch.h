@@ -78,8 +78,7 @@ void launch_join(const tutti_request_t *request, const completion_t *join);
 
 /* ---- team.c ---- */
 
-/* Whether its first collective has yet to connect its launchers, and all members are still there.
- */
+/* Whether its first collective has yet to connect its launchers, and no member has left. */
 bool launch_team_is_connecting(const tutti_team_t *team);
 /* Makes the work on the device end: the team has failed. */
 void launches_abort(tutti_team_t *team);

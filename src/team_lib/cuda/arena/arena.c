@@ -196,8 +196,7 @@ const char *arena_attach(arena_t *arena, const arena_team_info_t *infos,
     return problem;
 }
 
-/* Their kernels do nothing from now on. The stream is soon idle, unless it shares a hardware queue.
- */
+/* Their kernels do nothing from now on. The stream is soon idle, unless its queue is shared. */
 static void stop_graphs(const arena_t *arena)
 {
     double until = clock_seconds() + STOP_SECONDS;
