@@ -16,7 +16,7 @@
 extern "C" {
 #endif
 
-#define TUTTI_TEAM_LIB_ABI 4
+#define TUTTI_TEAM_LIB_ABI 5
 
 /* ---- A call's arguments ---- */
 
@@ -313,7 +313,20 @@ typedef struct tutti_transfer {
 typedef struct tutti_link {
     double latency, per_message, per_byte;
     size_t message_bytes; /* the size of message that keeps a pipeline busiest */
+    int capacity;         /* how many ranks of a host can use it at once at full speed; 0 means 1 */
 } tutti_link_t;
+
+/* What carries a transport's data, for people to read. */
+typedef struct tutti_wire {
+    char carriers[256];       /* transports and devices: "tcp/eth0, tcp/eth1" */
+    char large_messages[128]; /* how they move: "read in place", or "copied, because ..." */
+} tutti_wire_t;
+
+/* Bytes of calls' data, since the job began. */
+typedef struct tutti_traffic {
+    uint64_t copied; /* by Tutti: into packets, out of them, and between a plan's blocks */
+    uint64_t read;   /* by the network, from a peer's buffer straight into this rank's */
+} tutti_traffic_t;
 
 /* A network that reaches CUDA memory. The sender exposes bytes to one rank, who gets them with
  * the handle. Both return NULL for lack of memory. */
@@ -344,7 +357,9 @@ typedef struct tutti_transport {
     /* Once the pieces are filled or the data is copied. NULL if it does not know of `device`. */
     void (*resume)(void *self, tutti_transfer_t *transfer);
     void *self;
-    tutti_link_t link;
+    tutti_link_t link;            /* as this rank sees it; the ranks then agree on one */
+    const tutti_wire_t *wire;     /* may be NULL */
+    tutti_traffic_t *traffic;     /* likewise */
     int score;                    /* its plans score from here to 9 more */
     bool may_round;               /* 16-bit sums may travel as 16 bits */
     const tutti_direct_t *direct; /* on all ranks, or on none */
@@ -361,6 +376,14 @@ typedef struct tutti_locality {
     char host_name[64];
 } tutti_locality_t;
 
+/* One way between the hosts over IP. Rail i of each rank reaches rail i of every other. */
+enum { TUTTI_MAX_RAILS = 8 };
+typedef struct tutti_rail {
+    char interface[16];
+    uint8_t address[16]; /* this host's; IPv4 in its IPv6-mapped form */
+    bool is_near;        /* this rank sends large messages on it; it receives on all rails */
+} tutti_rail_t;
+
 /* The sizes may grow between calls into a library. `localities` then moves, and the old array stays
  * as it was. */
 typedef struct tutti_job {
@@ -369,6 +392,10 @@ typedef struct tutti_job {
     const tutti_locality_t *localities; /* by world rank */
     const char *interfaces;             /* that lead to the peers, separated by commas */
     bool interfaces_chosen;             /* the user named them */
+    int rail_count;                     /* alike on all ranks, and at least 1 */
+    const tutti_rail_t *rails;          /* the control links take the first */
+    int first_port, last_port;          /* for whatever listens; both 0 if any port will do */
+    const tutti_link_t *network;        /* agreed on once all libraries have connected, or NULL */
     bool oversubscribed;                /* ranks outnumber the cores that they may use */
     enum { TUTTI_DIRECT_AUTO, TUTTI_DIRECT_ALWAYS, TUTTI_DIRECT_NEVER } cuda_direct; /* as set */
     bool has_direct; /* a transport has it; known once all libraries have connected */

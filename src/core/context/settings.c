@@ -54,6 +54,12 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
         {"NET_DEVICES", VALUE_TEXT, "",
          .help = "Interfaces and RDMA ports to use, such as `eth1,mlx5_0:1`. If unset, the "
                  "interfaces that route to the peers, and all RDMA ports."},
+    [SETTING_PORT_RANGE] = {"PORT_RANGE", VALUE_TEXT, "",
+                            .help = "The TCP ports that ranks may listen on, such as `7701-7800`. "
+                                    "If unset, any."},
+    [SETTING_NET_LINK] = {"NET_LINK", VALUE_TEXT, "",
+                          .help = "Figures of the network for the cost model, such as `latency=2us "
+                                  "bandwidth=50G`. If unset, what UCX and the devices report."},
     [SETTING_CUDA_STREAM_PRIORITY] =
         {"CUDA_STREAM_PRIORITY", VALUE_CHOICE, "high",
          "The priority of Tutti's own CUDA streams: `high` or `normal`.",

@@ -98,6 +98,9 @@ static void find_interfaces(context_t *context)
     char *list = context->interfaces;
     size_t capacity = sizeof(context->interfaces);
     text_format(list, capacity, "%s", setting_text(&context->settings, SETTING_NET_DEVICES));
+    static const tutti_rail_t only_rail = {.is_near = true};
+    context->job.rail_count = 1;
+    context->job.rails = &only_rail;
     context->job.interfaces = list;
     context->job.interfaces_chosen = *list;
     context->job.cuda_direct = setting_int(&context->settings, SETTING_CUDA_DIRECT);

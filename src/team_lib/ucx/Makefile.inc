@@ -7,6 +7,8 @@ lib_tutti_ucx_la_SOURCES = \
     src/team_lib/ucx/direct.h \
     src/team_lib/ucx/inbox.c \
     src/team_lib/ucx/inbox.h \
+    src/team_lib/ucx/link.c \
+    src/team_lib/ucx/link.h \
     src/team_lib/ucx/ucx.c \
     src/team_lib/ucx/worker.c \
     src/team_lib/ucx/worker.h

@@ -343,11 +343,10 @@ bool ucx_channel_is_idle(const ucx_channel_t *channel)
     return list_empty(&channel->in_flight) && list_empty(&channel->deferred);
 }
 
-bool ucx_channel_arm(ucx_channel_t *channel, int *fd)
+bool ucx_channel_arm(ucx_channel_t *channel)
 {
     worker_log_for(channel->job);
     bool armed = list_empty(&channel->deferred) && !inbox_refill(&channel->inbox) &&
-                 ucp_worker_get_efd(channel->worker, fd) == UCS_OK &&
                  ucp_worker_arm(channel->worker) == UCS_OK;
     worker_log_for(NULL);
     return armed;

@@ -63,7 +63,7 @@ bool ucx_channel_progress(ucx_channel_t *channel);
 /* Whether all that was sent has left, and no work is deferred. */
 bool ucx_channel_is_idle(const ucx_channel_t *channel);
 /* These two do what a team library's functions of the same names do. */
-bool ucx_channel_arm(ucx_channel_t *channel, int *fd);
+bool ucx_channel_arm(ucx_channel_t *channel);
 bool ucx_channel_delivered(ucx_channel_t *channel);
 
 /* Connects if need be, so not from UCX's callbacks. NULL if that rank cannot be reached. */

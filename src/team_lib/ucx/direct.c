@@ -222,17 +222,11 @@ static void end(tutti_rma_request_t *rma)
     free_if_unused(rma);
 }
 
-/* Without GPUDirect RDMA, UCX copies through host memory itself, one segment at a time. */
-static bool has_gpudirect(void)
-{
-    return access("/sys/module/nvidia_peermem", F_OK) == 0 ||
-           access("/sys/kernel/mm/memory_peers/nv_mem", F_OK) == 0;
-}
-
 bool direct_is_wanted(const tutti_job_t *job)
 {
-    return job->host_count > 1 && (job->cuda_direct == TUTTI_DIRECT_ALWAYS ||
-                                   (job->cuda_direct == TUTTI_DIRECT_AUTO && has_gpudirect()));
+    return job->host_count > 1 &&
+           (job->cuda_direct == TUTTI_DIRECT_ALWAYS ||
+            (job->cuda_direct == TUTTI_DIRECT_AUTO && worker_has_gpudirect()));
 }
 
 bool direct_open(direct_t *direct, ucp_context_h context)
@@ -244,7 +238,7 @@ bool direct_open(direct_t *direct, ucp_context_h context)
                                      .is_moving = is_moving,
                                      .end = end,
                                      .self = direct,
-                                     .calls_cuda = !has_gpudirect()};
+                                     .calls_cuda = !worker_has_gpudirect()};
     ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
     bool opened = ucp_context_query(context, &attributes) == UCS_OK &&
                   attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1;

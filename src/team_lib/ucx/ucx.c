@@ -5,10 +5,13 @@
  * that queue for good. In a job of several hosts, the ranks of each use Tutti's own rings. */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/epoll.h>
+#include <unistd.h>
 
 #include "plan/cost.h"
 #include "team_lib/ucx/channel.h"
 #include "team_lib/ucx/direct.h"
+#include "team_lib/ucx/link.h"
 #include "transport/shm_queue.h"
 #include "utils/text.h"
 
@@ -28,8 +31,8 @@ typedef struct {
 
 typedef struct {
     const tutti_job_t *job;
-    ucp_context_h context;
-    ucp_worker_h worker;
+    worker_t worker;
+    int event_fd;
     address_t *address;
     ucx_channel_t channel;
     shm_queue_t queue;
@@ -37,6 +40,8 @@ typedef struct {
     direct_t direct;
     p2p_t *p2p;
     tutti_transport_t transport;
+    tutti_wire_t wire;
+    tutti_traffic_t traffic;
     unsigned idle_rounds;
 } ucx_job_t;
 
@@ -62,7 +67,8 @@ static bool arm(void *state, int *fd)
     ucx_job_t *ucx = state;
     if (ucx->has_queue ? queue_has_work(&ucx->queue) : p2p_has_work(ucx->p2p))
         return false;
-    return ucx_channel_arm(&ucx->channel, fd);
+    *fd = ucx->event_fd;
+    return ucx_channel_arm(&ucx->channel);
 }
 
 static bool delivered(void *state)
@@ -80,8 +86,8 @@ static void job_close(void *state)
     ucx_job_t *ucx = state;
     worker_log_for(ucx->job);
     ucx_channel_disconnect(&ucx->channel);
-    ucp_worker_destroy(ucx->worker);
-    ucp_cleanup(ucx->context);
+    worker_close(&ucx->worker);
+    close(ucx->event_fd);
     worker_log_for(NULL);
     direct_close(&ucx->direct);
     p2p_destroy(ucx->p2p);
@@ -110,7 +116,7 @@ static ucs_status_t make_address(ucx_job_t *ucx, struct iovec *result)
     ucp_worker_attr_t own = {
         .field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
         .address_flags = ucx->job->host_count > 1 ? UCP_WORKER_ADDRESS_FLAG_NET_ONLY : 0};
-    ucs_status_t status = ucp_worker_query(ucx->worker, &own);
+    ucs_status_t status = ucp_worker_query(ucx->worker.ucp, &own);
     if (status != UCS_OK)
         return status;
     size_t bytes = sizeof(address_t) + own.address_length;
@@ -121,14 +127,14 @@ static ucs_status_t make_address(ucx_job_t *ucx, struct iovec *result)
         memcpy(ucx->address->worker, own.address, own.address_length);
         *result = (struct iovec){ucx->address, bytes};
     }
-    ucp_worker_release_address(ucx->worker, own.address);
+    ucp_worker_release_address(ucx->worker.ucp, own.address);
     return ucx->address ? UCS_OK : UCS_ERR_NO_MEMORY;
 }
 
 static ucs_status_t set_up(ucx_job_t *ucx, struct iovec *address)
 {
     const tutti_job_t *job = ucx->job;
-    ucs_status_t status = ucx_channel_open(&ucx->channel, job, ucx->worker);
+    ucs_status_t status = ucx_channel_open(&ucx->channel, job, ucx->worker.ucp);
     if (status != UCS_OK)
         return status;
     if (job->host_count > 1 && job->host_size > 1) {
@@ -145,8 +151,8 @@ static ucs_status_t set_up(ucx_job_t *ucx, struct iovec *address)
     ucx->channel.p2p = ucx->queue.p2p = ucx->p2p;
     if (direct_is_wanted(job)) {
         ucx->direct = (direct_t){
-            .worker = ucx->worker, .endpoint = ucx_channel_endpoint, .arg = &ucx->channel};
-        if (direct_open(&ucx->direct, ucx->context))
+            .worker = ucx->worker.ucp, .endpoint = ucx_channel_endpoint, .arg = &ucx->channel};
+        if (direct_open(&ucx->direct, ucx->worker.context))
             ucx->transport.direct = &ucx->direct.table;
     }
     return make_address(ucx, address);
@@ -158,12 +164,16 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
     ucx_job_t *ucx = *state = calloc(1, sizeof(*ucx));
     text_format(reason->text, sizeof(reason->text), "out of memory");
     worker_log_for(job);
-    bool opened = ucx && worker_open(job, &ucx->context, &ucx->worker, reason);
+    worker_wishes_t wishes = {.features = direct_is_wanted(job) ? UCP_FEATURE_AM : 0,
+                              .event_fd = epoll_create1(EPOLL_CLOEXEC)};
+    bool opened = ucx && worker_open(&ucx->worker, job, &wishes, reason);
     worker_log_for(NULL);
     if (!opened) {
+        close(wishes.event_fd);
         free(ucx);
         return false;
     }
+    ucx->event_fd = wishes.event_fd;
     ucx->job = job;
     ucs_status_t status = set_up(ucx, address);
     if (status != UCS_OK) {
@@ -187,6 +197,13 @@ static bool job_connect(void *state, const char *addresses, size_t stride, tutti
         ucx_services->log(ucx->job, TUTTI_LOG_WARN,
                           "TUTTI_CUDA_DIRECT=always, but some rank does not have it set or has a "
                           "UCX without CUDA support; CUDA buffers pass through the host");
+    int peer = (ucx->job->rank + ucx->job->host_size) % ucx->job->size;
+    ucp_ep_h endpoint = ucx_channel_endpoint(&ucx->channel, peer);
+    ucx->transport.link = link_estimate(ucx->job, endpoint, 1, false);
+    ucx->transport.wire = &ucx->wire;
+    ucx->transport.traffic = &ucx->traffic;
+    link_list_carriers(endpoint, ucx->wire.carriers, sizeof(ucx->wire.carriers));
+    text_format(ucx->wire.large_messages, sizeof(ucx->wire.large_messages), "copied");
     text_format(reason->text, sizeof(reason->text), "it cannot map its neighbours' memory");
     if (ucx->has_queue && !queue_connect(&ucx->queue, addresses, stride))
         return false;

@@ -6,8 +6,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <ucs/debug/log_def.h>
+#include <unistd.h>
 
-#include "team_lib/ucx/direct.h"
 #include "utils/text.h"
 
 const tutti_services_t *ucx_services;
@@ -53,13 +53,13 @@ const char *worker_last_complaint(void)
 
 /* A modified key would beat the user's environment. UCX 1.13 takes transports' keys without their
  * prefix, and later versions only with it. */
-static void set_default(ucp_config_t *config, const char *prefix, const char *key,
+static bool set_default(ucp_config_t *config, const char *prefix, const char *key,
                         const char *value)
 {
     char full[64];
     text_format(full, sizeof(full), "UCX_%s%s", prefix, key);
-    if (!getenv(full) && ucp_config_modify(config, key, value) != UCS_OK)
-        ucp_config_modify(config, full + strlen("UCX_"), value);
+    return !getenv(full) && (ucp_config_modify(config, key, value) == UCS_OK ||
+                             ucp_config_modify(config, full + strlen("UCX_"), value) == UCS_OK);
 }
 
 static void choose_devices(ucp_config_t *config, const tutti_job_t *job)
@@ -81,7 +81,25 @@ static void choose_devices(ucp_config_t *config, const tutti_job_t *job)
     set_default(config, "", "NET_DEVICES", devices);
 }
 
-static ucs_status_t open_context(const tutti_job_t *job, ucp_context_h *context)
+bool worker_has_gpudirect(void)
+{
+    return access("/sys/module/nvidia_peermem", F_OK) == 0 ||
+           access("/sys/kernel/mm/memory_peers/nv_mem", F_OK) == 0;
+}
+
+bool worker_has_rdma_ports(const tutti_job_t *job)
+{
+    (void)job;
+    return access("/sys/class/infiniband", F_OK) == 0;
+}
+
+const char *worker_advice(void)
+{
+    return "";
+}
+
+static ucs_status_t open_context(worker_t *worker, const tutti_job_t *job,
+                                 const worker_wishes_t *wishes)
 {
     ucp_config_t *config;
     ucs_status_t status = ucp_config_read(NULL, NULL, &config);
@@ -107,17 +125,19 @@ static ucs_status_t open_context(const tutti_job_t *job, ucp_context_h *context)
     set_default(config, "", "TLS", "^sm");
     /* Else its first rendezvous tries cuMemAlloc and cuMemFree, which wait for a gated stream. */
     set_default(config, "", "RNDV_FRAG_MEM_TYPES", "host");
+    worker->has_settings = worker->can_sleep = true;
+    for (const worker_setting_t *setting = wishes->settings; setting && setting->key; setting++)
+        worker->has_settings &= set_default(config, "", setting->key, setting->value);
     ucp_params_t params = {.field_mask =
                                UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS,
-                           .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP |
-                                       (direct_is_wanted(job) ? UCP_FEATURE_AM : 0),
+                           .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP | wishes->features,
                            .estimated_num_eps = (size_t)job->size};
-    status = ucp_init(&params, config, context);
+    status = ucp_init(&params, config, &worker->context);
     ucp_config_release(config);
     return status;
 }
 
-bool worker_open(const tutti_job_t *job, ucp_context_h *context, ucp_worker_h *worker,
+bool worker_open(worker_t *worker, const tutti_job_t *job, const worker_wishes_t *wishes,
                  tutti_reason_t *reason)
 {
     /* UCX starts a thread, which inherits this mask and so never takes the program's signals. */
@@ -127,12 +147,14 @@ bool worker_open(const tutti_job_t *job, ucp_context_h *context, ucp_worker_h *w
     pthread_sigmask(SIG_SETMASK, &all, &before);
     starting = true;
     *complaint = '\0';
-    ucs_status_t status = open_context(job, context);
+    ucs_status_t status = open_context(worker, job, wishes);
     if (status == UCS_OK) {
-        ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE,
+        ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE |
+                                                    UCP_WORKER_PARAM_FIELD_EVENT_FD,
+                                      .event_fd = wishes->event_fd,
                                       .thread_mode = UCS_THREAD_MODE_SERIALIZED};
-        if ((status = ucp_worker_create(*context, &params, worker)) != UCS_OK)
-            ucp_cleanup(*context);
+        if ((status = ucp_worker_create(worker->context, &params, &worker->ucp)) != UCS_OK)
+            ucp_cleanup(worker->context);
     }
     starting = false;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
@@ -141,4 +163,10 @@ bool worker_open(const tutti_job_t *job, ucp_context_h *context, ucp_worker_h *w
                     "UCX could not start on %s: %s (%s); check UCX_TLS and UCX_NET_DEVICES",
                     job->interfaces, ucs_status_string(status), complaint);
     return status == UCS_OK;
+}
+
+void worker_close(worker_t *worker)
+{
+    ucp_worker_destroy(worker->ucp);
+    ucp_cleanup(worker->context);
 }

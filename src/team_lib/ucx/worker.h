@@ -16,8 +16,35 @@ extern const tutti_services_t *ucx_services;
 /* UCX logs to standard output; this sends its lines through Tutti's log instead. */
 void worker_capture_log(void);
 
-bool worker_open(const tutti_job_t *job, ucp_context_h *context, ucp_worker_h *worker,
+/* A setting of UCP's, which yields to the user's. */
+typedef struct {
+    const char *key, *value;
+} worker_setting_t;
+
+typedef struct {
+    int rail;                         /* of the job; the first also gets the RDMA ports */
+    uint64_t features;                /* beside tags and wake-up */
+    const worker_setting_t *settings; /* end with a NULL key; may be NULL */
+    int event_fd;                     /* an epoll descriptor that is to announce its events */
+} worker_wishes_t;
+
+typedef struct {
+    ucp_context_h context;
+    ucp_worker_h ucp;
+    bool has_settings; /* the user has overridden none of those that were wished for */
+    bool can_sleep;    /* it has events, and so can be armed */
+} worker_t;
+
+bool worker_open(worker_t *worker, const tutti_job_t *job, const worker_wishes_t *wishes,
                  tutti_reason_t *reason);
+void worker_close(worker_t *worker);
+
+/* Whether this host's RDMA ports can reach CUDA memory. */
+bool worker_has_gpudirect(void);
+/* Whether this rank may use an RDMA port that is up. */
+bool worker_has_rdma_ports(const tutti_job_t *job);
+/* What the user could do about UCX's last complaint in this thread, or "". */
+const char *worker_advice(void);
 
 /* Lines that UCX logs in this thread belong to this job from now on; NULL ends that. */
 void worker_log_for(const tutti_job_t *job);
