@@ -23,6 +23,7 @@ from contenders import (
     Contender,
     beside_the_floor,
     between_hosts,
+    on_a_fast_wire,
     on_one_gpu,
     on_one_host,
     under_open_mpi,
@@ -148,6 +149,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--hosts", type=int, default=1, help="network namespaces; needs root")
     parser.add_argument("--gpu", choices=["back-to-back", "kernel-between"], help="allreduce there")
     parser.add_argument("--mpi", action="store_true", help="Tutti as Open MPI's UCC")
+    parser.add_argument("--fast-wire", action="store_true", help="UCX's shared memory, for RDMA")
     parser.add_argument("--floor", action="store_true", help="beside a bare allreduce of 2 ranks")
     parser.add_argument("--start-up", action="store_true", help="time joining and leaving a job")
     parser.add_argument("--factor", type=float, default=2, help="between sizes (default 2)")
@@ -237,6 +239,7 @@ def main() -> None:
     else:
         layout = under_open_mpi if arguments.mpi else on_one_host
         layout = beside_the_floor if arguments.floor else layout
+        layout = on_a_fast_wire if arguments.fast_wire else layout
         contenders = layout(arguments.work, arguments.peers, arguments.ranks)
     if arguments.against:
         *launcher, timer = contenders[0].command

@@ -6,6 +6,7 @@ from pathlib import Path
 
 TUTTI, SHARED, ENQUEUED, STAGED = OURS = "Tutti", "tutti_alloc", "enqueued", "staged"
 WITH_UCC = ["--mca", "coll_ucc_enable", "1", "--mca", "coll_ucc_priority", "100"]
+OVER_UCX = ["--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any", "--mca", "pml_ucx_devices", "any"]
 HERE = Path(__file__).resolve().parent
 
 
@@ -53,6 +54,22 @@ def beside_the_floor(work: Path, peers: Path, ranks: int) -> list[Contender]:
     return [*ours, Contender("bare", [*ours[0].command[:-1], f"{work}/timer-bare"], "shared")]
 
 
+def on_the_peers_ucx(peers: Path) -> list[str]:
+    return ["env", f"LD_LIBRARY_PATH={peers}/openmpi/lib"]
+
+
+def on_a_fast_wire(work: Path, peers: Path, ranks: int) -> list[Contender]:
+    """UCX's own shared memory and single copy stand in for RDMA."""
+    wire = ["UCX_TLS=sysv,cma,self", "UCX_MM_ERROR_HANDLING=y", "UCX_CMA_MEMORY_INVALIDATE=y"]
+    tutti = [f"{work}/prefix/bin/tutti", "run", "-n", str(ranks), *on_the_peers_ucx(peers), *wire]
+    openmpi = ["env", *wire, *openmpi_launcher(peers, ranks), "--bind-to", "core", *OVER_UCX]
+    return [
+        Contender(TUTTI, [*tutti, "TUTTI_TEAM_LIBS=ucx", f"{work}/timer-tutti"]),
+        Contender("Open MPI", [*openmpi, f"{work}/timer-openmpi"]),
+        Contender("OMPI + UCC", [*openmpi, *WITH_UCC, f"{work}/timer-openmpi"]),
+    ]
+
+
 def between_hosts(work: Path, peers: Path, ranks: int, hosts: int) -> list[Contender]:
     """One mpirun starts all contenders, so that they are placed and bound alike."""
     slots = ",".join(f"h{host}:{ranks // hosts}" for host in range(hosts))
@@ -66,13 +83,13 @@ def between_hosts(work: Path, peers: Path, ranks: int, hosts: int) -> list[Conte
     timer = [*pinned, f"{work}/timer-openmpi"]
     # UCX's own segments are too small for TCP; these are the size that Tutti gives it.
     segments = ["-x", "UCX_TCP_TX_SEG_SIZE=512k", "-x", "UCX_TCP_RX_SEG_SIZE=512k"]
-    over_ucx = ["--mca", "pml", "ucx", "--mca", "pml_ucx_tls", "any"]
-    over_ucx += ["--mca", "pml_ucx_devices", "any", "-x", "UCX_NET_DEVICES=eth0"]
+    over_ucx = [*OVER_UCX, "-x", "UCX_NET_DEVICES=eth0"]
     over_ucx += ["-x", "UCX_TLS=" + ("tcp,self" if ranks == hosts else "tcp,sysv,self"), *segments]
     gloo = [f"{peers}/torch/bin/python", str(HERE / "timer_torch.py"), "gloo"]
     return [
-        Contender(TUTTI, [*mpirun, *pinned, f"{work}/timer-tutti"]),
-        Contender("Open MPI", [*mpirun, "--mca", "pml", "ob1", *timer]),
+        Contender(TUTTI, [*mpirun, *pinned, *on_the_peers_ucx(peers), f"{work}/timer-tutti"]),
+        Contender("Open MPI", [*mpirun, *over_ucx, *timer]),
+        Contender("OMPI, sockets", [*mpirun, "--mca", "pml", "ob1", *timer]),
         Contender("OMPI + UCC", [*mpirun, *over_ucx, *WITH_UCC, *timer]),
         Contender(
             "Gloo",
@@ -84,9 +101,8 @@ def between_hosts(work: Path, peers: Path, ranks: int, hosts: int) -> list[Conte
 def on_one_gpu(work: Path, peers: Path, ranks: int, python: str, way: str) -> list[Contender]:
     tutti = [f"{work}/prefix/bin/tutti", "run", "-n", str(ranks), f"{work}/timer-cuda-tutti"]
     mpirun = [*openmpi_launcher(peers, ranks), "--mca", "btl", "self,sm"]
-    aware = ["--mca", "opal_cuda_support", "1", "--mca", "pml", "ucx"]
-    aware += ["--mca", "pml_ucx_tls", "any"]
-    aware += ["--mca", "pml_ucx_devices", "any", "-x", "UCX_TLS=self,sm,cuda_copy,cuda_ipc"]
+    aware = ["--mca", "opal_cuda_support", "1", *OVER_UCX]
+    aware += ["-x", "UCX_TLS=self,sm,cuda_copy,cuda_ipc"]
     torch = [*mpirun, "--bind-to", "none", "-x", "GLOO_SOCKET_IFNAME=lo"]
     torch += [python, str(HERE / "timer_torch.py")]
     # Unbound, since NCCL's proxy threads need cores too.

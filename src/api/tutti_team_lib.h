@@ -288,6 +288,13 @@ typedef struct tutti_executor_ops {
 
 /* ---- Transport ---- */
 
+/* Where the network reads a part of a CUDA message, or writes it. The network may go on using the
+ * window of a transfer that has not ended well. */
+typedef struct tutti_window {
+    struct iovec bytes;
+    bool on_device; /* else in pinned memory */
+} tutti_window_t;
+
 /* One message. A receive takes the oldest one from `peer` with its team and tag. The transport sets
  * `status`, and wakes `waker` when the transfer has ended or paused. */
 typedef struct tutti_transfer {
@@ -304,6 +311,9 @@ typedef struct tutti_transfer {
     /* A send with this names CUDA memory, and pauses if the receiver wants the bytes in its
      * pieces. A receive with it pauses with the sender's handle there, if the sender has one. */
     tutti_handle_t *device;
+    /* With `device`, between hosts: a receive pauses once it has the sender's window in its own. */
+    const tutti_window_t *window;
+    const char *problem; /* after TUTTI_ERR_PEER_LOST, a cause that lies with this rank, or NULL */
     bool paused;
     tutti_status_t status; /* this field and the next belong to the transport */
     void *state;
@@ -328,22 +338,8 @@ typedef struct tutti_traffic {
     uint64_t read;   /* by the network, from a peer's buffer straight into this rank's */
 } tutti_traffic_t;
 
-/* A network that reaches CUDA memory. The sender exposes bytes to one rank, who gets them with
- * the handle. Both return NULL for lack of memory. */
-typedef struct tutti_rma_request tutti_rma_request_t;
-typedef struct {
-    tutti_rma_request_t *(*expose)(void *self, int peer, struct iovec bytes, bool on_device,
-                                   tutti_handle_t *handle);
-    tutti_rma_request_t *(*get)(void *self, int peer, struct iovec bytes, bool on_device,
-                                const tutti_handle_t *handle);
-    tutti_status_t (*test)(void *self, tutti_rma_request_t *rma);
-    /* Whether the network has the memory. If the RMA request is ended then, it may have it for
-     * ever. */
-    bool (*is_moving)(const tutti_rma_request_t *rma);
-    void (*end)(tutti_rma_request_t *rma);
-    void *self;
-    bool calls_cuda; /* it moves CUDA memory by copies of its own, and not by RDMA */
-} tutti_direct_t;
+/* How a network reads CUDA memory, if it does: by RDMA, or by CUDA copies of its own. */
+typedef enum { TUTTI_NOT_DIRECT, TUTTI_DIRECT_BY_RDMA, TUTTI_DIRECT_BY_COPIES } tutti_direct_t;
 
 /* A library with a transport needs nothing more: the core runs every plan and send/recv over it,
  * and scores them in the library's name. */
@@ -356,13 +352,16 @@ typedef struct tutti_transport {
     void (*forget)(void *self, uint64_t team_id);
     /* Once the pieces are filled or the data is copied. NULL if it does not know of `device`. */
     void (*resume)(void *self, tutti_transfer_t *transfer);
+    /* May be NULL. Many messages are about to use parts of this host memory, and a network that has
+     * to register memory should do that for all of them at once. */
+    void (*register_buffer)(void *self, struct iovec buffer, bool is_written);
     void *self;
     tutti_link_t link;            /* as this rank sees it; the ranks then agree on one */
     const tutti_wire_t *wire;     /* may be NULL */
     tutti_traffic_t *traffic;     /* likewise */
     int score;                    /* its plans score from here to 9 more */
     bool may_round;               /* 16-bit sums may travel as 16 bits */
-    const tutti_direct_t *direct; /* on all ranks, or on none */
+    tutti_direct_t direct; /* on all ranks, or on none */
 } tutti_transport_t;
 
 /* ---- The job, the team, and the core's services ---- */

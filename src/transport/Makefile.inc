@@ -13,5 +13,7 @@ libtransport_la_SOURCES = \
     src/transport/peers.c \
     src/transport/peers.h \
     src/transport/protocol.h \
+    src/transport/remote.c \
+    src/transport/remote.h \
     src/transport/shm_queue.c \
     src/transport/shm_queue.h

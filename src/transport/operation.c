@@ -46,6 +46,7 @@ static bool add_block(operation_pool_t *pool)
     pool->blocks[count] = block;
     for (operation_t *op = block; op < block + OPERATIONS_PER_BLOCK; op++) {
         op->id = (uint64_t)NEAR_WRAP_32 << 32 | pool->capacity++;
+        op->traffic = &pool->traffic;
         list_append(&pool->free, &op->link);
     }
     return true;
@@ -89,7 +90,7 @@ operation_t *operation_find(const operation_pool_t *pool, uint64_t id)
 /* ---- The state machine ---- */
 
 #define TO(state) (1U << (state))
-#define TO_MATCHED (TO(OP_QUEUED) | TO(OP_READING) | TO(OP_PAUSED))
+#define TO_MATCHED (TO(OP_QUEUED) | TO(OP_READING) | TO(OP_FETCHING) | TO(OP_PAUSED))
 
 bool operation_may_enter(const operation_t *op, operation_state_t state)
 {
@@ -102,6 +103,7 @@ bool operation_may_enter(const operation_t *op, operation_state_t state)
                        TO(OP_AWAITING) | TO(OP_DRAINING)},
         [OP_AWAITING] = {TO(OP_QUEUED) | TO(OP_PAUSED), 0},
         [OP_READING] = {0, TO(OP_QUEUED)},
+        [OP_FETCHING] = {0, TO(OP_QUEUED) | TO(OP_PAUSED)},
         [OP_PAUSED] = {TO(OP_QUEUED), TO(OP_QUEUED)},
         [OP_DRAINING] = {0, 0},
     };
@@ -122,6 +124,7 @@ static struct iovec take_span(operation_t *op, size_t bytes)
     struct iovec span = {(char *)piece->iov_base + op->cursor.offset,
                          min_size(bytes, piece->iov_len - op->cursor.offset)};
     op->done += span.iov_len;
+    op->traffic->copied += span.iov_len;
     op->cursor.offset += span.iov_len;
     if (op->cursor.offset == piece->iov_len)
         op->cursor = (cursor_t){.piece = op->cursor.piece + 1};

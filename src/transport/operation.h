@@ -14,6 +14,7 @@ typedef enum {
     OP_QUEUED,
     OP_AWAITING,
     OP_READING,
+    OP_FETCHING,
     OP_PAUSED,
     OP_DRAINING
 } operation_state_t;
@@ -34,12 +35,16 @@ typedef struct {
     bool is_send;
     size_t done; /* bytes that have been copied */
     cursor_t cursor;
+    tutti_traffic_t *traffic; /* the pool's */
+    exposure_t *exposure;     /* of a send's bytes, or NULL */
+    struct iovec exposed_as;  /* its descriptor */
     union {
         match_entry_t posted; /* POSTED */
         struct {
             remote_descriptor_t *remote; /* its own copy */
             cursor_t remote_cursor;
         };                    /* READING */
+        remote_read_t *read;  /* FETCHING */
         uint32_t last_packet; /* DRAINING: that packet's number */
     };
 } operation_t;
@@ -48,6 +53,7 @@ typedef struct {
     list_t free;
     operation_t **blocks;
     size_t capacity, used; /* in operations */
+    tutti_traffic_t traffic;
 } operation_pool_t;
 
 void operation_pool_init(operation_pool_t *pool);

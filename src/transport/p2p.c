@@ -13,6 +13,7 @@
 #include "transport/in_place.h"
 #include "transport/loopback.h"
 #include "transport/peers.h"
+#include "transport/remote.h"
 
 enum { FORGOTTEN_SLOTS = 1024 };
 
@@ -26,6 +27,7 @@ enum { INLINE_BYTES = 64 };
 typedef struct {
     match_entry_t entry;
     packet_header_t header;
+    size_t payload_bytes;
     char payload[];
 } unexpected_t;
 
@@ -72,6 +74,12 @@ static void refund(peer_t *peer, const packet_header_t *header)
         peer->refunded += credit_for(header->message_bytes);
 }
 
+static bool lacked_credit(const peer_t *peer, const packet_header_t *header)
+{
+    return header->kind == PACKET_RTS && header->message_bytes <= peer->channel->payload_bytes &&
+           (header->descriptor == DESCRIPTOR_NONE || header->descriptor == DESCRIPTOR_INLINE);
+}
+
 /* ---- Starting and ending operations ---- */
 
 /* NULL if the transfer has failed for lack of memory. */
@@ -87,10 +95,19 @@ static operation_t *start(p2p_t *p2p, tutti_transfer_t *transfer, bool is_send)
     return op;
 }
 
+static void end_quietly(p2p_t *p2p, operation_t *op, tutti_status_t status)
+{
+    if (UNLIKELY(op->exposure))
+        remote_conceal(peer_of(p2p, op)->channel, op);
+    if (UNLIKELY(status == TUTTI_ERR_PEER_LOST))
+        op->transfer->problem = peer_of(p2p, op)->problem;
+    operation_end(&p2p->operations, op, status);
+}
+
 static void end(p2p_t *p2p, operation_t *op, tutti_status_t status)
 {
     tutti_waker_t *waker = op->transfer->waker;
-    operation_end(&p2p->operations, op, status);
+    end_quietly(p2p, op, status);
     tutti_wake(waker);
 }
 
@@ -101,6 +118,8 @@ static void abandon(p2p_t *p2p, operation_t *op)
         match_remove_receive(&p2p->matcher, &op->posted);
     else if (op->state == OP_READING)
         free(op->remote);
+    else if (op->state == OP_FETCHING)
+        remote_cancel(peer_of(p2p, op)->channel, op);
     else if (op->state == OP_QUEUED && op->next_packet == PACKET_EAGER)
         peer_of(p2p, op)->unannounced--;
     else if (op->is_send && op->descriptor == DESCRIPTOR_SHARED)
@@ -135,6 +154,12 @@ typedef struct {
     size_t payload_bytes;
 } packet_shape_t;
 
+/* Whether the sender has to confirm that it still held the bytes when they had been read. */
+static bool is_confirmed(descriptor_kind_t descriptor)
+{
+    return descriptor == DESCRIPTOR_EXPOSED || descriptor == DESCRIPTOR_DEVICE;
+}
+
 static packet_shape_t choose_packet(const peer_t *peer, const operation_t *op)
 {
     const tutti_transfer_t *transfer = op->transfer;
@@ -144,13 +169,16 @@ static packet_shape_t choose_packet(const peer_t *peer, const operation_t *op)
                                 min_size(operation_bytes_left(op), channel->payload_bytes)};
     if (op->next_packet != PACKET_EAGER)
         return (packet_shape_t){op->next_packet, DESCRIPTOR_NONE, 0};
+    size_t exposed = op->exposure ? op->exposed_as.iov_len : 0;
     if (transfer->device)
-        return (packet_shape_t){PACKET_RTS, DESCRIPTOR_DEVICE, sizeof(tutti_handle_t)};
+        return (packet_shape_t){PACKET_RTS, DESCRIPTOR_DEVICE, sizeof(tutti_handle_t) + exposed};
+    if (exposed)
+        return (packet_shape_t){PACKET_RTS, DESCRIPTOR_EXPOSED, exposed};
     if (in_place_suits(channel, transfer))
         return (packet_shape_t){PACKET_RTS, DESCRIPTOR_SHARED,
                                 in_place_descriptor_bytes((size_t)transfer->piece_count)};
     if (transfer->bytes <= channel->payload_bytes &&
-        peer->spent - peer->regained + credit_for(transfer->bytes) <= peer->credit)
+        (int32_t)(peer->spent - peer->regained + credit_for(transfer->bytes)) <= (int32_t)peer->credit)
         return (packet_shape_t){PACKET_EAGER, DESCRIPTOR_NONE, transfer->bytes};
     if (transfer->bytes <= INLINE_BYTES)
         return (packet_shape_t){PACKET_RTS, DESCRIPTOR_INLINE, transfer->bytes};
@@ -172,8 +200,8 @@ static void write_packet(const p2p_t *p2p, const peer_t *peer, operation_t *op,
     if (op->next_packet != PACKET_EAGER)
         header->target_id = op->peer_id;
     void *payload = header + 1;
-    if (shape.descriptor == DESCRIPTOR_DEVICE)
-        memcpy(payload, transfer->device, sizeof(tutti_handle_t));
+    if (is_confirmed(shape.descriptor))
+        remote_describe(op, payload);
     else if (shape.descriptor == DESCRIPTOR_SHARED)
         in_place_describe(peer->channel, p2p->peers.job->rank, transfer, payload);
     else if (shape.payload_bytes)
@@ -189,8 +217,7 @@ static void after_sending(p2p_t *p2p, peer_t *peer, operation_t *op, packet_shap
     if (shape.kind == PACKET_RTS)
         op->descriptor = shape.descriptor;
 
-    if (shape.kind == PACKET_RTS || shape.kind == PACKET_CTS ||
-        op->descriptor == DESCRIPTOR_DEVICE) {
+    if (shape.kind == PACKET_RTS || shape.kind == PACKET_CTS || is_confirmed(op->descriptor)) {
         operation_enter(op, OP_AWAITING);
     } else if (operation_bytes_left(op) > 0) {
         enqueue(p2p, peer, op, PACKET_DATA); /* at the back, so that it delays no other message */
@@ -277,6 +304,7 @@ static void answer(p2p_t *p2p, peer_t *peer, operation_t *op, packet_kind_t kind
 
 static void ask_for_data(p2p_t *p2p, peer_t *peer, operation_t *op)
 {
+    op->descriptor = DESCRIPTOR_NONE;
     op->done = 0;
     op->cursor = (cursor_t){0};
     answer(p2p, peer, op, PACKET_CTS);
@@ -324,6 +352,43 @@ static void read_fragment(p2p_t *p2p, operation_t *op)
         ask_for_data(p2p, peer, op);
 }
 
+static void on_fetched(p2p_t *p2p, peer_t *peer, operation_t *op, bool succeeded)
+{
+    if (!succeeded && op->descriptor == DESCRIPTOR_DEVICE) {
+        end(p2p, op, TUTTI_ERR_PEER_LOST);
+    } else if (!succeeded) {
+        ask_for_data(p2p, peer, op);
+    } else if (op->descriptor == DESCRIPTOR_DEVICE) {
+        op->traffic->read += op->transfer->window->bytes.iov_len;
+        pause_for_owner(op);
+    } else {
+        op->traffic->read += op->transfer->bytes;
+        op->done = op->transfer->bytes;
+        answer(p2p, peer, op, PACKET_FIN);
+    }
+}
+
+static void fetch(p2p_t *p2p, peer_t *peer, operation_t *op, descriptor_kind_t kind,
+                  struct iovec descriptor)
+{
+    op->descriptor = kind;
+    if (peer->lost || !remote_fetch(peer->channel, op, descriptor))
+        on_fetched(p2p, peer, op, false);
+}
+
+static void on_handle(p2p_t *p2p, peer_t *peer, operation_t *op, struct iovec payload)
+{
+    memcpy(op->transfer->device, payload.iov_base, sizeof(tutti_handle_t));
+    if (op->transfer->window) {
+        fetch(p2p, peer, op, DESCRIPTOR_DEVICE,
+              (struct iovec){(char *)payload.iov_base + sizeof(tutti_handle_t),
+                             payload.iov_len - sizeof(tutti_handle_t)});
+        return;
+    }
+    op->descriptor = DESCRIPTOR_DEVICE;
+    pause_for_owner(op);
+}
+
 static bool signatures_agree(const packet_header_t *header, const tutti_transfer_t *receive)
 {
     return tutti_same_call(header->signature, receive->signature);
@@ -331,7 +396,7 @@ static bool signatures_agree(const packet_header_t *header, const tutti_transfer
 
 /* A receive has met its EAGER or RTS packet. */
 static void on_match(p2p_t *p2p, peer_t *peer, operation_t *op, const packet_header_t *header,
-                     const void *payload)
+                     const void *payload, size_t payload_bytes)
 {
     tutti_transfer_t *transfer = op->transfer;
     transfer->peer = peer->rank;
@@ -348,9 +413,9 @@ static void on_match(p2p_t *p2p, peer_t *peer, operation_t *op, const packet_hea
         operation_unpack(op, payload, transfer->bytes);
         answer(p2p, peer, op, PACKET_FIN);
     } else if (header->descriptor == DESCRIPTOR_DEVICE && transfer->device) {
-        memcpy(transfer->device, payload, sizeof(tutti_handle_t));
-        op->descriptor = DESCRIPTOR_DEVICE;
-        pause_for_owner(op);
+        on_handle(p2p, peer, op, (struct iovec){(void *)payload, payload_bytes});
+    } else if (header->descriptor == DESCRIPTOR_EXPOSED) {
+        fetch(p2p, peer, op, DESCRIPTOR_EXPOSED, (struct iovec){(void *)payload, payload_bytes});
     } else if (header->descriptor == DESCRIPTOR_SHARED) {
         start_reading(p2p, peer, op, payload);
     } else {
@@ -364,11 +429,13 @@ static void on_match(p2p_t *p2p, peer_t *peer, operation_t *op, const packet_hea
 static bool on_message(p2p_t *p2p, peer_t *peer, const packet_header_t *header, const void *payload,
                        size_t payload_bytes)
 {
+    if (UNLIKELY(lacked_credit(peer, header)))
+        peer_grant_credit(&p2p->peers, peer, credit_for(header->message_bytes));
     match_key_t key = {header->team_id, header->tag, peer->rank};
     match_entry_t *posted = match_find_receive(&p2p->matcher, &key);
     if (posted) {
         match_remove_receive(&p2p->matcher, posted);
-        on_match(p2p, peer, CONTAINER_OF(posted, operation_t, posted), header, payload);
+        on_match(p2p, peer, CONTAINER_OF(posted, operation_t, posted), header, payload, payload_bytes);
         return true;
     }
     if (p2p->forgotten[key.team_id % FORGOTTEN_SLOTS] == key.team_id) {
@@ -379,6 +446,7 @@ static bool on_message(p2p_t *p2p, peer_t *peer, const packet_header_t *header, 
     if (!unexpected)
         return false;
     unexpected->header = *header;
+    unexpected->payload_bytes = payload_bytes;
     memcpy(unexpected->payload, payload, payload_bytes);
     if (match_add_message(&p2p->matcher, &unexpected->entry, &key))
         return true;
@@ -391,13 +459,14 @@ static void on_answer(p2p_t *p2p, peer_t *peer, operation_t *op, const packet_he
 {
     ASSERT(op->is_send && (header->kind == PACKET_CTS || op->descriptor != DESCRIPTOR_NONE));
     bool on_device = op->descriptor == DESCRIPTOR_DEVICE;
+    bool confirms = is_confirmed(op->descriptor);
     op->descriptor = DESCRIPTOR_NONE;
     op->peer_id = header->origin_id;
     if (header->kind == PACKET_CTS && on_device) {
         pause_for_owner(op);
     } else if (header->kind == PACKET_CTS) {
         answer(p2p, peer, op, PACKET_DATA);
-    } else if (on_device) {
+    } else if (confirms) {
         op->done = op->transfer->bytes;
         answer(p2p, peer, op, PACKET_DATA);
     } else {
@@ -443,13 +512,21 @@ void p2p_packet_left(p2p_t *p2p, int rank)
         make_ready(p2p, peer);
 }
 
+void p2p_read_ended(p2p_t *p2p, uint64_t id, bool succeeded)
+{
+    operation_t *op = operation_find(&p2p->operations, id);
+    ASSERT(op && op->state == OP_FETCHING);
+    on_fetched(p2p, peer_of(p2p, op), op, succeeded);
+}
+
 /* A draining operation needs no more from the peer, and ends when the channel lets go of it. */
-bool p2p_lose(p2p_t *p2p, int rank)
+bool p2p_lose(p2p_t *p2p, int rank, const char *problem)
 {
     peer_t *peer = peer_table_get(&p2p->peers, rank);
     if (!peer)
         return false;
     peer->lost = true;
+    peer->problem = problem;
     for (size_t index = 0; index < p2p->operations.capacity; index++) {
         operation_t *op = operation_at(&p2p->operations, index);
         if (op->state != OP_FREE && op->state != OP_DRAINING && op->transfer->peer == rank) {
@@ -498,7 +575,13 @@ static void transport_send(void *p2p, tutti_transfer_t *transfer)
     operation_t *op = start(p2p, transfer, true);
     if (!op)
         return;
-    enqueue(p2p, peer_of(p2p, op), op, PACKET_EAGER);
+    peer_t *peer = peer_of(p2p, op);
+    if (UNLIKELY(remote_suits(peer->channel, transfer)) && !remote_expose(peer->channel, op) &&
+        transfer->device) {
+        end(p2p, op, TUTTI_ERR_SYSTEM);
+        return;
+    }
+    enqueue(p2p, peer, op, PACKET_EAGER);
     send_promptly(p2p, op);
 }
 
@@ -514,7 +597,7 @@ static void transport_receive(void *self, tutti_transfer_t *transfer)
         unexpected_t *unexpected = CONTAINER_OF(entry, unexpected_t, entry);
         match_remove_message(&p2p->matcher, entry);
         on_match(p2p, peer_table_find(&p2p->peers, entry->key.source), op, &unexpected->header,
-                 unexpected->payload);
+                 unexpected->payload, unexpected->payload_bytes);
         free(unexpected);
         send_promptly(p2p, op);
     } else if (key.source != TUTTI_ANY_RANK && peer_of(p2p, op)->lost) {
@@ -544,7 +627,14 @@ static void transport_cancel(void *self, tutti_transfer_t *transfer)
     if (!op)
         return;
     abandon(p2p, op);
-    operation_end(&p2p->operations, op, TUTTI_ERR_ABORTED);
+    end_quietly(p2p, op, TUTTI_ERR_ABORTED);
+}
+
+static void transport_register_buffer(void *self, struct iovec buffer, bool is_written)
+{
+    const remote_reads_t *reads = ((p2p_t *)self)->peers.far->reads;
+    if (buffer.iov_len >= reads->min_bytes)
+        reads->register_buffer(reads->self, buffer, is_written);
 }
 
 static void free_unexpected(match_entry_t *entry)
@@ -589,7 +679,9 @@ p2p_t *p2p_create(const channel_t *near, const channel_t *far, const tutti_job_t
     transport->cancel = transport_cancel;
     transport->forget = transport_forget;
     transport->resume = transport_resume;
+    transport->register_buffer = far && far->reads ? transport_register_buffer : NULL;
     transport->self = p2p;
+    transport->traffic = &p2p->operations.traffic;
     return p2p;
 }
 

@@ -11,6 +11,32 @@ enum { P2P_HEADER_BYTES = 56 };
 /* A step, which is one call into the layer, starts no more copies once it has copied this much. */
 #define P2P_STEP_BYTES ((size_t)256 << 10)
 
+/* Memory that a network reads, or reads into. */
+typedef struct {
+    const struct iovec *parts;
+    int count;
+    bool on_device;
+} read_target_t;
+
+typedef struct exposure exposure_t;
+typedef struct remote_read remote_read_t;
+
+/* A network that reads a peer's memory. */
+typedef struct {
+    void *self;
+    size_t min_bytes; /* of host memory's parts on average; SIZE_MAX if only windows may be read */
+    void (*register_buffer)(void *self, struct iovec bytes, bool is_written);
+    /* Lets peers read the bytes with the descriptor, which lasts until `conceal`. NULL on failure. */
+    exposure_t *(*expose)(void *self, read_target_t bytes, struct iovec *descriptor);
+    void (*conceal)(void *self, exposure_t *exposure);
+    /* Only notes the read, so a network's callbacks may call it. The network reports its end with
+     * p2p_read_ended and that id. NULL for lack of memory. */
+    remote_read_t *(*start)(void *self, int peer, struct iovec descriptor, read_target_t target,
+                            uint64_t id);
+    /* When it returns, the target is never touched again. It may report other things meanwhile. */
+    void (*cancel)(void *self, remote_read_t *read);
+} remote_reads_t;
+
 typedef struct {
     void *self;
     size_t payload_bytes; /* the most that a packet carries after its header */
@@ -25,12 +51,13 @@ typedef struct {
      * counter, this rank's too, in memory that all of them see. */
     const tutti_memory_ops_t *memory;
     uint32_t *(*withdrawals)(void *self, int rank);
+    const remote_reads_t *reads; /* may be NULL */
 } channel_t;
 
 typedef struct p2p p2p_t;
 
 /* `near` leads to the ranks of this host and `far` to the others. Both must stay in place, and so
- * must the job, which may gain ranks. Fills in the transport's functions and `self`. Returns NULL
+ * must the job, which may gain ranks. Fills in the transport's functions, `self` and `traffic`. Returns NULL
  * if there is no memory. */
 p2p_t *p2p_create(const channel_t *near, const channel_t *far, const tutti_job_t *job,
                   tutti_transport_t *transport);
@@ -53,7 +80,9 @@ bool p2p_is_idle(const p2p_t *p2p);
 
 bool p2p_deliver(p2p_t *p2p, int rank, const void *packet, size_t bytes);
 void p2p_packet_left(p2p_t *p2p, int rank);
-/* Ends the transfers that need that rank, and later ones, with TUTTI_ERR_PEER_LOST. */
-bool p2p_lose(p2p_t *p2p, int rank);
+void p2p_read_ended(p2p_t *p2p, uint64_t id, bool succeeded);
+/* Ends the transfers that need that rank, and later ones, with TUTTI_ERR_PEER_LOST and `problem`,
+ * which stays in place. It cancels their reads, and so is not for a network's callbacks. */
+bool p2p_lose(p2p_t *p2p, int rank, const char *problem);
 
 #endif

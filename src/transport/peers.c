@@ -4,11 +4,14 @@
 
 #include "utils/assertion.h"
 
-/* What a rank may have to hold in unexpected EAGER messages, from all peers together, and the
- * bounds on one peer's share of that. */
+/* The credit that all peers together begin with, and the bounds on one peer's. */
 #define UNEXPECTED_BYTES (32 * MIB)
 #define MIN_CREDIT (16 * KIB)
 #define MAX_CREDIT (4 * MIB)
+/* What a rank may grant beyond that: the most for each of the 2 log n peers of a plan, at 65,536
+ * ranks. A grant is for as many messages as a call's pipeline has in flight, twice over. */
+#define GRANTED_BYTES (32 * MAX_CREDIT)
+enum { GRANTED_MESSAGES = 8 };
 
 static bool cover_job(peer_table_t *peers)
 {
@@ -51,6 +54,16 @@ peer_t *peer_table_add(peer_table_t *peers, int rank)
     list_init(&peer->draining);
     peers->by_rank[rank] = peer;
     return peer;
+}
+
+void peer_grant_credit(peer_table_t *peers, peer_t *peer, uint32_t charge)
+{
+    size_t has = peer->credit + peer->granted;
+    size_t wanted = min_size(max_size(2 * has, (size_t)GRANTED_MESSAGES * charge), MAX_CREDIT);
+    uint32_t grant = (uint32_t)min_size(wanted - has, GRANTED_BYTES - peers->granted);
+    peers->granted += grant;
+    peer->granted += grant;
+    peer->refunded += grant;
 }
 
 void peer_table_destroy(peer_table_t *peers)

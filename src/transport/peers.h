@@ -12,8 +12,10 @@ typedef struct {
     const channel_t *channel;
     int rank;
     bool lost;
+    const char *problem; /* as given to p2p_lose */
     size_t unannounced; /* queued sends that have sent no packet yet, which no send may overtake */
-    uint32_t credit;
+    uint32_t credit;  /* that each end begins with */
+    uint32_t granted; /* beyond that, by this rank */
     /* Running totals: of credit as a sender and as a receiver, and of the packets committed. */
     uint32_t spent, regained, refunded, packets;
 } peer_t;
@@ -24,6 +26,7 @@ typedef struct {
     const channel_t *self, *near, *far;
     peer_t **by_rank;
     int capacity;
+    size_t granted; /* to all peers */
 } peer_table_t;
 
 /* NULL if that rank has not been used. */
@@ -40,6 +43,9 @@ static inline peer_t *peer_table_get(peer_table_t *peers, int rank)
     peer_t *peer = peer_table_find(peers, rank);
     return UNLIKELY(!peer) ? peer_table_add(peers, rank) : peer;
 }
+
+/* The peer lacked the credit for a message with that charge. */
+void peer_grant_credit(peer_table_t *peers, peer_t *peer, uint32_t charge);
 
 void peer_table_destroy(peer_table_t *peers);
 

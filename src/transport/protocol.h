@@ -12,8 +12,10 @@
  *   inline       RTS, FIN               a few bytes without credit, which the RTS carries
  *   rendezvous   RTS, CTS, DATA...      any other message in private memory
  *   in place     RTS, FIN               the receiver maps the sender's buffer and copies from it
- *   CUDA memory  RTS, FIN, empty DATA   the receive's owner copies; DATA confirms that the sender
- *                                       had not cancelled meanwhile
+ *   remote read  RTS, FIN, empty DATA   the receiver's network reads the sender's buffer; DATA
+ *                                       confirms that the sender had not cancelled meanwhile
+ *   CUDA memory  RTS, FIN, empty DATA   likewise, and the receive's owner copies before FIN: from
+ *                                       the sender's buffer, or from a window that was read
  *
  * A receiver answers CTS to a described buffer too, if it cannot reach the bytes or doubts them.
  *
@@ -24,14 +26,15 @@
  *   QUEUED    has a packet to send, and waits for its turn on the channel
  *   AWAITING  waits for the peer's next packet
  *   READING   a receive that reads in place, one fragment for each turn
+ *   FETCHING  a receive for which the network reads
  *   PAUSED    waits for its owner to copy CUDA memory and call `resume`
  *   DRAINING  has committed its last packet, which has not left the channel. The transfer ends only
  *             then, so that its owner may go and compute without keeping the peer waiting.
  *
  *   send     NEW -> QUEUED -EAGER-> DRAINING
  *                   QUEUED -RTS-> AWAITING [-> PAUSED] -> QUEUED -DATA...-> DRAINING
- *   receive  NEW [-> POSTED] [-> READING or PAUSED] -> QUEUED -CTS-> AWAITING
- *                                                      QUEUED -FIN-> DRAINING or AWAITING
+ *   receive  NEW [-> POSTED] [-> READING or FETCHING] [-> PAUSED] -> QUEUED -CTS-> AWAITING
+ *                                                                    QUEUED -FIN-> DRAINING or AWAITING
  *
  * An operation can end in any state: by EAGER, FIN or the last DATA, or by a mismatch, a lost peer
  * or `cancel`. operation.c has the table of transitions.
@@ -43,11 +46,14 @@
  * little is left. The receiver refunds the charge once it has matched or dropped the message. Every
  * packet carries the running total of refunds, so the answer to an RTS restores the credit.
  *
+ * In a large job each peer begins with little. A receiver that sees a peer run out grants it more,
+ * as a refund of nothing, so the few peers that a plan uses have the same in a job of any size.
+ *
  * Invariants
  *
  * - EAGER and RTS packets go to a peer in the order of the sends. Other packets may overtake them.
- * - The channel never holds a caller's buffer, and a packet is taken off the channel on arrival. So
- *   a transfer can be cancelled at any moment, and no message can block another.
+ * - No packet points into a caller's buffer, a packet is taken off the channel on arrival, and a
+ *   read can be stopped. So a transfer can be cancelled at any moment, and blocks no other.
  * - An operation's id is not used again. A packet for an operation that has ended is dropped.
  * - Nothing reaches a receive's buffer before the signatures and sizes have been compared.
  * - A receive never ends with TUTTI_OK on bytes that the sender was free to change.
@@ -80,7 +86,8 @@ typedef enum {
     DESCRIPTOR_NONE,
     DESCRIPTOR_INLINE, /* the message itself */
     DESCRIPTOR_SHARED, /* a remote_descriptor_t */
-    DESCRIPTOR_DEVICE  /* a tutti_handle_t */
+    DESCRIPTOR_EXPOSED, /* the network's own */
+    DESCRIPTOR_DEVICE  /* a tutti_handle_t, and then the network's if there is a window */
 } descriptor_kind_t;
 
 typedef struct {

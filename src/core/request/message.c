@@ -50,6 +50,10 @@ tutti_status_t task_transfer_failed(tutti_task_t *task, const tutti_transfer_t *
     tutti_request_t *request = request_of(task);
     const context_t *context = request->team->context;
     ASSERT(transfer->status < 0);
+    if (transfer->status == TUTTI_ERR_PEER_LOST && transfer->problem)
+        return team_state_fail(request->team->state, TUTTI_ERR_SYSTEM, "%s cannot reach %s: %s",
+                               peer_name(context, context->job.rank).text,
+                               peer_name(context, transfer->peer).text, transfer->problem);
     /* The monitor usually knows better why the peer went, so it gets a moment to say so. */
     if (transfer->status == TUTTI_ERR_PEER_LOST)
         return halt(request, TUTTI_ERR_PEER_LOST, transfer->peer);

@@ -323,7 +323,7 @@ void exchange_add(cuda_task_t *task, cuda_transfer_t transfer);
 
 /* The rest comes once in each round, in this order. */
 void exchange_add_packing(cuda_task_t *task, size_t round, table_builder_t *table);
-tutti_status_t exchange_post(cuda_task_t *task, size_t round);
+void exchange_post(cuda_task_t *task, size_t round);
 /* TUTTI_OK once all that is to be received has arrived, or can be copied from its sender. */
 tutti_status_t exchange_await(cuda_task_t *task);
 tutti_status_t exchange_add_copies(cuda_task_t *task, table_builder_t *table);

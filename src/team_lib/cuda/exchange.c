@@ -2,8 +2,8 @@
  * carries a handle to its bytes, and the receiver's kind of memory decides how they travel:
  *
  *   CUDA memory, same host     the receiver maps the sender's buffer, and its kernel copies
- *   CUDA memory, another host  an RMA request fetches the sender's bounce buffer into the
- *                              receiver's, and the receiver's kernel copies from there
+ *   CUDA memory, another host  the transport reads the sender's window into the receiver's, and
+ *                              the receiver's kernel copies from there
  *   host memory at one end     the CUDA end copies between its buffer and `host_copy`, which the
  *                              transport carries like any host buffer
  *
@@ -14,8 +14,8 @@
  *
  * The states of a receive, with the function that moves it on:
  *
- *   posted    exchange_await, until it is paused with the sender's handle and any RMA request has
- *             ended, or it has ended with the bytes in `host_copy`
+ *   posted    exchange_await, until it is paused with the sender's handle or with its window
+ *             filled, or it has ended with the bytes in `host_copy`
  *   in reach  exchange_add_copies, and the caller's step
  *   copied    exchange_confirm, which resumes the transfer; the transport then sends FIN
  *
@@ -27,7 +27,7 @@
  *   only after the step that read them is done. That is all the memory ordering that is needed.
  * - What came from host memory is copied to the caller's buffer only after the round's sends have
  *   ended, since in place it overwrites what was sent to that peer.
- * - An RMA request touches only SCRATCH_NETWORK. If it outlives its task, that block is retired.
+ * - Windows lie in SCRATCH_NETWORK. If a transfer with one is cut short, that block is retired.
  * - Only a task that is ordered by the host can copy through the host, which takes a launch that
  *   was not declared. */
 #include "team_lib/cuda/cuda.h"
@@ -45,7 +45,7 @@ struct message {
     tutti_handle_t handle; /* of the piece, at the sender */
     tutti_transfer_t transfer;
     struct iovec on_host; /* all its bytes in `host_copy` */
-    tutti_rma_request_t *rma;
+    tutti_window_t window;
 };
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): `message` declares a variable */
@@ -115,32 +115,24 @@ void exchange_add_packing(cuda_task_t *task, size_t round, table_builder_t *tabl
     }
 }
 
-/* Exposes a send's bounce buffer to the receiver, or gets a receive's from the sender. */
-static bool begin_rma(const cuda_task_t *task, message_t *message)
+static void open_window(const cuda_task_t *task, message_t *message)
 {
-    const tutti_direct_t *direct = task->core->transport->direct;
-    ASSERT(direct && !message->rma);
-    struct iovec bounce = {in_scratch(task, message, message->round),
-                           bytes_of(task, message, message->round)};
-    bool on_device = task->scratch[SCRATCH_NETWORK]->device != POOL_PINNED;
-    int peer = message->transfer.peer;
-    if (message->device.sends)
-        message->rma = direct->expose(direct->self, peer, bounce, on_device, &message->handle);
-    else
-        message->rma = direct->get(direct->self, peer, bounce, on_device, &message->handle);
-    return message->rma != NULL;
+    ASSERT(task->core->transport->direct);
+    message->window = (tutti_window_t){
+        {in_scratch(task, message, message->round), bytes_of(task, message, message->round)},
+        .on_device = task->scratch[SCRATCH_NETWORK]->device != POOL_PINNED};
+    message->transfer.window = &message->window;
 }
 
-/* Sets the handle of a send's piece. False for lack of memory. */
-static bool offer_piece(const cuda_task_t *task, message_t *message)
+/* Between hosts, the handle only tells the piece from others. */
+static tutti_handle_t handle_of_piece(const cuda_task_t *task, const message_t *message)
 {
     if (is_remote(task, message))
-        return begin_rma(task, message);
-    message->handle = task->src.handle;
-    message->handle.offset += task->src.staged
-                                  ? offset_in_scratch(task, message, message->round)
-                                  : message->device.at + start_of(task, message->round);
-    return true;
+        return (tutti_handle_t){.offset = (uintptr_t)message->window.bytes.iov_base};
+    tutti_handle_t handle = task->src.handle;
+    handle.offset += task->src.staged ? offset_in_scratch(task, message, message->round)
+                                      : message->device.at + start_of(task, message->round);
+    return handle;
 }
 
 /* Two messages in flight with one name would have the same bytes, and so may swap pieces. */
@@ -151,7 +143,7 @@ static uint64_t name_of(const message_t *message)
                       sizeof(message->handle));
 }
 
-static tutti_status_t post_piece(cuda_task_t *task, message_t *message, size_t round)
+static void post_piece(cuda_task_t *task, message_t *message, size_t round)
 {
     const tutti_transport_t *transport = task->core->transport;
     const cuda_transfer_t *device = &message->device;
@@ -169,23 +161,19 @@ static tutti_status_t post_piece(cuda_task_t *task, message_t *message, size_t r
         message->through_host = false;
     }
     transfer->device = device->bytes > 0 ? &message->handle : NULL;
-    if (device->sends && device->bytes > 0 && !offer_piece(task, message))
-        return task_check(task, "expose a buffer", "out of memory");
+    if (device->bytes > 0 && is_remote(task, message))
+        open_window(task, message);
+    if (device->bytes > 0 && device->sends)
+        message->handle = handle_of_piece(task, message);
     message->is_posted = true;
     (device->sends ? transport->send : transport->receive)(transport->self, transfer);
-    return TUTTI_OK;
 }
 
-tutti_status_t exchange_post(cuda_task_t *task, size_t round)
+void exchange_post(cuda_task_t *task, size_t round)
 {
-    FOR_EACH_MESSAGE (message, task) {
-        if (round > 0 && (message->through_host || bytes_of(task, message, round) == 0))
-            continue;
-        tutti_status_t status = post_piece(task, message, round);
-        if (status != TUTTI_OK)
-            return status;
-    }
-    return TUTTI_OK;
+    FOR_EACH_MESSAGE (message, task)
+        if (round == 0 || (!message->through_host && bytes_of(task, message, round) > 0))
+            post_piece(task, message, round);
 }
 
 /* ---- Advancing ---- */
@@ -213,27 +201,6 @@ static tutti_status_t copy_through_host(cuda_task_t *task, const message_t *mess
     return stream_order_record(task);
 }
 
-/* TUTTI_IN_PROGRESS while a receive's bytes are being fetched. A send waits for FIN instead, so its
- * RMA request only must not have failed. */
-static tutti_status_t advance_rma(cuda_task_t *task, message_t *message)
-{
-    const tutti_direct_t *direct = task->core->transport->direct;
-    const cuda_transfer_t *device = &message->device;
-    bool fetches = !device->sends && message->transfer.paused && is_remote(task, message);
-    if (fetches && !message->rma && !begin_rma(task, message))
-        return TUTTI_ERR_NO_MEMORY;
-    if (!message->rma)
-        return TUTTI_OK;
-    tutti_status_t status = direct->test(direct->self, message->rma);
-    if (status != TUTTI_IN_PROGRESS)
-        return status;
-    if (device->sends)
-        return TUTTI_OK;
-    /* No descriptor announces the end of UCX's CUDA copies, so the rank has to stay awake. */
-    task->core->progressed = true;
-    return TUTTI_IN_PROGRESS;
-}
-
 static tutti_status_t resume(cuda_task_t *task, message_t *message)
 {
     const tutti_transport_t *transport = task->core->transport;
@@ -254,14 +221,9 @@ static tutti_status_t advance_message(cuda_task_t *task, message_t *message, goa
 {
     const tutti_transfer_t *transfer = &message->transfer;
     bool sends = message->device.sends;
-    tutti_status_t status = transfer->status < 0 ? transfer->status : advance_rma(task, message);
-    if (status < 0) {
-        tutti_transfer_t failed = *transfer;
-        failed.status = status;
-        return cuda_services->transfer_failed(task->core, &failed);
-    }
-    if (status != TUTTI_OK)
-        return status;
+    if (transfer->status < 0)
+        return cuda_services->transfer_failed(task->core, transfer);
+    tutti_status_t status = TUTTI_OK;
     if (transfer->paused && (sends || goal == UNTIL_ENDED))
         status = resume(task, message);
     if (status != TUTTI_OK)
@@ -292,7 +254,7 @@ tutti_status_t exchange_await(cuda_task_t *task)
 static const char *add_copy(cuda_task_t *task, const message_t *message, table_builder_t *table)
 {
     size_t round = message->round;
-    char *from = message->rma ? in_scratch(task, message, round) : NULL;
+    char *from = message->transfer.window ? message->window.bytes.iov_base : NULL;
     const char *problem = from ? NULL : scratch_map_peer(task, &message->handle, &from);
     if (!problem)
         table_copy(table, in_buffer(task, message, round), from, bytes_of(task, message, round));
@@ -322,11 +284,6 @@ tutti_status_t exchange_confirm(cuda_task_t *task)
     tutti_status_t status = advance_all(task, UNTIL_ENDED);
     if (status != TUTTI_OK)
         return status;
-    /* UCX may complete a send's RMA request after the receiver's FIN, so wait for both. */
-    const tutti_direct_t *direct = task->core->transport->direct;
-    FOR_EACH_MESSAGE (message, task)
-        if (message->rma && direct->is_moving(message->rma))
-            return TUTTI_IN_PROGRESS;
     FOR_EACH_MESSAGE (message, task)
         if (status == TUTTI_OK && receives_bytes(message) && message->through_host)
             status = copy_through_host(task, message);
@@ -338,14 +295,11 @@ void exchange_end(cuda_task_t *task)
 {
     const tutti_transport_t *transport = task->core->transport;
     FOR_EACH_MESSAGE (message, task) {
-        if (message->is_posted)
-            transport->cancel(transport->self, &message->transfer);
-        message->is_posted = false;
-        if (!message->rma)
+        if (!message->is_posted)
             continue;
-        if (transport->direct->is_moving(message->rma))
+        transport->cancel(transport->self, &message->transfer);
+        if (message->transfer.window && message->transfer.status != TUTTI_OK)
             pool_retire(task->scratch[SCRATCH_NETWORK]);
-        transport->direct->end(message->rma);
-        message->rma = NULL;
+        message->is_posted = false;
     }
 }

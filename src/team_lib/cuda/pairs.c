@@ -54,7 +54,7 @@ static void give_slot(const cuda_task_t *task, slots_t *slots, cuda_transfer_t *
     }
 }
 
-/* An RMA request cannot be cancelled, so it never gets the caller's buffers. */
+/* The network may keep a window after a failure, so that is never in the caller's buffers. */
 static void add_message(cuda_task_t *task, slots_t slots[SCRATCH_KINDS], bool sends, int peer)
 {
     const tutti_buffer_t *buffer = sends ? &task->args->src : &task->args->dst;
@@ -141,7 +141,8 @@ static tutti_status_t post(cuda_task_t *task, size_t round)
     if (status != TUTTI_OK)
         return status;
     task->core->awaits_stream = false;
-    return exchange_post(task, round);
+    exchange_post(task, round);
+    return TUTTI_OK;
 }
 
 static tutti_status_t pull(cuda_task_t *task, size_t round)

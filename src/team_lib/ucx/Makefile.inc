@@ -3,12 +3,15 @@ module_LTLIBRARIES += lib/tutti_ucx.la
 lib_tutti_ucx_la_SOURCES = \
     src/team_lib/ucx/channel.c \
     src/team_lib/ucx/channel.h \
-    src/team_lib/ucx/direct.c \
-    src/team_lib/ucx/direct.h \
     src/team_lib/ucx/inbox.c \
     src/team_lib/ucx/inbox.h \
     src/team_lib/ucx/link.c \
     src/team_lib/ucx/link.h \
+    src/team_lib/ucx/messages.h \
+    src/team_lib/ucx/rails.c \
+    src/team_lib/ucx/rails.h \
+    src/team_lib/ucx/reads.c \
+    src/team_lib/ucx/reads.h \
     src/team_lib/ucx/ucx.c \
     src/team_lib/ucx/worker.c \
     src/team_lib/ucx/worker.h

@@ -1,102 +1,90 @@
 #include "team_lib/ucx/channel.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-#include "utils/assertion.h"
+#include "utils/text.h"
 
-enum { MAX_IN_FLIGHT = 4, MAX_SPARES = 16 };
+enum { MAX_IN_FLIGHT = 4 };
 
-#define SMALL_PACKET (4 * KIB)
-#define LARGE_PACKET (P2P_HEADER_BYTES + UCX_PAYLOAD_BYTES)
+/* Connections that may fail one after the other, with nothing acknowledged in between. */
+enum { MAX_FAILURES = 3 };
+
+/* An ACK is asked for after this much to one peer, and for every packet once all peers' together
+ * exceed the second. Traffic in both directions needs none. */
+#define KEPT_PER_PEER (256 * KIB)
+#define KEPT_IN_ALL (8 * MIB)
+
+/* A shorter packet takes the first rail, where it cannot be overtaken and held. */
+#define MIN_STRIPED_BYTES (32 * KIB)
+
 #define CLOSE_SECONDS 1.0
 
-typedef enum { MESSAGE_PACKET, MESSAGE_BYE, MESSAGE_CONFIRM } message_kind_t;
-
-typedef struct {
-    uint32_t bytes; /* with the envelope; the inbox needs this first */
-    int32_t source;
-    uint32_t kind;
-    uint32_t number;
-} envelope_t;
-
-typedef struct message {
-    list_t link;
-    struct ucx_peer *peer;
-    bool is_large;
-    size_t data_bytes;
-    envelope_t envelope; /* UCX sends from here on */
-    char data[];
-} message_t;
-
-_Static_assert(offsetof(message_t, data) % sizeof(uint64_t) == 0, "a packet must be aligned");
-
 typedef struct ucx_peer {
-    list_t link; /* in the list of deferred work */
-    list_t held; /* messages that arrived before their turn, by number */
+    list_t link, deferred_link;
     ucx_channel_t *channel;
-    ucp_ep_h endpoint;
-    uint32_t sent, received; /* the numbers of the next messages */
-    unsigned in_flight;
-    enum { PEER_SETTLED, PEER_UNCONFIRMED, PEER_LEAVING } state;
-    bool is_owed_confirm;
-    bool broken, loss_reported;
+    int rank;
+    uint64_t tag;
+    enum { PEER_CONNECTED, PEER_RECONNECTING, PEER_LOST } state;
+    unsigned failures;
+    char *problem; /* a cause of the last failure that lies with this rank, or NULL */
+    bool loss_reported;
+
+    list_t kept;        /* the messages to it that may have to be sent again, by number */
+    message_t *leaving; /* the first of those that has never left, or NULL */
+    list_t acks;        /* in UCX's hands */
+    uint32_t next_number, acknowledged;
+    size_t unasked_bytes; /* kept since an ACK was last asked for */
+    unsigned in_ucx;
+    bool was_sent_bye;
+
+    list_t held; /* its messages that arrived before their turn, by number */
+    uint32_t received;
+    bool is_owed_ack, has_said_bye;
+
+    int rail_count, last_rail;
+    struct {
+        ucp_ep_h endpoint;
+        unsigned in_ucx;
+    } rails[];
 } peer_t;
 
-static int rank_of(const peer_t *peer)
+static bool precedes(uint32_t number, uint32_t other)
 {
-    return (int)(peer - peer->channel->peers);
+    return (int32_t)(number - other) < 0;
 }
 
-static peer_t *peer_at(const ucx_channel_t *channel, int rank)
+/* ---- Peers ---- */
+
+static peer_t *add_peer(ucx_channel_t *channel, int rank)
 {
-    ASSERT(rank >= 0 && rank < channel->peer_count);
-    return &channel->peers[rank];
+    int rail_count = rails_shared_with(channel->rails, rank);
+    peer_t *peer = calloc(1, sizeof(*peer) + (size_t)rail_count * sizeof(peer->rails[0]));
+    if (!peer)
+        return NULL;
+    peer->channel = channel;
+    peer->rank = rank;
+    peer->tag = rails_tag_of(channel->rails, rank);
+    peer->next_number = peer->acknowledged = peer->received = NEAR_WRAP_32;
+    peer->rail_count = rail_count;
+    list_append(&channel->peers, &peer->link);
+    list_init(&peer->deferred_link);
+    list_init(&peer->kept);
+    list_init(&peer->acks);
+    list_init(&peer->held);
+    return channel->by_rank[rank] = peer;
+}
+
+/* NULL for lack of memory. */
+static peer_t *peer_at(ucx_channel_t *channel, int rank)
+{
+    ASSERT(rank >= 0 && rank < channel->rank_count);
+    return channel->by_rank[rank] ? channel->by_rank[rank] : add_peer(channel, rank);
 }
 
 static void defer(peer_t *peer)
 {
-    if (list_empty(&peer->link))
-        list_append(&peer->channel->deferred, &peer->link);
-}
-
-/* ---- Message buffers ---- */
-
-static struct spares *spares_for(ucx_channel_t *channel, bool is_large)
-{
-    return is_large ? &channel->large_spares : &channel->small_spares;
-}
-
-static message_t *take_message(ucx_channel_t *channel, size_t bytes)
-{
-    ASSERT(bytes <= LARGE_PACKET);
-    bool is_large = bytes > SMALL_PACKET;
-    struct spares *spares = spares_for(channel, is_large);
-    if (spares->count > 0) {
-        message_t *message = LIST_FIRST(&spares->messages, message_t, link);
-        list_remove(&message->link);
-        spares->count--;
-        return message;
-    }
-    message_t *message = malloc(sizeof(*message) + (is_large ? LARGE_PACKET : SMALL_PACKET));
-    if (message) {
-        list_init(&message->link);
-        message->is_large = is_large;
-    }
-    return message;
-}
-
-/* The buffer that was used last is used next, while it is still in the cache. */
-static void return_message(ucx_channel_t *channel, message_t *message)
-{
-    struct spares *spares = spares_for(channel, message->is_large);
-    list_remove(&message->link);
-    if (spares->count == MAX_SPARES) {
-        free(message);
-        return;
-    }
-    spares->count++;
-    list_append(spares->messages.next, &message->link);
+    if (list_empty(&peer->deferred_link))
+        list_append(&peer->channel->deferred, &peer->deferred_link);
 }
 
 /* ---- Endpoints ---- */
@@ -105,176 +93,301 @@ static void on_error(void *arg, ucp_ep_h endpoint, ucs_status_t status)
 {
     peer_t *peer = arg;
     (void)endpoint;
-    if (peer->broken)
+    if (peer->state != PEER_CONNECTED)
         return;
-    ucx_services->log(peer->channel->job, TUTTI_LOG_INFO, "UCX lost rank %d: %s", rank_of(peer),
-                      ucs_status_string(status));
-    peer->broken = true;
+    ucx_services->log(peer->channel->job, TUTTI_LOG_INFO, "UCX lost its connection to rank %d: %s",
+                      peer->rank, ucs_status_string(status));
+    free(peer->problem);
+    if (!*worker_advice() || asprintf(&peer->problem, "UCX failed with \"%s\"; %s",
+                                      worker_last_complaint(), worker_advice()) < 0)
+        peer->problem = NULL;
+    peer->state = PEER_RECONNECTING;
     defer(peer);
 }
 
-static void connect_to(const ucx_channel_t *channel, peer_t *peer)
+static void connect_on(peer_t *peer, int rail)
 {
-    const tutti_job_t *job = channel->job;
-    int rank = rank_of(peer);
-    ucp_ep_params_t params = {
-        .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                      UCP_EP_PARAM_FIELD_ERR_HANDLER,
-        .address = (const ucp_address_t *)(channel->addresses + (size_t)rank * channel->stride),
-        .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-        .err_handler = {on_error, peer}};
-    ucs_status_t status = ucp_ep_create(channel->worker, &params, &peer->endpoint);
+    const tutti_job_t *job = peer->channel->job;
+    ucs_status_t status =
+        rails_connect(peer->channel->rails, rail, peer->rank, (ucp_err_handler_t){on_error, peer},
+                      &peer->rails[rail].endpoint);
     if (status == UCS_OK)
         return;
-    if (status == UCS_ERR_UNREACHABLE && !ucx_services->gone(job, rank) &&
-        !strstr(worker_last_complaint(), "refused"))
+    if (status == UCS_ERR_UNREACHABLE && peer->failures == MAX_FAILURES - 1 &&
+        !ucx_services->gone(job, peer->rank) && !strstr(worker_last_complaint(), "refused"))
         ucx_services->log(
             job, TUTTI_LOG_WARN,
-            "UCX cannot reach rank %d over %s: %s; check UCX_TLS and TUTTI_NET_DEVICES", rank,
+            "UCX cannot reach rank %d over %s: %s; check UCX_TLS and TUTTI_NET_DEVICES", peer->rank,
             job->interfaces, worker_last_complaint());
-    peer->endpoint = NULL;
     on_error(peer, NULL, status);
 }
 
-static ucp_ep_h endpoint_of(peer_t *peer)
+static ucp_ep_h endpoint_on(peer_t *peer, int rail)
 {
-    if (peer->broken)
+    if (UNLIKELY(peer->state != PEER_CONNECTED))
         return NULL;
-    if (!peer->endpoint)
-        connect_to(peer->channel, peer);
-    return peer->endpoint;
+    if (UNLIKELY(!peer->rails[rail].endpoint))
+        connect_on(peer, rail);
+    return peer->rails[rail].endpoint;
 }
 
-ucp_ep_h ucx_channel_endpoint(void *channel, int rank)
+ucp_ep_h ucx_channel_endpoint(ucx_channel_t *channel, int rank, int rail)
 {
-    return endpoint_of(peer_at(channel, rank));
+    peer_t *peer = peer_at(channel, rank);
+    return peer && rail < peer->rail_count ? endpoint_on(peer, rail) : NULL;
+}
+
+static void disconnect(peer_t *peer)
+{
+    for (int rail = 0; rail < peer->rail_count; rail++)
+        rails_disconnect(&peer->rails[rail].endpoint);
 }
 
 /* ---- Sending ---- */
 
-static void finish_send(message_t *message, ucs_status_t status)
+static bool is_needed(const peer_t *peer, const message_t *message)
 {
-    peer_t *peer = message->peer;
-    if (status != UCS_OK)
-        on_error(peer, NULL, status);
-    ASSERT(peer->in_flight > 0);
-    peer->in_flight--;
-    return_message(peer->channel, message);
+    return message->is_in_ucx ||
+           (peer->state != PEER_LOST && !precedes(message->envelope.number, peer->acknowledged));
+}
+
+static void drop_unneeded(peer_t *peer)
+{
+    LIST_FOR_EACH (message, &peer->kept, message_t, link) {
+        if (message == peer->leaving || is_needed(peer, message))
+            break;
+        peer->channel->kept_bytes -= message_room(message);
+        message_give(&peer->channel->pool, message);
+    }
+}
+
+/* Returns whether any more packets have left. */
+static bool advance_leaving(peer_t *peer)
+{
+    const message_t *before = peer->leaving;
+    while (peer->leaving && !peer->leaving->is_in_ucx &&
+           (peer->leaving->has_left || !is_needed(peer, peer->leaving))) {
+        list_t *next = peer->leaving->link.next;
+        peer->leaving = next == &peer->kept ? NULL : CONTAINER_OF(next, message_t, link);
+    }
+    return peer->leaving != before;
+}
+
+static void settle(peer_t *peer)
+{
+    if (advance_leaving(peer))
+        p2p_packet_left(peer->channel->p2p, peer->rank);
+    drop_unneeded(peer);
+}
+
+static void note_sent(message_t *message, ucs_status_t status)
+{
+    message->has_left |= status == UCS_OK;
+    if (UNLIKELY(status != UCS_OK))
+        on_error(message->peer, NULL, status);
+    if (message->envelope.kind == MESSAGE_ACK)
+        message_give(&message->peer->channel->pool, message);
 }
 
 static void on_sent(void *request, ucs_status_t status, void *arg)
 {
-    peer_t *peer = ((message_t *)arg)->peer;
-    finish_send(arg, status);
+    message_t *message = arg;
+    peer_t *peer = message->peer;
     ucp_request_free(request);
-    p2p_packet_left(peer->channel->p2p, rank_of(peer));
+    message->is_in_ucx = false;
+    peer->rails[message->rail].in_ucx--;
+    peer->in_ucx--;
+    peer->channel->in_ucx--;
+    note_sent(message, status);
+    settle(peer);
 }
 
-static void send_message(peer_t *peer, message_t *message, message_kind_t kind, size_t bytes)
+static void transmit(peer_t *peer, message_t *message, int rail)
 {
-    ucx_channel_t *channel = peer->channel;
-    message->peer = peer;
-    message->envelope = (envelope_t){.bytes = (uint32_t)(sizeof(envelope_t) + bytes),
-                                     .source = channel->job->rank,
-                                     .kind = kind,
-                                     .number = peer->sent++};
-    peer->in_flight++;
-    list_append(&channel->in_flight, &message->link);
     ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
                                                   UCP_OP_ATTR_FIELD_USER_DATA |
                                                   UCP_OP_ATTR_FIELD_MEMORY_TYPE,
                                   .cb.send = on_sent,
                                   .user_data = message,
                                   .memory_type = UCS_MEMORY_TYPE_HOST};
-    worker_log_for(channel->job);
-    ucp_ep_h endpoint = endpoint_of(peer);
+    message->envelope.received = peer->received;
+    peer->is_owed_ack = false;
+    ucp_ep_h endpoint = endpoint_on(peer, rail);
     ucs_status_ptr_t request = UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
     if (endpoint)
-        request =
-            ucp_tag_send_nbx(endpoint, &message->envelope, message->envelope.bytes, 0, &params);
-    worker_log_for(NULL);
-    if (!UCS_PTR_IS_PTR(request))
-        finish_send(message, UCS_PTR_STATUS(request));
+        request = ucp_tag_send_nbx(endpoint, &message->envelope, message->envelope.bytes, peer->tag,
+                                   &params);
+    if (!UCS_PTR_IS_PTR(request)) {
+        note_sent(message, UCS_PTR_STATUS(request));
+        return;
+    }
+    message->is_in_ucx = true;
+    message->rail = (uint8_t)rail;
+    peer->rails[rail].in_ucx++;
+    peer->in_ucx++;
+    peer->channel->in_ucx++;
 }
 
-/* False if there is no memory. */
-static bool send_control(peer_t *peer, message_kind_t kind)
+/* The near rail with the least to do. Those that are equal take turns. */
+static int choose_rail(peer_t *peer, size_t bytes)
 {
-    message_t *message = take_message(peer->channel, 0);
-    if (message)
-        send_message(peer, message, kind, 0);
-    return message != NULL;
+    if (peer->rail_count == 1 || bytes < MIN_STRIPED_BYTES || peer->failures > 0)
+        return 0;
+    int best = -1;
+    for (int i = 1; i <= peer->rail_count; i++) {
+        int rail = (peer->last_rail + i) % peer->rail_count;
+        if (peer->channel->job->rails[rail].is_near &&
+            (best < 0 || peer->rails[rail].in_ucx < peer->rails[best].in_ucx))
+            best = rail;
+    }
+    return peer->last_rail = max_int(best, 0);
+}
+
+static void address_to(peer_t *peer, message_t *message, message_kind_t kind, size_t bytes)
+{
+    message->peer = peer;
+    message->is_in_ucx = message->has_left = false;
+    message->envelope = (envelope_t){.bytes = (uint32_t)(sizeof(envelope_t) + bytes),
+                                     .source = (uint32_t)peer->channel->job->rank,
+                                     .kind = kind};
+}
+
+static void send_numbered(peer_t *peer, message_t *message, message_kind_t kind, size_t bytes)
+{
+    ucx_channel_t *channel = peer->channel;
+    address_to(peer, message, kind, bytes);
+    message->envelope.number = peer->next_number++;
+    peer->unasked_bytes = (list_empty(&peer->kept) ? 0 : peer->unasked_bytes) + message_room(message);
+    channel->kept_bytes += message_room(message);
+    if (UNLIKELY(kind == MESSAGE_BYE || peer->unasked_bytes > KEPT_PER_PEER ||
+                 channel->kept_bytes > KEPT_IN_ALL || peer->failures > 0)) {
+        message->envelope.wants_ack = true;
+        peer->unasked_bytes = 0;
+    }
+    list_append(&peer->kept, &message->link);
+    if (!peer->leaving)
+        peer->leaving = message;
+    worker_log_for(channel->job);
+    transmit(peer, message, choose_rail(peer, bytes));
+    worker_log_for(NULL);
+    advance_leaving(peer);
+    if (UNLIKELY(peer->state == PEER_LOST))
+        drop_unneeded(peer);
+}
+
+static void send_ack(peer_t *peer)
+{
+    message_t *message = message_take(&peer->channel->pool, 0);
+    if (!message)
+        return;
+    address_to(peer, message, MESSAGE_ACK, 0);
+    list_append(&peer->acks, &message->link);
+    transmit(peer, message, 0);
+}
+
+static unsigned packets_leaving(const peer_t *peer)
+{
+    return peer && peer->leaving ? peer->next_number - peer->leaving->envelope.number : 0;
 }
 
 static void *reserve(void *self, int rank, size_t bytes)
 {
     ucx_channel_t *channel = self;
     ASSERT(!channel->reserved);
-    if (peer_at(channel, rank)->in_flight >= MAX_IN_FLIGHT)
+    const peer_t *peer = peer_at(channel, rank);
+    if (!peer || packets_leaving(peer) >= MAX_IN_FLIGHT * (unsigned)peer->rail_count)
         return NULL;
-    channel->reserved = take_message(channel, bytes);
+    channel->reserved = message_take(&channel->pool, bytes);
     return channel->reserved ? channel->reserved->data : NULL;
 }
 
 static void commit(void *self, int rank, size_t bytes)
 {
     ucx_channel_t *channel = self;
-    peer_t *peer = peer_at(channel, rank);
-    peer->state = PEER_UNCONFIRMED;
-    send_message(peer, channel->reserved, MESSAGE_PACKET, bytes);
+    peer_t *peer = channel->by_rank[rank];
+    peer->was_sent_bye = false;
+    send_numbered(peer, channel->reserved, MESSAGE_PACKET, bytes);
     channel->reserved = NULL;
 }
 
 static unsigned in_flight(void *self, int rank)
 {
-    return peer_at(self, rank)->in_flight;
+    return packets_leaving(((ucx_channel_t *)self)->by_rank[rank]);
 }
 
 /* ---- Receiving ---- */
 
 /* False if it is not that message's turn, or there is no memory. */
-static bool handle_message(peer_t *peer, envelope_t envelope, const void *data, size_t bytes)
+static bool handle_message(peer_t *peer, envelope_t envelope, const char *data)
 {
     if (envelope.number != peer->received)
         return false;
     if (envelope.kind == MESSAGE_PACKET &&
-        !p2p_deliver(peer->channel->p2p, envelope.source, data, bytes))
+        !p2p_deliver(peer->channel->p2p, peer->rank, data, envelope.bytes - sizeof(envelope)))
         return false;
     peer->received++;
-    if (envelope.kind == MESSAGE_BYE ||
-        (envelope.kind == MESSAGE_CONFIRM && peer->state == PEER_LEAVING))
-        peer->state = PEER_SETTLED;
-    peer->is_owed_confirm |= envelope.kind == MESSAGE_BYE;
+    peer->has_said_bye |= envelope.kind == MESSAGE_BYE;
+    peer->is_owed_ack |= envelope.wants_ack;
     return true;
 }
 
-static void hold_message(peer_t *peer, envelope_t envelope, const void *data, size_t bytes)
+static void lose(peer_t *peer)
 {
-    message_t *message = take_message(peer->channel, bytes);
+    peer->state = PEER_LOST;
+    defer(peer);
+}
+
+static void hold_message(peer_t *peer, envelope_t envelope, const char *data)
+{
+    list_t *successor = &peer->held;
+    for (; successor->previous != &peer->held; successor = successor->previous) {
+        uint32_t number = CONTAINER_OF(successor->previous, message_t, link)->envelope.number;
+        if (number == envelope.number)
+            return;
+        if (precedes(number, envelope.number))
+            break;
+    }
+    size_t bytes = envelope.bytes - sizeof(envelope);
+    message_t *message = message_take(&peer->channel->pool, bytes);
     if (!message) {
-        on_error(peer, NULL, UCS_ERR_NO_MEMORY);
+        lose(peer);
         return;
     }
     message->envelope = envelope;
-    message->data_bytes = bytes;
     memcpy(message->data, data, bytes);
-    list_t *successor = &peer->held;
-    while (successor->previous != &peer->held &&
-           (int32_t)(CONTAINER_OF(successor->previous, message_t, link)->envelope.number -
-                     envelope.number) > 0)
-        successor = successor->previous;
     list_append(successor, &message->link);
 }
 
-static bool holds_next_message(const peer_t *peer)
+/* It may be a copy of one that has been handled. */
+static bool holds_due_message(const peer_t *peer)
 {
     return !list_empty(&peer->held) &&
-           LIST_FIRST(&peer->held, message_t, link)->envelope.number == peer->received;
+           !precedes(peer->received, LIST_FIRST(&peer->held, message_t, link)->envelope.number);
 }
 
 static bool has_deferred_work(const peer_t *peer)
 {
-    return holds_next_message(peer) || peer->is_owed_confirm || peer->broken != peer->loss_reported;
+    if (holds_due_message(peer))
+        return true;
+    if (peer->state == PEER_CONNECTED)
+        return peer->is_owed_ack;
+    return peer->state == PEER_RECONNECTING || !peer->loss_reported;
+}
+
+static void accept_message(peer_t *peer, envelope_t envelope, const char *data)
+{
+    if (precedes(envelope.number, peer->received))
+        peer->is_owed_ack |= envelope.wants_ack;
+    else if (!handle_message(peer, envelope, data))
+        hold_message(peer, envelope, data);
+}
+
+/* Nothing says whose message could not be kept. */
+static void lose_all_peers(ucx_channel_t *channel)
+{
+    for (int rank = 0; rank < channel->rank_count; rank++)
+        if (peer_at(channel, rank))
+            lose(channel->by_rank[rank]);
 }
 
 static void on_message(void *arg, const char *data, size_t bytes)
@@ -284,156 +397,144 @@ static void on_message(void *arg, const char *data, size_t bytes)
     if (bytes < sizeof(envelope))
         return;
     memcpy(&envelope, data, sizeof(envelope));
-    data += sizeof(envelope);
-    bytes -= sizeof(envelope);
-    if (envelope.source < 0 || envelope.source >= channel->peer_count ||
-        (envelope.kind == MESSAGE_PACKET && bytes < P2P_HEADER_BYTES))
+    if (envelope.source >= channel->rank_count || envelope.bytes != bytes ||
+        (envelope.kind == MESSAGE_PACKET && bytes < sizeof(envelope) + P2P_HEADER_BYTES))
         return;
-    peer_t *peer = peer_at(channel, envelope.source);
-    if (!handle_message(peer, envelope, data, bytes))
-        hold_message(peer, envelope, data, bytes);
+    peer_t *peer = peer_at(channel, (int)envelope.source);
+    if (UNLIKELY(!peer)) {
+        channel->rails->list[0].inbox.has_lost_message = true;
+        return;
+    }
+    if (envelope.kind != MESSAGE_ACK)
+        accept_message(peer, envelope, data + sizeof(envelope));
+    if (precedes(peer->acknowledged, envelope.received)) {
+        peer->acknowledged = envelope.received;
+        peer->failures = 0;
+        settle(peer);
+    }
     if (UNLIKELY(has_deferred_work(peer)))
         defer(peer);
 }
 
 /* ---- Progress ---- */
 
+static void reconnect(peer_t *peer)
+{
+    disconnect(peer);
+    if (peer->in_ucx > 0)
+        return;
+    settle(peer);
+    if (ucx_services->gone(peer->channel->job, peer->rank) || peer->has_said_bye ||
+        (!list_empty(&peer->kept) && ++peer->failures == MAX_FAILURES)) {
+        lose(peer);
+        return;
+    }
+    peer->state = PEER_CONNECTED;
+    LIST_FOR_EACH (message, &peer->kept, message_t, link) {
+        message->envelope.wants_ack = message->link.next == &peer->kept;
+        transmit(peer, message, 0);
+    }
+    settle(peer);
+}
+
 /* A peer's loss is reported after the messages that it sent have been delivered. */
 static void do_deferred_work(peer_t *peer)
 {
     ucx_channel_t *channel = peer->channel;
-    if (holds_next_message(peer)) {
+    if (holds_due_message(peer)) {
         message_t *message = LIST_FIRST(&peer->held, message_t, link);
-        if (handle_message(peer, message->envelope, message->data, message->data_bytes))
-            return_message(channel, message);
-    } else if (peer->is_owed_confirm) {
-        peer->is_owed_confirm = !send_control(peer, MESSAGE_CONFIRM);
-    } else if (peer->broken && !peer->loss_reported) {
-        peer->loss_reported = p2p_lose(channel->p2p, rank_of(peer));
+        if (message->envelope.number != peer->received ||
+            handle_message(peer, message->envelope, message->data))
+            message_give(&channel->pool, message);
+    } else if (peer->state == PEER_RECONNECTING) {
+        reconnect(peer);
+    } else if (peer->state == PEER_LOST) {
+        disconnect(peer);
+        settle(peer);
+        peer->loss_reported = peer->loss_reported || p2p_lose(channel->p2p, peer->rank, peer->problem);
+    } else if (peer->is_owed_ack) {
+        send_ack(peer);
     }
     if (!has_deferred_work(peer))
-        list_remove(&peer->link);
+        list_remove(&peer->deferred_link);
 }
 
-/* The inbox cannot say whose message it has lost. */
-static void break_all_peers(ucx_channel_t *channel)
+/* Deferred work comes first, and so a round later than its cause. By then the caller has often sent
+ * a packet, which makes an ACK needless. */
+bool ucx_channel_progress(ucx_channel_t *channel, bool thorough)
 {
-    channel->all_broken = true;
-    for (int rank = 0; rank < channel->peer_count; rank++)
-        on_error(peer_at(channel, rank), NULL, channel->inbox.status);
-}
-
-bool ucx_channel_progress(ucx_channel_t *channel)
-{
-    worker_log_for(channel->job);
-    /* First, so that a message reaches its call before its receive is replaced. */
-    bool progressed = inbox_refill(&channel->inbox);
-    progressed |= ucp_worker_progress(channel->worker) > 0;
-    worker_log_for(NULL);
-    if (UNLIKELY(channel->inbox.status != UCS_OK) && !channel->all_broken)
-        break_all_peers(channel);
-    progressed |= !list_empty(&channel->deferred);
-    LIST_FOR_EACH (peer, &channel->deferred, peer_t, link)
+    bool progressed = ucx_channel_has_work(channel);
+    LIST_FOR_EACH (peer, &channel->deferred, peer_t, deferred_link)
         do_deferred_work(peer);
+    progressed |= rails_progress(channel->rails, thorough);
+    if (progressed && UNLIKELY(rails_take_loss(channel->rails)))
+        lose_all_peers(channel);
     return progressed;
-}
-
-bool ucx_channel_is_idle(const ucx_channel_t *channel)
-{
-    return list_empty(&channel->in_flight) && list_empty(&channel->deferred);
-}
-
-bool ucx_channel_arm(ucx_channel_t *channel)
-{
-    worker_log_for(channel->job);
-    bool armed = list_empty(&channel->deferred) && !inbox_refill(&channel->inbox) &&
-                 ucp_worker_arm(channel->worker) == UCS_OK;
-    worker_log_for(NULL);
-    return armed;
 }
 
 bool ucx_channel_delivered(ucx_channel_t *channel)
 {
     bool all = true;
-    for (int rank = 0; rank < channel->peer_count; rank++) {
-        peer_t *peer = peer_at(channel, rank);
-        if (peer->state == PEER_SETTLED || peer->broken || ucx_services->gone(channel->job, rank))
+    LIST_FOR_EACH (peer, &channel->peers, peer_t, link) {
+        if (peer->state == PEER_LOST || ucx_services->gone(channel->job, peer->rank))
             continue;
-        if (peer->state == PEER_UNCONFIRMED && send_control(peer, MESSAGE_BYE))
-            peer->state = PEER_LEAVING;
+        all &= !peer->is_owed_ack;
+        if (peer->acknowledged == peer->next_number || peer->has_said_bye)
+            continue;
         all = false;
+        message_t *message = peer->was_sent_bye ? NULL : message_take(&channel->pool, 0);
+        if (message)
+            send_numbered(peer, message, MESSAGE_BYE, 0);
+        peer->was_sent_bye |= message != NULL;
     }
     return all;
 }
 
 /* ---- Opening and closing ---- */
 
-ucs_status_t ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, ucp_worker_h worker)
+bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *rails,
+                      inbox_t *inbox)
 {
     *channel = (ucx_channel_t){.job = job,
-                               .worker = worker,
+                               .rails = rails,
                                .table = {.self = channel,
                                          .payload_bytes = UCX_PAYLOAD_BYTES,
                                          .reserve = reserve,
                                          .commit = commit,
                                          .in_flight = in_flight},
-                               .inbox = {.worker = worker,
-                                         .max_bytes = sizeof(envelope_t) + LARGE_PACKET,
-                                         .deliver = on_message,
-                                         .arg = channel},
-                               .peers = calloc((size_t)job->size, sizeof(peer_t))};
+                               .by_rank = calloc((size_t)job->size, sizeof(peer_t *)),
+                               .rank_count = job->size};
+    list_init(&channel->peers);
     list_init(&channel->deferred);
-    list_init(&channel->in_flight);
-    list_init(&channel->small_spares.messages);
-    list_init(&channel->large_spares.messages);
-    if (!channel->peers)
-        return UCS_ERR_NO_MEMORY;
-    channel->peer_count = job->size;
-    for (int rank = 0; rank < channel->peer_count; rank++) {
-        peer_t *peer = peer_at(channel, rank);
-        *peer = (peer_t){.channel = channel, .sent = NEAR_WRAP_32, .received = NEAR_WRAP_32};
-        list_init(&peer->link);
-        list_init(&peer->held);
-    }
-    return inbox_open(&channel->inbox);
-}
-
-static bool is_pending(ucs_status_ptr_t request)
-{
-    return UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS;
+    message_pool_init(&channel->pool);
+    *inbox = (inbox_t){.max_bytes = sizeof(envelope_t) + P2P_HEADER_BYTES + UCX_PAYLOAD_BYTES,
+                       .deliver = on_message,
+                       .arg = channel};
+    return channel->by_rank != NULL;
 }
 
 void ucx_channel_disconnect(ucx_channel_t *channel)
 {
-    double deadline = clock_seconds() + CLOSE_SECONDS;
-    for (int rank = 0; rank < channel->peer_count; rank++) {
-        peer_t *peer = peer_at(channel, rank);
-        if (!peer->endpoint)
-            continue;
-        peer->broken = true;
-        ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                      .flags = UCP_EP_CLOSE_FLAG_FORCE};
-        ucs_status_ptr_t request = ucp_ep_close_nbx(peer->endpoint, &params);
-        while ((peer->in_flight || is_pending(request)) && clock_seconds() < deadline)
-            ucp_worker_progress(channel->worker);
-        if (UCS_PTR_IS_PTR(request))
-            ucp_request_free(request);
+    LIST_FOR_EACH (peer, &channel->peers, peer_t, link) {
+        peer->state = PEER_LOST;
+        disconnect(peer);
     }
-    inbox_close(&channel->inbox);
-}
-
-static void free_messages(list_t *list)
-{
-    LIST_FOR_EACH (message, list, message_t, link)
-        free(message);
+    double deadline = clock_seconds() + CLOSE_SECONDS;
+    while ((rails_progress(channel->rails, true) || channel->in_ucx > 0) &&
+           clock_seconds() < deadline)
+        continue;
 }
 
 void ucx_channel_free(ucx_channel_t *channel)
 {
-    free_messages(&channel->small_spares.messages);
-    free_messages(&channel->large_spares.messages);
-    free_messages(&channel->in_flight);
-    for (int rank = 0; rank < channel->peer_count; rank++)
-        free_messages(&peer_at(channel, rank)->held);
-    free(channel->peers);
+    for (int size_class = 0; size_class < SIZE_CLASSES; size_class++)
+        messages_free(&channel->pool.spares[size_class]);
+    LIST_FOR_EACH (peer, &channel->peers, peer_t, link) {
+        messages_free(&peer->kept);
+        messages_free(&peer->acks);
+        messages_free(&peer->held);
+        free(peer->problem);
+        free(peer);
+    }
+    free(channel->by_rank);
 }

@@ -3,6 +3,17 @@
 #include <stdlib.h>
 #include <string.h>
 
+/* Messages beyond these in one round of progress are copied aside by UCX. */
+enum { WAITING_RECEIVES = 8 };
+
+typedef struct {
+    list_t link;
+    inbox_t *inbox;
+    void *request;
+    bool has_begun;
+    char *assembly; /* for a message in several pieces */
+} slot_t;
+
 /* The receives are of a generic datatype, whose "buffer" is the slot. */
 static void *start_unpack(void *context, void *buffer, size_t count)
 {
@@ -12,22 +23,32 @@ static void *start_unpack(void *context, void *buffer, size_t count)
 
 static size_t packed_size(void *state)
 {
-    return ((inbox_slot_t *)state)->inbox->max_bytes;
+    return ((slot_t *)state)->inbox->max_bytes;
+}
+
+static void note_beginning(slot_t *slot)
+{
+    slot->inbox->missing += !slot->has_begun;
+    slot->has_begun = true;
 }
 
 static ucs_status_t unpack(void *state, size_t offset, const void *piece, size_t bytes)
 {
-    inbox_slot_t *slot = state;
+    slot_t *slot = state;
     inbox_t *inbox = slot->inbox;
     uint32_t whole = 0;
+    note_beginning(slot);
     if (offset == 0 && bytes >= sizeof(whole))
         memcpy(&whole, piece, sizeof(whole));
     if (whole && whole == bytes) {
         inbox->deliver(inbox->arg, piece, bytes);
-        slot->handed_over = true;
         return UCS_OK;
     }
-    if (!slot->assembly && !(slot->assembly = malloc(inbox->max_bytes)))
+    if (!slot->assembly) {
+        slot->assembly = inbox->spare_assembly ? inbox->spare_assembly : malloc(inbox->max_bytes);
+        inbox->spare_assembly = NULL;
+    }
+    if (!slot->assembly)
         return UCS_ERR_NO_MEMORY;
     memcpy(slot->assembly + offset, piece, bytes);
     return UCS_OK;
@@ -41,31 +62,61 @@ static void finish(void *state)
 static void on_received(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
                         void *arg)
 {
-    inbox_slot_t *slot = arg;
+    slot_t *slot = arg;
+    inbox_t *inbox = slot->inbox;
     (void)request;
-    if (status == UCS_OK && !slot->handed_over && slot->assembly)
-        slot->inbox->deliver(slot->inbox->arg, slot->assembly, info->length);
-    if (status == UCS_ERR_NO_MEMORY)
-        slot->inbox->status = status;
-    slot->ended = true;
+    note_beginning(slot);
+    inbox->has_lost_message |= status == UCS_ERR_NO_MEMORY;
+    if (UNLIKELY(slot->assembly)) {
+        if (status == UCS_OK)
+            inbox->deliver(inbox->arg, slot->assembly, info->length);
+        free(inbox->spare_assembly);
+        inbox->spare_assembly = slot->assembly;
+        slot->assembly = NULL;
+    }
+    list_remove(&slot->link);
+    list_append(&inbox->ended, &slot->link);
 }
 
-static void post(inbox_t *inbox, inbox_slot_t *slot)
+static slot_t *take_slot(inbox_t *inbox)
 {
+    if (list_empty(&inbox->ended))
+        return malloc(sizeof(slot_t));
+    slot_t *slot = LIST_FIRST(&inbox->ended, slot_t, link);
+    list_remove(&slot->link);
+    ucp_request_free(slot->request);
+    return slot;
+}
+
+/* False for lack of memory. */
+static bool post(inbox_t *inbox)
+{
+    slot_t *slot = take_slot(inbox);
+    if (!slot)
+        return false;
+    *slot = (slot_t){.inbox = inbox};
+    list_append(&inbox->posted, &slot->link);
     ucp_request_param_t params = {.op_attr_mask =
                                       UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
                                       UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
                                   .cb.recv = on_received,
                                   .user_data = slot,
                                   .datatype = inbox->datatype};
-    if (slot->request)
-        ucp_request_free(slot->request);
-    *slot = (inbox_slot_t){inbox, .assembly = slot->assembly};
-    ucs_status_ptr_t request = ucp_tag_recv_nbx(inbox->worker, slot, 1, 0, 0, &params);
-    if (UCS_PTR_IS_ERR(request))
-        inbox->status = UCS_PTR_STATUS(request);
-    else
-        slot->request = request;
+    slot->request = ucp_tag_recv_nbx(inbox->worker, slot, 1, inbox->tag, UINT64_MAX, &params);
+    if (UCS_PTR_IS_ERR(slot->request)) {
+        list_remove(&slot->link);
+        free(slot);
+        return false;
+    }
+    inbox->missing--;
+    return true;
+}
+
+bool inbox_post_missing(inbox_t *inbox)
+{
+    while (inbox->missing > 0 && post(inbox))
+        continue;
+    return true;
 }
 
 ucs_status_t inbox_open(inbox_t *inbox)
@@ -74,30 +125,32 @@ ucs_status_t inbox_open(inbox_t *inbox)
                                                     .packed_size = packed_size,
                                                     .unpack = unpack,
                                                     .finish = finish};
-    inbox->status = ucp_dt_create_generic(&operations, NULL, &inbox->datatype);
-    for (int i = 0; i < INBOX_SLOTS && inbox->status == UCS_OK; i++)
-        post(inbox, &inbox->slots[i]);
-    return inbox->status;
+    list_init(&inbox->posted);
+    list_init(&inbox->ended);
+    ucs_status_t status = ucp_dt_create_generic(&operations, NULL, &inbox->datatype);
+    if (status != UCS_OK)
+        return status;
+    inbox->missing = WAITING_RECEIVES;
+    inbox_refill(inbox);
+    return inbox->missing == 0 ? UCS_OK : UCS_ERR_NO_MEMORY;
 }
 
-bool inbox_refill(inbox_t *inbox)
+void inbox_cancel(inbox_t *inbox)
 {
-    bool arrived = false;
-    for (inbox_slot_t *slot = inbox->slots; slot < inbox->slots + INBOX_SLOTS; slot++)
-        for (; slot->ended; arrived = true)
-            post(inbox, slot);
-    return arrived;
+    LIST_FOR_EACH (slot, &inbox->posted, slot_t, link)
+        ucp_request_cancel(inbox->worker, slot->request);
+    list_move_to_front(&inbox->ended, &inbox->posted);
+    LIST_FOR_EACH (slot, &inbox->ended, slot_t, link)
+        ucp_request_free(slot->request);
 }
 
-void inbox_close(inbox_t *inbox)
+void inbox_free(inbox_t *inbox)
 {
-    for (inbox_slot_t *slot = inbox->slots; slot < inbox->slots + INBOX_SLOTS; slot++) {
-        if (slot->request && !slot->ended)
-            ucp_request_cancel(inbox->worker, slot->request);
-        if (slot->request)
-            ucp_request_free(slot->request);
+    LIST_FOR_EACH (slot, &inbox->ended, slot_t, link) {
         free(slot->assembly);
+        free(slot);
     }
+    free(inbox->spare_assembly);
     if (inbox->datatype)
         ucp_dt_destroy(inbox->datatype);
 }

@@ -1,17 +1,13 @@
 /* The UCX team library. It brings only a transport, over which the core runs plans: the
- * point-to-point layer on the channel that channel.h describes, and direct.h for CUDA memory.
+ * point-to-point layer, on the packets of channel.h and the reads of reads.h.
  *
  * UCX's shared memory is not used: a rank that is killed while it writes to a peer's queue blocks
  * that queue for good. In a job of several hosts, the ranks of each use Tutti's own rings. */
 #include <stdlib.h>
 #include <string.h>
-#include <sys/epoll.h>
-#include <unistd.h>
 
-#include "plan/cost.h"
-#include "team_lib/ucx/channel.h"
-#include "team_lib/ucx/direct.h"
 #include "team_lib/ucx/link.h"
+#include "team_lib/ucx/reads.h"
 #include "transport/shm_queue.h"
 #include "utils/text.h"
 
@@ -21,27 +17,27 @@ enum { SCORE_PLANS = 10 };
  * in every so many rounds of progress. */
 enum { ROUNDS_PER_IDLE_POLL = 64 };
 
-/* What a rank tells the others. */
+/* Below this, packets beat the two further trips that a read needs. */
+#define MIN_READ_BYTES (8 * KIB)
+
+/* What a rank tells the others. The address of its rails follows. */
 typedef struct {
     uint64_t queue[2];
     uint64_t segment_settings;
     uint64_t has_direct;
-    char worker[];
 } address_t;
 
 typedef struct {
     const tutti_job_t *job;
-    worker_t worker;
-    int event_fd;
-    address_t *address;
+    rails_t rails;
     ucx_channel_t channel;
+    ucx_reads_t reads;
     shm_queue_t queue;
     bool has_queue;
-    direct_t direct;
     p2p_t *p2p;
     tutti_transport_t transport;
     tutti_wire_t wire;
-    tutti_traffic_t traffic;
+    buffer_t address;
     unsigned idle_rounds;
 } ucx_job_t;
 
@@ -53,7 +49,11 @@ static bool progress(void *state, bool thorough)
     if (!thorough && p2p_is_idle(ucx->p2p) && ucx_channel_is_idle(&ucx->channel) &&
         ucx->idle_rounds++ % ROUNDS_PER_IDLE_POLL)
         return false;
-    bool progressed = ucx_channel_progress(&ucx->channel);
+    worker_log_for(ucx->job);
+    bool progressed = ucx_channel_progress(&ucx->channel, thorough);
+    if (ucx_reads_are_busy(&ucx->reads))
+        progressed |= ucx_reads_progress(&ucx->reads);
+    worker_log_for(NULL);
     if (progressed)
         ucx->idle_rounds = 0;
     if (ucx->has_queue)
@@ -67,8 +67,13 @@ static bool arm(void *state, int *fd)
     ucx_job_t *ucx = state;
     if (ucx->has_queue ? queue_has_work(&ucx->queue) : p2p_has_work(ucx->p2p))
         return false;
-    *fd = ucx->event_fd;
-    return ucx_channel_arm(&ucx->channel);
+    if (ucx_channel_has_work(&ucx->channel) || ucx_reads_are_busy(&ucx->reads))
+        return false;
+    *fd = ucx->rails.event_fd;
+    worker_log_for(ucx->job);
+    bool armed = rails_arm(&ucx->rails);
+    worker_log_for(NULL);
+    return armed;
 }
 
 static bool delivered(void *state)
@@ -79,22 +84,61 @@ static bool delivered(void *state)
     return ucx_channel_delivered(&ucx->channel);
 }
 
+/* ---- CUDA memory ---- */
+
+static tutti_direct_t wanted_direct(const tutti_job_t *job)
+{
+    if (job->host_count == 1 || job->cuda_direct == TUTTI_DIRECT_NEVER)
+        return TUTTI_NOT_DIRECT;
+    if (worker_has_gpudirect())
+        return TUTTI_DIRECT_BY_RDMA;
+    return job->cuda_direct == TUTTI_DIRECT_ALWAYS ? TUTTI_DIRECT_BY_COPIES : TUTTI_NOT_DIRECT;
+}
+
+/* Without RDMA to CUDA memory, UCX has to emulate the reads of windows. */
+static bool emulates_reads(const tutti_job_t *job)
+{
+    return job->cuda_direct == TUTTI_DIRECT_ALWAYS && job->host_count > 1 &&
+           !(worker_has_gpudirect() && worker_has_rdma_ports(job));
+}
+
+static bool knows_cuda(ucp_context_h context)
+{
+    ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+    return ucp_context_query(context, &attributes) == UCS_OK &&
+           attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1;
+}
+
+static void agree_on_direct(ucx_job_t *ucx, const char *addresses, size_t stride)
+{
+    const tutti_job_t *job = ucx->job;
+    for (int rank = 0; ucx->transport.direct && rank < job->size; rank++)
+        if (!((const address_t *)(addresses + (size_t)rank * stride))->has_direct)
+            ucx->transport.direct = TUTTI_NOT_DIRECT;
+    if (!ucx->transport.direct && job->cuda_direct == TUTTI_DIRECT_ALWAYS && job->host_count > 1 &&
+        job->rank == 0)
+        ucx_services->log(job, TUTTI_LOG_WARN,
+                          "TUTTI_CUDA_DIRECT=always, but some rank does not have it set or has a "
+                          "UCX without CUDA support; CUDA buffers pass through the host");
+}
+
 /* ---- The job ---- */
 
 static void job_close(void *state)
 {
     ucx_job_t *ucx = state;
     worker_log_for(ucx->job);
-    ucx_channel_disconnect(&ucx->channel);
-    worker_close(&ucx->worker);
-    close(ucx->event_fd);
+    ucx_reads_close(&ucx->reads);
+    if (ucx->p2p)
+        ucx_channel_disconnect(&ucx->channel);
+    if (ucx->rails.job)
+        rails_close(&ucx->rails);
     worker_log_for(NULL);
-    direct_close(&ucx->direct);
     p2p_destroy(ucx->p2p);
     if (ucx->has_queue)
         queue_close(&ucx->queue);
     ucx_channel_free(&ucx->channel);
-    free(ucx->address);
+    buffer_free(&ucx->address);
     free(ucx);
 }
 
@@ -110,52 +154,38 @@ static uint64_t hash_segment_settings(void)
     return hash;
 }
 
-/* If UCX_TLS brings UCX's shared memory back, it must still not connect different hosts. */
-static ucs_status_t make_address(ucx_job_t *ucx, struct iovec *result)
+static bool open_rails(ucx_job_t *ucx, inbox_t inbox, tutti_reason_t *reason)
 {
-    ucp_worker_attr_t own = {
-        .field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
-        .address_flags = ucx->job->host_count > 1 ? UCP_WORKER_ADDRESS_FLAG_NET_ONLY : 0};
-    ucs_status_t status = ucp_worker_query(ucx->worker.ucp, &own);
-    if (status != UCS_OK)
-        return status;
-    size_t bytes = sizeof(address_t) + own.address_length;
-    if ((ucx->address = malloc(bytes)) != NULL) {
-        *ucx->address = (address_t){{ucx->queue.address[0], ucx->queue.address[1]},
-                                    hash_segment_settings(),
-                                    ucx->transport.direct != NULL};
-        memcpy(ucx->address->worker, own.address, own.address_length);
-        *result = (struct iovec){ucx->address, bytes};
-    }
-    ucp_worker_release_address(ucx->worker.ucp, own.address);
-    return ucx->address ? UCS_OK : UCS_ERR_NO_MEMORY;
+    tutti_direct_t direct = wanted_direct(ucx->job);
+    worker_wishes_t wishes = {0};
+    ucx_reads_wish(&wishes, direct, emulates_reads(ucx->job));
+    worker_log_for(ucx->job);
+    bool opened = rails_open(&ucx->rails, ucx->job, wishes, inbox, reason);
+    worker_log_for(NULL);
+    if (opened && direct && knows_cuda(ucx->rails.list[0].worker.context))
+        ucx->transport.direct = direct;
+    return opened;
 }
 
-static ucs_status_t set_up(ucx_job_t *ucx, struct iovec *address)
+static ucs_status_t set_up(ucx_job_t *ucx)
 {
     const tutti_job_t *job = ucx->job;
-    ucs_status_t status = ucx_channel_open(&ucx->channel, job, ucx->worker.ucp);
-    if (status != UCS_OK)
-        return status;
     if (job->host_count > 1 && job->host_size > 1) {
         if (queue_open(&ucx->queue, ucx_services, job))
             return UCS_ERR_NO_MEMORY;
         ucx->has_queue = true;
     }
-    ucx->transport =
-        (tutti_transport_t){.link = cost_network, .score = SCORE_PLANS, .may_round = true};
+    ucx->channel.table.reads = &ucx->reads.table;
     const channel_t *far = &ucx->channel.table;
     ucx->p2p = p2p_create(ucx->has_queue ? &ucx->queue.channel : far, far, job, &ucx->transport);
     if (!ucx->p2p)
         return UCS_ERR_NO_MEMORY;
     ucx->channel.p2p = ucx->queue.p2p = ucx->p2p;
-    if (direct_is_wanted(job)) {
-        ucx->direct = (direct_t){
-            .worker = ucx->worker.ucp, .endpoint = ucx_channel_endpoint, .arg = &ucx->channel};
-        if (direct_open(&ucx->direct, ucx->worker.context))
-            ucx->transport.direct = &ucx->direct.table;
-    }
-    return make_address(ucx, address);
+    address_t own = {{ucx->queue.address[0], ucx->queue.address[1]},
+                     hash_segment_settings(),
+                     ucx->transport.direct != TUTTI_NOT_DIRECT};
+    buffer_add(&ucx->address, &own, sizeof(own));
+    return rails_add_address(&ucx->rails, &ucx->address);
 }
 
 static bool job_open(const tutti_job_t *job, void **state, struct iovec *address,
@@ -163,54 +193,78 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
 {
     ucx_job_t *ucx = *state = calloc(1, sizeof(*ucx));
     text_format(reason->text, sizeof(reason->text), "out of memory");
-    worker_log_for(job);
-    worker_wishes_t wishes = {.features = direct_is_wanted(job) ? UCP_FEATURE_AM : 0,
-                              .event_fd = epoll_create1(EPOLL_CLOEXEC)};
-    bool opened = ucx && worker_open(&ucx->worker, job, &wishes, reason);
-    worker_log_for(NULL);
-    if (!opened) {
-        close(wishes.event_fd);
-        free(ucx);
+    if (!ucx)
         return false;
-    }
-    ucx->event_fd = wishes.event_fd;
     ucx->job = job;
-    ucs_status_t status = set_up(ucx, address);
-    if (status != UCS_OK) {
+    ucx->transport = (tutti_transport_t){.wire = &ucx->wire, .score = SCORE_PLANS, .may_round = true};
+    inbox_t inbox;
+    bool opened = ucx_channel_open(&ucx->channel, job, &ucx->rails, &inbox);
+    opened &= ucx_reads_open(&ucx->reads, &ucx->channel);
+    opened = opened && open_rails(ucx, inbox, reason);
+    ucs_status_t status = opened ? set_up(ucx) : UCS_OK;
+    if (status != UCS_OK)
         text_format(reason->text, sizeof(reason->text), "UCX could not be set up: %s",
                     ucs_status_string(status));
+    if (!opened || status != UCS_OK) {
         job_close(ucx);
+        return false;
     }
-    return status == UCS_OK;
+    *address = (struct iovec){ucx->address.data, ucx->address.bytes};
+    return true;
+}
+
+/* The next rank that is reached through UCX, or this one in a job of one. */
+static int sample_peer(const tutti_job_t *job)
+{
+    int peer = (job->rank + job->host_size % job->size) % job->size;
+    if (job->host_count == 1)
+        return (job->rank + 1) % job->size;
+    while (job->localities[peer].host == job->localities[job->rank].host)
+        peer = (peer + 1) % job->size;
+    return peer;
+}
+
+/* UCX tells which transports it takes only of an endpoint, so the way to one peer stands for all. */
+static void survey(ucx_job_t *ucx)
+{
+    const tutti_job_t *job = ucx->job;
+    tutti_wire_t *wire = &ucx->wire;
+    int peer = sample_peer(job);
+    int rails = 0;
+    worker_log_for(job);
+    ucp_ep_h endpoint = ucx_channel_endpoint(&ucx->channel, peer, 0);
+    for (int rail = 0; rail < ucx->rails.count; rail++) {
+        if (rail == 0 || job->rails[rail].is_near)
+            link_list_carriers(ucx_channel_endpoint(&ucx->channel, peer, rail), wire->carriers,
+                               sizeof(wire->carriers));
+        rails += job->rails[rail].is_near;
+    }
+    const char *obstacle =
+        ucx_reads_obstacle(&ucx->rails.list[0].worker, emulates_reads(job), endpoint);
+    text_format(wire->large_messages, sizeof(wire->large_messages), "%s%s",
+                obstacle ? "copied, because " : "read in place", obstacle ? obstacle : "");
+    if (!obstacle)
+        ucx->reads.table.min_bytes = MIN_READ_BYTES;
+    ucx->transport.link = link_estimate(job, endpoint, max_int(rails, 1), !obstacle);
+    worker_log_for(NULL);
 }
 
 static bool job_connect(void *state, const char *addresses, size_t stride, tutti_reason_t *reason)
 {
     ucx_job_t *ucx = state;
-    ucx->channel.addresses = addresses + offsetof(address_t, worker);
-    ucx->channel.stride = stride;
-    for (int rank = 0; ucx->transport.direct && rank < ucx->job->size; rank++)
-        if (!((const address_t *)(addresses + (size_t)rank * stride))->has_direct)
-            ucx->transport.direct = NULL;
-    if (!ucx->transport.direct && ucx->job->cuda_direct == TUTTI_DIRECT_ALWAYS &&
-        ucx->job->host_count > 1 && ucx->job->rank == 0)
-        ucx_services->log(ucx->job, TUTTI_LOG_WARN,
-                          "TUTTI_CUDA_DIRECT=always, but some rank does not have it set or has a "
-                          "UCX without CUDA support; CUDA buffers pass through the host");
-    int peer = (ucx->job->rank + ucx->job->host_size) % ucx->job->size;
-    ucp_ep_h endpoint = ucx_channel_endpoint(&ucx->channel, peer);
-    ucx->transport.link = link_estimate(ucx->job, endpoint, 1, false);
-    ucx->transport.wire = &ucx->wire;
-    ucx->transport.traffic = &ucx->traffic;
-    link_list_carriers(endpoint, ucx->wire.carriers, sizeof(ucx->wire.carriers));
-    text_format(ucx->wire.large_messages, sizeof(ucx->wire.large_messages), "copied");
+    ucx->rails.addresses = addresses + sizeof(address_t);
+    ucx->rails.stride = stride;
+    agree_on_direct(ucx, addresses, stride);
     text_format(reason->text, sizeof(reason->text), "it cannot map its neighbours' memory");
     if (ucx->has_queue && !queue_connect(&ucx->queue, addresses, stride))
         return false;
     text_format(
         reason->text, sizeof(reason->text),
         "UCX_TCP_TX_SEG_SIZE or UCX_TCP_RX_SEG_SIZE differs from rank 0's, which would crash UCX");
-    return ((const address_t *)addresses)->segment_settings == ucx->address->segment_settings;
+    if (((const address_t *)addresses)->segment_settings != hash_segment_settings())
+        return false;
+    survey(ucx);
+    return true;
 }
 
 static const tutti_transport_t *transport(void *state)
