@@ -6,6 +6,7 @@ EXTRA_DIST += \
     contrib/bench/contenders.py \
     contrib/bench/costs.c \
     contrib/bench/costs.py \
+    contrib/bench/counts.py \
     contrib/bench/in_flight.c \
     contrib/bench/in_flight.sh \
     contrib/bench/kernels.py \

@@ -9,6 +9,7 @@
 #   run.sh model         the cost model against runs on slow links
 #   run.sh in-flight     what a team gains from several collectives in flight
 #   run.sh costs         what one more call, message, buffer or team costs while many are pending
+#   run.sh counts        instructions and system calls of a small call over UCX, beside the peers'
 #   run.sh torch         Tutti beside Gloo from Python; PYTHON names one that has torch_tutti
 set -euo pipefail
 # shellcheck source=contrib/common.sh
@@ -59,7 +60,7 @@ if [ "${1:-}" = kernels ]; then
     exec python3 "$bench/kernels.py" --program "$work/timer-threads" "${@:2}" >&3
 fi
 
-install_packages "${build_packages[@]}" python3 iproute2
+install_packages "${build_packages[@]}" python3 iproute2 valgrind
 install_openmpi
 [[ "$*" != *--gpu* ]] || conda_environment cudart cuda-cudart=12.9 # for their UCX
 export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$cache/cudart/targets/x86_64-linux/lib
@@ -72,14 +73,17 @@ cuda=--without-cuda
 build_in "$work" --prefix="$work/prefix" --with-ucc-abi="$cache/openmpi" "$cuda"
 make -s -C "$work" install >/dev/null 2>&1
 
+processor=(-march=native)
 # timer NAME PREFIX FLAG...
 timer() {
-    cc -O3 -march=native "$bench/timer.c" -o "$work/timer-$1" \
+    cc -O3 "${processor[@]}" "$bench/timer.c" -o "$work/timer-$1" \
         -I"$2/include" -L"$2/lib" -Wl,-rpath,"$2/lib" "${@:3}"
     [ "$cuda" = --without-cuda ] || nvcc -O2 -std=c++20 "$bench/timer_cuda.cu" -o "$work/timer-cuda-$1" \
         -I"$2/include" -L"$2/lib" -Xlinker -rpath,"$2/lib" "${@:3}"
 }
 cc -O3 -march=native -DBARE "$bench/timer.c" -o "$work/timer-bare"
+# Valgrind does not know AVX-512.
+[ "${1:-}" != counts ] || processor=()
 timer tutti "$work/prefix" -ltutti
 timer openmpi "$cache/openmpi" -DWITH_MPI -lmpi
 timer mpich "$cache/mpich" -DWITH_MPI -lmpi
@@ -91,6 +95,7 @@ fi
 exec >&3 3>&-
 case ${1:-} in
 model) exec python3 "$bench/model.py" "$work/prefix/bin/tutti" ;;
+counts) exec python3 "$bench/counts.py" --work "$work" --peers "$cache" "${@:2}" ;;
 table) exec python3 "$bench/table.py" --work "$work" --peers "$cache" "${@:2}" ;;
 # Unbound, since Gloo's threads are slower still on one core.
 torch) exec "$work/prefix/bin/tutti" run --no-bind -n 2 "${PYTHON:-python3}" "$bench/compare_torch.py" "${@:2}" ;;

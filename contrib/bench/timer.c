@@ -7,7 +7,11 @@
  * BYTES is the size of the larger buffer. Rank 0 answers with the microseconds of a call on the
  * slowest rank: the median over some batches of their mean, which a stolen time slice cannot spoil.
  * Before each call the input is written, and after it the output is read and checked; neither is
- * timed. Without arguments each rank times its start and its end. */
+ * timed. Without arguments each rank times its start and its end.
+ *
+ *   timer count CALLS
+ *
+ * This is for counts.py: so many allreduces of 8 bytes, at which rank 0 arrives last. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -267,11 +271,39 @@ static void obey(trial_t *trial, char *order, size_t room)
     fflush(stdout);
 }
 
+/* Callgrind counts within it. */
+void counted_call(float *src, float *dst);
+__attribute__((noinline)) void counted_call(float *src, float *dst)
+{
+    call(ALLREDUCE, src, dst, 2);
+}
+
+static void call_without_waiting(long calls)
+{
+    enum { WARM_UPS = 100 };
+    float src[2] = {1, 1};
+    float dst[2];
+    for (long i = -WARM_UPS; i < calls; i++) {
+        if (rank == 0)
+            nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
+        if (i < 0)
+            call(ALLREDUCE, src, dst, 2);
+        else
+            counted_call(src, dst);
+        need(dst[1] == (float)size, "wrong result");
+    }
+}
+
 int main(int argc, char **argv)
 {
-    need(argc == 4 || argc == 1, "usage: timer [plain|shared LARGEST ORDERS]");
+    need(argc <= 4 && argc != 2, "usage: timer [plain|shared LARGEST ORDERS | count CALLS]");
     double begin = now();
     start();
+    if (argc == 3) {
+        call_without_waiting(strtol(argv[2], NULL, 10));
+        finish();
+        return 0;
+    }
     if (argc == 1) {
         call(BARRIER, NULL, NULL, 0);
         finish();

@@ -14,6 +14,8 @@ libplan_la_SOURCES = \
     src/plan/algorithms/pairwise.c \
     src/plan/algorithms/recursive_doubling.c \
     src/plan/algorithms/ring.c \
+    src/plan/brief.c \
+    src/plan/brief.h \
     src/plan/cost.c \
     src/plan/cost.h \
     src/plan/hierarchy.c \

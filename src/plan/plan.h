@@ -67,6 +67,13 @@ int plan_algorithm_by_name(const char *name, tutti_collective_t collective);
 bool plan_build(plan_t *plan, const plan_algorithm_t *algorithm);
 void plan_free(plan_t *plan);
 
+/* For whatever runs a plan over that transport, and copies between its blocks. */
+static inline void transport_count_copy(const tutti_transport_t *transport, size_t bytes)
+{
+    if (transport->traffic)
+        transport->traffic->copied += bytes;
+}
+
 /* ---- For algorithms ---- */
 
 static inline place_t input(int block)

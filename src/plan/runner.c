@@ -64,6 +64,7 @@ static bool note_submitted(plan_runner_t *runner, const char *problem)
 
 static bool copy(plan_runner_t *runner, void *to, const void *from, size_t bytes)
 {
+    transport_count_copy(runner->task->transport, bytes);
     return note_submitted(runner, runner->executor->copy(to, from, bytes, runner->task->stream));
 }
 
@@ -432,6 +433,35 @@ static const char *open_pipeline(plan_runner_t *runner, const device_t *device,
     return NULL;
 }
 
+/* A network that registered each fragment as it came would join it to the last, and so register all
+ * that lies before it again. Blocks with offsets may have gaps between them that are not mapped. */
+static void register_blocks(const tutti_task_t *task, const tutti_buffer_t *buffer, bool is_written)
+{
+    const tutti_transport_t *transport = task->transport;
+    size_t element_size = task->args->element_size;
+    int runs = buffer->offsets ? task->group->size : 1;
+    size_t blocks_in_run = buffer->per_rank && !buffer->offsets ? (size_t)task->group->size : 1;
+    for (int run = 0; buffer->base && run < runs; run++)
+        transport->register_buffer(
+            transport->self,
+            (struct iovec){buffer->base + tutti_block_offset(buffer, run) * element_size,
+                           blocks_in_run * tutti_block_count(buffer, run) * element_size},
+            is_written);
+}
+
+static void register_buffers(const plan_runner_t *runner)
+{
+    const tutti_task_t *task = runner->task;
+    if (!task->transport->register_buffer || messages_need_bounce_buffers(task->args) ||
+        runner->layout.fragments.count == 1)
+        return;
+    register_blocks(task, &task->args->src, false);
+    register_blocks(task, &task->args->dst, true);
+    task->transport->register_buffer(
+        task->transport->self,
+        (struct iovec){runner->workspace->on_host, runner->workspace->bytes.host}, true);
+}
+
 /* ---- A run ---- */
 
 tutti_status_t runner_init(plan_runner_t *runner, tutti_task_t *task, const plan_t *plan,
@@ -449,6 +479,7 @@ tutti_status_t runner_init(plan_runner_t *runner, tutti_task_t *task, const plan
     layout_init(&runner->layout, task->args, plan, task->transport);
     if ((*problem = open_pipeline(runner, &device, pool)))
         return TUTTI_ERR_NO_MEMORY;
+    register_buffers(runner);
     return TUTTI_OK;
 }
 

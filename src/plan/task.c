@@ -7,6 +7,7 @@
 
 /* What a task keeps in its `room`. */
 typedef struct __attribute__((may_alias)) {
+    brief_runner_t *brief; /* the job's, if the task has it; else it has `runner` */
     plan_runner_t runner;
     plan_t *plan;
     cached_plan_t *cached; /* that has the plan; NULL if the plan is a spare one of the job's */
@@ -127,6 +128,11 @@ static tutti_status_t init(tutti_task_t *task)
     ASSERT(plan_algorithms[task->algorithm].collectives & TUTTI_BIT(task->args->collective));
     if (!take_plan(task))
         return fail(task, TUTTI_ERR_NO_MEMORY, "there is no memory for its plan");
+    if (UNLIKELY(!job->brief))
+        job->brief = brief_new(job->services);
+    state->brief = job->brief && brief_begin(job->brief, task, state->plan) ? job->brief : NULL;
+    if (state->brief)
+        return TUTTI_OK;
     const char *problem;
     tutti_status_t status =
         runner_init(&state->runner, task, state->plan, job->services, &job->workspaces, &problem);
@@ -136,7 +142,7 @@ static tutti_status_t init(tutti_task_t *task)
     return fail(task, status, problem);
 }
 
-static tutti_status_t progress(tutti_task_t *task)
+static tutti_status_t progress_pipeline(tutti_task_t *task)
 {
     runner_failure_t failure;
     tutti_status_t status = runner_progress(&state_of(task)->runner, &failure);
@@ -147,14 +153,29 @@ static tutti_status_t progress(tutti_task_t *task)
     return job_of(task)->services->transfer_failed(task, &failure.transfer);
 }
 
+static tutti_status_t progress(tutti_task_t *task)
+{
+    if (!state_of(task)->brief)
+        return progress_pipeline(task);
+    const tutti_transfer_t *failed;
+    tutti_status_t status = brief_progress(state_of(task)->brief, &failed);
+    return status >= 0 ? status : job_of(task)->services->transfer_failed(task, failed);
+}
+
 static void cancel(tutti_task_t *task)
 {
-    runner_cancel(&state_of(task)->runner);
+    if (state_of(task)->brief)
+        brief_cancel(state_of(task)->brief);
+    else
+        runner_cancel(&state_of(task)->runner);
 }
 
 static void finalize(tutti_task_t *task)
 {
-    runner_finalize(&state_of(task)->runner, &job_of(task)->workspaces);
+    if (state_of(task)->brief)
+        brief_end(state_of(task)->brief);
+    else
+        runner_finalize(&state_of(task)->runner, &job_of(task)->workspaces);
     give_plan(task);
 }
 
@@ -175,4 +196,6 @@ void plan_job_free(plan_job_t *job)
     while (job->spare_plan_count > 0)
         free_spare(job->spare_plans[--job->spare_plan_count]);
     workspace_pool_free(&job->workspaces);
+    free(job->brief);
+    job->brief = NULL;
 }

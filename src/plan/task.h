@@ -2,7 +2,7 @@
 #ifndef PLAN_TASK_H
 #define PLAN_TASK_H
 
-#include "plan/plan.h"
+#include "plan/brief.h"
 #include "plan/workspace.h"
 
 enum { CACHED_PLANS = 4 };
@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     const tutti_services_t *services;
     workspace_pool_t workspaces;
+    brief_runner_t *brief; /* made on first use */
     /* For tasks that find all of their team's cached plans in use by others. */
     plan_t *spare_plans[TUTTI_MAX_SLOTS];
     int spare_plan_count;

@@ -2,9 +2,6 @@
 
 #include <stdatomic.h>
 
-/* Below this a copy through the channel beats the round trip that reading in place needs. */
-#define MIN_IN_PLACE_BYTES (4 * KIB)
-
 static uint32_t load_withdrawals(const channel_t *channel, int sender)
 {
     return __atomic_load_n(channel->withdrawals(channel->self, sender), __ATOMIC_RELAXED);

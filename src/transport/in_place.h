@@ -5,6 +5,9 @@
 
 #include "transport/operation.h"
 
+/* Below this a copy through the channel beats the round trip that reading in place needs. */
+#define MIN_IN_PLACE_BYTES (4 * KIB)
+
 static inline size_t in_place_descriptor_bytes(size_t piece_count)
 {
     return sizeof(remote_descriptor_t) + piece_count * 2 * sizeof(uint64_t);

@@ -29,7 +29,7 @@ operation_t *operation_at(const operation_pool_t *pool, size_t index)
     return &pool->blocks[index / OPERATIONS_PER_BLOCK][index % OPERATIONS_PER_BLOCK];
 }
 
-static bool add_block(operation_pool_t *pool)
+bool operation_pool_grow(operation_pool_t *pool)
 {
     size_t count = pool->capacity / OPERATIONS_PER_BLOCK;
     /* The array of blocks is full whenever their number is a power of two. */
@@ -52,33 +52,6 @@ static bool add_block(operation_pool_t *pool)
     return true;
 }
 
-operation_t *operation_new(operation_pool_t *pool, tutti_transfer_t *transfer, bool is_send)
-{
-    if (list_empty(&pool->free) && !add_block(pool))
-        return NULL;
-    operation_t *op = LIST_FIRST(&pool->free, operation_t, link);
-    operation_enter(op, OP_NEW);
-    op->transfer = transfer;
-    op->is_send = is_send;
-    op->descriptor = DESCRIPTOR_NONE;
-    op->done = 0;
-    op->cursor = (cursor_t){0};
-    pool->used++;
-    return op;
-}
-
-/* The operation that was freed last is used next, while it is still in the cache. */
-void operation_end(operation_pool_t *pool, operation_t *op, tutti_status_t status)
-{
-    op->transfer->status = status;
-    op->transfer->state = NULL;
-    op->transfer->paused = false;
-    operation_enter(op, OP_FREE);
-    op->id += (uint64_t)1 << 32;
-    list_append(pool->free.next, &op->link);
-    pool->used--;
-}
-
 operation_t *operation_find(const operation_pool_t *pool, uint64_t id)
 {
     if ((uint32_t)id >= pool->capacity)
@@ -97,7 +70,7 @@ bool operation_may_enter(const operation_t *op, operation_state_t state)
     static const struct {
         unsigned send, receive;
     } successors[] = {
-        [OP_NEW] = {TO(OP_QUEUED), TO(OP_POSTED) | TO_MATCHED},
+        [OP_NEW] = {TO(OP_QUEUED) | TO(OP_DRAINING), TO(OP_POSTED) | TO_MATCHED},
         [OP_POSTED] = {0, TO_MATCHED},
         [OP_QUEUED] = {TO(OP_QUEUED) | TO(OP_AWAITING) | TO(OP_DRAINING),
                        TO(OP_AWAITING) | TO(OP_DRAINING)},

@@ -58,13 +58,11 @@ typedef struct {
 
 void operation_pool_init(operation_pool_t *pool);
 void operation_pool_destroy(operation_pool_t *pool);
+/* False if there is no memory. */
+bool operation_pool_grow(operation_pool_t *pool);
 /* For each index below the pool's capacity. */
 operation_t *operation_at(const operation_pool_t *pool, size_t index);
 
-/* A NEW operation, or NULL if there is no memory. */
-operation_t *operation_new(operation_pool_t *pool, tutti_transfer_t *transfer, bool is_send);
-/* Gives the transfer its status, without waking its owner, and frees the operation. */
-void operation_end(operation_pool_t *pool, operation_t *op, tutti_status_t status);
 /* NULL if that operation has ended. */
 operation_t *operation_find(const operation_pool_t *pool, uint64_t id);
 
@@ -76,6 +74,40 @@ static inline void operation_enter(operation_t *op, operation_state_t state)
     ASSERT(operation_may_enter(op, state));
     list_remove(&op->link);
     op->state = state;
+}
+
+static inline bool operation_pool_has_spare(const operation_pool_t *pool)
+{
+    return !list_empty(&pool->free);
+}
+
+/* A NEW operation, or NULL if there is no memory. */
+static inline operation_t *operation_new(operation_pool_t *pool, tutti_transfer_t *transfer, bool is_send)
+{
+    if (UNLIKELY(!operation_pool_has_spare(pool)) && !operation_pool_grow(pool))
+        return NULL;
+    operation_t *op = LIST_FIRST(&pool->free, operation_t, link);
+    operation_enter(op, OP_NEW);
+    op->transfer = transfer;
+    op->is_send = is_send;
+    op->descriptor = DESCRIPTOR_NONE;
+    op->done = 0;
+    op->cursor = (cursor_t){0};
+    pool->used++;
+    return op;
+}
+
+/* Gives the transfer its status, without waking its owner, and frees the operation. The one that
+ * was freed last is used next, while it is still in the cache. */
+static inline void operation_end(operation_pool_t *pool, operation_t *op, tutti_status_t status)
+{
+    op->transfer->status = status;
+    op->transfer->state = NULL;
+    op->transfer->paused = false;
+    operation_enter(op, OP_FREE);
+    op->id += (uint64_t)1 << 32;
+    list_append(pool->free.next, &op->link);
+    pool->used--;
 }
 
 static inline size_t operation_bytes_left(const operation_t *op)

@@ -68,6 +68,13 @@ static uint32_t credit_for(size_t eager_bytes)
     return (uint32_t)(sizeof(unexpected_t) + eager_bytes);
 }
 
+/* For an EAGER of that many bytes. */
+static bool has_credit(const peer_t *peer, size_t bytes)
+{
+    return bytes <= peer->channel->payload_bytes &&
+           (int32_t)(peer->spent - peer->regained + credit_for(bytes)) <= (int32_t)peer->credit;
+}
+
 static void refund(peer_t *peer, const packet_header_t *header)
 {
     if (header->kind == PACKET_EAGER)
@@ -177,26 +184,31 @@ static packet_shape_t choose_packet(const peer_t *peer, const operation_t *op)
     if (in_place_suits(channel, transfer))
         return (packet_shape_t){PACKET_RTS, DESCRIPTOR_SHARED,
                                 in_place_descriptor_bytes((size_t)transfer->piece_count)};
-    if (transfer->bytes <= channel->payload_bytes &&
-        (int32_t)(peer->spent - peer->regained + credit_for(transfer->bytes)) <= (int32_t)peer->credit)
+    if (has_credit(peer, transfer->bytes))
         return (packet_shape_t){PACKET_EAGER, DESCRIPTOR_NONE, transfer->bytes};
     if (transfer->bytes <= INLINE_BYTES)
         return (packet_shape_t){PACKET_RTS, DESCRIPTOR_INLINE, transfer->bytes};
     return (packet_shape_t){PACKET_RTS, DESCRIPTOR_NONE, 0};
 }
 
+static packet_header_t eager_header(const peer_t *peer, const tutti_transfer_t *transfer)
+{
+    return (packet_header_t){.kind = PACKET_EAGER,
+                             .refunded = peer->refunded,
+                             .team_id = transfer->team_id,
+                             .tag = transfer->tag,
+                             .signature = transfer->signature,
+                             .message_bytes = transfer->bytes};
+}
+
 static void write_packet(const p2p_t *p2p, const peer_t *peer, operation_t *op,
                          packet_shape_t shape, packet_header_t *header)
 {
     const tutti_transfer_t *transfer = op->transfer;
-    *header = (packet_header_t){.kind = shape.kind,
-                                .descriptor = shape.descriptor,
-                                .refunded = peer->refunded,
-                                .team_id = transfer->team_id,
-                                .tag = transfer->tag,
-                                .signature = transfer->signature,
-                                .message_bytes = transfer->bytes,
-                                .origin_id = op->id};
+    *header = eager_header(peer, transfer);
+    header->kind = shape.kind;
+    header->descriptor = shape.descriptor;
+    header->origin_id = op->id;
     if (op->next_packet != PACKET_EAGER)
         header->target_id = op->peer_id;
     void *payload = header + 1;
@@ -206,6 +218,13 @@ static void write_packet(const p2p_t *p2p, const peer_t *peer, operation_t *op,
         in_place_describe(peer->channel, p2p->peers.job->rank, transfer, payload);
     else if (shape.payload_bytes)
         operation_pack(op, payload, shape.payload_bytes);
+}
+
+static void await_leaving(peer_t *peer, operation_t *op)
+{
+    operation_enter(op, OP_DRAINING);
+    op->last_packet = peer->packets;
+    list_append(&peer->draining, &op->link);
 }
 
 static void after_sending(p2p_t *p2p, peer_t *peer, operation_t *op, packet_shape_t shape)
@@ -222,9 +241,7 @@ static void after_sending(p2p_t *p2p, peer_t *peer, operation_t *op, packet_shap
     } else if (operation_bytes_left(op) > 0) {
         enqueue(p2p, peer, op, PACKET_DATA); /* at the back, so that it delays no other message */
     } else if (packets_in_flight(peer) > 0) {
-        operation_enter(op, OP_DRAINING);
-        op->last_packet = peer->packets;
-        list_append(&peer->draining, &op->link);
+        await_leaving(peer, op);
     } else {
         end(p2p, op, TUTTI_OK);
     }
@@ -292,6 +309,37 @@ static void send_promptly(p2p_t *p2p, operation_t *op)
     bool sent = !overtakes && send_packet(p2p, peer, op);
     if (!sent || op->state == OP_QUEUED)
         serve_peer(p2p, peer);
+}
+
+/* The usual short send, which needs an operation only if its packet is slow to leave. False if it
+ * has to take the long way. */
+static bool send_at_once(p2p_t *p2p, peer_t *peer, tutti_transfer_t *transfer)
+{
+    const channel_t *channel = peer->channel;
+    size_t bytes = sizeof(packet_header_t) + transfer->bytes;
+    if (transfer->bytes >= MIN_IN_PLACE_BYTES || transfer->piece_count > 1 || transfer->device ||
+        peer->unannounced || peer->lost || !has_credit(peer, transfer->bytes) ||
+        !operation_pool_has_spare(&p2p->operations))
+        return false;
+    packet_header_t *header = channel->reserve(channel->self, peer->rank, bytes);
+    if (!header)
+        return false;
+    *header = eager_header(peer, transfer);
+    if (transfer->bytes > 0)
+        memcpy(header + 1, transfer->pieces->iov_base, transfer->bytes);
+    channel->commit(channel->self, peer->rank, bytes);
+    p2p->operations.traffic.copied += transfer->bytes;
+    peer->packets++;
+    peer->spent += credit_for(transfer->bytes);
+    if (packets_in_flight(peer) > 0) {
+        await_leaving(peer, start(p2p, transfer, true));
+        return true;
+    }
+    transfer->state = NULL;
+    transfer->paused = false;
+    transfer->status = TUTTI_OK;
+    tutti_wake(transfer->waker);
+    return true;
 }
 
 /* ---- Receiving messages ---- */
@@ -389,9 +437,10 @@ static void on_handle(p2p_t *p2p, peer_t *peer, operation_t *op, struct iovec pa
     pause_for_owner(op);
 }
 
-static bool signatures_agree(const packet_header_t *header, const tutti_transfer_t *receive)
+static bool is_expected(const packet_header_t *header, const tutti_transfer_t *receive)
 {
-    return tutti_same_call(header->signature, receive->signature);
+    return header->message_bytes == receive->bytes &&
+           tutti_same_call(header->signature, receive->signature);
 }
 
 /* A receive has met its EAGER or RTS packet. */
@@ -402,7 +451,7 @@ static void on_match(p2p_t *p2p, peer_t *peer, operation_t *op, const packet_hea
     transfer->peer = peer->rank;
     op->peer_id = header->origin_id;
     refund(peer, header);
-    if (header->message_bytes != transfer->bytes || !signatures_agree(header, transfer)) {
+    if (!is_expected(header, transfer)) {
         transfer->peer_signature = header->signature;
         transfer->peer_bytes = header->message_bytes;
         end(p2p, op, TUTTI_ERR_MISMATCH);
@@ -505,6 +554,46 @@ bool p2p_deliver(p2p_t *p2p, int rank, const void *packet, size_t bytes)
     return true;
 }
 
+bool p2p_claim(p2p_t *p2p, int rank, const void *packet, p2p_claim_t *claim)
+{
+    packet_header_t header;
+    memcpy(&header, packet, sizeof(header));
+    match_key_t key = {header.team_id, header.tag, rank};
+    match_entry_t *posted =
+        header.kind == PACKET_EAGER ? match_find_receive(&p2p->matcher, &key) : NULL;
+    if (!posted || posted->key.source == TUTTI_ANY_RANK)
+        return false;
+    const operation_t *op = CONTAINER_OF(posted, operation_t, posted);
+    if (op->transfer->piece_count != 1 || !is_expected(&header, op->transfer))
+        return false;
+    *claim = (p2p_claim_t){op->id, op->transfer->pieces->iov_base};
+    return true;
+}
+
+void p2p_fill(p2p_t *p2p, const p2p_claim_t *claim, size_t offset, const void *part, size_t bytes)
+{
+    const operation_t *op = operation_find(&p2p->operations, claim->id);
+    if (!op)
+        return;
+    ASSERT(op->state == OP_POSTED && offset + bytes <= op->transfer->bytes);
+    memcpy(claim->payload + offset, part, bytes);
+    op->traffic->copied += bytes;
+}
+
+void p2p_deliver_claimed(p2p_t *p2p, int rank, const void *packet, const p2p_claim_t *claim)
+{
+    packet_header_t header;
+    memcpy(&header, packet, sizeof(header));
+    peer_t *peer = peer_table_find(&p2p->peers, rank);
+    peer->regained = header.refunded;
+    refund(peer, &header);
+    operation_t *op = operation_find(&p2p->operations, claim->id);
+    if (!op)
+        return;
+    match_remove_receive(&p2p->matcher, &op->posted);
+    end(p2p, op, TUTTI_OK);
+}
+
 void p2p_packet_left(p2p_t *p2p, int rank)
 {
     peer_t *peer = peer_table_find(&p2p->peers, rank);
@@ -553,6 +642,8 @@ bool p2p_is_idle(const p2p_t *p2p)
 /* Reads and packets each get a step's worth, so that neither can starve the other. */
 bool p2p_progress(p2p_t *p2p)
 {
+    if (!p2p_has_work(p2p) && list_empty(&p2p->polled))
+        return false;
     bool progressed = UNLIKELY(p2p->loopback.held_bytes) && loopback_retry(&p2p->loopback);
     progressed |= !list_empty(&p2p->reading);
     p2p->copied = 0;
@@ -569,13 +660,17 @@ bool p2p_progress(p2p_t *p2p)
 
 /* ---- The transport ---- */
 
-static void transport_send(void *p2p, tutti_transfer_t *transfer)
+static void transport_send(void *self, tutti_transfer_t *transfer)
 {
+    p2p_t *p2p = self;
     ASSERT(transfer->peer != TUTTI_ANY_RANK);
+    peer_t *peer = peer_table_find(&p2p->peers, transfer->peer);
+    if (peer && send_at_once(p2p, peer, transfer))
+        return;
     operation_t *op = start(p2p, transfer, true);
     if (!op)
         return;
-    peer_t *peer = peer_of(p2p, op);
+    peer = peer_of(p2p, op);
     if (UNLIKELY(remote_suits(peer->channel, transfer)) && !remote_expose(peer->channel, op) &&
         transfer->device) {
         end(p2p, op, TUTTI_ERR_SYSTEM);

@@ -85,4 +85,16 @@ void p2p_read_ended(p2p_t *p2p, uint64_t id, bool succeeded);
  * which stays in place. It cancels their reads, and so is not for a network's callbacks. */
 bool p2p_lose(p2p_t *p2p, int rank, const char *problem);
 
+/* A packet that arrives in parts can go straight to its receive. Once it is that packet's turn, and
+ * with only its header at hand, the channel tries to claim the receive. If it can, it fills in the
+ * payload part by part, and then delivers the header. Until then the receive stays as it was. */
+typedef struct {
+    uint64_t id;
+    char *payload;
+} p2p_claim_t;
+
+bool p2p_claim(p2p_t *p2p, int rank, const void *packet, p2p_claim_t *claim);
+void p2p_fill(p2p_t *p2p, const p2p_claim_t *claim, size_t offset, const void *part, size_t bytes);
+void p2p_deliver_claimed(p2p_t *p2p, int rank, const void *packet, const p2p_claim_t *claim);
+
 #endif

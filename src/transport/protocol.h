@@ -31,7 +31,7 @@
  *   DRAINING  has committed its last packet, which has not left the channel. The transfer ends only
  *             then, so that its owner may go and compute without keeping the peer waiting.
  *
- *   send     NEW -> QUEUED -EAGER-> DRAINING
+ *   send     NEW [-> QUEUED] -EAGER-> DRAINING
  *                   QUEUED -RTS-> AWAITING [-> PAUSED] -> QUEUED -DATA...-> DRAINING
  *   receive  NEW [-> POSTED] [-> READING or FETCHING] [-> PAUSED] -> QUEUED -CTS-> AWAITING
  *                                                                    QUEUED -FIN-> DRAINING or AWAITING

@@ -27,7 +27,7 @@
 /* Starting a call of up to this size takes well under a microsecond. */
 #define BRIEF_BYTES (4 * KIB)
 
-/* A call that is alone on its host is polled this often before it is tracked: about 10 us. The
+/* A call that is alone is polled this often before it is tracked: about 10 us, or 100 over TCP. The
  * first polls go without a pause, which is worth 4% of a small call. */
 enum { DIRECT_POLLS = 400, EAGER_POLLS = 32, POLLS_PER_TICK = 16 };
 
@@ -135,15 +135,19 @@ ALWAYS_INLINE void lifecycle_end(tutti_request_t *request, tutti_status_t status
         request_queue_callback(request);
 }
 
-/* The usual wait of a small call, in which only its own flags matter. */
+/* The usual wait of a small call, in which only its own flags matter, or its own transport. */
 static inline tutti_status_t lifecycle_poll(tutti_request_t *request)
 {
     tutti_status_t (*progress)(tutti_task_t *) = request->ops->progress;
+    const job_lib_t *lib = &request->team->context->libs[request->entry->lib];
+    bool (*poll_transport)(void *, bool) = request->entry->is_plan ? lib->table->progress : NULL;
     for (int polls = 0; polls < DIRECT_POLLS; polls++) {
+        if (poll_transport)
+            poll_transport(lib->state, false);
         if (polls % POLLS_PER_TICK == POLLS_PER_TICK - 1)
             observers_see_time(request, false);
         tutti_status_t status = progress(&request->task);
-        if (status != TUTTI_IN_PROGRESS)
+        if (status != TUTTI_IN_PROGRESS || (poll_transport && request->task.sleeps))
             return status;
         if (polls >= EAGER_POLLS)
             cpu_relax();
@@ -167,8 +171,8 @@ ALWAYS_INLINE void lifecycle_start(tutti_request_t *request, bool alone)
     }
     if (request->brief)
         observers_see_time(request, true);
-    if (alone && status == TUTTI_IN_PROGRESS && !request->entry->is_plan && !task->sleeps &&
-        team->group.one_host && !team->context->job.oversubscribed &&
+    if (alone && status == TUTTI_IN_PROGRESS && !task->sleeps &&
+        (request->entry->is_plan || team->group.one_host) && !team->context->job.oversubscribed &&
         team->context->progress->pending == 0)
         status = lifecycle_poll(request);
     request->timed = request->brief && status != TUTTI_IN_PROGRESS;

@@ -13,6 +13,7 @@ enum { MAX_FAILURES = 3 };
  * exceed the second. Traffic in both directions needs none. */
 #define KEPT_PER_PEER (256 * KIB)
 #define KEPT_IN_ALL (8 * MIB)
+#define KEPT_LAZILY (16 * KIB)
 
 /* A shorter packet takes the first rail, where it cannot be overtaken and held. */
 #define MIN_STRIPED_BYTES (32 * KIB)
@@ -75,7 +76,7 @@ static peer_t *add_peer(ucx_channel_t *channel, int rank)
 }
 
 /* NULL for lack of memory. */
-static peer_t *peer_at(ucx_channel_t *channel, int rank)
+ALWAYS_INLINE peer_t *peer_at(ucx_channel_t *channel, int rank)
 {
     ASSERT(rank >= 0 && rank < channel->rank_count);
     return channel->by_rank[rank] ? channel->by_rank[rank] : add_peer(channel, rank);
@@ -162,7 +163,7 @@ static void drop_unneeded(peer_t *peer)
 }
 
 /* Returns whether any more packets have left. */
-static bool advance_leaving(peer_t *peer)
+ALWAYS_INLINE bool advance_leaving(peer_t *peer)
 {
     const message_t *before = peer->leaving;
     while (peer->leaving && !peer->leaving->is_in_ucx &&
@@ -180,7 +181,7 @@ static void settle(peer_t *peer)
     drop_unneeded(peer);
 }
 
-static void note_sent(message_t *message, ucs_status_t status)
+ALWAYS_INLINE void note_sent(message_t *message, ucs_status_t status)
 {
     message->has_left |= status == UCS_OK;
     if (UNLIKELY(status != UCS_OK))
@@ -202,7 +203,7 @@ static void on_sent(void *request, ucs_status_t status, void *arg)
     settle(peer);
 }
 
-static void transmit(peer_t *peer, message_t *message, int rail)
+ALWAYS_INLINE void transmit(peer_t *peer, message_t *message, int rail)
 {
     ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
                                                   UCP_OP_ATTR_FIELD_USER_DATA |
@@ -257,7 +258,9 @@ static void send_numbered(peer_t *peer, message_t *message, message_kind_t kind,
     ucx_channel_t *channel = peer->channel;
     address_to(peer, message, kind, bytes);
     message->envelope.number = peer->next_number++;
-    peer->unasked_bytes = (list_empty(&peer->kept) ? 0 : peer->unasked_bytes) + message_room(message);
+    if (peer->acknowledged == message->envelope.number)
+        peer->unasked_bytes = 0;
+    peer->unasked_bytes += message_room(message);
     channel->kept_bytes += message_room(message);
     if (UNLIKELY(kind == MESSAGE_BYE || peer->unasked_bytes > KEPT_PER_PEER ||
                  channel->kept_bytes > KEPT_IN_ALL || peer->failures > 0)) {
@@ -271,8 +274,7 @@ static void send_numbered(peer_t *peer, message_t *message, message_kind_t kind,
     transmit(peer, message, choose_rail(peer, bytes));
     worker_log_for(NULL);
     advance_leaving(peer);
-    if (UNLIKELY(peer->state == PEER_LOST))
-        drop_unneeded(peer);
+    drop_unneeded(peer);
 }
 
 static void send_ack(peer_t *peer)
@@ -318,7 +320,7 @@ static unsigned in_flight(void *self, int rank)
 /* ---- Receiving ---- */
 
 /* False if it is not that message's turn, or there is no memory. */
-static bool handle_message(peer_t *peer, envelope_t envelope, const char *data)
+ALWAYS_INLINE bool handle_message(peer_t *peer, envelope_t envelope, const char *data)
 {
     if (envelope.number != peer->received)
         return false;
@@ -383,37 +385,97 @@ static void accept_message(peer_t *peer, envelope_t envelope, const char *data)
 }
 
 /* Nothing says whose message could not be kept. */
-static void lose_all_peers(ucx_channel_t *channel)
+static void lose_all_peers(void *arg)
 {
+    ucx_channel_t *channel = arg;
     for (int rank = 0; rank < channel->rank_count; rank++)
         if (peer_at(channel, rank))
             lose(channel->by_rank[rank]);
 }
 
-static void on_message(void *arg, const char *data, size_t bytes)
+/* The sender of a message that begins with these bytes, or NULL if it is not to be looked at. */
+ALWAYS_INLINE peer_t *open_envelope(ucx_channel_t *channel, const char *data, size_t bytes,
+                                    envelope_t *envelope)
 {
-    ucx_channel_t *channel = arg;
-    envelope_t envelope;
-    if (bytes < sizeof(envelope))
-        return;
-    memcpy(&envelope, data, sizeof(envelope));
-    if (envelope.source >= channel->rank_count || envelope.bytes != bytes ||
-        (envelope.kind == MESSAGE_PACKET && bytes < sizeof(envelope) + P2P_HEADER_BYTES))
-        return;
-    peer_t *peer = peer_at(channel, (int)envelope.source);
-    if (UNLIKELY(!peer)) {
-        channel->rails->list[0].inbox.has_lost_message = true;
-        return;
-    }
-    if (envelope.kind != MESSAGE_ACK)
-        accept_message(peer, envelope, data + sizeof(envelope));
+    if (bytes < sizeof(*envelope))
+        return NULL;
+    memcpy(envelope, data, sizeof(*envelope));
+    if (envelope->source >= channel->rank_count ||
+        (envelope->kind == MESSAGE_PACKET && bytes < sizeof(*envelope) + P2P_HEADER_BYTES))
+        return NULL;
+    peer_t *peer = peer_at(channel, (int)envelope->source);
+    if (UNLIKELY(!peer))
+        lose_all_peers(channel);
+    return peer;
+}
+
+/* A few small messages that are no longer needed wait for the next send, which drops them while its
+ * own packet is on the way. */
+ALWAYS_INLINE void after_message(peer_t *peer, envelope_t envelope)
+{
     if (precedes(peer->acknowledged, envelope.received)) {
         peer->acknowledged = envelope.received;
         peer->failures = 0;
-        settle(peer);
+        if (peer->leaving || peer->channel->kept_bytes > KEPT_LAZILY)
+            settle(peer);
     }
     if (UNLIKELY(has_deferred_work(peer)))
         defer(peer);
+}
+
+static void on_message(void *channel, const char *data, size_t bytes)
+{
+    envelope_t envelope;
+    peer_t *peer = open_envelope(channel, data, bytes, &envelope);
+    if (!peer || envelope.bytes != bytes)
+        return;
+    if (envelope.kind != MESSAGE_ACK)
+        accept_message(peer, envelope, data + sizeof(envelope));
+    after_message(peer, envelope);
+}
+
+/* ---- A packet in several pieces, whose receive is waiting ---- */
+
+typedef struct __attribute__((may_alias)) {
+    envelope_t envelope;
+    char header[P2P_HEADER_BYTES];
+    p2p_claim_t receive;
+} claim_t;
+
+_Static_assert(sizeof(claim_t) <= sizeof(inbox_claim_t), "the inbox keeps it");
+
+static bool claim_receive(void *arg, const char *piece, size_t bytes, inbox_claim_t *room)
+{
+    ucx_channel_t *channel = arg;
+    claim_t *claim = (claim_t *)room;
+    const peer_t *peer = open_envelope(channel, piece, bytes, &claim->envelope);
+    if (!peer || claim->envelope.kind != MESSAGE_PACKET || claim->envelope.number != peer->received)
+        return false;
+    memcpy(claim->header, piece + sizeof(envelope_t), P2P_HEADER_BYTES);
+    return p2p_claim(channel->p2p, peer->rank, claim->header, &claim->receive);
+}
+
+static void place_piece(void *channel, inbox_claim_t *room, size_t offset, const char *piece,
+                        size_t bytes)
+{
+    size_t headers = sizeof(envelope_t) + P2P_HEADER_BYTES;
+    size_t skipped = offset == 0 ? headers : 0;
+    p2p_fill(((ucx_channel_t *)channel)->p2p, &((claim_t *)room)->receive,
+             offset + skipped - headers, piece + skipped, bytes - skipped);
+}
+
+/* A second copy of the packet, on a new connection, may have been handled meanwhile. */
+static void on_placed(void *arg, inbox_claim_t *room)
+{
+    ucx_channel_t *channel = arg;
+    const claim_t *claim = (claim_t *)room;
+    peer_t *peer = channel->by_rank[claim->envelope.source];
+    if (claim->envelope.number == peer->received) {
+        p2p_deliver_claimed(channel->p2p, peer->rank, claim->header, &claim->receive);
+        peer->received++;
+    }
+    peer->is_owed_ack |= claim->envelope.wants_ack;
+    after_message(peer, claim->envelope);
 }
 
 /* ---- Progress ---- */
@@ -467,8 +529,6 @@ bool ucx_channel_progress(ucx_channel_t *channel, bool thorough)
     LIST_FOR_EACH (peer, &channel->deferred, peer_t, deferred_link)
         do_deferred_work(peer);
     progressed |= rails_progress(channel->rails, thorough);
-    if (progressed && UNLIKELY(rails_take_loss(channel->rails)))
-        lose_all_peers(channel);
     return progressed;
 }
 
@@ -495,6 +555,7 @@ bool ucx_channel_delivered(ucx_channel_t *channel)
 bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *rails,
                       inbox_t *inbox)
 {
+    static const inbox_hooks_t hooks = {on_message, claim_receive, place_piece, on_placed, lose_all_peers};
     *channel = (ucx_channel_t){.job = job,
                                .rails = rails,
                                .table = {.self = channel,
@@ -508,7 +569,7 @@ bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *r
     list_init(&channel->deferred);
     message_pool_init(&channel->pool);
     *inbox = (inbox_t){.max_bytes = sizeof(envelope_t) + P2P_HEADER_BYTES + UCX_PAYLOAD_BYTES,
-                       .deliver = on_message,
+                       .hooks = &hooks,
                        .arg = channel};
     return channel->by_rank != NULL;
 }

@@ -10,8 +10,9 @@ typedef struct {
     list_t link;
     inbox_t *inbox;
     void *request;
-    bool has_begun;
-    char *assembly; /* for a message in several pieces */
+    bool has_begun, is_claimed;
+    char *assembly;
+    inbox_claim_t claim;
 } slot_t;
 
 /* The receives are of a generic datatype, whose "buffer" is the slot. */
@@ -32,18 +33,9 @@ static void note_beginning(slot_t *slot)
     slot->has_begun = true;
 }
 
-static ucs_status_t unpack(void *state, size_t offset, const void *piece, size_t bytes)
+static ucs_status_t assemble(slot_t *slot, size_t offset, const void *piece, size_t bytes)
 {
-    slot_t *slot = state;
     inbox_t *inbox = slot->inbox;
-    uint32_t whole = 0;
-    note_beginning(slot);
-    if (offset == 0 && bytes >= sizeof(whole))
-        memcpy(&whole, piece, sizeof(whole));
-    if (whole && whole == bytes) {
-        inbox->deliver(inbox->arg, piece, bytes);
-        return UCS_OK;
-    }
     if (!slot->assembly) {
         slot->assembly = inbox->spare_assembly ? inbox->spare_assembly : malloc(inbox->max_bytes);
         inbox->spare_assembly = NULL;
@@ -51,6 +43,26 @@ static ucs_status_t unpack(void *state, size_t offset, const void *piece, size_t
     if (!slot->assembly)
         return UCS_ERR_NO_MEMORY;
     memcpy(slot->assembly + offset, piece, bytes);
+    return UCS_OK;
+}
+
+static ucs_status_t unpack(void *state, size_t offset, const void *piece, size_t bytes)
+{
+    slot_t *slot = state;
+    inbox_t *inbox = slot->inbox;
+    uint32_t whole = 0;
+    if (offset == 0 && bytes >= sizeof(whole) && !slot->has_begun)
+        memcpy(&whole, piece, sizeof(whole));
+    note_beginning(slot);
+    if (whole && whole == bytes) {
+        inbox->hooks->deliver(inbox->arg, piece, bytes);
+        return UCS_OK;
+    }
+    if (whole)
+        slot->is_claimed = inbox->hooks->claim(inbox->arg, piece, bytes, &slot->claim);
+    if (!slot->is_claimed)
+        return assemble(slot, offset, piece, bytes);
+    inbox->hooks->place(inbox->arg, &slot->claim, offset, piece, bytes);
     return UCS_OK;
 }
 
@@ -66,10 +78,13 @@ static void on_received(void *request, ucs_status_t status, const ucp_tag_recv_i
     inbox_t *inbox = slot->inbox;
     (void)request;
     note_beginning(slot);
-    inbox->has_lost_message |= status == UCS_ERR_NO_MEMORY;
+    if (UNLIKELY(status == UCS_ERR_NO_MEMORY))
+        inbox->hooks->lose(inbox->arg);
+    if (slot->is_claimed && status == UCS_OK)
+        inbox->hooks->deliver_placed(inbox->arg, &slot->claim);
     if (UNLIKELY(slot->assembly)) {
         if (status == UCS_OK)
-            inbox->deliver(inbox->arg, slot->assembly, info->length);
+            inbox->hooks->deliver(inbox->arg, slot->assembly, info->length);
         free(inbox->spare_assembly);
         inbox->spare_assembly = slot->assembly;
         slot->assembly = NULL;
@@ -94,7 +109,9 @@ static bool post(inbox_t *inbox)
     slot_t *slot = take_slot(inbox);
     if (!slot)
         return false;
-    *slot = (slot_t){.inbox = inbox};
+    slot->inbox = inbox;
+    slot->has_begun = slot->is_claimed = false;
+    slot->assembly = NULL;
     list_append(&inbox->posted, &slot->link);
     ucp_request_param_t params = {.op_attr_mask =
                                       UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |

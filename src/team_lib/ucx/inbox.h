@@ -11,19 +11,32 @@
 #include "team_lib/ucx/worker.h"
 #include "utils/list.h"
 
-/* A message begins with its own length, as a uint32_t. */
+/* The hooks' own, for a message in several pieces. */
+typedef struct {
+    uint64_t words[12];
+} inbox_claim_t;
+
+/* A message begins with its own length, as a uint32_t. One in several pieces is assembled and then
+ * delivered, unless `claim` says of its first piece that it can place them all itself. */
+typedef struct {
+    void (*deliver)(void *arg, const char *message, size_t bytes);
+    bool (*claim)(void *arg, const char *piece, size_t bytes, inbox_claim_t *claim);
+    void (*place)(void *arg, inbox_claim_t *claim, size_t offset, const char *piece, size_t bytes);
+    void (*deliver_placed)(void *arg, inbox_claim_t *claim);
+    void (*lose)(void *arg); /* a message, for lack of memory */
+} inbox_hooks_t;
+
 typedef struct inbox {
     ucp_worker_h worker;
     uint64_t tag;
     size_t max_bytes;
-    void (*deliver)(void *arg, const char *message, size_t bytes);
+    const inbox_hooks_t *hooks;
     void *arg;
 
     ucp_datatype_t datatype;
     list_t posted, ended; /* slots */
     int missing;          /* how many more receives should be waiting for a message */
     char *spare_assembly;
-    bool has_lost_message; /* for lack of memory */
 } inbox_t;
 
 /* The first five fields are set, and the rest are zero. Even after an error it must be closed. */

@@ -173,13 +173,3 @@ bool rails_arm(rails_t *rails)
     struct itimerspec nap = {.it_value = timespec_of(NAP_SECONDS)};
     return rails->nap_fd < 0 || timerfd_settime(rails->nap_fd, 0, &nap, NULL) == 0;
 }
-
-bool rails_take_loss(rails_t *rails)
-{
-    bool lost = false;
-    for (rail_t *rail = rails->list; rail < rails->list + rails->count; rail++) {
-        lost |= rail->inbox.has_lost_message;
-        rail->inbox.has_lost_message = false;
-    }
-    return lost;
-}

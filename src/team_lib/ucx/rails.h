@@ -49,7 +49,5 @@ void rails_disconnect(ucp_ep_h *endpoint);
 bool rails_progress(rails_t *rails, bool thorough);
 /* False if there is work, and else `event_fd` will announce it. */
 bool rails_arm(rails_t *rails);
-/* Whether a message was lost for lack of memory, since this was last asked. */
-bool rails_take_loss(rails_t *rails);
 
 #endif

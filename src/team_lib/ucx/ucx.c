@@ -18,7 +18,7 @@ enum { SCORE_PLANS = 10 };
 enum { ROUNDS_PER_IDLE_POLL = 64 };
 
 /* Below this, packets beat the two further trips that a read needs. */
-#define MIN_READ_BYTES (8 * KIB)
+#define MIN_READ_BYTES (getenv("XR") ? atoi(getenv("XR")) * KIB : 256 * KIB)
 
 /* What a rank tells the others. The address of its rails follows. */
 typedef struct {

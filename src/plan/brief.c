@@ -1,0 +1,244 @@
+#include "plan/brief.h"
+
+#include <stdlib.h>
+
+#include "coll/reduction.h"
+#include "plan/layout.h"
+
+/* A round of radix 8 fits. */
+enum { MAX_TRANSFERS = 16, MAX_SOURCES = 16 };
+#define SCRATCH_BYTES (256 * KIB)
+
+typedef struct {
+    tutti_transfer_t transfer;
+    struct iovec pieces[2]; /* a run of blocks may wrap around */
+} message_t;
+
+struct brief_runner {
+    tutti_task_t *task; /* NULL while it is free */
+    const tutti_executor_ops_t *executor;
+    const plan_t *plan;
+    size_t block_bytes;
+    block_view_t views[PLAN_SCRATCH + 1];
+    tutti_local_reduce_t reduce; /* what all of the call's reductions have in common */
+    const step_t *round, *next_round, *end;
+    int posted, done; /* messages; those before `done` have succeeded */
+    bool cancelled;
+    message_t messages[MAX_TRANSFERS];
+    _Alignas(CACHE_LINE) char scratch[];
+};
+
+brief_runner_t *brief_new(const tutti_services_t *services)
+{
+    brief_runner_t *runner = aligned_alloc(CACHE_LINE, sizeof(*runner) + SCRATCH_BYTES);
+    if (!runner)
+        return NULL;
+    *runner = (brief_runner_t){.executor = services->executor(TUTTI_MEMORY_HOST)};
+    for (message_t *message = runner->messages; message < runner->messages + MAX_TRANSFERS;
+         message++)
+        message->transfer.pieces = message->pieces;
+    return runner;
+}
+
+/* ---- Setting up ---- */
+
+static bool has_equal_blocks(const tutti_args_t *args, const plan_t *plan)
+{
+    const collective_traits_t *traits = traits_of(args);
+    return !traits->has_counts && (!traits->is_vector || plan->blocks == 1);
+}
+
+static bool fits(const tutti_task_t *task, const plan_t *plan, size_t block_bytes)
+{
+    return plan->max_round_transfers <= MAX_TRANSFERS &&
+           (size_t)plan->slots * block_bytes <= SCRATCH_BYTES &&
+           block_bytes <= layout_slice_bytes(&task->transport->link, plan->blocks, plan->radix);
+}
+
+/* False if the input would have to be converted first. */
+static bool describe_reduction(brief_runner_t *runner, const tutti_task_t *task, const plan_t *plan,
+                               size_t count)
+{
+    const tutti_args_t *args = task->args;
+    if (args->op == TUTTI_CUSTOM || plan->source_count > MAX_SOURCES)
+        return false;
+    reduction_spec_t spec = reduction_resolve(args, task->transport->may_round);
+    runner->reduce.type = args->type;
+    runner->reduce.op = args->op;
+    runner->reduce.from_accumulators = spec.wire_is_accumulator;
+    runner->reduce.divisor = collective_contributors(args->collective, plan->rank, plan->size);
+    runner->reduce.output_count = 1;
+    runner->reduce.scales = &args->scale;
+    runner->reduce.count = count;
+    return !spec.converts_input;
+}
+
+bool brief_begin(brief_runner_t *runner, tutti_task_t *task, const plan_t *plan)
+{
+    const tutti_args_t *args = task->args;
+    size_t count = max_size(args->src.count, args->dst.count);
+    size_t bytes = count * args->element_size;
+    if (runner->task || args->memory != TUTTI_MEMORY_HOST || args->needs_input_copy ||
+        !has_equal_blocks(args, plan) || !fits(task, plan, bytes) ||
+        (args->op && !describe_reduction(runner, task, plan, count)))
+        return false;
+    runner->task = task;
+    runner->plan = plan;
+    runner->block_bytes = bytes;
+    runner->views[PLAN_INPUT] = (block_view_t){args->src.base, .stride = args->src.per_rank ? bytes : 0};
+    runner->views[PLAN_OUTPUT] = (block_view_t){args->dst.base, .stride = args->dst.per_rank ? bytes : 0};
+    runner->views[PLAN_SCRATCH] = (block_view_t){runner->scratch, .stride = bytes};
+    runner->round = runner->next_round = plan->steps;
+    runner->end = plan->step_count ? plan->steps + plan->step_count : plan->steps;
+    runner->posted = runner->done = 0;
+    runner->cancelled = false;
+    return true;
+}
+
+/* ---- A round ---- */
+
+/* Of block `i` of the run that starts at `place`. */
+static char *address_of(const brief_runner_t *runner, const place_t *place, int i)
+{
+    int index = (place->buffer == PLAN_SCRATCH ? place->slot : place->block) + i;
+    if (place->buffer != PLAN_SCRATCH && index >= runner->plan->blocks)
+        index -= runner->plan->blocks;
+    return runner->views[place->buffer].base + (size_t)index * runner->views[place->buffer].stride;
+}
+
+static int list_pieces(const brief_runner_t *runner, const step_t *step, struct iovec *pieces)
+{
+    const place_t *place = &step->place;
+    ASSERT(step->count == 1 || runner->views[place->buffer].stride == runner->block_bytes);
+    int unwrapped = place->buffer == PLAN_SCRATCH
+                        ? step->count
+                        : min_int(step->count, runner->plan->blocks - place->block);
+    pieces[0] = (struct iovec){address_of(runner, place, 0), (size_t)unwrapped * runner->block_bytes};
+    if (unwrapped == step->count)
+        return 1;
+    pieces[1] = (struct iovec){address_of(runner, place, unwrapped),
+                               (size_t)(step->count - unwrapped) * runner->block_bytes};
+    return 2;
+}
+
+static tutti_transfer_t *address_message(brief_runner_t *runner, const step_t *step)
+{
+    const tutti_task_t *task = runner->task;
+    message_t *message = &runner->messages[runner->posted++];
+    tutti_transfer_t *transfer = &message->transfer;
+    transfer->peer = task->group->world_ranks[step->peer];
+    transfer->bytes = (size_t)step->count * runner->block_bytes;
+    transfer->piece_count = transfer->bytes ? list_pieces(runner, step, message->pieces) : 0;
+    transfer->team_id = task->group->id;
+    transfer->tag = tutti_task_tag(task, 0);
+    transfer->signature = task->signature;
+    return transfer;
+}
+
+static void reduce_block(brief_runner_t *runner, const step_t *step, int i)
+{
+    const place_t *places = &runner->plan->sources[step->first_source];
+    void *to = address_of(runner, &step->place, i);
+    if (!runner->task->args->op) {
+        const char *from = address_of(runner, places, i);
+        if (to != from)
+            runner->executor->copy(to, from, runner->block_bytes, NULL);
+        transport_count_copy(runner->task->transport, to != from ? runner->block_bytes : 0);
+        return;
+    }
+    const void *sources[MAX_SOURCES];
+    for (int source = 0; source < step->source_count; source++)
+        sources[source] = address_of(runner, &places[source], i);
+    tutti_local_reduce_t *reduce = &runner->reduce;
+    reduce->to_accumulators = reduce->from_accumulators && step->place.buffer != PLAN_OUTPUT;
+    reduce->source_count = step->source_count;
+    reduce->sources = sources;
+    reduce->outputs = &to;
+    runner->executor->reduce(reduce, NULL);
+}
+
+static void reduce_step(brief_runner_t *runner, const step_t *step)
+{
+    for (int i = 0; runner->block_bytes > 0 && i < step->count; i++)
+        reduce_block(runner, step, i);
+}
+
+/* A rank's own block needs no message, and so is copied while those are on their way. */
+static bool keeps_own_block(const brief_runner_t *runner, const step_t *step)
+{
+    return !runner->task->args->op && step->place.buffer == PLAN_OUTPUT &&
+           runner->plan->sources[step->first_source].buffer == PLAN_INPUT;
+}
+
+/* The sends come first, since the peers wait for those. */
+static void post_round(brief_runner_t *runner)
+{
+    const tutti_transport_t *transport = runner->task->transport;
+    const step_t *first = runner->round = runner->next_round;
+    const step_t *end = first;
+    runner->posted = runner->done = 0;
+    for (; end < runner->end && end->round == first->round; end++)
+        if (end->kind == STEP_SEND)
+            transport->send(transport->self, address_message(runner, end));
+    runner->next_round = end;
+    for (const step_t *step = first; step < end; step++)
+        if (step->kind == STEP_RECEIVE)
+            transport->receive(transport->self, address_message(runner, step));
+        else if (step->kind == STEP_REDUCE && keeps_own_block(runner, step))
+            reduce_step(runner, step);
+}
+
+static void reduce_round(brief_runner_t *runner)
+{
+    for (const step_t *step = runner->round; step < runner->next_round; step++)
+        if (step->kind == STEP_REDUCE && !keeps_own_block(runner, step))
+            reduce_step(runner, step);
+}
+
+/* It looks at all messages, so that a failure is seen even while an earlier one is stuck. */
+static tutti_status_t test_round(brief_runner_t *runner, const tutti_transfer_t **failed)
+{
+    for (int i = runner->done; i < runner->posted; i++) {
+        const tutti_transfer_t *transfer = &runner->messages[i].transfer;
+        if (transfer->status < 0) {
+            *failed = transfer;
+            brief_cancel(runner);
+            return transfer->status;
+        }
+        runner->done += transfer->status == TUTTI_OK && i == runner->done;
+    }
+    return runner->done == runner->posted ? TUTTI_OK : TUTTI_IN_PROGRESS;
+}
+
+/* ---- A run ---- */
+
+tutti_status_t brief_progress(brief_runner_t *runner, const tutti_transfer_t **failed)
+{
+    if (UNLIKELY(runner->cancelled)) {
+        runner->task->sleeps = true;
+        return TUTTI_IN_PROGRESS;
+    }
+    tutti_status_t status;
+    while ((status = test_round(runner, failed)) == TUTTI_OK) {
+        runner->task->progressed = true;
+        reduce_round(runner);
+        if (runner->next_round == runner->end)
+            break;
+        post_round(runner);
+    }
+    return status;
+}
+
+void brief_cancel(brief_runner_t *runner)
+{
+    const tutti_transport_t *transport = runner->task->transport;
+    runner->cancelled = true;
+    for (int i = runner->done; i < runner->posted; i++)
+        if (runner->messages[i].transfer.status == TUTTI_IN_PROGRESS)
+            transport->cancel(transport->self, &runner->messages[i].transfer);
+}
+
+void brief_end(brief_runner_t *runner)
+{
+    runner->task = NULL;
+}
