@@ -1,7 +1,7 @@
 """Counts what an allreduce of 8 bytes between two ranks costs over UCX. Start it with run.sh counts.
 
 Rank 0 runs under Callgrind and comes last to each call, so no time is spent waiting. The
-figures are those of the median call. The instructions above UCP are those outside UCX's libraries,
+figures are means, without the few costliest calls. The instructions above UCP are those outside UCX's libraries,
 the C library's included.
 """
 
@@ -14,7 +14,7 @@ from pathlib import Path
 
 from contenders import Contender, on_a_fast_wire
 
-CALLS = 101
+CALLS, USUAL_CALLS = 100, 94
 UCX_LIBRARY = re.compile(r"/libuc[mpst](_\w+)?\.so")
 OVER_TCP = ["UCX_TLS=tcp", "UCX_NET_DEVICES=lo", "UCX_WARN_UNUSED_ENV_VARS=n"]
 
@@ -43,10 +43,12 @@ def count(contender: Contender, settings: list[str], output: Path) -> str:
     ranks = ["env", *settings, "sh", "-fc", script, str(output), timer, "count", str(CALLS)]
     subprocess.run([*launcher, *ranks], check=True)
     calls = [own_costs(Path(f"{output}.{call + 1}-01").read_text()) for call in range(CALLS)]
-    instructions, system_calls = sorted(calls, key=lambda costs: costs[0].total())[CALLS // 2]
+    usual = sorted(calls, key=lambda costs: costs[0].total())[:USUAL_CALLS]
+    instructions = sum((costs[0] for costs in usual), Counter[str]())
+    system_calls = sum(costs[1] for costs in usual) / USUAL_CALLS
     within = sum(number for name, number in instructions.items() if UCX_LIBRARY.search(name))
     above = instructions.total() - within
-    return f"{above:,} | {within:,} | {system_calls}"
+    return f"{above / USUAL_CALLS:,.0f} | {within / USUAL_CALLS:,.0f} | {system_calls:.1f}"
 
 
 def main() -> None:

@@ -20,6 +20,9 @@ enum { FORGOTTEN_SLOTS = 1024 };
 /* Holding this much with an RTS takes no more memory than a descriptor would. */
 enum { INLINE_BYTES = 64 };
 
+/* A shorter payload is copied sooner than a channel can be told where it lies. */
+#define MIN_COMMITTED_FROM (4 * KIB)
+
 /* A step counts each packet or read as at least this much, and so handles at most 64. */
 #define MIN_CHARGE (P2P_STEP_BYTES / 64)
 
@@ -191,21 +194,26 @@ static packet_shape_t choose_packet(const peer_t *peer, const operation_t *op)
     return (packet_shape_t){PACKET_RTS, DESCRIPTOR_NONE, 0};
 }
 
-static packet_header_t eager_header(const peer_t *peer, const tutti_transfer_t *transfer)
+/* Field by field: the load of a whole struct would wait for its stores, for a tenth of a short
+ * send's time. */
+static void write_eager_header(packet_header_t *header, const peer_t *peer, const tutti_transfer_t *transfer)
 {
-    return (packet_header_t){.kind = PACKET_EAGER,
-                             .refunded = peer->refunded,
-                             .team_id = transfer->team_id,
-                             .tag = transfer->tag,
-                             .signature = transfer->signature,
-                             .message_bytes = transfer->bytes};
+    header->kind = PACKET_EAGER;
+    header->descriptor = DESCRIPTOR_NONE;
+    header->refunded = peer->refunded;
+    header->team_id = transfer->team_id;
+    header->tag = transfer->tag;
+    header->signature.what = transfer->signature.what;
+    header->signature.which = transfer->signature.which;
+    header->message_bytes = transfer->bytes;
+    header->origin_id = 0;
 }
 
 static void write_packet(const p2p_t *p2p, const peer_t *peer, operation_t *op,
                          packet_shape_t shape, packet_header_t *header)
 {
     const tutti_transfer_t *transfer = op->transfer;
-    *header = eager_header(peer, transfer);
+    write_eager_header(header, peer, transfer);
     header->kind = shape.kind;
     header->descriptor = shape.descriptor;
     header->origin_id = op->id;
@@ -311,23 +319,28 @@ static void send_promptly(p2p_t *p2p, operation_t *op)
         serve_peer(p2p, peer);
 }
 
-/* The usual short send, which needs an operation only if its packet is slow to leave. False if it
+/* The usual eager send, which needs an operation only if its packet is slow to leave. False if it
  * has to take the long way. */
 static bool send_at_once(p2p_t *p2p, peer_t *peer, tutti_transfer_t *transfer)
 {
     const channel_t *channel = peer->channel;
     size_t bytes = sizeof(packet_header_t) + transfer->bytes;
-    if (transfer->bytes >= MIN_IN_PLACE_BYTES || transfer->piece_count > 1 || transfer->device ||
+    bool may_be_read = (channel->memory && transfer->bytes >= MIN_IN_PLACE_BYTES) || remote_suits(channel, transfer);
+    if (may_be_read || transfer->piece_count > 1 || transfer->device ||
         peer->unannounced || peer->lost || !has_credit(peer, transfer->bytes) ||
         !operation_pool_has_spare(&p2p->operations))
         return false;
     packet_header_t *header = channel->reserve(channel->self, peer->rank, bytes);
     if (!header)
         return false;
-    *header = eager_header(peer, transfer);
-    if (transfer->bytes > 0)
-        memcpy(header + 1, transfer->pieces->iov_base, transfer->bytes);
-    channel->commit(channel->self, peer->rank, bytes);
+    write_eager_header(header, peer, transfer);
+    const void *payload = transfer->piece_count > 0 ? transfer->pieces->iov_base : "";
+    if (channel->commit_from && transfer->bytes >= MIN_COMMITTED_FROM) {
+        channel->commit_from(channel->self, peer->rank, bytes, payload);
+    } else {
+        memcpy(header + 1, payload, transfer->bytes);
+        channel->commit(channel->self, peer->rank, bytes);
+    }
     p2p->operations.traffic.copied += transfer->bytes;
     peer->packets++;
     peer->spent += credit_for(transfer->bytes);
@@ -444,7 +457,7 @@ static bool is_expected(const packet_header_t *header, const tutti_transfer_t *r
 }
 
 /* A receive has met its EAGER or RTS packet. */
-static void on_match(p2p_t *p2p, peer_t *peer, operation_t *op, const packet_header_t *header,
+ALWAYS_INLINE void on_match(p2p_t *p2p, peer_t *peer, operation_t *op, const packet_header_t *header,
                      const void *payload, size_t payload_bytes)
 {
     tutti_transfer_t *transfer = op->transfer;
@@ -536,35 +549,33 @@ bool p2p_deliver(p2p_t *p2p, int rank, const void *packet, size_t bytes)
     peer_t *peer = peer_table_get(&p2p->peers, rank);
     if (!peer)
         return false;
-    packet_header_t header; /* a network's buffer may not be aligned */
-    memcpy(&header, packet, sizeof(header));
-    const char *payload = (const char *)packet + sizeof(header);
-    peer->regained = header.refunded;
-    if (header.kind == PACKET_EAGER || header.kind == PACKET_RTS)
-        return on_message(p2p, peer, &header, payload, bytes - sizeof(header));
+    const packet_header_t *header = packet;
+    const char *payload = (const char *)packet + sizeof(*header);
+    peer->regained = header->refunded;
+    if (header->kind == PACKET_EAGER || header->kind == PACKET_RTS)
+        return on_message(p2p, peer, header, payload, bytes - sizeof(*header));
 
-    operation_t *op = operation_find(&p2p->operations, header.target_id);
+    operation_t *op = operation_find(&p2p->operations, header->target_id);
     if (!op)
         return true;
     ASSERT(op->state == OP_AWAITING && op->transfer->peer == rank);
-    if (header.kind == PACKET_DATA)
-        on_data(p2p, op, payload, bytes - sizeof(header));
+    if (header->kind == PACKET_DATA)
+        on_data(p2p, op, payload, bytes - sizeof(*header));
     else
-        on_answer(p2p, peer, op, &header);
+        on_answer(p2p, peer, op, header);
     return true;
 }
 
 bool p2p_claim(p2p_t *p2p, int rank, const void *packet, p2p_claim_t *claim)
 {
-    packet_header_t header;
-    memcpy(&header, packet, sizeof(header));
-    match_key_t key = {header.team_id, header.tag, rank};
+    const packet_header_t *header = packet;
+    match_key_t key = {header->team_id, header->tag, rank};
     match_entry_t *posted =
-        header.kind == PACKET_EAGER ? match_find_receive(&p2p->matcher, &key) : NULL;
+        header->kind == PACKET_EAGER ? match_find_receive(&p2p->matcher, &key) : NULL;
     if (!posted || posted->key.source == TUTTI_ANY_RANK)
         return false;
     const operation_t *op = CONTAINER_OF(posted, operation_t, posted);
-    if (op->transfer->piece_count != 1 || !is_expected(&header, op->transfer))
+    if (op->transfer->piece_count != 1 || !is_expected(header, op->transfer))
         return false;
     *claim = (p2p_claim_t){op->id, op->transfer->pieces->iov_base};
     return true;
@@ -582,11 +593,10 @@ void p2p_fill(p2p_t *p2p, const p2p_claim_t *claim, size_t offset, const void *p
 
 void p2p_deliver_claimed(p2p_t *p2p, int rank, const void *packet, const p2p_claim_t *claim)
 {
-    packet_header_t header;
-    memcpy(&header, packet, sizeof(header));
+    const packet_header_t *header = packet;
     peer_t *peer = peer_table_find(&p2p->peers, rank);
-    peer->regained = header.refunded;
-    refund(peer, &header);
+    peer->regained = header->refunded;
+    refund(peer, header);
     operation_t *op = operation_find(&p2p->operations, claim->id);
     if (!op)
         return;

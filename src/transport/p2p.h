@@ -44,6 +44,9 @@ typedef struct {
      */
     void *(*reserve)(void *self, int peer, size_t bytes);
     void (*commit)(void *self, int peer, size_t bytes);
+    /* May be NULL. The same for a packet that has only its header. The channel copies the payload
+     * behind that before it returns, but after it has sent what it can. */
+    void (*commit_from)(void *self, int peer, size_t bytes, const void *payload);
     /* How many committed packets still need this rank's progress. The channel calls
      * p2p_packet_left whenever that number falls. NULL if there never are any. */
     unsigned (*in_flight)(void *self, int peer);

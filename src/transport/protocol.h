@@ -90,7 +90,8 @@ typedef enum {
     DESCRIPTOR_DEVICE  /* a tutti_handle_t, and then the network's if there is a window */
 } descriptor_kind_t;
 
-typedef struct {
+/* It is read where it arrives, and a network's buffer may not be aligned. */
+typedef struct __attribute__((packed, may_alias)) {
     uint16_t kind, descriptor;
     uint32_t refunded; /* the total of credit that the packet's sender has given back */
     uint64_t team_id;

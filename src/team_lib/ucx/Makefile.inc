@@ -7,6 +7,7 @@ lib_tutti_ucx_la_SOURCES = \
     src/team_lib/ucx/inbox.h \
     src/team_lib/ucx/link.c \
     src/team_lib/ucx/link.h \
+    src/team_lib/ucx/messages.c \
     src/team_lib/ucx/messages.h \
     src/team_lib/ucx/rails.c \
     src/team_lib/ucx/rails.h \

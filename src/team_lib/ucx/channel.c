@@ -152,10 +152,11 @@ static bool is_needed(const peer_t *peer, const message_t *message)
            (peer->state != PEER_LOST && !precedes(message->envelope.number, peer->acknowledged));
 }
 
-static void drop_unneeded(peer_t *peer)
+/* Those before `end`, or all if that is NULL. */
+static void drop_unneeded(peer_t *peer, const message_t *end)
 {
     LIST_FOR_EACH (message, &peer->kept, message_t, link) {
-        if (message == peer->leaving || is_needed(peer, message))
+        if (message == end || message == peer->leaving || is_needed(peer, message))
             break;
         peer->channel->kept_bytes -= message_room(message);
         message_give(&peer->channel->pool, message);
@@ -178,7 +179,7 @@ static void settle(peer_t *peer)
 {
     if (advance_leaving(peer))
         p2p_packet_left(peer->channel->p2p, peer->rank);
-    drop_unneeded(peer);
+    drop_unneeded(peer, NULL);
 }
 
 ALWAYS_INLINE void note_sent(message_t *message, ucs_status_t status)
@@ -205,19 +206,23 @@ static void on_sent(void *request, ucs_status_t status, void *arg)
 
 ALWAYS_INLINE void transmit(peer_t *peer, message_t *message, int rail)
 {
-    ucp_request_param_t params = {.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK |
-                                                  UCP_OP_ATTR_FIELD_USER_DATA |
-                                                  UCP_OP_ATTR_FIELD_MEMORY_TYPE,
-                                  .cb.send = on_sent,
-                                  .user_data = message,
-                                  .memory_type = UCS_MEMORY_TYPE_HOST};
+    ucp_request_param_t params; /* UCX reads only the fields in the mask */
+    params.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+    params.cb.send = on_sent;
+    params.user_data = message;
+    params.memory_type = UCS_MEMORY_TYPE_HOST;
     message->envelope.received = peer->received;
     peer->is_owed_ack = false;
     ucp_ep_h endpoint = endpoint_on(peer, rail);
     ucs_status_ptr_t request = UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
-    if (endpoint)
+    if (endpoint && message->payload) {
+        params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+        params.datatype = peer->channel->packing;
+        request = ucp_tag_send_nbx(endpoint, message, 1, peer->tag, &params);
+    } else if (endpoint) {
         request = ucp_tag_send_nbx(endpoint, &message->envelope, message->envelope.bytes, peer->tag,
                                    &params);
+    }
     if (!UCS_PTR_IS_PTR(request)) {
         note_sent(message, UCS_PTR_STATUS(request));
         return;
@@ -274,7 +279,7 @@ static void send_numbered(peer_t *peer, message_t *message, message_kind_t kind,
     transmit(peer, message, choose_rail(peer, bytes));
     worker_log_for(NULL);
     advance_leaving(peer);
-    drop_unneeded(peer);
+    drop_unneeded(peer, message);
 }
 
 static void send_ack(peer_t *peer)
@@ -310,6 +315,14 @@ static void commit(void *self, int rank, size_t bytes)
     peer->was_sent_bye = false;
     send_numbered(peer, channel->reserved, MESSAGE_PACKET, bytes);
     channel->reserved = NULL;
+}
+
+static void commit_from(void *self, int rank, size_t bytes, const void *payload)
+{
+    message_t *message = ((ucx_channel_t *)self)->reserved;
+    message->payload = payload;
+    commit(self, rank, bytes);
+    message->payload = memcpy(message->data + P2P_HEADER_BYTES, payload, bytes - P2P_HEADER_BYTES);
 }
 
 static unsigned in_flight(void *self, int rank)
@@ -574,6 +587,12 @@ bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *r
     return channel->by_rank != NULL;
 }
 
+void ucx_channel_let_ucx_pack(ucx_channel_t *channel)
+{
+    if (messages_make_datatype(&channel->packing) == UCS_OK)
+        channel->table.commit_from = commit_from;
+}
+
 void ucx_channel_disconnect(ucx_channel_t *channel)
 {
     LIST_FOR_EACH (peer, &channel->peers, peer_t, link) {
@@ -588,8 +607,9 @@ void ucx_channel_disconnect(ucx_channel_t *channel)
 
 void ucx_channel_free(ucx_channel_t *channel)
 {
-    for (int size_class = 0; size_class < SIZE_CLASSES; size_class++)
-        messages_free(&channel->pool.spares[size_class]);
+    message_pool_free(&channel->pool);
+    if (channel->packing)
+        ucp_dt_destroy(channel->packing);
     LIST_FOR_EACH (peer, &channel->peers, peer_t, link) {
         messages_free(&peer->kept);
         messages_free(&peer->acks);

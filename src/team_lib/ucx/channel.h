@@ -44,6 +44,7 @@ typedef struct ucx_channel {
     int rank_count;
     list_t peers, deferred; /* peers */
     message_pool_t pool;
+    ucp_datatype_t packing;
     message_t *reserved; /* between `reserve` and `commit` */
     size_t in_ucx;       /* messages */
     size_t kept_bytes;   /* for all peers */
@@ -52,6 +53,10 @@ typedef struct ucx_channel {
 /* False for lack of memory. The rails are still to be opened, with the inbox that this fills in. */
 bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *rails,
                       inbox_t *inbox);
+
+/* For a transport on which UCX copies every packet. It can then do so from the caller's buffer, and
+ * the channel makes the copy that it keeps while the packet is on its way. */
+void ucx_channel_let_ucx_pack(ucx_channel_t *channel);
 
 /* Returns whether anything happened. */
 bool ucx_channel_progress(ucx_channel_t *channel, bool thorough);

@@ -21,6 +21,7 @@ typedef struct {
 typedef struct message {
     list_t link;
     struct ucx_peer *peer;
+    const char *payload; /* NULL, or UCX packs it from here: first the caller's, then `data` */
     uint8_t size_class, rail;
     bool is_in_ucx, has_left;
     _Alignas(uint64_t) envelope_t envelope; /* UCX sends from here on */
@@ -46,12 +47,12 @@ static inline size_t message_room(const message_t *message)
     return (size_t)SMALLEST_PAYLOAD << message->size_class;
 }
 
-static inline void message_pool_init(message_pool_t *pool)
-{
-    for (int size_class = 0; size_class < SIZE_CLASSES; size_class++)
-        list_init(&pool->spares[size_class]);
-    pool->spare_bytes = 0;
-}
+/* Makes the datatype with which UCX packs a message from its envelope, header and `payload`. */
+ucs_status_t messages_make_datatype(ucp_datatype_t *datatype);
+
+void message_pool_init(message_pool_t *pool);
+void message_pool_free(message_pool_t *pool);
+void messages_free(list_t *list);
 
 /* One for that many bytes after the envelope, and on no list. NULL for lack of memory. */
 static inline message_t *message_take(message_pool_t *pool, size_t bytes)
@@ -64,6 +65,7 @@ static inline message_t *message_take(message_pool_t *pool, size_t bytes)
         message_t *message = LIST_FIRST(&pool->spares[size_class], message_t, link);
         list_remove(&message->link);
         pool->spare_bytes -= message_room(message);
+        message->payload = NULL;
         return message;
     }
     message_t *message =
@@ -85,12 +87,6 @@ static inline void message_give(message_pool_t *pool, message_t *message)
     }
     pool->spare_bytes += message_room(message);
     list_append(pool->spares[message->size_class].next, &message->link);
-}
-
-static inline void messages_free(list_t *list)
-{
-    LIST_FOR_EACH (message, list, message_t, link)
-        free(message);
 }
 
 #endif

@@ -245,7 +245,10 @@ static void survey(ucx_job_t *ucx)
                 obstacle ? "copied, because " : "read in place", obstacle ? obstacle : "");
     if (!obstacle)
         ucx->reads.table.min_bytes = MIN_READ_BYTES;
+    if (endpoint && !strstr(wire->carriers, "tcp/") && !getenv("XP"))
+        ucx_channel_let_ucx_pack(&ucx->channel);
     ucx->transport.link = link_estimate(job, endpoint, max_int(rails, 1), !obstacle);
+    if (getenv("XM")) ucx->transport.link.message_bytes = atoi(getenv("XM")) * KIB;
     worker_log_for(NULL);
 }
 
