@@ -11,6 +11,8 @@ libutils_la_SOURCES = \
     src/utils/hmac.h \
     src/utils/list.h \
     src/utils/lock.h \
+    src/utils/nic.c \
+    src/utils/nic.h \
     src/utils/socket.c \
     src/utils/socket.h \
     src/utils/text.c \

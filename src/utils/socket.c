@@ -1,6 +1,8 @@
 #include "utils/socket.h"
 
+#include <arpa/inet.h>
 #include <errno.h>
+#include <linux/rtnetlink.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <poll.h>
@@ -11,7 +13,7 @@
 #include <sys/un.h>
 #include <unistd.h>
 
-endpoint_t endpoint_from_ip(const ip_t *ip, int port)
+endpoint_t endpoint_from_ip(const ip_t *ip, unsigned scope, int port)
 {
     endpoint_t endpoint = {0};
     if (IN6_IS_ADDR_V4MAPPED(ip)) {
@@ -19,8 +21,10 @@ endpoint_t endpoint_from_ip(const ip_t *ip, int port)
         memcpy(&address.sin_addr, &ip->s6_addr[12], 4);
         memcpy(&endpoint.storage, &address, endpoint.length = sizeof(address));
     } else {
-        struct sockaddr_in6 address = {
-            .sin6_family = AF_INET6, .sin6_port = htons((uint16_t)port), .sin6_addr = *ip};
+        struct sockaddr_in6 address = {.sin6_family = AF_INET6,
+                                       .sin6_port = htons((uint16_t)port),
+                                       .sin6_addr = *ip,
+                                       .sin6_scope_id = IN6_IS_ADDR_LINKLOCAL(ip) ? scope : 0};
         memcpy(&endpoint.storage, &address, endpoint.length = sizeof(address));
     }
     return endpoint;
@@ -61,6 +65,15 @@ bool ip_equal(const ip_t *a, const ip_t *b)
     return IN6_ARE_ADDR_EQUAL(a, b);
 }
 
+ip_name_t ip_name(const ip_t *ip)
+{
+    ip_name_t name = {""};
+    bool is_v4 = IN6_IS_ADDR_V4MAPPED(ip);
+    inet_ntop(is_v4 ? AF_INET : AF_INET6, &ip->s6_addr[is_v4 ? 12 : 0], name.text,
+              sizeof(name.text));
+    return name;
+}
+
 static void set_option(int fd, int level, int name, int value)
 {
     setsockopt(fd, level, name, &value, sizeof(value));
@@ -93,8 +106,9 @@ void socket_close(int *fd)
     errno = error;
 }
 
-int socket_resolve(const char *host, int flags, ip_t *addresses, int capacity)
+int socket_resolve(const char *host, int flags, ip_t *addresses, int capacity, unsigned *scope)
 {
+    *scope = 0;
     struct addrinfo *found;
     int error = getaddrinfo(
         host, NULL, &(struct addrinfo){.ai_flags = flags, .ai_socktype = SOCK_STREAM}, &found);
@@ -103,6 +117,9 @@ int socket_resolve(const char *host, int flags, ip_t *addresses, int capacity)
     int count = 0;
     for (const struct addrinfo *one = found; one && count < capacity; one = one->ai_next)
         addresses[count++] = ip_of(one->ai_addr);
+    if (found->ai_family == AF_INET6)
+        memcpy(scope, (char *)found->ai_addr + offsetof(struct sockaddr_in6, sin6_scope_id),
+               sizeof(*scope));
     freeaddrinfo(found);
     return count;
 }
@@ -116,6 +133,35 @@ int socket_listen(const endpoint_t *endpoint)
                     listen(fd, SOMAXCONN) != 0))
         socket_close(&fd);
     return fd;
+}
+
+static int listen_on_port(const ip_t *ip, unsigned scope, int port)
+{
+    endpoint_t endpoint = endpoint_from_ip(ip ? ip : &in6addr_any, scope, port);
+    int fd = socket_listen(&endpoint);
+    if (fd >= 0 || ip || errno == EADDRINUSE)
+        return fd;
+    ip_t any = ip_of((const struct sockaddr *)&(struct sockaddr_in){.sin_family = AF_INET});
+    endpoint = endpoint_from_ip(&any, 0, port);
+    return socket_listen(&endpoint);
+}
+
+/* Two processes that try one port at the same moment can both be refused, hence the second round.
+ * Each starts at a place of its own. */
+int socket_listen_within(const ip_t *ip, unsigned scope, port_range_t ports)
+{
+    int count = ports.last - ports.first + 1;
+    int start = (int)(hash_mix(0, (uint64_t)gettid()) % (uint64_t)count);
+    for (int tried = 0; tried < 2 * count; tried++) {
+        int port = ports.first + (start + tried) % count;
+        if (port && port == ports.reserved)
+            continue;
+        int fd = listen_on_port(ip, scope, port);
+        if (fd >= 0 || errno != EADDRINUSE)
+            return fd;
+    }
+    errno = EADDRINUSE;
+    return -1;
 }
 
 int socket_connect(const endpoint_t *endpoint)
@@ -163,15 +209,62 @@ int socket_address(int fd, ip_t *ip)
     return address.sin6_family == AF_UNIX ? 0 : ntohs(address.sin6_port);
 }
 
-bool socket_route(const ip_t *peer, ip_t *own)
+bool socket_route(const ip_t *peer, unsigned scope, ip_t *own)
 {
-    endpoint_t endpoint = endpoint_from_ip(peer, 9);
+    endpoint_t endpoint = endpoint_from_ip(peer, scope, 9);
     int fd = socket(endpoint.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     bool routed = fd >= 0 &&
                   connect(fd, (struct sockaddr *)&endpoint.storage, endpoint.length) == 0 &&
                   socket_address(fd, own);
     socket_close(&fd);
     return routed;
+}
+
+typedef struct {
+    struct nlmsghdr header;
+    struct rtmsg route;
+    struct rtattr attributes[256];
+} route_message_t;
+
+static unsigned interface_of_route(const route_message_t *reply, ssize_t bytes)
+{
+    bytes -= (ssize_t)offsetof(route_message_t, attributes);
+    if (bytes < 0 || reply->header.nlmsg_type != RTM_NEWROUTE ||
+        reply->route.rtm_type != RTN_UNICAST)
+        return 0;
+    unsigned index = 0;
+    size_t count = (size_t)bytes / sizeof(struct rtattr);
+    for (size_t at = 0; at + 1 < count && reply->attributes[at].rta_len > 0;
+         at += divide_up(reply->attributes[at].rta_len, sizeof(struct rtattr)))
+        if (reply->attributes[at].rta_type == RTA_OIF)
+            memcpy(&index, &reply->attributes[at + 1], sizeof(index));
+    return index;
+}
+
+unsigned socket_route_interface(const ip_t *peer)
+{
+    size_t length = IN6_IS_ADDR_V4MAPPED(peer) ? 4 : 16;
+    route_message_t message = {
+        .header = {.nlmsg_len = (uint32_t)NLMSG_LENGTH(sizeof(struct rtmsg) + RTA_LENGTH(length)),
+                   .nlmsg_type = RTM_GETROUTE,
+                   .nlmsg_flags = NLM_F_REQUEST},
+        .route = {.rtm_family = length == 4 ? AF_INET : AF_INET6,
+                  .rtm_dst_len = (unsigned char)(8 * length)},
+        .attributes = {{(unsigned short)RTA_LENGTH(length), RTA_DST}}};
+    memcpy(&message.attributes[1], &peer->s6_addr[16 - length], length);
+    int fd = socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_ROUTE);
+    ssize_t got = fd >= 0 && send(fd, &message, message.header.nlmsg_len, 0) > 0
+                      ? recv(fd, &message, sizeof(message), 0)
+                      : -1;
+    socket_close(&fd);
+    return interface_of_route(&message, got);
+}
+
+size_t socket_segment_bytes(int fd)
+{
+    int bytes = 0;
+    getsockopt(fd, IPPROTO_TCP, TCP_MAXSEG, &bytes, &(socklen_t){sizeof(bytes)});
+    return (size_t)bytes;
 }
 
 void socket_watch_peer(int fd, double seconds)

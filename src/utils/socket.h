@@ -17,16 +17,32 @@ typedef struct {
 /* IPv4 addresses are kept in their IPv6-mapped form. */
 typedef struct in6_addr ip_t;
 
-endpoint_t endpoint_from_ip(const ip_t *ip, int port);
+/* Ports to listen on. With all zeros the kernel picks one. */
+typedef struct {
+    int first, last;
+    int reserved; /* is for another listener */
+} port_range_t;
+
+/* `scope` is the index of the interface on which a link-local IPv6 address counts. */
+endpoint_t endpoint_from_ip(const ip_t *ip, unsigned scope, int port);
 endpoint_t endpoint_from_name(const char *format, ...) PRINTF_LIKE(1, 2);
 ip_t ip_of(const struct sockaddr *address);
 bool ip_is_loopback(const ip_t *ip);
 bool ip_equal(const ip_t *a, const ip_t *b);
 
-/* The number of addresses found, or getaddrinfo's error, which is negative. */
-int socket_resolve(const char *host, int flags, ip_t *addresses, int capacity);
+typedef struct {
+    char text[INET6_ADDRSTRLEN];
+} ip_name_t;
+
+ip_name_t ip_name(const ip_t *ip);
+
+/* The number of addresses found, or getaddrinfo's error, which is negative. *scope is that of a
+ * host such as "fe80::1%eth0", else 0. */
+int socket_resolve(const char *host, int flags, ip_t *addresses, int capacity, unsigned *scope);
 
 int socket_listen(const endpoint_t *endpoint);
+/* On a free port of the range, or it fails with EADDRINUSE. A NULL `ip` means all addresses. */
+int socket_listen_within(const ip_t *ip, unsigned scope, port_range_t ports);
 /* The connection may still be under way: wait for POLLOUT, then ask socket_error. */
 int socket_connect(const endpoint_t *endpoint);
 int socket_error(int fd);
@@ -35,7 +51,11 @@ bool socket_peer_is_same_user(int fd);
 /* This end's address, and its port or 0. */
 int socket_address(int fd, ip_t *ip);
 /* The address that traffic to `peer` would leave from. Nothing is sent. */
-bool socket_route(const ip_t *peer, ip_t *own);
+bool socket_route(const ip_t *peer, unsigned scope, ip_t *own);
+/* The index of the interface that it would leave through; 0 if none, or if `peer` is this host. */
+unsigned socket_route_interface(const ip_t *peer);
+/* The data that a TCP connection sends in one packet, or 0. */
+size_t socket_segment_bytes(int fd);
 /* Has the kernel end a connection whose other host is silent for that long. */
 void socket_watch_peer(int fd, double seconds);
 void socket_close(int *fd);

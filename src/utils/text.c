@@ -139,6 +139,29 @@ void text_append(char *buffer, size_t capacity, const char *format, ...)
     va_end(arguments);
 }
 
+bool text_next_name(const char **list, char *name, size_t capacity)
+{
+    *list += strspn(*list, ", ");
+    size_t length = strcspn(*list, ", ");
+    text_format(name, capacity, "%.*s", (int)length, *list);
+    *list += length;
+    return length > 0;
+}
+
+bool text_lists(const char *list, const char *name)
+{
+    for (char listed[128]; text_next_name(&list, listed, sizeof(listed));)
+        if (strcmp(listed, name) == 0)
+            return true;
+    return false;
+}
+
+void text_add_name(char *list, size_t capacity, const char *name)
+{
+    if (!text_lists(list, name))
+        text_append(list, capacity, "%s%s", *list ? "," : "", name);
+}
+
 void text_append_ranks(char *buffer, size_t capacity, const bool *chosen, int size)
 {
     enum { MAX_RUNS = 12 };

@@ -22,6 +22,12 @@ int text_distance(const char *a, const char *b);
 void text_format(char *buffer, size_t capacity, const char *format, ...) PRINTF_LIKE(3, 4);
 void text_append(char *buffer, size_t capacity, const char *format, ...) PRINTF_LIKE(3, 4);
 
+/* Lists of names, separated by commas or spaces. The first copies the next name and moves *list
+ * past it, or returns false at the end. The last adds a name unless it is there. */
+bool text_next_name(const char **list, char *name, size_t capacity);
+bool text_lists(const char *list, const char *name);
+void text_add_name(char *list, size_t capacity, const char *name);
+
 /* Appends "rank 3" or "ranks 0-2, 5" for the entries of `chosen` that are set. */
 void text_append_ranks(char *buffer, size_t capacity, const bool *chosen, int size);
 

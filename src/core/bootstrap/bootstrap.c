@@ -25,6 +25,8 @@ static void on_hello(void *arg, const hello_t *hello, reply_t *reply)
 
 static void on_accept(void *arg, const hello_t *hello, int fd)
 {
+    if (hello->purpose == PURPOSE_JOIN)
+        rendezvous_on_accept(arg, fd);
     if (hello->purpose == PURPOSE_SHARE_MEMORY)
         host_probe_connected(arg, hello->from, fd);
     else

@@ -1,5 +1,6 @@
 #include "core/bootstrap/exchange.h"
 
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -68,16 +69,29 @@ static bool read_outcome(bootstrap_t *boot, const link_t *link)
 
 /* ---- Waiting ---- */
 
+/* For a link that has ended. The padding is sent as soon as the handshake is over. */
+static bool drops_large_packets(const link_t *link)
+{
+    return link->is_jumbo && !link->has_heard && link->error == ETIMEDOUT;
+}
+
 tutti_status_t bootstrap_wait(bootstrap_t *boot, double until)
 {
     const context_t *context = boot->context;
-    int lost = -1;
+    const link_t *lost = NULL;
     LIST_FOR_EACH (link, &context->overlay->links, link_t, link)
-        if (read_outcome(boot, link))
-            lost = link->peer;
-    if (lost >= 0)
+        if (read_outcome(boot, link) && (!lost || !drops_large_packets(lost)))
+            lost = link;
+    if (lost && drops_large_packets(lost))
+        bootstrap_note_failure(
+            boot, TUTTI_ERR_SYSTEM,
+            "rank %d and %s could connect, but a packet of full size did not get "
+            "through: the MTU of their interfaces is probably larger than that of "
+            "a switch between them; test it with `ping -M do -s 8000`",
+            context->job.rank, peer_name(context, lost->peer).text);
+    else if (lost)
         bootstrap_note_failure(boot, TUTTI_ERR_PEER_LOST, "%s was lost during start-up",
-                               peer_name(context, lost).text);
+                               peer_name(context, lost->peer).text);
     if (boot->failure)
         return error_set(boot->failure, "%s", boot->failure_text);
     if (clock_seconds() >= boot->deadline)
@@ -99,6 +113,10 @@ tutti_status_t bootstrap_try_receive(bootstrap_t *boot, int rank, void *data, si
 {
     link_t *link = overlay_link(boot->context->overlay, rank);
     const frame_t *frame = link ? overlay_peek(link, NULL) : NULL;
+    if (frame && frame->type == FRAME_PADDING) {
+        overlay_take(link, frame);
+        frame = overlay_peek(link, NULL);
+    }
     if (!frame || frame->type != FRAME_DATA)
         return TUTTI_IN_PROGRESS;
     if (frame->bytes != bytes)
@@ -123,7 +141,21 @@ static tutti_status_t receive(bootstrap_t *boot, int rank, void *data, size_t by
     }
 }
 
-/* ---- Allgathers ---- */
+/* ---- Collectives ---- */
+
+/* Down a binomial tree. */
+tutti_status_t bootstrap_broadcast(bootstrap_t *boot, void *data, size_t bytes)
+{
+    const context_t *context = boot->context;
+    int rank = context->job.rank;
+    int step = 1;
+    while (step <= rank)
+        step *= 2;
+    tutti_status_t status = rank > 0 ? receive(boot, rank - step / 2, data, bytes) : TUTTI_OK;
+    for (; status == TUTTI_OK && rank + step < context->job.size; step *= 2)
+        overlay_send(overlay_link(context->overlay, rank + step), FRAME_DATA, data, bytes, NULL, 0);
+    return status;
+}
 
 /* Bruck's algorithm: a rank holds the parts from its own on, and doubles them in each round. */
 tutti_status_t bootstrap_allgather(bootstrap_t *boot, const void *mine, void *all, size_t bytes)

@@ -1,4 +1,4 @@
-/* What all steps of start-up share: their state, waiting, and allgathers over the overlay. */
+/* What all steps of start-up share: their state, waiting, and collectives over the overlay. */
 #ifndef CORE_BOOTSTRAP_EXCHANGE_H
 #define CORE_BOOTSTRAP_EXCHANGE_H
 
@@ -29,6 +29,8 @@ typedef struct {
  * with TUTTI_ERR_TIMEOUT, to whose text the caller adds what it was waiting for. */
 tutti_status_t bootstrap_wait(bootstrap_t *boot, double until);
 
+/* From rank 0. */
+tutti_status_t bootstrap_broadcast(bootstrap_t *boot, void *data, size_t bytes);
 tutti_status_t bootstrap_allgather(bootstrap_t *boot, const void *mine, void *all, size_t bytes);
 /* For parts of different sizes: rank r's lies at *all + r * *stride, padded with zeros. The caller
  * frees *all, after an error too. */

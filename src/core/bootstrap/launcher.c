@@ -139,6 +139,14 @@ tutti_status_t launcher_fetch(const launcher_t *launcher, settings_t *settings, 
                               : status;
 }
 
+/* For a port that all ranks have worked out alike. */
+static int move_into(port_range_t ports, int port)
+{
+    if (!ports.first || (port >= ports.first && port <= ports.last))
+        return port;
+    return ports.first + port % (ports.last - ports.first + 1);
+}
+
 tutti_status_t launcher_read(launcher_t *launcher, settings_t *settings, double deadline)
 {
     static atomic_int jobs; /* a process may join several */
@@ -157,7 +165,7 @@ tutti_status_t launcher_read(launcher_t *launcher, settings_t *settings, double 
         return status;
     }
     if (!launcher->store)
-        return set_root(launcher, settings, launcher->port);
+        return set_root(launcher, settings, move_into(setting_ports(settings), launcher->port));
 
     /* Restarts share a key, because each of torchrun's agents counts only its own. */
     text_format(launcher->key, sizeof(launcher->key), "tutti.root.%s.%d.%d",

@@ -1,6 +1,7 @@
 #include "core/bootstrap/rendezvous.h"
 
 #include <errno.h>
+#include <math.h>
 #include <netdb.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,9 +24,15 @@ enum { ROOT_ADDRESSES = 4 };
 /* Between a rank's STILL_THEREs. The second term keeps rank 0 under 1,000 of them a second. */
 #define PROBE_SECONDS 0.5
 #define PROBE_SECONDS_PER_RANK 0.001
+/* Between look-ups of the root's name, and until a rank warns that it does not resolve. */
+#define LOOKUP_SECONDS 0.25
+#define LOOKUP_WARNING_SECONDS 10.0
 
 typedef struct rendezvous {
     const char *root;
+    char host[NI_MAXHOST];
+    double next_lookup;
+    unsigned scope; /* of a link-local address */
     ip_t addresses[ROOT_ADDRESSES];
     int address_count, port;
     int address;            /* the one in use, or being tried */
@@ -35,6 +42,7 @@ typedef struct rendezvous {
     process_info_t *infos;
     bool *missing;
     int missing_count;
+    ip_t reached_at; /* by another host, or zeros */
 
     /* On the others. */
     int error; /* of the last JOIN */
@@ -42,33 +50,98 @@ typedef struct rendezvous {
     double next_connect;
 } rendezvous_t;
 
+/* Returns 0, or getaddrinfo's error and then changes nothing. */
+static int look_up(rendezvous_t *rendezvous)
+{
+    ip_t found[ROOT_ADDRESSES];
+    unsigned scope;
+    int count = socket_resolve(rendezvous->host, AI_NUMERICHOST, found, ROOT_ADDRESSES, &scope);
+    bool is_numeric = count > 0;
+    if (!is_numeric)
+        count = socket_resolve(rendezvous->host, 0, found, ROOT_ADDRESSES, &scope);
+    rendezvous->next_lookup = is_numeric ? INFINITY : clock_seconds() + LOOKUP_SECONDS;
+    if (count <= 0)
+        return count ? count : EAI_NONAME;
+    memcpy(rendezvous->addresses, found, (size_t)count * sizeof(*found));
+    rendezvous->address_count = count;
+    rendezvous->address %= count;
+    rendezvous->scope = scope ? scope : rendezvous->scope;
+    rendezvous->is_loopback_alias =
+        !is_numeric && ip_is_loopback(&found[0]) && strcasecmp(rendezvous->host, "localhost") != 0;
+    return 0;
+}
+
+/* A name may appear only once its host is up, as a Kubernetes pod's does. */
+static tutti_status_t await_name(bootstrap_t *boot, const value_t *root)
+{
+    rendezvous_t *rendezvous = boot->rendezvous;
+    double warn_at = clock_seconds() + LOOKUP_WARNING_SECONDS;
+    for (int error; (error = look_up(rendezvous)) != 0;) {
+        bool may_appear = !strpbrk(rendezvous->host, ":% /") &&
+                          rendezvous->host[strspn(rendezvous->host, "0123456789.")];
+        char text[HANDSHAKE_BODY_BYTES];
+        text_format(text, sizeof(text), "TUTTI_ROOT=%.200s (from %s): cannot resolve the host: %s",
+                    root->text, root->origin, gai_strerror(error));
+        if (!may_appear)
+            return error_set(TUTTI_ERR_CONFIG, "%s", text);
+        if (clock_seconds() >= warn_at) {
+            log_line(&boot->context->settings.logger, TUTTI_LOG_WARN, "%s; still trying", text);
+            warn_at = INFINITY;
+        }
+        while (clock_seconds() < rendezvous->next_lookup)
+            if (bootstrap_wait(boot, rendezvous->next_lookup) != TUTTI_OK)
+                return error_set(TUTTI_ERR_CONFIG, "%s; %s", text, tutti_last_error());
+        if (clock_seconds() >= boot->deadline)
+            return error_set(TUTTI_ERR_CONFIG, "%s", text);
+    }
+    return TUTTI_OK;
+}
+
+/* A link-local address without a scope is on the only interface that has one of its own. */
+static tutti_status_t find_scope(const bootstrap_t *boot, const value_t *root)
+{
+    rendezvous_t *rendezvous = boot->rendezvous;
+    interfaces_t *interfaces = &boot->context->overlay->interfaces;
+    if (!IN6_IS_ADDR_LINKLOCAL(&rendezvous->addresses[0]))
+        return TUTTI_OK;
+    const own_address_t *owner = interfaces_owner(interfaces, &rendezvous->addresses[0]);
+    unsigned scope = rendezvous->scope || !owner ? rendezvous->scope : owner->index;
+    bool is_known = scope != 0;
+    bool is_ambiguous = false;
+    for (int i = 0; !is_known && i < interfaces->count; i++)
+        if (IN6_IS_ADDR_LINKLOCAL(&interfaces->list[i].ip)) {
+            is_ambiguous |= scope && scope != interfaces->list[i].index;
+            scope = interfaces->list[i].index;
+        }
+    if (!scope || is_ambiguous)
+        return error_set(TUTTI_ERR_CONFIG,
+                         "TUTTI_ROOT=%.200s (from %s): a link-local address needs this host's "
+                         "interface, as in [fe80::1%%eth0]:7700",
+                         root->text, root->origin);
+    interfaces->scope = rendezvous->scope = scope;
+    return TUTTI_OK;
+}
+
 /* Reads TUTTI_ROOT. With a store, rank 0 has port 0 there until it listens. */
-static tutti_status_t resolve(const bootstrap_t *boot)
+static tutti_status_t resolve(bootstrap_t *boot)
 {
     rendezvous_t *rendezvous = boot->rendezvous;
     const value_t *root = &boot->context->settings.values[SETTING_ROOT];
     rendezvous->root = root->text;
-    char host[NI_MAXHOST];
+    char *host = rendezvous->host;
     const char *colon = strrchr(root->text, ':');
     int length = colon ? (int)(colon - root->text) : 0;
     int brackets = length > 2 && root->text[0] == '[' && colon[-1] == ']';
-    text_format(host, sizeof(host), "%.*s", length - 2 * brackets, root->text + brackets);
+    text_format(host, sizeof(rendezvous->host), "%.*s", length - 2 * brackets,
+                root->text + brackets);
     if (!*host || (!brackets && strchr(host, ':')) ||
         !text_to_int(colon + 1, boot->launcher.store ? 0 : 1, 65535, &rendezvous->port))
         return error_set(TUTTI_ERR_CONFIG,
                          "TUTTI_ROOT=%.200s (from %s): expected host:port or [IPv6]:port, with a "
                          "port from 1 to 65535",
                          root->text, root->origin);
-    bool numeric = socket_resolve(host, AI_NUMERICHOST, rendezvous->addresses, ROOT_ADDRESSES) > 0;
-    rendezvous->address_count = socket_resolve(host, 0, rendezvous->addresses, ROOT_ADDRESSES);
-    if (rendezvous->address_count < 0)
-        return error_set(TUTTI_ERR_CONFIG,
-                         "TUTTI_ROOT=%.200s (from %s): cannot resolve the host: %s", root->text,
-                         root->origin, gai_strerror(rendezvous->address_count));
-    rendezvous->address %= rendezvous->address_count;
-    rendezvous->is_loopback_alias =
-        !numeric && ip_is_loopback(&rendezvous->addresses[0]) && strcasecmp(host, "localhost") != 0;
-    return TUTTI_OK;
+    tutti_status_t status = await_name(boot, root);
+    return status == TUTTI_OK ? find_scope(boot, root) : status;
 }
 
 /* `own` is this host's address on the way to the root. */
@@ -85,7 +158,7 @@ static tutti_status_t listen_for_links(bootstrap_t *boot, const ip_t *own)
                  boot->rendezvous->root);
     return process_info_listen(&overlay->own, &overlay->interfaces, &boot->context->settings,
                                loopback || IN6_IS_ADDR_UNSPECIFIED(own) ? NULL : own,
-                               &boot->listeners[LISTENER_NETWORK]);
+                               boot->rendezvous->port, &boot->listeners[LISTENER_NETWORK]);
 }
 
 /* ---- Rank 0 ---- */
@@ -111,7 +184,10 @@ static void handle_join(bootstrap_t *boot, const hello_t *hello)
     int rank = hello->from;
     process_info_t info;
     memcpy(&info, hello->body, sizeof(info));
-    if (hello->size != size || rank < 0 || rank >= size) {
+    if (hello->status != TUTTI_OK) {
+        bootstrap_note_failure(boot, hello->status, "rank %d failed: %.*s", rank,
+                               HANDSHAKE_BODY_BYTES - 1, hello->body);
+    } else if (hello->size != size || rank < 0 || rank >= size) {
         bootstrap_note_failure(boot, TUTTI_ERR_CONFIG,
                                "TUTTI_SIZE is %d on rank 0 but %d on rank %d (host %.63s, pid %d)",
                                size, hello->size, rank, info.host_name, info.pid);
@@ -143,6 +219,29 @@ void rendezvous_on_hello(bootstrap_t *boot, const hello_t *hello, reply_t *reply
     }
 }
 
+void rendezvous_on_accept(bootstrap_t *boot, int fd)
+{
+    ip_t own;
+    if (boot->rendezvous && socket_address(fd, &own) && !ip_is_loopback(&own))
+        boot->rendezvous->reached_at = own;
+}
+
+/* Ranks that know this machine's name only as loopback had to guess its address. */
+static void correct_guesses(const bootstrap_t *boot)
+{
+    const rendezvous_t *rendezvous = boot->rendezvous;
+    if (IN6_IS_ADDR_UNSPECIFIED(&rendezvous->reached_at))
+        return;
+    for (int rank = 0; rank < boot->context->job.size; rank++) {
+        process_info_t *info = &rendezvous->infos[rank];
+        if (info->machine == rendezvous->infos[0].machine && info->address_count > 1 &&
+            !info->has_named_interfaces) {
+            info->addresses[0] = rendezvous->reached_at;
+            info->address_count = 1;
+        }
+    }
+}
+
 static void report_failure(bootstrap_t *boot)
 {
     overlay_t *overlay = boot->context->overlay;
@@ -164,14 +263,13 @@ static void report_failure(bootstrap_t *boot)
 }
 
 /* Returns a descriptor, or -1 with errno set. */
-static int listen_at_root(rendezvous_t *rendezvous)
+static int listen_at_root(rendezvous_t *rendezvous, port_range_t ports)
 {
     if (rendezvous->is_loopback_alias)
-        return socket_listen_everywhere(rendezvous->port);
+        return socket_listen_within(NULL, 0, ports);
     for (int i = 0; i < rendezvous->address_count; i++) {
         rendezvous->address = i;
-        endpoint_t endpoint = endpoint_from_ip(&rendezvous->addresses[i], rendezvous->port);
-        int fd = socket_listen(&endpoint);
+        int fd = socket_listen_within(&rendezvous->addresses[i], rendezvous->scope, ports);
         if (fd >= 0 || errno == EADDRINUSE)
             return fd;
     }
@@ -182,7 +280,11 @@ static tutti_status_t listen_as_root(bootstrap_t *boot)
 {
     rendezvous_t *rendezvous = boot->rendezvous;
     context_t *context = boot->context;
-    int fd = listen_at_root(rendezvous);
+    port_range_t given = {.first = rendezvous->port, .last = rendezvous->port};
+    port_range_t ports = rendezvous->port ? given : setting_ports(&context->settings);
+    int fd = listen_at_root(rendezvous, ports);
+    if (fd < 0 && errno == EADDRINUSE && ports.first && !rendezvous->port)
+        return process_info_out_of_ports(&context->settings);
     if (fd < 0)
         return error_system(errno, "rank 0 cannot listen at TUTTI_ROOT=%s", rendezvous->root);
     handshake_listen(&context->overlay->handshaker, LISTENER_ROOT, fd, &boot->root_key);
@@ -193,7 +295,11 @@ static tutti_status_t listen_as_root(bootstrap_t *boot)
         if (status != TUTTI_OK)
             return status;
     }
-    return listen_for_links(boot, &rendezvous->addresses[rendezvous->address]);
+    tutti_status_t status = listen_for_links(boot, &rendezvous->addresses[rendezvous->address]);
+    if (status != TUTTI_ERR_CONFIG)
+        return status;
+    bootstrap_note_failure(boot, status, "%s", tutti_last_error()); /* for those that join */
+    return TUTTI_OK;
 }
 
 static tutti_status_t gather_infos(bootstrap_t *boot)
@@ -212,8 +318,10 @@ static tutti_status_t gather_infos(bootstrap_t *boot)
     bootstrap_start_accepting(boot);
     while (status == TUTTI_OK && rendezvous->missing_count > 0)
         status = bootstrap_wait(boot, boot->deadline);
-    if (status == TUTTI_OK)
+    if (status == TUTTI_OK) {
+        correct_guesses(boot);
         return TUTTI_OK;
+    }
     note_missing(boot);
     report_failure(boot);
     return error_set(boot->failure, "%s", boot->failure_text);
@@ -229,8 +337,8 @@ static bool root_may_be_stale(const bootstrap_t *boot)
 static void connect_to_root(bootstrap_t *boot, hello_t *hello)
 {
     rendezvous_t *rendezvous = boot->rendezvous;
-    endpoint_t endpoint =
-        endpoint_from_ip(&rendezvous->addresses[rendezvous->address], rendezvous->port);
+    endpoint_t endpoint = endpoint_from_ip(&rendezvous->addresses[rendezvous->address],
+                                           rendezvous->scope, rendezvous->port);
     hello->from = boot->context->job.rank;
     hello->size = boot->context->job.size;
     bool has_choice =
@@ -261,10 +369,14 @@ void rendezvous_on_connect(bootstrap_t *boot, const hello_t *hello, int error, c
     }
 }
 
+/* A name may also have moved to another host since an earlier job. */
 static tutti_status_t refresh_root(bootstrap_t *boot)
 {
-    if (!root_may_be_stale(boot))
+    if (!root_may_be_stale(boot)) {
+        if (clock_seconds() >= boot->rendezvous->next_lookup)
+            look_up(boot->rendezvous);
         return TUTTI_OK;
+    }
     tutti_status_t status =
         launcher_fetch(&boot->launcher, &boot->context->settings, boot->deadline);
     return status == TUTTI_OK ? resolve(boot) : status;
@@ -301,20 +413,32 @@ static tutti_status_t repeat_join(bootstrap_t *boot, hello_t *hello)
     return TUTTI_OK;
 }
 
+/* Keeps the last error. The others would otherwise wait for this rank until their time is up. */
+static void tell_root(bootstrap_t *boot, tutti_status_t status)
+{
+    hello_t hello = {.purpose = PURPOSE_JOIN, .status = status};
+    text_format(hello.body, sizeof(hello.body), "%s", tutti_last_error());
+    boot->deadline = min_double(boot->deadline, clock_seconds() + REPORT_SECONDS);
+    repeat_join(boot, &hello);
+    error_write("%s", hello.body);
+}
+
 static tutti_status_t join(bootstrap_t *boot)
 {
     rendezvous_t *rendezvous = boot->rendezvous;
     overlay_t *overlay = boot->context->overlay;
     ip_t own;
-    while (!socket_route(&rendezvous->addresses[rendezvous->address], &own))
+    while (!socket_route(&rendezvous->addresses[rendezvous->address], rendezvous->scope, &own))
         if (++rendezvous->address == rendezvous->address_count)
             return error_system(errno, "rank 0's address is unreachable, TUTTI_ROOT=%s",
                                 rendezvous->root);
-    tutti_status_t status = listen_for_links(boot, &own);
-    if (status != TUTTI_OK)
-        return status;
     /* No listener, only its key: rendezvous_end then drops the connects that use the key. */
     handshake_listen(&overlay->handshaker, LISTENER_ROOT, -1, &boot->root_key);
+    tutti_status_t status = listen_for_links(boot, &own);
+    if (status == TUTTI_ERR_CONFIG)
+        tell_root(boot, status);
+    if (status != TUTTI_OK)
+        return status;
     hello_t hello = {.purpose = PURPOSE_JOIN};
     memcpy(hello.body, &overlay->own, sizeof(overlay->own));
     return repeat_join(boot, &hello);

@@ -1,7 +1,8 @@
 /* The rendezvous at TUTTI_ROOT, where rank 0 collects the process infos. Every message is one
  * handshake, after which the connection is closed, so rank 0 holds no descriptor for a rank.
  *
- *   JOIN         to rank 0, repeated until it listens: a process info; the reply has the nonce
+ *   JOIN         to rank 0, repeated until it listens: a process info; the reply has the nonce.
+ *                From a rank that cannot listen, a status and a text instead
  *   STILL_THERE  to rank 0, from a rank that has joined and waits: finds out if rank 0 is lost
  *   FAILED       to rank 0, from a rank whose time is up: the reply says who is missing;
  *                from rank 0, to each rank that has joined: why start-up failed
@@ -27,6 +28,8 @@ void rendezvous_end(bootstrap_t *boot);
 
 /* On rank 0. */
 void rendezvous_on_hello(bootstrap_t *boot, const hello_t *hello, reply_t *reply);
+void rendezvous_on_accept(bootstrap_t *boot, int fd);
+
 void rendezvous_on_connect(bootstrap_t *boot, const hello_t *hello, int error,
                            const reply_t *reply);
 

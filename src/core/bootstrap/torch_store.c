@@ -66,15 +66,16 @@ static tutti_status_t exchange(const char *key, const char *given, char *value, 
     const char *port_text = getenv("MASTER_PORT");
     int port = 0;
     ip_t addresses[MAX_ADDRESSES];
+    unsigned scope = 0;
     int count = host && port_text && text_to_int(port_text, 1, 65535, &port)
-                    ? socket_resolve(host, 0, addresses, MAX_ADDRESSES)
+                    ? socket_resolve(host, 0, addresses, MAX_ADDRESSES, &scope)
                     : EAI_NONAME;
     if (count < 0)
         return error_set(TUTTI_ERR_CONFIG, "cannot resolve MASTER_ADDR=%.200s: %s",
                          host ? host : "", gai_strerror(count));
     int error = ECONNREFUSED;
     for (int i = 0; i < count && error && error != ETIMEDOUT; i++) {
-        endpoint_t endpoint = endpoint_from_ip(&addresses[i], port);
+        endpoint_t endpoint = endpoint_from_ip(&addresses[i], scope, port);
         int fd = socket_connect(&endpoint);
         error = fd < 0 ? errno : send_requests(fd, key, given, value, deadline);
         socket_close(&fd);

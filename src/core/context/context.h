@@ -29,12 +29,24 @@ typedef struct {
 
 typedef struct context context_t;
 
+/* When the monitor is to serve the transports again, besides at its ticks. It begins as zeros. */
+typedef struct {
+    int fds[MAX_LIBS];
+    int count; /* of those to wait for */
+    double until;
+    bool was_woken; /* by one of them; the monitor sets it */
+    /* What job/background.c remembers. */
+    int armed_count;
+    uint32_t seen_polls;
+    bool has_visited, was_fruitless;
+} transport_wait_t;
+
 /* How the lower parts of the core reach the higher ones. */
 typedef struct {
     /* Ends the sleep of this rank's waiting threads. It needs no lock. */
     void (*wake)(context_t *context);
     /* Lets the transports accept connections and confirm deliveries. With neither lock. */
-    void (*serve_transports)(context_t *context);
+    void (*serve_transports)(context_t *context, transport_wait_t *wait, bool is_tick);
     /* Frees the context, once nothing refers to it. With neither lock. */
     void (*destroy)(context_t *context);
 } context_hooks_t;
@@ -75,7 +87,8 @@ struct context {
     settings_t settings;
     uint64_t id, world_id; /* the same on all ranks */
     char job_id[128];
-    char interfaces[256];
+    char interfaces[1024];
+    tutti_rail_t rails[TUTTI_MAX_RAILS];
     list_t process_link;
 };
 

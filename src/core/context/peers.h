@@ -22,6 +22,8 @@ typedef struct {
     int32_t pid;
     uint16_t port; /* 0 if the rank listens only locally */
     uint16_t address_count;
+    bool has_several_interfaces; /* that it may use, beside loopback */
+    bool has_named_interfaces;   /* in NET_DEVICES */
     ip_t addresses[PROCESS_ADDRESSES];
     char host_name[64];
     cpu_set_t cores;

@@ -53,10 +53,10 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
     [SETTING_NET_DEVICES] =
         {"NET_DEVICES", VALUE_TEXT, "",
          .help = "Interfaces and RDMA ports to use, such as `eth1,mlx5_0:1`. If unset, the "
-                 "interfaces that route to the peers, and all RDMA ports."},
+                 "interfaces that are found to reach the peers, and the RDMA ports that are up."},
     [SETTING_PORT_RANGE] = {"PORT_RANGE", VALUE_TEXT, "",
-                            .help = "The TCP ports that ranks may listen on, such as `7701-7800`. "
-                                    "If unset, any."},
+                            .help = "The TCP ports that ranks may listen on, such as `7701-7800`: "
+                                    "two for each rank of a host. If unset, any."},
     [SETTING_NET_LINK] = {"NET_LINK", VALUE_TEXT, "",
                           .help = "Figures of the network for the cost model, such as `latency=2us "
                                   "bandwidth=50G`. If unset, what UCX and the devices report."},
@@ -104,6 +104,23 @@ static bool parse_choice(const char *text, const char *choices, int *index)
     }
 }
 
+static bool parse_ports(const char *text, port_range_t *ports)
+{
+    char first[16];
+    size_t length = strcspn(text, "-:");
+    text_format(first, sizeof(first), "%.*s", (int)min_size(length, sizeof(first)), text);
+    const char *last = text[length] ? text + length + 1 : text;
+    return text_to_int(text_trim(first), 1, UINT16_MAX, &ports->first) &&
+           text_to_int(last + strspn(last, " "), ports->first, UINT16_MAX, &ports->last);
+}
+
+port_range_t setting_ports(const settings_t *settings)
+{
+    port_range_t ports = {0};
+    return parse_ports(setting_text(settings, SETTING_PORT_RANGE), &ports) ? ports
+                                                                           : (port_range_t){0};
+}
+
 tutti_status_t setting_parse(setting_t setting, const char *text, const char *origin,
                              double *number)
 {
@@ -126,6 +143,10 @@ tutti_status_t setting_parse(setting_t setting, const char *text, const char *or
     } else if (info->kind == VALUE_CHOICE) {
         good = parse_choice(text, info->choices, &whole);
         text_format(expected, sizeof(expected), "%s", info->choices);
+    } else if (setting == SETTING_PORT_RANGE) {
+        good = parse_ports(text, &(port_range_t){0});
+        text_format(expected, sizeof(expected),
+                    "the first and the last port, from 1 to 65535, such as 7701-7800");
     }
     *number = whole + yes;
     if (info->kind == VALUE_SECONDS) {

@@ -3,6 +3,7 @@
 #define CORE_CONTEXT_SETTINGS_H
 
 #include "core/context/error.h"
+#include "utils/socket.h"
 
 enum { MAX_RANKS = 1 << 20 };
 
@@ -69,6 +70,9 @@ tutti_status_t settings_set(settings_t *settings, setting_t setting, const char 
 /* The numeric value of `text` for a setting, or an error that says what it takes. */
 tutti_status_t setting_parse(setting_t setting, const char *text, const char *origin,
                              double *number);
+
+/* PORT_RANGE, or zeros. */
+port_range_t setting_ports(const settings_t *settings);
 
 static inline const char *setting_text(const settings_t *settings, setting_t setting)
 {

@@ -6,6 +6,8 @@ lib_libtutti_la_SOURCES += \
     src/core/control/failure.h \
     src/core/control/handshake.c \
     src/core/control/handshake.h \
+    src/core/control/interfaces.c \
+    src/core/control/interfaces.h \
     src/core/control/internal.h \
     src/core/control/messages.c \
     src/core/control/monitor.c \

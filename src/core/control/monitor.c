@@ -18,6 +18,9 @@
 /* Requests for a dump that come within this time of each other are one. */
 #define DUMP_REQUEST_SECONDS 1.0
 
+/* By then tutti_init has mostly released the lock that serving the transports needs. */
+#define FIRST_VISIT_SECONDS 10e-3
+
 /* After this many teams, a tick releases context->watch and serves the links. */
 enum { TEAMS_PER_STEP = 512 };
 
@@ -233,10 +236,10 @@ bool monitor_tick(monitor_t *monitor)
 /* ---- The thread ---- */
 
 /* While the rank computes, its transports still accept connections and confirm deliveries. */
-static void serve_transports(context_t *context)
+static void serve_transports(context_t *context, transport_wait_t *wait, bool is_tick)
 {
     lock_release(&context->watch);
-    context->hooks->serve_transports(context);
+    context->hooks->serve_transports(context, wait, is_tick);
     lock_take(&context->watch);
 }
 
@@ -260,20 +263,30 @@ static void *run(void *arg)
     monitor_t *monitor = arg;
     context_t *context = monitor->context;
     double next_tick = clock_seconds() + TICK_SECONDS;
+    transport_wait_t wait = {.until = clock_seconds() + FIRST_VISIT_SECONDS};
     lock_take(&context->watch);
     monitor_serve(monitor);
     while (!monitor->stopping) {
-        struct pollfd polls[] = {{monitor->wake_fd, POLLIN, 0}, {monitor->dump_socket, POLLIN, 0}};
-        overlay_poll(context->overlay, polls, COUNT_OF(polls), next_tick, &context->watch);
+        struct pollfd polls[2 + MAX_LIBS] = {{monitor->wake_fd, POLLIN, 0},
+                                             {monitor->dump_socket, POLLIN, 0}};
+        for (int i = 0; i < wait.count; i++)
+            polls[2 + i] = (struct pollfd){wait.fds[i], POLLIN, 0};
+        overlay_poll(context->overlay, polls, 2 + wait.count, min_double(next_tick, wait.until),
+                     &context->watch);
+        wait.was_woken = false;
+        for (int i = 0; i < wait.count; i++)
+            wait.was_woken |= polls[2 + i].revents != 0;
         if (polls[0].revents)
             eventfd_read(monitor->wake_fd, &(eventfd_t){0});
         monitor_serve(monitor);
         if (polls[1].revents)
             serve_dump_socket(monitor);
-        if (clock_seconds() >= next_tick && !monitor->stopping && monitor_tick(monitor)) {
-            serve_transports(context);
+        double now = clock_seconds();
+        bool is_tick = now >= next_tick && !monitor->stopping && monitor_tick(monitor);
+        if (!monitor->stopping && (is_tick || wait.was_woken || now >= wait.until))
+            serve_transports(context, &wait, is_tick);
+        if (is_tick)
             next_tick = clock_seconds() + TICK_SECONDS;
-        }
     }
     announce_leave(monitor);
     lock_release(&context->watch);

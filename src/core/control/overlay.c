@@ -8,6 +8,22 @@
 #define MAX_FRAME_BYTES ((size_t)1 << 30)
 /* For one address among several; long enough for a few lost packets. */
 #define CONNECT_SECONDS 8.0
+/* At start-up, a first round gives each of several addresses only this long, so that a dead one
+ * delays little. */
+#define QUICK_CONNECT_SECONDS 0.25
+/* Attempts of that round count from 0, and those of the patient one from here. */
+enum { PATIENT_ROUND = 1000, NO_OTHER_ATTEMPT = 2 * PATIENT_ROUND };
+
+#define USUAL_MTU ((size_t)1500)
+
+static void send_padding(link_t *link)
+{
+    static const char zeros[16 * KIB];
+    size_t bytes = min_size(socket_segment_bytes(link->fd), sizeof(zeros));
+    link->is_jumbo = bytes > USUAL_MTU;
+    if (link->is_jumbo)
+        overlay_send(link, FRAME_PADDING, zeros, bytes / 8 * 8 - sizeof(frame_t), NULL, 0);
+}
 
 static void add_link(overlay_t *overlay, int peer, int fd, bool is_half_open)
 {
@@ -20,7 +36,12 @@ static void add_link(overlay_t *overlay, int peer, int fd, bool is_half_open)
     struct sockaddr_in6 address = {0};
     getpeername(fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address)});
     link->ip = ip_of((const struct sockaddr *)&address);
+    link->scope = address.sin6_family == AF_INET6 ? address.sin6_scope_id : 0;
     link->is_local = socket_is_local(fd);
+    if (!overlay->context->monitor && !link->is_local) {
+        overlay->interfaces.scope = link->scope ? link->scope : overlay->interfaces.scope;
+        send_padding(link);
+    }
     socket_watch_peer(fd, overlay->silence_limit);
     list_append(&overlay->links, &link->link);
 }
@@ -47,13 +68,24 @@ static void on_accept(void *arg, const hello_t *hello, int fd)
         socket_close(&fd);
 }
 
+static bool find_address(const overlay_t *overlay, const process_info_t *info, int attempt,
+                         endpoint_t *endpoint)
+{
+    return process_info_endpoint(info, &overlay->own, &overlay->interfaces, attempt, endpoint);
+}
+
 static bool try_address(overlay_t *overlay, const process_info_t *info, const hello_t *hello,
                         int attempt)
 {
     endpoint_t endpoint;
-    return process_info_endpoint(info, &overlay->own, &overlay->interfaces, attempt, &endpoint) &&
-           handshake_connect(&overlay->handshaker, &endpoint, &overlay->key, hello, attempt,
-                             clock_seconds() + CONNECT_SECONDS);
+    if (attempt < PATIENT_ROUND && !find_address(overlay, info, attempt, &endpoint))
+        attempt = PATIENT_ROUND;
+    bool is_patient = attempt >= PATIENT_ROUND;
+    if (is_patient && !find_address(overlay, info, attempt - PATIENT_ROUND, &endpoint))
+        return false;
+    return handshake_connect(&overlay->handshaker, &endpoint, &overlay->key, hello, attempt,
+                             clock_seconds() +
+                                 (is_patient ? CONNECT_SECONDS : QUICK_CONNECT_SECONDS));
 }
 
 static void on_connect(void *arg, const hello_t *hello, int attempt, int error,
@@ -91,6 +123,7 @@ void overlay_destroy(context_t *context)
     if (!context->overlay)
         return;
     overlay_close(context->overlay);
+    interfaces_free(&context->overlay->interfaces);
     free(context->overlay);
     context->overlay = NULL;
 }
@@ -125,7 +158,11 @@ bool overlay_open(overlay_t *overlay, const process_info_t *info, hello_t *hello
 {
     hello->from = overlay->context->job.rank;
     hello->size = overlay->context->job.size;
-    return try_address(overlay, info, hello, 0);
+    endpoint_t second;
+    bool is_quick = hello->purpose == PURPOSE_LINK && !overlay->context->monitor &&
+                    info->machine != overlay->own.machine &&
+                    find_address(overlay, info, 1, &second);
+    return try_address(overlay, info, hello, is_quick ? 0 : PATIENT_ROUND);
 }
 
 bool overlay_connect(overlay_t *overlay, int rank)
@@ -138,13 +175,12 @@ bool overlay_connect(overlay_t *overlay, int rank)
 
 bool overlay_reconnect(overlay_t *overlay, const link_t *ended)
 {
-    endpoint_t endpoint =
-        endpoint_from_ip(&ended->ip, peer_of(overlay->context, ended->peer)->info.port);
+    endpoint_t endpoint = endpoint_from_ip(&ended->ip, ended->scope,
+                                           peer_of(overlay->context, ended->peer)->info.port);
     hello_t hello = {PURPOSE_LINK, overlay->context->job.rank, ended->peer,
                      .size = overlay->context->job.size};
-    /* An attempt past the last address, so that no other is tried. */
     return handshake_connect(&overlay->handshaker, &endpoint, &overlay->key, &hello,
-                             PROCESS_ADDRESSES + 1, clock_seconds() + CONNECT_SECONDS);
+                             NO_OTHER_ATTEMPT, clock_seconds() + CONNECT_SECONDS);
 }
 
 link_t *overlay_link(const overlay_t *overlay, int rank)
@@ -188,6 +224,7 @@ static void fill(link_t *link)
     ssize_t got =
         recv(link->fd, link->in.data + link->in.bytes, link->in.capacity - link->in.bytes - 1, 0);
     link->is_half_open &= got <= 0;
+    link->has_heard |= got > 0;
     if (got > 0)
         link->in.bytes += (size_t)got;
     else if (got == 0 || (errno != EAGAIN && errno != EINTR))

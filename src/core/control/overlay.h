@@ -3,8 +3,8 @@
  *
  * A link is made by a handshake of PURPOSE_LINK, and carries frames in order:
  *
- *   start-up   any number of FRAME_DATA, and then one FRAME_READY or FRAME_FAILED
- *   monitor    FRAME_CONTROL and FRAME_RECEIPT
+ *   start-up   a FRAME_PADDING if packets are jumbo, any number of FRAME_DATA, and then one
+ * FRAME_READY or FRAME_FAILED monitor    FRAME_CONTROL and FRAME_RECEIPT
  *
  * It is new until the monitor has seen it, then open, and has ended once `error` is set. Frames
  * that arrived before the end can still be read, and only the overlay's owner removes a link.
@@ -28,7 +28,8 @@ typedef enum {
     FRAME_FAILED, /* start-up: a status and a text */
     FRAME_READY,  /* the last frame of start-up */
     FRAME_CONTROL,
-    FRAME_RECEIPT
+    FRAME_RECEIPT,
+    FRAME_PADDING /* fills a packet, so that start-up fails where such packets are dropped */
 } frame_type_t;
 
 /* `bytes` of payload follow, padded to a multiple of 8. */
@@ -43,6 +44,9 @@ typedef struct {
     bool is_new, is_local;
     bool is_half_open;  /* accepted, and silent so far: the peer may not know of the link */
     ip_t ip;            /* the peer's, unless it is local */
+    unsigned scope;     /* of that address */
+    bool is_jumbo;      /* its packets may be larger than Ethernet's usual ones */
+    bool has_heard;     /* anything since the handshake */
     size_t unconfirmed; /* bytes of routed messages without a receipt */
     buffer_t in, out;
     size_t taken, sent; /* of `in` and of `out`, which is empty once all is sent */

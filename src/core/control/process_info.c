@@ -1,7 +1,6 @@
 #include "core/control/process_info.h"
 
 #include <errno.h>
-#include <ifaddrs.h>
 #include <inttypes.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -11,66 +10,52 @@
 #include "utils/hmac.h"
 #include "utils/text.h"
 
-static bool is_listed(const char *list, const char *name)
+/* On how many of its own interfaces a rank tries a peer's link-local address. */
+enum { MAX_SCOPES = 4 };
+
+static bool has_interface(const interfaces_t *interfaces, const char *name)
 {
-    size_t length = strlen(name);
-    for (const char *at = list; *at; at += strcspn(at, ", ")) {
-        at += strspn(at, ", ");
-        if (strcspn(at, ", ") == length && strncmp(at, name, length) == 0)
+    for (int i = 0; i < interfaces->count; i++)
+        if (strcmp(interfaces->list[i].name, name) == 0)
             return true;
-    }
     return false;
 }
 
-static void find_interfaces(interfaces_t *interfaces)
+static tutti_status_t check_devices(process_info_t *info, const interfaces_t *interfaces,
+                                    const value_t *devices)
 {
-    struct ifaddrs *all;
-    interfaces->count = 0;
-    if (getifaddrs(&all) != 0)
-        return;
-    for (int family = AF_INET; family <= AF_INET6; family += AF_INET6 - AF_INET)
-        for (struct ifaddrs *one = all; one && interfaces->count < OWN_ADDRESSES;
-             one = one->ifa_next) {
-            if (!one->ifa_addr || !one->ifa_netmask || one->ifa_addr->sa_family != family ||
-                !(one->ifa_flags & IFF_UP))
-                continue;
-            ip_t ip = ip_of(one->ifa_addr);
-            if (IN6_IS_ADDR_LINKLOCAL(&ip))
-                continue;
-            interfaces->list[interfaces->count].ip = ip;
-            interfaces->list[interfaces->count].mask = ip_of(one->ifa_netmask);
-            text_format(interfaces->list[interfaces->count++].name, IF_NAMESIZE, "%.*s",
-                        (int)strcspn(one->ifa_name, ":"), one->ifa_name);
-        }
-    freeifaddrs(all);
-}
-
-void interfaces_add_name(const interfaces_t *interfaces, const ip_t *ip, char *list,
-                         size_t capacity)
-{
-    for (int i = 0; i < interfaces->count; i++)
-        if ((!ip || ip_equal(ip, &interfaces->list[i].ip)) &&
-            !is_listed(list, interfaces->list[i].name))
-            text_append(list, capacity, "%s%s", *list ? "," : "", interfaces->list[i].name);
-}
-
-static tutti_status_t check_devices(const interfaces_t *interfaces, const value_t *devices)
-{
-    char known[512] = "";
-    interfaces_add_name(interfaces, NULL, known, sizeof(known));
-    for (const char *at = devices->text; *(at += strspn(at, ", ")); at += strcspn(at, ", ")) {
-        char name[64];
+    const char *rest = devices->text;
+    for (char name[64]; text_next_name(&rest, name, sizeof(name));) {
         char rdma[128];
-        text_format(name, sizeof(name), "%.*s", (int)strcspn(at, ", "), at);
         text_format(rdma, sizeof(rdma), "/sys/class/infiniband/%.*s", (int)strcspn(name, ":"),
                     name);
-        if (!is_listed(known, name) && access(rdma, F_OK) != 0)
-            return error_set(TUTTI_ERR_CONFIG,
-                             "TUTTI_NET_DEVICES (from %s) names \"%s\", which is neither an RDMA "
-                             "port nor an interface with an address; this host has %s",
-                             devices->origin, name, known);
+        info->has_named_interfaces |= has_interface(interfaces, name);
+        if (has_interface(interfaces, name) || access(rdma, F_OK) == 0)
+            continue;
+        char known[512] = "";
+        for (int i = 0; i < interfaces->count; i++)
+            text_add_name(known, sizeof(known), interfaces->list[i].name);
+        return error_set(TUTTI_ERR_CONFIG,
+                         "TUTTI_NET_DEVICES (from %s) names \"%s\", which is neither an RDMA "
+                         "port nor an interface with an address; this host has %s",
+                         devices->origin, name, known);
     }
     return TUTTI_OK;
+}
+
+static bool has_several_interfaces(const interfaces_t *interfaces, const char *named)
+{
+    unsigned seen = 0;
+    for (const own_address_t *own = interfaces->list; own < interfaces->list + interfaces->count;
+         own++) {
+        if (!address_is_global(own) || !own->is_running ||
+            (*named && !text_lists(named, own->name)))
+            continue;
+        if (seen && seen != own->index)
+            return true;
+        seen = own->index;
+    }
+    return false;
 }
 
 tutti_status_t process_info_init(process_info_t *info, interfaces_t *interfaces,
@@ -83,7 +68,14 @@ tutti_status_t process_info_init(process_info_t *info, interfaces_t *interfaces,
     gethostname(info->host_name, sizeof(info->host_name) - 1);
     if (sched_getaffinity(0, sizeof(info->cores), &info->cores) != 0)
         memset(&info->cores, 0xff, sizeof(info->cores));
-    find_interfaces(interfaces);
+    int error = interfaces_find(interfaces);
+    if (error == ENOMEM)
+        return error_no_memory();
+    if (error) /* a sandbox may forbid it, and ranks of one machine need no address */
+        log_line(&settings->logger, TUTTI_LOG_INFO, "cannot list the network interfaces: %s",
+                 text_errno(error));
+    info->has_several_interfaces =
+        has_several_interfaces(interfaces, setting_text(settings, SETTING_NET_DEVICES));
 
     /* These only say which ranks are worth trying; bootstrap/host_probe.c decides. */
     buffer_t boot = {0};
@@ -100,38 +92,56 @@ tutti_status_t process_info_init(process_info_t *info, interfaces_t *interfaces,
             info->machine = hash_bytes(info->machine, &interfaces->list[i].ip, sizeof(ip_t));
     const char *host_id = setting_text(settings, SETTING_HOST_ID);
     info->host_id = hash_bytes(geteuid(), host_id, strlen(host_id));
-    return check_devices(interfaces, &settings->values[SETTING_NET_DEVICES]);
+    return check_devices(info, interfaces, &settings->values[SETTING_NET_DEVICES]);
 }
 
-int socket_listen_everywhere(int port)
+/* `named` is NULL for any interface. A link-local IPv6 address is the last resort, since the peers
+ * have to guess its scope. */
+static void add_addresses(process_info_t *info, const interfaces_t *interfaces, const char *named)
 {
-    endpoint_t endpoint = endpoint_from_ip(&in6addr_any, port);
-    int fd = socket_listen(&endpoint);
-    if (fd >= 0 || errno == EADDRINUSE)
-        return fd;
-    ip_t any = ip_of((const struct sockaddr *)&(struct sockaddr_in){.sin_family = AF_INET});
-    endpoint = endpoint_from_ip(&any, port);
-    return socket_listen(&endpoint);
+    bool has_promising = false;
+    for (int i = 0; i < interfaces->count && info->address_count < PROCESS_ADDRESSES; i++) {
+        const own_address_t *own = &interfaces->list[i];
+        if (named ? !text_lists(named, own->name) : ip_is_loopback(&own->ip))
+            continue;
+        if (own->is_duplicate || (has_promising && IN6_IS_ADDR_LINKLOCAL(&own->ip)))
+            continue;
+        has_promising |= own->has_neighbour || own->is_default;
+        info->addresses[info->address_count++] = own->ip;
+    }
 }
 
-static void add_addresses(process_info_t *info, const interfaces_t *interfaces, const char *devices)
+tutti_status_t process_info_out_of_ports(const settings_t *settings)
 {
-    for (int i = 0; i < interfaces->count && info->address_count < PROCESS_ADDRESSES; i++)
-        if (devices ? is_listed(devices, interfaces->list[i].name)
-                    : !ip_is_loopback(&interfaces->list[i].ip))
-            info->addresses[info->address_count++] = interfaces->list[i].ip;
+    const value_t *range = &settings->values[SETTING_PORT_RANGE];
+    return error_set(
+        TUTTI_ERR_CONFIG,
+        "TUTTI_PORT_RANGE=%s (from %s) has no port left; it needs two for each rank of "
+        "a host",
+        range->text, range->origin);
 }
 
-tutti_status_t process_info_listen(process_info_t *info, const interfaces_t *interfaces,
-                                   const settings_t *settings, const ip_t *known, int *fd)
+tutti_status_t process_info_listen(process_info_t *info, interfaces_t *interfaces,
+                                   const settings_t *settings, const ip_t *known, int reserved,
+                                   int *fd)
 {
-    add_addresses(info, interfaces, setting_text(settings, SETTING_NET_DEVICES));
-    if (info->address_count == 0 && known)
+    const char *named =
+        info->has_named_interfaces ? setting_text(settings, SETTING_NET_DEVICES) : NULL;
+    const own_address_t *owner = known ? interfaces_owner(interfaces, known) : NULL;
+    bool takes_known = known && (!named || (owner && text_lists(named, owner->name)));
+    if (takes_known) {
         info->addresses[info->address_count++] = *known;
-    if (info->address_count == 0)
-        add_addresses(info, interfaces, NULL);
-    endpoint_t only = endpoint_from_ip(&info->addresses[0], 0);
-    *fd = info->address_count == 1 ? socket_listen(&only) : socket_listen_everywhere(0);
+    } else {
+        interfaces_sort(interfaces);
+        add_addresses(info, interfaces, named);
+    }
+    owner = info->address_count == 1 ? interfaces_owner(interfaces, &info->addresses[0]) : NULL;
+    port_range_t ports = setting_ports(settings);
+    ports.reserved = reserved;
+    *fd = socket_listen_within(info->address_count == 1 ? &info->addresses[0] : NULL,
+                               owner ? owner->index : 0, ports);
+    if (*fd < 0 && errno == EADDRINUSE && ports.first)
+        return process_info_out_of_ports(settings);
     if (*fd < 0)
         return error_system(errno, "cannot listen for the other ranks");
     ip_t ignored;
@@ -144,22 +154,31 @@ endpoint_t process_info_local_endpoint(const process_info_t *info)
     return endpoint_from_name("tutti/control/%016" PRIx64, info->name);
 }
 
-/* 0 for a neighbour on a network of this host, 1 for others, and 2 for an address that this host
- * has too, such as that of a container bridge. */
-static int remoteness(const interfaces_t *interfaces, const ip_t *ip)
+/* In the order of trying. An address that this host has too is such as that of a container bridge.
+ */
+typedef enum { NEIGHBOUR, ROUTED, LINK_LOCAL, OWN } remoteness_t;
+
+static remoteness_t remoteness_of(const interfaces_t *interfaces, const ip_t *ip)
 {
-    int result = 1;
-    for (int i = 0; i < interfaces->count; i++) {
-        const ip_t *own = &interfaces->list[i].ip;
-        bool neighbour = IN6_IS_ADDR_V4MAPPED(ip) == IN6_IS_ADDR_V4MAPPED(own);
-        for (int byte = 0; byte < 16; byte++)
-            neighbour &= !((ip->s6_addr[byte] ^ own->s6_addr[byte]) &
-                           interfaces->list[i].mask.s6_addr[byte]);
-        if (ip_equal(ip, own))
-            return 2;
-        result = neighbour ? 0 : result;
-    }
-    return result;
+    if (IN6_IS_ADDR_LINKLOCAL(ip))
+        return LINK_LOCAL;
+    if (interfaces_owner(interfaces, ip))
+        return OWN;
+    for (int i = 0; i < interfaces->count; i++)
+        if (address_is_in_subnet(&interfaces->list[i], ip))
+            return NEIGHBOUR;
+    return ROUTED;
+}
+
+/* Returns their number. */
+static int list_scopes(const interfaces_t *interfaces, unsigned scopes[MAX_SCOPES])
+{
+    scopes[0] = interfaces->scope;
+    int count = interfaces->scope != 0;
+    for (int i = 0; !interfaces->scope && i < interfaces->count && count < MAX_SCOPES; i++)
+        if (IN6_IS_ADDR_LINKLOCAL(&interfaces->list[i].ip))
+            scopes[count++] = interfaces->list[i].index;
+    return count;
 }
 
 bool process_info_endpoint(const process_info_t *peer, const process_info_t *own,
@@ -169,11 +188,16 @@ bool process_info_endpoint(const process_info_t *peer, const process_info_t *own
         *endpoint = process_info_local_endpoint(peer);
         return true;
     }
-    for (int wanted = 0; wanted <= (peer->machine == own->machine ? 2 : 1) && peer->port; wanted++)
-        for (int i = 0; i < min_int(peer->address_count, PROCESS_ADDRESSES); i++)
-            if (remoteness(interfaces, &peer->addresses[i]) == wanted && attempt-- == 0) {
-                *endpoint = endpoint_from_ip(&peer->addresses[i], peer->port);
-                return true;
-            }
+    remoteness_t last = peer->machine == own->machine ? OWN : LINK_LOCAL;
+    for (remoteness_t wanted = NEIGHBOUR; wanted <= last && peer->port; wanted++) {
+        unsigned scopes[MAX_SCOPES] = {0};
+        int scope_count = wanted == LINK_LOCAL ? list_scopes(interfaces, scopes) : 1;
+        for (int scope = 0; scope < scope_count; scope++)
+            for (int i = 0; i < min_int(peer->address_count, PROCESS_ADDRESSES); i++)
+                if (remoteness_of(interfaces, &peer->addresses[i]) == wanted && attempt-- == 0) {
+                    *endpoint = endpoint_from_ip(&peer->addresses[i], scopes[scope], peer->port);
+                    return true;
+                }
+    }
     return false;
 }

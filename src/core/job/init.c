@@ -10,6 +10,7 @@
 #include "core/control/overlay.h"
 #include "core/diagnostics/event_log.h"
 #include "core/diagnostics/trace.h"
+#include "core/job/background.h"
 #include "core/job/process.h"
 #include "core/job/topology.h"
 #include "core/membership/membership.h"
@@ -27,20 +28,6 @@ static void wake(context_t *context)
         doorbell_ring(&context->progress->doorbell, context->job.rank);
 }
 
-/* The lock's holder may be making call after call that ends at once, without a poll. Or it may be
- * stuck, and then the monitor must go on answering. */
-static void serve_transports(context_t *context)
-{
-    enum { MAX_PASSES = 64 };
-    const double patience = 50e-3;
-    if (!lock_try_for(&context->lock, patience))
-        return;
-    if (!context->closed && !context->progress->sleeping)
-        for (int passes = 0; passes < MAX_PASSES && progress_libs(context, true);)
-            passes++;
-    context_unlock(context);
-}
-
 static void destroy(context_t *context)
 {
     requests_destroy(context);
@@ -50,7 +37,7 @@ static void destroy(context_t *context)
     context_free(context);
 }
 
-static const context_hooks_t hooks = {wake, serve_transports, destroy};
+static const context_hooks_t hooks = {wake, background_serve, destroy};
 
 /* ---- The end ---- */
 

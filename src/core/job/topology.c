@@ -7,7 +7,7 @@
 
 #include "coll/subgroups.h"
 #include "core/bootstrap/host_probe.h"
-#include "utils/text.h"
+#include "core/bootstrap/rails.h"
 
 /* Counts the ranks that may run on this rank's cores, against all the cores that those may use. */
 static bool is_oversubscribed(const context_t *context)
@@ -92,45 +92,15 @@ static tutti_status_t exchange_bindings(context_t *context, bootstrap_t *boot)
     return status;
 }
 
-static void find_interfaces(context_t *context)
-{
-    const overlay_t *overlay = context->overlay;
-    char *list = context->interfaces;
-    size_t capacity = sizeof(context->interfaces);
-    text_format(list, capacity, "%s", setting_text(&context->settings, SETTING_NET_DEVICES));
-    static const tutti_rail_t only_rail = {.is_near = true};
-    context->job.rail_count = 1;
-    context->job.rails = &only_rail;
-    context->job.interfaces = list;
-    context->job.interfaces_chosen = *list;
-    context->job.cuda_direct = setting_int(&context->settings, SETTING_CUDA_DIRECT);
-    if (*list)
-        return;
-    ip_t own;
-    LIST_FOR_EACH (link, &overlay->links, link_t, link)
-        if (socket_address(link->fd, &own))
-            interfaces_add_name(&overlay->interfaces, &own, list, capacity);
-    /* All of this rank's neighbours may be on its own machine. */
-    for (int rank = 0; !*list && rank < context->job.size; rank++) {
-        const process_info_t *info = &peer_of(context, rank)->info;
-        endpoint_t endpoint;
-        if (info->machine == overlay->own.machine ||
-            !process_info_endpoint(info, &overlay->own, &overlay->interfaces, 0, &endpoint))
-            continue;
-        ip_t peer = ip_of((const struct sockaddr *)&endpoint.storage);
-        if (socket_route(&peer, &own))
-            interfaces_add_name(&overlay->interfaces, &own, list, capacity);
-    }
-    if (!*list)
-        text_format(list, capacity, "lo");
-}
-
 tutti_status_t topology_discover(context_t *context, bootstrap_t *boot)
 {
     context->job.oversubscribed = is_oversubscribed(context);
+    context->job.cuda_direct = setting_int(&context->settings, SETTING_CUDA_DIRECT);
+    port_range_t ports = setting_ports(&context->settings);
+    context->job.first_port = ports.first;
+    context->job.last_port = ports.last;
     tutti_status_t status = host_probe_run(boot);
-    if (status != TUTTI_OK)
+    if (status != TUTTI_OK || (status = rails_discover(boot)) != TUTTI_OK)
         return status;
-    find_interfaces(context);
     return exchange_bindings(context, boot);
 }

@@ -55,6 +55,7 @@ typedef struct progress {
     const runnable_t *being_swept; /* it was cold, and stays so unless it gets further */
     list_t callbacks;              /* that are due */
     uint64_t callbacks_begun;
+    _Atomic uint32_t polls; /* of the libraries; the monitor reads it without the lock */
 
     /* Kept by the engine's user. */
     size_t pending;    /* what has begun and not ended, asleep or not */

@@ -15,4 +15,17 @@ lib_tutti_ucx_la_SOURCES = \
 lib_tutti_ucx_la_CPPFLAGS = $(AM_CPPFLAGS) $(UCX_CPPFLAGS)
 lib_tutti_ucx_la_LIBADD = libtransport.la libplan.la libcoll.la libutils.la $(UCX_LIBS)
 lib_tutti_ucx_la_LDFLAGS = $(MODULE_FLAGS)
+lib_tutti_ucx_la_SOURCES += \
+    src/team_lib/ucx/setup/address_view.c \
+    src/team_lib/ucx/setup/address_view.h \
+    src/team_lib/ucx/setup/complaints.c \
+    src/team_lib/ucx/setup/complaints.h \
+    src/team_lib/ucx/setup/defaults.c \
+    src/team_lib/ucx/setup/defaults.h \
+    src/team_lib/ucx/setup/loaded.c \
+    src/team_lib/ucx/setup/loaded.h \
+    src/team_lib/ucx/setup/rdma.c \
+    src/team_lib/ucx/setup/rdma.h \
+    src/team_lib/ucx/setup/versions.c \
+    src/team_lib/ucx/setup/versions.h
 endif

@@ -1,168 +1,195 @@
 #include "team_lib/ucx/worker.h"
 
-#include <glob.h>
+#include <errno.h>
+#include <net/if.h>
 #include <signal.h>
-#include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
-#include <ucs/debug/log_def.h>
-#include <unistd.h>
 
+#include "team_lib/ucx/setup/address_view.h"
+#include "team_lib/ucx/setup/complaints.h"
+#include "team_lib/ucx/setup/defaults.h"
+#include "team_lib/ucx/setup/rdma.h"
+#include "utils/assertion.h"
 #include "utils/text.h"
+
+/* Another rank of the host may take a port between its being found free and UCX's bind. */
+enum { MAX_PORT_RACES = 64 };
 
 const tutti_services_t *ucx_services;
 
-static _Thread_local const tutti_job_t *logging_job;
-static _Thread_local bool starting;
-static _Thread_local char complaint[160];
+typedef struct {
+    const tutti_job_t *job;
+    const worker_wishes_t *wishes;
+    const tutti_rail_t *rail;
+    char devices[2048];
+    int port; /* or 0 for any */
+} opening_t;
 
-PRINTF_LIKE(6, 0)
-static ucs_log_func_rc_t log_handler(const char *file, unsigned line, const char *function,
-                                     ucs_log_level_t level,
-                                     const ucs_log_component_config_t *component,
-                                     const char *format, va_list arguments)
+static bool is_later_rail(const tutti_job_t *job, const char *interface)
 {
-    (void)file, (void)line, (void)function, (void)component;
-    /* The program's own use of UCX, and logging that the user asked for, are left alone. */
-    if (!logging_job || level > UCS_LOG_LEVEL_WARN || getenv("UCX_LOG_FILE"))
-        return UCS_LOG_FUNC_RC_CONTINUE;
-    vsnprintf(complaint, sizeof(complaint), format, arguments);
-    /* Start-up warnings are about the user's settings. Later ones are mostly about lost peers,
-     * which Tutti reports better. */
-    bool about_ours = strstr(complaint, "invalid configuration") != NULL;
-    tutti_log_level_t own_level = starting && !about_ours ? TUTTI_LOG_WARN : TUTTI_LOG_DEBUG;
-    ucx_services->log(logging_job, level == UCS_LOG_LEVEL_FATAL ? TUTTI_LOG_ERROR : own_level,
-                      "UCX: %s", complaint);
-    return UCS_LOG_FUNC_RC_STOP;
+    for (int rail = 1; rail < job->rail_count; rail++)
+        if (strcmp(job->rails[rail].interface, interface) == 0)
+            return true;
+    return false;
 }
 
-void worker_capture_log(void)
+/* TUTTI_NET_DEVICES wins over UCX's own setting, and that over Tutti's choice. */
+static void choose_devices(opening_t *opening)
 {
-    ucs_log_push_handler(log_handler);
-}
-
-void worker_log_for(const tutti_job_t *job)
-{
-    logging_job = job;
-}
-
-const char *worker_last_complaint(void)
-{
-    return complaint;
-}
-
-/* A modified key would beat the user's environment. UCX 1.13 takes transports' keys without their
- * prefix, and later versions only with it. */
-static bool set_default(ucp_config_t *config, const char *prefix, const char *key,
-                        const char *value)
-{
-    char full[64];
-    text_format(full, sizeof(full), "UCX_%s%s", prefix, key);
-    return !getenv(full) && (ucp_config_modify(config, key, value) == UCS_OK ||
-                             ucp_config_modify(config, full + strlen("UCX_"), value) == UCS_OK);
-}
-
-static void choose_devices(ucp_config_t *config, const tutti_job_t *job)
-{
-    char devices[1024];
-    text_format(devices, sizeof(devices), "%s", job->interfaces);
-    if (job->interfaces_chosen) {
-        ucp_config_modify(config, "NET_DEVICES", devices);
-        return;
+    const tutti_job_t *job = opening->job;
+    char *list = opening->devices;
+    size_t capacity = sizeof(opening->devices);
+    user_value_t user = defaults_user_value("NET_DEVICES");
+    bool obeys_user = user.is_set && !job->interfaces_chosen;
+    if (opening->wishes->rail > 0 &&
+        (!obeys_user || text_lists(user.text, opening->rail->interface) ||
+         text_lists(user.text, "all"))) {
+        text_format(list, capacity, "%s", opening->rail->interface);
+    } else if (obeys_user) {
+        text_format(list, capacity, "%s", user.text);
+    } else {
+        const char *rest = job->interfaces;
+        for (char name[128]; text_next_name(&rest, name, sizeof(name));)
+            if (!is_later_rail(job, name))
+                text_add_name(list, capacity, name);
+        if (!job->interfaces_chosen)
+            rdma_add_ports(job, list, capacity);
     }
-    glob_t ports;
-    if (glob("/sys/class/infiniband/*/ports/*", 0, NULL, &ports) == 0)
-        for (size_t i = 0; i < ports.gl_pathc; i++) {
-            const char *device = ports.gl_pathv[i] + strlen("/sys/class/infiniband/");
-            text_append(devices, sizeof(devices), ",%.*s:%s", (int)strcspn(device, "/"), device,
-                        strrchr(device, '/') + 1);
-        }
-    globfree(&ports);
-    set_default(config, "", "NET_DEVICES", devices);
 }
 
-bool worker_has_gpudirect(void)
+static const char *family_order(const tutti_rail_t *rail)
 {
-    return access("/sys/module/nvidia_peermem", F_OK) == 0 ||
-           access("/sys/kernel/mm/memory_peers/nv_mem", F_OK) == 0;
+    ip_t ip = rail_ip(rail);
+    return IN6_IS_ADDR_V4MAPPED(&ip) || ip_is_loopback(&ip) ? "inet,inet6" : "inet6,inet";
 }
 
-bool worker_has_rdma_ports(const tutti_job_t *job)
+/* Not if the user has chosen other devices, or another family of addresses. */
+static bool uses_rail_address(const opening_t *opening)
 {
-    (void)job;
-    return access("/sys/class/infiniband", F_OK) == 0;
+    user_value_t families = defaults_user_value("TCP_AF_PRIO");
+    size_t first = strcspn(families.text, ",");
+    const char *order = family_order(opening->rail);
+    return (text_lists(opening->devices, opening->rail->interface) ||
+            text_lists(opening->devices, "all")) &&
+           (!families.is_set || (strncmp(families.text, order, first) == 0 && order[first] == ','));
 }
 
-const char *worker_advice(void)
+static ucs_status_t open_context(worker_t *worker, const opening_t *opening)
 {
-    return "";
-}
-
-static ucs_status_t open_context(worker_t *worker, const tutti_job_t *job,
-                                 const worker_wishes_t *wishes)
-{
+    const worker_wishes_t *wishes = opening->wishes;
     ucp_config_t *config;
     ucs_status_t status = ucp_config_read(NULL, NULL, &config);
     if (status != UCS_OK)
         return status;
-    char segment[32];
-    text_format(segment, sizeof(segment), "%zu", UCX_PAYLOAD_BYTES + KIB);
-    choose_devices(config, job);
-    set_default(config, "TCP_", "TX_SEG_SIZE", segment);
-    set_default(config, "TCP_", "RX_SEG_SIZE", segment);
-    /* For a user who asks for UCX's shared memory, which handling peers' errors would rule out. */
-    set_default(config, "", "MM_ERROR_HANDLING", "y");
-    /* A blocking connect would hold the rank for minutes if the host has gone. */
-    set_default(config, "TCP_", "CONN_NB", "y");
-    /* If a peer dies while both ends connect, one event of a batch closes the endpoint of the next,
-     * and UCX 1.13 aborts the process. */
-    set_default(config, "TCP_", "MAX_POLL", "1");
-    /* These would need the handshake that inbox.h avoids. The point-to-point layer has a rendezvous
-     * of its own, and the monitor finds dead peers sooner than keepalives do. */
-    set_default(config, "", "RNDV_THRESH", "inf");
-    set_default(config, "", "KEEPALIVE_INTERVAL", "inf");
-    set_default(config, "", "RESOLVE_REMOTE_EP_ID", "n");
-    set_default(config, "", "TLS", "^sm");
-    /* Else its first rendezvous tries cuMemAlloc and cuMemFree, which wait for a gated stream. */
-    set_default(config, "", "RNDV_FRAG_MEM_TYPES", "host");
-    worker->has_settings = worker->can_sleep = true;
-    for (const worker_setting_t *setting = wishes->settings; setting && setting->key; setting++)
-        worker->has_settings &= set_default(config, "", setting->key, setting->value);
-    ucp_params_t params = {.field_mask =
-                               UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS,
-                           .features = UCP_FEATURE_TAG | UCP_FEATURE_WAKEUP | wishes->features,
-                           .estimated_num_eps = (size_t)job->size};
+    worker->has_settings = defaults_apply(config, wishes->settings);
+    worker->can_sleep = wishes->rail > 0 || !rdma_needs_polling(opening->job);
+    ucp_config_modify(config, "NET_DEVICES", opening->devices);
+    defaults_set(config, "TCP_AF_PRIO", family_order(opening->rail));
+    if (opening->port) {
+        char port[16];
+        text_format(port, sizeof(port), "%d", opening->port);
+        defaults_set(config, "TCP_PORT_RANGE", port);
+    }
+    ucp_params_t params = {
+        .field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_ESTIMATED_NUM_EPS,
+        .features =
+            UCP_FEATURE_TAG | (worker->can_sleep ? UCP_FEATURE_WAKEUP : 0) | wishes->features,
+        .estimated_num_eps = (size_t)opening->job->size};
     status = ucp_init(&params, config, &worker->context);
     ucp_config_release(config);
     return status;
 }
 
+static ucs_status_t open_worker(worker_t *worker, const opening_t *opening)
+{
+    complaints_begin_start_up();
+    ucs_status_t status = open_context(worker, opening);
+    if (status == UCS_OK) {
+        ucp_worker_params_t params = {.field_mask =
+                                          UCP_WORKER_PARAM_FIELD_THREAD_MODE |
+                                          (worker->can_sleep ? UCP_WORKER_PARAM_FIELD_EVENT_FD : 0),
+                                      .event_fd = opening->wishes->event_fd,
+                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};
+        if ((status = ucp_worker_create(worker->context, &params, &worker->ucp)) != UCS_OK)
+            ucp_cleanup(worker->context);
+    }
+    complaints_end_start_up();
+    return status;
+}
+
+/* UCX is given one port, since it would search a range that is full for ever. */
+static bool find_port(opening_t *opening, tutti_reason_t *reason)
+{
+    const tutti_job_t *job = opening->job;
+    ip_t ip = rail_ip(opening->rail);
+    int fd = socket_listen_within(&ip, if_nametoindex(opening->rail->interface),
+                                  (port_range_t){.first = job->first_port, .last = job->last_port});
+    if (fd < 0) {
+        text_format(reason->text, sizeof(reason->text),
+                    "TUTTI_PORT_RANGE=%d-%d has no port left for UCX (%s); it needs two for each "
+                    "rank of a host",
+                    job->first_port, job->last_port, text_errno(errno));
+        return false;
+    }
+    opening->port = socket_address(fd, &ip);
+    socket_close(&fd);
+    return true;
+}
+
+static void explain(const opening_t *opening, ucs_status_t status, tutti_reason_t *reason)
+{
+    const char *advice = worker_advice();
+    if (!*advice && complaints_port_was_taken())
+        advice = "its port is taken; check TUTTI_PORT_RANGE and UCX_TCP_PORT_RANGE";
+    text_format(reason->text, sizeof(reason->text), "UCX could not start on %.60s: %s; %s (%s)",
+                opening->devices, ucs_status_string(status),
+                *advice ? advice : "check UCX_TLS and UCX_NET_DEVICES", worker_last_complaint());
+}
+
+static bool open_on_rail(worker_t *worker, opening_t *opening, tutti_reason_t *reason)
+{
+    if (uses_rail_address(opening) && !address_view_begin(opening->rail)) {
+        ip_t ip = rail_ip(opening->rail);
+        text_format(reason->text, sizeof(reason->text),
+                    "this UCX cannot be made to listen at %s; use the first address of %s",
+                    ip_name(&ip).text, opening->rail->interface);
+        return false;
+    }
+    bool picks_port = opening->job->first_port && !defaults_user_value("TCP_PORT_RANGE").is_set;
+    if (picks_port)
+        address_view_reuse_ports();
+    ucs_status_t status;
+    int races = 0;
+    do {
+        if (picks_port && !find_port(opening, reason))
+            return false;
+        status = open_worker(worker, opening);
+    } while (status != UCS_OK && picks_port && complaints_port_was_taken() &&
+             ++races < MAX_PORT_RACES);
+    if (status != UCS_OK)
+        explain(opening, status, reason);
+    return status == UCS_OK;
+}
+
 bool worker_open(worker_t *worker, const tutti_job_t *job, const worker_wishes_t *wishes,
                  tutti_reason_t *reason)
 {
+    ASSERT(wishes->rail >= 0 && wishes->rail < job->rail_count);
     /* UCX starts a thread, which inherits this mask and so never takes the program's signals. */
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    starting = true;
-    *complaint = '\0';
-    ucs_status_t status = open_context(worker, job, wishes);
-    if (status == UCS_OK) {
-        ucp_worker_params_t params = {.field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE |
-                                                    UCP_WORKER_PARAM_FIELD_EVENT_FD,
-                                      .event_fd = wishes->event_fd,
-                                      .thread_mode = UCS_THREAD_MODE_SERIALIZED};
-        if ((status = ucp_worker_create(worker->context, &params, &worker->ucp)) != UCS_OK)
-            ucp_cleanup(worker->context);
-    }
-    starting = false;
+    opening_t opening = {.job = job, .wishes = wishes, .rail = &job->rails[wishes->rail]};
+    choose_devices(&opening);
+    bool opened = open_on_rail(worker, &opening, reason);
+    address_view_end();
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    if (status != UCS_OK)
-        text_format(reason->text, sizeof(reason->text),
-                    "UCX could not start on %s: %s (%s); check UCX_TLS and UCX_NET_DEVICES",
-                    job->interfaces, ucs_status_string(status), complaint);
-    return status == UCS_OK;
+    if (opened)
+        ucx_services->log(job, TUTTI_LOG_INFO, "UCX has %s for rail %d%s", opening.devices,
+                          wishes->rail,
+                          worker->can_sleep ? "" : ", and polls since EFA has no events");
+    return opened;
 }
 
 void worker_close(worker_t *worker)

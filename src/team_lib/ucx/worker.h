@@ -1,4 +1,4 @@
-/* Opens UCX with the settings that Tutti needs. */
+/* Opens UCX on one rail, with the settings that Tutti needs. The parts of that are in setup/. */
 #ifndef TEAM_LIB_UCX_WORKER_H
 #define TEAM_LIB_UCX_WORKER_H
 
@@ -31,7 +31,7 @@ typedef struct {
 typedef struct {
     ucp_context_h context;
     ucp_worker_h ucp;
-    bool has_settings; /* the user has overridden none of those that were wished for */
+    bool has_settings; /* all that were wished for: this UCX knows them, and the user agrees */
     bool can_sleep;    /* it has events, and so can be armed */
 } worker_t;
 
@@ -43,7 +43,11 @@ void worker_close(worker_t *worker);
 bool worker_has_gpudirect(void);
 /* Whether this rank may use an RDMA port that is up. */
 bool worker_has_rdma_ports(const tutti_job_t *job);
-/* What the user could do about UCX's last complaint in this thread, or "". */
+/* Warns if there is such a port, but the carriers, such as "tcp/eth0", are all TCP. */
+void worker_check_carriers(const tutti_job_t *job, const char *carriers);
+/* A hash of the user's TCP segment sizes, which UCX does not negotiate. */
+uint64_t worker_segment_settings(void);
+/* What the user could do if UCX has lately lacked descriptors or locked memory, or "". */
 const char *worker_advice(void);
 
 /* Lines that UCX logs in this thread belong to this job from now on; NULL ends that. */

@@ -1,0 +1,15 @@
+/* Finds the rails: the separate ways between the hosts over IP.
+ *
+ * The first is that of the control links. If every rank has another interface, rank 0 proposes its
+ * addresses on those. Each rank matches a proposal with the interface that its own route to it
+ * takes. Those that all have matched are probed, and become rails unless one shares an interface
+ * with an earlier rail on some rank. */
+#ifndef CORE_BOOTSTRAP_RAILS_H
+#define CORE_BOOTSTRAP_RAILS_H
+
+#include "core/bootstrap/exchange.h"
+
+/* Collective, once the hosts are known. Sets the job's rails and interfaces. */
+tutti_status_t rails_discover(bootstrap_t *boot);
+
+#endif

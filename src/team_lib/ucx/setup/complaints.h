@@ -1,0 +1,18 @@
+/* Takes UCX's warnings and errors into Tutti's log, and tells which of them have a remedy. Most of
+ * its functions are in worker.h. */
+#ifndef TEAM_LIB_UCX_SETUP_COMPLAINTS_H
+#define TEAM_LIB_UCX_SETUP_COMPLAINTS_H
+
+#include "team_lib/ucx/worker.h"
+
+/* Between these this thread opens a worker, and UCX's warnings are about the user's settings. */
+void complaints_begin_start_up(void);
+void complaints_end_start_up(void);
+
+/* Whether UCX found its port taken since start-up began. */
+bool complaints_port_was_taken(void);
+
+/* What to do if this process may lock too little memory for RDMA, or "". */
+const char *complaints_locked_memory_advice(void);
+
+#endif

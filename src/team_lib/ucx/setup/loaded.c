@@ -1,0 +1,118 @@
+#include "team_lib/ucx/setup/loaded.h"
+
+#include <link.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* NOLINTBEGIN(performance-no-int-to-ptr): the loader gives addresses as integers */
+
+typedef struct {
+    uintptr_t inside, base;
+    const Elf64_Phdr *segments;
+    int segment_count;
+} library_t;
+
+static int match_library(struct dl_phdr_info *info, size_t bytes, void *arg)
+{
+    library_t *library = arg;
+    (void)bytes;
+    for (int i = 0; i < info->dlpi_phnum; i++) {
+        const Elf64_Phdr *segment = &info->dlpi_phdr[i];
+        if (segment->p_type == PT_LOAD &&
+            library->inside - info->dlpi_addr - segment->p_vaddr < segment->p_memsz) {
+            *library = (library_t){0, info->dlpi_addr, info->dlpi_phdr, info->dlpi_phnum};
+            return 1;
+        }
+    }
+    return 0;
+}
+
+/* It has no segments if there is none. */
+static library_t find_library(const void *inside)
+{
+    library_t library = {.inside = (uintptr_t)inside};
+    dl_iterate_phdr(match_library, &library);
+    return library;
+}
+
+static const Elf64_Phdr *find_segment(const library_t *library, uint32_t type)
+{
+    for (int i = 0; i < library->segment_count; i++)
+        if (library->segments[i].p_type == type)
+            return &library->segments[i];
+    return NULL;
+}
+
+bool loaded_has_text(const void *inside, const char *text)
+{
+    library_t library = find_library(inside);
+    for (int i = 0; i < library.segment_count; i++) {
+        const Elf64_Phdr *segment = &library.segments[i];
+        if (segment->p_type == PT_LOAD && (segment->p_flags & (PF_R | PF_W)) == PF_R &&
+            memmem((const void *)(library.base + segment->p_vaddr), segment->p_filesz, text,
+                   strlen(text)))
+            return true;
+    }
+    return false;
+}
+
+/* The loader has made the whole pages of the RELRO segment read-only, and they become so again. */
+static bool write_slot(const library_t *library, uintptr_t slot, loaded_function_t *function)
+{
+    uintptr_t page_bytes = (uintptr_t)sysconf(_SC_PAGESIZE);
+    uintptr_t page = slot & -page_bytes;
+    const Elf64_Phdr *relro = find_segment(library, PT_GNU_RELRO);
+    bool is_protected = relro && page >= ((library->base + relro->p_vaddr) & -page_bytes) &&
+                        page < ((library->base + relro->p_vaddr + relro->p_memsz) & -page_bytes);
+    if (is_protected && mprotect((void *)page, page_bytes, PROT_READ | PROT_WRITE) != 0)
+        return false;
+    __atomic_store_n((loaded_function_t **)slot, function, __ATOMIC_RELEASE);
+    if (is_protected)
+        mprotect((void *)page, page_bytes, PROT_READ);
+    return true;
+}
+
+/* glibc has added the library's base to these addresses, and other loaders have not. */
+static const void *table_at(const library_t *library, uintptr_t address)
+{
+    return (const void *)(address < library->base ? library->base + address : address);
+}
+
+/* A library that was compiled with -fno-plt has its functions' slots among those of its data. */
+static bool redirect(const library_t *library, const char *name, loaded_function_t *replacement)
+{
+    static const int tables[][2] = {{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}};
+    const Elf64_Phdr *dynamic = find_segment(library, PT_DYNAMIC);
+    if (!dynamic)
+        return false;
+    uintptr_t values[DT_NUM] = {0};
+    for (const Elf64_Dyn *entry = (const void *)(library->base + dynamic->p_vaddr);
+         entry->d_tag != DT_NULL; entry++)
+        if (entry->d_tag < DT_NUM)
+            values[entry->d_tag] = entry->d_un.d_ptr;
+    const Elf64_Sym *symbols = table_at(library, values[DT_SYMTAB]);
+    const char *names = table_at(library, values[DT_STRTAB]);
+    bool done = false;
+    for (int table = 0; table < 2; table++) {
+        const Elf64_Rela *slots = table_at(library, values[tables[table][0]]);
+        for (size_t i = 0; i < values[tables[table][1]] / sizeof(*slots); i++)
+            if (strcmp(names + symbols[ELF64_R_SYM(slots[i].r_info)].st_name, name) == 0)
+                done |= write_slot(library, library->base + slots[i].r_offset, replacement);
+    }
+    return done;
+}
+
+bool loaded_redirect(const void *inside, const char *name, loaded_function_t *replacement)
+{
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* of the pages' protection */
+    library_t library = find_library(inside);
+    pthread_mutex_lock(&lock);
+    bool done = redirect(&library, name, replacement);
+    pthread_mutex_unlock(&lock);
+    return done;
+}
+
+/* NOLINTEND(performance-no-int-to-ptr) */

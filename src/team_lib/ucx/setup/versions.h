@@ -1,0 +1,26 @@
+/* All that depends on which UCX this process has loaded, whichever Tutti was compiled against. */
+#ifndef TEAM_LIB_UCX_SETUP_VERSIONS_H
+#define TEAM_LIB_UCX_SETUP_VERSIONS_H
+
+#include <stdbool.h>
+#include <ucs/config/parser.h>
+
+/* Addresses within those two libraries, for loaded.h. */
+const void *version_libucs(void);
+const void *version_libuct(void);
+
+/* The name under which ucp_config_modify applies a key such as "TCP_CONN_NB". */
+const char *version_key(const char *key);
+/* Has UCX read the fields from its environment and its files. */
+void version_read_fields(void *values, ucs_config_field_t *fields);
+
+/* Whether it may abort the process if it takes several TCP events at a time. */
+bool version_aborts_in_batches(void);
+/* Whether TCP passes over bridges unless it is told otherwise. */
+bool version_skips_bridges(void);
+/* Whether TCP refuses a peer whose route leads through another interface. */
+bool version_checks_routes(void);
+bool version_has_efa(void);
+bool version_has_dma_buf(void);
+
+#endif
