@@ -11,7 +11,7 @@
  *
  *   timer count CALLS
  *
- * This is for counts.py: so many allreduces of 8 bytes, at which rank 0 arrives last. */
+ * This is for counts.py: so many allreduces of 8 bytes. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -278,14 +278,12 @@ __attribute__((noinline)) void counted_call(float *src, float *dst)
     call(ALLREDUCE, src, dst, 2);
 }
 
-static void call_without_waiting(long calls)
+static void make_counted_calls(long calls)
 {
     enum { WARM_UPS = 100 };
     float src[2] = {1, 1};
     float dst[2];
     for (long i = -WARM_UPS; i < calls; i++) {
-        if (rank == 0)
-            nanosleep(&(struct timespec){.tv_nsec = 1000000}, NULL);
         if (i < 0)
             call(ALLREDUCE, src, dst, 2);
         else
@@ -300,7 +298,7 @@ int main(int argc, char **argv)
     double begin = now();
     start();
     if (argc == 3) {
-        call_without_waiting(strtol(argv[2], NULL, 10));
+        make_counted_calls(strtol(argv[2], NULL, 10));
         finish();
         return 0;
     }

@@ -1,6 +1,7 @@
 #include "plan/brief.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "coll/reduction.h"
 #include "plan/layout.h"
@@ -21,9 +22,13 @@ struct brief_runner {
     size_t block_bytes;
     block_view_t views[PLAN_SCRATCH + 1];
     tutti_local_reduce_t reduce; /* what all of the call's reductions have in common */
+    bool is_plain; /* its type and op are reduced alike whatever the order and the transport */
     const step_t *round, *next_round, *end;
     int posted, done; /* messages; those before `done` have succeeded */
+    bool reduces, copies; /* neither if the call has no data */
     bool cancelled;
+    const void *sources[MAX_SOURCES];
+    void *output;
     message_t messages[MAX_TRANSFERS];
     _Alignas(CACHE_LINE) char scratch[];
 };
@@ -34,6 +39,7 @@ brief_runner_t *brief_new(const tutti_services_t *services)
     if (!runner)
         return NULL;
     *runner = (brief_runner_t){.executor = services->executor(TUTTI_MEMORY_HOST)};
+    runner->reduce = (tutti_local_reduce_t){.output_count = 1, .sources = runner->sources, .outputs = &runner->output};
     for (message_t *message = runner->messages; message < runner->messages + MAX_TRANSFERS;
          message++)
         message->transfer.pieces = message->pieces;
@@ -62,15 +68,19 @@ static bool describe_reduction(brief_runner_t *runner, const tutti_task_t *task,
     const tutti_args_t *args = task->args;
     if (args->op == TUTTI_CUSTOM || plan->source_count > MAX_SOURCES)
         return false;
-    reduction_spec_t spec = reduction_resolve(args, task->transport->may_round);
-    runner->reduce.type = args->type;
-    runner->reduce.op = args->op;
-    runner->reduce.from_accumulators = spec.wire_is_accumulator;
+    if (args->type != runner->reduce.type || args->op != runner->reduce.op || !runner->is_plain) {
+        reduction_spec_t spec = reduction_resolve(args, task->transport->may_round);
+        if (spec.converts_input)
+            return false;
+        runner->reduce.type = args->type;
+        runner->reduce.op = args->op;
+        runner->reduce.from_accumulators = spec.wire_is_accumulator;
+        runner->is_plain = spec.accumulator.size == args->element_size;
+    }
     runner->reduce.divisor = collective_contributors(args->collective, plan->rank, plan->size);
-    runner->reduce.output_count = 1;
     runner->reduce.scales = &args->scale;
     runner->reduce.count = count;
-    return !spec.converts_input;
+    return true;
 }
 
 bool brief_begin(brief_runner_t *runner, tutti_task_t *task, const plan_t *plan)
@@ -91,6 +101,8 @@ bool brief_begin(brief_runner_t *runner, tutti_task_t *task, const plan_t *plan)
     runner->round = runner->next_round = plan->steps;
     runner->end = plan->step_count ? plan->steps + plan->step_count : plan->steps;
     runner->posted = runner->done = 0;
+    runner->reduces = bytes > 0 && args->op;
+    runner->copies = bytes > 0 && !args->op;
     runner->cancelled = false;
     return true;
 }
@@ -98,75 +110,82 @@ bool brief_begin(brief_runner_t *runner, tutti_task_t *task, const plan_t *plan)
 /* ---- A round ---- */
 
 /* Of block `i` of the run that starts at `place`. */
-static char *address_of(const brief_runner_t *runner, const place_t *place, int i)
+ALWAYS_INLINE char *address_of(const brief_runner_t *runner, const place_t *place, int i)
 {
+    const block_view_t *view = &runner->views[place->buffer];
     int index = (place->buffer == PLAN_SCRATCH ? place->slot : place->block) + i;
-    if (place->buffer != PLAN_SCRATCH && index >= runner->plan->blocks)
+    if (i > 0 && place->buffer != PLAN_SCRATCH && index >= runner->plan->blocks)
         index -= runner->plan->blocks;
-    return runner->views[place->buffer].base + (size_t)index * runner->views[place->buffer].stride;
+    return view->base + (size_t)index * view->stride;
 }
 
-static int list_pieces(const brief_runner_t *runner, const step_t *step, struct iovec *pieces)
+static void split_at_wrap(const brief_runner_t *runner, const step_t *step, message_t *message)
 {
-    const place_t *place = &step->place;
-    ASSERT(step->count == 1 || runner->views[place->buffer].stride == runner->block_bytes);
-    int unwrapped = place->buffer == PLAN_SCRATCH
-                        ? step->count
-                        : min_int(step->count, runner->plan->blocks - place->block);
-    pieces[0] = (struct iovec){address_of(runner, place, 0), (size_t)unwrapped * runner->block_bytes};
-    if (unwrapped == step->count)
-        return 1;
-    pieces[1] = (struct iovec){address_of(runner, place, unwrapped),
-                               (size_t)(step->count - unwrapped) * runner->block_bytes};
-    return 2;
+    int unwrapped = runner->plan->blocks - step->place.block;
+    ASSERT(runner->views[step->place.buffer].stride == runner->block_bytes);
+    if (step->place.buffer == PLAN_SCRATCH || unwrapped >= step->count)
+        return;
+    message->transfer.piece_count = 2;
+    message->pieces[0].iov_len = (size_t)unwrapped * runner->block_bytes;
+    message->pieces[1] = (struct iovec){address_of(runner, &step->place, unwrapped),
+                                        message->transfer.bytes - message->pieces[0].iov_len};
 }
 
-static tutti_transfer_t *address_message(brief_runner_t *runner, const step_t *step)
+ALWAYS_INLINE tutti_transfer_t *address_message(brief_runner_t *runner, const step_t *step)
 {
     const tutti_task_t *task = runner->task;
     message_t *message = &runner->messages[runner->posted++];
     tutti_transfer_t *transfer = &message->transfer;
+    size_t bytes = (size_t)step->count * runner->block_bytes;
     transfer->peer = task->group->world_ranks[step->peer];
-    transfer->bytes = (size_t)step->count * runner->block_bytes;
-    transfer->piece_count = transfer->bytes ? list_pieces(runner, step, message->pieces) : 0;
+    transfer->piece_count = bytes > 0;
+    transfer->bytes = bytes;
     transfer->team_id = task->group->id;
     transfer->tag = tutti_task_tag(task, 0);
     transfer->signature = task->signature;
+    if (bytes == 0)
+        return transfer;
+    message->pieces[0] = (struct iovec){address_of(runner, &step->place, 0), bytes};
+    if (step->count > 1)
+        split_at_wrap(runner, step, message);
     return transfer;
 }
 
-static void reduce_block(brief_runner_t *runner, const step_t *step, int i)
+static void copy_blocks(const brief_runner_t *runner, const step_t *step)
+{
+    for (int i = 0; i < step->count; i++) {
+        char *to = address_of(runner, &step->place, i);
+        const char *from = address_of(runner, &runner->plan->sources[step->first_source], i);
+        if (to == from)
+            continue;
+        memcpy(to, from, runner->block_bytes);
+        transport_count_copy(runner->task->transport, runner->block_bytes);
+    }
+}
+
+ALWAYS_INLINE void reduce_block(brief_runner_t *runner, const step_t *step, int i)
 {
     const place_t *places = &runner->plan->sources[step->first_source];
-    void *to = address_of(runner, &step->place, i);
-    if (!runner->task->args->op) {
-        const char *from = address_of(runner, places, i);
-        if (to != from)
-            runner->executor->copy(to, from, runner->block_bytes, NULL);
-        transport_count_copy(runner->task->transport, to != from ? runner->block_bytes : 0);
-        return;
-    }
-    const void *sources[MAX_SOURCES];
     for (int source = 0; source < step->source_count; source++)
-        sources[source] = address_of(runner, &places[source], i);
+        runner->sources[source] = address_of(runner, &places[source], i);
+    runner->output = address_of(runner, &step->place, i);
     tutti_local_reduce_t *reduce = &runner->reduce;
     reduce->to_accumulators = reduce->from_accumulators && step->place.buffer != PLAN_OUTPUT;
     reduce->source_count = step->source_count;
-    reduce->sources = sources;
-    reduce->outputs = &to;
     runner->executor->reduce(reduce, NULL);
 }
 
-static void reduce_step(brief_runner_t *runner, const step_t *step)
+static void reduce_blocks(brief_runner_t *runner, const step_t *step)
 {
-    for (int i = 0; runner->block_bytes > 0 && i < step->count; i++)
+    reduce_block(runner, step, 0);
+    for (int i = 1; i < step->count; i++)
         reduce_block(runner, step, i);
 }
 
 /* A rank's own block needs no message, and so is copied while those are on their way. */
 static bool keeps_own_block(const brief_runner_t *runner, const step_t *step)
 {
-    return !runner->task->args->op && step->place.buffer == PLAN_OUTPUT &&
+    return step->place.buffer == PLAN_OUTPUT &&
            runner->plan->sources[step->first_source].buffer == PLAN_INPUT;
 }
 
@@ -184,30 +203,17 @@ static void post_round(brief_runner_t *runner)
     for (const step_t *step = first; step < end; step++)
         if (step->kind == STEP_RECEIVE)
             transport->receive(transport->self, address_message(runner, step));
-        else if (step->kind == STEP_REDUCE && keeps_own_block(runner, step))
-            reduce_step(runner, step);
+        else if (step->kind == STEP_REDUCE && runner->copies && keeps_own_block(runner, step))
+            copy_blocks(runner, step);
 }
 
-static void reduce_round(brief_runner_t *runner)
+static void finish_round(brief_runner_t *runner)
 {
     for (const step_t *step = runner->round; step < runner->next_round; step++)
-        if (step->kind == STEP_REDUCE && !keeps_own_block(runner, step))
-            reduce_step(runner, step);
-}
-
-/* It looks at all messages, so that a failure is seen even while an earlier one is stuck. */
-static tutti_status_t test_round(brief_runner_t *runner, const tutti_transfer_t **failed)
-{
-    for (int i = runner->done; i < runner->posted; i++) {
-        const tutti_transfer_t *transfer = &runner->messages[i].transfer;
-        if (transfer->status < 0) {
-            *failed = transfer;
-            brief_cancel(runner);
-            return transfer->status;
-        }
-        runner->done += transfer->status == TUTTI_OK && i == runner->done;
-    }
-    return runner->done == runner->posted ? TUTTI_OK : TUTTI_IN_PROGRESS;
+        if (step->kind == STEP_REDUCE && runner->reduces)
+            reduce_blocks(runner, step);
+        else if (step->kind == STEP_REDUCE && runner->copies && !keeps_own_block(runner, step))
+            copy_blocks(runner, step);
 }
 
 /* ---- A run ---- */
@@ -218,15 +224,25 @@ tutti_status_t brief_progress(brief_runner_t *runner, const tutti_transfer_t **f
         runner->task->sleeps = true;
         return TUTTI_IN_PROGRESS;
     }
-    tutti_status_t status;
-    while ((status = test_round(runner, failed)) == TUTTI_OK) {
-        runner->task->progressed = true;
-        reduce_round(runner);
-        if (runner->next_round == runner->end)
+    for (;;) {
+        while (runner->done < runner->posted && runner->messages[runner->done].transfer.status == TUTTI_OK)
+            runner->done++;
+        if (runner->done < runner->posted)
             break;
+        runner->task->progressed = true;
+        finish_round(runner);
+        if (runner->next_round == runner->end)
+            return TUTTI_OK;
         post_round(runner);
     }
-    return status;
+    /* A failure is seen even while an earlier message is stuck. */
+    for (int i = runner->done; i < runner->posted; i++)
+        if (UNLIKELY(runner->messages[i].transfer.status < 0)) {
+            *failed = &runner->messages[i].transfer;
+            brief_cancel(runner);
+            return (*failed)->status;
+        }
+    return TUTTI_IN_PROGRESS;
 }
 
 void brief_cancel(brief_runner_t *runner)

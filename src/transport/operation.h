@@ -3,6 +3,8 @@
 #ifndef TRANSPORT_OPERATION_H
 #define TRANSPORT_OPERATION_H
 
+#include <string.h>
+
 #include "transport/match.h"
 #include "transport/protocol.h"
 #include "utils/assertion.h"
@@ -118,5 +120,16 @@ static inline size_t operation_bytes_left(const operation_t *op)
 /* These copy the next bytes of the message, out of the transfer's pieces or into them. */
 void operation_pack(operation_t *op, void *to, size_t bytes);
 void operation_unpack(operation_t *op, const void *from, size_t bytes);
+
+static inline void operation_unpack_whole(operation_t *op, const void *from)
+{
+    const tutti_transfer_t *transfer = op->transfer;
+    if (transfer->piece_count != 1) {
+        operation_unpack(op, from, transfer->bytes);
+        return;
+    }
+    op->traffic->copied += transfer->bytes;
+    memcpy(transfer->pieces->iov_base, from, transfer->bytes);
+}
 
 #endif

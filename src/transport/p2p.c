@@ -93,7 +93,7 @@ static bool lacked_credit(const peer_t *peer, const packet_header_t *header)
 /* ---- Starting and ending operations ---- */
 
 /* NULL if the transfer has failed for lack of memory. */
-static operation_t *start(p2p_t *p2p, tutti_transfer_t *transfer, bool is_send)
+ALWAYS_INLINE operation_t *start(p2p_t *p2p, tutti_transfer_t *transfer, bool is_send)
 {
     bool has_peer = transfer->peer == TUTTI_ANY_RANK || peer_table_get(&p2p->peers, transfer->peer);
     operation_t *op = has_peer ? operation_new(&p2p->operations, transfer, is_send) : NULL;
@@ -105,7 +105,7 @@ static operation_t *start(p2p_t *p2p, tutti_transfer_t *transfer, bool is_send)
     return op;
 }
 
-static void end_quietly(p2p_t *p2p, operation_t *op, tutti_status_t status)
+ALWAYS_INLINE void end_quietly(p2p_t *p2p, operation_t *op, tutti_status_t status)
 {
     if (UNLIKELY(op->exposure))
         remote_conceal(peer_of(p2p, op)->channel, op);
@@ -468,8 +468,10 @@ ALWAYS_INLINE void on_match(p2p_t *p2p, peer_t *peer, operation_t *op, const pac
         transfer->peer_signature = header->signature;
         transfer->peer_bytes = header->message_bytes;
         end(p2p, op, TUTTI_ERR_MISMATCH);
+    } else if (UNLIKELY(header->descriptor == DESCRIPTOR_LOST)) {
+        end(p2p, op, TUTTI_ERR_PEER_LOST);
     } else if (header->kind == PACKET_EAGER) {
-        operation_unpack(op, payload, transfer->bytes);
+        operation_unpack_whole(op, payload);
         end(p2p, op, TUTTI_OK);
     } else if (header->descriptor == DESCRIPTOR_INLINE) {
         operation_unpack(op, payload, transfer->bytes);
@@ -611,6 +613,13 @@ void p2p_packet_left(p2p_t *p2p, int rank)
         make_ready(p2p, peer);
 }
 
+void p2p_spoil(void *packet)
+{
+    packet_header_t *header = packet;
+    ASSERT(header->kind == PACKET_EAGER);
+    header->descriptor = DESCRIPTOR_LOST;
+}
+
 void p2p_read_ended(p2p_t *p2p, uint64_t id, bool succeeded)
 {
     operation_t *op = operation_find(&p2p->operations, id);
@@ -738,7 +747,7 @@ static void transport_cancel(void *self, tutti_transfer_t *transfer)
 static void transport_register_buffer(void *self, struct iovec buffer, bool is_written)
 {
     const remote_reads_t *reads = ((p2p_t *)self)->peers.far->reads;
-    if (buffer.iov_len >= reads->min_bytes)
+    if (buffer.iov_len >= reads->min_fragment_bytes)
         reads->register_buffer(reads->self, buffer, is_written);
 }
 

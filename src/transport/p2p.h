@@ -24,7 +24,9 @@ typedef struct remote_read remote_read_t;
 /* A network that reads a peer's memory. */
 typedef struct {
     void *self;
-    size_t min_bytes; /* of host memory's parts on average; SIZE_MAX if only windows may be read */
+    /* The least that host memory's parts have on average if they are read: for a message, and for
+     * a fragment, whose pipeline hides the further trips. SIZE_MAX if only windows may be read. */
+    size_t min_bytes, min_fragment_bytes;
     void (*register_buffer)(void *self, struct iovec bytes, bool is_written);
     /* Lets peers read the bytes with the descriptor, which lasts until `conceal`. NULL on failure. */
     exposure_t *(*expose)(void *self, read_target_t bytes, struct iovec *descriptor);
@@ -44,8 +46,8 @@ typedef struct {
      */
     void *(*reserve)(void *self, int peer, size_t bytes);
     void (*commit)(void *self, int peer, size_t bytes);
-    /* May be NULL. The same for a packet that has only its header. The channel copies the payload
-     * behind that before it returns, but after it has sent what it can. */
+    /* May be NULL. The same for an EAGER that has only its header. The channel has sent the payload
+     * when it returns, or has copied it behind the header. */
     void (*commit_from)(void *self, int peer, size_t bytes, const void *payload);
     /* How many committed packets still need this rank's progress. The channel calls
      * p2p_packet_left whenever that number falls. NULL if there never are any. */
@@ -83,6 +85,8 @@ bool p2p_is_idle(const p2p_t *p2p);
 
 bool p2p_deliver(p2p_t *p2p, int rank, const void *packet, size_t bytes);
 void p2p_packet_left(p2p_t *p2p, int rank);
+/* Turns the header of an EAGER into a packet which says that its payload was lost on the way. */
+void p2p_spoil(void *packet);
 void p2p_read_ended(p2p_t *p2p, uint64_t id, bool succeeded);
 /* Ends the transfers that need that rank, and later ones, with TUTTI_ERR_PEER_LOST and `problem`,
  * which stays in place. It cancels their reads, and so is not for a network's callbacks. */

@@ -84,6 +84,7 @@ typedef enum { PACKET_EAGER, PACKET_RTS, PACKET_CTS, PACKET_DATA, PACKET_FIN } p
 /* The payload of an RTS. */
 typedef enum {
     DESCRIPTOR_NONE,
+    DESCRIPTOR_LOST, /* not of an RTS, but of an EAGER that is sent again without its payload */
     DESCRIPTOR_INLINE, /* the message itself */
     DESCRIPTOR_SHARED, /* a remote_descriptor_t */
     DESCRIPTOR_EXPOSED, /* the network's own */

@@ -123,7 +123,7 @@ static void connect_on(peer_t *peer, int rail)
     on_error(peer, NULL, status);
 }
 
-static ucp_ep_h endpoint_on(peer_t *peer, int rail)
+ALWAYS_INLINE ucp_ep_h endpoint_on(peer_t *peer, int rail)
 {
     if (UNLIKELY(peer->state != PEER_CONNECTED))
         return NULL;
@@ -258,7 +258,7 @@ static void address_to(peer_t *peer, message_t *message, message_kind_t kind, si
                                      .kind = kind};
 }
 
-static void send_numbered(peer_t *peer, message_t *message, message_kind_t kind, size_t bytes)
+ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_t kind, size_t bytes)
 {
     ucx_channel_t *channel = peer->channel;
     address_to(peer, message, kind, bytes);
@@ -322,7 +322,13 @@ static void commit_from(void *self, int rank, size_t bytes, const void *payload)
     message_t *message = ((ucx_channel_t *)self)->reserved;
     message->payload = payload;
     commit(self, rank, bytes);
-    message->payload = memcpy(message->data + P2P_HEADER_BYTES, payload, bytes - P2P_HEADER_BYTES);
+    if (message->has_left) {
+        p2p_spoil(message->data);
+        message->envelope.bytes = sizeof(envelope_t) + P2P_HEADER_BYTES;
+        message->payload = NULL;
+    } else {
+        message->payload = memcpy(message->data + P2P_HEADER_BYTES, payload, bytes - P2P_HEADER_BYTES);
+    }
 }
 
 static unsigned in_flight(void *self, int rank)

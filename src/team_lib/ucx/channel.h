@@ -54,8 +54,9 @@ typedef struct ucx_channel {
 bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *rails,
                       inbox_t *inbox);
 
-/* For a transport on which UCX copies every packet. It can then do so from the caller's buffer, and
- * the channel makes the copy that it keeps while the packet is on its way. */
+/* For a transport on which UCX copies every packet. It can then do so from the caller's buffer.
+ * Of a packet that leaves at once only the header is kept, since a copy would cost an exchange a
+ * fifth of its time. If a connection breaks with such a packet in it, its receive fails. */
 void ucx_channel_let_ucx_pack(ucx_channel_t *channel);
 
 /* Returns whether anything happened. */

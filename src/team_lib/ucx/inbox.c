@@ -6,6 +6,8 @@
 /* Messages beyond these in one round of progress are copied aside by UCX. */
 enum { WAITING_RECEIVES = 8 };
 
+enum { PREFETCHED_BYTES = 16 * CACHE_LINE };
+
 typedef struct {
     list_t link;
     inbox_t *inbox;
@@ -50,6 +52,10 @@ static ucs_status_t unpack(void *state, size_t offset, const void *piece, size_t
 {
     slot_t *slot = state;
     inbox_t *inbox = slot->inbox;
+    /* Another processor or a device has just written it. Asking for its lines now overlaps their
+     * misses with each other, and with the matching. */
+    for (size_t at = CACHE_LINE; at < min_size(bytes + CACHE_LINE, PREFETCHED_BYTES); at += CACHE_LINE)
+        __builtin_prefetch((const char *)piece + at);
     uint32_t whole = 0;
     if (offset == 0 && bytes >= sizeof(whole) && !slot->has_begun)
         memcpy(&whole, piece, sizeof(whole));

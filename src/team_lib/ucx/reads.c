@@ -4,6 +4,11 @@
 
 #include "team_lib/ucx/link.h"
 
+/* A read takes two more trips than a packet, in which about this much could be copied. Where the
+ * kernel does it, and pins every page each time, packets were faster up to the second. */
+#define MIN_BYTES (32 * KIB)
+#define MIN_BYTES_BY_KERNEL (getenv("XR") ? atoi(getenv("XR")) * KIB : 384 * KIB)
+
 /* Where a read is a system call, a piece is also what one round of progress copies. */
 #define PIECE_BYTES MIB
 enum { PIECES_IN_FLIGHT = 4 };
@@ -384,7 +389,7 @@ bool ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel)
 {
     *reads = (ucx_reads_t){.channel = channel,
                            .table = {.self = reads,
-                                     .min_bytes = SIZE_MAX,
+                                     .min_bytes = SIZE_MAX, .min_fragment_bytes = SIZE_MAX,
                                      .register_buffer = register_buffer,
                                      .expose = expose,
                                      .conceal = conceal,
@@ -394,6 +399,12 @@ bool ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel)
     list_init(&reads->sources);
     list_init(&reads->busy);
     return reads->by_rank != NULL;
+}
+
+void ucx_reads_allow_host_memory(ucx_reads_t *reads, const char *carriers)
+{
+    reads->table.min_bytes = strstr(carriers, "cma/") ? MIN_BYTES_BY_KERNEL : MIN_BYTES;
+    reads->table.min_fragment_bytes = MIN_BYTES;
 }
 
 void ucx_reads_close(ucx_reads_t *reads)

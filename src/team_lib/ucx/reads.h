@@ -32,6 +32,8 @@ const char *ucx_reads_obstacle(const worker_t *worker, bool emulates, ucp_ep_h e
 
 /* False for lack of memory. */
 bool ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel);
+/* If there is no obstacle. `carriers` are those of a peer's endpoint. */
+void ucx_reads_allow_host_memory(ucx_reads_t *reads, const char *carriers);
 /* Before the rails are closed, and when no read is in progress. */
 void ucx_reads_close(ucx_reads_t *reads);
 

@@ -17,9 +17,6 @@ enum { SCORE_PLANS = 10 };
  * in every so many rounds of progress. */
 enum { ROUNDS_PER_IDLE_POLL = 64 };
 
-/* Below this, packets beat the two further trips that a read needs. */
-#define MIN_READ_BYTES (getenv("XR") ? atoi(getenv("XR")) * KIB : 256 * KIB)
-
 /* What a rank tells the others. The address of its rails follows. */
 typedef struct {
     uint64_t queue[2];
@@ -142,18 +139,6 @@ static void job_close(void *state)
     free(ucx);
 }
 
-/* UCX does not negotiate these, and crashes on a segment that is larger than it expects. */
-static uint64_t hash_segment_settings(void)
-{
-    static const char *const names[] = {"UCX_TCP_TX_SEG_SIZE", "UCX_TCP_RX_SEG_SIZE"};
-    uint64_t hash = 0;
-    for (size_t i = 0; i < COUNT_OF(names); i++) {
-        const char *value = getenv(names[i]);
-        hash = hash_bytes(hash, value, value ? strlen(value) : 0);
-    }
-    return hash;
-}
-
 static bool open_rails(ucx_job_t *ucx, inbox_t inbox, tutti_reason_t *reason)
 {
     tutti_direct_t direct = wanted_direct(ucx->job);
@@ -182,7 +167,7 @@ static ucs_status_t set_up(ucx_job_t *ucx)
         return UCS_ERR_NO_MEMORY;
     ucx->channel.p2p = ucx->queue.p2p = ucx->p2p;
     address_t own = {{ucx->queue.address[0], ucx->queue.address[1]},
-                     hash_segment_settings(),
+                     worker_segment_settings(),
                      ucx->transport.direct != TUTTI_NOT_DIRECT};
     buffer_add(&ucx->address, &own, sizeof(own));
     return rails_add_address(&ucx->rails, &ucx->address);
@@ -244,8 +229,9 @@ static void survey(ucx_job_t *ucx)
     text_format(wire->large_messages, sizeof(wire->large_messages), "%s%s",
                 obstacle ? "copied, because " : "read in place", obstacle ? obstacle : "");
     if (!obstacle)
-        ucx->reads.table.min_bytes = MIN_READ_BYTES;
-    if (endpoint && !strstr(wire->carriers, "tcp/") && !getenv("XP"))
+        ucx_reads_allow_host_memory(&ucx->reads, wire->carriers);
+    worker_check_carriers(job, wire->carriers);
+    if (endpoint && !strstr(wire->carriers, "tcp/"))
         ucx_channel_let_ucx_pack(&ucx->channel);
     ucx->transport.link = link_estimate(job, endpoint, max_int(rails, 1), !obstacle);
     if (getenv("XM")) ucx->transport.link.message_bytes = atoi(getenv("XM")) * KIB;
@@ -264,7 +250,7 @@ static bool job_connect(void *state, const char *addresses, size_t stride, tutti
     text_format(
         reason->text, sizeof(reason->text),
         "UCX_TCP_TX_SEG_SIZE or UCX_TCP_RX_SEG_SIZE differs from rank 0's, which would crash UCX");
-    if (((const address_t *)addresses)->segment_settings != hash_segment_settings())
+    if (((const address_t *)addresses)->segment_settings != worker_segment_settings())
         return false;
     survey(ucx);
     return true;
