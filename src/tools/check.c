@@ -116,6 +116,7 @@ static void check_interfaces(findings_t *findings)
     struct ifaddrs *all = NULL;
     char names[512] = "";
     bool loopback = false;
+    bool link_local = false;
     getifaddrs(&all);
     for (const struct ifaddrs *one = all; one; one = one->ifa_next) {
         int family = one->ifa_addr ? one->ifa_addr->sa_family : 0;
@@ -123,6 +124,7 @@ static void check_interfaces(findings_t *findings)
             continue;
         ip_t ip = ip_of(one->ifa_addr);
         loopback |= ip_is_loopback(&ip);
+        link_local |= IN6_IS_ADDR_LINKLOCAL(&ip);
         if (!ip_is_loopback(&ip) && !IN6_IS_ADDR_LINKLOCAL(&ip))
             text_append(names, sizeof(names), "%s%s (IPv%d)", *names ? ", " : "", one->ifa_name,
                         family == AF_INET ? 4 : 6);
@@ -131,6 +133,9 @@ static void check_interfaces(findings_t *findings)
     if (!loopback)
         report(findings, "interfaces", FAULT,
                "the loopback interface is down; run `ip link set lo up`");
+    else if (!*names && link_local)
+        report(findings, "interfaces", NOTE,
+               "only link-local IPv6, so jobs can span only the hosts of one link");
     else
         report(findings, "interfaces", *names ? FINE : NOTE, "%s",
                *names ? names : "only loopback, so jobs cannot span hosts");

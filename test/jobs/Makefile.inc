@@ -1,4 +1,5 @@
 test_run_jobs_SOURCES += \
+    test/jobs/addresses.c \
     test/jobs/arguments.c \
     test/jobs/conformance.c \
     test/jobs/failures.c \
@@ -8,6 +9,8 @@ test_run_jobs_SOURCES += \
     test/jobs/injection.c \
     test/jobs/limits.c \
     test/jobs/mismatches.c \
+    test/jobs/networks.h \
+    test/jobs/rails.c \
     test/jobs/random.c \
     test/jobs/records.c \
     test/jobs/requests.c \

@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <sys/mount.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
 #include <sys/wait.h>
@@ -193,4 +194,37 @@ TEST(ranks_on_one_core_take_turns, .ranks = {3}, .on = SHM | UCX, .joins_itself 
     for (int i = 0; i < 2000; i++)
         OK(tutti_barrier(me.world, NULL));
     AT_MOST((double)(clock() - before) / CLOCKS_PER_SEC / 2000, 50e-6);
+}
+
+/* Waking only at its ticks, the monitor would need seconds for each of the two bursts. */
+TEST(a_rank_that_computes_takes_in_a_burst_and_then_rests, .hosts = {"01"}, .on = TCP)
+{
+    enum { BURSTS = 2, SENDS = 1500 };
+    _Atomic uint64_t *sent = &me.common->words[0];
+    for (int burst = 1; burst <= BURSTS; burst++) {
+        meet();
+        double start = clock_seconds();
+        for (int i = 0; me.rank == 1 && i < SENDS; i++)
+            OK(tutti_send(me.world, &i, 1, TUTTI_INT32, 0, 0, NULL));
+        if (me.rank == 1)
+            *sent = (uint64_t)burst;
+        while (*sent < (uint64_t)burst) {
+            AT_MOST(clock_seconds() - start, 2);
+            nap(0.005);
+        }
+        for (int i = 0, got; me.rank == 0 && i < SENDS; i++) {
+            OK(tutti_recv(me.world, &got, 1, TUTTI_INT32, 1, 0, NULL));
+            CHECK(got == i);
+        }
+    }
+    meet();
+    nap(0.1);
+    struct rusage before;
+    struct rusage after;
+    clock_t used = clock();
+    getrusage(RUSAGE_SELF, &before);
+    nap(0.5);
+    getrusage(RUSAGE_SELF, &after);
+    AT_MOST(after.ru_nvcsw - before.ru_nvcsw, 30);
+    AT_MOST((double)(clock() - used) / CLOCKS_PER_SEC, 0.05);
 }

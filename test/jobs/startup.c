@@ -1,5 +1,6 @@
 /* tutti_init: what goes wrong in it is named on every rank. */
 #include <arpa/inet.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 
 #include "model.h"
@@ -186,4 +187,39 @@ TEST(a_risky_ucx_setting_is_named, .ranks = {2}, .on = TCP, .joins_itself = true
     unsetenv("UCX_NET_DEVICES");
     setenv("UCX_TCP_TX_SEG_SIZE", me.rank ? "8k" : "16k", true);
     FAILS(join(NULL, &me.world), TUTTI_ERR_CONFIG, "UCX_TCP_TX_SEG_SIZE");
+}
+
+TEST(a_ucx_conf_is_obeyed, .ranks = {2}, .on = TCP, .joins_itself = true)
+{
+    shell(text("mkdir %s/%d; echo UCX_NET_DEVICES=mlx5_9:1 >%s/%d/ucx.conf", me.folder, me.rank,
+               me.folder, me.rank));
+    setenv("UCX_CONFIG_DIR", text("%s/%d", me.folder, me.rank), true);
+    setenv("UCX_TLS", "tcp", true);
+    FAILS(join(NULL, &me.world), TUTTI_ERR_CONFIG, "could not start on mlx5_9:1");
+    meet();
+    OK(join("NET_DEVICES=lo", &me.world));
+    model_sum(me.world);
+}
+
+/* From where only UCX lacks them, up to where start-up has enough. */
+TEST(a_lack_of_descriptors_in_ucx_is_named, .ranks = {1}, .on = UCX, .joins_itself = true)
+{
+    OK(join(NULL, &me.world));
+    int needed = open_descriptors();
+    OK(tutti_team_destroy(me.world));
+    me.world = NULL;
+    struct rlimit limit;
+    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    int from_ucx = 0;
+    for (int most = open_descriptors(); !me.world; most++) {
+        AT_MOST(most, needed + 64);
+        CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)most, limit.rlim_max}) == 0);
+        tutti_status_t status = join(NULL, &me.world);
+        CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+        if (status != TUTTI_OK && strstr(tutti_last_error(), "UCX")) {
+            SAYS(tutti_last_error(), "ulimit -n");
+            from_ucx++;
+        }
+    }
+    CHECK(from_ucx > 0);
 }

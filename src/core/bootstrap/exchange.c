@@ -69,10 +69,12 @@ static bool read_outcome(bootstrap_t *boot, const link_t *link)
 
 /* ---- Waiting ---- */
 
-/* For a link that has ended. The padding is sent as soon as the handshake is over. */
+/* For a link that has ended. The padding is sent as soon as the handshake is over, and the end
+ * that gives up first resets the link. */
 static bool drops_large_packets(const link_t *link)
 {
-    return link->is_jumbo && !link->has_heard && link->error == ETIMEDOUT;
+    return link->is_jumbo && !link->has_heard &&
+           (link->error == ETIMEDOUT || link->error == ECONNRESET);
 }
 
 tutti_status_t bootstrap_wait(bootstrap_t *boot, double until)
@@ -90,8 +92,12 @@ tutti_status_t bootstrap_wait(bootstrap_t *boot, double until)
             "a switch between them; test it with `ping -M do -s 8000`",
             context->job.rank, peer_name(context, lost->peer).text);
     else if (lost)
-        bootstrap_note_failure(boot, TUTTI_ERR_PEER_LOST, "%s was lost during start-up",
-                               peer_name(context, lost->peer).text);
+        bootstrap_note_failure(
+            boot, TUTTI_ERR_PEER_LOST, "%s was lost during start-up%s",
+            peer_name(context, lost->peer).text,
+            lost->is_jumbo && lost->error == ETIMEDOUT
+                ? "; if its host is up, check that every switch on the way takes this MTU"
+                : "");
     if (boot->failure)
         return error_set(boot->failure, "%s", boot->failure_text);
     if (clock_seconds() >= boot->deadline)

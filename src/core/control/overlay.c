@@ -195,8 +195,10 @@ static void flush(link_t *link)
 {
     if (link->out.bytes == 0)
         return;
-    ssize_t sent =
-        send(link->fd, link->out.data + link->sent, link->out.bytes - link->sent, MSG_NOSIGNAL);
+    /* The padding must not be merged with what follows, since virtual switches pass merged packets
+     * of any size. */
+    int flags = MSG_NOSIGNAL | (link->is_jumbo && !link->has_heard ? MSG_EOR : 0);
+    ssize_t sent = send(link->fd, link->out.data + link->sent, link->out.bytes - link->sent, flags);
     if (sent >= 0) {
         /* Moving the rest only when it is the smaller part keeps a long backlog linear. */
         link->sent += (size_t)sent;

@@ -175,6 +175,12 @@ bool worker_open(worker_t *worker, const tutti_job_t *job, const worker_wishes_t
                  tutti_reason_t *reason)
 {
     ASSERT(wishes->rail >= 0 && wishes->rail < job->rail_count);
+    /* Every version aborts the process if it has no descriptors for its thread. */
+    const char *advice = complaints_descriptors_advice();
+    if (*advice) {
+        text_format(reason->text, sizeof(reason->text), "UCX cannot start, since %s", advice);
+        return false;
+    }
     /* UCX starts a thread, which inherits this mask and so never takes the program's signals. */
     sigset_t all;
     sigset_t before;

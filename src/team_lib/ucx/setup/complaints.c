@@ -138,8 +138,7 @@ const char *complaints_locked_memory_advice(void)
     return is_limited ? LOCKED_MEMORY_ADVICE : "";
 }
 
-/* UCX logs some failures for lack of them only at its debug level. */
-static bool lacks_descriptors(void)
+const char *complaints_descriptors_advice(void)
 {
     int spares[SPARE_DESCRIPTORS];
     int count = 0;
@@ -148,12 +147,13 @@ static bool lacks_descriptors(void)
     bool lacks = count < SPARE_DESCRIPTORS && (errno == EMFILE || errno == ENFILE);
     while (count > 0)
         close(spares[--count]);
-    return lacks;
+    return lacks ? DESCRIPTORS_ADVICE : "";
 }
 
+/* UCX logs some failures for lack of descriptors only at its debug level. */
 const char *worker_advice(void)
 {
     if (has_recent_shortage())
         return shortage;
-    return lacks_descriptors() ? DESCRIPTORS_ADVICE : "";
+    return complaints_descriptors_advice();
 }

@@ -12,7 +12,8 @@ void complaints_end_start_up(void);
 /* Whether UCX found its port taken since start-up began. */
 bool complaints_port_was_taken(void);
 
-/* What to do if this process may lock too little memory for RDMA, or "". */
+/* What to do if this process has few descriptors left, or may lock too little memory; else "". */
+const char *complaints_descriptors_advice(void);
 const char *complaints_locked_memory_advice(void);
 
 #endif

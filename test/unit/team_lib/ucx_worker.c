@@ -1,0 +1,208 @@
+/* Opening UCX's worker, on a host whose RDMA ports and GPU driver exist only in a mock sysfs. */
+#include <sched.h>
+#include <stdio.h>
+#include <sys/epoll.h>
+#include <sys/mount.h>
+#include <sys/resource.h>
+#include <sys/utsname.h>
+#include <ucs/debug/log_def.h>
+#include <unistd.h>
+
+#include "team_lib/ucx/setup/rdma.h"
+#include "team_lib/ucx/setup/versions.h"
+#include "unit.h"
+#include "utils/text.h"
+
+static char logged[4096];
+
+PRINTF_LIKE(3, 4)
+static void keep_log(const tutti_job_t *job, tutti_log_level_t level, const char *format, ...)
+{
+    (void)job;
+    char line[1024];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(line, sizeof(line), format, arguments);
+    va_end(arguments);
+    if (level <= TUTTI_LOG_WARN)
+        text_append(logged, sizeof(logged), "%s\n", line);
+}
+
+static tutti_job_t new_job(void)
+{
+    static const tutti_services_t services = {.log = keep_log};
+    static const tutti_locality_t localities[2];
+    static const tutti_rail_t rails[] = {{"lo", {[10] = 0xff, 0xff, 127, 0, 0, 1}, true},
+                                         {"eth1", {[10] = 0xff, 0xff, 10, 8, 0, 2}, true}};
+    if (!ucx_services)
+        worker_capture_log();
+    ucx_services = &services;
+    *logged = '\0';
+    return (tutti_job_t){.size = 4,
+                         .host_count = 2,
+                         .host_size = 2,
+                         .localities = localities,
+                         .interfaces = "lo",
+                         .rail_count = 1,
+                         .rails = rails};
+}
+
+static void shell(const char *script)
+{
+    char whole[2048];
+    text_format(whole, sizeof(whole),
+                "set -e; port() { p=/sys/class/infiniband/$1; mkdir -p $p/ports/1 $p/device\n"
+                "echo \"$2\" >$p/ports/1/state; ln -s ../drivers/$3 $p/device/driver; }\n%s",
+                script);
+    assert_int_equal(system(whole), 0); /* NOLINT(cert-env33-c) */
+}
+
+/* With a network of its own, no RDMA port and no kernel module. */
+static tutti_job_t enter_mock_host(void)
+{
+    if (unshare(CLONE_NEWNS | CLONE_NEWNET) != 0) {
+        print_message("namespaces need root\n");
+        skip();
+    }
+    assert_int_equal(mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL), 0);
+    shell("ip link set lo up; ip link add eth1 type veth peer name eth2; mount -t sysfs none /sys\n"
+          "mount -t tmpfs none /sys/class; mount -t tmpfs none /sys/module\n"
+          "mkdir /sys/class/net; ln -s /sys/devices/virtual/net/* /sys/class/net");
+    return new_job();
+}
+
+/* What UCX prints about the worker's devices. */
+static char resources[8192];
+
+static worker_t try_worker(const tutti_job_t *job, int rail, const worker_setting_t *settings)
+{
+    worker_t worker;
+    tutti_reason_t reason;
+    worker_wishes_t wishes = {.rail = rail, .settings = settings, .event_fd = epoll_create1(0)};
+    worker_log_for(job);
+    if (!worker_open(&worker, job, &wishes, &reason))
+        fail_msg("%s", reason.text);
+    FILE *stream = fmemopen(resources, sizeof(resources), "w");
+    ucp_context_print_info(worker.context, stream);
+    fclose(stream);
+    worker_close(&worker);
+    worker_log_for(NULL);
+    close(wishes.event_fd);
+    return worker;
+}
+
+UNIT(a_wished_setting_counts_only_if_ucx_knows_it_and_the_user_agrees)
+{
+    tutti_job_t job = new_job();
+    const worker_setting_t known[] = {{"RNDV_SCHEME", "get_zcopy"}, {0}};
+    assert_true(try_worker(&job, 0, known).has_settings);
+    assert_false(try_worker(&job, 0, (worker_setting_t[]){{"NO_SUCH", "y"}, {0}}).has_settings);
+    setenv("UCX_RNDV_SCHEME", "put_zcopy", true);
+    assert_false(try_worker(&job, 0, known).has_settings);
+    unsetenv("UCX_RNDV_SCHEME");
+    assert_string_equal(logged, "");
+}
+
+UNIT(a_rail_has_only_its_own_interface)
+{
+    tutti_job_t job = enter_mock_host();
+    shell("ip address add 10.7.0.1/24 dev eth1; ip address add 10.8.0.2/24 dev eth1\n"
+          "ip link set eth1 up; ip link set eth2 up");
+    job.rail_count = 2;
+    job.interfaces = "lo,eth1";
+    for (int rail = 0; rail < 2; rail++) {
+        try_worker(&job, rail, NULL);
+        assert_non_null(strstr(resources, rail ? "tcp/eth1" : "tcp/lo"));
+        assert_null(strstr(resources, rail ? "tcp/lo" : "tcp/eth1"));
+    }
+}
+
+UNIT(efa_is_polled)
+{
+    tutti_job_t job = enter_mock_host();
+    shell("port mlx5_0 '4: ACTIVE' mlx5_core");
+    assert_true(try_worker(&job, 0, NULL).can_sleep);
+    shell("port rdmap0s6 '4: ACTIVE' efa");
+    assert_int_equal(try_worker(&job, 0, NULL).can_sleep, !version_has_efa());
+    job.interfaces_chosen = true;
+    assert_true(try_worker(&job, 0, NULL).can_sleep);
+}
+
+UNIT(tcp_beside_an_rdma_port_that_is_up_gets_one_warning_for_a_host)
+{
+    tutti_job_t job = enter_mock_host();
+    shell("port mlx5_0 '1: DOWN' mlx5_core");
+    assert_false(worker_has_rdma_ports(&job));
+    worker_check_carriers(&job, "tcp/eth0");
+    shell("port mlx5_1 '4: ACTIVE' mlx5_core");
+    assert_true(worker_has_rdma_ports(&job));
+    worker_check_carriers(&job, "rc_mlx5/mlx5_1:1, tcp/eth0");
+    job.rank = 1;
+    worker_check_carriers(&job, "tcp/eth0");
+    job.rank = 0;
+    job.interfaces_chosen = true;
+    worker_check_carriers(&job, "tcp/eth0");
+    assert_string_equal(logged, "");
+    job.interfaces_chosen = false;
+    worker_check_carriers(&job, "tcp/eth0, tcp/eth1");
+    assert_non_null(strstr(logged, "(mlx5_1:1), but UCX chose tcp/eth0, tcp/eth1"));
+}
+
+static void assert_ports(const tutti_job_t *job, const char *wanted)
+{
+    char list[128] = "";
+    rdma_add_ports(job, list, sizeof(list));
+    assert_string_equal(list, wanted);
+}
+
+UNIT(ranks_share_out_rdma_ports_that_are_alike)
+{
+    tutti_job_t job = enter_mock_host();
+    shell("port a '4: ACTIVE' mlx5_core; port b '4: ACTIVE' mlx5_core; cd /sys/class/infiniband\n"
+          "echo 1023 >a/device/local_cpulist; echo 0-1022 >b/device/local_cpulist");
+    assert_ports(&job, "b:1");
+    job.host_size = 1;
+    assert_ports(&job, "a:1,b:1");
+    job.host_size = 2;
+    shell("echo '200 Gb/sec' >/sys/class/infiniband/a/ports/1/rate");
+    assert_ports(&job, "a:1,b:1");
+}
+
+UNIT(gpudirect_needs_peer_memory_or_dma_buf)
+{
+    enter_mock_host();
+    struct utsname system;
+    uname(&system);
+    bool has_dma_buf = version_has_dma_buf() && strverscmp(system.release, "5.12") >= 0;
+    shell("mkdir /sys/module/nvidia; echo OE >/sys/module/nvidia/taint");
+    assert_false(worker_has_gpudirect());
+    shell("port mlx5_0 '4: ACTIVE' mlx5_core");
+    assert_int_equal(worker_has_gpudirect(), has_dma_buf);
+    shell("echo POE >/sys/module/nvidia/taint");
+    assert_false(worker_has_gpudirect());
+    shell("mkdir /sys/module/nvidia_peermem");
+    assert_true(worker_has_gpudirect());
+}
+
+/* The lines are logged as UCX's verbs code does, which cannot run without the hardware. */
+UNIT(a_lack_of_locked_memory_or_descriptors_gets_advice)
+{
+    tutti_job_t job = new_job();
+    assert_string_equal(worker_advice(), "");
+    struct rlimit limit;
+    getrlimit(RLIMIT_NOFILE, &limit);
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){4, limit.rlim_max});
+    const char *advice = worker_advice();
+    setrlimit(RLIMIT_NOFILE, &limit);
+    assert_non_null(strstr(advice, "ulimit -n"));
+    getrlimit(RLIMIT_MEMLOCK, &limit);
+    setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){64 * KIB, limit.rlim_max});
+    worker_log_for(&job);
+    ucs_log_dispatch(__FILE__, __LINE__, __func__, UCS_LOG_LEVEL_ERROR,
+                     &(ucs_log_component_config_t){.log_level = UCS_LOG_LEVEL_WARN},
+                     "ibv_reg_mr(length=1048576) failed: Cannot allocate memory");
+    worker_log_for(NULL);
+    setrlimit(RLIMIT_MEMLOCK, &limit);
+    assert_non_null(strstr(worker_advice(), "ulimit -l"));
+    assert_non_null(strstr(logged, "ulimit -l"));
+}
