@@ -97,16 +97,22 @@ static struct iovec take_span(operation_t *op, size_t bytes)
     struct iovec span = {(char *)piece->iov_base + op->cursor.offset,
                          min_size(bytes, piece->iov_len - op->cursor.offset)};
     op->done += span.iov_len;
-    op->traffic->copied += span.iov_len;
     op->cursor.offset += span.iov_len;
     if (op->cursor.offset == piece->iov_len)
         op->cursor = (cursor_t){.piece = op->cursor.piece + 1};
     return span;
 }
 
+const void *operation_take_span(operation_t *op, size_t bytes)
+{
+    size_t contiguous = op->transfer->pieces[op->cursor.piece].iov_len - op->cursor.offset;
+    return bytes <= contiguous ? take_span(op, bytes).iov_base : NULL;
+}
+
 void operation_pack(operation_t *op, void *to, size_t bytes)
 {
     ASSERT(op->is_send && bytes <= operation_bytes_left(op));
+    op->traffic->copied += bytes;
     for (size_t copied = 0; copied < bytes;) {
         struct iovec span = take_span(op, bytes - copied);
         memcpy((char *)to + copied, span.iov_base, span.iov_len);
@@ -117,6 +123,7 @@ void operation_pack(operation_t *op, void *to, size_t bytes)
 void operation_unpack(operation_t *op, const void *from, size_t bytes)
 {
     ASSERT(!op->is_send && bytes <= operation_bytes_left(op));
+    op->traffic->copied += bytes;
     for (size_t copied = 0; copied < bytes;) {
         struct iovec span = take_span(op, bytes - copied);
         memcpy(span.iov_base, (const char *)from + copied, span.iov_len);

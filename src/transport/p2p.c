@@ -23,6 +23,10 @@ enum { INLINE_BYTES = 64 };
 /* A shorter payload is copied sooner than a channel can be told where it lies. */
 #define MIN_COMMITTED_FROM (4 * KIB)
 
+/* A lent payload costs an acknowledgement, which over TCP takes as long as copying this. Its send
+ * also has to wait for that, so only a message that is one of several packets is lent. */
+#define MIN_LENT (128 * KIB)
+
 /* A step counts each packet or read as at least this much, and so handles at most 64. */
 #define MIN_CHARGE (P2P_STEP_BYTES / 64)
 
@@ -121,10 +125,18 @@ static void end(p2p_t *p2p, operation_t *op, tutti_status_t status)
     tutti_wake(waker);
 }
 
+static void recall(p2p_t *p2p, operation_t *op)
+{
+    const channel_t *channel = peer_of(p2p, op)->channel;
+    channel->recall(channel->self, op->transfer->peer, op->id);
+}
+
 /* Undoes what an operation holds in its state, before it is cut short. */
 static void abandon(p2p_t *p2p, operation_t *op)
 {
-    if (op->state == OP_POSTED)
+    if (op->has_lent)
+        recall(p2p, op);
+    else if (op->state == OP_POSTED)
         match_remove_receive(&p2p->matcher, &op->posted);
     else if (op->state == OP_READING)
         free(op->remote);
@@ -209,17 +221,27 @@ static void write_eager_header(packet_header_t *header, const peer_t *peer, cons
     header->origin_id = 0;
 }
 
-static void write_packet(const p2p_t *p2p, const peer_t *peer, operation_t *op,
-                         packet_shape_t shape, packet_header_t *header)
+static void write_header(const peer_t *peer, const operation_t *op, packet_shape_t shape, packet_header_t *header)
 {
-    const tutti_transfer_t *transfer = op->transfer;
-    write_eager_header(header, peer, transfer);
+    write_eager_header(header, peer, op->transfer);
     header->kind = shape.kind;
     header->descriptor = shape.descriptor;
     header->origin_id = op->id;
     if (op->next_packet != PACKET_EAGER)
         header->target_id = op->peer_id;
-    void *payload = header + 1;
+}
+
+/* The next bytes of the message, if they are to be lent to the channel, and else NULL. */
+static const void *take_lent(const channel_t *channel, operation_t *op, size_t bytes)
+{
+    const void *span = channel->lend && bytes >= MIN_LENT ? operation_take_span(op, bytes) : NULL;
+    op->has_lent |= span != NULL;
+    return span;
+}
+
+static void write_payload(const p2p_t *p2p, const peer_t *peer, operation_t *op, packet_shape_t shape, void *payload)
+{
+    const tutti_transfer_t *transfer = op->transfer;
     if (is_confirmed(shape.descriptor))
         remote_describe(op, payload);
     else if (shape.descriptor == DESCRIPTOR_SHARED)
@@ -265,9 +287,15 @@ static bool send_packet(p2p_t *p2p, peer_t *peer, operation_t *op)
     packet_header_t *header = channel->reserve(channel->self, peer->rank, bytes);
     if (!header)
         return false;
-    write_packet(p2p, peer, op, shape, header);
+    write_header(peer, op, shape, header);
     p2p->copied += max_size(bytes, MIN_CHARGE);
-    channel->commit(channel->self, peer->rank, bytes);
+    const void *lent = shape.kind == PACKET_DATA || (shape.kind == PACKET_EAGER && op->transfer->is_fragment) ? take_lent(channel, op, shape.payload_bytes) : NULL;
+    if (lent) {
+        channel->lend(channel->self, peer->rank, bytes, lent, op->id);
+    } else {
+        write_payload(p2p, peer, op, shape, header + 1);
+        channel->commit(channel->self, peer->rank, bytes);
+    }
     after_sending(p2p, peer, op, shape);
     return true;
 }
@@ -326,7 +354,7 @@ static bool send_at_once(p2p_t *p2p, peer_t *peer, tutti_transfer_t *transfer)
     const channel_t *channel = peer->channel;
     size_t bytes = sizeof(packet_header_t) + transfer->bytes;
     bool may_be_read = (channel->memory && transfer->bytes >= MIN_IN_PLACE_BYTES) || remote_suits(channel, transfer);
-    if (may_be_read || transfer->piece_count > 1 || transfer->device ||
+    if (may_be_read || (channel->lend && transfer->is_fragment) || transfer->piece_count > 1 || transfer->device ||
         peer->unannounced || peer->lost || !has_credit(peer, transfer->bytes) ||
         !operation_pool_has_spare(&p2p->operations))
         return false;

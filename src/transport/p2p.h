@@ -49,6 +49,10 @@ typedef struct {
     /* May be NULL. The same for an EAGER that has only its header. The channel has sent the payload
      * when it returns, or has copied it behind the header. */
     void (*commit_from)(void *self, int peer, size_t bytes, const void *payload);
+    /* May be NULL. The same for any packet, but its payload is in use until it is no longer in
+     * flight, or until all of the lender's are recalled. That may report other things meanwhile. */
+    void (*lend)(void *self, int peer, size_t bytes, const void *payload, uint64_t lender);
+    void (*recall)(void *self, int peer, uint64_t lender);
     /* How many committed packets still need this rank's progress. The channel calls
      * p2p_packet_left whenever that number falls. NULL if there never are any. */
     unsigned (*in_flight)(void *self, int peer);

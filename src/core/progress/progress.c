@@ -108,9 +108,7 @@ void progress_poll(progress_t *progress, runnable_t *runnable, uint64_t team_id)
 bool progress_libs(context_t *context, bool thorough)
 {
     ASSERT(lock_is_held(&context->lock) && !lock_is_held(&context->watch));
-    _Atomic uint32_t *polls = &context->progress->polls;
-    atomic_store_explicit(polls, atomic_load_explicit(polls, memory_order_relaxed) + 1,
-                          memory_order_relaxed);
+    progress_note_poll(context->progress);
     bool progressed = false;
     for (const job_lib_t *lib = context->libs; lib < context->libs + context->lib_names.count;
          lib++)

@@ -110,6 +110,12 @@ static inline bool progress_is_idle(const progress_t *progress)
     return progress->pending == 0 && list_empty(&progress->callbacks);
 }
 
+static inline void progress_note_poll(progress_t *progress)
+{
+    uint32_t polls = atomic_load_explicit(&progress->polls, memory_order_relaxed);
+    atomic_store_explicit(&progress->polls, polls + 1, memory_order_relaxed);
+}
+
 /* Both return whether anything happened. A thorough one skips no poll, of a library or of a cold
  * runnable; it is for callers that do not spin. */
 bool progress_libs(context_t *context, bool thorough);

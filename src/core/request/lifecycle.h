@@ -142,8 +142,10 @@ static inline tutti_status_t lifecycle_poll(tutti_request_t *request)
     const job_lib_t *lib = &request->team->context->libs[request->entry->lib];
     bool (*poll_transport)(void *, bool) = request->entry->is_plan ? lib->table->progress : NULL;
     for (int polls = 0; polls < DIRECT_POLLS; polls++) {
-        if (poll_transport)
+        if (poll_transport) {
+            progress_note_poll(request->team->context->progress);
             poll_transport(lib->state, false);
+        }
         if (polls % POLLS_PER_TICK == POLLS_PER_TICK - 1)
             observers_see_time(request, false);
         tutti_status_t status = progress(&request->task);

@@ -27,6 +27,7 @@ typedef struct ucx_peer {
     uint64_t tag;
     enum { PEER_CONNECTED, PEER_RECONNECTING, PEER_LOST } state;
     unsigned failures;
+    bool was_interrupted; /* so this reconnection is no failure */
     char *problem; /* a cause of the last failure that lies with this rank, or NULL */
     bool loss_reported;
 
@@ -40,7 +41,8 @@ typedef struct ucx_peer {
 
     list_t held; /* its messages that arrived before their turn, by number */
     uint32_t received;
-    bool is_owed_ack, has_said_bye;
+    unsigned owed_ack; /* what its messages have asked for since the last to it */
+    bool has_said_bye;
 
     int rail_count, last_rail;
     struct {
@@ -168,7 +170,7 @@ ALWAYS_INLINE bool advance_leaving(peer_t *peer)
 {
     const message_t *before = peer->leaving;
     while (peer->leaving && !peer->leaving->is_in_ucx &&
-           (peer->leaving->has_left || !is_needed(peer, peer->leaving))) {
+           ((peer->leaving->has_left && peer->leaving->place != PAYLOAD_LENT) || !is_needed(peer, peer->leaving))) {
         list_t *next = peer->leaving->link.next;
         peer->leaving = next == &peer->kept ? NULL : CONTAINER_OF(next, message_t, link);
     }
@@ -212,17 +214,20 @@ ALWAYS_INLINE void transmit(peer_t *peer, message_t *message, int rail)
     params.user_data = message;
     params.memory_type = UCS_MEMORY_TYPE_HOST;
     message->envelope.received = peer->received;
-    peer->is_owed_ack = false;
+    peer->owed_ack = 0;
     ucp_ep_h endpoint = endpoint_on(peer, rail);
     ucs_status_ptr_t request = UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
-    if (endpoint && message->payload) {
+    const void *buffer = &message->envelope;
+    size_t count = message->envelope.bytes;
+    if (UNLIKELY(message->place != PAYLOAD_IN_MESSAGE)) {
+        bool is_lent = message->place == PAYLOAD_LENT;
         params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
-        params.datatype = peer->channel->packing;
-        request = ucp_tag_send_nbx(endpoint, message, 1, peer->tag, &params);
-    } else if (endpoint) {
-        request = ucp_tag_send_nbx(endpoint, &message->envelope, message->envelope.bytes, peer->tag,
-                                   &params);
+        params.datatype = is_lent ? ucp_dt_make_iov() : peer->channel->packing;
+        buffer = is_lent ? (const void *)message->parts : message;
+        count = is_lent ? COUNT_OF(message->parts) : 1;
     }
+    if (endpoint)
+        request = ucp_tag_send_nbx(endpoint, buffer, count, peer->tag, &params);
     if (!UCS_PTR_IS_PTR(request)) {
         note_sent(message, UCS_PTR_STATUS(request));
         return;
@@ -267,9 +272,11 @@ ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_
         peer->unasked_bytes = 0;
     peer->unasked_bytes += message_room(message);
     channel->kept_bytes += message_room(message);
-    if (UNLIKELY(kind == MESSAGE_BYE || peer->unasked_bytes > KEPT_PER_PEER ||
+    if (UNLIKELY(message->place == PAYLOAD_LENT)) {
+        message->envelope.wants_ack = ACK_AT_ONCE;
+    } else if (UNLIKELY(kind == MESSAGE_BYE || peer->unasked_bytes > KEPT_PER_PEER ||
                  channel->kept_bytes > KEPT_IN_ALL || peer->failures > 0)) {
-        message->envelope.wants_ack = true;
+        message->envelope.wants_ack = ACK_SOON;
         peer->unasked_bytes = 0;
     }
     list_append(&peer->kept, &message->link);
@@ -320,15 +327,66 @@ static void commit(void *self, int rank, size_t bytes)
 static void commit_from(void *self, int rank, size_t bytes, const void *payload)
 {
     message_t *message = ((ucx_channel_t *)self)->reserved;
-    message->payload = payload;
+    message_point_at(message, PAYLOAD_TO_PACK, payload, bytes);
     commit(self, rank, bytes);
-    if (message->has_left) {
-        p2p_spoil(message->data);
-        message->envelope.bytes = sizeof(envelope_t) + P2P_HEADER_BYTES;
-        message->payload = NULL;
-    } else {
-        message->payload = memcpy(message->data + P2P_HEADER_BYTES, payload, bytes - P2P_HEADER_BYTES);
+    if (!message->has_left) {
+        message_take_in_payload(message);
+        return;
     }
+    p2p_spoil(message->data);
+    message->envelope.bytes = MESSAGE_HEAD_BYTES;
+    message->place = PAYLOAD_IN_MESSAGE;
+}
+
+static void lend(void *self, int rank, size_t bytes, const void *payload, uint64_t lender)
+{
+    message_t *message = ((ucx_channel_t *)self)->reserved;
+    message_point_at(message, PAYLOAD_LENT, payload, bytes);
+    message->lender = lender;
+    commit(self, rank, bytes);
+}
+
+/* The first of the lender's messages that is in UCX's hands, or else any, or NULL. */
+static message_t *find_lent(peer_t *peer, uint64_t lender)
+{
+    message_t *found = NULL;
+    LIST_FOR_EACH (message, &peer->kept, message_t, link)
+        if (message->place == PAYLOAD_LENT && message->lender == lender && !(found && found->is_in_ucx))
+            found = message;
+    return found;
+}
+
+/* Only closing the endpoint makes UCX let go of a message. The others lose nothing by that, since
+ * they are sent again. */
+static void interrupt(peer_t *peer)
+{
+    if (peer->state == PEER_CONNECTED) {
+        peer->state = PEER_RECONNECTING;
+        peer->was_interrupted = true;
+        defer(peer);
+    }
+    worker_log_for(peer->channel->job);
+    disconnect(peer);
+    double deadline = clock_seconds() + CLOSE_SECONDS;
+    while (peer->in_ucx > 0 && clock_seconds() < deadline)
+        rails_progress(peer->channel->rails, true);
+    worker_log_for(NULL);
+    if (peer->in_ucx > 0)
+        ucx_services->log(peer->channel->job, TUTTI_LOG_ERROR,
+                          "UCX has not ended a send to rank %d, whose endpoint is closed", peer->rank);
+}
+
+static void recall(void *self, int rank, uint64_t lender)
+{
+    peer_t *peer = ((ucx_channel_t *)self)->by_rank[rank];
+    message_t *message = find_lent(peer, lender);
+    if (message && message->is_in_ucx)
+        interrupt(peer);
+    while ((message = find_lent(peer, lender)) != NULL) {
+        message_take_in_payload(message);
+        message->place = PAYLOAD_IN_MESSAGE;
+    }
+    settle(peer);
 }
 
 static unsigned in_flight(void *self, int rank)
@@ -348,7 +406,7 @@ ALWAYS_INLINE bool handle_message(peer_t *peer, envelope_t envelope, const char 
         return false;
     peer->received++;
     peer->has_said_bye |= envelope.kind == MESSAGE_BYE;
-    peer->is_owed_ack |= envelope.wants_ack;
+    peer->owed_ack |= envelope.wants_ack;
     return true;
 }
 
@@ -391,14 +449,14 @@ static bool has_deferred_work(const peer_t *peer)
     if (holds_due_message(peer))
         return true;
     if (peer->state == PEER_CONNECTED)
-        return peer->is_owed_ack;
+        return peer->owed_ack;
     return peer->state == PEER_RECONNECTING || !peer->loss_reported;
 }
 
 static void accept_message(peer_t *peer, envelope_t envelope, const char *data)
 {
     if (precedes(envelope.number, peer->received))
-        peer->is_owed_ack |= envelope.wants_ack;
+        peer->owed_ack |= envelope.wants_ack;
     else if (!handle_message(peer, envelope, data))
         hold_message(peer, envelope, data);
 }
@@ -420,7 +478,7 @@ ALWAYS_INLINE peer_t *open_envelope(ucx_channel_t *channel, const char *data, si
         return NULL;
     memcpy(envelope, data, sizeof(*envelope));
     if (envelope->source >= channel->rank_count ||
-        (envelope->kind == MESSAGE_PACKET && bytes < sizeof(*envelope) + P2P_HEADER_BYTES))
+        (envelope->kind == MESSAGE_PACKET && bytes < MESSAGE_HEAD_BYTES))
         return NULL;
     peer_t *peer = peer_at(channel, (int)envelope->source);
     if (UNLIKELY(!peer))
@@ -477,10 +535,9 @@ static bool claim_receive(void *arg, const char *piece, size_t bytes, inbox_clai
 static void place_piece(void *channel, inbox_claim_t *room, size_t offset, const char *piece,
                         size_t bytes)
 {
-    size_t headers = sizeof(envelope_t) + P2P_HEADER_BYTES;
-    size_t skipped = offset == 0 ? headers : 0;
+    size_t skipped = offset == 0 ? MESSAGE_HEAD_BYTES : 0;
     p2p_fill(((ucx_channel_t *)channel)->p2p, &((claim_t *)room)->receive,
-             offset + skipped - headers, piece + skipped, bytes - skipped);
+             offset + skipped - MESSAGE_HEAD_BYTES, piece + skipped, bytes - skipped);
 }
 
 /* A second copy of the packet, on a new connection, may have been handled meanwhile. */
@@ -493,7 +550,7 @@ static void on_placed(void *arg, inbox_claim_t *room)
         p2p_deliver_claimed(channel->p2p, peer->rank, claim->header, &claim->receive);
         peer->received++;
     }
-    peer->is_owed_ack |= claim->envelope.wants_ack;
+    peer->owed_ack |= claim->envelope.wants_ack;
     after_message(peer, claim->envelope);
 }
 
@@ -505,14 +562,17 @@ static void reconnect(peer_t *peer)
     if (peer->in_ucx > 0)
         return;
     settle(peer);
+    peer->failures += !list_empty(&peer->kept) && !peer->was_interrupted;
+    peer->was_interrupted = false;
     if (ucx_services->gone(peer->channel->job, peer->rank) || peer->has_said_bye ||
-        (!list_empty(&peer->kept) && ++peer->failures == MAX_FAILURES)) {
+        peer->failures == MAX_FAILURES) {
         lose(peer);
         return;
     }
     peer->state = PEER_CONNECTED;
     LIST_FOR_EACH (message, &peer->kept, message_t, link) {
-        message->envelope.wants_ack = message->link.next == &peer->kept;
+        if (message->link.next == &peer->kept)
+            message->envelope.wants_ack |= ACK_SOON;
         transmit(peer, message, 0);
     }
     settle(peer);
@@ -533,7 +593,7 @@ static void do_deferred_work(peer_t *peer)
         disconnect(peer);
         settle(peer);
         peer->loss_reported = peer->loss_reported || p2p_lose(channel->p2p, peer->rank, peer->problem);
-    } else if (peer->is_owed_ack) {
+    } else if (peer->owed_ack) {
         send_ack(peer);
     }
     if (!has_deferred_work(peer))
@@ -548,6 +608,9 @@ bool ucx_channel_progress(ucx_channel_t *channel, bool thorough)
     LIST_FOR_EACH (peer, &channel->deferred, peer_t, deferred_link)
         do_deferred_work(peer);
     progressed |= rails_progress(channel->rails, thorough);
+    LIST_FOR_EACH (peer, &channel->deferred, peer_t, deferred_link)
+        if (peer->owed_ack & ACK_AT_ONCE && peer->state == PEER_CONNECTED)
+            send_ack(peer);
     return progressed;
 }
 
@@ -557,7 +620,7 @@ bool ucx_channel_delivered(ucx_channel_t *channel)
     LIST_FOR_EACH (peer, &channel->peers, peer_t, link) {
         if (peer->state == PEER_LOST || ucx_services->gone(channel->job, peer->rank))
             continue;
-        all &= !peer->is_owed_ack;
+        all &= !peer->owed_ack;
         if (peer->acknowledged == peer->next_number || peer->has_said_bye)
             continue;
         all = false;
@@ -587,16 +650,20 @@ bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *r
     list_init(&channel->peers);
     list_init(&channel->deferred);
     message_pool_init(&channel->pool);
-    *inbox = (inbox_t){.max_bytes = sizeof(envelope_t) + P2P_HEADER_BYTES + UCX_PAYLOAD_BYTES,
+    *inbox = (inbox_t){.max_bytes = MESSAGE_HEAD_BYTES + UCX_PAYLOAD_BYTES,
                        .hooks = &hooks,
                        .arg = channel};
     return channel->by_rank != NULL;
 }
 
-void ucx_channel_let_ucx_pack(ucx_channel_t *channel)
+void ucx_channel_suit(ucx_channel_t *channel, bool is_tcp)
 {
-    if (messages_make_datatype(&channel->packing) == UCS_OK)
+    if (is_tcp) {
+        channel->table.lend = lend;
+        channel->table.recall = recall;
+    } else if (messages_make_datatype(&channel->packing) == UCS_OK) {
         channel->table.commit_from = commit_from;
+    }
 }
 
 void ucx_channel_disconnect(ucx_channel_t *channel)

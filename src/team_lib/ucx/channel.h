@@ -1,8 +1,14 @@
 /* The channel over UCX: tagged messages, so TCP, InfiniBand and RoCE alike.
  *
- * UCX can stop a send only by closing the endpoint, which all teams share. So packets are sent from
- * the channel's own buffers, and cancelling is left to the point-to-point layer. reads.h has the way
- * on which large messages go without them.
+ * A packet is sent from the channel's own buffer, so that cancelling can be left to the
+ * point-to-point layer. A long payload is spared the copy into that:
+ *
+ * - Over TCP it is lent: the kernel copies it from the caller's buffer, which stays in use until the
+ *   packet is acknowledged. UCX can stop such a send only by closing the endpoint, so recalling a
+ *   payload may mean reconnecting.
+ * - Elsewhere UCX packs it from the caller's buffer. Of a packet that leaves at once only the header
+ *   is kept, since a copy would cost an exchange a fifth of its time. If a connection breaks with
+ *   such a packet in it, its receive fails. reads.h has the way for still longer messages.
  *
  * Messages
  *
@@ -54,10 +60,8 @@ typedef struct ucx_channel {
 bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *rails,
                       inbox_t *inbox);
 
-/* For a transport on which UCX copies every packet. It can then do so from the caller's buffer.
- * Of a packet that leaves at once only the header is kept, since a copy would cost an exchange a
- * fifth of its time. If a connection breaks with such a packet in it, its receive fails. */
-void ucx_channel_let_ucx_pack(ucx_channel_t *channel);
+/* Lets the channel send payloads from the callers' buffers, in the way that suits its transport. */
+void ucx_channel_suit(ucx_channel_t *channel, bool is_tcp);
 
 /* Returns whether anything happened. */
 bool ucx_channel_progress(ucx_channel_t *channel, bool thorough);

@@ -231,8 +231,8 @@ static void survey(ucx_job_t *ucx)
     if (!obstacle)
         ucx_reads_allow_host_memory(&ucx->reads, wire->carriers);
     worker_check_carriers(job, wire->carriers);
-    if (endpoint && !strstr(wire->carriers, "tcp/"))
-        ucx_channel_let_ucx_pack(&ucx->channel);
+    bool is_tcp = !endpoint || strstr(wire->carriers, "tcp/");
+    ucx_channel_suit(&ucx->channel, is_tcp);
     ucx->transport.link = link_estimate(job, endpoint, max_int(rails, 1), !obstacle);
     if (getenv("XM")) ucx->transport.link.message_bytes = atoi(getenv("XM")) * KIB;
     worker_log_for(NULL);
