@@ -36,7 +36,7 @@ typedef struct {
     descriptor_kind_t descriptor; /* what the peer has been, or this rank was, told to read */
     bool is_send;
     bool has_lent; /* the channel may be using its pieces */
-    size_t done; /* bytes that have been copied */
+    size_t done;   /* bytes that have been copied */
     cursor_t cursor;
     tutti_traffic_t *traffic; /* the pool's */
     exposure_t *exposure;     /* of a send's bytes, or NULL */
@@ -85,7 +85,8 @@ static inline bool operation_pool_has_spare(const operation_pool_t *pool)
 }
 
 /* A NEW operation, or NULL if there is no memory. */
-static inline operation_t *operation_new(operation_pool_t *pool, tutti_transfer_t *transfer, bool is_send)
+static inline operation_t *operation_new(operation_pool_t *pool, tutti_transfer_t *transfer,
+                                         bool is_send)
 {
     if (UNLIKELY(!operation_pool_has_spare(pool)) && !operation_pool_grow(pool))
         return NULL;
@@ -119,7 +120,8 @@ static inline size_t operation_bytes_left(const operation_t *op)
     return op->transfer->bytes - op->done;
 }
 
-/* Passes over the next bytes of the message and returns them, or NULL if they are not contiguous. */
+/* Passes over the next bytes of the message and returns them, or NULL if they are not contiguous.
+ */
 const void *operation_take_span(operation_t *op, size_t bytes);
 /* These copy the next bytes of the message, out of the transfer's pieces or into them. */
 void operation_pack(operation_t *op, void *to, size_t bytes);

@@ -208,7 +208,8 @@ static packet_shape_t choose_packet(const peer_t *peer, const operation_t *op)
 
 /* Field by field: the load of a whole struct would wait for its stores, for a tenth of a short
  * send's time. */
-static void write_eager_header(packet_header_t *header, const peer_t *peer, const tutti_transfer_t *transfer)
+static void write_eager_header(packet_header_t *header, const peer_t *peer,
+                               const tutti_transfer_t *transfer)
 {
     header->kind = PACKET_EAGER;
     header->descriptor = DESCRIPTOR_NONE;
@@ -221,7 +222,8 @@ static void write_eager_header(packet_header_t *header, const peer_t *peer, cons
     header->origin_id = 0;
 }
 
-static void write_header(const peer_t *peer, const operation_t *op, packet_shape_t shape, packet_header_t *header)
+static void write_header(const peer_t *peer, const operation_t *op, packet_shape_t shape,
+                         packet_header_t *header)
 {
     write_eager_header(header, peer, op->transfer);
     header->kind = shape.kind;
@@ -239,7 +241,8 @@ static const void *take_lent(const channel_t *channel, operation_t *op, size_t b
     return span;
 }
 
-static void write_payload(const p2p_t *p2p, const peer_t *peer, operation_t *op, packet_shape_t shape, void *payload)
+static void write_payload(const p2p_t *p2p, const peer_t *peer, operation_t *op,
+                          packet_shape_t shape, void *payload)
 {
     const tutti_transfer_t *transfer = op->transfer;
     if (is_confirmed(shape.descriptor))
@@ -289,7 +292,10 @@ static bool send_packet(p2p_t *p2p, peer_t *peer, operation_t *op)
         return false;
     write_header(peer, op, shape, header);
     p2p->copied += max_size(bytes, MIN_CHARGE);
-    const void *lent = shape.kind == PACKET_DATA || (shape.kind == PACKET_EAGER && op->transfer->is_fragment) ? take_lent(channel, op, shape.payload_bytes) : NULL;
+    const void *lent =
+        shape.kind == PACKET_DATA || (shape.kind == PACKET_EAGER && op->transfer->is_fragment)
+            ? take_lent(channel, op, shape.payload_bytes)
+            : NULL;
     if (lent) {
         channel->lend(channel->self, peer->rank, bytes, lent, op->id);
     } else {
@@ -353,9 +359,10 @@ static bool send_at_once(p2p_t *p2p, peer_t *peer, tutti_transfer_t *transfer)
 {
     const channel_t *channel = peer->channel;
     size_t bytes = sizeof(packet_header_t) + transfer->bytes;
-    bool may_be_read = (channel->memory && transfer->bytes >= MIN_IN_PLACE_BYTES) || remote_suits(channel, transfer);
-    if (may_be_read || (channel->lend && transfer->is_fragment) || transfer->piece_count > 1 || transfer->device ||
-        peer->unannounced || peer->lost || !has_credit(peer, transfer->bytes) ||
+    bool may_be_read = (channel->memory && transfer->bytes >= MIN_IN_PLACE_BYTES) ||
+                       remote_suits(channel, transfer);
+    if (may_be_read || (channel->lend && transfer->is_fragment) || transfer->piece_count > 1 ||
+        transfer->device || peer->unannounced || peer->lost || !has_credit(peer, transfer->bytes) ||
         !operation_pool_has_spare(&p2p->operations))
         return false;
     packet_header_t *header = channel->reserve(channel->self, peer->rank, bytes);
@@ -485,8 +492,9 @@ static bool is_expected(const packet_header_t *header, const tutti_transfer_t *r
 }
 
 /* A receive has met its EAGER or RTS packet. */
-ALWAYS_INLINE void on_match(p2p_t *p2p, peer_t *peer, operation_t *op, const packet_header_t *header,
-                     const void *payload, size_t payload_bytes)
+ALWAYS_INLINE void on_match(p2p_t *p2p, peer_t *peer, operation_t *op,
+                            const packet_header_t *header, const void *payload,
+                            size_t payload_bytes)
 {
     tutti_transfer_t *transfer = op->transfer;
     transfer->peer = peer->rank;
@@ -527,7 +535,8 @@ static bool on_message(p2p_t *p2p, peer_t *peer, const packet_header_t *header, 
     match_entry_t *posted = match_find_receive(&p2p->matcher, &key);
     if (posted) {
         match_remove_receive(&p2p->matcher, posted);
-        on_match(p2p, peer, CONTAINER_OF(posted, operation_t, posted), header, payload, payload_bytes);
+        on_match(p2p, peer, CONTAINER_OF(posted, operation_t, posted), header, payload,
+                 payload_bytes);
         return true;
     }
     if (p2p->forgotten[key.team_id % FORGOTTEN_SLOTS] == key.team_id) {

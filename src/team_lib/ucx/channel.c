@@ -28,7 +28,7 @@ typedef struct ucx_peer {
     enum { PEER_CONNECTED, PEER_RECONNECTING, PEER_LOST } state;
     unsigned failures;
     bool was_interrupted; /* so this reconnection is no failure */
-    char *problem; /* a cause of the last failure that lies with this rank, or NULL */
+    char *problem;        /* a cause of the last failure that lies with this rank, or NULL */
     bool loss_reported;
 
     list_t kept;        /* the messages to it that may have to be sent again, by number */
@@ -170,7 +170,8 @@ ALWAYS_INLINE bool advance_leaving(peer_t *peer)
 {
     const message_t *before = peer->leaving;
     while (peer->leaving && !peer->leaving->is_in_ucx &&
-           ((peer->leaving->has_left && peer->leaving->place != PAYLOAD_LENT) || !is_needed(peer, peer->leaving))) {
+           ((peer->leaving->has_left && peer->leaving->place != PAYLOAD_LENT) ||
+            !is_needed(peer, peer->leaving))) {
         list_t *next = peer->leaving->link.next;
         peer->leaving = next == &peer->kept ? NULL : CONTAINER_OF(next, message_t, link);
     }
@@ -209,7 +210,8 @@ static void on_sent(void *request, ucs_status_t status, void *arg)
 ALWAYS_INLINE void transmit(peer_t *peer, message_t *message, int rail)
 {
     ucp_request_param_t params; /* UCX reads only the fields in the mask */
-    params.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+    params.op_attr_mask =
+        UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
     params.cb.send = on_sent;
     params.user_data = message;
     params.memory_type = UCS_MEMORY_TYPE_HOST;
@@ -263,7 +265,8 @@ static void address_to(peer_t *peer, message_t *message, message_kind_t kind, si
                                      .kind = kind};
 }
 
-ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_t kind, size_t bytes)
+ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_t kind,
+                                 size_t bytes)
 {
     ucx_channel_t *channel = peer->channel;
     address_to(peer, message, kind, bytes);
@@ -275,7 +278,7 @@ ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_
     if (UNLIKELY(message->place == PAYLOAD_LENT)) {
         message->envelope.wants_ack = ACK_AT_ONCE;
     } else if (UNLIKELY(kind == MESSAGE_BYE || peer->unasked_bytes > KEPT_PER_PEER ||
-                 channel->kept_bytes > KEPT_IN_ALL || peer->failures > 0)) {
+                        channel->kept_bytes > KEPT_IN_ALL || peer->failures > 0)) {
         message->envelope.wants_ack = ACK_SOON;
         peer->unasked_bytes = 0;
     }
@@ -351,7 +354,8 @@ static message_t *find_lent(peer_t *peer, uint64_t lender)
 {
     message_t *found = NULL;
     LIST_FOR_EACH (message, &peer->kept, message_t, link)
-        if (message->place == PAYLOAD_LENT && message->lender == lender && !(found && found->is_in_ucx))
+        if (message->place == PAYLOAD_LENT && message->lender == lender &&
+            !(found && found->is_in_ucx))
             found = message;
     return found;
 }
@@ -373,7 +377,8 @@ static void interrupt(peer_t *peer)
     worker_log_for(NULL);
     if (peer->in_ucx > 0)
         ucx_services->log(peer->channel->job, TUTTI_LOG_ERROR,
-                          "UCX has not ended a send to rank %d, whose endpoint is closed", peer->rank);
+                          "UCX has not ended a send to rank %d, whose endpoint is closed",
+                          peer->rank);
 }
 
 static void recall(void *self, int rank, uint64_t lender)
@@ -592,7 +597,8 @@ static void do_deferred_work(peer_t *peer)
     } else if (peer->state == PEER_LOST) {
         disconnect(peer);
         settle(peer);
-        peer->loss_reported = peer->loss_reported || p2p_lose(channel->p2p, peer->rank, peer->problem);
+        peer->loss_reported =
+            peer->loss_reported || p2p_lose(channel->p2p, peer->rank, peer->problem);
     } else if (peer->owed_ack) {
         send_ack(peer);
     }
@@ -637,7 +643,8 @@ bool ucx_channel_delivered(ucx_channel_t *channel)
 bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *rails,
                       inbox_t *inbox)
 {
-    static const inbox_hooks_t hooks = {on_message, claim_receive, place_piece, on_placed, lose_all_peers};
+    static const inbox_hooks_t hooks = {on_message, claim_receive, place_piece, on_placed,
+                                        lose_all_peers};
     *channel = (ucx_channel_t){.job = job,
                                .rails = rails,
                                .table = {.self = channel,
@@ -650,9 +657,8 @@ bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *r
     list_init(&channel->peers);
     list_init(&channel->deferred);
     message_pool_init(&channel->pool);
-    *inbox = (inbox_t){.max_bytes = MESSAGE_HEAD_BYTES + UCX_PAYLOAD_BYTES,
-                       .hooks = &hooks,
-                       .arg = channel};
+    *inbox = (inbox_t){
+        .max_bytes = MESSAGE_HEAD_BYTES + UCX_PAYLOAD_BYTES, .hooks = &hooks, .arg = channel};
     return channel->by_rank != NULL;
 }
 

@@ -3,12 +3,12 @@
  * A packet is sent from the channel's own buffer, so that cancelling can be left to the
  * point-to-point layer. A long payload is spared the copy into that:
  *
- * - Over TCP it is lent: the kernel copies it from the caller's buffer, which stays in use until the
- *   packet is acknowledged. UCX can stop such a send only by closing the endpoint, so recalling a
+ * - Over TCP it is lent: the kernel copies it from the caller's buffer, which stays in use until
+ * the packet is acknowledged. UCX can stop such a send only by closing the endpoint, so recalling a
  *   payload may mean reconnecting.
- * - Elsewhere UCX packs it from the caller's buffer. Of a packet that leaves at once only the header
- *   is kept, since a copy would cost an exchange a fifth of its time. If a connection breaks with
- *   such a packet in it, its receive fails. reads.h has the way for still longer messages.
+ * - Elsewhere UCX packs it from the caller's buffer. Of a packet that leaves at once only the
+ * header is kept, since a copy would cost an exchange a fifth of its time. If a connection breaks
+ * with such a packet in it, its receive fails. reads.h has the way for still longer messages.
  *
  * Messages
  *
@@ -17,8 +17,9 @@
  *   ACK      has no content
  *
  * PACKET and BYE are numbered. Every message says how many of those its sender has handled, and the
- * other end keeps each until it hears that. It asks for an ACK when it keeps too much, and with BYE:
- * a connection that is closed with data unread is reset, and what it still had to send is lost.
+ * other end keeps each until it hears that. It asks for an ACK when it keeps too much, and with
+ * BYE: a connection that is closed with data unread is reset, and what it still had to send is
+ * lost.
  *
  * States of a peer
  *

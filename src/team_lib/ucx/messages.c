@@ -35,7 +35,9 @@ static size_t pack(void *state, size_t offset, void *to, size_t room)
     if (of_head > 0)
         memcpy(to, (const char *)message->parts[0].buffer + offset, of_head);
     if (bytes > of_head)
-        memcpy((char *)to + of_head, (const char *)message->parts[1].buffer + (offset + of_head - MESSAGE_HEAD_BYTES), bytes - of_head);
+        memcpy((char *)to + of_head,
+               (const char *)message->parts[1].buffer + (offset + of_head - MESSAGE_HEAD_BYTES),
+               bytes - of_head);
     return bytes;
 }
 

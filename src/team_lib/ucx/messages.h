@@ -11,14 +11,15 @@
 
 typedef enum { MESSAGE_PACKET, MESSAGE_BYE, MESSAGE_ACK } message_kind_t;
 
-/* An ACK that the sender waits for is not put off in the hope of a packet that makes it needless. */
+/* An ACK that the sender waits for is not put off in the hope of a packet that makes it needless.
+ */
 enum { ACK_SOON = 1, ACK_AT_ONCE = 2 };
 
 /* Where a packet's payload lies. */
 typedef enum {
     PAYLOAD_IN_MESSAGE,
     PAYLOAD_TO_PACK, /* at `parts[1]`, from where UCX packs it: the caller's buffer, then `data` */
-    PAYLOAD_LENT     /* at `parts[1]`, in the caller's buffer, until it is acknowledged or recalled */
+    PAYLOAD_LENT /* at `parts[1]`, in the caller's buffer, until it is acknowledged or recalled */
 } payload_place_t;
 
 typedef struct {
