@@ -2,7 +2,6 @@
 
 #include "plan/messages.h"
 #include "utils/assertion.h"
-#include <stdlib.h>
 
 enum { MAX_PIPELINE_SLOTS = WORKSPACE_EVENTS };
 
@@ -364,8 +363,6 @@ static size_t choose_slot_count(const layout_t *layout, size_t slot_bytes)
         return 1;
     size_t in_memory = max_size(WORKSPACE_BYTES / max_size(slot_bytes, 1), 1);
     size_t in_cache = max_size(IN_FLIGHT_BYTES / (layout->fragments.slice * layout->wire_size), 2);
-    if (getenv("XS"))
-        in_cache = atoi(getenv("XS"));
     return min_size(min_size(layout->fragments.count, MAX_PIPELINE_SLOTS),
                     min_size(in_memory, in_cache));
 }

@@ -2,6 +2,7 @@ noinst_LTLIBRARIES += libtransport.la
 libtransport_la_SOURCES = \
     src/transport/in_place.c \
     src/transport/in_place.h \
+    src/transport/internal.h \
     src/transport/loopback.c \
     src/transport/loopback.h \
     src/transport/match.c \
@@ -13,7 +14,9 @@ libtransport_la_SOURCES = \
     src/transport/peers.c \
     src/transport/peers.h \
     src/transport/protocol.h \
+    src/transport/receive.c \
     src/transport/remote.c \
     src/transport/remote.h \
+    src/transport/send.c \
     src/transport/shm_queue.c \
     src/transport/shm_queue.h

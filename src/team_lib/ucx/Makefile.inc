@@ -1,6 +1,7 @@
 if WITH_UCX
 module_LTLIBRARIES += lib/tutti_ucx.la
 lib_tutti_ucx_la_SOURCES = \
+    src/team_lib/ucx/arrivals.c \
     src/team_lib/ucx/channel.c \
     src/team_lib/ucx/channel.h \
     src/team_lib/ucx/inbox.c \
@@ -9,6 +10,8 @@ lib_tutti_ucx_la_SOURCES = \
     src/team_lib/ucx/link.h \
     src/team_lib/ucx/messages.c \
     src/team_lib/ucx/messages.h \
+    src/team_lib/ucx/outbox.c \
+    src/team_lib/ucx/peer.h \
     src/team_lib/ucx/rails.c \
     src/team_lib/ucx/rails.h \
     src/team_lib/ucx/reads.c \

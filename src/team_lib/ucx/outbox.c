@@ -1,0 +1,284 @@
+/* The messages to a peer: numbering them, handing them to UCX, and keeping them until they are
+ * acknowledged. */
+#include "team_lib/ucx/peer.h"
+
+enum { MAX_IN_FLIGHT = 4 };
+
+/* An ACK is asked for after this much to one peer, and for every packet once all peers' together
+ * exceed the second. Traffic in both directions needs none. */
+#define KEPT_PER_PEER (256 * KIB)
+#define KEPT_IN_ALL (8 * MIB)
+
+/* A shorter packet takes the first rail, where it cannot be overtaken and held. */
+#define MIN_STRIPED_BYTES (32 * KIB)
+
+/* ---- What is kept ---- */
+
+static bool is_needed(const peer_t *peer, const message_t *message)
+{
+    return message->is_in_ucx ||
+           (peer->state != PEER_LOST && !precedes(message->envelope.number, peer->acknowledged));
+}
+
+/* Those before `end`, or all if that is NULL. */
+static void drop_unneeded(peer_t *peer, const message_t *end)
+{
+    LIST_FOR_EACH (message, &peer->kept, message_t, link) {
+        if (message == end || message == peer->leaving || is_needed(peer, message))
+            break;
+        peer->channel->kept_bytes -= message_room(message);
+        message_give(&peer->channel->pool, message);
+    }
+}
+
+/* Returns whether any more packets have left. */
+ALWAYS_INLINE bool advance_leaving(peer_t *peer)
+{
+    const message_t *before = peer->leaving;
+    while (peer->leaving && !peer->leaving->is_in_ucx &&
+           ((peer->leaving->has_left && peer->leaving->place != PAYLOAD_LENT) ||
+            !is_needed(peer, peer->leaving))) {
+        list_t *next = peer->leaving->link.next;
+        peer->leaving = next == &peer->kept ? NULL : CONTAINER_OF(next, message_t, link);
+    }
+    return peer->leaving != before;
+}
+
+void peer_settle(peer_t *peer)
+{
+    if (advance_leaving(peer))
+        p2p_packet_left(peer->channel->p2p, peer->rank);
+    drop_unneeded(peer, NULL);
+}
+
+/* ---- Sending ---- */
+
+ALWAYS_INLINE void note_sent(message_t *message, ucs_status_t status)
+{
+    message->has_left |= status == UCS_OK;
+    if (UNLIKELY(status != UCS_OK))
+        peer_on_error(message->peer, NULL, status);
+    if (message->envelope.kind == MESSAGE_ACK)
+        message_give(&message->peer->channel->pool, message);
+}
+
+static void on_sent(void *request, ucs_status_t status, void *arg)
+{
+    message_t *message = arg;
+    peer_t *peer = message->peer;
+    ucp_request_free(request);
+    message->is_in_ucx = false;
+    peer->rails[message->rail].in_ucx--;
+    peer->in_ucx--;
+    peer->channel->in_ucx--;
+    note_sent(message, status);
+    peer_settle(peer);
+}
+
+ALWAYS_INLINE void transmit(peer_t *peer, message_t *message, int rail)
+{
+    ucp_request_param_t params; /* UCX reads only the fields in the mask */
+    params.op_attr_mask =
+        UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+    params.cb.send = on_sent;
+    params.user_data = message;
+    params.memory_type = UCS_MEMORY_TYPE_HOST;
+    message->envelope.received = peer->received;
+    peer->owed_ack = 0;
+    ucp_ep_h endpoint = peer_endpoint(peer, rail);
+    ucs_status_ptr_t request = UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
+    const void *buffer = &message->envelope;
+    size_t count = message->envelope.bytes;
+    if (UNLIKELY(message->place != PAYLOAD_IN_MESSAGE)) {
+        bool is_lent = message->place == PAYLOAD_LENT;
+        params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
+        params.datatype = is_lent ? ucp_dt_make_iov() : peer->channel->packing;
+        buffer = is_lent ? (const void *)message->parts : message;
+        count = is_lent ? COUNT_OF(message->parts) : 1;
+    }
+    if (endpoint)
+        request = ucp_tag_send_nbx(endpoint, buffer, count, peer->tag, &params);
+    if (!UCS_PTR_IS_PTR(request)) {
+        note_sent(message, UCS_PTR_STATUS(request));
+        return;
+    }
+    message->is_in_ucx = true;
+    message->rail = (uint8_t)rail;
+    peer->rails[rail].in_ucx++;
+    peer->in_ucx++;
+    peer->channel->in_ucx++;
+}
+
+/* The near rail with the least to do. Those that are equal take turns. */
+static int choose_rail(peer_t *peer, size_t bytes)
+{
+    if (peer->rail_count == 1 || bytes < MIN_STRIPED_BYTES || peer->failures > 0)
+        return 0;
+    int best = -1;
+    for (int i = 1; i <= peer->rail_count; i++) {
+        int rail = (peer->last_rail + i) % peer->rail_count;
+        if (peer->channel->job->rails[rail].is_near &&
+            (best < 0 || peer->rails[rail].in_ucx < peer->rails[best].in_ucx))
+            best = rail;
+    }
+    return peer->last_rail = max_int(best, 0);
+}
+
+static void address_to(peer_t *peer, message_t *message, message_kind_t kind, size_t bytes)
+{
+    message->peer = peer;
+    message->is_in_ucx = message->has_left = false;
+    message->envelope = (envelope_t){.bytes = (uint32_t)(sizeof(envelope_t) + bytes),
+                                     .source = (uint32_t)peer->channel->job->rank,
+                                     .kind = kind};
+}
+
+ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_t kind,
+                                 size_t bytes)
+{
+    ucx_channel_t *channel = peer->channel;
+    address_to(peer, message, kind, bytes);
+    message->envelope.number = peer->next_number++;
+    if (peer->acknowledged == message->envelope.number)
+        peer->unasked_bytes = 0;
+    peer->unasked_bytes += message_room(message);
+    channel->kept_bytes += message_room(message);
+    if (UNLIKELY(message->place == PAYLOAD_LENT)) {
+        message->envelope.wants_ack = ACK_AT_ONCE;
+    } else if (UNLIKELY(kind == MESSAGE_BYE || peer->unasked_bytes > KEPT_PER_PEER ||
+                        channel->kept_bytes > KEPT_IN_ALL || peer->failures > 0)) {
+        message->envelope.wants_ack = ACK_SOON;
+        peer->unasked_bytes = 0;
+    }
+    list_append(&peer->kept, &message->link);
+    if (!peer->leaving)
+        peer->leaving = message;
+    worker_log_for(channel->job);
+    transmit(peer, message, choose_rail(peer, bytes));
+    worker_log_for(NULL);
+    advance_leaving(peer);
+    drop_unneeded(peer, message);
+}
+
+void outbox_send_ack(peer_t *peer)
+{
+    message_t *message = message_take(&peer->channel->pool, 0);
+    if (!message)
+        return;
+    address_to(peer, message, MESSAGE_ACK, 0);
+    list_append(&peer->acks, &message->link);
+    transmit(peer, message, 0);
+}
+
+void outbox_send_bye(peer_t *peer)
+{
+    message_t *message = message_take(&peer->channel->pool, 0);
+    if (message)
+        send_numbered(peer, message, MESSAGE_BYE, 0);
+    peer->was_sent_bye = message != NULL;
+}
+
+void outbox_send_again(peer_t *peer)
+{
+    LIST_FOR_EACH (message, &peer->kept, message_t, link) {
+        if (message->link.next == &peer->kept)
+            message->envelope.wants_ack |= ACK_SOON;
+        transmit(peer, message, 0);
+    }
+    peer_settle(peer);
+}
+
+/* ---- The channel's table ---- */
+
+static unsigned packets_leaving(const peer_t *peer)
+{
+    return peer && peer->leaving ? peer->next_number - peer->leaving->envelope.number : 0;
+}
+
+static void *reserve(void *self, int rank, size_t bytes)
+{
+    ucx_channel_t *channel = self;
+    ASSERT(!channel->reserved);
+    const peer_t *peer = peer_at(channel, rank);
+    if (!peer || packets_leaving(peer) >= MAX_IN_FLIGHT * (unsigned)peer->rail_count)
+        return NULL;
+    channel->reserved = message_take(&channel->pool, bytes);
+    return channel->reserved ? channel->reserved->data : NULL;
+}
+
+static void commit(void *self, int rank, size_t bytes)
+{
+    ucx_channel_t *channel = self;
+    peer_t *peer = channel->by_rank[rank];
+    peer->was_sent_bye = false;
+    send_numbered(peer, channel->reserved, MESSAGE_PACKET, bytes);
+    channel->reserved = NULL;
+}
+
+static void commit_from(void *self, int rank, size_t bytes, const void *payload)
+{
+    message_t *message = ((ucx_channel_t *)self)->reserved;
+    message_point_at(message, PAYLOAD_TO_PACK, payload, bytes);
+    commit(self, rank, bytes);
+    if (!message->has_left) {
+        message_take_in_payload(message);
+        return;
+    }
+    p2p_spoil(message->data);
+    message->envelope.bytes = MESSAGE_HEAD_BYTES;
+    message->place = PAYLOAD_IN_MESSAGE;
+}
+
+static void lend(void *self, int rank, size_t bytes, const void *payload, uint64_t lender)
+{
+    message_t *message = ((ucx_channel_t *)self)->reserved;
+    message_point_at(message, PAYLOAD_LENT, payload, bytes);
+    message->lender = lender;
+    commit(self, rank, bytes);
+}
+
+/* The first of the lender's messages that is in UCX's hands, or else any, or NULL. */
+static message_t *find_lent(peer_t *peer, uint64_t lender)
+{
+    message_t *found = NULL;
+    LIST_FOR_EACH (message, &peer->kept, message_t, link)
+        if (message->place == PAYLOAD_LENT && message->lender == lender &&
+            !(found && found->is_in_ucx))
+            found = message;
+    return found;
+}
+
+static void recall(void *self, int rank, uint64_t lender)
+{
+    peer_t *peer = ((ucx_channel_t *)self)->by_rank[rank];
+    message_t *message = find_lent(peer, lender);
+    if (message && message->is_in_ucx)
+        peer_interrupt(peer);
+    while ((message = find_lent(peer, lender)) != NULL) {
+        message_take_in_payload(message);
+        message->place = PAYLOAD_IN_MESSAGE;
+    }
+    peer_settle(peer);
+}
+
+static unsigned in_flight(void *self, int rank)
+{
+    return packets_leaving(((ucx_channel_t *)self)->by_rank[rank]);
+}
+
+void outbox_open(channel_t *table)
+{
+    table->reserve = reserve;
+    table->commit = commit;
+    table->in_flight = in_flight;
+}
+
+void ucx_channel_suit(ucx_channel_t *channel, bool is_tcp)
+{
+    if (is_tcp) {
+        channel->table.lend = lend;
+        channel->table.recall = recall;
+    } else if (messages_make_datatype(&channel->packing) == UCS_OK) {
+        channel->table.commit_from = commit_from;
+    }
+}

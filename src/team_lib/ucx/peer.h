@@ -1,0 +1,118 @@
+/* What the channel keeps for each rank that it talks to, and what its parts share: channel.c has
+ * the connections, outbox.c the messages to a peer, and arrivals.c those from one. */
+#ifndef TEAM_LIB_UCX_PEER_H
+#define TEAM_LIB_UCX_PEER_H
+
+#include "team_lib/ucx/channel.h"
+
+typedef struct ucx_peer {
+    list_t link, deferred_link;
+    ucx_channel_t *channel;
+    int rank;
+    uint64_t tag;
+    enum { PEER_CONNECTED, PEER_RECONNECTING, PEER_LOST } state;
+    unsigned failures;
+    bool was_interrupted; /* so this reconnection is no failure */
+    char *problem;        /* a cause of the last failure that lies with this rank, or NULL */
+    bool loss_reported;
+
+    list_t kept;        /* the messages to it that may have to be sent again, by number */
+    message_t *leaving; /* the first of those that has never left, or NULL */
+    list_t acks;        /* in UCX's hands */
+    uint32_t next_number, acknowledged;
+    size_t unasked_bytes; /* kept since an ACK was last asked for */
+    unsigned in_ucx;
+    bool was_sent_bye;
+
+    list_t held; /* its messages that arrived before their turn, by number */
+    uint32_t received;
+    unsigned owed_ack; /* what its messages have asked for since the last to it */
+    bool has_said_bye;
+
+    int rail_count, last_rail;
+    struct {
+        ucp_ep_h endpoint;
+        unsigned in_ucx;
+    } rails[];
+} peer_t;
+
+static inline bool precedes(uint32_t number, uint32_t other)
+{
+    return (int32_t)(number - other) < 0;
+}
+
+static inline void peer_defer(peer_t *peer)
+{
+    if (list_empty(&peer->deferred_link))
+        list_append(&peer->channel->deferred, &peer->deferred_link);
+}
+
+static inline void peer_lose(peer_t *peer)
+{
+    peer->state = PEER_LOST;
+    peer_defer(peer);
+}
+
+/* It may be a copy of one that has been handled. */
+static inline bool peer_holds_due_message(const peer_t *peer)
+{
+    return !list_empty(&peer->held) &&
+           !precedes(peer->received, LIST_FIRST(&peer->held, message_t, link)->envelope.number);
+}
+
+static inline bool peer_has_deferred_work(const peer_t *peer)
+{
+    if (peer_holds_due_message(peer))
+        return true;
+    if (peer->state == PEER_CONNECTED)
+        return peer->owed_ack;
+    return peer->state == PEER_RECONNECTING || !peer->loss_reported;
+}
+
+/* ---- channel.c ---- */
+
+peer_t *peer_add(ucx_channel_t *channel, int rank);
+
+/* NULL for lack of memory. */
+ALWAYS_INLINE peer_t *peer_at(ucx_channel_t *channel, int rank)
+{
+    ASSERT(rank >= 0 && rank < channel->rank_count);
+    return channel->by_rank[rank] ? channel->by_rank[rank] : peer_add(channel, rank);
+}
+
+void peer_on_error(void *peer, ucp_ep_h endpoint, ucs_status_t status);
+void peer_connect(peer_t *peer, int rail);
+
+/* NULL unless the peer is connected, or can be at once. */
+ALWAYS_INLINE ucp_ep_h peer_endpoint(peer_t *peer, int rail)
+{
+    if (UNLIKELY(peer->state != PEER_CONNECTED))
+        return NULL;
+    if (UNLIKELY(!peer->rails[rail].endpoint))
+        peer_connect(peer, rail);
+    return peer->rails[rail].endpoint;
+}
+
+/* Closes its endpoints, and returns when UCX has let go of its messages. It will reconnect. */
+void peer_interrupt(peer_t *peer);
+
+/* ---- outbox.c ---- */
+
+/* Sets the functions of the channel's table that any transport has. */
+void outbox_open(channel_t *table);
+/* After a message has been acknowledged or has left, or the peer's state has changed. */
+void peer_settle(peer_t *peer);
+/* Without memory these two do nothing. */
+void outbox_send_ack(peer_t *peer);
+void outbox_send_bye(peer_t *peer);
+/* All that is kept, on a new connection. */
+void outbox_send_again(peer_t *peer);
+
+/* ---- arrivals.c ---- */
+
+/* Their argument is the channel. */
+extern const inbox_hooks_t arrival_hooks;
+/* For a peer that holds a due message. */
+void arrivals_handle_held(peer_t *peer);
+
+#endif
