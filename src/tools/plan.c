@@ -124,7 +124,7 @@ static void read_options(int argc, char **argv, wish_t *wish)
                                             {"json", no_argument, NULL, 'J'},
                                             {0}};
     plan_t *plan = &wish->plan;
-    tutti_link_t given = {-1, -1, -1, 0};
+    tutti_link_t given = {.latency = -1, .per_message = -1, .per_byte = -1};
     for (int option; (option = next_option(argc, argv, ":n:b:", options, help)) != -1;) {
         if (option == 'n')
             plan->size = option_int("-n", 1, MAX_RANKS);
