@@ -41,6 +41,22 @@ void tutti_inspect_scores(const tutti_team_t *team,
 tutti_status_t tutti_inspect_tuned_team(tutti_team_t *parent, const char *rule,
                                         tutti_team_t **team);
 
+typedef struct {
+    const char *library;
+    tutti_wire_t wire;       /* this rank's */
+    tutti_traffic_t traffic; /* likewise, so far */
+    tutti_link_t link;       /* as the ranks have agreed on it */
+    unsigned given; /* a bit for each figure that NET_LINK has, in the order of plan/link.h */
+    const char *given_origin; /* of that setting */
+} tutti_network_report_t;
+
+/* The job's transport between hosts. False if it has none, which is so on all ranks. */
+bool tutti_inspect_network(const tutti_team_t *team, tutti_network_report_t *report);
+
+/* Teams that are made from now on choose by these figures, in the form of NET_LINK. All ranks must
+ * give the same. */
+tutti_status_t tutti_inspect_set_link(tutti_team_t *team, const char *figures);
+
 const tutti_locality_t *tutti_inspect_locality(const tutti_team_t *team, int rank);
 
 /* Asks this user's running ranks of a job on this host for dumps. `visit` gets the path of each, or

@@ -28,8 +28,10 @@ static inline int layout_width(const layout_t *layout, int domain)
 bool layout_make(layout_t *layout, const tutti_group_t *group, bool hosts_only);
 void layout_find(const layout_t *layout, int rank, int *domain, int *local);
 
-/* This rank's domain, its rail, and all ranks. */
-typedef enum { WITHIN, ACROSS, FLAT, SUBGROUPS } level_t;
+/* This rank's domain, its rail, its rail again for calls that run beside those, and all ranks. Two
+ * sub-teams of the same ranks pair up in the order in which they are begun, so whoever needs the
+ * twin must need the rail too. */
+typedef enum { WITHIN, ACROSS, ACROSS_TWIN, FLAT, SUBGROUPS } level_t;
 
 typedef struct {
     const tutti_services_t *services;

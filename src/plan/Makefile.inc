@@ -20,6 +20,8 @@ libplan_la_SOURCES = \
     src/plan/hierarchy.h \
     src/plan/layout.c \
     src/plan/layout.h \
+    src/plan/link.c \
+    src/plan/link.h \
     src/plan/messages.c \
     src/plan/messages.h \
     src/plan/plan.c \

@@ -5,9 +5,6 @@
 #include "plan/layout.h"
 #include "utils/basics.h"
 
-/* Reducing or copying one source from the second-level cache, at about 25 GB/s. */
-#define SECONDS_PER_REDUCED_BYTE 0.04e-9
-
 /* Round figures for two cores of one host, and for TCP between network namespaces. */
 const tutti_link_t cost_shared_memory = {
     .latency = 0.2e-6, .per_message = 0.1e-6, .per_byte = 0.1e-9, .message_bytes = 64 * KIB};
@@ -101,12 +98,12 @@ double cost_seconds(const cost_t *cost, const tutti_link_t *link, size_t bytes)
             ? block
             : min_double(block, (double)layout_slice_bytes(link, cost->blocks, cost->radix));
     double fragments = slice > 0 ? block / slice : 1;
-    double first = cost->rounds * link->latency + cost->path_messages * link->per_message +
-                   slice * (cost->path_blocks * link->per_byte +
-                            cost->path_reduced * SECONDS_PER_REDUCED_BYTE);
-    double further = cost->peak_messages * link->per_message +
-                     slice * (cost->peak_blocks * link->per_byte +
-                              cost->peak_reduced * SECONDS_PER_REDUCED_BYTE);
+    double first =
+        cost->rounds * link->latency + cost->path_messages * link->per_message +
+        slice * (cost->path_blocks * link->per_byte + cost->path_reduced * COST_PER_LOCAL_BYTE);
+    double further =
+        cost->peak_messages * link->per_message +
+        slice * (cost->peak_blocks * link->per_byte + cost->peak_reduced * COST_PER_LOCAL_BYTE);
     return first + (fragments - 1) * further;
 }
 
@@ -182,4 +179,21 @@ const cost_entry_t *cost_cheapest(const cost_menu_t *menu, tutti_order_t order,
         }
     }
     return best;
+}
+
+size_t cost_step_of(size_t bytes)
+{
+    size_t step = COST_FIRST_STEP;
+    while (step < COST_LAST_STEP && bytes >= cost_step_start(2 * step))
+        step *= 2;
+    return step;
+}
+
+const cost_entry_t *cost_choose(const cost_menu_t *menu, tutti_order_t order,
+                                const tutti_link_t *link, size_t bytes)
+{
+    /* Where only pairs know the sizes, a middling one has to do for all. */
+    const cost_t *any = &menu->entries[0].cost;
+    return cost_cheapest(menu, order, link,
+                         any->unfragmented ? 16 * KIB * (size_t)any->blocks : cost_step_of(bytes));
 }

@@ -4,6 +4,9 @@
 
 #include "plan/plan.h"
 
+/* Reducing or copying one source from the second-level cache, at about 25 GB/s. */
+#define COST_PER_LOCAL_BYTE 0.04e-9
+
 /* The `path` figures add up the busiest rank of each round, which is what one fragment takes. The
  * `peak` figures are the totals of the busiest rank, which set the pace of a full pipeline. A rank
  * sends and receives at once, so the larger of the two counts. */
@@ -42,7 +45,22 @@ bool cost_menu_fill(cost_menu_t *menu, tutti_collective_t collective, int size);
 const cost_entry_t *cost_cheapest(const cost_menu_t *menu, tutti_order_t order,
                                   const tutti_link_t *link, size_t bytes);
 
-/* The links that the built-in transports declare. */
+/* A score table is worked out at each power of two in this range. Such a step stands for the sizes
+ * from 0.75 to 1.5 times it, and the first and last for all beyond them. */
+#define COST_FIRST_STEP ((size_t)8)
+#define COST_LAST_STEP ((size_t)1 << 32)
+
+static inline size_t cost_step_start(size_t step)
+{
+    return step == COST_FIRST_STEP ? 0 : step / 4 * 3;
+}
+
+size_t cost_step_of(size_t bytes);
+/* The plan that a score table has for a call of that size. */
+const cost_entry_t *cost_choose(const cost_menu_t *menu, tutti_order_t order,
+                                const tutti_link_t *link, size_t bytes);
+
+/* The link within a host, and the one that `tutti plan` takes for a network unless it is told. */
 extern const tutti_link_t cost_shared_memory, cost_network;
 
 #endif

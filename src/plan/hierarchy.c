@@ -1,6 +1,15 @@
 #include "plan/hierarchy.h"
 
+#include <math.h>
+
+#include "coll/subgroups.h"
 #include "utils/basics.h"
+
+/* Within a host the rival is not a plan but shm's own paths, which take about half as long. */
+#define SHM_ADVANTAGE 2.0
+/* Split has to beat leaders by this much. It multiplies connections and messages, and where the
+ * model saw a tie, small calls between two hosts of two ranks took 1.6 times as long. */
+#define SPLIT_MARGIN 1.1
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
 
@@ -8,8 +17,9 @@ const tutti_algorithm_t hierarchy_algorithms[] = {
     [HIERARCHY_LEADERS] = {"leaders", BIT(BARRIER) | BIT(BROADCAST) | BIT(ALLREDUCE) | BIT(REDUCE) |
                                           BIT(ALLGATHER) | BIT(ALLGATHERV) | BIT(REDUCE_SCATTER) |
                                           BIT(REDUCE_SCATTERV) | BIT(ALLTOALL) | BIT(ALLTOALLV)},
-    [HIERARCHY_SPLIT] = {"split", BIT(ALLREDUCE)},
-    {0},
+    [HIERARCHY_SPLIT] = {"split", BIT(ALLREDUCE) | BIT(ALLGATHER) | BIT(ALLGATHERV) |
+                                      BIT(REDUCE_SCATTER) | BIT(REDUCE_SCATTERV)},
+    [HIERARCHY_NONE] = {0},
 };
 
 #define NONE TUTTI_COLLECTIVE_COUNT
@@ -28,38 +38,60 @@ static const tutti_collective_t by_leaders[][HIERARCHY_PHASES] = {
     [TUTTI_ALLTOALLV] = {TUTTI_GATHER, TUTTI_ALLTOALL, TUTTI_SCATTER},
 };
 
-static const tutti_collective_t by_slices[] = {TUTTI_REDUCE_SCATTER, TUTTI_ALLREDUCE,
-                                               TUTTI_ALLGATHER};
+static const tutti_collective_t by_rails[][HIERARCHY_PHASES] = {
+    [TUTTI_ALLREDUCE] = {TUTTI_REDUCE_SCATTER, TUTTI_ALLREDUCE, TUTTI_ALLGATHER},
+    [TUTTI_REDUCE_SCATTER] = {TUTTI_REDUCE_SCATTER, TUTTI_REDUCE_SCATTER, TUTTI_ALLGATHER},
+    [TUTTI_REDUCE_SCATTERV] = {TUTTI_REDUCE_SCATTER, TUTTI_REDUCE_SCATTER, TUTTI_ALLGATHER},
+    [TUTTI_ALLGATHER] = {TUTTI_ALLGATHER, TUTTI_ALLGATHER, TUTTI_ALLGATHER},
+    [TUTTI_ALLGATHERV] = {TUTTI_ALLGATHER, TUTTI_ALLGATHER, TUTTI_ALLGATHER},
+};
 
-bool hierarchy_measure(hierarchy_t *hierarchy, tutti_collective_t collective,
-                       hierarchy_algorithm_t algorithm, int domains, int width)
+static int width_of(const hierarchy_shape_t *shape)
 {
-    const tutti_collective_t *calls =
-        algorithm == HIERARCHY_SPLIT ? by_slices : by_leaders[collective];
+    return (int)divide_up((size_t)shape->ranks, (size_t)shape->domains);
+}
+
+/* Whether the phase moves only the blocks of the domain's own ranks. */
+static bool moves_own_blocks(const collective_traits_t *traits, int phase)
+{
+    return !traits->is_vector && phase == (traits->reduces ? HIERARCHY_PHASES - 1 : 0);
+}
+
+bool hierarchy_measure(hierarchy_t *hierarchy, const hierarchy_shape_t *shape,
+                       tutti_collective_t collective, hierarchy_algorithm_t algorithm)
+{
+    const collective_traits_t *traits = &collective_traits[collective];
+    int rails = algorithm == HIERARCHY_SPLIT ? shape->rails : 1;
+    const tutti_collective_t *calls = rails > 1 ? by_rails[collective] : by_leaders[collective];
+    /* Each rank's own block is then what its rail carries. */
+    bool is_even = rails * shape->domains == shape->ranks && !traits->has_counts;
+    hierarchy->link = shape->link;
+    hierarchy->packs = !traits->is_vector;
     bool measured = true;
     for (int i = 0; i < HIERARCHY_PHASES && measured; i++) {
         phase_t *phase = &hierarchy->phases[i];
-        phase->collective = calls[i];
+        phase->collective = rails > 1 && is_even && moves_own_blocks(traits, i) ? NONE : calls[i];
         phase->across = i == 1;
-        phase->ranks = phase->across ? domains : width;
-        phase->sharers = phase->across && algorithm == HIERARCHY_SPLIT ? width : 1;
+        phase->ranks = phase->across ? shape->domains : width_of(shape);
+        phase->sharers = phase->across ? rails : 1;
         phase->share = 1.0 / phase->sharers;
         if (calls[1] == TUTTI_ALLTOALL)
-            phase->share = width;
-        else if (calls[i] == TUTTI_GATHER || calls[i] == TUTTI_SCATTER)
-            phase->share = 1.0 / domains;
-        measured = calls[i] == NONE || cost_menu_fill(&phase->menu, calls[i], phase->ranks);
+            phase->share = width_of(shape);
+        else if (moves_own_blocks(traits, i))
+            phase->share = 1.0 / shape->domains;
+        measured =
+            phase->collective == NONE || cost_menu_fill(&phase->menu, calls[i], phase->ranks);
     }
     return measured;
 }
 
-tutti_link_t hierarchy_shared_link(const crossing_t *crossing, int sharers)
+tutti_link_t hierarchy_shared_link(const tutti_link_t *link, int sharers)
 {
-    tutti_link_t link = crossing->link;
-    double slowdown = max_double((double)sharers / crossing->capacity, 1);
-    link.per_byte *= slowdown;
-    link.per_message *= slowdown;
-    return link;
+    tutti_link_t shared = *link;
+    double slowdown = max_double((double)sharers / max_int(link->capacity, 1), 1);
+    shared.per_byte *= slowdown;
+    shared.per_message *= slowdown;
+    return shared;
 }
 
 double hierarchy_fragments(const hierarchy_t *hierarchy, size_t call_bytes)
@@ -72,7 +104,7 @@ double hierarchy_fragments(const hierarchy_t *hierarchy, size_t call_bytes)
 const cost_entry_t *hierarchy_phase_cost(const hierarchy_t *hierarchy, const phase_t *phase,
                                          size_t call_bytes, size_t *bytes, double *seconds)
 {
-    tutti_link_t link = phase->across ? hierarchy_shared_link(&hierarchy->crossing, phase->sharers)
+    tutti_link_t link = phase->across ? hierarchy_shared_link(&hierarchy->link, phase->sharers)
                                       : cost_shared_memory;
     *bytes =
         (size_t)((double)call_bytes * phase->share / hierarchy_fragments(hierarchy, call_bytes));
@@ -81,18 +113,82 @@ const cost_entry_t *hierarchy_phase_cost(const hierarchy_t *hierarchy, const pha
     return best;
 }
 
-/* The first fragment takes all phases in turn, and the slower level sets the pace of the others. */
+/* The first fragment takes all phases in turn, and the slower level sets the pace of the others.
+ * The fragments that cross together share the link, and wait out its latency side by side. */
 double hierarchy_seconds(const hierarchy_t *hierarchy, size_t call_bytes)
 {
-    double levels[2] = {0};
+    double fragments = hierarchy_fragments(hierarchy, call_bytes);
+    double within = hierarchy->packs ? (double)call_bytes / fragments * COST_PER_LOCAL_BYTE : 0;
+    double across = 0;
+    double waiting = 0;
     for (const phase_t *phase = hierarchy->phases; phase < hierarchy->phases + HIERARCHY_PHASES;
          phase++) {
+        if (phase->collective == NONE)
+            continue;
         size_t bytes;
-        double seconds = 0;
-        if (phase->collective != NONE)
+        double seconds;
+        const cost_entry_t *plan =
             hierarchy_phase_cost(hierarchy, phase, call_bytes, &bytes, &seconds);
-        levels[phase->across] += seconds;
+        *(phase->across ? &across : &within) += seconds;
+        if (phase->across)
+            waiting = plan->cost.rounds * hierarchy->link.latency;
     }
-    return levels[0] + levels[1] +
-           (hierarchy_fragments(hierarchy, call_bytes) - 1) * max_double(levels[0], levels[1]);
+    double crossing = max_double(across - waiting, across / HIERARCHY_CROSSING_FRAGMENTS);
+    return within + across + (fragments - 1) * max_double(within, crossing);
+}
+
+/* ---- Choosing ---- */
+
+bool hierarchy_menu_fill(hierarchy_menu_t *menu, const hierarchy_shape_t *shape,
+                         tutti_collective_t collective)
+{
+    menu->shape = *shape;
+    menu->collective = collective;
+    bool measured = cost_menu_fill(&menu->flat, collective, shape->ranks);
+    for (hierarchy_algorithm_t algorithm = 0; measured && algorithm < HIERARCHY_NONE; algorithm++)
+        if (hierarchy_serves(algorithm, collective))
+            measured = hierarchy_measure(&menu->ways[algorithm], shape, collective, algorithm);
+    return measured;
+}
+
+/* The size by which to judge a call. Only alltoallv's cells pass through the levels. */
+static size_t judged_bytes(const hierarchy_menu_t *menu, size_t bytes)
+{
+    if (menu->collective == TUTTI_ALLTOALLV)
+        return ALLTOALLV_CELL * (size_t)menu->shape.ranks;
+    return menu->collective == TUTTI_BARRIER ? 0 : cost_step_of(bytes);
+}
+
+static double flat_seconds(const hierarchy_menu_t *menu, const tutti_link_t *link, size_t bytes)
+{
+    const hierarchy_shape_t *shape = &menu->shape;
+    /* In a large team, flat vector calls have every rank read every other's flags. */
+    if (shape->one_host && shape->ranks > MAX_FLAT_RANKS &&
+        collective_traits[menu->collective].is_vector)
+        return INFINITY;
+    const cost_entry_t *plan = cost_cheapest(&menu->flat, TUTTI_ORDER_ANY, link, bytes);
+    return cost_seconds(&plan->cost, link, bytes) / (shape->one_host ? SHM_ADVANTAGE : 1);
+}
+
+hierarchy_algorithm_t hierarchy_choose(const hierarchy_menu_t *menu, size_t bytes)
+{
+    const hierarchy_shape_t *shape = &menu->shape;
+    tutti_link_t link = hierarchy_shared_link(&shape->link, shape->ranks / shape->domains);
+    bytes = judged_bytes(menu, bytes);
+    /* Aggregating an alltoall saves messages and no bytes, so it stops paying once a block's bytes
+     * cost more than its message. */
+    if (menu->collective == TUTTI_ALLTOALL &&
+        (double)bytes / shape->ranks * link.per_byte > link.per_message)
+        return HIERARCHY_NONE;
+    double least = flat_seconds(menu, &link, bytes);
+    hierarchy_algorithm_t best = HIERARCHY_NONE;
+    for (hierarchy_algorithm_t algorithm = 0; algorithm < HIERARCHY_NONE; algorithm++) {
+        if (!hierarchy_serves(algorithm, menu->collective))
+            continue;
+        double seconds = hierarchy_seconds(&menu->ways[algorithm], bytes) *
+                         (algorithm == HIERARCHY_SPLIT ? SPLIT_MARGIN : 1);
+        best = seconds < least ? algorithm : best;
+        least = min_double(least, seconds);
+    }
+    return best;
 }

@@ -7,22 +7,34 @@
 
 typedef enum {
     HIERARCHY_LEADERS, /* one rank of each domain talks to the other domains */
-    HIERARCHY_SPLIT    /* each rank does so for a slice of the vector */
+    HIERARCHY_SPLIT,   /* each rank does so for a part of the data */
+    HIERARCHY_NONE     /* a flat plan */
 } hierarchy_algorithm_t;
 
 /* By hierarchy_algorithm_t, and ending with a NULL name. */
 extern const tutti_algorithm_t hierarchy_algorithms[];
 
+static inline bool hierarchy_serves(hierarchy_algorithm_t algorithm, tutti_collective_t collective)
+{
+    return hierarchy_algorithms[algorithm].collectives & TUTTI_BIT(collective);
+}
+
 enum { HIERARCHY_PHASES = 3 };
 
 /* What goes through the phases at a time. Between two hosts, 1 to 4 MiB were equally fast. */
 #define HIERARCHY_FRAGMENT_BYTES ((size_t)2 << 20)
+/* So many fragments cross between the domains at once. */
+enum { HIERARCHY_CROSSING_FRAGMENTS = 2 };
+/* The bytes in which alltoallv sends a block's size, and the block too if it fits. */
+enum { ALLTOALLV_CELL = 128 };
 
-/* The link between domains. */
+/* All that the model knows of a team. */
 typedef struct {
-    tutti_link_t link;
-    int capacity; /* how many of a domain's ranks can use it at once at full speed */
-} crossing_t;
+    int ranks, domains;
+    int rails; /* the ranks of the smallest domain */
+    bool one_host;
+    tutti_link_t link; /* between domains */
+} hierarchy_shape_t;
 
 typedef struct {
     tutti_collective_t collective; /* TUTTI_COLLECTIVE_COUNT if there is no such phase */
@@ -33,21 +45,38 @@ typedef struct {
 } phase_t;
 
 typedef struct {
-    crossing_t crossing;
+    tutti_link_t link;
+    bool packs; /* each rank copies all of the call's data once more */
     phase_t phases[HIERARCHY_PHASES];
 } hierarchy_t;
 
-/* For domains of `width` ranks each. False for lack of memory. */
-bool hierarchy_measure(hierarchy_t *hierarchy, tutti_collective_t collective,
-                       hierarchy_algorithm_t algorithm, int domains, int width);
+/* False for lack of memory. */
+bool hierarchy_measure(hierarchy_t *hierarchy, const hierarchy_shape_t *shape,
+                       tutti_collective_t collective, hierarchy_algorithm_t algorithm);
 
 /* The link as each of that many ranks of a domain sees it when they all use it. */
-tutti_link_t hierarchy_shared_link(const crossing_t *crossing, int sharers);
+tutti_link_t hierarchy_shared_link(const tutti_link_t *link, int sharers);
 
 /* The plan that a phase would run for one fragment of a call, with the fragment's size and time. */
 const cost_entry_t *hierarchy_phase_cost(const hierarchy_t *hierarchy, const phase_t *phase,
                                          size_t call_bytes, size_t *bytes, double *seconds);
 double hierarchy_fragments(const hierarchy_t *hierarchy, size_t call_bytes);
 double hierarchy_seconds(const hierarchy_t *hierarchy, size_t call_bytes);
+
+/* ---- Choosing ---- */
+
+/* The ways to run one collective on one team. */
+typedef struct {
+    hierarchy_shape_t shape;
+    tutti_collective_t collective;
+    hierarchy_t ways[HIERARCHY_NONE];
+    cost_menu_t flat;
+} hierarchy_menu_t;
+
+/* False for lack of memory. */
+bool hierarchy_menu_fill(hierarchy_menu_t *menu, const hierarchy_shape_t *shape,
+                         tutti_collective_t collective);
+/* What the defaults choose for a call of that size. */
+hierarchy_algorithm_t hierarchy_choose(const hierarchy_menu_t *menu, size_t bytes);
 
 #endif

@@ -20,6 +20,8 @@ tutti_SOURCES = \
     src/tools/launch.h \
     src/tools/main.c \
     src/tools/mpirun.c \
+    src/tools/network.c \
+    src/tools/network.h \
     src/tools/perf/compare.c \
     src/tools/perf/links.c \
     src/tools/perf/perf.c \
@@ -34,7 +36,9 @@ tutti_SOURCES = \
     src/tools/scores.h \
     src/tools/tool.c \
     src/tools/tool.h \
-    src/tools/tune.c
+    src/tools/tune.c \
+    src/tools/tune_link.c \
+    src/tools/tune_link.h
 tutti_CPPFLAGS = $(AM_CPPFLAGS) $(HWLOC_CPPFLAGS)
 tutti_LDFLAGS = -Wl,-rpath,'$$ORIGIN/$(BIN_TO_LIB)'
 tutti_LDADD = lib/libtutti.la libplan.la libcoll.la libutils.la $(HWLOC_LIBS) -lm

@@ -5,19 +5,22 @@
 #include "plan/plan.h"
 #include "tools/check.h"
 #include "tools/launch.h"
+#include "tools/network.h"
 #include "tools/scores.h"
 #include "tools/tool.h"
 
 static const char help[] =
     "Usage: tutti info [OPTION]...\n"
     "\n"
-    "Shows the build and the team libraries, and why any of them is unavailable.\n"
+    "Shows the build and the team libraries, why any of them is unavailable, and how large\n"
+    "messages would move over UCX.\n"
     "\n"
     "      --algorithms  also list each library's algorithms (--json always does);\n"
     "                with --scores: also show the rows that no call reaches\n"
     "      --settings    show every setting, its value and where that came from\n"
     "      --markdown    with --settings: print the manual's table of them\n"
-    "  --scores      show the table that a job's team would choose from, and each row's origin.\n"
+    "  --scores      show the table that a job's team would choose from, each row's origin, and\n"
+    "                the transport, devices and link that the table rests on.\n"
     "                Run it under a launcher, or give -n RANKS [--hosts H]\n"
     "      --memory cuda with --scores: each rank first picks a GPU, as in `tutti perf`\n"
     "  --check       test this machine and each pair of its GPUs, and say what to change;\n"
@@ -29,6 +32,7 @@ static const char help[] =
 
 typedef struct {
     bool json, algorithms, markdown;
+    bool has_ucx;
     int printed;
     buffer_t out;
 } printer_t;
@@ -67,6 +71,7 @@ static void print_lib(const tutti_lib_report_t *lib, void *arg)
 {
     printer_t *printer = arg;
     buffer_t *out = &printer->out;
+    printer->has_ucx |= strcmp(lib->name, "ucx") == 0 && !lib->unavailable;
     if (printer->json) {
         buffer_json(out,
                     printer->printed++ ? ",\n    {\"name\": " : "\n    {\"name\": ", lib->name);
@@ -103,7 +108,15 @@ static void print_build(printer_t *printer)
     }
     buffer_print(out, printer->json ? ",\n  \"team_libs\": [" : "\nTeam libraries\n");
     must(tutti_inspect_libs(print_lib, printer));
-    buffer_print(out, "%s", printer->json ? "\n  ]\n}\n" : "");
+    char large_messages[1024] = "";
+    if (printer->has_ucx)
+        network_try_ucx(large_messages, sizeof(large_messages));
+    if (printer->json) {
+        buffer_json(out, "\n  ],\n  \"large_messages\": ", large_messages);
+        buffer_print(out, "\n}\n");
+    } else if (printer->has_ucx) {
+        buffer_print(out, "\nLarge messages over UCX\n  %s\n", large_messages);
+    }
 }
 
 static void print_setting(const tutti_setting_report_t *setting, void *arg)

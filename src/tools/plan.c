@@ -4,23 +4,25 @@
 
 #include "plan/cost.h"
 #include "plan/hierarchy.h"
+#include "plan/link.h"
 #include "plan/verify.h"
 #include "tools/tool.h"
 
 static const char help[] =
-    "Usage: tutti plan COLLECTIVE ALGORITHM -n RANKS [OPTION]...\n"
+    "Usage: tutti plan COLLECTIVE [ALGORITHM] -n RANKS [OPTION]...\n"
     "\n"
     "Prints one rank's rounds of an algorithm, and what the cost model that "
     "scoring uses expects of\n"
-    "it. Up to 1025 ranks it also proves the plans of all ranks correct.\n"
+    "it. Up to 1025 ranks it also proves the plans of all ranks correct. Without ALGORITHM, it\n"
+    "takes the one that a job with that layout and link would choose for host memory.\n"
     "\n"
     "  -n, --ranks N     the team's size\n"
     "      --rank R      whose rounds to print (default 0)\n"
     "      --root R      (default 0)\n"
     "      --radix K     for the algorithms that have one (default 2)\n"
     "  -b, --bytes SIZE  of the call's larger buffer (default 1M)\n"
-    "      --link KIND   network (default) or shm\n"
-    "      --latency TIME, --per-message TIME, --bandwidth BYTES-A-SECOND\n"
+    "      --link KIND   network (default), shm, or figures as in TUTTI_NET_LINK\n"
+    "      --latency TIME, --per-message TIME, --bandwidth BYTES-A-SECOND, --capacity RANKS\n"
     "                    in place of the link's own\n"
     "      --hosts H     the ranks share that many hosts' links. ALGORITHM may then be hier's\n"
     "                    leaders or split, which prints its phases\n"
@@ -29,7 +31,7 @@ static const char help[] =
     "\n"
     "Example:\n"
     "  tutti plan allreduce circulant -n 6\n"
-    "  tutti plan allreduce split -n 100000 --hosts 12500 -b 1G --bandwidth 50G\n";
+    "  tutti plan allreduce -n 100000 --hosts 12500 -b 1G --bandwidth 50G\n";
 
 enum { MAX_PROVEN = 1025, MAX_PRINTED_STEPS = 200, MAX_RANKS = 1 << 20 };
 
@@ -39,6 +41,7 @@ typedef struct {
     tutti_link_t link;
     int hosts;
     bool json, all;
+    bool in_shared_memory;
 } wish_t;
 
 static void describe_place(char *text, size_t capacity, place_t place, int count, int blocks)
@@ -91,21 +94,35 @@ static void print_steps(const wish_t *wish)
         printf("  ... and %d more steps (--all)\n", plan->step_count - shown);
 }
 
-static const plan_algorithm_t *find_algorithm(const char *collective_name, const char *name,
-                                              plan_t *plan)
+static const plan_algorithm_t *find_algorithm(tutti_collective_t collective, const char *name)
 {
-    int collective = collective_by_name(collective_name);
-    if (collective < 0 || collective_traits[collective].point_to_point)
-        usage_error("\"%s\" is not a collective", collective_name);
-    plan->collective = (tutti_collective_t)collective;
-    int index = plan_algorithm_by_name(name, plan->collective);
+    int index = plan_algorithm_by_name(name, collective);
     if (index >= 0)
         return &plan_algorithms[index];
     char known[256] = "";
     for (const plan_algorithm_t *one = plan_algorithms; one->name; one++)
         if (one->collectives & TUTTI_BIT(collective))
             text_append(known, sizeof(known), "%s%s", *known ? ", " : "", one->name);
-    usage_error("%s has no plan \"%s\"; it has %s", collective_name, name, known);
+    usage_error("%s has no plan \"%s\"; it has %s", collective_traits[collective].name, name,
+                known);
+}
+
+/* Single figures beat --link, wherever they stand. */
+static void read_link(wish_t *wish, const char *kind, const char *const figures[LINK_FIGURES])
+{
+    tutti_reason_t reason;
+    wish->in_shared_memory = strcmp(kind, "shm") == 0;
+    wish->link = wish->in_shared_memory ? cost_shared_memory : cost_network;
+    if (!wish->in_shared_memory && strcmp(kind, "network") != 0 &&
+        !link_parse(&wish->link, kind, &(unsigned){0}, &reason))
+        usage_error("--link takes network, shm or a link's figures: %s", reason.text);
+    for (link_figure_t figure = 0; figure < LINK_FIGURES; figure++) {
+        const char *expected =
+            figures[figure] ? link_set_figure(&wish->link, figure, figures[figure]) : NULL;
+        if (expected)
+            usage_error("--%s takes %s, not \"%s\"", link_figure_names[figure], expected,
+                        figures[figure]);
+    }
 }
 
 static void read_options(int argc, char **argv, wish_t *wish)
@@ -119,12 +136,19 @@ static void read_options(int argc, char **argv, wish_t *wish)
                                             {"latency", required_argument, NULL, 'T'},
                                             {"per-message", required_argument, NULL, 'M'},
                                             {"bandwidth", required_argument, NULL, 'W'},
+                                            {"capacity", required_argument, NULL, 'C'},
                                             {"hosts", required_argument, NULL, 'H'},
                                             {"all", no_argument, NULL, 'A'},
                                             {"json", no_argument, NULL, 'J'},
                                             {0}};
     plan_t *plan = &wish->plan;
-    tutti_link_t given = {.latency = -1, .per_message = -1, .per_byte = -1};
+    static const char figure_options[] = {[LINK_LATENCY] = 'T',
+                                          [LINK_BANDWIDTH] = 'W',
+                                          [LINK_PER_MESSAGE] = 'M',
+                                          [LINK_CAPACITY] = 'C',
+                                          [LINK_FIGURES] = '\0'};
+    const char *figures[LINK_FIGURES] = {0};
+    const char *kind = "network";
     for (int option; (option = next_option(argc, argv, ":n:b:", options, help)) != -1;) {
         if (option == 'n')
             plan->size = option_int("-n", 1, MAX_RANKS);
@@ -136,51 +160,50 @@ static void read_options(int argc, char **argv, wish_t *wish)
             plan->radix = option_int("--radix", 2, PLAN_MAX_RADIX);
         else if (option == 'b')
             wish->bytes = option_bytes("--bytes");
-        else if (option == 'L' && strcmp(optarg, "shm") != 0 && strcmp(optarg, "network") != 0)
-            usage_error("--link takes network or shm, not \"%s\"", optarg);
         else if (option == 'L')
-            wish->link = strcmp(optarg, "shm") == 0 ? cost_shared_memory : cost_network;
-        else if (option == 'T')
-            given.latency = option_seconds("--latency");
-        else if (option == 'M')
-            given.per_message = option_seconds("--per-message");
-        else if (option == 'W')
-            given.per_byte = 1 / max_double((double)option_bytes("--bandwidth"), 1);
+            kind = optarg;
+        else if (strchr(figure_options, option))
+            figures[strchr(figure_options, option) - figure_options] = optarg;
         else if (option == 'H')
             wish->hosts = option_int("--hosts", 2, MAX_RANKS);
         wish->all |= option == 'A';
         wish->json |= option == 'J';
     }
-    if (argc - optind != 2 || !plan->size)
-        usage_error("give a collective, an algorithm and -n RANKS");
+    if (argc - optind < 1 || argc - optind > 2 || !plan->size)
+        usage_error("give a collective, perhaps an algorithm, and -n RANKS");
     if (plan->rank >= plan->size || plan->root >= plan->size)
         usage_error("--rank and --root must be below %d", plan->size);
     if (wish->hosts && plan->size % wish->hosts)
         usage_error("--hosts %d does not divide %d ranks evenly", wish->hosts, plan->size);
-    wish->link.latency = given.latency < 0 ? wish->link.latency : given.latency;
-    wish->link.per_message = given.per_message < 0 ? wish->link.per_message : given.per_message;
-    wish->link.per_byte = given.per_byte < 0 ? wish->link.per_byte : given.per_byte;
+    read_link(wish, kind, figures);
 }
 
-/* -1 if it is none of hier's for that collective. */
-static int find_hierarchy(int collective, const char *name)
+static hierarchy_algorithm_t find_hierarchy(tutti_collective_t collective, const char *name)
 {
     name += strncmp(name, "hier/", 5) == 0 ? 5 : 0;
-    for (int i = 0; collective >= 0 && hierarchy_algorithms[i].name; i++)
-        if (hierarchy_algorithms[i].collectives & TUTTI_BIT(collective) &&
-            strcmp(hierarchy_algorithms[i].name, name) == 0)
-            return i;
-    return -1;
+    for (hierarchy_algorithm_t algorithm = 0; algorithm < HIERARCHY_NONE; algorithm++)
+        if (hierarchy_serves(algorithm, collective) &&
+            strcmp(hierarchy_algorithms[algorithm].name, name) == 0)
+            return algorithm;
+    return HIERARCHY_NONE;
 }
 
-static int print_hierarchy(const wish_t *wish, tutti_collective_t collective,
-                           hierarchy_algorithm_t algorithm)
+static hierarchy_shape_t shape_of(const wish_t *wish)
+{
+    return (hierarchy_shape_t){.ranks = wish->plan.size,
+                               .domains = wish->hosts,
+                               .rails = wish->plan.size / wish->hosts,
+                               .link = wish->link};
+}
+
+static int print_hierarchy(const wish_t *wish, hierarchy_algorithm_t algorithm)
 {
     if (!wish->hosts)
         usage_error("%s needs --hosts", hierarchy_algorithms[algorithm].name);
-    hierarchy_t hierarchy = {.crossing = {wish->link, 1}};
-    if (!hierarchy_measure(&hierarchy, collective, algorithm, wish->hosts,
-                           wish->plan.size / wish->hosts))
+    tutti_collective_t collective = wish->plan.collective;
+    hierarchy_shape_t shape = shape_of(wish);
+    hierarchy_t hierarchy;
+    if (!hierarchy_measure(&hierarchy, &shape, collective, algorithm))
         fatal("out of memory");
     double fragments = hierarchy_fragments(&hierarchy, wish->bytes);
     printf(wish->json
@@ -213,18 +236,11 @@ static int print_hierarchy(const wish_t *wish, tutti_collective_t collective,
     return EXIT_SUCCESS;
 }
 
-int plan_main(int argc, char **argv)
+static int print_plan(wish_t *wish, const plan_algorithm_t *algorithm)
 {
-    wish_t wish = {.plan.radix = 2, .bytes = MIB, .link = cost_network};
-    plan_t *plan = &wish.plan;
-    read_options(argc, argv, &wish);
-    int in_levels = find_hierarchy(collective_by_name(argv[optind]), argv[optind + 1]);
-    if (in_levels >= 0)
-        return print_hierarchy(&wish, (tutti_collective_t)collective_by_name(argv[optind]),
-                               (hierarchy_algorithm_t)in_levels);
-    if (wish.hosts)
-        wish.link = hierarchy_shared_link(&(crossing_t){wish.link, 1}, plan->size / wish.hosts);
-    const plan_algorithm_t *algorithm = find_algorithm(argv[optind], argv[optind + 1], plan);
+    plan_t *plan = &wish->plan;
+    if (wish->hosts)
+        wish->link = hierarchy_shared_link(&wish->link, plan->size / wish->hosts);
     cost_t cost;
     if (!plan_build(plan, algorithm) ||
         !cost_measure(algorithm, plan->collective, plan->size, plan->radix, &cost))
@@ -234,28 +250,71 @@ int plan_main(int argc, char **argv)
     if (proven && !verify_algorithm(algorithm, plan, &reason))
         fatal("the plan is wrong: %s", reason.text);
     const char *collective = collective_traits[plan->collective].name;
-    double seconds = cost_seconds(&cost, &wish.link, wish.bytes);
-    double moved = cost.peak_blocks * (double)wish.bytes / cost.blocks;
-    if (wish.json) {
-        printf("{\"collective\": \"%s\", \"algorithm\": \"%s\", \"ranks\": %d, \"rank\": %d, "
+    double seconds = cost_seconds(&cost, &wish->link, wish->bytes);
+    double moved = cost.peak_blocks * (double)wish->bytes / cost.blocks;
+    if (wish->json) {
+        printf("{\"collective\": \"%s\", \"algorithm\": \"%s\", \"radix\": %d, \"ranks\": %d, "
+               "\"rank\": %d, "
                "\"blocks\": %d, \"proven\": %s,\n"
                "  \"bytes\": %zu, \"rounds\": %d, \"messages\": %.0f, \"bytes_moved\": %.0f, "
                "\"seconds\": %.6g,\n  \"steps\": [",
-               collective, algorithm->name, plan->size, plan->rank, plan->blocks,
-               proven ? "true" : "false", wish.bytes, cost.rounds, cost.peak_messages, moved,
+               collective, algorithm->name, plan->radix, plan->size, plan->rank, plan->blocks,
+               proven ? "true" : "false", wish->bytes, cost.rounds, cost.peak_messages, moved,
                seconds);
-        print_steps(&wish);
+        print_steps(wish);
         printf("\n]}\n");
     } else {
         printf("%s by %s on %d ranks, in %d block%s. Rank %d:\n", collective, algorithm->name,
                plan->size, plan->blocks, plan->blocks == 1 ? "" : "s", plan->rank);
-        print_steps(&wish);
+        print_steps(wish);
         printf("\nCost for %zu bytes\n  rounds         %d\n  busiest rank   %.0f messages, %.0f "
                "bytes\n  modelled time  %.2f us (%g us latency, %g us a message, %.3g GB/s)\n%s",
-               wish.bytes, cost.rounds, cost.peak_messages, moved, seconds * 1e6,
-               wish.link.latency * 1e6, wish.link.per_message * 1e6, 1e-9 / wish.link.per_byte,
+               wish->bytes, cost.rounds, cost.peak_messages, moved, seconds * 1e6,
+               wish->link.latency * 1e6, wish->link.per_message * 1e6, 1e-9 / wish->link.per_byte,
                proven ? "\nProven correct for all ranks.\n" : "");
     }
     plan_free(plan);
     return EXIT_SUCCESS;
+}
+
+/* As in a job, the hierarchy beats the plans wherever it expects to be faster. */
+static int print_default(wish_t *wish)
+{
+    plan_t *plan = &wish->plan;
+    if (wish->in_shared_memory)
+        usage_error(
+            "--link shm needs an algorithm; `tutti info --scores` shows what one host chooses");
+    if (wish->hosts && wish->hosts < plan->size &&
+        hierarchy_serves(HIERARCHY_LEADERS, plan->collective)) {
+        hierarchy_menu_t ways;
+        hierarchy_shape_t shape = shape_of(wish);
+        if (!hierarchy_menu_fill(&ways, &shape, plan->collective))
+            fatal("out of memory");
+        hierarchy_algorithm_t in_levels = hierarchy_choose(&ways, wish->bytes);
+        if (in_levels != HIERARCHY_NONE)
+            return print_hierarchy(wish, in_levels);
+    }
+    cost_menu_t menu;
+    if (!cost_menu_fill(&menu, plan->collective, plan->size))
+        fatal("out of memory");
+    const cost_entry_t *best = cost_choose(&menu, TUTTI_ORDER_ANY, &wish->link, wish->bytes);
+    plan->radix = best->cost.radix;
+    return print_plan(wish, best->algorithm);
+}
+
+int plan_main(int argc, char **argv)
+{
+    wish_t wish = {.plan.radix = 2, .bytes = MIB};
+    read_options(argc, argv, &wish);
+    int collective = collective_by_name(argv[optind]);
+    if (collective < 0 || collective_traits[collective].point_to_point)
+        usage_error("\"%s\" is not a collective", argv[optind]);
+    wish.plan.collective = (tutti_collective_t)collective;
+    const char *name = argv[optind + 1];
+    if (!name)
+        return print_default(&wish);
+    hierarchy_algorithm_t in_levels = find_hierarchy(wish.plan.collective, name);
+    if (in_levels != HIERARCHY_NONE)
+        return print_hierarchy(&wish, in_levels);
+    return print_plan(&wish, find_algorithm(wish.plan.collective, name));
 }

@@ -6,6 +6,7 @@
 
 #include "coll/traits.h"
 #include "tools/gpu.h"
+#include "tools/network.h"
 #include "tutti_inspect.h"
 #include "utils/text.h"
 
@@ -51,6 +52,8 @@ int print_scores(bool json, bool all, bool with_gpus)
         gpu_choose(world);
         must(tutti_team_split(world, 0, 0, &team, NULL));
     }
+    network_view_t network;
+    network_look(world, &network);
     printer_t printer = {json, all, 0, {0}};
     if (tutti_rank(world) == 0) {
         int hosts = count_hosts(world);
@@ -59,8 +62,11 @@ int print_scores(bool json, bool all, bool with_gpus)
                          "# These ranks have chosen no GPUs. For the cuda rows of ranks "
                          "that have, give --memory cuda.\n");
         if (json)
-            buffer_print(&printer.out, "{\"ranks\": %d, \"hosts\": %d, \"rows\": [",
-                         tutti_size(world), hosts);
+            buffer_print(&printer.out, "{\"ranks\": %d, \"hosts\": %d", tutti_size(world), hosts);
+        network_print_transport(&printer.out, &network, json);
+        network_print_link(&printer.out, &network, json);
+        if (json)
+            buffer_print(&printer.out, ",\n \"rows\": [");
         else
             buffer_print(&printer.out,
                          "# Ranks: %d. Hosts: %d. A call takes the first row that holds its size "

@@ -10,10 +10,12 @@
 
 #include "coll/placement.h"
 #include "coll/traits.h"
+#include "plan/link.h"
 #include "tools/gpu.h"
 #include "tools/launch.h"
 #include "tools/perf/trial.h"
 #include "tools/tool.h"
+#include "tools/tune_link.h"
 #include "tutti_inspect.h"
 #include "utils/text.h"
 
@@ -23,6 +25,8 @@ static const char help[] =
     "Times every algorithm of every collective, from small sizes up, and writes a settings file\n"
     "whose rules choose those that beat the default by more than the noise. The rules hold for\n"
     "teams of this many ranks and hosts. Run it under a launcher, or let -n start the ranks.\n"
+    "On several hosts it first measures the link between two of them, and writes NET_LINK, which\n"
+    "holds for all teams. Figures that TUTTI_NET_LINK already has are kept.\n"
     "\n"
     "  -o, --output FILE      for TUTTI_CONFIG_FILE; rank 0 writes it\n"
     "  -t, --budget TIME      how long it may take (default 60s)\n"
@@ -48,6 +52,10 @@ enum { MAX_CANDIDATES = 40, ROUNDS = 7 };
 /* A rule needs this gain in the median, and some gain in every round of a second race: among so
  * many, one candidate wins the first by luck too often. */
 #define MIN_GAIN 1.1
+
+/* What measuring the link may take: a share of the budget, up to a limit. */
+#define LINK_SHARE 0.1
+#define LINK_SECONDS 2.0
 
 typedef struct {
     char name[96];
@@ -80,6 +88,7 @@ typedef struct {
     tutti_team_t *world, *untuned;
     forced_team_t *forced;
     buffer_t rules, gains;
+    char link[LINK_TEXT_BYTES]; /* as measured, or empty on one host */
 } session_t;
 
 /* ---- The candidates ---- */
@@ -278,7 +287,31 @@ static size_t tune_all(session_t *session, field_t *fields, int count)
     return covered;
 }
 
+/* The rules must beat the defaults that the file's link gives, so the races use it too. */
+static void settle_link(session_t *session)
+{
+    tutti_network_report_t network;
+    if (count_hosts(session->world) == 1 || !tutti_inspect_network(session->world, &network))
+        return;
+    tune_link(session->world, min_double(session->budget * LINK_SHARE, LINK_SECONDS), network.given,
+              &network.link);
+    link_format(&network.link, session->link);
+    must(tutti_inspect_set_link(session->world, session->link));
+    if (tutti_rank(session->world) == 0)
+        fprintf(stderr, "tutti tune: the link has %s\n", session->link);
+}
+
 /* ---- The file and the options ---- */
+
+static void keep_link(const tutti_setting_report_t *setting, void *out)
+{
+    if (strcmp(setting->name, "NET_LINK") != 0 || !*setting->value)
+        return;
+    buffer_print(out, "NET_LINK=");
+    for (const char *at = setting->value; *at; at++)
+        buffer_print(out, "%c", *at == '\n' || *at == '\r' ? ' ' : *at);
+    buffer_print(out, "\n");
+}
 
 /* With the rules that were in force, since the gains were measured against those. */
 static void keep_rules(const tutti_setting_report_t *setting, void *out)
@@ -293,7 +326,8 @@ static void keep_rules(const tutti_setting_report_t *setting, void *out)
 static void print_json(const session_t *session, size_t covered)
 {
     buffer_t out = {0};
-    buffer_print(&out, "{\"covered_bytes\": %zu, \"algorithms\": [", covered);
+    buffer_json(&out, "{\"link\": ", session->link);
+    buffer_print(&out, ", \"covered_bytes\": %zu, \"algorithms\": [", covered);
     for (const forced_team_t *forced = session->forced; forced; forced = forced->next)
         buffer_json(&out, forced == session->forced ? "" : ", ", forced->algorithm);
     buffer_print(&out, "], \"rules\": [%s\n]}\n", session->gains.bytes ? session->gains.data : "");
@@ -307,6 +341,10 @@ static void write_file(session_t *session, size_t covered)
                  "# tutti-settings 1.0\n# From `tutti tune` of Tutti %s. Ranks: %d. Hosts: %d. "
                  "Sizes up to %zu bytes.\n",
                  tutti_version(), tutti_size(session->world), count_hosts(session->world), covered);
+    if (*session->link)
+        buffer_print(&out, "NET_LINK=%s\n", session->link);
+    else
+        must(tutti_inspect_settings(keep_link, &out));
     must(tutti_inspect_settings(keep_rules, &out));
     buffer_add(&out, session->rules.data ? session->rules.data : "", session->rules.bytes);
     int error = buffer_replace_file(&out, session->output);
@@ -376,6 +414,7 @@ int tune_main(int argc, char **argv)
     if (error)
         fatal("cannot write %s: %s", session.output, text_errno(error));
 
+    settle_link(&session);
     if (session.memory == TUTTI_MEMORY_CUDA)
         gpu_choose(session.world);
     must(tutti_team_split(session.world, 0, 0, &session.untuned, NULL));

@@ -10,6 +10,7 @@
 #include "harness.h"
 #include "model.h"
 #include "plan/hierarchy.h"
+#include "tutti_inspect.h"
 #include "utils/text.h"
 
 static bool hier_serves(tutti_collective_t collective)
@@ -38,8 +39,65 @@ static void try_every_collective(tutti_team_t *team, uint64_t seed)
 TEST(long_calls_pass_through_the_levels_in_fragments, .hosts = {"0011", "000122", "01010"},
      .on = TCP, .joins_itself = true, .seeds = 2)
 {
-    OK(join(me.seed ? "TUNE=hier; allreduce:hier/split" : "TUNE=hier/leaders", &me.world));
+    OK(join(me.seed ? "TUNE=hier; hier/split" : "TUNE=hier/leaders", &me.world));
     try_every_collective(me.world, (uint64_t)me.seed);
+}
+
+static void try_split(const spec_t *spec)
+{
+    OK(model_try(me.world, spec));
+    SAYS(last_algorithm(me.world), "hier/split");
+}
+
+/* Equal hosts in and out of order, and unequal ones with ranks beyond the last rail. The shortest
+ * blocks leave some rails without data, and the types have accumulators of 1 to 16 bytes. */
+TEST(the_rails_share_blocks_of_any_length_and_type, .hosts = {"000111", "012021", "0110100"},
+     .on = TCP, .settings = "TUNE=hier/split", .quick = true)
+{
+    static const tutti_collective_t collectives[] = {TUTTI_ALLGATHER, TUTTI_ALLGATHERV,
+                                                     TUTTI_REDUCE_SCATTER, TUTTI_REDUCE_SCATTERV};
+    static const spec_t kinds[] = {
+        {.type = TUTTI_INT32, .op = TUTTI_SUM, .count = 0},
+        {.type = TUTTI_UINT8, .op = TUTTI_MAX, .count = 1},
+        {.type = TUTTI_BFLOAT16, .op = TUTTI_SCALED_SUM, .count = 1001},
+        {.type = TUTTI_FLOAT32, .op = TUTTI_AVG, .count = 7},
+        {.type = TUTTI_INT64, .op = TUTTI_AVG, .count = 77},
+        {.type = TUTTI_UINT8, .op = TUTTI_CUSTOM, .count = 50, .commutative = true}};
+    uint64_t seed = 0;
+    for (size_t i = 0; i < COUNT_OF(collectives) * COUNT_OF(kinds); i++)
+        for (placement_t placement = APART; placement <= AT_THE_FRONT; placement++) {
+            spec_t spec = kinds[i % COUNT_OF(kinds)];
+            spec.collective = collectives[i / COUNT_OF(kinds)];
+            spec.placement = placement;
+            spec.seed = ++seed;
+            try_split(&spec);
+        }
+    /* A result at the front must not overwrite the input of a later fragment. */
+    try_split(&(spec_t){TUTTI_REDUCE_SCATTER, TUTTI_INT64, TUTTI_SUM, .count = 50000,
+                        .placement = AT_THE_FRONT});
+}
+
+/* The third host stays away, so the root cannot end the first fragment's broadcast. */
+TEST(a_fragment_crosses_while_the_one_before_is_held_up, .hosts = {"0012"}, .on = TCP,
+     .settings = "TUNE=broadcast:ucx/knomial@4; broadcast:hier/leaders")
+{
+    const size_t bytes = 2 * HIERARCHY_FRAGMENT_BYTES;
+    char *data = memset(must_malloc(bytes), 0, bytes);
+    tutti_request_t *request;
+    OK(tutti_broadcast(me.world, data, bytes, TUTTI_UINT8, 0, NULL)); /* makes the sub-teams */
+    memset(data, me.rank == 0, bytes);
+    _Atomic uint64_t *has_crossed = &me.common->words[0];
+    while (me.rank == 3 && !*has_crossed)
+        nap(0.001);
+    OK(tutti_broadcast(me.world, data, bytes, TUTTI_UINT8, 0, TUTTI_CALL(.request = &request)));
+    while (me.rank == 2 && !((volatile char *)data)[HIERARCHY_FRAGMENT_BYTES])
+        CHECK(tutti_wait_for(request, 0.001) >= 0);
+    if (me.rank == 2)
+        *has_crossed = true;
+    finish(request);
+    SAYS(last_algorithm(me.world), "hier/leaders");
+    CHECK(!memchr(data, 0, bytes));
+    free(data);
 }
 
 TEST(any_rank_may_be_the_root_of_any_sub_team, .hosts = {"0011012"}, .on = TCP,
@@ -165,7 +223,7 @@ static void try_many_in_flight(void)
 TEST(many_calls_pass_through_the_levels_at_once, .hosts = {"0011", "01001"}, .on = TCP,
      .joins_itself = true, .seeds = 2, .quick = true)
 {
-    OK(join(me.seed ? "TUNE=hier; allreduce:hier/split" : "TUNE=hier/leaders", &me.world));
+    OK(join(me.seed ? "TUNE=hier; hier/split" : "TUNE=hier/leaders", &me.world));
     try_many_in_flight();
 }
 
@@ -213,11 +271,12 @@ TEST(an_alltoallv_in_place_saves_input_of_several_fragments, .hosts = {"0011"}, 
 }
 
 /* The last rank never joins the calls. With seed 0 they are then still making sub-teams. */
-TEST(a_failure_ends_every_call_in_the_hierarchy, .hosts = {"0011"}, .on = TCP,
-     .settings = "TUNE=hier", .seeds = 3, .quick = true)
+TEST(a_failure_ends_every_call_in_the_hierarchy, .hosts = {"0011"}, .on = TCP, .joins_itself = true,
+     .seeds = 4, .quick = true)
 {
     bool dies = me.seed == 2;
     batch_t batch;
+    OK(join(me.seed == 3 ? "TUNE=hier; hier/split" : "TUNE=hier", &me.world));
     if (me.seed)
         OK(model_try(me.world, &(spec_t){TUTTI_ALLTOALLV, TUTTI_INT32, .count = 100}));
     meet();
@@ -335,6 +394,64 @@ TEST(shared_memory_lies_on_the_node_that_reads_it, .ranks = {2}, .joins_itself =
         own_on_node_0++;
     CHECK(me.rank == 0 ? own_on_node_0 == 0
                        : own_on_node_0 >= 2); /* the control segment and the ring */
+}
+
+/* ---- The link ---- */
+
+TEST(the_link_decides_whether_the_rails_share_a_call, .hosts = {"0011"}, .on = TCP,
+     .joins_itself = true, .seeds = 2)
+{
+    static const tutti_collective_t collectives[] = {TUTTI_ALLREDUCE, TUTTI_ALLGATHER,
+                                                     TUTTI_REDUCE_SCATTER};
+    OK(join(text("NET_LINK=bandwidth=100M capacity=%d", me.seed + 1), &me.world));
+    for (size_t i = 0; i < COUNT_OF(collectives); i++) {
+        OK(model_try(me.world, &(spec_t){collectives[i], TUTTI_INT32, TUTTI_SUM, .count = 20000}));
+        SAYS(last_algorithm(me.world), me.seed ? "hier/split" : "hier/leaders");
+    }
+}
+
+TEST(ranks_must_be_given_the_same_link, .hosts = {"01"}, .on = TCP, .joins_itself = true)
+{
+    FAILS(join(me.rank ? "NET_LINK=latency=2us" : NULL, &me.world), TUTTI_ERR_CONFIG,
+          "TUTTI_NET_LINK must be the same", "latency=2us");
+}
+
+/* Shows this rank a loopback interface that has a device, and that speed in Mbit/s. */
+static void pretend_speed(const char *speed)
+{
+    CHECK(unshare(CLONE_NEWNS) == 0);
+    shell(text("mount --make-rprivate / && cd /sys/class/net/lo && mount -t tmpfs tmpfs . && "
+               "cd /sys/class/net/lo && mkdir device && echo %s >speed",
+               speed));
+}
+
+static const char *needs_root(void)
+{
+    return system("unshare -m true 2>/dev/null") == 0 ? NULL
+                                                      : "mount namespaces need root"; /* NOLINT */
+}
+
+TEST(the_ranks_agree_on_the_slowest_link_that_their_devices_report, .hosts = {"01"}, .on = TCP,
+     .joins_itself = true, .seeds = 4, .skip = needs_root)
+{
+    static const struct {
+        const char *speeds[2];
+        double bandwidth;
+        int capacity;
+    } cases[] = {{{"10000", "1000"}, 125e6, 1},
+                 {{"100000", "100000"}, 3.3e9, 4}, /* more than a core can fill */
+                 {{"-1", "4294967295"}, 3.3e9, 1},
+                 {{"2500", "fast"}, 312.5e6, 1}};
+    tutti_network_report_t network;
+    pretend_speed(cases[me.seed].speeds[me.rank]);
+    OK(join(NULL, &me.world));
+    CHECK(tutti_inspect_network(me.world, &network));
+    AT_MOST(fabs(network.link.per_byte * cases[me.seed].bandwidth - 1), 1e-9);
+    CHECK(network.link.capacity ==
+          min_int(cases[me.seed].capacity, (int)sysconf(_SC_NPROCESSORS_ONLN)));
+    CHECK(network.link.latency > 1e-6 && network.link.latency < 20e-6);
+    all_agree(hash_bytes(0, &network.link.latency, sizeof(double)));
+    model_sum(me.world);
 }
 
 /* ---- Networks ---- */

@@ -81,7 +81,7 @@ TEST(the_hierarchy_is_right_on_a_stand_in_device, .hosts = {"0011"}, .on = TCP,
     hierarchy_algorithm_t which = me.seed ? HIERARCHY_SPLIT : HIERARCHY_LEADERS;
     forced_t forced = {.collectives = hierarchy_algorithms[which].collectives};
     text_format(forced.name, sizeof(forced.name), "hier/%s", hierarchy_algorithms[which].name);
-    OK(join(me.seed ? "TUNE=allreduce:hier/split" : "TUNE=hier/leaders", &me.world));
+    OK(join(me.seed ? "TUNE=hier/split" : "TUNE=hier/leaders", &me.world));
     for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
         if (forced.collectives & TUTTI_BIT(collective))
             try_sizes_and_types(&forced, collective);

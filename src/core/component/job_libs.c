@@ -12,7 +12,7 @@
 static tutti_status_t agree_on(const tutti_job_t *job, bootstrap_t *boot, const char *const *names,
                                const char *const *texts, size_t count)
 {
-    enum { MAX_TEXTS = 4 };
+    enum { MAX_TEXTS = 5 };
     size_t size = (size_t)job->size;
     uint64_t mine[MAX_TEXTS] = {0};
     for (size_t i = 0; i < count; i++)
@@ -41,11 +41,12 @@ static tutti_status_t agree_on(const tutti_job_t *job, bootstrap_t *boot, const 
 
 static tutti_status_t agree_on_settings(context_t *context, bootstrap_t *boot)
 {
-    const char *names[] = {"Tutti's version", "TUTTI_TEAM_LIBS", "TUTTI_TUNE",
-                           "TUTTI_REPRODUCIBLE"};
+    const char *names[] = {"Tutti's version", "TUTTI_TEAM_LIBS", "TUTTI_TUNE", "TUTTI_REPRODUCIBLE",
+                           "TUTTI_NET_LINK"};
     const char *texts[] = {tutti_version(), setting_text(&context->settings, SETTING_TEAM_LIBS),
                            setting_text(&context->settings, SETTING_TUNE),
-                           context->reproducible ? "y" : "n"};
+                           context->reproducible ? "y" : "n",
+                           setting_text(&context->settings, SETTING_NET_LINK)};
     return agree_on(&context->job, boot, names, texts, COUNT_OF(names));
 }
 
@@ -133,6 +134,25 @@ static tutti_status_t open_lib(context_t *context, bootstrap_t *boot, const modu
     return status;
 }
 
+/* All ranks have a library that spans hosts, or none has. */
+static tutti_status_t agree_on_link(context_t *context, bootstrap_t *boot, int index)
+{
+    const job_lib_t *lib = &context->libs[index];
+    if (!lib->transport || lib->table->one_host)
+        return TUTTI_OK;
+    tutti_link_t *reports = calloc((size_t)context->job.size, sizeof(*reports));
+    if (!reports)
+        return error_no_memory();
+    tutti_link_t own;
+    memset(&own, 0, sizeof(own)); /* its padding is sent too */
+    memcpy(&own, &lib->transport->link, offsetof(tutti_link_t, capacity) + sizeof(own.capacity));
+    tutti_status_t status = bootstrap_allgather(boot, &own, reports, sizeof(own));
+    if (status == TUTTI_OK)
+        network_adopt(selector_network(context), context, index, reports);
+    free(reports);
+    return status;
+}
+
 /* The same on all ranks: on one host they have agreed on the libraries so far. */
 static bool needs_last_resort(const context_t *context, int index)
 {
@@ -164,6 +184,8 @@ static tutti_status_t consider_lib(context_t *context, bootstrap_t *boot, int in
             : TUTTI_OK;
     if (status == TUTTI_OK && allowed)
         status = open_lib(context, boot, module, &context->libs[index], &reason);
+    if (status == TUTTI_OK)
+        status = agree_on_link(context, boot, index);
     if (status == TUTTI_OK && *reason.text) {
         bool broken_file = allowed && *module->origin && !module->table;
         log_line(&settings->logger, named || broken_file ? TUTTI_LOG_WARN : TUTTI_LOG_INFO,

@@ -4,7 +4,8 @@
 
 #include "core/bootstrap/bootstrap.h"
 
-/* Collective: the ranks agree on their settings and on the libraries, and open those. */
+/* Collective: the ranks agree on their settings and libraries, open those, and agree on the link.
+ */
 tutti_status_t job_libs_open(context_t *context, bootstrap_t *boot);
 /* Whether all that this rank has sent has arrived. */
 bool job_libs_delivered(const context_t *context);

@@ -8,6 +8,7 @@
 #include "core/component/modules.h"
 #include "core/context/memories.h"
 #include "core/control/monitor.h"
+#include "core/select/selector.h"
 #include "core/team/team.h"
 #include "plan/plan.h"
 #include "utils/buffer.h"
@@ -121,6 +122,36 @@ tutti_status_t tutti_inspect_tuned_team(tutti_team_t *parent, const char *rule, 
     if (status == TUTTI_OK && !team_apply_rules(*team, &rules, 1))
         status = error_no_memory();
     free(rules.list);
+    return status;
+}
+
+bool tutti_inspect_network(const tutti_team_t *team, tutti_network_report_t *report)
+{
+    context_t *context = team->context;
+    const network_t *network = selector_network(context);
+    const tutti_transport_t *transport = network->best;
+    if (!transport)
+        return false;
+    context_lock(context);
+    *report = (tutti_network_report_t){
+        .library = context->lib_names.names[transport - network->transports],
+        .wire = transport->wire ? *transport->wire : (tutti_wire_t){0},
+        .traffic = transport->traffic ? *transport->traffic : (tutti_traffic_t){0},
+        .link = transport->link,
+        .given = network->given,
+        .given_origin = context->settings.values[SETTING_NET_LINK].origin};
+    context_unlock(context);
+    return true;
+}
+
+tutti_status_t tutti_inspect_set_link(tutti_team_t *team, const char *figures)
+{
+    context_t *context = team->context;
+    context_lock(context);
+    tutti_status_t status =
+        network_override(selector_network(context), &(value_t){(char *)figures, "tutti tune", 0});
+    selector_forget_plans(context);
+    context_unlock(context);
     return status;
 }
 

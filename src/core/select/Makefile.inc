@@ -1,5 +1,7 @@
 lib_libtutti_la_SOURCES += \
     src/core/select/launchers.c \
+    src/core/select/network.c \
+    src/core/select/network.h \
     src/core/select/score.c \
     src/core/select/score.h \
     src/core/select/selector.c \

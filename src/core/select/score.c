@@ -6,7 +6,7 @@
 #include "coll/placement.h"
 #include "plan/cost.h"
 
-enum { LARGEST_SIZE_BITS = 32, WINNER_BONUS = 9 };
+enum { WINNER_BONUS = 9 };
 
 void score_add(score_table_t *table, const score_entry_t *entry)
 {
@@ -35,23 +35,19 @@ static score_entry_t entry_for(score_entry_t entry, const cost_entry_t *plan)
     return entry;
 }
 
-/* Looks at each power of two, which stands for the sizes up to 1.5 times it. */
 static void add_winners(score_table_t *table, const cost_menu_t *menu, const score_entry_t *base,
                         tutti_order_t order, const tutti_link_t *link)
 {
-    const cost_t *any = &menu->entries[0].cost;
     const cost_entry_t *previous = NULL;
-    for (int bits = 3; bits <= LARGEST_SIZE_BITS && !table->out_of_memory; bits++) {
-        size_t bytes = (size_t)1 << bits;
-        /* Where only pairs know the sizes, a middling one has to do for all. */
-        const cost_entry_t *best = cost_cheapest(
-            menu, order, link, any->unfragmented ? 16 * KIB * (size_t)any->blocks : bytes);
+    for (size_t bytes = COST_FIRST_STEP; bytes <= COST_LAST_STEP && !table->out_of_memory;
+         bytes *= 2) {
+        const cost_entry_t *best = cost_choose(menu, order, link, bytes);
         if (best == previous)
             continue;
         score_entry_t entry = entry_for(*base, best);
         entry.candidate.score = entry.score += WINNER_BONUS - (int)order;
         if (previous) {
-            entry.candidate.first_byte = bytes * 3 / 4;
+            entry.candidate.first_byte = cost_step_start(bytes);
             table->entries[table->count - 1].candidate.last_byte = entry.candidate.first_byte - 1;
         }
         score_add(table, &entry);

@@ -14,6 +14,7 @@ typedef struct {
 
 typedef struct selector {
     tune_rules_t rules;
+    network_t network;
     cached_table_t plans[CACHED_TABLES];
 } selector_t;
 
@@ -21,8 +22,19 @@ tutti_status_t selector_create(context_t *context)
 {
     if (!(context->selector = calloc(1, sizeof(selector_t))))
         return error_no_memory();
+    tutti_status_t status = network_init(&context->selector->network, &context->settings);
+    if (status != TUTTI_OK)
+        return status;
     return tune_parse(&context->settings.values[SETTING_TUNE], &context->lib_names,
                       &context->selector->rules);
+}
+
+void selector_forget_plans(context_t *context)
+{
+    for (int i = 0; i < CACHED_TABLES; i++) {
+        score_free(&context->selector->plans[i].table);
+        context->selector->plans[i].team_size = 0;
+    }
 }
 
 void selector_destroy(context_t *context)
@@ -30,8 +42,7 @@ void selector_destroy(context_t *context)
     selector_t *selector = context->selector;
     if (!selector)
         return;
-    for (int i = 0; i < CACHED_TABLES; i++)
-        score_free(&selector->plans[i].table);
+    selector_forget_plans(context);
     free(selector->rules.list);
     free(selector);
 }
@@ -39,6 +50,11 @@ void selector_destroy(context_t *context)
 const tune_rules_t *selector_rules(const context_t *context)
 {
     return &context->selector->rules;
+}
+
+network_t *selector_network(const context_t *context)
+{
+    return &context->selector->network;
 }
 
 void selector_add_plans(context_t *context, score_table_t *table, int lib, int team_size)

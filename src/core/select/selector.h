@@ -1,8 +1,10 @@
-/* What the score tables of a job's teams are made from: the user's rules, and the plans' entries.
+/* What the score tables of a job's teams are made from: the user's rules, the network, and the
+ * plans' entries.
  */
 #ifndef CORE_SELECT_SELECTOR_H
 #define CORE_SELECT_SELECTOR_H
 
+#include "core/select/network.h"
 #include "core/select/score.h"
 
 /* Sets context->selector, with the rules of TUNE for the job's libraries. */
@@ -10,6 +12,9 @@ tutti_status_t selector_create(context_t *context);
 void selector_destroy(context_t *context);
 
 const tune_rules_t *selector_rules(const context_t *context);
+network_t *selector_network(const context_t *context);
+/* The network's link has changed. Teams that exist keep their tables. */
+void selector_forget_plans(context_t *context);
 
 /* Adds the entries of all plans over that library's transport. */
 void selector_add_plans(context_t *context, score_table_t *table, int lib, int team_size);

@@ -67,7 +67,8 @@ static bool team_open(void *state, const tutti_group_t *group, void **result,
         .candidates = job->candidates,
         .group = group,
         .layout = layout,
-        .subgroups = {hier_services, group, .barred = {[ACROSS] = "hier", [FLAT] = "hier"}}};
+        .subgroups = {hier_services, group,
+                      .barred = {[ACROSS] = "hier", [ACROSS_TWIN] = "hier", [FLAT] = "hier"}}};
     hier_services->log(group->job, TUTTI_LOG_DEBUG, "hier cuts %d ranks into %d %s", group->size,
                        layout.domains, layout.boundary);
     *result = team;

@@ -2,7 +2,7 @@
  * them. A domain's sub-team may use this library again, which gives the further levels.
  *
  * A call is cut into fragments, and each fragment passes through the stages of the collective's
- * schedule (vectors.c, blocks.c, alltoall.c). pipeline.c says in which order. */
+ * schedule (vectors.c, blocks.c, split_blocks.c, alltoall.c). pipeline.c says in which order. */
 #ifndef TEAM_LIB_HIER_HIER_H
 #define TEAM_LIB_HIER_HIER_H
 
@@ -13,9 +13,6 @@
 #include "utils/assertion.h"
 
 enum { STAGES = 4 };
-
-/* The bytes in which alltoallv sends a block's size, and the block too if it fits. */
-enum { ALLTOALLV_CELL = 128 };
 
 extern const tutti_services_t *hier_services;
 
@@ -52,7 +49,8 @@ typedef struct {
 } schedule_t;
 
 extern const schedule_t barrier_schedule, broadcast_schedule, allreduce_schedule, reduce_schedule,
-    allgather_schedule, reduce_scatter_schedule, alltoall_schedule, alltoallv_schedule;
+    allgather_schedule, reduce_scatter_schedule, split_allgather_schedule,
+    split_reduce_scatter_schedule, alltoall_schedule, alltoallv_schedule;
 
 /* A task's dealings with the executor of its memory. */
 typedef struct {
@@ -85,6 +83,7 @@ struct hier_task {
     bool cancelled;
     size_t turn; /* the next: stage turn % STAGES of fragment turn / STAGES - stage */
     fragment_t slots[STAGES];
+    level_t across;            /* the sub-team on which the fragment of this turn crosses */
     tutti_team_t *nested_team; /* set while `nested` waits to be posted */
     tutti_args_t nested;
     local_work_t local;

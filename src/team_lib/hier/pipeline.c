@@ -8,6 +8,10 @@
  *   2. submits the stage's local work to the executor,
  *   3. waits for the executor and posts the stage's nested call, if the stage has one.
  *
+ * A sub-team runs the calls of one slot one at a time. So even and odd fragments cross between the
+ * domains on a sub-team each: stage 1 posts fragment f + 1 before stage 2 waits for fragment f, and
+ * the network has work while either waits for a round trip.
+ *
  * States, in the order in which a task has them:
  *
  *   MAKING_SUB_TEAMS   waits for the sub-teams that this call needs
@@ -40,6 +44,17 @@ static const schedule_t *const schedules[TUTTI_COLLECTIVE_COUNT] = {
     [TUTTI_ALLTOALL] = &alltoall_schedule,
     [TUTTI_ALLTOALLV] = &alltoallv_schedule,
 };
+
+static const level_t crossings[HIERARCHY_CROSSING_FRAGMENTS] = {ACROSS, ACROSS_TWIN};
+
+/* Allreduce has one schedule for any number of rails. */
+static const schedule_t *schedule_for(const tutti_args_t *args, int rails)
+{
+    const collective_traits_t *traits = traits_of(args);
+    if (rails == 1 || traits->is_vector)
+        return schedules[args->collective];
+    return traits->reduces ? &split_reduce_scatter_schedule : &split_allgather_schedule;
+}
 
 static subgroups_t *subgroups_of(const hier_task_t *task)
 {
@@ -101,9 +116,9 @@ tutti_status_t pipeline_init(tutti_task_t *base)
     task->args = base->args;
     task->group = team->group;
     task->layout = &team->layout;
-    task->schedule = schedules[base->args->collective];
     task->spec = reduction_resolve(base->args, !team->group->one_host);
     task->rails = base->algorithm == HIERARCHY_SPLIT ? team->layout.rails : 1;
+    task->schedule = schedule_for(base->args, task->rails);
     task->extra_bytes = 0;
     task->state = MAKING_SUB_TEAMS;
     task->cancelled = false;
@@ -133,8 +148,10 @@ static tutti_status_t await_nested(hier_task_t *task, tutti_request_t **request)
 static tutti_status_t make_sub_teams(hier_task_t *task)
 {
     /* A rail costs connections, so it is made only for an algorithm that uses it. */
+    bool crosses = task->layout->local < task->rails;
     const bool needed[SUBGROUPS] = {[WITHIN] = true,
-                                    [ACROSS] = task->layout->local < task->rails,
+                                    [ACROSS] = crosses,
+                                    [ACROSS_TWIN] = crosses && task->fragments.count > 1,
                                     [FLAT] = task->schedule->sends_messages};
     return subgroups_make(subgroups_of(task), task->layout, needed);
 }
@@ -149,6 +166,7 @@ static tutti_status_t run_stage(hier_task_t *task, size_t stage, size_t number)
 
     task->base->progressed = true;
     fragment->start = number * task->fragments.slice;
+    task->across = crossings[number % COUNT_OF(crossings)];
     status = local_begin(task);
     if (status != TUTTI_OK)
         return status;

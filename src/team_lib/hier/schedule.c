@@ -20,7 +20,7 @@ tutti_status_t schedule_nest(hier_task_t *task, level_t level, tutti_collective_
     const collective_traits_t *traits = &collective_traits[collective];
     int rank = level == WITHIN ? task->layout->local : task->layout->own;
     tutti_args_t *nested = &task->nested;
-    ASSERT(level != FLAT && !task->nested_team);
+    ASSERT((level == WITHIN || level == ACROSS) && !task->nested_team);
 
     *nested =
         (tutti_args_t){.collective = collective,
@@ -40,7 +40,8 @@ tutti_status_t schedule_nest(hier_task_t *task, level_t level, tutti_collective_
     nested->in_place = nested->src.base && nested->dst.base &&
                        src.base + tutti_block_offset(&src, rank) * nested->element_size ==
                            dst.base + tutti_block_offset(&dst, rank) * nested->element_size;
-    task->nested_team = ((hier_team_t *)task->base->team)->subgroups.teams[level];
+    task->nested_team =
+        ((hier_team_t *)task->base->team)->subgroups.teams[level == ACROSS ? task->across : level];
     ASSERT(task->nested_team);
     return TUTTI_OK;
 }

@@ -38,7 +38,7 @@ static double real_of(const json_t *object, const char *key)
     return item && item->is_number ? item->real : -1;
 }
 
-static const char *const sections[] = {"machine", "versions", "settings"};
+static const char *const sections[] = {"machine", "versions", "settings", "transport"};
 
 static bool is_short(const char *path, const json_t *object, const char *key)
 {
@@ -122,6 +122,8 @@ static void compare_setups(report_t *report, const json_t *old, const json_t *ne
     for (size_t i = 0; i < COUNT_OF(sections); i++) {
         const json_t *before = json_get(old, sections[i]);
         const json_t *after = json_get(new, sections[i]);
+        if (!before || !after) /* version 1.0 has no transport */
+            continue;
         for (const json_t *item = json_items(old, sections[i]); item; item = item->next)
             compare_field(report, before, after, item->key);
         for (const json_t *item = json_items(new, sections[i]); item; item = item->next)

@@ -1,4 +1,5 @@
 /* tutti perf: options, and the table. */
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -43,6 +44,9 @@ static const char help[] =
     "is\n"
     "written before each call, and the output is read after it. With CUDA memory, a host's\n"
     "ranks take its GPUs in turn, and a warning says if the data passes through host memory.\n"
+    "Over a network, `copied` and `read` are the bytes of one call that Tutti copied and that "
+    "were\n"
+    "read in place, on the rank with the most.\n"
     "\n"
     "Example:\n"
     "  tutti perf allreduce -n 2 -b 8 -e 128M -f 2\n";
@@ -56,6 +60,7 @@ typedef struct {
     int rounds;
     bool json, links, compares;
     bool has_peer_copies;
+    network_view_t network;
 } wish_t;
 
 static const char *type_name(int index)
@@ -203,22 +208,33 @@ static void print_head(const wish_t *wish)
     const trial_t *trial = &wish->trial;
     const char *name = name_of_trial(trial);
     const char *op = collective_traits[trial->collective].reduces ? op_name(trial->op) : "none";
-    printf("# Tutti %s: %s on %d rank%s, %s memory, %s, op %s%s\n#\n", tutti_version(), name,
+    printf("# Tutti %s: %s on %d rank%s, %s memory, %s, op %s%s\n", tutti_version(), name,
            tutti_size(trial->team), tutti_size(trial->team) == 1 ? "" : "s", wish->memory,
            type_name((int)trial->type), op, trial->in_place ? ", in place" : "");
-    printf("#%11s %12s %11s %11s %8s %8s %7s  %s\n", "size", "count", "time", "p99", "algbw",
-           "busbw", "#wrong", "algorithm");
-    printf("#%11s %12s %11s %11s %8s %8s\n", "(B)", "(elements)", "(us)", "(us)", "(GB/s)",
-           "(GB/s)");
+    buffer_t out = {0};
+    bool has_traffic = wish->network.is_used;
+    network_print_transport(&out, &wish->network, false);
+    buffer_print(&out, "#\n#%11s %12s %11s %11s %8s %8s %7s", "size", "count", "time", "p99",
+                 "algbw", "busbw", "#wrong");
+    if (has_traffic)
+        buffer_print(&out, " %11s %11s", "copied", "read");
+    buffer_print(&out, "  algorithm\n#%11s %12s %11s %11s %8s %8s", "(B)", "(elements)", "(us)",
+                 "(us)", "(GB/s)", "(GB/s)");
+    if (has_traffic)
+        buffer_print(&out, " %19s %11s", "(B)", "(B)");
+    buffer_print(&out, "\n");
+    print_buffer(&out);
 }
 
 static void print_row(const wish_t *wish, const outcome_t *outcome)
 {
     double algbw = (double)outcome->bytes / outcome->median / 1e9;
     double busbw = algbw * trial_bus_factor(&wish->trial);
-    printf("%12zu %12zu %11.2f %11.2f %8.2f %8.2f %7zu  %s\n", outcome->bytes, outcome->count,
-           outcome->median * 1e6, outcome->slow * 1e6, algbw, busbw, outcome->wrong,
-           outcome->algorithm);
+    printf("%12zu %12zu %11.2f %11.2f %8.2f %8.2f %7zu", outcome->bytes, outcome->count,
+           outcome->median * 1e6, outcome->slow * 1e6, algbw, busbw, outcome->wrong);
+    if (wish->network.is_used)
+        printf(" %11" PRIu64 " %11" PRIu64, outcome->traffic.copied, outcome->traffic.read);
+    printf("  %s\n", outcome->algorithm);
     fflush(stdout);
 }
 
@@ -298,7 +314,8 @@ static int sweep(const wish_t *wish)
                             : "");
         }
     if (prints && wish->json)
-        result_print(&wish->trial, name_of_trial(&wish->trial), wish->memory, points, count);
+        result_print(&wish->trial, name_of_trial(&wish->trial), wish->memory, &wish->network,
+                     points, count);
     else if (prints)
         printf("#\n# Wrong elements: %zu\n", wrong);
     free(sizes);
@@ -330,6 +347,7 @@ int perf_main(int argc, char **argv)
         wish.has_peer_copies = gpu_has_peer_copies(world);
         must(tutti_team_split(world, 0, 0, &wish.trial.team, NULL));
     }
+    network_look(world, &wish.network);
     int status = EXIT_SUCCESS;
     if (wish.links)
         status = links_bench(wish.trial.team, wish.json);

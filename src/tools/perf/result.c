@@ -1,5 +1,6 @@
 #include "tools/perf/result.h"
 
+#include <inttypes.h>
 #include <string.h>
 #include <sys/utsname.h>
 #include <time.h>
@@ -63,13 +64,13 @@ static void add_settings(buffer_t *out)
 }
 
 void result_print(const trial_t *trial, const char *collective, const char *memory,
-                  const point_t *points, size_t count)
+                  const network_view_t *network, const point_t *points, size_t count)
 {
     buffer_t out = {0};
     size_t wrong = 0;
     buffer_print(
         &out,
-        "{\"format\": \"tutti-perf\", \"version\": \"1.0\", \"time\": %lld, \"collective\": "
+        "{\"format\": \"tutti-perf\", \"version\": \"1.1\", \"time\": %lld, \"collective\": "
         "\"%s\", "
         "\"ranks\": %d,\n \"memory\": \"%s\", \"type\": \"%s\", \"op\": \"%s\", \"root\": %d, "
         "\"in_place\": %s, \"reproducible\": %s",
@@ -77,6 +78,8 @@ void result_print(const trial_t *trial, const char *collective, const char *memo
         type_infos[trial->type].name,
         collective_traits[trial->collective].reduces ? op_name(trial->op) : "none", trial->root,
         trial->in_place ? "true" : "false", trial->flags & TUTTI_REPRODUCIBLE ? "true" : "false");
+    network_print_transport(&out, network, true);
+    network_print_link(&out, network, true);
     add_machine(&out, trial->team);
     add_settings(&out);
     buffer_print(&out, "},\n \"results\": [");
@@ -92,6 +95,8 @@ void result_print(const trial_t *trial, const char *collective, const char *memo
             point == points ? "" : ",", outcome->bytes, outcome->count, outcome->median * 1e6,
             point->fastest * 1e6, point->slowest * 1e6, outcome->slow * 1e6, algbw,
             algbw * trial_bus_factor(trial), outcome->wrong);
+        buffer_print(&out, ", \"copied_bytes\": %" PRIu64 ", \"read_bytes\": %" PRIu64,
+                     outcome->traffic.copied, outcome->traffic.read);
         buffer_json(&out, ", \"algorithm\": ", outcome->algorithm);
         buffer_print(&out, "}");
     }

@@ -364,6 +364,26 @@ double trial_race(const trial_t *trial, size_t bytes, tutti_team_t *const *teams
     return setting_up;
 }
 
+/* The barriers keep the data of other calls from arriving between the two readings. */
+static tutti_traffic_t count_traffic(const run_t *run, const pattern_t *input)
+{
+    tutti_team_t *team = run->team;
+    tutti_network_report_t readings[2];
+    if (!tutti_inspect_network(team, &readings[0]))
+        return (tutti_traffic_t){0};
+    for (int i = 0; i < 2; i++) {
+        if (i == 1)
+            time_call(run, input);
+        must(tutti_barrier(team, NULL));
+        tutti_inspect_network(team, &readings[i]);
+        must(tutti_barrier(team, NULL));
+    }
+    uint64_t most[] = {readings[1].traffic.copied - readings[0].traffic.copied,
+                       readings[1].traffic.read - readings[0].traffic.read};
+    must(tutti_allreduce(team, most, most, COUNT_OF(most), TUTTI_UINT64, TUTTI_MAX, NULL));
+    return (tutti_traffic_t){.copied = most[0], .read = most[1]};
+}
+
 outcome_t trial_run(const trial_t *trial, size_t bytes)
 {
     run_t run = open_run(trial, bytes);
@@ -379,6 +399,7 @@ outcome_t trial_run(const trial_t *trial, size_t bytes)
     must(tutti_allreduce(trial->team, &wrong, &wrong, 1, TUTTI_UINT64, TUTTI_SUM, NULL));
     outcome.wrong = wrong;
     measure(&run, &pattern, &outcome);
+    outcome.traffic = count_traffic(&run, &pattern);
     tear_down(&run);
     return outcome;
 }

@@ -21,6 +21,7 @@ typedef struct {
     size_t bytes, count;
     double median, slow; /* seconds for a call on the slowest rank: half are faster, and 99% are */
     size_t wrong;        /* elements, on all ranks together */
+    tutti_traffic_t traffic; /* of one call over the network, on the rank with the most of each */
     char algorithm[64];
 } outcome_t;
 

@@ -1,0 +1,54 @@
+#include "core/select/network.h"
+
+#include "plan/link.h"
+
+static tutti_status_t apply(tutti_link_t *link, const value_t *figures, unsigned *given)
+{
+    tutti_reason_t reason;
+    if (link_parse(link, figures->text, given, &reason))
+        return TUTTI_OK;
+    return error_set(TUTTI_ERR_CONFIG, "TUTTI_NET_LINK=%.200s (from %s): %s", figures->text,
+                     figures->origin, reason.text);
+}
+
+tutti_status_t network_init(network_t *network, const settings_t *settings)
+{
+    network->best = NULL;
+    return apply(&(tutti_link_t){0}, &settings->values[SETTING_NET_LINK], &network->given);
+}
+
+/* A collective goes at the pace of its slowest rank. */
+static tutti_link_t slowest_of(const tutti_link_t *reports, int count)
+{
+    tutti_link_t link = reports[0];
+    for (const tutti_link_t *report = reports + 1; report < reports + count; report++) {
+        link.latency = max_double(link.latency, report->latency);
+        link.per_message = max_double(link.per_message, report->per_message);
+        link.per_byte = max_double(link.per_byte, report->per_byte);
+        link.message_bytes = min_size(link.message_bytes, report->message_bytes);
+        link.capacity = min_int(link.capacity, report->capacity);
+    }
+    link.capacity = max_int(link.capacity, 1);
+    return link;
+}
+
+void network_adopt(network_t *network, context_t *context, int lib, const tutti_link_t *reports)
+{
+    tutti_transport_t *transport = &network->transports[lib];
+    *transport = *context->libs[lib].transport;
+    transport->link = slowest_of(reports, context->job.size);
+    apply(&transport->link, &context->settings.values[SETTING_NET_LINK], &network->given);
+    context->libs[lib].transport = transport;
+    if (!network->best || transport->score > network->best->score) {
+        network->best = transport;
+        context->job.network = &transport->link;
+    }
+}
+
+tutti_status_t network_override(network_t *network, const value_t *figures)
+{
+    tutti_status_t status = TUTTI_OK;
+    for (int lib = 0; status == TUTTI_OK && lib < MAX_LIBS; lib++)
+        status = apply(&network->transports[lib].link, figures, &(unsigned){0});
+    return status;
+}
