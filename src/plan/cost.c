@@ -5,6 +5,12 @@
 #include "plan/layout.h"
 #include "utils/basics.h"
 
+/* The model sees only the busiest rank, and not that forwarding a block, or waiting for a round's
+ * slowest pair, takes the others' time. So a plan for private blocks may cost this much more if it
+ * has fewer rounds. On two hosts of four ranks, that made a gather of 512 KiB twice as fast and an
+ * alltoall of 16 MiB 1.2 times, where the model expected losses of 6% and 10%. */
+#define FEWER_ROUNDS_ALLOWANCE 1.15
+
 /* Round figures for two cores of one host, and for TCP between network namespaces. */
 const tutti_link_t cost_shared_memory = {
     .latency = 0.2e-6, .per_message = 0.1e-6, .per_byte = 0.1e-9, .message_bytes = 64 * KIB};
@@ -149,6 +155,7 @@ static bool estimate(const plan_algorithm_t *algorithm, tutti_collective_t colle
 bool cost_menu_fill(cost_menu_t *menu, tutti_collective_t collective, int size)
 {
     enum { LARGEST_RADIX = 8 };
+    menu->collective = collective;
     menu->count = 0;
     for (const plan_algorithm_t *algorithm = plan_algorithms; algorithm->name; algorithm++)
         for (int radix = 2; algorithm->collectives & TUTTI_BIT(collective) &&
@@ -194,6 +201,14 @@ const cost_entry_t *cost_choose(const cost_menu_t *menu, tutti_order_t order,
 {
     /* Where only pairs know the sizes, a middling one has to do for all. */
     const cost_t *any = &menu->entries[0].cost;
-    return cost_cheapest(menu, order, link,
-                         any->unfragmented ? 16 * KIB * (size_t)any->blocks : cost_step_of(bytes));
+    bytes = any->unfragmented ? 16 * KIB * (size_t)any->blocks : cost_step_of(bytes);
+    const cost_entry_t *best = cost_cheapest(menu, order, link, bytes);
+    if (!best || !cost_has_private_blocks(menu->collective))
+        return best;
+    double limit = cost_seconds(&best->cost, link, bytes) * FEWER_ROUNDS_ALLOWANCE;
+    for (const cost_entry_t *entry = menu->entries; entry < menu->entries + menu->count; entry++)
+        if (entry->cost.rounds < best->cost.rounds &&
+            cost_seconds(&entry->cost, link, bytes) <= limit)
+            best = entry;
+    return best;
 }

@@ -34,6 +34,7 @@ typedef struct {
 } cost_entry_t;
 
 typedef struct {
+    tutti_collective_t collective;
     int count;
     cost_entry_t entries[24];
 } cost_menu_t;
@@ -56,6 +57,14 @@ static inline size_t cost_step_start(size_t step)
 }
 
 size_t cost_step_of(size_t bytes);
+
+/* Whether each of its equal blocks goes from one rank to one other. */
+static inline bool cost_has_private_blocks(tutti_collective_t collective)
+{
+    return collective == TUTTI_ALLTOALL || collective == TUTTI_GATHER ||
+           collective == TUTTI_SCATTER;
+}
+
 /* The plan that a score table has for a call of that size. */
 const cost_entry_t *cost_choose(const cost_menu_t *menu, tutti_order_t order,
                                 const tutti_link_t *link, size_t bytes);

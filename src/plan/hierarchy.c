@@ -7,16 +7,14 @@
 
 /* Within a host the rival is not a plan but shm's own paths, which take about half as long. */
 #define SHM_ADVANTAGE 2.0
-/* Split has to beat leaders by this much. It multiplies connections and messages, and where the
- * model saw a tie, small calls between two hosts of two ranks took 1.6 times as long. */
-#define SPLIT_MARGIN 1.1
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
 
 const tutti_algorithm_t hierarchy_algorithms[] = {
     [HIERARCHY_LEADERS] = {"leaders", BIT(BARRIER) | BIT(BROADCAST) | BIT(ALLREDUCE) | BIT(REDUCE) |
                                           BIT(ALLGATHER) | BIT(ALLGATHERV) | BIT(REDUCE_SCATTER) |
-                                          BIT(REDUCE_SCATTERV) | BIT(ALLTOALL) | BIT(ALLTOALLV)},
+                                          BIT(REDUCE_SCATTERV) | BIT(ALLTOALL) | BIT(ALLTOALLV) |
+                                          BIT(GATHER) | BIT(SCATTER)},
     [HIERARCHY_SPLIT] = {"split", BIT(ALLREDUCE) | BIT(ALLGATHER) | BIT(ALLGATHERV) |
                                       BIT(REDUCE_SCATTER) | BIT(REDUCE_SCATTERV)},
     [HIERARCHY_NONE] = {0},
@@ -34,6 +32,8 @@ static const tutti_collective_t by_leaders[][HIERARCHY_PHASES] = {
     [TUTTI_REDUCE_SCATTERV] = {TUTTI_REDUCE, TUTTI_REDUCE_SCATTER, TUTTI_SCATTER},
     [TUTTI_ALLGATHER] = {TUTTI_GATHER, TUTTI_ALLGATHER, TUTTI_BROADCAST},
     [TUTTI_ALLGATHERV] = {TUTTI_GATHER, TUTTI_ALLGATHER, TUTTI_BROADCAST},
+    [TUTTI_GATHER] = {TUTTI_GATHER, TUTTI_GATHER, NONE},
+    [TUTTI_SCATTER] = {NONE, TUTTI_SCATTER, TUTTI_SCATTER},
     [TUTTI_ALLTOALL] = {TUTTI_GATHER, TUTTI_ALLTOALL, TUTTI_SCATTER},
     [TUTTI_ALLTOALLV] = {TUTTI_GATHER, TUTTI_ALLTOALL, TUTTI_SCATTER},
 };
@@ -54,7 +54,8 @@ static int width_of(const hierarchy_shape_t *shape)
 /* Whether the phase moves only the blocks of the domain's own ranks. */
 static bool moves_own_blocks(const collective_traits_t *traits, int phase)
 {
-    return !traits->is_vector && phase == (traits->reduces ? HIERARCHY_PHASES - 1 : 0);
+    bool ends_so = traits->reduces || traits->from_root;
+    return !traits->is_vector && phase == (ends_so ? HIERARCHY_PHASES - 1 : 0);
 }
 
 bool hierarchy_measure(hierarchy_t *hierarchy, const hierarchy_shape_t *shape,
@@ -175,9 +176,9 @@ hierarchy_algorithm_t hierarchy_choose(const hierarchy_menu_t *menu, size_t byte
     const hierarchy_shape_t *shape = &menu->shape;
     tutti_link_t link = hierarchy_shared_link(&shape->link, shape->ranks / shape->domains);
     bytes = judged_bytes(menu, bytes);
-    /* Aggregating an alltoall saves messages and no bytes, so it stops paying once a block's bytes
+    /* Aggregating such blocks saves messages and no bytes, so it stops paying once a block's bytes
      * cost more than its message. */
-    if (menu->collective == TUTTI_ALLTOALL &&
+    if (cost_has_private_blocks(menu->collective) &&
         (double)bytes / shape->ranks * link.per_byte > link.per_message)
         return HIERARCHY_NONE;
     double least = flat_seconds(menu, &link, bytes);
@@ -185,8 +186,11 @@ hierarchy_algorithm_t hierarchy_choose(const hierarchy_menu_t *menu, size_t byte
     for (hierarchy_algorithm_t algorithm = 0; algorithm < HIERARCHY_NONE; algorithm++) {
         if (!hierarchy_serves(algorithm, menu->collective))
             continue;
-        double seconds = hierarchy_seconds(&menu->ways[algorithm], bytes) *
-                         (algorithm == HIERARCHY_SPLIT ? SPLIT_MARGIN : 1);
+        double seconds = hierarchy_seconds(&menu->ways[algorithm], bytes);
+        /* Further rails have to save more than a message each. Where the model saw a tie, small
+         * calls between two hosts of two ranks took 1.6 times as long on both rails as on one. */
+        if (algorithm == HIERARCHY_SPLIT)
+            seconds += (shape->rails - 1) * shape->link.per_message;
         best = seconds < least ? algorithm : best;
         least = min_double(least, seconds);
     }

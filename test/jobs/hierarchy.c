@@ -100,7 +100,7 @@ TEST(a_fragment_crosses_while_the_one_before_is_held_up, .hosts = {"0012"}, .on 
     free(data);
 }
 
-TEST(any_rank_may_be_the_root_of_any_sub_team, .hosts = {"0011012"}, .on = TCP,
+TEST(any_rank_may_be_the_root_of_any_sub_team, .hosts = {"0011012", "00101"}, .on = TCP,
      .settings = "TUNE=hier", .quick = true)
 {
     tutti_team_t *team;
@@ -114,6 +114,12 @@ TEST(any_rank_may_be_the_root_of_any_sub_team, .hosts = {"0011012"}, .on = TCP,
             OK(model_try(team,
                          &(spec_t){TUTTI_BROADCAST, TUTTI_INT8, .count = 9999, .root = root}));
             SAYS(last_algorithm(team), "hier/");
+            for (int i = 0; i < 4; i++) {
+                OK(model_try(team, &(spec_t){i % 2 ? TUTTI_GATHER : TUTTI_SCATTER, TUTTI_INT16,
+                                             .count = i / 2 ? 999 : 0, .root = root,
+                                             .placement = placement}));
+                SAYS(last_algorithm(team), "hier/");
+            }
         }
     OK(tutti_team_destroy(team));
 }

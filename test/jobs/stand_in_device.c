@@ -74,7 +74,7 @@ TEST(every_plan_is_right_on_a_stand_in_device, .ranks = {1, 3}, .joins_itself = 
     for_each_algorithm(~0U, try_sizes_and_types);
 }
 
-TEST(the_hierarchy_is_right_on_a_stand_in_device, .hosts = {"0011"}, .on = TCP,
+TEST(the_hierarchy_is_right_on_a_stand_in_device, .hosts = {"0011", "01100"}, .on = TCP,
      .joins_itself = true, .skip = needs_no_driver, .seeds = 2)
 {
     use_stand_in();

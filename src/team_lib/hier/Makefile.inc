@@ -9,6 +9,7 @@ lib_libtutti_la_SOURCES += \
     src/team_lib/hier/local.c \
     src/team_lib/hier/pipeline.c \
     src/team_lib/hier/pool.c \
+    src/team_lib/hier/rooted_blocks.c \
     src/team_lib/hier/schedule.c \
     src/team_lib/hier/services.c \
     src/team_lib/hier/split_blocks.c \

@@ -2,7 +2,7 @@
  * them. A domain's sub-team may use this library again, which gives the further levels.
  *
  * A call is cut into fragments, and each fragment passes through the stages of the collective's
- * schedule (vectors.c, blocks.c, split_blocks.c, alltoall.c). pipeline.c says in which order. */
+ * schedule (vectors.c, alltoall.c and the files for blocks). pipeline.c says in which order. */
 #ifndef TEAM_LIB_HIER_HIER_H
 #define TEAM_LIB_HIER_HIER_H
 
@@ -50,7 +50,8 @@ typedef struct {
 
 extern const schedule_t barrier_schedule, broadcast_schedule, allreduce_schedule, reduce_schedule,
     allgather_schedule, reduce_scatter_schedule, split_allgather_schedule,
-    split_reduce_scatter_schedule, alltoall_schedule, alltoallv_schedule;
+    split_reduce_scatter_schedule, gather_schedule, scatter_schedule, alltoall_schedule,
+    alltoallv_schedule;
 
 /* A task's dealings with the executor of its memory. */
 typedef struct {
@@ -109,6 +110,13 @@ void schedule_cut(hier_task_t *task, size_t length, size_t copies);
  * buffers that this rank has no use for are ignored. Returns TUTTI_OK, for the stage to return. */
 tutti_status_t schedule_nest(hier_task_t *task, level_t level, tutti_collective_t collective,
                              tutti_buffer_t src, tutti_buffer_t dst, int root);
+
+typedef struct {
+    int domain, local;
+    bool is_indirect; /* this rank's domain has the root, and the root is not its leader */
+} root_t;
+
+root_t schedule_root(const hier_task_t *task);
 
 /* ---- local.c ---- */
 

@@ -41,6 +41,8 @@ static const schedule_t *const schedules[TUTTI_COLLECTIVE_COUNT] = {
     [TUTTI_ALLGATHERV] = &allgather_schedule,
     [TUTTI_REDUCE_SCATTER] = &reduce_scatter_schedule,
     [TUTTI_REDUCE_SCATTERV] = &reduce_scatter_schedule,
+    [TUTTI_GATHER] = &gather_schedule,
+    [TUTTI_SCATTER] = &scatter_schedule,
     [TUTTI_ALLTOALL] = &alltoall_schedule,
     [TUTTI_ALLTOALLV] = &alltoallv_schedule,
 };

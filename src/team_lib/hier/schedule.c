@@ -1,10 +1,19 @@
-/* What all schedules use: cutting a call into fragments, and asking for nested calls. */
+/* What all schedules use: cutting a call into fragments, finding its root, and asking for nested
+ * calls. */
 #include "team_lib/hier/hier.h"
 
 void schedule_cut(hier_task_t *task, size_t length, size_t copies)
 {
     task->fragments = fragments_cut(&task->spec, length, HIERARCHY_FRAGMENT_BYTES / copies, 1);
     task->area_bytes = task->fragments.slice * copies * task->spec.wire.size;
+}
+
+root_t schedule_root(const hier_task_t *task)
+{
+    root_t root;
+    layout_find(task->layout, task->args->root, &root.domain, &root.local);
+    root.is_indirect = root.domain == task->layout->own && root.local > 0;
+    return root;
 }
 
 /* A rank that does not use a buffer still states its size, unless only the root knows that. */

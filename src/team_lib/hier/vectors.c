@@ -112,19 +112,6 @@ const schedule_t allreduce_schedule = {
  * A root that is not a leader reaches its leader through the call within its domain. In that
  * domain, that call therefore comes first in a broadcast and last in a reduce. */
 
-typedef struct {
-    int domain, local;
-    bool is_indirect; /* this rank's domain has the root, and the root is not its leader */
-} root_t;
-
-static root_t root_of(const hier_task_t *task)
-{
-    root_t root;
-    layout_find(task->layout, task->args->root, &root.domain, &root.local);
-    root.is_indirect = root.domain == task->layout->own && root.local > 0;
-    return root;
-}
-
 static tutti_status_t broadcast_if(hier_task_t *task, fragment_t *fragment, bool takes_part,
                                    level_t level, int root)
 {
@@ -137,18 +124,19 @@ static tutti_status_t broadcast_if(hier_task_t *task, fragment_t *fragment, bool
 
 static tutti_status_t broadcast_from_root(hier_task_t *task, fragment_t *fragment)
 {
-    root_t root = root_of(task);
+    root_t root = schedule_root(task);
     return broadcast_if(task, fragment, root.is_indirect, WITHIN, root.local);
 }
 
 static tutti_status_t broadcast_across(hier_task_t *task, fragment_t *fragment)
 {
-    return broadcast_if(task, fragment, task->layout->local == 0, ACROSS, root_of(task).domain);
+    return broadcast_if(task, fragment, task->layout->local == 0, ACROSS,
+                        schedule_root(task).domain);
 }
 
 static tutti_status_t broadcast_from_leader(hier_task_t *task, fragment_t *fragment)
 {
-    return broadcast_if(task, fragment, !root_of(task).is_indirect, WITHIN, 0);
+    return broadcast_if(task, fragment, !schedule_root(task).is_indirect, WITHIN, 0);
 }
 
 const schedule_t broadcast_schedule = {
@@ -165,7 +153,7 @@ static tutti_buffer_t running_total(const hier_task_t *task, const fragment_t *f
 static tutti_status_t reduce_to_leader(hier_task_t *task, fragment_t *fragment)
 {
     widen(task, fragment);
-    if (root_of(task).is_indirect)
+    if (schedule_root(task).is_indirect)
         return TUTTI_OK;
     return schedule_nest(task, WITHIN, TUTTI_REDUCE, contribution(task, fragment),
                          running_total(task, fragment), 0);
@@ -175,7 +163,7 @@ static tutti_status_t reduce_across(hier_task_t *task, fragment_t *fragment)
 {
     if (task->layout->local > 0)
         return TUTTI_OK;
-    root_t root = root_of(task);
+    root_t root = schedule_root(task);
     tutti_buffer_t total = running_total(task, fragment);
     tutti_buffer_t input = root.is_indirect ? contribution(task, fragment) : total;
     return schedule_nest(task, ACROSS, TUTTI_REDUCE, input, total, root.domain);
@@ -183,7 +171,7 @@ static tutti_status_t reduce_across(hier_task_t *task, fragment_t *fragment)
 
 static tutti_status_t reduce_to_root(hier_task_t *task, fragment_t *fragment)
 {
-    root_t root = root_of(task);
+    root_t root = schedule_root(task);
     if (!root.is_indirect)
         return TUTTI_OK;
     tutti_buffer_t total = running_total(task, fragment);
