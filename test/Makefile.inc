@@ -54,6 +54,8 @@ EXTRA_DIST += \
     test/data/dumps-1.0/rank2.json \
     test/data/events-1.jsonl \
     test/data/result-1.0.json \
+    test/data/result-1.1.json \
+    test/data/settings-1.0-link.conf \
     test/data/settings-1.0.conf \
     test/interop/mpi_collectives.c \
     test/interop/test_launchers.py \

@@ -18,7 +18,8 @@ CASES = [
     for collective, algorithms in {
         "allreduce": "ucx/ring ucx/circulant ucx/recursive_doubling ucx/double_tree hier/split",
         "broadcast": "ucx/knomial ucx/scatter_allgather ucx/chain hier/leaders",
-        "allgather": "ucx/ring ucx/direct hier/leaders",
+        "allgather": "ucx/ring ucx/direct hier/leaders hier/split",
+        "reduce_scatter": "hier/split",
         "alltoall": "ucx/pairwise ucx/bruck",
     }.items()
     for algorithm in algorithms.split()
@@ -68,14 +69,14 @@ def main(tutti: str) -> None:
     enter_network(HOSTS)
     limit_links()
     errors = []
-    print(f"{'collective':<10} {'algorithm':<23} ranks    bytes  model ms  measured ms   error")
+    print(f"{'collective':<14} {'algorithm':<23} ranks    bytes  model ms  measured ms   error")
     for collective, algorithm, ranks in CASES:
         for size in SIZES:
             model = predict(tutti, collective, algorithm, ranks, size)
             measured = measure(tutti, collective, algorithm, ranks, size)
             errors.append(abs(model / measured - 1))
             times = f"{model * 1e3:9.1f} {measured * 1e3:12.1f} {model / measured - 1:+7.0%}"
-            print(f"{collective:<10} {algorithm:<23} {ranks:5} {size:8} {times}", flush=True)
+            print(f"{collective:<14} {algorithm:<23} {ranks:5} {size:8} {times}", flush=True)
     print(f"Error: median {median(errors):.0%}, largest {max(errors):.0%}")
 
 

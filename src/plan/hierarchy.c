@@ -5,7 +5,7 @@
 #include "coll/subgroups.h"
 #include "utils/basics.h"
 
-/* Within a host the rival is not a plan but shm's own paths, which take about half as long. */
+/* A whole host's calls run not as plans but on shm's own paths, which take about half as long. */
 #define SHM_ADVANTAGE 2.0
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
@@ -67,6 +67,7 @@ bool hierarchy_measure(hierarchy_t *hierarchy, const hierarchy_shape_t *shape,
     /* Each rank's own block is then what its rail carries. */
     bool is_even = rails * shape->domains == shape->ranks && !traits->has_counts;
     hierarchy->link = shape->link;
+    hierarchy->spans_hosts = !shape->one_host;
     hierarchy->packs = !traits->is_vector;
     bool measured = true;
     for (int i = 0; i < HIERARCHY_PHASES && measured; i++) {
@@ -86,13 +87,23 @@ bool hierarchy_measure(hierarchy_t *hierarchy, const hierarchy_shape_t *shape,
     return measured;
 }
 
-tutti_link_t hierarchy_shared_link(const tutti_link_t *link, int sharers)
+/* The link as each of that many ranks of a domain sees it when they all use it. */
+static tutti_link_t shared_link(const tutti_link_t *link, int sharers)
 {
     tutti_link_t shared = *link;
     double slowdown = max_double((double)sharers / max_int(link->capacity, 1), 1);
     shared.per_byte *= slowdown;
     shared.per_message *= slowdown;
     return shared;
+}
+
+tutti_link_t hierarchy_flat_link(const tutti_link_t *link, int width)
+{
+    tutti_link_t flat = shared_link(link, width);
+    /* Neighbours' messages pass through shared memory, which a fast network outruns. */
+    if (width > 1)
+        flat.per_byte = max_double(flat.per_byte, cost_shared_memory.per_byte);
+    return flat;
 }
 
 double hierarchy_fragments(const hierarchy_t *hierarchy, size_t call_bytes)
@@ -105,12 +116,14 @@ double hierarchy_fragments(const hierarchy_t *hierarchy, size_t call_bytes)
 const cost_entry_t *hierarchy_phase_cost(const hierarchy_t *hierarchy, const phase_t *phase,
                                          size_t call_bytes, size_t *bytes, double *seconds)
 {
-    tutti_link_t link = phase->across ? hierarchy_shared_link(&hierarchy->link, phase->sharers)
-                                      : cost_shared_memory;
+    tutti_link_t link =
+        phase->across ? shared_link(&hierarchy->link, phase->sharers) : cost_shared_memory;
     *bytes =
         (size_t)((double)call_bytes * phase->share / hierarchy_fragments(hierarchy, call_bytes));
     const cost_entry_t *best = cost_cheapest(&phase->menu, TUTTI_ORDER_ANY, &link, *bytes);
     *seconds = cost_seconds(&best->cost, &link, *bytes);
+    if (hierarchy->spans_hosts && !phase->across)
+        *seconds /= SHM_ADVANTAGE;
     return best;
 }
 
@@ -174,7 +187,7 @@ static double flat_seconds(const hierarchy_menu_t *menu, const tutti_link_t *lin
 hierarchy_algorithm_t hierarchy_choose(const hierarchy_menu_t *menu, size_t bytes)
 {
     const hierarchy_shape_t *shape = &menu->shape;
-    tutti_link_t link = hierarchy_shared_link(&shape->link, shape->ranks / shape->domains);
+    tutti_link_t link = hierarchy_flat_link(&shape->link, shape->ranks / shape->domains);
     bytes = judged_bytes(menu, bytes);
     /* Aggregating such blocks saves messages and no bytes, so it stops paying once a block's bytes
      * cost more than its message. */

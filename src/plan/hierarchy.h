@@ -46,6 +46,7 @@ typedef struct {
 
 typedef struct {
     tutti_link_t link;
+    bool spans_hosts;
     bool packs; /* each rank copies all of the call's data once more */
     phase_t phases[HIERARCHY_PHASES];
 } hierarchy_t;
@@ -54,8 +55,8 @@ typedef struct {
 bool hierarchy_measure(hierarchy_t *hierarchy, const hierarchy_shape_t *shape,
                        tutti_collective_t collective, hierarchy_algorithm_t algorithm);
 
-/* The link as each of that many ranks of a domain sees it when they all use it. */
-tutti_link_t hierarchy_shared_link(const tutti_link_t *link, int sharers);
+/* The link as a flat plan sees it, whose domains have that many ranks each. */
+tutti_link_t hierarchy_flat_link(const tutti_link_t *link, int width);
 
 /* The plan that a phase would run for one fragment of a call, with the fragment's size and time. */
 const cost_entry_t *hierarchy_phase_cost(const hierarchy_t *hierarchy, const phase_t *phase,

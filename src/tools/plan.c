@@ -240,7 +240,7 @@ static int print_plan(wish_t *wish, const plan_algorithm_t *algorithm)
 {
     plan_t *plan = &wish->plan;
     if (wish->hosts)
-        wish->link = hierarchy_shared_link(&wish->link, plan->size / wish->hosts);
+        wish->link = hierarchy_flat_link(&wish->link, plan->size / wish->hosts);
     cost_t cost;
     if (!plan_build(plan, algorithm) ||
         !cost_measure(algorithm, plan->collective, plan->size, plan->radix, &cost))

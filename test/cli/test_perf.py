@@ -32,6 +32,24 @@ def test_the_table_has_the_columns_of_nccl_tests(shell):
     assert float(row["busbw"]) == pytest.approx(1.5 * float(row["algbw"]), abs=0.02)
 
 
+def test_the_transport_is_named_and_one_calls_copies_are_counted(shell):
+    options = "perf", "broadcast", "-n", 2, "-b", "1M", "-e", "1M", "-i", 3, "--rounds", 2
+    across = shell.json(*options, "--hosts", 2)
+    (row,) = across["results"]
+    assert across["transport"]["carriers"] == "tcp/lo" and across["link"]["capacity"] == 1
+    # Bytes that arrive before their receive is posted are copied twice.
+    assert row["read_bytes"] == 0 and row["copied_bytes"] in range(1 << 20, 1 + (2 << 20))
+    lines = shell.tutti(*options, "--hosts", 2).stdout.splitlines()
+    head = next(line for line in lines if "algbw" in line).split()[1:]
+    cells = dict(zip(head, next(line for line in lines if line[0] != "#").split(), strict=True))
+    assert "# Transport: ucx over tcp/lo" in lines
+    assert cells["read"] == "0" and int(cells["copied"]) >= 1 << 20
+
+    within = shell.json(*options)
+    assert within["transport"]["library"] == "shm"
+    assert (within["results"][0]["copied_bytes"], within["results"][0]["read_bytes"]) == (0, 0)
+
+
 def test_wrong_elements_are_counted(shell):
     shell.compile("test/support/plugins/faulty.c", "tutti_faulty.so", "-shared", "-fPIC")
     result = shell.json(

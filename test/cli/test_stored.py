@@ -22,6 +22,20 @@ def test_a_result_of_version_1_0(shell, stored):
     assert shell.json("perf", "--compare", result, result)["sizes"] == 3
 
 
+def test_a_result_of_version_1_1_compares_with_one_of_1_0(shell, stored):
+    results = stored / "result-1.0.json", stored / "result-1.1.json"
+    assert shell.json("perf", "--compare", results[1], results[1])["sizes"] == 3
+    for old, new in (results, results[::-1]):
+        report = shell.json("perf", "--compare", old, new, status=None)
+        assert report["sizes"] == 3 and "carriers" not in str(report)
+
+
+def test_a_tuning_file_with_a_link(shell, stored):
+    tuned = stored / "settings-1.0-link.conf"
+    link = shell.json("info", "--scores", "-n", 2, "--hosts", 2, CONFIG_FILE=tuned)["link"]
+    assert (link["latency_us"], link["bytes_per_second"], link["capacity"]) == (5.17, 1.14e9, 2)
+
+
 def test_settings_of_version_1_0(shell, stored):
     done = shell.tutti("info", "--scores", "-n", 2, CONFIG_FILE=stored / "settings-1.0.conf")
     assert "rule 1 of TUTTI_TUNE" in done.stdout and done.stderr == ""

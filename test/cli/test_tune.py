@@ -49,6 +49,31 @@ def test_a_short_budget_ends_early_and_still_gives_a_file(shell):
     )
 
 
+def test_the_link_is_measured_on_several_hosts_and_given_figures_are_kept(shell):
+    def tune(*layout, **settings):
+        shell.tutti("tune", *layout, "-c", "barrier", "-t", "1s", "-o", "tuned.conf", **settings)
+        return shell.json("info", "--scores", "-n", 2, "--hosts", 2, CONFIG_FILE="tuned.conf")[
+            "link"
+        ]
+
+    link = tune("-n", 5, "--hosts", 2, NET_LINK="per-message=77us")
+    assert link["origin"] == "from TUTTI_NET_LINK (tuned.conf, line 3)"
+    assert link["per_message_us"] == 77 and link["capacity"] in (1, 2) and link["latency_us"] > 0
+    assert tune("-n", 1, CONFIG_FILE="tuned.conf") == link
+
+
+def test_the_measured_bandwidth_is_that_of_a_limited_link(shell, network):
+    network("""
+        tc -n h0 qdisc add dev eth0 root tbf rate 40mbit burst 4k latency 500ms
+        export TUTTI_SIZE=2 TUTTI_ROOT=10.77.0.1:7700 TUTTI_JOB_KEY=key
+        TUTTI_RANK=1 ip netns exec h1 tutti tune -c barrier -t 2s -o tuned.conf &
+        TUTTI_RANK=0 ip netns exec h0 tutti tune -c barrier -t 2s -o tuned.conf
+        wait $!""")
+    link = shell.json("info", "--scores", "-n", 2, "--hosts", 2, CONFIG_FILE="tuned.conf")["link"]
+    # A busy machine moves it some way, and the devices' own figure is 660 times as high.
+    assert 5e6 / 50 < link["bytes_per_second"] < 5e6 * 50
+
+
 def test_an_unwritable_file_is_refused_before_the_work(shell):
     done = shell.tutti("tune", "-o", "absent/tuned.conf", status=1)
     assert "absent/tuned.conf" in done.stderr and "s left" not in done.stderr

@@ -4,6 +4,7 @@
 #include "core/select/score.h"
 #include "fuzz.h"
 #include "plan/cost.h"
+#include "plan/link.h"
 #include "tools/diagnose/findings.h"
 #include "tools/diagnose/torch_export.h"
 #include "tools/perf/result.h"
@@ -18,6 +19,12 @@ void fuzz_settings(input_t input)
     text_format(given, sizeof(given), "CONFIG_FILE=%s", input_as_file(input));
     tutti_status_t status = settings_load(&settings, given);
     REQUIRE(status == TUTTI_OK || (status == TUTTI_ERR_CONFIG && *tutti_last_error()));
+    tutti_link_t link = cost_network;
+    tutti_reason_t reason = {""};
+    if (link_parse(&link, input.data, &(unsigned){0}, &reason))
+        REQUIRE(link.latency >= 0 && link.per_message >= 0 && link.per_byte > 0);
+    else
+        REQUIRE(*reason.text);
     /* The job's id stands in for the list of hosts that Slurm gives. */
     if (status == TUTTI_OK) {
         setenv("SLURM_STEP_NUM_TASKS", "2", true);

@@ -17,18 +17,20 @@ tutti_status_t network_init(network_t *network, const settings_t *settings)
     return apply(&(tutti_link_t){0}, &settings->values[SETTING_NET_LINK], &network->given);
 }
 
-/* A collective goes at the pace of its slowest rank. */
+/* A collective goes at the pace of its slowest rank, and of its slowest host. One rank may report
+ * two rails of its own where another reports a capacity of two, so hosts compare by the product. */
 static tutti_link_t slowest_of(const tutti_link_t *reports, int count)
 {
     tutti_link_t link = reports[0];
-    for (const tutti_link_t *report = reports + 1; report < reports + count; report++) {
+    double host_per_byte = 0;
+    for (const tutti_link_t *report = reports; report < reports + count; report++) {
         link.latency = max_double(link.latency, report->latency);
         link.per_message = max_double(link.per_message, report->per_message);
         link.per_byte = max_double(link.per_byte, report->per_byte);
         link.message_bytes = min_size(link.message_bytes, report->message_bytes);
-        link.capacity = min_int(link.capacity, report->capacity);
+        host_per_byte = max_double(host_per_byte, report->per_byte / max_int(report->capacity, 1));
     }
-    link.capacity = max_int(link.capacity, 1);
+    link.capacity = host_per_byte > 0 ? (int)(link.per_byte / host_per_byte + 0.5) : 1;
     return link;
 }
 

@@ -1,7 +1,10 @@
 /* The verifier proves every plan, and rejects damaged ones. */
 #include "plan/cost.h"
+#include "plan/hierarchy.h"
+#include "plan/link.h"
 #include "plan/verify.h"
 #include "unit.h"
+#include "utils/text.h"
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments declare variables */
 #define FOR_EACH_PLAN(algorithm, collective)                                                       \
@@ -191,5 +194,81 @@ UNIT(the_estimates_for_a_large_team_are_close_to_its_real_plans)
                              collective, ratio);
             }
         }
+    }
+}
+
+/* ---- Links, and what follows from them ---- */
+
+static void assert_link(const char *text, const char *expected)
+{
+    tutti_link_t link = cost_network;
+    tutti_reason_t reason = {""};
+    char figures[LINK_TEXT_BYTES];
+    if (!link_parse(&link, text, &(unsigned){0}, &reason))
+        fail_msg("\"%s\": %s", text, reason.text);
+    link_format(&link, figures);
+    if (!strstr(figures, expected))
+        fail_msg("\"%s\" gives %s", text, figures);
+}
+
+UNIT(a_link_is_read_as_people_type_it)
+{
+    static const char plain[] = "latency=2us bandwidth=50GB/s per-message=0.5us capacity=4";
+    static const char *const lines[] = {
+        plain, "latency=2us bandwidth=50G per-message=0.5us capacity=4",
+        "Capacity=4,LATENCY=2US,Per_Message=500ns,bandwidth=50g",
+        "  latency = 2 us , bandwidth = 50 GB/s;\tper-message =.5 \xc2\xb5s capacity= 4,\r\n",
+        "latency=0.002 ms bandwidth=400 Gbit/s per-message=500 nsec capacity=4"};
+    for (size_t i = 0; i < COUNT_OF(lines); i++)
+        assert_link(lines[i], plain);
+    static const char *const rates[] = {"100Gb/s",  "100Gbps",     "100gbit",     "12.5GBps",
+                                        "12500 MB", "12500000000", "0.1 Tbits/s", "12.5 gbytes/s"};
+    for (size_t i = 0; i < COUNT_OF(rates); i++) {
+        char line[64];
+        text_format(line, sizeof(line), "bandwidth=%s", rates[i]);
+        assert_link(line, "latency=5us bandwidth=12.5GB/s per-message=5us");
+    }
+    assert_link("bandwidth=1GiB/s latency=0", "latency=0us bandwidth=1.07GB/s");
+    assert_link("bandwidth=10k", "bandwidth=0.00001GB/s");
+}
+
+UNIT(a_link_that_could_be_misread_is_refused_with_the_cause)
+{
+    static const char *const cases[][2] = {
+        {"latency=2", "with its unit"},        {"latency=-1us", "\"-1us\""},
+        {"latency=0,5us", "\"0,5us\""},        {"latency= capacity=2", "latency takes"},
+        {"latency=1h", "up to 10s"},           {"latency 2us", "expected latency="},
+        {"bandwith=1G", "\"bandwith=1G\""},    {"bandwidth=100gb/s", "100Gbit/s"},
+        {"bandwidth=50", "10 kB/s or more"},   {"bandwidth=1e9", "\"1e9\""},
+        {"capacity=0", "from 1 up"},           {"capacity=2.5", "whole number"},
+        {"capacity=2 capacity=3", "one value"}};
+    for (size_t i = 0; i < COUNT_OF(cases); i++) {
+        tutti_reason_t reason = {""};
+        if (link_parse(&(tutti_link_t){0}, cases[i][0], &(unsigned){0}, &reason) ||
+            !strstr(reason.text, cases[i][1]))
+            fail_msg("\"%s\" gives \"%s\"", cases[i][0], reason.text);
+    }
+}
+
+static hierarchy_algorithm_t choice_of(tutti_collective_t collective, int rails, int capacity,
+                                       size_t bytes)
+{
+    hierarchy_shape_t shape = {.ranks = 64, .domains = 8, .rails = rails, .link = cost_network};
+    hierarchy_menu_t menu;
+    shape.link.per_byte = 1 / 125e6;
+    shape.link.capacity = capacity;
+    assert_true(hierarchy_menu_fill(&menu, &shape, collective));
+    return hierarchy_choose(&menu, bytes);
+}
+
+UNIT(large_calls_are_split_where_several_ranks_of_every_host_can_use_the_network)
+{
+    for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) {
+        if (!hierarchy_serves(HIERARCHY_SPLIT, collective))
+            continue;
+        assert_int_equal(choice_of(collective, 8, 4, 64 * MIB), HIERARCHY_SPLIT);
+        assert_int_equal(choice_of(collective, 8, 4, 64), HIERARCHY_LEADERS);
+        assert_int_equal(choice_of(collective, 8, 1, 64 * MIB), HIERARCHY_LEADERS);
+        assert_int_not_equal(choice_of(collective, 1, 4, 64 * MIB), HIERARCHY_SPLIT);
     }
 }
