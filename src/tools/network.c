@@ -10,11 +10,13 @@
 static bool list_has(const char *list, const char *separator, const char *item)
 {
     size_t length = strlen(item);
-    for (const char *at = list; at; at = (at = strstr(at, separator)) ? at + strlen(separator) : at)
+    for (const char *at = list;; at += strlen(separator)) {
         if (strncmp(at, item, length) == 0 &&
             (!at[length] || strncmp(at + length, separator, strlen(separator)) == 0))
             return true;
-    return false;
+        if (!(at = strstr(at, separator)))
+            return false;
+    }
 }
 
 static void list_add(char *list, size_t capacity, const char *separator, const char *item)
@@ -35,7 +37,7 @@ void network_look(tutti_team_t *team, network_view_t *view)
     must(tutti_gather(team, &view->report.wire, wires, sizeof(*wires), TUTTI_UINT8, 0, NULL));
     for (tutti_wire_t *wire = wires; wire < wires + count; wire++) {
         for (char *rest = wire->carriers, *carrier; (carrier = strsep(&rest, ","));)
-            list_add(view->carriers, sizeof(view->carriers), ", ", text_trim(carrier));
+            list_add(view->carriers, sizeof(view->carriers), ", ", carrier + strspn(carrier, " "));
         list_add(view->large_messages, sizeof(view->large_messages), "; ", wire->large_messages);
     }
     free(wires);

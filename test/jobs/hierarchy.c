@@ -409,7 +409,7 @@ TEST(the_link_decides_whether_the_rails_share_a_call, .hosts = {"0011"}, .on = T
 {
     static const tutti_collective_t collectives[] = {TUTTI_ALLREDUCE, TUTTI_ALLGATHER,
                                                      TUTTI_REDUCE_SCATTER};
-    OK(join(text("NET_LINK=bandwidth=100M capacity=%d", me.seed + 1), &me.world));
+    OK(join(text("NET_LINK=bandwidth=1M per-message=1ms capacity=%d", me.seed + 1), &me.world));
     for (size_t i = 0; i < COUNT_OF(collectives); i++) {
         OK(model_try(me.world, &(spec_t){collectives[i], TUTTI_INT32, TUTTI_SUM, .count = 20000}));
         SAYS(last_algorithm(me.world), me.seed ? "hier/split" : "hier/leaders");

@@ -213,6 +213,7 @@ static figures_t figures_of_bypass(const tutti_job_t *job, ucp_ep_h endpoint, co
 
 tutti_link_t link_estimate(const tutti_job_t *job, ucp_ep_h endpoint, int rails, bool reads)
 {
+    static const size_t message_bytes[] = {COPIED_MESSAGE_BYTES, READ_MESSAGE_BYTES};
     lane_t lanes[MAX_LANES];
     const lane_t *lane = NULL; /* the first that bypasses the kernel, or else the last */
     for (int i = 0, count = list_lanes(endpoint, lanes); i < count && (!lane || is_tcp(lane)); i++)
@@ -225,7 +226,7 @@ tutti_link_t link_estimate(const tutti_job_t *job, ucp_ep_h endpoint, int rails,
     return (tutti_link_t){.latency = figures.latency,
                           .per_message = figures.per_message,
                           .per_byte = 1 / bandwidth,
-                          .message_bytes = reads ? READ_MESSAGE_BYTES : COPIED_MESSAGE_BYTES,
+                          .message_bytes = message_bytes[reads],
                           .capacity = max_int((int)capacity, 1)};
 }
 
