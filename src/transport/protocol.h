@@ -84,13 +84,15 @@ typedef enum { PACKET_EAGER, PACKET_RTS, PACKET_CTS, PACKET_DATA, PACKET_FIN } p
 /* The payload of an RTS. */
 typedef enum {
     DESCRIPTOR_NONE,
+    DESCRIPTOR_LOST, /* not of an RTS, but of an EAGER that is sent again without its payload */
     DESCRIPTOR_INLINE, /* the message itself */
     DESCRIPTOR_SHARED, /* a remote_descriptor_t */
     DESCRIPTOR_EXPOSED, /* the network's own */
     DESCRIPTOR_DEVICE  /* a tutti_handle_t, and then the network's if there is a window */
 } descriptor_kind_t;
 
-typedef struct {
+/* It is read where it arrives, and a network's buffer may not be aligned. */
+typedef struct __attribute__((packed, may_alias)) {
     uint16_t kind, descriptor;
     uint32_t refunded; /* the total of credit that the packet's sender has given back */
     uint64_t team_id;

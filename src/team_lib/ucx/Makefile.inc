@@ -7,6 +7,7 @@ lib_tutti_ucx_la_SOURCES = \
     src/team_lib/ucx/inbox.h \
     src/team_lib/ucx/link.c \
     src/team_lib/ucx/link.h \
+    src/team_lib/ucx/messages.c \
     src/team_lib/ucx/messages.h \
     src/team_lib/ucx/rails.c \
     src/team_lib/ucx/rails.h \
@@ -18,4 +19,17 @@ lib_tutti_ucx_la_SOURCES = \
 lib_tutti_ucx_la_CPPFLAGS = $(AM_CPPFLAGS) $(UCX_CPPFLAGS)
 lib_tutti_ucx_la_LIBADD = libtransport.la libplan.la libcoll.la libutils.la $(UCX_LIBS)
 lib_tutti_ucx_la_LDFLAGS = $(MODULE_FLAGS)
+lib_tutti_ucx_la_SOURCES += \
+    src/team_lib/ucx/setup/address_view.c \
+    src/team_lib/ucx/setup/address_view.h \
+    src/team_lib/ucx/setup/complaints.c \
+    src/team_lib/ucx/setup/complaints.h \
+    src/team_lib/ucx/setup/defaults.c \
+    src/team_lib/ucx/setup/defaults.h \
+    src/team_lib/ucx/setup/loaded.c \
+    src/team_lib/ucx/setup/loaded.h \
+    src/team_lib/ucx/setup/rdma.c \
+    src/team_lib/ucx/setup/rdma.h \
+    src/team_lib/ucx/setup/versions.c \
+    src/team_lib/ucx/setup/versions.h
 endif
