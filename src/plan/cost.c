@@ -5,8 +5,11 @@
 #include "plan/layout.h"
 #include "utils/basics.h"
 
-/* Reducing or copying one source from the second-level cache, at about 25 GB/s. */
-#define SECONDS_PER_REDUCED_BYTE 0.04e-9
+/* The model sees only the busiest rank, and not that forwarding a block, or waiting for a round's
+ * slowest pair, takes the others' time. So a plan for private blocks may cost this much more if it
+ * has fewer rounds. On two hosts of four ranks, that made a gather of 512 KiB twice as fast and an
+ * alltoall of 16 MiB 1.2 times, where the model expected losses of 6% and 10%. */
+#define FEWER_ROUNDS_ALLOWANCE 1.15
 
 /* Round figures for two cores of one host, and for TCP between network namespaces. */
 const tutti_link_t cost_shared_memory = {
@@ -101,12 +104,12 @@ double cost_seconds(const cost_t *cost, const tutti_link_t *link, size_t bytes)
             ? block
             : min_double(block, (double)layout_slice_bytes(link, cost->blocks, cost->radix));
     double fragments = slice > 0 ? block / slice : 1;
-    double first = cost->rounds * link->latency + cost->path_messages * link->per_message +
-                   slice * (cost->path_blocks * link->per_byte +
-                            cost->path_reduced * SECONDS_PER_REDUCED_BYTE);
-    double further = cost->peak_messages * link->per_message +
-                     slice * (cost->peak_blocks * link->per_byte +
-                              cost->peak_reduced * SECONDS_PER_REDUCED_BYTE);
+    double first =
+        cost->rounds * link->latency + cost->path_messages * link->per_message +
+        slice * (cost->path_blocks * link->per_byte + cost->path_reduced * COST_PER_LOCAL_BYTE);
+    double further =
+        cost->peak_messages * link->per_message +
+        slice * (cost->peak_blocks * link->per_byte + cost->peak_reduced * COST_PER_LOCAL_BYTE);
     return first + (fragments - 1) * further;
 }
 
@@ -152,6 +155,7 @@ static bool estimate(const plan_algorithm_t *algorithm, tutti_collective_t colle
 bool cost_menu_fill(cost_menu_t *menu, tutti_collective_t collective, int size)
 {
     enum { LARGEST_RADIX = 8 };
+    menu->collective = collective;
     menu->count = 0;
     for (const plan_algorithm_t *algorithm = plan_algorithms; algorithm->name; algorithm++)
         for (int radix = 2; algorithm->collectives & TUTTI_BIT(collective) &&
@@ -181,5 +185,30 @@ const cost_entry_t *cost_cheapest(const cost_menu_t *menu, tutti_order_t order,
             least = seconds;
         }
     }
+    return best;
+}
+
+size_t cost_step_of(size_t bytes)
+{
+    size_t step = COST_FIRST_STEP;
+    while (step < COST_LAST_STEP && bytes >= cost_step_start(2 * step))
+        step *= 2;
+    return step;
+}
+
+const cost_entry_t *cost_choose(const cost_menu_t *menu, tutti_order_t order,
+                                const tutti_link_t *link, size_t bytes)
+{
+    /* Where only pairs know the sizes, a middling one has to do for all. */
+    const cost_t *any = &menu->entries[0].cost;
+    bytes = any->unfragmented ? 16 * KIB * (size_t)any->blocks : cost_step_of(bytes);
+    const cost_entry_t *best = cost_cheapest(menu, order, link, bytes);
+    if (!best || !cost_has_private_blocks(menu->collective))
+        return best;
+    double limit = cost_seconds(&best->cost, link, bytes) * FEWER_ROUNDS_ALLOWANCE;
+    for (const cost_entry_t *entry = menu->entries; entry < menu->entries + menu->count; entry++)
+        if (entry->cost.rounds < best->cost.rounds &&
+            cost_seconds(&entry->cost, link, bytes) <= limit)
+            best = entry;
     return best;
 }

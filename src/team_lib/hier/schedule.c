@@ -1,10 +1,19 @@
-/* What all schedules use: cutting a call into fragments, and asking for nested calls. */
+/* What all schedules use: cutting a call into fragments, finding its root, and asking for nested
+ * calls. */
 #include "team_lib/hier/hier.h"
 
 void schedule_cut(hier_task_t *task, size_t length, size_t copies)
 {
     task->fragments = fragments_cut(&task->spec, length, HIERARCHY_FRAGMENT_BYTES / copies, 1);
     task->area_bytes = task->fragments.slice * copies * task->spec.wire.size;
+}
+
+root_t schedule_root(const hier_task_t *task)
+{
+    root_t root;
+    layout_find(task->layout, task->args->root, &root.domain, &root.local);
+    root.is_indirect = root.domain == task->layout->own && root.local > 0;
+    return root;
 }
 
 /* A rank that does not use a buffer still states its size, unless only the root knows that. */
@@ -20,7 +29,7 @@ tutti_status_t schedule_nest(hier_task_t *task, level_t level, tutti_collective_
     const collective_traits_t *traits = &collective_traits[collective];
     int rank = level == WITHIN ? task->layout->local : task->layout->own;
     tutti_args_t *nested = &task->nested;
-    ASSERT(level != FLAT && !task->nested_team);
+    ASSERT((level == WITHIN || level == ACROSS) && !task->nested_team);
 
     *nested =
         (tutti_args_t){.collective = collective,
@@ -40,7 +49,8 @@ tutti_status_t schedule_nest(hier_task_t *task, level_t level, tutti_collective_
     nested->in_place = nested->src.base && nested->dst.base &&
                        src.base + tutti_block_offset(&src, rank) * nested->element_size ==
                            dst.base + tutti_block_offset(&dst, rank) * nested->element_size;
-    task->nested_team = ((hier_team_t *)task->base->team)->subgroups.teams[level];
+    task->nested_team =
+        ((hier_team_t *)task->base->team)->subgroups.teams[level == ACROSS ? task->across : level];
     ASSERT(task->nested_team);
     return TUTTI_OK;
 }
