@@ -54,6 +54,7 @@ typedef struct {
      * flight, or until all of the lender's are recalled. That may report other things meanwhile. */
     void (*lend)(void *self, int peer, size_t bytes, const void *payload, uint64_t lender);
     void (*recall)(void *self, int peer, uint64_t lender);
+    size_t min_lent_bytes; /* above 0 */
     /* How many committed packets still need this rank's progress. The channel calls
      * p2p_packet_left whenever that number falls. NULL if there never are any. */
     unsigned (*in_flight)(void *self, int peer);

@@ -9,10 +9,6 @@ enum { INLINE_BYTES = 64 };
 /* A shorter payload is copied sooner than a channel can be told where it lies. */
 #define MIN_COMMITTED_FROM (4 * KIB)
 
-/* A lent payload costs an acknowledgement, which over TCP takes as long as copying this. Its send
- * also has to wait for that, so only a message that is one of several packets is lent. */
-#define MIN_LENT (128 * KIB)
-
 static unsigned packets_in_flight(const peer_t *peer)
 {
     const channel_t *channel = peer->channel;
@@ -85,10 +81,14 @@ static void write_header(const peer_t *peer, const operation_t *op, packet_shape
         header->target_id = op->peer_id;
 }
 
-/* The next bytes of the message, if they are to be lent to the channel, and else NULL. */
-static const void *take_lent(const channel_t *channel, operation_t *op, size_t bytes)
+/* The packet's payload if it is to be lent to the channel, and else NULL. The send then has to wait
+ * for the receiver, so a packet is lent only if others are in flight beside it. */
+static const void *take_lent(const channel_t *channel, operation_t *op, packet_shape_t shape)
 {
-    const void *span = channel->lend && bytes >= MIN_LENT ? operation_take_span(op, bytes) : NULL;
+    size_t bytes = shape.payload_bytes;
+    if (shape.kind != PACKET_DATA && !(shape.kind == PACKET_EAGER && op->transfer->is_fragment))
+        return NULL;
+    const void *span = channel->lend && bytes >= channel->min_lent_bytes ? operation_take_span(op, bytes) : NULL;
     op->has_lent |= span != NULL;
     return span;
 }
@@ -159,10 +159,7 @@ static bool send_packet(p2p_t *p2p, peer_t *peer, operation_t *op)
         return false;
     write_header(peer, op, shape, header);
     p2p->copied += max_size(bytes, MIN_CHARGE);
-    const void *lent =
-        shape.kind == PACKET_DATA || (shape.kind == PACKET_EAGER && op->transfer->is_fragment)
-            ? take_lent(channel, op, shape.payload_bytes)
-            : NULL;
+    const void *lent = take_lent(channel, op, shape);
     if (lent) {
         channel->lend(channel->self, peer->rank, bytes, lent, op->id);
     } else {

@@ -11,6 +11,7 @@ test_run_jobs_SOURCES += \
     test/jobs/mismatches.c \
     test/jobs/networks.h \
     test/jobs/rails.c \
+    test/jobs/network.c \
     test/jobs/random.c \
     test/jobs/records.c \
     test/jobs/requests.c \

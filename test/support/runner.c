@@ -1,9 +1,10 @@
 /* The main program of the job tests: starts each run's ranks, and reports in TAP.
  *
- *   run_jobs [--quick] [--soak] [--list] [WORD]...
+ *   run_jobs [--quick] [--soak] [--list] [--wire=tcp|segments|fast] [WORD]...
  *
  * A run is chosen if its name, such as teams/a_split_orders_by_key/ucx/4, has all the words. With
  * --soak the tests called soak take their full length. Without arguments it reads them from JOBS.
+ * A wire chooses the runs that go through UCX, and the way that they take there; see `wires`.
  */
 #include <arpa/inet.h>
 #include <fcntl.h>
@@ -34,6 +35,20 @@ const char *__asan_default_options(void)  /* NOLINT */
 
 static const char *const layout_names[] = {"shm", "ucx", "tcp", "threads", "network"};
 static test_t *tests;
+
+typedef struct {
+    const char *option;
+    unsigned layouts;
+    const char *variables[3][2];
+} wire_t;
+
+static const wire_t wires[] = {
+    {"--wire=tcp", .layouts = UCX | TCP | NETWORK},
+    /* A message comes in pieces as on InfiniBand. */
+    {"--wire=segments", UCX | TCP | NETWORK, {{"UCX_TCP_TX_SEG_SIZE", "8k"}, {"UCX_TCP_RX_SEG_SIZE", "8k"}}},
+    /* UCX's shared memory and single copy stand in for RDMA, from UCX 1.16 on. */
+    {"--wire=fast", UCX, {{"UCX_TLS", "sysv,cma,self"}, {"UCX_MM_ERROR_HANDLING", "y"}, {"UCX_CMA_MEMORY_INVALIDATE", "y"}}},
+};
 
 void harness_add(test_t *test)
 {
@@ -252,6 +267,7 @@ static const char *why_skipped(const rank_t *run)
 typedef struct {
     char **words;
     bool quick, soak, list;
+    const wire_t *wire; /* or NULL */
     int count, failed;
 } session_t;
 
@@ -262,6 +278,10 @@ static void consider(session_t *session, rank_t run)
     text_format(name, sizeof(name), "%.*s/%s/%s/%s", (int)strcspn(file, "."), file, run.test->name,
                 layout_names[__builtin_ctz(run.layout)],
                 run.hosts ? text("hosts-%s", run.hosts) : text("%d", run.size));
+    if (session->wire && !(session->wire->layouts & run.layout))
+        return;
+    if (session->wire)
+        text_append(name, sizeof(name), "/%s", session->wire->option + strlen("--"));
     for (char **word = session->words; *word; word++)
         if (!strstr(name, *word))
             return;
@@ -288,6 +308,17 @@ static void consider(session_t *session, rank_t run)
     fflush(stdout);
 }
 
+static void choose_wire(session_t *session, const char *option)
+{
+    for (const wire_t *wire = wires; wire < wires + COUNT_OF(wires); wire++) {
+        if (strcmp(option, wire->option) != 0)
+            continue;
+        session->wire = wire;
+        for (size_t i = 0; i < COUNT_OF(wire->variables) && wire->variables[i][0]; i++)
+            setenv(wire->variables[i][0], wire->variables[i][1], true);
+    }
+}
+
 int main(int argc, char **argv)
 {
     static char *given[16];
@@ -299,6 +330,7 @@ int main(int argc, char **argv)
         session.quick |= strcmp(*session.words, "--quick") == 0;
         session.soak |= strcmp(*session.words, "--soak") == 0;
         session.list |= strcmp(*session.words, "--list") == 0;
+        choose_wire(&session, *session.words);
     }
     for (const test_t *test = tests; test; test = test->next)
         for (layout_t layout = SHM; layout <= NETWORK; layout *= 2) {

@@ -12,6 +12,9 @@ enum { MAX_IN_FLIGHT = 4 };
 /* A shorter packet takes the first rail, where it cannot be overtaken and held. */
 #define MIN_STRIPED_BYTES (32 * KIB)
 
+/* A lent payload costs an acknowledgement, which takes as long as copying this. */
+#define MIN_LENT_BYTES (128 * KIB)
+
 /* ---- What is kept ---- */
 
 static bool is_needed(const peer_t *peer, const message_t *message)
@@ -278,6 +281,7 @@ void ucx_channel_suit(ucx_channel_t *channel, bool is_tcp)
     if (is_tcp) {
         channel->table.lend = lend;
         channel->table.recall = recall;
+        channel->table.min_lent_bytes = MIN_LENT_BYTES;
     } else if (messages_make_datatype(&channel->packing) == UCS_OK) {
         channel->table.commit_from = commit_from;
     }

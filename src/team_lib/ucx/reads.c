@@ -7,7 +7,7 @@
 /* A read takes two more trips than a packet, in which about this much could be copied. Where the
  * kernel does it, and pins every page each time, packets were faster up to the second. */
 #define MIN_BYTES (32 * KIB)
-#define MIN_BYTES_BY_KERNEL (getenv("XR") ? atoi(getenv("XR")) * KIB : 384 * KIB)
+#define MIN_BYTES_BY_KERNEL (384 * KIB)
 
 /* Where a read is a system call, a piece is also what one round of progress copies. */
 #define PIECE_BYTES MIB

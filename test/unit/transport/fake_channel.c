@@ -9,6 +9,8 @@
 typedef struct {
     list_t link;
     size_t bytes;
+    const void *lent; /* its payload, until that is copied into `data` */
+    uint64_t lender;
     uint64_t data[];
 } packet_t;
 
@@ -30,6 +32,7 @@ static void *reserve(void *self, int peer, size_t bytes)
     if ((net.holds_packets ? link->in_flight : link->count) >= link->capacity)
         return NULL;
     reserved = malloc(sizeof(*reserved) + bytes);
+    reserved->lent = NULL;
     return reserved->data;
 }
 
@@ -49,6 +52,28 @@ static void commit(void *self, int peer, size_t bytes)
     reserved = NULL;
     link->count++;
     link->in_flight += net.holds_packets;
+}
+
+static void lend(void *self, int peer, size_t bytes, const void *payload, uint64_t lender)
+{
+    assert_true(net.holds_packets);
+    reserved->lent = payload;
+    reserved->lender = lender;
+    commit(self, peer, bytes);
+}
+
+static void copy_lent(packet_t *packet)
+{
+    if (packet->lent)
+        memcpy((char *)packet->data + P2P_HEADER_BYTES, packet->lent, packet->bytes - P2P_HEADER_BYTES);
+    packet->lent = NULL;
+}
+
+static void recall(void *self, int peer, uint64_t lender)
+{
+    LIST_FOR_EACH (packet, &((fake_rank_t *)self)->to[peer].packets, packet_t, link)
+        if (packet->lent && packet->lender == lender)
+            copy_lent(packet);
 }
 
 static unsigned in_flight(void *self, int peer)
@@ -79,6 +104,89 @@ static const char *map(const tutti_handle_t *handle, void **address)
     return net.cannot_map ? "no address space" : NULL;
 }
 
+/* ---- Reads. An exposure, and so a descriptor, is a list of the sender's parts. ---- */
+
+struct exposure {
+    struct iovec parts[FAKE_PIECES];
+};
+
+struct remote_read {
+    list_t link;
+    fake_rank_t *rank;
+    uint64_t id;
+    exposure_t source;
+    read_target_t target;
+};
+
+static exposure_t *expose(void *self, read_target_t bytes, struct iovec *descriptor)
+{
+    (void)self;
+    exposure_t *exposure = calloc(1, sizeof(*exposure));
+    memcpy(exposure->parts, bytes.parts, (size_t)bytes.count * sizeof(*bytes.parts));
+    *descriptor = (struct iovec){exposure, sizeof(*exposure)};
+    net.exposures++;
+    return exposure;
+}
+
+static void conceal(void *self, exposure_t *exposure)
+{
+    (void)self;
+    net.exposures--;
+    free(exposure);
+}
+
+static remote_read_t *start_read(void *self, int peer, struct iovec descriptor, read_target_t target, uint64_t id)
+{
+    (void)peer;
+    remote_read_t *read = malloc(sizeof(*read));
+    *read = (remote_read_t){.rank = self, .id = id, .target = target};
+    assert_int_equal(descriptor.iov_len, sizeof(read->source));
+    memcpy(&read->source, descriptor.iov_base, sizeof(read->source));
+    list_append(&net.reads, &read->link);
+    return read;
+}
+
+static void end_read(void *self, remote_read_t *read)
+{
+    (void)self;
+    list_remove(&read->link);
+    free(read);
+}
+
+/* The parts of a fake message lie side by side. */
+bool net_read(void)
+{
+    if (list_empty(&net.reads))
+        return false;
+    remote_read_t *read = LIST_FIRST(&net.reads, remote_read_t, link);
+    const char *from = read->source.parts[0].iov_base;
+    for (int i = 0; i < read->target.count && !net.reads_fail; i++) {
+        memcpy(read->target.parts[i].iov_base, from, read->target.parts[i].iov_len);
+        from += read->target.parts[i].iov_len;
+    }
+    p2p_read_ended(read->rank->p2p, read->id, !net.reads_fail);
+    end_read(NULL, read);
+    return true;
+}
+
+void net_let_read(void)
+{
+    for (fake_rank_t *rank = net.ranks; rank < net.ranks + FAKE_RANKS; rank++) {
+        rank->reads = (remote_reads_t){.self = rank, .min_bytes = SHORT_OF_A_PACKET, .min_fragment_bytes = SHORT_OF_A_PACKET,
+                                       .expose = expose, .conceal = conceal, .start = start_read, .cancel = end_read};
+        rank->far.reads = &rank->reads;
+    }
+}
+
+void net_let_borrow(void)
+{
+    for (fake_rank_t *rank = net.ranks; rank < net.ranks + FAKE_RANKS; rank++) {
+        rank->far.lend = lend;
+        rank->far.recall = recall;
+        rank->far.min_lent_bytes = SHORT_OF_A_PACKET;
+    }
+}
+
 /* ---- The job ---- */
 
 static void resize(int size)
@@ -97,6 +205,7 @@ void net_open(int size)
     static const tutti_memory_ops_t memory = {.share = share, .map = map};
     net_close();
     list_init(&net.messages);
+    list_init(&net.reads);
     resize(size);
     for (fake_rank_t *rank = net.ranks; rank < net.ranks + FAKE_RANKS; rank++) {
         rank->far = (channel_t){rank, FAKE_PAYLOAD, reserve, commit, .in_flight = in_flight};
@@ -224,6 +333,7 @@ bool net_deliver(int from, int to)
     packet_t *packet = LIST_FIRST(&link->packets, packet_t, link);
     list_remove(&packet->link);
     link->count--;
+    copy_lent(packet);
     size_t calls = net.ranks[to].channel_calls;
     assert_true(p2p_deliver(net.ranks[to].p2p, from, packet->data, packet->bytes));
     assert_int_equal(net.ranks[to].channel_calls, calls); /* it may run in a network's callback */
@@ -234,6 +344,11 @@ bool net_deliver(int from, int to)
 void net_let_leave(int from, int to)
 {
     assert_true(net.ranks[from].to[to].in_flight > 0);
+    const fake_link_t *link = &net.ranks[from].to[to];
+    unsigned later = link->count;
+    LIST_FOR_EACH (packet, &link->packets, packet_t, link)
+        if (later-- >= link->in_flight)
+            copy_lent(packet);
     net.ranks[from].to[to].in_flight--;
     p2p_packet_left(net.ranks[from].p2p, to);
 }
@@ -241,7 +356,7 @@ void net_let_leave(int from, int to)
 void net_run(void)
 {
     for (bool progressed = true; progressed;) {
-        progressed = false;
+        progressed = net_read();
         for (int rank = 0; rank < FAKE_RANKS; rank++) {
             for (int from = 0; from < FAKE_RANKS; from++)
                 progressed |= net_deliver(from, rank);

@@ -6,7 +6,7 @@
 #include "transport/p2p.h"
 #include "utils/list.h"
 
-enum { FAKE_RANKS = 4, FAKE_PAYLOAD = 8192, FAKE_PIECES = 3 };
+enum { FAKE_RANKS = 4, FAKE_PAYLOAD = 8192, FAKE_PIECES = 3, SHORT_OF_A_PACKET = FAKE_PAYLOAD / 8 };
 
 /* One direction between two ranks. */
 typedef struct {
@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     tutti_job_t job;
     channel_t near, far;
+    remote_reads_t reads;
     tutti_transport_t transport;
     p2p_t *p2p;
     uint32_t withdrawals;
@@ -42,6 +43,9 @@ typedef struct {
     fake_rank_t ranks[FAKE_RANKS];
     bool shares_memory; /* every buffer can be read in place */
     bool cannot_map;
+    bool reads_fail;
+    list_t reads; /* that have been started, and not ended */
+    int exposures;
     bool holds_packets;   /* a packet is in flight until net_let_leave */
     void (*on_map)(void); /* runs in the middle of each read in place */
     char trace[256];      /* the kinds of the packets sent, as far as they fit */
@@ -50,9 +54,12 @@ typedef struct {
 
 extern net_t net;
 
-/* A job of `size` ranks, of which the first three share a host. Ends the one before. */
+/* A job of `size` ranks, of which the first three share a host and the first four take part. Ends the one before. */
 void net_open(int size);
 void net_close(void);
+/* From then on the channel between hosts reads, or borrows, whatever has SHORT_OF_A_PACKET bytes. */
+void net_let_read(void);
+void net_let_borrow(void);
 /* Brings the job to FAKE_RANKS ranks, and moves its localities. */
 void net_grow(void);
 
@@ -69,6 +76,8 @@ size_t net_bytes_of(const fake_message_t *message, unsigned seed);
 bool net_progress(int rank);
 /* Delivers the oldest packet of a link. False if there is none. */
 bool net_deliver(int from, int to);
+/* Does the oldest read. False if there is none. */
+bool net_read(void);
 void net_let_leave(int from, int to);
 /* Delivers and progresses until nothing happens any more. */
 void net_run(void);

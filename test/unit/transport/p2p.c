@@ -1,5 +1,6 @@
 /* The point-to-point protocol, packet by packet. */
 #include "fake_channel.h"
+#include "transport/protocol.h"
 #include "unit.h"
 
 enum { SHORT = 100, THREE_PACKETS = 2 * FAKE_PAYLOAD + 1, TAG = 5 };
@@ -44,6 +45,7 @@ static void assert_all_idle(void)
         assert_true(p2p_is_idle(net.ranks[rank].p2p));
         assert_false(p2p_has_work(net.ranks[rank].p2p));
     }
+    assert_true(net.exposures == 0 && list_empty(&net.reads));
 }
 
 /* ---- The protocols ---- */
@@ -53,6 +55,7 @@ static const struct path {
     size_t bytes;
     bool shares_memory, cannot_map;
     const char *packets;
+    bool reads, reads_fail, borrows;
 } paths[] = {
     {1, 0, .packets = "EAGER"},
     {1, FAKE_PAYLOAD, .packets = "EAGER"},
@@ -65,6 +68,10 @@ static const struct path {
     {1, THREE_PACKETS, .shares_memory = true, .cannot_map = true,
      .packets = "RTS CTS DATA DATA DATA"},
     {3, THREE_PACKETS, .shares_memory = true, .packets = "RTS CTS DATA DATA DATA"},
+    {3, SHORT, .reads = true, .packets = "EAGER"},
+    {3, THREE_PACKETS + 1, .reads = true, .packets = "RTS FIN DATA"},
+    {3, THREE_PACKETS + 1, .reads = true, .reads_fail = true, .packets = "RTS CTS DATA DATA DATA"},
+    {3, 5 * (size_t)FAKE_PAYLOAD, .borrows = true, .packets = "RTS CTS DATA DATA DATA DATA DATA"},
     {0, SHORT, .packets = ""},
     {0, FOUR_STEPS, .packets = ""},
     {0, FOUR_STEPS, .shares_memory = true, .packets = ""},
@@ -75,6 +82,9 @@ static void open_for(const struct path *path)
     net_open(FAKE_RANKS);
     net.shares_memory = path->shares_memory;
     net.cannot_map = path->cannot_map;
+    net.reads_fail = path->reads_fail;
+    if (path->reads)
+        net_let_read();
 }
 
 UNIT(p2p_each_message_takes_its_protocol_whichever_side_is_first)
@@ -156,6 +166,70 @@ UNIT(p2p_a_send_of_device_memory_pauses_for_a_receiver_that_wants_packets)
     assert_string_equal(net.trace, "RTS CTS DATA");
     assert_ended(send, TUTTI_OK);
     assert_received(receive, 1);
+    net_close();
+}
+
+UNIT(p2p_a_window_is_read_before_its_receive_pauses_and_a_failed_read_ends_that)
+{
+    for (int fails = 0; fails < 2; fails++) {
+        net_open(FAKE_RANKS);
+        net_let_read();
+        net.reads_fail = fails;
+        char sent[] = "a window";
+        char received[sizeof(sent)] = "";
+        fake_message_t *send = with_device(net_message(0, 3, TAG, SHORT), &send_handle, 77);
+        fake_message_t *receive = with_device(net_message(3, 0, TAG, SHORT), &receive_handle, 0);
+        send->transfer.window = &(tutti_window_t){.bytes = {sent, sizeof(sent)}};
+        receive->transfer.window = &(tutti_window_t){.bytes = {received, sizeof(received)}};
+        net_send(send, 1);
+        net_receive(receive);
+        net_run();
+        if (fails) {
+            assert_ended(receive, TUTTI_ERR_PEER_LOST);
+            net_cancel(send);
+        } else {
+            assert_true(receive->transfer.paused && receive_handle.offset == 77);
+            assert_string_equal(received, sent);
+            net_resume(receive);
+            net_run();
+            assert_string_equal(net.trace, "RTS FIN DATA");
+            assert_true(send->transfer.status == TUTTI_OK && receive->transfer.status == TUTTI_OK);
+        }
+        assert_all_idle();
+    }
+    net_close();
+}
+
+UNIT(p2p_a_packet_in_parts_goes_only_to_a_receive_that_is_sure_to_be_its_own)
+{
+    enum { AS_SENT, CANCELLED, SPOILT, FROM_ANY, OF_OTHER_SIZE, CASES };
+    const packet_header_t header = {PACKET_EAGER, .team_id = 1, .tag = TAG, .signature = {7, 8}, .message_bytes = 4};
+    for (int kind = 0; kind < CASES; kind++) {
+        net_open(2);
+        p2p_t *p2p = net.ranks[1].p2p;
+        fake_message_t *receive = net_message(1, kind == FROM_ANY ? TUTTI_ANY_RANK : 0, TAG, 4 + (kind == OF_OTHER_SIZE));
+        receive->pieces[0].iov_len = receive->transfer.bytes;
+        receive->transfer.piece_count = 1;
+        net_receive(receive);
+        p2p_claim_t claim;
+        assert_int_equal(p2p_claim(p2p, 0, &header, &claim), kind < FROM_ANY);
+        if (kind >= FROM_ANY)
+            continue;
+        p2p_fill(p2p, &claim, 0, "ab", 2);
+        assert_pending(receive);
+        if (kind == SPOILT) {
+            packet_header_t again = header;
+            p2p_spoil(&again);
+            assert_true(p2p_deliver(p2p, 0, &again, sizeof(again)));
+            assert_ended(receive, TUTTI_ERR_PEER_LOST);
+        } else if (kind == CANCELLED) {
+            net_cancel(receive);
+        }
+        p2p_fill(p2p, &claim, 2, "cd", 2);
+        p2p_deliver_claimed(p2p, 0, &header, &claim);
+        assert_string_equal((char *)receive->data, kind == AS_SENT ? "abcd" : "ab");
+        assert_int_equal(receive->transfer.status == TUTTI_OK, kind == AS_SENT);
+    }
     net_close();
 }
 
@@ -270,6 +344,26 @@ UNIT(p2p_a_sender_without_credit_waits_for_the_receiver_and_then_has_it_back)
     assert_all_idle();
     assert_int_equal(use_up_credit(1), count);
     net_close();
+}
+
+/* Returns how many packets the sender can send ahead once it has done so for a while. */
+static unsigned steady_credit(int job_size)
+{
+    net_open(job_size);
+    unsigned count = 0;
+    for (int burst = 0; burst < 12; burst++) {
+        count = use_up_credit(1);
+        for (unsigned i = 0; i <= count; i++)
+            receive_from(1, 0, TAG, FAKE_PAYLOAD);
+        net_run();
+    }
+    net_close();
+    return count;
+}
+
+UNIT(p2p_a_peer_that_is_in_use_has_the_same_credit_in_a_job_of_any_size)
+{
+    assert_int_equal(steady_credit(100000), steady_credit(2));
 }
 
 UNIT(p2p_a_few_bytes_without_credit_travel_in_their_rts)
@@ -445,7 +539,7 @@ UNIT(p2p_peers_take_turns)
 /* Does the first thing that can be done, a single one. False if there is none. */
 static bool smallest_step(int to)
 {
-    if (net_deliver(0, to) || net_deliver(to, 0) || net_progress(0) || net_progress(to))
+    if (net_deliver(0, to) || net_deliver(to, 0) || net_progress(0) || net_progress(to) || net_read())
         return true;
     bool sender_holds = net.ranks[0].to[to].in_flight > 0;
     if (!sender_holds && net.ranks[to].to[0].in_flight == 0)
@@ -468,6 +562,8 @@ static bool cut_short(const struct path *path, unsigned devices, mishap_t mishap
 {
     open_for(path);
     net.holds_packets = true;
+    if (path->borrows)
+        net_let_borrow();
     net.ranks[0].to[path->to].capacity = 1;
     send_to(0, path->to, TAG + 1, 0, 0); /* fills the channel */
     fake_message_t *send = net_message(0, path->to, TAG, path->bytes);
