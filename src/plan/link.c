@@ -76,7 +76,8 @@ static bool read_rate(const char *text, double *rate)
     return !*unit || strcasecmp(unit, "/s") == 0 || strcmp(unit, "ps") == 0;
 }
 
-const char *link_set_figure(tutti_link_t *link, link_figure_t figure, const char *text)
+/* Returns NULL, or what that figure takes. */
+static const char *set_figure(tutti_link_t *link, link_figure_t figure, const char *text)
 {
     double value;
     if (figure == LINK_CAPACITY)
@@ -148,7 +149,7 @@ bool link_parse(tutti_link_t *link, const char *text, unsigned *given, tutti_rea
         char word[MAX_WORD];
         size_t length = value_length(value);
         text_format(word, sizeof(word), "%.*s", (int)min_size(length, MAX_WORD), value);
-        const char *expected = link_set_figure(link, figure, length < sizeof(word) ? word : "");
+        const char *expected = set_figure(link, figure, length < sizeof(word) ? word : "");
         if (expected || *given >> figure & 1) {
             text_format(reason->text, sizeof(reason->text), "%s takes %s, not \"%s\"",
                         link_figure_names[figure], expected ? expected : "one value", word);

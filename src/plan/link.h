@@ -17,9 +17,6 @@ enum { LINK_ALL_FIGURES = (1 << LINK_FIGURES) - 1, LINK_TEXT_BYTES = 128 };
 
 extern const char *const link_figure_names[LINK_FIGURES];
 
-/* Sets one figure from a number and its unit. Returns NULL, or what that figure takes. */
-const char *link_set_figure(tutti_link_t *link, link_figure_t figure, const char *text);
-
 /* Sets the figures that the text has, and a bit in *given for each. */
 bool link_parse(tutti_link_t *link, const char *text, unsigned *given, tutti_reason_t *reason);
 

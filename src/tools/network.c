@@ -21,7 +21,7 @@ static bool list_has(const char *list, const char *separator, const char *item)
 
 static void list_add(char *list, size_t capacity, const char *separator, const char *item)
 {
-    if (*item && !list_has(list, separator, item))
+    if (item && *item && !list_has(list, separator, item))
         text_append(list, capacity, "%s%s", *list ? separator : "", item);
 }
 
@@ -36,8 +36,8 @@ void network_look(tutti_team_t *team, network_view_t *view)
     tutti_wire_t *wires = must_allocate(count, sizeof(*wires));
     must(tutti_gather(team, &view->report.wire, wires, sizeof(*wires), TUTTI_UINT8, 0, NULL));
     for (tutti_wire_t *wire = wires; wire < wires + count; wire++) {
-        for (char *rest = wire->carriers, *carrier; (carrier = strsep(&rest, ","));)
-            list_add(view->carriers, sizeof(view->carriers), ", ", carrier + strspn(carrier, " "));
+        for (char *rest = wire->carriers; rest;)
+            list_add(view->carriers, sizeof(view->carriers), ", ", text_trim(strsep(&rest, ",")));
         list_add(view->large_messages, sizeof(view->large_messages), "; ", wire->large_messages);
     }
     free(wires);

@@ -23,7 +23,7 @@ static const char help[] =
     "  -b, --bytes SIZE  of the call's larger buffer (default 1M)\n"
     "      --link KIND   network (default), shm, or figures as in TUTTI_NET_LINK\n"
     "      --latency TIME, --per-message TIME, --bandwidth BYTES-A-SECOND, --capacity RANKS\n"
-    "                    in place of the link's own\n"
+    "                    in place of the link's own; the bandwidth is a size, with G for 2^30\n"
     "      --hosts H     the ranks share that many hosts' links. ALGORITHM may then be hier's\n"
     "                    leaders or split, which prints its phases\n"
     "      --all         print every round, however many\n"
@@ -31,7 +31,7 @@ static const char help[] =
     "\n"
     "Example:\n"
     "  tutti plan allreduce circulant -n 6\n"
-    "  tutti plan allreduce -n 100000 --hosts 12500 -b 1G --bandwidth 50G\n";
+    "  tutti plan allreduce -n 100000 --hosts 12500 -b 1G --link bandwidth=50G\n";
 
 enum { MAX_PROVEN = 1025, MAX_PRINTED_STEPS = 200, MAX_RANKS = 1 << 20 };
 
@@ -107,22 +107,20 @@ static const plan_algorithm_t *find_algorithm(tutti_collective_t collective, con
                 known);
 }
 
-/* Single figures beat --link, wherever they stand. */
-static void read_link(wish_t *wish, const char *kind, const char *const figures[LINK_FIGURES])
+/* The figures that are not negative in `given` beat --link, wherever they stand. */
+static void read_link(wish_t *wish, const char *kind, const tutti_link_t *given)
 {
+    tutti_link_t *link = &wish->link;
     tutti_reason_t reason;
     wish->in_shared_memory = strcmp(kind, "shm") == 0;
-    wish->link = wish->in_shared_memory ? cost_shared_memory : cost_network;
+    *link = wish->in_shared_memory ? cost_shared_memory : cost_network;
     if (!wish->in_shared_memory && strcmp(kind, "network") != 0 &&
-        !link_parse(&wish->link, kind, &(unsigned){0}, &reason))
+        !link_parse(link, kind, &(unsigned){0}, &reason))
         usage_error("--link takes network, shm or a link's figures: %s", reason.text);
-    for (link_figure_t figure = 0; figure < LINK_FIGURES; figure++) {
-        const char *expected =
-            figures[figure] ? link_set_figure(&wish->link, figure, figures[figure]) : NULL;
-        if (expected)
-            usage_error("--%s takes %s, not \"%s\"", link_figure_names[figure], expected,
-                        figures[figure]);
-    }
+    link->latency = given->latency < 0 ? link->latency : given->latency;
+    link->per_message = given->per_message < 0 ? link->per_message : given->per_message;
+    link->per_byte = given->per_byte < 0 ? link->per_byte : given->per_byte;
+    link->capacity = given->capacity < 0 ? link->capacity : given->capacity;
 }
 
 static void read_options(int argc, char **argv, wish_t *wish)
@@ -142,12 +140,7 @@ static void read_options(int argc, char **argv, wish_t *wish)
                                             {"json", no_argument, NULL, 'J'},
                                             {0}};
     plan_t *plan = &wish->plan;
-    static const char figure_options[] = {[LINK_LATENCY] = 'T',
-                                          [LINK_BANDWIDTH] = 'W',
-                                          [LINK_PER_MESSAGE] = 'M',
-                                          [LINK_CAPACITY] = 'C',
-                                          [LINK_FIGURES] = '\0'};
-    const char *figures[LINK_FIGURES] = {0};
+    tutti_link_t given = {.latency = -1, .per_message = -1, .per_byte = -1, .capacity = -1};
     const char *kind = "network";
     for (int option; (option = next_option(argc, argv, ":n:b:", options, help)) != -1;) {
         if (option == 'n')
@@ -162,8 +155,14 @@ static void read_options(int argc, char **argv, wish_t *wish)
             wish->bytes = option_bytes("--bytes");
         else if (option == 'L')
             kind = optarg;
-        else if (strchr(figure_options, option))
-            figures[strchr(figure_options, option) - figure_options] = optarg;
+        else if (option == 'T')
+            given.latency = option_seconds("--latency");
+        else if (option == 'M')
+            given.per_message = option_seconds("--per-message");
+        else if (option == 'W')
+            given.per_byte = 1 / max_double((double)option_bytes("--bandwidth"), 1);
+        else if (option == 'C')
+            given.capacity = option_int("--capacity", 1, MAX_RANKS);
         else if (option == 'H')
             wish->hosts = option_int("--hosts", 2, MAX_RANKS);
         wish->all |= option == 'A';
@@ -175,7 +174,7 @@ static void read_options(int argc, char **argv, wish_t *wish)
         usage_error("--rank and --root must be below %d", plan->size);
     if (wish->hosts && plan->size % wish->hosts)
         usage_error("--hosts %d does not divide %d ranks evenly", wish->hosts, plan->size);
-    read_link(wish, kind, figures);
+    read_link(wish, kind, &given);
 }
 
 static hierarchy_algorithm_t find_hierarchy(tutti_collective_t collective, const char *name)

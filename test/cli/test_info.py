@@ -151,7 +151,7 @@ def test_the_scaling_page_shows_what_the_defaults_choose(shell, source):
 
 @pytest.mark.parametrize(
     ("options", "named"),
-    [("--link fast", "latency="), ("--bandwidth 9gb", "--bandwidth"), ("--link shm", "--scores")],
+    [("--link fast", "latency="), ("--capacity 0", "--capacity"), ("--link shm", "--scores")],
 )
 def test_a_link_that_plan_cannot_use_is_named(shell, options, named):
     assert named in shell.tutti("plan", "allreduce", "-n", 4, *options.split(), status=2).stderr

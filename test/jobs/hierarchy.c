@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include "coll/traits.h"
@@ -431,14 +432,18 @@ static void pretend_speed(const char *speed)
                speed));
 }
 
-static const char *needs_root(void)
+static const char *needs_mounts(void)
 {
-    return system("unshare -m true 2>/dev/null") == 0 ? NULL
-                                                      : "mount namespaces need root"; /* NOLINT */
+    int status = 1;
+    pid_t child = fork();
+    if (child == 0)
+        _exit(unshare(CLONE_NEWNS) != 0);
+    waitpid(child, &status, 0);
+    return status == 0 ? NULL : "mount namespaces need root";
 }
 
 TEST(the_ranks_agree_on_the_slowest_link_that_their_devices_report, .hosts = {"01"}, .on = TCP,
-     .joins_itself = true, .seeds = 4, .skip = needs_root)
+     .joins_itself = true, .seeds = 4, .skip = needs_mounts)
 {
     static const struct {
         const char *speeds[2];
