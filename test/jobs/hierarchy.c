@@ -78,26 +78,39 @@ TEST(the_rails_share_blocks_of_any_length_and_type, .hosts = {"000111", "012021"
                         .placement = AT_THE_FRONT});
 }
 
-/* The third host stays away, so the root cannot end the first fragment's broadcast. */
-TEST(a_fragment_crosses_while_the_one_before_is_held_up, .hosts = {"0012"}, .on = TCP,
-     .settings = "TUNE=broadcast:ucx/knomial@4; broadcast:hier/leaders")
+static void or_and_look(void *out, const void *left, const void *right, size_t count, void *seen)
 {
-    const size_t bytes = 2 * HIERARCHY_FRAGMENT_BYTES;
-    char *data = memset(must_malloc(bytes), 0, bytes);
-    tutti_request_t *request;
-    OK(tutti_broadcast(me.world, data, bytes, TUTTI_UINT8, 0, NULL)); /* makes the sub-teams */
-    memset(data, me.rank == 0, bytes);
+    uint64_t any = 0;
+    for (size_t i = 0; i < count; i++)
+        any |= ((uint64_t *)out)[i] = ((const uint64_t *)left)[i] | ((const uint64_t *)right)[i];
+    *(uint64_t *)seen |= any;
+}
+
+/* The first fragment cannot end while the last host stays away. That host comes only once the
+ * second host has reduced the mark which rank 0 has in its second fragment. */
+TEST(a_fragment_crosses_while_the_one_before_is_held_up, .hosts = {"00123"}, .on = TCP,
+     .settings = "TUNE=allreduce:ucx/recursive_doubling@2; allreduce:hier/leaders")
+{
+    const size_t fragment = HIERARCHY_FRAGMENT_BYTES / sizeof(uint64_t);
+    uint64_t *data =
+        memset(must_malloc(2 * HIERARCHY_FRAGMENT_BYTES), 0, 2 * HIERARCHY_FRAGMENT_BYTES);
+    uint64_t seen = 0;
+    const tutti_reducer_t reducer = {or_and_look, &seen, sizeof(uint64_t), true};
     _Atomic uint64_t *has_crossed = &me.common->words[0];
-    while (me.rank == 3 && !*has_crossed)
+    tutti_request_t *request;
+    OK(tutti_allreduce(me.world, data, data, 2 * fragment, TUTTI_UINT64, TUTTI_BOR, NULL));
+    data[fragment] = me.rank == 0; /* that call has made the sub-teams */
+    while (me.rank == 4 && !*has_crossed)
         nap(0.001);
-    OK(tutti_broadcast(me.world, data, bytes, TUTTI_UINT8, 0, TUTTI_CALL(.request = &request)));
-    while (me.rank == 2 && !((volatile char *)data)[HIERARCHY_FRAGMENT_BYTES])
-        CHECK(tutti_wait_for(request, 0.001) >= 0);
+    OK(tutti_allreduce(me.world, data, data, 2 * fragment, TUTTI_UINT8, TUTTI_CUSTOM,
+                       TUTTI_CALL(.reducer = &reducer, .request = &request)));
+    while (me.rank == 2 && !seen)
+        CHECK(tutti_wait_for(request, 0.001) == TUTTI_IN_PROGRESS);
     if (me.rank == 2)
         *has_crossed = true;
     finish(request);
     SAYS(last_algorithm(me.world), "hier/leaders");
-    CHECK(!memchr(data, 0, bytes));
+    CHECK(data[0] == 0 && data[fragment] == 1);
     free(data);
 }
 
