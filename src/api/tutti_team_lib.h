@@ -314,7 +314,7 @@ typedef struct tutti_transfer {
     /* With `device`, between hosts: a receive pauses once it has the sender's window in its own. */
     const tutti_window_t *window;
     const char *problem; /* after TUTTI_ERR_PEER_LOST, a cause that lies with this rank, or NULL */
-    bool is_fragment; /* of a call that has several in flight */
+    bool is_fragment;    /* of a call that has several in flight */
     bool paused;
     tutti_status_t status; /* this field and the next belong to the transport */
     void *state;
@@ -357,12 +357,12 @@ typedef struct tutti_transport {
      * to register memory should do that for all of them at once. */
     void (*register_buffer)(void *self, struct iovec buffer, bool is_written);
     void *self;
-    tutti_link_t link;            /* as this rank sees it; the ranks then agree on one */
-    const tutti_wire_t *wire;     /* may be NULL */
-    tutti_traffic_t *traffic;     /* likewise */
-    int score;                    /* its plans score from here to 9 more */
-    bool may_round;               /* 16-bit sums may travel as 16 bits */
-    tutti_direct_t direct; /* on all ranks, or on none */
+    tutti_link_t link;        /* as this rank sees it; the ranks then agree on one */
+    const tutti_wire_t *wire; /* may be NULL */
+    tutti_traffic_t *traffic; /* likewise */
+    int score;                /* its plans score from here to 9 more */
+    bool may_round;           /* 16-bit sums may travel as 16 bits */
+    tutti_direct_t direct;    /* on all ranks, or on none */
 } tutti_transport_t;
 
 /* ---- The job, the team, and the core's services ---- */

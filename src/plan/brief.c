@@ -24,7 +24,7 @@ struct brief_runner {
     tutti_local_reduce_t reduce; /* what all of the call's reductions have in common */
     bool is_plain; /* its type and op are reduced alike whatever the order and the transport */
     const step_t *round, *next_round, *end;
-    int posted, done; /* messages; those before `done` have succeeded */
+    int posted, done;     /* messages; those before `done` have succeeded */
     bool reduces, copies; /* neither if the call has no data */
     bool cancelled;
     const void *sources[MAX_SOURCES];
@@ -39,7 +39,8 @@ brief_runner_t *brief_new(const tutti_services_t *services)
     if (!runner)
         return NULL;
     *runner = (brief_runner_t){.executor = services->executor(TUTTI_MEMORY_HOST)};
-    runner->reduce = (tutti_local_reduce_t){.output_count = 1, .sources = runner->sources, .outputs = &runner->output};
+    runner->reduce = (tutti_local_reduce_t){
+        .output_count = 1, .sources = runner->sources, .outputs = &runner->output};
     for (message_t *message = runner->messages; message < runner->messages + MAX_TRANSFERS;
          message++)
         message->transfer.pieces = message->pieces;
@@ -95,8 +96,10 @@ bool brief_begin(brief_runner_t *runner, tutti_task_t *task, const plan_t *plan)
     runner->task = task;
     runner->plan = plan;
     runner->block_bytes = bytes;
-    runner->views[PLAN_INPUT] = (block_view_t){args->src.base, .stride = args->src.per_rank ? bytes : 0};
-    runner->views[PLAN_OUTPUT] = (block_view_t){args->dst.base, .stride = args->dst.per_rank ? bytes : 0};
+    runner->views[PLAN_INPUT] =
+        (block_view_t){args->src.base, .stride = args->src.per_rank ? bytes : 0};
+    runner->views[PLAN_OUTPUT] =
+        (block_view_t){args->dst.base, .stride = args->dst.per_rank ? bytes : 0};
     runner->views[PLAN_SCRATCH] = (block_view_t){runner->scratch, .stride = bytes};
     runner->round = runner->next_round = plan->steps;
     runner->end = plan->step_count ? plan->steps + plan->step_count : plan->steps;
@@ -225,7 +228,8 @@ tutti_status_t brief_progress(brief_runner_t *runner, const tutti_transfer_t **f
         return TUTTI_IN_PROGRESS;
     }
     for (;;) {
-        while (runner->done < runner->posted && runner->messages[runner->done].transfer.status == TUTTI_OK)
+        while (runner->done < runner->posted &&
+               runner->messages[runner->done].transfer.status == TUTTI_OK)
             runner->done++;
         if (runner->done < runner->posted)
             break;

@@ -84,7 +84,8 @@ static inline bool operation_pool_has_spare(const operation_pool_t *pool)
 }
 
 /* A NEW operation, or NULL if there is no memory. */
-static inline operation_t *operation_new(operation_pool_t *pool, tutti_transfer_t *transfer, bool is_send)
+static inline operation_t *operation_new(operation_pool_t *pool, tutti_transfer_t *transfer,
+                                         bool is_send)
 {
     if (UNLIKELY(!operation_pool_has_spare(pool)) && !operation_pool_grow(pool))
         return NULL;

@@ -196,7 +196,8 @@ static packet_shape_t choose_packet(const peer_t *peer, const operation_t *op)
 
 /* Field by field: the load of a whole struct would wait for its stores, for a tenth of a short
  * send's time. */
-static void write_eager_header(packet_header_t *header, const peer_t *peer, const tutti_transfer_t *transfer)
+static void write_eager_header(packet_header_t *header, const peer_t *peer,
+                               const tutti_transfer_t *transfer)
 {
     header->kind = PACKET_EAGER;
     header->descriptor = DESCRIPTOR_NONE;
@@ -325,9 +326,10 @@ static bool send_at_once(p2p_t *p2p, peer_t *peer, tutti_transfer_t *transfer)
 {
     const channel_t *channel = peer->channel;
     size_t bytes = sizeof(packet_header_t) + transfer->bytes;
-    bool may_be_read = (channel->memory && transfer->bytes >= MIN_IN_PLACE_BYTES) || remote_suits(channel, transfer);
-    if (may_be_read || transfer->piece_count > 1 || transfer->device ||
-        peer->unannounced || peer->lost || !has_credit(peer, transfer->bytes) ||
+    bool may_be_read = (channel->memory && transfer->bytes >= MIN_IN_PLACE_BYTES) ||
+                       remote_suits(channel, transfer);
+    if (may_be_read || transfer->piece_count > 1 || transfer->device || peer->unannounced ||
+        peer->lost || !has_credit(peer, transfer->bytes) ||
         !operation_pool_has_spare(&p2p->operations))
         return false;
     packet_header_t *header = channel->reserve(channel->self, peer->rank, bytes);
@@ -457,8 +459,9 @@ static bool is_expected(const packet_header_t *header, const tutti_transfer_t *r
 }
 
 /* A receive has met its EAGER or RTS packet. */
-ALWAYS_INLINE void on_match(p2p_t *p2p, peer_t *peer, operation_t *op, const packet_header_t *header,
-                     const void *payload, size_t payload_bytes)
+ALWAYS_INLINE void on_match(p2p_t *p2p, peer_t *peer, operation_t *op,
+                            const packet_header_t *header, const void *payload,
+                            size_t payload_bytes)
 {
     tutti_transfer_t *transfer = op->transfer;
     transfer->peer = peer->rank;
@@ -499,7 +502,8 @@ static bool on_message(p2p_t *p2p, peer_t *peer, const packet_header_t *header, 
     match_entry_t *posted = match_find_receive(&p2p->matcher, &key);
     if (posted) {
         match_remove_receive(&p2p->matcher, posted);
-        on_match(p2p, peer, CONTAINER_OF(posted, operation_t, posted), header, payload, payload_bytes);
+        on_match(p2p, peer, CONTAINER_OF(posted, operation_t, posted), header, payload,
+                 payload_bytes);
         return true;
     }
     if (p2p->forgotten[key.team_id % FORGOTTEN_SLOTS] == key.team_id) {

@@ -28,7 +28,8 @@ typedef struct {
      * a fragment, whose pipeline hides the further trips. SIZE_MAX if only windows may be read. */
     size_t min_bytes, min_fragment_bytes;
     void (*register_buffer)(void *self, struct iovec bytes, bool is_written);
-    /* Lets peers read the bytes with the descriptor, which lasts until `conceal`. NULL on failure. */
+    /* Lets peers read the bytes with the descriptor, which lasts until `conceal`. NULL on failure.
+     */
     exposure_t *(*expose)(void *self, read_target_t bytes, struct iovec *descriptor);
     void (*conceal)(void *self, exposure_t *exposure);
     /* Only notes the read, so a network's callbacks may call it. The network reports its end with
@@ -62,8 +63,8 @@ typedef struct {
 typedef struct p2p p2p_t;
 
 /* `near` leads to the ranks of this host and `far` to the others. Both must stay in place, and so
- * must the job, which may gain ranks. Fills in the transport's functions, `self` and `traffic`. Returns NULL
- * if there is no memory. */
+ * must the job, which may gain ranks. Fills in the transport's functions, `self` and `traffic`.
+ * Returns NULL if there is no memory. */
 p2p_t *p2p_create(const channel_t *near, const channel_t *far, const tutti_job_t *job,
                   tutti_transport_t *transport);
 void p2p_destroy(p2p_t *p2p);

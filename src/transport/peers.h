@@ -13,9 +13,9 @@ typedef struct {
     int rank;
     bool lost;
     const char *problem; /* as given to p2p_lose */
-    size_t unannounced; /* queued sends that have sent no packet yet, which no send may overtake */
-    uint32_t credit;  /* that each end begins with */
-    uint32_t granted; /* beyond that, by this rank */
+    size_t unannounced;  /* queued sends that have sent no packet yet, which no send may overtake */
+    uint32_t credit;     /* that each end begins with */
+    uint32_t granted;    /* beyond that, by this rank */
     /* Running totals: of credit as a sender and as a receiver, and of the packets committed. */
     uint32_t spent, regained, refunded, packets;
 } peer_t;

@@ -34,7 +34,8 @@
  *   send     NEW [-> QUEUED] -EAGER-> DRAINING
  *                   QUEUED -RTS-> AWAITING [-> PAUSED] -> QUEUED -DATA...-> DRAINING
  *   receive  NEW [-> POSTED] [-> READING or FETCHING] [-> PAUSED] -> QUEUED -CTS-> AWAITING
- *                                                                    QUEUED -FIN-> DRAINING or AWAITING
+ *                                                                    QUEUED -FIN-> DRAINING or
+ * AWAITING
  *
  * An operation can end in any state: by EAGER, FIN or the last DATA, or by a mismatch, a lost peer
  * or `cancel`. operation.c has the table of transitions.
@@ -84,11 +85,11 @@ typedef enum { PACKET_EAGER, PACKET_RTS, PACKET_CTS, PACKET_DATA, PACKET_FIN } p
 /* The payload of an RTS. */
 typedef enum {
     DESCRIPTOR_NONE,
-    DESCRIPTOR_LOST, /* not of an RTS, but of an EAGER that is sent again without its payload */
-    DESCRIPTOR_INLINE, /* the message itself */
-    DESCRIPTOR_SHARED, /* a remote_descriptor_t */
+    DESCRIPTOR_LOST,    /* not of an RTS, but of an EAGER that is sent again without its payload */
+    DESCRIPTOR_INLINE,  /* the message itself */
+    DESCRIPTOR_SHARED,  /* a remote_descriptor_t */
     DESCRIPTOR_EXPOSED, /* the network's own */
-    DESCRIPTOR_DEVICE  /* a tutti_handle_t, and then the network's if there is a window */
+    DESCRIPTOR_DEVICE   /* a tutti_handle_t, and then the network's if there is a window */
 } descriptor_kind_t;
 
 /* It is read where it arrives, and a network's buffer may not be aligned. */

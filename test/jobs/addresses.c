@@ -104,7 +104,7 @@ TEST(a_rank_without_a_port_tells_the_root, .hosts = {"01"}, ON_TWO_HOSTS)
 TEST(a_switch_that_drops_jumbo_packets_is_suspected, .hosts = {"01"}, ON_TWO_HOSTS)
 {
     on_each_host("ip link set eth0 mtu 9000");
-    FAILS(join_either_way(false, me.root, "TIMEOUT=3s"), TUTTI_ERR_SYSTEM, "MTU", "switch");
+    FAILS(join_either_way(false, me.root, "TIMEOUT=2s"), TUTTI_ERR_SYSTEM, "MTU", "switch");
     add_cable("eth1");
     on_each_host("ip link set eth0 down; ip link set eth1 mtu 9000\n"
                  "ip address add 10.8.0.$H/24 dev eth1");

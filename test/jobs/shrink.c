@@ -170,7 +170,9 @@ TEST(a_kill_while_two_ranks_connect_to_each_other_spares_the_survivor, .hosts = 
         die(SIGKILL);
     await_end_of(1);
     tutti_progress(me.world);
-    FAILS(tutti_wait(request), TUTTI_ERR_PEER_LOST, name_of(1));
+    tutti_status_t status = tutti_wait(request); /* the monitors may have finished connecting */
+    FAILS(status == TUTTI_OK ? tutti_barrier(me.world, NULL) : status, TUTTI_ERR_PEER_LOST,
+          name_of(1));
     OK(tutti_request_free(request));
 }
 

@@ -69,28 +69,27 @@ static bool read_outcome(bootstrap_t *boot, const link_t *link)
 
 /* ---- Waiting ---- */
 
-/* For a link that has ended. The padding is sent as soon as the handshake is over, and the end
- * that gives up first resets the link. */
-static bool drops_large_packets(const link_t *link)
-{
-    return link->is_jumbo && !link->has_heard &&
-           (link->error == ETIMEDOUT || link->error == ECONNRESET);
-}
-
 tutti_status_t bootstrap_wait(bootstrap_t *boot, double until)
 {
     const context_t *context = boot->context;
     const link_t *lost = NULL;
-    LIST_FOR_EACH (link, &context->overlay->links, link_t, link)
-        if (read_outcome(boot, link) && (!lost || !drops_large_packets(lost)))
+    const link_t *choked = NULL;
+    LIST_FOR_EACH (link, &context->overlay->links, link_t, link) {
+        if (read_outcome(boot, link))
             lost = link;
-    if (lost && drops_large_packets(lost))
+        if (overlay_drops_large_packets(context->overlay, link))
+            choked = link;
+        double judged_at = link->made_at + context->overlay->silence_limit;
+        if (link->is_jumbo && !link->has_heard && clock_seconds() < judged_at)
+            until = min_double(until, judged_at);
+    }
+    if (choked)
         bootstrap_note_failure(
             boot, TUTTI_ERR_SYSTEM,
             "rank %d and %s could connect, but a packet of full size did not get "
             "through: the MTU of their interfaces is probably larger than that of "
             "a switch between them; test it with `ping -M do -s 8000`",
-            context->job.rank, peer_name(context, lost->peer).text);
+            context->job.rank, peer_name(context, choked->peer).text);
     else if (lost)
         bootstrap_note_failure(
             boot, TUTTI_ERR_PEER_LOST, "%s was lost during start-up%s",

@@ -15,14 +15,18 @@
 enum { PATIENT_ROUND = 1000, NO_OTHER_ATTEMPT = 2 * PATIENT_ROUND };
 
 #define USUAL_MTU ((size_t)1500)
+/* The padding leaves room for these, and so is one packet when it is sent again. */
+#define MAX_TCP_OPTIONS ((size_t)40)
 
 static void send_padding(link_t *link)
 {
     static const char zeros[16 * KIB];
     size_t bytes = min_size(socket_segment_bytes(link->fd), sizeof(zeros));
     link->is_jumbo = bytes > USUAL_MTU;
+    link->made_at = clock_seconds();
     if (link->is_jumbo)
-        overlay_send(link, FRAME_PADDING, zeros, bytes / 8 * 8 - sizeof(frame_t), NULL, 0);
+        overlay_send(link, FRAME_PADDING, zeros,
+                     (bytes - MAX_TCP_OPTIONS) / 8 * 8 - sizeof(frame_t), NULL, 0);
 }
 
 static void add_link(overlay_t *overlay, int peer, int fd, bool is_half_open)
@@ -336,6 +340,18 @@ bool overlay_has_unsent(const overlay_t *overlay)
             return true;
     }
     return false;
+}
+
+/* The end that gives up first may reset the link. */
+bool overlay_drops_large_packets(const overlay_t *overlay, const link_t *link)
+{
+    if (!link->is_jumbo || link->has_heard)
+        return false;
+    if (link->error)
+        return link->error == ETIMEDOUT || link->error == ECONNRESET;
+    int unacknowledged = 0;
+    return clock_seconds() >= link->made_at + overlay->silence_limit &&
+           ioctl(link->fd, SIOCOUTQ, &unacknowledged) == 0 && (size_t)unacknowledged > USUAL_MTU;
 }
 
 bool overlay_means_no_process(int error)

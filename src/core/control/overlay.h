@@ -42,10 +42,11 @@ typedef struct {
     int peer, fd;
     int error; /* once it has ended; frames may still be unread */
     bool is_new, is_local;
-    bool is_half_open;  /* accepted, and silent so far: the peer may not know of the link */
-    ip_t ip;            /* the peer's, unless it is local */
-    unsigned scope;     /* of that address */
-    bool is_jumbo;      /* its packets may be larger than Ethernet's usual ones */
+    bool is_half_open; /* accepted, and silent so far: the peer may not know of the link */
+    ip_t ip;           /* the peer's, unless it is local */
+    unsigned scope;    /* of that address */
+    bool is_jumbo;     /* its packets may be larger than Ethernet's usual ones */
+    double made_at;
     bool has_heard;     /* anything since the handshake */
     size_t unconfirmed; /* bytes of routed messages without a receipt */
     buffer_t in, out;
@@ -100,6 +101,10 @@ void overlay_poll(overlay_t *overlay, struct pollfd *others, int other_count, do
 
 /* Whether bytes are queued here, or not yet acknowledged by another host's kernel. */
 bool overlay_has_unsent(const overlay_t *overlay);
+
+/* Whether the handshake of a jumbo link got through, but for too long neither side's padding has.
+ */
+bool overlay_drops_large_packets(const overlay_t *overlay, const link_t *link);
 
 /* Whether an errno value of a link or a connect says that the host is there, but not the rank. */
 bool overlay_means_no_process(int error);

@@ -201,8 +201,8 @@ ALWAYS_INLINE void lifecycle_post(tutti_request_t *request, bool alone)
         task->signature = request->signature;
         task->slot = 0;
     }
-    request->brief = takes_slot && (alone || !request->entry->is_plan) && request->args.bytes <= BRIEF_BYTES &&
-                     team->group.one_host &&
+    request->brief = takes_slot && (alone || !request->entry->is_plan) &&
+                     request->args.bytes <= BRIEF_BYTES && team->group.one_host &&
                      (alone || (!request->on_stream && slots_are_free(team)));
     request->timed = false;
     request->halted_by = -1;

@@ -7,7 +7,8 @@ static bool is_pinned(const cuda_task_t *task, scratch_t kind)
 {
     /* A transport's own CUDA copies could wait behind a gate, which waits for the transport. */
     if (kind == SCRATCH_NETWORK)
-        return task->order.mode != ORDER_BY_HOST && task->core->transport->direct == TUTTI_DIRECT_BY_COPIES;
+        return task->order.mode != ORDER_BY_HOST &&
+               task->core->transport->direct == TUTTI_DIRECT_BY_COPIES;
     return kind == SCRATCH_PINNED;
 }
 

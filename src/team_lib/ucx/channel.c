@@ -207,7 +207,8 @@ static void on_sent(void *request, ucs_status_t status, void *arg)
 ALWAYS_INLINE void transmit(peer_t *peer, message_t *message, int rail)
 {
     ucp_request_param_t params; /* UCX reads only the fields in the mask */
-    params.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
+    params.op_attr_mask =
+        UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA | UCP_OP_ATTR_FIELD_MEMORY_TYPE;
     params.cb.send = on_sent;
     params.user_data = message;
     params.memory_type = UCS_MEMORY_TYPE_HOST;
@@ -258,7 +259,8 @@ static void address_to(peer_t *peer, message_t *message, message_kind_t kind, si
                                      .kind = kind};
 }
 
-ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_t kind, size_t bytes)
+ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_t kind,
+                                 size_t bytes)
 {
     ucx_channel_t *channel = peer->channel;
     address_to(peer, message, kind, bytes);
@@ -327,7 +329,8 @@ static void commit_from(void *self, int rank, size_t bytes, const void *payload)
         message->envelope.bytes = sizeof(envelope_t) + P2P_HEADER_BYTES;
         message->payload = NULL;
     } else {
-        message->payload = memcpy(message->data + P2P_HEADER_BYTES, payload, bytes - P2P_HEADER_BYTES);
+        message->payload =
+            memcpy(message->data + P2P_HEADER_BYTES, payload, bytes - P2P_HEADER_BYTES);
     }
 }
 
@@ -532,7 +535,8 @@ static void do_deferred_work(peer_t *peer)
     } else if (peer->state == PEER_LOST) {
         disconnect(peer);
         settle(peer);
-        peer->loss_reported = peer->loss_reported || p2p_lose(channel->p2p, peer->rank, peer->problem);
+        peer->loss_reported =
+            peer->loss_reported || p2p_lose(channel->p2p, peer->rank, peer->problem);
     } else if (peer->is_owed_ack) {
         send_ack(peer);
     }
@@ -574,7 +578,8 @@ bool ucx_channel_delivered(ucx_channel_t *channel)
 bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *rails,
                       inbox_t *inbox)
 {
-    static const inbox_hooks_t hooks = {on_message, claim_receive, place_piece, on_placed, lose_all_peers};
+    static const inbox_hooks_t hooks = {on_message, claim_receive, place_piece, on_placed,
+                                        lose_all_peers};
     *channel = (ucx_channel_t){.job = job,
                                .rails = rails,
                                .table = {.self = channel,

@@ -1,8 +1,8 @@
 /* The channel over UCX: tagged messages, so TCP, InfiniBand and RoCE alike.
  *
  * UCX can stop a send only by closing the endpoint, which all teams share. So packets are sent from
- * the channel's own buffers, and cancelling is left to the point-to-point layer. reads.h has the way
- * on which large messages go without them.
+ * the channel's own buffers, and cancelling is left to the point-to-point layer. reads.h has the
+ * way on which large messages go without them.
  *
  * Messages
  *
@@ -11,8 +11,9 @@
  *   ACK      has no content
  *
  * PACKET and BYE are numbered. Every message says how many of those its sender has handled, and the
- * other end keeps each until it hears that. It asks for an ACK when it keeps too much, and with BYE:
- * a connection that is closed with data unread is reset, and what it still had to send is lost.
+ * other end keeps each until it hears that. It asks for an ACK when it keeps too much, and with
+ * BYE: a connection that is closed with data unread is reset, and what it still had to send is
+ * lost.
  *
  * States of a peer
  *

@@ -54,7 +54,8 @@ static ucs_status_t unpack(void *state, size_t offset, const void *piece, size_t
     inbox_t *inbox = slot->inbox;
     /* Another processor or a device has just written it. Asking for its lines now overlaps their
      * misses with each other, and with the matching. */
-    for (size_t at = CACHE_LINE; at < min_size(bytes + CACHE_LINE, PREFETCHED_BYTES); at += CACHE_LINE)
+    for (size_t at = CACHE_LINE; at < min_size(bytes + CACHE_LINE, PREFETCHED_BYTES);
+         at += CACHE_LINE)
         __builtin_prefetch((const char *)piece + at);
     uint32_t whole = 0;
     if (offset == 0 && bytes >= sizeof(whole) && !slot->has_begun)

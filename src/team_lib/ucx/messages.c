@@ -24,7 +24,8 @@ static size_t pack(void *state, size_t offset, void *to, size_t room)
     if (of_head > 0)
         memcpy(to, (const char *)message + offsetof(message_t, envelope) + offset, of_head);
     if (bytes > of_head)
-        memcpy((char *)to + of_head, message->payload + (offset + of_head - HEAD_BYTES), bytes - of_head);
+        memcpy((char *)to + of_head, message->payload + (offset + of_head - HEAD_BYTES),
+               bytes - of_head);
     return bytes;
 }
 

@@ -19,7 +19,8 @@ typedef struct {
     unsigned polls;
     int event_fd; /* announces the events of all workers */
     int nap_fd;   /* a timer among those events if a worker has none, and else -1 */
-    /* What rank r's rails_add_address wrote lies at addresses + r * stride. The caller sets both. */
+    /* What rank r's rails_add_address wrote lies at addresses + r * stride. The caller sets both.
+     */
     const char *addresses;
     size_t stride;
 } rails_t;

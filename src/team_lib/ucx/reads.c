@@ -154,7 +154,8 @@ static bool add_extent(const ucx_reads_t *reads, exposure_t *exposure, struct io
     size_t key_bytes;
     if (ucp_rkey_pack(worker_of(reads)->context, *region, &key, &key_bytes) != UCS_OK)
         return false;
-    extent_t extent = {(uintptr_t)part.iov_base, part.iov_len, round_up(key_bytes, sizeof(padding))};
+    extent_t extent = {(uintptr_t)part.iov_base, part.iov_len,
+                       round_up(key_bytes, sizeof(padding))};
     buffer_add(&exposure->descriptor, &extent, sizeof(extent));
     buffer_add(&exposure->descriptor, key, key_bytes);
     buffer_add(&exposure->descriptor, padding, extent.key_bytes - key_bytes);
@@ -232,7 +233,8 @@ static void begin(remote_read_t *read)
 static void seek_next_byte(remote_read_t *read)
 {
     if (read->in_extent == read->extent->bytes) {
-        read->extent = (const extent_t *)((const char *)(read->extent + 1) + read->extent->key_bytes);
+        read->extent =
+            (const extent_t *)((const char *)(read->extent + 1) + read->extent->key_bytes);
         read->in_extent = 0;
     }
     for (; read->in_part == read->part->iov_len; read->part++)
@@ -389,7 +391,8 @@ bool ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel)
 {
     *reads = (ucx_reads_t){.channel = channel,
                            .table = {.self = reads,
-                                     .min_bytes = SIZE_MAX, .min_fragment_bytes = SIZE_MAX,
+                                     .min_bytes = SIZE_MAX,
+                                     .min_fragment_bytes = SIZE_MAX,
                                      .register_buffer = register_buffer,
                                      .expose = expose,
                                      .conceal = conceal,

@@ -1,6 +1,6 @@
 /* Large messages: the receiver reads the sender's buffer with ucp_get, straight into its own. It
- * does so in bounded pieces, on a second endpoint to that peer which carries nothing else. protocol.h
- * has the packets around a read, and why what was read is valid.
+ * does so in bounded pieces, on a second endpoint to that peer which carries nothing else.
+ * protocol.h has the packets around a read, and why what was read is valid.
  *
  * Cancelling
  *

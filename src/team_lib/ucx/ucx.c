@@ -181,7 +181,8 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
     if (!ucx)
         return false;
     ucx->job = job;
-    ucx->transport = (tutti_transport_t){.wire = &ucx->wire, .score = SCORE_PLANS, .may_round = true};
+    ucx->transport =
+        (tutti_transport_t){.wire = &ucx->wire, .score = SCORE_PLANS, .may_round = true};
     inbox_t inbox;
     bool opened = ucx_channel_open(&ucx->channel, job, &ucx->rails, &inbox);
     opened &= ucx_reads_open(&ucx->reads, &ucx->channel);
@@ -209,7 +210,8 @@ static int sample_peer(const tutti_job_t *job)
     return peer;
 }
 
-/* UCX tells which transports it takes only of an endpoint, so the way to one peer stands for all. */
+/* UCX tells which transports it takes only of an endpoint, so the way to one peer stands for all.
+ */
 static void survey(ucx_job_t *ucx)
 {
     const tutti_job_t *job = ucx->job;
@@ -234,7 +236,8 @@ static void survey(ucx_job_t *ucx)
     if (endpoint && !strstr(wire->carriers, "tcp/"))
         ucx_channel_let_ucx_pack(&ucx->channel);
     ucx->transport.link = link_estimate(job, endpoint, max_int(rails, 1), !obstacle);
-    if (getenv("XM")) ucx->transport.link.message_bytes = atoi(getenv("XM")) * KIB;
+    if (getenv("XM"))
+        ucx->transport.link.message_bytes = atoi(getenv("XM")) * KIB;
     worker_log_for(NULL);
 }
 
