@@ -117,7 +117,7 @@ int socket_resolve(const char *host, int flags, ip_t *addresses, int capacity, u
     int count = 0;
     for (const struct addrinfo *one = found; one && count < capacity; one = one->ai_next)
         addresses[count++] = ip_of(one->ai_addr);
-    if (found->ai_family == AF_INET6)
+    if (count > 0 && found->ai_family == AF_INET6)
         memcpy(scope, (char *)found->ai_addr + offsetof(struct sockaddr_in6, sin6_scope_id),
                sizeof(*scope));
     freeaddrinfo(found);

@@ -121,7 +121,7 @@ static const own_address_t *match(const search_t *search, const struct proposal 
     ip_t source;
     if (socket_route(&proposal->ip, 0, &source))
         own = interfaces_owner(search->interfaces, &source);
-    if (may_be_rail(search, own) && own->index == socket_route_interface(&proposal->ip) &&
+    if (own && may_be_rail(search, own) && own->index == socket_route_interface(&proposal->ip) &&
         !(search->named && shares_subnet_with_others(search, own)))
         return own;
     return match_by_place(search, proposal);

@@ -1,10 +1,13 @@
 /* Opening UCX's worker, on a host whose RDMA ports and GPU driver exist only in a mock sysfs. */
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <sys/epoll.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
 #include <sys/utsname.h>
+#include <sys/wait.h>
 #include <ucs/debug/log_def.h>
 #include <unistd.h>
 
@@ -101,6 +104,84 @@ UNIT(a_wished_setting_counts_only_if_ucx_knows_it_and_the_user_agrees)
     assert_false(try_worker(&job, 0, known).has_settings);
     unsetenv("UCX_RNDV_SCHEME");
     assert_string_equal(logged, "");
+}
+
+static void note_error(void *arg, ucp_ep_h endpoint, ucs_status_t status)
+{
+    (void)endpoint, (void)status;
+    *(bool *)arg = true;
+}
+
+static void take_steps(const worker_t *worker, int steps)
+{
+    for (int step = 0; step < steps; step++) {
+        ucp_worker_progress(worker->ucp);
+        usleep(200);
+    }
+}
+
+/* Connects to the other end, perhaps after waiting for its word, and takes that many steps. */
+static ucp_ep_h connect_over(int fd, worker_t *worker, bool waits, int steps, bool *failed)
+{
+    static tutti_job_t job;
+    job = new_job();
+    worker_log_for(&job);
+    worker_wishes_t wishes = {.event_fd = epoll_create1(0)};
+    ucp_address_t *own;
+    size_t bytes;
+    uint64_t other[128];
+    assert_true(worker_open(worker, &job, &wishes, &(tutti_reason_t){""}));
+    assert_int_equal(ucp_worker_get_address(worker->ucp, &own, &bytes), UCS_OK);
+    assert_true(write(fd, own, bytes) > 0 && read(fd, other, sizeof(other)) > 0);
+    ucp_worker_release_address(worker->ucp, own);
+    assert_true(!waits || read(fd, &(char){0}, 1) == 1);
+    usleep(5000); /* for UCX's thread to accept the other's connection */
+    ucp_ep_params_t params = {.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS |
+                                            UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
+                                            UCP_EP_PARAM_FIELD_ERR_HANDLER,
+                              .address = (const ucp_address_t *)other,
+                              .err_mode = UCP_ERR_HANDLING_MODE_PEER,
+                              .err_handler = {note_error, failed}};
+    ucp_ep_h endpoint;
+    assert_int_equal(ucp_ep_create(worker->ucp, &params, &endpoint), UCS_OK);
+    ucs_status_ptr_t request = ucp_tag_send_nbx(endpoint, "", 1, 0, &(ucp_request_param_t){0});
+    if (UCS_PTR_IS_PTR(request))
+        ucp_request_free(request);
+    take_steps(worker, steps);
+    return endpoint;
+}
+
+/* With UCX_TCP_MAX_POLL=16, a UCX that has its assertions aborts here. */
+UNIT(a_peer_may_die_while_both_ends_connect)
+{
+    for (int round = 0; round < 25; round++) {
+        int pair[2];
+        worker_t worker;
+        bool failed = false;
+        assert_int_equal(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, pair), 0);
+        pid_t child = fork();
+        if (child == 0) {
+            close(pair[0]);
+            connect_over(pair[1], &worker, false, 4, &failed);
+            _exit(write(pair[1], "", 1) == 1 && read(pair[1], &(char){0}, 1) == 0);
+        }
+        close(pair[1]);
+        ucp_ep_h endpoint = connect_over(pair[0], &worker, true, round % 5, &failed);
+        kill(child, SIGKILL);
+        waitpid(child, NULL, 0);
+        for (double until = clock_seconds() + 5; !failed && clock_seconds() < until;)
+            take_steps(&worker, 1);
+        assert_true(failed);
+        ucs_status_ptr_t request = ucp_ep_close_nbx(
+            endpoint, &(ucp_request_param_t){.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                             .flags = UCP_EP_CLOSE_FLAG_FORCE});
+        take_steps(&worker, 2);
+        if (UCS_PTR_IS_PTR(request))
+            ucp_request_free(request);
+        worker_close(&worker);
+        worker_log_for(NULL);
+        close(pair[0]);
+    }
 }
 
 UNIT(a_rail_has_only_its_own_interface)

@@ -39,9 +39,9 @@ void version_read_fields(void *values, ucs_config_field_t *fields)
     loaded_function_t *volatile fill = (loaded_function_t *)ucs_config_parser_fill_opts;
     /* The second is room for the members that later versions have added. */
     ucs_config_global_list_entry_t entry[2] = {{.name = "Tutti", .table = fields}};
-    if (is_at_least(15))
+    if (is_at_least(15)) /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage) */
         ((of_entry_t *)fill)(values, entry, "UCX_", true);
-    else
+    else /* NOLINTNEXTLINE(clang-analyzer-core.CallAndMessage) */
         ((of_fields_t *)fill)(values, fields, "UCX_", NULL, true);
 }
 
