@@ -10,6 +10,9 @@
 #include "plan/plan.h"
 #include "utils/assertion.h"
 
+/* The messages of a call of this size are bulk, as are those of one with several fragments. */
+#define BULK_CALL_BYTES MIB
+
 typedef struct {
     const tutti_args_t *args;
     const plan_t *plan;

@@ -104,7 +104,7 @@ static void transport_cancel(void *self, tutti_transfer_t *transfer)
 static void transport_register_buffer(void *self, struct iovec buffer, bool is_written)
 {
     const remote_reads_t *reads = ((p2p_t *)self)->peers.far->reads;
-    if (buffer.iov_len >= reads->min_fragment_bytes)
+    if (buffer.iov_len >= reads->min_bulk_bytes)
         reads->register_buffer(reads->self, buffer, is_written);
 }
 

@@ -24,9 +24,9 @@ typedef struct remote_read remote_read_t;
 /* A network that reads a peer's memory. */
 typedef struct {
     void *self;
-    /* The least that host memory's parts have on average if they are read: for a message, and for
-     * a fragment, whose pipeline hides the further trips. SIZE_MAX if only windows may be read. */
-    size_t min_bytes, min_fragment_bytes;
+    /* The least that host memory's parts have on average if they are read: for any transfer, and for
+     * one that `is_bulk`. SIZE_MAX if only windows may be read. */
+    size_t min_bytes, min_bulk_bytes;
     void (*register_buffer)(void *self, struct iovec bytes, bool is_written);
     /* Lets peers read the bytes with the descriptor, which lasts until `conceal`. NULL on failure.
      */

@@ -13,7 +13,7 @@ static inline bool remote_suits(const channel_t *channel, const tutti_transfer_t
     if (transfer->device)
         return transfer->window != NULL;
     size_t least =
-        transfer->is_fragment ? channel->reads->min_fragment_bytes : channel->reads->min_bytes;
+        transfer->is_bulk ? channel->reads->min_bulk_bytes : channel->reads->min_bytes;
     return transfer->bytes >= least && transfer->bytes / (size_t)transfer->piece_count >= least;
 }
 

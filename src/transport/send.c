@@ -82,11 +82,11 @@ static void write_header(const peer_t *peer, const operation_t *op, packet_shape
 }
 
 /* The packet's payload if it is to be lent to the channel, and else NULL. The send then has to wait
- * for the receiver, so a packet is lent only if others are in flight beside it. */
+ * for the receiver, so only a large call lends. */
 static const void *take_lent(const channel_t *channel, operation_t *op, packet_shape_t shape)
 {
     size_t bytes = shape.payload_bytes;
-    if (shape.kind != PACKET_DATA && !(shape.kind == PACKET_EAGER && op->transfer->is_fragment))
+    if (shape.kind != PACKET_DATA && !(shape.kind == PACKET_EAGER && op->transfer->is_bulk))
         return NULL;
     const void *span = channel->lend && bytes >= channel->min_lent_bytes ? operation_take_span(op, bytes) : NULL;
     op->has_lent |= span != NULL;
@@ -222,7 +222,7 @@ static bool send_at_once(p2p_t *p2p, peer_t *peer, tutti_transfer_t *transfer)
     size_t bytes = sizeof(packet_header_t) + transfer->bytes;
     bool may_be_read = (channel->memory && transfer->bytes >= MIN_IN_PLACE_BYTES) ||
                        remote_suits(channel, transfer);
-    if (may_be_read || (channel->lend && transfer->is_fragment) || transfer->piece_count > 1 ||
+    if (may_be_read || (channel->lend && transfer->is_bulk) || transfer->piece_count > 1 ||
         transfer->device || peer->unannounced || peer->lost || !has_credit(peer, transfer->bytes) ||
         !operation_pool_has_spare(&p2p->operations))
         return false;

@@ -11,7 +11,6 @@ test_run_jobs_SOURCES += \
     test/jobs/mismatches.c \
     test/jobs/networks.h \
     test/jobs/rails.c \
-    test/jobs/network.c \
     test/jobs/random.c \
     test/jobs/records.c \
     test/jobs/requests.c \
@@ -20,4 +19,5 @@ test_run_jobs_SOURCES += \
     test/jobs/shrink.c \
     test/jobs/stand_in_device.c \
     test/jobs/startup.c \
-    test/jobs/teams.c
+    test/jobs/teams.c \
+    test/jobs/wires.c

@@ -52,7 +52,7 @@ void arrivals_handle_held(peer_t *peer)
 
 static void accept_message(peer_t *peer, envelope_t envelope, const char *data)
 {
-    if (precedes(envelope.number, peer->received))
+    if (envelope.kind == MESSAGE_ACK || precedes(envelope.number, peer->received))
         peer->owed_ack |= envelope.wants_ack;
     else if (!handle_message(peer, envelope, data))
         hold_message(peer, envelope, data);
@@ -85,9 +85,9 @@ ALWAYS_INLINE peer_t *open_envelope(ucx_channel_t *channel, const char *data, si
 
 ALWAYS_INLINE void after_message(peer_t *peer, envelope_t envelope)
 {
+    peer->failures = 0;
     if (precedes(peer->acknowledged, envelope.received)) {
         peer->acknowledged = envelope.received;
-        peer->failures = 0;
         if (peer->leaving || peer->channel->kept_bytes > KEPT_LAZILY)
             peer_settle(peer);
     }
@@ -101,8 +101,7 @@ static void on_message(void *channel, const char *data, size_t bytes)
     peer_t *peer = open_envelope(channel, data, bytes, &envelope);
     if (!peer || envelope.bytes != bytes)
         return;
-    if (envelope.kind != MESSAGE_ACK)
-        accept_message(peer, envelope, data + sizeof(envelope));
+    accept_message(peer, envelope, data + sizeof(envelope));
     after_message(peer, envelope);
 }
 

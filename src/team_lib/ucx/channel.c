@@ -4,8 +4,14 @@
 
 #include "team_lib/ucx/peer.h"
 
-/* Connections that may fail one after the other, with nothing acknowledged in between. */
+/* Connections that may fail one after the other, with nothing heard from the peer in between. */
 enum { MAX_FAILURES = 3 };
+
+/* The control links watch only the first rail, and TCP takes a quarter of an hour to give up. So a
+ * later rail that delivers nothing for this long is taken for broken. After any failure, the later
+ * rails rest. */
+#define RAIL_STALL_SECONDS 3.0
+#define FIRST_RAIL_SECONDS 60.0
 
 #define CLOSE_SECONDS 1.0
 
@@ -106,7 +112,7 @@ static void reconnect(peer_t *peer)
     if (peer->in_ucx > 0)
         return;
     peer_settle(peer);
-    peer->failures += !list_empty(&peer->kept) && !peer->was_interrupted;
+    peer->failures += !peer->was_interrupted;
     peer->was_interrupted = false;
     if (ucx_services->gone(peer->channel->job, peer->rank) || peer->has_said_bye ||
         peer->failures == MAX_FAILURES) {
@@ -114,6 +120,7 @@ static void reconnect(peer_t *peer)
         return;
     }
     peer->state = PEER_CONNECTED;
+    peer->stripes_from = clock_seconds() + FIRST_RAIL_SECONDS;
     outbox_send_again(peer);
 }
 
@@ -137,6 +144,26 @@ static void do_deferred_work(peer_t *peer)
         list_remove(&peer->deferred_link);
 }
 
+static bool waits_for_later_rail(const peer_t *peer)
+{
+    LIST_FOR_EACH (message, &peer->kept, message_t, link)
+        if (message->rail > 0 && !precedes(message->envelope.number, peer->acknowledged))
+            return true;
+    return false;
+}
+
+static void watch_later_rails(peer_t *peer, double now)
+{
+    if (peer->state != PEER_CONNECTED || !waits_for_later_rail(peer)) {
+        peer->stalled_since = 0;
+    } else if (peer->stalled_since == 0 || peer->stalled_number != peer->acknowledged) {
+        peer->stalled_since = now;
+        peer->stalled_number = peer->acknowledged;
+    } else if (now > peer->stalled_since + RAIL_STALL_SECONDS) {
+        peer_on_error(peer, NULL, UCS_ERR_TIMED_OUT);
+    }
+}
+
 /* Deferred work comes first, and so a round later than its cause. By then the caller has often sent
  * a packet, which makes an ACK needless. */
 bool ucx_channel_progress(ucx_channel_t *channel, bool thorough)
@@ -148,6 +175,11 @@ bool ucx_channel_progress(ucx_channel_t *channel, bool thorough)
     LIST_FOR_EACH (peer, &channel->deferred, peer_t, deferred_link)
         if (peer->owed_ack & ACK_AT_ONCE && peer->state == PEER_CONNECTED)
             outbox_send_ack(peer);
+    if (thorough && channel->rails->count > 1) {
+        double now = clock_seconds();
+        LIST_FOR_EACH (peer, &channel->peers, peer_t, link)
+            watch_later_rails(peer, now);
+    }
     return progressed;
 }
 

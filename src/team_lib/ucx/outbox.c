@@ -86,6 +86,7 @@ ALWAYS_INLINE void transmit(peer_t *peer, message_t *message, int rail)
     params.cb.send = on_sent;
     params.user_data = message;
     params.memory_type = UCS_MEMORY_TYPE_HOST;
+    message->rail = (uint8_t)rail;
     message->envelope.received = peer->received;
     peer->owed_ack = 0;
     ucp_ep_h endpoint = peer_endpoint(peer, rail);
@@ -106,7 +107,6 @@ ALWAYS_INLINE void transmit(peer_t *peer, message_t *message, int rail)
         return;
     }
     message->is_in_ucx = true;
-    message->rail = (uint8_t)rail;
     peer->rails[rail].in_ucx++;
     peer->in_ucx++;
     peer->channel->in_ucx++;
@@ -115,7 +115,7 @@ ALWAYS_INLINE void transmit(peer_t *peer, message_t *message, int rail)
 /* The near rail with the least to do. Those that are equal take turns. */
 static int choose_rail(peer_t *peer, size_t bytes)
 {
-    if (peer->rail_count == 1 || bytes < MIN_STRIPED_BYTES || peer->failures > 0)
+    if (peer->rail_count == 1 || bytes < MIN_STRIPED_BYTES || clock_seconds() < peer->stripes_from)
         return 0;
     int best = -1;
     for (int i = 1; i <= peer->rail_count; i++) {
@@ -140,6 +140,7 @@ ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_
                                  size_t bytes)
 {
     ucx_channel_t *channel = peer->channel;
+    int rail = choose_rail(peer, bytes);
     address_to(peer, message, kind, bytes);
     message->envelope.number = peer->next_number++;
     if (peer->acknowledged == message->envelope.number)
@@ -149,7 +150,7 @@ ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_
     if (UNLIKELY(message->place == PAYLOAD_LENT)) {
         message->envelope.wants_ack = ACK_AT_ONCE;
     } else if (UNLIKELY(kind == MESSAGE_BYE || peer->unasked_bytes > KEPT_PER_PEER ||
-                        channel->kept_bytes > KEPT_IN_ALL || peer->failures > 0)) {
+                        channel->kept_bytes > KEPT_IN_ALL || rail > 0)) {
         message->envelope.wants_ack = ACK_SOON;
         peer->unasked_bytes = 0;
     }
@@ -157,20 +158,26 @@ ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_
     if (!peer->leaving)
         peer->leaving = message;
     worker_log_for(channel->job);
-    transmit(peer, message, choose_rail(peer, bytes));
+    transmit(peer, message, rail);
     worker_log_for(NULL);
     advance_leaving(peer);
     drop_unneeded(peer, message);
 }
 
-void outbox_send_ack(peer_t *peer)
+static void send_ack(peer_t *peer, unsigned wants_ack)
 {
     message_t *message = message_take(&peer->channel->pool, 0);
     if (!message)
         return;
     address_to(peer, message, MESSAGE_ACK, 0);
+    message->envelope.wants_ack = wants_ack;
     list_append(&peer->acks, &message->link);
     transmit(peer, message, 0);
+}
+
+void outbox_send_ack(peer_t *peer)
+{
+    send_ack(peer, 0);
 }
 
 void outbox_send_bye(peer_t *peer)
@@ -183,11 +190,9 @@ void outbox_send_bye(peer_t *peer)
 
 void outbox_send_again(peer_t *peer)
 {
-    LIST_FOR_EACH (message, &peer->kept, message_t, link) {
-        if (message->link.next == &peer->kept)
-            message->envelope.wants_ack |= ACK_SOON;
+    LIST_FOR_EACH (message, &peer->kept, message_t, link)
         transmit(peer, message, 0);
-    }
+    send_ack(peer, ACK_SOON);
     peer_settle(peer);
 }
 

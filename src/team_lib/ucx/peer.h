@@ -30,6 +30,9 @@ typedef struct ucx_peer {
     bool has_said_bye;
 
     int rail_count, last_rail;
+    double stripes_from;   /* until then, all goes on the first rail */
+    double stalled_since;  /* when a later rail was first seen to owe `stalled_number`, or 0 */
+    uint32_t stalled_number;
     struct {
         ucp_ep_h endpoint;
         unsigned in_ucx;
@@ -105,7 +108,7 @@ void peer_settle(peer_t *peer);
 /* Without memory these two do nothing. */
 void outbox_send_ack(peer_t *peer);
 void outbox_send_bye(peer_t *peer);
-/* All that is kept, on a new connection. */
+/* On a new connection: all that is kept, and an ACK, since the last may have been lost too. */
 void outbox_send_again(peer_t *peer);
 
 /* ---- arrivals.c ---- */

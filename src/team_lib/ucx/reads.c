@@ -392,7 +392,7 @@ bool ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel)
     *reads = (ucx_reads_t){.channel = channel,
                            .table = {.self = reads,
                                      .min_bytes = SIZE_MAX,
-                                     .min_fragment_bytes = SIZE_MAX,
+                                     .min_bulk_bytes = SIZE_MAX,
                                      .register_buffer = register_buffer,
                                      .expose = expose,
                                      .conceal = conceal,
@@ -407,7 +407,7 @@ bool ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel)
 void ucx_reads_allow_host_memory(ucx_reads_t *reads, const char *carriers)
 {
     reads->table.min_bytes = strstr(carriers, "cma/") ? MIN_BYTES_BY_KERNEL : MIN_BYTES;
-    reads->table.min_fragment_bytes = MIN_BYTES;
+    reads->table.min_bulk_bytes = MIN_BYTES;
 }
 
 void ucx_reads_close(ucx_reads_t *reads)

@@ -172,7 +172,7 @@ bool net_read(void)
 void net_let_read(void)
 {
     for (fake_rank_t *rank = net.ranks; rank < net.ranks + FAKE_RANKS; rank++) {
-        rank->reads = (remote_reads_t){.self = rank, .min_bytes = SHORT_OF_A_PACKET, .min_fragment_bytes = SHORT_OF_A_PACKET,
+        rank->reads = (remote_reads_t){.self = rank, .min_bytes = SHORT_OF_A_PACKET, .min_bulk_bytes = SHORT_OF_A_PACKET,
                                        .expose = expose, .conceal = conceal, .start = start_read, .cancel = end_read};
         rank->far.reads = &rank->reads;
     }

@@ -26,11 +26,6 @@ static const char *needs_fast_wire(void)
     return is_fast_wire() ? NULL : "it needs --wire=fast";
 }
 
-static const char *needs_tcp(void)
-{
-    return is_fast_wire() ? "it needs TCP" : NULL;
-}
-
 static char *map_filled(size_t bytes, int value)
 {
     void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -236,7 +231,7 @@ static int reset_connections(void)
 }
 
 TEST(connections_that_are_reset_are_made_again_and_lose_nothing, .ranks = {2, 3}, .on = TCP,
-     .skip = needs_tcp, .quick = true)
+     .quick = true, .seconds = 8)
 {
     static const size_t counts[] = {1, 20 * KIB, 2 * MIB};
     int resets = 0;
@@ -267,7 +262,7 @@ static size_t bytes_sent_on(const char *interface)
 }
 
 TEST(two_links_share_a_large_call_and_one_is_enough, .ranks = {2}, .hosts = {"0011"}, .on = NETWORK,
-     .joins_itself = true)
+     .joins_itself = true, .seconds = 8)
 {
     if (me.rank == 0)
         shell("ip link add eth1 type veth peer name eth1 netns h1 && for host in 0 1; do "
@@ -283,8 +278,7 @@ TEST(two_links_share_a_large_call_and_one_is_enough, .ranks = {2}, .hosts = {"00
     CHECK(bytes_sent_on("eth0") > LARGE / 5 && bytes_sent_on("eth1") > LARGE / 5);
     meet();
     if (me.rank == 0)
-        shell("nft 'add table inet wall; add chain inet wall in { type filter hook input priority 0; }; "
-              "add rule inet wall in iifname eth1 meta l4proto tcp reject with tcp reset'");
+        shell("ip address flush dev eth1");
     meet();
     for (int call = 0; call < 3; call++)
         OK(model_try(me.world, &sum));
