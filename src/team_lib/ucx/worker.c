@@ -132,7 +132,7 @@ static bool find_port(opening_t *opening, tutti_reason_t *reason)
         return false;
     }
     opening->port = socket_address(fd, &ip);
-    socket_close(&fd);
+    address_view_hand_over(fd);
     return true;
 }
 
@@ -156,8 +156,6 @@ static bool open_on_rail(worker_t *worker, opening_t *opening, tutti_reason_t *r
         return false;
     }
     bool picks_port = opening->job->first_port && !defaults_user_value("TCP_PORT_RANGE").is_set;
-    if (picks_port)
-        address_view_reuse_ports();
     ucs_status_t status;
     int races = 0;
     do {

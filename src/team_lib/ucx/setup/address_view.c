@@ -12,6 +12,7 @@ typedef int route_check_t(int interface, const struct sockaddr *peer);
 
 static _Thread_local const tutti_rail_t *shown;
 static _Thread_local bool reuses_ports;
+static _Thread_local int placeholder = -1; /* listens on the port that UCX is about to take */
 
 /* Indices of interfaces: that of the latest link-local rail, and those of the latest rails shown.
  */
@@ -79,8 +80,10 @@ static const struct sockaddr *with_scope(const struct sockaddr *address, socklen
 static int bind_socket(int fd, const struct sockaddr *address, socklen_t length)
 {
     struct sockaddr_in6 copy;
-    if (reuses_ports)
+    if (reuses_ports && (address->sa_family == AF_INET || address->sa_family == AF_INET6)) {
         setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+        socket_close(&placeholder);
+    }
     return bind(fd, with_scope(address, length, &copy), length);
 }
 
@@ -139,13 +142,18 @@ bool address_view_begin(const tutti_rail_t *rail)
            (!IN6_IS_ADDR_LINKLOCAL(&ip) || supply_scope(rail));
 }
 
-void address_view_reuse_ports(void)
+void address_view_hand_over(int listener)
 {
     reuses_ports = REDIRECT(libucs, "bind", bind_socket);
+    socket_close(&placeholder);
+    placeholder = listener;
+    if (!reuses_ports)
+        socket_close(&placeholder);
 }
 
 void address_view_end(void)
 {
     shown = NULL;
     reuses_ports = false;
+    socket_close(&placeholder);
 }
