@@ -103,12 +103,6 @@ static struct iovec take_span(operation_t *op, size_t bytes)
     return span;
 }
 
-const void *operation_take_span(operation_t *op, size_t bytes)
-{
-    size_t contiguous = op->transfer->pieces[op->cursor.piece].iov_len - op->cursor.offset;
-    return bytes <= contiguous ? take_span(op, bytes).iov_base : NULL;
-}
-
 void operation_pack(operation_t *op, void *to, size_t bytes)
 {
     ASSERT(op->is_send && bytes <= operation_bytes_left(op));

@@ -35,8 +35,7 @@ typedef struct {
     packet_kind_t next_packet;    /* QUEUED */
     descriptor_kind_t descriptor; /* what the peer has been, or this rank was, told to read */
     bool is_send;
-    bool has_lent; /* the channel may be using its pieces */
-    size_t done;   /* bytes that have been copied */
+    size_t done; /* bytes that have been copied */
     cursor_t cursor;
     tutti_traffic_t *traffic; /* the pool's */
     exposure_t *exposure;     /* of a send's bytes, or NULL */
@@ -94,7 +93,6 @@ static inline operation_t *operation_new(operation_pool_t *pool, tutti_transfer_
     operation_enter(op, OP_NEW);
     op->transfer = transfer;
     op->is_send = is_send;
-    op->has_lent = false;
     op->descriptor = DESCRIPTOR_NONE;
     op->done = 0;
     op->cursor = (cursor_t){0};
@@ -120,9 +118,6 @@ static inline size_t operation_bytes_left(const operation_t *op)
     return op->transfer->bytes - op->done;
 }
 
-/* Passes over the next bytes of the message and returns them, or NULL if they are not contiguous.
- */
-const void *operation_take_span(operation_t *op, size_t bytes);
 /* These copy the next bytes of the message, out of the transfer's pieces or into them. */
 void operation_pack(operation_t *op, void *to, size_t bytes);
 void operation_unpack(operation_t *op, const void *from, size_t bytes);

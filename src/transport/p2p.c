@@ -5,18 +5,10 @@
 
 /* ---- Cutting short ---- */
 
-static void recall(p2p_t *p2p, operation_t *op)
-{
-    const channel_t *channel = peer_of(p2p, op)->channel;
-    channel->recall(channel->self, op->transfer->peer, op->id);
-}
-
 /* Undoes what an operation holds in its state, before it is cut short. */
 static void abandon(p2p_t *p2p, operation_t *op)
 {
-    if (op->has_lent)
-        recall(p2p, op);
-    else if (op->state == OP_POSTED)
+    if (op->state == OP_POSTED)
         match_remove_receive(&p2p->matcher, &op->posted);
     else if (op->state == OP_READING)
         free(op->remote);

@@ -24,8 +24,8 @@ typedef struct remote_read remote_read_t;
 /* A network that reads a peer's memory. */
 typedef struct {
     void *self;
-    /* The least that host memory's parts have on average if they are read: for any transfer, and for
-     * one that `is_bulk`. SIZE_MAX if only windows may be read. */
+    /* The least that host memory's parts have on average if they are read: for any transfer, and
+     * for one that `is_bulk`. SIZE_MAX if only windows may be read. */
     size_t min_bytes, min_bulk_bytes;
     void (*register_buffer)(void *self, struct iovec bytes, bool is_written);
     /* Lets peers read the bytes with the descriptor, which lasts until `conceal`. NULL on failure.
@@ -50,11 +50,6 @@ typedef struct {
     /* May be NULL. The same for an EAGER that has only its header. The channel has sent the payload
      * when it returns, or has copied it behind the header. */
     void (*commit_from)(void *self, int peer, size_t bytes, const void *payload);
-    /* May be NULL. The same for any packet, but its payload is in use until it is no longer in
-     * flight, or until all of the lender's are recalled. That may report other things meanwhile. */
-    void (*lend)(void *self, int peer, size_t bytes, const void *payload, uint64_t lender);
-    void (*recall)(void *self, int peer, uint64_t lender);
-    size_t min_lent_bytes; /* above 0 */
     /* How many committed packets still need this rank's progress. The channel calls
      * p2p_packet_left whenever that number falls. NULL if there never are any. */
     unsigned (*in_flight)(void *self, int peer);

@@ -12,8 +12,7 @@ static inline bool remote_suits(const channel_t *channel, const tutti_transfer_t
         return false;
     if (transfer->device)
         return transfer->window != NULL;
-    size_t least =
-        transfer->is_bulk ? channel->reads->min_bulk_bytes : channel->reads->min_bytes;
+    size_t least = transfer->is_bulk ? channel->reads->min_bulk_bytes : channel->reads->min_bytes;
     return transfer->bytes >= least && transfer->bytes / (size_t)transfer->piece_count >= least;
 }
 

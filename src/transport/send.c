@@ -70,8 +70,8 @@ static void write_eager_header(packet_header_t *header, const peer_t *peer,
     header->origin_id = 0;
 }
 
-static void write_header(const peer_t *peer, const operation_t *op, packet_shape_t shape,
-                         packet_header_t *header)
+static void write_packet(const p2p_t *p2p, const peer_t *peer, operation_t *op,
+                         packet_shape_t shape, packet_header_t *header)
 {
     write_eager_header(header, peer, op->transfer);
     header->kind = shape.kind;
@@ -79,28 +79,11 @@ static void write_header(const peer_t *peer, const operation_t *op, packet_shape
     header->origin_id = op->id;
     if (op->next_packet != PACKET_EAGER)
         header->target_id = op->peer_id;
-}
-
-/* The packet's payload if it is to be lent to the channel, and else NULL. The send then has to wait
- * for the receiver, so only a large call lends. */
-static const void *take_lent(const channel_t *channel, operation_t *op, packet_shape_t shape)
-{
-    size_t bytes = shape.payload_bytes;
-    if (shape.kind != PACKET_DATA && !(shape.kind == PACKET_EAGER && op->transfer->is_bulk))
-        return NULL;
-    const void *span = channel->lend && bytes >= channel->min_lent_bytes ? operation_take_span(op, bytes) : NULL;
-    op->has_lent |= span != NULL;
-    return span;
-}
-
-static void write_payload(const p2p_t *p2p, const peer_t *peer, operation_t *op,
-                          packet_shape_t shape, void *payload)
-{
-    const tutti_transfer_t *transfer = op->transfer;
+    void *payload = header + 1;
     if (is_confirmed(shape.descriptor))
         remote_describe(op, payload);
     else if (shape.descriptor == DESCRIPTOR_SHARED)
-        in_place_describe(peer->channel, p2p->peers.job->rank, transfer, payload);
+        in_place_describe(peer->channel, p2p->peers.job->rank, op->transfer, payload);
     else if (shape.payload_bytes)
         operation_pack(op, payload, shape.payload_bytes);
 }
@@ -157,15 +140,9 @@ static bool send_packet(p2p_t *p2p, peer_t *peer, operation_t *op)
     packet_header_t *header = channel->reserve(channel->self, peer->rank, bytes);
     if (!header)
         return false;
-    write_header(peer, op, shape, header);
+    write_packet(p2p, peer, op, shape, header);
     p2p->copied += max_size(bytes, MIN_CHARGE);
-    const void *lent = take_lent(channel, op, shape);
-    if (lent) {
-        channel->lend(channel->self, peer->rank, bytes, lent, op->id);
-    } else {
-        write_payload(p2p, peer, op, shape, header + 1);
-        channel->commit(channel->self, peer->rank, bytes);
-    }
+    channel->commit(channel->self, peer->rank, bytes);
     after_sending(p2p, peer, op, shape);
     return true;
 }
@@ -222,8 +199,8 @@ static bool send_at_once(p2p_t *p2p, peer_t *peer, tutti_transfer_t *transfer)
     size_t bytes = sizeof(packet_header_t) + transfer->bytes;
     bool may_be_read = (channel->memory && transfer->bytes >= MIN_IN_PLACE_BYTES) ||
                        remote_suits(channel, transfer);
-    if (may_be_read || (channel->lend && transfer->is_bulk) || transfer->piece_count > 1 ||
-        transfer->device || peer->unannounced || peer->lost || !has_credit(peer, transfer->bytes) ||
+    if (may_be_read || transfer->piece_count > 1 || transfer->device || peer->unannounced ||
+        peer->lost || !has_credit(peer, transfer->bytes) ||
         !operation_pool_has_spare(&p2p->operations))
         return false;
     packet_header_t *header = channel->reserve(channel->self, peer->rank, bytes);

@@ -66,16 +66,16 @@ TEST(large_blocks_are_read_in_place_and_only_a_ranks_own_is_copied, .ranks = {2,
             bool has_own_block = collectives[i] != TUTTI_BROADCAST;
             size_t blocks_read = has_own_block ? (size_t)me.size - 1 : me.rank != 0;
             CHECK(after.copied - before.copied == (has_own_block ? block : 0));
-            CHECK(after.read - before.read == blocks_read * block);
+            CHECK(after.read - before.read >= blocks_read * block);
         }
 }
 
-TEST(a_sender_over_tcp_copies_nothing_of_a_large_broadcast, .ranks = {2}, .on = TCP)
+TEST(over_tcp_each_end_copies_a_byte_once_and_says_why, .ranks = {2}, .on = TCP)
 {
-    SAYS(network().wire.large_messages, "copied", "cannot read");
+    SAYS(network().wire.large_messages, "copied", "cannot be cancelled");
     tutti_traffic_t before = network().traffic;
     OK(model_try(me.world, &(spec_t){TUTTI_BROADCAST, TUTTI_UINT8, .count = LARGE}));
-    CHECK(network().traffic.copied - before.copied == (me.rank == 0 ? 0 : LARGE));
+    CHECK(network().traffic.copied - before.copied == LARGE);
 }
 
 TEST(a_setting_that_lets_ucx_emulate_reads_has_messages_copied, .ranks = {2}, .on = UCX,
@@ -152,8 +152,7 @@ TEST(a_failed_call_lets_go_of_its_pages_and_other_teams_go_on, .ranks = {2}, .on
 }
 
 /* The receiver is stopped, so the abort reaches it together with the message. */
-TEST(bytes_that_a_failed_sender_has_changed_are_never_received, .ranks = {2}, .on = UCX,
-     .seeds = 2)
+TEST(bytes_that_a_failed_sender_has_changed_are_never_received, .ranks = {2}, .on = UCX, .seeds = 2)
 {
     size_t bytes = me.seed ? LARGE : 600 * KIB;
     char *buffer = map_filled(bytes, me.rank == 0);
@@ -173,6 +172,28 @@ TEST(bytes_that_a_failed_sender_has_changed_are_never_received, .ranks = {2}, .o
     }
     OK(tutti_request_free(request));
     meet();
+}
+
+/* UCX spins if it closes a connection that has no room for its last word. */
+TEST(a_rank_leaves_though_a_stopped_peer_has_filled_its_connection, .ranks = {2}, .on = TCP,
+     .joins_itself = true, .seconds = 15)
+{
+    setenv("UCX_TCP_SNDBUF", "32k", true);
+    setenv("UCX_TCP_RCVBUF", "32k", true);
+    OK(join("TIMEOUT=1s", &me.world));
+    model_sum(me.world);
+    char *buffer = map_filled(LARGE, 1);
+    meet();
+    if (me.rank == 1) {
+        expect_death();
+        raise(SIGSTOP);
+    }
+    await_stop_of(1);
+    FAILS(tutti_broadcast(me.world, buffer, LARGE, TUTTI_INT8, 0, TUTTI_CALL(.timeout = 0.2)),
+          TUTTI_ERR_TIMEOUT, "rank 1");
+    OK(tutti_team_destroy(me.world));
+    me.world = NULL;
+    CHECK(kill(me.common->pids[1], SIGKILL) == 0);
 }
 
 /* More ranks die in mid-message than the receiver has receives waiting. */

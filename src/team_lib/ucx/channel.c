@@ -13,6 +13,7 @@ enum { MAX_FAILURES = 3 };
 #define RAIL_STALL_SECONDS 3.0
 #define FIRST_RAIL_SECONDS 60.0
 
+#define STUCK_SECONDS 0.1
 #define CLOSE_SECONDS 1.0
 
 /* ---- Peers ---- */
@@ -31,17 +32,16 @@ peer_t *peer_add(ucx_channel_t *channel, int rank)
     list_append(&channel->peers, &peer->link);
     list_init(&peer->deferred_link);
     list_init(&peer->kept);
-    list_init(&peer->acks);
+    list_init(&peer->unkept);
     list_init(&peer->held);
     return channel->by_rank[rank] = peer;
 }
 
 /* ---- Endpoints ---- */
 
-void peer_on_error(void *arg, ucp_ep_h endpoint, ucs_status_t status)
+void peer_fail_rail(peer_t *peer, int rail, ucs_status_t status)
 {
-    peer_t *peer = arg;
-    (void)endpoint;
+    peer->rails[rail].has_failed = true;
     if (peer->state != PEER_CONNECTED)
         return;
     ucx_services->log(peer->channel->job, TUTTI_LOG_INFO, "UCX lost its connection to rank %d: %s",
@@ -54,12 +54,20 @@ void peer_on_error(void *arg, ucp_ep_h endpoint, ucs_status_t status)
     peer_defer(peer);
 }
 
+static void on_error(void *arg, ucp_ep_h endpoint, ucs_status_t status)
+{
+    peer_t *peer = arg;
+    for (int rail = 0; rail < peer->rail_count; rail++)
+        if (peer->rails[rail].endpoint == endpoint)
+            peer_fail_rail(peer, rail, status);
+}
+
 void peer_connect(peer_t *peer, int rail)
 {
     const tutti_job_t *job = peer->channel->job;
     ucs_status_t status =
-        rails_connect(peer->channel->rails, rail, peer->rank,
-                      (ucp_err_handler_t){peer_on_error, peer}, &peer->rails[rail].endpoint);
+        rails_connect(peer->channel->rails, rail, peer->rank, (ucp_err_handler_t){on_error, peer},
+                      &peer->rails[rail].endpoint);
     if (status == UCS_OK)
         return;
     if (status == UCS_ERR_UNREACHABLE && peer->failures == MAX_FAILURES - 1 &&
@@ -68,7 +76,7 @@ void peer_connect(peer_t *peer, int rail)
             job, TUTTI_LOG_WARN,
             "UCX cannot reach rank %d over %s: %s; check UCX_TLS and TUTTI_NET_DEVICES", peer->rank,
             job->interfaces, worker_last_complaint());
-    peer_on_error(peer, NULL, status);
+    peer_fail_rail(peer, rail, status);
 }
 
 ucp_ep_h ucx_channel_endpoint(ucx_channel_t *channel, int rank, int rail)
@@ -77,43 +85,36 @@ ucp_ep_h ucx_channel_endpoint(ucx_channel_t *channel, int rank, int rail)
     return peer && rail < peer->rail_count ? peer_endpoint(peer, rail) : NULL;
 }
 
-static void peer_disconnect(peer_t *peer)
+/* Returns whether UCX has let go of all their messages. */
+static bool close_failed_rails(peer_t *peer)
 {
-    for (int rail = 0; rail < peer->rail_count; rail++)
+    bool are_done = true;
+    for (int rail = 0; rail < peer->rail_count; rail++) {
+        if (!peer->rails[rail].has_failed)
+            continue;
         rails_disconnect(&peer->rails[rail].endpoint);
+        peer->rails[rail].has_failed = peer->rails[rail].in_ucx > 0;
+        are_done &= !peer->rails[rail].has_failed;
+    }
+    return are_done;
 }
 
-/* Only closing the endpoint makes UCX let go of a message. The others lose nothing by that, since
- * they are sent again. */
-void peer_interrupt(peer_t *peer)
+static void free_failed_requests(ucx_channel_t *channel)
 {
-    if (peer->state == PEER_CONNECTED) {
-        peer->state = PEER_RECONNECTING;
-        peer->was_interrupted = true;
-        peer_defer(peer);
-    }
-    worker_log_for(peer->channel->job);
-    peer_disconnect(peer);
-    double deadline = clock_seconds() + CLOSE_SECONDS;
-    while (peer->in_ucx > 0 && clock_seconds() < deadline)
-        rails_progress(peer->channel->rails, true);
-    worker_log_for(NULL);
-    if (peer->in_ucx > 0)
-        ucx_services->log(peer->channel->job, TUTTI_LOG_ERROR,
-                          "UCX has not ended a send to rank %d, whose endpoint is closed",
-                          peer->rank);
+    buffer_t *list = &channel->failed_requests;
+    for (size_t i = 0; i < list->bytes / sizeof(void *); i++)
+        ucp_request_free(((void **)list->data)[i]);
+    buffer_free(list);
 }
 
 /* ---- Progress ---- */
 
 static void reconnect(peer_t *peer)
 {
-    peer_disconnect(peer);
-    if (peer->in_ucx > 0)
+    if (!close_failed_rails(peer))
         return;
     peer_settle(peer);
-    peer->failures += !peer->was_interrupted;
-    peer->was_interrupted = false;
+    peer->failures++;
     if (ucx_services->gone(peer->channel->job, peer->rank) || peer->has_said_bye ||
         peer->failures == MAX_FAILURES) {
         peer_lose(peer);
@@ -133,7 +134,7 @@ static void do_deferred_work(peer_t *peer)
     } else if (peer->state == PEER_RECONNECTING) {
         reconnect(peer);
     } else if (peer->state == PEER_LOST) {
-        peer_disconnect(peer);
+        close_failed_rails(peer);
         peer_settle(peer);
         peer->loss_reported =
             peer->loss_reported || p2p_lose(channel->p2p, peer->rank, peer->problem);
@@ -160,7 +161,10 @@ static void watch_later_rails(peer_t *peer, double now)
         peer->stalled_since = now;
         peer->stalled_number = peer->acknowledged;
     } else if (now > peer->stalled_since + RAIL_STALL_SECONDS) {
-        peer_on_error(peer, NULL, UCS_ERR_TIMED_OUT);
+        ucx_services->log(peer->channel->job, TUTTI_LOG_INFO,
+                          "a later rail to rank %d delivers nothing", peer->rank);
+        peer->state = PEER_RECONNECTING;
+        peer_defer(peer);
     }
 }
 
@@ -172,9 +176,8 @@ bool ucx_channel_progress(ucx_channel_t *channel, bool thorough)
     LIST_FOR_EACH (peer, &channel->deferred, peer_t, deferred_link)
         do_deferred_work(peer);
     progressed |= rails_progress(channel->rails, thorough);
-    LIST_FOR_EACH (peer, &channel->deferred, peer_t, deferred_link)
-        if (peer->owed_ack & ACK_AT_ONCE && peer->state == PEER_CONNECTED)
-            outbox_send_ack(peer);
+    if (UNLIKELY(channel->failed_requests.bytes))
+        free_failed_requests(channel);
     if (thorough && channel->rails->count > 1) {
         double now = clock_seconds();
         LIST_FOR_EACH (peer, &channel->peers, peer_t, link)
@@ -219,16 +222,28 @@ bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *r
     return channel->by_rank != NULL;
 }
 
-void ucx_channel_disconnect(ucx_channel_t *channel)
+/* Returns whether UCX has let go of all messages in that time. */
+static bool drain(ucx_channel_t *channel, double seconds)
 {
-    LIST_FOR_EACH (peer, &channel->peers, peer_t, link) {
-        peer->state = PEER_LOST;
-        peer_disconnect(peer);
-    }
-    double deadline = clock_seconds() + CLOSE_SECONDS;
+    double deadline = clock_seconds() + seconds;
     while ((rails_progress(channel->rails, true) || channel->in_ucx > 0) &&
            clock_seconds() < deadline)
         continue;
+    free_failed_requests(channel);
+    return channel->in_ucx == 0;
+}
+
+bool ucx_channel_disconnect(ucx_channel_t *channel, bool is_tcp)
+{
+    LIST_FOR_EACH (peer, &channel->peers, peer_t, link)
+        peer->state = PEER_LOST;
+    if (is_tcp && !drain(channel, STUCK_SECONDS))
+        return false;
+    LIST_FOR_EACH (peer, &channel->peers, peer_t, link)
+        for (int rail = 0; rail < peer->rail_count; rail++)
+            rails_disconnect(&peer->rails[rail].endpoint);
+    drain(channel, CLOSE_SECONDS);
+    return true;
 }
 
 void ucx_channel_free(ucx_channel_t *channel)
@@ -238,7 +253,7 @@ void ucx_channel_free(ucx_channel_t *channel)
         ucp_dt_destroy(channel->packing);
     LIST_FOR_EACH (peer, &channel->peers, peer_t, link) {
         messages_free(&peer->kept);
-        messages_free(&peer->acks);
+        messages_free(&peer->unkept);
         messages_free(&peer->held);
         free(peer->problem);
         free(peer);

@@ -1,14 +1,9 @@
 /* The channel over UCX: tagged messages, so TCP, InfiniBand and RoCE alike.
  *
- * A packet is sent from the channel's own buffer, so that cancelling can be left to the
- * point-to-point layer. A long payload is spared the copy into that:
- *
- * - Over TCP it is lent: the kernel copies it from the caller's buffer, which stays in use until
- * the packet is acknowledged. UCX can stop such a send only by closing the endpoint, so recalling a
- *   payload may mean reconnecting.
- * - Elsewhere UCX packs it from the caller's buffer. Of a packet that leaves at once only the
- * header is kept, since a copy would cost an exchange a fifth of its time. If a connection breaks
- * with such a packet in it, its receive fails. reads.h has the way for still longer messages.
+ * UCX can stop a send only by closing its endpoint, and over TCP not even so: while the connection
+ * is sound, closing writes a last word to it, in mid-message, and spins until there is room for
+ * that. So UCX never keeps a caller's buffer here, and cancelling is left to the point-to-point
+ * layer. reads.h has the way on which large messages go without packets.
  *
  * Messages
  *
@@ -23,12 +18,12 @@
  *
  * States of a peer
  *
- *   CONNECTED -an endpoint fails-> RECONNECTING -UCX has let go of all messages-> CONNECTED
- *                                  RECONNECTING -the peer is gone, or it was the last try-> LOST
+ *   CONNECTED -a rail fails or stalls-> RECONNECTING -UCX is done with a failed one-> CONNECTED
+ *                                       RECONNECTING -the peer is gone, or the last try-> LOST
  *
- * Endpoints are made for the first message that needs them. Reconnecting closes all of the peer's,
- * and sends again what was kept, on the first rail. What is sent to a lost peer is dropped, and the
- * point-to-point layer is told.
+ * Endpoints are made for the first message that needs them. Reconnecting closes those that have
+ * failed, and sends again what was kept, on the first rail. What is sent to a lost peer is dropped,
+ * and the point-to-point layer is told.
  *
  * Invariants
  *
@@ -52,17 +47,20 @@ typedef struct ucx_channel {
     list_t peers, deferred; /* peers */
     message_pool_t pool;
     ucp_datatype_t packing;
-    message_t *reserved; /* between `reserve` and `commit` */
-    size_t in_ucx;       /* messages */
-    size_t kept_bytes;   /* for all peers */
+    message_t *reserved;      /* between `reserve` and `commit` */
+    buffer_t failed_requests; /* UCX's, which are yet to be freed */
+    size_t in_ucx;            /* messages */
+    size_t kept_bytes;        /* for all peers */
 } ucx_channel_t;
 
 /* False for lack of memory. The rails are still to be opened, with the inbox that this fills in. */
 bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *rails,
                       inbox_t *inbox);
 
-/* Lets the channel send payloads from the callers' buffers, in the way that suits its transport. */
-void ucx_channel_suit(ucx_channel_t *channel, bool is_tcp);
+/* For a transport on which UCX copies every packet. It can then do so from the caller's buffer. Of
+ * a packet that leaves at once only the header is kept, since a copy would cost an exchange a fifth
+ * of its time. If a connection breaks with such a packet in it, its receive fails. */
+void ucx_channel_let_ucx_pack(ucx_channel_t *channel);
 
 /* Returns whether anything happened. */
 bool ucx_channel_progress(ucx_channel_t *channel, bool thorough);
@@ -84,8 +82,9 @@ bool ucx_channel_delivered(ucx_channel_t *channel);
 /* That of the packets. It connects if need be, so not from UCX's callbacks. NULL if that fails. */
 ucp_ep_h ucx_channel_endpoint(ucx_channel_t *channel, int rank, int rail);
 
-/* Closing takes two calls: this one before the rails are closed, and the other after. */
-void ucx_channel_disconnect(ucx_channel_t *channel);
+/* Closing takes two calls: this one before the rails are closed, and the other after. False if a
+ * peer takes nothing more over TCP, where closing would never end. Nothing may be closed then. */
+bool ucx_channel_disconnect(ucx_channel_t *channel, bool is_tcp);
 void ucx_channel_free(ucx_channel_t *channel);
 
 #endif

@@ -2,19 +2,6 @@
 
 #include <string.h>
 
-void message_point_at(message_t *message, payload_place_t place, const void *payload, size_t bytes)
-{
-    message->place = place;
-    message->parts[0] = (ucp_dt_iov_t){&message->envelope, MESSAGE_HEAD_BYTES};
-    message->parts[1] = (ucp_dt_iov_t){(void *)payload, bytes - P2P_HEADER_BYTES};
-}
-
-void message_take_in_payload(message_t *message)
-{
-    ucp_dt_iov_t *payload = &message->parts[1];
-    payload->buffer = memcpy(message->data + P2P_HEADER_BYTES, payload->buffer, payload->length);
-}
-
 /* The datatype's "buffer" is the message. */
 static void *start_pack(void *context, const void *message, size_t count)
 {
@@ -33,10 +20,9 @@ static size_t pack(void *state, size_t offset, void *to, size_t room)
     size_t bytes = min_size(room, message->envelope.bytes - offset);
     size_t of_head = window_length(MESSAGE_HEAD_BYTES, offset, bytes);
     if (of_head > 0)
-        memcpy(to, (const char *)message->parts[0].buffer + offset, of_head);
+        memcpy(to, (const char *)message + offsetof(message_t, envelope) + offset, of_head);
     if (bytes > of_head)
-        memcpy((char *)to + of_head,
-               (const char *)message->parts[1].buffer + (offset + of_head - MESSAGE_HEAD_BYTES),
+        memcpy((char *)to + of_head, message->payload + (offset + of_head - MESSAGE_HEAD_BYTES),
                bytes - of_head);
     return bytes;
 }

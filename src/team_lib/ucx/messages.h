@@ -11,20 +11,9 @@
 
 typedef enum { MESSAGE_PACKET, MESSAGE_BYE, MESSAGE_ACK } message_kind_t;
 
-/* An ACK that the sender waits for is not put off in the hope of a packet that makes it needless.
- */
-enum { ACK_SOON = 1, ACK_AT_ONCE = 2 };
-
-/* Where a packet's payload lies. */
-typedef enum {
-    PAYLOAD_IN_MESSAGE,
-    PAYLOAD_TO_PACK, /* at `parts[1]`, from where UCX packs it: the caller's buffer, then `data` */
-    PAYLOAD_LENT /* at `parts[1]`, in the caller's buffer, until it is acknowledged or recalled */
-} payload_place_t;
-
 typedef struct {
     uint32_t bytes; /* with the envelope; the inbox needs this first */
-    uint32_t source : 24, kind : 6, wants_ack : 2;
+    uint32_t source : 24, kind : 7, wants_ack : 1;
     uint32_t number;   /* an ACK has none */
     uint32_t received; /* the number of the first message that the source has not handled */
 } envelope_t;
@@ -32,11 +21,9 @@ typedef struct {
 typedef struct message {
     list_t link;
     struct ucx_peer *peer;
-    payload_place_t place;
-    ucp_dt_iov_t parts[2]; /* the envelope with the header, and the payload */
-    uint64_t lender;
+    const char *payload; /* NULL, or UCX packs it from here: first the caller's, then `data` */
     uint8_t size_class, rail;
-    bool is_in_ucx, has_left;
+    bool is_kept, is_in_ucx, has_left;
     _Alignas(uint64_t) envelope_t envelope; /* UCX sends from here on */
     char data[];
 } message_t;
@@ -62,12 +49,7 @@ static inline size_t message_room(const message_t *message)
 
 enum { MESSAGE_HEAD_BYTES = sizeof(envelope_t) + P2P_HEADER_BYTES };
 
-/* For a packet of that many bytes, whose payload is still the caller's. */
-void message_point_at(message_t *message, payload_place_t place, const void *payload, size_t bytes);
-/* Copies that payload into the message. */
-void message_take_in_payload(message_t *message);
-
-/* Makes the datatype with which UCX packs a message from its `parts`. */
+/* Makes the datatype with which UCX packs a message from its head and its `payload`. */
 ucs_status_t messages_make_datatype(ucp_datatype_t *datatype);
 
 void message_pool_init(message_pool_t *pool);
@@ -85,7 +67,7 @@ static inline message_t *message_take(message_pool_t *pool, size_t bytes)
         message_t *message = LIST_FIRST(&pool->spares[size_class], message_t, link);
         list_remove(&message->link);
         pool->spare_bytes -= message_room(message);
-        message->place = PAYLOAD_IN_MESSAGE;
+        message->payload = NULL;
         return message;
     }
     message_t *message =

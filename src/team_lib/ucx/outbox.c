@@ -1,5 +1,7 @@
 /* The messages to a peer: numbering them, handing them to UCX, and keeping them until they are
  * acknowledged. */
+#include <string.h>
+
 #include "team_lib/ucx/peer.h"
 
 enum { MAX_IN_FLIGHT = 4 };
@@ -11,9 +13,6 @@ enum { MAX_IN_FLIGHT = 4 };
 
 /* A shorter packet takes the first rail, where it cannot be overtaken and held. */
 #define MIN_STRIPED_BYTES (32 * KIB)
-
-/* A lent payload costs an acknowledgement, which takes as long as copying this. */
-#define MIN_LENT_BYTES (128 * KIB)
 
 /* ---- What is kept ---- */
 
@@ -39,8 +38,7 @@ ALWAYS_INLINE bool advance_leaving(peer_t *peer)
 {
     const message_t *before = peer->leaving;
     while (peer->leaving && !peer->leaving->is_in_ucx &&
-           ((peer->leaving->has_left && peer->leaving->place != PAYLOAD_LENT) ||
-            !is_needed(peer, peer->leaving))) {
+           (peer->leaving->has_left || !is_needed(peer, peer->leaving))) {
         list_t *next = peer->leaving->link.next;
         peer->leaving = next == &peer->kept ? NULL : CONTAINER_OF(next, message_t, link);
     }
@@ -60,8 +58,8 @@ ALWAYS_INLINE void note_sent(message_t *message, ucs_status_t status)
 {
     message->has_left |= status == UCS_OK;
     if (UNLIKELY(status != UCS_OK))
-        peer_on_error(message->peer, NULL, status);
-    if (message->envelope.kind == MESSAGE_ACK)
+        peer_fail_rail(message->peer, message->rail, status);
+    if (!message->is_kept)
         message_give(&message->peer->channel->pool, message);
 }
 
@@ -69,10 +67,13 @@ static void on_sent(void *request, ucs_status_t status, void *arg)
 {
     message_t *message = arg;
     peer_t *peer = message->peer;
-    ucp_request_free(request);
+    /* After an error in mid-message, TCP touches the request once more in this round. */
+    if (UNLIKELY(status != UCS_OK))
+        buffer_add(&peer->channel->failed_requests, &request, sizeof(request));
+    else
+        ucp_request_free(request);
     message->is_in_ucx = false;
     peer->rails[message->rail].in_ucx--;
-    peer->in_ucx--;
     peer->channel->in_ucx--;
     note_sent(message, status);
     peer_settle(peer);
@@ -88,27 +89,28 @@ ALWAYS_INLINE void transmit(peer_t *peer, message_t *message, int rail)
     params.memory_type = UCS_MEMORY_TYPE_HOST;
     message->rail = (uint8_t)rail;
     message->envelope.received = peer->received;
-    peer->owed_ack = 0;
+    peer->owed_ack = false;
     ucp_ep_h endpoint = peer_endpoint(peer, rail);
-    ucs_status_ptr_t request = UCS_STATUS_PTR(UCS_ERR_NOT_CONNECTED);
+    if (UNLIKELY(!endpoint)) {
+        if (!message->is_kept)
+            message_give(&peer->channel->pool, message);
+        return;
+    }
     const void *buffer = &message->envelope;
     size_t count = message->envelope.bytes;
-    if (UNLIKELY(message->place != PAYLOAD_IN_MESSAGE)) {
-        bool is_lent = message->place == PAYLOAD_LENT;
+    if (UNLIKELY(message->payload)) {
         params.op_attr_mask |= UCP_OP_ATTR_FIELD_DATATYPE;
-        params.datatype = is_lent ? ucp_dt_make_iov() : peer->channel->packing;
-        buffer = is_lent ? (const void *)message->parts : message;
-        count = is_lent ? COUNT_OF(message->parts) : 1;
+        params.datatype = peer->channel->packing;
+        buffer = message;
+        count = 1;
     }
-    if (endpoint)
-        request = ucp_tag_send_nbx(endpoint, buffer, count, peer->tag, &params);
+    ucs_status_ptr_t request = ucp_tag_send_nbx(endpoint, buffer, count, peer->tag, &params);
     if (!UCS_PTR_IS_PTR(request)) {
         note_sent(message, UCS_PTR_STATUS(request));
         return;
     }
     message->is_in_ucx = true;
     peer->rails[rail].in_ucx++;
-    peer->in_ucx++;
     peer->channel->in_ucx++;
 }
 
@@ -131,6 +133,7 @@ static void address_to(peer_t *peer, message_t *message, message_kind_t kind, si
 {
     message->peer = peer;
     message->is_in_ucx = message->has_left = false;
+    message->is_kept = kind != MESSAGE_ACK;
     message->envelope = (envelope_t){.bytes = (uint32_t)(sizeof(envelope_t) + bytes),
                                      .source = (uint32_t)peer->channel->job->rank,
                                      .kind = kind};
@@ -147,11 +150,9 @@ ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_
         peer->unasked_bytes = 0;
     peer->unasked_bytes += message_room(message);
     channel->kept_bytes += message_room(message);
-    if (UNLIKELY(message->place == PAYLOAD_LENT)) {
-        message->envelope.wants_ack = ACK_AT_ONCE;
-    } else if (UNLIKELY(kind == MESSAGE_BYE || peer->unasked_bytes > KEPT_PER_PEER ||
-                        channel->kept_bytes > KEPT_IN_ALL || rail > 0)) {
-        message->envelope.wants_ack = ACK_SOON;
+    if (UNLIKELY(kind == MESSAGE_BYE || peer->unasked_bytes > KEPT_PER_PEER ||
+                 channel->kept_bytes > KEPT_IN_ALL || rail > 0)) {
+        message->envelope.wants_ack = true;
         peer->unasked_bytes = 0;
     }
     list_append(&peer->kept, &message->link);
@@ -164,20 +165,20 @@ ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_
     drop_unneeded(peer, message);
 }
 
-static void send_ack(peer_t *peer, unsigned wants_ack)
+static void send_ack(peer_t *peer, bool wants_ack)
 {
     message_t *message = message_take(&peer->channel->pool, 0);
     if (!message)
         return;
     address_to(peer, message, MESSAGE_ACK, 0);
     message->envelope.wants_ack = wants_ack;
-    list_append(&peer->acks, &message->link);
+    list_append(&peer->unkept, &message->link);
     transmit(peer, message, 0);
 }
 
 void outbox_send_ack(peer_t *peer)
 {
-    send_ack(peer, 0);
+    send_ack(peer, false);
 }
 
 void outbox_send_bye(peer_t *peer)
@@ -188,11 +189,33 @@ void outbox_send_bye(peer_t *peer)
     peer->was_sent_bye = message != NULL;
 }
 
+/* For a message that is stuck on a later rail. NULL for lack of memory. */
+static message_t *replace_by_copy(peer_t *peer, message_t *message)
+{
+    size_t bytes = message->envelope.bytes - sizeof(envelope_t);
+    message_t *copy = message_take(&peer->channel->pool, bytes);
+    if (!copy)
+        return NULL;
+    address_to(peer, copy, message->envelope.kind, bytes);
+    copy->envelope = message->envelope;
+    memcpy(copy->data, message->data, bytes);
+    list_append(&message->link, &copy->link);
+    if (peer->leaving == message)
+        peer->leaving = copy;
+    message->is_kept = false;
+    list_remove(&message->link);
+    list_append(&peer->unkept, &message->link);
+    return copy;
+}
+
 void outbox_send_again(peer_t *peer)
 {
-    LIST_FOR_EACH (message, &peer->kept, message_t, link)
-        transmit(peer, message, 0);
-    send_ack(peer, ACK_SOON);
+    LIST_FOR_EACH (kept, &peer->kept, message_t, link) {
+        message_t *message = kept->is_in_ucx && kept->rail > 0 ? replace_by_copy(peer, kept) : kept;
+        if (message && !message->is_in_ucx)
+            transmit(peer, message, 0);
+    }
+    send_ack(peer, true);
     peer_settle(peer);
 }
 
@@ -226,47 +249,16 @@ static void commit(void *self, int rank, size_t bytes)
 static void commit_from(void *self, int rank, size_t bytes, const void *payload)
 {
     message_t *message = ((ucx_channel_t *)self)->reserved;
-    message_point_at(message, PAYLOAD_TO_PACK, payload, bytes);
+    message->payload = payload;
     commit(self, rank, bytes);
     if (!message->has_left) {
-        message_take_in_payload(message);
+        message->payload =
+            memcpy(message->data + P2P_HEADER_BYTES, payload, bytes - P2P_HEADER_BYTES);
         return;
     }
     p2p_spoil(message->data);
     message->envelope.bytes = MESSAGE_HEAD_BYTES;
-    message->place = PAYLOAD_IN_MESSAGE;
-}
-
-static void lend(void *self, int rank, size_t bytes, const void *payload, uint64_t lender)
-{
-    message_t *message = ((ucx_channel_t *)self)->reserved;
-    message_point_at(message, PAYLOAD_LENT, payload, bytes);
-    message->lender = lender;
-    commit(self, rank, bytes);
-}
-
-/* The first of the lender's messages that is in UCX's hands, or else any, or NULL. */
-static message_t *find_lent(peer_t *peer, uint64_t lender)
-{
-    message_t *found = NULL;
-    LIST_FOR_EACH (message, &peer->kept, message_t, link)
-        if (message->place == PAYLOAD_LENT && message->lender == lender &&
-            !(found && found->is_in_ucx))
-            found = message;
-    return found;
-}
-
-static void recall(void *self, int rank, uint64_t lender)
-{
-    peer_t *peer = ((ucx_channel_t *)self)->by_rank[rank];
-    message_t *message = find_lent(peer, lender);
-    if (message && message->is_in_ucx)
-        peer_interrupt(peer);
-    while ((message = find_lent(peer, lender)) != NULL) {
-        message_take_in_payload(message);
-        message->place = PAYLOAD_IN_MESSAGE;
-    }
-    peer_settle(peer);
+    message->payload = NULL;
 }
 
 static unsigned in_flight(void *self, int rank)
@@ -281,13 +273,8 @@ void outbox_open(channel_t *table)
     table->in_flight = in_flight;
 }
 
-void ucx_channel_suit(ucx_channel_t *channel, bool is_tcp)
+void ucx_channel_let_ucx_pack(ucx_channel_t *channel)
 {
-    if (is_tcp) {
-        channel->table.lend = lend;
-        channel->table.recall = recall;
-        channel->table.min_lent_bytes = MIN_LENT_BYTES;
-    } else if (messages_make_datatype(&channel->packing) == UCS_OK) {
+    if (messages_make_datatype(&channel->packing) == UCS_OK)
         channel->table.commit_from = commit_from;
-    }
 }

@@ -12,30 +12,28 @@ typedef struct ucx_peer {
     uint64_t tag;
     enum { PEER_CONNECTED, PEER_RECONNECTING, PEER_LOST } state;
     unsigned failures;
-    bool was_interrupted; /* so this reconnection is no failure */
-    char *problem;        /* a cause of the last failure that lies with this rank, or NULL */
+    char *problem; /* a cause of the last failure that lies with this rank, or NULL */
     bool loss_reported;
 
     list_t kept;        /* the messages to it that may have to be sent again, by number */
     message_t *leaving; /* the first of those that has never left, or NULL */
-    list_t acks;        /* in UCX's hands */
+    list_t unkept; /* in UCX's hands, and freed when it is done: ACKs, and what a copy replaces */
     uint32_t next_number, acknowledged;
     size_t unasked_bytes; /* kept since an ACK was last asked for */
-    unsigned in_ucx;
     bool was_sent_bye;
 
     list_t held; /* its messages that arrived before their turn, by number */
     uint32_t received;
-    unsigned owed_ack; /* what its messages have asked for since the last to it */
-    bool has_said_bye;
+    bool owed_ack, has_said_bye;
 
     int rail_count, last_rail;
-    double stripes_from;   /* until then, all goes on the first rail */
-    double stalled_since;  /* when a later rail was first seen to owe `stalled_number`, or 0 */
+    double stripes_from;  /* until then, all goes on the first rail */
+    double stalled_since; /* when a later rail was first seen to owe `stalled_number`, or 0 */
     uint32_t stalled_number;
     struct {
         ucp_ep_h endpoint;
         unsigned in_ucx;
+        bool has_failed;
     } rails[];
 } peer_t;
 
@@ -83,7 +81,7 @@ ALWAYS_INLINE peer_t *peer_at(ucx_channel_t *channel, int rank)
     return channel->by_rank[rank] ? channel->by_rank[rank] : peer_add(channel, rank);
 }
 
-void peer_on_error(void *peer, ucp_ep_h endpoint, ucs_status_t status);
+void peer_fail_rail(peer_t *peer, int rail, ucs_status_t status);
 void peer_connect(peer_t *peer, int rail);
 
 /* NULL unless the peer is connected, or can be at once. */
@@ -95,9 +93,6 @@ ALWAYS_INLINE ucp_ep_h peer_endpoint(peer_t *peer, int rail)
         peer_connect(peer, rail);
     return peer->rails[rail].endpoint;
 }
-
-/* Closes its endpoints, and returns when UCX has let go of its messages. It will reconnect. */
-void peer_interrupt(peer_t *peer);
 
 /* ---- outbox.c ---- */
 

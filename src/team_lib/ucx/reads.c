@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "team_lib/ucx/link.h"
+#include "team_lib/ucx/setup/versions.h"
 
 /* A read takes two more trips than a packet, in which about this much could be copied. Where the
  * kernel does it, and pins every page each time, packets were faster up to the second. */
@@ -75,21 +76,11 @@ static ucs_memory_type_t memory_type(bool on_device)
 
 /* ---- Where reads are possible ---- */
 
-/* Before it, UCX's protocols cannot be chosen. */
-static bool can_rule_out_emulation(void)
-{
-    unsigned major;
-    unsigned minor;
-    unsigned release;
-    ucp_get_version(&major, &minor, &release);
-    return major > 1 || minor >= 16;
-}
-
 void ucx_reads_wish(worker_wishes_t *wishes, bool for_windows, bool emulates)
 {
     static const worker_setting_t without_emulation[] = {
         {"PROTO_ENABLE", "y"}, {"PROTOS", "^get/am/bcopy,get/rndv"}, {0}};
-    bool for_host = can_rule_out_emulation() && !emulates;
+    bool for_host = version_lets_choose_protocols() && !emulates;
     wishes->settings = for_host ? without_emulation : NULL;
     wishes->features |= for_host || for_windows ? UCP_FEATURE_RMA : 0;
 }
@@ -98,7 +89,7 @@ const char *ucx_reads_obstacle(const worker_t *worker, bool emulates, ucp_ep_h e
 {
     if (!link_is_one_sided(endpoint))
         return "this transport cannot read a peer's memory, and a send cannot be cancelled safely";
-    if (!can_rule_out_emulation())
+    if (!version_lets_choose_protocols())
         return "reads can be cancelled safely only from UCX 1.16 on";
     if (emulates)
         return "TUTTI_CUDA_DIRECT=always has UCX emulate reads, which cannot be cancelled safely";
@@ -323,6 +314,15 @@ static bool retire_pieces(const ucx_reads_t *reads, source_t *source)
     return retired;
 }
 
+/* The pieces of a forgotten read do not count. */
+static bool has_reads(const source_t *source)
+{
+    for (unsigned i = 0; i < source->in_flight; i++)
+        if (source->pieces[(source->oldest + i) % PIECES_IN_FLIGHT].read)
+            return true;
+    return !list_empty(&source->queue);
+}
+
 bool ucx_reads_progress(ucx_reads_t *reads)
 {
     bool progressed = false;
@@ -332,7 +332,7 @@ bool ucx_reads_progress(ucx_reads_t *reads)
             issue_piece(reads, source);
             progressed = true;
         }
-        if (source->in_flight == 0)
+        if (!has_reads(source))
             list_remove(&source->busy_link);
     }
     return progressed;
@@ -354,13 +354,31 @@ static remote_read_t *start(void *self, int rank, struct iovec descriptor, read_
     return read;
 }
 
+static void advance(const ucx_reads_t *reads, source_t *source)
+{
+    ucp_worker_progress(worker_of(reads)->ucp);
+    retire_pieces(reads, source);
+}
+
 static void drain(const ucx_reads_t *reads, const remote_read_t *read, double seconds)
 {
     double deadline = clock_seconds() + seconds;
-    while (read->in_flight > 0 && clock_seconds() < deadline) {
-        ucp_worker_progress(worker_of(reads)->ucp);
-        retire_pieces(reads, read->source);
-    }
+    while (read->in_flight > 0 && clock_seconds() < deadline)
+        advance(reads, read->source);
+}
+
+static void stop(const ucx_reads_t *reads, const remote_read_t *read)
+{
+    worker_log_for(reads->channel->job);
+    drain(reads, read, DRAIN_SECONDS);
+    if (read->in_flight > 0)
+        disconnect(read->source);
+    drain(reads, read, CLOSE_SECONDS);
+    worker_log_for(NULL);
+    if (read->in_flight > 0)
+        ucx_services->log(reads->channel->job, TUTTI_LOG_ERROR,
+                          "UCX has not ended a read from rank %d, whose endpoint is closed",
+                          read->source->rank);
 }
 
 static void cancel(void *self, remote_read_t *read)
@@ -369,16 +387,8 @@ static void cancel(void *self, remote_read_t *read)
     source_t *source = read->source;
     read->is_cancelled = true;
     list_remove(&read->link);
-    worker_log_for(reads->channel->job);
-    drain(reads, read, DRAIN_SECONDS);
-    if (read->in_flight > 0)
-        disconnect(source);
-    drain(reads, read, CLOSE_SECONDS);
-    worker_log_for(NULL);
-    if (read->in_flight > 0)
-        ucx_services->log(reads->channel->job, TUTTI_LOG_ERROR,
-                          "UCX has not ended a read from rank %d, whose endpoint is closed",
-                          source->rank);
+    if (!reads->emulates)
+        stop(reads, read);
     for (piece_t *piece = source->pieces; piece < source->pieces + PIECES_IN_FLIGHT; piece++)
         if (piece->read == read)
             piece->read = NULL;
@@ -387,9 +397,10 @@ static void cancel(void *self, remote_read_t *read)
 
 /* ---- Opening and closing ---- */
 
-bool ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel)
+bool ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel, bool emulates)
 {
     *reads = (ucx_reads_t){.channel = channel,
+                           .emulates = emulates,
                            .table = {.self = reads,
                                      .min_bytes = SIZE_MAX,
                                      .min_bulk_bytes = SIZE_MAX,
@@ -414,6 +425,9 @@ void ucx_reads_close(ucx_reads_t *reads)
 {
     LIST_FOR_EACH (source, &reads->sources, source_t, link) {
         disconnect(source);
+        double deadline = clock_seconds() + CLOSE_SECONDS;
+        while (source->in_flight > 0 && clock_seconds() < deadline)
+            advance(reads, source);
         free(source);
     }
     free(reads->by_rank);

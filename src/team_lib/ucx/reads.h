@@ -12,7 +12,7 @@
  * The second needs a read that is the network's own. Elsewhere UCX emulates it, by a request that
  * the sender's worker would serve from the buffer at any later time. So host memory is exposed only
  * where emulation is ruled out. A window for CUDA memory may be emulated, since its owner never
- * reuses one after a failure. */
+ * reuses one after a failure. Such a read is cancelled by forgetting it. */
 #ifndef TEAM_LIB_UCX_READS_H
 #define TEAM_LIB_UCX_READS_H
 
@@ -20,6 +20,7 @@
 
 typedef struct {
     ucx_channel_t *channel;
+    bool emulates;
     remote_reads_t table;
     struct source **by_rank; /* a source is made on first use */
     list_t sources, busy;
@@ -31,7 +32,7 @@ void ucx_reads_wish(worker_wishes_t *wishes, bool for_windows, bool emulates);
 const char *ucx_reads_obstacle(const worker_t *worker, bool emulates, ucp_ep_h endpoint);
 
 /* False for lack of memory. */
-bool ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel);
+bool ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel, bool emulates);
 /* If there is no obstacle. `carriers` are those of a peer's endpoint. */
 void ucx_reads_allow_host_memory(ucx_reads_t *reads, const char *carriers);
 /* Before the rails are closed, and when no read is in progress. */

@@ -3,6 +3,7 @@
  *
  * UCX's shared memory is not used: a rank that is killed while it writes to a peer's queue blocks
  * that queue for good. In a job of several hosts, the ranks of each use Tutti's own rings. */
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -24,7 +25,7 @@ typedef struct {
     uint64_t has_direct;
 } address_t;
 
-typedef struct {
+typedef struct ucx_job {
     const tutti_job_t *job;
     rails_t rails;
     ucx_channel_t channel;
@@ -36,6 +37,7 @@ typedef struct {
     tutti_wire_t wire;
     buffer_t address;
     unsigned idle_rounds;
+    struct ucx_job *next_left_open;
 } ucx_job_t;
 
 /* ---- Progress ---- */
@@ -121,19 +123,33 @@ static void agree_on_direct(ucx_job_t *ucx, const char *addresses, size_t stride
 
 /* ---- The job ---- */
 
+/* Jobs whose UCX could not be closed. They are never advanced again. */
+static ucx_job_t *_Atomic left_open;
+
+static bool is_tcp(const ucx_job_t *ucx)
+{
+    return strstr(ucx->wire.carriers, "tcp/") != NULL;
+}
+
 static void job_close(void *state)
 {
     ucx_job_t *ucx = state;
     worker_log_for(ucx->job);
-    ucx_reads_close(&ucx->reads);
-    if (ucx->p2p)
-        ucx_channel_disconnect(&ucx->channel);
-    if (ucx->rails.job)
+    bool can_close = !ucx->p2p || ucx_channel_disconnect(&ucx->channel, is_tcp(ucx));
+    if (can_close) {
+        ucx_reads_close(&ucx->reads);
         rails_close(&ucx->rails);
+    }
     worker_log_for(NULL);
     p2p_destroy(ucx->p2p);
     if (ucx->has_queue)
         queue_close(&ucx->queue);
+    if (!can_close) {
+        ucx_services->log(ucx->job, TUTTI_LOG_INFO,
+                          "UCX stays open, since a peer takes nothing more from it");
+        ucx->next_left_open = atomic_exchange(&left_open, ucx);
+        return;
+    }
     ucx_channel_free(&ucx->channel);
     buffer_free(&ucx->address);
     free(ucx);
@@ -181,11 +197,12 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
     if (!ucx)
         return false;
     ucx->job = job;
+    ucx->rails.event_fd = ucx->rails.nap_fd = -1;
     ucx->transport =
         (tutti_transport_t){.wire = &ucx->wire, .score = SCORE_PLANS, .may_round = true};
     inbox_t inbox;
     bool opened = ucx_channel_open(&ucx->channel, job, &ucx->rails, &inbox);
-    opened &= ucx_reads_open(&ucx->reads, &ucx->channel);
+    opened &= ucx_reads_open(&ucx->reads, &ucx->channel, emulates_reads(job));
     opened = opened && open_rails(ucx, inbox, reason);
     ucs_status_t status = opened ? set_up(ucx) : UCS_OK;
     if (status != UCS_OK)
@@ -233,11 +250,9 @@ static void survey(ucx_job_t *ucx)
     if (!obstacle)
         ucx_reads_allow_host_memory(&ucx->reads, wire->carriers);
     worker_check_carriers(job, wire->carriers);
-    bool is_tcp = !endpoint || strstr(wire->carriers, "tcp/");
-    ucx_channel_suit(&ucx->channel, is_tcp);
+    if (endpoint && !is_tcp(ucx))
+        ucx_channel_let_ucx_pack(&ucx->channel);
     ucx->transport.link = link_estimate(job, endpoint, max_int(rails, 1), !obstacle);
-    if (getenv("XM"))
-        ucx->transport.link.message_bytes = atoi(getenv("XM")) * KIB;
     worker_log_for(NULL);
 }
 

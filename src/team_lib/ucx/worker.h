@@ -50,8 +50,14 @@ uint64_t worker_segment_settings(void);
 /* What the user could do if UCX has lately lacked descriptors or locked memory, or "". */
 const char *worker_advice(void);
 
+extern _Thread_local const tutti_job_t *worker_logging_job __attribute__((visibility("hidden")));
+
 /* Lines that UCX logs in this thread belong to this job from now on; NULL ends that. */
-void worker_log_for(const tutti_job_t *job);
+static inline void worker_log_for(const tutti_job_t *job)
+{
+    worker_logging_job = job;
+}
+
 /* The last warning or error that it logged in this thread, or "". */
 const char *worker_last_complaint(void);
 

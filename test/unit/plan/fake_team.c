@@ -301,14 +301,16 @@ void fake_team_run(fake_call_t *calls, size_t count)
 {
     for (bool active = true; active;) {
         active = fake_team_deliver();
+        int polled[FAKE_RANKS] = {0};
         for (size_t i = 0; i < count; i++) {
             if (!fake_team_step(&calls[i]))
                 continue;
             active = true;
-            /* On the host, only a transfer can keep a task from getting further. */
+            /* On the host, only a transfer can keep a task from getting further. It then sleeps,
+             * unless it is its rank's brief one. */
             const tutti_task_t *task = &calls[i].task;
-            if (calls[i].args.memory == TUTTI_MEMORY_HOST && fake_team.failures == 0)
-                assert_true(task->progressed || task->sleeps);
+            if (calls[i].args.memory == TUTTI_MEMORY_HOST && fake_team.failures == 0 && !task->progressed && !task->sleeps)
+                assert_int_equal(++polled[task->group->rank], 1);
         }
     }
 }

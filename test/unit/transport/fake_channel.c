@@ -9,8 +9,6 @@
 typedef struct {
     list_t link;
     size_t bytes;
-    const void *lent; /* its payload, until that is copied into `data` */
-    uint64_t lender;
     uint64_t data[];
 } packet_t;
 
@@ -32,7 +30,6 @@ static void *reserve(void *self, int peer, size_t bytes)
     if ((net.holds_packets ? link->in_flight : link->count) >= link->capacity)
         return NULL;
     reserved = malloc(sizeof(*reserved) + bytes);
-    reserved->lent = NULL;
     return reserved->data;
 }
 
@@ -52,28 +49,6 @@ static void commit(void *self, int peer, size_t bytes)
     reserved = NULL;
     link->count++;
     link->in_flight += net.holds_packets;
-}
-
-static void lend(void *self, int peer, size_t bytes, const void *payload, uint64_t lender)
-{
-    assert_true(net.holds_packets);
-    reserved->lent = payload;
-    reserved->lender = lender;
-    commit(self, peer, bytes);
-}
-
-static void copy_lent(packet_t *packet)
-{
-    if (packet->lent)
-        memcpy((char *)packet->data + P2P_HEADER_BYTES, packet->lent, packet->bytes - P2P_HEADER_BYTES);
-    packet->lent = NULL;
-}
-
-static void recall(void *self, int peer, uint64_t lender)
-{
-    LIST_FOR_EACH (packet, &((fake_rank_t *)self)->to[peer].packets, packet_t, link)
-        if (packet->lent && packet->lender == lender)
-            copy_lent(packet);
 }
 
 static unsigned in_flight(void *self, int peer)
@@ -175,15 +150,6 @@ void net_let_read(void)
         rank->reads = (remote_reads_t){.self = rank, .min_bytes = SHORT_OF_A_PACKET, .min_bulk_bytes = SHORT_OF_A_PACKET,
                                        .expose = expose, .conceal = conceal, .start = start_read, .cancel = end_read};
         rank->far.reads = &rank->reads;
-    }
-}
-
-void net_let_borrow(void)
-{
-    for (fake_rank_t *rank = net.ranks; rank < net.ranks + FAKE_RANKS; rank++) {
-        rank->far.lend = lend;
-        rank->far.recall = recall;
-        rank->far.min_lent_bytes = SHORT_OF_A_PACKET;
     }
 }
 
@@ -333,7 +299,6 @@ bool net_deliver(int from, int to)
     packet_t *packet = LIST_FIRST(&link->packets, packet_t, link);
     list_remove(&packet->link);
     link->count--;
-    copy_lent(packet);
     size_t calls = net.ranks[to].channel_calls;
     assert_true(p2p_deliver(net.ranks[to].p2p, from, packet->data, packet->bytes));
     assert_int_equal(net.ranks[to].channel_calls, calls); /* it may run in a network's callback */
@@ -344,11 +309,6 @@ bool net_deliver(int from, int to)
 void net_let_leave(int from, int to)
 {
     assert_true(net.ranks[from].to[to].in_flight > 0);
-    const fake_link_t *link = &net.ranks[from].to[to];
-    unsigned later = link->count;
-    LIST_FOR_EACH (packet, &link->packets, packet_t, link)
-        if (later-- >= link->in_flight)
-            copy_lent(packet);
     net.ranks[from].to[to].in_flight--;
     p2p_packet_left(net.ranks[from].p2p, to);
 }

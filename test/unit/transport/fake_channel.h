@@ -57,9 +57,8 @@ extern net_t net;
 /* A job of `size` ranks, of which the first three share a host and the first four take part. Ends the one before. */
 void net_open(int size);
 void net_close(void);
-/* From then on the channel between hosts reads, or borrows, whatever has SHORT_OF_A_PACKET bytes. */
+/* From then on the channel between hosts reads whatever has SHORT_OF_A_PACKET bytes. */
 void net_let_read(void);
-void net_let_borrow(void);
 /* Brings the job to FAKE_RANKS ranks, and moves its localities. */
 void net_grow(void);
 

@@ -55,7 +55,7 @@ static const struct path {
     size_t bytes;
     bool shares_memory, cannot_map;
     const char *packets;
-    bool reads, reads_fail, borrows;
+    bool reads, reads_fail;
 } paths[] = {
     {1, 0, .packets = "EAGER"},
     {1, FAKE_PAYLOAD, .packets = "EAGER"},
@@ -71,7 +71,6 @@ static const struct path {
     {3, SHORT, .reads = true, .packets = "EAGER"},
     {3, THREE_PACKETS + 1, .reads = true, .packets = "RTS FIN DATA"},
     {3, THREE_PACKETS + 1, .reads = true, .reads_fail = true, .packets = "RTS CTS DATA DATA DATA"},
-    {3, 5 * (size_t)FAKE_PAYLOAD, .borrows = true, .packets = "RTS CTS DATA DATA DATA DATA DATA"},
     {0, SHORT, .packets = ""},
     {0, FOUR_STEPS, .packets = ""},
     {0, FOUR_STEPS, .shares_memory = true, .packets = ""},
@@ -562,8 +561,6 @@ static bool cut_short(const struct path *path, unsigned devices, mishap_t mishap
 {
     open_for(path);
     net.holds_packets = true;
-    if (path->borrows)
-        net_let_borrow();
     net.ranks[0].to[path->to].capacity = 1;
     send_to(0, path->to, TAG + 1, 0, 0); /* fills the channel */
     fake_message_t *send = net_message(0, path->to, TAG, path->bytes);

@@ -20,8 +20,9 @@
 /* UCX has closed some again by the time that it reports a failure. */
 enum { SPARE_DESCRIPTORS = 16 };
 
+_Thread_local const tutti_job_t *worker_logging_job;
+
 static _Thread_local struct {
-    const tutti_job_t *job;
     bool is_starting, port_was_taken;
     char complaint[256];
 } own;
@@ -84,29 +85,24 @@ static ucs_log_func_rc_t log_handler(const char *file, unsigned line, const char
     vsnprintf(text, sizeof(text), format, copy);
     va_end(copy);
     const char *advice = note_shortage(text);
-    if (own.job) {
+    if (worker_logging_job) {
         text_format(own.complaint, sizeof(own.complaint), "%s", text);
         own.port_was_taken |= own.is_starting && strstr(text, text_errno(EADDRINUSE));
     }
     errno = error;
     /* The program's own use of UCX, and logging that the user asked for, are left alone. */
-    if (!own.job || getenv("UCX_LOG_FILE"))
+    if (!worker_logging_job || getenv("UCX_LOG_FILE"))
         return UCS_LOG_FUNC_RC_CONTINUE;
     if (advice)
-        ucx_services->log(own.job, TUTTI_LOG_WARN, "UCX: %s; %s", text, advice);
+        ucx_services->log(worker_logging_job, TUTTI_LOG_WARN, "UCX: %s; %s", text, advice);
     else
-        ucx_services->log(own.job, level_of(level, text), "UCX: %s", text);
+        ucx_services->log(worker_logging_job, level_of(level, text), "UCX: %s", text);
     return UCS_LOG_FUNC_RC_STOP;
 }
 
 void worker_capture_log(void)
 {
     ucs_log_push_handler(log_handler);
-}
-
-void worker_log_for(const tutti_job_t *job)
-{
-    own.job = job;
 }
 
 const char *worker_last_complaint(void)

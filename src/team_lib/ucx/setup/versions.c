@@ -54,6 +54,18 @@ bool version_aborts_in_batches(void)
     return !libuct || loaded_has_text(libuct, "conn_state != UCT_TCP_EP_CONN_STATE_CLOSED");
 }
 
+/* Every version completes such a send twice, and a build that keeps its assertions notices. */
+bool version_aborts_in_zero_copy(void)
+{
+    const void *libuct = version_libuct();
+    return !libuct || loaded_has_text(libuct, "comp->count > 0");
+}
+
+bool version_lets_choose_protocols(void)
+{
+    return is_at_least(16);
+}
+
 bool version_skips_bridges(void)
 {
     return is_at_least(16);

@@ -16,6 +16,10 @@ void version_read_fields(void *values, ucs_config_field_t *fields);
 
 /* Whether it may abort the process if it takes several TCP events at a time. */
 bool version_aborts_in_batches(void);
+/* Whether it aborts the process if a connection breaks while TCP sends from the user's buffer. */
+bool version_aborts_in_zero_copy(void);
+/* Whether the setting PROTOS can rule out the emulation of reads. */
+bool version_lets_choose_protocols(void);
 /* Whether TCP passes over bridges unless it is told otherwise. */
 bool version_skips_bridges(void);
 /* Whether TCP refuses a peer whose route leads through another interface. */
