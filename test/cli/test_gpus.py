@@ -159,9 +159,10 @@ def test_perf_warns_if_pairs_make_no_peer_copies(shell, gpus, devices, nvlinks, 
 
 
 @pytest.mark.parametrize("collective", ["allgather", "alltoallv"])
-def test_a_direct_network_brings_no_peer_copies_over_pcie(shell, gpus, collective):
+def test_a_direct_network_brings_no_peer_copies_over_pcie(shell, gpus, peer, collective):
     """UCX only claims CUDA support here, so a call that goes directly crashes."""
     gpus("aa", fault="cuda_in_ucx")
     options = "-n", 3, "--hosts", 2, "--memory", "cuda", "-b", "1k", "-e", "1k", "-i", 1
+    shell.environment["LD_LIBRARY_PATH"] += f":{peer('openmpi')}/lib"  # a UCX that reads
     done = shell.tutti("perf", collective, *options, CUDA_DIRECT="always")
     assert "Wrong elements: 0" in done.stdout and "pass through the host" not in done.stderr

@@ -1,4 +1,5 @@
 /* The path over UCX: what it copies, what it gives back after a failure, and what it survives. */
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
@@ -16,14 +17,26 @@ static tutti_network_report_t network(void)
     return report;
 }
 
-static bool is_fast_wire(void)
-{
-    return getenv("UCX_CMA_MEMORY_INVALIDATE") != NULL;
-}
-
 static const char *needs_fast_wire(void)
 {
-    return is_fast_wire() ? NULL : "it needs --wire=fast";
+    return getenv("UCX_CMA_MEMORY_INVALIDATE") ? NULL : "it needs --wire=fast";
+}
+
+static bool ucx_reads(void)
+{
+    void (*get_version)(unsigned *major, unsigned *minor, unsigned *release);
+    void *ucp = dlopen("libucp.so.0", RTLD_LAZY);
+    CHECK(ucp && (*(void **)&get_version = dlsym(ucp, "ucp_get_version")));
+    unsigned version[3];
+    get_version(&version[0], &version[1], &version[2]);
+    return version[0] > 1 || version[1] >= 19;
+}
+
+static const char *needs_reads(void)
+{
+    if (needs_fast_wire())
+        return needs_fast_wire();
+    return ucx_reads() ? NULL : "it needs UCX 1.19";
 }
 
 static char *map_filled(size_t bytes, int value)
@@ -53,7 +66,7 @@ static void progress_for(double seconds)
 /* ---- Copies ---- */
 
 TEST(large_blocks_are_read_in_place_and_only_a_ranks_own_is_copied, .ranks = {2, 3, 5}, .on = UCX,
-     .skip = needs_fast_wire)
+     .skip = needs_reads)
 {
     static const tutti_collective_t collectives[] = {TUTTI_BROADCAST, TUTTI_ALLGATHER,
                                                      TUTTI_ALLTOALL};
@@ -78,12 +91,13 @@ TEST(over_tcp_each_end_copies_a_byte_once_and_says_why, .ranks = {2}, .on = TCP)
     CHECK(network().traffic.copied - before.copied == LARGE);
 }
 
-TEST(a_setting_that_lets_ucx_emulate_reads_has_messages_copied, .ranks = {2}, .on = UCX,
+TEST(an_older_ucx_or_one_that_may_emulate_reads_has_messages_copied, .ranks = {2}, .on = UCX,
      .joins_itself = true, .skip = needs_fast_wire)
 {
-    setenv("UCX_PROTOS", "all", true);
+    if (ucx_reads())
+        setenv("UCX_PROTOS", "all", true);
     OK(join(NULL, &me.world));
-    SAYS(network().wire.large_messages, "copied", "UCX_PROTOS");
+    SAYS(network().wire.large_messages, "copied", ucx_reads() ? "UCX_PROTOS" : "1.19");
     OK(model_try(me.world, &(spec_t){TUTTI_ALLTOALL, TUTTI_UINT8, .count = 2 * MIB}));
     CHECK(network().traffic.read == 0);
 }

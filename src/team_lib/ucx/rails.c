@@ -5,6 +5,7 @@
 #include <sys/epoll.h>
 #include <sys/timerfd.h>
 
+#include "team_lib/ucx/link.h"
 #include "utils/hmac.h"
 #include "utils/socket.h"
 #include "utils/text.h"
@@ -117,10 +118,9 @@ uint64_t rails_tag_of(const rails_t *rails, int rank)
     return address_of(rails, rank)->tag;
 }
 
-ucs_status_t rails_connect(const rails_t *rails, int rail, int rank, ucp_err_handler_t on_error,
-                           ucp_ep_h *endpoint)
+static ucs_status_t connect_to(const rails_t *rails, int rail, const address_t *address,
+                               ucp_err_handler_t on_error, ucp_ep_h *endpoint)
 {
-    const address_t *address = address_of(rails, rank);
     ucp_ep_params_t params = {
         .field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER,
@@ -131,6 +131,29 @@ ucs_status_t rails_connect(const rails_t *rails, int rail, int rank, ucp_err_han
     if (status != UCS_OK)
         *endpoint = NULL;
     return status;
+}
+
+ucs_status_t rails_connect(const rails_t *rails, int rail, int rank, ucp_err_handler_t on_error,
+                           ucp_ep_h *endpoint)
+{
+    return connect_to(rails, rail, address_of(rails, rank), on_error, endpoint);
+}
+
+static void ignore_error(void *arg, ucp_ep_h endpoint, ucs_status_t status)
+{
+    (void)arg, (void)endpoint, (void)status;
+}
+
+bool rails_are_one_sided(const rails_t *rails)
+{
+    buffer_t own = {0};
+    ucp_ep_h endpoint = NULL;
+    if (rails_add_address(rails, &own) == UCS_OK)
+        connect_to(rails, 0, (const address_t *)own.data, (ucp_err_handler_t){.cb = ignore_error}, &endpoint);
+    bool is_one_sided = link_is_one_sided(endpoint);
+    rails_disconnect(&endpoint);
+    buffer_free(&own);
+    return is_one_sided;
 }
 
 void rails_disconnect(ucp_ep_h *endpoint)

@@ -41,6 +41,8 @@ uint64_t rails_tag_of(const rails_t *rails, int rank);
 
 ucs_status_t rails_connect(const rails_t *rails, int rail, int rank, ucp_err_handler_t on_error,
                            ucp_ep_h *endpoint);
+/* Whether the first rail would read a peer's memory by itself, to judge by the way to this rank. */
+bool rails_are_one_sided(const rails_t *rails);
 /* Has UCX end the endpoint's operations as cancelled, which may take a few rounds of progress.
  * Sets it to NULL, and is harmless if it was. Not from UCX's callbacks. */
 void rails_disconnect(ucp_ep_h *endpoint);

@@ -58,7 +58,7 @@ typedef struct source {
     list_t link, busy_link;
     int rank;
     ucp_ep_h endpoint;
-    bool has_failed; /* the endpoint */
+    bool can_read, has_failed; /* the endpoint */
     list_t queue;
     piece_t pieces[PIECES_IN_FLIGHT]; /* a ring */
     unsigned oldest, in_flight;
@@ -76,24 +76,25 @@ static ucs_memory_type_t memory_type(bool on_device)
 
 /* ---- Where reads are possible ---- */
 
-void ucx_reads_wish(worker_wishes_t *wishes, bool for_windows, bool emulates)
+void ucx_reads_wish(worker_wishes_t *wishes, bool emulates)
 {
     static const worker_setting_t without_emulation[] = {
         {"PROTO_ENABLE", "y"}, {"PROTOS", "^get/am/bcopy,get/rndv"}, {0}};
-    bool for_host = version_lets_choose_protocols() && !emulates;
-    wishes->settings = for_host ? without_emulation : NULL;
-    wishes->features |= for_host || for_windows ? UCP_FEATURE_RMA : 0;
+    if (!version_reads())
+        return;
+    wishes->features |= UCP_FEATURE_RMA;
+    wishes->settings = emulates ? NULL : without_emulation;
 }
 
-const char *ucx_reads_obstacle(const worker_t *worker, bool emulates, ucp_ep_h endpoint)
+const char *ucx_reads_obstacle(const ucx_reads_t *reads, ucp_ep_h endpoint)
 {
     if (!link_is_one_sided(endpoint))
         return "this transport cannot read a peer's memory, and a send cannot be cancelled safely";
-    if (!version_lets_choose_protocols())
-        return "reads can be cancelled safely only from UCX 1.16 on";
-    if (emulates)
+    if (!version_reads())
+        return "reads can be cancelled safely only from UCX 1.19 on";
+    if (reads->emulates)
         return "TUTTI_CUDA_DIRECT=always has UCX emulate reads, which cannot be cancelled safely";
-    if (!worker->has_settings)
+    if (!worker_of(reads)->has_settings)
         return "with UCX_PROTOS or UCX_PROTO_ENABLE set, reads may not be cancelled safely";
     return NULL;
 }
@@ -201,10 +202,14 @@ static bool connect_to(const ucx_reads_t *reads, source_t *source)
 {
     if (source->has_failed)
         disconnect(source);
-    return source->endpoint ||
-           (ucx_channel_endpoint(reads->channel, source->rank, 0) &&
-            rails_connect(reads->channel->rails, 0, source->rank,
-                          (ucp_err_handler_t){on_error, source}, &source->endpoint) == UCS_OK);
+    if (source->endpoint)
+        return source->can_read;
+    if (!version_reads() || !ucx_channel_endpoint(reads->channel, source->rank, 0) ||
+        rails_connect(reads->channel->rails, 0, source->rank, (ucp_err_handler_t){on_error, source},
+                      &source->endpoint) != UCS_OK)
+        return false;
+    /* The way to this peer may be unlike that to others, and UCX may spin on a read that it cannot do. */
+    return source->can_read = reads->emulates || link_is_one_sided(source->endpoint);
 }
 
 /* ---- A read ---- */

@@ -27,9 +27,9 @@ typedef struct {
 } ucx_reads_t;
 
 /* Adds what reads need to the first worker's wishes. `emulates` is whether UCX may emulate them. */
-void ucx_reads_wish(worker_wishes_t *wishes, bool for_windows, bool emulates);
+void ucx_reads_wish(worker_wishes_t *wishes, bool emulates);
 /* Why host memory cannot be exposed to the peer of that endpoint, or NULL if it can. */
-const char *ucx_reads_obstacle(const worker_t *worker, bool emulates, ucp_ep_h endpoint);
+const char *ucx_reads_obstacle(const ucx_reads_t *reads, ucp_ep_h endpoint);
 
 /* False for lack of memory. */
 bool ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel, bool emulates);

@@ -9,6 +9,7 @@
 
 #include "team_lib/ucx/link.h"
 #include "team_lib/ucx/reads.h"
+#include "team_lib/ucx/setup/versions.h"
 #include "transport/shm_queue.h"
 #include "utils/text.h"
 
@@ -85,20 +86,15 @@ static bool delivered(void *state)
 
 /* ---- CUDA memory ---- */
 
-static tutti_direct_t wanted_direct(const tutti_job_t *job)
+static bool has_rdma_to_cuda(const tutti_job_t *job)
 {
-    if (job->host_count == 1 || job->cuda_direct == TUTTI_DIRECT_NEVER)
-        return TUTTI_NOT_DIRECT;
-    if (worker_has_gpudirect())
-        return TUTTI_DIRECT_BY_RDMA;
-    return job->cuda_direct == TUTTI_DIRECT_ALWAYS ? TUTTI_DIRECT_BY_COPIES : TUTTI_NOT_DIRECT;
+    return worker_has_gpudirect() && worker_has_rdma_ports(job);
 }
 
 /* Without RDMA to CUDA memory, UCX has to emulate the reads of windows. */
 static bool emulates_reads(const tutti_job_t *job)
 {
-    return job->cuda_direct == TUTTI_DIRECT_ALWAYS && job->host_count > 1 &&
-           !(worker_has_gpudirect() && worker_has_rdma_ports(job));
+    return job->cuda_direct == TUTTI_DIRECT_ALWAYS && job->host_count > 1 && !has_rdma_to_cuda(job);
 }
 
 static bool knows_cuda(ucp_context_h context)
@@ -106,6 +102,17 @@ static bool knows_cuda(ucp_context_h context)
     ucp_context_attr_t attributes = {.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
     return ucp_context_query(context, &attributes) == UCS_OK &&
            attributes.memory_types >> UCS_MEMORY_TYPE_CUDA & 1;
+}
+
+static tutti_direct_t find_direct(const ucx_job_t *ucx)
+{
+    const tutti_job_t *job = ucx->job;
+    if (job->host_count == 1 || job->cuda_direct == TUTTI_DIRECT_NEVER || !version_reads() ||
+        !knows_cuda(ucx->rails.list[0].worker.context))
+        return TUTTI_NOT_DIRECT;
+    if (ucx->reads.emulates)
+        return TUTTI_DIRECT_BY_COPIES;
+    return has_rdma_to_cuda(job) && rails_are_one_sided(&ucx->rails) ? TUTTI_DIRECT_BY_RDMA : TUTTI_NOT_DIRECT;
 }
 
 static void agree_on_direct(ucx_job_t *ucx, const char *addresses, size_t stride)
@@ -117,8 +124,8 @@ static void agree_on_direct(ucx_job_t *ucx, const char *addresses, size_t stride
     if (!ucx->transport.direct && job->cuda_direct == TUTTI_DIRECT_ALWAYS && job->host_count > 1 &&
         job->rank == 0)
         ucx_services->log(job, TUTTI_LOG_WARN,
-                          "TUTTI_CUDA_DIRECT=always, but some rank does not have it set or has a "
-                          "UCX without CUDA support; CUDA buffers pass through the host");
+                          "TUTTI_CUDA_DIRECT=always, but some rank does not have it set or has no "
+                          "UCX 1.19 or later with CUDA support; CUDA buffers pass through the host");
 }
 
 /* ---- The job ---- */
@@ -157,14 +164,13 @@ static void job_close(void *state)
 
 static bool open_rails(ucx_job_t *ucx, inbox_t inbox, tutti_reason_t *reason)
 {
-    tutti_direct_t direct = wanted_direct(ucx->job);
     worker_wishes_t wishes = {0};
-    ucx_reads_wish(&wishes, direct, emulates_reads(ucx->job));
+    ucx_reads_wish(&wishes, ucx->reads.emulates);
     worker_log_for(ucx->job);
     bool opened = rails_open(&ucx->rails, ucx->job, wishes, inbox, reason);
+    if (opened)
+        ucx->transport.direct = find_direct(ucx);
     worker_log_for(NULL);
-    if (opened && direct && knows_cuda(ucx->rails.list[0].worker.context))
-        ucx->transport.direct = direct;
     return opened;
 }
 
@@ -244,7 +250,7 @@ static void survey(ucx_job_t *ucx)
         rails += job->rails[rail].is_near;
     }
     const char *obstacle =
-        ucx_reads_obstacle(&ucx->rails.list[0].worker, emulates_reads(job), endpoint);
+        ucx_reads_obstacle(&ucx->reads, endpoint);
     text_format(wire->large_messages, sizeof(wire->large_messages), "%s%s",
                 obstacle ? "copied, because " : "read in place", obstacle ? obstacle : "");
     if (!obstacle)

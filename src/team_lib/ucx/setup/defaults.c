@@ -93,7 +93,7 @@ static void set_tcp(ucp_config_t *config)
         defaults_set(config, "TCP_BRIDGE_ENABLE", "y");
 }
 
-bool defaults_apply(ucp_config_t *config, const worker_setting_t *wished)
+bool defaults_apply(ucp_config_t *config, const worker_setting_t *wished, bool has_rdma)
 {
     char *known = list_keys(config);
     set_tcp(config);
@@ -106,7 +106,7 @@ bool defaults_apply(ucp_config_t *config, const worker_setting_t *wished)
     defaults_set(config, "RESOLVE_REMOTE_EP_ID", "n");
     defaults_set(config, "TLS", "^sm");
     /* Left to itself, UCX registers even the shortest message for TCP, in 500 instructions. */
-    defaults_set(config, "ZCOPY_THRESH", version_aborts_in_zero_copy() ? "inf" : "8k");
+    defaults_set(config, "ZCOPY_THRESH", !has_rdma && version_aborts_in_zero_copy() ? "inf" : "8k");
     /* Else its first rendezvous tries cuMemAlloc and cuMemFree, which wait for a gated stream. */
     set_if_known(config, known, "RNDV_FRAG_MEM_TYPES", "host");
     bool has_all = true;

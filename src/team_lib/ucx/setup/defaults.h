@@ -17,6 +17,6 @@ bool defaults_set(ucp_config_t *config, const char *key, const char *value);
 
 /* Those of every worker, and then the wished ones, which may be NULL. Returns whether all of the
  * latter apply. */
-bool defaults_apply(ucp_config_t *config, const worker_setting_t *wished);
+bool defaults_apply(ucp_config_t *config, const worker_setting_t *wished, bool has_rdma);
 
 #endif

@@ -61,9 +61,10 @@ bool version_aborts_in_zero_copy(void)
     return !libuct || loaded_has_text(libuct, "comp->count > 0");
 }
 
-bool version_lets_choose_protocols(void)
+/* From 1.16 to 1.18 such a read has no protocol, and ucp_get spins. */
+bool version_reads(void)
 {
-    return is_at_least(16);
+    return is_at_least(19);
 }
 
 bool version_skips_bridges(void)
