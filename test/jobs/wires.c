@@ -119,38 +119,41 @@ static tutti_request_t *start_call(tutti_team_t *team, int kind, char *src, char
     return request;
 }
 
-/* Rank 1 stops with both teams' transfers under way, at a point that differs from seed to seed. A
- * touch of rank 0's pages after its call has failed would end that rank. */
+/* Rank 1 stops with both teams' transfers under way. Rank 0 has come as far, or begins only then, and
+ * so is in mid-read when it aborts. */
 TEST(a_failed_call_lets_go_of_its_pages_and_other_teams_go_on, .ranks = {2}, .on = UCX, .seeds = 8,
      .quick = true)
 {
     int kind = me.seed % 4;
+    bool is_late = me.rank == 0 && me.seed >= 4;
     tutti_team_t *failing;
     OK(tutti_team_split(me.world, 0, 0, &failing, NULL));
     char *pages = map_filled(2 * LARGE, 1);
     char *others = map_filled(2 * LARGE, 5);
-    if (me.seed >= 4)
-        finish(start_call(failing, kind, pages, pages + LARGE));
+    finish(start_call(failing, kind, pages, pages + LARGE));
     memset(others + LARGE, 0, LARGE);
     meet();
+    if (is_late)
+        await_stop_of(1);
     tutti_request_t *survivor = start_call(me.world, 0, others, others + LARGE);
     tutti_request_t *request = start_call(failing, kind, pages, pages + LARGE);
-    meet();
-    for (int turn = 0; turn < 3 + me.seed; turn++) {
+    for (int turn = 0; turn < 4; turn++) {
         tutti_progress(me.world);
-        meet();
+        if (me.seed < 4)
+            meet();
     }
     if (me.rank == 1) {
         raise(SIGSTOP);
     } else {
         await_stop_of(1);
-        for (int turn = 0; turn < me.seed / 4 * 20; turn++)
-            tutti_progress(me.world);
         mark_moment();
         OK(tutti_team_abort(failing, "it is enough"));
     }
     tutti_status_t status = tutti_wait(request);
-    CHECK(mprotect(pages, 2 * LARGE, PROT_NONE) == 0);
+    /* The kernel's reads would only fail on a protected page, so some runs look for changed bytes. */
+    bool protects = me.seed < 6;
+    memset(pages + LARGE, 9, LARGE);
+    CHECK(!protects || mprotect(pages, 2 * LARGE, PROT_NONE) == 0);
     /* On a busy machine the monitors may have finished the call meanwhile. */
     CHECK(status == TUTTI_ERR_ABORTED || status == TUTTI_OK);
     if (me.rank == 0) {
@@ -161,6 +164,7 @@ TEST(a_failed_call_lets_go_of_its_pages_and_other_teams_go_on, .ranks = {2}, .on
     finish(survivor);
     CHECK(is_filled(others + LARGE, LARGE, 5));
     OK(model_try(me.world, &(spec_t){TUTTI_ALLTOALL, TUTTI_UINT8, .count = 2 * MIB}));
+    CHECK(protects || is_filled(pages + LARGE, LARGE, 9));
     OK(tutti_request_free(request));
     OK(tutti_team_destroy(failing));
 }

@@ -13,6 +13,10 @@ enum { MAX_FAILURES = 3 };
 #define RAIL_STALL_SECONDS 3.0
 #define FIRST_RAIL_SECONDS 60.0
 
+/* If a connection breaks while both ends are making one, UCX may wait for ever. A peer that is only
+ * stopped looks the same, so starting again is no failure, and each time waits twice as long. */
+#define CONNECT_SECONDS 2.0
+
 #define STUCK_SECONDS 0.1
 #define CLOSE_SECONDS 1.0
 
@@ -29,8 +33,10 @@ peer_t *peer_add(ucx_channel_t *channel, int rank)
     peer->tag = rails_tag_of(channel->rails, rank);
     peer->next_number = peer->acknowledged = peer->received = NEAR_WRAP_32;
     peer->rail_count = rail_count;
+    peer->patience = CONNECT_SECONDS;
     list_append(&channel->peers, &peer->link);
     list_init(&peer->deferred_link);
+    list_init(&peer->connecting_link);
     list_init(&peer->kept);
     list_init(&peer->unkept);
     list_init(&peer->held);
@@ -68,6 +74,9 @@ void peer_connect(peer_t *peer, int rail)
     ucs_status_t status =
         rails_connect(peer->channel->rails, rail, peer->rank, (ucp_err_handler_t){on_error, peer},
                       &peer->rails[rail].endpoint);
+    if (status == UCS_OK && rail == 0 && list_empty(&peer->connecting_link))
+        list_append(&peer->channel->connecting, &peer->connecting_link);
+    peer->connect_by = 0;
     if (status == UCS_OK)
         return;
     if (status == UCS_ERR_UNREACHABLE && peer->failures == MAX_FAILURES - 1 &&
@@ -168,6 +177,29 @@ static void watch_later_rails(peer_t *peer, double now)
     }
 }
 
+static void watch_connecting(peer_t *peer, double now)
+{
+    if (peer->state != PEER_CONNECTED || peer->rails[0].in_ucx == 0) {
+        peer->connect_by = 0;
+    } else if (peer->connect_by == 0) {
+        peer->connect_by = now + peer->patience;
+    } else if (now > peer->connect_by) {
+        peer->patience *= 2;
+        peer->failures = 0;
+        peer_fail_rail(peer, 0, UCS_ERR_TIMED_OUT);
+    }
+}
+
+static void watch_for_stalls(ucx_channel_t *channel)
+{
+    double now = clock_seconds();
+    LIST_FOR_EACH (peer, &channel->connecting, peer_t, connecting_link)
+        watch_connecting(peer, now);
+    if (channel->rails->count > 1)
+        LIST_FOR_EACH (peer, &channel->peers, peer_t, link)
+            watch_later_rails(peer, now);
+}
+
 /* Deferred work comes first, and so a round later than its cause. By then the caller has often sent
  * a packet, which makes an ACK needless. */
 bool ucx_channel_progress(ucx_channel_t *channel, bool thorough)
@@ -178,11 +210,8 @@ bool ucx_channel_progress(ucx_channel_t *channel, bool thorough)
     progressed |= rails_progress(channel->rails, thorough);
     if (UNLIKELY(channel->failed_requests.bytes))
         free_failed_requests(channel);
-    if (thorough && channel->rails->count > 1) {
-        double now = clock_seconds();
-        LIST_FOR_EACH (peer, &channel->peers, peer_t, link)
-            watch_later_rails(peer, now);
-    }
+    if (thorough)
+        watch_for_stalls(channel);
     return progressed;
 }
 
@@ -214,6 +243,7 @@ bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *r
                                .rank_count = job->size};
     list_init(&channel->peers);
     list_init(&channel->deferred);
+    list_init(&channel->connecting);
     outbox_open(&channel->table);
     message_pool_init(&channel->pool);
     *inbox = (inbox_t){.max_bytes = MESSAGE_HEAD_BYTES + UCX_PAYLOAD_BYTES,

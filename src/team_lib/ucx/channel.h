@@ -44,7 +44,7 @@ typedef struct ucx_channel {
     channel_t table;
     struct ucx_peer **by_rank; /* a peer is made on first use */
     int rank_count;
-    list_t peers, deferred; /* peers */
+    list_t peers, deferred, connecting; /* peers */
     message_pool_t pool;
     ucp_datatype_t packing;
     message_t *reserved;      /* between `reserve` and `commit` */

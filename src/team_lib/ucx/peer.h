@@ -26,6 +26,9 @@ typedef struct ucx_peer {
     uint32_t received;
     bool owed_ack, has_said_bye;
 
+    list_t connecting_link; /* while nothing has left on the first rail's endpoint */
+    double connect_by, patience;
+
     int rail_count, last_rail;
     double stripes_from;  /* until then, all goes on the first rail */
     double stalled_since; /* when a later rail was first seen to owe `stalled_number`, or 0 */
