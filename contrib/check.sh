@@ -2,7 +2,7 @@
 # Installs what they need, and runs the linters and the tests in ./build-check. docs/testing.md
 # describes the stages.
 #
-#   check.sh [STAGE]...      out of: lint unit jobs cuda tools torch address thread arm dist (default: all)
+#   check.sh [STAGE]...      out of: lint unit jobs wires cuda tools torch address thread arm dist (default: all)
 set -euo pipefail
 # shellcheck source=contrib/common.sh
 . "$(dirname "$0")/common.sh"
@@ -11,7 +11,7 @@ cd "$root"
 work=$root/build-check
 # A stage has two parts. make_STAGE needs no timing, and runs in the background on whatever
 # the tests leave of the cores. test_STAGE waits for it.
-all_stages=(jobs cuda tools address thread dist torch unit arm lint)
+all_stages=(jobs wires cuda tools address thread dist torch unit arm lint)
 
 # ---- Reporting: a line of TAP for each result ----
 
@@ -107,6 +107,31 @@ make_unit() {
 
 test_jobs() {
     tap "$work/main/test/run_jobs"
+}
+
+make_wires() {
+    conda_environment ucx-1.18 ucx=1.18
+}
+
+# with_ucx PREFIX WIRE FILE...: the tests of those files. An empty prefix stands for the system's UCX.
+with_ucx() {
+    local file
+    for file in "${@:3}"; do
+        tap env LD_LIBRARY_PATH="${1:+$1/lib}" "$work/main/test/run_jobs" "--wire=$2" "$file" |
+            sed -E "s|^((not )?ok [0-9]+ - [^ ]*)|\1/ucx=$(basename "${1:-system}")|"
+    done
+}
+
+test_wires() {
+    local middle=$cache/ucx-1.18 newest=$cache/openmpi prefix
+    for prefix in "" "$middle" "$newest"; do
+        tap env LD_LIBRARY_PATH="${prefix:+$prefix/lib}" CMOCKA_MESSAGE_OUTPUT=TAP "$work/main/test/run_ucx"
+    done
+    with_ucx "" segments failures/ wires/
+    with_ucx "$middle" tcp addresses/ wires/
+    with_ucx "$middle" fast wires/
+    with_ucx "$newest" tcp addresses/ rails/ wires/
+    with_ucx "$newest" fast failures/ shrink/ wires/
 }
 
 test_cuda() {

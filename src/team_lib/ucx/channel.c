@@ -13,6 +13,10 @@ enum { MAX_FAILURES = 3 };
 #define RAIL_STALL_SECONDS 3.0
 #define FIRST_RAIL_SECONDS 60.0
 
+/* A new endpoint takes over a connection that the peer has made, and UCX may abort if that is broken
+ * too. In this time it notices. */
+#define RECONNECT_SECONDS 3e-3
+
 /* If a connection breaks while both ends are making one, UCX may wait for ever. A peer that is only
  * stopped looks the same, so starting again is no failure, and each time waits twice as long. */
 #define CONNECT_SECONDS 2.0
@@ -57,6 +61,7 @@ void peer_fail_rail(peer_t *peer, int rail, ucs_status_t status)
                                       worker_last_complaint(), worker_advice()) < 0)
         peer->problem = NULL;
     peer->state = PEER_RECONNECTING;
+    peer->reconnects_at = clock_seconds() + RECONNECT_SECONDS;
     peer_defer(peer);
 }
 
@@ -120,7 +125,7 @@ static void free_failed_requests(ucx_channel_t *channel)
 
 static void reconnect(peer_t *peer)
 {
-    if (!close_failed_rails(peer))
+    if (!close_failed_rails(peer) || clock_seconds() < peer->reconnects_at)
         return;
     peer_settle(peer);
     peer->failures++;

@@ -12,6 +12,7 @@ typedef struct ucx_peer {
     uint64_t tag;
     enum { PEER_CONNECTED, PEER_RECONNECTING, PEER_LOST } state;
     unsigned failures;
+    double reconnects_at;
     char *problem; /* a cause of the last failure that lies with this rank, or NULL */
     bool loss_reported;
 
