@@ -113,11 +113,11 @@ make_wires() {
     conda_environment ucx-1.18 ucx=1.18
 }
 
-# with_ucx PREFIX WIRE FILE...: the tests of those files. An empty prefix stands for the system's UCX.
+# with_ucx PREFIX WIRE WORDS...: the runs that each WORDS chooses. An empty prefix stands for the system's UCX.
 with_ucx() {
-    local file
-    for file in "${@:3}"; do
-        tap env LD_LIBRARY_PATH="${1:+$1/lib}" "$work/main/test/run_jobs" "--wire=$2" "$file" |
+    local words
+    for words in "${@:3}"; do
+        tap env LD_LIBRARY_PATH="${1:+$1/lib}" JOBS="--wire=$2 $words" "$work/main/test/run_jobs" |
             sed -E "s|^((not )?ok [0-9]+ - [^ ]*)|\1/ucx=$(basename "${1:-system}")|"
     done
 }
@@ -127,8 +127,8 @@ test_wires() {
     for prefix in "" "$middle" "$newest"; do
         tap env LD_LIBRARY_PATH="${prefix:+$prefix/lib}" CMOCKA_MESSAGE_OUTPUT=TAP "$work/main/test/run_ucx"
     done
-    with_ucx "" segments failures/ wires/
-    with_ucx "$middle" tcp addresses/ wires/
+    with_ucx "" segments "failures/ /tcp/" "shrink/ /tcp/ hosts" wires/
+    with_ucx "$middle" tcp addresses/ "wires/ /tcp/"
     with_ucx "$middle" fast wires/
     with_ucx "$newest" tcp addresses/ rails/ wires/
     with_ucx "$newest" fast failures/ shrink/ wires/

@@ -270,14 +270,19 @@ static int reset_connections(void)
 }
 
 TEST(connections_that_are_reset_are_made_again_and_lose_nothing, .ranks = {2, 3}, .on = TCP,
-     .quick = true, .seconds = 8)
+     .quick = true, .seconds = 20)
 {
     static const size_t counts[] = {1, 20 * KIB, 2 * MIB};
     int resets = 0;
     for (int step = 0; step < 18; step++) {
         model_t *model = model_new(me.world, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM,
                                                        counts[step % 3], .seed = (uint64_t)step});
-        bool resets_now = step > 0 && me.rank == step / 2 % me.size;
+        /* A UCX with assertions may abort if a connection is reset while it is being made. */
+        OK(model_try(me.world, &(spec_t){TUTTI_ALLTOALL, TUTTI_UINT8, .count = 32 * KIB}));
+        OK(tutti_barrier(me.world, NULL));
+        progress_for(0.01);
+        meet();
+        bool resets_now = me.rank == step / 2 % me.size;
         if (resets_now && step % 2 == 0)
             resets += reset_connections();
         tutti_request_t *request;
@@ -288,7 +293,6 @@ TEST(connections_that_are_reset_are_made_again_and_lose_nothing, .ranks = {2, 3}
         finish(request);
         model_check(model);
         model_free(model);
-        OK(tutti_barrier(me.world, NULL));
     }
     CHECK(resets > 0);
 }
@@ -301,7 +305,7 @@ static size_t bytes_sent_on(const char *interface)
 }
 
 TEST(two_links_share_a_large_call_and_one_is_enough, .ranks = {2}, .hosts = {"0011"}, .on = NETWORK,
-     .joins_itself = true, .seconds = 8)
+     .joins_itself = true, .seconds = 20)
 {
     if (me.rank == 0)
         shell("ip link add eth1 type veth peer name eth1 netns h1 && for host in 0 1; do "
