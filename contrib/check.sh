@@ -131,7 +131,7 @@ test_wires() {
     with_ucx "$middle" tcp addresses/ "wires/ /tcp/"
     with_ucx "$middle" fast wires/
     with_ucx "$newest" tcp addresses/ rails/ wires/
-    with_ucx "$newest" fast failures/ shrink/ wires/
+    with_ucx "$newest" fast failures/ shrink/survivors shrink/a_stopped wires/
 }
 
 test_cuda() {

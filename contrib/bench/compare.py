@@ -8,6 +8,7 @@ divided by Tutti's. The ratio at a size is the least of those: the one to the fa
 import argparse
 import json
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -147,6 +148,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("-n", "--ranks", type=int, default=2)
     parser.add_argument("--hosts", type=int, default=1, help="network namespaces; needs root")
+    parser.add_argument("--two-links", default="", metavar="RATE", help="of 400mbit each, say")
     parser.add_argument("--gpu", choices=["back-to-back", "kernel-between"], help="allreduce there")
     parser.add_argument("--mpi", action="store_true", help="Tutti as Open MPI's UCC")
     parser.add_argument("--fast-wire", action="store_true", help="UCX's shared memory, for RDMA")
@@ -181,10 +183,10 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def enter_network(hosts: int) -> None:
+def enter_network(hosts: int, rate: str) -> None:
     """Starts this program again beside the hosts, unless it is there already."""
     if not Path("/run/netns/h0").exists():
-        script = f'"{HERE.parent}/network.sh" {hosts} && exec "$@"'
+        script = f'"{HERE.parent}/network.sh" {hosts} {shlex.quote(rate)} && exec "$@"'
         os.execvp(
             "unshare", ["unshare", "-nm", "sh", "-c", script, "sh", sys.executable, *sys.argv]
         )
@@ -232,7 +234,7 @@ def main() -> None:
             arguments.work, arguments.peers, arguments.ranks, arguments.python, way
         )
     elif arguments.hosts > 1:
-        enter_network(arguments.hosts)
+        enter_network(arguments.hosts, arguments.two_links)
         contenders = between_hosts(
             arguments.work, arguments.peers, arguments.ranks, arguments.hosts
         )

@@ -19,6 +19,7 @@ EVERY = ["-c", "all", "--factor", "4", "--rounds"]
 LAYOUTS = {
     "one-host": ["-c", "all", "--rounds", "11"],
     "crowded": ["-n", "8", "--without", SHARED, *EVERY, "3"],
+    "fast-wire": ["--fast-wire", *EVERY, "9"],
     "tcp-1": ["--hosts", "2", *EVERY, "7"],
     "tcp-4": ["--hosts", "2", "-n", "8", *EVERY, "3"],
     "mpi": ["--mpi", *EVERY, "9"],
@@ -30,6 +31,7 @@ ROWS = [
     ("2 ranks, one host", "one-host", TUTTI),
     ("the same, `tutti_alloc`, from 16 KiB", "one-host", SHARED),
     ("8 ranks on 2 cores", "crowded", TUTTI),
+    ("the fast wire, 2 ranks", "fast-wire", TUTTI),
     ("TCP, 2 hosts of 1 rank", "tcp-1", TUTTI),
     ("TCP, 2 hosts of 4 ranks", "tcp-4", TUTTI),
     ("under Open MPI, 2 ranks", "mpi", TUTTI),

@@ -314,7 +314,7 @@ typedef struct tutti_transfer {
     /* With `device`, between hosts: a receive pauses once it has the sender's window in its own. */
     const tutti_window_t *window;
     const char *problem; /* after TUTTI_ERR_PEER_LOST, a cause that lies with this rank, or NULL */
-    bool is_bulk;    /* of a call so large that a further round trip costs it little */
+    bool is_bulk;        /* of a call so large that a further round trip costs it little */
     bool paused;
     tutti_status_t status; /* this field and the next belong to the transport */
     void *state;

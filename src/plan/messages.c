@@ -61,7 +61,8 @@ int messages_prepare(messages_t *messages, tutti_task_t *task, const layout_t *l
                                                .tag = tutti_task_tag(task, fragment->index),
                                                .signature = task->signature,
                                                .waker = &task->waker,
-                                               .is_bulk = layout->fragments.count > 1 || layout->args->bytes >= BULK_CALL_BYTES,
+                                               .is_bulk = layout->fragments.count > 1 ||
+                                                          layout->args->bytes >= BULK_CALL_BYTES,
                                                .status = TUTTI_IN_PROGRESS};
         list_pieces(&message->transfer, pieces, layout, fragment, step);
         pieces += message->transfer.piece_count;

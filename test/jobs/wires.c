@@ -119,8 +119,8 @@ static tutti_request_t *start_call(tutti_team_t *team, int kind, char *src, char
     return request;
 }
 
-/* Rank 1 stops with both teams' transfers under way. Rank 0 has come as far, or begins only then, and
- * so is in mid-read when it aborts. */
+/* Rank 1 stops with both teams' transfers under way. Rank 0 has come as far, or begins only then,
+ * and so is in mid-read when it aborts. */
 TEST(a_failed_call_lets_go_of_its_pages_and_other_teams_go_on, .ranks = {2}, .on = UCX, .seeds = 8,
      .quick = true)
 {
@@ -150,7 +150,8 @@ TEST(a_failed_call_lets_go_of_its_pages_and_other_teams_go_on, .ranks = {2}, .on
         OK(tutti_team_abort(failing, "it is enough"));
     }
     tutti_status_t status = tutti_wait(request);
-    /* The kernel's reads would only fail on a protected page, so some runs look for changed bytes. */
+    /* The kernel's reads would only fail on a protected page, so some runs look for changed bytes.
+     */
     bool protects = me.seed < 6;
     memset(pages + LARGE, 9, LARGE);
     CHECK(!protects || mprotect(pages, 2 * LARGE, PROT_NONE) == 0);

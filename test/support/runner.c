@@ -45,9 +45,15 @@ typedef struct {
 static const wire_t wires[] = {
     {"--wire=tcp", .layouts = UCX | TCP | NETWORK},
     /* A message comes in pieces as on InfiniBand. */
-    {"--wire=segments", UCX | TCP | NETWORK, {{"UCX_TCP_TX_SEG_SIZE", "8k"}, {"UCX_TCP_RX_SEG_SIZE", "8k"}}},
+    {"--wire=segments",
+     UCX | TCP | NETWORK,
+     {{"UCX_TCP_TX_SEG_SIZE", "8k"}, {"UCX_TCP_RX_SEG_SIZE", "8k"}}},
     /* UCX's shared memory and single copy stand in for RDMA. */
-    {"--wire=fast", UCX, {{"UCX_TLS", "sysv,cma,self"}, {"UCX_MM_ERROR_HANDLING", "y"}, {"UCX_CMA_MEMORY_INVALIDATE", "y"}}},
+    {"--wire=fast",
+     UCX,
+     {{"UCX_TLS", "sysv,cma,self"},
+      {"UCX_MM_ERROR_HANDLING", "y"},
+      {"UCX_CMA_MEMORY_INVALIDATE", "y"}}},
 };
 
 void harness_add(test_t *test)

@@ -13,8 +13,8 @@ enum { MAX_FAILURES = 3 };
 #define RAIL_STALL_SECONDS 3.0
 #define FIRST_RAIL_SECONDS 60.0
 
-/* A new endpoint takes over a connection that the peer has made, and UCX may abort if that is broken
- * too. In this time it notices. */
+/* A new endpoint takes over a connection that the peer has made, and UCX may abort if that is
+ * broken too. In this time it notices. */
 #define RECONNECT_SECONDS 3e-3
 
 /* If a connection breaks while both ends are making one, UCX may wait for ever. A peer that is only

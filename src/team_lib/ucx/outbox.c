@@ -57,7 +57,8 @@ void peer_settle(peer_t *peer)
 ALWAYS_INLINE void note_sent(message_t *message, ucs_status_t status)
 {
     message->has_left |= status == UCS_OK;
-    if (UNLIKELY(!list_empty(&message->peer->connecting_link)) && status == UCS_OK && message->rail == 0)
+    if (UNLIKELY(!list_empty(&message->peer->connecting_link)) && status == UCS_OK &&
+        message->rail == 0)
         list_remove(&message->peer->connecting_link);
     if (UNLIKELY(status != UCS_OK))
         peer_fail_rail(message->peer, message->rail, status);

@@ -149,7 +149,8 @@ bool rails_are_one_sided(const rails_t *rails)
     buffer_t own = {0};
     ucp_ep_h endpoint = NULL;
     if (rails_add_address(rails, &own) == UCS_OK)
-        connect_to(rails, 0, (const address_t *)own.data, (ucp_err_handler_t){.cb = ignore_error}, &endpoint);
+        connect_to(rails, 0, (const address_t *)own.data, (ucp_err_handler_t){.cb = ignore_error},
+                   &endpoint);
     bool is_one_sided = link_is_one_sided(endpoint);
     rails_disconnect(&endpoint);
     buffer_free(&own);

@@ -208,7 +208,8 @@ static bool connect_to(const ucx_reads_t *reads, source_t *source)
         rails_connect(reads->channel->rails, 0, source->rank, (ucp_err_handler_t){on_error, source},
                       &source->endpoint) != UCS_OK)
         return false;
-    /* The way to this peer may be unlike that to others, and UCX may spin on a read that it cannot do. */
+    /* The way to this peer may be unlike that to others, and UCX may spin on a read that it cannot
+     * do. */
     return source->can_read = reads->emulates || link_is_one_sided(source->endpoint);
 }
 

@@ -112,7 +112,8 @@ static tutti_direct_t find_direct(const ucx_job_t *ucx)
         return TUTTI_NOT_DIRECT;
     if (ucx->reads.emulates)
         return TUTTI_DIRECT_BY_COPIES;
-    return has_rdma_to_cuda(job) && rails_are_one_sided(&ucx->rails) ? TUTTI_DIRECT_BY_RDMA : TUTTI_NOT_DIRECT;
+    return has_rdma_to_cuda(job) && rails_are_one_sided(&ucx->rails) ? TUTTI_DIRECT_BY_RDMA
+                                                                     : TUTTI_NOT_DIRECT;
 }
 
 static void agree_on_direct(ucx_job_t *ucx, const char *addresses, size_t stride)
@@ -123,9 +124,10 @@ static void agree_on_direct(ucx_job_t *ucx, const char *addresses, size_t stride
             ucx->transport.direct = TUTTI_NOT_DIRECT;
     if (!ucx->transport.direct && job->cuda_direct == TUTTI_DIRECT_ALWAYS && job->host_count > 1 &&
         job->rank == 0)
-        ucx_services->log(job, TUTTI_LOG_WARN,
-                          "TUTTI_CUDA_DIRECT=always, but some rank does not have it set or has no "
-                          "UCX 1.19 or later with CUDA support; CUDA buffers pass through the host");
+        ucx_services->log(
+            job, TUTTI_LOG_WARN,
+            "TUTTI_CUDA_DIRECT=always, but some rank does not have it set or has no "
+            "UCX 1.19 or later with CUDA support; CUDA buffers pass through the host");
 }
 
 /* ---- The job ---- */
@@ -249,8 +251,7 @@ static void survey(ucx_job_t *ucx)
                                sizeof(wire->carriers));
         rails += job->rails[rail].is_near;
     }
-    const char *obstacle =
-        ucx_reads_obstacle(&ucx->reads, endpoint);
+    const char *obstacle = ucx_reads_obstacle(&ucx->reads, endpoint);
     text_format(wire->large_messages, sizeof(wire->large_messages), "%s%s",
                 obstacle ? "copied, because " : "read in place", obstacle ? obstacle : "");
     if (!obstacle)

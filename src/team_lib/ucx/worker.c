@@ -81,7 +81,8 @@ static ucs_status_t open_context(worker_t *worker, const opening_t *opening)
     ucs_status_t status = ucp_config_read(NULL, NULL, &config);
     if (status != UCS_OK)
         return status;
-    worker->has_settings = defaults_apply(config, wishes->settings, worker_has_rdma_ports(opening->job));
+    worker->has_settings =
+        defaults_apply(config, wishes->settings, worker_has_rdma_ports(opening->job));
     worker->can_sleep = wishes->rail > 0 || !rdma_needs_polling(opening->job);
     ucp_config_modify(config, "NET_DEVICES", opening->devices);
     defaults_set(config, "TCP_AF_PRIO", family_order(opening->rail));

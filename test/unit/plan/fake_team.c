@@ -309,7 +309,8 @@ void fake_team_run(fake_call_t *calls, size_t count)
             /* On the host, only a transfer can keep a task from getting further. It then sleeps,
              * unless it is its rank's brief one. */
             const tutti_task_t *task = &calls[i].task;
-            if (calls[i].args.memory == TUTTI_MEMORY_HOST && fake_team.failures == 0 && !task->progressed && !task->sleeps)
+            if (calls[i].args.memory == TUTTI_MEMORY_HOST && fake_team.failures == 0 &&
+                !task->progressed && !task->sleeps)
                 assert_int_equal(++polled[task->group->rank], 1);
         }
     }

@@ -110,7 +110,8 @@ static void conceal(void *self, exposure_t *exposure)
     free(exposure);
 }
 
-static remote_read_t *start_read(void *self, int peer, struct iovec descriptor, read_target_t target, uint64_t id)
+static remote_read_t *start_read(void *self, int peer, struct iovec descriptor,
+                                 read_target_t target, uint64_t id)
 {
     (void)peer;
     remote_read_t *read = malloc(sizeof(*read));
@@ -147,8 +148,13 @@ bool net_read(void)
 void net_let_read(void)
 {
     for (fake_rank_t *rank = net.ranks; rank < net.ranks + FAKE_RANKS; rank++) {
-        rank->reads = (remote_reads_t){.self = rank, .min_bytes = SHORT_OF_A_PACKET, .min_bulk_bytes = SHORT_OF_A_PACKET,
-                                       .expose = expose, .conceal = conceal, .start = start_read, .cancel = end_read};
+        rank->reads = (remote_reads_t){.self = rank,
+                                       .min_bytes = SHORT_OF_A_PACKET,
+                                       .min_bulk_bytes = SHORT_OF_A_PACKET,
+                                       .expose = expose,
+                                       .conceal = conceal,
+                                       .start = start_read,
+                                       .cancel = end_read};
         rank->far.reads = &rank->reads;
     }
 }

@@ -54,7 +54,8 @@ typedef struct {
 
 extern net_t net;
 
-/* A job of `size` ranks, of which the first three share a host and the first four take part. Ends the one before. */
+/* A job of `size` ranks, of which the first three share a host and the first four take part. Ends
+ * the one before. */
 void net_open(int size);
 void net_close(void);
 /* From then on the channel between hosts reads whatever has SHORT_OF_A_PACKET bytes. */

@@ -202,11 +202,13 @@ UNIT(p2p_a_window_is_read_before_its_receive_pauses_and_a_failed_read_ends_that)
 UNIT(p2p_a_packet_in_parts_goes_only_to_a_receive_that_is_sure_to_be_its_own)
 {
     enum { AS_SENT, CANCELLED, SPOILT, FROM_ANY, OF_OTHER_SIZE, CASES };
-    const packet_header_t header = {PACKET_EAGER, .team_id = 1, .tag = TAG, .signature = {7, 8}, .message_bytes = 4};
+    const packet_header_t header = {PACKET_EAGER, .team_id = 1, .tag = TAG, .signature = {7, 8},
+                                    .message_bytes = 4};
     for (int kind = 0; kind < CASES; kind++) {
         net_open(2);
         p2p_t *p2p = net.ranks[1].p2p;
-        fake_message_t *receive = net_message(1, kind == FROM_ANY ? TUTTI_ANY_RANK : 0, TAG, 4 + (kind == OF_OTHER_SIZE));
+        fake_message_t *receive =
+            net_message(1, kind == FROM_ANY ? TUTTI_ANY_RANK : 0, TAG, 4 + (kind == OF_OTHER_SIZE));
         receive->pieces[0].iov_len = receive->transfer.bytes;
         receive->transfer.piece_count = 1;
         net_receive(receive);
@@ -538,7 +540,8 @@ UNIT(p2p_peers_take_turns)
 /* Does the first thing that can be done, a single one. False if there is none. */
 static bool smallest_step(int to)
 {
-    if (net_deliver(0, to) || net_deliver(to, 0) || net_progress(0) || net_progress(to) || net_read())
+    if (net_deliver(0, to) || net_deliver(to, 0) || net_progress(0) || net_progress(to) ||
+        net_read())
         return true;
     bool sender_holds = net.ranks[0].to[to].in_flight > 0;
     if (!sender_holds && net.ranks[to].to[0].in_flight == 0)

@@ -18,7 +18,8 @@ void version_read_fields(void *values, ucs_config_field_t *fields);
 bool version_aborts_in_batches(void);
 /* Whether it aborts the process if a connection breaks while TCP sends from the user's buffer. */
 bool version_aborts_in_zero_copy(void);
-/* Whether it can read on an endpoint that survives its peer's death, and can be kept from emulating. */
+/* Whether it can read on an endpoint that survives its peer's death, and can be kept from
+ * emulating. */
 bool version_reads(void);
 /* Whether TCP passes over bridges unless it is told otherwise. */
 bool version_skips_bridges(void);
