@@ -183,7 +183,7 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def enter_network(hosts: int, rate: str) -> None:
+def enter_network(hosts: int, rate: str = "") -> None:
     """Starts this program again beside the hosts, unless it is there already."""
     if not Path("/run/netns/h0").exists():
         script = f'"{HERE.parent}/network.sh" {hosts} {shlex.quote(rate)} && exec "$@"'

@@ -1,8 +1,8 @@
-"""Counts what an allreduce of 8 bytes between two ranks costs over UCX. Start it with run.sh counts.
+"""Counts what an allreduce of 8 bytes between two ranks costs over UCX. Start it with run.sh.
 
 Rank 0 runs under Callgrind and so comes last to each call, in which no time is spent waiting. The
-figures are means, without the few costliest calls. The instructions above UCP are those outside UCX's libraries,
-the C library's included.
+figures are means, without the few costliest calls. The instructions above UCP are those outside
+UCX's libraries, the C library's included.
 """
 
 import argparse
