@@ -206,9 +206,10 @@ def time_collectives(
 ) -> dict[str, list[Round]]:
     wanted = arguments.collective or ["allreduce"]
     sweep, size = [], min(arguments.smallest, arguments.largest)
-    while size <= arguments.largest:
+    while size < arguments.largest:
         sweep.append(size)
         size = max(int(size * arguments.factor) // 4 * 4, size + 4)
+    sweep.append(arguments.largest)
     everything: dict[str, list[float]] = {}
     saved = {}
     with tempfile.TemporaryDirectory() as folder:

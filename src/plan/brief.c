@@ -24,7 +24,7 @@ struct brief_runner {
     tutti_local_reduce_t reduce; /* what all of the call's reductions have in common */
     bool is_plain; /* its type and op are reduced alike whatever the order and the transport */
     const step_t *round, *next_round, *end;
-    int posted, done;     /* messages; those before `done` have succeeded */
+    message_t *end_of_posted;
     bool reduces, copies; /* neither if the call has no data */
     bool cancelled;
     const void *sources[MAX_SOURCES];
@@ -101,9 +101,9 @@ bool brief_begin(brief_runner_t *runner, tutti_task_t *task, const plan_t *plan)
     runner->views[PLAN_OUTPUT] =
         (block_view_t){args->dst.base, .stride = args->dst.per_rank ? bytes : 0};
     runner->views[PLAN_SCRATCH] = (block_view_t){runner->scratch, .stride = bytes};
-    runner->round = runner->next_round = plan->steps;
+    runner->next_round = plan->steps;
+    runner->end_of_posted = runner->messages;
     runner->end = plan->step_count ? plan->steps + plan->step_count : plan->steps;
-    runner->posted = runner->done = 0;
     runner->reduces = bytes > 0 && args->op;
     runner->copies = bytes > 0 && !args->op;
     runner->cancelled = false;
@@ -137,7 +137,7 @@ static void split_at_wrap(const brief_runner_t *runner, const step_t *step, mess
 ALWAYS_INLINE tutti_transfer_t *address_message(brief_runner_t *runner, const step_t *step)
 {
     const tutti_task_t *task = runner->task;
-    message_t *message = &runner->messages[runner->posted++];
+    message_t *message = runner->end_of_posted++;
     tutti_transfer_t *transfer = &message->transfer;
     size_t bytes = (size_t)step->count * runner->block_bytes;
     transfer->peer = task->group->world_ranks[step->peer];
@@ -178,10 +178,10 @@ ALWAYS_INLINE void reduce_block(brief_runner_t *runner, const step_t *step, int 
     runner->executor->reduce(reduce, NULL);
 }
 
-static void reduce_blocks(brief_runner_t *runner, const step_t *step)
+ALWAYS_INLINE void reduce_blocks(brief_runner_t *runner, const step_t *step)
 {
     reduce_block(runner, step, 0);
-    for (int i = 1; i < step->count; i++)
+    for (int i = 1; UNLIKELY(i < step->count); i++)
         reduce_block(runner, step, i);
 }
 
@@ -193,12 +193,12 @@ static bool keeps_own_block(const brief_runner_t *runner, const step_t *step)
 }
 
 /* The sends come first, since the peers wait for those. */
-static void post_round(brief_runner_t *runner)
+ALWAYS_INLINE void post_round(brief_runner_t *runner)
 {
     const tutti_transport_t *transport = runner->task->transport;
     const step_t *first = runner->round = runner->next_round;
     const step_t *end = first;
-    runner->posted = runner->done = 0;
+    runner->end_of_posted = runner->messages;
     for (; end < runner->end && end->round == first->round; end++)
         if (end->kind == STEP_SEND)
             transport->send(transport->self, address_message(runner, end));
@@ -210,7 +210,7 @@ static void post_round(brief_runner_t *runner)
             copy_blocks(runner, step);
 }
 
-static void finish_round(brief_runner_t *runner)
+ALWAYS_INLINE void finish_round(brief_runner_t *runner)
 {
     for (const step_t *step = runner->round; step < runner->next_round; step++)
         if (step->kind == STEP_REDUCE && runner->reduces)
@@ -221,41 +221,59 @@ static void finish_round(brief_runner_t *runner)
 
 /* ---- A run ---- */
 
+/* A failure is seen even while an earlier message is stuck. */
+ALWAYS_INLINE tutti_status_t test_round(brief_runner_t *runner, const tutti_transfer_t **failed)
+{
+    tutti_status_t status = TUTTI_OK;
+    for (const message_t *message = runner->messages; message < runner->end_of_posted; message++) {
+        if (message->transfer.status == TUTTI_OK)
+            continue;
+        status = message->transfer.status;
+        if (UNLIKELY(status < 0)) {
+            *failed = &message->transfer;
+            brief_cancel(runner);
+            break;
+        }
+    }
+    return status;
+}
+
+ALWAYS_INLINE tutti_status_t take_rounds(brief_runner_t *runner, const tutti_transfer_t **failed)
+{
+    tutti_status_t status;
+    while ((status = test_round(runner, failed)) == TUTTI_OK) {
+        runner->task->progressed = true;
+        finish_round(runner);
+        if (runner->next_round == runner->end)
+            break;
+        post_round(runner);
+    }
+    return status;
+}
+
+tutti_status_t brief_post(brief_runner_t *runner, const tutti_transfer_t **failed)
+{
+    runner->task->progressed = true;
+    post_round(runner);
+    return take_rounds(runner, failed);
+}
+
 tutti_status_t brief_progress(brief_runner_t *runner, const tutti_transfer_t **failed)
 {
     if (UNLIKELY(runner->cancelled)) {
         runner->task->sleeps = true;
         return TUTTI_IN_PROGRESS;
     }
-    for (;;) {
-        while (runner->done < runner->posted &&
-               runner->messages[runner->done].transfer.status == TUTTI_OK)
-            runner->done++;
-        if (runner->done < runner->posted)
-            break;
-        runner->task->progressed = true;
-        finish_round(runner);
-        if (runner->next_round == runner->end)
-            return TUTTI_OK;
-        post_round(runner);
-    }
-    /* A failure is seen even while an earlier message is stuck. */
-    for (int i = runner->done; i < runner->posted; i++)
-        if (UNLIKELY(runner->messages[i].transfer.status < 0)) {
-            *failed = &runner->messages[i].transfer;
-            brief_cancel(runner);
-            return (*failed)->status;
-        }
-    return TUTTI_IN_PROGRESS;
+    return take_rounds(runner, failed);
 }
 
 void brief_cancel(brief_runner_t *runner)
 {
     const tutti_transport_t *transport = runner->task->transport;
     runner->cancelled = true;
-    for (int i = runner->done; i < runner->posted; i++)
-        if (runner->messages[i].transfer.status == TUTTI_IN_PROGRESS)
-            transport->cancel(transport->self, &runner->messages[i].transfer);
+    for (message_t *message = runner->messages; message < runner->end_of_posted; message++)
+        if (message->transfer.status == TUTTI_IN_PROGRESS)
+            transport->cancel(transport->self, &message->transfer);
 }
 
 void brief_end(brief_runner_t *runner)

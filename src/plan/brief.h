@@ -19,6 +19,7 @@ brief_runner_t *brief_new(const tutti_services_t *services);
 bool brief_begin(brief_runner_t *runner, tutti_task_t *task, const plan_t *plan);
 /* After an error, `failed` is the transfer that has it, and the others are cancelled. From then on
  * the run stays in progress, and sleeps. */
+tutti_status_t brief_post(brief_runner_t *runner, const tutti_transfer_t **failed);
 tutti_status_t brief_progress(brief_runner_t *runner, const tutti_transfer_t **failed);
 void brief_cancel(brief_runner_t *runner);
 void brief_end(brief_runner_t *runner);

@@ -153,13 +153,25 @@ static tutti_status_t progress_pipeline(tutti_task_t *task)
     return job_of(task)->services->transfer_failed(task, &failure.transfer);
 }
 
-static tutti_status_t progress(tutti_task_t *task)
+ALWAYS_INLINE tutti_status_t step(tutti_task_t *task,
+                                  tutti_status_t (*brief_step)(brief_runner_t *,
+                                                               const tutti_transfer_t **))
 {
     if (!state_of(task)->brief)
         return progress_pipeline(task);
     const tutti_transfer_t *failed;
-    tutti_status_t status = brief_progress(state_of(task)->brief, &failed);
+    tutti_status_t status = brief_step(state_of(task)->brief, &failed);
     return status >= 0 ? status : job_of(task)->services->transfer_failed(task, failed);
+}
+
+static tutti_status_t post(tutti_task_t *task)
+{
+    return step(task, brief_post);
+}
+
+static tutti_status_t progress(tutti_task_t *task)
+{
+    return step(task, brief_progress);
 }
 
 static void cancel(tutti_task_t *task)
@@ -180,7 +192,7 @@ static void finalize(tutti_task_t *task)
 }
 
 const tutti_task_ops_t plan_task_ops = {
-    .init = init, .post = progress, .progress = progress, .cancel = cancel, .finalize = finalize};
+    .init = init, .post = post, .progress = progress, .cancel = cancel, .finalize = finalize};
 
 void plan_team_free(plan_team_t *team)
 {

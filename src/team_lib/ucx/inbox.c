@@ -120,12 +120,12 @@ static bool post(inbox_t *inbox)
     slot->has_begun = slot->is_claimed = false;
     slot->assembly = NULL;
     list_append(&inbox->posted, &slot->link);
-    ucp_request_param_t params = {.op_attr_mask =
-                                      UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
-                                      UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL,
-                                  .cb.recv = on_received,
-                                  .user_data = slot,
-                                  .datatype = inbox->datatype};
+    ucp_request_param_t params; /* UCX reads only the fields in the mask */
+    params.op_attr_mask = UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA |
+                          UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FLAG_NO_IMM_CMPL;
+    params.cb.recv = on_received;
+    params.user_data = slot;
+    params.datatype = inbox->datatype;
     slot->request = ucp_tag_recv_nbx(inbox->worker, slot, 1, inbox->tag, UINT64_MAX, &params);
     if (UCS_PTR_IS_ERR(slot->request)) {
         list_remove(&slot->link);

@@ -14,6 +14,8 @@ enum { MAX_LANES = 16 };
 /* The slices into which plans cut what they send. Between two hosts, half of it was 7% slower. */
 #define COPIED_MESSAGE_BYTES (512 * KIB)
 #define READ_MESSAGE_BYTES (512 * KIB)
+/* Each rail needs a slice of its own, and a plan has this many in flight. */
+enum { MAX_SLICES = 4 };
 
 /* What no device reports is the processor's part. These are round figures for one core: through
  * TCP between network namespaces, and through UCX's shared memory, which stands in for RDMA. */
@@ -226,7 +228,8 @@ tutti_link_t link_estimate(const tutti_job_t *job, ucp_ep_h endpoint, int rails,
     return (tutti_link_t){.latency = figures.latency,
                           .per_message = figures.per_message,
                           .per_byte = 1 / bandwidth,
-                          .message_bytes = message_bytes[reads],
+                          .message_bytes =
+                              message_bytes[reads] / (size_t)min_int(max_int(rails, 1), MAX_SLICES),
                           .capacity = max_int((int)capacity, 1)};
 }
 

@@ -23,7 +23,7 @@ static bool is_needed(const peer_t *peer, const message_t *message)
 }
 
 /* Those before `end`, or all if that is NULL. */
-static void drop_unneeded(peer_t *peer, const message_t *end)
+ALWAYS_INLINE void drop_unneeded(peer_t *peer, const message_t *end)
 {
     LIST_FOR_EACH (message, &peer->kept, message_t, link) {
         if (message == end || message == peer->leaving || is_needed(peer, message))
@@ -159,12 +159,11 @@ ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_
         peer->unasked_bytes = 0;
     }
     list_append(&peer->kept, &message->link);
-    if (!peer->leaving)
-        peer->leaving = message;
     worker_log_for(channel->job);
     transmit(peer, message, rail);
     worker_log_for(NULL);
-    advance_leaving(peer);
+    if (!peer->leaving && !message->has_left && is_needed(peer, message))
+        peer->leaving = message;
     drop_unneeded(peer, message);
 }
 

@@ -101,6 +101,20 @@ static ucs_status_t open_context(worker_t *worker, const opening_t *opening)
     return status;
 }
 
+/* At its first registration UCX installs hooks, for which it waits until no thread is in cudaFree.
+ * Later on, such a thread may be waiting for this rank's messages. */
+static void register_once(ucp_context_h context)
+{
+    char byte = 0;
+    ucp_mem_map_params_t params = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS |
+                                                 UCP_MEM_MAP_PARAM_FIELD_LENGTH,
+                                   .address = &byte,
+                                   .length = sizeof(byte)};
+    ucp_mem_h region;
+    if (ucp_mem_map(context, &params, &region) == UCS_OK)
+        ucp_mem_unmap(context, region);
+}
+
 static ucs_status_t open_worker(worker_t *worker, const opening_t *opening)
 {
     complaints_begin_start_up();
@@ -113,6 +127,8 @@ static ucs_status_t open_worker(worker_t *worker, const opening_t *opening)
                                       .thread_mode = UCS_THREAD_MODE_SERIALIZED};
         if ((status = ucp_worker_create(worker->context, &params, &worker->ucp)) != UCS_OK)
             ucp_cleanup(worker->context);
+        else
+            register_once(worker->context);
     }
     complaints_end_start_up();
     return status;
