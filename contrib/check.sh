@@ -111,6 +111,7 @@ test_jobs() {
 
 make_wires() {
     conda_environment ucx-1.18 ucx=1.18
+    conda_environment ucx-1.20 ucx=1.20.0
 }
 
 # with_ucx PREFIX WIRE WORDS...: the runs that each WORDS chooses. An empty prefix stands for the system's UCX.
@@ -128,7 +129,8 @@ test_wires() {
         tap env LD_LIBRARY_PATH="${prefix:+$prefix/lib}" CMOCKA_MESSAGE_OUTPUT=TAP "$work/main/test/run_ucx"
     done
     with_ucx "" segments "failures/ /tcp/" "shrink/ /tcp/ hosts" wires/
-    with_ucx "$middle" tcp addresses/ "wires/ /tcp/"
+    with_ucx "$middle" tcp "wires/ /tcp/"
+    with_ucx "$cache/ucx-1.20" tcp addresses/ wires/connections
     with_ucx "$middle" fast wires/
     with_ucx "$newest" tcp addresses/ rails/ wires/
     with_ucx "$newest" fast failures/ shrink/survivors shrink/a_stopped wires/

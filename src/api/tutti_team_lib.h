@@ -655,6 +655,9 @@ typedef struct tutti_team_lib {
     bool (*arm)(void *state, int *fd);
     /* Before the rank leaves, polled between rounds of progress: has all that it sent arrived? */
     bool (*delivered)(void *state);
+    /* Polled before a receive fails because its sender has left the team: has all arrived that the
+     * world rank had sent by that time of CLOCK_MONOTONIC? */
+    bool (*has_all_from)(void *state, int rank, double since);
     void (*job_close)(void *state);
 
     /* team_connect gets every rank's team info and adds the candidates. It is called again for as

@@ -20,21 +20,36 @@ static void abandon(p2p_t *p2p, operation_t *op)
         in_place_withdraw(p2p->peers.near, p2p->peers.job->rank);
 }
 
+static void fail_transfers(p2p_t *p2p, peer_t *peer, bool spares_draining)
+{
+    for (size_t index = 0; index < p2p->operations.capacity; index++) {
+        operation_t *op = operation_at(&p2p->operations, index);
+        if (op->state == OP_FREE || op->transfer->peer != peer->rank ||
+            (spares_draining && op->state == OP_DRAINING))
+            continue;
+        abandon(p2p, op);
+        p2p_end(p2p, op, TUTTI_ERR_PEER_LOST);
+    }
+}
+
+void p2p_fail_transfers(p2p_t *p2p, int rank, const char *problem)
+{
+    peer_t *peer = peer_table_find(&p2p->peers, rank);
+    if (!peer)
+        return;
+    peer->problem = problem;
+    fail_transfers(p2p, peer, false);
+    peer->problem = NULL;
+}
+
 /* A draining operation needs no more from the peer, and ends when the channel lets go of it. */
-bool p2p_lose(p2p_t *p2p, int rank, const char *problem)
+bool p2p_lose(p2p_t *p2p, int rank)
 {
     peer_t *peer = peer_table_get(&p2p->peers, rank);
     if (!peer)
         return false;
     peer->lost = true;
-    peer->problem = problem;
-    for (size_t index = 0; index < p2p->operations.capacity; index++) {
-        operation_t *op = operation_at(&p2p->operations, index);
-        if (op->state != OP_FREE && op->state != OP_DRAINING && op->transfer->peer == rank) {
-            abandon(p2p, op);
-            p2p_end(p2p, op, TUTTI_ERR_PEER_LOST);
-        }
-    }
+    fail_transfers(p2p, peer, true);
     ASSERT(list_empty(&peer->queue) && peer->unannounced == 0);
     return true;
 }

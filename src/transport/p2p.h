@@ -89,9 +89,11 @@ void p2p_packet_left(p2p_t *p2p, int rank);
 /* Turns the header of an EAGER into a packet which says that its payload was lost on the way. */
 void p2p_spoil(void *packet);
 void p2p_read_ended(p2p_t *p2p, uint64_t id, bool succeeded);
-/* Ends the transfers that need that rank, and later ones, with TUTTI_ERR_PEER_LOST and `problem`,
- * which stays in place. It cancels their reads, and so is not for a network's callbacks. */
-bool p2p_lose(p2p_t *p2p, int rank, const char *problem);
+/* These two end the transfers that need that rank with TUTTI_ERR_PEER_LOST, and the second all
+ * later ones too. `problem` stays in place. They cancel reads, and so are not for a network's
+ * callbacks. */
+void p2p_fail_transfers(p2p_t *p2p, int rank, const char *problem);
+bool p2p_lose(p2p_t *p2p, int rank);
 
 /* A packet that arrives in parts can go straight to its receive. Once it is that packet's turn, and
  * with only its header at hand, the channel tries to claim the receive. If it can, it fills in the

@@ -12,7 +12,7 @@ typedef struct {
     const channel_t *channel;
     int rank;
     bool lost;
-    const char *problem; /* as given to p2p_lose */
+    const char *problem; /* during p2p_fail_transfers */
     size_t unannounced;  /* queued sends that have sent no packet yet, which no send may overtake */
     uint32_t credit;     /* that each end begins with */
     uint32_t granted;    /* beyond that, by this rank */

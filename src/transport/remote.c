@@ -38,9 +38,10 @@ void remote_conceal(const channel_t *channel, operation_t *op)
 bool remote_fetch(const channel_t *channel, operation_t *op, struct iovec descriptor)
 {
     const remote_reads_t *reads = channel->reads;
-    if (!reads || descriptor.iov_len == 0)
+    bool is_window = op->descriptor == DESCRIPTOR_DEVICE;
+    if (!reads || descriptor.iov_len == 0 || (!is_window && reads->min_bytes == SIZE_MAX))
         return false;
-    read_target_t target = target_of(op->transfer, op->descriptor == DESCRIPTOR_DEVICE);
+    read_target_t target = target_of(op->transfer, is_window);
     op->read = reads->start(reads->self, op->transfer->peer, descriptor, target, op->id);
     if (op->read)
         operation_enter(op, OP_FETCHING);

@@ -196,7 +196,7 @@ static void report_unreachable(shm_queue_t *queue)
     queue->has_unreachable = false;
     for (peer_t *peer = queue->peers; peer < queue->peers + queue->size; peer++)
         if (peer->unreachable) {
-            peer->unreachable = !p2p_lose(queue->p2p, peer->world_rank, NULL);
+            peer->unreachable = !p2p_lose(queue->p2p, peer->world_rank);
             queue->has_unreachable |= peer->unreachable;
         }
 }

@@ -298,6 +298,65 @@ TEST(connections_that_are_reset_are_made_again_and_lose_nothing, .ranks = {2, 3}
     CHECK(resets > 0);
 }
 
+static void refuse_new_connections(bool refuses)
+{
+    meet();
+    if (me.rank == 0)
+        shell(refuses ? "nft 'add table inet wall; add chain inet wall in { type filter hook input "
+                        "priority 0; }; "
+                        "add rule inet wall in tcp flags syn reject with tcp reset; "
+                        "add chain inet wall out { type filter hook output priority 0; }; "
+                        "add rule inet wall out tcp flags syn reject with tcp reset'"
+                      : "nft delete table inet wall");
+    meet();
+}
+
+TEST(a_reset_during_an_outage_only_delays, .ranks = {2}, .on = NETWORK, .seconds = 20)
+{
+    model_sum(me.world);
+    refuse_new_connections(true);
+    CHECK(me.rank == 1 || reset_connections() > 0);
+    tutti_request_t *request;
+    OK(tutti_barrier(me.world, TUTTI_CALL(.request = &request)));
+    CHECK(tutti_wait_for(request, 0.3) == TUTTI_IN_PROGRESS);
+    refuse_new_connections(false);
+    finish(request);
+    model_sum(me.world);
+}
+
+/* The message waits for its connection for longer than a receive waits after news of a departure.
+ */
+TEST(a_message_that_its_senders_departure_overtakes_is_received, .ranks = {2}, .on = NETWORK,
+     .seconds = 20)
+{
+    tutti_team_t *team;
+    OK(tutti_team_split(me.world, 0, 0, &team, NULL));
+    int value = me.rank;
+    meet();
+    if (me.rank == 0) {
+        OK(tutti_send(team, &value, 1, TUTTI_INT32, 1, 0, NULL)); /* so that it is connected */
+        shell("nft 'add table inet wall; add chain inet wall in { type filter hook input priority "
+              "0; }; "
+              "add rule inet wall in meta length > 1000 drop'");
+    } else {
+        OK(tutti_recv(team, &value, 1, TUTTI_INT32, 0, 0, NULL));
+    }
+    meet();
+    static char data[4 * KIB];
+    if (me.rank == 1) {
+        OK(tutti_send(team, memset(data, 3, sizeof(data)), sizeof(data), TUTTI_INT8, 0, 0, NULL));
+    } else {
+        tutti_request_t *request;
+        OK(tutti_recv(team, data, sizeof(data), TUTTI_INT8, 1, 0, TUTTI_CALL(.request = &request)));
+        CHECK(tutti_wait_for(request, 1.5) == TUTTI_IN_PROGRESS);
+        shell("nft delete table inet wall");
+        finish(request);
+        CHECK(is_filled(data, sizeof(data), 3));
+    }
+    OK(tutti_team_destroy(team));
+    meet();
+}
+
 /* ---- Two links ---- */
 
 static size_t bytes_sent_on(const char *interface)
@@ -305,8 +364,7 @@ static size_t bytes_sent_on(const char *interface)
     return strtoul(read_text(text("/sys/class/net/%s/statistics/tx_bytes", interface)), NULL, 10);
 }
 
-TEST(two_links_share_a_large_call_and_one_is_enough, .ranks = {2}, .hosts = {"0011"}, .on = NETWORK,
-     .joins_itself = true, .seconds = 20)
+static void add_second_link(void)
 {
     if (me.rank == 0)
         shell("ip link add eth1 type veth peer name eth1 netns h1 && for host in 0 1; do "
@@ -314,6 +372,21 @@ TEST(two_links_share_a_large_call_and_one_is_enough, .ranks = {2}, .hosts = {"00
               "ip -n h$host link set eth1 up; done && for host in 0 1; do "
               "until ip -n h$host link show eth1 | grep -q 'state UP'; do sleep 0.02; done; done");
     meet();
+}
+
+TEST(a_link_that_ucx_may_not_use_is_no_rail, .ranks = {2}, .on = NETWORK, .joins_itself = true)
+{
+    add_second_link();
+    setenv("UCX_NET_DEVICES", "eth0", true);
+    OK(join("PORT_RANGE=7701-7720", &me.world));
+    CHECK(strcmp(network().wire.carriers, "tcp/eth0") == 0);
+    model_sum(me.world);
+}
+
+TEST(two_links_share_a_large_call_and_one_is_enough, .ranks = {2}, .hosts = {"0011"}, .on = NETWORK,
+     .joins_itself = true, .seconds = 20)
+{
+    add_second_link();
     OK(join(NULL, &me.world));
     SAYS(network().wire.carriers, "tcp/eth0", "tcp/eth1");
     const spec_t sum = {TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, .count = LARGE / 4};

@@ -85,6 +85,22 @@ static void fail_doomed(const tutti_request_t *request)
                         request_describe(request).text);
 }
 
+/* News of a departure can overtake the messages that were sent before it. */
+static bool message_may_yet_arrive(const tutti_request_t *request)
+{
+    const tutti_team_t *team = request->team;
+    const job_lib_t *lib = &team->context->libs[request->entry->lib];
+    int peer = request->args.root;
+    if (request->args.collective != TUTTI_RECV || !lib->table->has_all_from)
+        return false;
+    bool has_all = true;
+    for (int rank = max_int(peer, 0); rank < (peer == TUTTI_ANY_RANK ? team->group.size : peer + 1);
+         rank++)
+        has_all &= lib->table->has_all_from(lib->state, team->group.world_ranks[rank],
+                                            request->deadline.doomed_at);
+    return !has_all;
+}
+
 static double check_peer(tutti_request_t *request, double now)
 {
     tutti_team_t *team = request->team;
@@ -94,8 +110,11 @@ static double check_peer(tutti_request_t *request, double now)
         deadline_doom(request, TUTTI_ERR_PEER_LOST, departed);
     if (request->deadline.doomed_at == 0)
         return INFINITY;
+    bool must_wait = departed >= 0 && request->halted_by < 0 && message_may_yet_arrive(request);
     if (now < request->deadline.doomed_at + GRACE_SECONDS)
         return request->deadline.doomed_at + GRACE_SECONDS;
+    if (must_wait)
+        return now + GRACE_SECONDS;
     fail_doomed(request);
     return INFINITY;
 }

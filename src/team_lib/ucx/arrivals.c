@@ -16,7 +16,11 @@ ALWAYS_INLINE bool handle_message(peer_t *peer, envelope_t envelope, const char 
         !p2p_deliver(peer->channel->p2p, peer->rank, data, envelope.bytes - sizeof(envelope)))
         return false;
     peer->received++;
-    peer->has_said_bye |= envelope.kind == MESSAGE_BYE;
+    if (UNLIKELY(envelope.kind != MESSAGE_PACKET)) {
+        peer->has_said_bye |= envelope.kind == MESSAGE_BYE;
+        peer->owed_pongs += envelope.kind == MESSAGE_PING;
+        peer->awaited_pongs -= envelope.kind == MESSAGE_PONG;
+    }
     peer->owed_ack |= envelope.wants_ack;
     return true;
 }
@@ -86,6 +90,7 @@ ALWAYS_INLINE peer_t *open_envelope(ucx_channel_t *channel, const char *data, si
 ALWAYS_INLINE void after_message(peer_t *peer, envelope_t envelope)
 {
     peer->failures = 0;
+    peer->was_heard = true;
     if (precedes(peer->acknowledged, envelope.received)) {
         peer->acknowledged = envelope.received;
         if (peer->leaving || peer->channel->kept_bytes > KEPT_LAZILY)

@@ -1,11 +1,14 @@
 /* The channel's peers and their connections. channel.h describes the protocol. */
-#include <stdio.h>
+#include <math.h>
 #include <string.h>
 
 #include "team_lib/ucx/peer.h"
+#include "utils/text.h"
 
-/* Connections that may fail one after the other, with nothing heard from the peer in between. */
-enum { MAX_FAILURES = 3 };
+/* A peer's transfers fail when no connection to it has worked for as long as a host may be silent.
+ * If none ever has, or the cause lies with this rank, a few tries will do. The tries go on. */
+#define OUTAGE_SECONDS 15.0
+enum { FEW_TRIES = 3 };
 
 /* The control links watch only the first rail, and TCP takes a quarter of an hour to give up. So a
  * later rail that delivers nothing for this long is taken for broken. After any failure, the later
@@ -14,12 +17,15 @@ enum { MAX_FAILURES = 3 };
 #define FIRST_RAIL_SECONDS 60.0
 
 /* A new endpoint takes over a connection that the peer has made, and UCX may abort if that is
- * broken too. In this time it notices. */
-#define RECONNECT_SECONDS 3e-3
+ * broken too. In the first of these it notices. Each further try waits twice as long. */
+#define FIRST_PAUSE_SECONDS 3e-3
+#define LONGEST_PAUSE_SECONDS 0.5
 
 /* If a connection breaks while both ends are making one, UCX may wait for ever. A peer that is only
  * stopped looks the same, so starting again is no failure, and each time waits twice as long. */
 #define CONNECT_SECONDS 2.0
+
+enum { PROBLEM_BYTES = 400 };
 
 #define STUCK_SECONDS 0.1
 #define CLOSE_SECONDS 1.0
@@ -49,20 +55,37 @@ peer_t *peer_add(ucx_channel_t *channel, int rank)
 
 /* ---- Endpoints ---- */
 
+static void reconnect_after(peer_t *peer, double seconds)
+{
+    ucx_channel_t *channel = peer->channel;
+    peer->state = PEER_RECONNECTING;
+    peer->reconnects_at = clock_seconds() + seconds;
+    list_remove(&peer->connecting_link);
+    list_append(&channel->reconnecting, &peer->connecting_link);
+    channel->next_try = min_double(channel->next_try, peer->reconnects_at);
+}
+
 void peer_fail_rail(peer_t *peer, int rail, ucs_status_t status)
 {
     peer->rails[rail].has_failed = true;
+    if (peer->state == PEER_LOST)
+        peer_defer(peer);
     if (peer->state != PEER_CONNECTED)
         return;
-    ucx_services->log(peer->channel->job, TUTTI_LOG_INFO, "UCX lost its connection to rank %d: %s",
-                      peer->rank, ucs_status_string(status));
-    free(peer->problem);
-    if (!*worker_advice() || asprintf(&peer->problem, "UCX failed with \"%s\"; %s",
-                                      worker_last_complaint(), worker_advice()) < 0)
-        peer->problem = NULL;
-    peer->state = PEER_RECONNECTING;
-    peer->reconnects_at = clock_seconds() + RECONNECT_SECONDS;
-    peer_defer(peer);
+    ucx_services->log(peer->channel->job, peer->failures ? TUTTI_LOG_DEBUG : TUTTI_LOG_INFO,
+                      "UCX lost its connection to rank %d: %s", peer->rank,
+                      ucs_status_string(status));
+    peer->is_own_fault =
+        *worker_advice() && (peer->problem || (peer->problem = malloc(PROBLEM_BYTES)));
+    if (peer->is_own_fault)
+        text_format(peer->problem, PROBLEM_BYTES, "UCX failed with \"%s\"; %s",
+                    worker_last_complaint(), worker_advice());
+    if (peer->failures++ == 0) {
+        peer->failing_since = clock_seconds();
+        peer->pause = FIRST_PAUSE_SECONDS;
+    }
+    reconnect_after(peer, peer->pause);
+    peer->pause = min_double(2 * peer->pause, LONGEST_PAUSE_SECONDS);
 }
 
 static void on_error(void *arg, ucp_ep_h endpoint, ucs_status_t status)
@@ -84,7 +107,7 @@ void peer_connect(peer_t *peer, int rail)
     peer->connect_by = 0;
     if (status == UCS_OK)
         return;
-    if (status == UCS_ERR_UNREACHABLE && peer->failures == MAX_FAILURES - 1 &&
+    if (status == UCS_ERR_UNREACHABLE && peer->failures == FEW_TRIES - 1 &&
         !ucx_services->gone(job, peer->rank) && !strstr(worker_last_complaint(), "refused"))
         ucx_services->log(
             job, TUTTI_LOG_WARN,
@@ -123,20 +146,53 @@ static void free_failed_requests(ucx_channel_t *channel)
 
 /* ---- Progress ---- */
 
-static void reconnect(peer_t *peer)
+static bool is_out_of_reach(const peer_t *peer, double now)
 {
-    if (!close_failed_rails(peer) || clock_seconds() < peer->reconnects_at)
+    if (peer->failures < FEW_TRIES)
+        return false;
+    return !peer->was_heard || peer->is_own_fault || now > peer->failing_since + OUTAGE_SECONDS;
+}
+
+static void reconnect(peer_t *peer, double now)
+{
+    ucx_channel_t *channel = peer->channel;
+    if (!close_failed_rails(peer)) {
+        reconnect_after(peer, FIRST_PAUSE_SECONDS);
         return;
+    }
     peer_settle(peer);
-    peer->failures++;
-    if (ucx_services->gone(peer->channel->job, peer->rank) || peer->has_said_bye ||
-        peer->failures == MAX_FAILURES) {
+    if (ucx_services->gone(channel->job, peer->rank) || peer->has_said_bye) {
         peer_lose(peer);
         return;
     }
     peer->state = PEER_CONNECTED;
-    peer->stripes_from = clock_seconds() + FIRST_RAIL_SECONDS;
+    peer->stripes_from = now + FIRST_RAIL_SECONDS;
+    if (is_out_of_reach(peer, now)) {
+        p2p_fail_transfers(channel->p2p, peer->rank, peer->is_own_fault ? peer->problem : NULL);
+        if (list_empty(&peer->kept))
+            return;
+    }
     outbox_send_again(peer);
+}
+
+/* A try that fails at once puts its peer on the list again, for a later time. */
+static void reconnect_those_due(ucx_channel_t *channel)
+{
+    double now = clock_seconds();
+    if (now < channel->next_try)
+        return;
+    channel->next_try = INFINITY;
+    list_t waiting;
+    list_init(&waiting);
+    list_move_to_front(&waiting, &channel->reconnecting);
+    while (!list_empty(&waiting)) {
+        peer_t *peer = LIST_FIRST(&waiting, peer_t, connecting_link);
+        list_remove(&peer->connecting_link);
+        if (peer->state == PEER_RECONNECTING && now >= peer->reconnects_at)
+            reconnect(peer, now);
+        else if (peer->state == PEER_RECONNECTING)
+            reconnect_after(peer, peer->reconnects_at - now);
+    }
 }
 
 /* A peer's loss is reported after the messages that it sent have been delivered. */
@@ -145,14 +201,13 @@ static void do_deferred_work(peer_t *peer)
     ucx_channel_t *channel = peer->channel;
     if (peer_holds_due_message(peer)) {
         arrivals_handle_held(peer);
-    } else if (peer->state == PEER_RECONNECTING) {
-        reconnect(peer);
     } else if (peer->state == PEER_LOST) {
         close_failed_rails(peer);
         peer_settle(peer);
-        peer->loss_reported =
-            peer->loss_reported || p2p_lose(channel->p2p, peer->rank, peer->problem);
-    } else if (peer->owed_ack) {
+        peer->loss_reported = peer->loss_reported || p2p_lose(channel->p2p, peer->rank);
+    } else if (peer->owed_pongs > 0) {
+        peer->owed_pongs -= outbox_send_empty(peer, MESSAGE_PONG);
+    } else if (peer->owed_ack && peer->state == PEER_CONNECTED) {
         outbox_send_ack(peer);
     }
     if (!peer_has_deferred_work(peer))
@@ -177,8 +232,7 @@ static void watch_later_rails(peer_t *peer, double now)
     } else if (now > peer->stalled_since + RAIL_STALL_SECONDS) {
         ucx_services->log(peer->channel->job, TUTTI_LOG_INFO,
                           "a later rail to rank %d delivers nothing", peer->rank);
-        peer->state = PEER_RECONNECTING;
-        peer_defer(peer);
+        reconnect_after(peer, 0);
     }
 }
 
@@ -190,8 +244,8 @@ static void watch_connecting(peer_t *peer, double now)
         peer->connect_by = now + peer->patience;
     } else if (now > peer->connect_by) {
         peer->patience *= 2;
-        peer->failures = 0;
-        peer_fail_rail(peer, 0, UCS_ERR_TIMED_OUT);
+        peer->rails[0].has_failed = true;
+        reconnect_after(peer, 0);
     }
 }
 
@@ -213,6 +267,8 @@ bool ucx_channel_progress(ucx_channel_t *channel, bool thorough)
     LIST_FOR_EACH (peer, &channel->deferred, peer_t, deferred_link)
         do_deferred_work(peer);
     progressed |= rails_progress(channel->rails, thorough);
+    if (UNLIKELY(!list_empty(&channel->reconnecting)))
+        reconnect_those_due(channel);
     if (UNLIKELY(channel->failed_requests.bytes))
         free_failed_requests(channel);
     if (thorough)
@@ -220,20 +276,37 @@ bool ucx_channel_progress(ucx_channel_t *channel, bool thorough)
     return progressed;
 }
 
+static bool is_beyond_waiting_for(const peer_t *peer)
+{
+    return peer->state == PEER_LOST || ucx_services->gone(peer->channel->job, peer->rank) ||
+           is_out_of_reach(peer, clock_seconds());
+}
+
 bool ucx_channel_delivered(ucx_channel_t *channel)
 {
     bool all = true;
     LIST_FOR_EACH (peer, &channel->peers, peer_t, link) {
-        if (peer->state == PEER_LOST || ucx_services->gone(channel->job, peer->rank))
+        if (is_beyond_waiting_for(peer))
             continue;
         all &= !peer->owed_ack;
         if (peer->acknowledged == peer->next_number || peer->has_said_bye)
             continue;
         all = false;
-        if (!peer->was_sent_bye)
-            outbox_send_bye(peer);
+        peer->was_sent_bye = peer->was_sent_bye || outbox_send_empty(peer, MESSAGE_BYE);
     }
     return all;
+}
+
+bool ucx_channel_has_all_from(ucx_channel_t *channel, int rank, double since)
+{
+    peer_t *peer = peer_at(channel, rank);
+    if (!peer || peer->has_said_bye || is_beyond_waiting_for(peer))
+        return true;
+    if (peer->pinged_at < since && outbox_send_empty(peer, MESSAGE_PING)) {
+        peer->pinged_at = clock_seconds();
+        peer->awaited_pongs++;
+    }
+    return peer->awaited_pongs == 0;
 }
 
 /* ---- Opening and closing ---- */
@@ -249,6 +322,8 @@ bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *r
     list_init(&channel->peers);
     list_init(&channel->deferred);
     list_init(&channel->connecting);
+    list_init(&channel->reconnecting);
+    channel->next_try = INFINITY;
     outbox_open(&channel->table);
     message_pool_init(&channel->pool);
     *inbox = (inbox_t){.max_bytes = MESSAGE_HEAD_BYTES + UCX_PAYLOAD_BYTES,

@@ -9,21 +9,23 @@
  *
  *   PACKET   a packet of the point-to-point layer
  *   BYE      the sender is leaving the job, and needs nothing more from the receiver
+ *   PING     asks for a PONG, which shows that all that was sent before it has arrived
  *   ACK      has no content
  *
- * PACKET and BYE are numbered. Every message says how many of those its sender has handled, and the
+ * All but ACK are numbered. Every message says how many of those its sender has handled, and the
  * other end keeps each until it hears that. It asks for an ACK when it keeps too much, and with
  * BYE: a connection that is closed with data unread is reset, and what it still had to send is
  * lost.
  *
  * States of a peer
  *
- *   CONNECTED -a rail fails or stalls-> RECONNECTING -UCX is done with a failed one-> CONNECTED
- *                                       RECONNECTING -the peer is gone, or the last try-> LOST
+ *   CONNECTED -a rail fails or stalls-> RECONNECTING -after a pause-> CONNECTED
+ *                                       RECONNECTING -the peer has left the job, or died-> LOST
  *
  * Endpoints are made for the first message that needs them. Reconnecting closes those that have
- * failed, and sends again what was kept, on the first rail. What is sent to a lost peer is dropped,
- * and the point-to-point layer is told.
+ * failed, and sends again what was kept, on the first rail. If that goes on failing, the peer's
+ * transfers fail too, but nothing is dropped, so later ones work once the network does. What is
+ * sent to a lost peer is dropped, and the point-to-point layer is told.
  *
  * Invariants
  *
@@ -44,7 +46,8 @@ typedef struct ucx_channel {
     channel_t table;
     struct ucx_peer **by_rank; /* a peer is made on first use */
     int rank_count;
-    list_t peers, deferred, connecting; /* peers */
+    list_t peers, deferred, connecting, reconnecting; /* peers */
+    double next_try;                                  /* at which to reconnect one, or INFINITY */
     message_pool_t pool;
     ucp_datatype_t packing;
     message_t *reserved;      /* between `reserve` and `commit` */
@@ -76,8 +79,9 @@ static inline bool ucx_channel_is_idle(const ucx_channel_t *channel)
     return channel->in_ucx == 0 && !ucx_channel_has_work(channel);
 }
 
-/* Does what a team library's function of that name does. */
+/* These two do what a team library's functions of the same names do. */
 bool ucx_channel_delivered(ucx_channel_t *channel);
+bool ucx_channel_has_all_from(ucx_channel_t *channel, int rank, double since);
 
 /* That of the packets. It connects if need be, so not from UCX's callbacks. NULL if that fails. */
 ucp_ep_h ucx_channel_endpoint(ucx_channel_t *channel, int rank, int rail);

@@ -9,7 +9,13 @@
 #include "utils/assertion.h"
 #include "utils/list.h"
 
-typedef enum { MESSAGE_PACKET, MESSAGE_BYE, MESSAGE_ACK } message_kind_t;
+typedef enum {
+    MESSAGE_PACKET,
+    MESSAGE_BYE,
+    MESSAGE_PING,
+    MESSAGE_PONG,
+    MESSAGE_ACK
+} message_kind_t;
 
 typedef struct {
     uint32_t bytes; /* with the envelope; the inbox needs this first */

@@ -14,6 +14,9 @@ enum { MAX_IN_FLIGHT = 4 };
 /* A shorter packet takes the first rail, where it cannot be overtaken and held. */
 #define MIN_STRIPED_BYTES (32 * KIB)
 
+/* Into the least buffer that a socket can have. */
+#define SURE_TO_FIT_BYTES (2 * KIB)
+
 /* ---- What is kept ---- */
 
 static bool is_needed(const peer_t *peer, const message_t *message)
@@ -58,7 +61,7 @@ ALWAYS_INLINE void note_sent(message_t *message, ucs_status_t status)
 {
     message->has_left |= status == UCS_OK;
     if (UNLIKELY(!list_empty(&message->peer->connecting_link)) && status == UCS_OK &&
-        message->rail == 0)
+        message->rail == 0 && message->peer->state == PEER_CONNECTED)
         list_remove(&message->peer->connecting_link);
     if (UNLIKELY(status != UCS_OK))
         peer_fail_rail(message->peer, message->rail, status);
@@ -183,12 +186,12 @@ void outbox_send_ack(peer_t *peer)
     send_ack(peer, false);
 }
 
-void outbox_send_bye(peer_t *peer)
+bool outbox_send_empty(peer_t *peer, message_kind_t kind)
 {
     message_t *message = message_take(&peer->channel->pool, 0);
     if (message)
-        send_numbered(peer, message, MESSAGE_BYE, 0);
-    peer->was_sent_bye = message != NULL;
+        send_numbered(peer, message, kind, 0);
+    return message != NULL;
 }
 
 /* For a message that is stuck on a later rail. NULL for lack of memory. */
@@ -212,12 +215,12 @@ static message_t *replace_by_copy(peer_t *peer, message_t *message)
 
 void outbox_send_again(peer_t *peer)
 {
+    send_ack(peer, true);
     LIST_FOR_EACH (kept, &peer->kept, message_t, link) {
         message_t *message = kept->is_in_ucx && kept->rail > 0 ? replace_by_copy(peer, kept) : kept;
         if (message && !message->is_in_ucx)
             transmit(peer, message, 0);
     }
-    send_ack(peer, true);
     peer_settle(peer);
 }
 
@@ -228,13 +231,26 @@ static unsigned packets_leaving(const peer_t *peer)
     return peer && peer->leaving ? peer->next_number - peer->leaving->envelope.number : 0;
 }
 
+/* An endpoint counts as connected once a message has left, which a long one may be slow to do. */
+static void prove_connection(peer_t *peer)
+{
+    bool is_proven = peer->rails[0].endpoint && list_empty(&peer->connecting_link);
+    if (is_proven || peer->rails[0].in_ucx > 0)
+        return;
+    worker_log_for(peer->channel->job);
+    send_ack(peer, false);
+    worker_log_for(NULL);
+}
+
 static void *reserve(void *self, int rank, size_t bytes)
 {
     ucx_channel_t *channel = self;
     ASSERT(!channel->reserved);
-    const peer_t *peer = peer_at(channel, rank);
+    peer_t *peer = peer_at(channel, rank);
     if (!peer || packets_leaving(peer) >= MAX_IN_FLIGHT * (unsigned)peer->rail_count)
         return NULL;
+    if (UNLIKELY(bytes > SURE_TO_FIT_BYTES))
+        prove_connection(peer);
     channel->reserved = message_take(&channel->pool, bytes);
     return channel->reserved ? channel->reserved->data : NULL;
 }

@@ -11,9 +11,11 @@ typedef struct ucx_peer {
     int rank;
     uint64_t tag;
     enum { PEER_CONNECTED, PEER_RECONNECTING, PEER_LOST } state;
-    unsigned failures;
-    double reconnects_at;
-    char *problem; /* a cause of the last failure that lies with this rank, or NULL */
+    unsigned failures; /* of connections, since the peer was last heard */
+    double failing_since, pause, reconnects_at;
+    bool was_heard;
+    bool is_own_fault; /* the last failure, as `problem` says */
+    char *problem;
     bool loss_reported;
 
     list_t kept;        /* the messages to it that may have to be sent again, by number */
@@ -22,12 +24,15 @@ typedef struct ucx_peer {
     uint32_t next_number, acknowledged;
     size_t unasked_bytes; /* kept since an ACK was last asked for */
     bool was_sent_bye;
+    double pinged_at;
+    unsigned awaited_pongs, owed_pongs;
 
     list_t held; /* its messages that arrived before their turn, by number */
     uint32_t received;
     bool owed_ack, has_said_bye;
 
-    list_t connecting_link; /* while nothing has left on the first rail's endpoint */
+    list_t connecting_link; /* in the list of those that reconnect, or else of those on whose first
+                               rail nothing has left yet */
     double connect_by, patience;
 
     int rail_count, last_rail;
@@ -69,9 +74,9 @@ static inline bool peer_has_deferred_work(const peer_t *peer)
 {
     if (peer_holds_due_message(peer))
         return true;
-    if (peer->state == PEER_CONNECTED)
-        return peer->owed_ack;
-    return peer->state == PEER_RECONNECTING || !peer->loss_reported;
+    if (peer->state == PEER_LOST)
+        return !peer->loss_reported;
+    return peer->owed_pongs > 0 || (peer->owed_ack && peer->state == PEER_CONNECTED);
 }
 
 /* ---- channel.c ---- */
@@ -104,9 +109,9 @@ ALWAYS_INLINE ucp_ep_h peer_endpoint(peer_t *peer, int rail)
 void outbox_open(channel_t *table);
 /* After a message has been acknowledged or has left, or the peer's state has changed. */
 void peer_settle(peer_t *peer);
-/* Without memory these two do nothing. */
+/* Without memory these two do nothing. The second, for a numbered message, then returns false. */
 void outbox_send_ack(peer_t *peer);
-void outbox_send_bye(peer_t *peer);
+bool outbox_send_empty(peer_t *peer, message_kind_t kind);
 /* On a new connection: all that is kept, and an ACK, since the last may have been lost too. */
 void outbox_send_again(peer_t *peer);
 

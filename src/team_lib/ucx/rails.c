@@ -1,6 +1,7 @@
 #include "team_lib/ucx/rails.h"
 
 #include <errno.h>
+#include <math.h>
 #include <string.h>
 #include <sys/epoll.h>
 #include <sys/timerfd.h>
@@ -28,11 +29,11 @@ static bool fail(tutti_reason_t *reason, const char *why)
     return false;
 }
 
-static bool add_nap_timer(rails_t *rails)
+static bool add_timer(rails_t *rails)
 {
-    rails->nap_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
-    return rails->nap_fd >= 0 && epoll_ctl(rails->event_fd, EPOLL_CTL_ADD, rails->nap_fd,
-                                           &(struct epoll_event){.events = EPOLLIN}) == 0;
+    rails->timer_fd = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
+    return rails->timer_fd >= 0 && epoll_ctl(rails->event_fd, EPOLL_CTL_ADD, rails->timer_fd,
+                                             &(struct epoll_event){.events = EPOLLIN}) == 0;
 }
 
 static bool open_rail(rails_t *rails, worker_wishes_t wishes, inbox_t inbox, tutti_reason_t *reason)
@@ -46,20 +47,17 @@ static bool open_rail(rails_t *rails, worker_wishes_t wishes, inbox_t inbox, tut
     rail->inbox = inbox;
     rail->inbox.worker = rail->worker.ucp;
     ucs_status_t status = inbox_open(&rail->inbox);
-    if (status != UCS_OK)
-        return fail(reason, ucs_status_string(status));
-    if (!rail->worker.can_sleep && rails->nap_fd < 0 && !add_nap_timer(rails))
-        return fail(reason, strerror(errno));
-    return true;
+    return status == UCS_OK || fail(reason, ucs_status_string(status));
 }
 
 bool rails_open(rails_t *rails, const tutti_job_t *job, worker_wishes_t first, inbox_t inbox,
                 tutti_reason_t *reason)
 {
-    *rails = (rails_t){.job = job, .event_fd = epoll_create1(EPOLL_CLOEXEC), .nap_fd = -1};
-    if (rails->event_fd < 0 || !random_bytes(&inbox.tag, sizeof(inbox.tag)))
-        return fail(reason, strerror(errno));
-    int wanted = worker_has_rdma_ports(job) ? 1 : job->rail_count;
+    *rails = (rails_t){.job = job, .event_fd = epoll_create1(EPOLL_CLOEXEC), .timer_fd = -1};
+    if (rails->event_fd < 0 || !add_timer(rails) || !random_bytes(&inbox.tag, sizeof(inbox.tag)))
+        return fail(reason, errno == EMFILE ? "out of file descriptors: raise `ulimit -n`"
+                                            : text_errno(errno));
+    int wanted = worker_count_rails(job);
     bool opened = open_rail(rails, first, inbox, reason);
     while (opened && rails->count < wanted)
         opened = open_rail(rails, (worker_wishes_t){0}, inbox, reason);
@@ -73,7 +71,7 @@ void rails_close(rails_t *rails)
         worker_close(&rail->worker);
         inbox_free(&rail->inbox);
     }
-    socket_close(&rails->nap_fd);
+    socket_close(&rails->timer_fd);
     socket_close(&rails->event_fd);
 }
 
@@ -188,12 +186,18 @@ bool rails_progress(rails_t *rails, bool thorough)
     return progressed;
 }
 
-bool rails_arm(rails_t *rails)
+bool rails_arm(rails_t *rails, double until)
 {
-    for (rail_t *rail = rails->list; rail < rails->list + rails->count; rail++)
+    for (rail_t *rail = rails->list; rail < rails->list + rails->count; rail++) {
         if (inbox_refill(&rail->inbox) ||
             (rail->worker.can_sleep && ucp_worker_arm(rail->worker.ucp) != UCS_OK))
             return false;
-    struct itimerspec nap = {.it_value = timespec_of(NAP_SECONDS)};
-    return rails->nap_fd < 0 || timerfd_settime(rails->nap_fd, 0, &nap, NULL) == 0;
+        if (!rail->worker.can_sleep)
+            until = min_double(until, clock_seconds() + NAP_SECONDS);
+    }
+    if (until == rails->timer_at)
+        return true;
+    rails->timer_at = until;
+    struct itimerspec timer = {.it_value = timespec_of(isinf(until) ? 0 : until)};
+    return timerfd_settime(rails->timer_fd, TFD_TIMER_ABSTIME, &timer, NULL) == 0;
 }

@@ -18,7 +18,8 @@ typedef struct {
     int count;
     unsigned polls;
     int event_fd; /* announces the events of all workers */
-    int nap_fd;   /* a timer among those events if a worker has none, and else -1 */
+    int timer_fd; /* among those events */
+    double timer_at;
     /* What rank r's rails_add_address wrote lies at addresses + r * stride. The caller sets both.
      */
     const char *addresses;
@@ -50,7 +51,7 @@ void rails_disconnect(ucp_ep_h *endpoint);
 /* Polls the first rail and one of the others, or all if it is to be thorough. Returns whether
  * anything happened. */
 bool rails_progress(rails_t *rails, bool thorough);
-/* False if there is work, and else `event_fd` will announce it. */
-bool rails_arm(rails_t *rails);
+/* False if there is work, and else `event_fd` will announce it, or that time. */
+bool rails_arm(rails_t *rails, double until);
 
 #endif

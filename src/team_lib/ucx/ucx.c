@@ -71,7 +71,7 @@ static bool arm(void *state, int *fd)
         return false;
     *fd = ucx->rails.event_fd;
     worker_log_for(ucx->job);
-    bool armed = rails_arm(&ucx->rails);
+    bool armed = rails_arm(&ucx->rails, ucx->channel.next_try);
     worker_log_for(NULL);
     return armed;
 }
@@ -82,6 +82,15 @@ static bool delivered(void *state)
     if (ucx->has_queue)
         queue_detach_gone_peers(&ucx->queue);
     return ucx_channel_delivered(&ucx->channel);
+}
+
+static bool has_all_from(void *state, int rank, double since)
+{
+    ucx_job_t *ucx = state;
+    const tutti_locality_t *localities = ucx->job->localities;
+    bool is_near = ucx->has_queue && localities[rank].host == localities[ucx->job->rank].host;
+    return is_near || rank == ucx->job->rank ||
+           ucx_channel_has_all_from(&ucx->channel, rank, since);
 }
 
 /* ---- CUDA memory ---- */
@@ -205,7 +214,7 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
     if (!ucx)
         return false;
     ucx->job = job;
-    ucx->rails.event_fd = ucx->rails.nap_fd = -1;
+    ucx->rails.event_fd = ucx->rails.timer_fd = -1;
     ucx->transport =
         (tutti_transport_t){.wire = &ucx->wire, .score = SCORE_PLANS, .may_round = true};
     inbox_t inbox;
@@ -305,5 +314,6 @@ const tutti_team_lib_t tutti_team_lib = {
     .progress = progress,
     .arm = arm,
     .delivered = delivered,
+    .has_all_from = has_all_from,
     .job_close = job_close,
 };

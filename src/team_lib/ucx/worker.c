@@ -33,6 +33,18 @@ static bool is_later_rail(const tutti_job_t *job, const char *interface)
     return false;
 }
 
+int worker_count_rails(const tutti_job_t *job)
+{
+    user_value_t user = defaults_user_value("NET_DEVICES");
+    bool allows_all = !user.is_set || job->interfaces_chosen || text_lists(user.text, "all");
+    int count = 1;
+    while (count < job->rail_count && !worker_has_rdma_ports(job) &&
+           (allows_all || (text_lists(user.text, job->rails[0].interface) &&
+                           text_lists(user.text, job->rails[count].interface))))
+        count++;
+    return count;
+}
+
 /* TUTTI_NET_DEVICES wins over UCX's own setting, and that over Tutti's choice. */
 static void choose_devices(opening_t *opening)
 {
@@ -41,9 +53,7 @@ static void choose_devices(opening_t *opening)
     size_t capacity = sizeof(opening->devices);
     user_value_t user = defaults_user_value("NET_DEVICES");
     bool obeys_user = user.is_set && !job->interfaces_chosen;
-    if (opening->wishes->rail > 0 &&
-        (!obeys_user || text_lists(user.text, opening->rail->interface) ||
-         text_lists(user.text, "all"))) {
+    if (opening->wishes->rail > 0) {
         text_format(list, capacity, "%s", opening->rail->interface);
     } else if (obeys_user) {
         text_format(list, capacity, "%s", user.text);

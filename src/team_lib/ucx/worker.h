@@ -35,6 +35,10 @@ typedef struct {
     bool can_sleep;    /* it has events, and so can be armed */
 } worker_t;
 
+/* How many of the job's rails get a worker: those before the first that the user rules out, and
+ * only one beside RDMA ports. */
+int worker_count_rails(const tutti_job_t *job);
+
 bool worker_open(worker_t *worker, const tutti_job_t *job, const worker_wishes_t *wishes,
                  tutti_reason_t *reason);
 void worker_close(worker_t *worker);

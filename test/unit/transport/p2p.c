@@ -584,7 +584,7 @@ static bool cut_short(const struct path *path, unsigned devices, mishap_t mishap
         net_cancel(victim);
         assert_status(victim, was_pending ? TUTTI_ERR_ABORTED : TUTTI_OK);
     } else {
-        assert_true(p2p_lose(net.ranks[victim->rank].p2p, victim->transfer.peer, NULL));
+        assert_true(p2p_lose(net.ranks[victim->rank].p2p, victim->transfer.peer));
         while (victim->transfer.status == TUTTI_IN_PROGRESS) /* its last packet has yet to leave */
             assert_true(smallest_step(path->to));
         if (victim->transfer.status != TUTTI_OK)
@@ -675,7 +675,7 @@ UNIT(p2p_a_lost_peer_fails_later_transfers_but_what_it_sent_and_other_peers_rema
     send_to(1, 0, TAG, THREE_PACKETS, 1);
     net_run();
     fake_message_t *wildcard = receive_from(0, TUTTI_ANY_RANK, TAG + 1, SHORT);
-    assert_true(p2p_lose(net.ranks[0].p2p, 1, NULL));
+    assert_true(p2p_lose(net.ranks[0].p2p, 1));
     fake_message_t *arrived = receive_from(0, 1, TAG, SHORT);
     assert_received(arrived, 1);
     fake_message_t *failed[] = {receive_from(0, 1, TAG, THREE_PACKETS),

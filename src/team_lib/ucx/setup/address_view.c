@@ -9,6 +9,7 @@
 #include "team_lib/ucx/setup/versions.h"
 
 typedef int route_check_t(int interface, const struct sockaddr *peer);
+typedef int old_route_check_t(int interface, const struct sockaddr *peer, int by_default_gateway);
 
 static _Thread_local const tutti_rail_t *shown;
 static _Thread_local bool reuses_ports;
@@ -19,6 +20,7 @@ static _Thread_local int placeholder = -1; /* listens on the port that UCX is ab
 static _Atomic unsigned link_local_scope;
 static _Atomic unsigned trusted[2 * TUTTI_MAX_RAILS], trusted_count;
 static route_check_t *_Atomic ucx_route_check;
+static old_route_check_t *_Atomic ucx_old_route_check;
 
 ip_t rail_ip(const tutti_rail_t *rail)
 {
@@ -64,6 +66,12 @@ static bool is_trusted(unsigned interface)
 static int is_best_route(int interface, const struct sockaddr *peer)
 {
     return is_trusted((unsigned)interface) || ucx_route_check(interface, peer);
+}
+
+static int route_exists(int interface, const struct sockaddr *peer, int by_default_gateway)
+{
+    return is_trusted((unsigned)interface) ||
+           ucx_old_route_check(interface, peer, by_default_gateway);
 }
 
 static const struct sockaddr *with_scope(const struct sockaddr *address, socklen_t length,
@@ -120,6 +128,9 @@ static void trust_routes(const tutti_rail_t *rail)
         trusted[trusted_count++ % COUNT_OF(trusted)] = interface;
     if (ucx_route_check)
         REDIRECT(libuct, "ucs_netlink_is_best_route", is_best_route);
+    if (version_has_old_route_check() && (ucx_old_route_check = (old_route_check_t *)dlsym(
+                                              RTLD_DEFAULT, "ucs_netlink_route_exists")))
+        REDIRECT(libuct, "ucs_netlink_route_exists", route_exists);
 }
 
 static bool supply_scope(const tutti_rail_t *rail)
@@ -131,9 +142,11 @@ static bool supply_scope(const tutti_rail_t *rail)
 
 bool address_view_begin(const tutti_rail_t *rail)
 {
+    ip_t ip = rail_ip(rail);
+    if (ip_is_loopback(&ip) && version_has_old_route_check())
+        trust_routes(rail);
     if (ucx_takes(rail))
         return true;
-    ip_t ip = rail_ip(rail);
     shown = rail;
     if (version_checks_routes())
         trust_routes(rail);

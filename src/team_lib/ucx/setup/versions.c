@@ -77,6 +77,11 @@ bool version_checks_routes(void)
     return is_at_least(20);
 }
 
+bool version_has_old_route_check(void)
+{
+    return strcmp(ucp_get_version_string(), "1.20.0") == 0;
+}
+
 bool version_has_efa(void)
 {
     return is_at_least(19);

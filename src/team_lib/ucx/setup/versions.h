@@ -25,6 +25,8 @@ bool version_reads(void);
 bool version_skips_bridges(void);
 /* Whether TCP refuses a peer whose route leads through another interface. */
 bool version_checks_routes(void);
+/* Whether that check has its first form, which finds no route even to loopback. */
+bool version_has_old_route_check(void);
 bool version_has_efa(void);
 bool version_has_dma_buf(void);
 
