@@ -194,7 +194,7 @@ static figures_t figures_of_tcp(const tutti_job_t *job, ucp_ep_h endpoint, const
     double bandwidth = reported > 0 ? reported : TCP_CORE_BANDWIDTH;
     return (figures_t){reported > 0 ? ucx_latency(endpoint, TCP_LATENCY) : TCP_LATENCY,
                        TCP_PER_MESSAGE, min_double(bandwidth, TCP_CORE_BANDWIDTH),
-                       bandwidth * job->rail_count};
+                       bandwidth * worker_count_rails(job)};
 }
 
 /* UCX knows of the PCIe link too, so the lesser of the two reports counts. */
