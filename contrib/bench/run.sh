@@ -65,7 +65,7 @@ install_openmpi
 [[ "$*" != *--gpu* ]] || conda_environment cudart cuda-cudart=12.9 # for their UCX
 export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$cache/cudart/targets/x86_64-linux/lib
 conda_environment mpich mpich=5.0.2
-[[ "$*" != *--hosts* && "${1:-}" != table ]] || install_torch
+[[ "$*" != *--hosts* ]] || install_torch
 
 say "Building in $work"
 cuda=--without-cuda

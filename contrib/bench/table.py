@@ -1,7 +1,7 @@
 """Measures every target on the processor, and prints the table of docs/performance.md.
 
 Start it with `run.sh table`. The single results stay in FOLDER, and one that is there already is
-not measured again. It takes about 12 minutes on two cores, and root for the rows over TCP.
+not measured again. It takes about 6 minutes on two cores.
 """
 
 import argparse
@@ -19,9 +19,6 @@ EVERY = ["-c", "all", "--factor", "4", "--rounds"]
 LAYOUTS = {
     "one-host": ["-c", "all", "--rounds", "11"],
     "crowded": ["-n", "8", "--without", SHARED, *EVERY, "3"],
-    "fast-wire": ["--fast-wire", *EVERY, "9"],
-    "tcp-1": ["--hosts", "2", *EVERY, "7"],
-    "tcp-4": ["--hosts", "2", "-n", "8", *EVERY, "3"],
     "mpi": ["--mpi", *EVERY, "9"],
     "reproducible": ["--against", "TUTTI_REPRODUCIBLE=y", "--factor", "4", "--rounds", "15"],
     "floor": ["--floor", "--factor", "8", "--rounds", "15"],
@@ -31,9 +28,6 @@ ROWS = [
     ("2 ranks, one host", "one-host", TUTTI),
     ("the same, `tutti_alloc`, from 16 KiB", "one-host", SHARED),
     ("8 ranks on 2 cores", "crowded", TUTTI),
-    ("the fast wire, 2 ranks", "fast-wire", TUTTI),
-    ("TCP, 2 hosts of 1 rank", "tcp-1", TUTTI),
-    ("TCP, 2 hosts of 4 ranks", "tcp-4", TUTTI),
     ("under Open MPI, 2 ranks", "mpi", TUTTI),
 ]
 
