@@ -123,17 +123,25 @@ with_ucx() {
     done
 }
 
+test_older_ucx() {
+    with_ucx "" segments "failures/ /tcp/" "shrink/ /tcp/ hosts" wires/
+    with_ucx "$cache/ucx-1.18" tcp "wires/ /tcp/"
+    with_ucx "$cache/ucx-1.18" fast wires/
+    with_ucx "$cache/ucx-1.20" tcp addresses/ wires/connections
+}
+
+# These tests mostly wait, so two run at a time.
 test_wires() {
-    local middle=$cache/ucx-1.18 newest=$cache/openmpi prefix
-    for prefix in "" "$middle" "$newest"; do
+    local prefix older
+    for prefix in "" "$cache/ucx-1.18" "$cache/openmpi"; do
         tap env LD_LIBRARY_PATH="${prefix:+$prefix/lib}" CMOCKA_MESSAGE_OUTPUT=TAP "$work/main/test/run_ucx"
     done
-    with_ucx "" segments "failures/ /tcp/" "shrink/ /tcp/ hosts" wires/
-    with_ucx "$middle" tcp "wires/ /tcp/"
-    with_ucx "$cache/ucx-1.20" tcp addresses/ wires/connections
-    with_ucx "$middle" fast wires/
-    with_ucx "$newest" tcp addresses/ rails/ wires/
-    with_ucx "$newest" fast failures/ shrink/survivors shrink/a_stopped wires/
+    test_older_ucx >"$work/older-ucx.tap" &
+    older=$!
+    with_ucx "$cache/openmpi" tcp addresses/ rails/ wires/
+    with_ucx "$cache/openmpi" fast failures/ shrink/survivors shrink/a_stopped wires/
+    wait "$older"
+    cat "$work/older-ucx.tap"
 }
 
 test_cuda() {

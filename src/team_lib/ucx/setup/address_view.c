@@ -128,8 +128,8 @@ static void trust_routes(const tutti_rail_t *rail)
         trusted[trusted_count++ % COUNT_OF(trusted)] = interface;
     if (ucx_route_check)
         REDIRECT(libuct, "ucs_netlink_is_best_route", is_best_route);
-    if (version_has_old_route_check() && (ucx_old_route_check = (old_route_check_t *)dlsym(
-                                              RTLD_DEFAULT, "ucs_netlink_route_exists")))
+    ucx_old_route_check = (old_route_check_t *)dlsym(RTLD_DEFAULT, "ucs_netlink_route_exists");
+    if (version_has_old_route_check())
         REDIRECT(libuct, "ucs_netlink_route_exists", route_exists);
 }
 
