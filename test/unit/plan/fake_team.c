@@ -305,13 +305,14 @@ void fake_team_run(fake_call_t *calls, size_t count)
         for (size_t i = 0; i < count; i++) {
             if (!fake_team_step(&calls[i]))
                 continue;
-            active = true;
             /* On the host, only a transfer can keep a task from getting further. It then sleeps,
              * unless it is its rank's brief one. */
             const tutti_task_t *task = &calls[i].task;
-            if (calls[i].args.memory == TUTTI_MEMORY_HOST && fake_team.failures == 0 &&
+            if (calls[i].args.memory == TUTTI_MEMORY_HOST && calls[i].status == TUTTI_IN_PROGRESS &&
                 !task->progressed && !task->sleeps)
                 assert_int_equal(++polled[task->group->rank], 1);
+            else
+                active = true;
         }
     }
 }
