@@ -51,7 +51,7 @@ static const tutti_transport_t transport = {.send = begin_transfer,
                                             .receive = begin_transfer,
                                             .cancel = cancel_transfer,
                                             .forget = forget,
-                                            .link = {1e-6, 1e-7, 1e-10, 64 * KIB},
+                                            .link = {1e-6, 1e-7, 1e-10, 64 * KIB, 1},
                                             .score = 500};
 
 /* ---- The library ---- */
