@@ -251,6 +251,7 @@ UNIT(p2p_another_size_or_signature_is_a_mismatch_and_leaves_the_buffer_alone)
             assert_memory_equal(&receive->transfer.peer_signature, &send->transfer.signature,
                                 sizeof(tutti_signature_t));
             assert_int_equal(net_bytes_of(receive, 1), 0);
+            net_cancel(send);
         }
     net_close();
 }
