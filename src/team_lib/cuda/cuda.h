@@ -31,7 +31,7 @@ typedef enum {
 typedef enum {
     SCRATCH_STAGING, /* on the device: copies of buffers that peers cannot use as they are */
     SCRATCH_PINNED,  /* on the host: what a nested call on host memory works on */
-    SCRATCH_NETWORK, /* the bounce buffers of RMA requests */
+    SCRATCH_NETWORK, /* the windows that the network reads */
     SCRATCH_KINDS
 } scratch_t;
 
