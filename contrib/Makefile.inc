@@ -7,18 +7,23 @@ EXTRA_DIST += \
     contrib/bench/costs.c \
     contrib/bench/costs.py \
     contrib/bench/counts.py \
+    contrib/bench/distances.py \
     contrib/bench/in_flight.c \
     contrib/bench/in_flight.sh \
     contrib/bench/kernels.py \
     contrib/bench/model.py \
     contrib/bench/plot.py \
+    contrib/bench/report.py \
+    contrib/bench/results.py \
     contrib/bench/run.sh \
     contrib/bench/table.py \
     contrib/bench/timer.c \
     contrib/bench/timer_bare.h \
     contrib/bench/timer_cuda.cu \
+    contrib/bench/timer_distance.h \
     contrib/bench/timer_threads.cu \
     contrib/bench/timer_torch.py \
+    contrib/bench/turns.py \
     contrib/check.sh \
     contrib/common.sh \
     contrib/enter_host.sh \

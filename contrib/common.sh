@@ -64,6 +64,17 @@ install_openmpi() {
     conda_environment openmpi openmpi=5.0.11 ucc ucx libhwloc
 }
 
+# Intel MPI exists only for x86-64.
+install_intelmpi() {
+    local folder=$cache/intelmpi packages=(impi-rt==2021.18.1 impi-devel==2021.18.1)
+    [ "$(cat "$folder/.packages" 2>/dev/null)" != "${packages[*]}" ] || return 0
+    install_packages python3-venv ca-certificates
+    say "Installing from PyPI into $folder: ${packages[*]}"
+    python3 -m venv --clear "$folder"
+    "$folder/bin/python" -m pip install -q --disable-pip-version-check "${packages[@]}"
+    echo "${packages[*]}" >"$folder/.packages"
+}
+
 install_torch() {
     conda_environment torch pytorch-cpu tabulate pip
 }

@@ -1,6 +1,7 @@
 """Tutti and its peers in each layout, set up as their own documents advise."""
 
 import os
+import platform
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,6 +25,16 @@ def openmpi_launcher(peers: Path, ranks: int) -> list[str]:
     return [*command, "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
 
 
+def intel_launcher(peers: Path, ranks: int, crowded: bool) -> list[str]:
+    settings = [f"I_MPI_ROOT={peers}/intelmpi", "I_MPI_FABRICS=shm"]
+    if crowded:
+        settings += ["I_MPI_PIN=0", "I_MPI_SPIN_COUNT=0", "I_MPI_THREAD_YIELD=2"]
+    else:
+        settings += ["I_MPI_PIN=1", "I_MPI_PIN_DOMAIN=core", "I_MPI_PIN_ORDER=compact"]
+    mpiexec = [f"{peers}/intelmpi/bin/mpiexec.hydra", "-bootstrap", "fork", "-iface", "lo"]
+    return ["env", *settings, *mpiexec, "-hosts", "127.0.0.1", "-n", str(ranks)]
+
+
 def on_one_host(work: Path, peers: Path, ranks: int) -> list[Contender]:
     tutti = [f"{work}/prefix/bin/tutti", "run", "-n", str(ranks), f"{work}/timer-tutti"]
     crowded = ranks > len(os.sched_getaffinity(0))
@@ -39,6 +50,9 @@ def on_one_host(work: Path, peers: Path, ranks: int) -> list[Contender]:
     if not crowded:
         mpich = [f"{peers}/mpich/bin/mpiexec", "-n", str(ranks), "-bind-to", "core"]
         contenders.append(Contender("MPICH", [*mpich, f"{work}/timer-mpich"]))
+    if platform.machine() == "x86_64":
+        intel = intel_launcher(peers, ranks, crowded)
+        contenders.append(Contender("Intel MPI", [*intel, f"{work}/timer-intelmpi"]))
     return contenders
 
 

@@ -1,8 +1,9 @@
 #!/bin/bash
-# Installs the peers from conda-forge, builds Tutti in ./build-bench, and compares them. Each of
-# these takes --help:
+# Installs the peers from conda-forge and PyPI, builds Tutti in ./build-bench, and compares them.
+# Each of these takes --help:
 #
-#   run.sh [OPTION]...   Tutti's speed as a ratio to the fastest of Open MPI, UCC, MPICH and Gloo
+#   run.sh [OPTION]...   Tutti's speed as a ratio to the fastest of Open MPI, UCC, MPICH,
+#                        Intel MPI and Gloo
 #   run.sh table         every target on the processor, as docs/performance.md shows them
 #   run.sh kernels       Tutti's kernels beside those of the newest NCCL, with threads on one GPU
 #   run.sh plot          saved results as curves
@@ -65,6 +66,7 @@ install_openmpi
 [[ "$*" != *--gpu* ]] || conda_environment cudart cuda-cudart=12.9 # for their UCX
 export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$cache/cudart/targets/x86_64-linux/lib
 conda_environment mpich mpich=5.0.2
+[ "$(uname -m)" != x86_64 ] || install_intelmpi
 [[ "$*" != *--hosts* ]] || install_torch
 
 say "Building in $work"
@@ -76,12 +78,12 @@ make -s -C "$work" install >/dev/null 2>&1
 processor=(-march=native)
 # timer NAME PREFIX FLAG...
 timer() {
-    cc -O3 "${processor[@]}" "$bench/timer.c" -o "$work/timer-$1" \
+    cc -O3 "${processor[@]}" -D_GNU_SOURCE -pthread "$bench/timer.c" -o "$work/timer-$1" \
         -I"$2/include" -L"$2/lib" -Wl,-rpath,"$2/lib" "${@:3}"
     [ "$cuda" = --without-cuda ] || nvcc -O2 -std=c++20 "$bench/timer_cuda.cu" -o "$work/timer-cuda-$1" \
         -I"$2/include" -L"$2/lib" -Xlinker -rpath,"$2/lib" "${@:3}"
 }
-cc -O3 -march=native -DBARE "$bench/timer.c" -o "$work/timer-bare"
+cc -O3 -march=native -D_GNU_SOURCE -pthread -DBARE "$bench/timer.c" -o "$work/timer-bare"
 # Valgrind does not know AVX-512.
 [ "${1:-}" != counts ] || processor=()
 timer tutti "$work/prefix" -ltutti
@@ -90,6 +92,8 @@ timer mpich "$cache/mpich" -DWITH_MPI -lmpi
 if [ "$cuda" = --with-cuda ]; then
     install_nccl
     nccl_timer timer_cuda.cu timer-cuda-nccl -DWITH_NCCL
+elif [ "$(uname -m)" = x86_64 ]; then
+    timer intelmpi "$cache/intelmpi" -DWITH_MPI -lmpi
 fi
 
 exec >&3 3>&-

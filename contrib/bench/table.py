@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
-from compare import SHARED_FROM, ratio
 from contenders import HERE, SHARED, TUTTI
+from results import Point, load, size_name
 
 EVERY = ["-c", "all", "--factor", "4", "--rounds"]
 LAYOUTS = {
@@ -32,21 +32,8 @@ ROWS = [
 ]
 
 
-def ratios_of(path: Path, name: str = TUTTI) -> dict[tuple[str, int], float]:
-    saved = json.loads(path.read_text())["microseconds"]
-    return {
-        (collective, int(size)): ratio(rounds, name, size)
-        for collective, rounds in saved.items()
-        for size in rounds[0][name]
-        if name != SHARED or int(size) >= SHARED_FROM
-    }
-
-
-def size_name(size: int) -> str:
-    for shift, unit in ((20, "MiB"), (10, "KiB")):
-        if size >= 1 << shift:
-            return f"{size / (1 << shift):.3g} {unit}"
-    return f"{size} B"
+def ratios_of(path: Path, name: str = TUTTI) -> dict[Point, float]:
+    return max((series.ratios(name) for series in load(path).series()), key=len)
 
 
 def print_layouts(folder: Path) -> None:
@@ -73,7 +60,9 @@ def print_floor(folder: Path) -> None:
     times = (f"{median(one['bare'][size] for one in rounds):,.2f}" for size in sizes)
     print("| the floor, µs |", " | ".join(times), "|")
     for name, title in ((TUTTI, "ordinary buffers"), (SHARED, "`tutti_alloc`")):
-        cells = (f"{1 / ratio(rounds, name, size):.2f}" for size in sizes)
+        series = load(folder / "floor.json").series()[0]
+        ratios = (series.ratio(point, name) for point in series.times)
+        cells = (f"{1 / ratio:.2f}" if ratio else "" for ratio in ratios)
         print(f"| {title}, over the floor |", " | ".join(cells), "|")
 
 

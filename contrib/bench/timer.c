@@ -3,11 +3,18 @@
  *
  *   timer plain|shared LARGEST ORDERS
  *
- * Rank r sleeps until it can read a line "COLLECTIVE BYTES" from the pipe named ORDERS and r, where
- * BYTES is the size of the larger buffer. Rank 0 answers with the microseconds of a call on the
- * slowest rank: the median over some batches of their mean, which a stolen time slice cannot spoil.
- * Before each call the input is written, and after it the output is read and checked; neither is
- * timed. Without arguments each rank times its start and its end.
+ * Rank r sleeps until it can read a line "COLLECTIVE BYTES [WAY]" from the pipe named ORDERS and r,
+ * where BYTES is the size of the larger buffer. Rank 0 answers "time" and the microseconds of a
+ * call on the slowest rank: the median over some batches of their mean, which a stolen time slice
+ * cannot spoil. Before each call the input is written, and after it the output is read and checked;
+ * neither is timed. Without arguments each rank times its start and its end.
+ *
+ *   after-barrier   every call follows a barrier, and rank 0 is the root
+ *   back-to-back    no barrier comes between the calls, and the root goes round the ranks
+ *   no WAY          only calls with a root follow a barrier, and rank 0 is the root
+ *
+ * A WAY needs all ranks on one host, and adds two figures to the answer: the distance between the
+ * cores before and after the batches, in nanoseconds.
  *
  *   timer count CALLS
  *
@@ -35,7 +42,13 @@ static const char *const names[] = {"allreduce", "broadcast",      "reduce",
                                     "allgather", "reduce_scatter", "alltoall",
                                     "gather",    "scatter",        "barrier"};
 
-#define SECONDS_PER_SIZE 0.01
+typedef enum { BARRIER_IF_ROOTED, AFTER_BARRIER, BACK_TO_BACK, WAYS } way_t;
+
+static const char *const way_names[] = {"", "after-barrier", "back-to-back"};
+
+/* A turn on one host is short, so that the cores seldom move during it. */
+#define SECONDS_PER_TURN 0.01
+#define SECONDS_PER_SHORT_TURN 0.004
 enum { BATCHES = 5 };
 
 static int rank, size;
@@ -48,6 +61,26 @@ static void need(int condition, const char *what)
     exit(1);
 }
 
+static double now(void)
+{
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
+}
+
+static int compare_times(const void *a, const void *b)
+{
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static double median(double *times, int count)
+{
+    qsort(times, (size_t)count, sizeof(double), compare_times);
+    return times[count / 2];
+}
+
+#include "timer_distance.h"
+
 #ifdef WITH_MPI
 #include <mpi.h>
 
@@ -58,7 +91,7 @@ static void start(void)
     MPI_Comm_size(MPI_COMM_WORLD, &size);
 }
 
-static void call(int collective, float *src, float *dst, size_t elements)
+static void call(int collective, float *src, float *dst, size_t elements, int root)
 {
     int count = (int)elements;
     switch (collective) {
@@ -66,10 +99,10 @@ static void call(int collective, float *src, float *dst, size_t elements)
         MPI_Allreduce(src, dst, count, MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
         break;
     case BROADCAST:
-        MPI_Bcast(dst, count, MPI_FLOAT, 0, MPI_COMM_WORLD);
+        MPI_Bcast(dst, count, MPI_FLOAT, root, MPI_COMM_WORLD);
         break;
     case REDUCE:
-        MPI_Reduce(src, dst, count, MPI_FLOAT, MPI_SUM, 0, MPI_COMM_WORLD);
+        MPI_Reduce(src, dst, count, MPI_FLOAT, MPI_SUM, root, MPI_COMM_WORLD);
         break;
     case ALLGATHER:
         MPI_Allgather(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, MPI_COMM_WORLD);
@@ -81,10 +114,10 @@ static void call(int collective, float *src, float *dst, size_t elements)
         MPI_Alltoall(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, MPI_COMM_WORLD);
         break;
     case GATHER:
-        MPI_Gather(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, 0, MPI_COMM_WORLD);
+        MPI_Gather(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, root, MPI_COMM_WORLD);
         break;
     case SCATTER:
-        MPI_Scatter(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, 0, MPI_COMM_WORLD);
+        MPI_Scatter(src, count, MPI_FLOAT, dst, count, MPI_FLOAT, root, MPI_COMM_WORLD);
         break;
     default:
         MPI_Barrier(MPI_COMM_WORLD);
@@ -127,17 +160,17 @@ static void start(void)
     size = tutti_size(world);
 }
 
-static void call(int collective, float *src, float *dst, size_t count)
+static void call(int collective, float *src, float *dst, size_t count, int root)
 {
     switch (collective) {
     case ALLREDUCE:
         must(tutti_allreduce(world, src, dst, count, TUTTI_FLOAT32, TUTTI_SUM, NULL));
         break;
     case BROADCAST:
-        must(tutti_broadcast(world, dst, count, TUTTI_FLOAT32, 0, NULL));
+        must(tutti_broadcast(world, dst, count, TUTTI_FLOAT32, root, NULL));
         break;
     case REDUCE:
-        must(tutti_reduce(world, src, dst, count, TUTTI_FLOAT32, TUTTI_SUM, 0, NULL));
+        must(tutti_reduce(world, src, dst, count, TUTTI_FLOAT32, TUTTI_SUM, root, NULL));
         break;
     case ALLGATHER:
         must(tutti_allgather(world, src, dst, count, TUTTI_FLOAT32, NULL));
@@ -149,10 +182,10 @@ static void call(int collective, float *src, float *dst, size_t count)
         must(tutti_alltoall(world, src, dst, count, TUTTI_FLOAT32, NULL));
         break;
     case GATHER:
-        must(tutti_gather(world, src, dst, count, TUTTI_FLOAT32, 0, NULL));
+        must(tutti_gather(world, src, dst, count, TUTTI_FLOAT32, root, NULL));
         break;
     case SCATTER:
-        must(tutti_scatter(world, src, dst, count, TUTTI_FLOAT32, 0, NULL));
+        must(tutti_scatter(world, src, dst, count, TUTTI_FLOAT32, root, NULL));
         break;
     default:
         must(tutti_barrier(world, NULL));
@@ -178,49 +211,64 @@ static void finish(void)
 }
 #endif
 
-static double now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
-
 typedef struct {
     int collective;
+    way_t way;
     float *src, *dst;
     size_t count, src_count, dst_count;
+    unsigned calls_made;
 } trial_t;
 
+static int has_root(int collective)
+{
+    return collective == BROADCAST || collective == REDUCE || collective == GATHER ||
+           collective == SCATTER;
+}
+
 /* Every rank writes the same value, which changes from call to call. */
-static double time_call(const trial_t *trial, float value)
+static double time_call(trial_t *trial, int root)
 {
     int collective = trial->collective;
+    int has_input = rank == root || (collective != BROADCAST && collective != SCATTER);
+    int has_output = rank == root || (collective != REDUCE && collective != GATHER);
+    size_t src_count = has_input ? trial->src_count : 0;
+    size_t dst_count = has_output ? trial->dst_count : 0;
+    float value = (float)(++trial->calls_made % 1000);
     float *input = collective == BROADCAST ? trial->dst : trial->src;
-    for (size_t i = 0; i < trial->src_count; i++)
+    for (size_t i = 0; i < src_count; i++)
         input[i] = value;
-    /* Where a rank may finish without hearing from the others, it must not run ahead. */
-    if (collective == BROADCAST || collective == REDUCE || collective == GATHER ||
-        collective == SCATTER)
-        call(BARRIER, NULL, NULL, 0);
+    if (trial->way == AFTER_BARRIER || (trial->way == BARRIER_IF_ROOTED && has_root(collective)))
+        call(BARRIER, NULL, NULL, 0, 0);
     double begin = now();
-    call(collective, trial->src, trial->dst, trial->count);
+    call(collective, trial->src, trial->dst, trial->count, root);
     double seconds = now() - begin;
     float expected = collective == ALLREDUCE || collective == REDUCE || collective == REDUCE_SCATTER
                          ? value * (float)size
                          : value;
     int wrong = 0;
-    for (size_t i = 0; i < trial->dst_count; i++)
+    for (size_t i = 0; i < dst_count; i++)
         wrong |= trial->dst[i] != expected;
     need(!wrong, "wrong result");
     return seconds;
 }
 
-static int compare_times(const void *a, const void *b)
+static int count_roots(const trial_t *trial)
 {
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+    return trial->way == BACK_TO_BACK && has_root(trial->collective) ? size : 1;
 }
 
-static double measure(trial_t *trial, size_t bytes)
+/* Returns this rank's mean time of a call. A lap is one call for each root. */
+static double time_laps(trial_t *trial, int laps)
+{
+    int roots = count_roots(trial);
+    double total = 0;
+    for (int lap = 0; lap < laps; lap++)
+        for (int root = 0; root < roots; root++)
+            total += time_call(trial, root);
+    return total / (laps * roots);
+}
+
+static void set_counts(trial_t *trial, size_t bytes)
 {
     int collective = trial->collective;
     int src_blocks =
@@ -230,44 +278,83 @@ static double measure(trial_t *trial, size_t bytes)
     size_t count =
         bytes / sizeof(float) / (size_t)(src_blocks > dst_blocks ? src_blocks : dst_blocks);
     trial->count = collective == BARRIER ? 0 : count + (count == 0);
-    trial->src_count = rank > 0 && (collective == BROADCAST || collective == SCATTER)
-                           ? 0
-                           : trial->count * (size_t)src_blocks;
-    trial->dst_count = rank > 0 && (collective == REDUCE || collective == GATHER)
-                           ? 0
-                           : trial->count * (size_t)dst_blocks;
-
-    time_call(trial, 1);
-    int warm_ups = bytes < 1 << 18 ? 20 : bytes < 1 << 23 ? 3 : 1;
-    double begin = now();
-    for (int i = 0; i < warm_ups; i++)
-        time_call(trial, (float)i);
-    int calls = 1 + (int)(SECONDS_PER_SIZE / BATCHES / largest((now() - begin) / warm_ups));
-    double means[BATCHES];
-    for (int batch = 0; batch < BATCHES; batch++) {
-        double total = 0;
-        for (int i = 0; i < calls; i++)
-            total += time_call(trial, (float)((i + batch) % 1000));
-        means[batch] = largest(total / calls);
-    }
-    qsort(means, BATCHES, sizeof(double), compare_times);
-    return means[BATCHES / 2];
+    trial->src_count = trial->count * (size_t)src_blocks;
+    trial->dst_count = trial->count * (size_t)dst_blocks;
 }
 
-static void obey(trial_t *trial, char *order, size_t room)
+/* Returns the seconds of a lap on the slowest rank, with all that goes on between the calls. */
+static double warm_up(trial_t *trial, size_t bytes)
 {
-    char *number = strchr(order, ' ');
-    need(number != NULL, "an order is a collective and a size");
-    *number++ = '\0';
-    size_t bytes = strtoull(number, NULL, 10);
-    for (trial->collective = 0;
-         trial->collective < COLLECTIVES && strcmp(names[trial->collective], order) != 0;)
-        trial->collective++;
-    need(trial->collective < COLLECTIVES && bytes <= room,
-         "unknown collective, or too large a size");
-    double seconds = measure(trial, bytes);
+    int calls = bytes < 1 << 18 ? 20 : bytes < 1 << 23 ? 3 : 1;
+    int laps = 1 + (calls - 1) / count_roots(trial);
+    if (trial->way == BARRIER_IF_ROOTED || calls > 1)
+        time_call(trial, 0);
+    double begin = now();
+    time_laps(trial, laps);
+    return largest((now() - begin) / laps);
+}
+
+static double time_batches(trial_t *trial, int batches, int laps)
+{
+    double means[BATCHES];
+    for (int batch = 0; batch < batches; batch++)
+        means[batch] = largest(time_laps(trial, laps));
+    return median(means, batches);
+}
+
+static void take_turn(trial_t *trial, size_t bytes)
+{
+    int laps = 1 + (int)(SECONDS_PER_TURN / BATCHES / warm_up(trial, bytes));
+    double seconds = time_batches(trial, BATCHES, laps);
     if (rank == 0)
         printf("time %.4f\n", seconds * 1e6);
+}
+
+/* A lap that outlasts the turn needs no median, since an interrupt is a small part of it. */
+static void take_short_turn(trial_t *trial, size_t bytes)
+{
+    double before = measure_distance();
+    double lap_seconds = warm_up(trial, bytes);
+    int laps = 1 + (int)(SECONDS_PER_SHORT_TURN / BATCHES / lap_seconds);
+    double seconds = time_batches(trial, lap_seconds > SECONDS_PER_SHORT_TURN ? 1 : BATCHES, laps);
+    double after = measure_distance();
+    if (rank == 0)
+        printf("time %.4f %.1f %.1f\n", seconds * 1e6, before * 1e9, after * 1e9);
+}
+
+static int find_name(const char *const *known, int count, const char *name)
+{
+    int index = 0;
+    while (index < count && strcmp(known[index], name) != 0)
+        index++;
+    need(index < count, "unknown collective or way");
+    return index;
+}
+
+static void start_probing(const char *pipes)
+{
+    open_probe(pipes);
+    call(BARRIER, NULL, NULL, 0, 0);
+}
+
+static void obey(trial_t *trial, char *order, size_t room, const char *pipes)
+{
+    const char *collective = strtok(order, " \n");
+    const char *number = strtok(NULL, " \n");
+    const char *way = strtok(NULL, " \n");
+    need(collective && number, "an order is a collective, a size and perhaps a way");
+    size_t bytes = strtoull(number, NULL, 10);
+    need(bytes <= room, "too large a size");
+    trial->collective = find_name(names, COLLECTIVES, collective);
+    trial->way = (way_t)find_name(way_names, WAYS, way ? way : "");
+    set_counts(trial, bytes);
+    if (trial->way == BARRIER_IF_ROOTED) {
+        take_turn(trial, bytes);
+    } else {
+        if (!probe)
+            start_probing(pipes);
+        take_short_turn(trial, bytes);
+    }
     fflush(stdout);
 }
 
@@ -275,7 +362,7 @@ static void obey(trial_t *trial, char *order, size_t room)
 void counted_call(float *src, float *dst);
 __attribute__((noinline)) void counted_call(float *src, float *dst)
 {
-    call(ALLREDUCE, src, dst, 2);
+    call(ALLREDUCE, src, dst, 2, 0);
 }
 
 static void make_counted_calls(long calls)
@@ -285,7 +372,7 @@ static void make_counted_calls(long calls)
     float dst[2];
     for (long i = -WARM_UPS; i < calls; i++) {
         if (i < 0)
-            call(ALLREDUCE, src, dst, 2);
+            call(ALLREDUCE, src, dst, 2, 0);
         else
             counted_call(src, dst);
         need(dst[1] == (float)size, "wrong result");
@@ -303,7 +390,7 @@ int main(int argc, char **argv)
         return 0;
     }
     if (argc == 1) {
-        call(BARRIER, NULL, NULL, 0);
+        call(BARRIER, NULL, NULL, 0, 0);
         finish();
         return printf("time %.1f\n", (now() - begin) * 1e6) < 0;
     }
@@ -319,7 +406,7 @@ int main(int argc, char **argv)
     FILE *orders = fopen(line, "r");
     need(orders != NULL, "cannot open the pipe");
     while (fgets(line, sizeof(line), orders))
-        obey(&trial, line, room);
+        obey(&trial, line, room, argv[3]);
     fclose(orders);
     finish();
     return 0;

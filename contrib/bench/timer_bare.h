@@ -51,8 +51,9 @@ static void add(float *restrict to, const float *a, const float *b, size_t count
         to[i] = a[i] + b[i];
 }
 
-static void call(int collective, float *src, float *dst, size_t count)
+static void call(int collective, float *src, float *dst, size_t count, int root)
 {
+    (void)root;
     need(collective == ALLREDUCE || collective == BARRIER, "it has only allreduce and barrier");
     const float *theirs = meet(src, count <= IN_FLAG ? count : 0);
     add(dst, src, count <= IN_FLAG ? theirs : (const float *)sides[!rank].buffers[0], count);
