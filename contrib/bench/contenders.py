@@ -18,49 +18,83 @@ class Contender:
     buffers: str = "plain"
 
 
+def is_crowded(ranks: int) -> bool:
+    return ranks > len(os.sched_getaffinity(0))
+
+
 def openmpi_launcher(peers: Path, ranks: int) -> list[str]:
     command = [f"{peers}/openmpi/bin/mpirun", "--allow-run-as-root", "-n", str(ranks)]
-    if ranks <= len(os.sched_getaffinity(0)):
+    if not is_crowded(ranks):
         return command
     return [*command, "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
 
 
-def intel_launcher(peers: Path, ranks: int, crowded: bool) -> list[str]:
+def open_mpi_peers(work: Path, peers: Path, ranks: int) -> list[Contender]:
+    openmpi = openmpi_launcher(peers, ranks) + ([] if is_crowded(ranks) else ["--bind-to", "core"])
+    two_copies = ["--mca", "smsc", "^cma", "--mca", "btl_sm_eager_limit", "32768"]
+    two_copies += ["--mca", "btl_sm_max_send_size", "131072"]
+    variants = {
+        "Open MPI": [],
+        "OMPI + UCC": [*WITH_UCC, "-x", "UCX_TLS=sm,self"],
+        "OMPI no CMA": two_copies,
+        "OMPI on UCX": [*OVER_UCX, "-x", "UCX_TLS=sysv,posix,self"],
+    }
+    # On a shared core coll/sm spins for hundreds of microseconds in each call, and after a barrier
+    # all that time falls in the barrier, which is not timed.
+    if not is_crowded(ranks):
+        variants["OMPI coll/sm"] = ["--mca", "coll_sm_priority", "100"]
+    return [
+        Contender(name, [*openmpi, "--mca", "btl", "self,sm", *options, f"{work}/timer-openmpi"])
+        for name, options in variants.items()
+    ]
+
+
+def mpich_peers(work: Path, peers: Path, ranks: int) -> list[Contender]:
+    # Whatever its settings for yielding, MPICH takes milliseconds a call on a shared core.
+    if is_crowded(ranks):
+        return []
+    mpich = [f"{peers}/mpich/bin/mpiexec", "-n", str(ranks), "-bind-to", "core"]
+    return [Contender("MPICH", [*mpich, f"{work}/timer-mpich"])]
+
+
+def intel_peers(work: Path, peers: Path, ranks: int) -> list[Contender]:
+    if platform.machine() != "x86_64":
+        return []
     settings = [f"I_MPI_ROOT={peers}/intelmpi", "I_MPI_FABRICS=shm"]
-    if crowded:
+    if is_crowded(ranks):
         settings += ["I_MPI_PIN=0", "I_MPI_SPIN_COUNT=0", "I_MPI_THREAD_YIELD=2"]
     else:
         settings += ["I_MPI_PIN=1", "I_MPI_PIN_DOMAIN=core", "I_MPI_PIN_ORDER=compact"]
     mpiexec = [f"{peers}/intelmpi/bin/mpiexec.hydra", "-bootstrap", "fork", "-iface", "lo"]
-    return ["env", *settings, *mpiexec, "-hosts", "127.0.0.1", "-n", str(ranks)]
+    mpiexec += ["-hosts", "127.0.0.1", "-n", str(ranks), f"{work}/timer-intelmpi"]
+    # On an AMD processor, the transport that it picks is slower for megabytes than Broadwell's.
+    variants = {"Intel MPI": [], "IMPI bdw_avx2": ["I_MPI_SHM=bdw_avx2"]}
+    return [Contender(name, ["env", *settings, *more, *mpiexec]) for name, more in variants.items()]
+
+
+def tutti_with(tutti: Contender, name: str, settings: list[str]) -> Contender:
+    *launcher, timer = tutti.command
+    return Contender(name, [*launcher, "env", *settings, timer], tutti.buffers)
 
 
 def on_one_host(work: Path, peers: Path, ranks: int) -> list[Contender]:
+    """A peer comes in each set-up that is clearly the fastest of all at some point."""
     tutti = [f"{work}/prefix/bin/tutti", "run", "-n", str(ranks), f"{work}/timer-tutti"]
-    crowded = ranks > len(os.sched_getaffinity(0))
-    openmpi = openmpi_launcher(peers, ranks) + ([] if crowded else ["--bind-to", "core"])
-    openmpi += ["--mca", "btl", "self,sm"]
-    contenders = [
+    return [
         Contender(TUTTI, tutti),
         Contender(SHARED, tutti, buffers="shared"),
-        Contender("Open MPI", [*openmpi, f"{work}/timer-openmpi"]),
-        Contender("OMPI + UCC", [*openmpi, *WITH_UCC, f"{work}/timer-openmpi"]),
+        *open_mpi_peers(work, peers, ranks),
+        *mpich_peers(work, peers, ranks),
+        *intel_peers(work, peers, ranks),
     ]
-    # MPICH has no switch to yield its core, and takes milliseconds a call when it must share one.
-    if not crowded:
-        mpich = [f"{peers}/mpich/bin/mpiexec", "-n", str(ranks), "-bind-to", "core"]
-        contenders.append(Contender("MPICH", [*mpich, f"{work}/timer-mpich"]))
-    if platform.machine() == "x86_64":
-        intel = intel_launcher(peers, ranks, crowded)
-        contenders.append(Contender("Intel MPI", [*intel, f"{work}/timer-intelmpi"]))
-    return contenders
 
 
 def under_open_mpi(work: Path, peers: Path, ranks: int) -> list[Contender]:
-    """One MPI program, with Tutti, UCC or neither under it."""
-    plain, ucc = on_one_host(work, peers, ranks)[2:4]
+    """One MPI program, with Tutti, UCC or Open MPI's own collectives under it."""
+    plain, ucc, *others = open_mpi_peers(work, peers, ranks)
     preload = f"LD_PRELOAD={work}/prefix/lib/tutti/ucc/libucc.so.1"
-    return [Contender(TUTTI, [*ucc.command[:-1], "-x", preload, ucc.command[-1]]), plain, ucc]
+    tutti = Contender(TUTTI, [*ucc.command[:-1], "-x", preload, ucc.command[-1]])
+    return [tutti, plain, ucc, *others]
 
 
 def beside_the_floor(work: Path, peers: Path, ranks: int) -> list[Contender]:
