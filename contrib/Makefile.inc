@@ -8,11 +8,13 @@ EXTRA_DIST += \
     contrib/bench/costs.py \
     contrib/bench/counts.py \
     contrib/bench/distances.py \
+    contrib/bench/forced.py \
     contrib/bench/in_flight.c \
     contrib/bench/in_flight.sh \
     contrib/bench/kernels.py \
     contrib/bench/model.py \
     contrib/bench/plot.py \
+    contrib/bench/points.py \
     contrib/bench/report.py \
     contrib/bench/results.py \
     contrib/bench/run.sh \

@@ -7,10 +7,8 @@ the cores is taken around each timing, and only timings at the same distance are
 
 import argparse
 import os
-import re
 import shlex
 import sys
-import time
 from pathlib import Path
 
 from contenders import (
@@ -22,24 +20,13 @@ from contenders import (
     on_a_fast_wire,
     on_one_gpu,
     on_one_host,
+    tutti_with,
     under_open_mpi,
 )
+from points import COLLECTIVES, Point, points_of, size_list
 from report import report
-from results import PLAIN_WAY, WAYS, Point, Results, processor_name, save
-from turns import fill_gaps, started, take_rounds, time_start_up
-
-COLLECTIVES = "allreduce broadcast reduce allgather reduce_scatter alltoall gather scatter barrier"
-UNITS = {"": 1, "K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
-
-
-def size_list(text: str) -> list[int]:
-    sizes = set()
-    for word in text.split(","):
-        match = re.fullmatch(r"([0-9]+)([KMG]?)", word)
-        if not match or not 8 <= (size := int(match[1]) * UNITS[match[2]]) <= 4 << 30:
-            raise argparse.ArgumentTypeError(f"'{word}' is not a size from 8 to 4G")
-        sizes.add(size)
-    return sorted(sizes)
+from results import PLAIN_WAY, WAYS, save
+from turns import measure, measure_start_up
 
 
 def has_ways(arguments: argparse.Namespace) -> bool:
@@ -137,11 +124,8 @@ def choose_contenders(arguments: argparse.Namespace) -> list[Contender]:
         layout = on_a_fast_wire if arguments.fast_wire else layout
         contenders = layout(arguments.work, arguments.peers, arguments.ranks)
     if arguments.against:
-        *launcher, timer = contenders[0].command
-        contenders = contenders[:1] + [
-            Contender(setting, [*launcher, "env", *setting.split(), timer])
-            for setting in arguments.against
-        ]
+        tutti, settings = contenders[0], dict.fromkeys(arguments.against)
+        contenders = [tutti, *(tutti_with(tutti, one, one.split()) for one in settings)]
     optional = [one.name for one in contenders if one.name != TUTTI]
     if unknown := set(arguments.without) - set(optional):
         sys.exit(f"--without {unknown.pop()}: this layout has {'; '.join(optional)}")
@@ -154,31 +138,19 @@ def choose_points(arguments: argparse.Namespace) -> list[Point]:
         sweep.append(size)
         size = max(int(size * arguments.factor) // 4 * 4, size + 4)
     sizes = arguments.sizes or [*sweep, arguments.largest]
-    wanted = dict.fromkeys(arguments.collective or ["allreduce"])
-    return [
-        Point(collective, size)
-        for collective in (COLLECTIVES.split() if "all" in wanted else wanted)
-        for size in ([8] if collective == "barrier" else sizes)
-    ]
-
-
-def measure(contenders: list[Contender], arguments: argparse.Namespace) -> Results:
-    rounds = arguments.rounds
-    if arguments.start_up:
-        return Results(processor_name(), rounds, time_start_up(contenders, rounds))
-    ways = list(dict.fromkeys(arguments.way or WAYS)) if has_ways(arguments) else [PLAIN_WAY]
-    points = choose_points(arguments)
-    with started(contenders, arguments.ranks, max(point.size for point in points)) as jobs:
-        start = time.monotonic()
-        results = Results(processor_name(), rounds, take_rounds(jobs, ways, points, rounds))
-        usual = (time.monotonic() - start) / 2
-        fill_gaps(jobs, results, usual if arguments.patience is None else arguments.patience)
-    return results
+    return points_of(arguments.collective or ["allreduce"], sizes)
 
 
 def main() -> None:
     arguments = parse_arguments()
-    results = measure(choose_contenders(arguments), arguments)
+    contenders = choose_contenders(arguments)
+    if arguments.start_up:
+        results = measure_start_up(contenders, arguments.rounds)
+    else:
+        ways = (arguments.way or WAYS) if has_ways(arguments) else [PLAIN_WAY]
+        names = [contender.name for contender in contenders]
+        plan = {(way, point): names for point in choose_points(arguments) for way in ways}
+        results = measure(contenders, arguments.ranks, plan, arguments.rounds, arguments.patience)
     if arguments.save:
         save(results, arguments.save)
     report(results, arguments.every_peer or not has_ways(arguments))

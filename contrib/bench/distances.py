@@ -11,16 +11,16 @@ from itertools import pairwise
 from math import inf, sqrt
 from statistics import median
 
-# Probes within this factor of a cluster's middle belong to it, unless another middle is nearer.
+# Two probes at one distance differ by less than this factor: 42 to 67 ns within a Zen 5's cache.
 SPREAD = 1.6
-# The middles of two clusters differ by more than this factor.
+# A probe belongs to the nearest cluster within this factor, and clusters are further apart.
 GAP = 2
 # A cluster with a smaller share of the probes is taken for strays.
 LEAST_SHARE = 0.02
 NAMES = {1: [""], 2: ["near", "far"], 3: ["near", "middle", "far"]}
 
 
-@dataclass(frozen=True, order=True)
+@dataclass(frozen=True)
 class Distance:
     nanoseconds: float
     name: str
@@ -30,8 +30,8 @@ class Distance:
     def __str__(self) -> str:
         return f"{self.name} {self.nanoseconds:.0f} ns".strip()
 
-    def holds(self, probes: Iterable[float]) -> bool:
-        return all(self.least <= probe < self.most for probe in probes)
+    def holds(self, probes: list[float]) -> bool:
+        return bool(probes) and all(self.least <= probe < self.most for probe in probes)
 
 
 def are_alike(one: float, other: float, spread: float = SPREAD) -> bool:
@@ -58,6 +58,6 @@ def find_distances(probes: Iterable[float]) -> list[Distance]:
     middles.sort()
     borders = [0, *(sqrt(near * far) for near, far in pairwise(middles)), inf]
     return [
-        Distance(middle, name, max(middle / SPREAD, low), min(middle * SPREAD, high))
+        Distance(middle, name, max(middle / GAP, low), min(middle * GAP, high))
         for middle, name, (low, high) in zip(middles, names, pairwise(borders), strict=False)
     ]

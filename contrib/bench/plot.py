@@ -1,7 +1,7 @@
 """Plots saved results as curves of latency and bandwidth.
 
 It takes files from `tutti perf --json`, one curve each, and from `run.sh --save`, one curve for
-each contender.
+each contender, in one way of timing and at one distance between the cores.
 """
 
 import argparse
@@ -9,12 +9,13 @@ import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import median
 
+from distances import NAMES
 from matplotlib.figure import Figure
+from results import WAYS, load
 
 
-def curves_of(path: Path, collective: str) -> Iterator[tuple[str, dict[int, float]]]:
+def curves_of(path: Path, arguments: argparse.Namespace) -> Iterator[tuple[str, dict[int, float]]]:
     saved = json.loads(path.read_text())
     if saved["version"].split(".")[0] != "1":
         raise ValueError("its format is not version 1")
@@ -22,9 +23,10 @@ def curves_of(path: Path, collective: str) -> Iterator[tuple[str, dict[int, floa
         name = f"{path.stem}: {saved['collective']}, {saved['ranks']} ranks"
         yield name, {row["bytes"]: row["time_us"] for row in saved["results"]}
         return
-    rounds = saved["microseconds"][collective]
-    for name, sizes in rounds[0].items():
-        yield name, {int(size): median(one[name][size] for one in rounds) for size in sizes}
+    series = load(path).best_series(arguments.collective, arguments.way, arguments.distance)
+    for name in series.contenders:
+        if times := series.curve(arguments.collective, name):
+            yield name, times
 
 
 def main() -> None:
@@ -32,13 +34,15 @@ def main() -> None:
     parser.add_argument("results", nargs="+", type=Path)
     parser.add_argument("-o", "--output", required=True, help="a .png, .svg or .pdf file")
     parser.add_argument("-c", "--collective", default="allreduce", help="for those of run.sh")
+    parser.add_argument("--way", choices=WAYS, help="default: the first in the file")
+    parser.add_argument("--distance", choices=NAMES[3], help="default: that of the most timings")
     parser.add_argument("--title", default="")
     arguments = parser.parse_args()
     figure = Figure(figsize=(11, 4), layout="constrained")
     latency, bandwidth = figure.subplots(1, 2)
     for path in arguments.results:
         try:
-            curves = list(curves_of(path, arguments.collective))
+            curves = list(curves_of(path, arguments))
         except (OSError, ValueError, LookupError, TypeError) as error:
             sys.exit(f"{path} is not a result with {arguments.collective}: {error!r}")
         for name, times in curves:

@@ -3,7 +3,8 @@
 from statistics import geometric_mean
 
 from contenders import OURS, SHARED, TUTTI
-from results import Point, Results, Series
+from points import Point
+from results import Results, Series
 
 TITLES = {TUTTI: "ordinary buffers", SHARED: "tutti_alloc buffers from 16 KiB"}
 

@@ -9,28 +9,19 @@ import json
 import platform
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field, fields
+from math import inf
 from pathlib import Path
 from statistics import median
-from typing import NamedTuple
 
 from contenders import OURS, SHARED
 from distances import Distance, find_distances
+from points import Point
 
 WAYS = ("after-barrier", "back-to-back")
 # What the network and the GPU are timed in, and all files of version 1.0.
 PLAIN_WAY = "plain"
 SHARED_FROM = 16 * 1024
 ENOUGH_TIMINGS = 3
-
-
-class Point(NamedTuple):
-    collective: str
-    size: int
-
-    def __str__(self) -> str:
-        if self.collective == "barrier":
-            return self.collective
-        return f"{self.collective} of {size_name(self.size)}"
 
 
 @dataclass
@@ -72,11 +63,19 @@ class Series:
         times = self.times[point][name]
         return median(times.values()) if times else None
 
+    def curve(self, collective: str, name: str) -> dict[int, float]:
+        points = (point for point in self.times if point.collective == collective)
+        return {point.size: time for point in points if (time := self.median(point, name))}
+
+    def count(self, collective: str) -> int:
+        points = (point for point in self.times if point.collective == collective)
+        return sum(len(times) for point in points for times in self.times[point].values())
+
     def ratio_to(self, point: Point, name: str, peer: str) -> float:
         ours, theirs = self.times[point][name], self.times[point][peer]
         if self.distance:
             return median(theirs.values()) / median(ours.values())
-        return median(theirs[number] / ours[number] for number in ours)
+        return median(theirs[number] / ours[number] for number in ours if number in theirs)
 
     def fastest_peer(self, point: Point, name: str) -> str:
         return min(self.peers, key=lambda peer: self.ratio_to(point, name, peer))
@@ -109,12 +108,29 @@ class Results:
     def contenders(self) -> list[str]:
         return list(dict.fromkeys(timing.contender for timing in self.timings))
 
+    @property
+    def enough(self) -> int:
+        """The timings that a ratio needs. A run of few rounds is a quick look, and needs fewer."""
+        return min(ENOUGH_TIMINGS, (self.rounds + 1) // 2)
+
     def distances(self) -> list[Distance]:
         return find_distances(probe for timing in self.timings for probe in timing.distance_ns)
 
     def series(self) -> list[Series]:
         distances: list[Distance | None] = [*self.distances()] or [None]
         return [self.series_at(way, distance) for way in self.ways for distance in distances]
+
+    def best_series(self, collective: str, way: str | None, distance: str | None) -> Series:
+        """Of those that match, the one with the most timings of the collective."""
+        matching = [
+            series
+            for series in self.series()
+            if series.way == (way or self.ways[0]) and series.count(collective)
+            if not distance or (series.distance and series.distance.name == distance)
+        ]
+        if not matching:
+            raise ValueError(f"no timings match among {'; '.join(map(str, self.series()))}")
+        return max(matching, key=lambda series: series.count(collective))
 
     def series_at(self, way: str, distance: Distance | None) -> Series:
         times: dict[Point, dict[str, dict[int, float]]] = {}
@@ -123,18 +139,7 @@ class Results:
                 at_point = times.setdefault(timing.point, defaultdict(dict))
                 if not distance or distance.holds(timing.distance_ns):
                     at_point[timing.contender][timing.round] = timing.microseconds
-        # A run of few rounds is a quick look, and must show something at either distance.
-        enough = min(ENOUGH_TIMINGS, (self.rounds + 1) // 2)
-        return Series(way, distance, self.contenders, times, enough)
-
-
-def size_name(size: int) -> str:
-    if size % 1000 == 0 and size % 1024 and size < 1_000_000:
-        return f"{size // 1000} kB"
-    for shift, unit in ((20, "MiB"), (10, "KiB")):
-        if size >= 1 << shift:
-            return f"{size / (1 << shift):.4g} {unit}"
-    return f"{size} B"
+        return Series(way, distance, self.contenders, times, self.enough)
 
 
 def processor_name() -> str:
@@ -171,7 +176,7 @@ def load(path: Path) -> Results:
     try:
         if saved["format"] != "tutti-bench" or saved["version"].split(".")[0] != "1":
             raise ValueError("its format is not version 1 of tutti-bench")
-        rounds = max(map(len, saved["microseconds"].values()))
+        rounds = max(map(len, saved["microseconds"].values()), default=0)
         if "timings" in saved:
             known = [one.name for one in fields(Timing)]
             timings = [Timing(*(timing[name] for name in known)) for timing in saved["timings"]]
@@ -185,4 +190,7 @@ def load(path: Path) -> Results:
             ]
     except (LookupError, TypeError, AttributeError) as error:
         raise ValueError(f"a field is missing or of the wrong type: {error}") from error
+    figures = (figure for one in timings for figure in (one.microseconds, *one.distance_ns))
+    if not all(isinstance(figure, int | float) and 0 < figure < inf for figure in figures):
+        raise ValueError("a time is not a positive number")
     return Results(saved.get("processor", "not recorded"), rounds, timings)

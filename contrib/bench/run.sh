@@ -5,6 +5,7 @@
 #   run.sh [OPTION]...   Tutti's speed as a ratio to the fastest of Open MPI, UCC, MPICH,
 #                        Intel MPI and Gloo
 #   run.sh table         every target on the processor, as docs/performance.md shows them
+#   run.sh forced        where an algorithm that is forced beats the default
 #   run.sh kernels       Tutti's kernels beside those of the newest NCCL, with threads on one GPU
 #   run.sh plot          saved results as curves
 #   run.sh model         the cost model against runs on slow links
@@ -100,7 +101,7 @@ exec >&3 3>&-
 case ${1:-} in
 model) exec python3 "$bench/model.py" "$work/prefix/bin/tutti" ;;
 counts) exec python3 "$bench/counts.py" --work "$work" --peers "$cache" "${@:2}" ;;
-table) exec python3 "$bench/table.py" --work "$work" --peers "$cache" "${@:2}" ;;
+table | forced) exec python3 "$bench/$1.py" --work "$work" --peers "$cache" "${@:2}" ;;
 # Unbound, since Gloo's threads are slower still on one core.
 torch) exec "$work/prefix/bin/tutti" run --no-bind -n 2 "${PYTHON:-python3}" "$bench/compare_torch.py" "${@:2}" ;;
 *) exec python3 "$bench/compare.py" --work "$work" --peers "$cache" "$@" ;;

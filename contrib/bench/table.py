@@ -1,30 +1,42 @@
-"""Measures every target on the processor, and prints the table of docs/performance.md.
+"""Measures every target on the processor, and prints the tables of docs/performance.md.
 
 Start it with `run.sh table`. The single results stay in FOLDER, and one that is there already is
-not measured again. It takes about 6 minutes on two cores.
+not measured again. It takes about 12 minutes on two cores.
 """
 
 import argparse
 import json
 import subprocess
 import sys
+from collections.abc import Iterable
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean
 from typing import Any
 
 from contenders import HERE, SHARED, TUTTI
-from results import Point, load, size_name
+from forced import SEARCH, TRIAL, print_verdicts
+from points import SIZES, SIZES_TO_4M, Point, size_name
+from results import Results, Series, load
 
-EVERY = ["-c", "all", "--factor", "4", "--rounds"]
-LAYOUTS = {
-    "one-host": ["-c", "all", "--rounds", "11"],
-    "crowded": ["-n", "8", "--without", SHARED, *EVERY, "3"],
-    "mpi": ["--mpi", *EVERY, "9"],
-    "reproducible": ["--against", "TUTTI_REPRODUCIBLE=y", "--factor", "4", "--rounds", "15"],
-    "floor": ["--floor", "--factor", "8", "--rounds", "15"],
-    "start-up": ["--start-up", "-n", "8"],
+EVERY = ["-c", "all", "--sizes"]
+RUNS = {
+    "one-host": [*EVERY, SIZES, "--rounds", "7"],
+    "crowded": ["-n", "8", "--without", SHARED, *EVERY, SIZES_TO_4M, "--rounds", "5"],
+    "mpi": ["--mpi", *EVERY, SIZES_TO_4M, "--rounds", "7"],
+    "floor": ["--floor", "--sizes", "8,96,1K,16K,200000,4M", "--rounds", "75"],
+    "reproducible": ["--against", "TUTTI_REPRODUCIBLE=y", "--sizes", SIZES, "--rounds", "9"],
+    "start-up": ["--start-up", "-n", "8", "--rounds", "3"],
 }
-ROWS = [
+# The runs that each part of the output rests on.
+PARTS = {
+    "one-host": ["one-host"],
+    "crowded": ["crowded"],
+    "mpi": ["mpi"],
+    "floor": ["floor"],
+    "forced": [SEARCH, TRIAL],
+    "others": ["reproducible", "start-up"],
+}
+LAYOUTS = [
     ("2 ranks, one host", "one-host", TUTTI),
     ("the same, `tutti_alloc`, from 16 KiB", "one-host", SHARED),
     ("8 ranks on 2 cores", "crowded", TUTTI),
@@ -32,85 +44,129 @@ ROWS = [
 ]
 
 
-def ratios_of(path: Path, name: str = TUTTI) -> dict[Point, float]:
-    return max((series.ratios(name) for series in load(path).series()), key=len)
+def print_table(heads: list[str], rows: Iterable[list[str]]) -> None:
+    print("\n| " + " | ".join(heads) + " |\n" + "|---" * len(heads) + "|")
+    for row in rows:
+        print("| " + " | ".join(row) + " |")
 
 
-def print_layouts(folder: Path) -> None:
-    print("| layout | all collectives | allreduce | least | points won |\n|---|---|---|---|---|")
-    losses = []
-    for title, layout, name in ROWS:
-        ratios = ratios_of(folder / f"{layout}.json", name)
-        allreduce = geometric_mean(v for (c, _), v in ratios.items() if c == "allreduce")
-        lost = {point: value for point, value in ratios.items() if round(value, 2) < 1}
-        figures = (geometric_mean(ratios.values()), allreduce, min(ratios.values()))
-        cells = " | ".join(f"{figure:.2f}" for figure in figures)
-        print(f"| {title} | {cells} | {len(ratios) - len(lost)} of {len(ratios)} |")
-        for collective in dict.fromkeys(c for c, _ in lost):
-            sizes = [f"{size_name(s)} {v:.2f}" for (c, s), v in lost.items() if c == collective]
-            losses.append(f"| {title} | {collective} | {', '.join(sizes)} |")
-    print("\n| layout | collective | where a peer wins |\n|---|---|---|", *losses, sep="\n")
+def setting_cells(series: Series) -> list[str]:
+    return [series.way, str(series.distance or "not recorded")]
 
 
-def print_floor(folder: Path) -> None:
-    rounds = json.loads((folder / "floor.json").read_text())["microseconds"]["allreduce"]
-    sizes = list(rounds[0]["bare"])
-    print("\n| allreduce |", " | ".join(size_name(int(size)) for size in sizes), "|")
-    print("|---" * (len(sizes) + 1) + "|")
-    times = (f"{median(one['bare'][size] for one in rounds):,.2f}" for size in sizes)
-    print("| the floor, µs |", " | ".join(times), "|")
-    for name, title in ((TUTTI, "ordinary buffers"), (SHARED, "`tutti_alloc`")):
-        series = load(folder / "floor.json").series()[0]
-        ratios = (series.ratio(point, name) for point in series.times)
-        cells = (f"{1 / ratio:.2f}" if ratio else "" for ratio in ratios)
-        print(f"| {title}, over the floor |", " | ".join(cells), "|")
+def summary_cells(series: Series, name: str) -> list[str]:
+    ratios = series.ratios(name)
+    compared = f"{len(ratios)} of {len(series.points_of(name))}"
+    if not ratios:
+        return ["", "", "", compared]
+    worst = min(ratios, key=lambda point: ratios[point])
+    won = sum(round(ratio, 2) >= 1 for ratio in ratios.values())
+    mean = geometric_mean(ratios.values())
+    return [f"{mean:.2f}", f"{ratios[worst]:.2f}, {worst}", str(won), compared]
 
 
-def print_others(folder: Path, tutti: str) -> None:
+def describe_losses(series: Series, name: str) -> str:
+    lost: dict[str, list[str]] = {}
+    for point, ratio in series.ratios(name).items():
+        if round(ratio, 2) < 1:
+            loss = f"{size_name(point.size)} {ratio:.2f} ({series.fastest_peer(point, name)})"
+            lost.setdefault(point.collective, []).append(loss)
+    return "; ".join(f"{collective} {', '.join(losses)}" for collective, losses in lost.items())
+
+
+def print_layouts(runs: dict[str, Results]) -> None:
+    summaries, losses = [], []
+    for title, run, name in LAYOUTS:
+        for series in runs[run].series() if run in runs else []:
+            summaries.append([title, *setting_cells(series), *summary_cells(series, name)])
+            if lost := describe_losses(series, name):
+                losses.append([title, *setting_cells(series), lost])
+    heads = ["layout", "way", "distance"]
+    if summaries:
+        print_table([*heads, "geometric mean", "least", "points won", "compared"], summaries)
+    if losses:
+        print_table([*heads, "where a peer wins"], losses)
+
+
+def print_floor(floor: Results) -> None:
+    points = list(dict.fromkeys(timing.point for timing in floor.timings))
+    rows = []
+    for series in floor.series():
+        times = (series.median(point, "bare") for point in points)
+        cells = [f"{time:,.2f}" if time else "" for time in times]
+        rows.append([*setting_cells(series), "the floor, µs", *cells])
+        for name, title in ((TUTTI, "ordinary buffers"), (SHARED, "`tutti_alloc`")):
+            ratios = (series.ratio(point, name) for point in points)
+            cells = [f"{1 / ratio:.2f}" if ratio else "" for ratio in ratios]
+            rows.append(["", "", f"{title}, over the floor", *cells])
+    print_table(["way", "distance", "allreduce", *(size_name(one.size) for one in points)], rows)
+
+
+def print_others(runs: dict[str, Results], folder: Path, tutti: str) -> None:
     def run(name: str, *arguments: str) -> Any:
         if not (path := folder / f"{name}.json").exists():
             path.write_bytes(subprocess.check_output([tutti, *arguments, "--json"]))
         return json.loads(path.read_text())
 
-    print("\n| measure | result |\n|---|---|")
+    rows = []
     for kind in ("float32", "bfloat16", "float16"):
-        rows = run(kind, "perf", "fold", "-d", kind, "-e", "256M")["results"]
-        rates = ", ".join(f"{row['ratio']:.2f}" for row in rows)
-        print(
-            f"| {kind} reduction of 2, 4 and 8 sources, over memcpy's bytes per second | {rates} |"
-        )
-    cost = geometric_mean(ratios_of(folder / "reproducible.json").values())
-    print(f"| time with `TUTTI_REPRODUCIBLE`, over the default | {cost:.2f} |")
-    rounds = json.loads((folder / "start-up.json").read_text())["microseconds"]["start-up"]
-    times = [f"{name} {median(r[name]['0'] for r in rounds) / 1e3:.0f} ms" for name in rounds[0]]
-    print(f"| start-up and tear-down, 8 ranks | {', '.join(times)} |")
+        folds = run(kind, "perf", "fold", "-d", kind, "-e", "256M")["results"]
+        title = f"{kind} reduction of 2, 4 and 8 sources, over memcpy's bytes per second"
+        rows.append([title, ", ".join(f"{fold['ratio']:.2f}" for fold in folds)])
+    costs = [cost for one in runs["reproducible"].series() for cost in one.ratios(TUTTI).values()]
+    rows.append(
+        ["time with `TUTTI_REPRODUCIBLE`, over the default", f"{geometric_mean(costs):.2f}"]
+    )
+    [start_up] = runs["start-up"].series()
+    medians = {name: start_up.median(Point("start-up", 0), name) for name in start_up.contenders}
+    times = [f"{name} {time / 1e3:.0f} ms" for name, time in medians.items() if time]
+    rows.append(["start-up and tear-down, 8 ranks", ", ".join(times)])
     sweep = run("sweep", "perf", "allreduce", "-n", "2", "-f", "1.25")
     compare = ["perf", "--compare", *[f"{folder}/sweep.json"] * 2]
-    dips = [size_name(one["bytes"]) for one in run("dips", *compare)["findings"]]
-    print(
-        f"| dips among {len(sweep['results'])} sizes of allreduce | {', '.join(dips) or 'none'} |"
-    )
-    rules = run("tune", "tune", "-n", "2", "-o", f"{folder}/tuned.conf")["rules"]
-    gains = [f"`{rule['rule']}` {rule['gain']:.2f}" for rule in rules]
-    print(f"| where a forced algorithm beats the default | {', '.join(gains) or 'nowhere'} |")
+    dips = ", ".join(size_name(one["bytes"]) for one in run("dips", *compare)["findings"])
+    rows.append([f"dips among {len(sweep['results'])} sizes of allreduce", dips or "none"])
+    print_table(["measure", "result"], rows)
+
+
+def results_of(run: str, folder: Path, places: list[str]) -> Results:
+    path = folder / f"{run}.json"
+    if not path.exists():
+        if run in RUNS:
+            command = [f"{HERE}/compare.py", *RUNS[run], "--save", str(path)]
+        else:
+            command = [f"{HERE}/forced.py", "--save", str(folder)]
+        if subprocess.run([sys.executable, *command, *places], stdout=sys.stderr).returncode:
+            sys.exit(f"{run} could not be measured")
+    try:
+        return load(path)
+    except (OSError, ValueError) as error:
+        sys.exit(f"{path} is not a result: {error}. Remove it to measure again.")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="run.sh table", description=__doc__)
     parser.add_argument("--work", required=True, help=argparse.SUPPRESS)
     parser.add_argument("--peers", required=True, help=argparse.SUPPRESS)
+    parser.add_argument("--only", action="append", choices=PARTS, help="may be repeated")
     parser.add_argument("folder", nargs="?", type=Path, help="default: build-bench/results")
     arguments = parser.parse_args()
     folder = arguments.folder or Path(arguments.work) / "results"
-    folder.mkdir(parents=True, exist_ok=True)
-    compare = [sys.executable, HERE / "compare.py", "--work", arguments.work]
-    compare += ["--peers", arguments.peers]
-    for layout, options in LAYOUTS.items():
-        if not (path := folder / f"{layout}.json").exists():
-            subprocess.run([*compare, *options, "--save", path], stdout=sys.stderr, check=True)
-    print_layouts(folder)
-    print_floor(folder)
-    print_others(folder, f"{arguments.work}/prefix/bin/tutti")
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        parser.error(f"cannot make the folder {folder}: {error.strerror}")
+    parts = arguments.only or PARTS
+    places = ["--work", arguments.work, "--peers", arguments.peers]
+    runs = {run: results_of(run, folder, places) for part in parts for run in PARTS[part]}
+    print(f"Processor: {'; '.join(dict.fromkeys(one.processor for one in runs.values()))}")
+    print_layouts(runs)
+    if "floor" in parts:
+        print_floor(runs["floor"])
+    if "forced" in parts:
+        print()
+        print_verdicts(runs[SEARCH], runs[TRIAL])
+    if "others" in parts:
+        print_others(runs, folder, f"{arguments.work}/prefix/bin/tutti")
 
 
 if __name__ == "__main__":

@@ -310,13 +310,20 @@ static void take_turn(trial_t *trial, size_t bytes)
         printf("time %.4f\n", seconds * 1e6);
 }
 
-/* A lap that outlasts the turn needs no median, since an interrupt is a small part of it. */
+/* Long laps get fewer batches, since an interrupt is a small part of one. */
+static int count_batches(double lap_seconds)
+{
+    if (lap_seconds <= SECONDS_PER_SHORT_TURN)
+        return BATCHES;
+    return lap_seconds <= 3 * SECONDS_PER_SHORT_TURN ? 3 : 1;
+}
+
 static void take_short_turn(trial_t *trial, size_t bytes)
 {
     double before = measure_distance();
     double lap_seconds = warm_up(trial, bytes);
     int laps = 1 + (int)(SECONDS_PER_SHORT_TURN / BATCHES / lap_seconds);
-    double seconds = time_batches(trial, lap_seconds > SECONDS_PER_SHORT_TURN ? 1 : BATCHES, laps);
+    double seconds = time_batches(trial, count_batches(lap_seconds), laps);
     double after = measure_distance();
     if (rank == 0)
         printf("time %.4f %.1f %.1f\n", seconds * 1e6, before * 1e9, after * 1e9);

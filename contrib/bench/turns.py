@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -12,9 +13,13 @@ from pathlib import Path
 
 from contenders import SHARED, Contender
 from distances import are_alike
-from results import PLAIN_WAY, Point, Results, Timing
+from points import Point
+from results import PLAIN_WAY, Results, Timing, processor_name
 
 ATTEMPTS = 4
+
+# The contenders to time, for each way and point.
+Plan = dict[tuple[str, Point], list[str]]
 
 
 def bytes_between_hosts() -> int:
@@ -88,56 +93,76 @@ def show_progress(text: str) -> None:
         print(f"{text}\033[K", end="\r", file=sys.stderr)
 
 
-def take_rounds(jobs: list[Job], ways: list[str], points: list[Point], count: int) -> list[Timing]:
+def take_rounds(jobs: list[Job], plan: Plan, count: int) -> list[Timing]:
     """Each round visits every point, so that a point meets whatever distances the run meets."""
+    job_named = {job.name: job for job in jobs}
     timings = []
     for number in range(count):
-        for turn, point in enumerate(points):
+        for turn, ((way, point), names) in enumerate(plan.items()):
             show_progress(f"round {number + 1} of {count}: {point}")
-            first = (number + turn) % len(jobs)
-            for way in ways:
-                timings += [job.time(way, point, number) for job in jobs[first:] + jobs[:first]]
-    show_progress("")
+            first = (number + turn) % len(names)
+            for name in names[first:] + names[:first]:
+                timings.append(job_named[name].time(way, point, number))
     return timings
 
 
 def fill_gaps(jobs: list[Job], results: Results, seconds: float) -> None:
     """Adds timings at whichever distance the cores have, until each has half as many as rounds."""
     job_named = {job.name: job for job in jobs}
-    counts = {
-        distance: {
-            (series.way, point, name): len(times[name])
-            for series in (results.series_at(way, distance) for way in results.ways)
-            for point, times in series.times.items()
-            for name in job_named
-        }
-        for distance in results.distances()
-    }
+    turns = dict.fromkeys(((one.way, one.point, one.contender) for one in results.timings), 0)
+    counts = {distance: dict(turns) for distance in results.distances()}
+
+    def count(timing: Timing) -> None:
+        for distance, there in counts.items():
+            there[timing.way, timing.point, timing.contender] += distance.holds(timing.distance_ns)
+
+    for timing in results.timings:
+        count(timing)
     wanted, end = (results.rounds + 1) // 2, time.monotonic() + seconds
     number = results.rounds
+    places = list({turn[:2] for turn in turns})
+    position = dict(zip(places, random.sample(range(len(places)), len(places)), strict=True))
+
+    def urgency(item: tuple[tuple[str, Point, str], int]) -> tuple[bool, bool, int, int]:
+        """One point after another gets enough, in a random order that favours no size."""
+        turn, have = item
+        return have >= wanted, have >= results.enough, position[turn[:2]], have
+
     probes: list[float] = []
     while time.monotonic() < end and any(min(one.values()) < wanted for one in counts.values()):
         show_progress(f"filling gaps for up to {end - time.monotonic():.0f} s")
-        here = next((counts[one] for one in counts if probes and one.holds(probes[-1:])), {})
+        here = next((counts[distance] for distance in counts if distance.holds(probes[-1:])), {})
         if min(here.values(), default=wanted) >= wanted:
-            probes = jobs[0].take_turn(results.ways[0], Point("barrier", 8))[1:]
+            probes = jobs[0].take_turn(results.timings[0].way, Point("barrier", 8))[1:]
             continue
-        way, point, name = min(here, key=here.__getitem__)
-        results.timings.append(job_named[name].time(way, point, number))
-        probes, number = results.timings[-1].distance_ns, number + 1
-        for distance in counts:
-            counts[distance][way, point, name] += distance.holds(probes)
+        way, point, name = min(here.items(), key=urgency)[0]
+        timing = job_named[name].time(way, point, number)
+        results.timings.append(timing)
+        count(timing)
+        probes, number = timing.distance_ns, number + 1
+
+
+def measure(
+    contenders: list[Contender], ranks: int, plan: Plan, rounds: int, patience: float | None = None
+) -> Results:
+    """The patience is the seconds for filling gaps, by default half as many as the rounds take."""
+    with started(contenders, ranks, max(point.size for _, point in plan)) as jobs:
+        start = time.monotonic()
+        results = Results(processor_name(), rounds, take_rounds(jobs, plan, rounds))
+        fill_gaps(jobs, results, (time.monotonic() - start) / 2 if patience is None else patience)
     show_progress("")
+    return results
 
 
-def time_start_up(contenders: list[Contender], count: int) -> list[Timing]:
+def measure_start_up(contenders: list[Contender], rounds: int) -> Results:
     def slowest_rank(contender: Contender) -> float:
         output = subprocess.check_output(contender.command, text=True)
         return max(float(line.split()[1]) for line in output.splitlines() if line[:5] == "time ")
 
-    return [
+    timings = [
         Timing(PLAIN_WAY, "start-up", 0, contender.name, number, slowest_rank(contender))
-        for number in range(count)
+        for number in range(rounds)
         for contender in contenders
         if contender.name != SHARED
     ]
+    return Results(processor_name(), rounds, timings)
