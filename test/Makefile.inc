@@ -49,6 +49,8 @@ EXTRA_DIST += \
     test/conftest.py \
     test/data/abi/libtutti.abi \
     test/data/abi/private.suppressions \
+    test/data/bench-1.0.json \
+    test/data/bench-1.1.json \
     test/data/dumps-1.0/rank0.json \
     test/data/dumps-1.0/rank1.json \
     test/data/dumps-1.0/rank2.json \
@@ -70,6 +72,7 @@ EXTRA_DIST += \
     test/interop/ucc_client.c \
     test/models/doorbell.pml \
     test/models/shrink.pml \
+    test/project/test_bench.py \
     test/project/test_dependencies.py \
     test/project/test_docs.py \
     test/project/test_install.py \
