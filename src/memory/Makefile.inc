@@ -4,7 +4,9 @@ lib_libtutti_la_SOURCES += \
     src/memory/host/memory.c \
     src/memory/host/memory.h \
     src/memory/host/ranges.c \
-    src/memory/host/ranges.h
+    src/memory/host/ranges.h \
+    src/memory/host/windows.c \
+    src/memory/host/windows.h
 
 if WITH_CUDA
 libcuda_host_la_SOURCES += \

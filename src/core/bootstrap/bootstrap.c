@@ -28,7 +28,7 @@ static void on_accept(void *arg, const hello_t *hello, int fd)
     if (hello->purpose == PURPOSE_JOIN)
         rendezvous_on_accept(arg, fd);
     if (hello->purpose == PURPOSE_SHARE_MEMORY)
-        host_probe_connected(arg, hello->from, fd);
+        host_probe_on_accept(arg, fd);
     else
         socket_close(&fd);
 }
@@ -38,8 +38,8 @@ static void on_connect(void *arg, const hello_t *hello, int attempt, int error,
 {
     bootstrap_t *boot = arg;
     (void)attempt;
-    if (hello->purpose == PURPOSE_SHARE_MEMORY) {
-        host_probe_connected(boot, hello->to, fd);
+    if (hello->purpose == PURPOSE_PROBE_HOST || hello->purpose == PURPOSE_SHARE_MEMORY) {
+        host_probe_on_connect(boot, fd, error);
         return;
     }
     socket_close(&fd);

@@ -1,6 +1,10 @@
 /* Ranks whose process infos suggest one host connect to the local socket of the lowest of them, the
- * leader. Those that get through form a host, and pass their heaps' descriptors round through the
- * leader. A rank that does not is a host of its own. */
+ * leader, and hang up. Those that get through form a host. A rank that does not is a host of its
+ * own.
+ *
+ * A host's ranks then connect in a ring, and each heap's descriptor goes round it once, in the
+ * order of the ranks. A rank passes it on, attaches the heap and closes the descriptor, so it holds
+ * three at most: that one and two sockets. */
 #include "core/bootstrap/host_probe.h"
 
 #include <errno.h>
@@ -12,20 +16,70 @@
 /* How long a link may take to bring the reason why a peer has hung up. */
 #define REASON_SECONDS 0.2
 
+/* The kernel lets a user have only `ulimit -n` descriptors on their way through sockets. So after
+ * this many heaps, the next waits until they have arrived. */
+enum { HEAPS_IN_FLIGHT = 32 };
+
+/* A connection to a rank of this host. Both fields are unset, -1 and 0, until its handshake ends.
+ */
+typedef struct {
+    int fd, error;
+} local_link_t;
+
 typedef struct host_probe {
-    int *sockets; /* by rank; -1 for none */
-    int *hosts;   /* by rank: the leader of each */
+    int *hosts;                /* by rank: the leader of each */
+    int left_rank, right_rank; /* the neighbours in the ring; heaps come from the left */
+    local_link_t left, right;  /* a rank connects to the left, and before that to its leader */
     int heap;
     uint64_t heap_id;
 } host_probe_t;
 
-void host_probe_connected(bootstrap_t *boot, int rank, int fd)
+static bool is_settled(const local_link_t *link)
 {
-    if (boot->probe && fd >= 0 && boot->probe->sockets[rank] < 0 && socket_is_local(fd) &&
-        socket_peer_is_same_user(fd))
-        boot->probe->sockets[rank] = fd;
-    else
-        socket_close(&fd);
+    return link->fd >= 0 || link->error;
+}
+
+static void settle(local_link_t *link, int fd, int error)
+{
+    if (link && !is_settled(link)) {
+        if (fd >= 0 && socket_is_local(fd) && socket_peer_is_same_user(fd)) {
+            link->fd = fd;
+            return;
+        }
+        link->error = error ? error : EACCES;
+    }
+    socket_close(&fd);
+}
+
+void host_probe_on_accept(bootstrap_t *boot, int fd)
+{
+    settle(boot->probe ? &boot->probe->right : NULL, fd, 0);
+}
+
+void host_probe_on_connect(bootstrap_t *boot, int fd, int error)
+{
+    settle(boot->probe ? &boot->probe->left : NULL, fd, error);
+}
+
+static tutti_status_t await_link(bootstrap_t *boot, const local_link_t *link, int rank)
+{
+    tutti_status_t status = TUTTI_OK;
+    while (status == TUTTI_OK && !is_settled(link))
+        status = bootstrap_wait(boot, boot->deadline);
+    return bootstrap_blame(boot, status, rank);
+}
+
+static tutti_status_t connect_left(bootstrap_t *boot, purpose_t purpose, int rank)
+{
+    const context_t *context = boot->context;
+    overlay_t *overlay = context->overlay;
+    endpoint_t endpoint = process_info_local_endpoint(&peer_of(context, rank)->info);
+    hello_t hello = {purpose, context->job.rank, rank, .size = context->job.size};
+    boot->probe->left = (local_link_t){.fd = -1};
+    if (!handshake_connect(&overlay->handshaker, &endpoint, &overlay->key, &hello, 0,
+                           boot->deadline))
+        return error_no_memory();
+    return await_link(boot, &boot->probe->left, rank);
 }
 
 /* ---- Finding the hosts ---- */
@@ -39,23 +93,6 @@ static int find_leader(const context_t *context, const bool *has_heap)
             return rank;
     }
     return context->job.rank;
-}
-
-static tutti_status_t connect_to_leader(bootstrap_t *boot, int leader)
-{
-    const context_t *context = boot->context;
-    overlay_t *overlay = context->overlay;
-    endpoint_t endpoint = process_info_local_endpoint(&peer_of(context, leader)->info);
-    hello_t hello = {PURPOSE_SHARE_MEMORY, context->job.rank, leader, .size = context->job.size};
-    if (!handshake_connect(&overlay->handshaker, &endpoint, &overlay->key, &hello, 0,
-                           boot->deadline))
-        return error_no_memory();
-    while (handshake_is_connecting(&overlay->handshaker, PURPOSE_SHARE_MEMORY, leader)) {
-        tutti_status_t status = bootstrap_wait(boot, boot->deadline);
-        if (status != TUTTI_OK)
-            return status;
-    }
-    return TUTTI_OK;
 }
 
 /* `has_heap` has room for every rank. */
@@ -72,87 +109,26 @@ static tutti_status_t find_hosts(bootstrap_t *boot, bool *has_heap)
         return status;
     int leader = find_leader(context, has_heap);
     if (leader != context->job.rank)
-        status = connect_to_leader(boot, leader);
+        status = connect_left(boot, PURPOSE_PROBE_HOST, leader);
     if (status != TUTTI_OK)
         return status;
-    int host = probe->sockets[leader] >= 0 ? leader : context->job.rank;
+    int host = probe->left.fd >= 0 ? leader : context->job.rank;
+    socket_close(&probe->left.fd);
     return bootstrap_allgather(boot, &host, probe->hosts, sizeof(host));
 }
 
-/* ---- Passing the heaps round. These return 0 or an errno value. ---- */
+/* ---- Passing the heaps round ---- */
 
-static int receive_heap(const bootstrap_t *boot, int from, int owner)
-{
-    uint64_t id;
-    int fd;
-    int error = socket_receive(boot->probe->sockets[from], &id, sizeof(id), &fd, boot->deadline);
-    if (error)
-        return error;
-    if (fd < 0)
-        return EPROTO;
-    error = heap_attach(id, fd);
-    if (!error)
-        peer_of(boot->context, owner)->heap = id;
-    return error;
-}
-
-static int exchange_as_member(const bootstrap_t *boot, int leader)
-{
-    const host_probe_t *probe = boot->probe;
-    int error = socket_send(probe->sockets[leader], &probe->heap_id, sizeof(uint64_t), probe->heap,
-                            boot->deadline);
-    for (int rank = leader; rank < boot->context->job.size && !error; rank++)
-        if (probe->hosts[rank] == leader)
-            error = receive_heap(boot, leader, rank);
-    return error ? error : socket_send(probe->sockets[leader], "", 1, -1, boot->deadline);
-}
-
-/* Waits for the member's receipt, because the kernel limits the descriptors that a user has in
- * flight. */
-static int send_heaps(const bootstrap_t *boot, int member)
-{
-    const host_probe_t *probe = boot->probe;
-    const tutti_job_t *job = &boot->context->job;
-    int fd = probe->sockets[member];
-    int error = 0;
-    for (int rank = job->rank; rank < job->size && !error; rank++) {
-        uint64_t id = rank == job->rank ? probe->heap_id : peer_of(boot->context, rank)->heap;
-        if (probe->hosts[rank] == job->rank)
-            error = socket_send(fd, &id, sizeof(id), heap_descriptor(id), boot->deadline);
-    }
-    return error ? error : socket_receive(fd, &(char){0}, 1, NULL, boot->deadline);
-}
-
-/* After an error, *peer is the member that it was with. */
-static int exchange_as_leader(const bootstrap_t *boot, int *peer)
-{
-    const tutti_job_t *job = &boot->context->job;
-    int error = 0;
-    for (int member = job->rank + 1; member < job->size && !error; member++)
-        if (boot->probe->hosts[member] == job->rank) {
-            *peer = member;
-            error = receive_heap(boot, member, member);
-        }
-    for (int member = job->rank + 1; member < job->size && !error; member++)
-        if (boot->probe->hosts[member] == job->rank) {
-            *peer = member;
-            error = send_heaps(boot, member);
-        }
-    return error;
-}
-
-static tutti_status_t exchange_heaps(bootstrap_t *boot)
+/* For an errno value on the link to `peer`, or 0. */
+static tutti_status_t check_link(bootstrap_t *boot, int peer, int error)
 {
     const context_t *context = boot->context;
-    int peer = boot->probe->hosts[context->job.rank];
-    int error = peer == context->job.rank ? exchange_as_leader(boot, &peer)
-                                          : exchange_as_member(boot, peer);
     if (!error)
         return TUTTI_OK;
     if (error == ETIMEDOUT)
         return error_set(TUTTI_ERR_TIMEOUT, "start-up timed out while waiting for %s",
                          peer_name(context, peer).text);
-    if (error != ECONNRESET && error != EPIPE)
+    if (error != ECONNRESET && error != ECONNREFUSED && error != EPIPE)
         return error_system(error, "cannot share memory with %s", peer_name(context, peer).text);
     /* The peer may only have given up over a third rank, and the links will say so. */
     for (double until = clock_seconds() + REASON_SECONDS; clock_seconds() < until;) {
@@ -164,33 +140,113 @@ static tutti_status_t exchange_heaps(bootstrap_t *boot)
                      peer_name(context, peer).text);
 }
 
-static tutti_status_t probe_hosts(bootstrap_t *boot, host_probe_t *probe, bool *has_heap)
+/* `fd` is -1 for none. */
+static tutti_status_t send_right(bootstrap_t *boot, uint64_t id, int fd)
 {
-    int size = boot->context->job.size;
-    for (int rank = 0; rank < size; rank++)
-        probe->sockets[rank] = -1;
-    boot->probe = probe;
-    tutti_status_t status = find_hosts(boot, has_heap);
-    if (status == TUTTI_OK) {
-        for (int rank = 0; rank < size; rank++)
-            peers_set_host(boot->context, rank, probe->hosts[rank]);
-        status = exchange_heaps(boot);
-    }
-    boot->probe = NULL;
-    for (int rank = 0; rank < size; rank++)
-        socket_close(&probe->sockets[rank]);
+    const host_probe_t *probe = boot->probe;
+    return check_link(boot, probe->right_rank,
+                      socket_send(probe->right.fd, &id, sizeof(id), fd, boot->deadline));
+}
+
+/* `fd` is NULL if none is to come. */
+static tutti_status_t receive_left(bootstrap_t *boot, uint64_t *id, int *fd)
+{
+    const host_probe_t *probe = boot->probe;
+    int error = socket_receive(probe->left.fd, id, sizeof(*id), fd, boot->deadline);
+    return check_link(boot, probe->left_rank, !error && fd && *fd < 0 ? EPROTO : error);
+}
+
+static tutti_status_t pass_heap(bootstrap_t *boot, int owner)
+{
+    const host_probe_t *probe = boot->probe;
+    if (owner == boot->context->job.rank)
+        return send_right(boot, probe->heap_id, probe->heap);
+    uint64_t id;
+    int fd;
+    tutti_status_t status = receive_left(boot, &id, &fd);
+    if (status == TUTTI_OK && owner != probe->right_rank)
+        status = send_right(boot, id, fd);
+    if (status == TUTTI_OK)
+        status = check_link(boot, owner, heap_attach(id, fd));
+    if (status == TUTTI_OK)
+        peer_of(boot->context, owner)->heap = id;
+    socket_close(&fd);
     return status;
+}
+
+/* A message goes from `origin` all the way round. It follows the earlier heaps through every
+ * socket, so they have arrived when it is back. */
+static tutti_status_t flush_ring(bootstrap_t *boot, int origin)
+{
+    bool is_origin = origin == boot->context->job.rank;
+    tutti_status_t status = is_origin ? send_right(boot, 0, -1) : TUTTI_OK;
+    if (status == TUTTI_OK)
+        status = receive_left(boot, &(uint64_t){0}, NULL);
+    return status == TUTTI_OK && !is_origin ? send_right(boot, 0, -1) : status;
+}
+
+/* The next rank of this host in that direction, round and round. */
+static int neighbour(const bootstrap_t *boot, int direction)
+{
+    const tutti_job_t *job = &boot->context->job;
+    int rank = job->rank;
+    do
+        rank = (rank + direction + job->size) % job->size;
+    while (boot->probe->hosts[rank] != boot->probe->hosts[job->rank]);
+    return rank;
+}
+
+static tutti_status_t connect_ring(bootstrap_t *boot)
+{
+    host_probe_t *probe = boot->probe;
+    probe->left_rank = neighbour(boot, -1);
+    probe->right_rank = neighbour(boot, 1);
+    tutti_status_t status = connect_left(boot, PURPOSE_SHARE_MEMORY, probe->left_rank);
+    if (status == TUTTI_OK)
+        status = check_link(boot, probe->left_rank, probe->left.error);
+    if (status == TUTTI_OK)
+        status = await_link(boot, &probe->right, probe->right_rank);
+    return status == TUTTI_OK ? check_link(boot, probe->right_rank, probe->right.error) : status;
+}
+
+static tutti_status_t exchange_heaps(bootstrap_t *boot)
+{
+    const tutti_job_t *job = &boot->context->job;
+    tutti_status_t status = connect_ring(boot);
+    for (int owner = 0; owner < job->size && status == TUTTI_OK; owner++) {
+        const tutti_locality_t *locality = &job->localities[owner];
+        if (locality->host != job->localities[job->rank].host)
+            continue;
+        if (locality->host_rank > 0 && locality->host_rank % HEAPS_IN_FLIGHT == 0)
+            status = flush_ring(boot, owner);
+        if (status == TUTTI_OK)
+            status = pass_heap(boot, owner);
+    }
+    return status;
+}
+
+static tutti_status_t probe_hosts(bootstrap_t *boot, bool *has_heap)
+{
+    context_t *context = boot->context;
+    tutti_status_t status = find_hosts(boot, has_heap);
+    if (status != TUTTI_OK)
+        return status;
+    for (int rank = 0; rank < context->job.size; rank++)
+        peers_set_host(context, rank, boot->probe->hosts[rank]);
+    return context->job.host_size > 1 ? exchange_heaps(boot) : TUTTI_OK;
 }
 
 tutti_status_t host_probe_run(bootstrap_t *boot)
 {
     size_t size = (size_t)boot->context->job.size;
-    host_probe_t probe = {.sockets = calloc(size, sizeof(int)), .hosts = calloc(size, sizeof(int))};
+    host_probe_t probe = {.hosts = calloc(size, sizeof(int)), .left.fd = -1, .right.fd = -1};
     bool *has_heap = calloc(size, sizeof(bool));
-    tutti_status_t status = probe.sockets && probe.hosts && has_heap
-                                ? probe_hosts(boot, &probe, has_heap)
-                                : error_no_memory();
-    free(probe.sockets);
+    boot->probe = &probe;
+    tutti_status_t status =
+        probe.hosts && has_heap ? probe_hosts(boot, has_heap) : error_no_memory();
+    boot->probe = NULL;
+    socket_close(&probe.left.fd);
+    socket_close(&probe.right.fd);
     free(probe.hosts);
     free(has_heap);
     return status;

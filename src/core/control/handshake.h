@@ -22,7 +22,7 @@
 #include "utils/socket.h"
 
 /* Covers the handshake, the process infos, every frame and the signatures in them. */
-enum { PROTOCOL_VERSION = 3 };
+enum { PROTOCOL_VERSION = 4 };
 
 enum {
     HANDSHAKE_BODY_BYTES = 480,
@@ -37,6 +37,7 @@ typedef enum {
     PURPOSE_STILL_THERE,
     PURPOSE_FAILED,
     PURPOSE_LINK,
+    PURPOSE_PROBE_HOST,
     PURPOSE_SHARE_MEMORY
 } purpose_t;
 

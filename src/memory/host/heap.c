@@ -13,6 +13,7 @@
 #include <unistd.h>
 
 #include "memory/host/ranges.h"
+#include "memory/host/windows.h"
 #include "utils/assertion.h"
 #include "utils/hash_table.h"
 #include "utils/hmac.h"
@@ -21,7 +22,7 @@
 #define MADV_COLLAPSE 25
 #endif
 
-enum { FIRST_WINDOW_BITS = 26, WINDOWS = 20, BUCKETS = 64 };
+enum { BUCKETS = 256 };
 
 /* Each allocation and free looks at the latest so many retired blocks, whose users are about to let
  * go as a rule, and at older ones in turn until it has found so many that are still in use. */
@@ -31,9 +32,8 @@ enum { RECENT_RETIRED = 8, OLDER_POLLS = 4 };
 typedef struct file {
     _Atomic uint64_t id;
     struct file *next;
-    int fd;
     int attachments;
-    char *_Atomic windows[WINDOWS];
+    windows_t windows;
     /* The rest is for a file that this process allocates from. */
     ranges_t *ranges[WINDOWS];
     struct retired {
@@ -58,22 +58,7 @@ static file_t *_Atomic own;
 static hash_table_t live_blocks;
 static _Atomic bool has_preferences;
 
-/* ---- Files and their windows ---- */
-
-static uint64_t window_bytes(int window)
-{
-    return (uint64_t)1 << (FIRST_WINDOW_BITS + window);
-}
-
-static uint64_t window_start(int window)
-{
-    return window_bytes(window) - window_bytes(0);
-}
-
-static int window_of(uint64_t offset)
-{
-    return 63 - __builtin_clzll((offset >> FIRST_WINDOW_BITS) + 1);
-}
+/* ---- Files ---- */
 
 static file_t *find_file(uint64_t id, uint64_t bucket_of)
 {
@@ -83,48 +68,18 @@ static file_t *find_file(uint64_t id, uint64_t bucket_of)
     return file;
 }
 
-static file_t *add_file(uint64_t id, int fd)
+/* An entry that `id` can take, or NULL for lack of memory. */
+static file_t *vacant_file(uint64_t id)
 {
     file_t *file = find_file(0, id);
-    if (!file) {
-        file = calloc(1, sizeof(*file));
-        if (!file)
-            return NULL;
+    if (file)
+        return file;
+    file = calloc(1, sizeof(*file));
+    if (file) {
         file->next = buckets[id % BUCKETS];
         buckets[id % BUCKETS] = file;
     }
-    file->fd = fd;
-    file->attachments = 1;
-    file->id = id;
     return file;
-}
-
-/* A huge page can back a mapping only where the address and the offset are aligned alike. */
-static char *map_aligned(int fd, uint64_t offset, size_t bytes)
-{
-    char *room = mmap(NULL, bytes + HUGE_PAGE, PROT_NONE,
-                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (room == MAP_FAILED)
-        return NULL;
-    size_t skip = -(uintptr_t)room % HUGE_PAGE;
-    if (mmap(room + skip, bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd,
-             (off_t)offset) == MAP_FAILED) {
-        munmap(room, bytes + HUGE_PAGE);
-        return NULL;
-    }
-    if (skip)
-        munmap(room, skip);
-    munmap(room + skip + bytes, HUGE_PAGE - skip);
-    madvise(room + skip, bytes, MADV_DONTDUMP); /* a core dump would fill in every hole */
-    return room + skip;
-}
-
-static char *map_offset(file_t *file, uint64_t offset)
-{
-    int window = window_of(offset);
-    if (!file->windows[window])
-        file->windows[window] = map_aligned(file->fd, window_start(window), window_bytes(window));
-    return file->windows[window] ? file->windows[window] + (offset - window_start(window)) : NULL;
 }
 
 static void before_fork(void)
@@ -164,14 +119,16 @@ static int open_own(void)
     uint64_t id;
     if (!random_bytes(&id, sizeof(id)))
         return errno;
+    id |= (uint64_t)1 << 63;
+    file_t *file = vacant_file(id);
+    if (!file)
+        return ENOMEM;
     int fd = memfd_create("tutti", MFD_CLOEXEC);
     if (fd < 0)
         return errno;
-    file_t *file = add_file(id | (uint64_t)1 << 63, fd);
-    if (!file) {
-        close(fd);
-        return ENOMEM;
-    }
+    windows_open_own(&file->windows, fd);
+    file->attachments = 1;
+    file->id = id;
     list_init(&file->recent.blocks);
     list_init(&file->older.blocks);
     own = file;
@@ -183,24 +140,33 @@ int heap_identity(int *fd, uint64_t *id)
     lock_heap();
     int error = open_own();
     if (!error) {
-        *fd = own->fd;
+        *fd = own->windows.fd;
         *id = own->id;
     }
     pthread_mutex_unlock(&lock);
     return error;
 }
 
+static int add_peer(uint64_t id, int fd)
+{
+    file_t *file = vacant_file(id);
+    int error = file ? windows_open_peer(&file->windows, fd) : ENOMEM;
+    if (error)
+        return error;
+    file->attachments = 1;
+    file->id = id;
+    return 0;
+}
+
 int heap_attach(uint64_t id, int fd)
 {
     lock_heap();
     file_t *known = find_file(id, id);
-    file_t *added = known ? NULL : add_file(id, fd);
     if (known)
         known->attachments++;
-    if (!added)
-        close(fd);
+    int error = known ? 0 : add_peer(id, fd);
     pthread_mutex_unlock(&lock);
-    return known || added ? 0 : ENOMEM;
+    return error;
 }
 
 void heap_retain(uint64_t id)
@@ -212,23 +178,12 @@ void heap_retain(uint64_t id)
     pthread_mutex_unlock(&lock);
 }
 
-int heap_descriptor(uint64_t id)
-{
-    const file_t *file = find_file(id, id);
-    return file ? file->fd : -1;
-}
-
 void heap_detach(uint64_t id)
 {
     lock_heap();
     file_t *file = find_file(id, id);
     if (file && --file->attachments == 0) {
-        for (int window = 0; window < WINDOWS; window++) {
-            if (file->windows[window])
-                munmap(file->windows[window], window_bytes(window));
-            file->windows[window] = NULL;
-        }
-        close(file->fd);
+        windows_close(&file->windows);
         file->id = 0;
     }
     pthread_mutex_unlock(&lock);
@@ -255,7 +210,7 @@ int heap_commit(void *address, size_t bytes)
     /* A signal can make the kernel undo the whole call, so a timer needs the steps to be short. */
     for (size_t done = 0; done < bytes;) {
         size_t step = min_size(bytes - done, 256 * KIB);
-        if (fallocate(own->fd, 0, (off_t)(offset + done), (off_t)step) == 0)
+        if (fallocate(own->windows.fd, 0, (off_t)(offset + done), (off_t)step) == 0)
             done += step;
         else if (errno != EINTR)
             return errno;
@@ -281,7 +236,7 @@ static void discard(block_t *block)
     /* A preference belongs to the place in the file, and would pass to its next owner. */
     if (has_preferences)
         syscall(SYS_mbind, block->address, range->bytes, MPOL_DEFAULT, NULL, 0, 0);
-    fallocate(own->fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)range->offset,
+    fallocate(own->windows.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)range->offset,
               (off_t)range->bytes);
     ranges_give_back(own->ranges[window_of(range->offset)], range);
     free(block);
@@ -360,7 +315,7 @@ static int take_range(size_t bytes, range_t **range)
         if (bytes > window_bytes(window))
             continue;
         if (!own->ranges[window])
-            own->ranges[window] = ranges_create(window_start(window), window_bytes(window));
+            own->ranges[window] = ranges_create(window_bytes(window), window_bytes(window));
         int error = own->ranges[window] ? ranges_take(own->ranges[window], bytes, range) : ENOMEM;
         if (error != ENOSPC)
             return error;
@@ -374,7 +329,7 @@ static int map_range(const range_t *range, char **address)
     struct rlimit limit;
     if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && range->offset + range->bytes > limit.rlim_cur)
         return EFBIG;
-    *address = map_offset(own, range->offset);
+    *address = windows_map(&own->windows, range->offset);
     return *address ? 0 : ENOMEM;
 }
 
@@ -439,17 +394,23 @@ int heap_allocate(size_t bytes, size_t committed, void **buffer)
 
 /* ---- Addresses and offsets ---- */
 
+/* The largest window comes first, since callers' buffers are mostly larger than Tutti's own. */
 bool heap_locate(const void *address, size_t bytes, uint64_t *id, uint64_t *offset)
 {
     file_t *file = atomic_load_explicit(&own, memory_order_acquire);
-    for (int window = 0; file && window < WINDOWS; window++) {
-        char *base = atomic_load_explicit(&file->windows[window], memory_order_acquire);
+    uint32_t left = file ? atomic_load_explicit(&file->windows.mapped, memory_order_acquire) : 0;
+    while (left) {
+        int window = 31 - __builtin_clz(left);
+        char *base = atomic_load_explicit(&file->windows.bases[window], memory_order_relaxed);
         uint64_t distance = (uintptr_t)address - (uintptr_t)base;
-        if (base && distance < window_bytes(window) && bytes <= window_bytes(window) - distance) {
+        if (distance < window_bytes(window)) {
+            if (bytes > window_bytes(window) - distance)
+                return false;
             *id = atomic_load_explicit(&file->id, memory_order_relaxed);
-            *offset = window_start(window) + distance;
+            *offset = window_bytes(window) + distance;
             return true;
         }
+        left ^= 1U << window;
     }
     return false;
 }
@@ -457,14 +418,14 @@ bool heap_locate(const void *address, size_t bytes, uint64_t *id, uint64_t *offs
 void *heap_map(uint64_t id, uint64_t offset)
 {
     file_t *file = find_file(id, id);
-    int window = window_of(offset);
-    if (!file || window >= WINDOWS)
+    unsigned window = window_of(offset);
+    if (!id || !file || window >= WINDOWS)
         return NULL;
-    char *base = atomic_load_explicit(&file->windows[window], memory_order_acquire);
+    char *base = atomic_load_explicit(&file->windows.bases[window], memory_order_acquire);
     if (base)
-        return base + (offset - window_start(window));
+        return base + (offset - window_bytes((int)window));
     lock_heap();
-    char *address = map_offset(file, offset);
+    char *address = windows_map(&file->windows, offset);
     pthread_mutex_unlock(&lock);
     return address;
 }

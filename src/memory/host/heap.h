@@ -1,10 +1,9 @@
 /* The shared heap: memory of this process that other ranks of the host can map.
  *
- * It is one sparse file with no name, which peers get as a descriptor during start-up. The file is
- * cut into windows of doubling size; an allocation lies within one window, and everyone maps whole
- * windows on first use. An offset therefore names a buffer to any peer, and no mapping is ever
- * stale: it shows whatever the file holds now. Allocating and freeing cost the same however many
- * buffers there are. */
+ * It is one sparse file with no name, which peers attach during start-up. The file is cut into the
+ * windows of windows.h, and an allocation lies within one. An offset therefore names a whole buffer
+ * to any peer, and no mapping is ever stale: it shows whatever the file holds now. Allocating and
+ * freeing cost the same however many buffers there are, and involve no other process. */
 #ifndef MEMORY_HOST_HEAP_H
 #define MEMORY_HOST_HEAP_H
 
@@ -17,11 +16,10 @@
 /* This process's file, which stays the heap's, and the id under which peers attach it. */
 int heap_identity(int *fd, uint64_t *id);
 
-/* Takes over `fd`, a peer's file. Attachments are counted. */
+/* `fd` is a peer's file, and the caller may close it afterwards. Attachments are counted. */
 int heap_attach(uint64_t id, int fd);
 void heap_retain(uint64_t id); /* attaches an attached file once more */
 void heap_detach(uint64_t id);
-int heap_descriptor(uint64_t id); /* of an attached file, or -1 */
 
 /* Zeroed and page-aligned. Only the first `committed` bytes may be touched before heap_commit:
  * committing is what turns a lack of memory into an error instead of a signal. */
