@@ -43,13 +43,14 @@ typedef struct file {
 } file_t;
 
 /* An allocation. It is live, or else retired: freed by its owner while peers may still use it. */
-typedef struct {
+typedef struct block {
     hash_link_t by_address; /* while it is live */
     list_t link;            /* while it is retired */
     file_t *file; /* not `own` if it was inherited by a fork, and so remains the parent's memory */
     range_t *range;
     char *address;
     const uint32_t *users;
+    struct block *follower; /* a chain of freed blocks that are discarded after this one */
 } block_t;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -229,7 +230,15 @@ static uint64_t key_of(const void *address)
     return hash_mix(0, (uintptr_t)address);
 }
 
-static void discard(block_t *block)
+static block_t *find_live(const void *address)
+{
+    hash_link_t *link = hash_table_find(&live_blocks, key_of(address));
+    block_t *block = link ? CONTAINER_OF(link, block_t, by_address) : NULL;
+    ASSERT(!block || block->address == address);
+    return block;
+}
+
+static void discard_one(block_t *block)
 {
     ASSERT(block->file == own);
     range_t *range = block->range;
@@ -240,6 +249,14 @@ static void discard(block_t *block)
               (off_t)range->bytes);
     ranges_give_back(own->ranges[window_of(range->offset)], range);
     free(block);
+}
+
+static void discard(block_t *block)
+{
+    for (block_t *follower; block; block = follower) {
+        follower = block->follower;
+        discard_one(block);
+    }
 }
 
 static void push_retired(struct retired *retired, block_t *block)
@@ -279,6 +296,13 @@ static void discard_unused(size_t older_polls)
     poll_retired(&own->older, older_polls);
 }
 
+static void follow(block_t *block, block_t *leader)
+{
+    ASSERT(leader && !block->follower);
+    block->follower = leader->follower;
+    leader->follower = block;
+}
+
 static void free_block(block_t *block, const uint32_t *users)
 {
     hash_table_remove(&live_blocks, &block->by_address);
@@ -287,23 +311,24 @@ static void free_block(block_t *block, const uint32_t *users)
         return;
     }
     block->users = users;
-    if (users)
+    if (!users)
+        discard(block);
+    else if ((uintptr_t)users - (uintptr_t)block->address < block->range->bytes)
         push_retired(&own->recent, block);
     else
-        discard(block);
+        follow(block, find_live(users));
     discard_unused(OLDER_POLLS);
 }
 
 bool heap_free(void *buffer, const uint32_t *users)
 {
     lock_heap();
-    hash_link_t *link = hash_table_find(&live_blocks, key_of(buffer));
-    if (link) {
-        ASSERT(CONTAINER_OF(link, block_t, by_address)->address == buffer);
-        free_block(CONTAINER_OF(link, block_t, by_address), users);
-    }
+    block_t *block = find_live(buffer);
+    bool is_live = block != NULL;
+    if (is_live)
+        free_block(block, users);
     pthread_mutex_unlock(&lock);
-    return link != NULL;
+    return is_live;
 }
 
 /* ---- Allocating ---- */

@@ -29,7 +29,8 @@ int heap_commit(void *address, size_t bytes);
 void heap_prefer_node(void *address, size_t bytes, int node);
 
 /* False if `buffer` is no live allocation. If `users` is given, the memory is kept until that
- * counter, which lies inside it, is zero and a later allocation or free has noticed. */
+ * counter, which lies inside it, is zero and a later allocation or free has noticed. The counter
+ * may instead be the first word of another live allocation, and the two are then kept as one. */
 bool heap_free(void *buffer, const uint32_t *users);
 
 /* These two take no lock once a window is mapped. */

@@ -1,4 +1,5 @@
 /* The shared heap, with the kernel's memory behind it. */
+#include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -102,6 +103,44 @@ UNIT(heap_keeps_a_freed_buffer_exactly_as_long_as_it_has_users)
             assert_int_equal((*buffers[i])--, 1);
     look_at_retired();
     assert_int_equal(committed_pages(), pages);
+}
+
+UNIT(heap_keeps_a_buffer_for_as_long_as_the_one_that_has_its_counter)
+{
+    look_at_retired();
+    size_t pages = committed_pages();
+    uint32_t *users = allocate(sizeof(*users));
+    *users = 1;
+    assert_true(heap_free(allocate(1), users) && heap_free(allocate(1), users));
+    assert_true(heap_free(users, users));
+    assert_int_equal(committed_pages(), pages + 3);
+    *users = 0;
+    look_at_retired();
+    assert_int_equal(committed_pages(), pages);
+}
+
+UNIT(heap_maps_any_window_of_a_peer_whose_descriptor_is_closed)
+{
+    enum { ID = 77 };
+    const uint64_t offsets[] = {40 * MIB + 5, 64 * KIB, 2 * MIB, 256 * KIB - 1, 9 * MIB};
+    int fd = memfd_create("peer", 0);
+    for (size_t i = 0; i < COUNT_OF(offsets); i++)
+        assert_int_equal(pwrite(fd, &(char){(char)(i + 1)}, 1, (off_t)offsets[i]), 1);
+    assert_int_equal(heap_attach(ID, fd), 0);
+    close(fd);
+    char *addresses[COUNT_OF(offsets)];
+    for (size_t i = 0; i < COUNT_OF(offsets); i++)
+        assert_non_null(addresses[i] = heap_map(ID, offsets[i]));
+    for (size_t i = 0; i < COUNT_OF(offsets); i++) {
+        assert_int_equal(*addresses[i], i + 1);
+        assert_true(offsets[i] < 2 * MIB ||
+                    ((uintptr_t)addresses[i] - offsets[i]) % (2 * MIB) == 0);
+    }
+    assert_null(heap_map(ID, 0));
+    heap_detach(ID);
+    assert_null(heap_map(ID, offsets[0]));
+    for (size_t i = 0; i < COUNT_OF(offsets); i++)
+        assert_int_equal(msync(addresses[i] - offsets[i] % (64 * KIB), 1, MS_ASYNC), -1);
 }
 
 UNIT(heap_of_a_forked_child_is_its_own_and_frees_nothing_of_the_parents)
