@@ -17,6 +17,8 @@ libtransport_la_SOURCES = \
     src/transport/receive.c \
     src/transport/remote.c \
     src/transport/remote.h \
+    src/transport/ring_pool.c \
+    src/transport/ring_pool.h \
     src/transport/send.c \
     src/transport/shm_queue.c \
     src/transport/shm_queue.h

@@ -58,6 +58,11 @@ typedef struct {
     const tutti_memory_ops_t *memory;
     uint32_t *(*withdrawals)(void *self, int rank);
     const remote_reads_t *reads; /* may be NULL */
+    /* NULL if a packet can always carry `payload_bytes`. Else it is asked before a payload of more
+     * than `sure_bytes` is reserved, and says how much of it that packet can carry, at least those.
+     */
+    size_t (*fit)(void *self, int peer, size_t payload_bytes);
+    size_t sure_bytes;
 } channel_t;
 
 typedef struct p2p p2p_t;

@@ -15,11 +15,21 @@ static unsigned packets_in_flight(const peer_t *peer)
     return channel->in_flight ? channel->in_flight(channel->self, peer->rank) : 0;
 }
 
-/* For an EAGER of that many bytes. */
-static bool has_credit(const peer_t *peer, size_t bytes)
+/* How many of these bytes the next packet can carry. */
+static size_t payload_for(const peer_t *peer, size_t bytes)
+{
+    const channel_t *channel = peer->channel;
+    bytes = min_size(bytes, channel->payload_bytes);
+    return bytes > channel->sure_bytes && channel->fit
+               ? channel->fit(channel->self, peer->rank, bytes)
+               : bytes;
+}
+
+static bool may_go_eagerly(const peer_t *peer, size_t bytes)
 {
     return bytes <= peer->channel->payload_bytes &&
-           (int32_t)(peer->spent - peer->regained + credit_for(bytes)) <= (int32_t)peer->credit;
+           (int32_t)(peer->spent - peer->regained + credit_for(bytes)) <= (int32_t)peer->credit &&
+           payload_for(peer, bytes) == bytes;
 }
 
 /* ---- Writing packets ---- */
@@ -36,7 +46,7 @@ static packet_shape_t choose_packet(const peer_t *peer, const operation_t *op)
     const channel_t *channel = peer->channel;
     if (op->next_packet == PACKET_DATA)
         return (packet_shape_t){PACKET_DATA, DESCRIPTOR_NONE,
-                                min_size(operation_bytes_left(op), channel->payload_bytes)};
+                                payload_for(peer, operation_bytes_left(op))};
     if (op->next_packet != PACKET_EAGER)
         return (packet_shape_t){op->next_packet, DESCRIPTOR_NONE, 0};
     size_t exposed = op->exposure ? op->exposed_as.iov_len : 0;
@@ -44,10 +54,10 @@ static packet_shape_t choose_packet(const peer_t *peer, const operation_t *op)
         return (packet_shape_t){PACKET_RTS, DESCRIPTOR_DEVICE, sizeof(tutti_handle_t) + exposed};
     if (exposed)
         return (packet_shape_t){PACKET_RTS, DESCRIPTOR_EXPOSED, exposed};
-    if (in_place_suits(channel, transfer))
-        return (packet_shape_t){PACKET_RTS, DESCRIPTOR_SHARED,
-                                in_place_descriptor_bytes((size_t)transfer->piece_count)};
-    if (has_credit(peer, transfer->bytes))
+    size_t described = in_place_descriptor_bytes((size_t)transfer->piece_count);
+    if (in_place_suits(channel, transfer) && payload_for(peer, described) == described)
+        return (packet_shape_t){PACKET_RTS, DESCRIPTOR_SHARED, described};
+    if (may_go_eagerly(peer, transfer->bytes))
         return (packet_shape_t){PACKET_EAGER, DESCRIPTOR_NONE, transfer->bytes};
     if (transfer->bytes <= INLINE_BYTES)
         return (packet_shape_t){PACKET_RTS, DESCRIPTOR_INLINE, transfer->bytes};
@@ -200,7 +210,7 @@ static bool send_at_once(p2p_t *p2p, peer_t *peer, tutti_transfer_t *transfer)
     bool may_be_read = (channel->memory && transfer->bytes >= MIN_IN_PLACE_BYTES) ||
                        remote_suits(channel, transfer);
     if (may_be_read || transfer->piece_count > 1 || transfer->device || peer->unannounced ||
-        peer->lost || !has_credit(peer, transfer->bytes) ||
+        peer->lost || !may_go_eagerly(peer, transfer->bytes) ||
         !operation_pool_has_spare(&p2p->operations))
         return false;
     packet_header_t *header = channel->reserve(channel->self, peer->rank, bytes);

@@ -1,5 +1,6 @@
 #include "transport/shm_queue.h"
 
+#include <inttypes.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
@@ -7,47 +8,73 @@
 #include "utils/assertion.h"
 #include "utils/basics.h"
 
-/* A rank's rings share this, within the two bounds for each. */
-#define ALL_RINGS_BYTES (4 * MIB)
-#define MAX_RING_BYTES (256 * KIB)
-#define MIN_RING_BYTES (16 * KIB)
-#define MAX_PAGE_BYTES (64 * KIB) /* the largest that Linux uses */
-
-enum { PACKETS_PER_RING = 4 };
-
 /* In place of a length: the next packet is at the start of the ring. */
 #define LENGTH_SKIP UINT64_MAX
 
+/* A lease is the ring's offset in its writer's heap, with the ring's class and a serial number in
+ * the bits that the alignment to pages leaves. */
+enum { LEASE_ALIGNMENT = 4096, LEASE_CLASSES = 4 };
+
+_Static_assert((int)RING_CLASSES <= LEASE_CLASSES, "a lease holds its ring's class");
+
 /* What a mailbox has for one peer. */
 typedef struct {
-    _Alignas(128) _Atomic uint64_t taken; /* by the owner from the peer's ring, in bytes */
-    _Atomic uint64_t attachment;          /* the mailbox's stamp while the peer is a user, else 0 */
-    _Atomic bool writes;                  /* the peer has begun its ring to the owner */
+    _Atomic uint64_t taken;      /* by the owner from the peer's rings, in bytes */
+    _Atomic uint64_t lease;      /* of the ring that the peer writes to the owner, or 0 */
+    _Atomic uint64_t attachment; /* the mailbox's stamp while the peer is a user, else 0 */
 } mailbox_entry_t;
 
-/* A rank's rings follow its mailbox. */
+/* The entries follow the flags, on other cache lines. */
 typedef struct {
-    _Alignas(128) uint32_t withdrawals;
-    uint32_t users;
+    _Alignas(128) uint32_t users; /* first, so that the rings can be released with it */
+    uint32_t withdrawals;
     _Atomic uint64_t stamp;
-    _Alignas(128) _Atomic int writer_count;
-    mailbox_entry_t entries[];
+    _Alignas(128) _Atomic uint64_t flags[];
 } mailbox_t;
+
+/* One direction of a pair. */
+typedef struct {
+    char *ring; /* or NULL */
+    size_t ring_bytes;
+    uint64_t position;      /* bytes written or taken */
+    mailbox_entry_t *entry; /* the writer's, in the reader's mailbox */
+} direction_t;
 
 typedef struct queue_peer {
     int world_rank;
     mailbox_t *mailbox;
-    uint64_t stamp;                /* that its mailbox had when this rank attached */
-    char *outgoing, *incoming;     /* NULL until they are used */
-    uint64_t written, known_taken; /* bytes of the outgoing ring */
-    uint64_t taken;                /* bytes of the incoming ring */
-    bool unreachable;              /* and the point-to-point layer does not know yet */
+    uint64_t stamp; /* that its mailbox had when this rank attached */
+    uint64_t heap;
+
+    direction_t out;
+    uint64_t known_taken;
+    ring_t *lent;
+    size_t max_packet;      /* a longer one has to look for another ring first */
+    ring_class_t min_class; /* that its next ring should have */
+    unsigned leases;
+
+    direction_t in;
+    uint64_t lease; /* which `in` stands for */
+
+    bool is_lost;        /* no more packets go to it */
+    bool unreachable;    /* and the point-to-point layer does not know yet */
+    const char *problem; /* a cause that lies with this rank, or NULL */
 } peer_t;
 
-static size_t mailbox_bytes(const shm_queue_t *queue)
+static size_t entries_offset(const shm_queue_t *queue)
 {
-    return round_up(sizeof(mailbox_t) + (size_t)queue->size * sizeof(mailbox_entry_t),
-                    MAX_PAGE_BYTES);
+    return round_up(sizeof(mailbox_t) + (size_t)queue->flag_words * sizeof(uint64_t),
+                    _Alignof(mailbox_t));
+}
+
+static mailbox_entry_t *entry_of(const shm_queue_t *queue, mailbox_t *mailbox, int index)
+{
+    return (mailbox_entry_t *)((char *)mailbox + entries_offset(queue)) + index;
+}
+
+static uint64_t flag_of(int index)
+{
+    return (uint64_t)1 << (unsigned)index % 64;
 }
 
 static mailbox_t *own_mailbox(const shm_queue_t *queue)
@@ -61,11 +88,6 @@ static bool has_mailbox(const peer_t *peer)
     return atomic_load_explicit(&peer->mailbox->stamp, memory_order_relaxed) == peer->stamp;
 }
 
-static char *ring_in(const shm_queue_t *queue, mailbox_t *mailbox, int reader)
-{
-    return (char *)mailbox + mailbox_bytes(queue) + (size_t)reader * queue->ring_bytes;
-}
-
 static peer_t *peer_of(const shm_queue_t *queue, int world_rank)
 {
     int index = queue->job->localities[world_rank].host_rank;
@@ -73,9 +95,15 @@ static peer_t *peer_of(const shm_queue_t *queue, int world_rank)
     return &queue->peers[index];
 }
 
-static _Atomic uint64_t *length_at(const shm_queue_t *queue, char *ring, uint64_t position)
+static _Atomic uint64_t *next_length(const direction_t *direction)
 {
-    return (_Atomic uint64_t *)(ring + (position & (queue->ring_bytes - 1)));
+    return (_Atomic uint64_t *)(direction->ring +
+                                (direction->position & (direction->ring_bytes - 1)));
+}
+
+static size_t bytes_to_end(const direction_t *direction)
+{
+    return direction->ring_bytes - (direction->position & (direction->ring_bytes - 1));
 }
 
 static size_t footprint(size_t bytes)
@@ -83,53 +111,175 @@ static size_t footprint(size_t bytes)
     return (sizeof(uint64_t) + bytes + CACHE_LINE - 1) & -(size_t)CACHE_LINE;
 }
 
+/* After a full fence. */
 static void wake(const shm_queue_t *queue, const peer_t *peer)
 {
-    atomic_thread_fence(memory_order_seq_cst);
     if (UNLIKELY(__atomic_load_n(queue->job->sleepers, __ATOMIC_RELAXED)))
         queue->services->wake(queue->job, peer->world_rank);
 }
 
-/* ---- Writing ---- */
-
-static bool commit_ring(const shm_queue_t *queue, const peer_t *peer, char *ring)
+static void lose(shm_queue_t *queue, peer_t *peer, const char *problem)
 {
-    const char *problem = queue->memory->commit(ring, queue->ring_bytes,
-                                                queue->job->localities[peer->world_rank].node);
-    if (problem)
+    if (problem && !peer->problem) {
+        peer->problem = problem;
         queue->services->log(queue->job, TUTTI_LOG_WARN,
-                             "there is no shared memory for messages to rank %d: %s",
+                             "there is no shared memory for messages with rank %d: %s",
                              peer->world_rank, problem);
-    return !problem;
+    }
+    peer->max_packet = 0;
+    peer->is_lost = peer->unreachable = queue->has_unreachable = true;
 }
 
-static bool begin_ring(shm_queue_t *queue, peer_t *peer)
+/* ---- Leasing rings ---- */
+
+/* This leaves room for the header, the length and the 0 that follows. */
+static size_t payload_of(ring_class_t size_class)
 {
-    char *ring = ring_in(queue, own_mailbox(queue), (int)(peer - queue->peers));
-    if (peer->unreachable || !has_mailbox(peer) || !commit_ring(queue, peer, ring)) {
-        peer->unreachable = queue->has_unreachable = true;
-        return false;
+    return ring_shapes[size_class].packet_bytes - 2 * (size_t)CACHE_LINE;
+}
+
+/* On a small host, every peer can keep a large ring. */
+static ring_class_t first_class(const shm_queue_t *queue)
+{
+    return queue->size - 1 <= ring_shapes[RING_LARGE].quota ? RING_LARGE : RING_SMALL;
+}
+
+static bool has_taken_all(peer_t *peer)
+{
+    if (peer->known_taken != peer->out.position)
+        peer->known_taken = atomic_load_explicit(&peer->out.entry->taken, memory_order_acquire);
+    return peer->known_taken == peer->out.position;
+}
+
+static void end_lease(peer_t *peer)
+{
+    if (has_mailbox(peer))
+        atomic_store_explicit(&peer->out.entry->lease, 0, memory_order_relaxed);
+    atomic_thread_fence(memory_order_release);
+    peer->lent = NULL;
+    peer->out.ring = NULL;
+    peer->max_packet = 0;
+}
+
+static void begin_lease(shm_queue_t *queue, peer_t *peer, ring_class_t size_class)
+{
+    ASSERT(!peer->lent && peer->known_taken == peer->out.position);
+    ring_t *ring = peer->lent = ring_pool_lend(&queue->rings, size_class, peer);
+    ASSERT(ring->offset > 0 && ring->offset % LEASE_ALIGNMENT == 0);
+    peer->out.ring = ring->base;
+    peer->out.ring_bytes = ring_shapes[size_class].bytes;
+    atomic_store_explicit(next_length(&peer->out), 0, memory_order_relaxed);
+    uint64_t lease = ring->offset + (++peer->leases * LEASE_CLASSES + size_class) % LEASE_ALIGNMENT;
+    atomic_store_explicit(&peer->out.entry->lease, lease, memory_order_release);
+}
+
+/* Once this rank has left the job, every peer seems gone. */
+static bool is_gone(const shm_queue_t *queue, const peer_t *peer)
+{
+    return queue->services->gone(queue->job, peer->world_rank) &&
+           !queue->services->gone(queue->job, queue->job->rank);
+}
+
+static bool take_back(void *self, void *reader)
+{
+    peer_t *peer = reader;
+    if (!has_taken_all(peer)) {
+        if (!is_gone(self, peer))
+            return false;
+        peer->is_lost = true;
     }
-    peer->outgoing = ring;
-    peer->mailbox->entries[queue->own].writes = true;
-    peer->mailbox->writer_count++;
+    end_lease(peer);
+    peer->min_class = first_class(self);
     return true;
 }
 
-static bool has_room(const shm_queue_t *queue, peer_t *peer, size_t bytes)
+static bool can_have(shm_queue_t *queue, const peer_t *peer, ring_class_t size_class)
 {
-    if (peer->written + bytes - peer->known_taken > queue->ring_bytes)
-        peer->known_taken =
-            atomic_load_explicit(&peer->mailbox->entries[queue->own].taken, memory_order_acquire);
-    return peer->written + bytes - peer->known_taken <= queue->ring_bytes;
+    return (peer->lent && peer->lent->size_class == size_class) ||
+           ring_pool_find_spare(&queue->rings, size_class,
+                                queue->job->localities[peer->world_rank].node);
 }
 
-static void publish(const shm_queue_t *queue, peer_t *peer, uint64_t length, size_t bytes)
+/* Of the classes that the peer can have, the smallest that holds a packet of that length, or else
+ * the largest. False if there is none. */
+static bool choose_class(shm_queue_t *queue, const peer_t *peer, size_t bytes, ring_class_t *chosen)
 {
-    _Atomic uint64_t *own_length = length_at(queue, peer->outgoing, peer->written);
-    peer->written += bytes;
-    ASSERT(peer->written - peer->known_taken < queue->ring_bytes);
-    atomic_store_explicit(length_at(queue, peer->outgoing, peer->written), 0, memory_order_relaxed);
+    ring_class_t wanted = peer->min_class;
+    while (wanted < RING_LARGE && P2P_HEADER_BYTES + payload_of(wanted) < bytes)
+        wanted++;
+    for (*chosen = wanted; *chosen < RING_CLASSES; ++*chosen)
+        if (can_have(queue, peer, *chosen))
+            return true;
+    for (*chosen = wanted; *chosen > RING_SMALL;)
+        if (can_have(queue, peer, --*chosen))
+            return true;
+    return false;
+}
+
+/* The ring that this finds is still spare at the `reserve` that follows. */
+static size_t fit(void *self, int world_rank, size_t payload_bytes)
+{
+    peer_t *peer = peer_of(self, world_rank);
+    size_t bytes = P2P_HEADER_BYTES + payload_bytes;
+    ring_class_t size_class;
+    if (bytes <= peer->max_packet || peer->is_lost || !choose_class(self, peer, bytes, &size_class))
+        return payload_bytes;
+    return min_size(payload_bytes, payload_of(size_class));
+}
+
+/* False while the peer has yet to empty the ring that it has, or if it is lost. */
+static bool find_ring(shm_queue_t *queue, peer_t *peer, size_t bytes)
+{
+    ring_class_t size_class;
+    if (peer->is_lost || !has_mailbox(peer)) {
+        lose(queue, peer, NULL);
+        return false;
+    }
+    if (!choose_class(queue, peer, bytes, &size_class)) {
+        lose(queue, peer, queue->rings.problem);
+        return false;
+    }
+    /* Only if memory has come free since `fit` found none. The next try asks that again. */
+    if (bytes > P2P_HEADER_BYTES + payload_of(size_class))
+        return false;
+    if (peer->lent && peer->lent->size_class != size_class) {
+        if (!has_taken_all(peer))
+            return false;
+        ring_pool_return(&queue->rings, peer->lent);
+        end_lease(peer);
+    }
+    if (!peer->lent)
+        begin_lease(queue, peer, size_class);
+    peer->max_packet = P2P_HEADER_BYTES + payload_of(size_class);
+    return true;
+}
+
+/* A peer that has filled its ring gets a larger one next, if there is one. */
+static void note_full(shm_queue_t *queue, peer_t *peer)
+{
+    ring_class_t larger = peer->lent->size_class + 1;
+    if (larger < RING_CLASSES && can_have(queue, peer, larger)) {
+        peer->min_class = larger;
+        peer->max_packet = 0;
+    }
+}
+
+/* ---- Writing ---- */
+
+static bool has_room(peer_t *peer, size_t bytes)
+{
+    const direction_t *out = &peer->out;
+    if (out->position + bytes - peer->known_taken > out->ring_bytes)
+        peer->known_taken = atomic_load_explicit(&out->entry->taken, memory_order_acquire);
+    return out->position + bytes - peer->known_taken <= out->ring_bytes;
+}
+
+static void publish(peer_t *peer, uint64_t length, size_t bytes)
+{
+    _Atomic uint64_t *own_length = next_length(&peer->out);
+    peer->out.position += bytes;
+    ASSERT(peer->out.position - peer->known_taken < peer->out.ring_bytes);
+    atomic_store_explicit(next_length(&peer->out), 0, memory_order_relaxed);
     atomic_store_explicit(own_length, length, memory_order_release);
 }
 
@@ -138,22 +288,33 @@ static void *reserve(void *self, int world_rank, size_t bytes)
     shm_queue_t *queue = self;
     peer_t *peer = peer_of(queue, world_rank);
     ASSERT(bytes <= P2P_HEADER_BYTES + queue->channel.payload_bytes);
-    if (!peer->outgoing && !begin_ring(queue, peer))
+    if (UNLIKELY(bytes > peer->max_packet) && !find_ring(queue, peer, bytes))
         return NULL;
-    size_t to_end = queue->ring_bytes - (peer->written & (queue->ring_bytes - 1));
+    size_t to_end = bytes_to_end(&peer->out);
     size_t skipped = footprint(bytes) > to_end ? to_end : 0;
-    if (!has_room(queue, peer, skipped + footprint(bytes) + CACHE_LINE))
+    if (!has_room(peer, skipped + footprint(bytes) + CACHE_LINE)) {
+        note_full(queue, peer);
         return NULL;
+    }
     if (skipped)
-        publish(queue, peer, LENGTH_SKIP, skipped);
-    return length_at(queue, peer->outgoing, peer->written) + 1;
+        publish(peer, LENGTH_SKIP, skipped);
+    return next_length(&peer->out) + 1;
 }
 
 static void commit(void *self, int world_rank, size_t bytes)
 {
-    peer_t *peer = peer_of(self, world_rank);
-    publish(self, peer, bytes, footprint(bytes));
-    wake(self, peer);
+    shm_queue_t *queue = self;
+    peer_t *peer = peer_of(queue, world_rank);
+    publish(peer, bytes, footprint(bytes));
+    atomic_thread_fence(memory_order_seq_cst);
+    _Atomic uint64_t *flags = &peer->mailbox->flags[(unsigned)queue->own / 64];
+    if (UNLIKELY(!(atomic_load_explicit(flags, memory_order_relaxed) & flag_of(queue->own))) &&
+        has_mailbox(peer)) {
+        atomic_fetch_or(flags, flag_of(queue->own));
+        atomic_thread_fence(memory_order_seq_cst);
+    }
+    wake(queue, peer);
+    queue->counts.packets++;
 }
 
 static uint32_t *withdrawals(void *self, int world_rank)
@@ -163,32 +324,93 @@ static uint32_t *withdrawals(void *self, int world_rank)
 
 /* ---- Reading ---- */
 
-static void find_new_writers(shm_queue_t *queue, const mailbox_t *own)
+static void follow_lease(shm_queue_t *queue, peer_t *peer, uint64_t lease)
 {
-    for (int i = 0; i < queue->size; i++)
-        if (!queue->peers[i].incoming && own->entries[i].writes) {
-            queue->peers[i].incoming = ring_in(queue, queue->peers[i].mailbox, queue->own);
-            queue->writers[queue->writer_count++] = i;
-        }
+    void *ring = NULL;
+    tutti_handle_t handle = {.owner = peer->heap, .offset = lease - lease % LEASE_ALIGNMENT};
+    const char *problem = lease ? queue->memory->map(&handle, &ring) : NULL;
+    if (problem)
+        lose(queue, peer, problem);
+    peer->lease = lease;
+    peer->in.ring = problem ? NULL : ring;
+    peer->in.ring_bytes = ring_shapes[lease % LEASE_CLASSES].bytes;
+}
+
+/* The length of the peer's next packet, or 0. */
+static inline uint64_t poll_ring(shm_queue_t *queue, peer_t *peer)
+{
+    _Atomic uint64_t *current = &peer->in.entry->lease;
+    for (;;) {
+        uint64_t lease = atomic_load_explicit(current, memory_order_acquire);
+        if (UNLIKELY(lease != peer->lease))
+            follow_lease(queue, peer, lease);
+        uint64_t length =
+            peer->in.ring ? atomic_load_explicit(next_length(&peer->in), memory_order_acquire) : 0;
+        if (length == 0 || !has_mailbox(peer))
+            return 0;
+        if (atomic_load_explicit(current, memory_order_relaxed) == lease)
+            return length;
+    }
 }
 
 /* One packet at a time: it usually completes a receive, whose owner should see that before the next
  * packet arrives unexpected and has to be copied aside. */
-static bool take_packet(shm_queue_t *queue, mailbox_t *own, int writer)
+static bool take_packet(shm_queue_t *queue, peer_t *peer)
 {
-    peer_t *peer = &queue->peers[writer];
-    _Atomic uint64_t *at = length_at(queue, peer->incoming, peer->taken);
-    uint64_t length = atomic_load_explicit(at, memory_order_acquire);
-    if (length == 0 || !has_mailbox(peer))
+    uint64_t length = poll_ring(queue, peer);
+    if (length == 0)
         return false;
-    if (length != LENGTH_SKIP && !p2p_deliver(queue->p2p, peer->world_rank, at + 1, length))
+    if (length != LENGTH_SKIP &&
+        !p2p_deliver(queue->p2p, peer->world_rank, next_length(&peer->in) + 1, length))
         return false;
-    peer->taken += length == LENGTH_SKIP
-                       ? queue->ring_bytes - (peer->taken & (queue->ring_bytes - 1))
-                       : footprint(length);
-    atomic_store_explicit(&own->entries[writer].taken, peer->taken, memory_order_release);
+    peer->in.position += length == LENGTH_SKIP ? bytes_to_end(&peer->in) : footprint(length);
+    atomic_store_explicit(&peer->in.entry->taken, peer->in.position, memory_order_release);
+    atomic_thread_fence(memory_order_seq_cst);
     wake(queue, peer);
     return true;
+}
+
+static void add_writers(shm_queue_t *queue, int word, uint64_t flags)
+{
+    queue->polled[word] |= flags;
+    for (; flags; flags &= flags - 1) {
+        ASSERT(queue->writer_count < queue->size);
+        queue->writers[queue->writer_count++] = word * 64 + __builtin_ctzll(flags);
+    }
+}
+
+/* False if the writer has to be polled on, since a packet has come that may have found the flag up.
+ */
+static bool lower_flag(shm_queue_t *queue, int writer)
+{
+    _Atomic uint64_t *flags = &own_mailbox(queue)->flags[writer / 64];
+    atomic_fetch_and(flags, ~flag_of(writer));
+    atomic_thread_fence(memory_order_seq_cst);
+    if (poll_ring(queue, &queue->peers[writer])) {
+        atomic_fetch_or(flags, flag_of(writer));
+        return false;
+    }
+    queue->polled[writer / 64] &= ~flag_of(writer);
+    return true;
+}
+
+/* Polls the first `count` writers, and drops those that have nothing. */
+static bool poll_and_drop(shm_queue_t *queue, int count)
+{
+    bool progressed = false;
+    int kept = 0;
+    for (int i = 0; i < count; i++) {
+        int writer = queue->writers[i];
+        peer_t *peer = &queue->peers[writer];
+        bool is_idle = !poll_ring(queue, peer) && lower_flag(queue, writer);
+        if (is_idle)
+            continue;
+        progressed |= take_packet(queue, peer);
+        queue->writers[kept++] = writer;
+    }
+    memmove(queue->writers + kept, queue->writers + count, QUEUE_IDLE_WRITERS * sizeof(int));
+    queue->writer_count = kept + QUEUE_IDLE_WRITERS;
+    return progressed;
 }
 
 static void report_unreachable(shm_queue_t *queue)
@@ -196,6 +418,8 @@ static void report_unreachable(shm_queue_t *queue)
     queue->has_unreachable = false;
     for (peer_t *peer = queue->peers; peer < queue->peers + queue->size; peer++)
         if (peer->unreachable) {
+            if (peer->problem)
+                p2p_fail_transfers(queue->p2p, peer->world_rank, peer->problem);
             peer->unreachable = !p2p_lose(queue->p2p, peer->world_rank);
             queue->has_unreachable |= peer->unreachable;
         }
@@ -204,13 +428,26 @@ static void report_unreachable(shm_queue_t *queue)
 bool queue_progress(shm_queue_t *queue)
 {
     mailbox_t *own = own_mailbox(queue);
-    if (atomic_load_explicit(&own->writer_count, memory_order_acquire) > queue->writer_count)
-        find_new_writers(queue, own);
-    bool progressed = queue->has_unreachable;
-    if (UNLIKELY(queue->has_unreachable))
+    for (int word = 0; word < queue->flag_words; word++) {
+        uint64_t raised =
+            atomic_load_explicit(&own->flags[word], memory_order_acquire) & ~queue->polled[word];
+        if (UNLIKELY(raised))
+            add_writers(queue, word, raised);
+    }
+    queue->counts.passes++;
+    queue->counts.polls += (uint64_t)queue->writer_count;
+    bool progressed = false;
+    int first = 0;
+    if (UNLIKELY(queue->writer_count > QUEUE_IDLE_WRITERS)) {
+        progressed = poll_and_drop(queue, queue->writer_count - QUEUE_IDLE_WRITERS);
+        first = queue->writer_count - QUEUE_IDLE_WRITERS;
+    }
+    for (int i = first; i < queue->writer_count; i++)
+        progressed |= take_packet(queue, &queue->peers[queue->writers[i]]);
+    if (UNLIKELY(queue->has_unreachable)) {
         report_unreachable(queue);
-    for (int i = 0; i < queue->writer_count; i++)
-        progressed |= take_packet(queue, own, queue->writers[i]);
+        return true;
+    }
     return progressed;
 }
 
@@ -225,11 +462,11 @@ static const char *make_mailbox(shm_queue_t *queue)
 {
     const tutti_memory_ops_t *memory = queue->memory;
     void *address;
-    const char *problem =
-        memory->reserve(mailbox_bytes(queue) + (size_t)queue->size * queue->ring_bytes, &address);
+    size_t bytes = entries_offset(queue) + (size_t)queue->size * sizeof(mailbox_entry_t);
+    const char *problem = memory->reserve(bytes, &address);
     if (problem)
         return problem;
-    problem = memory->commit(address, mailbox_bytes(queue), -1);
+    problem = memory->commit(address, bytes, -1);
     if (problem) {
         memory->release(address, NULL);
         return problem;
@@ -246,32 +483,41 @@ static const char *make_mailbox(shm_queue_t *queue)
     return NULL;
 }
 
+static void free_tables(shm_queue_t *queue)
+{
+    free(queue->peers);
+    free(queue->writers);
+    free(queue->polled);
+}
+
 const char *queue_open(shm_queue_t *queue, const tutti_services_t *services, const tutti_job_t *job)
 {
     size_t size = (size_t)job->host_size;
-    size_t ring_bytes = MAX_RING_BYTES;
-    while (ring_bytes > MIN_RING_BYTES && ring_bytes * size > ALL_RINGS_BYTES)
-        ring_bytes /= 2;
+    size_t flag_words = divide_up(size, 64);
     const tutti_memory_ops_t *memory = services->memory(TUTTI_MEMORY_HOST);
-    *queue = (shm_queue_t){
-        .services = services,
-        .job = job,
-        .memory = memory,
-        .channel = {.self = queue,
-                    .payload_bytes = ring_bytes / PACKETS_PER_RING - 2 * (size_t)CACHE_LINE,
-                    .reserve = reserve,
-                    .commit = commit,
-                    .memory = memory,
-                    .withdrawals = withdrawals},
-        .ring_bytes = ring_bytes,
-        .size = job->host_size,
-        .own = job->localities[job->rank].host_rank,
-        .peers = calloc(size, sizeof(peer_t)),
-        .writers = calloc(size, sizeof(int))};
-    const char *problem = queue->peers && queue->writers ? make_mailbox(queue) : "out of memory";
+    *queue = (shm_queue_t){.services = services,
+                           .job = job,
+                           .memory = memory,
+                           .channel = {.self = queue,
+                                       .payload_bytes = payload_of(RING_LARGE),
+                                       .fit = fit,
+                                       .sure_bytes = payload_of(RING_SMALL),
+                                       .reserve = reserve,
+                                       .commit = commit,
+                                       .memory = memory,
+                                       .withdrawals = withdrawals},
+                           .rings = {.memory = memory, .take_back = take_back, .arg = queue},
+                           .size = job->host_size,
+                           .own = job->localities[job->rank].host_rank,
+                           .peers = calloc(size, sizeof(peer_t)),
+                           .writers = calloc(size, sizeof(int)),
+                           .flag_words = (int)flag_words,
+                           .polled = calloc(flag_words, sizeof(uint64_t))};
+    ring_pool_open(&queue->rings);
+    const char *problem =
+        queue->peers && queue->writers && queue->polled ? make_mailbox(queue) : "out of memory";
     if (problem) {
-        free(queue->peers);
-        free(queue->writers);
+        free_tables(queue);
         *queue = (shm_queue_t){0};
     }
     return problem;
@@ -280,14 +526,17 @@ const char *queue_open(shm_queue_t *queue, const tutti_services_t *services, con
 static void attach(const shm_queue_t *queue, peer_t *peer)
 {
     peer->stamp = peer->mailbox->stamp;
+    peer->out.entry = entry_of(queue, peer->mailbox, queue->own);
+    peer->in.entry = entry_of(queue, own_mailbox(queue), (int)(peer - queue->peers));
+    peer->min_class = first_class(queue);
     __atomic_fetch_add(&peer->mailbox->users, 1, __ATOMIC_RELAXED);
-    peer->mailbox->entries[queue->own].attachment = peer->stamp;
+    peer->out.entry->attachment = peer->stamp;
 }
 
 /* Does nothing the second time, even if the memory has been put to another use by then. */
-static void detach(mailbox_t *mailbox, int user, uint64_t stamp)
+static void detach(mailbox_t *mailbox, mailbox_entry_t *user, uint64_t stamp)
 {
-    if (atomic_compare_exchange_strong(&mailbox->entries[user].attachment, &stamp, 0))
+    if (atomic_compare_exchange_strong(&user->attachment, &stamp, 0))
         __atomic_fetch_sub(&mailbox->users, 1, __ATOMIC_RELEASE);
 }
 
@@ -307,6 +556,7 @@ bool queue_connect(shm_queue_t *queue, const char *addresses, size_t stride)
         peer_t *peer = &queue->peers[job->localities[rank].host_rank];
         peer->world_rank = rank;
         peer->mailbox = mailbox;
+        peer->heap = address[0];
         attach(queue, peer);
     }
     return true;
@@ -314,21 +564,27 @@ bool queue_connect(shm_queue_t *queue, const char *addresses, size_t stride)
 
 void queue_detach_gone_peers(shm_queue_t *queue)
 {
-    const tutti_job_t *job = queue->job;
-    if (queue->services->gone(job, job->rank))
-        return; /* this rank has left, and every peer now seems gone */
     mailbox_t *own = own_mailbox(queue);
-    for (int i = 0; i < queue->size; i++)
-        if (queue->peers[i].mailbox && queue->services->gone(job, queue->peers[i].world_rank))
-            detach(own, i, own->stamp);
+    for (peer_t *peer = queue->peers; peer < queue->peers + queue->size; peer++)
+        if (peer->stamp && is_gone(queue, peer))
+            detach(own, peer->in.entry, own->stamp);
 }
 
 void queue_close(shm_queue_t *queue)
 {
-    for (peer_t *peer = queue->peers; peer < queue->peers + queue->size; peer++)
+    uint64_t written = 0;
+    for (peer_t *peer = queue->peers; peer < queue->peers + queue->size; peer++) {
+        written += peer->out.position;
         if (peer->stamp)
-            detach(peer->mailbox, queue->own, peer->stamp);
+            detach(peer->mailbox, peer->out.entry, peer->stamp);
+    }
+    queue->services->log(queue->job, TUTTI_LOG_DEBUG,
+                         "the shm queue made %" PRIu64 " polls in %" PRIu64
+                         " passes, and wrote %" PRIu64 " packets over %" PRIu64
+                         " bytes, through %zu bytes of rings",
+                         queue->counts.polls, queue->counts.passes, queue->counts.packets, written,
+                         queue->rings.bytes);
+    ring_pool_close(&queue->rings, &own_mailbox(queue)->users);
     queue->memory->release(own_mailbox(queue), &own_mailbox(queue)->users);
-    free(queue->peers);
-    free(queue->writers);
+    free_tables(queue);
 }

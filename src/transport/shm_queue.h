@@ -1,26 +1,39 @@
-/* The channel between the ranks of a host: a ring of packets for each ordered pair. A ring has one
- * writer and one reader, so a rank that is stopped or killed blocks nobody else.
+/* The channel between the ranks of a host. Packets go through rings, and a ring has one writer and
+ * one reader at a time, so a rank that is stopped or killed blocks nobody else. Neither a rank's
+ * memory nor the cost of a pass grows with the peers that it has once talked to.
  *
  * Layout
  *
- * Each rank has a mailbox in its shared heap, followed by the rings that it writes. A packet starts
- * on a cache line, with its length in a word of its own. A length of 0 means that no packet is
- * there yet, and a special length sends the reader back to the start of the ring.
+ * Each rank has a mailbox in its shared heap, with an entry and a flag for each peer, and a pool of
+ * rings that it writes (ring_pool.h). A packet starts on a cache line, with its length in a word of
+ * its own. A length of 0 means that no packet is there yet, and a special length sends the reader
+ * back to the start of the ring.
  *
- * States of a ring
+ * States of an ordered pair
  *
- *   unused       only its addresses are reserved, and the reader does not poll it
- *   in use       the writer has committed it on the reader's NUMA node, and said so in the reader's
- *                mailbox
- *   unreachable  it could not be committed, so the reader counts as lost
+ *   no ring      the lease in the reader's mailbox is 0
+ *   leased       the lease names a ring of the writer's. Once that ring is empty, the writer may
+ *                take it back for another reader, or exchange it for a larger one.
+ *   unreachable  no ring could be allocated or mapped, so the peer counts as lost
+ *
+ * A pair begins with the smallest ring that holds its packet, or on a small host with the largest.
+ * While no larger ring is to be had, its packets are shorter.
+ *
+ * Flags
+ *
+ * A reader polls only the writers whose flags are up. A writer raises its flag after a packet, if
+ * it finds it down. The reader lowers the flags of empty rings, but for the last few, so that a
+ * pair which keeps talking only ever reads its flag.
  *
  * Invariants
  *
  * - The writer is never a whole ring ahead of the count of bytes taken, which the reader keeps in
- *   its own mailbox. This is the channel's only flow control.
+ *   its own mailbox. This is the channel's only flow control. The count runs on through all leases.
  * - The word after the last packet is 0, so the reader never mistakes old bytes for a packet.
- * - A mailbox and its rings outlive their owner's job until every peer has detached, since peers
- *   may still have packets to read. The owner detaches the peers that are gone.
+ * - A lease ends only when the reader has taken all its packets, or is gone. Each has at least one,
+ *   and a serial number, so a reader that finds the lease unchanged has not missed another.
+ * - A mailbox and its owner's rings outlive the job until every peer has detached, since peers may
+ *   still have packets to read. The owner detaches the peers that are gone.
  * - A mailbox has a stamp that no other has. A rank that its peer wrongly took for gone finds the
  *   stamp changed, and leaves that memory alone.
  *
@@ -30,11 +43,22 @@
  * order; the reader loads the length with acquire order. The reader stores its count with release
  * order when it is done with the packet, and the writer loads that with acquire order before it
  * reuses the space. Either store may be what the other rank sleeps on, so each is followed by the
- * full fence and the look at `sleepers` that tutti_job_t asks for. */
+ * full fence and the look at `sleepers` that tutti_job_t asks for. So is raising a flag.
+ *
+ * The writer looks at its flag after that fence, and the reader at the ring after lowering the flag
+ * and a full fence, so one of them sees the other's store.
+ *
+ * A lease is stored with release order, after the 0 at its first position, and loaded with acquire
+ * order. It also works as a sequence lock: the writer clears it and issues a release fence before
+ * the ring gets another's bytes, and the reader loads it again after a length that is not 0. */
 #ifndef TRANSPORT_SHM_QUEUE_H
 #define TRANSPORT_SHM_QUEUE_H
 
 #include "transport/p2p.h"
+#include "transport/ring_pool.h"
+
+/* A pass polls at most so many rings that the last pass has found empty too. */
+enum { QUEUE_IDLE_WRITERS = 8 };
 
 typedef struct {
     const tutti_services_t *services;
@@ -43,15 +67,20 @@ typedef struct {
     channel_t channel;
     p2p_t *p2p; /* which the caller makes for `channel` */
     uint64_t address[2];
-    size_t ring_bytes;
+    ring_pool_t rings;
     int size, own; /* the host's ranks when the queue was opened, and this one's index among them */
     struct queue_peer *peers; /* by that index */
-    int *writers;             /* the peers whose rings to this rank are in use */
+    int *writers;             /* the peers that this rank polls; the latest to begin comes last */
     int writer_count;
+    int flag_words;
+    uint64_t *polled;     /* a bit for each of `writers` */
     bool has_unreachable; /* a peer that the point-to-point layer has yet to be told of */
+    struct {
+        uint64_t passes, polls, packets;
+    } counts; /* for the debug log */
 } shm_queue_t;
 
-/* Returns NULL, or what went wrong. */
+/* Returns NULL, or what went wrong. The queue must stay in place. */
 const char *queue_open(shm_queue_t *queue, const tutti_services_t *services,
                        const tutti_job_t *job);
 /* Rank r's `address` lies at addresses + r * stride. */

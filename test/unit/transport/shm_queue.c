@@ -1,42 +1,51 @@
 /* The shared-memory queue, between ranks that are structs of one thread. */
+#include <sys/mman.h>
+
 #include "transport/shm_queue.h"
 #include "unit.h"
 
-enum { RANKS = 3, MAX_BYTES = 200000 };
+enum { MAX_RANKS = 192, MAX_BYTES = 200000 };
+#define HEAP_BYTES (256 * MIB)
 
 typedef struct {
     tutti_job_t job;
     shm_queue_t queue;
     tutti_transport_t transport;
-    char *memory;
-    size_t memory_bytes;
-    const uint32_t *users; /* once it has released the memory */
-    bool gone;
+    const uint32_t *users; /* once it has released its memory */
+    bool gone, is_stopped;
     int wakes;
 } rank_t;
 
-static rank_t ranks[RANKS];
-static rank_t *opening;
+static rank_t ranks[MAX_RANKS];
+static int rank_count;
 static uint32_t sleepers;
-static bool commit_fails;
+static size_t max_allocation;
+static bool map_fails;
+
+/* All ranks allocate from one heap, one after the other. */
+static char *heap;
+static size_t heap_used;
 
 static const char *reserve(size_t bytes, void **buffer)
 {
-    opening->memory_bytes = bytes;
-    *buffer = opening->memory = memset(aligned_alloc(4 * KIB, bytes), 0, bytes);
+    if (bytes > max_allocation)
+        return "it is full";
+    *buffer = heap + heap_used;
+    heap_used += round_up(bytes, 4 * KIB);
+    assert_true(heap_used <= HEAP_BYTES);
     return NULL;
 }
 
 static const char *commit(void *address, size_t bytes, int node)
 {
     (void)address, (void)bytes, (void)node;
-    return commit_fails ? "it is full" : NULL;
+    return NULL;
 }
 
 static bool release(void *buffer, const uint32_t *users)
 {
-    for (rank_t *rank = ranks; rank < ranks + RANKS; rank++)
-        if (rank->memory == buffer)
+    for (rank_t *rank = ranks; rank < ranks + rank_count; rank++)
+        if (heap + rank->queue.address[1] == buffer)
             rank->users = users;
     return true;
 }
@@ -44,14 +53,14 @@ static bool release(void *buffer, const uint32_t *users)
 static bool share(const void *address, size_t bytes, tutti_handle_t *handle)
 {
     (void)bytes;
-    *handle = (tutti_handle_t){.owner = (uint64_t)(opening - ranks)};
-    return address == opening->memory;
+    *handle = (tutti_handle_t){.offset = (uintptr_t)address - (uintptr_t)heap};
+    return handle->offset < HEAP_BYTES;
 }
 
 static const char *map(const tutti_handle_t *handle, void **address)
 {
-    *address = ranks[handle->owner].memory;
-    return NULL;
+    *address = heap + handle->offset;
+    return map_fails ? "there is no room" : NULL;
 }
 
 static const tutti_memory_ops_t *memory_of(tutti_memory_t kind)
@@ -78,27 +87,32 @@ static bool gone(const tutti_job_t *job, int rank)
     return ranks[job->rank].gone || ranks[rank].gone;
 }
 
-static void open_ranks(void)
+static void open_ranks(int count)
 {
     static const tutti_services_t services = {
         .memory = memory_of, .log = ignore_log, .wake = wake, .gone = gone};
-    static const tutti_locality_t localities[] = {
-        {.host_rank = 0}, {.host_rank = 1}, {.host_rank = 2}};
-    uint64_t addresses[RANKS][2];
+    static tutti_locality_t localities[MAX_RANKS];
+    uint64_t addresses[MAX_RANKS][2];
+    heap = mmap(NULL, HEAP_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    assert_true(heap != MAP_FAILED);
+    heap_used = 0;
+    rank_count = count;
     sleepers = 0;
-    commit_fails = false;
-    for (int i = 0; i < RANKS; i++) {
-        rank_t *rank = opening = &ranks[i];
+    max_allocation = SIZE_MAX;
+    map_fails = false;
+    for (int i = 0; i < count; i++) {
+        rank_t *rank = &ranks[i];
+        localities[i].host_rank = i;
         *rank = (rank_t){.job = {.rank = i,
-                                 .size = RANKS,
-                                 .host_size = RANKS,
+                                 .size = count,
+                                 .host_size = count,
                                  .localities = localities,
                                  .sleepers = &sleepers}};
         assert_null(queue_open(&rank->queue, &services, &rank->job));
         rank->queue.p2p = p2p_create(&rank->queue.channel, NULL, &rank->job, &rank->transport);
         memcpy(addresses[i], rank->queue.address, sizeof(addresses[i]));
     }
-    for (rank_t *rank = ranks; rank < ranks + RANKS; rank++)
+    for (rank_t *rank = ranks; rank < ranks + count; rank++)
         assert_true(queue_connect(&rank->queue, (const char *)addresses, sizeof(addresses[0])));
 }
 
@@ -111,11 +125,10 @@ static void close_rank(rank_t *rank)
 
 static void close_ranks(void)
 {
-    for (rank_t *rank = ranks; rank < ranks + RANKS; rank++)
+    for (rank_t *rank = ranks; rank < ranks + rank_count; rank++)
         if (!rank->users)
             close_rank(rank);
-    for (rank_t *rank = ranks; rank < ranks + RANKS; rank++)
-        free(rank->memory);
+    munmap(heap, HEAP_BYTES);
 }
 
 static bool progress(rank_t *rank)
@@ -134,7 +147,7 @@ static unsigned char given[MAX_BYTES], got[MAX_BYTES];
 
 UNIT(queue_carries_messages_of_any_size_round_and_round_its_ring)
 {
-    open_ranks();
+    open_ranks(3);
     for (size_t i = 0; i < sizeof(given); i++)
         given[i] = (unsigned char)hash_mix(2, i);
     for (unsigned round = 0; round < 400; round++) {
@@ -156,7 +169,7 @@ UNIT(queue_carries_messages_of_any_size_round_and_round_its_ring)
 UNIT(queue_wakes_a_reader_for_a_packet_and_a_writer_for_room)
 {
     enum { COUNT = 20 };
-    open_ranks();
+    open_ranks(3);
     sleepers = 1;
     struct iovec piece = {given, 30000};
     tutti_transfer_t sends[COUNT];
@@ -175,8 +188,8 @@ UNIT(queue_wakes_a_reader_for_a_packet_and_a_writer_for_room)
 
 UNIT(queue_loses_each_peer_for_whose_ring_there_is_no_memory)
 {
-    open_ranks();
-    commit_fails = true;
+    open_ranks(3);
+    max_allocation = 0;
     struct iovec piece = {given, 8};
     tutti_transfer_t sends[] = {transfer_of(1, &piece), transfer_of(2, &piece)};
     for (size_t i = 0; i < COUNT_OF(sends); i++)
@@ -188,7 +201,7 @@ UNIT(queue_loses_each_peer_for_whose_ring_there_is_no_memory)
 
 UNIT(queue_keeps_a_mailbox_for_the_peers_that_remain_and_not_for_the_dead)
 {
-    open_ranks();
+    open_ranks(3);
     ranks[2].gone = true;
     queue_detach_gone_peers(&ranks[0].queue);
     queue_detach_gone_peers(&ranks[0].queue);
@@ -203,7 +216,7 @@ UNIT(queue_keeps_a_mailbox_for_the_peers_that_remain_and_not_for_the_dead)
 
 UNIT(queue_leaves_alone_the_memory_of_a_peer_that_took_it_for_gone)
 {
-    open_ranks();
+    open_ranks(3);
     struct iovec piece = {given, 8};
     tutti_transfer_t send = transfer_of(1, &piece);
     ranks[0].transport.send(ranks[0].transport.self, &send);
@@ -212,7 +225,10 @@ UNIT(queue_leaves_alone_the_memory_of_a_peer_that_took_it_for_gone)
     queue_detach_gone_peers(&ranks[0].queue);
     close_rank(&ranks[0]);
     assert_int_equal(*ranks[0].users, 0);
-    char *reused = memset(ranks[0].memory, 0x55, ranks[0].memory_bytes);
+    /* Its mailbox comes first in the heap, and its ring last. */
+    size_t ring_bytes = ranks[0].queue.rings.bytes;
+    char *mailbox = memset(heap, 0x55, 4 * KIB);
+    char *ring = memset(heap + heap_used - ring_bytes, 0x55, ring_bytes);
 
     assert_false(progress(&ranks[1]));
     send = transfer_of(0, &piece);
@@ -220,6 +236,161 @@ UNIT(queue_leaves_alone_the_memory_of_a_peer_that_took_it_for_gone)
     progress(&ranks[1]);
     assert_int_equal(send.status, TUTTI_ERR_PEER_LOST);
     close_rank(&ranks[1]);
-    assert_memory_equal(reused, reused + 1, ranks[0].memory_bytes - 1);
+    assert_memory_equal(mailbox, mailbox + 1, 4 * KIB - 1);
+    assert_memory_equal(ring, ring + 1, ring_bytes - 1);
+    close_ranks();
+}
+
+UNIT(queue_says_why_it_cannot_read_a_peers_ring)
+{
+    open_ranks(3);
+    map_fails = true;
+    struct iovec piece = {given, 8};
+    tutti_transfer_t send = transfer_of(1, &piece);
+    tutti_transfer_t receive = transfer_of(0, &piece);
+    ranks[0].transport.send(ranks[0].transport.self, &send);
+    ranks[1].transport.receive(ranks[1].transport.self, &receive);
+    while (progress(&ranks[1]))
+        continue;
+    assert_int_equal(receive.status, TUTTI_ERR_PEER_LOST);
+    assert_string_equal(receive.problem, "there is no room");
+    close_ranks();
+}
+
+/* ---- Large hosts ---- */
+
+static void settle(void)
+{
+    for (bool progressed = true; progressed;) {
+        progressed = false;
+        for (rank_t *rank = ranks; rank < ranks + rank_count; rank++)
+            progressed |= !rank->is_stopped && progress(rank);
+    }
+}
+
+/* Returns how many packets the sender wrote. */
+static uint64_t exchange(int sender, int receiver, size_t bytes)
+{
+    static unsigned serial;
+    struct iovec from = {given + serial++ % 64, bytes};
+    struct iovec to = {memset(got, 0, bytes), bytes};
+    for (size_t i = 0; i < bytes + 64; i += 7)
+        given[i] = (unsigned char)(i + serial);
+    tutti_transfer_t send = transfer_of(receiver, &from);
+    tutti_transfer_t receive = transfer_of(sender, &to);
+    uint64_t before = ranks[sender].queue.counts.packets;
+    ranks[sender].transport.send(ranks[sender].transport.self, &send);
+    ranks[receiver].transport.receive(ranks[receiver].transport.self, &receive);
+    while (progress(&ranks[sender]) || progress(&ranks[receiver]))
+        continue;
+    assert_true(send.status == TUTTI_OK && receive.status == TUTTI_OK);
+    assert_memory_equal(got, from.iov_base, bytes);
+    return ranks[sender].queue.counts.packets - before;
+}
+
+/* The reader leaves it in its ring. */
+static void send_unread(int receiver, size_t bytes)
+{
+    tutti_transfer_t send = transfer_of(receiver, &(struct iovec){given, bytes});
+    ranks[0].transport.send(ranks[0].transport.self, &send);
+    ranks[0].transport.cancel(ranks[0].transport.self, &send);
+}
+
+static size_t all_quotas(void)
+{
+    size_t bytes = 0;
+    for (const ring_shape_t *shape = ring_shapes; shape < ring_shapes + RING_CLASSES; shape++)
+        bytes += shape->bytes * (size_t)shape->quota;
+    return bytes;
+}
+
+UNIT(queue_polls_a_few_past_writers_and_still_hears_the_others)
+{
+    open_ranks(MAX_RANKS);
+    for (int round = 0; round < 3; round++) {
+        for (int writer = 1; writer < MAX_RANKS; writer++)
+            exchange(writer, 0, 8);
+        uint64_t before = ranks[0].queue.counts.polls;
+        assert_false(progress(&ranks[0]));
+        assert_int_equal(ranks[0].queue.counts.polls - before, QUEUE_IDLE_WRITERS);
+    }
+    close_ranks();
+}
+
+UNIT(queue_sends_long_packets_to_one_peer_after_another_through_the_same_rings)
+{
+    open_ranks(MAX_RANKS);
+    for (int reader = 1; reader < MAX_RANKS; reader++)
+        assert_int_equal(exchange(0, reader, 60000), 1);
+    assert_int_equal(ranks[0].queue.rings.bytes, 2 * MIB);
+    close_ranks();
+}
+
+/* Readers go on polling rings that have been lent to others since. */
+UNIT(queue_delivers_each_message_to_its_own_reader_while_rings_change_hands)
+{
+    open_ranks(MAX_RANKS);
+    for (unsigned round = 0; round < 2000; round++) {
+        uint64_t random = hash_mix(7, round);
+        exchange(0, 1 + (int)(random % 100), (random >> 8) % 100000 >> (random >> 40) % 10);
+        for (int reader = 1; reader <= 100; reader++)
+            assert_false(progress(&ranks[reader]));
+    }
+    assert_true(ranks[0].queue.rings.bytes <= all_quotas());
+    close_ranks();
+}
+
+static void let_stopped_readers_hold_all_rings(void)
+{
+    open_ranks(MAX_RANKS);
+    for (int reader = 2; reader < MAX_RANKS; reader++) {
+        ranks[reader].is_stopped = true;
+        send_unread(reader, 10000);
+    }
+}
+
+UNIT(queue_gets_past_stopped_readers_that_hold_all_its_larger_rings)
+{
+    let_stopped_readers_hold_all_rings();
+    assert_true(exchange(0, 1, 60000) > 10);
+    assert_true(ranks[0].queue.rings.bytes <= all_quotas() + MAX_RANKS * (8 * KIB));
+    for (int reader = 2; reader < MAX_RANKS; reader++)
+        ranks[reader].is_stopped = false;
+    settle();
+    assert_int_equal(exchange(0, 1, 60000), 1);
+    close_ranks();
+}
+
+UNIT(queue_takes_its_rings_back_from_the_dead)
+{
+    let_stopped_readers_hold_all_rings();
+    for (int reader = 2; reader < MAX_RANKS; reader++)
+        ranks[reader].gone = true;
+    assert_int_equal(exchange(0, 1, 60000), 1);
+    close_ranks();
+}
+
+UNIT(queue_gives_a_larger_ring_to_a_peer_that_short_messages_have_filled)
+{
+    enum { COUNT = 300 };
+    open_ranks(MAX_RANKS);
+    struct iovec piece = {given, 8};
+    static tutti_transfer_t sends[2][COUNT];
+    for (int burst = 0; burst < 2; burst++) {
+        for (int i = 0; i < COUNT; i++) {
+            sends[burst][i] = transfer_of(1, &piece);
+            ranks[0].transport.send(ranks[0].transport.self, &sends[burst][i]);
+        }
+        assert_int_equal(sends[burst][COUNT - 1].status, burst ? TUTTI_OK : TUTTI_IN_PROGRESS);
+        settle();
+    }
+    close_ranks();
+}
+
+UNIT(queue_makes_do_with_a_small_ring_if_memory_is_short)
+{
+    open_ranks(3);
+    max_allocation = 8 * KIB;
+    assert_true(exchange(0, 1, 60000) > 10);
     close_ranks();
 }
