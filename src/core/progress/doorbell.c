@@ -28,14 +28,24 @@ static int send_ring(const doorbell_t *doorbell, int world_rank)
     return sent < 0 ? errno : 0;
 }
 
+static size_t notices_offset(const doorbell_t *doorbell, int host_rank)
+{
+    size_t flags = sizeof(doorbell_page_t) + (size_t)doorbell->host_size * sizeof(doorbell_rank_t);
+    return round_up(flags, _Alignof(doorbell_notices_t)) +
+           (size_t)host_rank * sizeof(doorbell_notices_t);
+}
+
+static doorbell_notices_t *notices_of(const doorbell_t *doorbell, int host_rank)
+{
+    return (doorbell_notices_t *)((char *)doorbell->page + notices_offset(doorbell, host_rank));
+}
+
 /* ---- Opening and closing ---- */
 
 /* A rank that is alone on its host may be so because it has no heap. */
 static tutti_status_t make_page(doorbell_t *doorbell, page_address_t *address)
 {
-    size_t bytes = round_up(sizeof(doorbell_page_t) +
-                                (size_t)doorbell->host_size * sizeof(doorbell->page->ranks[0]),
-                            _Alignof(doorbell_page_t));
+    size_t bytes = notices_offset(doorbell, doorbell->host_size);
     void *page = NULL;
     int error = doorbell->host_size > 1 ? heap_allocate(bytes, bytes, &page)
                                         : posix_memalign(&page, _Alignof(doorbell_page_t), bytes);
@@ -163,14 +173,14 @@ void doorbell_listen(doorbell_t *doorbell, bool listens)
 
 void doorbell_leave_notice(const doorbell_t *doorbell, int world_rank, unsigned topic)
 {
-    doorbell_rank_t *rank =
-        &doorbell->page->ranks[peer_locality(doorbell->context, world_rank)->host_rank];
-    if (!__atomic_load_n(&rank->is_listening, __ATOMIC_RELAXED))
+    int host_rank = peer_locality(doorbell->context, world_rank)->host_rank;
+    if (!__atomic_load_n(&doorbell->page->ranks[host_rank].is_listening, __ATOMIC_RELAXED))
         return;
+    doorbell_notices_t *notices = notices_of(doorbell, host_rank);
     unsigned word = topic / 64;
     unsigned group = word / DOORBELL_GROUP_WORDS;
-    __atomic_fetch_or(&rank->notices[word], (uint64_t)1 << topic % 64, __ATOMIC_RELEASE);
-    __atomic_fetch_or(&rank->noticed_groups, (uint64_t)1 << group, __ATOMIC_RELEASE);
+    __atomic_fetch_or(&notices->words[word], (uint64_t)1 << topic % 64, __ATOMIC_RELEASE);
+    __atomic_fetch_or(&notices->groups, (uint64_t)1 << group, __ATOMIC_RELEASE);
 }
 
 /* Most words are zero, and a load is cheaper than an exchange. */
@@ -183,11 +193,11 @@ static uint64_t take_bits(uint64_t *word)
 void doorbell_take_notices(doorbell_t *doorbell, void (*handle)(void *arg, unsigned topic),
                            void *arg)
 {
-    doorbell_rank_t *own = &doorbell->page->ranks[doorbell->host_rank];
-    for (uint64_t groups = take_bits(&own->noticed_groups); groups; groups &= groups - 1) {
+    doorbell_notices_t *own = notices_of(doorbell, doorbell->host_rank);
+    for (uint64_t groups = take_bits(&own->groups); groups; groups &= groups - 1) {
         unsigned first = (unsigned)__builtin_ctzll(groups) * DOORBELL_GROUP_WORDS;
         for (unsigned word = first; word < first + DOORBELL_GROUP_WORDS; word++)
-            for (uint64_t bits = take_bits(&own->notices[word]); bits; bits &= bits - 1)
+            for (uint64_t bits = take_bits(&own->words[word]); bits; bits &= bits - 1)
                 handle(arg, word * 64 + (unsigned)__builtin_ctzll(bits));
     }
 }

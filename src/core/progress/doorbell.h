@@ -30,10 +30,14 @@ enum { DOORBELL_TOPICS = 64 * DOORBELL_WORDS };
 
 typedef struct {
     uint32_t is_asleep, is_counted_off, is_listening;
-    uint64_t noticed_groups; /* a bit for each group of `notices` that may not be all zeros */
-    uint64_t notices[DOORBELL_WORDS];
 } doorbell_rank_t;
 
+typedef struct {
+    _Alignas(128) uint64_t groups; /* a bit for each group of `words` that may not be all zeros */
+    uint64_t words[DOORBELL_WORDS];
+} doorbell_notices_t;
+
+/* The ranks' notices follow. Their flags lie together, since waking a team reads them all. */
 typedef struct {
     _Alignas(128) uint32_t sleepers; /* so that wakers mostly read one word */
     _Alignas(128) uint32_t users;
