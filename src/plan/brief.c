@@ -59,7 +59,8 @@ static bool fits(const tutti_task_t *task, const plan_t *plan, size_t block_byte
 {
     return task->args->bytes < BULK_CALL_BYTES && plan->max_round_transfers <= MAX_TRANSFERS &&
            (size_t)plan->slots * block_bytes <= SCRATCH_BYTES &&
-           block_bytes <= layout_slice_bytes(&task->transport->link, plan->blocks, plan->radix);
+           block_bytes <= layout_slice_bytes(&task->transport->link, plan->collective, plan->blocks,
+                                             plan->radix);
 }
 
 /* False if the input would have to be converted first. */

@@ -81,7 +81,8 @@ bool cost_measure(const plan_algorithm_t *algorithm, tutti_collective_t collecti
                      collective_traits[collective].sizes_are_pairwise,
                      .peak_messages = peak.messages,
                      .peak_blocks = peak.blocks,
-                     .peak_reduced = peak.reduced};
+                     .peak_reduced = peak.reduced,
+                     .collective = collective};
     for (int i = 0; measured && i < plan.rounds; i++) {
         /* A round that no sampled rank acts in is taken to be like the one before. */
         if (i > 0 && rounds[i].messages == 0 && rounds[i].reduced == 0)
@@ -99,10 +100,10 @@ bool cost_measure(const plan_algorithm_t *algorithm, tutti_collective_t collecti
 double cost_seconds(const cost_t *cost, const tutti_link_t *link, size_t bytes)
 {
     double block = (double)bytes / cost->blocks;
-    double slice =
-        cost->unfragmented
-            ? block
-            : min_double(block, (double)layout_slice_bytes(link, cost->blocks, cost->radix));
+    double slice = cost->unfragmented
+                       ? block
+                       : min_double(block, (double)layout_slice_bytes(link, cost->collective,
+                                                                      cost->blocks, cost->radix));
     double fragments = slice > 0 ? block / slice : 1;
     double first =
         cost->rounds * link->latency + cost->path_messages * link->per_message +
@@ -144,11 +145,17 @@ static bool estimate(const plan_algorithm_t *algorithm, tutti_collective_t colle
     if (!grows)
         return cost_measure(algorithm, collective, size, radix, cost);
 #define GROWN(field) extrapolate(at[0].field, at[1].field, at[2].field, at[3].field, size)
-    *cost = (cost_t){(int)GROWN(blocks),   radix,
-                     last->unfragmented,   (int)GROWN(rounds),
-                     GROWN(path_messages), GROWN(path_blocks),
-                     GROWN(path_reduced),  GROWN(peak_messages),
-                     GROWN(peak_blocks),   GROWN(peak_reduced)};
+    *cost = (cost_t){(int)GROWN(blocks),
+                     radix,
+                     last->unfragmented,
+                     (int)GROWN(rounds),
+                     GROWN(path_messages),
+                     GROWN(path_blocks),
+                     GROWN(path_reduced),
+                     GROWN(peak_messages),
+                     GROWN(peak_blocks),
+                     GROWN(peak_reduced),
+                     collective};
     return true;
 }
 

@@ -16,6 +16,7 @@ typedef struct {
     int rounds; /* that have a message */
     double path_messages, path_blocks, path_reduced;
     double peak_messages, peak_blocks, peak_reduced;
+    tutti_collective_t collective;
 } cost_t;
 
 /* The same on every rank: it looks at the plans of a fixed sample of ranks, with root 0. False for

@@ -5,9 +5,17 @@
 
 enum { MIN_SLICE_BYTES = 16 };
 
-size_t layout_slice_bytes(const tutti_link_t *link, int blocks, int radix)
+/* An alltoall's radix takes no scratch, and its messages are single slices. So the radix does not
+ * cut those below this. */
+#define ALLTOALL_SLICE_BYTES (16 * KIB)
+
+size_t layout_slice_bytes(const tutti_link_t *link, tutti_collective_t collective, int blocks,
+                          int radix)
 {
-    size_t share = FRAGMENT_BYTES / (size_t)blocks / (size_t)(radix > 2 ? radix / 2 : 1);
+    size_t of_block = FRAGMENT_BYTES / (size_t)blocks;
+    size_t share = of_block / (size_t)(radix > 2 ? radix / 2 : 1);
+    if (collective == TUTTI_ALLTOALL)
+        share = max_size(share, min_size(of_block, ALLTOALL_SLICE_BYTES));
     return max_size(min_size(link->message_bytes, share / CACHE_LINE * CACHE_LINE),
                     MIN_SLICE_BYTES);
 }
@@ -31,7 +39,8 @@ void layout_init(layout_t *layout, const tutti_args_t *args, const plan_t *plan,
     size_t longest = max_size(args->src.count, args->dst.count);
     if (traits->is_vector && plan->blocks > 1)
         longest = divide_up(longest, (size_t)plan->blocks);
-    size_t max_bytes = layout_slice_bytes(&transport->link, plan->blocks, plan->radix);
+    size_t max_bytes =
+        layout_slice_bytes(&transport->link, plan->collective, plan->blocks, plan->radix);
     if (layout->unfragmented)
         layout->fragments = (fragments_t){.count = 1, .slice = longest};
     else if (traits->sizes_are_pairwise)

@@ -49,7 +49,8 @@ typedef struct {
 } fragment_bytes_t;
 
 /* The most bytes of one block in one fragment. It depends only on what all ranks know alike. */
-size_t layout_slice_bytes(const tutti_link_t *link, int blocks, int radix);
+size_t layout_slice_bytes(const tutti_link_t *link, tutti_collective_t collective, int blocks,
+                          int radix);
 
 void layout_init(layout_t *layout, const tutti_args_t *args, const plan_t *plan,
                  const tutti_transport_t *transport);

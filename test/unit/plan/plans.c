@@ -1,6 +1,7 @@
 /* The verifier proves every plan, and rejects damaged ones. */
 #include "plan/cost.h"
 #include "plan/hierarchy.h"
+#include "plan/layout.h"
 #include "plan/link.h"
 #include "plan/verify.h"
 #include "unit.h"
@@ -173,6 +174,13 @@ UNIT(the_model_trades_rounds_for_volume_as_calls_grow)
                 cost_seconds(&circulant, &cost_network, 8));
     assert_true(cost_seconds(&doubling, &cost_network, MIB) >
                 cost_seconds(&circulant, &cost_network, MIB));
+}
+
+UNIT(alltoall_sends_slices_of_16_kib_to_192_ranks_at_any_radix)
+{
+    for (int radix = 2; radix <= 64; radix *= 2)
+        assert_true(layout_slice_bytes(&cost_shared_memory, TUTTI_ALLTOALL, 192, radix) >=
+                    16 * KIB);
 }
 
 UNIT(the_estimates_for_a_large_team_are_close_to_its_real_plans)
