@@ -557,8 +557,8 @@ TEST(connections_grow_with_the_logarithm_of_the_job, .ranks = {256}, .on = TCP,
     for (size_t count = 1; count <= 100000; count *= 100000)
         OK(model_try(me.world, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, .count = count}));
     SAYS(last_algorithm(me.world), "hier/");
-    /* UCX's own, the heaps of the host, and both directions of the control and data connections. */
-    AT_MOST(open_descriptors() - before, 24 + HOST_SIZE + 6 * DOUBLINGS);
+    /* UCX's own, and both directions of the control and data connections. */
+    AT_MOST(open_descriptors() - before, 24 + 6 * DOUBLINGS);
 }
 
 /* ---- Large hosts ---- */

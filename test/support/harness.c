@@ -248,7 +248,6 @@ long shared_memory_in_use(void)
     for (int fd = 0; fd < 1000; fd++) {
         char target[64] = "";
         struct stat file;
-        /* The heap is opened before any peer's arrives. */
         if (readlink(text("/proc/self/fd/%d", fd), target, sizeof(target) - 1) > 0 &&
             strstr(target, "memfd:tutti") && fstat(fd, &file) == 0)
             return file.st_blocks / 2;
