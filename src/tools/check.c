@@ -101,14 +101,15 @@ static void check_limits(findings_t *findings)
                rdma ? ", which RDMA will run into; set `ulimit -l unlimited`"
                     : ", which matters only with RDMA, and there is none");
     getrlimit(RLIMIT_NOFILE, &limit);
-    report(findings, "descriptors",
-           limit.rlim_cur < 128    ? FAULT
-           : limit.rlim_cur < 4096 ? NOTE
-                                   : FINE,
-           "%llu open files%s", (unsigned long long)limit.rlim_cur,
-           limit.rlim_cur < 4096 ? "; a rank needs about 64, one for each rank of its host, and "
-                                   "two for each TCP peer: raise `ulimit -n` for large jobs"
-                                 : "");
+    report(
+        findings, "descriptors",
+        limit.rlim_cur < 128    ? FAULT
+        : limit.rlim_cur < 4096 ? NOTE
+                                : FINE,
+        "%llu open files%s", (unsigned long long)limit.rlim_cur,
+        limit.rlim_cur < 4096
+            ? "; a rank needs about 64, and two for each TCP peer: raise `ulimit -n` for large jobs"
+            : "");
 }
 
 static void check_interfaces(findings_t *findings)
