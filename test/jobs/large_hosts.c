@@ -226,7 +226,7 @@ TEST(a_rank_holds_and_polls_only_what_it_uses_of_its_host, .ranks = {8, 64, 192}
         AT_MOST(process_figure("VmSize") - space, private_space + 384L * me.size);
     /* Rank 0 has the host's doorbells. */
     AT_MOST(shared_memory_in_use(),
-            240 + 4 * getpagesize() / 1024 + (me.rank == 0 ? 3 * me.size : 0));
+            240 + 4.0 * getpagesize() / KIB + (me.rank == 0 ? 3 * me.size : 0));
 
     /* In a scan each rank reads the vectors of all before it, and the largest team takes long to
      * fill its pooled staging. */
