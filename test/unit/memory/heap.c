@@ -1,5 +1,6 @@
 /* The shared heap, with the kernel's memory behind it. */
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -128,6 +129,12 @@ UNIT(heap_maps_any_window_of_a_peer_whose_descriptor_is_closed)
         assert_int_equal(pwrite(fd, &(char){(char)(i + 1)}, 1, (off_t)offsets[i]), 1);
     assert_int_equal(heap_attach(ID, fd), 0);
     close(fd);
+    struct rlimit limit;
+    assert_int_equal(getrlimit(RLIMIT_AS, &limit), 0);
+    assert_int_equal(setrlimit(RLIMIT_AS, &(struct rlimit){MIB, limit.rlim_max}), 0);
+    void *refused = heap_map(ID, offsets[0]);
+    assert_int_equal(setrlimit(RLIMIT_AS, &limit), 0);
+    assert_null(refused);
     char *addresses[COUNT_OF(offsets)];
     for (size_t i = 0; i < COUNT_OF(offsets); i++)
         assert_non_null(addresses[i] = heap_map(ID, offsets[i]));
