@@ -340,6 +340,18 @@ UNIT(queue_delivers_each_message_to_its_own_reader_while_rings_change_hands)
     close_ranks();
 }
 
+UNIT(queue_shows_no_old_bytes_of_a_ring_while_its_first_packet_is_written)
+{
+    open_ranks(MAX_RANKS);
+    exchange(0, 1, 20000);
+    for (int reader = 2; reader < 20; reader++)
+        exchange(0, reader, 60000);
+    const channel_t *channel = &ranks[0].queue.channel;
+    assert_non_null(channel->reserve(channel->self, 1, 20000));
+    assert_false(progress(&ranks[1]));
+    close_ranks();
+}
+
 static void let_stopped_readers_hold_all_rings(void)
 {
     open_ranks(MAX_RANKS);
