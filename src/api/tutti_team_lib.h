@@ -16,7 +16,7 @@
 extern "C" {
 #endif
 
-#define TUTTI_TEAM_LIB_ABI 5
+#define TUTTI_TEAM_LIB_ABI 6
 
 /* ---- A call's arguments ---- */
 
@@ -233,7 +233,8 @@ typedef struct tutti_memory_ops {
     bool (*detect)(const void *address);
     const char *(*allocate)(size_t bytes, void **buffer);
     /* False if the buffer is not from `allocate`. With `users`, a counter inside the buffer, the
-     * memory stays until the ranks that map it have counted down to zero. */
+     * memory stays until the ranks that map it have counted down to zero. For host memory the
+     * counter may also be the first word of another buffer, and the two then stay together. */
     bool (*release)(void *buffer, const uint32_t *users);
     /* False if peers cannot reach these bytes. */
     bool (*share)(const void *address, size_t bytes, tutti_handle_t *handle);
@@ -397,6 +398,14 @@ typedef struct tutti_job {
     int first_port, last_port;          /* for whatever listens; both 0 if any port will do */
     const tutti_link_t *network;        /* agreed on once all libraries have connected, or NULL */
     bool oversubscribed;                /* ranks outnumber the cores that they may use */
+    size_t core_cache_bytes;            /* of the last cache that a core has to itself */
+    size_t shared_cache_bytes;          /* this rank's part of the last-level cache */
+    enum {
+        TUTTI_COPY_AUTO,
+        TUTTI_COPY_CACHED,
+        TUTTI_COPY_STREAMING,
+        TUTTI_COPY_SINGLE
+    } host_copy;                                                                     /* as set */
     enum { TUTTI_DIRECT_AUTO, TUTTI_DIRECT_ALWAYS, TUTTI_DIRECT_NEVER } cuda_direct; /* as set */
     bool has_direct; /* a transport has it; known once all libraries have connected */
     tutti_gpu_t gpu; /* the last that this rank is known to have used, as of each team_open */

@@ -7,6 +7,7 @@ test_run_jobs_SOURCES += \
     test/jobs/hosts.c \
     test/jobs/in_flight.c \
     test/jobs/injection.c \
+    test/jobs/large_calls.c \
     test/jobs/large_hosts.c \
     test/jobs/limits.c \
     test/jobs/mismatches.c \

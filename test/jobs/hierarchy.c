@@ -401,6 +401,22 @@ static const char *needs_numa(void)
     return access("/proc/self/numa_maps", R_OK) == 0 ? NULL : "this kernel has no NUMA";
 }
 
+/* A rank sees the preferences of its peers' heaps too, in the parts that it has mapped. */
+static int own_mappings_on_node_0(void)
+{
+    char *maps = strdup(read_text("/proc/self/maps"));
+    char *policies = strdup(read_text("/proc/self/numa_maps"));
+    CHECK(maps && policies);
+    ino_t heap = shared_heap().st_ino;
+    int count = 0;
+    for (char *rest = maps, *line; (line = strsep(&rest, "\n")) != NULL;)
+        if (strstr(line, text(" %lu ", (unsigned long)heap)))
+            count += strstr(policies, text("%lx prefer:0 ", strtoul(line, NULL, 16))) != NULL;
+    free(maps);
+    free(policies);
+    return count;
+}
+
 /* Node 0 is the one that every machine has, so only what is meant for it can be seen. */
 TEST(shared_memory_lies_on_the_node_that_reads_it, .ranks = {2}, .joins_itself = true,
      .skip = needs_numa)
@@ -408,10 +424,7 @@ TEST(shared_memory_lies_on_the_node_that_reads_it, .ranks = {2}, .joins_itself =
     sit_on_node(me.rank ? 3 : 0);
     OK(join(NULL, &me.world));
     OK(model_try(me.world, &(spec_t){TUTTI_ALLTOALLV, TUTTI_INT32, .count = 5000}));
-    int own_on_node_0 = 0;
-    for (const char *at = read_text("/proc/self/numa_maps");
-         (at = strstr(at, " prefer:0 ")) != NULL; at++)
-        own_on_node_0++;
+    int own_on_node_0 = own_mappings_on_node_0();
     CHECK(me.rank == 0 ? own_on_node_0 == 0
                        : own_on_node_0 >= 2); /* the control segment and the ring */
 }
@@ -579,14 +592,11 @@ static effort_t effort_of(tutti_collective_t collective, size_t count)
                ? tutti_broadcast(me.world, data, count, TUTTI_INT32, 1, NULL)
                : tutti_allreduce(me.world, data, data, count, TUTTI_INT32, TUTTI_SUM, NULL));
     effort_t effort = {.shared_kib = shared_memory_in_use()};
-    OK(tutti_team_destroy(me.world));
-    me.world = NULL;
+    leave_job();
     free(data);
-    char *end;
-    const char *line = strstr(own_stderr(), "shm read ");
-    CHECK(line && ftruncate(STDERR_FILENO, 0) == 0);
-    effort.cells = strtod(line + strlen("shm read "), &end) / CALLS;
-    effort.bytes = strtod(end + strlen(" cells and moved "), NULL) / CALLS;
+    effort.cells = logged_number("shm read ") / CALLS;
+    effort.bytes = logged_number(" cells and moved ") / CALLS;
+    CHECK(ftruncate(STDERR_FILENO, 0) == 0);
     return effort;
 }
 

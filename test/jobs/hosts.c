@@ -1,11 +1,8 @@
 /* Containers, signals, forks and real networks. */
 #include <errno.h>
-#include <linux/filter.h>
-#include <linux/seccomp.h>
 #include <sched.h>
 #include <stdio.h>
 #include <sys/mount.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/time.h>
@@ -62,18 +59,6 @@ TEST(containers_with_one_host_name_use_the_network, .ranks = {2}, .on = NETWORK,
         SAYS(last_algorithm(me.world), "ucx/");
         CHECK(bytes_sent() - before >= 4 * count);
     }
-}
-
-static void refuse_system_call(int number)
-{
-    struct sock_filter filter[] = {
-        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, (unsigned)number, 0, 1),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
-        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
-    CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
-          prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER,
-                &(struct sock_fprog){COUNT_OF(filter), filter}) == 0);
 }
 
 TEST(one_rank_may_not_read_other_processes, .ranks = {3}, .on = SHM | UCX, .joins_itself = true)

@@ -143,32 +143,6 @@ static void run_collectives(unsigned collectives, size_t block_bytes)
 
 /* ---- Counts ---- */
 
-typedef struct {
-    double polls, passes, packets, bytes, ring_bytes;
-} queue_counts_t;
-
-static double number_after(const char **at, const char *words)
-{
-    *at = strstr(*at, words);
-    CHECK(*at);
-    return strtod(*at + strlen(words), NULL);
-}
-
-/* Ends the job, and reads its debug log. */
-static queue_counts_t leave_and_count(void)
-{
-    OK(tutti_team_destroy(me.world));
-    me.world = NULL;
-    const char *at = own_stderr();
-    queue_counts_t counts;
-    counts.polls = number_after(&at, "the shm queue made ");
-    counts.passes = number_after(&at, " polls in ");
-    counts.packets = number_after(&at, " wrote ");
-    counts.bytes = number_after(&at, " packets over ");
-    counts.ring_bytes = number_after(&at, " through ");
-    return counts;
-}
-
 /* In KiB: the address space that the heaps take, this rank's and its peers'. */
 static long mapped_heaps(void)
 {
@@ -228,22 +202,22 @@ TEST(a_rank_holds_and_polls_only_what_it_uses_of_its_host, .ranks = {8, 64, 192}
     AT_MOST(shared_memory_in_use(),
             240 + 4.0 * getpagesize() / KIB + (me.rank == 0 ? 3 * me.size : 0));
 
-    /* In a scan each rank reads the vectors of all before it, and the largest team takes long to
-     * fill its pooled staging. */
+    /* In a scan each rank reads the vectors of all before it. */
     const unsigned scans = TUTTI_BIT(TUTTI_SCAN) | TUTTI_BIT(TUTTI_EXSCAN);
     run_collectives(~0U, 8);
     run_collectives(scans, 256);
-    run_collectives(~scans, me.size > 64 ? 448 : 4 * KIB);
+    run_collectives(~scans, me.size > 64 ? 2 * KIB : 4 * KIB);
     AT_MOST(open_descriptors() - descriptors, 6 + 2 * log2(me.size));
-    AT_MOST(shared_memory_in_use(), 16 << 10);
-    /* What the peers have allocated, which is mostly pooled staging, rounded up to windows. */
-    AT_MOST(mapped_heaps(), (24 << 10) * me.size);
+    AT_MOST(shared_memory_in_use(), 10 << 10);
+    /* What the peers have allocated, which is mostly rings, rounded up to windows. */
+    AT_MOST(mapped_heaps(), (8 << 10) * me.size);
 
     let_rank_0_poll();
-    queue_counts_t counts = leave_and_count();
+    leave_job();
     if (me.rank == 0) {
-        CHECK(counts.passes >= IDLE_PASSES);
-        AT_MOST(counts.polls / counts.passes, 9);
+        double passes = logged_number(" polls in ");
+        CHECK(passes >= IDLE_PASSES);
+        AT_MOST(logged_number("the shm queue made ") / passes, 9);
     }
 }
 
@@ -261,8 +235,8 @@ TEST(packets_stay_long_and_rings_few_on_a_large_host, .ranks = {64}, .joins_itse
     }
     free(buffer);
     OK(tutti_barrier(me.world, NULL));
-    queue_counts_t counts = leave_and_count();
-    AT_MOST(counts.ring_bytes, 4.5 * MIB);
+    leave_job();
+    AT_MOST(logged_number(" bytes, through "), 4.5 * MIB);
     if (me.rank == 0)
-        AT_MOST(counts.packets, (me.size - 1) * (double)BYTES / (32 * KIB));
+        AT_MOST(logged_number(" passes, and wrote "), (me.size - 1) * (double)BYTES / (32 * KIB));
 }

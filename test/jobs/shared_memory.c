@@ -5,7 +5,7 @@
 
 /* ---- Calls whose buffers the test places ---- */
 
-/* An allreduce, allgather or reduce to the last rank, of int32. */
+/* An allreduce, allgather, or gather or reduce to the last rank, of int32. */
 typedef struct {
     tutti_collective_t collective;
     int id; /* makes its values its own */
@@ -21,16 +21,19 @@ static int32_t value_of(const call_t *call, int rank, size_t index)
 
 static size_t result_count(const call_t *call)
 {
-    return call->count * (call->collective == TUTTI_ALLGATHER ? (size_t)me.size : 1);
+    return call->count * (collective_traits[call->collective].reduces ? 1 : (size_t)me.size);
 }
 
-static void post_on(tutti_team_t *team, call_t *call)
+static void post(call_t *call)
 {
+    tutti_team_t *team = me.world;
     for (size_t i = 0; i < call->count; i++)
         call->src[i] = value_of(call, me.rank, i);
     const tutti_call_t *how = TUTTI_CALL(.request = &call->request, .timeout = 20);
     if (call->collective == TUTTI_ALLGATHER)
         OK(tutti_allgather(team, call->src, call->dst, call->count, TUTTI_INT32, how));
+    else if (call->collective == TUTTI_GATHER)
+        OK(tutti_gather(team, call->src, call->dst, call->count, TUTTI_INT32, me.size - 1, how));
     else if (call->collective == TUTTI_ALLREDUCE)
         OK(tutti_allreduce(team, call->src, call->dst, call->count, TUTTI_INT32, TUTTI_SUM, how));
     else
@@ -38,14 +41,9 @@ static void post_on(tutti_team_t *team, call_t *call)
                         me.size - 1, how));
 }
 
-static void post(call_t *call)
-{
-    post_on(me.world, call);
-}
-
 static int32_t expected(const call_t *call, size_t index)
 {
-    if (call->collective == TUTTI_ALLGATHER)
+    if (!collective_traits[call->collective].reduces)
         return value_of(call, (int)(index / call->count), index % call->count);
     int32_t sum = 0;
     for (int rank = 0; rank < me.size; rank++)
@@ -56,7 +54,7 @@ static int32_t expected(const call_t *call, size_t index)
 static void wait_and_check(call_t *call)
 {
     finish(call->request);
-    if (call->collective == TUTTI_REDUCE && me.rank != me.size - 1)
+    if (collective_traits[call->collective].to_root && me.rank != me.size - 1)
         return;
     for (size_t i = 0; i < result_count(call); i++)
         if (call->dst[i] != expected(call, i))
@@ -68,11 +66,8 @@ static void wait_and_check(call_t *call)
 /* Ends the job, and reads from its debug log how many calls took a small pooled ring. */
 static long leave_and_count_fallbacks(void)
 {
-    OK(tutti_team_destroy(me.world));
-    me.world = NULL;
-    const char *line = strstr(own_stderr(), "shm read ");
-    CHECK(line && (line = strchr(line, ';')));
-    return strtol(line + 1, NULL, 10);
+    leave_job();
+    return (long)logged_number(" release counters; ");
 }
 
 /* ---- Calls in flight ---- */
@@ -134,7 +129,8 @@ static void run_with_overlaps(int32_t *memory, const size_t *counts, size_t choi
 TEST(ranks_may_start_calls_in_different_orders_wherever_they_stage_them, .ranks = {2, 3},
      .quick = true)
 {
-    /* In the cell; in one area, by each algorithm; in several; and negotiated, in a large ring. */
+    /* In the cell; in the team's ring, by each algorithm; and in a pooled one, in one step or more.
+     */
     const size_t counts[] = {8, 400, 3000, 7000, 16000, 24000, 80000};
     const size_t bytes = 48 * counts[COUNT_OF(counts) - 1] * sizeof(int32_t);
     int32_t *unshared = must_malloc(bytes);
@@ -154,74 +150,54 @@ TEST(ranks_may_start_calls_in_different_orders_wherever_they_stage_them, .ranks 
     free(unshared);
 }
 
-/* ---- The fallback for team staging ---- */
+/* ---- The fallback for the team's ring ---- */
 
-enum { LARGE_RINGS = 4, LARGE_COUNT = 100000 };
-
-/* Each of these calls holds one of the job's large rings until the peer has posted it too. */
-static void post_large_calls(tutti_team_t **teams, call_t *calls)
-{
-    static int32_t buffers[LARGE_RINGS][2][LARGE_COUNT];
-    for (int i = 0; i < LARGE_RINGS; i++) {
-        calls[i] = (call_t){TUTTI_ALLREDUCE, i, LARGE_COUNT, buffers[i][0], .dst = buffers[i][1]};
-        post_on(teams[i], &calls[i]);
-    }
-}
-
-/* Rank 0 runs two reduces ahead of an earlier allreduce. For lack of a large ring, each takes two
- * areas of the team staging. Rank 1 reads those only after the allreduce, which therefore must not
- * wait for them. */
-TEST(a_call_does_not_wait_for_staging_that_later_calls_have_filled, .ranks = {2},
+/* Rank 0 runs gathers ahead of an earlier allreduce, and they fill its ring. Their root reads them
+ * only after the allreduce, which therefore must not wait for them. */
+TEST(a_call_does_not_wait_for_staging_that_later_calls_have_filled, .ranks = {3},
      .joins_itself = true, .quick = true)
 {
-    enum { HELD_COUNT = 1000, LATER_COUNT = 15000 };
-    static int32_t later_src[2][LATER_COUNT];
-    static int32_t later_dst[2 * LATER_COUNT];
+    enum { HELD_COUNT = 1000, GATHERS = 4, BLOCK = 8000, ROOT = 2 };
+    static int32_t blocks[GATHERS][BLOCK];
+    static int32_t gathered[GATHERS][3 * BLOCK];
     static int32_t held_dst[HELD_COUNT];
     int32_t first[2];
     OK(join("LOG_LEVEL=debug", &me.world));
-    tutti_team_t *teams[LARGE_RINGS];
-    for (int i = 0; i < LARGE_RINGS; i++)
-        OK(tutti_team_split(me.world, 0, 0, &teams[i], NULL));
-    /* On rank 0 the second call overlaps the first. On rank 1 the last two overlap the second. */
-    call_t calls[] = {
+    /* On rank 0 the second call overlaps the first. On the root the gathers overlap the second. */
+    call_t calls[2 + GATHERS] = {
         {TUTTI_ALLREDUCE, 0, 1, me.rank == 0 ? held_dst : &first[0], .dst = &first[1]},
-        {TUTTI_ALLREDUCE, 1, HELD_COUNT, later_dst + LATER_COUNT - HELD_COUNT / 2, .dst = held_dst},
-        {TUTTI_REDUCE, 2, LATER_COUNT, later_src[0], .dst = me.rank ? later_dst : NULL},
-        {TUTTI_REDUCE, 3, LATER_COUNT, later_src[1],
-         .dst = me.rank ? later_dst + LATER_COUNT : NULL}};
-    call_t large_calls[LARGE_RINGS];
-    if (me.rank == 1)
-        meet();
-    post_large_calls(teams, large_calls);
-    for (size_t i = 0; i < COUNT_OF(calls); i++)
-        post(&calls[i]);
-    if (me.rank == 0) {
-        OK(tutti_wait(calls[2].request));
-        OK(tutti_wait(calls[3].request));
-        meet();
-    }
-    for (size_t i = 0; i < COUNT_OF(calls); i++)
-        wait_and_check(&calls[i]);
-    for (int i = 0; i < LARGE_RINGS; i++) {
-        wait_and_check(&large_calls[i]);
-        OK(tutti_team_destroy(teams[i]));
-    }
-    CHECK(leave_and_count_fallbacks() == 1 || me.rank == 1);
-}
-
-enum { AREAS = 4, SLICED_COUNT = 4000 };
-
-/* Rank 0 stages the input of one call in each area, and so has none left for their results. It
- * finds that out only once all ranks have posted, since a team that it had failed would refuse
- * them. */
-static void post_more_than_team_staging_holds(call_t *calls)
-{
-    static int32_t buffers[AREAS][2][SLICED_COUNT];
+        {TUTTI_ALLREDUCE, 1, HELD_COUNT, gathered[0], .dst = held_dst}};
+    for (int i = 0; i < GATHERS; i++)
+        calls[2 + i] = (call_t){TUTTI_GATHER, 2 + i, BLOCK, blocks[i],
+                                .dst = me.rank == ROOT ? gathered[i] : NULL};
     if (me.rank > 0)
         meet();
-    for (int i = 0; i < AREAS; i++) {
-        calls[i] = (call_t){TUTTI_ALLREDUCE, i, SLICED_COUNT, buffers[i][0], .dst = buffers[i][1]};
+    for (size_t i = 0; i < COUNT_OF(calls); i++)
+        post(&calls[i]);
+    for (int i = 0; i < GATHERS && me.rank == 0; i++)
+        OK(tutti_wait(calls[2 + i].request));
+    if (me.rank == 0)
+        meet();
+    for (size_t i = 0; i < COUNT_OF(calls); i++)
+        wait_and_check(&calls[i]);
+    CHECK(leave_and_count_fallbacks() == 1 || me.rank > 0);
+}
+
+enum { SLICED_CALLS = 4, FILLING_CALLS = 6, SLICED_COUNT = 7920, GATHERED_COUNT = 5500 };
+#define IN_SLICES "TUNE=allreduce:shm/slices"
+
+/* Rank 0 fills its ring with input, and so has no room for the results of its slices. It finds that
+ * out only once all ranks have posted, since a team that it had failed would refuse them. */
+static void post_more_than_the_team_ring_holds(call_t *calls)
+{
+    static int32_t buffers[FILLING_CALLS][2][3 * GATHERED_COUNT];
+    if (me.rank > 0)
+        meet();
+    for (int i = 0; i < FILLING_CALLS; i++) {
+        bool is_sliced = i < SLICED_CALLS;
+        calls[i] = (call_t){is_sliced ? TUTTI_ALLREDUCE : TUTTI_ALLGATHER, i,
+                            is_sliced ? SLICED_COUNT : GATHERED_COUNT, buffers[i][0],
+                            .dst = buffers[i][1]};
         post(&calls[i]);
     }
     if (me.rank == 0)
@@ -229,24 +205,24 @@ static void post_more_than_team_staging_holds(call_t *calls)
     meet();
 }
 
-TEST(calls_in_flight_may_need_more_than_the_team_staging, .ranks = {3}, .joins_itself = true,
+TEST(calls_in_flight_may_need_more_than_the_team_ring, .ranks = {3}, .joins_itself = true,
      .quick = true)
 {
     enum { ROUNDS = 50 };
-    OK(join("LOG_LEVEL=debug", &me.world));
+    OK(join(IN_SLICES "\nLOG_LEVEL=debug", &me.world));
     long before = shared_memory_in_use();
     for (int round = 0; round < ROUNDS; round++) {
-        call_t calls[AREAS];
-        post_more_than_team_staging_holds(calls);
-        for (int i = 0; i < AREAS; i++)
+        call_t calls[FILLING_CALLS];
+        post_more_than_the_team_ring_holds(calls);
+        for (int i = 0; i < FILLING_CALLS; i++)
             wait_and_check(&calls[i]);
         OK(tutti_barrier(me.world, NULL));
     }
-    AT_MOST(shared_memory_in_use() - before, AREAS * 256);
+    AT_MOST(shared_memory_in_use() - before, FILLING_CALLS * 128);
     CHECK(leave_and_count_fallbacks() >= ROUNDS || me.rank > 0);
 }
 
-TEST(blocking_calls_never_need_more_than_the_team_staging, .ranks = {2, 3}, .joins_itself = true)
+TEST(blocking_calls_never_need_more_than_the_team_ring, .ranks = {2, 3}, .joins_itself = true)
 {
     OK(join("LOG_LEVEL=debug", &me.world));
     for (uint64_t seed = 0; seed < 400; seed++) {
@@ -267,14 +243,14 @@ static void limit_shared_memory(bool limited)
     CHECK(setrlimit(RLIMIT_FSIZE, &limit) == 0);
 }
 
-TEST(a_call_with_nowhere_to_stage_fails_the_team, .ranks = {3})
+TEST(a_call_with_nowhere_to_stage_fails_the_team, .ranks = {3}, .settings = IN_SLICES)
 {
-    call_t calls[AREAS];
+    call_t calls[FILLING_CALLS];
     limit_shared_memory(me.rank == 0);
-    post_more_than_team_staging_holds(calls);
+    post_more_than_the_team_ring_holds(calls);
     if (me.rank == 0)
         FAILS(tutti_wait(calls[0].request), TUTTI_ERR_NO_MEMORY, "shared memory", "in flight");
-    for (int i = 0; i < AREAS; i++) {
+    for (int i = 0; i < FILLING_CALLS; i++) {
         CHECK(tutti_wait(calls[i].request) != TUTTI_OK);
         OK(tutti_request_free(calls[i].request));
     }

@@ -3,10 +3,12 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <sys/stat.h>
+#include <sys/prctl.h>
 
 #include "utils/buffer.h"
 
@@ -232,6 +234,32 @@ long process_figure(const char *name)
     return strtol(line + strlen(name) + 2, NULL, 10);
 }
 
+void leave_job(void)
+{
+    OK(tutti_team_destroy(me.world));
+    me.world = NULL;
+}
+
+double logged_number(const char *words)
+{
+    const char *at = strstr(own_stderr(), words);
+    if (!at)
+        FAIL("the log does not say \"%s\"", words);
+    return strtod(at + strlen(words), NULL);
+}
+
+void refuse_system_call(int number)
+{
+    struct sock_filter filter[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, (unsigned)number, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW)};
+    CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
+          prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER,
+                &(struct sock_fprog){COUNT_OF(filter), filter}) == 0);
+}
+
 int open_descriptors(void)
 {
     DIR *folder = opendir("/proc/self/fd");
@@ -243,16 +271,21 @@ int open_descriptors(void)
     return count;
 }
 
-long shared_memory_in_use(void)
+struct stat shared_heap(void)
 {
     for (int fd = 0; fd < 1000; fd++) {
         char target[64] = "";
         struct stat file;
         if (readlink(text("/proc/self/fd/%d", fd), target, sizeof(target) - 1) > 0 &&
             strstr(target, "memfd:tutti") && fstat(fd, &file) == 0)
-            return file.st_blocks / 2;
+            return file;
     }
     FAIL("there is no shared heap");
+}
+
+long shared_memory_in_use(void)
+{
+    return shared_heap().st_blocks / 2;
 }
 
 size_t __sanitizer_get_current_allocated_bytes(void); /* NOLINT */

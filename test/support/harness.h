@@ -13,6 +13,7 @@
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "tutti.h"
@@ -117,6 +118,8 @@ void check_text(const char *file, int line, const char *text, const char *const 
 
 /* tutti_init as the layout demands, with the test's settings and then these. */
 tutti_status_t join(const char *settings, tutti_team_t **world);
+/* Destroys me.world, after which the debug log has the job's counts. */
+void leave_job(void);
 /* An allgather for tutti_options_t. */
 int harness_allgather(const void *mine, void *all, size_t bytes, void *arg);
 /* Waits for a request, which must succeed, and frees it. */
@@ -151,7 +154,12 @@ size_t bytes_sent(void);
 void *must_malloc(size_t bytes);
 /* A number from /proc/self/status, such as "VmRSS", which is in KiB. */
 long process_figure(const char *name);
+/* The number that first follows these words on this rank's standard error. */
+double logged_number(const char *words);
+/* From now on it fails in this thread with EPERM, as in a sandbox. */
+void refuse_system_call(int number);
 int open_descriptors(void);
+struct stat shared_heap(void); /* this rank's file */
 /* In KiB: this rank's shared heap, whether it has touched it or not; and that plus private memory.
  */
 long shared_memory_in_use(void);

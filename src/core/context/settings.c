@@ -47,6 +47,12 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
     [SETTING_HOST_ID] =
         {"HOST_ID", VALUE_TEXT, "",
          .help = "Ranks whose values differ share no memory, as if on different hosts."},
+    [SETTING_HOST_COPY] =
+        {"HOST_COPY", VALUE_CHOICE, "auto",
+         "How this rank's large data reaches the others of its host: `auto` (by timing), "
+         "through shared memory with `cached` or `streaming` stores, or in a `single` copy by the "
+         "kernel.",
+         .choices = "auto or cached or streaming or single"},
     [SETTING_GPU_ID] = {"GPU_ID", VALUE_TEXT, "",
                         .help = "Ranks whose values differ act as if each had a GPU of its own, "
                                 "with NVLink to the others. For threads on one GPU, in tests."},

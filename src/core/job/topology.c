@@ -3,11 +3,16 @@
 #include <hwloc.h>
 #include <hwloc/glibc-sched.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "coll/subgroups.h"
 #include "core/bootstrap/host_probe.h"
 #include "core/bootstrap/rails.h"
+
+/* For a host whose caches hwloc does not know. */
+#define USUAL_CORE_CACHE_BYTES MIB
+#define USUAL_SHARED_CACHE_BYTES (4 * MIB)
+
+#define NO_BINDING ((binding_t){-1, -1, -1})
 
 /* Counts the ranks that may run on this rank's cores, against all the cores that those may use. */
 static bool is_oversubscribed(const context_t *context)
@@ -28,17 +33,6 @@ static bool is_oversubscribed(const context_t *context)
     return rivals > CPU_COUNT(&cores);
 }
 
-/* Starting hwloc takes 5 ms or more, which a machine with nothing to tell apart can save. */
-static bool has_one_node(void)
-{
-    buffer_t nodes = {0};
-    bool one = !getenv("HWLOC_SYNTHETIC") && !getenv("HWLOC_XMLFILE") &&
-               (buffer_read_file(&nodes, "/sys/devices/system/node/online", KIB) != 0 ||
-                strcmp(nodes.data, "0\n") == 0);
-    buffer_free(&nodes);
-    return one;
-}
-
 /* The object of that type that holds all the cores, or -1. The number is the system's own, since
  * ranks in different cgroups count the objects differently. */
 static int holder_of(hwloc_topology_t topology, hwloc_obj_type_t type, hwloc_const_cpuset_t cores)
@@ -53,26 +47,72 @@ static int holder_of(hwloc_topology_t topology, hwloc_obj_type_t type, hwloc_con
     return object->os_index <= INT16_MAX ? (int)object->os_index : -1;
 }
 
-static binding_t find_binding(const cpu_set_t *allowed, int host_size)
+/* The cache of that type above the first of the cores, or NULL. */
+static hwloc_obj_t cache_above(hwloc_topology_t topology, hwloc_obj_type_t type,
+                               hwloc_const_cpuset_t cores)
 {
-    binding_t binding = {-1, -1, -1};
-    hwloc_topology_t topology;
-    if (host_size == 1 || (host_size <= MAX_FLAT_RANKS && has_one_node()) ||
-        hwloc_topology_init(&topology) != 0)
-        return binding;
+    hwloc_obj_t cache = hwloc_get_next_obj_covering_cpuset_by_type(topology, cores, type, NULL);
+    return cache && cache->attr->cache.size > 0 ? cache : NULL;
+}
+
+/* Ranks that are fewer than the cores may all be under one cache, and more are spread evenly. */
+static size_t ranks_under(hwloc_topology_t topology, hwloc_obj_t cache, int host_size)
+{
+    size_t cores = (size_t)max_int(hwloc_bitmap_weight(cache->complete_cpuset), 1);
+    size_t all_cores =
+        (size_t)max_int(hwloc_bitmap_weight(hwloc_topology_get_complete_cpuset(topology)), 1);
+    return max_size(min_size((size_t)host_size, cores), (size_t)host_size * cores / all_cores);
+}
+
+static void find_caches(hwloc_topology_t topology, hwloc_const_cpuset_t cores, tutti_job_t *job)
+{
+    hwloc_obj_t own = cache_above(topology, HWLOC_OBJ_L2CACHE, cores);
+    hwloc_obj_t shared = cache_above(topology, HWLOC_OBJ_L3CACHE, cores);
+    if (own)
+        job->core_cache_bytes = own->attr->cache.size;
+    if (shared)
+        job->shared_cache_bytes =
+            shared->attr->cache.size / ranks_under(topology, shared, job->host_size);
+}
+
+static bool load_topology(hwloc_topology_t topology)
+{
     hwloc_topology_set_all_types_filter(topology, HWLOC_TYPE_FILTER_KEEP_NONE);
     hwloc_topology_set_type_filter(topology, HWLOC_OBJ_PACKAGE, HWLOC_TYPE_FILTER_KEEP_ALL);
+    hwloc_topology_set_type_filter(topology, HWLOC_OBJ_L2CACHE, HWLOC_TYPE_FILTER_KEEP_ALL);
     hwloc_topology_set_type_filter(topology, HWLOC_OBJ_L3CACHE, HWLOC_TYPE_FILTER_KEEP_ALL);
     /* Without a group of its own, a NUMA node gets the cores of its whole package. */
     hwloc_topology_set_type_filter(topology, HWLOC_OBJ_GROUP, HWLOC_TYPE_FILTER_KEEP_STRUCTURE);
     /* That component finds things out by moving the calling thread from core to core. */
     hwloc_topology_set_components(topology, HWLOC_TOPOLOGY_COMPONENTS_FLAG_BLACKLIST, "x86");
+    return hwloc_topology_load(topology) == 0;
+}
+
+/* A few ranks on one node have nothing to tell apart, unless the user has described the host. */
+static binding_t find_binding(hwloc_topology_t topology, hwloc_const_cpuset_t cores, int host_size)
+{
+    bool has_one_node = hwloc_bitmap_weight(hwloc_topology_get_complete_nodeset(topology)) == 1;
+    if (host_size <= MAX_FLAT_RANKS && has_one_node && hwloc_topology_is_thissystem(topology))
+        return NO_BINDING;
+    return (binding_t){holder_of(topology, HWLOC_OBJ_PACKAGE, cores),
+                       holder_of(topology, HWLOC_OBJ_NUMANODE, cores),
+                       holder_of(topology, HWLOC_OBJ_L3CACHE, cores)};
+}
+
+/* Sets the job's cache sizes, and returns this rank's binding. */
+static binding_t survey_host(const cpu_set_t *allowed, tutti_job_t *job)
+{
+    binding_t binding = NO_BINDING;
+    hwloc_topology_t topology;
+    job->core_cache_bytes = USUAL_CORE_CACHE_BYTES;
+    job->shared_cache_bytes = USUAL_SHARED_CACHE_BYTES;
+    if (job->host_size == 1 || hwloc_topology_init(&topology) != 0)
+        return binding;
     hwloc_bitmap_t cores = hwloc_bitmap_alloc();
-    if (cores && hwloc_topology_load(topology) == 0) {
+    if (cores && load_topology(topology)) {
         hwloc_cpuset_from_glibc_sched_affinity(topology, cores, allowed, sizeof(*allowed));
-        binding = (binding_t){holder_of(topology, HWLOC_OBJ_PACKAGE, cores),
-                              holder_of(topology, HWLOC_OBJ_NUMANODE, cores),
-                              holder_of(topology, HWLOC_OBJ_L3CACHE, cores)};
+        binding = find_binding(topology, cores, job->host_size);
+        find_caches(topology, cores, job);
     }
     hwloc_bitmap_free(cores);
     hwloc_topology_destroy(topology);
@@ -81,7 +121,7 @@ static binding_t find_binding(const cpu_set_t *allowed, int host_size)
 
 static tutti_status_t exchange_bindings(context_t *context, bootstrap_t *boot)
 {
-    binding_t own = find_binding(&context->overlay->own.cores, context->job.host_size);
+    binding_t own = survey_host(&context->overlay->own.cores, &context->job);
     binding_t *bindings = calloc((size_t)context->job.size, sizeof(binding_t));
     if (!bindings)
         return error_no_memory();
@@ -96,6 +136,7 @@ tutti_status_t topology_discover(context_t *context, bootstrap_t *boot)
 {
     context->job.oversubscribed = is_oversubscribed(context);
     context->job.cuda_direct = setting_int(&context->settings, SETTING_CUDA_DIRECT);
+    context->job.host_copy = setting_int(&context->settings, SETTING_HOST_COPY);
     port_range_t ports = setting_ports(&context->settings);
     context->job.first_port = ports.first;
     context->job.last_port = ports.last;

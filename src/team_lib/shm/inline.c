@@ -60,6 +60,12 @@ ALWAYS_INLINE bool has_readers(view_t call)
     return !call.traits->rooted || is_root == call.traits->from_root;
 }
 
+ALWAYS_INLINE ranks_t readers_of(view_t call)
+{
+    return call.traits->to_root ? (ranks_t){call.args->root, 1}
+                                : (ranks_t){0, call.team->segment.size};
+}
+
 ALWAYS_INLINE tutti_status_t publish(view_t call)
 {
     segment_t *segment = &call.team->segment;
@@ -69,10 +75,13 @@ ALWAYS_INLINE tutti_status_t publish(view_t call)
     if (!cell)
         return TUTTI_IN_PROGRESS;
     char *to = cell->payload;
+    room_t room;
     if (call.is_staged) {
-        tutti_status_t status = staging_claim(&call.state->staging, step, bytes, &to);
+        tutti_status_t status =
+            staging_claim(&call.state->staging, step, readers_of(call), bytes, &room);
         if (status != TUTTI_OK)
             return status;
+        to = room.place;
     }
     const char *from = call.args->src.base;
     size_t before = call.traits->src == SHAPE_BLOCKS ? call.block * (size_t)segment->rank : bytes;
@@ -81,8 +90,8 @@ ALWAYS_INLINE tutti_status_t publish(view_t call)
     if (before < bytes)
         memcpy(to + before, from + before + call.block, bytes - before);
     if (call.is_staged)
-        staging_describe(&call.state->staging, cell);
-    segment_publish(cell, step, call.task);
+        staging_describe(cell, &room);
+    segment_publish(call.fifo, cell, step, readers_of(call), call.task);
     call.team->traffic.bytes += bytes;
     return TUTTI_OK;
 }
@@ -99,14 +108,17 @@ ALWAYS_INLINE tutti_status_t find_data(view_t call, shm_operands_t operands, int
     if (writer != own) {
         const cell_t *cell;
         tutti_status_t status = segment_read(segment, call.fifo, call.task, writer, &cell);
-        if (status != TUTTI_OK)
+        skip = stride * (size_t)(own - (own > writer));
+        if (status != TUTTI_OK) {
+            if (!call.is_staged)
+                cell_prefetch(cell, skip, call.block);
             return status;
+        }
         data = cell->payload;
         if (call.is_staged)
             status = staging_find(&call.state->staging, writer, cell, &data);
         if (status != TUTTI_OK)
             return status;
-        skip = stride * (size_t)(own - (own > writer));
         scale = cell->scale;
         call.team->traffic.cells++;
     }
@@ -165,8 +177,6 @@ ALWAYS_INLINE tutti_status_t collect(view_t call)
         deliver(call, operands, first, end);
     if (reads_all)
         fifo_assume_released(call.fifo, call.fifo->step);
-    if (call.is_staged)
-        staging_end_step(&call.state->staging);
     segment_release(segment, call.fifo);
     return TUTTI_OK;
 }
@@ -222,7 +232,7 @@ static tutti_status_t progress_staged(tutti_task_t *task)
             return status;
         state->phase = INLINE_FINISHING;
     }
-    return staging_finish(&state->staging);
+    return staging_finish(&state->staging, (ranks_t){0}); /* it has exposed nothing */
 }
 
 static tutti_status_t post_staged(tutti_task_t *task)
@@ -273,5 +283,5 @@ tutti_status_t inline_progress(tutti_task_t *task)
 void inline_cancel(tutti_task_t *task)
 {
     if (is_staged(task))
-        staging_return_ring(&state_of(task)->staging);
+        staging_cancel(&state_of(task)->staging);
 }

@@ -22,9 +22,6 @@
 /* Each team retires one region and looks at twice this many, so the list does not grow. */
 enum { REGIONS_PER_SWEEP = 2 };
 
-/* The words of a rank's team info. */
-enum { INFO_HAS_REGION, INFO_HEAP, INFO_OFFSET };
-
 /* All that the owner needs of a team after closing it. */
 typedef struct retired_region {
     list_t link;
@@ -118,6 +115,7 @@ void segment_owner_open(segment_owner_t *owner, const tutti_services_t *services
 {
     *owner = (segment_owner_t){.services = services, .job = job};
     list_init(&owner->retired);
+    owner->process = copy_name_process(&owner->stamp);
 }
 
 void segment_owner_sweep(segment_owner_t *owner, size_t max_regions)
@@ -175,6 +173,7 @@ static void initialise_region(segment_t *segment)
 {
     region_t *region = segment->own;
     region->users = (uint32_t)segment->size;
+    region->process = segment->owner->process;
     for (int rank = 0; rank < segment->size; rank++)
         atomic_init(&members_of(segment, region)[rank],
                     rank == segment->rank ? attached_value(segment) : invited_value(segment));
@@ -248,6 +247,11 @@ tutti_status_t segment_attach(segment_t *segment, const tutti_team_info_t *infos
     return TUTTI_OK;
 }
 
+bool segment_sees_peers(const segment_t *segment)
+{
+    return !has_left(segment->owner);
+}
+
 void segment_close(segment_t *segment)
 {
     segment_owner_sweep(segment->owner, REGIONS_PER_SWEEP);
@@ -256,7 +260,7 @@ void segment_close(segment_t *segment)
     retired->members = members_of(segment, segment->own);
     retired->attached = attached_value(segment);
     retired->size = segment->size;
-    bool may_touch_peers = !has_left(segment->owner);
+    bool may_touch_peers = segment_sees_peers(segment);
     for (int rank = 0; rank < segment->size; rank++) {
         region_t *region = segment->regions[rank];
         if (region == segment->own || (region && may_touch_peers))
@@ -270,39 +274,67 @@ void segment_close(segment_t *segment)
 
 /* ---- Slow paths ---- */
 
-/* Raises the FIFO's released_by_all to the least counter, unless that is before `wanted`. */
-static bool read_counters(const segment_t *segment, fifo_t *fifo, uint64_t wanted)
+static uint64_t counter_of(const segment_t *segment, const fifo_t *fifo, int rank)
 {
-    uint64_t least = fifo->step;
-    for (int rank = 0; rank < segment->size; rank++) {
-        uint64_t released = atomic_load_explicit(&segment->regions[rank]->released[fifo->slot],
-                                                 memory_order_acquire);
-        ASSERT(!step_before(released, fifo->released_by_all) ||
-               !is_attached(segment, segment->regions[rank]));
-        if (step_before(released, wanted))
+    uint64_t released =
+        atomic_load_explicit(&segment->regions[rank]->released[fifo->slot], memory_order_acquire);
+    ASSERT(!step_before(released, fifo->released_by_all) ||
+           !is_attached(segment, segment->regions[rank]));
+    segment->owner->counters_read++;
+    return released;
+}
+
+/* Sets *bound to the least counter of those ranks, unless that is before `wanted`. It begins where
+ * it last gave up, so a rank that waits reads one counter again and again, and not all. */
+static bool read_counters(const segment_t *segment, fifo_t *fifo, ranks_t ranks, uint64_t wanted,
+                          uint64_t *bound)
+{
+    int index = (fifo->laggard + segment->size - ranks.first) % segment->size;
+    uint64_t least = fifo->step + FIFO_CELLS;
+    for (int left = ranks.count; left > 0; left--, index++) {
+        index = index < ranks.count ? index : 0;
+        int rank = ranks_at(ranks, index, segment->size);
+        uint64_t released = counter_of(segment, fifo, rank);
+        if (step_before(released, wanted)) {
+            fifo->laggard = rank;
             return false;
+        }
         if (step_before(released, least))
             least = released;
     }
-    fifo->released_by_all = least;
+    *bound = least;
+    return true;
+}
+
+static bool poll_some(const segment_t *segment, fifo_t *fifo, ranks_t readers, uint64_t step)
+{
+    if (readers.first == fifo->polled.first && readers.count == fifo->polled.count &&
+        !step_before(fifo->released_by_polled, step))
+        return true;
+    if (!read_counters(segment, fifo, readers, step, &fifo->released_by_polled))
+        return false;
+    fifo->polled = readers;
     return true;
 }
 
 /* Calls take the slots in turn, so the next ones will ask about the other FIFOs. Reading those
  * counters now, while they are in the cache, saves a miss for each. */
-bool segment_poll_releases(segment_t *segment, fifo_t *fifo, uint64_t step)
+bool segment_poll_releases(segment_t *segment, fifo_t *fifo, ranks_t readers, uint64_t step)
 {
-    if (!read_counters(segment, fifo, step))
+    ranks_t all = {0, segment->size};
+    if (readers.count < segment->size && segment->size > 2)
+        return poll_some(segment, fifo, readers, step);
+    if (!read_counters(segment, fifo, all, step, &fifo->released_by_all))
         return false;
     for (fifo_t *other = segment->fifos; other < segment->fifos + segment->fifo_count; other++)
         if (other != fifo && other->released_by_all != other->step)
-            read_counters(segment, other, other->released_by_all + 1);
+            read_counters(segment, other, all, other->released_by_all + 1, &other->released_by_all);
     return true;
 }
 
 void segment_fail(segment_t *segment)
 {
-    if ((segment->rank == 0 || !has_left(segment->owner)) &&
+    if ((segment->rank == 0 || segment_sees_peers(segment)) &&
         is_attached(segment, segment->regions[0]))
         segment->regions[0]->failed = true;
     atomic_thread_fence(memory_order_seq_cst);

@@ -6,12 +6,12 @@
  * cells and a release counter. The calls of a slot run in the same order on every rank and take the
  * same number of steps, so all ranks number a FIFO's steps alike. Step s uses cell s % FIFO_CELLS.
  *
- * A rank may publish one cell at a step, which any rank may read. A cell goes through these states:
+ * A rank may publish one cell at a step, for some or all ranks to read. A cell has these states:
  *
- *   free       every rank has released the step that last used the cell
+ *   free       its last readers have released the step that last used the cell
  *   claimed    its owner is writing the payload                          segment_claim
  *   published  its ticket holds the step, and peers may read it          segment_publish, _read
- *   free       every rank has released the step, read or not             segment_release
+ *   free       its readers have released the step, read or not           segment_release
  *
  * Invariants
  *   - A cell and a release counter have one writer, their owner. So a rank that is stopped or
@@ -34,12 +34,13 @@
 
 #include <stdatomic.h>
 
+#include "team_lib/shm/copy.h"
 #include "tutti_team_lib.h"
 #include "utils/assertion.h"
 #include "utils/basics.h"
 #include "utils/list.h"
 
-enum { FIFO_CELLS = 8, CELL_PAYLOAD = 224 };
+enum { FIFO_CELLS = 8, CELL_PAYLOAD = 608 };
 
 /* The first 32 bytes of the payload share the ticket's cache line. */
 typedef struct {
@@ -49,15 +50,39 @@ typedef struct {
     _Alignas(32) char payload[CELL_PAYLOAD];
 } cell_t;
 
+/* For a reader that waits: the lines of the payload that it wants then come with the ticket's, and
+ * not one trip between the cores later. */
+static inline void cell_prefetch(const cell_t *cell, size_t start, size_t bytes)
+{
+    size_t at = offsetof(cell_t, payload) + start;
+    for (size_t line = max_size(at / CACHE_LINE, 1); line * CACHE_LINE < at + bytes; line++)
+        __builtin_prefetch((const char *)cell + line * CACHE_LINE);
+}
+
+/* Consecutive ranks, which go on with rank 0 after the team's last. */
+typedef struct {
+    int first, count;
+} ranks_t;
+
+static inline int ranks_at(ranks_t ranks, int index, int size)
+{
+    int rank = ranks.first + index;
+    return rank < size ? rank : rank - size;
+}
+
 /* One rank's part of the segment. Processors fetch cache lines in pairs, hence the 128. */
 typedef struct {
+    uint32_t users;      /* ranks that have not detached; first, so that rings can share it */
+    _Atomic bool failed; /* rank 0's stands for the team */
+    process_t process;   /* the owner */
     /* For each FIFO, the first step that the owner has not released. The counters lie together so
      * that one cache miss brings a peer all of them. */
     _Alignas(128) _Atomic uint64_t released[TUTTI_MAX_SLOTS];
-    _Alignas(128) _Atomic bool failed; /* rank 0's stands for the team */
-    uint32_t users;                    /* ranks that have not detached */
-    /* The cells are followed by each rank's membership word, and then by the team staging. */
-    _Alignas(256) cell_t cells[][FIFO_CELLS];
+    /* Readers tell the owner these two; see ways.h and staging.h. */
+    _Alignas(128) _Atomic float report;
+    _Atomic bool needs_staging;
+    /* The cells are followed by each rank's membership word, and then by the team ring. */
+    _Alignas(128) cell_t cells[][FIFO_CELLS];
 } region_t;
 
 /* What this rank knows of the FIFOs of one task slot, its own and its peers'. */
@@ -65,6 +90,10 @@ typedef struct {
     uint64_t step;            /* the first that this rank has not released */
     uint64_t released_by_all; /* a lower bound on the same for all ranks */
     size_t slot;
+    ranks_t readers[FIFO_CELLS]; /* of what each of this rank's cells last held */
+    ranks_t polled;              /* the last readers that were not all ranks, */
+    uint64_t released_by_polled; /* and the same bound for them */
+    int laggard;                 /* the rank that was last found not to have released a step */
 } fifo_t;
 
 /* What the segments of one job share. */
@@ -73,6 +102,9 @@ typedef struct {
     const tutti_job_t *job;
     list_t retired; /* regions of closed teams, which peers may still use */
     size_t retired_count;
+    process_t process;
+    uint64_t stamp;
+    uint64_t counters_read; /* for the debug log */
 } segment_owner_t;
 
 typedef struct {
@@ -90,6 +122,9 @@ typedef struct {
 
 /* ---- Life cycle ---- */
 
+/* The segment's words of a rank's team info. */
+enum { INFO_HAS_REGION, INFO_HEAP, INFO_OFFSET, SEGMENT_INFO_WORDS };
+
 void segment_owner_open(segment_owner_t *owner, const tutti_services_t *services,
                         const tutti_job_t *job);
 /* Looks at that many retired regions, and frees those that no living rank uses. */
@@ -106,6 +141,8 @@ bool segment_is_complete(const segment_t *segment, const tutti_team_info_t *info
  * good, so that the creation ends with the peer's reason when the core hears of it. */
 tutti_status_t segment_attach(segment_t *segment, const tutti_team_info_t *infos);
 void segment_close(segment_t *segment);
+/* False once this rank has left the job: its peers then free their regions without waiting. */
+bool segment_sees_peers(const segment_t *segment);
 
 /* ---- Steps ---- */
 
@@ -120,13 +157,15 @@ static inline fifo_t *segment_fifo(segment_t *segment, const tutti_task_t *task)
     return &segment->fifos[task->slot];
 }
 
-/* The slow part of segment_released, which reads the peers' counters. */
-bool segment_poll_releases(segment_t *segment, fifo_t *fifo, uint64_t step);
+/* The slow part of segment_released, which reads the readers' counters. */
+bool segment_poll_releases(segment_t *segment, fifo_t *fifo, ranks_t readers, uint64_t step);
 
-/* Whether every rank has released all steps before `step`. */
-static inline bool segment_released(segment_t *segment, fifo_t *fifo, uint64_t step)
+/* Whether those ranks have released all steps before `step`. */
+static inline bool segment_released(segment_t *segment, fifo_t *fifo, ranks_t readers,
+                                    uint64_t step)
 {
-    return !step_before(fifo->released_by_all, step) || segment_poll_releases(segment, fifo, step);
+    return !step_before(fifo->released_by_all, step) ||
+           segment_poll_releases(segment, fifo, readers, step);
 }
 
 /* For a caller that has learnt the same from the peers' cells, which saves reading their counters.
@@ -148,17 +187,22 @@ static inline cell_t *region_cell(region_t *region, const fifo_t *fifo, uint64_t
 static inline cell_t *segment_claim(segment_t *segment, fifo_t *fifo, uint64_t step)
 {
     ASSERT(step - fifo->step < FIFO_CELLS);
-    if (UNLIKELY(!segment_released(segment, fifo, step - FIFO_CELLS + 1)))
+    cell_t *cell = region_cell(segment->own, fifo, step);
+    if (UNLIKELY(step_before(fifo->released_by_all, step - FIFO_CELLS + 1)) &&
+        !segment_released(segment, fifo, fifo->readers[step % FIFO_CELLS],
+                          atomic_load_explicit(&cell->ticket, memory_order_relaxed) + 1))
         return NULL;
-    return region_cell(segment->own, fifo, step);
+    return cell;
 }
 
-static inline void segment_publish(cell_t *cell, uint64_t step, const tutti_task_t *task)
+static inline void segment_publish(fifo_t *fifo, cell_t *cell, uint64_t step, ranks_t readers,
+                                   const tutti_task_t *task)
 {
     ASSERT(step_before(atomic_load_explicit(&cell->ticket, memory_order_relaxed), step));
     cell->signature = task->signature;
     cell->scale = task->args->scale;
     atomic_store_explicit(&cell->ticket, step, memory_order_release);
+    fifo->readers[step % FIFO_CELLS] = readers;
 }
 
 /* The signature check. It fails the team if the cell of `rank` belongs to some other call. */

@@ -3,7 +3,6 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <unistd.h>
 
 #include "memory/host/heap.h"
 #include "plan/cost.h"
@@ -11,11 +10,15 @@
 
 enum { SCORE_PLANS = 20, SCORE_CAPABLE = 40, SCORE_BEST = 50 };
 
-/* Small calls of one team in flight. Each slot costs every team 2 KiB on each rank. */
+/* Small calls of one team in flight. Each slot costs every team 5 KiB on each rank. */
 enum { SMALL_SLOTS = 4 };
 
 /* A rank that makes no more teams still gets their memory back, while it waits for something. */
 enum { POLLS_PER_SWEEP = 256 };
+
+#define MIN_AREA_BYTES (64 * KIB)
+
+enum { INFO_AREA_BYTES = SEGMENT_INFO_WORDS, INFO_OVERSUBSCRIBED };
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
 #define SHARED_COLLECTIVES                                                           \
@@ -47,22 +50,19 @@ static bool load(const tutti_services_t *services, tutti_reason_t *reason)
 
 /* ---- The job ---- */
 
-static size_t cache_bytes(int name, size_t usual)
+static size_t power_of_two_below(size_t bytes)
 {
-    long bytes = sysconf(name);
-    return bytes > 0 ? (size_t)bytes : usual;
+    return (size_t)1 << (63 - __builtin_clzll(bytes));
 }
 
-/* A ring should outgrow a core's own cache, while the host's rings together stay in the shared one.
- * Ranks that take turns on a core pay a context switch for each fragment, and so take larger ones.
- */
+/* A step's input, staging and result should stay in a core's own cache, and the rings of all its
+ * neighbours in the shared one. */
 static void size_for_caches(shm_job_t *shm)
 {
-    size_t outgrows = min_size(4 * cache_bytes(_SC_LEVEL2_CACHE_SIZE, MIB), 8 * MIB);
-    size_t share = cache_bytes(_SC_LEVEL3_CACHE_SIZE, 32 * MIB) / 4 / (size_t)shm->job->host_size;
-    staging_pool_open(&shm->pool, min_size(outgrows, share),
-                      shm->job->oversubscribed ? MAX_AREA_BYTES : 128 * KIB);
-    shm->uncached_bytes = max_size(2 * share, 2 * MIB);
+    const tutti_job_t *job = shm->job;
+    size_t area = job->core_cache_bytes / 4;
+    shm->area_bytes = power_of_two_below(min_size(max_size(area, MIN_AREA_BYTES), MAX_AREA_BYTES));
+    shm->uncached_bytes = max_size(job->shared_cache_bytes / 2, 2 * MIB);
 }
 
 static bool job_open(const tutti_job_t *job, void **state, struct iovec *address,
@@ -82,7 +82,7 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
         return false;
     }
     shm->job = job;
-    shm->tuner.copies = NEAR_WRAP_32;
+    staging_pool_open(&shm->pool);
     segment_owner_open(&shm->segments, shm_services, job);
     size_for_caches(shm);
     shm->transport.link = cost_shared_memory;
@@ -132,10 +132,14 @@ static bool delivered(void *state)
 static void job_close(void *state)
 {
     shm_job_t *shm = state;
+    const shm_traffic_t *traffic = &shm->traffic;
     shm_services->log(shm->job, TUTTI_LOG_DEBUG,
-                      "shm read %" PRIu64 " cells and moved %" PRIu64 " bytes; %" PRIu64
-                      " calls found their team's staging busy",
-                      shm->traffic.cells, shm->traffic.bytes, shm->pool.fallbacks);
+                      "shm read %" PRIu64 " cells and moved %" PRIu64
+                      " bytes, of which it streamed %" PRIu64 " and fetched %" PRIu64
+                      " through the kernel, and polled %" PRIu64 " release counters; %" PRIu64
+                      " calls found their team's ring blocked",
+                      traffic->cells, traffic->bytes, traffic->streamed, traffic->fetched,
+                      shm->segments.counters_read, traffic->fallbacks);
     p2p_destroy(shm->queue.p2p);
     queue_close(&shm->queue);
     segment_owner_close(&shm->segments);
@@ -182,8 +186,10 @@ static bool team_open(void *state, const tutti_group_t *group, void **result,
         text_format(reason->text, sizeof(reason->text), "it is out of memory");
         return false;
     }
-    const char *problem = segment_open(&team->segment, &job->segments, group, slots,
-                                       STAGING_AREAS * TEAM_AREA_BYTES, info);
+    const char *problem =
+        segment_open(&team->segment, &job->segments, group, slots, TEAM_RING_BYTES, info);
+    info->words[INFO_AREA_BYTES] = job->area_bytes;
+    info->words[INFO_OVERSUBSCRIBED] = job->job->oversubscribed;
     if (problem)
         shm_services->log(
             job->job, TUTTI_LOG_INFO,
@@ -205,24 +211,31 @@ static void add_candidate(const tutti_group_t *group, tutti_collective_t collect
                                                             .order = TUTTI_ORDER_SERIAL});
 }
 
-/* Reading all of every rank's vector saves a step, until the extra reads outweigh that. */
-static size_t slices_from(int size)
+/* Reading all of every rank's vector saves a step, until the extra reads outweigh that. Where ranks
+ * share cores a step costs a turn of them all, and only without slices can a reduce's writers
+ * leave.
+ */
+static size_t slices_from(const shm_team_t *team, tutti_collective_t collective)
 {
+    size_t size = (size_t)team->segment.size;
     if (size == 1)
         return SIZE_MAX;
-    return size == 2 ? 32 * KIB : 16 * KIB / (size_t)size;
+    if (team->sizes.oversubscribed)
+        return (collective == TUTTI_REDUCE ? 8 * MIB : 256 * KIB) / size;
+    return size == 2 ? 32 * KIB : 16 * KIB / size;
 }
 
-/* A pair gains a sixth from the shorter code, until reading shared buffers in place gains more. */
+/* Its shorter code gains a sixth, until pipelining or reducing in slices gains more. */
 static size_t inline_below(int size)
 {
-    return size == 2 ? 16 * KIB : SHM_EXPOSE_BYTES;
+    return size == 2 ? 16 * KIB : 2 * KIB;
 }
 
-static void add_candidates(const tutti_group_t *group)
+static void add_candidates(const shm_team_t *team)
 {
-    /* Each reader needs a cache line of an area to itself. */
-    bool fits = (size_t)group->size * CACHE_LINE <= TEAM_AREA_BYTES;
+    const tutti_group_t *group = team->segment.group;
+    /* In a reduction, each reader needs a cache line of a step to itself. */
+    bool fits = (size_t)group->size * CACHE_LINE <= MAX_AREA_BYTES;
     for (tutti_collective_t collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++) {
         if (algorithms[SHM_INLINE].collectives & TUTTI_BIT(collective))
             add_candidate(group, collective, SHM_INLINE, 0, inline_below(group->size) - 1,
@@ -233,10 +246,21 @@ static void add_candidates(const tutti_group_t *group)
             add_candidate(group, collective, SHM_SLICES, 0, SIZE_MAX, SCORE_CAPABLE);
             /* With two ranks, the root of a reduce has to read the other's whole vector anyway. */
             if (collective == TUTTI_ALLREDUCE || group->size > 2)
-                add_candidate(group, collective, SHM_SLICES, slices_from(group->size), SIZE_MAX,
-                              SCORE_BEST);
+                add_candidate(group, collective, SHM_SLICES, slices_from(team, collective),
+                              SIZE_MAX, SCORE_BEST);
         }
     }
+}
+
+/* Ranks may have different caches, or share cores only with some. */
+static step_sizes_t agree_on_sizes(const tutti_team_info_t *infos, int size)
+{
+    step_sizes_t sizes = {.area_bytes = MAX_AREA_BYTES};
+    for (int rank = 0; rank < size; rank++) {
+        sizes.area_bytes = min_size(sizes.area_bytes, infos[rank].words[INFO_AREA_BYTES]);
+        sizes.oversubscribed |= infos[rank].words[INFO_OVERSUBSCRIBED];
+    }
+    return sizes;
 }
 
 static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
@@ -253,7 +277,8 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
     if (status != TUTTI_OK)
         return status;
     staging_open(&team->staging, &team->segment, &team->job->pool);
-    add_candidates(team->segment.group);
+    team->sizes = agree_on_sizes(infos, team->segment.size);
+    add_candidates(team);
     return TUTTI_OK;
 }
 
@@ -261,10 +286,16 @@ static void team_close(void *state, bool declined)
 {
     shm_team_t *team = state;
     (void)declined; /* the segment knows who has attached */
-    team->job->traffic.cells += team->traffic.cells;
-    team->job->traffic.bytes += team->traffic.bytes;
+    shm_traffic_t *sum = &team->job->traffic;
+    sum->cells += team->traffic.cells;
+    sum->bytes += team->traffic.bytes;
+    sum->streamed += team->traffic.streamed;
+    sum->fetched += team->traffic.fetched;
+    sum->fallbacks += team->staging.fallbacks;
+    staging_pool_forget(&team->job->pool, &team->segment);
     if (team->has_segment)
         segment_close(&team->segment);
+    ways_close(&team->ways);
     free_team(team);
 }
 

@@ -3,8 +3,8 @@
 #ifndef TEAM_LIB_SHM_SHM_H
 #define TEAM_LIB_SHM_SHM_H
 
-#include "team_lib/shm/copy.h"
 #include "team_lib/shm/staging.h"
+#include "team_lib/shm/ways.h"
 #include "transport/shm_queue.h"
 
 typedef enum {
@@ -13,13 +13,21 @@ typedef enum {
     SHM_SLICES  /* each rank reduces one slice, and the others read the result */
 } shm_algorithm_t;
 
-/* Below this, copying is cheaper than waiting for the readers to let go of the caller's buffer. */
-#define SHM_EXPOSE_BYTES (2 * KIB)
+/* No rank stages more at one step. */
+#define MAX_AREA_BYTES MIB
+
+/* What a team has agreed on, for the size of its steps. */
+typedef struct {
+    size_t area_bytes; /* that a rank should stage at one step */
+    bool oversubscribed;
+} step_sizes_t;
 
 /* A rank's work, for the debug log. */
 typedef struct {
-    uint64_t cells; /* read */
-    uint64_t bytes; /* copied or reduced */
+    uint64_t cells;             /* read */
+    uint64_t bytes;             /* copied or reduced */
+    uint64_t streamed, fetched; /* of those: into staging past the caches, and by the kernel */
+    uint64_t fallbacks;
 } shm_traffic_t;
 
 typedef struct {
@@ -29,9 +37,9 @@ typedef struct {
     segment_owner_t segments;
     unsigned polls; /* since a retired region was last looked at */
     staging_pool_t pool;
-    copy_tuner_t tuner;
+    size_t area_bytes;     /* that suits this rank's caches */
     size_t uncached_bytes; /* from here on, the buffers of a call cannot stay in the cache */
-    char *bounce;          /* for a reduction on its way past the caches; MAX_AREA_BYTES */
+    char *bounce;          /* for a result that is copied to its place; MAX_AREA_BYTES */
     shm_traffic_t traffic; /* of the teams that are closed */
 } shm_job_t;
 
@@ -46,6 +54,8 @@ typedef struct {
     bool has_segment; /* else the team's calls run as plans, over the transport */
     shm_job_t *job;
     shm_traffic_t traffic;
+    step_sizes_t sizes;
+    ways_t ways;
     staging_t staging;
     shm_operands_t operands[TUTTI_MAX_SLOTS]; /* by task slot */
 } shm_team_t;

@@ -1,201 +1,55 @@
-/* The writer's choice of staging, and the job's pool of rings. staging.h has the rules. */
+/* The slow paths of staging. staging.h has the rules. */
 #include "team_lib/shm/staging.h"
 
-#include <stdlib.h>
-
 #include "memory/host/heap.h"
-
-/* Large rings take megabytes each, and a call can do without. It cannot do without a small one, so
- * only the idle ones of those are limited. */
-enum { MAX_LARGE_RINGS = 4, MAX_IDLE_RINGS = 8 };
 
 _Static_assert(sizeof(descriptor_t) <= CACHE_LINE - offsetof(cell_t, payload),
                "a descriptor must cost its reader no cache miss of its own");
 
-struct staging_ring {
-    ring_list_t *list;
-    staging_ring_t *next_idle;
-    char *base;
-    uint64_t heap, offset; /* of `base` */
-    size_t length;         /* of the part that the current call goes round */
-    size_t next;
-};
-
-/* ---- The pool ---- */
-
-/* Room for a call's staged steps, and for the gap that one may leave at the end. */
-static size_t min_ring_bytes(size_t area_bytes)
+void staging_open(staging_t *staging, segment_t *segment, staging_pool_t *pool)
 {
-    return (STAGING_AREAS + 1) * area_bytes;
-}
-
-void staging_pool_open(staging_pool_t *pool, size_t large_ring_bytes, size_t large_area)
-{
-    ASSERT(large_area >= TEAM_AREA_BYTES && large_area <= MAX_AREA_BYTES);
-    *pool = (staging_pool_t){.large.bytes = max_size(large_ring_bytes, min_ring_bytes(large_area)),
-                             .small.bytes = min_ring_bytes(TEAM_AREA_BYTES),
-                             .large_area = large_area};
-}
-
-static staging_ring_t *create_ring(ring_list_t *list)
-{
-    staging_ring_t *ring = calloc(1, sizeof(*ring));
-    void *base;
-    if (!ring || heap_allocate(list->bytes, list->bytes, &base) != 0) {
-        free(ring);
-        return NULL;
-    }
-    ring->list = list;
-    ring->base = base;
-    heap_locate(base, list->bytes, &ring->heap, &ring->offset);
-    list->count++;
-    return ring;
-}
-
-static void destroy_ring(staging_ring_t *ring)
-{
-    ring->list->count--;
-    heap_free(ring->base, NULL);
-    free(ring);
-}
-
-/* NULL for lack of memory. */
-static staging_ring_t *take_ring(ring_list_t *list)
-{
-    staging_ring_t *ring = list->idle;
-    if (!ring)
-        return create_ring(list);
-    list->idle = ring->next_idle;
-    list->idle_count--;
-    return ring;
-}
-
-static void close_list(ring_list_t *list)
-{
-    ASSERT(list->idle_count == list->count);
-    while (list->idle)
-        destroy_ring(take_ring(list));
-}
-
-void staging_pool_close(staging_pool_t *pool)
-{
-    close_list(&pool->large);
-    close_list(&pool->small);
-}
-
-void staging_take_large_ring(staging_call_t *call)
-{
-    staging_pool_t *pool = call->staging->pool;
-    ASSERT(!call->ring);
-    if (pool->large.idle || pool->large.count < MAX_LARGE_RINGS)
-        call->ring = take_ring(&pool->large);
-    if (!call->ring)
-        return;
-    /* A call that streams through the shared cache needs the room there more. */
-    bool is_short = call->task->args->bytes <= pool->large.bytes / 4;
-    call->ring->length = is_short ? pool->large.bytes : min_ring_bytes(pool->large_area);
-}
-
-static tutti_status_t take_small_ring(staging_call_t *call)
-{
-    staging_pool_t *pool = call->staging->pool;
-    const segment_t *segment = call->staging->segment;
-    call->ring = take_ring(&pool->small);
-    if (!call->ring)
-        return segment->owner->services->fail(
-            segment->group, TUTTI_ERR_NO_MEMORY,
-            "no shared memory is left to stage one more call in flight; check `ulimit -f`, or "
-            "post fewer calls at once");
-    call->ring->length = pool->small.bytes;
-    pool->fallbacks++;
-    return TUTTI_OK;
-}
-
-void staging_return_ring(staging_call_t *call)
-{
-    staging_ring_t *ring = call->ring;
-    call->ring = NULL;
-    if (!ring)
-        return;
-    if (ring->list->idle_count == MAX_IDLE_RINGS) {
-        destroy_ring(ring);
-        return;
-    }
-    ring->next_idle = ring->list->idle;
-    ring->list->idle = ring;
-    ring->list->idle_count++;
+    *staging = (staging_t){.segment = segment, .pool = pool};
+    staging_ring_open(&staging->team_ring, (char *)segment->own + segment->staging_offset,
+                      TEAM_RING_BYTES, segment);
 }
 
 /* ---- Writing ---- */
 
-void staging_open(staging_t *staging, segment_t *segment, staging_pool_t *pool)
+/* Whether the peers will release a use of the team ring however this call fares. */
+static bool may_wait_for(const staging_call_t *call, const ring_use_t *use)
 {
-    fifo_t *first = &segment->fifos[0];
-    *staging = (staging_t){.segment = segment, .pool = pool, .last_fifo = first};
-    for (int area = 0; area < STAGING_AREAS; area++)
-        staging->areas[area] = (area_use_t){.fifo = first, .end = first->step};
+    bool released_here = step_before(use->step, use->fifo->step);
+    return released_here && !step_before(call->task->sequence, use->sequence);
 }
 
-static void set_place(staging_call_t *call, location_t location, uint64_t heap, uint64_t offset)
-{
-    call->own.location = location;
-    call->own.heap = heap;
-    call->own.offset = offset;
-}
-
-/* Writing a line that a reader still has in its cache takes twice as long or more, so the steps of
- * one call after another move on through a large ring, which outgrows that cache. */
-static tutti_status_t claim_in_ring(staging_call_t *call, uint64_t step, size_t bytes, char **place)
-{
-    staging_ring_t *ring = call->ring;
-    bytes = round_up(bytes, CACHE_LINE);
-    ASSERT(min_ring_bytes(bytes) <= ring->length);
-    if (!segment_released(call->staging->segment, call->fifo, step - STAGING_AREAS + 1))
-        return TUTTI_IN_PROGRESS;
-    size_t start = ring->next + bytes <= ring->length ? ring->next : 0;
-    ring->next = start + bytes;
-    set_place(call, IN_POOLED_STAGING, ring->heap, ring->offset + start);
-    *place = ring->base + start;
-    return TUTTI_OK;
-}
-
-static char *take_area(staging_call_t *call, unsigned area, uint64_t step)
+tutti_status_t staging_claim_pooled(staging_call_t *call, ring_use_t use, size_t bytes,
+                                    room_t *room)
 {
     staging_t *staging = call->staging;
-    size_t offset = staging->segment->staging_offset + area * TEAM_AREA_BYTES;
-    staging->areas[area] =
-        (area_use_t){.fifo = call->fifo, .end = step + 1, .sequence = call->task->sequence};
-    staging->next_area = area + 1;
-    set_place(call, IN_TEAM_STAGING, 0, offset);
-    return (char *)staging->segment->own + offset;
-}
-
-/* Whether the peers will release a busy area however this call fares. */
-static bool may_wait_for(const staging_call_t *call, const area_use_t *use)
-{
-    bool released_here = !step_before(use->fifo->step, use->end);
-    bool of_later_call = (int64_t)(use->sequence - call->task->sequence) > 0;
-    return released_here && !of_later_call;
-}
-
-tutti_status_t staging_claim(staging_call_t *call, uint64_t step, size_t bytes, char **place)
-{
-    if (call->ring)
-        return claim_in_ring(call, step, bytes, place);
-    ASSERT(bytes <= TEAM_AREA_BYTES);
-    staging_t *staging = call->staging;
-    for (unsigned tried = 0; tried < STAGING_AREAS; tried++) {
-        unsigned area = (staging->next_area + tried) % STAGING_AREAS;
-        const area_use_t *use = &staging->areas[area];
-        if (segment_released(staging->segment, use->fifo, use->end)) {
-            *place = take_area(call, area, step);
-            return TUTTI_OK;
-        }
-        if (may_wait_for(call, use))
+    segment_t *segment = staging->segment;
+    if (!call->ring_bytes) {
+        if (may_wait_for(call, staging_ring_oldest(&staging->team_ring)))
             return TUTTI_IN_PROGRESS;
+        call->ring_bytes = TEAM_RING_BYTES;
+        staging->fallbacks++;
     }
-    tutti_status_t status = take_small_ring(call);
-    return status == TUTTI_OK ? claim_in_ring(call, step, bytes, place) : status;
+    if (!call->ring)
+        call->ring = staging_pool_take(staging->pool, segment, use.sequence, call->ring_bytes);
+    if (!call->ring)
+        return segment->owner->services->fail(
+            segment->group, TUTTI_ERR_NO_MEMORY,
+            "no shared memory is left for %u KiB in which to stage one more call in flight; check "
+            "`ulimit -f` and `ulimit -v`, or post fewer calls at once",
+            (unsigned)(call->ring_bytes / KIB));
+    char *place = staging_ring_claim(call->ring, use, bytes);
+    if (!place)
+        return TUTTI_IN_PROGRESS;
+    *room = (room_t){place,
+                     {.heap = call->ring->heap,
+                      .offset = call->ring->offset + (uint64_t)(place - call->ring->base),
+                      .location = IN_POOLED_RING,
+                      .reporter = NO_REPORTER}};
+    return TUTTI_OK;
 }
 
 bool staging_can_expose(const char *buffer)
@@ -205,25 +59,84 @@ bool staging_can_expose(const char *buffer)
     return buffer && heap_locate(buffer, 1, &heap, &offset);
 }
 
-void staging_expose(staging_call_t *call, const char *buffer)
+room_t staging_expose(staging_call_t *call, const char *buffer)
 {
-    uint64_t heap = 0;
-    uint64_t offset = 0;
+    room_t room = {.descriptor = {.location = IN_CALLERS_BUFFER, .reporter = NO_REPORTER}};
     ASSERT(staging_can_expose(buffer));
-    heap_locate(buffer, 1, &heap, &offset);
-    set_place(call, IN_CALLERS_BUFFER, heap, offset);
+    heap_locate(buffer, 1, &room.descriptor.heap, &room.descriptor.offset);
     call->exposes = true;
+    return room;
+}
+
+void staging_offer(staging_call_t *call, room_t *room, const char *buffer)
+{
+    ASSERT(room->descriptor.location == IN_POOLED_RING);
+    room->descriptor.buffer = buffer;
+    room->descriptor.location = IN_CALLERS_MEMORY;
+    call->exposes = true;
+}
+
+char *staging_empty_room(staging_call_t *call, uint64_t step, ranks_t readers)
+{
+    segment_t *segment = call->staging->segment;
+    const cell_t *cell = region_cell(segment->own, call->fifo, step);
+    /* The cell and the room of a released step may have been used again. */
+    if (segment_released(segment, call->fifo, readers, step + 1) ||
+        staging_location(cell) != IN_CALLERS_MEMORY)
+        return NULL;
+    return call->ring->base + (staging_descriptor(cell)->offset - call->ring->offset);
+}
+
+void staging_redirect(staging_call_t *call, uint64_t step)
+{
+    cell_t *cell = region_cell(call->staging->segment->own, call->fifo, step);
+    __atomic_store_n(&((descriptor_t *)cell->payload)->location, IN_POOLED_RING, __ATOMIC_RELEASE);
 }
 
 /* ---- Reading ---- */
 
-tutti_status_t staging_map(staging_call_t *call, const descriptor_t *descriptor, const char **data)
+tutti_status_t staging_map(staging_call_t *call, const cell_t *cell, const char **data)
 {
     const segment_t *segment = call->staging->segment;
-    call->read_revocable = true;
-    *data = heap_map(descriptor->heap, descriptor->offset);
+    ASSERT(staging_location(cell) != IN_CALLERS_MEMORY);
+    call->read_exposed |= staging_location(cell) == IN_CALLERS_BUFFER;
+    *data = heap_map(staging_descriptor(cell)->heap, staging_descriptor(cell)->offset);
     if (*data)
         return TUTTI_OK;
     return segment->owner->services->fail(segment->group, TUTTI_ERR_NO_MEMORY,
                                           "a peer's buffer could not be mapped; check `ulimit -v`");
+}
+
+bool staging_fetch(staging_call_t *call, int writer, const cell_t *cell, size_t start, char *to,
+                   size_t bytes)
+{
+    region_t *region = call->staging->segment->regions[writer];
+    if (atomic_load_explicit(&region->needs_staging, memory_order_relaxed))
+        return false;
+    if (copy_from_process(&region->process, to, staging_descriptor(cell)->buffer + start, bytes)) {
+        call->read_exposed = true;
+        return true;
+    }
+    atomic_store_explicit(&region->needs_staging, true, memory_order_relaxed);
+    return false;
+}
+
+/* ---- The end of a call ---- */
+
+tutti_status_t staging_let_go(staging_call_t *call, ranks_t readers)
+{
+    staging_t *staging = call->staging;
+    if (call->exposes && !segment_released(staging->segment, call->fifo, readers, call->fifo->step))
+        return TUTTI_IN_PROGRESS;
+    if (call->ring && !staging_pool_give_back(staging->pool, call->ring))
+        return TUTTI_IN_PROGRESS;
+    call->ring = NULL;
+    return TUTTI_OK;
+}
+
+void staging_cancel(staging_call_t *call)
+{
+    if (call->ring)
+        staging_pool_abandon(call->staging->pool, call->ring);
+    call->ring = NULL;
 }

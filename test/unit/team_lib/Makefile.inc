@@ -3,6 +3,13 @@ test_run_core_SOURCES += \
     test/unit/team_lib/hier_pool.c
 endif
 
+if WITH_SHM
+test_run_core_SOURCES += \
+    test/unit/team_lib/shm_copy.c \
+    test/unit/team_lib/shm_steps.c \
+    test/unit/team_lib/shm_tuner.c
+endif
+
 # A program of its own, since linking UCX changes a process.
 if WITH_UCX
 if HAVE_CMOCKA

@@ -1,0 +1,139 @@
+#include "team_lib/shm/staging_ring.h"
+
+#include <stdlib.h>
+
+#include "memory/host/heap.h"
+
+enum { MAX_IDLE_RINGS = 8, MAX_UNREAD_RINGS = 4 };
+
+void staging_ring_open(staging_ring_t *ring, char *base, size_t bytes, segment_t *segment)
+{
+    *ring = (staging_ring_t){.base = base,
+                             .bytes = bytes,
+                             .segment = segment,
+                             .lap = NEAR_WRAP_64,
+                             .oldest = NEAR_WRAP_32,
+                             .next = NEAR_WRAP_32};
+    heap_locate(base, bytes, &ring->heap, &ring->offset);
+}
+
+static bool is_empty(const staging_ring_t *ring)
+{
+    return ring->oldest == ring->next;
+}
+
+/* Drops the uses that are released, and returns whether that was all. */
+static bool drain(staging_ring_t *ring)
+{
+    while (!is_empty(ring) && segment_sees_peers(ring->segment) && staging_ring_drop_oldest(ring))
+        continue;
+    return is_empty(ring);
+}
+
+static staging_ring_t *create(segment_t *segment, size_t bytes)
+{
+    staging_ring_t *ring = malloc(sizeof(*ring));
+    void *base;
+    if (!ring || heap_allocate(bytes, bytes, &base) != 0) {
+        free(ring);
+        return NULL;
+    }
+    staging_ring_open(ring, base, bytes, segment);
+    return ring;
+}
+
+static void destroy(staging_ring_t *ring)
+{
+    heap_free(ring->base, is_empty(ring) ? NULL : &ring->segment->own->users);
+    free(ring);
+}
+
+/* ---- The pool ---- */
+
+static staging_ring_t *remove_idle(staging_pool_t *pool, staging_ring_t *ring)
+{
+    list_remove(&ring->link);
+    pool->idle_count--;
+    return ring;
+}
+
+/* If the pool is full, it makes room by the empty ring that has been idle for longest. */
+static void add_idle(staging_pool_t *pool, staging_ring_t *ring)
+{
+    list_append(pool->idle.next, &ring->link); /* before the first */
+    if (++pool->idle_count <= MAX_IDLE_RINGS)
+        return;
+    staging_ring_t *stalest = NULL;
+    LIST_FOR_EACH (idle, &pool->idle, staging_ring_t, link)
+        if (is_empty(idle))
+            stalest = idle;
+    ASSERT(stalest);
+    if (stalest)
+        destroy(remove_idle(pool, stalest));
+}
+
+void staging_pool_open(staging_pool_t *pool)
+{
+    list_init(&pool->idle);
+    pool->idle_count = 0;
+}
+
+void staging_pool_close(staging_pool_t *pool)
+{
+    LIST_FOR_EACH (ring, &pool->idle, staging_ring_t, link) {
+        ASSERT(is_empty(ring));
+        destroy(ring);
+    }
+}
+
+/* A ring serves its team's calls in order, so the newest use is that of the latest. */
+static bool has_only_earlier_calls(const staging_ring_t *ring, const segment_t *segment,
+                                   uint64_t sequence)
+{
+    return !is_empty(ring) && ring->segment == segment &&
+           !step_before(sequence, ring->uses[(ring->next - 1) % RING_USES].sequence);
+}
+
+staging_ring_t *staging_pool_take(staging_pool_t *pool, segment_t *segment, uint64_t sequence,
+                                  size_t bytes)
+{
+    LIST_FOR_EACH (ring, &pool->idle, staging_ring_t, link)
+        if (ring->bytes == bytes &&
+            (has_only_earlier_calls(ring, segment, sequence) || drain(ring))) {
+            ring->segment = segment;
+            return remove_idle(pool, ring);
+        }
+    return create(segment, bytes);
+}
+
+static int count_unread(staging_pool_t *pool)
+{
+    int count = 0;
+    LIST_FOR_EACH (ring, &pool->idle, staging_ring_t, link)
+        count += !drain(ring);
+    return count;
+}
+
+bool staging_pool_give_back(staging_pool_t *pool, staging_ring_t *ring)
+{
+    if (pool->idle_count >= MAX_UNREAD_RINGS && count_unread(pool) >= MAX_UNREAD_RINGS &&
+        !drain(ring))
+        return false;
+    add_idle(pool, ring);
+    return true;
+}
+
+void staging_pool_abandon(staging_pool_t *pool, staging_ring_t *ring)
+{
+    if (drain(ring))
+        add_idle(pool, ring);
+    else
+        destroy(ring);
+}
+
+void staging_pool_forget(staging_pool_t *pool, const segment_t *segment)
+{
+    LIST_FOR_EACH (ring, &pool->idle, staging_ring_t, link)
+        if (ring->segment == segment && !drain(ring))
+            destroy(remove_idle(pool, ring));
+}

@@ -1,0 +1,74 @@
+/* The choice among the ways, on made-up machines. */
+#include <math.h>
+
+#include "team_lib/shm/tuner.h"
+#include "unit.h"
+
+#define STEP_BYTES (128 * KIB)
+#define RING_BYTES MIB
+
+/* The time of each way for one step. */
+static const float shared_cache[WAYS] = {1, 2.5F, 3};
+static const float far_caches[WAYS] = {2.9F, 2.5F, 5};
+static const float slow_stores[WAYS] = {8, 2.5F, 5};
+static const float fast_kernel[WAYS] = {3, 4, 2};
+static const float one_way_only[WAYS] = {1, INFINITY, INFINITY};
+
+/* Returns the mean time of a step. Every so many samples is interrupted, if that is not 0. */
+static double run(tuner_t *tuner, const float *costs, size_t bytes, int interrupted)
+{
+    double total = 0;
+    size_t steps = bytes / STEP_BYTES;
+    for (size_t step = 0, samples = 1; step < steps; step++) {
+        while (isinf(costs[tuner->current]))
+            tuner_learn(tuner, INFINITY);
+        float cost = costs[tuner->current];
+        total += cost;
+        if (tuner_count(tuner, STEP_BYTES, RING_BYTES))
+            tuner_learn(tuner, interrupted && samples++ % interrupted == 0 ? 100 * cost : cost);
+    }
+    return total / (double)steps;
+}
+
+UNIT(shm_tuner_comes_within_three_percent_of_the_best_way_on_any_machine)
+{
+    const struct {
+        const float *costs;
+        way_t best;
+    } machines[] = {{shared_cache, WAY_CACHED},
+                    {far_caches, WAY_STREAMING},
+                    {slow_stores, WAY_STREAMING},
+                    {fast_kernel, WAY_SINGLE_COPY},
+                    {one_way_only, WAY_CACHED}};
+    for (size_t i = 0; i < COUNT_OF(machines); i++)
+        for (int interrupted = 0; interrupted <= 3; interrupted += 3) {
+            tuner_t tuner = {0};
+            run(&tuner, machines[i].costs, 32 * MIB, interrupted);
+            assert_int_equal(tuner.best, machines[i].best);
+            double mean = run(&tuner, machines[i].costs, 4096 * MIB, interrupted);
+            assert_true(mean < 1.03 * machines[i].costs[machines[i].best]);
+        }
+}
+
+UNIT(shm_tuner_follows_cores_that_move_within_a_few_megabytes)
+{
+    tuner_t tuner = {0};
+    run(&tuner, shared_cache, 1024 * MIB, 0);
+    for (size_t move = 0; move < 20; move++) {
+        assert_int_equal(tuner.best, WAY_CACHED);
+        assert_false(tuner_finds_readers_far(&tuner));
+        run(&tuner, far_caches, 8 * MIB, 0);
+        assert_int_equal(tuner.best, WAY_STREAMING);
+        assert_true(tuner_finds_readers_far(&tuner));
+        run(&tuner, far_caches, (100 + move) * MIB, 0);
+        run(&tuner, shared_cache, 12 * MIB, 0);
+        assert_int_equal(tuner.best, WAY_CACHED);
+        run(&tuner, shared_cache, (100 + move) * MIB, 0);
+    }
+}
+
+UNIT(shm_tuner_spends_nothing_on_trials_for_a_few_calls)
+{
+    tuner_t tuner = {0};
+    assert_true(run(&tuner, shared_cache, 7 * MIB, 0) == shared_cache[WAY_CACHED]);
+}
