@@ -211,73 +211,60 @@ static bool is_staged(const tutti_task_t *task)
     return published_bytes(task, traits_of(task->args)) > CELL_PAYLOAD;
 }
 
-ALWAYS_INLINE tutti_status_t advance_staged(tutti_task_t *task)
-{
-    switch (task->args->collective) {
-    case TUTTI_BROADCAST:
-        return advance(task, &collective_traits[TUTTI_BROADCAST], true);
-    case TUTTI_ALLREDUCE:
-        return advance(task, &collective_traits[TUTTI_ALLREDUCE], true);
-    default:
-        return advance(task, traits_of(task->args), true);
-    }
-}
-
-static tutti_status_t progress_staged(tutti_task_t *task)
+/* A staged call may have taken a pooled ring, and ends once it has given that back. */
+ALWAYS_INLINE tutti_status_t advance_staged(tutti_task_t *task, const collective_traits_t *traits,
+                                            bool is_new)
 {
     inline_t *state = state_of(task);
+    shm_team_t *team = task->team;
+    if (is_new)
+        staging_begin(&state->staging, &team->staging, task);
     if (state->phase != INLINE_FINISHING) {
-        tutti_status_t status = advance_staged(task);
+        tutti_status_t status = advance(task, traits, true);
         if (status != TUTTI_OK)
             return status;
         state->phase = INLINE_FINISHING;
     }
-    return staging_finish(&state->staging, (ranks_t){0}); /* it has exposed nothing */
+    return staging_finish(&state->staging, (ranks_t){0});
 }
 
-static tutti_status_t post_staged(tutti_task_t *task)
-{
-    shm_team_t *team = task->team;
-    staging_begin(&state_of(task)->staging, &team->staging, task);
-    return progress_staged(task);
-}
-
-/* `if_staged` takes over a call whose data does not fit a cell. */
-ALWAYS_INLINE tutti_status_t run_as(tutti_task_t *task, tutti_collective_t collective,
-                                    tutti_status_t (*if_staged)(tutti_task_t *))
+ALWAYS_INLINE tutti_status_t run_as(tutti_task_t *task, tutti_collective_t collective, bool is_new)
 {
     const collective_traits_t *traits = &collective_traits[collective];
+    if (is_new) {
+        state_of(task)->phase = INLINE_PUBLISHING;
+        state_of(task)->collected = 0;
+    }
     if (published_bytes(task, traits) > CELL_PAYLOAD)
-        return if_staged(task);
+        return advance_staged(task, traits, is_new);
     return advance(task, traits, false);
 }
 
-ALWAYS_INLINE tutti_status_t run(tutti_task_t *task, tutti_status_t (*if_staged)(tutti_task_t *))
+#define INLINE_COLLECTIVES(EACH) \
+    EACH(BARRIER) EACH(BROADCAST) EACH(ALLREDUCE) EACH(REDUCE) EACH(REDUCE_SCATTER) \
+    EACH(ALLGATHER) EACH(ALLTOALL) EACH(GATHER) EACH(SCATTER)
+
+#define RUN_AS(collective) \
+    case TUTTI_##collective: \
+        return run_as(task, TUTTI_##collective, is_new);
+
+ALWAYS_INLINE tutti_status_t run(tutti_task_t *task, bool is_new)
 {
     switch (task->args->collective) {
-    case TUTTI_BARRIER:
-        return run_as(task, TUTTI_BARRIER, if_staged);
-    case TUTTI_BROADCAST:
-        return run_as(task, TUTTI_BROADCAST, if_staged);
-    case TUTTI_ALLREDUCE:
-        return run_as(task, TUTTI_ALLREDUCE, if_staged);
-    case TUTTI_ALLGATHER:
-        return run_as(task, TUTTI_ALLGATHER, if_staged);
+        INLINE_COLLECTIVES(RUN_AS)
     default:
-        return run_as(task, task->args->collective, if_staged);
+        __builtin_unreachable();
     }
 }
 
 tutti_status_t inline_post(tutti_task_t *task)
 {
-    state_of(task)->phase = INLINE_PUBLISHING;
-    state_of(task)->collected = 0;
-    return run(task, post_staged);
+    return run(task, true);
 }
 
 tutti_status_t inline_progress(tutti_task_t *task)
 {
-    return run(task, progress_staged);
+    return run(task, false);
 }
 
 void inline_cancel(tutti_task_t *task)

@@ -23,6 +23,14 @@ static bool exposing_can_lose(const exchange_t *x)
     return stays_cached && (x->steps.traits->rooted || x->steps.in_slices);
 }
 
+/* The root of a broadcast stages in the shadow of its readers, and if all fits its ring at once it
+ * is gone long before they are. */
+static bool gains_by_leaving(const exchange_t *x)
+{
+    return x->steps.args->collective == TUTTI_BROADCAST &&
+           x->steps.args->bytes <= 2 * x->team->sizes.area_bytes;
+}
+
 void publish_prepare(exchange_t *x)
 {
     const steps_t *steps = &x->steps;
@@ -37,7 +45,7 @@ void publish_prepare(exchange_t *x)
     /* Staging a small call is cheaper than waiting for its readers. */
     if (!has_readers || is_small)
         return;
-    x->exposes_src = !overwrites_input(steps) && staging_can_expose(args->src.base);
+    x->exposes_src = !overwrites_input(steps) && !gains_by_leaving(x) && staging_can_expose(args->src.base);
     x->exposes_dst = steps->in_slices && staging_can_expose(args->dst.base);
     x->staging.ring_bytes = (uint32_t)(RING_AREAS * x->team->sizes.area_bytes);
     while (x->staging.ring_bytes < RING_AREAS * first.bytes)
