@@ -1,5 +1,4 @@
 /* A rank as a writer in `share` and `slices`: which way its data goes, and staging it. */
-#include <math.h>
 #include <string.h>
 
 #include "team_lib/shm/exchange.h"
@@ -45,7 +44,8 @@ void publish_prepare(exchange_t *x)
     /* Staging a small call is cheaper than waiting for its readers. */
     if (!has_readers || is_small)
         return;
-    x->exposes_src = !overwrites_input(steps) && !gains_by_leaving(x) && staging_can_expose(args->src.base);
+    x->exposes_src =
+        !overwrites_input(steps) && !gains_by_leaving(x) && staging_can_expose(args->src.base);
     x->exposes_dst = steps->in_slices && staging_can_expose(args->dst.base);
     x->staging.ring_bytes = (uint32_t)(RING_AREAS * x->team->sizes.area_bytes);
     while (x->staging.ring_bytes < RING_AREAS * first.bytes)
@@ -77,8 +77,8 @@ static way_t choose_way(exchange_t *x)
     way_t way = x->tuner ? x->tuner->current : as_set[x->team->job->job->host_copy];
     if (can_go(x, way))
         return way;
-    if (x->tuner && ways->sample.tuner != x->tuner)
-        tuner_learn(x->tuner, INFINITY);
+    if (x->tuner)
+        tuner_learn(x->tuner, IMPOSSIBLE_COST);
     return WAY_CACHED;
 }
 
@@ -149,8 +149,8 @@ static void stage_input(exchange_t *x, const step_t *step, way_t way, char *plac
 /* A reader of the step, if it is to be a sample. */
 static int choose_reporter(exchange_t *x, const step_t *step, way_t way)
 {
-    if (!x->tuner || way != x->tuner->current ||
-        !tuner_count(x->tuner, step->bytes, x->staging.ring_bytes) || x->team->ways.sample.tuner)
+    if (!x->tuner || !tuner_count(x->tuner, step->bytes, x->staging.ring_bytes) ||
+        way != x->tuner->current || x->team->ways.sample.tuner)
         return NO_REPORTER;
     const steps_t *steps = &x->steps;
     ranks_t readers = step_readers(steps, step);

@@ -5,8 +5,8 @@
 /* A measurement is the least of so many samples, since interruptions only add time. */
 enum { SAMPLES = 3 };
 
-/* A sample takes a few cache misses, about 1% of the time for this many bytes. */
-#define BYTES_PER_SAMPLE (512 * KIB)
+/* A sample takes a few cache misses, under 1% of the time for this many bytes. */
+#define BYTES_PER_SAMPLE MIB
 
 /* Trials are spaced so that those of one rival add about 1% to the time, within these bounds. */
 #define BYTES_PER_WASTED_BYTE 100
@@ -14,11 +14,15 @@ enum { SAMPLES = 3 };
 #define MAX_BYTES_BETWEEN_TRIALS (1024 * MIB)
 #define FIRST_TRIAL_AFTER (8 * MIB)
 
+/* Virtual cores move mostly while they are idle, as they may have been in a pause of this length.
+ */
+#define PAUSE_SECONDS 20e-3
+
 /* A rival's trial ends early if it is this much slower. */
 #define HOPELESS 1.25F
 
 /* The other ways leave the data in no cache, or make the writer wait, which samples do not show. */
-#define HANDICAP 1.05F
+#define HANDICAP 1.1F
 
 /* On an AMD EPYC, streaming costs 2 to 3 times as much within a die, and 0.9 to 1.1 between dies.
  */
@@ -57,9 +61,19 @@ bool tuner_count(tuner_t *tuner, size_t bytes, size_t ring_bytes)
     tuner->moved += bytes;
     if (tuner->current == tuner->best)
         return since_sample >= BYTES_PER_SAMPLE;
-    /* For one lap, streaming stores pay up to twice as much for the lines that others left cached.
-     */
-    return tuner->current != WAY_STREAMING || tuner->samples > 0 || since_sample >= ring_bytes;
+    /* For one lap, either kind of store pays up to twice as much for what the other has left. */
+    return tuner->current == WAY_SINGLE_COPY || tuner->samples > 0 || since_sample >= ring_bytes;
+}
+
+void tuner_resume(tuner_t *tuner, double now)
+{
+    bool has_paused = now - tuner->used_at > PAUSE_SECONDS;
+    tuner->used_at = now;
+    if (!has_paused || tuner->current == WAY_CACHED)
+        return;
+    tuner->current = WAY_CACHED;
+    tuner->samples = 0;
+    tuner->sampled_at = tuner->measured_at[tuner->best] = tuner->moved;
 }
 
 void tuner_learn(tuner_t *tuner, float cost)

@@ -30,13 +30,19 @@ typedef struct {
     uint64_t measured_at[WAYS];
     uint64_t trial_bytes[WAYS]; /* of each one's last trial */
     uint64_t sampled_at;
+    double used_at; /* in seconds */
 } tuner_t;
+
+/* Before a call, while the best way is not the cached one. That one gains most from cores that have
+ * moved together, so after a pause it is tried at once. */
+void tuner_resume(tuner_t *tuner, double now);
 
 /* Counts bytes that go the current way, through a ring of that size. Returns whether they should be
  * timed as a sample. */
 bool tuner_count(tuner_t *tuner, size_t bytes, size_t ring_bytes);
 
-/* A sample of the current way. The cost is infinite if the call cannot go that way. */
+/* A sample of the current way, or IMPOSSIBLE_COST if the call cannot go that way. */
+#define IMPOSSIBLE_COST 1e9F
 void tuner_learn(tuner_t *tuner, float cost);
 
 /* Whether the readers get data from this rank's cache little faster than from memory. */

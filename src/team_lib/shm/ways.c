@@ -19,12 +19,16 @@ tuner_t *ways_tuner(ways_t *ways, const tutti_args_t *args)
 {
     if (!ways->tuners)
         ways->tuners = calloc((size_t)TUTTI_COLLECTIVE_COUNT * SIZE_CLASSES, sizeof(tuner_t));
+    if (!ways->tuners)
+        return NULL;
     size_t size_class = 0;
     for (size_t from = SECOND_CLASS_FROM; args->bytes >= from && size_class < SIZE_CLASSES - 1;
          from *= 4)
         size_class++;
-    return ways->tuners ? &ways->tuners[(size_t)args->collective * SIZE_CLASSES + size_class]
-                        : NULL;
+    tuner_t *tuner = &ways->tuners[(size_t)args->collective * SIZE_CLASSES + size_class];
+    if (tuner->best != WAY_CACHED)
+        tuner_resume(tuner, clock_seconds());
+    return tuner;
 }
 
 void ways_collect(ways_t *ways, const segment_t *segment)
@@ -36,7 +40,7 @@ void ways_collect(ways_t *ways, const segment_t *segment)
         return;
     atomic_store_explicit(&segment->own->report, NOT_YET, memory_order_relaxed);
     float write_cost = ways->sample.write_cost;
-    if (read_cost != NOTHING_READ)
+    if (read_cost != NOTHING_READ && ways->sample.way == ways->sample.tuner->current)
         tuner_learn(ways->sample.tuner, ways->sample.ends_overlap
                                             ? (float)max_double(write_cost, read_cost)
                                             : write_cost + read_cost);

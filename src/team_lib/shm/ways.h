@@ -14,6 +14,7 @@ typedef struct {
     tuner_t *tuners; /* by collective and size; made for the first large call */
     struct {
         tuner_t *tuner; /* NULL if none is under way */
+        way_t way;
         float write_cost;
         bool ends_overlap;
     } sample;
@@ -35,6 +36,7 @@ static inline void ways_begin_sample(ways_t *ways, tuner_t *tuner, double write_
 {
     ASSERT(!ways->sample.tuner);
     ways->sample.tuner = tuner;
+    ways->sample.way = tuner->current;
     ways->sample.write_cost = (float)write_cost;
     ways->sample.ends_overlap = ends_overlap;
 }

@@ -1,6 +1,4 @@
 /* The choice among the ways, on made-up machines. */
-#include <math.h>
-
 #include "team_lib/shm/tuner.h"
 #include "unit.h"
 
@@ -12,7 +10,7 @@ static const float shared_cache[WAYS] = {1, 2.5F, 3};
 static const float far_caches[WAYS] = {2.9F, 2.5F, 5};
 static const float slow_stores[WAYS] = {8, 2.5F, 5};
 static const float fast_kernel[WAYS] = {3, 4, 2};
-static const float one_way_only[WAYS] = {1, INFINITY, INFINITY};
+static const float one_way_only[WAYS] = {1, IMPOSSIBLE_COST, IMPOSSIBLE_COST};
 
 /* Returns the mean time of a step. Every so many samples is interrupted, if that is not 0. */
 static double run(tuner_t *tuner, const float *costs, size_t bytes, int interrupted)
@@ -20,8 +18,8 @@ static double run(tuner_t *tuner, const float *costs, size_t bytes, int interrup
     double total = 0;
     size_t steps = bytes / STEP_BYTES;
     for (size_t step = 0, samples = 1; step < steps; step++) {
-        while (isinf(costs[tuner->current]))
-            tuner_learn(tuner, INFINITY);
+        while (costs[tuner->current] == IMPOSSIBLE_COST)
+            tuner_learn(tuner, IMPOSSIBLE_COST);
         float cost = costs[tuner->current];
         total += cost;
         if (tuner_count(tuner, STEP_BYTES, RING_BYTES))
@@ -50,7 +48,7 @@ UNIT(shm_tuner_comes_within_three_percent_of_the_best_way_on_any_machine)
         }
 }
 
-UNIT(shm_tuner_follows_cores_that_move_within_a_few_megabytes)
+UNIT(shm_tuner_follows_cores_that_move_within_32_megabytes)
 {
     tuner_t tuner = {0};
     run(&tuner, shared_cache, 1024 * MIB, 0);
@@ -61,10 +59,23 @@ UNIT(shm_tuner_follows_cores_that_move_within_a_few_megabytes)
         assert_int_equal(tuner.best, WAY_STREAMING);
         assert_true(tuner_finds_readers_far(&tuner));
         run(&tuner, far_caches, (100 + move) * MIB, 0);
-        run(&tuner, shared_cache, 12 * MIB, 0);
+        run(&tuner, shared_cache, 32 * MIB, 0);
         assert_int_equal(tuner.best, WAY_CACHED);
         run(&tuner, shared_cache, (100 + move) * MIB, 0);
     }
+}
+
+UNIT(shm_tuner_tries_ordinary_stores_at_once_after_a_pause)
+{
+    tuner_t tuner = {0};
+    run(&tuner, slow_stores, 1000 * MIB, 0);
+    assert_int_equal(tuner.current, WAY_STREAMING);
+    tuner_resume(&tuner, 1e-3);
+    run(&tuner, shared_cache, 2 * MIB, 0);
+    assert_int_equal(tuner.best, WAY_STREAMING);
+    tuner_resume(&tuner, 0.1);
+    run(&tuner, shared_cache, 2 * MIB, 0);
+    assert_int_equal(tuner.best, WAY_CACHED);
 }
 
 UNIT(shm_tuner_spends_nothing_on_trials_for_a_few_calls)
