@@ -295,10 +295,11 @@ void tutti_progress(tutti_team_t *team);
 
 /* ---- Shared buffers ----
  *
- * Other ranks of the host read these buffers where they lie, which saves a copy; only a call so
- * small that copying is faster still copies, on host memory one of 16 KiB at most. Allocating is
- * local, and ranks may mix such buffers, or parts of them, with ordinary ones. They are aligned to
- * 256 bytes. TUTTI_MEMORY_DETECT means host memory; CUDA memory is on the current device. */
+ * Other ranks of the host read these buffers where they lie, which saves a copy. A call still
+ * copies where that is faster: a small one, and on host memory some between cores that share no
+ * cache. Allocating is local, and ranks may mix such buffers, or parts of them, with ordinary ones.
+ * They are aligned to 256 bytes. TUTTI_MEMORY_DETECT means host memory; CUDA memory is on the
+ * current device. */
 
 tutti_status_t tutti_alloc(tutti_team_t *team, size_t bytes, tutti_memory_t memory, void **buffer);
 /* Host memory that calls in flight use is released when they have ended. CUDA memory that they use

@@ -83,7 +83,8 @@ static void check_single_copy(findings_t *findings)
     else
         report(findings, "single copy", NOTE,
                "process_vm_readv is refused (kernel.yama.ptrace_scope, or a container's seccomp "
-               "rules). Tutti does not need it; for one copy, use tutti_alloc buffers");
+               "rules). Tutti then copies through shared memory; for one copy, use tutti_alloc "
+               "buffers");
 }
 
 static void check_limits(findings_t *findings)
