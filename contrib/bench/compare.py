@@ -23,7 +23,7 @@ from contenders import (
     tutti_with,
     under_open_mpi,
 )
-from points import COLLECTIVES, Point, points_of, size_list
+from points import COLLECTIVES, Point, points_of, size_list, size_of
 from report import report
 from results import PLAIN_WAY, WAYS, save
 from turns import measure, measure_start_up
@@ -71,16 +71,14 @@ def parse_arguments() -> argparse.Namespace:
         metavar="SECONDS",
         help="for more timings at a distance that has few; default: half as long as the rounds",
     )
-    parser.add_argument("--smallest", type=int, default=8, help="bytes (default 8)")
-    parser.add_argument("--largest", type=int, default=64 << 20, help="bytes (default 64 MiB)")
+    parser.add_argument("--smallest", type=size_of, default=8, help="bytes (default 8)")
+    parser.add_argument("--largest", type=size_of, default=64 << 20, help="bytes (default 64 MiB)")
     parser.add_argument("--save", type=Path, help="write every timing to this JSON file")
     arguments = parser.parse_args()
-    if (
-        arguments.ranks < 2
-        or arguments.rounds < 1
-        or min(arguments.largest, arguments.smallest) < 8
-    ):
-        parser.error("it takes at least 2 ranks, 1 round and 8 bytes")
+    if arguments.ranks < 2 or arguments.rounds < 1:
+        parser.error("it takes at least 2 ranks and 1 round")
+    if any("=" not in word for words in arguments.against or [] for word in words.split()):
+        parser.error("--against takes settings of the form NAME=VALUE")
     if arguments.floor and arguments.ranks != 2:
         parser.error("--floor takes 2 ranks")
     if not 0 <= (arguments.patience or 0) < 1e6:

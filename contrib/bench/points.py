@@ -30,14 +30,15 @@ def size_name(size: int) -> str:
     return f"{size} B"
 
 
+def size_of(word: str) -> int:
+    match = re.fullmatch(r"([0-9]+)([KMG]?)", word)
+    if not match or not 8 <= (size := int(match[1]) * UNITS[match[2]]) <= 4 << 30:
+        raise argparse.ArgumentTypeError(f"'{word}' is not a size from 8 to 4G")
+    return size
+
+
 def size_list(text: str) -> list[int]:
-    sizes = set()
-    for word in text.split(","):
-        match = re.fullmatch(r"([0-9]+)([KMG]?)", word)
-        if not match or not 8 <= (size := int(match[1]) * UNITS[match[2]]) <= 4 << 30:
-            raise argparse.ArgumentTypeError(f"'{word}' is not a size from 8 to 4G")
-        sizes.add(size)
-    return sorted(sizes)
+    return sorted({size_of(word) for word in text.split(",")})
 
 
 def points_of(collectives: list[str], sizes: list[int]) -> list[Point]:

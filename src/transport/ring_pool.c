@@ -4,13 +4,12 @@
 
 #include "utils/assertion.h"
 
-/* The quotas make 4.25 MiB. Each class but the largest has a ring for every peer of a plan that
- * takes a logarithmic number of steps. */
-const ring_shape_t ring_shapes[RING_CLASSES] = {
-    [RING_SMALL] = {8 * KIB, 4 * KIB, 32},
-    [RING_MEDIUM] = {64 * KIB, 16 * KIB, 32},
-    [RING_LARGE] = {256 * KIB, 64 * KIB, 8},
-};
+/* A rank's usual rings share the first figure, within the two bounds for each. */
+#define USUAL_RINGS_BYTES (4 * MIB)
+#define LARGE_RING_BYTES (256 * KIB)
+#define SMALL_RING_BYTES (16 * KIB)
+
+enum { MAX_LARGE_RINGS = 8 };
 
 /* A request looks at so many lent rings, since each look may be a cache miss. */
 enum { MAX_PROBES = 4 };
@@ -18,9 +17,8 @@ enum { MAX_PROBES = 4 };
  * every packet. */
 enum { PAUSE_AFTER_FAILURE = 1000 };
 
-static const char *allocate(const tutti_memory_ops_t *memory, ring_t *ring, int node)
+static const char *allocate(const tutti_memory_ops_t *memory, ring_t *ring, size_t bytes, int node)
 {
-    size_t bytes = ring_shapes[ring->size_class].bytes;
     void *base;
     const char *problem = memory->reserve(bytes, &base);
     if (problem)
@@ -43,16 +41,17 @@ static bool add_ring(ring_pool_t *pool, ring_class_t size_class, int node)
     ring_t *ring = malloc(sizeof(*ring));
     if (ring)
         *ring = (ring_t){.size_class = size_class};
-    const char *problem = ring ? allocate(pool->memory, ring, node) : "out of memory";
+    const char *problem =
+        ring ? allocate(pool->memory, ring, list->ring_bytes, node) : "out of memory";
     if (problem) {
         free(ring);
         pool->problem = problem;
-        list->pause = PAUSE_AFTER_FAILURE;
+        pool->pause = PAUSE_AFTER_FAILURE;
         return false;
     }
     list_append(&list->spare, &ring->link);
     list->count++;
-    pool->bytes += ring_shapes[size_class].bytes;
+    pool->bytes += list->ring_bytes;
     return true;
 }
 
@@ -75,14 +74,14 @@ bool ring_pool_find_spare(ring_pool_t *pool, ring_class_t size_class, int node)
     struct ring_list *list = &pool->lists[size_class];
     if (!list_empty(&list->spare))
         return true;
-    if (list->pause > 0)
-        list->pause--;
-    else if (list->count < ring_shapes[size_class].quota && add_ring(pool, size_class, node))
+    if (size_class == RING_SMALL)
+        return add_ring(pool, size_class, node) || take_one_back(pool, list, list->count);
+    bool may_add = size_class == RING_USUAL || list->count < MAX_LARGE_RINGS;
+    if (pool->pause > 0)
+        pool->pause--;
+    else if (may_add && add_ring(pool, size_class, node))
         return true;
-    if (take_one_back(pool, list, MAX_PROBES))
-        return true;
-    return size_class == RING_SMALL &&
-           (add_ring(pool, size_class, node) || take_one_back(pool, list, list->count));
+    return take_one_back(pool, list, MAX_PROBES);
 }
 
 ring_t *ring_pool_lend(ring_pool_t *pool, ring_class_t size_class, void *reader)
@@ -104,8 +103,13 @@ void ring_pool_return(ring_pool_t *pool, ring_t *ring)
     list_append(&pool->lists[ring->size_class].spare, &ring->link);
 }
 
-void ring_pool_open(ring_pool_t *pool)
+void ring_pool_open(ring_pool_t *pool, int host_size)
 {
+    size_t usual = pool->lists[RING_LARGE].ring_bytes = LARGE_RING_BYTES;
+    while (usual > SMALL_RING_BYTES && usual * (size_t)host_size > USUAL_RINGS_BYTES)
+        usual /= 2;
+    pool->lists[RING_USUAL].ring_bytes = usual;
+    pool->lists[RING_SMALL].ring_bytes = SMALL_RING_BYTES;
     for (struct ring_list *list = pool->lists; list < pool->lists + RING_CLASSES; list++) {
         list_init(&list->spare);
         list_init(&list->lent);

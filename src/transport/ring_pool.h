@@ -1,23 +1,16 @@
 /* The rings that one rank writes, and lends to one reader at a time.
  *
- * Rings come in a few sizes, and each size has a quota. Once that is reached, a reader gets a ring
- * only by the pool taking one back from a reader that has emptied it. Readers that are stopped keep
- * theirs, so the smallest size may exceed its quota: else they could block the others. */
+ * Any reader can have a usual ring, whose size is a share of a fixed sum among the host's ranks. On
+ * a large host those make short packets, so there are also a few large rings. Once all of these are
+ * lent, a reader gets one only by the pool taking it back from a reader that has emptied it. A
+ * small ring is for when memory is short. */
 #ifndef TRANSPORT_RING_POOL_H
 #define TRANSPORT_RING_POOL_H
 
 #include "tutti_team_lib.h"
 #include "utils/list.h"
 
-typedef enum { RING_SMALL, RING_MEDIUM, RING_LARGE, RING_CLASSES } ring_class_t;
-
-typedef struct {
-    size_t bytes;        /* a power of two */
-    size_t packet_bytes; /* at most half of that, so that a packet fits wherever the last ended */
-    int quota;
-} ring_shape_t;
-
-extern const ring_shape_t ring_shapes[RING_CLASSES];
+typedef enum { RING_SMALL, RING_USUAL, RING_LARGE, RING_CLASSES } ring_class_t;
 
 typedef struct {
     list_t link;
@@ -35,14 +28,15 @@ typedef struct {
     struct ring_list {
         list_t spare, lent; /* the ring that was lent or found busy last comes last */
         int count;
-        int pause; /* requests to let pass before trying again to allocate */
+        size_t ring_bytes; /* a power of two */
     } lists[RING_CLASSES];
-    size_t bytes;        /* of all rings */
+    int pause;    /* requests to let pass before trying again to allocate any but a small ring */
+    size_t bytes; /* of all rings */
     const char *problem; /* why the last allocation failed */
 } ring_pool_t;
 
 /* After its first three fields have been set. */
-void ring_pool_open(ring_pool_t *pool);
+void ring_pool_open(ring_pool_t *pool, int host_size);
 /* The memory stays for as long as that of the allocation which begins with `users`. */
 void ring_pool_close(ring_pool_t *pool, const uint32_t *users);
 

@@ -8,6 +8,8 @@
 #include "utils/assertion.h"
 #include "utils/basics.h"
 
+enum { PACKETS_PER_RING = 4 };
+
 /* In place of a length: the next packet is at the start of the ring. */
 #define LENGTH_SKIP UINT64_MAX
 
@@ -49,8 +51,7 @@ typedef struct queue_peer {
     direction_t out;
     uint64_t known_taken;
     ring_t *lent;
-    size_t max_packet;      /* a longer one has to look for another ring first */
-    ring_class_t min_class; /* that its next ring should have */
+    size_t max_packet; /* a longer one has to look for another ring first */
     unsigned leases;
 
     direction_t in;
@@ -132,16 +133,15 @@ static void lose(shm_queue_t *queue, peer_t *peer, const char *problem)
 
 /* ---- Leasing rings ---- */
 
-/* This leaves room for the header, the length and the 0 that follows. */
-static size_t payload_of(ring_class_t size_class)
+static size_t ring_bytes_of(const shm_queue_t *queue, ring_class_t size_class)
 {
-    return ring_shapes[size_class].packet_bytes - 2 * (size_t)CACHE_LINE;
+    return queue->rings.lists[size_class].ring_bytes;
 }
 
-/* On a small host, every peer can keep a large ring. */
-static ring_class_t first_class(const shm_queue_t *queue)
+/* This leaves room for the header, the length and the 0 that follows. */
+static size_t payload_of(const shm_queue_t *queue, ring_class_t size_class)
 {
-    return queue->size - 1 <= ring_shapes[RING_LARGE].quota ? RING_LARGE : RING_SMALL;
+    return ring_bytes_of(queue, size_class) / PACKETS_PER_RING - 2 * (size_t)CACHE_LINE;
 }
 
 static bool has_taken_all(peer_t *peer)
@@ -167,7 +167,7 @@ static void begin_lease(shm_queue_t *queue, peer_t *peer, ring_class_t size_clas
     ring_t *ring = peer->lent = ring_pool_lend(&queue->rings, size_class, peer);
     ASSERT(ring->offset > 0 && ring->offset % LEASE_ALIGNMENT == 0);
     peer->out.ring = ring->base;
-    peer->out.ring_bytes = ring_shapes[size_class].bytes;
+    peer->out.ring_bytes = ring_bytes_of(queue, size_class);
     atomic_store_explicit(next_length(&peer->out), 0, memory_order_relaxed);
     uint64_t lease = ring->offset + (++peer->leases * LEASE_CLASSES + size_class) % LEASE_ALIGNMENT;
     atomic_store_explicit(&peer->out.entry->lease, lease, memory_order_release);
@@ -189,7 +189,6 @@ static bool take_back(void *self, void *reader)
         peer->is_lost = true;
     }
     end_lease(peer);
-    peer->min_class = first_class(self);
     return true;
 }
 
@@ -200,20 +199,16 @@ static bool can_have(shm_queue_t *queue, const peer_t *peer, ring_class_t size_c
                                 queue->job->localities[peer->world_rank].node);
 }
 
-/* Of the classes that the peer can have, the smallest that holds a packet of that length, or else
- * the largest. False if there is none. */
-static bool choose_class(shm_queue_t *queue, const peer_t *peer, size_t bytes, ring_class_t *chosen)
+/* For a packet that the peer's ring does not hold. It never waits for a larger one: while the peer
+ * has yet to empty its own, it keeps that. */
+static ring_class_t choose_class(shm_queue_t *queue, peer_t *peer, size_t bytes)
 {
-    ring_class_t wanted = peer->min_class;
-    while (wanted < RING_LARGE && P2P_HEADER_BYTES + payload_of(wanted) < bytes)
-        wanted++;
-    for (*chosen = wanted; *chosen < RING_CLASSES; ++*chosen)
-        if (can_have(queue, peer, *chosen))
-            return true;
-    for (*chosen = wanted; *chosen > RING_SMALL;)
-        if (can_have(queue, peer, --*chosen))
-            return true;
-    return false;
+    if (peer->lent && !has_taken_all(peer))
+        return peer->lent->size_class;
+    if (bytes > P2P_HEADER_BYTES + payload_of(queue, RING_USUAL) &&
+        can_have(queue, peer, RING_LARGE))
+        return RING_LARGE;
+    return can_have(queue, peer, RING_USUAL) ? RING_USUAL : RING_SMALL;
 }
 
 /* The ring that this finds is still spare at the `reserve` that follows. */
@@ -221,47 +216,31 @@ static size_t fit(void *self, int world_rank, size_t payload_bytes)
 {
     peer_t *peer = peer_of(self, world_rank);
     size_t bytes = P2P_HEADER_BYTES + payload_bytes;
-    ring_class_t size_class;
-    if (bytes <= peer->max_packet || peer->is_lost || !choose_class(self, peer, bytes, &size_class))
+    if (bytes <= peer->max_packet || peer->is_lost)
         return payload_bytes;
-    return min_size(payload_bytes, payload_of(size_class));
+    return min_size(payload_bytes, payload_of(self, choose_class(self, peer, bytes)));
 }
 
-/* False while the peer has yet to empty the ring that it has, or if it is lost. */
+/* For a packet that `fit` has allowed. False if the peer is lost. */
 static bool find_ring(shm_queue_t *queue, peer_t *peer, size_t bytes)
 {
-    ring_class_t size_class;
     if (peer->is_lost || !has_mailbox(peer)) {
         lose(queue, peer, NULL);
         return false;
     }
-    if (!choose_class(queue, peer, bytes, &size_class)) {
+    ring_class_t size_class = choose_class(queue, peer, bytes);
+    if (!can_have(queue, peer, size_class)) {
         lose(queue, peer, queue->rings.problem);
         return false;
     }
-    /* Only if memory has come free since `fit` found none. The next try asks that again. */
-    if (bytes > P2P_HEADER_BYTES + payload_of(size_class))
-        return false;
-    if (peer->lent && peer->lent->size_class != size_class) {
-        if (!has_taken_all(peer))
-            return false;
+    if (peer->lent) {
         ring_pool_return(&queue->rings, peer->lent);
         end_lease(peer);
     }
-    if (!peer->lent)
-        begin_lease(queue, peer, size_class);
-    peer->max_packet = P2P_HEADER_BYTES + payload_of(size_class);
+    begin_lease(queue, peer, size_class);
+    peer->max_packet = P2P_HEADER_BYTES + payload_of(queue, size_class);
+    ASSERT(bytes <= peer->max_packet);
     return true;
-}
-
-/* A peer that has filled its ring gets a larger one next, if there is one. */
-static void note_full(shm_queue_t *queue, peer_t *peer)
-{
-    ring_class_t larger = peer->lent->size_class + 1;
-    if (larger < RING_CLASSES && can_have(queue, peer, larger)) {
-        peer->min_class = larger;
-        peer->max_packet = 0;
-    }
 }
 
 /* ---- Writing ---- */
@@ -292,10 +271,8 @@ static void *reserve(void *self, int world_rank, size_t bytes)
         return NULL;
     size_t to_end = bytes_to_end(&peer->out);
     size_t skipped = footprint(bytes) > to_end ? to_end : 0;
-    if (!has_room(peer, skipped + footprint(bytes) + CACHE_LINE)) {
-        note_full(queue, peer);
+    if (!has_room(peer, skipped + footprint(bytes) + CACHE_LINE))
         return NULL;
-    }
     if (skipped)
         publish(peer, LENGTH_SKIP, skipped);
     return next_length(&peer->out) + 1;
@@ -333,7 +310,7 @@ static void follow_lease(shm_queue_t *queue, peer_t *peer, uint64_t lease)
         lose(queue, peer, problem);
     peer->lease = lease;
     peer->in.ring = problem ? NULL : ring;
-    peer->in.ring_bytes = ring_shapes[lease % LEASE_CLASSES].bytes;
+    peer->in.ring_bytes = ring_bytes_of(queue, lease % LEASE_CLASSES);
 }
 
 /* The length of the peer's next packet, or 0. */
@@ -499,9 +476,7 @@ const char *queue_open(shm_queue_t *queue, const tutti_services_t *services, con
                            .job = job,
                            .memory = memory,
                            .channel = {.self = queue,
-                                       .payload_bytes = payload_of(RING_LARGE),
                                        .fit = fit,
-                                       .sure_bytes = payload_of(RING_SMALL),
                                        .reserve = reserve,
                                        .commit = commit,
                                        .memory = memory,
@@ -513,7 +488,9 @@ const char *queue_open(shm_queue_t *queue, const tutti_services_t *services, con
                            .writers = calloc(size, sizeof(int)),
                            .flag_words = (int)flag_words,
                            .polled = calloc(flag_words, sizeof(uint64_t))};
-    ring_pool_open(&queue->rings);
+    ring_pool_open(&queue->rings, job->host_size);
+    queue->channel.payload_bytes = payload_of(queue, RING_LARGE);
+    queue->channel.sure_bytes = payload_of(queue, RING_SMALL);
     const char *problem =
         queue->peers && queue->writers && queue->polled ? make_mailbox(queue) : "out of memory";
     if (problem) {
@@ -528,7 +505,6 @@ static void attach(const shm_queue_t *queue, peer_t *peer)
     peer->stamp = peer->mailbox->stamp;
     peer->out.entry = entry_of(queue, peer->mailbox, queue->own);
     peer->in.entry = entry_of(queue, own_mailbox(queue), (int)(peer - queue->peers));
-    peer->min_class = first_class(queue);
     __atomic_fetch_add(&peer->mailbox->users, 1, __ATOMIC_RELAXED);
     peer->out.entry->attachment = peer->stamp;
 }

@@ -1,6 +1,6 @@
 /* The channel between the ranks of a host. Packets go through rings, and a ring has one writer and
- * one reader at a time, so a rank that is stopped or killed blocks nobody else. Neither a rank's
- * memory nor the cost of a pass grows with the peers that it has once talked to.
+ * one reader at a time, so a rank that is stopped or killed blocks nobody else. The cost of a pass
+ * does not grow with the peers that a rank has once talked to.
  *
  * Layout
  *
@@ -16,8 +16,8 @@
  *                take it back for another reader, or exchange it for a larger one.
  *   unreachable  no ring could be allocated or mapped, so the peer counts as lost
  *
- * A pair begins with the smallest ring that holds its packet, or on a small host with the largest.
- * While no larger ring is to be had, its packets are shorter.
+ * A pair has a usual ring, until a packet is too long for that. While no large ring is to be had,
+ * or the reader has yet to empty the usual one, its packets are shorter.
  *
  * Flags
  *

@@ -1,4 +1,5 @@
 /* Large calls on the shm library: the ways that their data takes, and writers that leave early. */
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 #include "model.h"
@@ -208,21 +209,58 @@ TEST(rings_that_outlast_their_teams_are_freed_with_them, .ranks = {2})
     AT_MOST(shared_memory_in_use() - before, 512);
 }
 
-/* ---- Caches and large teams ---- */
+/* ---- Memory ---- */
 
-/* A step takes a quarter of this cache, so a team of a few ranks already needs rounds. */
-static void pretend_cache_of(const char *size)
+TEST(large_calls_work_under_a_small_limit_on_file_sizes, .ranks = {2}, .joins_itself = true)
 {
-    setenv("HWLOC_SYNTHETIC", text("l2:1(size=%s) pu:%ld", size, sysconf(_SC_NPROCESSORS_CONF)),
-           true);
+    pretend_core_cache(4 * MIB);
+    CHECK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){MIB, MIB}) == 0);
+    OK(join(NULL, &me.world));
+    try_every_collective(300001);
 }
 
-/* Rank 0's cache is smaller than the others', and all must cut calls alike. */
+TEST(calls_in_flight_on_many_teams_stage_little_more_than_their_size, .ranks = {2, 3},
+     .joins_itself = true)
+{
+    enum { TEAMS = 40, BYTES = 100000, POOLED_KIB = 8 << 10 };
+    tutti_team_t *teams[TEAMS];
+    model_t *models[TEAMS];
+    tutti_request_t *requests[TEAMS];
+    pretend_core_cache(MIB);
+    OK(join("TUNE=allreduce:shm/slices", &me.world));
+    for (int i = 0; i < TEAMS; i++)
+        OK(tutti_team_split(me.world, 0, 0, &teams[i], NULL));
+    long before = shared_memory_in_use();
+    if (me.rank > 0)
+        meet();
+    for (int i = 0; i < TEAMS; i++) {
+        /* The last has many fragments. */
+        models[i] =
+            model_new(teams[i], &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT8, TUTTI_SUM,
+                                          i < TEAMS - 1 ? BYTES : 3 * MIB, .seed = (uint64_t)i});
+        OK(model_call(models[i], &requests[i], NULL, NULL));
+    }
+    AT_MOST(shared_memory_in_use() - before, POOLED_KIB + 1.5 * TEAMS * BYTES / KIB);
+    if (me.rank == 0)
+        meet();
+    for (int i = 0; i < TEAMS; i++) {
+        finish(requests[i]);
+        model_check(models[i]);
+        model_free(models[i]);
+    }
+    AT_MOST(shared_memory_in_use() - before, POOLED_KIB);
+    for (int i = 0; i < TEAMS; i++)
+        OK(tutti_team_destroy(teams[i]));
+}
+
+/* ---- Caches and large teams ---- */
+
+/* Rank 0's cache is so small that a few ranks need rounds, and all must cut calls alike. */
 TEST(an_alltoall_goes_in_rounds_of_useful_pieces, .ranks = {6, 11}, .joins_itself = true,
      .seeds = 2)
 {
     enum { BLOCK_BYTES = 50000, PIECES = 4 };
-    pretend_cache_of(me.rank == 0 ? "262144" : "2097152");
+    pretend_core_cache(me.rank == 0 ? 256 * KIB : 2 * MIB);
     join_copying(me.seed ? SINGLE : CACHED);
     spec_t spec = {TUTTI_ALLTOALL, TUTTI_INT8, .count = BLOCK_BYTES, .supply = FROM_EITHER};
     OK(model_try(me.world, &spec));

@@ -208,7 +208,7 @@ TEST(a_rank_holds_and_polls_only_what_it_uses_of_its_host, .ranks = {8, 64, 192}
     run_collectives(scans, 256);
     run_collectives(~scans, me.size > 64 ? 2 * KIB : 4 * KIB);
     AT_MOST(open_descriptors() - descriptors, 6 + 2 * log2(me.size));
-    AT_MOST(shared_memory_in_use(), 10 << 10);
+    AT_MOST(shared_memory_in_use(), 16 << 10);
     /* What the peers have allocated, which is mostly rings, rounded up to windows. */
     AT_MOST(mapped_heaps(), (8 << 10) * me.size);
 
@@ -236,7 +236,7 @@ TEST(packets_stay_long_and_rings_few_on_a_large_host, .ranks = {64}, .joins_itse
     free(buffer);
     OK(tutti_barrier(me.world, NULL));
     leave_job();
-    AT_MOST(logged_number(" bytes, through "), 4.5 * MIB);
+    AT_MOST(logged_number(" bytes, through "), 6 * MIB);
     if (me.rank == 0)
         AT_MOST(logged_number(" passes, and wrote "), (me.size - 1) * (double)BYTES / (32 * KIB));
 }

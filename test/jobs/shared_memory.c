@@ -152,35 +152,39 @@ TEST(ranks_may_start_calls_in_different_orders_wherever_they_stage_them, .ranks 
 
 /* ---- The fallback for the team's ring ---- */
 
-/* Rank 0 runs gathers ahead of an earlier allreduce, and they fill its ring. Their root reads them
- * only after the allreduce, which therefore must not wait for them. */
+/* Rank 0 runs gathers ahead of an earlier allreduce, and they fill its ring: the team's, or with
+ * the second seed a pooled one. Their root reads them only after the allreduce, which therefore
+ * must not wait for them. */
 TEST(a_call_does_not_wait_for_staging_that_later_calls_have_filled, .ranks = {3},
-     .joins_itself = true, .quick = true)
+     .joins_itself = true, .seeds = 2, .quick = true)
 {
-    enum { HELD_COUNT = 1000, GATHERS = 4, BLOCK = 8000, ROOT = 2 };
-    static int32_t blocks[GATHERS][BLOCK];
-    static int32_t gathered[GATHERS][3 * BLOCK];
-    static int32_t held_dst[HELD_COUNT];
+    enum { MAX_HELD = 25000, MAX_GATHERS = 4, ALL_BLOCKS = 65536, ROOT = 2 };
+    static int32_t blocks[ALL_BLOCKS];
+    static int32_t gathered[3 * ALL_BLOCKS];
+    static int32_t held_dst[MAX_HELD];
     int32_t first[2];
+    size_t gathers = me.seed ? 1 : MAX_GATHERS;
+    size_t block = me.seed ? ALL_BLOCKS : 8000;
+    pretend_core_cache(256 * KIB);
     OK(join("LOG_LEVEL=debug", &me.world));
     /* On rank 0 the second call overlaps the first. On the root the gathers overlap the second. */
-    call_t calls[2 + GATHERS] = {
+    call_t calls[2 + MAX_GATHERS] = {
         {TUTTI_ALLREDUCE, 0, 1, me.rank == 0 ? held_dst : &first[0], .dst = &first[1]},
-        {TUTTI_ALLREDUCE, 1, HELD_COUNT, gathered[0], .dst = held_dst}};
-    for (int i = 0; i < GATHERS; i++)
-        calls[2 + i] = (call_t){TUTTI_GATHER, 2 + i, BLOCK, blocks[i],
-                                .dst = me.rank == ROOT ? gathered[i] : NULL};
+        {TUTTI_ALLREDUCE, 1, me.seed ? MAX_HELD : 1000, gathered, .dst = held_dst}};
+    for (size_t i = 0; i < gathers; i++)
+        calls[2 + i] = (call_t){TUTTI_GATHER, 2 + (int)i, block, blocks + i * block,
+                                .dst = me.rank == ROOT ? gathered + 3 * i * block : NULL};
     if (me.rank > 0)
         meet();
-    for (size_t i = 0; i < COUNT_OF(calls); i++)
+    for (size_t i = 0; i < 2 + gathers; i++)
         post(&calls[i]);
-    for (int i = 0; i < GATHERS && me.rank == 0; i++)
+    for (size_t i = 0; i < gathers && me.rank == 0; i++)
         OK(tutti_wait(calls[2 + i].request));
     if (me.rank == 0)
         meet();
-    for (size_t i = 0; i < COUNT_OF(calls); i++)
+    for (size_t i = 0; i < 2 + gathers; i++)
         wait_and_check(&calls[i]);
-    CHECK(leave_and_count_fallbacks() == 1 || me.rank > 0);
+    CHECK(leave_and_count_fallbacks() == !me.seed || me.rank > 0);
 }
 
 enum { SLICED_CALLS = 4, FILLING_CALLS = 6, SLICED_COUNT = 7920, GATHERED_COUNT = 5500 };
@@ -234,19 +238,23 @@ TEST(blocking_calls_never_need_more_than_the_team_ring, .ranks = {2, 3}, .joins_
 
 /* ---- Lack of shared memory ---- */
 
-/* The shared heap is a file, so this limit keeps a rank from allocating a ring or a region. */
-static void limit_shared_memory(bool limited)
+/* The shared heap is a file, so a limit on those keeps a rank from allocating. The first leaves
+ * room for a small ring of messages, and the second for nothing. */
+#define NO_REGION (128 * KIB)
+#define NO_RING (64 * KIB)
+
+static void limit_shared_memory(size_t bytes)
 {
     struct rlimit limit;
     CHECK(getrlimit(RLIMIT_FSIZE, &limit) == 0);
-    limit.rlim_cur = limited ? 128 * KIB : limit.rlim_max;
+    limit.rlim_cur = bytes ? bytes : limit.rlim_max;
     CHECK(setrlimit(RLIMIT_FSIZE, &limit) == 0);
 }
 
 TEST(a_call_with_nowhere_to_stage_fails_the_team, .ranks = {3}, .settings = IN_SLICES)
 {
     call_t calls[FILLING_CALLS];
-    limit_shared_memory(me.rank == 0);
+    limit_shared_memory(me.rank == 0 ? NO_RING : 0);
     post_more_than_the_team_ring_holds(calls);
     if (me.rank == 0)
         FAILS(tutti_wait(calls[0].request), TUTTI_ERR_NO_MEMORY, "shared memory", "in flight");
@@ -254,7 +262,7 @@ TEST(a_call_with_nowhere_to_stage_fails_the_team, .ranks = {3}, .settings = IN_S
         CHECK(tutti_wait(calls[i].request) != TUTTI_OK);
         OK(tutti_request_free(calls[i].request));
     }
-    limit_shared_memory(false);
+    limit_shared_memory(0);
 }
 
 TEST(a_team_without_a_control_segment_runs_plans, .ranks = {2, 3}, .settings = "TEAM_LIBS=shm")
@@ -262,9 +270,9 @@ TEST(a_team_without_a_control_segment_runs_plans, .ranks = {2, 3}, .settings = "
     long before = 0;
     for (int round = 0; round < 10; round++) {
         tutti_team_t *team;
-        limit_shared_memory(me.rank == round % me.size);
+        limit_shared_memory(me.rank == round % me.size ? NO_REGION : 0);
         OK(tutti_team_split(me.world, 0, 0, &team, NULL));
-        limit_shared_memory(false);
+        limit_shared_memory(0);
         model_sum(team);
         SAYS(last_algorithm(team), "shm/");
         CHECK(!strstr(last_algorithm(team), "inline"));

@@ -248,6 +248,12 @@ double logged_number(const char *words)
     return strtod(at + strlen(words), NULL);
 }
 
+void pretend_core_cache(size_t bytes)
+{
+    setenv("HWLOC_SYNTHETIC", text("l2:1(size=%zu) pu:%ld", bytes, sysconf(_SC_NPROCESSORS_CONF)),
+           true);
+}
+
 void refuse_system_call(int number)
 {
     struct sock_filter filter[] = {

@@ -10,7 +10,8 @@
 static const char *explain(int error)
 {
     if (error == EFBIG)
-        return "shared memory counts against the limit on file sizes; raise `ulimit -f`";
+        return "shared memory counts against the limit on file sizes, with up to four times its "
+               "size; raise `ulimit -f`";
     return error ? text_errno(error) : NULL;
 }
 

@@ -31,17 +31,35 @@ static char *remap(char *address, size_t bytes, size_t new_bytes, char *target)
     return moved == -1 ? NULL : (char *)moved; /* NOLINT(performance-no-int-to-ptr) */
 }
 
-static char *map_through_anchor(windows_t *windows, uint64_t offset, size_t bytes)
+/* Grows a mapping of one page by `hop` bytes, and keeps the first page and the last, which it
+ * returns. The first may have moved. */
+static char *reach(char **first, size_t hop)
 {
     size_t page = page_bytes();
-    ASSERT(offset >= page);
-    char *grown = remap(windows->anchor, page, offset + bytes, NULL);
+    char *grown = remap(*first, page, hop + page, NULL);
     if (!grown)
         return NULL;
-    windows->anchor = grown;
-    if (offset > page)
-        munmap(grown + page, offset - page);
-    return grown + offset;
+    *first = grown;
+    munmap(grown + page, hop - page);
+    return grown + hop;
+}
+
+/* One page walks from the anchor to the window, and grows there. Its hops are an eighth of the way,
+ * since each takes its length in address space for a moment. */
+static char *map_through_anchor(windows_t *windows, size_t bytes)
+{
+    size_t page = page_bytes();
+    size_t hop = bytes < HUGE_PAGE ? bytes : bytes / 8;
+    char *walker = reach(&windows->anchor, hop);
+    for (size_t offset = hop; walker && offset < bytes; offset += hop) {
+        char *next = reach(&walker, hop);
+        munmap(walker, page);
+        walker = next;
+    }
+    char *window = walker ? remap(walker, page, bytes, NULL) : NULL;
+    if (walker && !window)
+        munmap(walker, page);
+    return window;
 }
 
 /* A huge page can back a mapping only where the address and the offset are aligned alike. A window
@@ -71,7 +89,7 @@ char *windows_map(windows_t *windows, uint64_t offset)
     int window = (int)window_of(offset);
     size_t bytes = window_bytes(window);
     if (!windows->bases[window]) {
-        char *base = windows->anchor ? map_through_anchor(windows, bytes, bytes)
+        char *base = windows->anchor ? map_through_anchor(windows, bytes)
                                      : map_file(windows->fd, bytes, bytes);
         if (!base)
             return NULL;

@@ -5,9 +5,9 @@
  * to read.
  *
  * A peer's file is held without a descriptor, by the *anchor*: a mapping of its first page, which
- * lies in no window. To map a window, the anchor is grown until it covers that window, and the
- * pages between the two are unmapped again. That may move the anchor, but nothing points into it.
- * The kernel frees the file with its last mapping, so the memory of a rank that has died stays
+ * lies in no window. To map a window, a mapping is grown from the anchor until it gets there, and
+ * the pages between the two are unmapped again. That may move the anchor, but nothing points into
+ * it. The kernel frees the file with its last mapping, so the memory of a rank that has died stays
  * exactly as long as some peer holds it.
  *
  * The caller serialises all changes. A window's address is stored with release order and before its

@@ -234,8 +234,7 @@ static tutti_status_t reduce_step(exchange_t *x, const step_t *step)
     }
     if (x->has_reports_due)
         report_reduction(x, step, clock_seconds() - begin, from.bytes);
-    /* A result made from a buffer that its owner has taken back must not spread. */
-    if (claim.cell && !staging_is_revoked(&x->staging))
+    if (claim.cell)
         publish_claimed(x, &next, &claim);
     return TUTTI_OK;
 }
@@ -328,8 +327,7 @@ tutti_status_t exchange_post(tutti_task_t *task)
                                 .rank = team->segment.rank,
                                 .size = team->segment.size,
                                 .in_slices = task->algorithm == SHM_SLICES}};
-    staging_begin(&x->staging, &team->staging, task);
-    x->steps.first_step = x->staging.fifo->step;
+    x->steps.first_step = segment_fifo(&team->segment, task)->step;
     steps_cut(&x->steps, &team->sizes);
     publish_prepare(x);
     choose_streaming(x);

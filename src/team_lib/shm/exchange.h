@@ -13,6 +13,8 @@
  *   - No rank writes another's buffers.
  *   - A rank publishes a fragment's input before it writes that fragment's result, and exposes no
  *     input that its own result overwrites while a peer may read it.
+ *   - With `slices` every rank reads every rank's input. So if a result was made from a buffer
+ *     that its owner had taken back, all who copy that result find out by their own check.
  *   - A reduction combines the ranks in order, in one pass: the serial order.
  *
  * All memory ordering is that of segment.h. publish.c is a rank as a writer, and exchange.c is the
@@ -43,7 +45,7 @@ typedef struct {
 
 _Static_assert(sizeof(exchange_t) <= TUTTI_TASK_ROOM, "a call's state must fit its task");
 
-/* Before the first step: chooses where this rank's data will lie. */
+/* Before the first step: begins the staging, and chooses where this rank's data will lie. */
 void publish_prepare(exchange_t *x);
 
 /* Publishes the input that `step` needs, and what there is room for of that which follows. */

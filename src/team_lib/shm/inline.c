@@ -2,8 +2,7 @@
  * in its cell if it fits and else in staging, and takes what it needs from the others'. Up to 32
  * bytes, the only traffic is one cache line from each of them.
  *
- * The code is written once, and compiled for each of the commonest calls with its traits as
- * constants. */
+ * The code is written once, and compiled for each collective with its traits as constants. */
 #include <string.h>
 
 #include "coll/traits.h"
@@ -218,7 +217,7 @@ ALWAYS_INLINE tutti_status_t advance_staged(tutti_task_t *task, const collective
     inline_t *state = state_of(task);
     shm_team_t *team = task->team;
     if (is_new)
-        staging_begin(&state->staging, &team->staging, task);
+        staging_begin(&state->staging, &team->staging, task, published_bytes(task, traits), false);
     if (state->phase != INLINE_FINISHING) {
         tutti_status_t status = advance(task, traits, true);
         if (status != TUTTI_OK)
@@ -240,11 +239,7 @@ ALWAYS_INLINE tutti_status_t run_as(tutti_task_t *task, tutti_collective_t colle
     return advance(task, traits, false);
 }
 
-#define INLINE_COLLECTIVES(EACH) \
-    EACH(BARRIER) EACH(BROADCAST) EACH(ALLREDUCE) EACH(REDUCE) EACH(REDUCE_SCATTER) \
-    EACH(ALLGATHER) EACH(ALLTOALL) EACH(GATHER) EACH(SCATTER)
-
-#define RUN_AS(collective) \
+#define RUN_AS(collective)   \
     case TUTTI_##collective: \
         return run_as(task, TUTTI_##collective, is_new);
 

@@ -38,6 +38,7 @@ void publish_prepare(exchange_t *x)
     step_t first = step_of(steps, 0, false);
     size_t fragment_bytes = first.bytes + (steps->in_slices ? first.stride : 0);
     bool is_small = steps->fragments.count * fragment_bytes <= SMALL_STAGING_BYTES;
+    staging_begin(&x->staging, &x->team->staging, x->task, first.bytes, !is_small);
     bool has_readers = steps_readers(steps, false).count > 0;
     if (!has_readers)
         x->published = steps->fragments.count;
@@ -47,9 +48,6 @@ void publish_prepare(exchange_t *x)
     x->exposes_src =
         !overwrites_input(steps) && !gains_by_leaving(x) && staging_can_expose(args->src.base);
     x->exposes_dst = steps->in_slices && staging_can_expose(args->dst.base);
-    x->staging.ring_bytes = (uint32_t)(RING_AREAS * x->team->sizes.area_bytes);
-    while (x->staging.ring_bytes < RING_AREAS * first.bytes)
-        x->staging.ring_bytes *= 2;
     bool is_tuned = job->job->host_copy == TUTTI_COPY_AUTO;
     /* On a shared core, waiting for the readers costs more than any copy that it could save. */
     bool should_leave = is_tuned && steps_go_one_way(steps) && x->team->sizes.oversubscribed;
@@ -149,7 +147,7 @@ static void stage_input(exchange_t *x, const step_t *step, way_t way, char *plac
 /* A reader of the step, if it is to be a sample. */
 static int choose_reporter(exchange_t *x, const step_t *step, way_t way)
 {
-    if (!x->tuner || !tuner_count(x->tuner, step->bytes, x->staging.ring_bytes) ||
+    if (!x->tuner || !tuner_count(x->tuner, step->bytes, staging_ring_bytes(&x->staging)) ||
         way != x->tuner->current || x->team->ways.sample.tuner)
         return NO_REPORTER;
     const steps_t *steps = &x->steps;
@@ -189,7 +187,7 @@ static void fill_room(exchange_t *x, const step_t *step, way_t way, room_t *room
 static tutti_status_t publish_next_input(exchange_t *x)
 {
     step_t step = step_of(&x->steps, x->published, false);
-    way_t way = x->staging.ring_bytes && !step_is_in_cell(&step) ? choose_way(x) : WAY_CACHED;
+    way_t way = x->staging.is_large && !step_is_in_cell(&step) ? choose_way(x) : WAY_CACHED;
     claim_t claim;
     tutti_status_t status =
         claim_step(x, &step, exposes_input(x, way) ? x->steps.args->src.base : NULL, &claim);
@@ -205,18 +203,21 @@ static tutti_status_t publish_next_input(exchange_t *x)
 }
 
 /* With slices, the next fragment follows this one's result, and goes out while the others still
- * reduce. The root of a scatter serves its readers before it copies its own block. */
-static size_t fragments_ahead(const steps_t *steps, const step_t *step)
+ * reduce. The root of a scatter serves its readers before it copies its own block. A rank that
+ * shares its core fills its ring in each turn, which gains 8 ranks on 2 cores a tenth. */
+static size_t fragments_ahead(const exchange_t *x, const step_t *step)
 {
-    if (steps->in_slices)
+    if (x->steps.in_slices)
         return step->of_results;
-    return steps->traits->from_root && step->per_reader ? FIFO_CELLS - 1 : 1;
+    if (x->steps.traits->from_root && step->per_reader)
+        return FIFO_CELLS - 1;
+    return x->team->sizes.oversubscribed ? RING_AREAS - 1 : 1;
 }
 
 tutti_status_t publish_input(exchange_t *x, const step_t *step)
 {
     size_t wanted =
-        min_size(step->fragment + 1 + fragments_ahead(&x->steps, step), x->steps.fragments.count);
+        min_size(step->fragment + 1 + fragments_ahead(x, step), x->steps.fragments.count);
     while (x->published < wanted) {
         tutti_status_t status = publish_next_input(x);
         if (status == TUTTI_IN_PROGRESS && x->published > step->fragment)
@@ -253,5 +254,5 @@ tutti_status_t publish_claim_result(exchange_t *x, const step_t *step, claim_t *
 
 void publish_stage_result(exchange_t *x, const claim_t *claim, const char *result, size_t bytes)
 {
-    stage(x, x->staging.ring_bytes ? choose_way(x) : WAY_CACHED, claim->room.place, result, bytes);
+    stage(x, x->staging.is_large ? choose_way(x) : WAY_CACHED, claim->room.place, result, bytes);
 }

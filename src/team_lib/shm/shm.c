@@ -3,6 +3,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 
 #include "memory/host/heap.h"
 #include "plan/cost.h"
@@ -17,19 +18,20 @@ enum { SMALL_SLOTS = 4 };
 enum { POLLS_PER_SWEEP = 256 };
 
 #define MIN_AREA_BYTES (64 * KIB)
+/* Under a limit on file sizes, a ring takes no more than a quarter of it. */
+enum { AREAS_PER_FILE = 4 * RING_AREAS };
 
 enum { INFO_AREA_BYTES = SEGMENT_INFO_WORDS, INFO_OVERSUBSCRIBED };
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
+#define BIT_OR(collective) BIT(collective) |
 #define SHARED_COLLECTIVES                                                           \
     (BIT(BROADCAST) | BIT(ALLREDUCE) | BIT(REDUCE) | BIT(SCAN) | BIT(EXSCAN) |       \
      BIT(REDUCE_SCATTER) | BIT(REDUCE_SCATTERV) | BIT(ALLGATHER) | BIT(ALLGATHERV) | \
      BIT(ALLTOALL) | BIT(GATHER) | BIT(SCATTER))
 
 static const tutti_algorithm_t algorithms[] = {
-    [SHM_INLINE] = {"inline", BIT(BARRIER) | BIT(BROADCAST) | BIT(ALLREDUCE) | BIT(REDUCE) |
-                                  BIT(REDUCE_SCATTER) | BIT(ALLGATHER) | BIT(ALLTOALL) |
-                                  BIT(GATHER) | BIT(SCATTER)},
+    [SHM_INLINE] = {"inline", INLINE_COLLECTIVES(BIT_OR) 0},
     [SHM_SHARE] = {"share", SHARED_COLLECTIVES},
     [SHM_SLICES] = {"slices", BIT(ALLREDUCE) | BIT(REDUCE)},
     {0},
@@ -60,8 +62,11 @@ static size_t power_of_two_below(size_t bytes)
 static void size_for_caches(shm_job_t *shm)
 {
     const tutti_job_t *job = shm->job;
-    size_t area = job->core_cache_bytes / 4;
-    shm->area_bytes = power_of_two_below(min_size(max_size(area, MIN_AREA_BYTES), MAX_AREA_BYTES));
+    size_t area = min_size(max_size(job->core_cache_bytes / 4, MIN_AREA_BYTES), MAX_AREA_BYTES);
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0)
+        area = min_size(area, max_size(limit.rlim_cur / AREAS_PER_FILE, SMALL_STAGING_BYTES));
+    shm->area_bytes = power_of_two_below(area);
     shm->uncached_bytes = max_size(job->shared_cache_bytes / 2, 2 * MIB);
 }
 
@@ -276,8 +281,8 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
     tutti_status_t status = segment_attach(&team->segment, infos);
     if (status != TUTTI_OK)
         return status;
-    staging_open(&team->staging, &team->segment, &team->job->pool);
     team->sizes = agree_on_sizes(infos, team->segment.size);
+    staging_open(&team->staging, &team->segment, &team->job->pool, team->sizes.area_bytes);
     add_candidates(team);
     return TUTTI_OK;
 }

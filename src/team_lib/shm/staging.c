@@ -6,9 +6,9 @@
 _Static_assert(sizeof(descriptor_t) <= CACHE_LINE - offsetof(cell_t, payload),
                "a descriptor must cost its reader no cache miss of its own");
 
-void staging_open(staging_t *staging, segment_t *segment, staging_pool_t *pool)
+void staging_open(staging_t *staging, segment_t *segment, staging_pool_t *pool, size_t area_bytes)
 {
-    *staging = (staging_t){.segment = segment, .pool = pool};
+    *staging = (staging_t){.segment = segment, .pool = pool, .area_bytes = area_bytes};
     staging_ring_open(&staging->team_ring, (char *)segment->own + segment->staging_offset,
                       TEAM_RING_BYTES, segment);
 }
@@ -22,26 +22,42 @@ static bool may_wait_for(const staging_call_t *call, const ring_use_t *use)
     return released_here && !step_before(call->task->sequence, use->sequence);
 }
 
-tutti_status_t staging_claim_pooled(staging_call_t *call, ring_use_t use, size_t bytes,
-                                    room_t *room)
+size_t staging_ring_bytes(const staging_call_t *call)
+{
+    size_t area = call->is_large ? call->staging->area_bytes : SMALL_STAGING_BYTES;
+    while (area < call->step_bytes)
+        area *= 2;
+    return RING_AREAS * area;
+}
+
+static tutti_status_t take_ring(staging_call_t *call)
 {
     staging_t *staging = call->staging;
     segment_t *segment = staging->segment;
-    if (!call->ring_bytes) {
-        if (may_wait_for(call, staging_ring_oldest(&staging->team_ring)))
-            return TUTTI_IN_PROGRESS;
-        call->ring_bytes = TEAM_RING_BYTES;
-        staging->fallbacks++;
-    }
-    if (!call->ring)
-        call->ring = staging_pool_take(staging->pool, segment, use.sequence, call->ring_bytes);
-    if (!call->ring)
-        return segment->owner->services->fail(
-            segment->group, TUTTI_ERR_NO_MEMORY,
-            "no shared memory is left for %u KiB in which to stage one more call in flight; check "
-            "`ulimit -f` and `ulimit -v`, or post fewer calls at once",
-            (unsigned)(call->ring_bytes / KIB));
-    char *place = staging_ring_claim(call->ring, use, bytes);
+    if (!call->is_large && may_wait_for(call, staging_ring_oldest(&staging->team_ring)))
+        return TUTTI_IN_PROGRESS;
+    staging->fallbacks += !call->is_large;
+    size_t min_bytes = MIN_RING_AREAS * (size_t)call->step_bytes;
+    call->ring = staging_pool_take(staging->pool, segment, call->task->sequence,
+                                   staging_ring_bytes(call), min_bytes);
+    if (call->ring)
+        return TUTTI_OK;
+    return segment->owner->services->fail(
+        segment->group, TUTTI_ERR_NO_MEMORY,
+        "no shared memory is left for %zu KiB in which to stage a call; check `ulimit -f` and "
+        "`ulimit -v`, and how many calls are in flight",
+        divide_up(min_bytes, KIB));
+}
+
+tutti_status_t staging_claim_pooled(staging_call_t *call, ring_use_t use, size_t bytes,
+                                    room_t *room)
+{
+    tutti_status_t status = call->ring ? TUTTI_OK : take_ring(call);
+    if (status != TUTTI_OK)
+        return status;
+    /* A temporary ring has no room for a gap, which steps of one size do not leave. */
+    char *place =
+        staging_ring_claim(call->ring, use, call->ring->is_temporary ? call->step_bytes : bytes);
     if (!place)
         return TUTTI_IN_PROGRESS;
     *room = (room_t){place,

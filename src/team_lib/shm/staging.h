@@ -31,11 +31,12 @@
 typedef struct {
     segment_t *segment;
     staging_pool_t *pool;
+    size_t area_bytes;
     uint64_t fallbacks; /* small calls that took a pooled ring */
     staging_ring_t team_ring;
 } staging_t;
 
-void staging_open(staging_t *staging, segment_t *segment, staging_pool_t *pool);
+void staging_open(staging_t *staging, segment_t *segment, staging_pool_t *pool, size_t area_bytes);
 
 typedef enum { IN_TEAM_RING, IN_POOLED_RING, IN_CALLERS_BUFFER, IN_CALLERS_MEMORY } location_t;
 
@@ -54,16 +55,24 @@ typedef struct {
     const tutti_task_t *task;
     fifo_t *fifo;
     staging_ring_t *ring; /* from the pool, or NULL */
-    uint32_t ring_bytes;  /* of the ring that the call needs from there, or 0 */
+    uint32_t step_bytes;  /* the most that the call stages at one step */
+    bool is_large;
     bool exposes;
     bool read_exposed; /* this rank has read a peer's buffer */
 } staging_call_t;
 
-static inline void staging_begin(staging_call_t *call, staging_t *staging, const tutti_task_t *task)
+static inline void staging_begin(staging_call_t *call, staging_t *staging, const tutti_task_t *task,
+                                 size_t step_bytes, bool is_large)
 {
-    *call = (staging_call_t){
-        .staging = staging, .task = task, .fifo = segment_fifo(staging->segment, task)};
+    *call = (staging_call_t){.staging = staging,
+                             .task = task,
+                             .fifo = segment_fifo(staging->segment, task),
+                             .step_bytes = (uint32_t)round_up(step_bytes, CACHE_LINE),
+                             .is_large = is_large};
 }
+
+/* The size of the pooled ring that suits the call. */
+size_t staging_ring_bytes(const staging_call_t *call);
 
 /* ---- Writing ---- */
 
@@ -83,8 +92,9 @@ static inline tutti_status_t staging_claim(staging_call_t *call, uint64_t step, 
                                            size_t bytes, room_t *room)
 {
     ring_use_t use = {call->fifo, step, call->task->sequence, .readers = readers};
-    char *place =
-        call->ring_bytes ? NULL : staging_ring_claim(&call->staging->team_ring, use, bytes);
+    char *place = call->is_large || call->ring
+                      ? NULL
+                      : staging_ring_claim(&call->staging->team_ring, use, bytes);
     if (!place)
         return staging_claim_pooled(call, use, bytes, room);
     *room = (room_t){place,
@@ -152,12 +162,6 @@ bool staging_fetch(staging_call_t *call, int writer, const cell_t *cell, size_t 
 
 /* ---- The end of a call ---- */
 
-/* Whether what the call has read so far may have been changed under it. */
-static inline bool staging_is_revoked(const staging_call_t *call)
-{
-    return call->read_exposed && segment_failed(call->staging->segment);
-}
-
 /* The slow part of staging_finish. */
 tutti_status_t staging_let_go(staging_call_t *call, ranks_t readers);
 
@@ -165,7 +169,7 @@ tutti_status_t staging_let_go(staging_call_t *call, ranks_t readers);
  * that is never: the core hears of the failure, and cancels the task. */
 static inline tutti_status_t staging_finish(staging_call_t *call, ranks_t readers)
 {
-    if (staging_is_revoked(call))
+    if (call->read_exposed && segment_failed(call->staging->segment))
         return TUTTI_IN_PROGRESS;
     call->read_exposed = false;
     return call->ring || call->exposes ? staging_let_go(call, readers) : TUTTI_OK;

@@ -4,7 +4,7 @@
 
 #include "memory/host/heap.h"
 
-enum { MAX_IDLE_RINGS = 8, MAX_UNREAD_RINGS = 4 };
+enum { MAX_RINGS = 8, MAX_UNREAD_RINGS = 4 };
 
 void staging_ring_open(staging_ring_t *ring, char *base, size_t bytes, segment_t *segment)
 {
@@ -42,8 +42,9 @@ static staging_ring_t *create(segment_t *segment, size_t bytes)
     return ring;
 }
 
-static void destroy(staging_ring_t *ring)
+static void destroy(staging_pool_t *pool, staging_ring_t *ring)
 {
+    pool->count -= !ring->is_temporary;
     heap_free(ring->base, is_empty(ring) ? NULL : &ring->segment->own->users);
     free(ring);
 }
@@ -57,32 +58,34 @@ static staging_ring_t *remove_idle(staging_pool_t *pool, staging_ring_t *ring)
     return ring;
 }
 
-/* If the pool is full, it makes room by the empty ring that has been idle for longest. */
 static void add_idle(staging_pool_t *pool, staging_ring_t *ring)
 {
     list_append(pool->idle.next, &ring->link); /* before the first */
-    if (++pool->idle_count <= MAX_IDLE_RINGS)
-        return;
+    pool->idle_count++;
+}
+
+/* Frees the empty ring that has been idle for longest, if there is one. */
+static void free_stalest(staging_pool_t *pool)
+{
     staging_ring_t *stalest = NULL;
     LIST_FOR_EACH (idle, &pool->idle, staging_ring_t, link)
         if (is_empty(idle))
             stalest = idle;
-    ASSERT(stalest);
     if (stalest)
-        destroy(remove_idle(pool, stalest));
+        destroy(pool, remove_idle(pool, stalest));
 }
 
 void staging_pool_open(staging_pool_t *pool)
 {
     list_init(&pool->idle);
-    pool->idle_count = 0;
+    pool->idle_count = pool->count = 0;
 }
 
 void staging_pool_close(staging_pool_t *pool)
 {
     LIST_FOR_EACH (ring, &pool->idle, staging_ring_t, link) {
         ASSERT(is_empty(ring));
-        destroy(ring);
+        destroy(pool, ring);
     }
 }
 
@@ -95,7 +98,7 @@ static bool has_only_earlier_calls(const staging_ring_t *ring, const segment_t *
 }
 
 staging_ring_t *staging_pool_take(staging_pool_t *pool, segment_t *segment, uint64_t sequence,
-                                  size_t bytes)
+                                  size_t bytes, size_t min_bytes)
 {
     LIST_FOR_EACH (ring, &pool->idle, staging_ring_t, link)
         if (ring->bytes == bytes &&
@@ -103,7 +106,17 @@ staging_ring_t *staging_pool_take(staging_pool_t *pool, segment_t *segment, uint
             ring->segment = segment;
             return remove_idle(pool, ring);
         }
-    return create(segment, bytes);
+    if (pool->count == MAX_RINGS)
+        free_stalest(pool);
+    staging_ring_t *ring = pool->count < MAX_RINGS ? create(segment, bytes) : NULL;
+    if (ring) {
+        pool->count++;
+        return ring;
+    }
+    ring = create(segment, min_bytes);
+    if (ring)
+        ring->is_temporary = true;
+    return ring;
 }
 
 static int count_unread(staging_pool_t *pool)
@@ -116,24 +129,28 @@ static int count_unread(staging_pool_t *pool)
 
 bool staging_pool_give_back(staging_pool_t *pool, staging_ring_t *ring)
 {
-    if (pool->idle_count >= MAX_UNREAD_RINGS && count_unread(pool) >= MAX_UNREAD_RINGS &&
-        !drain(ring))
+    bool may_be_unread = !ring->is_temporary && (pool->idle_count < MAX_UNREAD_RINGS ||
+                                                 count_unread(pool) < MAX_UNREAD_RINGS);
+    if (!may_be_unread && !drain(ring))
         return false;
-    add_idle(pool, ring);
+    if (ring->is_temporary)
+        destroy(pool, ring);
+    else
+        add_idle(pool, ring);
     return true;
 }
 
 void staging_pool_abandon(staging_pool_t *pool, staging_ring_t *ring)
 {
-    if (drain(ring))
+    if (drain(ring) && !ring->is_temporary)
         add_idle(pool, ring);
     else
-        destroy(ring);
+        destroy(pool, ring);
 }
 
 void staging_pool_forget(staging_pool_t *pool, const segment_t *segment)
 {
     LIST_FOR_EACH (ring, &pool->idle, staging_ring_t, link)
         if (ring->segment == segment && !drain(ring))
-            destroy(remove_idle(pool, ring));
+            destroy(pool, remove_idle(pool, ring));
 }

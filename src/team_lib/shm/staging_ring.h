@@ -13,8 +13,8 @@
 #include "team_lib/shm/segment.h"
 
 /* A ring has room for so many of its call's largest steps, less the gap that one leaves at the end.
- * A call needs three: with `slices`, a fragment's input and its result are staged at once. */
-enum { RING_AREAS = 4, RING_USES = 32 };
+ * A call needs two: with `slices`, a fragment's input and its result are staged at once. */
+enum { RING_AREAS = 4, MIN_RING_AREAS = 2, RING_USES = 32 };
 
 typedef struct {
     fifo_t *fifo;
@@ -33,6 +33,7 @@ typedef struct {
     size_t head;           /* the offset at which the next use begins, if it fits */
     unsigned oldest, next; /* the uses between these are not known to be released */
     list_t link;           /* while it is idle in the pool */
+    bool is_temporary;     /* it is not the pool's, and ends with its call */
     ring_use_t uses[RING_USES];
 } staging_ring_t;
 
@@ -56,7 +57,7 @@ static inline bool staging_ring_drop_oldest(staging_ring_t *ring)
 /* Room for `bytes`, on a cache line. NULL while the oldest use is in the way. */
 static inline char *staging_ring_claim(staging_ring_t *ring, ring_use_t use, size_t bytes)
 {
-    ASSERT(bytes <= ring->bytes / RING_AREAS);
+    ASSERT(bytes <= ring->bytes / MIN_RING_AREAS);
     if (ring->head + bytes > ring->bytes) {
         ring->lap += ring->bytes;
         ring->head = 0;
@@ -76,18 +77,18 @@ static inline char *staging_ring_claim(staging_ring_t *ring, ring_use_t use, siz
 /* ---- The pool ---- */
 
 typedef struct {
-    list_t idle; /* the latest first, since that one is in the caches */
-    int idle_count;
+    list_t idle;           /* the latest first, since that one is in the caches */
+    int idle_count, count; /* the second without temporary rings */
 } staging_pool_t;
 
 void staging_pool_open(staging_pool_t *pool);
 /* After all teams have closed. */
 void staging_pool_close(staging_pool_t *pool);
 
-/* A ring of that size, whose uses are all of that team's earlier calls. NULL for lack of
- * memory. */
+/* A ring of `bytes`, whose uses are all of that team's earlier calls. While the pool's rings are
+ * all in use, or memory is short, it is a temporary one of `min_bytes`. NULL if that fails too. */
 staging_ring_t *staging_pool_take(staging_pool_t *pool, segment_t *segment, uint64_t sequence,
-                                  size_t bytes);
+                                  size_t bytes, size_t min_bytes);
 
 /* After a call's last step. Only a few idle rings may wait for their readers, so that late ones tie
  * up little memory. If this one cannot, the result is false and the call must ask again. */

@@ -47,9 +47,11 @@ void steps_cut(steps_t *steps, const step_sizes_t *sizes)
     steps->window = steps->size;
     steps->rounds = 1;
     /* On a shared core, the root of a scatter waits for a turn of all ranks whenever its ring is
-     * full. With the largest ring, 8 ranks on 2 cores gain a third at 4 MiB. */
+     * full. With four times the room, 8 ranks on 2 cores gain a third at 4 MiB. */
     bool scatters = steps->traits->from_root && steps_input_is_per_reader(steps);
-    size_t area_bytes = scatters && sizes->oversubscribed ? MAX_AREA_BYTES : sizes->area_bytes;
+    size_t area_bytes = scatters && sizes->oversubscribed
+                            ? min_size(4 * sizes->area_bytes, MAX_AREA_BYTES)
+                            : sizes->area_bytes;
     if (steps_input_is_per_reader(steps))
         choose_rounds(steps, area_bytes, block_bytes);
     size_t piece = longest_piece(steps, area_bytes);

@@ -1,4 +1,5 @@
 /* The shared heap, with the kernel's memory behind it. */
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
@@ -148,6 +149,28 @@ UNIT(heap_maps_any_window_of_a_peer_whose_descriptor_is_closed)
     assert_null(heap_map(ID, offsets[0]));
     for (size_t i = 0; i < COUNT_OF(offsets); i++)
         assert_int_equal(msync(addresses[i] - offsets[i] % (64 * KIB), 1, MS_ASYNC), -1);
+}
+
+UNIT(heap_maps_a_peers_window_in_little_more_address_space_than_its_size)
+{
+    enum { ID = 78 };
+    const size_t window = 1024 * MIB;
+    int fd = memfd_create("peer", 0);
+    assert_int_equal(pwrite(fd, "x", 1, (off_t)window), 1);
+    pid_t child = fork();
+    if (child == 0) {
+        char text[32] = "";
+        bool has_size = read(open("/proc/self/statm", O_RDONLY), text, sizeof(text) - 1) > 0;
+        rlim_t room = strtoul(text, NULL, 10) * (size_t)getpagesize() + window + window / 4;
+        bool is_ready = has_size && heap_attach(ID, fd) == 0 &&
+                        setrlimit(RLIMIT_AS, &(struct rlimit){room, room}) == 0;
+        const char *byte = is_ready ? heap_map(ID, window) : NULL;
+        _exit(!byte || *byte != 'x');
+    }
+    int status;
+    assert_int_equal(waitpid(child, &status, 0), child);
+    assert_int_equal(status, 0);
+    close(fd);
 }
 
 UNIT(heap_of_a_forked_child_is_its_own_and_frees_nothing_of_the_parents)

@@ -296,12 +296,10 @@ static void send_unread(int receiver, size_t bytes)
     ranks[0].transport.cancel(ranks[0].transport.self, &send);
 }
 
-static size_t all_quotas(void)
+/* Of usual rings for so many readers, and all large ones. */
+static size_t ring_bytes_for(size_t readers)
 {
-    size_t bytes = 0;
-    for (const ring_shape_t *shape = ring_shapes; shape < ring_shapes + RING_CLASSES; shape++)
-        bytes += shape->bytes * (size_t)shape->quota;
-    return bytes;
+    return readers * (16 * KIB) + 2 * MIB;
 }
 
 UNIT(queue_polls_a_few_past_writers_and_still_hears_the_others)
@@ -336,7 +334,7 @@ UNIT(queue_delivers_each_message_to_its_own_reader_while_rings_change_hands)
         for (int reader = 1; reader <= 100; reader++)
             assert_false(progress(&ranks[reader]));
     }
-    assert_true(ranks[0].queue.rings.bytes <= all_quotas());
+    assert_true(ranks[0].queue.rings.bytes <= ring_bytes_for(100));
     close_ranks();
 }
 
@@ -361,11 +359,11 @@ static void let_stopped_readers_hold_all_rings(void)
     }
 }
 
-UNIT(queue_gets_past_stopped_readers_that_hold_all_its_larger_rings)
+UNIT(queue_gets_past_stopped_readers_that_hold_all_its_large_rings)
 {
     let_stopped_readers_hold_all_rings();
     assert_true(exchange(0, 1, 60000) > 10);
-    assert_true(ranks[0].queue.rings.bytes <= all_quotas() + MAX_RANKS * (8 * KIB));
+    assert_true(ranks[0].queue.rings.bytes <= ring_bytes_for(MAX_RANKS));
     for (int reader = 2; reader < MAX_RANKS; reader++)
         ranks[reader].is_stopped = false;
     settle();
@@ -382,27 +380,26 @@ UNIT(queue_takes_its_rings_back_from_the_dead)
     close_ranks();
 }
 
-UNIT(queue_gives_a_larger_ring_to_a_peer_that_short_messages_have_filled)
+UNIT(queue_sends_a_longer_message_at_once_behind_one_that_is_unread)
 {
-    enum { COUNT = 300 };
-    open_ranks(MAX_RANKS);
-    struct iovec piece = {given, 8};
-    static tutti_transfer_t sends[2][COUNT];
-    for (int burst = 0; burst < 2; burst++) {
-        for (int i = 0; i < COUNT; i++) {
-            sends[burst][i] = transfer_of(1, &piece);
-            ranks[0].transport.send(ranks[0].transport.self, &sends[burst][i]);
-        }
-        assert_int_equal(sends[burst][COUNT - 1].status, burst ? TUTTI_OK : TUTTI_IN_PROGRESS);
-        settle();
+    const struct {
+        int ranks;
+        size_t bytes;
+    } hosts[] = {{10, 60000}, {32, 30000}, {64, 15000}, {MAX_RANKS, 3000}};
+    for (size_t i = 0; i < COUNT_OF(hosts); i++) {
+        open_ranks(hosts[i].ranks);
+        send_unread(1, 8);
+        tutti_transfer_t send = transfer_of(1, &(struct iovec){given, hosts[i].bytes});
+        ranks[0].transport.send(ranks[0].transport.self, &send);
+        assert_int_equal(send.status, TUTTI_OK);
+        close_ranks();
     }
-    close_ranks();
 }
 
 UNIT(queue_makes_do_with_a_small_ring_if_memory_is_short)
 {
     open_ranks(3);
-    max_allocation = 8 * KIB;
+    max_allocation = 16 * KIB;
     assert_true(exchange(0, 1, 60000) > 10);
     close_ranks();
 }
