@@ -44,12 +44,12 @@ static char *reach(char **first, size_t hop)
     return grown + hop;
 }
 
-/* One page walks from the anchor to the window, and grows there. Its hops are an eighth of the way,
+/* One page walks from the anchor to the window, and grows there. A long way takes eight hops,
  * since each takes its length in address space for a moment. */
 static char *map_through_anchor(windows_t *windows, size_t bytes)
 {
     size_t page = page_bytes();
-    size_t hop = bytes < HUGE_PAGE ? bytes : bytes / 8;
+    size_t hop = max_size(min_size(bytes, 16 * MIB), bytes / 8);
     char *walker = reach(&windows->anchor, hop);
     for (size_t offset = hop; walker && offset < bytes; offset += hop) {
         char *next = reach(&walker, hop);

@@ -85,8 +85,7 @@ static bool readers_are_far(const exchange_t *x)
     return x->tuner && tuner_finds_readers_far(x->tuner);
 }
 
-/* Exposing stands in for the cached way, so that its samples go on showing the readers' distance.
- */
+/* Exposing stands in for the cached way, so that its samples still show the readers' distance. */
 static bool exposes_input(const exchange_t *x, way_t way)
 {
     return x->exposes_src && (!x->tuner || (way == WAY_CACHED && !readers_are_far(x)));

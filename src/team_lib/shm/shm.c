@@ -57,8 +57,9 @@ static size_t power_of_two_below(size_t bytes)
     return (size_t)1 << (63 - __builtin_clzll(bytes));
 }
 
-/* A step's input, staging and result should stay in a core's own cache, and the rings of all its
- * neighbours in the shared one. */
+/* A step's input, staging and result should stay in a core's own cache. Half or twice as much was
+ * up to 5% slower. A call's input and result outgrow the shared cache at half of this rank's part.
+ */
 static void size_for_caches(shm_job_t *shm)
 {
     const tutti_job_t *job = shm->job;

@@ -14,8 +14,7 @@ enum { SAMPLES = 3 };
 #define MAX_BYTES_BETWEEN_TRIALS (1024 * MIB)
 #define FIRST_TRIAL_AFTER (8 * MIB)
 
-/* Virtual cores move mostly while they are idle, as they may have been in a pause of this length.
- */
+/* Virtual cores move mostly while they are idle, as they may be in a pause of this length. */
 #define PAUSE_SECONDS 20e-3
 
 /* A rival's trial ends early if it is this much slower. */
@@ -24,8 +23,7 @@ enum { SAMPLES = 3 };
 /* The other ways leave the data in no cache, or make the writer wait, which samples do not show. */
 #define HANDICAP 1.1F
 
-/* On an AMD EPYC, streaming costs 2 to 3 times as much within a die, and 0.9 to 1.1 between dies.
- */
+/* Streaming was measured at 2 to 3 times the cost within a die, and at 0.9 to 1.1 between dies. */
 #define FAR_BELOW 1.4F
 
 static float handicapped(const tuner_t *tuner, way_t way)
