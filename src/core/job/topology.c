@@ -3,16 +3,22 @@
 #include <hwloc.h>
 #include <hwloc/glibc-sched.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "coll/subgroups.h"
 #include "core/bootstrap/host_probe.h"
 #include "core/bootstrap/rails.h"
 
+/* What a rank finds out about its host. A cache's size is 0 if it has not looked, or cannot tell.
+ */
+typedef struct {
+    binding_t binding;
+    uint64_t core_cache_bytes, shared_cache_bytes;
+} survey_t;
+
 /* For a host whose caches hwloc does not know. */
 #define USUAL_CORE_CACHE_BYTES MIB
 #define USUAL_SHARED_CACHE_BYTES (4 * MIB)
-
-#define NO_BINDING ((binding_t){-1, -1, -1})
 
 /* Counts the ranks that may run on this rank's cores, against all the cores that those may use. */
 static bool is_oversubscribed(const context_t *context)
@@ -31,6 +37,16 @@ static bool is_oversubscribed(const context_t *context)
         rivals++;
     }
     return rivals > CPU_COUNT(&cores);
+}
+
+static bool has_one_node(void)
+{
+    buffer_t nodes = {0};
+    bool one = !getenv("HWLOC_SYNTHETIC") && !getenv("HWLOC_XMLFILE") &&
+               (buffer_read_file(&nodes, "/sys/devices/system/node/online", KIB) != 0 ||
+                strcmp(nodes.data, "0\n") == 0);
+    buffer_free(&nodes);
+    return one;
 }
 
 /* The object of that type that holds all the cores, or -1. The number is the system's own, since
@@ -64,15 +80,16 @@ static size_t ranks_under(hwloc_topology_t topology, hwloc_obj_t cache, int host
     return max_size(min_size((size_t)host_size, cores), (size_t)host_size * cores / all_cores);
 }
 
-static void find_caches(hwloc_topology_t topology, hwloc_const_cpuset_t cores, tutti_job_t *job)
+static void find_caches(hwloc_topology_t topology, hwloc_const_cpuset_t cores, int host_size,
+                        survey_t *survey)
 {
     hwloc_obj_t own = cache_above(topology, HWLOC_OBJ_L2CACHE, cores);
     hwloc_obj_t shared = cache_above(topology, HWLOC_OBJ_L3CACHE, cores);
     if (own)
-        job->core_cache_bytes = own->attr->cache.size;
+        survey->core_cache_bytes = own->attr->cache.size;
     if (shared)
-        job->shared_cache_bytes =
-            shared->attr->cache.size / ranks_under(topology, shared, job->host_size);
+        survey->shared_cache_bytes =
+            shared->attr->cache.size / ranks_under(topology, shared, host_size);
 }
 
 static bool load_topology(hwloc_topology_t topology)
@@ -88,47 +105,54 @@ static bool load_topology(hwloc_topology_t topology)
     return hwloc_topology_load(topology) == 0;
 }
 
-/* A few ranks on one node have nothing to tell apart, unless the user has described the host. */
-static binding_t find_binding(hwloc_topology_t topology, hwloc_const_cpuset_t cores, int host_size)
+/* Starting hwloc takes 5 ms or more. So on a host with nothing to tell apart, only the lowest rank
+ * does, for the caches. */
+static void survey_host(const cpu_set_t *allowed, const tutti_job_t *job, survey_t *survey)
 {
-    bool has_one_node = hwloc_bitmap_weight(hwloc_topology_get_complete_nodeset(topology)) == 1;
-    if (host_size <= MAX_FLAT_RANKS && has_one_node && hwloc_topology_is_thissystem(topology))
-        return NO_BINDING;
-    return (binding_t){holder_of(topology, HWLOC_OBJ_PACKAGE, cores),
-                       holder_of(topology, HWLOC_OBJ_NUMANODE, cores),
-                       holder_of(topology, HWLOC_OBJ_L3CACHE, cores)};
-}
-
-/* Sets the job's cache sizes, and returns this rank's binding. */
-static binding_t survey_host(const cpu_set_t *allowed, tutti_job_t *job)
-{
-    binding_t binding = NO_BINDING;
     hwloc_topology_t topology;
-    job->core_cache_bytes = USUAL_CORE_CACHE_BYTES;
-    job->shared_cache_bytes = USUAL_SHARED_CACHE_BYTES;
-    if (job->host_size == 1 || hwloc_topology_init(&topology) != 0)
-        return binding;
+    bool has_parts = job->host_size > MAX_FLAT_RANKS || !has_one_node();
+    if (job->host_size == 1 || (!has_parts && job->localities[job->rank].host_rank > 0) ||
+        hwloc_topology_init(&topology) != 0)
+        return;
     hwloc_bitmap_t cores = hwloc_bitmap_alloc();
     if (cores && load_topology(topology)) {
         hwloc_cpuset_from_glibc_sched_affinity(topology, cores, allowed, sizeof(*allowed));
-        binding = find_binding(topology, cores, job->host_size);
-        find_caches(topology, cores, job);
+        find_caches(topology, cores, job->host_size, survey);
+        if (has_parts)
+            survey->binding = (binding_t){holder_of(topology, HWLOC_OBJ_PACKAGE, cores),
+                                          holder_of(topology, HWLOC_OBJ_NUMANODE, cores),
+                                          holder_of(topology, HWLOC_OBJ_L3CACHE, cores)};
     }
     hwloc_bitmap_free(cores);
     hwloc_topology_destroy(topology);
-    return binding;
 }
 
-static tutti_status_t exchange_bindings(context_t *context, bootstrap_t *boot)
+static size_t first_known(uint64_t own, uint64_t of_lowest_rank, size_t usual)
 {
-    binding_t own = survey_host(&context->overlay->own.cores, &context->job);
-    binding_t *bindings = calloc((size_t)context->job.size, sizeof(binding_t));
-    if (!bindings)
+    if (own)
+        return own;
+    return of_lowest_rank ? of_lowest_rank : usual;
+}
+
+static tutti_status_t exchange_surveys(context_t *context, bootstrap_t *boot)
+{
+    tutti_job_t *job = &context->job;
+    survey_t own;
+    memset(&own, 0, sizeof(own)); /* its padding travels too */
+    own.binding = (binding_t){-1, -1, -1};
+    survey_host(&context->overlay->own.cores, job, &own);
+    survey_t *all = calloc((size_t)job->size, sizeof(survey_t));
+    if (!all)
         return error_no_memory();
-    tutti_status_t status = bootstrap_allgather(boot, &own, bindings, sizeof(own));
-    for (int rank = 0; status == TUTTI_OK && rank < context->job.size; rank++)
-        peers_set_binding(context, rank, bindings[rank]);
-    free(bindings);
+    tutti_status_t status = bootstrap_allgather(boot, &own, all, sizeof(own));
+    for (int rank = 0; status == TUTTI_OK && rank < job->size; rank++)
+        peers_set_binding(context, rank, all[rank].binding);
+    const survey_t *lowest = &all[job->localities[job->rank].host];
+    job->core_cache_bytes =
+        first_known(own.core_cache_bytes, lowest->core_cache_bytes, USUAL_CORE_CACHE_BYTES);
+    job->shared_cache_bytes =
+        first_known(own.shared_cache_bytes, lowest->shared_cache_bytes, USUAL_SHARED_CACHE_BYTES);
+    free(all);
     return status;
 }
 
@@ -143,5 +167,5 @@ tutti_status_t topology_discover(context_t *context, bootstrap_t *boot)
     tutti_status_t status = host_probe_run(boot);
     if (status != TUTTI_OK || (status = rails_discover(boot)) != TUTTI_OK)
         return status;
-    return exchange_bindings(context, boot);
+    return exchange_surveys(context, boot);
 }
