@@ -20,7 +20,7 @@ from results import Results, Series, load
 
 EVERY = ["-c", "all", "--sizes"]
 RUNS = {
-    "one-host": [*EVERY, SIZES, "--rounds", "7"],
+    "one-host": [*EVERY, SIZES, "--rounds", "7", "--patience", "330"],
     "crowded": ["-n", "8", "--without", SHARED, *EVERY, SIZES_TO_4M, "--rounds", "5"],
     "mpi": ["--mpi", *EVERY, SIZES_TO_4M, "--rounds", "7"],
     "floor": ["--floor", "--sizes", "8,96,1K,16K,200000,4M", "--rounds", "75"],

@@ -82,10 +82,10 @@ static way_t choose_way(exchange_t *x)
 
 static bool readers_are_far(const exchange_t *x)
 {
-    return x->tuner && tuner_finds_readers_far(x->tuner);
+    return x->tuner && ways_find_readers_far(&x->team->ways);
 }
 
-/* Exposing stands in for the cached way, so that its samples still show the readers' distance. */
+/* Exposing stands in for the cached way, and its samples go on showing the readers' distance. */
 static bool exposes_input(const exchange_t *x, way_t way)
 {
     return x->exposes_src && (!x->tuner || (way == WAY_CACHED && !readers_are_far(x)));

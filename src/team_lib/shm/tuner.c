@@ -23,9 +23,6 @@ enum { SAMPLES = 3 };
 /* The other ways leave the data in no cache, or make the writer wait, which samples do not show. */
 #define HANDICAP 1.1F
 
-/* Streaming was measured at 2 to 3 times the cost within a die, and at 0.9 to 1.1 between dies. */
-#define FAR_BELOW 1.4F
-
 static float handicapped(const tuner_t *tuner, way_t way)
 {
     return tuner->costs[way] * (way == WAY_CACHED ? 1 : HANDICAP);
@@ -97,10 +94,4 @@ void tuner_learn(tuner_t *tuner, float cost)
     if (handicapped(tuner, way) < handicapped(tuner, tuner->best))
         tuner->best = way;
     tuner->current = tuner->best;
-}
-
-bool tuner_finds_readers_far(const tuner_t *tuner)
-{
-    float streaming = tuner->costs[WAY_STREAMING];
-    return streaming > 0 && streaming < FAR_BELOW * tuner->costs[WAY_CACHED];
 }

@@ -45,7 +45,4 @@ bool tuner_count(tuner_t *tuner, size_t bytes, size_t ring_bytes);
 #define IMPOSSIBLE_COST 1e9F
 void tuner_learn(tuner_t *tuner, float cost);
 
-/* Whether the readers get data from this rank's cache little faster than from memory. */
-bool tuner_finds_readers_far(const tuner_t *tuner);
-
 #endif

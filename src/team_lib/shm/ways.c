@@ -6,6 +6,11 @@
 enum { SIZE_CLASSES = 7 };
 #define SECOND_CLASS_FROM (64 * KIB)
 
+/* A line from another core was measured at up to 40 ns under a shared cache, and at 100 to 160
+ * between dies. */
+#define FAR_SECONDS 70e-9
+enum { MAX_VOTES = 2 };
+
 /* In a region's `report`, besides a cost. */
 #define NOT_YET 0.0F
 #define NOTHING_READ (-1.0F)
@@ -31,13 +36,24 @@ tuner_t *ways_tuner(ways_t *ways, const tutti_args_t *args)
     return tuner;
 }
 
+void ways_vote_on_distance(ways_t *ways, double miss_seconds)
+{
+    int vote = miss_seconds > FAR_SECONDS ? 1 : -1;
+    if (ways->far_votes * vote < MAX_VOTES)
+        ways->far_votes += vote;
+}
+
 void ways_collect(ways_t *ways, const segment_t *segment)
 {
     if (!ways->sample.tuner)
         return;
+    double before = clock_seconds();
     float read_cost = atomic_load_explicit(&segment->own->report, memory_order_relaxed);
+    double after = clock_seconds();
     if (read_cost == NOT_YET)
         return;
+    double clock_time = clock_seconds() - after;
+    ways_vote_on_distance(ways, after - before - clock_time);
     atomic_store_explicit(&segment->own->report, NOT_YET, memory_order_relaxed);
     float write_cost = ways->sample.write_cost;
     if (read_cost != NOTHING_READ && ways->sample.way == ways->sample.tuner->current)

@@ -1,5 +1,5 @@
 /* The choice among the ways, on made-up machines. */
-#include "team_lib/shm/tuner.h"
+#include "team_lib/shm/ways.h"
 #include "unit.h"
 
 #define STEP_BYTES (128 * KIB)
@@ -54,10 +54,8 @@ UNIT(shm_tuner_follows_cores_that_move_within_32_megabytes)
     run(&tuner, shared_cache, 1024 * MIB, 0);
     for (size_t move = 0; move < 20; move++) {
         assert_int_equal(tuner.best, WAY_CACHED);
-        assert_false(tuner_finds_readers_far(&tuner));
         run(&tuner, far_caches, 8 * MIB, 0);
         assert_int_equal(tuner.best, WAY_STREAMING);
-        assert_true(tuner_finds_readers_far(&tuner));
         run(&tuner, far_caches, (100 + move) * MIB, 0);
         run(&tuner, shared_cache, 32 * MIB, 0);
         assert_int_equal(tuner.best, WAY_CACHED);
@@ -76,6 +74,19 @@ UNIT(shm_tuner_tries_ordinary_stores_at_once_after_a_pause)
     tuner_resume(&tuner, 0.1);
     run(&tuner, shared_cache, 2 * MIB, 0);
     assert_int_equal(tuner.best, WAY_CACHED);
+}
+
+UNIT(shm_tuner_takes_three_samples_to_see_readers_move_and_ignores_a_stray_one)
+{
+    const double misses[] = {20e-9, 120e-9};
+    ways_t ways = {0};
+    for (int move = 0; move < 4; move++) {
+        bool is_far = move % 2;
+        for (int sample = 0; sample < 50; sample++) {
+            ways_vote_on_distance(&ways, misses[sample % 10 == 5 ? !is_far : is_far]);
+            assert_true(sample < 2 || ways_find_readers_far(&ways) == is_far);
+        }
+    }
 }
 
 UNIT(shm_tuner_spends_nothing_on_trials_for_a_few_calls)
