@@ -108,10 +108,11 @@ TEST(a_writer_stages_what_the_kernel_refuses_to_copy, .ranks = {2, 3}, .joins_it
 TEST(a_buffer_that_was_taken_back_never_counts_as_read, .ranks = {2}, .joins_itself = true,
      .seeds = 2, .skip = needs_single_copy)
 {
-    enum { BYTES = 64 << 10 };
+    enum { BYTES = 192 << 10, STEPS = 8 }; /* long enough to be read in place, with this cache */
     static char own[BYTES];
     void *buffer = own;
     tutti_request_t *request;
+    pretend_core_cache(256 * KIB);
     join_copying(SINGLE);
     if (me.seed == 1)
         OK(tutti_alloc(me.world, BYTES, TUTTI_MEMORY_HOST, &buffer));
@@ -126,7 +127,8 @@ TEST(a_buffer_that_was_taken_back_never_counts_as_read, .ranks = {2}, .joins_its
     while (!strstr(read_text(text("/proc/%d/stat", me.common->pids[1])), ") T "))
         nap(0.001);
     OK(tutti_broadcast(me.world, buffer, BYTES, TUTTI_INT8, 0, TUTTI_CALL(.request = &request)));
-    CHECK(tutti_test(request) == TUTTI_IN_PROGRESS);
+    for (int step = 0; step < STEPS; step++)
+        CHECK(tutti_test(request) == TUTTI_IN_PROGRESS);
     tutti_team_abort(me.world, "no patience");
     CHECK(tutti_wait(request) == TUTTI_ERR_ABORTED);
     OK(tutti_request_free(request));

@@ -145,9 +145,12 @@ TEST(a_hundred_stalled_teams_hold_up_no_other, .ranks = {2}, .on = SHM | UCX | T
     }
 }
 
-/* Staging for a call of this size would be borrowed, which allocates it. */
-TEST(buffers_from_tutti_alloc_are_not_staged, .ranks = {3})
+/* Staging for a call of this size would be borrowed, which allocates it. The setting keeps the
+ * distance between the cores out of the choice. */
+TEST(buffers_from_tutti_alloc_are_not_staged, .ranks = {3}, .joins_itself = true)
 {
+    pretend_core_cache(MIB);
+    OK(join("HOST_COPY=cached", &me.world));
     for (tutti_collective_t collective = TUTTI_BROADCAST; collective < TUTTI_SEND; collective++) {
         model_t *model = model_new(me.world, &(spec_t){collective, TUTTI_INT32, TUTTI_SUM, MIB / 2,
                                                        .supply = FROM_TUTTI, .seed = 1});

@@ -13,11 +13,11 @@ typedef enum {
     SHM_SLICES  /* each rank reduces one slice, and the others read the result */
 } shm_algorithm_t;
 
-#define INLINE_COLLECTIVES(EACH)                                                                  \
-    EACH(BARRIER)                                                                                 \
-    EACH(BROADCAST)                                                                               \
-    EACH(ALLREDUCE) EACH(REDUCE) EACH(REDUCE_SCATTER) EACH(ALLGATHER) EACH(ALLTOALL) EACH(GATHER) \
-        EACH(SCATTER)
+/* clang-format off */
+#define INLINE_COLLECTIVES(EACH)                                                    \
+    EACH(BARRIER) EACH(BROADCAST) EACH(ALLREDUCE) EACH(REDUCE) EACH(REDUCE_SCATTER) \
+    EACH(ALLGATHER) EACH(ALLTOALL) EACH(GATHER) EACH(SCATTER)
+/* clang-format on */
 
 /* No rank stages more at one step. */
 #define MAX_AREA_BYTES MIB
