@@ -250,7 +250,8 @@ double logged_number(const char *words)
 
 void pretend_core_cache(size_t bytes)
 {
-    setenv("HWLOC_SYNTHETIC", text("l2:1(size=%zu) pu:%ld", bytes, sysconf(_SC_NPROCESSORS_CONF)),
+    setenv("HWLOC_SYNTHETIC",
+           text("l3:1(size=268435456) l2:1(size=%zu) pu:%ld", bytes, sysconf(_SC_NPROCESSORS_CONF)),
            true);
 }
 

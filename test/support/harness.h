@@ -156,7 +156,7 @@ void *must_malloc(size_t bytes);
 long process_figure(const char *name);
 /* The number that first follows these words on this rank's standard error. */
 double logged_number(const char *words);
-/* Before joining: shows hwloc a machine whose cores have a cache of that size. */
+/* Before joining: shows hwloc a machine whose cores have a cache of that size, under a vast one. */
 void pretend_core_cache(size_t bytes);
 /* From now on it fails in this thread with EPERM, as in a sandbox. */
 void refuse_system_call(int number);
