@@ -115,7 +115,7 @@ void fuzz_monitor(input_t input)
     fake_job_open(&job, RANKS, "DUMP_DIR=/dev/null/none");
     fake_job_settle(&job);
     context_t *context = job.ranks[0];
-    peer_of(context, 2)->info.machine = peer_of(context, 3)->info.machine = 1;
+    peer_of(context, 2)->machine = peer_of(context, 3)->machine = 1;
     team_state_t *team = fake_team_new(context, TEAM, RANKS);
     history_add(&team->history, (tutti_signature_t){0});
 

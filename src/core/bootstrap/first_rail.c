@@ -13,7 +13,7 @@ typedef struct {
 int first_rail_far_rank(const context_t *context)
 {
     for (int rank = 0; rank < context->job.size; rank++)
-        if (peer_of(context, rank)->info.machine != context->overlay->own.machine)
+        if (peer_of(context, rank)->machine != context->overlay->own.machine)
             return rank;
     return -1;
 }
@@ -32,7 +32,7 @@ static const own_address_t *find_allowed(const context_t *context, const ip_t *i
 static bool is_far(const context_t *context, const link_t *link)
 {
     return !link->is_local &&
-           peer_of(context, link->peer)->info.machine != context->overlay->own.machine;
+           peer_of(context, link->peer)->machine != context->overlay->own.machine;
 }
 
 /* Lower ranks have connected to this one, which is the better proof. */
@@ -52,7 +52,7 @@ static path_t path_of_links(const context_t *context)
 static bool any_rank_has_several_addresses(const context_t *context)
 {
     for (int rank = 0; rank < context->job.size; rank++)
-        if (peer_of(context, rank)->info.address_count > 1)
+        if (peer_info(context, rank)->address_count > 1)
             return true;
     return false;
 }
@@ -66,7 +66,7 @@ static tutti_status_t share_path(bootstrap_t *boot, path_t *path)
         return error_no_memory();
     tutti_status_t status = bootstrap_allgather(boot, path, all, sizeof(*path));
     for (int rank = 0; status == TUTTI_OK && rank < context->job.size; rank++)
-        if (peer_of(context, rank)->info.machine == context->overlay->own.machine &&
+        if (peer_of(context, rank)->machine == context->overlay->own.machine &&
             find_allowed(context, &all[rank].own)) {
             *path = all[rank];
             break;
@@ -107,7 +107,7 @@ static void fill_in(tutti_rail_t *rail, const own_address_t *own, const ip_t *pe
 tutti_status_t first_rail_find(bootstrap_t *boot, tutti_rail_t *rail)
 {
     const context_t *context = boot->context;
-    const process_info_t *info = &peer_of(context, context->job.rank)->info;
+    const process_info_t *info = peer_info(context, context->job.rank);
     int far_rank = first_rail_far_rank(context);
     path_t path = path_of_links(context);
     tutti_status_t status = far_rank >= 0 && any_rank_has_several_addresses(context)
@@ -118,7 +118,7 @@ tutti_status_t first_rail_find(bootstrap_t *boot, tutti_rail_t *rail)
         return status;
     }
     if (IN6_IS_ADDR_UNSPECIFIED(&path.peer))
-        path.peer = peer_of(context, far_rank)->info.addresses[0];
+        path.peer = peer_info(context, far_rank)->addresses[0];
     const own_address_t *own = info->address_count > 1 ? find_allowed(context, &path.own) : NULL;
     if (!own)
         own = interfaces_owner(&context->overlay->interfaces, &info->addresses[0]);

@@ -73,7 +73,7 @@ static tutti_status_t connect_left(bootstrap_t *boot, purpose_t purpose, int ran
 {
     const context_t *context = boot->context;
     overlay_t *overlay = context->overlay;
-    endpoint_t endpoint = process_info_local_endpoint(&peer_of(context, rank)->info);
+    endpoint_t endpoint = process_info_local_endpoint(peer_info(context, rank));
     hello_t hello = {purpose, context->job.rank, rank, .size = context->job.size};
     boot->probe->left = (local_link_t){.fd = -1};
     if (!handshake_connect(&overlay->handshaker, &endpoint, &overlay->key, &hello, 0,
@@ -88,7 +88,7 @@ static int find_leader(const context_t *context, const bool *has_heap)
 {
     const process_info_t *own = &context->overlay->own;
     for (int rank = 0; has_heap[context->job.rank] && rank < context->job.rank; rank++) {
-        const process_info_t *info = &peer_of(context, rank)->info;
+        const process_info_t *info = peer_info(context, rank);
         if (has_heap[rank] && info->machine == own->machine && info->host_id == own->host_id)
             return rank;
     }

@@ -25,7 +25,7 @@ typedef struct {
 static int ring_step(const context_t *context)
 {
     for (int rank = 1; rank < context->job.size; rank++)
-        if (peer_of(context, rank)->info.machine != peer_of(context, 0)->info.machine)
+        if (peer_of(context, rank)->machine != peer_of(context, 0)->machine)
             return rank;
     return 1;
 }
@@ -124,7 +124,7 @@ tutti_status_t rail_probe_run(bootstrap_t *boot, const own_address_t *const *own
     }
     tutti_status_t status = bootstrap_allgather(boot, mine, all, (size_t)count * sizeof(*mine));
     int next = (context->job.rank + ring_step(context)) % context->job.size;
-    checks_routes &= peer_of(context, next)->info.machine != context->overlay->own.machine;
+    checks_routes &= peer_of(context, next)->machine != context->overlay->own.machine;
     for (int i = 0; status == TUTTI_OK && i < count; i++)
         probes[i].outgoing = connect_probe(own[i], &all[next * count + i], checks_routes);
     free(all);

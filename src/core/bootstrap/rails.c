@@ -114,7 +114,7 @@ static const own_address_t *match(const search_t *search, const struct proposal 
 {
     const context_t *context = search->boot->context;
     const own_address_t *own = interfaces_owner(search->interfaces, &proposal->ip);
-    if (peer_of(context, 0)->info.machine == context->overlay->own.machine)
+    if (peer_of(context, 0)->machine == context->overlay->own.machine)
         return may_be_rail(search, own) ? own : match_by_place(search, proposal);
     if (own)
         return NULL;
@@ -249,7 +249,7 @@ static bool may_have_further_rails(const context_t *context)
 {
     bool spans_machines = first_rail_far_rank(context) >= 0;
     for (int rank = 0; rank < context->job.size; rank++) {
-        const process_info_t *info = &peer_of(context, rank)->info;
+        const process_info_t *info = peer_info(context, rank);
         if (!info->has_several_interfaces || !(spans_machines || info->has_named_interfaces))
             return false;
     }

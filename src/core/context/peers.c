@@ -1,153 +1,274 @@
 #include "core/context/peers.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "memory/host/heap.h"
 #include "utils/text.h"
 
-/* The table after one peers_append. It owns the entries that were added then. */
-typedef struct generation {
-    struct generation *previous;
-    int first_added, size;
-    peer_t **index;
-    tutti_locality_t *localities;
-    peer_t added[];
-} generation_t;
+/* Entries lie in blocks, each twice as large as the one before. */
+enum { FIRST_BLOCK_ENTRIES = 16, MAX_BLOCKS = 28 };
 
 typedef struct peers {
-    generation_t *_Atomic newest; /* stored with release, once it is filled in */
+    _Atomic int size; /* stored with release, once the entries below it can be read */
+    peer_t *blocks[MAX_BLOCKS];
+    tutti_locality_t *_Atomic localities;
+    int capacity;                              /* of `localities`; it at least doubles */
+    tutti_locality_t *retired[MAX_BLOCKS + 4]; /* the arrays that it has outgrown */
+    int retired_count;
 } peers_t;
 
-static generation_t *newest_of(const context_t *context)
-{
-    return context->peers ? atomic_load_explicit(&context->peers->newest, memory_order_acquire)
-                          : NULL;
-}
+static const process_info_t no_info;
 
 static bool may_change(const context_t *context)
 {
     return !context->monitor || (lock_is_held(&context->lock) && lock_is_held(&context->watch));
 }
 
-static void generation_free(generation_t *generation)
+static int block_of(int world_rank)
 {
-    free(generation->index);
-    free(generation->localities);
-    free(generation);
+    return 31 - __builtin_clz((unsigned)world_rank / FIRST_BLOCK_ENTRIES + 1);
 }
 
-/* A copy of `previous`, which may be NULL, with room for `count` more. */
-static generation_t *generation_new(generation_t *previous, int count)
+static peer_t *entry_of(const peers_t *table, int world_rank)
 {
-    generation_t *next = calloc(1, sizeof(*next) + (size_t)count * sizeof(peer_t));
-    if (!next)
-        return NULL;
-    next->previous = previous;
-    next->first_added = previous ? previous->size : 0;
-    next->size = next->first_added + count;
-    next->index = calloc((size_t)next->size, sizeof(peer_t *));
-    next->localities = calloc((size_t)next->size, sizeof(tutti_locality_t));
-    if (!next->index || !next->localities) {
-        generation_free(next);
-        return NULL;
+    int block = block_of(world_rank);
+    return &table->blocks[block][world_rank - FIRST_BLOCK_ENTRIES * ((1 << block) - 1)];
+}
+
+static tutti_locality_t *locality_to_change(const context_t *context, int world_rank)
+{
+    ASSERT(may_change(context) && peer_is_known(context, world_rank));
+    return &context->peers->localities[world_rank];
+}
+
+/* ---- Growing ---- */
+
+static bool reserve_entries(peers_t *table, int size)
+{
+    for (int block = 0; block <= block_of(size - 1); block++) {
+        if (!table->blocks[block])
+            table->blocks[block] = calloc((size_t)FIRST_BLOCK_ENTRIES << block, sizeof(peer_t));
+        if (!table->blocks[block])
+            return false;
     }
-    for (int rank = 0; previous && rank < previous->size; rank++) {
-        next->index[rank] = previous->index[rank];
-        next->localities[rank] = previous->localities[rank];
+    return true;
+}
+
+static bool reserve_localities(peers_t *table, int size)
+{
+    if (size <= table->capacity)
+        return true;
+    int capacity = max_int(size, 2 * table->capacity);
+    tutti_locality_t *larger = calloc((size_t)capacity, sizeof(*larger));
+    if (!larger)
+        return false;
+    if (table->localities) {
+        ASSERT(table->retired_count < (int)COUNT_OF(table->retired));
+        memcpy(larger, table->localities, (size_t)table->size * sizeof(*larger));
+        table->retired[table->retired_count++] = table->localities;
     }
-    return next;
+    table->localities = larger;
+    table->capacity = capacity;
+    return true;
 }
 
-static void update_own_host_size(context_t *context)
+static bool reserve(context_t *context, int size)
 {
-    context->job.host_size =
-        peer_of(context, peer_locality(context, context->job.rank)->host)->host_size;
-}
-
-tutti_status_t peers_append(context_t *context, const process_info_t *infos, int count)
-{
-    ASSERT(may_change(context) && count > 0 && count <= MAX_RANKS - peers_count(context));
+    ASSERT(may_change(context) && size > 0 && size <= MAX_RANKS);
     if (!context->peers)
         context->peers = calloc(1, sizeof(peers_t));
-    generation_t *next = context->peers ? generation_new(newest_of(context), count) : NULL;
-    if (!next)
-        return error_no_memory();
-    for (int i = 0; i < count; i++) {
-        int rank = next->first_added + i;
-        peer_t *peer = next->index[rank] = &next->added[i];
-        peer->info = infos[i];
-        peer->info.host_name[sizeof(peer->info.host_name) - 1] = '\0';
-        peer->host_size = 1;
-        tutti_locality_t *locality = &next->localities[rank];
-        *locality = (tutti_locality_t){
-            .host = rank, .package = -1, .node = -1, .cache = -1, .pid = peer->info.pid};
-        text_format(locality->host_name, sizeof(locality->host_name), "%s", peer->info.host_name);
+    if (!context->peers || !reserve_entries(context->peers, size) ||
+        !reserve_localities(context->peers, size))
+        return false;
+    context->job.localities = context->peers->localities;
+    return true;
+}
+
+static void add_holes(context_t *context, int size)
+{
+    peers_t *table = context->peers;
+    for (int rank = table->size; rank < size; rank++) {
+        entry_of(table, rank)->state = PEER_VANISHED;
+        table->localities[rank] =
+            (tutti_locality_t){.host = rank, .package = -1, .node = -1, .cache = -1};
     }
-    atomic_store_explicit(&context->peers->newest, next, memory_order_release);
-    context->job.size = next->size;
-    context->job.localities = next->localities;
-    context->job.host_count += count;
-    update_own_host_size(context);
+    atomic_store_explicit(&table->size, size, memory_order_release);
+    context->job.size = size;
+}
+
+tutti_status_t peers_extend(context_t *context, int size)
+{
+    if (size <= peers_count(context))
+        return TUTTI_OK;
+    if (!reserve(context, size))
+        return error_no_memory();
+    add_holes(context, size);
     return TUTTI_OK;
 }
 
-static tutti_locality_t *added_locality(const context_t *context, int world_rank)
+/* ---- Hosts ---- */
+
+/* Counts a rank in the host that its locality names. */
+static void enter_host(context_t *context, int world_rank)
 {
-    generation_t *table = newest_of(context);
-    ASSERT(may_change(context) && world_rank >= table->first_added && world_rank < table->size);
-    return &table->localities[world_rank];
+    tutti_job_t *job = &context->job;
+    const tutti_locality_t *localities = context->peers->localities;
+    int host = localities[world_rank].host;
+    if (peer_of(context, host)->hosted++ == 0)
+        job->host_count++;
+    if (world_rank == job->rank) {
+        job->host_size = 0;
+        for (int rank = 0; rank < peers_count(context); rank++)
+            if (localities[rank].host == host)
+                job->host_size = max_int(job->host_size, localities[rank].host_rank + 1);
+    } else if (peer_is_known(context, job->rank) && localities[job->rank].host == host) {
+        job->host_size = max_int(job->host_size, localities[world_rank].host_rank + 1);
+    }
+}
+
+void peers_place(context_t *context, int world_rank, int host, int host_rank)
+{
+    tutti_locality_t *locality = locality_to_change(context, world_rank);
+    ASSERT(host_rank >= 0);
+    if (--peer_of(context, locality->host)->hosted == 0)
+        context->job.host_count--;
+    locality->host = host;
+    locality->host_rank = host_rank;
+    enter_host(context, world_rank);
 }
 
 void peers_set_host(context_t *context, int world_rank, int host)
 {
-    tutti_locality_t *locality = added_locality(context, world_rank);
-    ASSERT(locality->host == world_rank && host <= world_rank &&
+    ASSERT(peer_locality(context, world_rank)->host == world_rank && host <= world_rank &&
            peer_locality(context, host)->host == host);
-    if (host == world_rank)
-        return;
-    locality->host = host;
-    locality->host_rank = peer_of(context, host)->host_size++;
-    context->job.host_count--;
-    update_own_host_size(context);
+    if (host != world_rank)
+        peers_place(context, world_rank, host, peer_of(context, host)->hosted);
 }
 
 void peers_set_binding(context_t *context, int world_rank, binding_t binding)
 {
-    tutti_locality_t *locality = added_locality(context, world_rank);
+    tutti_locality_t *locality = locality_to_change(context, world_rank);
     locality->package = binding.package;
     locality->node = binding.node;
     locality->cache = binding.cache;
 }
 
+/* ---- Filling in ---- */
+
+static process_info_t *copy_info(const process_info_t *info)
+{
+    process_info_t *copy = malloc(sizeof(*copy));
+    if (copy) {
+        *copy = *info;
+        copy->host_name[sizeof(copy->host_name) - 1] = '\0';
+    }
+    return copy;
+}
+
+/* `info` has to last. */
+static void fill(context_t *context, int world_rank, const process_info_t *info, peer_state_t state)
+{
+    peer_t *peer = peer_of(context, world_rank);
+    tutti_locality_t *locality = &context->peers->localities[world_rank];
+    locality->pid = info->pid;
+    text_format(locality->host_name, sizeof(locality->host_name), "%s", info->host_name);
+    peer->name = info->name;
+    peer->machine = info->machine;
+    peer->info = info;
+    enter_host(context, world_rank);
+    peer->state = state;
+}
+
+tutti_status_t peers_fill(context_t *context, int world_rank, const process_info_t *info,
+                          peer_state_t state)
+{
+    ASSERT(may_change(context) && !peer_of(context, world_rank)->info);
+    const process_info_t *copy = copy_info(info);
+    if (!copy)
+        return error_no_memory();
+    fill(context, world_rank, copy, state);
+    return TUTTI_OK;
+}
+
+static void free_info(peer_t *peer, const process_info_t *replacement)
+{
+    const process_info_t *info = peer->info;
+    peer->info = replacement;
+    if (info != &no_info)
+        free((void *)info);
+}
+
+tutti_status_t peers_append(context_t *context, const process_info_t *infos, int count)
+{
+    int first = peers_count(context);
+    if (!reserve(context, first + count))
+        return error_no_memory();
+    for (int i = 0; i < count; i++) {
+        entry_of(context->peers, first + i)->info = copy_info(&infos[i]);
+        if (entry_of(context->peers, first + i)->info)
+            continue;
+        while (i-- > 0)
+            free_info(entry_of(context->peers, first + i), NULL);
+        return error_no_memory();
+    }
+    add_holes(context, first + count);
+    for (int rank = first; rank < first + count; rank++)
+        fill(context, rank, peer_of(context, rank)->info, PEER_PRESENT);
+    return TUTTI_OK;
+}
+
+void peers_forget(context_t *context, int world_rank)
+{
+    ASSERT(may_change(context) && world_rank != context->job.rank);
+    if (peer_is_known(context, world_rank))
+        free_info(peer_of(context, world_rank), &no_info);
+}
+
+/* ---- Looking up ---- */
+
 int peers_count(const context_t *context)
 {
-    const generation_t *table = newest_of(context);
-    return table ? table->size : 0;
+    return context->peers ? atomic_load_explicit(&context->peers->size, memory_order_acquire) : 0;
 }
 
 peer_t *peer_of(const context_t *context, int world_rank)
 {
     ASSERT(world_rank >= 0 && world_rank < peers_count(context));
-    return atomic_load_explicit(&context->peers->newest, memory_order_acquire)->index[world_rank];
+    return entry_of(context->peers, world_rank);
+}
+
+bool peer_is_known(const context_t *context, int world_rank)
+{
+    return world_rank >= 0 && world_rank < peers_count(context) &&
+           peer_of(context, world_rank)->info;
+}
+
+const process_info_t *peer_info(const context_t *context, int world_rank)
+{
+    const process_info_t *info = peer_of(context, world_rank)->info;
+    return info ? info : &no_info;
 }
 
 const tutti_locality_t *peer_locality(const context_t *context, int world_rank)
 {
     ASSERT(world_rank >= 0 && world_rank < peers_count(context));
-    return &atomic_load_explicit(&context->peers->newest, memory_order_acquire)
-                ->localities[world_rank];
+    return &atomic_load_explicit(&context->peers->localities, memory_order_acquire)[world_rank];
 }
 
 rank_name_t peer_name(const context_t *context, int world_rank)
 {
     rank_name_t name;
     text_format(name.text, sizeof(name.text), "rank %d", world_rank);
-    if (world_rank >= 0 && world_rank < peers_count(context)) {
-        const process_info_t *info = &peer_of(context, world_rank)->info;
-        text_append(name.text, sizeof(name.text), " (host %s, pid %d)", info->host_name, info->pid);
+    if (peer_is_known(context, world_rank)) {
+        const tutti_locality_t *locality = peer_locality(context, world_rank);
+        text_append(name.text, sizeof(name.text), " (host %s, pid %d)", locality->host_name,
+                    locality->pid);
     }
     return name;
 }
+
+/* ---- The end ---- */
 
 void peers_detach_heaps(context_t *context)
 {
@@ -161,11 +282,17 @@ void peers_detach_heaps(context_t *context)
 
 void peers_free(context_t *context)
 {
-    for (generation_t *table = newest_of(context), *previous; table; table = previous) {
-        previous = table->previous;
-        generation_free(table);
-    }
-    free(context->peers);
+    peers_t *table = context->peers;
+    if (!table)
+        return;
+    for (int rank = 0; rank < table->size; rank++)
+        free_info(entry_of(table, rank), NULL);
+    for (int i = 0; i < MAX_BLOCKS; i++)
+        free(table->blocks[i]);
+    for (int i = 0; i < table->retired_count; i++)
+        free(table->retired[i]);
+    free(table->localities);
+    free(table);
     context->peers = NULL;
     context->job.localities = NULL;
 }

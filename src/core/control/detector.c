@@ -48,7 +48,7 @@ static peer_state_t member_state(const team_state_t *team, int rank)
 
 static uint64_t machine_of(const context_t *context, int world_rank)
 {
-    return peer_of(context, world_rank)->info.machine;
+    return peer_of(context, world_rank)->machine;
 }
 
 /* ---- Departures ---- */

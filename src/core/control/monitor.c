@@ -127,7 +127,7 @@ static void handle_dump_request(monitor_t *monitor, const control_message_t *mes
 {
     context_t *context = monitor->context;
     if (is_new_dump_request(monitor) &&
-        peer_of(context, message->origin)->info.machine != context->overlay->own.machine)
+        peer_of(context, message->origin)->machine != context->overlay->own.machine)
         dump_write(context, NULL, "request", "");
 }
 

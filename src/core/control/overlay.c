@@ -103,8 +103,7 @@ static void on_connect(void *arg, const hello_t *hello, int attempt, int error,
             socket_close(&fd);
     } else if (fd >= 0) {
         add_link(overlay, hello->to, fd, false);
-    } else if (!try_address(overlay, &peer_of(overlay->context, hello->to)->info, hello,
-                            attempt + 1)) {
+    } else if (!try_address(overlay, peer_info(overlay->context, hello->to), hello, attempt + 1)) {
         overlay->on_unreachable(overlay->owner.arg, hello->to, error ? error : EACCES);
     }
 }
@@ -173,14 +172,14 @@ bool overlay_connect(overlay_t *overlay, int rank)
 {
     return overlay_link(overlay, rank) ||
            handshake_is_connecting(&overlay->handshaker, PURPOSE_LINK, rank) ||
-           overlay_open(overlay, &peer_of(overlay->context, rank)->info,
+           overlay_open(overlay, peer_info(overlay->context, rank),
                         &(hello_t){.purpose = PURPOSE_LINK, .to = rank});
 }
 
 bool overlay_reconnect(overlay_t *overlay, const link_t *ended)
 {
-    endpoint_t endpoint = endpoint_from_ip(&ended->ip, ended->scope,
-                                           peer_of(overlay->context, ended->peer)->info.port);
+    endpoint_t endpoint =
+        endpoint_from_ip(&ended->ip, ended->scope, peer_info(overlay->context, ended->peer)->port);
     hello_t hello = {PURPOSE_LINK, overlay->context->job.rank, ended->peer,
                      .size = overlay->context->job.size};
     return handshake_connect(&overlay->handshaker, &endpoint, &overlay->key, &hello,

@@ -115,7 +115,7 @@ static void compose(buffer_t *out, context_t *context, const char *reason, const
     record_t *records = malloc((recorder->capacity + 1) * sizeof(*records));
     uint64_t first_id = 0;
     size_t count = records ? recorder_snapshot(recorder, records, &first_id) : 0;
-    const process_info_t *own = &peer_of(context, context->job.rank)->info;
+    const process_info_t *own = peer_info(context, context->job.rank);
     timebase_t base = timebase_of(recorder);
     buffer_print(
         out, "{\"format\": \"tutti-dump\", \"version\": \"" DUMP_VERSION "\", \"tutti\": \"%s\"",

@@ -28,7 +28,7 @@ static bool is_oversubscribed(const context_t *context)
     CPU_ZERO(&cores);
     int rivals = 0;
     for (int rank = 0; rank < context->job.size; rank++) {
-        const process_info_t *info = &peer_of(context, rank)->info;
+        const process_info_t *info = peer_info(context, rank);
         cpu_set_t common;
         CPU_AND(&common, &info->cores, &own->cores);
         if (info->kernel != own->kernel || CPU_COUNT(&common) == 0)

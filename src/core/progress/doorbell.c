@@ -16,7 +16,7 @@ typedef struct {
 static endpoint_t endpoint_of(const doorbell_t *doorbell, int world_rank)
 {
     return endpoint_from_name("tutti/doorbell/%016" PRIx64,
-                              peer_of(doorbell->context, world_rank)->info.name);
+                              peer_of(doorbell->context, world_rank)->name);
 }
 
 /* Returns 0 or an errno value. */

@@ -156,10 +156,10 @@ tutti_status_t team_report(const tutti_team_t *team)
 int team_ranks_in_process(const tutti_team_t *team)
 {
     const context_t *context = team->context;
-    const process_info_t *own = &peer_of(context, context->job.rank)->info;
+    const process_info_t *own = peer_info(context, context->job.rank);
     int count = 0;
     for (int rank = 0; rank < team->group.size; rank++) {
-        const process_info_t *info = &peer_of(context, team->group.world_ranks[rank])->info;
+        const process_info_t *info = peer_info(context, team->group.world_ranks[rank]);
         count += info->machine == own->machine && info->pid == own->pid;
     }
     return count;

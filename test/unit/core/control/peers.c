@@ -44,6 +44,67 @@ UNIT(the_peer_table_grows_without_moving_what_it_had)
     fake_job_close(&job);
 }
 
+static context_t *new_context(int rank)
+{
+    static const context_hooks_t hooks;
+    context_t *context = context_new(&hooks);
+    assert_non_null(context);
+    context->job.rank = rank;
+    return context;
+}
+
+static void fill(context_t *context, int rank)
+{
+    process_info_t info = {.name = 9, .machine = 5, .pid = rank, .port = 1, .host_name = "node"};
+    assert_int_equal(peers_fill(context, rank, &info, PEER_PRESENT), TUTTI_OK);
+}
+
+UNIT(the_peer_table_of_a_newcomer_has_holes_and_is_filled_in_any_order)
+{
+    context_t *context = new_context(900);
+    assert_int_equal(peers_extend(context, 901), TUTTI_OK);
+    fill(context, 7);
+    peers_place(context, 7, 2, 3);
+    fill(context, 900);
+    fill(context, 0);
+    peers_place(context, 900, 2, 1);
+    assert_true(context->job.size == 901 && context->job.host_count == 2);
+    assert_int_equal(context->job.host_size, 4);
+    assert_true(!peer_is_known(context, 8) && peer_of(context, 8)->state == PEER_VANISHED);
+    assert_true(context->job.localities[8].host == 8 && peer_info(context, 8)->port == 0);
+    assert_string_equal(peer_name(context, 8).text, "rank 8");
+
+    fill(context, 2);
+    assert_true(context->job.host_count == 2 && context->job.host_size == 4);
+    peers_forget(context, 7);
+    assert_true(peer_info(context, 7)->port == 0 && peer_of(context, 7)->machine == 5);
+    assert_string_equal(peer_name(context, 7).text, "rank 7 (host node, pid 7)");
+    peers_free(context);
+    context_free(context);
+}
+
+UNIT(the_peer_table_is_copied_only_when_it_doubles)
+{
+    enum { RANKS = 1 << 12 };
+    context_t *context = new_context(0);
+    const tutti_locality_t *first = NULL;
+    int moves = 0;
+    for (int rank = 0; rank < RANKS; rank++) {
+        const tutti_locality_t *before = context->job.localities;
+        assert_int_equal(peers_extend(context, rank + 1), TUTTI_OK);
+        fill(context, rank);
+        moves += before && before != context->job.localities;
+        first = rank == 1 ? context->job.localities : first;
+    }
+    assert_int_equal(moves, 12);
+    assert_int_equal(first[1].pid, 1);
+    for (int rank = 0; rank < RANKS; rank++)
+        assert_true(peer_info(context, rank)->pid == rank &&
+                    peer_locality(context, rank)->pid == rank);
+    peers_free(context);
+    context_free(context);
+}
+
 UNIT(a_running_monitor_handles_the_loss_of_a_rank_that_was_added)
 {
     fake_job_t job;
