@@ -23,7 +23,7 @@ typedef enum tutti_status {
     TUTTI_ERR_CONFIG = -3,
     TUTTI_ERR_NO_MEMORY = -4,
     TUTTI_ERR_SYSTEM = -5,
-    /* After these four the team has failed on all its ranks, and can only be destroyed. */
+    /* After these four the team has failed on all its ranks, and takes no more collectives. */
     TUTTI_ERR_TIMEOUT = -6,
     TUTTI_ERR_MISMATCH = -7,
     TUTTI_ERR_PEER_LOST = -8,
@@ -103,7 +103,7 @@ typedef struct tutti_call {
     unsigned flags;
     tutti_memory_t memory;
     void *stream;   /* the cudaStream_t whose earlier work the call waits for */
-    double timeout; /* in seconds, in place of the team's */
+    double timeout; /* in seconds, in place of the team's; it may be INFINITY */
     double scale;   /* for TUTTI_SCALED_SUM */
     const tutti_reducer_t *reducer;
     int *source;       /* tutti_recv stores the sender's rank here */
@@ -127,14 +127,22 @@ typedef struct tutti_call {
     double patience;
 } tutti_call_t;
 
+/* Printable text with an address and a secret: whoever holds it can join. */
+typedef struct tutti_ticket {
+    char text[128];
+} tutti_ticket_t;
+
 /* Build it with TUTTI_OPTIONS. */
 typedef struct tutti_options {
     size_t struct_size;
-    int rank, size; /* used only together with allgather */
+    int rank, size; /* used only together with allgather, or the ticket of a meeting point */
     /* Your own blocking allgather, used during tutti_init alone. Returns 0 on success. */
     int (*allgather)(const void *mine, void *all, size_t bytes, void *arg);
     void *arg;
     const char *settings; /* lines of NAME=value, as in a settings file */
+    /* The setting TICKET does the same, and either wins over RANK, SIZE, ROOT and launchers. With a
+     * team's ticket, tutti_init waits until it is admitted, and returns the grown team. */
+    const tutti_ticket_t *ticket;
 } tutti_options_t;
 
 /* For example TUTTI_CALL(.request = &request, .timeout = 5). In C++ the fields go in the order of
@@ -159,10 +167,10 @@ template <typename T> inline const T *tutti_address_of(const T &value)
 /* ---- Teams ---- */
 
 /* Joins a job and returns the team of all its ranks. The ranks meet through options->allgather if
- * there is one, else at TUTTI_ROOT; with neither, the job is this caller alone. A process may join
- * any number of jobs, and its threads may be ranks of one. A job's resources are released with its
- * last team; requests and allocations last until they are freed. All ranks must post a team's
- * collectives in one order. */
+ * there is one, else by a ticket, else at TUTTI_ROOT; with none, the job is this caller alone. A
+ * process may join any number of jobs, and its threads may be ranks of one. A job's resources are
+ * released with its last team; requests and allocations last until they are freed. All ranks must
+ * post a team's collectives in one order. */
 tutti_status_t tutti_init(const tutti_options_t *options, tutti_team_t **world);
 
 /* A collective of `parent`. Ranks of one color form a team, ordered by key and then by their rank
@@ -205,6 +213,34 @@ int tutti_world_rank(const tutti_team_t *team, int rank);
 
 tutti_status_t tutti_team_status(const tutti_team_t *team);
 const char *tutti_team_error(const tutti_team_t *team); /* "" until the team fails */
+
+/* ---- Membership ---- */
+
+/* A local call. With a team, the ticket lets newcomers queue for that team and for the teams that
+ * shrink and grow make of it, for as long as this rank is in the job. All members' tickets feed one
+ * queue, and the first grow to decide takes a newcomer. With NULL, it opens a meeting point for one
+ * new job, whose ranks give it to tutti_init with options->rank and size; that closes once all have
+ * joined, or at the timeout. */
+tutti_status_t tutti_ticket_create(tutti_team_t *team, tutti_ticket_t *ticket);
+
+/* A collective of a team that has not failed, with the same `least` and `most` on all ranks. Waits
+ * until `least` newcomers are queued, and admits up to `most`. Members keep their ranks and
+ * newcomers follow, with world ranks that the job has never used. If none are there, or fewer than
+ * `least` by the timeout, every member gets TUTTI_OK and NULL, and they stay queued. A missing
+ * member fails `team` as in any collective; a newcomer that dies once admitted fails only *grown.
+ */
+tutti_status_t tutti_team_grow(tutti_team_t *team, int least, int most, tutti_team_t **grown,
+                               const tutti_call_t *how);
+
+/* Tells survivors whether a step may be committed. Everyone who gets TUTTI_OK has the same *flag: 1
+ * if every member called in time with a value other than 0, and else 0. It works on a failed team,
+ * never fails one, and needs the majority that a shrink needs; after an error the outcome is
+ * unknown. A team's agreements pair up by their own count, apart from its collectives. */
+tutti_status_t tutti_team_agree(tutti_team_t *team, int *flag, const tutti_call_t *how);
+
+/* Writes the ranks of `team` that this rank knows to be gone, in order, and returns how many there
+ * are, even beyond `capacity`. Another rank may know of others. */
+int tutti_team_lost(const tutti_team_t *team, int *ranks, int capacity);
 
 /* ---- Collectives ----
  *

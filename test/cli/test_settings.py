@@ -11,7 +11,7 @@ def start(shell, **keywords):
 
 def test_the_environment_beats_the_file_which_beats_the_default(shell):
     (shell.folder / "job.conf").write_text("# first\nTIMEOUT=5s\nHOST_ID=file\n")
-    got = values(shell, CONFIG_FILE="job.conf", HOST_ID="shell", JOB_KEY="hunter2")
+    got = values(shell, CONFIG_FILE="job.conf", HOST_ID="shell", JOB_KEY="hunter2", TICKET="hunter2")
     found = [
         (got[name]["value"], got[name]["origin"]) for name in ("PROGRESS", "TIMEOUT", "HOST_ID")
     ]
@@ -44,6 +44,15 @@ def test_what_info_prints_is_a_settings_file(shell):
     (shell.folder / "job.conf").write_text(shell.tutti("info", "--settings", **given).stdout)
     got = values(shell, CONFIG_FILE="job.conf")
     assert {name: got[name]["value"] for name in given} == given
+
+
+@pytest.mark.parametrize(
+    "line", ["TICKET: hunter2", "job_key hunter2", "tutti-ticket-hunter2", "tutti-ticket-hunter2=y"]
+)
+def test_a_mistyped_line_does_not_give_its_secret_away(shell, line):
+    (shell.folder / "job.conf").write_text(line)
+    said = start(shell, CONFIG_FILE="job.conf", status=None).stderr
+    assert "job.conf, line 1" in said and "hunter2" not in said
 
 
 def test_a_mistyped_name_gets_the_nearest_right_one(shell):

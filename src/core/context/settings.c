@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 #include <errno.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -29,7 +30,12 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
                         .help = "The job's name in dumps and event logs. If unset, the "
                                 "scheduler's, or else a random one."},
     [SETTING_JOB_KEY] = {"JOB_KEY", VALUE_TEXT, "",
-                         .help = "A secret that a rank must prove it knows in order to join."},
+                         .help = "A secret that a rank must prove it knows in order to join.",
+                         .is_secret = true},
+    [SETTING_TICKET] = {"TICKET", VALUE_TEXT, "",
+                        .help = "A secret from `tutti_ticket_create`, with which to join a running "
+                                "job or meet for a new one. It wins over `ROOT` and launchers.",
+                        .is_secret = true},
     [SETTING_TEAM_LIBS] = {"TEAM_LIBS", VALUE_TEXT, "",
                            .help = "The team libraries to use, such as `shm,ucx`, or `^shm` for "
                                    "all others. If unset, all."},
@@ -37,7 +43,7 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
                       .help = "Rules that change the scores of algorithms, such as "
                               "`allreduce:4k-1m:ucx/ring=100; broadcast:shm=0`."},
     [SETTING_TIMEOUT] = {"TIMEOUT", VALUE_SECONDS, "600s",
-                         .help = "How long a call or start-up may take."},
+                         .help = "How long a call or start-up may take, or `never`."},
     [SETTING_REPRODUCIBLE] = {"REPRODUCIBLE", VALUE_BOOL, "n",
                               .help = "Gives every call the flag `TUTTI_REPRODUCIBLE`."},
     [SETTING_PROGRESS] =
@@ -156,8 +162,10 @@ tutti_status_t setting_parse(setting_t setting, const char *text, const char *or
     }
     *number = whole + yes;
     if (info->kind == VALUE_SECONDS) {
-        good = text_to_seconds(text, number) && *number > 0;
-        text_format(expected, sizeof(expected), "a time above zero, such as 30s, 500ms or 1.5m");
+        *number = INFINITY;
+        good = strcasecmp(text, "never") == 0 || (text_to_seconds(text, number) && *number > 0);
+        text_format(expected, sizeof(expected),
+                    "a time above zero, such as 30s, 500ms or 1.5m, or never");
     }
     return good ? TUTTI_OK
                 : error_set(TUTTI_ERR_CONFIG, PREFIX "%s=%.200s (from %s): expected %s", info->name,
@@ -231,6 +239,16 @@ static tutti_status_t add_rules(settings_t *settings, const char *rules, const c
     return status;
 }
 
+/* A line that cannot be read is quoted in the error, unless it may hold a secret. */
+static const char *quotable(const char *line)
+{
+    bool may_be_secret = false;
+    for (int setting = 0; setting < SETTING_COUNT; setting++)
+        may_be_secret |=
+            setting_infos[setting].is_secret && strcasestr(line, setting_infos[setting].name);
+    return may_be_secret ? "(secret)" : line;
+}
+
 /* One NAME=value. With `only_file`, the first pass that looks for the settings file, all else
  * waits. */
 static tutti_status_t assign(settings_t *settings, char *line, const char *origin, bool from_lines,
@@ -240,7 +258,7 @@ static tutti_status_t assign(settings_t *settings, char *line, const char *origi
     if (!equals)
         return only_file ? TUTTI_OK
                          : error_set(TUTTI_ERR_CONFIG, "%s: expected NAME=value, not \"%.80s\"",
-                                     origin, line);
+                                     origin, quotable(line));
     bool adds = from_lines && equals > line && equals[-1] == '+';
     equals[-adds] = '\0';
     const char *name = text_trim(line);
@@ -254,8 +272,8 @@ static tutti_status_t assign(settings_t *settings, char *line, const char *origi
         return TUTTI_OK;
     if (!known) {
         log_line(&settings->logger, TUTTI_LOG_WARN,
-                 PREFIX "%.80s (from %s) is not a setting; the nearest is " PREFIX "%s", name,
-                 origin, nearest_name(name));
+                 PREFIX "%.80s (from %s) is not a setting; the nearest is " PREFIX "%s",
+                 strstr(name, TICKET_PREFIX) ? "(secret)" : name, origin, nearest_name(name));
         return TUTTI_OK;
     }
     /* A key from the environment is taken as it is: any character may be part of a secret. */

@@ -7,12 +7,16 @@
 
 enum { MAX_RANKS = 1 << 20 };
 
+/* Every ticket begins with this. */
+#define TICKET_PREFIX "tutti-ticket-"
+
 typedef enum {
     SETTING_RANK,
     SETTING_SIZE,
     SETTING_ROOT,
     SETTING_JOB_ID,
     SETTING_JOB_KEY,
+    SETTING_TICKET,
     SETTING_TEAM_LIBS,
     SETTING_TUNE,
     SETTING_TIMEOUT,
@@ -45,6 +49,7 @@ typedef struct {
     const char *help;
     const char *choices; /* "a or b"; the value is the index */
     int least, most;
+    bool is_secret; /* its value is never shown */
 } setting_info_t;
 
 extern const setting_info_t setting_infos[SETTING_COUNT];

@@ -50,8 +50,7 @@ tutti_inspect_settings(void (*visit)(const tutti_setting_report_t *report, void 
         const setting_info_t *info = &setting_infos[i];
         const value_t *value = &settings.values[i];
         visit(&(tutti_setting_report_t){info->name, info->help, info->fallback,
-                                        i == SETTING_JOB_KEY && *value->text ? "(secret)"
-                                                                             : value->text,
+                                        info->is_secret && *value->text ? "(secret)" : value->text,
                                         value->origin},
               arg);
     }

@@ -40,12 +40,12 @@ static void add_pair(buffer_t *out, const char *name, const char *value)
     buffer_json(out, ": ", value);
 }
 
-/* Those that say who a rank is differ in every run, and one is a secret. */
+/* Those that say who a rank is differ in every run, and two are secrets. */
 static void add_setting(const tutti_setting_report_t *setting, void *out)
 {
     char name[64];
     text_format(name, sizeof(name), " %s ", setting->name);
-    if (strstr(" RANK SIZE ROOT JOB_ID JOB_KEY HOST_ID ", name))
+    if (strstr(" RANK SIZE ROOT JOB_ID JOB_KEY TICKET HOST_ID ", name))
         return;
     text_format(name, sizeof(name), "TUTTI_%s", setting->name);
     add_pair(out, name, setting->value);
