@@ -664,6 +664,8 @@ typedef struct tutti_team_lib {
     bool (*arm)(void *state, int *fd);
     /* Before the rank leaves, polled between rounds of progress: has all that it sent arrived? */
     bool (*delivered)(void *state);
+    /* If not, for a warning: a world rank that has yet to confirm something, or -1. */
+    int (*awaited_peer)(void *state);
     /* Polled before a receive fails because its sender has left the team: has all arrived that the
      * world rank had sent by that time of CLOCK_MONOTONIC? */
     bool (*has_all_from)(void *state, int rank, double since);

@@ -19,6 +19,8 @@ libutils_la_SOURCES = \
     src/utils/text.h \
     src/utils/thread.c \
     src/utils/thread.h \
+    src/utils/writer.c \
+    src/utils/writer.h \
     src/utils/types.c \
     src/utils/types.h
 

@@ -21,5 +21,6 @@ test_run_jobs_SOURCES += \
     test/jobs/shrink.c \
     test/jobs/stand_in_device.c \
     test/jobs/startup.c \
+    test/jobs/suspension.c \
     test/jobs/teams.c \
     test/jobs/wires.c

@@ -1,4 +1,5 @@
 /* Observers, and the event log's promises. test/cli has the contents of dumps and traces. */
+#include <fcntl.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
@@ -44,7 +45,7 @@ static int occurrences(const char *within, const char *wanted)
     return count;
 }
 
-TEST(each_rank_logs_a_lost_peer_once_before_its_call_returns, .ranks = {4}, .on = SHM | UCX,
+TEST(each_rank_logs_a_lost_peer_once_before_its_error_is_read, .ranks = {4}, .on = SHM | UCX,
      .joins_itself = true)
 {
     char path[256];
@@ -106,4 +107,152 @@ TEST(a_dump_keeps_a_team_for_as_long_as_its_calls, .ranks = {1}, .settings = "RE
         CHECK(occurrences(read_text(path), "\"name\": \"brief\"") == (calls < 5));
     }
     CHECK(occurrences(read_text(path), "{\"id\"") == 5);
+}
+
+/* ---- The caller first, and the disk afterwards ---- */
+
+static _Atomic double seconds_per_folder;
+static _Atomic int dumps_begun;
+
+/* It stands in for the C library's, so that a DUMP_DIR called "slow" is as slow as NFS can be. */
+__attribute__((visibility("default"))) int mkdir(const char *path, mode_t mode)
+{
+    const char *name = strrchr(path, '/');
+    if (name && strcmp(name, "/slow") == 0) {
+        dumps_begun++;
+        nap(seconds_per_folder);
+    }
+    return mkdirat(AT_FDCWD, path, mode);
+}
+
+static void join_with_slow_dumps(double seconds, const char *settings)
+{
+    seconds_per_folder = seconds;
+    OK(join(text("DUMP_DIR=%s/slow\n%s", me.folder, settings), &me.world));
+}
+
+static const char *dump_named_in(const char *error)
+{
+    const char *path = strstr(error, me.folder);
+    CHECK(path);
+    return text("%.*s", (int)strcspn(path, ";"), path);
+}
+
+/* Returns the former standard error. */
+static int clog_standard_error(void)
+{
+    int ends[2];
+    CHECK(pipe2(ends, O_NONBLOCK) == 0);
+    while (write(ends[1], me.common->blocks, 512) > 0)
+        continue;
+    int former = dup(STDERR_FILENO);
+    CHECK(fcntl(ends[1], F_SETFL, 0) == 0 && dup2(ends[1], STDERR_FILENO) >= 0);
+    return former;
+}
+
+TEST(disks_that_hang_hold_up_no_error_and_no_exit, .ranks = {3}, .joins_itself = true,
+     .seconds = 15)
+{
+    int former = clog_standard_error();
+    join_with_slow_dumps(1000, "EVENT_LOG=stderr");
+    meet();
+    if (me.rank == 2)
+        die(SIGKILL);
+    tutti_status_t status = tutti_barrier(me.world, NULL);
+    double heard = since_moment();
+    tutti_team_t *rest;
+    tutti_status_t shrunk = tutti_team_shrink(me.world, NULL, 0, &rest, NULL);
+    CHECK(dup2(former, STDERR_FILENO) >= 0);
+    CHECK(status == TUTTI_ERR_PEER_LOST && shrunk == TUTTI_OK);
+    AT_MOST(heard, 1);
+    /* More incidents than may wait for the disk. */
+    for (int i = 0; i < 20; i++) {
+        tutti_team_t *team;
+        OK(tutti_team_split(rest, 0, 0, &team, NULL));
+        meet();
+        OK(tutti_team_abort(team, "test"));
+        FAILS(tutti_barrier(team, NULL), TUTTI_ERR_ABORTED, "test");
+        OK(tutti_team_destroy(team));
+    }
+    model_sum(rest);
+    AT_MOST(since_moment(), 4);
+    CHECK(dumps_begun == 1);
+    if (me.rank == 0)
+        exit_with_teams();
+    OK(tutti_team_destroy(rest));
+}
+
+TEST(a_late_dump_shows_the_calls_as_they_were, .ranks = {1}, .joins_itself = true, .quick = true)
+{
+    tutti_team_t *team;
+    join_with_slow_dumps(1, "");
+    OK(tutti_team_split(me.world, 0, 0, &team, NULL));
+    OK(tutti_barrier(team, TUTTI_CALL(.label = "earlier")));
+    OK(tutti_team_abort(team, "test"));
+    OK(tutti_barrier(me.world, TUTTI_CALL(.label = "later")));
+    const char *path = dump_named_in(tutti_team_error(team));
+    CHECK(access(path, F_OK) != 0);
+    OK(tutti_team_destroy(team));
+    SAYS(read_text(path), "earlier");
+    CHECK(!strstr(read_text(path), "later"));
+}
+
+TEST(a_rank_that_ends_on_its_error_leaves_a_dump, .ranks = {3}, .joins_itself = true)
+{
+    join_with_slow_dumps(me.rank == 1 ? 0.1 : 0.8, "");
+    meet();
+    if (me.rank == 0)
+        OK(tutti_team_abort(me.world, "test"));
+    CHECK(tutti_barrier(me.world, NULL) == TUTTI_ERR_ABORTED);
+    text_format(me.common->blocks[me.rank], 512, "%s", dump_named_in(tutti_last_error()));
+    if (me.rank == 1)
+        _exit(0);
+    if (me.rank == 2)
+        exit_with_teams();
+    for (int rank = 1; rank < me.size; rank++) {
+        await_end_of(rank);
+        SAYS(read_text(me.common->blocks[rank]), "\"reason\": \"abort\"");
+    }
+}
+
+TEST(an_incident_has_one_dump_and_one_line_however_many_teams_it_fails, .ranks = {2},
+     .joins_itself = true)
+{
+    tutti_team_t *teams[30];
+    tutti_request_t *requests[COUNT_OF(teams)];
+    join_with_slow_dumps(0, text("EVENT_LOG=%s/events", me.folder));
+    for (size_t i = 0; i < COUNT_OF(teams); i++)
+        OK(tutti_team_split(me.world, 0, 0, &teams[i], NULL));
+    for (size_t i = 0; i < COUNT_OF(teams) && me.rank == 0; i++)
+        OK(tutti_barrier(teams[i], TUTTI_CALL(.request = &requests[i])));
+    meet();
+    if (me.rank == 1)
+        die(SIGKILL);
+    for (size_t i = 0; i < COUNT_OF(teams); i++) {
+        FAILS(tutti_wait(requests[i]), TUTTI_ERR_PEER_LOST, name_of(1));
+        OK(tutti_request_free(requests[i]));
+        OK(tutti_team_destroy(teams[i]));
+    }
+    leave_job();
+    CHECK(dumps_begun == 1);
+    CHECK(occurrences(read_text(text("%s/events", me.folder)), "\"peer_lost\"") == 1);
+}
+
+TEST(a_burst_of_incidents_among_many_teams_shares_its_dumps, .ranks = {1}, .joins_itself = true)
+{
+    tutti_team_t *teams[200];
+    join_with_slow_dumps(0, "");
+    for (size_t i = 0; i < COUNT_OF(teams); i++)
+        OK(tutti_team_split(me.world, 0, 0, &teams[i], NULL));
+    for (size_t i = 0; i < COUNT_OF(teams); i++) {
+        OK(tutti_team_abort(teams[i], text("cause %zu.", i)));
+        tutti_team_error(teams[i]);
+    }
+    char path[512];
+    text_format(path, sizeof(path), "%s", dump_named_in(tutti_team_error(teams[0])));
+    while (!strstr(read_text(path), "cause 199."))
+        nap(0.05);
+    AT_MOST(dumps_begun, 20);
+    for (size_t i = 0; i < COUNT_OF(teams); i++)
+        OK(tutti_team_destroy(teams[i]));
 }

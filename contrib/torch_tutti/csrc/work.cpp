@@ -1,6 +1,7 @@
 #include "work.hpp"
 
 #include <c10/core/StreamGuard.h>
+#include <cmath>
 
 #include "python.hpp"
 #include "watchdog.hpp"
@@ -125,13 +126,15 @@ void Flight::release_tensors()
 bool Flight::wait(std::chrono::milliseconds timeout, bool reports)
 {
     using Clock = std::chrono::steady_clock;
-    auto deadline = timeout.count() > 0 ? Clock::now() + timeout : Clock::time_point::max();
+    using Seconds = std::chrono::duration<double>; // timedelta.max overflows the clock's own unit
+    auto began = Clock::now();
+    double limit = timeout.count() > 0 ? Seconds(timeout).count() : INFINITY;
     std::exception_ptr interruption;
     std::unique_lock guard(lock_);
     waiters_++;
     reporters_ += reports;
     for (size_t next = 0; pending_ > 0 && !interruption;) {
-        double left = std::chrono::duration<double>(deadline - Clock::now()).count();
+        double left = limit - Seconds(Clock::now() - began).count();
         if (left <= 0)
             break;
         if (next == requests_.size()) { // still in an open batch, or in its on_done

@@ -222,6 +222,16 @@ bool job_libs_delivered(const context_t *context)
     return delivered;
 }
 
+int job_libs_awaited_peer(const context_t *context)
+{
+    int peer = -1;
+    for (const job_lib_t *lib = context->libs; lib < context->libs + context->lib_names.count;
+         lib++)
+        if (peer < 0 && lib->table && lib->table->awaited_peer)
+            peer = lib->table->awaited_peer(lib->state);
+    return peer;
+}
+
 void job_libs_close(context_t *context)
 {
     for (int i = context->lib_names.count - 1; i >= 0; i--)

@@ -9,6 +9,8 @@
 tutti_status_t job_libs_open(context_t *context, bootstrap_t *boot);
 /* Whether all that this rank has sent has arrived. */
 bool job_libs_delivered(const context_t *context);
+/* A world rank that holds that up, or -1. */
+int job_libs_awaited_peer(const context_t *context);
 void job_libs_close(context_t *context);
 
 #endif

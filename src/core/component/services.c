@@ -84,8 +84,7 @@ static tutti_status_t sub_team(const tutti_group_t *group, const char *library, 
         lib++;
     tutti_status_t status = sub_team_create(team_of(group), lib, ranks, size, team, request);
     if (status != TUTTI_OK)
-        return fail(group, status, "a team library could not make a sub-team: %s",
-                    tutti_last_error());
+        return fail(group, status, "a team library could not make a sub-team: %s", error_last());
     return TUTTI_OK;
 }
 

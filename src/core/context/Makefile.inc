@@ -1,4 +1,6 @@
 lib_libtutti_la_SOURCES += \
+    src/core/context/clock.c \
+    src/core/context/clock.h \
     src/core/context/context.c \
     src/core/context/context.h \
     src/core/context/error.c \

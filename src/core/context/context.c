@@ -3,6 +3,10 @@
 #include <stdlib.h>
 
 #include "core/context/quarantine.h"
+#include "utils/writer.h"
+
+/* A waiting dump holds a copy of the recorder, and a line some hundred bytes. */
+enum { MAX_WAITING_DUMPS = 4, MAX_WAITING_LINES = 16384 };
 
 unsigned process_fork_count;
 
@@ -11,6 +15,14 @@ context_t *context_new(const context_hooks_t *hooks)
     context_t *context = calloc(1, sizeof(*context));
     if (!context)
         return NULL;
+    context->dump_writer = writer_create("tutti-dumps", MAX_WAITING_DUMPS);
+    context->log_writer = writer_create("tutti-events", MAX_WAITING_LINES);
+    if (!context->dump_writer || !context->log_writer) {
+        writer_destroy(context->dump_writer);
+        writer_destroy(context->log_writer);
+        free(context);
+        return NULL;
+    }
     pthread_mutex_init(&context->lock.mutex, NULL);
     pthread_mutex_init(&context->watch.mutex, NULL);
     list_init(&context->teams);
@@ -25,6 +37,8 @@ context_t *context_new(const context_hooks_t *hooks)
 void context_free(context_t *context)
 {
     ASSERT(list_empty(&context->teams));
+    writer_destroy(context->dump_writer);
+    writer_destroy(context->log_writer);
     hash_table_free(&context->teams_by_id);
     settings_free(&context->settings);
     quarantine_free(context);

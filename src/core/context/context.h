@@ -13,7 +13,7 @@
 #include "utils/list.h"
 #include "utils/lock.h"
 
-enum { MAX_LIBS = 12, LIB_NAME_BYTES = 32 };
+enum { MAX_LIBS = 12, LIB_NAME_BYTES = 32, DUMP_PATH_BYTES = 512 };
 
 typedef struct {
     int count;
@@ -40,6 +40,16 @@ typedef struct {
     uint32_t seen_polls;
     bool has_visited, was_fruitless;
 } transport_wait_t;
+
+/* What diagnostics/incident.c remembers. It begins as zeros. */
+typedef struct {
+    uint64_t recent[64]; /* a ring */
+    size_t count;
+    double dumped_at;
+    char dump_path[DUMP_PATH_BYTES]; /* of the last failure's dump, or empty */
+    tutti_status_t undumped_status;  /* of the last incident, if its dump is put off */
+    char undumped_error[ERROR_BYTES];
+} incidents_t;
 
 /* How the lower parts of the core reach the higher ones. */
 typedef struct {
@@ -82,7 +92,11 @@ struct context {
     list_t changed_teams;           /* those with news for their calls */
     _Atomic bool has_changed_teams; /* read without the lock */
     uint64_t last_incident;
-    char dump_path[512]; /* of the last dump, or empty */
+    incidents_t incidents;
+
+    /* These need no lock. */
+    _Atomic uint64_t clock;                  /* see clock.c */
+    struct writer *dump_writer, *log_writer; /* two, since either's disk may hang alone */
 
     settings_t settings;
     uint64_t id, world_id; /* the same on all ranks */
@@ -97,7 +111,7 @@ extern unsigned process_fork_count;
 
 /* One with one reference and none of its parts, or NULL. */
 context_t *context_new(const context_hooks_t *hooks);
-/* After its parts. */
+/* After its parts. It waits briefly for the writers. */
 void context_free(context_t *context);
 
 tutti_status_t context_refuse_child(void);

@@ -1,12 +1,21 @@
 #include "core/context/error.h"
 
 #include <errno.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "utils/text.h"
 
+/* From when the oldest unwritten record was begun, so a disk that hangs costs this only once. */
+#define RECORD_PATIENCE_SECONDS 0.5
+
 static _Thread_local char last_error[ERROR_BYTES];
+_Thread_local bool error_is_urgent;
+
+static _Atomic int unwritten_records;
+static _Atomic double records_due;
 
 void error_write(const char *format, ...)
 {
@@ -75,8 +84,36 @@ void log_line(const logger_t *logger, tutti_log_level_t level, const char *forma
     va_end(arguments);
 }
 
+void error_record_begun(void)
+{
+    if (unwritten_records++ == 0)
+        records_due = clock_seconds() + RECORD_PATIENCE_SECONDS;
+}
+
+void error_record_ended(void)
+{
+    unwritten_records--;
+}
+
+void error_await_records(void)
+{
+    while (unwritten_records > 0 && !error_is_urgent && clock_seconds() < records_due)
+        usleep(100);
+}
+
+void error_forget_records(void)
+{
+    unwritten_records = 0;
+}
+
+const char *error_last(void)
+{
+    return last_error;
+}
+
 const char *tutti_last_error(void)
 {
+    error_await_records();
     return last_error;
 }
 

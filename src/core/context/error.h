@@ -12,15 +12,28 @@ enum { ERROR_BYTES = 2048 };
 /* The arguments may include the previous error. */
 void error_write(const char *format, ...) PRINTF_LIKE(1, 2);
 
+/* The calling thread's. Unlike tutti_last_error, it never waits. */
+const char *error_last(void);
+
 /* Sets the calling thread's last error and yields `status`. */
 #define error_set(status, ...) (error_write(__VA_ARGS__), (status))
 #define error_no_memory() error_set(TUTTI_ERR_NO_MEMORY, "out of memory")
 /* Puts the name of a public function in front of the last error. */
-#define error_within(function, status) error_set(status, "%s: %s", function, tutti_last_error())
+#define error_within(function, status) error_set(status, "%s: %s", function, error_last())
 
 /* "<doing>: <errno's text>", with the usual cause where there is one. */
 void error_write_system(int error, const char *format, ...) PRINTF_LIKE(2, 3);
 #define error_system(error, ...) (error_write_system(error, __VA_ARGS__), TUTTI_ERR_SYSTEM)
+
+/* Many a program prints an error and ends at once, with abort or _exit. So one that asks for the
+ * text of an error waits for the dumps and log lines of a recent failure, if only for a moment. */
+void error_record_begun(void);
+void error_record_ended(void);
+void error_await_records(void);
+/* In the child of a fork. */
+void error_forget_records(void);
+/* Set while the thread runs the program's code with a lock held, and so must not wait. */
+extern _Thread_local bool error_is_urgent;
 
 typedef struct {
     tutti_log_level_t level;

@@ -7,15 +7,8 @@
 
 #include "coll/signature.h"
 #include "core/control/internal.h"
-#include "core/diagnostics/dump.h"
-#include "core/diagnostics/event_log.h"
+#include "core/diagnostics/incident.h"
 #include "utils/text.h"
-
-/* A dump lists every team, so if each of many teams failed with a dump of its own, the cost would
- * be quadratic. With more teams than this, the incidents within BURST_SECONDS of a dump share the
- * next one, which the monitor writes at its next tick or when it stops. */
-enum { FEW_TEAMS = 64 };
-#define BURST_SECONDS 1.0
 
 /* Leaves room in team->error for the team's name and the dump's path. */
 enum { CAUSE_BYTES = ERROR_BYTES - 640 };
@@ -48,65 +41,9 @@ void team_state_close(team_state_t *team, const char *why)
     publish(team, TUTTI_ERR_ABORTED);
 }
 
-static void write_dump(context_t *context, tutti_status_t status, const char *error)
-{
-    if (dump_write(context, NULL, event_of(status), error) != 0)
-        *context->dump_path = '\0';
-    if (context->monitor) {
-        context->monitor->dumped_at = clock_seconds();
-        context->monitor->undumped_status = TUTTI_OK;
-    }
-}
-
-void failure_write_deferred_dump(monitor_t *monitor)
-{
-    if (monitor->undumped_status != TUTTI_OK)
-        write_dump(monitor->context, monitor->undumped_status, monitor->undumped_error);
-}
-
-static void dump_incident(context_t *context, tutti_status_t status, const char *error)
-{
-    monitor_t *monitor = context->monitor;
-    if (!dump_has_records(context)) {
-        *context->dump_path = '\0';
-    } else if (monitor && clock_seconds() < monitor->dumped_at + BURST_SECONDS &&
-               dump_team_count(context) > FEW_TEAMS) {
-        monitor->undumped_status = status;
-        text_format(monitor->undumped_error, sizeof(monitor->undumped_error), "%s", error);
-    } else {
-        write_dump(context, status, error);
-    }
-}
-
-/* The oldest collective in progress, or else the last one. */
-static uint64_t current_sequence(const team_state_t *team)
-{
-    uint64_t finished = team->finished;
-    return finished + (history_posted(&team->history) > finished);
-}
-
 void failure_apply(team_state_t *team, tutti_status_t status, uint64_t incident, const char *text)
 {
-    context_t *context = team->context;
-    ASSERT(lock_is_held(&context->watch));
-    if (team->status != TUTTI_OK)
-        return;
-    text_format(team->error, sizeof(team->error), "team \"%s\" failed: %s", team->rank_map->name,
-                text);
-    team->rank_map->status = status;
-    /* One lost rank fails many teams in a row, and is one incident. */
-    if (context->last_incident != incident) {
-        context->last_incident = incident;
-        event_log_write(context, event_of(status), team, current_sequence(team), incident,
-                        team->error);
-        dump_incident(context, status, team->error);
-        log_line(&context->settings.logger, TUTTI_LOG_INFO, "%s", team->error);
-    }
-    if (*context->dump_path)
-        text_append(team->error, sizeof(team->error),
-                    ". This rank's last calls are in %s; run `tutti diagnose` on that folder",
-                    context->dump_path);
-    publish(team, status);
+    incident_fail_team(team, status, incident, text);
 }
 
 /* ---- On all ranks ---- */

@@ -49,11 +49,6 @@ struct monitor {
     size_t kept_bytes;
     bool holds_messages;
 
-    /* failure.c. */
-    double dumped_at;
-    tutti_status_t undumped_status; /* of the last incident, if its dump is deferred */
-    char undumped_error[ERROR_BYTES];
-
     /* detector.c. */
     buffer_t departures; /* not yet broadcast */
     bool saw_leave;
@@ -114,7 +109,6 @@ void failure_raise_mismatch(team_state_t *team, uint64_t sequence, tutti_signatu
 /* Fails the team on this rank alone, for a cause that the others learn of by themselves. */
 void failure_apply(team_state_t *team, tutti_status_t status, uint64_t incident, const char *text);
 void failure_handle(team_state_t *team, const control_message_t *message);
-void failure_write_deferred_dump(monitor_t *monitor);
 
 /* ---- detector.c ---- */
 

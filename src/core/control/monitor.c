@@ -7,8 +7,9 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "core/context/clock.h"
 #include "core/control/internal.h"
-#include "core/diagnostics/dump.h"
+#include "core/diagnostics/incident.h"
 #include "utils/text.h"
 #include "utils/thread.h"
 
@@ -116,8 +117,8 @@ static void serve_dump_socket(monitor_t *monitor)
     if (fd >= 0 && socket_peer_is_same_user(fd)) {
         if (is_new_dump_request(monitor) && context->job.host_count > 1)
             control_broadcast(monitor, CONTROL_DUMP, 0, NULL, 0);
-        if (dump_write(context, NULL, "request", "") == 0)
-            socket_send(fd, context->dump_path, sizeof(context->dump_path), -1, 0);
+        incident_request_dump(context, fd);
+        return;
     }
     socket_close(&fd);
 }
@@ -127,8 +128,8 @@ static void handle_dump_request(monitor_t *monitor, const control_message_t *mes
 {
     context_t *context = monitor->context;
     if (is_new_dump_request(monitor) &&
-        peer_of(context, message->origin)->machine != context->overlay->own.machine)
-        dump_write(context, NULL, "request", "");
+        peer_info(context, message->origin)->machine != context->overlay->own.machine)
+        incident_request_dump(context, -1);
 }
 
 /* ---- Messages ---- */
@@ -222,7 +223,8 @@ bool monitor_tick(monitor_t *monitor)
         control_release_held(monitor);
         detector_send_departures(monitor, CONTROL_DEPARTURES);
         detector_repair_overlay(monitor);
-        failure_write_deferred_dump(monitor);
+        incident_tick(monitor->context);
+        context_clock(monitor->context);
         monitor->next_to_tick = end->next;
     }
     for (int count = 0; count < TEAMS_PER_STEP && monitor->next_to_tick != end; count++) {
@@ -359,7 +361,6 @@ void monitor_stop(context_t *context)
         pthread_join(monitor->thread, NULL);
 
     lock_take(&context->watch);
-    failure_write_deferred_dump(monitor);
     FOR_EACH_TEAM (team, context) {
         stop_ticking(monitor, team->watch);
         shrink_forget(team);

@@ -3,6 +3,8 @@ lib_libtutti_la_SOURCES += \
     src/core/diagnostics/dump.h \
     src/core/diagnostics/event_log.c \
     src/core/diagnostics/event_log.h \
+    src/core/diagnostics/incident.c \
+    src/core/diagnostics/incident.h \
     src/core/diagnostics/recorder.c \
     src/core/diagnostics/recorder.h \
     src/core/diagnostics/trace.c \

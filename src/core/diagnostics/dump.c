@@ -25,6 +25,110 @@ typedef struct {
     double ns_per_tick;
 } timebase_t;
 
+/* Its texts and ranks lie at these offsets in the dump's `pool`. */
+typedef struct {
+    uint64_t id, posted, completed;
+    tutti_status_t status;
+    bool is_live;
+    int size;
+    size_t name, description, error, ranks;
+} dumped_team_t;
+
+struct dump {
+    const char *reason;
+    size_t job_id, host, error; /* in the pool */
+    uint64_t context_id;
+    int rank, size, pid;
+    lib_names_t lib_names;
+    timebase_t base;
+
+    dumped_team_t *teams;
+    size_t team_count;
+    record_t *records;
+    size_t *stacks; /* beside the records: in the pool, or 0 */
+    size_t record_count;
+    uint64_t first_id;
+    buffer_t pool;
+
+    char path[DUMP_PATH_BYTES];
+    int folder_length;  /* 0 if the path is too long */
+    int private_length; /* of the part that names the user's own folder, or 0 */
+    buffer_t text;
+};
+
+/* ---- Its place ---- */
+
+void dump_job_file_name(const context_t *context, char *name, size_t capacity)
+{
+    text_format(name, capacity, "tutti-%.64s-%08" PRIx32, context->job_id,
+                (uint32_t)(context->id >> 32));
+    for (; *name; name++)
+        if (!isalnum((unsigned char)*name) && *name != '-')
+            *name = '_';
+}
+
+static void choose_path(dump_t *dump, const context_t *context)
+{
+    char job[128];
+    char *path = dump->path;
+    dump_job_file_name(context, job, sizeof(job));
+    const char *folder = setting_text(&context->settings, SETTING_DUMP_DIR);
+    if (*folder && *folder != '/' && getcwd(path, DUMP_PATH_BYTES))
+        text_append(path, DUMP_PATH_BYTES, "/");
+    text_append(path, DUMP_PATH_BYTES, "%s", folder);
+    if (!*path) {
+        const char *temporary = getenv("TMPDIR");
+        text_format(path, DUMP_PATH_BYTES, "%s/tutti-%u",
+                    temporary && *temporary ? temporary : "/tmp", geteuid());
+        dump->private_length = (int)strlen(path);
+        text_append(path, DUMP_PATH_BYTES, "/%s", job);
+    }
+    if (strlen(path) + sizeof(job) >= DUMP_PATH_BYTES)
+        return;
+    dump->folder_length = (int)strlen(path);
+    text_append(path, DUMP_PATH_BYTES, "/%s-rank%d.json", job, context->job.rank);
+}
+
+const char *dump_path(const dump_t *dump)
+{
+    return dump->path;
+}
+
+/* Another user could have made a folder of that name first. */
+static int make_private_folder(const char *folder)
+{
+    struct stat found;
+    if ((mkdir(folder, 0700) != 0 && errno != EEXIST) || lstat(folder, &found) != 0)
+        return errno;
+    return S_ISDIR(found.st_mode) && found.st_uid == geteuid() && !(found.st_mode & 077) ? 0
+                                                                                         : EACCES;
+}
+
+static int make_place(const dump_t *dump)
+{
+    char folder[DUMP_PATH_BYTES];
+    if (dump->folder_length == 0)
+        return ENAMETOOLONG;
+    text_format(folder, sizeof(folder), "%.*s", dump->private_length, dump->path);
+    int error = *folder ? make_private_folder(folder) : 0;
+    text_format(folder, sizeof(folder), "%.*s", dump->folder_length, dump->path);
+    return error ? error : make_folders(folder, 0777);
+}
+
+/* ---- Copying ---- */
+
+static size_t keep(dump_t *dump, const void *data, size_t bytes)
+{
+    size_t offset = dump->pool.bytes;
+    buffer_add(&dump->pool, data, bytes);
+    return offset;
+}
+
+static size_t keep_text(dump_t *dump, const char *text)
+{
+    return keep(dump, text, strlen(text) + 1);
+}
+
 static timebase_t timebase_of(const recorder_t *recorder)
 {
     struct timespec now;
@@ -34,6 +138,83 @@ static timebase_t timebase_of(const recorder_t *recorder)
                         (clock_seconds() - recorder->first_seconds) * 1e9 /
                             max_double((double)(tick - recorder->first_tick), 1)};
 }
+
+/* `team` is NULL for one that is gone. */
+static void copy_team(dump_t *dump, const rank_map_t *rank_map, const team_state_t *team)
+{
+    dumped_team_t *copy = &dump->teams[dump->team_count++];
+    *copy = (dumped_team_t){.id = rank_map->id, .status = rank_map->status, .size = rank_map->size};
+    copy->name = keep_text(dump, rank_map->name);
+    copy->description = keep_text(dump, rank_map->description);
+    copy->ranks = keep(dump, rank_map->ranks, (size_t)rank_map->size * sizeof(int));
+    if (!team)
+        return;
+    copy->is_live = true;
+    copy->posted = history_posted(&team->history);
+    copy->completed = team->finished;
+    if (rank_map->status)
+        copy->error = keep_text(dump, team->error);
+}
+
+static void copy_calls(dump_t *dump, context_t *context)
+{
+    const recorder_t *recorder = context->recorder;
+    dump->record_count = recorder_snapshot(recorder, dump->records, &dump->first_id);
+    dump->base = timebase_of(recorder);
+    for (size_t i = 0; recorder->stacks && i < dump->record_count; i++) {
+        const char *stack = recorder_stack_of(recorder, dump->first_id + i);
+        dump->stacks[i] = stack ? keep_text(dump, stack) : 0;
+    }
+    FOR_EACH_TEAM (team, context)
+        copy_team(dump, team->rank_map, team);
+    LIST_FOR_EACH (rank_map, &recorder->rank_maps, rank_map_t, link)
+        if (rank_map->last_record > dump->first_id)
+            copy_team(dump, rank_map, NULL);
+}
+
+dump_t *dump_take(context_t *context, const char *reason, const char *error)
+{
+    ASSERT(lock_is_held(&context->watch));
+    dump_t *dump = calloc(1, sizeof(*dump));
+    if (!dump)
+        return NULL;
+    const process_info_t *own = peer_info(context, context->job.rank);
+    dump->reason = reason;
+    dump->job_id = keep_text(dump, context->job_id);
+    dump->host = keep_text(dump, own->host_name);
+    dump->error = keep_text(dump, error);
+    dump->context_id = context->id;
+    dump->rank = context->job.rank;
+    dump->size = context->job.size;
+    dump->pid = own->pid;
+    dump->lib_names = context->lib_names;
+    choose_path(dump, context);
+
+    dump->teams = malloc((dump_team_count(context) + 1) * sizeof(*dump->teams));
+    dump->records = malloc((context->recorder->capacity + 1) * sizeof(*dump->records));
+    dump->stacks = calloc(context->recorder->capacity + 1, sizeof(*dump->stacks));
+    bool has_room = dump->teams && dump->records && dump->stacks;
+    if (has_room)
+        copy_calls(dump, context);
+    if (has_room && !dump->pool.failed)
+        return dump;
+    dump_free(dump);
+    return NULL;
+}
+
+void dump_free(dump_t *dump)
+{
+    if (!dump)
+        return;
+    free(dump->teams);
+    free(dump->records);
+    free(dump->stacks);
+    buffer_free(&dump->pool);
+    buffer_free(&dump->text);
+    free(dump);
+}
+
+/* ---- Formatting ---- */
 
 static void write_time(buffer_t *out, const char *name, const timebase_t *base, uint64_t tick)
 {
@@ -64,19 +245,21 @@ static void write_call(buffer_t *out, const record_t *record)
                  record->dst_bytes);
 }
 
-static void write_entry(buffer_t *out, const context_t *context, record_t *record, uint64_t id,
-                        const timebase_t *base)
+static void write_entry(buffer_t *out, const dump_t *dump, size_t index)
 {
     static const char *const states[] = {"posted", "enqueued", "started", "completed"};
+    const timebase_t *base = &dump->base;
+    record_t *record = &dump->records[index];
     char algorithm[128];
     text_format(algorithm, sizeof(algorithm), "%s/%s",
-                context->lib_names.names[record->lib % MAX_LIBS], record->algorithm);
+                dump->lib_names.names[record->lib % MAX_LIBS], record->algorithm);
     record->label[sizeof(record->label) - 1] = '\0';
-    buffer_print(out, "{\"id\": %" PRIu64 ", \"team\": \"%016" PRIx64 "\"", id, record->team);
+    buffer_print(out, "{\"id\": %" PRIu64 ", \"team\": \"%016" PRIx64 "\"", dump->first_id + index,
+                 record->team);
     write_call(out, record);
     buffer_json(out, ", \"label\": ", record->label);
-    if (recorder_stack_of(context->recorder, id))
-        buffer_json(out, ", \"stack\": ", recorder_stack_of(context->recorder, id));
+    if (dump->stacks[index])
+        buffer_json(out, ", \"stack\": ", dump->pool.data + dump->stacks[index]);
     buffer_json(out, ", \"algorithm\": ", algorithm);
     buffer_json(out, ", \"state\": ",
                 record->status < 0 ? "failed" : states[record->state % COUNT_OF(states)]);
@@ -88,120 +271,59 @@ static void write_entry(buffer_t *out, const context_t *context, record_t *recor
     buffer_print(out, "}");
 }
 
-static void write_team(buffer_t *out, const rank_map_t *rank_map, const team_state_t *team,
-                       bool *first)
+static void write_team(buffer_t *out, const char *pool, const dumped_team_t *team)
 {
-    buffer_print(out, "%s\n\"%016" PRIx64 "\": ", *first ? "" : ",", rank_map->id);
-    *first = false;
-    buffer_json(out, "{\"name\": ", rank_map->name);
-    buffer_json(out, ", \"desc\": ", rank_map->description);
-    const char *healthy = team ? "ok" : "destroyed";
-    buffer_json(out, ", \"status\": ", rank_map->status ? event_of(rank_map->status) : healthy);
-    if (team)
-        buffer_print(out, ", \"posted\": %" PRIu64 ", \"completed\": %" PRIu64,
-                     history_posted(&team->history), (uint64_t)team->finished);
-    if (team && rank_map->status)
-        buffer_json(out, ", \"error\": ", team->error);
+    buffer_print(out, "\"%016" PRIx64 "\": ", team->id);
+    buffer_json(out, "{\"name\": ", pool + team->name);
+    buffer_json(out, ", \"desc\": ", pool + team->description);
+    const char *healthy = team->is_live ? "ok" : "destroyed";
+    buffer_json(out, ", \"status\": ", team->status ? event_of(team->status) : healthy);
+    if (team->is_live)
+        buffer_print(out, ", \"posted\": %" PRIu64 ", \"completed\": %" PRIu64, team->posted,
+                     team->completed);
+    if (team->is_live && team->status)
+        buffer_json(out, ", \"error\": ", pool + team->error);
     buffer_print(out, ", \"ranks\": [");
-    for (int rank = 0; rank < rank_map->size; rank++)
-        buffer_print(out, "%s%d", rank ? ", " : "", rank_map->ranks[rank]);
+    for (int i = 0; i < team->size; i++) {
+        int rank;
+        memcpy(&rank, pool + team->ranks + (size_t)i * sizeof(rank), sizeof(rank));
+        buffer_print(out, "%s%d", i ? ", " : "", rank);
+    }
     buffer_print(out, "]}");
 }
 
 /* What a reader needs most comes first, in case the file is cut off. */
-static void compose(buffer_t *out, context_t *context, const char *reason, const char *error)
+void dump_format(dump_t *dump)
 {
-    const recorder_t *recorder = context->recorder;
-    record_t *records = malloc((recorder->capacity + 1) * sizeof(*records));
-    uint64_t first_id = 0;
-    size_t count = records ? recorder_snapshot(recorder, records, &first_id) : 0;
-    const process_info_t *own = peer_info(context, context->job.rank);
-    timebase_t base = timebase_of(recorder);
+    buffer_t *out = &dump->text;
+    const char *pool = dump->pool.data;
     buffer_print(
         out, "{\"format\": \"tutti-dump\", \"version\": \"" DUMP_VERSION "\", \"tutti\": \"%s\"",
         tutti_version());
-    buffer_json(out, ",\n\"job_id\": ", context->job_id);
-    buffer_print(out, ", \"context\": \"%016" PRIx64 "\", \"rank\": %d, \"size\": %d", context->id,
-                 context->job.rank, context->job.size);
-    buffer_json(out, ", \"host\": ", own->host_name);
-    buffer_print(out, ", \"pid\": %d, \"time_ns\": %" PRId64, own->pid, base.now_ns);
-    buffer_json(out, ",\n\"reason\": ", reason);
-    buffer_json(out, ", \"error\": ", error);
+    buffer_json(out, ",\n\"job_id\": ", pool + dump->job_id);
+    buffer_print(out, ", \"context\": \"%016" PRIx64 "\", \"rank\": %d, \"size\": %d",
+                 dump->context_id, dump->rank, dump->size);
+    buffer_json(out, ", \"host\": ", pool + dump->host);
+    buffer_print(out, ", \"pid\": %d, \"time_ns\": %" PRId64, dump->pid, dump->base.now_ns);
+    buffer_json(out, ",\n\"reason\": ", dump->reason);
+    buffer_json(out, ", \"error\": ", pool + dump->error);
     buffer_print(out, ",\n\"pg_config\": {");
-    bool first = true;
-    FOR_EACH_TEAM (team, context)
-        write_team(out, team->rank_map, team, &first);
-    LIST_FOR_EACH (rank_map, &recorder->rank_maps, rank_map_t, link)
-        if (rank_map->last_record > first_id)
-            write_team(out, rank_map, NULL, &first);
-    buffer_print(out, "},\n\"entries\": [");
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < dump->team_count; i++) {
         buffer_print(out, i ? ",\n" : "\n");
-        write_entry(out, context, &records[i], first_id + i, &base);
+        write_team(out, pool, &dump->teams[i]);
+    }
+    buffer_print(out, "},\n\"entries\": [");
+    for (size_t i = 0; i < dump->record_count; i++) {
+        buffer_print(out, i ? ",\n" : "\n");
+        write_entry(out, dump, i);
     }
     buffer_print(out, "\n]}\n");
-    out->failed |= !records;
-    free(records);
 }
 
-void dump_job_file_name(const context_t *context, char *name, size_t capacity)
+int dump_write(const dump_t *dump, const char *path)
 {
-    text_format(name, capacity, "tutti-%.64s-%08" PRIx32, context->job_id,
-                (uint32_t)(context->id >> 32));
-    for (; *name; name++)
-        if (!isalnum((unsigned char)*name) && *name != '-')
-            *name = '_';
-}
-
-/* Another user could have made a folder of that name first. */
-static int make_private_folder(char *folder, size_t capacity)
-{
-    const char *temporary = getenv("TMPDIR");
-    text_format(folder, capacity, "%s/tutti-%u", temporary && *temporary ? temporary : "/tmp",
-                geteuid());
-    struct stat found;
-    if ((mkdir(folder, 0700) != 0 && errno != EEXIST) || lstat(folder, &found) != 0)
-        return errno;
-    return S_ISDIR(found.st_mode) && found.st_uid == geteuid() && !(found.st_mode & 077) ? 0
-                                                                                         : EACCES;
-}
-
-static int choose_path(const context_t *context, char *path, size_t capacity)
-{
-    char job[128];
-    dump_job_file_name(context, job, sizeof(job));
-    const char *folder = setting_text(&context->settings, SETTING_DUMP_DIR);
-    *path = '\0';
-    if (*folder && *folder != '/' && getcwd(path, capacity))
-        text_append(path, capacity, "/");
-    text_append(path, capacity, "%s", folder);
-    if (!*path) {
-        int error = make_private_folder(path, capacity);
-        if (error)
-            return error;
-        text_append(path, capacity, "/%s", job);
-    }
-    if (strlen(path) + sizeof(job) >= capacity)
-        return ENAMETOOLONG;
-    int error = make_folders(path, 0777);
-    text_append(path, capacity, "/%s-rank%d.json", job, context->job.rank);
-    return error;
-}
-
-int dump_write(context_t *context, const char *path, const char *reason, const char *error)
-{
-    ASSERT(lock_is_held(&context->watch));
-    int problem = path ? 0 : choose_path(context, context->dump_path, sizeof(context->dump_path));
-    buffer_t out = {0};
-    compose(&out, context, reason, error);
-    if (!problem)
-        problem = buffer_replace_file(&out, path ? path : context->dump_path);
-    buffer_free(&out);
-    if (problem && !path)
-        log_line(&context->settings.logger, TUTTI_LOG_WARN,
-                 "cannot write the dump %s: %s; see TUTTI_DUMP_DIR", context->dump_path,
-                 text_errno(problem));
-    return problem;
+    int problem = path ? 0 : make_place(dump);
+    return problem ? problem : buffer_replace_file(&dump->text, path ? path : dump->path);
 }
 
 bool dump_has_records(const context_t *context)

@@ -4,9 +4,19 @@
 
 #include "core/context/context.h"
 
-/* With context->watch. Without a path it goes to DUMP_DIR, and context->dump_path says where.
- * Returns 0 or an errno value. */
-int dump_write(context_t *context, const char *path, const char *reason, const char *error);
+/* A copy of all that a dump shows, which needs no lock and may outlive its context. */
+typedef struct dump dump_t;
+
+/* With context->watch. It only copies memory. `reason` is a constant. NULL for lack of memory. */
+dump_t *dump_take(context_t *context, const char *reason, const char *error);
+void dump_free(dump_t *dump);
+
+/* Its usual place in DUMP_DIR, in an array of DUMP_PATH_BYTES. */
+const char *dump_path(const dump_t *dump);
+
+void dump_format(dump_t *dump);
+/* After dump_format. A NULL path is the usual place. Returns 0 or an errno value. */
+int dump_write(const dump_t *dump, const char *path);
 
 /* Whether the recorder is on, without which a failure writes no dump. */
 bool dump_has_records(const context_t *context);

@@ -9,6 +9,7 @@
 #include "core/control/monitor.h"
 #include "core/control/overlay.h"
 #include "core/diagnostics/event_log.h"
+#include "core/diagnostics/incident.h"
 #include "core/diagnostics/trace.h"
 #include "core/job/background.h"
 #include "core/job/process.h"
@@ -81,6 +82,10 @@ tutti_status_t tutti_team_destroy(tutti_team_t *team)
         close_job(context);
     requests_await_callbacks(team);
     team_release(team);
+    bool has_left = context->closed;
+    context_unlock(context);
+    incident_flush(context, has_left);
+    context_lock(context);
     context->references--;
     context_exit(context);
     return TUTTI_OK;
@@ -171,9 +176,9 @@ static void clean_up_after(context_t *context, tutti_status_t status, tutti_team
 {
     if (world)
         team_destroy(world);
-    error_write("tutti_init: %s", tutti_last_error());
+    error_write("tutti_init: %s", error_last());
     if (!context->monitor || !monitor_saw_failure(context))
-        event_log_write(context, event_of(status), NULL, 0, context->id, tutti_last_error());
+        event_log_write(context, event_of(status), NULL, 0, context->id, error_last());
     close_job(context);
 }
 

@@ -163,7 +163,7 @@ static void ask_for_dump(const char *name, int length, void (*visit)(const char 
                          void *arg)
 {
     endpoint_t endpoint = endpoint_from_name("%.*s", length, name);
-    char path[sizeof(((context_t *)NULL)->dump_path)];
+    char path[DUMP_PATH_BYTES];
     int fd = socket_connect(&endpoint);
     if (fd < 0 || socket_peer_is_same_user(fd)) {
         bool answered =

@@ -4,27 +4,56 @@
 #include <unistd.h>
 
 #include "core/component/job_libs.h"
+#include "core/context/clock.h"
+#include "core/context/peers.h"
 #include "core/control/monitor.h"
+#include "core/diagnostics/event_log.h"
+#include "core/diagnostics/incident.h"
 #include "core/diagnostics/trace.h"
 #include "core/membership/membership.h"
 #include "core/progress/progress.h"
 #include "core/request/requests.h"
+#include "utils/text.h"
 
 /* After a failure a peer may be stopped, and what was sent no longer matters much. */
 #define DELIVERY_AFTER_FAILURE 0.5
+/* A peer confirms deliveries even while it computes, so this is long already. */
+#define DELIVERY_WARNING_SECONDS 5.0
 
 /* It is taken before any context's locks. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static list_t contexts = {&contexts, &contexts};
 
+static void warn_of_delivery(const context_t *context, double waited)
+{
+    int peer = job_libs_awaited_peer(context);
+    char text[ERROR_BYTES];
+    text_format(text, sizeof(text), "leaving the job has waited %.0f s", waited);
+    if (peer >= 0)
+        text_append(text, sizeof(text),
+                    " for %s to confirm what this rank sent; it may be stopped or cut off",
+                    peer_name(context, peer).text);
+    else
+        text_append(text, sizeof(text), " for what this rank sent to arrive");
+    text_append(text, sizeof(text), " (TUTTI_TIMEOUT=%s)",
+                setting_text(&context->settings, SETTING_TIMEOUT));
+    log_line(&context->settings.logger, TUTTI_LOG_WARN, "%s", text);
+    event_log_write(context, "stall", NULL, 0, hash_mix(context->id, (uint64_t)peer), text);
+}
+
 static void deliver(context_t *context)
 {
-    double start = clock_seconds();
+    double limit = context->settings.values[SETTING_TIMEOUT].number;
+    double start = context_clock(context);
+    bool has_warned = false;
     while (!job_libs_delivered(context)) {
-        double waited = clock_seconds() - start;
-        if (waited > context->settings.values[SETTING_TIMEOUT].number ||
-            (waited > DELIVERY_AFTER_FAILURE && monitor_saw_failure(context)))
+        double waited = context_clock(context) - start;
+        if (waited > limit || (waited > DELIVERY_AFTER_FAILURE && monitor_saw_failure(context)))
             return;
+        if (!has_warned && waited > min_double(DELIVERY_WARNING_SECONDS, limit / 2)) {
+            warn_of_delivery(context, waited);
+            has_warned = true;
+        }
         if (!progress_libs(context, true))
             usleep(waited < 0.05 ? 50 : 2000);
     }
@@ -61,6 +90,7 @@ static void after_fork_in_parent(void)
 static void after_fork_in_child(void)
 {
     process_fork_count++;
+    error_forget_records();
     LIST_FOR_EACH (context, &contexts, context_t, process_link) {
         monitor_abandon(context);
         lock_release(&context->watch);
@@ -82,6 +112,8 @@ static void leave_all_jobs(void)
         job_leave(context);
         context_unlock(context);
     }
+    LIST_FOR_EACH (context, &contexts, context_t, process_link)
+        incident_flush(context, true);
     pthread_mutex_unlock(&lock);
 }
 

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/context/clock.h"
 #include "core/control/failure.h"
 #include "core/control/monitor.h"
 #include "core/diagnostics/event_log.h"
@@ -24,7 +25,7 @@ typedef struct {
     tutti_task_t *task;
     tutti_request_t *exchange;
     tutti_team_t *parent, *team;
-    double timeout, began_at;
+    double timeout, connecting_since;
     unsigned attempt;    /* shrink: how many of the parent's this rank has seen through */
     uint64_t awaited_id; /* split: of the team for which peers may already count on this rank */
     char name[TEAM_NAME_BYTES];
@@ -38,7 +39,7 @@ typedef struct {
 /* Ends the creation with the thread's error. */
 static tutti_status_t give_up(const creation_t *creation, tutti_status_t status)
 {
-    request_of(creation->task)->error = strdup(tutti_last_error());
+    request_of(creation->task)->error = strdup(error_last());
     return status;
 }
 
@@ -50,9 +51,9 @@ static tutti_status_t run_out_of_memory(const creation_t *creation, uint64_t id)
     const tutti_team_t *failing = creation->team ? creation->team : creation->parent;
     error_write("rank %d has no memory left for a new team", context->job.rank);
     if (creation->team || creation->args.origin == FOR_LIBRARY || !id)
-        team_state_fail(failing->state, TUTTI_ERR_NO_MEMORY, "%s", tutti_last_error());
+        team_state_fail(failing->state, TUTTI_ERR_NO_MEMORY, "%s", error_last());
     else
-        monitor_spread_creation_failure(context, id, TUTTI_ERR_NO_MEMORY, tutti_last_error());
+        monitor_spread_creation_failure(context, id, TUTTI_ERR_NO_MEMORY, error_last());
     return give_up(creation, TUTTI_ERR_NO_MEMORY);
 }
 
@@ -190,7 +191,10 @@ static tutti_status_t connect_libs(creation_t *creation)
 {
     tutti_team_t *team = creation->team;
     tutti_status_t status = team_connect_libs(team, creation->gathered);
-    if (status == TUTTI_IN_PROGRESS && clock_seconds() > creation->began_at + 2 * creation->timeout)
+    double now = context_clock(team->context);
+    if (creation->connecting_since == 0)
+        creation->connecting_since = now;
+    if (status == TUTTI_IN_PROGRESS && now > creation->connecting_since + 2 * creation->timeout)
         team_state_fail(team->state, TUTTI_ERR_TIMEOUT,
                         "its libraries were not set up in time on rank %d",
                         team->context->job.rank);
@@ -274,7 +278,6 @@ static tutti_status_t post(tutti_task_t *task)
     const tutti_team_t *parent = creation->parent;
     double timeout = request_of(task)->timeout;
     creation->timeout = timeout > 0 ? timeout : parent->timeout;
-    creation->began_at = clock_seconds();
     if (!parent->exchange_entry.name)
         return give_up(creation, error_set(TUTTI_ERR_UNSUPPORTED,
                                            "making a team needs a team library with a transport%s",

@@ -37,7 +37,7 @@ typedef struct {
 typedef struct {
     /* Advances a runnable, which is now asleep, by one step. Returns whether it got further. */
     bool (*advance)(runnable_t *runnable);
-    void (*expire)(wheel_timer_t *timer, double now);
+    void (*expire)(wheel_timer_t *timer);
     /* Once in each pass, for other sources of work. Returns whether there was any. */
     bool (*poll)(context_t *context);
     /* It may release the lock in between. */
@@ -56,6 +56,12 @@ typedef struct progress {
     list_t callbacks;              /* that are due */
     uint64_t callbacks_begun;
     _Atomic uint32_t polls; /* of the libraries; the monitor reads it without the lock */
+
+    /* From these a deadline learns whether a call has had its chance. */
+    unsigned fruitful_turns;
+    double attended;            /* the seconds in which a thread has polled, or slept ready to */
+    double looked_at, looks_by; /* at the timers: when last, and when next unless it goes away */
+    bool wants_thorough_pass;   /* the user may set it */
 
     /* Kept by the engine's user. */
     size_t pending;    /* what has begun and not ended, asleep or not */

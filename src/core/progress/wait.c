@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <sched.h>
 
+#include "core/context/clock.h"
 #include "core/progress/progress.h"
 #include "utils/thread.h"
 
@@ -15,7 +16,9 @@ enum { PASSES_PER_CLOCK = 32 };
 /* On a busy hypervisor waking takes milliseconds, in which the waker would fall asleep in turn. So
  * a caller with a core of its own stays awake for longer. */
 #define LONG_YIELD_SECONDS 20e-3
-#define LONGEST_SLEEP 0.25
+#define LONGEST_SLEEP CLOCK_READ_SECONDS
+/* A thread that has not looked at the timers for longer was away. */
+#define ATTENTION_SECONDS 5e-3
 #define DEVICE_NAP 100e-6
 /* The progress thread naps on for this long, since rousing it costs an enqueued call microseconds.
  */
@@ -75,8 +78,11 @@ typedef struct {
 
 static void expire_timers(progress_t *progress, double now)
 {
+    progress->attended += max_double(min_double(now, progress->looks_by) - progress->looked_at, 0);
+    progress->looked_at = now;
+    progress->looks_by = now + ATTENTION_SECONDS;
     for (wheel_timer_t *timer; (timer = timers_take_due(&progress->timers, now)) != NULL;)
-        progress->hooks->expire(timer, now);
+        progress->hooks->expire(timer);
 }
 
 static double wake_up_time(const waiter_t *waiter, double now)
@@ -93,8 +99,10 @@ static bool take_turn(waiter_t *waiter)
     progress_t *progress = waiter->progress;
     context_t *context = progress->context;
     bool oversubscribed = context->job.oversubscribed;
-    bool progressed = progress_pass(progress, false);
+    bool progressed = progress_pass(progress, progress->wants_thorough_pass);
+    progress->wants_thorough_pass = false;
     if (progressed) {
+        progress->fruitful_turns++;
         waiter->idle_since = 0;
         progress_notify(progress);
     }
@@ -115,7 +123,10 @@ static bool take_turn(waiter_t *waiter)
     expire_timers(progress, now);
     double patience = oversubscribed || waiter->in_background ? YIELD_SECONDS : LONG_YIELD_SECONDS;
     if (idle > patience && now < waiter->until) {
-        if (sleep_until(progress, wake_up_time(waiter, now)))
+        double until = wake_up_time(waiter, now);
+        progress->looks_by = max_double(until, now) + ATTENTION_SECONDS;
+        context_clock(context); /* timeouts must not depend on the monitor's readings alone */
+        if (sleep_until(progress, until))
             waiter->idle_since = 0;
         return true;
     }

@@ -6,9 +6,9 @@ static tutti_status_t name_refusal(const tutti_team_t *team, tutti_collective_t 
 {
     const char *name = collective_traits[collective].name;
     if (!team_is_valid(team))
-        return error_set(status, "tutti_%s: %s", name, tutti_last_error());
+        return error_set(status, "tutti_%s: %s", name, error_last());
     return error_set(status, "tutti_%s on rank %d: %s", name, team->context->job.rank,
-                     tutti_last_error());
+                     error_last());
 }
 
 ALWAYS_INLINE tutti_status_t submit(tutti_team_t *team, arguments_t arguments,

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "core/context/clock.h"
 #include "core/context/peers.h"
 #include "core/control/failure.h"
 #include "core/control/monitor.h"
@@ -12,9 +13,22 @@
 
 #define STALL_QUERY_POLL 0.005
 
+/* See is_on_trial. */
+#define TRIAL_LOOK_SECONDS 0.1
+#define LONGEST_TRIAL_SECONDS 30.0
+enum { QUIET_LOOKS = 2 };
+
 static void set_timer(tutti_request_t *request, double due)
 {
-    timer_set(&request->team->context->progress->timers, &request->deadline.timer, due);
+    const context_t *context = request->team->context;
+    timer_set(&context->progress->timers, &request->deadline.timer,
+              due > 0 ? context_clock_to_monotonic(context, due) : 0);
+}
+
+static void start_clock(tutti_request_t *request, double now)
+{
+    request->deadline.posted_at = now;
+    request->deadline.attended = request->team->context->progress->attended;
 }
 
 static double next_report(const tutti_request_t *request)
@@ -45,7 +59,7 @@ void deadline_arm(tutti_request_t *request)
     if (deadline->limit == 0)
         return;
     if (request->mode != MODE_BLOCKING)
-        deadline->posted_at = clock_seconds();
+        start_clock(request, context_clock(request->team->context));
     set_timer(request,
               deadline->posted_at == 0 || watches_peer(request) ? 0 : next_report(request));
 }
@@ -56,7 +70,7 @@ void deadline_doom(tutti_request_t *request, tutti_status_t status, int world_ra
         return;
     request->deadline.doom = status;
     request->deadline.culprit = world_rank;
-    request->deadline.doomed_at = clock_seconds();
+    request->deadline.doomed_at = context_clock(request->team->context);
     set_timer(request, 0);
 }
 
@@ -93,11 +107,11 @@ static bool message_may_yet_arrive(const tutti_request_t *request)
     int peer = request->args.root;
     if (request->args.collective != TUTTI_RECV || !lib->table->has_all_from)
         return false;
+    double since = context_clock_to_monotonic(team->context, request->deadline.doomed_at);
     bool has_all = true;
     for (int rank = max_int(peer, 0); rank < (peer == TUTTI_ANY_RANK ? team->group.size : peer + 1);
          rank++)
-        has_all &= lib->table->has_all_from(lib->state, team->group.world_ranks[rank],
-                                            request->deadline.doomed_at);
+        has_all &= lib->table->has_all_from(lib->state, team->group.world_ranks[rank], since);
     return !has_all;
 }
 
@@ -166,28 +180,52 @@ static void explain_streams(const tutti_team_t *team, char *text, size_t capacit
                     queues);
 }
 
+/* A call whose time ran out while no thread polled may lack nothing but this rank's own steps. So
+ * it goes on until the rank gets no further, or for as long as it was left alone. */
+static bool is_on_trial(tutti_request_t *request, double now)
+{
+    deadline_t *deadline = &request->deadline;
+    progress_t *progress = request->team->context->progress;
+    if (deadline->trial_ends == 0) {
+        double left_alone = now - deadline->posted_at - (progress->attended - deadline->attended);
+        deadline->trial_ends = now + min_double(left_alone, LONGEST_TRIAL_SECONDS);
+        if (left_alone < min_double(TRIAL_LOOK_SECONDS, deadline->limit / 2))
+            deadline->quiet_looks = QUIET_LOOKS;
+    } else if (deadline->quiet_looks < QUIET_LOOKS) {
+        bool got_further = progress->fruitful_turns != deadline->fruitful_turns;
+        deadline->quiet_looks =
+            got_further && now < deadline->trial_ends ? 0 : deadline->quiet_looks + 1;
+    }
+    deadline->fruitful_turns = progress->fruitful_turns;
+    progress->wants_thorough_pass |= deadline->quiet_looks < QUIET_LOOKS;
+    return deadline->quiet_looks < QUIET_LOOKS;
+}
+
 static double check_stall(tutti_request_t *request, double now)
 {
     deadline_t *deadline = &request->deadline;
     tutti_team_t *team = request->team;
     if (deadline->posted_at == 0)
-        deadline->posted_at = now;
+        start_clock(request, now);
     double waited = now - deadline->posted_at;
     if (waited >= deadline->warn_after && !may_warn(request))
         deadline->warn_after = waited + WARNING_SECONDS;
     if (now < next_report(request))
         return next_report(request);
+    if (now >= deadline->posted_at + deadline->limit && is_on_trial(request, now))
+        return now + TRIAL_LOOK_SECONDS;
     if (leaves_timeout_to_older(request, now))
         return now + GRACE_SECONDS;
 
     if (deadline->asked_at == 0) {
         deadline->asked_at = now;
-        monitor_ask(team->state, now);
+        monitor_ask(team->state, clock_seconds());
     }
     char explanation[1000];
     if (!monitor_explain(team->state, request_sequence(request),
                          request->kind == REQUEST_MESSAGE ? request_message_id(request) : 0,
-                         deadline->asked_at, explanation, sizeof(explanation)))
+                         context_clock_to_monotonic(team->context, deadline->asked_at), explanation,
+                         sizeof(explanation)))
         return now + STALL_QUERY_POLL;
     deadline->asked_at = 0;
     if (is_launch(request))
@@ -206,11 +244,12 @@ static double check_stall(tutti_request_t *request, double now)
     return next_report(request);
 }
 
-void deadline_expire(wheel_timer_t *timer, double now)
+void deadline_expire(wheel_timer_t *timer)
 {
     tutti_request_t *request = CONTAINER_OF(timer, tutti_request_t, deadline.timer);
     if (team_status(request->team) != TUTTI_OK)
         return;
+    double now = context_clock(request->team->context);
     double due = check_peer(request, now);
     if (request->deadline.limit > 0 && team_status(request->team) == TUTTI_OK)
         due = min_double(due, check_stall(request, now));

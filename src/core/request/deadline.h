@@ -12,7 +12,7 @@
 
 void deadline_arm(tutti_request_t *request);
 /* For progress_hooks_t. */
-void deadline_expire(wheel_timer_t *timer, double now);
+void deadline_expire(wheel_timer_t *timer);
 
 /* The call needs that world rank, which is gone (TUTTI_ERR_PEER_LOST) or has made other calls
  * before this one (TUTTI_ERR_MISMATCH). Unless the call ends within a moment, or the monitor or

@@ -54,7 +54,7 @@ static tutti_status_t post_or_drop(tutti_request_t **result, tutti_status_t stat
     }
     request_release(request);
     *result = NULL;
-    return fail(team, status, tutti_last_error());
+    return fail(team, status, error_last());
 }
 
 tutti_status_t nested_post(tutti_team_t *team, tutti_task_t *outer, const tutti_args_t *args,

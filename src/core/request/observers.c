@@ -19,8 +19,10 @@ void observers_tell(const tutti_request_t *request, tutti_stage_t stage, tutti_s
                            .src_bytes = request->src_bytes,
                            .dst_bytes = request->dst_bytes,
                            .blocking = request->mode == MODE_BLOCKING};
+    error_is_urgent = true;
     for (int i = 0; i < recorder->observer_count; i++)
         recorder->observers[i].function(&event, recorder->observers[i].arg);
+    error_is_urgent = false;
 }
 
 void observers_keep_stack(const tutti_request_t *request)

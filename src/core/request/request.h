@@ -43,6 +43,7 @@ typedef enum {
     STATE_ENDED
 } request_state_t;
 
+/* Its times are those of context_clock. */
 typedef struct {
     wheel_timer_t timer;
     double limit;      /* the timeout in force, or 0 if an outer call's counts */
@@ -50,6 +51,9 @@ typedef struct {
     double warn_after; /* in seconds from then */
     double asked_at;   /* when the other ranks were asked how far they are, or 0 */
     double doomed_at;  /* when `culprit` was seen to be gone or out of step, or 0 */
+    double attended;   /* the progress engine's, at posted_at */
+    double trial_ends; /* 0 until its time is up */
+    unsigned fruitful_turns, quiet_looks; /* of its trial */
     int culprit;
     tutti_status_t doom;
 } deadline_t;

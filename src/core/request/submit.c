@@ -129,7 +129,7 @@ static tutti_status_t check_batch(tutti_request_t *const *requests, size_t count
             return error_set(TUTTI_ERR_ARGUMENT, "request %zu is NULL", i);
         tutti_status_t status = request_check_handle(requests[i]);
         if (status != TUTTI_OK)
-            return error_set(status, "request %zu: %s", i, tutti_last_error());
+            return error_set(status, "request %zu: %s", i, error_last());
         if (requests[i]->team->context != requests[0]->team->context)
             return error_set(TUTTI_ERR_ARGUMENT, "requests 0 and %zu belong to different jobs", i);
     }

@@ -7,6 +7,7 @@
 #include "core/diagnostics/dump.h"
 #include "core/team/team.h"
 #include "utils/text.h"
+#include "utils/writer.h"
 
 int tutti_rank(const tutti_team_t *team)
 {
@@ -33,7 +34,10 @@ const char *tutti_team_error(const tutti_team_t *team)
 {
     if (!team_is_valid(team))
         return team ? "the team has been destroyed" : "";
-    return team_status(team) == TUTTI_OK ? "" : team->state->error;
+    if (team_status(team) == TUTTI_OK)
+        return "";
+    error_await_records();
+    return team->state->error;
 }
 
 tutti_status_t tutti_team_abort(tutti_team_t *team, const char *reason)
@@ -112,11 +116,18 @@ tutti_status_t tutti_dump(tutti_team_t *team, const char *path)
     if (status != TUTTI_OK)
         return error_within("tutti_dump", status);
     context_t *context = team->context;
+    if (!path)
+        writer_flush(context->dump_writer); /* an older dump must not replace this one */
     lock_take(&context->watch);
-    int problem = dump_write(context, path, "call", "");
+    dump_t *dump = dump_take(context, "call", "");
+    lock_release(&context->watch);
+    if (!dump)
+        return error_set(TUTTI_ERR_NO_MEMORY, "tutti_dump: out of memory");
+    dump_format(dump);
+    int problem = dump_write(dump, path);
     if (problem)
         status =
-            error_system(problem, "tutti_dump: cannot write %s", path ? path : context->dump_path);
-    lock_release(&context->watch);
+            error_system(problem, "tutti_dump: cannot write %s", path ? path : dump_path(dump));
+    dump_free(dump);
     return status;
 }

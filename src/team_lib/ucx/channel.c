@@ -297,6 +297,15 @@ bool ucx_channel_delivered(ucx_channel_t *channel)
     return all;
 }
 
+int ucx_channel_awaited_peer(const ucx_channel_t *channel)
+{
+    LIST_FOR_EACH (peer, &channel->peers, peer_t, link)
+        if (!is_beyond_waiting_for(peer) &&
+            (peer->owed_ack || (peer->acknowledged != peer->next_number && !peer->has_said_bye)))
+            return peer->rank;
+    return -1;
+}
+
 bool ucx_channel_has_all_from(ucx_channel_t *channel, int rank, double since)
 {
     peer_t *peer = peer_at(channel, rank);

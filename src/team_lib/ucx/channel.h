@@ -81,6 +81,7 @@ static inline bool ucx_channel_is_idle(const ucx_channel_t *channel)
 
 /* These two do what a team library's functions of the same names do. */
 bool ucx_channel_delivered(ucx_channel_t *channel);
+int ucx_channel_awaited_peer(const ucx_channel_t *channel);
 bool ucx_channel_has_all_from(ucx_channel_t *channel, int rank, double since);
 
 /* That of the packets. It connects if need be, so not from UCX's callbacks. NULL if that fails. */

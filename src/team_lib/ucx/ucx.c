@@ -84,6 +84,12 @@ static bool delivered(void *state)
     return ucx_channel_delivered(&ucx->channel);
 }
 
+static int awaited_peer(void *state)
+{
+    const ucx_job_t *ucx = state;
+    return ucx_channel_awaited_peer(&ucx->channel);
+}
+
 static bool has_all_from(void *state, int rank, double since)
 {
     ucx_job_t *ucx = state;
@@ -314,6 +320,7 @@ const tutti_team_lib_t tutti_team_lib = {
     .progress = progress,
     .arm = arm,
     .delivered = delivered,
+    .awaited_peer = awaited_peer,
     .has_all_from = has_all_from,
     .job_close = job_close,
 };

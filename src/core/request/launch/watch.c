@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "core/context/clock.h"
 #include "core/context/peers.h"
 #include "core/control/monitor.h"
 #include "core/diagnostics/event_log.h"
@@ -90,7 +91,7 @@ bool launches_poll(context_t *context)
         LIST_FOR_EACH (launches, &requests->launches, launches_t, link)
             if (launches->connection == TEAM_CONNECTING)
                 has_connected |= launches_connect(launches) == TUTTI_OK;
-    double now = clock_seconds();
+    double now = context_clock(context);
     if (now < requests->watched_at + PROGRESS_WATCH_SECONDS / 2)
         return has_connected;
     requests->watched_at = now;
