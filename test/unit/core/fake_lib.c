@@ -19,9 +19,15 @@ int __wrap_clock_gettime(clockid_t clock, struct timespec *time)  /* NOLINT */
     return result;
 }
 
+void fake_clock_suspend(long seconds)
+{
+    skipped += seconds;
+}
+
 void fake_clock_skip(long seconds)
 {
     skipped += seconds;
+    fake_lib.world->context->clock = 0; /* it forgets all pauses */
 }
 
 /* ---- The transport ---- */

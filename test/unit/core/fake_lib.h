@@ -46,7 +46,8 @@ void fake_lib_end(fake_run_t *run, tutti_status_t outcome);
 void fake_lib_end_transfer(int index, tutti_status_t outcome);
 void fake_lib_settle(void);
 
-/* Until fake_lib_close. */
+/* Until fake_lib_close. The process has run in time that is skipped, but not while suspended. */
 void fake_clock_skip(long seconds);
+void fake_clock_suspend(long seconds);
 
 #endif

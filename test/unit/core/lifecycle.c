@@ -175,11 +175,11 @@ UNIT(every_bit_of_a_tag_reaches_the_transport)
 
 /* ---- Deadlines ---- */
 
-/* The other ranks are asked why before a call times out, and get a moment to answer. */
+/* Before a call times out it is tried, and the other ranks get a moment to say why it waits. */
 static void pass_time(long seconds)
 {
     fake_clock_skip(seconds);
-    for (int round = 0; round < 3; round++) {
+    for (int round = 0; round < 6; round++) {
         fake_lib_settle();
         fake_clock_skip(2);
     }
@@ -196,6 +196,20 @@ UNIT(a_call_times_out_by_its_own_limit_though_it_is_queued)
     finish(second, TUTTI_ERR_TIMEOUT);
     assert_non_null(strstr(tutti_last_error(), "after 5000 s"));
     finish(first, TUTTI_ERR_TIMEOUT);
+    fake_lib_close();
+}
+
+UNIT(time_in_which_the_process_was_suspended_does_not_count)
+{
+    fake_lib_open(&(fake_lib_t){.small_slots = 1});
+    tutti_request_t *call = post_on(fake_lib.team, values, 100);
+    for (int round = 0; round < 10; round++) {
+        fake_clock_suspend(1000);
+        fake_lib_settle();
+    }
+    assert_int_equal(tutti_test(call), TUTTI_IN_PROGRESS);
+    pass_time(100);
+    finish(call, TUTTI_ERR_TIMEOUT);
     fake_lib_close();
 }
 
