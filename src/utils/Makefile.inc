@@ -13,6 +13,8 @@ libutils_la_SOURCES = \
     src/utils/lock.h \
     src/utils/nic.c \
     src/utils/nic.h \
+    src/utils/shared_table.c \
+    src/utils/shared_table.h \
     src/utils/socket.c \
     src/utils/socket.h \
     src/utils/text.c \

@@ -7,8 +7,12 @@ lib_libtutti_la_SOURCES += \
     src/core/bootstrap/exchange.h \
     src/core/bootstrap/first_rail.c \
     src/core/bootstrap/first_rail.h \
+    src/core/bootstrap/gate.c \
+    src/core/bootstrap/gate.h \
     src/core/bootstrap/host_probe.c \
     src/core/bootstrap/host_probe.h \
+    src/core/bootstrap/joining.c \
+    src/core/bootstrap/joining.h \
     src/core/bootstrap/launcher.c \
     src/core/bootstrap/launcher.h \
     src/core/bootstrap/pmix.c \
@@ -18,4 +22,8 @@ lib_libtutti_la_SOURCES += \
     src/core/bootstrap/rails.h \
     src/core/bootstrap/rendezvous.c \
     src/core/bootstrap/rendezvous.h \
-    src/core/bootstrap/torch_store.c
+    src/core/bootstrap/root.c \
+    src/core/bootstrap/root.h \
+    src/core/bootstrap/torch_store.c \
+    src/core/bootstrap/tree.c \
+    src/core/bootstrap/tree.h

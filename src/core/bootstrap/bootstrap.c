@@ -2,32 +2,31 @@
 #include "core/bootstrap/bootstrap.h"
 
 #include <errno.h>
-#include <stdlib.h>
+#include <math.h>
 #include <string.h>
 
 #include "core/bootstrap/callback.h"
 #include "core/bootstrap/host_probe.h"
 #include "core/bootstrap/rendezvous.h"
+#include "core/bootstrap/tree.h"
 
 /* A host that is silent for this long is lost. Shorter outages only delay the job. */
 #define SILENCE_SECONDS 15.0
+#define WARNING_SECONDS 30.0
 
 /* ---- Handshakes go to the step that they belong to ---- */
 
 static void on_hello(void *arg, const hello_t *hello, reply_t *reply)
 {
-    bootstrap_t *boot = arg;
-    if (boot->rendezvous && boot->context->job.rank == 0)
-        rendezvous_on_hello(boot, hello, reply);
-    if (hello->purpose == PURPOSE_FAILED)
-        bootstrap_note_failure(boot, hello->status, "%.*s", HANDSHAKE_BODY_BYTES - 1, hello->body);
+    if (rendezvous_handles(hello->purpose))
+        rendezvous_on_hello(arg, hello, reply);
 }
 
 static void on_accept(void *arg, const hello_t *hello, int fd)
 {
-    if (hello->purpose == PURPOSE_JOIN)
-        rendezvous_on_accept(arg, fd);
-    if (hello->purpose == PURPOSE_SHARE_MEMORY)
+    if (rendezvous_handles(hello->purpose))
+        rendezvous_on_accept(arg, hello, fd);
+    else if (hello->purpose == PURPOSE_SHARE_MEMORY)
         host_probe_on_accept(arg, fd);
     else
         socket_close(&fd);
@@ -36,15 +35,11 @@ static void on_accept(void *arg, const hello_t *hello, int fd)
 static void on_connect(void *arg, const hello_t *hello, int attempt, int error,
                        const reply_t *reply, int fd)
 {
-    bootstrap_t *boot = arg;
     (void)attempt;
-    if (hello->purpose == PURPOSE_PROBE_HOST || hello->purpose == PURPOSE_SHARE_MEMORY) {
-        host_probe_on_connect(boot, fd, error);
-        return;
-    }
-    socket_close(&fd);
-    if (boot->rendezvous)
-        rendezvous_on_connect(boot, hello, error, reply);
+    if (rendezvous_handles(hello->purpose))
+        rendezvous_on_connect(arg, error, reply, fd);
+    else
+        host_probe_on_connect(arg, fd, error);
 }
 
 static void on_unreachable(void *arg, int rank, int error)
@@ -54,7 +49,7 @@ static void on_unreachable(void *arg, int rank, int error)
                        peer_name(boot->context, rank).text);
     bootstrap_note_failure(boot,
                            overlay_means_no_process(error) ? TUTTI_ERR_PEER_LOST : TUTTI_ERR_SYSTEM,
-                           "%s", tutti_last_error());
+                           "%s", error_last());
 }
 
 /* ---- Building the overlay ---- */
@@ -76,7 +71,7 @@ static tutti_status_t connect_links(context_t *context)
 static tutti_status_t await_link(bootstrap_t *boot, int rank)
 {
     while (!overlay_link(boot->context->overlay, rank)) {
-        tutti_status_t status = bootstrap_wait(boot, boot->deadline);
+        tutti_status_t status = tree_wait(boot, boot->deadline);
         if (status != TUTTI_OK)
             return bootstrap_blame(boot, status, rank);
     }
@@ -93,44 +88,6 @@ static tutti_status_t await_links(bootstrap_t *boot)
             if (status != TUTTI_OK)
                 return status;
         }
-    return TUTTI_OK;
-}
-
-/* ---- After a rendezvous, the process infos come down a binomial tree of those links ---- */
-
-static int highest_bit(int number)
-{
-    return 1 << (31 - __builtin_clz((unsigned)number));
-}
-
-static tutti_status_t receive_infos(bootstrap_t *boot, process_info_t *infos)
-{
-    const tutti_job_t *job = &boot->context->job;
-    int parent = job->rank - highest_bit(job->rank);
-    for (;;) {
-        tutti_status_t status =
-            bootstrap_try_receive(boot, parent, infos, (size_t)job->size * sizeof(*infos));
-        if (status != TUTTI_IN_PROGRESS)
-            return status;
-        status = rendezvous_wait(boot);
-        if (status != TUTTI_OK)
-            return bootstrap_blame(boot, status, parent);
-    }
-}
-
-static tutti_status_t forward_infos(bootstrap_t *boot, const process_info_t *infos)
-{
-    const tutti_job_t *job = &boot->context->job;
-    for (int step = highest_bit(job->size); step > job->rank; step /= 2) {
-        int child = job->rank + step;
-        if (child >= job->size)
-            continue;
-        tutti_status_t status = await_link(boot, child);
-        if (status != TUTTI_OK)
-            return status;
-        overlay_send(overlay_link(boot->context->overlay, child), FRAME_DATA, infos,
-                     (size_t)job->size * sizeof(*infos), NULL, 0);
-    }
     return TUTTI_OK;
 }
 
@@ -161,10 +118,9 @@ static tutti_status_t start_by_callback(bootstrap_t *boot, const tutti_options_t
 {
     boot->context->settings.logger.rank = options->rank;
     tutti_status_t status = so_far == TUTTI_OK ? prepare(boot) : so_far;
-    status = callback_exchange_infos(boot, options, status);
-    if (status == TUTTI_OK)
-        status = connect_links(boot->context);
-    return status == TUTTI_OK ? await_links(boot) : status;
+    process_info_t root;
+    status = callback_find_root(boot, options, status, &root);
+    return status == TUTTI_OK ? rendezvous_run(boot, &root) : status;
 }
 
 static tutti_status_t read_rank_and_size(context_t *context)
@@ -193,7 +149,7 @@ static tutti_status_t read_rank_and_size(context_t *context)
     return TUTTI_OK;
 }
 
-static tutti_status_t start_by_rendezvous(bootstrap_t *boot)
+static tutti_status_t start_at_root(bootstrap_t *boot)
 {
     context_t *context = boot->context;
     tutti_status_t status = launcher_read(&boot->launcher, &context->settings, boot->deadline);
@@ -201,29 +157,7 @@ static tutti_status_t start_by_rendezvous(bootstrap_t *boot)
         status = read_rank_and_size(context);
     if (status == TUTTI_OK)
         status = prepare(boot);
-    if (status != TUTTI_OK)
-        return status;
-    process_info_t *infos = calloc((size_t)context->job.size, sizeof(*infos));
-    if (!infos)
-        return error_no_memory();
-    status = rendezvous_run(boot, infos);
-    if (status == TUTTI_OK && context->job.rank > 0)
-        status = receive_infos(boot, infos);
-    if (status == TUTTI_OK)
-        status = peers_append(context, infos, context->job.size);
-    if (status == TUTTI_OK)
-        status = connect_links(context);
-    if (status == TUTTI_OK)
-        status = forward_infos(boot, infos);
-    if (status == TUTTI_OK)
-        status = await_links(boot);
-    /* A barrier: after it all ranks have the process infos, and none connects to TUTTI_ROOT. */
-    char nothing[1] = {0};
-    if (status == TUTTI_OK)
-        status = bootstrap_allgather(boot, nothing, nothing, 0);
-    rendezvous_end(boot);
-    free(infos);
-    return status;
+    return status == TUTTI_OK ? rendezvous_run(boot, NULL) : status;
 }
 
 tutti_status_t bootstrap_begin(bootstrap_t *boot, context_t *context,
@@ -237,14 +171,20 @@ tutti_status_t bootstrap_begin(bootstrap_t *boot, context_t *context,
     context->job.size = options->size;
     tutti_status_t status = settings_load(&context->settings, options->settings);
     boot->deadline = clock_seconds() + context->settings.values[SETTING_TIMEOUT].number;
+    boot->warn_at = boot->deadline == INFINITY ? clock_seconds() + WARNING_SECONDS : INFINITY;
     if (options->allgather)
-        return start_by_callback(boot, options, status);
-    return status == TUTTI_OK ? start_by_rendezvous(boot) : status;
+        status = start_by_callback(boot, options, status);
+    else if (status == TUTTI_OK)
+        status = start_at_root(boot);
+    if (status == TUTTI_OK)
+        status = connect_links(context);
+    return status == TUTTI_OK ? await_links(boot) : status;
 }
 
 void bootstrap_end(bootstrap_t *boot, tutti_status_t status)
 {
     bootstrap_send_outcome(boot, status);
+    tree_destroy(boot, status);
     socket_close(&boot->listeners[LISTENER_LOCAL]);
     socket_close(&boot->listeners[LISTENER_NETWORK]);
     boot->context->overlay->owner = (handshake_handler_t){0};

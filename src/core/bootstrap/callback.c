@@ -3,28 +3,49 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A rank tells the others a few of its addresses in the preamble, and any more in further rounds,
- * each of a size that any allgather takes. It compares them with those of a few other machines. */
+/* Only a sample of the ranks say where they are: rank 0, and others evenly spread. They tell a few
+ * of their addresses in the preamble, and any more in further rounds, each of a size that any
+ * allgather takes. Every rank compares its own with those of a few other machines. */
+enum { SAMPLED_RANKS = 16, MAX_COMPARED = 4 };
 enum { FIRST_DIGESTS = 6, ROUND_DIGESTS = 64, MAX_DIGESTS = FIRST_DIGESTS + 16 * ROUND_DIGESTS };
-enum { MAX_COMPARED = 4 };
+enum { ROUND_ADDRESSES = 2 };
 
 typedef struct {
     address_digest_t own[MAX_DIGESTS];
-    int most;                                   /* that any rank has */
+    int own_count;
+    bool is_sampled;
+    bool has_several_machines;
+    int most;                                   /* that any sampled rank has */
     int compared[MAX_COMPARED], compared_count; /* ranks */
 } digests_t;
 
-/* The first exchange. Its layout never changes, so that any two versions can tell that they differ.
- */
+/* The first exchange. Its size and its first field never change, so that any two versions can tell
+ * that they differ. */
 typedef struct {
-    int32_t version, rank, size, failed;
-    uint64_t machine;
-    nonce_t nonce;
+    int32_t version, size;
     hmac_t proof; /* of JOB_KEY */
-    int32_t digest_count;
+    bool failed, is_sampled;
+    /* From the sampled ranks. */
+    uint16_t digest_count;
+    int32_t rank;
+    uint64_t machine;
     address_digest_t digests[FIRST_DIGESTS];
-    char reserved[4];
+    /* From rank 0. */
+    uint64_t name;
+    nonce_t nonce;
 } preamble_t;
+
+_Static_assert(sizeof(preamble_t) == 128, "a preamble is as large as in every other version");
+
+_Static_assert(PROCESS_ADDRESSES % ROUND_ADDRESSES == 0, "the rounds fill the addresses");
+
+/* The last exchanges, if the ranks are on several machines. */
+typedef struct {
+    uint16_t port; /* from rank 0, like the addresses */
+    uint8_t address_count;
+    bool failed; /* to listen */
+    ip_t addresses[ROUND_ADDRESSES];
+} notice_t;
 
 static tutti_status_t call_back(const tutti_options_t *options, const void *mine, void *all,
                                 size_t bytes)
@@ -35,28 +56,55 @@ static tutti_status_t call_back(const tutti_options_t *options, const void *mine
                                    "tutti_options_t.allgather failed and returned %d", result);
 }
 
-static hmac_t prove_key(const bootstrap_t *boot, const nonce_t *nonce)
+/* ---- The preambles ---- */
+
+static hmac_t prove_key(const bootstrap_t *boot)
 {
-    return hmac_sha256(nonce, sizeof(*nonce), &boot->root_key, sizeof(boot->root_key));
+    return hmac_sha256(&boot->root_key, sizeof(boot->root_key), "preamble", 8);
 }
 
-static tutti_status_t check_preamble(const bootstrap_t *boot, const preamble_t *other, int rank)
+static void write_preamble(const bootstrap_t *boot, const digests_t *digests, bool failed,
+                           preamble_t *mine)
 {
-    const tutti_job_t *job = &boot->context->job;
-    hmac_t proof = prove_key(boot, &other->nonce);
+    const context_t *context = boot->context;
+    *mine = (preamble_t){.version = PROTOCOL_VERSION,
+                         .size = context->job.size,
+                         .proof = prove_key(boot),
+                         .failed = failed,
+                         .is_sampled = digests->is_sampled};
+    if (digests->is_sampled) {
+        mine->rank = context->job.rank;
+        mine->machine = context->overlay->own.machine;
+        mine->digest_count = (uint16_t)min_int(digests->own_count, MAX_DIGESTS);
+        memcpy(mine->digests, digests->own, sizeof(mine->digests));
+    }
+    if (context->job.rank == 0) {
+        mine->name = context->overlay->own.name;
+        mine->nonce = boot->nonce;
+    }
+}
+
+static tutti_status_t check_preamble(const tutti_job_t *job, const preamble_t *mine,
+                                     const preamble_t *other, int rank)
+{
     if (other->version != PROTOCOL_VERSION)
         return error_set(
             TUTTI_ERR_CONFIG,
             "the versions differ: rank %d speaks start-up protocol %d and rank %d speaks %d", rank,
             other->version, job->rank, PROTOCOL_VERSION);
-    if (other->rank != rank || other->size != job->size)
+    if (other->is_sampled && (other->rank != rank || other->size != job->size))
         return error_set(TUTTI_ERR_CONFIG,
                          "the allgather puts at place %d of %d a caller that claims rank %d of %d",
                          rank, job->size, other->rank, other->size);
+    if (other->size != job->size || (rank == 0 && !other->is_sampled))
+        return error_set(TUTTI_ERR_CONFIG,
+                         "the allgather puts at place %d of %d a caller that claims another rank, "
+                         "or another size (%d)",
+                         rank, job->size, other->size);
     if (other->failed)
         return error_set(TUTTI_ERR_CONFIG,
                          "rank %d could not start, and its tutti_last_error() says why", rank);
-    if (!hmac_equal(&proof, &other->proof))
+    if (!hmac_equal(&mine->proof, &other->proof))
         return error_set(TUTTI_ERR_CONFIG, "TUTTI_JOB_KEY differs between ranks %d and %d",
                          job->rank, rank);
     return TUTTI_OK;
@@ -64,27 +112,68 @@ static tutti_status_t check_preamble(const bootstrap_t *boot, const preamble_t *
 
 static void compare_first_digests(bootstrap_t *boot, const preamble_t *all, digests_t *digests)
 {
-    const tutti_job_t *job = &boot->context->job;
-    for (int rank = 0; rank < job->size; rank++) {
+    overlay_t *overlay = boot->context->overlay;
+    for (int rank = 0; rank < boot->context->job.size; rank++) {
+        if (!all[rank].is_sampled)
+            continue;
         digests->most = max_int(digests->most, min_int(all[rank].digest_count, MAX_DIGESTS));
-        bool is_new = all[rank].machine != all[job->rank].machine;
+        bool is_new = all[rank].machine != overlay->own.machine;
         for (int i = 0; i < digests->compared_count; i++)
             is_new &= all[rank].machine != all[digests->compared[i]].machine;
         if (!is_new || digests->compared_count == MAX_COMPARED)
             continue;
         digests->compared[digests->compared_count++] = rank;
-        interfaces_compare(&boot->context->overlay->interfaces, all[rank].digests, FIRST_DIGESTS);
+        interfaces_compare(&overlay->interfaces, all[rank].digests, FIRST_DIGESTS);
     }
 }
 
-/* `all` has room for a round. */
+static tutti_status_t exchange_preambles(bootstrap_t *boot, const tutti_options_t *options,
+                                         tutti_status_t so_far, digests_t *digests, preamble_t *all)
+{
+    const tutti_job_t *job = &boot->context->job;
+    preamble_t mine;
+    write_preamble(boot, digests, so_far != TUTTI_OK, &mine);
+    tutti_status_t status = call_back(options, &mine, all, sizeof(mine));
+    if (so_far != TUTTI_OK)
+        return so_far;
+    for (int rank = 0; status == TUTTI_OK && rank < job->size; rank++) {
+        status = check_preamble(job, &mine, &all[rank], rank);
+        digests->has_several_machines |=
+            all[rank].is_sampled && all[rank].machine != all[0].machine;
+    }
+    return status;
+}
+
+/* A sample that shows one machine may have missed another, whose ranks then speak up. */
+static tutti_status_t find_machines(bootstrap_t *boot, const tutti_options_t *options,
+                                    tutti_status_t so_far, digests_t *digests, preamble_t *all)
+{
+    const tutti_job_t *job = &boot->context->job;
+    overlay_t *overlay = boot->context->overlay;
+    int spacing = (int)divide_up((size_t)job->size, SAMPLED_RANKS);
+    digests->own_count = interfaces_digest(&overlay->interfaces, digests->own, MAX_DIGESTS);
+    digests->is_sampled = job->rank % spacing == 0;
+    tutti_status_t status = exchange_preambles(boot, options, so_far, digests, all);
+    if (status == TUTTI_OK && spacing > 1 && !digests->has_several_machines) {
+        digests->is_sampled = job->rank == 0 || overlay->own.machine != all[0].machine;
+        status = exchange_preambles(boot, options, TUTTI_OK, digests, all);
+    }
+    if (status == TUTTI_OK)
+        compare_first_digests(boot, all, digests);
+    return status;
+}
+
+/* ---- On several machines. `all` has room for a round. ---- */
+
 static tutti_status_t compare_further_digests(bootstrap_t *boot, const tutti_options_t *options,
                                               const digests_t *digests, address_digest_t *all)
 {
+    static const address_digest_t none[ROUND_DIGESTS];
     tutti_status_t status = TUTTI_OK;
     for (int at = FIRST_DIGESTS; status == TUTTI_OK && at < digests->most; at += ROUND_DIGESTS) {
         int count = min_int(ROUND_DIGESTS, digests->most - at);
-        status = call_back(options, &digests->own[at], all, (size_t)count * sizeof(*all));
+        status = call_back(options, digests->is_sampled ? &digests->own[at] : none, all,
+                           (size_t)count * sizeof(*all));
         for (int i = 0; status == TUTTI_OK && i < digests->compared_count; i++)
             interfaces_compare(&boot->context->overlay->interfaces,
                                &all[digests->compared[i] * count], count);
@@ -92,71 +181,64 @@ static tutti_status_t compare_further_digests(bootstrap_t *boot, const tutti_opt
     return status;
 }
 
-/* Agrees on the nonce, and finds out whether the ranks are on several machines. */
-static tutti_status_t exchange_preambles(bootstrap_t *boot, const tutti_options_t *options,
-                                         tutti_status_t so_far, digests_t *digests)
+static tutti_status_t check_notices(const context_t *context, const notice_t *all)
 {
-    const tutti_job_t *job = &boot->context->job;
-    preamble_t mine = {.version = PROTOCOL_VERSION,
-                       .rank = job->rank,
-                       .size = job->size,
-                       .failed = so_far != TUTTI_OK,
-                       .machine = boot->context->overlay->own.machine,
-                       .nonce = boot->nonce,
-                       .proof = prove_key(boot, &boot->nonce)};
-    mine.digest_count =
-        interfaces_digest(&boot->context->overlay->interfaces, digests->own, MAX_DIGESTS);
-    memcpy(mine.digests, digests->own, sizeof(mine.digests));
-    preamble_t *all = calloc((size_t)job->size, sizeof(*all));
-    if (!all)
-        return error_no_memory();
-    tutti_status_t status = call_back(options, &mine, all, sizeof(mine));
-    if (so_far != TUTTI_OK)
-        status = so_far;
-    for (int rank = 0; status == TUTTI_OK && rank < job->size; rank++)
-        status = check_preamble(boot, &all[rank], rank);
-    if (status == TUTTI_OK)
-        compare_first_digests(boot, all, digests);
-    boot->nonce = all[0].nonce;
-    free(all);
-    return status;
-}
-
-tutti_status_t callback_exchange_infos(bootstrap_t *boot, const tutti_options_t *options,
-                                       tutti_status_t so_far)
-{
-    context_t *context = boot->context;
-    overlay_t *overlay = context->overlay;
-    /* Made before the first round, in which a rank can still say that it has failed. */
-    void *room = calloc((size_t)context->job.size,
-                        max_size(sizeof(process_info_t), ROUND_DIGESTS * sizeof(address_digest_t)));
-    process_info_t *infos = room;
-    digests_t digests = {0};
-    tutti_status_t status =
-        exchange_preambles(boot, options, room ? so_far : error_no_memory(), &digests);
-    bool needs_network = digests.compared_count > 0;
-    if (status == TUTTI_OK && needs_network)
-        status = compare_further_digests(boot, options, &digests, room);
-    if (status != TUTTI_OK) {
-        free(infos);
-        return status;
-    }
-    if (needs_network)
-        status = process_info_listen(&overlay->own, &overlay->interfaces, &context->settings, NULL,
-                                     0, &boot->listeners[LISTENER_NETWORK]);
-    /* The others are in the callback, even if this rank cannot listen. */
-    tutti_status_t exchanged = call_back(options, &overlay->own, infos, sizeof(*infos));
-    if (status == TUTTI_OK)
-        status = exchanged;
-    for (int rank = 0; status == TUTTI_OK && needs_network && rank < context->job.size; rank++)
-        if (!infos[rank].port)
-            status = error_set(
+    for (int rank = 0; rank < context->job.size; rank++)
+        if (all[rank].failed)
+            return error_set(
                 TUTTI_ERR_CONFIG, "rank %d could not listen%s, and its tutti_last_error() says why",
                 rank, setting_ports(&context->settings).first ? " in TUTTI_PORT_RANGE" : "");
-    if (status == TUTTI_OK)
-        status = peers_append(context, infos, context->job.size);
-    if (status == TUTTI_OK)
-        bootstrap_start_accepting(boot);
-    free(infos);
+    return TUTTI_OK;
+}
+
+static tutti_status_t exchange_notices(bootstrap_t *boot, const tutti_options_t *options,
+                                       process_info_t *root, notice_t *all)
+{
+    context_t *context = boot->context;
+    process_info_t *own = &context->overlay->own;
+    tutti_status_t listened =
+        process_info_listen(own, &context->overlay->interfaces, &context->settings, NULL, 0,
+                            &boot->listeners[LISTENER_NETWORK]);
+    for (int at = 0; at == 0 || at < root->address_count; at += ROUND_ADDRESSES) {
+        notice_t mine = {.failed = listened != TUTTI_OK};
+        if (context->job.rank == 0) {
+            mine.port = own->port;
+            mine.address_count = (uint8_t)own->address_count;
+            memcpy(mine.addresses, &own->addresses[at], sizeof(mine.addresses));
+        }
+        /* The others are in the callback, even if this rank cannot listen. */
+        tutti_status_t status = call_back(options, &mine, all, sizeof(mine));
+        if (listened != TUTTI_OK)
+            return listened;
+        if (status != TUTTI_OK || (status = check_notices(context, all)) != TUTTI_OK)
+            return status;
+        root->port = all[0].port;
+        root->address_count = (uint16_t)min_int(all[0].address_count, PROCESS_ADDRESSES);
+        memcpy(&root->addresses[at], all[0].addresses, sizeof(all[0].addresses));
+    }
+    return TUTTI_OK;
+}
+
+tutti_status_t callback_find_root(bootstrap_t *boot, const tutti_options_t *options,
+                                  tutti_status_t so_far, process_info_t *root)
+{
+    /* The larger room is made before the first round, in which a rank can still say that it has
+     * failed. It is rarely touched. */
+    size_t size = (size_t)boot->context->job.size;
+    preamble_t *preambles = calloc(size, sizeof(*preambles));
+    if (!preambles)
+        return error_no_memory();
+    void *room = calloc(size, ROUND_DIGESTS * sizeof(address_digest_t));
+    digests_t digests = {0};
+    tutti_status_t status =
+        find_machines(boot, options, room ? so_far : error_no_memory(), &digests, preambles);
+    *root = (process_info_t){.name = preambles[0].name, .machine = preambles[0].machine};
+    boot->nonce = preambles[0].nonce;
+    free(preambles);
+    if (status == TUTTI_OK && digests.has_several_machines)
+        status = compare_further_digests(boot, options, &digests, room);
+    if (status == TUTTI_OK && digests.has_several_machines)
+        status = exchange_notices(boot, options, root, room);
+    free(room);
     return status;
 }

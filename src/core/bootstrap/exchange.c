@@ -1,22 +1,23 @@
 #include "core/bootstrap/exchange.h"
 
 #include <errno.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/context/clock.h"
 #include "utils/text.h"
 
-typedef struct {
-    int32_t status;
-    char text[HANDSHAKE_BODY_BYTES];
-} failure_t;
+void bootstrap_derive_key(bootstrap_t *boot)
+{
+    boot->context->overlay->key =
+        hmac_sha256(&boot->root_key, sizeof(boot->root_key), &boot->nonce, sizeof(boot->nonce));
+}
 
 void bootstrap_start_accepting(bootstrap_t *boot)
 {
     overlay_t *overlay = boot->context->overlay;
-    overlay->key =
-        hmac_sha256(&boot->root_key, sizeof(boot->root_key), &boot->nonce, sizeof(boot->nonce));
     for (int i = LISTENER_LOCAL; i <= LISTENER_NETWORK; i++) {
         handshake_listen(&overlay->handshaker, i, boot->listeners[i], &overlay->key);
         boot->listeners[i] = -1;
@@ -36,16 +37,27 @@ void bootstrap_note_failure(bootstrap_t *boot, tutti_status_t status, const char
     va_end(arguments);
 }
 
-void bootstrap_send_outcome(const bootstrap_t *boot, tutti_status_t status)
+bootstrap_failure_t bootstrap_describe_failure(const bootstrap_t *boot, tutti_status_t status)
 {
     const context_t *context = boot->context;
-    failure_t failure = {.status = boot->failure ? boot->failure : status};
+    bootstrap_failure_t failure = {.status = boot->failure ? boot->failure : status};
     if (boot->failure)
         text_format(failure.text, sizeof(failure.text), "%s", boot->failure_text);
     else if (status != TUTTI_OK)
         text_format(failure.text, sizeof(failure.text), "%s failed: %s",
-                    peer_name(context, context->job.rank).text, tutti_last_error());
-    LIST_FOR_EACH (link, &context->overlay->links, link_t, link)
+                    peer_name(context, context->job.rank).text, error_last());
+    return failure;
+}
+
+tutti_status_t bootstrap_check(const bootstrap_t *boot)
+{
+    return boot->failure ? error_set(boot->failure, "%s", boot->failure_text) : TUTTI_OK;
+}
+
+void bootstrap_send_outcome(const bootstrap_t *boot, tutti_status_t status)
+{
+    bootstrap_failure_t failure = bootstrap_describe_failure(boot, status);
+    LIST_FOR_EACH (link, &boot->context->overlay->links, link_t, link)
         if (status == TUTTI_OK)
             overlay_send(link, FRAME_READY, NULL, 0, NULL, 0);
         else
@@ -57,7 +69,7 @@ static bool read_outcome(bootstrap_t *boot, const link_t *link)
 {
     for (const frame_t *frame = overlay_peek(link, NULL); frame;
          frame = overlay_peek(link, frame)) {
-        const failure_t *failure = (const failure_t *)(frame + 1);
+        const bootstrap_failure_t *failure = (const bootstrap_failure_t *)(frame + 1);
         if (frame->type == FRAME_READY)
             return false;
         if (frame->type == FRAME_FAILED && frame->bytes == sizeof(*failure))
@@ -69,7 +81,27 @@ static bool read_outcome(bootstrap_t *boot, const link_t *link)
 
 /* ---- Waiting ---- */
 
-tutti_status_t bootstrap_wait(bootstrap_t *boot, double until)
+bool bootstrap_should_warn(bootstrap_t *boot)
+{
+    if (clock_seconds() < boot->warn_at)
+        return false;
+    boot->warn_at = INFINITY;
+    return true;
+}
+
+/* A job that is suspended while it waits goes on: its deadline moves by as much. */
+static void poll_through_pauses(bootstrap_t *boot, struct pollfd *polls, int count, double until)
+{
+    context_t *context = boot->context;
+    context_clock(context);
+    double paused = context_clock_to_monotonic(context, 0);
+    overlay_poll(context->overlay, polls, count,
+                 min_double(until, clock_seconds() + CLOCK_READ_SECONDS), NULL);
+    context_clock(context);
+    boot->deadline += context_clock_to_monotonic(context, 0) - paused;
+}
+
+tutti_status_t bootstrap_poll(bootstrap_t *boot, struct pollfd *polls, int count, double until)
 {
     const context_t *context = boot->context;
     const link_t *lost = NULL;
@@ -98,23 +130,31 @@ tutti_status_t bootstrap_wait(bootstrap_t *boot, double until)
                 ? "; if its host is up, check that every switch on the way takes this MTU"
                 : "");
     if (boot->failure)
-        return error_set(boot->failure, "%s", boot->failure_text);
+        return bootstrap_check(boot);
     if (clock_seconds() >= boot->deadline)
         return error_set(TUTTI_ERR_TIMEOUT, "start-up timed out (TUTTI_TIMEOUT=%s)",
                          setting_text(&context->settings, SETTING_TIMEOUT));
-    overlay_poll(context->overlay, NULL, 0, min_double(until, boot->deadline), NULL);
+    if (bootstrap_should_warn(boot))
+        log_line(&context->settings.logger, TUTTI_LOG_WARN,
+                 "start-up is still waiting for other ranks; rank 0, if it runs, says for which");
+    poll_through_pauses(boot, polls, count, min_double(until, boot->deadline));
     return TUTTI_OK;
+}
+
+tutti_status_t bootstrap_wait(bootstrap_t *boot, double until)
+{
+    return bootstrap_poll(boot, NULL, 0, until);
 }
 
 tutti_status_t bootstrap_blame(const bootstrap_t *boot, tutti_status_t status, int rank)
 {
     if (status == TUTTI_ERR_TIMEOUT && !boot->failure)
-        error_write("%s while waiting for %s", tutti_last_error(),
-                    peer_name(boot->context, rank).text);
+        error_write("%s while waiting for %s", error_last(), peer_name(boot->context, rank).text);
     return status;
 }
 
-tutti_status_t bootstrap_try_receive(bootstrap_t *boot, int rank, void *data, size_t bytes)
+/* Takes a rank's next FRAME_DATA, or returns TUTTI_IN_PROGRESS. */
+static tutti_status_t try_receive(bootstrap_t *boot, int rank, void *data, size_t bytes)
 {
     link_t *link = overlay_link(boot->context->overlay, rank);
     const frame_t *frame = link ? overlay_peek(link, NULL) : NULL;
@@ -137,7 +177,7 @@ tutti_status_t bootstrap_try_receive(bootstrap_t *boot, int rank, void *data, si
 static tutti_status_t receive(bootstrap_t *boot, int rank, void *data, size_t bytes)
 {
     for (;;) {
-        tutti_status_t status = bootstrap_try_receive(boot, rank, data, bytes);
+        tutti_status_t status = try_receive(boot, rank, data, bytes);
         if (status != TUTTI_IN_PROGRESS)
             return status;
         status = bootstrap_wait(boot, boot->deadline);
@@ -160,6 +200,24 @@ tutti_status_t bootstrap_broadcast(bootstrap_t *boot, void *data, size_t bytes)
     for (; status == TUTTI_OK && rank + step < context->job.size; step *= 2)
         overlay_send(overlay_link(context->overlay, rank + step), FRAME_DATA, data, bytes, NULL, 0);
     return status;
+}
+
+/* In each round a rank hears from twice as far away, and it does no harm to hear of one twice. */
+tutti_status_t bootstrap_maximum(bootstrap_t *boot, size_t *number)
+{
+    const context_t *context = boot->context;
+    int rank = context->job.rank;
+    int size = context->job.size;
+    for (int step = 1; step < size; step *= 2) {
+        overlay_send(overlay_link(context->overlay, (rank + size - step) % size), FRAME_DATA,
+                     number, sizeof(*number), NULL, 0);
+        size_t theirs;
+        tutti_status_t status = receive(boot, (rank + step) % size, &theirs, sizeof(theirs));
+        if (status != TUTTI_OK)
+            return status;
+        *number = max_size(*number, theirs);
+    }
+    return TUTTI_OK;
 }
 
 /* Bruck's algorithm: a rank holds the parts from its own on, and doubles them in each round. */
@@ -195,14 +253,9 @@ tutti_status_t bootstrap_allgather_padded(bootstrap_t *boot, const void *mine, s
 {
     size_t size = (size_t)boot->context->job.size;
     *all = NULL;
-    *stride = 8;
-    size_t *lengths = calloc(size, sizeof(*lengths));
-    if (!lengths)
-        return error_no_memory();
-    tutti_status_t status = bootstrap_allgather(boot, &bytes, lengths, sizeof(bytes));
-    for (size_t rank = 0; rank < size; rank++)
-        *stride = max_size(*stride, round_up(lengths[rank] + 1, 8));
-    free(lengths);
+    size_t most = bytes;
+    tutti_status_t status = bootstrap_maximum(boot, &most);
+    *stride = round_up(most + 1, 8);
     if (status != TUTTI_OK)
         return status;
     *all = calloc(size, *stride);
@@ -211,5 +264,5 @@ tutti_status_t bootstrap_allgather_padded(bootstrap_t *boot, const void *mine, s
     char *own = *all + (size_t)boot->context->job.rank * *stride;
     if (bytes)
         memcpy(own, mine, bytes);
-    return bootstrap_allgather(boot, own, *all, *stride);
+    return most > 0 ? bootstrap_allgather(boot, own, *all, *stride) : TUTTI_OK;
 }

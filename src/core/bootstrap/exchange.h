@@ -11,7 +11,7 @@ typedef struct {
 
 typedef struct {
     context_t *context;
-    double deadline;
+    double deadline, warn_at; /* by clock_seconds */
     launcher_t launcher;
     nonce_t nonce;    /* rank 0 draws it; the job's own key follows from it and `root_key` */
     hmac_t root_key;  /* from TUTTI_JOB_KEY */
@@ -22,18 +22,23 @@ typedef struct {
 
     /* Each while its step lasts. */
     struct rendezvous *rendezvous;
+    struct tree *tree;
     struct host_probe *probe;
 } bootstrap_t;
 
 /* Serves the handshakes and the links once, sleeping until `until` at most. Fails if a peer has, or
  * with TUTTI_ERR_TIMEOUT, to whose text the caller adds what it was waiting for. */
 tutti_status_t bootstrap_wait(bootstrap_t *boot, double until);
+/* The same, and waits for the caller's own descriptors too. */
+tutti_status_t bootstrap_poll(bootstrap_t *boot, struct pollfd *polls, int count, double until);
 
 /* From rank 0. */
 tutti_status_t bootstrap_broadcast(bootstrap_t *boot, void *data, size_t bytes);
+/* Replaces the number with the greatest of all ranks'. */
+tutti_status_t bootstrap_maximum(bootstrap_t *boot, size_t *number);
 tutti_status_t bootstrap_allgather(bootstrap_t *boot, const void *mine, void *all, size_t bytes);
 /* For parts of different sizes: rank r's lies at *all + r * *stride, padded with zeros. The caller
- * frees *all, after an error too. */
+ * frees *all, after an error too. For what is large or is kept, see tree_share_table. */
 tutti_status_t bootstrap_allgather_padded(bootstrap_t *boot, const void *mine, size_t bytes,
                                           char **all, size_t *stride);
 
@@ -42,11 +47,24 @@ tutti_status_t bootstrap_allgather_padded(bootstrap_t *boot, const void *mine, s
 /* The first failure counts, and ends the next bootstrap_wait. */
 void bootstrap_note_failure(bootstrap_t *boot, tutti_status_t status, const char *format, ...)
     PRINTF_LIKE(3, 4);
-/* Derives the job's key from the nonce, and accepts handshakes with it. */
+/* Returns that failure as an error, or TUTTI_OK. */
+tutti_status_t bootstrap_check(const bootstrap_t *boot);
+
+typedef struct {
+    int32_t status;
+    char text[HANDSHAKE_BODY_BYTES];
+} bootstrap_failure_t;
+
+/* What to tell the others: that failure, or else `status` and the thread's last error. */
+bootstrap_failure_t bootstrap_describe_failure(const bootstrap_t *boot, tutti_status_t status);
+
+/* The job's own, from the nonce. */
+void bootstrap_derive_key(bootstrap_t *boot);
+/* Accepts handshakes with that key. */
 void bootstrap_start_accepting(bootstrap_t *boot);
 
-/* Takes a rank's next FRAME_DATA, or returns TUTTI_IN_PROGRESS. */
-tutti_status_t bootstrap_try_receive(bootstrap_t *boot, int rank, void *data, size_t bytes);
+/* True once, when a start-up with no timeout has taken long. */
+bool bootstrap_should_warn(bootstrap_t *boot);
 /* Returns the status of a wait for that rank, and names the rank in the text of a timeout. */
 tutti_status_t bootstrap_blame(const bootstrap_t *boot, tutti_status_t status, int rank);
 /* Sends FRAME_READY or FRAME_FAILED on every link. */

@@ -1,36 +1,37 @@
-/* The rendezvous at TUTTI_ROOT, where rank 0 collects the process infos. Every message is one
- * handshake, after which the connection is closed, so rank 0 holds no descriptor for a rank.
+/* The rendezvous, in which the ranks build the tree of tree.h and gather their process infos.
  *
- *   JOIN         to rank 0, repeated until it listens: a process info; the reply has the nonce.
- *                From a rank that cannot listen, a status and a text instead
- *   STILL_THERE  to rank 0, from a rank that has joined and waits: finds out if rank 0 is lost
- *   FAILED       to rank 0, from a rank whose time is up: the reply says who is missing;
- *                from rank 0, to each rank that has joined: why start-up failed
+ * The first rank of a host to bind a local socket, which is named after the job, is the host's
+ * leader. Only leaders go to rank 0, and the other ranks go to their leader. Both kinds of gate
+ * introduce an arrival to an earlier one, so rank 0 has one handshake for each host, and no rank
+ * has more than a few children.
  *
- * A rank is joining, then waiting, and has the process infos once they come down the overlay.
+ *   JOIN    to a gate, repeated until rank 0 listens: a process info. The reply has the nonce, and
+ *           names the parent. To rank 0 from a rank that cannot listen: a status and a text
+ *   ATTACH  to that parent, unless it is the gate; the connection stays as a branch
+ *
+ * A rank whose leader refuses it or does not answer goes to rank 0 itself. One that cannot reach
+ * its parent joins again, and insists on the gate. So only rank 0 has to be reachable.
  *
  * Invariants:
- * - Handshakes with rank 0's listener use the key from TUTTI_JOB_KEY. All others use the job's own
+ * - A JOIN for TUTTI_ROOT uses the key from TUTTI_JOB_KEY. All other handshakes use the job's own
  *   key, which takes the nonce, so a rank of another job with the same setting cannot link.
- * - A rank may join again with the same process info. A second one, or another size, fails the job.
- * - Rank 0 listens at TUTTI_ROOT until all ranks have the process infos. */
+ * - A rank accepts handshakes only once it has a parent, so the tree has no circle.
+ * - A rank has joined when its process info has come up the tree. A second one, or another size,
+ *   fails the job.
+ * - The gates are open until the process infos come down. */
 #ifndef CORE_BOOTSTRAP_RENDEZVOUS_H
 #define CORE_BOOTSTRAP_RENDEZVOUS_H
 
 #include "core/bootstrap/exchange.h"
 
-/* On rank 0 it fills `infos`, which must stay until rendezvous_end. On the others it returns once
- * they have joined. Follow it with rendezvous_end, whatever it returns. */
-tutti_status_t rendezvous_run(bootstrap_t *boot, process_info_t *infos);
-/* bootstrap_wait for a rank that has joined, and waits for the process infos. */
-tutti_status_t rendezvous_wait(bootstrap_t *boot);
-void rendezvous_end(bootstrap_t *boot);
+/* Builds boot->tree and fills the peer table. With `root` NULL, rank 0 is at TUTTI_ROOT. Otherwise
+ * that is how to reach it, the ranks have the nonce already, and their listeners are open. */
+tutti_status_t rendezvous_run(bootstrap_t *boot, const process_info_t *root);
 
-/* On rank 0. */
+/* Whether handshakes of that purpose are for the three below. */
+bool rendezvous_handles(purpose_t purpose);
 void rendezvous_on_hello(bootstrap_t *boot, const hello_t *hello, reply_t *reply);
-void rendezvous_on_accept(bootstrap_t *boot, int fd);
-
-void rendezvous_on_connect(bootstrap_t *boot, const hello_t *hello, int error,
-                           const reply_t *reply);
+void rendezvous_on_accept(bootstrap_t *boot, const hello_t *hello, int fd);
+void rendezvous_on_connect(bootstrap_t *boot, int error, const reply_t *reply, int fd);
 
 #endif

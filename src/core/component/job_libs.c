@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/bootstrap/tree.h"
 #include "core/component/modules.h"
 #include "core/context/memories.h"
 #include "core/select/selector.h"
@@ -75,7 +76,7 @@ static void close_lib(job_lib_t *lib)
 {
     if (lib->table && lib->table->job_close)
         lib->table->job_close(lib->state);
-    free(lib->addresses);
+    shared_table_free(&lib->addresses);
     *lib = (job_lib_t){0};
 }
 
@@ -118,11 +119,11 @@ static tutti_status_t open_lib(context_t *context, bootstrap_t *boot, const modu
     size_t stride;
     tutti_status_t status = vote(context, boot, table && table->one_host, reason);
     if (status == TUTTI_OK)
-        status = bootstrap_allgather_padded(boot, address.iov_base, address.iov_len,
-                                            &lib->addresses, &stride);
+        status =
+            tree_share_table(boot, address.iov_base, address.iov_len, &lib->addresses, &stride);
     if (status == TUTTI_OK && table && lib->table && !*reason->text)
         expect(!table->job_connect ||
-                   table->job_connect(lib->state, lib->addresses, stride, reason),
+                   table->job_connect(lib->state, lib->addresses.data, stride, reason),
                reason);
     if (status == TUTTI_OK)
         status = vote(context, boot, table && table->one_host, reason);

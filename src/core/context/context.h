@@ -12,6 +12,7 @@
 #include "utils/hash_table.h"
 #include "utils/list.h"
 #include "utils/lock.h"
+#include "utils/shared_table.h"
 
 enum { MAX_LIBS = 12, LIB_NAME_BYTES = 32, DUMP_PATH_BYTES = 512 };
 
@@ -23,7 +24,7 @@ typedef struct {
 typedef struct {
     const tutti_team_lib_t *table; /* NULL if this job does not use it here */
     void *state;
-    char *addresses;
+    shared_table_t addresses;
     const tutti_transport_t *transport;
 } job_lib_t;
 

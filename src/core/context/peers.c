@@ -16,6 +16,7 @@ typedef struct peers {
     int capacity;                              /* of `localities`; it at least doubles */
     tutti_locality_t *retired[MAX_BLOCKS + 4]; /* the arrays that it has outgrown */
     int retired_count;
+    shared_table_t founders; /* their infos; those of later ranks are allocated one by one */
 } peers_t;
 
 static const process_info_t no_info;
@@ -172,7 +173,7 @@ static void fill(context_t *context, int world_rank, const process_info_t *info,
     peer_t *peer = peer_of(context, world_rank);
     tutti_locality_t *locality = &context->peers->localities[world_rank];
     locality->pid = info->pid;
-    text_format(locality->host_name, sizeof(locality->host_name), "%s", info->host_name);
+    text_format(locality->host_name, sizeof(locality->host_name), "%.63s", info->host_name);
     peer->name = info->name;
     peer->machine = info->machine;
     peer->info = info;
@@ -191,11 +192,27 @@ tutti_status_t peers_fill(context_t *context, int world_rank, const process_info
     return TUTTI_OK;
 }
 
-static void free_info(peer_t *peer, const process_info_t *replacement)
+tutti_status_t peers_found(context_t *context, shared_table_t infos)
 {
+    ASSERT(peers_count(context) == 0);
+    int count = (int)(infos.bytes / sizeof(process_info_t));
+    if (!reserve(context, count)) {
+        shared_table_free(&infos);
+        return error_no_memory();
+    }
+    context->peers->founders = infos;
+    add_holes(context, count);
+    for (int rank = 0; rank < count; rank++)
+        fill(context, rank, (const process_info_t *)infos.data + rank, PEER_PRESENT);
+    return TUTTI_OK;
+}
+
+static void free_info(const peers_t *table, int world_rank, const process_info_t *replacement)
+{
+    peer_t *peer = entry_of(table, world_rank);
     const process_info_t *info = peer->info;
     peer->info = replacement;
-    if (info != &no_info)
+    if (info != &no_info && (size_t)world_rank >= table->founders.bytes / sizeof(*info))
         free((void *)info);
 }
 
@@ -209,7 +226,7 @@ tutti_status_t peers_append(context_t *context, const process_info_t *infos, int
         if (entry_of(context->peers, first + i)->info)
             continue;
         while (i-- > 0)
-            free_info(entry_of(context->peers, first + i), NULL);
+            free_info(context->peers, first + i, NULL);
         return error_no_memory();
     }
     add_holes(context, first + count);
@@ -222,7 +239,7 @@ void peers_forget(context_t *context, int world_rank)
 {
     ASSERT(may_change(context) && world_rank != context->job.rank);
     if (peer_is_known(context, world_rank))
-        free_info(peer_of(context, world_rank), &no_info);
+        free_info(context->peers, world_rank, &no_info);
 }
 
 /* ---- Looking up ---- */
@@ -286,7 +303,8 @@ void peers_free(context_t *context)
     if (!table)
         return;
     for (int rank = 0; rank < table->size; rank++)
-        free_info(entry_of(table, rank), NULL);
+        free_info(table, rank, NULL);
+    shared_table_free(&table->founders);
     for (int i = 0; i < MAX_BLOCKS; i++)
         free(table->blocks[i]);
     for (int i = 0; i < table->retired_count; i++)

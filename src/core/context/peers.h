@@ -12,6 +12,7 @@
 #include <sched.h>
 
 #include "core/context/context.h"
+#include "utils/shared_table.h"
 #include "utils/socket.h"
 
 enum { PROCESS_ADDRESSES = 6 };
@@ -61,6 +62,9 @@ typedef struct {
     int package, node, cache; /* as in tutti_locality_t */
 } binding_t;
 
+/* Begins the table with the job's first ranks, all present. It takes over their process infos, also
+ * after an error. */
+tutti_status_t peers_found(context_t *context, shared_table_t infos);
 /* Brings the table and job.size up to `size` with holes, in amortised constant time for each. After
  * an error of these three, nothing has changed. */
 tutti_status_t peers_extend(context_t *context, int size);

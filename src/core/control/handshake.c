@@ -234,7 +234,8 @@ static bool advance_connect(handshake_t *connecting)
         connecting->error = socket_error(connecting->fd);
         connecting->awaited = AWAIT_CHALLENGE;
         /* The host is there. A rank that is only stopped may take any time to answer. */
-        if (transcript->request.hello.purpose == PURPOSE_LINK)
+        if (transcript->request.hello.purpose == PURPOSE_LINK ||
+            transcript->request.hello.purpose == PURPOSE_JOIN_KNOWN)
             connecting->deadline = INFINITY;
     } else if (connecting->awaited == AWAIT_CHALLENGE &&
                receive_message(connecting, &transcript->challenge, sizeof(challenge_t))) {

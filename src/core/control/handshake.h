@@ -34,8 +34,8 @@ enum { HANDSHAKE_POLL_COUNT = HANDSHAKE_LISTENERS + HANDSHAKE_ACCEPTS + HANDSHAK
 
 typedef enum {
     PURPOSE_JOIN,
-    PURPOSE_STILL_THERE,
-    PURPOSE_FAILED,
+    PURPOSE_JOIN_KNOWN, /* a JOIN at an address that rank 0 has told itself */
+    PURPOSE_ATTACH,
     PURPOSE_LINK,
     PURPOSE_PROBE_HOST,
     PURPOSE_SHARE_MEMORY
@@ -43,7 +43,7 @@ typedef enum {
 
 typedef struct {
     int32_t purpose, from, to, size;
-    int32_t status; /* with PURPOSE_FAILED */
+    int32_t status; /* of a rank that cannot join */
     char body[HANDSHAKE_BODY_BYTES];
 } hello_t;
 
