@@ -16,7 +16,7 @@
 extern "C" {
 #endif
 
-#define TUTTI_TEAM_LIB_ABI 6
+#define TUTTI_TEAM_LIB_ABI 7
 
 /* ---- A call's arguments ---- */
 
@@ -368,8 +368,13 @@ typedef struct tutti_transport {
 
 /* ---- The job, the team, and the core's services ---- */
 
+/* A host has room for this many ranks beyond those that it began with. */
+enum { TUTTI_HOST_ROOM = 256 };
+
+/* Founders are the ranks that began the job, and newcomers those that joined it later. Each rank
+ * numbers a newcomer's host and index by itself, and may reuse those of a peer that is removed. */
 typedef struct tutti_locality {
-    int host;          /* the lowest world rank that this rank shares memory with */
+    int host;          /* equal for ranks that share memory: the world rank of the first */
     int host_rank;     /* its index among the ranks of that host */
     int package, node; /* that its cores are in; -1 if in several, or if the host has one node */
     int cache;         /* the same for the last-level cache; -1 too on a host with few ranks */
@@ -385,15 +390,17 @@ typedef struct tutti_rail {
     bool is_near;        /* this rank sends large messages on it; it receives on all rails */
 } tutti_rail_t;
 
-/* The sizes may grow between calls into a library. `localities` then moves, and the old array stays
- * as it was. */
+/* The sizes may grow between calls into a library, and `localities` may then move. The old array
+ * can still be read. A locality counts once its rank is added or in a team. */
 typedef struct tutti_job {
     int rank, size;
-    int host_count, host_size;
+    int founder_count;
+    int host_count, host_size; /* of the ranks that this one has met, even if they are gone */
+    bool has_network;          /* the job spanned hosts when its transports were opened */
     const tutti_locality_t *localities; /* by world rank */
     const char *interfaces;             /* that lead to the peers, separated by commas */
     bool interfaces_chosen;             /* the user named them */
-    int rail_count;                     /* alike on all ranks, and at least 1 */
+    int rail_count;                     /* at least 1; a newcomer may have fewer */
     const tutti_rail_t *rails;          /* the control links take the first */
     int first_port, last_port;          /* for whatever listens; both 0 if any port will do */
     const tutti_link_t *network;        /* agreed on once all libraries have connected, or NULL */
@@ -464,6 +471,11 @@ typedef struct tutti_services {
     void (*wake_team)(const tutti_group_t *group);
     /* Whether that rank has died or left the job. */
     bool (*gone)(const tutti_job_t *job, int world_rank);
+    /* In seconds, without the time in which this process was suspended. */
+    double (*clock)(const tutti_job_t *job);
+    /* What that rank's job_open gave as its address, from add_peer until remove_peer. It is aligned
+     * to 8 bytes. */
+    const void *(*address)(const tutti_job_t *job, const char *library, int world_rank);
     /* During team_connect. */
     void (*add_candidate)(const tutti_group_t *group, const tutti_candidate_t *candidate);
     /* Both fail the team on every rank, and return what the task is to return. For `mismatch` that
@@ -651,11 +663,18 @@ typedef struct tutti_team_lib {
     /* Once in a process, before all else. */
     bool (*load)(const tutti_services_t *services, tutti_reason_t *reason);
 
-    /* `address` is this rank's word to all the others, who get it in job_connect: rank r's lies at
-     * addresses + r * stride, until job_close. */
+    /* `address` is this rank's word to the others. */
     bool (*job_open)(const tutti_job_t *job, void **state, struct iovec *address,
                      tutti_reason_t *reason);
-    bool (*job_connect)(void *state, const char *addresses, size_t stride, tutti_reason_t *reason);
+    /* Another rank, before the first team that has both: at start-up each founder, and later each
+     * that is new to this rank. The peer may have sent to this rank already. Declining a later one
+     * fails that team. */
+    bool (*add_peer)(void *state, int world_rank, tutti_reason_t *reason);
+    /* Once, when the ranks of this one's first team have been added. */
+    bool (*job_connect)(void *state, tutti_reason_t *reason);
+    /* The rank is gone and in no team, and if it is of this host, it touches no shared memory any
+     * more. It may never have been added. After false this is called again at a later grow. */
+    bool (*remove_peer)(void *state, int world_rank);
     const tutti_transport_t *(*transport)(void *state);
     /* Returns whether anything happened. It may save a costly poll for a later round, unless this
      * one is `thorough`: the next may then be long in coming. */

@@ -54,6 +54,20 @@ bool p2p_lose(p2p_t *p2p, int rank)
     return true;
 }
 
+/* What it has sent for a team that this rank never made is still here. */
+void p2p_remove_peer(p2p_t *p2p, int rank)
+{
+    peer_t *peer = peer_table_find(&p2p->peers, rank);
+    if (!peer)
+        return;
+    LIST_FOR_EACH (message, &p2p->matcher.messages, match_entry_t, by_age)
+        if (message->key.source == rank) {
+            match_remove_message(&p2p->matcher, message);
+            p2p_free_unexpected(message);
+        }
+    peer_table_remove(&p2p->peers, peer);
+}
+
 /* ---- Progress ---- */
 
 bool p2p_has_work(const p2p_t *p2p)

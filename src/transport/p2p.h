@@ -74,6 +74,9 @@ p2p_t *p2p_create(const channel_t *near, const channel_t *far, const tutti_job_t
                   tutti_transport_t *transport);
 void p2p_destroy(p2p_t *p2p);
 
+/* Frees what is kept for a rank that is in no team, and whose channel will report no more of it. */
+void p2p_remove_peer(p2p_t *p2p, int rank);
+
 /* One step of what does not wait for a packet: sending from the queues, reading in place, and
  * ending the sends that have left the channel. Returns whether anything happened. */
 bool p2p_progress(p2p_t *p2p);

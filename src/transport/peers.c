@@ -40,7 +40,9 @@ peer_t *peer_table_add(peer_table_t *peers, int rank)
     peer_t *peer = malloc(sizeof(*peer));
     if (!peer)
         return NULL;
-    size_t share = UNEXPECTED_BYTES / (size_t)peers->job->size;
+    /* Both ends must come to the same figure, whenever each first uses the other. */
+    int job_size = max_int(peers->job->founder_count, max_int(rank, peers->job->rank) + 1);
+    size_t share = UNEXPECTED_BYTES / (size_t)job_size;
     *peer = (peer_t){.channel = channel_to(peers, rank),
                      .rank = rank,
                      .credit = (uint32_t)min_size(max_size(share, MIN_CREDIT), MAX_CREDIT),
@@ -64,6 +66,15 @@ void peer_grant_credit(peer_table_t *peers, peer_t *peer, uint32_t charge)
     peers->granted += grant;
     peer->granted += grant;
     peer->refunded += grant;
+}
+
+void peer_table_remove(peer_table_t *peers, peer_t *peer)
+{
+    ASSERT(list_empty(&peer->queue) && list_empty(&peer->draining));
+    list_remove(&peer->link);
+    peers->granted -= peer->granted;
+    peers->by_rank[peer->rank] = NULL;
+    free(peer);
 }
 
 void peer_table_destroy(peer_table_t *peers)

@@ -47,6 +47,8 @@ static inline peer_t *peer_table_get(peer_table_t *peers, int rank)
 /* The peer lacked the credit for a message with that charge. */
 void peer_grant_credit(peer_table_t *peers, peer_t *peer, uint32_t charge);
 
+/* It must have no operations. */
+void peer_table_remove(peer_table_t *peers, peer_t *peer);
 void peer_table_destroy(peer_table_t *peers);
 
 #endif

@@ -7,6 +7,7 @@
 
 #include "utils/assertion.h"
 #include "utils/basics.h"
+#include "utils/text.h"
 
 enum { PACKETS_PER_RING = 4 };
 
@@ -24,6 +25,7 @@ typedef struct {
     _Atomic uint64_t taken;      /* by the owner from the peer's rings, in bytes */
     _Atomic uint64_t lease;      /* of the ring that the peer writes to the owner, or 0 */
     _Atomic uint64_t attachment; /* the mailbox's stamp while the peer is a user, else 0 */
+    _Atomic uint64_t holder;     /* the peer's world rank plus 1, or 0 */
 } mailbox_entry_t;
 
 /* The entries follow the flags, on other cache lines. */
@@ -39,16 +41,17 @@ typedef struct {
     char *ring; /* or NULL */
     size_t ring_bytes;
     uint64_t position;      /* bytes written or taken */
-    mailbox_entry_t *entry; /* the writer's, in the reader's mailbox */
+    mailbox_entry_t *entry; /* the writer's, in the reader's mailbox; NULL until it is found */
 } direction_t;
 
 typedef struct queue_peer {
     int world_rank;
-    mailbox_t *mailbox;
-    uint64_t stamp; /* that its mailbox had when this rank attached */
-    uint64_t heap;
+    mailbox_t *mailbox; /* NULL if no peer has this index */
+    queue_address_t address;
 
     direction_t out;
+    _Atomic uint64_t *flags; /* the word of its mailbox that has this rank's flag */
+    uint64_t flag;
     uint64_t known_taken;
     ring_t *lent;
     size_t max_packet; /* a longer one has to look for another ring first */
@@ -62,15 +65,15 @@ typedef struct queue_peer {
     const char *problem; /* a cause that lies with this rank, or NULL */
 } peer_t;
 
-static size_t entries_offset(const shm_queue_t *queue)
+static size_t entries_offset(size_t capacity)
 {
-    return round_up(sizeof(mailbox_t) + (size_t)queue->flag_words * sizeof(uint64_t),
+    return round_up(sizeof(mailbox_t) + divide_up(capacity, 64) * sizeof(uint64_t),
                     _Alignof(mailbox_t));
 }
 
-static mailbox_entry_t *entry_of(const shm_queue_t *queue, mailbox_t *mailbox, int index)
+static mailbox_entry_t *entries_of(const peer_t *peer)
 {
-    return (mailbox_entry_t *)((char *)mailbox + entries_offset(queue)) + index;
+    return (mailbox_entry_t *)((char *)peer->mailbox + entries_offset(peer->address.capacity));
 }
 
 static uint64_t flag_of(int index)
@@ -86,7 +89,7 @@ static mailbox_t *own_mailbox(const shm_queue_t *queue)
 /* False if the peer has taken this rank for gone, and freed the memory. */
 static bool has_mailbox(const peer_t *peer)
 {
-    return atomic_load_explicit(&peer->mailbox->stamp, memory_order_relaxed) == peer->stamp;
+    return atomic_load_explicit(&peer->mailbox->stamp, memory_order_relaxed) == peer->address.stamp;
 }
 
 static peer_t *peer_of(const shm_queue_t *queue, int world_rank)
@@ -129,6 +132,23 @@ static void lose(shm_queue_t *queue, peer_t *peer, const char *problem)
     }
     peer->max_packet = 0;
     peer->is_lost = peer->unreachable = queue->has_unreachable = true;
+}
+
+/* This rank's in the peer's mailbox. Between founders it has the rank's own index. */
+static bool find_entry(const shm_queue_t *queue, peer_t *peer)
+{
+    mailbox_entry_t *entries = entries_of(peer);
+    uint64_t holder = (uint64_t)queue->job->rank + 1;
+    for (unsigned tried = 0; !peer->out.entry && tried < peer->address.capacity; tried++) {
+        unsigned index = ((unsigned)queue->own + tried) % peer->address.capacity;
+        if (atomic_load_explicit(&entries[index].holder, memory_order_acquire) != holder ||
+            !has_mailbox(peer))
+            continue;
+        peer->out.entry = &entries[index];
+        peer->flags = &peer->mailbox->flags[index / 64];
+        peer->flag = flag_of((int)index);
+    }
+    return peer->out.entry != NULL;
 }
 
 /* ---- Leasing rings ---- */
@@ -221,13 +241,15 @@ static size_t fit(void *self, int world_rank, size_t payload_bytes)
     return min_size(payload_bytes, payload_of(self, choose_class(self, peer, bytes)));
 }
 
-/* For a packet that `fit` has allowed. False if the peer is lost. */
+/* For a packet that `fit` has allowed. False if the peer is lost, or has not added this rank. */
 static bool find_ring(shm_queue_t *queue, peer_t *peer, size_t bytes)
 {
     if (peer->is_lost || !has_mailbox(peer)) {
         lose(queue, peer, NULL);
         return false;
     }
+    if (!find_entry(queue, peer))
+        return false;
     ring_class_t size_class = choose_class(queue, peer, bytes);
     if (!can_have(queue, peer, size_class)) {
         lose(queue, peer, queue->rings.problem);
@@ -284,10 +306,9 @@ static void commit(void *self, int world_rank, size_t bytes)
     peer_t *peer = peer_of(queue, world_rank);
     publish(peer, bytes, footprint(bytes));
     atomic_thread_fence(memory_order_seq_cst);
-    _Atomic uint64_t *flags = &peer->mailbox->flags[(unsigned)queue->own / 64];
-    if (UNLIKELY(!(atomic_load_explicit(flags, memory_order_relaxed) & flag_of(queue->own))) &&
+    if (UNLIKELY(!(atomic_load_explicit(peer->flags, memory_order_relaxed) & peer->flag)) &&
         has_mailbox(peer)) {
-        atomic_fetch_or(flags, flag_of(queue->own));
+        atomic_fetch_or(peer->flags, peer->flag);
         atomic_thread_fence(memory_order_seq_cst);
     }
     wake(queue, peer);
@@ -304,13 +325,16 @@ static uint32_t *withdrawals(void *self, int world_rank)
 static void follow_lease(shm_queue_t *queue, peer_t *peer, uint64_t lease)
 {
     void *ring = NULL;
-    tutti_handle_t handle = {.owner = peer->heap, .offset = lease - lease % LEASE_ALIGNMENT};
+    tutti_handle_t handle = {.owner = peer->address.heap,
+                             .offset = lease - lease % LEASE_ALIGNMENT};
     const char *problem = lease ? queue->memory->map(&handle, &ring) : NULL;
     if (problem)
         lose(queue, peer, problem);
     peer->lease = lease;
     peer->in.ring = problem ? NULL : ring;
-    peer->in.ring_bytes = ring_bytes_of(queue, lease % LEASE_CLASSES);
+    ring_class_t size_class = lease % LEASE_CLASSES;
+    peer->in.ring_bytes = size_class == RING_USUAL ? peer->address.usual_ring_bytes
+                                                   : ring_bytes_of(queue, size_class);
 }
 
 /* The length of the peer's next packet, or 0. */
@@ -433,13 +457,103 @@ bool queue_has_work(const shm_queue_t *queue)
     return queue->has_unreachable || p2p_has_work(queue->p2p);
 }
 
+/* ---- Peers ---- */
+
+static void add_peer(shm_queue_t *queue, int world_rank, const queue_address_t *address,
+                     mailbox_t *mailbox)
+{
+    int index = queue->job->localities[world_rank].host_rank;
+    peer_t *peer = &queue->peers[index];
+    ASSERT(!peer->mailbox);
+    *peer = (peer_t){.world_rank = world_rank, .mailbox = mailbox, .address = *address};
+    queue->size = max_int(queue->size, index + 1);
+    queue->flag_words = (int)divide_up((size_t)queue->size, 64);
+    mailbox_entry_t *entry = peer->in.entry = &entries_of(&queue->peers[queue->own])[index];
+    entry->taken = entry->lease = 0;
+    entry->attachment = queue->address.stamp;
+    __atomic_fetch_add(&own_mailbox(queue)->users, 1, __ATOMIC_RELAXED);
+    atomic_store_explicit(&entry->holder, (uint64_t)world_rank + 1, memory_order_release);
+}
+
+bool queue_add_peer(shm_queue_t *queue, int world_rank, const queue_address_t *address,
+                    tutti_reason_t *reason)
+{
+    if (queue->job->localities[world_rank].host_rank >= (int)queue->address.capacity) {
+        text_format(reason->text, sizeof(reason->text),
+                    "its host has room for %" PRIu32
+                    " ranks, among them lost ones whose teams are not destroyed yet",
+                    queue->address.capacity);
+        return false;
+    }
+    void *mailbox;
+    const char *problem = queue->memory->map(
+        &(tutti_handle_t){.owner = address->heap, .offset = address->offset}, &mailbox);
+    if (problem) {
+        text_format(reason->text, sizeof(reason->text), "it cannot map its peers' memory: %s",
+                    problem);
+        return false;
+    }
+    add_peer(queue, world_rank, address, mailbox);
+    atomic_thread_fence(memory_order_seq_cst);
+    wake(queue, peer_of(queue, world_rank));
+    return true;
+}
+
+/* Does nothing the second time, even if the memory has been put to another use by then. */
+static void detach(mailbox_t *mailbox, mailbox_entry_t *user, uint64_t stamp)
+{
+    if (atomic_compare_exchange_strong(&user->attachment, &stamp, 0))
+        __atomic_fetch_sub(&mailbox->users, 1, __ATOMIC_RELEASE);
+}
+
+static void detach_from(const shm_queue_t *queue, peer_t *peer)
+{
+    if (has_mailbox(peer) && find_entry(queue, peer))
+        detach(peer->mailbox, peer->out.entry, peer->address.stamp);
+}
+
+static void stop_polling(shm_queue_t *queue, int writer)
+{
+    atomic_fetch_and(&own_mailbox(queue)->flags[writer / 64], ~flag_of(writer));
+    queue->polled[writer / 64] &= ~flag_of(writer);
+    int kept = 0;
+    for (int i = 0; i < queue->writer_count; i++)
+        if (queue->writers[i] != writer)
+            queue->writers[kept++] = queue->writers[i];
+    queue->writer_count = kept;
+}
+
+void queue_remove_peer(shm_queue_t *queue, int world_rank)
+{
+    int index = queue->job->localities[world_rank].host_rank;
+    peer_t *peer = index < queue->size ? &queue->peers[index] : NULL;
+    if (!peer || !peer->mailbox || peer->world_rank != world_rank)
+        return;
+    if (peer->lent) {
+        ring_pool_return(&queue->rings, peer->lent);
+        end_lease(peer);
+    }
+    stop_polling(queue, index);
+    detach_from(queue, peer);
+    detach(own_mailbox(queue), peer->in.entry, queue->address.stamp);
+    peer->in.entry->holder = 0;
+    *peer = (peer_t){0};
+}
+
+void queue_detach_gone_peers(shm_queue_t *queue)
+{
+    for (peer_t *peer = queue->peers; peer < queue->peers + queue->size; peer++)
+        if (peer->mailbox && is_gone(queue, peer))
+            detach(own_mailbox(queue), peer->in.entry, queue->address.stamp);
+}
+
 /* ---- Opening and closing ---- */
 
-static const char *make_mailbox(shm_queue_t *queue)
+static const char *make_mailbox(shm_queue_t *queue, size_t capacity)
 {
     const tutti_memory_ops_t *memory = queue->memory;
     void *address;
-    size_t bytes = entries_offset(queue) + (size_t)queue->size * sizeof(mailbox_entry_t);
+    size_t bytes = entries_offset(capacity) + capacity * sizeof(mailbox_entry_t);
     const char *problem = memory->reserve(bytes, &address);
     if (problem)
         return problem;
@@ -450,13 +564,16 @@ static const char *make_mailbox(shm_queue_t *queue)
     }
     tutti_handle_t handle;
     memory->share(address, sizeof(mailbox_t), &handle);
-    queue->address[0] = handle.owner;
-    queue->address[1] = handle.offset;
+    queue->address =
+        (queue_address_t){.heap = handle.owner,
+                          .offset = handle.offset,
+                          .stamp = hash_mix(handle.owner, (uint64_t)(clock_seconds() * 1e9)) | 1,
+                          .capacity = (uint32_t)capacity,
+                          .usual_ring_bytes = (uint32_t)ring_bytes_of(queue, RING_USUAL)};
     mailbox_t *mailbox = address;
     mailbox->withdrawals = UINT32_MAX; /* the first one wraps it */
-    mailbox->stamp = hash_mix(handle.owner, (uint64_t)(clock_seconds() * 1e9)) | 1;
-    queue->peers[queue->own].mailbox = mailbox;
-    queue->peers[queue->own].world_rank = queue->job->rank;
+    mailbox->stamp = queue->address.stamp;
+    add_peer(queue, queue->job->rank, &queue->address, mailbox);
     return NULL;
 }
 
@@ -469,8 +586,7 @@ static void free_tables(shm_queue_t *queue)
 
 const char *queue_open(shm_queue_t *queue, const tutti_services_t *services, const tutti_job_t *job)
 {
-    size_t size = (size_t)job->host_size;
-    size_t flag_words = divide_up(size, 64);
+    size_t capacity = (size_t)job->host_size + TUTTI_HOST_ROOM;
     const tutti_memory_ops_t *memory = services->memory(TUTTI_MEMORY_HOST);
     *queue = (shm_queue_t){.services = services,
                            .job = job,
@@ -482,17 +598,16 @@ const char *queue_open(shm_queue_t *queue, const tutti_services_t *services, con
                                        .memory = memory,
                                        .withdrawals = withdrawals},
                            .rings = {.memory = memory, .take_back = take_back, .arg = queue},
-                           .size = job->host_size,
                            .own = job->localities[job->rank].host_rank,
-                           .peers = calloc(size, sizeof(peer_t)),
-                           .writers = calloc(size, sizeof(int)),
-                           .flag_words = (int)flag_words,
-                           .polled = calloc(flag_words, sizeof(uint64_t))};
+                           .peers = calloc(capacity, sizeof(peer_t)),
+                           .writers = calloc(capacity, sizeof(int)),
+                           .polled = calloc(divide_up(capacity, 64), sizeof(uint64_t))};
     ring_pool_open(&queue->rings, job->host_size);
     queue->channel.payload_bytes = payload_of(queue, RING_LARGE);
     queue->channel.sure_bytes = payload_of(queue, RING_SMALL);
-    const char *problem =
-        queue->peers && queue->writers && queue->polled ? make_mailbox(queue) : "out of memory";
+    const char *problem = queue->peers && queue->writers && queue->polled
+                              ? make_mailbox(queue, capacity)
+                              : "out of memory";
     if (problem) {
         free_tables(queue);
         *queue = (shm_queue_t){0};
@@ -500,59 +615,13 @@ const char *queue_open(shm_queue_t *queue, const tutti_services_t *services, con
     return problem;
 }
 
-static void attach(const shm_queue_t *queue, peer_t *peer)
-{
-    peer->stamp = peer->mailbox->stamp;
-    peer->out.entry = entry_of(queue, peer->mailbox, queue->own);
-    peer->in.entry = entry_of(queue, own_mailbox(queue), (int)(peer - queue->peers));
-    __atomic_fetch_add(&peer->mailbox->users, 1, __ATOMIC_RELAXED);
-    peer->out.entry->attachment = peer->stamp;
-}
-
-/* Does nothing the second time, even if the memory has been put to another use by then. */
-static void detach(mailbox_t *mailbox, mailbox_entry_t *user, uint64_t stamp)
-{
-    if (atomic_compare_exchange_strong(&user->attachment, &stamp, 0))
-        __atomic_fetch_sub(&mailbox->users, 1, __ATOMIC_RELEASE);
-}
-
-/* The ranks vote after this, so all have attached before any can close. */
-bool queue_connect(shm_queue_t *queue, const char *addresses, size_t stride)
-{
-    const tutti_job_t *job = queue->job;
-    for (int rank = 0; rank < job->size; rank++) {
-        if (job->localities[rank].host != job->localities[job->rank].host)
-            continue;
-        uint64_t address[2];
-        memcpy(address, addresses + (size_t)rank * stride, sizeof(address));
-        void *mailbox;
-        if (queue->memory->map(&(tutti_handle_t){.owner = address[0], .offset = address[1]},
-                               &mailbox))
-            return false;
-        peer_t *peer = &queue->peers[job->localities[rank].host_rank];
-        peer->world_rank = rank;
-        peer->mailbox = mailbox;
-        peer->heap = address[0];
-        attach(queue, peer);
-    }
-    return true;
-}
-
-void queue_detach_gone_peers(shm_queue_t *queue)
-{
-    mailbox_t *own = own_mailbox(queue);
-    for (peer_t *peer = queue->peers; peer < queue->peers + queue->size; peer++)
-        if (peer->stamp && is_gone(queue, peer))
-            detach(own, peer->in.entry, own->stamp);
-}
-
 void queue_close(shm_queue_t *queue)
 {
     uint64_t written = 0;
     for (peer_t *peer = queue->peers; peer < queue->peers + queue->size; peer++) {
         written += peer->out.position;
-        if (peer->stamp)
-            detach(peer->mailbox, peer->out.entry, peer->stamp);
+        if (peer->mailbox)
+            detach_from(queue, peer);
     }
     queue->services->log(queue->job, TUTTI_LOG_DEBUG,
                          "the shm queue made %" PRIu64 " polls in %" PRIu64

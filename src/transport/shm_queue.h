@@ -9,8 +9,12 @@
  * its own. A length of 0 means that no packet is there yet, and a special length sends the reader
  * back to the start of the ring.
  *
+ * A mailbox has room for newcomers. Its owner gives a peer an entry when it adds that peer, and
+ * takes it back when it removes the peer. The peer looks for its rank there.
+ *
  * States of an ordered pair
  *
+ *   no entry     the reader has not added the writer yet, to which the channel seems full
  *   no ring      the lease in the reader's mailbox is 0
  *   leased       the lease names a ring of the writer's. Once that ring is empty, the writer may
  *                take it back for another reader, or exchange it for a larger one.
@@ -43,7 +47,8 @@
  * order; the reader loads the length with acquire order. The reader stores its count with release
  * order when it is done with the packet, and the writer loads that with acquire order before it
  * reuses the space. Either store may be what the other rank sleeps on, so each is followed by the
- * full fence and the look at `sleepers` that tutti_job_t asks for. So is raising a flag.
+ * full fence and the look at `sleepers` that tutti_job_t asks for. So are raising a flag and giving
+ * out an entry, whose holder is stored last and with release order.
  *
  * The writer looks at its flag after that fence, and the reader at the ring after lowering the flag
  * and a full fence, so one of them sees the other's store.
@@ -60,16 +65,23 @@
 /* A pass polls at most so many rings that the last pass has found empty too. */
 enum { QUEUE_IDLE_WRITERS = 8 };
 
+/* What a peer needs to know of a queue. */
+typedef struct {
+    uint64_t heap, offset, stamp; /* of the mailbox */
+    uint32_t capacity;            /* its entries */
+    uint32_t usual_ring_bytes;
+} queue_address_t;
+
 typedef struct {
     const tutti_services_t *services;
     const tutti_job_t *job;
     const tutti_memory_ops_t *memory;
     channel_t channel;
     p2p_t *p2p; /* which the caller makes for `channel` */
-    uint64_t address[2];
+    queue_address_t address;
     ring_pool_t rings;
-    int size, own; /* the host's ranks when the queue was opened, and this one's index among them */
-    struct queue_peer *peers; /* by that index */
+    struct queue_peer *peers; /* by host_rank, like the entries of the mailbox */
+    int size, own;            /* above every index that has been used, and this rank's */
     int *writers;             /* the peers that this rank polls; the latest to begin comes last */
     int writer_count;
     int flag_words;
@@ -83,8 +95,10 @@ typedef struct {
 /* Returns NULL, or what went wrong. The queue must stay in place. */
 const char *queue_open(shm_queue_t *queue, const tutti_services_t *services,
                        const tutti_job_t *job);
-/* Rank r's `address` lies at addresses + r * stride. */
-bool queue_connect(shm_queue_t *queue, const char *addresses, size_t stride);
+/* For another rank of this host, as a team library's functions of the same names. */
+bool queue_add_peer(shm_queue_t *queue, int world_rank, const queue_address_t *address,
+                    tutti_reason_t *reason);
+void queue_remove_peer(shm_queue_t *queue, int world_rank);
 
 /* Delivers at most one packet from each peer. Returns whether anything happened. */
 bool queue_progress(shm_queue_t *queue);

@@ -1,4 +1,6 @@
 lib_libtutti_la_SOURCES += \
+    src/core/component/addresses.c \
+    src/core/component/addresses.h \
     src/core/component/job_libs.c \
     src/core/component/job_libs.h \
     src/core/component/modules.c \

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "core/bootstrap/tree.h"
+#include "core/component/addresses.h"
 #include "core/component/modules.h"
 #include "core/context/memories.h"
 #include "core/select/selector.h"
@@ -13,7 +14,7 @@
 static tutti_status_t agree_on(const tutti_job_t *job, bootstrap_t *boot, const char *const *names,
                                const char *const *texts, size_t count)
 {
-    enum { MAX_TEXTS = 5 };
+    enum { MAX_TEXTS = EQUAL_SETTINGS };
     size_t size = (size_t)job->size;
     uint64_t mine[MAX_TEXTS] = {0};
     for (size_t i = 0; i < count; i++)
@@ -40,15 +41,21 @@ static tutti_status_t agree_on(const tutti_job_t *job, bootstrap_t *boot, const 
     return status;
 }
 
+equal_settings_t job_libs_equal_settings(const context_t *context)
+{
+    const settings_t *settings = &context->settings;
+    return (equal_settings_t){{"Tutti's version", "TUTTI_TEAM_LIBS", "TUTTI_TUNE",
+                               "TUTTI_REPRODUCIBLE", "TUTTI_NET_LINK"},
+                              {tutti_version(), setting_text(settings, SETTING_TEAM_LIBS),
+                               setting_text(settings, SETTING_TUNE),
+                               context->reproducible ? "y" : "n",
+                               setting_text(settings, SETTING_NET_LINK)}};
+}
+
 static tutti_status_t agree_on_settings(context_t *context, bootstrap_t *boot)
 {
-    const char *names[] = {"Tutti's version", "TUTTI_TEAM_LIBS", "TUTTI_TUNE", "TUTTI_REPRODUCIBLE",
-                           "TUTTI_NET_LINK"};
-    const char *texts[] = {tutti_version(), setting_text(&context->settings, SETTING_TEAM_LIBS),
-                           setting_text(&context->settings, SETTING_TUNE),
-                           context->reproducible ? "y" : "n",
-                           setting_text(&context->settings, SETTING_NET_LINK)};
-    return agree_on(&context->job, boot, names, texts, COUNT_OF(names));
+    equal_settings_t settings = job_libs_equal_settings(context);
+    return agree_on(&context->job, boot, settings.names, settings.texts, EQUAL_SETTINGS);
 }
 
 /* Rank 0's list counts: what it lacks cannot be used anyway. */
@@ -77,6 +84,7 @@ static void close_lib(job_lib_t *lib)
     if (lib->table && lib->table->job_close)
         lib->table->job_close(lib->state);
     shared_table_free(&lib->addresses);
+    addresses_free(lib);
     *lib = (job_lib_t){0};
 }
 
@@ -106,6 +114,16 @@ static void expect(bool willing, tutti_reason_t *reason)
         text_format(reason->text, sizeof(reason->text), "it declined");
 }
 
+static bool connect_founders(const tutti_job_t *job, job_lib_t *lib, tutti_reason_t *reason)
+{
+    const tutti_team_lib_t *table = lib->table;
+    for (int rank = 0; table->add_peer && rank < job->size; rank++)
+        if (rank != job->rank && !table->add_peer(lib->state, rank, reason))
+            return false;
+    lib->is_connected = true;
+    return !table->job_connect || table->job_connect(lib->state, reason);
+}
+
 static tutti_status_t open_lib(context_t *context, bootstrap_t *boot, const module_t *module,
                                job_lib_t *lib, tutti_reason_t *reason)
 {
@@ -116,15 +134,12 @@ static tutti_status_t open_lib(context_t *context, bootstrap_t *boot, const modu
                (!table->job_open || table->job_open(&context->job, &lib->state, &address, reason)),
            reason);
     lib->table = *reason->text ? NULL : table;
-    size_t stride;
     tutti_status_t status = vote(context, boot, table && table->one_host, reason);
     if (status == TUTTI_OK)
-        status =
-            tree_share_table(boot, address.iov_base, address.iov_len, &lib->addresses, &stride);
+        status = tree_share_table(boot, address.iov_base, address.iov_len, &lib->addresses,
+                                  &lib->stride);
     if (status == TUTTI_OK && table && lib->table && !*reason->text)
-        expect(!table->job_connect ||
-                   table->job_connect(lib->state, lib->addresses.data, stride, reason),
-               reason);
+        expect(connect_founders(&context->job, lib, reason), reason);
     if (status == TUTTI_OK)
         status = vote(context, boot, table && table->one_host, reason);
     if (status != TUTTI_OK || *reason->text)
@@ -171,8 +186,10 @@ static tutti_status_t consider_lib(context_t *context, bootstrap_t *boot, int in
 {
     const settings_t *settings = &context->settings;
     const char *name = context->lib_names.names[index];
-    if (allowed && module_is_last_resort(name) && !needs_last_resort(context, index))
+    if (allowed && module_is_last_resort(name) && !needs_last_resort(context, index)) {
+        context->libs[index].is_deferred = true;
         return TUTTI_OK;
+    }
     const module_t *module = NULL;
     if ((allowed || module_brings_memory(name)) &&
         !(module = modules_load(name, setting_text(settings, SETTING_PLUGIN_PATH))))
@@ -202,6 +219,8 @@ tutti_status_t job_libs_open(context_t *context, bootstrap_t *boot)
     const value_t *values = context->settings.values;
     unsigned allowed = 0;
     unsigned named = 0;
+    context->job.founder_count = context->job.size;
+    context->job.has_network = context->job.host_count > 1;
     tutti_status_t status = agree_on_settings(context, boot);
     if (status == TUTTI_OK)
         status = agree_on_names(context, boot);

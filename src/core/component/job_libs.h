@@ -4,6 +4,14 @@
 
 #include "core/bootstrap/bootstrap.h"
 
+/* What must be the same on all ranks. It is constant, and needs no lock. */
+enum { EQUAL_SETTINGS = 5 };
+typedef struct {
+    const char *names[EQUAL_SETTINGS], *texts[EQUAL_SETTINGS];
+} equal_settings_t;
+
+equal_settings_t job_libs_equal_settings(const context_t *context);
+
 /* Collective: the ranks agree on their settings and libraries, open those, and agree on the link.
  */
 tutti_status_t job_libs_open(context_t *context, bootstrap_t *boot);

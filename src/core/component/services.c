@@ -3,6 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "core/component/addresses.h"
+#include "core/context/clock.h"
 #include "core/context/memories.h"
 #include "core/context/peers.h"
 #include "core/control/failure.h"
@@ -41,7 +43,7 @@ static void wake(const tutti_job_t *job, int world_rank)
 
 static void wake_team(const tutti_group_t *group)
 {
-    const doorbell_t *doorbell = &context_of(group->job)->progress->doorbell;
+    doorbell_t *doorbell = &context_of(group->job)->progress->doorbell;
     unsigned topic = doorbell_topic(group->id);
     ASSERT(group->one_host);
     for (int rank = 0; rank < group->size; rank++) {
@@ -55,6 +57,28 @@ static void wake_team(const tutti_group_t *group)
 static bool gone(const tutti_job_t *job, int world_rank)
 {
     return monitor_is_gone(context_of(job), world_rank);
+}
+
+static double running_seconds(const tutti_job_t *job)
+{
+    return context_clock(context_of(job));
+}
+
+/* The number of libraries if there is none of that name. */
+static int lib_by_name(const context_t *context, const char *library)
+{
+    const lib_names_t *names = &context->lib_names;
+    int lib = 0;
+    while (lib < names->count && (!library || strcmp(names->names[lib], library) != 0))
+        lib++;
+    return lib;
+}
+
+static const void *address(const tutti_job_t *job, const char *library, int world_rank)
+{
+    const context_t *context = context_of(job);
+    int lib = lib_by_name(context, library);
+    return lib < context->lib_names.count ? address_find(context, lib, world_rank).iov_base : NULL;
 }
 
 static void add_candidate(const tutti_group_t *group, const tutti_candidate_t *candidate)
@@ -78,10 +102,7 @@ static tutti_status_t fail(const tutti_group_t *group, tutti_status_t status, co
 static tutti_status_t sub_team(const tutti_group_t *group, const char *library, const int *ranks,
                                int size, tutti_team_t **team, tutti_request_t **request)
 {
-    const lib_names_t *names = &context_of(group->job)->lib_names;
-    int lib = 0;
-    while (lib < names->count && (!library || strcmp(names->names[lib], library) != 0))
-        lib++;
+    int lib = lib_by_name(context_of(group->job), library);
     tutti_status_t status = sub_team_create(team_of(group), lib, ranks, size, team, request);
     if (status != TUTTI_OK)
         return fail(group, status, "a team library could not make a sub-team: %s", error_last());
@@ -95,6 +116,8 @@ const tutti_services_t core_services = {.memory = memory_table,
                                         .wake = wake,
                                         .wake_team = wake_team,
                                         .gone = gone,
+                                        .clock = running_seconds,
+                                        .address = address,
                                         .add_candidate = add_candidate,
                                         .fail = fail,
                                         .mismatch = task_mismatch,

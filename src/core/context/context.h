@@ -25,7 +25,11 @@ typedef struct {
     const tutti_team_lib_t *table; /* NULL if this job does not use it here */
     void *state;
     shared_table_t addresses;
-    const tutti_transport_t *transport;
+    size_t stride;                      /* of those, which are the founders' from start-up */
+    struct later_addresses *later;      /* all others */
+    const tutti_transport_t *transport; /* once it is connected */
+    bool is_connected;
+    bool is_deferred; /* the job began without it, and opens it for the teams that span hosts */
 } job_lib_t;
 
 typedef struct context context_t;
@@ -60,6 +64,8 @@ typedef struct {
     void (*serve_transports)(context_t *context, transport_wait_t *wait, bool is_tick);
     /* Frees the context, once nothing refers to it. With neither lock. */
     void (*destroy)(context_t *context);
+    /* Polled with `lock` before a team's libraries are opened: see job/introduction.h. */
+    tutti_status_t (*introduce)(tutti_team_t *team, bool is_overdue);
 } context_hooks_t;
 
 struct context {
@@ -68,8 +74,9 @@ struct context {
     _Atomic int contenders; /* threads that want the lock */
     unsigned fork_count;    /* the process's when it was made */
     bool reproducible;
-    bool closed;    /* the rank has left the job */
-    int references; /* teams that have not been freed, and threads */
+    bool closed;       /* the rank has left the job */
+    bool has_met_team; /* it has had the team infos of all members of some team */
+    int references;    /* teams that have not been freed, and threads */
     int live_teams;
 
     const context_hooks_t *hooks;
@@ -79,6 +86,7 @@ struct context {
     struct selector *selector;
     struct trace *trace;
     struct peers *peers;
+    struct introductions *introductions;
 
     /* Team libraries. An index means the same one on every rank. */
     job_lib_t libs[MAX_LIBS];

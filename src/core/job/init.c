@@ -6,6 +6,7 @@
 #include "core/component/job_libs.h"
 #include "core/component/services.h"
 #include "core/context/peers.h"
+#include "core/control/failure.h"
 #include "core/control/monitor.h"
 #include "core/control/overlay.h"
 #include "core/diagnostics/event_log.h"
@@ -25,7 +26,7 @@
 static void wake(context_t *context)
 {
     atomic_thread_fence(memory_order_seq_cst);
-    if (context->progress->doorbell.page)
+    if (context->progress->doorbell.seat)
         doorbell_ring(&context->progress->doorbell, context->job.rank);
 }
 
@@ -38,7 +39,15 @@ static void destroy(context_t *context)
     context_free(context);
 }
 
-static const context_hooks_t hooks = {wake, background_serve, destroy};
+static tutti_status_t introduce(tutti_team_t *team, bool is_overdue)
+{
+    (void)is_overdue;
+    if (team->context->job.size == team->context->job.founder_count)
+        return TUTTI_OK;
+    return team_state_fail(team->state, TUTTI_ERR_UNSUPPORTED, "newcomers cannot be introduced");
+}
+
+static const context_hooks_t hooks = {wake, background_serve, destroy, introduce};
 
 /* ---- The end ---- */
 
@@ -148,7 +157,6 @@ static tutti_status_t set_up(context_t *context, bootstrap_t *boot, tutti_team_t
     if (status != TUTTI_OK || (status = topology_discover(context, boot)) != TUTTI_OK ||
         (status = doorbell_open(doorbell, boot, context)) != TUTTI_OK)
         return status;
-    context->job.sleepers = &doorbell->page->sleepers;
     if ((status = job_libs_open(context, boot)) != TUTTI_OK ||
         (status = monitor_create(context)) != TUTTI_OK)
         return status;

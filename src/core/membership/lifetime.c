@@ -25,9 +25,25 @@ int64_t team_count_creation(tutti_team_t *parent, uint64_t key)
     return 0;
 }
 
+/* Newcomers are holes in the peer table until they are introduced. */
+static bool cover_ranks(context_t *context, const int *world_ranks, int size)
+{
+    int highest = 0;
+    for (int rank = 0; rank < size; rank++)
+        highest = max_int(highest, world_ranks[rank]);
+    if (highest < peers_count(context))
+        return true;
+    lock_take(&context->watch);
+    tutti_status_t status = peers_extend(context, highest + 1);
+    lock_release(&context->watch);
+    return status == TUTTI_OK;
+}
+
 tutti_team_t *team_begin(context_t *context, tutti_team_t *outer, uint64_t id,
                          const int *world_ranks, int size, const char *name)
 {
+    if (!cover_ranks(context, world_ranks, size))
+        return NULL;
     tutti_team_t *team =
         team_new(context, outer ? outer->owner : NULL, id, world_ranks, size, name);
     if (!team)

@@ -13,7 +13,7 @@ tutti_status_t progress_create(context_t *context, const progress_hooks_t *hooks
         return error_no_memory();
     progress->context = context;
     progress->hooks = hooks;
-    progress->doorbell.fd = -1;
+    progress->doorbell.fd = progress->doorbell.page_fd = -1;
     for (run_queue_t queue = 0; queue < RUN_QUEUES; queue++)
         list_init(&progress->queues[queue].list);
     list_init(&progress->callbacks);

@@ -29,6 +29,8 @@ static bool may_serve(const tutti_team_t *team, int lib)
     const tutti_team_lib_t *table = team->context->libs[lib].table;
     if (!table || team->barred_libs >> lib & 1 || (table->one_host && !team->group.one_host))
         return false;
+    if (team->context->libs[lib].is_deferred && team->group.one_host)
+        return false;
     bool needs_transport = table->makes_sub_teams || table->launcher;
     return !needs_transport || team->exchange_entry.name;
 }
@@ -176,6 +178,7 @@ static const tutti_team_lib_t *device_lib_of(const tutti_team_t *team)
 tutti_status_t team_connect_libs(tutti_team_t *team, const void *all_infos)
 {
     context_t *context = team->context;
+    context->has_met_team = true;
     for (; team->connecting_lib < context->lib_names.count; team->connecting_lib++) {
         int lib = team->connecting_lib;
         tutti_status_t status = is_open(team, lib) ? connect_lib(team, lib, all_infos) : TUTTI_OK;

@@ -93,14 +93,28 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
     size_for_caches(shm);
     shm->transport.link = cost_shared_memory;
     shm->transport.score = SCORE_PLANS;
-    *address = (struct iovec){shm->queue.address, sizeof(shm->queue.address)};
+    *address = (struct iovec){&shm->queue.address, sizeof(shm->queue.address)};
     return true;
 }
 
-static bool job_connect(void *state, const char *addresses, size_t stride, tutti_reason_t *reason)
+static bool is_near(const tutti_job_t *job, int rank)
 {
-    text_format(reason->text, sizeof(reason->text), "it cannot map its peers' memory");
-    return queue_connect(&((shm_job_t *)state)->queue, addresses, stride);
+    return job->localities[rank].host == job->localities[job->rank].host;
+}
+
+static bool add_peer(void *state, int rank, tutti_reason_t *reason)
+{
+    shm_job_t *shm = state;
+    return !is_near(shm->job, rank) ||
+           queue_add_peer(&shm->queue, rank, shm_services->address(shm->job, "shm", rank), reason);
+}
+
+static bool remove_peer(void *state, int rank)
+{
+    shm_job_t *shm = state;
+    queue_remove_peer(&shm->queue, rank);
+    p2p_remove_peer(shm->queue.p2p, rank);
+    return true;
 }
 
 static const tutti_transport_t *transport(void *state)
@@ -336,7 +350,8 @@ const tutti_team_lib_t shm_team_lib = {
     .small_slots = SMALL_SLOTS,
     .load = load,
     .job_open = job_open,
-    .job_connect = job_connect,
+    .add_peer = add_peer,
+    .remove_peer = remove_peer,
     .transport = transport,
     .progress = progress,
     .arm = arm,

@@ -67,8 +67,21 @@ static void lose_all_peers(void *arg)
 {
     ucx_channel_t *channel = arg;
     for (int rank = 0; rank < channel->rank_count; rank++)
-        if (peer_at(channel, rank))
+        if (channel->stages[rank] == RANK_ADDED && peer_at(channel, rank))
             peer_lose(channel->by_rank[rank]);
+}
+
+static void keep_early(ucx_channel_t *channel, envelope_t envelope, const char *data)
+{
+    size_t bytes = envelope.bytes - sizeof(envelope);
+    message_t *message = message_take(&channel->pool, bytes);
+    if (!message) {
+        lose_all_peers(channel);
+        return;
+    }
+    message->envelope = envelope;
+    memcpy(message->data, data, bytes);
+    list_append(&channel->early, &message->link);
 }
 
 /* The sender of a message that begins with these bytes, or NULL if it is not to be looked at. */
@@ -81,8 +94,9 @@ ALWAYS_INLINE peer_t *open_envelope(ucx_channel_t *channel, const char *data, si
     if (envelope->source >= channel->rank_count ||
         (envelope->kind == MESSAGE_PACKET && bytes < MESSAGE_HEAD_BYTES))
         return NULL;
-    peer_t *peer = peer_at(channel, (int)envelope->source);
-    if (UNLIKELY(!peer))
+    peer_t *peer = channel->by_rank[envelope->source];
+    if (UNLIKELY(!peer) && channel->stages[envelope->source] == RANK_ADDED &&
+        !(peer = peer_add(channel, (int)envelope->source)))
         lose_all_peers(channel);
     return peer;
 }
@@ -104,10 +118,26 @@ static void on_message(void *channel, const char *data, size_t bytes)
 {
     envelope_t envelope;
     peer_t *peer = open_envelope(channel, data, bytes, &envelope);
-    if (!peer || envelope.bytes != bytes)
+    if (bytes < sizeof(envelope) || envelope.bytes != bytes)
         return;
+    if (UNLIKELY(!peer)) {
+        if (ucx_channel_stage(channel, (int)envelope.source) == RANK_UNKNOWN)
+            keep_early(channel, envelope, data + sizeof(envelope));
+        return;
+    }
     accept_message(peer, envelope, data + sizeof(envelope));
     after_message(peer, envelope);
+}
+
+void arrivals_handle_early(ucx_channel_t *channel, int rank)
+{
+    ASSERT(ucx_channel_stage(channel, rank) != RANK_UNKNOWN);
+    LIST_FOR_EACH (message, &channel->early, message_t, link)
+        if (message->envelope.source == rank) {
+            on_message(channel, (const char *)message + offsetof(message_t, envelope),
+                       message->envelope.bytes);
+            message_give(&channel->pool, message);
+        }
 }
 
 /* ---- A packet in several pieces, whose receive is waiting ---- */
@@ -145,6 +175,8 @@ static void on_placed(void *arg, inbox_claim_t *room)
     ucx_channel_t *channel = arg;
     const claim_t *claim = (claim_t *)room;
     peer_t *peer = channel->by_rank[claim->envelope.source];
+    if (!peer) /* it was removed in mid-message */
+        return;
     if (claim->envelope.number == peer->received) {
         p2p_deliver_claimed(channel->p2p, peer->rank, claim->header, &claim->receive);
         peer->received++;

@@ -53,6 +53,42 @@ peer_t *peer_add(ucx_channel_t *channel, int rank)
     return channel->by_rank[rank] = peer;
 }
 
+static bool cover_rank(ucx_channel_t *channel, int rank)
+{
+    if (rank < channel->rank_count)
+        return true;
+    size_t count = (size_t)max_int(channel->job->size, 2 * channel->rank_count);
+    peer_t **by_rank = realloc(channel->by_rank, count * sizeof(peer_t *));
+    channel->by_rank = by_rank ? by_rank : channel->by_rank;
+    uint8_t *stages = by_rank ? realloc(channel->stages, count) : NULL;
+    if (!stages)
+        return false;
+    channel->stages = stages;
+    for (; channel->rank_count < (int)count; channel->rank_count++) {
+        by_rank[channel->rank_count] = NULL;
+        stages[channel->rank_count] = RANK_UNKNOWN;
+    }
+    return true;
+}
+
+bool ucx_channel_add_peer(ucx_channel_t *channel, int rank)
+{
+    if (!cover_rank(channel, rank))
+        return false;
+    channel->stages[rank] = RANK_ADDED;
+    arrivals_handle_early(channel, rank);
+    return true;
+}
+
+static void free_peer(peer_t *peer)
+{
+    messages_free(&peer->kept);
+    messages_free(&peer->unkept);
+    messages_free(&peer->held);
+    free(peer->problem);
+    free(peer);
+}
+
 /* ---- Endpoints ---- */
 
 static void reconnect_after(peer_t *peer, double seconds)
@@ -81,7 +117,7 @@ void peer_fail_rail(peer_t *peer, int rail, ucs_status_t status)
         text_format(peer->problem, PROBLEM_BYTES, "UCX failed with \"%s\"; %s",
                     worker_last_complaint(), worker_advice());
     if (peer->failures++ == 0) {
-        peer->failing_since = clock_seconds();
+        peer->failing_since = ucx_services->clock(peer->channel->job);
         peer->pause = FIRST_PAUSE_SECONDS;
     }
     reconnect_after(peer, peer->pause);
@@ -144,13 +180,48 @@ static void free_failed_requests(ucx_channel_t *channel)
     buffer_free(list);
 }
 
+/* An endpoint that is sound cannot be closed in mid-message. */
+static bool close_endpoints(peer_t *peer)
+{
+    bool are_closed = true;
+    for (int rail = 0; rail < peer->rail_count; rail++) {
+        if (peer->rails[rail].in_ucx == 0 || peer->rails[rail].has_failed)
+            rails_disconnect(&peer->rails[rail].endpoint);
+        are_closed &= peer->rails[rail].in_ucx == 0;
+    }
+    return are_closed;
+}
+
+bool ucx_channel_remove_peer(ucx_channel_t *channel, int rank)
+{
+    if (!cover_rank(channel, rank))
+        return false;
+    peer_t *peer = channel->by_rank[rank];
+    if (peer) {
+        peer->state = PEER_LOST;
+        if (!close_endpoints(peer))
+            return false;
+        peer_settle(peer);
+        ASSERT(list_empty(&peer->kept));
+        list_remove(&peer->link);
+        list_remove(&peer->deferred_link);
+        list_remove(&peer->connecting_link);
+        free_peer(peer);
+    }
+    channel->by_rank[rank] = NULL;
+    channel->stages[rank] = RANK_REMOVED;
+    arrivals_handle_early(channel, rank);
+    return true;
+}
+
 /* ---- Progress ---- */
 
-static bool is_out_of_reach(const peer_t *peer, double now)
+static bool is_out_of_reach(const peer_t *peer)
 {
     if (peer->failures < FEW_TRIES)
         return false;
-    return !peer->was_heard || peer->is_own_fault || now > peer->failing_since + OUTAGE_SECONDS;
+    return !peer->was_heard || peer->is_own_fault ||
+           ucx_services->clock(peer->channel->job) > peer->failing_since + OUTAGE_SECONDS;
 }
 
 static void reconnect(peer_t *peer, double now)
@@ -167,7 +238,7 @@ static void reconnect(peer_t *peer, double now)
     }
     peer->state = PEER_CONNECTED;
     peer->stripes_from = now + FIRST_RAIL_SECONDS;
-    if (is_out_of_reach(peer, now)) {
+    if (is_out_of_reach(peer)) {
         p2p_fail_transfers(channel->p2p, peer->rank, peer->is_own_fault ? peer->problem : NULL);
         if (list_empty(&peer->kept))
             return;
@@ -251,7 +322,7 @@ static void watch_connecting(peer_t *peer, double now)
 
 static void watch_for_stalls(ucx_channel_t *channel)
 {
-    double now = clock_seconds();
+    double now = ucx_services->clock(channel->job);
     LIST_FOR_EACH (peer, &channel->connecting, peer_t, connecting_link)
         watch_connecting(peer, now);
     if (channel->rails->count > 1)
@@ -279,7 +350,7 @@ bool ucx_channel_progress(ucx_channel_t *channel, bool thorough)
 static bool is_beyond_waiting_for(const peer_t *peer)
 {
     return peer->state == PEER_LOST || ucx_services->gone(peer->channel->job, peer->rank) ||
-           is_out_of_reach(peer, clock_seconds());
+           is_out_of_reach(peer);
 }
 
 bool ucx_channel_delivered(ucx_channel_t *channel)
@@ -320,14 +391,12 @@ bool ucx_channel_has_all_from(ucx_channel_t *channel, int rank, double since)
 
 /* ---- Opening and closing ---- */
 
-bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *rails,
+void ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *rails,
                       inbox_t *inbox)
 {
-    *channel = (ucx_channel_t){.job = job,
-                               .rails = rails,
-                               .table = {.self = channel, .payload_bytes = UCX_PAYLOAD_BYTES},
-                               .by_rank = calloc((size_t)job->size, sizeof(peer_t *)),
-                               .rank_count = job->size};
+    *channel = (ucx_channel_t){
+        .job = job, .rails = rails, .table = {.self = channel, .payload_bytes = UCX_PAYLOAD_BYTES}};
+    list_init(&channel->early);
     list_init(&channel->peers);
     list_init(&channel->deferred);
     list_init(&channel->connecting);
@@ -338,7 +407,6 @@ bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *r
     *inbox = (inbox_t){.max_bytes = MESSAGE_HEAD_BYTES + UCX_PAYLOAD_BYTES,
                        .hooks = &arrival_hooks,
                        .arg = channel};
-    return channel->by_rank != NULL;
 }
 
 /* Returns whether UCX has let go of all messages in that time. */
@@ -370,12 +438,9 @@ void ucx_channel_free(ucx_channel_t *channel)
     message_pool_free(&channel->pool);
     if (channel->packing)
         ucp_dt_destroy(channel->packing);
-    LIST_FOR_EACH (peer, &channel->peers, peer_t, link) {
-        messages_free(&peer->kept);
-        messages_free(&peer->unkept);
-        messages_free(&peer->held);
-        free(peer->problem);
-        free(peer);
-    }
+    LIST_FOR_EACH (peer, &channel->peers, peer_t, link)
+        free_peer(peer);
+    messages_free(&channel->early);
+    free(channel->stages);
     free(channel->by_rank);
 }

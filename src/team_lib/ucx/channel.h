@@ -27,6 +27,8 @@
  * transfers fail too, but nothing is dropped, so later ones work once the network does. What is
  * sent to a lost peer is dropped, and the point-to-point layer is told.
  *
+ * A rank may add this one first, and send. Its messages are kept until this one has added it too.
+ *
  * Invariants
  *
  * - A peer's messages are handled once, in the order of their numbers. One that overtakes another,
@@ -39,13 +41,17 @@
 #include "team_lib/ucx/messages.h"
 #include "team_lib/ucx/rails.h"
 
+typedef enum { RANK_UNKNOWN, RANK_ADDED, RANK_REMOVED } rank_stage_t;
+
 typedef struct ucx_channel {
     const tutti_job_t *job;
     rails_t *rails;
     p2p_t *p2p; /* which the caller makes for `table` */
     channel_t table;
-    struct ucx_peer **by_rank; /* a peer is made on first use */
-    int rank_count;
+    struct ucx_peer **by_rank;                        /* a peer is made on first use */
+    uint8_t *stages;                                  /* of rank_stage_t */
+    int rank_count;                                   /* of both */
+    list_t early;                                     /* messages of ranks that are unknown */
     list_t peers, deferred, connecting, reconnecting; /* peers */
     double next_try;                                  /* at which to reconnect one, or INFINITY */
     message_pool_t pool;
@@ -56,9 +62,19 @@ typedef struct ucx_channel {
     size_t kept_bytes;        /* for all peers */
 } ucx_channel_t;
 
-/* False for lack of memory. The rails are still to be opened, with the inbox that this fills in. */
-bool ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *rails,
+/* The rails are still to be opened, with the inbox that this fills in. */
+void ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *rails,
                       inbox_t *inbox);
+
+/* As a team library's functions of the same names; the first fails only for lack of memory. This
+ * rank has to be added too. */
+bool ucx_channel_add_peer(ucx_channel_t *channel, int rank);
+bool ucx_channel_remove_peer(ucx_channel_t *channel, int rank);
+
+static inline rank_stage_t ucx_channel_stage(const ucx_channel_t *channel, int rank)
+{
+    return rank < channel->rank_count ? channel->stages[rank] : RANK_UNKNOWN;
+}
 
 /* For a transport on which UCX copies every packet. It can then do so from the caller's buffer. Of
  * a packet that leaves at once only the header is kept, since a copy would cost an exchange a fifth

@@ -86,7 +86,7 @@ peer_t *peer_add(ucx_channel_t *channel, int rank);
 /* NULL for lack of memory. */
 ALWAYS_INLINE peer_t *peer_at(ucx_channel_t *channel, int rank)
 {
-    ASSERT(rank >= 0 && rank < channel->rank_count);
+    ASSERT(rank >= 0 && ucx_channel_stage(channel, rank) == RANK_ADDED);
     return channel->by_rank[rank] ? channel->by_rank[rank] : peer_add(channel, rank);
 }
 
@@ -121,5 +121,8 @@ void outbox_send_again(peer_t *peer);
 extern const inbox_hooks_t arrival_hooks;
 /* For a peer that holds a due message. */
 void arrivals_handle_held(peer_t *peer);
+/* Handles the early messages of a rank that has been added, and drops those of one that is removed.
+ */
+void arrivals_handle_early(ucx_channel_t *channel, int rank);
 
 #endif

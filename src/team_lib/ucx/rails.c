@@ -87,7 +87,7 @@ ucs_status_t rails_add_address(const rails_t *rails, buffer_t *address)
         ucp_worker_h worker = rails->list[i].worker.ucp;
         ucp_worker_attr_t own = {
             .field_mask = UCP_WORKER_ATTR_FIELD_ADDRESS | UCP_WORKER_ATTR_FIELD_ADDRESS_FLAGS,
-            .address_flags = rails->job->host_count > 1 ? UCP_WORKER_ADDRESS_FLAG_NET_ONLY : 0};
+            .address_flags = rails->job->has_network ? UCP_WORKER_ADDRESS_FLAG_NET_ONLY : 0};
         ucs_status_t status = ucp_worker_query(worker, &own);
         if (status != UCS_OK)
             return status;
@@ -103,7 +103,8 @@ ucs_status_t rails_add_address(const rails_t *rails, buffer_t *address)
 
 static const address_t *address_of(const rails_t *rails, int rank)
 {
-    return (const address_t *)(rails->addresses + (size_t)rank * rails->stride);
+    const char *address = ucx_services->address(rails->job, "ucx", rank);
+    return (const address_t *)(address + rails->address_offset);
 }
 
 int rails_shared_with(const rails_t *rails, int rank)

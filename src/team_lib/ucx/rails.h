@@ -20,10 +20,7 @@ typedef struct {
     int event_fd; /* announces the events of all workers */
     int timer_fd; /* among those events */
     double timer_at;
-    /* What rank r's rails_add_address wrote lies at addresses + r * stride. The caller sets both.
-     */
-    const char *addresses;
-    size_t stride;
+    size_t address_offset; /* of what rails_add_address writes, in a rank's address; the caller's */
 } rails_t;
 
 /* `first` has the features and settings of the first worker, and `inbox` the last three of an

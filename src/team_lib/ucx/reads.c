@@ -180,6 +180,15 @@ static void on_error(void *source, ucp_ep_h endpoint, ucs_status_t status)
 /* NULL for lack of memory. */
 static source_t *source_at(ucx_reads_t *reads, int rank)
 {
+    if (rank >= reads->rank_count) {
+        source_t **by_rank =
+            realloc(reads->by_rank, (size_t)reads->channel->rank_count * sizeof(source_t *));
+        if (!by_rank)
+            return NULL;
+        reads->by_rank = by_rank;
+        while (reads->rank_count < reads->channel->rank_count)
+            by_rank[reads->rank_count++] = NULL;
+    }
     source_t **source = &reads->by_rank[rank];
     if (!*source && (*source = calloc(1, sizeof(**source)))) {
         (*source)->rank = rank;
@@ -403,7 +412,7 @@ static void cancel(void *self, remote_read_t *read)
 
 /* ---- Opening and closing ---- */
 
-bool ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel, bool emulates)
+void ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel, bool emulates)
 {
     *reads = (ucx_reads_t){.channel = channel,
                            .emulates = emulates,
@@ -414,17 +423,30 @@ bool ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel, bool emulates)
                                      .expose = expose,
                                      .conceal = conceal,
                                      .start = start,
-                                     .cancel = cancel},
-                           .by_rank = calloc((size_t)channel->rank_count, sizeof(source_t *))};
+                                     .cancel = cancel}};
     list_init(&reads->sources);
     list_init(&reads->busy);
-    return reads->by_rank != NULL;
 }
 
 void ucx_reads_allow_host_memory(ucx_reads_t *reads, const char *carriers)
 {
     reads->table.min_bytes = strstr(carriers, "cma/") ? MIN_BYTES_BY_KERNEL : MIN_BYTES;
     reads->table.min_bulk_bytes = MIN_BYTES;
+}
+
+bool ucx_reads_remove_peer(ucx_reads_t *reads, int rank)
+{
+    source_t *source = rank < reads->rank_count ? reads->by_rank[rank] : NULL;
+    if (!source)
+        return true;
+    if (source->in_flight > 0)
+        return false;
+    disconnect(source);
+    list_remove(&source->link);
+    list_remove(&source->busy_link);
+    free(source);
+    reads->by_rank[rank] = NULL;
+    return true;
 }
 
 void ucx_reads_close(ucx_reads_t *reads)

@@ -21,7 +21,7 @@ enum { ROUNDS_PER_IDLE_POLL = 64 };
 
 /* What a rank tells the others. The address of its rails follows. */
 typedef struct {
-    uint64_t queue[2];
+    queue_address_t queue; /* zeros if it has none */
     uint64_t segment_settings;
     uint64_t has_direct;
 } address_t;
@@ -32,11 +32,13 @@ typedef struct ucx_job {
     ucx_channel_t channel;
     ucx_reads_t reads;
     shm_queue_t queue;
-    bool has_queue;
+    bool has_queue, has_neighbours; /* that it reaches through the queue */
+    bool is_connected;
     p2p_t *p2p;
     tutti_transport_t transport;
     tutti_wire_t wire;
     buffer_t address;
+    uint64_t segment_settings;
     unsigned idle_rounds;
     struct ucx_job *next_left_open;
 } ucx_job_t;
@@ -56,7 +58,7 @@ static bool progress(void *state, bool thorough)
     worker_log_for(NULL);
     if (progressed)
         ucx->idle_rounds = 0;
-    if (ucx->has_queue)
+    if (ucx->has_neighbours)
         progressed |= queue_progress(&ucx->queue);
     progressed |= p2p_progress(ucx->p2p);
     return progressed;
@@ -90,12 +92,16 @@ static int awaited_peer(void *state)
     return ucx_channel_awaited_peer(&ucx->channel);
 }
 
+static bool is_near(const tutti_job_t *job, int rank)
+{
+    return job->localities[rank].host == job->localities[job->rank].host;
+}
+
 static bool has_all_from(void *state, int rank, double since)
 {
     ucx_job_t *ucx = state;
-    const tutti_locality_t *localities = ucx->job->localities;
-    bool is_near = ucx->has_queue && localities[rank].host == localities[ucx->job->rank].host;
-    return is_near || rank == ucx->job->rank ||
+    return (ucx->has_queue && is_near(ucx->job, rank)) || rank == ucx->job->rank ||
+           ucx_channel_stage(&ucx->channel, rank) != RANK_ADDED ||
            ucx_channel_has_all_from(&ucx->channel, rank, since);
 }
 
@@ -109,7 +115,7 @@ static bool has_rdma_to_cuda(const tutti_job_t *job)
 /* Without RDMA to CUDA memory, UCX has to emulate the reads of windows. */
 static bool emulates_reads(const tutti_job_t *job)
 {
-    return job->cuda_direct == TUTTI_DIRECT_ALWAYS && job->host_count > 1 && !has_rdma_to_cuda(job);
+    return job->cuda_direct == TUTTI_DIRECT_ALWAYS && job->has_network && !has_rdma_to_cuda(job);
 }
 
 static bool knows_cuda(ucp_context_h context)
@@ -122,7 +128,7 @@ static bool knows_cuda(ucp_context_h context)
 static tutti_direct_t find_direct(const ucx_job_t *ucx)
 {
     const tutti_job_t *job = ucx->job;
-    if (job->host_count == 1 || job->cuda_direct == TUTTI_DIRECT_NEVER || !version_reads() ||
+    if (!job->has_network || job->cuda_direct == TUTTI_DIRECT_NEVER || !version_reads() ||
         !knows_cuda(ucx->rails.list[0].worker.context))
         return TUTTI_NOT_DIRECT;
     if (ucx->reads.emulates)
@@ -131,13 +137,10 @@ static tutti_direct_t find_direct(const ucx_job_t *ucx)
                                                                      : TUTTI_NOT_DIRECT;
 }
 
-static void agree_on_direct(ucx_job_t *ucx, const char *addresses, size_t stride)
+static void warn_unless_direct(const ucx_job_t *ucx)
 {
     const tutti_job_t *job = ucx->job;
-    for (int rank = 0; ucx->transport.direct && rank < job->size; rank++)
-        if (!((const address_t *)(addresses + (size_t)rank * stride))->has_direct)
-            ucx->transport.direct = TUTTI_NOT_DIRECT;
-    if (!ucx->transport.direct && job->cuda_direct == TUTTI_DIRECT_ALWAYS && job->host_count > 1 &&
+    if (!ucx->transport.direct && job->cuda_direct == TUTTI_DIRECT_ALWAYS && job->has_network &&
         job->rank == 0)
         ucx_services->log(
             job, TUTTI_LOG_WARN,
@@ -194,21 +197,22 @@ static bool open_rails(ucx_job_t *ucx, inbox_t inbox, tutti_reason_t *reason)
 static ucs_status_t set_up(ucx_job_t *ucx)
 {
     const tutti_job_t *job = ucx->job;
-    if (job->host_count > 1 && job->host_size > 1) {
-        if (queue_open(&ucx->queue, ucx_services, job))
-            return UCS_ERR_NO_MEMORY;
-        ucx->has_queue = true;
-    }
+    /* A rank that is alone on its host may get company, unless it is alone for lack of a heap. */
+    ucx->has_queue = job->has_network && !queue_open(&ucx->queue, ucx_services, job);
+    if ((job->has_network && job->host_size > 1 && !ucx->has_queue) ||
+        !ucx_channel_add_peer(&ucx->channel, job->rank))
+        return UCS_ERR_NO_MEMORY;
     ucx->channel.table.reads = &ucx->reads.table;
     const channel_t *far = &ucx->channel.table;
     ucx->p2p = p2p_create(ucx->has_queue ? &ucx->queue.channel : far, far, job, &ucx->transport);
     if (!ucx->p2p)
         return UCS_ERR_NO_MEMORY;
     ucx->channel.p2p = ucx->queue.p2p = ucx->p2p;
-    address_t own = {{ucx->queue.address[0], ucx->queue.address[1]},
-                     worker_segment_settings(),
+    ucx->segment_settings = worker_segment_settings();
+    address_t own = {ucx->queue.address, ucx->segment_settings,
                      ucx->transport.direct != TUTTI_NOT_DIRECT};
     buffer_add(&ucx->address, &own, sizeof(own));
+    ucx->rails.address_offset = sizeof(own);
     return rails_add_address(&ucx->rails, &ucx->address);
 }
 
@@ -224,9 +228,9 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
     ucx->transport =
         (tutti_transport_t){.wire = &ucx->wire, .score = SCORE_PLANS, .may_round = true};
     inbox_t inbox;
-    bool opened = ucx_channel_open(&ucx->channel, job, &ucx->rails, &inbox);
-    opened &= ucx_reads_open(&ucx->reads, &ucx->channel, emulates_reads(job));
-    opened = opened && open_rails(ucx, inbox, reason);
+    ucx_channel_open(&ucx->channel, job, &ucx->rails, &inbox);
+    ucx_reads_open(&ucx->reads, &ucx->channel, emulates_reads(job));
+    bool opened = open_rails(ucx, inbox, reason);
     ucs_status_t status = opened ? set_up(ucx) : UCS_OK;
     if (status != UCS_OK)
         text_format(reason->text, sizeof(reason->text), "UCX could not be set up: %s",
@@ -239,15 +243,18 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
     return true;
 }
 
-/* The next rank that is reached through UCX, or this one in a job of one. */
-static int sample_peer(const tutti_job_t *job)
+/* The next rank that is reached through UCX, or else this one. */
+static int sample_peer(const ucx_job_t *ucx)
 {
-    int peer = (job->rank + job->host_size % job->size) % job->size;
-    if (job->host_count == 1)
-        return (job->rank + 1) % job->size;
-    while (job->localities[peer].host == job->localities[job->rank].host)
-        peer = (peer + 1) % job->size;
-    return peer;
+    const tutti_job_t *job = ucx->job;
+    int first = job->rank + (job->has_network ? job->host_size : 1);
+    for (int step = 0; step < job->size; step++) {
+        int peer = (first + step) % job->size;
+        if (ucx_channel_stage(&ucx->channel, peer) == RANK_ADDED && peer != job->rank &&
+            !(job->has_network && is_near(job, peer)))
+            return peer;
+    }
+    return job->rank;
 }
 
 /* UCX tells which transports it takes only of an endpoint, so the way to one peer stands for all.
@@ -256,7 +263,7 @@ static void survey(ucx_job_t *ucx)
 {
     const tutti_job_t *job = ucx->job;
     tutti_wire_t *wire = &ucx->wire;
-    int peer = sample_peer(job);
+    int peer = sample_peer(ucx);
     int rails = 0;
     worker_log_for(job);
     ucp_ep_h endpoint = ucx_channel_endpoint(&ucx->channel, peer, 0);
@@ -278,21 +285,58 @@ static void survey(ucx_job_t *ucx)
     worker_log_for(NULL);
 }
 
-static bool job_connect(void *state, const char *addresses, size_t stride, tutti_reason_t *reason)
+static bool decline(tutti_reason_t *reason, const char *why)
+{
+    text_format(reason->text, sizeof(reason->text), "%s", why);
+    return false;
+}
+
+static bool add_peer(void *state, int rank, tutti_reason_t *reason)
 {
     ucx_job_t *ucx = state;
-    ucx->rails.addresses = addresses + sizeof(address_t);
-    ucx->rails.stride = stride;
-    agree_on_direct(ucx, addresses, stride);
-    text_format(reason->text, sizeof(reason->text), "it cannot map its neighbours' memory");
-    if (ucx->has_queue && !queue_connect(&ucx->queue, addresses, stride))
+    const address_t *address = ucx_services->address(ucx->job, "ucx", rank);
+    if (address->segment_settings != ucx->segment_settings) {
+        text_format(
+            reason->text, sizeof(reason->text),
+            "UCX_TCP_TX_SEG_SIZE or UCX_TCP_RX_SEG_SIZE differs from rank %d's, which would "
+            "crash UCX",
+            rank);
         return false;
-    text_format(
-        reason->text, sizeof(reason->text),
-        "UCX_TCP_TX_SEG_SIZE or UCX_TCP_RX_SEG_SIZE differs from rank 0's, which would crash UCX");
-    if (((const address_t *)addresses)->segment_settings != worker_segment_settings())
-        return false;
+    }
+    if (!ucx->is_connected && !address->has_direct)
+        ucx->transport.direct = TUTTI_NOT_DIRECT;
+    if (!ucx_channel_add_peer(&ucx->channel, rank))
+        return decline(reason, "out of memory");
+    if (!ucx->job->has_network || !is_near(ucx->job, rank))
+        return true;
+    if (!ucx->has_queue || !address->queue.stamp)
+        return decline(reason, "a rank of this host could not reserve shared memory");
+    ucx->has_neighbours = true;
+    return queue_add_peer(&ucx->queue, rank, &address->queue, reason);
+}
+
+static bool job_connect(void *state, tutti_reason_t *reason)
+{
+    ucx_job_t *ucx = state;
+    (void)reason;
+    ucx->is_connected = true;
+    warn_unless_direct(ucx);
     survey(ucx);
+    return true;
+}
+
+static bool remove_peer(void *state, int rank)
+{
+    ucx_job_t *ucx = state;
+    worker_log_for(ucx->job);
+    bool is_closed =
+        ucx_reads_remove_peer(&ucx->reads, rank) && ucx_channel_remove_peer(&ucx->channel, rank);
+    worker_log_for(NULL);
+    if (!is_closed)
+        return false;
+    if (ucx->has_queue)
+        queue_remove_peer(&ucx->queue, rank);
+    p2p_remove_peer(ucx->p2p, rank);
     return true;
 }
 
@@ -315,7 +359,9 @@ const tutti_team_lib_t tutti_team_lib = {
     .summary = "host memory, for any ranks, over UCX",
     .load = load,
     .job_open = job_open,
+    .add_peer = add_peer,
     .job_connect = job_connect,
+    .remove_peer = remove_peer,
     .transport = transport,
     .progress = progress,
     .arm = arm,

@@ -169,7 +169,8 @@ static void resize(int size)
     free(localities);
     localities = moved;
     for (int rank = 0; rank < FAKE_RANKS; rank++)
-        net.ranks[rank].job = (tutti_job_t){.rank = rank, .size = size, .localities = moved};
+        net.ranks[rank].job =
+            (tutti_job_t){.rank = rank, .size = size, .founder_count = size, .localities = moved};
 }
 
 void net_open(int size)

@@ -17,6 +17,7 @@ typedef struct {
 } rank_t;
 
 static rank_t ranks[MAX_RANKS];
+static tutti_locality_t localities[MAX_RANKS];
 static int rank_count;
 static uint32_t sleepers;
 static size_t max_allocation;
@@ -45,7 +46,7 @@ static const char *commit(void *address, size_t bytes, int node)
 static bool release(void *buffer, const uint32_t *users)
 {
     for (rank_t *rank = ranks; rank < ranks + rank_count; rank++)
-        if (heap + rank->queue.address[1] == buffer)
+        if (heap + rank->queue.address.offset == buffer)
             rank->users = users;
     return true;
 }
@@ -87,12 +88,31 @@ static bool gone(const tutti_job_t *job, int rank)
     return ranks[job->rank].gone || ranks[rank].gone;
 }
 
-static void open_ranks(int count)
+static tutti_reason_t reason;
+
+static bool add_peer(rank_t *rank, int peer)
+{
+    return queue_add_peer(&rank->queue, peer, &ranks[peer].queue.address, &reason);
+}
+
+static void open_rank(int world_rank, int host_rank, int founder_count, int host_size)
 {
     static const tutti_services_t services = {
         .memory = memory_of, .log = ignore_log, .wake = wake, .gone = gone};
-    static tutti_locality_t localities[MAX_RANKS];
-    uint64_t addresses[MAX_RANKS][2];
+    rank_t *rank = &ranks[world_rank];
+    localities[world_rank].host_rank = host_rank;
+    *rank = (rank_t){.job = {.rank = world_rank,
+                             .size = MAX_RANKS,
+                             .founder_count = founder_count,
+                             .host_size = host_size,
+                             .localities = localities,
+                             .sleepers = &sleepers}};
+    assert_null(queue_open(&rank->queue, &services, &rank->job));
+    rank->queue.p2p = p2p_create(&rank->queue.channel, NULL, &rank->job, &rank->transport);
+}
+
+static void open_ranks(int count)
+{
     heap = mmap(NULL, HEAP_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     assert_true(heap != MAP_FAILED);
     heap_used = 0;
@@ -100,20 +120,11 @@ static void open_ranks(int count)
     sleepers = 0;
     max_allocation = SIZE_MAX;
     map_fails = false;
-    for (int i = 0; i < count; i++) {
-        rank_t *rank = &ranks[i];
-        localities[i].host_rank = i;
-        *rank = (rank_t){.job = {.rank = i,
-                                 .size = count,
-                                 .host_size = count,
-                                 .localities = localities,
-                                 .sleepers = &sleepers}};
-        assert_null(queue_open(&rank->queue, &services, &rank->job));
-        rank->queue.p2p = p2p_create(&rank->queue.channel, NULL, &rank->job, &rank->transport);
-        memcpy(addresses[i], rank->queue.address, sizeof(addresses[i]));
-    }
+    for (int i = 0; i < count; i++)
+        open_rank(i, i, count, count);
     for (rank_t *rank = ranks; rank < ranks + count; rank++)
-        assert_true(queue_connect(&rank->queue, (const char *)addresses, sizeof(addresses[0])));
+        for (int peer = 0; peer < count; peer++)
+            assert_true(peer == rank->job.rank || add_peer(rank, peer));
 }
 
 static void close_rank(rank_t *rank)
@@ -401,5 +412,80 @@ UNIT(queue_makes_do_with_a_small_ring_if_memory_is_short)
     open_ranks(3);
     max_allocation = 16 * KIB;
     assert_true(exchange(0, 1, 60000) > 10);
+    close_ranks();
+}
+
+/* ---- Newcomers ---- */
+
+static void pass_message(rank_t *from, rank_t *to, size_t bytes)
+{
+    for (size_t i = 0; i < bytes; i++)
+        given[i] = (unsigned char)hash_mix((uint64_t)from->job.rank + bytes, i);
+    struct iovec source = {given, bytes};
+    struct iovec target = {got, bytes};
+    tutti_transfer_t send = transfer_of(to->job.rank, &source);
+    tutti_transfer_t receive = transfer_of(from->job.rank, &target);
+    from->transport.send(from->transport.self, &send);
+    to->transport.receive(to->transport.self, &receive);
+    settle();
+    assert_true(send.status == TUTTI_OK && receive.status == TUTTI_OK);
+    assert_memory_equal(got, given, bytes);
+}
+
+UNIT(queue_holds_a_send_until_the_reader_has_added_its_writer)
+{
+    open_ranks(1);
+    open_rank(rank_count++, 1, 1, 2);
+    sleepers = 1;
+    assert_true(add_peer(&ranks[1], 0));
+    struct iovec piece = {given, 8};
+    tutti_transfer_t send = transfer_of(0, &piece);
+    ranks[1].transport.send(ranks[1].transport.self, &send);
+    settle();
+    assert_int_equal(send.status, TUTTI_IN_PROGRESS);
+    assert_int_equal(ranks[1].wakes, 0);
+    assert_true(add_peer(&ranks[0], 1));
+    assert_int_equal(ranks[1].wakes, 1);
+    settle();
+    assert_int_equal(send.status, TUTTI_OK);
+    close_ranks();
+}
+
+/* Each dies with packets unread in both directions, and has usual rings of another size. */
+UNIT(queue_gives_a_lost_ranks_entry_and_ring_to_each_replacement)
+{
+    open_ranks(1);
+    rank_t *founder = &ranks[0];
+    size_t first_ring_bytes = 0;
+    for (int round = 1; round <= 20; round++) {
+        rank_t *newcomer = &ranks[round];
+        open_rank(rank_count++, 1, 1, 40 + round);
+        assert_true(add_peer(newcomer, 0) && add_peer(founder, round));
+        for (size_t bytes = 1000; bytes < 12000; bytes += 500) {
+            pass_message(newcomer, founder, bytes);
+            pass_message(founder, newcomer, bytes);
+        }
+        struct iovec piece = {given, 8};
+        tutti_transfer_t unread[] = {transfer_of(0, &piece), transfer_of(round, &piece)};
+        newcomer->transport.send(newcomer->transport.self, &unread[0]);
+        founder->transport.send(founder->transport.self, &unread[1]);
+        newcomer->gone = newcomer->is_stopped = true;
+        queue_remove_peer(&founder->queue, round);
+        p2p_remove_peer(founder->queue.p2p, round);
+        first_ring_bytes = round == 1 ? founder->queue.rings.bytes : first_ring_bytes;
+        assert_int_equal(founder->queue.rings.bytes, first_ring_bytes);
+    }
+    close_rank(founder);
+    assert_int_equal(*founder->users, 0);
+    close_ranks();
+}
+
+UNIT(queue_refuses_a_rank_beyond_its_room)
+{
+    open_ranks(2);
+    open_rank(rank_count++, 2, 2, 3);
+    localities[2].host_rank = 2 + TUTTI_HOST_ROOM;
+    assert_false(add_peer(&ranks[0], 2));
+    assert_non_null(strstr(reason.text, "room for 258 ranks"));
     close_ranks();
 }

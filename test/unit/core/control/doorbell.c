@@ -1,7 +1,8 @@
-/* A host's doorbell page: who counts as its user, and the notices on it. */
+/* A host's doorbell page: the seats and the notices on it. */
 #include "core/progress/doorbell.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include "fake_job.h"
 #include "unit.h"
@@ -32,6 +33,7 @@ static void open_on_one_host(fake_job_t *job, rank_t *ranks)
         lock_take(&context->watch);
         for (int other = 0; other < RANKS; other++)
             peers_set_host(context, other, 0);
+        context->job.founder_count = RANKS;
         lock_release(&context->watch);
         context_unlock(context);
         ranks[rank] = (rank_t){.context = context};
@@ -43,33 +45,71 @@ static void open_on_one_host(fake_job_t *job, rank_t *ranks)
     }
 }
 
-/* Rank 1 closes its doorbell, and has been told that rank 2 is dead. Returns the users left. */
-static uint32_t users_after_close(bool process_is_gone)
+static void close_all(fake_job_t *job, rank_t *ranks)
+{
+    for (int rank = 0; rank < RANKS; rank++)
+        doorbell_close(&ranks[rank].doorbell);
+    fake_job_close(job);
+}
+
+static bool was_rung(const doorbell_t *doorbell)
+{
+    char ring;
+    bool rung = false;
+    while (recv(doorbell->fd, &ring, 1, 0) >= 0)
+        rung = true;
+    return rung;
+}
+
+/* Rank 1 is asleep, and rank 2 comes back as a newcomer would. Returns the seat that it gets. */
+static int seat_of_newcomer(bool sleeper_is_gone)
 {
     fake_job_t job;
     rank_t ranks[RANKS];
     open_on_one_host(&job, ranks);
-    if (process_is_gone)
-        socket_close(&ranks[2].doorbell.fd);
-    peer_of(job.ranks[1], 2)->state = PEER_DEAD;
-    doorbell_close(&ranks[1].doorbell);
-    uint32_t users = ranks[0].doorbell.page->users;
+    doorbell_t *newcomer = &ranks[2].doorbell;
+    doorbell_close(newcomer);
+    job.ranks[0]->job.founder_count = 2;
+    doorbell_raise_flag(&ranks[1].doorbell);
+    if (sleeper_is_gone)
+        socket_close(&ranks[1].doorbell.fd);
+    assert_int_equal(doorbell_open_alone(newcomer, job.ranks[2]), TUTTI_OK);
+    assert_int_equal(doorbell_move(newcomer, dup(ranks[0].doorbell.page_fd)), TUTTI_OK);
+    assert_int_equal(*job.ranks[0]->job.sleepers, !sleeper_is_gone);
+    assert_true(was_rung(newcomer));
 
+    doorbell_raise_flag(newcomer);
+    doorbell_ring(&ranks[0].doorbell, 2);
+    assert_true(was_rung(newcomer));
+    int index = newcomer->seat->index;
+    close_all(&job, ranks);
+    return index;
+}
+
+UNIT(a_newcomer_takes_the_doorbell_seat_of_a_rank_that_died_asleep)
+{
+    assert_int_equal(seat_of_newcomer(true), 1);
+}
+
+UNIT(a_rank_keeps_its_doorbell_seat_for_as_long_as_it_runs)
+{
+    assert_int_equal(seat_of_newcomer(false), 2);
+}
+
+UNIT(a_full_doorbell_page_refuses_a_newcomer_and_names_its_room)
+{
+    fake_job_t job;
+    rank_t ranks[RANKS];
+    open_on_one_host(&job, ranks);
     doorbell_close(&ranks[2].doorbell);
-    assert_int_equal(ranks[0].doorbell.page->users, 1);
-    doorbell_close(&ranks[0].doorbell);
-    fake_job_close(&job);
-    return users;
-}
-
-UNIT(a_dead_rank_does_not_keep_the_doorbell_page)
-{
-    assert_int_equal(users_after_close(true), 1);
-}
-
-UNIT(a_rank_that_is_taken_for_dead_keeps_the_doorbell_page_while_it_runs)
-{
-    assert_int_equal(users_after_close(false), 2);
+    doorbell_page_t *page = ranks[0].doorbell.seat->page;
+    for (uint32_t index = 2; index < page->capacity; index++)
+        page->ranks[index].holder = 100 + index;
+    assert_int_equal(doorbell_open_alone(&ranks[2].doorbell, job.ranks[2]), TUTTI_OK);
+    assert_int_equal(doorbell_move(&ranks[2].doorbell, dup(ranks[0].doorbell.page_fd)),
+                     TUTTI_ERR_UNSUPPORTED);
+    assert_non_null(strstr(tutti_last_error(), "room for 259 ranks"));
+    close_all(&job, ranks);
 }
 
 static void count_notice(void *counts, unsigned topic)
@@ -96,7 +136,5 @@ UNIT(a_listening_rank_takes_each_notice_once)
         for (unsigned topic = 0; topic < DOORBELL_TOPICS; topic++)
             assert_int_equal(counts[topic], topic % STRIDE == first % STRIDE);
     }
-    for (int rank = RANKS - 1; rank >= 0; rank--)
-        doorbell_close(&ranks[rank].doorbell);
-    fake_job_close(&job);
+    close_all(&job, ranks);
 }

@@ -26,7 +26,7 @@ static void serve_nothing(context_t *context, transport_wait_t *wait, bool is_ti
 
 static context_t *open_rank(int rank, int size, const process_info_t *infos, const char *settings)
 {
-    static const context_hooks_t hooks = {do_nothing, serve_nothing, do_nothing};
+    static const context_hooks_t hooks = {do_nothing, serve_nothing, .destroy = do_nothing};
     char given[512];
     text_format(given, sizeof(given), "LOG_LEVEL=error\nRECORDER_SIZE=%d\n%s", *settings ? 8 : 0,
                 settings);
