@@ -1,5 +1,6 @@
 /* Observers, and the event log's promises. test/cli has the contents of dumps and traces. */
 #include <fcntl.h>
+#include <glob.h>
 #include <stdio.h>
 #include <sys/stat.h>
 
@@ -255,4 +256,27 @@ TEST(a_burst_of_incidents_among_many_teams_shares_its_dumps, .ranks = {1}, .join
     AT_MOST(dumps_begun, 20);
     for (size_t i = 0; i < COUNT_OF(teams); i++)
         OK(tutti_team_destroy(teams[i]));
+}
+
+TEST(a_trace_that_cannot_be_written_holds_up_no_call, .ranks = {1}, .joins_itself = true,
+     .seconds = 10)
+{
+    glob_t found;
+    OK(join(text("TRACE_DIR=%s", me.folder), &me.world));
+    CHECK(glob(text("%s/*.trace.json", me.folder), 0, NULL, &found) == 0);
+    /* The trace's descriptor becomes a pipe that nobody reads. */
+    int ends[2];
+    CHECK(pipe(ends) == 0);
+    int replaced = 0;
+    for (int fd = 0; fd < 100; fd++) {
+        char target[512] = "";
+        if (readlink(text("/proc/self/fd/%d", fd), target, sizeof(target) - 1) > 0 &&
+            strcmp(target, found.gl_pathv[0]) == 0)
+            replaced += dup2(ends[1], fd) == fd;
+    }
+    globfree(&found);
+    CHECK(replaced == 1);
+    for (int call = 0; call < 5000; call++)
+        OK(tutti_barrier(me.world, NULL));
+    die(SIGKILL);
 }
