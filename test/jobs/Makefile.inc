@@ -10,6 +10,7 @@ test_run_jobs_SOURCES += \
     test/jobs/large_calls.c \
     test/jobs/large_hosts.c \
     test/jobs/limits.c \
+    test/jobs/meeting.c \
     test/jobs/mismatches.c \
     test/jobs/networks.h \
     test/jobs/rails.c \
@@ -23,4 +24,5 @@ test_run_jobs_SOURCES += \
     test/jobs/startup.c \
     test/jobs/suspension.c \
     test/jobs/teams.c \
+    test/jobs/tickets.h \
     test/jobs/wires.c

@@ -15,6 +15,9 @@ lib_libtutti_la_SOURCES += \
     src/core/bootstrap/joining.h \
     src/core/bootstrap/launcher.c \
     src/core/bootstrap/launcher.h \
+    src/core/bootstrap/meeting.c \
+    src/core/bootstrap/meeting.h \
+    src/core/bootstrap/meeting_point.c \
     src/core/bootstrap/pmix.c \
     src/core/bootstrap/rail_probe.c \
     src/core/bootstrap/rail_probe.h \
@@ -24,6 +27,8 @@ lib_libtutti_la_SOURCES += \
     src/core/bootstrap/rendezvous.h \
     src/core/bootstrap/root.c \
     src/core/bootstrap/root.h \
+    src/core/bootstrap/ticket.c \
+    src/core/bootstrap/ticket.h \
     src/core/bootstrap/torch_store.c \
     src/core/bootstrap/tree.c \
     src/core/bootstrap/tree.h

@@ -7,6 +7,7 @@
 
 #include "core/bootstrap/callback.h"
 #include "core/bootstrap/host_probe.h"
+#include "core/bootstrap/meeting.h"
 #include "core/bootstrap/rendezvous.h"
 #include "core/bootstrap/tree.h"
 
@@ -93,24 +94,27 @@ static tutti_status_t await_links(bootstrap_t *boot)
 
 /* ---- The two ways to start ---- */
 
-static tutti_status_t prepare(bootstrap_t *boot)
+tutti_status_t bootstrap_prepare_overlay(context_t *context, int *listener)
 {
-    const settings_t *settings = &boot->context->settings;
-    overlay_t *overlay = boot->context->overlay;
-    const char *key = setting_text(settings, SETTING_JOB_KEY);
-    double timeout = settings->values[SETTING_TIMEOUT].number;
-    boot->root_key = hmac_sha256(key, strlen(key), "job key", 7);
+    overlay_t *overlay = context->overlay;
+    double timeout = context->settings.values[SETTING_TIMEOUT].number;
     overlay->silence_limit = min_double(SILENCE_SECONDS, max_double(timeout / 2, 1));
-    tutti_status_t status = process_info_init(&overlay->own, &overlay->interfaces, settings);
+    tutti_status_t status =
+        process_info_init(&overlay->own, &overlay->interfaces, &context->settings);
     if (status != TUTTI_OK)
         return status;
+    endpoint_t local = process_info_local_endpoint(&overlay->own);
+    *listener = socket_listen(&local);
+    return *listener < 0 ? error_system(errno, "cannot open a local socket") : TUTTI_OK;
+}
+
+static tutti_status_t prepare(bootstrap_t *boot)
+{
+    const char *key = setting_text(&boot->context->settings, SETTING_JOB_KEY);
+    boot->root_key = hmac_sha256(key, strlen(key), "job key", 7);
     if (!random_bytes(&boot->nonce, sizeof(boot->nonce)))
         return error_system(errno, "cannot get random bytes");
-    endpoint_t local = process_info_local_endpoint(&overlay->own);
-    boot->listeners[LISTENER_LOCAL] = socket_listen(&local);
-    if (boot->listeners[LISTENER_LOCAL] < 0)
-        return error_system(errno, "cannot open a local socket");
-    return TUTTI_OK;
+    return bootstrap_prepare_overlay(boot->context, &boot->listeners[LISTENER_LOCAL]);
 }
 
 static tutti_status_t start_by_callback(bootstrap_t *boot, const tutti_options_t *options,
@@ -152,7 +156,10 @@ static tutti_status_t read_rank_and_size(context_t *context)
 static tutti_status_t start_at_root(bootstrap_t *boot)
 {
     context_t *context = boot->context;
-    tutti_status_t status = launcher_read(&boot->launcher, &context->settings, boot->deadline);
+    tutti_status_t status =
+        *setting_text(&context->settings, SETTING_TICKET)
+            ? meeting_attach(boot)
+            : launcher_read(&boot->launcher, &context->settings, boot->deadline);
     if (status == TUTTI_OK)
         status = read_rank_and_size(context);
     if (status == TUTTI_OK)
@@ -161,7 +168,7 @@ static tutti_status_t start_at_root(bootstrap_t *boot)
 }
 
 tutti_status_t bootstrap_begin(bootstrap_t *boot, context_t *context,
-                               const tutti_options_t *options)
+                               const tutti_options_t *options, tutti_status_t so_far)
 {
     ASSERT(context->overlay && !context->monitor);
     *boot = (bootstrap_t){.context = context, .listeners = {-1, -1}};
@@ -169,7 +176,7 @@ tutti_status_t bootstrap_begin(bootstrap_t *boot, context_t *context,
     context->overlay->on_unreachable = on_unreachable;
     context->job.rank = options->rank;
     context->job.size = options->size;
-    tutti_status_t status = settings_load(&context->settings, options->settings);
+    tutti_status_t status = so_far;
     boot->deadline = clock_seconds() + context->settings.values[SETTING_TIMEOUT].number;
     boot->warn_at = boot->deadline == INFINITY ? clock_seconds() + WARNING_SECONDS : INFINITY;
     if (options->allgather)

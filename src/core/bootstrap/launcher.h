@@ -22,7 +22,7 @@ typedef struct {
     int port;       /* unless there is a store */
     bool is_local;  /* torchrun has all ranks on one host */
     const store_t *store;
-    char key[64];
+    char key[sizeof(tutti_ticket_t)];
     bool made_job_key;
 } launcher_t;
 

@@ -235,6 +235,7 @@ static bool advance_connect(handshake_t *connecting)
         connecting->awaited = AWAIT_CHALLENGE;
         /* The host is there. A rank that is only stopped may take any time to answer. */
         if (transcript->request.hello.purpose == PURPOSE_LINK ||
+            transcript->request.hello.purpose == PURPOSE_TICKET ||
             transcript->request.hello.purpose == PURPOSE_JOIN_KNOWN)
             connecting->deadline = INFINITY;
     } else if (connecting->awaited == AWAIT_CHALLENGE &&
@@ -257,6 +258,10 @@ static bool advance_connect(handshake_t *connecting)
             *reply = (reply_t){
                 TUTTI_ERR_CONFIG,
                 "its TUTTI_JOB_KEY differs from this rank's, or it belongs to another job"};
+        if (!is_signed(connecting, &transcript->response.signature) &&
+            transcript->request.hello.purpose == PURPOSE_TICKET)
+            *reply = (reply_t){TUTTI_ERR_CONFIG,
+                               "the ticket is wrong: what listens there has not made it"};
         reply->body[sizeof(reply->body) - 1] = '\0';
         return true;
     }

@@ -26,7 +26,7 @@ enum { PROTOCOL_VERSION = 4 };
 
 enum {
     HANDSHAKE_BODY_BYTES = 480,
-    HANDSHAKE_LISTENERS = 3,
+    HANDSHAKE_LISTENERS = 5,
     HANDSHAKE_ACCEPTS = 64,
     HANDSHAKE_CONNECTS = 64
 };
@@ -37,6 +37,7 @@ typedef enum {
     PURPOSE_JOIN_KNOWN, /* a JOIN at an address that rank 0 has told itself */
     PURPOSE_ATTACH,
     PURPOSE_LINK,
+    PURPOSE_TICKET, /* under a ticket's key, with a sponsor or a meeting point */
     PURPOSE_PROBE_HOST,
     PURPOSE_SHARE_MEMORY
 } purpose_t;

@@ -21,7 +21,13 @@
 #include "utils/buffer.h"
 #include "utils/list.h"
 
-enum { LISTENER_LOCAL, LISTENER_NETWORK, LISTENER_ROOT };
+enum {
+    LISTENER_LOCAL,
+    LISTENER_NETWORK,
+    LISTENER_ROOT,
+    LISTENER_TICKET_LOCAL,
+    LISTENER_TICKET_NETWORK
+};
 
 typedef enum {
     FRAME_DATA,   /* start-up: the process infos, or part of an allgather */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "core/bootstrap/meeting.h"
 #include "core/component/job_libs.h"
 #include "core/component/services.h"
 #include "core/context/peers.h"
@@ -120,20 +121,62 @@ static void name_job(context_t *context, const bootstrap_t *boot)
         text_format(context->job_id, sizeof(context->job_id), "%08" PRIx32, (uint32_t)context->id);
 }
 
+static tutti_status_t check_rank(const tutti_options_t *options)
+{
+    if (options->size < 1 || options->size > MAX_RANKS || options->rank < 0 ||
+        options->rank >= options->size)
+        return error_set(TUTTI_ERR_ARGUMENT,
+                         "the options give rank %d of size %d; the size runs from 1 to %d, and the "
+                         "rank from 0 to below it",
+                         options->rank, options->size, MAX_RANKS);
+    return TUTTI_OK;
+}
+
 static tutti_status_t read_options(const tutti_options_t *given, tutti_options_t *options)
 {
     *options = (tutti_options_t){0};
     tutti_status_t status =
         given ? struct_read(options, sizeof(*options), given, "tutti_options_t", "TUTTI_OPTIONS")
               : TUTTI_OK;
-    if (status == TUTTI_OK && options->allgather &&
-        (options->size < 1 || options->size > MAX_RANKS || options->rank < 0 ||
-         options->rank >= options->size))
-        return error_set(TUTTI_ERR_ARGUMENT,
-                         "the options give rank %d of size %d; the size runs from 1 to %d, and the "
-                         "rank from 0 to below it",
-                         options->rank, options->size, MAX_RANKS);
-    return status;
+    if (status == TUTTI_OK && options->allgather && options->ticket)
+        return error_set(TUTTI_ERR_ARGUMENT, "the options give both an allgather and a ticket");
+    return status == TUTTI_OK && options->allgather ? check_rank(options) : status;
+}
+
+static tutti_status_t set_from_options(settings_t *settings, setting_t setting, int number)
+{
+    char text[16];
+    text_format(text, sizeof(text), "%d", number);
+    return settings_set(settings, setting, text, "tutti_options_t");
+}
+
+/* Leaves ticket->kind at 0 if there is none, or the ranks meet through an allgather. */
+static tutti_status_t find_ticket(settings_t *settings, const tutti_options_t *options,
+                                  ticket_t *ticket)
+{
+    tutti_status_t status = TUTTI_OK;
+    if (options->ticket) {
+        char text[sizeof(tutti_ticket_t) + 1] = "";
+        memcpy(text, options->ticket->text, strnlen(options->ticket->text, sizeof(tutti_ticket_t)));
+        status = settings_set(settings, SETTING_TICKET, text_trim(text), "tutti_options_t");
+    } else if (options->allgather || !*setting_text(settings, SETTING_TICKET)) {
+        return TUTTI_OK;
+    }
+    if (status != TUTTI_OK ||
+        (status = ticket_read(&settings->values[SETTING_TICKET], ticket)) != TUTTI_OK ||
+        ticket->kind != TICKET_OF_MEETING_POINT || options->size == 0)
+        return status;
+    if ((status = check_rank(options)) != TUTTI_OK ||
+        (status = set_from_options(settings, SETTING_RANK, options->rank)) != TUTTI_OK)
+        return status;
+    return set_from_options(settings, SETTING_SIZE, options->size);
+}
+
+static void apply_settings(context_t *context)
+{
+    context->reproducible = setting_int(&context->settings, SETTING_REPRODUCIBLE);
+    const char *gpu_id = setting_text(&context->settings, SETTING_GPU_ID);
+    context->job.gpu_id = *gpu_id ? hash_bytes(0, gpu_id, strlen(gpu_id)) | 1 : 0;
 }
 
 static tutti_status_t open_diagnostics(context_t *context)
@@ -150,9 +193,7 @@ static tutti_status_t set_up(context_t *context, bootstrap_t *boot, tutti_team_t
 {
     doorbell_t *doorbell = &context->progress->doorbell;
     name_job(context, boot);
-    context->reproducible = setting_int(&context->settings, SETTING_REPRODUCIBLE);
-    const char *gpu_id = setting_text(&context->settings, SETTING_GPU_ID);
-    context->job.gpu_id = *gpu_id ? hash_bytes(0, gpu_id, strlen(gpu_id)) | 1 : 0;
+    apply_settings(context);
     tutti_status_t status = open_diagnostics(context);
     if (status != TUTTI_OK || (status = topology_discover(context, boot)) != TUTTI_OK ||
         (status = doorbell_open(doorbell, boot, context)) != TUTTI_OK)
@@ -163,18 +204,30 @@ static tutti_status_t set_up(context_t *context, bootstrap_t *boot, tutti_team_t
     return world_create(context, boot, world);
 }
 
+/* A rank whose settings are wrong still has to answer an allgather. */
+static tutti_status_t found_job(context_t *context, const tutti_options_t *options,
+                                tutti_status_t so_far, tutti_team_t **world)
+{
+    bootstrap_t boot;
+    tutti_status_t status = bootstrap_begin(&boot, context, options, so_far);
+    if (status == TUTTI_OK)
+        status = set_up(context, &boot, world);
+    bootstrap_end(&boot, status);
+    return status == TUTTI_OK ? monitor_start(context) : status;
+}
+
 static tutti_status_t start_up(context_t *context, const tutti_options_t *options,
                                tutti_team_t **world)
 {
     tutti_status_t status = requests_create(context, &core_services, graph_team_create);
     if (status != TUTTI_OK || (status = overlay_create(context)) != TUTTI_OK)
         return status;
-    bootstrap_t boot;
-    status = bootstrap_begin(&boot, context, options);
+    ticket_t ticket = {0};
+    status = settings_load(&context->settings, options->settings);
     if (status == TUTTI_OK)
-        status = set_up(context, &boot, world);
-    bootstrap_end(&boot, status);
-    if (status != TUTTI_OK || (status = monitor_start(context)) != TUTTI_OK)
+        status = find_ticket(&context->settings, options, &ticket);
+    status = found_job(context, options, status, world);
+    if (status != TUTTI_OK)
         return status;
     bool wants_thread = setting_int(&context->settings, SETTING_PROGRESS);
     return wants_thread ? progress_start_thread(context->progress) : TUTTI_OK;
@@ -218,4 +271,14 @@ tutti_status_t tutti_init(const tutti_options_t *given, tutti_team_t **world)
     context->references--;
     context_exit(context);
     return status;
+}
+
+tutti_status_t tutti_ticket_create(tutti_team_t *team, tutti_ticket_t *ticket)
+{
+    if (!ticket)
+        return error_set(TUTTI_ERR_ARGUMENT, "tutti_ticket_create: the ticket is NULL");
+    *ticket = (tutti_ticket_t){""};
+    tutti_status_t status =
+        team ? error_set(TUTTI_ERR_UNSUPPORTED, "teams cannot grow") : meeting_point_open(ticket);
+    return status == TUTTI_OK ? status : error_within(__func__, status);
 }

@@ -1,0 +1,30 @@
+/* Passing tickets between the ranks of a test, and joining with them. */
+#ifndef TEST_JOBS_TICKETS_H
+#define TEST_JOBS_TICKETS_H
+
+#include "model.h"
+
+/* A rank's ticket, which the others may read after the next `meet`. */
+static inline tutti_ticket_t *ticket_of(int rank)
+{
+    return (tutti_ticket_t *)(me.common->blocks[rank + 1]) - 1;
+}
+
+/* The settings of the layout and of the test, and then these. */
+static inline const char *settings_with(const char *more)
+{
+    return text("%s\n%s\n%s\n%s", me.layout == UCX ? "TEAM_LIBS=ucx" : "",
+                me.layout == TCP ? text("HOST_ID=%d", me.host) : "",
+                me.test->settings ? me.test->settings : "", more);
+}
+
+/* As rank `me.rank` of `size` at a meeting point, or with a size of 0 as a newcomer. */
+static inline tutti_status_t join_with(const tutti_ticket_t *ticket, int size, const char *settings,
+                                       tutti_team_t **team)
+{
+    return tutti_init(TUTTI_OPTIONS(.rank = me.rank, .size = size, .ticket = ticket,
+                                    .settings = settings_with(settings)),
+                      team);
+}
+
+#endif
