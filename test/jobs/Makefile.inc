@@ -16,6 +16,7 @@ test_run_jobs_SOURCES += \
     test/jobs/rails.c \
     test/jobs/random.c \
     test/jobs/records.c \
+    test/jobs/rendezvous.c \
     test/jobs/requests.c \
     test/jobs/results.c \
     test/jobs/shared_memory.c \

@@ -203,21 +203,32 @@ tutti_status_t bootstrap_broadcast(bootstrap_t *boot, void *data, size_t bytes)
 }
 
 /* In each round a rank hears from twice as far away, and it does no harm to hear of one twice. */
-tutti_status_t bootstrap_maximum(bootstrap_t *boot, size_t *number)
+tutti_status_t bootstrap_maxima(bootstrap_t *boot, uint64_t *numbers, int count)
 {
+    ASSERT(count <= MAX_MAXIMA);
     const context_t *context = boot->context;
     int rank = context->job.rank;
     int size = context->job.size;
+    size_t bytes = (size_t)count * sizeof(*numbers);
     for (int step = 1; step < size; step *= 2) {
         overlay_send(overlay_link(context->overlay, (rank + size - step) % size), FRAME_DATA,
-                     number, sizeof(*number), NULL, 0);
-        size_t theirs;
-        tutti_status_t status = receive(boot, (rank + step) % size, &theirs, sizeof(theirs));
+                     numbers, bytes, NULL, 0);
+        uint64_t theirs[MAX_MAXIMA];
+        tutti_status_t status = receive(boot, (rank + step) % size, theirs, bytes);
         if (status != TUTTI_OK)
             return status;
-        *number = max_size(*number, theirs);
+        for (int i = 0; i < count; i++)
+            numbers[i] = theirs[i] > numbers[i] ? theirs[i] : numbers[i];
     }
     return TUTTI_OK;
+}
+
+tutti_status_t bootstrap_compare(bootstrap_t *boot, uint64_t value, bool *is_same)
+{
+    uint64_t bounds[] = {value, ~value};
+    tutti_status_t status = bootstrap_maxima(boot, bounds, COUNT_OF(bounds));
+    *is_same = bounds[0] == ~bounds[1];
+    return status;
 }
 
 /* Bruck's algorithm: a rank holds the parts from its own on, and doubles them in each round. */
@@ -246,23 +257,4 @@ tutti_status_t bootstrap_allgather(bootstrap_t *boot, const void *mine, void *al
     memcpy(all, held + (size - rank) * bytes, rank * bytes);
     free(held);
     return TUTTI_OK;
-}
-
-tutti_status_t bootstrap_allgather_padded(bootstrap_t *boot, const void *mine, size_t bytes,
-                                          char **all, size_t *stride)
-{
-    size_t size = (size_t)boot->context->job.size;
-    *all = NULL;
-    size_t most = bytes;
-    tutti_status_t status = bootstrap_maximum(boot, &most);
-    *stride = round_up(most + 1, 8);
-    if (status != TUTTI_OK)
-        return status;
-    *all = calloc(size, *stride);
-    if (!*all)
-        return error_no_memory();
-    char *own = *all + (size_t)boot->context->job.rank * *stride;
-    if (bytes)
-        memcpy(own, mine, bytes);
-    return most > 0 ? bootstrap_allgather(boot, own, *all, *stride) : TUTTI_OK;
 }

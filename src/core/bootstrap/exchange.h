@@ -34,13 +34,13 @@ tutti_status_t bootstrap_poll(bootstrap_t *boot, struct pollfd *polls, int count
 
 /* From rank 0. */
 tutti_status_t bootstrap_broadcast(bootstrap_t *boot, void *data, size_t bytes);
-/* Replaces the number with the greatest of all ranks'. */
-tutti_status_t bootstrap_maximum(bootstrap_t *boot, size_t *number);
+/* Replaces each of up to MAX_MAXIMA numbers with the greatest of all ranks'. */
+enum { MAX_MAXIMA = 2 };
+tutti_status_t bootstrap_maxima(bootstrap_t *boot, uint64_t *numbers, int count);
+/* Whether all ranks give the same value. */
+tutti_status_t bootstrap_compare(bootstrap_t *boot, uint64_t value, bool *is_same);
+/* For a few bytes from each rank. Larger tables, and those that are kept, go through tree.h. */
 tutti_status_t bootstrap_allgather(bootstrap_t *boot, const void *mine, void *all, size_t bytes);
-/* For parts of different sizes: rank r's lies at *all + r * *stride, padded with zeros. The caller
- * frees *all, after an error too. For what is large or is kept, see tree_share_table. */
-tutti_status_t bootstrap_allgather_padded(bootstrap_t *boot, const void *mine, size_t bytes,
-                                          char **all, size_t *stride);
 
 /* ---- Between the parts of start-up ---- */
 

@@ -371,43 +371,55 @@ void tree_end_gather(bootstrap_t *boot, gather_t *gather)
     boot->tree->gather = NULL;
 }
 
-static tutti_status_t gather_table(bootstrap_t *boot, gather_t *gather, const void *part,
+static tutti_status_t blame_first_missing(const bootstrap_t *boot, const gather_t *gather,
+                                          tutti_status_t status)
+{
+    for (int rank = 0; gather->missing_count > 0 && rank < boot->context->job.size; rank++)
+        if (gather->missing[rank])
+            return bootstrap_blame(boot, status, rank);
+    return status;
+}
+
+static tutti_status_t gather_table(bootstrap_t *boot, const void *part, size_t stride,
                                    shared_table_t *table)
 {
-    tutti_status_t status = tree_begin_gather(boot, gather, part);
-    if (status != TUTTI_OK)
-        return status;
-    status = tree_await_table(boot);
+    gather_t gather = {.stride = stride};
+    tutti_status_t status = tree_begin_gather(boot, &gather, part);
     if (status == TUTTI_OK)
-        return tree_pass_table(boot, table);
-    const bool *late = gather->missing_count > 0
-                           ? memchr(gather->missing, true, (size_t)boot->context->job.size)
-                           : NULL;
-    return late ? bootstrap_blame(boot, status, (int)(late - gather->missing)) : status;
+        status = tree_await_table(boot);
+    status = status == TUTTI_OK ? tree_pass_table(boot, table)
+                                : blame_first_missing(boot, &gather, status);
+    tree_end_gather(boot, &gather);
+    return status;
+}
+
+tutti_status_t tree_allgather(bootstrap_t *boot, const void *mine, size_t bytes,
+                              shared_table_t *table)
+{
+    *table = (shared_table_t){0};
+    tutti_status_t status = bootstrap_maxima(boot, &(uint64_t){0}, 1); /* as a barrier */
+    return status == TUTTI_OK ? gather_table(boot, mine, bytes, table) : status;
 }
 
 tutti_status_t tree_share_table(bootstrap_t *boot, const void *mine, size_t bytes,
                                 shared_table_t *table, size_t *stride)
 {
-    const tutti_job_t *job = &boot->context->job;
     *table = (shared_table_t){0};
-    size_t most = bytes;
-    tutti_status_t status = bootstrap_maximum(boot, &most);
+    uint64_t most = bytes;
+    tutti_status_t status = bootstrap_maxima(boot, &most, 1);
     *stride = round_up(most + 1, 8);
     if (status != TUTTI_OK)
         return status;
-    /* Pages of zeros that are never written take no memory. */
-    if (most == 0)
-        return shared_table_create(table, (size_t)job->size * *stride, NULL) ? TUTTI_OK
-                                                                             : error_no_memory();
+    if (most == 0) { /* pages of zeros that are never written take no memory */
+        size_t size = (size_t)boot->context->job.size;
+        return shared_table_create(table, size * *stride, NULL) ? TUTTI_OK : error_no_memory();
+    }
     char *part = calloc(1, *stride);
     if (!part)
         return error_no_memory();
     if (bytes)
         memcpy(part, mine, bytes);
-    gather_t gather = {.stride = *stride};
-    status = gather_table(boot, &gather, part, table);
-    tree_end_gather(boot, &gather);
+    status = gather_table(boot, part, *stride, table);
     free(part);
     return status;
 }

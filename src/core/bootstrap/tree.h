@@ -22,8 +22,11 @@
 /* How long the ranks may take to tell each other of a failure. */
 #define REPORT_SECONDS 2.0
 
-/* Gathers a part of any size from each rank. Rank r's lies at table->data + r * *stride, padded
- * with zeros. The table is read-only and holds no descriptor. The caller frees it. */
+/* Gathers as many bytes from each rank. The table is read-only and holds no descriptor. The caller
+ * frees it. */
+tutti_status_t tree_allgather(bootstrap_t *boot, const void *mine, size_t bytes,
+                              shared_table_t *table);
+/* The same for parts of any size: rank r's lies at table->data + r * *stride, followed by zeros. */
 tutti_status_t tree_share_table(bootstrap_t *boot, const void *mine, size_t bytes,
                                 shared_table_t *table, size_t *stride);
 

@@ -14,30 +14,23 @@
 static tutti_status_t agree_on(const tutti_job_t *job, bootstrap_t *boot, const char *const *names,
                                const char *const *texts, size_t count)
 {
-    enum { MAX_TEXTS = EQUAL_SETTINGS };
-    size_t size = (size_t)job->size;
-    uint64_t mine[MAX_TEXTS] = {0};
+    uint64_t hash = 0;
     for (size_t i = 0; i < count; i++)
-        mine[i] = hash_bytes(0, texts[i], strlen(texts[i]));
-    uint64_t(*all)[MAX_TEXTS] = calloc(size, sizeof(mine));
-    tutti_status_t status =
-        all ? bootstrap_allgather(boot, mine, all, sizeof(mine)) : error_no_memory();
-    for (size_t i = 0; i < count; i++)
-        for (size_t rank = 1; status == TUTTI_OK && rank < size; rank++) {
-            if (all[rank][i] == all[0][i])
-                continue;
-            char *values;
-            size_t stride;
-            status = bootstrap_allgather_padded(boot, texts[i], strnlen(texts[i], 160), &values,
-                                                &stride);
-            if (status == TUTTI_OK)
+        hash = hash_bytes(hash, texts[i], strlen(texts[i]) + 1);
+    bool is_same;
+    tutti_status_t status = bootstrap_compare(boot, hash, &is_same);
+    for (size_t i = 0; status == TUTTI_OK && !is_same && i < count; i++) {
+        shared_table_t all;
+        size_t stride;
+        status = tree_share_table(boot, texts[i], strlen(texts[i]), &all, &stride);
+        for (size_t rank = 1; status == TUTTI_OK && rank < (size_t)job->size; rank++)
+            if (strcmp(all.data, all.data + rank * stride) != 0)
                 status = error_set(TUTTI_ERR_CONFIG,
-                                   "%s must be the same on all ranks, but is \"%s\" on rank 0 and "
-                                   "\"%s\" on rank %zu",
-                                   names[i], values, values + rank * stride, rank);
-            free(values);
-        }
-    free(all);
+                                   "%s must be the same on all ranks, but is \"%.160s\" on rank 0 "
+                                   "and \"%.160s\" on rank %zu",
+                                   names[i], all.data, all.data + rank * stride, rank);
+        shared_table_free(&all);
+    }
     return status;
 }
 
@@ -62,21 +55,9 @@ static tutti_status_t agree_on_settings(context_t *context, bootstrap_t *boot)
 static tutti_status_t agree_on_names(context_t *context, bootstrap_t *boot)
 {
     lib_names_t *names = &context->lib_names;
-    char *all = NULL;
-    size_t stride;
     tutti_status_t status =
         modules_list(setting_text(&context->settings, SETTING_PLUGIN_PATH), names);
-    if (status == TUTTI_OK)
-        status = bootstrap_allgather_padded(boot, names->names,
-                                            (size_t)names->count * LIB_NAME_BYTES, &all, &stride);
-    if (status == TUTTI_OK) {
-        memset(names, 0, sizeof(*names));
-        memcpy(names->names, all, min_size(stride, sizeof(names->names)));
-        while (names->count < MAX_LIBS && *names->names[names->count])
-            names->count++;
-    }
-    free(all);
-    return status;
+    return status == TUTTI_OK ? bootstrap_broadcast(boot, names, sizeof(*names)) : status;
 }
 
 static void close_lib(job_lib_t *lib)
@@ -93,16 +74,16 @@ static tutti_status_t vote(const context_t *context, bootstrap_t *boot, bool one
                            tutti_reason_t *reason)
 {
     const tutti_job_t *job = &context->job;
-    char *all;
+    shared_table_t all;
     size_t stride;
     tutti_status_t status =
-        bootstrap_allgather_padded(boot, reason->text, strlen(reason->text), &all, &stride);
+        tree_share_table(boot, reason->text, strlen(reason->text), &all, &stride);
     for (int rank = 0; status == TUTTI_OK && !*reason->text && rank < job->size; rank++)
-        if (all[(size_t)rank * stride] &&
+        if (all.data[(size_t)rank * stride] &&
             (!one_host || job->localities[rank].host == job->localities[job->rank].host))
             text_format(reason->text, sizeof(reason->text), "on rank %d, %s", rank,
-                        all + (size_t)rank * stride);
-    free(all);
+                        all.data + (size_t)rank * stride);
+    shared_table_free(&all);
     return status;
 }
 

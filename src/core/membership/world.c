@@ -2,6 +2,7 @@
  * allgather, so that a job connects no transport before it has to. */
 #include <stdlib.h>
 
+#include "core/bootstrap/tree.h"
 #include "core/membership/creation.h"
 #include "core/membership/membership.h"
 
@@ -21,13 +22,17 @@ static tutti_status_t connect_libs(tutti_team_t *world, bootstrap_t *boot, const
     return status == TUTTI_OK ? status : team_report(world);
 }
 
-static tutti_status_t set_up(tutti_team_t *world, bootstrap_t *boot, char *infos, uint64_t *hashes)
+static tutti_status_t set_up(tutti_team_t *world, bootstrap_t *boot, char *own_infos,
+                             uint64_t *hashes)
 {
-    size_t bytes = team_infos_bytes(world->context);
-    char *own_infos = infos + (size_t)world->group.rank * bytes;
     team_open_libs(world, own_infos);
-    tutti_status_t status = bootstrap_allgather(boot, own_infos, infos, bytes);
-    if (status != TUTTI_OK || (status = connect_libs(world, boot, infos)) != TUTTI_OK)
+    shared_table_t infos;
+    tutti_status_t status =
+        tree_allgather(boot, own_infos, team_infos_bytes(world->context), &infos);
+    if (status == TUTTI_OK)
+        status = connect_libs(world, boot, infos.data);
+    shared_table_free(&infos);
+    if (status != TUTTI_OK)
         return status;
     uint64_t hash = score_hash(&world->scores);
     status = bootstrap_allgather(boot, &hash, hashes, sizeof(hash));
@@ -38,7 +43,7 @@ tutti_status_t world_create(context_t *context, bootstrap_t *boot, tutti_team_t 
 {
     size_t size = (size_t)context->job.size;
     int *ranks = calloc(size, sizeof(int));
-    char *infos = calloc(size, team_infos_bytes(context));
+    char *infos = calloc(1, team_infos_bytes(context));
     uint64_t *hashes = calloc(size, sizeof(uint64_t));
     context->world_id = context->id | TEAM_ID_BIT;
     if (ranks && infos && hashes) {
