@@ -22,7 +22,50 @@ Team adopt(tutti_team_t *made)
     return team;
 }
 
-// Through rank 0, so that the store gets O(n) requests.
+// Ranks that follow each other and give the same bytes: their number, and then those bytes once.
+class Runs
+{
+  public:
+    std::vector<uint8_t> coded;
+
+    void add(const std::vector<uint8_t> &part)
+    {
+        if (length_ == 0 || part != last_) {
+            start_ = coded.size();
+            coded.resize(start_ + sizeof(length_));
+            coded.insert(coded.end(), part.begin(), part.end());
+            last_ = part;
+            length_ = 0;
+        }
+        length_++;
+        std::memcpy(&coded[start_], &length_, sizeof(length_));
+    }
+
+    // False unless they are `count` parts of that size.
+    bool expand(uint8_t *all, size_t bytes, size_t count) const
+    {
+        size_t step = sizeof(length_) + bytes;
+        for (size_t at = 0; at < coded.size(); at += step) {
+            uint32_t length = 0;
+            if (at + step > coded.size())
+                return false;
+            std::memcpy(&length, &coded[at], sizeof(length));
+            if (length > count)
+                return false;
+            for (count -= length; length > 0; length--, all += bytes)
+                std::memcpy(all, &coded[at + sizeof(length)], bytes);
+        }
+        return count == 0;
+    }
+
+  private:
+    std::vector<uint8_t> last_;
+    size_t start_ = 0;
+    uint32_t length_ = 0;
+};
+
+// Through rank 0, so that the store gets O(n) requests. All but a few ranks give Tutti's allgather
+// the same bytes, so the answer to each is a few kilobytes in a job of any size.
 struct StoreExchange {
     c10d::Store &store;
     int rank, size;
@@ -35,20 +78,18 @@ struct StoreExchange {
         int64_t round = store.add("tutti/rounds/" + std::to_string(rank), 1);
         std::string prefix = "tutti/" + std::to_string(round) + "/";
         store.set(prefix + std::to_string(rank), std::vector<uint8_t>(mine, mine + bytes));
+        Runs runs;
         if (rank == 0) {
-            std::vector<uint8_t> joined;
             for (int other = 0; other < size; other++) {
                 problem = "rank " + std::to_string(other) + " did not join: ";
-                std::vector<uint8_t> part = store.get(prefix + std::to_string(other));
-                joined.insert(joined.end(), part.begin(), part.end());
+                runs.add(store.get(prefix + std::to_string(other)));
             }
-            store.set(prefix + "all", joined);
+            store.set(prefix + "all", runs.coded);
         }
         problem = "rank 0 did not hear from all ranks, or did not join: ";
-        std::vector<uint8_t> joined = store.get(prefix + "all");
+        runs.coded = store.get(prefix + "all");
         problem.clear();
-        TORCH_CHECK(joined.size() == bytes * size, "the ranks have different versions of Tutti");
-        std::memcpy(all, joined.data(), joined.size());
+        TORCH_CHECK(runs.expand(all, bytes, size), "the ranks have different versions of Tutti");
     }
 
     static int allgather(const void *mine, void *all, size_t bytes, void *arg)
