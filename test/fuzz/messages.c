@@ -3,7 +3,9 @@
 #include <unistd.h>
 
 #include "core/bootstrap/rendezvous.h"
+#include "core/context/clock.h"
 #include "core/control/fake_job.h"
+#include "core/control/protocol/internal.h"
 #include "fuzz.h"
 #include "utils/text.h"
 
@@ -92,23 +94,32 @@ void fuzz_rendezvous(input_t input)
 
 /* ---- The monitor ---- */
 
-/* Frames that are well formed, so that the input's bytes reach the handlers. */
-static void add_message(buffer_t *out, input_t *input, uint64_t serial)
+/* A record of a fact, of answers or of a letter. The first is well formed, so that the input's
+ * bytes reach the code that acts on it. */
+static void add_record(buffer_t *out, input_t *input)
 {
-    char payload[8 * 255 + 8] = "";
-    control_message_t message = {(int8_t)input_byte(input), input_byte(input) % (RANKS + 1),
-                                 input_byte(input) % (RANKS + 2) - 1, .serial = serial,
-                                 .team = TEAM};
-    message.bytes = 8 * (uint32_t)input_byte(input);
-    message.bytes += (uint32_t)input_byte(input) % 8;
-    input_take(input, payload, message.bytes);
-    buffer_add(out, &(frame_t){FRAME_CONTROL, (uint32_t)sizeof(message) + message.bytes},
-               sizeof(frame_t));
-    buffer_add(out, &message, sizeof(message));
-    buffer_add(out, payload, round_up(message.bytes, 8));
+    uint64_t body[64] = {0};
+    record_type_t type = input_byte(input) % (RECORD_LETTER + 1);
+    int first = input_byte(input) % (RANKS + 1);
+    rank_range_t range = {first, first + 1 + input_byte(input) % RANKS};
+    fact_value_t value = {
+        {input_byte(input) % FACT_KINDS, input_byte(input) % 32, input_byte(input) % 2 ? TEAM : 0},
+        {{input_byte(input) % 4, input_byte(input), input_byte(input) % 2}},
+        {&range, 1},
+        body,
+        2 * (size_t)input_byte(input)};
+    input_take(input, body, value.body_bytes);
+    size_t begun = record_begin(out, type);
+    if (type == RECORD_ANSWERS)
+        allocation_append(out, &value, offsetof(fact_value_t, ranks));
+    if (type == RECORD_ANSWERS || type == RECORD_LETTER)
+        allocation_append(out, body, value.body_bytes);
+    else
+        fact_write(&value, out);
+    record_end(out, begun);
 }
 
-/* Rank 0 has one team, and gets the input over its link from rank 1. */
+/* Rank 0 has one team, and gets the input over its link from rank 1, while it agrees and asks. */
 void fuzz_monitor(input_t input)
 {
     fake_job_t job;
@@ -118,22 +129,27 @@ void fuzz_monitor(input_t input)
     peer_of(context, 2)->machine = peer_of(context, 3)->machine = 1;
     team_state_t *team = fake_team_new(context, TEAM, RANKS);
     history_add(&team->history, (tutti_signature_t){0});
-
-    buffer_t stream = {0};
-    for (int count = input_byte(&input) % 16; count > 0; count--)
-        add_message(&stream, &input, 100 - (uint64_t)count);
-    buffer_add(&stream, input.data, input.bytes);
-    int far = overlay_link(job.ranks[1]->overlay, 0)->fd;
-    REQUIRE(socket_send(far, stream.data, stream.bytes, -1, 0) == 0);
-    monitor_shrink_join(team, 0, NULL, 0, 0);
-    for (size_t read = 0; read <= stream.bytes; read += 4 * KIB)
-        fake_rank_serve(context);
-    fake_rank_tick(context);
-
+    agreement_t *agreement = monitor_begin_agreement(
+        team, &(motion_t){input_byte(&input) % AGREEMENT_USES, .timeout = 0, .most = 2});
     char explanation[1000];
-    monitor_ask(team, 0);
-    REQUIRE(monitor_explain(team, 1, 0, 0, explanation, sizeof(explanation)) && *explanation);
-    monitor_shrink_result(team, 0, (int[RANKS]){0}, &(int){0}, &(bool){false});
+    stall_question_t question = {.sequence = 1, .asked_at = context_clock(context)};
+    monitor_explain(team, &question, explanation, sizeof(explanation));
+
+    buffer_t records = {0};
+    for (int count = input_byte(&input) % 16; count > 0; count--)
+        add_record(&records, &input);
+    link_t *far = overlay_link(job.ranks[1]->overlay, 0);
+    const uint32_t whole_frame[] = {0, 1};
+    overlay_send(far, FRAME_CONTROL, whole_frame, sizeof(whole_frame), records.data, records.bytes);
+    REQUIRE(socket_send(far->fd, input.data, input.bytes, -1, 0) == 0);
+    for (size_t read = 0; read <= records.bytes + input.bytes; read += 4 * KIB)
+        fake_rank_serve(context);
+    for (int ticks = 0; ticks < 10; ticks++)
+        fake_rank_tick(context);
+
+    if (monitor_explain(team, &question, explanation, sizeof(explanation)) == STALL_EXPLAINED)
+        REQUIRE(*explanation);
+    monitor_end_agreement(context, agreement);
     fake_job_close(&job);
-    buffer_free(&stream);
+    buffer_free(&records);
 }

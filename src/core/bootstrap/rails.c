@@ -28,7 +28,7 @@ typedef struct {
 typedef struct {
     uint32_t passed;
     uint32_t bases[MAX_PROBES]; /* equal for probes that share an interface */
-} outcome_t;
+} probe_outcome_t;
 
 typedef struct {
     bootstrap_t *boot;
@@ -164,9 +164,9 @@ static tutti_status_t agree_on_probes(search_t *search)
 }
 
 /* `taken` has a bit for each probe that has become a rail. */
-static bool is_new_rail(const outcome_t *outcomes, int size, int probe, uint32_t taken)
+static bool is_new_rail(const probe_outcome_t *outcomes, int size, int probe, uint32_t taken)
 {
-    for (const outcome_t *outcome = outcomes; outcome < outcomes + size; outcome++) {
+    for (const probe_outcome_t *outcome = outcomes; outcome < outcomes + size; outcome++) {
         if (!(outcome->passed >> probe & 1))
             return false;
         for (int earlier = 0; earlier < probe; earlier++)
@@ -179,14 +179,14 @@ static bool is_new_rail(const outcome_t *outcomes, int size, int probe, uint32_t
 static tutti_status_t agree_on_rails(search_t *search, uint32_t passed)
 {
     context_t *context = search->boot->context;
-    outcome_t mine = {.passed = passed};
+    probe_outcome_t mine = {.passed = passed};
     for (int i = 0; i < search->probed_count; i++) {
         char base[IF_NAMESIZE];
         nic_base(search->probed[i]->name, base);
         mine.bases[i] =
             search->named ? search->probed[i]->index : (uint32_t)hash_bytes(0, base, strlen(base));
     }
-    outcome_t *all = calloc((size_t)context->job.size, sizeof(*all));
+    probe_outcome_t *all = calloc((size_t)context->job.size, sizeof(*all));
     if (!all)
         return error_no_memory();
     tutti_status_t status = bootstrap_allgather(search->boot, &mine, all, sizeof(mine));

@@ -33,7 +33,7 @@ typedef struct {
     cpu_set_t cores;
 } process_info_t;
 
-/* control/detector.c describes how a peer gets from one state to another. */
+/* control/protocol/detector.c describes how a peer gets from one state to another. */
 typedef enum {
     PEER_PRESENT,
     PEER_LEFT,     /* it sent a leave message */
@@ -52,10 +52,6 @@ typedef struct {
 
     /* The monitor's, under context->watch. The state may be read without. */
     _Atomic peer_state_t state;
-    uint64_t newest_serial, seen_serials; /* bit i: broadcast newest_serial - i has arrived */
-    bool link_broke;                      /* a link to it ended without a leave message */
-    double suspect_since;                 /* when a connect to it first failed, or 0 */
-    struct progress_report *report;       /* its latest, or NULL */
 } peer_t;
 
 typedef struct {

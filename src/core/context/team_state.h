@@ -32,6 +32,9 @@ typedef struct team_state {
     _Atomic uint64_t
         finished; /* all collectives up to this number have ended; later ones may too */
     _Atomic uint64_t p2p_wait; /* the message_id of its oldest send or receive in progress, or 0 */
+    /* The number of a collective, or the message_id, for which a thread waits without a time limit
+     * of its own; else 0. */
+    _Atomic uint64_t blocked_sequence, blocked_message;
     history_t history;
 
     /* Constant. */
@@ -55,7 +58,7 @@ team_state_t *team_state_find(const context_t *context, uint64_t id);
 #define FOR_EACH_TEAM(team, context) LIST_FOR_EACH (team, &(context)->teams, team_state_t, link)
 
 /* Makes the team's calls look at it again, and wakes the rank: the team has failed, a member has
- * departed or is gone, or a shrink has come to an end. Nothing polls for these. */
+ * departed or is gone, or an agreement has come to an end. Nothing polls for these. */
 void team_state_changed(team_state_t *team);
 /* The next such team, or NULL. */
 team_state_t *team_state_take_changed(context_t *context);

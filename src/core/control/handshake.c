@@ -226,7 +226,7 @@ bool handshake_is_connecting(const handshaker_t *handshaker, purpose_t purpose, 
 }
 
 /* Returns whether there is a reply. */
-static bool advance_connect(handshake_t *connecting)
+static bool advance_connect(const handshaker_t *handshaker, handshake_t *connecting)
 {
     transcript_t *transcript = &connecting->transcript;
     reply_t *reply = &transcript->response.reply;
@@ -234,10 +234,11 @@ static bool advance_connect(handshake_t *connecting)
         connecting->error = socket_error(connecting->fd);
         connecting->awaited = AWAIT_CHALLENGE;
         /* The host is there. A rank that is only stopped may take any time to answer. */
-        if (transcript->request.hello.purpose == PURPOSE_LINK ||
-            transcript->request.hello.purpose == PURPOSE_TICKET ||
-            transcript->request.hello.purpose == PURPOSE_JOIN_KNOWN)
+        int purpose = transcript->request.hello.purpose;
+        if (purpose_is_link(purpose) || purpose == PURPOSE_TICKET || purpose == PURPOSE_JOIN_KNOWN)
             connecting->deadline = INFINITY;
+        if (purpose_is_link(purpose))
+            socket_watch_peer(connecting->fd, handshaker->silence_limit);
     } else if (connecting->awaited == AWAIT_CHALLENGE &&
                receive_message(connecting, &transcript->challenge, sizeof(challenge_t))) {
         *reply = (reply_t){TUTTI_ERR_CONFIG, "what listens there is not Tutti"};
@@ -271,7 +272,7 @@ static bool advance_connect(handshake_t *connecting)
 static void serve_connect(handshaker_t *handshaker, handshake_t **slot, bool ready)
 {
     handshake_t *connecting = *slot;
-    bool decided = ready && !connecting->error && advance_connect(connecting);
+    bool decided = ready && !connecting->error && advance_connect(handshaker, connecting);
     if (!decided && !connecting->error && clock_seconds() >= connecting->deadline)
         connecting->error = ETIMEDOUT;
     if (!decided && !connecting->error)

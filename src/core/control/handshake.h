@@ -22,7 +22,7 @@
 #include "utils/socket.h"
 
 /* Covers the handshake, the process infos, every frame and the signatures in them. */
-enum { PROTOCOL_VERSION = 4 };
+enum { PROTOCOL_VERSION = 5 };
 
 enum {
     HANDSHAKE_BODY_BYTES = 480,
@@ -37,10 +37,16 @@ typedef enum {
     PURPOSE_JOIN_KNOWN, /* a JOIN at an address that rank 0 has told itself */
     PURPOSE_ATTACH,
     PURPOSE_LINK,
+    PURPOSE_LINK_BACK,
     PURPOSE_TICKET, /* under a ticket's key, with a sponsor or a meeting point */
     PURPOSE_PROBE_HOST,
     PURPOSE_SHARE_MEMORY
 } purpose_t;
+
+static inline bool purpose_is_link(int purpose)
+{
+    return purpose == PURPOSE_LINK || purpose == PURPOSE_LINK_BACK;
+}
 
 typedef struct {
     int32_t purpose, from, to, size;
@@ -75,7 +81,8 @@ typedef struct {
     } listeners[HANDSHAKE_LISTENERS];
     handshake_t *handshakes[HANDSHAKE_ACCEPTS + HANDSHAKE_CONNECTS]; /* pending accepts first */
     int wrong_keys;
-    double paused_until; /* accepting, after running out of descriptors */
+    double silence_limit; /* of the host of a link that is being made */
+    double paused_until;  /* accepting, after running out of descriptors */
 } handshaker_t;
 
 void handshake_init(handshaker_t *handshaker, handshake_handler_t handler);

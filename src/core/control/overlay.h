@@ -1,10 +1,14 @@
-/* The overlay: the control connections, or links. Each rank has one to the ranks a power of two
- * before and after it. Start-up exchanges its data over them, and then leaves them to the monitor.
+/* The overlay: the control connections, or links. At start-up each rank makes one to the ranks a
+ * power of two before and after it, and exchanges its data over them. It then leaves them to the
+ * monitor.
  *
- * A link is made by a handshake of PURPOSE_LINK, and carries frames in order:
+ * Within a host a link is one connection, made by a handshake of PURPOSE_LINK. Over the network a
+ * second follows, of PURPOSE_LINK_BACK, and each carries one direction. The kernel resets the
+ * connection of a process that dies with bytes unread, and a reset proves nothing. But the one on
+ * which a rank only writes is always closed in order, behind all that it has sent.
  *
- *   start-up   a FRAME_PADDING if packets are jumbo, any number of FRAME_DATA, and then one
- * FRAME_READY or FRAME_FAILED monitor    FRAME_CONTROL and FRAME_RECEIPT
+ * A link carries frames in order: at start-up a FRAME_PADDING if packets are jumbo, any number of
+ * FRAME_DATA, and one FRAME_READY or FRAME_FAILED; and from then on FRAME_CONTROL.
  *
  * It is new until the monitor has seen it, then open, and has ended once `error` is set. Frames
  * that arrived before the end can still be read, and only the overlay's owner removes a link.
@@ -18,6 +22,7 @@
 
 #include "core/control/handshake.h"
 #include "core/control/process_info.h"
+#include "core/control/protocol/control.h"
 #include "utils/buffer.h"
 #include "utils/list.h"
 
@@ -34,7 +39,6 @@ typedef enum {
     FRAME_FAILED, /* start-up: a status and a text */
     FRAME_READY,  /* the last frame of start-up */
     FRAME_CONTROL,
-    FRAME_RECEIPT,
     FRAME_PADDING /* fills a packet, so that start-up fails where such packets are dropped */
 } frame_type_t;
 
@@ -45,19 +49,25 @@ typedef struct {
 
 typedef struct {
     list_t link;
-    int peer, fd;
-    int error; /* once it has ended; frames may still be unread */
+    int peer;
+    int fd, out_fd;      /* to read and to write; the same within a host */
+    int error;           /* once it has ended; frames may still be unread */
+    bool is_closed;      /* that end was an orderly close */
+    double out_broke_at; /* or 0. The other connection then has a moment to tell how it ends. */
     bool is_new, is_local;
-    bool is_half_open; /* accepted, and silent so far: the peer may not know of the link */
-    ip_t ip;           /* the peer's, unless it is local */
-    unsigned scope;    /* of that address */
-    bool is_jumbo;     /* its packets may be larger than Ethernet's usual ones */
+    link_origin_t origin;
+    uint64_t number;         /* pairs its two connections */
+    control_link_t *control; /* the monitor's */
+    ip_t ip;                 /* the peer's, unless it is local */
+    unsigned scope;          /* of that address */
+    bool is_jumbo;           /* its packets may be larger than Ethernet's usual ones */
     double made_at;
-    bool has_heard;     /* anything since the handshake */
-    size_t unconfirmed; /* bytes of routed messages without a receipt */
+    bool has_heard; /* anything since the handshake */
     buffer_t in, out;
     size_t taken, sent; /* of `in` and of `out`, which is empty once all is sent */
 } link_t;
+
+enum { ENDED_LINKS = 61 };
 
 typedef struct overlay {
     context_t *context;
@@ -67,12 +77,21 @@ typedef struct overlay {
     double silence_limit; /* in seconds, after which a host is lost */
     handshaker_t handshaker;
     list_t links;
+    list_t half_links; /* that have their first connection */
+    uint64_t link_count;
+    struct ended_link {
+        int peer;
+        ip_t ip;
+        unsigned scope;
+    } ended_links[ENDED_LINKS]; /* over the network, by rank; no address if there is none */
     struct pollfd *polls;
     size_t poll_capacity;
 
     /* Sees every hello, and gets the connections that are not links. */
     handshake_handler_t owner;
     void (*on_unreachable)(void *arg, int rank, int error);
+    /* It may return NULL. */
+    const process_info_t *(*info_of)(const context_t *context, int rank);
 } overlay_t;
 
 /* Sets context->overlay. */
@@ -85,11 +104,13 @@ void overlay_close(overlay_t *overlay);
 void overlay_abandon(overlay_t *overlay);
 
 /* Tries a rank's addresses in turn. For a link, the end is a new link or a call of
- * `on_unreachable`, with EACCES if the rank was there and refused. */
+ * `on_unreachable`: with ECONNABORTED if the rank has given this one up, and with EACCES if another
+ * process answered. */
 bool overlay_open(overlay_t *overlay, const process_info_t *info, hello_t *hello);
 bool overlay_connect(overlay_t *overlay, int rank);
-/* Tries only the address that a link had. */
-bool overlay_reconnect(overlay_t *overlay, const link_t *ended);
+/* For the monitor: one more link, with that long for each address. After a link to the rank has
+ * ended, it tries only the address that had worked. */
+bool overlay_connect_within(overlay_t *overlay, int rank, double seconds);
 link_t *overlay_link(const overlay_t *overlay, int rank);
 void overlay_remove(link_t *link);
 
@@ -104,6 +125,9 @@ void overlay_take(link_t *link, const frame_t *frame);
  * if given, is released while it waits. */
 void overlay_poll(overlay_t *overlay, struct pollfd *others, int other_count, double deadline,
                   lock_t *lock);
+
+/* For how long nothing has come from the peer's host, not even the answer to a keepalive. */
+double overlay_quiet_seconds(const link_t *link);
 
 /* Whether bytes are queued here, or not yet acknowledged by another host's kernel. */
 bool overlay_has_unsent(const overlay_t *overlay);

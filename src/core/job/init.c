@@ -199,7 +199,7 @@ static tutti_status_t set_up(context_t *context, bootstrap_t *boot, tutti_team_t
         (status = doorbell_open(doorbell, boot, context)) != TUTTI_OK)
         return status;
     if ((status = job_libs_open(context, boot)) != TUTTI_OK ||
-        (status = monitor_create(context)) != TUTTI_OK)
+        (status = monitor_create(context, context->job.size)) != TUTTI_OK)
         return status;
     return world_create(context, boot, world);
 }

@@ -26,8 +26,8 @@ typedef struct {
     tutti_request_t *exchange;
     tutti_team_t *parent, *team;
     double timeout, connecting_since;
-    unsigned attempt;    /* shrink: how many of the parent's this rank has seen through */
-    uint64_t awaited_id; /* split: of the team for which peers may already count on this rank */
+    agreement_t *agreement; /* shrink */
+    uint64_t awaited_id;    /* split: of the team for which peers may already count on this rank */
     char name[TEAM_NAME_BYTES];
     void *gathered; /* by the exchange of this phase */
     int size;
@@ -138,14 +138,28 @@ static tutti_status_t find_by_list(creation_t *creation, uint64_t *salt)
 
 static tutti_status_t find_survivors(creation_t *creation, uint64_t *salt)
 {
-    bool decided;
-    tutti_status_t status = monitor_shrink_result(creation->parent->state, creation->attempt,
-                                                  creation->ranks, &creation->size, &decided);
-    if (decided)
-        creation->parent->shrinks = creation->attempt + 1;
-    *salt = creation->attempt;
-    creation->task->sleeps = status == TUTTI_IN_PROGRESS;
-    return status < 0 ? give_up(creation, status) : status;
+    const outcome_t *outcome = monitor_outcome(creation->parent->context, creation->agreement);
+    creation->task->sleeps = !outcome;
+    if (!outcome)
+        return TUTTI_IN_PROGRESS;
+    const tutti_group_t *group = &creation->parent->group;
+    bool is_member = false;
+    creation->size = 0;
+    for (int rank = 0; rank < group->size && creation->size < outcome->size; rank++)
+        if (group->world_ranks[rank] == outcome->ranks[creation->size]) {
+            creation->ranks[creation->size++] = rank;
+            is_member |= rank == group->rank;
+        }
+    *salt = outcome->attempt;
+    if (is_member)
+        return TUTTI_OK;
+    return give_up(
+        creation, error_set(TUTTI_ERR_ABORTED,
+                            "tutti_team_shrink: rank %d is not in the team that follows \"%s\": %s",
+                            group->job->rank, creation->parent->rank_map->name,
+                            outcome->state == OUTCOME_NO_MAJORITY
+                                ? "it is not with a majority of the ranks that may still be alive"
+                                : "it was excluded, or came too late"));
 }
 
 /* ---- The phases ---- */
@@ -266,10 +280,10 @@ static tutti_status_t announce_color(creation_t *creation)
 
 static tutti_status_t join_shrink(creation_t *creation)
 {
-    creation->attempt = creation->parent->shrinks;
-    bool joined = monitor_shrink_join(creation->parent->state, creation->attempt, creation->ranks,
-                                      creation->size, creation->timeout);
-    return joined ? TUTTI_OK : give_up(creation, error_no_memory());
+    creation->agreement = monitor_begin_agreement(
+        creation->parent->state, &(motion_t){USE_SHRINK, creation->timeout, creation->ranks,
+                                             .exclude_count = creation->size});
+    return creation->agreement ? TUTTI_OK : give_up(creation, error_no_memory());
 }
 
 static tutti_status_t post(tutti_task_t *task)
@@ -322,7 +336,9 @@ static void cancel(tutti_task_t *task)
 
 static void finalize(tutti_task_t *task)
 {
-    free(((creation_t *)task->state)->gathered);
+    creation_t *creation = task->state;
+    monitor_end_agreement(creation->parent->context, creation->agreement);
+    free(creation->gathered);
 }
 
 static const tutti_task_ops_t creation_ops = {

@@ -217,30 +217,33 @@ static double check_stall(tutti_request_t *request, double now)
     if (leaves_timeout_to_older(request, now))
         return now + GRACE_SECONDS;
 
-    if (deadline->asked_at == 0) {
+    if (deadline->asked_at == 0)
         deadline->asked_at = now;
-        monitor_ask(team->state, clock_seconds());
-    }
+    stall_question_t question = {request_sequence(request),
+                                 request->kind == REQUEST_MESSAGE ? request_message_id(request) : 0,
+                                 deadline->posted_at, deadline->asked_at,
+                                 .is_warning = now < deadline->posted_at + deadline->limit};
     char explanation[1000];
-    if (!monitor_explain(team->state, request_sequence(request),
-                         request->kind == REQUEST_MESSAGE ? request_message_id(request) : 0,
-                         context_clock_to_monotonic(team->context, deadline->asked_at), explanation,
-                         sizeof(explanation)))
+    stall_verdict_t verdict =
+        monitor_explain(team->state, &question, explanation, sizeof(explanation));
+    if (verdict == STALL_PENDING)
         return now + STALL_QUERY_POLL;
     deadline->asked_at = 0;
+    deadline->warn_after = verdict == STALL_POSTPONED ? waited + WARNING_SECONDS : INFINITY;
+    if (verdict != STALL_EXPLAINED)
+        return next_report(request);
     if (is_launch(request))
         launch_explain(request, explanation, sizeof(explanation));
     const tutti_task_t *task = &request->task;
     if (request->on_stream && (task->enqueued || task->launches_late || task->is_followed))
         explain_streams(team, explanation, sizeof(explanation));
-    if (now >= deadline->posted_at + deadline->limit) {
+    if (!question.is_warning) {
         team_state_fail(team->state, TUTTI_ERR_TIMEOUT, "%s timed out on rank %d after %g s: %s",
                         request_describe(request).text, team->context->job.rank, deadline->limit,
                         explanation);
         return INFINITY;
     }
     warn(request, waited, explanation);
-    deadline->warn_after = INFINITY;
     return next_report(request);
 }
 

@@ -23,6 +23,7 @@ static tutti_status_t post_all(tutti_request_t *const *requests, size_t count,
 static void wait_and_call_back(tutti_request_t *request, const tutti_call_t *how)
 {
     context_t *context = request->team->context;
+    request_note_blocked(request, true);
     request_wait(request, -ON_WAIT_SECONDS);
     while (request->state != STATE_IDLE) {
         context_unlock(context);
@@ -30,6 +31,7 @@ static void wait_and_call_back(tutti_request_t *request, const tutti_call_t *how
         context_lock(context);
         request_wait(request, -ON_WAIT_SECONDS);
     }
+    request_note_blocked(request, false);
 }
 
 static tutti_status_t block(tutti_request_t *request, const tutti_call_t *how)

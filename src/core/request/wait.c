@@ -50,9 +50,25 @@ static void wait_until(tutti_request_t *request, bool (*is_done)(void *), double
         progress_wait(progress, is_done, request, until);
 }
 
+void request_note_blocked(const tutti_request_t *request, bool is_blocked)
+{
+    team_state_t *state = request->team->state;
+    if (request->kind == REQUEST_MESSAGE)
+        atomic_store_explicit(&state->blocked_message, is_blocked ? request_message_id(request) : 0,
+                              memory_order_relaxed);
+    else
+        atomic_store_explicit(&state->blocked_sequence, is_blocked ? request_sequence(request) : 0,
+                              memory_order_relaxed);
+}
+
 void request_wait(tutti_request_t *request, double until)
 {
+    bool blocks = until == INFINITY && request->state != STATE_IDLE;
+    if (blocks)
+        request_note_blocked(request, true);
     wait_until(request, has_ended_and_called_back, until);
+    if (blocks)
+        request_note_blocked(request, false);
 }
 
 void request_wait_for_task(tutti_request_t *request)

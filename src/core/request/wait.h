@@ -8,6 +8,9 @@
 void request_wait(tutti_request_t *request, double until);
 /* Until it has ended, but for its on_done. */
 void request_wait_for_task(tutti_request_t *request);
+/* Tells stall queries that a thread cannot move until the request has ended, or that it can again.
+ */
+void request_note_blocked(const tutti_request_t *request, bool is_blocked);
 
 /* No lock: whether the caller's pointer may be followed. If not, the thread's error says why. */
 tutti_status_t request_check_handle(const tutti_request_t *request);

@@ -45,13 +45,13 @@ static bool show_to_monitor(tutti_team_t *team)
     state->group = team->group;
     state->context = context;
     state->rank_map = team->rank_map;
-    if (!monitor_prepare_team(state))
-        return false;
     lock_take(&context->watch);
     team_state_add(state);
-    monitor_catch_up(state);
+    bool is_watched = monitor_add_team(state);
+    if (!is_watched)
+        team_state_remove(state);
     lock_release(&context->watch);
-    return true;
+    return is_watched;
 }
 
 tutti_team_t *team_new(context_t *context, tutti_team_t *owner, uint64_t id, const int *world_ranks,
@@ -100,7 +100,6 @@ static void free_team(tutti_team_t *team)
         free(team);
         return;
     }
-    monitor_free_team(team->state);
     quarantine_free(team);
 }
 
@@ -121,7 +120,7 @@ void team_withdraw(tutti_team_t *team, const char *why)
     ASSERT(team->owner == team);
     lock_take(&context->watch);
     if (!list_empty(&team->state->link)) {
-        monitor_note_departure(team->state);
+        monitor_remove_team(team->state);
         recorder_keep_rank_map(context->recorder, team->rank_map);
         team_state_remove(team->state);
     }

@@ -36,7 +36,6 @@ struct tutti_team {
     tutti_team_t *graph_team; /* for the collectives that graphs replay */
     list_t creation_counts;
     hash_table_t creation_counts_by_key;
-    unsigned shrinks;
 };
 
 /* ---- team.c ---- */

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "coll/signature.h"
+#include "core/control/protocol/internal.h"
 #include "core/diagnostics/recorder.h"
 #include "utils/text.h"
 
@@ -36,12 +37,11 @@ static context_t *open_rank(int rank, int size, const process_info_t *infos, con
     context->id = infos[0].name;
     require(overlay_create(context) == TUTTI_OK);
     context->overlay->own = infos[rank];
-    context->overlay->on_unreachable = detector_unreachable;
     size_t records = (size_t)setting_int(&context->settings, SETTING_RECORDER_SIZE);
     require(recorder_create(context, records) == TUTTI_OK);
     require(peers_append(context, infos, size) == TUTTI_OK);
-    require(monitor_create(context) == TUTTI_OK);
-    context->overlay->owner.arg = context->monitor;
+    require(monitor_create(context, size) == TUTTI_OK);
+    port_take_overlay(context->monitor);
     return context;
 }
 
@@ -49,7 +49,7 @@ static void add_link(context_t *context, int peer, int fd)
 {
     link_t *link = calloc(1, sizeof(*link));
     require(link);
-    *link = (link_t){.peer = peer, .fd = fd, .is_new = true, .is_local = true};
+    *link = (link_t){.peer = peer, .fd = fd, .out_fd = fd, .is_new = true, .is_local = true};
     list_append(&context->overlay->links, &link->link);
 }
 
@@ -75,6 +75,8 @@ void fake_job_open(fake_job_t *job, int size, const char *settings)
 void fake_job_kill(fake_job_t *job, int rank)
 {
     context_t *context = job->ranks[rank];
+    LIST_FOR_EACH (link, &context->overlay->links, link_t, link)
+        shutdown(link->fd, SHUT_RDWR);
     FOR_EACH_TEAM (team, context)
         fake_team_destroy(team);
     monitor_stop(context);
@@ -96,29 +98,30 @@ bool fake_rank_serve(context_t *context)
 {
     bool is_busy = false;
     lock_take(&context->watch);
-    uint64_t serial = context->monitor->serial;
     overlay_poll(context->overlay, NULL, 0, 0, NULL);
     LIST_FOR_EACH (link, &context->overlay->links, link_t, link)
         is_busy |= link->is_new || link->error || link->in.bytes > link->taken || link->out.bytes;
     monitor_serve(context->monitor);
-    is_busy |= context->monitor->serial != serial;
     lock_release(&context->watch);
     return is_busy;
 }
 
 void fake_job_settle(fake_job_t *job)
 {
-    for (bool is_busy = true; is_busy;) {
-        is_busy = false;
+    /* A rank may send in a turn in which nothing has arrived, so it takes two quiet rounds. */
+    for (int quiet = 0; quiet < 2; quiet++)
         for (int rank = 0; rank < job->size; rank++)
-            is_busy |= job->ranks[rank] && fake_rank_serve(job->ranks[rank]);
-    }
+            if (job->ranks[rank] && fake_rank_serve(job->ranks[rank]))
+                quiet = -1;
 }
 
 void fake_rank_tick(context_t *context)
 {
     lock_take(&context->watch);
-    while (!monitor_tick(context->monitor))
+    control_t *control = monitor_control(context);
+    double now = control->now + TICK_SECONDS;
+    control_set_time(control, now);
+    while (control_run(control) <= now)
         continue;
     lock_release(&context->watch);
 }
@@ -138,10 +141,9 @@ team_state_t *fake_team_new(context_t *context, uint64_t id, int size)
                                   .rank = context->job.rank,
                                   .size = size,
                                   .world_ranks = rank_map->ranks};
-    require(monitor_prepare_team(team));
     lock_take(&context->watch);
     team_state_add(team);
-    monitor_catch_up(team);
+    require(monitor_add_team(team));
     lock_release(&context->watch);
     return team;
 }
@@ -149,10 +151,9 @@ team_state_t *fake_team_new(context_t *context, uint64_t id, int size)
 void fake_team_destroy(team_state_t *team)
 {
     lock_take(&team->context->watch);
-    monitor_note_departure(team);
+    monitor_remove_team(team);
     team_state_remove(team);
     lock_release(&team->context->watch);
-    monitor_free_team(team);
     rank_map_release(team->rank_map);
     free(team);
 }

@@ -23,6 +23,7 @@ void fake_job_settle(fake_job_t *job);
 
 /* Returns whether anything arrived, or is still to be sent. */
 bool fake_rank_serve(context_t *context);
+/* Moves its clock on by a tick. */
 void fake_rank_tick(context_t *context);
 
 /* A team "t<id>" of the first `size` ranks, on one of them. */

@@ -1,6 +1,8 @@
 /* Failures, departures and shrinks, and that a team's calls are told of each. */
 #include <unistd.h>
 
+#include "core/control/failure.h"
+#include "core/control/protocol/internal.h"
 #include "fake_job.h"
 #include "unit.h"
 #include "utils/text.h"
@@ -103,7 +105,8 @@ UNIT(a_team_is_told_of_a_member_that_leaves_without_listing_it)
     open_job();
     teams[0]->finished = 1;
     lock_take(&job.ranks[2]->watch);
-    detector_send_departures(job.ranks[2]->monitor, CONTROL_LEAVE);
+    control_leave(monitor_control(job.ranks[2]));
+    monitor_notify(job.ranks[2]);
     lock_release(&job.ranks[2]->watch);
     fake_job_kill(&job, 2);
     fake_job_settle(&job);
@@ -128,32 +131,31 @@ UNIT(histories_that_differ_in_a_later_call_in_flight_are_a_mismatch)
 UNIT(a_team_is_told_when_its_shrink_is_decided)
 {
     open_job();
-    int ranks[RANKS];
-    int count = 0;
-    bool decided;
-    assert_true(monitor_shrink_join(teams[0], 0, (int[]){1}, 1, 60));
+    agreement_t *first = monitor_begin_agreement(
+        teams[0], &(motion_t){USE_SHRINK, 60, (int[]){1}, .exclude_count = 1});
     fake_job_settle(&job);
     assert_false(fake_team_changed(teams[0]));
-    assert_int_equal(monitor_shrink_result(teams[0], 0, ranks, &count, &decided),
-                     TUTTI_IN_PROGRESS);
-    assert_true(monitor_shrink_join(teams[2], 0, NULL, 0, 60));
+    assert_null(monitor_outcome(job.ranks[0], first));
+    agreement_t *second = monitor_begin_agreement(teams[2], &(motion_t){USE_SHRINK, .timeout = 60});
     fake_job_settle(&job);
     assert_true(fake_team_changed(teams[0]));
-    assert_int_equal(monitor_shrink_result(teams[0], 0, ranks, &count, &decided), TUTTI_OK);
-    assert_true(count == 2 && ranks[0] == 0 && ranks[1] == 2);
+    const outcome_t *outcome = monitor_outcome(job.ranks[0], first);
+    assert_true(outcome && outcome->state == OUTCOME_DECIDED);
+    assert_true(outcome->size == 2 && outcome->ranks[0] == 0 && outcome->ranks[1] == 2);
+    monitor_end_agreement(job.ranks[0], first);
+    monitor_end_agreement(job.ranks[2], second);
     fake_job_close(&job);
 }
 
 UNIT(a_team_is_told_when_its_shrink_is_given_up)
 {
     open_job();
-    bool decided;
-    assert_true(monitor_shrink_join(teams[0], 0, NULL, 0, -60));
+    agreement_t *shrink =
+        monitor_begin_agreement(teams[0], &(motion_t){USE_SHRINK, .timeout = -60});
     fake_job_settle(&job);
     assert_true(fake_team_changed(teams[0]));
-    assert_int_equal(monitor_shrink_result(teams[0], 0, (int[RANKS]){0}, &(int){0}, &decided),
-                     TUTTI_ERR_ABORTED);
-    assert_false(decided);
+    assert_int_equal(monitor_outcome(job.ranks[0], shrink)->state, OUTCOME_NO_MAJORITY);
+    monitor_end_agreement(job.ranks[0], shrink);
     fake_job_close(&job);
 }
 
@@ -165,7 +167,9 @@ UNIT(a_tick_pauses_among_many_teams_and_outlasts_their_destruction)
     for (uint64_t id = 1; id <= TEAMS; id++)
         fake_team_post(fake_team_new(context, id, 2), 8);
     lock_take(&context->watch);
-    assert_false(monitor_tick(context->monitor));
+    control_t *control = monitor_control(context);
+    control_set_time(control, control->now + TICK_SECONDS);
+    assert_true(control_run(control) <= control->now);
     lock_release(&context->watch);
     for (uint64_t id = 2; id < TEAMS; id++)
         fake_team_destroy(fake_team_find(context, id));

@@ -114,9 +114,9 @@ UNIT(a_running_monitor_handles_the_loss_of_a_rank_that_was_added)
     grow(job.ranks[0]);
     team_state_t *team = fake_team_new(job.ranks[0], 1, 4);
 
-    const int32_t loss[] = {3, PEER_DEAD};
     lock_take(&job.ranks[1]->watch);
-    control_broadcast(job.ranks[1]->monitor, CONTROL_LOSS, 0, loss, sizeof(loss));
+    control_declare_dead(monitor_control(job.ranks[1]), 3);
+    monitor_notify(job.ranks[1]);
     lock_release(&job.ranks[1]->watch);
     for (int naps = 0; team->status == TUTTI_OK && naps < 10000; naps++)
         usleep(1000);

@@ -1,0 +1,53 @@
+/* Dumps on request: `tutti diagnose --job` connects to each rank of its machine, and those ask the
+ * ranks of the others. */
+#include <inttypes.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "core/control/internal.h"
+#include "core/diagnostics/incident.h"
+#include "utils/text.h"
+
+/* Requests that come within this time of each other are one. */
+#define REQUEST_SECONDS 1.0
+
+void monitor_dump_socket_prefix(const char *job_id, char *prefix, size_t capacity)
+{
+    text_format(prefix, capacity, "tutti/dump/%u/%016" PRIx64 "/", geteuid(),
+                hash_bytes(0, job_id, strlen(job_id)));
+}
+
+int dump_socket_open(const context_t *context)
+{
+    char prefix[80];
+    monitor_dump_socket_prefix(context->job_id, prefix, sizeof(prefix));
+    endpoint_t endpoint = endpoint_from_name("%s%016" PRIx64, prefix, context->overlay->own.name);
+    return socket_listen(&endpoint);
+}
+
+static bool is_new_request(monitor_t *monitor)
+{
+    double previous = monitor->dump_asked_at;
+    monitor->dump_asked_at = clock_seconds();
+    return monitor->dump_asked_at - previous > REQUEST_SECONDS;
+}
+
+void dump_socket_serve(monitor_t *monitor)
+{
+    int fd = accept4(monitor->dump_socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (fd < 0 || !socket_peer_is_same_user(fd)) {
+        socket_close(&fd);
+        return;
+    }
+    if (is_new_request(monitor))
+        control_request_dumps(monitor->control);
+    incident_request_dump(monitor->context, fd);
+}
+
+void dump_socket_hear_request(monitor_t *monitor, int origin)
+{
+    context_t *context = monitor->context;
+    if (is_new_request(monitor) &&
+        monitor_port.machine_of(monitor, origin) != context->overlay->own.machine)
+        incident_request_dump(context, -1);
+}

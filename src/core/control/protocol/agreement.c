@@ -1,0 +1,215 @@
+/* A caller's part in an agreement, from its call to its outcome. */
+#include "core/control/protocol/agreement.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+/* How long after its timeout a caller goes on: since a ballot last got further, and at most. */
+#define VOTING_SECONDS 4.0
+#define LONGEST_VOTING_SECONDS 30.0
+/* The proof that a lost rank is gone may be a moment behind the news of its loss. */
+#define PROOF_SECONDS 0.5
+
+/* ---- Beginning and ending ---- */
+
+static void activate(control_t *control, agreement_t *agreement)
+{
+    agreement->outcome.attempt = agreement->watch->attempts[agreement->motion.use];
+    agreement->progressed_at = control->now;
+    list_append(&control->agreements, &agreement->open_link);
+    wave_answer_again(control, agreement_fact(control, agreement, FACT_BALLOT));
+}
+
+agreement_t *control_begin_agreement(control_t *control, team_state_t *team, const motion_t *motion)
+{
+    agreement_t *agreement = allocation_new(sizeof(*agreement));
+    int *excluded = allocation_new((size_t)motion->exclude_count * sizeof(int));
+    for (int i = 0; excluded && i < motion->exclude_count; i++)
+        excluded[i] = team->group.world_ranks[motion->exclude[i]];
+    rank_set_t own_excluded = rank_set_of(excluded, excluded ? motion->exclude_count : 0);
+    free(excluded);
+    if (allocation_take_failure() || !agreement) {
+        rank_set_free(&own_excluded);
+        free(agreement);
+        return NULL;
+    }
+    *agreement = (agreement_t){.control = control,
+                               .watch = team->watch,
+                               .motion = *motion,
+                               .deadline = control->now + motion->timeout,
+                               .vacant_since = INFINITY,
+                               .hopeless_since = INFINITY,
+                               .own_excluded = own_excluded};
+    agreement->motion.exclude = NULL;
+    list_init(&agreement->open_link);
+    list_t *calls = &team->watch->agreements[motion->use];
+    bool is_first = list_empty(calls);
+    list_append(calls, &agreement->link);
+    if (is_first)
+        activate(control, agreement);
+    return agreement;
+}
+
+/* Takes it off its team, whose next call of that use then begins. */
+static void detach(agreement_t *agreement, outcome_state_t state)
+{
+    team_watch_t *watch = agreement->watch;
+    agreement_use_t use = agreement->motion.use;
+    bool was_first = !list_empty(&agreement->open_link);
+    agreement->outcome.state = state;
+    agreement->watch = NULL;
+    list_remove(&agreement->link);
+    list_remove(&agreement->open_link);
+    if (use != USE_SHRINK || state != OUTCOME_NO_MAJORITY)
+        watch->attempts[use] += was_first;
+    if (was_first && !list_empty(&watch->agreements[use]))
+        activate(agreement->control, LIST_FIRST(&watch->agreements[use], agreement_t, link));
+}
+
+static void conclude(control_t *control, agreement_t *agreement, outcome_state_t state)
+{
+    team_state_t *team = agreement->watch->team;
+    detach(agreement, state);
+    control->port->team_changed(control->arg, team);
+}
+
+const outcome_t *agreement_outcome(const agreement_t *agreement)
+{
+    return &agreement->outcome;
+}
+
+void agreement_end(agreement_t *agreement)
+{
+    if (!agreement)
+        return;
+    if (agreement->watch)
+        detach(agreement, OUTCOME_NO_MAJORITY);
+    rank_set_free(&agreement->own_excluded);
+    rank_set_free(&agreement->called);
+    rank_set_free(&agreement->said_no);
+    rank_set_free(&agreement->excluded);
+    buffer_free(&agreement->leader.claimed);
+    free(agreement->outcome.ranks);
+    free(agreement);
+}
+
+/* A member that makes the team after the others have begun to vote on it votes then. */
+void agreements_add_team(control_t *control, team_watch_t *watch)
+{
+    for (uint32_t use = 0; use < AGREEMENT_USES; use++)
+        wave_answer_again(
+            control, facts_find(control, (fact_key_t){FACT_BALLOT, use, watch->team->group.id}));
+}
+
+void agreements_remove_team(team_watch_t *watch)
+{
+    for (int use = 0; use < AGREEMENT_USES; use++)
+        while (!list_empty(&watch->agreements[use]))
+            detach(LIST_FIRST(&watch->agreements[use], agreement_t, link), OUTCOME_NO_MAJORITY);
+}
+
+/* ---- Outcomes ---- */
+
+static void adopt(control_t *control, agreement_t *agreement, const resolution_t *resolution)
+{
+    outcome_t *outcome = &agreement->outcome;
+    outcome->ranks = resolution_ranks(resolution);
+    outcome->size = outcome->ranks ? resolution->size : 0;
+    bool makes_team = agreement->motion.use == USE_SHRINK || resolution->newcomer_count > 0;
+    for (int i = 0; makes_team && i < outcome->size; i++)
+        agreement->watch->has_moved_on |= outcome->ranks[i] == control->rank;
+    conclude(control, agreement, outcome->ranks ? OUTCOME_DECIDED : OUTCOME_NO_MAJORITY);
+}
+
+/* A rank that a shrink has left out gets no team by trying again without any of its survivors,
+ * whose work may go on in teams that have grown since. */
+static bool is_left_behind(const control_t *control, const agreement_t *agreement,
+                           rank_set_t reachable)
+{
+    uint64_t attempt = agreement->outcome.attempt;
+    if (agreement->motion.use != USE_SHRINK || attempt == 0 || !SAFEGUARD(LEFT_BEHIND))
+        return false;
+    const fact_t *last = facts_find(
+        control, decision_key(agreement->watch->team->group.id, USE_SHRINK, attempt - 1));
+    if (!last)
+        return false;
+    rank_set_t survivors = resolution_set(last->value.body);
+    bool is_behind = survivors.count && !rank_set_overlap(survivors, reachable);
+    rank_set_free(&survivors);
+    return is_behind;
+}
+
+static bool can_succeed(const control_t *control, const agreement_t *agreement)
+{
+    rank_set_t reachable = votes_reachable(control, agreement->watch);
+    bool can = votes_are_majority(control, agreement->watch, reachable, (rank_set_t){0}) &&
+               !is_left_behind(control, agreement, reachable);
+    rank_set_free(&reachable);
+    return can;
+}
+
+static bool is_out_of_time(control_t *control, agreement_t *agreement, const fact_t *ballot)
+{
+    if (ballot && ballot->value.version.words[1] != agreement->seen_ballot) {
+        agreement->seen_ballot = ballot->value.version.words[1];
+        agreement->progressed_at = control->now;
+    }
+    return control_is_due(
+        control,
+        min_double(max_double(agreement->deadline, agreement->progressed_at) + VOTING_SECONDS,
+                   agreement->deadline + LONGEST_VOTING_SECONDS));
+}
+
+/* Returns whether it has waited in vain for long enough. */
+static bool wait_without_hope(control_t *control, agreement_t *agreement, double seconds)
+{
+    agreement->hopeless_since = min_double(agreement->hopeless_since, control->now);
+    return control_is_due(control, agreement->hopeless_since + seconds);
+}
+
+/* An agree in which this rank never said that it had called can only have come out as no. */
+static void be_overtaken(control_t *control, agreement_t *agreement, bool is_forgotten)
+{
+    if (agreement->motion.use == USE_AGREE && !agreement->has_called)
+        conclude(control, agreement, OUTCOME_DECIDED);
+    else if (is_forgotten || wait_without_hope(control, agreement, VOTING_SECONDS))
+        conclude(control, agreement, OUTCOME_OVERTAKEN);
+}
+
+static void advance(control_t *control, agreement_t *agreement)
+{
+    uint64_t attempt = agreement->outcome.attempt;
+    const fact_t *decision = agreement_fact(control, agreement, FACT_DECISION);
+    const fact_t *ballot = agreement_fact(control, agreement, FACT_BALLOT);
+    bool is_forgotten = decision && attempt_of(decision) > attempt;
+    if (control_is_broken(control)) {
+        conclude(control, agreement, OUTCOME_NO_MAJORITY);
+    } else if (decision && attempt_of(decision) == attempt) {
+        adopt(control, agreement, decision->value.body);
+    } else if (is_forgotten || (ballot && attempt_of(ballot) > attempt)) {
+        be_overtaken(control, agreement, is_forgotten);
+    } else if (!can_succeed(control, agreement)) {
+        if (wait_without_hope(control, agreement, PROOF_SECONDS))
+            conclude(control, agreement, OUTCOME_NO_MAJORITY);
+    } else if (is_out_of_time(control, agreement, ballot)) {
+        conclude(control, agreement, OUTCOME_NO_MAJORITY);
+    } else {
+        agreement->hopeless_since = INFINITY;
+        if (!agreement->has_said_time_up && control_is_due(control, agreement->deadline)) {
+            agreement->has_said_time_up = true;
+            wave_answer_again(control, ballot);
+        }
+        leader_advance(control, agreement);
+    }
+}
+
+/* Ending one may append the next of its team to the list. */
+bool agreements_advance(control_t *control)
+{
+    bool has_ended = false;
+    LIST_FOR_EACH (agreement, &control->agreements, agreement_t, open_link) {
+        advance(control, agreement);
+        has_ended |= !agreement->watch;
+    }
+    return has_ended;
+}

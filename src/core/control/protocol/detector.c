@@ -1,0 +1,223 @@
+/* The failure detector: which ranks are still in the job.
+ *
+ * There are no heartbeats. The kernel ends a link when the peer's process is gone or its host is
+ * silent, so a rank that is only stopped stays present. A link that ends in any way but the close
+ * of an idle one is made again, and it is the failure of that connect which counts.
+ *
+ *   cause       evidence                                                  gone   fails its teams
+ *   LEFT        its own word                                              yes    if they need it
+ *   DEAD        an idle link is closed, or its own host has no such rank  yes    yes
+ *   DEAD_OWING  the same, but it may have voted for what never got here   no     yes
+ *   SILENT      its host is silent for the limit; so go all ranks there   no     yes
+ *   REFUSING    a connect is reset, or the rank has given this one up     no     yes
+ *   ENDED       as DEAD, but no link broke, and other ranks have left:    yes    if they stall
+ *               its word may have been lost with them
+ *   VANISHED    the same, from another host                               no     if they stall
+ *
+ * A rank that is *gone* no longer counts towards a majority. Each cause is one fact, with the set
+ * of its ranks, and a rank may have several.
+ *
+ * Invariants:
+ * - No rank becomes present again.
+ * - Only evidence that a split network cannot fake makes a rank gone. */
+#include <math.h>
+
+#include "core/control/protocol/internal.h"
+
+/* A rank that refuses a new link may have left, with its word still on the way. */
+#define LEAVE_DELAY_SECONDS 1.0
+/* The link to a rank that is absent but not gone may be about to prove more. */
+#define PROOF_SECONDS 0.5
+/* A host that is up may be silent for this long, whatever the limit. */
+#define KEEPALIVE_SECONDS 1.5
+
+/* In the order in which they decide a rank's state. */
+static const struct {
+    peer_state_t state;
+    bool is_gone;
+} causes[LOSS_CAUSES] = {
+    [LOSS_LEFT] = {PEER_LEFT, true},          [LOSS_DEAD] = {PEER_DEAD, true},
+    [LOSS_DEAD_OWING] = {PEER_DEAD, false},   [LOSS_SILENT] = {PEER_CUT_OFF, false},
+    [LOSS_REFUSING] = {PEER_REFUSING, false}, [LOSS_ENDED] = {PEER_VANISHED, true},
+    [LOSS_VANISHED] = {PEER_VANISHED, false},
+};
+
+bool detector_is_absent(const control_t *control, int rank)
+{
+    for (loss_t cause = 0; cause < LOSS_CAUSES; cause++)
+        if (rank_set_has(control->absent[cause], rank))
+            return true;
+    return false;
+}
+
+peer_state_t control_peer_state(const control_t *control, int rank)
+{
+    if (rank_set_has(control->present, rank))
+        return PEER_PRESENT;
+    for (loss_t cause = 0; cause < LOSS_CAUSES; cause++)
+        if (rank_set_has(control->absent[cause], rank))
+            return causes[cause].state;
+    return PEER_VANISHED;
+}
+
+/* One that this rank has not heard of has the job's key, and so is a newcomer. */
+bool control_accepts(const control_t *control, int rank)
+{
+    return rank >= 0 && rank < MAX_RANKS && rank != control->rank && !control->is_broken &&
+           !detector_is_absent(control, rank);
+}
+
+/* ---- The facts ---- */
+
+void detector_declare(control_t *control, rank_set_t ranks, loss_t cause)
+{
+    facts_publish(control, &(fact_value_t){.key = {FACT_LOSSES, cause}, .ranks = ranks});
+}
+
+void control_declare_dead(control_t *control, int rank)
+{
+    detector_declare(control, ONE_RANK(rank), LOSS_DEAD);
+}
+
+static bool is_valid(const fact_value_t *value)
+{
+    return value->key.index < LOSS_CAUSES && value->key.subject == 0;
+}
+
+/* When a job ends, all its ranks leave at once. */
+static bool is_lazy(const fact_value_t *value)
+{
+    return value->key.index == LOSS_LEFT;
+}
+
+static void learn(control_t *control, const fact_t *fact)
+{
+    loss_t cause = (loss_t)fact->value.key.index;
+    rank_set_t lost = rank_set_copy(fact->value.ranks);
+    rank_set_remove(&lost, control->absent[cause]);
+    rank_set_remove(&lost, ONE_RANK(control->rank));
+    rank_set_add(&control->absent[cause], lost);
+    rank_set_remove(&control->present, lost);
+    if (causes[cause].is_gone || !SAFEGUARD(EVIDENCE))
+        rank_set_add(&control->gone, lost);
+    control->size = max_int(control->size, rank_set_end(lost));
+    control->saw_leave |= cause == LOSS_LEFT;
+    control->ring_has_changed = true;
+    control->losses++;
+    FOR_EACH_LINK(link, control)
+    if (rank_set_has(lost, link->rank)) {
+        link->has_ended |= cause == LOSS_SILENT;
+        link_retire(control, link, causes[cause].is_gone || link->has_ended ? 0 : PROOF_SECONDS);
+    }
+    FOR_EACH_RANK(rank, lost)
+    control->port->peer_changed(control->arg, rank, control_peer_state(control, rank));
+    teams_lose(control, lost, cause);
+    rank_set_free(&lost);
+}
+
+static bool is_needed(const control_t *control, const fact_t *fact)
+{
+    (void)control, (void)fact;
+    return true;
+}
+
+const fact_ops_t loss_facts = {.unites = true,
+                               .is_valid = is_valid,
+                               .is_lazy = is_lazy,
+                               .learn = learn,
+                               .is_needed = is_needed};
+
+/* ---- Evidence ---- */
+
+/* Returns its connect, or NULL for lack of memory. */
+static connect_t *suspect(control_t *control, int rank, double since)
+{
+    connect_t *connect = ring_add_connect(control, rank);
+    if (connect)
+        connect->suspect_since = min_double(connect->suspect_since, since);
+    return connect;
+}
+
+static void judge_end(control_t *control, const control_link_t *link, link_end_t end)
+{
+    if (end == END_CLOSED && (!link->peer_owes_votes || !SAFEGUARD(IDLE_LINK))) {
+        detector_declare(control, ONE_RANK(link->rank), LOSS_DEAD);
+        return;
+    }
+    if (end == END_RESET && !SAFEGUARD(RECONNECT)) {
+        detector_declare(control, ONE_RANK(link->rank), LOSS_REFUSING);
+        return;
+    }
+    if (links_to(control, link->rank) || !rank_set_has(control->present, link->rank))
+        return;
+    connect_t *connect = suspect(control, link->rank,
+                                 control->now - (end == END_SILENT ? control->silence_limit : 0));
+    if (!connect)
+        return;
+    connect->link_broke = true;
+    /* A link that has brought nothing yet says no more than one that was never there. */
+    connect->peer_owed_votes |= link->peer_owes_votes && link->has_heard;
+}
+
+void control_link_ended(control_t *control, control_link_t *link, link_end_t end)
+{
+    bool was_expected = link->has_ended;
+    link_end(control, link);
+    facts_learn_news(control); /* its last frame may hold the reason */
+    if (!was_expected && !control->is_leaving && !rank_set_has(control->gone, link->rank))
+        judge_end(control, link, end);
+}
+
+/* It may be this rank's own host that hears nobody. The links on which it has not been hearing
+ * anyone either must not carry its verdict to ranks that know better. */
+static void end_quiet_links(control_t *control)
+{
+    double limit = max_double(control->silence_limit / 2, KEEPALIVE_SECONDS);
+    FOR_EACH_LINK(link, control)
+    if (link_is_open(link) && control->port->quiet_seconds(control->arg, link->connection) > limit)
+        control_link_ended(control, link, END_SILENT);
+}
+
+static void declare_silent(control_t *control, int silent)
+{
+    const control_port_t *port = control->port;
+    uint64_t machine = port->machine_of(control->arg, silent);
+    rank_set_t host = rank_set_copy(ONE_RANK(silent));
+    if (machine != port->machine_of(control->arg, control->rank))
+        FOR_EACH_RANK(rank, control->present)
+    if (port->machine_of(control->arg, rank) == machine)
+        rank_set_add(&host, ONE_RANK(rank));
+    if (SAFEGUARD(OWN_DEAFNESS))
+        end_quiet_links(control);
+    detector_declare(control, host, LOSS_SILENT);
+    rank_set_free(&host);
+}
+
+static loss_t cause_of_refusal(const control_t *control, const connect_t *connect, link_end_t end)
+{
+    bool may_have_left = control->saw_leave && !connect->link_broke;
+    if (end == END_RESET)
+        return may_have_left ? LOSS_VANISHED : LOSS_REFUSING;
+    if (may_have_left)
+        return LOSS_ENDED;
+    return connect->peer_owed_votes ? LOSS_DEAD_OWING : LOSS_DEAD;
+}
+
+void control_connect_failed(control_t *control, int rank, link_end_t end)
+{
+    connect_t *connect = ring_find_connect(control, rank);
+    if (!connect)
+        return;
+    connect->is_under_way = false;
+    facts_learn_news(control);
+    if (end == END_OWN_FAULT || control->is_leaving || !rank_set_has(control->present, rank))
+        return;
+    connect->suspect_since = min_double(connect->suspect_since, control->now);
+    double suspected = control->now - connect->suspect_since;
+    if (end == END_REJECTED)
+        detector_declare(control, ONE_RANK(rank), LOSS_REFUSING);
+    else if (end == END_SILENT && suspected >= control->silence_limit)
+        declare_silent(control, rank);
+    else if (end != END_SILENT && (connect->link_broke || suspected >= LEAVE_DELAY_SECONDS))
+        detector_declare(control, ONE_RANK(rank), cause_of_refusal(control, connect, end));
+}
