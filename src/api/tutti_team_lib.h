@@ -668,7 +668,7 @@ typedef struct tutti_team_lib {
                      tutti_reason_t *reason);
     /* Another rank, before the first team that has both: at start-up each founder, and later each
      * that is new to this rank. The peer may have sent to this rank already. Declining a later one
-     * fails that team. */
+     * fails that team. A library with `one_host` gets only the ranks of this host. */
     bool (*add_peer)(void *state, int world_rank, tutti_reason_t *reason);
     /* Once, when the ranks of this one's first team have been added. */
     bool (*job_connect)(void *state, tutti_reason_t *reason);

@@ -31,7 +31,7 @@ static const own_address_t *find_allowed(const context_t *context, const ip_t *i
 
 static bool is_far(const context_t *context, const link_t *link)
 {
-    return !link->is_local &&
+    return !link->is_local && peer_is_known(context, link->peer) &&
            peer_of(context, link->peer)->machine != context->overlay->own.machine;
 }
 
@@ -126,6 +126,21 @@ tutti_status_t first_rail_find(bootstrap_t *boot, tutti_rail_t *rail)
         own = interfaces_owner(&context->overlay->interfaces, &path.own);
     fill_in(rail, own, &path.peer);
     return status;
+}
+
+void first_rail_towards(const context_t *context, const ip_t *peer, tutti_rail_t *rail)
+{
+    const overlay_t *overlay = context->overlay;
+    if (!peer || overlay->own.address_count == 0) {
+        fill_in(rail, address_within_machine(context), NULL);
+        return;
+    }
+    ip_t source;
+    const own_address_t *own = socket_route(peer, overlay->interfaces.scope, &source)
+                                   ? find_allowed(context, &source)
+                                   : NULL;
+    fill_in(rail, own ? own : interfaces_owner(&overlay->interfaces, &overlay->own.addresses[0]),
+            peer);
 }
 
 void first_rail_add_others(const context_t *context, const tutti_rail_t *rail, char *list,

@@ -311,28 +311,92 @@ static void list_interfaces(context_t *context)
                 name);
 }
 
-tutti_status_t rails_discover(bootstrap_t *boot)
+static ip_t ip_of_rail(const tutti_rail_t *rail)
 {
-    context_t *context = boot->context;
+    ip_t ip;
+    memcpy(&ip, rail->address, sizeof(ip));
+    return ip;
+}
+
+static void begin_rails(context_t *context)
+{
     tutti_job_t *job = &context->job;
-    const char *named = setting_text(&context->settings, SETTING_NET_DEVICES);
     job->rails = context->rails;
     job->rail_count = 1;
     job->interfaces = context->interfaces;
-    job->interfaces_chosen = *named;
-    tutti_status_t status = first_rail_find(boot, &context->rails[0]);
-    if (status == TUTTI_OK && may_have_further_rails(context))
-        status = find_further_rails(boot, *named ? named : NULL);
-    if (status != TUTTI_OK)
-        return status;
+    job->interfaces_chosen = *setting_text(&context->settings, SETTING_NET_DEVICES);
+    *context->interfaces = '\0';
+}
+
+static void finish_rails(context_t *context)
+{
+    const tutti_job_t *job = &context->job;
     mark_near_rails(context);
     list_interfaces(context);
     for (int i = 0; i < job->rail_count && job->host_count > 1; i++) {
-        ip_t ip;
-        memcpy(&ip, job->rails[i].address, sizeof(ip));
+        ip_t ip = ip_of_rail(&job->rails[i]);
         log_line(&context->settings.logger, TUTTI_LOG_INFO, "rail %d of %d is %s at %s%s", i,
                  job->rail_count, job->rails[i].interface, ip_name(&ip).text,
                  job->rails[i].is_near ? "" : ", far from this rank's cores");
     }
-    return TUTTI_OK;
+}
+
+tutti_status_t rails_discover(bootstrap_t *boot)
+{
+    context_t *context = boot->context;
+    const char *named = setting_text(&context->settings, SETTING_NET_DEVICES);
+    begin_rails(context);
+    tutti_status_t status = first_rail_find(boot, &context->rails[0]);
+    if (status == TUTTI_OK && may_have_further_rails(context))
+        status = find_further_rails(boot, *named ? named : NULL);
+    if (status == TUTTI_OK)
+        finish_rails(context);
+    return status;
+}
+
+/* ---- After start-up ---- */
+
+/* Nothing tests such a rail, so it has to be in the subnet of the other rank's. */
+static bool add_rail_beside(context_t *context, const tutti_rail_t *theirs)
+{
+    const interfaces_t *interfaces = &context->overlay->interfaces;
+    const char *named = setting_text(&context->settings, SETTING_NET_DEVICES);
+    ip_t peer = ip_of_rail(theirs);
+    ip_t source;
+    const own_address_t *own =
+        socket_route(&peer, 0, &source) ? interfaces_owner(interfaces, &source) : NULL;
+    if (!own || !own->is_running || !address_is_global(own) || !address_is_in_subnet(own, &peer) ||
+        ip_equal(&source, &peer) || (*named && !text_lists(named, own->name)))
+        return false;
+    for (int i = 0; i < context->job.rail_count; i++)
+        if (strcmp(context->rails[i].interface, own->name) == 0)
+            return false;
+    tutti_rail_t *rail = &context->rails[context->job.rail_count++];
+    text_format(rail->interface, sizeof(rail->interface), "%s", own->name);
+    memcpy(rail->address, &own->ip, sizeof(rail->address));
+    return true;
+}
+
+void rails_follow(context_t *context, const tutti_rail_t *theirs, int count, bool is_same_machine)
+{
+    begin_rails(context);
+    ip_t first = ip_of_rail(theirs);
+    if (is_same_machine && !ip_is_loopback(&first)) {
+        context->job.rail_count = count;
+        for (int i = 0; i < count; i++) {
+            context->rails[i] = theirs[i];
+            context->rails[i].interface[sizeof(theirs->interface) - 1] = '\0';
+        }
+    } else {
+        first_rail_towards(context, ip_is_loopback(&first) ? NULL : &first, &context->rails[0]);
+        for (int i = 1; i < count && add_rail_beside(context, &theirs[i]);)
+            i++;
+    }
+    finish_rails(context);
+}
+
+bool rails_stay_in_machine(const context_t *context)
+{
+    ip_t first = ip_of_rail(&context->rails[0]);
+    return ip_is_loopback(&first);
 }

@@ -12,4 +12,10 @@
 /* Collective, once the hosts are known. Sets the job's rails and interfaces. */
 tutti_status_t rails_discover(bootstrap_t *boot);
 
+/* The same after start-up, with both locks: as many of another rank's rails as this one can match,
+ * in their order. */
+void rails_follow(context_t *context, const tutti_rail_t *theirs, int count, bool is_same_machine);
+/* Whether the first is on loopback. */
+bool rails_stay_in_machine(const context_t *context);
+
 #endif

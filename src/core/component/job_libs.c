@@ -99,7 +99,9 @@ static bool connect_founders(const tutti_job_t *job, job_lib_t *lib, tutti_reaso
 {
     const tutti_team_lib_t *table = lib->table;
     for (int rank = 0; table->add_peer && rank < job->size; rank++)
-        if (rank != job->rank && !table->add_peer(lib->state, rank, reason))
+        if (rank != job->rank &&
+            (!table->one_host || job->localities[rank].host == job->localities[job->rank].host) &&
+            !table->add_peer(lib->state, rank, reason))
             return false;
     lib->is_connected = true;
     return !table->job_connect || table->job_connect(lib->state, reason);

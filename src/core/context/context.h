@@ -64,7 +64,7 @@ typedef struct {
     void (*serve_transports)(context_t *context, transport_wait_t *wait, bool is_tick);
     /* Frees the context, once nothing refers to it. With neither lock. */
     void (*destroy)(context_t *context);
-    /* Polled with `lock` before a team's libraries are opened: see job/introduction.h. */
+    /* Polled with `lock` before a team's libraries are opened: see job/introduction. */
     tutti_status_t (*introduce)(tutti_team_t *team, bool is_overdue);
 } context_hooks_t;
 

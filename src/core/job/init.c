@@ -7,13 +7,13 @@
 #include "core/component/job_libs.h"
 #include "core/component/services.h"
 #include "core/context/peers.h"
-#include "core/control/failure.h"
 #include "core/control/monitor.h"
 #include "core/control/overlay.h"
 #include "core/diagnostics/event_log.h"
 #include "core/diagnostics/incident.h"
 #include "core/diagnostics/trace.h"
 #include "core/job/background.h"
+#include "core/job/introduction/introduction.h"
 #include "core/job/process.h"
 #include "core/job/topology.h"
 #include "core/membership/membership.h"
@@ -40,14 +40,6 @@ static void destroy(context_t *context)
     context_free(context);
 }
 
-static tutti_status_t introduce(tutti_team_t *team, bool is_overdue)
-{
-    (void)is_overdue;
-    if (team->context->job.size == team->context->job.founder_count)
-        return TUTTI_OK;
-    return team_state_fail(team->state, TUTTI_ERR_UNSUPPORTED, "newcomers cannot be introduced");
-}
-
 static const context_hooks_t hooks = {wake, background_serve, destroy, introduce};
 
 /* ---- The end ---- */
@@ -60,6 +52,7 @@ static void close_job(context_t *context)
     context_lock(context);
     job_leave(context);
     requests_close_job(context);
+    introductions_destroy(context);
     job_libs_close(context);
     if (context->progress)
         doorbell_close(&context->progress->doorbell);
@@ -199,8 +192,10 @@ static tutti_status_t set_up(context_t *context, bootstrap_t *boot, tutti_team_t
         (status = doorbell_open(doorbell, boot, context)) != TUTTI_OK)
         return status;
     if ((status = job_libs_open(context, boot)) != TUTTI_OK ||
-        (status = monitor_create(context, context->job.size)) != TUTTI_OK)
+        (status = monitor_create(context, context->job.size)) != TUTTI_OK ||
+        (status = introductions_create(context)) != TUTTI_OK)
         return status;
+    introductions_start(context);
     return world_create(context, boot, world);
 }
 

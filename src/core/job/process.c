@@ -93,6 +93,7 @@ static void after_fork_in_child(void)
     error_forget_records();
     LIST_FOR_EACH (context, &contexts, context_t, process_link) {
         monitor_abandon(context);
+        socket_close(&context->progress->doorbell.fd);
         lock_release(&context->watch);
     }
     list_init(&contexts);

@@ -21,7 +21,7 @@ typedef struct {
 #define USUAL_SHARED_CACHE_BYTES (4 * MIB)
 
 /* Counts the ranks that may run on this rank's cores, against all the cores that those may use. */
-static bool is_oversubscribed(const context_t *context)
+bool topology_is_oversubscribed(const context_t *context)
 {
     const process_info_t *own = &context->overlay->own;
     cpu_set_t cores;
@@ -31,7 +31,8 @@ static bool is_oversubscribed(const context_t *context)
         const process_info_t *info = peer_info(context, rank);
         cpu_set_t common;
         CPU_AND(&common, &info->cores, &own->cores);
-        if (info->kernel != own->kernel || CPU_COUNT(&common) == 0)
+        if (peer_of(context, rank)->state != PEER_PRESENT || info->kernel != own->kernel ||
+            CPU_COUNT(&common) == 0)
             continue;
         CPU_OR(&cores, &cores, &info->cores);
         rivals++;
@@ -105,20 +106,25 @@ static bool load_topology(hwloc_topology_t topology)
     return hwloc_topology_load(topology) == 0;
 }
 
+static bool has_parts(const tutti_job_t *job)
+{
+    return job->host_size > MAX_FLAT_RANKS || !has_one_node();
+}
+
 /* Starting hwloc takes 5 ms or more. So on a host with nothing to tell apart, only the lowest rank
  * does, for the caches. */
-static void survey_host(const cpu_set_t *allowed, const tutti_job_t *job, survey_t *survey)
+static void survey_host(const cpu_set_t *allowed, const tutti_job_t *job, bool needs_caches,
+                        survey_t *survey)
 {
     hwloc_topology_t topology;
-    bool has_parts = job->host_size > MAX_FLAT_RANKS || !has_one_node();
-    if (job->host_size == 1 || (!has_parts && job->localities[job->rank].host_rank > 0) ||
-        hwloc_topology_init(&topology) != 0)
+    bool finds_binding = has_parts(job);
+    if ((!finds_binding && !needs_caches) || hwloc_topology_init(&topology) != 0)
         return;
     hwloc_bitmap_t cores = hwloc_bitmap_alloc();
     if (cores && load_topology(topology)) {
         hwloc_cpuset_from_glibc_sched_affinity(topology, cores, allowed, sizeof(*allowed));
         find_caches(topology, cores, job->host_size, survey);
-        if (has_parts)
+        if (finds_binding)
             survey->binding = (binding_t){holder_of(topology, HWLOC_OBJ_PACKAGE, cores),
                                           holder_of(topology, HWLOC_OBJ_NUMANODE, cores),
                                           holder_of(topology, HWLOC_OBJ_L3CACHE, cores)};
@@ -140,7 +146,9 @@ static tutti_status_t exchange_surveys(context_t *context, bootstrap_t *boot)
     survey_t own;
     memset(&own, 0, sizeof(own)); /* its padding travels too */
     own.binding = (binding_t){-1, -1, -1};
-    survey_host(&context->overlay->own.cores, job, &own);
+    if (job->host_size > 1)
+        survey_host(&context->overlay->own.cores, job, job->localities[job->rank].host_rank == 0,
+                    &own);
     survey_t *all = calloc((size_t)job->size, sizeof(survey_t));
     if (!all)
         return error_no_memory();
@@ -156,14 +164,32 @@ static tutti_status_t exchange_surveys(context_t *context, bootstrap_t *boot)
     return status;
 }
 
-tutti_status_t topology_discover(context_t *context, bootstrap_t *boot)
+static void begin_description(context_t *context)
 {
-    context->job.oversubscribed = is_oversubscribed(context);
+    context->job.oversubscribed = topology_is_oversubscribed(context);
     context->job.cuda_direct = setting_int(&context->settings, SETTING_CUDA_DIRECT);
     context->job.host_copy = setting_int(&context->settings, SETTING_HOST_COPY);
     port_range_t ports = setting_ports(&context->settings);
     context->job.first_port = ports.first;
     context->job.last_port = ports.last;
+}
+
+void topology_follow(context_t *context, size_t core_cache_bytes, size_t shared_cache_bytes)
+{
+    tutti_job_t *job = &context->job;
+    begin_description(context);
+    survey_t own = {.binding = {-1, -1, -1}};
+    survey_host(&context->overlay->own.cores, job, !core_cache_bytes, &own);
+    peers_set_binding(context, job->rank, own.binding);
+    job->core_cache_bytes =
+        first_known(own.core_cache_bytes, core_cache_bytes, USUAL_CORE_CACHE_BYTES);
+    job->shared_cache_bytes =
+        first_known(own.shared_cache_bytes, shared_cache_bytes, USUAL_SHARED_CACHE_BYTES);
+}
+
+tutti_status_t topology_discover(context_t *context, bootstrap_t *boot)
+{
+    begin_description(context);
     tutti_status_t status = host_probe_run(boot);
     if (status != TUTTI_OK || (status = rails_discover(boot)) != TUTTI_OK)
         return status;

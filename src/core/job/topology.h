@@ -8,4 +8,11 @@
 /* Collective. Completes the peer table and context->job, and attaches the heaps of this host. */
 tutti_status_t topology_discover(context_t *context, bootstrap_t *boot);
 
+/* The same for a newcomer that is in the peer table, with both locks and without the rails. The
+ * sizes are those of another rank of its machine, or 0. */
+void topology_follow(context_t *context, size_t core_cache_bytes, size_t shared_cache_bytes);
+
+/* Of the ranks that are known and present. */
+bool topology_is_oversubscribed(const context_t *context);
+
 #endif

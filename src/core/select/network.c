@@ -1,5 +1,6 @@
 #include "core/select/network.h"
 
+#include "plan/cost.h"
 #include "plan/link.h"
 
 static tutti_status_t apply(tutti_link_t *link, const value_t *figures, unsigned *given)
@@ -34,17 +35,47 @@ static tutti_link_t slowest_of(const tutti_link_t *reports, int count)
     return link;
 }
 
-void network_adopt(network_t *network, context_t *context, int lib, const tutti_link_t *reports)
+static void install(network_t *network, context_t *context, int lib, tutti_transport_t copy)
 {
     tutti_transport_t *transport = &network->transports[lib];
-    *transport = *context->libs[lib].transport;
-    transport->link = slowest_of(reports, context->job.size);
-    apply(&transport->link, &context->settings.values[SETTING_NET_LINK], &network->given);
+    *transport = copy;
     context->libs[lib].transport = transport;
     if (!network->best || transport->score > network->best->score) {
         network->best = transport;
         context->job.network = &transport->link;
     }
+}
+
+void network_adopt(network_t *network, context_t *context, int lib, const tutti_link_t *reports)
+{
+    tutti_transport_t copy = *context->libs[lib].transport;
+    copy.link = slowest_of(reports, context->job.size);
+    apply(&copy.link, &context->settings.values[SETTING_NET_LINK], &network->given);
+    install(network, context, lib, copy);
+}
+
+void network_expect(network_t *network, int lib, const tutti_link_t *link, bool is_direct)
+{
+    network->transports[lib].link = *link;
+    network->transports[lib].direct = is_direct ? TUTTI_DIRECT_BY_RDMA : TUTTI_NOT_DIRECT;
+}
+
+/* A rank may be in several teams that each come to span hosts, and has one link for all. So the
+ * link of a deferred library cannot depend on any team's members. */
+bool network_follow(network_t *network, context_t *context, int lib, const tutti_transport_t *own)
+{
+    const tutti_transport_t *expected = &network->transports[lib];
+    if (expected->direct && !own->direct)
+        return false;
+    tutti_transport_t copy = *own;
+    copy.direct = expected->direct ? own->direct : TUTTI_NOT_DIRECT;
+    copy.link = expected->link;
+    if (context->libs[lib].is_deferred) {
+        copy.link = cost_network;
+        apply(&copy.link, &context->settings.values[SETTING_NET_LINK], &network->given);
+    }
+    install(network, context, lib, copy);
+    return true;
 }
 
 tutti_status_t network_override(network_t *network, const value_t *figures)

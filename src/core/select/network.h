@@ -18,6 +18,12 @@ tutti_status_t network_init(network_t *network, const settings_t *settings);
 /* Replaces a library's transport with a copy, given the links that all ranks report for it. */
 void network_adopt(network_t *network, context_t *context, int lib, const tutti_link_t *reports);
 
+/* The same after start-up, in two steps. A newcomer expects what the job has agreed on, and a
+ * library that the job has deferred gets round figures for TCP. False if `own` is not direct and
+ * has to be. */
+void network_expect(network_t *network, int lib, const tutti_link_t *link, bool is_direct);
+bool network_follow(network_t *network, context_t *context, int lib, const tutti_transport_t *own);
+
 /* Sets figures, in the form of NET_LINK, on every transport that has been adopted. */
 tutti_status_t network_override(network_t *network, const value_t *figures);
 

@@ -97,16 +97,10 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
     return true;
 }
 
-static bool is_near(const tutti_job_t *job, int rank)
-{
-    return job->localities[rank].host == job->localities[job->rank].host;
-}
-
 static bool add_peer(void *state, int rank, tutti_reason_t *reason)
 {
     shm_job_t *shm = state;
-    return !is_near(shm->job, rank) ||
-           queue_add_peer(&shm->queue, rank, shm_services->address(shm->job, "shm", rank), reason);
+    return queue_add_peer(&shm->queue, rank, shm_services->address(shm->job, "shm", rank), reason);
 }
 
 static bool remove_peer(void *state, int rank)
