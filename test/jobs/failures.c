@@ -150,8 +150,8 @@ TEST(a_host_that_drops_off_the_network_is_lost, .hosts = {"0012"}, .on = NETWORK
 
 /* ---- Slow peers ---- */
 
-TEST(a_rank_that_never_calls_is_warned_of_and_times_out, .ranks = {3}, .hosts = {"001"}, .on = SHM,
-     .settings = "TIMEOUT=32s\nEVENT_LOG=stderr")
+TEST(a_rank_that_never_calls_is_warned_of_once_and_times_out, .ranks = {3}, .hosts = {"001"},
+     .on = SHM, .settings = "TIMEOUT=32s\nEVENT_LOG=stderr")
 {
     model_sum(me.world);
     start_together();
@@ -165,9 +165,13 @@ TEST(a_rank_that_never_calls_is_warned_of_and_times_out, .ranks = {3}, .hosts = 
     CHECK(status == TUTTI_ERR_TIMEOUT && since_moment() > 31.5);
     SAYS(tutti_team_error(me.world), "waiting for rank 1;", name_of(1),
          "last called allreduce(5 x int32, sum) #1");
-    if (me.rank != 1)
+    if (strstr(own_stderr(), "has waited")) {
         SAYS(own_stderr(), "warning: barrier #2 \"epoch end\"", "has waited 30 s", name_of(1),
              "\"event\": \"stall\"");
+        me.common->words[0]++;
+    }
+    meet();
+    CHECK(me.common->words[0] == 1);
 }
 
 TEST(a_timeout_names_the_missing_ranks_and_their_last_calls, .ranks = {5}, .hosts = {"00111"},
