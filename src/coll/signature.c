@@ -21,7 +21,8 @@ const char *signature_code_name(int code)
 {
     if (code < TUTTI_COLLECTIVE_COUNT)
         return collective_traits[code].name;
-    return code == SIGNATURE_SPLIT ? "team_split" : "team_create";
+    static const char *const names[] = {"team_split", "team_create", "team_grow", "team_agree"};
+    return names[(size_t)(code - SIGNATURE_SPLIT) % COUNT_OF(names)];
 }
 
 /* A signature may come from a peer, so every field is brought into its range. */
@@ -45,7 +46,9 @@ call_text_t signature_describe(tutti_signature_t signature)
         text_append(details, sizeof(details), ", %zu bytes", bytes);
     if (traits->rooted)
         text_append(details, sizeof(details), ", root %d", signature_root(signature));
-    if (checksum)
+    if (code == SIGNATURE_GROW)
+        text_append(details, sizeof(details), ", least %zu, most %u", bytes, checksum);
+    else if (checksum)
         text_append(details, sizeof(details), ", %s with checksum %08x",
                     op == TUTTI_CUSTOM ? "reducer" : "counts", checksum);
     if (field(signature.which, SIGNATURE_ORDER_AT, SIGNATURE_SPARE_AT) == TUTTI_ORDER_SERIAL)

@@ -19,7 +19,13 @@
 #define MAX_CALL_BYTES (((size_t)1 << 48) - 1)
 
 /* Codes after the collectives, for the core's own exchanges. */
-enum { SIGNATURE_SPLIT = TUTTI_COLLECTIVE_COUNT, SIGNATURE_CREATE, SIGNATURE_CODES };
+enum {
+    SIGNATURE_SPLIT = TUTTI_COLLECTIVE_COUNT,
+    SIGNATURE_CREATE,
+    SIGNATURE_GROW,
+    SIGNATURE_AGREE,
+    SIGNATURE_CODES
+};
 
 /* The lowest bit of each field. */
 enum { SIGNATURE_TYPE_AT = 5, SIGNATURE_CODE_AT = 10, SIGNATURE_BYTES_AT = 16 };
@@ -59,6 +65,14 @@ ALWAYS_INLINE tutti_signature_t signature_of(const tutti_args_t *args, int code,
     if (traits->rooted)
         checksum = (uint64_t)args->root << SIGNATURE_ROOT_AT | checksum >> (64 - SIGNATURE_ROOT_AT);
     return (tutti_signature_t){what, which | (uint32_t)checksum};
+}
+
+/* A grow has `least` in place of the bytes, and `most` as the detail. */
+static inline tutti_signature_t signature_of_grow(int least, int most)
+{
+    return (tutti_signature_t){(uint64_t)least << SIGNATURE_BYTES_AT | (uint64_t)SIGNATURE_GROW
+                                                                           << SIGNATURE_CODE_AT,
+                               (uint32_t)most};
 }
 
 /* For a signature that has no number yet. */

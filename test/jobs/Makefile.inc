@@ -1,5 +1,6 @@
 test_run_jobs_SOURCES += \
     test/jobs/addresses.c \
+    test/jobs/agree.c \
     test/jobs/arguments.c \
     test/jobs/conformance.c \
     test/jobs/control.c \

@@ -85,17 +85,6 @@ TEST(a_split_network_yields_one_team, .hosts = {"00011"}, .on = NETWORK, .settin
     }
 }
 
-static void die_after(double seconds)
-{
-    timer_t timer;
-    expect_death();
-    CHECK(timer_create(CLOCK_MONOTONIC,
-                       &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL},
-                       &timer) == 0);
-    timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = 1 + (long)(seconds * 1e9)},
-                  NULL);
-}
-
 static double fraction(int salt)
 {
     return (double)(hash_mix(hash_mix((uint64_t)me.seed, me.layout), (uint64_t)salt) >> 11) *

@@ -184,3 +184,56 @@ TEST(a_team_takes_a_name_and_hands_its_timeout_on, .ranks = {2})
     meet();
     OK(tutti_team_destroy(child));
 }
+
+/* ---- A member that never comes ---- */
+
+/* Rank 1 has told its color and then computes, so rank 0 gets as far as the new team. */
+TEST(a_split_ends_soon_after_its_parent_fails_though_a_member_is_away, .ranks = {2})
+{
+    tutti_team_t *team;
+    tutti_request_t *request;
+    if (me.rank == 0)
+        meet();
+    OK(tutti_team_split(me.world, 0, 0, &team, TUTTI_CALL(.request = &request, .timeout = 20)));
+    if (me.rank == 1) {
+        meet();
+    } else {
+        CHECK(tutti_wait_for(request, 0.05) == TUTTI_IN_PROGRESS);
+        mark_moment();
+        OK(tutti_team_abort(me.world, "for the test"));
+        FAILS(tutti_wait(request), TUTTI_ERR_ABORTED, "split off", "for the test");
+        AT_MOST(since_moment(), 2);
+    }
+    meet();
+    FAILS(tutti_wait(request), TUTTI_ERR_ABORTED, "for the test");
+    OK(tutti_request_free(request));
+}
+
+TEST(a_member_that_destroys_the_parent_in_place_of_a_create_is_named, .ranks = {2})
+{
+    tutti_team_t *parent;
+    tutti_team_t *team;
+    OK(tutti_team_split(me.world, 0, 0, &parent, TUTTI_CALL(.label = "parent")));
+    mark_moment();
+    if (me.rank == 0)
+        FAILS(tutti_team_create(parent, (int[]){0, 1}, 2, &team, TUTTI_CALL(.timeout = 20)),
+              TUTTI_ERR_PEER_LOST, name_of(1), "destroyed team \"parent\"");
+    AT_MOST(since_moment(), 2.5);
+    OK(tutti_team_destroy(parent));
+    model_sum(me.world);
+}
+
+TEST(a_kill_during_splits_reaches_the_ranks_of_other_colors, .ranks = {6}, .seeds = 10)
+{
+    tutti_team_t *team;
+    tutti_status_t status;
+    int victim = me.size - 1;
+    meet();
+    if (me.rank == victim)
+        die_after(1e-3 * (1 + me.seed));
+    while ((status = tutti_team_split(me.world, me.rank == victim ? -1 : 0, 0, &team,
+                                      TUTTI_CALL(.timeout = 10))) == TUTTI_OK)
+        OK(tutti_team_destroy(team));
+    FAILS(status, TUTTI_ERR_PEER_LOST, "failed");
+    meet();
+}

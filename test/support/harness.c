@@ -127,6 +127,17 @@ void die(int number)
     raise(number);
 }
 
+void die_after(double seconds)
+{
+    timer_t timer;
+    expect_death();
+    CHECK(timer_create(CLOCK_MONOTONIC,
+                       &(struct sigevent){.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGKILL},
+                       &timer) == 0);
+    timer_settime(timer, 0, &(struct itimerspec){.it_value.tv_nsec = 1 + (long)(seconds * 1e9)},
+                  NULL);
+}
+
 static bool leaves_teams;
 
 /* UCX's own exit handler loses some bytes for a worker that is still alive. */

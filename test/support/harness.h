@@ -135,6 +135,8 @@ void mark_moment(void);
 double since_moment(void);
 /* Marks the moment, and raises the signal, of which this rank may die. */
 void die(int number);
+/* Has this rank killed after less than a second. */
+void die_after(double seconds);
 /* A normal exit that destroys nothing first. */
 _Noreturn void exit_with_teams(void);
 /* Lets the rank be killed without failing the test. */

@@ -1,307 +1,184 @@
 #include "core/membership/creation.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "core/context/clock.h"
 #include "core/control/failure.h"
-#include "core/control/monitor.h"
 #include "core/diagnostics/event_log.h"
 #include "core/membership/membership.h"
 #include "core/request/lifecycle.h"
-#include "core/request/nested.h"
+#include "core/request/wait.h"
 #include "utils/text.h"
 
-typedef enum { FINDING_MEMBERS, EXCHANGING_INFOS, CONNECTING, COMPARING_SCORES, MADE } phase_t;
+/* How long a creation goes on after the news that a member may never come. That member may be just
+ * about to, or a better explanation may be on its way. */
+#define STRANDED_SECONDS 1.0
 
-typedef struct {
-    int color, key, rank;
-} choice_t;
-
-typedef struct {
-    creation_args_t args;
-    phase_t phase;
-    tutti_task_t *task;
-    tutti_request_t *exchange;
-    tutti_team_t *parent, *team;
-    double timeout, connecting_since;
-    agreement_t *agreement; /* shrink */
-    uint64_t awaited_id;    /* split: of the team for which peers may already count on this rank */
-    char name[TEAM_NAME_BYTES];
-    void *gathered; /* by the exchange of this phase */
-    int size;
-    int ranks[]; /* of the parent, with room for all members */
-} creation_t;
-
-/* ---- Errors and exchanges ---- */
-
-/* Ends the creation with the thread's error. */
-static tutti_status_t give_up(const creation_t *creation, tutti_status_t status)
+/* Other ranks may have the team of an agreement already, so all must get it even if it has failed,
+ * if only to shrink it. */
+static bool is_agreed(const creation_t *creation)
 {
-    request_of(creation->task)->error = strdup(error_last());
-    return status;
+    return creation->args.origin == FROM_SHRINK || creation->args.origin == FROM_GROW;
 }
 
-/* The other members would wait for this rank. They hear through the new team, even if this rank
- * could not begin it; `id` is 0 if it does not know the id either. */
-static tutti_status_t run_out_of_memory(const creation_t *creation, uint64_t id)
+static double seconds_in_phase(const creation_t *creation)
 {
-    context_t *context = creation->parent->context;
-    const tutti_team_t *failing = creation->team ? creation->team : creation->parent;
-    error_write("rank %d has no memory left for a new team", context->job.rank);
-    if (creation->team || creation->args.origin == FOR_LIBRARY || !id)
-        team_state_fail(failing->state, TUTTI_ERR_NO_MEMORY, "%s", error_last());
-    else
-        monitor_spread_creation_failure(context, id, TUTTI_ERR_NO_MEMORY, error_last());
-    return give_up(creation, TUTTI_ERR_NO_MEMORY);
-}
-
-/* Makes room for `bytes` from each rank of the team, and returns this rank's part or NULL. */
-static void *make_room(creation_t *creation, const tutti_team_t *team, size_t bytes)
-{
-    free(creation->gathered);
-    creation->gathered = calloc((size_t)team->group.size, bytes);
-    return creation->gathered ? (char *)creation->gathered + (size_t)team->group.rank * bytes
-                              : NULL;
-}
-
-static tutti_status_t post_exchange(creation_t *creation, tutti_team_t *team, size_t bytes,
-                                    bool is_numbered)
-{
-    exchange_t exchange = {.code = team == creation->team ? SIGNATURE_CREATE : SIGNATURE_SPLIT,
-                           .all = creation->gathered,
-                           .bytes = bytes,
-                           .timeout = creation->timeout,
-                           .is_numbered = is_numbered};
-    creation->exchange = nested_exchange(team, creation->task, &exchange);
-    return creation->exchange ? TUTTI_OK : run_out_of_memory(creation, 0);
-}
-
-static tutti_status_t await_exchange(creation_t *creation)
-{
-    tutti_status_t status = request_report(creation->exchange);
-    creation->task->sleeps = status == TUTTI_IN_PROGRESS;
-    if (status == TUTTI_IN_PROGRESS)
-        return status;
-    request_release(creation->exchange);
-    creation->exchange = NULL;
-    return status == TUTTI_OK ? status : give_up(creation, status);
-}
-
-/* ---- Finding the members. Each way sets `ranks`, and a salt for the id. ---- */
-
-static uint64_t id_of(const creation_t *creation, uint64_t salt)
-{
-    return hash_mix(hash_mix(creation->parent->group.id, creation->args.origin), salt) |
-           TEAM_ID_BIT;
-}
-
-static uint64_t salt_of_split(const creation_t *creation)
-{
-    return hash_mix(request_sequence(creation->exchange), (uint64_t)creation->args.color);
-}
-
-static int compare_choices(const void *left, const void *right)
-{
-    const choice_t *a = left;
-    const choice_t *b = right;
-    return a->key != b->key ? (a->key > b->key) - (a->key < b->key) : a->rank - b->rank;
-}
-
-static tutti_status_t find_by_color(creation_t *creation, uint64_t *salt)
-{
-    *salt = salt_of_split(creation);
-    tutti_status_t status = await_exchange(creation);
-    if (status != TUTTI_OK || creation->args.color < 0)
-        return status;
-    creation->awaited_id = 0;
-    choice_t *choices = creation->gathered;
-    qsort(choices, (size_t)creation->parent->group.size, sizeof(*choices), compare_choices);
-    for (int i = 0; i < creation->parent->group.size; i++)
-        if (choices[i].color == creation->args.color)
-            creation->ranks[creation->size++] = choices[i].rank;
-    return TUTTI_OK;
-}
-
-/* Two libraries may begin sub-teams of the same ranks in a different order on each. */
-static tutti_status_t find_by_list(creation_t *creation, uint64_t *salt)
-{
-    uint64_t key =
-        hash_bytes((uint64_t)creation->args.barred_lib, creation->name, strlen(creation->name));
-    for (int i = 0; i < creation->size; i++)
-        key = hash_mix(key, (uint64_t)creation->ranks[i]);
-    int64_t earlier = team_count_creation(creation->parent, key);
-    *salt = hash_mix(key, (uint64_t)earlier);
-    return earlier < 0 ? give_up(creation, error_no_memory()) : TUTTI_OK;
-}
-
-static tutti_status_t find_survivors(creation_t *creation, uint64_t *salt)
-{
-    const outcome_t *outcome = monitor_outcome(creation->parent->context, creation->agreement);
-    creation->task->sleeps = !outcome;
-    if (!outcome)
-        return TUTTI_IN_PROGRESS;
-    const tutti_group_t *group = &creation->parent->group;
-    bool is_member = false;
-    creation->size = 0;
-    for (int rank = 0; rank < group->size && creation->size < outcome->size; rank++)
-        if (group->world_ranks[rank] == outcome->ranks[creation->size]) {
-            creation->ranks[creation->size++] = rank;
-            is_member |= rank == group->rank;
-        }
-    *salt = outcome->attempt;
-    if (is_member)
-        return TUTTI_OK;
-    return give_up(
-        creation, error_set(TUTTI_ERR_ABORTED,
-                            "tutti_team_shrink: rank %d is not in the team that follows \"%s\": %s",
-                            group->job->rank, creation->parent->rank_map->name,
-                            outcome->state == OUTCOME_NO_MAJORITY
-                                ? "it is not with a majority of the ranks that may still be alive"
-                                : "it was excluded, or came too late"));
+    return context_clock(creation->context) - creation->phase_began_at;
 }
 
 /* ---- The phases ---- */
 
-static tutti_status_t begin_team(creation_t *creation, uint64_t id)
+static tutti_team_t *begin_team(context_t *context, tutti_team_t *outer, const members_t *members,
+                                const char *given_name)
 {
-    tutti_team_t *parent = creation->parent;
-    bool is_sub_team = creation->args.origin == FOR_LIBRARY;
-    if (!*creation->name)
-        text_format(creation->name, sizeof(creation->name), "team-%06" PRIx64, id >> 40);
-    for (int i = 0; i < creation->size; i++)
-        creation->ranks[i] = parent->group.world_ranks[creation->ranks[i]];
-    tutti_team_t *team = creation->team =
-        team_begin(parent->context, is_sub_team ? parent : NULL, id, creation->ranks,
-                   creation->size, creation->name);
-    size_t bytes = team_infos_bytes(parent->context);
-    void *own_infos = team ? make_room(creation, team, bytes) : NULL;
-    if (!own_infos)
-        return run_out_of_memory(creation, id);
-    team->timeout = parent->timeout;
-    team->high_priority = parent->high_priority;
-    if (is_sub_team)
-        team->barred_libs = parent->barred_libs | 1U << creation->args.barred_lib;
-    team_open_libs(team, own_infos);
-    return post_exchange(creation, team, bytes, !is_sub_team);
+    char name[TEAM_NAME_BYTES];
+    text_format(name, sizeof(name), "team-%06" PRIx64, members->id >> 40);
+    return team_begin(context, outer, members->id, members->world_ranks, members->size,
+                      *given_name ? given_name : name);
 }
 
 static tutti_status_t find_members(creation_t *creation)
 {
-    static tutti_status_t (*const finders[])(creation_t *,
-                                             uint64_t *) = {[FROM_SPLIT] = find_by_color,
-                                                            [FROM_LIST] = find_by_list,
-                                                            [FROM_SHRINK] = find_survivors,
-                                                            [FOR_LIBRARY] = find_by_list};
-    uint64_t salt;
-    tutti_status_t status = finders[creation->args.origin](creation, &salt);
-    if (status != TUTTI_OK || creation->size == 0)
+    members_t members;
+    tutti_status_t status = members_find(creation, &members);
+    if (status != TUTTI_OK || members.size == 0)
         return status;
-    return begin_team(creation, id_of(creation, salt));
+    tutti_team_t *parent = creation->parent;
+    bool is_sub_team = creation->args.origin == FOR_LIBRARY;
+    creation->awaited_id = 0;
+    tutti_team_t *team = creation->team =
+        begin_team(creation->context, is_sub_team ? parent : NULL, &members, creation->name);
+    if (!team)
+        return creation_run_out_of_memory(creation, members.id);
+    team->timeout = parent->timeout;
+    team->high_priority = parent->high_priority;
+    if (is_agreed(creation))
+        team->queue = parent->queue;
+    if (is_sub_team)
+        team->barred_libs = parent->barred_libs | 1U << creation->args.barred_lib;
+    return TUTTI_OK;
+}
+
+static tutti_status_t report_failure(const creation_t *creation)
+{
+    ASSERT(team_status(creation->team) != TUTTI_OK);
+    return creation_give_up(creation, team_report(creation->team));
+}
+
+static tutti_status_t introduce(creation_t *creation)
+{
+    tutti_team_t *team = creation->team;
+    context_t *context = creation->context;
+    tutti_status_t status =
+        context->hooks->introduce(team, seconds_in_phase(creation) > creation->timeout);
+    if (status != TUTTI_OK)
+        return status == TUTTI_IN_PROGRESS ? status : report_failure(creation);
+    size_t bytes = team_infos_bytes(context);
+    void *own_infos = creation_make_room(creation, team, bytes);
+    if (!own_infos)
+        return creation_run_out_of_memory(creation, 0);
+    team_open_libs(team, own_infos);
+    if (!team->exchange_entry.name) {
+        team_state_fail(team->state, TUTTI_ERR_UNSUPPORTED,
+                        "no team library of rank %d has a transport to all its ranks%s",
+                        context->job.rank, context->absent_libs);
+        return report_failure(creation);
+    }
+    return creation_post_exchange(creation, team,
+                                  (exchange_t){.code = SIGNATURE_CREATE,
+                                               .bytes = bytes,
+                                               .is_numbered = !team->group.is_sub_team});
 }
 
 static tutti_status_t connect_libs(creation_t *creation)
 {
     tutti_team_t *team = creation->team;
     tutti_status_t status = team_connect_libs(team, creation->gathered);
-    double now = context_clock(team->context);
-    if (creation->connecting_since == 0)
-        creation->connecting_since = now;
-    if (status == TUTTI_IN_PROGRESS && now > creation->connecting_since + 2 * creation->timeout)
+    if (status == TUTTI_IN_PROGRESS && seconds_in_phase(creation) > 2 * creation->timeout)
         team_state_fail(team->state, TUTTI_ERR_TIMEOUT,
                         "its libraries were not set up in time on rank %d",
                         team->context->job.rank);
     if (status != TUTTI_OK)
-        return team_report(team) == TUTTI_OK ? status : give_up(creation, team_status(team));
-    uint64_t *own_hash = make_room(creation, team, sizeof(uint64_t));
+        return team_status(team) == TUTTI_OK ? status : report_failure(creation);
+    uint64_t *own_hash = creation_make_room(creation, team, sizeof(uint64_t));
     if (!own_hash)
-        return run_out_of_memory(creation, 0);
+        return creation_run_out_of_memory(creation, 0);
     *own_hash = score_hash(&team->scores);
-    return post_exchange(creation, team, sizeof(uint64_t), false);
+    return creation_post_exchange(
+        creation, team, (exchange_t){.code = SIGNATURE_CREATE, .bytes = sizeof(uint64_t)});
 }
 
 static tutti_status_t compare_scores(creation_t *creation)
 {
-    tutti_status_t status = await_exchange(creation);
+    tutti_status_t status = creation_await_exchange(creation);
     if (status != TUTTI_OK)
         return status;
     status = team_check_scores(creation->team, creation->gathered);
-    return status == TUTTI_OK ? status : give_up(creation, status);
+    /* A newcomer that differs leaves, and the members can shrink the team. */
+    if (status != TUTTI_OK && creation->args.origin == FROM_GROW && creation->parent)
+        team_state_fail(creation->team->state, status, "%s", error_last());
+    return status == TUTTI_OK ? status : creation_give_up(creation, status);
 }
 
 static void hand_over(creation_t *creation)
 {
     tutti_team_t *team = *creation->args.result = creation->team;
+    origin_t origin = creation->args.origin;
     creation->team = NULL;
-    if (team && creation->args.origin == FROM_SHRINK)
-        event_log_write(team->context, "shrink", team->state, 0, hash_mix(team->group.id, 0), "");
-    else if (team && creation->args.origin != FOR_LIBRARY)
+    if (team && is_agreed(creation))
+        event_log_write(team->context, origin == FROM_GROW ? "grow" : "shrink", team->state, 0,
+                        hash_mix(team->group.id, 0), "");
+    else if (team && origin != FOR_LIBRARY)
         event_log_write(team->context, "team_created", team->state, 0, 0, "");
 }
 
-/* ---- The task ---- */
+/* ---- Members that will never come ---- */
 
-static tutti_status_t progress(tutti_task_t *task)
+/* A member's call ends with the parent, and cannot have ended well before this rank's last phase.
+ * Returns a world rank, or -1. */
+static int find_deserter(const creation_t *creation)
 {
-    static tutti_status_t (*const phases[])(creation_t *) = {[FINDING_MEMBERS] = find_members,
-                                                             [EXCHANGING_INFOS] = await_exchange,
-                                                             [CONNECTING] = connect_libs,
-                                                             [COMPARING_SCORES] = compare_scores};
-    creation_t *creation = task->state;
-    tutti_status_t status = TUTTI_OK;
-    while (creation->phase < MADE && (status = phases[creation->phase](creation)) == TUTTI_OK) {
-        /* A rank with a negative color is in no team. */
-        creation->phase = creation->team ? creation->phase + 1 : MADE;
-        task->progressed = true;
-    }
-    /* Other survivors may already have the team, so all must get it, if only to shrink it again. */
-    if (status < 0 && creation->args.origin == FROM_SHRINK && creation->team &&
-        team_status(creation->team) != TUTTI_OK)
-        status = TUTTI_OK;
-    if (status == TUTTI_OK)
-        hand_over(creation);
-    return status;
-}
-
-static tutti_status_t announce_color(creation_t *creation)
-{
-    tutti_team_t *parent = creation->parent;
-    choice_t *own = make_room(creation, parent, sizeof(*own));
-    if (!own)
-        return run_out_of_memory(creation, 0);
-    *own = (choice_t){creation->args.color, creation->args.key, parent->group.rank};
-    bool may_reach_peers = team_status(parent) == TUTTI_OK;
-    tutti_status_t status = post_exchange(creation, parent, sizeof(*own), true);
-    if (status == TUTTI_OK && may_reach_peers && creation->args.color >= 0)
-        creation->awaited_id = id_of(creation, salt_of_split(creation));
-    return status;
-}
-
-static tutti_status_t join_shrink(creation_t *creation)
-{
-    creation->agreement = monitor_begin_agreement(
-        creation->parent->state, &(motion_t){USE_SHRINK, creation->timeout, creation->ranks,
-                                             .exclude_count = creation->size});
-    return creation->agreement ? TUTTI_OK : give_up(creation, error_no_memory());
-}
-
-static tutti_status_t post(tutti_task_t *task)
-{
-    creation_t *creation = task->state;
+    context_t *context = creation->context;
+    const tutti_group_t *group = &creation->team->group;
     const tutti_team_t *parent = creation->parent;
-    double timeout = request_of(task)->timeout;
-    creation->timeout = timeout > 0 ? timeout : parent->timeout;
-    if (!parent->exchange_entry.name)
-        return give_up(creation, error_set(TUTTI_ERR_UNSUPPORTED,
-                                           "making a team needs a team library with a transport%s",
-                                           parent->context->absent_libs));
-    tutti_status_t status = TUTTI_OK;
-    if (creation->args.origin == FROM_SPLIT)
-        status = announce_color(creation);
-    else if (creation->args.origin == FROM_SHRINK)
-        status = join_shrink(creation);
-    return status == TUTTI_OK ? progress(task) : status;
+    int deserter = -1;
+    if (!parent->calls->has_changed)
+        return deserter;
+    lock_take(&context->watch);
+    const control_t *control = monitor_control(context);
+    for (int i = 0; control && deserter < 0 && i < min_int(group->size, parent->group.size); i++)
+        if (control_has_departed(control, parent->state, group->world_ranks[i]))
+            deserter = group->world_ranks[i];
+    lock_release(&context->watch);
+    return deserter;
+}
+
+/* A member that still waits for a split's colors when the parent fails says so itself, unless it
+ * is stopped or has gone off to compute. */
+static void watch_parent(creation_t *creation)
+{
+    const tutti_team_t *parent = creation->parent;
+    team_state_t *team = creation->team->state;
+    bool has_failed = creation->args.origin == FROM_SPLIT && team_status(parent) != TUTTI_OK;
+    int deserter = has_failed ? -1 : find_deserter(creation);
+    if (!has_failed && deserter < 0)
+        return;
+    double now = context_clock(creation->context);
+    creation->task->sleeps = false;
+    if (creation->stranded_at == 0)
+        creation->stranded_at = now;
+    if (now < creation->stranded_at + STRANDED_SECONDS)
+        return;
+    if (has_failed)
+        team_state_fail(team, team_status(parent), "while it was being split off, %s",
+                        parent->state->error);
+    else
+        team_state_fail(team, TUTTI_ERR_PEER_LOST,
+                        "%s destroyed team \"%s\" before it had made this one from it",
+                        peer_name(creation->context, deserter).text, parent->rank_map->name);
 }
 
 /* Members that have got further would wait for this rank in an exchange that it will never post. */
@@ -318,7 +195,68 @@ static void release_members(const creation_t *creation)
         team_state_fail(creation->team->state, TUTTI_ERR_ABORTED, "%s", text);
 }
 
-/* A sub-team goes with its outer team. */
+/* ---- The task ---- */
+
+static tutti_status_t progress(tutti_task_t *task)
+{
+    static tutti_status_t (*const phases[])(creation_t *) = {[FINDING_MEMBERS] = find_members,
+                                                             [INTRODUCING] = introduce,
+                                                             [EXCHANGING_INFOS] =
+                                                                 creation_await_exchange,
+                                                             [CONNECTING] = connect_libs,
+                                                             [COMPARING_SCORES] = compare_scores};
+    creation_t *creation = task->state;
+    tutti_status_t status = TUTTI_OK;
+    while (creation->phase < MADE && (status = phases[creation->phase](creation)) == TUTTI_OK) {
+        creation->phase = creation->team ? creation->phase + 1 : MADE;
+        creation->phase_began_at = context_clock(creation->context);
+        task->progressed = true;
+    }
+    bool awaits_members = creation->phase == INTRODUCING || creation->phase == EXCHANGING_INFOS;
+    if (status == TUTTI_IN_PROGRESS && awaits_members && creation->parent &&
+        creation->args.origin != FOR_LIBRARY)
+        watch_parent(creation);
+    if (status < 0 && is_agreed(creation) && creation->team &&
+        team_status(creation->team) != TUTTI_OK)
+        status = TUTTI_OK;
+    if (status == TUTTI_OK)
+        hand_over(creation);
+    return status;
+}
+
+/* One that failed before it had libraries knows of none. */
+static bool may_have_transport(const tutti_team_t *team)
+{
+    return team->exchange_entry.name || (team_status(team) != TUTTI_OK && team->scores.count == 0);
+}
+
+static tutti_status_t check_parent(const creation_t *creation)
+{
+    const tutti_team_t *parent = creation->parent;
+    origin_t origin = creation->args.origin;
+    if (!may_have_transport(parent))
+        return error_set(TUTTI_ERR_UNSUPPORTED,
+                         "making a team needs a team library with a transport%s",
+                         parent->context->absent_libs);
+    return origin == FROM_SPLIT || origin == FROM_GROW ? team_report(parent) : TUTTI_OK;
+}
+
+static tutti_status_t post(tutti_task_t *task)
+{
+    creation_t *creation = task->state;
+    const tutti_request_t *request = request_of(task);
+    creation->timeout = request->timeout > 0 ? request->timeout : request->team->timeout;
+    creation->phase_began_at = context_clock(creation->context);
+    if (!creation->parent)
+        return progress(task);
+    tutti_status_t status = check_parent(creation);
+    if (status != TUTTI_OK)
+        return creation_give_up(creation, status);
+    status = members_announce(creation);
+    return status == TUTTI_OK ? progress(task) : status;
+}
+
+/* A sub-team goes with its outer team, and a newcomer's with its job. */
 static void cancel(tutti_task_t *task)
 {
     creation_t *creation = task->state;
@@ -329,6 +267,8 @@ static void cancel(tutti_task_t *task)
                                     "rank %d gave up making a team", task->group->job->rank));
     if (exchange)
         request_release(exchange);
+    if (!creation->parent)
+        return;
     release_members(creation);
     if (creation->team && creation->args.origin != FOR_LIBRARY)
         team_destroy(creation->team);
@@ -337,72 +277,58 @@ static void cancel(tutti_task_t *task)
 static void finalize(tutti_task_t *task)
 {
     creation_t *creation = task->state;
-    monitor_end_agreement(creation->parent->context, creation->agreement);
     free(creation->gathered);
+    monitor_end_agreement(creation->context, creation->agreement);
 }
 
 static const tutti_task_ops_t creation_ops = {
     .post = post, .progress = progress, .cancel = cancel, .finalize = finalize};
 
-/* ---- Its arguments ---- */
-
-static tutti_status_t check_each_rank(const creation_args_t *args, const char *list, int size,
-                                      bool *listed)
-{
-    for (int i = 0; i < args->count; i++) {
-        int rank = args->ranks[i];
-        if (rank < 0 || rank >= size)
-            return error_set(TUTTI_ERR_ARGUMENT,
-                             "the %s has %d, which is not a rank of this team of %d", list, rank,
-                             size);
-        if (listed[rank])
-            return error_set(TUTTI_ERR_ARGUMENT, "the %s has rank %d twice", list, rank);
-        listed[rank] = true;
-    }
-    return TUTTI_OK;
-}
-
-static tutti_status_t check_list(const tutti_group_t *parent, const creation_args_t *args,
-                                 bool lists_members)
-{
-    const char *list = lists_members ? "rank list" : "list to exclude";
-    if (args->count < lists_members || args->count > parent->size)
-        return error_set(TUTTI_ERR_ARGUMENT, "the %s has %d ranks, and the team has %d", list,
-                         args->count, parent->size);
-    if (args->count && !args->ranks)
-        return error_set(TUTTI_ERR_ARGUMENT, "the %s is NULL", list);
-    bool *listed = calloc((size_t)parent->size, sizeof(bool));
-    if (!listed)
-        return error_no_memory();
-    tutti_status_t status = check_each_rank(args, list, parent->size, listed);
-    if (status == TUTTI_OK && lists_members && !listed[parent->rank])
-        status =
-            error_set(TUTTI_ERR_ARGUMENT, "the %s lacks the caller, rank %d; only members call",
-                      list, parent->rank);
-    free(listed);
-    return status;
-}
+/* ---- Beginning one ---- */
 
 tutti_status_t creation_attach(tutti_request_t *request, const creation_args_t *args)
 {
     tutti_team_t *parent = request->team;
-    bool lists_members = args->origin == FROM_LIST || args->origin == FOR_LIBRARY;
-    tutti_status_t status = check_list(&parent->group, args, lists_members);
-    if (status != TUTTI_OK)
-        return status;
-    size_t capacity = (size_t)(lists_members ? args->count : parent->group.size);
+    size_t capacity = (size_t)(args->origin == FROM_SPLIT ? parent->group.size : args->count);
     creation_t *creation = request->owned = calloc(1, sizeof(*creation) + capacity * sizeof(int));
     if (!creation)
         return error_no_memory();
-    *creation = (creation_t){.args = *args, .task = &request->task, .parent = parent};
+    *creation = (creation_t){
+        .args = *args, .task = &request->task, .context = parent->context, .parent = parent};
     text_format(creation->name, sizeof(creation->name), "%s", args->name ? args->name : "");
     for (int i = 0; i < args->count; i++)
         creation->ranks[creation->size++] = args->ranks[i];
     request->args = (tutti_args_t){.memory = TUTTI_MEMORY_HOST};
-    request->signature = signature_of(
-        &request->args, args->origin == FROM_SPLIT ? SIGNATURE_SPLIT : SIGNATURE_CREATE, 0);
+    int code = args->origin == FROM_SPLIT ? SIGNATURE_SPLIT : SIGNATURE_CREATE;
+    request->signature = args->origin == FROM_GROW ? signature_of_grow(args->least, args->most)
+                                                   : signature_of(&request->args, code, 0);
     request->kind = REQUEST_CREATE_TEAM;
     request->ops = &creation_ops;
     request->task.state = creation;
     return TUTTI_OK;
+}
+
+/* The request belongs to the new team itself. */
+tutti_status_t grown_team_join(context_t *context, const admission_t *admission, uint64_t queue,
+                               tutti_team_t **team)
+{
+    members_t members = {team_id_from(admission->parent, FROM_GROW, admission->attempt),
+                         admission->size, admission->ranks};
+    *team = begin_team(context, NULL, &members, "");
+    tutti_request_t *request = *team ? request_new_internal(*team, NULL) : NULL;
+    if (!request)
+        return error_no_memory();
+    (*team)->queue = queue;
+    tutti_status_t status = creation_attach(request, &(creation_args_t){FROM_GROW, .result = team});
+    if (status == TUTTI_OK) {
+        creation_t *creation = request->owned;
+        creation->parent = NULL;
+        creation->team = *team;
+        creation->phase = INTRODUCING;
+        request_post(request);
+        request_wait(request, INFINITY);
+        status = request_report(request);
+    }
+    request_release(request);
+    return status;
 }

@@ -48,6 +48,7 @@ tutti_team_t *team_begin(context_t *context, tutti_team_t *outer, uint64_t id,
         team_new(context, outer ? outer->owner : NULL, id, world_ranks, size, name);
     if (!team)
         return NULL;
+    team->queue = id;
     if (outer)
         list_append(&outer->sub_teams, &team->sibling);
     else

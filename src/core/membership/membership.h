@@ -4,6 +4,7 @@
 #define CORE_MEMBERSHIP_MEMBERSHIP_H
 
 #include "core/bootstrap/bootstrap.h"
+#include "core/control/monitor.h"
 #include "core/team/team.h"
 
 /* ---- lifetime.c ---- */
@@ -25,6 +26,13 @@ int64_t team_count_creation(tutti_team_t *parent, uint64_t key);
 
 /* Collective, and the last step of start-up. *world is set even after an error, if it was begun. */
 tutti_status_t world_create(context_t *context, bootstrap_t *boot, tutti_team_t **world);
+
+/* ---- creation.c ---- */
+
+/* A newcomer's part in a grow, and the last step of its start-up. It gets the team even if that has
+ * failed. *team is set even after an error, if it was begun. */
+tutti_status_t grown_team_join(context_t *context, const admission_t *admission, uint64_t queue,
+                               tutti_team_t **team);
 
 /* ---- calls.c ---- */
 

@@ -154,7 +154,9 @@ tutti_request_t *nested_exchange(tutti_team_t *team, tutti_task_t *outer,
                        .element_size = 1,
                        .bytes = bytes * (size_t)team->group.size};
     request->timeout = team->group.is_sub_team ? 0 : exchange->timeout;
-    request->signature = signature_of(&request->args, exchange->code, team->group.size);
+    request->signature = exchange->signature
+                             ? *exchange->signature
+                             : signature_of(&request->args, exchange->code, team->group.size);
     if (!exchange->is_numbered)
         count_as_creation(request);
     lifecycle_bind(request, &team->exchange_entry);

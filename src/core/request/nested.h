@@ -18,7 +18,8 @@ tutti_status_t nested_run_for(tutti_task_t *outer, const tutti_args_t *args,
 
 /* One of the core's own allgathers, in place and over the team's first transport. */
 typedef struct {
-    int code; /* SIGNATURE_SPLIT or SIGNATURE_CREATE */
+    int code;                           /* SIGNATURE_SPLIT or SIGNATURE_CREATE */
+    const tutti_signature_t *signature; /* in place of one with that code, or NULL */
     void *all;
     size_t bytes; /* of each rank's part */
     double timeout;

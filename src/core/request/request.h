@@ -21,7 +21,7 @@ typedef enum {
     REQUEST_COLLECTIVE,  /* it takes a slot of its team */
     REQUEST_LAUNCH,      /* a collective that a launcher runs, or the copy of a captured message */
     REQUEST_MESSAGE,     /* a send or receive, which starts at once */
-    REQUEST_CREATE_TEAM, /* it has no score entry, and may outlive a failure of its team */
+    REQUEST_CREATE_TEAM, /* or an agree: it has no score entry, and outlives its team's failure */
     REQUEST_DELEGATED    /* the algorithm of a call on a stream, in that call's slot */
 } request_kind_t;
 

@@ -36,6 +36,8 @@ struct tutti_team {
     tutti_team_t *graph_team; /* for the collectives that graphs replay */
     list_t creation_counts;
     hash_table_t creation_counts_by_key;
+    uint64_t queue; /* of newcomers, which shrink and grow hand on */
+    uint64_t grows_posted, grows_moved;
 };
 
 /* ---- team.c ---- */
