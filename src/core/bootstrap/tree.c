@@ -164,7 +164,7 @@ static void add_part(bootstrap_t *boot, int rank, const void *part)
 {
     tree_t *tree = boot->tree;
     gather_t *gather = tree->gather;
-    if (boot->context->job.rank > 0) {
+    if (!gather->missing) {
         send_message(boot, &tree->branches[PARENT], (message_t){MESSAGE_PART, rank, gather->stride},
                      part);
     } else if (gather->missing[rank]) {

@@ -51,7 +51,7 @@ typedef struct {
     int fd;               /* of the table, or -1 */
 
     /* On rank 0. */
-    bool *missing;
+    bool *missing; /* NULL on the others */
     int missing_count;
     bool is_time_up;
     /* May be NULL. `part` is a second one for that rank. */
