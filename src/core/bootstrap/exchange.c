@@ -107,6 +107,8 @@ tutti_status_t bootstrap_poll(bootstrap_t *boot, struct pollfd *polls, int count
     const link_t *lost = NULL;
     const link_t *choked = NULL;
     LIST_FOR_EACH (link, &context->overlay->links, link_t, link) {
+        if (link->origin != LINK_FROM_START_UP)
+            continue; /* a rank that is through has opened it for its monitor, and may close it */
         if (read_outcome(boot, link))
             lost = link;
         if (overlay_drops_large_packets(context->overlay, link))

@@ -1,4 +1,5 @@
 test_run_core_SOURCES += \
+    test/unit/core/bootstrap.c \
     test/unit/core/fake_lib.c \
     test/unit/core/fake_lib.h \
     test/unit/core/lifecycle.c \
