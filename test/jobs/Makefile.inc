@@ -5,6 +5,7 @@ test_run_jobs_SOURCES += \
     test/jobs/conformance.c \
     test/jobs/control.c \
     test/jobs/failures.c \
+    test/jobs/grow.c \
     test/jobs/hierarchy.c \
     test/jobs/hosts.c \
     test/jobs/in_flight.c \

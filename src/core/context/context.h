@@ -96,7 +96,8 @@ struct context {
     lock_t watch;
     struct overlay *overlay;
     struct monitor *monitor;
-    list_t teams; /* of team_state_t, oldest first */
+    struct sponsor *sponsor; /* once this rank has made a ticket */
+    list_t teams;            /* of team_state_t, oldest first */
     hash_table_t teams_by_id;
     list_t changed_teams;           /* those with news for their calls */
     _Atomic bool has_changed_teams; /* read without the lock */

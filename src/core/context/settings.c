@@ -66,9 +66,10 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
         {"NET_DEVICES", VALUE_TEXT, "",
          .help = "Interfaces and RDMA ports to use, such as `eth1,mlx5_0:1`. If unset, the "
                  "interfaces that are found to reach the peers, and the RDMA ports that are up."},
-    [SETTING_PORT_RANGE] = {"PORT_RANGE", VALUE_TEXT, "",
-                            .help = "The TCP ports that ranks may listen on, such as `7701-7800`: "
-                                    "two for each rank of a host. If unset, any."},
+    [SETTING_PORT_RANGE] =
+        {"PORT_RANGE", VALUE_TEXT, "",
+         .help = "The TCP ports that ranks may listen on, such as `7701-7800`: "
+                 "two for each rank of a host, and one more if it makes tickets. If unset, any."},
     [SETTING_NET_LINK] = {"NET_LINK", VALUE_TEXT, "",
                           .help = "Figures of the network for the cost model, such as `latency=2us "
                                   "bandwidth=50G`. If unset, what UCX and the devices report."},

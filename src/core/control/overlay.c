@@ -116,7 +116,7 @@ static void on_hello(void *arg, const hello_t *hello, reply_t *reply)
 {
     overlay_t *overlay = arg;
     const context_t *context = overlay->context;
-    if (hello->purpose != PURPOSE_JOIN &&
+    if (hello->purpose != PURPOSE_JOIN && hello->purpose != PURPOSE_TICKET &&
         (hello->to != context->job.rank || hello->from < 0 ||
          hello->from >= (context->monitor ? MAX_RANKS : context->job.size)))
         *reply = (reply_t){TUTTI_ERR_CONFIG, "another rank answers at that address"};

@@ -133,8 +133,8 @@ static void hand_over(trace_t *trace, bool has_failure)
     }
     if (!batch)
         return;
-    *batch = (batch_t){{.write = write_batch, .release = release_batch}, trace->file, trace->batch,
-                       has_failure};
+    *batch = (batch_t){
+        {.write = write_batch, .release = release_batch}, trace->file, trace->batch, has_failure};
     trace->batch = (buffer_t){0};
     trace->written_at = clock_seconds();
     trace->file->references++;
@@ -176,6 +176,21 @@ static void observe(const tutti_event_t *event, void *arg)
         hand_over(trace, event->status < 0);
 }
 
+static tutti_status_t refuse_folder(const value_t *folder, int error)
+{
+    return error_set(TUTTI_ERR_CONFIG, "TUTTI_TRACE_DIR=%.400s (from %s): %s", folder->text,
+                     folder->origin, text_errno(error));
+}
+
+tutti_status_t trace_check(const context_t *context)
+{
+    const value_t *folder = &context->settings.values[SETTING_TRACE_DIR];
+    int error = *folder->text ? make_folders(folder->text, 0777) : 0;
+    if (*folder->text && !error && access(folder->text, W_OK) != 0)
+        error = errno;
+    return error ? refuse_folder(folder, error) : TUTTI_OK;
+}
+
 tutti_status_t trace_open(context_t *context)
 {
     const value_t *folder = &context->settings.values[SETTING_TRACE_DIR];
@@ -188,8 +203,7 @@ tutti_status_t trace_open(context_t *context)
     int error = make_folders(folder->text, 0777);
     int fd = error ? -1 : open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0666);
     if (fd < 0)
-        return error_set(TUTTI_ERR_CONFIG, "TUTTI_TRACE_DIR=%.400s (from %s): %s", folder->text,
-                         folder->origin, text_errno(error ? error : errno));
+        return refuse_folder(folder, error ? error : errno);
     trace_t *trace = malloc(sizeof(*trace));
     trace_file_t *file = malloc(sizeof(*file));
     writer_t *writer = writer_create("tutti-trace", MAX_WAITING_BATCHES);

@@ -4,6 +4,8 @@
 
 #include "core/context/context.h"
 
+/* Refuses a folder that trace_open could not write to. It needs no rank. */
+tutti_status_t trace_check(const context_t *context);
 tutti_status_t trace_open(context_t *context);
 void trace_close(context_t *context);
 

@@ -1,4 +1,5 @@
 lib_libtutti_la_SOURCES += \
+    src/core/job/admission.h \
     src/core/job/background.c \
     src/core/job/background.h \
     src/core/job/init.c \
@@ -13,8 +14,10 @@ lib_libtutti_la_SOURCES += \
     src/core/job/introduction/listening.h \
     src/core/job/introduction/loans.c \
     src/core/job/introduction/loans.h \
+    src/core/job/newcomer.c \
     src/core/job/process.c \
     src/core/job/process.h \
+    src/core/job/sponsor.c \
     src/core/job/topology.c \
     src/core/job/topology.h \
     src/core/job/welcome.c \

@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "core/bootstrap/meeting.h"
 #include "core/component/job_libs.h"
 #include "core/component/services.h"
 #include "core/context/peers.h"
@@ -12,6 +11,7 @@
 #include "core/diagnostics/event_log.h"
 #include "core/diagnostics/incident.h"
 #include "core/diagnostics/trace.h"
+#include "core/job/admission.h"
 #include "core/job/background.h"
 #include "core/job/introduction/introduction.h"
 #include "core/job/process.h"
@@ -51,6 +51,7 @@ static void close_job(context_t *context)
     process_withdraw(context);
     context_lock(context);
     job_leave(context);
+    sponsor_close(context);
     requests_close_job(context);
     introductions_destroy(context);
     job_libs_close(context);
@@ -211,6 +212,17 @@ static tutti_status_t found_job(context_t *context, const tutti_options_t *optio
     return status == TUTTI_OK ? monitor_start(context) : status;
 }
 
+static tutti_status_t join_job(context_t *context, const ticket_t *ticket, tutti_team_t **team)
+{
+    newcomer_t newcomer;
+    apply_settings(context);
+    tutti_status_t status = newcomer_begin(&newcomer, context, ticket);
+    if (status == TUTTI_OK && (status = open_diagnostics(context)) == TUTTI_OK)
+        status = newcomer_enter(&newcomer, team);
+    newcomer_end(&newcomer);
+    return status;
+}
+
 static tutti_status_t start_up(context_t *context, const tutti_options_t *options,
                                tutti_team_t **world)
 {
@@ -221,7 +233,9 @@ static tutti_status_t start_up(context_t *context, const tutti_options_t *option
     status = settings_load(&context->settings, options->settings);
     if (status == TUTTI_OK)
         status = find_ticket(&context->settings, options, &ticket);
-    status = found_job(context, options, status, world);
+    status = status == TUTTI_OK && ticket.kind == TICKET_OF_TEAM
+                 ? join_job(context, &ticket, world)
+                 : found_job(context, options, status, world);
     if (status != TUTTI_OK)
         return status;
     bool wants_thread = setting_int(&context->settings, SETTING_PROGRESS);
@@ -266,14 +280,4 @@ tutti_status_t tutti_init(const tutti_options_t *given, tutti_team_t **world)
     context->references--;
     context_exit(context);
     return status;
-}
-
-tutti_status_t tutti_ticket_create(tutti_team_t *team, tutti_ticket_t *ticket)
-{
-    if (!ticket)
-        return error_set(TUTTI_ERR_ARGUMENT, "tutti_ticket_create: the ticket is NULL");
-    *ticket = (tutti_ticket_t){""};
-    tutti_status_t status =
-        team ? error_set(TUTTI_ERR_UNSUPPORTED, "teams cannot grow") : meeting_point_open(ticket);
-    return status == TUTTI_OK ? status : error_within(__func__, status);
 }

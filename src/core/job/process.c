@@ -10,6 +10,7 @@
 #include "core/diagnostics/event_log.h"
 #include "core/diagnostics/incident.h"
 #include "core/diagnostics/trace.h"
+#include "core/job/admission.h"
 #include "core/membership/membership.h"
 #include "core/progress/progress.h"
 #include "core/request/requests.h"
@@ -94,6 +95,7 @@ static void after_fork_in_child(void)
     LIST_FOR_EACH (context, &contexts, context_t, process_link) {
         monitor_abandon(context);
         socket_close(&context->progress->doorbell.fd);
+        sponsor_abandon(context);
         lock_release(&context->watch);
     }
     list_init(&contexts);
