@@ -42,6 +42,7 @@ EXTRA_DIST += \
     test/cli/test_gpus.py \
     test/cli/test_info.py \
     test/cli/test_perf.py \
+    test/cli/test_respawn.py \
     test/cli/test_run.py \
     test/cli/test_settings.py \
     test/cli/test_stored.py \

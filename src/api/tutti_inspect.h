@@ -64,6 +64,22 @@ const tutti_locality_t *tutti_inspect_locality(const tutti_team_t *team, int ran
 tutti_status_t tutti_inspect_job(const char *job_id, void (*visit)(const char *path, void *arg),
                                  void *arg);
 
+/* `tutti run --respawn` gives each process these variables: the name of a local socket, and a
+ * number. The process connects anew for each note. */
+#define TUTTI_RESPAWN_ADDRESS "TUTTIRUN_ADDRESS"
+#define TUTTI_RESPAWN_PROCESS "TUTTIRUN_PROCESS"
+
+typedef struct tutti_respawn_note {
+    enum {
+        TUTTI_RESPAWN_JOINED, /* with a ticket, unless none could be made */
+        TUTTI_RESPAWN_LEFT,
+        TUTTI_RESPAWN_TURNED_AWAY /* tutti_init has failed because a rank was gone */
+    } kind;
+    int process;
+    uint64_t job; /* tells the jobs of one process apart */
+    tutti_ticket_t ticket;
+} tutti_respawn_note_t;
+
 /* The tables for a kind of memory, once a job has loaded them; else NULL. */
 const tutti_memory_ops_t *tutti_inspect_memory(tutti_memory_t kind);
 const tutti_executor_ops_t *tutti_inspect_executor(tutti_memory_t kind);

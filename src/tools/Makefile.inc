@@ -31,6 +31,8 @@ tutti_SOURCES = \
     src/tools/perf/trial.c \
     src/tools/perf/trial.h \
     src/tools/plan.c \
+    src/tools/respawn.c \
+    src/tools/respawn.h \
     src/tools/run.c \
     src/tools/scores.c \
     src/tools/scores.h \

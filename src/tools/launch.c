@@ -7,13 +7,16 @@
 #include <hwloc/glibc-sched.h>
 #include <inttypes.h>
 #include <math.h>
+#include <poll.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
+#include <sys/signalfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "tools/respawn.h"
 #include "tools/tool.h"
 #include "utils/hmac.h"
 #include "utils/socket.h"
@@ -80,28 +83,86 @@ static void describe_job(int ranks)
         set_number("TUTTI_JOB_ID", "", getpid(), false);
 }
 
-static void become_rank(int rank, pid_t launcher, const cpu_set_t *cores, const sigset_t *mask)
-{
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != launcher)
-        _exit(EXIT_FAULT);
-    set_number("TUTTI_RANK", "", rank, true);
-    if (cores)
-        sched_setaffinity(0, sizeof(*cores), cores);
-    if (rank > 0 && !freopen("/dev/null", "r", stdin))
-        close(STDIN_FILENO);
-    sigprocmask(SIG_SETMASK, mask, NULL);
-}
-
-/* ---- Watching them ---- */
+/* ---- Starting them ---- */
 
 typedef struct {
     const launch_t *launch;
-    pid_t *pids; /* 0 once a rank has ended */
+    pid_t launcher;
+    cpu_set_t *cores; /* for each rank, or NULL */
+    sigset_t mask;    /* the signals that were blocked at first */
+    int signal_fd;
+    respawn_t *respawn; /* or NULL */
+    pid_t *pids;        /* 0 once a rank has ended; a replacement takes its place */
     int alive;
     int status;
-    double deadline;
+    bool is_ending;        /* no more replacements are started */
+    double deadline;       /* for the next signal */
+    double hopeless_since; /* see watch_for_hopelessness; or INFINITY */
     int next_signal;
 } job_t;
+
+static void free_job(job_t *job)
+{
+    socket_close(&job->signal_fd);
+    respawn_close(job->respawn);
+    free(job->cores);
+    free(job->pids);
+}
+
+static void become_rank(job_t *job, int rank)
+{
+    const launch_t *launch = job->launch;
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != job->launcher)
+        _exit(EXIT_FAULT);
+    set_number("TUTTI_RANK", "", rank, true);
+    if (launch->hosts)
+        set_number("TUTTI_HOST_ID", "", rank * launch->hosts / launch->ranks, true);
+    if (job->respawn)
+        respawn_set_variables(job->respawn, rank);
+    else
+        unsetenv(TUTTI_RESPAWN_ADDRESS); /* of an outer job */
+    if (job->cores)
+        sched_setaffinity(0, sizeof(*job->cores), &job->cores[rank]);
+    if (rank > 0 && !freopen("/dev/null", "r", stdin))
+        close(STDIN_FILENO);
+    sigprocmask(SIG_SETMASK, &job->mask, NULL);
+    free_job(job);
+}
+
+/* Returns true in the new process. */
+static bool start_rank(job_t *job, int rank)
+{
+    pid_t pid = fork();
+    if (pid == 0) {
+        become_rank(job, rank);
+        return true;
+    }
+    if (pid > 0) {
+        job->pids[rank] = pid;
+        job->alive++;
+        return false;
+    }
+    fprintf(stderr, "tutti run: cannot start rank %d: %s\n", rank, text_errno(errno));
+    job->status = EXIT_FAULT;
+    job->is_ending = true;
+    job->deadline = 0;
+    return false;
+}
+
+/* Returns true in a new process. */
+static bool start_replacements(job_t *job)
+{
+    for (int rank; !job->is_ending && (rank = respawn_fill_seat(job->respawn)) >= 0;) {
+        if (start_rank(job, rank))
+            return true;
+        if (job->pids[rank])
+            fprintf(stderr, "tutti run: started a replacement for rank %d (pid %d)\n", rank,
+                    job->pids[rank]);
+    }
+    return false;
+}
+
+/* ---- Watching them ---- */
 
 static void signal_ranks(const job_t *job, int signal)
 {
@@ -110,9 +171,24 @@ static void signal_ranks(const job_t *job, int signal)
             kill(job->pids[rank], signal);
 }
 
-static void start_grace(job_t *job)
+static void start_grace(job_t *job, double from)
 {
-    job->deadline = min_double(job->deadline, clock_seconds() + job->launch->grace);
+    job->deadline = min_double(job->deadline, from + job->launch->grace);
+    job->is_ending = true;
+    if (job->respawn && job->status == 0)
+        job->status = respawn_open_failure(job->respawn);
+}
+
+static void report_failure(const job_t *job, int rank, pid_t pid, int how)
+{
+    const char *who =
+        job->respawn && respawn_is_replacement(job->respawn, rank) ? "the replacement for " : "";
+    if (WIFSIGNALED(how))
+        fprintf(stderr, "tutti run: %srank %d (pid %d) was ended by signal %d (%s)\n", who, rank,
+                pid, WTERMSIG(how), strsignal(WTERMSIG(how)));
+    else
+        fprintf(stderr, "tutti run: %srank %d (pid %d) exited with status %d\n", who, rank, pid,
+                WEXITSTATUS(how));
 }
 
 static void note_end(job_t *job, pid_t pid, int how)
@@ -124,47 +200,82 @@ static void note_end(job_t *job, pid_t pid, int how)
         return;
     job->pids[rank] = 0;
     job->alive--;
-    if (job->status || how == 0)
+    int status = WIFSIGNALED(how) ? 128 + WTERMSIG(how) : WEXITSTATUS(how);
+    ending_t ending = status ? ENDING_FINAL : ENDING_HARMLESS;
+    if (job->respawn)
+        ending = respawn_note_end(job->respawn, rank, status);
+    if (job->status || ending == ENDING_HARMLESS)
         return;
-    job->status = WIFSIGNALED(how) ? 128 + WTERMSIG(how) : WEXITSTATUS(how);
-    if (WIFSIGNALED(how))
-        fprintf(stderr, "tutti run: rank %d (pid %d) was ended by signal %d (%s)\n", rank, pid,
-                WTERMSIG(how), strsignal(WTERMSIG(how)));
-    else
-        fprintf(stderr, "tutti run: rank %d (pid %d) exited with status %d\n", rank, pid,
-                job->status);
-    start_grace(job);
+    report_failure(job, rank, pid, how);
+    if (ending == ENDING_REPLACED && !job->is_ending)
+        return;
+    start_grace(job, clock_seconds());
+    job->status = job->status ? job->status : status;
 }
 
-static void watch(job_t *job, const sigset_t *signals)
+static void handle_signal(job_t *job, const struct signalfd_siginfo *info)
 {
-    while (job->alive > 0) {
-        siginfo_t info;
-        int milliseconds = milliseconds_until(job->deadline);
-        int signal =
-            sigtimedwait(signals, &info,
-                         &(struct timespec){milliseconds / 1000, milliseconds % 1000 * 1000000L});
+    int signal = (int)info->ssi_signo;
+    if (signal == SIGCHLD) {
         int how;
         /* The signal names the child that ended first, which waitpid alone would not tell. */
-        if (signal == SIGCHLD && waitpid(info.si_pid, &how, WNOHANG) > 0)
-            note_end(job, info.si_pid, how);
-        for (pid_t pid; signal == SIGCHLD && (pid = waitpid(-1, &how, WNOHANG)) > 0;)
+        if (waitpid((pid_t)info->ssi_pid, &how, WNOHANG) > 0)
+            note_end(job, (pid_t)info->ssi_pid, how);
+        for (pid_t pid; (pid = waitpid(-1, &how, WNOHANG)) > 0;)
             note_end(job, pid, how);
-        /* Ctrl-C and the like have reached the ranks from the terminal already. */
-        if (signal > 0 && signal != SIGCHLD &&
-            !(info.si_code == SI_KERNEL && (signal == SIGINT || signal == SIGQUIT)))
-            signal_ranks(job, signal);
-        if (signal == SIGHUP || signal == SIGINT || signal == SIGQUIT || signal == SIGTERM)
-            start_grace(job);
-        if (job->alive > 0 && clock_seconds() >= job->deadline) {
-            if (job->next_signal == SIGTERM)
-                fprintf(stderr, "tutti run: ending the %d remaining rank%s\n", job->alive,
-                        job->alive == 1 ? "" : "s");
-            signal_ranks(job, job->next_signal);
-            job->next_signal = SIGKILL;
-            job->deadline = clock_seconds() + TERMINATE_SECONDS;
-        }
+        return;
     }
+    /* Ctrl-C and the like have reached the ranks from the terminal already. */
+    if (!(info->ssi_code == SI_KERNEL && (signal == SIGINT || signal == SIGQUIT)))
+        signal_ranks(job, signal);
+    if (signal == SIGHUP || signal == SIGINT || signal == SIGQUIT || signal == SIGTERM)
+        start_grace(job, clock_seconds());
+}
+
+/* A failure for which no rank has a ticket ends the job, and so does having only replacements left.
+ * But a process may be just about to say that it has joined, so the grace period can be called off.
+ */
+static void watch_for_hopelessness(job_t *job)
+{
+    double now = clock_seconds();
+    bool is_hopeless = !job->is_ending && (respawn_open_failure(job->respawn) != 0 ||
+                                           respawn_is_deserted(job->respawn));
+    job->hopeless_since = is_hopeless ? min_double(job->hopeless_since, now) : INFINITY;
+    if (is_hopeless && (job->alive == 0 || now >= job->hopeless_since + job->launch->grace))
+        start_grace(job, job->hopeless_since);
+}
+
+static void end_ranks(job_t *job)
+{
+    if (job->next_signal == SIGTERM)
+        fprintf(stderr, "tutti run: ending the %d remaining rank%s\n", job->alive,
+                job->alive == 1 ? "" : "s");
+    signal_ranks(job, job->next_signal);
+    job->next_signal = SIGKILL;
+    job->deadline = clock_seconds() + TERMINATE_SECONDS;
+}
+
+/* Returns true in a replacement, and false once all ranks have ended. */
+static bool watch(job_t *job)
+{
+    while (job->alive > 0) {
+        struct pollfd polls[] = {{job->signal_fd, POLLIN, 0},
+                                 {job->respawn ? respawn_descriptor(job->respawn) : -1, POLLIN, 0}};
+        poll(polls, COUNT_OF(polls),
+             milliseconds_until(
+                 min_double(job->deadline, job->hopeless_since + job->launch->grace)));
+        for (struct signalfd_siginfo info; read(job->signal_fd, &info, sizeof(info)) > 0;)
+            handle_signal(job, &info);
+        if (job->respawn) {
+            respawn_read_notes(job->respawn);
+            if (start_replacements(job))
+                return true;
+            watch_for_hopelessness(job);
+        }
+        if (job->alive > 0 && clock_seconds() >= job->deadline)
+            end_ranks(job);
+    }
+    return false;
 }
 
 static bool is_child(const char *pid)
@@ -205,18 +316,9 @@ void launch_option(launch_t *launch, int option)
         launch->hosts = option_int("--hosts", 1, LAUNCH_MAX_RANKS);
 }
 
-void launch_ranks(const launch_t *launch)
+static void catch_signals(job_t *job)
 {
-    if (launch->hosts > launch->ranks)
-        usage_error("--hosts %d needs -n with at least as many ranks", launch->hosts);
-    if (launch->ranks == 0)
-        return;
-    cpu_set_t *cores = launch->bind ? share_cores(launch->ranks) : NULL;
-    job_t job = {launch, must_allocate((size_t)launch->ranks, sizeof(pid_t)), .deadline = INFINITY,
-                 .next_signal = SIGTERM};
-    describe_job(launch->ranks);
     sigset_t signals;
-    sigset_t before;
     sigemptyset(&signals);
     sigaddset(&signals, SIGCHLD);
     for (size_t i = 0; i < COUNT_OF(passed_signals); i++) {
@@ -226,32 +328,40 @@ void launch_ranks(const launch_t *launch)
             (sigaction(SIGHUP, NULL, &action) == 0 && action.sa_handler != SIG_IGN))
             sigaddset(&signals, passed_signals[i]);
     }
+    job->signal_fd = signalfd(-1, &signals, SFD_NONBLOCK | SFD_CLOEXEC);
+    if (job->signal_fd < 0)
+        fatal("cannot watch for signals: %s", text_errno(errno));
     signal(SIGCHLD, SIG_DFL);
-    sigprocmask(SIG_BLOCK, &signals, &before);
+    /* Blocked rather than ignored, which a replacement would inherit. */
+    sigaddset(&signals, SIGPIPE);
+    sigprocmask(SIG_BLOCK, &signals, &job->mask);
+}
+
+void launch_ranks(const launch_t *launch)
+{
+    if (launch->hosts > launch->ranks)
+        usage_error("--hosts %d needs -n with at least as many ranks", launch->hosts);
+    if (launch->ranks == 0)
+        return;
+    job_t job = {launch,
+                 getpid(),
+                 launch->bind ? share_cores(launch->ranks) : NULL,
+                 .pids = must_allocate((size_t)launch->ranks, sizeof(pid_t)),
+                 .deadline = INFINITY,
+                 .hopeless_since = INFINITY,
+                 .next_signal = SIGTERM};
+    describe_job(launch->ranks);
+    if (launch->replacements > 0)
+        job.respawn = respawn_open(launch->ranks, launch->replacements);
+    catch_signals(&job);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     fflush(NULL);
-    pid_t launcher = getpid();
-    for (; job.alive < launch->ranks; job.alive++) {
-        pid_t pid = job.pids[job.alive] = fork();
-        if (pid == 0) {
-            if (launch->hosts)
-                set_number("TUTTI_HOST_ID", "", job.alive * launch->hosts / launch->ranks, true);
-            become_rank(job.alive, launcher, cores ? &cores[job.alive] : NULL, &before);
-            free(cores);
-            free(job.pids);
+    for (int rank = 0; rank < launch->ranks && !job.is_ending; rank++)
+        if (start_rank(&job, rank))
             return;
-        }
-        if (pid < 0) {
-            fprintf(stderr, "tutti run: cannot start rank %d: %s\n", job.alive, text_errno(errno));
-            job.status = EXIT_FAULT;
-            job.deadline = 0;
-            break;
-        }
-    }
-    signal(SIGPIPE, SIG_IGN);
-    watch(&job, &signals);
+    if (watch(&job))
+        return;
     end_orphans();
-    free(cores);
-    free(job.pids);
+    free_job(&job);
     exit(job.status);
 }

@@ -4,11 +4,12 @@
 
 #include <stdbool.h>
 
-enum { LAUNCH_MAX_RANKS = 4096 };
+enum { LAUNCH_MAX_RANKS = 4096, LAUNCH_MAX_REPLACEMENTS = 1000000 };
 
 typedef struct {
-    int ranks; /* 0 starts none */
-    int hosts; /* that they pretend to be on, in runs of equal length */
+    int ranks;        /* 0 starts none */
+    int hosts;        /* that they pretend to be on, in runs of equal length */
+    int replacements; /* how many may be started for ranks that fail */
     bool bind;
     double grace; /* from the first failure until the other ranks are told to end */
 } launch_t;
@@ -22,7 +23,8 @@ typedef struct {
 void launch_option(launch_t *launch, int option);
 
 /* Returns, like fork, in every rank, which has its variables set and is bound to its cores. The
- * launcher itself exits when they are done, with the status of the first that failed. */
+ * launcher itself exits when they are done, with the status of the first that failed and was not
+ * replaced. */
 void launch_ranks(const launch_t *launch);
 
 #endif

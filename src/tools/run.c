@@ -17,22 +17,29 @@ static const char help[] =
     "  -n, --ranks N     how many\n"
     "      --hosts H     as if they were on H hosts, to try out a layout\n"
     "      --grace TIME  how long the others may go on after a rank has failed (default 5s)\n"
+    "      --respawn N   start up to N replacements for ranks that die or fail\n"
     "      --no-bind     leave the ranks free to run on any core\n"
+    "\n"
+    "A replacement runs the same program, with a living rank's TUTTI_TICKET and no TUTTI_RANK. "
+    "Its\n"
+    "tutti_init returns once the others admit it with tutti_team_grow. A rank that was replaced\n"
+    "does not count as failed.\n"
     "\n"
     "Example:\n"
     "  tutti run -n 4 ./train --epochs 3\n";
 
 int run_main(int argc, char **argv)
 {
-    static const struct option options[] = {{"ranks", required_argument, NULL, 'n'},
-                                            {"hosts", required_argument, NULL, 'H'},
-                                            {"grace", required_argument, NULL, 'G'},
-                                            {"no-bind", no_argument, NULL, 'B'},
-                                            {0}};
+    static const struct option options[] = {
+        {"ranks", required_argument, NULL, 'n'}, {"hosts", required_argument, NULL, 'H'},
+        {"grace", required_argument, NULL, 'G'}, {"respawn", required_argument, NULL, 'R'},
+        {"no-bind", no_argument, NULL, 'B'},     {0}};
     launch_t launch = LAUNCH_DEFAULTS;
     for (int option; (option = next_option(argc, argv, "+:n:", options, help)) != -1;) {
         launch_option(&launch, option);
         launch.grace = option == 'G' ? option_seconds("--grace") : launch.grace;
+        if (option == 'R')
+            launch.replacements = option_int("--respawn", 0, LAUNCH_MAX_REPLACEMENTS);
         launch.bind &= option != 'B';
     }
     if (!launch.ranks || optind == argc)

@@ -17,6 +17,8 @@ lib_libtutti_la_SOURCES += \
     src/core/job/newcomer.c \
     src/core/job/process.c \
     src/core/job/process.h \
+    src/core/job/respawn.c \
+    src/core/job/respawn.h \
     src/core/job/sponsor.c \
     src/core/job/topology.c \
     src/core/job/topology.h \

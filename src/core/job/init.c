@@ -15,6 +15,7 @@
 #include "core/job/background.h"
 #include "core/job/introduction/introduction.h"
 #include "core/job/process.h"
+#include "core/job/respawn.h"
 #include "core/job/topology.h"
 #include "core/membership/membership.h"
 #include "core/request/request.h"
@@ -273,9 +274,11 @@ tutti_status_t tutti_init(const tutti_options_t *given, tutti_team_t **world)
         *world = team;
         context_unlock(context);
         process_enrol(context);
+        respawn_report_init(context, status, team);
         context_lock(context);
     } else {
         clean_up_after(context, status, team);
+        respawn_report_init(context, status, NULL);
     }
     context->references--;
     context_exit(context);

@@ -11,6 +11,7 @@
 #include "core/diagnostics/incident.h"
 #include "core/diagnostics/trace.h"
 #include "core/job/admission.h"
+#include "core/job/respawn.h"
 #include "core/membership/membership.h"
 #include "core/progress/progress.h"
 #include "core/request/requests.h"
@@ -65,6 +66,7 @@ void job_leave(context_t *context)
     if (context->closed)
         return;
     context->closed = true;
+    respawn_report_leave(context);
     if (context->progress)
         progress_stop(context->progress);
     if (context->monitor)
