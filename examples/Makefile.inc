@@ -1,5 +1,6 @@
 EXTRA_DIST += \
     examples/allreduce.c \
+    examples/elastic.c \
     examples/finetune.py \
     examples/survive.c \
     examples/team_lib.c

@@ -29,6 +29,16 @@ def test_the_example_loop_survives_a_kill(shell):
     assert (lines[0], lines[-1]) == ("step 0: 4 ranks", "step 5: 3 ranks")
 
 
+@pytest.mark.parametrize("hosts", [1, 3])
+def test_the_elastic_example_gets_the_same_weights_through_kills(shell, hosts):
+    program = shell.compile("examples/elastic.c", "elastic")
+    weights = shell.run(program).stdout.split(": ")[1]
+    assert list(map(float, weights.split())) == pytest.approx([1, 2, 3, 4], abs=1e-3)
+    done = shell.tutti("run", "-n", 3, "--hosts", hosts, "--respawn", 4, program, 10, 20, 20, 40)
+    lines = sorted(done.stdout.splitlines(keepends=True))
+    assert lines == [f"rank {rank} of 3: {weights}" for rank in (4, 5, 6)]
+
+
 def test_the_example_team_library_wins_by_its_score(shell):
     shell.compile("examples/team_lib.c", "tutti_example.so", "-shared", "-fPIC")
 
