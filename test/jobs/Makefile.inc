@@ -2,6 +2,7 @@ test_run_jobs_SOURCES += \
     test/jobs/addresses.c \
     test/jobs/agree.c \
     test/jobs/arguments.c \
+    test/jobs/churn.c \
     test/jobs/conformance.c \
     test/jobs/control.c \
     test/jobs/failures.c \

@@ -75,6 +75,7 @@ typedef struct {
     _Atomic double moment;
     _Atomic uint64_t words[MAX_TEST_RANKS];
     char blocks[MAX_TEST_RANKS][512];
+    char remark[256]; /* a measurement, which the runner prints */
 } common_t;
 
 typedef struct {

@@ -232,6 +232,8 @@ static _Noreturn void supervise(rank_t run)
         printf("# a process was left behind, or there was standard output: %.200s\n", output);
         passed = false;
     }
+    if (*run.common->remark)
+        printf("# %s\n", run.common->remark);
     if (!passed) {
         printf("# seed %d\n", run.seed);
         print_logs(logs, processes);
