@@ -124,6 +124,7 @@ static tutti_status_t start_by_callback(bootstrap_t *boot, const tutti_options_t
     tutti_status_t status = so_far == TUTTI_OK ? prepare(boot) : so_far;
     process_info_t root;
     status = callback_find_root(boot, options, status, &root);
+    boot->warn_at = clock_seconds() + WARNING_SECONDS; /* all ranks have started, so none is late */
     return status == TUTTI_OK ? rendezvous_run(boot, &root) : status;
 }
 

@@ -63,7 +63,7 @@ void bootstrap_derive_key(bootstrap_t *boot);
 /* Accepts handshakes with that key. */
 void bootstrap_start_accepting(bootstrap_t *boot);
 
-/* True once, when a start-up with no timeout has taken long. */
+/* True once, when start-up has taken long with no timeout, or after a callback. */
 bool bootstrap_should_warn(bootstrap_t *boot);
 /* Returns the status of a wait for that rank, and names the rank in the text of a timeout. */
 tutti_status_t bootstrap_blame(const bootstrap_t *boot, tutti_status_t status, int rank);
