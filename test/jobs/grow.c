@@ -274,9 +274,7 @@ GROW_TEST(a_newcomer_hears_at_once_that_its_sponsor_is_gone, .hosts = {"01"}, .r
         return;
     }
     await_queued(1, 1);
-    pid_t child = fork();
-    while (child == 0)
-        pause();
+    pid_t child = fork_idle_child();
     nap(0.02); /* for the child to close its copies */
     mark_moment();
     leave_job();

@@ -70,9 +70,7 @@ TEST(an_unused_meeting_point_closes_at_the_timeout_even_after_a_fork, .ranks = {
     const tutti_ticket_t *ticket = open_meeting_point(0);
     unsetenv("TUTTI_TIMEOUT");
     CHECK(open_descriptors() > descriptors);
-    pid_t child = fork();
-    while (child == 0)
-        pause();
+    pid_t child = fork_idle_child();
     while (open_descriptors() > descriptors)
         nap(0.01);
     expect_closed(ticket);

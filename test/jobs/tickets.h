@@ -27,4 +27,14 @@ static inline tutti_status_t join_with(const tutti_ticket_t *ticket, int size, c
                       team);
 }
 
+static inline pid_t fork_idle_child(void)
+{
+    pid_t child = fork();
+    CHECK(child >= 0);
+    if (child > 0)
+        return child;
+    for (;;)
+        pause();
+}
+
 #endif
