@@ -17,6 +17,7 @@ test_run_jobs_SOURCES += \
     test/jobs/meeting.c \
     test/jobs/mismatches.c \
     test/jobs/networks.h \
+    test/jobs/newcomer_hosts.c \
     test/jobs/rails.c \
     test/jobs/random.c \
     test/jobs/records.c \
