@@ -371,12 +371,19 @@ static bool take_packet(shm_queue_t *queue, peer_t *peer)
     return true;
 }
 
+/* A flag of no peer is the last store of one that has been removed, here or in an earlier mailbox
+ * at this address. */
 static void add_writers(shm_queue_t *queue, int word, uint64_t flags)
 {
-    queue->polled[word] |= flags;
     for (; flags; flags &= flags - 1) {
+        int writer = word * 64 + __builtin_ctzll(flags);
+        if (writer >= queue->size || !queue->peers[writer].mailbox) {
+            atomic_fetch_and(&own_mailbox(queue)->flags[word], ~flag_of(writer));
+            continue;
+        }
         ASSERT(queue->writer_count < queue->size);
-        queue->writers[queue->writer_count++] = word * 64 + __builtin_ctzll(flags);
+        queue->polled[word] |= flag_of(writer);
+        queue->writers[queue->writer_count++] = writer;
     }
 }
 

@@ -147,6 +147,18 @@ GROW_TEST(a_newcomer_sponsors_the_next_and_both_outlive_the_founder, .ranks = {3
     work(2);
 }
 
+GROW_TEST(a_host_that_has_gained_an_address_is_still_the_same, .hosts = {"00"}, .on = NETWORK)
+{
+    if (found(1, "")) {
+        grow(1, 1);
+    } else {
+        shell("ip address add 10.78.0.1/24 dev eth0");
+        OK(apply_to(0, "TIMEOUT=5s"));
+    }
+    work(2);
+    SAYS(last_algorithm(me.world), "shm/");
+}
+
 GROW_TEST(teams_that_grow_at_once_get_their_own_newcomers_and_world_ranks, .ranks = {6}, .seeds = 3)
 {
     tutti_team_t *half = NULL;

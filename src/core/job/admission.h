@@ -23,7 +23,10 @@
 #include "core/bootstrap/ticket.h"
 #include "utils/buffer.h"
 
-/* The hello's body is the ticket's queue. */
+/* The hello's body is the ticket's queue, and this is the reply's. */
+typedef struct {
+    uint64_t kernel, machine; /* of the sponsor's process info */
+} sponsor_place_t;
 
 typedef struct {
     unsigned char nonce[16];

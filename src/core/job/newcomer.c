@@ -104,11 +104,20 @@ static tutti_status_t greet_sponsor(newcomer_t *newcomer)
     handshake_listen(&overlay->handshaker, LISTENER_LOCAL, listener, &overlay->key);
     hello_t hello = {.purpose = PURPOSE_TICKET, .from = -1, .to = -1};
     memcpy(hello.body, &newcomer->ticket.queue, sizeof(newcomer->ticket.queue));
-    status = ticket_connect(context, &newcomer->ticket, &hello, deadline_of(newcomer),
-                            &(reply_t){0}, &newcomer->fd);
-    if (status == TUTTI_OK)
-        socket_watch_peer(newcomer->fd, overlay->silence_limit);
-    return status;
+    reply_t reply;
+    status = ticket_connect(context, &newcomer->ticket, &hello, deadline_of(newcomer), &reply,
+                            &newcomer->fd);
+    if (status != TUTTI_OK)
+        return status;
+    socket_watch_peer(newcomer->fd, overlay->silence_limit);
+    /* A machine is known by a hash of its addresses, which may have changed since the job began. */
+    if (socket_is_local(newcomer->fd)) {
+        sponsor_place_t place;
+        memcpy(&place, reply.body, sizeof(place));
+        overlay->own.kernel = place.kernel;
+        overlay->own.machine = place.machine;
+    }
+    return TUTTI_OK;
 }
 
 static tutti_status_t enter_queue(newcomer_t *newcomer)

@@ -138,6 +138,8 @@ static void on_hello(void *arg, const hello_t *hello, reply_t *reply)
 {
     (void)hello;
     const sponsor_t *sponsor = arg;
+    const process_info_t *own = &sponsor->context->overlay->own;
+    memcpy(reply->body, &(sponsor_place_t){own->kernel, own->machine}, sizeof(sponsor_place_t));
     if (sponsor->count < max_applicants())
         return;
     reply->status = TUTTI_ERR_SYSTEM;

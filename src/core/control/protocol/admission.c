@@ -146,9 +146,10 @@ bool admission_choose(const control_t *control, const agreement_t *grow, buffer_
                          first_free_rank(control), count);
         allocation_append(resolution, entries.data, entries.bytes);
     }
+    bool is_whole = !entries.failed && !resolution->failed;
     buffer_free(&held);
     buffer_free(&entries);
-    return are_enough;
+    return are_enough && is_whole;
 }
 
 bool admission_grants(const control_t *control, const fact_t *claim)
