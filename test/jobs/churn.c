@@ -3,6 +3,7 @@
  *
  * The members work, agree on each step, shrink after a bad one, and grow while they are short. Each
  * writes what it is told into a ledger, where two answers to one question fail the test. */
+#include <malloc.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -30,10 +31,16 @@ typedef struct {
 } member_t;
 
 typedef struct {
+    long memory,
+        allocated; /* in KiB. What is allocated shows a slow leak, which residence hides. */
+    long descriptors;
+} sample_t;
+
+typedef struct {
     member_t members[SEATS];
     _Atomic int stopped; /* a world rank that the others need not wait for, or -1 */
     _Atomic bool is_over, wants_sample;
-    long memory, descriptors;
+    sample_t sample;
     _Atomic int join_count;
     double join_seconds[MAX_PROCESSES];
     _Atomic int generation_of[MAX_PROCESSES]; /* by world rank: of its first team, plus 1 */
@@ -144,13 +151,22 @@ static void shrink(life_t *life)
     change_team(life, smaller);
 }
 
+static sample_t take_sample(void)
+{
+    sample_t sample = {memory_in_use(), .descriptors = open_descriptors()};
+#if !SANITIZED && __GLIBC_MINOR__ >= 33
+    struct mallinfo2 heap = mallinfo2();
+    sample.allocated = (long)((heap.uordblks + heap.hblkhd) / KIB);
+#endif
+    return sample;
+}
+
 static void commit(life_t *life)
 {
     member_t *own = &stage->members[life->seat];
     int missing = SEATS - tutti_size(me.world);
     if (missing == 0 && life->seat == ANCHOR && stage->wants_sample) {
-        stage->memory = memory_in_use();
-        stage->descriptors = open_descriptors();
+        stage->sample = take_sample();
         stage->wants_sample = false;
     }
     if (missing == 0) {
@@ -323,12 +339,11 @@ static void stop_member(director_t *director, bool until_left_out)
     CHECK(kill(director->pids[seat], SIGCONT) == 0);
 }
 
-static void sample_anchor(director_t *director, long *memory, long *descriptors)
+static sample_t sample_anchor(director_t *director)
 {
     for (stage->wants_sample = true; stage->wants_sample;)
         replace_the_ended(director);
-    *memory = stage->memory;
-    *descriptors = stage->descriptors;
+    return stage->sample;
 }
 
 static int compare_times(const void *a, const void *b)
@@ -357,15 +372,15 @@ TEST(soak_of_kills_and_stops_keeps_one_right_team, .ranks = {1}, .on = SHM | TCP
     for (int seat = 0; seat < SEATS; seat++)
         start_member(&director, seat, true);
 
-    long memory[2] = {0};
-    long descriptors[2] = {0};
+    sample_t early = {0};
+    sample_t late = {0};
     for (; director.round <= rounds; director.round++) {
         director.deadline = clock_seconds() + HANG_SECONDS;
         await_full_team(&director);
         if (director.round == rounds / 5)
-            sample_anchor(&director, &memory[0], &descriptors[0]);
+            early = sample_anchor(&director);
         if (director.round == rounds * 4 / 5) {
-            sample_anchor(&director, &memory[1], &descriptors[1]);
+            late = sample_anchor(&director);
             director.spares_anchor = false;
         }
         let_time_pass(&director, draw(&director) * 5e-3);
@@ -379,15 +394,16 @@ TEST(soak_of_kills_and_stops_keeps_one_right_team, .ranks = {1}, .on = SHM | TCP
     qsort(stage->join_seconds, (size_t)stage->join_count, sizeof(double), compare_times);
     double median = stage->join_seconds[stage->join_count / 2];
     text_format(me.common->remark, sizeof(me.common->remark),
-                "%d kills, %d stops, %d left out; %ld to %ld KiB, %ld to %ld descriptors; a "
-                "replacement has its first result after %.1f ms",
-                director.kills, director.stops, director.left_out, memory[0], memory[1],
-                descriptors[0], descriptors[1], median * 1e3);
+                "%d kills, %d stops, %d left out; %ld to %ld KiB in use, %ld to %ld allocated, %ld "
+                "to %ld descriptors; a replacement has its first result after %.1f ms",
+                director.kills, director.stops, director.left_out, early.memory, late.memory,
+                early.allocated, late.allocated, early.descriptors, late.descriptors, median * 1e3);
     CHECK(director.left_out > 0 && stage->join_count > 0);
     /* Connections and buffers are made on demand, so the two samples differ by some for each peer.
      */
-    AT_MOST(descriptors[1] - descriptors[0], 4 * SEATS);
-    AT_MOST(memory[1] - memory[0], 8 * KIB);
+    AT_MOST(late.descriptors - early.descriptors, 4 * SEATS);
+    AT_MOST(late.memory - early.memory, 16 * KIB);
+    AT_MOST(late.allocated - early.allocated, 4 * KIB);
     if (me.soak && me.layout == SHM && !SANITIZED)
         AT_MOST(median, 0.1);
 }
