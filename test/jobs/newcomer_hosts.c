@@ -193,6 +193,27 @@ TEST(a_host_of_newcomers_goes_on_when_its_oldest_is_lost_while_they_meet, .hosts
 
 /* ---- The network ---- */
 
+/* The founders' monitors admit it, and take in its first messages. */
+TEST(a_newcomer_may_send_before_the_members_have_met_it, .hosts = {"012"}, .on = TCP, GROWING)
+{
+    found_job("");
+    tutti_team_t *grown = NULL;
+    tutti_request_t *request = NULL;
+    if (me.rank < FOUNDERS)
+        OK(tutti_team_grow(me.world, 1, 1, &grown, TUTTI_CALL(.request = &request)));
+    for (double until = clock_seconds() + 0.1; request && clock_seconds() < until; nap(1e-3))
+        CHECK(tutti_test(request) == TUTTI_IN_PROGRESS);
+    meet();
+    if (me.rank < FOUNDERS) {
+        nap(0.5);
+        finish(request);
+        replace_team(grown);
+    } else {
+        OK(join_late(""));
+    }
+    check_team();
+}
+
 /* The third host has the second cable's subnet only with the first seed. */
 TEST(a_newcomer_takes_as_many_rails_as_it_can_match, .hosts = {"012"}, .on = NETWORK, GROWING,
      .seeds = 2)
