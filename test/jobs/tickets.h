@@ -2,6 +2,8 @@
 #ifndef TEST_JOBS_TICKETS_H
 #define TEST_JOBS_TICKETS_H
 
+#include <sys/prctl.h>
+
 #include "model.h"
 
 /* A rank's ticket, which the others may read after the next `meet`. */
@@ -33,6 +35,7 @@ static inline pid_t fork_idle_child(void)
     CHECK(child >= 0);
     if (child > 0)
         return child;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
     for (;;)
         pause();
 }
