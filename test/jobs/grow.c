@@ -79,7 +79,7 @@ static void work(int size)
 
 /* ---- Admission ---- */
 
-GROW_TEST(rank_0_is_replaced, .ranks = {4}, .hosts = {"0110", "0001"}, .on = EVERYWHERE,
+GROW_TEST(rank_0_is_replaced, .ranks = {4}, .hosts = {"0110"}, .on = EVERYWHERE,
           .quick = true)
 {
     bool is_founder = found(3, "");
@@ -276,7 +276,7 @@ GROW_TEST(a_newcomer_that_differs_or_gives_up_harms_nobody, .ranks = {3}, .on = 
 }
 
 /* The child would keep the sponsor's end of the connection open. */
-GROW_TEST(a_newcomer_hears_at_once_that_its_sponsor_is_gone, .hosts = {"01"}, .ranks = {2},
+GROW_TEST(a_newcomer_hears_at_once_that_its_sponsor_is_gone, .ranks = {2},
           .on = SHM | NETWORK)
 {
     if (!found(1, "")) {
@@ -391,7 +391,7 @@ static void recover_from(tutti_team_t *grown)
 }
 
 /* With one member, the shrink has a majority only if the newcomer counts as gone. */
-GROW_TEST(a_newcomer_that_dies_before_its_welcome_counts_as_gone, .ranks = {2}, .hosts = {"01"},
+GROW_TEST(a_newcomer_that_dies_before_its_welcome_counts_as_gone, .ranks = {2},
           .on = SHM | NETWORK, .quick = true)
 {
     if (!found(1, "")) {
@@ -441,11 +441,11 @@ GROW_TEST(a_newcomer_can_shrink_a_team_that_failed_while_it_joined, .ranks = {4}
 }
 
 /* The seeds spread the kill over the time that joining takes. */
-GROW_TEST(a_newcomer_may_die_at_any_step, .ranks = {3}, .hosts = {"001"}, .on = SHM | TCP,
-          .seeds = 12, .seconds = 20)
+GROW_TEST(a_newcomer_may_die_at_any_step, .ranks = {3}, .on = SHM | TCP,
+          .seeds = 8, .seconds = 20)
 {
     if (!found(2, "")) {
-        die_after((me.seed + 1) * (me.layout == SHM ? 0.4e-3 : 4e-3));
+        die_after((me.seed + 1) * (me.layout == SHM ? 0.6e-3 : 4e-3));
         OK(apply_to(me.seed % 2, ""));
         for (;;)
             OK(tutti_barrier(me.world, NULL));

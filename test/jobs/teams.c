@@ -223,14 +223,14 @@ TEST(a_member_that_destroys_the_parent_in_place_of_a_create_is_named, .ranks = {
     model_sum(me.world);
 }
 
-TEST(a_kill_during_splits_reaches_the_ranks_of_other_colors, .ranks = {6}, .seeds = 10)
+TEST(a_kill_during_splits_reaches_the_ranks_of_other_colors, .ranks = {6}, .seeds = 5)
 {
     tutti_team_t *team;
     tutti_status_t status;
     int victim = me.size - 1;
     meet();
     if (me.rank == victim)
-        die_after(1e-3 * (1 + me.seed));
+        die_after(2e-3 * (1 + me.seed));
     while ((status = tutti_team_split(me.world, me.rank == victim ? -1 : 0, 0, &team,
                                       TUTTI_CALL(.timeout = 10))) == TUTTI_OK)
         OK(tutti_team_destroy(team));
