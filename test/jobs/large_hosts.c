@@ -198,16 +198,14 @@ TEST(a_rank_holds_and_polls_only_what_it_uses_of_its_host, .ranks = {8, 64, 192}
     AT_MOST(mapped_heaps(), 1024 + 384 * me.size);
     if (!SANITIZED)
         AT_MOST(process_figure("VmSize") - space, private_space + 384L * me.size);
-    /* Rank 0 has the host's doorbells. */
-    AT_MOST(shared_memory_in_use(),
-            240 + 4.0 * getpagesize() / KIB + (me.rank == 0 ? 3 * me.size : 0));
+    AT_MOST(shared_memory_in_use(), 240 + 4.0 * getpagesize() / KIB);
 
     /* In a scan each rank reads the vectors of all before it. */
     const unsigned scans = TUTTI_BIT(TUTTI_SCAN) | TUTTI_BIT(TUTTI_EXSCAN);
     run_collectives(~0U, 8);
     run_collectives(scans, 256);
     run_collectives(~scans, me.size > 64 ? 2 * KIB : 4 * KIB);
-    AT_MOST(open_descriptors() - descriptors, 6 + 2 * log2(me.size));
+    AT_MOST(open_descriptors() - descriptors, 7 + 2 * log2(me.size));
     AT_MOST(shared_memory_in_use(), 16 << 10);
     /* What the peers have allocated, which is mostly rings, rounded up to windows. */
     AT_MOST(mapped_heaps(), (8 << 10) * me.size);

@@ -295,7 +295,7 @@ struct stat shared_heap(void)
         char target[64] = "";
         struct stat file;
         if (readlink(text("/proc/self/fd/%d", fd), target, sizeof(target) - 1) > 0 &&
-            strstr(target, "memfd:tutti") && fstat(fd, &file) == 0)
+            strstr(target, "memfd:tutti ") && fstat(fd, &file) == 0)
             return file;
     }
     FAIL("there is no shared heap");
