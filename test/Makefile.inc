@@ -18,7 +18,8 @@ HARNESS = \
     test/support/model.h \
     test/support/reference.c \
     test/support/reference.h \
-    test/support/runner.c
+    test/support/runner.c \
+    test/support/tickets.h
 test_run_jobs_SOURCES = $(HARNESS)
 test_run_jobs_CPPFLAGS = $(TEST_CPPFLAGS)
 test_run_jobs_LDADD = lib/libtutti.la libplan.la libcoll.la libutils.la -lm
@@ -29,6 +30,7 @@ check_LTLIBRARIES =
 include test/fuzz/Makefile.inc
 include test/gpu/Makefile.inc
 include test/jobs/Makefile.inc
+include test/simulator/Makefile.inc
 include test/support/cuda/Makefile.inc
 include test/support/nccl/Makefile.inc
 include test/support/plugins/Makefile.inc
@@ -71,8 +73,8 @@ EXTRA_DIST += \
     test/interop/torch/test_training.py \
     test/interop/torch/upstream.py \
     test/interop/ucc_client.c \
+    test/models/agreement.pml \
     test/models/doorbell.pml \
-    test/models/shrink.pml \
     test/project/test_bench.py \
     test/project/test_dependencies.py \
     test/project/test_docs.py \

@@ -12,7 +12,7 @@ CASES = [
     for model in sorted(MODELS.glob("*.pml"))
     for safeguard in ["NOTHING", *re.findall(r"Safeguards: ([\w ]*)", model.read_text())[0].split()]
 ]
-FAULTS = {"doorbell": "invalid end state", "shrink": "assertion violated"}
+FAULTS = {"doorbell": "invalid end state", "agreement": "assertion violated"}
 
 
 @pytest.mark.parametrize(("model", "removed"), CASES)
@@ -23,8 +23,8 @@ def test_a_model_needs_its_safeguards(shell, model, removed):
     shell.run(
         "cc", f"-O{int(removed == 'NOTHING')}", "-DSAFETY", "-DNOBOUNDCHECK", "pan.c", "-o", "pan"
     )
-    # A shrink whose messages never come is given up, and so may end anywhere.
-    report = shell.run("./pan", "-w22", *(["-E"] if model == "shrink" else [])).stdout
+    # An agreement whose messages never come is given up, and so may end anywhere.
+    report = shell.run("./pan", "-w22", *(["-E"] if model == "agreement" else [])).stdout
     if removed == "NOTHING":
         assert "errors: 0" in report and not re.search("not completed|depth too small", report)
     else:

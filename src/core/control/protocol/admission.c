@@ -4,8 +4,10 @@
  * version takes it out of the queue.
  *
  * Two teams may grow at once, and an agreement binds only its own. So a leader first *claims* its
- * newcomers and their world ranks from the whole job. A rank refuses that if it knows of another
- * claim, or if a proposal has them already. */
+ * newcomers and their world ranks from the whole job, and needs most of it to grant them. A rank
+ * refuses if it knows of a rival for the newcomers, or has ever seen another grow claim those
+ * ranks. Two majorities share a rank, so however long a leader is stopped, its ranks stay its own.
+ */
 #include <stdlib.h>
 #include <string.h>
 
@@ -94,8 +96,7 @@ static bool is_rival(const control_t *control, const fact_t *fact, fact_kind_t k
 
 static void list_held_names(const control_t *control, uint64_t team, buffer_t *names)
 {
-    FOR_EACH_FACT(fact, control)
-    {
+    FOR_EACH_FACT (fact, control) {
         if (!is_rival(control, fact, FACT_PROPOSAL, team))
             continue;
         const resolution_t *resolution = fact->value.body;
@@ -115,22 +116,46 @@ static bool is_among(const buffer_t *names, uint64_t name)
     return false;
 }
 
-static int first_free_rank(const control_t *control)
+/* One attempt has one outcome, so its claims may overlap. */
+static bool is_last_claimant(const control_t *control, uint64_t team, uint64_t attempt)
 {
-    return max_int(control->size, control->next_rank);
+    return control->claimant.team == team && control->claimant.attempt == attempt;
+}
+
+static int first_free_rank(const control_t *control, uint64_t team, uint64_t attempt)
+{
+    return max_int(control->size, is_last_claimant(control, team, attempt)
+                                      ? control->claimant.first_rank
+                                      : control->next_rank);
+}
+
+void admission_reserve(control_t *control, const fact_t *fact, const resolution_t *resolution)
+{
+    if (resolution->newcomer_count == 0)
+        return;
+    if (!is_last_claimant(control, fact->value.key.subject, attempt_of(fact)))
+        control->claimant =
+            (claimant_t){fact->value.key.subject, attempt_of(fact), control->next_rank};
+    control->next_rank =
+        max_int(control->next_rank, resolution->first_newcomer + resolution->newcomer_count);
+}
+
+void admission_skip_ranks(control_t *control)
+{
+    control->claimant.first_rank = control->next_rank;
 }
 
 /* The log has them in the order of their arrival. */
 bool admission_choose(const control_t *control, const agreement_t *grow, buffer_t *resolution)
 {
     const tutti_group_t *group = &grow->watch->team->group;
-    int most = min_int(grow->motion.most, MAX_RANKS - first_free_rank(control));
+    int first = first_free_rank(control, group->id, grow->outcome.attempt);
+    int most = min_int(grow->motion.most, MAX_RANKS - first);
     buffer_t held = {0};
     buffer_t entries = {0};
     list_held_names(control, group->id, &held);
     int count = 0;
-    FOR_EACH_FACT(fact, control)
-    {
+    FOR_EACH_FACT (fact, control) {
         const newcomer_t *newcomer =
             fact->value.key.kind == FACT_NEWCOMER ? queued_in(control, fact) : NULL;
         if (count >= most || !newcomer || newcomer->queue != grow->motion.queue ||
@@ -142,8 +167,8 @@ bool admission_choose(const control_t *control, const agreement_t *grow, buffer_
     }
     bool are_enough = count > 0 && count >= grow->motion.least;
     if (are_enough) {
-        resolution_write(resolution, group->world_ranks, group->size, grow->watch->members,
-                         first_free_rank(control), count);
+        resolution_write(resolution, group->world_ranks, group->size, grow->watch->members, first,
+                         count);
         allocation_append(resolution, entries.data, entries.bytes);
     }
     bool is_whole = !entries.failed && !resolution->failed;
@@ -152,15 +177,17 @@ bool admission_choose(const control_t *control, const agreement_t *grow, buffer_
     return are_enough && is_whole;
 }
 
-bool admission_grants(const control_t *control, const fact_t *claim)
+bool admission_grants(control_t *control, const fact_t *claim)
 {
     uint64_t team = claim->value.key.subject;
     const resolution_t *resolution =
         (const resolution_t *)((const ballot_t *)claim->value.body + 1);
-    bool grants = resolution->first_newcomer >= first_free_rank(control);
-    FOR_EACH_FACT(fact, control)
-    grants &= !is_rival(control, fact, FACT_BALLOT, team) || phase_of(fact) != PHASE_CLAIM ||
-              !rank_set_has(control->present, ((const ballot_t *)fact->value.body)->leader);
+    bool grants = resolution->first_newcomer >= first_free_rank(control, team, attempt_of(claim));
+    if (SAFEGUARD(RESERVED_RANKS))
+        admission_reserve(control, claim, resolution);
+    FOR_EACH_FACT (fact, control)
+        grants &= !is_rival(control, fact, FACT_BALLOT, team) || phase_of(fact) != PHASE_CLAIM ||
+                  !rank_set_has(control->present, ((const ballot_t *)fact->value.body)->leader);
     buffer_t held = {0};
     list_held_names(control, team, &held);
     const newcomer_entry_t *entry = NULL;

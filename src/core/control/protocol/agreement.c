@@ -115,27 +115,28 @@ static void adopt(control_t *control, agreement_t *agreement, const resolution_t
     outcome_t *outcome = &agreement->outcome;
     outcome->ranks = resolution_ranks(resolution);
     outcome->size = outcome->ranks ? resolution->size : 0;
-    bool makes_team = agreement->motion.use == USE_SHRINK || resolution->newcomer_count > 0;
-    for (int i = 0; makes_team && i < outcome->size; i++)
-        agreement->watch->has_moved_on |= outcome->ranks[i] == control->rank;
+    agreement_use_t use = agreement->motion.use;
+    for (int i = 0; makes_team(use, resolution) && i < outcome->size; i++)
+        if (outcome->ranks[i] == control->rank)
+            agreement->watch->entered[use] = outcome->attempt + 1;
     conclude(control, agreement, outcome->ranks ? OUTCOME_DECIDED : OUTCOME_NO_MAJORITY);
 }
 
-/* A rank that a shrink has left out gets no team by trying again without any of its survivors,
- * whose work may go on in teams that have grown since. */
+/* Whether the team has a successor, and nobody who may have entered that is left to call. */
 static bool is_left_behind(const control_t *control, const agreement_t *agreement,
                            rank_set_t reachable)
 {
-    uint64_t attempt = agreement->outcome.attempt;
-    if (agreement->motion.use != USE_SHRINK || attempt == 0 || !SAFEGUARD(LEFT_BEHIND))
-        return false;
-    const fact_t *last = facts_find(
-        control, decision_key(agreement->watch->team->group.id, USE_SHRINK, attempt - 1));
-    if (!last)
-        return false;
-    rank_set_t survivors = resolution_set(last->value.body);
-    bool is_behind = survivors.count && !rank_set_overlap(survivors, reachable);
-    rank_set_free(&survivors);
+    const team_watch_t *watch = agreement->watch;
+    bool is_behind = false;
+    for (uint32_t use = 0; use < AGREEMENT_USES && agreement->motion.use == USE_SHRINK; use++) {
+        const fact_t *decision = votes_last_successor(control, watch, use);
+        if (!decision || votes_has_entered(watch, decision))
+            continue;
+        rank_set_t successors = resolution_set(decision->value.body);
+        rank_set_remove(&successors, ONE_RANK(control->rank));
+        is_behind |= !rank_set_overlap(successors, reachable);
+        rank_set_free(&successors);
+    }
     return is_behind;
 }
 

@@ -18,7 +18,11 @@
  * two majorities share a voter. Here ranks that are gone do not count, so one majority may rest on
  * voters that the other leaves out. But a rank votes only for facts that it has passed on, and is
  * gone only where those have arrived (links.h). So a leader that leaves a voter out has seen the
- * ballots and proposals that it voted for. test/models has the model that checks this. */
+ * ballots and proposals that it voted for. test/models has the model that checks this.
+ *
+ * A shrink or a grow gives a team a *successor*, whose members may then destroy the team, leave or
+ * die, until those that it left behind are a majority of the rest. So a team that has a successor
+ * is shrunk again only if a rank that has entered that successor calls too. */
 #ifndef CORE_CONTROL_PROTOCOL_AGREEMENT_H
 #define CORE_CONTROL_PROTOCOL_AGREEMENT_H
 
@@ -38,8 +42,9 @@ typedef struct {
 typedef enum {
     VOTE_CAST, /* a promise or an acceptance */
     VOTE_CALLED,
-    VOTE_NO,       /* the flag of an agree */
-    VOTE_EXCLUDED, /* its ranks are those that callers exclude, and not the callers */
+    VOTE_NO,        /* the flag of an agree */
+    VOTE_EXCLUDED,  /* its ranks are those that callers exclude, and not the callers */
+    VOTE_SUCCESSOR, /* a caller of a shrink has entered the team's last successors */
     VOTE_TIME_UP,
     VOTE_GRANTED,
     VOTE_REFUSED
@@ -69,6 +74,7 @@ struct agreement {
     uint64_t seen_ballot; /* with its phase */
     rank_set_t own_excluded;
     rank_set_t called, said_no, excluded; /* as far as it has learnt as a leader */
+    bool successor_has_called;            /* likewise */
     leader_t leader;
 };
 
@@ -76,7 +82,12 @@ struct agreement {
 
 /* Writes the team with the newcomers that a grow would admit now. False if there are too few. */
 bool admission_choose(const control_t *control, const agreement_t *grow, buffer_t *resolution);
-bool admission_grants(const control_t *control, const fact_t *claim);
+/* It reserves the claim's ranks, whatever it returns. */
+bool admission_grants(control_t *control, const fact_t *claim);
+/* Keeps the newcomers' ranks in that claim or proposal from all other attempts. */
+void admission_reserve(control_t *control, const fact_t *fact, const resolution_t *resolution);
+/* After a refusal, which may be for a claim that this rank has missed. */
+void admission_skip_ranks(control_t *control);
 void admission_learn(control_t *control, const fact_t *decision);
 
 /* ---- The facts of a team's agreements of one use ---- */
@@ -94,6 +105,11 @@ static inline phase_t phase_of(const fact_t *ballot)
 static inline fact_key_t decision_key(uint64_t team, uint32_t use, uint64_t attempt)
 {
     return (fact_key_t){FACT_DECISION, use * KEPT_DECISIONS + attempt % KEPT_DECISIONS, team};
+}
+
+static inline bool makes_team(agreement_use_t use, const resolution_t *resolution)
+{
+    return use == USE_SHRINK ? resolution->size > 0 : resolution->newcomer_count > 0;
 }
 
 /* Whether the attempt of that ballot or proposal has been decided. */
@@ -122,6 +138,16 @@ bool votes_are_majority(const control_t *control, const team_watch_t *watch, ran
                         rank_set_t ignored);
 /* The members that are present and still have the team. The caller frees it. */
 rank_set_t votes_reachable(const control_t *control, const team_watch_t *watch);
+
+/* The last decision of that use that has made a team, or NULL. */
+const fact_t *votes_last_successor(const control_t *control, const team_watch_t *watch,
+                                   agreement_use_t use);
+bool votes_has_successor(const control_t *control, const team_watch_t *watch);
+
+static inline bool votes_has_entered(const team_watch_t *watch, const fact_t *decision)
+{
+    return watch->entered[decision->value.key.index / KEPT_DECISIONS] == attempt_of(decision) + 1;
+}
 
 /* ---- leader.c ---- */
 

@@ -119,9 +119,9 @@ void compare_queue(control_t *control, team_watch_t *watch, bool is_stalled)
 void compare_send(control_t *control)
 {
     size_t bytes = 0;
-    FOR_EACH_LINK(link, control)
-    if (link_is_responsive(control, link))
-        bytes += link->records.bytes;
+    FOR_EACH_LINK (link, control)
+        if (link_is_responsive(control, link))
+            bytes += link->records.bytes;
     while (bytes < BYTES_PER_TICK && !list_empty(&control->to_compare)) {
         team_watch_t *watch = LIST_FIRST(&control->to_compare, team_watch_t, compare_link);
         list_remove(&watch->compare_link);

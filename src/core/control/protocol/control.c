@@ -116,16 +116,16 @@ void control_leave(control_t *control)
 /* A stopped peer that has no room for the word gets it from others. */
 bool control_has_left(const control_t *control)
 {
-    FOR_EACH_LINK(link, control)
-    if (link->sent_serial < control->leave_serial && link_is_responsive(control, link))
-        return false;
+    FOR_EACH_LINK (link, control)
+        if (link->sent_serial < control->leave_serial && link_is_responsive(control, link))
+            return false;
     return true;
 }
 
 void control_close_links(control_t *control)
 {
-    FOR_EACH_LINK(link, control)
-    link_end(control, link);
+    FOR_EACH_LINK (link, control)
+        link_end(control, link);
     links_close_due(control);
 }
 
@@ -155,6 +155,8 @@ control_link_t *control_add_link(control_t *control, int rank, void *connection,
         control->port->close(control->arg, connection);
         return NULL;
     }
+    const connect_t *connect = ring_find_connect(control, rank);
+    link->is_detour = origin == LINK_CONNECTED && connect && connect->is_detour;
     ring_forget_connect(control, rank);
     if (!control_accepts(control, rank))
         link_end(control, link);
@@ -192,8 +194,7 @@ void control_receive(control_t *control, control_link_t *link, const void *segme
 /* Questions are left out: a newcomer gets those from its links, and so has someone to answer. */
 void control_save(const control_t *control, buffer_t *out)
 {
-    FOR_EACH_FACT(fact, control)
-    {
+    FOR_EACH_FACT (fact, control) {
         if (fact_kinds[fact->value.key.kind]->answer)
             continue;
         size_t begun = record_begin(out, RECORD_FACT);
@@ -297,8 +298,8 @@ static void give_up_the_job(control_t *control)
                                      hash_mix(control->job_id, (uint64_t)control->rank), text);
     while (agreements_advance(control))
         continue;
-    FOR_EACH_LINK(link, control)
-    link_end(control, link);
+    FOR_EACH_LINK (link, control)
+        link_end(control, link);
 }
 
 static double advance(control_t *control, bool is_tick)

@@ -17,6 +17,9 @@
  * A rank that is *gone* no longer counts towards a majority. Each cause is one fact, with the set
  * of its ranks, and a rank may have several.
  *
+ * A host's word brings none of the dead rank's votes. It is taken to come after them, since it
+ * needs a second or a broken link, unless this rank knows that it has missed some.
+ *
  * Invariants:
  * - No rank becomes present again.
  * - Only evidence that a split network cannot fake makes a rank gone. */
@@ -24,8 +27,9 @@
 
 #include "core/control/protocol/internal.h"
 
-/* A rank that refuses a new link may have left, with its word still on the way. */
-#define LEAVE_DELAY_SECONDS 1.0
+/* A rank that refuses a new link may have left, with its word still on the way. Likewise, others
+ * may not have heard yet why it rejects this one. */
+#define WORD_DELAY_SECONDS 1.0
 /* The link to a rank that is absent but not gone may be about to prove more. */
 #define PROOF_SECONDS 0.5
 /* A host that is up may be silent for this long, whatever the limit. */
@@ -90,6 +94,8 @@ static bool is_lazy(const fact_value_t *value)
     return value->key.index == LOSS_LEFT;
 }
 
+static void end_quiet_links(control_t *control);
+
 static void learn(control_t *control, const fact_t *fact)
 {
     loss_t cause = (loss_t)fact->value.key.index;
@@ -104,13 +110,16 @@ static void learn(control_t *control, const fact_t *fact)
     control->saw_leave |= cause == LOSS_LEFT;
     control->ring_has_changed = true;
     control->losses++;
-    FOR_EACH_LINK(link, control)
-    if (rank_set_has(lost, link->rank)) {
-        link->has_ended |= cause == LOSS_SILENT;
-        link_retire(control, link, causes[cause].is_gone || link->has_ended ? 0 : PROOF_SECONDS);
-    }
-    FOR_EACH_RANK(rank, lost)
-    control->port->peer_changed(control->arg, rank, control_peer_state(control, rank));
+    if (cause == LOSS_SILENT && SAFEGUARD(OWN_DEAFNESS))
+        end_quiet_links(control);
+    FOR_EACH_LINK (link, control)
+        if (rank_set_has(lost, link->rank)) {
+            link->has_ended |= cause == LOSS_SILENT;
+            link_retire(control, link,
+                        causes[cause].is_gone || link->has_ended ? 0 : PROOF_SECONDS);
+        }
+    FOR_EACH_RANK (rank, lost)
+        control->port->peer_changed(control->arg, rank, control_peer_state(control, rank));
     teams_lose(control, lost, cause);
     rank_set_free(&lost);
 }
@@ -152,11 +161,8 @@ static void judge_end(control_t *control, const control_link_t *link, link_end_t
         return;
     connect_t *connect = suspect(control, link->rank,
                                  control->now - (end == END_SILENT ? control->silence_limit : 0));
-    if (!connect)
-        return;
-    connect->link_broke = true;
-    /* A link that has brought nothing yet says no more than one that was never there. */
-    connect->peer_owed_votes |= link->peer_owes_votes && link->has_heard;
+    if (connect)
+        connect->link_broke = true;
 }
 
 void control_link_ended(control_t *control, control_link_t *link, link_end_t end)
@@ -168,14 +174,18 @@ void control_link_ended(control_t *control, control_link_t *link, link_end_t end
         judge_end(control, link, end);
 }
 
-/* It may be this rank's own host that hears nobody. The links on which it has not been hearing
- * anyone either must not carry its verdict to ranks that know better. */
+/* A verdict of silence may come from this rank's own host, which hears nobody. The links on which
+ * it has not been hearing anyone either must not carry the verdict to ranks that know better. */
 static void end_quiet_links(control_t *control)
 {
     double limit = max_double(control->silence_limit / 2, KEEPALIVE_SECONDS);
-    FOR_EACH_LINK(link, control)
-    if (link_is_open(link) && control->port->quiet_seconds(control->arg, link->connection) > limit)
-        control_link_ended(control, link, END_SILENT);
+    FOR_EACH_LINK (link, control) {
+        if (!link_is_open(link) ||
+            control->port->quiet_seconds(control->arg, link->connection) <= limit)
+            continue;
+        link_end(control, link);
+        judge_end(control, link, END_SILENT);
+    }
 }
 
 static void declare_silent(control_t *control, int silent)
@@ -184,11 +194,9 @@ static void declare_silent(control_t *control, int silent)
     uint64_t machine = port->machine_of(control->arg, silent);
     rank_set_t host = rank_set_copy(ONE_RANK(silent));
     if (machine != port->machine_of(control->arg, control->rank))
-        FOR_EACH_RANK(rank, control->present)
-    if (port->machine_of(control->arg, rank) == machine)
-        rank_set_add(&host, ONE_RANK(rank));
-    if (SAFEGUARD(OWN_DEAFNESS))
-        end_quiet_links(control);
+        FOR_EACH_RANK (rank, control->present)
+            if (port->machine_of(control->arg, rank) == machine)
+                rank_set_add(&host, ONE_RANK(rank));
     detector_declare(control, host, LOSS_SILENT);
     rank_set_free(&host);
 }
@@ -198,9 +206,20 @@ static loss_t cause_of_refusal(const control_t *control, const connect_t *connec
     bool may_have_left = control->saw_leave && !connect->link_broke;
     if (end == END_RESET)
         return may_have_left ? LOSS_VANISHED : LOSS_REFUSING;
-    if (may_have_left)
-        return LOSS_ENDED;
-    return connect->peer_owed_votes ? LOSS_DEAD_OWING : LOSS_DEAD;
+    if (control->has_missed_votes && SAFEGUARD(MISSED_VOTES))
+        return may_have_left ? LOSS_VANISHED : LOSS_DEAD_OWING;
+    return may_have_left ? LOSS_ENDED : LOSS_DEAD;
+}
+
+/* The job may have given this rank up, and must then not believe it in turn, as a peer would that
+ * was stopped and reads this rank's link first. So the verdict goes only over new links, which the
+ * ranks that have heard will reject too. */
+static void declare_rejecting(control_t *control, int rank)
+{
+    FOR_EACH_LINK (link, control)
+        if (SAFEGUARD(OUTCAST))
+            link_retire(control, link, 0);
+    detector_declare(control, ONE_RANK(rank), LOSS_REFUSING);
 }
 
 void control_connect_failed(control_t *control, int rank, link_end_t end)
@@ -212,12 +231,16 @@ void control_connect_failed(control_t *control, int rank, link_end_t end)
     facts_learn_news(control);
     if (end == END_OWN_FAULT || control->is_leaving || !rank_set_has(control->present, rank))
         return;
-    connect->suspect_since = min_double(connect->suspect_since, control->now);
+    connect->suspect_since =
+        min_double(connect->suspect_since, end == END_SILENT ? connect->tried_at : control->now);
     double suspected = control->now - connect->suspect_since;
-    if (end == END_REJECTED)
-        detector_declare(control, ONE_RANK(rank), LOSS_REFUSING);
-    else if (end == END_SILENT && suspected >= control->silence_limit)
-        declare_silent(control, rank);
-    else if (end != END_SILENT && (connect->link_broke || suspected >= LEAVE_DELAY_SECONDS))
+    if (end == END_SILENT) {
+        if (suspected >= control->silence_limit)
+            declare_silent(control, rank);
+    } else if (end == END_REJECTED) {
+        if (suspected >= WORD_DELAY_SECONDS)
+            declare_rejecting(control, rank);
+    } else if (connect->link_broke || suspected >= WORD_DELAY_SECONDS) {
         detector_declare(control, ONE_RANK(rank), cause_of_refusal(control, connect, end));
+    }
 }

@@ -23,10 +23,10 @@ static const progress_report_t *report_at(const tally_t *reports, int index)
 static const progress_report_t *report_of(const tally_t *reports, int rank, uint64_t team)
 {
     const progress_report_t *latest = NULL;
-    FOR_EACH_REPORT_ON(i, reports, team)
-    if (rank_set_has(reports->entries[i]->ranks, rank) &&
-        (!latest || report_at(reports, i)->posted > latest->posted))
-        latest = report_at(reports, i);
+    FOR_EACH_REPORT_ON (i, reports, team)
+        if (rank_set_has(reports->entries[i]->ranks, rank) &&
+            (!latest || report_at(reports, i)->posted > latest->posted))
+            latest = report_at(reports, i);
     return latest;
 }
 
@@ -35,9 +35,10 @@ static rank_set_t ranks_at(const tally_t *reports, uint64_t team, uint64_t seque
                            bool is_finished)
 {
     rank_set_t ranks = {0};
-    FOR_EACH_REPORT_ON(i, reports, team)
-    if ((is_finished ? report_at(reports, i)->finished : report_at(reports, i)->posted) >= sequence)
-        rank_set_add(&ranks, reports->entries[i]->ranks);
+    FOR_EACH_REPORT_ON (i, reports, team)
+        if ((is_finished ? report_at(reports, i)->finished : report_at(reports, i)->posted) >=
+            sequence)
+            rank_set_add(&ranks, reports->entries[i]->ranks);
     return ranks;
 }
 
@@ -136,8 +137,8 @@ rank_set_t explain_missing(const explanation_t *explanation)
                           "TUTTI_PROGRESS), or data is not getting through");
         return missing;
     }
-    FOR_EACH_RANK(rank, missing)
-    is_missing[rank] = true;
+    FOR_EACH_RANK (rank, missing)
+        is_missing[rank] = true;
     text_append(explanation->text, explanation->capacity, "it is waiting for ");
     text_append_ranks(explanation->text, explanation->capacity, is_missing, rank_set_end(missing));
     free(is_missing);
@@ -174,8 +175,7 @@ static void mark_blocked(const search_t *search)
         const progress_report_t *report = report_at(reports, i);
         if (!report_is_blocked(report))
             continue;
-        FOR_EACH_RANK(rank, reports->entries[i]->ranks)
-        {
+        FOR_EACH_RANK (rank, reports->entries[i]->ranks) {
             if (rank >= search->explanation->control->size)
                 break;
             node_t *node = &search->nodes[rank];
@@ -192,8 +192,7 @@ static bool reach(search_t *search, rank_set_t ranks)
     if (!ranks.count || rank_set_first(ranks) < 0 ||
         rank_set_end(ranks) > search->explanation->control->size)
         return false;
-    FOR_EACH_RANK(rank, ranks)
-    {
+    FOR_EACH_RANK (rank, ranks) {
         if (search->nodes[rank].waits != 1)
             return false;
         if (!search->nodes[rank].is_reached)

@@ -176,7 +176,8 @@ static bool may_forget(const control_t *control, const fact_t *fact, uint64_t se
     const fact_ops_t *ops = facts->kinds[fact->value.key.kind];
     bool is_dispensable =
         fact->value.key.kind == FACT_DEPARTURES && facts->bytes > HARD_BUDGET_BYTES;
-    return facts->bytes > BUDGET_BYTES && (fact->serial <= sent_serial || is_dispensable) &&
+    return SAFEGUARD(FORGETTING) && facts->bytes > BUDGET_BYTES &&
+           (fact->serial <= sent_serial || is_dispensable) &&
            control->now > fact->changed_at + LINGER_SECONDS &&
            !(ops->is_needed && ops->is_needed(control, fact));
 }

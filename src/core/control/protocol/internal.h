@@ -34,6 +34,12 @@ typedef enum {
     LOSS_CAUSES
 } loss_t;
 
+/* The grow whose claim a rank has seen last, and what was free before that. */
+typedef struct {
+    uint64_t team, attempt;
+    int first_rank;
+} claimant_t;
+
 struct control {
     const control_port_t *port;
     void *arg;
@@ -57,6 +63,7 @@ struct control {
     rank_set_t gone; /* those of the absent that are out of every majority */
     uint64_t losses; /* counts the changes of `absent` */
     bool saw_leave;
+    bool has_missed_votes; /* a link has ended while its peer owed some */
 
     /* ring.c. */
     list_t connects;
@@ -78,7 +85,8 @@ struct control {
     /* votes.c, admission.c and agreement.c. */
     rank_set_t left_out; /* of some shrink */
     rank_set_t admitted;
-    int next_rank;     /* above all that have been proposed for newcomers */
+    int next_rank; /* above all that have been claimed for newcomers */
+    claimant_t claimant;
     list_t agreements; /* the first of each team and use */
 };
 
@@ -93,15 +101,14 @@ typedef struct team_watch {
     bool compares_widely;
 
     rank_set_t departed; /* have destroyed the team, or have left without making it */
-    rank_set_t moved_on; /* those of them that had shrunk or grown it */
     uint64_t horizon;    /* the calls that all departed members have finished */
     int horizon_rank;    /* the one that finished fewest */
-    bool has_moved_on;   /* this rank */
 
     double asked_at; /* when this rank began its last stall query about the team */
 
     list_t agreements[AGREEMENT_USES]; /* in the order of the calls */
     uint64_t attempts[AGREEMENT_USES]; /* that this rank has seen through */
+    uint64_t entered[AGREEMENT_USES];  /* 1 more than the last that gave this rank a team, or 0 */
 } team_watch_t;
 
 static inline void control_wake_at(control_t *control, double time)
@@ -137,10 +144,10 @@ static inline double turn_of(int position)
 typedef struct {
     list_t link;
     int rank;
-    bool is_under_way, was_tried;
-    double began_at;
+    bool is_under_way, was_tried, is_detour;
+    double began_at, tried_at;
     double suspect_since; /* when its link or a connect first failed, or INFINITY */
-    bool link_broke, peer_owed_votes;
+    bool link_broke;
 } connect_t;
 
 connect_t *ring_find_connect(const control_t *control, int rank);

@@ -10,12 +10,15 @@
 #define LONGEST_PERIOD 4.0
 /* It asks again this soon after a loss, which may have cut its tree. */
 #define AFTER_LOSS_SECONDS 0.1
-/* From the first timeout until callers that have not answered are left out. */
+/* From the first timeout until callers that have not answered are left out. The others give up
+ * if this comes close to their VOTING_SECONDS. */
 #define MIN_LAST_CALL_SECONDS 0.1
 #define MAX_LAST_CALL_SECONDS 2.0
 /* A claim waits this long for ranks that may be stopped, and is made anew after the second. */
 #define CLAIM_SECONDS 1.0
 #define STALE_CLAIM_SECONDS 5.0
+/* If most of the job is still silent this long after the timeout, nobody is admitted. */
+#define LONGEST_CLAIM_SECONDS 3.0
 #define CLAIM_BACK_OFF_SECONDS 0.01
 
 enum { MAX_BACK_OFF = 4 };
@@ -131,7 +134,8 @@ static void propose_survivors(control_t *control, agreement_t *agreement, const 
     rank_set_t survivors = votes_reachable(control, agreement->watch);
     rank_set_keep(&survivors, agreement->called);
     rank_set_remove(&survivors, agreement->excluded);
-    if (votes_are_majority(control, agreement->watch, survivors, agreement->excluded))
+    if (votes_are_majority(control, agreement->watch, survivors, agreement->excluded) &&
+        (agreement->successor_has_called || !votes_has_successor(control, agreement->watch)))
         propose_members(control, agreement, ballot, survivors);
     rank_set_free(&survivors);
 }
@@ -174,14 +178,13 @@ static bool have_all_called(const control_t *control, const agreement_t *agreeme
  * new tree, and gives the answers twice as long as a majority's took. */
 static bool is_last_call_over(control_t *control, const leader_t *leader, const fact_t *ballot)
 {
-    double longest = MAX_LAST_CALL_SECONDS * stretch(body_of(ballot)->back_off);
-    double least =
-        min_double(max_double(2 * leader->majority_took, MIN_LAST_CALL_SECONDS), longest);
+    double least = min_double(max_double(2 * leader->majority_took, MIN_LAST_CALL_SECONDS),
+                              MAX_LAST_CALL_SECONDS);
     if (!SAFEGUARD(LAST_CALL))
         return leader->time_up_at < INFINITY;
     return control_is_due(control, leader->time_up_at + least) &&
            (wave_is_whole(control, ballot->wave) ||
-            control_is_due(control, leader->time_up_at + longest));
+            control_is_due(control, leader->time_up_at + MAX_LAST_CALL_SECONDS));
 }
 
 static void prepare(control_t *control, agreement_t *agreement, const fact_t *ballot)
@@ -192,6 +195,7 @@ static void prepare(control_t *control, agreement_t *agreement, const fact_t *ba
     rank_set_add(&agreement->called, votes(ballot, VOTE_CALLED));
     rank_set_add(&agreement->said_no, votes(ballot, VOTE_NO));
     rank_set_add(&agreement->excluded, votes(ballot, VOTE_EXCLUDED));
+    agreement->successor_has_called |= votes(ballot, VOTE_SUCCESSOR).count > 0;
     if (leader->time_up_at == INFINITY && votes(ballot, VOTE_TIME_UP).count) {
         leader->time_up_at = control->now;
         if (SAFEGUARD(LAST_CALL))
@@ -208,25 +212,41 @@ static void prepare(control_t *control, agreement_t *agreement, const fact_t *ba
         choices[agreement->motion.use](control, agreement, ballot);
 }
 
+/* A rank that a shrink has left out may never resume, and is not waited for. */
+static bool is_granted(control_t *control, const leader_t *leader, const fact_t *ballot)
+{
+    rank_set_t granted = votes(ballot, VOTE_GRANTED);
+    if (rank_set_covers(granted, control->present))
+        return true;
+    rank_set_t asked = rank_set_copy(control->present);
+    rank_set_remove(&asked, control->left_out);
+    int size = rank_set_size(asked), count = rank_set_overlap(asked, granted);
+    rank_set_free(&asked);
+    if (count == size && wave_is_whole(control, ballot->wave))
+        return true;
+    return control_is_due(control, leader->phase_began_at + CLAIM_SECONDS) &&
+           (2 * count > size || !SAFEGUARD(CLAIM_MAJORITY));
+}
+
 /* Rivals refuse each other, so each lets go of its claim and waits for a time of its own. */
 static void claim(control_t *control, agreement_t *agreement, const fact_t *ballot)
 {
     leader_t *leader = &agreement->leader;
+    double given_up_at =
+        max_double(leader->phase_began_at, agreement->deadline) + LONGEST_CLAIM_SECONDS;
     if (votes(ballot, VOTE_REFUSED).count ||
         control->now > leader->phase_began_at + STALE_CLAIM_SECONDS) {
         uint64_t draw = hash_mix(ballot->value.key.subject, leader->ballot) % 256;
         leader->next_claim_at = control->now + CLAIM_BACK_OFF_SECONDS * (double)draw / 256 *
                                                    (1 << min_int(++leader->refused_claims, 8));
+        if (votes(ballot, VOTE_REFUSED).count)
+            admission_skip_ranks(control);
         open_ballot(control, agreement, ballot, body_of(ballot)->back_off);
-        return;
-    }
-    rank_set_t awaited = rank_set_copy(control->present);
-    rank_set_remove(&awaited, votes(ballot, VOTE_GRANTED));
-    bool may_go_on = rank_set_covers(control->left_out, awaited) ||
-                     control_is_due(control, leader->phase_began_at + CLAIM_SECONDS);
-    if (!awaited.count || (may_go_on && wave_is_whole(control, ballot->wave)))
+    } else if (is_granted(control, leader, ballot)) {
         propose(control, agreement, ballot, leader->claimed.data, leader->claimed.bytes);
-    rank_set_free(&awaited);
+    } else if (control_is_due(control, given_up_at)) {
+        propose_members(control, agreement, ballot, agreement->watch->members);
+    }
 }
 
 static void decide(control_t *control, agreement_t *agreement, const fact_t *ballot)

@@ -52,17 +52,17 @@ control_link_t *links_add(control_t *control, int rank, void *connection, link_o
 
 control_link_t *links_find(const control_t *control, uint64_t id)
 {
-    FOR_EACH_LINK(link, control)
-    if (link->id == id && link_is_open(link))
-        return link;
+    FOR_EACH_LINK (link, control)
+        if (link->id == id && link_is_open(link))
+            return link;
     return NULL;
 }
 
 control_link_t *links_to(const control_t *control, int rank)
 {
-    FOR_EACH_LINK(link, control)
-    if (link->rank == rank && link_is_open(link))
-        return link;
+    FOR_EACH_LINK (link, control)
+        if (link->rank == rank && link_is_open(link))
+            return link;
     return NULL;
 }
 
@@ -76,6 +76,8 @@ void link_retire(control_t *control, control_link_t *link, double seconds)
 
 void link_end(control_t *control, control_link_t *link)
 {
+    /* A link that has brought nothing yet says no more than one that was never there. */
+    control->has_missed_votes |= link->peer_owes_votes && link->has_heard;
     link->has_ended = true;
     link_retire(control, link, 0);
 }
@@ -91,8 +93,7 @@ static void link_free(control_link_t *link)
 
 void links_close_due(control_t *control)
 {
-    FOR_EACH_LINK(link, control)
-    {
+    FOR_EACH_LINK (link, control) {
         if (!control_is_due(control, link->closes_at))
             continue;
         segment_head_t head = {.flags = CLOSES | (control->is_leaving ? LEAVES : 0)};
@@ -105,8 +106,8 @@ void links_close_due(control_t *control)
 
 void links_free(control_t *control)
 {
-    FOR_EACH_LINK(link, control)
-    link_free(link);
+    FOR_EACH_LINK (link, control)
+        link_free(link);
 }
 
 /* ---- Records ---- */
@@ -229,28 +230,28 @@ void links_flush(control_t *control, bool is_tick)
         control->facts.lazy_due = INFINITY;
     }
     control_link_t *last = NULL;
-    FOR_EACH_LINK(link, control)
-    if (link_is_open(link) && link->records.bytes)
-        last = link;
+    FOR_EACH_LINK (link, control)
+        if (link_is_open(link) && link->records.bytes)
+            last = link;
     if (last && !SAFEGUARD(FACTS_BEFORE_VOTES))
         flush(control, last, true, is_tick);
-    FOR_EACH_LINK(link, control)
-    if (link_is_open(link) && link != last)
-        flush(control, link, false, is_tick);
+    FOR_EACH_LINK (link, control)
+        if (link_is_open(link) && link != last)
+            flush(control, link, false, is_tick);
     if (!last)
         return;
     flush(control, last, true, is_tick);
-    FOR_EACH_LINK(link, control)
-    if (link_is_open(link) && link->records.bytes)
-        flush(control, link, true, is_tick);
+    FOR_EACH_LINK (link, control)
+        if (link_is_open(link) && link->records.bytes)
+            flush(control, link, true, is_tick);
 }
 
 uint64_t links_sent_serial(const control_t *control)
 {
     uint64_t serial = control->facts.serial;
-    FOR_EACH_LINK(link, control)
-    if (link_is_open(link) && link->sent_serial < serial)
-        serial = link->sent_serial;
+    FOR_EACH_LINK (link, control)
+        if (link_is_open(link) && link->sent_serial < serial)
+            serial = link->sent_serial;
     return serial;
 }
 

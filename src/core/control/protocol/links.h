@@ -35,6 +35,7 @@ struct control_link {
     void *connection;
     uint64_t id; /* never 0, and never used again */
     int rank;
+    bool is_detour; /* see ring.c */
     double opened_at;
     double closes_at; /* INFINITY while it is open; nothing is sent on it otherwise */
     bool has_ended;   /* nor received */

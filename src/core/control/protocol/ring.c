@@ -1,7 +1,8 @@
 /* Which links a rank keeps. The ranks that are present stand in a ring, and each has a link to one
  * of those about 1, 2, 4 ... places after it. "About" is within a factor of 1.5, so that a loss or
- * a newcomer, which shifts all places, costs few new links. A peer that does not respond is gone
- * round, so the ranks that run stay connected however many are stopped. */
+ * a newcomer, which shifts all places, costs few new links. If the next rank does not respond, a
+ * *detour* goes round it until it does, so the ranks that run stay connected however many are
+ * stopped. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -53,6 +54,7 @@ void ring_start_connects(control_t *control, bool is_tick)
             ring_forget_connect(control, connect->rank);
         } else if (!connect->is_under_way && (is_tick || !connect->was_tried)) {
             connect->was_tried = true;
+            connect->tried_at = control->now;
             double left = connect->suspect_since + control->silence_limit - control->now;
             connect->is_under_way = control->port->connect(
                 control->arg, connect->rank,
@@ -94,16 +96,16 @@ static bool is_hopeful(const control_t *control, const connect_t *connect)
     return control->now < connect->began_at + UNRESPONSIVE_SECONDS;
 }
 
-/* Returns a bit for each step that has a link, or is about to. */
+/* Returns a bit for each step that has a link to keep, or is about to. */
 static unsigned find_steps(const ring_t *ring)
 {
     const control_t *control = ring->control;
     unsigned steps = 0;
-    FOR_EACH_LINK(link, control)
-    if (link_is_responsive(control, link) && rank_set_has(control->present, link->rank))
-        steps |= (unsigned)step_of(distance_to(ring, link->rank));
+    FOR_EACH_LINK (link, control)
+        if (link_is_open(link) && !link->is_detour && rank_set_has(control->present, link->rank))
+            steps |= (unsigned)step_of(distance_to(ring, link->rank));
     LIST_FOR_EACH (connect, &control->connects, connect_t, link)
-        if (is_hopeful(control, connect) && rank_set_has(control->present, connect->rank))
+        if (!connect->is_detour && rank_set_has(control->present, connect->rank))
             steps |= (unsigned)step_of(distance_to(ring, connect->rank));
     return steps;
 }
@@ -116,21 +118,40 @@ static int count_connects(const control_t *control)
     return count;
 }
 
+static int rank_at(const ring_t *ring, int distance)
+{
+    return rank_set_at(ring->control->present, (ring->position + distance) % ring->size);
+}
+
 static void fill_step(const ring_t *ring, int step)
 {
+    control_link_t *link = links_to(ring->control, rank_at(ring, step));
+    connect_t *connect = link ? NULL : ring_add_connect(ring->control, rank_at(ring, step));
+    if (link)
+        link->is_detour = false;
+    if (connect)
+        connect->is_detour = false;
+}
+
+/* Links to the next rank that responds, and returns its distance; or the ring's size, while there
+ * is no link to it yet. */
+static int go_round(const ring_t *ring)
+{
     control_t *control = ring->control;
-    for (int distance = step; distance < ring->size; distance++) {
-        int rank = rank_set_at(control->present, (ring->position + distance) % ring->size);
+    for (int distance = 1; distance < ring->size; distance++) {
+        int rank = rank_at(ring, distance);
         const control_link_t *link = links_to(control, rank);
-        const connect_t *connect = ring_find_connect(control, rank);
-        if (link ? link_is_responsive(control, link) : connect && is_hopeful(control, connect))
-            return;
-        if (link || connect)
+        connect_t *connect = ring_find_connect(control, rank);
+        if (link && link_is_responsive(control, link))
+            return distance;
+        if (link || (connect && !is_hopeful(control, connect)))
             continue;
-        if (distance == step || (SAFEGUARD(DETOURS) && count_connects(control) < MAX_DETOURS))
-            ring_add_connect(control, rank);
-        return;
+        if (!connect && SAFEGUARD(DETOURS) && count_connects(control) < MAX_DETOURS &&
+            (connect = ring_add_connect(control, rank)) != NULL)
+            connect->is_detour = true;
+        break;
     }
+    return ring->size;
 }
 
 static bool is_power_of_two(int number)
@@ -141,10 +162,10 @@ static bool is_power_of_two(int number)
 /* Both ends may connect at once. The older link may also be one that the peer has seen break. */
 static bool has_newer_twin(const control_t *control, const control_link_t *link)
 {
-    FOR_EACH_LINK(other, control)
-    if (other->rank == link->rank && other->id > link->id && link_is_open(other) &&
-        !other->peer_owes_votes)
-        return true;
+    FOR_EACH_LINK (other, control)
+        if (other->rank == link->rank && other->id > link->id && link_is_open(other) &&
+            !other->peer_owes_votes)
+            return true;
     return false;
 }
 
@@ -153,12 +174,11 @@ static void retire_spare_links(const ring_t *ring)
 {
     control_t *control = ring->control;
     int spare = 0;
-    FOR_EACH_LINK(link, control)
-    spare += link_is_open(link);
+    FOR_EACH_LINK (link, control)
+        spare += link_is_open(link);
     for (int step = 1; step < ring->size; step *= 2)
         spare -= LINKS_PER_STEP;
-    FOR_EACH_LINK(link, control)
-    {
+    FOR_EACH_LINK (link, control) {
         if (!link_is_open(link))
             continue;
         int distance = distance_to(ring, link->rank);
@@ -173,9 +193,10 @@ static void retire_spare_links(const ring_t *ring)
 
 static bool all_respond(const control_t *control)
 {
-    FOR_EACH_LINK(link, control)
-    if (!link_is_responsive(control, link) || control->now < link->opened_at + UNRESPONSIVE_SECONDS)
-        return false;
+    FOR_EACH_LINK (link, control)
+        if (!link_is_responsive(control, link) || link->is_detour ||
+            control->now < link->opened_at + UNRESPONSIVE_SECONDS)
+            return false;
     return list_empty(&control->connects);
 }
 
@@ -194,6 +215,10 @@ void ring_repair(control_t *control)
     for (int step = 1; step < ring.size; step *= 2)
         if (!(steps & (unsigned)step))
             fill_step(&ring, step);
+    int nearest = go_round(&ring);
+    FOR_EACH_LINK (link, control)
+        if (link->is_detour && link_is_open(link) && distance_to(&ring, link->rank) > nearest)
+            link_retire(control, link, 0);
 }
 
 /* ---- Letters ---- */
@@ -208,8 +233,7 @@ control_link_t *ring_route(const control_t *control, int rank)
 {
     control_link_t *best = NULL;
     int least = apart(control->rank, rank, control->size);
-    FOR_EACH_LINK(link, control)
-    {
+    FOR_EACH_LINK (link, control) {
         int distance = apart(link->rank, rank, control->size);
         if (distance < least && link_is_responsive(control, link)) {
             best = link;

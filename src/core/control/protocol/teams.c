@@ -2,7 +2,7 @@
  *
  *   FACT_FAILURE     a team has failed, with a status and a text. The first report stands.
  *   FACT_DEPARTURES  the members that have destroyed a team, and the fewest calls that one of them
- *                    had finished. Those that had shrunk or grown it are in a fact of their own.
+ *                    had finished.
  *
  * The loss of a rank fails its teams on every rank without a further word. A departure fails a team
  * only once this rank posts a call that the departed member did not finish. */
@@ -16,8 +16,6 @@
 
 /* After which a stalled call is taken to wait for a member that has vanished. */
 enum { VANISHED_TICKS = 4 };
-
-enum { DEPARTED, MOVED_ON, DEPARTURE_WAYS };
 
 team_watch_t *teams_find(const control_t *control, uint64_t id)
 {
@@ -112,7 +110,7 @@ static void depart(control_t *control, team_watch_t *watch, rank_set_t ranks, ui
 
 static bool is_valid_departure(const fact_value_t *value)
 {
-    return value->key.index < DEPARTURE_WAYS && value->version.words[1] < MAX_RANKS;
+    return value->key.index == 0 && value->version.words[1] < MAX_RANKS;
 }
 
 static bool is_lazy(const fact_value_t *value)
@@ -127,8 +125,6 @@ static void learn_departures(control_t *control, const fact_t *fact)
     team_watch_t *watch = teams_find(control, value->key.subject);
     if (!watch)
         return;
-    if (value->key.index == MOVED_ON)
-        rank_set_add(&watch->moved_on, value->ranks);
     depart(control, watch, value->ranks, ~value->version.words[0], (int)value->version.words[1]);
 }
 
@@ -155,11 +151,9 @@ bool teams_has_listeners(const control_t *control, uint64_t id, rank_set_t membe
 {
     rank_set_t listeners = rank_set_copy(members);
     rank_set_keep(&listeners, control->present);
-    for (uint32_t way = 0; way < DEPARTURE_WAYS; way++) {
-        const fact_t *fact = facts_find(control, (fact_key_t){FACT_DEPARTURES, way, id});
-        if (fact)
-            rank_set_remove(&listeners, fact->value.ranks);
-    }
+    const fact_t *fact = facts_find(control, (fact_key_t){FACT_DEPARTURES, 0, id});
+    if (fact)
+        rank_set_remove(&listeners, fact->value.ranks);
     bool has_any = listeners.count > 0;
     rank_set_free(&listeners);
     return has_any;
@@ -193,11 +187,11 @@ void teams_check_departures(control_t *control, team_watch_t *watch)
     if (watch->departed.count || watch->stalled_ticks < VANISHED_TICKS)
         return;
     for (loss_t cause = LOSS_ENDED; cause <= LOSS_VANISHED; cause++)
-        FOR_EACH_RANK(rank, control->absent[cause])
-    if (rank_set_has(watch->members, rank))
-        teams_fail(control, watch, TUTTI_ERR_PEER_LOST,
-                   "%s has left the job or crashed, and rank %d is waiting in a call",
-                   port->name_of(control->arg, rank).text, control->rank);
+        FOR_EACH_RANK (rank, control->absent[cause])
+            if (rank_set_has(watch->members, rank))
+                teams_fail(control, watch, TUTTI_ERR_PEER_LOST,
+                           "%s has left the job or crashed, and rank %d is waiting in a call",
+                           port->name_of(control->arg, rank).text, control->rank);
 }
 
 /* ---- Losses ---- */
@@ -253,9 +247,8 @@ static void catch_up(control_t *control, team_watch_t *watch)
     const fact_t *fact = facts_find(control, (fact_key_t){FACT_FAILURE, 0, id});
     if (fact)
         learn_failure(control, fact);
-    for (uint32_t way = 0; way < DEPARTURE_WAYS; way++)
-        if ((fact = facts_find(control, (fact_key_t){FACT_DEPARTURES, way, id})) != NULL)
-            learn_departures(control, fact);
+    if ((fact = facts_find(control, (fact_key_t){FACT_DEPARTURES, 0, id})) != NULL)
+        learn_departures(control, fact);
     for (loss_t cause = 0; cause < LOSS_CAUSES; cause++)
         lose_members(control, watch, control->absent[cause], cause, true);
 }
@@ -298,18 +291,15 @@ void teams_remove(control_t *control, team_watch_t *watch)
 {
     team_state_t *team = watch->team;
     if (team->group.size > 1)
-        facts_publish(
-            control,
-            &(fact_value_t){
-                .key = {FACT_DEPARTURES, watch->has_moved_on ? MOVED_ON : DEPARTED, team->group.id},
-                .version = {{~(uint64_t)team->finished, (uint64_t)control->rank}},
-                .ranks = ONE_RANK(control->rank)});
+        facts_publish(control, &(fact_value_t){.key = {FACT_DEPARTURES, 0, team->group.id},
+                                               .version = {{~(uint64_t)team->finished,
+                                                            (uint64_t)control->rank}},
+                                               .ranks = ONE_RANK(control->rank)});
     teams_stop_ticking(control, watch);
     list_remove(&watch->link);
     hash_table_remove(&control->teams_by_id, &watch->id_link);
     rank_set_free(&watch->members);
     rank_set_free(&watch->departed);
-    rank_set_free(&watch->moved_on);
     free(watch);
     team->watch = NULL;
 }

@@ -5,23 +5,17 @@
 
 /* ---- Majorities ---- */
 
-/* A member that has destroyed the team for one that it shrank or grew from it is still at work
- * there. Were it left out, a rank that it had left behind could make a second team. */
 bool votes_are_majority(const control_t *control, const team_watch_t *watch, rank_set_t ranks,
                         rank_set_t ignored)
 {
     rank_set_t voters = rank_set_copy(watch->members);
-    rank_set_t departed = rank_set_copy(watch->departed);
-    if (SAFEGUARD(MOVED_ON))
-        rank_set_remove(&departed, watch->moved_on);
-    rank_set_remove(&voters, departed);
+    rank_set_remove(&voters, watch->departed);
     rank_set_remove(&voters, control->gone);
     rank_set_remove(&voters, ignored);
     int count = rank_set_overlap(voters, ranks);
     bool is_majority = 2 * count > rank_set_size(voters) || voters.count == 0 ||
                        (!SAFEGUARD(MAJORITY) && count > 0);
     rank_set_free(&voters);
-    rank_set_free(&departed);
     return is_majority;
 }
 
@@ -31,6 +25,38 @@ rank_set_t votes_reachable(const control_t *control, const team_watch_t *watch)
     rank_set_keep(&reachable, control->present);
     rank_set_remove(&reachable, watch->departed);
     return reachable;
+}
+
+/* ---- Successors ---- */
+
+const fact_t *votes_last_successor(const control_t *control, const team_watch_t *watch,
+                                   agreement_use_t use)
+{
+    const fact_t *last = NULL;
+    for (uint64_t slot = 0; slot < KEPT_DECISIONS && use != USE_AGREE; slot++) {
+        const fact_t *decision =
+            facts_find(control, decision_key(watch->team->group.id, use, slot));
+        if (decision && makes_team(use, decision->value.body) &&
+            (!last || attempt_of(decision) > attempt_of(last)))
+            last = decision;
+    }
+    return SAFEGUARD(SUCCESSION) ? last : NULL;
+}
+
+bool votes_has_successor(const control_t *control, const team_watch_t *watch)
+{
+    return votes_last_successor(control, watch, USE_SHRINK) ||
+           votes_last_successor(control, watch, USE_GROW);
+}
+
+static bool is_in_last_successors(const control_t *control, const team_watch_t *watch)
+{
+    for (uint32_t use = 0; use < AGREEMENT_USES; use++) {
+        const fact_t *decision = votes_last_successor(control, watch, use);
+        if (decision && !votes_has_entered(watch, decision))
+            return false;
+    }
+    return votes_has_successor(control, watch);
 }
 
 /* ---- Ballots ---- */
@@ -48,6 +74,8 @@ static void answer_as_caller(control_t *control, agreement_t *agreement, tally_t
     vote(tally, VOTE_EXCLUDED, agreement->own_excluded);
     if (agreement->motion.use == USE_AGREE && !agreement->motion.flag)
         vote(tally, VOTE_NO, self);
+    if (agreement->motion.use == USE_SHRINK && is_in_last_successors(control, agreement->watch))
+        vote(tally, VOTE_SUCCESSOR, self);
     if (control->now >= agreement->deadline)
         vote(tally, VOTE_TIME_UP, self);
 }
@@ -105,9 +133,7 @@ static bool is_valid_proposal(const fact_value_t *value)
 
 static void learn_proposal(control_t *control, const fact_t *proposal)
 {
-    const resolution_t *resolution = proposal->value.body;
-    control->next_rank =
-        max_int(control->next_rank, resolution->first_newcomer + resolution->newcomer_count);
+    admission_reserve(control, proposal, proposal->value.body);
 }
 
 const fact_ops_t proposal_facts = {

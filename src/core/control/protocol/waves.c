@@ -84,9 +84,9 @@ static wave_t *begin(control_t *control, fact_t *fact, const control_link_t *par
     wave->batches = 0;
     wave->began_at = wave->next_batch_at = control->now;
     wave->unheard.bytes = wave->children.bytes = 0;
-    FOR_EACH_LINK(link, control)
-    if (link != parent && link_is_responsive(control, link))
-        allocation_append(&wave->unheard, &link->id, sizeof(link->id));
+    FOR_EACH_LINK (link, control)
+        if (link != parent && link_is_responsive(control, link))
+            allocation_append(&wave->unheard, &link->id, sizeof(link->id));
     rouse(control, wave);
     return wave;
 }

@@ -1,0 +1,11 @@
+/* Large jobs at a millisecond a hop: what an event costs each rank, and how long it takes. */
+#ifndef SIMULATOR_SCALE_H
+#define SIMULATOR_SCALE_H
+
+/* One job goes through all the events. Prints their costs as rows of a table, after `prefix`,
+ * unless that is NULL. Both return what has gone wrong, or NULL. */
+const char *scale_run(int ranks, const char *prefix);
+/* All ranks but one wait in a collective for a minute, and must warn once. */
+const char *scale_wait(int ranks);
+
+#endif
