@@ -2,6 +2,7 @@ if WITH_CUDA
 GPU_TESTS = \
     test/gpu/cuda.c \
     test/gpu/cuda_enqueuing.c \
+    test/gpu/cuda_growth.c \
     test/gpu/cuda_kernel_failures.c \
     test/gpu/cuda_kernels.c \
     test/gpu/cuda_memory.c \

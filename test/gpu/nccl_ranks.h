@@ -37,7 +37,7 @@ static inline const char *needs_nccl_for_threads(void)
                                             : "ranks share a GPU only from NCCL 2.30";
 }
 
-static inline void join_with_nccl(const char *settings)
+static inline void prepare_nccl(void)
 {
     if (me.rank == 0 || me.layout != THREADS) {
         setenv("NCCL_SOCKET_IFNAME", "lo", true);
@@ -52,6 +52,11 @@ static inline void join_with_nccl(const char *settings)
         }
     }
     meet();
+}
+
+static inline void join_with_nccl(const char *settings)
+{
+    prepare_nccl();
     use_gpu();
     OK(join(text("GPU_ID=%d\n%s", me.rank, settings), &me.world));
 }

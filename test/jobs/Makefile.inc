@@ -30,5 +30,4 @@ test_run_jobs_SOURCES += \
     test/jobs/startup.c \
     test/jobs/suspension.c \
     test/jobs/teams.c \
-    test/jobs/tickets.h \
     test/jobs/wires.c

@@ -155,10 +155,11 @@ static bool is_out_of_time(control_t *control, agreement_t *agreement, const fac
         agreement->seen_ballot = ballot->value.version.words[1];
         agreement->progressed_at = control->now;
     }
+    /* It must outlast a silent leader, so as to take over. */
+    double seconds = max_double(VOTING_SECONDS, ballot ? 2 * leader_allowed_silence(ballot) : 0);
     return control_is_due(
-        control,
-        min_double(max_double(agreement->deadline, agreement->progressed_at) + VOTING_SECONDS,
-                   agreement->deadline + LONGEST_VOTING_SECONDS));
+        control, min_double(max_double(agreement->deadline, agreement->progressed_at) + seconds,
+                            agreement->deadline + LONGEST_VOTING_SECONDS));
 }
 
 /* Returns whether it has waited in vain for long enough. */

@@ -151,6 +151,8 @@ static inline bool votes_has_entered(const team_watch_t *watch, const fact_t *de
 
 /* ---- leader.c ---- */
 
+/* For how long callers whose time is up wait to hear that ballot's leader again. */
+double leader_allowed_silence(const fact_t *ballot);
 /* Takes the lead if it is this caller's turn, and does what a leader can do now. */
 void leader_advance(control_t *control, agreement_t *agreement);
 

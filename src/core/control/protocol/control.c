@@ -158,7 +158,7 @@ control_link_t *control_add_link(control_t *control, int rank, void *connection,
     const connect_t *connect = ring_find_connect(control, rank);
     link->is_detour = origin == LINK_CONNECTED && connect && connect->is_detour;
     ring_forget_connect(control, rank);
-    if (!control_accepts(control, rank))
+    if (!control_accepts(control, rank) || detector_is_absent(control, rank))
         link_end(control, link);
     return link;
 }
@@ -177,6 +177,8 @@ void control_receive(control_t *control, control_link_t *link, const void *segme
 {
     const char *frame = NULL;
     size_t frame_bytes = link_take_segment(control, link, segment, bytes, &frame);
+    if (link->peer_has_given_up)
+        detector_declare(control, ONE_RANK(link->rank), LOSS_REFUSING);
     if (frame_bytes == 0)
         return;
     size_t at = 0;

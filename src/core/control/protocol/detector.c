@@ -9,13 +9,16 @@
  *   DEAD        an idle link is closed, or its own host has no such rank  yes    yes
  *   DEAD_OWING  the same, but it may have voted for what never got here   no     yes
  *   SILENT      its host is silent for the limit; so go all ranks there   no     yes
- *   REFUSING    a connect is reset, or the rank has given this one up     no     yes
+ *   REFUSING    a connect is reset, or the rank has no memory to go on    no     yes
+ *   REJECTING   it has given an outcast up; only outcasts believe that    no     yes
  *   ENDED       as DEAD, but no link broke, and other ranks have left:    yes    if they stall
  *               its word may have been lost with them
  *   VANISHED    the same, from another host                               no     if they stall
  *
  * A rank that is *gone* no longer counts towards a majority. Each cause is one fact, with the set
- * of its ranks, and a rank may have several.
+ * of its ranks, and a rank may have several. An *outcast* is a rank that runs, and finds that
+ * others take it for lost. It can reach them no more, but they are healthy, and must not be blamed
+ * on its word by ranks that have yet to hear of its own loss.
  *
  * A host's word brings none of the dead rank's votes. It is taken to come after them, since it
  * needs a second or a broken link, unless this rank knows that it has missed some.
@@ -27,8 +30,7 @@
 
 #include "core/control/protocol/internal.h"
 
-/* A rank that refuses a new link may have left, with its word still on the way. Likewise, others
- * may not have heard yet why it rejects this one. */
+/* A rank that refuses a new link may have left, with its word still on the way. */
 #define WORD_DELAY_SECONDS 1.0
 /* The link to a rank that is absent but not gone may be about to prove more. */
 #define PROOF_SECONDS 0.5
@@ -42,8 +44,8 @@ static const struct {
 } causes[LOSS_CAUSES] = {
     [LOSS_LEFT] = {PEER_LEFT, true},          [LOSS_DEAD] = {PEER_DEAD, true},
     [LOSS_DEAD_OWING] = {PEER_DEAD, false},   [LOSS_SILENT] = {PEER_CUT_OFF, false},
-    [LOSS_REFUSING] = {PEER_REFUSING, false}, [LOSS_ENDED] = {PEER_VANISHED, true},
-    [LOSS_VANISHED] = {PEER_VANISHED, false},
+    [LOSS_REFUSING] = {PEER_REFUSING, false}, [LOSS_REJECTING] = {PEER_REFUSING, false},
+    [LOSS_ENDED] = {PEER_VANISHED, true},     [LOSS_VANISHED] = {PEER_VANISHED, false},
 };
 
 bool detector_is_absent(const control_t *control, int rank)
@@ -64,11 +66,14 @@ peer_state_t control_peer_state(const control_t *control, int rank)
     return PEER_VANISHED;
 }
 
-/* One that this rank has not heard of has the job's key, and so is a newcomer. */
+/* One that this rank has not heard of has the job's key, and so is a newcomer. An outcast rejects
+ * nobody for having rejected it, which would make an outcast of a healthy rank. */
 bool control_accepts(const control_t *control, int rank)
 {
-    return rank >= 0 && rank < MAX_RANKS && rank != control->rank && !control->is_broken &&
-           !detector_is_absent(control, rank);
+    for (loss_t cause = 0; cause < LOSS_CAUSES; cause++)
+        if (cause != LOSS_REJECTING && rank_set_has(control->absent[cause], rank))
+            return false;
+    return rank >= 0 && rank < MAX_RANKS && rank != control->rank;
 }
 
 /* ---- The facts ---- */
@@ -99,6 +104,8 @@ static void end_quiet_links(control_t *control);
 static void learn(control_t *control, const fact_t *fact)
 {
     loss_t cause = (loss_t)fact->value.key.index;
+    if (cause == LOSS_REJECTING && !control->is_outcast && SAFEGUARD(OUTCAST))
+        return;
     rank_set_t lost = rank_set_copy(fact->value.ranks);
     rank_set_remove(&lost, control->absent[cause]);
     rank_set_remove(&lost, ONE_RANK(control->rank));
@@ -211,15 +218,14 @@ static loss_t cause_of_refusal(const control_t *control, const connect_t *connec
     return may_have_left ? LOSS_ENDED : LOSS_DEAD;
 }
 
-/* The job may have given this rank up, and must then not believe it in turn, as a peer would that
- * was stopped and reads this rank's link first. So the verdict goes only over new links, which the
- * ranks that have heard will reject too. */
-static void declare_rejecting(control_t *control, int rank)
+/* What other outcasts have found out holds for this rank too, from now on. */
+static void become_outcast(control_t *control, int rejecting)
 {
-    FOR_EACH_LINK (link, control)
-        if (SAFEGUARD(OUTCAST))
-            link_retire(control, link, 0);
-    detector_declare(control, ONE_RANK(rank), LOSS_REFUSING);
+    const fact_t *known = facts_find(control, (fact_key_t){FACT_LOSSES, LOSS_REJECTING, 0});
+    control->is_outcast = true;
+    if (known)
+        learn(control, known);
+    detector_declare(control, ONE_RANK(rejecting), LOSS_REJECTING);
 }
 
 void control_connect_failed(control_t *control, int rank, link_end_t end)
@@ -238,8 +244,7 @@ void control_connect_failed(control_t *control, int rank, link_end_t end)
         if (suspected >= control->silence_limit)
             declare_silent(control, rank);
     } else if (end == END_REJECTED) {
-        if (suspected >= WORD_DELAY_SECONDS)
-            declare_rejecting(control, rank);
+        become_outcast(control, rank);
     } else if (connect->link_broke || suspected >= WORD_DELAY_SECONDS) {
         detector_declare(control, ONE_RANK(rank), cause_of_refusal(control, connect, end));
     }

@@ -29,6 +29,7 @@ typedef enum {
     LOSS_DEAD_OWING,
     LOSS_SILENT,
     LOSS_REFUSING,
+    LOSS_REJECTING,
     LOSS_ENDED,
     LOSS_VANISHED,
     LOSS_CAUSES
@@ -63,6 +64,7 @@ struct control {
     rank_set_t gone; /* those of the absent that are out of every majority */
     uint64_t losses; /* counts the changes of `absent` */
     bool saw_leave;
+    bool is_outcast;       /* a peer has rejected it, as one that the job has given up */
     bool has_missed_votes; /* a link has ended while its peer owed some */
 
     /* ring.c. */

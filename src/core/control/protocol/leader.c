@@ -175,14 +175,19 @@ static bool have_all_called(const control_t *control, const agreement_t *agreeme
 }
 
 /* A caller's word may lie with a rank that has stopped since. So the leader asks once more, over a
- * new tree, and gives the answers twice as long as a majority's took. */
-static bool is_last_call_over(control_t *control, const leader_t *leader, const fact_t *ballot)
+ * new tree, and gives the answers twice as long as a majority's took. A ballot that has only just
+ * gone out, as after its leader was stopped, may not have reached distant callers at all. */
+static bool is_last_call_over(control_t *control, const agreement_t *agreement,
+                              const fact_t *ballot)
 {
+    const leader_t *leader = &agreement->leader;
+    double patience = min_double(agreement->motion.timeout, UNRESPONSIVE_SECONDS);
     double least = min_double(max_double(2 * leader->majority_took, MIN_LAST_CALL_SECONDS),
                               MAX_LAST_CALL_SECONDS);
     if (!SAFEGUARD(LAST_CALL))
         return leader->time_up_at < INFINITY;
     return control_is_due(control, leader->time_up_at + least) &&
+           control_is_due(control, leader->phase_began_at + patience) &&
            (wave_is_whole(control, ballot->wave) ||
             control_is_due(control, leader->time_up_at + MAX_LAST_CALL_SECONDS));
 }
@@ -208,7 +213,7 @@ static void prepare(control_t *control, agreement_t *agreement, const fact_t *ba
     const fact_t *earlier = agreement_fact(control, agreement, FACT_PROPOSAL);
     if (earlier && attempt_of(earlier) == agreement->outcome.attempt && SAFEGUARD(EARLIER_PROPOSAL))
         propose(control, agreement, ballot, earlier->value.body, earlier->value.body_bytes);
-    else if (have_all_called(control, agreement) || is_last_call_over(control, leader, ballot))
+    else if (have_all_called(control, agreement) || is_last_call_over(control, agreement, ballot))
         choices[agreement->motion.use](control, agreement, ballot);
 }
 
@@ -264,6 +269,11 @@ static void decide(control_t *control, agreement_t *agreement, const fact_t *bal
 
 /* ---- Following ---- */
 
+double leader_allowed_silence(const fact_t *ballot)
+{
+    return 2 * FIRST_PERIOD * stretch(body_of(ballot)->back_off);
+}
+
 /* When its leader will have been silent for too long; at once, if it is absent. */
 static double expiry_of(const control_t *control, const agreement_t *agreement,
                         const fact_t *ballot)
@@ -272,8 +282,8 @@ static double expiry_of(const control_t *control, const agreement_t *agreement,
     if (body->leader == control->rank || !rank_set_has(control->present, body->leader) ||
         rank_set_has(agreement->watch->departed, body->leader))
         return -INFINITY;
-    double after_timeout = max_double(ballot->changed_at, agreement->deadline) +
-                           2 * FIRST_PERIOD * stretch(body->back_off);
+    double after_timeout =
+        max_double(ballot->changed_at, agreement->deadline) + leader_allowed_silence(ballot);
     return min_double(ballot->changed_at + 2 * body->period, after_timeout);
 }
 

@@ -14,7 +14,7 @@
 
 _Static_assert(WINDOW_BYTES + 16 * KIB <= CONTROL_LINK_BYTES, "bare segments are not charged");
 
-enum { ENDS_FRAME = 1, OWES_VOTES = 2, CLOSES = 4, LEAVES = 8 };
+enum { ENDS_FRAME = 1, OWES_VOTES = 2, CLOSES = 4, LEAVES = 8, GIVES_UP = 16 };
 
 typedef struct {
     uint32_t acknowledged, flags;
@@ -96,7 +96,8 @@ void links_close_due(control_t *control)
     FOR_EACH_LINK (link, control) {
         if (!control_is_due(control, link->closes_at))
             continue;
-        segment_head_t head = {.flags = CLOSES | (control->is_leaving ? LEAVES : 0)};
+        segment_head_t head = {.flags = CLOSES | (control->is_leaving ? LEAVES : 0) |
+                                        (control->is_broken ? GIVES_UP : 0)};
         if (SAFEGUARD(WORD_BEFORE_CLOSING))
             control->port->send(control->arg, link->connection, &head, sizeof(head), NULL, 0);
         control->port->close(control->arg, link->connection);
@@ -265,6 +266,7 @@ size_t link_take_segment(control_t *control, control_link_t *link, const void *s
         return 0;
     if (head->flags & CLOSES) {
         control->saw_leave |= (head->flags & LEAVES) != 0;
+        link->peer_has_given_up = head->flags & GIVES_UP;
         link_end(control, link);
         return 0;
     }

@@ -51,6 +51,7 @@ struct control_link {
     buffer_t arriving;
     size_t to_acknowledge;
     bool has_heard, peer_owes_votes;
+    bool peer_has_given_up; /* its last word was that it has no memory to go on */
 };
 
 #define FOR_EACH_LINK(each, control) LIST_FOR_EACH (each, &(control)->links, control_link_t, link)

@@ -1,6 +1,6 @@
 /* Passing tickets between the ranks of a test, and joining with them. */
-#ifndef TEST_JOBS_TICKETS_H
-#define TEST_JOBS_TICKETS_H
+#ifndef TEST_SUPPORT_TICKETS_H
+#define TEST_SUPPORT_TICKETS_H
 
 #include <sys/prctl.h>
 
