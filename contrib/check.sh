@@ -103,6 +103,7 @@ make_lint() {
 make_unit() {
     tap env CMOCKA_MESSAGE_OUTPUT=TAP "$work/main/test/run_unit"
     tap env CMOCKA_MESSAGE_OUTPUT=TAP "$work/main/test/run_core"
+    tap "$work/main/test/run_simulator"
 }
 
 test_jobs() {
@@ -200,6 +201,7 @@ test_address() {
     tap env CMOCKA_MESSAGE_OUTPUT=TAP setarch -R "$work/address/test/run_core"
     tap env CMOCKA_MESSAGE_OUTPUT=TAP setarch -R "$work/address/test/run_unit" \
         --except 'reduce_every_*' 'plans_are_right_*' 'the_verifier_rejects_any_*'
+    tap setarch -R "$work/address/test/run_simulator" --seeds 0 200
     tap setarch -R "$work/address/test/run_jobs" --quick
     check "fuzzing settings" fuzz settings "$stored"/*.conf
     check "fuzzing rules" fuzz rules <(sed -n 's/^TUNE += //p' "$stored"/*.conf)

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "core/control/protocol/internal.h"
 #include "faults.h"
 #include "newcomers.h"
 
@@ -55,17 +56,17 @@ static double news_of(const member_t *observer, int rank)
     const team_t *team = observer->team;
     const member_t *member = team->members[rank];
     const process_t *process = job_process_of(team->map->ranks[rank]);
-    bool has_posted_more =
-        history_posted(&observer->state.history) > (member ? member->state.finished : 0);
+    uint64_t posted = history_posted(&observer->state.history);
+    bool is_needed =
+        posted > observer->state.finished && posted > (member ? member->state.finished : 0);
     if (!process || (member && member->destroyed_at < INFINITY) || process->leaves_at)
         return INFINITY;
     /* Once others have left, one that has vanished may have too, until a call needs it. */
     if (process->fate == FATE_KILLED)
-        return job.has_leavers && !has_posted_more
-                   ? INFINITY
-                   : max_double(process->ended_at, observer->posted_at);
+        return job.has_leavers && !is_needed ? INFINITY
+                                             : max_double(process->ended_at, observer->posted_at);
     if (faults_separate(observer->process->node.host, process->node.host))
-        return job.has_leavers && !has_posted_more ? INFINITY : observer->posted_at;
+        return job.has_leavers && !is_needed ? INFINITY : observer->posted_at;
     if (member && member->has_spread_failure && are_in_touch(observer->process, process))
         return max_double(member->failed_at, calm_since(process));
     return INFINITY;
@@ -167,6 +168,18 @@ static bool has_successor(const team_t *team)
     return false;
 }
 
+/* Of a shrink and a grow that are under way at once, each may hold up the other. */
+static bool has_rival(const attempt_t *attempt)
+{
+    const team_t *team = attempt->team;
+    if (attempt->motion.use != USE_SHRINK)
+        return attempt->motion.use == USE_GROW && team->attempts[USE_SHRINK];
+    for (const attempt_t *grow = team->attempts[USE_GROW]; grow; grow = grow->next)
+        if (!grow->is_decided)
+            return true;
+    return false;
+}
+
 void audit_giving_up(const member_t *member)
 {
     const attempt_t *attempt = member->attempt;
@@ -174,7 +187,7 @@ void audit_giving_up(const member_t *member)
     double needed = now() > attempt->votes[member->state.group.rank].called_at + member->timeout
                         ? audit_news_seconds()
                         : 0;
-    if (!could_vote(attempt, member->state.group.rank, needed) ||
+    if (!could_vote(attempt, member->state.group.rank, needed) || has_rival(attempt) ||
         (attempt->motion.use == USE_SHRINK && !attempt->is_decided && has_successor(attempt->team)))
         return;
     uint64_t witnesses = 0;
@@ -223,11 +236,16 @@ void audit_empty_grow(const attempt_t *attempt)
     for (int rank = 0; rank < team->map->size; rank++)
         if (!is_punctual(attempt, rank) || team->members[rank]->state.status != TUTTI_OK)
             return;
-    /* Most of the job must grant the newcomers' ranks. */
+    /* Most of the job must grant the newcomers' ranks, not counting those that a shrink has left
+     * out. */
+    const process_t *first = process_at(attempt, 0);
     int margin = 0;
     FOR_EACH_PROCESS (process)
-        if (process->rank >= 0 && process->fate == FATE_ALIVE)
-            margin += calm_since(process) <= attempt->first_called_at ? 1 : -1;
+        if (process->rank >= 0 &&
+            (process->fate == FATE_ALIVE || !process_has_lost(first, process->rank)))
+            margin += calm_since(process) <= attempt->first_called_at
+                          ? !rank_set_has(first->control->left_out, process->rank)
+                          : -1;
     int queued = newcomers_queued_since(team, attempt->first_called_at - round_seconds());
     if (margin > 0 && queued >= max_int(attempt->motion.least, 1))
         fail("%s admits nobody, though %d are queued", attempt_name(attempt).text, queued);

@@ -32,13 +32,14 @@ typedef struct {
     process_t *process;
     uint64_t team;
     int messages;
-} voter_kill_t;
+    double seconds;
+} voter_plan_t;
 
 static struct {
-    voter_kill_t voter_kills[MAX_FAULTS];
+    voter_plan_t voter_plans[MAX_FAULTS];
     plan_t plans[MAX_FAULTS];
     episode_t episodes[MAX_FAULTS];
-    int plan_count, voter_kill_count, episode_count;
+    int plan_count, voter_plan_count, episode_count;
     long messages;
     double over_at, settled_at;
 } faults;
@@ -74,6 +75,9 @@ static void unsettle(double seconds)
 static void end_pause(alarm_t *alarm)
 {
     process_resume(CONTAINER_OF(alarm, pause_t, end)->process);
+    /* It has yet to find out what an outage has cut it off from. */
+    if (!network_is_whole() && !faults_spare_links())
+        unsettle(2 * silence_limit());
 }
 
 void fault_stop(process_t *process, double seconds)
@@ -215,7 +219,7 @@ static void strike(fault_kind_t kind, process_t *sender, socket_t *socket)
 
 void faults_begin(void)
 {
-    faults.plan_count = faults.voter_kill_count = faults.episode_count = 0;
+    faults.plan_count = faults.voter_plan_count = faults.episode_count = 0;
     faults.messages = 0;
     faults.over_at = faults.settled_at = 0;
 }
@@ -226,10 +230,11 @@ void faults_plan(fault_kind_t kind, long message)
         faults.plans[faults.plan_count++] = (plan_t){kind, faults.messages + message};
 }
 
-void faults_plan_voter_kill(process_t *process, uint64_t team, int messages)
+void faults_plan_for_voter(process_t *process, uint64_t team, int messages, double seconds)
 {
-    if (faults.voter_kill_count < MAX_FAULTS)
-        faults.voter_kills[faults.voter_kill_count++] = (voter_kill_t){process, team, messages};
+    if (faults.voter_plan_count < MAX_FAULTS)
+        faults.voter_plans[faults.voter_plan_count++] =
+            (voter_plan_t){process, team, messages, seconds};
 }
 
 static bool has_proposal(const process_t *process, uint64_t team)
@@ -242,7 +247,7 @@ static bool has_proposal(const process_t *process, uint64_t team)
 
 void faults_cancel(void)
 {
-    faults.plan_count = faults.voter_kill_count = 0;
+    faults.plan_count = faults.voter_plan_count = 0;
 }
 
 void faults_before_send(process_t *sender, socket_t *socket)
@@ -250,9 +255,13 @@ void faults_before_send(process_t *sender, socket_t *socket)
     for (int i = 0; i < faults.plan_count; i++)
         if (faults.plans[i].message == faults.messages)
             strike(faults.plans[i].kind, sender, socket);
-    for (int i = 0; i < faults.voter_kill_count; i++) {
-        voter_kill_t *kill = &faults.voter_kills[i];
-        if (kill->process == sender && has_proposal(sender, kill->team) && kill->messages-- == 0)
+    for (int i = 0; i < faults.voter_plan_count; i++) {
+        voter_plan_t *plan = &faults.voter_plans[i];
+        if (plan->process != sender || !has_proposal(sender, plan->team) || plan->messages-- != 0)
+            continue;
+        if (plan->seconds > 0)
+            fault_stop(sender, plan->seconds);
+        else
             process_kill(sender);
     }
     faults.messages++;

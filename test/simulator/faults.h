@@ -23,9 +23,9 @@ typedef enum {
 void faults_begin(void);
 /* It strikes just before the job's message of that number, at its sender or anywhere. */
 void faults_plan(fault_kind_t kind, long message);
-/* The process is killed after so many more messages, from when it has seen a proposal for the team.
- */
-void faults_plan_voter_kill(process_t *process, uint64_t team, int messages);
+/* The process is stopped for `seconds`, or killed if that is 0, after so many more messages from
+ * when it has seen a proposal for the team. */
+void faults_plan_for_voter(process_t *process, uint64_t team, int messages, double seconds);
 /* Drops the faults that have not struck. */
 void faults_cancel(void);
 void faults_before_send(process_t *sender, socket_t *socket);

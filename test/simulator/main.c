@@ -15,21 +15,14 @@
 #include "utils/text.h"
 
 static const char USAGE[] =
-    "usage: run_simulator                      a share of the seeds, the safeguards, and large "
-    "jobs\n"
-    "       run_simulator --safeguards\n"
+    "usage: run_simulator                      a quick share of all that follows\n"
+    "       run_simulator --safeguards         each must be missed when it is taken out\n"
     "       run_simulator --seed N             one seed, with a trace\n"
     "       run_simulator --seeds FIRST COUNT\n"
     "       run_simulator --ranks N            what each event costs a job of that size\n"
     "The last three may be followed by --without SAFEGUARD.\n";
 
-enum {
-    QUICK_SEEDS = 2000,
-
-    QUICK_RANKS = 1000,
-    MIN_RANKS = 16,
-    MAX_SIMULATED_RANKS = 100000
-};
+enum { QUICK_SEEDS = 5000, QUICK_RANKS = 1000, MIN_RANKS = 16, MAX_SIMULATED_RANKS = 100000 };
 
 static int tests, failed_tests;
 static char last_words[80];

@@ -21,6 +21,12 @@ static const char *large_job(void)
     return scale_run(LARGE_JOB, NULL);
 }
 
+/* Without one asker, a stall costs so much that a large job would take long to simulate. */
+static const char *medium_job(void)
+{
+    return scale_run(LARGE_JOB / 4, NULL);
+}
+
 static const char *long_wait(void)
 {
     return scale_wait(LARGE_JOB);
@@ -35,33 +41,35 @@ typedef struct {
 } catcher_t;
 
 static const catcher_t CATCHERS[] = {
-    {"BACK_OFF", .seed = 23},
-    {"BLOCKED_RANKS", .seed = 30},
-    {"CLAIMS", .seed = 187},
-    {"CLAIM_MAJORITY", .seed = 8091},
+    {"BACK_OFF", .seed = 58},
+    {"BLOCKED_RANKS", .seed = 48},
+    {"CLAIMS", .seed = 28},
+    {"CLAIM_MAJORITY", .seed = 66821},
     {"DETOURS", .seed = 15},
-    {"EARLIER_PROPOSAL", .seed = 1492},
+    {"EARLIER_PROPOSAL", .seed = 11},
     {"EVIDENCE", .seed = 4},
-    {"FACTS_BEFORE_VOTES", .seed = 730},
-    {"FLOW_CONTROL", .seed = 76},
+    {"FACTS_BEFORE_VOTES", .seed = 2934},
+    {"FLOW_CONTROL", .seed = 10},
     {"FORGETTING", .run = scenario_churn},
+    {"GIVING_WAY", .seed = 16},
     {"IDLE_LINK", .seed = 10},
-    {"LAST_CALL", .seed = 665},
+    {"LAST_CALL", .seed = 179},
     {"LATE_ANSWERS", .seed = 6},
     {"MAJORITY", .seed = 4},
     {"MERGED_ANSWERS", .run = larger_job},
-    {"MISSED_VOTES", .seed = 45},
-    {"ONE_ASKER", .run = large_job},
+    {"MISSED_VOTES", .seed = 98},
+    {"ONE_ASKER", .run = medium_job},
     {"ONE_WARNING", .run = long_wait},
-    {"OUTCAST", .seed = 1427},
-    {"OWN_DEAFNESS", .seed = 19},
+    {"OUTCAST", .seed = 258},
+    {"OWN_DEAFNESS", .seed = 1057},
     {"RECONNECT", .seed = 2},
-    {"REPEATED_BALLOT", .seed = 42616},
-    {"REPEATED_QUERY", .seed = 1486},
-    {"RESERVED_RANKS", .seed = 27435},
-    {"SUCCESSION", .seed = 1221},
+    {"REPEATED_BALLOT", .seed = 28772},
+    {"REPEATED_QUERY", .seed = 99},
+    {"RESERVED_RANKS", .seed = 1337},
+    {"SUCCESSION", .seed = 30},
     {"TURNS", .run = large_job},
-    {"WORD_BEFORE_CLOSING", .seed = 162},
+    {"UNDECIDED_GROW", .seed = 645},
+    {"WORD_BEFORE_CLOSING", .seed = 8},
 };
 
 static const char *taken_out;

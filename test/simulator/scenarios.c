@@ -230,9 +230,36 @@ static void dying_voters(void)
         fault_outage((outage_t){.from = host_bit(1), .to = host_bit(2)}, INFINITY);
     int messages = 1 + random_below(4);
     for (int rank = 1; rank <= 2; rank++) {
-        faults_plan_voter_kill(job_process_of(rank), world->id, messages);
+        faults_plan_for_voter(job_process_of(rank), world->id, messages, 0);
         fault_stop(job_process_of(rank + 2), random_between(4, 6));
     }
+    play();
+}
+
+/* A member stops as a grow is proposed, and the others hear nothing for so long that they give up
+ * and shrink. The first then resumes, with the grow still open. */
+static void abandoned_grow(void)
+{
+    job_config_t config = random_job(3, 5);
+    config.ranks_per_host = 1;
+    config.network.silence_limit = 30;
+    training = (training_t){.steps = 2,
+                            .work_seconds = 0.01,
+                            .timeout = random_between(0.2, 1),
+                            .skips_steps = true,
+                            .excludes = 0.3,
+                            .hoards = 0.5,
+                            .most_ranks = 10,
+                            .grows = 1};
+    const team_t *world = run_begin(&config, trainer);
+    process_t *voter = job_process_of(chance(0.5) ? 0 : random_below(config.founders));
+    faults_plan_for_voter(voter, world->id, chance(0.5) ? 0 : random_below(4),
+                          random_between(6, 14));
+    while (process_is_running(voter) && now() < 1)
+        events_run_until(now() + config.network.hop / 2);
+    double seconds = random_between(5, 7);
+    for (int host = 0; host < config.founders; host++)
+        fault_outage((outage_t){.from = host_bit(host), .to = ~host_bit(host)}, seconds);
     play();
 }
 
@@ -357,6 +384,7 @@ static const struct {
     {"late resumption", late_resumption},
     {"stalls", stalls},
     {"many stops", many_stops},
+    {"abandoned grow", abandoned_grow},
 };
 
 const char *scenario_churn(void)

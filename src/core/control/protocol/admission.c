@@ -211,6 +211,8 @@ void admission_learn(control_t *control, const fact_t *decision)
     int count = resolution->newcomer_count;
     if (count == 0)
         return;
+    if (control->rank >= first && control->rank < first + count)
+        control->elders = first;
     int *ranks = resolution_ranks(resolution);
     uint64_t *names = allocation_new((size_t)count * sizeof(*names));
     const newcomer_entry_t *entry = NULL;

@@ -39,6 +39,7 @@ agreement_t *control_begin_agreement(control_t *control, team_state_t *team, con
                                .deadline = control->now + motion->timeout,
                                .vacant_since = INFINITY,
                                .hopeless_since = INFINITY,
+                               .earlier_shrinks = team->watch->attempts[USE_SHRINK],
                                .own_excluded = own_excluded};
     agreement->motion.exclude = NULL;
     list_init(&agreement->open_link);
@@ -140,11 +141,25 @@ static bool is_left_behind(const control_t *control, const agreement_t *agreemen
     return is_behind;
 }
 
+/* Whether it is a grow, and a shrink of its team may be decided instead. */
+static bool must_give_way(const control_t *control, const agreement_t *agreement)
+{
+    const team_watch_t *watch = agreement->watch;
+    if (agreement->motion.use != USE_GROW || !SAFEGUARD(GIVING_WAY))
+        return false;
+    const fact_t *shrink =
+        facts_find(control, (fact_key_t){FACT_PROPOSAL, USE_SHRINK, watch->team->group.id});
+    if (!shrink)
+        shrink = votes_last_successor(control, watch, USE_SHRINK);
+    return (shrink && attempt_of(shrink) >= agreement->earlier_shrinks) ||
+           !list_empty(&watch->agreements[USE_SHRINK]);
+}
+
 static bool can_succeed(const control_t *control, const agreement_t *agreement)
 {
     rank_set_t reachable = votes_reachable(control, agreement->watch);
     bool can = votes_are_majority(control, agreement->watch, reachable, (rank_set_t){0}) &&
-               !is_left_behind(control, agreement, reachable);
+               !is_left_behind(control, agreement, reachable) && !must_give_way(control, agreement);
     rank_set_free(&reachable);
     return can;
 }

@@ -22,7 +22,12 @@
  *
  * A shrink or a grow gives a team a *successor*, whose members may then destroy the team, leave or
  * die, until those that it left behind are a majority of the rest. So a team that has a successor
- * is shrunk again only if a rank that has entered that successor calls too. */
+ * is shrunk again only if a rank that has entered that successor calls too.
+ *
+ * Members that have given up on a grow may shrink while others are still in it, and only one of the
+ * two may be decided. Their majorities share a voter, so at least one leader knows of the other's
+ * proposal. A grow that knows of one gives way. A shrink goes on only once every member that may be
+ * alive has called it, for then none is left to decide the grow. */
 #ifndef CORE_CONTROL_PROTOCOL_AGREEMENT_H
 #define CORE_CONTROL_PROTOCOL_AGREEMENT_H
 
@@ -71,7 +76,8 @@ struct agreement {
     bool has_called, has_said_time_up; /* as far as its answers go */
     double deadline;
     double progressed_at, vacant_since, hopeless_since;
-    uint64_t seen_ballot; /* with its phase */
+    uint64_t seen_ballot;     /* with its phase */
+    uint64_t earlier_shrinks; /* of the team, that this rank had seen through before the call */
     rank_set_t own_excluded;
     rank_set_t called, said_no, excluded; /* as far as it has learnt as a leader */
     bool successor_has_called;            /* likewise */
@@ -133,7 +139,9 @@ static inline const fact_t *agreement_fact(const control_t *control, const agree
 
 /* ---- votes.c ---- */
 
-/* Whether those ranks are most of the members that are neither gone nor `ignored`. */
+/* The members that have not departed and are not gone. The caller frees it. */
+rank_set_t votes_electorate(const control_t *control, const team_watch_t *watch);
+/* Whether those ranks are most of that, without the `ignored`. */
 bool votes_are_majority(const control_t *control, const team_watch_t *watch, rank_set_t ranks,
                         rank_set_t ignored);
 /* The members that are present and still have the team. The caller frees it. */

@@ -66,6 +66,8 @@ control_t *control_create(const control_config_t *config, double now)
                            .present = rank_set_copy(RANK_RANGE(0, config->founders)),
                            .ring_has_changed = config->rank >= config->founders,
                            .needs_first_links = config->rank >= config->founders,
+                           .has_caught_up = config->rank < config->founders,
+                           .elders = config->rank,
                            .next_to_tick = &control->ticking_teams,
                            .moved_while_blocked_at = -INFINITY};
     rank_set_add(&control->present, ONE_RANK(config->rank));

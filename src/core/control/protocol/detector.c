@@ -21,7 +21,8 @@
  * on its word by ranks that have yet to hear of its own loss.
  *
  * A host's word brings none of the dead rank's votes. It is taken to come after them, since it
- * needs a second or a broken link, unless this rank knows that it has missed some.
+ * needs a second or a broken link, unless this rank knows that it has missed some, or is a newcomer
+ * that has had no link yet.
  *
  * Invariants:
  * - No rank becomes present again.
@@ -213,7 +214,7 @@ static loss_t cause_of_refusal(const control_t *control, const connect_t *connec
     bool may_have_left = control->saw_leave && !connect->link_broke;
     if (end == END_RESET)
         return may_have_left ? LOSS_VANISHED : LOSS_REFUSING;
-    if (control->has_missed_votes && SAFEGUARD(MISSED_VOTES))
+    if ((control->has_missed_votes || !control->has_caught_up) && SAFEGUARD(MISSED_VOTES))
         return may_have_left ? LOSS_VANISHED : LOSS_DEAD_OWING;
     return may_have_left ? LOSS_ENDED : LOSS_DEAD;
 }

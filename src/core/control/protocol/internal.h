@@ -66,6 +66,8 @@ struct control {
     bool saw_leave;
     bool is_outcast;       /* a peer has rejected it, as one that the job has given up */
     bool has_missed_votes; /* a link has ended while its peer owed some */
+    bool has_caught_up;    /* a newcomer has not, until one of its elders owes it no votes */
+    int elders;            /* the ranks below this were in the job before it */
 
     /* ring.c. */
     list_t connects;

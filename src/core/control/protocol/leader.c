@@ -129,13 +129,31 @@ static void propose_members(control_t *control, agreement_t *agreement, const fa
 
 /* ---- What to propose, once no more callers are waited for ---- */
 
+/* Whether the team has no other successor, and can get none, that this shrink's callers would miss.
+ */
+static bool may_shrink(const control_t *control, const agreement_t *shrink)
+{
+    const team_watch_t *watch = shrink->watch;
+    if (!shrink->successor_has_called && votes_has_successor(control, watch))
+        return false;
+    const fact_t *grow =
+        facts_find(control, (fact_key_t){FACT_PROPOSAL, USE_GROW, watch->team->group.id});
+    if (!grow || is_decided(control, grow) || !makes_team(USE_GROW, grow->value.body) ||
+        !SAFEGUARD(UNDECIDED_GROW))
+        return true;
+    rank_set_t electorate = votes_electorate(control, watch);
+    bool is_unopposed = rank_set_covers(shrink->called, electorate);
+    rank_set_free(&electorate);
+    return is_unopposed;
+}
+
 static void propose_survivors(control_t *control, agreement_t *agreement, const fact_t *ballot)
 {
     rank_set_t survivors = votes_reachable(control, agreement->watch);
     rank_set_keep(&survivors, agreement->called);
     rank_set_remove(&survivors, agreement->excluded);
     if (votes_are_majority(control, agreement->watch, survivors, agreement->excluded) &&
-        (agreement->successor_has_called || !votes_has_successor(control, agreement->watch)))
+        may_shrink(control, agreement))
         propose_members(control, agreement, ballot, survivors);
     rank_set_free(&survivors);
 }
@@ -164,6 +182,14 @@ static void claim_newcomers(control_t *control, agreement_t *agreement, const fa
 }
 
 /* ---- The phases ---- */
+
+static void note_callers(agreement_t *agreement, const fact_t *ballot)
+{
+    rank_set_add(&agreement->called, votes(ballot, VOTE_CALLED));
+    rank_set_add(&agreement->said_no, votes(ballot, VOTE_NO));
+    rank_set_add(&agreement->excluded, votes(ballot, VOTE_EXCLUDED));
+    agreement->successor_has_called |= votes(ballot, VOTE_SUCCESSOR).count > 0;
+}
 
 static bool have_all_called(const control_t *control, const agreement_t *agreement)
 {
@@ -197,10 +223,6 @@ static void prepare(control_t *control, agreement_t *agreement, const fact_t *ba
     static void (*const choices[AGREEMENT_USES])(control_t *, agreement_t *, const fact_t *) = {
         [USE_SHRINK] = propose_survivors, [USE_AGREE] = propose_ayes, [USE_GROW] = claim_newcomers};
     leader_t *leader = &agreement->leader;
-    rank_set_add(&agreement->called, votes(ballot, VOTE_CALLED));
-    rank_set_add(&agreement->said_no, votes(ballot, VOTE_NO));
-    rank_set_add(&agreement->excluded, votes(ballot, VOTE_EXCLUDED));
-    agreement->successor_has_called |= votes(ballot, VOTE_SUCCESSOR).count > 0;
     if (leader->time_up_at == INFINITY && votes(ballot, VOTE_TIME_UP).count) {
         leader->time_up_at = control->now;
         if (SAFEGUARD(LAST_CALL))
@@ -259,6 +281,7 @@ static void decide(control_t *control, agreement_t *agreement, const fact_t *bal
     const fact_t *proposal = agreement_fact(control, agreement, FACT_PROPOSAL);
     if (!proposal || attempt_of(proposal) != agreement->outcome.attempt ||
         !votes_are_majority(control, agreement->watch, votes(ballot, VOTE_CAST), (rank_set_t){0}) ||
+        (agreement->motion.use == USE_SHRINK && !may_shrink(control, agreement)) ||
         control_is_broken(control))
         return;
     fact_value_t decision = proposal->value;
@@ -321,6 +344,7 @@ void leader_advance(control_t *control, agreement_t *agreement)
     }
     agreement->vacant_since = INFINITY;
     uint64_t serial = control->facts.serial;
+    note_callers(agreement, ballot);
     phases[leader->phase](control, agreement, ballot);
     if (serial == control->facts.serial)
         repeat_if_due(control, leader, ballot);

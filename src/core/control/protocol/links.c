@@ -276,6 +276,7 @@ size_t link_take_segment(control_t *control, control_link_t *link, const void *s
     link->to_acknowledge += charge_of(bytes);
     link->has_heard = true;
     link->peer_owes_votes = head->flags & OWES_VOTES;
+    control->has_caught_up |= !link->peer_owes_votes && link->rank < control->elders;
     *frame = (const char *)(head + 1);
     if (head->flags & ENDS_FRAME && !link->arriving.bytes)
         return bytes;

@@ -5,12 +5,18 @@
 
 /* ---- Majorities ---- */
 
-bool votes_are_majority(const control_t *control, const team_watch_t *watch, rank_set_t ranks,
-                        rank_set_t ignored)
+rank_set_t votes_electorate(const control_t *control, const team_watch_t *watch)
 {
     rank_set_t voters = rank_set_copy(watch->members);
     rank_set_remove(&voters, watch->departed);
     rank_set_remove(&voters, control->gone);
+    return voters;
+}
+
+bool votes_are_majority(const control_t *control, const team_watch_t *watch, rank_set_t ranks,
+                        rank_set_t ignored)
+{
+    rank_set_t voters = votes_electorate(control, watch);
     rank_set_remove(&voters, ignored);
     int count = rank_set_overlap(voters, ranks);
     bool is_majority = 2 * count > rank_set_size(voters) || voters.count == 0 ||
@@ -93,7 +99,8 @@ static void answer(control_t *control, const fact_t *ballot, tally_t *tally)
     vote(tally, VOTE_CAST, ONE_RANK(control->rank));
     const list_t *calls = &watch->agreements[ballot->value.key.index];
     agreement_t *first = list_empty(calls) ? NULL : LIST_FIRST(calls, agreement_t, link);
-    if (first && first->outcome.attempt == attempt_of(ballot) && phase_of(ballot) == PHASE_PREPARE)
+    bool asks_callers = phase_of(ballot) == PHASE_PREPARE || ballot->value.key.index == USE_SHRINK;
+    if (first && first->outcome.attempt == attempt_of(ballot) && asks_callers)
         answer_as_caller(control, first, tally);
 }
 
