@@ -205,7 +205,11 @@ TEST(a_rank_holds_and_polls_only_what_it_uses_of_its_host, .ranks = {8, 64, 192}
     run_collectives(~0U, 8);
     run_collectives(scans, 256);
     run_collectives(~scans, me.size > 64 ? 2 * KIB : 4 * KIB);
-    AT_MOST(open_descriptors() - descriptors, 7 + 2 * log2(me.size));
+    /* A neighbour that gets no core for long is gone round, until it has answered. */
+    double most_descriptors = descriptors + 7 + 2 * log2(me.size);
+    for (int naps = 0; open_descriptors() > most_descriptors && naps < 200; naps++)
+        nap(0.1);
+    AT_MOST(open_descriptors(), most_descriptors);
     AT_MOST(shared_memory_in_use(), 16 << 10);
     /* What the peers have allocated, which is mostly rings, rounded up to windows. */
     AT_MOST(mapped_heaps(), (8 << 10) * me.size);
