@@ -18,6 +18,7 @@ CONTROL_PROTOCOL = \
     src/core/control/protocol/leader.c \
     src/core/control/protocol/links.c \
     src/core/control/protocol/links.h \
+    src/core/control/protocol/outcasts.c \
     src/core/control/protocol/rank_set.c \
     src/core/control/protocol/rank_set.h \
     src/core/control/protocol/resolution.c \

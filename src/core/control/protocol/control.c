@@ -46,7 +46,7 @@ static const fact_ops_t *const fact_kinds[FACT_KINDS] = {
     [FACT_FAILURE] = &failure_facts,   [FACT_DEPARTURES] = &departure_facts,
     [FACT_LOSSES] = &loss_facts,       [FACT_BALLOT] = &ballot_facts,
     [FACT_QUERY] = &query_facts,       [FACT_WARNING] = &warning_facts,
-    [FACT_DUMP] = &dump_facts,
+    [FACT_DUMP] = &dump_facts,         [FACT_REJECTIONS] = &rejection_facts,
 };
 
 control_t *control_create(const control_config_t *config, double now)
@@ -68,6 +68,7 @@ control_t *control_create(const control_config_t *config, double now)
                            .needs_first_links = config->rank >= config->founders,
                            .has_caught_up = config->rank < config->founders,
                            .elders = config->rank,
+                           .outcasts_due = INFINITY,
                            .next_to_tick = &control->ticking_teams,
                            .moved_while_blocked_at = -INFINITY};
     rank_set_add(&control->present, ONE_RANK(config->rank));
@@ -278,6 +279,7 @@ static bool tick(control_t *control)
     if (control->stays_blocked && control->has_posted)
         control->moved_while_blocked_at = control->now;
     control->stays_blocked = control->has_posted = false;
+    outcasts_tick(control);
     compare_send(control);
     facts_sweep(control, links_sent_serial(control));
     control->next_tick = control->now + TICK_SECONDS;

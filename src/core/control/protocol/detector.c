@@ -10,15 +10,13 @@
  *   DEAD_OWING  the same, but it may have voted for what never got here   no     yes
  *   SILENT      its host is silent for the limit; so go all ranks there   no     yes
  *   REFUSING    a connect is reset, or the rank has no memory to go on    no     yes
- *   REJECTING   it has given an outcast up; only outcasts believe that    no     yes
+ *   REJECTING   it has given this rank up; see outcasts.c                 no     yes
  *   ENDED       as DEAD, but no link broke, and other ranks have left:    yes    if they stall
  *               its word may have been lost with them
  *   VANISHED    the same, from another host                               no     if they stall
  *
- * A rank that is *gone* no longer counts towards a majority. Each cause is one fact, with the set
- * of its ranks, and a rank may have several. An *outcast* is a rank that runs, and finds that
- * others take it for lost. It can reach them no more, but they are healthy, and must not be blamed
- * on its word by ranks that have yet to hear of its own loss.
+ * A rank that is *gone* no longer counts towards a majority. Each other cause is one fact, with the
+ * set of its ranks, and a rank may have several.
  *
  * A host's word brings none of the dead rank's votes. It is taken to come after them, since it
  * needs a second or a broken link, unless this rank knows that it has missed some, or is a newcomer
@@ -102,12 +100,9 @@ static bool is_lazy(const fact_value_t *value)
 
 static void end_quiet_links(control_t *control);
 
-static void learn(control_t *control, const fact_t *fact)
+void detector_lose(control_t *control, rank_set_t ranks, loss_t cause)
 {
-    loss_t cause = (loss_t)fact->value.key.index;
-    if (cause == LOSS_REJECTING && !control->is_outcast && SAFEGUARD(OUTCAST))
-        return;
-    rank_set_t lost = rank_set_copy(fact->value.ranks);
+    rank_set_t lost = rank_set_copy(ranks);
     rank_set_remove(&lost, control->absent[cause]);
     rank_set_remove(&lost, ONE_RANK(control->rank));
     rank_set_add(&control->absent[cause], lost);
@@ -130,6 +125,11 @@ static void learn(control_t *control, const fact_t *fact)
         control->port->peer_changed(control->arg, rank, control_peer_state(control, rank));
     teams_lose(control, lost, cause);
     rank_set_free(&lost);
+}
+
+static void learn(control_t *control, const fact_t *fact)
+{
+    detector_lose(control, fact->value.ranks, (loss_t)fact->value.key.index);
 }
 
 static bool is_needed(const control_t *control, const fact_t *fact)
@@ -219,16 +219,6 @@ static loss_t cause_of_refusal(const control_t *control, const connect_t *connec
     return may_have_left ? LOSS_ENDED : LOSS_DEAD;
 }
 
-/* What other outcasts have found out holds for this rank too, from now on. */
-static void become_outcast(control_t *control, int rejecting)
-{
-    const fact_t *known = facts_find(control, (fact_key_t){FACT_LOSSES, LOSS_REJECTING, 0});
-    control->is_outcast = true;
-    if (known)
-        learn(control, known);
-    detector_declare(control, ONE_RANK(rejecting), LOSS_REJECTING);
-}
-
 void control_connect_failed(control_t *control, int rank, link_end_t end)
 {
     connect_t *connect = ring_find_connect(control, rank);
@@ -245,7 +235,7 @@ void control_connect_failed(control_t *control, int rank, link_end_t end)
         if (suspected >= control->silence_limit)
             declare_silent(control, rank);
     } else if (end == END_REJECTED) {
-        become_outcast(control, rank);
+        outcasts_declare(control, rank);
     } else if (connect->link_broke || suspected >= WORD_DELAY_SECONDS) {
         detector_declare(control, ONE_RANK(rank), cause_of_refusal(control, connect, end));
     }

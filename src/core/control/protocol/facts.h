@@ -29,6 +29,7 @@ typedef enum {
     FACT_FAILURE,    /* teams.c */
     FACT_DEPARTURES, /* teams.c */
     FACT_LOSSES,     /* detector.c */
+    FACT_REJECTIONS, /* outcasts.c */
     FACT_BALLOT,     /* votes.c */
     FACT_QUERY,      /* stall.c */
     FACT_WARNING,    /* stall.c */

@@ -64,10 +64,11 @@ struct control {
     rank_set_t gone; /* those of the absent that are out of every majority */
     uint64_t losses; /* counts the changes of `absent` */
     bool saw_leave;
-    bool is_outcast;       /* a peer has rejected it, as one that the job has given up */
     bool has_missed_votes; /* a link has ended while its peer owed some */
     bool has_caught_up;    /* a newcomer has not, until one of its elders owes it no votes */
     int elders;            /* the ranks below this were in the job before it */
+
+    double outcasts_due; /* outcasts.c: when the word of one is next to be judged, or INFINITY */
 
     /* ring.c. */
     list_t connects;
@@ -187,7 +188,17 @@ bool teams_has_listeners(const control_t *control, uint64_t id, rank_set_t membe
 extern const fact_ops_t loss_facts;
 
 bool detector_is_absent(const control_t *control, int rank);
+/* The first holds for all ranks, and the second for this one alone. */
 void detector_declare(control_t *control, rank_set_t ranks, loss_t cause);
+void detector_lose(control_t *control, rank_set_t ranks, loss_t cause);
+
+/* ---- outcasts.c, which the detector uses in turn ---- */
+
+extern const fact_ops_t rejection_facts;
+
+/* That rank has rejected this one's connect. */
+void outcasts_declare(control_t *control, int rejecting);
+void outcasts_tick(control_t *control);
 
 /* ---- compare.c ---- */
 

@@ -17,11 +17,12 @@
 /* A claim waits this long for ranks that may be stopped, and is made anew after the second. */
 #define CLAIM_SECONDS 1.0
 #define STALE_CLAIM_SECONDS 5.0
-/* If most of the job is still silent this long after the timeout, nobody is admitted. */
+/* If most of the job is still silent, or some of it refuses, this long after the timeout, nobody is
+ * admitted. */
 #define LONGEST_CLAIM_SECONDS 3.0
 #define CLAIM_BACK_OFF_SECONDS 0.01
 
-enum { MAX_BACK_OFF = 4 };
+enum { MAX_BACK_OFF = 4, MAX_CLAIM_BACK_OFF = 8 };
 
 static double stretch(uint32_t back_off)
 {
@@ -261,11 +262,15 @@ static void claim(control_t *control, agreement_t *agreement, const fact_t *ball
     leader_t *leader = &agreement->leader;
     double given_up_at =
         max_double(leader->phase_began_at, agreement->deadline) + LONGEST_CLAIM_SECONDS;
-    if (votes(ballot, VOTE_REFUSED).count ||
-        control->now > leader->phase_began_at + STALE_CLAIM_SECONDS) {
+    if (leader->refused_claims >= MAX_CLAIM_BACK_OFF && votes(ballot, VOTE_REFUSED).count &&
+        control->now > agreement->deadline + LONGEST_CLAIM_SECONDS) {
+        propose_members(control, agreement, ballot, agreement->watch->members);
+    } else if (votes(ballot, VOTE_REFUSED).count ||
+               control->now > leader->phase_began_at + STALE_CLAIM_SECONDS) {
         uint64_t draw = hash_mix(ballot->value.key.subject, leader->ballot) % 256;
-        leader->next_claim_at = control->now + CLAIM_BACK_OFF_SECONDS * (double)draw / 256 *
-                                                   (1 << min_int(++leader->refused_claims, 8));
+        leader->next_claim_at =
+            control->now + CLAIM_BACK_OFF_SECONDS * (double)draw / 256 *
+                               (1 << min_int(++leader->refused_claims, MAX_CLAIM_BACK_OFF));
         if (votes(ballot, VOTE_REFUSED).count)
             admission_skip_ranks(control);
         open_ballot(control, agreement, ballot, body_of(ballot)->back_off);
