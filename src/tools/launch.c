@@ -77,6 +77,7 @@ static void describe_job(int ranks)
     char key[40];
     text_format(key, sizeof(key), "%016" PRIx64 "%016" PRIx64, secret[0], secret[1]);
     setenv("TUTTI_JOB_KEY", key, true);
+    unsetenv("TUTTI_TICKET"); /* the ranks would join an outer job with it */
     set_number("TUTTI_ROOT", "127.0.0.1:", socket_address(fd, &(ip_t){0}), true);
     set_number("TUTTI_SIZE", "", ranks, true);
     if (!getenv("SLURM_JOB_ID"))
@@ -238,8 +239,8 @@ static void handle_signal(job_t *job, const struct signalfd_siginfo *info)
 static void watch_for_hopelessness(job_t *job)
 {
     double now = clock_seconds();
-    bool is_hopeless = !job->is_ending && (respawn_open_failure(job->respawn) != 0 ||
-                                           respawn_is_deserted(job->respawn));
+    bool is_hopeless =
+        !job->is_ending && (respawn_has_vacancy(job->respawn) || respawn_is_deserted(job->respawn));
     job->hopeless_since = is_hopeless ? min_double(job->hopeless_since, now) : INFINITY;
     if (is_hopeless && (job->alive == 0 || now >= job->hopeless_since + job->launch->grace))
         start_grace(job, job->hopeless_since);
@@ -361,6 +362,10 @@ void launch_ranks(const launch_t *launch)
             return;
     if (watch(&job))
         return;
+    int open_failure = job.respawn ? respawn_open_failure(job.respawn) : 0;
+    if (open_failure)
+        fprintf(stderr, "tutti run: the job has ended before a replacement had joined it\n");
+    job.status = job.status ? job.status : open_failure;
     end_orphans();
     free_job(&job);
     exit(job.status);

@@ -22,7 +22,7 @@ typedef struct {
     tutti_ticket_t ticket; /* empty unless its process is in the job */
     int sponsor;           /* the process whose ticket this one was given, or -1 */
     bool was_turned_away;
-    int failure, failure_order; /* while it is vacant; no status if nothing has failed */
+    int failure, failure_order; /* until a replacement has joined; no status otherwise */
 } seat_t;
 
 struct respawn {
@@ -106,6 +106,7 @@ static void handle_note(respawn_t *respawn, const tutti_respawn_note_t *note)
         return;
     if (note->kind == TUTTI_RESPAWN_JOINED && !*seat->ticket.text) {
         seat->state = SEAT_JOINED;
+        seat->failure = 0;
         seat->job = note->job;
         text_format(seat->ticket.text, sizeof(seat->ticket.text), "%.*s",
                     (int)sizeof(note->ticket.text) - 1, note->ticket.text);
@@ -160,20 +161,25 @@ ending_t respawn_note_end(respawn_t *respawn, int index, int status)
         return ENDING_FINAL;
     respawn->replacements_left--;
     seat->state = SEAT_VACANT;
-    seat->failure = status;
-    seat->failure_order = respawn->failures++;
+    if (!seat->failure) {
+        seat->failure = status;
+        seat->failure_order = respawn->failures++;
+    }
     return ENDING_REPLACED;
 }
 
 int respawn_fill_seat(respawn_t *respawn)
 {
     const seat_t *sponsor = choose_sponsor(respawn);
-    for (int seat = 0; sponsor && seat < respawn->seat_count; seat++)
-        if (respawn->seats[seat].state == SEAT_VACANT) {
+    for (seat_t *seat = respawn->seats; sponsor && seat < respawn->seats + respawn->seat_count;
+         seat++)
+        if (seat->state == SEAT_VACANT) {
             respawn->given = sponsor->ticket;
-            respawn->seats[seat] = (seat_t){SEAT_STARTING, .process = respawn->processes++,
-                                            .sponsor = sponsor->process};
-            return seat;
+            seat->state = SEAT_STARTING;
+            seat->process = respawn->processes++;
+            seat->sponsor = sponsor->process;
+            seat->was_turned_away = false;
+            return (int)(seat - respawn->seats);
         }
     return -1;
 }
@@ -185,6 +191,14 @@ int respawn_open_failure(const respawn_t *respawn)
         if (seat->failure && (!first || seat->failure_order < first->failure_order))
             first = seat;
     return first ? first->failure : 0;
+}
+
+bool respawn_has_vacancy(const respawn_t *respawn)
+{
+    for (const seat_t *seat = respawn->seats; seat < respawn->seats + respawn->seat_count; seat++)
+        if (seat->state == SEAT_VACANT && !seat->was_turned_away)
+            return true;
+    return false;
 }
 
 bool respawn_is_deserted(const respawn_t *respawn)

@@ -35,8 +35,10 @@ bool respawn_is_replacement(const respawn_t *respawn, int seat);
 /* A vacant seat, whose process the caller must now start, or -1. */
 int respawn_fill_seat(respawn_t *respawn);
 
-/* The status of the first failure whose seat is still vacant, or 0. */
+/* The status of the first failure for which no replacement has joined, or 0. */
 int respawn_open_failure(const respawn_t *respawn);
+/* Whether a seat waits for a ticket. */
+bool respawn_has_vacancy(const respawn_t *respawn);
 /* Whether all processes that are left are replacements with no job to join. */
 bool respawn_is_deserted(const respawn_t *respawn);
 

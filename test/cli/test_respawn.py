@@ -77,7 +77,7 @@ allreduce(team=grow(shrink(world), 2))
     assert done.stderr.count("started a replacement for rank 2") == 2
 
 
-def test_replacements_that_the_job_never_admits_are_no_failure(shell):
+def test_a_failure_for_which_no_replacement_has_joined_is_the_jobs_status(shell):
     body = """
 assert not is_replacement
 if rank > 0:
@@ -87,7 +87,8 @@ await_file("queued")
 sleep(0.3)
 """
     before = 'if [ "$TUTTI_TICKET" ]; then mkdir late 2>&- && exec sleep 600; touch queued; fi'
-    done = run(shell, "-n 3 --respawn 5 --grace 300ms", body, before)
+    done = run(shell, "-n 3 --respawn 5 --grace 300ms", body, before, status=1)
+    assert "has ended before a replacement had joined" in done.stderr
     assert done.stderr.count("started a replacement") == 2
 
 
@@ -108,6 +109,11 @@ sleep(0.5 if rank == 0 else 600)
     shell.await_files("up*", 2)
     job.send_signal(signal.SIGTERM)
     assert "started" not in shell.finish(job, status=128 + signal.SIGTERM).stderr
+
+
+def test_a_job_that_a_replacement_starts_is_one_of_its_own(shell):
+    body = "assert not is_replacement\nallreduce()"
+    run(shell, "-n 2", body, TICKET="that of an outer job")
 
 
 def test_a_wrong_count_is_refused(shell):

@@ -30,4 +30,5 @@ test_run_jobs_SOURCES += \
     test/jobs/startup.c \
     test/jobs/suspension.c \
     test/jobs/teams.c \
+    test/jobs/warnings.c \
     test/jobs/wires.c

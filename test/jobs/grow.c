@@ -79,8 +79,7 @@ static void work(int size)
 
 /* ---- Admission ---- */
 
-GROW_TEST(rank_0_is_replaced, .ranks = {4}, .hosts = {"0110"}, .on = EVERYWHERE,
-          .quick = true)
+GROW_TEST(rank_0_is_replaced, .ranks = {4}, .hosts = {"0110"}, .on = EVERYWHERE, .quick = true)
 {
     bool is_founder = found(3, "");
     if (me.rank == 0 && me.layout != THREADS)
@@ -276,8 +275,31 @@ GROW_TEST(a_newcomer_that_differs_or_gives_up_harms_nobody, .ranks = {3}, .on = 
 }
 
 /* The child would keep the sponsor's end of the connection open. */
-GROW_TEST(a_newcomer_hears_at_once_that_its_sponsor_is_gone, .ranks = {2},
-          .on = SHM | NETWORK)
+GROW_TEST(a_newcomer_that_no_library_reaches_is_refused, .ranks = {2})
+{
+    if (!found(1, "TEAM_LIBS=shm"))
+        FAILS(apply_to(0, "TEAM_LIBS=shm\nHOST_ID=far"), TUTTI_ERR_CONFIG, "on another host");
+    meet();
+}
+
+/* Only the transport finds this out, once the newcomer has been admitted. */
+GROW_TEST(a_newcomer_that_the_team_cannot_be_made_with_leaves_it, .hosts = {"012"}, .on = TCP,
+          .quick = true)
+{
+    setenv("UCX_TCP_TX_SEG_SIZE", me.rank == 2 ? "16k" : "32k", true);
+    setenv("UCX_TCP_RX_SEG_SIZE", me.rank == 2 ? "16k" : "32k", true);
+    if (!found(2, "")) {
+        CHECK(apply_to(0, "") < 0 && !me.world);
+        SAYS(tutti_last_error(), "SEG_SIZE");
+        return;
+    }
+    grow(1, 1);
+    CHECK(tutti_team_status(me.world) != TUTTI_OK);
+    shrink();
+    work(2);
+}
+
+GROW_TEST(a_newcomer_hears_at_once_that_its_sponsor_is_gone, .ranks = {2}, .on = SHM | NETWORK)
 {
     if (!found(1, "")) {
         FAILS(apply_to(0, ""), TUTTI_ERR_PEER_LOST, "the rank that made the ticket was lost");
@@ -391,8 +413,8 @@ static void recover_from(tutti_team_t *grown)
 }
 
 /* With one member, the shrink has a majority only if the newcomer counts as gone. */
-GROW_TEST(a_newcomer_that_dies_before_its_welcome_counts_as_gone, .ranks = {2},
-          .on = SHM | NETWORK, .quick = true)
+GROW_TEST(a_newcomer_that_dies_before_its_welcome_counts_as_gone, .ranks = {2}, .on = SHM | NETWORK,
+          .quick = true)
 {
     if (!found(1, "")) {
         expect_death();
@@ -441,8 +463,7 @@ GROW_TEST(a_newcomer_can_shrink_a_team_that_failed_while_it_joined, .ranks = {4}
 }
 
 /* The seeds spread the kill over the time that joining takes. */
-GROW_TEST(a_newcomer_may_die_at_any_step, .ranks = {3}, .on = SHM | TCP,
-          .seeds = 8, .seconds = 20)
+GROW_TEST(a_newcomer_may_die_at_any_step, .ranks = {3}, .on = SHM | TCP, .seeds = 8, .seconds = 20)
 {
     if (!found(2, "")) {
         die_after((me.seed + 1) * (me.layout == SHM ? 0.6e-3 : 4e-3));

@@ -142,3 +142,32 @@ TEST(a_rank_that_leaves_warns_of_the_stopped_peer_that_it_waits_for, .ranks = {2
     CHECK(waitpid(waker, NULL, 0) == waker);
     SAYS(own_stderr(), "warning: leaving the job has waited", name_of(0));
 }
+
+TEST(a_job_that_has_recovered_waits_again_for_what_it_has_sent, .ranks = {2}, .on = TCP)
+{
+    int value = 7 * me.rank;
+    tutti_team_t *team;
+    meet();
+    tutti_team_abort(me.world, "to be mended");
+    OK(tutti_team_shrink(me.world, NULL, 0, &team, NULL));
+    OK(tutti_team_destroy(me.world));
+    me.world = team;
+    meet();
+    if (me.rank == 0) {
+        CHECK(raise(SIGSTOP) == 0);
+        OK(tutti_recv(me.world, &value, 1, TUTTI_INT32, 1, 0, NULL));
+        CHECK(value == 7);
+        return;
+    }
+    while (!strstr(read_text(text("/proc/%d/stat", me.common->pids[0])), ") T "))
+        nap(1e-3);
+    OK(tutti_send(me.world, &value, 1, TUTTI_INT32, 0, 0, NULL));
+    mark_moment();
+    pid_t waker = fork();
+    if (waker == 0) {
+        nap(1);
+        _exit(kill(me.common->pids[0], SIGCONT));
+    }
+    leave_job();
+    CHECK(since_moment() >= 1 && waitpid(waker, NULL, 0) == waker);
+}

@@ -109,6 +109,12 @@ static void port_team_changed(void *arg, team_state_t *team)
     ((process_t *)arg)->has_news = true;
 }
 
+static void port_warn(void *arg, team_state_t *team, const char *text)
+{
+    TRACE("rank %d warns: %s", ((const process_t *)arg)->rank, text);
+    CONTAINER_OF(team, member_t, state)->team->warnings++;
+}
+
 static void port_admitted(void *arg, const admission_t *admission)
 {
     process_t *process = arg;
@@ -132,6 +138,7 @@ static const control_port_t PORT = {.send = port_send,
                                     .peer_changed = port_peer_changed,
                                     .fail_team = port_fail_team,
                                     .team_changed = port_team_changed,
+                                    .warn = port_warn,
                                     .admitted = port_admitted,
                                     .card_changed = port_ignore,
                                     .dump_requested = port_ignore};

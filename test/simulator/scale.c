@@ -11,7 +11,6 @@
 /* Ranks make a call within this time of each other. */
 #define SKEW_SECONDS 0.01
 #define STALL_TIMEOUT 4.0
-#define WARNING_SECONDS 30.0
 
 enum { NEWCOMERS = 8, RANKS_PER_HOST = 8 };
 /* For each doubling of the job. */
@@ -132,6 +131,14 @@ static bool stall(member_t *member, bool is_first, double *due)
     return call_has_ended(member, due);
 }
 
+static bool stall_in_agree(member_t *member, bool is_first, double *due) /* NOLINT: as above */
+{
+    (void)due;
+    if (is_first && member->state.group.rank > 0)
+        call_agreement(member, &(motion_t){.use = USE_AGREE, .timeout = INFINITY});
+    return false;
+}
+
 /* ---- Running and counting ---- */
 
 static void begin_event(part_t part)
@@ -210,9 +217,12 @@ const char *scale_wait(int ranks)
 {
     const team_t *world = begin(ranks);
     event.patience = (patience_t){INFINITY, WARNING_SECONDS, true};
-    begin_event(stall);
-    events_run_until(now() + 2 * WARNING_SECONDS + MAX_SECONDS);
-    if (world->warnings != 1)
-        fail("%d ranks that wait give %d warnings", ranks, world->warnings);
+    const part_t parts[] = {stall, stall_in_agree};
+    for (int waits = 1; waits <= (int)COUNT_OF(parts); waits++) {
+        begin_event(parts[waits - 1]);
+        events_run_until(now() + 2 * WARNING_SECONDS + MAX_SECONDS);
+        if (world->warnings != waits)
+            fail("%d waits of %d ranks give %d warnings", waits, ranks, world->warnings);
+    }
     return run_end();
 }

@@ -13,7 +13,6 @@
 
 /* A host that is silent for this long is lost. Shorter outages only delay the job. */
 #define SILENCE_SECONDS 15.0
-#define WARNING_SECONDS 30.0
 
 /* ---- Handshakes go to the step that they belong to ---- */
 

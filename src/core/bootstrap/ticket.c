@@ -1,6 +1,7 @@
 #include "core/bootstrap/ticket.h"
 
 #include <errno.h>
+#include <math.h>
 #include <string.h>
 
 #include "core/context/clock.h"
@@ -214,8 +215,17 @@ static attempt_t try_endpoint(const caller_t *caller, const endpoint_t *endpoint
                            clock_seconds() + seconds))
         return attempt;
     attempt.error = ETIMEDOUT;
-    while (!attempt.has_ended && has_time(caller))
+    double warns_at = clock_seconds() + WARNING_SECONDS;
+    while (!attempt.has_ended && has_time(caller)) {
         ticket_serve_handshakes(&handshaker, NULL);
+        if (!caller->context || clock_seconds() < warns_at)
+            continue;
+        log_line(&caller->context->settings.logger, TUTTI_LOG_WARN,
+                 "tutti_init has waited %.0f s for the process that made the ticket, which may be "
+                 "stopped",
+                 WARNING_SECONDS);
+        warns_at = INFINITY;
+    }
     handshake_close(&handshaker);
     return attempt;
 }

@@ -57,6 +57,12 @@ typedef struct {
 } incidents_t;
 
 /* How the lower parts of the core reach the higher ones. */
+/* Every wait that lasts this long says what it waits for. */
+#define WARNING_SECONDS 30.0
+
+/* What a step that still has to wait does about it. */
+typedef enum { ON_TIME, WARN_IF_WAITING, FAIL_IF_WAITING } lateness_t;
+
 typedef struct {
     /* Ends the sleep of this rank's waiting threads. It needs no lock. */
     void (*wake)(context_t *context);
@@ -65,7 +71,7 @@ typedef struct {
     /* Frees the context, once nothing refers to it. With neither lock. */
     void (*destroy)(context_t *context);
     /* Polled with `lock` before a team's libraries are opened: see job/introduction. */
-    tutti_status_t (*introduce)(tutti_team_t *team, bool is_overdue);
+    tutti_status_t (*introduce)(tutti_team_t *team, lateness_t lateness);
 } context_hooks_t;
 
 struct context {
@@ -74,9 +80,10 @@ struct context {
     _Atomic int contenders; /* threads that want the lock */
     unsigned fork_count;    /* the process's when it was made */
     bool reproducible;
-    bool closed;       /* the rank has left the job */
-    bool has_met_team; /* it has had the team infos of all members of some team */
-    int references;    /* teams that have not been freed, and threads */
+    bool closed;        /* the rank has left the job */
+    bool has_met_team;  /* a shrink or grow has brought it the team infos of all members */
+    bool has_made_team; /* and has gone on to give it a working team */
+    int references;     /* teams that have not been freed, and threads */
     int live_teams;
 
     const context_hooks_t *hooks;
@@ -101,7 +108,6 @@ struct context {
     hash_table_t teams_by_id;
     list_t changed_teams;           /* those with news for their calls */
     _Atomic bool has_changed_teams; /* read without the lock */
-    uint64_t last_incident;
     incidents_t incidents;
 
     /* These need no lock. */

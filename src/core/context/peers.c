@@ -216,25 +216,6 @@ static void free_info(const peers_t *table, int world_rank, const process_info_t
         free((void *)info);
 }
 
-tutti_status_t peers_append(context_t *context, const process_info_t *infos, int count)
-{
-    int first = peers_count(context);
-    if (!reserve(context, first + count))
-        return error_no_memory();
-    for (int i = 0; i < count; i++) {
-        entry_of(context->peers, first + i)->info = copy_info(&infos[i]);
-        if (entry_of(context->peers, first + i)->info)
-            continue;
-        while (i-- > 0)
-            free_info(context->peers, first + i, NULL);
-        return error_no_memory();
-    }
-    add_holes(context, first + count);
-    for (int rank = first; rank < first + count; rank++)
-        fill(context, rank, peer_of(context, rank)->info, PEER_PRESENT);
-    return TUTTI_OK;
-}
-
 void peers_forget(context_t *context, int world_rank)
 {
     ASSERT(may_change(context) && world_rank != context->job.rank);

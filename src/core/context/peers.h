@@ -52,6 +52,7 @@ typedef struct {
 
     /* The monitor's, under context->watch. The state may be read without. */
     _Atomic peer_state_t state;
+    size_t incidents_outlived; /* see monitor_saw_failure */
 } peer_t;
 
 typedef struct {
@@ -67,8 +68,6 @@ tutti_status_t peers_extend(context_t *context, int size);
 /* Fills a hole with a copy of `info`. The rank is unbound, and the host that bears its number. */
 tutti_status_t peers_fill(context_t *context, int world_rank, const process_info_t *info,
                           peer_state_t state);
-/* Both steps, for ranks that are present. */
-tutti_status_t peers_append(context_t *context, const process_info_t *infos, int count);
 
 /* Moves a known rank, in any order. `host` may be any number in the table. job.host_size is one
  * more than the highest host_rank that this rank's host has had. */

@@ -60,10 +60,11 @@ bool monitor_is_gone(const context_t *context, int world_rank)
     return !context->monitor || peer_of(context, world_rank)->state != PEER_PRESENT;
 }
 
-bool monitor_saw_failure(context_t *context)
+bool monitor_saw_failure(context_t *context, int world_rank)
 {
     lock_take(&context->watch);
-    bool saw = context->last_incident != 0;
+    bool saw = context->incidents.count >
+               (world_rank < 0 ? 0 : peer_of(context, world_rank)->incidents_outlived);
     lock_release(&context->watch);
     return saw;
 }

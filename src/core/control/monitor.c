@@ -82,7 +82,7 @@ static void announce_leave(monitor_t *monitor)
 {
     context_t *context = monitor->context;
     double deadline =
-        clock_seconds() + (context->last_incident ? LEAVE_SECONDS_AFTER_FAILURE : LEAVE_SECONDS);
+        clock_seconds() + (context->incidents.count ? LEAVE_SECONDS_AFTER_FAILURE : LEAVE_SECONDS);
     control_leave(monitor_control(context));
     monitor_serve(monitor);
     while ((!control_has_left(monitor->control) || overlay_has_unsent(context->overlay)) &&

@@ -20,7 +20,8 @@ void monitor_abandon(context_t *context);
 
 /* With either lock. */
 bool monitor_is_gone(const context_t *context, int world_rank);
-bool monitor_saw_failure(context_t *context);
+/* Since a shrink or grow last gave this rank a working team with that one; with -1, ever. */
+bool monitor_saw_failure(context_t *context, int world_rank);
 
 /* ---- The control plane, for any thread ---- */
 

@@ -4,6 +4,7 @@
 
 #include "core/context/clock.h"
 #include "core/control/internal.h"
+#include "core/diagnostics/event_log.h"
 #include "core/diagnostics/incident.h"
 #include "utils/text.h"
 
@@ -66,6 +67,12 @@ static void team_changed(void *arg, team_state_t *team)
     team_state_changed(team);
 }
 
+static void warn(void *arg, team_state_t *team, const char *text)
+{
+    (void)arg;
+    event_log_warn_of_stall(team, 0, "%s", text);
+}
+
 static void admitted(void *arg, const admission_t *admission)
 {
     monitor_t *monitor = arg;
@@ -123,6 +130,7 @@ const control_port_t monitor_port = {.send = send_segment,
                                      .peer_changed = peer_changed,
                                      .fail_team = fail_team,
                                      .team_changed = team_changed,
+                                     .warn = warn,
                                      .admitted = admitted,
                                      .card_changed = card_changed,
                                      .dump_requested = dump_requested};

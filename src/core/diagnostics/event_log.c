@@ -184,3 +184,15 @@ void event_log_write_failure(const team_state_t *team, tutti_status_t status, ui
     }
     submit(context, event);
 }
+
+void event_log_warn_of_stall(const team_state_t *team, uint64_t sequence, const char *format, ...)
+{
+    char text[ERROR_BYTES];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text, sizeof(text), format, arguments);
+    va_end(arguments);
+    log_line(&team->context->settings.logger, TUTTI_LOG_WARN, "%s", text);
+    event_log_write(team->context, "stall", team, sequence, hash_mix(team->group.id, sequence),
+                    text);
+}

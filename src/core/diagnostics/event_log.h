@@ -16,6 +16,10 @@ void event_log_write(const context_t *context, const char *event, const team_sta
 void event_log_write_failure(const team_state_t *team, tutti_status_t status, uint64_t sequence,
                              uint64_t incident);
 
+/* A warning on standard error, and the same as a "stall". */
+void event_log_warn_of_stall(const team_state_t *team, uint64_t sequence, const char *format, ...)
+    PRINTF_LIKE(3, 4);
+
 /* The name of the event for a failure. */
 const char *event_of(tutti_status_t status);
 

@@ -133,7 +133,6 @@ void incident_flush(context_t *context, bool is_leaving)
 static bool remember(context_t *context, uint64_t incident)
 {
     incidents_t *incidents = &context->incidents;
-    context->last_incident = incident;
     for (size_t i = 0; i < min_size(incidents->count, COUNT_OF(incidents->recent)); i++)
         if (incidents->recent[i] == incident)
             return false;

@@ -248,7 +248,7 @@ static void clean_up_after(context_t *context, tutti_status_t status, tutti_team
     if (world)
         team_destroy(world);
     error_write("tutti_init: %s", error_last());
-    if (!context->monitor || !monitor_saw_failure(context))
+    if (!context->monitor || !monitor_saw_failure(context, -1))
         event_log_write(context, event_of(status), NULL, 0, context->id, error_last());
     close_job(context);
 }

@@ -11,7 +11,6 @@
 #include "core/membership/membership.h"
 #include "utils/text.h"
 
-#define QUEUE_WARNING_SECONDS 30.0
 #define MAX_PART_BYTES ((uint64_t)1 << 32)
 
 /* ---- The connection ---- */
@@ -176,7 +175,7 @@ static tutti_status_t await_welcome(newcomer_t *newcomer)
             return status;
         /* Once the members count on it, its time in the queue no longer matters. */
         newcomer->began_at = context_clock(context);
-        newcomer->warn_at = newcomer->began_at + QUEUE_WARNING_SECONDS;
+        newcomer->warn_at = newcomer->began_at + WARNING_SECONDS;
         newcomer->awaited = "to enter the team that has admitted it";
     }
     if (!is_well_formed(newcomer))
@@ -194,8 +193,8 @@ static tutti_status_t await_welcome(newcomer_t *newcomer)
 tutti_status_t newcomer_begin(newcomer_t *newcomer, context_t *context, const ticket_t *ticket)
 {
     double now = context_clock(context);
-    *newcomer = (newcomer_t){context, *ticket, .fd = -1, .began_at = now,
-                             .warn_at = now + QUEUE_WARNING_SECONDS};
+    *newcomer =
+        (newcomer_t){context, *ticket, .fd = -1, .began_at = now, .warn_at = now + WARNING_SECONDS};
     context->job.rank = -1;
     /* Once this rank is admitted, a bad setting would fail the grown team. */
     tutti_status_t status = event_log_check(context);

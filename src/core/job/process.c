@@ -50,7 +50,8 @@ static void deliver(context_t *context)
     bool has_warned = false;
     while (!job_libs_delivered(context)) {
         double waited = context_clock(context) - start;
-        if (waited > limit || (waited > DELIVERY_AFTER_FAILURE && monitor_saw_failure(context)))
+        if (waited > limit || (waited > DELIVERY_AFTER_FAILURE &&
+                               monitor_saw_failure(context, job_libs_awaited_peer(context))))
             return;
         if (!has_warned && waited > min_double(DELIVERY_WARNING_SECONDS, limit / 2)) {
             warn_of_delivery(context, waited);

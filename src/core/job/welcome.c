@@ -21,6 +21,7 @@ typedef struct {
     char absent_libs[sizeof(((context_t *)NULL)->absent_libs)];
     uint64_t machine, host_id; /* the sponsor's */
     uint8_t listens;           /* for other machines */
+    uint8_t spans_hosts;       /* it has a library that can, open or deferred */
     uint8_t is_confined;       /* to its machine, by a transport on loopback */
 } terms_t;
 
@@ -88,8 +89,9 @@ void welcome_write_terms(const context_t *context, buffer_t *out)
     for (int lib = 0; lib < context->lib_names.count; lib++) {
         const tutti_team_lib_t *table = context->libs[lib].table;
         terms.deferred |= (uint32_t)context->libs[lib].is_deferred << lib;
-        terms.is_confined |=
-            table && table->transport && !table->one_host && rails_stay_in_machine(context);
+        bool crosses = table && table->transport && !table->one_host;
+        terms.spans_hosts |= crosses || context->libs[lib].is_deferred;
+        terms.is_confined |= crosses && rails_stay_in_machine(context);
     }
     text_format(terms.absent_libs, sizeof(terms.absent_libs), "%s", context->absent_libs);
     terms.machine = own->machine;
@@ -118,6 +120,11 @@ static tutti_status_t load_libs(context_t *context, const terms_t *terms)
 {
     const process_info_t *own = &context->overlay->own;
     bool is_far = own->machine != terms->machine || own->host_id != terms->host_id;
+    if (is_far && !terms->spans_hosts)
+        return error_set(TUTTI_ERR_CONFIG,
+                         "this rank is on another host than the job, which has no team library "
+                         "that reaches one (TUTTI_TEAM_LIBS)%s",
+                         context->absent_libs);
     uint32_t needed = terms->used | (is_far ? terms->deferred : 0);
     tutti_status_t status = TUTTI_OK;
     for (int lib = 0; status == TUTTI_OK && lib < terms->names.count; lib++) {

@@ -24,6 +24,17 @@ static bool is_agreed(const creation_t *creation)
     return creation->args.origin == FROM_SHRINK || creation->args.origin == FROM_GROW;
 }
 
+/* A newcomer that has never had a working team may itself be why this one cannot be made, and would
+ * then fail every team that the members shrink it to. */
+static bool keeps_failed_team(const creation_t *creation)
+{
+    const context_t *context = creation->context;
+    tutti_status_t status = creation->team ? team_status(creation->team) : TUTTI_OK;
+    bool is_proven = context->job.rank < context->job.founder_count || context->has_made_team;
+    return is_agreed(creation) && status != TUTTI_OK &&
+           (is_proven || status == TUTTI_ERR_PEER_LOST || status == TUTTI_ERR_TIMEOUT);
+}
+
 static double seconds_in_phase(const creation_t *creation)
 {
     return context_clock(creation->context) - creation->phase_began_at;
@@ -68,12 +79,24 @@ static tutti_status_t report_failure(const creation_t *creation)
     return creation_give_up(creation, team_report(creation->team));
 }
 
+/* Rank 0 warns for the members, which all wait for the same newcomers. */
+static lateness_t judge_lateness(creation_t *creation)
+{
+    double waited = seconds_in_phase(creation);
+    if (waited > creation->timeout)
+        return FAIL_IF_WAITING;
+    bool speaks = creation->team->group.rank == 0 || !creation->parent;
+    if (!speaks || creation->has_warned || waited < WARNING_SECONDS)
+        return ON_TIME;
+    creation->has_warned = true;
+    return WARN_IF_WAITING;
+}
+
 static tutti_status_t introduce(creation_t *creation)
 {
     tutti_team_t *team = creation->team;
     context_t *context = creation->context;
-    tutti_status_t status =
-        context->hooks->introduce(team, seconds_in_phase(creation) > creation->timeout);
+    tutti_status_t status = context->hooks->introduce(team, judge_lateness(creation));
     if (status != TUTTI_OK)
         return status == TUTTI_IN_PROGRESS ? status : report_failure(creation);
     size_t bytes = team_infos_bytes(context);
@@ -96,6 +119,7 @@ static tutti_status_t introduce(creation_t *creation)
 static tutti_status_t connect_libs(creation_t *creation)
 {
     tutti_team_t *team = creation->team;
+    creation->context->has_met_team |= is_agreed(creation);
     tutti_status_t status = team_connect_libs(team, creation->gathered);
     if (status == TUTTI_IN_PROGRESS && seconds_in_phase(creation) > 2 * creation->timeout)
         team_state_fail(team->state, TUTTI_ERR_TIMEOUT,
@@ -121,6 +145,18 @@ static tutti_status_t compare_scores(creation_t *creation)
     if (status != TUTTI_OK && creation->args.origin == FROM_GROW && creation->parent)
         team_state_fail(creation->team->state, status, "%s", error_last());
     return status == TUTTI_OK ? status : creation_give_up(creation, status);
+}
+
+/* All its members have just worked together, whatever had failed before. */
+static void note_recovery(const tutti_team_t *team)
+{
+    context_t *context = team->context;
+    context->has_made_team = true;
+    lock_take(&context->watch);
+    for (int rank = 0; rank < team->group.size && team_status(team) == TUTTI_OK; rank++)
+        peer_of(context, team->group.world_ranks[rank])->incidents_outlived =
+            context->incidents.count;
+    lock_release(&context->watch);
 }
 
 static void hand_over(creation_t *creation)
@@ -216,8 +252,9 @@ static tutti_status_t progress(tutti_task_t *task)
     if (status == TUTTI_IN_PROGRESS && awaits_members && creation->parent &&
         creation->args.origin != FOR_LIBRARY)
         watch_parent(creation);
-    if (status < 0 && is_agreed(creation) && creation->team &&
-        team_status(creation->team) != TUTTI_OK)
+    if (status == TUTTI_OK && is_agreed(creation) && creation->team)
+        note_recovery(creation->team);
+    if (status < 0 && keeps_failed_team(creation))
         status = TUTTI_OK;
     if (status == TUTTI_OK)
         hand_over(creation);

@@ -67,6 +67,7 @@ typedef struct {
     double stranded_at;  /* when it was first seen that a member may never come, or 0 */
     uint64_t awaited_id; /* of the team for which peers may already count on this rank, or 0 */
     uint64_t turn;       /* among the parent's grows */
+    bool has_warned;
     char name[TEAM_NAME_BYTES];
     int size;
     int ranks[]; /* a copy of the list, with room for a split's members */

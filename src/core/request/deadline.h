@@ -6,7 +6,6 @@
 
 #include "core/request/request.h"
 
-#define WARNING_SECONDS 30.0
 /* A peer's last messages, or the reason why it went, may be slower than the news that it did. */
 #define GRACE_SECONDS 0.8
 

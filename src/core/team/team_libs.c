@@ -178,7 +178,6 @@ static const tutti_team_lib_t *device_lib_of(const tutti_team_t *team)
 tutti_status_t team_connect_libs(tutti_team_t *team, const void *all_infos)
 {
     context_t *context = team->context;
-    context->has_met_team = true;
     for (; team->connecting_lib < context->lib_names.count; team->connecting_lib++) {
         int lib = team->connecting_lib;
         tutti_status_t status = is_open(team, lib) ? connect_lib(team, lib, all_infos) : TUTTI_OK;

@@ -35,9 +35,9 @@ const char *ucx_reads_obstacle(const ucx_reads_t *reads, ucp_ep_h endpoint);
 void ucx_reads_open(ucx_reads_t *reads, ucx_channel_t *channel, bool emulates);
 /* If there is no obstacle. `carriers` are those of a peer's endpoint. */
 void ucx_reads_allow_host_memory(ucx_reads_t *reads, const char *carriers);
-/* Before the rails are closed, and when no read is in progress. */
 /* False while a cancelled read from that rank has yet to end. */
 bool ucx_reads_remove_peer(ucx_reads_t *reads, int rank);
+/* Before the rails are closed, and when no read is in progress. */
 void ucx_reads_close(ucx_reads_t *reads);
 
 /* No event announces that a read can go on, so the rank must not sleep while there is one. */

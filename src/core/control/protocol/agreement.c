@@ -4,6 +4,9 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "core/control/protocol/explanation.h"
+#include "utils/text.h"
+
 /* How long after its timeout a caller goes on: since a ballot last got further, and at most. */
 #define VOTING_SECONDS 4.0
 #define LONGEST_VOTING_SECONDS 30.0
@@ -33,14 +36,16 @@ agreement_t *control_begin_agreement(control_t *control, team_state_t *team, con
         free(agreement);
         return NULL;
     }
-    *agreement = (agreement_t){.control = control,
-                               .watch = team->watch,
-                               .motion = *motion,
-                               .deadline = control->now + motion->timeout,
-                               .vacant_since = INFINITY,
-                               .hopeless_since = INFINITY,
-                               .earlier_shrinks = team->watch->attempts[USE_SHRINK],
-                               .own_excluded = own_excluded};
+    *agreement = (agreement_t){
+        .control = control,
+        .watch = team->watch,
+        .motion = *motion,
+        .deadline = control->now + motion->timeout,
+        .warns_at = motion->timeout > WARNING_SECONDS ? control->now + WARNING_SECONDS : INFINITY,
+        .vacant_since = INFINITY,
+        .hopeless_since = INFINITY,
+        .earlier_shrinks = team->watch->attempts[USE_SHRINK],
+        .own_excluded = own_excluded};
     agreement->motion.exclude = NULL;
     list_init(&agreement->open_link);
     list_t *calls = &team->watch->agreements[motion->use];
@@ -193,6 +198,37 @@ static void be_overtaken(control_t *control, agreement_t *agreement, bool is_for
         conclude(control, agreement, OUTCOME_OVERTAKEN);
 }
 
+/* Only a leader knows who has called, and only once its question has had time to get round. */
+static void warn_if_due(control_t *control, agreement_t *agreement)
+{
+    static const char *const names[AGREEMENT_USES] = {
+        [USE_SHRINK] = "shrink", [USE_AGREE] = "agree", [USE_GROW] = "grow"};
+    const leader_t *leader = &agreement->leader;
+    if (!leader->ballot ||
+        !control_is_due(control, max_double(agreement->warns_at,
+                                            leader->phase_began_at + UNRESPONSIVE_SECONDS)))
+        return;
+    team_state_t *team = agreement->watch->team;
+    char text[FAILURE_TEXT_BYTES];
+    text_format(text, sizeof(text), "tutti_team_%s on team \"%s\" has waited %.0f s for ",
+                names[agreement->motion.use], team->rank_map->name,
+                control->now - agreement->warns_at + WARNING_SECONDS);
+    rank_set_t awaited = leader_awaited(control, agreement);
+    if (awaited.count) {
+        explain_ranks(awaited, text, sizeof(text));
+        text_append(text, sizeof(text), " to call it; the first is %s",
+                    control->port->name_of(control->arg, rank_set_first(awaited)).text);
+    } else if (agreement->motion.use == USE_GROW && leader->phase == PHASE_PREPARE) {
+        text_append(text, sizeof(text), "newcomers; it needs %d in the queue",
+                    agreement->motion.least);
+    } else {
+        text_append(text, sizeof(text), "ranks that do not answer, so they are stopped or cut off");
+    }
+    rank_set_free(&awaited);
+    agreement->warns_at = INFINITY;
+    control->port->warn(control->arg, team, text);
+}
+
 static void advance(control_t *control, agreement_t *agreement)
 {
     uint64_t attempt = agreement->outcome.attempt;
@@ -217,6 +253,7 @@ static void advance(control_t *control, agreement_t *agreement)
             wave_answer_again(control, ballot);
         }
         leader_advance(control, agreement);
+        warn_if_due(control, agreement);
     }
 }
 

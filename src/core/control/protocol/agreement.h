@@ -75,6 +75,7 @@ struct agreement {
     outcome_t outcome;
     bool has_called, has_said_time_up; /* as far as its answers go */
     double deadline;
+    double warns_at; /* INFINITY once it has */
     double progressed_at, vacant_since, hopeless_since;
     uint64_t seen_ballot;     /* with its phase */
     uint64_t earlier_shrinks; /* of the team, that this rank had seen through before the call */
@@ -159,6 +160,8 @@ static inline bool votes_has_entered(const team_watch_t *watch, const fact_t *de
 
 /* ---- leader.c ---- */
 
+/* The members that it still waits for to call. The caller frees it. */
+rank_set_t leader_awaited(const control_t *control, const agreement_t *agreement);
 /* For how long callers whose time is up wait to hear that ballot's leader again. */
 double leader_allowed_silence(const fact_t *ballot);
 /* Takes the lead if it is this caller's turn, and does what a leader can do now. */

@@ -80,6 +80,8 @@ typedef struct {
                       const char *text);
     /* A member has departed or is lost, or one of the team's agreements has ended. */
     void (*team_changed)(void *arg, team_state_t *team);
+    /* On one of the callers of an agreement that has waited for long. */
+    void (*warn)(void *arg, team_state_t *team, const char *text);
     /* On every rank of the job, for a grow that has admitted newcomers. */
     void (*admitted)(void *arg, const admission_t *admission);
     void (*card_changed)(void *arg, int rank);

@@ -125,11 +125,21 @@ static rank_set_t find_missing(const explanation_t *explanation)
     return members_short_of(explanation, question->sequence - (question->sequence > 0), true);
 }
 
+void explain_ranks(rank_set_t ranks, char *text, size_t capacity)
+{
+    bool *is_listed = allocation_new((size_t)rank_set_end(ranks));
+    if (!is_listed)
+        return;
+    FOR_EACH_RANK (rank, ranks)
+        is_listed[rank] = true;
+    text_append_ranks(text, capacity, is_listed, rank_set_end(ranks));
+    free(is_listed);
+}
+
 rank_set_t explain_missing(const explanation_t *explanation)
 {
     rank_set_t missing = find_missing(explanation);
-    bool *is_missing = missing.count ? allocation_new((size_t)rank_set_end(missing)) : NULL;
-    if (!is_missing) {
+    if (!missing.count) {
         text_append(explanation->text, explanation->capacity, "%s",
                     explanation->question->p2p_wait
                         ? "no other rank could send"
@@ -137,11 +147,8 @@ rank_set_t explain_missing(const explanation_t *explanation)
                           "TUTTI_PROGRESS), or data is not getting through");
         return missing;
     }
-    FOR_EACH_RANK (rank, missing)
-        is_missing[rank] = true;
     text_append(explanation->text, explanation->capacity, "it is waiting for ");
-    text_append_ranks(explanation->text, explanation->capacity, is_missing, rank_set_end(missing));
-    free(is_missing);
+    explain_ranks(missing, explanation->text, explanation->capacity);
     for (int i = 0; i < min_int(rank_set_size(missing), MAX_NAMED_RANKS); i++)
         append_member(explanation, rank_set_at(missing, i));
     return missing;

@@ -34,6 +34,8 @@ typedef struct {
     size_t capacity;
 } explanation_t;
 
+/* Appends "ranks 1-3, 6". The set is not empty. */
+void explain_ranks(rank_set_t ranks, char *text, size_t capacity);
 /* Returns the ranks that the call waits for, which the caller frees. */
 rank_set_t explain_missing(const explanation_t *explanation);
 /* Returns whether those ranks are deadlocked. */

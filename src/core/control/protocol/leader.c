@@ -192,11 +192,18 @@ static void note_callers(agreement_t *agreement, const fact_t *ballot)
     agreement->successor_has_called |= votes(ballot, VOTE_SUCCESSOR).count > 0;
 }
 
-static bool have_all_called(const control_t *control, const agreement_t *agreement)
+rank_set_t leader_awaited(const control_t *control, const agreement_t *agreement)
 {
     rank_set_t awaited = votes_reachable(control, agreement->watch);
     rank_set_remove(&awaited, agreement->excluded);
-    bool have_all = rank_set_covers(agreement->called, awaited);
+    rank_set_remove(&awaited, agreement->called);
+    return awaited;
+}
+
+static bool have_all_called(const control_t *control, const agreement_t *agreement)
+{
+    rank_set_t awaited = leader_awaited(control, agreement);
+    bool have_all = awaited.count == 0;
     rank_set_free(&awaited);
     return have_all;
 }

@@ -7,6 +7,7 @@
 #include "core/component/addresses.h"
 #include "core/component/late_libs.h"
 #include "core/control/failure.h"
+#include "core/diagnostics/event_log.h"
 #include "core/job/introduction/cards.h"
 #include "core/job/topology.h"
 #include "core/progress/progress.h"
@@ -216,7 +217,8 @@ static tutti_status_t borrow_page(attempt_t *attempt)
 {
     context_t *context = attempt->context;
     const tutti_group_t *group = attempt->group;
-    if (context->has_met_team || attempt->all->page_team == group->id)
+    if (context->job.rank < context->job.founder_count || context->has_met_team ||
+        attempt->all->page_team == group->id)
         return TUTTI_OK;
     int oldest = context->job.rank;
     for (int rank = 0; rank < group->size; rank++)
@@ -293,7 +295,7 @@ static tutti_status_t connect_libs(attempt_t *attempt)
 
 /* ---- The whole ---- */
 
-tutti_status_t introduce(tutti_team_t *team, bool is_overdue)
+tutti_status_t introduce(tutti_team_t *team, lateness_t lateness)
 {
     static tutti_status_t (*const steps[])(attempt_t *) = {
         make_room, enter_members, open_deferred_libs, share_memory, connect_libs};
@@ -306,7 +308,11 @@ tutti_status_t introduce(tutti_team_t *team, bool is_overdue)
         return status;
     for (size_t step = 0; step < COUNT_OF(steps) && status == TUTTI_OK; step++)
         status = steps[step](&attempt);
-    if (status == TUTTI_IN_PROGRESS && is_overdue)
+    if (status == TUTTI_IN_PROGRESS && lateness == WARN_IF_WAITING)
+        event_log_warn_of_stall(team->state, 0, "making team \"%s\" has waited %.0f s for %s %s",
+                                team->rank_map->name, WARNING_SECONDS,
+                                peer_name(context, attempt.awaited).text, attempt.what);
+    if (status == TUTTI_IN_PROGRESS && lateness == FAIL_IF_WAITING)
         status = error_set(TUTTI_ERR_TIMEOUT, "making the team timed out while waiting for %s %s",
                            peer_name(context, attempt.awaited).text, attempt.what);
     if (status >= 0)

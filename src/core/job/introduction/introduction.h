@@ -13,7 +13,7 @@
  * A rank only ever has teams with the members of its first, and with later newcomers. Its host's
  * members of that team therefore need one doorbell page, and take that of the oldest. If all are
  * newcomers, that one may die when only some have its page. So a newcomer asks again for each team,
- * until all members of one have got as far as their team infos. */
+ * until all members of a shrunk or grown one have got as far as their team infos. */
 #ifndef CORE_JOB_INTRODUCTION_INTRODUCTION_H
 #define CORE_JOB_INTRODUCTION_INTRODUCTION_H
 
@@ -37,7 +37,7 @@ void introductions_start(context_t *context);
 void introductions_destroy(context_t *context);
 
 /* The context's hook. Poll it while it is in progress; the rank is woken when that is worth it. An
- * error is the team's, and with `is_overdue` it fails the team instead of waiting. */
-tutti_status_t introduce(tutti_team_t *team, bool is_overdue);
+ * error is the team's. */
+tutti_status_t introduce(tutti_team_t *team, lateness_t lateness);
 
 #endif

@@ -25,6 +25,14 @@ static void serve_nothing(context_t *context, transport_wait_t *wait, bool is_ti
     wait->until = clock_seconds() + TICK_SECONDS;
 }
 
+void fake_job_add_peers(context_t *context, const process_info_t *infos, int count)
+{
+    int first = peers_count(context);
+    require(peers_extend(context, first + count) == TUTTI_OK);
+    for (int i = 0; i < count; i++)
+        require(peers_fill(context, first + i, &infos[i], PEER_PRESENT) == TUTTI_OK);
+}
+
 static context_t *open_rank(int rank, int size, const process_info_t *infos, const char *settings)
 {
     static const context_hooks_t hooks = {do_nothing, serve_nothing, .destroy = do_nothing};
@@ -39,7 +47,7 @@ static context_t *open_rank(int rank, int size, const process_info_t *infos, con
     context->overlay->own = infos[rank];
     size_t records = (size_t)setting_int(&context->settings, SETTING_RECORDER_SIZE);
     require(recorder_create(context, records) == TUTTI_OK);
-    require(peers_append(context, infos, size) == TUTTI_OK);
+    fake_job_add_peers(context, infos, size);
     require(monitor_create(context, size) == TUTTI_OK);
     port_take_overlay(context->monitor);
     return context;

@@ -35,5 +35,6 @@ void fake_team_post(team_state_t *team, size_t bytes);
 /* Whether the team's calls have been told to look at it, since the last time this was asked of any
  * of the rank's teams. */
 bool fake_team_changed(team_state_t *team);
+void fake_job_add_peers(context_t *context, const process_info_t *infos, int count);
 
 #endif

@@ -12,13 +12,12 @@ static void grow(context_t *context)
         assert_true(random_bytes(&infos[i].name, sizeof(infos[i].name)));
     context_lock(context);
     lock_take(&context->watch);
-    tutti_status_t status = peers_append(context, infos, COUNT_OF(infos));
+    fake_job_add_peers(context, infos, COUNT_OF(infos));
     peers_set_host(context, 2, 0);
     peers_set_host(context, 3, 3);
     peers_set_binding(context, 2, (binding_t){.package = 1, .node = 2, .cache = 3});
     lock_release(&context->watch);
     context_unlock(context);
-    assert_int_equal(status, TUTTI_OK);
 }
 
 UNIT(the_peer_table_grows_without_moving_what_it_had)
