@@ -16,7 +16,7 @@ enum { STEPS = 60, BATCH = 48, FEATURES = 4 };
 
 #define FIXED_POINT 0x1p32
 #define LEARNING_RATE 0.8
-#define PATIENCE 10.0 /* seconds, for a replacement or a rank that has stopped */
+#define PATIENCE "10s" /* for a replacement, or a rank that has stopped */
 
 /* All that a newcomer needs. */
 typedef struct {
@@ -73,15 +73,14 @@ static tutti_status_t try_step(tutti_team_t *team, bool is_new_team, state_t *st
 static tutti_status_t mend(tutti_team_t *team, bool is_new_team, const state_t *state,
                            int went_well, tutti_team_t **mended)
 {
-    const tutti_call_t *how = TUTTI_CALL(.timeout = PATIENCE);
     *mended = NULL;
     if (!went_well)
-        return tutti_team_shrink(team, NULL, 0, mended, how);
+        return tutti_team_shrink(team, NULL, 0, mended, NULL);
     /* A new team waits once for a replacement, and then only takes those that are there. If this
      * fails, so will the next step. */
     int missing = state->full_size - tutti_size(team);
     if (missing > 0 && state->step < STEPS)
-        tutti_team_grow(team, is_new_team ? 1 : 0, missing, mended, how);
+        tutti_team_grow(team, is_new_team ? 1 : 0, missing, mended, NULL);
     return TUTTI_OK;
 }
 
@@ -89,6 +88,8 @@ int main(int argc, char **argv)
 {
     tutti_team_t *team = NULL;
     tutti_status_t status = tutti_init(NULL, &team);
+    if (status == TUTTI_OK)
+        status = tutti_team_set(team, "TIMEOUT", PATIENCE);
     int world_rank = tutti_world_rank(team, tutti_rank(team));
     long fatal_step = team && world_rank + 1 < argc ? strtol(argv[world_rank + 1], NULL, 10) : -1;
     state_t state = {.full_size = tutti_size(team)};

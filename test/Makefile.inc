@@ -57,6 +57,8 @@ EXTRA_DIST += \
     test/data/dumps-1.0/rank0.json \
     test/data/dumps-1.0/rank1.json \
     test/data/dumps-1.0/rank2.json \
+    test/data/dumps-1.1/rank0.json \
+    test/data/dumps-1.1/rank1.json \
     test/data/events-1.jsonl \
     test/data/result-1.0.json \
     test/data/result-1.1.json \

@@ -21,7 +21,8 @@ const char *signature_code_name(int code)
 {
     if (code < TUTTI_COLLECTIVE_COUNT)
         return collective_traits[code].name;
-    static const char *const names[] = {"team_split", "team_create", "team_grow", "team_agree"};
+    static const char *const names[] = {"team_split", "team_create", "team_grow", "team_agree",
+                                        "team_shrink"};
     return names[(size_t)(code - SIGNATURE_SPLIT) % COUNT_OF(names)];
 }
 

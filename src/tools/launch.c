@@ -192,6 +192,24 @@ static void report_failure(const job_t *job, int rank, pid_t pid, int how)
                 WEXITSTATUS(how));
 }
 
+/* Such as one that the others have shrunk their team without. */
+static void report_if_only_stopped_are_left(const job_t *job)
+{
+    int last = -1;
+    for (int rank = 0; rank < job->launch->ranks; rank++) {
+        siginfo_t info = {0};
+        if (job->pids[rank] == 0)
+            continue;
+        if (waitid(P_PID, (id_t)job->pids[rank], &info, WSTOPPED | WNOHANG | WNOWAIT) != 0 ||
+            !info.si_pid)
+            return;
+        last = rank;
+    }
+    if (last >= 0 && !job->is_ending)
+        fprintf(stderr, "tutti run: waiting for rank %d (pid %d), which is stopped\n", last,
+                job->pids[last]);
+}
+
 static void note_end(job_t *job, pid_t pid, int how)
 {
     int rank = 0;
@@ -205,6 +223,8 @@ static void note_end(job_t *job, pid_t pid, int how)
     ending_t ending = status ? ENDING_FINAL : ENDING_HARMLESS;
     if (job->respawn)
         ending = respawn_note_end(job->respawn, rank, status);
+    if (ending == ENDING_HARMLESS)
+        report_if_only_stopped_are_left(job);
     if (job->status || ending == ENDING_HARMLESS)
         return;
     report_failure(job, rank, pid, how);

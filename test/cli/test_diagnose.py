@@ -54,9 +54,9 @@ def test_a_rank_that_was_behind_is_listed_but_not_blamed(shell):
 
 def test_missing_cut_off_and_newer_dumps_are_coped_with(shell, dumps):
     whole = dumps[1].read_text()
-    dumps[1].write_text(whole.replace('"1.0"', '"1.7", "added": {"a": [1.5e3, null]}', 1))
+    dumps[1].write_text(whole.replace('"1.1"', '"1.7", "added": {"a": [1.5e3, null]}', 1))
     assert findings(shell, "dumps") == [("mismatch", "model", 5, [0])]
-    dumps[1].write_text(whole.replace('"1.0"', '"2.0"', 1))
+    dumps[1].write_text(whole.replace('"1.1"', '"2.0"', 1))
     report = shell.json("diagnose", "dumps", status=1)
     assert report["jobs"][0]["no_dump"] == [1] and "newer" in report["notes"][0]
     for length in range(0, len(whole) - 2, 37):
@@ -95,6 +95,12 @@ def test_a_running_job_shows_its_cycle(shell, body):
     assert stuck_job(shell, 2, body)[-1] == ("cycle", "", 0, [0, 1])
 
 
+def test_a_running_job_tells_whom_an_agreement_waits_for(shell):
+    agree = "lib.tutti_team_agree(world, ctypes.byref(ctypes.c_int(1)), None)"
+    body = f"import ctypes\nsleep(600) if rank == 1 else {agree}"
+    assert stuck_job(shell, 3, body) == [("waiting", "world", 0, [1])]
+
+
 def test_an_unknown_job_is_named(shell):
     assert '"absent"' in shell.tutti("diagnose", "--job", "absent", status=1).stderr
 
@@ -129,7 +135,7 @@ def test_a_dump_holds_the_last_calls_and_their_teams(shell):
     """
     shell.job(4, body, DUMP_DIR="dumps", RECORDER_SIZE=4, JOB_ID="../a job")
     dump = json.loads(shell.await_files("dumps/*rank3.json", 1)[0].read_text())
-    assert (dump["format"], dump["version"], dump["job_id"]) == ("tutti-dump", "1.0", "../a job")
+    assert (dump["format"], dump["version"], dump["job_id"]) == ("tutti-dump", "1.1", "../a job")
     assert [entry["collective"] for entry in dump["entries"]] == ["barrier"] * 3 + ["allreduce"]
     last = dump["entries"][-1]
     team = dump["pg_config"][last["team"]]

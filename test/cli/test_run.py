@@ -89,3 +89,22 @@ def test_two_jobs_at_once_never_meet(shell):
     jobs = {n: shell.start("tutti", "run", "-n", n, *shell.program(body)) for n in (2, 3)}
     for ranks, job in jobs.items():
         assert shell.finish(job).stdout.replace("\n", "") == str(ranks) * ranks
+
+
+def test_the_launcher_says_that_it_waits_for_a_stopped_rank(shell):
+    body = """
+import signal
+if rank == 1:
+    Path("pid").write_text(str(os.getpid()))
+    os.kill(os.getpid(), signal.SIGSTOP)
+    os._exit(0)
+while not (Path("pid").exists() and (pid := Path("pid").read_text())):
+    sleep(0.01)
+while ") T " not in Path(f"/proc/{pid}/stat").read_text():
+    sleep(0.01)
+os._exit(0)
+"""
+    job = shell.start("tutti", "run", "-n", 2, *shell.program(body))
+    assert "rank 1 (pid" in job.stderr.readline()
+    os.kill(int((shell.folder / "pid").read_text()), signal.SIGCONT)
+    shell.finish(job)

@@ -17,6 +17,11 @@ def test_dumps_of_version_1_0(shell, stored):
     assert 'rank 2: allreduce(2 x float32, sum) "metrics"' in finding["text"]
 
 
+def test_dumps_of_version_1_1(shell, stored):
+    (finding,) = shell.json("diagnose", stored / "dumps-1.1", status=1)["jobs"][0]["findings"]
+    assert 'in tutti_team_agree on team "world", rank 0 waited for rank 1' in finding["text"]
+
+
 def test_a_result_of_version_1_0(shell, stored):
     result = stored / "result-1.0.json"
     assert shell.json("perf", "--compare", result, result)["sizes"] == 3

@@ -264,6 +264,8 @@ GROW_TEST(a_newcomer_that_differs_or_gives_up_harms_nobody, .ranks = {3}, .on = 
         FAILS(apply_to(1, "TUNE=barrier:shm=7"), TUTTI_ERR_CONFIG, "TUTTI_TUNE", "barrier:shm=7");
         FAILS(apply_to(1, "EVENT_LOG=/dev/null/events"), TUTTI_ERR_CONFIG, "TUTTI_EVENT_LOG");
         FAILS(apply_to(1, "TRACE_DIR=/dev/null/traces"), TUTTI_ERR_CONFIG, "TUTTI_TRACE_DIR");
+        FAILS(apply_to(0, text("ROOT=%s", ticket_of(0)->text)), TUTTI_ERR_CONFIG, "holds a ticket");
+        CHECK(!strstr(tutti_last_error(), ticket_of(0)->text + 16));
         FAILS(apply_to(0, "TIMEOUT=100ms"), TUTTI_ERR_TIMEOUT, "in the queue", "tutti_team_grow");
         nap(0.1);
     }

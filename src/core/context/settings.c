@@ -284,6 +284,11 @@ static tutti_status_t assign(settings_t *settings, char *line, const char *origi
         return error_set(TUTTI_ERR_CONFIG,
                          PREFIX "%s (from %s): the quotes do not enclose the value",
                          setting_infos[setting].name, origin);
+    if (!setting_infos[setting].is_secret &&
+        strncmp(value, TICKET_PREFIX, strlen(TICKET_PREFIX)) == 0)
+        return error_set(TUTTI_ERR_CONFIG,
+                         PREFIX "%s (from %s) holds a ticket, which belongs in " PREFIX "TICKET",
+                         setting_infos[setting].name, origin);
     if (adds && setting != SETTING_TUNE)
         return error_set(TUTTI_ERR_CONFIG, "%s: only " PREFIX "TUNE takes +=", origin);
     return adds ? add_rules(settings, value, origin)

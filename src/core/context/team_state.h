@@ -37,6 +37,11 @@ typedef struct team_state {
     _Atomic uint64_t blocked_sequence, blocked_message;
     history_t history;
 
+    /* The control plane's, under context->watch: the public call whose agreement is under way, or
+     * NULL; and when it was made, by the context's clock. */
+    const char *agreeing_in;
+    double agreeing_since;
+
     /* Constant. */
     tutti_group_t group;
     context_t *context;

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "coll/signature.h"
+#include "core/context/clock.h"
 #include "core/context/peers.h"
 #include "core/diagnostics/event_log.h"
 #include "core/diagnostics/recorder.h"
@@ -16,7 +17,7 @@
 #include "utils/text.h"
 #include "utils/types.h"
 
-#define DUMP_VERSION "1.0"
+#define DUMP_VERSION "1.1"
 
 /* Turns ticks into nanoseconds since the epoch. */
 typedef struct {
@@ -30,6 +31,8 @@ typedef struct {
     uint64_t id, posted, completed;
     tutti_status_t status;
     bool is_live;
+    const char *agreeing_in;
+    double agreeing_for; /* in seconds */
     int size;
     size_t name, description, error, ranks;
 } dumped_team_t;
@@ -152,6 +155,9 @@ static void copy_team(dump_t *dump, const rank_map_t *rank_map, const team_state
     copy->is_live = true;
     copy->posted = history_posted(&team->history);
     copy->completed = team->finished;
+    copy->agreeing_in = team->agreeing_in;
+    copy->agreeing_for =
+        team->agreeing_in ? context_clock(team->context) - team->agreeing_since : 0;
     if (rank_map->status)
         copy->error = keep_text(dump, team->error);
 }
@@ -281,6 +287,9 @@ static void write_team(buffer_t *out, const char *pool, const dumped_team_t *tea
     if (team->is_live)
         buffer_print(out, ", \"posted\": %" PRIu64 ", \"completed\": %" PRIu64, team->posted,
                      team->completed);
+    if (team->agreeing_in)
+        buffer_print(out, ", \"agreeing_in\": \"%s\", \"agreeing_for_ns\": %" PRId64,
+                     team->agreeing_in, (int64_t)(team->agreeing_for * 1e9));
     if (team->is_live && team->status)
         buffer_json(out, ", \"error\": ", pool + team->error);
     buffer_print(out, ", \"ranks\": [");

@@ -337,6 +337,8 @@ tutti_status_t creation_attach(tutti_request_t *request, const creation_args_t *
         creation->ranks[creation->size++] = args->ranks[i];
     request->args = (tutti_args_t){.memory = TUTTI_MEMORY_HOST};
     int code = args->origin == FROM_SPLIT ? SIGNATURE_SPLIT : SIGNATURE_CREATE;
+    if (args->origin == FROM_SHRINK)
+        code = SIGNATURE_SHRINK;
     request->signature = args->origin == FROM_GROW ? signature_of_grow(args->least, args->most)
                                                    : signature_of(&request->args, code, 0);
     request->kind = REQUEST_CREATE_TEAM;

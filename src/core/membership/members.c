@@ -178,7 +178,8 @@ static tutti_status_t find_newcomers(creation_t *creation, members_t *members)
     if (outcome->state != OUTCOME_DECIDED) {
         creation->awaited_id = id;
         team_state_fail(parent->state, TUTTI_ERR_TIMEOUT,
-                        "rank %d could not agree on newcomers with a majority of its ranks",
+                        "rank %d could not agree on newcomers with a majority of its ranks, or the "
+                        "team was shrunk meanwhile",
                         creation->context->job.rank);
     } else if (outcome->size > parent->group.size) {
         *members = (members_t){id, outcome->size, outcome->ranks};

@@ -56,6 +56,8 @@ static void read_teams(dump_t *dump, const json_t *item)
                                 json_text(item, "error"),
                                 bounded(item, "posted", INT64_MAX / 2),
                                 bounded(item, "completed", INT64_MAX / 2),
+                                json_text(item, "agreeing_in"),
+                                bounded(item, "agreeing_for_ns", INT64_MAX / 2),
                                 .ranks = must_allocate(json_count(rank), sizeof(int))};
         for (; rank; rank = rank->next)
             if (rank->number >= 0 && rank->number < dump->size)

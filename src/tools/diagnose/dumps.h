@@ -9,6 +9,8 @@
 typedef struct {
     const char *id, *name, *description, *status, *error;
     int64_t posted, completed; /* -1 if the team was gone */
+    const char *agreeing_in;   /* empty unless an agree, shrink or grow waits */
+    int64_t agreeing_for_ns;
     int size;
     int *ranks;
 } dumped_team_t;

@@ -228,6 +228,11 @@ static const entry_t *first_stuck(const dump_t *dump)
     return NULL;
 }
 
+static bool is_stuck_agreeing(const dumped_team_t *team)
+{
+    return *team->agreeing_in && team->agreeing_for_ns >= STUCK_NANOSECONDS;
+}
+
 static void say_whereabouts(const study_t *study, finding_t *finding, int rank)
 {
     const dump_t *dump = study->job->dumps[rank];
@@ -239,6 +244,12 @@ static void say_whereabouts(const study_t *study, finding_t *finding, int rank)
     }
     const entry_t *stuck = first_stuck(dump);
     SAY(finding, "\n  rank %d (host %s, pid %d) ", rank, dump->host, dump->pid);
+    for (const dumped_team_t *team = dump->teams; !stuck && team < dump->teams + dump->team_count;
+         team++)
+        if (is_stuck_agreeing(team)) {
+            SAY(finding, "is waiting in %s on team \"%s\"", team->agreeing_in, team->name);
+            return;
+        }
     if (!stuck && (!dump->whole || dump->entry_count == 0)) {
         SAY(finding, "%s",
             dump->whole ? "has recorded no call" : "has a dump that ends too early to tell");
@@ -305,6 +316,52 @@ static void report_message(study_t *study, const entry_t *entry)
     SAY(finding, ", rank %d waited for ", entry->dump->rank);
     say_culprits(study, finding, waiting);
     free(waiting);
+}
+
+/* It does not wait for a member that has destroyed the team. Nor does it for one that is dead, so
+ * ranks without a dump are suspected only if no other is seen to be missing. */
+static void report_agreement(study_t *study, const dumped_team_t *team)
+{
+    finding_t *finding = add_finding(study, "waiting", team, 0);
+    bool *waiting = new_rank_set(study);
+    int missing = 0;
+    for (int pass = 0; pass < 2 && !missing; pass++)
+        for (const int *rank = team->ranks; rank < team->ranks + team->size; rank++) {
+            const dump_t *dump = study->job->dumps[*rank];
+            const dumped_team_t *theirs = dump_team(dump, team->id);
+            waiting[*rank] = theirs && strcmp(theirs->agreeing_in, team->agreeing_in) == 0;
+            missing += finding->culprits[*rank] =
+                dump ? theirs && theirs->posted >= 0 && !waiting[*rank] : pass;
+        }
+    SAY(finding, "After %.1f s in %s on team \"%s\", ", (double)team->agreeing_for_ns * 1e-9,
+        team->agreeing_in, team->name);
+    say_ranks(study, finding, waiting);
+    SAY(finding, missing ? " waited for "
+                         : " had not finished, although all have made the call: it lacks "
+                           "newcomers, or its messages are not getting through.");
+    if (missing)
+        say_culprits(study, finding, waiting);
+    free(waiting);
+}
+
+static bool has_agreement_finding(const study_t *study, const dumped_team_t *team)
+{
+    for (const finding_t *finding = study->findings; finding; finding = finding->next)
+        if (finding->team && finding->sequence == 0 && strcmp(finding->team->id, team->id) == 0 &&
+            strcmp(finding->team->agreeing_in, team->agreeing_in) == 0)
+            return true;
+    return false;
+}
+
+static void find_agreements(study_t *study)
+{
+    for (int rank = 0; rank < study->job->size; rank++) {
+        const dump_t *dump = study->job->dumps[rank];
+        for (size_t i = 0; dump && i < dump->team_count; i++)
+            if (is_stuck_agreeing(&dump->teams[i]) &&
+                !has_agreement_finding(study, &dump->teams[i]))
+                report_agreement(study, &dump->teams[i]);
+    }
 }
 
 static void find_waits(study_t *study)
@@ -413,6 +470,7 @@ finding_t *findings_of(const job_t *job)
     find_waits(&study);
     find_cycle(&study);
     find_recorded(&study);
+    find_agreements(&study);
     if (!study.findings)
         find_straggler(&study);
     free(study.calls);

@@ -13,7 +13,23 @@
 /* The proof that a lost rank is gone may be a moment behind the news of its loss. */
 #define PROOF_SECONDS 0.5
 
+static const char *const call_names[AGREEMENT_USES] = {[USE_SHRINK] = "tutti_team_shrink",
+                                                       [USE_AGREE] = "tutti_team_agree",
+                                                       [USE_GROW] = "tutti_team_grow"};
+
 /* ---- Beginning and ending ---- */
+
+/* For dumps. */
+static void show_open_agreement(const team_watch_t *watch)
+{
+    watch->team->agreeing_in = NULL;
+    for (int use = 0; use < AGREEMENT_USES; use++)
+        if (!list_empty(&watch->agreements[use])) {
+            watch->team->agreeing_in = call_names[use];
+            watch->team->agreeing_since =
+                LIST_FIRST(&watch->agreements[use], agreement_t, link)->called_at;
+        }
+}
 
 static void activate(control_t *control, agreement_t *agreement)
 {
@@ -40,6 +56,7 @@ agreement_t *control_begin_agreement(control_t *control, team_state_t *team, con
         .control = control,
         .watch = team->watch,
         .motion = *motion,
+        .called_at = control->now,
         .deadline = control->now + motion->timeout,
         .warns_at = motion->timeout > WARNING_SECONDS ? control->now + WARNING_SECONDS : INFINITY,
         .vacant_since = INFINITY,
@@ -51,6 +68,7 @@ agreement_t *control_begin_agreement(control_t *control, team_state_t *team, con
     list_t *calls = &team->watch->agreements[motion->use];
     bool is_first = list_empty(calls);
     list_append(calls, &agreement->link);
+    show_open_agreement(team->watch);
     if (is_first)
         activate(control, agreement);
     return agreement;
@@ -66,6 +84,7 @@ static void detach(agreement_t *agreement, outcome_state_t state)
     agreement->watch = NULL;
     list_remove(&agreement->link);
     list_remove(&agreement->open_link);
+    show_open_agreement(watch);
     if (use != USE_SHRINK || state != OUTCOME_NO_MAJORITY)
         watch->attempts[use] += was_first;
     if (was_first && !list_empty(&watch->agreements[use]))
@@ -201,8 +220,6 @@ static void be_overtaken(control_t *control, agreement_t *agreement, bool is_for
 /* Only a leader knows who has called, and only once its question has had time to get round. */
 static void warn_if_due(control_t *control, agreement_t *agreement)
 {
-    static const char *const names[AGREEMENT_USES] = {
-        [USE_SHRINK] = "shrink", [USE_AGREE] = "agree", [USE_GROW] = "grow"};
     const leader_t *leader = &agreement->leader;
     if (!leader->ballot ||
         !control_is_due(control, max_double(agreement->warns_at,
@@ -210,9 +227,9 @@ static void warn_if_due(control_t *control, agreement_t *agreement)
         return;
     team_state_t *team = agreement->watch->team;
     char text[FAILURE_TEXT_BYTES];
-    text_format(text, sizeof(text), "tutti_team_%s on team \"%s\" has waited %.0f s for ",
-                names[agreement->motion.use], team->rank_map->name,
-                control->now - agreement->warns_at + WARNING_SECONDS);
+    text_format(text, sizeof(text), "%s on team \"%s\" has waited %.0f s for ",
+                call_names[agreement->motion.use], team->rank_map->name,
+                control->now - agreement->called_at);
     rank_set_t awaited = leader_awaited(control, agreement);
     if (awaited.count) {
         explain_ranks(awaited, text, sizeof(text));

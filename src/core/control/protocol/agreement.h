@@ -74,7 +74,7 @@ struct agreement {
     motion_t motion;     /* without `exclude` */
     outcome_t outcome;
     bool has_called, has_said_time_up; /* as far as its answers go */
-    double deadline;
+    double called_at, deadline;
     double warns_at; /* INFINITY once it has */
     double progressed_at, vacant_since, hopeless_since;
     uint64_t seen_ballot;     /* with its phase */

@@ -147,7 +147,8 @@ peer_state_t control_peer_state(const control_t *control, int rank);
 int control_job_size(const control_t *control);
 void control_request_dumps(control_t *control);
 
-/* ---- Teams. The machine reads a team's group, name, status and counters, and sets `watch`. ----
+/* ---- Teams. The machine reads a team's group, name, status and counters, and sets `watch` and
+ * `agreeing_in`. ----
  */
 
 /* It applies what is known of the team already. False for lack of memory. */
