@@ -106,8 +106,15 @@ make_unit() {
     tap "$work/main/test/run_simulator"
 }
 
+# The tests that mostly wait run beside the others, but not beside hundreds of ranks.
 test_jobs() {
-    tap "$work/main/test/run_jobs"
+    local waiting=agree,control,failures,mismatches,shrink,startup,suspension,teams,warnings lane
+    tap "$work/main/test/run_jobs" --only=$waiting >"$work/waiting.tap" &
+    lane=$!
+    tap "$work/main/test/run_jobs" --except=$waiting,large_hosts
+    wait "$lane"
+    cat "$work/waiting.tap"
+    tap "$work/main/test/run_jobs" --only=large_hosts
 }
 
 make_wires() {

@@ -117,21 +117,30 @@ TEST(soak_an_endless_timeout_leaves_only_the_warning, .ranks = {2})
     OK(tutti_team_destroy(team));
 }
 
-TEST(a_rank_that_leaves_warns_of_the_stopped_peer_that_it_waits_for, .ranks = {2}, .on = TCP,
-     .settings = "TIMEOUT=3s")
+/* Returns whether this rank is the sender. Rank 0 returns once it has been woken and has received.
+ */
+static bool send_to_stopped_rank_0(void)
 {
     int value = 7 * me.rank;
-    model_sum(me.world);
     meet();
     if (me.rank == 0) {
         CHECK(raise(SIGSTOP) == 0);
         OK(tutti_recv(me.world, &value, 1, TUTTI_INT32, 1, 0, NULL));
         CHECK(value == 7);
-        return;
+        return false;
     }
     while (!strstr(read_text(text("/proc/%d/stat", me.common->pids[0])), ") T "))
         nap(1e-3);
     OK(tutti_send(me.world, &value, 1, TUTTI_INT32, 0, 0, NULL));
+    return true;
+}
+
+TEST(a_rank_that_leaves_warns_of_the_stopped_peer_that_it_waits_for, .ranks = {2}, .on = TCP,
+     .settings = "TIMEOUT=3s")
+{
+    model_sum(me.world);
+    if (!send_to_stopped_rank_0())
+        return;
     pid_t waker = fork();
     if (waker == 0) {
         for (int naps = 0; naps < 100 && !strstr(own_stderr(), "leaving the job"); naps++)
@@ -145,23 +154,14 @@ TEST(a_rank_that_leaves_warns_of_the_stopped_peer_that_it_waits_for, .ranks = {2
 
 TEST(a_job_that_has_recovered_waits_again_for_what_it_has_sent, .ranks = {2}, .on = TCP)
 {
-    int value = 7 * me.rank;
     tutti_team_t *team;
     meet();
     tutti_team_abort(me.world, "to be mended");
     OK(tutti_team_shrink(me.world, NULL, 0, &team, NULL));
     OK(tutti_team_destroy(me.world));
     me.world = team;
-    meet();
-    if (me.rank == 0) {
-        CHECK(raise(SIGSTOP) == 0);
-        OK(tutti_recv(me.world, &value, 1, TUTTI_INT32, 1, 0, NULL));
-        CHECK(value == 7);
+    if (!send_to_stopped_rank_0())
         return;
-    }
-    while (!strstr(read_text(text("/proc/%d/stat", me.common->pids[0])), ") T "))
-        nap(1e-3);
-    OK(tutti_send(me.world, &value, 1, TUTTI_INT32, 0, 0, NULL));
     mark_moment();
     pid_t waker = fork();
     if (waker == 0) {

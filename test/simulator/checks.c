@@ -30,6 +30,8 @@ static bool is_true(const process_t *process, const process_t *blamed, peer_stat
 {
     bool has_ended = blamed->fate != FATE_ALIVE || blamed->leaves_at > 0;
     bool is_excused = faults_excuse_blame(process->node.host, blamed->node.host);
+    if (job.config.has_no_faults && state != PEER_LEFT && state != PEER_VANISHED)
+        return false;
     switch (state) {
     case PEER_PRESENT:
         return true;

@@ -10,6 +10,7 @@
 #include "tracing.h"
 
 #define LEAVE_SECONDS 1.0
+#define EXIT_SECONDS 0.05
 
 job_t job;
 static uint64_t job_id;
@@ -156,7 +157,10 @@ static void answer_hello(process_t *process, socket_t *socket)
 {
     bool accepts = control_accepts(process->control, socket->number);
     network_send(socket, accepts ? PACKET_WELCOME : PACKET_REJECTION, NULL, 0, NULL, 0);
-    if (accepts)
+    /* One that has closed its links exits before it has finished the handshake. */
+    if (accepts && process->exits_at)
+        process->exits_at = process_clock(process);
+    else if (accepts)
         add_link(process, socket, LINK_ACCEPTED);
     else
         network_close(socket);
@@ -234,10 +238,16 @@ static void end_process(process_t *process, fate_t fate)
 
 static double continue_leaving(process_t *process)
 {
-    if (!control_has_left(process->control) && process_clock(process) < process->leaves_at)
-        return process->leaves_at;
-    TRACE("rank %d has left", process->rank);
-    control_close_links(process->control);
+    double clock = process_clock(process);
+    if (!process->exits_at) {
+        if (!control_has_left(process->control) && clock < process->leaves_at)
+            return process->leaves_at;
+        TRACE("rank %d has left", process->rank);
+        control_close_links(process->control);
+        process->exits_at = clock + (job.config.has_no_faults ? EXIT_SECONDS : 0);
+    }
+    if (clock < process->exits_at)
+        return process->exits_at;
     if (process_is_running(process))
         end_process(process, FATE_LEFT);
     return INFINITY;

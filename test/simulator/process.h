@@ -36,7 +36,8 @@ struct process {
     alarm_t alarm;
     uint64_t traced_serial;
     bool is_loading;
-    bool has_news; /* for the program */
+    double exits_at; /* by its own clock; 0 until it has closed its links */
+    bool has_news;   /* for the program */
     account_t memory;
     long messages, bytes; /* that it has sent */
 };
@@ -46,6 +47,7 @@ typedef struct {
     int founders, ranks_per_host;
     int max_newcomers;
     double lag; /* a process takes up to this long to wake, so messages come in batches */
+    bool has_no_faults;
 } job_config_t;
 
 typedef struct {

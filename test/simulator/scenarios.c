@@ -326,6 +326,16 @@ static void stalls(void)
         fail("nobody has named the cycle");
 }
 
+/* Ranks link anew as their neighbours leave, to others that are leaving too. */
+static void orderly_end(void)
+{
+    job_config_t config = random_job(10, 16);
+    config.has_no_faults = true;
+    training = (training_t){.steps = 1, .work_seconds = 0.6, .timeout = 1, .leaves = 1};
+    run_begin(&config, trainer);
+    play();
+}
+
 static double aborting(process_t *process)
 {
     member_t *member = LIST_FIRST(&process->members, member_t, link);
@@ -385,6 +395,7 @@ static const struct {
     {"stalls", stalls},
     {"many stops", many_stops},
     {"abandoned grow", abandoned_grow},
+    {"orderly end", orderly_end},
 };
 
 const char *scenario_churn(void)

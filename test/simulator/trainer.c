@@ -163,11 +163,23 @@ static void after_agree(trainer_t *self, bool have_all_said_yes)
         next_step(self);
 }
 
-/* A rank that is left out, or finds no majority, tries again: it must get no team of its own. */
+static void shrink_old_team(trainer_t *self)
+{
+    self->member = self->old;
+    self->old = NULL;
+    self->stage = SHRINKING;
+    call_agreement(self->member, &(motion_t){.use = USE_SHRINK, .timeout = training.timeout});
+}
+
+/* A rank that is left out, or finds no majority, tries again, with this team or the one that it was
+ * shrunk from: it must get no team of its own. */
 static void after_shrink(trainer_t *self, team_t *team)
 {
     if (team && team_rank_of(team, self->member->process->rank) >= 0)
         move_to(self, team);
+    else if (self->old && self->old->state.group.size >= self->member->state.group.size &&
+             chance(0.5))
+        shrink_old_team(self);
     else if (chance(0.7))
         shrink(self);
     else

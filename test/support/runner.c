@@ -1,6 +1,7 @@
 /* The main program of the job tests: starts each run's ranks, and reports in TAP.
  *
- *   run_jobs [--quick] [--soak] [--list] [--wire=tcp|segments|fast] [WORD]...
+ *   run_jobs [--quick] [--soak] [--list] [--wire=tcp|segments|fast] [--only=FILE,...]
+ *            [--except=FILE,...] [WORD]...
  *
  * A run is chosen if its name, such as teams/a_split_orders_by_key/ucx/4, has all the words. With
  * --soak the tests called soak take their full length. Without arguments it reads them from JOBS.
@@ -275,9 +276,16 @@ static const char *why_skipped(const rank_t *run)
 typedef struct {
     char **words;
     bool quick, soak, list;
-    const wire_t *wire; /* or NULL */
+    const wire_t *wire;        /* or NULL */
+    const char *only, *except; /* lists of files, or NULL */
     int count, failed;
 } session_t;
+
+/* Whether a list such as "failures,shrink" has the file that the run's name begins with. */
+static bool lists_file(const char *list, const char *name)
+{
+    return strstr(text(",%s,", list), text(",%.*s,", (int)strcspn(name, "/"), name)) != NULL;
+}
 
 static void consider(session_t *session, rank_t run)
 {
@@ -287,6 +295,9 @@ static void consider(session_t *session, rank_t run)
                 layout_names[__builtin_ctz(run.layout)],
                 run.hosts ? text("hosts-%s", run.hosts) : text("%d", run.size));
     if (session->wire && !(session->wire->layouts & run.layout))
+        return;
+    if ((session->only && !lists_file(session->only, name)) ||
+        (session->except && lists_file(session->except, name)))
         return;
     if (session->wire)
         text_append(name, sizeof(name), "/%s", session->wire->option + strlen("--"));
@@ -338,6 +349,10 @@ int main(int argc, char **argv)
         session.quick |= strcmp(*session.words, "--quick") == 0;
         session.soak |= strcmp(*session.words, "--soak") == 0;
         session.list |= strcmp(*session.words, "--list") == 0;
+        if (strncmp(*session.words, "--only=", strlen("--only=")) == 0)
+            session.only = *session.words + strlen("--only=");
+        if (strncmp(*session.words, "--except=", strlen("--except=")) == 0)
+            session.except = *session.words + strlen("--except=");
         choose_wire(&session, *session.words);
     }
     for (const test_t *test = tests; test; test = test->next)

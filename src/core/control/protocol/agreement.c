@@ -113,6 +113,7 @@ void agreement_end(agreement_t *agreement)
     rank_set_free(&agreement->called);
     rank_set_free(&agreement->said_no);
     rank_set_free(&agreement->excluded);
+    rank_set_free(&agreement->successors);
     buffer_free(&agreement->leader.claimed);
     free(agreement->outcome.ranks);
     free(agreement);
@@ -147,21 +148,20 @@ static void adopt(control_t *control, agreement_t *agreement, const resolution_t
     conclude(control, agreement, outcome->ranks ? OUTCOME_DECIDED : OUTCOME_NO_MAJORITY);
 }
 
-/* Whether the team has a successor, and nobody who may have entered that is left to call. */
+/* Whether it is a shrink, and too few of those that may have entered a successor are left to call.
+ */
 static bool is_left_behind(const control_t *control, const agreement_t *agreement,
                            rank_set_t reachable)
 {
     const team_watch_t *watch = agreement->watch;
-    bool is_behind = false;
-    for (uint32_t use = 0; use < AGREEMENT_USES && agreement->motion.use == USE_SHRINK; use++) {
-        const fact_t *decision = votes_last_successor(control, watch, use);
-        if (!decision || votes_has_entered(watch, decision))
-            continue;
-        rank_set_t successors = resolution_set(decision->value.body);
-        rank_set_remove(&successors, ONE_RANK(control->rank));
-        is_behind |= !rank_set_overlap(successors, reachable);
-        rank_set_free(&successors);
-    }
+    if (agreement->motion.use != USE_SHRINK)
+        return false;
+    rank_set_t hoped_for = rank_set_copy(reachable);
+    if (!votes_is_successor(control, watch))
+        rank_set_remove(&hoped_for, ONE_RANK(control->rank));
+    bool is_behind =
+        !votes_speak_for_successors(control, watch, hoped_for, agreement->own_excluded);
+    rank_set_free(&hoped_for);
     return is_behind;
 }
 

@@ -22,7 +22,8 @@
  *
  * A shrink or a grow gives a team a *successor*, whose members may then destroy the team, leave or
  * die, until those that it left behind are a majority of the rest. So a team that has a successor
- * is shrunk again only if a rank that has entered that successor calls too.
+ * is shrunk again only by most of that successor: by ranks that have entered it, and that no shrink
+ * has left out since.
  *
  * Members that have given up on a grow may shrink while others are still in it, and only one of the
  * two may be decided. Their majorities share a voter, so at least one leader knows of the other's
@@ -49,7 +50,7 @@ typedef enum {
     VOTE_CALLED,
     VOTE_NO,        /* the flag of an agree */
     VOTE_EXCLUDED,  /* its ranks are those that callers exclude, and not the callers */
-    VOTE_SUCCESSOR, /* a caller of a shrink has entered the team's last successors */
+    VOTE_SUCCESSOR, /* a caller of a shrink, for which votes_is_successor holds */
     VOTE_TIME_UP,
     VOTE_GRANTED,
     VOTE_REFUSED
@@ -81,7 +82,7 @@ struct agreement {
     uint64_t earlier_shrinks; /* of the team, that this rank had seen through before the call */
     rank_set_t own_excluded;
     rank_set_t called, said_no, excluded; /* as far as it has learnt as a leader */
-    bool successor_has_called;            /* likewise */
+    rank_set_t successors;                /* likewise: the callers that have said VOTE_SUCCESSOR */
     leader_t leader;
 };
 
@@ -151,12 +152,13 @@ rank_set_t votes_reachable(const control_t *control, const team_watch_t *watch);
 /* The last decision of that use that has made a team, or NULL. */
 const fact_t *votes_last_successor(const control_t *control, const team_watch_t *watch,
                                    agreement_use_t use);
-bool votes_has_successor(const control_t *control, const team_watch_t *watch);
-
-static inline bool votes_has_entered(const team_watch_t *watch, const fact_t *decision)
-{
-    return watch->entered[decision->value.key.index / KEPT_DECISIONS] == attempt_of(decision) + 1;
-}
+/* Whether the team has successors, this rank has entered the last, and no shrink has left it out.
+ */
+bool votes_is_successor(const control_t *control, const team_watch_t *watch);
+/* Whether those ranks are most of the team's members in each of its last successors that are
+ * neither gone nor `ignored`. So it holds for a team that has none. */
+bool votes_speak_for_successors(const control_t *control, const team_watch_t *watch,
+                                rank_set_t ranks, rank_set_t ignored);
 
 /* ---- leader.c ---- */
 

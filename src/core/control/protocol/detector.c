@@ -169,8 +169,10 @@ static void judge_end(control_t *control, const control_link_t *link, link_end_t
         return;
     connect_t *connect = suspect(control, link->rank,
                                  control->now - (end == END_SILENT ? control->silence_limit : 0));
+    /* A rank that leaves has no last word for a link whose handshake it has not finished. */
+    bool was_established = link->has_heard || !link->peer_owes_votes;
     if (connect)
-        connect->link_broke = true;
+        connect->link_broke |= was_established || !SAFEGUARD(UNFINISHED_HANDSHAKE);
 }
 
 void control_link_ended(control_t *control, control_link_t *link, link_end_t end)

@@ -17,9 +17,10 @@
 /* A claim waits this long for ranks that may be stopped, and is made anew after the second. */
 #define CLAIM_SECONDS 1.0
 #define STALE_CLAIM_SECONDS 5.0
-/* If most of the job is still silent, or some of it refuses, this long after the timeout, nobody is
- * admitted. */
+/* If most of the job is still silent this long after the timeout, nobody is admitted. Nor if some
+ * of it still refuses after the second, which outlasts a stopped rival's hold. */
 #define LONGEST_CLAIM_SECONDS 3.0
+#define LONGEST_REFUSAL_SECONDS 15.0
 #define CLAIM_BACK_OFF_SECONDS 0.01
 
 enum { MAX_BACK_OFF = 4, MAX_CLAIM_BACK_OFF = 8 };
@@ -135,7 +136,7 @@ static void propose_members(control_t *control, agreement_t *agreement, const fa
 static bool may_shrink(const control_t *control, const agreement_t *shrink)
 {
     const team_watch_t *watch = shrink->watch;
-    if (!shrink->successor_has_called && votes_has_successor(control, watch))
+    if (!votes_speak_for_successors(control, watch, shrink->successors, shrink->excluded))
         return false;
     const fact_t *grow =
         facts_find(control, (fact_key_t){FACT_PROPOSAL, USE_GROW, watch->team->group.id});
@@ -189,7 +190,7 @@ static void note_callers(agreement_t *agreement, const fact_t *ballot)
     rank_set_add(&agreement->called, votes(ballot, VOTE_CALLED));
     rank_set_add(&agreement->said_no, votes(ballot, VOTE_NO));
     rank_set_add(&agreement->excluded, votes(ballot, VOTE_EXCLUDED));
-    agreement->successor_has_called |= votes(ballot, VOTE_SUCCESSOR).count > 0;
+    rank_set_add(&agreement->successors, votes(ballot, VOTE_SUCCESSOR));
 }
 
 rank_set_t leader_awaited(const control_t *control, const agreement_t *agreement)
@@ -269,8 +270,8 @@ static void claim(control_t *control, agreement_t *agreement, const fact_t *ball
     leader_t *leader = &agreement->leader;
     double given_up_at =
         max_double(leader->phase_began_at, agreement->deadline) + LONGEST_CLAIM_SECONDS;
-    if (leader->refused_claims >= MAX_CLAIM_BACK_OFF && votes(ballot, VOTE_REFUSED).count &&
-        control->now > agreement->deadline + LONGEST_CLAIM_SECONDS) {
+    if (votes(ballot, VOTE_REFUSED).count &&
+        control->now > agreement->deadline + LONGEST_REFUSAL_SECONDS) {
         propose_members(control, agreement, ballot, agreement->watch->members);
     } else if (votes(ballot, VOTE_REFUSED).count ||
                control->now > leader->phase_began_at + STALE_CLAIM_SECONDS) {

@@ -49,20 +49,34 @@ const fact_t *votes_last_successor(const control_t *control, const team_watch_t 
     return SAFEGUARD(SUCCESSION) ? last : NULL;
 }
 
-bool votes_has_successor(const control_t *control, const team_watch_t *watch)
+bool votes_is_successor(const control_t *control, const team_watch_t *watch)
 {
-    return votes_last_successor(control, watch, USE_SHRINK) ||
-           votes_last_successor(control, watch, USE_GROW);
-}
-
-static bool is_in_last_successors(const control_t *control, const team_watch_t *watch)
-{
+    bool has_any = false;
     for (uint32_t use = 0; use < AGREEMENT_USES; use++) {
         const fact_t *decision = votes_last_successor(control, watch, use);
-        if (decision && !votes_has_entered(watch, decision))
+        if (decision && watch->entered[use] != attempt_of(decision) + 1)
             return false;
+        has_any |= decision != NULL;
     }
-    return votes_has_successor(control, watch);
+    return has_any && !rank_set_has(control->left_out, control->rank);
+}
+
+bool votes_speak_for_successors(const control_t *control, const team_watch_t *watch,
+                                rank_set_t ranks, rank_set_t ignored)
+{
+    bool speak = true;
+    for (uint32_t use = 0; use < AGREEMENT_USES; use++) {
+        const fact_t *decision = votes_last_successor(control, watch, use);
+        if (!decision)
+            continue;
+        rank_set_t voters = resolution_set(decision->value.body);
+        rank_set_keep(&voters, watch->members);
+        rank_set_remove(&voters, control->gone);
+        rank_set_remove(&voters, ignored);
+        speak &= 2 * rank_set_overlap(voters, ranks) > rank_set_size(voters);
+        rank_set_free(&voters);
+    }
+    return speak;
 }
 
 /* ---- Ballots ---- */
@@ -80,7 +94,7 @@ static void answer_as_caller(control_t *control, agreement_t *agreement, tally_t
     vote(tally, VOTE_EXCLUDED, agreement->own_excluded);
     if (agreement->motion.use == USE_AGREE && !agreement->motion.flag)
         vote(tally, VOTE_NO, self);
-    if (agreement->motion.use == USE_SHRINK && is_in_last_successors(control, agreement->watch))
+    if (agreement->motion.use == USE_SHRINK && votes_is_successor(control, agreement->watch))
         vote(tally, VOTE_SUCCESSOR, self);
     if (control->now >= agreement->deadline)
         vote(tally, VOTE_TIME_UP, self);
