@@ -11,7 +11,9 @@ def start(shell, **keywords):
 
 def test_the_environment_beats_the_file_which_beats_the_default(shell):
     (shell.folder / "job.conf").write_text("# first\nTIMEOUT=5s\nHOST_ID=file\n")
-    got = values(shell, CONFIG_FILE="job.conf", HOST_ID="shell", JOB_KEY="hunter2", TICKET="hunter2")
+    got = values(
+        shell, CONFIG_FILE="job.conf", HOST_ID="shell", JOB_KEY="hunter2", TICKET="hunter2"
+    )
     found = [
         (got[name]["value"], got[name]["origin"]) for name in ("PROGRESS", "TIMEOUT", "HOST_ID")
     ]

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "core/bootstrap/rendezvous.h"
+#include "core/bootstrap/tree.h"
 #include "core/context/clock.h"
 #include "core/control/fake_job.h"
 #include "core/control/protocol/internal.h"
@@ -13,23 +14,18 @@ enum { RANKS = 4, TEAM = 7 };
 
 /* ---- The rendezvous ---- */
 
-static void on_hello(void *boot, const hello_t *hello, reply_t *reply)
+static void on_hello(void *arg, const hello_t *hello, reply_t *reply)
 {
-    rendezvous_on_hello(boot, hello, reply);
+    if (rendezvous_handles(hello->purpose))
+        rendezvous_on_hello(arg, hello, reply);
 }
 
-static void on_connect(void *boot, const hello_t *hello, int attempt, int error,
+static void on_connect(void *arg, const hello_t *hello, int attempt, int error,
                        const reply_t *reply, int fd)
 {
-    (void)boot, (void)hello, (void)attempt;
+    (void)arg, (void)hello, (void)attempt;
     REQUIRE(error || strnlen(reply->body, HANDSHAKE_BODY_BYTES) < HANDSHAKE_BODY_BYTES);
     socket_close(&fd);
-}
-
-static tutti_status_t post_nowhere(const char *key, const char *notice, double deadline)
-{
-    (void)key, (void)notice, (void)deadline;
-    return TUTTI_OK;
 }
 
 static void serve(overlay_t *overlay, handshaker_t *connector)
@@ -42,32 +38,23 @@ static void serve(overlay_t *overlay, handshaker_t *connector)
     }
 }
 
-/* Rank 0 gets the input as raw bytes from a connector and from a listener, and then as signed
- * hellos. */
-void fuzz_rendezvous(input_t input)
+static bootstrap_t boot;
+static input_t arriving;
+
+/* Rank 0 posts its address once its gate is open. It then gets the input as raw bytes from a
+ * connector and from a listener, and then as signed hellos. The error ends the rendezvous. */
+static tutti_status_t arrive(const char *key, const char *notice, double deadline)
 {
-    static const store_t store = {.post = post_nowhere};
-    context_t *context = context_new(NULL);
-    REQUIRE(context && overlay_create(context) == TUTTI_OK);
-    context->job.size = RANKS;
-    overlay_t *overlay = context->overlay;
-    process_info_t infos[RANKS] = {{0}};
-    bootstrap_t boot = {.context = context,
-                        .listeners = {-1, -1},
-                        .launcher = {"the fuzzer", .host = "127.0.0.1", .store = &store}};
-    overlay->owner = (handshake_handler_t){.arg = &boot, .on_hello = on_hello};
+    (void)key, (void)notice, (void)deadline;
+    overlay_t *overlay = boot.context->overlay;
+    input_t input = arriving;
     handshaker_t connector;
     handshake_init(&connector, (handshake_handler_t){.on_connect = on_connect});
-    REQUIRE(settings_load(&context->settings, "ROOT=127.0.0.1:0") == TUTTI_OK);
-
-    /* With no time left it returns at once, and is ready for hellos. */
-    rendezvous_run(&boot, infos);
-    boot.failure = TUTTI_OK;
     endpoint_t own = endpoint_from_name("tutti/fuzz/%d/own", getpid());
     endpoint_t other = endpoint_from_name("tutti/fuzz/%d/other", getpid());
     handshake_listen(&overlay->handshaker, LISTENER_ROOT, socket_listen(&own), &boot.root_key);
     int listener = socket_listen(&other);
-    hello_t hello = {.purpose = PURPOSE_STILL_THERE};
+    hello_t hello = {.purpose = PURPOSE_JOIN};
     REQUIRE(handshake_connect(&connector, &other, &boot.root_key, &hello, 0, 1e18));
     int strangers[] = {socket_connect(&own), accept(listener, NULL, NULL)};
     for (int i = 0; i < 2; i++)
@@ -87,7 +74,23 @@ void fuzz_rendezvous(input_t input)
     socket_close(&strangers[1]);
     socket_close(&listener);
     handshake_close(&connector);
-    rendezvous_end(&boot);
+    return TUTTI_ERR_ABORTED;
+}
+
+void fuzz_rendezvous(input_t input)
+{
+    static const store_t store = {.post = arrive};
+    context_t *context = context_new(NULL);
+    REQUIRE(context && overlay_create(context) == TUTTI_OK);
+    REQUIRE(settings_load(&context->settings, "ROOT=127.0.0.1:0") == TUTTI_OK);
+    context->job.size = RANKS;
+    context->overlay->owner = (handshake_handler_t){.arg = &boot, .on_hello = on_hello};
+    arriving = input;
+    boot = (bootstrap_t){.context = context,
+                         .listeners = {-1, -1},
+                         .launcher = {"the fuzzer", .host = "127.0.0.1", .store = &store}};
+    REQUIRE(rendezvous_run(&boot, NULL) == TUTTI_ERR_ABORTED);
+    tree_destroy(&boot, TUTTI_OK);
     overlay_destroy(context);
     context_free(context);
 }

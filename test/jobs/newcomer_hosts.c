@@ -83,7 +83,8 @@ static void check_team(void)
     tutti_team_t *host;
     OK(tutti_team_split(me.world, me.host, 0, &host, NULL));
     try_calls(host);
-    SAYS(last_algorithm(host), me.layout == UCX ? "ucx/" : "shm/");
+    SAYS(last_algorithm(host),
+         me.layout == UCX || !strstr(BUILD_TEAM_LIBS, "shm") ? "ucx/" : "shm/");
     uint64_t page = doorbell_page(me.rank);
     OK(tutti_broadcast(host, &page, 1, TUTTI_UINT64, 0, NULL));
     CHECK(page && page == doorbell_page(me.rank));

@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "checks.h"
+#include "core/control/protocol/links.h"
 #include "faults.h"
 #include "ledger.h"
 #include "newcomers.h"
@@ -360,7 +361,10 @@ void process_kill(process_t *process)
     TRACE("KILL rank %d", process->rank);
     LIST_FOR_EACH (socket, &process->node.sockets, socket_t, link) {
         bool is_idle = !socket->unread && !socket->peer->waiting_bytes && !socket->has_ended;
-        if (socket->has_spoken && socket->peer->user && !socket->is_closed && is_idle)
+        const control_link_t *theirs =
+            owner_of(socket->peer)->control && !socket->peer->is_closed ? socket->peer->user : NULL;
+        if (socket->has_spoken && theirs && !theirs->peer_owes_votes && !socket->is_closed &&
+            is_idle)
             process->witnesses |= socket->number < 64 ? (uint64_t)1 << socket->number : 0;
     }
     end_process(process, FATE_KILLED);

@@ -171,13 +171,13 @@ static void shrink_old_team(trainer_t *self)
     call_agreement(self->member, &(motion_t){.use = USE_SHRINK, .timeout = training.timeout});
 }
 
-/* A rank that is left out, or finds no majority, tries again, with this team or the one that it was
- * shrunk from: it must get no team of its own. */
+/* A rank that is left out, or finds no majority, tries again, and the former also with the team
+ * that this one was shrunk from. It must get no team of its own. */
 static void after_shrink(trainer_t *self, team_t *team)
 {
     if (team && team_rank_of(team, self->member->process->rank) >= 0)
         move_to(self, team);
-    else if (self->old && self->old->state.group.size >= self->member->state.group.size &&
+    else if (team && self->old && self->old->state.group.size >= self->member->state.group.size &&
              chance(0.5))
         shrink_old_team(self);
     else if (chance(0.7))

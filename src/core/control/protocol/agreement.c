@@ -254,7 +254,9 @@ static void advance(control_t *control, agreement_t *agreement)
     bool is_forgotten = decision && attempt_of(decision) > attempt;
     if (control_is_broken(control)) {
         conclude(control, agreement, OUTCOME_NO_MAJORITY);
-    } else if (decision && attempt_of(decision) == attempt) {
+        return;
+    }
+    if (decision && attempt_of(decision) == attempt) {
         adopt(control, agreement, decision->value.body);
     } else if (is_forgotten || (ballot && attempt_of(ballot) > attempt)) {
         be_overtaken(control, agreement, is_forgotten);

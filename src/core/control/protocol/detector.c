@@ -79,7 +79,7 @@ bool control_accepts(const control_t *control, int rank)
 
 void detector_declare(control_t *control, rank_set_t ranks, loss_t cause)
 {
-    facts_publish(control, &(fact_value_t){.key = {FACT_LOSSES, cause}, .ranks = ranks});
+    facts_publish(control, &(fact_value_t){.key = {FACT_LOSSES, cause, 0}, .ranks = ranks});
 }
 
 void control_declare_dead(control_t *control, int rank)

@@ -202,8 +202,8 @@ static void fail_for_loss(control_t *control, const team_watch_t *watch, int ran
         [LOSS_DEAD] = "it was killed or has crashed",
         [LOSS_DEAD_OWING] = "it was killed or has crashed",
         [LOSS_SILENT] = "its host no longer answers on the network",
-        [LOSS_REFUSING] = "connections to it are refused, so it was killed, or is out of memory, "
-                          "or a firewall rejects them",
+        [LOSS_REFUSING] = ("connections to it are refused, so it was killed, or is out of memory, "
+                           "or a firewall rejects them"),
         [LOSS_REJECTING] =
             "it has lost touch with this rank for too long, and the job goes on without this one"};
     char text[400];

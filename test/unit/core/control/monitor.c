@@ -141,7 +141,7 @@ UNIT(a_team_is_told_when_its_shrink_is_decided)
     assert_true(fake_team_changed(teams[0]));
     const outcome_t *outcome = monitor_outcome(job.ranks[0], first);
     assert_true(outcome && outcome->state == OUTCOME_DECIDED);
-    assert_true(outcome->size == 2 && outcome->ranks[0] == 0 && outcome->ranks[1] == 2);
+    assert_true(outcome && outcome->size == 2 && outcome->ranks[0] == 0 && outcome->ranks[1] == 2);
     monitor_end_agreement(job.ranks[0], first);
     monitor_end_agreement(job.ranks[2], second);
     fake_job_close(&job);
