@@ -1,5 +1,7 @@
 /* What comes over the control connections, with the key and without. Only local sockets of this
  * process are used, whatever addresses the input holds. */
+#include <errno.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include "core/bootstrap/rendezvous.h"
@@ -11,6 +13,20 @@
 #include "utils/text.h"
 
 enum { RANKS = 4, TEAM = 7 };
+
+/* A card in the input can name any address, so the linker leads every connect through here. */
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
+int __real_connect(int fd, const struct sockaddr *address, socklen_t bytes);
+int __wrap_connect(int fd, const struct sockaddr *address, socklen_t bytes);
+int __wrap_connect(int fd, const struct sockaddr *address, socklen_t bytes)
+{
+    const char *name = ((const struct sockaddr_un *)address)->sun_path + 1;
+    if (address->sa_family == AF_UNIX && strncmp(name, "tutti/fuzz/", strlen("tutti/fuzz/")) == 0)
+        return __real_connect(fd, address, bytes);
+    errno = address->sa_family == AF_UNIX ? ECONNREFUSED : ENETUNREACH;
+    return -1;
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 /* ---- The rendezvous ---- */
 
