@@ -106,15 +106,16 @@ make_unit() {
     tap "$work/main/test/run_simulator"
 }
 
-# The tests that mostly wait run beside the others, but not beside hundreds of ranks.
+# The tests that mostly wait run beside the others, except for those that need the machine to themselves.
 test_jobs() {
-    local waiting=agree,control,failures,mismatches,shrink,startup,suspension,teams,warnings lane
+    local waiting=agree,control,failures,mismatches,shrink,startup,suspension,teams,warnings
+    local alone=large_hosts,wake_ups lane
     tap "$work/main/test/run_jobs" --only=$waiting >"$work/waiting.tap" &
     lane=$!
-    tap "$work/main/test/run_jobs" --except=$waiting,large_hosts
+    tap "$work/main/test/run_jobs" --except=$waiting,$alone
     wait "$lane"
     cat "$work/waiting.tap"
-    tap "$work/main/test/run_jobs" --only=large_hosts
+    tap "$work/main/test/run_jobs" --only=$alone
 }
 
 make_wires() {

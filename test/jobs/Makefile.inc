@@ -30,5 +30,6 @@ test_run_jobs_SOURCES += \
     test/jobs/startup.c \
     test/jobs/suspension.c \
     test/jobs/teams.c \
+    test/jobs/wake_ups.c \
     test/jobs/warnings.c \
     test/jobs/wires.c

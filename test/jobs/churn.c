@@ -3,7 +3,6 @@
  *
  * The members work, agree on each step, shrink after a bad one, and grow while they are short. Each
  * writes what it is told into a ledger, where two answers to one question fail the test. */
-#include <malloc.h>
 #include <stdio.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
@@ -31,8 +30,7 @@ typedef struct {
 } member_t;
 
 typedef struct {
-    long memory,
-        allocated; /* in KiB. What is allocated shows a slow leak, which residence hides. */
+    long memory, allocated; /* in KiB */
     long descriptors;
 } sample_t;
 
@@ -151,22 +149,12 @@ static void shrink(life_t *life)
     change_team(life, smaller);
 }
 
-static sample_t take_sample(void)
-{
-    sample_t sample = {memory_in_use(), .descriptors = open_descriptors()};
-#if !SANITIZED && __GLIBC_MINOR__ >= 33
-    struct mallinfo2 heap = mallinfo2();
-    sample.allocated = (long)((heap.uordblks + heap.hblkhd) / KIB);
-#endif
-    return sample;
-}
-
 static void commit(life_t *life)
 {
     member_t *own = &stage->members[life->seat];
     int missing = SEATS - tutti_size(me.world);
     if (missing == 0 && life->seat == ANCHOR && stage->wants_sample) {
-        stage->sample = take_sample();
+        stage->sample = (sample_t){memory_in_use(), memory_allocated(), open_descriptors()};
         stage->wants_sample = false;
     }
     if (missing == 0) {

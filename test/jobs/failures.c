@@ -323,27 +323,6 @@ TEST(four_teams_wait_five_seconds_on_almost_no_processor, .ranks = {2}, .on = BO
     AT_MOST(cpu_seconds() - before, 0.02 * 5);
 }
 
-/* A sleeper that nobody woke would lie for up to a quarter of a second. */
-TEST(a_sleeping_rank_is_woken_at_once, .ranks = {2}, .on = BOTH | TCP | THREADS)
-{
-    int prompt = 0;
-    for (int round = 0; round < 21; round++) {
-        int value = 0;
-        if (me.rank == 1) {
-            nap(0.03);
-            mark_moment();
-        }
-        if (round % 2)
-            OK(tutti_barrier(me.world, NULL));
-        else
-            OK(me.rank ? tutti_send(me.world, &value, 1, TUTTI_INT32, 0, 0, NULL)
-                       : tutti_recv(me.world, &value, 1, TUTTI_INT32, 1, 0, NULL));
-        prompt += since_moment() < 2e-3;
-        meet();
-    }
-    CHECK(prompt > 12);
-}
-
 /* ---- Aborts ---- */
 
 TEST(an_abort_reaches_all_with_its_reason, .ranks = {4}, .hosts = {"0011"},

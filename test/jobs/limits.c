@@ -88,13 +88,23 @@ TEST(a_live_team_costs_under_256_kib, .ranks = {4}, .on = SHM | UCX, .seconds = 
         OK(tutti_team_destroy(teams[i]));
 }
 
+/* The control plane keeps the word of a destroyed team for 2 s, so what it holds in passing depends
+ * on the rate. */
+static long memory_at_rest(void)
+{
+    nap(2.6);
+    return memory_allocated() + shared_memory_in_use();
+}
+
 static void churn(int teams)
 {
+    long at_rest = 0;
     long memory = 0;
     long threads = 0;
     int descriptors = 0;
     for (int i = 0; i < teams; i++) {
         if (i == teams / 4) {
+            at_rest = memory_at_rest();
             memory = memory_in_use();
             threads = process_figure("Threads");
             descriptors = open_descriptors();
@@ -106,7 +116,8 @@ static void churn(int teams)
         OK(model_try(team, &(spec_t){TUTTI_ALLTOALL, TUTTI_INT32, .count = 3}));
         OK(tutti_team_destroy(team));
     }
-    AT_MOST(memory_in_use() - memory, 2048);
+    AT_MOST(memory_at_rest() - at_rest, 2048);
+    AT_MOST(memory_in_use() - memory, 24 << 10);
     CHECK(open_descriptors() == descriptors && process_figure("Threads") == threads);
     meet();
 }

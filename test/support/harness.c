@@ -5,6 +5,7 @@
 #include <errno.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <malloc.h>
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -315,5 +316,15 @@ long memory_in_use(void)
     return (long)(__sanitizer_get_current_allocated_bytes() / KIB) + shared_memory_in_use();
 #else
     return process_figure("RssAnon") + shared_memory_in_use();
+#endif
+}
+
+long memory_allocated(void)
+{
+#if !SANITIZED && __GLIBC_MINOR__ >= 33
+    struct mallinfo2 heap = mallinfo2();
+    return (long)((heap.uordblks + heap.hblkhd) / KIB);
+#else
+    return 0;
 #endif
 }

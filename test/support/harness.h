@@ -169,5 +169,8 @@ struct stat shared_heap(void); /* this rank's file */
  */
 long shared_memory_in_use(void);
 long memory_in_use(void);
+/* In KiB: what malloc has handed out, or 0 where that is not known. It shows a slow leak, which
+ * residence hides. */
+long memory_allocated(void);
 
 #endif

@@ -75,9 +75,8 @@ agreement_t *control_begin_agreement(control_t *control, team_state_t *team, con
 }
 
 /* Takes it off its team, whose next call of that use then begins. */
-static void detach(agreement_t *agreement, outcome_state_t state)
+static void detach(team_watch_t *watch, agreement_t *agreement, outcome_state_t state)
 {
-    team_watch_t *watch = agreement->watch;
     agreement_use_t use = agreement->motion.use;
     bool was_first = !list_empty(&agreement->open_link);
     agreement->outcome.state = state;
@@ -94,7 +93,7 @@ static void detach(agreement_t *agreement, outcome_state_t state)
 static void conclude(control_t *control, agreement_t *agreement, outcome_state_t state)
 {
     team_state_t *team = agreement->watch->team;
-    detach(agreement, state);
+    detach(agreement->watch, agreement, state);
     control->port->team_changed(control->arg, team);
 }
 
@@ -108,7 +107,7 @@ void agreement_end(agreement_t *agreement)
     if (!agreement)
         return;
     if (agreement->watch)
-        detach(agreement, OUTCOME_NO_MAJORITY);
+        detach(agreement->watch, agreement, OUTCOME_NO_MAJORITY);
     rank_set_free(&agreement->own_excluded);
     rank_set_free(&agreement->called);
     rank_set_free(&agreement->said_no);
@@ -131,7 +130,8 @@ void agreements_remove_team(team_watch_t *watch)
 {
     for (int use = 0; use < AGREEMENT_USES; use++)
         while (!list_empty(&watch->agreements[use]))
-            detach(LIST_FIRST(&watch->agreements[use], agreement_t, link), OUTCOME_NO_MAJORITY);
+            detach(watch, LIST_FIRST(&watch->agreements[use], agreement_t, link),
+                   OUTCOME_NO_MAJORITY);
 }
 
 /* ---- Outcomes ---- */

@@ -7,8 +7,8 @@
  *     CLAIM        in a grow: every rank of the job checks that no other grow wants the same
  *                  newcomers or world ranks
  *     PROPOSE      members accept the proposal
- *   FACT_PROPOSAL  the resolution of the highest ballot. A leader that knows of one proposes it
- * again. FACT_DECISION  the resolution, once a majority has accepted it
+ *   FACT_PROPOSAL  the resolution of the highest ballot, which later leaders propose again
+ *   FACT_DECISION  the resolution, once a majority has accepted it
  *
  * Every member's monitor votes, whether or not its rank has called. The lowest caller leads. The
  * others take over in turn if it is lost or falls silent, and each such change doubles the time

@@ -121,8 +121,7 @@ void control_leave(control_t *control);
 bool control_has_left(const control_t *control);
 void control_close_links(control_t *control);
 
-/* ---- Links. Start-up gives a founder those to the ranks a power of two away, round the ring. ----
- */
+/* ---- Links. Start-up gives a founder those to the ranks a power of two away. ---- */
 
 /* Whether to accept a connect from that rank. */
 bool control_accepts(const control_t *control, int rank);
@@ -147,8 +146,9 @@ peer_state_t control_peer_state(const control_t *control, int rank);
 int control_job_size(const control_t *control);
 void control_request_dumps(control_t *control);
 
-/* ---- Teams. The machine reads a team's group, name, status and counters, and sets `watch` and
- * `agreeing_in`. ----
+/* ---- Teams ----
+ *
+ * The machine reads a team's group, name, status and counters, and sets `watch` and `agreeing_in`.
  */
 
 /* It applies what is known of the team already. False for lack of memory. */

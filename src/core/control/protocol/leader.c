@@ -268,23 +268,23 @@ static bool is_granted(control_t *control, const leader_t *leader, const fact_t 
 static void claim(control_t *control, agreement_t *agreement, const fact_t *ballot)
 {
     leader_t *leader = &agreement->leader;
+    bool is_refused = votes(ballot, VOTE_REFUSED).count > 0;
+    bool is_refused_for_good =
+        is_refused && control->now > agreement->deadline + LONGEST_REFUSAL_SECONDS;
     double given_up_at =
         max_double(leader->phase_began_at, agreement->deadline) + LONGEST_CLAIM_SECONDS;
-    if (votes(ballot, VOTE_REFUSED).count &&
-        control->now > agreement->deadline + LONGEST_REFUSAL_SECONDS) {
-        propose_members(control, agreement, ballot, agreement->watch->members);
-    } else if (votes(ballot, VOTE_REFUSED).count ||
-               control->now > leader->phase_began_at + STALE_CLAIM_SECONDS) {
+    if (!is_refused_for_good &&
+        (is_refused || control->now > leader->phase_began_at + STALE_CLAIM_SECONDS)) {
         uint64_t draw = hash_mix(ballot->value.key.subject, leader->ballot) % 256;
         leader->next_claim_at =
             control->now + CLAIM_BACK_OFF_SECONDS * (double)draw / 256 *
                                (1 << min_int(++leader->refused_claims, MAX_CLAIM_BACK_OFF));
-        if (votes(ballot, VOTE_REFUSED).count)
+        if (is_refused)
             admission_skip_ranks(control);
         open_ballot(control, agreement, ballot, body_of(ballot)->back_off);
-    } else if (is_granted(control, leader, ballot)) {
+    } else if (!is_refused && is_granted(control, leader, ballot)) {
         propose(control, agreement, ballot, leader->claimed.data, leader->claimed.bytes);
-    } else if (control_is_due(control, given_up_at)) {
+    } else if (is_refused || control_is_due(control, given_up_at)) {
         propose_members(control, agreement, ballot, agreement->watch->members);
     }
 }

@@ -1,9 +1,10 @@
 /* Stall queries: a rank whose call has waited too long finds out whom it is waiting for.
  *
- *   FACT_QUERY    a wave that names a team. Every rank answers with its progress on that team and
- * on some others. Timeouts have one for each team, and warnings one for the whole job. FACT_WARNING
- * the job's last warning about a collective, or about a message, with its team and the ranks that
- * were missing
+ *   FACT_QUERY    a wave that names a team. Every rank answers with its progress on that team
+ *                 and on some others. Timeouts have one for each team, and warnings one for the
+ *                 whole job.
+ *   FACT_WARNING  the job's last warning about a collective, or about a message, with its team
+ *                 and the ranks that were missing
  *
  * Of the ranks that wait, one asks: each lets its turn come, and keeps silent while another's query
  * is under way. That one then fails the team or warns, which answers the others too. A query is

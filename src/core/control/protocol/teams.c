@@ -92,8 +92,7 @@ const fact_ops_t failure_facts = {.min_body_bytes = offsetof(failure_t, text) + 
                                   .learn = learn_failure,
                                   .is_needed = is_of_own_team};
 
-/* ---- Departures. Their version is highest for the fewest finished calls, and names the rank. ----
- */
+/* ---- Departures. The version is highest for the fewest finished calls, and has the rank. ---- */
 
 /* Calls after `finished` may have ended too, but call finished + 1 has not and never will. */
 static void depart(control_t *control, team_watch_t *watch, rank_set_t ranks, uint64_t finished,
