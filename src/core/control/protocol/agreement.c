@@ -31,12 +31,13 @@ static void show_open_agreement(const team_watch_t *watch)
         }
 }
 
-static void activate(control_t *control, agreement_t *agreement)
+static void activate(control_t *control, const team_watch_t *watch, agreement_t *agreement)
 {
-    agreement->outcome.attempt = agreement->watch->attempts[agreement->motion.use];
+    agreement->outcome.attempt = watch->attempts[agreement->motion.use];
     agreement->progressed_at = control->now;
     list_append(&control->agreements, &agreement->open_link);
-    wave_answer_again(control, agreement_fact(control, agreement, FACT_BALLOT));
+    wave_answer_again(control, facts_find(control, (fact_key_t){FACT_BALLOT, agreement->motion.use,
+                                                                watch->team->group.id}));
 }
 
 agreement_t *control_begin_agreement(control_t *control, team_state_t *team, const motion_t *motion)
@@ -70,7 +71,7 @@ agreement_t *control_begin_agreement(control_t *control, team_state_t *team, con
     list_append(calls, &agreement->link);
     show_open_agreement(team->watch);
     if (is_first)
-        activate(control, agreement);
+        activate(control, team->watch, agreement);
     return agreement;
 }
 
@@ -87,7 +88,7 @@ static void detach(team_watch_t *watch, agreement_t *agreement, outcome_state_t 
     if (use != USE_SHRINK || state != OUTCOME_NO_MAJORITY)
         watch->attempts[use] += was_first;
     if (was_first && !list_empty(&watch->agreements[use]))
-        activate(agreement->control, LIST_FIRST(&watch->agreements[use], agreement_t, link));
+        activate(agreement->control, watch, LIST_FIRST(&watch->agreements[use], agreement_t, link));
 }
 
 static void conclude(control_t *control, agreement_t *agreement, outcome_state_t state)
