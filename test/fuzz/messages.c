@@ -126,7 +126,8 @@ static void add_record(buffer_t *out, input_t *input)
         {{input_byte(input) % 4, input_byte(input), input_byte(input) % 2}},
         {&range, 1},
         body,
-        2 * (size_t)input_byte(input)};
+        2 * (size_t)input_byte(input),
+        input_byte(input) % 4};
     input_take(input, body, value.body_bytes);
     size_t begun = record_begin(out, type);
     if (type == RECORD_ANSWERS)

@@ -41,6 +41,7 @@ typedef struct {
 } catcher_t;
 
 static const catcher_t CATCHERS[] = {
+    {"AGES", .run = scenario_churn},
     {"BACK_OFF", .seed = 25},
     {"BLOCKED_RANKS", .seed = 50},
     {"CLAIMS", .seed = 65},

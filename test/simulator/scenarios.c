@@ -405,7 +405,7 @@ const char *scenario_churn(void)
     config.network.hop = 1e-4;
     config.max_newcomers = 2 * CHURN_ROUNDS + 10;
     training = (training_t){
-        .steps = INT32_MAX, .work_seconds = 0.3, .timeout = 2, .grows = 1, .most_ranks = 5};
+        .steps = INT32_MAX, .work_seconds = 0.03, .timeout = 2, .grows = 1, .most_ranks = 5};
     run_begin(&config, trainer);
     audit_begin(LONG_MAX);
     const account_t *memory = &job_process_of(0)->memory;
@@ -413,7 +413,7 @@ const char *scenario_churn(void)
     for (int round = 0; round < CHURN_ROUNDS && !failure(); round++) {
         process_t *victim = NULL;
         for (double until = now() + 60; !victim && !failure(); victim = choose_victim()) {
-            events_run_until(now() + random_between(0.5, 1));
+            events_run_until(now() + random_between(0.05, 0.2));
             if (now() > until)
                 fail("the team has not grown back after %d kills", round);
         }
@@ -421,7 +421,7 @@ const char *scenario_churn(void)
             process_kill(victim);
         quarters[4 * round / CHURN_ROUNDS] += 4.0 * (double)memory->bytes / CHURN_ROUNDS;
     }
-    if (quarters[3] > 1.5 * quarters[1])
+    if (quarters[3] > min_double(1.5 * quarters[1], MAX_MACHINE_BYTES))
         fail("the machine of rank 0 has grown from %.0f to %.0f bytes", quarters[1], quarters[3]);
     return run_end();
 }

@@ -200,10 +200,11 @@ void control_receive(control_t *control, control_link_t *link, const void *segme
 void control_save(const control_t *control, buffer_t *out)
 {
     FOR_EACH_FACT (fact, control) {
-        if (fact_kinds[fact->value.key.kind]->answer)
+        if (fact_kinds[fact->value.key.kind]->answer || fact_is_spent(control, fact))
             continue;
         size_t begun = record_begin(out, RECORD_FACT);
-        fact_write(&fact->value, out);
+        fact_value_t value = fact_to_send(control, fact);
+        fact_write(&value, out);
         record_end(out, begun);
     }
     if (out->failed)
@@ -214,6 +215,7 @@ bool control_load(control_t *control, const void *data, size_t bytes)
 {
     size_t at = 0;
     fact_value_t value;
+    control->is_loading = true;
     for (const record_head_t *record; (record = record_next(data, bytes, &at)) != NULL;) {
         if (!fact_read(control, (const char *)(record + 1), record->bytes, &value))
             return false;
@@ -221,7 +223,6 @@ bool control_load(control_t *control, const void *data, size_t bytes)
         if (fact && value.key.kind == FACT_WARNING)
             fact->changed_at = -INFINITY;
     }
-    control->is_loading = true;
     facts_learn_news(control);
     control->is_loading = false;
     return at == bytes && !control_is_broken(control);

@@ -22,6 +22,7 @@ enum { SWEPT_PER_TICK = 64 };
 typedef struct {
     fact_key_t key;
     fact_version_t version;
+    double age;
     uint32_t range_count, body_bytes;
 } fact_head_t;
 
@@ -139,6 +140,7 @@ fact_t *facts_merge(control_t *control, const fact_value_t *value, uint64_t sour
         return NULL;
     }
     merged.body = body ? memcpy(body, merged.body, merged.body_bytes) : NULL;
+    merged.age = source || control->is_loading ? value->age : 0;
     merged.ranks = rank_set_copy(value->ranks);
     if (unites)
         rank_set_add(&merged.ranks, fact->value.ranks);
@@ -170,16 +172,26 @@ bool facts_learn_news(control_t *control)
 
 /* ---- Forgetting ---- */
 
+static bool is_unwanted(const control_t *control, const fact_t *fact)
+{
+    const fact_ops_t *ops = control->facts.kinds[fact->value.key.kind];
+    return control->facts.bytes > BUDGET_BYTES &&
+           !(ops->is_needed && ops->is_needed(control, fact));
+}
+
+bool fact_is_spent(const control_t *control, const fact_t *fact)
+{
+    return fact_to_send(control, fact).age > LINGER_SECONDS && is_unwanted(control, fact) &&
+           SAFEGUARD(AGES);
+}
+
 static bool may_forget(const control_t *control, const fact_t *fact, uint64_t sent_serial)
 {
     const facts_t *facts = &control->facts;
-    const fact_ops_t *ops = facts->kinds[fact->value.key.kind];
     bool is_dispensable =
         fact->value.key.kind == FACT_DEPARTURES && facts->bytes > HARD_BUDGET_BYTES;
-    return SAFEGUARD(FORGETTING) && facts->bytes > BUDGET_BYTES &&
-           (fact->serial <= sent_serial || is_dispensable) &&
-           control->now > fact->changed_at + LINGER_SECONDS &&
-           !(ops->is_needed && ops->is_needed(control, fact));
+    return SAFEGUARD(FORGETTING) && (fact->serial <= sent_serial || is_dispensable) &&
+           control->now > fact->changed_at + LINGER_SECONDS && is_unwanted(control, fact);
 }
 
 void facts_sweep(control_t *control, uint64_t sent_serial)
@@ -203,9 +215,16 @@ void facts_sweep(control_t *control, uint64_t sent_serial)
 
 /* ---- On the wire ---- */
 
+fact_value_t fact_to_send(const control_t *control, const fact_t *fact)
+{
+    fact_value_t value = fact->value;
+    value.age += control->now - fact->changed_at;
+    return value;
+}
+
 void fact_write(const fact_value_t *value, buffer_t *out)
 {
-    fact_head_t head = {value->key, value->version, (uint32_t)value->ranks.count,
+    fact_head_t head = {value->key, value->version, value->age, (uint32_t)value->ranks.count,
                         (uint32_t)value->body_bytes};
     allocation_append(out, &head, sizeof(head));
     allocation_append(out, value->ranks.ranges, rank_set_bytes(value->ranks));
@@ -220,9 +239,12 @@ bool fact_read(const control_t *control, const char *data, size_t bytes, fact_va
     size_t body_at = sizeof(*head) + head->range_count * sizeof(rank_range_t);
     if (bytes != body_at + round_up(head->body_bytes, 8))
         return false;
-    *value = (fact_value_t){head->key, head->version,
+    *value = (fact_value_t){head->key,
+                            head->version,
                             (rank_set_t){(rank_range_t *)(head + 1), (int)head->range_count},
-                            data + body_at, head->body_bytes};
+                            data + body_at,
+                            head->body_bytes,
+                            head->age};
     const fact_ops_t *ops = control->facts.kinds[head->key.kind];
     return rank_set_is_valid(value->ranks, MAX_RANKS) && value->body_bytes >= ops->min_body_bytes &&
            (!ops->is_valid || ops->is_valid(value));

@@ -13,7 +13,9 @@
  * - Whoever has a fact from a link also has all that its sender had before it, or later versions.
  *   The agreement relies on this. It holds because a frame has all that its link is owed.
  * - A fact is forgotten only once no link is owed it, its copies have had time to arrive, its kind
- *   no longer needs it, and the log is over its budget. */
+ *   no longer needs it, and the log is over its budget.
+ * - A fact that only waits for its copies is not given to new links or newcomers. It carries its
+ * age, or a stream of newcomers would keep handing it back to ranks that have forgotten it. */
 #ifndef CORE_CONTROL_PROTOCOL_FACTS_H
 #define CORE_CONTROL_PROTOCOL_FACTS_H
 
@@ -53,6 +55,7 @@ typedef struct {
     rank_set_t ranks;
     const void *body; /* aligned to 8 bytes */
     size_t body_bytes;
+    double age; /* for how long it had been on its way through the job when it came here */
 } fact_value_t;
 
 typedef struct fact {
@@ -115,6 +118,10 @@ void facts_sweep(control_t *control, uint64_t sent_serial);
 /* ---- On the wire ---- */
 
 void fact_write(const fact_value_t *value, buffer_t *out);
+/* Its value, with the age that it has now. */
+fact_value_t fact_to_send(const control_t *control, const fact_t *fact);
+/* Whether a peer that has come after it can do without it. */
+bool fact_is_spent(const control_t *control, const fact_t *fact);
 /* Makes `value` a view of the bytes. False if they are malformed. */
 bool fact_read(const control_t *control, const char *data, size_t bytes, fact_value_t *value);
 

@@ -54,7 +54,7 @@ static fact_value_t value_for(const agreement_t *agreement, fact_kind_t kind, ui
                           {{agreement->outcome.attempt, version}},
                           agreement->watch->members,
                           body,
-                          bytes};
+                          .body_bytes = bytes};
 }
 
 static void begin_phase(control_t *control, agreement_t *agreement, phase_t phase,

@@ -151,11 +151,13 @@ static void frame_facts(control_t *control, control_link_t *link)
     for (; at != log; at = at->next) {
         const fact_t *fact = CONTAINER_OF(at, fact_t, log_link);
         bool is_from_peer = fact->source == link->id;
-        if (is_from_peer && !fact->wave)
+        if ((is_from_peer && !fact->wave) ||
+            (fact->changed_at <= link->opened_at && fact_is_spent(control, fact)))
             continue;
         size_t begun =
             record_begin(&link->frame, is_from_peer ? RECORD_FACT_FROM_CHILD : RECORD_FACT);
-        fact_write(&fact->value, &link->frame);
+        fact_value_t value = fact_to_send(control, fact);
+        fact_write(&value, &link->frame);
         record_end(&link->frame, begun);
     }
     link->framed_serial = control->facts.serial;
