@@ -7,7 +7,7 @@
  * each tick, and stalled ones go first, so busy teams cannot crowd out a mismatch.
  *
  * A snapshot travels as a letter: each hop takes the link that ends closest to the addressee. It is
- * dropped only where all such links lead to ranks that are stopped. */
+ * dropped only where all such links lead to ranks that are stopped, or with a link that closes. */
 #include <inttypes.h>
 #include <string.h>
 

@@ -10,6 +10,9 @@ enum { TEAMS_PER_STEP = 512 };
 /* A stalled team compares widely after so many ticks, and again once stopped ranks are gone round.
  */
 enum { STALL_TICKS = 2, LONG_STALL_TICKS = 10 };
+/* A team's last snapshot is sent once more after so many, since a link that closes loses letters.
+ */
+enum { RESEND_TICKS = 4 };
 
 /* ---- Requests for dumps: one fact, whose version is a count and the rank that asks ---- */
 
@@ -243,6 +246,10 @@ static void tick_team(control_t *control, team_watch_t *watch)
     uint64_t posted = history_posted(&team->history);
     bool is_waiting = posted > finished || team->p2p_wait;
     bool has_posted = posted != watch->seen_posted;
+    if (has_posted)
+        watch->resends_in = RESEND_TICKS;
+    else if (watch->resends_in > 0 && --watch->resends_in == 0 && !is_waiting)
+        compare_queue(control, watch, false);
     if (!is_waiting && !has_posted && list_empty(&watch->waiting_link) && !watch->departed.count)
         return;
     if (!is_waiting)

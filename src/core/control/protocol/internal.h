@@ -103,6 +103,7 @@ typedef struct team_watch {
 
     uint64_t seen_posted, seen_finished, seen_blocked; /* at the last tick */
     int stalled_ticks; /* for how long the same call has been the oldest in progress */
+    int resends_in;    /* ticks; see RESEND_TICKS */
     bool compares_widely;
 
     rank_set_t departed; /* have destroyed the team, or have left without making it */
