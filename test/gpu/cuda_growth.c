@@ -11,13 +11,6 @@ static void sum_on_gpu(const char *algorithm)
     SAYS(last_algorithm(me.world), algorithm);
 }
 
-static void go_on_with(tutti_team_t *team)
-{
-    CHECK(team);
-    OK(tutti_team_destroy(me.world));
-    me.world = team;
-}
-
 /* The model meets around each call of a thread, so the newcomer stays out of that until rank 0
  * goes. */
 static void stand_aside(void)

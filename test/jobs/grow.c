@@ -38,13 +38,6 @@ static void await_queued(int rank, int count)
     }
 }
 
-static void go_on_with(tutti_team_t *team)
-{
-    CHECK(team);
-    OK(tutti_team_destroy(me.world));
-    me.world = team;
-}
-
 static void grow(int least, int most)
 {
     tutti_team_t *grown;

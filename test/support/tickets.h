@@ -29,6 +29,13 @@ static inline tutti_status_t join_with(const tutti_ticket_t *ticket, int size, c
                       team);
 }
 
+static inline void go_on_with(tutti_team_t *team)
+{
+    CHECK(team);
+    OK(tutti_team_destroy(me.world));
+    me.world = team;
+}
+
 static inline pid_t fork_idle_child(void)
 {
     pid_t child = fork();
