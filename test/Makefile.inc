@@ -48,6 +48,7 @@ EXTRA_DIST += \
     test/cli/test_run.py \
     test/cli/test_settings.py \
     test/cli/test_stored.py \
+    test/cli/test_text.py \
     test/cli/test_tune.py \
     test/conftest.py \
     test/data/abi/libtutti.abi \

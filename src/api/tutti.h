@@ -96,6 +96,12 @@ typedef struct tutti_reducer {
     int commutative;
 } tutti_reducer_t;
 
+/* Job ids, labels and teams' names are taken as they are, with any bytes but zero, up to these
+ * lengths. tutti_init refuses a longer job id, and tutti_team_set a longer name or description. A
+ * longer label is cut between two UTF-8 characters, and then ends in "...". */
+#define TUTTI_MAX_JOB_ID_BYTES 1024
+#define TUTTI_MAX_LABEL_BYTES 255
+
 /* Build it with TUTTI_CALL. A field left at zero has its default. */
 typedef struct tutti_call {
     size_t struct_size;
@@ -107,7 +113,7 @@ typedef struct tutti_call {
     double scale;   /* for TUTTI_SCALED_SUM */
     const tutti_reducer_t *reducer;
     int *source;       /* tutti_recv stores the sender's rank here */
-    const char *label; /* names the call in errors */
+    const char *label; /* names the call in errors, dumps and traces */
     /* Return at once, and call this when the call has ended: once for each start that was
      * accepted, from a later Tutti call or the progress thread. No lock is held, so it may free the
      * request or post more calls, and its thread runs no other callback meanwhile, unless it

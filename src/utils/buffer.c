@@ -41,8 +41,8 @@ void buffer_print(buffer_t *buffer, const char *format, ...)
     for (size_t needed = 128; buffer_reserve(buffer, needed);) {
         va_list arguments;
         va_start(arguments, format);
-        needed = (size_t)vsnprintf(buffer->data + buffer->bytes, buffer->capacity - buffer->bytes,
-                                   format, arguments);
+        needed = text_vformat(buffer->data + buffer->bytes, buffer->capacity - buffer->bytes,
+                              format, arguments);
         va_end(arguments);
         if (buffer->bytes + needed < buffer->capacity) {
             buffer->bytes += needed;
@@ -51,30 +51,11 @@ void buffer_print(buffer_t *buffer, const char *format, ...)
     }
 }
 
-/* The length of the character that starts here, or 0 if none does. */
-static size_t utf8_length(const unsigned char *text)
-{
-    static const unsigned least[] = {0, 0, 0x80, 0x800, 0x10000};
-    if (*text < 0x80)
-        return 1;
-    size_t length = (size_t)__builtin_clz(~((unsigned)*text << 24));
-    if (length < 2 || length > 4)
-        return 0;
-    unsigned code = *text & (0x7fU >> length);
-    for (size_t i = 1; i < length; i++) {
-        if ((text[i] & 0xc0) != 0x80)
-            return 0;
-        code = code << 6 | (text[i] & 0x3fU);
-    }
-    return code >= least[length] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length
-                                                                                         : 0;
-}
-
 void buffer_json(buffer_t *buffer, const char *before, const char *text)
 {
     buffer_print(buffer, "%s\"", before);
     for (const unsigned char *at = (const unsigned char *)text; *at;) {
-        size_t length = utf8_length(at);
+        size_t length = text_character_bytes((const char *)at);
         if (*at == '"' || *at == '\\')
             buffer_print(buffer, "\\%c", *at);
         else if (*at < ' ' || length == 0)
@@ -84,6 +65,32 @@ void buffer_json(buffer_t *buffer, const char *before, const char *text)
         at += max_size(length, 1);
     }
     buffer_add(buffer, "\"", 1);
+}
+
+static bool is_readable(const char *text)
+{
+    for (; *text; text += text_character_bytes(text))
+        if (!text_character_bytes(text) || text_is_control(text))
+            return false;
+    return true;
+}
+
+void buffer_shell_word(buffer_t *buffer, const char *text)
+{
+    if (*text && !text[strspn(text, TEXT_LETTERS_AND_DIGITS "%+,-./:@_")]) {
+        buffer_print(buffer, "%s", text);
+        return;
+    }
+    bool needs_escapes = !is_readable(text);
+    buffer_print(buffer, needs_escapes ? "$'" : "'");
+    for (const unsigned char *at = (const unsigned char *)text; *at; at++)
+        if (needs_escapes && (*at < ' ' || *at > '~' || *at == '\'' || *at == '\\'))
+            buffer_print(buffer, "\\%03o", *at);
+        else if (*at == '\'')
+            buffer_print(buffer, "'\\''");
+        else
+            buffer_add(buffer, at, 1);
+    buffer_print(buffer, "'");
 }
 
 void buffer_drop_front(buffer_t *buffer, size_t bytes)

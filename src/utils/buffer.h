@@ -18,6 +18,8 @@ void buffer_add(buffer_t *buffer, const void *data, size_t bytes);
 void buffer_print(buffer_t *buffer, const char *format, ...) PRINTF_LIKE(2, 3);
 /* `before`, then the text as a JSON string. Bytes that are not UTF-8 become U+FFFD. */
 void buffer_json(buffer_t *buffer, const char *before, const char *text);
+/* The text as one word of a command for bash, quoted if it needs to be, and on one line. */
+void buffer_shell_word(buffer_t *buffer, const char *text);
 void buffer_drop_front(buffer_t *buffer, size_t bytes);
 void buffer_free(buffer_t *buffer);
 

@@ -1,12 +1,91 @@
 #include "utils/text.h"
 
-#include <ctype.h>
 #include <errno.h>
-#include <stdarg.h>
+#include <locale.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
+
+/* ---- Characters ---- */
+
+char text_lower(char character)
+{
+    return (char)(character >= 'A' && character <= 'Z' ? character - 'A' + 'a' : character);
+}
+
+bool text_is_space(char character)
+{
+    return character == ' ' || (character >= '\t' && character <= '\r');
+}
+
+static bool is_digit(char character)
+{
+    return character >= '0' && character <= '9';
+}
+
+bool text_begins_any_case(const char *text, const char *word)
+{
+    for (; *word; text++, word++)
+        if (text_lower(*text) != text_lower(*word))
+            return false;
+    return true;
+}
+
+bool text_equals_any_case(const char *text, const char *word)
+{
+    return strlen(text) == strlen(word) && text_begins_any_case(text, word);
+}
+
+size_t text_character_bytes(const char *text)
+{
+    const unsigned char *bytes = (const unsigned char *)text;
+    static const unsigned least[] = {0, 0, 0x80, 0x800, 0x10000};
+    if (*bytes < 0x80)
+        return 1;
+    size_t length = (size_t)__builtin_clz(~((unsigned)*bytes << 24));
+    if (length < 2 || length > 4)
+        return 0;
+    unsigned code = *bytes & (0x7fU >> length);
+    for (size_t i = 1; i < length; i++) {
+        if ((bytes[i] & 0xc0) != 0x80)
+            return 0;
+        code = code << 6 | (bytes[i] & 0x3fU);
+    }
+    return code >= least[length] && code <= 0x10ffff && (code < 0xd800 || code > 0xdfff) ? length
+                                                                                         : 0;
+}
+
+bool text_is_control(const char *text)
+{
+    const unsigned char *bytes = (const unsigned char *)text;
+    return *bytes < ' ' || *bytes == 0x7f || (*bytes == 0xc2 && (bytes[1] & 0xe0) == 0x80);
+}
+
+/* The length of the first `length` bytes without a last character of which they hold only a part.
+ */
+static size_t whole_characters(const char *text, size_t length)
+{
+    static const unsigned char longer_from[] = {0xc0, 0xe0, 0xf0};
+    for (size_t held = 1; held <= min_size(length, COUNT_OF(longer_from)); held++) {
+        unsigned char byte = (unsigned char)text[length - held];
+        if ((byte & 0xc0) != 0x80)
+            return byte >= longer_from[held - 1] ? length - held : length;
+    }
+    return length;
+}
+
+void text_abridge(char *buffer, size_t capacity, const char *text)
+{
+    static const char mark[] = "...";
+    size_t length = strnlen(text, capacity);
+    if (length < capacity)
+        memcpy(buffer, text, length + 1);
+    else
+        memcpy(mempcpy(buffer, text, whole_characters(text, capacity - sizeof(mark))), mark,
+               sizeof(mark));
+}
+
+/* ---- Reading ---- */
 
 typedef struct {
     const char *names; /* each followed by a space */
@@ -17,7 +96,7 @@ static bool is_one_of(const char *word, const char *names)
 {
     size_t length = strlen(word);
     for (const char *name = names; *name; name = strchr(name, ' ') + 1)
-        if (strcspn(name, " ") == length && strncasecmp(name, word, length) == 0)
+        if (strcspn(name, " ") == length && text_begins_any_case(name, word))
             return true;
     return false;
 }
@@ -29,10 +108,10 @@ static bool read_quantity(const char *text, const unit_t *units, size_t unit_cou
     long double digits = 0;
     long double divisor = 1;
     size_t seen = 0;
-    for (; isdigit((unsigned char)*text); text++, seen++)
+    for (; is_digit(*text); text++, seen++)
         digits = digits * 10 + (*text - '0');
     if (*text == '.')
-        for (text++; isdigit((unsigned char)*text); text++, seen++) {
+        for (text++; is_digit(*text); text++, seen++) {
             digits = digits * 10 + (*text - '0');
             divisor *= 10;
         }
@@ -95,10 +174,10 @@ bool text_to_seconds(const char *text, double *seconds)
 
 char *text_trim(char *text)
 {
-    while (isspace((unsigned char)*text))
+    while (text_is_space(*text))
         text++;
     size_t length = strlen(text);
-    while (length > 0 && isspace((unsigned char)text[length - 1]))
+    while (length > 0 && text_is_space(text[length - 1]))
         text[--length] = '\0';
     return text;
 }
@@ -113,8 +192,7 @@ int text_distance(const char *a, const char *b)
     for (int i = 0; a[i] && i < LONGEST; i++) {
         int diagonal = row[0]++;
         for (int j = 1; j <= length; j++) {
-            int replace =
-                diagonal + (tolower((unsigned char)a[i]) != tolower((unsigned char)b[j - 1]));
+            int replace = diagonal + (text_lower(a[i]) != text_lower(b[j - 1]));
             diagonal = row[j];
             row[j] = min_int(replace, min_int(row[j], row[j - 1]) + 1);
         }
@@ -122,11 +200,37 @@ int text_distance(const char *a, const char *b)
     return row[length];
 }
 
+/* ---- Writing ---- */
+
+/* Puts only the calling thread in the C locale, and returns what leave_c_locale needs. The C
+ * library has that locale ready, so this allocates nothing. */
+static locale_t enter_c_locale(void)
+{
+    return uselocale(newlocale(LC_ALL_MASK, "C", (locale_t)0));
+}
+
+static void leave_c_locale(locale_t own)
+{
+    locale_t borrowed = uselocale(own);
+    if (borrowed != own)
+        freelocale(borrowed);
+}
+
+size_t text_vformat(char *buffer, size_t capacity, const char *format, va_list arguments)
+{
+    locale_t own = enter_c_locale();
+    size_t length = (size_t)max_int(vsnprintf(buffer, capacity, format, arguments), 0);
+    leave_c_locale(own);
+    if (length >= capacity && capacity > 0)
+        buffer[whole_characters(buffer, capacity - 1)] = '\0';
+    return length;
+}
+
 void text_format(char *buffer, size_t capacity, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(buffer, capacity, format, arguments);
+    text_vformat(buffer, capacity, format, arguments);
     va_end(arguments);
 }
 
@@ -135,7 +239,7 @@ void text_append(char *buffer, size_t capacity, const char *format, ...)
     size_t used = strlen(buffer);
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(buffer + used, capacity - used, format, arguments);
+    text_vformat(buffer + used, capacity - used, format, arguments);
     va_end(arguments);
 }
 
@@ -187,5 +291,15 @@ void text_append_ranks(char *buffer, size_t capacity, const bool *chosen, int si
 const char *text_errno(int error)
 {
     static _Thread_local char buffer[128];
-    return strerror_r(error, buffer, sizeof(buffer));
+    locale_t own = enter_c_locale();
+    const char *text = strerror_r(error, buffer, sizeof(buffer));
+    leave_c_locale(own);
+    return text;
+}
+
+bool text_mentions_errno(const char *message, int error)
+{
+    char buffer[128];
+    return strstr(message, text_errno(error)) ||
+           strstr(message, strerror_r(error, buffer, sizeof(buffer)));
 }

@@ -1,10 +1,27 @@
-/* Reads values the way people type them, and builds messages in buffers of fixed size. */
+/* Reads values the way people type them, and builds messages in buffers of fixed size. Nothing
+ * here depends on the program's locale, as printf, strcasecmp, strerror and <ctype.h> do. */
 #ifndef UTILS_TEXT_H
 #define UTILS_TEXT_H
 
+#include <stdarg.h>
 #include <stdbool.h>
 
 #include "utils/basics.h"
+
+#define TEXT_LETTERS_AND_DIGITS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789"
+
+/* Case and white space are those of ASCII. */
+char text_lower(char character);
+bool text_is_space(char character);
+bool text_equals_any_case(const char *text, const char *word);
+bool text_begins_any_case(const char *text, const char *word);
+
+/* The length of the UTF-8 character that starts here, or 0 if none does. */
+size_t text_character_bytes(const char *text);
+/* Whether the character that starts here is one that steers a terminal. */
+bool text_is_control(const char *text);
+/* Copies the text. One that does not fit is cut between two characters, and ends in "...". */
+void text_abridge(char *buffer, size_t capacity, const char *text);
 
 /* Each takes the whole text or returns false. */
 bool text_to_int(const char *text, long least, long most, int *value);
@@ -18,7 +35,10 @@ char *text_trim(char *text);
 /* The number of insertions, deletions and replacements from `a` to `b`, ignoring case. */
 int text_distance(const char *a, const char *b);
 
-/* Both cut the text short where it does not fit, and always end it. */
+/* These cut the text short between two characters where it does not fit, and always end it. The
+ * first returns the length of the whole text. */
+size_t text_vformat(char *buffer, size_t capacity, const char *format, va_list arguments)
+    PRINTF_LIKE(3, 0);
 void text_format(char *buffer, size_t capacity, const char *format, ...) PRINTF_LIKE(3, 4);
 void text_append(char *buffer, size_t capacity, const char *format, ...) PRINTF_LIKE(3, 4);
 
@@ -31,7 +51,10 @@ void text_add_name(char *list, size_t capacity, const char *name);
 /* Appends "rank 3" or "ranks 0-2, 5" for the entries of `chosen` that are set. */
 void text_append_ranks(char *buffer, size_t capacity, const bool *chosen, int size);
 
-/* strerror, safe in any thread. */
+/* strerror, in English and safe in any thread. */
 const char *text_errno(int error);
+/* Whether another library's message has that error's text, in English or in the thread's language.
+ */
+bool text_mentions_errno(const char *message, int error);
 
 #endif

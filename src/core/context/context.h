@@ -116,7 +116,7 @@ struct context {
 
     settings_t settings;
     uint64_t id, world_id; /* the same on all ranks */
-    char job_id[128];
+    char job_id[TUTTI_MAX_JOB_ID_BYTES + 1];
     char interfaces[1024];
     tutti_rail_t rails[TUTTI_MAX_RAILS];
     list_t process_link;

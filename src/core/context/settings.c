@@ -1,11 +1,9 @@
 #include "core/context/settings.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 #include <unistd.h>
 
 #include "utils/buffer.h"
@@ -26,12 +24,14 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
                       .most = MAX_RANKS},
     [SETTING_ROOT] = {"ROOT", VALUE_TEXT, "",
                       .help = "`host:port` or `[IPv6]:port` where rank 0 waits for the others."},
-    [SETTING_JOB_ID] = {"JOB_ID", VALUE_TEXT, "",
-                        .help = "The job's name in dumps and event logs. If unset, the "
-                                "scheduler's, or else a random one."},
+    [SETTING_JOB_ID] =
+        {"JOB_ID", VALUE_TEXT, "",
+         .help = "The job's name in dumps and event logs, of up to 1,024 bytes. If unset, the "
+                 "scheduler's, or else a random one.",
+         .most = TUTTI_MAX_JOB_ID_BYTES, .wrapping = WRAPPING_KEPT},
     [SETTING_JOB_KEY] = {"JOB_KEY", VALUE_TEXT, "",
                          .help = "A secret that a rank must prove it knows in order to join.",
-                         .is_secret = true},
+                         .is_secret = true, .wrapping = WRAPPING_KEPT},
     [SETTING_TICKET] = {"TICKET", VALUE_TEXT, "",
                         .help = "A secret from `tutti_ticket_create`, with which to join a running "
                                 "job or meet for a new one. It wins over `ROOT` and launchers.",
@@ -50,9 +50,10 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
         {"PROGRESS", VALUE_CHOICE, "caller",
          "Who advances non-blocking calls: `caller`, in Tutti's functions, or a `thread` as well.",
          .choices = "caller or thread"},
-    [SETTING_HOST_ID] =
-        {"HOST_ID", VALUE_TEXT, "",
-         .help = "Ranks whose values differ share no memory, as if on different hosts."},
+    [SETTING_HOST_ID] = {"HOST_ID", VALUE_TEXT, "",
+                         .help =
+                             "Ranks whose values differ share no memory, as if on different hosts.",
+                         .wrapping = WRAPPING_KEPT},
     [SETTING_HOST_COPY] =
         {"HOST_COPY", VALUE_CHOICE, "auto",
          "How this rank's large data reaches the others of its host: `auto` (by timing), "
@@ -61,7 +62,8 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
          .choices = "auto or cached or streaming or single"},
     [SETTING_GPU_ID] = {"GPU_ID", VALUE_TEXT, "",
                         .help = "Ranks whose values differ act as if each had a GPU of its own, "
-                                "with NVLink to the others. For threads on one GPU, in tests."},
+                                "with NVLink to the others. For threads on one GPU, in tests.",
+                        .wrapping = WRAPPING_KEPT},
     [SETTING_NET_DEVICES] =
         {"NET_DEVICES", VALUE_TEXT, "",
          .help = "Interfaces and RDMA ports to use, such as `eth1,mlx5_0:1`. If unset, the "
@@ -86,30 +88,34 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
                            .choices = "error or warn or info or debug"},
     [SETTING_EVENT_LOG] =
         {"EVENT_LOG", VALUE_TEXT, "",
-         .help = "A file, `stderr` or `syslog` that gets a line of JSON for each notable event."},
+         .help = "A file, `stderr` or `syslog` that gets a line of JSON for each notable event.",
+         .wrapping = WRAPPING_OF_PATH},
     [SETTING_RECORDER_SIZE] = {"RECORDER_SIZE", VALUE_NUMBER, "2000",
                                "How many calls the flight recorder keeps. 0 turns it off, and with "
                                "it the dumps on failure.",
                                .most = 1000000},
     [SETTING_DUMP_DIR] =
         {"DUMP_DIR", VALUE_TEXT, "",
-         .help = "Where dumps go. If unset, a folder of the user's own under `$TMPDIR` or `/tmp`."},
+         .help = "Where dumps go. If unset, a folder of the user's own under `$TMPDIR` or `/tmp`.",
+         .wrapping = WRAPPING_OF_PATH},
     [SETTING_TRACE_DIR] = {"TRACE_DIR", VALUE_TEXT, "",
-                           .help = "A folder that gets a timeline of all calls, for Perfetto."},
-    [SETTING_CONFIG_FILE] = {"CONFIG_FILE", VALUE_TEXT, "",
-                             .help = "A file of `NAME=value` lines."},
+                           .help = "A folder that gets a timeline of all calls, for Perfetto.",
+                           .wrapping = WRAPPING_OF_PATH},
+    [SETTING_CONFIG_FILE] = {"CONFIG_FILE", VALUE_TEXT, "", .help = "A file of `NAME=value` lines.",
+                             .wrapping = WRAPPING_OF_PATH},
     [SETTING_PLUGIN_PATH] =
         {"PLUGIN_PATH", VALUE_TEXT, "",
-         .help = "Folders, separated by colons, with more team libraries named `tutti_NAME.so`."},
+         .help = "Folders, separated by colons, with more team libraries named `tutti_NAME.so`.",
+         .wrapping = WRAPPING_OF_PATH},
 };
 
 static bool parse_choice(const char *text, const char *choices, int *index)
 {
-    if (strcasecmp(text, "warning") == 0)
+    if (text_equals_any_case(text, "warning"))
         text = "warn";
     for (*index = 0;; ++*index) {
         size_t length = strcspn(choices, " ");
-        if (strlen(text) == length && strncasecmp(text, choices, length) == 0)
+        if (strlen(text) == length && text_begins_any_case(choices, text))
             return true;
         if (!choices[length])
             return false;
@@ -138,6 +144,11 @@ tutti_status_t setting_parse(setting_t setting, const char *text, const char *or
                              double *number)
 {
     const setting_info_t *info = &setting_infos[setting];
+    if (info->kind == VALUE_TEXT && info->most && strlen(text) > (size_t)info->most)
+        return error_set(TUTTI_ERR_CONFIG,
+                         PREFIX "%s (from %s) has %zu bytes, and is limited to %d; set " PREFIX
+                                "%s to a shorter one",
+                         info->name, origin, strlen(text), info->most, info->name);
     char expected[96];
     bool good = true;
     bool yes = false;
@@ -164,7 +175,8 @@ tutti_status_t setting_parse(setting_t setting, const char *text, const char *or
     *number = whole + yes;
     if (info->kind == VALUE_SECONDS) {
         *number = INFINITY;
-        good = strcasecmp(text, "never") == 0 || (text_to_seconds(text, number) && *number > 0);
+        good =
+            text_equals_any_case(text, "never") || (text_to_seconds(text, number) && *number > 0);
         text_format(expected, sizeof(expected),
                     "a time above zero, such as 30s, 500ms or 1.5m, or never");
     }
@@ -193,20 +205,44 @@ tutti_status_t settings_set(settings_t *settings, setting_t setting, const char 
     return status;
 }
 
+static const char *skip_space(const char *text)
+{
+    while (text_is_space(*text))
+        text++;
+    return text;
+}
+
+/* Whether the value begins with a quote that is not closed at its end, or before a comment. */
+static bool has_stray_quote(const char *value)
+{
+    value = skip_space(value);
+    if (*value != '"' && *value != '\'')
+        return false;
+    const char *end = strchr(value + 1, *value);
+    const char *rest = end ? skip_space(end + 1) : NULL;
+    return !rest || (*rest && *rest != '#');
+}
+
+/* Quotes get into the environment from files that no shell reads, such as Docker's --env-file. */
+static bool keeps_wrapping(const setting_info_t *info, const char *value)
+{
+    return info->wrapping == WRAPPING_KEPT ||
+           (info->wrapping == WRAPPING_OF_PATH &&
+            (has_stray_quote(value) || access(value, F_OK) == 0));
+}
+
 /* Takes off quotes, and in a file a comment behind the value. NULL if a quote is left open. */
 static char *unwrap(char *value, bool comments)
 {
+    if (has_stray_quote(value))
+        return NULL;
     value = text_trim(value);
     if (*value == '"' || *value == '\'') {
-        char *end = strchr(value + 1, *value);
-        char *rest = end ? text_trim(end + 1) : NULL;
-        if (!rest || (*rest && *rest != '#'))
-            return NULL;
-        *end = '\0';
+        *strchrnul(value + 1, *value) = '\0';
         return value + 1;
     }
     for (char *at = value; comments && *at; at++)
-        if (*at == '#' && at > value && isspace((unsigned char)at[-1]))
+        if (*at == '#' && at > value && text_is_space(at[-1]))
             *at-- = '\0';
     return text_trim(value);
 }
@@ -243,11 +279,11 @@ static tutti_status_t add_rules(settings_t *settings, const char *rules, const c
 /* A line that cannot be read is quoted in the error, unless it may hold a secret. */
 static const char *quotable(const char *line)
 {
-    bool may_be_secret = false;
     for (int setting = 0; setting < SETTING_COUNT; setting++)
-        may_be_secret |=
-            setting_infos[setting].is_secret && strcasestr(line, setting_infos[setting].name);
-    return may_be_secret ? "(secret)" : line;
+        for (const char *at = line; setting_infos[setting].is_secret && *at; at++)
+            if (text_begins_any_case(at, setting_infos[setting].name))
+                return "(secret)";
+    return line;
 }
 
 /* One NAME=value. With `only_file`, the first pass that looks for the settings file, all else
@@ -263,10 +299,10 @@ static tutti_status_t assign(settings_t *settings, char *line, const char *origi
     bool adds = from_lines && equals > line && equals[-1] == '+';
     equals[-adds] = '\0';
     const char *name = text_trim(line);
-    if (strncasecmp(name, PREFIX, strlen(PREFIX)) == 0)
+    if (text_begins_any_case(name, PREFIX))
         name += strlen(PREFIX);
     int setting = 0;
-    while (setting < SETTING_COUNT && strcasecmp(name, setting_infos[setting].name) != 0)
+    while (setting < SETTING_COUNT && !text_equals_any_case(name, setting_infos[setting].name))
         setting++;
     bool known = setting < SETTING_COUNT;
     if (only_file && setting != SETTING_CONFIG_FILE)
@@ -277,9 +313,9 @@ static tutti_status_t assign(settings_t *settings, char *line, const char *origi
                  strstr(name, TICKET_PREFIX) ? "(secret)" : name, origin, nearest_name(name));
         return TUTTI_OK;
     }
-    /* A key from the environment is taken as it is: any character may be part of a secret. */
-    const char *value =
-        setting == SETTING_JOB_KEY && !from_lines ? equals + 1 : unwrap(equals + 1, from_lines);
+    const char *value = !from_lines && keeps_wrapping(&setting_infos[setting], equals + 1)
+                            ? equals + 1
+                            : unwrap(equals + 1, from_lines);
     if (!value)
         return error_set(TUTTI_ERR_CONFIG,
                          PREFIX "%s (from %s): the quotes do not enclose the value",
@@ -309,7 +345,7 @@ static tutti_status_t read_lines(settings_t *settings, const char *text, const c
         rest = end + (*end != '\0') + (end[0] == '\r' && end[1] == '\n');
         *end = '\0';
         line = text_trim(line);
-        if (strncmp(line, "export", 6) == 0 && isspace((unsigned char)line[6]))
+        if (strncmp(line, "export", 6) == 0 && text_is_space(line[6]))
             line += 7;
         char origin[512];
         text_format(origin, sizeof(origin), "%s, line %d", source, number);

@@ -42,13 +42,21 @@ typedef enum {
 
 typedef enum { VALUE_TEXT, VALUE_NUMBER, VALUE_SECONDS, VALUE_BOOL, VALUE_CHOICE } value_kind_t;
 
+/* What becomes of quotes and outer white space in a value from the environment. */
+typedef enum {
+    WRAPPING_REMOVED,
+    WRAPPING_KEPT,   /* any character may be part of a name or a secret */
+    WRAPPING_OF_PATH /* kept if the path exists with it, or if the quotes do not enclose it */
+} wrapping_t;
+
 typedef struct {
     const char *name;
     value_kind_t kind;
     const char *fallback;
     const char *help;
     const char *choices; /* "a or b"; the value is the index */
-    int least, most;
+    int least, most;     /* a text has at most that many bytes, unless it is 0 */
+    wrapping_t wrapping;
     bool is_secret; /* its value is never shown */
 } setting_info_t;
 

@@ -7,7 +7,7 @@
 #include "core/context/context.h"
 #include "core/context/history.h"
 
-enum { TEAM_NAME_BYTES = 128 };
+enum { TEAM_NAME_BYTES = TUTTI_MAX_LABEL_BYTES + 1 };
 
 /* A team's name and members. It outlives the team for as long as a record may refer to it. */
 typedef struct {

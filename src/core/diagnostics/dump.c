@@ -1,6 +1,5 @@
 #include "core/diagnostics/dump.h"
 
-#include <ctype.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -48,7 +47,7 @@ struct dump {
     dumped_team_t *teams;
     size_t team_count;
     record_t *records;
-    size_t *stacks; /* beside the records: in the pool, or 0 */
+    size_t (*texts)[RECORD_TEXTS]; /* beside the records: in the pool, or 0 */
     size_t record_count;
     uint64_t first_id;
     buffer_t pool;
@@ -66,7 +65,7 @@ void dump_job_file_name(const context_t *context, char *name, size_t capacity)
     text_format(name, capacity, "tutti-%.64s-%08" PRIx32, context->job_id,
                 (uint32_t)(context->id >> 32));
     for (; *name; name++)
-        if (!isalnum((unsigned char)*name) && *name != '-')
+        if (!strchr(TEXT_LETTERS_AND_DIGITS "-", *name))
             *name = '_';
 }
 
@@ -167,10 +166,11 @@ static void copy_calls(dump_t *dump, context_t *context)
     const recorder_t *recorder = context->recorder;
     dump->record_count = recorder_snapshot(recorder, dump->records, &dump->first_id);
     dump->base = timebase_of(recorder);
-    for (size_t i = 0; recorder->stacks && i < dump->record_count; i++) {
-        const char *stack = recorder_stack_of(recorder, dump->first_id + i);
-        dump->stacks[i] = stack ? keep_text(dump, stack) : 0;
-    }
+    for (record_text_t kind = 0; kind < RECORD_TEXTS; kind++)
+        for (size_t i = 0; recorder->texts[kind] && i < dump->record_count; i++) {
+            const char *text = recorder_text_of(recorder, kind, dump->first_id + i);
+            dump->texts[i][kind] = text ? keep_text(dump, text) : 0;
+        }
     FOR_EACH_TEAM (team, context)
         copy_team(dump, team->rank_map, team);
     LIST_FOR_EACH (rank_map, &recorder->rank_maps, rank_map_t, link)
@@ -198,8 +198,8 @@ dump_t *dump_take(context_t *context, const char *reason, const char *error)
 
     dump->teams = malloc((dump_team_count(context) + 1) * sizeof(*dump->teams));
     dump->records = malloc((context->recorder->capacity + 1) * sizeof(*dump->records));
-    dump->stacks = calloc(context->recorder->capacity + 1, sizeof(*dump->stacks));
-    bool has_room = dump->teams && dump->records && dump->stacks;
+    dump->texts = calloc(context->recorder->capacity + 1, sizeof(*dump->texts));
+    bool has_room = dump->teams && dump->records && dump->texts;
     if (has_room)
         copy_calls(dump, context);
     if (has_room && !dump->pool.failed)
@@ -214,7 +214,7 @@ void dump_free(dump_t *dump)
         return;
     free(dump->teams);
     free(dump->records);
-    free(dump->stacks);
+    free(dump->texts);
     buffer_free(&dump->pool);
     buffer_free(&dump->text);
     free(dump);
@@ -251,21 +251,29 @@ static void write_call(buffer_t *out, const record_t *record)
                  record->dst_bytes);
 }
 
+static void write_texts(buffer_t *out, const dump_t *dump, size_t index)
+{
+    const size_t *texts = dump->texts[index];
+    char label[RECORD_LABEL_BYTES];
+    text_abridge(label, sizeof(label), dump->records[index].label);
+    buffer_json(out, ", \"label\": ",
+                texts[RECORD_LONG_LABEL] ? dump->pool.data + texts[RECORD_LONG_LABEL] : label);
+    if (texts[RECORD_STACK])
+        buffer_json(out, ", \"stack\": ", dump->pool.data + texts[RECORD_STACK]);
+}
+
 static void write_entry(buffer_t *out, const dump_t *dump, size_t index)
 {
     static const char *const states[] = {"posted", "enqueued", "started", "completed"};
     const timebase_t *base = &dump->base;
-    record_t *record = &dump->records[index];
+    const record_t *record = &dump->records[index];
     char algorithm[128];
     text_format(algorithm, sizeof(algorithm), "%s/%s",
                 dump->lib_names.names[record->lib % MAX_LIBS], record->algorithm);
-    record->label[sizeof(record->label) - 1] = '\0';
     buffer_print(out, "{\"id\": %" PRIu64 ", \"team\": \"%016" PRIx64 "\"", dump->first_id + index,
                  record->team);
     write_call(out, record);
-    buffer_json(out, ", \"label\": ", record->label);
-    if (dump->stacks[index])
-        buffer_json(out, ", \"stack\": ", dump->pool.data + dump->stacks[index]);
+    write_texts(out, dump, index);
     buffer_json(out, ", \"algorithm\": ", algorithm);
     buffer_json(out, ", \"state\": ",
                 record->status < 0 ? "failed" : states[record->state % COUNT_OF(states)]);

@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <syslog.h>
@@ -185,12 +184,24 @@ void event_log_write_failure(const team_state_t *team, tutti_status_t status, ui
     submit(context, event);
 }
 
+void event_log_advise_diagnosis(const context_t *context, char *warning, size_t capacity)
+{
+    buffer_t advice = {0};
+    buffer_print(&advice, ". `tutti diagnose --job ");
+    buffer_shell_word(&advice, context->job_id);
+    buffer_print(&advice, "` tells more");
+    bool fits = !advice.failed && strlen(warning) + advice.bytes < capacity;
+    text_append(warning, capacity, "%s",
+                fits ? advice.data : ". `tutti diagnose --job` with the job's id tells more");
+    buffer_free(&advice);
+}
+
 void event_log_warn_of_stall(const team_state_t *team, uint64_t sequence, const char *format, ...)
 {
     char text[ERROR_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof(text), format, arguments);
+    text_vformat(text, sizeof(text), format, arguments);
     va_end(arguments);
     log_line(&team->context->settings.logger, TUTTI_LOG_WARN, "%s", text);
     event_log_write(team->context, "stall", team, sequence, hash_mix(team->group.id, sequence),

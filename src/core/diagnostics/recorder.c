@@ -3,10 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-typedef struct kept_stack {
+typedef struct kept_text {
     uint64_t id;
     char text[];
-} kept_stack_t;
+} kept_text_t;
 
 tutti_status_t recorder_create(context_t *context, size_t capacity)
 {
@@ -35,9 +35,11 @@ void recorder_destroy(context_t *context)
         return;
     LIST_FOR_EACH (rank_map, &recorder->rank_maps, rank_map_t, link)
         rank_map_release(rank_map);
-    for (size_t i = 0; recorder->stacks && i < recorder->capacity; i++)
-        free(recorder->stacks[i]);
-    free(recorder->stacks);
+    for (int kind = 0; kind < RECORD_TEXTS; kind++) {
+        for (size_t i = 0; recorder->texts[kind] && i < recorder->capacity; i++)
+            free(recorder->texts[kind][i]);
+        free(recorder->texts[kind]);
+    }
     free(recorder->records);
     free(recorder);
     context->recorder = NULL;
@@ -66,14 +68,14 @@ bool recorder_remove_observer(recorder_t *recorder, tutti_observer_t *observer, 
     return false;
 }
 
-void recorder_keep_stack(recorder_t *recorder, uint64_t id, const char *text)
+void recorder_keep_text(recorder_t *recorder, record_text_t kind, uint64_t id, const char *text)
 {
     ASSERT(recorder->capacity > 0);
     size_t length = strnlen(text, 4 * KIB);
-    if (!recorder->stacks &&
-        !(recorder->stacks = calloc(recorder->capacity, sizeof(kept_stack_t *))))
+    if (!recorder->texts[kind] &&
+        !(recorder->texts[kind] = calloc(recorder->capacity, sizeof(kept_text_t *))))
         return;
-    kept_stack_t **slot = &recorder->stacks[id % recorder->capacity];
+    kept_text_t **slot = &recorder->texts[kind][id % recorder->capacity];
     free(*slot);
     if ((*slot = calloc(1, sizeof(**slot) + length + 1)) != NULL) {
         (*slot)->id = id;
@@ -81,9 +83,10 @@ void recorder_keep_stack(recorder_t *recorder, uint64_t id, const char *text)
     }
 }
 
-const char *recorder_stack_of(const recorder_t *recorder, uint64_t id)
+const char *recorder_text_of(const recorder_t *recorder, record_text_t kind, uint64_t id)
 {
-    const kept_stack_t *kept = recorder->stacks ? recorder->stacks[id % recorder->capacity] : NULL;
+    const kept_text_t *kept =
+        recorder->texts[kind] ? recorder->texts[kind][id % recorder->capacity] : NULL;
     return kept && kept->id == id ? kept->text : NULL;
 }
 

@@ -8,6 +8,9 @@ enum { RECORD_LABEL_BYTES = 48, MAX_OBSERVERS = 8 };
 
 typedef enum { RECORD_POSTED, RECORD_ENQUEUED, RECORD_STARTED, RECORD_ENDED } record_state_t;
 
+/* The texts that few calls have, and that are kept beside their records. */
+typedef enum { RECORD_STACK, RECORD_LONG_LABEL, RECORD_TEXTS } record_text_t;
+
 /* Two cache lines, of which a call without a label writes little more than one. */
 typedef struct {
     uint64_t team, sequence; /* a send or receive has its message_id for a sequence */
@@ -18,14 +21,12 @@ typedef struct {
     uint8_t state, type, lib;
     int8_t status;
     uint64_t src_bytes, dst_bytes;
-    char label[RECORD_LABEL_BYTES];
+    char label[RECORD_LABEL_BYTES]; /* without a zero, the start of a RECORD_LONG_LABEL */
 } record_t;
 
 /* Under context->lock, except where it says otherwise. */
 typedef struct recorder {
     record_t *records;
-    struct kept_stack *
-        *stacks; /* beside the records, once a call has had one; under context->watch */
     size_t capacity;
     size_t next;            /* `count` modulo the capacity */
     _Atomic uint64_t count; /* of all calls so far; also their source of ids */
@@ -38,6 +39,8 @@ typedef struct recorder {
         void *arg;
     } observers[MAX_OBSERVERS + 1]; /* one more for the trace */
     int observer_count;
+    /* Each array is made when a call first has such a text. Under context->watch. */
+    struct kept_text **texts[RECORD_TEXTS];
 } recorder_t;
 
 /* Sets context->recorder. With a capacity of 0 it only counts calls and holds observers. */
@@ -49,9 +52,9 @@ void recorder_destroy(context_t *context);
 bool recorder_add_observer(recorder_t *recorder, tutti_observer_t *observer, void *arg, int limit);
 bool recorder_remove_observer(recorder_t *recorder, tutti_observer_t *observer, void *arg);
 
-/* Both with context->watch. Without memory the stack is left out. */
-void recorder_keep_stack(recorder_t *recorder, uint64_t id, const char *text);
-const char *recorder_stack_of(const recorder_t *recorder, uint64_t id);
+/* Both with context->watch. Without memory the text is left out, and then NULL. */
+void recorder_keep_text(recorder_t *recorder, record_text_t kind, uint64_t id, const char *text);
+const char *recorder_text_of(const recorder_t *recorder, record_text_t kind, uint64_t id);
 
 /* For a team that is gone; with both of the context's locks. */
 void recorder_keep_rank_map(recorder_t *recorder, rank_map_t *rank_map);

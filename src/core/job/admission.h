@@ -34,7 +34,7 @@ typedef struct {
     uint64_t id, world_id;
     uint64_t parent, attempt; /* as in admission_t */
     int32_t founders, rank;
-    char job_id[sizeof(((context_t *)NULL)->job_id)];
+    char job_id[TUTTI_MAX_JOB_ID_BYTES + 1];
 } welcome_t;
 
 /* Its own inverse. */

@@ -98,7 +98,7 @@ tutti_status_t tutti_team_destroy(tutti_team_t *team)
 
 /* ---- The beginning ---- */
 
-static void name_job(context_t *context, const bootstrap_t *boot)
+static tutti_status_t name_job(context_t *context, const bootstrap_t *boot)
 {
     static const char *const schedulers[] = {"SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID",
                                              "FLUX_JOB_ID", "TORCHELASTIC_RUN_ID"};
@@ -109,11 +109,15 @@ static void name_job(context_t *context, const bootstrap_t *boot)
     for (size_t i = 0; i < COUNT_OF(schedulers) && !*name; i++) {
         const char *given = getenv(schedulers[i]);
         name = given && strcmp(given, "none") != 0 ? given : "";
+        tutti_status_t status = setting_parse(SETTING_JOB_ID, name, schedulers[i], &(double){0});
+        if (status != TUTTI_OK)
+            return status;
     }
     if (*name)
         text_format(context->job_id, sizeof(context->job_id), "%s", name);
     else
         text_format(context->job_id, sizeof(context->job_id), "%08" PRIx32, (uint32_t)context->id);
+    return TUTTI_OK;
 }
 
 static tutti_status_t check_rank(const tutti_options_t *options)
@@ -187,10 +191,10 @@ static tutti_status_t open_diagnostics(context_t *context)
 static tutti_status_t set_up(context_t *context, bootstrap_t *boot, tutti_team_t **world)
 {
     doorbell_t *doorbell = &context->progress->doorbell;
-    name_job(context, boot);
     apply_settings(context);
-    tutti_status_t status = open_diagnostics(context);
-    if (status != TUTTI_OK || (status = topology_discover(context, boot)) != TUTTI_OK ||
+    tutti_status_t status = name_job(context, boot);
+    if (status != TUTTI_OK || (status = open_diagnostics(context)) != TUTTI_OK ||
+        (status = topology_discover(context, boot)) != TUTTI_OK ||
         (status = doorbell_open(doorbell, boot, context)) != TUTTI_OK)
         return status;
     if ((status = job_libs_open(context, boot)) != TUTTI_OK ||

@@ -177,6 +177,10 @@ static void ask_for_dump(const char *name, int length, void (*visit)(const char 
 tutti_status_t tutti_inspect_job(const char *job_id, void (*visit)(const char *path, void *arg),
                                  void *arg)
 {
+    if (strlen(job_id) > TUTTI_MAX_JOB_ID_BYTES)
+        return error_set(TUTTI_ERR_ARGUMENT,
+                         "a job's id is limited to %d bytes, and this one has %zu",
+                         TUTTI_MAX_JOB_ID_BYTES, strlen(job_id));
     char prefix[80] = "@";
     monitor_dump_socket_prefix(job_id, prefix + 1, sizeof(prefix) - 1);
     buffer_t sockets = {0};
@@ -195,8 +199,8 @@ tutti_status_t tutti_inspect_job(const char *job_id, void (*visit)(const char *p
     if (error)
         return error_system(error, "cannot list this host's sockets");
     return found ? TUTTI_OK
-                 : error_set(TUTTI_ERR_ARGUMENT,
-                             "no job \"%.200s\" of yours is running on this host", job_id);
+                 : error_set(TUTTI_ERR_ARGUMENT, "no job \"%s\" of yours is running on this host",
+                             job_id);
 }
 
 const tutti_memory_ops_t *tutti_inspect_memory(tutti_memory_t kind)

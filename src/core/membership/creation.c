@@ -332,7 +332,9 @@ tutti_status_t creation_attach(tutti_request_t *request, const creation_args_t *
         return error_no_memory();
     *creation = (creation_t){
         .args = *args, .task = &request->task, .context = parent->context, .parent = parent};
-    text_format(creation->name, sizeof(creation->name), "%s", args->name ? args->name : "");
+    const char *label = args->name ? args->name : "";
+    text_abridge(creation->name, sizeof(creation->name), label);
+    creation->label_hash = hash_bytes((uint64_t)args->barred_lib, label, strlen(label));
     for (int i = 0; i < args->count; i++)
         creation->ranks[creation->size++] = args->ranks[i];
     request->args = (tutti_args_t){.memory = TUTTI_MEMORY_HOST};

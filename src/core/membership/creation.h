@@ -69,6 +69,7 @@ typedef struct {
     uint64_t turn;       /* among the parent's grows */
     bool has_warned;
     char name[TEAM_NAME_BYTES];
+    uint64_t label_hash; /* of the whole label, which `name` may not hold, and the barred library */
     int size;
     int ranks[]; /* a copy of the list, with room for a split's members */
 } creation_t;

@@ -1,6 +1,8 @@
 /* A team's graph team, on which graphs replay the collectives that go through the stream table. It
  * has the same ranks, and only those algorithms that need nothing set up between them. So each rank
  * makes it alone when it first captures such a call, and capturing never waits for a peer. */
+#include <string.h>
+
 #include "core/control/failure.h"
 #include "core/membership/creation.h"
 #include "core/membership/membership.h"
@@ -45,7 +47,8 @@ tutti_status_t graph_team_create(tutti_team_t *team)
 {
     ASSERT(!team->graph_team && !team->destroyed);
     char name[TEAM_NAME_BYTES];
-    text_format(name, sizeof(name), "%.100s (graphs)", team->rank_map->name);
+    text_abridge(name, sizeof(name) - strlen(" (graphs)"), team->rank_map->name);
+    text_append(name, sizeof(name), " (graphs)");
     uint64_t id = hash_mix(team->group.id, FOR_GRAPHS) | TEAM_ID_BIT;
     tutti_team_t *graph_team =
         team_begin(team->context, NULL, id, team->group.world_ranks, team->group.size, name);

@@ -72,8 +72,7 @@ static tutti_status_t find_by_color(creation_t *creation, members_t *members)
 /* Two libraries may begin sub-teams of the same ranks in a different order on each. */
 static tutti_status_t find_by_list(creation_t *creation, members_t *members)
 {
-    uint64_t key =
-        hash_bytes((uint64_t)creation->args.barred_lib, creation->name, strlen(creation->name));
+    uint64_t key = creation->label_hash;
     for (int i = 0; i < creation->size; i++)
         key = hash_mix(key, (uint64_t)creation->ranks[i]);
     int64_t earlier = team_count_creation(creation->parent, key);

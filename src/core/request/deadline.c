@@ -143,11 +143,11 @@ static bool may_warn(const tutti_request_t *request)
 static void warn(const tutti_request_t *request, double waited, const char *explanation)
 {
     const tutti_team_t *team = request->team;
-    event_log_warn_of_stall(
-        team->state, request_sequence(request),
-        "%s on team \"%s\" has waited %.0f s: %s. `tutti diagnose --job %s` tells more",
-        request_describe(request).text, team->rank_map->name, waited, explanation,
-        team->context->job_id);
+    char text[ERROR_BYTES];
+    text_format(text, sizeof(text), "%s on team \"%s\" has waited %.0f s: %s",
+                request_describe(request).text, team->rank_map->name, waited, explanation);
+    event_log_advise_diagnosis(team->context, text, sizeof(text));
+    event_log_warn_of_stall(team->state, request_sequence(request), "%s", text);
 }
 
 /* The earlier of the team's collectives are the ones that hold this one up, so the oldest of them

@@ -25,11 +25,11 @@ void observers_tell(const tutti_request_t *request, tutti_stage_t stage, tutti_s
     error_is_urgent = false;
 }
 
-void observers_keep_stack(const tutti_request_t *request)
+void observers_keep_text(const tutti_request_t *request, record_text_t kind, const char *text)
 {
     context_t *context = request->team->context;
     lock_take(&context->watch);
-    recorder_keep_stack(context->recorder, request->record_id, request->stack);
+    recorder_keep_text(context->recorder, kind, request->record_id, text);
     lock_release(&context->watch);
 }
 

@@ -7,7 +7,7 @@
 #include "core/request/request.h"
 
 void observers_tell(const tutti_request_t *request, tutti_stage_t stage, tutti_status_t status);
-void observers_keep_stack(const tutti_request_t *request);
+void observers_keep_text(const tutti_request_t *request, record_text_t kind, const char *text);
 
 static inline recorder_t *observers_recorder(const tutti_request_t *request)
 {
@@ -40,10 +40,11 @@ ALWAYS_INLINE void observers_fill_record(const tutti_request_t *request, record_
     record->status = TUTTI_IN_PROGRESS;
     record->src_bytes = request->src_bytes;
     record->dst_bytes = request->dst_bytes;
-    if ((*record->label = *request->label))
-        memcpy(record->label, request->label, sizeof(record->label));
+    if ((*record->label = *request->label) &&
+        !memccpy(record->label, request->label, '\0', sizeof(record->label)))
+        observers_keep_text(request, RECORD_LONG_LABEL, request->label);
     if (UNLIKELY(request->stack))
-        observers_keep_stack(request);
+        observers_keep_text(request, RECORD_STACK, request->stack);
 }
 
 ALWAYS_INLINE void observers_see_post(tutti_request_t *request, bool alone)

@@ -121,8 +121,7 @@ static void take_options(tutti_request_t *request, const tutti_call_t *how)
     request->on_done_arg = how->on_done_arg;
     request->stack = request->persistent ? NULL : how->stack;
     if (how->label)
-        *(char *)mempcpy(request->label, how->label,
-                         strnlen(how->label, sizeof(request->label) - 1)) = '\0';
+        text_abridge(request->label, sizeof(request->label), how->label);
     /* It is a blocking call until its patience is used up. */
     if (how->patience > 0) {
         request->mode = MODE_BLOCKING;
@@ -216,11 +215,13 @@ uint64_t request_message_id(const tutti_request_t *request)
     return message_id(args->collective == TUTTI_SEND, peer, args->tag);
 }
 
-call_text_t request_describe(const tutti_request_t *request)
+request_text_t request_describe(const tutti_request_t *request)
 {
-    call_text_t result = traits_of(&request->args)->point_to_point
-                             ? message_describe(request_message_id(request))
-                             : signature_describe(request->signature);
+    call_text_t call = traits_of(&request->args)->point_to_point
+                           ? message_describe(request_message_id(request))
+                           : signature_describe(request->signature);
+    request_text_t result;
+    text_format(result.text, sizeof(result.text), "%s", call.text);
     if (request_sequence(request))
         text_append(result.text, sizeof(result.text), " #%" PRIu64, request_sequence(request));
     if (*request->label)

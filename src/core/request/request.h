@@ -83,7 +83,7 @@ struct tutti_request {
     char *error;       /* if it failed and its team did not */
     void *owned;       /* freed with it: long arrays of counts, or a team's creation */
     runnable_t runnable;
-    char label[RECORD_LABEL_BYTES];
+    char label[TUTTI_MAX_LABEL_BYTES + 1];
 
     /* Set by request_admit. */
     request_kind_t kind;
@@ -239,8 +239,13 @@ void request_ignore_end(tutti_status_t status, void *arg);
 tutti_status_t request_report(const tutti_request_t *request);
 /* Whether its caller may treat it as ended: its on_done has run, or cannot run yet. */
 bool request_is_over(const tutti_request_t *request);
+
+typedef struct {
+    char text[sizeof(call_text_t) + TUTTI_MAX_LABEL_BYTES];
+} request_text_t;
+
 /* "allreduce(8 x float32, sum) #12 "loss"". */
-call_text_t request_describe(const tutti_request_t *request);
+request_text_t request_describe(const tutti_request_t *request);
 uint64_t request_message_id(const tutti_request_t *request);
 
 /* ---- submit.c ---- */

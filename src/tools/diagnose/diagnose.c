@@ -32,8 +32,8 @@ static void take_dump(const char *path, void *archive)
 static void print_plain(buffer_t *out)
 {
     for (size_t i = 0; i < out->bytes; i++)
-        if ((unsigned char)out->data[i] < ' ' && out->data[i] != '\n')
-            out->data[i] = '?';
+        if (text_is_control(&out->data[i]) && out->data[i] != '\n')
+            memset(&out->data[i], '?', text_character_bytes(&out->data[i]));
     print_buffer(out);
 }
 
@@ -112,7 +112,7 @@ static bool report(const archive_t *archive, bool json)
         else
             buffer_print(&out, "Note: %s.\n", archive->notes.data + at);
     buffer_print(&out, "%s", json ? "]}\n" : "");
-    print_plain(&out);
+    (json ? print_buffer : print_plain)(&out);
     return fault;
 }
 

@@ -12,7 +12,7 @@ typedef struct finding {
     const dumped_team_t *team; /* or NULL */
     int64_t sequence;          /* or 0 */
     bool *culprits;            /* by rank */
-    char text[4096];
+    char text[8192];
 } finding_t;
 
 finding_t *findings_of(const job_t *job);

@@ -85,8 +85,9 @@ static void put_number_field(buffer_t *out, const char *key, int64_t number)
 /* Teams may share a name, and groups may not. */
 static void put_group_name(buffer_t *out, const dumped_team_t *team)
 {
-    char name[256];
-    text_format(name, sizeof(name), "%.200s-%.6s", team->name, team->id);
+    char name[TUTTI_MAX_LABEL_BYTES + sizeof("-123456")];
+    text_abridge(name, TUTTI_MAX_LABEL_BYTES + 1, team->name);
+    text_append(name, sizeof(name), "-%.6s", team->id);
     put_text(out, name);
 }
 

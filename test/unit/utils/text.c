@@ -28,6 +28,31 @@ UNIT(sizes_times_and_truths_are_read_as_typed)
                      text_to_bool(bad[i], &yes));
 }
 
+UNIT(a_message_is_cut_between_characters)
+{
+    static const char *const expected[] = {"",     "a",    "a",    "aç",   "aç",   "aç",
+                                           "aç実", "aç実", "aç実", "aç実", "aç実🎻"};
+    for (size_t i = 0; i < COUNT_OF(expected); i++) {
+        char text[16];
+        text_format(text, i + 1, "%s", "aç実🎻");
+        assert_string_equal(text, expected[i]);
+    }
+}
+
+UNIT(any_bytes_become_one_word_for_bash)
+{
+    static const char *const words[][2] = {
+        {"run-7.a/b", "run-7.a/b"},          {"", "''"},
+        {"a $(b) ç", "'a $(b) ç'"},          {"'tis", "''\\''tis'"},
+        {"a\n1'\\", "$'a\\0121\\047\\134'"}, {"caf\xe9", "$'caf\\351'"}};
+    for (size_t i = 0; i < COUNT_OF(words); i++) {
+        buffer_t out = {0};
+        buffer_shell_word(&out, words[i][0]);
+        assert_string_equal(out.data, words[i][1]);
+        buffer_free(&out);
+    }
+}
+
 UNIT(ranks_are_listed_in_runs)
 {
     char text[64] = "";
