@@ -16,7 +16,7 @@
 extern "C" {
 #endif
 
-#define TUTTI_TEAM_LIB_ABI 7
+#define TUTTI_TEAM_LIB_ABI 8
 
 /* ---- A call's arguments ---- */
 
@@ -404,7 +404,7 @@ typedef struct tutti_job {
     const tutti_rail_t *rails;          /* the control links take the first */
     int first_port, last_port;          /* for whatever listens; both 0 if any port will do */
     const tutti_link_t *network;        /* agreed on once all libraries have connected, or NULL */
-    bool oversubscribed;                /* ranks outnumber the cores that they may use */
+    bool oversubscribed;                /* ranks outnumber their cores or their CPU quota */
     size_t core_cache_bytes;            /* of the last cache that a core has to itself */
     size_t shared_cache_bytes;          /* this rank's part of the last-level cache */
     enum {
@@ -486,6 +486,10 @@ typedef struct tutti_services {
     /* The same for a launcher's kernel, which knows of no task but its signature. */
     tutti_status_t (*kernel_mismatch)(const tutti_group_t *group, tutti_signature_t own, int rank,
                                       tutti_signature_t theirs);
+    /* Fails every team that this rank shares with another, for a cause that lies with this rank. */
+    void (*fail_job)(const tutti_job_t *job, tutti_status_t status, const char *problem);
+    /* From the destructor of a module, if leaving a job needs a library that unloads after it. */
+    void (*leave_jobs)(void);
     /* In a launcher's `ready`: the transfers that the launch will have, at most two for each rank.
      * Returns their number. */
     int (*list_transfers)(const tutti_task_t *task, struct tutti_device_transfer *transfers);

@@ -1,6 +1,8 @@
 #include "coll/subgroups.h"
 
+#include <limits.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "utils/assertion.h"
 #include "utils/basics.h"
@@ -32,28 +34,49 @@ static int side_of(const tutti_group_t *group, int rank, boundary_t boundary)
     }
 }
 
-/* The highest side, or -1 if the team does not cross the boundary. A boundary does not count if
- * some rank may run on either side of it. */
+/* The highest side, or -1 if the team does not cross the boundary. A rank that may run on either
+ * side does not count, and if half of the ranks may, nor does the boundary. */
 static int highest_side(const tutti_group_t *group, boundary_t boundary)
 {
-    int lowest = side_of(group, 0, boundary);
-    int highest = lowest;
-    for (int rank = 1; rank < group->size; rank++) {
+    int lowest = INT_MAX;
+    int highest = -1;
+    int unbound = 0;
+    for (int rank = 0; rank < group->size; rank++) {
         int side = side_of(group, rank, boundary);
-        lowest = min_int(lowest, side);
-        highest = side > highest ? side : highest;
+        unbound += side < 0;
+        lowest = side < 0 ? lowest : min_int(lowest, side);
+        highest = max_int(highest, side);
     }
-    return lowest >= 0 && lowest < highest ? highest : -1;
+    return lowest < highest && 2 * unbound < group->size ? highest : -1;
 }
 
-static void sort_ranks(layout_t *layout, const tutti_group_t *group, boundary_t boundary,
-                       int *domains)
+/* Sets each rank's side. One that may run on several joins the side with the fewest ranks, where it
+ * is likeliest to have a core. `widths` is zeros, and is that again afterwards. */
+static void choose_sides(const tutti_group_t *group, boundary_t boundary, int highest, int *widths,
+                         int *sides)
+{
+    for (int rank = 0; rank < group->size; rank++)
+        if ((sides[rank] = side_of(group, rank, boundary)) >= 0)
+            widths[sides[rank]]++;
+    for (int rank = 0; rank < group->size; rank++) {
+        if (sides[rank] >= 0)
+            continue;
+        int narrowest = highest;
+        for (int side = highest; side >= 0; side--)
+            if (widths[side] > 0 && widths[side] <= widths[narrowest])
+                narrowest = side;
+        widths[sides[rank] = narrowest]++;
+    }
+    memset(widths, 0, ((size_t)highest + 1) * sizeof(*widths));
+}
+
+static void sort_ranks(layout_t *layout, const tutti_group_t *group, const int *sides, int *domains)
 {
     /* A counting sort. `domains` has each side's domain plus one, so `starts` is used one entry
      * ahead: placing a domain's ranks moves that entry on from the domain's start to its end. */
     layout->domains = 0;
     for (int rank = 0; rank < group->size; rank++) {
-        int *domain = &domains[side_of(group, rank, boundary)];
+        int *domain = &domains[sides[rank]];
         if (!*domain)
             *domain = ++layout->domains;
         layout->starts[*domain + 1]++;
@@ -61,7 +84,7 @@ static void sort_ranks(layout_t *layout, const tutti_group_t *group, boundary_t 
     for (int domain = 1; domain <= layout->domains; domain++)
         layout->starts[domain + 1] += layout->starts[domain];
     for (int rank = 0; rank < group->size; rank++)
-        layout->members[layout->starts[domains[side_of(group, rank, boundary)]]++] = rank;
+        layout->members[layout->starts[domains[sides[rank]]]++] = rank;
 
     layout->rails = group->size;
     for (int domain = 0; domain < layout->domains; domain++) {
@@ -83,12 +106,14 @@ bool layout_make(layout_t *layout, const tutti_group_t *group, bool hosts_only)
         boundary = BY_HOST;
         highest = side_of(group, 0, BY_HOST);
     }
-    int *domains = calloc((size_t)highest + 1, sizeof(int));
+    int *domains = calloc((size_t)highest + 1 + (size_t)group->size, sizeof(int));
     int *starts = domains ? calloc(2 * (size_t)group->size + 2, sizeof(int)) : NULL;
     *layout = (layout_t){boundary_names[boundary], .starts = starts};
     if (starts) {
         layout->members = starts + group->size + 2;
-        sort_ranks(layout, group, boundary, domains);
+        int *sides = domains + highest + 1;
+        choose_sides(group, boundary, highest, domains, sides);
+        sort_ranks(layout, group, sides, domains);
     }
     free(domains);
     return starts != NULL;

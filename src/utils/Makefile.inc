@@ -5,6 +5,9 @@ libutils_la_SOURCES = \
     src/utils/basics.h \
     src/utils/buffer.c \
     src/utils/buffer.h \
+    src/utils/cgroup.c \
+    src/utils/cgroup.h \
+    src/utils/float_modes.h \
     src/utils/hash_table.c \
     src/utils/hash_table.h \
     src/utils/hmac.c \
@@ -13,10 +16,16 @@ libutils_la_SOURCES = \
     src/utils/lock.h \
     src/utils/nic.c \
     src/utils/nic.h \
+    src/utils/shared_file.c \
+    src/utils/shared_file.h \
     src/utils/shared_table.c \
     src/utils/shared_table.h \
+    src/utils/shortage.c \
+    src/utils/shortage.h \
     src/utils/socket.c \
     src/utils/socket.h \
+    src/utils/standard_streams.c \
+    src/utils/standard_streams.h \
     src/utils/text.c \
     src/utils/text.h \
     src/utils/thread.c \

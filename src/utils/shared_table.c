@@ -1,24 +1,20 @@
 #include "utils/shared_table.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
-#include <unistd.h>
+
+#include "utils/shared_file.h"
+#include "utils/shortage.h"
+#include "utils/socket.h"
 
 /* Returns -1 if it cannot. Both a file beyond the limit and a page that cannot be had would
  * otherwise end in a signal. */
 static int create_file(size_t bytes)
 {
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || bytes > limit.rlim_cur)
+    if (bytes > soft_limit(RLIMIT_FSIZE))
         return -1;
     int fd = memfd_create("tutti-table", MFD_CLOEXEC);
-    while (fd >= 0 && fallocate(fd, 0, 0, (off_t)bytes) != 0)
-        if (errno != EINTR) {
-            close(fd);
-            return -1;
-        }
+    if (fd >= 0 && shared_file_commit(fd, 0, bytes) != 0)
+        socket_close(&fd);
     return fd;
 }
 
@@ -39,7 +35,7 @@ bool shared_table_create(shared_table_t *table, size_t bytes, int *fd)
 
 void shared_table_seal(const shared_table_t *table)
 {
-    mprotect(table->data, table->bytes, PROT_READ);
+    (void)mprotect(table->data, table->bytes, PROT_READ); /* it only catches stray writes */
 }
 
 bool shared_table_map(shared_table_t *table, size_t bytes, int fd)

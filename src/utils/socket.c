@@ -5,13 +5,14 @@
 #include <linux/rtnetlink.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
-#include <poll.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/un.h>
 #include <unistd.h>
+
+#include "utils/standard_streams.h"
 
 endpoint_t endpoint_from_ip(const ip_t *ip, unsigned scope, int port)
 {
@@ -74,9 +75,9 @@ ip_name_t ip_name(const ip_t *ip)
     return name;
 }
 
-static void set_option(int fd, int level, int name, int value)
+static bool set_option(int fd, int level, int name, int value)
 {
-    setsockopt(fd, level, name, &value, sizeof(value));
+    return setsockopt(fd, level, name, &value, sizeof(value)) == 0;
 }
 
 static int get_option(int fd, int name)
@@ -86,13 +87,20 @@ static int get_option(int fd, int name)
     return getsockopt(fd, SOL_SOCKET, name, &value, &length) == 0 ? value : errno;
 }
 
+static int open_socket(int family, int type, int protocol)
+{
+    hold_standard_streams();
+    return socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, protocol);
+}
+
+/* Without the options, small frames are slower, and a port that was just used counts as taken. */
 static int open_stream(const endpoint_t *endpoint)
 {
     int family = endpoint->storage.ss_family;
-    int fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    int fd = open_socket(family, SOCK_STREAM, 0);
     if (fd >= 0 && family != AF_UNIX) {
-        set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-        set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
+        (void)set_option(fd, IPPROTO_TCP, TCP_NODELAY, 1);
+        (void)set_option(fd, SOL_SOCKET, SO_REUSEADDR, 1);
     }
     return fd;
 }
@@ -127,8 +135,10 @@ int socket_resolve(const char *host, int flags, ip_t *addresses, int capacity, u
 int socket_listen(const endpoint_t *endpoint)
 {
     int fd = open_stream(endpoint);
-    if (fd >= 0 && endpoint->storage.ss_family == AF_INET6)
-        set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+    ip_t ip = ip_of((const struct sockaddr *)&endpoint->storage);
+    if (fd >= 0 && endpoint->storage.ss_family == AF_INET6 && IN6_IS_ADDR_UNSPECIFIED(&ip) &&
+        !set_option(fd, IPPROTO_IPV6, IPV6_V6ONLY, 0))
+        socket_close(&fd);
     if (fd >= 0 && (bind(fd, (const struct sockaddr *)&endpoint->storage, endpoint->length) != 0 ||
                     listen(fd, SOMAXCONN) != 0))
         socket_close(&fd);
@@ -162,6 +172,12 @@ int socket_listen_within(const ip_t *ip, unsigned scope, port_range_t ports)
     }
     errno = EADDRINUSE;
     return -1;
+}
+
+int socket_accept(int listener)
+{
+    hold_standard_streams();
+    return accept4(listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
 }
 
 int socket_connect(const endpoint_t *endpoint)
@@ -204,7 +220,8 @@ int socket_address(int fd, ip_t *ip)
 {
     struct sockaddr_in6 address = {0}; /* both families keep the port in the same place */
     socklen_t length = sizeof(address);
-    getsockname(fd, (struct sockaddr *)&address, &length);
+    if (getsockname(fd, (struct sockaddr *)&address, &length) != 0)
+        address = (struct sockaddr_in6){0};
     *ip = ip_of((struct sockaddr *)&address);
     return address.sin6_family == AF_UNIX ? 0 : ntohs(address.sin6_port);
 }
@@ -212,7 +229,7 @@ int socket_address(int fd, ip_t *ip)
 bool socket_route(const ip_t *peer, unsigned scope, ip_t *own)
 {
     endpoint_t endpoint = endpoint_from_ip(peer, scope, 9);
-    int fd = socket(endpoint.storage.ss_family, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+    int fd = open_socket(endpoint.storage.ss_family, SOCK_DGRAM, 0);
     bool routed = fd >= 0 &&
                   connect(fd, (struct sockaddr *)&endpoint.storage, endpoint.length) == 0 &&
                   socket_address(fd, own);
@@ -252,7 +269,7 @@ unsigned socket_route_interface(const ip_t *peer)
                   .rtm_dst_len = (unsigned char)(8 * length)},
         .attributes = {{(unsigned short)RTA_LENGTH(length), RTA_DST}}};
     memcpy(&message.attributes[1], &peer->s6_addr[16 - length], length);
-    int fd = socket(AF_NETLINK, SOCK_RAW | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_ROUTE);
+    int fd = open_socket(AF_NETLINK, SOCK_RAW, NETLINK_ROUTE);
     ssize_t got = fd >= 0 && send(fd, &message, message.header.nlmsg_len, 0) > 0
                       ? recv(fd, &message, sizeof(message), 0)
                       : -1;
@@ -263,18 +280,18 @@ unsigned socket_route_interface(const ip_t *peer)
 size_t socket_segment_bytes(int fd)
 {
     int bytes = 0;
-    getsockopt(fd, IPPROTO_TCP, TCP_MAXSEG, &bytes, &(socklen_t){sizeof(bytes)});
+    if (getsockopt(fd, IPPROTO_TCP, TCP_MAXSEG, &bytes, &(socklen_t){sizeof(bytes)}) != 0)
+        return 0;
     return (size_t)bytes;
 }
 
-void socket_watch_peer(int fd, double seconds)
+bool socket_watch_peer(int fd, double seconds)
 {
-    if (socket_is_local(fd))
-        return;
-    set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1);
-    set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, (int)max_double(seconds / 4, 1));
-    set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1);
-    set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)(seconds * 1000));
+    return socket_is_local(fd) ||
+           (set_option(fd, SOL_SOCKET, SO_KEEPALIVE, 1) &&
+            set_option(fd, IPPROTO_TCP, TCP_KEEPIDLE, (int)max_double(seconds / 4, 1)) &&
+            set_option(fd, IPPROTO_TCP, TCP_KEEPINTVL, 1) &&
+            set_option(fd, IPPROTO_TCP, TCP_USER_TIMEOUT, (int)(seconds * 1000)));
 }
 
 int milliseconds_until(double deadline)
@@ -283,13 +300,29 @@ int milliseconds_until(double deadline)
     return left <= 0 ? 0 : (int)(min_double(left, 3600) * 1000) + 1;
 }
 
+void rest_after_failed_poll(void)
+{
+    enum { REST_MICROSECONDS = 1000 };
+    if (errno != EINTR)
+        usleep(REST_MICROSECONDS);
+}
+
+void poll_until(struct pollfd *polls, size_t count, double deadline)
+{
+    if (poll(polls, count, milliseconds_until(deadline)) >= 0)
+        return;
+    rest_after_failed_poll();
+    for (size_t i = 0; i < count; i++)
+        polls[i].revents = 0;
+}
+
 static int wait_after_failure(int fd, short events, double deadline)
 {
     if (errno != EAGAIN && errno != EINTR)
         return errno;
     if (clock_seconds() >= deadline)
         return ETIMEDOUT;
-    poll(&(struct pollfd){fd, events, 0}, 1, milliseconds_until(deadline));
+    poll_until(&(struct pollfd){fd, events, 0}, 1, deadline);
     return 0;
 }
 
@@ -332,6 +365,8 @@ int socket_receive(int fd, void *data, size_t bytes, int *passed, double deadlin
                                  .msg_iovlen = 1,
                                  .msg_control = &control,
                                  .msg_controllen = passed && received < 0 ? sizeof(control) : 0};
+        if (message.msg_controllen)
+            hold_standard_streams();
         ssize_t got = recvmsg(fd, &message, MSG_CMSG_CLOEXEC);
         if (got <= 0) {
             error = got == 0 ? ECONNRESET : wait_after_failure(fd, POLLIN, deadline);

@@ -4,6 +4,7 @@
 #define UTILS_SOCKET_H
 
 #include <netinet/in.h>
+#include <poll.h>
 #include <stdbool.h>
 #include <sys/socket.h>
 
@@ -43,12 +44,14 @@ int socket_resolve(const char *host, int flags, ip_t *addresses, int capacity, u
 int socket_listen(const endpoint_t *endpoint);
 /* On a free port of the range, or it fails with EADDRINUSE. A NULL `ip` means all addresses. */
 int socket_listen_within(const ip_t *ip, unsigned scope, port_range_t ports);
-/* The connection may still be under way: wait for POLLOUT, then ask socket_error. */
+int socket_accept(int listener);
+/* The connection may still be under way: wait for POLLOUT, then ask socket_error. A local one fails
+ * with EAGAIN while the listener's backlog is full. */
 int socket_connect(const endpoint_t *endpoint);
 int socket_error(int fd);
 bool socket_is_local(int fd);
 bool socket_peer_is_same_user(int fd);
-/* This end's address, and its port or 0. */
+/* This end's address, and its port; or zeros. */
 int socket_address(int fd, ip_t *ip);
 /* The address that traffic to `peer` would leave from. Nothing is sent. */
 bool socket_route(const ip_t *peer, unsigned scope, ip_t *own);
@@ -56,12 +59,17 @@ bool socket_route(const ip_t *peer, unsigned scope, ip_t *own);
 unsigned socket_route_interface(const ip_t *peer);
 /* The data that a TCP connection sends in one packet, or 0. */
 size_t socket_segment_bytes(int fd);
-/* Has the kernel end a connection whose other host is silent for that long. */
-void socket_watch_peer(int fd, double seconds);
+/* Has the kernel end a connection whose other host is silent for that long. False if
+ * the kernel refuses. */
+bool socket_watch_peer(int fd, double seconds);
 void socket_close(int *fd);
 
 /* For poll: the time until the deadline, rounded up. */
 int milliseconds_until(double deadline);
+/* poll, for a caller that loops: a failure passes for a short wait in which nothing happened. */
+void poll_until(struct pollfd *polls, size_t count, double deadline);
+/* For a caller that has polled otherwise, and failed with errno. */
+void rest_after_failed_poll(void);
 
 /* These wait until the deadline at most, and return 0 or an errno value. `passed` is a descriptor
  * to send along, or -1; the receiver gets one or -1 if it asks. */

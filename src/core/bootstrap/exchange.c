@@ -131,6 +131,12 @@ tutti_status_t bootstrap_poll(bootstrap_t *boot, struct pollfd *polls, int count
             lost->is_jumbo && lost->error == ETIMEDOUT
                 ? "; if its host is up, check that every switch on the way takes this MTU"
                 : "");
+    int error = handshake_accept_failure(&context->overlay->handshaker);
+    if (error && !boot->failure) {
+        error_write_system(error, "rank %d cannot accept the other ranks' connections",
+                           context->job.rank);
+        bootstrap_note_failure(boot, TUTTI_ERR_SYSTEM, "%s", error_last());
+    }
     if (boot->failure)
         return bootstrap_check(boot);
     if (clock_seconds() >= boot->deadline)

@@ -95,6 +95,12 @@ static int find_leader(const context_t *context, const bool *has_heap)
     return context->job.rank;
 }
 
+static void warn_of_network(const context_t *context, int error)
+{
+    error_write_system(error, "this rank cannot share memory and will use the network");
+    log_line(&context->settings.logger, TUTTI_LOG_WARN, "%s", error_last());
+}
+
 /* `has_heap` has room for every rank. */
 static tutti_status_t find_hosts(bootstrap_t *boot, bool *has_heap)
 {
@@ -102,8 +108,7 @@ static tutti_status_t find_hosts(bootstrap_t *boot, bool *has_heap)
     host_probe_t *probe = boot->probe;
     int error = heap_identity(&probe->heap, &probe->heap_id);
     if (error)
-        log_line(&context->settings.logger, TUTTI_LOG_WARN,
-                 "this rank cannot share memory and will use the network: %s", text_errno(error));
+        warn_of_network(context, error);
     tutti_status_t status = bootstrap_allgather(boot, &(bool){!error}, has_heap, sizeof(bool));
     if (status != TUTTI_OK)
         return status;
@@ -112,6 +117,9 @@ static tutti_status_t find_hosts(bootstrap_t *boot, bool *has_heap)
         status = connect_left(boot, PURPOSE_PROBE_HOST, leader);
     if (status != TUTTI_OK)
         return status;
+    /* Nothing listens if the two only seemed to be of one machine. */
+    if (probe->left.error && probe->left.error != ECONNREFUSED)
+        warn_of_network(context, probe->left.error);
     int host = probe->left.fd >= 0 ? leader : context->job.rank;
     socket_close(&probe->left.fd);
     return bootstrap_allgather(boot, &host, probe->hosts, sizeof(host));

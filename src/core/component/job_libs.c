@@ -189,8 +189,12 @@ static tutti_status_t consider_lib(context_t *context, bootstrap_t *boot, int in
         status = agree_on_link(context, boot, index);
     if (status == TUTTI_OK && *reason.text) {
         bool broken_file = allowed && *module->origin && !module->table;
-        log_line(&settings->logger, named || broken_file ? TUTTI_LOG_WARN : TUTTI_LOG_INFO,
-                 "skipping the team library %s: %s", name, reason.text);
+        bool falls_back = allowed && module->table && module->table->one_host &&
+                          module->table->transport && context->job.host_size > 1;
+        log_line(&settings->logger,
+                 named || broken_file || falls_back ? TUTTI_LOG_WARN : TUTTI_LOG_INFO,
+                 "skipping the team library %s: %s%s", name, reason.text,
+                 falls_back ? "; this host's ranks fall back to a slower way, such as TCP" : "");
         text_append(context->absent_libs, sizeof(context->absent_libs), "; %s is not in use: %s",
                     name, reason.text);
     }

@@ -4,6 +4,7 @@
 #include "core/component/modules.h"
 #include "core/context/peers.h"
 #include "core/select/selector.h"
+#include "utils/standard_streams.h"
 
 static const char *text_of(const tutti_reason_t *reason)
 {
@@ -18,6 +19,7 @@ static tutti_status_t refuse(const context_t *context, int lib, const tutti_reas
 
 static tutti_status_t load(const context_t *context, int lib, const tutti_team_lib_t **table)
 {
+    hold_standard_streams();
     const module_t *module = modules_load(context->lib_names.names[lib],
                                           setting_text(&context->settings, SETTING_PLUGIN_PATH));
     if (!module)

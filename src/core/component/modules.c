@@ -11,6 +11,7 @@
 
 #include "core/component/services.h"
 #include "core/context/memories.h"
+#include "utils/shortage.h"
 #include "utils/text.h"
 
 /* The only place where the core names team libraries. One that was not built stays NULL. */
@@ -144,18 +145,31 @@ __attribute__((constructor)) static void find_own_folder(void)
 static void *open_keeping_signals(const char *path)
 {
     struct sigaction before[32];
+    bool is_known[32];
     stack_t stack;
     for (int signal = 1; signal < 32; signal++)
-        sigaction(signal, NULL, &before[signal]);
-    sigaltstack(NULL, &stack);
+        is_known[signal] = sigaction(signal, NULL, &before[signal]) == 0;
+    bool knows_stack = sigaltstack(NULL, &stack) == 0;
     void *handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    /* What was refused here was refused to the module too. */
     for (int signal = 1; signal < 32; signal++) {
         struct sigaction after;
-        if (sigaction(signal, NULL, &after) == 0 && after.sa_handler != before[signal].sa_handler)
-            sigaction(signal, &before[signal], NULL);
+        if (is_known[signal] && sigaction(signal, NULL, &after) == 0 &&
+            after.sa_handler != before[signal].sa_handler)
+            (void)sigaction(signal, &before[signal], NULL);
     }
-    sigaltstack(&stack, NULL);
+    if (knows_stack)
+        (void)sigaltstack(&stack, NULL);
     return handle;
+}
+
+/* The loader blames a lack of descriptors or address space on whichever file it was at. */
+static void explain_failed_load(char *reason, size_t capacity)
+{
+    text_format(reason, capacity, "%s", dlerror());
+    const char *shortage = shortage_of_descriptors(1);
+    if (shortage || (shortage = shortage_of_some_memory()) != NULL)
+        text_format(reason, capacity, "it cannot be loaded; %s", shortage);
 }
 
 static const tutti_team_lib_t *read_table(module_t *module)
@@ -165,7 +179,7 @@ static const tutti_team_lib_t *read_table(module_t *module)
     void *handle = open_keeping_signals(module->origin);
     const tutti_team_lib_t *table = handle ? dlsym(handle, "tutti_team_lib") : NULL;
     if (!table)
-        text_format(reason, capacity, "%s", dlerror());
+        explain_failed_load(reason, capacity);
     else if (table->abi != TUTTI_TEAM_LIB_ABI)
         text_format(reason, capacity,
                     "it was built for team-library ABI %u, and this Tutti has ABI %d; rebuild it",

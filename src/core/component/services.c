@@ -99,6 +99,24 @@ static tutti_status_t fail(const tutti_group_t *group, tutti_status_t status, co
                            peer_name(context_of(group->job), group->job->rank).text, text);
 }
 
+/* The table of teams changes only under both locks. */
+static void fail_job(const tutti_job_t *job, tutti_status_t status, const char *problem)
+{
+    context_t *context = context_of(job);
+    FOR_EACH_TEAM (team, context)
+        if (team->group.size > 1)
+            team_state_fail(team, status, "on %s, %s", peer_name(context, job->rank).text, problem);
+}
+
+void (*_Atomic services_leave_jobs)(void);
+
+static void leave_jobs(void)
+{
+    void (*leave)(void) = services_leave_jobs;
+    if (leave)
+        leave();
+}
+
 static tutti_status_t sub_team(const tutti_group_t *group, const char *library, const int *ranks,
                                int size, tutti_team_t **team, tutti_request_t **request)
 {
@@ -120,6 +138,8 @@ const tutti_services_t core_services = {.memory = memory_table,
                                         .address = address,
                                         .add_candidate = add_candidate,
                                         .fail = fail,
+                                        .fail_job = fail_job,
+                                        .leave_jobs = leave_jobs,
                                         .mismatch = task_mismatch,
                                         .kernel_mismatch = launches_report_mismatch,
                                         .list_transfers = launch_list_transfers,

@@ -6,4 +6,7 @@
 
 extern const tutti_services_t core_services;
 
+/* What their `leave_jobs` does. The part that knows the process's jobs sets it. */
+extern void (*_Atomic services_leave_jobs)(void);
+
 #endif

@@ -9,6 +9,7 @@
 enum { MAX_WAITING_DUMPS = 4, MAX_WAITING_LINES = 16384 };
 
 unsigned process_fork_count;
+_Thread_local const context_t *context_held;
 
 context_t *context_new(const context_hooks_t *hooks)
 {
@@ -70,4 +71,11 @@ tutti_status_t context_refuse_child(void)
 {
     return error_set(TUTTI_ERR_ARGUMENT, "this team belongs to the process from which this one was "
                                          "forked; a child must call tutti_init itself");
+}
+
+tutti_status_t context_refuse_reentry(void)
+{
+    return error_set(TUTTI_ERR_ABORTED,
+                     "this thread is in the middle of another call on the job, which a signal "
+                     "handler or an observer has interrupted");
 }

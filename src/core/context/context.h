@@ -8,6 +8,7 @@
 #ifndef CORE_CONTEXT_CONTEXT_H
 #define CORE_CONTEXT_CONTEXT_H
 
+#include "core/context/caller.h"
 #include "core/context/settings.h"
 #include "utils/hash_table.h"
 #include "utils/list.h"
@@ -80,6 +81,7 @@ struct context {
     _Atomic int contenders; /* threads that want the lock */
     unsigned fork_count;    /* the process's when it was made */
     bool reproducible;
+    bool is_rationed;   /* the ranks that share a CPU quota outnumber its cores */
     bool closed;        /* the rank has left the job */
     bool has_met_team;  /* a shrink or grow has brought it the team infos of all members */
     bool has_made_team; /* and has gone on to give it a working team */
@@ -124,6 +126,9 @@ struct context {
 
 /* How many forks lie between the first process and this one. */
 extern unsigned process_fork_count;
+/* The context whose lock this thread holds or is about to take. A signal handler can tell by it
+ * that it has interrupted a call at a bad moment. */
+extern _Thread_local const context_t *context_held __attribute__((visibility("hidden")));
 
 /* One with one reference and none of its parts, or NULL. */
 context_t *context_new(const context_hooks_t *hooks);
@@ -131,11 +136,13 @@ context_t *context_new(const context_hooks_t *hooks);
 void context_free(context_t *context);
 
 tutti_status_t context_refuse_child(void);
+tutti_status_t context_refuse_reentry(void);
 void context_contend(context_t *context);
 
 static inline void context_lock(context_t *context)
 {
     ASSERT(!lock_is_held(&context->watch) && !lock_is_held(&context->lock));
+    context_held = context;
     if (UNLIKELY(!lock_try(&context->lock)))
         context_contend(context);
 }
@@ -143,6 +150,7 @@ static inline void context_lock(context_t *context)
 static inline void context_unlock(context_t *context)
 {
     lock_release(&context->lock);
+    context_held = NULL;
 }
 
 /* Whether another thread wants the lock. */
@@ -156,11 +164,14 @@ static inline bool context_is_inherited(const context_t *context)
     return context->fork_count != process_fork_count;
 }
 
-/* Takes the lock, unless the context belongs to the parent of this process. */
+/* Takes the lock, unless the context belongs to the parent of this process, or this thread is in
+ * the middle of another call. */
 static inline tutti_status_t context_enter(context_t *context)
 {
     if (UNLIKELY(context_is_inherited(context)))
         return context_refuse_child();
+    if (UNLIKELY(context_held == context))
+        return context_refuse_reentry();
     context_lock(context);
     return TUTTI_OK;
 }

@@ -6,6 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "core/context/caller.h"
+#include "utils/shortage.h"
 #include "utils/text.h"
 
 /* From when the oldest unwritten record was begun, so a disk that hangs costs this only once. */
@@ -27,12 +29,28 @@ void error_write(const char *format, ...)
     memcpy(last_error, text, strlen(text) + 1);
 }
 
-static const char *likely_cause(int error)
+static const char *shortage_behind(int error)
 {
     switch (error) {
     case EMFILE:
     case ETOOMANYREFS:
-        return " (raise the limit on open files, `ulimit -n`)";
+        return shortage_explain_descriptors();
+    case ENOMEM:
+    case EAGAIN: /* after mlockall */
+        return shortage_of_some_memory();
+    default:
+        return NULL;
+    }
+}
+
+static const char *likely_cause(int error)
+{
+    switch (error) {
+    case ENFILE:
+        return " (the host's limit on open files, `fs.file-max`, has been reached)";
+    case ENOSYS:
+    case EPERM:
+        return " (a sandbox may be refusing a system call; see `tutti info --check`)";
     case EADDRINUSE:
         return " (another job or program has that port)";
     case EADDRNOTAVAIL:
@@ -43,8 +61,6 @@ static const char *likely_cause(int error)
     case EHOSTUNREACH:
     case ETIMEDOUT:
         return " (check the route and any firewall between the hosts, and TUTTI_NET_DEVICES)";
-    case EAGAIN:
-        return " (a limit on threads or processes, `ulimit -u`, is the usual cause)";
     case EFBIG:
         return " (see `ulimit -f`)";
     default:
@@ -60,6 +76,32 @@ void error_write_system(int error, const char *format, ...)
     vsnprintf(doing, sizeof(doing), format, arguments);
     va_end(arguments);
     error_write("%s: %s%s", doing, text_errno(error), likely_cause(error));
+    error_blame_limit(last_error, sizeof(last_error), shortage_behind(error));
+}
+
+void error_write_no_memory(void)
+{
+    error_write("out of memory");
+    error_blame_limit(last_error, sizeof(last_error), shortage_of_some_memory());
+}
+
+void error_write_no_thread(int error, const char *thread)
+{
+    error_write("cannot start %s: %s", thread, text_errno(error));
+    error_blame_limit(last_error, sizeof(last_error), shortage_explain_threads());
+}
+
+void error_blame_limit(char *text, size_t capacity, const char *shortage)
+{
+    if (shortage && !strstr(text, SHORTAGE_OPENING))
+        text_append(text, capacity, "; %s", shortage);
+}
+
+void error_blame_any_limit(void)
+{
+    const char *shortage = shortage_of_descriptors(1);
+    error_blame_limit(last_error, sizeof(last_error),
+                      shortage ? shortage : shortage_of_some_memory());
 }
 
 void log_line_with(const logger_t *logger, tutti_log_level_t level, const char *format,
@@ -97,6 +139,9 @@ void error_record_ended(void)
 
 void error_await_records(void)
 {
+    if (unwritten_records == 0)
+        return;
+    SET_CALLER_ASIDE();
     while (unwritten_records > 0 && !error_is_urgent && clock_seconds() < records_due)
         usleep(100);
 }

@@ -17,13 +17,23 @@ const char *error_last(void);
 
 /* Sets the calling thread's last error and yields `status`. */
 #define error_set(status, ...) (error_write(__VA_ARGS__), (status))
-#define error_no_memory() error_set(TUTTI_ERR_NO_MEMORY, "out of memory")
 /* Puts the name of a public function in front of the last error. */
 #define error_within(function, status) error_set(status, "%s: %s", function, error_last())
 
 /* "<doing>: <errno's text>", with the usual cause where there is one. */
 void error_write_system(int error, const char *format, ...) PRINTF_LIKE(2, 3);
 #define error_system(error, ...) (error_write_system(error, __VA_ARGS__), TUTTI_ERR_SYSTEM)
+
+/* Like that, these name the limit that is to blame, if one is. */
+void error_write_no_memory(void);
+void error_write_no_thread(int error, const char *thread);
+#define error_no_memory() (error_write_no_memory(), TUTTI_ERR_NO_MEMORY)
+#define error_no_thread(error, thread) (error_write_no_thread(error, thread), TUTTI_ERR_SYSTEM)
+
+/* Adds a text of utils/shortage.h, unless it is NULL or there is one already. */
+void error_blame_limit(char *text, size_t capacity, const char *shortage);
+/* For the last error, whose cause is unknown: adds a limit that the process is up against. */
+void error_blame_any_limit(void);
 
 /* Many a program prints an error and ends at once, with abort or _exit. So one that asks for the
  * text of an error waits for the dumps and log lines of a recent failure, if only for a moment. */

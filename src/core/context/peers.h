@@ -12,6 +12,7 @@
 #include <sched.h>
 
 #include "core/context/context.h"
+#include "utils/cgroup.h"
 #include "utils/shared_table.h"
 #include "utils/socket.h"
 
@@ -31,6 +32,7 @@ typedef struct {
     ip_t addresses[PROCESS_ADDRESSES];
     char host_name[64];
     cpu_set_t cores;
+    cpu_quota_t quotas[CPU_QUOTAS];
 } process_info_t;
 
 /* control/protocol/detector.c describes how a peer gets from one state to another. */

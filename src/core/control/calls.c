@@ -1,6 +1,5 @@
 /* What the rank's own threads ask of the control plane. They run it themselves, under
  * context->watch, so that what they have to say leaves at once. */
-#include <sys/eventfd.h>
 
 #include "core/context/clock.h"
 #include "core/control/internal.h"
@@ -24,7 +23,7 @@ void monitor_notify(context_t *context)
     if (due >= monitor->wakes_at && !monitor->services_have_news)
         return;
     monitor->wakes_at = 0;
-    eventfd_write(monitor->wake_fd, 1);
+    monitor_wake(monitor);
 }
 
 void monitor_wake_services(context_t *context)

@@ -1,5 +1,6 @@
 /* Dumps on request: `tutti diagnose --job` connects to each rank of its machine, and those ask the
  * ranks of the others. */
+#include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 #include <unistd.h>
@@ -22,7 +23,12 @@ int dump_socket_open(const context_t *context)
     char prefix[80];
     monitor_dump_socket_prefix(context->job_id, prefix, sizeof(prefix));
     endpoint_t endpoint = endpoint_from_name("%s%016" PRIx64, prefix, context->overlay->own.name);
-    return socket_listen(&endpoint);
+    int fd = socket_listen(&endpoint);
+    if (fd < 0) {
+        error_write_system(errno, "`tutti diagnose --job` will not find this rank");
+        log_line(&context->settings.logger, TUTTI_LOG_WARN, "%s", error_last());
+    }
+    return fd;
 }
 
 static bool is_new_request(monitor_t *monitor)
@@ -34,7 +40,9 @@ static bool is_new_request(monitor_t *monitor)
 
 void dump_socket_serve(monitor_t *monitor)
 {
-    int fd = accept4(monitor->dump_socket, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    int fd = socket_accept(monitor->dump_socket);
+    if (fd < 0 && errno != EAGAIN)
+        monitor->dump_socket_rests_until = clock_seconds() + REQUEST_SECONDS;
     if (fd < 0 || !socket_peer_is_same_user(fd)) {
         socket_close(&fd);
         return;

@@ -6,6 +6,7 @@
 #include "coll/signature.h"
 #include "core/control/monitor.h"
 #include "core/diagnostics/incident.h"
+#include "utils/shortage.h"
 #include "utils/text.h"
 
 void team_state_close(team_state_t *team, const char *why)
@@ -27,6 +28,8 @@ tutti_status_t team_state_fail(team_state_t *team, tutti_status_t status, const 
     va_start(arguments, format);
     vsnprintf(text, sizeof(text), format, arguments);
     va_end(arguments);
+    if (status == TUTTI_ERR_NO_MEMORY)
+        error_blame_limit(text, sizeof(text), shortage_of_some_memory());
     context_t *context = team->context;
     lock_take(&context->watch);
     control_t *control = team->status == TUTTI_OK ? monitor_control(context) : NULL;

@@ -11,6 +11,10 @@
 /* How long a silent pending accept keeps its slot once others are waiting for one. */
 #define ACCEPT_SECONDS 2.0
 #define ACCEPT_PAUSE_SECONDS 0.05
+/* For how long accepting may fail. Pending accepts may yet free descriptors, if slowly. */
+#define FAILURE_SECONDS 0.3
+#define FAILURE_SECONDS_WITH_PENDING 5.0
+#define BACKLOG_PAUSE_SECONDS 0.005
 
 typedef struct {
     char magic[8];
@@ -32,7 +36,13 @@ typedef struct {
     } response;
 } transcript_t;
 
-typedef enum { AWAIT_HELLO, AWAIT_CONNECTION, AWAIT_CHALLENGE, AWAIT_REPLY } awaited_t;
+typedef enum {
+    AWAIT_HELLO,
+    AWAIT_BACKLOG,
+    AWAIT_CONNECTION,
+    AWAIT_CHALLENGE,
+    AWAIT_REPLY
+} awaited_t;
 
 struct handshake {
     int fd, error;
@@ -42,6 +52,8 @@ struct handshake {
     int attempt;
     double deadline;
     transcript_t transcript;
+    endpoint_t endpoint; /* of a connect */
+    double retry_at;     /* while it awaits the backlog */
 };
 
 void handshake_init(handshaker_t *handshaker, handshake_handler_t handler)
@@ -136,6 +148,27 @@ static int accept_slot(const handshaker_t *handshaker, double *free_at)
     return slot;
 }
 
+/* A lack of descriptors is reported even if no connection waits, as after the last one. */
+static void note_accept(handshaker_t *handshaker, int error)
+{
+    bool has_failed = error && error != EAGAIN;
+    double now = clock_seconds();
+    if (!has_failed || now > handshaker->paused_until + FAILURE_SECONDS)
+        handshaker->failing_since = has_failed ? now : 0;
+    handshaker->accept_error = has_failed ? error : 0;
+    handshaker->paused_until = has_failed ? now + ACCEPT_PAUSE_SECONDS : 0;
+}
+
+int handshake_accept_failure(const handshaker_t *handshaker)
+{
+    double patience = FAILURE_SECONDS;
+    for (int i = 0; i < HANDSHAKE_ACCEPTS; i++)
+        if (handshaker->handshakes[i])
+            patience = FAILURE_SECONDS_WITH_PENDING;
+    bool has_lasted = handshaker->paused_until > handshaker->failing_since + patience;
+    return has_lasted && clock_seconds() < handshaker->paused_until ? handshaker->accept_error : 0;
+}
+
 static void accept_connections(handshaker_t *handshaker, int listener)
 {
     for (int accepted = 0; accepted < HANDSHAKE_ACCEPTS; accepted++) {
@@ -143,12 +176,10 @@ static void accept_connections(handshaker_t *handshaker, int listener)
         handshake_t **slot = &handshaker->handshakes[accept_slot(handshaker, &free_at)];
         if (free_at > clock_seconds())
             return;
-        int fd =
-            accept4(handshaker->listeners[listener].fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
-        if (fd < 0) {
-            handshaker->paused_until = errno == EAGAIN ? 0 : clock_seconds() + ACCEPT_PAUSE_SECONDS;
+        int fd = socket_accept(handshaker->listeners[listener].fd);
+        note_accept(handshaker, fd < 0 ? errno : 0);
+        if (fd < 0)
             return;
-        }
         discard(slot);
         if (!(*slot = malloc(sizeof(**slot)))) {
             socket_close(&fd);
@@ -192,6 +223,20 @@ static void serve_accept(handshaker_t *handshaker, handshake_t **slot)
 
 /* ---- Connects ---- */
 
+/* Unlike TCP, a local socket does not wait for room in the listener's backlog by itself. */
+static void try_connect(handshake_t *connecting)
+{
+    connecting->fd = socket_connect(&connecting->endpoint);
+    bool is_full =
+        connecting->fd < 0 && errno == EAGAIN && connecting->endpoint.storage.ss_family == AF_UNIX;
+    connecting->awaited = is_full ? AWAIT_BACKLOG : AWAIT_CONNECTION;
+    connecting->retry_at = is_full ? clock_seconds() + BACKLOG_PAUSE_SECONDS : INFINITY;
+    if (connecting->fd < 0 && !is_full) {
+        connecting->error = errno;
+        connecting->deadline = 0;
+    }
+}
+
 bool handshake_connect(handshaker_t *handshaker, const endpoint_t *endpoint, const hmac_t *key,
                        const hello_t *hello, int attempt, double deadline)
 {
@@ -201,14 +246,12 @@ bool handshake_connect(handshaker_t *handshaker, const endpoint_t *endpoint, con
         handshake_t *connecting = handshaker->handshakes[i] = malloc(sizeof(*connecting));
         if (!connecting)
             return false;
-        int fd = socket_connect(endpoint);
-        *connecting = (handshake_t){fd,
-                                    fd < 0 ? errno : 0,
-                                    AWAIT_CONNECTION,
-                                    .key = key,
+        *connecting = (handshake_t){.key = key,
                                     .attempt = attempt,
-                                    .deadline = fd < 0 ? 0 : deadline,
-                                    .transcript.request.hello = *hello};
+                                    .deadline = deadline,
+                                    .transcript.request.hello = *hello,
+                                    .endpoint = *endpoint};
+        try_connect(connecting);
         return true;
     }
     return false;
@@ -237,8 +280,8 @@ static bool advance_connect(const handshaker_t *handshaker, handshake_t *connect
         int purpose = transcript->request.hello.purpose;
         if (purpose_is_link(purpose) || purpose == PURPOSE_TICKET || purpose == PURPOSE_JOIN_KNOWN)
             connecting->deadline = INFINITY;
-        if (purpose_is_link(purpose))
-            socket_watch_peer(connecting->fd, handshaker->silence_limit);
+        if (purpose_is_link(purpose)) /* the overlay does so again, and looks at the result */
+            (void)socket_watch_peer(connecting->fd, handshaker->silence_limit);
     } else if (connecting->awaited == AWAIT_CHALLENGE &&
                receive_message(connecting, &transcript->challenge, sizeof(challenge_t))) {
         *reply = (reply_t){TUTTI_ERR_CONFIG, "what listens there is not Tutti"};
@@ -249,7 +292,10 @@ static bool advance_connect(const handshaker_t *handshaker, handshake_t *connect
                     transcript->challenge.version, PROTOCOL_VERSION);
         if (transcript->challenge.version != PROTOCOL_VERSION)
             return true;
-        random_bytes(transcript->request.nonce, sizeof(transcript->request.nonce));
+        if (!random_bytes(transcript->request.nonce, sizeof(transcript->request.nonce))) {
+            connecting->error = errno;
+            return false;
+        }
         transcript->request.signature = sign(connecting, &transcript->request.signature);
         connecting->awaited = AWAIT_REPLY;
         send_message(connecting, &transcript->request, sizeof(transcript->request));
@@ -272,6 +318,8 @@ static bool advance_connect(const handshaker_t *handshaker, handshake_t *connect
 static void serve_connect(handshaker_t *handshaker, handshake_t **slot, bool ready)
 {
     handshake_t *connecting = *slot;
+    if (connecting->awaited == AWAIT_BACKLOG && clock_seconds() >= connecting->retry_at)
+        try_connect(connecting);
     bool decided = ready && !connecting->error && advance_connect(handshaker, connecting);
     if (!decided && !connecting->error && clock_seconds() >= connecting->deadline)
         connecting->error = ETIMEDOUT;
@@ -301,7 +349,7 @@ double handshake_prepare(const handshaker_t *handshaker, struct pollfd *polls)
             handshake ? handshake->fd : -1,
             handshake && handshake->awaited == AWAIT_CONNECTION ? POLLOUT : POLLIN, 0};
         if (handshake && i >= HANDSHAKE_ACCEPTS)
-            deadline = min_double(deadline, handshake->deadline);
+            deadline = min_double(deadline, min_double(handshake->deadline, handshake->retry_at));
     }
     return deadline;
 }

@@ -4,8 +4,8 @@
  *   connector -> listener   hello: purpose, ranks, body, nonce; signed together with the challenge
  *   listener -> connector   reply: status and text; signed together with all before it
  *
- * A connect awaits the connection, the challenge and the reply in turn, and ends in exactly one
- * call of on_connect. A pending accept awaits only the hello.
+ * A connect awaits room in a local backlog, the connection, the challenge and the reply in turn,
+ * and ends in exactly one call of on_connect. A pending accept awaits only the hello.
  *
  * Invariants:
  * - Both sides prove that they know the key, which never travels, and no handler sees a hello
@@ -22,7 +22,7 @@
 #include "utils/socket.h"
 
 /* Covers the handshake, the process infos, every frame and the signatures in them. */
-enum { PROTOCOL_VERSION = 5 };
+enum { PROTOCOL_VERSION = 6 };
 
 enum {
     HANDSHAKE_BODY_BYTES = 480,
@@ -83,7 +83,9 @@ typedef struct {
     handshake_t *handshakes[HANDSHAKE_ACCEPTS + HANDSHAKE_CONNECTS]; /* pending accepts first */
     int wrong_keys;
     double silence_limit; /* of the host of a link that is being made */
-    double paused_until;  /* accepting, after running out of descriptors */
+    double paused_until;  /* accepting, after it has failed */
+    double failing_since; /* accepting, with `accept_error`; 0 after a success */
+    int accept_error;
 } handshaker_t;
 
 void handshake_init(handshaker_t *handshaker, handshake_handler_t handler);
@@ -99,6 +101,9 @@ bool handshake_connect(handshaker_t *handshaker, const endpoint_t *endpoint, con
                        const hello_t *hello, int attempt, double deadline);
 /* `rank` is -1 for any. */
 bool handshake_is_connecting(const handshaker_t *handshaker, purpose_t purpose, int rank);
+
+/* The errno value with which accepting fails, if that has lasted too long to pass; else 0. */
+int handshake_accept_failure(const handshaker_t *handshaker);
 
 /* Fills HANDSHAKE_POLL_COUNT entries, and returns the time of its next deadline. */
 double handshake_prepare(const handshaker_t *handshaker, struct pollfd *polls);

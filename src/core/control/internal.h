@@ -4,10 +4,12 @@
 
 #include "core/control/monitor.h"
 #include "core/control/overlay.h"
+#include "utils/thread.h"
 
 typedef struct monitor {
     context_t *context;
     control_t *control;
+    parked_thread_t *parked; /* until monitor_start */
     pthread_t thread;
     bool running, stopping;
     int wake_fd;
@@ -16,6 +18,9 @@ typedef struct monitor {
     bool services_have_news;
     int dump_socket;
     double dump_asked_at;
+    double dump_socket_rests_until;
+    bool has_warned_of_accepts;
+    _Atomic bool is_asked_about_malloc;
 } monitor_t;
 
 /* ---- dump_socket.c ---- */
@@ -36,9 +41,13 @@ void port_take_overlay(monitor_t *monitor);
 /* Gives the control plane what overlay_poll has brought in. */
 void port_serve_links(monitor_t *monitor);
 
-/* ---- monitor.c: a turn of the thread's loop, which tests also take without a thread ---- */
+/* ---- monitor.c ---- */
 
-/* Returns when the next is due, by context_clock. */
+/* Ends the thread's sleep. It needs no lock. */
+void monitor_wake(const monitor_t *monitor);
+
+/* A turn of the thread's loop, which tests also take without a thread. Returns when the next is
+ * due, by context_clock. */
 double monitor_serve(monitor_t *monitor);
 
 #endif

@@ -1,8 +1,10 @@
 /* The monitor's thread. It holds context->watch except while it sleeps in poll and while it serves
  * the transports. */
 #include <errno.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
+#include <unistd.h>
 
 #include "core/context/clock.h"
 #include "core/control/internal.h"
@@ -31,7 +33,33 @@ double monitor_serve(monitor_t *monitor)
     return control_run(control);
 }
 
+/* If this fails, the thread wakes at its next tick. */
+void monitor_wake(const monitor_t *monitor)
+{
+    (void)eventfd_write(monitor->wake_fd, 1);
+}
+
 /* ---- The thread ---- */
+
+static void warn_of_failing_accepts(monitor_t *monitor)
+{
+    const context_t *context = monitor->context;
+    int error = handshake_accept_failure(&context->overlay->handshaker);
+    if (!error || monitor->has_warned_of_accepts)
+        return;
+    monitor->has_warned_of_accepts = true;
+    error_write_system(error, "other ranks are waiting for this one to accept their connections");
+    log_line(&context->settings.logger, TUTTI_LOG_WARN, "%s", error_last());
+}
+
+/* malloc_trim takes the lock of each of malloc's arenas. */
+static void answer_about_malloc(monitor_t *monitor)
+{
+    if (!monitor->is_asked_about_malloc)
+        return;
+    malloc_trim(SIZE_MAX);
+    monitor->is_asked_about_malloc = false;
+}
 
 static void serve_services(monitor_t *monitor)
 {
@@ -59,7 +87,8 @@ static void sleep_until(monitor_t *monitor, transport_wait_t *wait, double until
         polls[i] =
             (struct pollfd){i < POLL_TRANSPORTS ? -1 : wait->fds[i - POLL_TRANSPORTS], POLLIN, 0};
     polls[POLL_WAKE].fd = monitor->wake_fd;
-    polls[POLL_DUMP].fd = monitor->dump_socket;
+    if (clock_seconds() >= monitor->dump_socket_rests_until)
+        polls[POLL_DUMP].fd = monitor->dump_socket;
     int next = POLL_SERVICES;
     LIST_FOR_EACH (service, &monitor->services, monitor_service_t, link) {
         ASSERT(next < POLL_TRANSPORTS);
@@ -72,8 +101,8 @@ static void sleep_until(monitor_t *monitor, transport_wait_t *wait, double until
     for (int i = POLL_SERVICES; i < count; i++)
         *(i < POLL_TRANSPORTS ? &monitor->services_have_news : &wait->was_woken) |=
             polls[i].revents != 0;
-    if (polls[POLL_WAKE].revents)
-        eventfd_read(monitor->wake_fd, &(eventfd_t){0});
+    if (polls[POLL_WAKE].revents && eventfd_read(monitor->wake_fd, &(eventfd_t){0}) != 0)
+        rest_after_failed_poll();
     if (polls[POLL_DUMP].revents)
         dump_socket_serve(monitor);
 }
@@ -101,6 +130,8 @@ static void *run(void *arg)
     transport_wait_t wait = {.until = clock_seconds() + FIRST_VISIT_SECONDS};
     lock_take(&context->watch);
     while (!monitor->stopping) {
+        answer_about_malloc(monitor);
+        warn_of_failing_accepts(monitor);
         monitor->wakes_at = monitor_serve(monitor);
         double now = clock_seconds();
         bool is_tick = now >= next_tick;
@@ -146,16 +177,29 @@ tutti_status_t monitor_create(context_t *context, int founders)
                            .dump_socket = dump_socket_open(context)};
     list_init(&monitor->services);
     context->monitor = monitor;
-    return TUTTI_OK;
+    int error = thread_park(&monitor->parked, "tutti-monitor");
+    return error ? error_no_thread(error, "the monitor's thread") : TUTTI_OK;
 }
 
-tutti_status_t monitor_start(context_t *context)
+void monitor_start(context_t *context)
 {
     monitor_t *monitor = context->monitor;
     port_take_overlay(monitor);
-    int error = start_thread(&monitor->thread, "tutti-monitor", run, monitor);
-    monitor->running = !error;
-    return error ? error_system(error, "cannot start the monitor's thread") : TUTTI_OK;
+    monitor->thread = thread_employ(&monitor->parked, run, monitor);
+    monitor->running = true;
+}
+
+bool monitor_is_free_to_work(context_t *context, double seconds)
+{
+    monitor_t *monitor = context->monitor;
+    if (!monitor || !monitor->running)
+        return true;
+    monitor->is_asked_about_malloc = true;
+    monitor_wake(monitor);
+    double deadline = clock_seconds() + seconds;
+    while (monitor->is_asked_about_malloc && clock_seconds() < deadline)
+        usleep((useconds_t)(LEAVE_POLL_SECONDS * 1e6));
+    return !monitor->is_asked_about_malloc;
 }
 
 void monitor_abandon(context_t *context)
@@ -173,8 +217,9 @@ void monitor_stop(context_t *context)
         return;
     lock_take(&context->watch);
     monitor->stopping = true;
-    eventfd_write(monitor->wake_fd, 1);
+    monitor_wake(monitor);
     lock_release(&context->watch);
+    thread_dismiss(&monitor->parked);
     if (monitor->running)
         pthread_join(monitor->thread, NULL);
 

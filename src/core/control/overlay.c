@@ -8,6 +8,8 @@
 #include <string.h>
 #include <sys/ioctl.h>
 
+#include "utils/text.h"
+
 #define MAX_FRAME_BYTES ((size_t)1 << 30)
 /* For one address among several; long enough for a few lost packets. */
 #define CONNECT_SECONDS 8.0
@@ -51,12 +53,23 @@ static link_request_t request_of(const hello_t *hello)
     return request;
 }
 
+static void watch_peer(overlay_t *overlay, int fd)
+{
+    if (socket_watch_peer(fd, overlay->silence_limit) || overlay->lacks_keepalive)
+        return;
+    overlay->lacks_keepalive = true;
+    log_line(&overlay->context->settings.logger, TUTTI_LOG_WARN,
+             "TCP's keepalive options are refused (%s), so a host that falls silent may be "
+             "noticed only at TUTTI_TIMEOUT",
+             text_errno(errno));
+}
+
 static void complete_link(overlay_t *overlay, link_t *link, int fd, int out_fd)
 {
     link->fd = fd;
     link->out_fd = out_fd;
-    socket_watch_peer(fd, overlay->silence_limit);
-    socket_watch_peer(out_fd, overlay->silence_limit);
+    watch_peer(overlay, fd);
+    watch_peer(overlay, out_fd);
     list_remove(&link->link);
     list_append(&overlay->links, &link->link);
     if (link->origin == LINK_FROM_START_UP && !link->is_local) {
@@ -76,7 +89,9 @@ static link_t *begin_link(overlay_t *overlay, const hello_t *hello, int fd, link
         return NULL;
     }
     struct sockaddr_in6 address = {0};
-    getpeername(fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address)});
+    /* If it has broken already, the link finds out by reading. */
+    if (getpeername(fd, (struct sockaddr *)&address, &(socklen_t){sizeof(address)}) != 0)
+        address = (struct sockaddr_in6){0};
     *link = (link_t){.peer = origin == LINK_ACCEPTED ? hello->from : hello->to,
                      .fd = origin == LINK_ACCEPTED ? fd : -1,
                      .out_fd = origin == LINK_ACCEPTED ? -1 : fd,
@@ -90,7 +105,7 @@ static link_t *begin_link(overlay_t *overlay, const hello_t *hello, int fd, link
     if (link->is_local)
         complete_link(overlay, link, fd, fd);
     else
-        socket_watch_peer(fd, overlay->silence_limit);
+        watch_peer(overlay, fd);
     errno = 0;
     return link->is_local ? NULL : link;
 }
@@ -172,7 +187,11 @@ static bool try_address(overlay_t *overlay, const process_info_t *info, const he
 static int connect_back(overlay_t *overlay, const hello_t *first, int fd)
 {
     endpoint_t endpoint = {.length = sizeof(endpoint.storage)};
-    getpeername(fd, (struct sockaddr *)&endpoint.storage, &endpoint.length);
+    if (!socket_is_local(fd) &&
+        getpeername(fd, (struct sockaddr *)&endpoint.storage, &endpoint.length) != 0) {
+        socket_close(&fd);
+        return errno == ENOTCONN ? ECONNRESET : errno;
+    }
     link_t *half = begin_link(overlay, first, fd, LINK_CONNECTED);
     if (!half)
         return errno;
@@ -298,12 +317,13 @@ static void close_connections(link_t *link)
     socket_close(&link->fd);
 }
 
-/* An orderly close that leaves out the last frames would be taken for a death. */
+/* An orderly close that leaves out the last frames would be taken for a death. If the kernel
+ * refuses to reset the connection instead, it is. */
 void overlay_remove(link_t *link)
 {
     if (link->out.bytes || link->out.failed)
-        setsockopt(link->out_fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1},
-                   sizeof(struct linger));
+        (void)setsockopt(link->out_fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1},
+                         sizeof(struct linger));
     list_remove(&link->link);
     close_connections(link);
     buffer_free(&link->in);
@@ -440,7 +460,7 @@ static void poll_used(overlay_t *overlay, size_t count, double deadline, lock_t 
             packed[used++] = overlay->polls[i];
     if (lock)
         lock_release(lock);
-    poll(packed, used, milliseconds_until(deadline));
+    poll_until(packed, used, deadline);
     if (lock)
         lock_take(lock);
     for (size_t i = 0; i < count; i++)
@@ -522,9 +542,9 @@ bool overlay_has_unsent(const overlay_t *overlay)
 {
     LIST_FOR_EACH (link, &overlay->links, link_t, link) {
         int unacknowledged = 0;
-        if (!link->is_local && link->out_broke_at == 0)
-            ioctl(link->out_fd, SIOCOUTQ, &unacknowledged);
-        if (link->out.bytes || unacknowledged)
+        if (link->out.bytes ||
+            (!link->is_local && link->out_broke_at == 0 &&
+             ioctl(link->out_fd, SIOCOUTQ, &unacknowledged) == 0 && unacknowledged))
             return true;
     }
     return false;

@@ -74,6 +74,7 @@ typedef struct overlay {
     process_info_t own;
     interfaces_t interfaces;
     hmac_t key;           /* of this job alone */
+    bool lacks_keepalive; /* and has warned of it */
     double silence_limit; /* in seconds, after which a host is lost */
     handshaker_t handshaker;
     list_t links;

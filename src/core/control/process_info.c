@@ -65,9 +65,11 @@ tutti_status_t process_info_init(process_info_t *info, interfaces_t *interfaces,
     if (!random_bytes(&info->name, sizeof(info->name)))
         return error_system(errno, "cannot get random bytes");
     info->pid = getpid();
-    gethostname(info->host_name, sizeof(info->host_name) - 1);
+    if (gethostname(info->host_name, sizeof(info->host_name) - 1) != 0 && !*info->host_name)
+        text_format(info->host_name, sizeof(info->host_name), "unnamed");
     if (sched_getaffinity(0, sizeof(info->cores), &info->cores) != 0)
         memset(&info->cores, 0xff, sizeof(info->cores));
+    cgroup_cpu_quotas(info->quotas);
     int error = interfaces_find(interfaces);
     if (error == ENOMEM)
         return error_no_memory();
@@ -83,9 +85,9 @@ tutti_status_t process_info_init(process_info_t *info, interfaces_t *interfaces,
     info->kernel = booted ? hash_bytes(0, boot.data, boot.bytes)
                           : hash_bytes(0, info->host_name, sizeof(info->host_name));
     buffer_free(&boot);
-    struct stat network = {0};
-    stat("/proc/thread-self/ns/net", &network);
-    info->machine = hash_mix(info->kernel, network.st_ino);
+    struct stat network;
+    bool has_namespace = stat("/proc/thread-self/ns/net", &network) == 0;
+    info->machine = hash_mix(info->kernel, has_namespace ? network.st_ino : 0);
     /* Machines restored from one snapshot have the same boot id, but not the same addresses. */
     for (int i = 0; i < interfaces->count; i++)
         if (IN6_IS_ADDR_V4MAPPED(&interfaces->list[i].ip))

@@ -21,6 +21,7 @@
 #include "core/request/request.h"
 #include "core/request/requests.h"
 #include "core/select/selector.h"
+#include "utils/standard_streams.h"
 #include "utils/text.h"
 
 /* ---- The context's hooks ---- */
@@ -64,6 +65,7 @@ static void close_job(context_t *context)
 
 tutti_status_t tutti_team_destroy(tutti_team_t *team)
 {
+    SET_CALLER_ASIDE();
     if (!team)
         return TUTTI_OK;
     if (!team_is_valid(team))
@@ -187,6 +189,13 @@ static tutti_status_t open_diagnostics(context_t *context)
     return trace_open(context);
 }
 
+static tutti_status_t start_progress_thread(context_t *context)
+{
+    bool is_wanted = setting_int(&context->settings, SETTING_PROGRESS);
+    return is_wanted && !context->progress->has_thread ? progress_start_thread(context->progress)
+                                                       : TUTTI_OK;
+}
+
 /* The collective steps between the ranks' meeting and the start of the monitor. */
 static tutti_status_t set_up(context_t *context, bootstrap_t *boot, tutti_team_t **world)
 {
@@ -199,7 +208,8 @@ static tutti_status_t set_up(context_t *context, bootstrap_t *boot, tutti_team_t
         return status;
     if ((status = job_libs_open(context, boot)) != TUTTI_OK ||
         (status = monitor_create(context, context->job.size)) != TUTTI_OK ||
-        (status = introductions_create(context)) != TUTTI_OK)
+        (status = introductions_create(context)) != TUTTI_OK ||
+        (status = start_progress_thread(context)) != TUTTI_OK)
         return status;
     introductions_start(context);
     return world_create(context, boot, world);
@@ -213,8 +223,12 @@ static tutti_status_t found_job(context_t *context, const tutti_options_t *optio
     tutti_status_t status = bootstrap_begin(&boot, context, options, so_far);
     if (status == TUTTI_OK)
         status = set_up(context, &boot, world);
+    if (status != TUTTI_OK && !boot.failure)
+        error_blame_any_limit();
     bootstrap_end(&boot, status);
-    return status == TUTTI_OK ? monitor_start(context) : status;
+    if (status == TUTTI_OK)
+        monitor_start(context);
+    return status;
 }
 
 static tutti_status_t join_job(context_t *context, const ticket_t *ticket, tutti_team_t **team)
@@ -224,8 +238,10 @@ static tutti_status_t join_job(context_t *context, const ticket_t *ticket, tutti
     tutti_status_t status = newcomer_begin(&newcomer, context, ticket);
     if (status == TUTTI_OK && (status = open_diagnostics(context)) == TUTTI_OK)
         status = newcomer_enter(&newcomer, team);
+    if (status != TUTTI_OK)
+        error_blame_any_limit();
     newcomer_end(&newcomer);
-    return status;
+    return status == TUTTI_OK ? start_progress_thread(context) : status;
 }
 
 static tutti_status_t start_up(context_t *context, const tutti_options_t *options,
@@ -238,13 +254,9 @@ static tutti_status_t start_up(context_t *context, const tutti_options_t *option
     status = settings_load(&context->settings, options->settings);
     if (status == TUTTI_OK)
         status = find_ticket(&context->settings, options, &ticket);
-    status = status == TUTTI_OK && ticket.kind == TICKET_OF_TEAM
-                 ? join_job(context, &ticket, world)
-                 : found_job(context, options, status, world);
-    if (status != TUTTI_OK)
-        return status;
-    bool wants_thread = setting_int(&context->settings, SETTING_PROGRESS);
-    return wants_thread ? progress_start_thread(context->progress) : TUTTI_OK;
+    return status == TUTTI_OK && ticket.kind == TICKET_OF_TEAM
+               ? join_job(context, &ticket, world)
+               : found_job(context, options, status, world);
 }
 
 static void clean_up_after(context_t *context, tutti_status_t status, tutti_team_t *world)
@@ -259,6 +271,7 @@ static void clean_up_after(context_t *context, tutti_status_t status, tutti_team
 
 tutti_status_t tutti_init(const tutti_options_t *given, tutti_team_t **world)
 {
+    SET_CALLER_ASIDE();
     if (!world)
         return error_set(TUTTI_ERR_ARGUMENT, "tutti_init: world is NULL");
     *world = NULL;
@@ -266,6 +279,7 @@ tutti_status_t tutti_init(const tutti_options_t *given, tutti_team_t **world)
     tutti_status_t status = read_options(given, &options);
     if (status != TUTTI_OK)
         return error_within("tutti_init", status);
+    hold_standard_streams();
     context_t *context = context_new(&hooks);
     if (!context)
         return error_no_memory();

@@ -41,8 +41,8 @@ static tutti_status_t await_bytes(newcomer_t *newcomer)
         newcomer->warn_at = INFINITY;
     }
     double until = min_double(deadline_of(newcomer), now + CLOCK_READ_SECONDS);
-    poll(&(struct pollfd){newcomer->fd, POLLIN, 0}, 1,
-         milliseconds_until(context_clock_to_monotonic(context, until)));
+    poll_until(&(struct pollfd){newcomer->fd, POLLIN, 0}, 1,
+               context_clock_to_monotonic(context, until));
     return TUTTI_OK;
 }
 
@@ -222,7 +222,9 @@ static tutti_status_t start_monitor(const newcomer_t *newcomer)
     if (!is_loaded)
         return refuse_malformed();
     status = welcome_adopt(context, description->data, description->bytes);
-    return status == TUTTI_OK ? monitor_start(context) : status;
+    if (status == TUTTI_OK)
+        monitor_start(context);
+    return status;
 }
 
 tutti_status_t newcomer_enter(newcomer_t *newcomer, tutti_team_t **team)

@@ -1,9 +1,11 @@
 #include "core/job/process.h"
 
+#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "core/component/job_libs.h"
+#include "core/component/services.h"
 #include "core/context/clock.h"
 #include "core/context/peers.h"
 #include "core/control/monitor.h"
@@ -21,10 +23,14 @@
 #define DELIVERY_AFTER_FAILURE 0.5
 /* A peer confirms deliveries even while it computes, so this is long already. */
 #define DELIVERY_WARNING_SECONDS 5.0
+/* How long exit waits for a lock. */
+#define STUCK_SECONDS 1.0
 
 /* It is taken before any context's locks. */
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static lock_t lock = {.mutex = PTHREAD_MUTEX_INITIALIZER};
 static list_t contexts = {&contexts, &contexts};
+
+/* ---- Leaving ---- */
 
 static void warn_of_delivery(const context_t *context, double waited)
 {
@@ -76,9 +82,11 @@ void job_leave(context_t *context)
     monitor_stop(context);
 }
 
+/* ---- Fork ---- */
+
 static void before_fork(void)
 {
-    pthread_mutex_lock(&lock);
+    lock_take(&lock);
     LIST_FOR_EACH (context, &contexts, context_t, process_link)
         lock_take(&context->watch);
 }
@@ -87,7 +95,7 @@ static void after_fork_in_parent(void)
 {
     LIST_FOR_EACH (context, &contexts, context_t, process_link)
         lock_release(&context->watch);
-    pthread_mutex_unlock(&lock);
+    lock_release(&lock);
 }
 
 /* A child that kept the control connections open would hide its parent's death. */
@@ -102,31 +110,88 @@ static void after_fork_in_child(void)
         lock_release(&context->watch);
     }
     list_init(&contexts);
-    pthread_mutex_unlock(&lock);
+    lock_release(&lock);
 }
 
-/* To its peers, a rank that exits normally has destroyed its teams. If its lock is stuck, they see
- * a lost rank instead. */
-static void leave_all_jobs(void)
+/* ---- Exit ---- */
+
+/* A handler runs with its signal blocked, as a rule. */
+static bool may_be_in_signal_handler(void)
 {
-    pthread_mutex_lock(&lock);
-    LIST_FOR_EACH (context, &contexts, context_t, process_link) {
-        if (!lock_try_for(&context->lock, 1))
-            continue;
+    sigset_t blocked;
+    if (pthread_sigmask(SIG_BLOCK, NULL, &blocked) != 0)
+        return true;
+    for (int signal = 1; signal < NSIG; signal++) {
+        struct sigaction action;
+        if (sigismember(&blocked, signal) == 1 && sigaction(signal, NULL, &action) == 0 &&
+            action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN)
+            return true;
+    }
+    return false;
+}
+
+static bool has_work_on_device(const context_t *context)
+{
+    const progress_t *progress = context->progress;
+    return progress->on_device || progress->watched || progress->enqueued;
+}
+
+/* To its peers, a rank that exits normally has destroyed its teams. If a lock that leaving needs is
+ * stuck, they see a lost rank instead. Returns whether the context needs no second try. */
+static bool leave_at_exit(context_t *context, bool is_last_chance)
+{
+    if (context_held == context)
+        return true;
+    if (!lock_try_for(&context->lock, STUCK_SECONDS)) {
+        incident_flush(context, true);
+        return true;
+    }
+    context_held = context;
+    bool is_due = is_last_chance || has_work_on_device(context);
+    bool leaves =
+        is_due && (!may_be_in_signal_handler() || monitor_is_free_to_work(context, STUCK_SECONDS));
+    if (leaves) {
         requests_catch_up_with_streams(context, NULL);
         teams_retire(context);
         job_leave(context);
-        context_unlock(context);
     }
-    LIST_FOR_EACH (context, &contexts, context_t, process_link)
+    context_unlock(context);
+    if (leaves)
         incident_flush(context, true);
-    pthread_mutex_unlock(&lock);
+    return is_due;
 }
+
+static void leave_jobs(bool is_last_chance)
+{
+    SET_CALLER_ASIDE();
+    if (!lock_try_for(&lock, STUCK_SECONDS))
+        return;
+    LIST_FOR_EACH (context, &contexts, context_t, process_link)
+        if (leave_at_exit(context, is_last_chance))
+            list_remove(&context->process_link);
+    lock_release(&lock);
+}
+
+/* CUDA unloads in exit handlers, so these jobs cannot wait for the end. */
+static void leave_jobs_on_device(void)
+{
+    leave_jobs(false);
+}
+
+/* A library's destructors run after the program's exit handlers and static destructors, and after
+ * those of the libraries that use it. */
+__attribute__((destructor(101))) static void leave_all_jobs(void)
+{
+    leave_jobs(true);
+}
+
+/* ---- Enrolling ---- */
 
 static void watch_process(void)
 {
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
-    atexit(leave_all_jobs);
+    atexit(leave_jobs_on_device);
+    services_leave_jobs = leave_all_jobs;
 }
 
 void process_enrol(context_t *context)
@@ -134,15 +199,15 @@ void process_enrol(context_t *context)
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     ASSERT(!lock_is_held(&context->lock));
     pthread_once(&once, watch_process);
-    pthread_mutex_lock(&lock);
+    lock_take(&lock);
     list_append(&contexts, &context->process_link);
-    pthread_mutex_unlock(&lock);
+    lock_release(&lock);
 }
 
 void process_withdraw(context_t *context)
 {
     ASSERT(!lock_is_held(&context->lock));
-    pthread_mutex_lock(&lock);
+    lock_take(&lock);
     list_remove(&context->process_link);
-    pthread_mutex_unlock(&lock);
+    lock_release(&lock);
 }

@@ -6,7 +6,6 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/epoll.h>
-#include <sys/resource.h>
 
 #include "core/bootstrap/meeting.h"
 #include "core/context/clock.h"
@@ -14,6 +13,8 @@
 #include "core/job/admission.h"
 #include "core/job/welcome.h"
 #include "core/team/team.h"
+#include "utils/shortage.h"
+#include "utils/standard_streams.h"
 #include "utils/text.h"
 
 /* Each newcomer takes a descriptor, and together they get only a share of the process's. */
@@ -79,8 +80,8 @@ static void start_clock(const sponsor_t *sponsor, applicant_t *applicant)
 
 static void hang_up(sponsor_t *sponsor, applicant_t *applicant)
 {
-    /* Closing is not enough while a child has a copy of the descriptor. */
-    epoll_ctl(sponsor->service.fd, EPOLL_CTL_DEL, applicant->fd, NULL);
+    /* Closing is not enough while a child has a copy. This fails only if it was never added. */
+    (void)epoll_ctl(sponsor->service.fd, EPOLL_CTL_DEL, applicant->fd, NULL);
     socket_close(&applicant->fd);
     buffer_free(&applicant->out);
     list_remove(&applicant->link);
@@ -129,9 +130,7 @@ static bool flush(const sponsor_t *sponsor, applicant_t *applicant)
 
 static int max_applicants(void)
 {
-    struct rlimit limit = {RLIM_INFINITY, RLIM_INFINITY};
-    getrlimit(RLIMIT_NOFILE, &limit);
-    return (int)min_size(MAX_APPLICANTS, limit.rlim_cur / DESCRIPTOR_SHARE);
+    return (int)min_size(MAX_APPLICANTS, soft_limit(RLIMIT_NOFILE) / DESCRIPTOR_SHARE);
 }
 
 static void on_hello(void *arg, const hello_t *hello, reply_t *reply)
@@ -370,9 +369,11 @@ static tutti_status_t write_ticket(const tutti_team_t *team, tutti_ticket_t *tex
 
 tutti_status_t tutti_ticket_create(tutti_team_t *team, tutti_ticket_t *ticket)
 {
+    SET_CALLER_ASIDE();
     if (!ticket)
         return error_set(TUTTI_ERR_ARGUMENT, "tutti_ticket_create: the ticket is NULL");
     *ticket = (tutti_ticket_t){""};
+    hold_standard_streams();
     tutti_status_t status = team ? team_enter(team) : meeting_point_open(ticket);
     if (team && status == TUTTI_OK) {
         status = write_ticket(team, ticket);

@@ -21,7 +21,7 @@ typedef struct {
 #define USUAL_SHARED_CACHE_BYTES (4 * MIB)
 
 /* Counts the ranks that may run on this rank's cores, against all the cores that those may use. */
-bool topology_is_oversubscribed(const context_t *context)
+static bool outnumber_cores(const context_t *context)
 {
     const process_info_t *own = &context->overlay->own;
     cpu_set_t cores;
@@ -38,6 +38,33 @@ bool topology_is_oversubscribed(const context_t *context)
         rivals++;
     }
     return rivals > CPU_COUNT(&cores);
+}
+
+static bool is_under(const process_info_t *info, cpu_quota_t quota)
+{
+    for (int i = 0; i < CPU_QUOTAS; i++)
+        if (info->quotas[i].millicores && info->quotas[i].group == quota.group)
+            return true;
+    return false;
+}
+
+static bool outnumber_quota(const context_t *context, cpu_quota_t quota)
+{
+    size_t rivals = 0;
+    for (int rank = 0; quota.millicores && rank < context->job.size; rank++) {
+        const process_info_t *info = peer_info(context, rank);
+        rivals += peer_of(context, rank)->state == PEER_PRESENT &&
+                  info->kernel == context->overlay->own.kernel && is_under(info, quota);
+    }
+    return rivals * 1000 > quota.millicores;
+}
+
+void topology_count_rivals(context_t *context)
+{
+    const cpu_quota_t *quotas = context->overlay->own.quotas;
+    context->is_rationed = outnumber_quota(context, quotas[QUOTA_TIGHTEST]) ||
+                           outnumber_quota(context, quotas[QUOTA_OUTERMOST]);
+    context->job.oversubscribed = context->is_rationed || outnumber_cores(context);
 }
 
 static bool has_one_node(void)
@@ -166,7 +193,7 @@ static tutti_status_t exchange_surveys(context_t *context, bootstrap_t *boot)
 
 static void begin_description(context_t *context)
 {
-    context->job.oversubscribed = topology_is_oversubscribed(context);
+    topology_count_rivals(context);
     context->job.cuda_direct = setting_int(&context->settings, SETTING_CUDA_DIRECT);
     context->job.host_copy = setting_int(&context->settings, SETTING_HOST_COPY);
     port_range_t ports = setting_ports(&context->settings);

@@ -12,7 +12,7 @@ tutti_status_t topology_discover(context_t *context, bootstrap_t *boot);
  * sizes are those of another rank of its machine, or 0. */
 void topology_follow(context_t *context, size_t core_cache_bytes, size_t shared_cache_bytes);
 
-/* Of the ranks that are known and present. */
-bool topology_is_oversubscribed(const context_t *context);
+/* Sets job.oversubscribed and is_rationed, by the ranks that are known and present. */
+void topology_count_rivals(context_t *context);
 
 #endif

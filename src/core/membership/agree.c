@@ -75,6 +75,7 @@ static tutti_status_t check_arguments(const int *flag, const tutti_call_t *how)
 
 tutti_status_t tutti_team_agree(tutti_team_t *team, int *flag, const tutti_call_t *given)
 {
+    SET_CALLER_ASIDE();
     tutti_call_t how;
     tutti_request_t local;
     tutti_request_t *request;
@@ -96,6 +97,7 @@ tutti_status_t tutti_team_agree(tutti_team_t *team, int *flag, const tutti_call_
 /* A member that has only destroyed the team is gone from it too. */
 int tutti_team_lost(const tutti_team_t *team, int *ranks, int capacity)
 {
+    SET_CALLER_ASIDE();
     tutti_status_t status = team_check_handle(team);
     if (status == TUTTI_OK && (capacity < 0 || (capacity > 0 && !ranks)))
         status = error_set(TUTTI_ERR_ARGUMENT, "the list is NULL, or its capacity negative");

@@ -66,6 +66,7 @@ static tutti_status_t check_how(const tutti_call_t *how, tutti_team_t *const *re
 static tutti_status_t submit(const char *function, tutti_team_t *parent, creation_args_t args,
                              const tutti_call_t *given)
 {
+    SET_CALLER_ASIDE();
     tutti_call_t how;
     tutti_request_t local;
     tutti_request_t *request;

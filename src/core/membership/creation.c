@@ -367,7 +367,7 @@ tutti_status_t grown_team_join(context_t *context, const admission_t *admission,
         creation->team = *team;
         creation->phase = INTRODUCING;
         request_post(request);
-        request_wait(request, INFINITY);
+        request_wait(request, INFINITY, NULL);
         status = request_report(request);
     }
     request_release(request);

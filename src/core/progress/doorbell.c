@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "core/progress/doorbell_page.h"
+#include "utils/standard_streams.h"
 
 enum { MAX_DRAINED_RINGS = 16 };
 
@@ -13,16 +14,19 @@ endpoint_t doorbell_endpoint(uint64_t name)
     return endpoint_from_name("tutti/doorbell/%016" PRIx64, name);
 }
 
+/* It fails if the rank has been rung already or is gone. If for another reason, the rank wakes
+ * within a quarter of a second by itself. */
 void doorbell_knock(const doorbell_t *doorbell, uint64_t name)
 {
     endpoint_t endpoint = doorbell_endpoint(name);
-    sendto(doorbell->fd, "", 1, MSG_NOSIGNAL, (const struct sockaddr *)&endpoint.storage,
-           endpoint.length);
+    (void)sendto(doorbell->fd, "", 1, MSG_NOSIGNAL, (const struct sockaddr *)&endpoint.storage,
+                 endpoint.length);
 }
 
 bool doorbell_is_abandoned(uint64_t name)
 {
     endpoint_t endpoint = doorbell_endpoint(name);
+    hold_standard_streams();
     int fd = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
     bool is_refused =
         fd >= 0 && connect(fd, (const struct sockaddr *)&endpoint.storage, endpoint.length) != 0 &&

@@ -4,13 +4,14 @@
 #include "core/progress/doorbell_page.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/stat.h>
 #include <unistd.h>
+
+#include "utils/shared_file.h"
+#include "utils/shortage.h"
 
 #define RESEND_SECONDS 2e-3
 
@@ -27,21 +28,11 @@ static size_t page_bytes_for(size_t capacity)
 /* Growing a file past the limit on file sizes raises SIGXFSZ. 0 if not even the founders fit. */
 static size_t capacity_for(size_t founders)
 {
-    struct rlimit limit = {.rlim_cur = RLIM_INFINITY};
-    getrlimit(RLIMIT_FSIZE, &limit);
+    size_t limit = soft_limit(RLIMIT_FSIZE);
     size_t capacity = founders + TUTTI_HOST_ROOM;
-    while (capacity >= founders && page_bytes_for(capacity) > limit.rlim_cur)
+    while (capacity >= founders && page_bytes_for(capacity) > limit)
         capacity--;
     return capacity >= founders ? capacity : 0;
-}
-
-/* It turns a lack of memory into an error instead of a signal. Returns 0 or an errno value. */
-static int commit(int fd, size_t offset, size_t bytes)
-{
-    while (fallocate(fd, 0, (off_t)offset, (off_t)bytes) != 0)
-        if (errno != EINTR)
-            return errno;
-    return 0;
 }
 
 static int make_file(size_t capacity, size_t founders, int *fd)
@@ -51,7 +42,7 @@ static int make_file(size_t capacity, size_t founders, int *fd)
     *fd = memfd_create("tutti-doorbell", MFD_CLOEXEC);
     int error = *fd < 0 || ftruncate(*fd, (off_t)page_bytes_for(capacity)) != 0
                     ? errno
-                    : commit(*fd, 0, doorbell_notices_offset(capacity, founders));
+                    : shared_file_commit(*fd, 0, doorbell_notices_offset(capacity, founders));
     if (error)
         socket_close(fd);
     return error;
@@ -143,8 +134,8 @@ static tutti_status_t take_free_seat(const doorbell_t *doorbell, doorbell_seat_t
     for (uint32_t index = 0; index < page->capacity; index++) {
         if (__atomic_load_n(&page->ranks[index].holder, __ATOMIC_RELAXED))
             continue;
-        int error =
-            commit(fd, doorbell_notices_offset(page->capacity, index), sizeof(doorbell_notices_t));
+        int error = shared_file_commit(fd, doorbell_notices_offset(page->capacity, index),
+                                       sizeof(doorbell_notices_t));
         if (error)
             return error_system(error, "cannot allocate shared memory");
         if (try_seat(doorbell, seat, (int)index))

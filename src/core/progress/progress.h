@@ -74,6 +74,7 @@ typedef struct progress {
 
     int waiters;   /* threads in progress_wait */
     bool sleeping; /* one of them polls the descriptors, and any others sleep on `woken` */
+    pthread_t sleeper;
     bool has_thread;
     pthread_t thread;
     pthread_cond_t woken, work_for_thread;
@@ -179,8 +180,10 @@ void progress_run_own_callback(progress_t *progress);
 /* ---- wait.c. These release the lock in between. ---- */
 
 /* Makes passes until `is_done` or the time `until`, and at least one. An `until` below zero is a
- * duration. */
-void progress_wait(progress_t *progress, bool (*is_done)(void *arg), void *arg, double until);
+ * duration. With `on_cancel`, the end of each sleep is a cancellation point; that function then
+ * runs in place of a return, and must release the lock. */
+void progress_wait(progress_t *progress, bool (*is_done)(void *arg), void (*on_cancel)(void *arg),
+                   void *arg, double until);
 /* One pass, with its callbacks and timers. */
 void progress_turn(progress_t *progress);
 

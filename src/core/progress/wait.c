@@ -16,6 +16,8 @@ enum { PASSES_PER_CLOCK = 32 };
 /* On a busy hypervisor waking takes milliseconds, in which the waker would fall asleep in turn. So
  * a caller with a core of its own stays awake for longer. */
 #define LONG_YIELD_SECONDS 20e-3
+/* Under a CPU quota, yielding is spinning if the host has idle cores, and uses the quota up. */
+#define RATIONED_YIELD_SECONDS SPIN_SECONDS
 #define LONGEST_SLEEP CLOCK_READ_SECONDS
 /* A thread that has not looked at the timers for longer was away. */
 #define ATTENTION_SECONDS 5e-3
@@ -40,11 +42,28 @@ static bool arm_libs(const context_t *context, struct pollfd *polls, nfds_t *cou
     return true;
 }
 
+static void end_sleep(progress_t *progress)
+{
+    progress->sleeping = false;
+    pthread_cond_broadcast(&progress->woken);
+}
+
+/* If the sleeper is this thread, a signal handler has interrupted it, and calls from there on its
+ * way to exit. */
+static bool another_thread_sleeps(progress_t *progress)
+{
+    if (progress->sleeping && pthread_equal(progress->sleeper, pthread_self())) {
+        end_sleep(progress);
+        doorbell_lower_flag(&progress->doorbell);
+    }
+    return progress->sleeping;
+}
+
 /* One thread polls the descriptors, and any others wait for it. Returns whether there was work. */
 static bool sleep_until(progress_t *progress, double until)
 {
     context_t *context = progress->context;
-    if (progress->sleeping || context->closed) {
+    if (another_thread_sleeps(progress) || context->closed) {
         struct timespec deadline = timespec_of(context->closed ? clock_seconds() + 1e-3 : until);
         lock_wait(&context->lock, &progress->woken, &deadline);
         return false;
@@ -56,11 +75,13 @@ static bool sleep_until(progress_t *progress, double until)
     if (!progressed && arm_libs(context, polls, &count) && !progress->queues[RUN_READY].count) {
         struct timespec duration = timespec_of(max_double(until - clock_seconds(), 0));
         progress->sleeping = true;
+        progress->sleeper = pthread_self();
         context_unlock(context);
-        ppoll(polls, count, &duration, NULL);
+        if (ppoll(polls, count, &duration, NULL) < 0)
+            rest_after_failed_poll();
+        context_held = context;
         lock_take(&context->lock);
-        progress->sleeping = false;
-        pthread_cond_broadcast(&progress->woken);
+        end_sleep(progress);
     }
     doorbell_lower_flag(&progress->doorbell);
     return progressed;
@@ -74,7 +95,35 @@ typedef struct {
     double idle_since; /* 0 while things happen */
     unsigned passes;
     bool in_background;
+    void (*on_cancel)(void *arg);
+    void *arg;
 } waiter_t;
+
+static void end_cancelled_wait(void *arg)
+{
+    const waiter_t *waiter = arg;
+    waiter->progress->waiters--;
+    waiter->on_cancel(waiter->arg);
+}
+
+static void allow_cancellation(waiter_t *waiter)
+{
+    pthread_cleanup_push(end_cancelled_wait, waiter);
+    pthread_setcancelstate(PTHREAD_CANCEL_ENABLE, NULL);
+    pthread_testcancel();
+    pthread_setcancelstate(PTHREAD_CANCEL_DISABLE, NULL);
+    pthread_cleanup_pop(false);
+}
+
+/* How long nothing may happen before it sleeps. */
+static double patience_of(const waiter_t *waiter)
+{
+    const context_t *context = waiter->progress->context;
+    if (context->is_rationed)
+        return RATIONED_YIELD_SECONDS;
+    return context->job.oversubscribed || waiter->in_background ? YIELD_SECONDS
+                                                                : LONG_YIELD_SECONDS;
+}
 
 static void expire_timers(progress_t *progress, double now)
 {
@@ -121,13 +170,14 @@ static bool take_turn(waiter_t *waiter)
         waiter->idle_since = now;
     double idle = progressed ? 0 : now - waiter->idle_since;
     expire_timers(progress, now);
-    double patience = oversubscribed || waiter->in_background ? YIELD_SECONDS : LONG_YIELD_SECONDS;
-    if (idle > patience && now < waiter->until) {
+    if (idle > patience_of(waiter) && now < waiter->until) {
         double until = wake_up_time(waiter, now);
         progress->looks_by = max_double(until, now) + ATTENTION_SECONDS;
         context_clock(context); /* timeouts must not depend on the monitor's readings alone */
         if (sleep_until(progress, until))
             waiter->idle_since = 0;
+        if (waiter->on_cancel)
+            allow_cancellation(waiter);
         return true;
     }
     context_unlock(context);
@@ -142,9 +192,10 @@ void progress_turn(progress_t *progress)
     take_turn(&(waiter_t){.progress = progress});
 }
 
-void progress_wait(progress_t *progress, bool (*is_done)(void *arg), void *arg, double until)
+void progress_wait(progress_t *progress, bool (*is_done)(void *arg), void (*on_cancel)(void *arg),
+                   void *arg, double until)
 {
-    waiter_t waiter = {progress, .until = 0};
+    waiter_t waiter = {progress, .on_cancel = on_cancel, .arg = arg};
     if (!is_done(arg))
         waiter.until = until < 0 ? clock_seconds() - until : until;
     progress->waiters++;
@@ -205,7 +256,7 @@ tutti_status_t progress_start_thread(progress_t *progress)
 {
     int error = start_thread(&progress->thread, "tutti-progress", run_thread, progress);
     if (error)
-        return error_system(error, "cannot start the progress thread");
+        return error_no_thread(error, "the progress thread");
     progress->context->references++;
     progress->has_thread = true;
     return TUTTI_OK;
@@ -215,7 +266,7 @@ void progress_stop(progress_t *progress)
 {
     context_t *context = progress->context;
     ASSERT(context->closed);
-    while (progress->sleeping) {
+    while (another_thread_sleeps(progress)) {
         doorbell_ring(&progress->doorbell, context->job.rank);
         lock_wait(&context->lock, &progress->woken, NULL);
     }

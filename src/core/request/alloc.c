@@ -139,6 +139,7 @@ static const char *allocate(const tutti_memory_ops_t *memory, size_t bytes, void
 
 tutti_status_t tutti_alloc(tutti_team_t *team, size_t bytes, tutti_memory_t kind, void **buffer)
 {
+    SET_CALLER_ASIDE();
     if (buffer)
         *buffer = NULL;
     tutti_status_t status = team_check_handle(team);
@@ -176,6 +177,7 @@ static tutti_status_t check_free(const allocation_t *allocation, const void *buf
 
 tutti_status_t tutti_free(void *buffer)
 {
+    SET_CALLER_ASIDE();
     if (!buffer)
         return TUTTI_OK;
     take_lock();

@@ -41,7 +41,7 @@ tutti_status_t gates_await_posting(const tutti_request_t *request, bool in_batch
 {
     if (is_captured)
         return needs_connection(request, in_batch) ? launch_await_connection(request) : TUTTI_OK;
-    progress_wait(request->team->context->progress, has_spare_queue, request->team, INFINITY);
+    progress_wait(request->team->context->progress, has_spare_queue, NULL, request->team, INFINITY);
     return TUTTI_OK;
 }
 
@@ -54,5 +54,6 @@ static bool has_connected_or_ended(void *arg)
 
 void gates_await_connection(tutti_request_t *request)
 {
-    progress_wait(request->team->context->progress, has_connected_or_ended, request, INFINITY);
+    progress_wait(request->team->context->progress, has_connected_or_ended, NULL, request,
+                  INFINITY);
 }

@@ -35,6 +35,7 @@ void observers_keep_text(const tutti_request_t *request, record_text_t kind, con
 
 static tutti_status_t change(tutti_team_t *team, tutti_observer_t *observer, void *arg, bool add)
 {
+    SET_CALLER_ASIDE();
     const char *function = add ? "tutti_observe" : "tutti_unobserve";
     if (!observer)
         return error_set(TUTTI_ERR_ARGUMENT, "%s: the observer is NULL", function);

@@ -75,7 +75,8 @@ struct tutti_request {
     bool nested;    /* it has the number, signature and slot of another request */
     bool on_stream; /* it is prepared and enqueued as stream.h says */
     bool in_callback;
-    tutti_status_t status; /* of its last run */
+    bool is_cancellation_point; /* while its caller is blocked in it */
+    tutti_status_t status;      /* of its last run */
     int references;
     double timeout; /* 0 for the team's */
     void (*on_done)(tutti_status_t status, void *arg);
@@ -177,6 +178,7 @@ static inline void request_init(tutti_request_t *request, tutti_team_t *team, re
     request->state = STATE_IDLE;
     request->pooled = mode != MODE_BLOCKING;
     request->persistent = request->nested = request->on_stream = request->in_callback = false;
+    request->is_cancellation_point = false;
     request->status = TUTTI_OK;
     request->references = 1;
     request->timeout = 0;

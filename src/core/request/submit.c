@@ -1,6 +1,8 @@
 /* Takes a checked call as far as its caller wants to stay: to its end, or until it is posted. */
 #include <math.h>
 
+#include "core/context/peers.h"
+#include "core/control/failure.h"
 #include "core/request/lifecycle.h"
 #include "core/request/wait.h"
 
@@ -20,16 +22,40 @@ static tutti_status_t post_all(tutti_request_t *const *requests, size_t count,
 
 /* ---- One call. Those of these that return a status take over the request. ---- */
 
+static tutti_status_t leave(context_t *context, tutti_status_t status)
+{
+    progress_notify(context->progress);
+    context_exit(context);
+    return status;
+}
+
+/* The request lies on the stack of the thread that is ending, and its buffers may too. */
+static void end_cancelled_call(void *arg)
+{
+    tutti_request_t *request = arg;
+    context_t *context = request->team->context;
+    team_state_fail(request->team->state, TUTTI_ERR_ABORTED, "a thread of %s was cancelled in %s",
+                    peer_name(context, context->job.rank).text, request_describe(request).text);
+    request_wait(request, INFINITY, NULL);
+    request_release(request);
+    leave(context, TUTTI_OK);
+}
+
+static void wait_blocked(tutti_request_t *request, double until)
+{
+    request_wait(request, until, request->is_cancellation_point ? end_cancelled_call : NULL);
+}
+
 static void wait_and_call_back(tutti_request_t *request, const tutti_call_t *how)
 {
     context_t *context = request->team->context;
     request_note_blocked(request, true);
-    request_wait(request, -ON_WAIT_SECONDS);
+    wait_blocked(request, -ON_WAIT_SECONDS);
     while (request->state != STATE_IDLE) {
         context_unlock(context);
         how->on_wait(how->on_wait_arg);
         context_lock(context);
-        request_wait(request, -ON_WAIT_SECONDS);
+        wait_blocked(request, -ON_WAIT_SECONDS);
     }
     request_note_blocked(request, false);
 }
@@ -37,11 +63,11 @@ static void wait_and_call_back(tutti_request_t *request, const tutti_call_t *how
 static tutti_status_t block(tutti_request_t *request, const tutti_call_t *how)
 {
     if (how->patience > 0)
-        request_wait(request, -how->patience);
+        wait_blocked(request, -how->patience);
     else if (how->on_wait)
         wait_and_call_back(request, how);
     else
-        request_wait(request, INFINITY);
+        wait_blocked(request, INFINITY);
     tutti_status_t status = request_report(request);
     if (status != TUTTI_IN_PROGRESS) {
         request_release(request);
@@ -70,18 +96,19 @@ static tutti_status_t post(tutti_request_t *request, const tutti_call_t *how)
     return status;
 }
 
+ALWAYS_INLINE tutti_status_t enter(tutti_request_t *request)
+{
+    tutti_status_t status = context_enter(request->team->context);
+    if (UNLIKELY(status != TUTTI_OK))
+        request_discard(request);
+    return status;
+}
+
 static tutti_status_t refuse(tutti_request_t *request, tutti_status_t status)
 {
     context_t *context = request->team->context;
     request_discard(request);
     context_unlock(context);
-    return status;
-}
-
-static tutti_status_t leave(context_t *context, tutti_status_t status)
-{
-    progress_notify(context->progress);
-    context_exit(context);
     return status;
 }
 
@@ -95,8 +122,10 @@ static bool is_alone(const tutti_request_t *request)
 tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
 {
     context_t *context = request->team->context;
-    context_lock(context);
-    tutti_status_t status = lifecycle_select(request, false);
+    tutti_status_t status = enter(request);
+    if (UNLIKELY(status != TUTTI_OK))
+        return status;
+    status = lifecycle_select(request, false);
     if (UNLIKELY(status != TUTTI_OK))
         return refuse(request, status);
     if (!is_alone(request))
@@ -115,7 +144,9 @@ tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
 tutti_status_t request_submit_creation(tutti_request_t *request, const tutti_call_t *how)
 {
     context_t *context = request->team->context;
-    context_lock(context);
+    tutti_status_t status = enter(request);
+    if (status != TUTTI_OK)
+        return status;
     if (request->team->destroyed || context->closed)
         return refuse(request, team_report(request->team));
     team_note_gpu(context); /* another thread may be the one to open the team's libraries */
@@ -168,6 +199,7 @@ static tutti_status_t admit_batch(tutti_request_t *const *requests, size_t count
 tutti_status_t tutti_start(tutti_request_t *const *requests, size_t count,
                            const tutti_call_t *given)
 {
+    SET_CALLER_ASIDE();
     tutti_call_t how;
     tutti_status_t status = request_read_how(given, &how);
     if (status != TUTTI_OK || (status = check_batch(requests, count)) != TUTTI_OK)
@@ -175,7 +207,8 @@ tutti_status_t tutti_start(tutti_request_t *const *requests, size_t count,
     if (count == 0)
         return TUTTI_OK;
     context_t *context = requests[0]->team->context;
-    context_lock(context);
+    if ((status = context_enter(context)) != TUTTI_OK)
+        return error_within("tutti_start", status);
     status = admit_batch(requests, count, &how);
     if (status == TUTTI_OK)
         status = post_all(requests, count, &(tutti_status_t){TUTTI_OK});

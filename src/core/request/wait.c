@@ -43,11 +43,12 @@ static bool has_task_ended(void *arg)
     return request->state == STATE_IDLE || request->state == STATE_ENDED;
 }
 
-static void wait_until(tutti_request_t *request, bool (*is_done)(void *), double until)
+static void wait_until(tutti_request_t *request, bool (*is_done)(void *), double until,
+                       void (*on_cancel)(void *))
 {
     progress_t *progress = request->team->context->progress;
     if (!progress_is_idle(progress) || !is_done(request))
-        progress_wait(progress, is_done, request, until);
+        progress_wait(progress, is_done, on_cancel, request, until);
 }
 
 void request_note_blocked(const tutti_request_t *request, bool is_blocked)
@@ -61,19 +62,19 @@ void request_note_blocked(const tutti_request_t *request, bool is_blocked)
                               memory_order_relaxed);
 }
 
-void request_wait(tutti_request_t *request, double until)
+void request_wait(tutti_request_t *request, double until, void (*on_cancel)(void *request))
 {
     bool blocks = until == INFINITY && request->state != STATE_IDLE;
     if (blocks)
         request_note_blocked(request, true);
-    wait_until(request, has_ended_and_called_back, until);
+    wait_until(request, has_ended_and_called_back, until, on_cancel);
     if (blocks)
         request_note_blocked(request, false);
 }
 
 void request_wait_for_task(tutti_request_t *request)
 {
-    wait_until(request, has_task_ended, INFINITY);
+    wait_until(request, has_task_ended, INFINITY, NULL);
 }
 
 tutti_status_t request_check_handle(const tutti_request_t *request)
@@ -102,8 +103,24 @@ static void prefetch_for_end(const tutti_request_t *request)
         message_prefetch(&request->task);
 }
 
+static void stop_waiting(tutti_request_t *request)
+{
+    context_t *context = request->team->context;
+    request_release(request);
+    progress_notify(context->progress);
+    context_exit(context);
+}
+
+/* The request goes on, for another thread to wait for. */
+static void end_cancelled_wait(void *request)
+{
+    request_note_blocked(request, false);
+    stop_waiting(request);
+}
+
 tutti_status_t tutti_wait_for(tutti_request_t *request, double seconds)
 {
+    SET_CALLER_ASIDE();
     if (request)
         prefetch_request(request);
     tutti_status_t status = request_check_handle(request);
@@ -112,20 +129,20 @@ tutti_status_t tutti_wait_for(tutti_request_t *request, double seconds)
     if (isnan(seconds))
         return error_set(TUTTI_ERR_ARGUMENT, "the time to wait is not a number");
     context_t *context = request->team->context;
-    context_lock(context);
+    if (UNLIKELY((status = context_enter(context)) != TUTTI_OK))
+        return status;
     request->references++; /* on_done may free it */
     if (request->state == STATE_RUNNING)
         prefetch_for_end(request);
     if (seconds > 0)
-        request_wait(request, isinf(seconds) ? INFINITY : -seconds);
+        request_wait(request, isinf(seconds) ? INFINITY : -seconds,
+                     caller_may_be_cancelled(&caller) ? end_cancelled_wait : NULL);
     else if (progress_count_poll(context->progress))
-        request_wait(request, 0);
+        request_wait(request, 0, NULL);
     else
-        wait_until(request, has_ended, 0);
+        wait_until(request, has_ended, 0, NULL);
     status = request_report(request);
-    request_release(request);
-    progress_notify(context->progress);
-    context_exit(context);
+    stop_waiting(request);
     return status;
 }
 
@@ -141,13 +158,15 @@ tutti_status_t tutti_test(tutti_request_t *request)
 
 tutti_status_t tutti_request_free(tutti_request_t *request)
 {
+    SET_CALLER_ASIDE();
     if (!request)
         return TUTTI_OK;
     tutti_status_t status = request_check_handle(request);
     if (status != TUTTI_OK)
         return error_within("tutti_request_free", status);
     context_t *context = request->team->context;
-    context_lock(context);
+    if ((status = context_enter(context)) != TUTTI_OK)
+        return error_within("tutti_request_free", status);
     if (request_is_over(request)) {
         request->magic = 0;
         if (request->state == STATE_ENDED)
@@ -166,6 +185,7 @@ tutti_status_t tutti_request_free(tutti_request_t *request)
 
 void tutti_progress(tutti_team_t *team)
 {
+    SET_CALLER_ASIDE();
     if (!team || team_enter(team) != TUTTI_OK)
         return;
     context_t *context = team->context;

@@ -4,8 +4,9 @@
 
 #include "core/request/request.h"
 
-/* `until` is as for progress_wait. The job's other calls get a turn even if this one has ended. */
-void request_wait(tutti_request_t *request, double until);
+/* The last two are as for progress_wait. The job's other calls get a turn even if this one has
+ * ended. */
+void request_wait(tutti_request_t *request, double until, void (*on_cancel)(void *request));
 /* Until it has ended, but for its on_done. */
 void request_wait_for_task(tutti_request_t *request);
 /* Tells stall queries that a thread cannot move until the request has ended, or that it can again.

@@ -42,6 +42,7 @@ const char *tutti_team_error(const tutti_team_t *team)
 
 tutti_status_t tutti_team_abort(tutti_team_t *team, const char *reason)
 {
+    SET_CALLER_ASIDE();
     tutti_status_t status = team_check_handle(team);
     if (status != TUTTI_OK)
         return error_within("tutti_team_abort", status);
@@ -87,6 +88,7 @@ static tutti_status_t set(tutti_team_t *team, const char *key, const char *value
 
 tutti_status_t tutti_team_set(tutti_team_t *team, const char *key, const char *value)
 {
+    SET_CALLER_ASIDE();
     tutti_status_t status = team_enter(team);
     if (status != TUTTI_OK)
         return error_within("tutti_team_set", status);
@@ -97,6 +99,7 @@ tutti_status_t tutti_team_set(tutti_team_t *team, const char *key, const char *v
 
 tutti_status_t tutti_last_algorithm(const tutti_team_t *team, char *name, size_t capacity)
 {
+    SET_CALLER_ASIDE();
     if (!team || !name || capacity == 0)
         return error_set(TUTTI_ERR_ARGUMENT,
                          "tutti_last_algorithm: it needs a team and room for the name");
@@ -112,6 +115,7 @@ tutti_status_t tutti_last_algorithm(const tutti_team_t *team, char *name, size_t
 
 tutti_status_t tutti_dump(tutti_team_t *team, const char *path)
 {
+    SET_CALLER_ASIDE();
     tutti_status_t status = team_check_handle(team);
     if (status != TUTTI_OK)
         return error_within("tutti_dump", status);

@@ -137,9 +137,8 @@ tutti_status_t team_refuse_handle(const tutti_team_t *team)
 tutti_status_t team_enter(const tutti_team_t *team)
 {
     tutti_status_t status = team_check_handle(team);
-    if (status != TUTTI_OK)
+    if (status != TUTTI_OK || (status = context_enter(team->context)) != TUTTI_OK)
         return status;
-    context_lock(team->context);
     if (team_is_valid(team))
         return TUTTI_OK;
     context_unlock(team->context);

@@ -1,13 +1,11 @@
 #include "memory/host/heap.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <linux/mempolicy.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <sys/sysinfo.h>
 #include <unistd.h>
@@ -17,6 +15,9 @@
 #include "utils/assertion.h"
 #include "utils/hash_table.h"
 #include "utils/hmac.h"
+#include "utils/shared_file.h"
+#include "utils/shortage.h"
+#include "utils/standard_streams.h"
 
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25
@@ -49,6 +50,7 @@ typedef struct block {
     file_t *file; /* not `own` if it was inherited by a fork, and so remains the parent's memory */
     range_t *range;
     char *address;
+    bool is_unwritten; /* its caller never got it */
     const uint32_t *users;
     struct block *follower; /* a chain of freed blocks that are discarded after this one */
 } block_t;
@@ -124,6 +126,7 @@ static int open_own(void)
     file_t *file = vacant_file(id);
     if (!file)
         return ENOMEM;
+    hold_standard_streams();
     int fd = memfd_create("tutti", MFD_CLOEXEC);
     if (fd < 0)
         return errno;
@@ -198,8 +201,8 @@ void heap_prefer_node(void *address, size_t bytes, int node)
     if (node < 0 || node >= 64 * (int)COUNT_OF(nodes))
         return;
     nodes[node / 64] = 1UL << node % 64;
-    has_preferences = true;
-    syscall(SYS_mbind, address, bytes, MPOL_PREFERRED, nodes, 64 * COUNT_OF(nodes) + 1, 0);
+    if (syscall(SYS_mbind, address, bytes, MPOL_PREFERRED, nodes, 64 * COUNT_OF(nodes) + 1, 0) == 0)
+        has_preferences = true;
 }
 
 int heap_commit(void *address, size_t bytes)
@@ -208,18 +211,11 @@ int heap_commit(void *address, size_t bytes)
     uint64_t offset;
     if (!heap_locate(address, bytes, &id, &offset))
         return EINVAL;
-    /* A signal can make the kernel undo the whole call, so a timer needs the steps to be short. */
-    for (size_t done = 0; done < bytes;) {
-        size_t step = min_size(bytes - done, 256 * KIB);
-        if (fallocate(own->windows.fd, 0, (off_t)(offset + done), (off_t)step) == 0)
-            done += step;
-        else if (errno != EINTR)
-            return errno;
-    }
+    int error = shared_file_commit(own->windows.fd, offset, bytes);
     /* Where the kernel agrees, huge pages save the readers most of their TLB misses. */
-    if (bytes >= HUGE_PAGE && offset % HUGE_PAGE == 0)
-        madvise(address, bytes / HUGE_PAGE * HUGE_PAGE, MADV_COLLAPSE);
-    return 0;
+    if (!error && bytes >= HUGE_PAGE && offset % HUGE_PAGE == 0)
+        (void)madvise(address, bytes / HUGE_PAGE * HUGE_PAGE, MADV_COLLAPSE);
+    return error;
 }
 
 /* ---- Freeing ---- */
@@ -242,12 +238,13 @@ static void discard_one(block_t *block)
 {
     ASSERT(block->file == own);
     range_t *range = block->range;
-    /* A preference belongs to the place in the file, and would pass to its next owner. */
+    /* A preference belongs to the place in the file, and could slow its next owner down. */
     if (has_preferences)
-        syscall(SYS_mbind, block->address, range->bytes, MPOL_DEFAULT, NULL, 0, 0);
-    fallocate(own->windows.fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)range->offset,
-              (off_t)range->bytes);
-    ranges_give_back(own->ranges[window_of(range->offset)], range);
+        (void)syscall(SYS_mbind, block->address, range->bytes, MPOL_DEFAULT, NULL, 0, 0);
+    /* Its next owner relies on zeros, so a range that cannot be erased is never used again. */
+    if (shared_file_erase(own->windows.fd, range->offset, range->bytes,
+                          block->is_unwritten ? 0 : range->bytes) == 0)
+        ranges_give_back(own->ranges[window_of(range->offset)], range);
     free(block);
 }
 
@@ -351,8 +348,7 @@ static int take_range(size_t bytes, range_t **range)
 static int map_range(const range_t *range, char **address)
 {
     /* Growing a file past the limit on file sizes raises SIGXFSZ. */
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && range->offset + range->bytes > limit.rlim_cur)
+    if (range->offset + range->bytes > soft_limit(RLIMIT_FSIZE))
         return EFBIG;
     *address = windows_map(&own->windows, range->offset);
     return *address ? 0 : ENOMEM;
@@ -410,6 +406,7 @@ int heap_allocate(size_t bytes, size_t committed, void **buffer)
         return error;
     }
     error = heap_commit(address, committed);
+    block->is_unwritten = error != 0;
     if (error)
         heap_free(address, NULL);
     else

@@ -5,30 +5,44 @@
 
 #include "memory/host/heap.h"
 #include "utils/reduce/reduce.h"
+#include "utils/shortage.h"
 #include "utils/text.h"
 
-static const char *explain(int error)
+/* The window for a buffer of that size, or at that offset, takes at most twice as much. */
+static const char *shortage_for_window(size_t bytes)
+{
+    return shortage_of_memory(2 * min_size(max_size(bytes, 16 * MIB), SIZE_MAX / 4));
+}
+
+static const char *explain(int error, size_t bytes)
 {
     if (error == EFBIG)
         return "shared memory counts against the limit on file sizes, with up to four times its "
                "size; raise `ulimit -f`";
-    return error ? text_errno(error) : NULL;
+    if (!error)
+        return NULL;
+    const char *limit = NULL;
+    if (error == EMFILE)
+        limit = shortage_explain_descriptors();
+    else if (error == ENOMEM)
+        limit = shortage_for_window(bytes);
+    return limit ? limit : text_errno(error);
 }
 
 static const char *allocate(size_t bytes, void **buffer)
 {
-    return explain(heap_allocate(bytes, bytes, buffer));
+    return explain(heap_allocate(bytes, bytes, buffer), bytes);
 }
 
 static const char *reserve(size_t bytes, void **buffer)
 {
-    return explain(heap_allocate(bytes, 0, buffer));
+    return explain(heap_allocate(bytes, 0, buffer), bytes);
 }
 
 static const char *commit(void *address, size_t bytes, int node)
 {
     heap_prefer_node(address, bytes, node);
-    return explain(heap_commit(address, bytes));
+    return explain(heap_commit(address, bytes), bytes);
 }
 
 static bool share(const void *address, size_t bytes, tutti_handle_t *handle)
@@ -39,7 +53,10 @@ static bool share(const void *address, size_t bytes, tutti_handle_t *handle)
 static const char *map(const tutti_handle_t *handle, void **address)
 {
     *address = heap_map(handle->owner, handle->offset);
-    return *address ? NULL : "no address space is left for a peer's memory; check `ulimit -v`";
+    if (*address)
+        return NULL;
+    const char *limit = shortage_for_window(handle->offset);
+    return limit ? limit : "a peer's memory cannot be mapped; check `vm.max_map_count`";
 }
 
 static const char *copy(void *to, const void *from, size_t bytes, void *stream)

@@ -1,6 +1,7 @@
 #include "memory/host/windows.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -19,7 +20,7 @@ static char *map_file(int fd, uint64_t offset, size_t bytes)
     char *address = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, fd, (off_t)offset);
     if (address == MAP_FAILED)
         return NULL;
-    madvise(address, bytes, MADV_DONTDUMP);
+    (void)madvise(address, bytes, MADV_DONTDUMP); /* if it is refused, a dump is only larger */
     return address;
 }
 
@@ -110,7 +111,14 @@ int windows_open_peer(windows_t *windows, int fd)
     ASSERT(!windows->mapped && !windows->anchor);
     windows->fd = -1;
     windows->anchor = map_file(fd, 0, page_bytes());
-    return windows->anchor ? 0 : errno;
+    if (!windows->anchor)
+        return errno;
+    if (remap(windows->anchor, page_bytes(), page_bytes(), NULL))
+        return 0;
+    munmap(windows->anchor, page_bytes());
+    windows->anchor = NULL;
+    windows->fd = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
+    return windows->fd < 0 ? errno : 0;
 }
 
 void windows_close(windows_t *windows)

@@ -8,7 +8,7 @@
  * lies in no window. To map a window, a mapping is grown from the anchor until it gets there, and
  * the pages between the two are unmapped again. That may move the anchor, but nothing points into
  * it. The kernel frees the file with its last mapping, so the memory of a rank that has died stays
- * exactly as long as some peer holds it.
+ * exactly as long as some peer holds it. Where a sandbox refuses mremap, a descriptor does that.
  *
  * The caller serialises all changes. A window's address is stored with release order and before its
  * bit in `mapped`, and stays until windows_close, so both may be read without a lock. */
@@ -23,8 +23,8 @@
 enum { FIRST_WINDOW_BITS = 16, WINDOWS = 30 };
 
 typedef struct {
-    int fd;       /* of a file that this process has made, else -1 */
-    char *anchor; /* of a peer's file, else NULL */
+    int fd;       /* -1 if there is an anchor */
+    char *anchor; /* or NULL */
     _Atomic uint32_t mapped;
     char *_Atomic bases[WINDOWS];
 } windows_t;

@@ -3,10 +3,10 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 
 #include "memory/host/heap.h"
 #include "plan/cost.h"
+#include "utils/shortage.h"
 #include "utils/text.h"
 
 enum { SCORE_PLANS = 20, SCORE_CAPABLE = 40, SCORE_BEST = 50 };
@@ -64,9 +64,7 @@ static void size_for_caches(shm_job_t *shm)
 {
     const tutti_job_t *job = shm->job;
     size_t area = min_size(max_size(job->core_cache_bytes / 4, MIN_AREA_BYTES), MAX_AREA_BYTES);
-    struct rlimit limit;
-    if (getrlimit(RLIMIT_FSIZE, &limit) == 0)
-        area = min_size(area, max_size(limit.rlim_cur / AREAS_PER_FILE, SMALL_STAGING_BYTES));
+    area = min_size(area, max_size(soft_limit(RLIMIT_FSIZE) / AREAS_PER_FILE, SMALL_STAGING_BYTES));
     shm->area_bytes = power_of_two_below(area);
     shm->uncached_bytes = max_size(job->shared_cache_bytes / 2, 2 * MIB);
 }
@@ -206,9 +204,10 @@ static bool team_open(void *state, const tutti_group_t *group, void **result,
     info->words[INFO_OVERSUBSCRIBED] = job->job->oversubscribed;
     if (problem)
         shm_services->log(
-            job->job, TUTTI_LOG_INFO,
+            job->job, job->has_lacked_memory ? TUTTI_LOG_INFO : TUTTI_LOG_WARN,
             "shm runs only plans on a team of %d: it cannot reserve shared memory: %s", group->size,
             problem);
+    job->has_lacked_memory |= problem != NULL;
     team->has_segment = !problem;
     return true;
 }

@@ -43,10 +43,11 @@ typedef struct {
     segment_owner_t segments;
     unsigned polls; /* since a retired region was last looked at */
     staging_pool_t pool;
-    size_t area_bytes;     /* that suits this rank's caches */
-    size_t uncached_bytes; /* from here on, the buffers of a call cannot stay in the cache */
-    char *bounce;          /* for a result that is copied to its place; MAX_AREA_BYTES */
-    shm_traffic_t traffic; /* of the teams that are closed */
+    size_t area_bytes;      /* that suits this rank's caches */
+    size_t uncached_bytes;  /* from here on, the buffers of a call cannot stay in the cache */
+    char *bounce;           /* for a result that is copied to its place; MAX_AREA_BYTES */
+    bool has_lacked_memory; /* for a team, and has warned of it */
+    shm_traffic_t traffic;  /* of the teams that are closed */
 } shm_job_t;
 
 /* Where each rank's data for the current step lies, and its scale: the input of a local reduce. */

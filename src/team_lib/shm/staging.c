@@ -2,6 +2,7 @@
 #include "team_lib/shm/staging.h"
 
 #include "memory/host/heap.h"
+#include "memory/host/memory.h"
 
 _Static_assert(sizeof(descriptor_t) <= CACHE_LINE - offsetof(cell_t, payload),
                "a descriptor must cost its reader no cache miss of its own");
@@ -44,8 +45,8 @@ static tutti_status_t take_ring(staging_call_t *call)
         return TUTTI_OK;
     return segment->owner->services->fail(
         segment->group, TUTTI_ERR_NO_MEMORY,
-        "no shared memory is left for %zu KiB in which to stage a call; check `ulimit -f` and "
-        "`ulimit -v`, and how many calls are in flight",
+        "no shared memory is left for %zu KiB in which to stage a call; check `ulimit -f`, and "
+        "how many calls are in flight",
         divide_up(min_bytes, KIB));
 }
 
@@ -116,11 +117,15 @@ tutti_status_t staging_map(staging_call_t *call, const cell_t *cell, const char 
     const segment_t *segment = call->staging->segment;
     ASSERT(staging_location(cell) != IN_CALLERS_MEMORY);
     call->read_exposed |= staging_location(cell) == IN_CALLERS_BUFFER;
-    *data = heap_map(staging_descriptor(cell)->heap, staging_descriptor(cell)->offset);
-    if (*data)
+    tutti_handle_t handle = {.owner = staging_descriptor(cell)->heap,
+                             .offset = staging_descriptor(cell)->offset};
+    void *mapped;
+    const char *problem = host_memory.map(&handle, &mapped);
+    *data = mapped;
+    if (!problem)
         return TUTTI_OK;
     return segment->owner->services->fail(segment->group, TUTTI_ERR_NO_MEMORY,
-                                          "a peer's buffer could not be mapped; check `ulimit -v`");
+                                          "a peer's buffer could not be mapped: %s", problem);
 }
 
 bool staging_fetch(staging_call_t *call, int writer, const cell_t *cell, size_t start, char *to,

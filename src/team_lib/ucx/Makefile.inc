@@ -25,6 +25,8 @@ lib_tutti_ucx_la_LDFLAGS = $(MODULE_FLAGS)
 lib_tutti_ucx_la_SOURCES += \
     src/team_lib/ucx/setup/address_view.c \
     src/team_lib/ucx/setup/address_view.h \
+    src/team_lib/ucx/setup/async_thread.c \
+    src/team_lib/ucx/setup/async_thread.h \
     src/team_lib/ucx/setup/complaints.c \
     src/team_lib/ucx/setup/complaints.h \
     src/team_lib/ucx/setup/defaults.c \
@@ -33,6 +35,8 @@ lib_tutti_ucx_la_SOURCES += \
     src/team_lib/ucx/setup/loaded.h \
     src/team_lib/ucx/setup/rdma.c \
     src/team_lib/ucx/setup/rdma.h \
+    src/team_lib/ucx/setup/sockets.c \
+    src/team_lib/ucx/setup/sockets.h \
     src/team_lib/ucx/setup/versions.c \
     src/team_lib/ucx/setup/versions.h
 endif

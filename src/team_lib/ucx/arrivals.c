@@ -66,6 +66,7 @@ static void accept_message(peer_t *peer, envelope_t envelope, const char *data)
 static void lose_all_peers(void *arg)
 {
     ucx_channel_t *channel = arg;
+    complaints_note_lack_of_memory();
     for (int rank = 0; rank < channel->rank_count; rank++)
         if (channel->stages[rank] == RANK_ADDED && peer_at(channel, rank))
             peer_lose(channel->by_rank[rank]);

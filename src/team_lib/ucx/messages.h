@@ -4,6 +4,7 @@
 
 #include <stdlib.h>
 
+#include "team_lib/ucx/setup/complaints.h"
 #include "team_lib/ucx/worker.h"
 #include "transport/p2p.h"
 #include "utils/assertion.h"
@@ -81,6 +82,8 @@ static inline message_t *message_take(message_pool_t *pool, size_t bytes)
     if (message) {
         *message = (message_t){.size_class = size_class};
         list_init(&message->link);
+    } else {
+        complaints_note_lack_of_memory();
     }
     return message;
 }

@@ -8,6 +8,7 @@
 
 #include "team_lib/ucx/link.h"
 #include "utils/hmac.h"
+#include "utils/shortage.h"
 #include "utils/socket.h"
 #include "utils/text.h"
 
@@ -53,10 +54,12 @@ static bool open_rail(rails_t *rails, worker_wishes_t wishes, inbox_t inbox, tut
 bool rails_open(rails_t *rails, const tutti_job_t *job, worker_wishes_t first, inbox_t inbox,
                 tutti_reason_t *reason)
 {
+    shortage_expect_peers((size_t)job->size * (size_t)job->rail_count);
     *rails = (rails_t){.job = job, .event_fd = epoll_create1(EPOLL_CLOEXEC), .timer_fd = -1};
-    if (rails->event_fd < 0 || !add_timer(rails) || !random_bytes(&inbox.tag, sizeof(inbox.tag)))
-        return fail(reason, errno == EMFILE ? "out of file descriptors: raise `ulimit -n`"
-                                            : text_errno(errno));
+    if (rails->event_fd < 0 || !add_timer(rails) || !random_bytes(&inbox.tag, sizeof(inbox.tag))) {
+        const char *cause = text_errno(errno);
+        return fail(reason, *worker_advice() ? worker_advice() : cause);
+    }
     int wanted = worker_count_rails(job);
     bool opened = open_rail(rails, first, inbox, reason);
     while (opened && rails->count < wanted)

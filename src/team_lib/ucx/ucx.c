@@ -9,6 +9,8 @@
 
 #include "team_lib/ucx/link.h"
 #include "team_lib/ucx/reads.h"
+#include "team_lib/ucx/setup/complaints.h"
+#include "team_lib/ucx/setup/sockets.h"
 #include "team_lib/ucx/setup/versions.h"
 #include "transport/shm_queue.h"
 #include "utils/text.h"
@@ -40,10 +42,18 @@ typedef struct ucx_job {
     buffer_t address;
     uint64_t segment_settings;
     unsigned idle_rounds;
+    unsigned seen_lacks;
     struct ucx_job *next_left_open;
 } ucx_job_t;
 
 /* ---- Progress ---- */
+
+static void fail_for_lack(const ucx_job_t *ucx, const char *lack)
+{
+    char problem[sizeof(tutti_reason_t)];
+    text_format(problem, sizeof(problem), "UCX cannot go on, since %s", lack);
+    ucx_services->fail_job(ucx->job, TUTTI_ERR_SYSTEM, problem);
+}
 
 static bool progress(void *state, bool thorough)
 {
@@ -56,6 +66,9 @@ static bool progress(void *state, bool thorough)
     if (ucx_reads_are_busy(&ucx->reads))
         progressed |= ucx_reads_progress(&ucx->reads);
     worker_log_for(NULL);
+    const char *lack = complaints_take_fatal_lack(&ucx->seen_lacks);
+    if (UNLIKELY(lack))
+        fail_for_lack(ucx, lack);
     if (progressed)
         ucx->idle_rounds = 0;
     if (ucx->has_neighbours)
@@ -224,6 +237,7 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
     if (!ucx)
         return false;
     ucx->job = job;
+    complaints_take_fatal_lack(&ucx->seen_lacks); /* those of earlier jobs */
     ucx->rails.event_fd = ucx->rails.timer_fd = -1;
     ucx->transport =
         (tutti_transport_t){.wire = &ucx->wire, .score = SCORE_PLANS, .may_round = true};
@@ -350,7 +364,15 @@ static bool load(const tutti_services_t *services, tutti_reason_t *reason)
     (void)reason;
     ucx_services = services;
     worker_capture_log();
+    sockets_intercept();
     return true;
+}
+
+/* UCX's own destructors run after this one, and may run before the core's. */
+__attribute__((destructor)) static void unload(void)
+{
+    if (ucx_services)
+        ucx_services->leave_jobs();
 }
 
 const tutti_team_lib_t tutti_team_lib = {

@@ -6,14 +6,20 @@
 #include <string.h>
 
 #include "team_lib/ucx/setup/address_view.h"
+#include "team_lib/ucx/setup/async_thread.h"
 #include "team_lib/ucx/setup/complaints.h"
 #include "team_lib/ucx/setup/defaults.h"
 #include "team_lib/ucx/setup/rdma.h"
 #include "utils/assertion.h"
+#include "utils/shortage.h"
 #include "utils/text.h"
 
 /* Another rank of the host may take a port between its being found free and UCX's bind. */
 enum { MAX_PORT_RACES = 64 };
+
+/* What a worker for TCP takes as it starts, and as much again. */
+enum { WORKER_DESCRIPTORS = 16 };
+#define WORKER_BYTES (32 * MIB)
 
 const tutti_services_t *ucx_services;
 
@@ -196,25 +202,33 @@ static bool open_on_rail(worker_t *worker, opening_t *opening, tutti_reason_t *r
     return status == UCS_OK;
 }
 
+/* UCX aborts the process if it runs out of either while it starts. */
+static bool has_room(tutti_reason_t *reason)
+{
+    const char *lack = shortage_of_descriptors(WORKER_DESCRIPTORS);
+    if (!lack && !(lack = shortage_of_memory(WORKER_BYTES)))
+        return true;
+    text_format(reason->text, sizeof(reason->text), "UCX cannot start, since %s", lack);
+    return false;
+}
+
 bool worker_open(worker_t *worker, const tutti_job_t *job, const worker_wishes_t *wishes,
                  tutti_reason_t *reason)
 {
     ASSERT(wishes->rail >= 0 && wishes->rail < job->rail_count);
-    /* Every version aborts the process if it has no descriptors for its thread. */
-    const char *advice = complaints_descriptors_advice();
-    if (*advice) {
-        text_format(reason->text, sizeof(reason->text), "UCX cannot start, since %s", advice);
+    if (!async_thread_offer(reason))
         return false;
-    }
-    /* UCX starts a thread, which inherits this mask and so never takes the program's signals. */
+    /* A thread that UCX starts by itself inherits this mask, and so never takes the program's
+     * signals. */
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     opening_t opening = {.job = job, .wishes = wishes, .rail = &job->rails[wishes->rail]};
     choose_devices(&opening);
-    bool opened = open_on_rail(worker, &opening, reason);
+    bool opened = has_room(reason) && open_on_rail(worker, &opening, reason);
     address_view_end();
+    async_thread_end_offer(opened);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     if (opened)
         ucx_services->log(job, TUTTI_LOG_INFO, "UCX has %s for rail %d%s", opening.devices,
@@ -227,4 +241,5 @@ void worker_close(worker_t *worker)
 {
     ucp_worker_destroy(worker->ucp);
     ucp_cleanup(worker->context);
+    async_thread_note_closed_worker();
 }

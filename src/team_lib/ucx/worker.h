@@ -51,7 +51,7 @@ bool worker_has_rdma_ports(const tutti_job_t *job);
 void worker_check_carriers(const tutti_job_t *job, const char *carriers);
 /* A hash of the user's TCP segment sizes, which UCX does not negotiate. */
 uint64_t worker_segment_settings(void);
-/* What the user could do if UCX has lately lacked descriptors or locked memory, or "". */
+/* What the user could do if UCX has lately run into a limit, or "". */
 const char *worker_advice(void);
 
 extern _Thread_local const tutti_job_t *worker_logging_job __attribute__((visibility("hidden")));

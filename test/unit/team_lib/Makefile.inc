@@ -17,6 +17,7 @@ check_PROGRAMS += test/run_ucx
 endif
 test_run_ucx_SOURCES = \
     src/team_lib/ucx/setup/address_view.c \
+    src/team_lib/ucx/setup/async_thread.c \
     src/team_lib/ucx/setup/complaints.c \
     src/team_lib/ucx/setup/defaults.c \
     src/team_lib/ucx/setup/loaded.c \

@@ -104,7 +104,7 @@ static tutti_status_t enter(attempt_t *attempt, int world_rank)
         return wait_for(attempt, world_rank, "to open its team libraries");
     peers_set_binding(context, world_rank, binding);
     member->stage = READY;
-    context->job.oversubscribed = topology_is_oversubscribed(context);
+    topology_count_rivals(context);
     return TUTTI_OK;
 }
 

@@ -50,7 +50,7 @@ tutti_status_t launch_await_connection(const tutti_request_t *request)
         return error_no_memory();
     launch_state_of(copy)->only_connects = true;
     request_post(copy);
-    request_wait(copy, INFINITY);
+    request_wait(copy, INFINITY, NULL);
     request_release(copy);
     return TUTTI_OK;
 }
@@ -107,7 +107,7 @@ bool launch_has_turn(tutti_request_t *request)
 
 void launch_await_turn(tutti_request_t *request)
 {
-    progress_wait(request->team->context->progress, has_turn, request, INFINITY);
+    progress_wait(request->team->context->progress, has_turn, NULL, request, INFINITY);
 }
 
 static void make_blocking(tutti_request_t *request)

@@ -188,7 +188,7 @@ void launches_finish(context_t *context, tutti_team_t *only)
 {
     for (tutti_team_t *team; !context->closed && (team = find_finishing(context, only)) != NULL;) {
         team->references++;
-        progress_wait(context->progress, is_settled, team, INFINITY);
+        progress_wait(context->progress, is_settled, NULL, team, INFINITY);
         team_release(team);
     }
 }

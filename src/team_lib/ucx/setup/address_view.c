@@ -89,7 +89,8 @@ static int bind_socket(int fd, const struct sockaddr *address, socklen_t length)
 {
     struct sockaddr_in6 copy;
     if (reuses_ports && (address->sa_family == AF_INET || address->sa_family == AF_INET6)) {
-        setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
+        /* Without it the port may seem taken, and the worker then tries another. */
+        (void)setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int));
         socket_close(&placeholder);
     }
     return bind(fd, with_scope(address, length, &copy), length);

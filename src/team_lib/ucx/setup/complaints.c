@@ -4,21 +4,17 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/eventfd.h>
-#include <sys/resource.h>
 #include <ucs/debug/log_def.h>
-#include <unistd.h>
 
+#include "team_lib/ucx/setup/async_thread.h"
+#include "utils/shortage.h"
 #include "utils/text.h"
-
-#define DESCRIPTORS_ADVICE "this process has run out of file descriptors: raise `ulimit -n`"
-#define LOCKED_MEMORY_ADVICE "RDMA needs more locked memory: set `ulimit -l unlimited`"
 
 /* For this long, a shortage may be the cause of what fails. */
 #define SHORTAGE_SECONDS 30.0
 
 /* UCX has closed some again by the time that it reports a failure. */
-enum { SPARE_DESCRIPTORS = 16 };
+enum { SPARE_DESCRIPTORS = 8 };
 
 _Thread_local const tutti_job_t *worker_logging_job;
 
@@ -31,15 +27,45 @@ static _Thread_local struct {
 static const char *_Atomic shortage;
 static _Atomic double shortage_at;
 
+static const char *_Atomic fatal_lack;
+static _Atomic unsigned fatal_lack_count;
+
+static void note_fatal_lack(const char *lack)
+{
+    if (!lack)
+        return;
+    fatal_lack = lack;
+    fatal_lack_count++;
+}
+
+void complaints_note_lack_of_descriptors(void)
+{
+    note_fatal_lack(shortage_explain_descriptors());
+}
+
+void complaints_note_lack_of_memory(void)
+{
+    note_fatal_lack(shortage_of_some_memory());
+}
+
+const char *complaints_take_fatal_lack(unsigned *seen)
+{
+    unsigned count = fatal_lack_count;
+    if (count == *seen)
+        return NULL;
+    *seen = count;
+    return fatal_lack;
+}
+
+/* NULL if no limit is to blame. */
 static const char *advice_for(const char *complaint)
 {
-    if (strstr(complaint, text_errno(EMFILE)) || strstr(complaint, "ulimit -n"))
-        return DESCRIPTORS_ADVICE;
-    if (strstr(complaint, "ulimit -l") || strstr(complaint, "locked memory"))
-        return LOCKED_MEMORY_ADVICE;
-    if (strstr(complaint, "ibv_") && strstr(complaint, text_errno(ENOMEM)))
-        return complaints_locked_memory_advice();
-    return "";
+    if (strstr(complaint, strerror(EMFILE)) || strstr(complaint, "ulimit -n"))
+        return shortage_explain_descriptors();
+    if (strstr(complaint, "ulimit -l") || strstr(complaint, "locked memory") ||
+        (strstr(complaint, "ibv_") && strstr(complaint, strerror(ENOMEM))))
+        return shortage_explain_locked_memory();
+    return strcasestr(complaint, "alloc") ? shortage_of_some_memory() : NULL;
 }
 
 static bool has_recent_shortage(void)
@@ -51,7 +77,7 @@ static bool has_recent_shortage(void)
 static const char *note_shortage(const char *complaint)
 {
     const char *advice = advice_for(complaint);
-    if (!*advice)
+    if (!advice)
         return NULL;
     bool is_news = !has_recent_shortage();
     shortage_at = clock_seconds();
@@ -64,6 +90,8 @@ static tutti_log_level_t level_of(ucs_log_level_t level, const char *complaint)
 {
     if (level == UCS_LOG_LEVEL_FATAL)
         return TUTTI_LOG_ERROR;
+    if (async_thread_is_this()) /* which may be working for the program too */
+        return has_recent_shortage() ? TUTTI_LOG_DEBUG : TUTTI_LOG_WARN;
     bool is_about_defaults = strstr(complaint, "invalid configuration") != NULL;
     return own.is_starting && !is_about_defaults && !own.port_was_taken ? TUTTI_LOG_WARN
                                                                         : TUTTI_LOG_DEBUG;
@@ -85,13 +113,17 @@ static ucs_log_func_rc_t log_handler(const char *file, unsigned line, const char
     vsnprintf(text, sizeof(text), format, copy);
     va_end(copy);
     const char *advice = note_shortage(text);
+    bool is_own = worker_logging_job || async_thread_is_this();
+    /* Without buffers, UCX leaves its sockets unread and tries again for ever. */
+    if (is_own && strstr(text, "memory pool") && has_recent_shortage())
+        note_fatal_lack(shortage);
     if (worker_logging_job) {
         text_format(own.complaint, sizeof(own.complaint), "%s", text);
-        own.port_was_taken |= own.is_starting && strstr(text, text_errno(EADDRINUSE));
+        own.port_was_taken |= own.is_starting && strstr(text, strerror(EADDRINUSE));
     }
     errno = error;
     /* The program's own use of UCX, and logging that the user asked for, are left alone. */
-    if (!worker_logging_job || getenv("UCX_LOG_FILE"))
+    if (!is_own || getenv("UCX_LOG_FILE"))
         return UCS_LOG_FUNC_RC_CONTINUE;
     if (advice)
         ucx_services->log(worker_logging_job, TUTTI_LOG_WARN, "UCX: %s; %s", text, advice);
@@ -127,29 +159,11 @@ bool complaints_port_was_taken(void)
     return own.port_was_taken;
 }
 
-const char *complaints_locked_memory_advice(void)
-{
-    struct rlimit limit;
-    bool is_limited = getrlimit(RLIMIT_MEMLOCK, &limit) == 0 && limit.rlim_cur != RLIM_INFINITY;
-    return is_limited ? LOCKED_MEMORY_ADVICE : "";
-}
-
-const char *complaints_descriptors_advice(void)
-{
-    int spares[SPARE_DESCRIPTORS];
-    int count = 0;
-    while (count < SPARE_DESCRIPTORS && (spares[count] = eventfd(0, EFD_CLOEXEC)) >= 0)
-        count++;
-    bool lacks = count < SPARE_DESCRIPTORS && (errno == EMFILE || errno == ENFILE);
-    while (count > 0)
-        close(spares[--count]);
-    return lacks ? DESCRIPTORS_ADVICE : "";
-}
-
 /* UCX logs some failures for lack of descriptors only at its debug level. */
 const char *worker_advice(void)
 {
     if (has_recent_shortage())
         return shortage;
-    return complaints_descriptors_advice();
+    const char *lack = shortage_of_descriptors(SPARE_DESCRIPTORS);
+    return lack ? lack : "";
 }

@@ -12,8 +12,11 @@ void complaints_end_start_up(void);
 /* Whether UCX found its port taken since start-up began. */
 bool complaints_port_was_taken(void);
 
-/* What to do if this process has few descriptors left, or may lock too little memory; else "". */
-const char *complaints_descriptors_advice(void);
-const char *complaints_locked_memory_advice(void);
+/* For a lack that UCX does not get over, and that no transfer may be told of. */
+void complaints_note_lack_of_descriptors(void);
+void complaints_note_lack_of_memory(void);
+
+/* The latest such lack, if there has been one since this gave *seen its value; else NULL. */
+const char *complaints_take_fatal_lack(unsigned *seen);
 
 #endif

@@ -70,8 +70,8 @@ static bool write_slot(const library_t *library, uintptr_t slot, loaded_function
     if (is_protected && mprotect((void *)page, page_bytes, PROT_READ | PROT_WRITE) != 0)
         return false;
     __atomic_store_n((loaded_function_t **)slot, function, __ATOMIC_RELEASE);
-    if (is_protected)
-        mprotect((void *)page, page_bytes, PROT_READ);
+    if (is_protected) /* the page is only less safe if this fails */
+        (void)mprotect((void *)page, page_bytes, PROT_READ);
     return true;
 }
 

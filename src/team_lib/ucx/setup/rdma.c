@@ -7,10 +7,10 @@
 #include <sys/utsname.h>
 #include <unistd.h>
 
-#include "team_lib/ucx/setup/complaints.h"
 #include "team_lib/ucx/setup/defaults.h"
 #include "team_lib/ucx/setup/versions.h"
 #include "utils/nic.h"
+#include "utils/shortage.h"
 #include "utils/text.h"
 
 #define FOLDER "/sys/class/infiniband/"
@@ -62,8 +62,8 @@ static void find_ports(ports_t *ports, const char *devices)
 {
     glob_t folders = {0};
     ports->count = 0;
-    glob(FOLDER "*/ports/*", 0, NULL, &folders);
-    for (size_t i = 0; i < folders.gl_pathc && ports->count < MAX_PORTS; i++) {
+    bool has_any = glob(FOLDER "*/ports/*", 0, NULL, &folders) == 0;
+    for (size_t i = 0; has_any && i < folders.gl_pathc && ports->count < MAX_PORTS; i++) {
         if (!strstr(nic_attribute("%s/state", folders.gl_pathv[i]).text, "ACTIVE"))
             continue;
         describe_port(&ports->list[ports->count], folders.gl_pathv[i]);
@@ -188,9 +188,9 @@ static const char *why_unused(const ports_t *ports)
         return "EFA needs UCX 1.19 or later";
     if (access("/dev/infiniband", F_OK) != 0)
         return "/dev/infiniband is missing, as in a container that was not given the devices";
-    const char *advice = complaints_locked_memory_advice();
-    return *advice ? advice
-                   : "see whether `ucx_info -d` lists them, and whether the other hosts have some";
+    const char *advice = shortage_explain_locked_memory();
+    return advice ? advice
+                  : "see whether `ucx_info -d` lists them, and whether the other hosts have some";
 }
 
 void worker_check_carriers(const tutti_job_t *job, const char *carriers)

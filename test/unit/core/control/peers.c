@@ -109,7 +109,7 @@ UNIT(a_running_monitor_handles_the_loss_of_a_rank_that_was_added)
     fake_job_t job;
     fake_job_open(&job, 2, "");
     fake_job_settle(&job);
-    assert_int_equal(monitor_start(job.ranks[0]), TUTTI_OK);
+    monitor_start(job.ranks[0]);
     grow(job.ranks[0]);
     team_state_t *team = fake_team_new(job.ranks[0], 1, 4);
 

@@ -1,0 +1,53 @@
+#include "team_lib/ucx/setup/sockets.h"
+
+#include <errno.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "team_lib/ucx/setup/complaints.h"
+#include "team_lib/ucx/setup/loaded.h"
+#include "team_lib/ucx/setup/versions.h"
+#include "utils/standard_streams.h"
+
+/* Two ranks that connect to each other at once close one connection again, so a lack may pass. */
+#define PATIENCE_SECONDS 0.5
+enum { REST_MICROSECONDS = 1000 };
+
+static void note_lack(void)
+{
+    static _Atomic double since, last;
+    double now = clock_seconds();
+    if (now > last + PATIENCE_SECONDS)
+        since = now;
+    last = now;
+    if (now > since + PATIENCE_SECONDS)
+        complaints_note_lack_of_descriptors();
+}
+
+/* The connection stays in the backlog, and UCX comes back for it at once. */
+static int accept_connection(int listener, struct sockaddr *address, socklen_t *length)
+{
+    hold_standard_streams();
+    int fd = accept4(listener, address, length, SOCK_CLOEXEC);
+    if (fd >= 0 || (errno != EMFILE && errno != ENFILE))
+        return fd;
+    if (poll(&(struct pollfd){listener, POLLIN, 0}, 1, 0) != 0) {
+        note_lack();
+        usleep(REST_MICROSECONDS);
+    }
+    errno = EAGAIN;
+    return -1;
+}
+
+static int open_socket(int family, int type, int protocol)
+{
+    hold_standard_streams();
+    return socket(family, type | SOCK_CLOEXEC, protocol);
+}
+
+void sockets_intercept(void)
+{
+    loaded_redirect(version_libucs(), "accept", (loaded_function_t *)accept_connection);
+    loaded_redirect(version_libucs(), "socket", (loaded_function_t *)open_socket);
+}

@@ -1,0 +1,40 @@
+/* Tells whether a limit of this process is in the way, and puts that into words: its name, its
+ * value, what is needed, and how to raise it. Such a text stays valid for good, though a much later
+ * one may replace its words. */
+#ifndef UTILS_SHORTAGE_H
+#define UTILS_SHORTAGE_H
+
+#include <sys/resource.h>
+
+#include "utils/basics.h"
+
+/* Every such text begins so. */
+#define SHORTAGE_OPENING "the limit on "
+
+/* What a rank may use beside the program's own. Its control links and its buffers are in these. */
+enum { RANK_DESCRIPTORS = 64, DESCRIPTORS_PER_TCP_PEER = 2, RANK_THREADS = 8 };
+/* Most of it is the 64 MiB that malloc reserves for each thread. */
+#define RANK_ADDRESS_SPACE (320 * MIB)
+
+/* The soft limit, or SIZE_MAX if there is none or a sandbox will not tell. */
+size_t soft_limit(int resource);
+
+/* How many more descriptors could be opened, counted up to `most`. It opens none. */
+size_t free_descriptors(size_t most);
+
+/* For the amount in later texts about descriptors. Each module keeps its own. */
+void shortage_expect_peers(size_t count);
+
+/* These two return NULL if that much more can be had, or no limit is to blame. Memory is limited
+ * as address space, as data, and after mlockall as locked memory. */
+const char *shortage_of_descriptors(size_t more);
+const char *shortage_of_memory(size_t bytes);
+/* After an allocation of unknown size has failed. */
+const char *shortage_of_some_memory(void);
+
+/* These are for a caller that has run out already: they return NULL only if there is no limit. */
+const char *shortage_explain_descriptors(void);
+const char *shortage_explain_threads(void);
+const char *shortage_explain_locked_memory(void);
+
+#endif
