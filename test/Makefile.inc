@@ -39,6 +39,7 @@ include test/unit/Makefile.inc
 EXTRA_DIST += \
     test/cli/gpu_faults.c \
     test/cli/small_calls.c \
+    test/cli/test_command_line.py \
     test/cli/test_costs.py \
     test/cli/test_diagnose.py \
     test/cli/test_gpus.py \

@@ -22,6 +22,8 @@ tutti_SOURCES = \
     src/tools/mpirun.c \
     src/tools/network.c \
     src/tools/network.h \
+    src/tools/output.c \
+    src/tools/output.h \
     src/tools/perf/compare.c \
     src/tools/perf/links.c \
     src/tools/perf/perf.c \

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "tools/output.h"
 #include "tools/tool.h"
 
 static const struct {
@@ -37,9 +38,10 @@ static int dispatch(int argc, char **argv)
         }
     if (strcmp(argv[1], "--version") == 0)
         printf("tutti %s\n", tutti_version());
-    else if (strcmp(argv[1], "--help") == 0 || strcmp(argv[1], "-h") == 0 ||
-             strcmp(argv[1], "help") == 0)
+    else if (is_help_option(argv[1]) || strcmp(argv[1], "help") == 0)
         print_help();
+    else if (*argv[1] == '-')
+        usage_error("unknown option %s; a command's options follow its name", argv[1]);
     else
         usage_error("unknown command \"%s\"", argv[1]);
     return EXIT_SUCCESS;
@@ -47,8 +49,6 @@ static int dispatch(int argc, char **argv)
 
 int main(int argc, char **argv)
 {
-    int status = dispatch(argc, argv);
-    if (fflush(stdout) != 0 || ferror(stdout))
-        fatal("cannot write the output");
-    return status;
+    output_hold_closed_streams();
+    output_exit(dispatch(argc, argv));
 }

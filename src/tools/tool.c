@@ -5,6 +5,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "tools/output.h"
+
 const char *command_name = "";
 
 PRINTF_LIKE(1, 0) static void complain(const char *format, va_list arguments)
@@ -65,18 +67,81 @@ int count_hosts(const tutti_team_t *world)
     return hosts;
 }
 
+/* The word that getopt_long reads next, which optind does not tell afterwards. */
+static const char *next_dashed_word(int argc, char **argv)
+{
+    for (int i = optind; i < argc; i++)
+        if (argv[i][0] == '-' && argv[i][1])
+            return argv[i];
+    return "";
+}
+
+/* The long option whose name is fewest edits from the word's, if at most `most` edits; or NULL. */
+static const char *nearest_option(const char *word, const struct option *options, int most)
+{
+    char name[64];
+    word += strspn(word, "-");
+    text_format(name, sizeof(name), "%.*s", (int)strcspn(word, "="), word);
+    const char *nearest = NULL;
+    for (; options->name; options++) {
+        int distance = text_distance(name, options->name);
+        if (distance <= most && 2 * distance <= (int)strlen(name)) {
+            nearest = options->name;
+            most = distance - 1;
+        }
+    }
+    return nearest;
+}
+
+static _Noreturn void refuse_option(const char *word, const struct option *options)
+{
+    int length = (int)strcspn(word, "=");
+    char meanings[256] = "";
+    int count = 0;
+    for (const struct option *option = options; option->name && word[1] == '-' && length > 2;
+         option++)
+        if (strncmp(option->name, word + 2, (size_t)length - 2) == 0)
+            text_append(meanings, sizeof(meanings), "%s--%s", count++ ? " or " : "", option->name);
+    if (count > 1)
+        usage_error("%.*s is ambiguous: it could be %s", length, word, meanings);
+    if (count == 1 || strncmp(word, "--help=", strlen("--help=")) == 0)
+        usage_error("%s takes no value", count ? meanings : "--help");
+    const char *nearest = nearest_option(word, options, 2);
+    if (nearest)
+        usage_error("unknown option %.*s; the nearest is --%s", length, word, nearest);
+    usage_error("unknown option %.*s", length > 2 ? length : (int)strlen(word), word);
+}
+
+bool is_help_option(const char *word)
+{
+    return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0 || strcmp(word, "-help") == 0;
+}
+
 int next_option(int argc, char **argv, const char *letters, const struct option *options,
                 const char *help)
 {
+    const char *word = next_dashed_word(argc, argv);
     opterr = 0;
     int option = getopt_long(argc, argv, letters, options, NULL);
-    if (option != '?' && option != ':')
+    if (option == -1)
         return option;
-    if (strcmp(argv[optind - 1], "--help") == 0 || optopt == 'h') {
+    if (is_help_option(word)) {
         fputs(help, stdout);
-        exit(EXIT_SUCCESS);
+        output_exit(EXIT_SUCCESS);
     }
-    usage_error(option == ':' ? "%s needs a value" : "unknown option %s", argv[optind - 1]);
+    if (option == ':')
+        usage_error("%s needs a value", word);
+    /* getopt_long takes -output for -o with the value "utput". */
+    if (option == '?' || (word[1] != '-' && nearest_option(word, options, 0)))
+        refuse_option(word, options);
+    return option;
+}
+
+const char *option_path(const char *name)
+{
+    if (!*optarg)
+        usage_error("%s takes a path, not an empty name", name);
+    return optarg;
 }
 
 int option_int(const char *name, long least, long most)

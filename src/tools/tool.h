@@ -33,11 +33,14 @@ void must(tutti_status_t status);
 void *must_allocate(size_t count, size_t size);
 int count_hosts(const tutti_team_t *world);
 
-/* getopt_long, except that it answers --help and reports unknown options itself. */
+bool is_help_option(const char *word);
+
+/* getopt_long, except that it answers --help and reports wrong options itself. */
 int next_option(int argc, char **argv, const char *letters, const struct option *options,
                 const char *help);
 
 /* The argument of the option just read. */
+const char *option_path(const char *name);
 int option_int(const char *name, long least, long most);
 size_t option_bytes(const char *name);
 double option_seconds(const char *name);

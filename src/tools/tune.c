@@ -1,7 +1,5 @@
 /* tutti tune: races every algorithm against the default choice, and writes rules for the winners.
  */
-#include <errno.h>
-#include <libgen.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -13,6 +11,7 @@
 #include "plan/link.h"
 #include "tools/gpu.h"
 #include "tools/launch.h"
+#include "tools/output.h"
 #include "tools/perf/trial.h"
 #include "tools/tool.h"
 #include "tools/tune_link.h"
@@ -348,6 +347,8 @@ static void write_file(session_t *session, size_t covered)
     must(tutti_inspect_settings(keep_rules, &out));
     buffer_add(&out, session->rules.data ? session->rules.data : "", session->rules.bytes);
     int error = buffer_replace_file(&out, session->output);
+    if (error && !out.failed)
+        fputs(out.data, stderr); /* so that a long run does not end in nothing */
     if (error)
         fatal("cannot write %s: %s", session->output, text_errno(error));
     buffer_free(&out);
@@ -355,14 +356,6 @@ static void write_file(session_t *session, size_t covered)
             session->rules.bytes ? "" : ", where nothing beat the default");
     if (session->json)
         print_json(session, covered);
-}
-
-/* So that a long run does not end in nothing. */
-static int probe_writable(const char *path)
-{
-    char folder[PATH_MAX];
-    text_format(folder, sizeof(folder), "%s", path);
-    return access(dirname(folder), W_OK) == 0 ? 0 : errno;
 }
 
 static void read_options(int argc, char **argv, session_t *session)
@@ -381,7 +374,7 @@ static void read_options(int argc, char **argv, session_t *session)
         if (collective < 0 || collective_traits[collective].sizes_are_pairwise)
             usage_error("\"%s\" is not a collective that is chosen by size", optarg);
         session->collectives |= option == 'c' ? TUTTI_BIT(collective) : 0;
-        session->output = option == 'o' ? optarg : session->output;
+        session->output = option == 'o' ? option_path("-o") : session->output;
         session->budget = option == 't' ? option_seconds("--budget") : session->budget;
         session->end = option == 'e' ? min_size(option_bytes("-e"), 1024 * MIB) : session->end;
         session->memory = option == 'M' ? option_memory("--memory") : session->memory;
@@ -406,13 +399,15 @@ int tune_main(int argc, char **argv)
                          .memory = TUTTI_MEMORY_HOST,
                          .launch = LAUNCH_DEFAULTS};
     read_options(argc, argv, &session);
+    /* Under another launcher only rank 0's host needs the path, and the rank is not known yet. */
+    if (session.launch.ranks)
+        output_check_file("-o", session.output);
     launch_ranks(&session.launch);
     must(tutti_init(NULL, &session.world));
     session.deadline = clock_seconds() + session.budget;
     bool writes = tutti_rank(session.world) == 0;
-    int error = writes ? probe_writable(session.output) : 0;
-    if (error)
-        fatal("cannot write %s: %s", session.output, text_errno(error));
+    if (writes && !session.launch.ranks)
+        output_check_file("-o", session.output);
 
     settle_link(&session);
     if (session.memory == TUTTI_MEMORY_CUDA)

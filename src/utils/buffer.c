@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -144,12 +145,18 @@ int buffer_write(const buffer_t *buffer, int fd)
     return buffer->failed ? ENOMEM : 0;
 }
 
+/* With its last slash. */
+static int folder_length(const char *path)
+{
+    const char *slash = strrchr(path, '/');
+    return slash ? (int)(slash - path + 1) : 0;
+}
+
 /* Writes a file that has no name until it is whole. */
 static bool write_then_name(const buffer_t *buffer, const char *path)
 {
     char folder[PATH_MAX];
-    const char *slash = strrchr(path, '/');
-    text_format(folder, sizeof(folder), "%.*s.", slash ? (int)(slash - path + 1) : 0, path);
+    text_format(folder, sizeof(folder), "%.*s.", folder_length(path), path);
     int fd = open(folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
     if (fd < 0)
         return false;
@@ -161,29 +168,60 @@ static bool write_then_name(const buffer_t *buffer, const char *path)
     return named;
 }
 
-int buffer_replace_file(const buffer_t *buffer, const char *path)
+/* 0 if `path` is a regular file, ENOENT if nothing is there, or else why it cannot be replaced. */
+static int look_at(const char *path)
 {
     struct stat existing;
-    bool exists = stat(path, &existing) == 0;
-    if (exists && !S_ISREG(existing.st_mode))
-        return S_ISDIR(existing.st_mode) ? EISDIR : EINVAL;
-    if (!exists && write_then_name(buffer, path))
+    if (stat(path, &existing) != 0)
+        return errno;
+    if (S_ISREG(existing.st_mode))
         return 0;
-    char beside[PATH_MAX];
-    text_format(beside, sizeof(beside), "%s.%d.part", path, (int)gettid());
-    int error = 0;
-    if (!write_then_name(buffer, beside)) {
-        int fd = open(beside, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-        if (fd < 0)
-            return errno;
-        error = buffer_write(buffer, fd);
-        close(fd);
-    }
-    if (!error && rename(beside, path) != 0)
+    return S_ISDIR(existing.st_mode) ? EISDIR : EINVAL;
+}
+
+/* Writes a new file in the folder of `path`, under a name that is short however long that one is.
+ * After an error there is no such file. */
+static int write_beside(const buffer_t *buffer, const char *path, char beside[PATH_MAX])
+{
+    text_format(beside, PATH_MAX, "%.*s%016" PRIx64 ".%d.part", folder_length(path), path,
+                hash_bytes(0, path, strlen(path)), (int)gettid());
+    if (write_then_name(buffer, beside))
+        return 0;
+    int fd = open(beside, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (fd < 0)
+        return errno;
+    int error = buffer_write(buffer, fd);
+    if (close(fd) != 0 && !error)
         error = errno;
     if (error)
         unlink(beside);
     return error;
+}
+
+int buffer_replace_file(const buffer_t *buffer, const char *path)
+{
+    int error = look_at(path);
+    if (error && error != ENOENT)
+        return error;
+    if (error == ENOENT && write_then_name(buffer, path))
+        return 0;
+    char beside[PATH_MAX];
+    error = write_beside(buffer, path, beside);
+    if (!error && rename(beside, path) != 0) {
+        error = errno;
+        unlink(beside);
+    }
+    return error;
+}
+
+int try_replacing_file(const char *path)
+{
+    int error = look_at(path);
+    if (error && error != ENOENT)
+        return error;
+    char beside[PATH_MAX];
+    error = write_beside(&(buffer_t){.data = "\n", .bytes = 1}, path, beside);
+    return error || unlink(beside) == 0 ? error : errno;
 }
 
 int make_folders(const char *path, int mode)

@@ -28,6 +28,8 @@ int buffer_read_file(buffer_t *buffer, const char *path, size_t limit);
 int buffer_write(const buffer_t *buffer, int fd);
 /* Readers see the old file or all of the new one, and a killed writer leaves nothing behind. */
 int buffer_replace_file(const buffer_t *buffer, const char *path);
+/* What that would return, as far as a trial beside the file can tell. The file is left alone. */
+int try_replacing_file(const char *path);
 
 /* Like mkdir -p. */
 int make_folders(const char *path, int mode);

@@ -5,6 +5,7 @@
 
 #include "tools/diagnose/findings.h"
 #include "tools/diagnose/torch_export.h"
+#include "tools/output.h"
 
 static const char help[] =
     "Usage: tutti diagnose [OPTION]... DUMP-OR-FOLDER...\n"
@@ -127,11 +128,13 @@ int diagnose_main(int argc, char **argv)
     bool json = false;
     for (int option; (option = next_option(argc, argv, ":", options, help)) != -1;) {
         job_id = option == 'I' ? optarg : job_id;
-        torch_folder = option == 'T' ? optarg : torch_folder;
+        torch_folder = option == 'T' ? option_path("--export-torch") : torch_folder;
         json |= option == 'J';
     }
     if (!job_id && optind == argc)
         usage_error("give dumps, their folder, or --job ID");
+    if (torch_folder)
+        output_check_folder("--export-torch", torch_folder);
     archive_t archive = {0};
     if (job_id)
         must(tutti_inspect_job(job_id, take_dump, &archive));

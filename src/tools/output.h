@@ -1,0 +1,17 @@
+/* Where the command's results go: standard output, and the files and folders that options name. */
+#ifndef TOOLS_OUTPUT_H
+#define TOOLS_OUTPUT_H
+
+/* Keeps files from taking the numbers of closed standard streams. Using those streams still fails,
+ * and a program that the command runs finds them closed. */
+void output_hold_closed_streams(void);
+
+/* Exits with `status` if all that was printed has been written, and else with EXIT_FAULT. */
+_Noreturn void output_exit(int status);
+
+/* These end the command if it could not write that file, or make that folder with its parents and
+ * write a file in it. They leave everything as it was. */
+void output_check_file(const char *option, const char *path);
+void output_check_folder(const char *option, const char *path);
+
+#endif
