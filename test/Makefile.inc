@@ -44,6 +44,7 @@ EXTRA_DIST += \
     test/cli/test_diagnose.py \
     test/cli/test_gpus.py \
     test/cli/test_info.py \
+    test/cli/test_locales.py \
     test/cli/test_perf.py \
     test/cli/test_respawn.py \
     test/cli/test_run.py \
@@ -72,6 +73,7 @@ EXTRA_DIST += \
     test/interop/torch/jobs.py \
     test/interop/torch/test_calls.py \
     test/interop/torch/test_groups.py \
+    test/interop/torch/test_locale.py \
     test/interop/torch/test_package.py \
     test/interop/torch/test_profiler.py \
     test/interop/torch/test_training.py \

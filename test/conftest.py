@@ -5,6 +5,7 @@ import contextlib
 import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -167,6 +168,22 @@ def network(shell):
         return shell.run("unshare", "-nm", "bash", "-c", whole, **keywords)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def locale_path(tmp_path_factory):
+    """Compiles a locale such as tr_TR.UTF-8, and returns the folder for LOCPATH."""
+    folder = tmp_path_factory.mktemp("locales")
+
+    def make(name):
+        language, charset = name.split(".")
+        if not shutil.which("localedef") or not Path("/usr/share/i18n/locales", language).exists():
+            pytest.skip("compiling a locale needs the package `locales`")
+        if not (folder / name).exists():
+            subprocess.run(["localedef", "-i", language, "-f", charset, folder / name], check=True)
+        return folder
+
+    return make
 
 
 @pytest.fixture

@@ -1,11 +1,11 @@
 #include "coll/traits.h"
 
-#include <strings.h>
+#include "utils/text.h"
 
 int collective_by_name(const char *name)
 {
     for (int collective = 0; collective < TUTTI_COLLECTIVE_COUNT; collective++)
-        if (strcasecmp(name, collective_traits[collective].name) == 0)
+        if (text_equals_any_case(name, collective_traits[collective].name))
             return collective;
     return -1;
 }

@@ -1,7 +1,7 @@
 /* The table of algorithms. */
 #include "plan/algorithms.h"
 
-#include <strings.h>
+#include "utils/text.h"
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
 #define ALGORITHM(name, build, order, has_radix, collectives) \
@@ -20,7 +20,7 @@ int plan_algorithm_by_name(const char *name, tutti_collective_t collective)
 {
     for (int i = 0; plan_algorithms[i].name; i++)
         if (plan_algorithms[i].collectives & TUTTI_BIT(collective) &&
-            strcasecmp(plan_algorithms[i].name, name) == 0)
+            text_equals_any_case(plan_algorithms[i].name, name))
             return i;
     return -1;
 }

@@ -2,7 +2,6 @@
 
 #include <ctype.h>
 #include <string.h>
-#include <strings.h>
 
 #include "utils/text.h"
 
@@ -42,7 +41,7 @@ static bool read_time(const char *text, double *seconds)
     if (!unit)
         return false;
     for (size_t i = 0; i < COUNT_OF(units); i++)
-        if (strcasecmp(unit, units[i].name) == 0) {
+        if (text_equals_any_case(unit, units[i].name)) {
             *seconds = number * units[i].seconds;
             return true;
         }
@@ -57,23 +56,23 @@ static bool read_rate(const char *text, double *rate)
     const char *unit = read_number(text, rate);
     if (!unit)
         return false;
-    const char *prefix = *unit ? strchr(prefixes, tolower((unsigned char)*unit)) : NULL;
-    bool minds_case = isupper((unsigned char)*unit);
+    const char *prefix = *unit ? strchr(prefixes, text_lower(*unit)) : NULL;
+    bool minds_case = *unit != text_lower(*unit);
     if (prefix) {
-        bool is_binary = tolower((unsigned char)*++unit) == 'i';
+        bool is_binary = text_lower(*++unit) == 'i';
         unit += is_binary;
         for (const char *power = prefixes; power <= prefix; power++)
             *rate *= is_binary ? 1024 : 1000;
     }
-    bool in_bits = strncasecmp(unit, "bit", 3) == 0;
-    if (in_bits || strncasecmp(unit, "byte", 4) == 0) {
+    bool in_bits = text_begins_any_case(unit, "bit");
+    if (in_bits || text_begins_any_case(unit, "byte")) {
         unit += in_bits ? 3 : 4;
-        unit += tolower((unsigned char)*unit) == 's';
+        unit += text_lower(*unit) == 's';
     } else if (*unit == 'B' || (*unit == 'b' && minds_case)) {
         in_bits = *unit++ == 'b';
     }
     *rate /= in_bits ? 8 : 1;
-    return !*unit || strcasecmp(unit, "/s") == 0 || strcmp(unit, "ps") == 0;
+    return !*unit || text_equals_any_case(unit, "/s") || strcmp(unit, "ps") == 0;
 }
 
 /* Returns NULL, or what that figure takes. */
@@ -107,7 +106,7 @@ static link_figure_t figure_named(const char *word, size_t length)
     for (char *at = name; (at = strchr(at, '_')) != NULL;)
         *at = '-';
     link_figure_t figure = 0;
-    while (figure < LINK_FIGURES && strcasecmp(name, link_figure_names[figure]) != 0)
+    while (figure < LINK_FIGURES && !text_equals_any_case(name, link_figure_names[figure]))
         figure++;
     return figure;
 }

@@ -1,7 +1,6 @@
 #include "utils/text.h"
 
 #include <errno.h>
-#include <locale.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -202,14 +201,13 @@ int text_distance(const char *a, const char *b)
 
 /* ---- Writing ---- */
 
-/* Puts only the calling thread in the C locale, and returns what leave_c_locale needs. The C
- * library has that locale ready, so this allocates nothing. */
-static locale_t enter_c_locale(void)
+/* The C library has that locale ready, so this allocates nothing. */
+locale_t text_enter_c_locale(void)
 {
     return uselocale(newlocale(LC_ALL_MASK, "C", (locale_t)0));
 }
 
-static void leave_c_locale(locale_t own)
+void text_leave_c_locale(locale_t own)
 {
     locale_t borrowed = uselocale(own);
     if (borrowed != own)
@@ -218,9 +216,9 @@ static void leave_c_locale(locale_t own)
 
 size_t text_vformat(char *buffer, size_t capacity, const char *format, va_list arguments)
 {
-    locale_t own = enter_c_locale();
+    locale_t own = text_enter_c_locale();
     size_t length = (size_t)max_int(vsnprintf(buffer, capacity, format, arguments), 0);
-    leave_c_locale(own);
+    text_leave_c_locale(own);
     if (length >= capacity && capacity > 0)
         buffer[whole_characters(buffer, capacity - 1)] = '\0';
     return length;
@@ -291,9 +289,9 @@ void text_append_ranks(char *buffer, size_t capacity, const bool *chosen, int si
 const char *text_errno(int error)
 {
     static _Thread_local char buffer[128];
-    locale_t own = enter_c_locale();
+    locale_t own = text_enter_c_locale();
     const char *text = strerror_r(error, buffer, sizeof(buffer));
-    leave_c_locale(own);
+    text_leave_c_locale(own);
     return text;
 }
 

@@ -3,6 +3,7 @@
 #ifndef UTILS_TEXT_H
 #define UTILS_TEXT_H
 
+#include <locale.h>
 #include <stdarg.h>
 #include <stdbool.h>
 
@@ -50,6 +51,11 @@ void text_add_name(char *list, size_t capacity, const char *name);
 
 /* Appends "rank 3" or "ranks 0-2, 5" for the entries of `chosen` that are set. */
 void text_append_ranks(char *buffer, size_t capacity, const bool *chosen, int size);
+
+/* Between these the calling thread, and no other, is in the C locale: for calls into libraries that
+ * work only there. The first returns the thread's own locale, for the second. */
+locale_t text_enter_c_locale(void);
+void text_leave_c_locale(locale_t own);
 
 /* strerror, in English and safe in any thread. */
 const char *text_errno(int error);

@@ -1,7 +1,6 @@
 #include "backend.hpp"
 
 #include <numeric>
-#include <strings.h>
 
 #include "allocator.hpp"
 #include "python.hpp"
@@ -15,6 +14,27 @@ namespace
 double seconds_of(std::chrono::milliseconds time)
 {
     return time.count() > 0 ? static_cast<double>(time.count()) / 1e3 : 0;
+}
+
+// By the rules of ASCII: in a Turkish locale, the lower case of I is not i.
+std::string lower_case(std::string text)
+{
+    for (char &letter : text)
+        if (letter >= 'A' && letter <= 'Z')
+            letter = static_cast<char>(letter - 'A' + 'a');
+    return text;
+}
+
+// Cut as Tutti cuts a label, since tutti_team_set refuses a longer text.
+std::string abridged(const std::string &text)
+{
+    const std::string mark = "...";
+    if (text.size() <= TUTTI_MAX_LABEL_BYTES)
+        return text;
+    size_t length = TUTTI_MAX_LABEL_BYTES - mark.size();
+    while (length > 0 && (static_cast<unsigned char>(text[length]) & 0xc0) == 0x80)
+        length--;
+    return text.substr(0, length) + mark;
 }
 
 at::Device device_of(const Operation &operation)
@@ -70,10 +90,10 @@ Backend::Backend(Team team, const Settings &options, std::optional<at::Device> d
     : c10d::Backend(tutti_rank(team.get()), tutti_size(team.get())), options_(options),
       team_(std::move(team)), device_(device)
 {
-    if (strcasecmp(options_.on_failure.c_str(), "raise") == 0)
+    if (lower_case(options_.on_failure) == "raise")
         watchdog::set_exits(false);
     else
-        TORCH_CHECK_VALUE(strcasecmp(options_.on_failure.c_str(), "exit") == 0,
+        TORCH_CHECK_VALUE(lower_case(options_.on_failure) == "exit",
                           "on_failure (TORCH_TUTTI_ON_FAILURE) is \"", options_.on_failure,
                           "\"; expected exit or raise");
     pg_uid_ = options_.group_name;
@@ -84,9 +104,9 @@ void Backend::describe(const Team &team)
 {
     if (!team)
         return;
-    std::string timeout = std::to_string(seconds_of(options_.timeout));
-    check(tutti_team_set(team.get(), "NAME", pg_uid_.substr(0, 127).c_str()));
-    check(tutti_team_set(team.get(), "DESCRIPTION", pg_desc_.substr(0, 127).c_str()));
+    std::string timeout = setting_of(seconds_of(options_.timeout));
+    check(tutti_team_set(team.get(), "NAME", abridged(pg_uid_).c_str()));
+    check(tutti_team_set(team.get(), "DESCRIPTION", abridged(pg_desc_).c_str()));
     if (options_.timeout.count() > 0)
         check(tutti_team_set(team.get(), "TIMEOUT", timeout.c_str()));
 }

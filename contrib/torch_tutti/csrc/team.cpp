@@ -1,5 +1,6 @@
 #include "team.hpp"
 
+#include <cmath>
 #include <cstring>
 #include <mutex>
 
@@ -121,10 +122,15 @@ void raise_error(const std::string &message)
     C10_THROW_ERROR(DistBackendError, message);
 }
 
+std::string setting_of(double seconds)
+{
+    return std::to_string(std::llround(std::fmin(seconds * 1e3, 1e18))) + "ms";
+}
+
 Team join(c10d::Store &store, int rank, int size, double timeout)
 {
     StoreExchange exchange{store, rank, size};
-    std::string settings = "PROGRESS=thread\nTIMEOUT=" + std::to_string(timeout);
+    std::string settings = "PROGRESS=thread\nTIMEOUT=" + setting_of(timeout);
     tutti_team_t *world = nullptr;
     if (tutti_init(TUTTI_OPTIONS(.rank = rank, .size = size, .allgather = StoreExchange::allgather,
                                  .arg = &exchange, .settings = settings.c_str()),

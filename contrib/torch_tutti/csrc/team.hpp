@@ -22,6 +22,10 @@ inline void check(tutti_status_t status)
         raise_error(tutti_last_error());
 }
 
+// A time as Tutti's settings take it. A fraction would get the decimal mark of the program's
+// locale.
+std::string setting_of(double seconds);
+
 Team join(c10d::Store &store, int rank, int size, double timeout);
 Team create_team(const Team &parent, const std::vector<int> &ranks, const std::string &name,
                  double timeout);

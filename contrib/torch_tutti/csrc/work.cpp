@@ -254,7 +254,7 @@ bool Work::wait(std::chrono::milliseconds timeout)
     synchronize();
     if ((!stream_ || timeout.count() > 0) && !flight_->wait(timeout, true))
         raise_error(c10::str("the wait for ", c10d::opTypeToString(opType_), " timed out after ",
-                             timeout.count(), " ms; the call goes on"));
+                             std::to_string(timeout.count()), " ms; the call goes on"));
     if (std::exception_ptr error = flight_->error())
         std::rethrow_exception(error);
     return true;

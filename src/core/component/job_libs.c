@@ -114,7 +114,7 @@ static tutti_status_t open_lib(context_t *context, bootstrap_t *boot, const modu
     struct iovec address = {0};
     *reason = module->usable ? (tutti_reason_t){""} : module->reason;
     expect(table && module->usable &&
-               (!table->job_open || table->job_open(&context->job, &lib->state, &address, reason)),
+               modules_open_job(table, &context->job, &lib->state, &address, reason),
            reason);
     lib->table = *reason->text ? NULL : table;
     tutti_status_t status = vote(context, boot, table && table->one_host, reason);

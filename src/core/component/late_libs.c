@@ -43,7 +43,7 @@ tutti_status_t late_lib_open(context_t *context, int lib)
     void *state = NULL;
     struct iovec address = {0};
     tutti_reason_t reason = {""};
-    if (table->job_open && !table->job_open(&context->job, &state, &address, &reason))
+    if (!modules_open_job(table, &context->job, &state, &address, &reason))
         return refuse(context, lib, &reason);
     lock_take(&context->watch);
     bool is_kept = address_keep(context, lib, context->job.rank, address);

@@ -87,6 +87,12 @@ static bool add_name(lib_names_t *names, const char *name)
     return true;
 }
 
+/* All ranks must number the libraries alike, and alphasort follows each one's locale. */
+static int compare_file_names(const struct dirent **first, const struct dirent **second)
+{
+    return strcmp((*first)->d_name, (*second)->d_name);
+}
+
 tutti_status_t modules_list(const char *plugin_path, lib_names_t *names)
 {
     memset(names, 0, sizeof(*names));
@@ -96,7 +102,7 @@ tutti_status_t modules_list(const char *plugin_path, lib_names_t *names)
     bool fit = true;
     for (const char *rest = plugin_path; (rest = next_folder(rest, folder)) != NULL;) {
         struct dirent **files;
-        int count = scandir(folder, &files, NULL, alphasort);
+        int count = scandir(folder, &files, NULL, compare_file_names);
         if (count < 0)
             return error_set(TUTTI_ERR_CONFIG,
                              "TUTTI_PLUGIN_PATH names %s, which is not a folder that can be read",
@@ -206,6 +212,7 @@ static module_t *add_module(const char *name, const char *origin, const tutti_te
         return NULL;
     text_format(module->name, sizeof(module->name), "%s", name);
     module->origin = memcpy(module + 1, origin, strlen(origin) + 1);
+    locale_t own = text_enter_c_locale(); /* as in modules_open_job */
     module->table = linked || !found ? linked : read_table(module);
     if (!found)
         text_format(module->reason.text, sizeof(module->reason.text), "%s",
@@ -213,6 +220,7 @@ static module_t *add_module(const char *name, const char *origin, const tutti_te
                                        : "it is not in TUTTI_PLUGIN_PATH");
     module->usable = module->table &&
                      (!module->table->load || module->table->load(&core_services, &module->reason));
+    text_leave_c_locale(own);
     if (module->usable && module->table->cuda_memory)
         memories_cuda_lib = module->table;
     else if (module_brings_memory(name))
@@ -236,4 +244,15 @@ const module_t *modules_load(const char *name, const char *plugin_path)
         module = add_module(name, origin, linked, found);
     pthread_mutex_unlock(&lock);
     return module;
+}
+
+/* UCX reads even its built-in defaults with sscanf and strcasecmp, and so cannot start in a locale
+ * with a decimal comma or with the Turkish I. */
+bool modules_open_job(const tutti_team_lib_t *table, const tutti_job_t *job, void **state,
+                      struct iovec *address, tutti_reason_t *reason)
+{
+    locale_t own = text_enter_c_locale();
+    bool is_open = !table->job_open || table->job_open(job, state, address, reason);
+    text_leave_c_locale(own);
+    return is_open;
 }

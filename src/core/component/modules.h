@@ -24,4 +24,8 @@ bool module_is_last_resort(const char *name);
 /* It is loaded even when switched off, so that its buffers are recognised. */
 bool module_brings_memory(const char *name);
 
+/* Calls the library's job_open, if it has one, in the C locale. */
+bool modules_open_job(const tutti_team_lib_t *table, const tutti_job_t *job, void **state,
+                      struct iovec *address, tutti_reason_t *reason);
+
 #endif

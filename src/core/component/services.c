@@ -14,6 +14,8 @@
 #include "core/request/message.h"
 #include "core/request/nested.h"
 
+#include "utils/text.h"
+
 /* A library gets pointers to the first members of these. */
 static context_t *context_of(const tutti_job_t *job)
 {
@@ -93,7 +95,7 @@ static tutti_status_t fail(const tutti_group_t *group, tutti_status_t status, co
     char text[1000];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof(text), format, arguments);
+    text_vformat(text, sizeof(text), format, arguments);
     va_end(arguments);
     return team_state_fail(team_of(group)->state, status, "on %s, %s",
                            peer_name(context_of(group->job), group->job->rank).text, text);

@@ -24,7 +24,7 @@ void error_write(const char *format, ...)
     char text[ERROR_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof(text), format, arguments);
+    text_vformat(text, sizeof(text), format, arguments);
     va_end(arguments);
     memcpy(last_error, text, strlen(text) + 1);
 }
@@ -73,7 +73,7 @@ void error_write_system(int error, const char *format, ...)
     char doing[ERROR_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(doing, sizeof(doing), format, arguments);
+    text_vformat(doing, sizeof(doing), format, arguments);
     va_end(arguments);
     error_write("%s: %s%s", doing, text_errno(error), likely_cause(error));
     error_blame_limit(last_error, sizeof(last_error), shortage_behind(error));
@@ -112,7 +112,7 @@ void log_line_with(const logger_t *logger, tutti_log_level_t level, const char *
         return;
     char text[ERROR_BYTES];
     char who[24] = "";
-    vsnprintf(text, sizeof(text), format, arguments);
+    text_vformat(text, sizeof(text), format, arguments);
     if (logger->rank >= 0)
         text_format(who, sizeof(who), " rank %d", logger->rank);
     fprintf(stderr, "[tutti%s] %s: %s\n", who, names[level], text);

@@ -1,10 +1,11 @@
 #include "core/select/score.h"
 
 #include <stdlib.h>
-#include <strings.h>
 
 #include "coll/placement.h"
 #include "plan/cost.h"
+
+#include "utils/text.h"
 
 enum { WINNER_BONUS = 9 };
 
@@ -96,7 +97,7 @@ void score_add_plans(score_table_t *table, const tutti_transport_t *transport, i
  * rank, which leaves the hierarchy nothing to do. */
 static bool names(const tune_rule_t *rule, const score_entry_t *entry, bool is_flat)
 {
-    bool same_name = strcasecmp(rule->algorithm, entry->name) == 0;
+    bool same_name = text_equals_any_case(rule->algorithm, entry->name);
     if (rule->is_cuda_leaders)
         return entry->on_executor && (entry->is_plan ? is_flat : same_name);
     return rule->lib == entry->lib && (!*rule->algorithm || same_name);

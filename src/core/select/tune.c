@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "plan/plan.h"
 #include "utils/text.h"
@@ -21,7 +20,7 @@ static tutti_status_t refuse(const value_t *setting, const tune_rules_t *rules,
     char problem[800];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(problem, sizeof(problem), format, arguments);
+    text_vformat(problem, sizeof(problem), format, arguments);
     va_end(arguments);
     return error_set(TUTTI_ERR_CONFIG, "TUTTI_TUNE (from %s), rule %d at column %d, \"%.*s\": %s",
                      setting->origin, (int)(rule - rules->list) + 1,
@@ -33,7 +32,7 @@ static int find_lib(const lib_names_t *libs, const char *name, char *known, size
 {
     *known = '\0';
     for (int i = 0; i < libs->count; i++) {
-        if (strcasecmp(libs->names[i], name) == 0)
+        if (text_equals_any_case(libs->names[i], name))
             return i;
         text_append(known, capacity, "%s%s", i ? ", " : "", libs->names[i]);
     }
@@ -59,7 +58,7 @@ static bool parse_range(const char *field, range_t *range)
     last = last ? last : first;
     *range = (range_t){0, SIZE_MAX};
     return (*first || *last) && (!*first || text_to_bytes(first, &range->first)) &&
-           (!*last || strcasecmp(last, "inf") == 0 || text_to_bytes(last, &range->last)) &&
+           (!*last || text_equals_any_case(last, "inf") || text_to_bytes(last, &range->last)) &&
            range->first <= range->last;
 }
 
@@ -84,13 +83,13 @@ static bool parse_collectives(const char *field, unsigned *collectives)
 
 static bool parse_condition(const char *field, tune_rule_t *rule)
 {
-    if (strcasecmp(field, "host") == 0 || strcasecmp(field, "cuda") == 0) {
-        rule->memory = strcasecmp(field, "host") == 0 ? TUTTI_MEMORY_HOST : TUTTI_MEMORY_CUDA;
+    if (text_equals_any_case(field, "host") || text_equals_any_case(field, "cuda")) {
+        rule->memory = text_equals_any_case(field, "host") ? TUTTI_MEMORY_HOST : TUTTI_MEMORY_CUDA;
         return true;
     }
-    if (strncasecmp(field, "ranks=", 6) == 0)
+    if (text_begins_any_case(field, "ranks="))
         return parse_range(field + 6, &rule->ranks);
-    if (strncasecmp(field, "hosts=", 6) == 0)
+    if (text_begins_any_case(field, "hosts="))
         return parse_range(field + 6, &rule->hosts);
     return parse_collectives(field, &rule->collectives) || parse_range(field, &rule->bytes);
 }
@@ -128,7 +127,7 @@ static tutti_status_t parse_rule(const value_t *setting, const lib_names_t *libs
         return refuse(setting, rules, rule, "no algorithm follows the slash");
     text_format(rule->algorithm, sizeof(rule->algorithm), "%s", algorithm ? algorithm : "");
     rule->is_cuda_leaders = strcmp(libs->names[rule->lib], "cuda") == 0 &&
-                            strcasecmp(rule->algorithm, "leaders") == 0 &&
+                            text_equals_any_case(rule->algorithm, "leaders") &&
                             rule->collectives & CUDA_LEADERS_COLLECTIVES;
     if (rule->is_cuda_leaders)
         rule->collectives &= CUDA_LEADERS_COLLECTIVES;
@@ -174,7 +173,7 @@ static bool fits(const tune_rule_t *rule, const char *name, unsigned collectives
     text_format(listed, sizeof(listed), " %s,", name);
     if (!strstr(known, listed))
         text_append(known, capacity, "%s", listed);
-    return strcasecmp(name, rule->algorithm) == 0;
+    return text_equals_any_case(name, rule->algorithm);
 }
 
 tutti_status_t tune_check_algorithms(const value_t *setting, const tune_rules_t *rules, int lib,

@@ -1,6 +1,5 @@
 /* The public calls that look at a team, or change it on the spot. */
 #include <string.h>
-#include <strings.h>
 
 #include "core/context/peers.h"
 #include "core/control/failure.h"
@@ -66,12 +65,12 @@ static tutti_status_t set(tutti_team_t *team, const char *key, const char *value
 {
     if (!key || !value)
         return error_set(TUTTI_ERR_ARGUMENT, "the %s is NULL", key ? "value" : "key");
-    if (strcasecmp(key, "NAME") == 0)
+    if (text_equals_any_case(key, "NAME"))
         return set_text(team, team->rank_map->name, key, value);
-    if (strcasecmp(key, "DESCRIPTION") == 0)
+    if (text_equals_any_case(key, "DESCRIPTION"))
         return set_text(team, team->rank_map->description, key, value);
-    bool timeout = strcasecmp(key, "TIMEOUT") == 0;
-    if (!timeout && strcasecmp(key, "CUDA_STREAM_PRIORITY") != 0)
+    bool timeout = text_equals_any_case(key, "TIMEOUT");
+    if (!timeout && !text_equals_any_case(key, "CUDA_STREAM_PRIORITY"))
         return error_set(TUTTI_ERR_ARGUMENT,
                          "\"%.80s\" is none of NAME, DESCRIPTION, TIMEOUT and CUDA_STREAM_PRIORITY",
                          key);
