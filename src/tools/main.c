@@ -4,6 +4,7 @@
 
 #include "tools/output.h"
 #include "tools/tool.h"
+#include "utils/standard_streams.h"
 
 static const struct {
     const char *name, *summary;
@@ -49,6 +50,6 @@ static int dispatch(int argc, char **argv)
 
 int main(int argc, char **argv)
 {
-    output_hold_closed_streams();
+    hold_standard_streams();
     output_exit(dispatch(argc, argv));
 }

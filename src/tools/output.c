@@ -1,7 +1,6 @@
 #include "tools/output.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <libgen.h>
 #include <limits.h>
 #include <stdlib.h>
@@ -12,14 +11,6 @@
 #include "tools/tool.h"
 
 /* ---- Standard output ---- */
-
-void output_hold_closed_streams(void)
-{
-    /* Each open takes the lowest free number. O_PATH allows neither reading nor writing. */
-    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
-        if (fcntl(fd, F_GETFD) < 0 && open("/", O_PATH | O_CLOEXEC) < 0)
-            fatal("descriptor %d is closed, and cannot be reserved: %s", fd, text_errno(errno));
-}
 
 void output_exit(int status)
 {

@@ -2,10 +2,6 @@
 #ifndef TOOLS_OUTPUT_H
 #define TOOLS_OUTPUT_H
 
-/* Keeps files from taking the numbers of closed standard streams. Using those streams still fails,
- * and a program that the command runs finds them closed. */
-void output_hold_closed_streams(void);
-
 /* Exits with `status` if all that was printed has been written, and else with EXIT_FAULT. */
 _Noreturn void output_exit(int status);
 

@@ -294,10 +294,3 @@ const char *text_errno(int error)
     text_leave_c_locale(own);
     return text;
 }
-
-bool text_mentions_errno(const char *message, int error)
-{
-    char buffer[128];
-    return strstr(message, text_errno(error)) ||
-           strstr(message, strerror_r(error, buffer, sizeof(buffer)));
-}

@@ -59,8 +59,5 @@ void text_leave_c_locale(locale_t own);
 
 /* strerror, in English and safe in any thread. */
 const char *text_errno(int error);
-/* Whether another library's message has that error's text, in English or in the thread's language.
- */
-bool text_mentions_errno(const char *message, int error);
 
 #endif
