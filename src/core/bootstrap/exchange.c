@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <math.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -33,7 +32,7 @@ void bootstrap_note_failure(bootstrap_t *boot, tutti_status_t status, const char
     boot->failure = status < 0 && status >= TUTTI_ERR_ABORTED ? status : TUTTI_ERR_ABORTED;
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(boot->failure_text, sizeof(boot->failure_text), format, arguments);
+    text_vformat(boot->failure_text, sizeof(boot->failure_text), format, arguments);
     va_end(arguments);
 }
 

@@ -1,8 +1,6 @@
 /* A team's status leaves TUTTI_OK once, under context->watch. */
 #include "core/control/failure.h"
 
-#include <stdio.h>
-
 #include "coll/signature.h"
 #include "core/control/monitor.h"
 #include "core/diagnostics/incident.h"
@@ -26,7 +24,7 @@ tutti_status_t team_state_fail(team_state_t *team, tutti_status_t status, const 
     char text[FAILURE_TEXT_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof(text), format, arguments);
+    text_vformat(text, sizeof(text), format, arguments);
     va_end(arguments);
     if (status == TUTTI_ERR_NO_MEMORY)
         error_blame_limit(text, sizeof(text), shortage_of_some_memory());

@@ -18,6 +18,7 @@ tutti_status_t creation_run_out_of_memory(const creation_t *creation, uint64_t i
     context_t *context = creation->context;
     const tutti_team_t *failing = creation->team ? creation->team : creation->parent;
     error_write("rank %d has no memory left for a new team", context->job.rank);
+    error_blame_any_limit();
     if (creation->team || creation->args.origin == FOR_LIBRARY || !id)
         team_state_fail(failing->state, TUTTI_ERR_NO_MEMORY, "%s", error_last());
     else

@@ -35,6 +35,8 @@ lib_tutti_ucx_la_SOURCES += \
     src/team_lib/ucx/setup/loaded.h \
     src/team_lib/ucx/setup/rdma.c \
     src/team_lib/ucx/setup/rdma.h \
+    src/team_lib/ucx/setup/reserve.c \
+    src/team_lib/ucx/setup/reserve.h \
     src/team_lib/ucx/setup/sockets.c \
     src/team_lib/ucx/setup/sockets.h \
     src/team_lib/ucx/setup/versions.c \

@@ -7,6 +7,7 @@
 #include <sys/timerfd.h>
 
 #include "team_lib/ucx/link.h"
+#include "team_lib/ucx/setup/reserve.h"
 #include "utils/hmac.h"
 #include "utils/shortage.h"
 #include "utils/socket.h"
@@ -60,6 +61,9 @@ bool rails_open(rails_t *rails, const tutti_job_t *job, worker_wishes_t first, i
         const char *cause = text_errno(errno);
         return fail(reason, *worker_advice() ? worker_advice() : cause);
     }
+    const char *lack = reserve_is_ready() ? NULL : shortage_of_memory(RESERVE_BYTES);
+    if (lack)
+        return fail(reason, lack);
     int wanted = worker_count_rails(job);
     bool opened = open_rail(rails, first, inbox, reason);
     while (opened && rails->count < wanted)
@@ -177,6 +181,8 @@ void rails_disconnect(ucp_ep_h *endpoint)
  */
 static bool poll_rail(rail_t *rail)
 {
+    if (UNLIKELY(!reserve_is_ready()))
+        return false;
     bool refilled = inbox_refill(&rail->inbox);
     return ucp_worker_progress(rail->worker.ucp) > 0 || refilled;
 }

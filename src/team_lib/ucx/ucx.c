@@ -10,6 +10,7 @@
 #include "team_lib/ucx/link.h"
 #include "team_lib/ucx/reads.h"
 #include "team_lib/ucx/setup/complaints.h"
+#include "team_lib/ucx/setup/reserve.h"
 #include "team_lib/ucx/setup/sockets.h"
 #include "team_lib/ucx/setup/versions.h"
 #include "transport/shm_queue.h"
@@ -365,6 +366,7 @@ static bool load(const tutti_services_t *services, tutti_reason_t *reason)
     ucx_services = services;
     worker_capture_log();
     sockets_intercept();
+    reserve_intercept();
     return true;
 }
 

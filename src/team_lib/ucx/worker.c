@@ -19,7 +19,7 @@ enum { MAX_PORT_RACES = 64 };
 
 /* What a worker for TCP takes as it starts, and as much again. */
 enum { WORKER_DESCRIPTORS = 16 };
-#define WORKER_BYTES (32 * MIB)
+#define WORKER_BYTES (16 * MIB)
 
 const tutti_services_t *ucx_services;
 

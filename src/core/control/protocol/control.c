@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "core/control/protocol/internal.h"
+#include "utils/shortage.h"
 #include "utils/text.h"
 
 /* After this many teams, a tick lets its owner serve the links. */
@@ -303,9 +304,10 @@ void control_set_time(control_t *control, double now)
 
 static void give_up_the_job(control_t *control)
 {
-    char text[80];
-    text_format(text, sizeof(text), "rank %d has no memory left for its part in the job",
-                control->rank);
+    char text[300];
+    const char *shortage = shortage_of_some_memory();
+    text_format(text, sizeof(text), "rank %d has no memory left for its part in the job%s%s",
+                control->rank, shortage ? "; " : "", shortage ? shortage : "");
     LIST_FOR_EACH (watch, &control->teams, team_watch_t, link)
         if (watch->team->status == TUTTI_OK)
             control->port->fail_team(control->arg, watch->team, TUTTI_ERR_NO_MEMORY,

@@ -7,7 +7,6 @@
  * The loss of a rank fails its teams on every rank without a further word. A departure fails a team
  * only once this rank posts a call that the departed member did not finish. */
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -63,7 +62,7 @@ void teams_fail(control_t *control, const team_watch_t *watch, tutti_status_t st
     char text[FAILURE_TEXT_BYTES];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, sizeof(text), format, arguments);
+    text_vformat(text, sizeof(text), format, arguments);
     va_end(arguments);
     control_fail_team(control, watch->team->group.id, status, text);
 }

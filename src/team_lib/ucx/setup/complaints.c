@@ -65,7 +65,7 @@ static const char *advice_for(const char *complaint)
     if (strstr(complaint, "ulimit -l") || strstr(complaint, "locked memory") ||
         (strstr(complaint, "ibv_") && strstr(complaint, strerror(ENOMEM))))
         return shortage_explain_locked_memory();
-    return strcasestr(complaint, "alloc") ? shortage_of_some_memory() : NULL;
+    return strstr(complaint, "alloc") ? shortage_of_some_memory() : NULL;
 }
 
 static bool has_recent_shortage(void)

@@ -3,7 +3,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "team_lib/ucx/setup/versions.h"
 #include "utils/text.h"
@@ -52,7 +51,7 @@ bool defaults_set(ucp_config_t *config, const char *key, const char *value)
 {
     user_value_t user = defaults_user_value(key);
     if (user.is_set)
-        return strcasecmp(user.text, value) == 0;
+        return text_equals_any_case(user.text, value);
     return ucp_config_modify(config, version_key(key), value) == UCS_OK;
 }
 
