@@ -37,6 +37,7 @@ include test/support/plugins/Makefile.inc
 include test/unit/Makefile.inc
 
 EXTRA_DIST += \
+    test/.clang-tidy \
     test/cli/gpu_faults.c \
     test/cli/small_calls.c \
     test/cli/test_command_line.py \

@@ -1,7 +1,12 @@
 bin_PROGRAMS = tutti
 tutti_SOURCES = \
-    src/tools/check.c \
-    src/tools/check.h \
+    src/tools/check/check.c \
+    src/tools/check/check.h \
+    src/tools/check/checks.h \
+    src/tools/check/gpus.c \
+    src/tools/check/limits.c \
+    src/tools/check/report.c \
+    src/tools/check/sandbox.c \
     src/tools/diagnose/diagnose.c \
     src/tools/diagnose/dumps.c \
     src/tools/diagnose/dumps.h \

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "plan/plan.h"
-#include "tools/check.h"
+#include "tools/check/check.h"
 #include "tools/launch.h"
 #include "tools/network.h"
 #include "tools/scores.h"
@@ -119,6 +119,20 @@ static void print_build(printer_t *printer)
     }
 }
 
+/* As a settings file has it. A value that no such line can hold is shown in a comment. */
+static void print_as_line(buffer_t *out, const tutti_setting_report_t *setting)
+{
+    char quote = strchr(setting->value, '"') ? '\'' : '"';
+    buffer_print(out, "# %s\n", setting->help);
+    if (strchr(setting->value, quote) || strpbrk(setting->value, "\r\n")) {
+        buffer_print(out, "# TUTTI_%s=", setting->name);
+        buffer_shell_word(out, setting->value);
+    } else {
+        buffer_print(out, "TUTTI_%s=%c%s%c", setting->name, quote, setting->value, quote);
+    }
+    buffer_print(out, "  # %s\n\n", setting->origin);
+}
+
 static void print_setting(const tutti_setting_report_t *setting, void *arg)
 {
     printer_t *printer = arg;
@@ -136,8 +150,7 @@ static void print_setting(const tutti_setting_report_t *setting, void *arg)
         buffer_print(out, "| `TUTTI_%s` | %s%s%s | %s |\n", setting->name, quote, setting->fallback,
                      quote, setting->help);
     } else {
-        buffer_print(out, "# %s\nTUTTI_%s=\"%s\"  # %s\n\n", setting->help, setting->name,
-                     setting->value, setting->origin);
+        print_as_line(out, setting);
     }
 }
 

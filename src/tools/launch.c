@@ -80,7 +80,9 @@ static void describe_job(int ranks)
     unsetenv("TUTTI_TICKET"); /* the ranks would join an outer job with it */
     set_number("TUTTI_ROOT", "127.0.0.1:", socket_address(fd, &(ip_t){0}), true);
     set_number("TUTTI_SIZE", "", ranks, true);
-    if (!getenv("SLURM_JOB_ID"))
+    char job_id[8];
+    setting_in_force("JOB_ID", job_id, sizeof(job_id));
+    if (!*job_id && !getenv("SLURM_JOB_ID"))
         set_number("TUTTI_JOB_ID", "", getpid(), false);
 }
 
@@ -113,7 +115,9 @@ static void free_job(job_t *job)
 static void become_rank(job_t *job, int rank)
 {
     const launch_t *launch = job->launch;
-    if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 || getppid() != job->launcher)
+    if (prctl(PR_SET_PDEATHSIG, SIGKILL) != 0 && rank == 0)
+        refuse("the ranks will outlive this command if it is killed: %s", text_errno(errno));
+    if (getppid() != job->launcher)
         _exit(EXIT_FAULT);
     set_number("TUTTI_RANK", "", rank, true);
     if (launch->hosts)
@@ -122,8 +126,8 @@ static void become_rank(job_t *job, int rank)
         respawn_set_variables(job->respawn, rank);
     else
         unsetenv(TUTTI_RESPAWN_ADDRESS); /* of an outer job */
-    if (job->cores)
-        sched_setaffinity(0, sizeof(*job->cores), &job->cores[rank]);
+    if (job->cores && sched_setaffinity(0, sizeof(*job->cores), &job->cores[rank]) != 0)
+        refuse("rank %d stays unbound: %s", rank, text_errno(errno));
     if (rank > 0 && !freopen("/dev/null", "r", stdin))
         close(STDIN_FILENO);
     sigprocmask(SIG_SETMASK, &job->mask, NULL);
@@ -168,8 +172,8 @@ static bool start_replacements(job_t *job)
 static void signal_ranks(const job_t *job, int signal)
 {
     for (int rank = 0; rank < job->launch->ranks; rank++)
-        if (job->pids[rank] > 0)
-            kill(job->pids[rank], signal);
+        if (job->pids[rank] > 0 && kill(job->pids[rank], signal) != 0)
+            refuse("cannot send rank %d a signal: %s", rank, text_errno(errno));
 }
 
 static void start_grace(job_t *job, double from)
@@ -282,9 +286,8 @@ static bool watch(job_t *job)
     while (job->alive > 0) {
         struct pollfd polls[] = {{job->signal_fd, POLLIN, 0},
                                  {job->respawn ? respawn_descriptor(job->respawn) : -1, POLLIN, 0}};
-        poll(polls, COUNT_OF(polls),
-             milliseconds_until(
-                 min_double(job->deadline, job->hopeless_since + job->launch->grace)));
+        poll_until(polls, COUNT_OF(polls),
+                   min_double(job->deadline, job->hopeless_since + job->launch->grace));
         for (struct signalfd_siginfo info; read(job->signal_fd, &info, sizeof(info)) > 0;)
             handle_signal(job, &info);
         if (job->respawn) {
@@ -375,7 +378,8 @@ void launch_ranks(const launch_t *launch)
     if (launch->replacements > 0)
         job.respawn = respawn_open(launch->ranks, launch->replacements);
     catch_signals(&job);
-    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    if (prctl(PR_SET_CHILD_SUBREAPER, 1) != 0)
+        refuse("processes that the ranks leave behind will not be ended: %s", text_errno(errno));
     fflush(NULL);
     for (int rank = 0; rank < launch->ranks && !job.is_ending; rank++)
         if (start_rank(&job, rank))

@@ -61,7 +61,7 @@ void output_check_file(const char *option, const char *path)
 }
 
 /* The nearest folder that exists stands for those that are still to be made in it. */
-static int try_folder(const char *path)
+int output_try_folder(const char *path)
 {
     char copy[PATH_MAX];
     if (strlen(path) >= sizeof(copy))
@@ -78,7 +78,7 @@ static int try_folder(const char *path)
 
 void output_check_folder(const char *option, const char *path)
 {
-    int error = try_folder(path);
+    int error = output_try_folder(path);
     if (error)
         refuse_output(option, path, error);
 }

@@ -9,5 +9,7 @@ _Noreturn void output_exit(int status);
  * write a file in it. They leave everything as it was. */
 void output_check_file(const char *option, const char *path);
 void output_check_folder(const char *option, const char *path);
+/* The second, but it returns 0 or an errno value. */
+int output_try_folder(const char *path);
 
 #endif

@@ -112,6 +112,26 @@ static _Noreturn void refuse_option(const char *word, const struct option *optio
     usage_error("unknown option %.*s", length > 2 ? length : (int)strlen(word), word);
 }
 
+typedef struct {
+    const char *name;
+    char *value;
+    size_t capacity;
+} wanted_setting_t;
+
+static void take_if_wanted(const tutti_setting_report_t *setting, void *arg)
+{
+    const wanted_setting_t *wanted = arg;
+    if (strcmp(setting->name, wanted->name) == 0)
+        text_format(wanted->value, wanted->capacity, "%s", setting->value);
+}
+
+void setting_in_force(const char *name, char *value, size_t capacity)
+{
+    if (tutti_inspect_settings(take_if_wanted, &(wanted_setting_t){name, value, capacity}) !=
+        TUTTI_OK)
+        *value = '\0';
+}
+
 bool is_help_option(const char *word)
 {
     return strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0 || strcmp(word, "-help") == 0;

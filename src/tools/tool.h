@@ -33,6 +33,9 @@ void must(tutti_status_t status);
 void *must_allocate(size_t count, size_t size);
 int count_hosts(const tutti_team_t *world);
 
+/* The value of a setting such as "JOB_ID", from wherever it comes; "" if the settings are wrong. */
+void setting_in_force(const char *name, char *value, size_t capacity);
+
 bool is_help_option(const char *word);
 
 /* getopt_long, except that it answers --help and reports wrong options itself. */

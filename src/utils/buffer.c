@@ -12,6 +12,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "utils/standard_streams.h"
 #include "utils/text.h"
 
 bool buffer_reserve(buffer_t *buffer, size_t more)
@@ -114,7 +115,8 @@ int buffer_read_file(buffer_t *buffer, const char *path, size_t limit)
         return errno;
     struct stat file;
     int error = fstat(fd, &file) == 0 && (size_t)file.st_size > limit ? EFBIG : 0;
-    fcntl(fd, F_SETFL, 0);
+    if (!error && fcntl(fd, F_SETFL, 0) != 0)
+        error = errno;
     for (ssize_t got = 1; got != 0 && !error;) {
         char chunk[8192];
         got = read(fd, chunk, sizeof(chunk));
@@ -157,6 +159,7 @@ static bool write_then_name(const buffer_t *buffer, const char *path)
 {
     char folder[PATH_MAX];
     text_format(folder, sizeof(folder), "%.*s.", folder_length(path), path);
+    hold_standard_streams();
     int fd = open(folder, O_TMPFILE | O_WRONLY | O_CLOEXEC, 0666);
     if (fd < 0)
         return false;
@@ -194,7 +197,7 @@ static int write_beside(const buffer_t *buffer, const char *path, char beside[PA
     if (close(fd) != 0 && !error)
         error = errno;
     if (error)
-        unlink(beside);
+        (void)unlink(beside); /* the first error says more */
     return error;
 }
 
@@ -209,7 +212,7 @@ int buffer_replace_file(const buffer_t *buffer, const char *path)
     error = write_beside(buffer, path, beside);
     if (!error && rename(beside, path) != 0) {
         error = errno;
-        unlink(beside);
+        (void)unlink(beside); /* the first error says more */
     }
     return error;
 }

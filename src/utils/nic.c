@@ -43,8 +43,8 @@ static bool step_down(char name[IF_NAMESIZE])
     text_format(pattern, sizeof(pattern), "/sys/class/net/%s/lower_*", name);
     glob_t lowers = {0};
     bool found = false;
-    glob(pattern, 0, NULL, &lowers);
-    for (size_t i = 0; i < lowers.gl_pathc && !found; i++) {
+    bool has_any = glob(pattern, 0, NULL, &lowers) == 0;
+    for (size_t i = 0; has_any && i < lowers.gl_pathc && !found; i++) {
         const char *lower = strrchr(lowers.gl_pathv[i], '/') + strlen("/lower_");
         found = lowers.gl_pathc == 1 || has_device(lower);
         if (found)

@@ -8,6 +8,7 @@ test_run_jobs_SOURCES += \
     test/jobs/failures.c \
     test/jobs/grow.c \
     test/jobs/hierarchy.c \
+    test/jobs/host_program.c \
     test/jobs/hosts.c \
     test/jobs/in_flight.c \
     test/jobs/injection.c \
@@ -24,7 +25,9 @@ test_run_jobs_SOURCES += \
     test/jobs/rendezvous.c \
     test/jobs/requests.c \
     test/jobs/results.c \
+    test/jobs/sandboxes.c \
     test/jobs/shared_memory.c \
+    test/jobs/shortages.c \
     test/jobs/shrink.c \
     test/jobs/stand_in_device.c \
     test/jobs/startup.c \

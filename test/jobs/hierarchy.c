@@ -387,6 +387,21 @@ TEST(packages_and_nodes_are_levels_too, .hosts = {"00000000", "000001"}, .on = T
     }
 }
 
+/* It sees a machine of which it cannot tell the parts. */
+TEST(an_unbound_rank_leaves_the_others_their_levels, .ranks = {8}, .joins_itself = true, .seeds = 3)
+{
+    const int nodes[] = {0, 2, 0, 1, 2, 3, 1, 3};
+    if (me.rank == 3 * me.seed)
+        setenv("HWLOC_SYNTHETIC", "pack:2(indexes=40000,40001) numa:1(indexes=40000,40001) pu:1",
+               true);
+    else
+        sit_on_node(nodes[me.rank]);
+    OK(join("TUNE=hier\nLOG_LEVEL=debug", &me.world));
+    try_every_collective(me.world, 7);
+    if (me.rank == 1)
+        SAYS(own_stderr(), "hier cuts 8 ranks into 2 packages", "hier cuts 4 ranks into 2 NUMA");
+}
+
 TEST(many_calls_pass_through_packages_and_nodes_at_once, .ranks = {7}, .joins_itself = true)
 {
     const int nodes[] = {0, 2, 0, 1, 2, 3, 1};

@@ -18,16 +18,6 @@ static void try_all_sizes(tutti_team_t *team)
                 team, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, count, .supply = supply}));
 }
 
-static const char *needs_namespaces(void)
-{
-    return unshare(CLONE_NEWNS) == 0 ? NULL : "mount namespaces need root";
-}
-
-static void keep_mounts_private(void)
-{
-    CHECK(unshare(CLONE_NEWNS) == 0 && mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0);
-}
-
 TEST(dev_shm_may_be_small_full_or_missing, .ranks = {2}, .on = SHM | UCX, .joins_itself = true,
      .seeds = 3, .skip = needs_namespaces)
 {

@@ -9,7 +9,9 @@
 #include <sched.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <sys/mount.h>
 #include <sys/prctl.h>
+#include <sys/wait.h>
 
 #include "utils/buffer.h"
 
@@ -113,6 +115,21 @@ void mark_moment(void)
 double since_moment(void)
 {
     return clock_seconds() - me.common->moment;
+}
+
+void run_in_child(void (*body)(void *arg), void *arg)
+{
+    pid_t child = fork();
+    CHECK(child >= 0);
+    if (child == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        body(arg);
+        _exit(0);
+    }
+    int how;
+    CHECK(waitpid(child, &how, 0) == child);
+    if (how != 0)
+        FAIL("its child ended with wait status %#x", how);
 }
 
 void expect_death(void)
@@ -327,4 +344,19 @@ long memory_allocated(void)
 #else
     return 0;
 #endif
+}
+
+const char *needs_namespaces(void)
+{
+    return unshare(CLONE_NEWNS) == 0 ? NULL : "mount namespaces need root";
+}
+
+const char *needs_plain_build(void)
+{
+    return SANITIZED ? "a sanitizer does not survive what it does to the process" : NULL;
+}
+
+void keep_mounts_private(void)
+{
+    CHECK(unshare(CLONE_NEWNS) == 0 && mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0);
 }

@@ -140,6 +140,8 @@ void die(int number);
 void die_after(double seconds);
 /* A normal exit that destroys nothing first. */
 _Noreturn void exit_with_teams(void);
+/* Runs it in a fork of this rank, which must succeed, and skips exit handlers unless it exits. */
+void run_in_child(void (*body)(void *arg), void *arg);
 /* Lets the rank be killed without failing the test. */
 void expect_death(void);
 void await_end_of(int rank);
@@ -159,6 +161,11 @@ void *must_malloc(size_t bytes);
 long process_figure(const char *name);
 /* The number that first follows these words on this rank's standard error. */
 double logged_number(const char *words);
+/* For a test's `skip`. */
+const char *needs_namespaces(void);
+const char *needs_plain_build(void);
+/* Before a test mounts something. */
+void keep_mounts_private(void);
 /* Before joining: shows hwloc a machine whose cores have a cache of that size, under a vast one. */
 void pretend_core_cache(size_t bytes);
 /* From now on it fails in this thread with EPERM, as in a sandbox. */

@@ -10,6 +10,7 @@
 
 #include "utils/buffer.h"
 #include "utils/socket.h"
+#include "utils/standard_streams.h"
 #include "utils/text.h"
 #include "utils/writer.h"
 
@@ -29,6 +30,7 @@ static bool is_file(const char *target)
 /* It is opened for each line, so that the file can be rotated under a running job. */
 static int open_log(const char *path)
 {
+    hold_standard_streams();
     return open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC | O_NONBLOCK, 0666);
 }
 
@@ -110,7 +112,8 @@ static void compose(buffer_t *line, const context_t *context, const char *event,
     char host[64] = "";
     clock_gettime(CLOCK_REALTIME, &now);
     strftime(time, sizeof(time), "%Y-%m-%dT%H:%M:%S", gmtime_r(&now.tv_sec, &parts));
-    gethostname(host, sizeof(host) - 1);
+    if (gethostname(host, sizeof(host) - 1) != 0 && !*host)
+        text_format(host, sizeof(host), "unnamed");
     buffer_print(line, "{\"version\": 1, \"time\": \"%s.%06ldZ\", \"event\": \"%s\"", time,
                  now.tv_nsec / 1000, event);
     buffer_json(line, ", \"job_id\": ",

@@ -75,7 +75,8 @@ static int append_events(int fd, buffer_t *events)
     if (events->failed)
         return ENOMEM;
     events->data[0] = empty ? '[' : ',';
-    lseek(fd, empty ? 0 : end - (off_t)strlen(CLOSING), SEEK_SET);
+    if (end >= 0 && lseek(fd, empty ? 0 : end - (off_t)strlen(CLOSING), SEEK_SET) < 0)
+        return errno;
     int error = buffer_write(events, fd);
     if (error && ftruncate(fd, empty ? 0 : end) == 0 && !empty &&
         pwrite(fd, CLOSING, strlen(CLOSING), end - (off_t)strlen(CLOSING)) < 0)
@@ -94,7 +95,7 @@ static void write_batch(writer_job_t *job)
     int error = 0;
     if ((file->unwritten.bytes > 0 || file->unwritten.failed) && lock_file(file->fd)) {
         error = append_events(file->fd, &file->unwritten);
-        flock(file->fd, LOCK_UN);
+        (void)flock(file->fd, LOCK_UN); /* it fails only where there was no lock to take */
         buffer_free(&file->unwritten);
     }
     if (atomic_exchange(&file->has_dropped, false) || error)

@@ -194,6 +194,9 @@ static tutti_status_t exchange_surveys(context_t *context, bootstrap_t *boot)
 static void begin_description(context_t *context)
 {
     topology_count_rivals(context);
+    if (context->is_rationed)
+        log_line(&context->settings.logger, TUTTI_LOG_INFO,
+                 "the ranks outnumber their CPU quota, and so sleep while they wait");
     context->job.cuda_direct = setting_int(&context->settings, SETTING_CUDA_DIRECT);
     context->job.host_copy = setting_int(&context->settings, SETTING_HOST_COPY);
     port_range_t ports = setting_ports(&context->settings);

@@ -12,7 +12,7 @@
 static void add_machine(buffer_t *out, const tutti_team_t *team)
 {
     buffer_t about = {0};
-    struct utsname system = {0};
+    struct utsname system;
     char processor[128] = "";
     const char *model = buffer_read_file(&about, "/proc/cpuinfo", 16 * MIB) == 0
                             ? strstr(about.data, "model name")
@@ -20,7 +20,8 @@ static void add_machine(buffer_t *out, const tutti_team_t *team)
     if (model && (model = strstr(model, ": ")) != NULL)
         text_format(processor, sizeof(processor), "%.*s", (int)strcspn(model + 2, "\n"), model + 2);
     buffer_free(&about);
-    uname(&system);
+    if (uname(&system) != 0)
+        system = (struct utsname){.nodename = "unnamed", .release = "unknown"};
     buffer_json(out, ",\n \"machine\": {\"host\": ", system.nodename);
     buffer_json(out, ", \"processor\": ", processor);
     buffer_json(out, ", \"kernel\": ", system.release);

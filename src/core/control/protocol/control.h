@@ -31,7 +31,7 @@
     "the ranks made different calls: %s called %s as #%" PRIu64 ", but %s called %s as #%" PRIu64
 
 /* Leaves room in team->error for the team's name and the dump's path. */
-enum { FAILURE_TEXT_BYTES = ERROR_BYTES - 640 };
+enum { FAILURE_TEXT_BYTES = ERROR_BYTES - 768 };
 
 typedef struct control control_t;
 typedef struct control_link control_link_t;

@@ -43,7 +43,7 @@ static void describe(const control_t *control, const team_watch_t *watch, progre
         .team = team->group.id, .size = (uint64_t)team->group.size, .finished = team->finished};
     report->posted = history_posted(&team->history);
     report->last = history_signature(&team->history, report->posted);
-    memcpy(report->name, team->rank_map->name, strnlen(team->rank_map->name, sizeof(report->name)));
+    text_abridge(report->name, sizeof(report->name), team->rank_map->name);
     if (team->status != TUTTI_OK) {
         report->finished = report->posted;
         return;
