@@ -9,18 +9,25 @@
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 
-/* Tutti has no long double, so the x87 unit does not matter. */
-typedef unsigned float_modes_t;
-enum { DEFAULT_FLOAT_MODES = 0x1f80, FLOAT_FLAGS = 0x3f };
+/* MXCSR, and above it the control word of the x87 unit. */
+typedef uint32_t float_modes_t;
+enum { DEFAULT_FLOAT_MODES = 0x037f1f80, FLOAT_FLAGS = 0x3f, X87_MASKS = 0x3f };
 
 static inline float_modes_t float_modes_get(void)
 {
-    return _mm_getcsr();
+    uint16_t x87;
+    __asm__ volatile("fnstcw %0" : "=m"(x87));
+    return _mm_getcsr() | (uint32_t)x87 << 16;
 }
 
+/* A flag that was raised meanwhile would trap as soon as it is unmasked. */
 static inline void float_modes_set(float_modes_t modes)
 {
-    _mm_setcsr(modes);
+    uint16_t x87 = (uint16_t)(modes >> 16);
+    if ((x87 & X87_MASKS) != X87_MASKS)
+        __asm__ volatile("fnclex");
+    __asm__ volatile("fldcw %0" : : "m"(x87) : "memory");
+    _mm_setcsr(modes & UINT16_MAX);
 }
 #elif defined(__aarch64__)
 typedef uint64_t float_modes_t;
@@ -40,7 +47,7 @@ static inline void float_modes_set(float_modes_t modes)
 #endif
 
 /* The first sets the defaults, and returns what the second puts back. Where the modes are the
- * defaults already, they cost a read of one register. */
+ * defaults already, they only read them. */
 #if defined(__x86_64__) || defined(__aarch64__)
 static inline bool float_modes_are_default(float_modes_t modes)
 {

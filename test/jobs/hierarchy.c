@@ -397,7 +397,8 @@ TEST(an_unbound_rank_leaves_the_others_their_levels, .ranks = {8}, .joins_itself
     else
         sit_on_node(nodes[me.rank]);
     OK(join("TUNE=hier\nLOG_LEVEL=debug", &me.world));
-    try_every_collective(me.world, 7);
+    OK(model_try(me.world, &(spec_t){TUTTI_ALLREDUCE, TUTTI_INT32, TUTTI_SUM, .count = 9999}));
+    OK(model_try(me.world, &(spec_t){TUTTI_ALLGATHER, TUTTI_INT32, .count = 99}));
     if (me.rank == 1)
         SAYS(own_stderr(), "hier cuts 8 ranks into 2 packages", "hier cuts 4 ranks into 2 NUMA");
 }

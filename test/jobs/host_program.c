@@ -82,7 +82,7 @@ TEST(no_floating_point_trap_fires_within_tutti, .ranks = {3}, .hosts = {"001"}, 
 {
     static float values[1 << 16];
     const char *settings =
-        text("PROGRESS=%s\nTRACE=%s/trace\nEVENT_LOG=%s/events\nTIMEOUT=%s",
+        text("PROGRESS=%s\nTRACE_DIR=%s\nEVENT_LOG=%s/events\nTIMEOUT=%s",
              me.seed ? "thread" : "caller", me.folder, me.folder, me.seed ? "inf" : "30.1s");
     CHECK(feenableexcept(FE_ALL_EXCEPT) >= 0);
     OK(join(settings, &me.world));

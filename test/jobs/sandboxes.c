@@ -52,7 +52,11 @@ static void run_job(void *refused)
 {
     if (refused)
         refuse_system_call(*(const int *)refused);
-    OK(join("TIMEOUT=20s", &me.world));
+    /* The runner keeps the root's port bound, and rank 0 could not share it without setsockopt. */
+    const tutti_options_t *options =
+        TUTTI_OPTIONS(.rank = me.rank, .size = me.size, .settings = "TIMEOUT=20s",
+                      .allgather = harness_allgather);
+    OK(me.layout == SHM ? tutti_init(options, &me.world) : join(options->settings, &me.world));
     work_with_used_memory();
     model_sum(me.world);
     if (me.layout == SHM)

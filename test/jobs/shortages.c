@@ -148,7 +148,7 @@ TEST(any_limit_on_open_files_works_or_is_named, .ranks = {6}, .hosts = {"0011"},
 
 /* UCX has started by then, and accepts in a thread of its own. */
 TEST(descriptors_that_run_out_in_a_call_are_named_on_every_rank, .ranks = {5}, .on = TCP,
-     .settings = "LOG_LEVEL=error\nTUNE=gather:direct", .seeds = 2, .skip = needs_plain_build)
+     .settings = "LOG_LEVEL=error\nTUNE=gather:ucx/direct", .seeds = 2, .skip = needs_plain_build)
 {
     struct rlimit limits;
     CHECK(getrlimit(RLIMIT_NOFILE, &limits) == 0);
