@@ -163,6 +163,8 @@ test_cuda() {
 
 make_tools() {
     install_torch
+    conda_environment mpich mpich
+    [ "$(uname -m)" != x86_64 ] || install_intelmpi
 }
 
 test_tools() {
@@ -313,7 +315,7 @@ packages=(libcmocka-dev clang libclang-rt-dev clang-format clang-tidy shellcheck
     valgrind hpcc spin abigail-tools cmake man-db)
 [ "$(uname -m)" != x86_64 ] || packages+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
 install_packages "${build_packages[@]}" "${packages[@]}"
-install_python ruff==0.14.0 mypy==1.18.2 pytest==8.4.2 py-rattler mpi4py
+install_python ruff==0.14.0 mypy==1.18.2 pytest==8.4.2 pyyaml py-rattler mpi4py
 mkdir -p "$work"
 rm -f "$work"/*.made "$work/finished"
 run_stages "$@" | tee "$work/results" | grep --line-buffered -v '^ok [^#]*$\|^1\.\.\|^# ok' || true

@@ -68,9 +68,13 @@ EXTRA_DIST += \
     test/data/result-1.1.json \
     test/data/settings-1.0-link.conf \
     test/data/settings-1.0.conf \
+    test/interop/launching.py \
     test/interop/mpi_collectives.c \
+    test/interop/test_clusters.py \
     test/interop/test_launchers.py \
     test/interop/test_mpi.py \
+    test/interop/test_pmi.py \
+    test/interop/test_restarts.py \
     test/interop/torch/jobs.py \
     test/interop/torch/test_calls.py \
     test/interop/torch/test_groups.py \
@@ -80,6 +84,7 @@ EXTRA_DIST += \
     test/interop/torch/test_training.py \
     test/interop/torch/upstream.py \
     test/interop/ucc_client.c \
+    test/interop/with_mpi.c \
     test/models/agreement.pml \
     test/models/doorbell.pml \
     test/project/test_bench.py \

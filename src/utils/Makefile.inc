@@ -12,6 +12,8 @@ libutils_la_SOURCES = \
     src/utils/hash_table.h \
     src/utils/hmac.c \
     src/utils/hmac.h \
+    src/utils/launchers.c \
+    src/utils/launchers.h \
     src/utils/list.h \
     src/utils/lock.h \
     src/utils/nic.c \

@@ -2,30 +2,14 @@
 
 import json
 import socket
-import socketserver
-import threading
 
 import pytest
-
-TWICE = """
-    import ctypes
-    again = ctypes.c_void_p()
-    assert lib.tutti_init(None, ctypes.byref(again)) == 0, lib.tutti_last_error()
-    allreduce(1000, again)
-    lib.tutti_team_destroy(again)
-    os.write(1, f"rank {rank}: the sum is {size}\\n".encode())
-"""
-
-
-def sums(done, ranks):
-    return sorted(done.stdout.splitlines()) == [
-        f"rank {r}: the sum is {ranks}" for r in range(ranks)
-    ]
+from launching import FORGET_NAMES, TWICE, example, sums
 
 
 @pytest.fixture
 def program(shell):
-    return shell.compile("examples/allreduce.c", "allreduce")
+    return example(shell)
 
 
 @pytest.fixture
@@ -59,6 +43,12 @@ def test_mpirun_across_hosts_needs_no_key_from_the_user(shell, mpirun, network, 
     assert sums(done, 4) and "JOB_KEY" not in done.stderr
 
 
+def test_mpirun_across_hosts_whose_names_do_not_resolve(mpirun, network, program, source):
+    options = f"--mca plm_rsh_agent {source}/contrib/enter_host.sh --host h0,h1"
+    forget = f"unshare -m sh -c '{' ; '.join(FORGET_NAMES.strip().splitlines())}; exec {program}'"
+    assert sums(network(f"{' '.join(map(str, mpirun))} {options} -n 2 {forget}", TIMEOUT="20s"), 2)
+
+
 def test_torchrun(shell, peer, program):
     torchrun = [peer("torch/bin/torchrun"), "--no-python", "--nproc-per-node", 3]
     torchrun += [
@@ -84,20 +74,6 @@ def test_torchrun_across_hosts_warns_that_there_is_no_key(peer, network, program
     assert sums(done, 4) and done.stderr.count("no TUTTI_JOB_KEY") == 1
 
 
-def test_slurms_variables_do_without_pmix(network, program):
-    done = network(f"""
-        export SLURM_JOB_ID=41 SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=3 SLURM_STEP_NUM_NODES=3
-        export SLURM_STEP_NODELIST='10.[77-78].0.[1-2,9],other'
-        for host in 2 1 0; do SLURM_PROCID=$host ip netns exec h$host {program} & done
-        wait
-    """)
-    assert sums(done, 3)
-
-
-def test_a_batch_script_is_a_job_of_one(shell, program):
-    assert sums(shell.run(program, env={"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}), 1)
-
-
 def test_a_launchers_bad_variable_or_absent_store_is_named(shell, program):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
@@ -108,47 +84,52 @@ def test_a_launchers_bad_variable_or_absent_store_is_named(shell, program):
         assert f"store at 127.0.0.1:{port}" in shell.run(program, env=torch, status=1).stderr
 
 
-class AgentStore(socketserver.StreamRequestHandler):
-    """The requests that Tutti makes of torchrun's store."""
-
-    def text(self):
-        return self.rfile.read(int.from_bytes(self.rfile.read(8), "little"))
-
-    def handle(self):
-        store = self.server
-        self.rfile.read(5)
-        while code := self.rfile.read(1):
-            if code == b"\x06":
-                self.rfile.read(8)
-            key = self.text()
-            with store.changed:
-                if code == b"\x01":
-                    store.values[key] = self.text()
-                    store.changed.notify_all()
-                elif code == b"\x06":
-                    store.changed.wait_for(lambda key=key: key in store.values, 20)
-                    self.wfile.write(b"\0")
-                else:
-                    value = store.values[key]
-                    self.wfile.write(len(value).to_bytes(8, "little") + value)
+OTHER_LAUNCHERS = [
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
+    ("MVP_COMM_WORLD_RANK", "MVP_COMM_WORLD_SIZE"),
+    ("MPIRUN_RANK", "MPIRUN_NPROCS"),
+    ("MPI_RANKID", "MPI_NRANKS"),
+    ("MP_CHILD", "MP_PROCS"),
+    ("JSM_NAMESPACE_RANK", "JSM_NAMESPACE_SIZE"),
+    ("FLUX_TASK_RANK", "FLUX_JOB_SIZE"),
+    ("PALS_RANKID", "PALS_LOCAL_SIZE"),
+    ("ALPS_APP_PE", "PMI_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("PMI_ID", "PMI_SIZE"),
+    ("HOROVOD_RANK", "HOROVOD_SIZE"),
+    ("PADDLE_TRAINER_ID", "PADDLE_TRAINERS_NUM"),
+    ("DMLC_WORKER_ID", "DMLC_NUM_WORKER"),
+    ("RANK", "WORLD_SIZE"),
+]
+STEP_OF_ONE = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1"}
 
 
-def test_ranks_join_although_their_agents_count_restarts_differently(shell, program):
-    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), AgentStore) as store:
-        store.values, store.changed, store.daemon_threads = {}, threading.Condition(), True
-        threading.Thread(target=store.serve_forever, args=[0.01], daemon=True).start()
-        torch = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
-        torch["MASTER_PORT"] = str(store.server_address[1])
-        torch["TORCHELASTIC_USE_AGENT_STORE"] = "True"
-        # In the second attempt rank 1 has a new agent, and first finds the old rank 0's address.
-        for restarts in 0, 1:
-            script = f"""
-                RANK=1 TORCHELASTIC_RESTART_COUNT=0 {program} &
-                sleep 0.3
-                RANK=0 TORCHELASTIC_RESTART_COUNT={restarts} {program} && wait $!
-            """
-            assert sums(shell.run("sh", "-c", script, env=torch, TIMEOUT="10s"), 2)
-        store.shutdown()
+def test_any_other_launcher_is_refused_with_the_way_to_set_the_ranks(shell, program):
+    for rank, size in OTHER_LAUNCHERS:
+        said = shell.run(program, env={rank: "0", size: "2"}, status=1).stderr
+        assert f"TUTTI_RANK=${rank}," in said and "TUTTI_ROOT=" in said and "TUTTI_SIZE=1" in said
+        assert sums(shell.run(program, env={rank: "0", size: "1"}), 1)
+    assert (
+        "rank 3 of a job of ALPS" in shell.run(program, env={"ALPS_APP_PE": "3"}, status=1).stderr
+    )
+    within_step = STEP_OF_ONE | {"HOROVOD_RANK": "0", "HOROVOD_SIZE": "2"}
+    assert "Horovod" in shell.run(program, env=within_step, status=1).stderr
+    assert sums(shell.run(program, env={"RANK": "3"}), 1)
+
+
+def test_a_size_of_one_wins_over_everything(shell, program):
+    for variables in [
+        {},
+        {"TUTTI_RANK": "3"},
+        {"TUTTI_ROOT": "not an address"},
+        {"PMIX_NAMESPACE": "gone"},
+        {"PMI_FD": "99", "PMI_RANK": "1", "PMI_SIZE": "2"},
+        {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2"},
+        {"RANK": "1", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"},
+        {"HOROVOD_RANK": "1", "HOROVOD_SIZE": "2"},
+    ]:
+        assert sums(shell.run(program, env=variables, SIZE=1), 1)
 
 
 def by_hand(command):

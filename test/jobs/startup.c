@@ -1,7 +1,9 @@
 /* tutti_init: what goes wrong in it is named on every rank. */
 #include <arpa/inet.h>
+#include <fcntl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
+#include <sys/syscall.h>
 
 #include "model.h"
 
@@ -42,7 +44,7 @@ TEST(bad_options_are_named, .ranks = {1}, .joins_itself = true, .quick = true)
           TUTTI_ERR_SYSTEM, "allgather", "42");
     FAILS(tutti_init(TUTTI_OPTIONS(.settings = "RANK=0\nSIZE=2"), &me.world), TUTTI_ERR_CONFIG,
           "TUTTI_ROOT is not set");
-    FAILS(join("RANK=3", &me.world), TUTTI_ERR_CONFIG, "TUTTI_RANK=3");
+    FAILS(join("RANK=3\nSIZE=2", &me.world), TUTTI_ERR_CONFIG, "TUTTI_RANK=3");
     FAILS(join("SIZE=2\nROOT=127.0.0.1", &me.world), TUTTI_ERR_CONFIG, "TUTTI_ROOT=127.0.0.1",
           "host:port");
     FAILS(join("NET_DEVICES=eth77", &me.world), TUTTI_ERR_CONFIG, "eth77", "this host has lo");
@@ -58,8 +60,8 @@ TEST(an_unreachable_root_is_named, .ranks = {1}, .on = SHM | NETWORK, .joins_its
         return;
     FAILS(join("RANK=1\nSIZE=2\nROOT=10.88.0.1:7700", &me.world), TUTTI_ERR_SYSTEM, "unreachable",
           "10.88.0.1:7700");
-    FAILS(join("SIZE=2\nROOT=10.77.0.9:7700", &me.world), TUTTI_ERR_SYSTEM, "10.77.0.9:7700",
-          "another host");
+    FAILS(join("SIZE=2\nROOT=10.77.0.9:7700\nTIMEOUT=300ms", &me.world), TUTTI_ERR_TIMEOUT,
+          "10.77.0.9:7700", "another host");
 }
 
 TEST(a_rank_that_never_joins_is_named_on_all, .ranks = {4}, .on = SHM | NETWORK,
@@ -117,7 +119,58 @@ TEST(a_bad_setting_on_one_rank_stops_all_that_use_a_callback, .ranks = {3}, .on 
      .joins_itself = true, .quick = true)
 {
     FAILS(join(me.rank == 1 ? "TIMEOUT=soon" : "", &me.world), TUTTI_ERR_CONFIG,
-          me.rank == 1 ? "soon" : "rank 1 could not start");
+          me.rank == 1 ? "soon" : "rank 1 could not start", "soon");
+}
+
+/* Lowers the limit so that just that many more can be opened. */
+static void leave_descriptors(int count)
+{
+    int fd = 0;
+    for (; count > 0; fd++)
+        count -= fcntl(fd, F_GETFD) < 0;
+    struct rlimit limit;
+    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)fd, limit.rlim_max}) == 0);
+}
+
+/* One rank comes late, to see that the failure is kept for it. */
+static void fail_before_joining(int failing, const char *settings, tutti_status_t status,
+                                const char *cause)
+{
+    meet();
+    if (me.rank == 3)
+        nap(0.2);
+    FAILS(join(text("TIMEOUT=30s\n%s", me.rank == failing ? settings : ""), &me.world), status,
+          cause, me.rank == failing ? "" : text("rank %d failed", failing));
+}
+
+TEST(a_rank_that_fails_before_joining_tells_all_with_two_descriptors, .ranks = {4},
+     .hosts = {"0011"}, .on = SHM | NETWORK, .joins_itself = true, .seeds = 2)
+{
+    struct rlimit limit;
+    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    if (me.rank == me.seed)
+        leave_descriptors(2);
+    fail_before_joining(me.seed, "NET_DEVICES=eth77", TUTTI_ERR_CONFIG, "eth77");
+    CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+}
+
+TEST(a_rank_that_cannot_listen_tells_all, .hosts = {"0011"}, .on = NETWORK, .joins_itself = true)
+{
+    if (me.rank == 2)
+        refuse_system_call(SYS_listen);
+    fail_before_joining(2, "", TUTTI_ERR_SYSTEM, "not permitted");
+}
+
+TEST(a_rank_0_without_a_descriptor_for_links_tells_all, .hosts = {"0011"}, .on = NETWORK,
+     .joins_itself = true)
+{
+    struct rlimit limit;
+    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
+    if (me.rank == 0)
+        leave_descriptors(2);
+    fail_before_joining(0, "", TUTTI_ERR_SYSTEM, "ulimit -n");
+    CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
 }
 
 static int connect_to_root(void)

@@ -31,8 +31,8 @@ def test_a_pages_examples_and_links(shell, page):
             assert "the sum is 1" in shell.run("made/app").stdout
         elif language in ("sh", "bash"):
             shell.run("bash", "-e" if language == "sh" else "-n", "-c", code)
-        else:  # test/interop/torch runs the Python
-            assert language in ("python", "text")
+        else:  # test/interop runs the Python and the manifest
+            assert language in ("python", "yaml", "text")
     for target, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / (target or page.name)
         assert path.exists(), target

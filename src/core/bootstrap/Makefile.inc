@@ -18,6 +18,7 @@ lib_libtutti_la_SOURCES += \
     src/core/bootstrap/meeting.c \
     src/core/bootstrap/meeting.h \
     src/core/bootstrap/meeting_point.c \
+    src/core/bootstrap/pmi.c \
     src/core/bootstrap/pmix.c \
     src/core/bootstrap/rail_probe.c \
     src/core/bootstrap/rail_probe.h \
@@ -27,6 +28,7 @@ lib_libtutti_la_SOURCES += \
     src/core/bootstrap/rendezvous.h \
     src/core/bootstrap/root.c \
     src/core/bootstrap/root.h \
+    src/core/bootstrap/slurm.c \
     src/core/bootstrap/ticket.c \
     src/core/bootstrap/ticket.h \
     src/core/bootstrap/torch_store.c \

@@ -10,9 +10,14 @@
 #include "core/bootstrap/meeting.h"
 #include "core/bootstrap/rendezvous.h"
 #include "core/bootstrap/tree.h"
+#include "utils/launchers.h"
+#include "utils/text.h"
 
 /* A host that is silent for this long is lost. Shorter outages only delay the job. */
 #define SILENCE_SECONDS 15.0
+/* Between looks for the notice of a later attempt, and until a rank warns that none has come. */
+#define NOTICE_PAUSE_SECONDS 0.25
+#define NOTICE_WARNING_SECONDS 5.0
 
 /* ---- Handshakes go to the step that they belong to ---- */
 
@@ -107,10 +112,17 @@ tutti_status_t bootstrap_prepare_overlay(context_t *context, int *listener)
     return *listener < 0 ? error_system(errno, "cannot open a local socket") : TUTTI_OK;
 }
 
-static tutti_status_t prepare(bootstrap_t *boot)
+static void derive_root_key(bootstrap_t *boot)
 {
     const char *key = setting_text(&boot->context->settings, SETTING_JOB_KEY);
-    boot->root_key = hmac_sha256(key, strlen(key), "job key", 7);
+    char purpose[64];
+    text_format(purpose, sizeof(purpose), "job key%s", boot->launcher.tag);
+    boot->root_key = hmac_sha256(key, strlen(key), purpose, strlen(purpose));
+}
+
+/* The other ranks learn of any failure here. After a restart it may run again. */
+static tutti_status_t prepare(bootstrap_t *boot)
+{
     if (!random_bytes(&boot->nonce, sizeof(boot->nonce)))
         return error_system(errno, "cannot get random bytes");
     return bootstrap_prepare_overlay(boot->context, &boot->listeners[LISTENER_LOCAL]);
@@ -120,6 +132,8 @@ static tutti_status_t start_by_callback(bootstrap_t *boot, const tutti_options_t
                                         tutti_status_t so_far)
 {
     boot->context->settings.logger.rank = options->rank;
+    if (so_far == TUTTI_OK)
+        derive_root_key(boot);
     tutti_status_t status = so_far == TUTTI_OK ? prepare(boot) : so_far;
     process_info_t root;
     status = callback_find_root(boot, options, status, &root);
@@ -130,41 +144,92 @@ static tutti_status_t start_by_callback(bootstrap_t *boot, const tutti_options_t
 static tutti_status_t read_rank_and_size(context_t *context)
 {
     const settings_t *settings = &context->settings;
-    tutti_job_t *job = &context->job;
-    bool has_rank = *setting_text(settings, SETTING_RANK);
-    bool has_size = *setting_text(settings, SETTING_SIZE);
-    bool has_root = *setting_text(settings, SETTING_ROOT);
-    job->rank = context->settings.logger.rank = setting_int(settings, SETTING_RANK);
-    job->size = has_size ? setting_int(settings, SETTING_SIZE) : 1;
-    const char *missing = NULL;
-    if (!has_rank && (has_size || has_root))
-        missing = "RANK";
-    else if (has_rank && !has_size)
-        missing = "SIZE";
-    else if (job->size > 1 && !has_root)
-        missing = "ROOT";
-    if (missing)
-        return error_set(
-            TUTTI_ERR_CONFIG,
-            "TUTTI_RANK, TUTTI_SIZE and TUTTI_ROOT go together, but TUTTI_%s is not set", missing);
-    if (job->rank >= job->size)
-        return error_set(TUTTI_ERR_CONFIG, "TUTTI_RANK=%d is not below TUTTI_SIZE=%d", job->rank,
-                         job->size);
+    int rank = *setting_text(settings, SETTING_RANK) ? setting_int(settings, SETTING_RANK) : -1;
+    int size = *setting_text(settings, SETTING_SIZE) ? setting_int(settings, SETTING_SIZE) : -1;
+    context->job.rank = context->settings.logger.rank = max_int(rank, 0);
+    context->job.size = max_int(size, 1);
+    char problem[LAUNCHERS_TEXT_BYTES];
+    if (!launchers_settings_fit(rank, size, *setting_text(settings, SETTING_ROOT), problem,
+                                sizeof(problem)))
+        return error_set(TUTTI_ERR_CONFIG, "%s", problem);
     return TUTTI_OK;
+}
+
+static tutti_status_t find_job(bootstrap_t *boot)
+{
+    settings_t *settings = &boot->context->settings;
+    tutti_status_t status = TUTTI_OK;
+    if (setting_int(settings, SETTING_SIZE) == 1)
+        status = settings_set(settings, SETTING_RANK, "0", "TUTTI_SIZE=1");
+    if (status == TUTTI_OK)
+        status = *setting_text(settings, SETTING_TICKET)
+                     ? meeting_attach(boot)
+                     : launcher_read(&boot->launcher, settings, boot->deadline);
+    return status == TUTTI_OK ? read_rank_and_size(boot->context) : status;
+}
+
+static tutti_status_t meet_at_root(bootstrap_t *boot)
+{
+    derive_root_key(boot);
+    tutti_status_t status = prepare(boot);
+    if (status == TUTTI_OK)
+        return rendezvous_run(boot, NULL);
+    rendezvous_withdraw(boot, status);
+    return status;
+}
+
+/* Undoes meet_at_root. */
+static void forget_attempt(bootstrap_t *boot, tutti_status_t status)
+{
+    overlay_t *overlay = boot->context->overlay;
+    tree_destroy(boot, status);
+    bootstrap_close_listeners(boot);
+    handshake_close(&overlay->handshaker);
+    interfaces_free(&overlay->interfaces);
+    boot->failure = TUTTI_OK;
+}
+
+/* What has refused or lost this rank may be the rank 0 of an earlier attempt, or a stranger at its
+ * port. Returns whether another rank 0 has posted its address in time. Keeps the last error. */
+static bool await_new_notice(bootstrap_t *boot, int notice_count)
+{
+    settings_t *settings = &boot->context->settings;
+    char error[ERROR_BYTES];
+    text_format(error, sizeof(error), "%s", error_last());
+    double warn_at = clock_seconds() + NOTICE_WARNING_SECONDS;
+    tutti_status_t status = TUTTI_OK;
+    while (status == TUTTI_OK && boot->launcher.notice_count == notice_count) {
+        if (clock_seconds() >= warn_at) {
+            log_line(&settings->logger, TUTTI_LOG_WARN,
+                     "%s; waiting for the rank 0 of a later attempt", error);
+            warn_at = INFINITY;
+        }
+        status = bootstrap_wait(boot, clock_seconds() + NOTICE_PAUSE_SECONDS);
+        if (status == TUTTI_OK)
+            status = launcher_fetch(&boot->launcher, settings, boot->deadline);
+    }
+    error_write("%s", error);
+    return status == TUTTI_OK;
 }
 
 static tutti_status_t start_at_root(bootstrap_t *boot)
 {
-    context_t *context = boot->context;
-    tutti_status_t status =
-        *setting_text(&context->settings, SETTING_TICKET)
-            ? meeting_attach(boot)
-            : launcher_read(&boot->launcher, &context->settings, boot->deadline);
-    if (status == TUTTI_OK)
-        status = read_rank_and_size(context);
-    if (status == TUTTI_OK)
-        status = prepare(boot);
-    return status == TUTTI_OK ? rendezvous_run(boot, NULL) : status;
+    const launcher_t *launcher = &boot->launcher;
+    tutti_status_t status = find_job(boot);
+    if (status != TUTTI_OK)
+        return status;
+    for (;;) {
+        int notice_count = launcher->notice_count;
+        status = meet_at_root(boot);
+        if (status == TUTTI_OK || launcher->rank == 0 || !launcher_may_be_stale(launcher))
+            return status;
+        bool is_in_doubt = boot->failure && !bootstrap_is_failure_of_rank(boot->failure_text);
+        if (!is_in_doubt && launcher->notice_count == notice_count)
+            return status;
+        forget_attempt(boot, status);
+        if (!await_new_notice(boot, notice_count))
+            return status;
+    }
 }
 
 tutti_status_t bootstrap_begin(bootstrap_t *boot, context_t *context,
@@ -192,7 +257,6 @@ void bootstrap_end(bootstrap_t *boot, tutti_status_t status)
 {
     bootstrap_send_outcome(boot, status);
     tree_destroy(boot, status);
-    socket_close(&boot->listeners[LISTENER_LOCAL]);
-    socket_close(&boot->listeners[LISTENER_NETWORK]);
+    bootstrap_close_listeners(boot);
     boot->context->overlay->owner = (handshake_handler_t){0};
 }

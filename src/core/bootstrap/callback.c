@@ -3,12 +3,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "utils/text.h"
+
 /* Only a sample of the ranks say where they are: rank 0, and others evenly spread. They tell a few
  * of their addresses in the preamble, and any more in further rounds, each of a size that any
  * allgather takes. Every rank compares its own with those of a few other machines. */
 enum { SAMPLED_RANKS = 16, MAX_COMPARED = 4 };
 enum { FIRST_DIGESTS = 6, ROUND_DIGESTS = 64, MAX_DIGESTS = FIRST_DIGESTS + 16 * ROUND_DIGESTS };
-enum { ROUND_ADDRESSES = 2 };
+enum { ROUND_ADDRESSES = 2, FAILURE_PIECES = 4 };
 
 typedef struct {
     address_digest_t own[MAX_DIGESTS];
@@ -101,10 +103,7 @@ static tutti_status_t check_preamble(const tutti_job_t *job, const preamble_t *m
                          "the allgather puts at place %d of %d a caller that claims another rank, "
                          "or another size (%d)",
                          rank, job->size, other->size);
-    if (other->failed)
-        return error_set(TUTTI_ERR_CONFIG,
-                         "rank %d could not start, and its tutti_last_error() says why", rank);
-    if (!hmac_equal(&mine->proof, &other->proof))
+    if (!other->failed && !hmac_equal(&mine->proof, &other->proof))
         return error_set(TUTTI_ERR_CONFIG, "TUTTI_JOB_KEY differs between ranks %d and %d",
                          job->rank, rank);
     return TUTTI_OK;
@@ -127,6 +126,44 @@ static void compare_first_digests(bootstrap_t *boot, const preamble_t *all, dige
     }
 }
 
+/* The first rank that has failed, or -1. Ranks that differ in version or size could not go on. */
+static int first_failed(const tutti_job_t *job, const preamble_t *all)
+{
+    int failed = -1;
+    for (int rank = job->size - 1; rank >= 0; rank--) {
+        if (all[rank].version != PROTOCOL_VERSION || all[rank].size != job->size)
+            return -1;
+        failed = all[rank].failed ? rank : failed;
+    }
+    return failed;
+}
+
+/* That rank's error comes in pieces that fit the room of the preambles. */
+static tutti_status_t hear_failure(const tutti_options_t *options, tutti_status_t so_far, int rank,
+                                   preamble_t *room)
+{
+    union {
+        bootstrap_failure_t failure;
+        char pieces[FAILURE_PIECES][sizeof(preamble_t)];
+    } report = {.pieces = {""}};
+    _Static_assert(sizeof(report.failure) <= sizeof(report.pieces), "a failure fits its pieces");
+    report.failure.status = so_far;
+    if (so_far != TUTTI_OK)
+        text_format(report.failure.text, sizeof(report.failure.text), "%s", error_last());
+    for (size_t i = 0; i < COUNT_OF(report.pieces); i++) {
+        tutti_status_t status = call_back(options, report.pieces[i], room, sizeof(*room));
+        if (status != TUTTI_OK)
+            return status;
+        memcpy(report.pieces[i], &room[rank], sizeof(*room));
+    }
+    if (so_far != TUTTI_OK)
+        return so_far;
+    bool is_error = report.failure.status < 0 && report.failure.status >= TUTTI_ERR_ABORTED;
+    return error_set(is_error ? report.failure.status : TUTTI_ERR_ABORTED,
+                     "rank %d could not start: %.*s", rank, HANDSHAKE_BODY_BYTES - 1,
+                     report.failure.text);
+}
+
 static tutti_status_t exchange_preambles(bootstrap_t *boot, const tutti_options_t *options,
                                          tutti_status_t so_far, digests_t *digests, preamble_t *all)
 {
@@ -134,6 +171,9 @@ static tutti_status_t exchange_preambles(bootstrap_t *boot, const tutti_options_
     preamble_t mine;
     write_preamble(boot, digests, so_far != TUTTI_OK, &mine);
     tutti_status_t status = call_back(options, &mine, all, sizeof(mine));
+    int failed = status == TUTTI_OK ? first_failed(job, all) : -1;
+    if (failed >= 0)
+        return hear_failure(options, so_far, failed, all);
     if (so_far != TUTTI_OK)
         return so_far;
     for (int rank = 0; status == TUTTI_OK && rank < job->size; rank++) {
@@ -235,9 +275,9 @@ tutti_status_t callback_find_root(bootstrap_t *boot, const tutti_options_t *opti
     *root = (process_info_t){.name = preambles[0].name, .machine = preambles[0].machine};
     boot->nonce = preambles[0].nonce;
     free(preambles);
-    if (status == TUTTI_OK && digests.has_several_machines)
+    if (room && status == TUTTI_OK && digests.has_several_machines)
         status = compare_further_digests(boot, options, &digests, room);
-    if (status == TUTTI_OK && digests.has_several_machines)
+    if (room && status == TUTTI_OK && digests.has_several_machines)
         status = exchange_notices(boot, options, root, room);
     free(room);
     return status;

@@ -14,6 +14,12 @@ void bootstrap_derive_key(bootstrap_t *boot)
         hmac_sha256(&boot->root_key, sizeof(boot->root_key), &boot->nonce, sizeof(boot->nonce));
 }
 
+void bootstrap_close_listeners(bootstrap_t *boot)
+{
+    socket_close(&boot->listeners[LISTENER_LOCAL]);
+    socket_close(&boot->listeners[LISTENER_NETWORK]);
+}
+
 void bootstrap_start_accepting(bootstrap_t *boot)
 {
     overlay_t *overlay = boot->context->overlay;
@@ -43,9 +49,14 @@ bootstrap_failure_t bootstrap_describe_failure(const bootstrap_t *boot, tutti_st
     if (boot->failure)
         text_format(failure.text, sizeof(failure.text), "%s", boot->failure_text);
     else if (status != TUTTI_OK)
-        text_format(failure.text, sizeof(failure.text), "%s failed: %s",
+        text_format(failure.text, sizeof(failure.text), "%s" RANK_FAILED "%s",
                     peer_name(context, context->job.rank).text, error_last());
     return failure;
+}
+
+bool bootstrap_is_failure_of_rank(const char *text)
+{
+    return strstr(text, RANK_FAILED);
 }
 
 tutti_status_t bootstrap_check(const bootstrap_t *boot)

@@ -44,6 +44,9 @@ tutti_status_t bootstrap_allgather(bootstrap_t *boot, const void *mine, void *al
 
 /* ---- Between the parts of start-up ---- */
 
+/* Stands between a rank's name and its own error. */
+#define RANK_FAILED " failed: "
+
 /* The first failure counts, and ends the next bootstrap_wait. */
 void bootstrap_note_failure(bootstrap_t *boot, tutti_status_t status, const char *format, ...)
     PRINTF_LIKE(3, 4);
@@ -58,9 +61,15 @@ typedef struct {
 /* What to tell the others: that failure, or else `status` and the thread's last error. */
 bootstrap_failure_t bootstrap_describe_failure(const bootstrap_t *boot, tutti_status_t status);
 
+/* Whether such a text tells that a rank has failed by itself. Other failures, such as a refusal or
+ * a duplicate rank, can also come from meeting a rank 0 that is not this job's. */
+bool bootstrap_is_failure_of_rank(const char *text);
+
 /* The job's own, from the nonce. */
 void bootstrap_derive_key(bootstrap_t *boot);
-/* Accepts handshakes with that key. */
+/* Closes the listeners that bootstrap_start_accepting has not taken over. */
+void bootstrap_close_listeners(bootstrap_t *boot);
+/* Accepts handshakes with the job's own key. */
 void bootstrap_start_accepting(bootstrap_t *boot);
 
 /* True once, when start-up has taken long with no timeout, or after a callback. */

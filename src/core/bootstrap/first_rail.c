@@ -42,8 +42,11 @@ static path_t path_of_links(const context_t *context)
     int lowest = context->job.size;
     LIST_FOR_EACH (link, &context->overlay->links, link_t, link)
         if (is_far(context, link) && link->peer < lowest) {
+            ip_t own;
+            if (!socket_address(link->fd, &own))
+                continue;
             lowest = link->peer;
-            socket_address(link->fd, &path.own);
+            path.own = own;
             path.peer = link->ip;
         }
     return path;

@@ -11,6 +11,8 @@
 
 /* How long a handshake waits when there is another way to try. */
 #define DETOUR_SECONDS 5.0
+/* The same at a port that a silent stranger may have taken. */
+#define GUESS_SECONDS 2.0
 /* Rank 0's own addresses are each tried briefly, so that a dead one delays little, and then for
  * long enough to lose a few packets. */
 #define QUICK_SECONDS 0.25
@@ -105,23 +107,34 @@ static tutti_status_t ask_known_root(bootstrap_t *boot, joining_t *joining)
     return overlay_means_no_process(error) ? TUTTI_ERR_PEER_LOST : TUTTI_ERR_SYSTEM;
 }
 
+/* A port that was only worked out may be another program's or another job's. */
+static bool is_from_stranger(const bootstrap_t *boot, const answer_t *answer)
+{
+    return boot->launcher.spare_ports && !answer->error &&
+           answer->reply.status == TUTTI_ERR_CONFIG &&
+           !bootstrap_is_failure_of_rank(answer->reply.body);
+}
+
 static tutti_status_t ask_at_root(bootstrap_t *boot, joining_t *joining, hello_t hello,
                                   bool is_detour)
 {
     root_t *root = joining->root;
-    endpoint_t endpoint =
-        endpoint_from_ip(&root->addresses[root->address], root->scope, root->port);
-    bool is_brief = is_detour || root_is_in_doubt(boot, root);
-    tutti_status_t status =
-        shake_hands(boot, joining, &endpoint, hello, is_brief ? DETOUR_SECONDS : INFINITY);
+    endpoint_t endpoint = root_endpoint(root);
+    double seconds = is_detour || root_is_in_doubt(boot, root) ? DETOUR_SECONDS : INFINITY;
+    tutti_status_t status = shake_hands(boot, joining, &endpoint, hello,
+                                        boot->launcher.spare_ports ? GUESS_SECONDS : seconds);
+    if (status == TUTTI_OK && is_from_stranger(boot, &joining->answer)) {
+        joining->refusal = joining->answer.reply;
+        joining->answer.error = ECONNREFUSED;
+    }
     if (status != TUTTI_OK || !joining->answer.error)
         return status;
     joining->root_error = joining->answer.error;
-    root->address = (root->address + 1) % root->address_count;
+    root_try_next(boot, root);
     return TUTTI_OK;
 }
 
-/* Its refusal is final. */
+/* Its refusal ends the rendezvous. */
 static tutti_status_t ask_root(bootstrap_t *boot, joining_t *joining, bool is_detour)
 {
     tutti_status_t status =
@@ -232,7 +245,20 @@ static tutti_status_t explain_timeout(const bootstrap_t *boot, const joining_t *
     error_write_system(joining->root_error ? joining->root_error : ETIMEDOUT,
                        "%s: rank 0 is unreachable at TUTTI_ROOT=%s", error_last(),
                        joining->root->text);
+    if (boot->launcher.spare_ports)
+        error_write("%s; the step's other places were tried too%s%s; TUTTI_ROOT=host:port can "
+                    "name rank 0's",
+                    error_last(), joining->refusal.status ? ", and one refused: " : "",
+                    joining->refusal.body);
     return status;
+}
+
+/* The places at which rank 0 may be are tried without a pause between them. */
+static tutti_status_t pause_after_round(bootstrap_t *boot, const joining_t *joining, double *pause)
+{
+    bool is_midway = joining->answer.error && joining->answer.error == joining->root_error &&
+                     !root_has_tried_all(joining->root);
+    return is_midway ? TUTTI_OK : take_pause(boot, pause);
 }
 
 /* Rank 0 may start after this rank. */
@@ -242,39 +268,51 @@ static tutti_status_t repeat_join(bootstrap_t *boot, joining_t *joining)
     for (double pause = FIRST_PAUSE_SECONDS;;) {
         tutti_status_t status = try_to_join(boot, joining);
         if (status != TUTTI_OK || joining->is_attached ||
-            (status = take_pause(boot, &pause)) != TUTTI_OK)
+            (status = pause_after_round(boot, joining, &pause)) != TUTTI_OK)
             return explain_timeout(boot, joining, status);
         if (joining->root_error && (status = root_refresh(boot, joining->root)) != TUTTI_OK)
             return status;
     }
 }
 
-/* Keeps the last error. The others would otherwise wait for this rank until their time is up. */
-static void tell_root(bootstrap_t *boot, joining_t *joining, tutti_status_t status)
+/* No listener yet, only its key: the end of the rendezvous then drops the connects that use it. */
+static void begin(bootstrap_t *boot, joining_t *joining)
 {
+    joining->answer.fd = -1;
+    handshake_listen(&boot->context->overlay->handshaker, LISTENER_ROOT, -1, joining->key);
+}
+
+void joining_withdraw(bootstrap_t *boot, joining_t *joining, tutti_status_t status)
+{
+    char error[ERROR_BYTES];
+    text_format(error, sizeof(error), "%s", error_last());
     hello_t hello = hello_of(boot, PURPOSE_JOIN, 0);
     hello.status = status;
-    text_format(hello.body, sizeof(hello.body), "%s", error_last());
-    boot->deadline = min_double(boot->deadline, clock_seconds() + REPORT_SECONDS);
-    double pause = FIRST_PAUSE_SECONDS;
-    while (ask_at_root(boot, joining, hello, false) == TUTTI_OK && joining->answer.error &&
-           take_pause(boot, &pause) == TUTTI_OK && root_refresh(boot, joining->root) == TUTTI_OK)
-        ;
+    text_format(hello.body, sizeof(hello.body), "%s", error);
+    begin(boot, joining);
+    bootstrap_close_listeners(boot);
+    double deadline = boot->deadline;
+    boot->deadline = min_double(deadline, clock_seconds() + WITHDRAWAL_SECONDS);
+    for (double pause = FIRST_PAUSE_SECONDS;;)
+        if (ask_at_root(boot, joining, hello, false) != TUTTI_OK || !joining->answer.error ||
+            (joining->answer.error == ENETUNREACH && !root_is_in_doubt(boot, joining->root)) ||
+            pause_after_round(boot, joining, &pause) != TUTTI_OK ||
+            root_refresh(boot, joining->root) != TUTTI_OK)
+            break;
     socket_close(&joining->answer.fd);
-    error_write("%s", hello.body);
+    boot->deadline = deadline;
+    error_write("%s", error);
 }
 
 tutti_status_t joining_run(bootstrap_t *boot, joining_t *joining)
 {
     root_t *root = joining->root;
-    joining->answer.fd = -1;
-    /* No listener yet, only its key: rendezvous_run then drops the connects that use the key. */
-    handshake_listen(&boot->context->overlay->handshaker, LISTENER_ROOT, -1, joining->key);
+    begin(boot, joining);
     tutti_status_t status = root->info ? TUTTI_OK : root_listen_for_links(boot, root);
-    if (status == TUTTI_ERR_CONFIG)
-        tell_root(boot, joining, status);
     if (status == TUTTI_OK)
         status = repeat_join(boot, joining);
+    else
+        joining_withdraw(boot, joining, status);
     socket_close(&joining->answer.fd);
     return status;
 }

@@ -1,96 +1,80 @@
 #include "core/bootstrap/launcher.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "utils/hmac.h"
+#include "utils/launchers.h"
 #include "utils/text.h"
 
 #define LOOPBACK "127.0.0.1"
+/* A notice has four words: TUTTI_ROOT, the key if rank 0 made one, the tag, and the addresses. */
+#define NO_WORD "-"
+/* A prime, so that the spare ports of one step are not the first ports of the next steps. */
+enum { PORT_STRIDE = 97 };
 
-static const char *variable(const char *name)
-{
-    const char *value = getenv(name);
-    return value ? value : "";
-}
+_Static_assert((int)LAUNCHERS_MAX_RANKS == (int)MAX_RANKS, "a launcher's size fits the setting");
 
-static tutti_status_t read_number(const char *name, int least, int most, int *number)
-{
-    return text_to_int(variable(name), least, most, number)
-               ? TUTTI_OK
-               : error_set(TUTTI_ERR_CONFIG,
-                           "the launcher's %s=%.80s is not a whole number from %d to %d", name,
-                           variable(name), least, most);
-}
-
-static tutti_status_t read_rank_and_size(launcher_t *launcher, const char *rank, const char *size)
-{
-    tutti_status_t status = read_number(size, 1, MAX_RANKS, &launcher->size);
-    return status == TUTTI_OK ? read_number(rank, 0, launcher->size - 1, &launcher->rank) : status;
-}
+/* ---- Which launcher ---- */
 
 /* MASTER_PORT is never free: if the agent's store is not there, the program's own may be. */
-static tutti_status_t read_torch(launcher_t *launcher)
+static void read_torch(launcher_t *launcher, int master_port)
 {
     launcher->origin = "torchrun's variables";
-    tutti_status_t status = read_rank_and_size(launcher, "RANK", "WORLD_SIZE");
-    if (status == TUTTI_OK)
-        status = read_number("MASTER_PORT", 1, 65535, &launcher->port);
-    launcher->port += launcher->port < 65535 ? 1 : -1;
-    launcher->is_local = strcmp(variable("LOCAL_WORLD_SIZE"), variable("WORLD_SIZE")) == 0;
+    launcher->port = master_port + (master_port < 65535 ? 1 : -1);
+    launcher->is_local =
+        strcmp(launchers_variable("LOCAL_WORLD_SIZE"), launchers_variable("WORLD_SIZE")) == 0;
     text_format(launcher->host, sizeof(launcher->host), "%s",
-                launcher->is_local ? LOOPBACK : variable("MASTER_ADDR"));
-    if (strcmp(variable("TORCHELASTIC_USE_AGENT_STORE"), "True") == 0)
+                launcher->is_local ? LOOPBACK : launchers_variable("MASTER_ADDR"));
+    if (strcmp(launchers_variable("TORCHELASTIC_USE_AGENT_STORE"), "True") == 0)
         launcher->store = &torch_store;
+}
+
+static tutti_status_t attach(launcher_t *launcher, const found_launcher_t *found, double deadline)
+{
+    bool is_one_host = false;
+    launcher->origin = found->name;
+    tutti_status_t status = found->kind == LAUNCHER_PMIX
+                                ? pmix_attach(launcher, &is_one_host)
+                                : pmi_attach(launcher, &is_one_host, deadline);
+    launcher->is_host_uncertain = !is_one_host;
+    /* A host with no name is found by the addresses in the notice. */
+    if (is_one_host || gethostname(launcher->host, sizeof(launcher->host) - 1) != 0 ||
+        !*launcher->host || strpbrk(launcher->host, " :="))
+        text_format(launcher->host, sizeof(launcher->host), LOOPBACK);
     return status;
 }
 
-/* "rack[1-2]-node[07,09],other" begins with rack1-node07. */
-static void first_node(const char *list, char *host, size_t capacity)
+static tutti_status_t use(launcher_t *launcher, const found_launcher_t *found, double deadline)
 {
-    for (*host = '\0'; *list && *list != ',';) {
-        bool range = *list == '[';
-        size_t length = strcspn(list + range, range ? "-,]" : "[,");
-        text_append(host, capacity, "%.*s", (int)length, list + range);
-        list += range ? strcspn(list, "]") : length;
-        list += range && *list;
-    }
+    *launcher = (launcher_t){.rank = found->rank, .size = found->size};
+    if (*found->problem)
+        return error_set(TUTTI_ERR_CONFIG, "%s", found->problem);
+    if (found->kind == LAUNCHER_PMIX || found->kind == LAUNCHER_PMI)
+        return attach(launcher, found, deadline);
+    if (found->kind == LAUNCHER_TORCH)
+        read_torch(launcher, found->port);
+    else if (found->kind == LAUNCHER_SLURM)
+        slurm_read(launcher);
+    return TUTTI_OK;
 }
 
-/* Without PMIx the ranks have nothing in common but the step's number, so that gives the port: one
- * below those that the kernel hands out. */
-static tutti_status_t read_slurm(launcher_t *launcher)
+static tutti_status_t detect(launcher_t *launcher, bool has_root, launcher_kind_t *kind,
+                             double deadline)
 {
-    launcher->origin = "srun's variables";
-    const char *job = variable("SLURM_JOB_ID");
-    launcher->port =
-        20000 +
-        (int)((hash_bytes(0, job, strlen(job)) + strtoull(variable("SLURM_STEP_ID"), NULL, 10)) %
-              12000);
-    first_node(strcmp(variable("SLURM_STEP_NUM_NODES"), "1") == 0 ? LOOPBACK
-                                                                  : variable("SLURM_STEP_NODELIST"),
-               launcher->host, sizeof(launcher->host));
-    return read_rank_and_size(launcher, "SLURM_PROCID", "SLURM_STEP_NUM_TASKS");
+    found_launcher_t found = launchers_find(!has_root);
+    tutti_status_t status = use(launcher, &found, deadline);
+    if (status != TUTTI_OK && found.kind == LAUNCHER_PMIX &&
+        (found = launchers_find_instead_of_pmix()).kind != LAUNCHER_NONE)
+        status = use(launcher, &found, deadline);
+    *kind = found.kind;
+    return status;
 }
 
-/* The innermost counts, and torchrun is often started by one of the others. */
-static tutti_status_t detect(launcher_t *launcher)
-{
-    bool torch = *variable("RANK") && *variable("WORLD_SIZE") && *variable("MASTER_ADDR");
-    bool slurm = *variable("SLURM_STEP_NUM_TASKS");
-    if (*variable("PMIX_NAMESPACE") && !(torch && *variable("TORCHELASTIC_RUN_ID"))) {
-        launcher->origin = "PMIx";
-        tutti_status_t status = pmix_attach(launcher);
-        /* An mpirun within a Slurm job leaves its ranks the variables of its own daemons. */
-        if (status == TUTTI_OK || !slurm || strncmp(variable("PMIX_NAMESPACE"), "slurm", 5) != 0)
-            return status;
-    }
-    if (torch)
-        return read_torch(launcher);
-    return slurm ? read_slurm(launcher) : TUTTI_OK;
-}
+/* ---- The settings that it gives ---- */
 
 static tutti_status_t set_number(const launcher_t *launcher, settings_t *settings,
                                  setting_t setting, int number)
@@ -113,77 +97,132 @@ static tutti_status_t make_job_key(launcher_t *launcher, settings_t *settings)
     uint64_t secret[2];
     char text[40];
     if (!random_bytes(secret, sizeof(secret)))
-        return error_set(TUTTI_ERR_SYSTEM, "cannot get random bytes");
+        return error_system(errno, "cannot get random bytes");
     text_format(text, sizeof(text), "%016" PRIx64 "%016" PRIx64, secret[0], secret[1]);
     launcher->made_job_key = true;
     return settings_set(settings, SETTING_JOB_KEY, text, launcher->origin);
 }
 
-/* A notice is the root's address, and after a space the key if rank 0 made one. */
-tutti_status_t launcher_fetch(const launcher_t *launcher, settings_t *settings, double deadline)
+static tutti_status_t make_tag(launcher_t *launcher)
 {
-    char notice[NOTICE_BYTES];
-    tutti_status_t status = launcher->store->fetch(launcher->key, notice, deadline);
-    if (status == TUTTI_ERR_TIMEOUT)
-        return error_set(status,
-                         "start-up timed out (TUTTI_TIMEOUT=%s): rank 0 never joined; it has not "
-                         "posted its address with %s",
-                         setting_text(settings, SETTING_TIMEOUT),
-                         launcher->store == &torch_store ? "torchrun" : launcher->origin);
-    char *job_key = status == TUTTI_OK ? strchr(notice, ' ') : NULL;
-    if (job_key) {
-        *job_key++ = '\0';
-        status = settings_set(settings, SETTING_JOB_KEY, job_key, launcher->origin);
-    }
-    return status == TUTTI_OK ? settings_set(settings, SETTING_ROOT, notice, launcher->origin)
-                              : status;
+    uint64_t tag;
+    if (!random_bytes(&tag, sizeof(tag)))
+        return error_system(errno, "cannot get random bytes");
+    text_format(launcher->tag, sizeof(launcher->tag), "%016" PRIx64, tag);
+    return TUTTI_OK;
 }
 
-/* For a port that all ranks have worked out alike. */
-static int move_into(port_range_t ports, int port)
+int launcher_port(const launcher_t *launcher, const settings_t *settings, int index)
 {
-    if (!ports.first || (port >= ports.first && port <= ports.last))
-        return port;
-    return ports.first + port % (ports.last - ports.first + 1);
+    port_range_t ports = setting_ports(settings);
+    int port = launcher->port;
+    if (!ports.first)
+        return port + index * PORT_STRIDE;
+    int offset = port >= ports.first && port <= ports.last ? port - ports.first : port;
+    return ports.first + (offset + index) % (ports.last - ports.first + 1);
+}
+
+/* The jobs that a process joins one after the other each have a key. But a store that outlives
+ * restarts has one for all: a process that was restarted has lost count, and each of torchrun's
+ * agents counts only its own restarts. */
+static void choose_key(launcher_t *launcher, launcher_kind_t kind)
+{
+    static atomic_int jobs;
+    int job = 0;
+    if (!launcher->store->may_be_stale)
+        job = kind == LAUNCHER_PMI ? pmi_count_job() : jobs++;
+    text_format(launcher->key, sizeof(launcher->key), "tutti.root.%s.%d.%d",
+                launcher->is_local ? "local" : "any", launcher->size, job);
 }
 
 tutti_status_t launcher_read(launcher_t *launcher, settings_t *settings, double deadline)
 {
-    static atomic_int jobs; /* a process may join several */
     *launcher = (launcher_t){0};
-    tutti_status_t status =
-        *setting_text(settings, SETTING_RANK) || *setting_text(settings, SETTING_SIZE)
-            ? TUTTI_OK
-            : detect(launcher);
+    if (*setting_text(settings, SETTING_RANK) || *setting_text(settings, SETTING_SIZE))
+        return TUTTI_OK;
+    bool has_root = *setting_text(settings, SETTING_ROOT);
+    launcher_kind_t kind;
+    tutti_status_t status = detect(launcher, has_root, &kind, deadline);
     if (status != TUTTI_OK || !launcher->origin)
         return status;
     status = set_number(launcher, settings, SETTING_RANK, launcher->rank);
     if (status == TUTTI_OK)
         status = set_number(launcher, settings, SETTING_SIZE, launcher->size);
-    if (status != TUTTI_OK || launcher->size == 1 || *setting_text(settings, SETTING_ROOT)) {
-        launcher->store = NULL;
+    if (status != TUTTI_OK || launcher->size == 1 || has_root) {
+        *launcher = (launcher_t){0};
         return status;
     }
     if (!launcher->store)
-        return set_root(launcher, settings, move_into(setting_ports(settings), launcher->port));
+        return set_root(launcher, settings, launcher_port(launcher, settings, 0));
 
-    /* Restarts share a key, because each of torchrun's agents counts only its own. */
-    text_format(launcher->key, sizeof(launcher->key), "tutti.root.%s.%d.%d",
-                launcher->is_local ? "local" : "any", launcher->size, jobs++);
+    choose_key(launcher, kind);
     if (launcher->rank > 0)
         return launcher_fetch(launcher, settings, deadline);
-    if (launcher->store->confidential && !*setting_text(settings, SETTING_JOB_KEY))
+    if (launcher->store->may_be_stale)
+        status = make_tag(launcher);
+    else if (launcher->store->confidential && !*setting_text(settings, SETTING_JOB_KEY))
         status = make_job_key(launcher, settings);
     return status == TUTTI_OK ? set_root(launcher, settings, 0) : status;
 }
 
-tutti_status_t launcher_announce(const launcher_t *launcher, settings_t *settings, int port,
-                                 double deadline)
+/* ---- Notices ---- */
+
+static void take_word(const char **notice, char *word, size_t capacity)
+{
+    size_t length = strcspn(*notice, " ");
+    text_format(word, capacity, "%.*s", (int)length, *notice);
+    if (strcmp(word, NO_WORD) == 0)
+        *word = '\0';
+    *notice += length + strspn(*notice + length, " ");
+}
+
+tutti_status_t launcher_fetch(launcher_t *launcher, settings_t *settings, double deadline)
 {
     char notice[NOTICE_BYTES];
+    tutti_status_t status = launcher->store->fetch(launcher->key, notice, deadline);
+    if (status == TUTTI_ERR_TIMEOUT)
+        return error_set(status, "start-up timed out (TUTTI_TIMEOUT=%s): %s",
+                         setting_text(settings, SETTING_TIMEOUT), error_last());
+    if (status != TUTTI_OK || (launcher->notice_count && strcmp(notice, launcher->notice) == 0))
+        return status;
+    text_format(launcher->notice, sizeof(launcher->notice), "%s", notice);
+    launcher->notice_count++;
+    char root[NOTICE_BYTES];
+    char job_key[NOTICE_BYTES];
+    const char *rest = notice;
+    take_word(&rest, root, sizeof(root));
+    take_word(&rest, job_key, sizeof(job_key));
+    take_word(&rest, launcher->tag, sizeof(launcher->tag));
+    take_word(&rest, launcher->addresses, sizeof(launcher->addresses));
+    if (*job_key && launcher->store->confidential)
+        status = settings_set(settings, SETTING_JOB_KEY, job_key, launcher->origin);
+    return status == TUTTI_OK ? settings_set(settings, SETTING_ROOT, root, launcher->origin)
+                              : status;
+}
+
+tutti_status_t launcher_announce(launcher_t *launcher, settings_t *settings, int port,
+                                 double deadline)
+{
     tutti_status_t status = set_root(launcher, settings, port);
-    text_format(notice, sizeof(notice), "%s", setting_text(settings, SETTING_ROOT));
-    if (launcher->made_job_key)
-        text_append(notice, sizeof(notice), " %s", setting_text(settings, SETTING_JOB_KEY));
-    return status == TUTTI_OK ? launcher->store->post(launcher->key, notice, deadline) : status;
+    if (status != TUTTI_OK)
+        return status;
+    text_format(launcher->notice, sizeof(launcher->notice), "%s",
+                setting_text(settings, SETTING_ROOT));
+    if (launcher->store->fetch) /* a meeting point hands the notice on as TUTTI_ROOT */
+        text_append(launcher->notice, sizeof(launcher->notice), " %s %s %s",
+                    launcher->made_job_key ? setting_text(settings, SETTING_JOB_KEY) : NO_WORD,
+                    *launcher->tag ? launcher->tag : NO_WORD,
+                    *launcher->addresses ? launcher->addresses : NO_WORD);
+    status = launcher->store->post(launcher->key, launcher->notice, deadline);
+    if (status == TUTTI_ERR_TIMEOUT)
+        return error_set(status, "start-up timed out (TUTTI_TIMEOUT=%s): %s",
+                         setting_text(settings, SETTING_TIMEOUT), error_last());
+    return status;
+}
+
+bool launcher_is_superseded(const launcher_t *launcher, double deadline)
+{
+    char notice[NOTICE_BYTES];
+    return launcher->store->fetch(launcher->key, notice, deadline) == TUTTI_OK &&
+           strcmp(notice, launcher->notice) != 0;
 }

@@ -30,11 +30,13 @@ static tutti_status_t call(context_t *context, const ticket_t *ticket, hello_t h
     answer->answer[sizeof(answer->answer) - 1] = '\0';
     if (hello.from == 0 && !socket_is_local(fd)) {
         ip_t own;
-        socket_address(fd, &own);
-        text_format(answer->answer, sizeof(answer->answer), "%s", ip_name(&own).text);
+        if (socket_address(fd, &own))
+            text_format(answer->answer, sizeof(answer->answer), "%s", ip_name(&own).text);
+        else
+            status = error_system(errno, "rank 0 cannot find out its own address");
     }
     socket_close(&fd);
-    return TUTTI_OK;
+    return status;
 }
 
 static tutti_status_t post(const char *key, const char *notice, double deadline)

@@ -148,9 +148,11 @@ static void after_fork_in_child(void)
     lock_release(&lock);
 }
 
+static int fork_error;
+
 static void watch_forks(void)
 {
-    pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
+    fork_error = pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
 }
 
 static tutti_status_t start(point_t *point, const process_info_t *own, interfaces_t *interfaces,
@@ -180,6 +182,8 @@ tutti_status_t meeting_point_open(tutti_ticket_t *text)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
+    if (fork_error)
+        return error_system(fork_error, "cannot prepare the meeting point for forks");
     settings_t settings;
     process_info_t own;
     interfaces_t interfaces = {0};

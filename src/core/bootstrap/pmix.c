@@ -4,17 +4,18 @@
 
 #ifndef PMIX_FOLDER
 
-tutti_status_t pmix_attach(launcher_t *launcher)
+/* launchers_find has refused the job already. */
+tutti_status_t pmix_attach(launcher_t *launcher, bool *is_one_host)
 {
     (void)launcher;
-    return error_set(TUTTI_ERR_CONFIG,
-                     "this job was started through PMIx, which this build lacks; configure Tutti "
-                     "--with-pmix, or set TUTTI_RANK, TUTTI_SIZE and TUTTI_ROOT");
+    *is_one_host = false;
+    return error_set(TUTTI_ERR_CONFIG, "this build lacks PMIx");
 }
 
 #else
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <limits.h>
 #include <pmix.h>
 #include <pthread.h>
@@ -71,14 +72,15 @@ static void attach_once(void)
     sigset_t all;
     sigset_t before;
     sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    pmix_status_t status = pmix.init(&self, NULL, 0);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    int error = pthread_sigmask(SIG_SETMASK, &all, &before);
+    pmix_status_t status = error ? PMIX_ERROR : pmix.init(&self, NULL, 0);
+    error = error ? error : pthread_sigmask(SIG_SETMASK, &before, NULL);
     owner = getpid();
-    if (status == PMIX_SUCCESS)
-        atexit(detach);
-    else
-        text_format(problem, sizeof(problem), "%s", pmix.explain(status));
+    if (status == PMIX_SUCCESS && atexit(detach) != 0)
+        error = ENOMEM;
+    if (error || status != PMIX_SUCCESS)
+        text_format(problem, sizeof(problem), "%s",
+                    error ? text_errno(error) : pmix.explain(status));
 }
 
 static tutti_status_t get_count(const char *key, int *count)
@@ -116,7 +118,8 @@ static tutti_status_t fetch(const char *key, char *notice, double deadline)
         pmix_status_t status = pmix.get(&root, key, how, 1 + tries % 2, &value);
         /* From another host, "not yet" comes back as a plain error. */
         if (status == PMIX_ERR_TIMEOUT || status == PMIX_ERR_NOT_FOUND || status == PMIX_ERROR) {
-            usleep((useconds_t)min_size(1000 * tries, 100000));
+            if (usleep((useconds_t)min_size(1000 * tries, 100000)) != 0 && errno != EINTR)
+                return error_system(errno, "cannot wait for rank 0's address");
             continue;
         }
         *notice = '\0';
@@ -127,10 +130,11 @@ static tutti_status_t fetch(const char *key, char *notice, double deadline)
         free(value);
         return check(status, "fetch rank 0's address");
     }
-    return TUTTI_ERR_TIMEOUT;
+    return error_set(TUTTI_ERR_TIMEOUT,
+                     "rank 0 never joined; it has not posted its address with PMIx");
 }
 
-tutti_status_t pmix_attach(launcher_t *launcher)
+tutti_status_t pmix_attach(launcher_t *launcher, bool *is_one_host)
 {
     static const store_t store = {.confidential = true, .post = post, .fetch = fetch};
     static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -144,10 +148,8 @@ tutti_status_t pmix_attach(launcher_t *launcher)
     tutti_status_t status = get_count(PMIX_JOB_SIZE, &launcher->size);
     if (status != TUTTI_OK)
         return status;
-    if (get_count(PMIX_LOCAL_SIZE, &local_size) == TUTTI_OK && local_size == launcher->size)
-        text_format(launcher->host, sizeof(launcher->host), "127.0.0.1");
-    else
-        gethostname(launcher->host, sizeof(launcher->host) - 1);
+    *is_one_host =
+        get_count(PMIX_LOCAL_SIZE, &local_size) == TUTTI_OK && local_size == launcher->size;
     launcher->rank = (int)self.rank;
     launcher->store = &store;
     return TUTTI_OK;

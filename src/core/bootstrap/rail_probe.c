@@ -35,6 +35,7 @@ static void send_token(probe_t *probe)
     char packet[MAX_PACKET_BYTES] = {0};
     memcpy(packet, &probe->token, sizeof(probe->token));
     size_t bytes = min_size(socket_segment_bytes(probe->outgoing), sizeof(packet));
+    /* A token that cannot be sent fails the probe at the other end. */
     if (socket_error(probe->outgoing) == 0)
         socket_send(probe->outgoing, packet, max_size(bytes, sizeof(probe->token)), -1, 0);
     socket_close(&probe->outgoing);

@@ -1,5 +1,6 @@
 #include "core/bootstrap/rendezvous.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "core/bootstrap/gate.h"
@@ -7,13 +8,21 @@
 #include "core/bootstrap/tree.h"
 #include "utils/text.h"
 
+/* Between rank 0's looks at a store in which a later attempt may post. */
+#define NOTICE_SECONDS 1.0
+
 typedef struct rendezvous {
     root_t root;
     hmac_t key; /* of the gates */
     gate_t gate;
     gather_t gather;
     joining_t joining;
-    ip_t reached_at; /* on rank 0: by another host, or zeros */
+
+    /* On rank 0. */
+    ip_t reached_at; /* by another host, or zeros */
+    bool *in_touch;  /* by rank: it has been refused, or has a branch to here. May be NULL */
+    int refusals;
+    double checks_notice_at;
 } rendezvous_t;
 
 static process_info_t *infos_of(const rendezvous_t *rendezvous)
@@ -43,6 +52,10 @@ static void note_missing(bootstrap_t *boot)
     if (!rendezvous->root.info)
         text_append(text, sizeof(text), " at %s", rendezvous->root.text);
     text_append(text, sizeof(text), " within the timeout (TUTTI_TIMEOUT)");
+    if (rendezvous->root.is_foreign && !boot->launcher.store)
+        text_append(text, sizeof(text),
+                    "; that address belongs to another host, which must forward the port to "
+                    "rank 0");
     if (context->overlay->handshaker.wrong_keys)
         text_append(text, sizeof(text),
                     "; %d connections were turned away for a wrong TUTTI_JOB_KEY",
@@ -60,7 +73,7 @@ static void check_at_root(bootstrap_t *boot, const hello_t *hello)
 {
     arrival_t arrival = gate_arrival_of(hello);
     if (hello->status != TUTTI_OK)
-        bootstrap_note_failure(boot, hello->status, "rank %d failed: %.*s", hello->from,
+        bootstrap_note_failure(boot, hello->status, "rank %d" RANK_FAILED "%.*s", hello->from,
                                HANDSHAKE_BODY_BYTES - 1, hello->body);
     else if (!has_own_size(boot, hello))
         bootstrap_note_failure(boot, TUTTI_ERR_CONFIG, "TUTTI_SIZE is %d on rank 0 but %d on %s",
@@ -87,6 +100,7 @@ void rendezvous_on_hello(bootstrap_t *boot, const hello_t *hello, reply_t *reply
     if (is_root)
         check_at_root(boot, hello);
     if (boot->failure) {
+        boot->rendezvous->refusals++;
         reply->status = boot->failure;
         memcpy(reply->body, boot->failure_text, sizeof(reply->body));
     } else if (!has_own_size(boot, hello)) {
@@ -94,6 +108,8 @@ void rendezvous_on_hello(bootstrap_t *boot, const hello_t *hello, reply_t *reply
     } else if (joins) {
         gate_on_hello(boot, &boot->rendezvous->gate, hello, reply);
     }
+    if (boot->rendezvous->in_touch && has_own_size(boot, hello))
+        boot->rendezvous->in_touch[hello->from] = boot->failure || boot->rendezvous->gate.keeps;
 }
 
 void rendezvous_on_accept(bootstrap_t *boot, const hello_t *hello, int fd)
@@ -114,22 +130,70 @@ void rendezvous_on_connect(bootstrap_t *boot, int error, const reply_t *reply, i
 
 /* ---- Rank 0 ---- */
 
+static bool have_all_heard(const bootstrap_t *boot)
+{
+    const rendezvous_t *rendezvous = boot->rendezvous;
+    const bool *missing = rendezvous->gather.missing;
+    for (int rank = 1; rank < boot->context->job.size; rank++)
+        if (!(rendezvous->in_touch && rendezvous->in_touch[rank]) && (!missing || missing[rank]))
+            return false;
+    return true;
+}
+
+/* Ranks that are just starting should learn of boot->failure too. After a duplicate rank or a wrong
+ * size, nobody knows how many are to come. */
+static void turn_arrivals_away(bootstrap_t *boot)
+{
+    overlay_t *overlay = boot->context->overlay;
+    bool is_of_rank = bootstrap_is_failure_of_rank(boot->failure_text);
+    if (!is_of_rank &&
+        (boot->failure != TUTTI_ERR_CONFIG || boot->rendezvous->gather.missing_count == 0))
+        return;
+    double until = clock_seconds() + (is_of_rank ? WITHDRAWAL_SECONDS : REPORT_SECONDS);
+    while (clock_seconds() < until && !(is_of_rank && have_all_heard(boot))) {
+        int heard = boot->rendezvous->refusals;
+        overlay_poll(overlay, NULL, 0, until, NULL);
+        if (boot->rendezvous->refusals != heard) /* which has freed a descriptor */
+            overlay->handshaker.paused_until = 0;
+    }
+}
+
+/* Rank 0 listens at the root already. Keeps the last error. */
+static void withdraw_root(bootstrap_t *boot, tutti_status_t status)
+{
+    bootstrap_failure_t failure = bootstrap_describe_failure(boot, status);
+    bootstrap_note_failure(boot, failure.status, "%s", failure.text);
+    bootstrap_close_listeners(boot);
+    turn_arrivals_away(boot);
+}
+
 static tutti_status_t open_root(bootstrap_t *boot)
 {
     rendezvous_t *rendezvous = boot->rendezvous;
-    tutti_status_t status = TUTTI_OK;
     if (!rendezvous->root.info && boot->context->job.size > 1) {
-        if ((status = root_listen(boot, &rendezvous->root, &rendezvous->key)) != TUTTI_OK)
+        tutti_status_t status = root_listen(boot, &rendezvous->root, &rendezvous->key);
+        if (status != TUTTI_OK)
             return status;
-        status = root_listen_for_links(boot, &rendezvous->root);
+        if ((status = root_listen_for_links(boot, &rendezvous->root)) != TUTTI_OK) {
+            withdraw_root(boot, status);
+            return status;
+        }
     }
-    if (status == TUTTI_ERR_CONFIG) /* for those that join */
-        bootstrap_note_failure(boot, status, "%s", error_last());
-    else if (status != TUTTI_OK)
-        return status;
     bootstrap_derive_key(boot);
     bootstrap_start_accepting(boot);
     return TUTTI_OK;
+}
+
+/* A rank 0 that has outlived its attempt lets go of the later attempt's ranks. */
+static void check_own_notice(bootstrap_t *boot)
+{
+    rendezvous_t *rendezvous = boot->rendezvous;
+    if (!launcher_may_be_stale(&boot->launcher) || clock_seconds() < rendezvous->checks_notice_at)
+        return;
+    if (launcher_is_superseded(&boot->launcher, clock_seconds() + NOTICE_SECONDS))
+        bootstrap_note_failure(boot, TUTTI_ERR_PEER_LOST,
+                               "the job has been restarted: another rank 0 has posted its address");
+    rendezvous->checks_notice_at = clock_seconds() + NOTICE_SECONDS;
 }
 
 /* Ranks that know this machine's name only as loopback had to guess its address. */
@@ -148,7 +212,6 @@ static void correct_guesses(const bootstrap_t *boot)
     }
 }
 
-/* Ranks that are just starting should learn of a duplicate rank or a wrong size too. */
 static tutti_status_t report_failure(bootstrap_t *boot, tutti_status_t status)
 {
     if (status == TUTTI_ERR_TIMEOUT)
@@ -156,9 +219,7 @@ static tutti_status_t report_failure(bootstrap_t *boot, tutti_status_t status)
     if (!boot->failure)
         return status;
     tree_destroy(boot, boot->failure);
-    if (boot->failure == TUTTI_ERR_CONFIG && boot->rendezvous->gather.missing_count > 0)
-        for (double until = clock_seconds() + REPORT_SECONDS; clock_seconds() < until;)
-            overlay_poll(boot->context->overlay, NULL, 0, until, NULL);
+    turn_arrivals_away(boot);
     return bootstrap_check(boot);
 }
 
@@ -190,26 +251,65 @@ static tutti_status_t gather_infos(bootstrap_t *boot)
     return peers_found(context, infos);
 }
 
+/* Follow it with end, whatever it returns. */
+static tutti_status_t begin(bootstrap_t *boot, rendezvous_t *rendezvous, const process_info_t *root)
+{
+    const tutti_job_t *job = &boot->context->job;
+    *rendezvous =
+        (rendezvous_t){.root.info = root,
+                       .key = root ? boot->context->overlay->key : boot->root_key,
+                       .gather = {.stride = sizeof(process_info_t),
+                                  .fd = -1,
+                                  .on_duplicate = note_duplicate,
+                                  .on_wait = check_own_notice},
+                       .joining = {.root = &rendezvous->root, .key = &rendezvous->key},
+                       .in_touch = job->rank == 0 ? calloc((size_t)job->size, sizeof(bool)) : NULL,
+                       .checks_notice_at = clock_seconds() + NOTICE_SECONDS};
+    boot->rendezvous = rendezvous;
+    return root || job->size == 1 ? TUTTI_OK : root_resolve(boot, &rendezvous->root);
+}
+
+static void end(bootstrap_t *boot, rendezvous_t *rendezvous)
+{
+    boot->rendezvous = NULL;
+    handshake_listen(&boot->context->overlay->handshaker, LISTENER_ROOT, -1, NULL);
+    tree_end_gather(boot, &rendezvous->gather);
+    gate_free(&rendezvous->gate);
+    root_free(&rendezvous->root);
+    free(rendezvous->in_touch);
+}
+
 tutti_status_t rendezvous_run(bootstrap_t *boot, const process_info_t *root)
 {
-    overlay_t *overlay = boot->context->overlay;
     if (root)
         bootstrap_derive_key(boot);
-    rendezvous_t rendezvous = {
-        .root.info = root,
-        .key = root ? overlay->key : boot->root_key,
-        .gather = {.stride = sizeof(process_info_t), .fd = -1, .on_duplicate = note_duplicate},
-        .joining = {.root = &rendezvous.root, .key = &rendezvous.key}};
-    tutti_status_t status = tree_create(boot);
-    if (status == TUTTI_OK && !root && boot->context->job.size > 1)
-        status = root_resolve(boot, &rendezvous.root);
-    if (status != TUTTI_OK)
-        return status;
-    boot->rendezvous = &rendezvous;
-    status = gather_infos(boot);
-    boot->rendezvous = NULL;
-    handshake_listen(&overlay->handshaker, LISTENER_ROOT, -1, NULL);
-    tree_end_gather(boot, &rendezvous.gather);
-    gate_free(&rendezvous.gate);
+    rendezvous_t rendezvous;
+    tutti_status_t status = begin(boot, &rendezvous, root);
+    if (status == TUTTI_OK && (status = tree_create(boot)) == TUTTI_OK)
+        status = gather_infos(boot);
+    end(boot, &rendezvous);
     return status;
+}
+
+void rendezvous_withdraw(bootstrap_t *boot, tutti_status_t status)
+{
+    if (boot->context->job.size == 1)
+        return;
+    char error[ERROR_BYTES];
+    text_format(error, sizeof(error), "%s", error_last());
+    bootstrap_close_listeners(boot);
+    rendezvous_t rendezvous;
+    double deadline = boot->deadline;
+    boot->deadline = min_double(deadline, clock_seconds() + WITHDRAWAL_SECONDS);
+    bool can_tell = begin(boot, &rendezvous, NULL) == TUTTI_OK;
+    boot->deadline = deadline;
+    bool is_root = boot->context->job.rank == 0;
+    if (can_tell && is_root)
+        can_tell = root_listen(boot, &rendezvous.root, &rendezvous.key) == TUTTI_OK;
+    error_write("%s", error);
+    if (can_tell && is_root)
+        withdraw_root(boot, status);
+    else if (can_tell)
+        joining_withdraw(boot, &rendezvous.joining, status);
+    end(boot, &rendezvous);
 }

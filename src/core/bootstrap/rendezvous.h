@@ -6,7 +6,7 @@
  * has more than a few children.
  *
  *   JOIN    to a gate, repeated until rank 0 listens: a process info. The reply has the nonce, and
- *           names the parent. To rank 0 from a rank that cannot listen: a status and a text
+ *           names the parent. To rank 0 from a rank that has failed: a status and a text
  *   ATTACH  to that parent, unless it is the gate; the connection stays as a branch
  *
  * A rank whose leader refuses it or does not answer goes to rank 0 itself. One that cannot reach
@@ -27,6 +27,10 @@
 /* Builds boot->tree and fills the peer table. With `root` NULL, rank 0 is at TUTTI_ROOT. Otherwise
  * that is how to reach it, the ranks have the nonce already, and their listeners are open. */
 tutti_status_t rendezvous_run(bootstrap_t *boot, const process_info_t *root);
+
+/* In its place, for a rank that has failed with `status` and the last error, which it keeps: tells
+ * the ranks that come to TUTTI_ROOT. It needs two descriptors and no thread. */
+void rendezvous_withdraw(bootstrap_t *boot, tutti_status_t status);
 
 /* Whether handshakes of that purpose are for the three below. */
 bool rendezvous_handles(purpose_t purpose);

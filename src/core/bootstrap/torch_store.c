@@ -94,7 +94,11 @@ static tutti_status_t post(const char *key, const char *notice, double deadline)
 
 static tutti_status_t fetch(const char *key, char *notice, double deadline)
 {
-    return exchange(key, NULL, notice, deadline);
+    tutti_status_t status = exchange(key, NULL, notice, deadline);
+    if (status == TUTTI_ERR_TIMEOUT)
+        return error_set(status,
+                         "rank 0 never joined; it has not posted its address with torchrun");
+    return status;
 }
 
 const store_t torch_store = {.may_be_stale = true, .post = post, .fetch = fetch};

@@ -107,14 +107,17 @@ static int send_bytes(const branch_t *branch, const char *data, size_t bytes, do
     for (size_t done = 0; done < bytes;) {
         ssize_t sent = send(branch->fd, data + done, min_size(bytes - done, PIECE_BYTES),
                             MSG_NOSIGNAL | MSG_EOR);
-        if (sent >= 0)
+        if (sent >= 0) {
             done += (size_t)sent;
-        else if (errno != EAGAIN && errno != EINTR)
+            continue;
+        }
+        if (errno != EAGAIN && errno != EINTR)
             return errno;
-        else if (clock_seconds() >= deadline)
+        if (clock_seconds() >= deadline)
             return ETIMEDOUT;
-        else
-            poll(&(struct pollfd){branch->fd, POLLOUT, 0}, 1, milliseconds_until(deadline));
+        if (poll(&(struct pollfd){branch->fd, POLLOUT, 0}, 1, milliseconds_until(deadline)) < 0 &&
+            errno != EINTR)
+            return errno;
     }
     return 0;
 }
@@ -312,6 +315,8 @@ static tutti_status_t await_parts(bootstrap_t *boot, const gather_t *gather)
             log_line(&context->settings.logger, TUTTI_LOG_WARN, "start-up is still waiting for %s",
                      ranks);
         }
+        if (gather->on_wait)
+            gather->on_wait(boot);
         status = tree_wait(boot, boot->deadline);
     }
     return status;

@@ -21,6 +21,8 @@
 
 /* How long the ranks may take to tell each other of a failure. */
 #define REPORT_SECONDS 2.0
+/* How long a rank that has failed before joining waits to tell ranks that are still starting. */
+#define WITHDRAWAL_SECONDS 4.0
 
 /* Gathers as many bytes from each rank. The table is read-only and holds no descriptor. The caller
  * frees it. */
@@ -56,6 +58,8 @@ typedef struct {
     bool is_time_up;
     /* May be NULL. `part` is a second one for that rank. */
     void (*on_duplicate)(bootstrap_t *boot, int rank, const void *part);
+    /* May be NULL. It is called a few times a second, at least, while parts are missing. */
+    void (*on_wait)(bootstrap_t *boot);
 } gather_t;
 
 /* `mine` has `stride` bytes. Follow it with tree_end_gather, whatever it returns. */
