@@ -658,6 +658,9 @@ typedef struct tutti_team_lib {
      * call runs alone on its team, in slot 0, and the library gets no nested calls from those that
      * run several. The plans over a library's transport use all slots whatever this is. */
     int small_slots;
+    /* Its tasks reach no cancellation point but through the services. That saves a small call the
+     * time of putting cancellation off. */
+    bool is_cancel_safe;
     const tutti_memory_ops_t *cuda_memory;
     const tutti_executor_ops_t *cuda_executor;
     const tutti_stream_ops_t *streams;

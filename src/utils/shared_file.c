@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "utils/basics.h"
+#include "utils/cancellation.h"
 
 /* A signal can make the kernel undo a whole fallocate, so a timer needs the steps to be short. */
 #define COMMIT_STEP_BYTES (256 * KIB)
@@ -40,6 +41,7 @@ static bool is_refusal(int error)
 
 int shared_file_commit(int fd, size_t offset, size_t bytes)
 {
+    HOLD_CANCELLATION();
     for (size_t done = 0; done < bytes;) {
         size_t step = min_size(bytes - done, COMMIT_STEP_BYTES);
         if (fallocate(fd, 0, (off_t)(offset + done), (off_t)step) == 0)
@@ -52,6 +54,7 @@ int shared_file_commit(int fd, size_t offset, size_t bytes)
 
 int shared_file_erase(int fd, size_t offset, size_t bytes, size_t written)
 {
+    HOLD_CANCELLATION();
     if (fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)offset, (off_t)bytes) == 0)
         return 0;
     return write_zeros(fd, offset, written);

@@ -13,6 +13,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "utils/cancellation.h"
 #include "utils/cgroup.h"
 #include "utils/socket.h"
 
@@ -97,6 +98,7 @@ const char *shortage_of_descriptors(size_t more)
 /* 0 if it cannot be read. It allocates nothing. */
 static size_t bytes_in_use(const memory_limit_t *limit)
 {
+    HOLD_CANCELLATION();
     char status[8 * KIB] = "";
     int fd = open("/proc/self/status", O_RDONLY | O_CLOEXEC);
     bool has_read = fd >= 0 && read(fd, status, sizeof(status) - 1) > 0;

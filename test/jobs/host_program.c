@@ -83,7 +83,7 @@ TEST(no_floating_point_trap_fires_within_tutti, .ranks = {3}, .hosts = {"001"}, 
     static float values[1 << 16];
     const char *settings =
         text("PROGRESS=%s\nTRACE_DIR=%s\nEVENT_LOG=%s/events\nTIMEOUT=%s",
-             me.seed ? "thread" : "caller", me.folder, me.folder, me.seed ? "inf" : "30.1s");
+             me.seed ? "thread" : "caller", me.folder, me.folder, me.seed ? "never" : "30.1s");
     CHECK(feenableexcept(FE_ALL_EXCEPT) >= 0);
     OK(join(settings, &me.world));
     for (size_t count = 3; count < COUNT_OF(values); count *= 27) {
@@ -189,6 +189,40 @@ TEST(a_cancelled_wait_leaves_its_request_to_another_thread, .ranks = {2}, .on = 
         meet();
     }
     finish(worker.request);
+    model_sum(me.world);
+}
+
+static void *make_small_calls(void *arg)
+{
+    static int values[2 * KIB];
+    const worker_t *worker = arg;
+    pthread_cancel(pthread_self());
+    tutti_broadcast(worker->team, values, 1, TUTTI_INT32, 0, NULL);
+    for (int call = 0; call < 3; call++)
+        tutti_broadcast(worker->team, values, COUNT_OF(values), TUTTI_INT32, 0, NULL);
+    tutti_allreduce(worker->team, values, values, 1, TUTTI_INT32, TUTTI_SUM, NULL);
+    pthread_testcancel();
+    return NULL;
+}
+
+/* Such calls leave cancellation on. These wake a peer, take memory and find a mismatch. */
+TEST(a_cancellation_waits_for_small_calls_in_shared_memory, .ranks = {2},
+     .settings = "LOG_LEVEL=error\nRECORDER_SIZE=0", .skip = needs_plain_build)
+{
+    int values[2 * KIB];
+    worker_t worker = {0};
+    OK(tutti_team_split(me.world, 0, 0, &worker.team, NULL));
+    if (me.rank == 0) {
+        nap(0.1);
+        cancel_after(0, make_small_calls, &worker);
+    } else {
+        OK(tutti_broadcast(worker.team, values, 1, TUTTI_INT32, 0, NULL));
+        for (int call = 0; call < 3; call++)
+            OK(tutti_broadcast(worker.team, values, COUNT_OF(values), TUTTI_INT32, 0, NULL));
+    }
+    FAILS(tutti_barrier(worker.team, NULL), TUTTI_ERR_MISMATCH, "different calls");
+    meet();
+    OK(tutti_team_destroy(worker.team));
     model_sum(me.world);
 }
 

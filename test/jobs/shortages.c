@@ -161,7 +161,8 @@ TEST(descriptors_that_run_out_in_a_call_are_named_on_every_rank, .ranks = {5}, .
         while (tutti_team_status(me.world) == TUTTI_OK)
             nap(0.01);
     tutti_status_t status = model_try(me.world, &(spec_t){TUTTI_GATHER, TUTTI_INT32, .count = 1});
-    FAILS(status == TUTTI_OK ? tutti_barrier(me.world, NULL) : status, TUTTI_ERR_SYSTEM, name_of(0),
+    FAILS(status == TUTTI_OK ? tutti_barrier(me.world, NULL) : status,
+          me.rank == 0 ? TUTTI_ERR_SYSTEM : TUTTI_ERR_ABORTED, name_of(0),
           "the limit on open files is ");
     CHECK(setrlimit(RLIMIT_NOFILE, &limits) == 0);
     meet();

@@ -107,6 +107,7 @@ void error_blame_any_limit(void)
 void log_line_with(const logger_t *logger, tutti_log_level_t level, const char *format,
                    va_list arguments)
 {
+    HOLD_CANCELLATION();
     static const char *const names[] = {"error", "warning", "info", "debug"};
     if (level > logger->level)
         return;

@@ -21,6 +21,7 @@ void team_state_close(team_state_t *team, const char *why)
  * is the true one, whatever it is to them. */
 tutti_status_t team_state_fail(team_state_t *team, tutti_status_t status, const char *format, ...)
 {
+    HOLD_CANCELLATION();
     char text[FAILURE_TEXT_BYTES];
     va_list arguments;
     va_start(arguments, format);

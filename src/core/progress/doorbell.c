@@ -18,6 +18,7 @@ endpoint_t doorbell_endpoint(uint64_t name)
  * within a quarter of a second by itself. */
 void doorbell_knock(const doorbell_t *doorbell, uint64_t name)
 {
+    HOLD_CANCELLATION();
     endpoint_t endpoint = doorbell_endpoint(name);
     (void)sendto(doorbell->fd, "", 1, MSG_NOSIGNAL, (const struct sockaddr *)&endpoint.storage,
                  endpoint.length);

@@ -14,7 +14,7 @@ static tutti_status_t name_refusal(const tutti_team_t *team, tutti_collective_t 
 ALWAYS_INLINE tutti_status_t submit(tutti_team_t *team, arguments_t arguments,
                                     const tutti_call_t *given)
 {
-    SET_CALLER_ASIDE();
+    SET_FLOAT_MODES_ASIDE();
     static const tutti_call_t defaults;
     const tutti_call_t *how = &defaults;
     tutti_call_t copy;
@@ -28,7 +28,6 @@ ALWAYS_INLINE tutti_status_t submit(tutti_team_t *team, arguments_t arguments,
         status = request_prepare(team, given, &copy, &local, &request);
     }
     if (status == TUTTI_OK) {
-        request->is_cancellation_point = caller_may_be_cancelled(&caller);
         status = check_call(request, arguments, how);
         if (status == TUTTI_OK)
             return request_submit(request, how);

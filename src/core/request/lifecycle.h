@@ -182,7 +182,9 @@ ALWAYS_INLINE void lifecycle_start(tutti_request_t *request, bool alone)
         lifecycle_end(request, status, true);
         return;
     }
+    DECLARE_CANCELLATION();
     if (alone) {
+        cancellation_hold(&cancellation);
         request_track(request);
         slots_take(request);
     }

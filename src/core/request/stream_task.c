@@ -31,6 +31,7 @@ static void *stream_lib_state(const tutti_team_t *team)
 
 tutti_status_t stream_bind(tutti_request_t *request)
 {
+    HOLD_CANCELLATION();
     tutti_status_t status = launch_bind(request, false);
     request->on_stream = is_launch(request);
     if (status != TUTTI_OK || is_launch(request) ||

@@ -119,8 +119,23 @@ static bool is_alone(const tutti_request_t *request)
            slots_are_free(request->team);
 }
 
+/* Whether a call that is alone passes no cancellation point if it ends at once. */
+static bool is_cancel_safe(const tutti_request_t *request)
+{
+    const context_t *context = request->team->context;
+    return !request->entry->is_plan && context->libs[request->entry->lib].table->is_cancel_safe &&
+           context->recorder->observer_count == 0 && request->args.op != TUTTI_CUSTOM;
+}
+
+static void hold_cancellation(tutti_request_t *request, cancellation_t *cancellation)
+{
+    cancellation_hold(cancellation);
+    request->is_cancellation_point = cancellation_was_enabled(cancellation);
+}
+
 tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
 {
+    DECLARE_CANCELLATION();
     context_t *context = request->team->context;
     tutti_status_t status = enter(request);
     if (UNLIKELY(status != TUTTI_OK))
@@ -128,7 +143,10 @@ tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
     status = lifecycle_select(request, false);
     if (UNLIKELY(status != TUTTI_OK))
         return refuse(request, status);
-    if (!is_alone(request))
+    bool alone = is_alone(request);
+    if (!alone || !is_cancel_safe(request))
+        hold_cancellation(request, &cancellation);
+    if (!alone)
         return leave(context, post(request, how));
     lifecycle_post(request, true);
     if (request->state == STATE_IDLE && request->status == TUTTI_OK &&
@@ -137,6 +155,7 @@ tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
         context_unlock(context);
         return TUTTI_OK;
     }
+    hold_cancellation(request, &cancellation);
     request->team->references++;
     return leave(context, block(request, how));
 }

@@ -136,7 +136,7 @@ tutti_status_t tutti_wait_for(tutti_request_t *request, double seconds)
         prefetch_for_end(request);
     if (seconds > 0)
         request_wait(request, isinf(seconds) ? INFINITY : -seconds,
-                     caller_may_be_cancelled(&caller) ? end_cancelled_wait : NULL);
+                     cancellation_was_enabled(&cancellation) ? end_cancelled_wait : NULL);
     else if (progress_count_poll(context->progress))
         request_wait(request, 0, NULL);
     else

@@ -340,6 +340,7 @@ const tutti_team_lib_t shm_team_lib = {
     .summary = "host memory, for ranks on one host",
     .algorithms = algorithms,
     .one_host = true,
+    .is_cancel_safe = true,
     .small_slots = SMALL_SLOTS,
     .load = load,
     .job_open = job_open,

@@ -2,6 +2,8 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <stdio.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -46,8 +48,18 @@ static int open_socket(int family, int type, int protocol)
     return socket(family, type | SOCK_CLOEXEC, protocol);
 }
 
+/* UCX reads them again whenever it resumes polling an interface, but only to rank the interfaces.
+ */
+static FILE *open_file(const char *path, const char *mode)
+{
+    static char no_routes[] = "\n";
+    FILE *file = fopen(path, mode);
+    return file || strcmp(path, "/proc/net/route") != 0 ? file : fmemopen(no_routes, 1, "r");
+}
+
 void sockets_intercept(void)
 {
     loaded_redirect(version_libucs(), "accept", (loaded_function_t *)accept_connection);
     loaded_redirect(version_libucs(), "socket", (loaded_function_t *)open_socket);
+    loaded_redirect(version_libuct(), "fopen", (loaded_function_t *)open_file);
 }

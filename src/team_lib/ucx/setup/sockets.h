@@ -1,5 +1,6 @@
-/* Stands between UCX and the kernel where UCX makes a TCP socket, which it does at any time and in
- * any thread. Left to itself, it closes its listener for good when one accept lacks a descriptor.
+/* Stands between UCX and the kernel where its TCP opens a descriptor, which it does at any time and
+ * in any thread. Left to itself, it closes its listener for good when one accept lacks a
+ * descriptor, and it aborts the process if it cannot read the routes.
  */
 #ifndef TEAM_LIB_UCX_SETUP_SOCKETS_H
 #define TEAM_LIB_UCX_SETUP_SOCKETS_H
