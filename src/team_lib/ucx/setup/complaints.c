@@ -27,6 +27,7 @@ static _Thread_local struct {
 static const char *_Atomic shortage;
 static _Atomic double shortage_at;
 
+/* NULL stands for descriptors, whose lack does no harm once it has passed. */
 static const char *_Atomic fatal_lack;
 static _Atomic unsigned fatal_lack_count;
 
@@ -40,7 +41,8 @@ static void note_fatal_lack(const char *lack)
 
 void complaints_note_lack_of_descriptors(void)
 {
-    note_fatal_lack(shortage_explain_descriptors());
+    fatal_lack = NULL;
+    fatal_lack_count++;
 }
 
 void complaints_note_lack_of_memory(void)
@@ -54,7 +56,8 @@ const char *complaints_take_fatal_lack(unsigned *seen)
     if (count == *seen)
         return NULL;
     *seen = count;
-    return fatal_lack;
+    const char *lack = fatal_lack;
+    return lack ? lack : shortage_of_descriptors(1);
 }
 
 /* NULL if no limit is to blame. */
