@@ -8,6 +8,7 @@ EXTRA_DIST += \
     docs/formats.md \
     docs/gpu.md \
     docs/install.md \
+    docs/limits.md \
     docs/migrating.md \
     docs/mpi.md \
     docs/performance.md \

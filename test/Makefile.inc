@@ -40,6 +40,7 @@ EXTRA_DIST += \
     test/.clang-tidy \
     test/cli/gpu_faults.c \
     test/cli/small_calls.c \
+    test/cli/test_check.py \
     test/cli/test_command_line.py \
     test/cli/test_costs.py \
     test/cli/test_diagnose.py \

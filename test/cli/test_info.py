@@ -32,22 +32,6 @@ def test_each_library_lists_its_algorithms_or_its_reason(shell):
     assert libs["cuda"]["reason"] in shell.tutti("info").stdout
 
 
-def test_the_check_covers_the_machine_and_says_what_to_change(shell):
-    checks = {one["check"] for one in shell.json("info", "--check")}
-    assert checks >= {
-        "shared memory",
-        "single copy",
-        "locked memory",
-        "descriptors",
-        "interfaces",
-        "GPU",
-    }
-    cramped = shell.run("sh", "-c", "ulimit -n 100; tutti info --check", status=1).stdout
-    assert "ulimit -n" in next(line for line in cramped.splitlines() if line.startswith("FAULT"))
-    risky = shell.tutti("info", "--check", env={"UCX_NET_DEVICES": "mlx5_9:1"}, status=None)
-    assert "mlx5_9:1" in risky.stdout + risky.stderr
-
-
 @pytest.mark.parametrize("collective", PLANS)
 def test_every_plan_is_printed_proven_and_costed(shell, collective):
     for name in PLANS[collective].split():

@@ -12,7 +12,15 @@
 
 #include "tools/check/checks.h"
 #include "tools/output.h"
+#include "utils/launchers.h"
 #include "utils/socket.h"
+
+static void check_launcher(report_t *report)
+{
+    char text[LAUNCHERS_TEXT_BYTES];
+    bool is_usable = launchers_check(text, sizeof(text));
+    report_add(report, "launcher", is_usable ? FINE : FAULT, "%s", text);
+}
 
 /* The command has put placeholders where they were closed. */
 static void check_streams(report_t *report)
@@ -103,9 +111,9 @@ static void check_dump_folder(report_t *report)
 int check_machine(bool json)
 {
     report_t report = {.json = json};
-    setenv("TUTTI_RANK", "0", true);
+    check_launcher(&report);
     setenv("TUTTI_SIZE", "1", true);
-    unsetenv("TUTTI_ROOT");
+    unsetenv("TUTTI_TICKET");
     check_streams(&report);
     check_sandbox(&report);
     check_shared_memory(&report);
