@@ -172,7 +172,7 @@ static tutti_status_t start(point_t *point, const process_info_t *own, interface
     pthread_t thread;
     int error = start_thread(&thread, "tutti-meeting", run, point);
     if (error)
-        return error_system(error, "cannot start the meeting point's thread");
+        return error_no_thread(error, "the meeting point's thread");
     pthread_detach(thread);
     ticket_write(&ticket, text);
     return TUTTI_OK;

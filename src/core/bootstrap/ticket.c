@@ -242,11 +242,7 @@ void ticket_serve_handshakes(handshaker_t *handshaker, lock_t *lock)
             used[count++] = polls[i];
     if (lock)
         lock_release(lock);
-    /* After a failure no descriptor counts as ready, and the handshakes run into their deadlines.
-     */
-    if (poll(used, count, milliseconds_until(until)) < 0)
-        for (nfds_t i = 0; i < count; i++)
-            used[i].revents = 0;
+    poll_until(used, count, until);
     if (lock)
         lock_take(lock);
     for (int i = HANDSHAKE_POLL_COUNT - 1; count > 0; i--)

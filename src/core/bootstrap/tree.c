@@ -55,7 +55,11 @@ static branch_t new_branch(const bootstrap_t *boot, int fd, const char *name)
 {
     branch_t branch = {.fd = fd, .is_local = socket_is_local(fd)};
     text_format(branch.name.text, sizeof(branch.name.text), "%s", name);
-    socket_watch_peer(fd, boot->context->overlay->silence_limit);
+    if (!socket_watch_peer(fd, boot->context->overlay->silence_limit))
+        log_line(&boot->context->settings.logger, TUTTI_LOG_INFO,
+                 "the kernel refuses to watch the connection to %s, so only TUTTI_TIMEOUT ends a "
+                 "wait for a silent host",
+                 name);
     return branch;
 }
 
@@ -107,17 +111,14 @@ static int send_bytes(const branch_t *branch, const char *data, size_t bytes, do
     for (size_t done = 0; done < bytes;) {
         ssize_t sent = send(branch->fd, data + done, min_size(bytes - done, PIECE_BYTES),
                             MSG_NOSIGNAL | MSG_EOR);
-        if (sent >= 0) {
+        if (sent >= 0)
             done += (size_t)sent;
-            continue;
-        }
-        if (errno != EAGAIN && errno != EINTR)
+        else if (errno != EAGAIN && errno != EINTR)
             return errno;
-        if (clock_seconds() >= deadline)
+        else if (clock_seconds() >= deadline)
             return ETIMEDOUT;
-        if (poll(&(struct pollfd){branch->fd, POLLOUT, 0}, 1, milliseconds_until(deadline)) < 0 &&
-            errno != EINTR)
-            return errno;
+        else
+            poll_until(&(struct pollfd){branch->fd, POLLOUT, 0}, 1, deadline);
     }
     return 0;
 }
