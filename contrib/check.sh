@@ -108,7 +108,7 @@ make_unit() {
 
 # The tests that mostly wait run beside the others, except for those that need the machine to themselves.
 test_jobs() {
-    local waiting=agree,control,failures,mismatches,shrink,startup,suspension,teams,warnings
+    local waiting=agree,control,failures,host_program,mismatches,shortages,shrink,startup,suspension,teams,warnings
     local alone=large_hosts,wake_ups lane
     tap "$work/main/test/run_jobs" --only=$waiting >"$work/waiting.tap" &
     lane=$!
@@ -312,7 +312,7 @@ for stage; do
     [[ " ${all_stages[*]} " = *" $stage "* ]] || die "\"$stage\" is not a stage; see the head of this script"
 done
 packages=(libcmocka-dev clang libclang-rt-dev clang-format clang-tidy shellcheck iproute2 nftables strace procps
-    valgrind hpcc spin abigail-tools cmake man-db)
+    valgrind hpcc spin abigail-tools cmake man-db locales)
 [ "$(uname -m)" != x86_64 ] || packages+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
 install_packages "${build_packages[@]}" "${packages[@]}"
 install_python ruff==0.14.0 mypy==1.18.2 pytest==8.4.2 pyyaml py-rattler mpi4py

@@ -11,6 +11,7 @@
 #include "core/bootstrap/rendezvous.h"
 #include "core/bootstrap/tree.h"
 #include "utils/launchers.h"
+#include "utils/shortage.h"
 #include "utils/text.h"
 
 /* A host that is silent for this long is lost. Shorter outages only delay the job. */
@@ -18,6 +19,9 @@
 /* Between looks for the notice of a later attempt, and until a rank warns that none has come. */
 #define NOTICE_PAUSE_SECONDS 0.25
 #define NOTICE_WARNING_SECONDS 5.0
+
+/* A rank's listeners, a table and an arrival; and its branches of the tree, as a rule. */
+enum { RENDEZVOUS_DESCRIPTORS = 5, MAX_BRANCHES = 9 };
 
 /* ---- Handshakes go to the step that they belong to ---- */
 
@@ -47,14 +51,23 @@ static void on_connect(void *arg, const hello_t *hello, int attempt, int error,
         host_probe_on_connect(arg, fd, error);
 }
 
-static void on_unreachable(void *arg, int rank, int error)
+static void note_unreachable(bootstrap_t *boot, int rank, int error)
 {
-    bootstrap_t *boot = arg;
     error_write_system(error, "rank %d cannot connect to %s", boot->context->job.rank,
                        peer_name(boot->context, rank).text);
     bootstrap_note_failure(boot,
                            overlay_means_no_process(error) ? TUTTI_ERR_PEER_LOST : TUTTI_ERR_SYSTEM,
                            "%s", error_last());
+}
+
+/* A rank that has hung up may only have given up, and the tree will then say why. */
+static void on_unreachable(void *arg, int rank, int error)
+{
+    bootstrap_t *boot = arg;
+    if (!overlay_means_no_process(error))
+        note_unreachable(boot, rank, error);
+    else if (!boot->hung_up.error)
+        boot->hung_up = (hung_up_t){rank, error, clock_seconds() + REASON_SECONDS};
 }
 
 /* ---- Building the overlay ---- */
@@ -76,7 +89,11 @@ static tutti_status_t connect_links(context_t *context)
 static tutti_status_t await_link(bootstrap_t *boot, int rank)
 {
     while (!overlay_link(boot->context->overlay, rank)) {
-        tutti_status_t status = tree_wait(boot, boot->deadline);
+        const hung_up_t *hung_up = &boot->hung_up;
+        if (hung_up->error && clock_seconds() >= hung_up->counts_from)
+            note_unreachable(boot, hung_up->rank, hung_up->error);
+        tutti_status_t status =
+            tree_wait(boot, hung_up->error ? hung_up->counts_from : boot->deadline);
         if (status != TUTTI_OK)
             return bootstrap_blame(boot, status, rank);
     }
@@ -120,9 +137,23 @@ static void derive_root_key(bootstrap_t *boot)
     boot->root_key = hmac_sha256(key, strlen(key), purpose, strlen(purpose));
 }
 
+/* Until the tree stands, a rank that runs out could not tell all others. */
+static tutti_status_t check_descriptors(int size)
+{
+    shortage_expect_peers((size_t)size);
+    const char *shortage = size > 1
+                               ? shortage_of_descriptors(RENDEZVOUS_DESCRIPTORS +
+                                                         (size_t)min_int(size - 1, MAX_BRANCHES))
+                               : NULL;
+    return shortage ? error_set(TUTTI_ERR_SYSTEM, "%s", shortage) : TUTTI_OK;
+}
+
 /* The other ranks learn of any failure here. After a restart it may run again. */
 static tutti_status_t prepare(bootstrap_t *boot)
 {
+    tutti_status_t status = check_descriptors(boot->context->job.size);
+    if (status != TUTTI_OK)
+        return status;
     if (!random_bytes(&boot->nonce, sizeof(boot->nonce)))
         return error_system(errno, "cannot get random bytes");
     return bootstrap_prepare_overlay(boot->context, &boot->listeners[LISTENER_LOCAL]);

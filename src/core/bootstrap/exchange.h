@@ -9,6 +9,15 @@ typedef struct {
     unsigned char bytes[16];
 } nonce_t;
 
+/* How long the other ranks may take to bring the reason why a peer has hung up. */
+#define REASON_SECONDS 0.5
+
+/* A rank to which a link could not be made, since it was no longer there. */
+typedef struct {
+    int rank, error;    /* an errno value, or 0 for no such rank */
+    double counts_from; /* as a failure, unless a better reason has come */
+} hung_up_t;
+
 typedef struct {
     context_t *context;
     double deadline, warn_at; /* by clock_seconds */
@@ -24,6 +33,7 @@ typedef struct {
     struct rendezvous *rendezvous;
     struct tree *tree;
     struct host_probe *probe;
+    hung_up_t hung_up;
 } bootstrap_t;
 
 /* Serves the handshakes and the links once, sleeping until `until` at most. Fails if a peer has, or

@@ -13,9 +13,6 @@
 #include "memory/host/heap.h"
 #include "utils/text.h"
 
-/* How long a link may take to bring the reason why a peer has hung up. */
-#define REASON_SECONDS 0.2
-
 /* The kernel lets a user have only `ulimit -n` descriptors on their way through sockets. So after
  * this many heaps, the next waits until they have arrived. */
 enum { HEAPS_IN_FLIGHT = 32 };

@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <math.h>
 #include <string.h>
-#include <strings.h>
 
 #include "utils/text.h"
 
@@ -52,7 +51,7 @@ static int look_up(root_t *root)
     root->address %= count;
     root->scope = scope ? scope : root->scope;
     root->is_loopback_alias =
-        !is_numeric && ip_is_loopback(&found[0]) && strcasecmp(root->host, "localhost") != 0;
+        !is_numeric && ip_is_loopback(&found[0]) && !text_equals_any_case(root->host, "localhost");
     return 0;
 }
 

@@ -20,8 +20,10 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
         {"RANK", VALUE_NUMBER, "",
          "This process's rank in the job, from 0. If it and the size are unset, the launcher's.",
          .most = MAX_RANKS - 1},
-    [SETTING_SIZE] = {"SIZE", VALUE_NUMBER, "", "The number of ranks in the job.", .least = 1,
-                      .most = MAX_RANKS},
+    [SETTING_SIZE] = {"SIZE", VALUE_NUMBER, "",
+                      "The number of ranks in the job. With 1 the process is a job by itself, "
+                      "under any launcher.",
+                      .least = 1, .most = MAX_RANKS},
     [SETTING_ROOT] = {"ROOT", VALUE_TEXT, "",
                       .help = "`host:port` or `[IPv6]:port` where rank 0 waits for the others."},
     [SETTING_JOB_ID] =
