@@ -69,6 +69,7 @@ EXTRA_DIST += \
     test/data/result-1.1.json \
     test/data/settings-1.0-link.conf \
     test/data/settings-1.0.conf \
+    test/interop/late_calls.c \
     test/interop/launching.py \
     test/interop/mpi_collectives.c \
     test/interop/test_clusters.py \

@@ -5,6 +5,7 @@ libutils_la_SOURCES = \
     src/utils/basics.h \
     src/utils/buffer.c \
     src/utils/buffer.h \
+    src/utils/caller.h \
     src/utils/cancellation.h \
     src/utils/cgroup.c \
     src/utils/cgroup.h \

@@ -21,6 +21,9 @@ enum { KEPT_TEXTS = 32, TEXT_BYTES = 200, POLLED_AT_ONCE = 64 };
 
 /* More than any buffer that Tutti or UCX takes for itself. */
 #define SOME_MEMORY (32 * MIB)
+/* malloc grows its heap by 128 KiB more than it is asked for. */
+#define RESERVE_BYTES (512 * KIB)
+#define USUAL_STACK_BYTES (8 * MIB)
 
 typedef struct {
     int resource;
@@ -56,7 +59,8 @@ size_t soft_limit(int resource)
 
 /* ---- Descriptors ---- */
 
-/* poll marks those that are not open. The highest are the likeliest to be free. */
+/* poll marks those that are not open, and those that are only a path. The highest are the likeliest
+ * to be free. */
 size_t free_descriptors(size_t most)
 {
     size_t count = 0;
@@ -67,10 +71,10 @@ size_t free_descriptors(size_t most)
             polls[i] = (struct pollfd){.fd = (int)--end};
         if (poll(polls, polled, 0) < 0)
             return most;
-        for (size_t i = 0; i < polled; i++)
-            count += polls[i].revents == POLLNVAL;
+        for (size_t i = 0; i < polled && count < most; i++)
+            count += polls[i].revents == POLLNVAL && fcntl(polls[i].fd, F_GETFD) < 0;
     }
-    return min_size(count, most);
+    return count;
 }
 
 void shortage_expect_peers(size_t count)
@@ -125,15 +129,19 @@ static const char *explain_memory(const memory_limit_t *limit, size_t bytes)
         limit->option);
 }
 
+/* Returns 0 or an errno value. */
+static int try_mapping(size_t bytes)
+{
+    void *trial = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    return trial == MAP_FAILED || munmap(trial, bytes) != 0 ? errno : 0;
+}
+
 const char *shortage_of_memory(size_t bytes)
 {
-    void *trial = mmap(NULL, bytes, PROT_READ | PROT_WRITE,
-                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (trial != MAP_FAILED) {
-        munmap(trial, bytes);
+    int error = try_mapping(bytes);
+    if (!error)
         return NULL;
-    }
-    if (errno == EAGAIN)
+    if (error == EAGAIN)
         return explain_memory(&locked_memory, bytes);
     bool is_private = room_under(&private_memory) < room_under(&address_space);
     return explain_memory(is_private ? &private_memory : &address_space, bytes);
@@ -155,6 +163,31 @@ const char *shortage_explain_locked_memory(void)
                      most / KIB, max_size(2 * most, RANK_ADDRESS_SPACE) / KIB);
 }
 
+const char *shortage_explain_file_size(size_t bytes)
+{
+    size_t most = soft_limit(RLIMIT_FSIZE);
+    if (most == SIZE_MAX)
+        return NULL;
+    return keep_text(SHORTAGE_OPENING "file sizes, which shared memory counts against too, is %zu "
+                                      "KiB, and this rank needs about %zu: raise `ulimit -f`",
+                     most / KIB,
+                     max_size(2 * (most / KIB) + 4 * (bytes / KIB), 2 * SOME_MEMORY / KIB));
+}
+
+static void *_Atomic reserve;
+
+void shortage_keep_reserve(void)
+{
+    void *block = reserve ? NULL : malloc(RESERVE_BYTES);
+    if (!atomic_compare_exchange_strong(&reserve, &(void *){NULL}, block))
+        free(block);
+}
+
+void shortage_spend_reserve(void)
+{
+    free(atomic_exchange(&reserve, NULL));
+}
+
 /* ---- Threads ---- */
 
 static size_t stack_bytes(void)
@@ -169,9 +202,16 @@ static size_t stack_bytes(void)
 }
 
 /* Both limits count the threads of many processes, which come and go, so the lower is blamed. */
-const char *shortage_explain_threads(void)
+const char *shortage_explain_threads(int error)
 {
-    const char *no_stack = shortage_of_memory(stack_bytes() + MIB);
+    if (error != EAGAIN)
+        return error == ENOMEM ? shortage_of_some_memory() : NULL;
+    size_t stack = stack_bytes();
+    if (stack > 2 * USUAL_STACK_BYTES && try_mapping(stack))
+        return keep_text(SHORTAGE_OPENING "stacks is %zu KiB, which each thread takes in full, and "
+                                          "this rank needs only %zu: lower `ulimit -s`",
+                         stack / KIB, USUAL_STACK_BYTES / KIB);
+    const char *no_stack = shortage_of_memory(stack + MIB);
     if (no_stack)
         return no_stack;
     size_t of_user = soft_limit(RLIMIT_NPROC);

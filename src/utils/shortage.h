@@ -34,7 +34,12 @@ const char *shortage_of_some_memory(void);
 
 /* These are for a caller that has run out already: they return NULL only if there is no limit. */
 const char *shortage_explain_descriptors(void);
-const char *shortage_explain_threads(void);
+const char *shortage_explain_threads(int error);      /* NULL too if no limit gives that error */
+const char *shortage_explain_file_size(size_t bytes); /* that were to be added */
 const char *shortage_explain_locked_memory(void);
+
+/* A little memory for the process, with which a rank that has run out can still tell the others. */
+void shortage_keep_reserve(void);
+void shortage_spend_reserve(void);
 
 #endif

@@ -48,7 +48,7 @@ def test_the_check_covers_the_machine(shell):
         ("ulimit -v 200000", "address space", "fault: limited to 200000 KiB"),
         ("ulimit -v 9000000", "address space", "note: limited to 9000000 KiB"),
         ("ulimit -d 100000", "private memory", "raise `ulimit -d`"),
-        ("ulimit -v 900000 -s 400000", "threads", "raise `ulimit -v`"),
+        ("ulimit -v 900000 -s 400000", "threads", "lower `ulimit -s`"),
         ("ulimit -f 4000", "shared memory", "fall back to TCP"),
         ("exec 2>&-", "streams", "standard error is closed"),
         ("export PALS_RANKID=0 PALS_LOCAL_SIZE=2", "launcher", "TUTTI_RANK"),
@@ -81,6 +81,8 @@ def test_a_cpu_quota_is_found(shell):
     ("call", "subject", "words"),
     [
         ("getrandom", "system calls", "fault: getrandom is refused"),
+        ("accept4", "system calls", "fault: accept4 is refused"),
+        ("clone3", "threads", "a sandbox may be refusing"),
         ("fallocate", "system calls", "punching holes is refused"),
         ("mremap", "system calls", "mremap is refused"),
         ("madvise", "system calls", "madvise is refused"),

@@ -30,6 +30,30 @@ def test_mpirun(shell, mpirun, program):
     assert sums(shell.run(*mpirun, "-n", 3, *shell.program(TWICE)), 3)
 
 
+def test_under_mpirun_an_exit_handlers_job_works_and_a_childs_is_refused(shell, mpirun):
+    program = shell.compile("test/interop/late_calls.c", "late", "-lm")
+    out = shell.run(*mpirun, "-n", 2, program, "fork").stdout
+    assert out.count("in main: 2") == out.count("at exit: 2") == 2
+    assert out.count("PMIx cannot work in the child of a fork") == 2
+
+
+def test_under_mpich_jobs_work_in_a_child_and_at_exit_with_traps_on(shell, peer):
+    program = shell.compile("test/interop/late_calls.c", "late", "-lm")
+    assert shell.run(peer("mpich/bin/mpiexec"), "-n", 2, program, "fork").stdout.count(": 2") == 6
+
+
+def test_a_library_that_is_unloaded_after_ucx_may_destroy_a_team(shell):
+    library = shell.compile("test/interop/late_calls.c", "late.so", "-shared", "-fPIC", "-lm")
+    body = f"""
+        import ctypes
+        team = ctypes.c_void_p()
+        assert ctypes.CDLL("{shell.prefix}/lib/libtutti.so").tutti_init(None, ctypes.byref(team)) == 0
+        ctypes.c_void_p.in_dll(ctypes.CDLL("{library}"), "adopted_team").value = team.value
+    """
+    done = shell.tutti("run", "-n", 2, "--hosts", 2, *shell.program(body))
+    assert done.stdout.count("destroyed") == 2
+
+
 @pytest.mark.parametrize(("absent", "said"), [(0, "rank 0 never joined"), (2, "rank 2 of 3 never")])
 def test_under_mpirun_a_rank_that_never_joins_is_named(shell, mpirun, program, absent, said):
     script = f"[ $PMIX_RANK = {absent} ] && exec sleep 60; exec {program}"

@@ -9,6 +9,7 @@
 #include <pthread.h>
 #include <stdio.h>
 #include <sys/time.h>
+#include <sys/wait.h>
 
 #include "model.h"
 
@@ -64,6 +65,16 @@ TEST(closed_standard_streams_stay_closed, .ranks = {4}, .on = SHM | TCP, .joins_
     run_in_child(work_without_streams, &(closing_t){7, .is_late = true});
 }
 
+TEST(a_log_line_into_a_broken_pipe_is_only_lost, .ranks = {1}, .joins_itself = true)
+{
+    int ends[2];
+    int log = dup(STDERR_FILENO);
+    CHECK(pipe(ends) == 0 && dup2(ends[1], STDERR_FILENO) >= 0 && close(ends[0]) == 0);
+    tutti_status_t status = join("LOG_LEVEL=debug", &me.world);
+    CHECK(dup2(log, STDERR_FILENO) >= 0 && ferror(stderr));
+    OK(status);
+}
+
 /* ---- Floating-point traps ---- */
 
 static const char *needs_traps(void)
@@ -115,7 +126,7 @@ TEST(no_floating_point_trap_fires_within_tutti, .ranks = {3}, .hosts = {"001"}, 
     volatile float third = 1;
     signal(SIGFPE, end_well);
     third /= 3;
-    FAIL("the program's own trap is off");
+    FAIL("the program's own trap is off, and gave %g", third);
 }
 
 /* ---- Cancelled threads ---- */
@@ -292,7 +303,10 @@ static void exit_from_handler(void *arg)
     OK(join("LOG_LEVEL=error\nRECORDER_SIZE=0", &me.world));
     model_sum(me.world);
     if (me.rank == 0) {
-        signal(SIGALRM, exit_at_once);
+        /* With these, as under ISO C's `signal`, nothing but the stack shows a handler. */
+        struct sigaction action = {.sa_handler = exit_at_once,
+                                   .sa_flags = SA_NODEFER | SA_RESETHAND};
+        CHECK(sigaction(SIGALRM, &action, NULL) == 0);
         struct itimerval timer = {.it_value.tv_usec = (activity == ASLEEP ? 40000 : 2000) + trial};
         CHECK(setitimer(ITIMER_REAL, &timer, NULL) == 0);
         if (activity == IN_MALLOC)
@@ -358,6 +372,35 @@ TEST(exit_handlers_and_destructors_may_make_calls, .ranks = {2}, .on = SHM | TCP
     works_at_the_end = true;
     OK(join(NULL, &me.world));
     exit_with_teams();
+}
+
+static void meet_at_exit(void)
+{
+    meet();
+}
+
+static void fail_while_peer_waits(void)
+{
+    atexit(meet_at_exit);
+    OK(join("LOG_LEVEL=error", &me.world));
+    if (me.rank == 0)
+        exit(3);
+    FAILS(tutti_barrier(me.world, NULL), TUTTI_ERR_PEER_LOST, "left");
+    meet();
+}
+
+/* The handler waits for the other ranks, like MPI_Finalize. */
+TEST(a_failing_exit_tells_the_peers_before_older_handlers_run, .ranks = {2}, .joins_itself = true,
+     .skip = needs_plain_build)
+{
+    pid_t child = fork();
+    if (child == 0) {
+        fail_while_peer_waits();
+        _exit(EXIT_SUCCESS);
+    }
+    int how;
+    CHECK(waitpid(child, &how, 0) == child && WEXITSTATUS(how) == (me.rank ? 0 : 3) &&
+          WIFEXITED(how));
 }
 
 /* ---- Fork ---- */

@@ -20,15 +20,15 @@ static const struct {
     int number;
     const char *name;
 } optional_calls[] = {
-    CALL(fallocate),         CALL(mremap),        CALL(madvise),     CALL(mbind),
-    CALL(get_mempolicy),     CALL(set_mempolicy), CALL(move_pages),  CALL(process_vm_readv),
-    CALL(sched_setaffinity), CALL(sched_yield),   CALL(getcpu),      CALL(prctl),
-    CALL(sysinfo),           CALL(flock),         CALL(sigaltstack), CALL(membarrier),
-    CALL(sched_getaffinity), CALL(prlimit64),     CALL(uname),       CALL(ioctl),
+    CALL(fallocate),         CALL(mremap),        CALL(madvise),    CALL(mbind),
+    CALL(get_mempolicy),     CALL(set_mempolicy), CALL(move_pages), CALL(process_vm_readv),
+    CALL(sched_setaffinity), CALL(sched_yield),   CALL(getcpu),     CALL(prctl),
+    CALL(sysinfo),           CALL(flock),         CALL(membarrier), CALL(sigaltstack),
+    CALL(sched_getaffinity), CALL(prlimit64),     CALL(uname),      CALL(ioctl),
     CALL(setsockopt)};
 
-/* The last of those are ones that UCX does not do without. */
-enum { CALLS_THAT_UCX_NEEDS = 4 };
+/* The last of those are ones that UCX needs, or about which it prints as it loads. */
+enum { CALLS_THAT_UCX_NEEDS = 6 };
 
 /* Freed memory is used again, for buffers and for a team's counters, which rely on zeros. */
 static void work_with_used_memory(void)
@@ -111,13 +111,25 @@ static void fail_to_join(void *refused)
 {
     refuse_system_call(*(const int *)refused);
     FAILS(join("TIMEOUT=20s", &me.world), TUTTI_ERR_SYSTEM, "a sandbox may be refusing");
+    CHECK(!strstr(tutti_last_error(), "ulimit"));
 }
 
 TEST(a_refused_call_that_is_needed_points_to_the_sandbox, .ranks = {1}, .joins_itself = true)
 {
-    int needed[] = {SYS_getrandom, SYS_socket, SYS_bind, SYS_listen, SYS_eventfd2};
+    int needed[] = {SYS_getrandom, SYS_socket, SYS_bind, SYS_listen, SYS_eventfd2, SYS_clone3};
     for (size_t i = 0; i < COUNT_OF(needed); i++)
         run_in_child(fail_to_join, &needed[i]);
+}
+
+static void fail_to_start_ucx(void *refused)
+{
+    refuse_system_call(*(const int *)refused);
+    FAILS(join(NULL, &me.world), TUTTI_ERR_CONFIG, "UCX cannot start, since a sandbox refuses");
+}
+
+TEST(a_refused_call_that_ucx_would_abort_on_is_named, .ranks = {1}, .on = UCX, .joins_itself = true)
+{
+    run_in_child(fail_to_start_ucx, &(int){SYS_pipe2});
 }
 
 /* ---- CPU quotas ---- */

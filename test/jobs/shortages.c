@@ -8,6 +8,7 @@
 
 #include "model.h"
 #include "utils/shortage.h"
+#include "utils/standard_streams.h"
 
 enum { COUNT = 1 << 18, EVERY_RANK = -1 };
 
@@ -152,6 +153,8 @@ TEST(descriptors_that_run_out_in_a_call_are_named_on_every_rank, .ranks = {5}, .
 {
     struct rlimit limits;
     CHECK(getrlimit(RLIMIT_NOFILE, &limits) == 0);
+    close(STDIN_FILENO); /* its placeholder is no free descriptor */
+    hold_standard_streams();
     if (me.rank == 0)
         CHECK(setrlimit(RLIMIT_NOFILE,
                         &(struct rlimit){limit_for_descriptors(0), limits.rlim_max}) == 0);
@@ -186,6 +189,43 @@ TEST(any_limit_on_address_space_works_or_is_named, .ranks = {4}, .on = SHM | TCP
     run_sweep(&(sweep_t){"the limit on address space is ", "`ulimit -v`", RLIMIT_AS, KIB,
                          limit_for_address_space, .least = MIB, .most = 260 * MIB,
                          .step = me.seed ? 19 * MIB : 7 * MIB, me.seed ? 1 : EVERY_RANK});
+}
+
+static void run_out_of_memory(void *arg)
+{
+    (void)arg;
+    static int values[COUNT];
+    OK(join("LOG_LEVEL=error\nRECORDER_SIZE=0", &me.world));
+    model_sum(me.world);
+    meet();
+    if (me.rank == 1) {
+        struct rlimit limit = {limit_for_address_space(0), RLIM_INFINITY};
+        CHECK(setrlimit(RLIMIT_AS, &limit) == 0);
+        for (size_t bytes = MIB; bytes > 0; bytes /= 2)
+            for (void *volatile block = values; block;)
+                block = malloc(bytes);
+    }
+    CHECK(tutti_allreduce(me.world, values, values, COUNT, TUTTI_INT32, TUTTI_SUM, NULL) < 0);
+    SAYS(tutti_last_error(), "the limit on address space is ");
+    meet();
+}
+
+TEST(a_rank_with_no_memory_at_all_still_tells_the_others, .ranks = {3}, .joins_itself = true,
+     .skip = needs_plain_build)
+{
+    run_in_child(run_out_of_memory, NULL);
+}
+
+TEST(stacks_that_are_too_large_are_named, .ranks = {2}, .joins_itself = true,
+     .skip = needs_plain_build)
+{
+    pthread_attr_t large;
+    CHECK(pthread_attr_init(&large) == 0 && pthread_attr_setstacksize(&large, 1024 * MIB) == 0 &&
+          pthread_setattr_default_np(&large) == 0);
+    struct rlimit limit = {limit_for_address_space(512 * MIB), RLIM_INFINITY};
+    CHECK(setrlimit(RLIMIT_AS, &limit) == 0);
+    CHECK(join(NULL, &me.world) < 0);
+    SAYS(tutti_last_error(), "the limit on stacks is 1048576 KiB", "lower `ulimit -s`");
 }
 
 static size_t limit_for_private_memory(size_t room)
@@ -256,5 +296,5 @@ TEST(falling_back_from_shared_memory_is_a_warning, .ranks = {2}, .on = UCX, .joi
     OK(join("TEAM_LIBS=", &me.world));
     model_sum(me.world);
     SAYS(last_algorithm(me.world), "ucx/");
-    SAYS(own_stderr(), "warning: skipping the team library shm", "ulimit -f", "TCP");
+    SAYS(own_stderr(), "warning: skipping the team library shm", "is 64 KiB", "ulimit -f", "TCP");
 }

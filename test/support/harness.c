@@ -124,7 +124,7 @@ void run_in_child(void (*body)(void *arg), void *arg)
     if (child == 0) {
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         body(arg);
-        _exit(0);
+        _exit(fflush(stdout) != 0 && errno != EBADF);
     }
     int how;
     CHECK(waitpid(child, &how, 0) == child);

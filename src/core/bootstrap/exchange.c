@@ -143,7 +143,8 @@ tutti_status_t bootstrap_poll(bootstrap_t *boot, struct pollfd *polls, int count
                 : "");
     int error = handshake_accept_failure(&context->overlay->handshaker);
     if (error && !boot->failure) {
-        error_write_system(error, "rank %d cannot accept the other ranks' connections",
+        error_write_system(error,
+                           "rank %d" RANK_FAILED "it cannot accept the other ranks' connections",
                            context->job.rank);
         bootstrap_note_failure(boot, TUTTI_ERR_SYSTEM, "%s", error_last());
     }

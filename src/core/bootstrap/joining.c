@@ -17,6 +17,7 @@
  * long enough to lose a few packets. */
 #define QUICK_SECONDS 0.25
 #define PATIENT_SECONDS 8.0
+#define STRANGER_WARNING_SECONDS 5.0
 /* The pause between JOINs grows by that factor, from the first to the longest. */
 #define FIRST_PAUSE_SECONDS 0.001
 #define LONGEST_PAUSE_SECONDS 0.25
@@ -115,6 +116,20 @@ static bool is_from_stranger(const bootstrap_t *boot, const answer_t *answer)
            !bootstrap_is_failure_of_rank(answer->reply.body);
 }
 
+/* It may also be rank 0 itself, with another key or version. */
+static void note_stranger(const bootstrap_t *boot, joining_t *joining)
+{
+    if (!joining->refusal.status)
+        joining->warns_at = clock_seconds() + STRANGER_WARNING_SECONDS;
+    joining->refusal = joining->answer.reply;
+    if (clock_seconds() < joining->warns_at)
+        return;
+    joining->warns_at = INFINITY;
+    log_line(&boot->context->settings.logger, TUTTI_LOG_WARN,
+             "one of the step's ports refuses this rank: %s; still looking for rank 0",
+             joining->refusal.body);
+}
+
 static tutti_status_t ask_at_root(bootstrap_t *boot, joining_t *joining, hello_t hello,
                                   bool is_detour)
 {
@@ -124,7 +139,7 @@ static tutti_status_t ask_at_root(bootstrap_t *boot, joining_t *joining, hello_t
     tutti_status_t status = shake_hands(boot, joining, &endpoint, hello,
                                         boot->launcher.spare_ports ? GUESS_SECONDS : seconds);
     if (status == TUTTI_OK && is_from_stranger(boot, &joining->answer)) {
-        joining->refusal = joining->answer.reply;
+        note_stranger(boot, joining);
         joining->answer.error = ECONNREFUSED;
     }
     if (status != TUTTI_OK || !joining->answer.error)

@@ -18,6 +18,7 @@ typedef struct {
     answer_t answer;
     int root_error;       /* of the last JOIN at the root */
     reply_t refusal;      /* the last from a stranger at one of the root's ports */
+    double warns_at;      /* of that */
     double follows_until; /* when it goes round a leader that does not answer */
     bool insists, is_attached;
 } joining_t;

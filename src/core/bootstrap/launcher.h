@@ -65,8 +65,9 @@ int pmi_count_job(void);
 
 /* slurm.c. Fills in the host, the ports and the tag. */
 void slurm_read(launcher_t *launcher);
-/* Adds an ip_t for each place at which the step's rank 0 may be. */
-void slurm_find_root(buffer_t *addresses);
+/* Adds an ip_t for each place at which the step's rank 0 may be. False if the first node's name is
+ * worth looking up again. */
+bool slurm_find_root(buffer_t *addresses);
 
 /* torch_store.c. The store of torchrun's agent, at MASTER_ADDR and MASTER_PORT. */
 extern const store_t torch_store;

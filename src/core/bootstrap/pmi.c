@@ -22,6 +22,7 @@
 #include <unistd.h>
 
 #include "core/bootstrap/launcher.h"
+#include "utils/caller.h"
 #include "utils/launchers.h"
 #include "utils/text.h"
 
@@ -187,6 +188,7 @@ static bool has_started_mpi(void)
 /* A destructor runs after the exit handlers, which may still start or finalize MPI. */
 __attribute__((destructor(OUTERMOST))) static void finalize(void)
 {
+    SET_CALLER_ASIDE();
     if (!history->has_spoken || connection.owner != getpid() || !is_open() || has_started_mpi())
         return;
     talk_t talk = {connection.fd, clock_seconds() + BRIEF_SECONDS, "", ""};
@@ -277,6 +279,7 @@ static tutti_status_t end_talk(tutti_status_t status)
  * the child tries again and has the error. */
 static void connect_before_fork(void)
 {
+    SET_CALLER_ASIDE();
     talk_t talk;
     if (is_open() || begin_talk(&talk, clock_seconds() + BRIEF_SECONDS) != TUTTI_OK)
         return;

@@ -22,12 +22,14 @@ tutti_status_t pmix_attach(launcher_t *launcher, bool *is_one_host)
 #include <signal.h>
 #include <unistd.h>
 
+#include "utils/caller.h"
 #include "utils/text.h"
 
 #define LIBRARY "libpmix.so.2"
 
 static struct {
     __typeof__(PMIx_Init) *init;
+    __typeof__(PMIx_Initialized) *initialized;
     __typeof__(PMIx_Finalize) *finalize;
     __typeof__(PMIx_Put) *put;
     __typeof__(PMIx_Commit) *commit;
@@ -36,7 +38,9 @@ static struct {
 } pmix;
 
 static pmix_proc_t self;
-static pid_t owner;
+static pid_t loaded_in;
+static pid_t owner; /* the process that has PMIx's thread */
+static bool is_attached;
 static char problem[300];
 
 static tutti_status_t check(pmix_status_t status, const char *doing)
@@ -46,10 +50,16 @@ static tutti_status_t check(pmix_status_t status, const char *doing)
                : error_set(TUTTI_ERR_SYSTEM, "PMIx failed to %s: %s", doing, pmix.explain(status));
 }
 
-/* mpirun counts a rank that exits without this as crashed. */
-static void detach(void)
+__attribute__((constructor)) static void note_process(void)
 {
-    if (getpid() == owner)
+    loaded_in = getpid();
+}
+
+/* mpirun counts a rank that exits without this as crashed. Exit handlers may still start a job. */
+__attribute__((destructor(101))) static void detach(void)
+{
+    SET_CALLER_ASIDE();
+    if (is_attached && getpid() == owner)
         pmix.finalize(NULL, 0);
 }
 
@@ -60,6 +70,7 @@ static void attach_once(void)
                                        : dlopen(PMIX_FOLDER "/" LIBRARY, RTLD_NOW | RTLD_GLOBAL);
     library = library ? library : dlopen(LIBRARY, RTLD_NOW | RTLD_GLOBAL);
     if (!library || !(*(void **)&pmix.init = dlsym(library, "PMIx_Init")) ||
+        !(*(void **)&pmix.initialized = dlsym(library, "PMIx_Initialized")) ||
         !(*(void **)&pmix.finalize = dlsym(library, "PMIx_Finalize")) ||
         !(*(void **)&pmix.put = dlsym(library, "PMIx_Put")) ||
         !(*(void **)&pmix.commit = dlsym(library, "PMIx_Commit")) ||
@@ -68,6 +79,10 @@ static void attach_once(void)
         text_format(problem, sizeof(problem), "%s", dlerror());
         return;
     }
+    /* The program's MPI may have started it before a fork. */
+    owner = pmix.initialized() ? loaded_in : getpid();
+    if (owner != getpid())
+        return;
     /* Its thread inherits this mask, and so never takes the program's signals. */
     sigset_t all;
     sigset_t before;
@@ -75,9 +90,7 @@ static void attach_once(void)
     int error = pthread_sigmask(SIG_SETMASK, &all, &before);
     pmix_status_t status = error ? PMIX_ERROR : pmix.init(&self, NULL, 0);
     error = error ? error : pthread_sigmask(SIG_SETMASK, &before, NULL);
-    owner = getpid();
-    if (status == PMIX_SUCCESS && atexit(detach) != 0)
-        error = ENOMEM;
+    is_attached = status == PMIX_SUCCESS;
     if (error || status != PMIX_SUCCESS)
         text_format(problem, sizeof(problem), "%s",
                     error ? text_errno(error) : pmix.explain(status));
@@ -144,6 +157,10 @@ tutti_status_t pmix_attach(launcher_t *launcher, bool *is_one_host)
                          "this job was started through PMIx, which cannot be used: %s; install the "
                          "launcher's libpmix, or set TUTTI_RANK, TUTTI_SIZE and TUTTI_ROOT",
                          problem);
+    if (getpid() != owner)
+        return error_set(TUTTI_ERR_CONFIG,
+                         "PMIx cannot work in the child of a fork whose parent has used it; set "
+                         "TUTTI_RANK, TUTTI_SIZE and TUTTI_ROOT for the child's job");
     int local_size = 0;
     tutti_status_t status = get_count(PMIX_JOB_SIZE, &launcher->size);
     if (status != TUTTI_OK)

@@ -108,8 +108,10 @@ void rendezvous_on_hello(bootstrap_t *boot, const hello_t *hello, reply_t *reply
     } else if (joins) {
         gate_on_hello(boot, &boot->rendezvous->gate, hello, reply);
     }
+    /* A rank whose ATTACH is refused comes back with a JOIN. */
     if (boot->rendezvous->in_touch && has_own_size(boot, hello))
-        boot->rendezvous->in_touch[hello->from] = boot->failure || boot->rendezvous->gate.keeps;
+        boot->rendezvous->in_touch[hello->from] =
+            joins ? boot->failure || boot->rendezvous->gate.keeps : !boot->failure;
 }
 
 void rendezvous_on_accept(bootstrap_t *boot, const hello_t *hello, int fd)

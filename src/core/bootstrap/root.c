@@ -55,32 +55,18 @@ static int look_up(root_t *root)
     return 0;
 }
 
-/* In the order of trying. An address that this host has too is either on rank 0's host, or such as
- * that of a container bridge. */
-typedef enum { NEIGHBOUR, ROUTED, OWN } nearness_t;
-
-static nearness_t nearness_of(const interfaces_t *interfaces, const ip_t *ip)
-{
-    if (interfaces_owner(interfaces, ip))
-        return OWN;
-    for (int i = 0; i < interfaces->count; i++)
-        if (address_is_in_subnet(&interfaces->list[i], ip))
-            return NEIGHBOUR;
-    return ROUTED;
-}
-
 /* Rank 0's name comes first, unless it means loopback here. */
 static void add_posted_addresses(const bootstrap_t *boot, root_t *root)
 {
     const interfaces_t *interfaces = &boot->context->overlay->interfaces;
     if (look_up(root) == 0 && ip_is_loopback(address_at(root, 0)))
         root->addresses.bytes = 0;
-    for (nearness_t wanted = NEIGHBOUR; wanted <= OWN; wanted++) {
+    for (remoteness_t wanted = REMOTE_NEIGHBOUR; wanted <= REMOTE_OWN; wanted++) {
         const char *list = boot->launcher.addresses;
         ip_t ip;
         for (char name[INET6_ADDRSTRLEN]; text_next_name(&list, name, sizeof(name));)
             if (socket_resolve(name, AI_NUMERICHOST, &ip, 1, &(unsigned){0}) == 1 &&
-                nearness_of(interfaces, &ip) == wanted)
+                interfaces_remoteness(interfaces, &ip) == wanted)
                 add_address(root, &ip);
     }
 }
@@ -89,15 +75,16 @@ static void add_posted_addresses(const bootstrap_t *boot, root_t *root)
 static bool ask_launcher(const bootstrap_t *boot, root_t *root)
 {
     const launcher_t *launcher = &boot->launcher;
+    bool is_settled = true;
     if (launcher->is_host_uncertain && boot->context->job.rank == 0)
         add_address(root, &in6addr_any);
     else if (*launcher->addresses)
         add_posted_addresses(boot, root);
     else if (launcher->is_host_uncertain && !launcher->store)
-        slurm_find_root(&root->addresses);
+        is_settled = slurm_find_root(&root->addresses);
     if (address_count(root) == 0)
         return false;
-    root->next_lookup = INFINITY;
+    root->next_lookup = is_settled ? INFINITY : clock_seconds() + LOOKUP_SECONDS;
     root->is_loopback_alias = ip_is_loopback(address_at(root, 0));
     return true;
 }

@@ -116,7 +116,7 @@ static bool add_from_controller(buffer_t *addresses, const char *node)
 
 /* Rank 0 is on the first node, unless the user has placed it. As a last resort it may be beside
  * srun, which a batch script runs on the first node. */
-void slurm_find_root(buffer_t *addresses)
+bool slurm_find_root(buffer_t *addresses)
 {
     bool is_anywhere = strstr(launchers_variable("SLURM_DISTRIBUTION"), "arbitrary");
     bool has_all = true;
@@ -125,4 +125,5 @@ void slurm_find_root(buffer_t *addresses)
         has_all &= add_host(addresses, node) || add_from_controller(addresses, node);
     if (!has_all)
         add_host(addresses, launchers_variable("SLURM_LAUNCH_NODE_IPADDR"));
+    return has_all || is_anywhere;
 }

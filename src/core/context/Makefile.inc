@@ -1,5 +1,4 @@
 lib_libtutti_la_SOURCES += \
-    src/core/context/caller.h \
     src/core/context/clock.c \
     src/core/context/clock.h \
     src/core/context/context.c \

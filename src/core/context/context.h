@@ -8,8 +8,8 @@
 #ifndef CORE_CONTEXT_CONTEXT_H
 #define CORE_CONTEXT_CONTEXT_H
 
-#include "core/context/caller.h"
 #include "core/context/settings.h"
+#include "utils/caller.h"
 #include "utils/hash_table.h"
 #include "utils/list.h"
 #include "utils/lock.h"
@@ -81,11 +81,12 @@ struct context {
     _Atomic int contenders; /* threads that want the lock */
     unsigned fork_count;    /* the process's when it was made */
     bool reproducible;
-    bool is_rationed;   /* the ranks that share a CPU quota outnumber its cores */
-    bool closed;        /* the rank has left the job */
-    bool has_met_team;  /* a shrink or grow has brought it the team infos of all members */
-    bool has_made_team; /* and has gone on to give it a working team */
-    int references;     /* teams that have not been freed, and threads */
+    bool is_rationed;     /* the ranks that share a CPU quota outnumber its cores */
+    bool has_used_device; /* for a call on CUDA memory, or an enqueued one */
+    bool closed;          /* the rank has left the job */
+    bool has_met_team;    /* a shrink or grow has brought it the team infos of all members */
+    bool has_made_team;   /* and has gone on to give it a working team */
+    int references;       /* teams that have not been freed, and threads */
     int live_teams;
 
     const context_hooks_t *hooks;

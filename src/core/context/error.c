@@ -1,12 +1,13 @@
 #include "core/context/error.h"
 
 #include <errno.h>
+#include <signal.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "core/context/caller.h"
+#include "utils/caller.h"
 #include "utils/shortage.h"
 #include "utils/text.h"
 
@@ -35,6 +36,8 @@ static const char *shortage_behind(int error)
     case EMFILE:
     case ETOOMANYREFS:
         return shortage_explain_descriptors();
+    case EFBIG:
+        return shortage_explain_file_size(0);
     case ENOMEM:
     case EAGAIN: /* after mlockall */
         return shortage_of_some_memory();
@@ -61,8 +64,6 @@ static const char *likely_cause(int error)
     case EHOSTUNREACH:
     case ETIMEDOUT:
         return " (check the route and any firewall between the hosts, and TUTTI_NET_DEVICES)";
-    case EFBIG:
-        return " (see `ulimit -f`)";
     default:
         return "";
     }
@@ -87,14 +88,16 @@ void error_write_no_memory(void)
 
 void error_write_no_thread(int error, const char *thread)
 {
-    error_write("cannot start %s: %s", thread, text_errno(error));
-    error_blame_limit(last_error, sizeof(last_error), shortage_explain_threads());
+    error_write("cannot start %s: %s%s", thread, text_errno(error), likely_cause(error));
+    error_blame_limit(last_error, sizeof(last_error), shortage_explain_threads(error));
 }
 
 void error_blame_limit(char *text, size_t capacity, const char *shortage)
 {
     if (shortage && !strstr(text, SHORTAGE_OPENING))
         text_append(text, capacity, "; %s", shortage);
+    if (shortage)
+        shortage_spend_reserve();
 }
 
 void error_blame_any_limit(void)
@@ -102,6 +105,20 @@ void error_blame_any_limit(void)
     const char *shortage = shortage_of_descriptors(1);
     error_blame_limit(last_error, sizeof(last_error),
                       shortage ? shortage : shortage_of_some_memory());
+}
+
+/* Standard error may be a pipe whose reader has gone. */
+static void print_without_sigpipe(const char *who, const char *level, const char *text)
+{
+    sigset_t pipe_signal;
+    sigset_t before;
+    sigemptyset(&pipe_signal);
+    sigaddset(&pipe_signal, SIGPIPE);
+    pthread_sigmask(SIG_BLOCK, &pipe_signal, &before);
+    if (fprintf(stderr, "[tutti%s] %s: %s\n", who, level, text) < 0 && errno == EPIPE &&
+        !sigismember(&before, SIGPIPE))
+        sigtimedwait(&pipe_signal, NULL, &(struct timespec){0});
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 void log_line_with(const logger_t *logger, tutti_log_level_t level, const char *format,
@@ -116,7 +133,7 @@ void log_line_with(const logger_t *logger, tutti_log_level_t level, const char *
     text_vformat(text, sizeof(text), format, arguments);
     if (logger->rank >= 0)
         text_format(who, sizeof(who), " rank %d", logger->rank);
-    fprintf(stderr, "[tutti%s] %s: %s\n", who, names[level], text);
+    print_without_sigpipe(who, names[level], text);
 }
 
 void log_line(const logger_t *logger, tutti_log_level_t level, const char *format, ...)

@@ -30,7 +30,8 @@ void error_write_no_thread(int error, const char *thread);
 #define error_no_memory() (error_write_no_memory(), TUTTI_ERR_NO_MEMORY)
 #define error_no_thread(error, thread) (error_write_no_thread(error, thread), TUTTI_ERR_SYSTEM)
 
-/* Adds a text of utils/shortage.h, unless it is NULL or there is one already. */
+/* Adds a text of utils/shortage.h, unless it is NULL or there is one already. Unless it is NULL, it
+ * also frees the memory with which to tell the other ranks. */
 void error_blame_limit(char *text, size_t capacity, const char *shortage);
 /* For the last error, whose cause is unknown: adds a limit that the process is up against. */
 void error_blame_any_limit(void);

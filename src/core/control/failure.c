@@ -1,6 +1,8 @@
 /* A team's status leaves TUTTI_OK once, under context->watch. */
 #include "core/control/failure.h"
 
+#include <string.h>
+
 #include "coll/signature.h"
 #include "core/control/monitor.h"
 #include "core/diagnostics/incident.h"
@@ -27,7 +29,7 @@ tutti_status_t team_state_fail(team_state_t *team, tutti_status_t status, const 
     va_start(arguments, format);
     text_vformat(text, sizeof(text), format, arguments);
     va_end(arguments);
-    if (status == TUTTI_ERR_NO_MEMORY)
+    if (status == TUTTI_ERR_NO_MEMORY || strstr(text, SHORTAGE_OPENING))
         error_blame_limit(text, sizeof(text), shortage_of_some_memory());
     context_t *context = team->context;
     lock_take(&context->watch);

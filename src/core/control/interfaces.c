@@ -175,3 +175,15 @@ void interfaces_sort(interfaces_t *interfaces)
         interfaces->list[i].merit = merit_of(interfaces, &interfaces->list[i]);
     qsort(interfaces->list, (size_t)interfaces->count, sizeof(own_address_t), by_merit);
 }
+
+remoteness_t interfaces_remoteness(const interfaces_t *interfaces, const ip_t *ip)
+{
+    if (IN6_IS_ADDR_LINKLOCAL(ip))
+        return REMOTE_LINK_LOCAL;
+    if (interfaces_owner(interfaces, ip))
+        return REMOTE_OWN;
+    for (int i = 0; i < interfaces->count; i++)
+        if (address_is_in_subnet(&interfaces->list[i], ip))
+            return REMOTE_NEIGHBOUR;
+    return REMOTE_ROUTED;
+}

@@ -47,4 +47,10 @@ void interfaces_compare(interfaces_t *interfaces, const address_digest_t *digest
 /* Most promising first, in an order on which hosts that share their subnets agree. */
 void interfaces_sort(interfaces_t *interfaces);
 
+/* Of a peer's address, in the order of trying. One that this host has too is either on the peer's
+ * own host, or such as that of a container bridge. */
+typedef enum { REMOTE_NEIGHBOUR, REMOTE_ROUTED, REMOTE_LINK_LOCAL, REMOTE_OWN } remoteness_t;
+
+remoteness_t interfaces_remoteness(const interfaces_t *interfaces, const ip_t *ip);
+
 #endif

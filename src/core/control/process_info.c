@@ -156,22 +156,6 @@ endpoint_t process_info_local_endpoint(const process_info_t *info)
     return endpoint_from_name("tutti/control/%016" PRIx64, info->name);
 }
 
-/* In the order of trying. An address that this host has too is such as that of a container bridge.
- */
-typedef enum { NEIGHBOUR, ROUTED, LINK_LOCAL, OWN } remoteness_t;
-
-static remoteness_t remoteness_of(const interfaces_t *interfaces, const ip_t *ip)
-{
-    if (IN6_IS_ADDR_LINKLOCAL(ip))
-        return LINK_LOCAL;
-    if (interfaces_owner(interfaces, ip))
-        return OWN;
-    for (int i = 0; i < interfaces->count; i++)
-        if (address_is_in_subnet(&interfaces->list[i], ip))
-            return NEIGHBOUR;
-    return ROUTED;
-}
-
 /* Returns their number. */
 static int list_scopes(const interfaces_t *interfaces, unsigned scopes[MAX_SCOPES])
 {
@@ -190,13 +174,14 @@ bool process_info_endpoint(const process_info_t *peer, const process_info_t *own
         *endpoint = process_info_local_endpoint(peer);
         return true;
     }
-    remoteness_t last = peer->machine == own->machine ? OWN : LINK_LOCAL;
-    for (remoteness_t wanted = NEIGHBOUR; wanted <= last && peer->port; wanted++) {
+    remoteness_t last = peer->machine == own->machine ? REMOTE_OWN : REMOTE_LINK_LOCAL;
+    for (remoteness_t wanted = REMOTE_NEIGHBOUR; wanted <= last && peer->port; wanted++) {
         unsigned scopes[MAX_SCOPES] = {0};
-        int scope_count = wanted == LINK_LOCAL ? list_scopes(interfaces, scopes) : 1;
+        int scope_count = wanted == REMOTE_LINK_LOCAL ? list_scopes(interfaces, scopes) : 1;
         for (int scope = 0; scope < scope_count; scope++)
             for (int i = 0; i < min_int(peer->address_count, PROCESS_ADDRESSES); i++)
-                if (remoteness_of(interfaces, &peer->addresses[i]) == wanted && attempt-- == 0) {
+                if (interfaces_remoteness(interfaces, &peer->addresses[i]) == wanted &&
+                    attempt-- == 0) {
                     *endpoint = endpoint_from_ip(&peer->addresses[i], scopes[scope], peer->port);
                     return true;
                 }

@@ -21,6 +21,7 @@
 #include "core/request/request.h"
 #include "core/request/requests.h"
 #include "core/select/selector.h"
+#include "utils/shortage.h"
 #include "utils/standard_streams.h"
 #include "utils/text.h"
 
@@ -280,6 +281,7 @@ tutti_status_t tutti_init(const tutti_options_t *given, tutti_team_t **world)
     if (status != TUTTI_OK)
         return error_within("tutti_init", status);
     hold_standard_streams();
+    shortage_keep_reserve();
     context_t *context = context_new(&hooks);
     if (!context)
         return error_no_memory();

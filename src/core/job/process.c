@@ -1,8 +1,8 @@
 #include "core/job/process.h"
 
-#include <signal.h>
 #include <stdlib.h>
 #include <unistd.h>
+#include <unwind.h>
 
 #include "core/component/job_libs.h"
 #include "core/component/services.h"
@@ -115,30 +115,29 @@ static void after_fork_in_child(void)
 
 /* ---- Exit ---- */
 
-/* A handler runs with its signal blocked, as a rule. */
-static bool may_be_in_signal_handler(void)
+static _Unwind_Reason_Code find_signal_frame(struct _Unwind_Context *frame, void *is_found)
 {
-    sigset_t blocked;
-    if (pthread_sigmask(SIG_BLOCK, NULL, &blocked) != 0)
-        return true;
-    for (int signal = 1; signal < NSIG; signal++) {
-        struct sigaction action;
-        if (sigismember(&blocked, signal) == 1 && sigaction(signal, NULL, &action) == 0 &&
-            action.sa_handler != SIG_DFL && action.sa_handler != SIG_IGN)
-            return true;
-    }
-    return false;
+    _Unwind_GetIPInfo(frame, is_found);
+    return *(int *)is_found ? _URC_END_OF_STACK : _URC_NO_REASON;
 }
 
-static bool has_work_on_device(const context_t *context)
+static bool is_in_signal_handler(void)
+{
+    int is_found = 0;
+    _Unwind_Backtrace(find_signal_frame, &is_found);
+    return is_found;
+}
+
+/* CUDA unloads in exit handlers, and callbacks may need what static destructors take down. */
+static bool must_leave_early(const context_t *context)
 {
     const progress_t *progress = context->progress;
-    return progress->on_device || progress->watched || progress->enqueued;
+    return context->has_used_device || (progress->has_thread && progress->unattended > 0);
 }
 
 /* To its peers, a rank that exits normally has destroyed its teams. If a lock that leaving needs is
  * stuck, they see a lost rank instead. Returns whether the context needs no second try. */
-static bool leave_at_exit(context_t *context, bool is_last_chance)
+static bool leave_at_exit(context_t *context, bool leaves_all)
 {
     if (context_held == context)
         return true;
@@ -147,9 +146,9 @@ static bool leave_at_exit(context_t *context, bool is_last_chance)
         return true;
     }
     context_held = context;
-    bool is_due = is_last_chance || has_work_on_device(context);
+    bool is_due = leaves_all || must_leave_early(context);
     bool leaves =
-        is_due && (!may_be_in_signal_handler() || monitor_is_free_to_work(context, STUCK_SECONDS));
+        is_due && (!is_in_signal_handler() || monitor_is_free_to_work(context, STUCK_SECONDS));
     if (leaves) {
         requests_catch_up_with_streams(context, NULL);
         teams_retire(context);
@@ -161,25 +160,27 @@ static bool leave_at_exit(context_t *context, bool is_last_chance)
     return is_due;
 }
 
-static void leave_jobs(bool is_last_chance)
+static void leave_jobs(bool leaves_all)
 {
     SET_CALLER_ASIDE();
     if (!lock_try_for(&lock, STUCK_SECONDS))
         return;
     LIST_FOR_EACH (context, &contexts, context_t, process_link)
-        if (leave_at_exit(context, is_last_chance))
+        if (leave_at_exit(context, leaves_all))
             list_remove(&context->process_link);
     lock_release(&lock);
 }
 
-/* CUDA unloads in exit handlers, so these jobs cannot wait for the end. */
-static void leave_jobs_on_device(void)
+/* An older exit handler may wait for the peers, as MPI_Finalize does, while they wait in a call for
+ * this rank. So a process that is failing tells them now. */
+static void begin_exit(int status, void *arg)
 {
-    leave_jobs(false);
+    (void)arg;
+    leave_jobs(status != EXIT_SUCCESS);
 }
 
 /* A library's destructors run after the program's exit handlers and static destructors, and after
- * those of the libraries that use it. */
+ * those of the libraries that use it. A module's may call this sooner. */
 __attribute__((destructor(101))) static void leave_all_jobs(void)
 {
     leave_jobs(true);
@@ -190,7 +191,7 @@ __attribute__((destructor(101))) static void leave_all_jobs(void)
 static void watch_process(void)
 {
     pthread_atfork(before_fork, after_fork_in_parent, after_fork_in_child);
-    atexit(leave_jobs_on_device);
+    on_exit(begin_exit, NULL);
     services_leave_jobs = leave_all_jobs;
 }
 

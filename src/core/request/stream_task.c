@@ -34,6 +34,8 @@ tutti_status_t stream_bind(tutti_request_t *request)
     HOLD_CANCELLATION();
     tutti_status_t status = launch_bind(request, false);
     request->on_stream = is_launch(request);
+    request->team->context->has_used_device |=
+        request->on_stream || request->args.memory == TUTTI_MEMORY_CUDA || request->task.enqueued;
     if (status != TUTTI_OK || is_launch(request) ||
         (request->args.memory != TUTTI_MEMORY_CUDA && !request->task.enqueued))
         return status;

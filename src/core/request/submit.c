@@ -34,8 +34,10 @@ static void end_cancelled_call(void *arg)
 {
     tutti_request_t *request = arg;
     context_t *context = request->team->context;
-    team_state_fail(request->team->state, TUTTI_ERR_ABORTED, "a thread of %s was cancelled in %s",
-                    peer_name(context, context->job.rank).text, request_describe(request).text);
+    if (!request_is_over(request))
+        team_state_fail(request->team->state, TUTTI_ERR_ABORTED,
+                        "a thread of %s was cancelled in %s",
+                        peer_name(context, context->job.rank).text, request_describe(request).text);
     request_wait(request, INFINITY, NULL);
     request_release(request);
     leave(context, TUTTI_OK);

@@ -19,6 +19,7 @@
 #include "memory/cuda/memory.h"
 #include "utils/assertion.h"
 #include "utils/basics.h"
+#include "utils/caller.h"
 #include "utils/thread.h"
 
 #define ROUND_SECONDS 0.1
@@ -220,6 +221,7 @@ static bool call_for_round(round_t kind, double seconds)
 /* The janitor must be out of CUDA before the runtime's own exit handler, which is older. */
 static void dismiss(void)
 {
+    SET_CALLER_ASIDE();
     call_for_round(ROUND_LAST, GOODBYE_SECONDS);
 }
 

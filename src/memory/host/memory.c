@@ -16,14 +16,13 @@ static const char *shortage_for_window(size_t bytes)
 
 static const char *explain(int error, size_t bytes)
 {
-    if (error == EFBIG)
-        return "shared memory counts against the limit on file sizes, with up to four times its "
-               "size; raise `ulimit -f`";
     if (!error)
         return NULL;
     const char *limit = NULL;
     if (error == EMFILE)
         limit = shortage_explain_descriptors();
+    else if (error == EFBIG)
+        limit = shortage_explain_file_size(bytes);
     else if (error == ENOMEM)
         limit = shortage_for_window(bytes);
     return limit ? limit : text_errno(error);

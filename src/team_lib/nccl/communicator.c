@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include "team_lib/nccl/warm_up.h"
+#include "utils/caller.h"
 #include "utils/text.h"
 #include "utils/thread.h"
 
@@ -80,6 +81,7 @@ bool communicators_are_done(const tutti_job_t *job)
 /* The core's exit handler would be too late: those of NCCL and CUDA are younger, and run first. */
 static void end_all(void)
 {
+    SET_CALLER_ASIDE();
     pthread_mutex_lock(&all.lock);
     LIST_FOR_EACH (one, &all.communicators, communicator_t, link)
         communicator_end(one, true);

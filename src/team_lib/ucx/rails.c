@@ -61,9 +61,10 @@ bool rails_open(rails_t *rails, const tutti_job_t *job, worker_wishes_t first, i
         const char *cause = text_errno(errno);
         return fail(reason, *worker_advice() ? worker_advice() : cause);
     }
-    const char *lack = reserve_is_ready() ? NULL : shortage_of_memory(RESERVE_BYTES);
-    if (lack)
-        return fail(reason, lack);
+    if (!reserve_is_ready()) {
+        const char *lack = shortage_of_memory(RESERVE_BYTES);
+        return fail(reason, lack ? lack : "out of memory");
+    }
     int wanted = worker_count_rails(job);
     bool opened = open_rail(rails, first, inbox, reason);
     while (opened && rails->count < wanted)

@@ -166,6 +166,7 @@ static void warn_unless_direct(const ucx_job_t *ucx)
 
 /* Jobs whose UCX could not be closed. They are never advanced again. */
 static ucx_job_t *_Atomic left_open;
+static _Atomic bool is_unloading; /* UCX is, at the end of the process */
 
 static bool is_tcp(const ucx_job_t *ucx)
 {
@@ -176,7 +177,8 @@ static void job_close(void *state)
 {
     ucx_job_t *ucx = state;
     worker_log_for(ucx->job);
-    bool can_close = !ucx->p2p || ucx_channel_disconnect(&ucx->channel, is_tcp(ucx));
+    bool can_close =
+        !is_unloading && (!ucx->p2p || ucx_channel_disconnect(&ucx->channel, is_tcp(ucx)));
     if (can_close) {
         ucx_reads_close(&ucx->reads);
         rails_close(&ucx->rails);
@@ -186,8 +188,9 @@ static void job_close(void *state)
     if (ucx->has_queue)
         queue_close(&ucx->queue);
     if (!can_close) {
-        ucx_services->log(ucx->job, TUTTI_LOG_INFO,
-                          "UCX stays open, since a peer takes nothing more from it");
+        ucx_services->log(ucx->job, TUTTI_LOG_INFO, "UCX stays open, since %s",
+                          is_unloading ? "the process is at its end"
+                                       : "a peer takes nothing more from it");
         ucx->next_left_open = atomic_exchange(&left_open, ucx);
         return;
     }
@@ -233,8 +236,10 @@ static ucs_status_t set_up(ucx_job_t *ucx)
 static bool job_open(const tutti_job_t *job, void **state, struct iovec *address,
                      tutti_reason_t *reason)
 {
-    ucx_job_t *ucx = *state = calloc(1, sizeof(*ucx));
-    text_format(reason->text, sizeof(reason->text), "out of memory");
+    ucx_job_t *ucx = *state = is_unloading ? NULL : calloc(1, sizeof(*ucx));
+    text_format(reason->text, sizeof(reason->text), "%s",
+                is_unloading ? "UCX has been unloaded, at the end of the process"
+                             : "out of memory");
     if (!ucx)
         return false;
     ucx->job = job;
@@ -375,6 +380,7 @@ __attribute__((destructor)) static void unload(void)
 {
     if (ucx_services)
         ucx_services->leave_jobs();
+    is_unloading = true;
 }
 
 const tutti_team_lib_t tutti_team_lib = {

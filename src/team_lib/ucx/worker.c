@@ -1,9 +1,12 @@
 #include "team_lib/ucx/worker.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <net/if.h>
 #include <signal.h>
 #include <string.h>
+#include <sys/epoll.h>
+#include <unistd.h>
 
 #include "team_lib/ucx/setup/address_view.h"
 #include "team_lib/ucx/setup/async_thread.h"
@@ -202,11 +205,25 @@ static bool open_on_rail(worker_t *worker, opening_t *opening, tutti_reason_t *r
     return status == UCS_OK;
 }
 
-/* UCX aborts the process if it runs out of either while it starts. */
+/* NULL unless a sandbox refuses what UCX's thread waits on. */
+static const char *refused_call(void)
+{
+    int fds[] = {-1, -1, epoll_create(1)};
+    const char *refused = NULL;
+    if (fds[2] < 0 || epoll_wait(fds[2], &(struct epoll_event){0}, 1, 0) < 0)
+        refused = "a sandbox refuses epoll";
+    else if (pipe2(fds, O_CLOEXEC) != 0)
+        refused = "a sandbox refuses pipes";
+    for (size_t i = 0; i < COUNT_OF(fds); i++)
+        socket_close(&fds[i]);
+    return refused;
+}
+
+/* UCX aborts the process if it lacks any of these while it starts. */
 static bool has_room(tutti_reason_t *reason)
 {
     const char *lack = shortage_of_descriptors(WORKER_DESCRIPTORS);
-    if (!lack && !(lack = shortage_of_memory(WORKER_BYTES)))
+    if (!lack && !(lack = shortage_of_memory(WORKER_BYTES)) && !(lack = refused_call()))
         return true;
     text_format(reason->text, sizeof(reason->text), "UCX cannot start, since %s", lack);
     return false;

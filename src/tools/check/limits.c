@@ -63,10 +63,12 @@ static void check_threads(report_t *report)
     int started = 0;
     while (started < RANK_THREADS && (error = thread_park(&threads[started], "trial")) == 0)
         started++;
-    const char *shortage = error ? shortage_explain_threads() : NULL;
+    const char *shortage = shortage_explain_threads(error);
     if (error)
         report_add(report, "threads", FAULT, "only %d of a rank's %d can start: %s", started,
-                   RANK_THREADS, shortage ? shortage : text_errno(error));
+                   RANK_THREADS,
+                   shortage ? shortage
+                            : "a sandbox may be refusing clone3 with another error than ENOSYS");
     else
         report_add(report, "threads", FINE, "%d can start, the most that one rank needs", started);
     while (started > 0)

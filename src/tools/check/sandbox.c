@@ -60,6 +60,18 @@ static bool try_keepalive(const scratch_t *scratch)
     return is_set;
 }
 
+/* It fails in any case, for want of a socket. */
+static bool try_accept(const scratch_t *scratch)
+{
+    (void)scratch;
+    return accept4(-1, NULL, NULL, 0) < 0 && errno == EBADF;
+}
+
+static bool try_ftruncate(const scratch_t *scratch)
+{
+    return ftruncate(scratch->fd, (off_t)scratch->bytes) == 0;
+}
+
 static bool try_commit(const scratch_t *scratch)
 {
     return fallocate(scratch->fd, 0, 0, (off_t)scratch->bytes) == 0;
@@ -94,6 +106,8 @@ static const struct {
     const char *consequence;
 } trials[] = {
     {"getrandom", try_getrandom, false, FAULT, "no job can start"},
+    {"accept4", try_accept, false, FAULT, "no two ranks can meet"},
+    {"ftruncate", try_ftruncate, true, FAULT, "no two ranks can share a host"},
     {"sched_getaffinity", try_affinity, false, NOTE, "ranks that share cores spin while they wait"},
     {"getrlimit", try_limits, false, NOTE, "errors cannot name a limit that is too low"},
     {"netlink", try_netlink, false, NOTE, "interfaces cannot be listed, so jobs stay on one host"},
@@ -130,7 +144,8 @@ static void check_system_calls(report_t *report)
         refused++;
     }
     if (!refused)
-        report_add(report, "system calls", FINE, "none that Tutti uses is refused");
+        report_add(report, "system calls", FINE,
+                   "none of those that sandboxes often refuse is refused");
     if (scratch.page != MAP_FAILED)
         munmap(scratch.page, scratch.bytes);
     socket_close(&scratch.fd);

@@ -306,6 +306,7 @@ static void give_up_the_job(control_t *control)
 {
     char text[300];
     const char *shortage = shortage_of_some_memory();
+    shortage_spend_reserve();
     text_format(text, sizeof(text), "rank %d has no memory left for its part in the job%s%s",
                 control->rank, shortage ? "; " : "", shortage ? shortage : "");
     LIST_FOR_EACH (watch, &control->teams, team_watch_t, link)

@@ -50,8 +50,8 @@ bool async_thread_offer(tutti_reason_t *reason)
     pthread_once(&once, intercept);
     if (is_lost) {
         text_format(reason->text, sizeof(reason->text),
-                    "UCX cannot work in the child of a fork whose parent was using it; fork before "
-                    "tutti_init or after the last tutti_team_destroy, or exec");
+                    "UCX cannot work in the child of a fork whose parent had it open, as it may "
+                    "even after a failed job's end; fork before tutti_init, or exec");
         return false;
     }
     int error = thread_park(&offered, "async");
@@ -59,7 +59,7 @@ bool async_thread_offer(tutti_reason_t *reason)
         workers++;
         return true;
     }
-    const char *shortage = shortage_explain_threads();
+    const char *shortage = shortage_explain_threads(error);
     text_format(reason->text, sizeof(reason->text), "UCX cannot start its thread: %s",
                 shortage ? shortage : text_errno(error));
     return false;

@@ -10,6 +10,8 @@
 #include "utils/shortage.h"
 #include "utils/text.h"
 
+#define NO_MEMORY "the process is out of memory"
+
 /* For this long, a shortage may be the cause of what fails. */
 #define SHORTAGE_SECONDS 30.0
 
@@ -33,21 +35,19 @@ static _Atomic unsigned fatal_lack_count;
 
 static void note_fatal_lack(const char *lack)
 {
-    if (!lack)
-        return;
     fatal_lack = lack;
     fatal_lack_count++;
 }
 
 void complaints_note_lack_of_descriptors(void)
 {
-    fatal_lack = NULL;
-    fatal_lack_count++;
+    note_fatal_lack(NULL);
 }
 
 void complaints_note_lack_of_memory(void)
 {
-    note_fatal_lack(shortage_of_some_memory());
+    const char *lack = shortage_of_some_memory();
+    note_fatal_lack(lack ? lack : NO_MEMORY);
 }
 
 const char *complaints_take_fatal_lack(unsigned *seen)
@@ -118,8 +118,8 @@ static ucs_log_func_rc_t log_handler(const char *file, unsigned line, const char
     const char *advice = note_shortage(text);
     bool is_own = worker_logging_job || async_thread_is_this();
     /* Without buffers, UCX leaves its sockets unread and tries again for ever. */
-    if (is_own && strstr(text, "memory pool") && has_recent_shortage())
-        note_fatal_lack(shortage);
+    if (is_own && level == UCS_LOG_LEVEL_ERROR && strstr(text, "allocate memory pool"))
+        note_fatal_lack(has_recent_shortage() ? shortage : NO_MEMORY);
     if (worker_logging_job) {
         text_format(own.complaint, sizeof(own.complaint), "%s", text);
         own.port_was_taken |= own.is_starting && strstr(text, strerror(EADDRINUSE));

@@ -31,7 +31,7 @@ static void note_lack(void)
 static int accept_connection(int listener, struct sockaddr *address, socklen_t *length)
 {
     hold_standard_streams();
-    int fd = accept4(listener, address, length, SOCK_CLOEXEC);
+    int fd = accept(listener, address, length);
     if (fd >= 0 || (errno != EMFILE && errno != ENFILE))
         return fd;
     if (poll(&(struct pollfd){listener, POLLIN, 0}, 1, 0) != 0) {
@@ -45,7 +45,7 @@ static int accept_connection(int listener, struct sockaddr *address, socklen_t *
 static int open_socket(int family, int type, int protocol)
 {
     hold_standard_streams();
-    return socket(family, type | SOCK_CLOEXEC, protocol);
+    return socket(family, type, protocol);
 }
 
 /* UCX reads them again whenever it resumes polling an interface, but only to rank the interfaces.
