@@ -2,8 +2,10 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/epoll.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
@@ -16,6 +18,8 @@
 #define PATIENCE_SECONDS 0.5
 enum { REST_MICROSECONDS = 1000 };
 
+static _Atomic bool needs_rest; /* UCX's thread does */
+
 static void note_lack(void)
 {
     static _Atomic double since, last;
@@ -27,7 +31,7 @@ static void note_lack(void)
         complaints_note_lack_of_descriptors();
 }
 
-/* The connection stays in the backlog, and UCX comes back for it at once. */
+/* The connection stays in the backlog, and UCX comes back for it. */
 static int accept_connection(int listener, struct sockaddr *address, socklen_t *length)
 {
     hold_standard_streams();
@@ -36,10 +40,18 @@ static int accept_connection(int listener, struct sockaddr *address, socklen_t *
         return fd;
     if (poll(&(struct pollfd){listener, POLLIN, 0}, 1, 0) != 0) {
         note_lack();
-        usleep(REST_MICROSECONDS);
+        needs_rest = true;
     }
     errno = EAGAIN;
     return -1;
+}
+
+/* Only here does UCX's thread hold no lock, and can rest. */
+static int await_events(int epoll, struct epoll_event *events, int capacity, int milliseconds)
+{
+    if (UNLIKELY(needs_rest) && milliseconds != 0 && atomic_exchange(&needs_rest, false))
+        usleep(REST_MICROSECONDS);
+    return epoll_wait(epoll, events, capacity, milliseconds);
 }
 
 static int open_socket(int family, int type, int protocol)
@@ -60,6 +72,7 @@ static FILE *open_file(const char *path, const char *mode)
 void sockets_intercept(void)
 {
     loaded_redirect(version_libucs(), "accept", (loaded_function_t *)accept_connection);
+    loaded_redirect(version_libucs(), "epoll_wait", (loaded_function_t *)await_events);
     loaded_redirect(version_libucs(), "socket", (loaded_function_t *)open_socket);
     loaded_redirect(version_libuct(), "fopen", (loaded_function_t *)open_file);
 }
