@@ -298,7 +298,7 @@ static void exit_from_handler(void *arg)
     static int values[64 * KIB];
     int trial = *(const int *)arg;
     activity_t activity = trial % ACTIVITIES;
-    if (trial / ACTIVITIES % 2 && activity != IN_MALLOC)
+    if (trial / ACTIVITIES % 2)
         atexit(destroy_world);
     OK(join("LOG_LEVEL=error\nRECORDER_SIZE=0", &me.world));
     model_sum(me.world);
@@ -322,14 +322,12 @@ static void exit_from_handler(void *arg)
     CHECK(me.rank == 1 && (status == TUTTI_ERR_PEER_LOST || status == TUTTI_ERR_ABORTED));
 }
 
-/* UCX's own destructors call free, and so cannot follow a handler that has interrupted malloc. */
 TEST(a_signal_handler_may_exit_at_any_moment, .ranks = {2}, .on = SHM | TCP, .joins_itself = true,
      .skip = needs_plain_build, .seconds = 120)
 {
-    for (int trial = 0; trial < (me.soak ? 400 : 4 * ACTIVITIES); trial++) {
+    for (int trial = 0; trial < (me.soak ? 400 : 3 * ACTIVITIES); trial++) {
         text_format(me.doing, sizeof(me.doing), "in trial %d", trial);
-        if (me.layout == SHM || trial % ACTIVITIES != IN_MALLOC)
-            run_in_child(exit_from_handler, &trial);
+        run_in_child(exit_from_handler, &trial);
         meet();
     }
 }

@@ -257,9 +257,11 @@ TEST(a_call_with_nowhere_to_stage_fails_the_team, .ranks = {3}, .settings = IN_S
     limit_shared_memory(me.rank == 0 ? NO_RING : 0);
     post_more_than_the_team_ring_holds(calls);
     if (me.rank == 0)
-        FAILS(tutti_wait(calls[0].request), TUTTI_ERR_NO_MEMORY, "shared memory", "in flight");
+        FAILS(tutti_wait(calls[0].request), TUTTI_ERR_NO_MEMORY, "shared memory", "in flight",
+              "is 64 KiB", "`ulimit -f`");
+    /* An allgather has all its input, and may end before the failure is known. */
     for (int i = 0; i < FILLING_CALLS; i++) {
-        CHECK(tutti_wait(calls[i].request) != TUTTI_OK);
+        CHECK(tutti_wait(calls[i].request) != TUTTI_OK || i >= SLICED_CALLS);
         OK(tutti_request_free(calls[i].request));
     }
     limit_shared_memory(0);

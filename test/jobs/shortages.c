@@ -241,7 +241,7 @@ TEST(any_limit_on_private_memory_works_or_is_named, .ranks = {2}, .on = SHM | TC
                          EVERY_RANK});
 }
 
-/* Small stacks let a job on one host fit the usual hard limit of 8 MiB. */
+/* Small stacks let a job of one fit the usual hard limit of 8 MiB. */
 static size_t limit_for_locked_memory(size_t room)
 {
     pthread_attr_t small;
@@ -259,7 +259,7 @@ static const char *needs_locked_memory(void)
     return has_enough ? needs_plain_build() : "the hard limit on locked memory is below 8 MiB";
 }
 
-TEST(any_limit_on_locked_memory_works_or_is_named_after_mlockall, .ranks = {1, 2},
+TEST(any_limit_on_locked_memory_works_or_is_named_after_mlockall, .ranks = {1},
      .joins_itself = true, .skip = needs_locked_memory, .seconds = 240)
 {
     run_sweep(&(sweep_t){"the limit on locked memory is ", "`ulimit -l`", RLIMIT_MEMLOCK, KIB,

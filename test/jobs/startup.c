@@ -144,14 +144,14 @@ static void fail_before_joining(int failing, const char *settings, tutti_status_
           cause, me.rank == failing ? "" : text("rank %d failed", failing));
 }
 
-TEST(a_rank_that_fails_before_joining_tells_all_with_two_descriptors, .ranks = {4},
-     .hosts = {"0011"}, .on = SHM | NETWORK, .joins_itself = true, .seeds = 2)
+TEST(a_rank_with_two_descriptors_tells_all_of_its_failure, .ranks = {4}, .hosts = {"0011"},
+     .on = SHM | NETWORK, .joins_itself = true, .seeds = 2)
 {
     struct rlimit limit;
     CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
     if (me.rank == me.seed)
         leave_descriptors(2);
-    fail_before_joining(me.seed, "NET_DEVICES=eth77", TUTTI_ERR_CONFIG, "eth77");
+    fail_before_joining(me.seed, "", TUTTI_ERR_SYSTEM, "ulimit -n");
     CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
 }
 
@@ -162,15 +162,9 @@ TEST(a_rank_that_cannot_listen_tells_all, .hosts = {"0011"}, .on = NETWORK, .joi
     fail_before_joining(2, "", TUTTI_ERR_SYSTEM, "not permitted");
 }
 
-TEST(a_rank_0_without_a_descriptor_for_links_tells_all, .hosts = {"0011"}, .on = NETWORK,
-     .joins_itself = true)
+TEST(a_rank_with_a_wrong_device_tells_all, .ranks = {4}, .joins_itself = true, .seeds = 2)
 {
-    struct rlimit limit;
-    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
-    if (me.rank == 0)
-        leave_descriptors(2);
-    fail_before_joining(0, "", TUTTI_ERR_SYSTEM, "ulimit -n");
-    CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
+    fail_before_joining(me.seed, "NET_DEVICES=eth77", TUTTI_ERR_CONFIG, "eth77");
 }
 
 static int connect_to_root(void)

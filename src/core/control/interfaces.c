@@ -180,10 +180,10 @@ remoteness_t interfaces_remoteness(const interfaces_t *interfaces, const ip_t *i
 {
     if (IN6_IS_ADDR_LINKLOCAL(ip))
         return REMOTE_LINK_LOCAL;
+    bool is_neighbour = false;
+    for (int i = 0; i < interfaces->count; i++)
+        is_neighbour |= address_is_in_subnet(&interfaces->list[i], ip);
     if (interfaces_owner(interfaces, ip))
         return REMOTE_OWN;
-    for (int i = 0; i < interfaces->count; i++)
-        if (address_is_in_subnet(&interfaces->list[i], ip))
-            return REMOTE_NEIGHBOUR;
-    return REMOTE_ROUTED;
+    return is_neighbour ? REMOTE_NEIGHBOUR : REMOTE_ROUTED;
 }

@@ -189,17 +189,28 @@ void monitor_start(context_t *context)
     monitor->running = true;
 }
 
-bool monitor_is_free_to_work(context_t *context, double seconds)
+static double cpu_seconds_of(pthread_t thread)
+{
+    clockid_t clock;
+    struct timespec time;
+    bool is_known = pthread_getcpuclockid(thread, &clock) == 0 && clock_gettime(clock, &time) == 0;
+    return is_known ? seconds_of(time) : 0;
+}
+
+/* A large heap keeps the thread busy for long, so only naps in which it has not run count. */
+bool monitor_is_blocked(const context_t *context, double seconds)
 {
     monitor_t *monitor = context->monitor;
     if (!monitor || !monitor->running)
-        return true;
+        return false;
     monitor->is_asked_about_malloc = true;
     monitor_wake(monitor);
-    double deadline = clock_seconds() + seconds;
-    while (monitor->is_asked_about_malloc && clock_seconds() < deadline)
+    for (double idle = 0; monitor->is_asked_about_malloc && idle < seconds;) {
+        double before = cpu_seconds_of(monitor->thread);
         usleep((useconds_t)(LEAVE_POLL_SECONDS * 1e6));
-    return !monitor->is_asked_about_malloc;
+        idle = cpu_seconds_of(monitor->thread) > before ? 0 : idle + LEAVE_POLL_SECONDS;
+    }
+    return monitor->is_asked_about_malloc;
 }
 
 void monitor_abandon(context_t *context)

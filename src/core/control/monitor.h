@@ -13,9 +13,9 @@
  * job's size at its start-up. A newcomer must load its sponsor's facts before monitor_start. */
 tutti_status_t monitor_create(context_t *context, int founders);
 void monitor_start(context_t *context);
-/* With the lock: whether the thread gets `watch` and malloc's locks within that time. A signal
- * handler may have interrupted their holder. */
-bool monitor_is_free_to_work(context_t *context, double seconds);
+/* With no lock, while the monitor cannot be stopped: whether its thread waits that long in vain for
+ * `watch` or one of malloc's locks. A signal handler may have interrupted their holder. */
+bool monitor_is_blocked(const context_t *context, double seconds);
 /* Tells the other ranks that this one is leaving, closes the overlay and frees the monitor. */
 void monitor_stop(context_t *context);
 /* In the child of a fork: closes the descriptors. */

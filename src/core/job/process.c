@@ -1,5 +1,6 @@
 #include "core/job/process.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 #include <unwind.h>
@@ -146,9 +147,7 @@ static bool leave_at_exit(context_t *context, bool leaves_all)
         return true;
     }
     context_held = context;
-    bool is_due = leaves_all || must_leave_early(context);
-    bool leaves =
-        is_due && (!is_in_signal_handler() || monitor_is_free_to_work(context, STUCK_SECONDS));
+    bool leaves = leaves_all || must_leave_early(context);
     if (leaves) {
         requests_catch_up_with_streams(context, NULL);
         teams_retire(context);
@@ -157,7 +156,7 @@ static bool leave_at_exit(context_t *context, bool leaves_all)
     context_unlock(context);
     if (leaves)
         incident_flush(context, true);
-    return is_due;
+    return leaves;
 }
 
 static void leave_jobs(bool leaves_all)
@@ -171,11 +170,27 @@ static void leave_jobs(bool leaves_all)
     lock_release(&lock);
 }
 
+/* If a signal has interrupted malloc, the rest of exit would hang: UCX and CUDA free memory as they
+ * unload. */
+static void end_at_once_if_stuck(int status)
+{
+    if (!is_in_signal_handler() || !lock_try_for(&lock, STUCK_SECONDS))
+        return;
+    if (!list_empty(&contexts) &&
+        monitor_is_blocked(LIST_FIRST(&contexts, context_t, process_link), 2 * STUCK_SECONDS)) {
+        fflush(NULL);
+        _exit(status);
+    }
+    lock_release(&lock);
+}
+
 /* An older exit handler may wait for the peers, as MPI_Finalize does, while they wait in a call for
  * this rank. So a process that is failing tells them now. */
 static void begin_exit(int status, void *arg)
 {
+    SET_CALLER_ASIDE();
     (void)arg;
+    end_at_once_if_stuck(status);
     leave_jobs(status != EXIT_SUCCESS);
 }
 

@@ -3,6 +3,7 @@
 
 #include "memory/host/heap.h"
 #include "memory/host/memory.h"
+#include "utils/shortage.h"
 
 _Static_assert(sizeof(descriptor_t) <= CACHE_LINE - offsetof(cell_t, payload),
                "a descriptor must cost its reader no cache miss of its own");
@@ -43,11 +44,13 @@ static tutti_status_t take_ring(staging_call_t *call)
                                    staging_ring_bytes(call), min_bytes);
     if (call->ring)
         return TUTTI_OK;
+    const char *limit = shortage_of_some_memory();
+    limit = limit ? limit : shortage_explain_file_size(min_bytes);
     return segment->owner->services->fail(
         segment->group, TUTTI_ERR_NO_MEMORY,
-        "no shared memory is left for %zu KiB in which to stage a call; check `ulimit -f`, and "
-        "how many calls are in flight",
-        divide_up(min_bytes, KIB));
+        "no shared memory is left for %zu KiB in which to stage a call; %s%sfewer calls in flight "
+        "need less",
+        divide_up(min_bytes, KIB), limit ? limit : "", limit ? "; " : "");
 }
 
 tutti_status_t staging_claim_pooled(staging_call_t *call, ring_use_t use, size_t bytes,
