@@ -15,7 +15,8 @@ typedef void visitor_t(const char *folder, void *arg);
 /* In a container the mount may begin at its own group, and the folders below are then missing. */
 static void visit_upwards(const char *mount, char *path, visitor_t *visit, void *arg)
 {
-    for (char *end = strchr(path, '\0'); end; end = strrchr(path, '/')) {
+    for (char *end = strcmp(path, "/") == 0 ? path : strchr(path, '\0'); end;
+         end = strrchr(path, '/')) {
         char folder[PATH_MAX];
         *end = '\0';
         text_format(folder, sizeof(folder), "%s%s", mount, path);

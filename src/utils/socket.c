@@ -75,6 +75,13 @@ ip_name_t ip_name(const ip_t *ip)
     return name;
 }
 
+/* A name that is too long fails too, but has been cut to fit. */
+void own_host_name(char *name, size_t capacity)
+{
+    if (gethostname(name, capacity - 1) != 0 && !*name)
+        snprintf(name, capacity, "unnamed");
+}
+
 static bool set_option(int fd, int level, int name, int value)
 {
     return setsockopt(fd, level, name, &value, sizeof(value)) == 0;

@@ -37,6 +37,9 @@ typedef struct {
 
 ip_name_t ip_name(const ip_t *ip);
 
+/* This host's, or "unnamed" where a sandbox will not tell. The buffer must be zeros. */
+void own_host_name(char *name, size_t capacity);
+
 /* The number of addresses found, or getaddrinfo's error, which is negative. *scope is that of a
  * host such as "fe80::1%eth0", else 0. */
 int socket_resolve(const char *host, int flags, ip_t *addresses, int capacity, unsigned *scope);

@@ -1,6 +1,5 @@
 /* Jobs under each value of a limit, from hopeless to ample. Every rank gets the right results, or
  * an error that names the limit and an amount with which the job works. */
-#include <fcntl.h>
 #include <linux/capability.h>
 #include <pthread.h>
 #include <sys/mman.h>
@@ -127,14 +126,6 @@ static const char *needs_root(void)
 }
 
 /* ---- Descriptors ---- */
-
-static size_t limit_for_descriptors(size_t room)
-{
-    int limit = 0;
-    for (size_t found = 0; found < room || fcntl(limit, F_GETFD) >= 0; limit++)
-        found += fcntl(limit, F_GETFD) < 0;
-    return (size_t)limit;
-}
 
 /* A rank needs two to tell the others. */
 TEST(any_limit_on_open_files_works_or_is_named, .ranks = {6}, .hosts = {"0011"}, .on = SHM | TCP,

@@ -122,17 +122,6 @@ TEST(a_bad_setting_on_one_rank_stops_all_that_use_a_callback, .ranks = {3}, .on 
           me.rank == 1 ? "soon" : "rank 1 could not start", "soon");
 }
 
-/* Lowers the limit so that just that many more can be opened. */
-static void leave_descriptors(int count)
-{
-    int fd = 0;
-    for (; count > 0; fd++)
-        count -= fcntl(fd, F_GETFD) < 0;
-    struct rlimit limit;
-    CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
-    CHECK(setrlimit(RLIMIT_NOFILE, &(struct rlimit){(rlim_t)fd, limit.rlim_max}) == 0);
-}
-
 /* One rank comes late, to see that the failure is kept for it. */
 static void fail_before_joining(int failing, const char *settings, tutti_status_t status,
                                 const char *cause)
@@ -150,7 +139,8 @@ TEST(a_rank_with_two_descriptors_tells_all_of_its_failure, .ranks = {4}, .hosts 
     struct rlimit limit;
     CHECK(getrlimit(RLIMIT_NOFILE, &limit) == 0);
     if (me.rank == me.seed)
-        leave_descriptors(2);
+        CHECK(setrlimit(RLIMIT_NOFILE,
+                        &(struct rlimit){limit_for_descriptors(2), limit.rlim_max}) == 0);
     fail_before_joining(me.seed, "", TUTTI_ERR_SYSTEM, "ulimit -n");
     CHECK(setrlimit(RLIMIT_NOFILE, &limit) == 0);
 }

@@ -3,6 +3,7 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <malloc.h>
@@ -294,6 +295,14 @@ void refuse_system_call(int number)
     CHECK(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) == 0 &&
           prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER,
                 &(struct sock_fprog){COUNT_OF(filter), filter}) == 0);
+}
+
+size_t limit_for_descriptors(size_t room)
+{
+    int limit = 0;
+    for (size_t found = 0; found < room || fcntl(limit, F_GETFD) >= 0; limit++)
+        found += fcntl(limit, F_GETFD) < 0;
+    return (size_t)limit;
 }
 
 int open_descriptors(void)

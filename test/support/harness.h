@@ -171,6 +171,8 @@ void pretend_core_cache(size_t bytes);
 /* From now on it fails in this thread with EPERM, as in a sandbox. */
 void refuse_system_call(int number);
 int open_descriptors(void);
+/* The limit on open files under which just that many more can be opened. */
+size_t limit_for_descriptors(size_t room);
 struct stat shared_heap(void); /* this rank's file */
 /* In KiB: this rank's shared heap, whether it has touched it or not; and that plus private memory.
  */

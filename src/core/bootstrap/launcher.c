@@ -167,6 +167,15 @@ tutti_status_t launcher_read(launcher_t *launcher, settings_t *settings, double 
 
 /* ---- Notices ---- */
 
+/* For what a store has returned. */
+static tutti_status_t name_timeout(const settings_t *settings, tutti_status_t status)
+{
+    if (status == TUTTI_ERR_TIMEOUT)
+        error_write("start-up timed out (TUTTI_TIMEOUT=%s): %s",
+                    setting_text(settings, SETTING_TIMEOUT), error_last());
+    return status;
+}
+
 static void take_word(const char **notice, char *word, size_t capacity)
 {
     size_t length = strcspn(*notice, " ");
@@ -179,10 +188,8 @@ static void take_word(const char **notice, char *word, size_t capacity)
 tutti_status_t launcher_fetch(launcher_t *launcher, settings_t *settings, double deadline)
 {
     char notice[NOTICE_BYTES];
-    tutti_status_t status = launcher->store->fetch(launcher->key, notice, deadline);
-    if (status == TUTTI_ERR_TIMEOUT)
-        return error_set(status, "start-up timed out (TUTTI_TIMEOUT=%s): %s",
-                         setting_text(settings, SETTING_TIMEOUT), error_last());
+    tutti_status_t status =
+        name_timeout(settings, launcher->store->fetch(launcher->key, notice, deadline));
     if (status != TUTTI_OK || (launcher->notice_count && strcmp(notice, launcher->notice) == 0))
         return status;
     text_format(launcher->notice, sizeof(launcher->notice), "%s", notice);
@@ -213,11 +220,7 @@ tutti_status_t launcher_announce(launcher_t *launcher, settings_t *settings, int
                     launcher->made_job_key ? setting_text(settings, SETTING_JOB_KEY) : NO_WORD,
                     *launcher->tag ? launcher->tag : NO_WORD,
                     *launcher->addresses ? launcher->addresses : NO_WORD);
-    status = launcher->store->post(launcher->key, launcher->notice, deadline);
-    if (status == TUTTI_ERR_TIMEOUT)
-        return error_set(status, "start-up timed out (TUTTI_TIMEOUT=%s): %s",
-                         setting_text(settings, SETTING_TIMEOUT), error_last());
-    return status;
+    return name_timeout(settings, launcher->store->post(launcher->key, launcher->notice, deadline));
 }
 
 bool launcher_is_superseded(const launcher_t *launcher, double deadline)

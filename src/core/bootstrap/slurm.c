@@ -12,8 +12,6 @@
 enum { FIRST_PORT = 20000, PORT_COUNT = 12000, SPARE_PORTS = 3 };
 enum { NAME_BYTES = 256, ADDRESSES_OF_NAME = 4, MAX_NODES = 1 << 16 };
 
-#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-"
-
 /* ---- Lists of nodes, such as "rack[1-2]-node[07,09],other" ---- */
 
 /* `ranges` follows a "[". Returns how many numbers it has, and appends the one at `index`. */
@@ -98,7 +96,7 @@ static bool add_host(buffer_t *addresses, const char *host)
 /* Only the controller knows the NodeAddr of every kind of node. */
 static bool add_from_controller(buffer_t *addresses, const char *node)
 {
-    if (*node == '-' || node[strspn(node, NAME_CHARACTERS)])
+    if (*node == '-' || node[strspn(node, TEXT_LETTERS_AND_DIGITS "._-")])
         return false;
     char command[2 * NAME_BYTES];
     text_format(command, sizeof(command), "scontrol show node %s 2>/dev/null </dev/null", node);

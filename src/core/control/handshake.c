@@ -148,7 +148,8 @@ static int accept_slot(const handshaker_t *handshaker, double *free_at)
     return slot;
 }
 
-/* A lack of descriptors is reported even if no connection waits, as after the last one. */
+/* The kernel reports a lack of descriptors even if no connection waits. So failures count as one
+ * spell only while they follow each other closely. */
 static void note_accept(handshaker_t *handshaker, int error)
 {
     bool has_failed = error && error != EAGAIN;

@@ -65,8 +65,7 @@ tutti_status_t process_info_init(process_info_t *info, interfaces_t *interfaces,
     if (!random_bytes(&info->name, sizeof(info->name)))
         return error_system(errno, "cannot get random bytes");
     info->pid = getpid();
-    if (gethostname(info->host_name, sizeof(info->host_name) - 1) != 0 && !*info->host_name)
-        text_format(info->host_name, sizeof(info->host_name), "unnamed");
+    own_host_name(info->host_name, sizeof(info->host_name));
     if (sched_getaffinity(0, sizeof(info->cores), &info->cores) != 0)
         memset(&info->cores, 0xff, sizeof(info->cores));
     cgroup_cpu_quotas(info->quotas);

@@ -112,8 +112,7 @@ static void compose(buffer_t *line, const context_t *context, const char *event,
     char host[64] = "";
     clock_gettime(CLOCK_REALTIME, &now);
     strftime(time, sizeof(time), "%Y-%m-%dT%H:%M:%S", gmtime_r(&now.tv_sec, &parts));
-    if (gethostname(host, sizeof(host) - 1) != 0 && !*host)
-        text_format(host, sizeof(host), "unnamed");
+    own_host_name(host, sizeof(host));
     buffer_print(line, "{\"version\": 1, \"time\": \"%s.%06ldZ\", \"event\": \"%s\"", time,
                  now.tv_nsec / 1000, event);
     buffer_json(line, ", \"job_id\": ",

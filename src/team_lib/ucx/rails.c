@@ -59,7 +59,8 @@ bool rails_open(rails_t *rails, const tutti_job_t *job, worker_wishes_t first, i
     *rails = (rails_t){.job = job, .event_fd = epoll_create1(EPOLL_CLOEXEC), .timer_fd = -1};
     if (rails->event_fd < 0 || !add_timer(rails) || !random_bytes(&inbox.tag, sizeof(inbox.tag))) {
         const char *cause = text_errno(errno);
-        return fail(reason, *worker_advice() ? worker_advice() : cause);
+        const char *advice = worker_advice();
+        return fail(reason, *advice ? advice : cause);
     }
     if (!reserve_is_ready()) {
         const char *lack = shortage_of_memory(RESERVE_BYTES);
