@@ -25,7 +25,8 @@ EXTRA_lib_libtutti_la_DEPENDENCIES = src/api/libtutti.map
 
 moduledir = $(libdir)/tutti
 module_LTLIBRARIES =
-MODULE_FLAGS = -module -avoid-version -shared -export-symbols-regex '^tutti_team_lib$$'
+PLUGIN_FLAGS = -module -avoid-version -shared
+MODULE_FLAGS = $(PLUGIN_FLAGS) -export-symbols-regex '^tutti_team_lib$$'
 
 # The library looks for modules in the folder "tutti" beside it, in the build tree too.
 all-local: lib/libtutti.la

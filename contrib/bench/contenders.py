@@ -109,6 +109,7 @@ def on_the_peers_ucx(peers: Path) -> list[str]:
 def on_a_fast_wire(work: Path, peers: Path, ranks: int) -> list[Contender]:
     """UCX's own shared memory and single copy stand in for RDMA."""
     wire = ["UCX_TLS=sysv,cma,self", "UCX_MM_ERROR_HANDLING=y", "UCX_CMA_MEMORY_INVALIDATE=y"]
+    wire.append("UCX_RCACHE_ENABLE=try")  # UCX's default, and Tutti's on RDMA
     tutti = [f"{work}/prefix/bin/tutti", "run", "-n", str(ranks), *on_the_peers_ucx(peers), *wire]
     openmpi = ["env", *wire, *openmpi_launcher(peers, ranks), "--bind-to", "core", *OVER_UCX]
     return [

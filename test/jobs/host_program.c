@@ -1,13 +1,16 @@
 /* What programs do around Tutti: they close their standard streams, trap on floating-point
- * exceptions, cancel threads, exit at any moment, and fork. */
+ * exceptions, cancel threads, map memory, exit at any moment, and fork. */
+#include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <fenv.h>
 #include <float.h>
+#include <glob.h>
 #include <limits.h>
 #include <math.h>
 #include <pthread.h>
 #include <stdio.h>
+#include <sys/mman.h>
 #include <sys/time.h>
 #include <sys/wait.h>
 
@@ -399,6 +402,90 @@ TEST(a_failing_exit_tells_the_peers_before_older_handlers_run, .ranks = {2}, .jo
     int how;
     CHECK(waitpid(child, &how, 0) == child && WEXITSTATUS(how) == (me.rank ? 0 : 3) &&
           WIFEXITED(how));
+}
+
+/* ---- Threads that map memory ---- */
+
+/* Of the first instructions of the functions that UCX hooks. */
+static uint64_t hash_libc(void)
+{
+    static const char *const names[] = {"mmap", "munmap", "mremap", "madvise", "brk", "sbrk"};
+    void *libc = dlopen("libc.so.6", RTLD_LAZY | RTLD_NOLOAD);
+    uint64_t hash = 0;
+    for (size_t i = 0; i < COUNT_OF(names); i++)
+        hash = hash_bytes(hash, dlsym(libc, names[i]), 16);
+    dlclose(libc);
+    return hash;
+}
+
+static void map_and_unmap(void)
+{
+    void *page = mmap(NULL, 1, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    CHECK(page != MAP_FAILED && munmap(page, 1) == 0);
+}
+
+static void *map_until_told(void *is_done)
+{
+    while (!atomic_load((_Atomic bool *)is_done))
+        map_and_unmap();
+    return NULL;
+}
+
+static const char *needs_no_cached_device(void)
+{
+    glob_t found = {0};
+    int result = glob("{/sys/class/infiniband/*,/dev/knem,/dev/xpmem,/dev/gdrdrv}", GLOB_BRACE,
+                      NULL, &found);
+    globfree(&found);
+    return result == 0 ? "this host has a device for which UCX keeps a registration cache"
+                       : needs_plain_build();
+}
+
+/* The crash takes a thousand starts or so, and so it is the cause that is checked. */
+TEST(libc_is_not_rewritten_under_the_programs_threads, .ranks = {2}, .on = TCP,
+     .joins_itself = true, .skip = needs_no_cached_device)
+{
+    uint64_t before = hash_libc();
+    _Atomic bool is_done = false;
+    pthread_t mapper;
+    CHECK(pthread_create(&mapper, NULL, map_until_told, (void *)&is_done) == 0);
+    OK(join(NULL, &me.world));
+    is_done = true;
+    CHECK(pthread_join(mapper, NULL) == 0);
+    try_many_calls(me.world);
+    CHECK(hash_libc() == before);
+}
+
+static void note_event(int type, void *event, void *is_heard)
+{
+    (void)type, (void)event;
+    *(_Atomic bool *)is_heard = true;
+}
+
+TEST(a_program_that_turns_to_ucx_later_hears_of_munmap, .ranks = {2}, .on = TCP,
+     .skip = needs_plain_build)
+{
+    enum { VM_UNMAPPED = 1 << 17 }; /* a ucm_event_type_t */
+    typedef int8_t set_handler_t(int events, int priority, void (*)(int, void *, void *), void *);
+    leave_job();
+    void *ucm = dlopen("libucm.so.0", RTLD_LAZY | RTLD_NOLOAD);
+    set_handler_t *set_handler = (set_handler_t *)dlsym(ucm, "ucm_set_event_handler");
+    static _Atomic bool is_heard;
+    CHECK(set_handler(VM_UNMAPPED, 0, note_event, (void *)&is_heard) == 0);
+    map_and_unmap();
+    CHECK(is_heard);
+}
+
+/* This job uses no cache, so the hooks can only have come as UCX was loaded. */
+TEST(on_a_host_with_rdma_ucx_hooks_libc_as_early_as_it_can, .ranks = {2}, .on = TCP,
+     .joins_itself = true, .skip = needs_namespaces)
+{
+    keep_mounts_private();
+    shell("mount -t tmpfs none /sys/class && cd /sys/class && mkdir -p net infiniband/a/ports/1 && "
+          "ln -s /sys/devices/virtual/net/lo net && echo '4: ACTIVE' >infiniband/a/ports/1/state");
+    uint64_t before = hash_libc();
+    OK(join("NET_DEVICES=lo", &me.world));
+    CHECK(hash_libc() != before);
 }
 
 /* ---- Fork ---- */

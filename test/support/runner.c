@@ -40,7 +40,7 @@ static test_t *tests;
 typedef struct {
     const char *option;
     unsigned layouts;
-    const char *variables[3][2];
+    const char *variables[4][2];
 } wire_t;
 
 static const wire_t wires[] = {
@@ -54,7 +54,8 @@ static const wire_t wires[] = {
      UCX,
      {{"UCX_TLS", "sysv,cma,self"},
       {"UCX_MM_ERROR_HANDLING", "y"},
-      {"UCX_CMA_MEMORY_INVALIDATE", "y"}}},
+      {"UCX_CMA_MEMORY_INVALIDATE", "y"},
+      {"UCX_RCACHE_ENABLE", "try"}}},
 };
 
 void harness_add(test_t *test)

@@ -21,7 +21,7 @@ lib_tutti_ucx_la_SOURCES = \
     src/team_lib/ucx/worker.h
 lib_tutti_ucx_la_CPPFLAGS = $(AM_CPPFLAGS) $(UCX_CPPFLAGS)
 lib_tutti_ucx_la_LIBADD = libtransport.la libplan.la libcoll.la libutils.la $(UCX_LIBS)
-lib_tutti_ucx_la_LDFLAGS = $(MODULE_FLAGS)
+lib_tutti_ucx_la_LDFLAGS = $(PLUGIN_FLAGS) -export-symbols-regex '^(tutti_team_lib|ucm_set_global_opts)$$'
 lib_tutti_ucx_la_SOURCES += \
     src/team_lib/ucx/setup/address_view.c \
     src/team_lib/ucx/setup/address_view.h \
@@ -33,6 +33,7 @@ lib_tutti_ucx_la_SOURCES += \
     src/team_lib/ucx/setup/defaults.h \
     src/team_lib/ucx/setup/loaded.c \
     src/team_lib/ucx/setup/loaded.h \
+    src/team_lib/ucx/setup/memory_hooks.c \
     src/team_lib/ucx/setup/rdma.c \
     src/team_lib/ucx/setup/rdma.h \
     src/team_lib/ucx/setup/reserve.c \

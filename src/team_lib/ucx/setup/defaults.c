@@ -37,6 +37,12 @@ user_value_t defaults_user_value(const char *key)
     return value;
 }
 
+bool defaults_is_turned_off(const char *key)
+{
+    bool on = true;
+    return text_to_bool(defaults_user_value(key).text, &on) && !on;
+}
+
 uint64_t worker_segment_settings(void)
 {
     user_value_t sent = defaults_user_value("TCP_TX_SEG_SIZE");
@@ -106,6 +112,8 @@ bool defaults_apply(ucp_config_t *config, const worker_setting_t *wished, bool h
     defaults_set(config, "TLS", "^sm");
     /* Left to itself, UCX registers even the shortest message for TCP, in 500 instructions. */
     defaults_set(config, "ZCOPY_THRESH", !has_rdma && version_aborts_in_zero_copy() ? "inf" : "8k");
+    if (!has_rdma) /* see memory_hooks.c */
+        defaults_set(config, "RCACHE_ENABLE", "n");
     /* Else its first rendezvous tries cuMemAlloc and cuMemFree, which wait for a gated stream. */
     set_if_known(config, known, "RNDV_FRAG_MEM_TYPES", "host");
     bool has_all = true;

@@ -11,6 +11,8 @@ typedef struct {
 
 /* Keys lack the "UCX_". */
 user_value_t defaults_user_value(const char *key);
+/* By the user. */
+bool defaults_is_turned_off(const char *key);
 
 /* Returns whether the setting now has that value. */
 bool defaults_set(ucp_config_t *config, const char *key, const char *value);

@@ -89,6 +89,13 @@ static bool has_driver(const ports_t *ports, const char *drivers)
     return false;
 }
 
+bool rdma_host_has_ports(void)
+{
+    ports_t ports;
+    find_ports(&ports, "all");
+    return ports.count > 0;
+}
+
 bool worker_has_rdma_ports(const tutti_job_t *job)
 {
     ports_t ports;
@@ -104,12 +111,6 @@ bool rdma_needs_polling(const tutti_job_t *job)
 }
 
 /* ---- GPUDirect ---- */
-
-static bool is_turned_off(const char *key)
-{
-    bool on = true;
-    return text_to_bool(defaults_user_value(key).text, &on) && !on;
-}
 
 static bool kernel_registers_dma_buf(void)
 {
@@ -144,7 +145,7 @@ static bool has_dma_buf(void)
     ports_t ports;
     find_ports(&ports, "all");
     return has_driver(&ports, "mlx5_core,efa,bnxt_en") && version_has_dma_buf() &&
-           !is_turned_off("CUDA_COPY_DMABUF") && kernel_registers_dma_buf() &&
+           !defaults_is_turned_off("CUDA_COPY_DMABUF") && kernel_registers_dma_buf() &&
            gpu_exports_dma_buf();
 }
 
@@ -153,7 +154,7 @@ bool worker_has_gpudirect(void)
     bool has_peer_memory = access("/sys/module/nvidia_peermem", F_OK) == 0 ||
                            access("/sys/module/nv_peer_mem", F_OK) == 0 ||
                            access("/sys/kernel/mm/memory_peers/nv_mem", F_OK) == 0;
-    return (has_peer_memory || has_dma_buf()) && !is_turned_off("IB_GPU_DIRECT_RDMA");
+    return (has_peer_memory || has_dma_buf()) && !defaults_is_turned_off("IB_GPU_DIRECT_RDMA");
 }
 
 /* ---- Choosing among them ---- */

@@ -4,6 +4,9 @@
 
 #include "team_lib/ucx/worker.h"
 
+/* Whether any is up, whichever the user has chosen. */
+bool rdma_host_has_ports(void);
+
 /* Adds the ports that are up, or this rank's nearest ones, to a list of UCX's devices. */
 void rdma_add_ports(const tutti_job_t *job, char *list, size_t capacity);
 
