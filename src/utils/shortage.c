@@ -17,7 +17,7 @@
 #include "utils/cgroup.h"
 #include "utils/socket.h"
 
-enum { KEPT_TEXTS = 32, TEXT_BYTES = 200, POLLED_AT_ONCE = 64 };
+enum { KEPT_TEXTS = 32, POLLED_AT_ONCE = 64 };
 
 /* More than any buffer that Tutti or UCX takes for itself. */
 #define SOME_MEMORY (32 * MIB)
@@ -41,12 +41,12 @@ static _Atomic size_t expected_peers;
 PRINTF_LIKE(1, 2)
 static const char *keep_text(const char *format, ...)
 {
-    static char texts[KEPT_TEXTS][TEXT_BYTES];
+    static char texts[KEPT_TEXTS][SHORTAGE_TEXT_BYTES];
     static _Atomic unsigned count;
     char *text = texts[count++ % KEPT_TEXTS];
     va_list arguments;
     va_start(arguments, format);
-    vsnprintf(text, TEXT_BYTES, format, arguments);
+    vsnprintf(text, SHORTAGE_TEXT_BYTES, format, arguments);
     va_end(arguments);
     return text;
 }

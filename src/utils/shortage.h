@@ -10,6 +10,7 @@
 
 /* Every such text begins so. */
 #define SHORTAGE_OPENING "the limit on "
+enum { SHORTAGE_TEXT_BYTES = 200 };
 
 /* What a rank may use beside the program's own. Its control links and its buffers are in these. */
 enum { RANK_DESCRIPTORS = 64, DESCRIPTORS_PER_TCP_PEER = 2, RANK_THREADS = 8 };

@@ -1,6 +1,7 @@
 /* Jobs under each value of a limit, from hopeless to ample. Every rank gets the right results, or
  * an error that names the limit and an amount with which the job works. */
 #include <linux/capability.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -182,27 +183,40 @@ TEST(any_limit_on_address_space_works_or_is_named, .ranks = {4}, .on = SHM | TCP
                          .step = me.seed ? 19 * MIB : 7 * MIB, me.seed ? 1 : EVERY_RANK});
 }
 
+static void use_up_memory(void)
+{
+    for (size_t bytes = MIB; bytes > 0; bytes -= bytes > KIB ? bytes / 2 : 8)
+        for (void *volatile block = &bytes; block;)
+            block = malloc(bytes);
+}
+
+/* With the second seed, another call has spent Tutti's reserve, and the program has taken that too.
+ */
 static void run_out_of_memory(void *arg)
 {
     (void)arg;
     static int values[COUNT];
+    CHECK(me.seed == 0 || mallopt(M_ARENA_MAX, 1));
     OK(join("LOG_LEVEL=error\nRECORDER_SIZE=0", &me.world));
     model_sum(me.world);
     meet();
     if (me.rank == 1) {
         struct rlimit limit = {limit_for_address_space(0), RLIM_INFINITY};
         CHECK(setrlimit(RLIMIT_AS, &limit) == 0);
-        for (size_t bytes = MIB; bytes > 0; bytes /= 2)
-            for (void *volatile block = values; block;)
-                block = malloc(bytes);
+        use_up_memory();
+    }
+    if (me.rank == 1 && me.seed == 1) {
+        tutti_team_t *other;
+        CHECK(tutti_init(TUTTI_OPTIONS(.settings = "SIZE=1"), &other) < 0);
+        use_up_memory();
     }
     CHECK(tutti_allreduce(me.world, values, values, COUNT, TUTTI_INT32, TUTTI_SUM, NULL) < 0);
     SAYS(tutti_last_error(), "the limit on address space is ");
     meet();
 }
 
-TEST(a_rank_with_no_memory_at_all_still_tells_the_others, .ranks = {3}, .joins_itself = true,
-     .skip = needs_plain_build)
+TEST(a_rank_with_no_memory_at_all_still_tells_the_others, .ranks = {3, 9}, .seeds = 2,
+     .joins_itself = true, .skip = needs_plain_build)
 {
     run_in_child(run_out_of_memory, NULL);
 }

@@ -372,24 +372,30 @@ static void stop_writing(link_t *link, int error)
     link->sent = 0;
 }
 
-static void flush(link_t *link)
+/* Returns how many bytes the socket has taken. */
+static size_t transmit(link_t *link, struct iovec *parts, size_t count)
 {
-    if (link->out.bytes == 0)
-        return;
     /* The padding must not be merged with what follows, since virtual switches pass merged packets
      * of any size. */
     int flags = MSG_NOSIGNAL | (link->is_jumbo && !link->has_heard ? MSG_EOR : 0);
     ssize_t sent =
-        send(link->out_fd, link->out.data + link->sent, link->out.bytes - link->sent, flags);
-    if (sent >= 0) {
-        /* Moving the rest only when it is the smaller part keeps a long backlog linear. */
-        link->sent += (size_t)sent;
-        if (2 * link->sent >= link->out.bytes) {
-            buffer_drop_front(&link->out, link->sent);
-            link->sent = 0;
-        }
-    } else if (errno != EAGAIN && errno != EINTR) {
+        sendmsg(link->out_fd, &(struct msghdr){.msg_iov = parts, .msg_iovlen = count}, flags);
+    if (sent < 0 && errno != EAGAIN && errno != EINTR)
         stop_writing(link, errno);
+    return sent < 0 ? 0 : (size_t)sent;
+}
+
+static void flush(link_t *link)
+{
+    if (link->out.bytes == 0)
+        return;
+    size_t sent = transmit(
+        link, &(struct iovec){link->out.data + link->sent, link->out.bytes - link->sent}, 1);
+    /* Moving the rest only when it is the smaller part keeps a long backlog linear. */
+    link->sent += sent;
+    if (2 * link->sent >= link->out.bytes) {
+        buffer_drop_front(&link->out, link->sent);
+        link->sent = 0;
     }
 }
 
@@ -417,16 +423,23 @@ static void fill(link_t *link)
 void overlay_send(link_t *link, frame_type_t type, const void *head, size_t head_bytes,
                   const void *body, size_t body_bytes)
 {
-    if (link->out_broke_at > 0)
+    if (link->out_broke_at > 0 || link->out.failed)
         return;
     frame_t frame = {type, (uint32_t)(head_bytes + body_bytes)};
-    buffer_add(&link->out, &frame, sizeof(frame));
-    buffer_add(&link->out, head, head_bytes);
-    buffer_add(&link->out, body, body_bytes);
-    buffer_add(&link->out, "\0\0\0\0\0\0\0", -(size_t)frame.bytes % 8);
+    struct iovec parts[] = {{&frame, sizeof(frame)},
+                            {(void *)head, head_bytes},
+                            {(void *)body, body_bytes},
+                            {&(uint64_t){0}, -(size_t)frame.bytes % 8}};
+    bool has_backlog = link->out.bytes > 0;
+    size_t sent = has_backlog ? 0 : transmit(link, parts, COUNT_OF(parts));
+    for (size_t i = 0; i < COUNT_OF(parts) && link->out_broke_at == 0; i++) {
+        if (sent < parts[i].iov_len)
+            buffer_add(&link->out, (const char *)parts[i].iov_base + sent, parts[i].iov_len - sent);
+        sent -= min_size(sent, parts[i].iov_len);
+    }
     if (link->out.failed)
         link->error = ENOMEM;
-    else
+    else if (has_backlog)
         flush(link);
 }
 
@@ -505,8 +518,10 @@ void overlay_poll(overlay_t *overlay, struct pollfd *others, int other_count, do
         free(overlay->polls);
         overlay->polls = calloc(2 * count, sizeof(*overlay->polls));
         overlay->poll_capacity = overlay->polls ? count : 0;
-        if (!overlay->polls)
+        if (!overlay->polls) {
+            rest_after_failed_poll();
             return;
+        }
     }
     deadline = min_double(deadline, handshake_prepare(&overlay->handshaker, overlay->polls));
     struct pollfd *entry = overlay->polls + HANDSHAKE_POLL_COUNT;

@@ -115,7 +115,7 @@ bool overlay_connect_within(overlay_t *overlay, int rank, double seconds);
 link_t *overlay_link(const overlay_t *overlay, int rank);
 void overlay_remove(link_t *link);
 
-/* The payload is the two parts, one after the other. */
+/* The payload is the two parts, one after the other. It needs no memory if the socket has room. */
 void overlay_send(link_t *link, frame_type_t type, const void *head, size_t head_bytes,
                   const void *body, size_t body_bytes);
 /* The complete frame after `previous`, or the first unread one; NULL if there is none. */

@@ -194,6 +194,8 @@ void port_serve_links(monitor_t *monitor)
     LIST_FOR_EACH (link, links, link_t, link) {
         if (!link->error)
             continue;
+        if (link->error == ENOMEM)
+            control_give_up(monitor->control);
         if (!link->is_closed)
             log_line(&context->settings.logger, TUTTI_LOG_DEBUG,
                      "the control connection to rank %d ended: %s", link->peer,

@@ -159,6 +159,7 @@ control_link_t *control_add_link(control_t *control, int rank, void *connection,
 {
     control_link_t *link = links_add(control, rank, connection, origin);
     if (!link) {
+        links_say_given_up(control, connection, shortage_of_some_memory());
         control->port->close(control->arg, connection);
         return NULL;
     }
@@ -184,8 +185,12 @@ void control_receive(control_t *control, control_link_t *link, const void *segme
 {
     const char *frame = NULL;
     size_t frame_bytes = link_take_segment(control, link, segment, bytes, &frame);
-    if (link->peer_has_given_up)
+    if (link->peer_has_given_up) {
+        if (frame_bytes > 0)
+            teams_explain_shortage(control, link->rank, frame, frame_bytes);
         detector_declare(control, ONE_RANK(link->rank), LOSS_REFUSING);
+        return;
+    }
     if (frame_bytes == 0)
         return;
     size_t at = 0;
@@ -302,11 +307,16 @@ void control_set_time(control_t *control, double now)
     control->now = max_double(control->now, now);
 }
 
-static void give_up_the_job(control_t *control)
+/* The others hear first, since a caller that sees the status may end the process. */
+void control_give_up(control_t *control)
 {
-    char text[300];
+    control->is_broken = true;
     const char *shortage = shortage_of_some_memory();
     shortage_spend_reserve();
+    FOR_EACH_LINK (link, control)
+        if (link_is_open(link))
+            links_say_given_up(control, link->connection, shortage);
+    char text[300];
     text_format(text, sizeof(text), "rank %d has no memory left for its part in the job%s%s",
                 control->rank, shortage ? "; " : "", shortage ? shortage : "");
     LIST_FOR_EACH (watch, &control->teams, team_watch_t, link)
@@ -332,7 +342,7 @@ static double advance(control_t *control, bool is_tick)
     if (!control_is_broken(control))
         links_flush(control, is_tick);
     if (control_is_broken(control))
-        give_up_the_job(control);
+        control_give_up(control);
     return min_double(control->due, control->next_tick);
 }
 

@@ -120,6 +120,8 @@ double control_run(control_t *control);
 void control_leave(control_t *control);
 bool control_has_left(const control_t *control);
 void control_close_links(control_t *control);
+/* For lack of memory. The neighbours are told, and this rank's teams fail. */
+void control_give_up(control_t *control);
 
 /* ---- Links. Start-up gives a founder those to the ranks a power of two away. ---- */
 

@@ -176,6 +176,8 @@ void teams_remove(control_t *control, team_watch_t *watch);
 /* On all ranks. */
 void teams_fail(control_t *control, const team_watch_t *watch, tutti_status_t status,
                 const char *format, ...) PRINTF_LIKE(4, 5);
+/* Fails the teams of a rank that has given up, on all ranks, with its text on the limit. */
+void teams_explain_shortage(control_t *control, int rank, const char *text, size_t bytes);
 /* Those ranks have just become absent for that cause. */
 void teams_lose(control_t *control, rank_set_t ranks, loss_t cause);
 void teams_stop_ticking(control_t *control, team_watch_t *watch);

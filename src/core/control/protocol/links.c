@@ -2,8 +2,11 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "core/control/protocol/internal.h"
+#include "utils/shortage.h"
+#include "utils/text.h"
 
 #define WINDOW_BYTES (32 * KIB)
 #define SEGMENT_BYTES (16 * KIB)
@@ -103,6 +106,14 @@ void links_close_due(control_t *control)
         control->port->close(control->arg, link->connection);
         link_free(link);
     }
+}
+
+void links_say_given_up(control_t *control, void *connection, const char *shortage)
+{
+    char text[SHORTAGE_TEXT_BYTES + 8] = ""; /* with its padding */
+    text_format(text, sizeof(text), "%s", shortage ? shortage : "");
+    control->port->send(control->arg, connection, &(segment_head_t){.flags = CLOSES | GIVES_UP},
+                        sizeof(segment_head_t), text, round_up(strlen(text), 8));
 }
 
 void links_free(control_t *control)
@@ -266,20 +277,20 @@ size_t link_take_segment(control_t *control, control_link_t *link, const void *s
     const segment_head_t *head = segment;
     if (link->has_ended || bytes < sizeof(*head) || bytes % 8)
         return 0;
+    bytes -= sizeof(*head);
+    *frame = (const char *)(head + 1);
     if (head->flags & CLOSES) {
         control->saw_leave |= (head->flags & LEAVES) != 0;
         link->peer_has_given_up = head->flags & GIVES_UP;
         link_end(control, link);
-        return 0;
+        return link->peer_has_given_up ? bytes : 0;
     }
-    bytes -= sizeof(*head);
     link->unacknowledged -= min_size(link->unacknowledged, head->acknowledged);
     link->waiting_since = control->now;
     link->to_acknowledge += charge_of(bytes);
     link->has_heard = true;
     link->peer_owes_votes = head->flags & OWES_VOTES;
     control->has_caught_up |= !link->peer_owes_votes && link->rank < control->elders;
-    *frame = (const char *)(head + 1);
     if (head->flags & ENDS_FRAME && !link->arriving.bytes)
         return bytes;
     allocation_append(&link->arriving, head + 1, bytes);

@@ -74,6 +74,9 @@ control_link_t *links_to(const control_t *control, int rank);
 void link_retire(control_t *control, control_link_t *link, double seconds);
 void link_end(control_t *control, control_link_t *link);
 void links_close_due(control_t *control);
+/* The last word of a rank that has no memory to go on. It needs none, and has as its body the text
+ * that names the limit, if one is known. */
+void links_say_given_up(control_t *control, void *connection, const char *shortage);
 /* Frees them without a word to the port. */
 void links_free(control_t *control);
 
@@ -89,7 +92,7 @@ void links_flush(control_t *control, bool is_tick);
 uint64_t links_sent_serial(const control_t *control);
 
 /* Returns the bytes of the frame that the segment completes, or 0. The frame is good until the next
- * segment, or link_release_frame. */
+ * segment, or link_release_frame. If the peer has given up, it is the text of its last word. */
 size_t link_take_segment(control_t *control, control_link_t *link, const void *segment,
                          size_t bytes, const char **frame);
 void link_release_frame(control_link_t *link);

@@ -233,6 +233,15 @@ static void lose_members(control_t *control, team_watch_t *watch, rank_set_t ran
     rank_set_free(&lost);
 }
 
+void teams_explain_shortage(control_t *control, int rank, const char *text, size_t bytes)
+{
+    LIST_FOR_EACH (watch, &control->teams, team_watch_t, link)
+        if (rank_set_has(watch->members, rank) && !rank_set_has(watch->departed, rank))
+            teams_fail(control, watch, TUTTI_ERR_PEER_LOST,
+                       "%s was lost: it has no memory left for its part in the job; %.*s",
+                       control->port->name_of(control->arg, rank).text, (int)bytes, text);
+}
+
 void teams_lose(control_t *control, rank_set_t ranks, loss_t cause)
 {
     LIST_FOR_EACH (watch, &control->teams, team_watch_t, link)
