@@ -11,7 +11,9 @@ cd "$root"
 work=$root/build-check
 # A stage has two parts. make_STAGE needs no timing, and runs in the background on whatever
 # the tests leave of the cores. test_STAGE waits for it.
-all_stages=(jobs wires cuda tools address thread dist torch unit arm lint)
+all_stages=(jobs wires cuda tools address thread torch dist unit arm lint)
+# These use one core or less, so the stages that follow run beside them.
+side_stages=(tools torch)
 
 # ---- Reporting: a line of TAP for each result ----
 
@@ -295,6 +297,13 @@ run_stage() {
     fi
 }
 
+finish_side_stage() {
+    [ -n "${side:-}" ] || return 0
+    wait "$side" || echo "not ok - a stage ended with status $?"
+    cat "$work/side.tap"
+    side=
+}
+
 run_stages() {
     make_main || return 0
     setsid chrt --idle 0 "$root/contrib/check.sh" --background "$@" &
@@ -302,8 +311,15 @@ run_stages() {
     trap 'kill -- "-$background" 2>/dev/null' EXIT
     trap exit INT TERM
     for stage; do
-        run_stage "$stage"
+        if [[ " ${side_stages[*]} " = *" $stage "* ]]; then
+            finish_side_stage
+            run_stage "$stage" >"$work/side.tap" &
+            side=$!
+        else
+            run_stage "$stage"
+        fi
     done
+    finish_side_stage
     echo finished >"$work/finished"
 }
 
