@@ -22,6 +22,7 @@ test_run_ucx_SOURCES = \
     src/team_lib/ucx/setup/defaults.c \
     src/team_lib/ucx/setup/loaded.c \
     src/team_lib/ucx/setup/rdma.c \
+    src/team_lib/ucx/setup/reserve.c \
     src/team_lib/ucx/setup/versions.c \
     src/team_lib/ucx/worker.c \
     test/unit/main.c \

@@ -1,8 +1,11 @@
 /* Opening UCX's worker, on a host whose RDMA ports and GPU driver exist only in a mock sysfs. */
+#include <dlfcn.h>
+#include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <sys/epoll.h>
+#include <sys/mman.h>
 #include <sys/mount.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -12,6 +15,7 @@
 #include <unistd.h>
 
 #include "team_lib/ucx/setup/rdma.h"
+#include "team_lib/ucx/setup/reserve.h"
 #include "team_lib/ucx/setup/versions.h"
 #include "unit.h"
 #include "utils/text.h"
@@ -184,6 +188,60 @@ UNIT(a_peer_may_die_while_both_ends_connect)
         close(pair[0]);
     }
     assert_true(noticed > 12);
+}
+
+static void use_up_memory(void)
+{
+    char line[256];
+    FILE *sizes = fopen("/proc/self/statm", "r");
+    assert_non_null(fgets(line, sizeof(line), sizes));
+    fclose(sizes);
+    struct rlimit limit = {strtoul(line, NULL, 10) * (size_t)getpagesize(), RLIM_INFINITY};
+    assert_int_equal(setrlimit(RLIMIT_AS, &limit), 0);
+    for (size_t bytes = MIB; bytes > 0; bytes -= bytes > KIB ? bytes / 2 : 8)
+        for (void *volatile block = &bytes; block;)
+            block = malloc(bytes);
+}
+
+static void close_endpoint_without_memory(bool has_spent_reserve)
+{
+    int ends[2];
+    char path[32];
+    assert_int_equal(pipe(ends), 0);
+    text_format(path, sizeof(path), "/proc/self/fd/%d", ends[0]); /* it then connects to itself */
+    int fd = open(path, O_RDWR);
+    reserve_intercept();
+    assert_true(reserve_is_ready());
+    worker_t workers[2];
+    ucp_ep_h endpoints[2];
+    for (int i = 0; i < 2; i++)
+        endpoints[i] = connect_over(fd, &workers[i], false, 50, &(bool){false});
+    ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
+                                 .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    ucp_ep_close_nbx(endpoints[0], &force); /* it sets up what the workers share */
+    if (has_spent_reserve)
+        munmap(atomic_exchange(&reserve_held, NULL), RESERVE_BYTES);
+    use_up_memory();
+    ucp_ep_close_nbx(endpoints[1], &force);
+}
+
+/* UCX aborts if it cannot add the endpoint to a hash table. */
+UNIT(an_endpoint_closes_though_no_memory_is_left)
+{
+    if (dlsym(RTLD_DEFAULT, "__sanitizer_get_allocated_size")) {
+        print_message("a sanitizer's malloc ends the process when it fails\n");
+        skip();
+    }
+    for (int has_spent_reserve = 0; has_spent_reserve < 2; has_spent_reserve++) {
+        pid_t child = fork();
+        if (child == 0) {
+            close_endpoint_without_memory(has_spent_reserve);
+            _exit(0);
+        }
+        int how;
+        assert_int_equal(waitpid(child, &how, 0), child);
+        assert_int_equal(how, 0);
+    }
 }
 
 UNIT(a_rail_has_only_its_own_interface)

@@ -25,6 +25,11 @@ const void *version_libuct(void)
     return dlsym(RTLD_DEFAULT, "uct_query_components");
 }
 
+const void *version_libucp(void)
+{
+    return ucp_get_version_string();
+}
+
 /* Up to 1.20.0, a name of the wrong form is accepted and ignored. */
 const char *version_key(const char *key)
 {

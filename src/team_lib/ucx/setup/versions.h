@@ -5,9 +5,10 @@
 #include <stdbool.h>
 #include <ucs/config/parser.h>
 
-/* Addresses within those two libraries, for loaded.h. */
+/* Addresses within those libraries, for loaded.h. */
 const void *version_libucs(void);
 const void *version_libuct(void);
+const void *version_libucp(void);
 
 /* The name under which ucp_config_modify applies a key such as "TCP_CONN_NB". */
 const char *version_key(const char *key);
