@@ -8,6 +8,7 @@
 #include "core/component/modules.h"
 #include "core/context/memories.h"
 #include "core/select/selector.h"
+#include "utils/shortage.h"
 #include "utils/text.h"
 
 /* Sends the texts themselves only if their hashes differ. */
@@ -93,6 +94,8 @@ static void expect(bool willing, tutti_reason_t *reason)
         *reason->text = '\0';
     else if (!*reason->text)
         text_format(reason->text, sizeof(reason->text), "it declined");
+    else if (strstr(reason->text, " of memory"))
+        error_blame_limit(reason->text, sizeof(reason->text), shortage_of_some_memory());
 }
 
 static bool connect_founders(const tutti_job_t *job, job_lib_t *lib, tutti_reason_t *reason)
