@@ -37,9 +37,9 @@ tap() {
     [ $status = 0 ] || grep -q '^not ok' <<<"$output" || echo "not ok - $* ended with status $status"
 }
 
-# pytest_as_tap PYTHON ARGUMENT...
+# pytest_as_tap PYTHON ARGUMENT...: a side stage would otherwise ignore those signals.
 pytest_as_tap() {
-    "$1" -m pytest -q -rfEps --no-fold-skipped --show-capture=no --tb=short -W ignore -p no:cacheprovider "${@:2}" |
+    env --default-signal=INT,QUIT "$1" -m pytest -q -rfEps --no-fold-skipped --show-capture=no --tb=short -W ignore -p no:cacheprovider "${@:2}" |
         sed -E 's/^PASSED /ok - /; s/^(FAILED|ERROR) /not ok - /; s/^SKIPPED ([^ ]*)/ok - \1 # SKIP/'
 }
 
@@ -308,7 +308,7 @@ run_stages() {
     make_main || return 0
     setsid chrt --idle 0 "$root/contrib/check.sh" --background "$@" &
     background=$!
-    trap 'kill -- "-$background" 2>/dev/null' EXIT
+    trap 'kill -- "-$background" ${side:-} 2>/dev/null' EXIT
     trap exit INT TERM
     for stage; do
         if [[ " ${side_stages[*]} " = *" $stage "* ]]; then

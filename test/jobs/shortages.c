@@ -198,6 +198,9 @@ static void run_out_of_memory(void *arg)
     static int values[COUNT];
     CHECK(me.seed == 0 || mallopt(M_ARENA_MAX, 1));
     OK(join("LOG_LEVEL=error\nRECORDER_SIZE=0", &me.world));
+    tutti_team_t *pair; /* of nine ranks, these two have no control link */
+    bool is_in_pair = me.rank == 1 || me.rank == min_int(me.size - 1, 4);
+    OK(tutti_team_split(me.world, is_in_pair, me.rank, &pair, NULL));
     model_sum(me.world);
     meet();
     if (me.rank == 1) {
@@ -212,6 +215,10 @@ static void run_out_of_memory(void *arg)
     }
     CHECK(tutti_allreduce(me.world, values, values, COUNT, TUTTI_INT32, TUTTI_SUM, NULL) < 0);
     SAYS(tutti_last_error(), "the limit on address space is ");
+    if (me.seed == 1 && is_in_pair) {
+        CHECK(tutti_barrier(pair, NULL) < 0);
+        SAYS(tutti_last_error(), "rank 1 ", "the limit on address space is ");
+    }
     meet();
 }
 

@@ -95,7 +95,8 @@ static void sleep_until(monitor_t *monitor, transport_wait_t *wait, double until
         polls[next++].fd = service->fd;
     }
 
-    overlay_poll(context->overlay, polls, count, until, &context->watch);
+    if (!overlay_poll(context->overlay, polls, count, until, &context->watch))
+        control_give_up(monitor_control(context));
 
     wait->was_woken = false;
     for (int i = POLL_SERVICES; i < count; i++)

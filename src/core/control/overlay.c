@@ -22,6 +22,9 @@ enum { PATIENT_ROUND = 1000, NO_OTHER_ATTEMPT = 2 * PATIENT_ROUND };
 /* After a link's outgoing connection has broken, its peer's death may still show on the other. */
 #define LAST_WORDS_SECONDS 0.5
 
+/* After the memory for polling could not be had. */
+#define RETRY_SECONDS 10e-3
+
 #define USUAL_MTU ((size_t)1500)
 /* The padding leaves room for these, and so is one packet when it is sent again. */
 #define MAX_TCP_OPTIONS ((size_t)40)
@@ -466,7 +469,7 @@ void overlay_take(link_t *link, const frame_t *frame)
 /* poll counts unused entries against the limit on open files, so they are left out. */
 static void poll_used(overlay_t *overlay, size_t count, double deadline, lock_t *lock)
 {
-    struct pollfd *packed = overlay->polls + count;
+    struct pollfd *packed = count ? overlay->polls + count : NULL;
     size_t used = 0;
     for (size_t i = 0; i < count; i++)
         if (overlay->polls[i].fd >= 0)
@@ -508,20 +511,28 @@ static void serve_link(overlay_t *overlay, link_t *link, const struct pollfd *po
             (struct ended_link){link->peer, link->ip, link->scope};
 }
 
-void overlay_poll(overlay_t *overlay, struct pollfd *others, int other_count, double deadline,
+static bool make_room_for_polls(overlay_t *overlay, size_t count)
+{
+    if (count <= overlay->poll_capacity)
+        return true;
+    struct pollfd *polls = calloc(2 * count, sizeof(*polls));
+    if (polls) {
+        free(overlay->polls);
+        overlay->polls = polls;
+        overlay->poll_capacity = count;
+    }
+    return polls != NULL;
+}
+
+bool overlay_poll(overlay_t *overlay, struct pollfd *others, int other_count, double deadline,
                   lock_t *lock)
 {
     size_t count = HANDSHAKE_POLL_COUNT + (size_t)other_count;
     LIST_FOR_EACH (link, &overlay->links, link_t, link)
         count += 2;
-    if (count > overlay->poll_capacity) {
-        free(overlay->polls);
-        overlay->polls = calloc(2 * count, sizeof(*overlay->polls));
-        overlay->poll_capacity = overlay->polls ? count : 0;
-        if (!overlay->polls) {
-            rest_after_failed_poll();
-            return;
-        }
+    if (!make_room_for_polls(overlay, count)) {
+        poll_used(overlay, 0, min_double(deadline, clock_seconds() + RETRY_SECONDS), lock);
+        return false;
     }
     deadline = min_double(deadline, handshake_prepare(&overlay->handshaker, overlay->polls));
     struct pollfd *entry = overlay->polls + HANDSHAKE_POLL_COUNT;
@@ -543,6 +554,7 @@ void overlay_poll(overlay_t *overlay, struct pollfd *others, int other_count, do
     }
     drop_abandoned_half_links(overlay);
     handshake_serve(&overlay->handshaker, overlay->polls);
+    return true;
 }
 
 double overlay_quiet_seconds(const link_t *link)

@@ -123,8 +123,8 @@ const frame_t *overlay_peek(const link_t *link, const frame_t *previous);
 void overlay_take(link_t *link, const frame_t *frame);
 
 /* Waits for traffic, for the caller's own descriptors or for the deadline, and moves bytes. `lock`,
- * if given, is released while it waits. */
-void overlay_poll(overlay_t *overlay, struct pollfd *others, int other_count, double deadline,
+ * if given, is released while it waits. False if it has only rested, for lack of memory. */
+bool overlay_poll(overlay_t *overlay, struct pollfd *others, int other_count, double deadline,
                   lock_t *lock);
 
 /* For how long nothing has come from the peer's host, not even the answer to a keepalive. */

@@ -51,6 +51,7 @@ static const fact_ops_t *const fact_kinds[FACT_KINDS] = {
     [FACT_LOSSES] = &loss_facts,       [FACT_BALLOT] = &ballot_facts,
     [FACT_QUERY] = &query_facts,       [FACT_WARNING] = &warning_facts,
     [FACT_DUMP] = &dump_facts,         [FACT_REJECTIONS] = &rejection_facts,
+    [FACT_SHORTAGE] = &shortage_facts,
 };
 
 control_t *control_create(const control_config_t *config, double now)
@@ -186,9 +187,7 @@ void control_receive(control_t *control, control_link_t *link, const void *segme
     const char *frame = NULL;
     size_t frame_bytes = link_take_segment(control, link, segment, bytes, &frame);
     if (link->peer_has_given_up) {
-        if (frame_bytes > 0)
-            teams_explain_shortage(control, link->rank, frame, frame_bytes);
-        detector_declare(control, ONE_RANK(link->rank), LOSS_REFUSING);
+        detector_hear_give_up(control, link->rank, frame, frame_bytes);
         return;
     }
     if (frame_bytes == 0)

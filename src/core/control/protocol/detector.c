@@ -26,8 +26,11 @@
  * - No rank becomes present again.
  * - Only evidence that a split network cannot fake makes a rank gone. */
 #include <math.h>
+#include <string.h>
 
 #include "core/control/protocol/internal.h"
+#include "utils/shortage.h"
+#include "utils/text.h"
 
 /* A rank that refuses a new link may have left, with its word still on the way. */
 #define WORD_DELAY_SECONDS 1.0
@@ -143,6 +146,39 @@ const fact_ops_t loss_facts = {.unites = true,
                                .is_lazy = is_lazy,
                                .learn = learn,
                                .is_needed = is_needed};
+
+/* ---- FACT_SHORTAGE: the limit that a rank named as it gave up. It precedes its loss. ---- */
+
+static fact_key_t shortage_key(int rank)
+{
+    return (fact_key_t){FACT_SHORTAGE, 0, (uint64_t)rank};
+}
+
+void detector_hear_give_up(control_t *control, int rank, const char *shortage, size_t bytes)
+{
+    char text[SHORTAGE_TEXT_BYTES];
+    text_format(text, sizeof(text), "%.*s", (int)bytes, shortage);
+    if (*text)
+        facts_publish(control, &(fact_value_t){.key = shortage_key(rank),
+                                               .body = text,
+                                               .body_bytes = strlen(text) + 1});
+    detector_declare(control, ONE_RANK(rank), LOSS_REFUSING);
+}
+
+const char *detector_shortage_of(const control_t *control, int rank)
+{
+    const fact_t *fact = facts_find(control, shortage_key(rank));
+    return fact ? fact->value.body : NULL;
+}
+
+static bool is_valid_shortage(const fact_value_t *value)
+{
+    return value->key.subject < MAX_RANKS &&
+           ((const char *)value->body)[value->body_bytes - 1] == '\0';
+}
+
+const fact_ops_t shortage_facts = {
+    .min_body_bytes = 1, .is_valid = is_valid_shortage, .is_needed = is_needed};
 
 /* ---- Evidence ---- */
 

@@ -36,12 +36,13 @@ typedef enum {
     FACT_QUERY,      /* stall.c */
     FACT_WARNING,    /* stall.c */
     FACT_DUMP,       /* control.c */
+    FACT_SHORTAGE,   /* detector.c */
     FACT_KINDS
 } fact_kind_t;
 
 typedef struct {
     uint32_t kind, index;
-    uint64_t subject; /* a team's id, a newcomer's name, or 0 */
+    uint64_t subject; /* a team's id, a newcomer's name, a rank, or 0 */
 } fact_key_t;
 
 /* Compared word by word. */

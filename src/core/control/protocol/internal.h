@@ -176,8 +176,6 @@ void teams_remove(control_t *control, team_watch_t *watch);
 /* On all ranks. */
 void teams_fail(control_t *control, const team_watch_t *watch, tutti_status_t status,
                 const char *format, ...) PRINTF_LIKE(4, 5);
-/* Fails the teams of a rank that has given up, on all ranks, with its text on the limit. */
-void teams_explain_shortage(control_t *control, int rank, const char *text, size_t bytes);
 /* Those ranks have just become absent for that cause. */
 void teams_lose(control_t *control, rank_set_t ranks, loss_t cause);
 void teams_stop_ticking(control_t *control, team_watch_t *watch);
@@ -188,11 +186,15 @@ bool teams_has_listeners(const control_t *control, uint64_t id, rank_set_t membe
 
 /* ---- detector.c ---- */
 
-extern const fact_ops_t loss_facts;
+extern const fact_ops_t loss_facts, shortage_facts;
 
 bool detector_is_absent(const control_t *control, int rank);
 /* The first holds for all ranks, and the second for this one alone. */
 void detector_declare(control_t *control, rank_set_t ranks, loss_t cause);
+/* Its last word was that it has no memory left, with that text on the limit, which may be empty. */
+void detector_hear_give_up(control_t *control, int rank, const char *shortage, size_t bytes);
+/* That text, or NULL. */
+const char *detector_shortage_of(const control_t *control, int rank);
 void detector_lose(control_t *control, rank_set_t ranks, loss_t cause);
 
 /* ---- outcasts.c, which the detector uses in turn ---- */

@@ -204,9 +204,12 @@ static void fail_for_loss(control_t *control, const team_watch_t *watch, int ran
                            "or a firewall rejects them"),
         [LOSS_REJECTING] =
             "it has lost touch with this rank for too long, and the job goes on without this one"};
-    char text[400];
-    text_format(text, sizeof(text), "%s was lost: %s",
-                control->port->name_of(control->arg, rank).text, reasons[cause]);
+    char text[FAILURE_TEXT_BYTES];
+    const char *shortage = detector_shortage_of(control, rank);
+    text_format(text, sizeof(text), "%s was lost: %s%s",
+                control->port->name_of(control->arg, rank).text,
+                shortage ? "it has no memory left for its part in the job; " : "",
+                shortage ? shortage : reasons[cause]);
     /* A host that drops out takes all its ranks, and is one incident. */
     uint64_t culprit =
         cause == LOSS_SILENT ? control->port->machine_of(control->arg, rank) : (uint64_t)rank;
@@ -231,15 +234,6 @@ static void lose_members(control_t *control, team_watch_t *watch, rank_set_t ran
         depart(control, watch, lost, 0, rank_set_first(lost));
     control->port->team_changed(control->arg, watch->team);
     rank_set_free(&lost);
-}
-
-void teams_explain_shortage(control_t *control, int rank, const char *text, size_t bytes)
-{
-    LIST_FOR_EACH (watch, &control->teams, team_watch_t, link)
-        if (rank_set_has(watch->members, rank) && !rank_set_has(watch->departed, rank))
-            teams_fail(control, watch, TUTTI_ERR_PEER_LOST,
-                       "%s was lost: it has no memory left for its part in the job; %.*s",
-                       control->port->name_of(control->arg, rank).text, (int)bytes, text);
 }
 
 void teams_lose(control_t *control, rank_set_t ranks, loss_t cause)
