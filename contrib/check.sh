@@ -297,10 +297,18 @@ run_stage() {
     fi
 }
 
+start_side_stage() {
+    finish_side_stage
+    echo "not ok - the stage $1 ran to its end" >"$work/side.end"
+    { run_stage "$1" && : >"$work/side.end"; } >"$work/side.tap" &
+    side=$!
+}
+
+# The shell forgets a child that has ended once its process id is used again.
 finish_side_stage() {
     [ -n "${side:-}" ] || return 0
-    wait "$side" || echo "not ok - a stage ended with status $?"
-    cat "$work/side.tap"
+    wait "$side" 2>/dev/null || true
+    cat "$work/side.tap" "$work/side.end"
     side=
 }
 
@@ -308,13 +316,11 @@ run_stages() {
     make_main || return 0
     setsid chrt --idle 0 "$root/contrib/check.sh" --background "$@" &
     background=$!
-    trap 'kill -- "-$background" ${side:-} 2>/dev/null' EXIT
+    trap 'kill -- "-$background" $(jobs -rp) 2>/dev/null' EXIT
     trap exit INT TERM
     for stage; do
         if [[ " ${side_stages[*]} " = *" $stage "* ]]; then
-            finish_side_stage
-            run_stage "$stage" >"$work/side.tap" &
-            side=$!
+            start_side_stage "$stage"
         else
             run_stage "$stage"
         fi
