@@ -91,6 +91,7 @@ TEST(reports_for_a_stopped_rank_wait_and_do_not_get_it_lost, .hosts = {"01"}, .o
     model_sum(me.world);
     for (int i = 0; i < TEAMS; i++)
         FAILS(tutti_barrier(teams[i], NULL), TUTTI_ERR_ABORTED, reason);
+    meet(); /* a rank that leaves does not wait for a peer that has not answered since its stop */
     destroy_many(teams, TEAMS);
 }
 
