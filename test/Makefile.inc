@@ -19,6 +19,7 @@ HARNESS = \
     test/support/reference.c \
     test/support/reference.h \
     test/support/runner.c \
+    test/support/exhaustion.h \
     test/support/tickets.h
 test_run_jobs_SOURCES = $(HARNESS)
 test_run_jobs_CPPFLAGS = $(TEST_CPPFLAGS)

@@ -6,6 +6,7 @@
 #include <sys/mman.h>
 #include <sys/syscall.h>
 
+#include "exhaustion.h"
 #include "model.h"
 #include "utils/shortage.h"
 #include "utils/standard_streams.h"
@@ -181,13 +182,6 @@ TEST(any_limit_on_address_space_works_or_is_named, .ranks = {4}, .on = SHM | TCP
     run_sweep(&(sweep_t){"the limit on address space is ", "`ulimit -v`", RLIMIT_AS, KIB,
                          limit_for_address_space, .least = MIB, .most = 260 * MIB,
                          .step = me.seed ? 19 * MIB : 7 * MIB, me.seed ? 1 : EVERY_RANK});
-}
-
-static void use_up_memory(void)
-{
-    for (size_t bytes = MIB; bytes > 0; bytes -= bytes > KIB ? bytes / 2 : 8)
-        for (void *volatile block = &bytes; block;)
-            block = malloc(bytes);
 }
 
 /* With the second seed, another call has spent Tutti's reserve, and the program has taken that too.

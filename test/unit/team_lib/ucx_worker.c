@@ -14,6 +14,7 @@
 #include <ucs/debug/log_def.h>
 #include <unistd.h>
 
+#include "exhaustion.h"
 #include "team_lib/ucx/setup/rdma.h"
 #include "team_lib/ucx/setup/reserve.h"
 #include "team_lib/ucx/setup/versions.h"
@@ -190,7 +191,7 @@ UNIT(a_peer_may_die_while_both_ends_connect)
     assert_true(noticed > 12);
 }
 
-static void use_up_memory(void)
+static void freeze_address_space(void)
 {
     char line[256];
     FILE *sizes = fopen("/proc/self/statm", "r");
@@ -198,9 +199,6 @@ static void use_up_memory(void)
     fclose(sizes);
     struct rlimit limit = {strtoul(line, NULL, 10) * (size_t)getpagesize(), RLIM_INFINITY};
     assert_int_equal(setrlimit(RLIMIT_AS, &limit), 0);
-    for (size_t bytes = MIB; bytes > 0; bytes -= bytes > KIB ? bytes / 2 : 8)
-        for (void *volatile block = &bytes; block;)
-            block = malloc(bytes);
 }
 
 static void close_endpoint_without_memory(bool has_spent_reserve)
@@ -221,6 +219,7 @@ static void close_endpoint_without_memory(bool has_spent_reserve)
     ucp_ep_close_nbx(endpoints[0], &force); /* it sets up what the workers share */
     if (has_spent_reserve)
         munmap(atomic_exchange(&reserve_held, NULL), RESERVE_BYTES);
+    freeze_address_space();
     use_up_memory();
     ucp_ep_close_nbx(endpoints[1], &force);
 }
