@@ -83,7 +83,11 @@ enum {
      * A team's first collective and a pair's first message may wait to connect. */
     TUTTI_ENQUEUE = 1 << 1,
     /* Give the bits of ((x0 op x1) op x2) ... in rank order, whatever the count or layout. */
-    TUTTI_REPRODUCIBLE = 1 << 2
+    TUTTI_REPRODUCIBLE = 1 << 2,
+    /* For a send or receive on host memory, with .request: its match may come much later, or never.
+     * Its timeout counts from the first wait for it, and a test is no wait. Until then its peer may
+     * leave, and tutti_team_destroy ends it with TUTTI_ERR_ABORTED without failing the team. */
+    TUTTI_OPEN_ENDED = 1 << 4
 };
 
 /* An associative operation of your own. It must not call Tutti. */

@@ -19,6 +19,7 @@ test_run_jobs_SOURCES += \
     test/jobs/mismatches.c \
     test/jobs/networks.h \
     test/jobs/newcomer_hosts.c \
+    test/jobs/open_ended.c \
     test/jobs/rails.c \
     test/jobs/random.c \
     test/jobs/records.c \

@@ -26,6 +26,15 @@ void rank_map_release(rank_map_t *rank_map)
         free(rank_map);
 }
 
+team_title_t rank_map_title(const rank_map_t *rank_map)
+{
+    team_title_t title;
+    text_format(title.text, sizeof(title.text), "team \"%s\"", rank_map->name);
+    if (*rank_map->description)
+        text_append(title.text, sizeof(title.text), " (%s)", rank_map->description);
+    return title;
+}
+
 void team_state_add(team_state_t *team)
 {
     context_t *context = team->context;

@@ -25,6 +25,13 @@ typedef struct {
 rank_map_t *rank_map_new(uint64_t id, const int *ranks, int size, const char *name);
 void rank_map_release(rank_map_t *rank_map);
 
+typedef struct {
+    char text[2 * TEAM_NAME_BYTES + 16];
+} team_title_t;
+
+/* With either lock: `team "3"`, or with a description `team "3" (shards)`. */
+team_title_t rank_map_title(const rank_map_t *rank_map);
+
 typedef struct team_state {
     _Atomic tutti_status_t status; /* set once, under context->watch and after `error` */
 

@@ -154,8 +154,8 @@ void incident_fail_team(team_state_t *team, tutti_status_t status, uint64_t inci
     ASSERT(lock_is_held(&context->watch) && status < 0);
     if (team->status != TUTTI_OK)
         return;
-    text_format(team->error, sizeof(team->error), "team \"%s\" failed: %s", team->rank_map->name,
-                text);
+    text_format(team->error, sizeof(team->error), "%s failed: %s",
+                rank_map_title(team->rank_map).text, text);
     team->rank_map->status = status;
     if (remember(context, incident)) {
         dump_incident(context, status, team->error);

@@ -56,12 +56,19 @@ void deadline_arm(tutti_request_t *request)
         deadline->limit = 0;
     else if (deadline->limit == 0 && !request->nested)
         deadline->limit = request->team->timeout;
-    if (deadline->limit == 0)
+    if (deadline->limit == 0 || request->is_dormant)
         return;
     if (request->mode != MODE_BLOCKING)
         start_clock(request, context_clock(request->team->context));
     set_timer(request,
               deadline->posted_at == 0 || watches_peer(request) ? 0 : next_report(request));
+}
+
+void deadline_restart(tutti_request_t *request)
+{
+    start_clock(request, context_clock(request->team->context));
+    bool is_urgent = watches_peer(request) || request->deadline.doomed_at > 0;
+    set_timer(request, is_urgent ? 0 : next_report(request));
 }
 
 void deadline_doom(tutti_request_t *request, tutti_status_t status, int world_rank)
@@ -144,8 +151,9 @@ static void warn(const tutti_request_t *request, double waited, const char *expl
 {
     const tutti_team_t *team = request->team;
     char text[ERROR_BYTES];
-    text_format(text, sizeof(text), "%s on team \"%s\" has waited %.0f s: %s",
-                request_describe(request).text, team->rank_map->name, waited, explanation);
+    text_format(text, sizeof(text), "%s on %s has waited %.0f s: %s",
+                request_describe(request).text, rank_map_title(team->rank_map).text, waited,
+                explanation);
     event_log_advise_diagnosis(team->context, text, sizeof(text));
     event_log_warn_of_stall(team->state, request_sequence(request), "%s", text);
 }
@@ -246,7 +254,7 @@ static double check_stall(tutti_request_t *request, double now)
 void deadline_expire(wheel_timer_t *timer)
 {
     tutti_request_t *request = CONTAINER_OF(timer, tutti_request_t, deadline.timer);
-    if (team_status(request->team) != TUTTI_OK)
+    if (team_status(request->team) != TUTTI_OK || request->is_dormant)
         return;
     double now = context_clock(request->team->context);
     double due = check_peer(request, now);

@@ -10,6 +10,8 @@
 #define GRACE_SECONDS 0.8
 
 void deadline_arm(tutti_request_t *request);
+/* For a message that has been dormant: its time counts from now. */
+void deadline_restart(tutti_request_t *request);
 /* For progress_hooks_t. */
 void deadline_expire(wheel_timer_t *timer);
 

@@ -79,6 +79,14 @@ static void show_oldest_message(const tutti_team_t *team)
     atomic_store_explicit(&team->state->p2p_wait, id, memory_order_relaxed);
 }
 
+static list_t *list_for(const tutti_request_t *request)
+{
+    team_calls_t *calls = request->team->calls;
+    if (request->is_dormant)
+        return &calls->dormant;
+    return is_users_message(request) ? &calls->messages : &calls->others;
+}
+
 void request_track(tutti_request_t *request)
 {
     tutti_team_t *team = request->team;
@@ -96,8 +104,8 @@ void request_track(tutti_request_t *request)
     request->blockers = 0;
     progress_expect_callback(progress, &request->callback);
     list_init(&request->queue_link);
-    list_append(is_users_message(request) ? &team->calls->messages : &team->calls->others,
-                &request->team_link);
+    request->is_dormant = request->open_ended;
+    list_append(list_for(request), &request->team_link);
     if (is_users_message(request)) {
         show_oldest_message(team);
         stream_note_message(request);
@@ -107,6 +115,17 @@ void request_track(tutti_request_t *request)
     if (request->mode != MODE_INTERNAL && !request->task.enqueued)
         buffers_hold(&request->buffers, &request->args, team->group.size);
     deadline_arm(request);
+}
+
+void request_rouse(tutti_request_t *request)
+{
+    if (!request->is_dormant)
+        return;
+    request->is_dormant = false;
+    list_remove(&request->team_link);
+    list_append(list_for(request), &request->team_link);
+    show_oldest_message(request->team);
+    deadline_restart(request);
 }
 
 void request_untrack(tutti_request_t *request, tutti_status_t status)

@@ -46,6 +46,8 @@ bool request_advance(runnable_t *runnable);
 tutti_status_t request_refuse(const tutti_request_t *request);
 void request_wake(tutti_waker_t *waker);
 void request_track(tutti_request_t *request);
+/* Somebody waits for this open-ended message, which is in progress. */
+void request_rouse(tutti_request_t *request);
 void request_untrack(tutti_request_t *request, tutti_status_t status);
 void request_settle(tutti_request_t *request, tutti_status_t status);
 void request_queue_callback(tutti_request_t *request);

@@ -82,7 +82,8 @@ tutti_status_t request_read_how(const tutti_call_t *given, tutti_call_t *how)
     tutti_status_t status = struct_read(how, sizeof(*how), given, "tutti_call_t", "TUTTI_CALL");
     if (status != TUTTI_OK)
         return status;
-    if (how->flags & ~(unsigned)(TUTTI_PERSISTENT | TUTTI_ENQUEUE | TUTTI_REPRODUCIBLE))
+    if (how->flags &
+        ~(unsigned)(TUTTI_PERSISTENT | TUTTI_ENQUEUE | TUTTI_REPRODUCIBLE | TUTTI_OPEN_ENDED))
         return error_set(TUTTI_ERR_ARGUMENT, "the flags %#x include unknown ones", how->flags);
     if (how->flags & TUTTI_ENQUEUE && !stream_table())
         return error_set(TUTTI_ERR_UNSUPPORTED,
@@ -103,6 +104,8 @@ static tutti_status_t check_mode(const tutti_call_t *how)
 {
     if (how->flags & TUTTI_PERSISTENT && !how->request)
         return error_set(TUTTI_ERR_ARGUMENT, "TUTTI_PERSISTENT needs .request");
+    if (how->flags & TUTTI_OPEN_ENDED && !how->request)
+        return error_set(TUTTI_ERR_ARGUMENT, "TUTTI_OPEN_ENDED needs .request");
     if (how->patience != 0 &&
         (!(how->patience > 0) || !how->on_done || how->request || how->flags & TUTTI_ENQUEUE))
         return error_set(TUTTI_ERR_ARGUMENT, ".patience must be above 0, needs .on_done, and goes "
@@ -114,6 +117,7 @@ static void take_options(tutti_request_t *request, const tutti_call_t *how)
 {
     request->magic = REQUEST_MAGIC;
     request->persistent = how->flags & TUTTI_PERSISTENT;
+    request->open_ended = how->flags & TUTTI_OPEN_ENDED;
     request->timeout = request->prepared.timeout = how->timeout;
     request->task.stream = request->prepared.stream = how->stream;
     request->task.enqueued = request->prepared.enqueued = how->flags & TUTTI_ENQUEUE;

@@ -72,6 +72,7 @@ struct tutti_request {
     request_state_t state;
     bool pooled; /* it is not on a stack */
     bool persistent;
+    bool open_ended;
     bool nested;    /* it has the number, signature and slot of another request */
     bool on_stream; /* it is prepared and enqueued as stream.h says */
     bool in_callback;
@@ -101,10 +102,11 @@ struct tutti_request {
 
     /* Set by request_track. */
     list_t queue_link; /* in its team's queue or unsent messages */
-    list_t team_link;  /* in its team's messages, others or ended */
+    list_t team_link;  /* in its team's messages, dormant, others or ended */
     deadline_t deadline;
     callback_t callback;
     bool was_queued;
+    bool is_dormant; /* it is open-ended and nobody has waited for it, so its deadline sleeps */
     bool is_watched; /* an enqueued launch, which the progress thread only looks at now and then */
     int steps_after_failure;
     uint32_t blockers; /* a bit for the slot of each earlier call that it waits for */
@@ -139,6 +141,7 @@ typedef struct team_calls {
     tutti_request_t *slots[LAUNCH_SLOT + 1];
     list_t queue;    /* collectives that have no slot yet, in the order of posting */
     list_t messages; /* the user's sends and receives, likewise */
+    list_t dormant;  /* such messages, until somebody waits for them; see TUTTI_OPEN_ENDED */
     list_t others;   /* all other requests */
     list_t unsent;   /* messages that have not reached the transport, because of a stream */
     list_t ended;    /* requests whose on_done is due */
@@ -178,7 +181,7 @@ static inline void request_init(tutti_request_t *request, tutti_team_t *team, re
     request->state = STATE_IDLE;
     request->pooled = mode != MODE_BLOCKING;
     request->persistent = request->nested = request->on_stream = request->in_callback = false;
-    request->is_cancellation_point = false;
+    request->is_cancellation_point = request->open_ended = false;
     request->status = TUTTI_OK;
     request->references = 1;
     request->timeout = 0;

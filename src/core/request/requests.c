@@ -25,6 +25,9 @@ static void handle_change(tutti_team_t *team)
             tutti_wake(&request->task.waker);
         else
             deadline_recheck(request);
+    if (has_failed)
+        LIST_FOR_EACH (request, &calls->dormant, tutti_request_t, team_link)
+            tutti_wake(&request->task.waker);
 }
 
 static team_state_t *take_changed_team(context_t *context)
@@ -129,6 +132,7 @@ bool requests_open_team(tutti_team_t *team)
     calls->plans.job = &team->context->requests->plans;
     list_init(&calls->queue);
     list_init(&calls->messages);
+    list_init(&calls->dormant);
     list_init(&calls->others);
     list_init(&calls->unsent);
     list_init(&calls->ended);
@@ -140,15 +144,22 @@ bool requests_are_pending(const tutti_team_t *team)
     return team->calls && !(list_empty(&team->calls->others) && list_empty(&team->calls->messages));
 }
 
-/* Ending one request can end others, so each search starts afresh. Messages go first, since one on
- * a stream may have delegated to one of the others. */
+/* Messages go first, since one on a stream may have delegated to one of the others. */
+static tutti_request_t *next_to_end(team_calls_t *calls)
+{
+    list_t *lists[] = {&calls->dormant, &calls->messages, &calls->others};
+    for (size_t i = 0; i < COUNT_OF(lists); i++)
+        if (!list_empty(lists[i]))
+            return LIST_FIRST(lists[i], tutti_request_t, team_link);
+    return NULL;
+}
+
+/* Ending one request can end others, so each search starts afresh. */
 void requests_end_all(tutti_team_t *team)
 {
-    while (requests_are_pending(team)) {
+    for (tutti_request_t *request; team->calls && (request = next_to_end(team->calls)) != NULL;) {
         ASSERT(team_status(team) != TUTTI_OK);
-        list_t *list =
-            list_empty(&team->calls->messages) ? &team->calls->others : &team->calls->messages;
-        request_end(LIST_FIRST(list, tutti_request_t, team_link), team_status(team));
+        request_end(request, team_status(team));
     }
     captures_drop(team);
     /* A thread that is launching may be waiting for room on a stream that a graph holds up. */
@@ -175,7 +186,7 @@ void requests_close_team(tutti_team_t *team)
         return;
     while (team->calls->preparers > 0)
         lock_wait(&context->lock, &context->requests->preparer_left, NULL);
-    ASSERT(!requests_are_pending(team) && slots_are_free(team));
+    ASSERT(!next_to_end(team->calls) && slots_are_free(team));
     launches_close(team);
     plan_team_free(&team->calls->plans);
 }

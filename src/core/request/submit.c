@@ -81,6 +81,15 @@ static tutti_status_t block(tutti_request_t *request, const tutti_call_t *how)
     return status;
 }
 
+static tutti_status_t check_open_end(const tutti_request_t *request)
+{
+    if (!request->open_ended || (request->kind == REQUEST_MESSAGE && !request->on_stream &&
+                                 request->args.memory == TUTTI_MEMORY_HOST))
+        return TUTTI_OK;
+    return error_set(TUTTI_ERR_ARGUMENT,
+                     "TUTTI_OPEN_ENDED is only for a send or receive on host memory");
+}
+
 static tutti_status_t post(tutti_request_t *request, const tutti_call_t *how)
 {
     bool blocks = request->mode == MODE_BLOCKING;
@@ -89,7 +98,9 @@ static tutti_status_t post(tutti_request_t *request, const tutti_call_t *how)
     /* Before it is posted, since on_done may look there from another thread. */
     if (how->request)
         *how->request = request;
-    tutti_status_t status = request->persistent ? TUTTI_OK : post_all(&request, 1, &outcome);
+    tutti_status_t status = check_open_end(request);
+    if (status == TUTTI_OK && !request->persistent)
+        status = post_all(&request, 1, &outcome);
     if (status == TUTTI_OK)
         return blocks ? block(request, how) : outcome;
     if (how->request)

@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "core/request/lifecycle.h"
 #include "core/request/message.h"
 #include "core/request/slots.h"
 
@@ -134,6 +135,9 @@ tutti_status_t tutti_wait_for(tutti_request_t *request, double seconds)
     request->references++; /* on_done may free it */
     if (request->state == STATE_RUNNING)
         prefetch_for_end(request);
+    if (UNLIKELY(request->open_ended) && seconds > 0 && request->state >= STATE_QUEUED &&
+        request->state < STATE_ENDED)
+        request_rouse(request);
     if (seconds > 0)
         request_wait(request, isinf(seconds) ? INFINITY : -seconds,
                      cancellation_was_enabled(&cancellation) ? end_cancelled_wait : NULL);

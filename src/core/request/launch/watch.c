@@ -58,8 +58,8 @@ static void watch_replay(launches_t *launches, const tutti_device_wait_t *wait, 
     } else if (waited >= WARNING_SECONDS && !launches->replay_wait.has_warned) {
         launches->replay_wait.has_warned = true;
         text_format(text, sizeof(text),
-                    "%s in a graph on team \"%s\" has waited %.0f s: ", describe_wait(wait).text,
-                    team->rank_map->name, waited);
+                    "%s in a graph on %s has waited %.0f s: ", describe_wait(wait).text,
+                    rank_map_title(team->rank_map).text, waited);
         explain_replay(team, wait, text + strlen(text), sizeof(text) - strlen(text));
         log_line(&context->settings.logger, TUTTI_LOG_WARN, "%s", text);
         event_log_write(context, "stall", team->state, 0, hash_mix(team->group.id, wait->id), text);
