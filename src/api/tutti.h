@@ -363,6 +363,16 @@ tutti_status_t tutti_last_algorithm(const tutti_team_t *team, char *name, size_t
 tutti_status_t tutti_dump(tutti_team_t *team, const char *path);
 const char *tutti_version(void);
 
+/* Writes where the program is now, as zero-terminated lines like those of tutti_call_t.stack. The
+ * main thread comes first, and an empty line ends it. It runs in a thread of Tutti's own, with no
+ * lock held, and must not call Tutti. Nothing waits for it for more than half a second. */
+typedef void tutti_stack_writer_t(char *text, size_t capacity, void *arg);
+
+/* A local call. This rank's dumps then have the writer's text, and a warning or timeout on a rank
+ * that waits for this one has the main thread's. A job has one writer, until NULL or another
+ * replaces it or its last team is destroyed; after that it is running only if it has hung. */
+tutti_status_t tutti_set_stack_writer(tutti_team_t *team, tutti_stack_writer_t *writer, void *arg);
+
 /* ---- For profilers ---- */
 
 typedef enum tutti_stage { TUTTI_POSTED, TUTTI_STARTED, TUTTI_ENDED } tutti_stage_t;

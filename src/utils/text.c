@@ -60,6 +60,13 @@ bool text_is_control(const char *text)
     return *bytes < ' ' || *bytes == 0x7f || (*bytes == 0xc2 && (bytes[1] & 0xe0) == 0x80);
 }
 
+void text_make_printable(char *text)
+{
+    for (; *text; text += text_character_bytes(text))
+        if (text_character_bytes(text) == 0 || (*text != '\n' && text_is_control(text)))
+            *text = '?';
+}
+
 /* The length of the first `length` bytes without a last character of which they hold only a part.
  */
 static size_t whole_characters(const char *text, size_t length)

@@ -21,6 +21,8 @@ bool text_begins_any_case(const char *text, const char *word);
 size_t text_character_bytes(const char *text);
 /* Whether the character that starts here is one that steers a terminal. */
 bool text_is_control(const char *text);
+/* Puts '?' for each byte that is not UTF-8, or is of a control character other than the newline. */
+void text_make_printable(char *text);
 /* Copies the text. One that does not fit is cut between two characters, and ends in "...". */
 void text_abridge(char *buffer, size_t capacity, const char *text);
 

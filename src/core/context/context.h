@@ -112,6 +112,7 @@ struct context {
     list_t changed_teams;           /* those with news for their calls */
     _Atomic bool has_changed_teams; /* read without the lock */
     incidents_t incidents;
+    struct present_stack *present_stack; /* while the program has a stack writer */
 
     /* These need no lock. */
     _Atomic uint64_t clock;                  /* see clock.c */

@@ -11,12 +11,16 @@
 #include "core/context/clock.h"
 #include "core/context/peers.h"
 #include "core/diagnostics/event_log.h"
+#include "core/diagnostics/present_stack.h"
 #include "core/diagnostics/recorder.h"
 #include "utils/buffer.h"
 #include "utils/text.h"
 #include "utils/types.h"
 
-#define DUMP_VERSION "1.1"
+#define DUMP_VERSION "1.2"
+
+/* For the stack writer after a failure: well within the time that tutti_last_error waits. */
+#define FAILURE_PATIENCE_SECONDS 0.25
 
 /* Turns ticks into nanoseconds since the epoch. */
 typedef struct {
@@ -51,6 +55,7 @@ struct dump {
     size_t record_count;
     uint64_t first_id;
     buffer_t pool;
+    stack_order_t present_stack;
 
     char path[DUMP_PATH_BYTES];
     int folder_length;  /* 0 if the path is too long */
@@ -195,6 +200,7 @@ dump_t *dump_take(context_t *context, const char *reason, const char *error)
     dump->pid = own->pid;
     dump->lib_names = context->lib_names;
     choose_path(dump, context);
+    dump->present_stack = present_stack_order(context, -1);
 
     dump->teams = malloc((dump_team_count(context) + 1) * sizeof(*dump->teams));
     dump->records = malloc((context->recorder->capacity + 1) * sizeof(*dump->records));
@@ -212,6 +218,7 @@ void dump_free(dump_t *dump)
 {
     if (!dump)
         return;
+    stack_order_drop(&dump->present_stack);
     free(dump->teams);
     free(dump->records);
     free(dump->texts);
@@ -309,6 +316,17 @@ static void write_team(buffer_t *out, const char *pool, const dumped_team_t *tea
     buffer_print(out, "]}");
 }
 
+static void write_present_stack(buffer_t *out, const dump_t *dump)
+{
+    bool is_of_failure = dump->pool.data[dump->error] != '\0';
+    buffer_t stack = {0};
+    stack_order_collect(&dump->present_stack,
+                        is_of_failure ? FAILURE_PATIENCE_SECONDS : STACK_PATIENCE_SECONDS, &stack);
+    if (stack.bytes > 0)
+        buffer_json(out, ",\n\"present_stack\": ", stack.data);
+    buffer_free(&stack);
+}
+
 /* What a reader needs most comes first, in case the file is cut off. */
 void dump_format(dump_t *dump)
 {
@@ -324,6 +342,7 @@ void dump_format(dump_t *dump)
     buffer_print(out, ", \"pid\": %d, \"time_ns\": %" PRId64, dump->pid, dump->base.now_ns);
     buffer_json(out, ",\n\"reason\": ", dump->reason);
     buffer_json(out, ", \"error\": ", pool + dump->error);
+    write_present_stack(out, dump);
     buffer_print(out, ",\n\"pg_config\": {");
     for (size_t i = 0; i < dump->team_count; i++) {
         buffer_print(out, i ? ",\n" : "\n");

@@ -7,13 +7,15 @@
 /* A copy of all that a dump shows, which needs no lock and may outlive its context. */
 typedef struct dump dump_t;
 
-/* With context->watch. It only copies memory. `reason` is a constant. NULL for lack of memory. */
+/* With context->watch. It copies memory, and orders the present stack. `reason` is a constant. NULL
+ * for lack of memory. */
 dump_t *dump_take(context_t *context, const char *reason, const char *error);
 void dump_free(dump_t *dump);
 
 /* Its usual place in DUMP_DIR, in an array of DUMP_PATH_BYTES. */
 const char *dump_path(const dump_t *dump);
 
+/* It waits briefly for the present stack. */
 void dump_format(dump_t *dump);
 /* After dump_format. A NULL path is the usual place. Returns 0 or an errno value. */
 int dump_write(const dump_t *dump, const char *path);

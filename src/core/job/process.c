@@ -12,6 +12,7 @@
 #include "core/control/monitor.h"
 #include "core/diagnostics/event_log.h"
 #include "core/diagnostics/incident.h"
+#include "core/diagnostics/present_stack.h"
 #include "core/diagnostics/trace.h"
 #include "core/job/admission.h"
 #include "core/job/respawn.h"
@@ -80,6 +81,7 @@ void job_leave(context_t *context)
     if (context->monitor)
         deliver(context);
     trace_close(context);
+    present_stack_set_writer(context, NULL, NULL);
     monitor_stop(context);
 }
 

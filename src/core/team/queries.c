@@ -4,6 +4,7 @@
 #include "core/context/peers.h"
 #include "core/control/failure.h"
 #include "core/diagnostics/dump.h"
+#include "core/diagnostics/present_stack.h"
 #include "core/team/team.h"
 #include "utils/text.h"
 #include "utils/writer.h"
@@ -132,5 +133,17 @@ tutti_status_t tutti_dump(tutti_team_t *team, const char *path)
         status =
             error_system(problem, "tutti_dump: cannot write %s", path ? path : dump_path(dump));
     dump_free(dump);
+    return status;
+}
+
+tutti_status_t tutti_set_stack_writer(tutti_team_t *team, tutti_stack_writer_t *writer, void *arg)
+{
+    SET_CALLER_ASIDE();
+    tutti_status_t status = team_enter(team);
+    if (status != TUTTI_OK)
+        return error_within("tutti_set_stack_writer", status);
+    if (!present_stack_set_writer(team->context, writer, arg))
+        status = error_set(TUTTI_ERR_NO_MEMORY, "tutti_set_stack_writer: out of memory");
+    context_exit(team->context);
     return status;
 }
