@@ -1,0 +1,144 @@
+#include "call.h"
+
+#include "errors.h"
+#include "interpreter.h"
+#include "request.h"
+#include "stacks.h"
+
+/* As much as a dump shows. */
+enum { STACK_BYTES = 4096 };
+
+/* ---- Options ---- */
+
+bool call_read_options(call_t *call, const arguments_t *arguments)
+{
+    static const struct {
+        keyword_t key;
+        unsigned flag;
+    } flags[] = {{KEY_PERSISTENT, TUTTI_PERSISTENT},
+                 {KEY_ENQUEUE, TUTTI_ENQUEUE},
+                 {KEY_OPEN_ENDED, TUTTI_OPEN_ENDED},
+                 {KEY_REPRODUCIBLE, TUTTI_REPRODUCIBLE}};
+    for (size_t i = 0; i < COUNT_OF(flags); i++) {
+        bool is_set = false;
+        if (!arguments_read_flag(arguments, flags[i].key, &is_set))
+            return false;
+        call->how.flags |= is_set ? flags[i].flag : 0;
+    }
+    call->stream.is_given = arguments_have(arguments, KEY_STREAM);
+    if (call->stream.is_given &&
+        !stream_read(&call->stream, arguments->values[KEY_STREAM], call->function))
+        return false;
+    return arguments_read_timeout(arguments, &call->how.timeout) &&
+           arguments_read_text(arguments, KEY_LABEL, &call->how.label);
+}
+
+bool call_place(call_t *call)
+{
+    const array_t *src = &call->src;
+    const array_t *dst = &call->dst;
+    bool enqueues = call->how.flags & TUTTI_ENQUEUE;
+    /* Without a stream of its own, a persistent call takes the current one at each start. */
+    if (call->stream.is_given || !(call->how.flags & TUTTI_PERSISTENT))
+        call->how.stream = call->stream.handle;
+    if (!src->object && !dst->object)
+        return !enqueues || call->stream.is_given ||
+               errors_refuse(call->function, "enqueue= needs stream=, since no array tells it");
+    if (src->object && dst->object && src->is_on_device != dst->is_on_device)
+        return errors_refuse(call->function, "%s is CUDA memory and %s is not",
+                             src->is_on_device ? "x" : "out", src->is_on_device ? "out" : "x");
+    bool is_on_device = src->is_on_device || dst->is_on_device;
+    call->how.memory = is_on_device ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST;
+    if (!is_on_device && (enqueues || call->stream.is_given))
+        return errors_refuse(call->function,
+                             "%s= is for CUDA memory, and the arrays are the host's",
+                             enqueues ? "enqueue" : "stream");
+    return true;
+}
+
+/* ---- Posting ---- */
+
+ALWAYS_INLINE bool post_now(call_t *call, post_t *post, const void *operands,
+                            tutti_status_t *status)
+{
+    tutti_team_t *team = call->reducer.team = team_handle(call->team, call->function);
+    if (!team)
+        return false;
+    PyThreadState *thread = PyEval_SaveThread();
+    *status = post(team, call, operands);
+    PyEval_RestoreThread(thread);
+    return true;
+}
+
+static __attribute__((noinline)) bool post_with_stack(call_t *call, post_t *post,
+                                                      const void *operands, tutti_status_t *status)
+{
+    char stack[STACK_BYTES];
+    if (!(call->how.flags & TUTTI_PERSISTENT) &&
+        tutti_python_caller_stack(stack, sizeof(stack)) > 0)
+        call->how.stack = stack;
+    bool is_posted = post_now(call, post, operands, status);
+    call->how.stack = NULL;
+    return is_posted;
+}
+
+bool call_post(call_t *call, post_t *post, const void *operands, tutti_status_t *status)
+{
+    return UNLIKELY(call->team->job.records_stacks) ? post_with_stack(call, post, operands, status)
+                                                    : post_now(call, post, operands, status);
+}
+
+/* ---- Blocking ---- */
+
+static void check_signals(void *arg)
+{
+    call_t *call = arg;
+    visit_t visit;
+    if (call->interruption || !interpreter_is_main_thread() || !interpreter_enter(&visit, false))
+        return;
+    if (PyErr_CheckSignals() != 0) {
+        call->interruption = errors_take();
+        team_abort_for(call->team, call->interruption, call->function);
+    }
+    interpreter_leave(&visit);
+}
+
+tutti_status_t call_post_barrier(tutti_team_t *team, call_t *call, const void *operands)
+{
+    (void)operands;
+    return tutti_barrier(team, &call->how);
+}
+
+/* The caller's own exception says more than the abort that it has caused. */
+static PyObject *raise_failure(call_t *call, tutti_status_t status)
+{
+    if (call->interruption) {
+        Py_XDECREF(call->reducer.exception);
+        return errors_restore(call->interruption);
+    }
+    return call->reducer.exception ? errors_restore(call->reducer.exception) : errors_raise(status);
+}
+
+PyObject *call_result(const call_t *call)
+{
+    if (call->yields == YIELDS_SENDER)
+        return PyLong_FromLong(call->number);
+    return Py_NewRef(call->array ? call->array : Py_None);
+}
+
+PyObject *call_block(call_t *call, post_t *post, const void *operands)
+{
+    tutti_status_t status;
+    call->how.on_wait = check_signals;
+    call->how.on_wait_arg = call;
+    if (!call_post(call, post, operands, &status))
+        return NULL;
+    if (UNLIKELY(call->reducer.apply != NULL) && status == TUTTI_OK && !call->interruption &&
+        !call->reducer.exception && !call_post(call, call_post_barrier, NULL, &status))
+        return NULL;
+    PyObject *result = UNLIKELY(status != TUTTI_OK || call->interruption || call->reducer.exception)
+                           ? raise_failure(call, status)
+                           : call_result(call);
+    request_collect();
+    return result;
+}

@@ -1,0 +1,151 @@
+#include "interpreter.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include "errors.h"
+
+/* How long exit waits for the callbacks that other threads are in. */
+enum { EXIT_PATIENCE_MILLISECONDS = 5000 };
+
+typedef struct disposal {
+    struct disposal *next;
+    void (*release)(void *handle);
+    void *handle;
+    PyObject *kept;
+} disposal_t;
+
+static unsigned long main_thread;
+/* A visitor counts itself and then reads the flag, and exit does the reverse. */
+static atomic_int visitors;
+static atomic_bool is_exiting;
+static _Thread_local int job_locks;
+static disposal_t *postponed;
+
+bool interpreter_is_main_thread(void)
+{
+    return PyThread_get_thread_ident() == main_thread;
+}
+
+/* ---- Visits ---- */
+
+bool interpreter_enter(visit_t *visit, bool holds_job_lock)
+{
+    visitors++;
+    if (is_exiting && !(interpreter_is_main_thread() && Py_IsInitialized())) {
+        visitors--;
+        return false;
+    }
+    visit->gil = PyGILState_Ensure();
+    visit->exception = errors_take();
+    visit->holds_job_lock = holds_job_lock;
+    job_locks += holds_job_lock;
+    return true;
+}
+
+void interpreter_leave(visit_t *visit)
+{
+    job_locks -= visit->holds_job_lock;
+    errors_restore(visit->exception);
+    PyGILState_Release(visit->gil);
+    visitors--;
+}
+
+void interpreter_report(PyObject *callback)
+{
+    if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) && interpreter_is_main_thread()) {
+        PyErr_Clear();
+        PyErr_SetInterrupt();
+    } else {
+        PyErr_WriteUnraisable(callback);
+    }
+}
+
+bool interpreter_holds_job_lock(void)
+{
+    return job_locks > 0;
+}
+
+/* ---- Releasing Tutti's objects ---- */
+
+static void dispose_now(disposal_t disposal)
+{
+    PyThreadState *thread = PyEval_SaveThread();
+    disposal.release(disposal.handle);
+    PyEval_RestoreThread(thread);
+    Py_XDECREF(disposal.kept);
+}
+
+void interpreter_dispose(void (*release)(void *handle), void *handle, PyObject *kept)
+{
+    disposal_t disposal = {postponed, release, handle, kept};
+    if (job_locks > 0) {
+        disposal_t *later = malloc(sizeof(*later));
+        if (later) { /* or else the handle lasts until the process ends */
+            *later = disposal;
+            postponed = later;
+        }
+        return;
+    }
+    dispose_now(disposal);
+    while (postponed) {
+        disposal_t *first = postponed;
+        postponed = first->next;
+        dispose_now(*first);
+        free(first);
+    }
+}
+
+PyObject *interpreter_call(const char *module, const char *function, const char *format, ...)
+{
+    va_list values;
+    va_start(values, format);
+    PyObject *arguments = Py_VaBuildValue(format, values);
+    va_end(values);
+    PyObject *imported = arguments ? PyImport_ImportModule(module) : NULL;
+    PyObject *callable = imported ? PyObject_GetAttrString(imported, function) : NULL;
+    PyObject *result = callable ? PyObject_CallObject(callable, arguments) : NULL;
+    Py_XDECREF(callable);
+    Py_XDECREF(imported);
+    Py_XDECREF(arguments);
+    return result;
+}
+
+/* ---- Exit and fork ---- */
+
+static PyObject *begin_exit(PyObject *self, PyObject *unused)
+{
+    (void)self, (void)unused;
+    is_exiting = true;
+    PyThreadState *thread = PyEval_SaveThread();
+    for (int waited = 0; visitors > 0 && waited < EXIT_PATIENCE_MILLISECONDS; waited++)
+        usleep(1000);
+    PyEval_RestoreThread(thread);
+    return new_none();
+}
+
+static void after_fork_in_child(void)
+{
+    main_thread = PyThread_get_thread_ident();
+    visitors = 0;
+}
+
+bool interpreter_open(void)
+{
+    static PyMethodDef exit_method = {"begin_exit", begin_exit, METH_NOARGS, NULL};
+    PyObject *thread = interpreter_call("threading", "main_thread", "()");
+    PyObject *ident = thread ? PyObject_GetAttrString(thread, "ident") : NULL;
+    main_thread = ident ? PyLong_AsUnsignedLong(ident) : 0;
+    Py_XDECREF(ident);
+    Py_XDECREF(thread);
+    if (PyErr_Occurred())
+        return false;
+    if (pthread_atfork(NULL, NULL, after_fork_in_child) != 0) {
+        PyErr_NoMemory();
+        return false;
+    }
+    PyObject *handler =
+        interpreter_call("atexit", "register", "(N)", PyCFunction_New(&exit_method, NULL));
+    Py_XDECREF(handler);
+    return handler != NULL;
+}

@@ -1,0 +1,30 @@
+/* A call's op: a built-in one by its name, or a Python function that Tutti applies. */
+#ifndef PYTHON_REDUCTION_H
+#define PYTHON_REDUCTION_H
+
+#include "arguments.h"
+#include "array.h"
+
+#pragma GCC visibility push(hidden)
+
+/* The Python function of a call with TUTTI_CUSTOM.
+ *
+ * A function that raises leaves wrong bytes, which a peer may be about to read. So the reducer
+ * aborts the team, and a barrier follows each such call: this rank never joins that barrier, and
+ * thus no peer's call ends well. */
+typedef struct {
+    PyObject *apply; /* takes two operands as bytes and returns the result so; NULL if built in */
+    PyObject *exception;
+    tutti_team_t *team;
+    tutti_reducer_t table;
+} reducer_t;
+
+bool reduction_open(void);
+
+/* For a call that was given an op or a scale, or whose elements are opaque. It sets *op, and what
+ * goes with it in *how and *reducer. */
+bool reduction_read(const arguments_t *arguments, const array_t *array, tutti_op_t *op,
+                    tutti_call_t *how, reducer_t *reducer);
+
+#pragma GCC visibility pop
+#endif

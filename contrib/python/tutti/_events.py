@@ -1,0 +1,51 @@
+"""What an observer sees of a call."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+
+from tutti._errors import Error, class_of
+
+if TYPE_CHECKING:
+    from tutti._C import Team
+
+Stage = Literal["posted", "started", "ended"]
+STAGES: tuple[Stage, ...] = "posted", "started", "ended"
+
+
+class Event(NamedTuple):
+    """One stage of a call.
+
+    `id` is the same at all its stages. `sequence` is a collective's number on its team, and 0 for
+    a message. `error` is the class of what a call that has failed raises.
+    """
+
+    stage: Stage
+    error: type[Error] | None
+    id: int
+    sequence: int
+    team_name: str
+    collective: str
+    label: str
+    library: str
+    algorithm: str
+    src_bytes: int
+    dst_bytes: int
+    blocking: bool
+
+
+class Observation:
+    """The result of Team.observe. The end of a `with` on it removes the observer."""
+
+    def __init__(self, team: "Team", observer: Callable[[Event], object]) -> None:
+        self._team, self._observer = team, observer
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if not self._team.destroyed:
+            self._team.unobserve(self._observer)
+
+
+def tell(observer: Callable[[Event], object], stage: int, status: int, *fields: Any) -> None:
+    observer(Event._make((STAGES[stage], class_of(status), *fields[:-1], bool(fields[-1]))))

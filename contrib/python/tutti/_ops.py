@@ -1,0 +1,82 @@
+"""The built-in ops, and Python functions as ops."""
+
+import enum
+import importlib
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from tutti._arrays import numpy_dtype
+from tutti._errors import ArgumentError, UnsupportedError
+
+
+class Op(enum.StrEnum):
+    """A built-in op. Its name in lower case does as well."""
+
+    SUM = "sum"
+    PROD = "prod"
+    MIN = "min"
+    MAX = "max"
+    AVG = "avg"
+    SCALED_SUM = "scaled_sum"
+    LAND = "land"
+    LOR = "lor"
+    LXOR = "lxor"
+    BAND = "band"
+    BOR = "bor"
+    BXOR = "bxor"
+
+
+@dataclass(frozen=True)
+class Reducer:
+    """An associative op of your own, for host memory. A bare function stands for Reducer(function).
+
+    function(left, right) gets read-only NumPy arrays of shape (n, *shape), with any n, and returns
+    the n results. `left` stands for the lower ranks, unless the op is commutative. The function
+    must not call Tutti, and an exception from it aborts the team.
+    """
+
+    function: Callable[[Any, Any], Any]
+    _: KW_ONLY
+    commutative: bool = False
+    shape: tuple[int, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not callable(self.function):
+            raise TypeError(f"Reducer: {self.function!r} is not a function")
+        if not isinstance(self.shape, tuple) or not all(length > 0 for length in self.shape):
+            raise ArgumentError(f"Reducer: shape is {self.shape}, not a tuple of positive lengths")
+
+    def __call__(self, left: Any, right: Any) -> Any:
+        return self.function(left, right)
+
+
+def bind(
+    call: str, op: Callable[[Any, Any], Any], element: object
+) -> tuple[Callable[[bytes, bytes], bytes], int, bool]:
+    """The op as a function of bytes, the size of an operand, and whether it is commutative.
+
+    The operands are copies, since the function or a traceback may keep them.
+    """
+    numpy = importlib.import_module("numpy")
+    reducer = op if isinstance(op, Reducer) else Reducer(op)
+    try:
+        dtype = numpy_dtype(element)
+    except (TypeError, ValueError, SyntaxError):
+        raise UnsupportedError(f"{call}: x holds {element}, which NumPy does not know") from None
+    if dtype.itemsize == 0:
+        raise ArgumentError(f"{call}: x holds {dtype}, which has no bytes to reduce")
+
+    def apply(left: bytes, right: bytes) -> bytes:
+        operands = [
+            numpy.frombuffer(one, dtype).reshape(-1, *reducer.shape) for one in (left, right)
+        ]
+        result = numpy.asarray(reducer.function(*operands))
+        if result.shape != operands[0].shape:
+            raise ArgumentError(
+                f"{call}: op returned the shape {result.shape} for operands of {operands[0].shape}"
+            )
+        return bytes(result.astype(dtype, casting="same_kind", copy=False).tobytes())
+
+    return apply, dtype.itemsize * math.prod(reducer.shape), reducer.commutative
