@@ -66,10 +66,10 @@ Block take_block(size_t bytes, c10::Stream stream)
     Block block{nullptr, bytes, stream, getpid()};
     tutti_memory_t memory = stream.device().is_cpu() ? TUTTI_MEMORY_HOST : TUTTI_MEMORY_CUDA;
     Team team = any_team();
-    if (tutti_alloc(team.get(), bytes, memory, &block.base) != TUTTI_OK) {
+    if (tutti_alloc(team->handle, bytes, memory, &block.base) != TUTTI_OK) {
         empty_cache();
         TORCH_CHECK_WITH(OutOfMemoryError,
-                         tutti_alloc(team.get(), bytes, memory, &block.base) == TUTTI_OK,
+                         tutti_alloc(team->handle, bytes, memory, &block.base) == TUTTI_OK,
                          tutti_last_error());
     }
     return block;
@@ -122,7 +122,7 @@ extern "C" __attribute__((visibility("default"))) void *torch_tutti_allocate(siz
 {
     c10::DeviceGuard guard(at::Device(at::kCUDA, static_cast<c10::DeviceIndex>(device)));
     void *base = nullptr;
-    tutti_alloc(torch_tutti::any_team().get(), bytes, TUTTI_MEMORY_CUDA, &base);
+    tutti_alloc(torch_tutti::any_team()->handle, bytes, TUTTI_MEMORY_CUDA, &base);
     return base;
 }
 

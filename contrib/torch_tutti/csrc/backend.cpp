@@ -1,136 +1,118 @@
 #include "backend.hpp"
 
 #include <numeric>
+#include <random>
 
 #include "allocator.hpp"
-#include "python.hpp"
-#include "watchdog.hpp"
+#include "rendezvous.hpp"
+#include "threads.hpp"
+#include "titles.hpp"
 
 namespace torch_tutti
 {
 namespace
 {
 
-double seconds_of(std::chrono::milliseconds time)
+// Two ranks may each hold a send that the other will never receive, so shutting down cannot wait
+// for good. After this long, a send goes on in the background.
+constexpr double FLUSH_SECONDS = 10;
+
+std::string random_handle()
 {
-    return time.count() > 0 ? static_cast<double>(time.count()) / 1e3 : 0;
+    std::random_device source;
+    return "tutti:" + std::to_string(source()) + "-" + std::to_string(source()) + "-" +
+           std::to_string(source());
 }
 
-// By the rules of ASCII: in a Turkish locale, the lower case of I is not i.
-std::string lower_case(std::string text)
+bool has_receiver(const Team &team, const Flight &flight)
 {
-    for (char &letter : text)
-        if (letter >= 'A' && letter <= 'Z')
-            letter = static_cast<char>(letter - 'A' + 'a');
-    return text;
+    std::vector<int> lost = team->lost_ranks();
+    return std::ranges::any_of(flight.receivers,
+                               [&](int peer) { return !std::ranges::binary_search(lost, peer); });
 }
 
-// Cut as Tutti cuts a label, since tutti_team_set refuses a longer text.
-std::string abridged(const std::string &text)
+// It polls, since a wait would fail the team of a receiver that has left.
+void deliver(const Team &team, const Flights &flights, std::chrono::duration<double> timeout)
 {
-    const std::string mark = "...";
-    if (text.size() <= TUTTI_MAX_LABEL_BYTES)
-        return text;
-    size_t length = TUTTI_MAX_LABEL_BYTES - mark.size();
-    while (length > 0 && (static_cast<unsigned char>(text[length]) & 0xc0) == 0x80)
-        length--;
-    return text.substr(0, length) + mark;
-}
-
-at::Device device_of(const Operation &operation)
-{
-    return operation.inputs.empty() ? at::kCPU : operation.inputs[0].device();
-}
-
-// Tutti learns a rank's GPU from the context of the thread that makes a team. PyTorch's guard alone
-// gives a thread no context for device 0, and recording an event does, in a capture too.
-class WithContext
-{
-  public:
-    explicit WithContext(std::optional<at::Device> device) : guard_(device)
-    {
-        if (device)
-            c10::Event(device->type())
-                .record(c10::impl::VirtualGuardImpl(device->type()).getStream(*device));
-    }
-
-  private:
-    c10::OptionalDeviceGuard guard_;
-};
-
-// The parent's settings hold unless Tutti's own options are given.
-Options inherit(const Options &parent, const c10::intrusive_ptr<c10d::Backend::Options> &given)
-{
-    const auto *own = dynamic_cast<const Options *>(given.get());
-    Options options = own ? *own : parent;
-    if (given) {
-        options.timeout = given->timeout;
-        options.group_name = given->group_name;
-    }
-    return options;
+    auto began = std::chrono::steady_clock::now();
+    for (const auto &known : flights)
+        while (std::shared_ptr<Flight> flight = known.lock()) {
+            if (flight->test() || !has_receiver(team, *flight) ||
+                std::chrono::steady_clock::now() - began > timeout)
+                break;
+            std::this_thread::sleep_for(std::chrono::milliseconds(1));
+        }
 }
 
 } // namespace
 
-Options::Options()
-    : c10d::Backend::Options("tutti"),
-      record_stacks(c10d::getCvarBool({"TORCH_TUTTI_STACKS"}, false)),
-      on_failure(c10d::getCvarString({"TORCH_TUTTI_ON_FAILURE"}, "exit"))
-{
-}
-
-c10::intrusive_ptr<c10d::Backend::Options> Options::clone() const
-{
-    return c10::make_intrusive<Options>(*this);
-}
-
 // ---- A group's life ----
 
 Backend::Backend(Team team, const Settings &options, std::optional<at::Device> device)
-    : c10d::Backend(tutti_rank(team.get()), tutti_size(team.get())), options_(options),
+    : c10d::Backend(tutti_rank(team->handle), tutti_size(team->handle)), options_(options),
       team_(std::move(team)), device_(device)
 {
-    if (lower_case(options_.on_failure) == "raise")
-        watchdog::set_exits(false);
-    else
-        TORCH_CHECK_VALUE(lower_case(options_.on_failure) == "exit",
-                          "on_failure (TORCH_TUTTI_ON_FAILURE) is \"", options_.on_failure,
-                          "\"; expected exit or raise");
     pg_uid_ = options_.group_name;
-    describe(team_);
+    describe();
 }
 
-void Backend::describe(const Team &team)
+Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, const Settings &options,
+                 bool connects)
+    : c10d::Backend(rank, size), options_(options), store_(std::move(store)),
+      handle_(random_handle())
 {
-    if (!team)
-        return;
-    std::string timeout = setting_of(seconds_of(options_.timeout));
-    check(tutti_team_set(team.get(), "NAME", abridged(pg_uid_).c_str()));
-    check(tutti_team_set(team.get(), "DESCRIPTION", abridged(pg_desc_).c_str()));
-    if (options_.timeout.count() > 0)
-        check(tutti_team_set(team.get(), "TIMEOUT", timeout.c_str()));
+    options_.policy(); // a bad one is refused before the others are waited for
+    pg_uid_ = options_.group_name;
+    if (connects)
+        team_ = join_by_store(*store_, rank, size, options_.timeout);
+    describe();
 }
 
-// PyTorch sets the description behind the backend's back.
+// The caller holds lock_.
+void Backend::describe()
+{
+    described_ = pg_desc_;
+    for (const Team &team : {team_, cuda_team_}) {
+        if (!team)
+            continue;
+        std::vector<int> ranks = team->job_ranks();
+        team->watchdog->configure(options_.policy(), title_of(pg_uid_, pg_desc_, ranks));
+        auto set = [&](const char *key, const std::string &value) {
+            team->check(tutti_team_set(team->handle, key, value.c_str()));
+        };
+        set("NAME", abridged(pg_uid_));
+        set("DESCRIPTION", description_of(pg_desc_, ranks));
+        if (options_.own_timeout().count() > 0)
+            set("TIMEOUT", setting_of(options_.timeout));
+    }
+}
+
 Team Backend::host_team()
 {
     std::lock_guard guard(lock_);
     if (!team_)
-        raise_error("process group \"" + pg_uid_ + "\" has been destroyed or aborted");
-    if (described_ != pg_desc_) {
-        described_ = pg_desc_;
-        describe(team_);
-        describe(cuda_team_);
-    }
+        raise_error("process group \"" + (pg_desc_ == "undefined" ? pg_uid_ : pg_desc_) +
+                    "\" has been destroyed or aborted, or awaits a reconfigure");
+    if (described_ != pg_desc_) // PyTorch sets it behind the backend's back
+        describe();
     return team_;
 }
 
-c10::intrusive_ptr<Backend> Backend::new_group(const std::vector<int> &ranks,
-                                               const Settings &options)
+Team Backend::create_team(const std::vector<int> &ranks, const std::string &label, double timeout)
+{
+    Team parent = host_team();
+    tutti_team_t *team = nullptr;
+    parent->check(tutti_team_create(parent->handle, ranks.data(), static_cast<int>(ranks.size()),
+                                    &team, TUTTI_CALL(.timeout = timeout, .label = label.c_str())));
+    return adopt(team);
+}
+
+c10::intrusive_ptr<Backend> Backend::new_group(const std::vector<int> &ranks, const Settings &given)
 {
     WithContext context(device_);
+    Settings options = options_.inherited(given.clone());
     return c10::make_intrusive<Backend>(
-        create_team(host_team(), ranks, options.group_name, seconds_of(options.timeout)), options,
+        create_team(ranks, options.group_name, seconds_of(options.own_timeout())), options,
         device_);
 }
 
@@ -139,7 +121,7 @@ Team Backend::copy_of_team(at::Device device, const std::string &label)
     WithContext context(device);
     std::vector<int> all(size_);
     std::iota(all.begin(), all.end(), 0);
-    return create_team(host_team(), all, label, 0);
+    return create_team(all, label, 0);
 }
 
 // This is how `device_id=` arrives: on all ranks, right after the group has been made without it.
@@ -147,11 +129,11 @@ void Backend::eagerConnectSingleDevice(at::Device device)
 {
     if (!device.is_cuda() || device_)
         return;
-    Team team = copy_of_team(device, "bound");
+    Team team = team_ ? copy_of_team(device, "bound") : nullptr;
     std::lock_guard guard(lock_);
     device_ = device;
     team_.swap(team);
-    describe(team_);
+    describe();
 }
 
 c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::Store> &,
@@ -160,45 +142,60 @@ c10::intrusive_ptr<c10d::Backend> Backend::split(const c10::intrusive_ptr<c10d::
 {
     if (std::find(ranks.begin(), ranks.end(), rank_) == ranks.end())
         return nullptr;
-    return new_group(ranks, inherit(options_, options));
+    return new_group(ranks, options_.inherited(options));
 }
 
-c10::intrusive_ptr<c10d::Backend> Backend::shrink(const std::vector<int64_t> &excluded, int,
-                                                  const c10::intrusive_ptr<Options> &given)
+// The caller drops them without the lock, since destroying a team can take a while.
+std::array<Team, 2> Backend::take_teams()
 {
-    watchdog::note_report();
-    Settings options = inherit(options_, given);
-    WithContext context(device_);
-    return c10::make_intrusive<Backend>(
-        shrink_team(host_team(), {excluded.begin(), excluded.end()}, seconds_of(options.timeout)),
-        options, device_);
+    std::lock_guard guard(lock_);
+    return {std::move(team_), std::move(cuda_team_)};
 }
 
 void Backend::abort()
 {
-    watchdog::note_report();
-    Team teams[2];
-    std::lock_guard guard(lock_);
-    teams[0].swap(team_);
-    teams[1].swap(cuda_team_);
-    for (const Team &team : teams)
+    for (const Team &team : take_teams())
         if (team)
-            tutti_team_abort(team.get(), "its process group was aborted");
+            team->abort("its process group was aborted");
+}
+
+void Backend::leave()
+{
+    for (const Team &team : take_teams()) {
+        if (team)
+            team->watchdog->note_report();
+        if (team.use_count() > 1) // another thread is in a call
+            team->abort("its process group was replaced");
+    }
 }
 
 void Backend::shutdown()
 {
     waitForPendingWorks();
-    watchdog::settle();
-    Team teams[2];
-    std::lock_guard guard(lock_);
-    teams[0].swap(team_);
-    teams[1].swap(cuda_team_);
+    flush_sends();
+    take_teams();
+}
+
+void Backend::flush_sends()
+{
+    Flights sends = pending_flights();
+    std::erase_if(sends, [](const auto &known) {
+        std::shared_ptr<Flight> flight = known.lock();
+        return !flight || flight->receivers.empty() || flight->test();
+    });
+    std::unique_lock guard(lock_);
+    if (sends.empty() || !team_)
+        return;
+    auto delivered = threads::detach(
+        [team = team_, sends, timeout = options_.timeout] { deliver(team, sends, timeout); });
+    flights_.clear();
+    guard.unlock();
+    threads::await(delivered, FLUSH_SECONDS);
 }
 
 void Backend::waitForPendingWorks()
 {
-    wait_for(pending_flights());
+    wait_for_collectives(pending_flights());
     drain_streams();
 }
 
@@ -216,32 +213,34 @@ Flights Backend::pending_flights()
     return flights_;
 }
 
+// Those of the collectives, and the caller's.
 void Backend::drain_streams()
 {
+    std::vector<c10::Stream> streams;
     std::unique_lock guard(lock_);
-    auto streams = streams_;
-    auto device = last_device_;
-    guard.unlock();
-    if (device)
-        c10::impl::VirtualGuardImpl(device->type()).getStream(*device).synchronize();
-    for (const auto &[key, stream] : streams)
+    if (last_device_)
+        streams.push_back(c10::impl::VirtualGuardImpl(at::kCUDA).getStream(*last_device_));
+    for (const auto &[key, own] : streams_)
         if (key.second == 0)
-            stream.synchronize();
+            streams.push_back(own.stream);
+    guard.unlock();
+    for (const c10::Stream &stream : streams)
+        stream.synchronize();
 }
 
 c10d::ErrorType Backend::getError()
 {
     std::lock_guard guard(lock_);
-    tutti_status_t status = team_ ? tutti_team_status(team_.get()) : TUTTI_OK;
-    status = status == TUTTI_OK && cuda_team_ ? tutti_team_status(cuda_team_.get()) : status;
-    return status == TUTTI_OK            ? c10d::ErrorType::SUCCESS
-           : status == TUTTI_ERR_TIMEOUT ? c10d::ErrorType::TIMEOUT
-                                         : c10d::ErrorType::COMM_ERROR;
+    for (const Team &team : {team_, cuda_team_})
+        if (tutti_status_t status = team ? tutti_team_status(team->handle) : TUTTI_OK)
+            return status == TUTTI_ERR_TIMEOUT ? c10d::ErrorType::TIMEOUT
+                                               : c10d::ErrorType::COMM_ERROR;
+    return c10d::ErrorType::SUCCESS;
 }
 
 void Backend::dump(const std::optional<std::string> &path)
 {
-    check(tutti_dump(host_team().get(), path ? path->c_str() : nullptr));
+    check(tutti_dump(host_team()->handle, path ? path->c_str() : nullptr));
 }
 
 // ---- Properties ----
@@ -261,16 +260,19 @@ void Backend::setTimeout(std::chrono::milliseconds timeout)
 {
     std::lock_guard guard(lock_);
     options_.timeout = timeout;
-    describe(team_);
-    describe(cuda_team_);
+    describe();
 }
 
 void Backend::setGroupUid(const std::string &name)
 {
     std::lock_guard guard(lock_);
     options_.group_name = pg_uid_ = name;
-    describe(team_);
-    describe(cuda_team_);
+    describe();
+}
+
+void Backend::stand_in()
+{
+    options_.stands_in = true;
 }
 
 void Backend::setSequenceNumberForGroup()
@@ -305,118 +307,6 @@ bool Backend::supportsTensorAlloc(c10::DeviceIndex)
 at::Tensor Backend::allocateTensor(long size, at::TensorOptions options)
 {
     return shared_empty({size}, options.dtype().toScalarType(), options.device());
-}
-
-// ---- The way of every call ----
-
-Team Backend::team_for(const Operation &operation)
-{
-    Team team = host_team();
-    at::Device device = device_of(operation);
-    if (device.is_cpu() || operation.peer != -1)
-        return team;
-    std::unique_lock guard(lock_);
-    if (!cuda_team_) {
-        guard.unlock();
-        team = copy_of_team(device, "cuda");
-        guard.lock();
-        describe(cuda_team_ = team);
-    }
-    return cuda_team_;
-}
-
-// Collectives share one stream. Each peer has one for sends and one for receives.
-std::optional<c10::Stream> Backend::stream_for(const Operation &operation, bool aside)
-{
-    at::Device device = device_of(operation);
-    if (device.is_cpu())
-        return std::nullopt;
-    TORCH_CHECK_VALUE(device.is_cuda(), "Tutti takes CPU and CUDA tensors, not those on ", device);
-    c10::impl::VirtualGuardImpl kind(device.type());
-    std::lock_guard guard(lock_);
-    last_device_ = device;
-    if (!aside)
-        return kind.getStream(device);
-    bool alone = operation.peer >= 0 && !coalescing_;
-    std::pair key(device.index(),
-                  alone ? 2 * operation.peer + 1 + (operation.type == c10d::OpType::SEND) : 0);
-    if (!streams_.contains(key))
-        streams_.emplace(key,
-                         kind.getStreamFromGlobalPool(device, options_.is_high_priority_stream));
-    return streams_.at(key);
-}
-
-void Backend::post(Call &call, const Operation &operation, Body body)
-{
-    c10::OptionalStreamGuard on_stream;
-    if (call.stream) {
-        c10::Stream current = c10::impl::VirtualGuardImpl(call.stream->device_type())
-                                  .getStream(call.stream->device());
-        if (current != *call.stream) {
-            c10::Event ready(current.device_type());
-            ready.record(current);
-            ready.block(*call.stream);
-        }
-        on_stream.reset_stream(*call.stream);
-    }
-    call.use(team_for(operation));
-    call.add_span(Span::begin(operation.title, operation.inputs));
-    call.add_results(operation.results);
-    call.timeout = seconds_of(operation.timeout);
-    call.has_collective |= operation.peer == -1;
-    call.deferred = coalescing_ && operation.peer != -1;
-    if (options_.record_stacks)
-        call.stack = python::stack();
-    body(call);
-    sequence_++;
-}
-
-WorkPtr Backend::finish(Call &call, c10d::OpType type)
-{
-    c10::OptionalStreamGuard on_stream(call.stream);
-    WorkPtr work = call.finish(rank_, type, sequence_);
-    if (work && !call.stream && call.has_collective) {
-        std::lock_guard guard(lock_);
-        flights_.push_back(static_cast<Work *>(work.get())->flight());
-        if (flights_.size() > 2 * flights_after_pruning_)
-            prune_flights();
-    }
-    return work;
-}
-
-WorkPtr Backend::run(const Operation &operation, Body body)
-{
-    at::AutoDispatchBelowADInplaceOrView below_autograd;
-    if (!coalescing_) {
-        Call call(stream_for(operation, operation.async), operation.async);
-        post(call, operation, body);
-        return finish(call, operation.type);
-    }
-    try {
-        if (!batch_)
-            batch_ = std::make_unique<Call>(stream_for(operation, true), true);
-        post(*batch_, operation, body);
-    } catch (...) { // PyTorch does not close the batch then
-        coalescing_ = false;
-        batch_.reset();
-        throw;
-    }
-    return nullptr;
-}
-
-void Backend::startCoalescing()
-{
-    batch_.reset();
-    coalescing_ = true;
-}
-
-WorkPtr Backend::endCoalescing()
-{
-    at::AutoDispatchBelowADInplaceOrView below_autograd;
-    coalescing_ = false;
-    std::unique_ptr<Call> batch =
-        batch_ ? std::move(batch_) : std::make_unique<Call>(std::nullopt, true);
-    return finish(*batch, c10d::OpType::COALESCED);
 }
 
 } // namespace torch_tutti

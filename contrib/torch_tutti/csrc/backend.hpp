@@ -1,23 +1,17 @@
-// A process group. backend.cpp has its life, and collectives.cpp its calls.
+// A process group. backend.cpp has its life, membership.cpp its changes of ranks, posting.cpp the
+// way of every call, and collectives.cpp, messages.cpp and barriers.cpp the calls themselves.
 #pragma once
 
 #include <map>
-#include <torch/csrc/distributed/c10d/Backend.hpp>
+#include <set>
+#include <thread>
 
 #include "call.hpp"
+#include "options.hpp"
+#include "streams.hpp"
 
 namespace torch_tutti
 {
-
-struct Options : c10d::Backend::Options {
-    Options();
-    // An override from PyTorch 2.14 on.
-    c10::intrusive_ptr<c10d::Backend::Options> clone() const; // NOLINT
-
-    bool is_high_priority_stream = false;
-    bool record_stacks;
-    std::string on_failure;
-};
 
 // What the calls have in common.
 struct Operation {
@@ -35,20 +29,42 @@ class Backend : public c10d::Backend
     using Lists = std::vector<Tensors>;
     using Settings = torch_tutti::Options;
 
+    using Timeout = std::optional<std::chrono::milliseconds>; // without one, the group's
+
     Backend(Team team, const Settings &options, std::optional<at::Device> device = {});
+    // Its ranks meet through the store: at once if it `connects`, and at each `reconfigure`.
+    Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, const Settings &options,
+            bool connects);
 
     c10::intrusive_ptr<Backend> new_group(const std::vector<int> &ranks, const Settings &options);
     c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store> &store,
                                             const std::vector<int> &ranks,
                                             const c10::intrusive_ptr<Options> &options) override;
-    c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t> &excluded, int flags,
-                                             const c10::intrusive_ptr<Options> &options) override;
     void eagerConnectSingleDevice(at::Device device) override;
     void abort() override;
     void shutdown() override;
+    // Waits for nothing. It fails the group on the other ranks only if calls are in progress.
+    void leave();
+    // Gives the sends that nobody has waited for a while to arrive.
+    void flush_sends();
     void waitForPendingWorks() override;
     c10d::ErrorType getError() override;
     void dump(const std::optional<std::string> &path);
+
+    std::vector<int> job_ranks();
+    std::vector<int> lost_ranks();
+    bool agree(bool flag, Timeout timeout);
+    c10::intrusive_ptr<c10d::Backend> shrink(const std::vector<int64_t> &excluded, int flags,
+                                             const c10::intrusive_ptr<Options> &options) override;
+    c10::intrusive_ptr<Backend> survivors(const std::vector<int> &excluded, Timeout timeout);
+    std::string ticket();
+    // Null if too few newcomers came.
+    c10::intrusive_ptr<Backend> grow(int least, int most, Timeout timeout);
+#ifdef C10D_BACKEND_HAS_RECONFIGURE
+    bool supportsReconfigure() const override;
+    c10d::ReconfigureHandle get_reconfigure_handle() const override;
+    WorkPtr reconfigure(const c10d::ReconfigureOptions &opts) override;
+#endif
 
     const std::string getBackendName() const override; // NOLINT(readability-const-return-type)
     c10::intrusive_ptr<Options> getBackendOptions() override;
@@ -62,8 +78,15 @@ class Backend : public c10d::Backend
     bool supportsTensorAlloc(c10::DeviceIndex) override;
     at::Tensor allocateTensor(long size, at::TensorOptions options) override;
 
+    void stand_in();
+
+    // A batch belongs to the thread that opens it.
     void startCoalescing() override;
     WorkPtr endCoalescing() override;
+    // The same, but on the CPU each call has a Work of its own, as with Gloo.
+    void begin_batch(at::Device device);
+    std::vector<WorkPtr> end_batch();
+    void drop_batch();
 
     WorkPtr broadcast(Tensors &tensors, const c10d::BroadcastOptions &opts) override;
     WorkPtr allreduce(Tensors &tensors, const c10d::AllreduceOptions &opts) override;
@@ -98,40 +121,59 @@ class Backend : public c10d::Backend
     WorkPtr recv(Tensors &tensors, int peer, int tag) override;
     WorkPtr recvAnysource(Tensors &tensors, int tag) override;
     WorkPtr barrier(const c10d::BarrierOptions &opts) override;
-    void monitoredBarrier(const c10d::BarrierOptions &opts, bool) override;
+    void monitoredBarrier(const c10d::BarrierOptions &opts, bool wait_all_ranks) override;
 
   private:
     using Body = c10::function_ref<void(Call &)>;
 
+    struct Batch {
+        bool is_separate = false;
+        std::vector<WorkPtr> works;  // if it is
+        std::unique_ptr<Call> joint; // if not
+    };
+
     WorkPtr run(const Operation &operation, Body body);
+    WorkPtr run_alone(const Operation &operation, Body body, bool async);
     void post(Call &call, const Operation &operation, Body body);
     WorkPtr finish(Call &call, c10d::OpType type);
+    Batch *open_batch();
+    Batch close_batch();
     Team host_team();
+    Team create_team(const std::vector<int> &ranks, const std::string &label, double timeout);
     Team copy_of_team(at::Device device, const std::string &label);
     Team team_for(const Operation &operation);
+    std::array<Team, 2> take_teams();
     std::optional<c10::Stream> stream_for(const Operation &operation, bool aside);
-    void describe(const Team &team);
+    std::optional<at::Device> known_device();
+    Team shrink_team(const std::vector<int> &excluded, double timeout);
+    void describe();
     void drain_streams();
     void prune_flights();
     Flights pending_flights();
 
     std::recursive_mutex lock_;
     Settings options_;
+    // By device and purpose. They outlive the teams, whose end releases all that waits on them.
+    std::map<std::pair<c10::DeviceIndex, int>, OwnStream> streams_;
     // Tutti reads which GPU a rank has when a team is made. PyTorch may not know that yet, so
     // collectives on CUDA tensors get a team of their own at first use. Messages cannot wait for
     // all ranks, so they stay on the first team, which is made again if a device is bound.
     Team team_, cuda_team_;
     std::optional<at::Device> device_; // from `device_id=`, of this group or of its parent
+    std::optional<at::Device> last_device_;
     std::string described_;
-    // Asynchronous collectives on the CPU, which may end in any order. Those that no longer exist
-    // are dropped whenever the list has doubled.
+    // Asynchronous sends, and collectives on the CPU, which may end in any order. Those that no
+    // longer exist are dropped whenever the list has doubled.
     Flights flights_;
     size_t flights_after_pruning_ = 0;
-    std::map<std::pair<c10::DeviceIndex, int>, c10::Stream> streams_; // by device and purpose
-    std::optional<c10::Device> last_device_;
     std::atomic<uint64_t> sequence_ = 0;
-    std::atomic<bool> coalescing_ = false;
-    std::unique_ptr<Call> batch_;
+    std::map<std::thread::id, Batch> batches_;
+    std::atomic<size_t> batch_count_ = 0;
+
+    // For `reconfigure`.
+    const c10::intrusive_ptr<c10d::Store> store_;
+    const std::string handle_;
+    std::set<int64_t> used_ids_;
 };
 
 } // namespace torch_tutti

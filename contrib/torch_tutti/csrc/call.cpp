@@ -1,7 +1,6 @@
 #include "call.hpp"
 
 #include "python.hpp"
-#include "watchdog.hpp"
 
 namespace torch_tutti
 {
@@ -74,10 +73,12 @@ void for_each_part(const at::Tensor &flat, at::TensorList tensors, Visit visit)
     }
 }
 
-void on_unheld_done(tutti_status_t status, void *)
+// For a synchronous call on a stream. The watchdog lasts until the team has ended all its calls.
+void on_unheld_done(tutti_status_t status, void *arg)
 {
+    auto *watchdog = static_cast<Watchdog *>(arg);
     if (status < 0)
-        watchdog::note_failure(tutti_last_error(), true);
+        watchdog->note_bad_data(watchdog->explain(status, tutti_last_error()));
 }
 
 } // namespace
@@ -178,6 +179,11 @@ void Call::add_results(at::TensorList results)
         results_.insert(results_.end(), results.begin(), results.end());
 }
 
+void Call::add_receiver(int rank)
+{
+    flight().receivers.push_back(rank);
+}
+
 int *Call::source()
 {
     return &flight().source;
@@ -186,25 +192,27 @@ int *Call::source()
 void Call::on_wait(void *arg)
 {
     auto *call = static_cast<Call *>(arg);
-    if (!call->interruption_ && (call->interruption_ = python::check_signals())) {
-        watchdog::note_report();
-        tutti_team_abort(call->team_.get(), "it was interrupted by a signal");
-    }
+    if (!call->interruption_ && (call->interruption_ = python::check_signals()))
+        call->team_->abort("it was interrupted by a signal");
 }
 
 tutti_call_t Call::prepare(tutti_request_t **request)
 {
     tutti_call_t how =
-        *TUTTI_CALL(.timeout = timeout, .scale = scale, .on_wait = on_wait, .on_wait_arg = this,
-                    .stack = stack.empty() ? nullptr : stack.c_str());
+        *TUTTI_CALL(.timeout = timeout, .scale = scale, .label = label, .on_wait = on_wait,
+                    .on_wait_arg = this, .stack = stack.empty() ? nullptr : stack.c_str());
     how.memory = stream ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST;
     how.stream = stream ? stream->native_handle() : nullptr;
     how.flags = (stream ? TUTTI_ENQUEUE : 0) | (deferred ? TUTTI_PERSISTENT : 0);
+    // As with Gloo, a message's time counts from the wait for it.
+    if (is_message && !stream)
+        how.flags |= TUTTI_OPEN_ENDED;
     if (async_ || flight_) {
         how.request = request;
-        flight().attach(how);
+        flight().attach(how, team_->watchdog, !is_message);
     } else if (stream) {
         how.on_done = on_unheld_done;
+        how.on_done_arg = team_->watchdog.get();
     }
     return how;
 }
@@ -219,13 +227,13 @@ void Call::conclude(tutti_status_t status, const tutti_call_t &how, tutti_reques
         batch_.push_back(request);
     if (interruption_)
         std::rethrow_exception(interruption_);
-    check(status);
+    team_->check(status);
 }
 
 WorkPtr Call::finish(int rank, c10d::OpType type, uint64_t sequence)
 {
     if (!batch_.empty())
-        check(tutti_start(batch_.data(), batch_.size(), nullptr));
+        team_->check(tutti_start(batch_.data(), batch_.size(), nullptr));
     batch_.clear();
     if (async_ && !stream) {
         flight().epilogues = std::move(epilogues_);

@@ -17,8 +17,15 @@ struct Data {
 };
 
 // Tensors of other types can still be moved, as bytes.
-
 std::optional<tutti_type_t> type_of(at::ScalarType type);
+
+inline const at::Tensor &only(const Tensors &tensors)
+{
+    TORCH_CHECK_VALUE(tensors.size() == 1, "expected one tensor, and got ", tensors.size());
+    return tensors[0];
+}
+
+using How = const tutti_call_t *;
 
 class Call
 {
@@ -40,7 +47,7 @@ class Call
     {
         tutti_request_t *request = nullptr;
         tutti_call_t how = prepare(&request);
-        tutti_status_t status = start(team_.get(), &how);
+        tutti_status_t status = start(team_->handle, &how);
         conclude(status, how, request);
     }
 
@@ -48,16 +55,18 @@ class Call
     void after(std::function<void()> epilogue);
     void add_span(std::unique_ptr<Span> span);
     void add_results(at::TensorList results);
+    void add_receiver(int rank);
     int *source();
 
     // Null unless it is `async`.
     WorkPtr finish(int rank, c10d::OpType type, uint64_t sequence);
 
     const std::optional<c10::Stream> stream;
-    bool has_collective = false;
     // These hold for the next `post`.
     double timeout = 0, scale = 0;
     std::string stack;
+    const char *label = nullptr;
+    bool is_message = false;
     bool deferred = false; // `finish` starts it, in one batch with the others
 
     void use(Team team)

@@ -1,4 +1,4 @@
-// Each of PyTorch's calls in Tutti's terms.
+// PyTorch's collectives in Tutti's terms.
 #include <algorithm>
 #include <numeric>
 
@@ -11,13 +11,6 @@ namespace
 
 using c10d::OpType;
 using Counts = std::vector<size_t>;
-using How = const tutti_call_t *;
-
-const at::Tensor &only(const Tensors &tensors)
-{
-    TORCH_CHECK_VALUE(tensors.size() == 1, "expected one tensor, and got ", tensors.size());
-    return tensors[0];
-}
 
 const Tensors &per_rank(const Tensors &tensors, int size)
 {
@@ -439,12 +432,10 @@ WorkPtr Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
         Data dst = call.out(output);
         Counts src_counts = counts_of(input, input_splits, src, size_);
         Counts dst_counts = counts_of(output, output_splits, dst, size_);
-        if (!output_splits.empty() || !input_splits.empty())
-            return post_alltoallv(call, dst, dst_counts, src, src_counts);
-        check_fit(output, input, 1);
-        call.post([&](tutti_team_t *team, How how) {
-            return tutti_alltoall(team, src.base, dst.base, src_counts[0], src.type, how);
-        });
+        if (output_splits.empty() && input_splits.empty())
+            check_fit(output, input, 1);
+        // Even without splits, since another rank may have given some.
+        post_alltoallv(call, dst, dst_counts, src, src_counts);
     };
     return run(
         {"tutti:all_to_all", OpType::ALLTOALL_BASE, input, output, opts.timeout, opts.asyncOp},
@@ -461,61 +452,6 @@ WorkPtr Backend::alltoall(Tensors &outputs, Tensors &inputs, const c10d::AllToAl
                    Data dst = call.out(outputs);
                    post_alltoallv(call, dst, counts_of(outputs, dst), src, counts_of(inputs, src));
                });
-}
-
-WorkPtr Backend::send(Tensors &tensors, int peer, int tag)
-{
-    return run({"tutti:send", OpType::SEND, tensors, tensors, c10d::kUnsetTimeout, true, peer},
-               [&](Call &call) {
-                   Data src = call.in(only(tensors));
-                   call.post([&](tutti_team_t *team, How how) {
-                       return tutti_send(team, src.base, src.count, src.type, peer, tag, how);
-                   });
-               });
-}
-
-WorkPtr Backend::recv(Tensors &tensors, int peer, int tag)
-{
-    bool any = peer == TUTTI_ANY_RANK;
-    auto body = [&](Call &call) {
-        Data dst = call.out(only(tensors));
-        call.post([&](tutti_team_t *team, tutti_call_t *how) {
-            how->source = call.source();
-            *how->source = peer;
-            return tutti_recv(team, dst.base, dst.count, dst.type, peer, tag, how);
-        });
-    };
-    return run({any ? "tutti:recvAnySource" : "tutti:recv",
-                any ? OpType::RECVANYSOURCE : OpType::RECV, tensors, tensors, c10d::kUnsetTimeout,
-                true, peer},
-               body);
-}
-
-WorkPtr Backend::recvAnysource(Tensors &tensors, int tag)
-{
-    return recv(tensors, TUTTI_ANY_RANK, tag);
-}
-
-// As with NCCL, ranks that have passed it know that all have finished their earlier CUDA calls.
-// As with Gloo, this rank's earlier collectives on the CPU have their results in place. Tutti's
-// barrier ends after them, but some have yet to copy theirs to the caller's tensors.
-WorkPtr Backend::barrier(const c10d::BarrierOptions &opts)
-{
-    drain_streams();
-    auto body = [&](Call &call) {
-        if (Flights earlier = pending_flights(); !earlier.empty())
-            call.after([earlier = std::move(earlier)] { wait_for(earlier); });
-        call.post(tutti_barrier);
-    };
-    return run({"tutti:barrier", OpType::BARRIER, {}, {}, opts.timeout, opts.asyncOp}, body);
-}
-
-// Any call that times out names all the ranks that are missing.
-void Backend::monitoredBarrier(const c10d::BarrierOptions &opts, bool)
-{
-    c10d::BarrierOptions blocking = opts;
-    blocking.asyncOp = false;
-    barrier(blocking);
 }
 
 } // namespace torch_tutti

@@ -4,7 +4,8 @@
 
 #include "allocator.hpp"
 #include "backend.hpp"
-#include "watchdog.hpp"
+#include "rendezvous.hpp"
+#include "threads.hpp"
 
 namespace torch_tutti
 {
@@ -49,11 +50,33 @@ void bind_backend(py::module_ &module)
 {
     py::class_<Backend, c10d::Backend, c10::intrusive_ptr<Backend>>(module, "Backend")
         .def(py::init([](const c10::intrusive_ptr<c10d::Store> &store, int rank, int size,
-                         const Options &options) {
-            py::gil_scoped_release released;
-            double timeout = std::chrono::duration<double>(options.timeout).count();
-            return c10::make_intrusive<Backend>(join(*store, rank, size, timeout), options);
-        }))
+                         const Options &options, bool connects) {
+                 py::gil_scoped_release released;
+                 return c10::make_intrusive<Backend>(store, rank, size, options, connects);
+             }),
+             py::arg("store"), py::arg("rank"), py::arg("size"), py::arg("options"),
+             py::arg("connects") = true)
+        .def_static(
+            "join",
+            [](const std::optional<std::string> &ticket, const Options &options,
+               std::optional<at::Device> device) {
+                options.policy();
+                return c10::make_intrusive<Backend>(join_by_itself(ticket, options.timeout, device),
+                                                    options, device);
+            },
+            WithoutGil())
+        .def("job_ranks", &Backend::job_ranks, WithoutGil())
+        .def("lost_ranks", &Backend::lost_ranks, WithoutGil())
+        .def("agree", &Backend::agree, WithoutGil())
+        .def("survivors", &Backend::survivors, WithoutGil())
+        .def("ticket", &Backend::ticket, WithoutGil())
+        .def("grow", &Backend::grow, WithoutGil())
+        .def("leave", &Backend::leave, WithoutGil())
+        .def("flush_sends", &Backend::flush_sends, WithoutGil())
+        .def("stand_in", &Backend::stand_in)
+        .def("begin_batch", &Backend::begin_batch, WithoutGil())
+        .def("end_batch", &Backend::end_batch, WithoutGil())
+        .def("drop_batch", &Backend::drop_batch, WithoutGil())
         .def("new_group", &Backend::new_group, WithoutGil())
         .def("dump", &Backend::dump, py::arg("path") = py::none(), WithoutGil(),
              "Writes this rank's flight recorder to a file, by default in TUTTI_DUMP_DIR.")
@@ -64,8 +87,8 @@ void bind_backend(py::module_ &module)
 
 void before_exit()
 {
-    watchdog::stop_tasks();
-    watchdog::settle();
+    threads::stop_tasks();
+    settle_teams();
 }
 
 } // namespace

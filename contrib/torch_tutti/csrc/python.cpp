@@ -1,6 +1,9 @@
 #include "python.hpp"
 
+#include <ATen/ThreadLocalPythonObjects.h>
 #include <pybind11/pybind11.h>
+#include <stacks.h>
+#include <torch/csrc/PyInterpreter.h>
 #include <unistd.h>
 
 namespace torch_tutti::python
@@ -16,21 +19,33 @@ std::exception_ptr check_signals()
 
 std::string stack()
 {
+    char text[4096]; // what a dump shows
     pybind11::gil_scoped_acquire gil;
-    std::string text;
-    auto frame = pybind11::reinterpret_borrow<pybind11::object>(
-        reinterpret_cast<PyObject *>(PyEval_GetFrame()));
-    for (; frame && !frame.is_none() && text.size() < 4096; frame = frame.attr("f_back")) {
-        pybind11::object code = frame.attr("f_code");
-        std::string file =
-            pybind11::bytes(code.attr("co_filename").attr("encode")("utf-8", "replace"));
-        if (text.empty() &&
-            (file.ends_with("/distributed_c10d.py") || file.ends_with("/c10d_logger.py")))
-            continue;
-        text += file + ":" + std::string(pybind11::str(frame.attr("f_lineno"))) + ": " +
-                code.attr("co_name").cast<std::string>() + "\n";
-    }
-    return text;
+    return {text, tutti_python_caller_stack(text, sizeof(text))};
+}
+
+tutti_status_t show_stacks(tutti_team_t *world)
+{
+    pybind11::gil_scoped_acquire gil;
+    return tutti_python_show_stacks(world);
+}
+
+// PyTorch hands these objects on to the threads that run a backward pass. Bytes never change, so
+// they can be read without the GIL.
+const char *label()
+{
+    using Objects = at::impl::ThreadLocalPythonObjects;
+    static const std::string key = "torch_tutti.label";
+    if (!Objects::contains(key))
+        return nullptr;
+    const char *text = PyBytes_AS_STRING(Objects::get(key)->ptr(getPyInterpreter()));
+    return *text ? text : nullptr;
+}
+
+void note_reconfigured()
+{
+    pybind11::gil_scoped_acquire gil;
+    pybind11::module_::import("torch_tutti._groups").attr("renumber_default_group")();
 }
 
 } // namespace torch_tutti::python

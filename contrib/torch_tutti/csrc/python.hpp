@@ -3,6 +3,7 @@
 
 #include <exception>
 #include <string>
+#include <tutti.h>
 
 namespace torch_tutti::python
 {
@@ -11,7 +12,15 @@ namespace torch_tutti::python
 // KeyboardInterrupt.
 std::exception_ptr check_signals();
 
-// As tutti_call_t.stack wants it, without PyTorch's own frames at the top.
+// As tutti_call_t.stack wants it, from the user's own line on.
 std::string stack();
+// Lets the job's stall reports and dumps show what this process is doing.
+tutti_status_t show_stacks(tutti_team_t *world);
+
+// That of the innermost torch_tutti.label, or null. It is good until the thread leaves that.
+const char *label();
+
+// Tells PyTorch's own tables that a group has other ranks now.
+void note_reconfigured();
 
 } // namespace torch_tutti::python

@@ -1,163 +1,84 @@
 #include "team.hpp"
 
-#include <cmath>
+#include <c10/util/Exception.h>
 #include <cstring>
 #include <mutex>
-
-#include "watchdog.hpp"
+#include <thread>
 
 namespace torch_tutti
 {
 namespace
 {
 
+constexpr std::chrono::milliseconds REPLAY_WATCH_PERIOD(10);
+
 std::mutex teams_lock;
-std::vector<std::weak_ptr<tutti_team_t>> teams;
+std::vector<std::weak_ptr<OwnedTeam>> teams;
+std::atomic<bool> is_exiting; // the library then fails all teams itself
+
+} // namespace
+
+OwnedTeam::~OwnedTeam()
+{
+    watchdog->settle();
+    tutti_team_destroy(handle);
+}
+
+void OwnedTeam::raise(tutti_status_t status) const
+{
+    std::string message = watchdog->explain(status, tutti_last_error());
+    if (tutti_team_status(handle) != TUTTI_OK)
+        watchdog->note_report();
+    raise_error(message);
+}
+
+void OwnedTeam::abort(const char *reason) const
+{
+    watchdog->note_report();
+    tutti_team_abort(handle, reason);
+}
+
+void OwnedTeam::watch_replays()
+{
+    if (has_replays_.exchange(true))
+        return;
+    std::thread([known = weak_from_this()] {
+        for (;; std::this_thread::sleep_for(REPLAY_WATCH_PERIOD)) {
+            Team team = known.lock();
+            tutti_status_t status = team ? tutti_team_status(team->handle) : TUTTI_OK;
+            if (!team || is_exiting)
+                return;
+            if (status != TUTTI_OK)
+                return team->watchdog->note_bad_data(
+                    team->watchdog->explain(status, tutti_last_error()));
+        }
+    }).detach();
+}
+
+std::vector<int> OwnedTeam::job_ranks() const
+{
+    std::vector<int> ranks(tutti_size(handle));
+    for (int rank = 0; rank < std::ssize(ranks); rank++)
+        ranks[rank] = tutti_world_rank(handle, rank);
+    return ranks;
+}
+
+std::vector<int> OwnedTeam::lost_ranks() const
+{
+    std::vector<int> ranks(tutti_size(handle));
+    int count = tutti_team_lost(handle, ranks.data(), static_cast<int>(ranks.size()));
+    check(count < 0 ? static_cast<tutti_status_t>(count) : TUTTI_OK);
+    ranks.resize(count);
+    return ranks;
+}
 
 Team adopt(tutti_team_t *made)
 {
-    Team team(made, tutti_team_destroy);
+    auto team = std::make_shared<OwnedTeam>(made);
     std::lock_guard guard(teams_lock);
     std::erase_if(teams, [](const auto &known) { return known.expired(); });
     teams.push_back(team);
     return team;
-}
-
-// Ranks that follow each other and give the same bytes: their number, and then those bytes once.
-class Runs
-{
-  public:
-    std::vector<uint8_t> coded;
-
-    void add(const std::vector<uint8_t> &part)
-    {
-        if (length_ == 0 || part != last_) {
-            start_ = coded.size();
-            coded.resize(start_ + sizeof(length_));
-            coded.insert(coded.end(), part.begin(), part.end());
-            last_ = part;
-            length_ = 0;
-        }
-        length_++;
-        std::memcpy(&coded[start_], &length_, sizeof(length_));
-    }
-
-    // False unless they are `count` parts of that size.
-    bool expand(uint8_t *all, size_t bytes, size_t count) const
-    {
-        size_t step = sizeof(length_) + bytes;
-        for (size_t at = 0; at < coded.size(); at += step) {
-            uint32_t length = 0;
-            if (at + step > coded.size())
-                return false;
-            std::memcpy(&length, &coded[at], sizeof(length));
-            if (length > count)
-                return false;
-            for (count -= length; length > 0; length--, all += bytes)
-                std::memcpy(all, &coded[at + sizeof(length)], bytes);
-        }
-        return count == 0;
-    }
-
-  private:
-    std::vector<uint8_t> last_;
-    size_t start_ = 0;
-    uint32_t length_ = 0;
-};
-
-// Through rank 0, so that the store gets O(n) requests. All but a few ranks give Tutti's allgather
-// the same bytes, so the answer to each is a few kilobytes in a job of any size.
-struct StoreExchange {
-    c10d::Store &store;
-    int rank, size;
-    std::string problem;
-
-    // Keys stay in a store, so each rank counts its exchanges there, also from one init to the
-    // next.
-    void run(const uint8_t *mine, uint8_t *all, size_t bytes)
-    {
-        int64_t round = store.add("tutti/rounds/" + std::to_string(rank), 1);
-        std::string prefix = "tutti/" + std::to_string(round) + "/";
-        store.set(prefix + std::to_string(rank), std::vector<uint8_t>(mine, mine + bytes));
-        Runs runs;
-        if (rank == 0) {
-            for (int other = 0; other < size; other++) {
-                problem = "rank " + std::to_string(other) + " did not join: ";
-                runs.add(store.get(prefix + std::to_string(other)));
-            }
-            store.set(prefix + "all", runs.coded);
-        }
-        problem = "rank 0 did not hear from all ranks, or did not join: ";
-        runs.coded = store.get(prefix + "all");
-        problem.clear();
-        TORCH_CHECK(runs.expand(all, bytes, size), "the ranks have different versions of Tutti");
-    }
-
-    static int allgather(const void *mine, void *all, size_t bytes, void *arg)
-    {
-        auto *exchange = static_cast<StoreExchange *>(arg);
-        try {
-            exchange->run(static_cast<const uint8_t *>(mine), static_cast<uint8_t *>(all), bytes);
-            return 0;
-        } catch (const c10::Error &error) {
-            exchange->problem += error.what_without_backtrace();
-        } catch (const std::exception &error) {
-            exchange->problem += error.what();
-        }
-        return 1;
-    }
-};
-
-void on_event(const tutti_event_t *event, void *)
-{
-    if (event->status < 0 && !event->blocking)
-        watchdog::note_failure(tutti_team_error(event->team), false);
-}
-
-} // namespace
-
-void raise_error(const std::string &message)
-{
-    watchdog::note_report();
-    C10_THROW_ERROR(DistBackendError, message);
-}
-
-std::string setting_of(double seconds)
-{
-    return std::to_string(std::llround(std::fmin(seconds * 1e3, 1e18))) + "ms";
-}
-
-Team join(c10d::Store &store, int rank, int size, double timeout)
-{
-    StoreExchange exchange{store, rank, size};
-    std::string settings = "PROGRESS=thread\nTIMEOUT=" + setting_of(timeout);
-    tutti_team_t *world = nullptr;
-    if (tutti_init(TUTTI_OPTIONS(.rank = rank, .size = size, .allgather = StoreExchange::allgather,
-                                 .arg = &exchange, .settings = settings.c_str()),
-                   &world) != TUTTI_OK)
-        raise_error(tutti_last_error() + (exchange.problem.empty() ? "" : ": " + exchange.problem));
-    Team team = adopt(world);
-    watchdog::rearm();
-    check(tutti_observe(world, on_event, nullptr));
-    return team;
-}
-
-Team create_team(const Team &parent, const std::vector<int> &ranks, const std::string &name,
-                 double timeout)
-{
-    tutti_team_t *team = nullptr;
-    check(tutti_team_create(parent.get(), ranks.data(), static_cast<int>(ranks.size()), &team,
-                            TUTTI_CALL(.timeout = timeout, .label = name.c_str())));
-    return adopt(team);
-}
-
-Team shrink_team(const Team &old, const std::vector<int> &excluded, double timeout)
-{
-    tutti_team_t *team = nullptr;
-    check(tutti_team_shrink(old.get(), excluded.data(), static_cast<int>(excluded.size()), &team,
-                            TUTTI_CALL(.timeout = timeout)));
-    watchdog::rearm();
-    return adopt(team);
 }
 
 Team any_team()
@@ -167,6 +88,36 @@ Team any_team()
         if (Team team = known->lock())
             return team;
     C10_THROW_ERROR(Error, "shared tensors need a process group of Tutti's; make that first");
+}
+
+void settle_teams()
+{
+    is_exiting = true;
+    std::lock_guard guard(teams_lock);
+    for (const auto &known : teams)
+        if (Team team = known.lock())
+            team->watchdog->settle();
+}
+
+void raise_error(const std::string &message)
+{
+    C10_THROW_ERROR(DistBackendError, message);
+}
+
+double seconds_of(std::chrono::milliseconds time)
+{
+    return time.count() > 0 ? std::chrono::duration<double>(time).count() : 0;
+}
+
+std::string setting_of(std::chrono::milliseconds time)
+{
+    return time.count() > 0 ? std::to_string(time.count()) + "ms" : "never";
+}
+
+bool is_in_environment(const char *name)
+{
+    const char *value = std::getenv(name);
+    return value && value[std::strspn(value, " \t\r\n\"'")];
 }
 
 } // namespace torch_tutti

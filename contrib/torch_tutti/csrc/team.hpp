@@ -1,19 +1,58 @@
 // Owns Tutti's teams, and turns its errors into PyTorch's.
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <string>
-#include <torch/csrc/distributed/c10d/Store.hpp>
 #include <tutti.h>
 #include <vector>
+
+#include "watchdog.hpp"
 
 namespace torch_tutti
 {
 
-// Closing it while another thread is in a call is safe: the last owner destroys it.
-using Team = std::shared_ptr<tutti_team_t>;
+class OwnedTeam : public std::enable_shared_from_this<OwnedTeam>
+{
+  public:
+    explicit OwnedTeam(tutti_team_t *made) : handle(made)
+    {
+    }
+    OwnedTeam(const OwnedTeam &) = delete;
+    ~OwnedTeam();
 
-// Throws DistBackendError.
+    // Throws DistBackendError, with the group's name, if the status is an error.
+    void check(tutti_status_t status) const
+    {
+        if (status < 0)
+            raise(status);
+    }
+    // On the program's own wish.
+    void abort(const char *reason) const;
+    // A CUDA graph has calls of this team. Their replays report to nobody, so a thread looks.
+    void watch_replays();
+    std::vector<int> job_ranks() const;
+    std::vector<int> lost_ranks() const;
+
+    tutti_team_t *const handle;
+    const std::shared_ptr<Watchdog> watchdog = std::make_shared<Watchdog>();
+
+  private:
+    [[noreturn]] void raise(tutti_status_t status) const;
+
+    std::atomic<bool> has_replays_ = false;
+};
+
+// Closing it while another thread is in a call is safe: the last owner destroys it.
+using Team = std::shared_ptr<OwnedTeam>;
+
+Team adopt(tutti_team_t *made);
+// The newest that is still there.
+Team any_team();
+// Before the interpreter ends.
+void settle_teams();
+
+// These throw DistBackendError.
 [[noreturn]] void raise_error(const std::string &message);
 
 inline void check(tutti_status_t status)
@@ -22,16 +61,11 @@ inline void check(tutti_status_t status)
         raise_error(tutti_last_error());
 }
 
-// A time as Tutti's settings take it. A fraction would get the decimal mark of the program's
-// locale.
-std::string setting_of(double seconds);
-
-Team join(c10d::Store &store, int rank, int size, double timeout);
-Team create_team(const Team &parent, const std::vector<int> &ranks, const std::string &name,
-                 double timeout);
-Team shrink_team(const Team &old, const std::vector<int> &excluded, double timeout);
-
-// The newest that is still there.
-Team any_team();
+// As tutti_call_t takes it: 0 stands for PyTorch's "unset".
+double seconds_of(std::chrono::milliseconds time);
+// As Tutti's settings take it. A fraction would get the decimal mark of the program's locale.
+std::string setting_of(std::chrono::milliseconds time);
+// Whether the environment has that setting, which then wins over the backend's own choice.
+bool is_in_environment(const char *name);
 
 } // namespace torch_tutti

@@ -1,159 +1,95 @@
 #include "watchdog.hpp"
 
 #include <chrono>
-#include <condition_variable>
 #include <cstdio>
-#include <deque>
-#include <mutex>
-#include <pthread.h>
-#include <string>
 #include <thread>
 #include <unistd.h>
 
-namespace torch_tutti::watchdog
+namespace torch_tutti
 {
 namespace
 {
 
-using namespace std::chrono_literals;
+// Under OnFailure::EXIT, a caller has this long to come for a failure.
+constexpr std::chrono::seconds TIME_TO_HEAR(1);
 
-struct State {
-    std::mutex lock;
-    std::condition_variable task_given, changed;
-    std::deque<std::function<void()>> tasks;
-    size_t threads = 0, idle = 0;
-    bool stopped = false, exits = true, reported = false;
-    std::string failure;
-};
-
-// It is never destroyed, since its threads outlive main. A forked child has none of them.
-State &state()
-{
-    static State *current = [] {
-        pthread_atfork(nullptr, nullptr, [] { current = new State; });
-        return new State;
-    }();
-    return *current;
-}
-
-void exit_if_failed(const State &self)
-{
-    if (self.failure.empty() || self.reported || !self.exits)
-        return;
-    std::fprintf(stderr,
-                 "[torch_tutti] %s\n[torch_tutti] No caller is waiting for this, so the process "
-                 "ends. TORCH_TUTTI_ON_FAILURE=raise leaves that to the program.\n",
-                 self.failure.c_str());
-    _exit(1);
-}
-
-void serve(State &self)
-{
-    pthread_setname_np(pthread_self(), "tutti-torch");
-    std::unique_lock guard(self.lock);
-    for (;;) {
-        self.task_given.wait(guard, [&] { return !self.tasks.empty(); });
-        std::function<void()> task = std::move(self.tasks.front());
-        self.tasks.pop_front();
-        self.idle--;
-        guard.unlock();
-        task();
-        task = nullptr;
-        guard.lock();
-        self.idle++;
-        self.changed.notify_all();
-    }
-}
-
-// A further thread starts only if the others are stuck, which keeps callbacks in order otherwise.
-void relieve(State &self)
-{
-    std::unique_lock guard(self.lock);
-    for (;;) {
-        self.changed.wait(guard, [&] { return !self.tasks.empty(); });
-        if (self.idle == 0 && self.changed.wait_for(guard, 2ms) == std::cv_status::timeout &&
-            self.idle == 0 && !self.tasks.empty()) {
-            self.threads++;
-            self.idle++;
-            std::thread(serve, std::ref(self)).detach();
-        }
-        if (self.idle > 0)
-            self.changed.wait_for(guard, 2ms);
-    }
-}
+// A lost rank fails many teams at once, and a program that handles it hears of only one.
+std::atomic<std::chrono::steady_clock::time_point> last_report;
 
 } // namespace
 
-void note_failure(const char *message, bool urgent)
+void Watchdog::configure(OnFailure policy, std::string title)
 {
-    State &self = state();
-    std::lock_guard guard(self.lock);
-    bool first = self.failure.empty();
-    if (first)
-        self.failure = *message ? message : "a call failed";
-    if (urgent)
-        exit_if_failed(self);
-    if (first && !self.reported && self.exits)
-        std::thread([] {
-            std::this_thread::sleep_for(1s);
-            settle();
+    std::lock_guard guard(lock_);
+    policy_ = policy;
+    title_ = std::move(title);
+}
+
+std::string Watchdog::explain(tutti_status_t status, const std::string &message)
+{
+    std::lock_guard guard(lock_);
+    std::string text = title_.empty() ? message : "In " + title_ + ": " + message;
+    if (status == TUTTI_ERR_TIMEOUT)
+        text += "\nIf such a wait is to be expected, raise the timeout of the group.";
+    return text;
+}
+
+void Watchdog::end_process(const std::string &message, const char *reason)
+{
+    std::fprintf(stderr,
+                 "[torch_tutti] %s\n[torch_tutti] %s, so the process ends. "
+                 "TORCH_TUTTI_ON_FAILURE=raise leaves that to the program.\n",
+                 message.c_str(), reason);
+    _exit(1);
+}
+
+void Watchdog::note_bad_data(const std::string &message)
+{
+    std::lock_guard guard(lock_);
+    if (policy_ != OnFailure::RAISE && !is_reported_)
+        end_process(message, "The GPU would go on with bad data");
+    if (unheard_.empty())
+        unheard_ = message;
+}
+
+void Watchdog::note_unheard(const std::string &message)
+{
+    std::lock_guard guard(lock_);
+    if (!unheard_.empty() || is_settled_)
+        return;
+    unheard_ = message;
+    if (policy_ == OnFailure::EXIT)
+        std::thread([self = shared_from_this()] {
+            std::this_thread::sleep_for(TIME_TO_HEAR);
+            std::lock_guard guard(self->lock_);
+            self->exit_if_unheard();
         }).detach();
 }
 
-void note_report()
+void Watchdog::note_report()
 {
-    std::lock_guard guard(state().lock);
-    state().reported = true;
+    std::lock_guard guard(lock_);
+    is_reported_ = true;
+    last_report = std::chrono::steady_clock::now();
 }
 
-void rearm()
+// The caller holds lock_.
+void Watchdog::exit_if_unheard()
 {
-    std::lock_guard guard(state().lock);
-    state().reported = false;
-    state().failure.clear();
+    is_reported_ |= std::chrono::steady_clock::now() - last_report.load() < 2 * TIME_TO_HEAR;
+    if (policy_ == OnFailure::EXIT && !is_reported_)
+        end_process(unheard_, "No caller is waiting for this");
 }
 
-void settle()
+void Watchdog::settle()
 {
-    std::lock_guard guard(state().lock);
-    exit_if_failed(state());
-}
-
-void set_exits(bool exits)
-{
-    std::lock_guard guard(state().lock);
-    state().exits = exits;
-}
-
-void run_soon(std::function<void()> task)
-{
-    State &self = state();
-    std::lock_guard guard(self.lock);
-    self.tasks.push_back(std::move(task));
-    if (self.stopped) {
-        // Even destroying it could need the interpreter.
-        static auto *dropped = new std::deque<std::function<void()>>;
-        dropped->push_back(std::move(self.tasks.back()));
-        self.tasks.pop_back();
+    std::lock_guard guard(lock_);
+    if (std::exchange(is_settled_, true) || unheard_.empty())
         return;
-    }
-    if (self.threads == 0) {
-        self.threads = self.idle = 1;
-        std::thread(serve, std::ref(self)).detach();
-        std::thread(relieve, std::ref(self)).detach();
-    }
-    self.task_given.notify_one();
-    if (self.tasks.size() > self.idle)
-        self.changed.notify_all();
+    exit_if_unheard();
+    if (!is_reported_)
+        std::fprintf(stderr, "[torch_tutti] A call that nobody waited for has failed. %s\n",
+                     unheard_.c_str());
 }
 
-void stop_tasks()
-{
-    State &self = state();
-    std::unique_lock guard(self.lock);
-    self.changed.wait_for(guard, 5s,
-                          [&] { return self.tasks.empty() && self.idle == self.threads; });
-    self.stopped = true;
-}
-
-} // namespace torch_tutti::watchdog
+} // namespace torch_tutti

@@ -2,9 +2,10 @@
 
 #include <c10/core/StreamGuard.h>
 #include <cmath>
+#include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "python.hpp"
-#include "watchdog.hpp"
+#include "threads.hpp"
 
 namespace torch_tutti
 {
@@ -36,12 +37,14 @@ Flight::~Flight()
         tutti_request_free(request);
 }
 
-void Flight::attach(tutti_call_t &how)
+void Flight::attach(tutti_call_t &how, std::shared_ptr<Watchdog> watchdog, bool is_collective)
 {
     how.on_done = on_done;
     how.on_done_arg = this;
     std::lock_guard guard(lock_);
     pending_++;
+    has_collective_ |= is_collective;
+    watchdog_ = std::move(watchdog);
 }
 
 void Flight::accept(tutti_request_t *request)
@@ -67,12 +70,14 @@ void Flight::on_done(tutti_status_t status, void *arg)
     auto *flight = static_cast<Flight *>(arg);
     std::unique_lock guard(flight->lock_);
     if (status < 0 && flight->failure_.empty()) {
-        flight->failure_ = tutti_last_error();
+        Watchdog &watchdog = *flight->watchdog_;
+        flight->failure_ = watchdog.explain(status, tutti_last_error());
         if (flight->reporters_ > 0 || flight->future_)
-            watchdog::note_report();
-        else // a stream has gone on with whatever the buffers held
-
-            watchdog::note_failure(tutti_last_error(), flight->on_gpu_);
+            watchdog.note_report();
+        else if (flight->on_gpu_ && (flight->has_collective_ || flight->has_consumer_))
+            watchdog.note_bad_data(flight->failure_);
+        else
+            watchdog.note_unheard(flight->failure_);
     }
     flight->count_down();
 }
@@ -86,15 +91,23 @@ void Flight::count_down()
 
 void Flight::hand_over()
 {
-    watchdog::run_soon([self = std::move(self_)] { self->land(); });
+    threads::run_soon([self = std::move(self_)] { self->land(); });
+}
+
+std::exception_ptr Flight::failure() const
+{
+    if (failure_.empty())
+        return nullptr;
+    return std::make_exception_ptr(c10::DistBackendError({__func__, __FILE__, __LINE__}, failure_));
 }
 
 void Flight::land()
 {
-    std::exception_ptr error;
+    std::exception_ptr error = failure();
+    if (error)
+        epilogues.clear();
     try {
         at::AutoDispatchBelowADInplaceOrView below_autograd;
-        TORCH_CHECK_WITH(DistBackendError, failure_.empty(), failure_);
         for (const auto &epilogue : epilogues)
             epilogue();
     } catch (const std::exception &) {
@@ -161,6 +174,20 @@ bool Flight::wait(std::chrono::milliseconds timeout, bool reports)
     return ended;
 }
 
+bool Flight::test()
+{
+    for (tutti_request_t *request : requests_)
+        if (tutti_test(request) == TUTTI_IN_PROGRESS)
+            return false;
+    return true;
+}
+
+void Flight::note_consumer()
+{
+    std::lock_guard guard(lock_);
+    has_consumer_ = true;
+}
+
 bool Flight::has_landed()
 {
     std::lock_guard guard(lock_);
@@ -170,9 +197,10 @@ bool Flight::has_landed()
 std::exception_ptr Flight::error()
 {
     std::lock_guard guard(lock_);
-    if (error_)
-        watchdog::note_report();
-    return error_;
+    if (!failure_.empty())
+        watchdog_->note_report();
+    // Those on the CPU are in use until all the calls have ended.
+    return on_gpu_ && !landed_ ? failure() : error_;
 }
 
 c10::intrusive_ptr<c10::ivalue::Future> Flight::future(const Tensors &results)
@@ -182,20 +210,23 @@ c10::intrusive_ptr<c10::ivalue::Future> Flight::future(const Tensors &results)
         return future_;
     future_ = c10::make_intrusive<c10::ivalue::Future>(c10::ListType::ofTensors());
     if (!failure_.empty())
-        watchdog::note_report();
-    if (!landed_)
-        results_ = results;
-    else if (error_)
-        future_->setError(error_);
-    else
-        future_->markCompleted(c10::IValue(results));
+        watchdog_->note_report();
+    if (landed_) {
+        error_ ? future_->setError(error_) : future_->markCompleted(c10::IValue(results));
+        return future_;
+    }
+    results_ = results;
+    // A future is waited for out of Tutti's sight. So a thread waits here in its place, if that is
+    // what starts the timeout, or if the progress thread may have been switched off.
+    if (!has_collective_ || is_in_environment("TUTTI_PROGRESS"))
+        threads::run_soon([self = shared_from_this()] { self->wait(kNoTimeout, true); });
     return future_;
 }
 
-void wait_for(const Flights &flights)
+void wait_for_collectives(const Flights &flights)
 {
     for (const auto &known : flights)
-        if (std::shared_ptr<Flight> flight = known.lock())
+        if (std::shared_ptr<Flight> flight = known.lock(); flight && flight->has_host_collective())
             flight->wait(kNoTimeout, false);
 }
 
@@ -212,6 +243,8 @@ Work::Work(int rank, c10d::OpType type, uint64_t sequence, std::shared_ptr<Fligh
 
 bool Work::isCompleted()
 {
+    if (!flight_->has_landed() && is_in_environment("TUTTI_PROGRESS"))
+        flight_->test();
     return flight_->has_landed() && (!end_ || end_->query());
 }
 
@@ -238,8 +271,11 @@ Tensors Work::result()
 // Once the caller's stream is behind the call, the allocator may hand out its tensors again.
 void Work::synchronize()
 {
+    if (c10d::allow_inflight_collective_as_graph_input())
+        c10d::unregister_work(c10::intrusive_ptr<Work>::reclaim_copy(this));
     if (!stream_)
         return;
+    flight_->note_consumer();
     end_->block(c10::impl::VirtualGuardImpl(stream_->device_type()).getStream(stream_->device()));
     flight_->release_tensors();
 }
@@ -262,10 +298,8 @@ bool Work::wait(std::chrono::milliseconds timeout)
 
 void Work::abort()
 {
-    if (Team team = team_.lock(); team && !flight_->has_landed()) {
-        watchdog::note_report();
-        tutti_team_abort(team.get(), "Work.abort()");
-    }
+    if (Team team = team_.lock(); team && !flight_->has_landed())
+        team->abort("Work.abort()");
 }
 
 // On a GPU it is complete at once, and makes its consumers' streams wait.
@@ -276,7 +310,11 @@ c10::intrusive_ptr<c10::ivalue::Future> Work::getFuture()
     c10::StreamGuard guard(*stream_);
     auto future = c10::make_intrusive<c10::ivalue::Future>(
         c10::ListType::ofTensors(), std::vector<c10::Device>{stream_->device()});
-    future->markCompleted(c10::IValue(results_));
+    flight_->note_consumer();
+    if (std::exception_ptr error = flight_->error())
+        future->setError(error);
+    else
+        future->markCompleted(c10::IValue(results_));
     return future;
 }
 

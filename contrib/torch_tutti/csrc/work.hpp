@@ -31,7 +31,7 @@ class Span
 };
 
 // One or more of Tutti's calls in progress. When the last has ended, it lands: in a thread that
-// waits for it, or else in one of the watchdog's. Tutti's own thread never touches a tensor, since
+// waits for it, or else in one from threads.hpp. Tutti's own thread never touches a tensor, since
 // freeing one can need the GIL.
 class Flight : public std::enable_shared_from_this<Flight>
 {
@@ -43,7 +43,7 @@ class Flight : public std::enable_shared_from_this<Flight>
 
     // Makes `how` report here. The caller follows it with `accept`, and `retract` if it never
     // starts.
-    void attach(tutti_call_t &how);
+    void attach(tutti_call_t &how, std::shared_ptr<Watchdog> watchdog, bool is_collective);
     void accept(tutti_request_t *request);
     void retract();
     // Once all its calls are posted.
@@ -51,7 +51,15 @@ class Flight : public std::enable_shared_from_this<Flight>
 
     // False if the time runs out. It answers signals. `reports`: the caller will pass on a failure.
     bool wait(std::chrono::milliseconds timeout, bool reports);
+    // Whether Tutti is done with it. This advances it, but does not count as a wait.
+    bool test();
     bool has_landed();
+    // From now on, other work on the GPU counts on its results.
+    void note_consumer();
+    bool has_host_collective() const
+    {
+        return has_collective_ && !on_gpu_;
+    }
     std::exception_ptr error();
     c10::intrusive_ptr<c10::ivalue::Future> future(const Tensors &results);
     void release_tensors();
@@ -60,6 +68,7 @@ class Flight : public std::enable_shared_from_this<Flight>
     Tensors kept;
     std::vector<std::function<void()>> epilogues;
     std::vector<std::unique_ptr<Span>> spans;
+    std::vector<int> receivers; // of its sends
     int source = -1;
 
   private:
@@ -67,8 +76,11 @@ class Flight : public std::enable_shared_from_this<Flight>
     void count_down();
     void hand_over();
     void land();
+    std::exception_ptr failure() const;
 
     const bool on_gpu_;
+    bool has_collective_ = false, has_consumer_ = false;
+    std::shared_ptr<Watchdog> watchdog_;
     std::vector<tutti_request_t *> requests_;
     std::mutex lock_;
     std::condition_variable changed_;
@@ -83,8 +95,8 @@ class Flight : public std::enable_shared_from_this<Flight>
 
 using Flights = std::vector<std::weak_ptr<Flight>>;
 
-// Until all that still exist have landed, with success or not.
-void wait_for(const Flights &flights);
+// Until all those on the CPU have landed, with success or not.
+void wait_for_collectives(const Flights &flights);
 
 class Work : public c10d::Work
 {
@@ -114,7 +126,7 @@ class Work : public c10d::Work
     uint64_t sequence_;
     std::shared_ptr<Flight> flight_;
     Tensors results_;
-    std::weak_ptr<tutti_team_t> team_;
+    std::weak_ptr<OwnedTeam> team_;
     std::optional<c10::Stream> stream_;
     std::optional<c10::Event> end_;
 };

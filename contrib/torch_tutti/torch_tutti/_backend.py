@@ -1,14 +1,19 @@
 """Loads the compiled backend, and makes groups and shared tensors with it."""
 
 import atexit
+import contextlib
 import importlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
+
+from torch_tutti import _patches
+
+_LABEL = "torch_tutti.label"  # csrc/python.cpp reads it
 
 
 def _load() -> Any:
@@ -28,9 +33,8 @@ def _load() -> Any:
 
 
 _C = _load()
-Options = _C.Options
+Options: Any = _C.Options
 empty_cache = _C.empty_cache
-atexit.register(_C.before_exit)
 
 
 def _mem_allocator(_: Any) -> Any:
@@ -41,28 +45,60 @@ def _mem_allocator(_: Any) -> Any:
 _C.Backend.mem_allocator = property(_mem_allocator, doc="For torch.cuda.MemPool.")
 
 
-def _default_backend() -> Any:
-    for device in dist.group.WORLD._device_types if dist.is_initialized() else []:
-        backend = dist.group.WORLD._get_backend(device)
-        if isinstance(backend := getattr(backend, "wrapped_pg", backend), _C.Backend):
-            return backend
+def backend_of(group: Any, device: torch.device | str | None = None) -> Any:
+    """Tutti's backend in that group, for that kind of device or for any; else None."""
+    for served in group._device_types if isinstance(group, dist.ProcessGroup) else []:
+        if device is None or served.type == torch.device(device).type:
+            backend = group._get_backend(served)
+            if isinstance(backend := getattr(backend, "wrapped_pg", backend), _C.Backend):
+                return backend
     return None
+
+
+def own_options(given: Any) -> Any:
+    """Scripts written for NCCL pass its options."""
+    if not torch.cuda.is_available():
+        # DDP then takes its buckets from the backend. CUDA tensors are read in place without that.
+        os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
+    if isinstance(given, Options):
+        return given
+    return Options(is_high_priority_stream=getattr(given, "is_high_priority_stream", False))
 
 
 def create(group: Any, options: Any) -> Any:
     """A group that is part of a default group of Tutti's shares its connections and memory."""
-    if not isinstance(options, Options):
-        # Scripts written for NCCL pass its options.
-        high_priority = getattr(options, "is_high_priority_stream", False)
-        options = Options(is_high_priority_stream=high_priority)
-    if not torch.cuda.is_available():
-        # DDP then takes its buckets from the backend. CUDA tensors are read in place without that.
-        os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
-    options = options.for_group(group.group_id, group.timeout)
-    parent = _default_backend() if group.global_ranks_in_group else None
+    options = own_options(options).for_group(group.group_id, group.timeout)
+    connects = not getattr(group, "enable_reconfigure", False)
+    parent = backend_of(dist.group.WORLD) if group.global_ranks_in_group and connects else None
     if parent:
         return parent.new_group(group.global_ranks_in_group, options)
-    return _C.Backend(group.store, group.group_rank, group.group_size, options)
+    return _C.Backend(group.store, group.group_rank, group.group_size, options, connects)
+
+
+def _before_exit() -> None:
+    for group in list(dist.distributed_c10d._world.pg_map):
+        if backend := backend_of(group):
+            backend.flush_sends()
+    _C.before_exit()
+
+
+atexit.register(_before_exit)
+_patches.apply(backend_of)
+
+
+@contextlib.contextmanager
+def label(text: str) -> Iterator[None]:
+    """Names this thread's calls, and those of its backward passes, in errors, dumps and traces."""
+    if not isinstance(text, str):
+        raise TypeError(f"a label is a str, and this is {type(text).__name__}")
+    if "\0" in text:
+        raise ValueError("a label cannot hold a zero")
+    outer = torch._C._get_obj_in_tls(_LABEL) if torch._C._is_key_in_tls(_LABEL) else b""
+    torch._C._stash_obj_in_tls(_LABEL, text.encode(errors="backslashreplace"))
+    try:
+        yield
+    finally:
+        torch._C._stash_obj_in_tls(_LABEL, outer)
 
 
 def empty(

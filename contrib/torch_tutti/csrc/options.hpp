@@ -1,0 +1,29 @@
+// torch_tutti.Options.
+#pragma once
+
+#include <torch/csrc/distributed/c10d/Backend.hpp>
+
+#include "watchdog.hpp"
+
+namespace torch_tutti
+{
+
+struct Options : c10d::Backend::Options {
+    Options();
+    // An override from PyTorch 2.14 on.
+    c10::intrusive_ptr<c10d::Backend::Options> clone() const; // NOLINT
+
+    // For a group that is made from this one: these hold unless Tutti's own options are given.
+    Options inherited(const c10::intrusive_ptr<c10d::Backend::Options> &given) const;
+    // Throws ValueError if on_failure is none.
+    OnFailure policy() const;
+    // 0 if TUTTI_TIMEOUT is set, which leaves it to the job's.
+    std::chrono::milliseconds own_timeout() const;
+
+    bool is_high_priority_stream = false;
+    bool record_stacks;
+    std::string on_failure;
+    bool stands_in = false; // the program asked for another backend
+};
+
+} // namespace torch_tutti

@@ -1,0 +1,50 @@
+// Threads for work that must not hold up Tutti's progress thread, or a caller who presses Ctrl-C.
+#pragma once
+
+#include <functional>
+#include <future>
+#include <thread>
+
+#include "python.hpp"
+
+namespace torch_tutti::threads
+{
+
+// Tasks start in order. One may wait for a later one, as DDP's hooks do.
+void run_soon(std::function<void()> task);
+// Waits a moment for those that have been given, and drops all later ones.
+void stop_tasks();
+
+// Runs `work` in a thread of its own. The future is ready once all that `work` holds is released.
+template <typename Work> auto detach(Work work)
+{
+    std::packaged_task task([held = std::make_unique<Work>(std::move(work))]() mutable {
+        return (*std::exchange(held, nullptr))();
+    });
+    auto result = task.get_future();
+    std::thread(std::move(task)).detach();
+    return result;
+}
+
+// Answers signals while it waits. False if the time runs out.
+template <typename Result> bool await(const std::future<Result> &result, double seconds)
+{
+    constexpr std::chrono::duration<double> slice(0.1);
+    for (; result.wait_for(slice) != std::future_status::ready; seconds -= slice.count()) {
+        if (std::exception_ptr interruption = python::check_signals())
+            std::rethrow_exception(interruption);
+        if (seconds <= slice.count())
+            return false;
+    }
+    return true;
+}
+
+// For a call that not even an abort ends. After Ctrl-C it goes on, and its result is dropped.
+template <typename Work> auto interruptibly(Work work)
+{
+    auto result = detach(std::move(work));
+    await(result, INFINITY);
+    return result.get();
+}
+
+} // namespace torch_tutti::threads

@@ -1,0 +1,114 @@
+"""Going on without the ranks that were lost, and taking in new ones."""
+
+from collections.abc import Iterable
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from torch_tutti import _groups
+from torch_tutti._backend import _C, Options, backend_of, own_options
+from torch_tutti._choice import NO_STORE
+
+DEFAULT_TIMEOUT: timedelta = dist.default_pg_timeout
+
+
+def _backend_for(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"expected a process group that this rank is in, and got {group!r}")
+    backend = backend_of(group or dist.distributed_c10d._get_default_group())
+    if not backend:
+        raise ValueError('this is not a group of Tutti\'s; make it with the backend "tutti"')
+    return backend
+
+
+def lost_ranks(group: dist.ProcessGroup | None = None) -> list[int]:
+    """The ranks of the group that this one knows to be gone. Another rank may know of others."""
+    return list(_backend_for(group).lost_ranks())
+
+
+def agree(
+    flag: object, group: dist.ProcessGroup | None = None, timeout: timedelta | None = None
+) -> bool:
+    """Whether every member gave a true flag in time. All get the same answer, on a failed group too.
+
+    A rank whose CUDA calls on the group have failed counts as having given a false one.
+    """
+    return bool(_backend_for(group).agree(bool(flag), timeout))
+
+
+def shrink(
+    group: dist.ProcessGroup | None = None,
+    exclude: Iterable[int] = (),
+    timeout: timedelta | None = None,
+) -> dist.ProcessGroup:
+    """Replaces the group with one of its survivors, in their order, and returns that.
+
+    Left out are the group's ranks in `exclude`, those that are gone, and those that do not call in
+    time. Replacing the default group gives the ranks new numbers, and destroys all other groups.
+    """
+    backend = _backend_for(group)
+    group = group or dist.group.WORLD
+    if group not in dist.distributed_c10d._world.pg_map:
+        raise ValueError("this group is destroyed, or torch.distributed does not know of it")
+    return _groups.replace_shrunk(group, backend.survivors(list(exclude), timeout))
+
+
+def ticket() -> str:
+    """A secret with which new processes can `join`, for as long as this rank is in the job."""
+    return str(_backend_for(None).ticket())
+
+
+def grow(
+    least: int = 1, most: int | None = None, timeout: timedelta | None = None
+) -> dist.ProcessGroup | None:
+    """Replaces the default group with one of its members and then newcomers, and returns that.
+
+    It waits for `least` newcomers and admits up to `most`, by default all that are waiting. All
+    other groups are destroyed. With too few by the timeout, it changes nothing and returns None.
+    """
+    backend = _backend_for(None).grow(least, 2**31 - 1 if most is None else most, timeout)
+    return _groups.replace_default(backend, has_newcomers=True) if backend else None
+
+
+def join(
+    ticket: str | None = None,
+    *,
+    timeout: timedelta = DEFAULT_TIMEOUT,
+    pg_options: Options | None = None,
+    device_id: torch.device | int | None = None,
+) -> dist.ProcessGroup:
+    """In place of init_process_group: makes the default group without PyTorch's rendezvous.
+
+    With a ticket, here or in TUTTI_TICKET, it waits until a `grow` admits this process. Without
+    one, it joins the job that `tutti run`, mpirun or srun has started.
+    """
+    if dist.is_initialized():
+        raise ValueError("there already is a default process group")
+    device = None if device_id is None else torch.device(device_id)
+    if device and (device.type != "cuda" or device.index is None):
+        raise ValueError(f"device_id must be a CUDA device with an index, and is {device}")
+    if not device and torch.cuda.is_initialized():
+        context = torch.device("cuda", torch.cuda.current_device())
+    else:
+        context = device
+    backend = _C.Backend.join(ticket, own_options(pg_options).for_group("0", timeout), context)
+    return _groups.make_default(backend, "tutti", NO_STORE, device)
+
+
+def create_group(
+    store: dist.Store,
+    rank: int,
+    size: int,
+    *,
+    timeout: timedelta = DEFAULT_TIMEOUT,
+    pg_options: Options | None = None,
+    name: str = "standalone",
+) -> dist.ProcessGroup:
+    """A group that stands apart from the default one, for libraries that keep their own groups.
+
+    Its ranks meet through `store`, which may have served earlier groups. End it with its
+    `shutdown` or `abort`.
+    """
+    backend = _C.Backend(store, rank, size, own_options(pg_options).for_group(name, timeout))
+    return _groups.wrap(backend, store, name, name)

@@ -1,0 +1,39 @@
+"""Tutti for torchft: `Manager(pg=ProcessGroupTutti(), ...)`."""
+
+from datetime import timedelta
+
+import torch.distributed as dist
+from torchft.process_group import ProcessGroupWrapper
+
+from torch_tutti._backend import Options, backend_of
+from torch_tutti._membership import create_group
+
+__all__ = ["ProcessGroupTutti"]
+
+
+class ProcessGroupTutti(ProcessGroupWrapper):  # type: ignore[misc]
+    """A group for CPU and CUDA tensors that torchft makes anew for each quorum."""
+
+    def __init__(self, timeout: timedelta = timedelta(seconds=60)) -> None:
+        super().__init__(timeout)
+
+    def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
+        options, name = Options(on_failure="raise"), f"torchft quorum {self._quorum_id}"
+        return create_group(
+            store, rank, world_size, timeout=self._timeout, pg_options=options, name=name
+        )
+
+    def getBackendName(self) -> str:
+        return "torchft-tutti"
+
+    def abort(self, errored: bool = True) -> None:
+        if self._pg and not errored:  # a new quorum is no incident
+            backend_of(self._pg).leave()
+        super().abort(errored)
+
+    def errored(self) -> Exception | None:
+        """torchft asks before it commits a step, when the GPU has finished that."""
+        error = backend_of(self._pg).get_error() if self._pg else None
+        if error is None or error.name == "SUCCESS":
+            return None
+        return RuntimeError(f"the process group has failed: {error.name}")
