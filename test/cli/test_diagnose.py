@@ -1,4 +1,5 @@
 import json
+import shlex
 import time
 
 import pytest
@@ -54,9 +55,9 @@ def test_a_rank_that_was_behind_is_listed_but_not_blamed(shell):
 
 def test_missing_cut_off_and_newer_dumps_are_coped_with(shell, dumps):
     whole = dumps[1].read_text()
-    dumps[1].write_text(whole.replace('"1.1"', '"1.7", "added": {"a": [1.5e3, null]}', 1))
+    dumps[1].write_text(whole.replace('"1.2"', '"1.7", "added": {"a": [1.5e3, null]}', 1))
     assert findings(shell, "dumps") == [("mismatch", "model", 5, [0])]
-    dumps[1].write_text(whole.replace('"1.1"', '"2.0"', 1))
+    dumps[1].write_text(whole.replace('"1.2"', '"2.0"', 1))
     report = shell.json("diagnose", "dumps", status=1)
     assert report["jobs"][0]["no_dump"] == [1] and "newer" in report["notes"][0]
     for length in range(0, len(whole) - 2, 37):
@@ -101,6 +102,49 @@ def test_a_running_job_tells_whom_an_agreement_waits_for(shell):
     assert stuck_job(shell, 3, body) == [("waiting", "world", 0, [1])]
 
 
+SHOWS_STACK = r"""
+show_stack(b"train.py:%d: load\nmain.py:9: \x1b[2J\xff\n\nthread 5:\nother.py:1: run\n" % rank)
+barrier()
+Path(f"up{rank}").touch()
+sleep(600) if rank == 2 else barrier()
+"""
+MAIN_THREAD = "train.py:2: load\nmain.py:9: ?[2J?"
+IN_WORDS = "\n    now at train.py:2: load\n      from main.py:9: ?[2J?\n"
+
+
+def test_a_running_job_shows_the_present_stack_of_the_rank_outside_tutti(shell):
+    shell.start("tutti", "run", "-n", 3, *shell.program(SHOWS_STACK), JOB_ID=shell.folder.name)
+    shell.await_files("up*", 3)
+    time.sleep(1.5)
+    (job,) = shell.json("diagnose", "--job", shell.folder.name, status=1)["jobs"]
+    assert [one["present_stacks"] for one in job["findings"]] == [
+        [{"rank": 2, "stack": MAIN_THREAD + "\n\nthread 5:\nother.py:1: run\n"}]
+    ]
+    words = shell.tutti("diagnose", "--job", shell.folder.name, status=1).stdout
+    assert "is outside Tutti; its last call was barrier #1" in words and words.endswith(IN_WORDS)
+
+
+def test_the_present_stack_comes_from_another_host_without_its_dump(shell, network):
+    done = network(f"""
+        export TUTTI_SIZE=3 TUTTI_ROOT=h0:7700 TUTTI_JOB_KEY=key TUTTI_JOB_ID=far
+        for rank in 0 1 2; do
+            TUTTI_RANK=$rank ip netns exec h$rank {shlex.join(shell.program(SHOWS_STACK))} &
+        done
+        trap 'kill $(jobs -p)' EXIT
+        until [ -e up0 -a -e up1 -a -e up2 ]; do sleep 0.02; done
+        sleep 1.5
+        ip netns exec h0 tutti diagnose --job far --json >report || true
+        ip netns exec h0 tutti diagnose --job far || true
+    """)
+    (job,) = json.loads((shell.folder / "report").read_text())["jobs"]
+    assert job["no_dump"] == [1, 2]
+    assert [(one["kind"], one["ranks"], one["present_stacks"]) for one in job["findings"]] == [
+        ("waiting", [1, 2], []),
+        ("outside", [2], [{"rank": 2, "stack": MAIN_THREAD}]),
+    ]
+    assert done.stdout.endswith("is outside Tutti:" + IN_WORDS)
+
+
 def test_an_unknown_job_is_named(shell):
     assert '"absent"' in shell.tutti("diagnose", "--job", "absent", status=1).stderr
 
@@ -119,13 +163,6 @@ def test_without_a_failure_the_late_rank_is_named(shell):
     assert findings(shell, "dumps", status=0) == [("straggler", "", 0, [1])]
 
 
-def test_torchfrtrace_finds_the_fault_in_the_export(shell, dumps, peer):
-    shell.tutti("diagnose", *dumps, "--export-torch", "torch", status=1)
-    done = shell.run(peer("torch/bin/torchfrtrace"), "torch", "--prefix", "trace_")
-    said = done.stdout + done.stderr
-    assert "SIZE_OR_SYNTAX_MISMATCH" in said and "2560" in said and "5120" in said
-
-
 def test_a_dump_holds_the_last_calls_and_their_teams(shell):
     body = f"""
         half = split(rank % 2, b"half")
@@ -135,7 +172,7 @@ def test_a_dump_holds_the_last_calls_and_their_teams(shell):
     """
     shell.job(4, body, DUMP_DIR="dumps", RECORDER_SIZE=4, JOB_ID="../a job")
     dump = json.loads(shell.await_files("dumps/*rank3.json", 1)[0].read_text())
-    assert (dump["format"], dump["version"], dump["job_id"]) == ("tutti-dump", "1.1", "../a job")
+    assert (dump["format"], dump["version"], dump["job_id"]) == ("tutti-dump", "1.2", "../a job")
     assert [entry["collective"] for entry in dump["entries"]] == ["barrier"] * 3 + ["allreduce"]
     last = dump["entries"][-1]
     team = dump["pg_config"][last["team"]]

@@ -22,6 +22,18 @@ def test_dumps_of_version_1_1(shell, stored):
     assert 'in tutti_team_agree on team "world", rank 0 waited for rank 1' in finding["text"]
 
 
+def test_dumps_of_version_1_2(shell, stored):
+    def stacks(path):
+        (job,) = shell.json("diagnose", path, status=1)["jobs"]
+        return [(one["kind"], shown) for one in job["findings"] for shown in one["present_stacks"]]
+
+    ((kind, whole),) = stacks(stored / "dumps-1.2")
+    assert (kind, whole["rank"]) == ("waiting", 1) and "\n\nthread " in whole["stack"]
+    ((kind, sent),) = stacks(stored / "dumps-1.2/rank0.json")
+    assert (kind, sent["rank"]) == ("outside", 1) and whole["stack"].startswith(sent["stack"])
+    assert ": next_batch (in threading.py:" in sent["stack"]
+
+
 def test_a_result_of_version_1_0(shell, stored):
     result = stored / "result-1.0.json"
     assert shell.json("perf", "--compare", result, result)["sizes"] == 3

@@ -30,6 +30,7 @@ test_run_jobs_SOURCES += \
     test/jobs/shared_memory.c \
     test/jobs/shortages.c \
     test/jobs/shrink.c \
+    test/jobs/stacks.c \
     test/jobs/stand_in_device.c \
     test/jobs/startup.c \
     test/jobs/suspension.c \

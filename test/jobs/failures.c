@@ -150,9 +150,16 @@ TEST(a_host_that_drops_off_the_network_is_lost, .hosts = {"0012"}, .on = NETWORK
 
 /* ---- Slow peers ---- */
 
+static void write_stack(char *stack, size_t capacity, void *arg)
+{
+    (void)arg;
+    text_format(stack, capacity, "train.c:7: load\n");
+}
+
 TEST(a_rank_that_never_calls_is_warned_of_once_and_times_out, .ranks = {3}, .hosts = {"001"},
      .on = SHM, .settings = "TIMEOUT=32s\nEVENT_LOG=stderr")
 {
+    OK(tutti_set_stack_writer(me.world, write_stack, NULL));
     model_sum(me.world);
     start_together();
     tutti_status_t status = TUTTI_OK;
@@ -167,6 +174,7 @@ TEST(a_rank_that_never_calls_is_warned_of_once_and_times_out, .ranks = {3}, .hos
          "last called allreduce(5 x int32, sum) #1");
     if (strstr(own_stderr(), "has waited")) {
         SAYS(own_stderr(), "warning: barrier #2 \"epoch end\"", "has waited 30 s", name_of(1),
+             "Rank 1 is outside Tutti, now at train.c:7: load. `tutti diagnose",
              "\"event\": \"stall\"");
         me.common->words[0]++;
     }

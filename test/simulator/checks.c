@@ -104,6 +104,11 @@ void check_explanation(member_t *member, const char *text)
         TRACE("rank %d warns: %s", asker->rank, text);
         member->team->warnings++;
     }
+    const char *stack = strstr(text, "now at program.c:");
+    member->team->shown_stacks += stack != NULL;
+    if (stack &&
+        strtol(strchr(stack, ':') + 1, NULL, 10) != strtol(strstr(text, ". Rank ") + 7, NULL, 10))
+        fail("rank %d shows the stack of the wrong rank: %s", asker->rank, text);
     for (const char *at = text; (at = strstr(at, " does not answer")) != NULL; at++)
         if (audit_could_answer(job_process_of(rank_before(text, at)), member))
             fail("rank %d names a healthy rank: %s", asker->rank, text);

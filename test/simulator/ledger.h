@@ -59,7 +59,7 @@ struct team {
     double mismatched_at; /* when all had posted one on which they differ, or INFINITY */
 
     bool is_mismatched, is_aborted, was_called_deadlocked;
-    int warnings;
+    int warnings, shown_stacks;
     int first_step, next_step; /* the trainer's */
 };
 

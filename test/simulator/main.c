@@ -93,7 +93,7 @@ static void test_large_job(int ranks)
     report(!failed, "each event costs one of %d ranks O(log n) messages", ranks);
     if ((failed = scale_wait(ranks)) != NULL)
         printf("# %s\n", failed);
-    report(!failed, "%d ranks that wait give one warning", ranks);
+    report(!failed, "%d ranks that wait give one warning, with one stack", ranks);
 }
 
 /* ---- The command line ---- */

@@ -9,6 +9,7 @@
 #include "ledger.h"
 #include "newcomers.h"
 #include "tracing.h"
+#include "utils/text.h"
 
 #define LEAVE_SECONDS 1.0
 #define EXIT_SECONDS 0.05
@@ -131,6 +132,12 @@ static void port_ignore(void *arg, int rank)
     (void)rank;
 }
 
+static bool port_has_stack(void *arg)
+{
+    (void)arg;
+    return job.config.has_stacks;
+}
+
 static const control_port_t PORT = {.send = port_send,
                                     .connect = port_connect,
                                     .close = port_close,
@@ -143,7 +150,8 @@ static const control_port_t PORT = {.send = port_send,
                                     .warn = port_warn,
                                     .admitted = port_admitted,
                                     .card_changed = port_ignore,
-                                    .dump_requested = port_ignore};
+                                    .dump_requested = port_ignore,
+                                    .has_stack = port_has_stack};
 
 /* ---- The monitor's loop ---- */
 
@@ -254,9 +262,19 @@ static double continue_leaving(process_t *process)
     return INFINITY;
 }
 
+static void tell_stack(const process_t *process)
+{
+    if (!control_wants_stack(process->control) || process->rank % 4 == 3)
+        return;
+    char stack[64];
+    text_format(stack, sizeof(stack), "program.c:%d: main\n", process->rank);
+    control_tell_stack(process->control, stack);
+}
+
 static double run_program(process_t *process)
 {
     double due;
+    tell_stack(process);
     do {
         process->has_news = false;
         if (!process->leaves_at)

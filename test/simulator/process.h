@@ -48,6 +48,7 @@ typedef struct {
     int max_newcomers;
     double lag; /* a process takes up to this long to wake, so messages come in batches */
     bool has_no_faults;
+    bool has_stacks; /* the ranks have stack writers, of which every fourth hangs */
 } job_config_t;
 
 typedef struct {

@@ -14,7 +14,7 @@
 
 enum { NEWCOMERS = 8, RANKS_PER_HOST = 8 };
 /* For each doubling of the job. */
-enum { MAX_MACHINE_BYTES = 8 * 1024 };
+enum { MAX_MACHINE_BYTES = 8 * 1024, MAX_WAIT_MESSAGES = 32 };
 
 /* A rank's part in an event. Returns whether that is over. */
 typedef bool (*part_t)(member_t *member, bool is_first, double *due);
@@ -216,6 +216,7 @@ const char *scale_run(int ranks, const char *prefix)
 const char *scale_wait(int ranks)
 {
     const team_t *world = begin(ranks);
+    job.config.has_stacks = true;
     event.patience = (patience_t){INFINITY, WARNING_SECONDS, true};
     const part_t parts[] = {stall, stall_in_agree};
     for (int waits = 1; waits <= (int)COUNT_OF(parts); waits++) {
@@ -223,6 +224,12 @@ const char *scale_wait(int ranks)
         events_run_until(now() + 2 * WARNING_SECONDS + MAX_SECONDS);
         if (world->warnings != waits)
             fail("%d waits of %d ranks give %d warnings", waits, ranks, world->warnings);
+        FOR_EACH_PROCESS (process)
+            if (parts[waits - 1] == stall &&
+                (double)process->messages > MAX_WAIT_MESSAGES * log2(ranks))
+                fail("a long wait costs rank %d %ld messages", process->rank, process->messages);
     }
+    if (world->shown_stacks != 1)
+        fail("the warning lacks the stack of the rank that never calls");
     return run_end();
 }

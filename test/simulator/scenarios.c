@@ -25,13 +25,15 @@
 
 static job_config_t random_job(int least, int most)
 {
-    return (job_config_t){.network = {.hop = random_scale(1e-4, 1e-2),
-                                      .spread = chance(0.5) ? 1.2 : 3,
-                                      .silence_limit = random_between(3, 6)},
-                          .founders = least + random_below(most - least + 1),
-                          .ranks_per_host = chance(0.5) ? 1 : 2 + random_below(2),
-                          .max_newcomers = 6,
-                          .lag = chance(0.5) ? 0 : random_scale(1e-5, 3e-3)};
+    job_config_t config = {.network = {.hop = random_scale(1e-4, 1e-2),
+                                       .spread = chance(0.5) ? 1.2 : 3,
+                                       .silence_limit = random_between(3, 6)},
+                           .founders = least + random_below(most - least + 1),
+                           .ranks_per_host = chance(0.5) ? 1 : 2 + random_below(2),
+                           .max_newcomers = 6,
+                           .lag = chance(0.5) ? 0 : random_scale(1e-5, 3e-3)};
+    config.has_stacks = config.founders % 2 == 0;
+    return config;
 }
 
 static training_t random_training(void)

@@ -8,7 +8,7 @@ from pathlib import Path
 from time import sleep
 
 __all__ = ["Path", "allreduce", "barrier", "dump", "lib", "os", "rank", "recv", "sleep", "split"]
-__all__ += ["send", "size", "world"]
+__all__ += ["send", "show_stack", "size", "world"]
 
 FLOAT32, SUM = 12, 100
 
@@ -43,6 +43,7 @@ world = c_void_p()
 must(lib.tutti_init(None, byref(world)))
 atexit.register(lib.tutti_team_destroy, world)
 rank, size = lib.tutti_rank(world), lib.tutti_size(world)
+writers = []
 
 
 def allreduce(count=1, team=world, label=None, blocking=True):
@@ -72,6 +73,17 @@ def split(color, name):
     team = c_void_p()
     must(lib.tutti_team_split(world, color, 0, byref(team), how(name)))
     return team
+
+
+def show_stack(text):
+    """Sets a stack writer that writes those bytes."""
+
+    @ctypes.CFUNCTYPE(None, c_void_p, c_size_t, c_void_p)
+    def write(buffer, capacity, _):
+        ctypes.memmove(buffer, text + b"\0", min(len(text) + 1, capacity))
+
+    writers.append(write)
+    must(lib.tutti_set_stack_writer(world, write, None))
 
 
 def dump():

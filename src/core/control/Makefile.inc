@@ -24,6 +24,7 @@ CONTROL_PROTOCOL = \
     src/core/control/protocol/resolution.c \
     src/core/control/protocol/resolution.h \
     src/core/control/protocol/ring.c \
+    src/core/control/protocol/stacks.c \
     src/core/control/protocol/stall.c \
     src/core/control/protocol/tally.c \
     src/core/control/protocol/tally.h \

@@ -1,10 +1,12 @@
 /* Dumps on request: `tutti diagnose --job` connects to each rank of its machine, and those ask the
- * ranks of the others. */
+ * ranks of the others. The command may be unable to read those dumps, so one of this machine's also
+ * has the present stack of the rank elsewhere that holds the job up. */
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "core/context/clock.h"
 #include "core/control/internal.h"
 #include "core/diagnostics/incident.h"
 #include "utils/text.h"
@@ -49,7 +51,28 @@ void dump_socket_serve(monitor_t *monitor)
     }
     if (is_new_request(monitor))
         control_request_dumps(monitor->control);
-    incident_request_dump(monitor->context, fd);
+    if (!monitor->context->present_stack || monitor->dump_asker >= 0) {
+        incident_request_dump(monitor->context, fd, NULL);
+        return;
+    }
+    monitor->dump_asker = fd;
+    monitor->dump_asker_since = context_clock(monitor->context);
+}
+
+bool dump_socket_advance(monitor_t *monitor)
+{
+    holdup_t holdup;
+    if (monitor->dump_asker < 0)
+        return false;
+    if (!control_find_holdup(monitor->control, monitor->dump_asker_since, &holdup))
+        return true;
+    const process_info_t *info =
+        holdup.rank >= 0 ? monitor_info_of(monitor->context, holdup.rank) : NULL;
+    incident_request_dump(
+        monitor->context, monitor->dump_asker,
+        info ? &(dump_holdup_t){holdup.rank, info->pid, info->host_name, holdup.stack} : NULL);
+    monitor->dump_asker = -1;
+    return true;
 }
 
 void dump_socket_hear_request(monitor_t *monitor, int origin)
@@ -57,5 +80,5 @@ void dump_socket_hear_request(monitor_t *monitor, int origin)
     context_t *context = monitor->context;
     if (is_new_request(monitor) &&
         monitor_port.machine_of(monitor, origin) != context->overlay->own.machine)
-        incident_request_dump(context, -1);
+        incident_request_dump(context, -1, NULL);
 }

@@ -22,7 +22,7 @@
 #include "utils/socket.h"
 
 /* Covers the handshake, the process infos, every frame and the signatures in them. */
-enum { PROTOCOL_VERSION = 6 };
+enum { PROTOCOL_VERSION = 7 };
 
 enum {
     HANDSHAKE_BODY_BYTES = 480,

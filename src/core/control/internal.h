@@ -4,6 +4,7 @@
 
 #include "core/control/monitor.h"
 #include "core/control/overlay.h"
+#include "core/diagnostics/present_stack.h"
 #include "utils/thread.h"
 
 typedef struct monitor {
@@ -19,6 +20,9 @@ typedef struct monitor {
     int dump_socket;
     double dump_asked_at;
     double dump_socket_rests_until;
+    int dump_asker;          /* the socket of a request that waits for a stall query, or -1 */
+    double dump_asker_since; /* by context_clock */
+    stack_order_t stack_order;
     bool has_warned_of_accepts;
     _Atomic bool is_asked_about_malloc;
 } monitor_t;
@@ -28,6 +32,8 @@ typedef struct monitor {
 /* Returns the listening socket, or -1. */
 int dump_socket_open(const context_t *context);
 void dump_socket_serve(monitor_t *monitor);
+/* Goes on with the request of `dump_asker`. Returns whether there is one. */
+bool dump_socket_advance(monitor_t *monitor);
 /* `tutti diagnose` has asked that rank. */
 void dump_socket_hear_request(monitor_t *monitor, int origin);
 
@@ -40,6 +46,9 @@ extern const control_port_t monitor_port;
 void port_take_overlay(monitor_t *monitor);
 /* Gives the control plane what overlay_poll has brought in. */
 void port_serve_links(monitor_t *monitor);
+/* Gives it the present stack, once it wants that and the writer has ended. Returns whether it has.
+ */
+bool port_serve_stack(monitor_t *monitor);
 
 /* ---- monitor.c ---- */
 

@@ -30,7 +30,10 @@ double monitor_serve(monitor_t *monitor)
 {
     control_t *control = monitor_control(monitor->context);
     port_serve_links(monitor);
-    return control_run(control);
+    double due = control_run(control);
+    bool has_news = port_serve_stack(monitor);
+    has_news |= dump_socket_advance(monitor);
+    return has_news ? control_advance(control) : due;
 }
 
 /* If this fails, the thread wakes at its next tick. */
@@ -175,7 +178,8 @@ tutti_status_t monitor_create(context_t *context, int founders)
     *monitor = (monitor_t){.context = context,
                            .control = control,
                            .wake_fd = wake_fd,
-                           .dump_socket = dump_socket_open(context)};
+                           .dump_socket = dump_socket_open(context),
+                           .dump_asker = -1};
     list_init(&monitor->services);
     context->monitor = monitor;
     int error = thread_park(&monitor->parked, "tutti-monitor");
@@ -218,8 +222,10 @@ void monitor_abandon(context_t *context)
 {
     if (context->overlay)
         overlay_abandon(context->overlay);
-    if (context->monitor)
-        socket_close(&context->monitor->dump_socket);
+    if (!context->monitor)
+        return;
+    socket_close(&context->monitor->dump_socket);
+    socket_close(&context->monitor->dump_asker);
 }
 
 void monitor_stop(context_t *context)
@@ -246,5 +252,7 @@ void monitor_stop(context_t *context)
     control_destroy(monitor->control);
     socket_close(&monitor->wake_fd);
     socket_close(&monitor->dump_socket);
+    socket_close(&monitor->dump_asker);
+    stack_order_drop(&monitor->stack_order);
     free(monitor);
 }

@@ -93,6 +93,11 @@ static void dump_requested(void *arg, int origin)
     dump_socket_hear_request(arg, origin);
 }
 
+static bool has_stack(void *arg)
+{
+    return ((const monitor_t *)arg)->context->present_stack != NULL;
+}
+
 /* ---- Links ---- */
 
 static void send_segment(void *arg, void *connection, const void *head, size_t head_bytes,
@@ -133,7 +138,8 @@ const control_port_t monitor_port = {.send = send_segment,
                                      .warn = warn,
                                      .admitted = admitted,
                                      .card_changed = card_changed,
-                                     .dump_requested = dump_requested};
+                                     .dump_requested = dump_requested,
+                                     .has_stack = has_stack};
 
 static bool is_silence(int error)
 {
@@ -202,6 +208,26 @@ void port_serve_links(monitor_t *monitor)
                      text_errno(link->error));
         control_link_ended(monitor->control, link->control, end_of_link(link));
     }
+}
+
+/* ---- The present stack ---- */
+
+bool port_serve_stack(monitor_t *monitor)
+{
+    stack_order_t *order = &monitor->stack_order;
+    if (order->source != monitor->context->present_stack)
+        stack_order_drop(order);
+    if (!monitor->context->present_stack || !control_wants_stack(monitor->control))
+        return false;
+    if (!order->source)
+        *order = present_stack_order(monitor->context, monitor->wake_fd);
+    buffer_t stack = {0};
+    if (!stack_order_collect(order, 0, &stack))
+        return false;
+    control_tell_stack(monitor->control, stack.bytes ? stack.data : "");
+    buffer_free(&stack);
+    stack_order_drop(order);
+    return true;
 }
 
 /* ---- Handshakes ---- */

@@ -56,6 +56,10 @@ struct dump {
     uint64_t first_id;
     buffer_t pool;
     stack_order_t present_stack;
+    struct {
+        int rank, pid;
+        size_t host, stack; /* in the pool, or 0 if there is none */
+    } holdup;
 
     char path[DUMP_PATH_BYTES];
     int folder_length;  /* 0 if the path is too long */
@@ -183,7 +187,16 @@ static void copy_calls(dump_t *dump, context_t *context)
             copy_team(dump, rank_map, NULL);
 }
 
-dump_t *dump_take(context_t *context, const char *reason, const char *error)
+static void copy_holdup(dump_t *dump, const dump_holdup_t *holdup)
+{
+    dump->holdup.rank = holdup->rank;
+    dump->holdup.pid = holdup->pid;
+    dump->holdup.host = keep_text(dump, holdup->host);
+    dump->holdup.stack = keep_text(dump, holdup->stack);
+}
+
+dump_t *dump_take(context_t *context, const char *reason, const char *error,
+                  const dump_holdup_t *holdup)
 {
     ASSERT(lock_is_held(&context->watch));
     dump_t *dump = calloc(1, sizeof(*dump));
@@ -201,6 +214,8 @@ dump_t *dump_take(context_t *context, const char *reason, const char *error)
     dump->lib_names = context->lib_names;
     choose_path(dump, context);
     dump->present_stack = present_stack_order(context, -1);
+    if (holdup)
+        copy_holdup(dump, holdup);
 
     dump->teams = malloc((dump_team_count(context) + 1) * sizeof(*dump->teams));
     dump->records = malloc((context->recorder->capacity + 1) * sizeof(*dump->records));
@@ -327,6 +342,15 @@ static void write_present_stack(buffer_t *out, const dump_t *dump)
     buffer_free(&stack);
 }
 
+static void write_holdup(buffer_t *out, const dump_t *dump)
+{
+    buffer_print(out, ",\n\"held_up_by\": {\"rank\": %d", dump->holdup.rank);
+    buffer_json(out, ", \"host\": ", dump->pool.data + dump->holdup.host);
+    buffer_print(out, ", \"pid\": %d", dump->holdup.pid);
+    buffer_json(out, ", \"present_stack\": ", dump->pool.data + dump->holdup.stack);
+    buffer_print(out, "}");
+}
+
 /* What a reader needs most comes first, in case the file is cut off. */
 void dump_format(dump_t *dump)
 {
@@ -343,6 +367,8 @@ void dump_format(dump_t *dump)
     buffer_json(out, ",\n\"reason\": ", dump->reason);
     buffer_json(out, ", \"error\": ", pool + dump->error);
     write_present_stack(out, dump);
+    if (dump->holdup.stack)
+        write_holdup(out, dump);
     buffer_print(out, ",\n\"pg_config\": {");
     for (size_t i = 0; i < dump->team_count; i++) {
         buffer_print(out, i ? ",\n" : "\n");

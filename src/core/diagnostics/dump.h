@@ -7,9 +7,16 @@
 /* A copy of all that a dump shows, which needs no lock and may outlive its context. */
 typedef struct dump dump_t;
 
-/* With context->watch. It copies memory, and orders the present stack. `reason` is a constant. NULL
- * for lack of memory. */
-dump_t *dump_take(context_t *context, const char *reason, const char *error);
+/* A rank on another host that holds up this one's calls, with its present stack. */
+typedef struct {
+    int rank, pid;
+    const char *host, *stack;
+} dump_holdup_t;
+
+/* With context->watch. It copies memory, and orders the present stack. `reason` is a constant, and
+ * `holdup` may be NULL. Returns NULL for lack of memory. */
+dump_t *dump_take(context_t *context, const char *reason, const char *error,
+                  const dump_holdup_t *holdup);
 void dump_free(dump_t *dump);
 
 /* Its usual place in DUMP_DIR, in an array of DUMP_PATH_BYTES. */

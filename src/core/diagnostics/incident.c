@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "core/diagnostics/dump.h"
 #include "core/diagnostics/event_log.h"
 #include "utils/socket.h"
 #include "utils/text.h"
@@ -53,10 +52,11 @@ static void release_dump(writer_job_t *job)
 /* ---- Dumps ---- */
 
 /* Without an error it is a request. False for lack of memory. */
-static bool begin_dump(context_t *context, const char *reason, const char *error, int fd)
+static bool begin_dump(context_t *context, const char *reason, const char *error, int fd,
+                       const dump_holdup_t *holdup)
 {
     dump_job_t *own = malloc(sizeof(*own));
-    dump_t *dump = own ? dump_take(context, reason, error) : NULL;
+    dump_t *dump = own ? dump_take(context, reason, error, holdup) : NULL;
     if (!dump) {
         free(own);
         socket_close(&fd);
@@ -74,11 +74,11 @@ static bool begin_dump(context_t *context, const char *reason, const char *error
     return writer_submit(context->dump_writer, &own->job);
 }
 
-void incident_request_dump(context_t *context, int fd)
+void incident_request_dump(context_t *context, int fd, const dump_holdup_t *holdup)
 {
     ASSERT(lock_is_held(&context->watch));
     if (writer_has_room(context->dump_writer))
-        begin_dump(context, "request", "", fd);
+        begin_dump(context, "request", "", fd, holdup);
     else
         socket_close(&fd);
 }
@@ -88,7 +88,8 @@ void incident_tick(context_t *context)
     incidents_t *incidents = &context->incidents;
     ASSERT(lock_is_held(&context->watch));
     if (incidents->undumped_status == TUTTI_OK || !writer_has_room(context->dump_writer) ||
-        !begin_dump(context, event_of(incidents->undumped_status), incidents->undumped_error, -1))
+        !begin_dump(context, event_of(incidents->undumped_status), incidents->undumped_error, -1,
+                    NULL))
         return;
     incidents->undumped_status = TUTTI_OK;
     incidents->dumped_at = clock_seconds();

@@ -5,6 +5,7 @@
 #define CORE_DIAGNOSTICS_INCIDENT_H
 
 #include "core/context/team_state.h"
+#include "core/diagnostics/dump.h"
 
 /* ---- With context->watch. None of these blocks. ---- */
 
@@ -14,8 +15,8 @@ void incident_fail_team(team_state_t *team, tutti_status_t status, uint64_t inci
                         const char *text);
 
 /* `fd` is -1 or a socket, which it takes over. DUMP_PATH_BYTES with the dump's path are sent on
- * that once the dump is written. */
-void incident_request_dump(context_t *context, int fd);
+ * that once the dump is written. `holdup` may be NULL. */
+void incident_request_dump(context_t *context, int fd, const dump_holdup_t *holdup);
 
 /* For the monitor's every tick: begins the dump that a burst of incidents has put off. */
 void incident_tick(context_t *context);

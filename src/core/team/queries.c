@@ -123,7 +123,7 @@ tutti_status_t tutti_dump(tutti_team_t *team, const char *path)
     if (!path)
         writer_flush(context->dump_writer); /* an older dump must not replace this one */
     lock_take(&context->watch);
-    dump_t *dump = dump_take(context, "call", "");
+    dump_t *dump = dump_take(context, "call", "", NULL);
     lock_release(&context->watch);
     if (!dump)
         return error_set(TUTTI_ERR_NO_MEMORY, "tutti_dump: out of memory");

@@ -47,6 +47,17 @@ static void add_rank_list(buffer_t *out, const char *before, const bool *ranks, 
     buffer_print(out, "]");
 }
 
+static void add_stacks(buffer_t *out, const finding_t *finding)
+{
+    buffer_print(out, ", \"present_stacks\": [");
+    for (int i = 0; i < finding->stack_count; i++) {
+        buffer_print(out, "%s{\"rank\": %d", i ? ", " : "", finding->stacks[i]->rank);
+        buffer_json(out, ", \"stack\": ", finding->stacks[i]->text);
+        buffer_print(out, "}");
+    }
+    buffer_print(out, "]");
+}
+
 static void add_json(buffer_t *out, const job_t *job, const bool *absent, const finding_t *findings)
 {
     buffer_json(out, "\n  {\"job_id\": ", job->latest->job_id);
@@ -59,6 +70,7 @@ static void add_json(buffer_t *out, const job_t *job, const bool *absent, const 
         buffer_print(out, ", \"sequence\": %" PRId64, finding->sequence);
         add_rank_list(out, ", \"ranks\": ", finding->culprits, job->size);
         buffer_json(out, ", \"text\": ", finding->text);
+        add_stacks(out, finding);
         buffer_print(out, finding->next ? "}," : "}");
     }
     buffer_print(out, job->next ? "]}," : "]}");

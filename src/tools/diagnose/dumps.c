@@ -91,6 +91,13 @@ static void read_entries(dump_t *dump, const json_t *item)
     }
 }
 
+static present_stack_t read_present_stack(const json_t *object, int size)
+{
+    int rank = (int)bounded(object, "rank", size - 1);
+    return (present_stack_t){rank, (int)bounded(object, "pid", INT_MAX), json_text(object, "host"),
+                             rank < 0 ? "" : json_text(object, "present_stack")};
+}
+
 /* Returns why it cannot be used, or NULL. */
 static const char *read_head(dump_t *dump, const json_document_t *document)
 {
@@ -108,6 +115,8 @@ static const char *read_head(dump_t *dump, const json_document_t *document)
     dump->pid = (int)bounded(root, "pid", INT_MAX);
     dump->time_ns = bounded(root, "time_ns", INT64_MAX);
     dump->whole = !document->problem;
+    dump->stack = read_present_stack(root, dump->size);
+    dump->held_up_by = read_present_stack(json_get(root, "held_up_by"), dump->size);
     if (dump->rank < 0)
         return document->problem ? document->problem : "it has no valid rank and size";
     return NULL;

@@ -24,6 +24,12 @@ typedef struct {
     int peer, tag;
 } entry_t;
 
+/* Where a rank's program was when a dump was written. The main thread's lines come first. */
+typedef struct {
+    int rank, pid;
+    const char *host, *text;
+} present_stack_t;
+
 typedef struct dump {
     struct dump *next;
     buffer_t text; /* which the strings point into */
@@ -31,6 +37,8 @@ typedef struct dump {
     int rank, size, pid;
     int64_t time_ns;
     bool whole;
+    /* Its own, and that of a rank on another host. Either text may be empty. */
+    present_stack_t stack, held_up_by;
     size_t team_count, entry_count;
     dumped_team_t *teams; /* by id */
     entry_t *entries;     /* oldest first */

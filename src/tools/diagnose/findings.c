@@ -6,7 +6,8 @@
 
 #include "coll/traits.h"
 
-enum { MAX_NAMED = 6 };
+/* Of the first present stack in a finding, and of each further one. */
+enum { FIRST_STACK_LINES = 12, LATER_STACK_LINES = 2 };
 
 /* A running job's dumps are not of one instant, so a shorter wait means nothing. */
 #define STUCK_NANOSECONDS 1000000000
@@ -30,7 +31,7 @@ static finding_t *add_finding(study_t *study, const char *kind, const dumped_tea
                               int64_t sequence)
 {
     finding_t *finding = *study->end = must_allocate(1, sizeof(*finding));
-    *finding = (finding_t){NULL, kind, team, sequence, new_rank_set(study), ""};
+    *finding = (finding_t){NULL, kind, team, sequence, .culprits = new_rank_set(study)};
     study->end = &finding->next;
     return finding;
 }
@@ -233,6 +234,21 @@ static bool is_stuck_agreeing(const dumped_team_t *team)
     return *team->agreeing_in && team->agreeing_for_ns >= STUCK_NANOSECONDS;
 }
 
+/* Only the main thread's lines. */
+static void say_present_stack(finding_t *finding, const present_stack_t *stack)
+{
+    if (!*stack->text || finding->stack_count == MAX_NAMED)
+        return;
+    int most = finding->stack_count == 0 ? FIRST_STACK_LINES : LATER_STACK_LINES;
+    finding->stacks[finding->stack_count++] = stack;
+    const char *line = stack->text;
+    for (int shown = 0; *line && *line != '\n' && shown < most; shown++) {
+        size_t length = strcspn(line, "\n");
+        SAY(finding, "\n    %s %.*s", shown ? "  from" : "now at", (int)length, line);
+        line += length + (line[length] != '\0');
+    }
+}
+
 static void say_whereabouts(const study_t *study, finding_t *finding, int rank)
 {
     const dump_t *dump = study->job->dumps[rank];
@@ -250,13 +266,14 @@ static void say_whereabouts(const study_t *study, finding_t *finding, int rank)
             SAY(finding, "is waiting in %s on team \"%s\"", team->agreeing_in, team->name);
             return;
         }
-    if (!stuck && (!dump->whole || dump->entry_count == 0)) {
+    if (stuck || (dump->whole && dump->entry_count > 0)) {
+        SAY(finding, stuck ? "is waiting in " : "is outside Tutti; its last call was ");
+        say_call(finding, stuck ? stuck : &dump->entries[dump->entry_count - 1]);
+    } else {
         SAY(finding, "%s",
             dump->whole ? "has recorded no call" : "has a dump that ends too early to tell");
-        return;
     }
-    SAY(finding, stuck ? "is waiting in " : "is outside Tutti; its last call was ");
-    say_call(finding, stuck ? stuck : &dump->entries[dump->entry_count - 1]);
+    say_present_stack(finding, &dump->stack);
 }
 
 static void say_culprits(study_t *study, finding_t *finding, const bool *waiting)
@@ -380,6 +397,23 @@ static void find_waits(study_t *study)
     }
 }
 
+/* A rank whose dump is on another host may have sent its present stack to one that waits. */
+static void find_holdup(study_t *study)
+{
+    const job_t *job = study->job;
+    for (int rank = 0; rank < job->size; rank++) {
+        const present_stack_t *stack = job->dumps[rank] ? &job->dumps[rank]->held_up_by : NULL;
+        if (!stack || !*stack->text || job->dumps[stack->rank])
+            continue;
+        finding_t *finding = add_finding(study, "outside", NULL, 0);
+        finding->culprits[stack->rank] = true;
+        SAY(finding, "Rank %d (host %s, pid %d) is outside Tutti:", stack->rank, stack->host,
+            stack->pid);
+        say_present_stack(finding, stack);
+        return;
+    }
+}
+
 static void find_cycle(study_t *study)
 {
     int size = study->job->size;
@@ -468,6 +502,8 @@ finding_t *findings_of(const job_t *job)
     gather_calls(&study);
     find_mismatches(&study);
     find_waits(&study);
+    if (study.findings)
+        find_holdup(&study);
     find_cycle(&study);
     find_recorded(&study);
     find_agreements(&study);

@@ -51,7 +51,7 @@ static const fact_ops_t *const fact_kinds[FACT_KINDS] = {
     [FACT_LOSSES] = &loss_facts,       [FACT_BALLOT] = &ballot_facts,
     [FACT_QUERY] = &query_facts,       [FACT_WARNING] = &warning_facts,
     [FACT_DUMP] = &dump_facts,         [FACT_REJECTIONS] = &rejection_facts,
-    [FACT_SHORTAGE] = &shortage_facts,
+    [FACT_SHORTAGE] = &shortage_facts, [FACT_STACK] = &stack_facts,
 };
 
 control_t *control_create(const control_config_t *config, double now)

@@ -86,6 +86,8 @@ typedef struct {
     void (*admitted)(void *arg, const admission_t *admission);
     void (*card_changed)(void *arg, int rank);
     void (*dump_requested)(void *arg, int origin);
+    /* Whether the owner answers control_wants_stack. */
+    bool (*has_stack)(void *arg);
 } control_port_t;
 
 typedef struct {
@@ -184,6 +186,23 @@ typedef enum {
 
 stall_verdict_t control_explain(control_t *control, team_state_t *team,
                                 const stall_question_t *question, char *text, size_t capacity);
+
+/* ---- Present stacks. Only the lines of the main thread travel. ---- */
+
+enum { SHOWN_STACK_BYTES = 1024 };
+
+/* Whether a stall query waits for this rank's. The owner may answer late, or never. */
+bool control_wants_stack(const control_t *control);
+void control_tell_stack(control_t *control, const char *stack);
+
+typedef struct {
+    int rank; /* or -1 */
+    char stack[SHOWN_STACK_BYTES];
+} holdup_t;
+
+/* For a dump that was asked for at `since`: the rank on another machine that holds up this one's
+ * calls. Call it after each control_run until it returns true, which takes at most a second. */
+bool control_find_holdup(control_t *control, double since, holdup_t *holdup);
 
 /* ---- Agreements. Those of one use on one team pair up by their count. ---- */
 

@@ -2,11 +2,12 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "coll/signature.h"
 #include "utils/text.h"
 
-enum { MAX_NAMED_RANKS = 4, MAX_SHOWN_EDGES = 6 };
+enum { MAX_NAMED_RANKS = 4, MAX_SHOWN_EDGES = 6, MAX_SHOWN_FRAMES = 4, FRAMES_BYTES = 400 };
 
 static const progress_report_t *report_at(const tally_t *reports, int index)
 {
@@ -111,7 +112,7 @@ static rank_set_t members_short_of(const explanation_t *explanation, uint64_t se
     return ranks;
 }
 
-static rank_set_t find_missing(const explanation_t *explanation)
+rank_set_t explain_find_missing(const explanation_t *explanation)
 {
     const stall_question_t *question = explanation->question;
     if (question->p2p_wait && message_peer(question->p2p_wait) >= 0)
@@ -138,7 +139,7 @@ void explain_ranks(rank_set_t ranks, char *text, size_t capacity)
 
 rank_set_t explain_missing(const explanation_t *explanation)
 {
-    rank_set_t missing = find_missing(explanation);
+    rank_set_t missing = explain_find_missing(explanation);
     if (!missing.count) {
         text_append(explanation->text, explanation->capacity, "%s",
                     explanation->question->p2p_wait
@@ -152,6 +153,63 @@ rank_set_t explain_missing(const explanation_t *explanation)
     for (int i = 0; i < min_int(rank_set_size(missing), MAX_NAMED_RANKS); i++)
         append_member(explanation, rank_set_at(missing, i));
     return missing;
+}
+
+/* ---- Present stacks ---- */
+
+static rank_set_t ranks_that(const tally_t *reports, bool (*test)(const progress_report_t *))
+{
+    rank_set_t ranks = {0};
+    for (int i = 0; i < reports->count; i++)
+        if (test(report_at(reports, i)))
+            rank_set_add(&ranks, reports->entries[i]->ranks);
+    return ranks;
+}
+
+static int first_with_stack(const explanation_t *explanation, rank_set_t among, rank_set_t except)
+{
+    rank_set_t ranks = rank_set_copy(tally_ranks(explanation->reports, HAS_STACK_REPORT));
+    rank_set_keep(&ranks, among);
+    rank_set_remove(&ranks, except);
+    rank_set_remove(&ranks, ONE_RANK(explanation->control->rank));
+    int first = rank_set_first(ranks);
+    rank_set_free(&ranks);
+    return first;
+}
+
+/* If the missing ranks all have calls in progress, a rank without any is likely to hold up those in
+ * turn. Failing that, one of them may have left its call and gone on. */
+int explain_whose_stack(const explanation_t *explanation, rank_set_t missing)
+{
+    if (!missing.count || !tally_ranks(explanation->reports, HAS_STACK_REPORT).count)
+        return -1;
+    rank_set_t waiting = ranks_that(explanation->reports, report_is_waiting);
+    rank_set_t blocked = ranks_that(explanation->reports, report_is_blocked);
+    int rank = first_with_stack(
+        explanation, rank_set_covers(waiting, missing) ? explanation->control->present : missing,
+        waiting);
+    if (rank < 0)
+        rank = first_with_stack(explanation, missing, blocked);
+    rank_set_free(&waiting);
+    rank_set_free(&blocked);
+    return rank;
+}
+
+void explain_stack(const explanation_t *explanation, int rank, const char *stack)
+{
+    char frames[SHOWN_STACK_BYTES] = "";
+    for (int shown = 0; *stack && shown < MAX_SHOWN_FRAMES; shown++) {
+        size_t length = strcspn(stack, "\n");
+        if (shown && strlen(frames) + sizeof(", from ") + length > FRAMES_BYTES)
+            break;
+        text_append(frames, sizeof(frames), "%s%.*s", shown ? ", from " : "", (int)length, stack);
+        stack += length + (stack[length] != '\0');
+    }
+    char abridged[FRAMES_BYTES];
+    text_abridge(abridged, sizeof(abridged), frames);
+    if (*abridged)
+        text_append(explanation->text, explanation->capacity, ". Rank %d is %snow at %s", rank,
+                    wait_of(explanation->reports, rank) ? "" : "outside Tutti, ", abridged);
 }
 
 /* ---- Cycles ----

@@ -15,6 +15,9 @@ typedef struct {
     char name[32];                              /* need not end with a zero */
 } progress_report_t;
 
+/* A further answer of a rank that can show its present stack. */
+#define HAS_STACK_REPORT (&(progress_report_t){.size = 1})
+
 static inline bool report_is_waiting(const progress_report_t *report)
 {
     return report->posted > report->finished || report->p2p_wait;
@@ -36,9 +39,14 @@ typedef struct {
 
 /* Appends "ranks 1-3, 6". The set is not empty. */
 void explain_ranks(rank_set_t ranks, char *text, size_t capacity);
-/* Returns the ranks that the call waits for, which the caller frees. */
+/* Both return the ranks that the call waits for, which the caller frees. The first adds no text. */
+rank_set_t explain_find_missing(const explanation_t *explanation);
 rank_set_t explain_missing(const explanation_t *explanation);
 /* Returns whether those ranks are deadlocked. */
 bool explain_cycle(const explanation_t *explanation, rank_set_t missing);
+/* The rank whose present stack tells most of why those are missing, or -1. */
+int explain_whose_stack(const explanation_t *explanation, rank_set_t missing);
+/* Appends the first lines of that stack, as one. */
+void explain_stack(const explanation_t *explanation, int rank, const char *stack);
 
 #endif

@@ -37,6 +37,7 @@ typedef enum {
     FACT_WARNING,    /* stall.c */
     FACT_DUMP,       /* control.c */
     FACT_SHORTAGE,   /* detector.c */
+    FACT_STACK,      /* stacks.c */
     FACT_KINDS
 } fact_kind_t;
 

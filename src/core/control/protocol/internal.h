@@ -41,6 +41,12 @@ typedef struct {
     int first_rank;
 } claimant_t;
 
+/* A stall query of this rank's. */
+typedef struct {
+    double asked_at;
+    double stack_due; /* when it stops waiting for a present stack; 0 until it begins to */
+} asking_t;
+
 struct control {
     const control_port_t *port;
     void *arg;
@@ -86,6 +92,7 @@ struct control {
     list_t to_compare; /* compare.c: teams */
 
     uint64_t query_count; /* stall.c: the highest of the job that this rank has seen */
+    asking_t for_dump;
 
     /* votes.c, admission.c and agreement.c. */
     rank_set_t left_out; /* of some shrink */
@@ -110,7 +117,7 @@ typedef struct team_watch {
     uint64_t horizon;    /* the calls that all departed members have finished */
     int horizon_rank;    /* the one that finished fewest */
 
-    double asked_at; /* when this rank began its last stall query about the team */
+    asking_t asking; /* this rank's last stall query about the team, for a timeout or a warning */
 
     list_t agreements[AGREEMENT_USES]; /* in the order of the calls */
     uint64_t attempts[AGREEMENT_USES]; /* that this rank has seen through */
@@ -210,6 +217,14 @@ void outcasts_tick(control_t *control);
 void compare_queue(control_t *control, team_watch_t *watch, bool is_stalled);
 void compare_send(control_t *control);
 void compare_hear_letter(control_t *control, const char *data, size_t bytes);
+
+/* ---- stacks.c ---- */
+
+extern const fact_ops_t stack_facts;
+
+/* Gets that rank's stack from after `since` into an array of SHOWN_STACK_BYTES, or leaves that
+ * empty if it does not come in time. False while it is still awaited. */
+bool stacks_fetch(control_t *control, asking_t *asking, double since, int rank, char *stack);
 
 /* ---- stall.c ---- */
 
