@@ -54,6 +54,7 @@ EXTRA_DIST += \
     test/cli/test_settings.py \
     test/cli/test_stored.py \
     test/cli/test_text.py \
+    test/cli/test_torch_export.py \
     test/cli/test_tune.py \
     test/conftest.py \
     test/data/abi/libtutti.abi \
@@ -65,6 +66,8 @@ EXTRA_DIST += \
     test/data/dumps-1.0/rank2.json \
     test/data/dumps-1.1/rank0.json \
     test/data/dumps-1.1/rank1.json \
+    test/data/dumps-1.2/rank0.json \
+    test/data/dumps-1.2/rank1.json \
     test/data/events-1.jsonl \
     test/data/result-1.0.json \
     test/data/result-1.1.json \

@@ -14,6 +14,8 @@ tutti_SOURCES = \
     src/tools/diagnose/findings.h \
     src/tools/diagnose/torch_export.c \
     src/tools/diagnose/torch_export.h \
+    src/tools/diagnose/torch_scope.c \
+    src/tools/diagnose/torch_scope.h \
     src/tools/gpu.c \
     src/tools/gpu.h \
     src/tools/gpu_pair.c \

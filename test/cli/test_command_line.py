@@ -97,7 +97,7 @@ def test_diagnose_checks_its_folder_before_it_reads(shell, source):
     shell.tutti("diagnose", "file", "--export-torch", "a/b", status=1)
     assert sorted(os.listdir(shell.folder)) == ["dangling", "file"]
     shell.tutti(*command, "a/b/", status=1)
-    assert sorted(os.listdir(shell.folder / "a/b")) == ["trace_0", "trace_1", "trace_2"]
+    assert sorted(os.listdir(shell.folder / "a/b")) == ["minority", "trace_0", "trace_1"]
 
 
 @pytest.mark.parametrize(
