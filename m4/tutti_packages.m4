@@ -59,8 +59,8 @@ AC_ARG_WITH([pmix], [AS_HELP_STRING([--with-pmix@<:@=DIR@:>@],
     [start under mpirun and srun through PMIx 3 or later (default: if it is found)])])
 pmix_found=no
 AS_IF([test "$with_pmix" != no], [
-    TUTTI_FIND_PACKAGE([pmix], [PMIX], [pmix], [-lpmix], [pmix.h],
-        [PMIX_VERSION_MAJOR >= 3], [PMIx_Init], [PMIX_VERSION_MAJOR . PMIX_VERSION_MINOR])])
+    TUTTI_FIND_PACKAGE([pmix], [PMIX], [pmix], [], [pmix.h],
+        [PMIX_VERSION_MAJOR >= 3], [sizeof(&PMIx_Init)], [PMIX_VERSION_MAJOR . PMIX_VERSION_MINOR])])
 AS_IF([test "$pmix_found" = yes], [
     pmix_summary=$(echo "$pmix_version" | tr -d L)${pmix_libdir:+ in $pmix_libdir}
     AC_DEFINE_UNQUOTED([PMIX_FOLDER], ["$pmix_libdir"], [Where libpmix was found, if it was.])],
