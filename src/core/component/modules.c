@@ -3,6 +3,7 @@
 #include <dirent.h>
 #include <dlfcn.h>
 #include <limits.h>
+#include <link.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -147,8 +148,26 @@ __attribute__((constructor)) static void find_own_folder(void)
 
 /* ---- Loading ---- */
 
+/* An MPI that has tried UCX and closed it leaves UCX's lower libraries loaded. The upper ones must
+ * then be of that version, and not those that the module would find, as in a wheel. */
+static void complete_loaded_ucx(void)
+{
+    static const char *const upper[] = {"libucs.so.0", "libuct.so.0", "libucp.so.0"};
+    void *lowest = dlopen("libucm.so.0", RTLD_LAZY | RTLD_NOLOAD);
+    struct link_map *map;
+    if (!lowest || dlinfo(lowest, RTLD_DI_LINKMAP, &map) != 0)
+        return;
+    int folder_length = (int)(basename(map->l_name) - map->l_name);
+    for (size_t i = 0; i < COUNT_OF(upper); i++) {
+        char path[PATH_MAX];
+        text_format(path, sizeof(path), "%.*s%s", folder_length, map->l_name, upper[i]);
+        if (!dlopen(path, RTLD_NOW | RTLD_LOCAL))
+            return; /* the module's own may fit, or loading it says what is wrong */
+    }
+}
+
 /* UCX takes signals for itself as it is loaded. */
-static void *open_keeping_signals(const char *path)
+static void *open_keeping_signals(const module_t *module)
 {
     struct sigaction before[32];
     bool is_known[32];
@@ -156,7 +175,9 @@ static void *open_keeping_signals(const char *path)
     for (int signal = 1; signal < 32; signal++)
         is_known[signal] = sigaction(signal, NULL, &before[signal]) == 0;
     bool knows_stack = sigaltstack(NULL, &stack) == 0;
-    void *handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (strcmp(module->name, "ucx") == 0)
+        complete_loaded_ucx();
+    void *handle = dlopen(module->origin, RTLD_NOW | RTLD_LOCAL);
     /* What was refused here was refused to the module too. */
     for (int signal = 1; signal < 32; signal++) {
         struct sigaction after;
@@ -182,7 +203,7 @@ static const tutti_team_lib_t *read_table(module_t *module)
 {
     char *reason = module->reason.text;
     size_t capacity = sizeof(module->reason.text);
-    void *handle = open_keeping_signals(module->origin);
+    void *handle = open_keeping_signals(module);
     const tutti_team_lib_t *table = handle ? dlsym(handle, "tutti_team_lib") : NULL;
     if (!table)
         explain_failed_load(reason, capacity);

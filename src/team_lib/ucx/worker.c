@@ -13,6 +13,7 @@
 #include "team_lib/ucx/setup/complaints.h"
 #include "team_lib/ucx/setup/defaults.h"
 #include "team_lib/ucx/setup/rdma.h"
+#include "team_lib/ucx/setup/versions.h"
 #include "utils/assertion.h"
 #include "utils/shortage.h"
 #include "utils/text.h"
@@ -115,7 +116,7 @@ static ucs_status_t open_context(worker_t *worker, const opening_t *opening)
         .features =
             UCP_FEATURE_TAG | (worker->can_sleep ? UCP_FEATURE_WAKEUP : 0) | wishes->features,
         .estimated_num_eps = (size_t)opening->job->size};
-    status = ucp_init(&params, config, &worker->context);
+    status = version_init(&params, config, &worker->context);
     ucp_config_release(config);
     return status;
 }

@@ -2,7 +2,6 @@
 
 #include <dlfcn.h>
 #include <string.h>
-#include <ucp/api/ucp.h>
 
 #include "team_lib/ucx/setup/loaded.h"
 
@@ -28,6 +27,14 @@ const void *version_libuct(void)
 const void *version_libucp(void)
 {
     return ucp_get_version_string();
+}
+
+/* ucp_init would ask for the version of the headers, and an older UCX would warn. */
+ucs_status_t version_init(const ucp_params_t *params, const ucp_config_t *config,
+                          ucp_context_h *context)
+{
+    enum { OLDEST_MINOR = 13 };
+    return ucp_init_version(1, OLDEST_MINOR, params, config, context);
 }
 
 /* Up to 1.20.0, a name of the wrong form is accepted and ignored. */

@@ -3,6 +3,7 @@
 #define TEAM_LIB_UCX_SETUP_VERSIONS_H
 
 #include <stdbool.h>
+#include <ucp/api/ucp.h>
 #include <ucs/config/parser.h>
 
 /* Addresses within those libraries, for loaded.h. */
@@ -10,6 +11,9 @@ const void *version_libucs(void);
 const void *version_libuct(void);
 const void *version_libucp(void);
 
+/* As ucp_init, for any version that Tutti runs on. */
+ucs_status_t version_init(const ucp_params_t *params, const ucp_config_t *config,
+                          ucp_context_h *context);
 /* The name under which ucp_config_modify applies a key such as "TCP_CONN_NB". */
 const char *version_key(const char *key);
 /* Has UCX read the fields from its environment and its files. */
