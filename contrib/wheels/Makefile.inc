@@ -1,0 +1,8 @@
+EXTRA_DIST += \
+    contrib/python/pyproject.toml \
+    contrib/python/setup.py \
+    contrib/wheels.sh \
+    contrib/wheels/carry.py \
+    contrib/wheels/extension.py \
+    contrib/wheels/guard.c \
+    contrib/wheels/old_glibc.h
