@@ -68,14 +68,26 @@ sources() {
         -type f -regextype egrep -regex ".*($1)" -print
 }
 
+# tidy_each FLAG...: the C files that its input names.
+tidy_each() {
+    xargs -P "$(nproc)" -I FILE clang-tidy --quiet FILE -- \
+        -std=gnu11 "$@" -Xclang -analyzer-config -Xclang max-nodes=30000
+}
+
+python_c='^contrib/\(python\|wheels\)/'
+
 tidy_c() {
     local flags unbuilt='^$'
     command -v nvcc >/dev/null || unbuilt='cuda\|nccl'
     # shellcheck disable=SC2016 # make expands them
     flags=$(make -s -C "$work/main" --eval 'flags: ; @echo $(TEST_CPPFLAGS) $(UCX_CPPFLAGS) $(CUDA_CPPFLAGS) $(PMIX_CPPFLAGS) $(UCC_CPPFLAGS)' flags)
     # shellcheck disable=SC2086 # a list of flags
-    sources '\.c' | grep -v "$unbuilt" | xargs -P "$(nproc)" -I FILE clang-tidy --quiet FILE -- -std=gnu11 \
-        -I"$work/main" -Itest/unit $flags -Xclang -analyzer-config -Xclang max-nodes=30000
+    sources '\.c' | grep -v "$unbuilt\|$python_c" | tidy_each -I"$work/main" -Itest/unit $flags
+}
+
+tidy_python_c() {
+    sources '\.c' | grep "$python_c" | tidy_each -Isrc/api -DPy_LIMITED_API=0x030B0000 -isystem \
+        "$("$cache/torch/bin/python" -c 'import sysconfig; print(sysconfig.get_paths()["include"])')"
 }
 
 # As one unit, like its build. The analyser would spend minutes within PyTorch's headers.
@@ -85,7 +97,8 @@ tidy_cxx() {
 print(*(f"-isystem{folder}" for folder in [*e.include_paths(), sysconfig.get_paths()["include"]]))')
     sources '\.cpp' | sed "s|.*|#include \"$root/&\" // NOLINT|" >"$work/all.cpp"
     # shellcheck disable=SC2086 # a list of flags
-    clang-tidy --quiet --config-file=contrib/torch_tutti/.clang-tidy "$work/all.cpp" -- -std=c++20 -D_Py_USE_GCC_BUILTIN_ATOMICS=1 -Isrc/api $flags
+    clang-tidy --quiet --config-file=contrib/torch_tutti/.clang-tidy "$work/all.cpp" -- -std=c++20 -D_Py_USE_GCC_BUILTIN_ATOMICS=1 \
+        -Isrc/api -Icontrib/python/csrc $flags
 }
 
 make_lint() {
@@ -97,8 +110,10 @@ make_lint() {
     check "ruff check" "$python" -m ruff check contrib examples test
     check "ruff format" "$python" -m ruff format --diff contrib examples test
     check mypy "$python" -m mypy contrib examples
+    check "mypy on the second setup.py" "$python" -m mypy contrib/python/setup.py
     check "clang-tidy on C" tidy_c
     install_torch
+    check "clang-tidy on the Python packages' C" tidy_python_c
     check "clang-tidy on C++" tidy_cxx
 }
 
@@ -170,28 +185,36 @@ make_tools() {
 }
 
 test_tools() {
-    tap pytest_as_tap "$python" test --ignore test/interop/torch --prefix "$work/prefix" \
-        --build "$work/main" --peers "$cache"
+    tap pytest_as_tap "$python" test --ignore test/interop/torch --ignore test/interop/python \
+        --prefix "$work/prefix" --build "$work/main" --peers "$cache"
 }
 
 torch_python=$work/torch/bin/python
 
-install_backend() {
-    rm -rf "$work/torch" "$work/wheels" &&
-        "$cache/torch/bin/python" -m venv --system-site-packages "$work/torch" &&
-        CXXFLAGS="-Werror -O0" TORCH_TUTTI_CONFIGURE="CFLAGS=-O0" \
-            "$torch_python" -m pip wheel -w "$work/wheels" ./contrib/torch_tutti &&
-        "$torch_python" -m pip install "$work"/wheels/*.whl pytest==8.4.2 expecttest transformers &&
-        rm -rf contrib/torch_tutti/build
+build_wheels() {
+    rm -rf "$work/wheels/dist" &&
+        CFLAGS="-Werror -O0" CXXFLAGS="-Werror -O0" \
+            contrib/wheels.sh --folder "$work/wheels" --torch "$cache/torch/bin/python" --without-cuda
+}
+
+# The wheel of torch_tutti requires the PyTorch that is there, so no other package can replace it.
+install_wheels() {
+    "$cache/torch/bin/python" -m venv --clear --system-site-packages --without-pip "$work/torch" &&
+        "$torch_python" -m pip install --no-compile "$work"/wheels/dist/*.whl pytest==8.4.2 expecttest==0.3.0 \
+            transformers==5.27.1 accelerate==1.16.0 lightning==2.6.6 torchft==0.2.0 jax==0.12.2 mpi4py==4.1.2
 }
 
 make_torch() {
     install_torch
-    check "a wheel of torch_tutti builds and installs" install_backend
+    check "the wheels build" build_wheels && check "the wheels install" install_wheels
 }
 
+# Apart, since the first forks its ranks, and the second may have started JAX's threads.
 test_torch() {
-    tap pytest_as_tap "$torch_python" test/interop/torch
+    local package
+    for package in torch python; do
+        tap pytest_as_tap "$torch_python" "test/interop/$package" --prefix "$work/prefix" --peers "$cache"
+    done
 }
 
 make_address() {
