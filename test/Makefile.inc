@@ -76,6 +76,7 @@ EXTRA_DIST += \
     test/interop/late_calls.c \
     test/interop/launching.py \
     test/interop/mpi_collectives.c \
+    test/interop/python/test_stacks.py \
     test/interop/test_clusters.py \
     test/interop/test_launchers.py \
     test/interop/test_mpi.py \
@@ -87,6 +88,7 @@ EXTRA_DIST += \
     test/interop/torch/test_locale.py \
     test/interop/torch/test_package.py \
     test/interop/torch/test_profiler.py \
+    test/interop/torch/test_stacks.py \
     test/interop/torch/test_training.py \
     test/interop/torch/upstream.py \
     test/interop/ucc_client.c \
