@@ -270,9 +270,9 @@ void Backend::setGroupUid(const std::string &name)
     describe();
 }
 
-void Backend::stand_in()
+void Backend::stand_in_for(const std::string &name)
 {
-    options_.stands_in = true;
+    options_.asked_for = name;
 }
 
 void Backend::setSequenceNumberForGroup()

@@ -78,7 +78,7 @@ class Backend : public c10d::Backend
     bool supportsTensorAlloc(c10::DeviceIndex) override;
     at::Tensor allocateTensor(long size, at::TensorOptions options) override;
 
-    void stand_in();
+    void stand_in_for(const std::string &name);
 
     // A batch belongs to the thread that opens it.
     void startCoalescing() override;

@@ -49,7 +49,7 @@ WorkPtr Backend::barrier(const c10d::BarrierOptions &opts)
             call.after([earlier = std::move(earlier)] { wait_for_collectives(earlier); });
         call.post(tutti_barrier);
     };
-    return run({"tutti:barrier", c10d::OpType::BARRIER, {}, {}, opts.timeout, opts.asyncOp}, body);
+    return run({"barrier", c10d::OpType::BARRIER, {}, {}, opts.timeout, opts.asyncOp}, body);
 }
 
 // Each rank reports to rank 0 before it enters a barrier, so that rank 0 can tell who never did.
@@ -62,7 +62,7 @@ void Backend::monitoredBarrier(const c10d::BarrierOptions &opts, bool wait_all_r
     blocking.asyncOp = false;
     // Gloo counts the time from when rank 0 comes, and programs written for it may keep rank 0
     // busy.
-    if (options_.stands_in && rank_ > 0 && opts.timeout < options_.timeout)
+    if (options_.asked_for == "gloo" && rank_ > 0 && opts.timeout < options_.timeout)
         blocking.timeout = c10d::kUnsetTimeout;
     Tensors nothing{at::empty({0}, at::kByte)};
     std::vector<WorkPtr> roll_call;

@@ -164,9 +164,8 @@ WorkPtr Backend::allreduce(Tensors &tensors, const c10d::AllreduceOptions &opts)
 {
     if (only(tensors).is_sparse())
         return allreduce_sparse(tensors, opts);
-    return run(
-        {"tutti:all_reduce", OpType::ALLREDUCE, tensors, tensors, opts.timeout, opts.asyncOp},
-        [&](Call &call) { post_allreduce(call, tensors[0], opts.reduceOp); });
+    return run({"all_reduce", OpType::ALLREDUCE, tensors, tensors, opts.timeout, opts.asyncOp},
+               [&](Call &call) { post_allreduce(call, tensors[0], opts.reduceOp); });
 }
 
 // All ranks get all entries. They must first learn how many, so posting waits for the peers.
@@ -213,9 +212,9 @@ WorkPtr Backend::allreduce_sparse(Tensors &tensors, const c10d::AllreduceOptions
             tensor.copy_(divisor > 1 ? sum / divisor : sum);
         });
     };
-    return run({"tutti:all_reduce", OpType::_ALLREDUCE_SPARSE, tensors, tensors, opts.timeout,
-                opts.asyncOp},
-               body);
+    return run(
+        {"all_reduce", OpType::_ALLREDUCE_SPARSE, tensors, tensors, opts.timeout, opts.asyncOp},
+        body);
 }
 
 WorkPtr Backend::allreduce_coalesced(Tensors &tensors, const c10d::AllreduceCoalescedOptions &opts)
@@ -236,9 +235,9 @@ WorkPtr Backend::allreduce_coalesced(Tensors &tensors, const c10d::AllreduceCoal
             return tutti_allreduce(team, src.base, dst.base, dst.count, dst.type, op, how);
         });
     };
-    return run({"tutti:all_reduce", OpType::ALLREDUCE_COALESCED, tensors, tensors, opts.timeout,
-                opts.asyncOp},
-               body);
+    return run(
+        {"all_reduce", OpType::ALLREDUCE_COALESCED, tensors, tensors, opts.timeout, opts.asyncOp},
+        body);
 }
 
 WorkPtr Backend::reduce(Tensors &tensors, const c10d::ReduceOptions &opts)
@@ -254,8 +253,7 @@ WorkPtr Backend::reduce(Tensors &tensors, const c10d::ReduceOptions &opts)
                                 root_of(opts.rootRank), how);
         });
     };
-    return run({"tutti:reduce", OpType::REDUCE, tensors, tensors, opts.timeout, opts.asyncOp},
-               body);
+    return run({"reduce", OpType::REDUCE, tensors, tensors, opts.timeout, opts.asyncOp}, body);
 }
 
 WorkPtr Backend::reduce_scatter(Tensors &outputs, Lists &inputs,
@@ -278,17 +276,16 @@ WorkPtr Backend::reduce_scatter(Tensors &outputs, Lists &inputs,
                                                reduction.op, how);
         });
     };
-    return run({"tutti:reduce_scatter", OpType::REDUCE_SCATTER, parts, outputs, opts.timeout,
-                opts.asyncOp},
-               body);
+    return run(
+        {"reduce_scatter", OpType::REDUCE_SCATTER, parts, outputs, opts.timeout, opts.asyncOp},
+        body);
 }
 
 WorkPtr Backend::_reduce_scatter_base(at::Tensor &output, at::Tensor &input,
                                       const c10d::ReduceScatterOptions &opts)
 {
     return run(
-        {"tutti:reduce_scatter", OpType::_REDUCE_SCATTER_BASE, input, output, opts.timeout,
-         opts.asyncOp},
+        {"reduce_scatter", OpType::_REDUCE_SCATTER_BASE, input, output, opts.timeout, opts.asyncOp},
         [&](Call &call) { post_reduce_scatter_base(call, output, input, opts.reduceOp, size_); });
 }
 
@@ -296,12 +293,11 @@ WorkPtr Backend::reduce_scatter_tensor_coalesced(Tensors &outputs, Tensors &inpu
                                                  const c10d::ReduceScatterOptions &opts)
 {
     TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "expected an output for each input");
-    return run(
-        {"tutti:reduce_scatter", OpType::COALESCED, inputs, outputs, opts.timeout, opts.asyncOp},
-        [&](Call &call) {
-            for (size_t i = 0; i < inputs.size(); i++)
-                post_reduce_scatter_base(call, outputs[i], inputs[i], opts.reduceOp, size_);
-        });
+    return run({"reduce_scatter", OpType::COALESCED, inputs, outputs, opts.timeout, opts.asyncOp},
+               [&](Call &call) {
+                   for (size_t i = 0; i < inputs.size(); i++)
+                       post_reduce_scatter_base(call, outputs[i], inputs[i], opts.reduceOp, size_);
+               });
 }
 
 // ---- Calls that only move data ----
@@ -315,7 +311,7 @@ WorkPtr Backend::broadcast(Tensors &tensors, const c10d::BroadcastOptions &opts)
                                    how);
         });
     };
-    return run({"tutti:broadcast", OpType::BROADCAST, tensors, tensors, opts.timeout, opts.asyncOp},
+    return run({"broadcast", OpType::BROADCAST, tensors, tensors, opts.timeout, opts.asyncOp},
                body);
 }
 
@@ -334,8 +330,7 @@ WorkPtr Backend::allgather(Lists &outputs, Tensors &inputs, const c10d::Allgathe
                                     how);
         });
     };
-    return run({"tutti:all_gather", OpType::ALLGATHER, inputs, parts, opts.timeout, opts.asyncOp},
-               body);
+    return run({"all_gather", OpType::ALLGATHER, inputs, parts, opts.timeout, opts.asyncOp}, body);
 }
 
 WorkPtr Backend::allgather_coalesced(Lists &outputs, Tensors &inputs,
@@ -349,27 +344,25 @@ WorkPtr Backend::allgather_coalesced(Lists &outputs, Tensors &inputs,
         for (size_t i = 0; i < list.size(); i++)
             check_fit(all.emplace_back(list[i]), inputs[i], 1);
     }
-    return run(
-        {"tutti:all_gather", OpType::ALLGATHER_COALESCED, inputs, all, opts.timeout, opts.asyncOp},
-        [&](Call &call) {
-            Data src = call.in(inputs);
-            post_allgather(call, call.out(all), src);
-        });
+    return run({"all_gather", OpType::ALLGATHER_COALESCED, inputs, all, opts.timeout, opts.asyncOp},
+               [&](Call &call) {
+                   Data src = call.in(inputs);
+                   post_allgather(call, call.out(all), src);
+               });
 }
 
 WorkPtr Backend::_allgather_base(at::Tensor &output, at::Tensor &input,
                                  const c10d::AllgatherOptions &opts)
 {
-    return run(
-        {"tutti:all_gather", OpType::_ALLGATHER_BASE, input, output, opts.timeout, opts.asyncOp},
-        [&](Call &call) { post_allgather_base(call, output, input, size_); });
+    return run({"all_gather", OpType::_ALLGATHER_BASE, input, output, opts.timeout, opts.asyncOp},
+               [&](Call &call) { post_allgather_base(call, output, input, size_); });
 }
 
 WorkPtr Backend::allgather_into_tensor_coalesced(Tensors &outputs, Tensors &inputs,
                                                  const c10d::AllgatherOptions &opts)
 {
     TORCH_CHECK_VALUE(outputs.size() == inputs.size(), "expected an output for each input");
-    return run({"tutti:all_gather", OpType::COALESCED, inputs, outputs, opts.timeout, opts.asyncOp},
+    return run({"all_gather", OpType::COALESCED, inputs, outputs, opts.timeout, opts.asyncOp},
                [&](Call &call) {
                    for (size_t i = 0; i < inputs.size(); i++)
                        post_allgather_base(call, outputs[i], inputs[i], size_);
@@ -381,7 +374,7 @@ WorkPtr Backend::gather(Lists &outputs, Tensors &inputs, const c10d::GatherOptio
     Tensors parts = rank_ == opts.rootRank ? per_rank(outputs, size_) : Tensors();
     for (const at::Tensor &part : parts)
         check_fit(part, only(inputs), 1);
-    return run({"tutti:gather", OpType::GATHER, inputs, parts, opts.timeout, opts.asyncOp},
+    return run({"gather", OpType::GATHER, inputs, parts, opts.timeout, opts.asyncOp},
                [&](Call &call) {
                    Data src = call.in(only(inputs));
                    post_gather(call, parts.empty() ? Data{} : call.out(parts), src, opts.rootRank);
@@ -394,7 +387,7 @@ WorkPtr Backend::gather_into_tensor(at::Tensor &output, at::Tensor &input,
 {
     if (rank_ == opts.rootRank)
         check_fit(output, input, size_);
-    return run({"tutti:gather", OpType::GATHER, input, output, opts.timeout, opts.asyncOp},
+    return run({"gather", OpType::GATHER, input, output, opts.timeout, opts.asyncOp},
                [&](Call &call) {
                    Data src = call.in(input);
                    post_gather(call, rank_ == opts.rootRank ? call.out(output) : Data{}, src,
@@ -416,8 +409,7 @@ WorkPtr Backend::scatter(Tensors &outputs, Lists &inputs, const c10d::ScatterOpt
                                  root_of(opts.rootRank), how);
         });
     };
-    return run({"tutti:scatter", OpType::SCATTER, outputs, outputs, opts.timeout, opts.asyncOp},
-               body);
+    return run({"scatter", OpType::SCATTER, outputs, outputs, opts.timeout, opts.asyncOp}, body);
 }
 
 WorkPtr Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
@@ -437,16 +429,15 @@ WorkPtr Backend::alltoall_base(at::Tensor &output, at::Tensor &input,
         // Even without splits, since another rank may have given some.
         post_alltoallv(call, dst, dst_counts, src, src_counts);
     };
-    return run(
-        {"tutti:all_to_all", OpType::ALLTOALL_BASE, input, output, opts.timeout, opts.asyncOp},
-        body);
+    return run({"all_to_all", OpType::ALLTOALL_BASE, input, output, opts.timeout, opts.asyncOp},
+               body);
 }
 
 WorkPtr Backend::alltoall(Tensors &outputs, Tensors &inputs, const c10d::AllToAllOptions &opts)
 {
     TORCH_CHECK_VALUE(per_rank(outputs, size_)[0].dtype() == per_rank(inputs, size_)[0].dtype(),
                       "the inputs and the outputs must have one dtype");
-    return run({"tutti:all_to_all", OpType::ALLTOALL, inputs, outputs, opts.timeout, opts.asyncOp},
+    return run({"all_to_all", OpType::ALLTOALL, inputs, outputs, opts.timeout, opts.asyncOp},
                [&](Call &call) {
                    Data src = call.in(inputs);
                    Data dst = call.out(outputs);

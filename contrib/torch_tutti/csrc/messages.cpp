@@ -6,15 +6,14 @@ namespace torch_tutti
 
 WorkPtr Backend::send(Tensors &tensors, int peer, int tag)
 {
-    return run(
-        {"tutti:send", c10d::OpType::SEND, tensors, tensors, c10d::kUnsetTimeout, true, peer},
-        [&](Call &call) {
-            Data src = call.in(only(tensors));
-            call.add_receiver(peer);
-            call.post([&](tutti_team_t *team, How how) {
-                return tutti_send(team, src.base, src.count, src.type, peer, tag, how);
-            });
-        });
+    return run({"send", c10d::OpType::SEND, tensors, tensors, c10d::kUnsetTimeout, true, peer},
+               [&](Call &call) {
+                   Data src = call.in(only(tensors));
+                   call.add_receiver(peer);
+                   call.post([&](tutti_team_t *team, How how) {
+                       return tutti_send(team, src.base, src.count, src.type, peer, tag, how);
+                   });
+               });
 }
 
 WorkPtr Backend::recv(Tensors &tensors, int peer, int tag)
@@ -28,7 +27,7 @@ WorkPtr Backend::recv(Tensors &tensors, int peer, int tag)
             return tutti_recv(team, dst.base, dst.count, dst.type, peer, tag, how);
         });
     };
-    return run({any ? "tutti:recvAnySource" : "tutti:recv",
+    return run({any ? "recvAnySource" : "recv",
                 any ? c10d::OpType::RECVANYSOURCE : c10d::OpType::RECV, tensors, tensors,
                 c10d::kUnsetTimeout, true, peer},
                body);

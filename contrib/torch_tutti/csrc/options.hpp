@@ -23,7 +23,7 @@ struct Options : c10d::Backend::Options {
     bool is_high_priority_stream = false;
     bool record_stacks;
     std::string on_failure;
-    bool stands_in = false; // the program asked for another backend
+    std::string asked_for = "tutti"; // or the backend that it stands in for
 };
 
 } // namespace torch_tutti

@@ -67,7 +67,7 @@ void Backend::post(Call &call, const Operation &operation, Body body)
     if (call.stream && is_capturing(*call.stream))
         team->watch_replays();
     call.use(std::move(team));
-    call.add_span(Span::begin(operation.title, operation.inputs));
+    call.add_span(Span::begin(options_.asked_for, operation.title, operation.inputs));
     call.add_results(operation.results);
     call.timeout = seconds_of(operation.timeout);
     call.is_message = operation.peer != -1;

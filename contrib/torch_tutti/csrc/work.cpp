@@ -10,7 +10,8 @@
 namespace torch_tutti
 {
 
-std::unique_ptr<Span> Span::begin(const char *title, at::TensorList inputs)
+std::unique_ptr<Span> Span::begin(const std::string &backend, const char *title,
+                                  at::TensorList inputs)
 {
     auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::USER_SCOPE);
     if (!callbacks)
@@ -18,7 +19,7 @@ std::unique_ptr<Span> Span::begin(const char *title, at::TensorList inputs)
     auto span = std::make_unique<Span>(std::move(*callbacks));
     std::vector<c10::IValue> values(inputs.begin(), inputs.end());
     span->record_._setAsync();
-    span->record_.before(title, &values);
+    span->record_.before(backend + ":" + title, &values);
     span->record_.invalidateInputs();
     return span;
 }

@@ -18,8 +18,9 @@ using WorkPtr = c10::intrusive_ptr<c10d::Work>;
 class Span
 {
   public:
-    // Null if nothing is listening.
-    static std::unique_ptr<Span> begin(const char *title, at::TensorList inputs);
+    // Null if nothing is listening. Its name is "backend:title".
+    static std::unique_ptr<Span> begin(const std::string &backend, const char *title,
+                                       at::TensorList inputs);
     explicit Span(at::StepCallbacks &&callbacks) : record_(std::move(callbacks))
     {
     }

@@ -80,8 +80,8 @@ def make_chosen_group(make_group: Callable[..., Any], *arguments: Any, **keyword
         return group, store
     if set(chosen.values()) == {"tutti"}:  # up to 2.13, "cpu:tutti" gets no default by itself
         group._set_default_backend(dist.ProcessGroup.BackendType.CUSTOM)
-    if chosen != wanted:
-        importlib.import_module("torch_tutti._backend").backend_of(group).stand_in()
+    backend = importlib.import_module("torch_tutti._backend").backend_of(group)
+    backend.stand_in_for(min(wanted[device] for device in chosen if chosen[device] == "tutti"))
     # Programs check for the name that they asked for. But to PyTorch, "nccl" promises a GPU.
     if chosen != wanted and (asked != "nccl" or torch.cuda.is_available()):
         c10d._world.pg_map[group] = (asked, c10d._world.pg_map[group][1])
