@@ -90,21 +90,19 @@ bool arguments_sort_keywords(arguments_t *arguments, const signature_t *signatur
     return true;
 }
 
-bool arguments_refuse_surplus(const signature_t *signature, Py_ssize_t count)
+void arguments_refuse_surplus(const signature_t *signature, Py_ssize_t count)
 {
     int most = 0;
     while (most < MAX_POSITIONALS && signature->positionals[most] != KEY_NONE)
         most++;
     PyErr_Format(PyExc_TypeError, "%s() takes at most %d positional arguments (%zd given)",
                  signature->function, most, count);
-    return false;
 }
 
-bool arguments_refuse_missing(const arguments_t *arguments, const signature_t *signature)
+void arguments_refuse_missing(const arguments_t *arguments, const signature_t *signature)
 {
     PyErr_Format(PyExc_TypeError, "%s() missing required argument '%s'", signature->function,
                  keyword_names[__builtin_ctz(signature->required & ~arguments->passed)]);
-    return false;
 }
 
 /* ---- Single values ---- */

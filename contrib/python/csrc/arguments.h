@@ -66,8 +66,8 @@ bool arguments_open(void);
 
 bool arguments_sort_keywords(arguments_t *arguments, const signature_t *signature,
                              PyObject *const *values, PyObject *names);
-bool arguments_refuse_surplus(const signature_t *signature, Py_ssize_t count);
-bool arguments_refuse_missing(const arguments_t *arguments, const signature_t *signature);
+void arguments_refuse_surplus(const signature_t *signature, Py_ssize_t count);
+void arguments_refuse_missing(const arguments_t *arguments, const signature_t *signature);
 
 static inline void arguments_put(arguments_t *arguments, keyword_t key, PyObject *value)
 {
@@ -82,14 +82,18 @@ ALWAYS_INLINE bool arguments_sort(arguments_t *arguments, const signature_t *sig
     arguments->function = signature->function;
     arguments->passed = arguments->given = 0;
     for (Py_ssize_t i = 0; i < count; i++) {
-        if (UNLIKELY(i == MAX_POSITIONALS || signature->positionals[i] == KEY_NONE))
-            return arguments_refuse_surplus(signature, count);
+        if (UNLIKELY(i == MAX_POSITIONALS || signature->positionals[i] == KEY_NONE)) {
+            arguments_refuse_surplus(signature, count);
+            return false;
+        }
         arguments_put(arguments, signature->positionals[i], values[i]);
     }
     if (names && !arguments_sort_keywords(arguments, signature, values + count, names))
         return false;
-    return !(signature->required & ~arguments->passed) ||
-           arguments_refuse_missing(arguments, signature);
+    if (!(signature->required & ~arguments->passed))
+        return true;
+    arguments_refuse_missing(arguments, signature);
+    return false;
 }
 
 static inline bool arguments_have(const arguments_t *arguments, keyword_t key)

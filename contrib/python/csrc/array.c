@@ -1,6 +1,7 @@
 /* Chooses an array's source, and reads the buffer protocol. */
 #include "array.h"
 
+#include "array_numpy.h"
 #include "errors.h"
 #include "interpreter.h"
 
@@ -152,14 +153,14 @@ static __attribute__((noinline)) bool from_other(array_t *array, const purpose_t
     PyObject *object = array->object;
     if (PyBytes_CheckExact(object) || PyByteArray_CheckExact(object) || PyMemoryView_Check(object))
         return from_buffer(array, purpose);
-    if (!array_numpy_type && !array_find_numpy())
+    if (!numpy_array_type && !numpy_find_array_type())
         return false;
-    if (array_numpy_type && PyObject_TypeCheck(object, array_numpy_type)) {
+    if (numpy_array_type && PyObject_TypeCheck(object, numpy_array_type)) {
         if (PyObject_HasAttrString(object, "_mask"))
             return errors_refuse(
                 purpose->function,
                 "%s is a masked array, whose mask would be ignored; pass its .data", purpose->name);
-        return array_from_numpy(array, purpose);
+        return numpy_read(array, purpose);
     }
     if (PyObject_HasAttrString(object, "__dlpack__"))
         return array_from_dlpack(array, purpose, stream);
@@ -172,7 +173,7 @@ static __attribute__((noinline)) bool from_other(array_t *array, const purpose_t
 bool array_acquire(array_t *array, PyObject *object, const purpose_t *purpose, stream_t *stream)
 {
     array->object = Py_NewRef(object);
-    return Py_TYPE(object) == array_numpy_type ? array_from_numpy(array, purpose)
+    return Py_TYPE(object) == numpy_array_type ? numpy_read(array, purpose)
                                                : from_other(array, purpose, stream);
 }
 

@@ -1,6 +1,6 @@
 /* An argument's memory: where it lies, what it holds, and what keeps it alive.
  *
- * There are three sources. A NumPy array is read from its own fields, in array_numpy.c, anything
+ * There are three sources. A NumPy array is read from its own fields, in array_numpy.h, anything
  * else with __dlpack__ through that, in array_dlpack.c, and the rest through the buffer protocol.
  */
 #ifndef PYTHON_ARRAY_H
@@ -41,8 +41,6 @@ typedef struct {
     const char *advice; /* if it is read-only */
 } purpose_t;
 
-extern PyTypeObject *array_numpy_type; /* NULL until the program has imported NumPy */
-
 static inline void array_init(array_t *array)
 {
     array->data = NULL;
@@ -81,8 +79,6 @@ bool array_refuse_export(const purpose_t *purpose);
 /* The integer of that size, or TYPE_OPAQUE. */
 int array_integer_type(size_t bytes, bool is_signed);
 
-bool array_find_numpy(void);
-bool array_from_numpy(array_t *array, const purpose_t *purpose);
 bool array_from_dlpack(array_t *array, const purpose_t *purpose, stream_t *stream);
 
 #pragma GCC visibility pop

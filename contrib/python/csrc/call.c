@@ -90,7 +90,7 @@ bool call_post(call_t *call, post_t *post, const void *operands, tutti_status_t 
 
 /* ---- Blocking ---- */
 
-static void check_signals(void *arg)
+void call_check_signals(void *arg)
 {
     call_t *call = arg;
     visit_t visit;
@@ -110,7 +110,7 @@ tutti_status_t call_post_barrier(tutti_team_t *team, call_t *call, const void *o
 }
 
 /* The caller's own exception says more than the abort that it has caused. */
-static PyObject *raise_failure(call_t *call, tutti_status_t status)
+PyObject *call_raise(call_t *call, tutti_status_t status)
 {
     if (call->interruption) {
         Py_XDECREF(call->reducer.exception);
@@ -129,15 +129,14 @@ PyObject *call_result(const call_t *call)
 PyObject *call_block(call_t *call, post_t *post, const void *operands)
 {
     tutti_status_t status;
-    call->how.on_wait = check_signals;
-    call->how.on_wait_arg = call;
+    call_watch_signals(call);
     if (!call_post(call, post, operands, &status))
         return NULL;
     if (UNLIKELY(call->reducer.apply != NULL) && status == TUTTI_OK && !call->interruption &&
         !call->reducer.exception && !call_post(call, call_post_barrier, NULL, &status))
         return NULL;
     PyObject *result = UNLIKELY(status != TUTTI_OK || call->interruption || call->reducer.exception)
-                           ? raise_failure(call, status)
+                           ? call_raise(call, status)
                            : call_result(call);
     request_collect();
     return result;

@@ -71,6 +71,17 @@ PyObject *call_block(call_t *call, post_t *post, const void *operands);
 /* What such a call returns. */
 PyObject *call_result(const call_t *call);
 
+/* Its error, if it has a bad status or an exception. Returns NULL. */
+PyObject *call_raise(call_t *call, tutti_status_t status);
+
+void call_check_signals(void *arg);
+
+static inline void call_watch_signals(call_t *call)
+{
+    call->how.on_wait = call_check_signals;
+    call->how.on_wait_arg = call;
+}
+
 post_t call_post_barrier;
 
 /* Lets go of what the library uses while the call runs. */

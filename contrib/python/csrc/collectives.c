@@ -33,33 +33,56 @@ static PyObject *run_with_request(team_t *team, const form_t *form, post_t *post
     return result;
 }
 
-static PyObject *run(PyObject *self, PyObject *const *values, Py_ssize_t count, PyObject *names,
-                     const form_t *form, post_t *post)
+static PyObject *run_any(team_t *team, const form_t *form, post_t *post,
+                         const arguments_t *arguments)
+{
+    bool has_options = arguments->given & (MESSAGE_OPTIONS | KEY(REPRODUCIBLE));
+    if (UNLIKELY(has_options)) {
+        bool returns_request = false;
+        bool enqueues = false;
+        if (!request_is_wanted(arguments, &returns_request) ||
+            !arguments_read_flag(arguments, KEY_ENQUEUE, &enqueues))
+            return NULL;
+        if (returns_request || enqueues)
+            return run_with_request(team, form, post, arguments, returns_request);
+    }
+    call_t call;
+    call_init(&call, team, form->signature.function);
+    PyObject *result = NULL;
+    if (!has_options || call_read_options(&call, arguments)) {
+        operands_t operands;
+        if (operands_read(&operands, &call, form, arguments))
+            result = call_block(&call, post, &operands);
+        operands_release(&operands);
+    }
+    call_release(&call);
+    return result;
+}
+
+/* Compiled for each method, so that the usual call has its form and its function as constants. */
+ALWAYS_INLINE PyObject *run(PyObject *self, PyObject *const *values, Py_ssize_t count,
+                            PyObject *names, const form_t *form, post_t *post)
 {
     team_t *team = (team_t *)self;
     arguments_t arguments;
     if (!arguments_sort(&arguments, &form->signature, values, count, names))
         return NULL;
-    bool has_options = arguments.given & (MESSAGE_OPTIONS | KEY(REPRODUCIBLE));
-    if (UNLIKELY(has_options)) {
-        bool returns_request = false;
-        bool enqueues = false;
-        if (!request_is_wanted(&arguments, &returns_request) ||
-            !arguments_read_flag(&arguments, KEY_ENQUEUE, &enqueues))
-            return NULL;
-        if (returns_request || enqueues)
-            return run_with_request(team, form, post, &arguments, returns_request);
-    }
+    operands_t operands;
+    PyObject *result;
+    if (!operands_read_usual(&operands, &result, form, &arguments) || !team->handle ||
+        team->job.records_stacks)
+        return run_any(team, form, post, &arguments);
     call_t call;
     call_init(&call, team, form->signature.function);
-    PyObject *result = NULL;
-    if (!has_options || call_read_options(&call, &arguments)) {
-        operands_t operands;
-        if (operands_read(&operands, &call, form, &arguments))
-            result = call_block(&call, post, &operands);
-        operands_release(&operands);
-    }
-    call_release(&call);
+    call.how.memory = TUTTI_MEMORY_HOST;
+    call_watch_signals(&call);
+    tutti_team_t *handle = team->handle;
+    PyThreadState *thread = PyEval_SaveThread();
+    tutti_status_t status = post(handle, &call, &operands);
+    PyEval_RestoreThread(thread);
+    result = UNLIKELY(status != TUTTI_OK || call.interruption) ? call_raise(&call, status)
+                                                               : Py_NewRef(result);
+    request_collect();
     return result;
 }
 

@@ -3,6 +3,7 @@
 #ifndef PYTHON_OPERANDS_H
 #define PYTHON_OPERANDS_H
 
+#include "array_numpy.h"
 #include "call.h"
 
 #pragma GCC visibility push(hidden)
@@ -45,6 +46,32 @@ typedef struct {
 /* Acquires the call's arrays too. Release the operands after a failure as well. */
 bool operands_read(operands_t *operands, call_t *call, const form_t *form,
                    const arguments_t *arguments);
+
+/* The same for the usual reduction, in a fifth of the instructions: a vector on every rank, good
+ * NumPy arrays of a known dtype, a built-in op and no option. The caller's references keep the
+ * arrays alive, and there is nothing to release. False, with no exception, for any other call. */
+ALWAYS_INLINE bool operands_read_usual(operands_t *operands, PyObject **result, const form_t *form,
+                                       const arguments_t *arguments)
+{
+    if (!form->reduces || form->src != SHAPE_VECTOR || form->dst_users != USED_BY_ALL ||
+        (arguments->given & ~(KEY(OUT) | KEY(OP))) != KEY(X))
+        return false;
+    *result = arguments->values[arguments_have(arguments, KEY_OUT) ? KEY_OUT : KEY_X];
+    const ndarray_t *src = numpy_view(arguments->values[KEY_X], NUMPY_C_CONTIGUOUS);
+    const ndarray_t *dst = numpy_view(*result, NUMPY_C_CONTIGUOUS | NUMPY_WRITEABLE);
+    if (!src || !dst || src->dtype != dst->dtype)
+        return false;
+    int type = numpy_recall_type(src->dtype);
+    operands->src = src->data;
+    operands->dst = dst->data;
+    operands->count = numpy_count(src);
+    operands->type = (tutti_type_t)type;
+    operands->op = arguments_have(arguments, KEY_OP)
+                       ? reduction_recall_op(arguments->values[KEY_OP])
+                       : TUTTI_SUM;
+    return type != TYPE_OPAQUE && operands->op != TUTTI_CUSTOM &&
+           operands->op != TUTTI_SCALED_SUM && (src == dst || numpy_count(dst) == operands->count);
+}
 
 void operands_free_blocks(operands_t *operands);
 

@@ -8,16 +8,25 @@ static const char *const op_names[] = {"sum",  "prod", "min",  "max",  "avg", "s
                                        "land", "lor",  "lxor", "band", "bor", "bxor"};
 _Static_assert(COUNT_OF(op_names) == TUTTI_CUSTOM - TUTTI_SUM, "each built-in op has a name");
 
-static PyObject *op_members[COUNT_OF(op_names)];
+static PyObject *op_members[COUNT_OF(op_names)], *interned_names[COUNT_OF(op_names)];
 
 bool reduction_open(void)
 {
     for (size_t i = 0; i < COUNT_OF(op_names); i++) {
         op_members[i] = interpreter_call("tutti._ops", "Op", "(s)", op_names[i]);
-        if (!op_members[i])
+        interned_names[i] = op_members[i] ? PyUnicode_InternFromString(op_names[i]) : NULL;
+        if (!interned_names[i])
             return false;
     }
     return true;
+}
+
+tutti_op_t reduction_recall_op(const PyObject *op)
+{
+    size_t i = 0;
+    while (i < COUNT_OF(op_names) && op != op_members[i] && op != interned_names[i])
+        i++;
+    return TUTTI_SUM + i;
 }
 
 /* ---- A Python function ---- */
@@ -37,6 +46,15 @@ static bool call_function(const reducer_t *reducer, void *out, const char *left,
     return is_good;
 }
 
+void reduction_fail(reducer_t *reducer)
+{
+    PyObject *exception = errors_take();
+    if (reducer->exception)
+        Py_DECREF(exception);
+    else
+        reducer->exception = exception;
+}
+
 static void describe_exception(PyObject *exception, char *text, size_t capacity)
 {
     PyObject *words = PyObject_Repr(exception);
@@ -54,7 +72,7 @@ static void apply(void *out, const void *left, const void *right, size_t count, 
     if (interpreter_enter(&visit, true)) {
         Py_ssize_t bytes = (Py_ssize_t)(count * reducer->table.element_size);
         if (!reducer->exception && !call_function(reducer, out, left, right, bytes))
-            reducer->exception = errors_take();
+            reduction_fail(reducer);
         bool has_failed = reducer->exception != NULL;
         if (has_failed)
             describe_exception(reducer->exception, reason, sizeof(reason));
@@ -86,12 +104,9 @@ static bool bind_function(const char *function, PyObject *op, const array_t *arr
 
 static bool find_op(const char *function, PyObject *given, tutti_op_t *op)
 {
-    for (size_t i = 0; i < COUNT_OF(op_names); i++) {
-        *op = TUTTI_SUM + i;
-        if (given == op_members[i])
-            return true;
-    }
-    *op = TUTTI_CUSTOM;
+    *op = reduction_recall_op(given);
+    if (*op != TUTTI_CUSTOM)
+        return true;
     if (!PyUnicode_Check(given))
         return PyCallable_Check(given) ||
                errors_refuse_type(function, "op",

@@ -21,10 +21,16 @@ typedef struct {
 
 bool reduction_open(void);
 
+/* The op of a tutti.Op or of an interned name, and else TUTTI_CUSTOM. It sets no exception. */
+tutti_op_t reduction_recall_op(const PyObject *op);
+
 /* For a call that was given an op or a scale, or whose elements are opaque. It sets *op, and what
  * goes with it in *how and *reducer. */
 bool reduction_read(const arguments_t *arguments, const array_t *array, tutti_op_t *op,
                     tutti_call_t *how, reducer_t *reducer);
+
+/* Takes the exception that is set. The reducer keeps only its first. */
+void reduction_fail(reducer_t *reducer);
 
 #pragma GCC visibility pop
 #endif

@@ -71,17 +71,21 @@ void request_collect_all(void)
 
 bool request_is_wanted(const arguments_t *arguments, bool *is_wanted)
 {
-    bool is_persistent = false;
-    if (!arguments_read_flag(arguments, KEY_PERSISTENT, &is_persistent))
-        return false;
-    bool needs_request = is_persistent || arguments_have(arguments, KEY_ON_DONE);
-    bool blocks = !needs_request;
+    static const keyword_t flags[] = {KEY_PERSISTENT, KEY_OPEN_ENDED};
+    keyword_t cause = arguments_have(arguments, KEY_ON_DONE) ? KEY_ON_DONE : KEY_NONE;
+    for (size_t i = 0; i < COUNT_OF(flags); i++) {
+        bool is_set = false;
+        if (!arguments_read_flag(arguments, flags[i], &is_set))
+            return false;
+        cause = is_set ? flags[i] : cause;
+    }
+    bool blocks = cause == KEY_NONE;
     if (!arguments_read_flag(arguments, KEY_BLOCKING, &blocks))
         return false;
     *is_wanted = !blocks;
-    return !(blocks && needs_request) ||
+    return !blocks || cause == KEY_NONE ||
            errors_refuse(arguments->function, "a call with %s= cannot be blocking",
-                         is_persistent ? "persistent" : "on_done");
+                         keyword_names[cause]);
 }
 
 request_t *request_new(team_t *team, const arguments_t *arguments)
@@ -116,13 +120,12 @@ static bool post_part(request_t *request, unsigned part, post_t *post, const voi
     return status == TUTTI_OK;
 }
 
-/* The first part is in flight, and nobody will get the request. */
-static void give_up_second_part(request_t *request)
+/* The call is in flight, so the refusal of its barrier has to wait for the request's end. */
+static void skip_barrier(request_t *request)
 {
-    PyObject *exception = errors_take();
-    team_abort_for(request->call.team, exception, request->call.function);
+    reduction_fail(&request->call.reducer);
+    team_abort_for(request->call.team, request->call.reducer.exception, request->call.function);
     end_part(TUTTI_ERR_ABORTED, request);
-    errors_restore(exception);
 }
 
 bool request_post(request_t *request, post_t *post, const void *operands)
@@ -138,10 +141,10 @@ bool request_post(request_t *request, post_t *post, const void *operands)
     bool is_posted = post_part(request, 0, post, operands);
     if (!is_posted && runs)
         request_cancel_run(request);
-    if (is_posted && request->part_count == 2) {
-        is_posted = post_part(request, 1, call_post_barrier, NULL);
-        if (!is_posted && runs)
-            give_up_second_part(request);
+    if (is_posted && request->part_count == 2 && !post_part(request, 1, call_post_barrier, NULL)) {
+        if (runs)
+            skip_barrier(request);
+        is_posted = runs;
     }
     request_collect();
     return is_posted;

@@ -70,7 +70,7 @@ static bool read_options(batch_t *batch, const arguments_t *arguments)
     if (!arguments_read_timeout(arguments, &batch->how.timeout) ||
         !arguments_read_flag(arguments, KEY_ENQUEUE, &enqueues) ||
         (batch->stream.is_given &&
-         !stream_read(&batch->stream, arguments->values[KEY_STREAM], "start")))
+         !stream_read(&batch->stream, arguments_get(arguments, KEY_STREAM), "start")))
         return false;
     batch->how.flags = enqueues ? TUTTI_ENQUEUE : 0;
     return choose_stream(batch);
@@ -165,7 +165,7 @@ PyObject *start_batch(PyObject *module, PyObject *const *values, Py_ssize_t coun
 {
     (void)module;
     static const signature_t signature = {"start", {KEY_REQUESTS}, KEY(REQUESTS), START_OPTIONS};
-    arguments_t arguments;
+    arguments_t arguments = {0};
     if (!arguments_sort(&arguments, &signature, values, count, names))
         return NULL;
     PyObject *tuple = PySequence_Tuple(arguments_get(&arguments, KEY_REQUESTS));

@@ -364,7 +364,7 @@ bool team_open(PyObject *module)
          "  label=text       names the call in errors, dumps and traces\n"
          "  stream=s         the CUDA stream to follow, in place of the current one\n"
          "  enqueue=True     return at once; later work on that stream sees the result\n"
-         "  open_ended=True  for a request of send or recv whose match may come late, or never\n"
+         "  open_ended=True  return a Request for a message whose match may come late, or never\n"
          "  reproducible=True, scale=number   for reductions"},
         {Py_tp_methods, methods},
         {Py_tp_members, members},
