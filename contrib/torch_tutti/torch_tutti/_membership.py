@@ -30,7 +30,7 @@ def lost_ranks(group: dist.ProcessGroup | None = None) -> list[int]:
 def agree(
     flag: object, group: dist.ProcessGroup | None = None, timeout: timedelta | None = None
 ) -> bool:
-    """Whether every member gave a true flag in time. All get the same answer, on a failed group too.
+    """Whether every member gave a true flag in time. All get one answer, on a failed group too.
 
     A rank whose CUDA calls on the group have failed counts as having given a false one.
     """

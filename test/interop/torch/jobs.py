@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import json
 import os
 import signal
 import sys
@@ -92,6 +93,27 @@ def job(size=2, joins=True, codes=None):
         return run
 
     return decorate
+
+
+def total(value, group=None, device="cpu"):
+    dist.all_reduce(tensor := torch.tensor([value], device=device), group=group)
+    return tensor.item()
+
+
+def die():
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def until(condition):
+    while not condition():
+        time.sleep(0.005)
+
+
+def recorded_calls(me):
+    """This rank's flight recorder."""
+    path = me.folder / f"own{me.rank}.json"
+    dist.group.WORLD._get_backend(dist.group.WORLD._device_types[0]).dump(str(path))
+    return json.loads(path.read_text())["entries"]
 
 
 def same(got, expected):

@@ -1,13 +1,7 @@
-"""Groups, and how they fail."""
+"""Groups, and how their ranks meet."""
 
-import json
 import os
-import pickle
-import shutil
 import signal
-import subprocess
-import sys
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -16,17 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-import torch_tutti
-from jobs import job, launch, needs_gpu, on_both
+from jobs import HAS_GPU, job, needs_gpu, on_both, recorded_calls, run_rank, same, total, until
+from torch.distributed._shard import sharded_tensor
+from torch.distributed._shard.sharding_spec import ChunkShardingSpec
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-TOOLS = Path(sys.executable).parent
 OWN_KERNELS = ("cuda/one_shot", "cuda/two_shot")
-
-
-def total(value, group=None, device="cpu"):
-    dist.all_reduce(tensor := torch.tensor([value], device=device), group=group)
-    return tensor.item()
 
 
 def threads_named(name):
@@ -65,8 +54,7 @@ def test_a_bound_device_makes_groups_by_splitting(me):
 
 def last_algorithm(me):
     """Of the job's last call, which may be on any group."""
-    dist.group.WORLD._get_backend(torch.device("cuda")).dump(f"{me.folder}/own{me.rank}.json")
-    return json.loads((me.folder / f"own{me.rank}.json").read_text())["entries"][-1]["algorithm"]
+    return recorded_calls(me)[-1]["algorithm"]
 
 
 def pretend_to_have_own_gpu(me):
@@ -148,105 +136,48 @@ def test_a_rank_that_never_joins_is_named(me):
             me.join(timeout=1)
 
 
-@job(3)
-def test_timeouts_name_the_missing_rank(me):
-    quick, lowered = dist.new_group(timeout=timedelta(seconds=2)), dist.new_group()
-    lowered.set_timeout(timedelta(seconds=0.3))
-    quick.monitored_barrier(timedelta(seconds=30))
-    calls = [lambda: total(1, quick), lambda: total(1, lowered)]
-    calls += [lambda: dist.group.WORLD.monitored_barrier(timedelta(seconds=0.3))]
-    for call in calls if me.rank < 2 else []:
-        with pytest.raises(dist.DistBackendError, match=r"timed out.*rank 2"):
-            call()
-    me.meet()
+@pytest.mark.parametrize("first_attempt", ["0", "1", "2", "01", "02", "12", "012"])
+def test_a_job_starts_on_the_store_of_one_that_was_killed_while_it_met(tmp_path, first_attempt):
+    def start(rank):
+        return os.fork() or run_rank(lambda me: same(total(1), 3), rank, 3, tmp_path, joins=True)
+
+    def linger(rank):
+        return os.fork() or run_rank(lambda me: time.sleep(60), rank, 3, tmp_path, joins=True)
+
+    killed = [linger(int(rank)) for rank in first_attempt]
+    time.sleep(0.3)
+    for pid in killed:
+        os.kill(pid, signal.SIGKILL)
+        os.waitpid(pid, 0)
+    pids = [start(2), start(1)]
+    time.sleep(0.1)  # so that they see the old attempt first
+    pids.append(start(0))
+    statuses = [os.waitpid(pid, 0)[1] for pid in pids]
+    assert statuses == [0] * 3, [log.read_text() for log in tmp_path.glob("*.log")]
 
 
-@job(3, codes=[0, -9, 0])
-def test_survivors_shrink_the_group(me):
-    total(1)
-    me.meet()
-    if me.rank == 1:
-        os.kill(os.getpid(), signal.SIGKILL)
-    with pytest.raises(dist.DistBackendError, match=r"rank 1 \(host .*was lost"):
-        dist.all_reduce(torch.ones(1), async_op=True).wait()
-    time.sleep(1.3)  # the watchdog would have struck by now
-    group = dist.shrink_group([1])
-    assert (group.size(), total(me.rank, group), total(1, dist.new_group())) == (2, 2, 2)
+@job(2, joins=False)
+def test_ddp_trains_on_a_group_for_the_cpu_alone(me):
+    me.join("cpu:tutti")
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    model(torch.tensor([[2.0 * me.rank]])).backward()
+    assert model.module.weight.grad.item() == 1
 
 
+@pytest.mark.skipif(HAS_GPU, reason="it is about machines without a GPU")
 @job(2)
-def test_an_abort_reaches_a_waiting_future(me):
-    if me.rank == 1:
-        me.meet()
-        return dist.group.WORLD.abort()
-    future = dist.all_reduce(torch.ones(1), async_op=True).get_future()
-    me.meet()
-    with pytest.raises(RuntimeError, match=r"rank 1 .* aborted"):
-        future.wait()
+def test_sharded_tensors_stay_on_the_cpu(me):
+    spread = sharded_tensor.ones(ChunkShardingSpec(0, ["rank:0/cpu", "rank:1/cpu"]), 4, 4)
+    spread.gather(0, whole := torch.zeros(4, 4) if me.rank == 0 else None)
+    assert me.rank or whole.sum() == 16
+    assert sharded_tensor.ones(ChunkShardingSpec(0, ["rank:0/cpu"]), 4, 4).device.type == "cpu"
 
 
-@pytest.mark.parametrize("async_op", [False, True])
-@job(2)
-def test_a_wait_releases_the_gil_and_answers_ctrl_c(me, async_op):
-    if me.rank == 0:
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
-        with pytest.raises(KeyboardInterrupt):
-            dist.all_reduce(torch.ones(1), async_op=async_op).wait()
-        dist.group.WORLD.abort()
-    me.meet()
-
-
-@on_both
-@pytest.mark.parametrize("on_failure", ["exit", "raise"])
-def test_a_failure_that_nobody_waits_for_ends_the_process(tmp_path, device, on_failure):
-    def body(me):
-        me.join(pg_options=torch_tutti.Options(on_failure=on_failure))
-        total(1, device=device)
-        dist.all_reduce(torch.ones(1 + me.rank, device=device), async_op=True)
-        time.sleep(2 if on_failure == "raise" else 30)
-        with pytest.raises(dist.DistBackendError, match="different calls"):
-            total(1, device=device)
-
-    codes, logs = launch(body, 2, tmp_path, joins=False)
-    assert codes == [int(on_failure == "exit")] * 2, logs
-    assert all(("different calls" in log) == (on_failure == "exit") for log in logs), logs
-    assert len(list(tmp_path.glob("dumps/*.json"))) == 2
-
-
-def test_both_tools_find_two_ranks_that_went_out_of_step(tmp_path):
-    def body(me):
-        os.environ["TORCH_TUTTI_STACKS"] = "1"
-        me.join()
-        group = dist.new_group([0, 1, 2], group_desc="shards")
-        total(1, group)
-        me.meet()
-        # Rank 0 comes last, since a rank that already knows of a failure records no call.
-        if me.rank == 0:
-            me.meet()
-        with pytest.raises(dist.DistBackendError, match="different calls"):
-            work = dist.all_reduce(torch.ones(7 if me.rank else 5), group=group, async_op=True)
-            if me.rank:
-                me.meet()
-            work.wait()
-        dist.group.WORLD._get_backend(torch.device("cpu")).dump(f"{tmp_path}/own{me.rank}.json")
-
-    codes, logs = launch(body, 3, tmp_path, joins=False)
-    assert codes == [0] * 3, logs
-    dumps = sorted(tmp_path.glob("own*.json"))
-    groups = json.loads(dumps[0].read_text())["pg_config"].values()
-    assert {(g["name"], g["desc"], *g["ranks"]) for g in groups} >= {("1", "shards", 0, 1, 2)}
-    command = [TOOLS / "tutti", "diagnose", *dumps, "--json", "--export-torch", tmp_path / "torch"]
-    finding = json.loads(subprocess.run(command, capture_output=True).stdout)["jobs"][0][
-        "findings"
-    ][0]
-    assert (finding["kind"], finding["team"], finding["ranks"]) == ("mismatch", "1", [0])
-    assert "test_groups.py:" in finding["text"]
-    exported = pickle.loads((tmp_path / "torch/trace_0").read_bytes())
-    assert exported["entries"][-1]["frames"][0]["name"] == "body"
-    tracer = shutil.which("torchfrtrace", path=f"{TOOLS}:{sys.base_prefix}/bin")
-    command = [tracer, tmp_path / "torch", "--prefix", "trace_"]
-    said = subprocess.run(command, capture_output=True, text=True)
-    assert (
-        "SIZE_OR_SYNTAX_MISMATCH" in said.stdout + said.stderr
-        and "shards" in said.stdout + said.stderr
-    )
+@job(2, joins=False)
+def test_calls_advance_when_the_environment_switches_the_progress_thread_off(me):
+    os.environ["TUTTI_PROGRESS"] = "caller"
+    me.join()
+    tensor = torch.ones(1 << 20)
+    dist.all_reduce(tensor, async_op=True).get_future().wait()
+    until(dist.all_reduce(tensor, async_op=True).is_completed)
+    assert tensor.eq(4).all() and threads_named("tutti-progress") == 0

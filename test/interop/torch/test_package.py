@@ -6,7 +6,6 @@ import re
 import shutil
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -45,29 +44,25 @@ def test_groups_of_other_backends_are_as_without_it():
     assert python("-c", script, GLOO_SOCKET_IFNAME="lo").stdout == "gloo\n"
 
 
-def test_pytorchs_own_suite_passes_what_gloo_passes(tmp_path):
-    """The other files here cover what it skips by the backend's name."""
+def run_upstream(folder, *patterns, **variables):
+    script, results = Path(__file__).with_name("upstream.py"), folder / "results"
+    done = python(script, "gloo", results, *patterns, **variables)
+    outcomes = json.loads(results.read_text())
+    passed, failed = ({n for n in outcomes if outcomes[n] == kind} for kind in ("passed", "failed"))
+    return passed, failed, done.stderr
 
-    def run(backend):
-        return python(Path(__file__).with_name("upstream.py"), backend, tmp_path / backend)
 
-    backends = "gloo", "tutti"
-    with ThreadPoolExecutor() as pool:
-        _, done = pool.map(run, backends)
-    outcomes = {backend: json.loads((tmp_path / backend).read_text()) for backend in backends}
-    by_name = re.compile("skipped.*gloo", re.IGNORECASE)
-    ours = outcomes["tutti"]
-    for name, outcome in outcomes["gloo"].items():
-        # PyTorch calls the process group of every plug-in "custom".
-        unreachable = name == "test_ddp_logging_data_cpu" and "'custom' != 'tutti'" in done.stderr
-        assert (
-            outcome != "passed"
-            or ours[name] == "passed"
-            or by_name.match(ours[name])
-            or unreachable
-        ), done.stderr
-        assert ours[name] != "failed" or unreachable, done.stderr
-    assert list(ours.values()).count("passed") > 60
+def test_in_gloos_place_it_passes_pytorchs_own_suite(tmp_path):
+    passed, failed, log = run_upstream(tmp_path, TORCH_TUTTI_REPLACE="gloo")
+    # This one shows that Tutti ran: it wants the type of the backend to be Gloo's.
+    assert failed == {"test_ddp_logging_data_cpu"} and "'custom' != 'gloo'" in log, log
+    assert len(passed) >= 89 and "test_monitored_barrier_gloo" in passed
+
+
+def test_in_gloos_place_it_fails_barriers_as_that_suite_expects_of_three_ranks(tmp_path):
+    patterns = ["*barrier_failure_order", "*barrier_wait_all_ranks", "*timeout_full_group"]
+    passed, _, log = run_upstream(tmp_path, *patterns, TORCH_TUTTI_REPLACE="gloo", WORLD_SIZE="3")
+    assert len(passed) == len(patterns), log
 
 
 @pytest.mark.parametrize("fault", ["version", "build"])
@@ -90,9 +85,26 @@ def test_the_example_fine_tunes_a_real_model_under_torchrun():
     assert losses[-1] < 0.8 * losses[0]
 
 
+def test_the_elastic_example_has_the_same_losses_when_it_loses_a_worker():
+    pytest.importorskip("transformers")
+    script = [SOURCE / "examples/finetune_elastic.py", "--steps=3"]
+    alone = python(*script, OMP_NUM_THREADS="1")
+    if "couldn't connect to" in alone.stderr:
+        pytest.skip("the model cannot be downloaded")
+    launcher = ["-c", "from torch_tutti._command import main; main()", "run", "-n2", "--respawn=1"]
+    done = python(*launcher, sys.executable, *script, "--kill-at=1", OMP_NUM_THREADS="1")
+    expected, steps = (re.findall(r"on (.) workers: loss (.*)", d.stdout) for d in (alone, done))
+    assert done.returncode == 0 and "lost ranks [0]" in done.stdout, done.stderr
+    assert [size for size, _ in steps] == ["2", "1", "2"]
+    losses = [float(loss) for _, loss in steps]
+    assert losses == pytest.approx([float(loss) for _, loss in expected], abs=2e-3)
+    assert losses[2] < 0.9 * losses[0]
+
+
 @pytest.mark.parametrize("page", ["README.md", "docs/pytorch.md"])
 def test_the_python_in_the_manual_runs(tmp_path, page):
-    (code,) = re.findall(r"(?ms)^```python\n(.*?)^```$", (SOURCE / page).read_text())
+    blocks = re.findall(r"(?ms)^```python\n(.*?)^```$", (SOURCE / page).read_text())
+    code = "".join(block for block in blocks if "import tutti" not in block)
     (tmp_path / "a.py").write_text(
         f"import torch.distributed as dist\n{code}print(dist.get_backend())"
     )

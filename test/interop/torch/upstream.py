@@ -1,4 +1,4 @@
-"""Runs PyTorch's own suite of distributed tests on a backend: upstream.py BACKEND RESULTS.json"""
+"""Runs PyTorch's own suite of distributed tests: upstream.py BACKEND RESULTS.json [PATTERN]..."""
 
 import json
 import multiprocessing
@@ -8,7 +8,8 @@ import unittest
 from pathlib import Path
 
 backend = sys.argv[1]
-os.environ |= {"BACKEND": backend, "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
+os.environ |= {"BACKEND": backend, "GLOO_SOCKET_IFNAME": "lo"}
+os.environ.setdefault("WORLD_SIZE", "2")
 os.environ |= {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 from torch.testing._internal.common_distributed import DistTestCases  # noqa: E402
