@@ -218,14 +218,13 @@ def test_an_older_ucx_that_is_partly_loaded_is_completed(peer):
 
 @pytest.fixture
 def bare_job(tmp_path, peer):
-    """Runs two ranks in a root that has glibc 2.28, libgcc_s, loopback, and the given paths."""
+    """Runs two ranks in a root that has glibc 2.28, GCC 8's runtime, loopback, and the given paths."""
     if subprocess.run(["unshare", "-mn", "true"], capture_output=True).returncode:
         pytest.skip("namespaces need root")
     glibc = peer(f"wheels/{platform.machine()}-conda-linux-gnu/sysroot/lib64")
-    system = {
-        glibc: "/lib64",
-        peer("wheels-platform/lib/libgcc_s.so.1"): "/usr/lib64/libgcc_s.so.1",
-    }
+    system = {glibc: "/lib64"}
+    for name in "libgcc_s.so.1", "libstdc++.so.6":
+        system[peer(f"wheels-platform/lib/{name}")] = f"/usr/lib64/{name}"
 
     def job(paths, command, python, code):
         root = tmp_path / "root"
