@@ -102,5 +102,6 @@ PYBIND11_MODULE(_C, module) // NOLINT
     module.def("empty", &shared_empty, WithoutGil());
     module.def("empty_cache", &empty_cache, WithoutGil(),
                "Frees the shared memory that no tensor uses.");
+    module.def("swap_label", &python::swap_label);
     module.def("before_exit", &before_exit, WithoutGil());
 }

@@ -8,6 +8,19 @@
 
 namespace torch_tutti::python
 {
+namespace
+{
+
+// PyTorch hands these on to the threads that run a backward pass.
+using ThreadObjects = at::impl::ThreadLocalPythonObjects;
+
+const std::string &label_key()
+{
+    static const std::string key = "torch_tutti.label";
+    return key;
+}
+
+} // namespace
 
 std::exception_ptr check_signals()
 {
@@ -30,16 +43,21 @@ tutti_status_t show_stacks(tutti_team_t *world)
     return tutti_python_show_stacks(world);
 }
 
-// PyTorch hands these objects on to the threads that run a backward pass. Bytes never change, so
-// they can be read without the GIL.
+// Bytes never change, so they can be read without the GIL.
 const char *label()
 {
-    using Objects = at::impl::ThreadLocalPythonObjects;
-    static const std::string key = "torch_tutti.label";
-    if (!Objects::contains(key))
+    if (!ThreadObjects::contains(label_key()))
         return nullptr;
-    const char *text = PyBytes_AS_STRING(Objects::get(key)->ptr(getPyInterpreter()));
+    const char *text = PyBytes_AS_STRING(ThreadObjects::get(label_key())->ptr(getPyInterpreter()));
     return *text ? text : nullptr;
+}
+
+std::string swap_label(const std::string &text)
+{
+    std::string before = label() ? label() : "";
+    ThreadObjects::set(label_key(), std::make_shared<c10::SafePyObject>(
+                                        pybind11::bytes(text).release().ptr(), getPyInterpreter()));
+    return before;
 }
 
 void note_reconfigured()

@@ -1,4 +1,4 @@
-// What the backend needs of the interpreter. All of it is called without the GIL.
+// What the backend needs of the interpreter. All but swap_label are called without the GIL.
 #pragma once
 
 #include <exception>
@@ -19,6 +19,8 @@ tutti_status_t show_stacks(tutti_team_t *world);
 
 // That of the innermost torch_tutti.label, or null. It is good until the thread leaves that.
 const char *label();
+// Returns the one before. Empty stands for none.
+std::string swap_label(const std::string &text);
 
 // Tells PyTorch's own tables that a group has other ranks now.
 void note_reconfigured();

@@ -13,8 +13,6 @@ import torch.distributed as dist
 
 from torch_tutti import _patches
 
-_LABEL = "torch_tutti.label"  # csrc/python.cpp reads it
-
 
 def _load() -> Any:
     built_for = (Path(__file__).parent / "tutti/torch-version").read_text()
@@ -93,12 +91,11 @@ def label(text: str) -> Iterator[None]:
         raise TypeError(f"a label is a str, and this is {type(text).__name__}")
     if "\0" in text:
         raise ValueError("a label cannot hold a zero")
-    outer = torch._C._get_obj_in_tls(_LABEL) if torch._C._is_key_in_tls(_LABEL) else b""
-    torch._C._stash_obj_in_tls(_LABEL, text.encode(errors="backslashreplace"))
+    outer = _C.swap_label(text.encode(errors="backslashreplace"))
     try:
         yield
     finally:
-        torch._C._stash_obj_in_tls(_LABEL, outer)
+        _C.swap_label(outer)
 
 
 def empty(

@@ -213,7 +213,7 @@ def test_both_tools_find_two_ranks_that_went_out_of_step(tmp_path):
     ][0]
     assert (finding["kind"], finding["team"], finding["ranks"]) == ("mismatch", "1", [0])
     assert "test_failures.py:" in finding["text"]
-    exported = pickle.loads((tmp_path / "torch/trace_0").read_bytes())
+    exported = pickle.loads((tmp_path / "torch/trace_1").read_bytes())
     assert exported["entries"][-1]["frames"][0]["name"] == "body"
     tracer = shutil.which("torchfrtrace", path=f"{TOOLS}:{sys.base_prefix}/bin")
     command = [tracer, tmp_path / "torch", "--prefix", "trace_"]

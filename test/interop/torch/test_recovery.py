@@ -26,7 +26,7 @@ def lose(me, *ranks):
     me.meet()
     if me.rank in ranks:
         die()
-    until(lambda: torch_tutti.lost_ranks() == list(ranks))
+    until(lambda: set(torch_tutti.lost_ranks()) >= set(ranks))
 
 
 def expect_default_group(rank, size, device="cpu"):
@@ -48,7 +48,7 @@ def test_ddp_trains_on_after_a_shrink(me, device, way):
     lose(me, 0, 2)
     with pytest.raises(RuntimeError, match=r"rank [02] \(host"):
         loss.backward()
-    assert not torch_tutti.agree(True)
+    assert torch_tutti.lost_ranks() == [0, 2] and not torch_tutti.agree(True)
     group = dist.shrink_group([2]) if way == "c10d" else torch_tutti.shrink()
     assert group is dist.group.WORLD and dist.get_backend() == "tutti"
     expect_default_group(me.rank // 2, 2, device)
