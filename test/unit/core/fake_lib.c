@@ -15,7 +15,9 @@ int __wrap_clock_gettime(clockid_t clock, struct timespec *time); /* NOLINT */
 int __wrap_clock_gettime(clockid_t clock, struct timespec *time)  /* NOLINT */
 {
     int result = __real_clock_gettime(clock, time);
-    time->tv_sec += skipped;
+    /* The kernel gets deadlines for locks by the real time, and would wait out what was skipped. */
+    if (clock != CLOCK_REALTIME)
+        time->tv_sec += skipped;
     return result;
 }
 
