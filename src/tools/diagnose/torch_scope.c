@@ -72,7 +72,7 @@ static void add_mismatch(torch_scope_t *scope, const job_t *job, const finding_t
     team->callers = must_allocate((size_t)job->size, sizeof(int));
     for (int rank = 0; rank < job->size; rank++) {
         const dump_t *dump = job->dumps[rank];
-        const dumped_team_t *theirs = dump_team(dump, team->id);
+        const dumped_team_t *theirs = dump ? dump_team(dump, team->id) : NULL;
         scope->is_odd[rank] |= finding->culprits[rank];
         for (size_t i = 0; theirs && i < dump->entry_count; i++)
             if (dump->entries[i].team == theirs && dump->entries[i].sequence == team->mismatch) {
