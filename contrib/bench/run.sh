@@ -13,6 +13,7 @@
 #   run.sh costs         what one more call, message, buffer or team costs while many are pending
 #   run.sh counts        instructions and system calls of a small call over UCX, beside the peers'
 #   run.sh torch         Tutti beside Gloo from Python; PYTHON names one that has torch_tutti
+#   run.sh numpy         `import tutti` beside mpi4py on each MPI; PYTHON may name one that has tutti
 set -euo pipefail
 # shellcheck source=contrib/common.sh
 . "$(dirname "$0")/../common.sh"
@@ -69,6 +70,17 @@ export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$cache/cudart/target
 conda_environment mpich mpich=5.0.2
 [ "$(uname -m)" != x86_64 ] || install_intelmpi
 [[ "$*" != *--hosts* ]] || install_torch
+
+if [ "${1:-}" = numpy ]; then
+    if [ -z "${PYTHON:-}" ]; then
+        say "Building the package in $work/python"
+        python3 -m venv "$work/python"
+        PYTHON=$work/python/bin/python
+        PYTHON_TUTTI_CONFIGURE=--without-cuda "$PYTHON" -m pip install -q "$root/contrib/python"
+    fi
+    "$PYTHON" -m pip install -q --disable-pip-version-check numpy mpi4py
+    exec "$PYTHON" "$bench/compare_numpy.py" --peers "$cache" "${@:2}" >&3
+fi
 
 say "Building in $work"
 cuda=--without-cuda

@@ -53,32 +53,7 @@ enum { BATCHES = 5 };
 
 static int rank, size;
 
-static void need(int condition, const char *what)
-{
-    if (condition)
-        return;
-    fprintf(stderr, "timer: rank %d: %s\n", rank, what);
-    exit(1);
-}
-
-static double now(void)
-{
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + (double)time.tv_nsec * 1e-9;
-}
-
-static int compare_times(const void *a, const void *b)
-{
-    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
-}
-
-static double median(double *times, int count)
-{
-    qsort(times, (size_t)count, sizeof(double), compare_times);
-    return times[count / 2];
-}
-
+#include "timer_basics.h"
 #include "timer_distance.h"
 
 #ifdef WITH_MPI

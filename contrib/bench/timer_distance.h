@@ -1,5 +1,6 @@
-/* For timer.c: the distance between the cores of ranks 0 and 1, which is the time that a cache line
- * takes from one to the other. It uses a mapping of its own and no call of the library under test.
+/* For the timers: the distance between the cores of ranks 0 and 1, which is the time that a cache
+ * line takes from one to the other. It uses a mapping of its own and no call of the library under
+ * test.
  *
  * The two ranks pass a counter to and fro, in several lines since the time depends on the address.
  * Ranks that may run on several cores take one each for that moment, and all other ranks sleep. */
