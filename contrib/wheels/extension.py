@@ -127,8 +127,9 @@ class Build(build_ext):
         command = [*words(*self.linker[:2]), "-shared", *words(self.linker[2]), *words("LDFLAGS")]
         command += self.compile_sources(sources, output.parent / "tutti")
         command += [self.compile(C, HERE / "guard.c"), self.compile(C, self.work / "needs.c")]
-        command += [f"{self.prefix}/lib/libtutti.so.0", "-pthread", "-ldl", "-o", str(output)]
-        command += ["-Wl,--enable-new-dtags,-rpath,$ORIGIN/tutti/lib"]
+        # Weak references do not count as a need.
+        command += ["-Wl,--no-as-needed", f"{self.prefix}/lib/libtutti.so.0", "-pthread", "-ldl"]
+        command += ["-Wl,--enable-new-dtags,-rpath,$ORIGIN/tutti/lib", "-o", str(output)]
         run(command, f"{ext.name} does not link")
 
 

@@ -267,7 +267,33 @@ def test_two_hosts_with_nothing_but_pytorch(bare_job):
     assert {path.parent for path in loaded(done, r"libuc[mpst]\.|libhwloc-")} == {carried}
 
 
-# ---- The command that builds them ----
+# ---- Building ----
+
+
+def pip_install(folder, prefix, status=0):
+    command = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--no-build-isolation",
+        "--target",
+        folder,
+        SOURCE / "contrib/python",
+    ]
+    return run(*command, status=status, PYTHON_TUTTI_PREFIX=str(prefix), CFLAGS="-O0")
+
+
+def test_pip_builds_a_package_with_the_machines_own_compiler(shell):
+    pip_install(shell.folder, shell.prefix)
+    command = [shell.folder / "bin/tutti", "run", "-n", 2, sys.executable, "-c"]
+    done = run(*command, AS_HOSTS + ALLREDUCE + PRINT_LIBRARIES, PYTHONPATH=str(shell.folder))
+    assert loaded(done, "libtutti") == {shell.folder / "tutti/tutti/lib/libtutti.so.0"}
+
+
+def test_a_prefix_without_tutti_is_named(tmp_path):
+    said = pip_install(tmp_path, tmp_path, status=1).stderr
+    assert "PYTHON_TUTTI_PREFIX" in said and f"there is no {tmp_path}/include/tutti.h" in said
 
 
 @pytest.mark.parametrize(
