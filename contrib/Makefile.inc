@@ -1,7 +1,10 @@
+include contrib/python/Makefile.inc
 include contrib/ucc/Makefile.inc
+include contrib/wheels/Makefile.inc
 
 EXTRA_DIST += \
     contrib/bench/compare.py \
+    contrib/bench/compare_numpy.py \
     contrib/bench/compare_torch.py \
     contrib/bench/contenders.py \
     contrib/bench/costs.c \
@@ -15,14 +18,17 @@ EXTRA_DIST += \
     contrib/bench/model.py \
     contrib/bench/plot.py \
     contrib/bench/points.py \
+    contrib/bench/probe.c \
     contrib/bench/report.py \
     contrib/bench/results.py \
     contrib/bench/run.sh \
     contrib/bench/table.py \
     contrib/bench/timer.c \
     contrib/bench/timer_bare.h \
+    contrib/bench/timer_basics.h \
     contrib/bench/timer_cuda.cu \
     contrib/bench/timer_distance.h \
+    contrib/bench/timer_numpy.py \
     contrib/bench/timer_threads.cu \
     contrib/bench/timer_torch.py \
     contrib/bench/turns.py \
@@ -37,14 +43,28 @@ EXTRA_DIST += \
     contrib/torch_tutti/csrc/allocator.hpp \
     contrib/torch_tutti/csrc/backend.cpp \
     contrib/torch_tutti/csrc/backend.hpp \
+    contrib/torch_tutti/csrc/barriers.cpp \
     contrib/torch_tutti/csrc/call.cpp \
     contrib/torch_tutti/csrc/call.hpp \
     contrib/torch_tutti/csrc/collectives.cpp \
+    contrib/torch_tutti/csrc/membership.cpp \
+    contrib/torch_tutti/csrc/messages.cpp \
     contrib/torch_tutti/csrc/module.cpp \
+    contrib/torch_tutti/csrc/options.cpp \
+    contrib/torch_tutti/csrc/options.hpp \
+    contrib/torch_tutti/csrc/posting.cpp \
     contrib/torch_tutti/csrc/python.cpp \
     contrib/torch_tutti/csrc/python.hpp \
+    contrib/torch_tutti/csrc/rendezvous.cpp \
+    contrib/torch_tutti/csrc/rendezvous.hpp \
+    contrib/torch_tutti/csrc/streams.cpp \
+    contrib/torch_tutti/csrc/streams.hpp \
     contrib/torch_tutti/csrc/team.cpp \
     contrib/torch_tutti/csrc/team.hpp \
+    contrib/torch_tutti/csrc/threads.cpp \
+    contrib/torch_tutti/csrc/threads.hpp \
+    contrib/torch_tutti/csrc/titles.cpp \
+    contrib/torch_tutti/csrc/titles.hpp \
     contrib/torch_tutti/csrc/watchdog.cpp \
     contrib/torch_tutti/csrc/watchdog.hpp \
     contrib/torch_tutti/csrc/work.cpp \
@@ -53,4 +73,9 @@ EXTRA_DIST += \
     contrib/torch_tutti/setup.py \
     contrib/torch_tutti/torch_tutti/__init__.py \
     contrib/torch_tutti/torch_tutti/_backend.py \
-    contrib/torch_tutti/torch_tutti/_command.py
+    contrib/torch_tutti/torch_tutti/_choice.py \
+    contrib/torch_tutti/torch_tutti/_command.py \
+    contrib/torch_tutti/torch_tutti/_groups.py \
+    contrib/torch_tutti/torch_tutti/_membership.py \
+    contrib/torch_tutti/torch_tutti/_patches.py \
+    contrib/torch_tutti/torch_tutti/torchft.py

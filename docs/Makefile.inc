@@ -12,6 +12,7 @@ EXTRA_DIST += \
     docs/migrating.md \
     docs/mpi.md \
     docs/performance.md \
+    docs/python.md \
     docs/pytorch.md \
     docs/scaling.md \
     docs/settings.md \

@@ -2,5 +2,6 @@ EXTRA_DIST += \
     examples/allreduce.c \
     examples/elastic.c \
     examples/finetune.py \
+    examples/finetune_elastic.py \
     examples/survive.c \
     examples/team_lib.c

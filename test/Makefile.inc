@@ -76,7 +76,16 @@ EXTRA_DIST += \
     test/interop/late_calls.c \
     test/interop/launching.py \
     test/interop/mpi_collectives.c \
+    test/interop/python/conftest.py \
+    test/interop/python/ranks.py \
+    test/interop/python/test_arrays.py \
+    test/interop/python/test_collectives.py \
+    test/interop/python/test_cuda.py \
+    test/interop/python/test_manual.py \
+    test/interop/python/test_process.py \
+    test/interop/python/test_requests.py \
     test/interop/python/test_stacks.py \
+    test/interop/python/test_teams.py \
     test/interop/test_clusters.py \
     test/interop/test_launchers.py \
     test/interop/test_mpi.py \
@@ -84,12 +93,18 @@ EXTRA_DIST += \
     test/interop/test_restarts.py \
     test/interop/torch/jobs.py \
     test/interop/torch/test_calls.py \
+    test/interop/torch/test_failures.py \
+    test/interop/torch/test_frameworks.py \
     test/interop/torch/test_groups.py \
+    test/interop/torch/test_like_gloo.py \
     test/interop/torch/test_locale.py \
     test/interop/torch/test_package.py \
     test/interop/torch/test_profiler.py \
+    test/interop/torch/test_recovery.py \
+    test/interop/torch/test_replace.py \
     test/interop/torch/test_stacks.py \
     test/interop/torch/test_training.py \
+    test/interop/torch/test_wheels.py \
     test/interop/torch/upstream.py \
     test/interop/ucc_client.c \
     test/interop/with_mpi.c \

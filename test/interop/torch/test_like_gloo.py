@@ -153,15 +153,15 @@ def test_threads_may_each_have_a_group(me):
 
 @needs_gpu
 @job(2)
-def test_more_receives_wait_than_pytorch_has_streams(me):
-    groups = [dist.new_group() for _ in range(40)]
+def test_no_two_receives_wait_on_one_stream_though_pytorchs_pool_has_only_32(me):
+    groups = [dist.new_group(timeout=timedelta(seconds=20)) for _ in range(34)]
     tensors = [torch.full((4,), float(me.rank), device="cuda") for _ in groups]
     post = dist.isend if me.rank else dist.irecv
-    for group, tensor in zip(groups, tensors, strict=True):  # connects them
+    for group, tensor in zip(groups, tensors, strict=True):  # each takes its stream
         post(tensor.clone(), 1 - me.rank, group).wait()
-    torch.cuda.synchronize()
-    works = [None if me.rank else post(t, 1, g) for g, t in zip(groups, tensors, strict=True)]
-    for group, tensor, work in reversed(list(zip(groups, tensors, works, strict=True))):
-        (work or post(tensor, 0, group)).wait()
-        assert tensor.sum().item() == 4
+    assert tensors[0].sum().item() == 4 * me.rank
+    works = {i: None if me.rank else post(tensors[i], 1, groups[i]) for i in (0, 1, 32, 33)}
+    for i in reversed(works):
+        (works[i] or post(tensors[i], 0, groups[i])).wait()
+        assert tensors[i].sum().item() == 4
         me.meet()
