@@ -75,11 +75,11 @@ while progress[0] < arguments.steps:
         os.kill(os.getpid(), signal.SIGKILL)
     try:
         parallel = parallel or hand_over()
-        loss = find_gradients(parallel)
+        loss, went_well = find_gradients(parallel), True
     except RuntimeError:
-        loss = None
+        went_well = False
     # A failure can end a call well on some ranks only, so a step counts once all have agreed.
-    if not torch_tutti.agree(loss is not None):
+    if not torch_tutti.agree(went_well):
         lost, parallel = torch_tutti.lost_ranks(), None
         if torch_tutti.shrink().rank() == 0:
             print(f"lost ranks {lost}", flush=True)

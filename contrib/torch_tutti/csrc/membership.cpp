@@ -53,7 +53,8 @@ bool Backend::agree(bool flag, Timeout timeout)
 Team Backend::shrink_team(const std::vector<int> &excluded, double timeout)
 {
     Team old = host_team();
-    old->watchdog->note_report();
+    if (tutti_team_status(old->handle) != TUTTI_OK)
+        old->watchdog->note_report();
     return threads::interruptibly([old, excluded, timeout, device = known_device()] {
         WithContext context(device);
         tutti_team_t *team = nullptr;

@@ -73,14 +73,14 @@ def create(group: Any, options: Any) -> Any:
     return _C.Backend(group.store, group.group_rank, group.group_size, options, connects)
 
 
-def _before_exit() -> None:
+def _flush_sends() -> None:
     for group in list(dist.distributed_c10d._world.pg_map):
         if backend := backend_of(group):
             backend.flush_sends()
-    _C.before_exit()
 
 
-atexit.register(_before_exit)
+atexit.register(_C.before_exit)
+atexit.register(_flush_sends)  # which therefore comes first
 _patches.apply(backend_of)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,7 +14,7 @@ from torch_tutti._choice import NO_STORE
 DEFAULT_TIMEOUT: timedelta = dist.default_pg_timeout
 
 
-def _backend_for(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+def _backend_for(group: dist.ProcessGroup | None) -> Any:
     if group is not None and not isinstance(group, dist.ProcessGroup):
         raise ValueError(f"expected a process group that this rank is in, and got {group!r}")
     backend = backend_of(group or dist.distributed_c10d._get_default_group())

@@ -22,6 +22,14 @@ typedef struct {
 
 #define SAY(finding, ...) text_append((finding)->text, sizeof((finding)->text), __VA_ARGS__)
 
+/* As the library's own messages name it. */
+static void say_team(finding_t *finding, const dumped_team_t *team)
+{
+    SAY(finding, "team \"%s\"", team->name);
+    if (*team->description)
+        SAY(finding, " (%s)", team->description);
+}
+
 static bool *new_rank_set(const study_t *study)
 {
     return must_allocate((size_t)study->job->size, sizeof(bool));
@@ -66,7 +74,8 @@ static void say_call(finding_t *finding, const entry_t *entry)
             strcmp(entry->collective, "send") == 0 ? "to" : "from", entry->peer, entry->tag);
     if (*entry->label)
         SAY(finding, " \"%s\"", entry->label);
-    SAY(finding, " on team \"%s\"", entry->team->name);
+    SAY(finding, " on ");
+    say_team(finding, entry->team);
     say_origin(finding, entry);
 }
 
@@ -132,8 +141,9 @@ static void report_mismatch(study_t *study, size_t start, size_t end)
 {
     const entry_t **calls = study->calls;
     finding_t *finding = add_finding(study, "mismatch", calls[start]->team, calls[start]->sequence);
-    SAY(finding, "The ranks of team \"%s\" made different calls as #%" PRId64 ":",
-        finding->team->name, finding->sequence);
+    SAY(finding, "The ranks of ");
+    say_team(finding, finding->team);
+    SAY(finding, " made different calls as #%" PRId64 ":", finding->sequence);
     size_t most = 0;
     bool tied = false;
     for (size_t at = start, next, shown = 0; at < end; at = next, shown++) {
@@ -263,7 +273,8 @@ static void say_whereabouts(const study_t *study, finding_t *finding, int rank)
     for (const dumped_team_t *team = dump->teams; !stuck && team < dump->teams + dump->team_count;
          team++)
         if (is_stuck_agreeing(team)) {
-            SAY(finding, "is waiting in %s on team \"%s\"", team->agreeing_in, team->name);
+            SAY(finding, "is waiting in %s on ", team->agreeing_in);
+            say_team(finding, team);
             return;
         }
     if (stuck || (dump->whole && dump->entry_count > 0)) {
@@ -350,8 +361,9 @@ static void report_agreement(study_t *study, const dumped_team_t *team)
             missing += finding->culprits[*rank] =
                 dump ? theirs && theirs->posted >= 0 && !waiting[*rank] : pass;
         }
-    SAY(finding, "After %.1f s in %s on team \"%s\", ", (double)team->agreeing_for_ns * 1e-9,
-        team->agreeing_in, team->name);
+    SAY(finding, "After %.1f s in %s on ", (double)team->agreeing_for_ns * 1e-9, team->agreeing_in);
+    say_team(finding, team);
+    SAY(finding, ", ");
     say_ranks(study, finding, waiting);
     SAY(finding, missing ? " waited for "
                          : " had not finished, although all have made the call: it lacks "

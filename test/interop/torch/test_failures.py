@@ -130,6 +130,8 @@ def test_an_error_that_was_caught_does_not_excuse_a_later_one(tmp_path, kind):
         tensor = torch.ones(4, device=device)
         with pytest.raises(dist.DistBackendError, match="band"):
             dist.all_reduce(tensor, dist.ReduceOp.BAND)
+        with pytest.raises(dist.DistBackendError, match="not a rank"):
+            torch_tutti.shrink(exclude=[7])
         with pytest.raises(dist.DistBackendError, match="different calls"):
             dist.all_reduce(torch.ones(1 + me.rank), group=careful)
         assert total(1, device=device) == 2
@@ -212,7 +214,7 @@ def test_both_tools_find_two_ranks_that_went_out_of_step(tmp_path):
         "findings"
     ][0]
     assert (finding["kind"], finding["team"], finding["ranks"]) == ("mismatch", "1", [0])
-    assert "test_failures.py:" in finding["text"]
+    assert "test_failures.py:" in finding["text"] and 'team "1" (shards)' in finding["text"]
     exported = pickle.loads((tmp_path / "torch/trace_1").read_bytes())
     assert exported["entries"][-1]["frames"][0]["name"] == "body"
     tracer = shutil.which("torchfrtrace", path=f"{TOOLS}:{sys.base_prefix}/bin")

@@ -59,9 +59,9 @@ def test_in_gloos_place_it_passes_pytorchs_own_suite(tmp_path):
     assert len(passed) >= 89 and "test_monitored_barrier_gloo" in passed
 
 
-def test_in_gloos_place_it_fails_barriers_as_that_suite_expects_of_three_ranks(tmp_path):
+def test_in_gloos_place_it_fails_barriers_as_that_suite_expects_of_many_ranks(tmp_path):
     patterns = ["*barrier_failure_order", "*barrier_wait_all_ranks", "*timeout_full_group"]
-    passed, _, log = run_upstream(tmp_path, *patterns, TORCH_TUTTI_REPLACE="gloo", WORLD_SIZE="3")
+    passed, _, log = run_upstream(tmp_path, *patterns, TORCH_TUTTI_REPLACE="gloo", WORLD_SIZE="8")
     assert len(passed) == len(patterns), log
 
 
