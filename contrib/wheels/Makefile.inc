@@ -1,6 +1,4 @@
 EXTRA_DIST += \
-    contrib/python/pyproject.toml \
-    contrib/python/setup.py \
     contrib/wheels.sh \
     contrib/wheels/carry.py \
     contrib/wheels/extension.py \
