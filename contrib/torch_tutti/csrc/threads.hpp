@@ -1,6 +1,7 @@
 // Threads for work that must not hold up Tutti's progress thread, or a caller who presses Ctrl-C.
 #pragma once
 
+#include <cmath>
 #include <functional>
 #include <future>
 #include <thread>
@@ -29,11 +30,11 @@ template <typename Work> auto detach(Work work)
 // Answers signals while it waits. False if the time runs out.
 template <typename Result> bool await(const std::future<Result> &result, double seconds)
 {
-    constexpr std::chrono::duration<double> slice(0.1);
-    for (; result.wait_for(slice) != std::future_status::ready; seconds -= slice.count()) {
+    auto began = std::chrono::steady_clock::now();
+    while (result.wait_for(std::chrono::milliseconds(100)) != std::future_status::ready) {
         if (std::exception_ptr interruption = python::check_signals())
             std::rethrow_exception(interruption);
-        if (seconds <= slice.count())
+        if (std::chrono::steady_clock::now() - began > std::chrono::duration<double>(seconds))
             return false;
     }
     return true;

@@ -14,7 +14,7 @@ namespace
 constexpr std::chrono::seconds TIME_TO_HEAR(1);
 
 // A lost rank fails many teams at once, and a program that handles it hears of only one.
-std::atomic<std::chrono::steady_clock::time_point> last_report;
+std::atomic<std::chrono::steady_clock::time_point> last_report; // NOLINT(cert-err58-cpp)
 
 } // namespace
 
