@@ -25,8 +25,8 @@ def _load() -> Any:
         return importlib.import_module("torch_tutti._C")
     except ImportError as error:
         raise ImportError(
-            f"torch_tutti does not load: either this build of PyTorch {torch.__version__} is not "
-            "the one that it was built for, so that it must be built again, or hwloc is missing."
+            f"torch_tutti does not load: {error} (If that names a symbol of PyTorch's, it was "
+            f"built for another build of {torch.__version__} than this one.)"
         ) from error
 
 

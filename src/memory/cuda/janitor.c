@@ -40,7 +40,7 @@ static atomic_int open_jobs;
 static atomic_bool has_closed_job;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static pthread_cond_t changed;
 static struct {
     _Atomic pid_t process;     /* that has the thread, which the child of a fork has not */
     pthread_mutex_t *lifeline; /* set once the thread holds it */
@@ -134,11 +134,20 @@ bool janitor_outlives_jobs(void)
 
 /* ---- The thread ---- */
 
+__attribute__((constructor)) static void use_monotonic_clock(void)
+{
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&changed, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+}
+
 /* With the lock. False once the deadline has passed. */
 static bool await_change(double deadline)
 {
     struct timespec until = timespec_of(deadline);
-    return pthread_cond_clockwait(&changed, &lock, CLOCK_MONOTONIC, &until) == 0;
+    return pthread_cond_timedwait(&changed, &lock, &until) == 0;
 }
 
 static void do_round(duty_t *duties)
