@@ -201,7 +201,7 @@ build_wheels() {
 install_wheels() {
     "$cache/torch/bin/python" -m venv --clear --system-site-packages --without-pip "$work/torch" &&
         "$torch_python" -m pip install --no-compile "$work"/wheels/dist/*.whl pytest==8.4.2 expecttest==0.3.0 \
-            transformers==5.27.1 accelerate==1.16.0 lightning==2.6.6 jax==0.12.2 mpi4py==4.1.2 mypy==1.18.2 \
+            transformers==5.27.1 accelerate==1.16.0 lightning==2.6.6 jax==0.12.2 mpi4py==4.1.2 mypy==1.18.2 mypy==1.18.2 \
             torchft==0.2.0 opentelemetry-sdk==1.39.1 # torchft cannot import the newest
 }
 

@@ -3,5 +3,6 @@ EXTRA_DIST += \
     examples/elastic.c \
     examples/finetune.py \
     examples/finetune_elastic.py \
+    examples/kmeans.py \
     examples/survive.c \
     examples/team_lib.c

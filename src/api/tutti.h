@@ -90,7 +90,7 @@ enum {
     TUTTI_OPEN_ENDED = 1 << 4
 };
 
-/* An associative operation of your own. It must not call Tutti. */
+/* An associative operation of your own. Of Tutti, it may call only tutti_team_abort. */
 typedef struct tutti_reducer {
     /* Sets out[i] to left[i] op right[i]. `left` stands for the lower ranks, and `out` may be the
      * same as either operand. */
