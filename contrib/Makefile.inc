@@ -75,6 +75,7 @@ EXTRA_DIST += \
     contrib/torch_tutti/torch_tutti/_backend.py \
     contrib/torch_tutti/torch_tutti/_choice.py \
     contrib/torch_tutti/torch_tutti/_command.py \
+    contrib/torch_tutti/torch_tutti/_exit.py \
     contrib/torch_tutti/torch_tutti/_groups.py \
     contrib/torch_tutti/torch_tutti/_membership.py \
     contrib/torch_tutti/torch_tutti/_patches.py \

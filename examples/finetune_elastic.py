@@ -10,6 +10,7 @@ a run that loses none.
 import argparse
 import os
 import signal
+import sys
 from datetime import timedelta
 
 import torch
@@ -69,19 +70,21 @@ def find_gradients(parallel: DistributedDataParallel) -> float:
     return float(total)
 
 
-parallel = None
+parallel, failure = None, ""
 while progress[0] < arguments.steps:
     if progress[0] == fatal_step:
         os.kill(os.getpid(), signal.SIGKILL)
     try:
         parallel = parallel or hand_over()
         loss, went_well = find_gradients(parallel), True
-    except RuntimeError:
-        went_well = False
+    except dist.DistBackendError as error:
+        went_well, failure = False, str(error)
     # A failure can end a call well on some ranks only, so a step counts once all have agreed.
     if not torch_tutti.agree(went_well):
-        lost, parallel = torch_tutti.lost_ranks(), None
-        if torch_tutti.shrink().rank() == 0:
+        lost, size, parallel = torch_tutti.lost_ranks(), dist.get_world_size(), None
+        if torch_tutti.shrink().size() == size:
+            sys.exit(f"no worker was lost, so the step would only fail again. {failure}")
+        if dist.get_rank() == 0:
             print(f"lost ranks {lost}", flush=True)
         continue
     optimizer.step()
@@ -94,6 +97,6 @@ while progress[0] < arguments.steps:
         least = 1 if step == arguments.steps - 1 else 0
         try:
             parallel = None if torch_tutti.grow(least, full_size - size) else parallel
-        except RuntimeError:
+        except dist.DistBackendError:
             continue  # the next step fails too, and shrinks the group
 dist.destroy_process_group()

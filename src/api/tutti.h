@@ -86,7 +86,7 @@ enum {
     TUTTI_REPRODUCIBLE = 1 << 2,
     /* For a send or receive on host memory, with .request: its match may come much later, or never.
      * Its timeout counts from the first wait for it, and a test is no wait. Until then its peer may
-     * leave, and tutti_team_destroy ends it with TUTTI_ERR_ABORTED without failing the team. */
+     * leave. tutti_team_destroy ends it with TUTTI_ERR_ABORTED, without failing the team. */
     TUTTI_OPEN_ENDED = 1 << 4
 };
 

@@ -56,6 +56,7 @@ TEST(a_peer_may_leave_until_somebody_waits, .ranks = {3}, .on = SHM | TCP, .quic
                   TUTTI_CALL(.request = &send, .flags = TUTTI_OPEN_ENDED)));
     OK(tutti_barrier(me.world, NULL));
     if (me.rank == 2) {
+        CHECK(tutti_wait_for(receive, 0.01) == TUTTI_IN_PROGRESS);
         leave_job();
         FAILS(tutti_wait(receive), TUTTI_ERR_ABORTED, "destroyed");
     } else {

@@ -190,7 +190,12 @@ void Backend::flush_sends()
         [team = team_, sends, timeout = options_.timeout] { deliver(team, sends, timeout); });
     flights_.clear();
     guard.unlock();
-    threads::await(delivered, FLUSH_SECONDS);
+    // Groups are shut down one after the other, and the time is for all of them.
+    static std::atomic<std::chrono::steady_clock::time_point> gave_up_at;
+    auto now = std::chrono::steady_clock::now;
+    if (now() - gave_up_at.load() < std::chrono::seconds(1) ||
+        !threads::await(delivered, FLUSH_SECONDS))
+        gave_up_at = now();
 }
 
 void Backend::waitForPendingWorks()

@@ -51,6 +51,7 @@ class Backend : public c10d::Backend
     c10d::ErrorType getError() override;
     void dump(const std::optional<std::string> &path);
 
+    bool is_connected();
     std::vector<int> job_ranks();
     std::vector<int> lost_ranks();
     bool agree(bool flag, Timeout timeout);
@@ -146,6 +147,7 @@ class Backend : public c10d::Backend
     std::optional<c10::Stream> stream_for(const Operation &operation, bool aside);
     std::optional<at::Device> known_device();
     Team shrink_team(const std::vector<int> &excluded, double timeout);
+    template <typename Work> auto decide(Work work);
     void describe();
     void drain_streams();
     void prune_flights();
@@ -174,6 +176,7 @@ class Backend : public c10d::Backend
     const c10::intrusive_ptr<c10d::Store> store_;
     const std::string handle_;
     std::set<int64_t> used_ids_;
+    std::vector<std::string> members_; // their handles
 };
 
 } // namespace torch_tutti

@@ -19,10 +19,29 @@ double call_timeout(Backend::Timeout timeout)
 
 } // namespace
 
+// After Ctrl-C the call goes on unseen. A second one would pair up with the others' next.
+template <typename Work> auto Backend::decide(Work work)
+{
+    auto result = threads::detach(std::move(work));
+    try {
+        threads::await(result, INFINITY);
+    } catch (const std::exception &) {
+        abort();
+        throw;
+    }
+    return result.get();
+}
+
 std::optional<at::Device> Backend::known_device()
 {
     std::lock_guard guard(lock_);
     return device_ ? device_ : last_device_;
+}
+
+bool Backend::is_connected()
+{
+    std::lock_guard guard(lock_);
+    return team_ != nullptr;
 }
 
 std::vector<int> Backend::job_ranks()
@@ -43,7 +62,7 @@ bool Backend::agree(bool flag, Timeout timeout)
         drain_streams();
         flag = getError() == c10d::ErrorType::SUCCESS;
     }
-    return threads::interruptibly([team, flag, seconds = call_timeout(timeout)] {
+    return decide([team, flag, seconds = call_timeout(timeout)] {
         int vote = flag;
         team->check(tutti_team_agree(team->handle, &vote, TUTTI_CALL(.timeout = seconds)));
         return vote != 0;
@@ -55,7 +74,7 @@ Team Backend::shrink_team(const std::vector<int> &excluded, double timeout)
     Team old = host_team();
     if (tutti_team_status(old->handle) != TUTTI_OK)
         old->watchdog->note_report();
-    return threads::interruptibly([old, excluded, timeout, device = known_device()] {
+    return decide([old, excluded, timeout, device = known_device()] {
         WithContext context(device);
         tutti_team_t *team = nullptr;
         old->check(tutti_team_shrink(old->handle, excluded.data(),
@@ -90,8 +109,8 @@ std::string Backend::ticket()
 
 c10::intrusive_ptr<Backend> Backend::grow(int least, int most, Timeout timeout)
 {
-    Team grown = threads::interruptibly(
-        [=, old = host_team(), seconds = call_timeout(timeout), device = known_device()] {
+    Team grown =
+        decide([=, old = host_team(), seconds = call_timeout(timeout), device = known_device()] {
             WithContext context(device);
             tutti_team_t *team = nullptr;
             old->check(
@@ -130,6 +149,7 @@ WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions &opts)
         handles.assign(distinct.begin(), distinct.end());
     int rank = static_cast<int>(std::ranges::find(handles, handle_) - handles.begin());
     int size = static_cast<int>(handles.size());
+    bool keeps_ranks = members_.empty() ? rank == rank_ && size == size_ : handles == members_;
 
     leave(); // which frees a peer that still waits for this rank in the old group
     c10d::PrefixStore store("reconfigure/" + std::to_string(opts.uuid), store_);
@@ -140,10 +160,12 @@ WorkPtr Backend::reconfigure(const c10d::ReconfigureOptions &opts)
         rank_ = rank;
         size_ = size;
         sequence_ = 0;
+        members_ = handles;
         team_ = std::move(team);
         describe();
     }
-    python::note_reconfigured();
+    if (!keeps_ranks)
+        python::note_renumbered(handle_, opts.uuid);
     Call done(std::nullopt, true);
     return finish(done, c10d::OpType::UNKNOWN);
 }

@@ -65,6 +65,7 @@ void bind_backend(py::module_ &module)
                                                     options, device);
             },
             WithoutGil())
+        .def("is_connected", &Backend::is_connected, WithoutGil())
         .def("job_ranks", &Backend::job_ranks, WithoutGil())
         .def("lost_ranks", &Backend::lost_ranks, WithoutGil())
         .def("agree", &Backend::agree, WithoutGil())

@@ -60,10 +60,10 @@ std::string swap_label(const std::string &text)
     return before;
 }
 
-void note_reconfigured()
+void note_renumbered(const std::string &handle, int64_t uuid)
 {
     pybind11::gil_scoped_acquire gil;
-    pybind11::module_::import("torch_tutti._groups").attr("renumber_default_group")();
+    pybind11::module_::import("torch_tutti._groups").attr("renumber")(handle, uuid);
 }
 
 } // namespace torch_tutti::python

@@ -22,7 +22,7 @@ const char *label();
 // Returns the one before. Empty stands for none.
 std::string swap_label(const std::string &text);
 
-// Tells PyTorch's own tables that a group has other ranks now.
-void note_reconfigured();
+// Tells PyTorch's own tables that the group with this handle has other ranks now.
+void note_renumbered(const std::string &handle, int64_t uuid);
 
 } // namespace torch_tutti::python

@@ -58,11 +58,11 @@ class Runs
 // A store outlives restarts, with the keys of ranks that were killed at any point, and torchrun's
 // agents do not count restarts alike. So rank 0 alone numbers the attempts:
 //
-//   attempts           the number of the latest
-//   A/open             rank 0 has begun attempt A. Until then the others leave no trace in it
-//   A/claims/RANK      counts the processes that came as this rank; all but the first go on to A +
-//   1 A/ROUND/RANK       what that rank gives A/ROUND/all        rank 0's answer. For round 0, an
-//   empty one says that A + 1 has replaced A
+//   attempts         the number of the latest
+//   A/open           the size, once rank 0 has begun attempt A. Until then, nobody leaves a trace
+//   A/claims/RANK    counts the processes that came as this rank; all but the first go on to A + 1
+//   A/ROUND/RANK     what that rank gives
+//   A/ROUND/all      rank 0's answer. In round 0, an empty one says that A + 1 has replaced A
 class StoreExchange
 {
   public:
@@ -80,7 +80,7 @@ class StoreExchange
         try {
             Runs runs = exchange->run({first, first + bytes});
             TORCH_CHECK(runs.expand(static_cast<uint8_t *>(all), bytes, exchange->size_),
-                        "the ranks have different versions of Tutti, or different world sizes");
+                        "the ranks have different versions of Tutti");
             return 0;
         } catch (const c10::Error &error) {
             exchange->problem += error.what_without_backtrace();
@@ -115,15 +115,17 @@ class StoreExchange
         attempt_ = store_.add(key("attempts"), 1);
         store_.set(key(attempt_ - 1, 0, "all"), Bytes{});
         store_.set(key(attempt_ - 1, "open"), Bytes{});
-        store_.set(key(attempt_, "open"), Bytes{});
+        store_.set(key(attempt_, "open"), std::to_string(size_));
     }
 
     void claim_attempt(int64_t earliest)
     {
         problem = "rank 0 did not join: ";
         for (attempt_ = earliest;; attempt_++) {
-            await(key(attempt_, "open"));
-            if (store_.add(key(attempt_, "claims", rank_), 1) == 1)
+            Bytes size = await(key(attempt_, "open"));
+            if (std::string(size.begin(), size.end()) != std::to_string(size_))
+                problem = "rank 0 did not join, or has another world size: ";
+            else if (store_.add(key(attempt_, "claims", rank_), 1) == 1)
                 return;
         }
     }
@@ -204,7 +206,13 @@ Team join_by_itself(const std::optional<std::string> &text, std::chrono::millise
         TORCH_CHECK_VALUE(text->size() < sizeof(ticket->text), "this is too long for a ticket");
         text->copy(ticket.emplace().text, text->size());
     }
-    return with_stacks(threads::interruptibly([=] {
+    // Otherwise one process could be admitted twice.
+    static std::weak_ptr<int> earlier;
+    TORCH_CHECK(earlier.expired(),
+                "a join that was interrupted is still under way in this process");
+    auto under_way = std::make_shared<int>();
+    earlier = under_way;
+    auto joined = threads::detach([=, under_way = std::move(under_way)] {
         WithContext context(device);
         std::string settings = settings_for(timeout);
         tutti_team_t *world = nullptr;
@@ -212,7 +220,9 @@ Team join_by_itself(const std::optional<std::string> &text, std::chrono::millise
             TUTTI_OPTIONS(.settings = settings.c_str(), .ticket = ticket ? &*ticket : nullptr),
             &world));
         return adopt(world);
-    }));
+    });
+    threads::await(joined, INFINITY);
+    return with_stacks(joined.get());
 }
 
 } // namespace torch_tutti

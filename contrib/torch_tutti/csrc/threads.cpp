@@ -36,7 +36,14 @@ void serve(State &self)
     pthread_setname_np(pthread_self(), "tutti-torch");
     std::unique_lock guard(self.lock);
     for (;;) {
-        self.task_given.wait(guard, [&] { return !self.tasks.empty(); });
+        auto has_task = [&] { return !self.tasks.empty(); };
+        if (self.threads > 1 && !self.task_given.wait_for(guard, 1s, has_task) &&
+            self.threads > 1) {
+            self.threads--;
+            self.idle--;
+            return;
+        }
+        self.task_given.wait(guard, has_task);
         std::function<void()> task = std::move(self.tasks.front());
         self.tasks.pop_front();
         self.idle--;
@@ -68,18 +75,13 @@ void relieve(State &self)
 
 } // namespace
 
-void run_soon(std::function<void()> task)
+bool run_soon(std::function<void()> task)
 {
     State &self = state();
     std::lock_guard guard(self.lock);
+    if (self.stopped)
+        return false;
     self.tasks.push_back(std::move(task));
-    if (self.stopped) {
-        // Even destroying it could need the interpreter.
-        static auto *dropped = new std::deque<std::function<void()>>;
-        dropped->push_back(std::move(self.tasks.back()));
-        self.tasks.pop_back();
-        return;
-    }
     if (self.threads == 0) {
         self.threads = self.idle = 1;
         std::thread(serve, std::ref(self)).detach();
@@ -88,6 +90,7 @@ void run_soon(std::function<void()> task)
     self.task_given.notify_one();
     if (self.tasks.size() > self.idle)
         self.changed.notify_all();
+    return true;
 }
 
 void stop_tasks()

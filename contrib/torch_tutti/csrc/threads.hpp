@@ -12,8 +12,8 @@ namespace torch_tutti::threads
 {
 
 // Tasks start in order. One may wait for a later one, as DDP's hooks do.
-void run_soon(std::function<void()> task);
-// Waits a moment for those that have been given, and drops all later ones.
+bool run_soon(std::function<void()> task);
+// Waits a moment for those that have been given. For later ones, run_soon returns false.
 void stop_tasks();
 
 // Runs `work` in a thread of its own. The future is ready once all that `work` holds is released.
@@ -38,14 +38,6 @@ template <typename Result> bool await(const std::future<Result> &result, double 
             return false;
     }
     return true;
-}
-
-// For a call that not even an abort ends. After Ctrl-C it goes on, and its result is dropped.
-template <typename Work> auto interruptibly(Work work)
-{
-    auto result = detach(std::move(work));
-    await(result, INFINITY);
-    return result.get();
 }
 
 } // namespace torch_tutti::threads

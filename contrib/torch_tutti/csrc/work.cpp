@@ -90,9 +90,11 @@ void Flight::count_down()
     changed_.notify_all();
 }
 
+// While the interpreter ends there are no threads for it, and it is left to whoever waits.
 void Flight::hand_over()
 {
-    threads::run_soon([self = std::move(self_)] { self->land(); });
+    if (threads::run_soon([self = self_] { self->land(); }))
+        self_.reset();
 }
 
 std::exception_ptr Flight::failure() const
@@ -217,11 +219,15 @@ c10::intrusive_ptr<c10::ivalue::Future> Flight::future(const Tensors &results)
         return future_;
     }
     results_ = results;
-    // A future is waited for out of Tutti's sight. So a thread waits here in its place, if that is
-    // what starts the timeout, or if the progress thread may have been switched off.
-    if (!has_collective_ || is_in_environment("TUTTI_PROGRESS"))
+    auto future = future_;
+    guard.unlock();
+    // A future is waited for out of Tutti's sight. So this starts a message's timeout, and stands
+    // in for the progress thread if that may have been switched off.
+    for (size_t i = 0; !has_collective_ && i < requests_.size(); i++)
+        tutti_wait_for(requests_[i], 1e-9);
+    if (is_in_environment("TUTTI_PROGRESS"))
         threads::run_soon([self = shared_from_this()] { self->wait(kNoTimeout, true); });
-    return future_;
+    return future;
 }
 
 void wait_for_collectives(const Flights &flights)
@@ -286,10 +292,23 @@ void Work::blockCurrentStream()
     wait(kNoTimeout);
 }
 
+// dist.send and dist.recv come here too, and their caller has no Work to try again with. A receive
+// that stayed posted would take the message that is meant for the next.
+bool Work::wait_for_flight(std::chrono::milliseconds timeout)
+{
+    try {
+        return flight_->wait(timeout, true);
+    } catch (const std::exception &) {
+        if (Team team = team_.lock(); team && c10d::isP2POp(opType_))
+            team->abort("it was interrupted by a signal");
+        throw;
+    }
+}
+
 bool Work::wait(std::chrono::milliseconds timeout)
 {
     synchronize();
-    if ((!stream_ || timeout.count() > 0) && !flight_->wait(timeout, true))
+    if ((!stream_ || timeout.count() > 0) && !wait_for_flight(timeout))
         raise_error(c10::str("the wait for ", c10d::opTypeToString(opType_), " timed out after ",
                              std::to_string(timeout.count()), " ms; the call goes on"));
     if (std::exception_ptr error = flight_->error())

@@ -124,6 +124,8 @@ class Work : public c10d::Work
     }
 
   private:
+    bool wait_for_flight(std::chrono::milliseconds timeout);
+
     uint64_t sequence_;
     std::shared_ptr<Flight> flight_;
     Tensors results_;

@@ -1,10 +1,10 @@
 """Loads the compiled backend, and makes groups and shared tensors with it."""
 
-import atexit
 import contextlib
 import importlib
 import os
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from torch_tutti import _patches
+from torch_tutti._exit import Ending
 
 
 def _load() -> Any:
@@ -53,34 +54,29 @@ def backend_of(group: Any, device: torch.device | str | None = None) -> Any:
     return None
 
 
-def own_options(given: Any) -> Any:
-    """Scripts written for NCCL pass its options."""
+def prepare(given: Any, name: str, timeout: timedelta, inherits: bool = False) -> Any:
+    """Readies the process for a new group, and returns that group's options."""
+    ending.arm()
     if not torch.cuda.is_available():
         # DDP then takes its buckets from the backend. CUDA tensors are read in place without that.
         os.environ.setdefault("DDP_DISABLE_COMM_MEM", "0")
-    if isinstance(given, Options):
-        return given
-    return Options(is_high_priority_stream=getattr(given, "is_high_priority_stream", False))
+    if not isinstance(given, Options):  # scripts written for NCCL pass its options
+        high_priority = getattr(given, "is_high_priority_stream", False)
+        given = Options(high_priority, on_failure="auto" if inherits else None)
+    return given.for_group(name, timeout)
 
 
 def create(group: Any, options: Any) -> Any:
     """A group that is part of a default group of Tutti's shares its connections and memory."""
-    options = own_options(options).for_group(group.group_id, group.timeout)
     connects = not getattr(group, "enable_reconfigure", False)
     parent = backend_of(dist.group.WORLD) if group.global_ranks_in_group and connects else None
-    if parent:
+    options = prepare(options, group.group_id, group.timeout, inherits=bool(parent))
+    if parent and parent.is_connected():
         return parent.new_group(group.global_ranks_in_group, options)
     return _C.Backend(group.store, group.group_rank, group.group_size, options, connects)
 
 
-def _flush_sends() -> None:
-    for group in list(dist.distributed_c10d._world.pg_map):
-        if backend := backend_of(group):
-            backend.flush_sends()
-
-
-atexit.register(_C.before_exit)
-atexit.register(_flush_sends)  # which therefore comes first
+ending = Ending(backend_of, _C.before_exit)
 _patches.apply(backend_of)
 
 
@@ -91,6 +87,9 @@ def label(text: str) -> Iterator[None]:
         raise TypeError(f"a label is a str, and this is {type(text).__name__}")
     if "\0" in text:
         raise ValueError("a label cannot hold a zero")
+    if torch.compiler.is_compiling():  # a compiled graph has no place for it
+        yield
+        return
     outer = _C.swap_label(text.encode(errors="backslashreplace"))
     try:
         yield

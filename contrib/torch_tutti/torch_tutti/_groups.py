@@ -60,6 +60,8 @@ def replace_default(backend: Any, has_newcomers: bool) -> Any:
         if ours := _backend.backend_of(group):
             ours.shutdown() if has_newcomers else ours.leave()
     c10d._abort_process_group()
+    if has_newcomers:  # which cannot know what it has stood in for
+        backend.stand_in_for(name := "tutti")
     # Later groups get names that the store has seen before.
     store = NO_STORE if has_newcomers or store is NO_STORE else dist.PrefixStore("shrunk", store)
     return make_default(backend, name, store, device)
@@ -79,8 +81,22 @@ def replace_shrunk(old: Any, backend: Any) -> Any:
     return _enter(group, name, store, [global_rank_of[rank] for rank in backend.job_ranks()])
 
 
-def renumber_default_group() -> None:
-    """After a reconfigure."""
-    if group := dist.group.WORLD:
-        c10d._update_default_pg(group)
-        c10d._world.pg_group_ranks[group] = {rank: rank for rank in range(group.size())}
+def renumber(handle: str, uuid: int) -> None:
+    """After a reconfigure. If it is of the default group, the others' ranks no longer hold."""
+    world, default = c10d._world, dist.group.WORLD
+    backend = _backend.backend_of(default)
+    if (
+        not backend
+        or not backend.supports_reconfigure
+        or backend.get_reconfigure_handle() != handle
+    ):
+        return
+    for group in [group for group in world.pg_map if group is not default]:
+        if ours := _backend.backend_of(group):
+            ours.leave()
+        c10d._abort_process_group(group)
+    # Later groups get names that the store has seen before, and that new members give them too.
+    world.group_count, store = 1, dist.PrefixStore(str(uuid), default.get_group_store())
+    world.pg_map[default] = (world.pg_map[default][0], store)
+    world.pg_group_ranks[default] = {rank: rank for rank in range(default.size())}
+    c10d._update_default_pg(default)

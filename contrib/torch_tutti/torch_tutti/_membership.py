@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from torch_tutti import _groups
-from torch_tutti._backend import _C, Options, backend_of, own_options
+from torch_tutti._backend import _C, Options, backend_of, ending, prepare
 from torch_tutti._choice import NO_STORE
 
 DEFAULT_TIMEOUT: timedelta = dist.default_pg_timeout
@@ -93,7 +93,7 @@ def join(
         context = torch.device("cuda", torch.cuda.current_device())
     else:
         context = device
-    backend = _C.Backend.join(ticket, own_options(pg_options).for_group("0", timeout), context)
+    backend = _C.Backend.join(ticket, prepare(pg_options, "0", timeout), context)
     return _groups.make_default(backend, "tutti", NO_STORE, device)
 
 
@@ -111,5 +111,6 @@ def create_group(
     Its ranks meet through `store`, which may have served earlier groups. End it with its
     `shutdown` or `abort`.
     """
-    backend = _C.Backend(store, rank, size, own_options(pg_options).for_group(name, timeout))
-    return _groups.wrap(backend, store, name, name)
+    backend = _C.Backend(store, rank, size, prepare(pg_options, name, timeout))
+    ending.standalone_groups.add(group := _groups.wrap(backend, store, name, name))
+    return group

@@ -141,7 +141,12 @@ bool requests_open_team(tutti_team_t *team)
 
 bool requests_are_pending(const tutti_team_t *team)
 {
-    return team->calls && !(list_empty(&team->calls->others) && list_empty(&team->calls->messages));
+    if (!team->calls)
+        return false;
+    LIST_FOR_EACH (request, &team->calls->messages, tutti_request_t, team_link)
+        if (!request->open_ended)
+            return true;
+    return !list_empty(&team->calls->others);
 }
 
 /* Messages go first, since one on a stream may have delegated to one of the others. */

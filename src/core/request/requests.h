@@ -15,7 +15,7 @@ void requests_destroy(context_t *context);
 
 /* False for lack of memory. */
 bool requests_open_team(tutti_team_t *team);
-/* Dormant messages do not count. */
+/* Open-ended messages do not count. */
 bool requests_are_pending(const tutti_team_t *team);
 /* For a team that has failed: ends its calls, and lets its graphs run through. */
 void requests_end_all(tutti_team_t *team);

@@ -57,6 +57,24 @@ def test_a_wait_releases_the_gil_and_answers_ctrl_c(me, async_op):
     me.meet()
 
 
+@job(2)
+def test_an_interrupted_receive_cannot_take_the_next_message(me):
+    if me.rank == 0:
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            dist.recv(torch.ones(1), 1)
+        with pytest.raises(dist.DistBackendError, match="interrupted by a signal"):
+            dist.recv(torch.ones(1), 1)
+    me.meet()
+
+
+@job(1, joins=False)
+def test_groups_inherit_the_default_groups_policy_and_not_the_variables(me):
+    os.environ["TORCH_TUTTI_ON_FAILURE"] = "exit"
+    me.join(pg_options=torch_tutti.Options(on_failure="raise"))
+    assert dist.new_group()._get_backend(torch.device("cpu")).options.on_failure == "raise"
+
+
 @job(2, joins=False)
 def test_the_timeout_in_the_environment_wins(me):
     os.environ["TUTTI_TIMEOUT"] = "1.5s"

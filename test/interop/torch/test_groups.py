@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+import torch_tutti
 from jobs import HAS_GPU, job, needs_gpu, on_both, recorded_calls, run_rank, same, total, until
 from torch.distributed._shard import sharded_tensor
 from torch.distributed._shard.sharding_spec import ChunkShardingSpec
@@ -154,6 +155,15 @@ def test_a_job_starts_on_the_store_of_one_that_was_killed_while_it_met(tmp_path,
     pids.append(start(0))
     statuses = [os.waitpid(pid, 0)[1] for pid in pids]
     assert statuses == [0] * 3, [log.read_text() for log in tmp_path.glob("*.log")]
+
+
+@job(3, joins=False)
+def test_a_store_serves_groups_of_any_size_in_turn(me):
+    for size in (2, 3, 1, 3):
+        me.meet()
+        time.sleep(0.1 * (me.rank == 0))
+        if me.rank < size:
+            assert total(1, torch_tutti.create_group(me.store, me.rank, size)) == size
 
 
 @job(2, joins=False)

@@ -1,5 +1,7 @@
 """What programs do with Gloo beyond the plain calls: threads, stray messages, uneven arguments."""
 
+import multiprocessing
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -9,7 +11,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as functional
-from jobs import job, needs_gpu, on_both, same, total
+from jobs import Rank, job, needs_gpu, on_both, same, total
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -94,6 +96,48 @@ def test_receives_may_stay_unmatched_to_the_end(me, device):
     dist.destroy_process_group()
     with pytest.raises(dist.DistBackendError, match="destroyed"):
         listening[0].wait()
+
+
+@job(2)
+def test_a_thread_may_be_listening_to_the_end(me):
+    if me.rank == 0:
+        listener = ThreadPoolExecutor().submit(dist.recv, torch.zeros(1))
+        time.sleep(0.2)
+    value = torch.tensor([7 - me.rank])
+    if me.rank == 0:
+        dist.send(value, 1)
+        dist.destroy_process_group()
+        assert "destroyed" in str(listener.exception())
+    me.meet()
+    time.sleep(0.2)
+    assert me.rank == 0 or (dist.recv(value, 0), value) == (0, 7)
+
+
+@job(2)
+def test_futures_of_receives_take_no_threads(me):
+    if me.rank == 0:
+        before = len(os.listdir("/proc/self/task"))
+        futures = [dist.irecv(torch.zeros(1), 1).get_future() for _ in range(50)]
+        time.sleep(0.2)
+        assert len(os.listdir("/proc/self/task")) < before + 5
+    me.meet()
+    for step in range(50):
+        dist.send(torch.tensor([step + 0.0]), 0) if me.rank else same(
+            futures[step].wait(), [torch.tensor([step + 0.0])]
+        )
+
+
+def test_a_forked_worker_that_returns_has_not_crashed(tmp_path):
+    def work(rank):
+        Rank(rank, 2, tmp_path).join()
+        time.sleep(0.5 * rank)
+        dist.broadcast(value := torch.tensor([7 - rank]), 0)
+        assert value == 7
+
+    fork = multiprocessing.get_context("fork")
+    workers = [fork.Process(target=work, args=[rank]) for rank in range(2)]
+    assert [worker.start() for worker in workers] == [worker.join(60) for worker in workers]
+    assert [worker.exitcode for worker in workers] == [0, 0]
 
 
 @on_both

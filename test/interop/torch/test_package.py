@@ -39,6 +39,28 @@ print(*{{line.split()[-1] for line in open("/proc/self/maps") if "libtutti" in l
     assert (done.returncode, done.stdout.strip()) == (0, str(inside)), done.stderr
 
 
+def test_exit_handlers_may_make_calls_and_unwaited_sends_outlast_them(tmp_path):
+    (tmp_path / "a.py").write_text("""
+import atexit, time
+
+@atexit.register
+def at_last():
+    x = torch.ones(3_000_000)
+    dist.all_reduce(x, async_op=True).get_future().wait()
+    if dist.get_rank() == 0:
+        return apart.send([x], 1, 0)
+    time.sleep(0.5)
+    apart.recv([x.zero_()], 0, 0).wait()
+    print("got", x[-1].item())
+
+import torch, torch.distributed as dist, torch_tutti
+dist.init_process_group("tutti")
+apart = torch_tutti.create_group(dist.group.WORLD.get_group_store(), dist.get_rank(), 2)
+""")
+    done = python(*TORCHRUN, tmp_path / "a.py")
+    assert (done.returncode, done.stdout) == (0, "got 2.0\n"), done.stderr
+
+
 def test_groups_of_other_backends_are_as_without_it():
     script = JOIN.replace('"tutti"', '"cpu:gloo"') + "print(dist.group.WORLD.name())"
     assert python("-c", script, GLOO_SOCKET_IFNAME="lo").stdout == "gloo\n"

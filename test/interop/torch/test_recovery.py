@@ -46,7 +46,7 @@ def test_ddp_trains_on_after_a_shrink(me, device, way):
     model = DistributedDataParallel(make_model(device))
     loss = model(torch.ones(8, device=device)).sum()
     lose(me, 0, 2)
-    with pytest.raises(RuntimeError, match=r"rank [02] \(host"):
+    with pytest.raises(dist.DistBackendError, match=r"rank [02] \(host"):
         loss.backward()
     assert torch_tutti.lost_ranks() == [0, 2] and not torch_tutti.agree(True)
     group = dist.shrink_group([2]) if way == "c10d" else torch_tutti.shrink()
@@ -117,6 +117,7 @@ def test_a_newcomer_takes_the_place_of_a_lost_rank(me, device):
         assert torch_tutti.grow() is dist.group.WORLD
     rank = max(me.rank - 1, 0)
     expect_default_group(rank, 3, device)
+    assert dist.get_backend() == "tutti"
     pair = dist.new_group([0, 2])
     if rank != 1:
         model = DistributedDataParallel(make_model(device), process_group=pair)
@@ -132,6 +133,23 @@ def test_ctrl_c_ends_an_agreement(me):
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
             torch_tutti.agree(True)
+        with pytest.raises(dist.DistBackendError, match="aborted"):
+            torch_tutti.agree(True)
+    me.meet()
+
+
+@job(2, joins=False)
+def test_a_process_cannot_queue_twice(me):
+    if me.rank == 0:
+        dist.init_process_group("tutti", store=me.store, rank=0, world_size=1)
+        me.store.set("ticket", torch_tutti.ticket())
+    else:
+        ticket = me.store.get("ticket").decode()
+        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        with pytest.raises(KeyboardInterrupt):
+            torch_tutti.join(ticket)
+        with pytest.raises(RuntimeError, match="still under way"):
+            torch_tutti.join(ticket)
     me.meet()
 
 
@@ -169,7 +187,12 @@ def test_c10ds_reconfigure(me):
     me.store.set(f"handle{me.rank}", dist._get_reconfigure_handle())
     reconfigure(10 + me.rank, [me.rank])
     expect_default_group(0, 1)
+    reconfigure(4, [0, 1, 2])
+    stale = dist.new_group()
+    reconfigure(5, [0, 1, 2])
+    assert total(1, stale) == 3
     reconfigure(1, [2, 1, 0])
+    assert list(c10d._world.pg_map) == [dist.group.WORLD] and total(1, dist.new_group()) == 3
     for uuid, ranks, words in (
         (1, [0, 1, 2], "already used"),
         (2, [], "own"),
