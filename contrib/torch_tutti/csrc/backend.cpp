@@ -68,6 +68,17 @@ Backend::Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, cons
     describe();
 }
 
+// A program may keep a call's Work and drop its group. The caller may have the GIL, and cannot
+// wait.
+Backend::~Backend()
+{
+    if (Flights flights = pending_flights(); team_ && !flights.empty())
+        threads::run_soon([team = team_, flights, timeout = options_.timeout] {
+            wait_for_collectives(flights);
+            deliver(team, flights, timeout);
+        });
+}
+
 // The caller holds lock_.
 void Backend::describe()
 {

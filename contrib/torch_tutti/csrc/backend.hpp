@@ -35,6 +35,7 @@ class Backend : public c10d::Backend
     // Its ranks meet through the store: at once if it `connects`, and at each `reconfigure`.
     Backend(c10::intrusive_ptr<c10d::Store> store, int rank, int size, const Settings &options,
             bool connects);
+    ~Backend() override;
 
     c10::intrusive_ptr<Backend> new_group(const std::vector<int> &ranks, const Settings &options);
     c10::intrusive_ptr<c10d::Backend> split(const c10::intrusive_ptr<c10d::Store> &store,

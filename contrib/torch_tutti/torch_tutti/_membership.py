@@ -112,5 +112,5 @@ def create_group(
     `shutdown` or `abort`.
     """
     backend = _C.Backend(store, rank, size, prepare(pg_options, name, timeout))
-    ending.standalone_groups.add(group := _groups.wrap(backend, store, name, name))
+    ending.standalone_groups.add(group := _groups.wrap(backend, store, name, "undefined"))
     return group

@@ -163,7 +163,9 @@ def test_a_store_serves_groups_of_any_size_in_turn(me):
         me.meet()
         time.sleep(0.1 * (me.rank == 0))
         if me.rank < size:
-            assert total(1, torch_tutti.create_group(me.store, me.rank, size)) == size
+            # Nothing keeps the group, and its call ends all the same.
+            work = torch_tutti.create_group(me.store, me.rank, size).allreduce(x := torch.ones(1))
+            assert work.wait() and x == size
 
 
 @job(2, joins=False)
