@@ -109,6 +109,19 @@ tutti_status_t call_post_barrier(tutti_team_t *team, call_t *call, const void *o
     return tutti_barrier(team, &call->how);
 }
 
+static tutti_status_t post_comparison(tutti_team_t *team, call_t *call, const void *operands)
+{
+    (void)operands;
+    return reduction_compare_types(team, &call->reducer, &call->how);
+}
+
+post_t *const call_sequels[SEQUEL_COUNT] = {post_comparison, call_post_barrier};
+
+static bool has_failed(const call_t *call, tutti_status_t status)
+{
+    return status != TUTTI_OK || call->interruption || call->reducer.exception;
+}
+
 /* The caller's own exception says more than the abort that it has caused. */
 PyObject *call_raise(call_t *call, tutti_status_t status)
 {
@@ -132,12 +145,11 @@ PyObject *call_block(call_t *call, post_t *post, const void *operands)
     call_watch_signals(call);
     if (!call_post(call, post, operands, &status))
         return NULL;
-    if (UNLIKELY(call->reducer.apply != NULL) && status == TUTTI_OK && !call->interruption &&
-        !call->reducer.exception && !call_post(call, call_post_barrier, NULL, &status))
-        return NULL;
-    PyObject *result = UNLIKELY(status != TUTTI_OK || call->interruption || call->reducer.exception)
-                           ? call_raise(call, status)
-                           : call_result(call);
+    for (int i = 0; call->reducer.apply && i < SEQUEL_COUNT && !has_failed(call, status); i++)
+        if (!call_post(call, call_sequels[i], NULL, &status))
+            return NULL;
+    PyObject *result =
+        UNLIKELY(has_failed(call, status)) ? call_raise(call, status) : call_result(call);
     request_collect();
     return result;
 }

@@ -84,6 +84,10 @@ static inline void call_watch_signals(call_t *call)
 
 post_t call_post_barrier;
 
+/* The calls that follow one with a Python reducer. */
+enum { SEQUEL_COUNT = 2 };
+extern post_t *const call_sequels[SEQUEL_COUNT];
+
 /* Lets go of what the library uses while the call runs. */
 static inline void call_release(call_t *call)
 {

@@ -90,14 +90,33 @@ static bool bind_function(const char *function, PyObject *op, const array_t *arr
         interpreter_call("tutti._ops", "bind", "(sON)", function, op, array_type_name(array));
     PyObject *callable;
     Py_ssize_t element_size;
+    Py_ssize_t checksum;
     int commutative;
-    bool is_bound = bound && PyArg_ParseTuple(bound, "Onp", &callable, &element_size, &commutative);
+    bool is_bound =
+        bound && PyArg_ParseTuple(bound, "Onnp", &callable, &element_size, &checksum, &commutative);
     if (is_bound) {
+        reducer->type = array->type;
+        reducer->type_checksum = (size_t)checksum;
         reducer->apply = Py_NewRef(callable);
         reducer->table = (tutti_reducer_t){apply, reducer, (size_t)element_size, commutative};
     }
     Py_XDECREF(bound);
     return is_bound;
+}
+
+/* The library compares the sizes of reducers' elements, so a type that it does not know goes as
+ * one. */
+tutti_status_t reduction_compare_types(tutti_team_t *team, const reducer_t *reducer,
+                                       const tutti_call_t *how)
+{
+    tutti_call_t empty = *how;
+    tutti_reducer_t table = reducer->table;
+    table.element_size = reducer->type_checksum;
+    empty.reducer = &table;
+    empty.label = "comparing the dtypes of an op's operands";
+    if (reducer->type == TYPE_OPAQUE)
+        return tutti_allreduce(team, NULL, NULL, 0, TUTTI_UINT8, TUTTI_CUSTOM, &empty);
+    return tutti_allreduce(team, NULL, NULL, 0, (tutti_type_t)reducer->type, TUTTI_SUM, &empty);
 }
 
 /* ---- Any op ---- */

@@ -11,12 +11,15 @@
  *
  * A function that raises leaves wrong bytes, which a peer may be about to read. So the reducer
  * aborts the team, and a barrier follows each such call: this rank never joins that barrier, and
- * thus no peer's call ends well. */
+ * thus no peer's call ends well. To the library the operands are bytes, so between the two comes an
+ * empty call by which it compares the ranks' types. */
 typedef struct {
     PyObject *apply; /* takes two operands as bytes and returns the result so; NULL if built in */
     PyObject *exception;
     tutti_team_t *team;
     tutti_reducer_t table;
+    int type;             /* of the array's elements */
+    size_t type_checksum; /* above 0 */
 } reducer_t;
 
 bool reduction_open(void);
@@ -28,6 +31,10 @@ tutti_op_t reduction_recall_op(const PyObject *op);
  * goes with it in *how and *reducer. */
 bool reduction_read(const arguments_t *arguments, const array_t *array, tutti_op_t *op,
                     tutti_call_t *how, reducer_t *reducer);
+
+/* No GIL: posts that empty call. */
+tutti_status_t reduction_compare_types(tutti_team_t *team, const reducer_t *reducer,
+                                       const tutti_call_t *how);
 
 /* Takes the exception that is set. The reducer keeps only its first. */
 void reduction_fail(reducer_t *reducer);

@@ -120,19 +120,20 @@ static bool post_part(request_t *request, unsigned part, post_t *post, const voi
     return status == TUTTI_OK;
 }
 
-/* The call is in flight, so the refusal of its barrier has to wait for the request's end. */
-static void skip_barrier(request_t *request)
+/* The call is in flight, so the refusal of a sequel has to wait for the request's end. */
+static void skip_sequels(request_t *request, unsigned first_part)
 {
     reduction_fail(&request->call.reducer);
     team_abort_for(request->call.team, request->call.reducer.exception, request->call.function);
-    end_part(TUTTI_ERR_ABORTED, request);
+    for (unsigned part = first_part; part < MAX_PARTS; part++)
+        end_part(TUTTI_ERR_ABORTED, request);
 }
 
 bool request_post(request_t *request, post_t *post, const void *operands)
 {
     call_t *call = &request->call;
     bool runs = !is_persistent(request);
-    request->part_count = call->reducer.apply ? 2 : 1;
+    request->part_count = call->reducer.apply ? MAX_PARTS : 1;
     request->result = call->yields == YIELDS_ARRAY ? Py_XNewRef(call->array) : NULL;
     call->how.on_done = end_part;
     call->how.on_done_arg = request;
@@ -141,10 +142,13 @@ bool request_post(request_t *request, post_t *post, const void *operands)
     bool is_posted = post_part(request, 0, post, operands);
     if (!is_posted && runs)
         request_cancel_run(request);
-    if (is_posted && request->part_count == 2 && !post_part(request, 1, call_post_barrier, NULL)) {
+    for (unsigned part = 1; is_posted && part < request->part_count; part++) {
+        if (post_part(request, part, call_sequels[part - 1], NULL))
+            continue;
         if (runs)
-            skip_barrier(request);
+            skip_sequels(request, part);
         is_posted = runs;
+        break;
     }
     request_collect();
     return is_posted;
@@ -162,13 +166,13 @@ static double now(void)
 /* No GIL. A failure counts only once all parts have ended, and the first part's says most. */
 static tutti_status_t wait_for_parts(const request_t *request, double seconds)
 {
-    tutti_status_t barrier = TUTTI_OK;
-    if (request->parts[1])
-        barrier = tutti_wait_for(request->parts[1], seconds);
-    if (barrier == TUTTI_IN_PROGRESS)
-        return barrier;
-    tutti_status_t status = tutti_wait_for(request->parts[0], seconds);
-    return status == TUTTI_OK ? barrier : status;
+    tutti_status_t outcome = TUTTI_OK;
+    for (int part = MAX_PARTS - 1; part >= 0 && outcome != TUTTI_IN_PROGRESS; part--) {
+        tutti_status_t status =
+            request->parts[part] ? tutti_wait_for(request->parts[part], seconds) : TUTTI_OK;
+        outcome = status == TUTTI_OK ? outcome : status;
+    }
+    return outcome;
 }
 
 static int report(const request_t *request, tutti_status_t status)

@@ -11,8 +11,8 @@
 
 #pragma GCC visibility push(hidden)
 
-/* The call, and the barrier that follows a Python reducer. */
-enum { MAX_PARTS = 2 };
+/* The call, and the sequels of a Python reducer. */
+enum { MAX_PARTS = 1 + SEQUEL_COUNT };
 
 typedef struct request {
     PyObject base;

@@ -3,6 +3,7 @@
 import enum
 import importlib
 import math
+import zlib
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -52,10 +53,19 @@ class Reducer:
         return self.function(left, right)
 
 
+def layout_of(dtype: Any) -> object:
+    """Prints alike for dtypes whose bytes mean the same, under any version of NumPy."""
+    if dtype.subdtype:
+        return layout_of(dtype.base), dtype.shape
+    if dtype.names:
+        return [(name, dtype.fields[name][1], layout_of(dtype[name])) for name in dtype.names]
+    return dtype.name
+
+
 def bind(
     call: str, op: Callable[[Any, Any], Any], element: object
-) -> tuple[Callable[[bytes, bytes], bytes], int, bool]:
-    """The op as a function of bytes, the size of an operand, and whether it is commutative.
+) -> tuple[Callable[[bytes, bytes], bytes], int, int, bool]:
+    """The op as a function of bytes, an operand's size, the dtype's checksum, and commutativity.
 
     The operands are copies, since the function or a traceback may keep them.
     """
@@ -79,4 +89,5 @@ def bind(
             )
         return bytes(result.astype(dtype, casting="same_kind", copy=False).tobytes())
 
-    return apply, dtype.itemsize * math.prod(reducer.shape), reducer.commutative
+    checksum = 1 + zlib.crc32(ascii(layout_of(dtype)).encode()) // 4
+    return apply, dtype.itemsize * math.prod(reducer.shape), checksum, reducer.commutative

@@ -231,6 +231,28 @@ def test_an_op_that_raises_on_one_rank_fails_the_call_on_all(world):
                 world.barrier()
 
 
+def check_dtypes_are_compared(world):
+    pair = [("a", "i4"), ("b", "i4")]
+    for run in blocking, nonblocking, persistent:
+        run(world.allreduce, np.zeros(2, RECORD), lambda left, _: left)
+        for dtypes in ("i8", "f8"), ("i8", "M8[s]"), ("M8[s]", "M8[ms]"), (pair, pair[::-1]):
+            with world.split(0) as team:
+                world.barrier()
+                with pytest.raises(tutti.MismatchError):
+                    run(team.reduce, np.zeros(2, dtypes[world.rank]), lambda left, _: left)
+                world.barrier()
+
+
+@job(2)
+def test_an_op_on_dtypes_that_differ_is_a_mismatch(world):
+    check_dtypes_are_compared(world)
+
+
+@job(2, hosts=2)
+def test_an_op_on_dtypes_that_differ_is_a_mismatch_between_hosts(world):
+    check_dtypes_are_compared(world)
+
+
 @job(2)
 def test_an_op_with_a_wrong_result_is_an_error(world):
     for op, error in [
