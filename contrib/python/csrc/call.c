@@ -96,7 +96,7 @@ void call_check_signals(void *arg)
     visit_t visit;
     if (call->interruption || !interpreter_is_main_thread() || !interpreter_enter(&visit, false))
         return;
-    if (PyErr_CheckSignals() != 0) {
+    if (!interpreter_check_signals()) {
         call->interruption = errors_take();
         team_abort_for(call->team, call->interruption, call->function);
     }
@@ -125,7 +125,7 @@ static bool has_failed(const call_t *call, tutti_status_t status)
 /* The caller's own exception says more than the abort that it has caused. */
 PyObject *call_raise(call_t *call, tutti_status_t status)
 {
-    if (call->interruption) {
+    if (call->interruption || interpreter_raise_interruption()) {
         Py_XDECREF(call->reducer.exception);
         return errors_restore(call->interruption);
     }

@@ -1,5 +1,7 @@
 #include "errors.h"
 
+#include "interpreter.h"
+
 static const char *const class_names[] = {
     [0] = "Error",
     [-TUTTI_ERR_ARGUMENT] = "ArgumentError",
@@ -36,6 +38,8 @@ PyObject *errors_class(tutti_status_t status)
 /* The format replaces bytes that are not UTF-8, which a C rank's label may have. */
 PyObject *errors_raise(tutti_status_t status)
 {
+    if (interpreter_raise_interruption())
+        return NULL;
     return PyErr_Format(errors_class(status), "%s", tutti_last_error());
 }
 

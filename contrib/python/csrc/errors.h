@@ -9,7 +9,8 @@
 bool errors_open(void);
 
 PyObject *errors_class(tutti_status_t status);
-/* Raises the class of a negative status with tutti_last_error(), and returns NULL. */
+/* Raises the class of a negative status with tutti_last_error(), or else an interruption that
+ * waits, and returns NULL. */
 PyObject *errors_raise(tutti_status_t status);
 /* None for TUTTI_OK, and else the same. */
 PyObject *errors_check(tutti_status_t status);

@@ -19,12 +19,71 @@ static unsigned long main_thread;
 /* A visitor counts itself and then reads the flag, and exit does the reverse. */
 static atomic_int visitors;
 static atomic_bool is_exiting;
-static _Thread_local int job_locks;
+static _Thread_local int visits, job_locks;
 static disposal_t *postponed;
+static PyObject *interruptions; /* a list, with the oldest first */
+static bool is_delivery_scheduled;
 
 bool interpreter_is_main_thread(void)
 {
     return PyThread_get_thread_ident() == main_thread;
+}
+
+/* ---- Interruptions ---- */
+
+/* Like signals, those of one kind count once while they wait. */
+bool interpreter_defer_interruption(void)
+{
+    if (PyErr_ExceptionMatches(PyExc_Exception))
+        return false;
+    PyObject *exception = errors_take();
+    bool is_new = true;
+    for (Py_ssize_t i = 0; i < PyList_Size(interruptions); i++)
+        is_new &= Py_TYPE(PyList_GetItem(interruptions, i)) != Py_TYPE(exception);
+    if (is_new && PyList_Append(interruptions, exception) != 0)
+        PyErr_WriteUnraisable(exception);
+    Py_DECREF(exception);
+    return true;
+}
+
+static bool raise_oldest(void)
+{
+    if (PyList_Size(interruptions) == 0 || !interpreter_is_main_thread())
+        return false;
+    PyObject *exception = Py_NewRef(PyList_GetItem(interruptions, 0));
+    if (PyList_SetSlice(interruptions, 0, 1, NULL) != 0)
+        PyErr_Clear();
+    errors_restore(exception);
+    return true;
+}
+
+bool interpreter_raise_interruption(void)
+{
+    return visits == 0 && raise_oldest();
+}
+
+bool interpreter_check_signals(void)
+{
+    return !raise_oldest() && PyErr_CheckSignals() == 0;
+}
+
+static void schedule_delivery(void);
+
+/* Within a callback this does nothing, and the callback's end schedules it again. */
+static int deliver(void *unused)
+{
+    (void)unused;
+    is_delivery_scheduled = false;
+    if (!interpreter_raise_interruption())
+        return 0;
+    schedule_delivery();
+    return -1;
+}
+
+static void schedule_delivery(void)
+{
+    if (!is_delivery_scheduled && PyList_Size(interruptions) > 0)
+        is_delivery_scheduled = Py_AddPendingCall(deliver, NULL) == 0;
 }
 
 /* ---- Visits ---- */
@@ -40,12 +99,15 @@ bool interpreter_enter(visit_t *visit, bool holds_job_lock)
     visit->exception = errors_take();
     visit->holds_job_lock = holds_job_lock;
     job_locks += holds_job_lock;
+    visits++;
     return true;
 }
 
 void interpreter_leave(visit_t *visit)
 {
+    visits--;
     job_locks -= visit->holds_job_lock;
+    schedule_delivery();
     errors_restore(visit->exception);
     PyGILState_Release(visit->gil);
     visitors--;
@@ -53,12 +115,8 @@ void interpreter_leave(visit_t *visit)
 
 void interpreter_report(PyObject *callback)
 {
-    if (PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) && interpreter_is_main_thread()) {
-        PyErr_Clear();
-        PyErr_SetInterrupt();
-    } else {
+    if (!interpreter_defer_interruption())
         PyErr_WriteUnraisable(callback);
-    }
 }
 
 bool interpreter_holds_job_lock(void)
@@ -127,7 +185,7 @@ static PyObject *begin_exit(PyObject *self, PyObject *unused)
 static void after_fork_in_child(void)
 {
     main_thread = PyThread_get_thread_ident();
-    visitors = 0;
+    visitors = visits;
 }
 
 bool interpreter_open(void)
@@ -138,7 +196,8 @@ bool interpreter_open(void)
     main_thread = ident ? PyLong_AsUnsignedLong(ident) : 0;
     Py_XDECREF(ident);
     Py_XDECREF(thread);
-    if (PyErr_Occurred())
+    interruptions = PyErr_Occurred() ? NULL : PyList_New(0);
+    if (!interruptions)
         return false;
     if (pthread_atfork(NULL, NULL, after_fork_in_child) != 0) {
         PyErr_NoMemory();

@@ -22,7 +22,17 @@ typedef struct {
 bool interpreter_enter(visit_t *visit, bool holds_job_lock);
 void interpreter_leave(visit_t *visit);
 
-/* Prints the exception of a callback that has no caller to raise it to. A Ctrl-C is sent again. */
+/* An interruption is an exception that is no Exception, such as that of Ctrl-C or sys.exit. One
+ * that ends a callback is kept until the main thread raises it, once: in a wait, in place of a
+ * call's error, or else in its next Python code outside a callback. */
+
+/* Takes the exception that is set if it is an interruption, and returns whether it was. */
+bool interpreter_defer_interruption(void);
+/* Raises one, if there is one and this is the main thread outside a callback. */
+bool interpreter_raise_interruption(void);
+/* For a thread that waits: false if there is an interruption, or a signal handler raises. */
+bool interpreter_check_signals(void);
+/* For a callback that has no caller to raise to: defers its exception, or prints it. */
 void interpreter_report(PyObject *callback);
 
 /* Whether the thread is in a reducer or an observer, and so must not call Tutti. */

@@ -48,6 +48,10 @@ static bool call_function(const reducer_t *reducer, void *out, const char *left,
 
 void reduction_fail(reducer_t *reducer)
 {
+    PyObject *type = Py_NewRef(PyErr_Occurred());
+    if (interpreter_defer_interruption())
+        PyErr_Format(errors_class(TUTTI_ERR_ABORTED), "the op was interrupted by %R", type);
+    Py_DECREF(type);
     PyObject *exception = errors_take();
     if (reducer->exception)
         Py_DECREF(exception);
@@ -60,7 +64,8 @@ static void describe_exception(PyObject *exception, char *text, size_t capacity)
     PyObject *words = PyObject_Repr(exception);
     const char *utf8 = words ? PyUnicode_AsUTF8AndSize(words, NULL) : NULL;
     snprintf(text, capacity, "its reducer raised %s", utf8 ? utf8 : "an exception");
-    PyErr_Clear();
+    if (!utf8 && !interpreter_defer_interruption())
+        PyErr_Clear();
     Py_XDECREF(words);
 }
 

@@ -36,7 +36,8 @@ bool reduction_read(const arguments_t *arguments, const array_t *array, tutti_op
 tutti_status_t reduction_compare_types(tutti_team_t *team, const reducer_t *reducer,
                                        const tutti_call_t *how);
 
-/* Takes the exception that is set. The reducer keeps only its first. */
+/* Takes the exception that is set. The reducer keeps only its first, and an interruption goes to
+ * the main thread. */
 void reduction_fail(reducer_t *reducer);
 
 #pragma GCC visibility pop

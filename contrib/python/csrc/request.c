@@ -179,6 +179,8 @@ static int report(const request_t *request, tutti_status_t status)
 {
     if (status == TUTTI_IN_PROGRESS)
         return 0;
+    if (interpreter_raise_interruption())
+        return -1;
     if (request->call.reducer.exception)
         errors_restore(Py_NewRef(request->call.reducer.exception));
     else if (status != TUTTI_OK)
@@ -204,7 +206,7 @@ static int wait_up_to(request_t *request, double seconds)
         outcome = report(request, status);
         if (outcome != 0 || is_last)
             break;
-        outcome = PyErr_CheckSignals();
+        outcome = interpreter_check_signals() ? 0 : -1;
         if (outcome != 0)
             break;
         seconds = deadline - now();

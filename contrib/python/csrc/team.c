@@ -126,7 +126,7 @@ static PyObject *get_error(PyObject *self, void *unused)
 {
     (void)unused;
     PyObject *none = check(self, NULL);
-    return none ? none : errors_take();
+    return none || !PyErr_ExceptionMatches(PyExc_Exception) ? none : errors_take();
 }
 
 static PyObject *list_of(const int *ranks, int count)

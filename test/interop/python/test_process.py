@@ -1,7 +1,9 @@
 """Ctrl-C, fork and exit."""
 
+import contextlib
 import os
 import signal
+import sys
 import threading
 import time
 import traceback
@@ -55,6 +57,70 @@ def test_ctrl_c_in_init_and_in_a_callback(world):
     assert is_interrupted(lambda: tutti.init(rank=0, size=2, allgather=lambda _: time.sleep(100)))
     assert is_interrupted(lambda: world.barrier(on_done=lambda _: time.sleep(100)).wait())
     assert tutti.init().size == 1
+
+
+def interruptions_of(call):
+    """What is raised within the call, and in the code after it."""
+    raised = []
+    for step in call, lambda: [time.sleep(0) for _ in range(10)]:
+        try:
+            step()
+        except BaseException as error:
+            raised.append(type(error))
+    return raised
+
+
+def check_interruptions(number, expected):
+    def strike(*operands):
+        if not struck:
+            struck.append(True)
+            signal.raise_signal(number)
+        return operands[0]
+
+    def observed():
+        with team.observe(strike):
+            team.barrier()
+
+    def in_another_request():
+        side = team.create([0])
+        team.allreduce(x, strike, blocking=False)
+        side.recv(bytearray(1))
+
+    def peer():
+        with tutti.init(ticket=ticket, rank=1, size=2) as other:
+            with contextlib.suppress(tutti.TeamError):
+                other.allreduce(x.copy(), np.add) if has_op else other.barrier()
+            finished.wait()
+
+    x = np.ones(1)
+    for has_op, call in [
+        (False, observed),
+        (False, lambda: team.barrier(on_done=strike).wait()),
+        (True, lambda: team.allreduce(x, strike)),
+        (True, lambda: team.allreduce(x, strike, on_done=tutti.Request.wait).wait()),
+        (True, in_another_request),
+    ]:
+        struck, ticket, finished = [], tutti.ticket(), threading.Event()
+        threading.Thread(target=peer, daemon=True).start()
+        with tutti.init(ticket=ticket, rank=0, size=2) as team:
+            assert interruptions_of(call) == [expected], (has_op, call)
+        finished.set()
+
+
+@job(1)
+def test_an_interruption_of_a_callback_reaches_the_main_thread_once(world):
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    sys.unraisablehook = lambda details: None
+    check_interruptions(signal.SIGINT, KeyboardInterrupt)
+    check_interruptions(signal.SIGTERM, SystemExit)
+
+    def in_another_thread():
+        threading.Thread(target=lambda: world.barrier(on_done=sys.exit).wait()).start()
+        idle.recv(bytearray(1))
+
+    idle = tutti.init(ticket=tutti.ticket(), rank=0, size=1)
+    assert interruptions_of(in_another_thread) == [SystemExit]
 
 
 @job(2)
