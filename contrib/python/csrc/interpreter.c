@@ -19,6 +19,7 @@ static unsigned long main_thread;
 /* A visitor counts itself and then reads the flag, and exit does the reverse. */
 static atomic_int visitors;
 static atomic_bool is_exiting;
+static bool has_exit_waited;
 static _Thread_local int visits, job_locks;
 static disposal_t *postponed;
 static PyObject *interruptions; /* a list, with the oldest first */
@@ -126,8 +127,12 @@ bool interpreter_holds_job_lock(void)
 
 /* ---- Releasing Tutti's objects ---- */
 
+/* A thread that exit has given up on may keep its job's lock for good. The handle then stays, and
+ * the library leaves what jobs it can as the process ends. */
 static void dispose_now(disposal_t disposal)
 {
+    if (has_exit_waited && visitors > visits)
+        return;
     PyThreadState *thread = PyEval_SaveThread();
     disposal.release(disposal.handle);
     PyEval_RestoreThread(thread);
@@ -171,14 +176,21 @@ PyObject *interpreter_call(const char *module, const char *function, const char 
 
 /* ---- Exit and fork ---- */
 
-static PyObject *begin_exit(PyObject *self, PyObject *unused)
+void interpreter_begin_exit(void)
 {
-    (void)self, (void)unused;
-    is_exiting = true;
+    if (atomic_exchange(&is_exiting, true))
+        return;
     PyThreadState *thread = PyEval_SaveThread();
     for (int waited = 0; visitors > 0 && waited < EXIT_PATIENCE_MILLISECONDS; waited++)
         usleep(1000);
     PyEval_RestoreThread(thread);
+    has_exit_waited = true;
+}
+
+static PyObject *begin_exit(PyObject *self, PyObject *unused)
+{
+    (void)self, (void)unused;
+    interpreter_begin_exit();
     return new_none();
 }
 

@@ -8,6 +8,9 @@
 
 bool interpreter_open(void);
 
+/* Keeps other threads out of callbacks from now on, and waits a while for those that are in one. */
+void interpreter_begin_exit(void);
+
 /* No GIL: whether this is the thread that runs signal handlers. */
 bool interpreter_is_main_thread(void);
 

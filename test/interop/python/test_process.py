@@ -200,6 +200,19 @@ def test_exit_is_clean_with_everything_still_in_flight():
     assert (done.stdout, done.stderr) == ("2\n" * 2, "")
 
 
+def test_exit_gives_up_on_a_thread_that_stays_in_an_observer():
+    text = """
+        import queue, threading, tutti
+        world, events = tutti.init(), queue.Queue(1)
+        held = world.alloc(8), world.barrier(persistent=True), world.split(0)
+        world.observe(events.put)
+        threading.Thread(target=held[2].barrier, daemon=True).start()
+        while not events.not_full._waiters:
+            threading.Event().wait(0.01)
+        """
+    assert script(1, text).stderr == ""
+
+
 def test_an_uncaught_exception_ends_the_peers_call():
     text = """
         import tutti
