@@ -173,8 +173,43 @@ static __attribute__((noinline)) bool from_other(array_t *array, const purpose_t
 bool array_acquire(array_t *array, PyObject *object, const purpose_t *purpose, stream_t *stream)
 {
     array->object = Py_NewRef(object);
+    array->name = purpose->name;
     return Py_TYPE(object) == numpy_array_type ? numpy_read(array, purpose)
                                                : from_other(array, purpose, stream);
+}
+
+static bool locate_tensor(PyObject *tensor, void **data, size_t *count)
+{
+    PyObject *address = PyObject_CallMethod(tensor, "data_ptr", NULL);
+    PyObject *length = address ? PyObject_CallMethod(tensor, "numel", NULL) : NULL;
+    if (length) {
+        *data = PyLong_AsVoidPtr(address);
+        *count = PyLong_AsSize_t(length);
+    }
+    Py_XDECREF(address);
+    Py_XDECREF(length);
+    return !PyErr_Occurred();
+}
+
+/* A buffer's view pins its memory, and so does the capsule of any other library. */
+bool array_check_unmoved(const array_t *array, const char *function, size_t request)
+{
+    if (!array->object || array->has_view || (array->capsule && !array->is_torch))
+        return true;
+    void *data = NULL;
+    size_t count = 0;
+    if (!array->capsule) {
+        data = ((const ndarray_t *)array->object)->data;
+        count = numpy_count((const ndarray_t *)array->object);
+    } else if (!locate_tensor(array->object, &data, &count)) {
+        return false;
+    }
+    return (count == array->count && (count == 0 || data == array->data)) ||
+           errors_refuse(
+               function,
+               "%s of request %zu has moved or changed its size since the request was made, as "
+               "by resize_ or share_memory_; make a new request",
+               array->name, request);
 }
 
 /* A capsule's destructor may run Python code, which must not find an exception set. */

@@ -22,6 +22,8 @@ typedef struct {
     PyObject *type_name; /* of opaque elements; equal for equal types */
     bool is_on_device;
     bool has_view;
+    bool is_torch;    /* set if there is a capsule */
+    const char *name; /* of the argument */
     PyObject *object; /* NULL if the call does not use this array on this rank */
     PyObject *capsule;
     Py_buffer view;
@@ -52,6 +54,8 @@ static inline void array_init(array_t *array)
 /* Release the array after a failure too. */
 bool array_acquire(array_t *array, PyObject *object, const purpose_t *purpose, stream_t *stream);
 void array_release_rest(array_t *array);
+/* Refuses an array whose owner has since moved or resized its memory, as NumPy and PyTorch can. */
+bool array_check_unmoved(const array_t *array, const char *function, size_t request);
 
 static inline void array_release(array_t *array)
 {

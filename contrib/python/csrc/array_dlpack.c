@@ -134,14 +134,16 @@ bool array_from_dlpack(array_t *array, const purpose_t *purpose, stream_t *strea
     PyObject *used_stream;
     int is_immutable;
     int seems_mutable;
+    int is_torch;
     PyObject *export = interpreter_call("tutti._arrays", "export", "(OO)", array->object,
                                         stream->object ? stream->object : Py_None);
     if (!export)
         return array_refuse_export(purpose);
-    bool is_read =
-        PyArg_ParseTuple(export, "OOpp", &capsule, &used_stream, &is_immutable, &seems_mutable);
+    bool is_read = PyArg_ParseTuple(export, "OOppp", &capsule, &used_stream, &is_immutable,
+                                    &seems_mutable, &is_torch);
     if (is_read) {
         array->capsule = Py_NewRef(capsule);
+        array->is_torch = is_torch;
         if (!stream->object && used_stream != Py_None)
             is_read = stream_read(stream, used_stream, purpose->function);
     }

@@ -76,15 +76,20 @@ static bool read_options(batch_t *batch, const arguments_t *arguments)
     return choose_stream(batch);
 }
 
+/* The teams come last, since the check of an array may run Python code. */
 static bool check_requests(const batch_t *batch)
 {
     for (size_t i = 0; i < batch->count; i++) {
         const call_t *call = &batch->requests[i]->call;
         if (!(call->how.flags & TUTTI_PERSISTENT))
             return errors_refuse("start", "request %zu is not persistent", i);
-        if (!team_handle(call->team, "start"))
+        if (!array_check_unmoved(&call->src, "start", i) ||
+            !array_check_unmoved(&call->dst, "start", i))
             return false;
     }
+    for (size_t i = 0; i < batch->count; i++)
+        if (!team_handle(batch->requests[i]->call.team, "start"))
+            return false;
     return true;
 }
 

@@ -38,11 +38,11 @@ def numpy_dtype(given: object) -> Any:
     return importlib.import_module("numpy").dtype(given)
 
 
-def export(array: Any, stream: object) -> tuple[object, object, bool, bool]:
+def export(array: Any, stream: object) -> tuple[object, object, bool, bool, bool]:
     """Asks for a DLPack capsule, and has the array's pending work ordered before the stream.
 
     Returns the capsule, the stream (by default the current one, and None for host memory), whether
-    the array is one of JAX's, and whether its type allows assignment.
+    the array is one of JAX's, whether its type allows assignment, and whether it is PyTorch's.
     """
     if getattr(array, "is_neg", bool)():
         raise BufferError("it is negated lazily, which DLPack cannot say; call resolve_neg()")
@@ -57,4 +57,5 @@ def export(array: Any, stream: object) -> tuple[object, object, bool, bool]:
     except TypeError:  # a library from before DLPack 1
         capsule = array.__dlpack__(stream=handle)
     is_of_jax = isinstance(array, getattr(sys.modules.get("jax"), "Array", ()))
-    return capsule, stream, is_of_jax, hasattr(type(array), "__setitem__")
+    is_of_torch = isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+    return capsule, stream, is_of_jax, hasattr(type(array), "__setitem__"), is_of_torch

@@ -147,6 +147,12 @@ def test_torch_tensors(world):
         assert x.float().tolist() == [0, 2, 4, 6, 4]
     assert world.allreduce(torch.tensor([2, 3 + world.rank]), np.multiply).tolist() == [4, 12]
     assert world.allreduce(torch.empty(0)).numel() == 0
+    for move in torch.Tensor.share_memory_, lambda x: x.resize_(1 << 20), lambda x: x.resize_(1):
+        request = world.allreduce(x := torch.ones(4), persistent=True)
+        assert request.start().wait().tolist() == [2] * 4
+        move(x)
+        with pytest.raises(tutti.ArgumentError, match="x of request 0 has moved"):
+            request.start()
     for x, why in [
         (torch.ones(2, 3).T, "x is in Fortran order"),
         (torch.ones(1).expand(3), "x is strided"),

@@ -80,6 +80,14 @@ def test_persistent_requests_run_many_times_alone_or_in_a_batch(world):
     world.barrier()
 
 
+def test_a_persistent_request_refuses_an_array_that_has_been_resized(alone):
+    x, out = np.ones(4), np.zeros(4)
+    requests = [alone.barrier(persistent=True), alone.allreduce(x, out=out, persistent=True)]
+    out.resize(1 << 20, refcheck=False)
+    with pytest.raises(tutti.ArgumentError, match="out of request 1 has moved"):
+        tutti.start(requests)
+
+
 def test_a_request_in_a_cycle_is_collected(alone):
     class Step:
         def __init__(self):
