@@ -40,6 +40,7 @@ EXTRA_DIST += \
     contrib/python/tutti/_cuda.py \
     contrib/python/tutti/_errors.py \
     contrib/python/tutti/_events.py \
+    contrib/python/tutti/_exit.py \
     contrib/python/tutti/_init.py \
     contrib/python/tutti/_ops.py \
     contrib/python/tutti/_requests.py \

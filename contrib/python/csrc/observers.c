@@ -66,9 +66,11 @@ static PyObject *observe(PyObject *self, PyObject *observer)
         forget(observers, observer);
         is_added = false;
     }
+    PyObject *observation = is_added ? interpreter_call("tutti._events", "Observation", "(OOO)",
+                                                        self, observers, observer)
+                                     : NULL;
     Py_DECREF(observers);
-    return is_added ? interpreter_call("tutti._events", "Observation", "(OO)", self, observer)
-                    : NULL;
+    return observation;
 }
 
 /* A bound method is a new object each time, so an equal one will do. */

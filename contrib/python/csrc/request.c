@@ -61,6 +61,7 @@ void request_collect_all(void)
             call_release(&request->call);
             Py_CLEAR(request->on_done);
         }
+        request->call.team->runs -= runs;
         while (runs-- > 0)
             Py_DECREF(&request->base);
     }

@@ -49,12 +49,14 @@ PyObject *request_wait(request_t *request);
 static inline void request_begin_run(request_t *request)
 {
     request->runs++;
+    request->call.team->runs++;
     Py_INCREF(&request->base);
 }
 
 static inline void request_cancel_run(request_t *request)
 {
     request->runs--;
+    request->call.team->runs--;
     Py_DECREF(&request->base);
 }
 

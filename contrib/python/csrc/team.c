@@ -10,6 +10,7 @@
 #include "stacks.h"
 
 static PyTypeObject *team_type;
+static team_t *newest_team;
 
 /* ---- Its life ---- */
 
@@ -24,6 +25,25 @@ void team_dispose(tutti_team_t *handle, const job_t *job)
     interpreter_dispose(destroy_handle, handle, Py_XNewRef(job->observers));
 }
 
+static void enlist(team_t *team)
+{
+    team->next = newest_team;
+    team->link_to_it = &newest_team;
+    if (newest_team)
+        newest_team->link_to_it = &team->next;
+    newest_team = team;
+}
+
+static void delist(team_t *team)
+{
+    if (!team->link_to_it)
+        return;
+    *team->link_to_it = team->next;
+    if (team->next)
+        team->next->link_to_it = team->link_to_it;
+    team->link_to_it = NULL;
+}
+
 PyObject *team_new(tutti_team_t *handle, const job_t *job)
 {
     team_t *team = (team_t *)PyType_GenericAlloc(team_type, 0);
@@ -36,6 +56,7 @@ PyObject *team_new(tutti_team_t *handle, const job_t *job)
     team->size = tutti_size(handle);
     team->job = *job;
     Py_INCREF(job->observers);
+    enlist(team);
     return &team->base;
 }
 
@@ -50,6 +71,7 @@ static void release(team_t *team)
     if (!handle)
         return;
     team->handle = NULL;
+    delist(team);
     team_dispose(handle, &team->job);
     Py_CLEAR(team->job.observers);
 }
@@ -64,6 +86,7 @@ static PyObject *destroy(PyObject *self, PyObject *unused)
 
 static void deallocate(PyObject *self)
 {
+    delist((team_t *)self); /* before a weak reference's callback can find it */
     if (((team_t *)self)->weak_references)
         PyObject_ClearWeakRefs(self);
     release((team_t *)self);
@@ -75,6 +98,74 @@ static PyObject *enter(PyObject *self, PyObject *unused)
     (void)unused;
     return team_handle((team_t *)self, "with") ? Py_NewRef(self) : NULL;
 }
+
+/* ---- All teams ---- */
+
+static PyObject *leave(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    interpreter_begin_exit();
+    while (newest_team) {
+        PyObject *team = Py_NewRef(&newest_team->base);
+        release((team_t *)team);
+        Py_DECREF(team);
+    }
+    return new_none();
+}
+
+/* A job is known by its list of observers. */
+static PyObject *find_team(PyObject *module, PyObject *observers)
+{
+    (void)module;
+    team_t *team = newest_team;
+    while (team && team->job.observers != observers)
+        team = team->next;
+    return Py_NewRef(team ? &team->base : Py_None);
+}
+
+static void advance(const team_t *team)
+{
+    tutti_team_t *handle = team->handle;
+    if (!handle)
+        return;
+    PyThreadState *thread = PyEval_SaveThread();
+    tutti_progress(handle);
+    PyEval_RestoreThread(thread);
+}
+
+static bool is_held_only_by_runs(team_t *team)
+{
+    return Py_REFCNT(&team->base) <= team->runs;
+}
+
+/* A run ends only within a call on its job, which the program cannot make once it has dropped the
+ * job's teams. The teams are listed first, since a callback may destroy any. */
+static PyObject *advance_dropped(PyObject *module, PyObject *unused)
+{
+    (void)module, (void)unused;
+    if (interpreter_holds_job_lock())
+        return new_none();
+    PyObject *dropped = PyList_New(0);
+    for (team_t *team = newest_team; dropped && team; team = team->next)
+        if (is_held_only_by_runs(team) && PyList_Append(dropped, &team->base) != 0) {
+            Py_DECREF(dropped);
+            return NULL;
+        }
+    if (!dropped)
+        return NULL;
+    for (Py_ssize_t i = 0; i < PyList_Size(dropped); i++)
+        advance((team_t *)PyList_GetItem(dropped, i));
+    Py_DECREF(dropped);
+    request_collect();
+    return new_none();
+}
+
+PyMethodDef team_functions[] = {
+    {"leave", leave, METH_NOARGS, NULL},
+    {"find_team", find_team, METH_O, NULL},
+    {"advance_dropped", advance_dropped, METH_NOARGS, NULL},
+    {0},
+};
 
 /* ---- Failure ---- */
 
@@ -245,14 +336,10 @@ static PyObject *set_one(PyObject *self, PyObject *arguments)
 static PyObject *progress(PyObject *self, PyObject *unused)
 {
     (void)unused;
-    tutti_team_t *handle = team_handle((team_t *)self, "progress");
-    if (!handle)
+    if (!team_handle((team_t *)self, "progress"))
         return NULL;
-    PyThreadState *thread = PyEval_SaveThread();
-    tutti_progress(handle);
-    PyEval_RestoreThread(thread);
-    request_collect();
-    return new_none();
+    advance((team_t *)self);
+    return advance_dropped(NULL, NULL);
 }
 
 PyObject *team_create_ticket(tutti_team_t *handle)
@@ -382,5 +469,7 @@ bool team_open(PyObject *module)
     return team_type && add_methods(collectives_methods) && add_methods(membership_methods) &&
            add_methods(observers_methods) && add_python_method("tutti._shared", "empty") &&
            add_python_method("tutti._shared", "zeros") &&
-           add_python_method("tutti._settings", "set") && PyModule_AddType(module, team_type) == 0;
+           add_python_method("tutti._settings", "set") &&
+           PyModule_AddType(module, team_type) == 0 &&
+           PyModule_AddFunctions(module, team_functions) == 0;
 }

@@ -14,15 +14,19 @@ typedef struct {
     bool records_stacks;
 } job_t;
 
-typedef struct {
+typedef struct team {
     PyObject base;
     tutti_team_t *handle; /* NULL once it has been destroyed */
     int rank, size;
     job_t job;
     PyObject *weak_references;
+    Py_ssize_t runs;                 /* of its requests, until they are collected */
+    struct team *next, **link_to_it; /* among the teams that have a handle */
 } team_t;
 
 extern PyMethodDef collectives_methods[], membership_methods[], observers_methods[];
+/* Functions of the module, on all teams of the process. */
+extern PyMethodDef team_functions[];
 
 bool team_open(PyObject *module);
 

@@ -1,12 +1,10 @@
 """What an observer sees of a call."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self
 
+from tutti import _C
 from tutti._errors import Error, class_of
-
-if TYPE_CHECKING:
-    from tutti._C import Team
 
 Stage = Literal["posted", "started", "ended"]
 STAGES: tuple[Stage, ...] = "posted", "started", "ended"
@@ -36,15 +34,15 @@ class Event(NamedTuple):
 class Observation:
     """The result of Team.observe. The end of a `with` on it removes the observer."""
 
-    def __init__(self, team: "Team", observer: Callable[[Event], object]) -> None:
-        self._team, self._observer = team, observer
+    def __init__(self, team: _C.Team, job: object, observer: Callable[[Event], object]) -> None:
+        self._team, self._job, self._observer = team, job, observer
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if not self._team.destroyed:
-            self._team.unobserve(self._observer)
+        if team := _C.find_team(self._job) if self._team.destroyed else self._team:
+            team.unobserve(self._observer)
 
 
 def tell(observer: Callable[[Event], object], stage: int, status: int, *fields: Any) -> None:

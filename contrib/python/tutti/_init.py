@@ -8,7 +8,7 @@ from contextlib import suppress
 from datetime import timedelta
 from functools import partial
 
-from tutti import _C, _cuda
+from tutti import _C, _cuda, _exit
 from tutti._errors import AbortedError, ArgumentError
 from tutti._settings import Value, lines_of
 
@@ -69,6 +69,8 @@ def init(
     def join(gather: Gather | None) -> _C.Team:
         return _C.join(text, rank or 0, size or 0, gather, ticket, stacks)
 
+    _exit.leave_when_worker_ends()
+    _C.advance_dropped()
     gather = None if allgather is None else partial(gather_bytes, allgather)
     is_main = threading.current_thread() is threading.main_thread()
     world = Joiner(join, gather).run() if is_main else join(gather)

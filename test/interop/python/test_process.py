@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import sys
 import threading
@@ -211,6 +212,37 @@ def test_exit_gives_up_on_a_thread_that_stays_in_an_observer():
             threading.Event().wait(0.01)
         """
     assert script(1, text).stderr == ""
+
+
+WORKERS = """
+import multiprocessing, sys, threading, tutti
+
+def work(rank, ticket):
+    global world
+    world = tutti.init(ticket=ticket, rank=rank, size=2)
+    if rank == 0:
+        threading.Timer(0.1, world.barrier).start()
+        return
+    world.barrier()
+    try:
+        world.barrier()
+    except tutti.PeerLostError as error:
+        print(error)
+
+if __name__ == "__main__":
+    for method in "fork", "forkserver":
+        context, ticket = multiprocessing.get_context(method), tutti.ticket()
+        workers = [context.Process(target=work, args=(rank, ticket)) for rank in range(2)]
+        for step in context.Process.start, context.Process.join:
+            list(map(step, workers))
+        assert [worker.exitcode for worker in workers] == [0, 0]
+"""
+
+
+def test_a_forked_worker_that_returns_leaves_after_its_threads(tmp_path):
+    (tmp_path / "workers.py").write_text(WORKERS)
+    lines = python("workers.py").stdout.splitlines()
+    assert len(lines) == 2 and all(re.search("left|destroyed", line) for line in lines), lines
 
 
 def test_an_uncaught_exception_ends_the_peers_call():

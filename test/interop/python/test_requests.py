@@ -53,6 +53,14 @@ def test_a_dropped_request_keeps_its_arrays_and_its_team_until_it_ends(world):
     world.barrier()
 
 
+def test_a_dropped_request_on_a_dropped_job_ends_in_calls_on_others(alone):
+    for call in alone.progress, tutti.init:
+        world = tutti.init()
+        world.barrier(blocking=False)
+        world = weakref.ref(world)
+        eventually(lambda: (call(), world())[1] is None)  # noqa: B023
+
+
 @job(3)
 def test_persistent_requests_run_many_times_alone_or_in_a_batch(world):
     rank, size = world.rank, world.size
@@ -154,6 +162,16 @@ def test_an_observer_sees_each_stage_until_it_is_removed(world):
     with pytest.raises(tutti.ArgumentError, match="is not an observer"):
         world.unobserve(events.append)
     world.barrier()
+
+
+def test_a_with_removes_the_observer_of_a_team_that_it_has_destroyed(alone):
+    team, events = alone.split(0), []
+    with team.observe(events.append):
+        team.destroy()
+    alone.barrier()
+    assert not events
+    with alone.observe(events.append):
+        alone.destroy()
 
 
 def test_an_observer_outlives_its_team_and_may_drop_another(alone):
