@@ -140,7 +140,8 @@ static const form_t exscan_form = {
     {"exscan", {KEY_X, KEY_OP}, KEY(X), REDUCTION_OPTIONS | KEY(OUT)},
     SHAPE_VECTOR,
     SHAPE_VECTOR,
-    .reduces = true};
+    .reduces = true,
+    .is_exclusive = true};
 DEFINE_METHOD(exscan, o->src, o->dst, o->count, o->type, o->op)
 
 static const form_t reduce_scatter_form = {
@@ -241,7 +242,8 @@ PyMethodDef collectives_methods[] = {
     METHOD(scan, "x, op='sum', *, out=None, ",
            "Gives rank r the reduction over ranks 0 to r, in out or in place."),
     METHOD(exscan, "x, op='sum', *, out=None, ",
-           "Gives rank r the reduction over ranks 0 to r - 1. Rank 0's output is not written."),
+           "Gives rank r the reduction over ranks 0 to r - 1. Rank 0 gets None, and its output is\n"
+           "not written."),
     METHOD(reduce_scatter, "x, op='sum', *, out, ",
            "Reduces x, which has a block for each rank, and gives this rank's block in out."),
     METHOD(allgather, "x, out, ", "Fills out with all ranks' x, in their order, and returns out."),

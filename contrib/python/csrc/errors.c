@@ -35,11 +35,22 @@ PyObject *errors_class(tutti_status_t status)
     return classes[status < 0 && (size_t)-status < COUNT_OF(classes) ? -status : 0];
 }
 
+/* The library has the status of an aborted team for this, though the team is as usable as before.
+ */
+static bool is_reentry(tutti_status_t status)
+{
+    return status == TUTTI_ERR_ABORTED && interpreter_holds_job_lock() &&
+           strstr(tutti_last_error(), "in the middle of another call");
+}
+
 /* The format replaces bytes that are not UTF-8, which a C rank's label may have. */
 PyObject *errors_raise(tutti_status_t status)
 {
     if (interpreter_raise_interruption())
         return NULL;
+    if (is_reentry(status))
+        return PyErr_Format(errors_class(TUTTI_ERR_ARGUMENT),
+                            "an op or observer cannot call Tutti on its own job, which is locked");
     return PyErr_Format(errors_class(status), "%s", tutti_last_error());
 }
 

@@ -87,7 +87,7 @@ static bool acquire_arrays(reader_t *reader)
         if (!array_acquire(&call->dst, out, &purpose, &call->stream))
             return false;
         reader->dst = &call->dst;
-        call->array = out;
+        call->array = form->is_exclusive && call->team->rank == 0 ? NULL : out;
     }
     if (!reads)
         return true;

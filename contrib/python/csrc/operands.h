@@ -25,7 +25,8 @@ typedef struct {
     users_t src_users, dst_users;
     bool reduces;
     bool is_message;
-    bool dst_is_x; /* there is no `out` */
+    bool dst_is_x;     /* there is no `out` */
+    bool is_exclusive; /* rank 0 gets no result */
 } form_t;
 
 typedef struct {
@@ -53,8 +54,8 @@ bool operands_read(operands_t *operands, call_t *call, const form_t *form,
 ALWAYS_INLINE bool operands_read_usual(operands_t *operands, PyObject **result, const form_t *form,
                                        const arguments_t *arguments)
 {
-    if (!form->reduces || form->src != SHAPE_VECTOR || form->dst_users != USED_BY_ALL ||
-        (arguments->given & ~(KEY(OUT) | KEY(OP))) != KEY(X))
+    if (!form->reduces || form->is_exclusive || form->src != SHAPE_VECTOR ||
+        form->dst_users != USED_BY_ALL || (arguments->given & ~(KEY(OUT) | KEY(OP))) != KEY(X))
         return false;
     *result = arguments->values[arguments_have(arguments, KEY_OUT) ? KEY_OUT : KEY_X];
     const ndarray_t *src = numpy_view(arguments->values[KEY_X], NUMPY_C_CONTIGUOUS);

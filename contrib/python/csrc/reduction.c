@@ -10,6 +10,24 @@ _Static_assert(COUNT_OF(op_names) == TUTTI_CUSTOM - TUTTI_SUM, "each built-in op
 
 static PyObject *op_members[COUNT_OF(op_names)], *interned_names[COUNT_OF(op_names)];
 
+/* Python's own functions of these names, which would not work on two arrays. */
+static struct {
+    tutti_op_t op;
+    PyObject *function;
+} builtins[] = {{.op = TUTTI_SUM}, {.op = TUTTI_MIN}, {.op = TUTTI_MAX}};
+
+static bool find_builtins(void)
+{
+    PyObject *module = PyImport_ImportModule("builtins");
+    bool found = module != NULL;
+    for (size_t i = 0; found && i < COUNT_OF(builtins); i++) {
+        builtins[i].function = PyObject_GetAttrString(module, op_names[builtins[i].op - TUTTI_SUM]);
+        found = builtins[i].function != NULL;
+    }
+    Py_XDECREF(module);
+    return found;
+}
+
 bool reduction_open(void)
 {
     for (size_t i = 0; i < COUNT_OF(op_names); i++) {
@@ -18,7 +36,7 @@ bool reduction_open(void)
         if (!interned_names[i])
             return false;
     }
-    return true;
+    return find_builtins();
 }
 
 tutti_op_t reduction_recall_op(const PyObject *op)
@@ -46,8 +64,22 @@ static bool call_function(const reducer_t *reducer, void *out, const char *left,
     return is_good;
 }
 
+/* These two classes promise a team that is as usable as before, and the op's failure aborts it. */
+static void recast_refusal(void)
+{
+    if (!PyErr_ExceptionMatches(errors_class(TUTTI_ERR_ARGUMENT)) &&
+        !PyErr_ExceptionMatches(errors_class(TUTTI_ERR_UNSUPPORTED)))
+        return;
+    PyObject *cause = errors_take();
+    PyErr_Format(errors_class(TUTTI_ERR_ABORTED), "the op raised %R", cause);
+    PyObject *failure = errors_take();
+    PyException_SetCause(failure, cause);
+    errors_restore(failure);
+}
+
 void reduction_fail(reducer_t *reducer)
 {
+    recast_refusal();
     PyObject *type = Py_NewRef(PyErr_Occurred());
     if (interpreter_defer_interruption())
         PyErr_Format(errors_class(TUTTI_ERR_ABORTED), "the op was interrupted by %R", type);
@@ -129,6 +161,8 @@ tutti_status_t reduction_compare_types(tutti_team_t *team, const reducer_t *redu
 static bool find_op(const char *function, PyObject *given, tutti_op_t *op)
 {
     *op = reduction_recall_op(given);
+    for (size_t i = 0; i < COUNT_OF(builtins); i++)
+        *op = given == builtins[i].function ? builtins[i].op : *op;
     if (*op != TUTTI_CUSTOM)
         return true;
     if (!PyUnicode_Check(given))

@@ -9,7 +9,7 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from tutti._arrays import numpy_dtype
-from tutti._errors import ArgumentError, UnsupportedError
+from tutti._errors import AbortedError, ArgumentError, UnsupportedError
 
 
 class Op(enum.StrEnum):
@@ -53,6 +53,20 @@ class Reducer:
         return self.function(left, right)
 
 
+def cast(result: Any, dtype: Any) -> Any:
+    """NumPy would pair the fields of records by their positions."""
+    if result.dtype == dtype or not (dtype.names and result.dtype.names):
+        return result.astype(dtype, casting="same_kind", copy=False)
+    if set(result.dtype.names) != set(dtype.names):
+        raise TypeError(f"the fields {result.dtype.names} are not {dtype.names}")
+    records = importlib.import_module("numpy").zeros(result.shape, dtype)
+    for name in dtype.names:
+        if result.dtype[name].shape != dtype[name].shape:
+            raise TypeError(f"the field {name!r} has another shape")
+        records[name] = cast(result[name], dtype[name].base)
+    return records
+
+
 def layout_of(dtype: Any) -> object:
     """Prints alike for dtypes whose bytes mean the same, under any version of NumPy."""
     if dtype.subdtype:
@@ -78,16 +92,23 @@ def bind(
     if dtype.itemsize == 0:
         raise ArgumentError(f"{call}: x holds {dtype}, which has no bytes to reduce")
 
+    function = reducer.function
+    for builtin, ufunc in (sum, numpy.add), (min, numpy.minimum), (max, numpy.maximum):
+        function = ufunc if function is builtin else function
+
     def apply(left: bytes, right: bytes) -> bytes:
         operands = [
             numpy.frombuffer(one, dtype).reshape(-1, *reducer.shape) for one in (left, right)
         ]
-        result = numpy.asarray(reducer.function(*operands))
+        result = numpy.asarray(function(*operands))
         if result.shape != operands[0].shape:
-            raise ArgumentError(
+            raise AbortedError(
                 f"{call}: op returned the shape {result.shape} for operands of {operands[0].shape}"
             )
-        return bytes(result.astype(dtype, casting="same_kind", copy=False).tobytes())
+        try:
+            return bytes(cast(result, dtype).tobytes())
+        except TypeError as error:
+            raise AbortedError(f"{call}: op returned {result.dtype} for {dtype}: {error}") from None
 
     checksum = 1 + zlib.crc32(ascii(layout_of(dtype)).encode()) // 4
     return apply, dtype.itemsize * math.prod(reducer.shape), checksum, reducer.commutative

@@ -45,10 +45,10 @@ def check_reductions(world, run, count):
         (world.exscan, sum(inputs[:rank]) if rank else None),
     ]:
         x, out = inputs[rank].copy(), np.full(count, GUARD, "float32")
-        assert run(method, x, out=out) is out
+        assert run(method, x, out=out) is (None if expected is None else out)
         assert_array_equal(x, inputs[rank])
         assert_array_equal(out, GUARD if expected is None else expected)
-        assert run(method, x) is x
+        assert run(method, x) is (None if expected is None else x)
         assert_array_equal(x, inputs[rank] if expected is None else expected)
     for root in range(size):
         x = inputs[rank].copy()
@@ -258,12 +258,32 @@ def test_an_op_with_a_wrong_result_is_an_error(world):
     for op, error in [
         (lambda left, right: left.sum(), "op returned the shape"),
         (lambda left, right: left / 2, "Cannot cast"),
-        (lambda left, right: world.barrier(), "tutti_barrier|within|inside|interrupt"),
+        (lambda left, right: world.barrier(), "cannot call Tutti"),
     ]:
         with world.split(0) as team:
-            with pytest.raises((TypeError, tutti.Error), match=error):
+            with pytest.raises(tutti.AbortedError, match=error):
                 team.allreduce(np.ones(4, "int32"), op)
+            assert isinstance(team.error, tutti.AbortedError)
             world.barrier()
+
+
+@job(2)
+def test_pythons_own_functions_are_ops_and_fields_go_by_name(world):
+    for function, expected in (sum, [1, 9]), (min, [0, 4]), (max, [1, 5]):
+        for op in function, tutti.Reducer(function):
+            assert world.allreduce(np.array([world.rank, 5 - world.rank]), op).tolist() == expected
+
+    def add(left, right):
+        return np.rec.fromarrays([left[name] + right[name] for name in "ba"], names=names)
+
+    x, names = np.array([(1, 10)], [("a", "f8"), ("b", "f8")]), "b,a"
+    assert world.allreduce(x, add).tolist() == [(2, 20)]
+    names = "b,c"
+    with world.split(0) as team:
+        world.barrier()
+        with pytest.raises(tutti.AbortedError, match="the fields"):
+            team.allreduce(x, add)
+        world.barrier()
 
 
 def test_calls_keep_no_references(alone):

@@ -1,8 +1,10 @@
 """Calls that go on after they return: requests, callbacks, observers and threads."""
 
 import gc
+import signal
 import sys
 import threading
+import time
 import weakref
 
 import numpy as np
@@ -88,6 +90,33 @@ def test_persistent_requests_run_many_times_alone_or_in_a_batch(world):
     world.barrier()
 
 
+@job(2)
+def test_wait_all_raises_an_ops_exception_only_when_all_have_ended(world):
+    team = world.split(0)
+    world.barrier()
+    failing = team.allreduce(np.ones(1), lambda x, _: x * (1 / world.rank), blocking=False)
+    if world.rank == 0:
+        late = world.recv(x := bytearray(1), blocking=False)
+        with pytest.raises(ZeroDivisionError):
+            tutti.wait_all([failing, late])
+        assert x == b"!"
+    else:
+        eventually(lambda: world.progress() or team.error)
+        time.sleep(0.1)
+        world.send(b"!", 0)
+    world.barrier()
+
+
+@job(1)
+def test_a_signal_handlers_exception_ends_wait_all(world):
+    signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
+    requests = [world.recv(bytearray(1), blocking=False) for _ in range(2)]
+    with pytest.raises(ZeroDivisionError):
+        signal.setitimer(signal.ITIMER_REAL, 0.05)
+        tutti.wait_all(requests)
+    assert not any(request.test() for request in requests)
+
+
 def test_a_persistent_request_refuses_an_array_that_has_been_resized(alone):
     x, out = np.ones(4), np.zeros(4)
     requests = [alone.barrier(persistent=True), alone.allreduce(x, out=out, persistent=True)]
@@ -162,6 +191,18 @@ def test_an_observer_sees_each_stage_until_it_is_removed(world):
     with pytest.raises(tutti.ArgumentError, match="is not an observer"):
         world.unobserve(events.append)
     world.barrier()
+
+
+def test_a_call_from_an_observer_is_refused_and_leaves_the_team_usable(alone):
+    def observer(event):
+        with pytest.raises(tutti.ArgumentError, match="cannot call Tutti"):
+            alone.barrier()
+        stages.append(event.stage)
+
+    stages = []
+    with alone.observe(observer):
+        alone.barrier()
+    assert len(stages) == 3 and alone.error is None
 
 
 def test_a_with_removes_the_observer_of_a_team_that_it_has_destroyed(alone):
