@@ -1,6 +1,7 @@
 #include "arguments.h"
 
 #include "errors.h"
+#include "interpreter.h"
 
 const char *const keyword_names[KEY_COUNT] = {
     [KEY_X] = "x",
@@ -156,12 +157,32 @@ bool arguments_read_number(const arguments_t *arguments, keyword_t key, double *
                               arguments->values[key]);
 }
 
+bool arguments_read_seconds(const char *function, const char *name, PyObject *value, double *result)
+{
+    *result = PyFloat_AsDouble(value);
+    if (!PyErr_Occurred())
+        return true;
+    if (!PyErr_ExceptionMatches(PyExc_TypeError))
+        return false;
+    PyErr_Clear();
+    PyObject *seconds = interpreter_call("tutti._settings", "seconds_of", "(O)", value);
+    if (seconds == Py_None)
+        errors_refuse_type(function, name, "a number or a timedelta", value);
+    else if (seconds)
+        *result = PyFloat_AsDouble(seconds);
+    Py_XDECREF(seconds);
+    return !PyErr_Occurred();
+}
+
 /* To the library, 0 would mean the team's timeout. */
 bool arguments_read_timeout(const arguments_t *arguments, double *result)
 {
-    if (!arguments_read_number(arguments, KEY_TIMEOUT, result))
+    if (!arguments_have(arguments, KEY_TIMEOUT))
+        return true;
+    if (!arguments_read_seconds(arguments->function, "timeout", arguments->values[KEY_TIMEOUT],
+                                result))
         return false;
-    if (!arguments_have(arguments, KEY_TIMEOUT) || *result > 0)
+    if (*result > 0)
         return true;
     return errors_refuse(arguments->function, "timeout is %S, and must be seconds above 0",
                          arguments->values[KEY_TIMEOUT]);

@@ -119,5 +119,9 @@ bool arguments_read_text(const arguments_t *arguments, keyword_t key, const char
 int *arguments_read_ranks(const arguments_t *arguments, keyword_t key, int *count);
 size_t *arguments_read_sizes(const arguments_t *arguments, keyword_t key, int team_size);
 
+/* Reads a number or a timedelta. */
+bool arguments_read_seconds(const char *function, const char *name, PyObject *value,
+                            double *result);
+
 #pragma GCC visibility pop
 #endif

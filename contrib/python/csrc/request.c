@@ -258,8 +258,8 @@ static PyObject *test_method(PyObject *self, PyObject *unused)
 
 static PyObject *wait_for_method(PyObject *self, PyObject *argument)
 {
-    double seconds = PyFloat_AsDouble(argument);
-    if (PyErr_Occurred())
+    double seconds;
+    if (!arguments_read_seconds("wait_for", "seconds", argument, &seconds))
         return NULL;
     if (isnan(seconds)) {
         errors_refuse("wait_for", "the time to wait is not a number");

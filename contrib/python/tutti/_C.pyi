@@ -40,7 +40,7 @@ _Op: TypeAlias = Op | _OpName | Callable[[Any, Any], Any]
 _Result_co = TypeVar("_Result_co", covariant=True)
 
 class _Membership(TypedDict, total=False):
-    timeout: float | None
+    timeout: float | timedelta | None
     label: str | None
 
 class _Data(_Membership, total=False):
@@ -68,10 +68,14 @@ class _MessageRequest(_DataRequest, total=False):
 @final
 class Request(Generic[_Result_co]):
     def wait(self) -> _Result_co: ...
-    def wait_for(self, seconds: float, /) -> bool: ...
+    def wait_for(self, seconds: float | timedelta, /) -> bool: ...
     def test(self) -> bool: ...
     def start(
-        self, *, timeout: float | None = None, stream: object = None, enqueue: bool = False
+        self,
+        *,
+        timeout: float | timedelta | None = None,
+        stream: object = None,
+        enqueue: bool = False,
     ) -> Self: ...
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
@@ -472,7 +476,7 @@ def join(
 def start(
     requests: Iterable[Request[Any]],
     *,
-    timeout: float | None = None,
+    timeout: float | timedelta | None = None,
     stream: object = None,
     enqueue: bool = False,
 ) -> None: ...

@@ -14,6 +14,10 @@ if TYPE_CHECKING:
 Value = str | int | float | timedelta | os.PathLike[str]
 
 
+def seconds_of(value: object) -> float | None:
+    return value.total_seconds() if isinstance(value, timedelta) else None
+
+
 def text_of(value: Value) -> str:
     if isinstance(value, timedelta):
         value = value.total_seconds()

@@ -6,6 +6,7 @@ import sys
 import threading
 import time
 import weakref
+from datetime import timedelta
 
 import numpy as np
 import pytest
@@ -165,6 +166,17 @@ def test_a_callback_sees_the_failure_and_its_own_exception_is_printed(alone, mon
     with pytest.raises(tutti.AbortedError, match=r"inbox.*enough"):
         request.wait()
     assert [type(error) for error in seen] == [tutti.AbortedError]
+
+
+def test_a_timeout_may_be_a_timedelta(alone):
+    brief = timedelta(milliseconds=10)
+    assert not alone.recv(bytearray(1), blocking=False).wait_for(brief)
+    with pytest.raises(tutti.TimeoutError):
+        alone.split(0).recv(bytearray(1), timeout=brief)
+    with pytest.raises(tutti.TimeoutError):
+        alone.split(0).recv(bytearray(1), persistent=True).start(timeout=brief).wait()
+    with pytest.raises(tutti.ArgumentError, match="above 0"):
+        alone.barrier(timeout=-brief)
 
 
 def test_an_open_ended_receive_outlasts_the_timeout(alone):
