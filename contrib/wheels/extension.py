@@ -21,6 +21,7 @@ from typing import Any
 import setuptools
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
+from setuptools.command.editable_wheel import editable_wheel
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parent.parent
@@ -30,6 +31,13 @@ REQUIRED = ["include/tutti.h", "bin/tutti", "lib/libtutti.so.0"]
 # Only a prefix that carry.py has completed has the last two, and the licences.
 COPIED = [*REQUIRED[1:], "lib/tutti/*.so", "lib/tutti/carried/**/*.*", "lib/tutti/etc/ucx/*"]
 LICENCES = "share/doc/tutti/licenses"
+
+# What Tutti's build reads at the top of the tree, the last four of which autogen.sh makes, and what
+# a build in place leaves below it.
+SOURCES = ["LICENSE", "Makefile.am", "README.md", "autogen.sh", "configure.ac"]
+SOURCES += ["build-aux", "contrib", "docs", "examples", "m4", "packaging", "src", "test"]
+SOURCES += ["Makefile.in", "aclocal.m4", "config.h.in", "configure"]
+BUILT = ["*.o", "*.lo", "*.la", ".libs", ".deps", ".dirstamp", "__pycache__"]
 
 C = ("CC", "cc", "CFLAGS", "-std=gnu11")
 CXX = ("CXX", "c++", "CXXFLAGS", "-std=c++20")
@@ -48,11 +56,25 @@ def run(command: Sequence[str | Path], failure: str, folder: Path | None = None)
         sys.exit(f"{failure}: {error}. docs/install.md lists what a build needs.")
 
 
+def copy_sources(folder: Path) -> Path:
+    """configure refuses a tree that is configured in place, or has a space in its path. The copies
+    keep their times, or make would want the Autotools."""
+    folder.mkdir()
+    for path in (ROOT / name for name in SOURCES):
+        if path.is_dir():
+            unwanted = shutil.ignore_patterns(*BUILT)
+            shutil.copytree(path, folder / path.name, symlinks=True, ignore=unwanted)
+        elif path.exists():
+            shutil.copy2(path, folder)
+    return folder
+
+
 def build_tutti(folder: Path, options: Sequence[str]) -> Path:
-    if not (ROOT / "configure").exists():
-        run([ROOT / "autogen.sh"], "Tutti's autogen.sh failed")
+    copy = copy_sources(folder / "sources")
+    if not (copy / "configure").exists():
+        run([copy / "autogen.sh"], "Tutti's autogen.sh failed")
     prefix = folder / "prefix"
-    configure = [f"{ROOT}/configure", "CFLAGS=-O2", f"--prefix={prefix}", f"--libdir={prefix}/lib"]
+    configure = [f"{copy}/configure", "CFLAGS=-O2", f"--prefix={prefix}", f"--libdir={prefix}/lib"]
     run([*configure, *options], "Tutti's configure failed", folder)
     run(["make", f"-j{len(os.sched_getaffinity(0))}", "install"], "Tutti does not build", folder)
     return prefix
@@ -142,6 +164,24 @@ class Wheel(bdist_wheel):
         shutil.copy(ROOT / "LICENSE", folder)
         if (carried := self.get_finalized_command("build_ext").prefix / LICENCES).exists():
             shutil.copytree(carried, folder, dirs_exist_ok=True)
+        declare_licences(Path(wheelfile_base, "METADATA"), folder, carried.exists())
+
+
+def declare_licences(metadata: Path, folder: Path, carries_others: bool) -> None:
+    files = sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    addition = " AND LicenseRef-carried-libraries" if carries_others else ""
+    addition += "".join(f"\nLicense-File: {file}" for file in files)
+    text = metadata.read_text("utf-8")
+    text = re.sub(r"(?m)^License-Expression: .*", lambda line: line[0] + addition, text, count=1)
+    metadata.write_text(text, "utf-8")
+
+
+class EditableWheel(editable_wheel):
+    def run(self) -> None:
+        sys.exit(
+            f"{self.distribution.get_name()} cannot be installed as editable, since the library "
+            "is built into the package; install it without -e."
+        )
 
 
 def setup(package: str, sources: str, build: type[Build], abi3: str = "", **metadata: Any) -> None:
@@ -151,7 +191,7 @@ def setup(package: str, sources: str, build: type[Build], abi3: str = "", **meta
     with tempfile.TemporaryDirectory() as folder:
         setuptools.setup(
             ext_modules=[setuptools.Extension(f"{package}._C", files, py_limited_api=bool(abi3))],
-            cmdclass={"build_ext": build, "bdist_wheel": Wheel},
+            cmdclass={"build_ext": build, "bdist_wheel": Wheel, "editable_wheel": EditableWheel},
             options={"build": {"build_base": folder}, "bdist_wheel": {"py_limited_api": abi3}},
             **metadata,
         )

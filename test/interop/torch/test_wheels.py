@@ -118,6 +118,10 @@ def test_every_carried_library_has_its_licence(wheels, package):
     for library in carried:
         (origin,) = [name for name, start in ORIGINS.items() if re.match(f"lib({start})", library)]
         assert b"copyright" in texts[origin].lower(), library
+    metadata = importlib.metadata.metadata(package)
+    assert metadata["License-Expression"] == "BSD-3-Clause AND LicenseRef-carried-libraries"
+    paths = [name.partition(".dist-info/licenses/")[2] for name in wheel.namelist()]
+    assert set(metadata.get_all("License-File")) == set(filter(None, paths))
     has_cuda = f"{package}/tutti/lib/tutti/tutti_cuda.so" in wheel.namelist()
     assert (b"NVIDIA" in texts.get("cuda", b"")) == has_cuda
 
@@ -289,6 +293,23 @@ def test_pip_builds_a_package_with_the_machines_own_compiler(shell):
     command = [shell.folder / "bin/tutti", "run", "-n", 2, sys.executable, "-c"]
     done = run(*command, AS_HOSTS + ALLREDUCE + PRINT_LIBRARIES, PYTHONPATH=str(shell.folder))
     assert loaded(done, "libtutti") == {shell.folder / "tutti/tutti/lib/libtutti.so.0"}
+
+
+def test_an_editable_install_is_refused(tmp_path):
+    command = [sys.executable, "-m", "pip", "install", "--no-build-isolation", "--prefix", tmp_path]
+    said = run(*command, "-e", SOURCE / "contrib/python", status=1).stderr
+    assert "tutti cannot be installed as editable" in said
+
+
+def test_pip_configures_a_copy_of_a_tree_that_configure_would_refuse(tmp_path):
+    """configure checks the tree before the compiler, and a bad one saves the test a build."""
+    tree = tmp_path / "a space"
+    shutil.copytree(SOURCE, tree, ignore=shutil.ignore_patterns(".*", "build-[!a]*", "*.cache"))
+    (tree / "config.status").touch()
+    command = [sys.executable, "-m", "pip", "wheel", "--no-build-isolation", "-w", tmp_path]
+    variables = {"PYTHON_TUTTI_PREFIX": "", "PYTHON_TUTTI_CONFIGURE": "CC=false"}
+    said = run(*command, tree / "contrib/python", status=1, **variables).stderr
+    assert "C compiler cannot create executables" in said
 
 
 def test_a_prefix_without_tutti_is_named(tmp_path):
