@@ -77,11 +77,12 @@ def test_groups_inherit_the_default_groups_policy_and_not_the_variables(me):
 
 @job(2, joins=False)
 def test_the_timeout_in_the_environment_wins(me):
-    os.environ["TUTTI_TIMEOUT"] = "1.5s"
+    os.environ["TUTTI_TIMEOUT"] = "2.5s"
+    me.meet()
     me.join(timeout=600)
     group = dist.new_group(timeout=timedelta(hours=1))
     group.set_timeout(timedelta(hours=2))
-    with pytest.raises(dist.DistBackendError, match=r"timed out on rank . after 1.5 s"):
+    with pytest.raises(dist.DistBackendError, match=r"timed out on rank . after 2.5 s"):
         total(1, (None, group)[me.rank])
     me.meet()
 
@@ -91,6 +92,7 @@ def test_the_timeout_in_the_environment_wins(me):
 def test_a_monitored_barrier_names_who_did_not_come(me, wait_all_ranks):
     group = dist.group.WORLD
     group.monitored_barrier(timedelta(seconds=60))
+    me.meet()
     blame = "Ranks 1, 3 failed" if wait_all_ranks else "Rank 1 failed"
     if me.rank == 0:
         until(lambda: me.store.check(["came"]))
@@ -179,9 +181,9 @@ def test_errors_name_the_group_and_the_label(me):
         (None, "the default process group: "),
     ]
     for group, words in cases:
+        dist.barrier(group)
         me.meet()
         if dist.get_rank(group) >= 0:
-            dist.barrier(group)
             with pytest.raises(dist.DistBackendError, match=words), torch_tutti.label("größe"):
                 dist.all_reduce(torch.ones(1 + me.rank), group=group)
 

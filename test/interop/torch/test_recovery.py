@@ -129,6 +129,8 @@ def test_a_newcomer_takes_the_place_of_a_lost_rank(me, device):
 
 @job(2)
 def test_ctrl_c_ends_an_agreement(me):
+    assert torch_tutti.agree(True)
+    me.meet()
     if me.rank == 0:
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
@@ -144,12 +146,12 @@ def test_a_process_cannot_queue_twice(me):
         dist.init_process_group("tutti", store=me.store, rank=0, world_size=1)
         me.store.set("ticket", torch_tutti.ticket())
     else:
-        ticket = me.store.get("ticket").decode()
+        ticket, join = me.store.get("ticket").decode(), torch_tutti.join
         threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
         with pytest.raises(KeyboardInterrupt):
-            torch_tutti.join(ticket)
+            join(ticket)
         with pytest.raises(RuntimeError, match="still under way"):
-            torch_tutti.join(ticket)
+            join(ticket)
     me.meet()
 
 
