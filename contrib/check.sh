@@ -210,12 +210,20 @@ make_torch() {
     check "the wheels build" build_wheels && check "the wheels install" install_wheels
 }
 
-# Apart, since the first forks its ranks, and the second may have started JAX's threads.
+test_packages() {
+    tap pytest_as_tap "$torch_python" "$@" --prefix "$work/prefix" --peers "$cache"
+}
+
+# Whole programs run beside the rest. The folders stay apart, since the first forks its ranks, and
+# the second may have started JAX's threads.
 test_torch() {
-    local package
-    for package in torch python; do
-        tap pytest_as_tap "$torch_python" "test/interop/$package" --prefix "$work/prefix" --peers "$cache"
-    done
+    local programs=(test/interop/torch/test_{package,wheels}.py) lane
+    test_packages "${programs[@]}" >"$work/programs.tap" &
+    lane=$!
+    test_packages test/interop/torch "${programs[@]/#/--ignore=}"
+    test_packages test/interop/python
+    wait "$lane"
+    cat "$work/programs.tap"
 }
 
 make_address() {

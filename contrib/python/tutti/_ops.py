@@ -3,7 +3,6 @@
 import enum
 import importlib
 import math
-import zlib
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -110,5 +109,5 @@ def bind(
         except TypeError as error:
             raise AbortedError(f"{call}: op returned {result.dtype} for {dtype}: {error}") from None
 
-    checksum = 1 + zlib.crc32(ascii(layout_of(dtype)).encode()) // 4
+    checksum = 1 + int.from_bytes(ascii(layout_of(dtype)).encode(), "big") % (2**30 - 35)  # a prime
     return apply, dtype.itemsize * math.prod(reducer.shape), checksum, reducer.commutative

@@ -59,6 +59,8 @@ def test_ddp_with_hooks_under_the_profiler(me, device):
         (None, default_hooks.fp16_compress_hook, 1e-3),
         (power, powerSGD_hook.powerSGD_hook, 1e-3),
     ):
+        if state and device == "cpu" and torch.cuda.is_available():
+            continue  # PyTorch's hook would ask CUDA to synchronise the CPU
         model = DistributedDataParallel(
             make_model(device), gradient_as_bucket_view=True, find_unused_parameters=not hook
         )
