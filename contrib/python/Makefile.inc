@@ -25,8 +25,13 @@ EXTRA_DIST += \
     contrib/python/csrc/request.h \
     contrib/python/csrc/shared.c \
     contrib/python/csrc/shared.h \
-    contrib/python/csrc/stacks.c \
     contrib/python/csrc/stacks.h \
+    contrib/python/csrc/stacks_caller.c \
+    contrib/python/csrc/stacks_internal.h \
+    contrib/python/csrc/stacks_origins.c \
+    contrib/python/csrc/stacks_present.c \
+    contrib/python/csrc/stacks_reader.c \
+    contrib/python/csrc/stacks_text.c \
     contrib/python/csrc/start.c \
     contrib/python/csrc/team.c \
     contrib/python/csrc/team.h \

@@ -57,8 +57,9 @@ class Build(extension.Build):
         unit = self.work / "backend.cpp"
         unit.write_text("".join(f'#include "{source}"\n' for source in sources))
         flags = [f"-isystem{folder}" for folder in torch["include"]]
+        stacks = sorted(extension.ROOT.glob("contrib/python/csrc/stacks_*.c"))
         return [
-            self.compile(extension.C, extension.ROOT / "contrib/python/csrc/stacks.c"),
+            *(self.compile(extension.C, source) for source in stacks),
             self.compile(extension.CXX, unit, f"-D_GLIBCXX_USE_CXX11_ABI={torch['abi']}", *flags),
             # A manylinux wheel may need no library from outside. As an auxiliary, the one that
             # `import torch` has loaded serves the extension, and so do those that it needs.
