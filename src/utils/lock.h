@@ -59,6 +59,15 @@ static inline void lock_release(lock_t *lock)
     pthread_mutex_unlock(&lock->mutex);
 }
 
+static inline void condition_init_monotonic(pthread_cond_t *condition)
+{
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(condition, &monotonic);
+    pthread_condattr_destroy(&monotonic);
+}
+
 /* The deadline, on the condition's clock, may be NULL. */
 static inline void lock_wait(lock_t *lock, pthread_cond_t *condition,
                              const struct timespec *deadline)

@@ -29,11 +29,7 @@ writer_t *writer_create(const char *thread_name, int capacity)
     writer->writing_since = INFINITY;
     list_init(&writer->queue);
     pthread_mutex_init(&writer->lock.mutex, NULL);
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&writer->changed, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    condition_init_monotonic(&writer->changed);
     return writer;
 }
 

@@ -131,11 +131,7 @@ static present_stack_t *create(tutti_stack_writer_t *writer, void *arg)
     stack->references = 1;
     stack->wake_fd = -1;
     pthread_mutex_init(&stack->lock.mutex, NULL);
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&stack->run_ended, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    condition_init_monotonic(&stack->run_ended);
     return stack;
 }
 

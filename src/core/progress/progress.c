@@ -18,12 +18,8 @@ tutti_status_t progress_create(context_t *context, const progress_hooks_t *hooks
         list_init(&progress->queues[queue].list);
     list_init(&progress->callbacks);
     timers_init(&progress->timers, clock_seconds());
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&progress->woken, &monotonic);
-    pthread_cond_init(&progress->work_for_thread, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    condition_init_monotonic(&progress->woken);
+    condition_init_monotonic(&progress->work_for_thread);
     return TUTTI_OK;
 }
 

@@ -20,6 +20,7 @@
 #include "utils/assertion.h"
 #include "utils/basics.h"
 #include "utils/caller.h"
+#include "utils/lock.h"
 #include "utils/thread.h"
 
 #define ROUND_SECONDS 0.1
@@ -136,11 +137,7 @@ bool janitor_outlives_jobs(void)
 
 __attribute__((constructor)) static void use_monotonic_clock(void)
 {
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&changed, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    condition_init_monotonic(&changed);
 }
 
 /* With the lock. False once the deadline has passed. */
