@@ -142,12 +142,17 @@ def test_ctrl_c_ends_an_agreement(me):
 
 @job(2, joins=False)
 def test_a_process_cannot_queue_twice(me):
+    def interrupt_in_the_queue():
+        until(lambda: "waiting in the queue" in (me.folder / "1.log").read_text())
+        os.kill(os.getpid(), signal.SIGINT)
+
     if me.rank == 0:
         dist.init_process_group("tutti", store=me.store, rank=0, world_size=1)
         me.store.set("ticket", torch_tutti.ticket())
     else:
         ticket, join = me.store.get("ticket").decode(), torch_tutti.join
-        threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGINT)).start()
+        os.environ["TUTTI_LOG_LEVEL"] = "info"
+        threading.Thread(target=interrupt_in_the_queue).start()
         with pytest.raises(KeyboardInterrupt):
             join(ticket)
         with pytest.raises(RuntimeError, match="still under way"):
