@@ -76,6 +76,7 @@ EXTRA_DIST += \
     test/interop/late_calls.c \
     test/interop/launching.py \
     test/interop/mpi_collectives.c \
+    test/interop/mpis.py \
     test/interop/python/conftest.py \
     test/interop/python/ranks.py \
     test/interop/python/test_arrays.py \
