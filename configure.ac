@@ -43,6 +43,7 @@ TUTTI_CHECK_HWLOC
 TUTTI_CHECK_UCX
 TUTTI_CHECK_PMIX
 TUTTI_CHECK_UCC_ABI
+TUTTI_CHECK_MPI
 TUTTI_CHECK_CUDA
 TUTTI_CHECK_NCCL
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [have_cmocka=yes],
@@ -72,6 +73,7 @@ AC_DEFINE_UNQUOTED([BUILD_TEAM_LIBS], ["$team_libs"], [For tutti info.])
 AC_DEFINE_UNQUOTED([BUILD_UCX], ["$ucx_summary"], [For tutti info.])
 AC_DEFINE_UNQUOTED([BUILD_HWLOC], ["$hwloc_summary"], [For tutti info.])
 AC_DEFINE_UNQUOTED([BUILD_PMIX], ["$pmix_summary"], [For tutti info.])
+AC_DEFINE_UNQUOTED([BUILD_MPI], ["${mpi_abis:-no}"], [For tutti info.])
 AC_DEFINE_UNQUOTED([BUILD_CUDA], ["$cuda_summary"], [For tutti info.])
 AC_CONFIG_FILES([Makefile tutti.pc:packaging/tutti.pc.in TuttiConfig.cmake:packaging/TuttiConfig.cmake.in
     TuttiConfigVersion.cmake:packaging/TuttiConfigVersion.cmake.in])
@@ -88,6 +90,7 @@ Tutti $PACKAGE_VERSION
   PMIx             $pmix_summary
   CUDA             $cuda_summary
   NCCL             $nccl_summary
+  MPI layers       $mpi_summary
   libucc.so.1      $ucc_summary
   cmocka           $have_cmocka
 

@@ -58,7 +58,7 @@ build_library() {
     say "Building the library"
     rm -rf "$prefix"
     build_in "$folder/library" --prefix="$prefix" --libdir="$prefix/lib" --with-ucx="$tools" --with-hwloc="$tools" \
-        CC="$CC" CFLAGS="-O2 ${CFLAGS:-}" NVCCFLAGS="$nvcc_flags" "${options[@]}"
+        --without-mpi CC="$CC" CFLAGS="-O2 ${CFLAGS:-}" NVCCFLAGS="$nvcc_flags" "${options[@]}"
     make -s -C "$folder/library" install LIBTOOLFLAGS=--silent >/dev/null
     # shellcheck disable=SC2016 # make expands it
     [ ! -f "$prefix/lib/tutti/tutti_cuda.so" ] ||

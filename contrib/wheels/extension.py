@@ -75,7 +75,7 @@ def build_tutti(folder: Path, options: Sequence[str]) -> Path:
         run([copy / "autogen.sh"], "Tutti's autogen.sh failed")
     prefix = folder / "prefix"
     configure = [f"{copy}/configure", "CFLAGS=-O2", f"--prefix={prefix}", f"--libdir={prefix}/lib"]
-    run([*configure, *options], "Tutti's configure failed", folder)
+    run([*configure, "--without-mpi", *options], "Tutti's configure failed", folder)
     run(["make", f"-j{len(os.sched_getaffinity(0))}", "install"], "Tutti does not build", folder)
     return prefix
 

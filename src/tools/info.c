@@ -91,11 +91,15 @@ static void print_lib(const tutti_lib_report_t *lib, void *arg)
 
 static void print_build(printer_t *printer)
 {
-    const char *const facts[][2] = {
-        {"version", tutti_version()}, {"compiler", __VERSION__},
-        {"built", BUILD_TEAM_LIBS},   {"ucx", BUILD_UCX},
-        {"hwloc", BUILD_HWLOC},       {"pmix", BUILD_PMIX},
-        {"cuda", BUILD_CUDA},         {"reductions", tutti_inspect_reductions()}};
+    const char *const facts[][2] = {{"version", tutti_version()},
+                                    {"compiler", __VERSION__},
+                                    {"built", BUILD_TEAM_LIBS},
+                                    {"ucx", BUILD_UCX},
+                                    {"hwloc", BUILD_HWLOC},
+                                    {"pmix", BUILD_PMIX},
+                                    {"mpi", BUILD_MPI},
+                                    {"cuda", BUILD_CUDA},
+                                    {"reductions", tutti_inspect_reductions()}};
     buffer_t *out = &printer->out;
     buffer_print(out, printer->json ? "{" : "Tutti\n");
     for (size_t i = 0; i < COUNT_OF(facts); i++) {
