@@ -90,6 +90,7 @@ EXTRA_DIST += \
     test/interop/test_clusters.py \
     test/interop/test_launchers.py \
     test/interop/test_mpi.py \
+    test/interop/test_mpirun.py \
     test/interop/test_pmi.py \
     test/interop/test_restarts.py \
     test/interop/torch/jobs.py \

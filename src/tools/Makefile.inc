@@ -26,7 +26,13 @@ tutti_SOURCES = \
     src/tools/launch.c \
     src/tools/launch.h \
     src/tools/main.c \
-    src/tools/mpirun.c \
+    src/tools/mpirun/launcher.c \
+    src/tools/mpirun/launcher.h \
+    src/tools/mpirun/line.c \
+    src/tools/mpirun/line.h \
+    src/tools/mpirun/mpirun.c \
+    src/tools/mpirun/variables.c \
+    src/tools/mpirun/variables.h \
     src/tools/network.c \
     src/tools/network.h \
     src/tools/output.c \
