@@ -14,12 +14,19 @@ needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nv
         ("--with-ucx=/nonexistent", "libucx-dev"),
         ("--with-hwloc=/nonexistent", "libhwloc-dev"),
         ("--with-cuda=/nonexistent", "nvidia-cuda-toolkit"),
+        ("--with-mpi=/nonexistent", "no /nonexistent/include/mpi.h"),
         ("--with-team-libs=shm,verbs", "verbs"),
         pytest.param("--with-cuda-arch=30,90", "cannot build for sm_30", marks=needs_nvcc),
     ],
 )
 def test_configure_names_what_is_missing(shell, source, option, named):
     assert named in shell.run(source / "configure", option, status=1).stderr
+
+
+def test_configure_takes_one_mpi_of_each_abi(shell, source, peer):
+    option = f"--with-mpi={peer('openmpi')},{peer('mpich')},{peer('intelmpi')}"
+    said = shell.run(source / "configure", option, status=1).stderr
+    assert re.search("MPICH 5.* and Intel MPI .* have the same ABI", said)
 
 
 @needs_nvcc
