@@ -57,7 +57,9 @@ cuda_options=(--without-cuda)
 
 make_main() {
     install_openmpi
-    check "the build, with warnings as errors" build main "${cuda_options[@]}" --with-ucc-abi="$cache/openmpi" &&
+    install_mpich
+    check "the build, with warnings as errors" build main "${cuda_options[@]}" --with-ucc-abi="$cache/openmpi" \
+        --with-mpi="$cache/openmpi,$cache/mpich" &&
         check "make install" make -s -C "$work/main" install
 }
 
@@ -75,14 +77,27 @@ tidy_each() {
 }
 
 python_c='^contrib/\(python\|wheels\)/'
+mpi_c='^contrib/mpi/'
+
+# make_variables NAME...: their values in the main build.
+make_variables() {
+    make -s -C "$work/main" --eval "values: ; @echo $(printf "\$(%s) " "$@")" values
+}
 
 tidy_c() {
     local flags unbuilt='^$'
     command -v nvcc >/dev/null || unbuilt='cuda\|nccl'
-    # shellcheck disable=SC2016 # make expands them
-    flags=$(make -s -C "$work/main" --eval 'flags: ; @echo $(TEST_CPPFLAGS) $(UCX_CPPFLAGS) $(CUDA_CPPFLAGS) $(PMIX_CPPFLAGS) $(UCC_CPPFLAGS)' flags)
+    flags=$(make_variables TEST_CPPFLAGS UCX_CPPFLAGS CUDA_CPPFLAGS PMIX_CPPFLAGS UCC_CPPFLAGS)
     # shellcheck disable=SC2086 # a list of flags
-    sources '\.c' | grep -v "$unbuilt\|$python_c" | tidy_each -I"$work/main" -Itest/unit $flags
+    sources '\.c' | grep -v "$unbuilt\|$python_c\|$mpi_c" | tidy_each -I"$work/main" -Itest/unit $flags
+}
+
+# tidy_mpi_c ABI: handles are pointers in one ABI and integers in another, so the findings differ.
+tidy_mpi_c() {
+    local flags
+    flags=$(make_variables "MPI_$1_CPPFLAGS")
+    # shellcheck disable=SC2086 # a list of flags
+    sources '\.c' | grep "$mpi_c" | tidy_each -D_GNU_SOURCE -Isrc/api -Icontrib/mpi $flags
 }
 
 tidy_python_c() {
@@ -112,6 +127,8 @@ make_lint() {
     check mypy "$python" -m mypy contrib examples
     check "mypy on the second setup.py" "$python" -m mypy contrib/python/setup.py
     check "clang-tidy on C" tidy_c
+    check "clang-tidy on the layer for Open MPI" tidy_mpi_c OPENMPI
+    check "clang-tidy on the layer for MPICH" tidy_mpi_c MPICH
     install_torch
     check "clang-tidy on the Python packages' C" tidy_python_c
     check "clang-tidy on C++" tidy_cxx
@@ -180,7 +197,6 @@ test_cuda() {
 
 make_tools() {
     install_torch
-    conda_environment mpich mpich
     [ "$(uname -m)" != x86_64 ] || install_intelmpi
 }
 
@@ -227,7 +243,7 @@ test_torch() {
 }
 
 make_address() {
-    check "the build with clang and its sanitizers" build address --without-cuda --enable-assertions CC=clang \
+    check "the build with clang and its sanitizers" build address --without-cuda --without-mpi --enable-assertions CC=clang \
         CFLAGS="-O0 -g1 -fsanitize=address,undefined,fuzzer-no-link -fno-sanitize-coverage=trace-cmp -fno-sanitize-recover=all" &&
         check "the fuzzers' build" make -s -C "$work/address" -j "$(nproc)" test/run_fuzz
 }
@@ -256,7 +272,7 @@ test_address() {
 }
 
 make_thread() {
-    check "the build of shm alone, with ThreadSanitizer" build thread --with-team-libs=shm --enable-assertions \
+    check "the build of shm alone, with ThreadSanitizer" build thread --with-team-libs=shm --without-mpi --enable-assertions \
         CFLAGS="-O1 -g1 -fsanitize=thread -Wno-tsan"
 }
 
@@ -281,7 +297,7 @@ make_arm() {
         return
     fi
     check "the libraries for aarch64" install_arm_libraries "$system" &&
-        check "the cross-build for aarch64" build arm --host=aarch64-linux-gnu --without-cuda --without-pmix \
+        check "the cross-build for aarch64" build arm --host=aarch64-linux-gnu --without-cuda --without-mpi --without-pmix \
             PKG_CONFIG_LIBDIR=/nonexistent CMOCKA_CFLAGS=-I. CMOCKA_LIBS=-lcmocka CFLAGS=-O1 \
             CPPFLAGS="-isystem $system/usr/include -isystem $system/usr/include/aarch64-linux-gnu" \
             LDFLAGS="-L$libraries -Wl,--allow-shlib-undefined" &&
@@ -298,7 +314,7 @@ test_dist() {
     fi
     check "make distcheck" env JOBS="--quick /tcp/" NVCCFLAGS="-ccbin g++" CXXFLAGS=-O0 \
         make -s -C "$work/main" -j "$(nproc)" distcheck TESTS=test/run_jobs \
-        DISTCHECK_CONFIGURE_FLAGS="--with-ucx=$cache/openmpi --with-team-libs=$libs $cuda CFLAGS=-O0"
+        DISTCHECK_CONFIGURE_FLAGS="--with-ucx=$cache/openmpi --with-team-libs=$libs $cuda --without-mpi CFLAGS=-O0"
 }
 
 # ---- Running them ----
@@ -366,7 +382,7 @@ for stage; do
     [[ " ${all_stages[*]} " = *" $stage "* ]] || die "\"$stage\" is not a stage; see the head of this script"
 done
 packages=(libcmocka-dev clang libclang-rt-dev clang-format clang-tidy shellcheck iproute2 nftables strace procps
-    valgrind hpcc spin abigail-tools cmake man-db locales)
+    valgrind hpcc spin abigail-tools cmake man-db locales libopenmpi-dev openmpi-bin gfortran)
 [ "$(uname -m)" != x86_64 ] || packages+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
 install_packages "${build_packages[@]}" "${packages[@]}"
 install_python ruff==0.14.0 mypy==1.18.2 pytest==8.4.2 pyyaml py-rattler mpi4py

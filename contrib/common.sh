@@ -64,6 +64,10 @@ install_openmpi() {
     conda_environment openmpi openmpi=5.0.11 ucc ucx libhwloc
 }
 
+install_mpich() {
+    conda_environment mpich mpich=5.0.2
+}
+
 # Intel MPI exists only for x86-64.
 install_intelmpi() {
     local folder=$cache/intelmpi packages=(impi-rt==2021.18.1 impi-devel==2021.18.1)
