@@ -13,6 +13,7 @@ from pathlib import Path
 
 from contenders import (
     HERE,
+    MPIS,
     TUTTI,
     Contender,
     beside_the_floor,
@@ -21,7 +22,7 @@ from contenders import (
     on_one_gpu,
     on_one_host,
     tutti_with,
-    under_open_mpi,
+    under_mpi,
 )
 from points import COLLECTIVES, Point, points_of, size_list, size_of
 from report import report
@@ -48,7 +49,13 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--hosts", type=int, default=1, help="network namespaces; needs root")
     parser.add_argument("--two-links", default="", metavar="RATE", help="of 400mbit each, say")
     parser.add_argument("--gpu", choices=["back-to-back", "kernel-between"], help="allreduce there")
-    parser.add_argument("--mpi", action="store_true", help="Tutti as Open MPI's UCC")
+    parser.add_argument(
+        "--mpi",
+        nargs="?",
+        const="openmpi",
+        choices=MPIS,
+        help="one program of that MPI (default: openmpi), with and without Tutti",
+    )
     parser.add_argument("--fast-wire", action="store_true", help="UCX's shared memory, for RDMA")
     parser.add_argument("--floor", action="store_true", help="beside a bare allreduce of 2 ranks")
     parser.add_argument("--start-up", action="store_true", help="time joining and leaving a job")
@@ -116,9 +123,12 @@ def choose_contenders(arguments: argparse.Namespace) -> list[Contender]:
         contenders = between_hosts(
             arguments.work, arguments.peers, arguments.ranks, arguments.hosts
         )
+    elif arguments.mpi and not (arguments.floor or arguments.fast_wire):
+        contenders = under_mpi(
+            arguments.work, arguments.peers, arguments.ranks, MPIS[arguments.mpi]
+        )
     else:
-        layout = under_open_mpi if arguments.mpi else on_one_host
-        layout = beside_the_floor if arguments.floor else layout
+        layout = beside_the_floor if arguments.floor else on_one_host
         layout = on_a_fast_wire if arguments.fast_wire else layout
         contenders = layout(arguments.work, arguments.peers, arguments.ranks)
     if arguments.against:
@@ -151,7 +161,8 @@ def main() -> None:
         results = measure(contenders, arguments.ranks, plan, arguments.rounds, arguments.patience)
     if arguments.save:
         save(results, arguments.save)
-    report(results, arguments.every_peer or not has_ways(arguments))
+    usual = MPIS[arguments.mpi].usual if arguments.mpi else []
+    report(results, arguments.every_peer or not has_ways(arguments), usual)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,8 @@
 
 import os
 import platform
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -89,12 +91,27 @@ def on_one_host(work: Path, peers: Path, ranks: int) -> list[Contender]:
     ]
 
 
-def under_open_mpi(work: Path, peers: Path, ranks: int) -> list[Contender]:
-    """One MPI program, with Tutti, UCC or Open MPI's own collectives under it."""
-    plain, ucc, *others = open_mpi_peers(work, peers, ranks)
-    preload = f"LD_PRELOAD={work}/prefix/lib/tutti/ucc/libucc.so.1"
-    tutti = Contender(TUTTI, [*ucc.command[:-1], "-x", preload, ucc.command[-1]])
-    return [tutti, plain, ucc, *others]
+@dataclass
+class Mpi:
+    title: str
+    set_ups: Callable[[Path, Path, int], list[Contender]]  # the plain one first
+    usual: list[str]  # the set-ups that a user would otherwise run
+
+
+MPIS = {
+    "openmpi": Mpi("Open MPI", open_mpi_peers, ["Open MPI", "OMPI + UCC"]),
+    "mpich": Mpi("MPICH", mpich_peers, ["MPICH"]),
+    "intelmpi": Mpi("Intel MPI", intel_peers, ["Intel MPI"]),
+}
+
+
+def under_mpi(work: Path, peers: Path, ranks: int, mpi: Mpi) -> list[Contender]:
+    """One MPI program, with and without Tutti's layer. Its report shows that the layer served."""
+    set_ups = mpi.set_ups(work, peers, ranks)
+    if not set_ups:
+        sys.exit(f"{mpi.title} cannot be timed with {ranks} ranks on this machine")
+    layer = [f"LD_PRELOAD={work}/prefix/lib/tutti/mpi/libtutti-mpi.so", "MPI_TUTTI_REPORT=1"]
+    return [tutti_with(set_ups[0], TUTTI, layer), *set_ups]
 
 
 def beside_the_floor(work: Path, peers: Path, ranks: int) -> list[Contender]:

@@ -25,15 +25,16 @@ def fastest_peer_cells(series: Series, point: Point) -> list[str]:
     return [fastest, time_cell(times[fastest])]
 
 
-def print_points(series: Series, every_peer: bool) -> None:
+def print_points(series: Series, shown: list[str]) -> None:
+    """Prints the times of those `shown`, or else Tutti's and the fastest peer's."""
     ours = [name for name in series.contenders if name in OURS]
-    timed = series.contenders if every_peer else ours
-    fastest = [] if every_peer else ["fastest peer", "its time"]
+    timed = shown or ours
+    fastest = [] if shown else ["fastest peer", "its time"]
     rows = [["", "bytes", *timed, *fastest, *(f"x {name}" for name in ours), "timings"]]
     for point, times in series.times.items():
         row = [point.collective, str(point.size)]
         row += [time_cell(series.median(point, name)) for name in timed]
-        row += [] if every_peer else fastest_peer_cells(series, point)
+        row += [] if shown else fastest_peer_cells(series, point)
         row += [cell(series.ratio(point, name)) for name in ours]
         if any(times.values()):
             rows.append([*row, str(min(len(times[name]) for name in [TUTTI, *series.peers]))])
@@ -43,8 +44,8 @@ def print_points(series: Series, every_peer: bool) -> None:
         print("  ".join(text.rjust(width) for text, width in zip(row, widths, strict=True)))
 
 
-def print_summary(series: Series) -> None:
-    print(series)
+def print_summary(series: Series, title: str) -> None:
+    print(title)
     for name in series.contenders:
         if name not in OURS or not (points := series.points_of(name)):
             continue
@@ -56,10 +57,16 @@ def print_summary(series: Series) -> None:
         print(f"  {TITLES.get(name, name)}: {figures}, {len(ratios)} of {len(points)} points")
 
 
-def report(results: Results, every_peer: bool) -> None:
+def report(results: Results, every_peer: bool, usual: list[str]) -> None:
+    """If some peers are named as the usual ones, the ratios are to those."""
     all_series = results.series()
     for series in all_series:
-        print_points(series, every_peer)
+        print_points(series.against(usual), series.contenders if every_peer else [])
     print(f"\n{results.processor}")
     for series in all_series:
-        print_summary(series)
+        narrowed = series.against(usual)
+        if narrowed.peers == series.peers:
+            print_summary(series, str(series))
+        else:
+            print_summary(narrowed, f"{series}, against {' and '.join(narrowed.peers)}")
+            print_summary(series, f"{series}, against every set-up")

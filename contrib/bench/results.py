@@ -8,7 +8,7 @@ median over the rounds of the two times' ratio. The ratio at a point is the leas
 import json
 import platform
 from collections import defaultdict
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from math import inf
 from pathlib import Path
 from statistics import median
@@ -55,6 +55,12 @@ class Series:
     @property
     def peers(self) -> list[str]:
         return [name for name in self.contenders if name not in OURS]
+
+    def against(self, peers: list[str]) -> "Series":
+        """With only these peers, unless none of them was timed."""
+        if not set(peers) & set(self.peers):
+            return self
+        return replace(self, contenders=[one for one in self.contenders if one in (*OURS, *peers)])
 
     def has_enough(self, point: Point, *names: str) -> bool:
         return all(len(self.times[point][name]) >= self.enough for name in names)

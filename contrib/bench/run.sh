@@ -31,7 +31,7 @@ exec 3>&1 >&2 # only the results go to stdout
 # This one needs no peers.
 if [ "${1:-}" = costs ]; then
     install_packages "${build_packages[@]}" python3 valgrind
-    build_in "$work" --prefix="$work/prefix" --without-cuda
+    build_in "$work" --prefix="$work/prefix" --without-cuda --without-mpi
     make -s -C "$work" install >/dev/null 2>&1
     cc -O2 -pthread "$bench/costs.c" -o "$work/costs" \
         -I"$work/prefix/include" -L"$work/prefix/lib" -Wl,-rpath,"$work/prefix/lib" -ltutti
@@ -57,7 +57,7 @@ nccl_timer() {
 if [ "${1:-}" = kernels ]; then
     install_packages "${build_packages[@]}" python3
     install_nccl
-    build_in "$work" --prefix="$work/prefix" --with-cuda --with-nccl="$nccl"
+    build_in "$work" --prefix="$work/prefix" --with-cuda --with-nccl="$nccl" --without-mpi
     make -s -C "$work" install >/dev/null 2>&1
     nccl_timer timer_threads.cu timer-threads
     exec python3 "$bench/kernels.py" --program "$work/timer-threads" "${@:2}" >&3
@@ -67,7 +67,7 @@ install_packages "${build_packages[@]}" python3 iproute2 valgrind
 install_openmpi
 [[ "$*" != *--gpu* ]] || conda_environment cudart cuda-cudart=12.9 # for their UCX
 export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$cache/cudart/targets/x86_64-linux/lib
-conda_environment mpich mpich=5.0.2
+install_mpich
 [ "$(uname -m)" != x86_64 ] || install_intelmpi
 [[ "$*" != *--hosts* ]] || install_torch
 
@@ -85,7 +85,7 @@ fi
 say "Building in $work"
 cuda=--without-cuda
 [[ "$*" != *--gpu* ]] || cuda=--with-cuda
-build_in "$work" --prefix="$work/prefix" --with-ucc-abi="$cache/openmpi" "$cuda"
+build_in "$work" --prefix="$work/prefix" --with-mpi="$cache/openmpi,$cache/mpich" "$cuda"
 make -s -C "$work" install >/dev/null 2>&1
 
 processor=(-march=native)

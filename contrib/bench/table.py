@@ -6,6 +6,7 @@ not measured again. It takes about 13 minutes on two cores.
 
 import argparse
 import json
+import platform
 import subprocess
 import sys
 from collections.abc import Iterable
@@ -13,7 +14,7 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-from contenders import HERE, SHARED, TUTTI
+from contenders import HERE, MPIS, SHARED, TUTTI
 from forced import SEARCH, TRIAL, print_verdicts
 from points import SIZES, SIZES_TO_4M, Point, size_name
 from results import Results, Series, load
@@ -22,7 +23,9 @@ EVERY = ["-c", "all", "--sizes"]
 RUNS = {
     "one-host": [*EVERY, SIZES, "--rounds", "7", "--patience", "330"],
     "crowded": ["-n", "8", "--without", SHARED, *EVERY, SIZES_TO_4M, "--rounds", "5"],
-    "mpi": ["--mpi", *EVERY, SIZES_TO_4M, "--rounds", "7"],
+    "mpi": ["--mpi", "openmpi", *EVERY, SIZES_TO_4M, "--rounds", "7"],
+    "mpich": ["--mpi", "mpich", *EVERY, SIZES_TO_4M, "--rounds", "7"],
+    "intelmpi": ["--mpi", "intelmpi", *EVERY, SIZES_TO_4M, "--rounds", "7"],
     "floor": ["--floor", "--sizes", "8,96,1K,16K,200000,4M", "--rounds", "75"],
     "reproducible": ["--against", "TUTTI_REPRODUCIBLE=y", "--sizes", SIZES, "--rounds", "9"],
     "start-up": ["--start-up", "-n", "8", "--rounds", "3"],
@@ -31,16 +34,21 @@ RUNS = {
 PARTS = {
     "one-host": ["one-host"],
     "crowded": ["crowded"],
-    "mpi": ["mpi"],
+    "mpi": ["mpi", "mpich", *(["intelmpi"] if platform.machine() == "x86_64" else [])],
     "floor": ["floor"],
     "forced": [SEARCH, TRIAL],
     "others": ["reproducible", "start-up"],
 }
-LAYOUTS = [
-    ("2 ranks, one host", "one-host", TUTTI),
-    ("the same, `tutti_alloc`, from 16 KiB", "one-host", SHARED),
-    ("8 ranks on 2 cores", "crowded", TUTTI),
-    ("under Open MPI, 2 ranks", "mpi", TUTTI),
+# A title, the run, Tutti's contender, and the peers that count if not all do.
+LAYOUTS: list[tuple[str, str, str, list[str]]] = [
+    ("2 ranks, one host", "one-host", TUTTI, []),
+    ("the same, `tutti_alloc`, from 16 KiB", "one-host", SHARED, []),
+    ("8 ranks on 2 cores", "crowded", TUTTI, []),
+    ("under Open MPI, 2 ranks", "mpi", TUTTI, MPIS["openmpi"].usual),
+    ("the same, against every set-up of Open MPI", "mpi", TUTTI, []),
+    ("under MPICH, 2 ranks", "mpich", TUTTI, MPIS["mpich"].usual),
+    ("under Intel MPI, 2 ranks", "intelmpi", TUTTI, MPIS["intelmpi"].usual),
+    ("the same, against every set-up of Intel MPI", "intelmpi", TUTTI, []),
 ]
 
 
@@ -76,8 +84,9 @@ def describe_losses(series: Series, name: str) -> str:
 
 def print_layouts(runs: dict[str, Results]) -> None:
     summaries, losses = [], []
-    for title, run, name in LAYOUTS:
-        for series in runs[run].series() if run in runs else []:
+    for title, run, name, peers in LAYOUTS:
+        for whole in runs[run].series() if run in runs else []:
+            series = whole.against(peers)
             summaries.append([title, *setting_cells(series), *summary_cells(series, name)])
             if lost := describe_losses(series, name):
                 losses.append([title, *setting_cells(series), lost])

@@ -92,6 +92,13 @@ def test_ways_are_not_mixed_and_the_fastest_peer_counts_in_each():
     assert found == [(1.5, "one"), (4, "other")]
 
 
+def test_a_series_can_be_narrowed_to_the_usual_peers():
+    times = {"Tutti": 2, "plain": 6, "tuned": 3}
+    [series] = results_of(*(timings(name, NEAR, *[times[name]] * 3) for name in times)).series()
+    ratios = [series.against(peers).ratio(POINT, "Tutti") for peers in (["plain"], [], ["absent"])]
+    assert ratios == [3, 1.5, 1.5]
+
+
 def test_a_point_has_no_ratio_while_any_peer_has_too_few_timings():
     [series] = results_of(
         timings("Tutti", NEAR, 1, 1, 1), timings("slow", NEAR, 9, 9, 9), timings("fast", NEAR, 1, 1)
@@ -199,6 +206,9 @@ def test_sizes_take_units_and_come_in_order():
         ("--sizes 4", "'4' is not a size"),
         ("--way back-to-back --fast-wire", "--way is not for"),
         ("--floor -c gather", "only allreduce and barrier"),
+        ("--mpi lam", "invalid choice"),
+        ("--mpi --without MPICH", "this layout has Open MPI; OMPI + UCC"),
+        ("--mpi mpich -n 100000", "MPICH cannot be timed"),
         ("--patience -1", "a number of seconds"),
         ("--without Tutti", "this layout has tutti_alloc; Open MPI"),
         ("--save /nonexistent/a.json", "there is no folder"),
