@@ -6,11 +6,18 @@ ucc_libucc_la_SOURCES = \
     contrib/ucc/abi.h \
     contrib/ucc/arguments.c \
     contrib/ucc/arguments.h \
+    contrib/ucc/call.c \
+    contrib/ucc/call.h \
     contrib/ucc/collective.c \
     contrib/ucc/context.c \
+    contrib/ucc/first_use.c \
+    contrib/ucc/first_use.h \
     contrib/ucc/library.c \
+    contrib/ucc/members.c \
+    contrib/ucc/members.h \
+    contrib/ucc/team.c \
     contrib/ucc/unsupported.c
-ucc_libucc_la_CPPFLAGS = -I$(srcdir)/src/api $(UCC_CPPFLAGS)
+ucc_libucc_la_CPPFLAGS = -D_GNU_SOURCE -I$(srcdir)/src/api $(UCC_CPPFLAGS)
 ucc_libucc_la_LIBADD = lib/libtutti.la
 ucc_libucc_la_LDFLAGS = -version-info 1:0:0 -Wl,-rpath,'$$ORIGIN/../..'
 

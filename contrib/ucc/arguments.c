@@ -4,6 +4,9 @@
 
 enum { NO_TYPE = -1, FEW_RANKS = 32 };
 
+static const uint64_t reductions = UCC_COLL_TYPE_ALLREDUCE | UCC_COLL_TYPE_REDUCE |
+                                   UCC_COLL_TYPE_REDUCE_SCATTER | UCC_COLL_TYPE_REDUCE_SCATTERV;
+
 /* By UCC's number. Types that Tutti cannot reduce can still be moved. */
 static const struct {
     int type;
@@ -102,8 +105,7 @@ unsigned kind_of(const ucc_coll_args_t *arguments, int rank)
 {
     unsigned kind = arguments->coll_type << 12 |
                     !!(arguments->mask & UCC_COLL_ARGS_FIELD_ACTIVE_SET) << 11 | 1 << 10;
-    if (arguments->coll_type & (UCC_COLL_TYPE_ALLREDUCE | UCC_COLL_TYPE_REDUCE |
-                                UCC_COLL_TYPE_REDUCE_SCATTER | UCC_COLL_TYPE_REDUCE_SCATTERV))
+    if (arguments->coll_type & reductions)
         kind |= (unsigned)reduced_type(arguments, arguments->root == (uint64_t)rank) << 5 |
                 (arguments->op & 31);
     return kind;
@@ -247,4 +249,25 @@ tutti_status_t make_call(tutti_team_t *team, const ucc_coll_args_t *arguments,
     if (room != few)
         free(room);
     return status;
+}
+
+/* Tutti says which ops suit which types: it checks a persistent call, which is never started. */
+tutti_status_t check_kind(tutti_team_t *world, const ucc_coll_args_t *arguments, int rank)
+{
+    uint64_t kind = arguments->coll_type;
+    if (arguments->mask & UCC_COLL_ARGS_FIELD_ACTIVE_SET || !(kind & SERVED_COLLECTIVES) ||
+        kind & (kind - 1))
+        return TUTTI_ERR_UNSUPPORTED;
+    if (!(kind & reductions))
+        return TUTTI_OK;
+    size_t index = reduced_type(arguments, arguments->root == (uint64_t)rank);
+    ucc_coll_args_t empty = {.coll_type = UCC_COLL_TYPE_ALLREDUCE,
+                             .dst.info.datatype = UCC_PREDEFINED_DT(index),
+                             .op = arguments->op};
+    tutti_request_t *request = NULL;
+    tutti_status_t status =
+        make_call(world, &empty, TUTTI_CALL(.request = &request, .flags = TUTTI_PERSISTENT));
+    tutti_request_free(request);
+    /* A failure of the world is not this team's, whose members may all be well. */
+    return status == TUTTI_ERR_UNSUPPORTED ? status : TUTTI_OK;
 }

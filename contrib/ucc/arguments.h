@@ -14,6 +14,9 @@ tutti_status_t make_call(tutti_team_t *team, const ucc_coll_args_t *arguments,
 /* All that that depends on, as a number above 0. */
 unsigned kind_of(const ucc_coll_args_t *arguments, int rank);
 
+/* Whether make_call would take a call of this kind, for a team that does not exist yet. */
+tutti_status_t check_kind(tutti_team_t *world, const ucc_coll_args_t *arguments, int rank);
+
 #pragma GCC visibility pop
 
 #endif

@@ -3,67 +3,50 @@
 #include <stdlib.h>
 
 #include "arguments.h"
+#include "first_use.h"
 
-/* After this the caller gets its turn, since it may have traffic of its own to move. */
-#define PATIENCE_SECONDS 20e-6
-
-typedef struct {
-    ucc_coll_req_t handle; /* callers read the status from here */
-    struct ucc_team *team;
-    tutti_request_t *request;
-    ucc_coll_args_t arguments;
-} collective_t;
-
-static void count_in_flight(struct ucc_team *team, int change)
+static bool is_awaited(const ucc_coll_args_t *arguments)
 {
-    team->context->in_flight += change;
-    team->in_flight += change;
+    return arguments->flags & UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY && !arguments->cb.cb;
 }
 
-static void on_done(tutti_status_t outcome, void *arg)
+/* A refusal must come from init, so a call is put off only if its like is known to be accepted. */
+static tutti_status_t admit(collective_t *collective, team_state_t state)
 {
-    collective_t *collective = arg;
-    ucc_coll_callback_t callback = collective->arguments.cb;
-    ucc_status_t status = translate_status(collective->team->context, outcome);
-    count_in_flight(collective->team, -1);
-    /* From here on, another thread may finalize it. */
-    __atomic_store_n(&collective->handle.status, status, __ATOMIC_RELEASE);
-    if (callback.cb)
-        callback.cb(callback.data, status);
-}
-
-static tutti_status_t call(collective_t *collective, bool persistent)
-{
+    struct ucc_team *team = collective->team;
     const ucc_coll_args_t *arguments = &collective->arguments;
-    return make_call(collective->team->team, arguments,
-                     TUTTI_CALL(.request = persistent ? &collective->request : NULL,
-                                .flags = persistent ? TUTTI_PERSISTENT : 0,
-                                .timeout = arguments->flags & UCC_COLL_ARGS_FLAG_TIMEOUT
-                                               ? arguments->timeout
-                                               : 0,
-                                .on_done = on_done, .on_done_arg = collective,
-                                .patience = persistent ? 0 : PATIENCE_SECONDS));
+    if (state == TEAM_FOREIGN)
+        return TUTTI_ERR_UNSUPPORTED;
+    if (state != TEAM_CONNECTED)
+        return check_kind(team->context->world, arguments, team->rank);
+    unsigned kind = kind_of(arguments, team->rank);
+    _Atomic unsigned *accepted = &team->accepted[kind % KNOWN_KINDS];
+    if (is_awaited(arguments) && atomic_load_explicit(accepted, memory_order_relaxed) == kind)
+        return TUTTI_OK;
+    tutti_status_t status = call_prepare(collective);
+    if (status == TUTTI_OK)
+        atomic_store_explicit(accepted, kind, memory_order_relaxed);
+    return status;
 }
 
-/* A refusal must come from here, so a call is put off only if its like has been accepted before. */
 ucc_status_t ucc_collective_init(ucc_coll_args_t *coll_args, ucc_coll_req_h *request,
                                  ucc_team_h team)
 {
+    team_state_t state = team->state;
+    if (state == TEAM_EXCHANGING || state == TEAM_INVALID)
+        return report_error(team->context, UCC_ERR_INVALID_PARAM,
+                            "ucc_collective_init: ucc_team_create_test has not returned UCC_OK "
+                            "for this team");
     collective_t *collective = malloc(sizeof(*collective));
     if (!collective)
         return UCC_ERR_NO_MEMORY;
-    *collective = (collective_t){{UCC_OPERATION_INITIALIZED}, team, NULL, *coll_args};
+    *collective = (collective_t){
+        .handle = {UCC_OPERATION_INITIALIZED}, .team = team, .arguments = *coll_args};
     ucc_coll_args_t *arguments = &collective->arguments;
     arguments->flags = arguments->mask & UCC_COLL_ARGS_FIELD_FLAGS ? arguments->flags : 0;
     arguments->cb.cb = arguments->mask & UCC_COLL_ARGS_FIELD_CB ? arguments->cb.cb : NULL;
-    unsigned kind = kind_of(arguments, tutti_rank(team->team));
-    _Atomic unsigned *accepted = &team->accepted[kind % KNOWN_KINDS];
-    bool awaited = arguments->flags & UCC_COLL_ARGS_HINT_OPTIMIZE_LATENCY && !arguments->cb.cb;
-    tutti_status_t status = awaited && atomic_load_explicit(accepted, memory_order_relaxed) == kind
-                                ? TUTTI_OK
-                                : call(collective, true);
+    tutti_status_t status = admit(collective, state);
     if (status == TUTTI_OK) {
-        atomic_store_explicit(accepted, kind, memory_order_relaxed);
         *request = &collective->handle;
         return UCC_OK;
     }
@@ -82,13 +65,20 @@ ucc_status_t ucc_collective_post(ucc_coll_req_h request)
         return UCC_ERR_INVALID_PARAM;
     request->status = UCC_INPROGRESS;
     count_call(&team->context->served);
-    bool persistent = collective->request != NULL;
-    tutti_status_t status =
-        persistent ? tutti_start(&collective->request, 1, NULL) : call(collective, false);
-    if (status != (persistent ? TUTTI_OK : TUTTI_IN_PROGRESS))
-        return request->status = translate_status(team->context, status);
-    count_in_flight(team, 1);
-    return UCC_OK;
+    if (team->state != TEAM_CONNECTED && first_use_hold(collective))
+        return UCC_OK;
+    tutti_status_t status;
+    if (!collective->request && is_awaited(&collective->arguments)) {
+        if ((status = call_at_once(collective)) != TUTTI_IN_PROGRESS)
+            return request->status = translate_status(team->context, status);
+        count_in_flight(team, 1);
+        return UCC_OK;
+    }
+    count_in_flight(team, 1); /* first, since its callback may destroy the team */
+    if ((status = call_start(collective)) == TUTTI_OK)
+        return UCC_OK;
+    count_in_flight(team, -1);
+    return request->status = translate_status(team->context, status);
 }
 
 ucc_status_t ucc_collective_init_and_post(ucc_coll_args_t *coll_args, ucc_coll_req_h *request,

@@ -5,19 +5,33 @@
 
 #include "abi.h"
 
-ucc_status_t translate_status(const struct ucc_context *context, tutti_status_t status)
+ucc_status_t report_error(const struct ucc_context *context, ucc_status_t status, const char *text)
 {
-    if (status >= 0)
-        return status == TUTTI_OK ? UCC_OK : UCC_INPROGRESS;
-    fprintf(stderr, "[tutti] error: %s\n", tutti_last_error());
-    if (context->exits_on_error) {
+    fprintf(stderr, "[tutti] error: %s\n", text);
+    if (context->for_open_mpi) {
         fflush(NULL);
         _exit(EXIT_FAILURE);
     }
-    return status == TUTTI_ERR_ARGUMENT || status == TUTTI_ERR_MISMATCH ? UCC_ERR_INVALID_PARAM
-           : status == TUTTI_ERR_NO_MEMORY                              ? UCC_ERR_NO_MEMORY
-           : status == TUTTI_ERR_TIMEOUT                                ? UCC_ERR_TIMED_OUT
-                                                                        : UCC_ERR_NO_MESSAGE;
+    return status;
+}
+
+ucc_status_t translate_status(const struct ucc_context *context, tutti_status_t status)
+{
+    switch (status) {
+    case TUTTI_OK:
+        return UCC_OK;
+    case TUTTI_IN_PROGRESS:
+        return UCC_INPROGRESS;
+    case TUTTI_ERR_ARGUMENT:
+    case TUTTI_ERR_MISMATCH:
+        return report_error(context, UCC_ERR_INVALID_PARAM, tutti_last_error());
+    case TUTTI_ERR_NO_MEMORY:
+        return report_error(context, UCC_ERR_NO_MEMORY, tutti_last_error());
+    case TUTTI_ERR_TIMEOUT:
+        return report_error(context, UCC_ERR_TIMED_OUT, tutti_last_error());
+    default:
+        return report_error(context, UCC_ERR_NO_MESSAGE, tutti_last_error());
+    }
 }
 
 const char *ucc_status_string(ucc_status_t status)
@@ -80,21 +94,23 @@ ucc_status_t ucc_init_version(unsigned api_major_version, unsigned api_minor_ver
                               const ucc_lib_params_t *params, struct ucc_lib_config *const config,
                               ucc_lib_h *lib_p)
 {
-    (void)api_minor_version, (void)params;
+    (void)api_minor_version;
     if (api_major_version != UCC_API_MAJOR)
         return UCC_ERR_NOT_SUPPORTED;
+    bool has_mode = params && params->mask & UCC_LIB_PARAM_FIELD_THREAD_MODE;
+    if (has_mode && (unsigned)params->thread_mode > UCC_THREAD_MULTIPLE)
+        return UCC_ERR_INVALID_PARAM;
     if (!(*lib_p = calloc(1, sizeof(**lib_p))))
         return UCC_ERR_NO_MEMORY;
     (*lib_p)->config.for_open_mpi = config && config->for_open_mpi;
+    (*lib_p)->thread_mode = has_mode ? params->thread_mode : UCC_THREAD_SINGLE;
     return UCC_OK;
 }
 
 ucc_status_t ucc_lib_get_attr(ucc_lib_h lib_p, ucc_lib_attr_t *lib_attr)
 {
-    (void)lib_p;
-    lib_attr->thread_mode = UCC_THREAD_MULTIPLE;
-    lib_attr->coll_types =
-        (2 * UCC_COLL_TYPE_SCATTERV - 1) & ~(uint64_t)(UCC_COLL_TYPE_FANIN | UCC_COLL_TYPE_FANOUT);
+    lib_attr->thread_mode = lib_p->thread_mode;
+    lib_attr->coll_types = SERVED_COLLECTIVES;
     lib_attr->reduction_types =
         ((1U << UCC_OP_LAST) - 1) & ~(1U << UCC_OP_MAXLOC | 1U << UCC_OP_MINLOC);
     lib_attr->sync_type = UCC_NO_SYNC_COLLECTIVES;

@@ -1,4 +1,4 @@
-/* The rest of ucc.h, which Open MPI does not call. docs/mpi.md lists these. */
+/* The rest of ucc.h, which Open MPI does not call. docs/ucc.md lists these. */
 #include "abi.h"
 
 #pragma GCC diagnostic ignored "-Wunused-parameter"
