@@ -108,7 +108,13 @@ EXTRA_DIST += \
     test/interop/torch/test_training.py \
     test/interop/torch/test_wheels.py \
     test/interop/torch/upstream.py \
+    test/interop/test_ucc.py \
     test/interop/ucc_client.c \
+    test/interop/ucc_client.h \
+    test/interop/ucc_collectives.c \
+    test/interop/ucc_defaults.c \
+    test/interop/ucc_programs.c \
+    test/interop/ucc_teams.c \
     test/interop/with_mpi.c \
     test/models/agreement.pml \
     test/models/doorbell.pml \

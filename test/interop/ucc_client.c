@@ -1,59 +1,24 @@
-/* What UCC's interface offers and Open MPI 5 does not use. It starts under `tutti run`. */
-#include <stdlib.h>
-#include <tutti.h>
-#include <ucc/api/ucc.h>
-
-#define EXPECT(condition) \
-    ((condition) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), exit(1)))
-
-static ucc_context_h context;
-
-static ucc_status_t allgather(void *src, void *dst, size_t bytes, void *world, void **request)
-{
-    *request = NULL;
-    return tutti_allgather(world, src, dst, bytes, TUTTI_UINT8, NULL) ? UCC_ERR_NO_MESSAGE : UCC_OK;
-}
-
-static ucc_status_t is_over(void *request)
-{
-    return request ? UCC_ERR_INVALID_PARAM : UCC_OK;
-}
-
-static ucc_status_t run(ucc_coll_req_h request)
-{
-    EXPECT(ucc_collective_post(request) == UCC_OK);
-    while (ucc_collective_test(request) == UCC_INPROGRESS)
-        ucc_context_progress(context);
-    return ucc_collective_test(request);
-}
-
-static ucc_team_h make_team(tutti_team_t *world)
-{
-    ucc_lib_h lib;
-    ucc_team_h team;
-    ucc_status_t status;
-    ucc_context_params_t with = {
-        UCC_CONTEXT_PARAM_FIELD_OOB,
-        .oob = {allgather, is_over, is_over, world, 2, (uint32_t)tutti_rank(world)}};
-    ucc_team_params_t reversed = {UCC_TEAM_PARAM_FIELD_EP_MAP,
-                                  .ep_map = {UCC_EP_MAP_STRIDED, 2, .strided = {1, -1}}};
-    EXPECT(ucc_init(&(ucc_lib_params_t){0}, NULL, &lib) == UCC_OK);
-    EXPECT(ucc_context_create(lib, &with, NULL, &context) == UCC_OK && ucc_finalize(lib) == UCC_OK);
-    EXPECT(ucc_team_create_post(&context, 1, &reversed, &team) == UCC_OK);
-    while ((status = ucc_team_create_test(team)) == UCC_INPROGRESS)
-        continue;
-    EXPECT(status == UCC_OK);
-    return team;
-}
+/* Calls that UCC's interface offers and Open MPI 5 does not make. It starts under `tutti run`. */
+#include "ucc_client.h"
 
 int main(void)
 {
-    tutti_team_t *world;
-    EXPECT(tutti_init(NULL, &world) == TUTTI_OK && tutti_size(world) == 2);
-    ucc_team_h team = make_team(world);
+    begin(UCC_THREAD_SINGLE);
+    EXPECT(tutti_size(world) == 2);
+    ucc_team_h team = make_team(&(ucc_team_params_t){
+        UCC_TEAM_PARAM_FIELD_EP_MAP, .ep_map = {UCC_EP_MAP_STRIDED, 2, .strided = {1, -1}}});
     int rank = 1 - tutti_rank(world);
     int data[4];
     ucc_coll_req_h request;
+
+    /* Refusals come from init, before the team's first call as after it. */
+    ucc_coll_args_t refused[] = {
+        {.coll_type = UCC_COLL_TYPE_FANIN},
+        {UCC_COLL_ARGS_FIELD_ACTIVE_SET, .coll_type = UCC_COLL_TYPE_BCAST},
+        {0, UCC_COLL_TYPE_ALLREDUCE, .dst.info.datatype = UCC_DT_FLOAT32, .op = UCC_OP_BAND},
+        {0, UCC_COLL_TYPE_ALLREDUCE, .dst.info.datatype = UCC_DT_INT128, .op = UCC_OP_SUM}};
+    for (size_t i = 0; i < sizeof(refused) / sizeof(refused[0]); i++)
+        EXPECT(ucc_collective_init(&refused[i], &request, team) == UCC_ERR_NOT_SUPPORTED);
 
     ucc_coll_args_t call = {
         UCC_COLL_ARGS_FIELD_FLAGS, UCC_COLL_TYPE_ALLGATHERV,
