@@ -153,6 +153,13 @@ typedef struct tutti_options {
     /* The setting TICKET does the same, and either wins over RANK, SIZE, ROOT and launchers. With a
      * team's ticket, tutti_init waits until it is admitted, and returns the grown team. */
     const tutti_ticket_t *ticket;
+    const char *defaults; /* like `settings`, but a settings file wins over these too */
+    /* For a program that has traffic of its own to move. A thread that is blocked in a call of this
+     * job runs this again and again while nothing happens, with no lock held, and never sleeps. */
+    void (*on_idle)(void *arg);
+    /* Gets each log line in place of standard error, without its newline. It runs in any thread,
+     * and must not call Tutti. It and `arg` must stay valid for as long as the process runs. */
+    void (*on_log)(const char *line, void *arg);
 } tutti_options_t;
 
 /* For example TUTTI_CALL(.request = &request, .timeout = 5). In C++ the fields go in the order of

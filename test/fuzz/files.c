@@ -17,7 +17,7 @@ void fuzz_settings(input_t input)
     char given[64];
     settings_t settings;
     text_format(given, sizeof(given), "CONFIG_FILE=%s", input_as_file(input));
-    tutti_status_t status = settings_load(&settings, given);
+    tutti_status_t status = settings_load(&settings, TUTTI_OPTIONS(.settings = given));
     REQUIRE(status == TUTTI_OK || (status == TUTTI_ERR_CONFIG && *tutti_last_error()));
     tutti_link_t link = cost_network;
     tutti_reason_t reason = {""};

@@ -98,7 +98,8 @@ void fuzz_rendezvous(input_t input)
     static const store_t store = {.post = arrive};
     context_t *context = context_new(NULL);
     REQUIRE(context && overlay_create(context) == TUTTI_OK);
-    REQUIRE(settings_load(&context->settings, "ROOT=127.0.0.1:0") == TUTTI_OK);
+    REQUIRE(settings_load(&context->settings, TUTTI_OPTIONS(.settings = "ROOT=127.0.0.1:0")) ==
+            TUTTI_OK);
     context->job.size = RANKS;
     context->overlay->owner = (handshake_handler_t){.arg = &boot, .on_hello = on_hello};
     arriving = input;

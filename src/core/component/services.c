@@ -30,7 +30,7 @@ static tutti_team_t *team_of(const tutti_group_t *group)
 PRINTF_LIKE(3, 4)
 static void write_log(const tutti_job_t *job, tutti_log_level_t level, const char *format, ...)
 {
-    static const logger_t outside_jobs = {TUTTI_LOG_WARN, -1};
+    static const logger_t outside_jobs = {.level = TUTTI_LOG_WARN, .rank = -1};
     va_list arguments;
     va_start(arguments, format);
     log_line_with(job ? &context_of(job)->settings.logger : &outside_jobs, level, format,

@@ -108,15 +108,14 @@ void error_blame_any_limit(void)
 }
 
 /* Standard error may be a pipe whose reader has gone. */
-static void print_without_sigpipe(const char *who, const char *level, const char *text)
+static void print_without_sigpipe(const char *line)
 {
     sigset_t pipe_signal;
     sigset_t before;
     sigemptyset(&pipe_signal);
     sigaddset(&pipe_signal, SIGPIPE);
     pthread_sigmask(SIG_BLOCK, &pipe_signal, &before);
-    if (fprintf(stderr, "[tutti%s] %s: %s\n", who, level, text) < 0 && errno == EPIPE &&
-        !sigismember(&before, SIGPIPE))
+    if (fprintf(stderr, "%s\n", line) < 0 && errno == EPIPE && !sigismember(&before, SIGPIPE))
         sigtimedwait(&pipe_signal, NULL, &(struct timespec){0});
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
@@ -133,7 +132,12 @@ void log_line_with(const logger_t *logger, tutti_log_level_t level, const char *
     text_vformat(text, sizeof(text), format, arguments);
     if (logger->rank >= 0)
         text_format(who, sizeof(who), " rank %d", logger->rank);
-    print_without_sigpipe(who, names[level], text);
+    char line[ERROR_BYTES + 64];
+    text_format(line, sizeof(line), "[tutti%s] %s: %s", who, names[level], text);
+    if (logger->sink)
+        logger->sink(line, logger->sink_arg);
+    else
+        print_without_sigpipe(line);
 }
 
 void log_line(const logger_t *logger, tutti_log_level_t level, const char *format, ...)

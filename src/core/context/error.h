@@ -48,7 +48,9 @@ extern _Thread_local bool error_is_urgent;
 
 typedef struct {
     tutti_log_level_t level;
-    int rank; /* -1 until it is known */
+    int rank;                                  /* -1 until it is known */
+    void (*sink)(const char *line, void *arg); /* or NULL for standard error */
+    void *sink_arg;
 } logger_t;
 
 void log_line(const logger_t *logger, tutti_log_level_t level, const char *format, ...)

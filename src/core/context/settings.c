@@ -50,8 +50,9 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
                               .help = "Gives every call the flag `TUTTI_REPRODUCIBLE`."},
     [SETTING_PROGRESS] =
         {"PROGRESS", VALUE_CHOICE, "caller",
-         "Who advances non-blocking calls: `caller`, in Tutti's functions, or a `thread` as well.",
-         .choices = "caller or thread"},
+         "Who advances non-blocking calls: `caller`, in Tutti's functions; a `thread` as well; or "
+         "one on `standby`, which steps in after a millisecond without a test or wait.",
+         .choices = "caller or thread or standby"},
     [SETTING_HOST_ID] = {"HOST_ID", VALUE_TEXT, "",
                          .help =
                              "Ranks whose values differ share no memory, as if on different hosts.",
@@ -400,12 +401,18 @@ static tutti_status_t read_file(settings_t *settings)
     return status;
 }
 
-tutti_status_t settings_load(settings_t *settings, const char *given)
+tutti_status_t settings_load(settings_t *settings, const tutti_options_t *options)
 {
-    *settings = (settings_t){.logger.rank = -1};
+    static const tutti_options_t none;
+    options = options ? options : &none;
+    const char *given = options->settings;
+    *settings =
+        (settings_t){.logger = {.rank = -1, .sink = options->on_log, .sink_arg = options->arg}};
     tutti_status_t status = TUTTI_OK;
     for (int setting = 0; status == TUTTI_OK && setting < SETTING_COUNT; setting++)
         status = settings_set(settings, (setting_t)setting, "", "default");
+    if (status == TUTTI_OK && options->defaults)
+        status = read_lines(settings, options->defaults, "tutti_options_t.defaults", false);
     if (status == TUTTI_OK)
         status = read_options_and_environment(settings, given, true);
     if (status == TUTTI_OK && *setting_text(settings, SETTING_CONFIG_FILE))

@@ -62,6 +62,9 @@ typedef struct {
 
 extern const setting_info_t setting_infos[SETTING_COUNT];
 
+/* The choices of SETTING_PROGRESS. */
+enum { PROGRESS_BY_CALLER, PROGRESS_BY_THREAD, PROGRESS_ON_STANDBY };
+
 typedef struct {
     char *text;   /* never NULL; empty means unset */
     char *origin; /* "the environment", "job.conf, line 3" */
@@ -73,8 +76,8 @@ typedef struct {
     logger_t logger;
 } settings_t;
 
-/* `given` is tutti_options_t.settings. Call settings_free whatever it returns. */
-tutti_status_t settings_load(settings_t *settings, const char *given);
+/* `options` may be NULL. Call settings_free whatever it returns. */
+tutti_status_t settings_load(settings_t *settings, const tutti_options_t *options);
 void settings_free(settings_t *settings);
 
 /* Sets one, as from that origin. */

@@ -192,9 +192,11 @@ static tutti_status_t open_diagnostics(context_t *context)
 
 static tutti_status_t start_progress_thread(context_t *context)
 {
-    bool is_wanted = setting_int(&context->settings, SETTING_PROGRESS);
-    return is_wanted && !context->progress->has_thread ? progress_start_thread(context->progress)
-                                                       : TUTTI_OK;
+    progress_t *progress = context->progress;
+    int mode = setting_int(&context->settings, SETTING_PROGRESS);
+    progress->stands_by = mode == PROGRESS_ON_STANDBY;
+    return mode == PROGRESS_BY_CALLER || progress->has_thread ? TUTTI_OK
+                                                              : progress_start_thread(progress);
 }
 
 /* The collective steps between the ranks' meeting and the start of the monitor. */
@@ -252,7 +254,7 @@ static tutti_status_t start_up(context_t *context, const tutti_options_t *option
     if (status != TUTTI_OK || (status = overlay_create(context)) != TUTTI_OK)
         return status;
     ticket_t ticket = {0};
-    status = settings_load(&context->settings, options->settings);
+    status = settings_load(&context->settings, options);
     if (status == TUTTI_OK)
         status = find_ticket(&context->settings, options, &ticket);
     return status == TUTTI_OK && ticket.kind == TICKET_OF_TEAM
@@ -291,6 +293,8 @@ tutti_status_t tutti_init(const tutti_options_t *given, tutti_team_t **world)
     status = start_up(context, &options, &team);
     if (status == TUTTI_OK) {
         event_log_write(context, "init", team->state, 0, 0, "");
+        context->progress->on_idle = options.on_idle;
+        context->progress->on_idle_arg = options.arg;
         *world = team;
         context_unlock(context);
         process_enrol(context);

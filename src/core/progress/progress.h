@@ -76,6 +76,11 @@ typedef struct progress {
     bool sleeping; /* one of them polls the descriptors, and any others sleep on `woken` */
     pthread_t sleeper;
     bool has_thread;
+    bool stands_by;  /* the thread leaves the work to callers for as long as they keep coming */
+    bool dozes;      /* it is giving them their chance, and will look again by itself */
+    unsigned visits; /* by callers, to wait or to poll */
+    void (*on_idle)(void *arg); /* the program's */
+    void *on_idle_arg;
     pthread_t thread;
     pthread_cond_t woken, work_for_thread;
     doorbell_t doorbell;
@@ -138,7 +143,7 @@ static inline void progress_notify(progress_t *progress)
 {
     if (UNLIKELY(progress->sleeping))
         doorbell_ring(&progress->doorbell, progress->context->job.rank);
-    if (UNLIKELY(progress->has_thread) && progress_needs_thread(progress))
+    if (UNLIKELY(progress->has_thread) && progress_needs_thread(progress) && !progress->dozes)
         pthread_cond_signal(&progress->work_for_thread);
 }
 

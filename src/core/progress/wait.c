@@ -25,6 +25,10 @@ enum { PASSES_PER_CLOCK = 32 };
 /* The progress thread naps on for this long, since rousing it costs an enqueued call microseconds.
  */
 #define LINGER_SECONDS 50e-3
+/* Each look of a thread on standby takes some microseconds from a caller on the same core. */
+#define STANDBY_SECONDS 1e-3
+/* Most waits within a host are shorter, and would be drawn out by the program's own polling. */
+#define ON_IDLE_SECONDS 5e-6
 
 /* ---- Sleeping ---- */
 
@@ -170,7 +174,8 @@ static bool take_turn(waiter_t *waiter)
         waiter->idle_since = now;
     double idle = progressed ? 0 : now - waiter->idle_since;
     expire_timers(progress, now);
-    if (idle > patience_of(waiter) && now < waiter->until) {
+    bool runs_on_idle = progress->on_idle && !waiter->in_background && now < waiter->until;
+    if (idle > patience_of(waiter) && now < waiter->until && !runs_on_idle) {
         double until = wake_up_time(waiter, now);
         progress->looks_by = max_double(until, now) + ATTENTION_SECONDS;
         context_clock(context); /* timeouts must not depend on the monitor's readings alone */
@@ -181,6 +186,8 @@ static bool take_turn(waiter_t *waiter)
         return true;
     }
     context_unlock(context);
+    if (runs_on_idle && idle > ON_IDLE_SECONDS)
+        progress->on_idle(progress->on_idle_arg);
     if (contended || (!progressed && (oversubscribed || idle > SPIN_SECONDS)))
         sched_yield();
     context_lock(context);
@@ -189,6 +196,7 @@ static bool take_turn(waiter_t *waiter)
 
 void progress_turn(progress_t *progress)
 {
+    progress->visits++;
     take_turn(&(waiter_t){.progress = progress});
 }
 
@@ -199,6 +207,7 @@ void progress_wait(progress_t *progress, bool (*is_done)(void *arg), void (*on_c
     if (!is_done(arg))
         waiter.until = until < 0 ? clock_seconds() - until : until;
     progress->waiters++;
+    progress->visits++;
     bool has_time;
     do
         has_time = take_turn(&waiter);
@@ -227,20 +236,39 @@ static void keep_watch(progress_t *progress, double *busy_at)
     lock_wait(&context->lock, &progress->work_for_thread, &until);
 }
 
+/* Returns whether no caller has come meanwhile. */
+static bool stand_by(progress_t *progress)
+{
+    unsigned visits = progress->visits;
+    struct timespec until = timespec_of(clock_seconds() + STANDBY_SECONDS);
+    progress->dozes = true;
+    lock_wait(&progress->context->lock, &progress->work_for_thread, &until);
+    progress->dozes = false;
+    return progress->visits == visits;
+}
+
+/* Advances the calls that no caller attends to, for as long as there are any. */
+static void take_over(progress_t *progress)
+{
+    waiter_t waiter = {progress, INFINITY, .in_background = true};
+    if (progress->stands_by && !stand_by(progress))
+        return;
+    unsigned visits = progress->visits;
+    while (!progress->context->closed && progress_needs_thread(progress) &&
+           (!progress->stands_by || progress->visits == visits))
+        take_turn(&waiter);
+}
+
 static void *run_thread(void *arg)
 {
     progress_t *progress = arg;
     context_t *context = progress->context;
-    waiter_t waiter = {progress, INFINITY, .in_background = true};
     double busy_at = 0;
     lock_take(&context->lock);
     while (!context->closed) {
         if (progress_needs_thread(progress)) {
-            take_turn(&waiter);
-            continue;
-        }
-        waiter.idle_since = 0;
-        if (progress->watched) {
+            take_over(progress);
+        } else if (progress->watched) {
             keep_watch(progress, &busy_at);
         } else {
             progress->naps = false;

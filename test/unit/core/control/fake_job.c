@@ -40,7 +40,8 @@ static context_t *open_rank(int rank, int size, const process_info_t *infos, con
     text_format(given, sizeof(given), "LOG_LEVEL=error\nRECORDER_SIZE=%d\n%s", *settings ? 8 : 0,
                 settings);
     context_t *context = context_new(&hooks);
-    require(context && settings_load(&context->settings, given) == TUTTI_OK);
+    require(context &&
+            settings_load(&context->settings, TUTTI_OPTIONS(.settings = given)) == TUTTI_OK);
     context->job.rank = rank;
     context->id = infos[0].name;
     require(overlay_create(context) == TUTTI_OK);
