@@ -75,7 +75,28 @@ EXTRA_DIST += \
     test/data/settings-1.0.conf \
     test/interop/late_calls.c \
     test/interop/launching.py \
-    test/interop/mpi_collectives.c \
+    test/interop/mpi/.clang-tidy \
+    test/interop/mpi/bad_arguments.c \
+    test/interop/mpi/check.h \
+    test/interop/mpi/collectives.c \
+    test/interop/mpi/communicators.c \
+    test/interop/mpi/ending.c \
+    test/interop/mpi/failures.c \
+    test/interop/mpi/fallbacks.c \
+    test/interop/mpi/fault_tolerance.c \
+    test/interop/mpi/few_calls.c \
+    test/interop/mpi/fortran.F90 \
+    test/interop/mpi/huge.c \
+    test/interop/mpi/layouts.h \
+    test/interop/mpi/mismatches.c \
+    test/interop/mpi/operations.c \
+    test/interop/mpi/profiler.c \
+    test/interop/mpi/progress.c \
+    test/interop/mpi/requests.c \
+    test/interop/mpi/session.c \
+    test/interop/mpi/spawn.c \
+    test/interop/mpi/threads.c \
+    test/interop/mpi/with_mpi4py.py \
     test/interop/mpis.py \
     test/interop/python/conftest.py \
     test/interop/python/ranks.py \

@@ -81,7 +81,7 @@ class Mpi:
             wrapper = "mpif90"
         else:
             pytest.skip("gfortran is not installed")
-        rpath = [] if self.name == "debian" else [f"-Wl,-rpath,{self.home}/lib"]
+        rpath = [] if self.name == "debian" else [f"-Wl,--no-as-needed,-rpath,{self.home}/lib"]
         wrapper = self.home / f"bin/{wrapper}{self.suffix}"
         self.shell.run(wrapper, source, "-o", program, *flags, *rpath)
         return program

@@ -1,108 +1,236 @@
-"""Open MPI programs on Tutti's libucc.so.1."""
+"""Unchanged MPI programs on the preloaded layer. The programs, in the folder mpi, check their own
+results and say how many of their calls Tutti should serve."""
 
 import json
 import re
 import shutil
 import sys
 
+import mpis
 import pytest
+from mpis import ALL, PROGRAMS, report, under
 
-MPI4PY = """
-from array import array
-from mpi4py import MPI
-world = MPI.COMM_WORLD
-half = world.Split(world.rank % 2)
-sums = array("d", [world.rank + 0.5] * 1000)
-world.Allreduce(MPI.IN_PLACE, sums)
-half.Iallreduce(MPI.IN_PLACE, sums, MPI.MAX).Wait()
-results = [sums[-1], world.allgather({"rank": "x" * world.rank}), half.bcast(world.rank)]
-results += [world.alltoall([(world.rank, to) for to in range(world.size)]), world.gather(world.rank)]
-print(results, file=open(f"results.{world.rank}", "w"))
-"""
+mpi = mpis.mpi
+
+# One MPI for each ABI that the layer is built for.
+ABIS = "debian", "mpich", "abi"
+# One for each family, where an ABI's details play no part.
+FAMILIES = "debian", "mpich"
 
 
-@pytest.fixture
-def mpi(shell, peer):
-    if not (shell.prefix / "lib/tutti/ucc").exists():
-        pytest.skip("this build has no libucc.so.1")
-    home = peer("openmpi")
-    shell.environment["PATH"] = f"{shell.prefix}/bin:{home}/bin:{shell.environment['PATH']}"
-    shell.environment |= {"OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
-    shell.environment |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "self,sm", "OMPI_CC": "cc"}
-    shell.environment |= {"MPI4PY_LIBMPI": f"{home}/lib/libmpi.so.40"}
-    return home
+def expected(done):
+    return tuple(map(int, re.search(r"(\d+) to serve, (\d+) to leave", done.stdout).groups()))
 
 
-def mpirun(ranks):
-    return ["mpirun", "--oversubscribe", "--mca", "mpi_yield_when_idle", "1", "-n", ranks]
+def serves(mpi, *command, **keywords):
+    """Runs a program that must pass, with exactly the calls served that it has counted."""
+    done = mpi.run(*command, **keywords)
+    assert report(done) == expected(done), done.stderr
+    assert "[tutti]" not in done.stderr.replace("[tutti] served", ""), done.stderr
+    return done
 
 
-def compare(shell, ranks, *program):
-    """Returns Tutti's report, and the calls in rank 0's recorder."""
-    shell.run(*mpirun(ranks), *program)
-    plain = [(shell.folder / f"results.{rank}").read_text() for rank in range(ranks)]
-    done = shell.tutti(*mpirun(ranks), *program, env={"UCC_TUTTI_DUMP": "1"}, DUMP_DIR="dumps")
-    assert all(plain)
-    assert [(shell.folder / f"results.{rank}").read_text() for rank in range(ranks)] == plain
-    if ranks == 1:  # Open MPI keeps these to itself
-        return None, None
-    report = re.search(r"served (\d+) .*; (\d+) fell back", done.stderr)
-    dump = json.loads(next(shell.folder.glob("dumps/*rank0.json")).read_text())
-    assert {entry["state"] for entry in dump["entries"]} == {"completed"}
-    calls = [entry["collective"] for entry in dump["entries"]]
-    assert sum("team" not in call for call in calls) == int(report[1])
-    return int(report[2]), set(calls)
+@under(*ALL)
+def test_every_collective_in_every_form_with_any_types(mpi):
+    serves(mpi, mpi.compile("collectives.c"), ranks=4 if mpi.name == "openmpi" else None)
 
 
-@pytest.fixture
-def program(shell, mpi, source):
-    shell.run("mpicc", "-O2", source / "test/interop/mpi_collectives.c", "-o", "collectives")
-    return "./collectives"
+@under(*ALL)
+def test_predefined_operations_and_the_users_own(mpi):
+    serves(mpi, mpi.compile("operations.c"))
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])
-def test_every_collective_gives_what_open_mpi_gives(shell, program, ranks):
-    fell_back, calls = compare(shell, ranks, program)
-    plain = {"allgather", "alltoall", "gather", "scatter", "reduce_scatter"}
-    expected = {"barrier", "broadcast", "allreduce", "reduce", *plain, *(f"{c}v" for c in plain)}
-    assert ranks == 1 or (calls >= expected and fell_back == 2 + (ranks > 2))
+@under(*FAMILIES)
+def test_a_progress_thread_runs_no_operation_of_a_program_that_is_not_ready_for_it(mpi):
+    serves(mpi, mpi.compile("operations.c"), PROGRESS="thread")
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4, 5])
-def test_mpi4py_gives_what_it_gives_on_open_mpi(shell, mpi, ranks):
+@under("mpich")
+def test_calls_of_more_than_two_gibibytes(mpi):
+    serves(mpi, mpi.compile("huge.c"))
+
+
+@under(*ALL)
+def test_its_requests_mix_with_the_mpis(mpi):
+    serves(mpi, mpi.compile("requests.c"))
+
+
+@under(*ALL)
+def test_each_side_advances_while_a_rank_waits_in_the_other(mpi):
+    serves(mpi, mpi.compile("progress.c"))
+
+
+@under(*ALL)
+def test_communicators_that_derive_from_the_world(mpi):
+    serves(mpi, mpi.compile("communicators.c"), ranks=4 if mpi.name == "debian" else None)
+
+
+@under("openmpi", *FAMILIES)
+def test_threads_make_and_use_communicators_at_once(mpi):
+    serves(mpi, mpi.compile("threads.c"))
+
+
+@under("openmpi", *FAMILIES)
+def test_collectives_in_exit_handlers_and_in_the_callbacks_of_attributes(mpi):
+    serves(mpi, mpi.compile("ending.c"))
+
+
+@under("debian")
+def test_the_flight_recorder_has_the_served_calls(mpi):
+    program = mpi.compile("few_calls.c")
+    serves(mpi, program, env={"MPI_TUTTI_DUMP": "1"}, DUMP_DIR="dumps")
+    dumps = sorted(mpi.shell.folder.glob("dumps/*rank*.json"))
+    assert len(dumps) == mpi.ranks
+    for dump in dumps:
+        entries = json.loads(dump.read_text())["entries"]
+        calls = [entry["collective"] for entry in entries if "team" not in entry["collective"]]
+        assert calls == ["allreduce", "broadcast", "allreduce"]
+        assert {entry["state"] for entry in entries} == {"completed"}
+
+
+# ---- What is left to the MPI ----
+
+
+@under(*ABIS)
+def test_lone_ranks_intercommunicators_and_unknown_types_fall_back(mpi):
+    serves(mpi, mpi.compile("fallbacks.c"))
+
+
+@under("debian")
+def test_a_job_of_one_rank_says_why_nothing_was_served(mpi):
+    assert re.search("one rank|1 rank", report(mpi.run(mpi.compile("few_calls.c"), ranks=1)))
+
+
+@under("openmpi", *FAMILIES)
+def test_a_spawned_job_is_the_mpis_and_prints_no_report(mpi):
+    serves(mpi, mpi.compile("spawn.c"), ranks=2)
+
+
+@under("openmpi", "mpich")
+def test_sessions_are_the_mpis_with_or_without_a_world(mpi):
+    program = mpi.compile("session.c")
+    serves(mpi, program, "beside the world")
+    assert not re.search(r"served \d", mpi.run(program).stderr)
+
+
+@under("openmpi")
+def test_a_job_with_fault_tolerance_survives_a_death(mpi):
+    done = mpi.run(mpi.compile("fault_tolerance.c"), options=["--with-ft", "ulfm"])
+    assert done.stdout.count("one of 2 survivors") == 2
+    assert "fault" in report(done)
+
+
+# ---- Errors ----
+
+
+@under(*ALL)
+def test_a_bad_argument_has_its_class_and_leaves_the_communicator_usable(mpi):
+    done = mpi.run(mpi.compile("bad_arguments.c"))
+    assert report(done)[0] == expected(done)[0]
+
+
+@under(*ABIS)
+def test_a_mismatch_reaches_the_handler_from_each_way_to_complete_a_call(mpi):
+    assert "different calls" in mpi.run(mpi.compile("mismatches.c")).stderr
+
+
+def fails(mpi, way, **keywords):
+    done = mpi.run(mpi.compile("failures.c"), way, status=None, **keywords)
+    assert done.returncode != 0 and "went on" not in done.stdout, done.stderr
+    return done
+
+
+@pytest.mark.parametrize(
+    ("mpi", "way", "words"),
+    [
+        ("debian", "counts", ["MPI_Allreduce", "communicator", "solver", "2560", "5120"]),
+        ("mpich", "counts", ["MPI_Allreduce", "communicator", "solver", "2560", "5120"]),
+        ("openmpi", "calls", ["MPI_Allreduce", "MPI_Bcast", "MPI_COMM_WORLD"]),
+        ("intelmpi", "operations", ["MPI_SUM", "MPI_MAX", "solver"]),
+    ],
+    indirect=["mpi"],
+)
+def test_a_mismatch_ends_the_job_and_explains_itself_in_mpis_words(mpi, way, words):
+    said = fails(mpi, way).stderr
+    assert [word for word in ["different calls", *words] if word not in said] == [], said
+
+
+@under("debian")
+def test_a_bad_argument_ends_the_job_under_the_default_handler(mpi):
+    done = fails(mpi, "root")
+    assert done.returncode == 8, done.stderr  # Open MPI's MPI_ERR_ROOT
+
+
+@under("debian")
+def test_the_user_can_set_a_timeout(mpi):
+    said = fails(mpi, "absent", TIMEOUT="2s").stderr
+    assert re.search("timed out|timeout", said, re.I) and "MPI_Barrier" in said, said
+
+
+@pytest.mark.parametrize(
+    ("mpi", "way"),
+    [("debian", "exit"), ("openmpi", "exit"), ("mpich", "abort")],
+    indirect=["mpi"],
+)
+def test_the_status_of_a_rank_that_ends_is_the_jobs_while_its_peers_wait(mpi, way):
+    done = fails(mpi, way)
+    assert done.returncode == 42, done.stderr
+
+
+# ---- Other languages, tools and whole programs ----
+
+
+# The Fortran modules of the other MPIs need another gfortran than the system's.
+@pytest.mark.parametrize(
+    ("mpi", "binding"),
+    [
+        *((name, "HEADER") for name in ("debian", "mpich", "intelmpi")),
+        ("debian", "MODULE"),
+        *((name, "F08") for name in ("debian", "openmpi")),
+    ],
+    indirect=["mpi"],
+)
+def test_fortran(mpi, binding):
+    flags = f"-D{binding}", "-fallow-argument-mismatch"
+    serves(mpi, mpi.compile("fortran.F90", *flags, output=f"fortran-{binding}"))
+
+
+@under("openmpi", "mpich")
+def test_mpi4py(mpi):
     pytest.importorskip("mpi4py")
-    _, calls = compare(shell, ranks, sys.executable, "-c", MPI4PY)
-    assert ranks == 1 or calls >= {"allreduce", "allgatherv", "alltoallv", "gatherv"}
+    library = mpi.home / "lib" / ("libmpi.so.40" if mpi.is_open_mpi else "libmpi.so.12")
+    serves(mpi, sys.executable, PROGRAMS / "with_mpi4py.py", env={"MPI4PY_LIBMPI": str(library)})
 
 
-def test_ranks_that_disagree_on_a_count_end_with_the_explanation(shell, program):
-    done = shell.tutti(*mpirun(3), program, "disagree", status=1)
-    assert re.search("different calls.*2560 x int32", done.stderr) and "5120" in done.stderr
+PROFILE = "profiled 2 allreduces, 1 broadcasts, 1 waits"
 
 
-def test_hpc_challenge_passes_its_own_checks(shell, mpi):
+@under(*FAMILIES)
+def test_a_preloaded_profiler_sees_the_programs_calls_and_no_others(mpi):
+    profiler = mpi.compile("profiler.c", "-shared", "-fPIC", output="profiler.so")
+    done = serves(mpi, mpi.compile("few_calls.c"), preload=[profiler])
+    assert done.stdout.count(PROFILE) == mpi.ranks
+
+
+@under(*FAMILIES)
+@pytest.mark.parametrize("linked", ["statically", "dynamically"])
+def test_a_linked_profiler_sees_the_programs_calls_and_no_others(mpi, linked):
+    profiler = PROGRAMS / "profiler.c"
+    if linked == "dynamically":
+        profiler = mpi.compile(profiler, "-shared", "-fPIC", output="profiler.so")
+    done = serves(mpi, mpi.compile("few_calls.c", profiler, output=f"profiled-{linked}"))
+    assert done.stdout.count(PROFILE) == mpi.ranks
+
+
+@under("debian")
+def test_hpc_challenge_passes_its_own_checks(mpi):
     if not shutil.which("hpcc"):
         pytest.skip("hpcc is not installed")
     # Its input is a value on each line: a matrix of order 500 on a grid of 2 x 2, and the usual rest.
     values = "- - HPL.out 8 1 500 1 50 0 1 2 2 16.0 1 2 1 4 1 2 1 1 1 1 1 1 2 64 0 0 1 8 - 0 0 0 0"
-    (shell.folder / "hpccinf.txt").write_text(values.replace(" ", "\n") + "\n")
-    done = shell.tutti(*mpirun(4), "-x", f"LD_LIBRARY_PATH={mpi}/lib", "hpcc")
-    report = (shell.folder / "hpccoutf.txt").read_text()
-    assert "Success=1" in report and "PASSED" in report and "FAILED" not in report
-    assert "MPIRandomAccess_Errors=0" in report
-    assert int(re.search(r"served (\d+)", done.stderr)[1]) > 100
-
-
-def test_what_open_mpi_does_not_use(shell, mpi):
-    ucc = shell.prefix / "lib/tutti/ucc"
-    flags = f"-idirafter{mpi}/include", f"-L{ucc}", "-lucc", f"-Wl,-rpath,{ucc}"
-    done = shell.tutti("run", "-n", 2, shell.compile("test/interop/ucc_client.c", "client", *flags))
-    assert "different calls" in done.stderr
-
-
-def test_it_has_every_function_of_ucc_and_shadows_nothing(shell, mpi):
-    header = shell.run("cpp", f"-I{mpi}/include", mpi / "include/ucc/api/ucc.h").stdout
-    declared = set(re.findall(r"^(?!static|typedef| )[\w *]*?\b(ucc_\w+) ?\(", header, re.M))
-    symbols = shell.run("nm", "-D", "--defined-only", shell.prefix / "lib/tutti/ucc/libucc.so.1")
-    assert {line.split()[-1] for line in symbols.stdout.splitlines()} == declared
-    assert not list(shell.prefix.glob("lib/libucc*"))
+    (mpi.shell.folder / "hpccinf.txt").write_text(values.replace(" ", "\n") + "\n")
+    done = mpi.run("hpcc", ranks=4)
+    results = (mpi.shell.folder / "hpccoutf.txt").read_text()
+    assert "Success=1" in results and "PASSED" in results and "FAILED" not in results
+    assert "MPIRandomAccess_Errors=0" in results
+    assert report(done)[0] > 100
