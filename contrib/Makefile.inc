@@ -1,3 +1,4 @@
+include contrib/mpi/Makefile.inc
 include contrib/python/Makefile.inc
 include contrib/ucc/Makefile.inc
 include contrib/wheels/Makefile.inc

@@ -1,0 +1,24 @@
+/* The process's Tutti job, which lasts from MPI_Init to MPI_Finalize. */
+#ifndef MPI_JOB_H
+#define MPI_JOB_H
+
+#include "layer.h"
+
+typedef struct {
+    tutti_team_t *world; /* NULL while nothing is served */
+    MPI_Comm self;       /* the layer's own, on which errors return */
+    bool is_threaded;    /* MPI_THREAD_MULTIPLE */
+    bool has_cuda;       /* this rank has the driver */
+    bool all_have_cuda;  /* and on every rank Tutti can use it */
+    atomic_bool is_exiting;
+} job_t;
+
+extern job_t job;
+
+/* Lets the MPI move its own traffic. */
+void job_poll_mpi(void);
+
+/* One turn of a loop that waits for something other than a Tutti request. `turns` begins at 0. */
+void job_wait_turn(unsigned *turns);
+
+#endif

@@ -1,0 +1,204 @@
+/* Runs an operation. */
+#include "operation.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "errors.h"
+#include "report.h"
+
+/* ---- What all forms share ---- */
+
+/* The collective that brings each rank the vectors that it folds. */
+static collective_t carrier_of(collective_t reduction)
+{
+    switch (reduction) {
+    case REDUCE:
+        return GATHER;
+    case REDUCE_SCATTER_BLOCK:
+        return ALLTOALL;
+    case REDUCE_SCATTER:
+        return ALLTOALLV;
+    default:
+        return ALLGATHER;
+    }
+}
+
+static transfer_t transfer_of(const operation_t *operation)
+{
+    const reduction_t *reduction = &operation->reduction;
+    transfer_t transfer = {operation->collective, operation->send.view, operation->recv.view,
+                           TUTTI_UINT8, .root = operation->root};
+    if (operation->is_folded) {
+        transfer.collective = carrier_of(operation->collective);
+        transfer.dst = operation->vectors;
+    } else if (collective_traits[operation->collective].reduces) {
+        transfer.type = reduction->tutti_type;
+        transfer.op = reduction->tutti_op;
+    }
+    return transfer;
+}
+
+static int pack_input(const operation_t *operation)
+{
+    return operation->send.is_packed ? operand_load(&operation->send) : MPI_SUCCESS;
+}
+
+/* When its turn has come, in any thread. */
+static int stage_device_memory(operation_t *operation)
+{
+    int error = MPI_SUCCESS;
+    if (operation->turn.is_on_device)
+        return error;
+    if (operation->send.place.is_device && !(error = operand_stage(&operation->send)))
+        error = operand_load(&operation->send);
+    return error || !operation->recv.place.is_device ? error : operand_stage(&operation->recv);
+}
+
+static tutti_status_t post(const operation_t *operation, tutti_team_t *team, tutti_call_t *how)
+{
+    place_t place = operation->turn.is_on_device ? operation->turn.place : (place_t){0};
+    how->struct_size = sizeof(*how);
+    how->memory = place.is_device ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST;
+    how->reducer = &operation->reduction.reducer;
+    device_enter(place);
+    tutti_status_t status = transfer_post(team, transfer_of(operation), how);
+    device_leave(place);
+    return status;
+}
+
+static void fold(operation_t *operation)
+{
+    int rank = operation->channel->rank;
+    int vectors = operation->channel->size;
+    if (operation->collective == SCAN || operation->collective == EXSCAN)
+        vectors = rank + (operation->collective == SCAN);
+    reduction_fold(&operation->reduction, operation->recv.view.base, operation->vectors.base,
+                   vectors, operation->recv.whole.count);
+}
+
+static int store_result(operation_t *operation)
+{
+    if (operation->is_folded && operation->recv.bytes)
+        fold(operation);
+    int error = reduction_outcome(&operation->reduction);
+    return error || operation->keeps_recv ? error : operand_store(&operation->recv);
+}
+
+/* ---- Blocking ---- */
+
+/* All ranks have the same score table. And as a process exits, Tutti may leave the job before the
+ * last of the program's destructors have run. */
+int operation_judge(tutti_status_t status)
+{
+    if (status == TUTTI_ERR_UNSUPPORTED)
+        return leave_to_mpi(LEFT_FOR_ALGORITHM);
+    if (status == TUTTI_ERR_ABORTED && job.is_exiting)
+        return leave_to_mpi(LEFT_FOR_EXIT);
+    report_count(SERVED);
+    return status == TUTTI_OK ? MPI_SUCCESS : error_of_tutti(status, tutti_last_error());
+}
+
+static void give_team(turn_t *turn, tutti_team_t *team)
+{
+    operation_t *operation = (operation_t *)turn;
+    operation->team = team;
+    atomic_store_explicit(&operation->state, OPERATION_IDLE, memory_order_release);
+}
+
+static void await_turn(const operation_t *operation)
+{
+    for (unsigned turns = 0; operation->state == OPERATION_QUEUED; job_poll_mpi())
+        job_wait_turn(&turns);
+}
+
+static void ask_for_turn(operation_t *operation, void (*begin)(turn_t *, tutti_team_t *))
+{
+    operation->turn.begin = begin;
+    atomic_store_explicit(&operation->state, OPERATION_QUEUED, memory_order_relaxed);
+    channel_ask(operation->channel, &operation->turn);
+}
+
+/* The program makes no other call on the channel meanwhile, so this one may come after its turn. */
+int operation_run(operation_t *operation)
+{
+    int error = pack_input(operation);
+    if (error)
+        return error;
+    ask_for_turn(operation, give_team);
+    await_turn(operation);
+    if (!operation->team && operation->channel->failure == TUTTI_ERR_ABORTED && job.is_exiting)
+        return leave_to_mpi(LEFT_FOR_EXIT);
+    if (!operation->team)
+        return channel_error(operation->channel);
+    if ((error = stage_device_memory(operation)))
+        return error;
+    error = operation_judge(post(operation, operation->team, &(tutti_call_t){0}));
+    return error ? error : store_result(operation);
+}
+
+/* ---- Not blocking ---- */
+
+static void note_end(tutti_status_t status, void *arg)
+{
+    operation_t *operation = arg;
+    (void)status;
+    atomic_store_explicit(&operation->has_ended, true, memory_order_release);
+}
+
+static void begin(turn_t *turn, tutti_team_t *team)
+{
+    operation_t *operation = (operation_t *)turn;
+    int error = team ? stage_device_memory(operation) : channel_error(operation->channel);
+    if (!error) {
+        tutti_status_t status = post(operation, team,
+                                     &(tutti_call_t){.request = &operation->request,
+                                                     .label = operation->function,
+                                                     .on_done = note_end,
+                                                     .on_done_arg = operation});
+        error = status == TUTTI_OK ? MPI_SUCCESS : error_of_tutti(status, tutti_last_error());
+    }
+    operation->refusal = error;
+    operation->why = error ? strdup(error_text()) : NULL;
+    atomic_store_explicit(&operation->state, error ? OPERATION_REFUSED : OPERATION_POSTED,
+                          memory_order_release);
+}
+
+int operation_start(operation_t *operation)
+{
+    int error = pack_input(operation);
+    if (error)
+        return error;
+    report_count(SERVED);
+    atomic_store_explicit(&operation->has_ended, false, memory_order_relaxed);
+    ask_for_turn(operation, begin);
+    return MPI_SUCCESS;
+}
+
+bool operation_has_ended(const operation_t *operation)
+{
+    operation_state_t state = operation->state;
+    return state == OPERATION_POSTED ? operation->has_ended : state != OPERATION_QUEUED;
+}
+
+void operation_wait(operation_t *operation)
+{
+    await_turn(operation);
+    if (!operation_has_ended(operation))
+        tutti_wait(operation->request);
+}
+
+int operation_deliver(operation_t *operation)
+{
+    operation_state_t state = operation->state;
+    atomic_store_explicit(&operation->state, OPERATION_IDLE, memory_order_relaxed);
+    if (state == OPERATION_REFUSED) {
+        error_set(operation->refusal, "%s", operation->why ? operation->why : "out of memory");
+        free(operation->why);
+        return operation->refusal;
+    }
+    tutti_status_t status = tutti_wait(operation->request);
+    int error = status == TUTTI_OK ? MPI_SUCCESS : error_of_tutti(status, tutti_last_error());
+    tutti_request_free(operation->request);
+    return error ? error : store_result(operation);
+}
