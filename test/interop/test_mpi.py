@@ -26,7 +26,7 @@ def serves(mpi, *command, **keywords):
     """Runs a program that must pass, with exactly the calls served that it has counted."""
     done = mpi.run(*command, **keywords)
     assert report(done) == expected(done), done.stderr
-    assert "[tutti]" not in done.stderr.replace("[tutti] served", ""), done.stderr
+    assert "[tutti rank" not in done.stderr, done.stderr
     return done
 
 
@@ -93,12 +93,13 @@ def test_the_flight_recorder_has_the_served_calls(mpi):
 
 @under(*ABIS)
 def test_lone_ranks_intercommunicators_and_unknown_types_fall_back(mpi):
-    serves(mpi, mpi.compile("fallbacks.c"))
+    said = serves(mpi, mpi.compile("fallbacks.c")).stderr
+    assert re.search("fell back: 4 .*one rank; 3 .*intercommunicators.*; 1 .*op and datatype", said)
 
 
 @under("debian")
 def test_a_job_of_one_rank_says_why_nothing_was_served(mpi):
-    assert re.search("one rank|1 rank", report(mpi.run(mpi.compile("few_calls.c"), ranks=1)))
+    assert "one rank" in report(mpi.run(mpi.compile("few_calls.c"), ranks=1))
 
 
 @under("openmpi", *FAMILIES)
@@ -114,10 +115,11 @@ def test_sessions_are_the_mpis_with_or_without_a_world(mpi):
 
 
 @under("openmpi")
-def test_a_job_with_fault_tolerance_survives_a_death(mpi):
-    done = mpi.run(mpi.compile("fault_tolerance.c"), options=["--with-ft", "ulfm"])
-    assert done.stdout.count("one of 2 survivors") == 2
-    assert "fault" in report(done)
+def test_a_job_with_fault_tolerance_is_the_mpis_and_survives_a_death(mpi):
+    options = "--with-ft", "ulfm"
+    assert "fault tolerance" in report(mpi.run(mpi.compile("few_calls.c"), options=options))
+    done = mpi.run(mpi.compile("fault_tolerance.c"), options=options, status=None)
+    assert done.stdout.count("one of 2 survivors") == 2, done.stderr
 
 
 # ---- Errors ----

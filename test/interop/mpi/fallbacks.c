@@ -1,8 +1,6 @@
 /* Calls that Tutti leaves to the MPI, between calls that it serves. */
 #include "check.h"
 
-#include <complex.h>
-
 static void try_one_rank(MPI_Comm comm)
 {
     MPI_Request request;
@@ -32,17 +30,17 @@ static void try_an_intercommunicator(MPI_Comm side)
     MPI_Comm_free(&between);
 }
 
-/* The two requests are on one communicator, and only the second is Tutti's. */
+/* The standard has no sum of MPI_CHAR, but each MPI has. So of these two requests on one
+ * communicator, only the second is Tutti's. */
 static void try_an_unknown_type(void)
 {
-    long double complex wide = rank + I;
+    char letter = (char)rank;
     int plain = rank;
     MPI_Request requests[2];
-    LEFT(MPI_Iallreduce(MPI_IN_PLACE, &wide, 1, MPI_C_LONG_DOUBLE_COMPLEX, MPI_SUM, MPI_COMM_WORLD,
-                        &requests[0]));
+    LEFT(MPI_Iallreduce(MPI_IN_PLACE, &letter, 1, MPI_CHAR, MPI_SUM, MPI_COMM_WORLD, &requests[0]));
     SERVED(MPI_Iallreduce(MPI_IN_PLACE, &plain, 1, MPI_INT, MPI_SUM, MPI_COMM_WORLD, &requests[1]));
     MPI_Waitall(2, requests, (MPI_Status[2]){0});
-    EXPECT(wide == sum_of_ranks(0) + I * size && plain == sum_of_ranks(0));
+    EXPECT(letter == sum_of_ranks(0) && plain == sum_of_ranks(0));
 }
 
 int main(void)

@@ -20,6 +20,7 @@ int main(void)
     if (!failures)
         printf("one of %d survivors\n", size);
     fflush(stdout);
-    MPI_Comm_free(&survivors);
-    return end();
+    /* After a death, Open MPI's own MPI_Finalize hangs in one run of four. */
+    MPIX_Comm_agree(survivors, &(int){true});
+    return 0;
 }

@@ -96,6 +96,8 @@ static void try_floating_point(void)
     /* A double would lose the small part. */
     TRY(long double, MPI_LONG_DOUBLE, MPI_SUM, 1 + input(r, i) * 0x1p-58L, a + b);
     TRY_ARITHMETIC(float complex, MPI_C_FLOAT_COMPLEX, input(r, i) + I * input(r, i + 1));
+    TRY_ARITHMETIC(long double complex, MPI_C_LONG_DOUBLE_COMPLEX,
+                   input(r, i) + I * input(r, i + 1));
     TRY_ARITHMETIC(double complex, MPI_C_DOUBLE_COMPLEX, input(r, i) + I * input(r, i + 1));
 }
 
