@@ -29,6 +29,7 @@ int main(int argc, char **argv)
         exit(42);
     } else if (!strcmp(way, "abort") && rank == 1) {
         MPI_Abort(MPI_COMM_WORLD, 42);
+        pause(); /* MPICH 5 may return before its launcher has acted */
     } else if (!strcmp(way, "absent") && rank == 1) {
         pause();
     }
