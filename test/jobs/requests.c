@@ -107,8 +107,7 @@ TEST(a_callback_may_free_its_request, .ranks = {2}, .quick = true)
     CHECK(!request);
 }
 
-TEST(the_progress_thread_completes_calls_while_the_caller_computes, .ranks = {3}, .hosts = {"0011"},
-     .on = SHM | UCX | TCP | THREADS, .settings = "PROGRESS=thread", .quick = true)
+static void leave_calls_to_the_thread(void)
 {
     for (size_t count = 1; count < 2 * MIB; count *= 100) {
         model_t *model =
@@ -120,6 +119,18 @@ TEST(the_progress_thread_completes_calls_while_the_caller_computes, .ranks = {3}
         model_check(model);
         model_free(model);
     }
+}
+
+TEST(the_progress_thread_completes_calls_while_the_caller_computes, .ranks = {3}, .hosts = {"0011"},
+     .on = SHM | UCX | TCP | THREADS, .settings = "PROGRESS=thread", .quick = true)
+{
+    leave_calls_to_the_thread();
+}
+
+TEST(a_thread_on_standby_does_so_too, .ranks = {3}, .on = SHM | TCP | THREADS,
+     .settings = "PROGRESS=standby", .quick = true)
+{
+    leave_calls_to_the_thread();
 }
 
 typedef struct {
