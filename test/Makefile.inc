@@ -80,6 +80,7 @@ EXTRA_DIST += \
     test/interop/mpi/check.h \
     test/interop/mpi/collectives.c \
     test/interop/mpi/communicators.c \
+    test/interop/mpi/cuda.c \
     test/interop/mpi/ending.c \
     test/interop/mpi/failures.c \
     test/interop/mpi/fallbacks.c \
@@ -111,6 +112,7 @@ EXTRA_DIST += \
     test/interop/test_clusters.py \
     test/interop/test_launchers.py \
     test/interop/test_mpi.py \
+    test/interop/test_mpi_cuda.py \
     test/interop/test_mpirun.py \
     test/interop/test_pmi.py \
     test/interop/test_restarts.py \

@@ -10,10 +10,6 @@
 /* As much scratch as Tutti's own reductions take at most. */
 #define MAX_FOLDED_BYTES ((size_t)64 << 20)
 
-/* Below this, copying device memory through the host takes about as long as a vote and a kernel.
- * Above it, the vote adds a few percent to a call on host memory. */
-#define MIN_VOTED_BYTES ((size_t)256 << 10)
-
 /* ---- Buffers ---- */
 
 static int open_own_block(operation_t *operation, const call_t *call, operand_context_t *context)

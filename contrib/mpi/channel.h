@@ -15,6 +15,10 @@
 
 #include "device.h"
 
+/* Below this, copying device memory through the host takes about as long as a vote and a kernel.
+ * Above it, the vote adds a few percent to a call on host memory. */
+#define MIN_VOTED_BYTES ((size_t)256 << 10)
+
 typedef struct turn turn_t;
 
 struct turn {

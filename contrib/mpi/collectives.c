@@ -60,7 +60,7 @@ INLINE bool transfer_usual(call_t call, const channel_t *channel, transfer_t *tr
     const datatype_t *type = NULL;
     if (call.collective == BARRIER)
         return true;
-    if (job.has_cuda || (is_rooted(traits) && (unsigned)call.root >= (unsigned)channel->size))
+    if (is_rooted(traits) && (unsigned)call.root >= (unsigned)channel->size)
         return false;
     if (traits->reduces && receives && call.send.base == MPI_IN_PLACE)
         call.send.base = call.recv.base;
@@ -77,6 +77,13 @@ INLINE bool transfer_usual(call_t call, const channel_t *channel, transfer_t *tr
     return true;
 }
 
+/* Where there is a CUDA driver. No native type is wider than a double complex. */
+static bool needs_no_vote_or_copy(view_t view, bool in_elements, int ranks)
+{
+    size_t most_bytes = view.count * (in_elements ? 2 * sizeof(double) : 1) * (size_t)ranks;
+    return !view.base || (most_bytes < MIN_VOTED_BYTES && !device_place_of(view.base).is_device);
+}
+
 INLINE int serve_usual(call_t call)
 {
     if (call.form != BLOCKING || has_shape(&collective_traits[call.collective], SHAPE_VARYING))
@@ -87,7 +94,12 @@ INLINE int serve_usual(call_t call)
     transfer_t transfer = {call.collective, .type = TUTTI_UINT8, .root = call.root};
     if (!team || !transfer_usual(call, channel, &transfer))
         return NOT_USUAL;
-    tutti_status_t status = transfer_post(team, transfer, NULL);
+    static const tutti_call_t on_host = {sizeof(on_host), .memory = TUTTI_MEMORY_HOST};
+    bool reduces = collective_traits[call.collective].reduces;
+    if (job.has_cuda && !(needs_no_vote_or_copy(transfer.src, reduces, channel->size) &&
+                          needs_no_vote_or_copy(transfer.dst, reduces, channel->size)))
+        return NOT_USUAL;
+    tutti_status_t status = transfer_post(team, transfer, job.has_cuda ? &on_host : NULL);
     if (status != TUTTI_OK)
         return raise_if_served(call.comm, call.function, operation_judge(status));
     report_count(SERVED);

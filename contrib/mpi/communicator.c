@@ -10,6 +10,7 @@ communicator_t *world_communicator;
 
 static int key = MPI_KEYVAL_INVALID;
 static atomic_uint deletions; /* after each, a handle may stand for another communicator */
+static _Thread_local const communicator_t *being_duplicated; /* by MPI_Comm_idup */
 
 /* ---- Ids ---- */
 
@@ -47,14 +48,16 @@ void communicator_release(communicator_t *communicator)
 
 /* ---- The attribute ---- */
 
-/* Every kind of MPI_Comm_dup calls this, the non-blocking ones before they return. */
-static int on_dup(MPI_Comm comm, int own_key, void *arg, void *parent, void *copy, int *is_copied)
+/* A communicator that is still being made can get the attribute only by this copy. Nothing else
+ * may, since Open MPI also copies attributes in calls that only some of the parent's ranks make. */
+static int on_copy(MPI_Comm comm, int own_key, void *arg, void *parent, void *copy, int *is_copied)
 {
     (void)comm, (void)own_key, (void)arg;
-    *is_copied = job.world != NULL;
+    *is_copied = parent == being_duplicated;
     if (!*is_copied)
         return MPI_SUCCESS;
-    *(void **)copy = communicator_new(next_child_id(parent), "MPI_Comm_dup");
+    being_duplicated = NULL;
+    *(void **)copy = communicator_new(next_child_id(parent), "MPI_Comm_idup");
     return *(void **)copy ? MPI_SUCCESS : MPI_ERR_NO_MEM;
 }
 
@@ -158,7 +161,7 @@ channel_t *communicator_new_channel(communicator_t *communicator, const char *or
 
 int communicators_open(void)
 {
-    PMPI_Comm_create_keyval(on_dup, on_free, &key, NULL);
+    PMPI_Comm_create_keyval(on_copy, on_free, &key, NULL);
     int error = mark(MPI_COMM_WORLD, 0, "MPI_Init");
     communicator_t *world = error ? NULL : communicator_look_up(MPI_COMM_WORLD);
     if (error || (error = open_channel(world, MPI_COMM_WORLD, tutti_size(job.world))))
@@ -176,7 +179,7 @@ void communicators_close(void)
     PMPI_Comm_free_keyval(&key);
 }
 
-/* ---- The other ways to make one ---- */
+/* ---- Making one ---- */
 
 /* All ranks of the parent have made the call, also those that get no communicator. */
 static int adopt(MPI_Comm parent, const MPI_Comm *child, const char *function, int error)
@@ -190,6 +193,34 @@ static int adopt(MPI_Comm parent, const MPI_Comm *child, const char *function, i
 }
 
 #define ADOPT(name, ...) adopt(comm, made, "MPI_" #name, REAL(name)(comm, __VA_ARGS__, made))
+
+WRAPPER(Comm_dup, MPI_Comm comm, MPI_Comm *made)
+{
+    return adopt(comm, made, "MPI_Comm_dup", REAL(Comm_dup)(comm, made));
+}
+
+WRAPPER(Comm_dup_with_info, MPI_Comm comm, MPI_Info info, MPI_Comm *made)
+{
+    return ADOPT(Comm_dup_with_info, info);
+}
+
+WRAPPER(Comm_idup, MPI_Comm comm, MPI_Comm *made, MPI_Request *request)
+{
+    being_duplicated = communicator_of(comm);
+    int error = REAL(Comm_idup)(comm, made, request);
+    being_duplicated = NULL;
+    return error;
+}
+
+/* Before MPI 4, the hints are lost. */
+WRAPPER(Comm_idup_with_info, MPI_Comm comm, MPI_Info info, MPI_Comm *made, MPI_Request *request)
+{
+    __typeof__(tutti_mpi_Comm_idup_with_info) *own = REAL_OF_WRAPPER(Comm_idup_with_info);
+    being_duplicated = communicator_of(comm);
+    int error = own ? own(comm, info, made, request) : REAL(Comm_idup)(comm, made, request);
+    being_duplicated = NULL;
+    return error;
+}
 
 WRAPPER(Comm_create, MPI_Comm comm, MPI_Group group, MPI_Comm *made)
 {

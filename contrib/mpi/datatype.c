@@ -199,11 +199,15 @@ int datatype_describe(MPI_Datatype handle, datatype_t *type)
     if (error)
         return error;
     type->tutti_type = tutti_type_of(type->group, type->size);
-    if (entry->is_listed)
+    if (entry->is_listed) {
         remember(entry, type);
-    else
-        type->is_dense = type->is_dense && is_in_order(handle, 0);
-    return MPI_SUCCESS;
+        return MPI_SUCCESS;
+    }
+    type->is_dense = type->is_dense && is_in_order(handle, 0);
+    /* Packing nothing tells whether it is committed, before any rank has begun the call. */
+    char nothing[2];
+    return error_of_mpi(PMPI_Pack(nothing, 0, handle, nothing + 1, 0, &(int){0}, job.self),
+                        "checking the datatype");
 }
 
 span_t datatype_span(const datatype_t *type, size_t count)
@@ -215,37 +219,40 @@ span_t datatype_span(const datatype_t *type, size_t count)
 
 /* ---- Packing ---- */
 
-/* MPI_Pack counts bytes in an int, so a larger element goes as a message to this process. */
-static int convert_giant(const datatype_t *type, char *element, char *packed, bool packs)
+/* Through a message from this process to itself. */
+static int convert_by_message(const datatype_t *type, char *elements, int count, char *packed,
+                              bool packs)
 {
     enum { PIECE = 1 << 30, TAGS = 32767 };
     static atomic_uint messages;
     int tag = 1 + (int)(messages++ % TAGS);
+    size_t bytes = (size_t)count * type->size;
     MPI_Datatype piece;
-    MPI_Datatype bytes;
+    MPI_Datatype all;
     PMPI_Type_contiguous(PIECE, MPI_BYTE, &piece);
-    PMPI_Type_create_struct(2, (int[]){(int)(type->size / PIECE), (int)(type->size % PIECE)},
-                            (MPI_Aint[]){0, (MPI_Aint)(type->size / PIECE * PIECE)},
-                            (MPI_Datatype[]){piece, MPI_BYTE}, &bytes);
-    PMPI_Type_commit(&bytes);
-    int error = PMPI_Sendrecv(packs ? element : packed, 1, packs ? type->handle : bytes, 0, tag,
-                              packs ? packed : element, 1, packs ? bytes : type->handle, 0, tag,
-                              job.self, MPI_STATUS_IGNORE);
-    REAL(Type_free)(&bytes);
+    PMPI_Type_create_struct(2, (int[]){(int)(bytes / PIECE), (int)(bytes % PIECE)},
+                            (MPI_Aint[]){0, (MPI_Aint)(bytes / PIECE * PIECE)},
+                            (MPI_Datatype[]){piece, MPI_BYTE}, &all);
+    PMPI_Type_commit(&all);
+    int error = packs ? PMPI_Sendrecv(elements, count, type->handle, 0, tag, packed, 1, all, 0, tag,
+                                      job.self, MPI_STATUS_IGNORE)
+                      : PMPI_Sendrecv(packed, 1, all, 0, tag, elements, count, type->handle, 0, tag,
+                                      job.self, MPI_STATUS_IGNORE);
+    REAL(Type_free)(&all);
     REAL(Type_free)(&piece);
     return error;
 }
 
-static int convert_some(const datatype_t *type, char *elements, size_t count, char *packed,
-                        bool packs)
+/* MPI_Pack counts bytes in an int, and MPICH's refuses MPI_BOTTOM. */
+static int convert_some(const datatype_t *type, char *elements, int count, char *packed, bool packs)
 {
+    if (type->size > INT_MAX || elements == MPI_BOTTOM)
+        return convert_by_message(type, elements, count, packed, packs);
     int position = 0;
-    int bytes = (int)(count * type->size);
-    if (type->size > INT_MAX)
-        return convert_giant(type, elements, packed, packs);
+    int bytes = count * (int)type->size;
     if (packs)
-        return PMPI_Pack(elements, (int)count, type->handle, packed, bytes, &position, job.self);
-    return PMPI_Unpack(packed, bytes, &position, elements, (int)count, type->handle, job.self);
+        return PMPI_Pack(elements, count, type->handle, packed, bytes, &position, job.self);
+    return PMPI_Unpack(packed, bytes, &position, elements, count, type->handle, job.self);
 }
 
 static int convert(const datatype_t *type, char *elements, size_t count, char *packed, bool packs)
@@ -260,8 +267,8 @@ static int convert(const datatype_t *type, char *elements, size_t count, char *p
     int error = MPI_SUCCESS;
     for (size_t done = 0; !error && done < count; done += most)
         error = convert_some(type, elements + (MPI_Aint)done * type->extent,
-                             count - done < most ? count - done : most, packed + done * type->size,
-                             packs);
+                             (int)(count - done < most ? count - done : most),
+                             packed + done * type->size, packs);
     return error_of_mpi(error, packs ? "MPI_Pack" : "MPI_Unpack");
 }
 

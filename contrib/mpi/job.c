@@ -26,7 +26,8 @@ job_t job;
 
 /* ---- Waiting ---- */
 
-/* The MPI may call back into the layer from there, as its file I/O does. */
+/* MPICH's probe moves nothing on a communicator of one rank. The MPI may call back into the layer
+ * from there, as its file I/O does. */
 void job_poll_mpi(void)
 {
     static _Thread_local bool is_polling;
@@ -34,7 +35,7 @@ void job_poll_mpi(void)
     if (is_polling)
         return;
     is_polling = true;
-    PMPI_Iprobe(MPI_ANY_SOURCE, 0, job.self, &flag, MPI_STATUS_IGNORE);
+    PMPI_Iprobe(MPI_ANY_SOURCE, 0, job.silent, &flag, MPI_STATUS_IGNORE);
     is_polling = false;
 }
 
@@ -56,6 +57,7 @@ static void leave(void)
     channels_close();
     tutti_team_destroy(job.world);
     job.world = NULL;
+    PMPI_Comm_free(&job.silent);
 }
 
 /* MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF, the oldest last. So this follows
@@ -154,6 +156,7 @@ static int join(int rank, int size)
         tutti_team_destroy(world);
         return MPI_SUCCESS;
     }
+    REAL(Comm_dup)(MPI_COMM_WORLD, &job.silent);
     job.has_cuda = device_open();
     job.all_have_cuda = !holds_anywhere(!job.has_cuda || !can_use_cuda(world));
     atexit(note_exit);
@@ -180,7 +183,7 @@ static int start(void)
     PMPI_Comm_size(MPI_COMM_WORLD, &size);
     PMPI_Query_thread(&level);
     job.is_threaded = level == MPI_THREAD_MULTIPLE;
-    PMPI_Comm_dup(MPI_COMM_SELF, &job.self);
+    REAL(Comm_dup)(MPI_COMM_SELF, &job.self);
     PMPI_Comm_set_errhandler(job.self, MPI_ERRORS_RETURN);
     PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key, NULL);
     PMPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);

@@ -40,14 +40,18 @@ static request_t *find(MPI_Request handle)
     return request;
 }
 
-int barrier_init_function(MPI_Comm, MPI_Info, MPI_Request *);
-
-/* Open MPI's Fortran bindings write into the request of a persistent collective, so it is one. */
+/* Open MPI's Fortran bindings write into the request of a persistent collective, so there it has
+ * to be one. MPICH would wait for ever for such a request that has never been started. */
 static int make_placeholder(const call_t *call, MPI_Request *handle)
 {
-    __typeof__(barrier_init_function) *init = REAL_LIKE(barrier_init_function, Barrier_init);
-    if (call->form == PERSISTENT && init)
-        return error_of_mpi(init(call->comm, MPI_INFO_NULL, handle), "MPI_Barrier_init");
+#ifdef OPEN_MPI
+    int barrier_init(MPI_Comm, MPI_Info, MPI_Request *);
+    if (call->form == PERSISTENT)
+        return error_of_mpi(
+            REAL_LIKE(barrier_init, Barrier_init)(call->comm, MPI_INFO_NULL, handle),
+            "MPI_Barrier_init");
+#endif
+    (void)call;
     return error_of_mpi(PMPI_Recv_init(NULL, 0, MPI_BYTE, 0, 0, job.self, handle), "MPI_Recv_init");
 }
 

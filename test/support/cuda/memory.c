@@ -93,6 +93,11 @@ static void describe(const allocation_t *allocation, CUpointer_attribute name, v
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
         *(int *)value = known && allocation->kind == SHAREABLE;
         return;
+    case CU_POINTER_ATTRIBUTE_CONTEXT:
+        *(CUcontext *)value = NULL;
+        if (known)
+            cuDevicePrimaryCtxRetain(value, allocation->device);
+        return;
     case CU_POINTER_ATTRIBUTE_IS_MANAGED:
         *(unsigned *)value = false;
         return;

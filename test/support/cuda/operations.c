@@ -62,6 +62,13 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t bytes, enum cudaMemcpy
     return copy(to, from, bytes, cudaStreamLegacy, true);
 }
 
+/* NOLINTBEGIN(performance-no-int-to-ptr) */
+CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t bytes)
+{
+    return (CUresult)cudaMemcpy((void *)to, (const void *)from, bytes, cudaMemcpyDefault);
+}
+/* NOLINTEND(performance-no-int-to-ptr) */
+
 static bool is_reachable(const void *address, size_t bytes)
 {
     residence_t residence = residence_of(address, bytes);

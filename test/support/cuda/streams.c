@@ -303,6 +303,11 @@ CUresult cuStreamQuery(CUstream stream)
     return (CUresult)query_stream(stream);
 }
 
+CUresult cuStreamSynchronize(CUstream stream)
+{
+    return (CUresult)cudaStreamSynchronize(stream);
+}
+
 cudaError_t cudaStreamQuery(cudaStream_t stream)
 {
     stand_in_runtime_polls++;
