@@ -16,4 +16,5 @@ EXTRA_DIST += \
     docs/pytorch.md \
     docs/scaling.md \
     docs/settings.md \
-    docs/testing.md
+    docs/testing.md \
+    docs/ucc.md
