@@ -76,7 +76,7 @@ class Mpi:
             return program
         if source.suffix == ".c":
             wrapper = "mpicc_abi" if self.name == "abi" else "mpicc"
-            flags = "-Wall", "-Werror", "-pthread", *flags
+            flags = "-D_GNU_SOURCE", "-Wall", "-Werror", "-pthread", *flags
         elif shutil.which("gfortran"):
             wrapper = "mpif90"
         else:

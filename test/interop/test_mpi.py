@@ -193,7 +193,8 @@ def test_the_status_of_a_rank_that_ends_is_the_jobs_while_its_peers_wait(mpi, wa
     indirect=["mpi"],
 )
 def test_fortran(mpi, binding):
-    flags = f"-D{binding}", "-fallow-argument-mismatch"
+    flags = [f"-D{binding}", "-fallow-argument-mismatch"]
+    flags += [] if mpi.name == "debian" else ["-DPERSISTENT"]
     serves(mpi, mpi.compile("fortran.F90", *flags, output=f"fortran-{binding}"))
 
 

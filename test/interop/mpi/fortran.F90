@@ -1,5 +1,6 @@
 ! Collectives from Fortran, through mpif.h, or with -DMODULE or -DF08 through the module mpi or
 ! mpi_f08. Like the C programs, it checks itself and prints how many calls Tutti should serve.
+! -DPERSISTENT says that the MPI has persistent collectives.
 #ifdef F08
 #define HANDLE(kind) type(kind)
 #else
@@ -51,13 +52,14 @@ end module
 program collectives
   use binding
   implicit none
-  integer :: rank, ranks, total, error, r, index
+  integer :: rank, ranks, total, error, r, index, served
+  integer :: ones(0:3) = 1, falling(0:3) = [3, 2, 1, 0], bytes(0:3) = [0, 4, 8, 12]
   integer, volatile :: number, received, all(0:3), matrix(0:3, 2), row(2), pair(2)
   double precision :: real_number
   complex :: complex_number
   logical :: flag
   HANDLE(MPI_Comm) :: reversed
-  HANDLE(MPI_Datatype) :: strided, row_type
+  HANDLE(MPI_Datatype) :: strided, row_type, types(0:3)
   HANDLE(MPI_Op) :: op
   HANDLE(MPI_Request) :: requests(3)
 
@@ -106,7 +108,27 @@ program collectives
   call expect(count(requests == MPI_REQUEST_NULL) == 3, 'MPI_Waitall')
   call expect(received == ranks .and. number == 1 .and. all(0) == ranks - 1, 'non-blocking calls')
 
+  ! A binding may convert these arrays, and keep its copies with the request.
+  types = MPI_INTEGER
+  matrix(:, 1) = [(10 * rank + r, r = 0, 3)]
+  call MPI_Ialltoallw(matrix, ones, bytes, types, all, ones, bytes, types, MPI_COMM_WORLD, requests(1), error)
+  call MPI_Wait(requests(1), MPI_STATUS_IGNORE, error)
+  call expect(all(0) == rank .and. all(1) == 10 + rank, 'MPI_Ialltoallw')
+  served = 11
+#ifdef PERSISTENT
+  call MPI_Allgatherv_init(number, 1, MPI_INTEGER, all, ones, falling, MPI_INTEGER, MPI_COMM_WORLD, &
+                           MPI_INFO_NULL, requests(1), error)
+  do r = 1, 2
+    number = 100 * r + rank
+    call MPI_Start(requests(1), error)
+    call MPI_Wait(requests(1), MPI_STATUS_IGNORE, error)
+    call expect(all(3) == 100 * r .and. all(2) == 100 * r + 1, 'MPI_Allgatherv_init')
+    served = served + 1
+  end do
+  call MPI_Request_free(requests(1), error)
+#endif
+
   call MPI_Comm_free(reversed, error)
   call MPI_Finalize(error)
-  if (rank == 0) print '(a)', '10 to serve, 0 to leave'
+  if (rank == 0) print '(i0, a)', served, ' to serve, 0 to leave'
 end program

@@ -1,6 +1,5 @@
 /* Calls of more than 2^31 bytes. The buffer is one piece of memory mapped again and again, with a
  * last piece of its own, which only a call that has the right length reaches. */
-#define _GNU_SOURCE /* NOLINT(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 #include "check.h"
 
 #include <sys/mman.h>

@@ -102,7 +102,7 @@ int main(void)
             MPI_Comm_set_errhandler(comm, handles ? handler : MPI_ERRORS_RETURN);
             handled = 0;
             int code = disagree(way);
-            EXPECT(code != MPI_SUCCESS && class_of(code) != MPI_ERR_IN_STATUS);
+            EXPECT(class_of(code) == MPI_ERR_NOT_SAME);
             EXPECT(MPI_Error_string(code, text, &length) == MPI_SUCCESS && length > 0);
             EXPECT(handled == handles);
             MPI_Comm_free(&comm);

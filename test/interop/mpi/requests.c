@@ -94,6 +94,13 @@ static void by_testsome(void)
 
 static int sums[MIXED];
 
+/* MPICH would take the question for the completion of its own persistent request. */
+static void before_asking(void)
+{
+    MPI_Wait(&requests[STARTED_RECEIVE], statuses);
+    completed(STARTED_RECEIVE, statuses);
+}
+
 /* Asking for a status leaves the request in place, though the result is there. */
 static void after_asking(void)
 {
@@ -103,6 +110,7 @@ static void after_asking(void)
 
 static void by_get_status(void)
 {
+    before_asking();
     for (int i = 0, done; i < MIXED; i += done)
         MPI_Request_get_status(requests[i], &done, &statuses[i]);
     after_asking();
@@ -111,6 +119,7 @@ static void by_get_status(void)
 #if MPI_VERSION * 10 + MPI_SUBVERSION >= 41
 static void by_get_status_all(void)
 {
+    before_asking();
     for (int done = 0; !done;)
         MPI_Request_get_status_all(MIXED, requests, &done, statuses);
     after_asking();
@@ -118,6 +127,7 @@ static void by_get_status_all(void)
 
 static void by_get_status_any(void)
 {
+    before_asking();
     int index = -1;
     for (int done = 0; !done;)
         MPI_Request_get_status_any(2, &requests[IMMEDIATE], &index, &done, statuses);
@@ -127,7 +137,8 @@ static void by_get_status_any(void)
 
 static void by_get_status_some(void)
 {
-    for (int count = 0, indices[MIXED]; count < MIXED - 2;)
+    before_asking();
+    for (int count = 0, indices[MIXED]; count < MIXED - 3;) /* those that are active */
         MPI_Request_get_status_some(MIXED, requests, &count, indices, statuses);
     after_asking();
 }
