@@ -100,6 +100,8 @@ INLINE int serve_usual(call_t call)
                           needs_no_vote_or_copy(transfer.dst, reduces, channel->size)))
         return NOT_USUAL;
     tutti_status_t status = transfer_post(team, transfer, job.has_cuda ? &on_host : NULL);
+    if (status == TUTTI_ERR_ARGUMENT)
+        return NOT_USUAL;
     if (status != TUTTI_OK)
         return raise_if_served(call.comm, call.function, operation_judge(status));
     report_count(SERVED);

@@ -44,27 +44,42 @@ static int pack_input(const operation_t *operation)
     return operation->send.is_packed ? operand_load(&operation->send) : MPI_SUCCESS;
 }
 
-/* When its turn has come, in any thread. */
-static int stage_device_memory(operation_t *operation)
+/* When its turn has come, in any thread. A buffer that has been staged once stays so. */
+static int stage(operation_t *operation, bool stages_all)
 {
+    operand_t *send = &operation->send;
+    operand_t *recv = &operation->recv;
     int error = MPI_SUCCESS;
-    if (operation->turn.is_on_device)
-        return error;
-    if (operation->send.place.is_device && !(error = operand_stage(&operation->send)))
-        error = operand_load(&operation->send);
-    return error || !operation->recv.place.is_device ? error : operand_stage(&operation->recv);
+    if (recv->bytes && (stages_all || recv->place.is_device))
+        error = operand_stage(recv);
+    if (!error && send->bytes && (stages_all || send->place.is_device))
+        error = operand_stage(send);
+    return error || send->is_packed ? error : operand_load(send);
 }
 
-static tutti_status_t post(const operation_t *operation, tutti_team_t *team, tutti_call_t *how)
+/* Buffers that overlap, which Tutti refuses, are against the standard too. But the MPIs let them
+ * pass and programs count on that, so such a call goes through copies. */
+static int post(operation_t *operation, tutti_team_t *team, tutti_call_t how,
+                tutti_status_t *status)
 {
-    place_t place = operation->turn.is_on_device ? operation->turn.place : (place_t){0};
-    how->struct_size = sizeof(*how);
-    how->memory = place.is_device ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST;
-    how->reducer = &operation->reduction.reducer;
-    device_enter(place);
-    tutti_status_t status = transfer_post(team, transfer_of(operation), how);
-    device_leave(place);
-    return status;
+    how.struct_size = sizeof(how);
+    how.reducer = &operation->reduction.reducer;
+    if (operation->turn.is_on_device) {
+        how.memory = TUTTI_MEMORY_CUDA;
+        device_enter(operation->turn.place);
+        *status = transfer_post(team, transfer_of(operation), &how);
+        device_leave(operation->turn.place);
+        return MPI_SUCCESS;
+    }
+    how.memory = TUTTI_MEMORY_HOST;
+    for (bool stages_all = false;; stages_all = true) {
+        int error = stage(operation, stages_all);
+        if (error)
+            return error;
+        *status = transfer_post(team, transfer_of(operation), &how);
+        if (*status != TUTTI_ERR_ARGUMENT || stages_all)
+            return MPI_SUCCESS;
+    }
 }
 
 static void fold(operation_t *operation)
@@ -131,10 +146,11 @@ int operation_run(operation_t *operation)
         return leave_to_mpi(LEFT_FOR_EXIT);
     if (!operation->team)
         return channel_error(operation->channel);
-    if ((error = stage_device_memory(operation)))
+    tutti_status_t status;
+    if ((error = post(operation, operation->team, (tutti_call_t){0}, &status)) ||
+        (error = operation_judge(status)))
         return error;
-    error = operation_judge(post(operation, operation->team, &(tutti_call_t){0}));
-    return error ? error : store_result(operation);
+    return store_result(operation);
 }
 
 /* ---- Not blocking ---- */
@@ -149,15 +165,14 @@ static void note_end(tutti_status_t status, void *arg)
 static void begin(turn_t *turn, tutti_team_t *team)
 {
     operation_t *operation = (operation_t *)turn;
-    int error = team ? stage_device_memory(operation) : channel_error(operation->channel);
-    if (!error) {
-        tutti_status_t status = post(operation, team,
-                                     &(tutti_call_t){.request = &operation->request,
-                                                     .label = operation->function,
-                                                     .on_done = note_end,
-                                                     .on_done_arg = operation});
-        error = status == TUTTI_OK ? MPI_SUCCESS : error_of_tutti(status, tutti_last_error());
-    }
+    tutti_call_t how = {.request = &operation->request,
+                        .label = operation->function,
+                        .on_done = note_end,
+                        .on_done_arg = operation};
+    tutti_status_t status = TUTTI_OK;
+    int error = team ? post(operation, team, how, &status) : channel_error(operation->channel);
+    if (status != TUTTI_OK)
+        error = error_of_tutti(status, tutti_last_error());
     operation->refusal = error;
     operation->why = error ? strdup(error_text()) : NULL;
     atomic_store_explicit(&operation->state, error ? OPERATION_REFUSED : OPERATION_POSTED,

@@ -188,17 +188,22 @@ WRAPPER(Startall, int count, MPI_Request handles[])
     return error;
 }
 
+/* A program may do this in place of a wait, once MPI_Request_get_status has said that it has ended.
+ */
 WRAPPER(Request_free, MPI_Request *handle)
 {
     request_t *request = find_in_use(handle);
     if (!request)
         return REAL(Request_free)(handle);
-    if (request->is_active)
+    if (request->is_active && !request_has_ended(request))
         return raise_on(request, "MPI_Request_free", refuse_active(request));
-    persistent_requests--;
+    int code = request->is_active ? request_outcome(request) : MPI_SUCCESS;
+    active_requests -= request->is_active;
+    persistent_requests -= request->operation.form == PERSISTENT;
+    request->is_active = false;
     give_back(request);
     *handle = MPI_REQUEST_NULL;
-    return MPI_SUCCESS;
+    return code;
 }
 
 /* ---- Completing ---- */
