@@ -272,6 +272,8 @@ TEST(a_team_without_a_control_segment_runs_plans, .ranks = {2, 3}, .settings = "
     long before = 0;
     for (int round = 0; round < 10; round++) {
         tutti_team_t *team;
+        tutti_team_t *taker; /* of the region that an earlier team has left */
+        OK(tutti_team_split(me.world, 0, 0, &taker, NULL));
         limit_shared_memory(me.rank == round % me.size ? NO_REGION : 0);
         OK(tutti_team_split(me.world, 0, 0, &team, NULL));
         limit_shared_memory(0);
@@ -279,15 +281,33 @@ TEST(a_team_without_a_control_segment_runs_plans, .ranks = {2, 3}, .settings = "
         SAYS(last_algorithm(team), "shm/");
         CHECK(!strstr(last_algorithm(team), "inline"));
         OK(tutti_team_destroy(team));
-        if (round == 0)
+        if (round == 3) /* the same rank lacks memory then as in the last round */
             before = shared_memory_in_use();
+        if (round == 9)
+            AT_MOST(shared_memory_in_use() - before, 128);
+        OK(tutti_team_destroy(taker));
     }
-    AT_MOST(shared_memory_in_use() - before, 128);
     model_sum(me.world);
     SAYS(last_algorithm(me.world), "shm/inline");
 }
 
 /* ---- The end of a team ---- */
+
+TEST(a_new_team_takes_the_region_that_the_last_has_left, .ranks = {2, 3}, .quick = true,
+     .settings = "TEAM_LIBS=shm")
+{
+    for (int round = 0; round < 3; round++) {
+        tutti_team_t *team;
+        limit_shared_memory(round ? NO_REGION : 0);
+        OK(tutti_team_split(me.world, 0, 0, &team, NULL));
+        limit_shared_memory(0);
+        model_sum(team);
+        SAYS(last_algorithm(team), "shm/inline");
+        OK(tutti_team_abort(team, "the next must not inherit this"));
+        OK(tutti_team_destroy(team));
+        meet();
+    }
+}
 
 static void make_and_destroy_teams(tutti_team_t *parent, int count)
 {

@@ -128,11 +128,29 @@ ALWAYS_INLINE tutti_status_t find_data(view_t call, shm_operands_t operands, int
     return TUTTI_OK;
 }
 
+/* The result may lie on this rank's own input, which a third operand would still need. */
+__attribute__((noinline)) static void reduce_with_reducer(const tutti_args_t *args,
+                                                          const void *const *sources, int count)
+{
+    _Alignas(CACHE_LINE) char accumulator[INLINE_BYTES];
+    const tutti_reducer_t *reducer = args->reducer;
+    size_t bytes = args->src.count * args->element_size;
+    const void *left = sources[0];
+    ASSERT(bytes <= sizeof(accumulator));
+    for (int source = 1; source < count; source++, left = accumulator)
+        reducer->apply(accumulator, left, sources[source], args->src.count, reducer->arg);
+    memmove(args->dst.base, left, bytes);
+}
+
 /* Makes this rank's result from the data of the writers `first` to `end` - 1. */
 ALWAYS_INLINE void deliver(view_t call, shm_operands_t operands, int first, int end)
 {
     const tutti_args_t *args = call.args;
     call.team->traffic.bytes += call.block * (size_t)(end - first);
+    if (call.traits->reduces && UNLIKELY(args->op == TUTTI_CUSTOM)) {
+        reduce_with_reducer(args, operands.sources, end);
+        return;
+    }
     if (call.traits->reduces) {
         void *output = args->dst.base;
         reduce_on_host(&(tutti_local_reduce_t){.type = args->type,

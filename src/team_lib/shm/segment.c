@@ -14,10 +14,12 @@
  * too late changes nothing, whatever the memory is used for by then.
  *
  * An owner looks at a few retired regions at a time, in turn, so nothing costs more for there being
- * many. */
+ * many. It keeps one that is free for its next team: getting a region's pages from the kernel and
+ * giving them back takes several times as long as the rest of making a team of two. */
 #include "team_lib/shm/segment.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 /* Each team retires one region and looks at twice this many, so the list does not grow. */
 enum { REGIONS_PER_SWEEP = 2 };
@@ -28,6 +30,9 @@ typedef struct retired_region {
     region_t *region;
     _Atomic uint64_t *members;
     uint64_t attached;
+    size_t bytes;
+    int node;
+    bool is_reusable;
     int size;
     int world_ranks[];
 } retired_region_t;
@@ -94,7 +99,20 @@ static bool has_users(const region_t *region)
     return __atomic_load_n(&region->users, __ATOMIC_ACQUIRE) != 0;
 }
 
-/* Frees the region, or else puts it at the end of the list. */
+static void free_region(const segment_owner_t *owner, retired_region_t *retired)
+{
+    if (retired)
+        memory_of(owner)->release(retired->region, NULL);
+    free(retired);
+}
+
+static void replace_spare(segment_owner_t *owner, retired_region_t *spare)
+{
+    free_region(owner, owner->spare);
+    owner->spare = spare;
+}
+
+/* Lets go of the region, or else puts it at the end of the list. */
 static void reclaim(segment_owner_t *owner, retired_region_t *retired)
 {
     if (has_users(retired->region) && !has_left(owner))
@@ -106,8 +124,10 @@ static void reclaim(segment_owner_t *owner, retired_region_t *retired)
         owner->retired_count++;
         return;
     }
-    memory_of(owner)->release(retired->region, NULL);
-    free(retired);
+    if (retired->is_reusable)
+        replace_spare(owner, retired);
+    else
+        free_region(owner, retired);
 }
 
 void segment_owner_open(segment_owner_t *owner, const tutti_services_t *services,
@@ -132,6 +152,7 @@ void segment_owner_sweep(segment_owner_t *owner, size_t max_regions)
 void segment_owner_close(segment_owner_t *owner)
 {
     segment_owner_sweep(owner, SIZE_MAX);
+    replace_spare(owner, NULL);
     LIST_FOR_EACH (retired, &owner->retired, retired_region_t, link) {
         memory_of(owner)->release(retired->region, &retired->region->users);
         free(retired);
@@ -154,14 +175,30 @@ static int readers_node(const tutti_group_t *group)
     return node;
 }
 
+static bool take_spare(segment_t *segment, size_t bytes, int node)
+{
+    retired_region_t *spare = segment->owner->spare;
+    if (!spare || spare->bytes != bytes || spare->node != node)
+        return false;
+    segment->own = segment->regions[segment->rank] = memset(spare->region, 0, sizeof(region_t));
+    segment->owner->spare = NULL;
+    free(spare);
+    return true;
+}
+
 static const char *allocate_region(segment_t *segment, size_t bytes)
 {
     const tutti_memory_ops_t *memory = memory_of(segment->owner);
+    int node = segment->retired->node = readers_node(segment->group);
+    segment->retired->bytes = bytes;
+    if (take_spare(segment, bytes, node))
+        return NULL;
+    replace_spare(segment->owner, NULL);
     void *region;
     const char *problem = memory->reserve(bytes, &region);
     if (problem)
         return problem;
-    problem = memory->commit(region, bytes, readers_node(segment->group));
+    problem = memory->commit(region, bytes, node);
     if (problem)
         memory->release(region, NULL);
     else
@@ -260,6 +297,7 @@ void segment_close(segment_t *segment)
     retired->members = members_of(segment, segment->own);
     retired->attached = attached_value(segment);
     retired->size = segment->size;
+    retired->is_reusable = !segment->shares_users;
     bool may_touch_peers = segment_sees_peers(segment);
     for (int rank = 0; rank < segment->size; rank++) {
         region_t *region = segment->regions[rank];

@@ -102,6 +102,7 @@ typedef struct {
     const tutti_job_t *job;
     list_t retired; /* regions of closed teams, which peers may still use */
     size_t retired_count;
+    struct retired_region *spare; /* one that they have left, for the next team */
     process_t process;
     uint64_t stamp;
     uint64_t counters_read; /* for the debug log */
@@ -114,6 +115,7 @@ typedef struct {
     const uint32_t *sleepers; /* the job's */
     size_t staging_offset;    /* in every region */
     int fifo_count;
+    bool shares_users; /* the heap keeps a ring together with the region */
     fifo_t fifos[TUTTI_MAX_SLOTS];
     segment_owner_t *owner;
     const tutti_group_t *group;

@@ -221,7 +221,8 @@ static void add_candidate(const tutti_group_t *group, tutti_collective_t collect
                                                             .last_byte = last,
                                                             .algorithm = (int)algorithm,
                                                             .score = score,
-                                                            .order = TUTTI_ORDER_SERIAL});
+                                                            .order = TUTTI_ORDER_SERIAL,
+                                                            .custom = algorithm == SHM_INLINE});
 }
 
 /* Reading all of every rank's vector saves a step, until the extra reads outweigh that. Where ranks
@@ -241,7 +242,7 @@ static size_t slices_from(const shm_team_t *team, tutti_collective_t collective)
 /* Its shorter code gains a sixth, until pipelining or reducing in slices gains more. */
 static size_t inline_below(int size)
 {
-    return size == 2 ? 16 * KIB : 2 * KIB;
+    return size == 2 ? INLINE_BYTES : 2 * KIB;
 }
 
 static void add_candidates(const shm_team_t *team)

@@ -19,6 +19,9 @@ typedef enum {
     EACH(ALLGATHER) EACH(ALLTOALL) EACH(GATHER) EACH(SCATTER)
 /* clang-format on */
 
+/* No call of `inline` is this large. */
+#define INLINE_BYTES (16 * KIB)
+
 /* No rank stages more at one step. */
 #define MAX_AREA_BYTES MIB
 

@@ -45,7 +45,10 @@ static staging_ring_t *create(segment_t *segment, size_t bytes)
 static void destroy(staging_pool_t *pool, staging_ring_t *ring)
 {
     pool->count -= !ring->is_temporary;
-    heap_free(ring->base, is_empty(ring) ? NULL : &ring->segment->own->users);
+    bool is_in_use = !is_empty(ring);
+    if (is_in_use)
+        ring->segment->shares_users = true;
+    heap_free(ring->base, is_in_use ? &ring->segment->own->users : NULL);
     free(ring);
 }
 
