@@ -89,6 +89,7 @@ EXTRA_DIST += \
     test/interop/mpi/fortran.F90 \
     test/interop/mpi/huge.c \
     test/interop/mpi/layouts.h \
+    test/interop/mpi/lenience.c \
     test/interop/mpi/mismatches.c \
     test/interop/mpi/operations.c \
     test/interop/mpi/profiler.c \

@@ -109,10 +109,10 @@ static tutti_status_t make_team(channel_t *channel, int kind, place_t place)
     snprintf(label, sizeof(label), "%s %016" PRIx64 "%s", channel->origin, channel->id,
              kind == DEVICE_TEAM ? " on GPUs" : "");
     device_enter(place);
-    tutti_status_t status =
-        tutti_team_create(job.world, channel->world_ranks, channel->size, &channel->teams[kind],
-                          TUTTI_CALL(.request = &channel->step, .label = label,
-                                     .on_done = on_team_made, .on_done_arg = channel));
+    tutti_status_t status = tutti_team_create(
+        job.world, channel->world_ranks, channel->size, &channel->teams[kind],
+        TUTTI_CALL(.request = &channel->step, .flags = TUTTI_UNIQUE_LABEL, .label = label,
+                   .on_done = on_team_made, .on_done_arg = channel));
     device_leave(place);
     return status;
 }

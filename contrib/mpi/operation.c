@@ -158,7 +158,7 @@ int operation_run(operation_t *operation)
 static void note_end(tutti_status_t status, void *arg)
 {
     operation_t *operation = arg;
-    (void)status;
+    operation->status = status;
     atomic_store_explicit(&operation->has_ended, true, memory_order_release);
 }
 
@@ -212,8 +212,11 @@ int operation_deliver(operation_t *operation)
         free(operation->why);
         return operation->refusal;
     }
-    tutti_status_t status = tutti_wait(operation->request);
-    int error = status == TUTTI_OK ? MPI_SUCCESS : error_of_tutti(status, tutti_last_error());
+    int error = MPI_SUCCESS;
+    if (operation->status != TUTTI_OK) {
+        tutti_wait(operation->request); /* for its message */
+        error = error_of_tutti(operation->status, tutti_last_error());
+    }
     tutti_request_free(operation->request);
     return error ? error : store_result(operation);
 }

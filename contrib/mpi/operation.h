@@ -40,6 +40,7 @@ typedef struct {
 
     _Atomic operation_state_t state;
     atomic_bool has_ended; /* Tutti has called back */
+    tutti_status_t status; /* with this */
     tutti_team_t *team;    /* of a blocking call's turn */
     tutti_request_t *request;
     int refusal;

@@ -87,7 +87,10 @@ enum {
     /* For a send or receive on host memory, with .request: its match may come much later, or never.
      * Its timeout counts from the first wait for it, and a test is no wait. Until then its peer may
      * leave. tutti_team_destroy ends it with TUTTI_ERR_ABORTED, without failing the team. */
-    TUTTI_OPEN_ENDED = 1 << 4
+    TUTTI_OPEN_ENDED = 1 << 4,
+    /* For tutti_team_create, on all members: no other call on this parent has the same list and
+     * label. The parent then keeps no count of them, which takes some 70 bytes for each pair. */
+    TUTTI_UNIQUE_LABEL = 1 << 5
 };
 
 /* An associative operation of your own. Of Tutti, it may call only tutti_team_abort. */

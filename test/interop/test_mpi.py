@@ -45,6 +45,11 @@ def test_a_progress_thread_runs_no_operation_of_a_program_that_is_not_ready_for_
     serves(mpi, mpi.compile("operations.c"), PROGRESS="thread")
 
 
+@under(*FAMILIES)
+def test_what_the_standard_forbids_and_the_mpis_let_pass(mpi):
+    serves(mpi, mpi.compile("lenience.c"))
+
+
 @under("mpich")
 def test_calls_of_more_than_two_gibibytes(mpi):
     serves(mpi, mpi.compile("huge.c"))
@@ -167,6 +172,15 @@ def test_a_bad_argument_ends_the_job_under_the_default_handler(mpi):
 def test_the_user_can_set_a_timeout(mpi):
     said = fails(mpi, "absent", TIMEOUT="2s").stderr
     assert re.search("timed out|timeout", said, re.I) and "MPI_Barrier" in said, said
+
+
+@under("debian")
+def test_a_late_rank_gets_a_warning_in_mpis_words_and_the_job_goes_on(mpi, shell):
+    # The late rank goes on once the warning is out, after 30 s.
+    watch = '"$0" late 2>&1 | while read -r line; do echo "$line"; touch go; done'
+    said = mpi.run("sh", "-c", watch, mpi.compile("failures.c"), ranks=2).stdout
+    warning = r'warning: MPI_Barrier #\d+ on communicator "solver" has waited 30 s: .* for rank 1'
+    assert re.search(warning, said) and said.count("went on") == 2, said
 
 
 @pytest.mark.parametrize(

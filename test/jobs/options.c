@@ -1,4 +1,4 @@
-/* What tutti_options_t offers to a layer that runs Tutti under another interface. */
+/* What the header offers to a layer that runs Tutti under another interface. */
 #include <pthread.h>
 #include <stdio.h>
 
@@ -26,6 +26,21 @@ TEST(a_settings_file_wins_over_the_programs_defaults, .ranks = {2}, .joins_itsel
     expect_timeout("after 1.5 s");
     JOIN(.defaults = "TIMEOUT=1.5", .settings = file);
     expect_timeout("after 1.25 s");
+}
+
+/* With one rank, no departure is remembered either. */
+TEST(teams_with_unique_labels_leave_nothing_behind, .ranks = {1}, .skip = needs_plain_build)
+{
+    enum { TEAMS = 20000 };
+    long before = 0;
+    for (int i = 0; i < 2 * TEAMS; i++) {
+        tutti_team_t *team;
+        before = i == TEAMS ? memory_allocated() : before;
+        OK(tutti_team_create(me.world, &me.rank, 1, &team,
+                             TUTTI_CALL(.flags = TUTTI_UNIQUE_LABEL, .label = text("%d", i))));
+        OK(tutti_team_destroy(team));
+    }
+    AT_MOST(memory_allocated() - before, 100);
 }
 
 static void keep_line(const char *line, void *kept)

@@ -76,6 +76,7 @@ static tutti_status_t submit(const char *function, tutti_team_t *parent, creatio
     if (status != TUTTI_OK)
         return error_within(function, status);
     args.name = how.label;
+    args.is_unique = how.flags & TUTTI_UNIQUE_LABEL;
     if ((status = check_how(&how, args.result)) == TUTTI_OK &&
         (status = attach(request, &args)) == TUTTI_OK)
         return request_submit_creation(request, &how);

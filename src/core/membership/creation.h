@@ -42,6 +42,7 @@ typedef struct {
     int least, most;  /* of a grow */
     int barred_lib;   /* of a library's sub-team */
     const char *name; /* may be NULL */
+    bool is_unique;   /* no other list of the parent has these ranks and that name */
     tutti_team_t **result;
 } creation_args_t;
 

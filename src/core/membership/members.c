@@ -75,7 +75,7 @@ static tutti_status_t find_by_list(creation_t *creation, members_t *members)
     uint64_t key = creation->label_hash;
     for (int i = 0; i < creation->size; i++)
         key = hash_mix(key, (uint64_t)creation->ranks[i]);
-    int64_t earlier = team_count_creation(creation->parent, key);
+    int64_t earlier = creation->args.is_unique ? 0 : team_count_creation(creation->parent, key);
     /* Only the first team of a key takes memory. */
     uint64_t id = id_of(creation, hash_mix(key, earlier < 0 ? 0 : (uint64_t)earlier));
     if (earlier < 0)

@@ -82,8 +82,8 @@ tutti_status_t request_read_how(const tutti_call_t *given, tutti_call_t *how)
     tutti_status_t status = struct_read(how, sizeof(*how), given, "tutti_call_t", "TUTTI_CALL");
     if (status != TUTTI_OK)
         return status;
-    if (how->flags &
-        ~(unsigned)(TUTTI_PERSISTENT | TUTTI_ENQUEUE | TUTTI_REPRODUCIBLE | TUTTI_OPEN_ENDED))
+    if (how->flags & ~(unsigned)(TUTTI_PERSISTENT | TUTTI_ENQUEUE | TUTTI_REPRODUCIBLE |
+                                 TUTTI_OPEN_ENDED | TUTTI_UNIQUE_LABEL))
         return error_set(TUTTI_ERR_ARGUMENT, "the flags %#x include unknown ones", how->flags);
     if (how->flags & TUTTI_ENQUEUE && !stream_table())
         return error_set(TUTTI_ERR_UNSUPPORTED,

@@ -32,6 +32,9 @@ int main(int argc, char **argv)
         pause(); /* MPICH 5 may return before its launcher has acted */
     } else if (!strcmp(way, "absent") && rank == 1) {
         pause();
+    } else if (!strcmp(way, "late") && rank == 1) {
+        while (access("go", F_OK) != 0)
+            usleep(10000);
     }
     MPI_Barrier(comm);
     puts("went on");
