@@ -166,9 +166,11 @@ static void prepare_vote(operation_t *operation)
     const operand_t *send = &operation->send;
     const operand_t *recv = &operation->recv;
     turn_t *turn = &operation->turn;
-    turn->votes = operation->reduction.tutti_op != TUTTI_CUSTOM &&
-                  (collective_traits[operation->collective].sizes_are_pairwise ||
-                   common_bytes(operation) >= MIN_VOTED_BYTES);
+    bool is_pairwise = collective_traits[operation->collective].sizes_are_pairwise;
+    size_t bytes = common_bytes(operation);
+    if (operation->reduction.tutti_op == TUTTI_CUSTOM || (!is_pairwise && bytes == 0))
+        return;
+    turn->voting = is_pairwise || bytes >= MIN_VOTED_BYTES ? VOTES_ALWAYS : VOTES_AFTER_OTHERS;
     turn->place = send->bytes ? send->place : recv->place;
     if (recv->bytes && !recv->place.is_device)
         turn->place = (place_t){0};

@@ -136,7 +136,7 @@ static bool take_step(channel_t *channel, turn_t *turn)
         return false;
     if (!channel->teams[HOST_TEAM])
         status = make_team(channel, HOST_TEAM, (place_t){0});
-    else if (turn->votes && !turn->has_voted)
+    else if (channel_votes(channel, turn->voting) && !turn->has_voted)
         status = vote(channel, turn);
     else if (turn->is_on_device && !channel->teams[DEVICE_TEAM])
         status = make_team(channel, DEVICE_TEAM, turn->place);
@@ -178,10 +178,10 @@ static void serve_turns(channel_t *channel)
 
 void channel_ask(channel_t *channel, turn_t *turn)
 {
-    tutti_team_t *team = turn->votes ? NULL : channel_free_team(channel);
+    tutti_team_t *team = channel_free_team(channel);
     turn->is_on_device = turn->has_voted = false;
     turn->next = NULL;
-    if (team) {
+    if (team && !channel_votes(channel, turn->voting)) {
         turn->begin(turn, team);
         return;
     }

@@ -15,14 +15,16 @@
 
 #include "device.h"
 
-/* Below this, copying device memory through the host takes about as long as a vote and a kernel.
- * Above it, the vote adds a few percent to a call on host memory. */
+/* From here on, a vote adds only a few percent to a call on host memory. */
 #define MIN_VOTED_BYTES ((size_t)256 << 10)
+
+/* A small call votes only once the channel has shown that it is used for device memory. */
+typedef enum { VOTES_NEVER, VOTES_AFTER_OTHERS, VOTES_ALWAYS } voting_t;
 
 typedef struct turn turn_t;
 
 struct turn {
-    bool votes;
+    voting_t voting;
     place_t place; /* this rank's vote */
     /* It runs in any thread. `team` is NULL if the channel has failed. */
     void (*begin)(turn_t *turn, tutti_team_t *team);
@@ -66,6 +68,12 @@ void channels_close(void);
 INLINE tutti_team_t *channel_free_team(const channel_t *channel)
 {
     return atomic_load_explicit(&channel->free_team, memory_order_acquire);
+}
+
+/* For the oldest turn, or while none waits. */
+INLINE bool channel_votes(const channel_t *channel, voting_t voting)
+{
+    return voting == VOTES_ALWAYS || (voting == VOTES_AFTER_OTHERS && channel->teams[DEVICE_TEAM]);
 }
 
 void channel_ask(channel_t *channel, turn_t *turn);

@@ -78,10 +78,12 @@ INLINE bool transfer_usual(call_t call, const channel_t *channel, transfer_t *tr
 }
 
 /* Where there is a CUDA driver. No native type is wider than a double complex. */
-static bool needs_no_vote_or_copy(view_t view, bool in_elements, int ranks)
+static bool needs_no_vote_or_copy(view_t view, bool in_elements, const channel_t *channel)
 {
-    size_t most_bytes = view.count * (in_elements ? 2 * sizeof(double) : 1) * (size_t)ranks;
-    return !view.base || (most_bytes < MIN_VOTED_BYTES && !device_place_of(view.base).is_device);
+    size_t most_bytes = view.count * (in_elements ? 2 * sizeof(double) : 1) * (size_t)channel->size;
+    return !view.base ||
+           (most_bytes < MIN_VOTED_BYTES && !channel_votes(channel, VOTES_AFTER_OTHERS) &&
+            !device_place_of(view.base).is_device);
 }
 
 INLINE int serve_usual(call_t call)
@@ -96,8 +98,8 @@ INLINE int serve_usual(call_t call)
         return NOT_USUAL;
     static const tutti_call_t on_host = {sizeof(on_host), .memory = TUTTI_MEMORY_HOST};
     bool reduces = collective_traits[call.collective].reduces;
-    if (job.has_cuda && !(needs_no_vote_or_copy(transfer.src, reduces, channel->size) &&
-                          needs_no_vote_or_copy(transfer.dst, reduces, channel->size)))
+    if (job.has_cuda && !(needs_no_vote_or_copy(transfer.src, reduces, channel) &&
+                          needs_no_vote_or_copy(transfer.dst, reduces, channel)))
         return NOT_USUAL;
     tutti_status_t status = transfer_post(team, transfer, job.has_cuda ? &on_host : NULL);
     if (status == TUTTI_ERR_ARGUMENT)

@@ -22,8 +22,9 @@ def cuda_flags(request, shell):
     stand_in = request.getfixturevalue("build").folder / "test/support/cuda/.libs"
     if not (stand_in / "tutti").exists():
         pytest.skip("the build has no stand-in device")
-    # Ranks that are not forks of one process cannot map each other's memory there.
-    shell.environment |= {"LD_LIBRARY_PATH": str(stand_in), "TUTTI_TUNE": "cuda:cuda/staged"}
+    # Ranks that are not forks of one process cannot map each other's memory, so no GPUs are peers.
+    shell.environment |= {"LD_LIBRARY_PATH": str(stand_in), "STAND_IN_DEVICES": "abcd"}
+    shell.environment["TUTTI_TEAM_LIBS"] = "^nccl"
     return headers, f"{stand_in}/libcuda.so.1"
 
 
@@ -38,4 +39,6 @@ def test_buffers_may_be_on_the_device_on_any_of_the_ranks(mpi, shell, cuda_flags
     on_device = [entry["call"] for entry in entries if "CUDA memory" in entry.get("call", "")]
     # In each of three forms: two large sums and a large gather, with all buffers on the device. A
     # sum in place has no other input, so it is there when the inputs are on the host too.
-    assert len(on_device) == 3 * 3 + 3, on_device
+    large = [call for call in on_device if "100000" in call or "00000 bytes" in call]
+    assert len(large) == 3 * 3 + 3, on_device
+    assert "allreduce(6 x int32, sum, CUDA memory)" in on_device

@@ -7,7 +7,7 @@ static void try_overlapping_blocks(void)
     int counts[MAX_RANKS];
     int places[MAX_RANKS];
     int all[MAX_RANKS + 1];
-    int own[2];
+    int own[2] = {0};
     MPI_Request request;
     for (int r = 0; r < size; r++) {
         counts[r] = 2;
