@@ -7,6 +7,7 @@
 
 #include "errors.h"
 #include "job.h"
+#include "wording.h"
 
 static pthread_mutex_t list_lock = PTHREAD_MUTEX_INITIALIZER;
 static channel_t *channels;
@@ -71,7 +72,10 @@ void channels_close(void)
 
 int channel_error(const channel_t *channel)
 {
-    return error_of_tutti(channel->failure, channel->why ? channel->why : "out of memory");
+    message_t message;
+    snprintf(message.text, sizeof(message.text), *channel->name ? "\"%s\": %s" : "%s%s",
+             channel->name, channel->why ? channel->why : "out of memory");
+    return error_of_tutti(channel->failure, message.text);
 }
 
 /* ---- Steps ---- */

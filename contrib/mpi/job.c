@@ -145,11 +145,11 @@ static int join(int rank, int size)
         tutti_init(TUTTI_OPTIONS(.rank = rank, .size = size, .allgather = allgather,
                                  .defaults = DEFAULTS, .on_idle = on_idle, .on_log = on_log),
                    &world);
-    if (status == TUTTI_ERR_CONFIG)
-        return error_set(MPI_ERR_OTHER, "%s", tutti_last_error());
     if (holds_anywhere(status != TUTTI_OK)) {
         report_not_serving(status == TUTTI_OK ? "Tutti could not start on another rank"
                                               : tutti_last_error());
+        if (status == TUTTI_ERR_CONFIG)
+            return error_set(MPI_ERR_OTHER, "%s", tutti_last_error());
         if (status != TUTTI_OK)
             fprintf(stderr, "[tutti rank %d] warning: the MPI keeps all collectives: %s\n", rank,
                     tutti_last_error());

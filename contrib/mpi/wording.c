@@ -26,8 +26,11 @@ typedef struct {
 
 static const phrase_t phrases[] = {
     {"team library", "team library", " ,"},
+    {"team_create #1", "the first collective", " "},
+    {"has not made this team", "has not begun a collective on this communicator", " ;."},
     {"team", "communicator", " ,;:."},
     {"barrier", "MPI_Barrier", " "},
+    {"reducer with checksum", "its checksum", " "},
     {"x uint8, custom", "bytes, an op that MPI applies", ","},
     CALL("broadcast", "Bcast"),
     CALL("allreduce", "Allreduce"),

@@ -175,6 +175,13 @@ def test_the_user_can_set_a_timeout(mpi):
 
 
 @under("debian")
+def test_a_wrong_setting_ends_the_job(mpi):
+    program = mpi.compile("few_calls.c")
+    done = mpi.run(program, TIMEOUT="soon", status=None)
+    assert done.returncode and "error in MPI_Init: tutti_init: TUTTI_TIMEOUT=soon" in done.stderr
+
+
+@under("debian")
 def test_a_late_rank_gets_a_warning_in_mpis_words_and_the_job_goes_on(mpi, shell):
     # The late rank goes on once the warning is out, after 30 s.
     watch = '"$0" late 2>&1 | while read -r line; do echo "$line"; touch go; done'
