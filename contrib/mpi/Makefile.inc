@@ -30,6 +30,7 @@ MPI_LAYER = \
     contrib/mpi/job.c \
     contrib/mpi/job.h \
     contrib/mpi/layer.h \
+    contrib/mpi/messages.c \
     contrib/mpi/older_mpi.c \
     contrib/mpi/older_mpi.h \
     contrib/mpi/operand.c \

@@ -78,7 +78,9 @@ static int open_reduction(operation_t *operation, const call_t *call)
     size_t size = (size_t)operation->channel->size;
     size_t count = longest_count(call, (int)size);
     int error = reduction_open(reduction, call->op, call->recv.type, count);
-    operation->is_folded = reduction->tutti_op == TUTTI_CUSTOM && call->form != BLOCKING;
+    bool may_meet_threads = job.any_is_threaded && !predefined_op(call->op);
+    operation->is_folded =
+        reduction->tutti_op == TUTTI_CUSTOM && (call->form != BLOCKING || may_meet_threads);
     /* A rank of MPI_Reduce_scatter_block receives no more than it sends. */
     if (!error && operation->is_folded && call->collective != REDUCE_SCATTER_BLOCK &&
         count > MAX_FOLDED_BYTES / size / reduction->type.size)
@@ -94,7 +96,7 @@ static int make_room_for_vectors(operation_t *operation)
     size_t bytes = operand_block_bytes(&operation->send, rank);
     if (operation->collective == REDUCE && rank != operation->root)
         return MPI_SUCCESS;
-    if (!(vectors->base = malloc(size * bytes + 1)))
+    if (!(vectors->base = staging_allocate(size * bytes)))
         return error_no_memory();
     if (operation->collective != REDUCE_SCATTER) {
         vectors->count = bytes;

@@ -106,7 +106,7 @@ INLINE int serve_usual(call_t call)
         return NOT_USUAL;
     if (status != TUTTI_OK)
         return raise_if_served(call.comm, call.function, operation_judge(status));
-    report_count(SERVED);
+    note_served();
     return MPI_SUCCESS;
 }
 
@@ -216,25 +216,26 @@ INLINE int serve_usual(call_t call)
     }
 
 /* `narrow_name` is the same function with ints. */
-#define DEFINE(name, narrow_name, collective, SIGNATURE, FORM, count_t, displ_t)    \
-    WRAPPER(name, SIGNATURE##_PARAMETERS(count_t, displ_t) FORM##_PARAMETERS)       \
-    {                                                                               \
-        int error = serve_usual(CALL(name, collective, SIGNATURE, FORM, count_t));  \
-        if (error >= 0)                                                             \
-            return error;                                                           \
-        call_t call = CALL(name, collective, SIGNATURE, FORM, count_t);             \
-        if (error == NOT_USUAL && (error = serve(&call)) != NOT_SERVED)             \
-            return error;                                                           \
-        __typeof__(tutti_mpi_##name) *own = REAL_OF_WRAPPER(name);                  \
-        if (own)                                                                    \
-            return own(SIGNATURE##_ARGUMENTS FORM##_ARGUMENTS);                     \
-        __typeof__(tutti_mpi_##narrow_name) *narrow = REAL_OF_WRAPPER(narrow_name); \
-        int *arrays = NULL;                                                         \
-        error = narrow ? call_narrow(&call, &arrays) : error_no_function();         \
-        error = error ? error_raise(comm, call.function, error)                     \
-                      : narrow(SIGNATURE##_ARGUMENTS FORM##_ARGUMENTS);             \
-        free(arrays);                                                               \
-        return error;                                                               \
+#define DEFINE(name, narrow_name, collective, SIGNATURE, FORM, count_t, displ_t)                  \
+    WRAPPER(name, SIGNATURE##_PARAMETERS(count_t, displ_t) FORM##_PARAMETERS)                     \
+    {                                                                                             \
+        int error = serve_usual(CALL(name, collective, SIGNATURE, FORM, count_t));                \
+        if (error >= 0)                                                                           \
+            return error;                                                                         \
+        call_t call = CALL(name, collective, SIGNATURE, FORM, count_t);                           \
+        if (error == NOT_USUAL && (error = serve(&call)) != NOT_SERVED)                           \
+            return error;                                                                         \
+        __typeof__(tutti_mpi_##name) *own = REAL_OF_WRAPPER(name);                                \
+        if (own)                                                                                  \
+            return own(SIGNATURE##_ARGUMENTS FORM##_ARGUMENTS);                                   \
+        __typeof__(tutti_mpi_##narrow_name) *narrow = REAL_OF_WRAPPER(narrow_name);               \
+        int *arrays = NULL;                                                                       \
+        error =                                                                                   \
+            narrow ? call_narrow(&call, &arrays) : error_set(MPI_ERR_OTHER, "this MPI lacks it"); \
+        error = error ? error_raise(comm, call.function, error)                                   \
+                      : narrow(SIGNATURE##_ARGUMENTS FORM##_ARGUMENTS);                           \
+        free(arrays);                                                                             \
+        return error;                                                                             \
     }
 
 #define DEFINE_FORM(name, collective, SIGNATURE, FORM)        \

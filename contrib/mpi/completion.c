@@ -7,11 +7,6 @@
 /* Whether a function completes the requests, as MPI_Test does, or is a MPI_Request_get_status. */
 typedef enum { COMPLETES, ONLY_LOOKS } effect_t;
 
-static bool is_idle(void)
-{
-    return atomic_load_explicit(&active_requests, memory_order_relaxed) == 0;
-}
-
 static int settle(request_t *request, MPI_Request *handle, effect_t effect)
 {
     int code = request_outcome(request);
@@ -57,7 +52,7 @@ static int test(MPI_Request *handle, int *flag, MPI_Status *status, effect_t eff
 
 WRAPPER(Test, MPI_Request *handle, int *flag, MPI_Status *status)
 {
-    if (is_idle() || !handle || !flag)
+    if (layer_is_idle() || !handle || !flag)
         return REAL(Test)(handle, flag, status);
     tutti_progress(job.world);
     return test(handle, flag, status, COMPLETES);
@@ -65,20 +60,15 @@ WRAPPER(Test, MPI_Request *handle, int *flag, MPI_Status *status)
 
 WRAPPER(Request_get_status, MPI_Request handle, int *flag, MPI_Status *status)
 {
-    if (is_idle() || !flag)
+    if (layer_is_idle() || !flag)
         return REAL(Request_get_status)(handle, flag, status);
     tutti_progress(job.world);
     return test(&handle, flag, status, ONLY_LOOKS);
 }
 
-WRAPPER(Wait, MPI_Request *handle, MPI_Status *status)
+int wait_for_mpi(MPI_Request *handle, MPI_Status *status)
 {
-    request_t *request = is_idle() || !handle ? NULL : request_if_active(*handle);
-    if (request) {
-        request_wait(request);
-        return settle_with_status(request, handle, status, COMPLETES);
-    }
-    for (unsigned turns = 0; !is_idle(); job_wait_turn(&turns)) {
+    for (unsigned turns = 0; !layer_is_idle(); job_wait_turn(&turns)) {
         int flag;
         int error = REAL(Test)(handle, &flag, status);
         if (error || flag)
@@ -87,13 +77,22 @@ WRAPPER(Wait, MPI_Request *handle, MPI_Status *status)
     return REAL(Wait)(handle, status);
 }
 
+WRAPPER(Wait, MPI_Request *handle, MPI_Status *status)
+{
+    request_t *request = layer_is_idle() || !handle ? NULL : request_if_active(*handle);
+    if (!request)
+        return wait_for_mpi(handle, status);
+    request_wait(request);
+    return settle_with_status(request, handle, status, COMPLETES);
+}
+
 /* ---- All of several ---- */
 
 /* After the MPI's function has returned `result` for its own requests. */
 static int settle_all(int result, int count, MPI_Request *handles, MPI_Status *statuses,
                       effect_t effect)
 {
-    for (int i = 0; i < count && !is_idle(); i++) {
+    for (int i = 0; i < count && !layer_is_idle(); i++) {
         request_t *request = request_if_active(handles[i]);
         if (request)
             result = merge_code(result, settle(request, &handles[i], effect), statuses, i, count);
@@ -119,7 +118,7 @@ static int test_all(int count, MPI_Request *handles, int *flag, MPI_Status *stat
 
 WRAPPER(Testall, int count, MPI_Request handles[], int *flag, MPI_Status statuses[])
 {
-    if (is_idle() || !handles || !flag)
+    if (layer_is_idle() || !handles || !flag)
         return REAL(Testall)(count, handles, flag, statuses);
     return test_all(count, handles, flag, statuses, COMPLETES);
 }
@@ -127,14 +126,14 @@ WRAPPER(Testall, int count, MPI_Request handles[], int *flag, MPI_Status statuse
 WRAPPER(Request_get_status_all, int count, const MPI_Request handles[], int *flag,
         MPI_Status statuses[])
 {
-    if (is_idle() || !handles || !flag)
+    if (layer_is_idle() || !handles || !flag)
         return mpi_get_status_all(count, handles, flag, statuses);
     return test_all(count, (MPI_Request *)handles, flag, statuses, ONLY_LOOKS);
 }
 
 WRAPPER(Waitall, int count, MPI_Request handles[], MPI_Status statuses[])
 {
-    if (is_idle() || !handles)
+    if (layer_is_idle() || !handles)
         return REAL(Waitall)(count, handles, statuses);
     for (int i = 0; i < count; i++) {
         request_t *request = request_if_active(handles[i]);
@@ -174,7 +173,7 @@ static int test_any(int count, MPI_Request *handles, int *index, int *flag, MPI_
 
 WRAPPER(Testany, int count, MPI_Request handles[], int *index, int *flag, MPI_Status *status)
 {
-    if (is_idle() || !handles || !index || !flag)
+    if (layer_is_idle() || !handles || !index || !flag)
         return REAL(Testany)(count, handles, index, flag, status);
     tutti_progress(job.world);
     return test_any(count, handles, index, flag, status, COMPLETES);
@@ -183,7 +182,7 @@ WRAPPER(Testany, int count, MPI_Request handles[], int *index, int *flag, MPI_St
 WRAPPER(Request_get_status_any, int count, const MPI_Request handles[], int *index, int *flag,
         MPI_Status *status)
 {
-    if (is_idle() || !handles || !index || !flag)
+    if (layer_is_idle() || !handles || !index || !flag)
         return mpi_get_status_any(count, handles, index, flag, status);
     tutti_progress(job.world);
     return test_any(count, (MPI_Request *)handles, index, flag, status, ONLY_LOOKS);
@@ -191,7 +190,7 @@ WRAPPER(Request_get_status_any, int count, const MPI_Request handles[], int *ind
 
 WRAPPER(Waitany, int count, MPI_Request handles[], int *index, MPI_Status *status)
 {
-    for (unsigned turns = 0; !is_idle() && handles && index; job_wait_turn(&turns)) {
+    for (unsigned turns = 0; !layer_is_idle() && handles && index; job_wait_turn(&turns)) {
         int flag;
         int error = test_any(count, handles, index, &flag, status, COMPLETES);
         if (error || flag)
@@ -210,7 +209,7 @@ static int test_some(int count, MPI_Request *handles, int *ended, int *indices,
                      ? REAL(Testsome)(count, handles, ended, indices, statuses)
                      : mpi_get_status_some(count, handles, ended, indices, statuses);
     bool has_polled = *ended != MPI_UNDEFINED;
-    for (int i = 0; i < count && !is_idle(); i++) {
+    for (int i = 0; i < count && !layer_is_idle(); i++) {
         request_t *request = request_if_active(handles[i]);
         if (request && *ended == MPI_UNDEFINED)
             *ended = 0;
@@ -229,7 +228,7 @@ static int test_some(int count, MPI_Request *handles, int *ended, int *indices,
 WRAPPER(Testsome, int count, MPI_Request handles[], int *ended, int indices[],
         MPI_Status statuses[])
 {
-    if (is_idle() || !handles || !ended || !indices)
+    if (layer_is_idle() || !handles || !ended || !indices)
         return REAL(Testsome)(count, handles, ended, indices, statuses);
     tutti_progress(job.world);
     return test_some(count, handles, ended, indices, statuses, COMPLETES);
@@ -238,7 +237,7 @@ WRAPPER(Testsome, int count, MPI_Request handles[], int *ended, int indices[],
 WRAPPER(Request_get_status_some, int count, const MPI_Request handles[], int *ended, int indices[],
         MPI_Status statuses[])
 {
-    if (is_idle() || !handles || !ended || !indices)
+    if (layer_is_idle() || !handles || !ended || !indices)
         return mpi_get_status_some(count, handles, ended, indices, statuses);
     tutti_progress(job.world);
     return test_some(count, (MPI_Request *)handles, ended, indices, statuses, ONLY_LOOKS);
@@ -247,7 +246,8 @@ WRAPPER(Request_get_status_some, int count, const MPI_Request handles[], int *en
 WRAPPER(Waitsome, int count, MPI_Request handles[], int *ended, int indices[],
         MPI_Status statuses[])
 {
-    for (unsigned turns = 0; !is_idle() && handles && ended && indices; job_wait_turn(&turns)) {
+    for (unsigned turns = 0; !layer_is_idle() && handles && ended && indices;
+         job_wait_turn(&turns)) {
         int error = test_some(count, handles, ended, indices, statuses, COMPLETES);
         if (error || *ended != 0)
             return error;

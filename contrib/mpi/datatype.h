@@ -43,7 +43,7 @@ extern predefined_t predefined_types[1 << PREDEFINED_BITS];
 /* The entry of that handle, or the free one where it belongs. */
 INLINE predefined_t *predefined_entry(MPI_Datatype handle)
 {
-    size_t index = (uint64_t)(uintptr_t)handle * 0x9e3779b97f4a7c15U >> (64 - PREDEFINED_BITS);
+    size_t index = hash_of_handle((uintptr_t)handle, PREDEFINED_BITS);
     while (predefined_types[index].type.handle != handle && predefined_types[index].is_listed)
         index = (index + 1) % COUNT_OF(predefined_types);
     return &predefined_types[index];

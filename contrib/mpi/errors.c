@@ -16,14 +16,13 @@ enum { LAUNCHER_SECONDS = 4 };
 static _Thread_local message_t sentence;
 static _Thread_local tutti_status_t cause; /* if the error is Tutti's */
 
-int error_set(int class, const char *format, ...)
+void error_write(const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(sentence.text, sizeof(sentence.text), format, arguments);
     va_end(arguments);
     cause = TUTTI_OK;
-    return class;
 }
 
 int error_of_tutti(tutti_status_t status, const char *text)
@@ -52,16 +51,6 @@ int error_of_mpi(int code, const char *function)
     PMPI_Error_class(code, &class);
     PMPI_Error_string(code, text, &length);
     return error_set(class, "%s failed: %s", function, text);
-}
-
-int error_no_memory(void)
-{
-    return error_set(MPI_ERR_NO_MEM, "out of memory");
-}
-
-int error_no_function(void)
-{
-    return error_set(MPI_ERR_OTHER, "this MPI does not have that function");
 }
 
 const char *error_text(void)

@@ -5,13 +5,14 @@
 
 #include "layer.h"
 
+void error_write(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
 /* These return the class. */
-int error_set(int class, const char *format, ...) __attribute__((format(printf, 2, 3)));
+#define error_set(class, ...) (error_write(__VA_ARGS__), (class))
+#define error_no_memory() error_set(MPI_ERR_NO_MEM, "out of memory")
 int error_of_tutti(tutti_status_t status, const char *text);
 /* For what an MPI function has returned, which may be MPI_SUCCESS. */
 int error_of_mpi(int code, const char *function);
-int error_no_memory(void);
-int error_no_function(void);
 
 const char *error_text(void);
 

@@ -22,6 +22,8 @@
 /* About 50 us of polling, after which another thread may need the core more. */
 enum { TURNS_BEFORE_YIELD = 256 };
 
+enum { WARNING_SECONDS = 30 };
+
 job_t job;
 
 /* ---- Waiting ---- */
@@ -57,7 +59,6 @@ static void leave(void)
     channels_close();
     tutti_team_destroy(job.world);
     job.world = NULL;
-    PMPI_Comm_free(&job.silent);
 }
 
 /* MPI_Finalize begins by deleting the attributes of MPI_COMM_SELF, the oldest last. So this follows
@@ -68,6 +69,7 @@ static int on_finalize(MPI_Comm comm, int key, void *value, void *arg)
     report_finish();
     if (job.world)
         leave();
+    PMPI_Comm_free(&job.silent);
     return PMPI_Comm_free(&job.self);
 }
 
@@ -81,7 +83,7 @@ static void note_exit(void)
 static int allgather(const void *mine, void *all, size_t bytes, void *arg)
 {
     (void)arg;
-    return REAL(Allgather)(mine, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE, MPI_COMM_WORLD);
+    return REAL(Allgather)(mine, (int)bytes, MPI_BYTE, all, (int)bytes, MPI_BYTE, job.silent);
 }
 
 static void on_idle(void *arg)
@@ -99,7 +101,7 @@ static void on_log(const char *line, void *arg)
 static bool holds_anywhere(bool condition)
 {
     int value = condition;
-    REAL(Allreduce)(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_MAX, MPI_COMM_WORLD);
+    REAL(Allreduce)(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_MAX, job.silent);
     return value;
 }
 
@@ -141,10 +143,10 @@ static bool can_use_cuda(tutti_team_t *world)
 static int join(int rank, int size)
 {
     tutti_team_t *world;
-    tutti_status_t status =
-        tutti_init(TUTTI_OPTIONS(.rank = rank, .size = size, .allgather = allgather,
-                                 .defaults = DEFAULTS, .on_idle = on_idle, .on_log = on_log),
-                   &world);
+    tutti_status_t status = tutti_init(
+        TUTTI_OPTIONS(.rank = rank, .size = size, .allgather = allgather, .defaults = DEFAULTS,
+                      .on_idle = on_idle, .on_log = on_log, .stays_at_exit = true),
+        &world);
     if (holds_anywhere(status != TUTTI_OK)) {
         report_not_serving(status == TUTTI_OK ? "Tutti could not start on another rank"
                                               : tutti_last_error());
@@ -156,7 +158,7 @@ static int join(int rank, int size)
         tutti_team_destroy(world);
         return MPI_SUCCESS;
     }
-    REAL(Comm_dup)(MPI_COMM_WORLD, &job.silent);
+    job.any_is_threaded = holds_anywhere(job.is_threaded);
     job.has_cuda = device_open();
     job.all_have_cuda = !holds_anywhere(!job.has_cuda || !can_use_cuda(world));
     atexit(note_exit);
@@ -164,6 +166,22 @@ static int join(int rank, int size)
     reductions_open();
     job.world = world;
     return communicators_open();
+}
+
+/* A non-blocking call cannot pair up with the blocking ones of a rank that lacks the layer. */
+static void meet_other_ranks(int rank)
+{
+    MPI_Request request;
+    double warn_at = PMPI_Wtime() + WARNING_SECONDS;
+    REAL(Comm_idup)(MPI_COMM_WORLD, &job.silent, &request);
+    for (int is_done = false; !is_done && PMPI_Wtime() < warn_at; sched_yield())
+        REAL(Test)(&request, &is_done, MPI_STATUS_IGNORE);
+    if (request != MPI_REQUEST_NULL)
+        fprintf(stderr,
+                "[tutti rank %d] warning: MPI_Init has waited %d s for the other ranks; all need "
+                "Tutti's layer in their LD_PRELOAD\n",
+                rank, WARNING_SECONDS);
+    REAL(Wait)(&request, MPI_STATUS_IGNORE);
 }
 
 static int start(void)
@@ -188,6 +206,7 @@ static int start(void)
     PMPI_Comm_create_keyval(MPI_COMM_NULL_COPY_FN, on_finalize, &key, NULL);
     PMPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
     PMPI_Comm_free_keyval(&key);
+    meet_other_ranks(rank);
     if (size == 1)
         report_not_serving("the job has one rank");
     else if (holds_anywhere(tolerates_faults()))

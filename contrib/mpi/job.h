@@ -5,12 +5,13 @@
 #include "layer.h"
 
 typedef struct {
-    tutti_team_t *world; /* NULL while nothing is served */
-    MPI_Comm self;       /* the layer's own, on which errors return */
-    MPI_Comm silent;     /* of all ranks, and no message is ever sent on it */
-    bool is_threaded;    /* MPI_THREAD_MULTIPLE */
-    bool has_cuda;       /* this rank has the driver */
-    bool all_have_cuda;  /* and on every rank Tutti can use it */
+    tutti_team_t *world;  /* NULL while nothing is served */
+    MPI_Comm self;        /* the layer's own, on which errors return */
+    MPI_Comm silent;      /* of all ranks, for start-up; it carries no point-to-point message */
+    bool is_threaded;     /* MPI_THREAD_MULTIPLE */
+    bool any_is_threaded; /* on some rank */
+    bool has_cuda;        /* this rank has the driver */
+    bool all_have_cuda;   /* and on every rank Tutti can use it */
     atomic_bool is_exiting;
 } job_t;
 

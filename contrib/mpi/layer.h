@@ -22,6 +22,12 @@
 #define INLINE static inline __attribute__((always_inline))
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
+/* A handle is an int or a pointer, depending on the ABI. */
+INLINE size_t hash_of_handle(uintptr_t handle, int bits)
+{
+    return (uint64_t)handle * 0x9e3779b97f4a7c15U >> (64 - bits);
+}
+
 /* One layer serves all versions of its ABI, so it also has functions that its mpi.h may lack. An
  * mpi.h that has them all checks their types. */
 #define EXPORTED __attribute__((visibility("default")))

@@ -117,6 +117,8 @@ int mpi_get_status_any(int count, const MPI_Request handles[], int *index, int *
     if (own)
         return own(count, handles, index, flag, status);
     int error = REAL(Request_get_status)(MPI_REQUEST_NULL, flag, status);
+    if (status != MPI_STATUS_IGNORE)
+        status->MPI_ERROR = MPI_SUCCESS;
     *index = MPI_UNDEFINED;
     for (int i = 0; !error && *index == MPI_UNDEFINED && i < count; i++) {
         if (is_passed_over(handles[i]))

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
 #include "errors.h"
 #include "job.h"
@@ -168,11 +169,24 @@ size_t operand_block_bytes(const operand_t *operand, int rank)
 
 /* ---- Staging ---- */
 
+/* A large buffer is new from the kernel each time, and faults on small pages would take several
+ * times as long as the call. */
+void *staging_allocate(size_t bytes)
+{
+    enum { HUGE_PAGE = 2 << 20 };
+    void *buffer = NULL;
+    if (bytes < 2 * HUGE_PAGE)
+        return malloc(bytes ? bytes : 1);
+    if (posix_memalign(&buffer, HUGE_PAGE, bytes) == 0)
+        (void)madvise(buffer, bytes, MADV_HUGEPAGE); /* only a hint */
+    return buffer;
+}
+
 int operand_stage(operand_t *operand)
 {
     if (operand->staging)
         return MPI_SUCCESS;
-    if (!(operand->staging = malloc(operand->bytes)))
+    if (!(operand->staging = staging_allocate(operand->bytes)))
         return error_set(MPI_ERR_NO_MEM, "there is no memory for a copy of %zu bytes",
                          operand->bytes);
     operand->view.base = operand->staging;

@@ -44,6 +44,9 @@ void operand_close(operand_t *operand);
 /* The bytes that it has for that rank, or from it. */
 size_t operand_block_bytes(const operand_t *operand, int rank);
 
+/* Like malloc. */
+void *staging_allocate(size_t bytes);
+
 /* Points the view at a staging buffer, if it is not there yet. */
 int operand_stage(operand_t *operand);
 /* These copy into and out of the staging buffer. Unless it is packed, they make no MPI call. */

@@ -110,8 +110,12 @@ int operation_judge(tutti_status_t status)
         return leave_to_mpi(LEFT_FOR_ALGORITHM);
     if (status == TUTTI_ERR_ABORTED && job.is_exiting)
         return leave_to_mpi(LEFT_FOR_EXIT);
+    if (status == TUTTI_OK) {
+        note_served();
+        return MPI_SUCCESS;
+    }
     report_count(SERVED);
-    return status == TUTTI_OK ? MPI_SUCCESS : error_of_tutti(status, tutti_last_error());
+    return error_of_tutti(status, tutti_last_error());
 }
 
 static void give_team(turn_t *turn, tutti_team_t *team)
@@ -184,9 +188,9 @@ int operation_start(operation_t *operation)
     int error = pack_input(operation);
     if (error)
         return error;
-    report_count(SERVED);
     atomic_store_explicit(&operation->has_ended, false, memory_order_relaxed);
     ask_for_turn(operation, begin);
+    note_served();
     return MPI_SUCCESS;
 }
 
@@ -208,7 +212,7 @@ int operation_deliver(operation_t *operation)
     operation_state_t state = operation->state;
     atomic_store_explicit(&operation->state, OPERATION_IDLE, memory_order_relaxed);
     if (state == OPERATION_REFUSED) {
-        error_set(operation->refusal, "%s", operation->why ? operation->why : "out of memory");
+        error_write("%s", operation->why ? operation->why : "out of memory");
         free(operation->why);
         return operation->refusal;
     }

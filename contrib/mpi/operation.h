@@ -1,9 +1,11 @@
 /* A collective call, from its checked arguments to its result in the program's buffer.
  *
  * A reduction that only MPI can compute has two ways. A blocking one gives Tutti a reducer, which
- * then runs in the calling thread. Any other is *folded*: Tutti only brings each rank the vectors
- * that it needs, and the thread that completes the request reduces them. So a user's op never runs
- * on Tutti's thread, and no peer waits for this rank to run it. */
+ * runs with Tutti's lock held, in whichever of the program's threads advances the call. The others,
+ * and a user's op in a program of threads, are *folded*: Tutti only brings each rank the vectors
+ * that it needs, and the thread that completes the call reduces them. So a user's op never runs on
+ * another thread nor holds one up, and no peer of a non-blocking call waits for this rank to run
+ * it. */
 #ifndef MPI_OPERATION_H
 #define MPI_OPERATION_H
 

@@ -165,6 +165,7 @@ static void *find_target(const char *name)
 #define WORDS_9(type) WORDS_8(type), type i
 #define WORDS_10(type) WORDS_9(type), type j
 #define WORDS_11(type) WORDS_10(type), type k
+#define WORDS_12(type) WORDS_11(type), type l
 
 /* The first call goes through a function of its own, so that each later one is a single jump. */
 #define FORWARD(name, words)                                                   \

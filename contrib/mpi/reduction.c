@@ -106,9 +106,7 @@ static int open_custom(reduction_t *reduction, MPI_Op op, size_t count)
         (size_t)labs(type->extent) > type->size ? (size_t)labs(type->extent) : type->size;
     size_t most = CHUNK_BYTES / stride;
     reduction->chunk = count < most ? count : most;
-    /* Elements whose bytes interleave with their neighbours' are reduced one by one. */
-    if (reduction->chunk == 0 || labs(type->extent) < type->true_extent)
-        reduction->chunk = 1;
+    reduction->chunk += reduction->chunk == 0;
     reduction->tutti_type = TUTTI_UINT8;
     reduction->tutti_op = TUTTI_CUSTOM;
     reduction->reducer = (tutti_reducer_t){apply, reduction, type->size, commutative};

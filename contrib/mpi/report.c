@@ -26,7 +26,7 @@ static unsigned long long list_reasons(char *text, size_t capacity)
         [LEFT_FOR_ONE_RANK] = "on communicators of one rank",
         [LEFT_FOR_ORIGIN] = "on intercommunicators or others that are not from MPI_COMM_WORLD",
         [LEFT_FOR_REDUCTION] = "for their pair of op and datatype",
-        [LEFT_FOR_SIZE] = "too large to reduce with their op without blocking",
+        [LEFT_FOR_SIZE] = "too large for each rank to apply their op",
         [LEFT_FOR_ALGORITHM] = "for which Tutti has no algorithm",
         [LEFT_FOR_EXIT] = "after Tutti had left at exit"};
     unsigned long long total = 0;

@@ -21,7 +21,37 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static void *by_handle;
 static request_t *spares; /* non-blocking ones that have been completed, with their placeholders */
 
-/* ---- The table ---- */
+/* A program may wait for thousands of the MPI's own requests again and again, and most of those are
+ * told apart by this alone: how many active requests have a handle with each hash. */
+enum { HASH_BITS = 14 };
+static atomic_uint active_by_hash[1 << HASH_BITS];
+
+/* ---- The table. Only threads that are in an MPI call use it. ---- */
+
+static void lock_table(void)
+{
+    if (job.is_threaded)
+        pthread_mutex_lock(&lock);
+}
+
+static void unlock_table(void)
+{
+    if (job.is_threaded)
+        pthread_mutex_unlock(&lock);
+}
+
+static atomic_uint *active_like(MPI_Request handle)
+{
+    return &active_by_hash[hash_of_handle((uintptr_t)handle, HASH_BITS)];
+}
+
+static void set_active(request_t *request, bool is_active)
+{
+    int change = is_active - request->is_active;
+    request->is_active = is_active;
+    active_requests += (size_t)change;
+    *active_like(request->handle) += (unsigned)change;
+}
 
 /* The handle is a request's first member. */
 static int compare(const void *left, const void *right)
@@ -33,10 +63,10 @@ static int compare(const void *left, const void *right)
 
 static request_t *find(MPI_Request handle)
 {
-    pthread_mutex_lock(&lock);
+    lock_table();
     request_t **entry = tfind(&handle, &by_handle, compare);
     request_t *request = entry ? *entry : NULL;
-    pthread_mutex_unlock(&lock);
+    unlock_table();
     return request;
 }
 
@@ -62,9 +92,9 @@ static int enter(request_t *request, const call_t *call)
     if (error)
         return error;
     request->handle = handle;
-    pthread_mutex_lock(&lock);
+    lock_table();
     bool is_entered = tsearch(request, &by_handle, compare) != NULL;
-    pthread_mutex_unlock(&lock);
+    unlock_table();
     if (is_entered)
         return MPI_SUCCESS;
     REAL(Request_free)(&request->handle);
@@ -73,11 +103,11 @@ static int enter(request_t *request, const call_t *call)
 
 static request_t *take(form_t form)
 {
-    pthread_mutex_lock(&lock);
+    lock_table();
     request_t *request = form == NON_BLOCKING ? spares : NULL;
     if (request)
         spares = request->next_spare;
-    pthread_mutex_unlock(&lock);
+    unlock_table();
     if (!request && (request = malloc(sizeof(*request))))
         request->handle = MPI_REQUEST_NULL;
     if (request)
@@ -98,14 +128,14 @@ static void give_back(request_t *request)
     bool has_handle = request->handle != MPI_REQUEST_NULL;
     bool is_spare = has_handle && request->operation.form == NON_BLOCKING;
     operation_close(&request->operation);
-    pthread_mutex_lock(&lock);
+    lock_table();
     if (is_spare) {
         request->next_spare = spares;
         spares = request;
     } else if (has_handle) {
         tdelete(request, &by_handle, compare);
     }
-    pthread_mutex_unlock(&lock);
+    unlock_table();
     if (!is_spare)
         discard(request);
 }
@@ -125,8 +155,7 @@ void requests_close(void)
 static int start(request_t *request)
 {
     int error = operation_start(&request->operation);
-    request->is_active = !error;
-    active_requests += !error;
+    set_active(request, !error);
     return error;
 }
 
@@ -198,9 +227,8 @@ WRAPPER(Request_free, MPI_Request *handle)
     if (request->is_active && !request_has_ended(request))
         return raise_on(request, "MPI_Request_free", refuse_active(request));
     int code = request->is_active ? request_outcome(request) : MPI_SUCCESS;
-    active_requests -= request->is_active;
+    set_active(request, false);
     persistent_requests -= request->operation.form == PERSISTENT;
-    request->is_active = false;
     give_back(request);
     *handle = MPI_REQUEST_NULL;
     return code;
@@ -215,7 +243,7 @@ bool request_is_placeholder(MPI_Request handle)
 
 request_t *request_if_active(MPI_Request handle)
 {
-    request_t *request = handle != MPI_REQUEST_NULL ? find(handle) : NULL;
+    request_t *request = *active_like(handle) ? find(handle) : NULL;
     return request && request->is_active ? request : NULL;
 }
 
@@ -239,8 +267,7 @@ int request_outcome(request_t *request)
 
 void request_complete(request_t *request, MPI_Request *handle)
 {
-    request->is_active = false;
-    active_requests--;
+    set_active(request, false);
     if (request->operation.form == PERSISTENT)
         return;
     give_back(request);

@@ -12,6 +12,11 @@ typedef struct request request_t;
 /* Started, and not yet completed by the program. */
 extern atomic_size_t active_requests;
 
+INLINE bool layer_is_idle(void)
+{
+    return atomic_load_explicit(&active_requests, memory_order_relaxed) == 0;
+}
+
 /* For a non-blocking or persistent call. It may return NOT_SERVED. */
 int request_make(const call_t *call, communicator_t *communicator);
 
@@ -28,6 +33,11 @@ int request_outcome(request_t *request);
 void request_complete(request_t *request, MPI_Request *handle);
 
 void requests_close(void);
+
+/* ---- completion.c ---- */
+
+/* MPI_Wait for a request of the MPI's own. */
+int wait_for_mpi(MPI_Request *handle, MPI_Status *status);
 
 static inline MPI_Status *status_at(MPI_Status *statuses, int index)
 {

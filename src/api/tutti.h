@@ -157,6 +157,10 @@ typedef struct tutti_options {
      * team's ticket, tutti_init waits until it is admitted, and returns the grown team. */
     const tutti_ticket_t *ticket;
     const char *defaults; /* like `settings`, but a settings file wins over these too */
+    /* If not 0, the rank stays in the job throughout the program's exit handlers, whatever the exit
+     * status, unless it has made calls on the GPU. For a handler that still makes collective calls.
+     */
+    int stays_at_exit;
     /* For a program that has traffic of its own to move. A thread that is blocked in a call of this
      * job runs this again and again while nothing happens, with no lock held, and never sleeps. */
     void (*on_idle)(void *arg);

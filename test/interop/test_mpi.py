@@ -81,6 +81,12 @@ def test_collectives_in_exit_handlers_and_in_the_callbacks_of_attributes(mpi):
 
 
 @under("debian")
+def test_a_rank_that_fails_still_makes_the_collectives_of_its_exit_handlers(mpi):
+    done = mpi.run(mpi.compile("ending.c"), "fail", status=3)
+    assert "error in" not in done.stderr and ": not " not in done.stderr, done.stderr
+
+
+@under("debian")
 def test_the_flight_recorder_has_the_served_calls(mpi):
     program = mpi.compile("few_calls.c")
     serves(mpi, program, env={"MPI_TUTTI_DUMP": "1"}, DUMP_DIR="dumps")

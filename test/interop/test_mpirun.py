@@ -147,6 +147,13 @@ def test_contexts_may_come_from_a_file(launch, shell, mpi, layer):
     assert preloads(shell, layer, "a", "b") == ["", FIRST]
 
 
+@under("openmpi", "mpich")
+def test_an_argument_in_such_a_file_may_hold_a_number_sign(launch, shell, mpi):
+    (shell.folder / "contexts").write_text("-n 1 ./show a b#c\n")
+    launch("--app contexts" if mpi.is_open_mpi else "-configfile contexts")
+    assert seen(shell, "a")["ARGUMENTS"] == "a b#c"
+
+
 @pytest.mark.parametrize(
     ("mpi", "first", "second"),
     [

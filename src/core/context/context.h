@@ -82,6 +82,7 @@ struct context {
     unsigned fork_count;    /* the process's when it was made */
     bool reproducible;
     bool is_rationed;     /* the ranks that share a CPU quota outnumber its cores */
+    bool stays_at_exit;   /* the program has asked for that */
     bool has_used_device; /* for a call on CUDA memory, or an enqueued one */
     bool closed;          /* the rank has left the job */
     bool has_met_team;    /* a shrink or grow has brought it the team infos of all members */

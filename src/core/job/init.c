@@ -293,6 +293,7 @@ tutti_status_t tutti_init(const tutti_options_t *given, tutti_team_t **world)
     status = start_up(context, &options, &team);
     if (status == TUTTI_OK) {
         event_log_write(context, "init", team->state, 0, 0, "");
+        context->stays_at_exit = options.stays_at_exit;
         context->progress->on_idle = options.on_idle;
         context->progress->on_idle_arg = options.arg;
         *world = team;

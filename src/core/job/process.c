@@ -131,16 +131,21 @@ static bool is_in_signal_handler(void)
     return is_found;
 }
 
+typedef enum { EXIT_SUCCEEDS, EXIT_FAILS, EXIT_IS_OVER } exit_stage_t;
+
 /* CUDA unloads in exit handlers, and callbacks may need what static destructors take down. */
-static bool must_leave_early(const context_t *context)
+static bool must_leave(const context_t *context, exit_stage_t stage)
 {
     const progress_t *progress = context->progress;
-    return context->has_used_device || (progress->has_thread && progress->unattended > 0);
+    if (stage == EXIT_IS_OVER || context->has_used_device)
+        return true;
+    return !context->stays_at_exit &&
+           (stage == EXIT_FAILS || (progress->has_thread && progress->unattended > 0));
 }
 
 /* To its peers, a rank that exits normally has destroyed its teams. If a lock that leaving needs is
  * stuck, they see a lost rank instead. Returns whether the context needs no second try. */
-static bool leave_at_exit(context_t *context, bool leaves_all)
+static bool leave_at_exit(context_t *context, exit_stage_t stage)
 {
     if (context_held == context)
         return true;
@@ -149,7 +154,7 @@ static bool leave_at_exit(context_t *context, bool leaves_all)
         return true;
     }
     context_held = context;
-    bool leaves = leaves_all || must_leave_early(context);
+    bool leaves = must_leave(context, stage);
     if (leaves) {
         requests_catch_up_with_streams(context, NULL);
         teams_retire(context);
@@ -161,13 +166,13 @@ static bool leave_at_exit(context_t *context, bool leaves_all)
     return leaves;
 }
 
-static void leave_jobs(bool leaves_all)
+static void leave_jobs(exit_stage_t stage)
 {
     SET_CALLER_ASIDE();
     if (!lock_try_for(&lock, STUCK_SECONDS))
         return;
     LIST_FOR_EACH (context, &contexts, context_t, process_link)
-        if (leave_at_exit(context, leaves_all))
+        if (leave_at_exit(context, stage))
             list_remove(&context->process_link);
     lock_release(&lock);
 }
@@ -193,14 +198,14 @@ static void begin_exit(int status, void *arg)
     SET_CALLER_ASIDE();
     (void)arg;
     end_at_once_if_stuck(status);
-    leave_jobs(status != EXIT_SUCCESS);
+    leave_jobs(status == EXIT_SUCCESS ? EXIT_SUCCEEDS : EXIT_FAILS);
 }
 
 /* A library's destructors run after the program's exit handlers and static destructors, and after
  * those of the libraries that use it. A module's may call this sooner. */
 __attribute__((destructor(101))) static void leave_all_jobs(void)
 {
-    leave_jobs(true);
+    leave_jobs(EXIT_IS_OVER);
 }
 
 /* ---- Enrolling ---- */

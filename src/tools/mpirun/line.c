@@ -134,9 +134,9 @@ line_t line_read(const mpi_launcher_t *launcher, const char *path)
     words_t words = {0};
     char *rest = buffer_read_file(&text, path, 64 * MIB) == 0 ? text.data : NULL;
     for (char *row; (row = strsep(&rest, "\n")) != NULL;) {
-        row[strcspn(row, "#")] = '\0';
+        /* Launchers differ on a comment that ends a row, so that stays for them to read. */
         row = text_trim(row);
-        if (!*row || strncmp(row, "//", 2) == 0)
+        if (!*row || *row == '#' || strncmp(row, "//", 2) == 0)
             continue;
         for (char *word; (word = strsep(&row, " \t")) != NULL;)
             if (*word)

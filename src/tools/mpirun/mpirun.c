@@ -88,8 +88,9 @@ static void report_if_untouched(const char *marker)
 {
     struct stat file;
     if (stat(marker, &file) == 0 && file.st_size == 0)
-        refuse("served nothing on this host, since no MPI call reached the layer. Either the "
-               "program is not dynamically linked to an MPI, or all its ranks ran on other hosts");
+        refuse("served nothing on this host, since no MPI call reached the layer. The "
+               "program is not dynamically linked to an MPI, a script before it has replaced "
+               "LD_PRELOAD, or all its ranks ran on other hosts");
 }
 
 static const char *write_contexts(const line_t *line, const char *original)

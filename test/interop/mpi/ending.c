@@ -23,8 +23,10 @@ static void at_exit(void)
         _exit(1);
 }
 
-int main(void)
+/* With an argument, rank 1 exits with the status 3. */
+int main(int argc, char **argv)
 {
+    (void)argv;
     int key;
 #ifdef OPEN_MPI
     atexit(at_exit);
@@ -38,5 +40,5 @@ int main(void)
     MPI_Comm_set_attr(MPI_COMM_SELF, key, NULL);
     MPI_Comm_set_attr(copy, key, NULL);
     SERVED(expect_sum(MPI_COMM_WORLD, 0));
-    return 0;
+    return argc > 1 && rank == 1 ? 3 : 0;
 }

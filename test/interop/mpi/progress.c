@@ -1,6 +1,8 @@
 /* Tutti and the MPI each advance while a rank waits in the other. A failure is a hang. */
 #include "check.h"
 
+#include <unistd.h>
+
 /* Too long to be sent without the help of both ends. */
 enum { LONG = 1 << 19 };
 
@@ -149,6 +151,27 @@ static void try_a_message_while(enum waiting way)
     EXPECT(rank != 0 || data[LONG - 1] == LONG);
 }
 
+/* Rank 0 is always the last to come, and so never waits in a collective. */
+static void try_a_message_between_short_collectives(void)
+{
+    MPI_Request request = MPI_REQUEST_NULL;
+    if (rank == 0) {
+        MPI_Irecv(NULL, 0, MPI_INT, 1, 0, MPI_COMM_WORLD, &request);
+        release(1);
+    } else if (rank == 1) {
+        await_release(0);
+        MPI_Issend(NULL, 0, MPI_INT, 0, 0, MPI_COMM_WORLD, &request);
+    }
+    for (int is_sent = false; !is_sent;) {
+        if (rank == 0)
+            usleep(2000);
+        if (rank == 1)
+            MPI_Test(&request, &is_sent, MPI_STATUS_IGNORE);
+        SERVED(MPI_Allreduce(MPI_IN_PLACE, &is_sent, 1, MPI_INT, MPI_LOR, MPI_COMM_WORLD));
+    }
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+}
+
 static void try_one_sided_access_to_a_rank_in_a_collective(void)
 {
     int exposed = rank + 7, got = 0;
@@ -188,6 +211,7 @@ int main(void)
         try_a_collective_while(blocked[i]);
     for (enum waiting way = 0; way < WAYS; way++)
         try_a_message_while(way);
+    try_a_message_between_short_collectives();
     try_one_sided_access_to_a_rank_in_a_collective();
     MPI_Win_free(&window);
     MPI_Comm_free(&ring);

@@ -41,6 +41,29 @@ static void *sum_once(void *comm)
     return NULL;
 }
 
+static _Thread_local bool is_reducing;
+
+static void add_in_own_thread(void *first, void *second, int *count, MPI_Datatype *type)
+{
+    EXPECT(is_reducing);
+    add(first, second, count, type);
+}
+
+static void *reduce_or_poll(void *comm)
+{
+    MPI_Op op;
+    is_reducing = comm == own;
+    MPI_Op_create(add_in_own_thread, true, &op);
+    for (int round = 0; round < 20 * ROUNDS; round++) {
+        int sum = rank;
+        SERVED(MPI_Allreduce(MPI_IN_PLACE, &sum, 1, MPI_INT, is_reducing ? op : MPI_SUM,
+                             *(MPI_Comm *)comm));
+        EXPECT(sum == sum_of_ranks(0));
+    }
+    MPI_Op_free(&op);
+    return NULL;
+}
+
 static void *wait_for(void *request)
 {
     MPI_Wait(request, MPI_STATUS_IGNORE);
@@ -62,6 +85,7 @@ int main(void)
     for (int t = 0; t < THREADS; t++)
         MPI_Comm_dup(MPI_COMM_WORLD, &own[t]);
     run_threads(copy_and_use);
+    run_threads(reduce_or_poll);
 
     /* Rank 0's threads must not keep each other out, since the others take them in turn. */
     if (rank == 0)
