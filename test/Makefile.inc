@@ -92,6 +92,7 @@ EXTRA_DIST += \
     test/interop/mpi/lenience.c \
     test/interop/mpi/mismatches.c \
     test/interop/mpi/operations.c \
+    test/interop/mpi/padding.c \
     test/interop/mpi/profiler.c \
     test/interop/mpi/progress.c \
     test/interop/mpi/requests.c \

@@ -106,7 +106,8 @@ INLINE int serve_usual(call_t call)
         return NOT_USUAL;
     if (status != TUTTI_OK)
         return raise_if_served(call.comm, call.function, operation_judge(status));
-    note_served();
+    report_count(SERVED);
+    job_pace_polls();
     return MPI_SUCCESS;
 }
 

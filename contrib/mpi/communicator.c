@@ -61,12 +61,22 @@ static int on_copy(MPI_Comm comm, int own_key, void *arg, void *parent, void *co
     return *(void **)copy ? MPI_SUCCESS : MPI_ERR_NO_MEM;
 }
 
+static bool returns_errors(MPI_Comm comm)
+{
+    MPI_Errhandler handler;
+    PMPI_Comm_get_errhandler(comm, &handler);
+    bool returns = handler == MPI_ERRORS_RETURN;
+    PMPI_Errhandler_free(&handler);
+    return returns;
+}
+
 static int on_free(MPI_Comm comm, int own_key, void *value, void *arg)
 {
     communicator_t *communicator = value;
-    (void)comm, (void)own_key, (void)arg;
+    (void)own_key, (void)arg;
     deletions++;
-    communicator->comm = MPI_COMM_WORLD;
+    if (communicator->references > 1) /* by its requests */
+        communicator->comm = returns_errors(comm) ? job.self : MPI_COMM_WORLD;
     communicator_release(communicator);
     return MPI_SUCCESS;
 }

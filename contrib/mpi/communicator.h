@@ -10,7 +10,7 @@
 
 typedef struct {
     channel_t *channel; /* from the first collective on */
-    /* Whose handler gets errors: MPI_COMM_WORLD's, once the program has freed this one. */
+    /* Whose handler gets errors: another's, once the program has freed this one. */
     _Atomic MPI_Comm comm;
     uint64_t id, children;
     const char *origin;

@@ -114,11 +114,10 @@ static bool is_predefined(int combiner)
 static int measure(MPI_Datatype handle, datatype_t *type)
 {
     MPI_Count size;
-    MPI_Aint lb;
     int error = PMPI_Type_size_x(handle, &size);
     if (error)
         return error_of_mpi(error, "MPI_Type_size");
-    PMPI_Type_get_extent(handle, &lb, &type->extent);
+    PMPI_Type_get_extent(handle, &type->lb, &type->extent);
     PMPI_Type_get_true_extent(handle, &type->true_lb, &type->true_extent);
     type->size = (size_t)size;
     type->is_dense = type->true_lb == 0 && type->extent == size && type->true_extent == size;
@@ -175,6 +174,7 @@ static void remember(predefined_t *entry, const datatype_t *type)
     datatype_t *known = &entry->type;
     if (!entry->is_described) { /* others are reading its handle and group */
         known->size = type->size;
+        known->lb = type->lb;
         known->extent = type->extent;
         known->true_lb = type->true_lb;
         known->true_extent = type->true_extent;

@@ -24,7 +24,7 @@ enum { NO_TUTTI_TYPE = -1 };
 typedef struct {
     MPI_Datatype handle;
     size_t size;
-    MPI_Aint extent, true_lb, true_extent;
+    MPI_Aint lb, extent, true_lb, true_extent;
     bool is_dense; /* elements in memory are their own packed form */
     type_group_t group;
     int tutti_type; /* that does the same arithmetic, or NO_TUTTI_TYPE */

@@ -13,12 +13,26 @@ typedef struct {
     bool has_cuda;        /* this rank has the driver */
     bool all_have_cuda;   /* and on every rank Tutti can use it */
     atomic_bool is_exiting;
+    atomic_int calls_before_poll;
 } job_t;
 
 extern job_t job;
 
 /* Lets the MPI move its own traffic. */
 void job_poll_mpi(void);
+
+void job_poll_and_pace(void);
+
+/* After each served call. A rank that never has to wait in one would otherwise leave the MPI's own
+ * traffic standing. Threads may lose each other's counts. */
+INLINE void job_pace_polls(void)
+{
+    int calls = atomic_load_explicit(&job.calls_before_poll, memory_order_relaxed);
+    if (calls > 0)
+        atomic_store_explicit(&job.calls_before_poll, calls - 1, memory_order_relaxed);
+    else
+        job_poll_and_pace();
+}
 
 /* One turn of a loop that waits for something other than a Tutti request. `turns` begins at 0. */
 void job_wait_turn(unsigned *turns);

@@ -111,7 +111,8 @@ int operation_judge(tutti_status_t status)
     if (status == TUTTI_ERR_ABORTED && job.is_exiting)
         return leave_to_mpi(LEFT_FOR_EXIT);
     if (status == TUTTI_OK) {
-        note_served();
+        report_count(SERVED);
+        job_pace_polls();
         return MPI_SUCCESS;
     }
     report_count(SERVED);
@@ -190,7 +191,8 @@ int operation_start(operation_t *operation)
         return error;
     atomic_store_explicit(&operation->has_ended, false, memory_order_relaxed);
     ask_for_turn(operation, begin);
-    note_served();
+    report_count(SERVED);
+    job_pace_polls();
     return MPI_SUCCESS;
 }
 

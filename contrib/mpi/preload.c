@@ -129,6 +129,13 @@ __attribute__((destructor)) static void report_without_layer(void)
                   : problem);
 }
 
+/* AddressSanitizer's library refuses to come after a preload, which might hide its malloc. */
+const char *__asan_default_options(void); /* NOLINT */
+const char *__asan_default_options(void)  /* NOLINT */
+{
+    return "verify_asan_link_order=0";
+}
+
 /* ---- Forwarding ---- */
 
 /* `name` has a prefix such as MPI_ or PMPIX_. */

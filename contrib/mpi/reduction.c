@@ -38,15 +38,29 @@ void reductions_open(void)
 
 /* ---- The reducer ---- */
 
+/* An op may assign whole structs, and so touch their extent beyond the bytes that the type lists.
+ */
+static span_t operand_span(const reduction_t *reduction)
+{
+    datatype_t whole = reduction->type;
+    MPI_Aint end = whole.true_lb + whole.true_extent;
+    if (whole.extent > 0) {
+        end = whole.lb + whole.extent > end ? whole.lb + whole.extent : end;
+        whole.true_lb = whole.lb < whole.true_lb ? whole.lb : whole.true_lb;
+    }
+    whole.true_extent = end - whole.true_lb;
+    return datatype_span(&whole, reduction->chunk);
+}
+
 /* The room for one operand, in which its elements are aligned as in the program's own memory. */
 static size_t operand_bytes(const reduction_t *reduction)
 {
-    return (datatype_span(&reduction->type, reduction->chunk).bytes / ALIGNMENT + 2) * ALIGNMENT;
+    return (operand_span(reduction).bytes / ALIGNMENT + 2) * ALIGNMENT;
 }
 
 static char *operand_at(const reduction_t *reduction, size_t index)
 {
-    MPI_Aint lowest = datatype_span(&reduction->type, reduction->chunk).lowest;
+    MPI_Aint lowest = operand_span(reduction).lowest;
     return reduction->scratch + index * operand_bytes(reduction) - (lowest & -(MPI_Aint)ALIGNMENT);
 }
 

@@ -17,25 +17,14 @@ typedef enum {
 
 extern atomic_ullong report_counts[OUTCOMES];
 
-/* Returns the count before. */
-INLINE unsigned long long report_count(outcome_t outcome)
+INLINE void report_count(outcome_t outcome)
 {
     atomic_ullong *count = &report_counts[outcome];
     if (job.is_threaded)
-        return atomic_fetch_add_explicit(count, 1, memory_order_relaxed);
-    unsigned long long before = atomic_load_explicit(count, memory_order_relaxed);
-    atomic_store_explicit(count, before + 1, memory_order_relaxed);
-    return before;
-}
-
-/* A loop of calls that never wait for long would leave the MPI's own traffic standing. A poll takes
- * up to half as long as the shortest call. */
-enum { CALLS_PER_POLL = 16 };
-
-INLINE void note_served(void)
-{
-    if (report_count(SERVED) % CALLS_PER_POLL == 0)
-        job_poll_mpi();
+        atomic_fetch_add_explicit(count, 1, memory_order_relaxed);
+    else
+        atomic_store_explicit(count, atomic_load_explicit(count, memory_order_relaxed) + 1,
+                              memory_order_relaxed);
 }
 
 /* In place of an error class: the call is the MPI's. */

@@ -45,6 +45,12 @@ def test_a_progress_thread_runs_no_operation_of_a_program_that_is_not_ready_for_
     serves(mpi, mpi.compile("operations.c"), PROGRESS="thread")
 
 
+@under("debian")
+def test_a_program_under_address_sanitizer_whose_operation_assigns_whole_structs(mpi):
+    program = mpi.compile("padding.c", "-fsanitize=address")
+    serves(mpi, "setarch", "-R", program, ranks=2, env={"ASAN_OPTIONS": "detect_leaks=0"})
+
+
 @under(*FAMILIES)
 def test_what_the_standard_forbids_and_the_mpis_let_pass(mpi):
     serves(mpi, mpi.compile("lenience.c"))
