@@ -1,7 +1,7 @@
 """Measures every target on the processor, and prints the tables of docs/performance.md.
 
 Start it with `run.sh table`. The single results stay in FOLDER, and one that is there already is
-not measured again. It takes about 13 minutes on two cores.
+not measured again. It takes about 15 minutes on two cores.
 """
 
 import argparse
@@ -23,9 +23,9 @@ EVERY = ["-c", "all", "--sizes"]
 RUNS = {
     "one-host": [*EVERY, SIZES, "--rounds", "7", "--patience", "330"],
     "crowded": ["-n", "8", "--without", SHARED, *EVERY, SIZES_TO_4M, "--rounds", "5"],
-    "mpi": ["--mpi", "openmpi", *EVERY, SIZES_TO_4M, "--rounds", "7"],
-    "mpich": ["--mpi", "mpich", *EVERY, SIZES_TO_4M, "--rounds", "7"],
-    "intelmpi": ["--mpi", "intelmpi", *EVERY, SIZES_TO_4M, "--rounds", "7"],
+    "mpi": ["--mpi", "openmpi", *EVERY, SIZES_TO_4M, "--rounds", "7", "--patience", "120"],
+    "mpich": ["--mpi", "mpich", *EVERY, SIZES_TO_4M, "--rounds", "7", "--patience", "120"],
+    "intelmpi": ["--mpi", "intelmpi", *EVERY, SIZES_TO_4M, "--rounds", "7", "--patience", "120"],
     "floor": ["--floor", "--sizes", "8,96,1K,16K,200000,4M", "--rounds", "75"],
     "reproducible": ["--against", "TUTTI_REPRODUCIBLE=y", "--sizes", SIZES, "--rounds", "9"],
     "start-up": ["--start-up", "-n", "8", "--rounds", "3"],

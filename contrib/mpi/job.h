@@ -23,8 +23,8 @@ void job_poll_mpi(void);
 
 void job_poll_and_pace(void);
 
-/* After each served call. A rank that never has to wait in one would otherwise leave the MPI's own
- * traffic standing. Threads may lose each other's counts. */
+/* As a served call completes. A rank that never has to wait in one would otherwise leave the MPI's
+ * own traffic standing. Threads may lose each other's counts. */
 INLINE void job_pace_polls(void)
 {
     int calls = atomic_load_explicit(&job.calls_before_poll, memory_order_relaxed);

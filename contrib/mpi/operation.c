@@ -184,6 +184,8 @@ static void begin(turn_t *turn, tutti_team_t *team)
                           memory_order_release);
 }
 
+/* It must not poll the MPI. Open MPI's ranks would then make the inner collectives of several
+ * MPI_Comm_idup in different orders. */
 int operation_start(operation_t *operation)
 {
     int error = pack_input(operation);
@@ -192,7 +194,6 @@ int operation_start(operation_t *operation)
     atomic_store_explicit(&operation->has_ended, false, memory_order_relaxed);
     ask_for_turn(operation, begin);
     report_count(SERVED);
-    job_pace_polls();
     return MPI_SUCCESS;
 }
 
@@ -224,5 +225,8 @@ int operation_deliver(operation_t *operation)
         error = error_of_tutti(operation->status, tutti_last_error());
     }
     tutti_request_free(operation->request);
-    return error ? error : store_result(operation);
+    error = error ? error : store_result(operation);
+    if (!error)
+        job_pace_polls();
+    return error;
 }

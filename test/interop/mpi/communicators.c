@@ -138,6 +138,24 @@ static void try_copies_begun_in_opposite_orders(MPI_Comm other)
         use_and_free("idup in opposite orders", &comms[i]);
 }
 
+/* Open MPI hangs here if any of these calls lets it advance the earlier ones. */
+static void try_idups_among_collectives(void)
+{
+    enum { COPIES = 10 };
+    MPI_Comm comms[COPIES];
+    MPI_Request requests[2 * COPIES];
+    int sums[COPIES];
+    for (int i = 0; i < COPIES; i++) {
+        MPI_Comm_idup(MPI_COMM_WORLD, &comms[i], &requests[i]);
+        post_sum(&sums[i], i, MPI_COMM_WORLD, &requests[COPIES + i]);
+    }
+    MPI_Waitall(2 * COPIES, requests, (MPI_Status[2 * COPIES]){0});
+    for (int i = 0; i < COPIES; i++) {
+        EXPECT(sums[i] == sum_of_ranks(i));
+        use_and_free("idups among collectives", &comms[i]);
+    }
+}
+
 /* In the first round the call in flight is the communicator's first. */
 static void try_freeing_with_calls_in_flight(void)
 {
@@ -187,6 +205,7 @@ int main(void)
     }
     try_first_uses_in_opposite_orders();
     try_copies_begun_in_opposite_orders(reversed);
+    try_idups_among_collectives();
     try_freeing_with_calls_in_flight();
     try_many();
     SERVED(expect_sum(reversed, 0)); /* a program need not free its communicators */
