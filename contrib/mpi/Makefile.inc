@@ -37,6 +37,7 @@ MPI_LAYER = \
     contrib/mpi/operand.h \
     contrib/mpi/operation.c \
     contrib/mpi/operation.h \
+    contrib/mpi/polling.c \
     contrib/mpi/real.c \
     contrib/mpi/reduction.c \
     contrib/mpi/reduction.h \

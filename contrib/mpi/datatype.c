@@ -133,7 +133,7 @@ static bool members_are_in_order(contents_t *contents, int depth)
     bool in_order = true;
     MPI_Aint end = 0;
     for (int i = 0; i < contents->member_count; i++) {
-        datatype_t member;
+        datatype_t member = {0};
         contents_t inner;
         in_order = in_order && measure(contents->members[i], &member) == MPI_SUCCESS &&
                    member.is_dense && (!is_struct || contents->addresses[i] == end) &&

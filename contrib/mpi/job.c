@@ -1,3 +1,4 @@
+/* Joins the job in MPI_Init, and leaves it in MPI_Finalize. */
 #include "job.h"
 
 #include <sched.h>
@@ -19,52 +20,9 @@
 /* MPI has no timeouts, and its blocking calls know nothing of Tutti's in flight. */
 #define DEFAULTS "TIMEOUT=never\nPROGRESS=standby"
 
-/* About 50 us of polling, after which another thread may need the core more. */
-enum { TURNS_BEFORE_YIELD = 256 };
-
-/* Between served calls. A poll takes about 50 ns, and so under 1% of this. */
-#define POLL_SECONDS 10e-6
-enum { MAX_SKIPPED = 31 };
-
 enum { WARNING_SECONDS = 30 };
 
 job_t job;
-
-/* ---- Waiting ---- */
-
-/* MPICH's probe moves nothing on a communicator of one rank. The MPI may call back into the layer
- * from there, as its file I/O does. */
-void job_poll_mpi(void)
-{
-    static _Thread_local bool is_polling;
-    int flag;
-    if (is_polling)
-        return;
-    is_polling = true;
-    PMPI_Iprobe(MPI_ANY_SOURCE, 0, job.silent, &flag, MPI_STATUS_IGNORE);
-    is_polling = false;
-}
-
-/* Skips as many calls as have lately fitted into POLL_SECONDS. */
-void job_poll_and_pace(void)
-{
-    static _Atomic double polled_at;
-    static atomic_int skipped;
-    job_poll_mpi();
-    double now = PMPI_Wtime();
-    double calls = (skipped + 1) * POLL_SECONDS / (now - polled_at);
-    polled_at = now;
-    job.calls_before_poll = skipped = calls >= 0 && calls < MAX_SKIPPED ? (int)calls : MAX_SKIPPED;
-}
-
-void job_wait_turn(unsigned *turns)
-{
-    if (*turns < TURNS_BEFORE_YIELD)
-        ++*turns;
-    else
-        sched_yield();
-    tutti_progress(job.world);
-}
 
 /* ---- The end ---- */
 
@@ -131,14 +89,12 @@ static bool tolerates_faults(void)
         is_on |= value && *value && !strchr("0fFnN", *value) && strcasecmp(value, "off") != 0;
     }
 #if defined(OPEN_MPI) && OMPI_MAJOR_VERSION >= 5
-    int major;
-    int length;
+    /* A settings file may have it too. The MPI that runs may be older than this mpi.h. */
+    char version[MPI_MAX_LIBRARY_VERSION_STRING];
     int *value;
     int is_set = false;
-    char version[MPI_MAX_LIBRARY_VERSION_STRING];
-    PMPI_Get_library_version(version, &length);
-    major = (int)strtol(version + strcspn(version, "0123456789"), NULL, 10);
-    if (major >= 5)
+    PMPI_Get_library_version(version, &(int){0});
+    if (strtol(version + strcspn(version, "0123456789"), NULL, 10) >= 5)
         PMPI_Comm_get_attr(MPI_COMM_WORLD, MPI_FT, &value, &is_set);
     is_on |= is_set && *value;
 #endif

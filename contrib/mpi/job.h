@@ -18,6 +18,8 @@ typedef struct {
 
 extern job_t job;
 
+/* ---- polling.c ---- */
+
 /* Lets the MPI move its own traffic. */
 void job_poll_mpi(void);
 

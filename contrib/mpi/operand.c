@@ -50,7 +50,7 @@ static int describe_varying(operand_t *operand, const buffer_t *buffer,
     size_t size = (size_t)context->size;
     if (!buffer->counts || (!buffer->displacements && call->collective != REDUCE_SCATTER))
         return error_set(MPI_ERR_ARG, "an array of the %s is NULL", context->name);
-    if (!(operand->blocks = malloc(size * (sizeof(block_t) + 2 * sizeof(size_t)))))
+    if (!(operand->blocks = calloc(size, sizeof(block_t) + 2 * sizeof(size_t))))
         return error_no_memory();
     operand->view.counts = (size_t *)(operand->blocks + size);
     operand->view.offsets = operand->view.counts + size;

@@ -96,7 +96,7 @@ static void leave_mark(void)
 
 static void find_mpi(void)
 {
-    Dl_info found;
+    Dl_info found = {.dli_fname = ""};
     void *witness = find_witness();
     mpi_process = getpid();
     leave_mark();
