@@ -25,6 +25,7 @@ test_run_jobs_SOURCES = $(HARNESS)
 test_run_jobs_CPPFLAGS = $(TEST_CPPFLAGS)
 test_run_jobs_LDADD = lib/libtutti.la libplan.la libcoll.la libutils.la -lm
 test_run_jobs_LDFLAGS = -no-install
+EXTRA_test_run_jobs_DEPENDENCIES =
 
 check_LTLIBRARIES =
 

@@ -25,6 +25,7 @@ test_run_jobs_LDADD += $(CUDA_LIBS)
 
 # Without -rpath, libtool makes no shared object of a library that is not installed.
 check_LTLIBRARIES += test/gpu/tutti_nesting.la
+EXTRA_test_run_jobs_DEPENDENCIES += test/gpu/tutti_nesting.la
 test_gpu_tutti_nesting_la_SOURCES = test/gpu/nesting_lib.c
 test_gpu_tutti_nesting_la_LDFLAGS = $(MODULE_FLAGS) -rpath $(moduledir)
 endif

@@ -2,4 +2,4 @@
 check_LTLIBRARIES += test/support/plugins/tutti_stand_in.la
 test_support_plugins_tutti_stand_in_la_SOURCES = test/support/plugins/stand_in.c
 test_support_plugins_tutti_stand_in_la_LDFLAGS = $(MODULE_FLAGS) -rpath $(moduledir)
-EXTRA_test_run_jobs_DEPENDENCIES = test/support/plugins/tutti_stand_in.la
+EXTRA_test_run_jobs_DEPENDENCIES += test/support/plugins/tutti_stand_in.la
