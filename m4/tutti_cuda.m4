@@ -80,20 +80,25 @@ AC_DEFUN([TUTTI_CHECK_CUDA], [
     AC_SUBST([CUDA_LIBS])
 ])
 
-# Only its header is used here. The library is opened by the ranks that have a GPU.
+# Nothing is linked to NCCL: the ranks that have a GPU open it. The drop-in takes its names from it.
 AC_DEFUN([TUTTI_CHECK_NCCL], [
 AC_ARG_WITH([nccl], [AS_HELP_STRING([--with-nccl@<:@=DIR@:>@],
-    [build the nccl team library, for NCCL 2.14 or later (default: if it is found)])])
+    [build the nccl team library and the drop-in libnccl.so.2, for NCCL 2.14 or later (default: if it is found)])])
 AS_CASE([$with_nccl], [no], [want_nccl=no], [''], [], [want_nccl=yes])
 AS_CASE([$with_nccl], [''|yes], [nccl_folders="$cuda_include /usr/include /usr/local/include"],
     [nccl_folders=$with_nccl/include])
-nccl_summary=no
+nccl_summary=no NCCL_LIBRARY=
 for folder in $nccl_folders; do
     nccl_code=$(sed -n 's/^.define NCCL_VERSION_CODE \([[0-9]]*\).*/\1/p' "$folder/nccl.h" 2>/dev/null)
     AS_IF([test "$want_nccl" != no && test "$want_cuda" = yes && test "${nccl_code:-0}" -ge 21400], [
         nccl_summary="$((nccl_code / 10000)).$((nccl_code / 100 % 100)) in $folder"
         AS_IF([test "$folder" != /usr/include], [NCCL_CPPFLAGS="-isystem $folder"])
         AC_DEFINE_UNQUOTED([NCCL_FOLDER], ["$folder/../lib"], [Where to look for libnccl last.])
+        for file in "$folder/../lib" "$folder/../lib64" "$folder/../lib/$($CC -print-multiarch)"; do
+            AS_IF([test -z "$NCCL_LIBRARY" && test -f "$file/libnccl.so.2"], [NCCL_LIBRARY=$file/libnccl.so.2])
+        done
+        AS_IF([test -z "$NCCL_LIBRARY"],
+            [nccl_summary="$nccl_summary; no drop-in, since there is no libnccl.so.2 beside that folder"])
         break])
 done
 AS_IF([test "$nccl_summary" != no], [want_nccl=yes],
@@ -102,4 +107,7 @@ AS_IF([test "$nccl_summary" != no], [want_nccl=yes],
 (conda-forge), give its prefix with --with-nccl=DIR, or build --without-nccl.])],
     [want_nccl=no])
 AC_SUBST([NCCL_CPPFLAGS])
+AC_SUBST([NCCL_LIBRARY])
+AM_CONDITIONAL([WITH_NCCL_DROP_IN], [test -n "$NCCL_LIBRARY"])
+AM_CONDITIONAL([NCCL_HAS_ALL_TESTED], [test "${nccl_code:-0}" -ge 22809])
 ])

@@ -57,7 +57,7 @@ typedef enum tutti_op {
     TUTTI_MIN,
     TUTTI_MAX,
     TUTTI_AVG,
-    TUTTI_SCALED_SUM, /* the sum of every rank's floats, each multiplied by that rank's .scale */
+    TUTTI_SCALED_SUM, /* the sum of every rank's elements, each multiplied by that rank's scale */
     TUTTI_LAND,
     TUTTI_LOR,
     TUTTI_LXOR,
@@ -90,7 +90,10 @@ enum {
     TUTTI_OPEN_ENDED = 1 << 4,
     /* For tutti_team_create, on all members: no other call on this parent has the same list and
      * label. The parent then keeps no count of them, which takes some 70 bytes for each pair. */
-    TUTTI_UNIQUE_LABEL = 1 << 5
+    TUTTI_UNIQUE_LABEL = 1 << 5,
+    /* For a call on CUDA memory: .scale_at is an address that the GPU can read. It does so when the
+     * call runs, after the stream's earlier work, and again at each replay of a graph. */
+    TUTTI_SCALE_ON_DEVICE = 1 << 6
 };
 
 /* An associative operation of your own. Of Tutti, it may call only tutti_team_abort. */
@@ -117,7 +120,7 @@ typedef struct tutti_call {
     tutti_memory_t memory;
     void *stream;   /* the cudaStream_t whose earlier work the call waits for */
     double timeout; /* in seconds, in place of the team's; it may be INFINITY */
-    double scale;   /* for TUTTI_SCALED_SUM */
+    double scale;   /* for TUTTI_SCALED_SUM of floats */
     const tutti_reducer_t *reducer;
     int *source;       /* tutti_recv stores the sender's rank here */
     const char *label; /* names the call in errors, dumps and traces */
@@ -138,12 +141,20 @@ typedef struct tutti_call {
      * seconds. A call that ends by then returns its status and is as cheap as a blocking one. Only
      * one that does not returns TUTTI_IN_PROGRESS, and calls on_done later. */
     double patience;
+    /* In place of .scale: one element of the call's type, or of its real part. Integers take their
+     * scale only in this way. */
+    const void *scale_at;
+    /* A collective or message that is accepted stores the name of the team library that is chosen
+     * for it here, before it returns. The text lasts as long as the team. */
+    const char **library;
 } tutti_call_t;
 
 /* Printable text with an address and a secret: whoever holds it can join. */
 typedef struct tutti_ticket {
     char text[128];
 } tutti_ticket_t;
+
+#define TUTTI_MAX_PARENTS 64
 
 /* Build it with TUTTI_OPTIONS. */
 typedef struct tutti_options {
@@ -167,6 +178,13 @@ typedef struct tutti_options {
     /* Gets each log line in place of standard error, without its newline. It runs in any thread,
      * and must not call Tutti. It and `arg` must stay valid for as long as the process runs. */
     void (*on_log)(const char *line, void *arg);
+    /* With the ticket of a meeting point: up to TUTTI_MAX_PARENTS teams that this process has
+     * already. If all ranks give the same one, each as another of its ranks, and it has not failed,
+     * no job is started. tutti_init then returns a team that is made from that one, as by
+     * tutti_team_create, and has its job's settings. Rank 0's order decides among several. */
+    tutti_team_t *const *parents;
+    int parent_count;
+    int *parent; /* gets the index of the one that was taken, or -1 */
 } tutti_options_t;
 
 /* For example TUTTI_CALL(.request = &request, .timeout = 5). In C++ the fields go in the order of
@@ -359,7 +377,8 @@ void tutti_progress(tutti_team_t *team);
  * copies where that is faster: a small one, and on host memory some between cores that share no
  * cache. Allocating is local, and ranks may mix such buffers, or parts of them, with ordinary ones.
  * They are aligned to 256 bytes. TUTTI_MEMORY_DETECT means host memory; CUDA memory is on the
- * current device. */
+ * current device. A buffer serves all teams of the process, so `team` may be NULL, also before the
+ * first tutti_init. */
 
 tutti_status_t tutti_alloc(tutti_team_t *team, size_t bytes, tutti_memory_t memory, void **buffer);
 /* Host memory that calls in flight use is released when they have ended. CUDA memory that they use

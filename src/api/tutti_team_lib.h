@@ -16,7 +16,7 @@
 extern "C" {
 #endif
 
-#define TUTTI_TEAM_LIB_ABI 8
+#define TUTTI_TEAM_LIB_ABI 9
 
 /* ---- A call's arguments ---- */
 
@@ -82,6 +82,12 @@ typedef enum tutti_order {
     TUTTI_ORDER_SERIAL /* ((x0 op x1) op x2) ... */
 } tutti_order_t;
 
+/* A rank's factor in a TUTTI_SCALED_SUM, as the call's type takes it. */
+typedef union tutti_scale {
+    double real;
+    uint64_t whole; /* products wrap, so only the type's own bits count */
+} tutti_scale_t;
+
 /* A call's arguments, checked once and constant from then on. */
 typedef struct tutti_args {
     tutti_collective_t collective;
@@ -96,7 +102,10 @@ typedef struct tutti_args {
     tutti_buffer_t src, dst;
     size_t element_size; /* 1 unless it reduces: ranks may describe the same bytes by other types */
     size_t bytes; /* of the larger buffer, alike on all ranks; 0 where only pairs know sizes */
-    double scale;
+    tutti_scale_t scale;
+    /* Or the element on the device that holds it. A launcher's kernels read that, and the stream
+     * table fetches it for all other algorithms; see the service `set_scale`. */
+    const void *device_scale;
     const tutti_reducer_t *reducer;
 } tutti_args_t;
 
@@ -202,8 +211,9 @@ typedef struct tutti_local_reduce {
     int source_count, output_count;
     const void *const *sources;
     void *const *outputs;
-    const double *scales; /* one for each source, for TUTTI_SCALED_SUM of inputs */
+    const tutti_scale_t *scales; /* one for each source, for TUTTI_SCALED_SUM of inputs */
     size_t count;
+    const void *device_scale; /* in their place for a single source, as in tutti_args_t */
 } tutti_local_reduce_t;
 
 /* Names memory to another rank of the host. Host memory needs only the first two fields. */
@@ -414,7 +424,9 @@ typedef struct tutti_job {
         TUTTI_COPY_SINGLE
     } host_copy;                                                                     /* as set */
     enum { TUTTI_DIRECT_AUTO, TUTTI_DIRECT_ALWAYS, TUTTI_DIRECT_NEVER } cuda_direct; /* as set */
-    bool has_direct; /* a transport has it; known once all libraries have connected */
+    bool connects_lazily;     /* CUDA_CONNECT says so, which it does on all ranks or on none */
+    const char *nccl_library; /* as set, or "" */
+    bool has_direct;          /* a transport has it; known once all libraries have connected */
     tutti_gpu_t gpu; /* the last that this rank is known to have used, as of each team_open */
     uint64_t gpu_id; /* a hash of the setting GPU_ID, or 0 */
     /* Ranks of this host that are asleep, or do not poll all their tasks. After a store that a peer
@@ -516,6 +528,8 @@ typedef struct tutti_services {
                                          tutti_request_t **request);
     tutti_transfer_t (*transfer_for)(tutti_task_t *task, int rank);
     tutti_status_t (*transfer_failed)(tutti_task_t *task, const tutti_transfer_t *transfer);
+    /* For the stream table: sets the task's `scale` from a copy of its `device_scale`. */
+    void (*set_scale)(tutti_task_t *task, const void *element);
 } tutti_services_t;
 
 /* ---- Streams ---- */
@@ -593,7 +607,8 @@ typedef struct {
      * TUTTI_ERR_UNSUPPORTED, if all those ranks get it, passes the calls on to other algorithms. */
     tutti_status_t (*connect)(void *team, const tutti_transport_t *transport, int device, int peer);
     /* May be NULL. Polled once it is a call's turn. One that is enqueued or followed should not
-     * be kept waiting for peers. TUTTI_ERR_UNSUPPORTED makes an enqueued one a blocking one. */
+     * be kept waiting for peers, unless the job connects lazily. TUTTI_ERR_UNSUPPORTED makes an
+     * enqueued one a blocking one. */
     tutti_status_t (*ready)(const tutti_task_t *task);
     /* For an enqueued call it comes in the caller's thread, without the job's lock, and so beside
      * the library's other functions. It may wait for room on the stream, and never for a peer. The

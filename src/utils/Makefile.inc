@@ -17,6 +17,8 @@ libutils_la_SOURCES = \
     src/utils/launchers.c \
     src/utils/launchers.h \
     src/utils/list.h \
+    src/utils/loaded.c \
+    src/utils/loaded.h \
     src/utils/lock.h \
     src/utils/nic.c \
     src/utils/nic.h \

@@ -6,8 +6,8 @@
     (OP_BIT(TUTTI_LAND) | OP_BIT(TUTTI_LOR) | OP_BIT(TUTTI_LXOR) | OP_BIT(TUTTI_BAND) | \
      OP_BIT(TUTTI_BOR) | OP_BIT(TUTTI_BXOR))
 #define BOOL_OPS (RING_OPS | ORDER_OPS | BIT_OPS)
-#define INTEGER_OPS (BOOL_OPS | OP_BIT(TUTTI_AVG))
 #define COMPLEX_OPS (RING_OPS | OP_BIT(TUTTI_AVG) | OP_BIT(TUTTI_SCALED_SUM))
+#define INTEGER_OPS (BOOL_OPS | COMPLEX_OPS)
 #define FLOAT_OPS (COMPLEX_OPS | ORDER_OPS)
 
 const type_info_t type_infos[TYPE_COUNT] = {
@@ -40,7 +40,7 @@ const char *op_name(tutti_op_t op)
 
 size_t type_accumulator_size(tutti_type_t type, tutti_op_t op)
 {
-    if (op == TUTTI_AVG && type <= TUTTI_UINT64)
+    if (op == TUTTI_AVG && type_is_integer(type))
         return type <= TUTTI_UINT32 ? sizeof(double) : sizeof(__int128);
     if (type >= TUTTI_FLOAT8_E4M3 && type <= TUTTI_BFLOAT16 && !(OP_BIT(op) & ORDER_OPS))
         return sizeof(float);

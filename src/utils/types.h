@@ -18,6 +18,19 @@ typedef struct {
 
 extern const type_info_t type_infos[TYPE_COUNT];
 
+static inline bool type_is_integer(tutti_type_t type)
+{
+    return type <= TUTTI_UINT64;
+}
+
+/* That of a scale for the type. */
+static inline tutti_type_t type_of_real_part(tutti_type_t type)
+{
+    if (type == TUTTI_COMPLEX64 || type == TUTTI_COMPLEX128)
+        return type == TUTTI_COMPLEX64 ? TUTTI_FLOAT32 : TUTTI_FLOAT64;
+    return type;
+}
+
 const char *op_name(tutti_op_t op);
 
 /* The size of an element of an accumulator that has lost nothing to rounding or overflow. */

@@ -5,11 +5,13 @@ GPU_TESTS = \
     test/gpu/cuda_growth.c \
     test/gpu/cuda_kernel_failures.c \
     test/gpu/cuda_kernels.c \
+    test/gpu/cuda_lazy.c \
     test/gpu/cuda_memory.c \
     test/gpu/cuda_plans.c \
     test/gpu/cuda_probe.c \
     test/gpu/cuda_requests.c \
     test/gpu/cuda_rules.c \
+    test/gpu/cuda_scales.c \
     test/gpu/cuda_staging.c \
     test/gpu/cuda_streams.c \
     test/gpu/gpu.h \

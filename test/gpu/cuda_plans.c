@@ -48,7 +48,7 @@ static void compare_with_host(tutti_local_reduce_t work, size_t skew, char *room
 {
     enum { MAX_SOURCES = 300, STRIDE = 16 };
     const void *sources[2][MAX_SOURCES];
-    double scales[MAX_SOURCES];
+    tutti_scale_t scales[MAX_SOURCES];
     size_t size = type_infos[work.type].size;
     size_t wide = type_accumulator_size(work.type, work.op);
     size_t count = work.count + (size_t)work.source_count * STRIDE;
@@ -59,7 +59,7 @@ static void compare_with_host(tutti_local_reduce_t work, size_t skew, char *room
         unsigned char *widened = must_malloc(count * wide);
         reduce_on_host(&(tutti_local_reduce_t){work.type, work.op, false, true, 1, 1, 1,
                                                &(const void *){input}, &(void *){widened},
-                                               &(double){0.75}, count});
+                                               &(tutti_scale_t){0.3}, count, NULL});
         free(input);
         input = widened;
     }
@@ -67,7 +67,7 @@ static void compare_with_host(tutti_local_reduce_t work, size_t skew, char *room
     for (int i = 0; i < work.source_count; i++) {
         sources[0][i] = input + (size_t)i * step;
         sources[1][i] = room + skew + (size_t)i * step;
-        scales[i] = 1.0 / (i + 1);
+        scales[i].real = 1.0 / (i + 3);
     }
     size_t bytes = work.count * (work.to_accumulators ? wide : size);
     void *outputs[] = {must_malloc(bytes), room + round_up(count * wide, 256) + 256 + skew};

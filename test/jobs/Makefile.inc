@@ -21,6 +21,7 @@ test_run_jobs_SOURCES += \
     test/jobs/newcomer_hosts.c \
     test/jobs/open_ended.c \
     test/jobs/options.c \
+    test/jobs/parents.c \
     test/jobs/rails.c \
     test/jobs/random.c \
     test/jobs/records.c \

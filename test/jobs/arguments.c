@@ -53,6 +53,18 @@ static void give_bad_types(tutti_team_t *team)
     FAILS(tutti_allreduce(team, in, out, 1, TUTTI_FLOAT32, TUTTI_SCALED_SUM,
                           TUTTI_CALL(.scale = NAN)),
           TUTTI_ERR_ARGUMENT, "scale");
+    FAILS(tutti_allreduce(team, in, out, 1, TUTTI_FLOAT16, TUTTI_SCALED_SUM,
+                          TUTTI_CALL(.scale_at = &(uint16_t){0x7e00})),
+          TUTTI_ERR_ARGUMENT, "scale is not a number");
+    FAILS(tutti_allreduce(team, in, out, 1, TUTTI_INT32, TUTTI_SCALED_SUM, TUTTI_CALL(.scale = 2)),
+          TUTTI_ERR_UNSUPPORTED, "int32", ".scale_at");
+    const char *odd = (const char *)in + 1;
+    FAILS(tutti_allreduce(team, in, out, 1, TUTTI_INT32, TUTTI_SCALED_SUM,
+                          TUTTI_CALL(.flags = TUTTI_SCALE_ON_DEVICE, .scale_at = odd)),
+          TUTTI_ERR_ARGUMENT, "aligned for int32");
+    FAILS(tutti_allreduce(team, in, out, 1, TUTTI_INT32, TUTTI_SCALED_SUM,
+                          TUTTI_CALL(.flags = TUTTI_SCALE_ON_DEVICE, .scale_at = in)),
+          TUTTI_ERR_ARGUMENT, "needs buffers in CUDA memory");
 }
 
 static void give_bad_ranks(tutti_team_t *team)

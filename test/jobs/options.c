@@ -84,3 +84,25 @@ TEST(a_blocked_caller_keeps_running_on_idle_and_the_progress_thread_never_does, 
     }
     leave_job();
 }
+
+TEST(a_call_names_the_library_that_is_chosen_for_it, .ranks = {2}, .on = SHM | UCX)
+{
+    const char *library = NULL;
+    OK(tutti_barrier(me.world, TUTTI_CALL(.library = &library)));
+    CHECK(library && strcmp(library, me.layout == SHM ? "shm" : "ucx") == 0);
+}
+
+TEST(a_buffer_from_before_the_job_serves_its_calls, .ranks = {2}, .joins_itself = true,
+     .quick = true)
+{
+    enum { COUNT = 100000 };
+    int32_t *buffer;
+    OK(tutti_alloc(NULL, COUNT * sizeof(*buffer), TUTTI_MEMORY_HOST, (void **)&buffer));
+    for (int i = 0; i < COUNT; i++)
+        buffer[i] = i + me.rank;
+    OK(join(NULL, &me.world));
+    OK(tutti_allreduce(me.world, buffer, buffer, COUNT, TUTTI_INT32, TUTTI_SUM, NULL));
+    for (int i = 0; i < COUNT; i++)
+        CHECK(buffer[i] == 2 * i + 1);
+    OK(tutti_free(buffer));
+}

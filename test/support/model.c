@@ -41,6 +41,8 @@ struct model {
     arena_t arenas[2];
     view_t src, dst;
     tutti_reducer_t reducer;
+    uint64_t scale_element;
+    void *device_scale; /* a copy of that, for TUTTI_SCALE_ON_DEVICE */
 };
 
 /* ---- Values ---- */
@@ -67,9 +69,16 @@ static void add_bytes(void *out, const void *left, const void *right, size_t cou
         ((char *)out)[i] = (char)(((const char *)left)[i] + ((const char *)right)[i]);
 }
 
-static double scale_of(const model_t *model, int rank)
+/* One on the device is an element of the type, and changes with the input. */
+static tutti_scale_t scale_of(const model_t *model, int rank)
 {
-    return model->spec.flags & TUTTI_REPRODUCIBLE ? 0.3 + rank : rank % 3 - 0.5;
+    const spec_t *spec = &model->spec;
+    bool is_on_device = spec->flags & TUTTI_SCALE_ON_DEVICE;
+    uint64_t turn = (uint64_t)rank + (is_on_device ? model->round : 0);
+    if (type_is_integer(spec->type))
+        return (tutti_scale_t){.whole = hash_mix(spec->seed, turn)};
+    bool is_inexact = spec->flags & TUTTI_REPRODUCIBLE && !is_on_device;
+    return (tutti_scale_t){.real = is_inexact ? 0.3 + rank : (double)(turn % 3) - 0.5};
 }
 
 /* Unless the order is promised, the values are such that every order gives the same result. */
@@ -109,7 +118,7 @@ static void reduce_patterns(const model_t *model, int block, pattern_t *result)
     int count = collective_contributors(spec->collective, model->rank, model->size);
     pattern_t *patterns = must_malloc((size_t)count * sizeof(pattern_t));
     const void *sources[MAX_TEST_RANKS];
-    double scales[MAX_TEST_RANKS];
+    tutti_scale_t scales[MAX_TEST_RANKS];
     size_t elements = min_size(spec->count, PERIOD);
     for (int rank = 0; rank < count; rank++) {
         make_pattern(model, rank, block, &patterns[rank]);
@@ -219,9 +228,20 @@ static void transfer(const model_t *model, void *to, const void *from, size_t by
         executor->destroy_event(event);
 }
 
+static void write_scale(model_t *model)
+{
+    tutti_scale_t scale = scale_of(model, model->rank);
+    model->scale_element = scale.whole;
+    if (reference_is_float(model->spec.type))
+        reference_encode(type_of_real_part(model->spec.type), scale.real, &model->scale_element);
+    if (model->device_scale)
+        transfer(model, model->device_scale, (char *)&model->scale_element, sizeof(uint64_t));
+}
+
 void model_refill(model_t *model)
 {
     model->round++;
+    write_scale(model);
     for (arena_t *arena = model->arenas; arena < model->arenas + 2 && arena->block; arena++)
         memset(arena->image, GUARD_BYTE, arena->bytes);
     bool gives = model->src.used &&
@@ -318,6 +338,8 @@ model_t *model_new(tutti_team_t *team, const spec_t *given)
     lay_out(model, &model->src, true);
     lay_out(model, &model->dst, false);
     place_buffers(model);
+    if (spec->flags & TUTTI_SCALE_ON_DEVICE)
+        model->device_scale = model_gpu.allocate(sizeof(uint64_t), true);
     model_refill(model);
     return model;
 }
@@ -333,6 +355,8 @@ void model_free(model_t *model)
             free(arena->block);
         free(arena->image);
     }
+    if (model->device_scale)
+        model_gpu.release(model->device_scale);
     free(model->src.counts);
     free(model->dst.counts);
     free(model);
@@ -352,14 +376,26 @@ static const size_t *offsets_of(const model_t *model, const view_t *view)
     return model->spec.seed % 3 > 0 && view->used ? view->offsets : NULL;
 }
 
+/* A float that its type holds exactly comes as an element half of the time. */
+static const void *scale_address(const model_t *model)
+{
+    const spec_t *spec = &model->spec;
+    if (model->device_scale)
+        return model->device_scale;
+    bool is_element =
+        type_is_integer(spec->type) || (spec->seed % 2 && !(spec->flags & TUTTI_REPRODUCIBLE));
+    return is_element ? &model->scale_element : NULL;
+}
+
 tutti_status_t model_call(model_t *model, tutti_request_t **request,
                           void (*on_done)(tutti_status_t, void *), void *arg)
 {
     const tutti_call_t *how =
         TUTTI_CALL(.request = request, .flags = model->spec.flags,
                    .stream = model->spec.on_gpu ? model_gpu.stream : NULL,
-                   .scale = scale_of(model, model->rank), .reducer = &model->reducer,
-                   .on_done = on_done, .on_done_arg = arg);
+                   .scale = scale_address(model) ? NAN : scale_of(model, model->rank).real,
+                   .reducer = &model->reducer, .on_done = on_done, .on_done_arg = arg,
+                   .scale_at = scale_address(model));
     tutti_team_t *team = model->team;
     char *src = address_of(model, &model->src);
     char *dst = address_of(model, &model->dst);

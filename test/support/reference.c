@@ -118,7 +118,7 @@ static void combine_floats(tutti_type_t type, tutti_op_t op, double *sum, const 
 }
 
 static void reduce_floats(tutti_type_t type, tutti_op_t op, const void *const *sources,
-                          const double *scales, int count, size_t at, char *out)
+                          const tutti_scale_t *scales, int count, size_t at, char *out)
 {
     size_t part_bytes = type_infos[type].size / parts_of(type);
     double sum[2] = {0};
@@ -128,7 +128,7 @@ static void reduce_floats(tutti_type_t type, tutti_op_t op, const void *const *s
             next[part] =
                 reference_decode(type, (const char *)sources[source] + at + part * part_bytes);
             if (op == TUTTI_SCALED_SUM)
-                next[part] = rounded(type, next[part] * rounded(type, scales[source]));
+                next[part] = rounded(type, next[part] * rounded(type, scales[source].real));
         }
         if (source == 0)
             memcpy(sum, next, sizeof(sum));
@@ -175,14 +175,16 @@ static __int128 combine_integers(tutti_op_t op, __int128 a, __int128 b)
     }
 }
 
-static void reduce_integers(tutti_type_t type, tutti_op_t op, const void *const *sources, int count,
-                            size_t at, char *out)
+static void reduce_integers(tutti_type_t type, tutti_op_t op, const void *const *sources,
+                            const tutti_scale_t *scales, int count, size_t at, char *out)
 {
     bool logical = type == TUTTI_BOOL || (op >= TUTTI_LAND && op <= TUTTI_LXOR);
     __int128 sum = 0;
     for (int source = 0; source < count; source++) {
         __int128 next = load_integer(type, (const char *)sources[source] + at);
         next = logical ? next != 0 : next;
+        if (op == TUTTI_SCALED_SUM)
+            next = combine_integers(TUTTI_PROD, next, scales[source].whole);
         sum = source == 0 ? next : combine_integers(op, sum, next);
     }
     uint64_t bits = (uint64_t)(op == TUTTI_AVG && count ? sum / count : logical ? sum != 0 : sum);
@@ -190,13 +192,13 @@ static void reduce_integers(tutti_type_t type, tutti_op_t op, const void *const 
 }
 
 void reference_reduce(tutti_type_t type, tutti_op_t op, const void *const *sources,
-                      const double *scales, int source_count, size_t count, void *out)
+                      const tutti_scale_t *scales, int source_count, size_t count, void *out)
 {
     for (size_t at = 0; at < count * type_infos[type].size; at += type_infos[type].size) {
         if (reference_is_float(type))
             reduce_floats(type, op, sources, scales, source_count, at, out);
         else
-            reduce_integers(type, op, sources, source_count, at, out);
+            reduce_integers(type, op, sources, scales, source_count, at, out);
     }
 }
 

@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "tutti.h"
+#include "tutti_team_lib.h"
 
 bool reference_is_float(tutti_type_t type);
 /* For a float type, or one part of a complex one. Encoding rounds to nearest even. */
@@ -13,7 +13,7 @@ void reference_encode(tutti_type_t type, double value, void *to);
 
 /* out = ((sources[0] op sources[1]) op ...), for `count` elements. */
 void reference_reduce(tutti_type_t type, tutti_op_t op, const void *const *sources,
-                      const double *scales, int source_count, size_t count, void *out);
+                      const tutti_scale_t *scales, int source_count, size_t count, void *out);
 
 /* The index of the first element that differs, or `count`. All NaNs are alike, and unless `strict`
  * so are the two zeros. */

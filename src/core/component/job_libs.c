@@ -39,11 +39,12 @@ equal_settings_t job_libs_equal_settings(const context_t *context)
 {
     const settings_t *settings = &context->settings;
     return (equal_settings_t){{"Tutti's version", "TUTTI_TEAM_LIBS", "TUTTI_TUNE",
-                               "TUTTI_REPRODUCIBLE", "TUTTI_NET_LINK"},
+                               "TUTTI_REPRODUCIBLE", "TUTTI_NET_LINK", "TUTTI_CUDA_CONNECT"},
                               {tutti_version(), setting_text(settings, SETTING_TEAM_LIBS),
                                setting_text(settings, SETTING_TUNE),
                                context->reproducible ? "y" : "n",
-                               setting_text(settings, SETTING_NET_LINK)}};
+                               setting_text(settings, SETTING_NET_LINK),
+                               setting_int(settings, SETTING_CUDA_CONNECT) ? "lazy" : "eager"}};
 }
 
 static tutti_status_t agree_on_settings(context_t *context, bootstrap_t *boot)

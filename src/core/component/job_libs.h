@@ -5,7 +5,7 @@
 #include "core/bootstrap/bootstrap.h"
 
 /* What must be the same on all ranks. It is constant, and needs no lock. */
-enum { EQUAL_SETTINGS = 5 };
+enum { EQUAL_SETTINGS = 6 };
 typedef struct {
     const char *names[EQUAL_SETTINGS], *texts[EQUAL_SETTINGS];
 } equal_settings_t;

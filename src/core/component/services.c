@@ -151,4 +151,5 @@ const tutti_services_t core_services = {.memory = memory_table,
                                         .delegate = nested_delegate,
                                         .delegate_on_stream = nested_delegate_on_stream,
                                         .transfer_for = task_transfer_for,
-                                        .transfer_failed = task_transfer_failed};
+                                        .transfer_failed = task_transfer_failed,
+                                        .set_scale = nested_set_scale};

@@ -86,6 +86,15 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
                              "When a UCX with CUDA support gets CUDA memory directly: `auto` (with "
                              "GPUDirect RDMA), `always` or `never`.",
                              .choices = "auto or always or never"},
+    [SETTING_CUDA_CONNECT] = {"CUDA_CONNECT", VALUE_CHOICE, "eager",
+                              "When a team sets up its arena and NCCL: `eager`, at its first CUDA "
+                              "collective, or `lazy`, "
+                              "at the first call that needs each.",
+                              .choices = "eager or lazy"},
+    [SETTING_NCCL_LIBRARY] = {"NCCL_LIBRARY", VALUE_TEXT, "",
+                              .help = "The file of the NCCL that Tutti is to use. If unset, the "
+                                      "program's own, or else the system's.",
+                              .wrapping = WRAPPING_OF_PATH},
     [SETTING_LOG_LEVEL] = {"LOG_LEVEL", VALUE_CHOICE, "warn",
                            "What goes to standard error: `error`, `warn`, `info` or `debug`.",
                            .choices = "error or warn or info or debug"},

@@ -1,5 +1,6 @@
 lib_libtutti_la_SOURCES += \
     src/core/job/admission.h \
+    src/core/job/alloc.c \
     src/core/job/background.c \
     src/core/job/background.h \
     src/core/job/init.c \
@@ -15,6 +16,8 @@ lib_libtutti_la_SOURCES += \
     src/core/job/introduction/loans.c \
     src/core/job/introduction/loans.h \
     src/core/job/newcomer.c \
+    src/core/job/parents.c \
+    src/core/job/parents.h \
     src/core/job/process.c \
     src/core/job/process.h \
     src/core/job/respawn.c \

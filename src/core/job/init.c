@@ -14,6 +14,7 @@
 #include "core/job/admission.h"
 #include "core/job/background.h"
 #include "core/job/introduction/introduction.h"
+#include "core/job/parents.h"
 #include "core/job/process.h"
 #include "core/job/respawn.h"
 #include "core/job/topology.h"
@@ -142,7 +143,11 @@ static tutti_status_t read_options(const tutti_options_t *given, tutti_options_t
               : TUTTI_OK;
     if (status == TUTTI_OK && options->allgather && options->ticket)
         return error_set(TUTTI_ERR_ARGUMENT, "the options give both an allgather and a ticket");
-    return status == TUTTI_OK && options->allgather ? check_rank(options) : status;
+    if (status == TUTTI_OK && options->allgather)
+        status = check_rank(options);
+    if (status == TUTTI_OK && options->parent)
+        *options->parent = -1;
+    return status == TUTTI_OK ? parents_check(options) : status;
 }
 
 static tutti_status_t set_from_options(settings_t *settings, setting_t setting, int number)
@@ -219,17 +224,19 @@ static tutti_status_t set_up(context_t *context, bootstrap_t *boot, tutti_team_t
 }
 
 /* A rank whose settings are wrong still has to answer an allgather. */
-static tutti_status_t found_job(context_t *context, const tutti_options_t *options,
+static tutti_status_t found_job(context_t *context, const tutti_options_t *options, bool has_ticket,
                                 tutti_status_t so_far, tutti_team_t **world)
 {
     bootstrap_t boot;
     tutti_status_t status = bootstrap_begin(&boot, context, options, so_far);
-    if (status == TUTTI_OK)
+    if (status == TUTTI_OK && has_ticket)
+        status = parents_make_team(&boot, options, world);
+    if (status == TUTTI_OK && !*world)
         status = set_up(context, &boot, world);
     if (status != TUTTI_OK && !boot.failure)
         error_blame_any_limit();
     bootstrap_end(&boot, status);
-    if (status == TUTTI_OK)
+    if (status == TUTTI_OK && (*world)->context == context)
         monitor_start(context);
     return status;
 }
@@ -257,9 +264,13 @@ static tutti_status_t start_up(context_t *context, const tutti_options_t *option
     status = settings_load(&context->settings, options);
     if (status == TUTTI_OK)
         status = find_ticket(&context->settings, options, &ticket);
+    bool meets = ticket.kind == TICKET_OF_MEETING_POINT;
+    if (status == TUTTI_OK && !meets && (options->parent_count > 0 || options->parent))
+        status = error_set(TUTTI_ERR_ARGUMENT, "%s, and parents need that of a meeting point",
+                           ticket.kind ? "the ticket is a team's" : "there is no ticket");
     return status == TUTTI_OK && ticket.kind == TICKET_OF_TEAM
                ? join_job(context, &ticket, world)
-               : found_job(context, options, status, world);
+               : found_job(context, options, meets, status, world);
 }
 
 static void clean_up_after(context_t *context, tutti_status_t status, tutti_team_t *world)
@@ -291,7 +302,10 @@ tutti_status_t tutti_init(const tutti_options_t *given, tutti_team_t **world)
     context_lock(context);
     tutti_team_t *team = NULL;
     status = start_up(context, &options, &team);
-    if (status == TUTTI_OK) {
+    if (status == TUTTI_OK && team->context != context) { /* it is made from a parent */
+        *world = team;
+        close_job(context);
+    } else if (status == TUTTI_OK) {
         event_log_write(context, "init", team->state, 0, 0, "");
         context->stays_at_exit = options.stays_at_exit;
         context->progress->on_idle = options.on_idle;

@@ -198,6 +198,8 @@ static void begin_description(context_t *context)
         log_line(&context->settings.logger, TUTTI_LOG_INFO,
                  "the ranks outnumber their CPU quota, and so sleep while they wait");
     context->job.cuda_direct = setting_int(&context->settings, SETTING_CUDA_DIRECT);
+    context->job.connects_lazily = setting_int(&context->settings, SETTING_CUDA_CONNECT);
+    context->job.nccl_library = setting_text(&context->settings, SETTING_NCCL_LIBRARY);
     context->job.host_copy = setting_int(&context->settings, SETTING_HOST_COPY);
     port_range_t ports = setting_ports(&context->settings);
     context->job.first_port = ports.first;

@@ -1,4 +1,4 @@
-/* tutti_alloc and tutti_free. Their buffers belong to the process, and outlive any job. */
+/* The buffers of tutti_alloc, and tutti_free. They belong to the process, and outlive any job. */
 #include "core/request/alloc.h"
 
 #include <search.h>
@@ -107,10 +107,9 @@ void buffers_drop(held_buffers_t *held)
     held->count = 0;
 }
 
-/* ---- The public calls ---- */
+/* ---- Allocating and freeing ---- */
 
-/* Returns NULL, or what went wrong. */
-static const char *allocate(const tutti_memory_ops_t *memory, size_t bytes, void **buffer)
+const char *buffers_allocate(const tutti_memory_ops_t *memory, size_t bytes, void **buffer)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, watch_forks);
@@ -135,29 +134,6 @@ static const char *allocate(const tutti_memory_ops_t *memory, size_t bytes, void
     }
     *buffer = allocation->buffer;
     return NULL;
-}
-
-tutti_status_t tutti_alloc(tutti_team_t *team, size_t bytes, tutti_memory_t kind, void **buffer)
-{
-    SET_CALLER_ASIDE();
-    if (buffer)
-        *buffer = NULL;
-    tutti_status_t status = team_check_handle(team);
-    if (status != TUTTI_OK)
-        return error_within("tutti_alloc", status);
-    if (!buffer)
-        return error_set(TUTTI_ERR_ARGUMENT, "tutti_alloc: the place for the buffer is NULL");
-    if ((unsigned)kind > TUTTI_MEMORY_CUDA)
-        return error_set(TUTTI_ERR_ARGUMENT,
-                         "tutti_alloc: %d is not a kind of memory (tutti_memory_t)", (int)kind);
-    if (!memory_table(kind))
-        return error_set(TUTTI_ERR_UNSUPPORTED, "tutti_alloc: CUDA memory is not available: %s",
-                         memories_why_no_cuda);
-    const char *problem = allocate(memory_table(kind), bytes, buffer);
-    if (problem)
-        return error_set(TUTTI_ERR_NO_MEMORY, "tutti_alloc: cannot allocate %zu bytes: %s", bytes,
-                         problem);
-    return TUTTI_OK;
 }
 
 /* Freeing CUDA memory waits for the device, which a call's end must not, so it cannot be put off.

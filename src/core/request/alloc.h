@@ -12,6 +12,9 @@ typedef struct {
     struct allocation *usual[2];
 } held_buffers_t;
 
+/* Returns NULL, or what went wrong. */
+const char *buffers_allocate(const tutti_memory_ops_t *memory, size_t bytes, void **buffer);
+
 void buffers_hold(held_buffers_t *held, const tutti_args_t *args, int team_size);
 /* For a count above 0. */
 void buffers_drop(held_buffers_t *held);

@@ -4,6 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "utils/reduce/reduce.h"
+
 #define refuse(...) error_set(TUTTI_ERR_ARGUMENT, __VA_ARGS__)
 
 typedef struct {
@@ -15,6 +17,28 @@ typedef struct {
     size_t scale; /* elements of the checked arguments in one of the caller's */
     size_t *arrays;
 } checker_t;
+
+static tutti_status_t check_scale(tutti_args_t *args, const tutti_call_t *how)
+{
+    const type_info_t *type = &type_infos[type_of_real_part(args->type)];
+    if (how->flags & TUTTI_SCALE_ON_DEVICE) {
+        if (!how->scale_at || (uintptr_t)how->scale_at % type->size != 0)
+            return refuse("TUTTI_SCALE_ON_DEVICE needs a .scale_at that is aligned for %s",
+                          type->name);
+        args->device_scale = how->scale_at;
+        return TUTTI_OK;
+    }
+    if (how->scale_at)
+        args->scale = reduce_read_scale(args->type, how->scale_at);
+    else if (type_is_integer(args->type))
+        return error_set(TUTTI_ERR_UNSUPPORTED,
+                         "the op scaled_sum takes no float for the scale of the type %s; give one "
+                         "of its elements as .scale_at",
+                         type->name);
+    if (!type_is_integer(args->type) && isnan(args->scale.real))
+        return refuse("the scale is not a number");
+    return TUTTI_OK;
+}
 
 static tutti_status_t check_reduction(checker_t *checker, const tutti_call_t *how)
 {
@@ -30,8 +54,6 @@ static tutti_status_t check_reduction(checker_t *checker, const tutti_call_t *ho
     if (!(type_infos[args->type].ops & OP_BIT(op)))
         return error_set(TUTTI_ERR_UNSUPPORTED, "the op %s has no meaning for the type %s",
                          op_name(op), type_infos[args->type].name);
-    if (op == TUTTI_SCALED_SUM && isnan(how->scale))
-        return refuse("the scale is not a number");
     if (op == TUTTI_CUSTOM) {
         if (!how->reducer || !how->reducer->apply || how->reducer->element_size == 0)
             return refuse("TUTTI_CUSTOM needs a .reducer with a function and an element_size");
@@ -43,7 +65,7 @@ static tutti_status_t check_reduction(checker_t *checker, const tutti_call_t *ho
     }
     args->element_size = checker->unit;
     checker->scale = 1;
-    return TUTTI_OK;
+    return op == TUTTI_SCALED_SUM ? check_scale(args, how) : TUTTI_OK;
 }
 
 static tutti_status_t check_peer(const checker_t *checker)
@@ -229,6 +251,16 @@ tutti_status_t check_memory(tutti_args_t *args, const tutti_call_t *how)
     return TUTTI_OK;
 }
 
+/* An empty call counts as one on host memory, and multiplies nothing. */
+static tutti_status_t check_device_scale(tutti_args_t *args)
+{
+    if (args->bytes == 0)
+        args->device_scale = NULL;
+    else if (args->memory != TUTTI_MEMORY_CUDA)
+        return refuse("TUTTI_SCALE_ON_DEVICE needs buffers in CUDA memory");
+    return TUTTI_OK;
+}
+
 static tutti_status_t check_buffers(checker_t *checker)
 {
     tutti_request_t *request = checker->request;
@@ -269,6 +301,8 @@ tutti_status_t check_fully(tutti_request_t *request, const arguments_t *argument
         status = check_buffers(&checker);
     if (status == TUTTI_OK)
         status = check_memory(&request->args, how);
+    if (status == TUTTI_OK && request->args.device_scale)
+        status = check_device_scale(&request->args);
     if (status == TUTTI_OK)
         request->signature = signature_of(&request->args, (int)arguments->collective, group->size);
     return status;

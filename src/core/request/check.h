@@ -86,7 +86,8 @@ ALWAYS_INLINE tutti_status_t check_call(tutti_request_t *request, arguments_t ar
     args->tag = arguments.tag;
     args->in_place = args->needs_input_copy = false;
     args->element_size = 1;
-    args->scale = how->scale;
+    args->scale.real = how->scale;
+    args->device_scale = NULL;
     args->reducer = NULL;
     if (collective_traits[arguments.collective].point_to_point)
         request->source = arguments.collective == TUTTI_RECV ? how->source : NULL;

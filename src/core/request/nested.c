@@ -4,6 +4,7 @@
 #include "core/context/peers.h"
 #include "core/control/failure.h"
 #include "core/request/lifecycle.h"
+#include "utils/reduce/reduce.h"
 
 static tutti_status_t fail(const tutti_team_t *team, tutti_status_t status, const char *problem)
 {
@@ -120,7 +121,15 @@ tutti_status_t nested_delegate(tutti_task_t *task, char *src, char *dst, tutti_r
 tutti_status_t nested_delegate_on_stream(tutti_task_t *task, void *stream, tutti_request_t **result)
 {
     ASSERT(task->on_executor);
-    return delegate(task, task->args, stream, result);
+    tutti_args_t args = *task->args;
+    args.device_scale = NULL; /* it has been fetched */
+    return delegate(task, &args, stream, result);
+}
+
+void nested_set_scale(tutti_task_t *task, const void *element)
+{
+    tutti_args_t *args = &request_of(task)->args;
+    args->scale = reduce_read_scale(args->type, element);
 }
 
 tutti_status_t nested_finish(tutti_request_t *request)

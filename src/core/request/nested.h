@@ -4,12 +4,13 @@
 
 #include "core/request/request.h"
 
-/* The services `nested`, `delegate`, `delegate_on_stream` and `finish`. */
+/* The services `nested`, `delegate`, `delegate_on_stream`, `set_scale` and `finish`. */
 tutti_status_t nested_post(tutti_team_t *team, tutti_task_t *outer, const tutti_args_t *args,
                            tutti_request_t **request);
 tutti_status_t nested_delegate(tutti_task_t *task, char *src, char *dst, tutti_request_t **request);
 tutti_status_t nested_delegate_on_stream(tutti_task_t *task, void *stream,
                                          tutti_request_t **request);
+void nested_set_scale(tutti_task_t *task, const void *element);
 tutti_status_t nested_finish(tutti_request_t *request);
 
 /* For requests_t.run_for. */

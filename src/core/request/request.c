@@ -83,7 +83,7 @@ tutti_status_t request_read_how(const tutti_call_t *given, tutti_call_t *how)
     if (status != TUTTI_OK)
         return status;
     if (how->flags & ~(unsigned)(TUTTI_PERSISTENT | TUTTI_ENQUEUE | TUTTI_REPRODUCIBLE |
-                                 TUTTI_OPEN_ENDED | TUTTI_UNIQUE_LABEL))
+                                 TUTTI_OPEN_ENDED | TUTTI_UNIQUE_LABEL | TUTTI_SCALE_ON_DEVICE))
         return error_set(TUTTI_ERR_ARGUMENT, "the flags %#x include unknown ones", how->flags);
     if (how->flags & TUTTI_ENQUEUE && !stream_table())
         return error_set(TUTTI_ERR_UNSUPPORTED,

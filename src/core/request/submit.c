@@ -156,6 +156,8 @@ tutti_status_t request_submit(tutti_request_t *request, const tutti_call_t *how)
     status = lifecycle_select(request, false);
     if (UNLIKELY(status != TUTTI_OK))
         return refuse(request, status);
+    if (UNLIKELY(how->library))
+        *how->library = context->lib_names.names[request->entry->lib];
     bool alone = is_alone(request);
     if (!alone || !is_cancel_safe(request))
         hold_cancellation(request, &cancellation);

@@ -8,6 +8,7 @@ libcuda_host_la_SOURCES = \
     src/team_lib/cuda/arena/connect.c \
     src/team_lib/cuda/arena/launcher.c \
     src/team_lib/cuda/arena/routes.c \
+    src/team_lib/cuda/arena/starter.c \
     src/team_lib/cuda/cuda.c \
     src/team_lib/cuda/cuda.h \
     src/team_lib/cuda/delegated.c \
@@ -19,6 +20,7 @@ libcuda_host_la_SOURCES = \
     src/team_lib/cuda/pairs.c \
     src/team_lib/cuda/queues.c \
     src/team_lib/cuda/rounds.c \
+    src/team_lib/cuda/scale.c \
     src/team_lib/cuda/scratch.c \
     src/team_lib/cuda/services.c \
     src/team_lib/cuda/staged.c \

@@ -152,7 +152,8 @@ struct cuda_task {
 
     /* This starts from zero at each replay of a graph. */
     struct {
-        bool is_busy; /* the same for one replay */
+        bool is_busy;   /* the same for one replay */
+        int scale_turn; /* in fetching a scale from the device, which comes before all stages */
         int stage;
         size_t turn; /* within a stage that loops */
         tutti_request_t *nested;
@@ -221,6 +222,11 @@ stage_t task_make_host_team;
 tutti_status_t task_call_on_host(cuda_task_t *task, const tutti_args_t *args,
                                  tutti_request_t **request);
 
+/* ---- scale.c: a scale that lies on the device, which all schedules need on the host ---- */
+
+void scale_prepare(cuda_task_t *task);
+stage_t scale_fetch;
+
 /* ---- scratch.c: a task's memory, and the copies of its buffers ---- */
 
 /* The team's block for one of the library's own algorithms, else one for this task alone. */
@@ -247,11 +253,13 @@ const char *stream_order_open(cuda_task_t *task);
 const char *stream_order_enqueue(cuda_task_t *task, int pass);
 /* TUTTI_OK once the caller's earlier work and all steps so far are done. */
 tutti_status_t stream_order_await(cuda_task_t *task);
-/* Before the first step, in place of that: it may leave the waiting to the device. */
+/* Before a schedule's first step, in place of that: it may leave the waiting to the device. */
 tutti_status_t stream_order_follow(cuda_task_t *task);
 /* A step is begun, which gives its empty table, and then taken. */
 table_builder_t *stream_order_begin_step(cuda_task_t *task);
 tutti_status_t stream_order_take_step(cuda_task_t *task);
+/* Pinned memory for one element, which lasts as long as the steps may run. */
+void *stream_order_pinned_element(const stream_order_t *order);
 /* Without gates: the stream for the host's own copies and waits, and an event after those. */
 const char *stream_order_stream(cuda_task_t *task, cudaStream_t *stream);
 tutti_status_t stream_order_record(cuda_task_t *task);
@@ -270,7 +278,7 @@ void stream_order_close(stream_order_t *order, int device);
 typedef struct {
     int count;
     tutti_buffer_t *src, *dst; /* only their addresses count */
-    double *scales;
+    tutti_scale_t *scales;
     const void **sources; /* room for `count` of each */
     void **outputs;
 } buffers_t;

@@ -30,7 +30,7 @@
 typedef struct {
     tutti_handle_t src, dst;
     bool stages_src, stages_dst;
-    double scale;
+    tutti_scale_t scale;
     size_t offsets[]; /* of its result's blocks, for allgatherv */
 } buffer_info_t;
 
@@ -157,7 +157,6 @@ static const char *prepare(cuda_task_t *task)
     own->dst = task->dst.handle;
     own->stages_src = task->src.staged;
     own->stages_dst = task->dst.staged;
-    own->scale = args->scale;
     if (args->dst.counts)
         memcpy(own->offsets, args->dst.offsets, size * sizeof(size_t));
     return NULL;
@@ -244,12 +243,13 @@ static tutti_status_t publish(cuda_task_t *task, size_t round)
     if (status != TUTTI_OK)
         return status;
     task->core->awaits_stream = false;
-    char *own = (char *)info_of(task, task->group->rank);
+    buffer_info_t *own = info_of(task, task->group->rank);
+    own->scale = task->args->scale; /* which may only just have been fetched */
     return task_call_on_host(task,
                              &(tutti_args_t){.collective = TUTTI_ALLGATHER,
                                              .type = TUTTI_UINT8,
                                              .in_place = true,
-                                             .src = whole(own, info_bytes(task)),
+                                             .src = whole((char *)own, info_bytes(task)),
                                              .dst = each(task->memory, info_bytes(task)),
                                              .element_size = 1},
                              &task->now.nested);

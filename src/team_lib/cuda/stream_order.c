@@ -49,6 +49,7 @@ struct gates {
     _Atomic uint32_t opened, released;
     _Alignas(CACHE_LINE) _Atomic uint32_t arrived;
     _Atomic uint32_t idle;
+    uint64_t element;
 };
 
 static cuda_table_t *table_of(const stream_order_t *order, unsigned step)
@@ -341,7 +342,7 @@ tutti_status_t stream_order_await(cuda_task_t *task)
 tutti_status_t stream_order_follow(cuda_task_t *task)
 {
     stream_order_t *order = &task->order;
-    ASSERT(order->steps_taken == 0);
+    ASSERT(order->steps_taken == 0 || !order->event_is_pending);
     if (!order->event_is_pending || !has_stream_to_itself(order) ||
         task->team->placement.has_threads)
         return stream_order_await(task);
@@ -372,6 +373,11 @@ table_builder_t *stream_order_begin_step(cuda_task_t *task)
            order->gates->arrived > order->steps_taken - STEP_TABLES + 1);
     order->builder = table_begin(table_of(order, order->steps_taken), order->launch.table_bytes);
     return &order->builder;
+}
+
+void *stream_order_pinned_element(const stream_order_t *order)
+{
+    return &order->gates->element;
 }
 
 static const char *launch_step(stream_order_t *order, cudaStream_t stream)

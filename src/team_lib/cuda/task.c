@@ -84,6 +84,7 @@ static const char *take_resources(cuda_task_t *task)
     const char *problem = cuda_enter(task->device);
     if (problem)
         return problem;
+    scale_prepare(task);
     problem = task->schedule->prepare(task);
     if (!problem)
         problem = stream_order_open(task);
@@ -214,7 +215,9 @@ static tutti_status_t test(void *state)
         cuda_note_busy(1);
         task->now.is_busy = true;
     }
-    status = run_stages(task);
+    status = scale_fetch(task);
+    if (status == TUTTI_OK)
+        status = run_stages(task);
     cuda_leave();
     return status;
 }

@@ -15,6 +15,8 @@ libnccl_host_la_SOURCES = \
     src/team_lib/nccl/pairing_limit.h \
     src/team_lib/nccl/replays.c \
     src/team_lib/nccl/replays.h \
+    src/team_lib/nccl/search.c \
+    src/team_lib/nccl/search.h \
     src/team_lib/nccl/warm_up.c \
     src/team_lib/nccl/warm_up.h
 libnccl_host_la_CPPFLAGS = $(AM_CPPFLAGS) $(NCCL_CPPFLAGS) $(CUDA_CPPFLAGS)

@@ -87,6 +87,7 @@ static const char *reduce(const exchange_t *exchange, tutti_local_reduce_t how, 
     how.op = args->op;
     how.divisor = collective_contributors(args->collective, exchange->rank, exchange->size);
     how.scales = &args->scale;
+    how.device_scale = args->device_scale;
     how.outputs = &output;
     how.output_count = 1;
     ASSERT(args->op != TUTTI_SCALED_SUM || how.from_accumulators || how.source_count == 1);

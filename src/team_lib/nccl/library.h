@@ -30,7 +30,7 @@ static inline const tutti_memory_ops_t *nccl_memory(void)
 }
 
 /* Fills in `nccl`, the first time. */
-const char *nccl_open(void);
+const char *nccl_open(const tutti_job_t *job);
 
 /* Both give NULL for success, and else text that is good until the thread's next problem. */
 const char *nccl_problem(ncclResult_t result);

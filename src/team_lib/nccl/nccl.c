@@ -27,9 +27,11 @@ static tutti_status_t connect_with(void *team, const tutti_transport_t *transpor
                                    int peer)
 {
     connections_listen(team, transport, device);
-    if (peer == TUTTI_ANY_RANK)
-        return connections_need_team(team, false);
-    return connections_need_pair(team, peer, false);
+    if (peer != TUTTI_ANY_RANK)
+        return connections_need_pair(team, peer, false);
+    /* `ready` asks for it in any case. */
+    return connections_group(team)->job->connects_lazily ? TUTTI_OK
+                                                         : connections_need_team(team, false);
 }
 
 static tutti_status_t ready(const tutti_task_t *task)
@@ -129,7 +131,7 @@ static const char *why_not_serve(const tutti_group_t *group)
         return "the team has one rank";
     if (group->is_sub_team)
         return "it takes no nested calls";
-    return nccl_open();
+    return nccl_open(group->job);
 }
 
 static bool team_open(void *job, const tutti_group_t *group, void **team, tutti_team_info_t *info,

@@ -103,7 +103,7 @@ ALWAYS_INLINE tutti_status_t find_data(view_t call, shm_operands_t operands, int
     size_t stride = call.traits->src == SHAPE_BLOCKS ? call.block : 0;
     const char *data = call.args->src.base;
     size_t skip = stride * (size_t)own;
-    double scale = call.args->scale;
+    tutti_scale_t scale = call.args->scale;
     if (writer != own) {
         const cell_t *cell;
         tutti_status_t status = segment_read(segment, call.fifo, call.task, writer, &cell);

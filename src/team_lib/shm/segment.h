@@ -46,7 +46,7 @@ enum { FIFO_CELLS = 8, CELL_PAYLOAD = 608 };
 typedef struct {
     _Atomic uint64_t ticket;
     tutti_signature_t signature;
-    double scale;
+    tutti_scale_t scale;
     _Alignas(32) char payload[CELL_PAYLOAD];
 } cell_t;
 

@@ -56,7 +56,7 @@ typedef struct {
 /* Where each rank's data for the current step lies, and its scale: the input of a local reduce. */
 typedef struct {
     const void **sources;
-    double *scales;
+    tutti_scale_t *scales;
 } shm_operands_t;
 
 typedef struct {

@@ -31,8 +31,6 @@ lib_tutti_ucx_la_SOURCES += \
     src/team_lib/ucx/setup/complaints.h \
     src/team_lib/ucx/setup/defaults.c \
     src/team_lib/ucx/setup/defaults.h \
-    src/team_lib/ucx/setup/loaded.c \
-    src/team_lib/ucx/setup/loaded.h \
     src/team_lib/ucx/setup/memory_hooks.c \
     src/team_lib/ucx/setup/rdma.c \
     src/team_lib/ucx/setup/rdma.h \

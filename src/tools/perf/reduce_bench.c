@@ -33,7 +33,9 @@ int reduce_bench(const trial_t *trial, size_t bytes, bool json)
         trial_synchronise(executor, executor->copy(buffers[i], noise, bytes, NULL));
     }
     free(noise);
-    const double scales[MAX_SOURCES] = {1, 1, 1, 1, 1, 1, 1, 1};
+    tutti_scale_t scales[MAX_SOURCES];
+    for (int i = 0; i < MAX_SOURCES; i++)
+        scales[i] = trial_scale(trial->type);
     const char *type = type_infos[trial->type].name;
     printf(json ? "{\"bytes\": %zu, \"type\": \"%s\", \"op\": \"%s\", \"results\": ["
                 : "# %zu bytes of %s, %s\n#  sources    fold (GB/s)    copy (GB/s)   ratio\n",

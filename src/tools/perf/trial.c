@@ -65,11 +65,11 @@ static void reduce_patterns(const run_t *run, int count, pattern_t *result)
 {
     pattern_t *patterns = must_allocate((size_t)count, sizeof(*patterns));
     const void **sources = must_allocate((size_t)count, sizeof(void *));
-    double *scales = must_allocate((size_t)count, sizeof(double));
+    tutti_scale_t *scales = must_allocate((size_t)count, sizeof(*scales));
     for (int rank = 0; rank < count; rank++) {
         make_pattern(run, rank, &patterns[rank]);
         sources[rank] = patterns[rank].bytes;
-        scales[rank] = 0.5;
+        scales[rank] = trial_scale(run->trial->type);
     }
     void *output = result->bytes;
     tutti_inspect_executor(TUTTI_MEMORY_HOST)
@@ -212,7 +212,9 @@ static tutti_status_t call(const run_t *run)
     tutti_type_t type = run->trial->type;
     tutti_op_t op = run->trial->op;
     int root = run->trial->root;
-    const tutti_call_t *given = TUTTI_CALL(.flags = run->trial->flags, .scale = 0.5);
+    tutti_scale_t scale = trial_scale(type);
+    const tutti_call_t *given = TUTTI_CALL(.flags = run->trial->flags, .scale = scale.real,
+                                           .scale_at = type_is_integer(type) ? &scale : NULL);
     const tutti_call_t *how = run->trial->flags || op == TUTTI_SCALED_SUM ? given : NULL;
     switch (run->trial->collective) {
     case TUTTI_BARRIER:

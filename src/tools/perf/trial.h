@@ -3,6 +3,7 @@
 #define TOOLS_PERF_TRIAL_H
 
 #include "tools/tool.h"
+#include "utils/types.h"
 
 typedef struct {
     tutti_team_t *team;
@@ -46,5 +47,11 @@ void sort_doubles(double *values, size_t count);
 int reduce_bench(const trial_t *trial, size_t bytes, bool json);
 /* tutti perf --links. */
 int links_bench(tutti_team_t *team, bool json);
+
+/* Every rank's, in a scaled sum. */
+static inline tutti_scale_t trial_scale(tutti_type_t type)
+{
+    return type_is_integer(type) ? (tutti_scale_t){.whole = 3} : (tutti_scale_t){.real = 0.5};
+}
 
 #endif

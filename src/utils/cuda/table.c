@@ -33,7 +33,7 @@ table_builder_t table_begin(void *memory, size_t capacity)
 
 /* Completes the work item, and adds it. */
 static void add_item(table_builder_t *builder, cuda_work_item_t item, const void *const *sources,
-                     const double *scales, void *const *outputs)
+                     const void *scales, void *const *outputs)
 {
     if (item.bytes == 0 || item.source_count == 0 || item.output_count == 0)
         return;
@@ -43,23 +43,24 @@ static void add_item(table_builder_t *builder, cuda_work_item_t item, const void
         addresses |= (uintptr_t)sources[i];
     for (uint32_t i = 0; i < item.output_count; i++)
         addresses |= (uintptr_t)outputs[i];
-    item.has_scales = scales != NULL;
     item.aligned = addresses % VECTOR_BYTES == 0;
     append(builder, &item, sizeof(item));
     append(builder, sources, item.source_count * sizeof(void *));
     append(builder, outputs, item.output_count * sizeof(void *));
-    if (scales)
-        append(builder, scales, item.source_count * sizeof(double));
+    if (item.scales)
+        append(builder, scales, item.source_count * sizeof(uint64_t));
     builder->table->item_count++;
 }
 
 void table_reduce(table_builder_t *builder, size_t bytes, int divisor, const void *const *sources,
-                  const double *scales, int source_count, void *const *outputs, int output_count)
+                  const tutti_scale_t *scales, int source_count, void *const *outputs,
+                  int output_count)
 {
     cuda_work_item_t item = {.bytes = bytes,
                              .source_count = (uint32_t)source_count,
                              .output_count = (uint32_t)output_count,
-                             .divisor = divisor};
+                             .divisor = divisor,
+                             .scales = scales ? CUDA_SCALES : CUDA_NO_SCALES};
     add_item(builder, item, sources, scales, outputs);
 }
 
@@ -81,7 +82,14 @@ void table_add(table_builder_t *builder, const tutti_local_reduce_t *reduce)
                              .divisor = divides ? max_int(reduce->divisor, 1) : 1,
                              .wide_sources = widens && reduce->from_accumulators,
                              .wide_outputs = widens && reduce->to_accumulators};
-    add_item(builder, item, reduce->sources, scales ? reduce->scales : NULL, reduce->outputs);
+    if (scales && reduce->device_scale) {
+        ASSERT(reduce->source_count == 1);
+        item.scales = CUDA_SCALE_ADDRESSES;
+        add_item(builder, item, reduce->sources, &reduce->device_scale, reduce->outputs);
+        return;
+    }
+    item.scales = scales ? CUDA_SCALES : CUDA_NO_SCALES;
+    add_item(builder, item, reduce->sources, reduce->scales, reduce->outputs);
 }
 
 void table_copy(table_builder_t *builder, void *to, const void *from, size_t bytes)
@@ -95,7 +103,7 @@ size_t table_take_items(table_builder_t *builder, const cuda_table_t *from, size
     while (at < from->bytes) {
         cuda_work_item_t item;
         memcpy(&item, (const char *)from + at, sizeof(item));
-        size_t words = (size_t)item.source_count * (item.has_scales ? 2 : 1) + item.output_count;
+        size_t words = (size_t)item.source_count * (item.scales ? 2 : 1) + item.output_count;
         size_t bytes = sizeof(item) + words * sizeof(uint64_t);
         if (builder->table->item_count > 0 && builder->table->bytes + bytes > builder->capacity)
             break;

@@ -19,7 +19,8 @@ table_builder_t table_begin(void *memory, size_t capacity);
 
 /* A divisor of 0 makes it a copy. `scales` may be NULL. An empty work item is left out. */
 void table_reduce(table_builder_t *builder, size_t bytes, int divisor, const void *const *sources,
-                  const double *scales, int source_count, void *const *outputs, int output_count);
+                  const tutti_scale_t *scales, int source_count, void *const *outputs,
+                  int output_count);
 /* The kernel must be launched with its type and op. */
 void table_add(table_builder_t *builder, const tutti_local_reduce_t *reduce);
 void table_copy(table_builder_t *builder, void *to, const void *from, size_t bytes);

@@ -67,7 +67,7 @@ DEFINE_COMPLEX_PRODUCT(f32v)
 DEFINE_COMPLEX_PRODUCT(f64v)
 
 /* What an op does besides combining. With WIDE, accumulators are stored in the working type. */
-enum { PLAIN = 0, WIDE = 1, DIVIDES = 2, SCALES = 4 };
+enum { PLAIN = 0, WIDE = 1, DIVIDES = 2, SCALES = 4, SCALES_WHOLE = 8 };
 
 /* A source is often in another core's cache, and the processor's own prefetcher stops at each page.
  * But many sources keep the memory busy by themselves: with eight, prefetching costs a quarter. */
@@ -96,7 +96,10 @@ VECTOR_INLINE void prefetch(const tutti_local_reduce_t *reduce, size_t at, size_
             return working##_load(from + at * sizeof(value[0]), lanes * sizeof(value[0]));      \
         bits = stored##_load(from + at * sizeof(bits[0]), lanes * sizeof(bits[0]));             \
         value = DECODE(bits);                                                                   \
-        return (traits)&SCALES ? value * (__typeof__(value[0]))reduce->scales[source] : value;  \
+        if ((traits)&SCALES_WHOLE)                                                              \
+            return value * (__typeof__(value[0]))reduce->scales[source].whole;                  \
+        return (traits)&SCALES ? value * (__typeof__(value[0]))reduce->scales[source].real      \
+                               : value;                                                         \
     }                                                                                           \
     VECTOR_INLINE void name##_put(const tutti_local_reduce_t *reduce, char *to, working value,  \
                                   size_t at, size_t lanes)                                      \
@@ -149,14 +152,15 @@ VECTOR_INLINE void prefetch(const tutti_local_reduce_t *reduce, size_t at, size_
     }
 
 /* Signed and unsigned integers of one width share these. */
-#define DEFINE_WIDTH_KERNELS(v)                                   \
-    DEFINE_KERNEL(v##_sum, v, v, 1, SAME, ADD, SAME, PLAIN)       \
-    DEFINE_KERNEL(v##_prod, v, v, 1, SAME, MULTIPLY, SAME, PLAIN) \
-    DEFINE_KERNEL(v##_land, v, v, 1, TRUTH, AND, SAME, PLAIN)     \
-    DEFINE_KERNEL(v##_lor, v, v, 1, TRUTH, OR, SAME, PLAIN)       \
-    DEFINE_KERNEL(v##_lxor, v, v, 1, TRUTH, XOR, SAME, PLAIN)     \
-    DEFINE_KERNEL(v##_band, v, v, 1, SAME, AND, SAME, PLAIN)      \
-    DEFINE_KERNEL(v##_bor, v, v, 1, SAME, OR, SAME, PLAIN)        \
+#define DEFINE_WIDTH_KERNELS(v)                                                  \
+    DEFINE_KERNEL(v##_sum, v, v, 1, SAME, ADD, SAME, PLAIN)                      \
+    DEFINE_KERNEL(v##_prod, v, v, 1, SAME, MULTIPLY, SAME, PLAIN)                \
+    DEFINE_KERNEL(v##_scaled_sum, v, v, 1, SAME, ADD, SAME, WIDE | SCALES_WHOLE) \
+    DEFINE_KERNEL(v##_land, v, v, 1, TRUTH, AND, SAME, PLAIN)                    \
+    DEFINE_KERNEL(v##_lor, v, v, 1, TRUTH, OR, SAME, PLAIN)                      \
+    DEFINE_KERNEL(v##_lxor, v, v, 1, TRUTH, XOR, SAME, PLAIN)                    \
+    DEFINE_KERNEL(v##_band, v, v, 1, SAME, AND, SAME, PLAIN)                     \
+    DEFINE_KERNEL(v##_bor, v, v, 1, SAME, OR, SAME, PLAIN)                       \
     DEFINE_KERNEL(v##_bxor, v, v, 1, SAME, XOR, SAME, PLAIN)
 
 #define DEFINE_ORDER_KERNELS(v)                                \
@@ -254,8 +258,8 @@ DEFINE_COMPLEX_KERNELS(complex128, f64v)
 /* Rows list the kernels in the order of tutti_op_t. */
 #define INTEGER_ROW(v, u)                                                                          \
     {                                                                                              \
-        u##_sum, u##_prod, v##_min, v##_max, v##_avg, NULL, u##_land, u##_lor, u##_lxor, u##_band, \
-            u##_bor, u##_bxor                                                                      \
+        u##_sum, u##_prod, v##_min, v##_max, v##_avg, u##_scaled_sum, u##_land, u##_lor, u##_lxor, \
+            u##_band, u##_bor, u##_bxor                                                            \
     }
 #define FLOAT_ROW(f)                                                 \
     {                                                                \

@@ -1,6 +1,7 @@
 #include "utils/reduce/reduce.h"
 
 #include <stdatomic.h>
+#include <string.h>
 
 #include "utils/float_modes.h"
 
@@ -35,4 +36,20 @@ void reduce_on_host(const tutti_local_reduce_t *reduce)
     float_modes_t callers = float_modes_reset();
     set->kernels[reduce->type][reduce->op - TUTTI_SUM](reduce);
     float_modes_restore(callers);
+}
+
+/* The accumulator of any smaller float is a float32. */
+tutti_scale_t reduce_read_scale(tutti_type_t type, const void *element)
+{
+    tutti_scale_t scale = {.whole = 0};
+    type = type_of_real_part(type);
+    if (type_is_integer(type) || type == TUTTI_FLOAT64) {
+        memcpy(&scale, element, type_infos[type].size);
+        return scale;
+    }
+    float widened;
+    reduce_on_host(&(tutti_local_reduce_t){
+        type, TUTTI_SUM, .to_accumulators = true, .source_count = 1, .output_count = 1,
+        .sources = &element, .outputs = &(void *){&widened}, .count = 1});
+    return (tutti_scale_t){.real = widened};
 }

@@ -19,4 +19,7 @@ const reduce_kernel_set_t *reduce_kernel_set(int index);
 /* For any op but TUTTI_CUSTOM. The caller's rounding and flush-to-zero modes do not apply. */
 void reduce_on_host(const tutti_local_reduce_t *reduce);
 
+/* The scale of a call of that type, from one element of its real part. */
+tutti_scale_t reduce_read_scale(tutti_type_t type, const void *element);
+
 #endif

@@ -7,6 +7,7 @@ test_support_cuda_libcuda_la_SOURCES = \
     test/support/cuda/blocks.c \
     test/support/cuda/capture.c \
     test/support/cuda/devices.c \
+    test/support/cuda/driver.c \
     test/support/cuda/events.c \
     test/support/cuda/graphs.c \
     test/support/cuda/internal.h \

@@ -279,6 +279,10 @@ ncclResult_t ncclAllReduce(const void *sendbuff, void *recvbuff, size_t count,
                            ncclDataType_t datatype, ncclRedOp_t op, ncclComm_t comm,
                            cudaStream_t stream)
 {
+    /* By its public name, as in NCCL. The drop-in's function of that name would refuse the handle.
+     */
+    if (ncclCommGetAsyncError(comm, &(ncclResult_t){ncclSuccess}) != ncclSuccess)
+        misuse("its own ncclCommGetAsyncError is not the one that it reaches");
     return add_collective((label_t){TUTTI_ALLREDUCE, count, datatype, .op = op}, sendbuff, recvbuff,
                           comm, stream);
 }

@@ -30,7 +30,7 @@ typedef struct {
     uint64_t number;
     tutti_local_reduce_t reduce;
     void *operands[MAX_OPERANDS];
-    double scales[MAX_OPERANDS];
+    tutti_scale_t scales[MAX_OPERANDS];
 } work_t;
 
 typedef struct {
@@ -195,7 +195,7 @@ static const char *reduce(const tutti_local_reduce_t *given, void *stream)
         require(work->operands[i] != NULL, "an operand is not on the device");
     }
     if (given->op == TUTTI_SCALED_SUM && !given->from_accumulators)
-        memcpy(work->scales, given->scales, (size_t)given->source_count * sizeof(double));
+        memcpy(work->scales, given->scales, (size_t)given->source_count * sizeof(tutti_scale_t));
     submit(work);
     return NULL;
 }

@@ -20,7 +20,6 @@ test_run_ucx_SOURCES = \
     src/team_lib/ucx/setup/async_thread.c \
     src/team_lib/ucx/setup/complaints.c \
     src/team_lib/ucx/setup/defaults.c \
-    src/team_lib/ucx/setup/loaded.c \
     src/team_lib/ucx/setup/rdma.c \
     src/team_lib/ucx/setup/reserve.c \
     src/team_lib/ucx/setup/versions.c \

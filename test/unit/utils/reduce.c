@@ -5,7 +5,8 @@
 
 enum { PATTERNS = 65536, MAX_SOURCES = 5, GUARD = 64 };
 
-static const double scales[MAX_SOURCES] = {0.3, -1.7, 1e-3, 2, 1};
+/* Integers take the same bits, of which the lowest are not all 0. */
+static const tutti_scale_t scales[MAX_SOURCES] = {{0.3}, {-1.7}, {1e-3}, {2}, {1}};
 
 static char sources[MAX_SOURCES][2 * PATTERNS + GUARD];
 static char expected[2 * PATTERNS + GUARD], results[2][2 * PATTERNS + GUARD];
@@ -103,13 +104,13 @@ UNIT(reduce_accumulator_results_lose_nothing)
             for (int i = 0; i < 3; i++)
                 reduce_on_host(&(tutti_local_reduce_t){
                     type, op, false, true, 3, 1, 1, (const void *[]){sources[i]},
-                    (void *[]){accumulators[i]}, &scales[i], COUNT});
+                    (void *[]){accumulators[i]}, &scales[i], COUNT, NULL});
             reduce_on_host(&(tutti_local_reduce_t){
                 type, op, true, true, 3, 2, 1, (const void *[]){accumulators[0], accumulators[1]},
-                (void *[]){accumulators[0]}, NULL, COUNT});
+                (void *[]){accumulators[0]}, NULL, COUNT, NULL});
             reduce_on_host(&(tutti_local_reduce_t){
                 type, op, true, false, 3, 2, 1, (const void *[]){accumulators[0], accumulators[2]},
-                (void *[]){results[0]}, NULL, COUNT});
+                (void *[]){results[0]}, NULL, COUNT, NULL});
             reference_reduce(type, op, (const void *[]){sources[0], sources[1], sources[2]}, scales,
                              3, COUNT, expected);
             if (reference_compare(type, results[0], expected, COUNT, true) < COUNT)

@@ -159,16 +159,22 @@ static bool needs_launcher(const tutti_request_t *request)
            envelopes_have_found_launcher(request);
 }
 
+/* For a call that waits for all ranks: one that has left, or -1. The monitor looks after the calls
+ * that have a number. */
+static int find_departed(const tutti_request_t *request, tutti_status_t status)
+{
+    bool is_unwatched = request->nested && !traits_of(&request->args)->point_to_point;
+    return status == TUTTI_IN_PROGRESS && is_unwatched ? launches_departed_member(request->team)
+                                                       : -1;
+}
+
 static tutti_status_t await_connection(tutti_request_t *request)
 {
     launch_state_t *state = launch_state_of(request);
     if (traits_of(&request->args)->point_to_point)
         return launches_connect_pair(request, state->queue);
     tutti_status_t status = launches_connect(launches_of(request));
-    /* The monitor looks after the calls that have a number. */
-    int departed = status == TUTTI_IN_PROGRESS && request->nested
-                       ? launches_departed_member(request->team)
-                       : -1;
+    int departed = find_departed(request, status);
     if (departed >= 0 && state->only_connects)
         return TUTTI_OK;
     if (departed >= 0)
@@ -224,6 +230,9 @@ static tutti_status_t await_turn(tutti_request_t *request)
     if (!uses_launcher) /* unless the answer has only just come */
         return needs_launcher(request) ? TUTTI_IN_PROGRESS : TUTTI_OK;
     status = launcher_of(request)->ready ? launcher_of(request)->ready(task) : TUTTI_OK;
+    int departed = find_departed(request, status);
+    if (departed >= 0)
+        deadline_doom(request, TUTTI_ERR_PEER_LOST, departed);
     state->must_block = status == TUTTI_ERR_UNSUPPORTED && task->enqueued && !task->captured;
     return state->must_block ? TUTTI_OK : status;
 }

@@ -18,6 +18,8 @@ enum { MAX_BLOCKS_ON_A_GPU = 128 };
 
 unsigned arena_max_lanes(const arena_t *arena)
 {
+    if (arena->is_starter)
+        return 1;
     return (unsigned)min_int(ARENA_MAX_LANES, MAX_BLOCKS_ON_A_GPU / arena->placement->sharers);
 }
 
@@ -39,6 +41,8 @@ static size_t bytes_of(const arena_t *arena, arena_kind_t kind)
     size_t peers = (size_t)arena->group->size - 1;
     if (kind == ARENA_COLLECTIVES)
         return peers > 0 ? arena_max_lanes(arena) * (size_t)ARENA_LANE_BYTES : 0;
+    if (arena->is_starter)
+        return 0;
     return peers * arena_fifo_lanes(arena, kind) * ARENA_FIFO_SLOTS * ARENA_FIFO_SLOT_BYTES;
 }
 
@@ -150,16 +154,18 @@ void arena_release(void *state)
 
 /* ---- The directory ---- */
 
-static arena_directory_t *new_directory(void)
+static arena_directory_t *new_directories(size_t count)
 {
     const tutti_memory_ops_t *memory = cuda_services->memory(TUTTI_MEMORY_HOST);
-    void *directory;
-    if (memory->reserve(sizeof(arena_directory_t), &directory))
+    arena_directory_t *directories;
+    if (memory->reserve(count * sizeof(*directories), (void **)&directories))
         return NULL;
-    if (!memory->commit(directory, offsetof(arena_directory_t, buffers), -1))
-        return directory;
-    memory->release(directory, NULL);
-    return NULL;
+    for (size_t i = 0; i < count; i++)
+        if (memory->commit(&directories[i], offsetof(arena_directory_t, buffers), -1)) {
+            memory->release(directories, NULL);
+            return NULL;
+        }
+    return directories;
 }
 
 arena_t *arena_new(const tutti_group_t *group, arena_team_info_t *info)
@@ -168,17 +174,24 @@ arena_t *arena_new(const tutti_group_t *group, arena_team_info_t *info)
     if (!group->one_host || group->is_sub_team || group->size > ARENA_MAX_RANKS ||
         !(gpu->known || gpu->is_only))
         return NULL;
+    size_t count = group->job->connects_lazily ? 2 : 1;
     arena_t *arena = malloc(sizeof(*arena));
-    arena_directory_t *directory = arena ? new_directory() : NULL;
+    arena_t *starter = count > 1 ? malloc(sizeof(*starter)) : NULL;
+    arena_directory_t *directory = arena && (starter || count == 1) ? new_directories(count) : NULL;
     if (!directory) {
         free(arena);
+        free(starter);
         return NULL;
     }
-    *arena = (arena_t){.references = 1, .group = group, .device = -1};
+    *arena = (arena_t){.references = 1, .group = group, .starter = starter, .device = -1};
     arena->directories[group->rank] = directory;
+    if (starter) {
+        *starter = (arena_t){.references = 1, .group = group, .is_starter = true, .device = -1};
+        starter->directories[group->rank] = directory + 1;
+    }
     directory->users = (uint32_t)group->size;
     tutti_handle_t handle;
-    cuda_services->memory(TUTTI_MEMORY_HOST)->share(directory, sizeof(*directory), &handle);
+    cuda_services->memory(TUTTI_MEMORY_HOST)->share(directory, count * sizeof(*directory), &handle);
     *info = (arena_team_info_t){handle.owner, handle.offset};
     return arena;
 }
@@ -186,14 +199,19 @@ arena_t *arena_new(const tutti_group_t *group, arena_team_info_t *info)
 const char *arena_attach(arena_t *arena, const arena_team_info_t *infos,
                          const placement_info_t *placement)
 {
-    const char *problem = NULL;
     arena->placement = placement;
-    for (int rank = 0; rank < arena->group->size && !problem; rank++)
-        problem =
-            cuda_services->memory(TUTTI_MEMORY_HOST)
-                ->map(&(tutti_handle_t){.owner = infos[rank].owner, .offset = infos[rank].offset},
-                      (void **)&arena->directories[rank]);
-    return problem;
+    if (arena->starter)
+        arena->starter->placement = placement;
+    for (int rank = 0; rank < arena->group->size; rank++) {
+        tutti_handle_t handle = {.owner = infos[rank].owner, .offset = infos[rank].offset};
+        const char *problem = cuda_services->memory(TUTTI_MEMORY_HOST)
+                                  ->map(&handle, (void **)&arena->directories[rank]);
+        if (problem)
+            return problem;
+        if (arena->starter)
+            arena->starter->directories[rank] = arena->directories[rank] + 1;
+    }
+    return NULL;
 }
 
 /* Their kernels do nothing from now on. The stream is soon idle, unless its queue is shared. */
@@ -205,22 +223,31 @@ static void stop_graphs(const arena_t *arena)
         cpu_relax();
 }
 
+static void retire(arena_t *arena)
+{
+    arena_own_directory(arena)->is_open = false;
+    for (int rank = 0; rank < arena->group->size; rank++)
+        arena->may_be_in_use |=
+            arena->steps[rank] == PEER_WRITING || arena->steps[rank] == PEER_READING;
+    if (arena->stream && arena->references > 1 && !cuda_enter(arena->device)) {
+        stop_graphs(arena);
+        cuda_leave();
+    }
+}
+
 void arena_close(arena_t *arena, bool is_known)
 {
     if (!arena)
         return;
     arena_directory_t *own = arena_own_directory(arena);
-    own->is_open = false;
-    for (int rank = 0; rank < arena->group->size; rank++)
-        arena->may_be_in_use |=
-            arena->steps[rank] == PEER_WRITING || arena->steps[rank] == PEER_READING;
+    retire(arena);
+    if (arena->starter) {
+        retire(arena->starter);
+        arena_release(arena->starter);
+    }
     for (int rank = 0; rank < arena->group->size; rank++)
         if (arena->directories[rank])
             __atomic_fetch_sub(&arena->directories[rank]->users, 1, __ATOMIC_RELEASE);
     cuda_services->memory(TUTTI_MEMORY_HOST)->release(own, is_known ? &own->users : NULL);
-    if (arena->stream && arena->references > 1 && !cuda_enter(arena->device)) {
-        stop_graphs(arena);
-        cuda_leave();
-    }
     arena_release(arena);
 }

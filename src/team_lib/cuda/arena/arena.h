@@ -1,7 +1,10 @@
 /* The host's side of Tutti's own kernels, whose protocol is in protocol.h.
  *
  * Each rank has a *directory* in the host's shared memory, through which the ranks find and test
- * each other's arenas and tutti_alloc buffers. Nothing here sends a message or waits. */
+ * each other's arenas and tutti_alloc buffers. Nothing here sends a message or waits.
+ *
+ * In a job that connects lazily, a team's collectives begin on a *starter*: a second arena, with
+ * one lane and no FIFOs. The full one is connected only for a call that needs it. */
 #ifndef TEAM_LIB_CUDA_ARENA_ARENA_H
 #define TEAM_LIB_CUDA_ARENA_ARENA_H
 
@@ -49,6 +52,12 @@ typedef struct arena {
     const tutti_group_t *group;
     const placement_info_t *placement;
     arena_directory_t *directories[ARENA_MAX_RANKS];
+
+    struct arena *starter; /* or NULL. Its directory follows this one's, and goes with that */
+    bool is_starter;
+    /* What the team's collectives have moved on the starter, up to the one with that number. */
+    size_t starter_bytes;
+    uint64_t starter_sequence;
 
     int device;          /* -1 until the first connect */
     cudaStream_t stream; /* for the tests */
@@ -125,6 +134,13 @@ bool arena_find_buffer(arena_t *arena, const void *address, uint64_t addresses[A
  * at most `max_lanes`. All ranks come to the same lanes, pieces and protocol. */
 unsigned arena_route(const tutti_args_t *args, const tutti_group_t *group, bool two_shots,
                      unsigned max_lanes, arena_collective_t *call);
+
+/* ---- starter.c ---- */
+
+/* As `ready` in tutti_launcher_t, given the full arena: connects that if the call needs it. */
+tutti_status_t arena_outgrow_starter(arena_t *arena, const tutti_task_t *task);
+/* After that, and before it for the team's next collective: the one on which the call runs. */
+arena_t *arena_for_call(arena_t *arena, const tutti_task_t *task);
 
 /* ---- launcher.c ---- */
 

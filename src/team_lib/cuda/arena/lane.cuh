@@ -31,11 +31,19 @@ __device__ inline bool has_arrived(uint4 packet, uint32_t number)
     return packet.y == number && packet.w == number;
 }
 
+__device__ __noinline__ inline tutti_scale_t read_device_scale(tutti_type_t type,
+                                                               const void *element)
+{
+    tutti_scale_t scale = {};
+    with_format(type, TUTTI_SCALED_SUM, [&](auto format) { scale = load_scale(format, element); });
+    return scale;
+}
+
 /* It lies in shared memory. */
 struct Lane {
     arena_peer_t peers[ARENA_MAX_RANKS];
     /* From the headers. The addresses are 0 unless that peer's buffers are mapped. */
-    double scales[ARENA_MAX_RANKS];
+    tutti_scale_t scales[ARENA_MAX_RANKS];
     uint64_t sources[ARENA_MAX_RANKS], outputs[ARENA_MAX_RANKS];
     uint32_t number;       /* of this call */
     uint32_t rounds, slot; /* so far, and the next round's */
@@ -100,16 +108,17 @@ struct Lane {
                      is_there);
     }
 
-    __device__ void send_header(const arena_collective_t &call)
+    __device__ void send_header(const arena_collective_t &call, bool needs_scales)
     {
         const arena_launch_t &launch = call.launch;
         int peer = thread_in_warp();
         if (peer >= launch.size)
             return;
-        const uint64_t words[HEADER_PACKETS] = {
-            launch.signature.what, launch.signature.which,
-            static_cast<uint64_t>(__double_as_longlong(call.scale)), peers[peer].src,
-            peers[peer].dst};
+        tutti_scale_t scale = call.scale;
+        if (needs_scales && call.device_scale)
+            scale = read_device_scale(call.type, call.device_scale);
+        const uint64_t words[HEADER_PACKETS] = {launch.signature.what, launch.signature.which,
+                                                scale.whole, peers[peer].src, peers[peer].dst};
         if (peer == launch.rank) {
             keep_header(peer, words);
             return;
@@ -123,7 +132,7 @@ struct Lane {
 
     __device__ void keep_header(int peer, const uint64_t *words)
     {
-        scales[peer] = __longlong_as_double(static_cast<long long>(words[HEADER_SCALE]));
+        scales[peer].whole = words[HEADER_SCALE];
         sources[peer] = words[HEADER_SRC];
         outputs[peer] = words[HEADER_DST];
     }

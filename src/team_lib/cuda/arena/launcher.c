@@ -10,10 +10,14 @@ enum { UNUSED_ADDRESS = 256 };
 
 #define CONTEXT_CHECK_SECONDS 1.0
 
+/* The full one. */
 static arena_t *arena_of(void *team)
 {
     return ((cuda_team_t *)team)->arena;
 }
+
+#define FOR_EACH_ARENA(arena, team) \
+    for (arena_t *arena = arena_of(team); arena; (arena) = (arena)->starter) /* NOLINT */
 
 /* Peer copies need the same access as the kernels, so after a failed test they yield to the host.
  */
@@ -21,7 +25,10 @@ static tutti_status_t connect_to(void *team, const tutti_transport_t *transport,
                                  int peer)
 {
     (void)transport;
-    tutti_status_t status = arena_connect(arena_of(team), device, peer);
+    arena_t *arena = arena_of(team);
+    if (arena->starter && peer == TUTTI_ANY_RANK)
+        arena = arena->starter;
+    tutti_status_t status = arena_connect(arena, device, peer);
     if (status == TUTTI_ERR_UNSUPPORTED)
         ((cuda_team_t *)team)->placement.reachable = false;
     return status;
@@ -32,9 +39,10 @@ static tutti_status_t connect_to(void *team, const tutti_transport_t *transport,
  * have made it. */
 static tutti_status_t ready(const tutti_task_t *task)
 {
-    const arena_t *arena = arena_of(task->team);
-    if (!arena->placement->has_threads || task->captured)
-        return TUTTI_OK;
+    arena_t *arena = arena_of(task->team);
+    tutti_status_t status = arena_outgrow_starter(arena, task);
+    if (status != TUTTI_OK || !arena->placement->has_threads || task->captured)
+        return status;
     if (task->enqueued && is_stream_of_all_threads(arena->placement, task->stream))
         return TUTTI_ERR_UNSUPPORTED;
     if (traits_of(task->args)->sizes_are_pairwise)
@@ -50,10 +58,9 @@ static tutti_status_t ready(const tutti_task_t *task)
 
 /* ---- Launching ---- */
 
-static arena_launch_t describe(const tutti_task_t *task, const tutti_launch_t *launch,
-                               arena_kind_t kind)
+static arena_launch_t describe(const arena_t *arena, const tutti_task_t *task,
+                               const tutti_launch_t *launch, arena_kind_t kind)
 {
-    const arena_t *arena = arena_of(task->team);
     return (arena_launch_t){.host = arena->host,
                             .mark = launch->mark,
                             .signature = task->signature,
@@ -94,10 +101,10 @@ static bool find_addresses(arena_t *arena, const tutti_args_t *args, arena_colle
     return has_src && has_dst;
 }
 
-static const char *launch_collective(const tutti_task_t *task, const tutti_launch_t *launch)
+static const char *launch_collective(arena_t *arena, const tutti_task_t *task,
+                                     const tutti_launch_t *launch)
 {
-    arena_t *arena = arena_of(task->team);
-    arena_collective_t call = {.launch = describe(task, launch, ARENA_COLLECTIVES),
+    arena_collective_t call = {.launch = describe(arena, task, launch, ARENA_COLLECTIVES),
                                .src = launch->src,
                                .dst = task->args->dst.base};
     unsigned lanes =
@@ -109,11 +116,11 @@ static const char *launch_collective(const tutti_task_t *task, const tutti_launc
     return cuda_problem(arena_launch_collective(&call, lanes, launch->stream));
 }
 
-static const char *launch_transfers(const tutti_task_t *task, const tutti_launch_t *launch)
+static const char *launch_transfers(const arena_t *arena, const tutti_task_t *task,
+                                    const tutti_launch_t *launch)
 {
-    const arena_t *arena = arena_of(task->team);
     arena_kind_t kind = traits_of(task->args)->point_to_point ? ARENA_MESSAGES : ARENA_BLOCKS;
-    arena_transfers_t call = {.launch = describe(task, launch, kind),
+    arena_transfers_t call = {.launch = describe(arena, task, launch, kind),
                               .kind = kind,
                               .fifo_lanes = arena_fifo_lanes(arena, kind)};
     size_t longest = 0;
@@ -152,13 +159,13 @@ static const char *keep_for_graph(arena_t *arena, void *stream)
 
 static const char *launch(const tutti_task_t *task, const tutti_launch_t *launch)
 {
-    const char *problem =
-        task->captured ? keep_for_graph(arena_of(task->team), launch->stream) : NULL;
+    arena_t *arena = arena_for_call(arena_of(task->team), task);
+    const char *problem = task->captured ? keep_for_graph(arena, launch->stream) : NULL;
     if (problem)
         return problem;
     nvtxRangePushA(cuda_range_name(task->args).text);
-    problem = traits_of(task->args)->sizes_are_pairwise ? launch_transfers(task, launch)
-                                                        : launch_collective(task, launch);
+    problem = traits_of(task->args)->sizes_are_pairwise ? launch_transfers(arena, task, launch)
+                                                        : launch_collective(arena, task, launch);
     nvtxRangePop();
     return problem;
 }
@@ -181,9 +188,8 @@ static const char *check_context(arena_t *arena)
     return is_alive || error == cudaSuccess ? NULL : cudaGetErrorString(error);
 }
 
-static tutti_status_t check(void *team)
+static tutti_status_t check_arena(arena_t *arena)
 {
-    arena_t *arena = arena_of(team);
     const tutti_group_t *group = arena->group;
     if (arena->device >= 0)
         arena_serve(arena);
@@ -202,10 +208,19 @@ static tutti_status_t check(void *team)
                                group->job->rank, (size_t)mismatch->bytes);
 }
 
-/* Of several waits the oldest, so that the same one is named for as long as it lasts. */
-static bool is_waiting(void *team, bool captured, tutti_device_wait_t *wait)
+static tutti_status_t check(void *team)
 {
-    const arena_t *arena = arena_of(team);
+    FOR_EACH_ARENA (arena, team) {
+        tutti_status_t status = check_arena(arena);
+        if (status != TUTTI_OK)
+            return status;
+    }
+    return TUTTI_OK;
+}
+
+/* Of several waits the oldest, so that the same one is named for as long as it lasts. */
+static bool find_wait(const arena_t *arena, bool captured, tutti_device_wait_t *wait)
+{
     if (!arena->host)
         return false;
     const arena_wait_t *records = (const arena_wait_t *)arena->host->waits[captured];
@@ -221,12 +236,21 @@ static bool is_waiting(void *team, bool captured, tutti_device_wait_t *wait)
     return wait->id != 0;
 }
 
+static bool is_waiting(void *team, bool captured, tutti_device_wait_t *wait)
+{
+    FOR_EACH_ARENA (arena, team)
+        if (find_wait(arena, captured, wait))
+            return true;
+    return false;
+}
+
 static void abort_kernels(void *team, bool is_orderly)
 {
-    arena_t *arena = arena_of(team);
-    arena->may_be_in_use = !is_orderly;
-    if (arena->host)
-        __atomic_store_n(&arena->host->aborted, true, __ATOMIC_RELEASE);
+    FOR_EACH_ARENA (arena, team) {
+        arena->may_be_in_use = !is_orderly;
+        if (arena->host)
+            __atomic_store_n(&arena->host->aborted, true, __ATOMIC_RELEASE);
+    }
 }
 
 const tutti_launcher_t arena_launcher = {

@@ -169,7 +169,7 @@ __device__ inline bool run_in_packets(const arena_collective_t &call, Lane &lane
     Packets packets = {call, lane};
     bool is_good = true;
     if (is_control_warp())
-        lane.send_header(call);
+        lane.send_header(call, Reducer::NEEDS_SCALES);
     else
         packets.send(ONLY_MOVES<Reducer>);
     if (Reducer::NEEDS_SCALES && is_control_warp())

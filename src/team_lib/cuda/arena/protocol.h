@@ -153,7 +153,8 @@ typedef struct {
     tutti_type_t type;
     tutti_op_t op;
     int contributors; /* the ranks below this number have a part in this rank's reduction */
-    double scale;
+    tutti_scale_t scale;
+    const void *device_scale;            /* in its place, unless it is NULL */
     arena_peer_t peers[ARENA_MAX_RANKS]; /* and the rank itself */
 } arena_collective_t;
 

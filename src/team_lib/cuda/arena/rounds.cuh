@@ -177,7 +177,7 @@ __device__ inline bool run_either_way(const arena_collective_t &call, Lane &lane
     bool is_good = true;
     bool is_mapped = true;
     if (is_control_warp())
-        lane.send_header(call);
+        lane.send_header(call, Reducer::NEEDS_SCALES);
     if (is_control_warp() && call.is_mapped) {
         is_good = lane.await_header(launch) && !lane.has_failed(launch);
         is_mapped = !Lane::talks(launch) || lane.sources[thread_in_warp()] != 0;

@@ -96,6 +96,7 @@ unsigned arena_route(const tutti_args_t *args, const tutti_group_t *group, bool 
     call->type = args->type;
     call->op = args->op;
     call->scale = args->scale;
+    call->device_scale = args->device_scale;
     call->contributors = collective_contributors(args->collective, group->rank, group->size);
     return cut(longest, size - 1, max_lanes, call);
 }

@@ -128,7 +128,7 @@ struct Arithmetic {
     tutti_type_t type;
     tutti_op_t op;
     int sources;
-    const double *scales; /* of each source */
+    const tutti_scale_t *scales; /* of each source */
 };
 
 template <typename Reducer, int Vectors>

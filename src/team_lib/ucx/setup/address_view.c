@@ -5,8 +5,8 @@
 #include <string.h>
 #include <ucs/sys/sock.h>
 
-#include "team_lib/ucx/setup/loaded.h"
 #include "team_lib/ucx/setup/versions.h"
+#include "utils/loaded.h"
 
 typedef int route_check_t(int interface, const struct sockaddr *peer);
 typedef int old_route_check_t(int interface, const struct sockaddr *peer, int by_default_gateway);

@@ -3,8 +3,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-#include "team_lib/ucx/setup/loaded.h"
 #include "team_lib/ucx/setup/versions.h"
+#include "utils/loaded.h"
 #include "utils/shortage.h"
 #include "utils/text.h"
 #include "utils/thread.h"

@@ -4,8 +4,8 @@
 #include <sys/mman.h>
 
 #include "team_lib/ucx/setup/complaints.h"
-#include "team_lib/ucx/setup/loaded.h"
 #include "team_lib/ucx/setup/versions.h"
+#include "utils/loaded.h"
 
 /* A second one, for the small allocations with which UCX closes endpoints after the first is gone.
  * malloc takes 1 MiB at a time when it cannot grow its heap. */

@@ -10,8 +10,8 @@
 #include <unistd.h>
 
 #include "team_lib/ucx/setup/complaints.h"
-#include "team_lib/ucx/setup/loaded.h"
 #include "team_lib/ucx/setup/versions.h"
+#include "utils/loaded.h"
 #include "utils/standard_streams.h"
 
 /* Two ranks that connect to each other at once close one connection again, so a lack may pass. */

@@ -3,7 +3,7 @@
 #include <dlfcn.h>
 #include <string.h>
 
-#include "team_lib/ucx/setup/loaded.h"
+#include "utils/loaded.h"
 
 static bool is_at_least(unsigned wanted_minor)
 {

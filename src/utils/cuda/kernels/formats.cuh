@@ -8,7 +8,7 @@
 #include <stdint.h>
 #include <type_traits>
 
-#include "tutti.h"
+#include "tutti_team_lib.h"
 
 /* Applies `expression` of `x` and `y` to each lane, so that the op is chosen once for a vector. */
 #define EACH_LANE(expression)                                  \
@@ -52,9 +52,9 @@ template <typename Real> struct FloatMath {
         }
     }
 
-    static __device__ Value prepare(tutti_op_t op, Value value, double scale)
+    static __device__ Value prepare(tutti_op_t op, Value value, tutti_scale_t scale)
     {
-        return op == TUTTI_SCALED_SUM ? value * static_cast<Value>(scale) : value;
+        return op == TUTTI_SCALED_SUM ? value * static_cast<Value>(scale.real) : value;
     }
 
     static __device__ __noinline__ Value divide(Value sum, int divisor)
@@ -166,8 +166,10 @@ template <typename Whole, typename Unsigned> struct Integer {
         return sum;
     } /* averages use Mean */
 
-    static __device__ Value prepare(tutti_op_t op, Value value, double)
+    static __device__ Value prepare(tutti_op_t op, Value value, tutti_scale_t scale)
     {
+        if (op == TUTTI_SCALED_SUM)
+            return static_cast<Unsigned>(value) * static_cast<Unsigned>(scale.whole);
         return op >= TUTTI_LAND && op <= TUTTI_LXOR ? value != 0 : value;
     }
 
@@ -176,6 +178,7 @@ template <typename Whole, typename Unsigned> struct Integer {
     {
         switch (op) {
         case TUTTI_SUM:
+        case TUTTI_SCALED_SUM:
             EACH_LANE(static_cast<Unsigned>(x) + static_cast<Unsigned>(y));
         case TUTTI_PROD:
             EACH_LANE(static_cast<Unsigned>(x) * static_cast<Unsigned>(y));
@@ -209,7 +212,7 @@ template <typename Whole, typename Wide> struct Mean {
     {
         return static_cast<Stored>(value);
     }
-    static __device__ Value prepare(tutti_op_t, Value value, double)
+    static __device__ Value prepare(tutti_op_t, Value value, tutti_scale_t)
     {
         return value;
     }

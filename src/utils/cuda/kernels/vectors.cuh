@@ -70,7 +70,7 @@ struct Accumulator {
             Format::template combine<LANES>(op, sums, next, complex);
     }
 
-    __device__ void add(uint4 bits, bool first, tutti_op_t op, double scale, bool complex)
+    __device__ void add(uint4 bits, bool first, tutti_op_t op, tutti_scale_t scale, bool complex)
     {
         Vector<typename Format::Stored> packed = {bits};
         Value next[LANES];
@@ -174,6 +174,18 @@ __device__ void with_format(tutti_type_t type, tutti_op_t op, Visitor visit)
     default:
         return visit(Float<float>{});
     }
+}
+
+/* The scale that an element on the device holds. */
+template <typename Format> __device__ tutti_scale_t load_scale(Format, const void *element)
+{
+    auto value = Format::decode(*static_cast<const typename Format::Stored *>(element));
+    tutti_scale_t scale;
+    if constexpr (std::is_floating_point<decltype(value)>::value)
+        scale.real = value;
+    else
+        scale.whole = static_cast<uint64_t>(value);
+    return scale;
 }
 
 #endif

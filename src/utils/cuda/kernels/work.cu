@@ -33,15 +33,17 @@ struct WorkItem : cuda_work_item_t {
     {
         return reinterpret_cast<unsigned char *const *>(this + 1)[index];
     }
-    __device__ double scale(uint32_t source) const
+    template <typename Format> __device__ tutti_scale_t scale(uint32_t source) const
     {
-        const double *scales = reinterpret_cast<const double *>(this + 1) + buffer_count();
-        return has_scales ? scales[source] : 1;
+        if (scales == CUDA_SCALE_ADDRESSES)
+            return load_scale(Format{}, buffer(buffer_count() + source));
+        const auto *words = reinterpret_cast<const tutti_scale_t *>(this + 1) + buffer_count();
+        return scales == CUDA_SCALES ? words[source] : tutti_scale_t{};
     }
     __device__ const WorkItem *next() const
     {
         return reinterpret_cast<const WorkItem *>(reinterpret_cast<const uint64_t *>(this + 1) +
-                                                  buffer_count() + (has_scales ? source_count : 0));
+                                                  buffer_count() + (scales ? source_count : 0));
     }
     __device__ uint32_t buffer_count() const
     {
@@ -95,6 +97,8 @@ __device__ void reduce_tile(const WorkItem &item, size_t start, tutti_op_t op, b
     constexpr size_t WIDTH = sizeof(Wide) / sizeof(Stored);
     bool wide_sources = WIDTH > 1 && item.wide_sources;
     bool wide_outputs = WIDTH > 1 && item.wide_outputs;
+    if (op == TUTTI_SCALED_SUM && !item.scales)
+        op = TUTTI_SUM; /* of accumulators, which are scaled already */
     each_step(item, start, LANES * sizeof(Stored), [&](size_t at, unsigned bytes) {
         Accumulator<Format, LANES> accumulator;
         unsigned width = wide_sources ? WIDTH : 1;
@@ -104,7 +108,7 @@ __device__ void reduce_tile(const WorkItem &item, size_t start, tutti_op_t op, b
             if (wide_sources)
                 accumulator.add_accumulators(bits, source == 0, op);
             else
-                accumulator.add(bits, source == 0, op, item.scale(source), complex);
+                accumulator.add(bits, source == 0, op, item.scale<Format>(source), complex);
         }
         width = wide_outputs ? WIDTH : 1;
         uint4 result =
@@ -133,7 +137,7 @@ __device__ void sum_vectors(const WorkItem &item, size_t at, int divisor, uint4 
             next[i] = *vector_of(item, 1, at, i);
 #pragma unroll
     for (int i = 0; i < PER_THREAD; i++)
-        sums[i].add(bits[i], true, TUTTI_SUM, 1, false);
+        sums[i].add(bits[i], true, TUTTI_SUM, {}, false);
 #pragma unroll 1
     for (uint32_t source = 2; source <= count; source++) {
 #pragma unroll
@@ -144,7 +148,7 @@ __device__ void sum_vectors(const WorkItem &item, size_t at, int divisor, uint4 
         }
 #pragma unroll
         for (int i = 0; i < PER_THREAD; i++)
-            sums[i].add(bits[i], false, TUTTI_SUM, 1, false);
+            sums[i].add(bits[i], false, TUTTI_SUM, {}, false);
     }
 #pragma unroll
     for (int i = 0; i < PER_THREAD; i++) {

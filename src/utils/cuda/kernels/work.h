@@ -1,8 +1,8 @@
 /* The one kernel: it works through a table of reductions and copies, callable from C.
  *
  * A table is a header and then the work items, each followed by its sources, its outputs and, for
- * TUTTI_SCALED_SUM, a scale for each source. Work items run in no order. The table can be filled in
- * after the launch, as long as the kernel has not begun. */
+ * TUTTI_SCALED_SUM, a word of scale for each source. Work items run in no order. The table can be
+ * filled in after the launch, as long as the kernel has not begun. */
 #ifndef UTILS_CUDA_KERNELS_WORK_H
 #define UTILS_CUDA_KERNELS_WORK_H
 
@@ -26,11 +26,14 @@ typedef struct {
     struct cuda_ring *ring;     /* if set, this begins a cuda_relay_table_t, and has no items */
 } cuda_table_t;
 
+/* What a work item's words of scale hold: each a tutti_scale_t, or the address of an element. */
+enum { CUDA_NO_SCALES, CUDA_SCALES, CUDA_SCALE_ADDRESSES };
+
 typedef struct {
     uint64_t bytes; /* of elements of the type, even where accumulators are wider */
     uint32_t source_count, output_count;
     int32_t divisor; /* for TUTTI_AVG; 0 marks a plain copy */
-    bool has_scales;
+    uint8_t scales;
     bool aligned; /* all its addresses are multiples of 16 */
     /* The sources, or the outputs, are accumulators that are wider than the type. */
     bool wide_sources, wide_outputs;

@@ -1,4 +1,4 @@
-#include "team_lib/ucx/setup/loaded.h"
+#include "utils/loaded.h"
 
 #include <link.h>
 #include <pthread.h>
@@ -81,13 +81,32 @@ static const void *table_at(const library_t *library, uintptr_t address)
     return (const void *)(address < library->base ? library->base + address : address);
 }
 
+/* Which of a library's calls to redirect, and how that has gone. */
+typedef struct {
+    const char *name;
+    loaded_function_t
+        *replacement; /* if NULL, the name is a prefix of the library's own functions */
+    int written, failed;
+} redirection_t;
+
+/* NULL if calls of that symbol stay as they are. */
+static loaded_function_t *target_of(const library_t *library, const redirection_t *redirection,
+                                    const Elf64_Sym *symbol, const char *name)
+{
+    if (redirection->replacement)
+        return strcmp(name, redirection->name) == 0 ? redirection->replacement : NULL;
+    bool is_own = symbol->st_shndx != SHN_UNDEF && ELF64_ST_TYPE(symbol->st_info) == STT_FUNC &&
+                  strncmp(name, redirection->name, strlen(redirection->name)) == 0;
+    return is_own ? (loaded_function_t *)(library->base + symbol->st_value) : NULL;
+}
+
 /* A library that was compiled with -fno-plt has its functions' slots among those of its data. */
-static bool redirect(const library_t *library, const char *name, loaded_function_t *replacement)
+static void rewrite_slots(const library_t *library, redirection_t *redirection)
 {
     static const int tables[][2] = {{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}};
     const Elf64_Phdr *dynamic = find_segment(library, PT_DYNAMIC);
     if (!dynamic)
-        return false;
+        return;
     uintptr_t values[DT_NUM] = {0};
     for (const Elf64_Dyn *entry = (const void *)(library->base + dynamic->p_vaddr);
          entry->d_tag != DT_NULL; entry++)
@@ -95,24 +114,38 @@ static bool redirect(const library_t *library, const char *name, loaded_function
             values[entry->d_tag] = entry->d_un.d_ptr;
     const Elf64_Sym *symbols = table_at(library, values[DT_SYMTAB]);
     const char *names = table_at(library, values[DT_STRTAB]);
-    bool done = false;
     for (int table = 0; table < 2; table++) {
         const Elf64_Rela *slots = table_at(library, values[tables[table][0]]);
-        for (size_t i = 0; i < values[tables[table][1]] / sizeof(*slots); i++)
-            if (strcmp(names + symbols[ELF64_R_SYM(slots[i].r_info)].st_name, name) == 0)
-                done |= write_slot(library, library->base + slots[i].r_offset, replacement);
+        for (size_t i = 0; i < values[tables[table][1]] / sizeof(*slots); i++) {
+            const Elf64_Sym *symbol = &symbols[ELF64_R_SYM(slots[i].r_info)];
+            loaded_function_t *target =
+                target_of(library, redirection, symbol, names + symbol->st_name);
+            if (target && write_slot(library, library->base + slots[i].r_offset, target))
+                redirection->written++;
+            else if (target)
+                redirection->failed++;
+        }
     }
-    return done;
 }
 
-bool loaded_redirect(const void *inside, const char *name, loaded_function_t *replacement)
+static redirection_t redirect(const void *inside, redirection_t redirection)
 {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* of the pages' protection */
     library_t library = find_library(inside);
     pthread_mutex_lock(&lock);
-    bool done = redirect(&library, name, replacement);
+    rewrite_slots(&library, &redirection);
     pthread_mutex_unlock(&lock);
-    return done;
+    return redirection;
+}
+
+bool loaded_redirect(const void *inside, const char *name, loaded_function_t *replacement)
+{
+    return redirect(inside, (redirection_t){name, .replacement = replacement}).written > 0;
+}
+
+bool loaded_bind_to_itself(const void *inside, const char *prefix)
+{
+    return redirect(inside, (redirection_t){.name = prefix}).failed == 0;
 }
 
 /* NOLINTEND(performance-no-int-to-ptr) */
