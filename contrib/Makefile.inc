@@ -1,4 +1,5 @@
 include contrib/mpi/Makefile.inc
+include contrib/nccl/Makefile.inc
 include contrib/python/Makefile.inc
 include contrib/ucc/Makefile.inc
 include contrib/wheels/Makefile.inc

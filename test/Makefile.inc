@@ -31,6 +31,7 @@ check_LTLIBRARIES =
 
 include test/fuzz/Makefile.inc
 include test/gpu/Makefile.inc
+include test/gpu/drop_in/Makefile.inc
 include test/jobs/Makefile.inc
 include test/simulator/Makefile.inc
 include test/support/cuda/Makefile.inc

@@ -1,0 +1,249 @@
+/* A group that has anything of a communicator that does not block runs in a worker. Its
+ * communicators have a backlog meanwhile, and get its errors for ncclCommGetAsyncError. */
+#include "group.h"
+
+#include <stdlib.h>
+
+#include "errors.h"
+#include "failures.h"
+#include "launch.h"
+#include "workers.h"
+
+/* Calls that need wait for no peer are enqueued by then, which spares their caller the polling. */
+#define CALL_PATIENCE_SECONDS 1e-3
+
+enum { FIRST_CAPACITY = 8 };
+
+typedef struct {
+    call_t *calls;
+    size_t count, capacity;
+    chore_t *chores; /* the last first */
+    size_t chore_count;
+    bool may_return_early;
+    bool must_block; /* for cudaStreamPerThread, or for a destroy, which leaves no handle to poll */
+    bool is_in_background;
+    ncclResult_t error;
+} group_t;
+
+static _Thread_local struct {
+    int depth;
+    group_t group;
+} own;
+
+/* ---- Chores ---- */
+
+/* A program that has seen the parent's end may use the child at once. */
+static void count_backlog(const chore_t *chore, int change)
+{
+    if (chore->child)
+        chore->child->backlog += change;
+    if (chore->comm)
+        chore->comm->backlog += change;
+}
+
+static ncclResult_t finish_chore(chore_t *chore, bool is_cancelled)
+{
+    ncclResult_t result = ncclSuccess;
+    if (is_cancelled && chore->cancel)
+        chore->cancel(chore);
+    else
+        result = chore->run(chore);
+    /* A child keeps its own failure. */
+    if (chore->is_in_background && result != ncclSuccess && !chore->child)
+        failure_keep(chore->comm, result);
+    if (chore->is_in_background)
+        count_backlog(chore, -1);
+    free(chore);
+    return result;
+}
+
+static ncclResult_t finish_chain(chore_t *chore, bool is_cancelled)
+{
+    ncclResult_t result = ncclSuccess;
+    for (chore_t *next; chore; chore = next) {
+        next = chore->next;
+        ncclResult_t outcome = finish_chore(chore, is_cancelled);
+        result = result == ncclSuccess ? outcome : result;
+    }
+    return result;
+}
+
+static ncclResult_t run_chain(void *chain)
+{
+    return finish_chain(*(chore_t **)chain, false);
+}
+
+static void cancel_chain(void *chain)
+{
+    finish_chain(*(chore_t **)chain, true);
+}
+
+/* Makes a chain for each communicator, and one for each chore that is on none. */
+static size_t make_chains(chore_t *chores, chore_t **chains)
+{
+    size_t count = 0;
+    for (chore_t *chore = chores, *next; chore; chore = next) {
+        next = chore->next;
+        size_t at = chore->comm ? 0 : count;
+        while (at < count && chains[at]->comm != chore->comm)
+            at++;
+        chore->next = at < count ? chains[at] : NULL;
+        chains[at] = chore;
+        count += at == count;
+    }
+    return count;
+}
+
+static ncclResult_t run_chores(const group_t *group)
+{
+    chore_t **chains = malloc(group->chore_count * sizeof(chore_t *));
+    if (!chains) {
+        ncclResult_t result = error_no_memory("ncclGroupEnd");
+        finish_chain(group->chores, true);
+        return result;
+    }
+    size_t count = make_chains(group->chores, chains);
+    ncclResult_t result = work_on_each(run_chain, cancel_chain, chains, sizeof(chore_t *), count);
+    free(chains);
+    return result;
+}
+
+/* ---- Running a group ---- */
+
+static ncclResult_t run(group_t *group)
+{
+    ncclResult_t result = group->error;
+    if (result == ncclSuccess && group->count > 0)
+        result = launch_calls(group->calls, group->count);
+    for (size_t i = 0; group->is_in_background && i < group->count; i++) {
+        if (result != ncclSuccess)
+            failure_keep(group->calls[i].comm, result);
+        group->calls[i].comm->backlog--;
+    }
+    free(group->calls);
+    if (result != ncclSuccess)
+        finish_chain(group->chores, true);
+    else if (group->chores)
+        result = run_chores(group);
+    return result;
+}
+
+static ncclResult_t run_and_free(void *group)
+{
+    ncclResult_t result = run(group);
+    free(group);
+    return result;
+}
+
+static ncclResult_t run_in_background(group_t *group)
+{
+    group_t *copy = malloc(sizeof(*copy));
+    if (!copy) {
+        group->error = error_no_memory("ncclGroupEnd");
+        return run(group);
+    }
+    *copy = *group;
+    copy->is_in_background = true;
+    for (size_t i = 0; i < group->count; i++)
+        group->calls[i].comm->backlog++;
+    for (chore_t *chore = group->chores; chore; chore = chore->next) {
+        chore->is_in_background = true;
+        count_backlog(chore, 1);
+    }
+    work_t *work = work_start(run_and_free, copy);
+    if (!work) {
+        copy->error = ncclSystemError;
+        return run_and_free(copy);
+    }
+    /* An error comes only by ncclCommGetAsyncError, however soon it is known. */
+    return work_await(work, group->chores ? 0 : CALL_PATIENCE_SECONDS) == ncclSuccess
+               ? ncclSuccess
+               : ncclInProgress;
+}
+
+/* ---- The thread's group ---- */
+
+void group_begin(void)
+{
+    own.depth++;
+}
+
+ncclResult_t group_end(void)
+{
+    if (--own.depth > 0)
+        return ncclSuccess;
+    group_t group = own.group;
+    own.group = (group_t){0};
+    bool returns_early = group.may_return_early && !group.must_block && group.error == ncclSuccess;
+    return returns_early ? run_in_background(&group) : run(&group);
+}
+
+ncclResult_t group_refuse(ncclResult_t result)
+{
+    if (own.depth > 0 && own.group.error == ncclSuccess)
+        own.group.error = result;
+    return result;
+}
+
+ncclResult_t group_add_call(call_t *call)
+{
+    if (own.depth == 0 && call->comm->blocks)
+        return launch_calls(call, 1);
+    group_t *group = &own.group;
+    if (group->count == group->capacity) {
+        size_t capacity = group->capacity ? 2 * group->capacity : FIRST_CAPACITY;
+        call_t *calls = realloc(group->calls, capacity * sizeof(*calls));
+        if (!calls)
+            return group_refuse(error_no_memory(call->function));
+        group->calls = calls;
+        group->capacity = capacity;
+    }
+    group_begin();
+    call->number = group->count;
+    group->calls[group->count++] = *call;
+    group->may_return_early |= !call->comm->blocks;
+    group->must_block |= call->stream == CU_STREAM_PER_THREAD;
+    return group_end();
+}
+
+ncclResult_t group_add_chore(chore_t *chore)
+{
+    group_t *group = &own.group;
+    group_begin();
+    chore->next = group->chores;
+    group->chores = chore;
+    group->chore_count++;
+    group->may_return_early |= !chore->blocks;
+    group->must_block |= chore->ends_handle;
+    return group_end();
+}
+
+NCCL_FUNCTION(ncclResult_t, GroupStart, void)
+{
+    group_begin();
+    return ncclSuccess;
+}
+
+static ncclResult_t refuse_end(const char *function)
+{
+    return error_set(ncclInvalidUsage, "%s: this thread has no group to end", function);
+}
+
+NCCL_FUNCTION(ncclResult_t, GroupEnd, void)
+{
+    return own.depth > 0 ? group_end() : refuse_end("ncclGroupEnd");
+}
+
+#ifdef NCCL_SIM_INFO_INITIALIZER
+NCCL_FUNCTION(ncclResult_t, GroupSimulateEnd, ncclSimInfo_t *estimate)
+{
+    (void)estimate;
+    if (own.depth == 0)
+        return refuse_end("ncclGroupSimulateEnd");
+    ncclResult_t result = group_refuse(error_set(
+        ncclInvalidUsage, "ncclGroupSimulateEnd is not supported: Tutti does not estimate times. "
+                          "The group has ended, and its calls are dropped"));
+    group_end();
+    return result;
+}
+#endif

@@ -1,0 +1,190 @@
+/* How a failure reaches the program, and the end of one that does not ask. */
+#include <pthread.h>
+#include <sys/wait.h>
+
+#include "ranks.h"
+
+/* Its ranks give different counts. */
+static void enqueue_mismatch(const local_rank_t *local)
+{
+    NCCL(trial_call(local, &(trial_t){ALLREDUCE, ncclInt32, .count = 5 + (size_t)me.rank}));
+}
+
+static local_rank_t make_used_world(void)
+{
+    local_rank_t local = make_world();
+    trial_run(&local, 1, SMALL_SUM);
+    meet();
+    return local;
+}
+
+/* Having asked, the process lives on. The first to hear may fail the other's call as it is made. */
+DROP_IN_TEST(a_mismatch_comes_back_with_its_whole_message, .ranks = {2}, .on = ALL_PATHS)
+{
+    local_rank_t local = make_used_world();
+    enqueue_mismatch(&local);
+    REFUSES(await_error(local.comm), ncclInvalidUsage, "different calls", "rank 1",
+            "allreduce(5 x int32", "allreduce(6 x int32", "tutti diagnose");
+    SAYS(ncclGetLastError(local.comm), "different calls");
+    synchronise_rank(&local);
+    REFUSES(trial_call(&local, SMALL_SUM), ncclInvalidUsage, "ncclAllReduce", "different calls");
+    nap(me.layout == SHM ? 1.5 : 0);
+    meet();
+    NCCL(ncclCommDestroy(local.comm));
+    SAYS(own_stderr(), "[tutti] ", "different calls");
+}
+
+DROP_IN_TEST(survivors_shrink_after_a_death, .ranks = {3}, .on = SHM | TCP)
+{
+    local_rank_t local = make_used_world();
+    if (me.rank == 1) {
+        nap(0.2);
+        die(SIGKILL);
+    }
+    trial_call(&local, SMALL_SUM);
+    REFUSES(await_error(local.comm), ncclRemoteError, "rank 1");
+    ncclComm_t smaller;
+    NCCL(ncclCommShrink(local.comm, &(int){1}, 1, &smaller, NULL, NCCL_SHRINK_ABORT));
+    NCCL(ncclCommAbort(local.comm));
+    synchronise_rank(&local);
+    local = with_comm(local, smaller);
+    trial_run(&local, 1, SMALL_SUM);
+    NCCL(ncclCommDestroy(smaller));
+}
+
+/* ---- Giving up ---- */
+
+static void *abort_soon(void *comm)
+{
+    nap(0.2);
+    NCCL(ncclCommAbort(comm));
+    return NULL;
+}
+
+/* The peer is away. This thread waits in a call that has to connect, in its stream, or in destroy.
+ */
+DROP_IN_TEST(an_abort_from_another_thread_ends_any_wait, .ranks = {2}, .on = ALL_PATHS, .seeds = 3)
+{
+    local_rank_t local = me.seed == 0 ? make_world() : make_used_world();
+    if (me.rank == 0) {
+        pthread_t thread;
+        CHECK(pthread_create(&thread, NULL, abort_soon, local.comm) == 0);
+        trial_call(&local, SMALL_SUM);
+        if (me.seed == 2)
+            NCCL(ncclCommDestroy(local.comm));
+        synchronise_rank(&local);
+        pthread_join(thread, NULL);
+    }
+    meet();
+    if (me.rank == 1) {
+        trial_call(&local, SMALL_SUM);
+        REFUSES(await_error(local.comm), ncclRemoteError, "rank 0", "ncclCommAbort");
+        NCCL(ncclCommAbort(local.comm));
+    }
+}
+
+/* So end PyTorch's groups that are not destroyed. */
+DROP_IN_TEST(an_abort_after_the_last_call_fails_no_peer, .ranks = {2}, .on = ALL_PATHS)
+{
+    local_rank_t local = make_used_world();
+    if (me.rank == 1) {
+        meet();
+        nap(0.3);
+        CHECK(settle(local.comm) == ncclSuccess);
+    }
+    NCCL(ncclGroupStart());
+    NCCL(ncclCommAbort(local.comm));
+    NCCL(ncclGroupEnd());
+    if (me.rank == 0)
+        meet();
+    CHECK(!strstr(own_stderr(), "[tutti"));
+}
+
+DROP_IN_TEST(a_revoked_communicator_can_be_split, .ranks = {2}, .on = SHM | THREADS)
+{
+    local_rank_t local = make_used_world();
+    if (me.rank == 0)
+        NCCL(trial_call(&local, SMALL_SUM));
+    NCCL(ncclCommRevoke(local.comm, NCCL_REVOKE_DEFAULT));
+    synchronise_rank(&local);
+    NCCL(settle(local.comm));
+    REFUSES(trial_call(&local, SMALL_SUM), ncclInvalidUsage, "revoked");
+    ncclComm_t child;
+    NCCL(ncclCommSplit(local.comm, 0, 0, &child, NULL));
+    NCCL(ncclCommDestroy(local.comm));
+    local = with_comm(local, child);
+    trial_run(&local, 1, SMALL_SUM);
+    NCCL(ncclCommDestroy(child));
+}
+
+/* ---- A program that never asks ---- */
+
+/* Runs this rank in a process of its own, and returns that one's exit status. */
+static int exit_status_of(void (*body)(void))
+{
+    pid_t child = fork();
+    CHECK(child >= 0);
+    if (child == 0) {
+        body();
+        exit(0);
+    }
+    int how;
+    CHECK(waitpid(child, &how, 0) == child && WIFEXITED(how));
+    return WEXITSTATUS(how);
+}
+
+/* It goes on working, exits, or destroys the communicator. */
+static void ignore_mismatch(void)
+{
+    local_rank_t local = make_used_world();
+    /* Or a call could be refused, which tells the program. */
+    delay_stream(local.stream);
+    enqueue_mismatch(&local);
+    synchronise_rank(&local);
+    if (me.seed == 0)
+        nap(2.5);
+    if (me.seed == 2)
+        ncclCommDestroy(local.comm);
+    if (me.seed != 1)
+        _exit(0);
+}
+
+DROP_IN_TEST(bad_data_that_nobody_asks_about_ends_the_process, .ranks = {2}, .seeds = 3)
+{
+    CHECK(exit_status_of(ignore_mismatch) == 1);
+    SAYS(own_stderr(), "allreduce(5 x int32", "allreduce(6 x int32", "the process ends",
+         "NCCL_TUTTI_ON_FAILURE=return");
+}
+
+DROP_IN_TEST(a_setting_leaves_that_to_the_program, .ranks = {2})
+{
+    setenv("NCCL_TUTTI_ON_FAILURE", " \"Return\"\r", true);
+    CHECK(exit_status_of(ignore_mismatch) == 0);
+    SAYS(own_stderr(), "different calls");
+    CHECK(!strstr(own_stderr(), "the process ends"));
+}
+
+/* With seed 1 it has a graph, whose replays no call stands for. */
+static void outlive_peer(void)
+{
+    local_rank_t local = make_used_world();
+    if (me.seed == 1) {
+        CUDA(cudaStreamBeginCapture(local.stream, cudaStreamCaptureModeGlobal));
+        NCCL(trial_call(&local, SMALL_SUM));
+        end_graph(local.stream);
+    }
+    nap(0.1);
+    meet();
+    if (me.rank == 1)
+        _exit(0);
+    nap(2.5);
+    NCCL(ncclCommFinalize(local.comm));
+    NCCL(ncclCommDestroy(local.comm));
+}
+
+DROP_IN_TEST(a_lost_peer_ends_an_idle_process_only_if_it_has_graphs, .ranks = {2}, .seeds = 2)
+{
+    bool is_ended = me.rank == 0 && me.seed == 1;
+    CHECK(exit_status_of(outlive_peer) == is_ended);
+    CHECK((strstr(own_stderr(), "the process ends") != NULL) == is_ended);
+}
