@@ -7,6 +7,8 @@ tutti_SOURCES = \
     src/tools/check/limits.c \
     src/tools/check/report.c \
     src/tools/check/sandbox.c \
+    src/tools/child.c \
+    src/tools/child.h \
     src/tools/diagnose/diagnose.c \
     src/tools/diagnose/dumps.c \
     src/tools/diagnose/dumps.h \
@@ -33,6 +35,7 @@ tutti_SOURCES = \
     src/tools/mpirun/mpirun.c \
     src/tools/mpirun/variables.c \
     src/tools/mpirun/variables.h \
+    src/tools/nccl.c \
     src/tools/network.c \
     src/tools/network.h \
     src/tools/output.c \
@@ -46,6 +49,8 @@ tutti_SOURCES = \
     src/tools/perf/trial.c \
     src/tools/perf/trial.h \
     src/tools/plan.c \
+    src/tools/preload.c \
+    src/tools/preload.h \
     src/tools/respawn.c \
     src/tools/respawn.h \
     src/tools/run.c \

@@ -12,6 +12,7 @@ static const struct {
 } commands[] = {
     {"run", "start the ranks of a job on this machine", run_main},
     {"mpirun", "run an MPI program with Tutti for its collectives", mpirun_main},
+    {"nccl", "run a program that uses NCCL on Tutti", nccl_main},
     {"perf", "time and check a collective", perf_main},
     {"info", "show the build, the team libraries and the settings; check this machine", info_main},
     {"diagnose", "explain a failed or stuck job from its flight recorders", diagnose_main},

@@ -13,6 +13,7 @@ enum { EXIT_FAULT = 1, EXIT_USAGE = 2 };
 
 int run_main(int argc, char **argv);
 int mpirun_main(int argc, char **argv);
+int nccl_main(int argc, char **argv);
 int perf_main(int argc, char **argv);
 int info_main(int argc, char **argv);
 int plan_main(int argc, char **argv);

@@ -27,11 +27,7 @@ static inline bool launcher_is_open_mpi(const mpi_launcher_t *launcher)
 /* Ends the command if there is none. */
 void launcher_find(mpi_launcher_t *launcher);
 
-/* Runs the command to its end, passing signals on, and returns its status as waitpid gives it.
- * `own_arguments` are those of this process. The signals stay blocked. */
+/* As child_run. */
 int launcher_run(const mpi_launcher_t *launcher, char **command, char **own_arguments);
-
-/* Ends this process as the launcher ended: with the same status, or by the same signal. */
-_Noreturn void launcher_end_alike(int how);
 
 #endif

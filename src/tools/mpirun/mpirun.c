@@ -1,14 +1,10 @@
 /* tutti mpirun: runs MPI's own launcher, with the library of contrib/mpi preloaded in every rank.
  */
-#include <dlfcn.h>
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include "tools/mpirun/variables.h"
+#include "tools/preload.h"
 #include "tools/tool.h"
 
 static const char help[] =
@@ -30,68 +26,10 @@ static const char help[] =
 /* With one of these options a launcher starts no job. */
 static const char questions[] = "V version h help info do-not-launch";
 
-static words_t temporary_files;
-
-static void find_preload(char *path)
-{
-    Dl_info own;
-    const char *name = dladdr(tutti_version(), &own) ? own.dli_fname : "";
-    const char *slash = strrchr(name, '/');
-    const char *wanted =
-        word_format("%.*s/tutti/mpi/libtutti-mpi.so", slash ? (int)(slash - name) : 0, name);
-    if (!realpath(wanted, path))
-        fatal("this Tutti has no layer for MPI: %s is missing. Configure it with --with-mpi=DIR, "
-              "where DIR is the prefix of your MPI, and install it",
-              wanted);
-    if (strpbrk(path, " :"))
-        fatal("%s cannot be preloaded, since its path has a space or a colon", path);
-}
-
-static void remove_temporary_files(void)
-{
-    for (size_t i = 0; i < temporary_files.count; i++)
-        (void)unlink(temporary_files.items[i]); /* the job may have removed it */
-    temporary_files.count = 0;
-}
-
-/* Returns the absolute path of a new file that only this user can read, or NULL with errno set. */
-static const char *write_temporary_file(const buffer_t *content)
-{
-    const char *folder = getenv("TMPDIR");
-    char *path = word_format("%s/tutti-mpirun-XXXXXX", folder && *folder == '/' ? folder : "/tmp");
-    int fd = mkstemp(path);
-    if (fd < 0)
-        return NULL;
-    words_add(&temporary_files, path);
-    int error = content->failed ? ENOMEM : buffer_write(content, fd);
-    close(fd);
-    errno = error;
-    return error ? NULL : path;
-}
-
-/* Every process that reaches the preload through MPI appends a byte to the marker. Returns NULL if
- * there is none. */
-static const char *make_marker(void)
-{
-    bool wants_report = true;
-    const char *wish = getenv("MPI_TUTTI_REPORT"), *marker = NULL;
-    if (!wish || !text_to_bool(wish, &wants_report) || wants_report) {
-        setenv("MPI_TUTTI_REPORT", "1", true);
-        marker = write_temporary_file(&(buffer_t){0});
-    }
-    if (marker)
-        setenv("MPI_TUTTI_MARKER", marker, true);
-    return marker;
-}
-
-static void report_if_untouched(const char *marker)
-{
-    struct stat file;
-    if (stat(marker, &file) == 0 && file.st_size == 0)
-        refuse("served nothing on this host, since no MPI call reached the layer. The "
-               "program is not dynamically linked to an MPI, a script before it has replaced "
-               "LD_PRELOAD, or all its ranks ran on other hosts");
-}
+static const char unreached[] =
+    "served nothing on this host, since no MPI call reached the layer. The "
+    "program is not dynamically linked to an MPI, a script before it has replaced "
+    "LD_PRELOAD, or all its ranks ran on other hosts";
 
 static const char *write_contexts(const line_t *line, const char *original)
 {
@@ -102,7 +40,7 @@ static const char *write_contexts(const line_t *line, const char *original)
         bool follows_word = i > 0 && *words.items[i - 1] != '\n' && *words.items[i] != '\n';
         buffer_print(&text, "%s%s", follows_word ? " " : "", words.items[i]);
     }
-    const char *path = write_temporary_file(&text);
+    const char *path = preload_write_temporary_file(&text);
     if (!path)
         fatal("cannot write a copy of %s: %s; set TMPDIR to a folder that can be written", original,
               text_errno(errno));
@@ -131,7 +69,8 @@ int mpirun_main(int argc, char **argv)
         return EXIT_SUCCESS;
     }
     mpi_job_t job = {0};
-    find_preload(job.preload);
+    preload_find("mpi/libtutti-mpi.so", "layer for MPI",
+                 "--with-mpi=DIR, where DIR is the prefix of your MPI", job.preload);
     launcher_find(&job.launcher);
     if (job.launcher.kind == LAUNCHER_UNKNOWN)
         fatal("`%s --version` names none of Open MPI 4 or 5, MPICH's Hydra and Intel MPI. Run that "
@@ -143,9 +82,8 @@ int mpirun_main(int argc, char **argv)
         words_add(&given, argv[i]);
     job.command = line_parse(&job.launcher, &given);
     const char *marker = NULL;
-    atexit(remove_temporary_files);
     if (!line_find(&job.command, questions)) {
-        marker = make_marker();
+        marker = preload_make_marker("MPI_TUTTI_REPORT", "MPI_TUTTI_MARKER");
         edit_job(&job);
     }
     /* By name, since Open MPI takes a full path for a wish to use that prefix on the other hosts.
@@ -153,9 +91,5 @@ int mpirun_main(int argc, char **argv)
     words_add(&command, job.launcher.name);
     line_add_words(&job.command, &command);
 
-    int how = launcher_run(&job.launcher, (char **)command.items, argv);
-    if (marker && WIFEXITED(how) && WEXITSTATUS(how) == 0)
-        report_if_untouched(marker);
-    remove_temporary_files();
-    launcher_end_alike(how);
+    preload_end(launcher_run(&job.launcher, (char **)command.items, argv), marker, unreached);
 }
