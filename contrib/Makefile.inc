@@ -13,6 +13,7 @@ EXTRA_DIST += \
     contrib/bench/costs.py \
     contrib/bench/counts.py \
     contrib/bench/distances.py \
+    contrib/bench/drop_in.c \
     contrib/bench/forced.py \
     contrib/bench/in_flight.c \
     contrib/bench/in_flight.sh \

@@ -103,6 +103,10 @@ EXTRA_DIST += \
     test/interop/mpi/threads.c \
     test/interop/mpi/with_mpi4py.py \
     test/interop/mpis.py \
+    test/interop/nccl/skipping_torch.py \
+    test/interop/nccl/with_cupy.py \
+    test/interop/nccl/with_jax.py \
+    test/interop/nccl/with_torch.py \
     test/interop/python/conftest.py \
     test/interop/python/ranks.py \
     test/interop/python/test_arrays.py \
@@ -118,6 +122,8 @@ EXTRA_DIST += \
     test/interop/test_mpi.py \
     test/interop/test_mpi_cuda.py \
     test/interop/test_mpirun.py \
+    test/interop/test_nccl.py \
+    test/interop/test_nccl_clients.py \
     test/interop/test_pmi.py \
     test/interop/test_restarts.py \
     test/interop/torch/jobs.py \

@@ -7,6 +7,7 @@
 #   run.sh table         every target on the processor, as docs/performance.md shows them
 #   run.sh forced        where an algorithm that is forced beats the default
 #   run.sh kernels       Tutti's kernels beside those of the newest NCCL, with threads on one GPU
+#   run.sh drop-in       what the drop-in for NCCL adds to a call (this one takes no options)
 #   run.sh plot          saved results as curves
 #   run.sh model         the cost model against runs on slow links
 #   run.sh in-flight     what a team gains from several collectives in flight
@@ -54,11 +55,25 @@ nccl_timer() {
         -I"$nccl/include" -L"$nccl/lib" -l:libnccl.so.2
 }
 
-if [ "${1:-}" = kernels ]; then
+build_for_gpu() {
     install_packages "${build_packages[@]}" python3
     install_nccl
     build_in "$work" --prefix="$work/prefix" --with-cuda --with-nccl="$nccl" --without-mpi
     make -s -C "$work" install >/dev/null 2>&1
+}
+
+if [ "${1:-}" = drop-in ]; then
+    build_for_gpu
+    nccl_timer drop_in.c drop-in
+    for ranks in "threads 2" "threads 4" "processes 2"; do
+        # shellcheck disable=SC2086 # two arguments
+        NCCL_TUTTI_REPORT=0 "$work/prefix/bin/tutti" nccl "$work/drop-in" $ranks >&3
+    done
+    exit
+fi
+
+if [ "${1:-}" = kernels ]; then
+    build_for_gpu
     nccl_timer timer_threads.cu timer-threads
     exec python3 "$bench/kernels.py" --program "$work/timer-threads" "${@:2}" >&3
 fi
