@@ -82,7 +82,8 @@ ncclResult_t elements_read_op(call_t *call, ncclRedOp_t op)
                                      [ncclMin] = TUTTI_MIN,
                                      [ncclAvg] = TUTTI_AVG};
     if ((size_t)op < COUNT_OF(ops)) {
-        call->op = ops[op];
+        bool is_integer = call->type <= TUTTI_UINT64;
+        call->op = op == ncclAvg && is_integer ? TUTTI_WRAPPED_AVG : ops[op];
         return ncclSuccess;
     }
     const place_t *place = find_place(call->comm, op);

@@ -64,7 +64,8 @@ typedef enum tutti_op {
     TUTTI_BAND,
     TUTTI_BOR,
     TUTTI_BXOR,
-    TUTTI_CUSTOM /* the call's .reducer, on host memory */
+    TUTTI_CUSTOM,     /* the call's .reducer, on host memory */
+    TUTTI_WRAPPED_AVG /* of integers: their TUTTI_SUM, which wraps, divided toward zero */
 } tutti_op_t;
 
 typedef enum tutti_memory {

@@ -207,7 +207,7 @@ typedef struct tutti_local_reduce {
     tutti_type_t type;
     tutti_op_t op;
     bool from_accumulators, to_accumulators;
-    int divisor; /* for TUTTI_AVG */
+    int divisor; /* for an average */
     int source_count, output_count;
     const void *const *sources;
     void *const *outputs;

@@ -32,7 +32,7 @@ reduction_spec_t reduction_resolve(const tutti_args_t *args, bool may_round)
     spec.converts_input = spec.wire.size != own.size || args->op == TUTTI_SCALED_SUM;
     if (spec.wire.size != type_infos[spec.wire.type].size)
         spec.wire_op = TUTTI_CUSTOM;
-    else if (args->op == TUTTI_AVG || args->op == TUTTI_SCALED_SUM)
+    else if (op_divides(args->op) || args->op == TUTTI_SCALED_SUM)
         spec.wire_op = TUTTI_SUM;
     return spec;
 }

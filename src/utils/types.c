@@ -7,7 +7,7 @@
      OP_BIT(TUTTI_BOR) | OP_BIT(TUTTI_BXOR))
 #define BOOL_OPS (RING_OPS | ORDER_OPS | BIT_OPS)
 #define COMPLEX_OPS (RING_OPS | OP_BIT(TUTTI_AVG) | OP_BIT(TUTTI_SCALED_SUM))
-#define INTEGER_OPS (BOOL_OPS | COMPLEX_OPS)
+#define INTEGER_OPS (BOOL_OPS | COMPLEX_OPS | OP_BIT(TUTTI_WRAPPED_AVG))
 #define FLOAT_OPS (COMPLEX_OPS | ORDER_OPS)
 
 const type_info_t type_infos[TYPE_COUNT] = {
@@ -32,9 +32,9 @@ const type_info_t type_infos[TYPE_COUNT] = {
 
 const char *op_name(tutti_op_t op)
 {
-    static const char *const names[OP_COUNT] = {"sum",        "prod", "min",   "max",  "avg",
-                                                "scaled_sum", "land", "lor",   "lxor", "band",
-                                                "bor",        "bxor", "custom"};
+    static const char *const names[OP_COUNT] = {
+        "sum", "prod", "min",  "max", "avg",  "scaled_sum", "land",
+        "lor", "lxor", "band", "bor", "bxor", "custom",     "wrapped_avg"};
     return names[op - TUTTI_SUM];
 }
 

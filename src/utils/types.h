@@ -6,7 +6,7 @@
 
 #include "tutti.h"
 
-enum { TYPE_COUNT = TUTTI_BOOL + 1, OP_COUNT = TUTTI_CUSTOM - TUTTI_SUM + 1 };
+enum { TYPE_COUNT = TUTTI_BOOL + 1, OP_COUNT = TUTTI_WRAPPED_AVG - TUTTI_SUM + 1 };
 
 #define OP_BIT(op) (1U << ((op)-TUTTI_SUM))
 
@@ -29,6 +29,11 @@ static inline tutti_type_t type_of_real_part(tutti_type_t type)
     if (type == TUTTI_COMPLEX64 || type == TUTTI_COMPLEX128)
         return type == TUTTI_COMPLEX64 ? TUTTI_FLOAT32 : TUTTI_FLOAT64;
     return type;
+}
+
+static inline bool op_divides(tutti_op_t op)
+{
+    return op == TUTTI_AVG || op == TUTTI_WRAPPED_AVG;
 }
 
 const char *op_name(tutti_op_t op);

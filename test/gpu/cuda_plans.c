@@ -4,6 +4,7 @@
 #include "driver.h"
 #include "gpu.h"
 #include "plan/hierarchy.h"
+#include "reference.h"
 #include "tutti_inspect.h"
 
 enum { BYTES = 100000 };
@@ -97,8 +98,8 @@ TEST(the_executor_gives_the_bits_of_the_host, .ranks = {1}, .skip = needs_gpu)
     use_gpu();
     char *room = allocate_on_gpu(MIB, true);
     for (tutti_type_t type = 0; (int)type < TYPE_COUNT; type++)
-        for (tutti_op_t op = TUTTI_SUM; op < TUTTI_CUSTOM; op++)
-            for (int way = 0; way < 8 && type_infos[type].ops & OP_BIT(op); way++) {
+        for (tutti_op_t op = TUTTI_SUM; op < TUTTI_SUM + OP_COUNT; op++)
+            for (int way = 0; way < 8 && is_builtin_for(type, op); way++) {
                 size_t count = TILE_AND_A_BIT / type_infos[type].size + 1;
                 int sources = way % 3 + 1;
                 compare_with_host((tutti_local_reduce_t){type, op, way & 1, way & 2, 3 + way / 4,
@@ -151,8 +152,8 @@ TEST(a_relay_takes_every_type_and_op, .ranks = {2}, .on = THREADS, .joins_itself
 {
     join_as_host(me.rank, "ucx/ring");
     for (tutti_type_t type = 0; (int)type < TYPE_COUNT; type++)
-        for (tutti_op_t op = TUTTI_SUM; op < TUTTI_CUSTOM; op++)
-            if (type_infos[type].ops & OP_BIT(op) && (!ON_STAND_IN || op == TUTTI_AVG))
+        for (tutti_op_t op = TUTTI_SUM; op < TUTTI_SUM + OP_COUNT; op++)
+            if (is_builtin_for(type, op) && (!ON_STAND_IN || op == TUTTI_AVG))
                 try_call(&(forced_t){.name = "ucx/ring"},
                          &(spec_t){TUTTI_ALLREDUCE, type, op, 1003, .flags = TUTTI_ENQUEUE});
 }

@@ -100,7 +100,7 @@ TEST(bools_stay_zero_or_one, .ranks = {2}, .on = SHM | UCX)
     CHECK(memcmp(got, "\0\0\1", 3) == 0);
 }
 
-TEST(integers_wrap_in_a_sum_but_not_in_an_average, .ranks = {2}, .on = SHM | UCX)
+TEST(integers_wrap_in_a_sum_and_on_request_in_an_average, .ranks = {2}, .on = SHM | UCX)
 {
     for (size_t count = 1; count <= 65; count += count == 1 ? 7 : 57) {
         int16_t values[65];
@@ -113,6 +113,9 @@ TEST(integers_wrap_in_a_sum_but_not_in_an_average, .ranks = {2}, .on = SHM | UCX
     int64_t large[] = {INT64_MAX - me.rank, INT64_MIN + me.rank};
     OK(tutti_allreduce(me.world, large, large, 2, TUTTI_INT64, TUTTI_AVG, NULL));
     CHECK(large[0] == INT64_MAX - 1 && large[1] == INT64_MIN + 1);
+    int8_t small[] = {100, -100};
+    OK(tutti_allreduce(me.world, small, small, 2, TUTTI_INT8, TUTTI_WRAPPED_AVG, NULL));
+    CHECK(small[0] == -28 && small[1] == 28); /* 200 wraps to -56 */
 }
 
 TEST(the_reproducible_setting_gives_the_serial_sum, .ranks = {5}, .hosts = {"01011"},

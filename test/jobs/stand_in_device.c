@@ -43,6 +43,7 @@ static void try_sizes_and_types(const forced_t *forced, tutti_collective_t colle
         {.type = TUTTI_BFLOAT16, .op = TUTTI_SCALED_SUM, .count = 40009},
         {.type = TUTTI_INT8, .op = TUTTI_AVG, .count = 1003},
         {.type = TUTTI_INT64, .op = TUTTI_AVG, .count = 77},
+        {.type = TUTTI_INT8, .op = TUTTI_WRAPPED_AVG, .count = 1003},
         {.type = TUTTI_FLOAT32, .op = TUTTI_SUM, .count = 501, .flags = TUTTI_REPRODUCIBLE}};
     const collective_traits_t *traits = &collective_traits[collective];
     size_t long_block = me.layout == SHM ? 50021 : 150001;

@@ -208,7 +208,7 @@ static void try_types(const forced_t *forced, tutti_collective_t collective)
 {
     uint64_t seed = 0;
     for (tutti_type_t type = 0; (int)type < TYPE_COUNT; type++)
-        for (tutti_op_t op = TUTTI_SUM; op <= TUTTI_CUSTOM; op++)
+        for (tutti_op_t op = TUTTI_SUM; op < TUTTI_SUM + OP_COUNT; op++)
             for (int variant = 0; variant < 4 && type_infos[type].ops & OP_BIT(op); variant++) {
                 if (variant % 2 && !reference_is_float(type) && op != TUTTI_CUSTOM)
                     continue;

@@ -187,7 +187,10 @@ static void reduce_integers(tutti_type_t type, tutti_op_t op, const void *const 
             next = combine_integers(TUTTI_PROD, next, scales[source].whole);
         sum = source == 0 ? next : combine_integers(op, sum, next);
     }
-    uint64_t bits = (uint64_t)(op == TUTTI_AVG && count ? sum / count : logical ? sum != 0 : sum);
+    if (op == TUTTI_WRAPPED_AVG)
+        sum = load_integer(type, (const char *)&(uint64_t){(uint64_t)sum});
+    bool divides = op == TUTTI_AVG || op == TUTTI_WRAPPED_AVG;
+    uint64_t bits = (uint64_t)(divides && count ? sum / count : logical ? sum != 0 : sum);
     memcpy(out + at, &bits, type_infos[type].size);
 }
 

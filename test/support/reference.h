@@ -5,6 +5,12 @@
 #include <stdbool.h>
 
 #include "tutti_team_lib.h"
+#include "utils/types.h"
+
+static inline bool is_builtin_for(tutti_type_t type, tutti_op_t op)
+{
+    return op != TUTTI_CUSTOM && type_infos[type].ops & OP_BIT(op);
+}
 
 bool reference_is_float(tutti_type_t type);
 /* For a float type, or one part of a complex one. Encoding rounds to nearest even. */

@@ -1,6 +1,7 @@
 /* A task's local work: copies, and the conversions to and from accumulators. All of it goes to the
  * executor of the call's memory, which may do it later; the host never touches that memory. */
 #include "team_lib/hier/hier.h"
+#include "utils/types.h"
 
 /* What a library may take to cancel a task. */
 #define DRAIN_SECONDS 0.1
@@ -122,7 +123,7 @@ void local_widen(hier_task_t *task, char *to, const char *from, size_t count)
 
 void local_finish(hier_task_t *task, char *to, const char *from, size_t count)
 {
-    if (task->spec.converts_input || task->args->op == TUTTI_AVG)
+    if (task->spec.converts_input || op_divides(task->args->op))
         convert(task, to, from, count, true);
     else
         local_copy(task, to, from, count * task->spec.output.size);

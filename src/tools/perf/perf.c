@@ -68,9 +68,14 @@ static const char *type_name(int index)
     return type_infos[index].name;
 }
 
+static tutti_op_t builtin_op(int index)
+{
+    return (tutti_op_t)(TUTTI_SUM + index + (TUTTI_SUM + index >= TUTTI_CUSTOM));
+}
+
 static const char *builtin_op_name(int index)
 {
-    return op_name((tutti_op_t)(TUTTI_SUM + index));
+    return op_name(builtin_op(index));
 }
 
 static const char *memory_name(int index)
@@ -124,7 +129,7 @@ static void read_option(int option, wish_t *wish)
         trial->type = (tutti_type_t)choose("--type", type_name, TYPE_COUNT);
         break;
     case 'o':
-        trial->op = (tutti_op_t)(TUTTI_SUM + choose("--op", builtin_op_name, OP_COUNT - 1));
+        trial->op = builtin_op(choose("--op", builtin_op_name, OP_COUNT - 1));
         break;
     case 'r':
         trial->root = option_int("--root", 0, INT32_MAX);

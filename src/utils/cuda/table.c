@@ -74,7 +74,7 @@ void table_add(table_builder_t *builder, const tutti_local_reduce_t *reduce)
 {
     size_t size = type_infos[reduce->type].size;
     bool widens = type_accumulator_size(reduce->type, reduce->op) != size;
-    bool divides = reduce->op == TUTTI_AVG && !reduce->to_accumulators;
+    bool divides = op_divides(reduce->op) && !reduce->to_accumulators;
     bool scales = reduce->op == TUTTI_SCALED_SUM && !reduce->from_accumulators;
     cuda_work_item_t item = {.bytes = reduce->count * size,
                              .source_count = (uint32_t)reduce->source_count,

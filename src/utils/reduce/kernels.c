@@ -208,6 +208,21 @@ VECTOR_INLINE void prefetch(const tutti_local_reduce_t *reduce, size_t at, size_
         }                                                                                      \
     }
 
+/* Its accumulators are a sum's. No vector unit divides integers, so that is a pass of its own. */
+#define DEFINE_WRAPPED_AVERAGE(v, u, element)                                              \
+    static void v##_wrapped_avg(const tutti_local_reduce_t *reduce)                        \
+    {                                                                                      \
+        u##_sum(reduce);                                                                   \
+        for (size_t i = 0; !reduce->to_accumulators && i < reduce->count; i++) {           \
+            element value;                                                                 \
+            memcpy(&value, (char *)reduce->outputs[0] + i * sizeof(value), sizeof(value)); \
+            value = (element)(value / reduce->divisor);                                    \
+            for (int output = 0; output < reduce->output_count; output++)                  \
+                memcpy((char *)reduce->outputs[output] + i * sizeof(value), &value,        \
+                       sizeof(value));                                                     \
+        }                                                                                  \
+    }
+
 #define DEFINE_SUM_KERNELS(name, stored, working, parts, DECODE, ENCODE, wide)               \
     DEFINE_KERNEL(name##_sum, stored, working, parts, DECODE, ADD, ENCODE, wide)             \
     DEFINE_KERNEL(name##_avg, stored, working, parts, DECODE, ADD, ENCODE, (wide) | DIVIDES) \
@@ -246,6 +261,14 @@ DEFINE_SHORT_AVERAGE(i32v, int32_t, i32_per_double)
 DEFINE_SHORT_AVERAGE(u32v, uint32_t, u32_per_double)
 DEFINE_LONG_AVERAGE(i64v, int64_t)
 DEFINE_LONG_AVERAGE(u64v, uint64_t)
+DEFINE_WRAPPED_AVERAGE(i8v, u8v, int8_t)
+DEFINE_WRAPPED_AVERAGE(u8v, u8v, uint8_t)
+DEFINE_WRAPPED_AVERAGE(i16v, u16v, int16_t)
+DEFINE_WRAPPED_AVERAGE(u16v, u16v, uint16_t)
+DEFINE_WRAPPED_AVERAGE(i32v, u32v, int32_t)
+DEFINE_WRAPPED_AVERAGE(u32v, u32v, uint32_t)
+DEFINE_WRAPPED_AVERAGE(i64v, u64v, int64_t)
+DEFINE_WRAPPED_AVERAGE(u64v, u64v, uint64_t)
 DEFINE_FLOAT_KERNELS(e4m3, bits8v, f32v, e4m3_decode, e4m3_encode, WIDE)
 DEFINE_FLOAT_KERNELS(e5m2, bits8v, f32v, e5m2_decode, e5m2_encode, WIDE)
 DEFINE_FLOAT_KERNELS(float16, bits16v, f32v, float16_decode, float16_encode, WIDE)
@@ -259,7 +282,7 @@ DEFINE_COMPLEX_KERNELS(complex128, f64v)
 #define INTEGER_ROW(v, u)                                                                          \
     {                                                                                              \
         u##_sum, u##_prod, v##_min, v##_max, v##_avg, u##_scaled_sum, u##_land, u##_lor, u##_lxor, \
-            u##_band, u##_bor, u##_bxor                                                            \
+            u##_band, u##_bor, u##_bxor, NULL, v##_wrapped_avg                                     \
     }
 #define FLOAT_ROW(f)                                                 \
     {                                                                \

@@ -185,7 +185,9 @@ static char *reduce_blocks(const trial_t *trial, int size, int block)
             scales[rank].real = reference_decode(type, &scales[rank]);
     }
     char *result = must_malloc(block_bytes(trial) + 1);
-    reference_reduce(type, ops[trial->op], sources, scales, size, trial->count, result);
+    bool wraps = trial->op == ncclAvg && !reference_is_float(type);
+    reference_reduce(type, wraps ? TUTTI_WRAPPED_AVG : ops[trial->op], sources, scales, size,
+                     trial->count, result);
     for (int rank = 0; rank < size; rank++)
         free((void *)sources[rank]);
     return result;

@@ -37,8 +37,8 @@ static void compare_sets(tutti_type_t type, tutti_op_t op, int source_count, siz
 
 static void compare_ops(tutti_type_t type, int source_count, size_t count, size_t shift)
 {
-    for (tutti_op_t op = TUTTI_SUM; op < TUTTI_CUSTOM; op++)
-        if (type_infos[type].ops & OP_BIT(op))
+    for (tutti_op_t op = TUTTI_SUM; op < TUTTI_SUM + OP_COUNT; op++)
+        if (is_builtin_for(type, op))
             compare_sets(type, op, source_count, count, shift);
 }
 
@@ -98,8 +98,8 @@ UNIT(reduce_accumulator_results_lose_nothing)
     static char accumulators[3][16 * COUNT];
     fill_with_extremes();
     for (tutti_type_t type = 0; (int)type < TYPE_COUNT; type++)
-        for (tutti_op_t op = TUTTI_SUM; op < TUTTI_CUSTOM; op++) {
-            if (!(type_infos[type].ops & OP_BIT(op)))
+        for (tutti_op_t op = TUTTI_SUM; op < TUTTI_SUM + OP_COUNT; op++) {
+            if (!is_builtin_for(type, op))
                 continue;
             for (int i = 0; i < 3; i++)
                 reduce_on_host(&(tutti_local_reduce_t){

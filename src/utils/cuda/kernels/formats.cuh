@@ -161,10 +161,11 @@ template <typename Whole, typename Unsigned> struct Integer {
     {
         return value;
     }
-    static __device__ Value divide(Value sum, int)
+    /* Only a wrapped average; an exact one uses Mean. */
+    static __device__ __noinline__ Value divide(Value sum, int divisor)
     {
-        return sum;
-    } /* averages use Mean */
+        return static_cast<Value>(sum / divisor);
+    }
 
     static __device__ Value prepare(tutti_op_t op, Value value, tutti_scale_t scale)
     {
@@ -179,6 +180,7 @@ template <typename Whole, typename Unsigned> struct Integer {
         switch (op) {
         case TUTTI_SUM:
         case TUTTI_SCALED_SUM:
+        case TUTTI_WRAPPED_AVG:
             EACH_LANE(static_cast<Unsigned>(x) + static_cast<Unsigned>(y));
         case TUTTI_PROD:
             EACH_LANE(static_cast<Unsigned>(x) * static_cast<Unsigned>(y));

@@ -103,10 +103,11 @@ struct Accumulator {
     __device__ uint4 finish(tutti_op_t op, int divisor)
     {
         Vector<typename Format::Stored> result = {};
+        bool divides = op == TUTTI_AVG || op == TUTTI_WRAPPED_AVG;
 #pragma unroll
         for (int lane = 0; lane < LANES; lane++)
             result.lanes[lane] =
-                Format::encode(op == TUTTI_AVG ? Format::divide(sums[lane], divisor) : sums[lane]);
+                Format::encode(divides ? Format::divide(sums[lane], divisor) : sums[lane]);
         return result.bits;
     }
 };

@@ -32,7 +32,7 @@ enum { CUDA_NO_SCALES, CUDA_SCALES, CUDA_SCALE_ADDRESSES };
 typedef struct {
     uint64_t bytes; /* of elements of the type, even where accumulators are wider */
     uint32_t source_count, output_count;
-    int32_t divisor; /* for TUTTI_AVG; 0 marks a plain copy */
+    int32_t divisor; /* for an average; 0 marks a plain copy */
     uint8_t scales;
     bool aligned; /* all its addresses are multiples of 16 */
     /* The sources, or the outputs, are accumulators that are wider than the type. */
