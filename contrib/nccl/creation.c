@@ -203,11 +203,11 @@ static ncclResult_t read_config(creation_t *creation, const settings_t *settings
         return error_refuse("%s: the config does not come from NCCL_CONFIG_INITIALIZER",
                             order->function);
     int blocking = config ? config->blocking : !order->parent || order->parent->blocks;
-    if (blocking != 0 && blocking != 1 && blocking != NCCL_CONFIG_UNDEF_INT)
+    if (blocking != 0 && blocking != 1 && blocking != BLOCKING_UNSET)
         return error_refuse("%s: the config's `blocking` is %d, and must be 0 or 1",
                             order->function, blocking);
     creation->chore.blocks =
-        (settings->blocking == NCCL_CONFIG_UNDEF_INT ? blocking : settings->blocking) != 0;
+        (settings->blocking == BLOCKING_UNSET ? blocking : settings->blocking) != 0;
 #if NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 0)
     if (config && config->size > offsetof(ncclConfig_t, commName) && config->commName)
         snprintf(creation->name, sizeof(creation->name), "%s", config->commName);

@@ -47,7 +47,7 @@ const char *settings_read(settings_t *settings)
     settings->reports = is_one_of("NCCL_TUTTI_REPORT", "1 y yes true on ");
     if (!settings->reports && !is_one_of("NCCL_TUTTI_REPORT", " 0 n no false off "))
         return refuse("NCCL_TUTTI_REPORT", "1 or 0");
-    settings->blocking = NCCL_CONFIG_UNDEF_INT;
+    settings->blocking = BLOCKING_UNSET;
     if (is_one_of("NCCL_COMM_BLOCKING", "0 1 "))
         settings->blocking = is_one_of("NCCL_COMM_BLOCKING", "1 ");
     return NULL;

@@ -2,12 +2,17 @@
 #ifndef NCCL_SETTINGS_H
 #define NCCL_SETTINGS_H
 
+#include <limits.h>
+
 #include "drop_in.h"
+
+/* As in a config, from NCCL 2.17 on. */
+enum { BLOCKING_UNSET = INT_MIN };
 
 typedef struct {
     bool exits_on_failure; /* NCCL_TUTTI_ON_FAILURE */
     bool reports;          /* NCCL_TUTTI_REPORT */
-    int blocking;          /* NCCL_COMM_BLOCKING: 0, 1, or NCCL_CONFIG_UNDEF_INT */
+    int blocking;          /* NCCL_COMM_BLOCKING: 0, 1, or BLOCKING_UNSET */
 } settings_t;
 
 /* Returns NULL, or what is wrong with one. The text is good until the thread's next call. */
