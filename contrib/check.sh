@@ -86,8 +86,8 @@ make_variables() {
 
 tidy_c() {
     local flags unbuilt='^$'
-    command -v nvcc >/dev/null || unbuilt='cuda\|nccl'
-    flags=$(make_variables TEST_CPPFLAGS UCX_CPPFLAGS CUDA_CPPFLAGS PMIX_CPPFLAGS UCC_CPPFLAGS)
+    command -v nvcc >/dev/null || unbuilt='cuda\|nccl\|drop_in'
+    flags=$(make_variables TEST_CPPFLAGS DROP_IN_TEST_CPPFLAGS UCX_CPPFLAGS CUDA_CPPFLAGS PMIX_CPPFLAGS UCC_CPPFLAGS)
     # shellcheck disable=SC2086 # a list of flags
     sources '\.c' | grep -v "$unbuilt\|$python_c\|$mpi_c" | tidy_each -I"$work/main" -Itest/unit $flags
 }
@@ -193,6 +193,11 @@ test_cuda() {
     else
         echo "ok - test/gpu on the stand-in device # SKIP it needs the CUDA Toolkit"
     fi
+    if [ -x "$work/main/test/run_drop_in_stand_in" ]; then
+        tap "$work/main/test/run_drop_in_stand_in"
+    else
+        echo "ok - the drop-in for NCCL on the stand-in device # SKIP it needs the CUDA Toolkit and NCCL 2.28.9"
+    fi
 }
 
 make_tools() {
@@ -217,7 +222,7 @@ build_wheels() {
 install_wheels() {
     "$cache/torch/bin/python" -m venv --clear --system-site-packages --without-pip "$work/torch" &&
         "$torch_python" -m pip install --no-compile "$work"/wheels/dist/*.whl pytest==8.4.2 expecttest==0.3.0 \
-            transformers==5.27.1 accelerate==1.16.0 lightning==2.6.6 jax==0.12.2 mpi4py==4.1.2 mypy==1.18.2 mypy==1.18.2 \
+            transformers==5.27.1 accelerate==1.16.0 lightning==2.6.6 jax==0.12.2 mpi4py==4.1.2 mypy==1.18.2 \
             torchft==0.2.0 opentelemetry-sdk==1.39.1 # torchft cannot import the newest
 }
 
