@@ -11,6 +11,7 @@ EXTRA_DIST += \
     docs/limits.md \
     docs/migrating.md \
     docs/mpi.md \
+    docs/nccl.md \
     docs/performance.md \
     docs/python.md \
     docs/pytorch.md \
