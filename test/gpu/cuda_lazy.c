@@ -53,6 +53,26 @@ TEST(a_team_begins_on_a_small_arena, .ranks = {2}, OWN_GPUS, .seeds = 4)
     OK(tutti_team_destroy(team));
 }
 
+/* Rank 0 makes each call before the others, which then wait for it on the host. */
+TEST(outgrowing_the_small_arena_waits_for_no_peers_call, .ranks = {3}, OWN_GPUS)
+{
+    join_with_own_gpu("CUDA_CONNECT=lazy");
+    void *ones = filled_on_gpu(SMALL_BYTES, 1);
+    void *sums = filled_on_gpu(SMALL_BYTES, 0);
+    sum_ones(me.world, ones, sums, SMALL_BYTES);
+    size_t before = free_device_bytes();
+    for (int i = 0; i < 260; i++) {
+        if (me.rank > 0)
+            meet();
+        OK(enqueue_byte_sum(me.world, ones, sums, SMALL_BYTES, model_gpu.stream));
+        if (me.rank == 0)
+            meet();
+        synchronise();
+    }
+    CHECK(before - free_device_bytes() > 3 * 30 * MIB);
+    expect_bytes(sums, SMALL_BYTES, me.size);
+}
+
 TEST(every_collective_is_right_before_and_after_the_small_arena, .ranks = {3}, OWN_GPUS)
 {
     join_with_own_gpu("CUDA_CONNECT=lazy");

@@ -34,7 +34,7 @@ typedef struct {
     _Atomic bool is_open; /* so the next two fields are set */
     int multiprocessors;
     tutti_handle_t handle;
-    _Atomic uint32_t wanted;  /* set by peers that are connecting to this rank */
+    _Atomic uint32_t wanted;  /* set by peers: their own bits for a pair, or all for the team */
     _Atomic uint32_t written; /* peers whose arena has this rank's pattern */
     _Atomic uint32_t failed;  /* set before the same bit of `tested` */
     _Atomic uint32_t tested;
@@ -139,6 +139,9 @@ unsigned arena_route(const tutti_args_t *args, const tutti_group_t *group, bool 
 
 /* As `ready` in tutti_launcher_t, given the full arena: connects that if the call needs it. */
 tutti_status_t arena_outgrow_starter(arena_t *arena, const tutti_task_t *task);
+/* Once a peer has outgrown the starter, arena_serve does this rank's part. A call like the hundreds
+ * before it must not wait for this rank's own. */
+void arena_follow_peers(arena_t *arena);
 /* After that, and before it for the team's next collective: the one on which the call runs. */
 arena_t *arena_for_call(arena_t *arena, const tutti_task_t *task);
 

@@ -226,8 +226,10 @@ tutti_status_t arena_connect(arena_t *arena, int device, int peer)
 {
     int rank = arena->group->rank;
     uint32_t peers = peer == TUTTI_ANY_RANK ? peers_of(arena, rank) : bit_of(peer);
-    for (uint32_t left = peers & ~arena->asked; left; left &= left - 1)
-        arena->directories[__builtin_ctz(left)]->wanted |= bit_of(rank);
+    uint32_t wish = peer == TUTTI_ANY_RANK ? peers | bit_of(rank) : bit_of(rank);
+    for (uint32_t left = peers; left; left &= left - 1)
+        if (wish & ~arena->directories[__builtin_ctz(left)]->wanted)
+            arena->directories[__builtin_ctz(left)]->wanted |= wish;
     arena->asked |= peers | bit_of(rank);
     if (arena->device < 0)
         arena->device = device;

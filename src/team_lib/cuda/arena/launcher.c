@@ -191,6 +191,7 @@ static const char *check_context(arena_t *arena)
 static tutti_status_t check_arena(arena_t *arena)
 {
     const tutti_group_t *group = arena->group;
+    arena_follow_peers(arena);
     if (arena->device >= 0)
         arena_serve(arena);
     const char *problem = check_context(arena);

@@ -38,6 +38,13 @@ tutti_status_t arena_outgrow_starter(arena_t *arena, const tutti_task_t *task)
                                traits->name);
 }
 
+void arena_follow_peers(arena_t *arena)
+{
+    if (arena->starter && arena->device < 0 &&
+        arena_own_directory(arena)->wanted >> arena->group->rank & 1)
+        arena->device = arena->starter->device;
+}
+
 arena_t *arena_for_call(arena_t *arena, const tutti_task_t *task)
 {
     if (!arena->starter || traits_of(task->args)->sizes_are_pairwise)
