@@ -60,8 +60,8 @@ void cuda_free(void *buffer)
     if (allocation.device < 0) {
         cudaFreeHost(buffer);
     } else {
+        cudaFree(buffer); /* waits for the enqueued calls, in which a peer may still map it */
         cuda_withdraw(&allocation);
-        cudaFree(buffer);
     }
     cuda_leave();
 }

@@ -80,7 +80,7 @@ cuda_allocation_t cuda_allocation_of(const void *address);
 bool cuda_is_from_tutti_alloc(const cuda_allocation_t *allocation);
 
 bool cuda_share(const void *address, size_t bytes, tutti_handle_t *handle);
-/* The allocation is about to be freed, so peers are to unmap it. */
+/* The allocation has been freed, so peers are to unmap it. */
 void cuda_withdraw(const cuda_allocation_t *allocation);
 /* When that last happened, or the janitor found one freed, by clock_seconds. */
 double cuda_last_withdrawal(void);

@@ -62,7 +62,7 @@ DROP_IN_TEST(graphs_replay_with_new_input, .ranks = {2}, .on = ALL_PATHS, .seeds
     local_rank_t local = make_world();
     CUDA(cudaStreamBeginCapture(local.stream, cudaStreamCaptureModeThreadLocal));
     NCCL(trial_call(&local, &trial));
-    cudaGraphExec_t graph = end_graph(local.stream);
+    cudaGraphExec_t graph = finish_capture(local.stream);
     meet();
     for (trial.seed = 0; trial.seed < 3; trial.seed++) {
         trial_fill(&local, &trial);
@@ -85,6 +85,21 @@ DROP_IN_TEST(destroying_waits_for_the_calls_in_flight, .ranks = {2}, .on = ALL_P
     NCCL(trial_call(&local, SMALL_SUM));
     NCCL(ncclCommDestroy(local.comm));
     trial_check(&local, SMALL_SUM);
+}
+
+DROP_IN_TEST(freeing_a_buffer_waits_for_its_calls, .ranks = {2})
+{
+    local_rank_t local = make_world();
+    trial_run(&local, 1, SMALL_SUM);
+    trial_fill(&local, SMALL_SUM);
+    void *result;
+    NCCL(ncclMemAlloc(&result, 400));
+    if (me.rank == 0)
+        nap(0.3);
+    NCCL(ncclAllReduce(local.src, result, 100, ncclInt32, ncclSum, local.comm, local.stream));
+    NCCL(ncclMemFree(result));
+    trial_run(&local, 1, SMALL_SUM);
+    NCCL(ncclCommDestroy(local.comm));
 }
 
 DROP_IN_TEST(registering_changes_nothing, .ranks = {2})
