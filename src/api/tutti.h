@@ -245,6 +245,11 @@ tutti_status_t tutti_team_abort(tutti_team_t *team, const char *reason);
  * at the same time returns TUTTI_ERR_ABORTED. */
 tutti_status_t tutti_team_destroy(tutti_team_t *team);
 
+/* That wait for calls that are done on the device, but for `seconds` at most. It lets a rank that
+ * is about to abort spare the peers who are only late. Returns TUTTI_IN_PROGRESS if the time is up,
+ * and else the team's status. */
+tutti_status_t tutti_team_flush(tutti_team_t *team, double seconds);
+
 /* Sets "NAME", "DESCRIPTION", "TIMEOUT" or "CUDA_STREAM_PRIORITY" on this rank. Teams made from
  * this one afterwards inherit the last two. */
 tutti_status_t tutti_team_set(tutti_team_t *team, const char *key, const char *value);

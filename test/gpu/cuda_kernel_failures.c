@@ -138,6 +138,36 @@ TEST(a_launched_call_does_not_count_as_finished, .ranks = {2}, OWN_GPUS)
     synchronise();
 }
 
+static tutti_status_t pass_forward(void *buffer)
+{
+    return me.rank == 0 ? tutti_send(me.world, buffer, 8, TUTTI_UINT8, 1, 0, ENQUEUE())
+                        : tutti_recv(me.world, buffer, 8, TUTTI_UINT8, 0, 0, ENQUEUE());
+}
+
+TEST(a_flush_waits_only_for_calls_that_are_done_on_the_device, .ranks = {2}, OWN_GPUS)
+{
+    join_with_own_gpu("");
+    void *buffer = filled_on_gpu(SMALL_BYTES, 1);
+    warm_up(buffer, buffer, SMALL_BYTES);
+    OK(pass_forward(buffer));
+    synchronise();
+    meet();
+    if (me.rank == 0) {
+        OK(pass_forward(buffer));
+        synchronise();
+        CHECK(tutti_team_flush(me.world, 0.05) == TUTTI_IN_PROGRESS);
+        OK(enqueue_byte_sum(me.world, buffer, buffer, SMALL_BYTES, model_gpu.stream));
+        OK(tutti_team_flush(me.world, 100));
+    }
+    meet();
+    if (me.rank == 1) {
+        OK(pass_forward(buffer));
+        OK(enqueue_byte_sum(me.world, buffer, buffer, SMALL_BYTES, model_gpu.stream));
+    }
+    synchronise();
+    OK(tutti_team_flush(me.world, 100));
+}
+
 TEST(a_replay_that_waits_ends_on_each_failure, .ranks = {2}, .joins_itself = true,
      .skip = needs_gpu, .seeds = 3)
 {

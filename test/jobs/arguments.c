@@ -53,9 +53,8 @@ static void give_bad_types(tutti_team_t *team)
     FAILS(tutti_allreduce(team, in, out, 1, TUTTI_FLOAT32, TUTTI_SCALED_SUM,
                           TUTTI_CALL(.scale = NAN)),
           TUTTI_ERR_ARGUMENT, "scale");
-    FAILS(tutti_allreduce(team, in, out, 1, TUTTI_FLOAT16, TUTTI_SCALED_SUM,
-                          TUTTI_CALL(.scale_at = &(uint16_t){0x7e00})),
-          TUTTI_ERR_ARGUMENT, "scale is not a number");
+    FAILS(tutti_team_flush(team, NAN), TUTTI_ERR_ARGUMENT, "cannot wait for nan s");
+    FAILS(tutti_team_flush(NULL, 1), TUTTI_ERR_ARGUMENT, "tutti_team_flush", "NULL");
     FAILS(tutti_allreduce(team, in, out, 1, TUTTI_INT32, TUTTI_SCALED_SUM, TUTTI_CALL(.scale = 2)),
           TUTTI_ERR_UNSUPPORTED, "int32", ".scale_at");
     const char *odd = (const char *)in + 1;

@@ -118,6 +118,15 @@ TEST(integers_wrap_in_a_sum_and_on_request_in_an_average, .ranks = {2}, .on = SH
     CHECK(small[0] == -28 && small[1] == 28); /* 200 wraps to -56 */
 }
 
+/* Such an element is data, which one rank alone must not refuse. */
+TEST(a_scale_element_that_is_not_a_number_reaches_all, .ranks = {2})
+{
+    float x = 1;
+    OK(tutti_allreduce(me.world, &x, &x, 1, TUTTI_FLOAT32, TUTTI_SCALED_SUM,
+                       TUTTI_CALL(.scale_at = &(float){me.rank ? NAN : 2})));
+    CHECK(isnan(x));
+}
+
 TEST(the_reproducible_setting_gives_the_serial_sum, .ranks = {5}, .hosts = {"01011"},
      .on = SHM | UCX | TCP, .settings = "REPRODUCIBLE=Yes")
 {

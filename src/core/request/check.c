@@ -35,7 +35,7 @@ static tutti_status_t check_scale(tutti_args_t *args, const tutti_call_t *how)
                          "the op scaled_sum takes no float for the scale of the type %s; give one "
                          "of its elements as .scale_at",
                          type->name);
-    if (!type_is_integer(args->type) && isnan(args->scale.real))
+    else if (isnan(how->scale))
         return refuse("the scale is not a number");
     return TUTTI_OK;
 }

@@ -3,6 +3,7 @@
 
 #include <math.h>
 
+#include "core/request/launch/launch.h"
 #include "core/request/lifecycle.h"
 #include "core/request/message.h"
 #include "core/request/slots.h"
@@ -183,6 +184,24 @@ tutti_status_t tutti_request_free(tutti_request_t *request)
                       "tutti_request_free: %s is still in progress; wait for it, or abort its team",
                       request_describe(request).text);
     }
+    context_exit(context);
+    return status;
+}
+
+tutti_status_t tutti_team_flush(tutti_team_t *team, double seconds)
+{
+    SET_CALLER_ASIDE();
+    if (isnan(seconds) || seconds < 0)
+        return error_set(TUTTI_ERR_ARGUMENT, "tutti_team_flush: cannot wait for %g s", seconds);
+    tutti_status_t status = team_check_handle(team);
+    if (status != TUTTI_OK || (status = team_enter(team)) != TUTTI_OK)
+        return error_within("tutti_team_flush", status);
+    context_t *context = team->context;
+    context->references++; /* on_done may destroy the team */
+    team->references++;
+    status = launches_flush(team, seconds) ? team_report(team) : TUTTI_IN_PROGRESS;
+    team_release(team);
+    context->references--;
     context_exit(context);
     return status;
 }

@@ -93,6 +93,8 @@ bool launches_poll(context_t *context);
  * hear from the peers. So a team that has no others waits for those before it goes. NULL stands for
  * all teams. It releases the lock in between. */
 void launches_finish(context_t *context, tutti_team_t *team);
+/* The same with a limit, for a team to which the caller holds a reference. False if time is up. */
+bool launches_flush(tutti_team_t *team, double seconds);
 /* Adds what the device knows to the reason why the call waits. */
 void launch_explain(const tutti_request_t *request, char *text, size_t capacity);
 /* The service `list_transfers`. */

@@ -184,6 +184,15 @@ static tutti_team_t *find_finishing(const context_t *context, const tutti_team_t
     return NULL;
 }
 
+bool launches_flush(tutti_team_t *team, double seconds)
+{
+    context_t *context = team->context;
+    if (context->closed || !find_finishing(context, team))
+        return true;
+    progress_wait(context->progress, is_settled, NULL, team, isinf(seconds) ? INFINITY : -seconds);
+    return is_settled(team);
+}
+
 void launches_finish(context_t *context, tutti_team_t *only)
 {
     for (tutti_team_t *team; !context->closed && (team = find_finishing(context, only)) != NULL;) {
