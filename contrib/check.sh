@@ -87,9 +87,9 @@ make_variables() {
 tidy_c() {
     local flags unbuilt='^$'
     command -v nvcc >/dev/null || unbuilt='cuda\|nccl\|drop_in'
-    flags=$(make_variables TEST_CPPFLAGS DROP_IN_TEST_CPPFLAGS UCX_CPPFLAGS CUDA_CPPFLAGS PMIX_CPPFLAGS UCC_CPPFLAGS)
+    flags=$(make_variables TEST_CPPFLAGS NCCL_CPPFLAGS UCX_CPPFLAGS CUDA_CPPFLAGS PMIX_CPPFLAGS UCC_CPPFLAGS)
     # shellcheck disable=SC2086 # a list of flags
-    sources '\.c' | grep -v "$unbuilt\|$python_c\|$mpi_c" | tidy_each -I"$work/main" -Itest/unit $flags
+    sources '\.c' | grep -v "$unbuilt\|$python_c\|$mpi_c" | tidy_each -I"$work/main" -Itest/unit -DSTAND_IN_NCCL='""' $flags
 }
 
 # tidy_mpi_c ABI: handles are pointers in one ABI and integers in another, so the findings differ.

@@ -237,7 +237,7 @@ static void run_processes(rank_t *ranks)
         pid_t child = fork();
         need(child >= 0, "no process starts");
         if (child == 0) {
-            prctl(PR_SET_PDEATHSIG, SIGKILL);
+            need(prctl(PR_SET_PDEATHSIG, SIGKILL) == 0, "a rank could outlive the others");
             be_rank(&ranks[rank]);
             exit(EXIT_SUCCESS);
         }

@@ -38,7 +38,8 @@ typedef struct {
     size_t bytes; /* in `count` elements */
     tutti_op_t op;
     scalar_t scalar;
-    size_t number; /* within its group */
+    size_t number;  /* within its group */
+    uintptr_t part; /* the same for those that one thread enqueues; see launch.c */
 } call_t;
 
 static inline bool call_is_message(const call_t *call)

@@ -58,8 +58,7 @@ bool comm_move(ncclComm_t comm, unsigned from, comm_state_t to)
 ncclResult_t comm_check(const char *function, ncclComm_t comm, unsigned states)
 {
     static const char *const explanations[] = {
-        [COMM_MAKING] = "is still being made; end the group that makes it, and if it does not "
-                        "block, wait until ncclCommGetAsyncError gives ncclSuccess",
+        [COMM_MAKING] = "is still being made; end its group, or poll ncclCommGetAsyncError",
         [COMM_STILLBORN] = "could not be made; ncclCommGetAsyncError tells why",
         [COMM_FINALIZED] = "has been finalized",
         [COMM_REVOKED] = "has been revoked"};

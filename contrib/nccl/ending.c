@@ -14,6 +14,8 @@
 /* Many programs end with ncclCommAbort. Tutti notices the end of their last call well within this,
  * and the peers, which may still be finishing that call, then see no failure. */
 #define GRACE_SECONDS 0.1
+/* A send or a root's broadcast can be done on the GPU before the peer has even made its call. */
+#define LATE_PEER_SECONDS 10.0
 /* How long an abort waits to leave the job, which a stopped peer can hold up. */
 #define LEAVING_SECONDS 2.0
 
@@ -127,14 +129,17 @@ NCCL_FUNCTION(ncclResult_t, CommDestroy, ncclComm_t comm)
 
 /* ---- At once, in a group too, since neither waits for another rank ---- */
 
-/* `replays_too` is for a team that stays, and so goes on serving its graphs. */
-static ncclResult_t stop_calls(const char *function, ncclComm_t comm, bool replays_too)
+/* A team that `stays` would go on serving its graphs. */
+static ncclResult_t stop_calls(const char *function, ncclComm_t comm, bool stays)
 {
     ncclResult_t result = comm_enter(function, comm, WITH_TEAM);
     if (result != ncclSuccess)
         return result;
+    bool is_idle = await_users(comm, 1, GRACE_SECONDS);
     failure_expect(comm);
-    if (!await_users(comm, 1, GRACE_SECONDS) || (replays_too && comm->has_graphs))
+    if (!is_idle && !stays && tutti_team_flush(comm->team, LATE_PEER_SECONDS) == TUTTI_OK)
+        is_idle = await_users(comm, 1, GRACE_SECONDS);
+    if (!is_idle || (stays && comm->has_graphs))
         tutti_team_abort(comm->team, function);
     comm_leave(comm);
     return ncclSuccess;

@@ -1,5 +1,6 @@
 #include "failures.h"
 
+#include <math.h>
 #include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -19,14 +20,20 @@ static pid_t watched_process;
 
 /* With comms_lock. */
 static bool has_watchdog, is_exiting;
-static double last_heard_at = -2 * MOMENT_SECONDS;
+static double remote_error_heard_at = -INFINITY;
 
 /* ---- With comms_lock ---- */
 
+static void forget(ncclComm_t comm)
+{
+    free(comm->failure.message);
+    comm->failure = (failure_t){ncclSuccess};
+}
+
 static void record(ncclComm_t comm, ncclResult_t result, const char *message)
 {
-    if (comm->failure.result != ncclSuccess)
-        return;
+    if (comm->failure.is_refusal)
+        forget(comm);
     comm->failure.result = result;
     comm->failure.message = strdup(message);
     comm->failure.noticed_at = seconds_now();
@@ -34,7 +41,8 @@ static void record(ncclComm_t comm, ncclResult_t result, const char *message)
 
 static bool has_failed(ncclComm_t comm)
 {
-    if (comm->failure.result == ncclSuccess && comm_is(comm, WITH_TEAM)) {
+    if ((comm->failure.result == ncclSuccess || comm->failure.is_refusal) &&
+        comm_is(comm, WITH_TEAM)) {
         tutti_status_t status = tutti_team_status(comm->team);
         if (status != TUTTI_OK)
             record(comm, error_result_of(status), tutti_team_error(comm->team));
@@ -62,8 +70,8 @@ static void print_once(ncclComm_t comm)
 
 static void hear(ncclComm_t comm)
 {
-    if (!comm->failure.is_heard)
-        last_heard_at = seconds_now();
+    if (!comm->failure.is_heard && comm->failure.result == ncclRemoteError)
+        remote_error_heard_at = seconds_now();
     comm->failure.is_heard = true;
 }
 
@@ -87,8 +95,12 @@ static void end_process_if_unheard(ncclComm_t comm)
     if (comm->failure.is_heard)
         return;
     print_once(comm);
-    if (!exits_on_failure || last_heard_at > comm->failure.noticed_at - 2 * MOMENT_SECONDS)
+    if (!exits_on_failure ||
+        (comm->failure.result == ncclRemoteError &&
+         remote_error_heard_at > comm->failure.noticed_at - 2 * MOMENT_SECONDS))
         return;
+    if (ftrylockfile(stdout) == 0)
+        fflush(stdout);
     fputs(
         "[tutti] Nobody has asked ncclCommGetAsyncError about this, and the GPU would go on with "
         "bad data, so the process ends. NCCL_TUTTI_ON_FAILURE=return leaves that to the program.\n",
@@ -191,9 +203,20 @@ void failure_keep(ncclComm_t comm, ncclResult_t result)
     error_read(&error);
     pthread_mutex_lock(&comms_lock);
     if (comm_is(comm, WITH_HANDLE)) {
-        record(comm, result, error.text);
+        if (!has_failed(comm)) {
+            record(comm, result, error.text);
+            comm->failure.is_refusal = comm_is(comm, WITH_TEAM);
+        }
         comm->failure.noticed_at -= MOMENT_SECONDS; /* there is no reason to keep it back */
     }
+    pthread_mutex_unlock(&comms_lock);
+}
+
+void failure_drop_refusal(ncclComm_t comm)
+{
+    pthread_mutex_lock(&comms_lock);
+    if (comm->failure.is_refusal && comm->failure.is_heard)
+        forget(comm);
     pthread_mutex_unlock(&comms_lock);
 }
 
@@ -214,9 +237,15 @@ void failure_settle(ncclComm_t comm)
     pthread_mutex_unlock(&comms_lock);
 }
 
+/* It may have learnt of a lost rank in another way. But only Tutti knows of calls that differed. */
 void failure_expect(ncclComm_t comm)
 {
     pthread_mutex_lock(&comms_lock);
+    if (!is_exiting && comm->has_bad_data && has_failed(comm)) {
+        if (comm->failure.result != ncclRemoteError)
+            end_process_if_unheard(comm);
+        print_once(comm);
+    }
     if (has_failed(comm))
         hear(comm);
     comm->failure.is_heard = comm->failure.is_printed = true;

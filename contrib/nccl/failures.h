@@ -23,12 +23,15 @@ void failure_note_graph(ncclComm_t comm);
 ncclResult_t failure_from_tutti(const char *function, ncclComm_t comm, tutti_status_t status);
 /* Keeps the last error for ncclCommGetAsyncError, since no caller is waiting for it. */
 void failure_keep(ncclComm_t comm, ncclResult_t result);
+/* Before more runs in the background: an error that has left the team usable, and that the program
+ * has heard of, is over. */
+void failure_drop_refusal(ncclComm_t comm);
 
 /* Once its calls have ended: returns the failure if they have left bad data. */
 ncclResult_t failure_of_calls(ncclComm_t comm);
 /* The same before it is destroyed, after which nobody could ask. It may end the process. */
 void failure_settle(ncclComm_t comm);
-/* The program is giving up the calls in flight. */
+/* The program is giving up the calls in flight. Earlier ones may still end the process. */
 void failure_expect(ncclComm_t comm);
 
 #endif

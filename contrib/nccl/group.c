@@ -39,6 +39,8 @@ static void count_backlog(const chore_t *chore, int change)
         chore->child->backlog += change;
     if (chore->comm)
         chore->comm->backlog += change;
+    if (chore->comm && change > 0)
+        failure_drop_refusal(chore->comm);
 }
 
 static ncclResult_t finish_chore(chore_t *chore, bool is_cancelled)
@@ -145,7 +147,8 @@ static ncclResult_t run_in_background(group_t *group)
     *copy = *group;
     copy->is_in_background = true;
     for (size_t i = 0; i < group->count; i++)
-        group->calls[i].comm->backlog++;
+        if (group->calls[i].comm->backlog++ == 0)
+            failure_drop_refusal(group->calls[i].comm);
     for (chore_t *chore = group->chores; chore; chore = chore->next) {
         chore->is_in_background = true;
         count_backlog(chore, 1);

@@ -1,10 +1,12 @@
-/* The calls of one rank of one job are a *part*. Enqueuing may wait for the peers, and those may be
- * other parts of the same group, so each part has a thread of its own. Within a part the
- * collectives go first, as in NCCL, and then all messages as one batch.
+/* A group within one job is one *part*. In any other, the thread may be driving several ranks, and
+ * each communicator's calls are a part. Enqueuing may wait for the peers, and those may be other
+ * parts of the same group, so each part has a thread of its own. Within a part the collectives go
+ * first, as in NCCL, and then all messages as one batch.
  *
  * A part's work on a stream waits for other parts, so two must not share a stream. Nor can another
- * thread reach cudaStreamPerThread. Such a part takes a *detour*: it runs on a side stream, which
- * the caller forks from the part's own streams and joins to them again. */
+ * thread reach cudaStreamPerThread. And in NCCL, each of a group's streams waits for the calls on
+ * all. Such a part takes a *detour*: it runs on a side stream, which the caller forks from the
+ * part's own streams and joins to them again. */
 #include "launch.h"
 
 #include <stdlib.h>
@@ -74,18 +76,9 @@ static bool share_a_stream(const part_t *one, const part_t *other)
     return shares;
 }
 
-static bool sends_to_itself(const part_t *part)
-{
-    for (const call_t *call = part->calls; call < part->end; call++)
-        if (call->kind == CALL_SEND && call->root == call->comm->rank)
-            return true;
-    return false;
-}
-
 static bool needs_detour(const part_t *parts, size_t count, const part_t *part)
 {
-    bool needs = (part > parts && has_stream(part, CU_STREAM_PER_THREAD)) ||
-                 (part->stream_count > 1 && sends_to_itself(part));
+    bool needs = part->stream_count > 1 || (part > parts && has_stream(part, CU_STREAM_PER_THREAD));
     for (const part_t *other = parts; !needs && other < parts + count; other++)
         needs = other != part && share_a_stream(part, other);
     return needs;
@@ -151,8 +144,8 @@ static int compare_calls(const void *left, const void *right)
 {
     const call_t *a = left;
     const call_t *b = right;
-    if (a->comm->job != b->comm->job)
-        return (uintptr_t)a->comm->job < (uintptr_t)b->comm->job ? -1 : 1;
+    if (a->part != b->part)
+        return a->part < b->part ? -1 : 1;
     if (call_is_message(a) != call_is_message(b))
         return call_is_message(a) ? 1 : -1;
     return a->number < b->number ? -1 : 1;
@@ -161,10 +154,15 @@ static int compare_calls(const void *left, const void *right)
 /* There is room for a part and a stream for each call. Returns the number of parts. */
 static size_t divide(call_t *calls, size_t count, part_t *parts, CUstream *streams)
 {
-    part_t *part = NULL;
+    bool spans_jobs = false;
+    for (const call_t *call = calls; call < calls + count; call++)
+        spans_jobs |= call->comm->job != calls->comm->job;
+    for (call_t *call = calls; call < calls + count; call++)
+        call->part = spans_jobs ? (uintptr_t)call->comm : 0;
     qsort(calls, count, sizeof(*calls), compare_calls);
+    part_t *part = NULL;
     for (call_t *call = calls; call < calls + count; call++) {
-        if (!part || call->comm->job != part->comm->job) {
+        if (!part || call->part != part->calls->part) {
             part = part ? part + 1 : parts;
             *part =
                 (part_t){.calls = call, .comm = call->comm, .streams = streams + (call - calls)};
@@ -200,7 +198,7 @@ ncclResult_t launch_calls(call_t *calls, size_t count)
 {
     if (count == 1)
         return enqueue_part(&(part_t){calls, calls + 1, calls->comm, .is_alone = true});
-    part_t *parts = malloc(count * (sizeof(part_t) + sizeof(CUstream)));
+    part_t *parts = calloc(count, sizeof(part_t) + sizeof(CUstream));
     if (!parts)
         return error_no_memory("ncclGroupEnd");
     ncclResult_t result =

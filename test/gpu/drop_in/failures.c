@@ -100,6 +100,51 @@ DROP_IN_TEST(an_abort_after_the_last_call_fails_no_peer, .ranks = {2}, .on = ALL
     CHECK(!strstr(own_stderr(), "[tutti"));
 }
 
+/* Between processes on one GPU, a send is not done before its receive. */
+DROP_IN_TEST(an_abort_spares_a_peer_that_is_late_for_a_finished_send, .ranks = {2},
+             .on = THREADS | TCP)
+{
+    local_rank_t local = make_used_world();
+    for (int round = 0; round < 2; round++) {
+        CUDA(cudaMemsetAsync(local.src, round + 1, 4, local.stream));
+        if (me.rank == 1)
+            nap(0.6 * round);
+        NCCL(me.rank == 0 ? ncclSend(local.src, 4, ncclUint8, 1, local.comm, local.stream)
+                          : ncclRecv(local.dst, 4, ncclUint8, 0, local.comm, local.stream));
+        synchronise_rank(&local);
+    }
+    if (me.rank == 1)
+        NCCL(ncclCommFinalize(local.comm));
+    NCCL(ncclCommAbort(local.comm));
+    meet();
+    if (me.rank == 1)
+        expect_bytes(local.dst, 4, 2);
+}
+
+DROP_IN_TEST(a_refusal_in_the_background_passes_and_hides_no_failure, .ranks = {2}, .seeds = 2)
+{
+    local_rank_t local = make_world();
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = 0;
+    NCCL(ncclCommSplit(local.comm, 0, 0, &local.comm, &config));
+    if (me.rank == 0) {
+        ncclAllReduce(NULL, local.dst, 1, ncclInt32, ncclSum, local.comm, local.stream);
+        REFUSES(settle(local.comm), ncclInvalidArgument, "src is NULL");
+    }
+    if (me.seed == 0) {
+        trial_fill(&local, SMALL_SUM);
+        trial_call(&local, SMALL_SUM);
+        NCCL(settle(local.comm));
+        trial_check(&local, SMALL_SUM);
+    }
+    meet();
+    if (me.rank == 1)
+        die(SIGKILL);
+    for (double start = clock_seconds(); settle(local.comm) != ncclRemoteError; nap(0.01))
+        AT_MOST(clock_seconds() - start, 30);
+    SAYS(ncclGetLastError(local.comm), "rank 1");
+}
+
 DROP_IN_TEST(a_revoked_communicator_can_be_split, .ranks = {2}, .on = SHM | THREADS)
 {
     local_rank_t local = make_used_world();
@@ -133,23 +178,33 @@ static int exit_status_of(void (*body)(void))
     return WEXITSTATUS(how);
 }
 
-/* It goes on working, exits, or destroys the communicator. */
+/* It goes on working, exits, destroys the communicator, or aborts it. With the last seed it goes on
+ * too, and has just handled another communicator's mismatch. */
 static void ignore_mismatch(void)
 {
     local_rank_t local = make_used_world();
+    if (me.seed == 4) {
+        ncclComm_t other;
+        NCCL(ncclCommSplit(local.comm, 0, 0, &other, NULL));
+        local_rank_t failing = with_comm(local, other);
+        trial_call(&failing, &(trial_t){ALLREDUCE, ncclInt32, .count = 1 + (size_t)me.rank});
+        REFUSES(await_error(other), ncclInvalidUsage, "different calls");
+        synchronise_rank(&local);
+        meet();
+    }
     /* Or a call could be refused, which tells the program. */
     delay_stream(local.stream);
     enqueue_mismatch(&local);
     synchronise_rank(&local);
-    if (me.seed == 0)
+    if (me.seed == 0 || me.seed == 4)
         nap(2.5);
-    if (me.seed == 2)
-        ncclCommDestroy(local.comm);
+    if (me.seed == 2 || me.seed == 3)
+        (me.seed == 2 ? ncclCommDestroy : ncclCommAbort)(local.comm);
     if (me.seed != 1)
         _exit(0);
 }
 
-DROP_IN_TEST(bad_data_that_nobody_asks_about_ends_the_process, .ranks = {2}, .seeds = 3)
+DROP_IN_TEST(bad_data_that_nobody_asks_about_ends_the_process, .ranks = {2}, .seeds = 5)
 {
     CHECK(exit_status_of(ignore_mismatch) == 1);
     SAYS(own_stderr(), "allreduce(5 x int32", "allreduce(6 x int32", "the process ends",
@@ -171,7 +226,7 @@ static void outlive_peer(void)
     if (me.seed == 1) {
         CUDA(cudaStreamBeginCapture(local.stream, cudaStreamCaptureModeGlobal));
         NCCL(trial_call(&local, SMALL_SUM));
-        end_graph(local.stream);
+        finish_capture(local.stream);
     }
     nap(0.1);
     meet();

@@ -137,6 +137,38 @@ DROP_IN_TEST(it_splits_each_twice_in_one_group, ONE_THREAD)
     destroy_all(locals, 4);
 }
 
+/* On one GPU the pairs all find their place in the first two ranks' jobs. */
+DROP_IN_TEST(its_ranks_may_call_on_rows_and_columns_in_one_group, ONE_THREAD)
+{
+    local_rank_t locals[4];
+    ncclComm_t lines[4][2]; /* two rows and two columns */
+    make_all(locals, 4);
+    for (int line = 0; line < 4; line++) {
+        int first = line < 2 ? 2 * line : line - 2;
+        int devices[] = {locals[first].device, locals[first + (line < 2 ? 1 : 2)].device};
+        NCCL(ncclCommInitAll(lines[line], 2, devices));
+    }
+    NCCL(ncclGroupStart());
+    for (int rank = 0; rank < 4; rank++) {
+        const local_rank_t *local = &locals[rank];
+        CUDA(cudaSetDevice(local->device));
+        CUDA(cudaMemsetAsync(local->src, 1 << rank, 1, local->stream));
+        NCCL(ncclAllReduce(local->src, local->dst, 1, ncclUint8, ncclSum, lines[rank / 2][rank % 2],
+                           local->stream));
+        NCCL(ncclAllReduce(local->src, local->dst + 16, 1, ncclUint8, ncclSum,
+                           lines[2 + rank % 2][rank / 2], local->stream));
+    }
+    NCCL(ncclGroupEnd());
+    for (int rank = 0; rank < 4; rank++) {
+        synchronise_rank(&locals[rank]);
+        expect_bytes(locals[rank].dst, 1, 3 << rank / 2 * 2);
+        expect_bytes(locals[rank].dst + 16, 1, 5 << rank % 2);
+    }
+    for (int i = 0; i < 8; i++)
+        NCCL(ncclCommDestroy(lines[i / 2][i % 2]));
+    destroy_all(locals, 4);
+}
+
 /* The other rank's first call waits for it, within this same group. */
 DROP_IN_TEST(a_call_that_is_refused_for_one_of_its_ranks_holds_up_no_other, ONE_THREAD)
 {
@@ -206,6 +238,26 @@ DROP_IN_TEST(a_nested_group_mixes_collectives_and_messages, .ranks = {2}, .on = 
     trial_check(&local, SMALL_SUM);
     meet();
     expect_bytes(message, 100, 3);
+    NCCL(ncclCommDestroy(local.comm));
+}
+
+DROP_IN_TEST(each_stream_of_a_group_waits_for_all_its_calls, .ranks = {2}, .on = SHM | THREADS)
+{
+    local_rank_t local = make_world();
+    cudaStream_t other;
+    CUDA(cudaStreamCreateWithFlags(&other, cudaStreamNonBlocking));
+    trial_run(&local, 1, SMALL_SUM);
+    meet();
+    delay_stream(other);
+    CUDA(cudaMemsetAsync(local.src, 4, 100, other));
+    NCCL(ncclGroupStart());
+    NCCL(ncclBcast(local.dst + MIB, 1, ncclUint8, 0, local.comm, local.stream));
+    NCCL(ncclAllReduce(local.src, local.dst, 100, ncclUint8, ncclSum, local.comm, other));
+    NCCL(ncclGroupEnd());
+    char sum = 0;
+    CUDA(cudaMemcpyAsync(&sum, local.dst, 1, cudaMemcpyDefault, local.stream));
+    synchronise_rank(&local);
+    CHECK(sum == 8);
     NCCL(ncclCommDestroy(local.comm));
 }
 

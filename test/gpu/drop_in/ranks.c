@@ -95,15 +95,3 @@ void synchronise_rank(const local_rank_t *local)
     CUDA(cudaSetDevice(local->device));
     CUDA(cudaStreamSynchronize(local->stream));
 }
-
-cudaGraphExec_t end_graph(cudaStream_t stream)
-{
-    cudaGraph_t graph;
-    cudaGraphExec_t executable;
-    CUDA(cudaStreamEndCapture(stream, &graph));
-    CUDA(cudaGraphInstantiateWithFlags(&executable, graph, 0));
-    CUDA(cudaGraphDestroy(graph));
-    CUDA(cudaGraphUpload(executable, stream));
-    CUDA(cudaStreamSynchronize(stream));
-    return executable;
-}

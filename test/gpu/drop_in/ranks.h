@@ -4,7 +4,7 @@
 
 #include <nccl.h>
 
-#include "../gpu.h"
+#include "../kernels.h"
 
 #define NCCL(call) check_result(__FILE__, __LINE__, call, ncclSuccess, NULL)
 /* The call returns `result`, and ncclGetLastError has each of the texts that follow. */
@@ -85,8 +85,5 @@ ncclResult_t trial_call(const local_rank_t *local, const trial_t *trial);
 void trial_check(const local_rank_t *local, const trial_t *trial);
 /* All three, for ranks that this thread drives. Several go in one group. */
 void trial_run(const local_rank_t *locals, int count, const trial_t *trial);
-
-/* Ends the capture, and uploads the graph. */
-cudaGraphExec_t end_graph(cudaStream_t stream);
 
 #endif
