@@ -160,13 +160,12 @@ static size_t divide(call_t *calls, size_t count, part_t *parts, CUstream *strea
     for (call_t *call = calls; call < calls + count; call++)
         call->part = spans_jobs ? (uintptr_t)call->comm : 0;
     qsort(calls, count, sizeof(*calls), compare_calls);
-    part_t *part = NULL;
+    part_t *part = parts;
+    *part = (part_t){.calls = calls, .comm = calls->comm, .streams = streams};
     for (call_t *call = calls; call < calls + count; call++) {
-        if (!part || call->part != part->calls->part) {
-            part = part ? part + 1 : parts;
-            *part =
+        if (call->part != part->calls->part)
+            *++part =
                 (part_t){.calls = call, .comm = call->comm, .streams = streams + (call - calls)};
-        }
         part->end = call + 1;
         CUstream stream = call->stream == CU_STREAM_LEGACY ? NULL : call->stream;
         if (!has_stream(part, stream))

@@ -193,8 +193,8 @@ DROP_IN_TEST(messages_of_two_communicators_advance_together, .ranks = {3}, .on =
     enum { BYTES = 1 << 20 };
     prepare_process();
     local_rank_t local = me.seed ? make_world() : equip(NULL, 0);
-    ncclComm_t to_next;
-    ncclComm_t from_previous;
+    ncclComm_t to_next = NULL;
+    ncclComm_t from_previous = NULL;
     NCCL(ncclGroupStart());
     for (int sender = 0; sender < me.size; sender++) {
         ncclUniqueId id = share_id();
