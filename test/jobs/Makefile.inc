@@ -15,6 +15,7 @@ test_run_jobs_SOURCES += \
     test/jobs/large_calls.c \
     test/jobs/large_hosts.c \
     test/jobs/limits.c \
+    test/jobs/link.c \
     test/jobs/meeting.c \
     test/jobs/mismatches.c \
     test/jobs/networks.h \
@@ -24,11 +25,13 @@ test_run_jobs_SOURCES += \
     test/jobs/parents.c \
     test/jobs/rails.c \
     test/jobs/random.c \
+    test/jobs/real_networks.c \
     test/jobs/records.c \
     test/jobs/rendezvous.c \
     test/jobs/requests.c \
     test/jobs/results.c \
     test/jobs/sandboxes.c \
+    test/jobs/scale.c \
     test/jobs/shared_memory.c \
     test/jobs/shortages.c \
     test/jobs/shrink.c \
