@@ -4,11 +4,10 @@
 
 static size_t free_device_bytes(void)
 {
-    size_t free_bytes;
     meet();
-    CUDA(cudaMemGetInfo(&free_bytes, &(size_t){0}));
+    size_t bytes = free_bytes();
     meet();
-    return free_bytes;
+    return bytes;
 }
 
 static void sum_ones(tutti_team_t *team, const void *ones, void *sums, size_t bytes)

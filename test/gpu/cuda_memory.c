@@ -34,13 +34,6 @@ static uint64_t id_at(const void *address)
     return type ? id + 1 : 0;
 }
 
-static size_t free_bytes(void)
-{
-    size_t bytes;
-    CUDA(cudaMemGetInfo(&bytes, &(size_t){0}));
-    return bytes;
-}
-
 static void sum(tutti_team_t *team, void *buffer, size_t bytes)
 {
     OK(tutti_allreduce(team, buffer, buffer, bytes, TUTTI_UINT8, TUTTI_SUM, NULL));

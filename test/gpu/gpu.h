@@ -134,4 +134,11 @@ static inline void expect_bytes(const void *buffer, size_t bytes, int value)
     free(copy);
 }
 
+static inline size_t free_bytes(void)
+{
+    size_t bytes;
+    CUDA(cudaMemGetInfo(&bytes, &(size_t){0}));
+    return bytes;
+}
+
 #endif

@@ -176,8 +176,7 @@ static costs_t measure(void)
 {
     nap(0.2);
     meet();
-    costs_t costs = {process_figure("Threads"), open_descriptors(), memory_in_use(), 0};
-    CUDA(cudaMemGetInfo(&costs.free_on_device, &(size_t){0}));
+    costs_t costs = {process_figure("Threads"), open_descriptors(), memory_in_use(), free_bytes()};
     meet();
     return costs;
 }
