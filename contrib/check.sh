@@ -89,7 +89,7 @@ tidy_c() {
     command -v nvcc >/dev/null || unbuilt='cuda\|nccl\|drop_in'
     flags=$(make_variables TEST_CPPFLAGS NCCL_CPPFLAGS UCX_CPPFLAGS CUDA_CPPFLAGS PMIX_CPPFLAGS UCC_CPPFLAGS)
     # shellcheck disable=SC2086 # a list of flags
-    sources '\.c' | grep -v "$unbuilt\|$python_c\|$mpi_c" | tidy_each -I"$work/main" -Itest/unit -DSTAND_IN_NCCL='""' $flags
+    sources '\.c' | grep -v "$unbuilt\|$python_c\|$mpi_c" | tidy_each -I"$work/main" -Icontrib -Itest/unit -DSTAND_IN_NCCL='""' $flags
 }
 
 # tidy_mpi_c ABI: handles are pointers in one ABI and integers in another, so the findings differ.
@@ -97,7 +97,7 @@ tidy_mpi_c() {
     local flags
     flags=$(make_variables "MPI_$1_CPPFLAGS")
     # shellcheck disable=SC2086 # a list of flags
-    sources '\.c' | grep "$mpi_c" | tidy_each -D_GNU_SOURCE -Isrc/api -Icontrib/mpi $flags
+    sources '\.c' | grep "$mpi_c" | tidy_each -D_GNU_SOURCE -Isrc/api -Icontrib -Icontrib/mpi $flags
 }
 
 tidy_python_c() {

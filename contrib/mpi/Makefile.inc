@@ -5,8 +5,8 @@ mpi_LTLIBRARIES =
 
 if WITH_MPI
 mpi_LTLIBRARIES += mpi/libtutti-mpi.la
-mpi_libtutti_mpi_la_SOURCES = contrib/mpi/functions.def contrib/mpi/preload.c
-mpi_libtutti_mpi_la_CPPFLAGS = -D_GNU_SOURCE
+mpi_libtutti_mpi_la_SOURCES = contrib/marker.h contrib/mpi/functions.def contrib/mpi/preload.c
+mpi_libtutti_mpi_la_CPPFLAGS = -D_GNU_SOURCE -I$(srcdir)/contrib
 mpi_libtutti_mpi_la_LDFLAGS = $(PLUGIN_FLAGS)
 endif
 

@@ -5,7 +5,6 @@
  * It has the PMPI_ names too. Fortran bindings call those, and so does a profiler, which therefore
  * sees each call before Tutti serves it. */
 #include <dlfcn.h>
-#include <fcntl.h>
 #include <limits.h>
 #include <link.h>
 #include <pthread.h>
@@ -16,6 +15,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#include "marker.h"
 
 /* Every MPI has it, and this library does not. */
 #define WITNESS "PMPI_Comm_rank"
@@ -82,24 +83,12 @@ static void open_layer(const char *abi, const char *mpi_path)
                  mpi_path, dlerror());
 }
 
-/* This tells `tutti mpirun` that the ranks will speak for themselves. */
-static void leave_mark(void)
-{
-    const char *path = getenv("MPI_TUTTI_MARKER");
-    int fd = path ? open(path, O_WRONLY | O_APPEND | O_NOFOLLOW | O_CLOEXEC) : -1;
-    if (fd < 0)
-        return;
-    if (write(fd, "+", 1) < 0)
-        perror("[tutti] warning: cannot write to MPI_TUTTI_MARKER");
-    close(fd);
-}
-
 static void find_mpi(void)
 {
     Dl_info found = {.dli_fname = ""};
     void *witness = find_witness();
     mpi_process = getpid();
-    leave_mark();
+    marker_leave("MPI_TUTTI_MARKER");
     if (witness && dladdr(witness, &found))
         mpi = dlopen(found.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_GLOBAL);
     const char *abi = mpi ? abi_of(found.dli_fname) : NULL;

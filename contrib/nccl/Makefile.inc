@@ -3,6 +3,7 @@ if WITH_NCCL_DROP_IN
 nccldir = $(libdir)/tutti/nccl
 nccl_LTLIBRARIES = nccl/libnccl.la
 nccl_libnccl_la_SOURCES = \
+    contrib/marker.h \
     contrib/nccl/call.c \
     contrib/nccl/call.h \
     contrib/nccl/collectives.c \
@@ -36,7 +37,8 @@ nccl_libnccl_la_SOURCES = \
     contrib/nccl/unsupported.h \
     contrib/nccl/workers.c \
     contrib/nccl/workers.h
-nccl_libnccl_la_CPPFLAGS = -D_GNU_SOURCE -I$(srcdir)/src/api $(NCCL_CPPFLAGS) $(CUDA_CPPFLAGS)
+nccl_libnccl_la_CPPFLAGS = -D_GNU_SOURCE -I$(srcdir)/src/api -I$(srcdir)/contrib \
+    $(NCCL_CPPFLAGS) $(CUDA_CPPFLAGS)
 nccl_libnccl_la_CFLAGS = $(AM_CFLAGS) -fvisibility=hidden
 nccl_libnccl_la_LIBADD = lib/libtutti.la -lm
 # It has threads and exit handlers, so it is never unloaded.

@@ -1,12 +1,13 @@
 #include "report.h"
 
-#include <fcntl.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+#include "marker.h"
 
 static atomic_ullong by_tutti, by_nccl;
 static atomic_bool counts, speaks;
@@ -31,18 +32,6 @@ static void print_counts(void)
                 (unsigned long long)by_tutti, (unsigned long long)by_nccl);
 }
 
-/* This tells `tutti nccl` that the program has reached the drop-in. */
-static void leave_mark(void)
-{
-    const char *path = getenv("NCCL_TUTTI_MARKER");
-    int fd = path ? open(path, O_WRONLY | O_APPEND | O_NOFOLLOW | O_CLOEXEC) : -1;
-    if (fd < 0)
-        return;
-    if (write(fd, "+", 1) < 0)
-        perror("[tutti] warning: cannot write to NCCL_TUTTI_MARKER");
-    close(fd);
-}
-
 void report_note_communicator(const settings_t *settings, int rank, int size)
 {
     if (!settings->reports)
@@ -51,7 +40,7 @@ void report_note_communicator(const settings_t *settings, int rank, int size)
     if (!process) {
         process = getpid();
         counts = true;
-        leave_mark();
+        marker_leave("NCCL_TUTTI_MARKER");
         atexit(print_counts);
     }
     if (size >= largest_size)
