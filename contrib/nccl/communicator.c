@@ -33,11 +33,16 @@ ncclComm_t comm_new(device_t device, bool blocks)
     return comm;
 }
 
+void comm_forget_failure(ncclComm_t comm)
+{
+    free(comm->failure.message);
+    comm->failure = (failure_t){ncclSuccess};
+}
+
 void comm_recycle(ncclComm_t comm)
 {
     comm->state = COMM_UNUSED;
-    free(comm->failure.message);
-    comm->failure = (failure_t){ncclSuccess};
+    comm_forget_failure(comm);
     TAILQ_REMOVE(&comms, comm, link);
     TAILQ_INSERT_TAIL(&unused, comm, link);
     unused_count++;

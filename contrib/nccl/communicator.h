@@ -74,6 +74,8 @@ extern pthread_mutex_t comms_lock;
 
 /* One that is MAKING, or NULL for lack of memory. */
 ncclComm_t comm_new(device_t device, bool blocks);
+/* With comms_lock. */
+void comm_forget_failure(ncclComm_t comm);
 /* With comms_lock. For one that is ENDING and has nothing left, or was never made. */
 void comm_recycle(ncclComm_t comm);
 

@@ -24,16 +24,10 @@ static double remote_error_heard_at = -INFINITY;
 
 /* ---- With comms_lock ---- */
 
-static void forget(ncclComm_t comm)
-{
-    free(comm->failure.message);
-    comm->failure = (failure_t){ncclSuccess};
-}
-
 static void record(ncclComm_t comm, ncclResult_t result, const char *message)
 {
     if (comm->failure.is_refusal)
-        forget(comm);
+        comm_forget_failure(comm);
     comm->failure.result = result;
     comm->failure.message = strdup(message);
     comm->failure.noticed_at = seconds_now();
@@ -50,9 +44,15 @@ static bool has_failed(ncclComm_t comm)
     return comm->failure.result != ncclSuccess;
 }
 
+/* By a call that has ended, or by a replay, of which nobody hears. */
+static bool has_left_bad_data(ncclComm_t comm)
+{
+    return (comm->has_bad_data || comm->has_graphs) && has_failed(comm);
+}
+
 static bool may_have_bad_data(ncclComm_t comm)
 {
-    return (comm->has_bad_data || comm->has_graphs || comm->users > 0) && has_failed(comm);
+    return has_left_bad_data(comm) || (comm->users > 0 && has_failed(comm));
 }
 
 static const char *message_of(ncclComm_t comm)
@@ -118,8 +118,7 @@ static void *keep_watch(void *unused)
         ncclComm_t comm;
         pthread_mutex_lock(&comms_lock);
         TAILQ_FOREACH (comm, &comms, link)
-            if (!is_exiting && comm_is(comm, WITH_TEAM) &&
-                (comm->has_bad_data || comm->has_graphs) && has_failed(comm) &&
+            if (!is_exiting && comm_is(comm, WITH_TEAM) && has_left_bad_data(comm) &&
                 seconds_now() > comm->failure.noticed_at + MOMENT_SECONDS)
                 end_process_if_unheard(comm);
         pthread_mutex_unlock(&comms_lock);
@@ -216,15 +215,14 @@ void failure_drop_refusal(ncclComm_t comm)
 {
     pthread_mutex_lock(&comms_lock);
     if (comm->failure.is_refusal && comm->failure.is_heard)
-        forget(comm);
+        comm_forget_failure(comm);
     pthread_mutex_unlock(&comms_lock);
 }
 
 ncclResult_t failure_of_calls(ncclComm_t comm)
 {
     pthread_mutex_lock(&comms_lock);
-    ncclResult_t result =
-        (comm->has_bad_data || comm->has_graphs) && has_failed(comm) ? tell(comm) : ncclSuccess;
+    ncclResult_t result = has_left_bad_data(comm) ? tell(comm) : ncclSuccess;
     pthread_mutex_unlock(&comms_lock);
     return result;
 }
@@ -232,7 +230,7 @@ ncclResult_t failure_of_calls(ncclComm_t comm)
 void failure_settle(ncclComm_t comm)
 {
     pthread_mutex_lock(&comms_lock);
-    if (!is_exiting && (comm->has_bad_data || comm->has_graphs) && has_failed(comm))
+    if (!is_exiting && has_left_bad_data(comm))
         end_process_if_unheard(comm);
     pthread_mutex_unlock(&comms_lock);
 }

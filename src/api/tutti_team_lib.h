@@ -88,7 +88,7 @@ typedef union tutti_scale {
     uint64_t whole; /* products wrap, so only the type's own bits count */
 } tutti_scale_t;
 
-/* A call's arguments, checked once and constant from then on. */
+/* A call's arguments, checked once and constant from then on, but for a scale that is fetched. */
 typedef struct tutti_args {
     tutti_collective_t collective;
     tutti_memory_t memory;

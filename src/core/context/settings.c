@@ -88,8 +88,7 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
                              .choices = "auto or always or never"},
     [SETTING_CUDA_CONNECT] = {"CUDA_CONNECT", VALUE_CHOICE, "eager",
                               "When a team sets up its arena and NCCL: `eager`, at its first CUDA "
-                              "collective, or `lazy`, "
-                              "at the first call that needs each.",
+                              "collective, or `lazy`, at the first call that needs each.",
                               .choices = "eager or lazy"},
     [SETTING_NCCL_LIBRARY] = {"NCCL_LIBRARY", VALUE_TEXT, "",
                               .help = "The file of the NCCL that Tutti is to use. If unset, the "

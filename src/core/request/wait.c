@@ -193,8 +193,8 @@ tutti_status_t tutti_team_flush(tutti_team_t *team, double seconds)
     SET_CALLER_ASIDE();
     if (isnan(seconds) || seconds < 0)
         return error_set(TUTTI_ERR_ARGUMENT, "tutti_team_flush: cannot wait for %g s", seconds);
-    tutti_status_t status = team_check_handle(team);
-    if (status != TUTTI_OK || (status = team_enter(team)) != TUTTI_OK)
+    tutti_status_t status = team_enter(team);
+    if (status != TUTTI_OK)
         return error_within("tutti_team_flush", status);
     context_t *context = team->context;
     context->references++; /* on_done may destroy the team */

@@ -139,11 +139,11 @@ unsigned arena_route(const tutti_args_t *args, const tutti_group_t *group, bool 
 
 /* As `ready` in tutti_launcher_t, given the full arena: connects that if the call needs it. */
 tutti_status_t arena_outgrow_starter(arena_t *arena, const tutti_task_t *task);
+/* After that, and before it for the team's next collective: the one on which the call runs. */
+arena_t *arena_for_call(arena_t *arena, const tutti_task_t *task);
 /* Once a peer has outgrown the starter, arena_serve does this rank's part. A call like the hundreds
  * before it must not wait for this rank's own. */
 void arena_follow_peers(arena_t *arena);
-/* After that, and before it for the team's next collective: the one on which the call runs. */
-arena_t *arena_for_call(arena_t *arena, const tutti_task_t *task);
 
 /* ---- launcher.c ---- */
 
