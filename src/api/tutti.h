@@ -85,6 +85,13 @@ enum {
     TUTTI_ENQUEUE = 1 << 1,
     /* Give the bits of ((x0 op x1) op x2) ... in rank order, whatever the count or layout. */
     TUTTI_REPRODUCIBLE = 1 << 2,
+    /* Give the bits of a balanced tree over the ranks: split them at the largest power of two below
+     * their number, reduce each side likewise, and combine the two; accumulate as
+     * TUTTI_REPRODUCIBLE does, and round once. So in float32 and float64 sums, 8 ranks give what 4
+     * give if each of those first adds its own pair. The setting is REPRODUCIBLE=tree, and either
+     * flag on a call wins over the setting. Both flags together are refused. Scans refuse this
+     * flag, and are serial under the setting. */
+    TUTTI_REPRODUCIBLE_TREE = 1 << 3,
     /* For a send or receive on host memory, with .request: its match may come much later, or never.
      * Its timeout counts from the first wait for it, and a test is no wait. Until then its peer may
      * leave. tutti_team_destroy ends it with TUTTI_ERR_ABORTED, without failing the team. */
@@ -96,6 +103,18 @@ enum {
      * call runs, after the stream's earlier work, and again at each replay of a graph. */
     TUTTI_SCALE_ON_DEVICE = 1 << 6
 };
+
+/* What the floats of a sum or average may travel as between hosts. Sums are still made in float32,
+ * and all ranks get the same bits. It is for an allreduce, reduce or reduce_scatter(v) of float32,
+ * bfloat16 or float16 without a reproducible order. Other calls refuse it, and are left alone by
+ * the team's setting. docs/api.md has the bound on the error. */
+typedef enum tutti_compression {
+    TUTTI_COMPRESS_DEFAULT, /* the team's COMPRESSION setting, which is "none" unless set */
+    TUTTI_COMPRESS_NONE,
+    TUTTI_COMPRESS_BFLOAT16,
+    TUTTI_COMPRESS_INT8, /* blocks of 32, each with a scale */
+    TUTTI_COMPRESS_MXFP8
+} tutti_compression_t;
 
 /* An associative operation of your own. Of Tutti, it may call only tutti_team_abort. */
 typedef struct tutti_reducer {
@@ -148,6 +167,7 @@ typedef struct tutti_call {
     /* A collective or message that is accepted stores the name of the team library that is chosen
      * for it here, before it returns. The text lasts as long as the team. */
     const char **library;
+    tutti_compression_t compression; /* the same on all ranks */
 } tutti_call_t;
 
 /* Printable text with an address and a secret: whoever holds it can join. */
@@ -250,8 +270,9 @@ tutti_status_t tutti_team_destroy(tutti_team_t *team);
  * and else the team's status. */
 tutti_status_t tutti_team_flush(tutti_team_t *team, double seconds);
 
-/* Sets "NAME", "DESCRIPTION", "TIMEOUT" or "CUDA_STREAM_PRIORITY" on this rank. Teams made from
- * this one afterwards inherit the last two. */
+/* Sets "NAME", "DESCRIPTION", "TIMEOUT", "CUDA_STREAM_PRIORITY", "REPRODUCIBLE" or "COMPRESSION" on
+ * this rank. Teams made from this one afterwards inherit the last four. The last two must be equal
+ * on all ranks at each reduction; a persistent call keeps those that it was prepared under. */
 tutti_status_t tutti_team_set(tutti_team_t *team, const char *key, const char *value);
 
 /* These three return -1 for a NULL team or a rank outside it. */

@@ -16,7 +16,7 @@
 extern "C" {
 #endif
 
-#define TUTTI_TEAM_LIB_ABI 9
+#define TUTTI_TEAM_LIB_ABI 10
 
 /* ---- A call's arguments ---- */
 
@@ -75,11 +75,13 @@ static inline size_t tutti_block_offset(const tutti_buffer_t *buffer, int block)
     return buffer->per_rank ? (size_t)block * buffer->count : 0;
 }
 
-/* The ways in which a reduction may combine the ranks' values, from loosest to strictest. */
+/* The ways in which a reduction may combine the ranks' values. Each of the first three is stricter
+ * than the one before it. */
 typedef enum tutti_order {
-    TUTTI_ORDER_ANY,   /* any fixed order */
-    TUTTI_ORDER_RANKS, /* lower ranks on the left, bracketed in any way */
-    TUTTI_ORDER_SERIAL /* ((x0 op x1) op x2) ... */
+    TUTTI_ORDER_ANY,    /* any fixed order */
+    TUTTI_ORDER_RANKS,  /* lower ranks on the left, bracketed in any way */
+    TUTTI_ORDER_SERIAL, /* ((x0 op x1) op x2) ... */
+    TUTTI_ORDER_TREE    /* as TUTTI_REPRODUCIBLE_TREE says */
 } tutti_order_t;
 
 /* A rank's factor in a TUTTI_SCALED_SUM, as the call's type takes it. */
@@ -107,6 +109,8 @@ typedef struct tutti_args {
      * table fetches it for all other algorithms; see the service `set_scale`. */
     const void *device_scale;
     const tutti_reducer_t *reducer;
+    /* 0 or a format. An algorithm that does not compress ignores it. */
+    tutti_compression_t compression;
 } tutti_args_t;
 
 /* ---- Tasks ---- */
@@ -202,7 +206,10 @@ typedef struct tutti_task_ops {
 
 /* outputs[j][i] = sources[0][i] op sources[1][i] op ..., from left to right in one pass. An output
  * may be one of the sources. An accumulator has the wider type of the arithmetic rules, and an
- * average's is not yet divided. */
+ * average's is not yet divided.
+ *
+ * With `compression`, accumulators are stored in that format, and at least one side has them. There
+ * is then one output, which is no source, and at most one source of the call's own type. */
 typedef struct tutti_local_reduce {
     tutti_type_t type;
     tutti_op_t op;
@@ -213,7 +220,9 @@ typedef struct tutti_local_reduce {
     void *const *outputs;
     const tutti_scale_t *scales; /* one for each source, for TUTTI_SCALED_SUM of inputs */
     size_t count;
-    const void *device_scale; /* in their place for a single source, as in tutti_args_t */
+    const void *device_scale;        /* in their place for a single source, as in tutti_args_t */
+    bool as_tree;                    /* in TUTTI_ORDER_TREE, and not from left to right */
+    tutti_compression_t compression; /* 0 or a format */
 } tutti_local_reduce_t;
 
 /* Names memory to another rank of the host. Host memory needs only the first two fields. */
@@ -452,10 +461,13 @@ typedef struct tutti_candidate {
     size_t first_byte, last_byte;
     int algorithm;
     int score;
-    tutti_order_t order; /* the strictest that it keeps */
+    tutti_order_t order; /* the strictest that it keeps, up to TUTTI_ORDER_SERIAL */
     bool custom;         /* it can apply a tutti_reducer_t */
-    /* NULL for all calls. It may look only at the type, the op and the element size. */
+    /* NULL for all calls. It may look only at the type, the op, the order and the element size. */
     bool (*accepts)(const tutti_args_t *call);
+    bool keeps_tree; /* it can keep TUTTI_ORDER_TREE too */
+    /* It stands only for calls with a compression, and takes those from all that do not. */
+    bool compresses;
 } tutti_candidate_t;
 
 typedef struct tutti_reason {

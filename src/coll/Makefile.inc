@@ -7,6 +7,8 @@ libcoll_la_SOURCES = \
     src/coll/reduction.h \
     src/coll/signature.c \
     src/coll/signature.h \
+    src/coll/spread.c \
+    src/coll/spread.h \
     src/coll/subgroups.c \
     src/coll/subgroups.h \
     src/coll/traits.c \

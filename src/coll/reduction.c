@@ -1,5 +1,6 @@
 #include "coll/reduction.h"
 
+#include "utils/compression.h"
 #include "utils/types.h"
 
 static element_t accumulator_of(const tutti_args_t *args)
@@ -25,7 +26,7 @@ reduction_spec_t reduction_resolve(const tutti_args_t *args, bool may_round)
     if (!args->op || args->op == TUTTI_CUSTOM)
         return spec;
     spec.accumulator = accumulator_of(args);
-    if (may_round && args->op == TUTTI_SUM && own.size == 2 && args->order != TUTTI_ORDER_SERIAL)
+    if (may_round && args->op == TUTTI_SUM && own.size == 2 && !order_is_reproducible(args->order))
         return spec;
     spec.wire = spec.accumulator;
     spec.wire_is_accumulator = true;
@@ -34,5 +35,13 @@ reduction_spec_t reduction_resolve(const tutti_args_t *args, bool may_round)
         spec.wire_op = TUTTI_CUSTOM;
     else if (op_divides(args->op) || args->op == TUTTI_SCALED_SUM)
         spec.wire_op = TUTTI_SUM;
+    return spec;
+}
+
+reduction_spec_t reduction_resolve_compressed(const tutti_args_t *args)
+{
+    reduction_spec_t spec = reduction_resolve(args, false);
+    spec.granule = COMPRESSION_BLOCK;
+    spec.compression = args->compression;
     return spec;
 }

@@ -23,9 +23,30 @@ typedef struct {
     bool converts_input;      /* input must be widened or scaled to become wire elements */
     tutti_order_t order;
     size_t granule; /* a fragment holds a whole number of runs of this many elements */
+    tutti_compression_t compression; /* 0, or what the wire elements become between hosts */
 } reduction_spec_t;
 
-/* With `may_round`, 16-bit sums travel as 16 bits unless the call asks for the serial order. */
+static inline bool order_is_reproducible(tutti_order_t order)
+{
+    return order == TUTTI_ORDER_SERIAL || order == TUTTI_ORDER_TREE;
+}
+
+static inline bool candidate_keeps(const tutti_candidate_t *candidate, tutti_order_t order)
+{
+    return candidate->order >= order || (order == TUTTI_ORDER_TREE && candidate->keeps_tree);
+}
+
+/* With `may_round`, 16-bit sums travel as 16 bits unless the call asks for a reproducible order. */
 reduction_spec_t reduction_resolve(const tutti_args_t *args, bool may_round);
+/* For an algorithm that compresses. */
+reduction_spec_t reduction_resolve_compressed(const tutti_args_t *args);
+
+/* The smallest call that a team of that many hosts compresses. Each host gets a message from every
+ * other, and below this, messages cost more than their bytes. A sub-team compresses all that it is
+ * asked to, since those are fragments of a larger call. */
+static inline size_t compression_first_byte(const tutti_group_t *group, int hosts)
+{
+    return group->is_sub_team ? 0 : (size_t)hosts << 14;
+}
 
 #endif

@@ -1,5 +1,6 @@
 #include "coll/signature.h"
 
+#include "coll/reduction.h"
 #include "utils/text.h"
 
 static unsigned field(uint64_t word, int first, int end)
@@ -36,6 +37,9 @@ call_text_t signature_describe(tutti_signature_t signature)
         &type_infos[field(signature.what, SIGNATURE_TYPE_AT, SIGNATURE_CODE_AT) % TYPE_COUNT];
     size_t bytes = signature.what >> SIGNATURE_BYTES_AT;
     tutti_op_t op = signature_op(signature);
+    tutti_order_t order = field(signature.which, SIGNATURE_ORDER_AT, SIGNATURE_COMPRESSION_AT);
+    tutti_compression_t compression =
+        field(signature.which, SIGNATURE_COMPRESSION_AT, SIGNATURE_SPARE_AT) % COMPRESSION_COUNT;
     unsigned checksum =
         field(signature.which, 0, traits->rooted ? SIGNATURE_ROOT_AT : SIGNATURE_MEMORY_AT);
 
@@ -52,8 +56,11 @@ call_text_t signature_describe(tutti_signature_t signature)
     else if (checksum)
         text_append(details, sizeof(details), ", %s with checksum %08x",
                     op == TUTTI_CUSTOM ? "reducer" : "counts", checksum);
-    if (field(signature.which, SIGNATURE_ORDER_AT, SIGNATURE_SPARE_AT) == TUTTI_ORDER_SERIAL)
-        text_append(details, sizeof(details), ", reproducible");
+    if (order_is_reproducible(order))
+        text_append(details, sizeof(details), ", reproducible%s",
+                    order == TUTTI_ORDER_TREE ? " tree" : "");
+    if (compression)
+        text_append(details, sizeof(details), ", compressed to %s", compression_name(compression));
     if (field(signature.which, SIGNATURE_MEMORY_AT, SIGNATURE_ORDER_AT))
         text_append(details, sizeof(details), ", CUDA memory");
 

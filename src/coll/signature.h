@@ -2,7 +2,8 @@
  * call's flag and data, and so cannot get longer; the spare bits are for what calls may gain.
  *
  *   what:   bytes (48) | collective (6) | type (5) | op (5)
- *   which:  sequence number (20) | spare (8) | order (2) | memory (2) | detail (32)
+ *   which:  sequence number (20) | spare (5) | compression (3) | order (2) | memory (2) | detail
+ * (32)
  *
  * The detail is a checksum of the counts and of a reducer's traits. A rooted call has no counts
  * that all ranks know, and keeps its root in the upper 20 bits of the detail.
@@ -34,7 +35,8 @@ enum {
     SIGNATURE_ROOT_AT = 12,
     SIGNATURE_MEMORY_AT = 32,
     SIGNATURE_ORDER_AT = 34,
-    SIGNATURE_SPARE_AT = 36,
+    SIGNATURE_COMPRESSION_AT = 36,
+    SIGNATURE_SPARE_AT = 39,
     SIGNATURE_SEQUENCE_AT = 44
 };
 
@@ -53,7 +55,8 @@ ALWAYS_INLINE tutti_signature_t signature_of(const tutti_args_t *args, int code,
     uint64_t checksum = 0;
     if (traits->reduces) {
         what |= (uint64_t)args->type << SIGNATURE_TYPE_AT | (uint64_t)(args->op - TUTTI_SUM);
-        which = (uint64_t)args->order << SIGNATURE_ORDER_AT;
+        which = (uint64_t)args->order << SIGNATURE_ORDER_AT | (uint64_t)args->compression
+                                                                  << SIGNATURE_COMPRESSION_AT;
         checksum = args->op == TUTTI_CUSTOM ? hash_mix(args->element_size, args->order) : 0;
     }
     if (!traits->sizes_are_pairwise)

@@ -7,9 +7,11 @@ libplan_la_SOURCES = \
     src/plan/algorithms/chain.c \
     src/plan/algorithms/circulant.c \
     src/plan/algorithms/composed.c \
+    src/plan/algorithms/compressed.c \
     src/plan/algorithms/direct.c \
     src/plan/algorithms/dissemination.c \
     src/plan/algorithms/double_tree.c \
+    src/plan/algorithms/halving.c \
     src/plan/algorithms/knomial.c \
     src/plan/algorithms/pairwise.c \
     src/plan/algorithms/recursive_doubling.c \

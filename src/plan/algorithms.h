@@ -5,7 +5,7 @@
 #include "plan/plan.h"
 #include "utils/basics.h"
 
-#define ALGORITHM(name, build, order, has_radix, collectives) void build(plan_t *plan);
+#define ALGORITHM(name, build, order, has_radix, purpose, collectives) void build(plan_t *plan);
 #include "plan/algorithms.def"
 #undef ALGORITHM
 

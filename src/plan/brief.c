@@ -57,7 +57,8 @@ static bool has_equal_blocks(const tutti_args_t *args, const plan_t *plan)
 
 static bool fits(const tutti_task_t *task, const plan_t *plan, size_t block_bytes)
 {
-    return task->args->bytes < BULK_CALL_BYTES && plan->max_round_transfers <= MAX_TRANSFERS &&
+    return plan->depth == 0 && !plan->compresses && task->args->bytes < BULK_CALL_BYTES &&
+           plan->max_round_transfers <= MAX_TRANSFERS &&
            (size_t)plan->slots * block_bytes <= SCRATCH_BYTES &&
            block_bytes <= layout_slice_bytes(&task->transport->link, plan->collective, plan->blocks,
                                              plan->radix);

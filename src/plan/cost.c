@@ -63,7 +63,7 @@ bool cost_measure(const plan_algorithm_t *algorithm, tutti_collective_t collecti
                   int radix, cost_t *cost)
 {
     /* The ends of a chain, and the root and an inner node of each kind of tree. */
-    int highest_power = 1 << (31 - __builtin_clz((unsigned)size));
+    int highest_power = power_of_two_within(size);
     int samples[] = {0, 1, size - 1, highest_power - 1, highest_power / 2 - 1};
     plan_t plan = {collective, .size = size, .radix = radix};
     load_t *rounds = NULL;
@@ -82,7 +82,8 @@ bool cost_measure(const plan_algorithm_t *algorithm, tutti_collective_t collecti
                      .peak_messages = peak.messages,
                      .peak_blocks = peak.blocks,
                      .peak_reduced = peak.reduced,
-                     .collective = collective};
+                     .collective = collective,
+                     .depth = plan.depth};
     for (int i = 0; measured && i < plan.rounds; i++) {
         /* A round that no sampled rank acts in is taken to be like the one before. */
         if (i > 0 && rounds[i].messages == 0 && rounds[i].reduced == 0)
@@ -100,10 +101,9 @@ bool cost_measure(const plan_algorithm_t *algorithm, tutti_collective_t collecti
 double cost_seconds(const cost_t *cost, const tutti_link_t *link, size_t bytes)
 {
     double block = (double)bytes / cost->blocks;
-    double slice = cost->unfragmented
-                       ? block
-                       : min_double(block, (double)layout_slice_bytes(link, cost->collective,
-                                                                      cost->blocks, cost->radix));
+    size_t limit = layout_slice_bytes(link, cost->collective, cost->blocks, cost->radix);
+    limit = layout_deep_slice_bytes(limit, cost->depth, cost->blocks, (size_t)block);
+    double slice = cost->unfragmented ? block : min_double(block, (double)limit);
     double fragments = slice > 0 ? block / slice : 1;
     double first =
         cost->rounds * link->latency + cost->path_messages * link->per_message +
@@ -145,17 +145,18 @@ static bool estimate(const plan_algorithm_t *algorithm, tutti_collective_t colle
     if (!grows)
         return cost_measure(algorithm, collective, size, radix, cost);
 #define GROWN(field) extrapolate(at[0].field, at[1].field, at[2].field, at[3].field, size)
-    *cost = (cost_t){(int)GROWN(blocks),
-                     radix,
-                     last->unfragmented,
-                     (int)GROWN(rounds),
-                     GROWN(path_messages),
-                     GROWN(path_blocks),
-                     GROWN(path_reduced),
-                     GROWN(peak_messages),
-                     GROWN(peak_blocks),
-                     GROWN(peak_reduced),
-                     collective};
+    *cost = (cost_t){(int)GROWN(blocks),   radix,
+                     last->unfragmented,   (int)GROWN(rounds),
+                     GROWN(path_messages), GROWN(path_blocks),
+                     GROWN(path_reduced),  GROWN(peak_messages),
+                     GROWN(peak_blocks),   GROWN(peak_reduced),
+                     collective,           (int)GROWN(depth)};
+    /* All blocks take each link of a chain, so its path grows with the square of the team. */
+    if (last->depth > 0) {
+        double growth = (double)cost->rounds / last->rounds * cost->blocks / last->blocks;
+        cost->path_blocks = last->path_blocks * growth;
+        cost->path_reduced = last->path_reduced * growth;
+    }
     return true;
 }
 
@@ -163,6 +164,7 @@ bool cost_menu_fill(cost_menu_t *menu, tutti_collective_t collective, int size)
 {
     enum { LARGEST_RADIX = 8 };
     menu->collective = collective;
+    menu->size = size;
     menu->count = 0;
     for (const plan_algorithm_t *algorithm = plan_algorithms; algorithm->name; algorithm++)
         for (int radix = 2; algorithm->collectives & TUTTI_BIT(collective) &&
@@ -171,13 +173,18 @@ bool cost_menu_fill(cost_menu_t *menu, tutti_collective_t collective, int size)
              radix *= 2) {
             cost_entry_t *entry = &menu->entries[menu->count++];
             entry->algorithm = algorithm;
-            /* Two values have only one bracketing. */
-            entry->order = size <= 2 && algorithm->order == TUTTI_ORDER_RANKS ? TUTTI_ORDER_SERIAL
-                                                                              : algorithm->order;
             if (!estimate(algorithm, collective, size, radix, &entry->cost))
                 return false;
         }
     return true;
+}
+
+bool cost_is_contender(const cost_menu_t *menu, const cost_entry_t *entry, tutti_order_t order)
+{
+    plan_purpose_t purpose = entry->algorithm->purpose;
+    return (purpose == PLAN_FOR_ALL ||
+            (purpose == PLAN_FOR_ORDER && order_is_reproducible(order))) &&
+           plan_algorithm_keeps(entry->algorithm, order, menu->size, entry->cost.radix);
 }
 
 const cost_entry_t *cost_cheapest(const cost_menu_t *menu, tutti_order_t order,
@@ -186,8 +193,10 @@ const cost_entry_t *cost_cheapest(const cost_menu_t *menu, tutti_order_t order,
     const cost_entry_t *best = NULL;
     double least = 0;
     for (const cost_entry_t *entry = menu->entries; entry < menu->entries + menu->count; entry++) {
+        if (!cost_is_contender(menu, entry, order))
+            continue;
         double seconds = cost_seconds(&entry->cost, link, bytes);
-        if (entry->order >= order && (!best || seconds < least)) {
+        if (!best || seconds < least) {
             best = entry;
             least = seconds;
         }

@@ -17,6 +17,7 @@ typedef struct {
     double path_messages, path_blocks, path_reduced;
     double peak_messages, peak_blocks, peak_reduced;
     tutti_collective_t collective;
+    int depth;
 } cost_t;
 
 /* The same on every rank: it looks at the plans of a fixed sample of ranks, with root 0. False for
@@ -30,19 +31,20 @@ double cost_seconds(const cost_t *cost, const tutti_link_t *link, size_t bytes);
 /* Every plan of a collective, at each radix that is worth trying. */
 typedef struct {
     const plan_algorithm_t *algorithm;
-    tutti_order_t order; /* that it keeps on a team of this size */
     cost_t cost;
 } cost_entry_t;
 
 typedef struct {
     tutti_collective_t collective;
-    int count;
+    int size, count;
     cost_entry_t entries[24];
 } cost_menu_t;
 
 /* Its time does not grow with the team: for a large one, the counts of plans that have a step for
  * each rank are extrapolated. False for lack of memory. */
 bool cost_menu_fill(cost_menu_t *menu, tutti_collective_t collective, int size);
+/* Whether the entry keeps that order, and is meant for such calls. */
+bool cost_is_contender(const cost_menu_t *menu, const cost_entry_t *entry, tutti_order_t order);
 /* NULL if none keeps that order. */
 const cost_entry_t *cost_cheapest(const cost_menu_t *menu, tutti_order_t order,
                                   const tutti_link_t *link, size_t bytes);

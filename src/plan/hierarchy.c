@@ -17,6 +17,8 @@ const tutti_algorithm_t hierarchy_algorithms[] = {
                                           BIT(GATHER) | BIT(SCATTER)},
     [HIERARCHY_SPLIT] = {"split", BIT(ALLREDUCE) | BIT(ALLGATHER) | BIT(ALLGATHERV) |
                                       BIT(REDUCE_SCATTER) | BIT(REDUCE_SCATTERV)},
+    [HIERARCHY_COMPRESSED] = {"compressed", BIT(ALLREDUCE) | BIT(REDUCE) | BIT(REDUCE_SCATTER) |
+                                                BIT(REDUCE_SCATTERV)},
     [HIERARCHY_NONE] = {0},
 };
 
@@ -153,13 +155,33 @@ double hierarchy_seconds(const hierarchy_t *hierarchy, size_t call_bytes)
 
 /* ---- Choosing ---- */
 
+const cost_entry_t *hierarchy_choose_in_order(const cost_menu_t *menu, tutti_order_t order,
+                                              const tutti_link_t *link, spread_t spread,
+                                              size_t bytes)
+{
+    const cost_entry_t *best = NULL;
+    double least = INFINITY;
+    for (const cost_entry_t *entry = menu->entries; entry < menu->entries + menu->count; entry++) {
+        int senders = entry->algorithm->purpose == PLAN_FOR_ORDER ? spread.runs : spread.ranks;
+        tutti_link_t shared = shared_link(
+            link, spread.hosts > 1 ? (int)divide_up((size_t)senders, (size_t)spread.hosts) : 1);
+        double seconds = cost_seconds(&entry->cost, &shared, cost_step_of(bytes));
+        if (cost_is_contender(menu, entry, order) && (!best || seconds < least)) {
+            best = entry;
+            least = seconds;
+        }
+    }
+    return best;
+}
+
 bool hierarchy_menu_fill(hierarchy_menu_t *menu, const hierarchy_shape_t *shape,
                          tutti_collective_t collective)
 {
     menu->shape = *shape;
     menu->collective = collective;
     bool measured = cost_menu_fill(&menu->flat, collective, shape->ranks);
-    for (hierarchy_algorithm_t algorithm = 0; measured && algorithm < HIERARCHY_NONE; algorithm++)
+    for (hierarchy_algorithm_t algorithm = 0; measured && algorithm < HIERARCHY_MODELLED;
+         algorithm++)
         if (hierarchy_serves(algorithm, collective))
             measured = hierarchy_measure(&menu->ways[algorithm], shape, collective, algorithm);
     return measured;
@@ -196,7 +218,7 @@ hierarchy_algorithm_t hierarchy_choose(const hierarchy_menu_t *menu, size_t byte
         return HIERARCHY_NONE;
     double least = flat_seconds(menu, &link, bytes);
     hierarchy_algorithm_t best = HIERARCHY_NONE;
-    for (hierarchy_algorithm_t algorithm = 0; algorithm < HIERARCHY_NONE; algorithm++) {
+    for (hierarchy_algorithm_t algorithm = 0; algorithm < HIERARCHY_MODELLED; algorithm++) {
         if (!hierarchy_serves(algorithm, menu->collective))
             continue;
         double seconds = hierarchy_seconds(&menu->ways[algorithm], bytes);

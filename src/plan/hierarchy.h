@@ -3,13 +3,18 @@
 #ifndef PLAN_HIERARCHY_H
 #define PLAN_HIERARCHY_H
 
+#include "coll/spread.h"
 #include "plan/cost.h"
 
 typedef enum {
-    HIERARCHY_LEADERS, /* one rank of each domain talks to the other domains */
-    HIERARCHY_SPLIT,   /* each rank does so for a part of the data */
-    HIERARCHY_NONE     /* a flat plan */
+    HIERARCHY_LEADERS,    /* one rank of each domain talks to the other domains */
+    HIERARCHY_SPLIT,      /* each rank does so for a part of the data */
+    HIERARCHY_COMPRESSED, /* one of those two, with compressed sums between the hosts */
+    HIERARCHY_NONE        /* a flat plan */
 } hierarchy_algorithm_t;
+
+/* The model chooses among those that come first. */
+#define HIERARCHY_MODELLED HIERARCHY_COMPRESSED
 
 /* By hierarchy_algorithm_t, and ending with a NULL name. */
 extern const tutti_algorithm_t hierarchy_algorithms[];
@@ -66,11 +71,17 @@ double hierarchy_seconds(const hierarchy_t *hierarchy, size_t call_bytes);
 
 /* ---- Choosing ---- */
 
+/* The flat plan for a call in a reproducible order. The ranks of a host share its link, but a plan
+ * that keeps to neighbours loads that link only once for each run. */
+const cost_entry_t *hierarchy_choose_in_order(const cost_menu_t *menu, tutti_order_t order,
+                                              const tutti_link_t *link, spread_t spread,
+                                              size_t bytes);
+
 /* The ways to run one collective on one team. */
 typedef struct {
     hierarchy_shape_t shape;
     tutti_collective_t collective;
-    hierarchy_t ways[HIERARCHY_NONE];
+    hierarchy_t ways[HIERARCHY_MODELLED];
     cost_menu_t flat;
 } hierarchy_menu_t;
 

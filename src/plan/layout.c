@@ -20,27 +20,46 @@ size_t layout_slice_bytes(const tutti_link_t *link, tutti_collective_t collectiv
                     MIN_SLICE_BYTES);
 }
 
+/* A deep plan's links stand idle while its first fragment comes through, so a call is cut into this
+ * many fragments for each step of depth, as far as these sizes of message allow. */
+enum { FRAGMENTS_PER_DEPTH = 2 };
+#define MIN_DEEP_MESSAGE_BYTES (64 * KIB)
+#define MAX_DEEP_MESSAGE_BYTES (256 * KIB)
+
+size_t layout_deep_slice_bytes(size_t slice_bytes, int depth, int blocks, size_t block_bytes)
+{
+    if (depth == 0)
+        return slice_bytes;
+    size_t least = max_size(MIN_DEEP_MESSAGE_BYTES / (size_t)blocks, MIN_SLICE_BYTES);
+    size_t most = max_size(MAX_DEEP_MESSAGE_BYTES / (size_t)blocks, MIN_SLICE_BYTES);
+    return min_size(min_size(slice_bytes, most),
+                    max_size(block_bytes / ((size_t)depth * FRAGMENTS_PER_DEPTH), least));
+}
+
 void layout_init(layout_t *layout, const tutti_args_t *args, const plan_t *plan,
                  const tutti_transport_t *transport)
 {
     const collective_traits_t *traits = traits_of(args);
-    reduction_spec_t spec = reduction_resolve(args, transport->may_round);
+    reduction_spec_t spec = plan->compresses ? reduction_resolve_compressed(args)
+                                             : reduction_resolve(args, transport->may_round);
     layout->args = args;
     layout->plan = plan;
     layout->wire_size = spec.wire.size;
     layout->wire_is_accumulator = spec.wire_is_accumulator;
     layout->is_vector = traits->is_vector;
-    layout->copies_input = spec.converts_input || args->needs_input_copy;
-    layout->private_output =
-        traits->reduces && traits->to_root && plan->rank != plan->root && plan->blocks > 1;
+    layout->compresses = plan->compresses;
+    layout->copies_input = spec.converts_input || args->needs_input_copy || plan->compresses;
+    layout->private_output = layout_has_private_output(args, plan);
     /* A transport cuts host memory by itself. Other memory has to fit into bounce buffers. */
     layout->unfragmented = traits->sizes_are_pairwise && args->memory == TUTTI_MEMORY_HOST;
 
     size_t longest = max_size(args->src.count, args->dst.count);
     if (traits->is_vector && plan->blocks > 1)
-        longest = divide_up(longest, (size_t)plan->blocks);
+        longest = round_up(divide_up(longest, (size_t)plan->blocks), spec.granule);
     size_t max_bytes =
         layout_slice_bytes(&transport->link, plan->collective, plan->blocks, plan->radix);
+    max_bytes =
+        layout_deep_slice_bytes(max_bytes, plan->depth, plan->blocks, longest * spec.wire.size);
     if (layout->unfragmented)
         layout->fragments = (fragments_t){.count = 1, .slice = longest};
     else if (traits->sizes_are_pairwise)
@@ -55,28 +74,27 @@ static bool input_copy_keeps_offsets(const layout_t *layout)
     return layout->unfragmented && layout->args->src.offsets;
 }
 
-static size_t input_copy_length(const layout_t *layout)
+static size_t input_copy_bytes(const layout_t *layout)
 {
     if (!input_copy_keeps_offsets(layout))
-        return (size_t)layout->plan->blocks * layout->fragments.slice;
+        return (size_t)layout->plan->blocks * layout_room(layout, PLAN_INPUT);
     const tutti_buffer_t *src = &layout->args->src;
     size_t extent = 0;
     for (int block = 0; block < layout->plan->blocks; block++)
         if (src->counts[block] > 0)
             extent = max_size(extent, src->offsets[block] + src->counts[block]);
-    return extent;
+    return extent * layout->wire_size;
 }
 
 fragment_bytes_t layout_fragment_bytes(const layout_t *layout)
 {
     const plan_t *plan = layout->plan;
-    size_t slice = layout->fragments.slice;
     size_t slots = (size_t)plan->slots + (layout->args->op == TUTTI_CUSTOM);
-    fragment_bytes_t bytes = {.scratch = slots * slice * layout->wire_size};
+    fragment_bytes_t bytes = {.scratch = slots * layout_room(layout, PLAN_SCRATCH)};
     if (layout->copies_input)
-        bytes.input_copy = input_copy_length(layout) * layout->wire_size;
+        bytes.input_copy = input_copy_bytes(layout);
     if (layout->private_output)
-        bytes.private_output = (size_t)plan->blocks * slice * layout->args->element_size;
+        bytes.private_output = (size_t)plan->blocks * layout_room(layout, PLAN_OUTPUT);
     return bytes;
 }
 
@@ -110,14 +128,19 @@ void layout_select_fragment(const layout_t *layout, fragment_t *fragment, size_t
         fragment->stretch_length = window_length(args->src.count, start, slice * blocks);
         fragment->block_length =
             blocks == 1 ? fragment->stretch_length : divide_up(fragment->stretch_length, blocks);
+        if (layout->compresses && blocks > 1)
+            fragment->block_length = round_up(fragment->block_length, COMPRESSION_BLOCK);
     }
     block_view_t *views = fragment->views;
     views[PLAN_INPUT] = user_view(layout, fragment, &args->src, start);
     views[PLAN_OUTPUT] = user_view(layout, fragment, &args->dst, start);
-    views[PLAN_SCRATCH] = (block_view_t){fragment->scratch, .stride = slice * layout->wire_size};
-    if (layout->private_output)
+    views[PLAN_SCRATCH] =
+        (block_view_t){fragment->scratch, .stride = layout_room(layout, PLAN_SCRATCH)};
+    if (layout->private_output) {
+        fragment->original_output = views[PLAN_OUTPUT];
         views[PLAN_OUTPUT] =
-            (block_view_t){fragment->private_output, .stride = slice * args->element_size};
+            (block_view_t){fragment->private_output, .stride = layout_room(layout, PLAN_OUTPUT)};
+    }
     if (!layout->copies_input)
         return;
     fragment->original_input = views[PLAN_INPUT];
@@ -125,5 +148,5 @@ void layout_select_fragment(const layout_t *layout, fragment_t *fragment, size_t
         views[PLAN_INPUT].base = fragment->input_copy;
     else
         views[PLAN_INPUT] =
-            (block_view_t){fragment->input_copy, .stride = slice * layout->wire_size};
+            (block_view_t){fragment->input_copy, .stride = layout_room(layout, PLAN_INPUT)};
 }

@@ -9,6 +9,7 @@
 #include "coll/fragments.h"
 #include "plan/plan.h"
 #include "utils/assertion.h"
+#include "utils/compression.h"
 
 /* The messages of a call of this size are bulk, as are those of one with several fragments. */
 #define BULK_CALL_BYTES MIB
@@ -19,9 +20,10 @@ typedef struct {
     fragments_t fragments;
     size_t wire_size; /* of an element of the scratch, and of the input as the plan sees it */
     bool wire_is_accumulator;
+    bool compresses; /* all that is not in the caller's buffers; `wire_size` is then a float32's */
     bool is_vector;
     bool copies_input;   /* to widen or scale it, or to save it from being overwritten */
-    bool private_output; /* the rank has no output, but passes finished results on */
+    bool private_output; /* results pass through a rank without an output, or are compressed */
     bool unfragmented;   /* the one fragment holds whole blocks, however long they are */
 } layout_t;
 
@@ -41,7 +43,8 @@ typedef struct {
     /* Of a vector, a fragment is one stretch, which is divided into blocks in its turn. */
     size_t stretch_length, block_length;
     block_view_t views[PLAN_SCRATCH + 1]; /* by plan_buffer_t */
-    block_view_t original_input; /* the caller's; set only if the layout copies the input */
+    block_view_t original_input;  /* the caller's; set only if the layout copies the input */
+    block_view_t original_output; /* likewise, if the output is private */
 } fragment_t;
 
 typedef struct {
@@ -51,6 +54,15 @@ typedef struct {
 /* The most bytes of one block in one fragment. It depends only on what all ranks know alike. */
 size_t layout_slice_bytes(const tutti_link_t *link, tutti_collective_t collective, int blocks,
                           int radix);
+/* What becomes of that limit in a plan of some depth, whose blocks have `block_bytes`. */
+size_t layout_deep_slice_bytes(size_t slice_bytes, int depth, int blocks, size_t block_bytes);
+
+static inline bool layout_has_private_output(const tutti_args_t *args, const plan_t *plan)
+{
+    const collective_traits_t *traits = traits_of(args);
+    bool lacks_output = traits->reduces && traits->to_root && plan->rank != plan->root;
+    return plan->forwards_results && (lacks_output || plan->compresses);
+}
 
 void layout_init(layout_t *layout, const tutti_args_t *args, const plan_t *plan,
                  const tutti_transport_t *transport);
@@ -104,9 +116,26 @@ static inline char *layout_spare_slot(const layout_t *layout, const fragment_t *
     return block_view_address(&fragment->views[PLAN_SCRATCH], layout->plan->slots);
 }
 
-static inline size_t layout_element_size(const layout_t *layout, plan_buffer_t buffer)
+/* Whether that buffer, as the plan sees it, holds wire elements. */
+static inline bool layout_is_wire(const layout_t *layout, plan_buffer_t buffer)
 {
-    return buffer == PLAN_OUTPUT ? layout->args->element_size : layout->wire_size;
+    return buffer != PLAN_OUTPUT || (layout->compresses && layout->private_output);
+}
+
+/* Of that many elements of one of its blocks. */
+static inline size_t layout_bytes(const layout_t *layout, plan_buffer_t buffer, size_t count)
+{
+    if (!layout_is_wire(layout, buffer))
+        return count * layout->args->element_size;
+    return layout->compresses ? compressed_bytes(layout->args->compression, count)
+                              : count * layout->wire_size;
+}
+
+/* The room for a slice in the fragment's own memory. Compressed ones are aligned for the GPU. */
+static inline size_t layout_room(const layout_t *layout, plan_buffer_t buffer)
+{
+    size_t bytes = layout_bytes(layout, buffer, layout->fragments.slice);
+    return layout->compresses ? round_up(bytes, CACHE_LINE) : bytes;
 }
 
 /* The whole length of the block that a step sends or receives, where sizes are pairwise. */

@@ -6,11 +6,11 @@
 static void list_pieces(tutti_transfer_t *transfer, struct iovec *pieces, const layout_t *layout,
                         const fragment_t *fragment, const step_t *step)
 {
-    size_t element_size = layout_element_size(layout, step->place.buffer);
     struct iovec *end = pieces;
     size_t total = 0;
     for (int i = 0; i < step->count; i++) {
-        size_t bytes = layout_count(layout, fragment, &step->place, i) * element_size;
+        size_t bytes = layout_bytes(layout, step->place.buffer,
+                                    layout_count(layout, fragment, &step->place, i));
         if (bytes == 0)
             continue;
         char *address = layout_address(layout, fragment, &step->place, i);

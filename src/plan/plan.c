@@ -85,12 +85,14 @@ static void measure_rounds(plan_t *plan)
     int transfers = 0;
     int blocks = 0;
     plan->max_round_transfers = plan->max_round_blocks = 0;
+    plan->forwards_results = false;
     for (int i = 0; i < plan->step_count; i++) {
         const step_t *step = &plan->steps[i];
         if (i > 0 && step->round != step[-1].round)
             transfers = blocks = 0;
         if (step->kind == STEP_REDUCE)
             continue;
+        plan->forwards_results |= step->place.buffer == PLAN_OUTPUT;
         transfers++;
         blocks += step->count;
         if (transfers > plan->max_round_transfers)
@@ -112,8 +114,9 @@ bool plan_build(plan_t *plan, const plan_algorithm_t *algorithm)
 {
     const collective_traits_t *traits = &collective_traits[plan->collective];
     plan->blocks = traits->is_vector ? 1 : plan->size;
-    plan->slots = plan->rounds = plan->step_count = plan->source_count = 0;
+    plan->slots = plan->rounds = plan->depth = plan->step_count = plan->source_count = 0;
     plan->out_of_memory = false;
+    plan->compresses = algorithm->purpose == PLAN_FOR_COMPRESSION;
     if (plan->size > 1) {
         algorithm->build(plan);
     } else if (copies_when_alone(traits)) {

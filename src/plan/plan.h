@@ -40,6 +40,10 @@ typedef struct {
     tutti_collective_t collective;
     int rank, size, root, radix;
     int blocks, slots, rounds;
+    /* For a chain, how many fragments must be on their way to keep its links busy; else 0. */
+    int depth;
+    bool compresses;
+    bool forwards_results;                     /* this rank sends or receives some of its output */
     int max_round_transfers, max_round_blocks; /* the most that this rank moves in one round */
     step_t *steps;
     place_t *sources;
@@ -48,12 +52,20 @@ typedef struct {
     bool out_of_memory;
 } plan_t;
 
+/* The calls for which the cost model considers an algorithm. */
+typedef enum {
+    PLAN_FOR_ALL,
+    PLAN_FOR_ORDER,      /* reproducible ones; most of its bytes go between neighbouring ranks */
+    PLAN_FOR_COMPRESSION /* the runner compresses all that it sends */
+} plan_purpose_t;
+
 typedef struct {
     const char *name;
     unsigned collectives; /* TUTTI_BIT of each */
     void (*build)(plan_t *plan);
     tutti_order_t order;
     bool has_radix;
+    plan_purpose_t purpose;
 } plan_algorithm_t;
 
 /* Ends with a NULL name. */
@@ -61,6 +73,10 @@ extern const plan_algorithm_t plan_algorithms[];
 
 /* -1 if there is none of that name for the collective. */
 int plan_algorithm_by_name(const char *name, tutti_collective_t collective);
+
+/* Whether it keeps that order on such a team. That may be more than it does on every team. */
+bool plan_algorithm_keeps(const plan_algorithm_t *algorithm, tutti_order_t order, int size,
+                          int radix);
 
 /* Fills in `plan`, whose first five fields are set, reusing its arrays. False for lack of memory.
  */
@@ -112,6 +128,12 @@ void plan_reduce(plan_t *plan, place_t to, place_t left, place_t right, int coun
 /* A reduction of any number of sources: name the target, then each source from left to right. */
 void plan_reduce_into(plan_t *plan, place_t to, int count);
 void plan_reduce_source(plan_t *plan, place_t source);
+
+/* The largest that is not above the number, which is positive. */
+static inline int power_of_two_within(int number)
+{
+    return 1 << (31 - __builtin_clz((unsigned)number));
+}
 
 static inline int plan_wrap(int index, int size)
 {

@@ -5,8 +5,8 @@
 
 enum { MAX_PIPELINE_SLOTS = WORKSPACE_EVENTS };
 
-/* Beyond two pipeline slots, the slices in flight stay within this: more would only push each other
- * out of the cache. */
+/* Beyond two pipeline slots, the slices in flight stay within this unless the plan is deep: more
+ * would only push each other out of the cache. */
 #define IN_FLIGHT_BYTES MIB
 /* What one call of runner_progress copies of an unfragmented call, and the least of any block. */
 #define PIECE_BYTES MIB
@@ -133,7 +133,8 @@ static bool apply_op(plan_runner_t *runner, span_t to, int source_count, bool fr
                                    .sources = runner->sources,
                                    .outputs = &(void *){to.address},
                                    .scales = &args->scale,
-                                   .count = to.count};
+                                   .count = to.count,
+                                   .compression = layout->compresses ? args->compression : 0};
     return note_submitted(runner, runner->executor->reduce(&reduce, runner->task->stream));
 }
 
@@ -148,7 +149,8 @@ static bool reduce_block(plan_runner_t *runner, pipeline_slot_t *slot, const ste
     for (int source = 0; source < step->source_count; source++)
         runner->sources[source] = layout_address(layout, &slot->fragment, &sources[source], i);
     if (has_built_in_op(layout->args))
-        return apply_op(runner, to, step->source_count, true, step->place.buffer != PLAN_OUTPUT);
+        return apply_op(runner, to, step->source_count, true,
+                        layout_is_wire(layout, step->place.buffer));
     if (step->source_count == 1)
         return copy_block(runner, slot, to, runner->sources[0], 1);
     apply_reducer(runner, slot, to, step->source_count);
@@ -168,6 +170,26 @@ static bool copy_input_block(plan_runner_t *runner, pipeline_slot_t *slot, int b
         return copy_block(runner, slot, to, from, layout->plan->blocks);
     runner->sources[0] = from;
     return apply_op(runner, to, 1, false, true);
+}
+
+/* The rank that reduced a block reads it from its compressed form too, or the ranks would differ.
+ */
+static bool decompress_output(plan_runner_t *runner, const pipeline_slot_t *slot)
+{
+    const layout_t *layout = &runner->layout;
+    if (!layout_is_wire(layout, PLAN_OUTPUT) || !layout->args->dst.base)
+        return true;
+    for (int block = 0; block < layout->plan->blocks; block++) {
+        place_t place = output(block);
+        span_t to = {.count = layout_count(layout, &slot->fragment, &place, 0)};
+        if (to.count == 0)
+            break;
+        to.address = block_view_address(&slot->fragment.original_output, block);
+        runner->sources[0] = layout_address(layout, &slot->fragment, &place, 0);
+        if (!apply_op(runner, to, 1, true, false))
+            return false;
+    }
+    return true;
 }
 
 /* Whether the copies that were just made have to be repeated for their next piece. */
@@ -216,6 +238,8 @@ static next_t begin_round(plan_runner_t *runner, pipeline_slot_t *slot)
                                           &slot->fragment, slot->first_step);
         if (!copy_bounce_buffers(runner, slot, STEP_SEND))
             return NEXT_FAILURE;
+    } else if (!decompress_output(runner, slot)) {
+        return NEXT_FAILURE;
     }
     if (!runner->unrecorded)
         return post_round(runner, slot);
@@ -362,9 +386,10 @@ static size_t choose_slot_count(const layout_t *layout, size_t slot_bytes)
     if (layout->fragments.count == 1)
         return 1;
     size_t in_memory = max_size(WORKSPACE_BYTES / max_size(slot_bytes, 1), 1);
-    size_t in_cache = max_size(IN_FLIGHT_BYTES / (layout->fragments.slice * layout->wire_size), 2);
+    size_t in_cache = max_size(IN_FLIGHT_BYTES / layout_room(layout, PLAN_SCRATCH), 2);
+    size_t wanted = max_size(min_size(in_cache, USUAL_PIPELINE_SLOTS), (size_t)layout->plan->depth);
     return min_size(min_size(layout->fragments.count, MAX_PIPELINE_SLOTS),
-                    min_size(in_memory, in_cache));
+                    min_size(in_memory, wanted));
 }
 
 static size_t whole_lines(size_t bytes)
@@ -392,8 +417,7 @@ static const char *open_pipeline(plan_runner_t *runner, const device_t *device,
     size_t blocks = (size_t)plan->max_round_blocks;
     size_t messages = whole_lines((size_t)plan->max_round_transfers * sizeof(message_t));
     size_t pieces = whole_lines(blocks * sizeof(struct iovec));
-    size_t bounce =
-        on_device ? whole_lines(blocks * layout->fragments.slice * layout->wire_size) : 0;
+    size_t bounce = on_device ? whole_lines(blocks * layout_room(layout, PLAN_SCRATCH)) : 0;
     fragment_bytes_t bytes = layout_fragment_bytes(layout);
     size_t scratch = whole_lines(bytes.scratch);
     size_t input_copy = whole_lines(bytes.input_copy);

@@ -10,7 +10,8 @@
  *    +---- no round is left ----+        +------- next round --------+
  *
  * COPYING_INPUT is skipped unless the layout copies the input, and AWAITING_EXECUTOR unless an
- * asynchronous executor was given work.
+ * asynchronous executor was given work. A plan that compresses does so as it copies the input, and
+ * decompresses the results that have travelled once no round is left.
  *
  * Messages (messages.h): one for each send step and fragment, tagged with the call's sequence
  * number and the fragment's index.
@@ -28,6 +29,9 @@
 
 #include "plan/layout.h"
 #include "plan/workspace.h"
+
+/* A deep plan may have more. */
+enum { USUAL_PIPELINE_SLOTS = 4 };
 
 /* The fields are runner.c's own. They are here so that a task can hold a runner. */
 typedef struct {

@@ -169,6 +169,8 @@ static bool run_reduce(proof_t *proof, int rank, const step_t *step)
     const place_t *sources = &proof->plans[rank].sources[step->first_source];
     if (step->source_count != 1 && !proof->traits->reduces)
         return fault(proof, rank, "round %d reduces in a collective that has no op", proof->round);
+    if (proof->plans->compresses && step->place.buffer != PLAN_OUTPUT)
+        return fault(proof, rank, "round %d quantises a partial sum", proof->round);
     for (int i = 0; i < step->count; i++) {
         int value = 0;
         for (int s = 0; s < step->source_count; s++) {
@@ -228,12 +230,25 @@ static bool run_round(proof_t *proof)
            each_step(proof, STEP_REDUCE, run_reduce, &others);
 }
 
+/* Whether a reduction of that many ranks, in rank order, is bracketed as the balanced tree. */
+static bool is_balanced(const proof_t *proof, int value,
+                        int ranks) /* NOLINT(misc-no-recursion): it halves */
+{
+    if (ranks == 1 || value < proof->first_reduction)
+        return ranks == 1 && value < proof->first_reduction;
+    pair_t pair = proof->reductions[value - proof->first_reduction];
+    int left = power_of_two_within(ranks - 1);
+    return is_balanced(proof, pair.left, left) && is_balanced(proof, pair.right, ranks - left);
+}
+
 /* Walks the leaves of a reduction from left to right. */
 static bool check_reduction(proof_t *proof, int rank, int block, int value, tutti_order_t order)
 {
     int wanted = collective_contributors(proof->plans->collective, rank, proof->size);
     int found = 0;
     int depth = 0;
+    if (order == TUTTI_ORDER_TREE && !is_balanced(proof, value, wanted))
+        return fault(proof, rank, "block %d is not reduced as the balanced tree", block);
     memset(proof->seen, 0, (size_t)proof->size * sizeof(int));
     for (proof->stack[depth++] = value; depth > 0;) {
         value = proof->stack[--depth];
@@ -378,6 +393,10 @@ bool verify_algorithm(const plan_algorithm_t *algorithm, const plan_t *shape,
     }
     text_format(reason->text, sizeof(reason->text), "%s", proven ? "" : "out of memory");
     proven = proven && verify_plans(plans, algorithm->order, reason);
+    for (tutti_order_t order = TUTTI_ORDER_SERIAL; order <= TUTTI_ORDER_TREE; order++)
+        if (proven && order != algorithm->order && collective_traits[shape->collective].reduces &&
+            plan_algorithm_keeps(algorithm, order, shape->size, shape->radix))
+            proven = verify_plans(plans, order, reason);
     for (int rank = 0; plans && rank < shape->size; rank++)
         plan_free(&plans[rank]);
     free(plans);

@@ -10,7 +10,7 @@
 #include "tutti_team_lib.h"
 #include "utils/basics.h"
 
-enum { WORKSPACE_EVENTS = 4 };
+enum { WORKSPACE_EVENTS = 64 };
 
 /* What a pipeline should stay within. The pool keeps one of this size for each large slot. */
 #define WORKSPACE_BYTES (16 * MIB)

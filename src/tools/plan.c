@@ -180,7 +180,7 @@ static void read_options(int argc, char **argv, wish_t *wish)
 static hierarchy_algorithm_t find_hierarchy(tutti_collective_t collective, const char *name)
 {
     name += strncmp(name, "hier/", 5) == 0 ? 5 : 0;
-    for (hierarchy_algorithm_t algorithm = 0; algorithm < HIERARCHY_NONE; algorithm++)
+    for (hierarchy_algorithm_t algorithm = 0; algorithm < HIERARCHY_MODELLED; algorithm++)
         if (hierarchy_serves(algorithm, collective) &&
             strcmp(hierarchy_algorithms[algorithm].name, name) == 0)
             return algorithm;

@@ -16,15 +16,25 @@ typedef struct {
     buffer_t out;
 } printer_t;
 
-static void print_entry(const tutti_score_report_t *entry, void *arg)
+/* The strictest that it keeps. */
+static const char *orders_of(const tutti_candidate_t *candidate)
 {
     static const char *const orders[] = {"any", "ranks", "serial"};
+    if (candidate->compresses)
+        return "any";
+    if (candidate->keeps_tree)
+        return candidate->order == TUTTI_ORDER_SERIAL ? "both" : "tree";
+    return orders[candidate->order];
+}
+
+static void print_entry(const tutti_score_report_t *entry, void *arg)
+{
     printer_t *printer = arg;
     buffer_t *out = &printer->out;
     const tutti_candidate_t *candidate = entry->candidate;
     const collective_traits_t *info = &collective_traits[candidate->collective];
     const char *memory = candidate->memory == TUTTI_MEMORY_CUDA ? "cuda" : "host";
-    const char *order = info->reduces ? orders[candidate->order] : "-";
+    const char *order = info->reduces ? orders_of(candidate) : "-";
     char range[64];
     text_format(range, sizeof(range), candidate->last_byte == SIZE_MAX ? "%zu-inf" : "%zu-%zu",
                 candidate->first_byte, candidate->last_byte);

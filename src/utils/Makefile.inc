@@ -9,6 +9,7 @@ libutils_la_SOURCES = \
     src/utils/cancellation.h \
     src/utils/cgroup.c \
     src/utils/cgroup.h \
+    src/utils/compression.h \
     src/utils/float_modes.h \
     src/utils/hash_table.c \
     src/utils/hash_table.h \
@@ -41,8 +42,10 @@ libutils_la_SOURCES = \
     src/utils/types.c \
     src/utils/types.h
 
+REDUCE_KERNELS = src/utils/reduce/compress.c src/utils/reduce/kernels.c
 libreduce_la_SOURCES = \
-    src/utils/reduce/kernels.c \
+    $(REDUCE_KERNELS) \
+    src/utils/reduce/instruction_set.h \
     src/utils/reduce/reduce.c \
     src/utils/reduce/reduce.h \
     src/utils/reduce/vector.h
@@ -50,9 +53,9 @@ libreduce_la_SOURCES = \
 if X86_64
 noinst_LTLIBRARIES += libreduce_avx2.la libreduce_avx512.la
 libreduce_la_LIBADD = libreduce_avx2.la libreduce_avx512.la
-libreduce_avx2_la_SOURCES = src/utils/reduce/kernels.c
+libreduce_avx2_la_SOURCES = $(REDUCE_KERNELS)
 libreduce_avx2_la_CFLAGS = $(AM_CFLAGS) -DREDUCE_FOR_AVX2 -mavx2 -mf16c
-libreduce_avx512_la_SOURCES = src/utils/reduce/kernels.c
+libreduce_avx512_la_SOURCES = $(REDUCE_KERNELS)
 libreduce_avx512_la_CFLAGS = $(AM_CFLAGS) -DREDUCE_FOR_AVX512 -mavx512f -mavx512bw -mavx512dq -mavx512vl
 endif
 

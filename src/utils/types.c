@@ -38,6 +38,13 @@ const char *op_name(tutti_op_t op)
     return names[op - TUTTI_SUM];
 }
 
+const char *compression_name(tutti_compression_t compression)
+{
+    static const char *const names[COMPRESSION_COUNT] = {"none", "none", "bfloat16", "int8",
+                                                         "mxfp8"};
+    return names[compression];
+}
+
 size_t type_accumulator_size(tutti_type_t type, tutti_op_t op)
 {
     if (op == TUTTI_AVG && type_is_integer(type))

@@ -7,6 +7,7 @@
 #include "tutti.h"
 
 enum { TYPE_COUNT = TUTTI_BOOL + 1, OP_COUNT = TUTTI_WRAPPED_AVG - TUTTI_SUM + 1 };
+enum { COMPRESSION_COUNT = TUTTI_COMPRESS_MXFP8 + 1 };
 
 #define OP_BIT(op) (1U << ((op)-TUTTI_SUM))
 
@@ -37,6 +38,8 @@ static inline bool op_divides(tutti_op_t op)
 }
 
 const char *op_name(tutti_op_t op);
+/* "none" for the default too. */
+const char *compression_name(tutti_compression_t compression);
 
 /* The size of an element of an accumulator that has lost nothing to rounding or overflow. */
 size_t type_accumulator_size(tutti_type_t type, tutti_op_t op);

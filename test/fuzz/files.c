@@ -40,7 +40,8 @@ void fuzz_rules(input_t input)
     static const tutti_transport_t *(*const has_transport)(void *) = (void *)abort;
     static score_table_t plans;
     if (!plans.count)
-        score_add_plans(&plans, &(tutti_transport_t){.link = cost_network, .score = 10}, 1, 4);
+        score_add_plans(&plans, &(tutti_transport_t){.link = cost_network, .score = 10}, 1,
+                        (spread_t){4, 4, 4});
     const value_t setting = {(char *)input.data, "the input", 0};
     lib_names_t names;
     tune_rules_t rules;

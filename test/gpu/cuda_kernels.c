@@ -57,7 +57,8 @@ TEST(large_calls_are_right_through_arenas_and_between_mapped_buffers, .ranks = {
         spec.unaligned = (seed >> 16 & 3) == 0;
         spec.on_gpu = true;
         spec.flags = TUTTI_ENQUEUE | TUTTI_REPRODUCIBLE;
-        for (spec.seed = seed; collective != TUTTI_ALLTOALLV && model_is_empty(&spec, me.size);)
+        for (spec.seed = seed;
+             collective != TUTTI_ALLTOALLV && model_total_count(&spec, me.size) == 0;)
             spec.seed++;
         repeat_call(&spec, spec.supply == FROM_TUTTI ? 3 : 1);
     }

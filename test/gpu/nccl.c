@@ -9,7 +9,8 @@ static void try_on(const char *algorithm, spec_t spec)
     spec.flags |= spec.seed % 2 ? TUTTI_ENQUEUE : 0;
     spec.unaligned = spec.seed % 5 == 4;
     OK(model_try(me.world, &spec));
-    if (collective_traits[spec.collective].sizes_are_pairwise || !model_is_empty(&spec, me.size))
+    if (collective_traits[spec.collective].sizes_are_pairwise ||
+        model_total_count(&spec, me.size) > 0)
         SAYS(last_algorithm(me.world), algorithm);
 }
 

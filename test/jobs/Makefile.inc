@@ -3,6 +3,7 @@ test_run_jobs_SOURCES += \
     test/jobs/agree.c \
     test/jobs/arguments.c \
     test/jobs/churn.c \
+    test/jobs/compression.c \
     test/jobs/conformance.c \
     test/jobs/control.c \
     test/jobs/failures.c \
@@ -22,6 +23,7 @@ test_run_jobs_SOURCES += \
     test/jobs/newcomer_hosts.c \
     test/jobs/open_ended.c \
     test/jobs/options.c \
+    test/jobs/orders.c \
     test/jobs/parents.c \
     test/jobs/rails.c \
     test/jobs/random.c \

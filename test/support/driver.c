@@ -27,6 +27,9 @@ static unsigned without_point_to_point(unsigned collectives)
 static void add(catalogue_t *catalogue, const char *name, unsigned collectives,
                 const plan_algorithm_t *plan)
 {
+    /* No rule forces these on an exact call. */
+    if (strstr(name, "/compressed"))
+        return;
     forced_t *forced = catalogue->list;
     while (forced < catalogue->list + catalogue->count && strcmp(forced->name, name) != 0)
         forced++;
@@ -38,8 +41,9 @@ static void add(catalogue_t *catalogue, const char *name, unsigned collectives,
     bool in_levels = strncmp(name, "hier/", 5) == 0;
     forced->takes_reducers = (plan || in_levels) && !model_gpu.stream;
     tutti_order_t kept = plan ? plan->order : in_levels ? TUTTI_ORDER_ANY : TUTTI_ORDER_SERIAL;
-    for (tutti_order_t order = TUTTI_ORDER_RANKS; order <= kept; order++)
-        forced->strict[order - 1] |= collectives;
+    for (tutti_order_t order = TUTTI_ORDER_RANKS; order <= TUTTI_ORDER_TREE; order++)
+        if (order == TUTTI_ORDER_RANKS ? kept >= order : kept == order || !(plan || in_levels))
+            forced->strict[order - 1] |= collectives;
 }
 
 /* Of the cuda library. Its kernels wait for each other, which takes processes on one GPU ages. */
@@ -152,7 +156,7 @@ static bool gpu_is_able(const forced_t *forced, const spec_t *spec)
                          (traits->sizes_are_pairwise && !(spec->flags & TUTTI_ENQUEUE));
     if (may_lack_data && strncmp(forced->name, "cuda/", 5) == 0)
         return false;
-    return !model_is_empty(spec, me.size);
+    return model_total_count(spec, me.size) > 0;
 }
 
 void try_call(const forced_t *forced, const spec_t *given)
@@ -168,7 +172,11 @@ void try_call(const forced_t *forced, const spec_t *given)
                         (custom ? 12 : 1) <=
                     max_bytes(forced) &&
                 (!custom || forced->takes_reducers);
-    if (reduces && spec->flags & TUTTI_REPRODUCIBLE)
+    if (reduces && spec->flags & TUTTI_REPRODUCIBLE_TREE &&
+        !collective_traits[spec->collective].is_prefix)
+        able &=
+            forced->strict[2] >> spec->collective & 1 && !(custom && max_bytes(forced) < SIZE_MAX);
+    else if (reduces && spec->flags & (TUTTI_REPRODUCIBLE | TUTTI_REPRODUCIBLE_TREE))
         able &= forced->strict[1] >> spec->collective & 1;
     else if (custom && !spec->commutative)
         able &= forced->strict[0] >> spec->collective & 1;
@@ -206,20 +214,20 @@ void try_edge_counts(const forced_t *forced, tutti_collective_t collective)
 
 static void try_types(const forced_t *forced, tutti_collective_t collective)
 {
+    static const unsigned orders[] = {0, TUTTI_REPRODUCIBLE, TUTTI_REPRODUCIBLE_TREE};
     uint64_t seed = 0;
     for (tutti_type_t type = 0; (int)type < TYPE_COUNT; type++)
         for (tutti_op_t op = TUTTI_SUM; op < TUTTI_SUM + OP_COUNT; op++)
-            for (int variant = 0; variant < 4 && type_infos[type].ops & OP_BIT(op); variant++) {
-                if (variant % 2 && !reference_is_float(type) && op != TUTTI_CUSTOM)
+            for (int variant = 0; variant < 6 && type_infos[type].ops & OP_BIT(op); variant++) {
+                if (orders[variant % 3] && !reference_is_float(type) && op != TUTTI_CUSTOM)
                     continue;
-                try_call(forced,
-                         &(spec_t){collective, type, op,
-                                   variant < 2           ? 13
-                                   : uses_cuda_library() ? 20011
-                                                         : 131,
-                                   .root = me.size - 1, .placement = hash_mix(seed, 0) % 3,
-                                   .commutative = variant / 2,
-                                   .flags = variant % 2 ? TUTTI_REPRODUCIBLE : 0, .seed = seed});
+                try_call(forced, &(spec_t){collective, type, op,
+                                           variant < 3           ? 13
+                                           : uses_cuda_library() ? 20011
+                                                                 : 131,
+                                           .root = me.size - 1, .placement = hash_mix(seed, 0) % 3,
+                                           .commutative = variant / 3, .flags = orders[variant % 3],
+                                           .seed = seed});
                 seed++;
             }
 }

@@ -9,7 +9,7 @@
 typedef struct {
     char name[64]; /* library/algorithm[@radix] */
     unsigned collectives;
-    unsigned strict[2]; /* of those, the ones that it must also do for ranks and serial order */
+    unsigned strict[3]; /* of those, the ones that it must also do in each stricter order */
     bool takes_reducers;
 } forced_t;
 

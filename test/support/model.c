@@ -47,6 +47,12 @@ struct model {
 
 /* ---- Values ---- */
 
+/* Whether every bit of a float result is promised. */
+static bool has_exact_bits(const spec_t *spec)
+{
+    return spec->flags & (TUTTI_REPRODUCIBLE | TUTTI_REPRODUCIBLE_TREE) || spec->compression;
+}
+
 /* Composes the maps x -> a x + b, which depends on the order; the third word is a plain sum. */
 static void compose(void *out, const void *left, const void *right, size_t count, void *arg)
 {
@@ -77,7 +83,7 @@ static tutti_scale_t scale_of(const model_t *model, int rank)
     uint64_t turn = (uint64_t)rank + (is_on_device ? model->round : 0);
     if (type_is_integer(spec->type))
         return (tutti_scale_t){.whole = hash_mix(spec->seed, turn)};
-    bool is_inexact = spec->flags & TUTTI_REPRODUCIBLE && !is_on_device;
+    bool is_inexact = has_exact_bits(spec) && !is_on_device;
     return (tutti_scale_t){.real = is_inexact ? 0.3 + rank : (double)(turn % 3) - 0.5};
 }
 
@@ -85,7 +91,7 @@ static tutti_scale_t scale_of(const model_t *model, int rank)
 static double make_float(const model_t *model, uint64_t random, int rank)
 {
     static const double factors[] = {1, -1, 1, 2, 0.5, -1};
-    if (model->spec.flags & TUTTI_REPRODUCIBLE)
+    if (has_exact_bits(&model->spec))
         return ldexp((double)(int32_t)(random >> 32), (int)(random % 9) - 35);
     if (rank >= 24)
         return model->spec.op == TUTTI_PROD;
@@ -127,7 +133,8 @@ static void reduce_patterns(const model_t *model, int block, pattern_t *result)
     }
     *result = patterns[0];
     if (spec->op != TUTTI_CUSTOM)
-        reference_reduce(spec->type, spec->op, sources, scales, count, elements, result->bytes);
+        reference_reduce_as(spec->flags & TUTTI_REPRODUCIBLE_TREE, spec->type, spec->op, sources,
+                            scales, count, elements, result->bytes);
     for (int rank = 1; spec->op == TUTTI_CUSTOM && rank < count; rank++)
         model->reducer.apply(result->bytes, result->bytes, sources[rank], elements, NULL);
     free(patterns);
@@ -207,12 +214,55 @@ static void place_buffers(model_t *model)
 
 /* ---- Filling and checking ---- */
 
+static void repeat(char *to, size_t bytes, const char *period, size_t period_bytes)
+{
+    for (size_t done = 0; done < bytes; done += period_bytes)
+        memcpy(to + done, period, min_size(period_bytes, bytes - done));
+}
+
 static void paint(const model_t *model, const view_t *view, int block, const pattern_t *pattern)
 {
-    char *to = view->arena->image + view->at + view->offsets[block] * model->element;
-    size_t bytes = view->counts[block] * model->element;
-    for (size_t done = 0; done < bytes; done += PERIOD * model->element)
-        memcpy(to + done, pattern->bytes, min_size(PERIOD * model->element, bytes - done));
+    repeat(view->arena->image + view->at + view->offsets[block] * model->element,
+           view->counts[block] * model->element, pattern->bytes, PERIOD * model->element);
+}
+
+/* The result repeats too, once the blocks of 32 and the pattern are in step again. */
+static void paint_compressed_sum(const model_t *model, int block)
+{
+    const spec_t *spec = &model->spec;
+    const size_t period_bytes = (size_t)32 * PERIOD * model->element;
+    char *inputs = must_malloc(((size_t)model->size + 1) * period_bytes);
+    char *period = inputs + (size_t)model->size * period_bytes;
+    const void *sources[MAX_TEST_RANKS];
+    tutti_scale_t scales[MAX_TEST_RANKS];
+    for (int rank = 0; rank < model->size; rank++) {
+        pattern_t pattern = {{0}};
+        make_pattern(model, rank, block, &pattern);
+        repeat(inputs + (size_t)rank * period_bytes, period_bytes, pattern.bytes,
+               PERIOD * model->element);
+        sources[rank] = inputs + (size_t)rank * period_bytes;
+        scales[rank] = scale_of(model, rank);
+    }
+    reference_compression_t how = {spec->compression, spec->hosts,
+                                   model->traits->is_vector && model_count_hosts(spec->hosts) > 2};
+    char *to = model->dst.arena->image + model->dst.at;
+    size_t bytes = model->dst.extent * model->element;
+    size_t whole = bytes - bytes % period_bytes;
+    if (whole > 0)
+        reference_compressed_sum(&how, spec->type, spec->op, sources, scales,
+                                 period_bytes / model->element, period);
+    repeat(to, whole, period, period_bytes);
+    reference_compressed_sum(&how, spec->type, spec->op, sources, scales,
+                             (bytes - whole) / model->element, to + whole);
+    free(inputs);
+}
+
+int model_count_hosts(const char *hosts)
+{
+    int count = 0;
+    for (const char *host = hosts; *host; host++)
+        count += strchr(hosts, *host) == host;
+    return count;
 }
 
 static void transfer(const model_t *model, void *to, const void *from, size_t bytes)
@@ -277,7 +327,7 @@ static void compare(const model_t *model, const arena_t *arena)
         size_t at = model->dst.at;
         size_t count = model->dst.extent;
         if (reference_compare(spec->type, got + at, arena->image + at, count,
-                              spec->flags & TUTTI_REPRODUCIBLE) == count)
+                              has_exact_bits(spec)) == count)
             memcpy(arena->image + at, got + at, count * model->element);
     }
     if (memcmp(got, arena->image, arena->bytes) != 0) {
@@ -299,6 +349,10 @@ void model_check(model_t *model)
     int own_block = model->src.blocks > 1 ? model->rank : 0;
     for (int block = 0; model->dst.used && block < model->dst.blocks; block++) {
         pattern_t pattern;
+        if (model->spec.compression) {
+            paint_compressed_sum(model, own_block);
+            continue;
+        }
         if (model->spec.op)
             reduce_patterns(model, own_block, &pattern);
         else
@@ -331,6 +385,8 @@ model_t *model_new(tutti_team_t *team, const spec_t *given)
     spec->op = model->traits->reduces ? spec->op : 0;
     spec->root = model->traits->rooted ? spec->root : 0;
     spec->type = spec->op == TUTTI_CUSTOM ? TUTTI_UINT8 : spec->type;
+    if (model->traits->is_prefix && spec->flags & TUTTI_REPRODUCIBLE_TREE)
+        spec->flags ^= TUTTI_REPRODUCIBLE_TREE | TUTTI_REPRODUCIBLE;
     model->reducer = spec->commutative ? (tutti_reducer_t){add_bytes, NULL, 3, true}
                                        : (tutti_reducer_t){compose, NULL, 12, false};
     model->element =
@@ -382,8 +438,7 @@ static const void *scale_address(const model_t *model)
     const spec_t *spec = &model->spec;
     if (model->device_scale)
         return model->device_scale;
-    bool is_element =
-        type_is_integer(spec->type) || (spec->seed % 2 && !(spec->flags & TUTTI_REPRODUCIBLE));
+    bool is_element = type_is_integer(spec->type) || (spec->seed % 2 && !has_exact_bits(spec));
     return is_element ? &model->scale_element : NULL;
 }
 
@@ -395,7 +450,7 @@ tutti_status_t model_call(model_t *model, tutti_request_t **request,
                    .stream = model->spec.on_gpu ? model_gpu.stream : NULL,
                    .scale = scale_address(model) ? NAN : scale_of(model, model->rank).real,
                    .reducer = &model->reducer, .on_done = on_done, .on_done_arg = arg,
-                   .scale_at = scale_address(model));
+                   .scale_at = scale_address(model), .compression = model->spec.compression);
     tutti_team_t *team = model->team;
     char *src = address_of(model, &model->src);
     char *dst = address_of(model, &model->dst);
@@ -467,13 +522,13 @@ tutti_status_t model_try(tutti_team_t *team, const spec_t *spec)
     return status;
 }
 
-bool model_is_empty(const spec_t *spec, int team_size)
+size_t model_total_count(const spec_t *spec, int team_size)
 {
     model_t model = {*spec, .size = team_size};
     size_t total = 0;
     for (int rank = 0; rank < team_size; rank++)
         total += block_count(&model, rank, rank);
-    return total == 0;
+    return collective_traits[spec->collective].is_vector ? spec->count : total;
 }
 
 void model_sum(tutti_team_t *team)
@@ -513,5 +568,7 @@ spec_t model_random(uint64_t seed, int team_size, size_t max_bytes)
     spec.unaligned = draw(&seed, 2);
     spec.commutative = draw(&seed, 2);
     spec.flags = draw(&seed, 4) == 0 ? TUTTI_REPRODUCIBLE : 0;
+    if (spec.flags && draw(&seed, 2))
+        spec.flags = TUTTI_REPRODUCIBLE_TREE;
     return spec;
 }

@@ -25,8 +25,11 @@ typedef struct {
     placement_t placement;
     supply_t supply;
     bool unaligned, commutative, on_gpu;
-    unsigned flags; /* with TUTTI_REPRODUCIBLE, floats are such that their order matters */
+    unsigned flags; /* with a reproducible order, floats are such that their order matters.
+                     * A scan takes TUTTI_REPRODUCIBLE in place of the tree. */
     uint64_t seed;
+    tutti_compression_t compression; /* 0, or a format for a call that is large enough for it */
+    const char *hosts;               /* with that, a character for each rank */
 } spec_t;
 
 /* For `on_gpu`. FROM_EITHER then mixes in memory that other processes cannot map. */
@@ -57,8 +60,10 @@ void model_free(model_t *model);
 
 /* All of that, blocking. Returns the call's status, and checks the result if it is TUTTI_OK. */
 tutti_status_t model_try(tutti_team_t *team, const spec_t *spec);
-/* Whether its blocks all have no elements. Not for alltoallv. */
-bool model_is_empty(const spec_t *spec, int team_size);
+/* The elements of its larger buffer. Not for alltoallv. */
+size_t model_total_count(const spec_t *spec, int team_size);
+
+int model_count_hosts(const char *hosts);
 
 /* A small allreduce that must be right. */
 void model_sum(tutti_team_t *team);

@@ -117,27 +117,144 @@ static void combine_floats(tutti_type_t type, tutti_op_t op, double *sum, const 
     }
 }
 
-static void reduce_floats(tutti_type_t type, tutti_op_t op, const void *const *sources,
-                          const tutti_scale_t *scales, int count, size_t at, char *out)
+typedef struct {
+    tutti_type_t type;
+    tutti_op_t op;
+    bool as_tree;
+    const void *const *sources;
+    const tutti_scale_t *scales;
+} operands_t;
+
+static void load_floats(const operands_t *operands, int source, size_t at, double *value)
 {
+    tutti_type_t type = operands->type;
+    size_t part_bytes = type_infos[type].size / parts_of(type);
+    for (size_t part = 0; part < parts_of(type); part++) {
+        value[part] = reference_decode(type, (const char *)operands->sources[source] + at +
+                                                 part * part_bytes);
+        if (operands->op == TUTTI_SCALED_SUM)
+            value[part] = rounded(type, value[part] * rounded(type, operands->scales[source].real));
+    }
+}
+
+/* NOLINTNEXTLINE(misc-no-recursion): as the orders are defined */
+static void reduce_range(const operands_t *operands, int first, int count, size_t at, double *sum)
+{
+    if (count == 1) {
+        load_floats(operands, first, at, sum);
+        return;
+    }
+    int left = operands->as_tree ? 1 : count - 1;
+    while (2 * left < count)
+        left *= 2;
+    double right[2] = {0};
+    reduce_range(operands, first, left, at, sum);
+    reduce_range(operands, first + left, count - left, at, right);
+    combine_floats(operands->type, operands->op, sum, right);
+}
+
+static void reduce_floats(const operands_t *operands, int count, size_t at, char *out)
+{
+    tutti_type_t type = operands->type;
     size_t part_bytes = type_infos[type].size / parts_of(type);
     double sum[2] = {0};
-    for (int source = 0; source < count; source++) {
-        double next[2] = {0};
-        for (size_t part = 0; part < parts_of(type); part++) {
-            next[part] =
-                reference_decode(type, (const char *)sources[source] + at + part * part_bytes);
-            if (op == TUTTI_SCALED_SUM)
-                next[part] = rounded(type, next[part] * rounded(type, scales[source].real));
-        }
-        if (source == 0)
-            memcpy(sum, next, sizeof(sum));
-        else
-            combine_floats(type, op, sum, next);
-    }
+    if (count > 0)
+        reduce_range(operands, 0, count, at, sum);
     for (size_t part = 0; part < parts_of(type); part++)
-        reference_encode(type, op == TUTTI_AVG ? rounded(type, sum[part] / count) : sum[part],
+        reference_encode(type,
+                         operands->op == TUTTI_AVG ? rounded(type, sum[part] / count) : sum[part],
                          out + at + part * part_bytes);
+}
+
+/* ---- Compression ---- */
+
+enum { BLOCK = 32 };
+
+static double nearest(tutti_type_t type, double value)
+{
+    uint64_t bits;
+    reference_encode(type, value, &bits);
+    return reference_decode(type, &bits);
+}
+
+static double int8_scale(double largest)
+{
+    double quotient = (float)(largest / 127);
+    double step = ldexp(1, quotient < 0x1p-126 ? -133 : ilogb(quotient) - 7);
+    return fmax(ceil(quotient / step), 1) * step;
+}
+
+static double mxfp8_scale(double largest)
+{
+    int exponent = largest < 0x1p-119 ? -127 : ilogb(largest) - 8;
+    return ldexp(1, largest > ldexp(448, exponent) ? exponent + 1 : exponent);
+}
+
+static void quantise_block(tutti_compression_t format, float *values, size_t count)
+{
+    double largest = 0;
+    for (size_t i = 0; i < count; i++)
+        largest = isfinite(values[i]) ? fmax(largest, fabsf(values[i])) : INFINITY;
+    for (size_t i = 0; i < count; i++) {
+        if (format == TUTTI_COMPRESS_BFLOAT16) {
+            values[i] = (float)nearest(TUTTI_BFLOAT16, values[i]);
+        } else if (isinf(largest)) {
+            values[i] = NAN;
+        } else if (format == TUTTI_COMPRESS_INT8) {
+            double scale = int8_scale(largest);
+            values[i] = (float)((double)lrint((float)(values[i] / scale)) * scale);
+        } else {
+            double scale = mxfp8_scale(largest);
+            values[i] = (float)(nearest(TUTTI_FLOAT8_E4M3, values[i] / scale) * scale);
+        }
+    }
+}
+
+void reference_quantise(tutti_compression_t format, float *values, size_t count)
+{
+    for (size_t at = 0; at < count; at += BLOCK)
+        quantise_block(format, values + at, count - at < BLOCK ? count - at : BLOCK);
+}
+
+static void add_host(const operands_t *operands, const char *hosts, char host, size_t start,
+                     size_t count, float *sums)
+{
+    for (size_t i = 0; i < count; i++) {
+        sums[i] = -0.0F;
+        for (int rank = 0; hosts[rank]; rank++) {
+            double value[2];
+            if (hosts[rank] != host)
+                continue;
+            load_floats(operands, rank, (start + i) * type_infos[operands->type].size, value);
+            sums[i] += (float)value[0];
+        }
+    }
+}
+
+void reference_compressed_sum(const reference_compression_t *how, tutti_type_t type, tutti_op_t op,
+                              const void *const *sources, const tutti_scale_t *scales, size_t count,
+                              void *out)
+{
+    const operands_t operands = {type, op, false, sources, scales};
+    float divisor = op == TUTTI_AVG ? (float)strlen(how->hosts) : 1;
+    for (size_t start = 0; start < count; start += BLOCK) {
+        size_t length = count - start < BLOCK ? count - start : BLOCK;
+        float total[BLOCK];
+        float sums[BLOCK];
+        for (const char *host = how->hosts; *host; host++) {
+            if (strchr(how->hosts, *host) != host)
+                continue;
+            add_host(&operands, how->hosts, *host, start, length, sums);
+            quantise_block(how->format, sums, length);
+            for (size_t i = 0; i < length; i++)
+                total[i] = host == how->hosts ? sums[i] : total[i] + sums[i];
+        }
+        if (how->quantises_total)
+            quantise_block(how->format, total, length);
+        for (size_t i = 0; i < length; i++)
+            reference_encode(type, total[i] / divisor,
+                             (char *)out + (start + i) * type_infos[type].size);
+    }
 }
 
 /* ---- Integers ---- */
@@ -194,12 +311,13 @@ static void reduce_integers(tutti_type_t type, tutti_op_t op, const void *const 
     memcpy(out + at, &bits, type_infos[type].size);
 }
 
-void reference_reduce(tutti_type_t type, tutti_op_t op, const void *const *sources,
-                      const tutti_scale_t *scales, int source_count, size_t count, void *out)
+void reference_reduce_as(bool as_tree, tutti_type_t type, tutti_op_t op, const void *const *sources,
+                         const tutti_scale_t *scales, int source_count, size_t count, void *out)
 {
+    const operands_t operands = {type, op, as_tree, sources, scales};
     for (size_t at = 0; at < count * type_infos[type].size; at += type_infos[type].size) {
         if (reference_is_float(type))
-            reduce_floats(type, op, sources, scales, source_count, at, out);
+            reduce_floats(&operands, source_count, at, out);
         else
             reduce_integers(type, op, sources, scales, source_count, at, out);
     }

@@ -37,12 +37,14 @@ static tutti_status_t agree_on(const tutti_job_t *job, bootstrap_t *boot, const 
 
 equal_settings_t job_libs_equal_settings(const context_t *context)
 {
+    static const char *const orders[] = {
+        [TUTTI_ORDER_ANY] = "n", [TUTTI_ORDER_SERIAL] = "y", [TUTTI_ORDER_TREE] = "tree"};
     const settings_t *settings = &context->settings;
     return (equal_settings_t){{"Tutti's version", "TUTTI_TEAM_LIBS", "TUTTI_TUNE",
                                "TUTTI_REPRODUCIBLE", "TUTTI_NET_LINK", "TUTTI_CUDA_CONNECT"},
                               {tutti_version(), setting_text(settings, SETTING_TEAM_LIBS),
                                setting_text(settings, SETTING_TUNE),
-                               context->reproducible ? "y" : "n",
+                               orders[setting_int(settings, SETTING_REPRODUCIBLE)],
                                setting_text(settings, SETTING_NET_LINK),
                                setting_int(settings, SETTING_CUDA_CONNECT) ? "lazy" : "eager"}};
 }

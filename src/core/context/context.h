@@ -80,14 +80,13 @@ struct context {
     lock_t lock;
     _Atomic int contenders; /* threads that want the lock */
     unsigned fork_count;    /* the process's when it was made */
-    bool reproducible;
-    bool is_rationed;     /* the ranks that share a CPU quota outnumber its cores */
-    bool stays_at_exit;   /* the program has asked for that */
-    bool has_used_device; /* for a call on CUDA memory, or an enqueued one */
-    bool closed;          /* the rank has left the job */
-    bool has_met_team;    /* a shrink or grow has brought it the team infos of all members */
-    bool has_made_team;   /* and has gone on to give it a working team */
-    int references;       /* teams that have not been freed, and threads */
+    bool is_rationed;       /* the ranks that share a CPU quota outnumber its cores */
+    bool stays_at_exit;     /* the program has asked for that */
+    bool has_used_device;   /* for a call on CUDA memory, or an enqueued one */
+    bool closed;            /* the rank has left the job */
+    bool has_met_team;      /* a shrink or grow has brought it the team infos of all members */
+    bool has_made_team;     /* and has gone on to give it a working team */
+    int references;         /* teams that have not been freed, and threads */
     int live_teams;
 
     const context_hooks_t *hooks;

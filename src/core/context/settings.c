@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "tutti_team_lib.h"
 #include "utils/buffer.h"
 #include "utils/text.h"
 
@@ -46,8 +47,14 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
                               "`allreduce:4k-1m:ucx/ring=100; broadcast:shm=0`."},
     [SETTING_TIMEOUT] = {"TIMEOUT", VALUE_SECONDS, "600s",
                          .help = "How long a call or start-up may take, or `never`."},
-    [SETTING_REPRODUCIBLE] = {"REPRODUCIBLE", VALUE_BOOL, "n",
-                              .help = "Gives every call the flag `TUTTI_REPRODUCIBLE`."},
+    [SETTING_REPRODUCIBLE] =
+        {"REPRODUCIBLE", VALUE_ORDER, "n",
+         .help = "The order of reductions without a flag of their own: with `y` that of "
+                 "`TUTTI_REPRODUCIBLE`, and with `tree` that of `TUTTI_REPRODUCIBLE_TREE`."},
+    [SETTING_COMPRESSION] = {"COMPRESSION", VALUE_CHOICE, "none",
+                             "What large sums and averages of floats travel as between hosts, at a "
+                             "loss of precision: `none`, `bfloat16`, `int8` or `mxfp8`.",
+                             .choices = "none or bfloat16 or int8 or mxfp8"},
     [SETTING_PROGRESS] =
         {"PROGRESS", VALUE_CHOICE, "caller",
          "Who advances non-blocking calls: `caller`, in Tutti's functions; a `thread` as well; or "
@@ -134,6 +141,17 @@ static bool parse_choice(const char *text, const char *choices, int *index)
     }
 }
 
+static bool parse_order(const char *text, int *order)
+{
+    bool yes;
+    if (!text_to_bool(text, &yes)) {
+        *order = TUTTI_ORDER_TREE;
+        return text_equals_any_case(text, "tree");
+    }
+    *order = yes ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_ANY;
+    return true;
+}
+
 static bool parse_ports(const char *text, port_range_t *ports)
 {
     char first[16];
@@ -162,7 +180,6 @@ tutti_status_t setting_parse(setting_t setting, const char *text, const char *or
                          info->name, origin, strlen(text), info->most, info->name);
     char expected[96];
     bool good = true;
-    bool yes = false;
     int whole = 0;
     if (info->kind == VALUE_NUMBER) {
         good = text_to_int(text, info->least, info->most, &whole);
@@ -172,9 +189,9 @@ tutti_status_t setting_parse(setting_t setting, const char *text, const char *or
             whole = (int)scaled;
         text_format(expected, sizeof(expected), "a whole number from %d to %d", info->least,
                     info->most);
-    } else if (info->kind == VALUE_BOOL) {
-        good = text_to_bool(text, &yes);
-        text_format(expected, sizeof(expected), "y or n");
+    } else if (info->kind == VALUE_ORDER) {
+        good = parse_order(text, &whole);
+        text_format(expected, sizeof(expected), "y or n, or tree");
     } else if (info->kind == VALUE_CHOICE) {
         good = parse_choice(text, info->choices, &whole);
         text_format(expected, sizeof(expected), "%s", info->choices);
@@ -183,7 +200,7 @@ tutti_status_t setting_parse(setting_t setting, const char *text, const char *or
         text_format(expected, sizeof(expected),
                     "the first and the last port, from 1 to 65535, such as 7701-7800");
     }
-    *number = whole + yes;
+    *number = whole;
     if (info->kind == VALUE_SECONDS) {
         *number = INFINITY;
         good =

@@ -21,6 +21,7 @@ typedef enum {
     SETTING_TUNE,
     SETTING_TIMEOUT,
     SETTING_REPRODUCIBLE,
+    SETTING_COMPRESSION,
     SETTING_PROGRESS,
     SETTING_HOST_ID,
     SETTING_HOST_COPY,
@@ -42,7 +43,13 @@ typedef enum {
     SETTING_COUNT
 } setting_t;
 
-typedef enum { VALUE_TEXT, VALUE_NUMBER, VALUE_SECONDS, VALUE_BOOL, VALUE_CHOICE } value_kind_t;
+typedef enum {
+    VALUE_TEXT,
+    VALUE_NUMBER,
+    VALUE_SECONDS,
+    VALUE_ORDER, /* yes, no or tree; the value is a tutti_order_t */
+    VALUE_CHOICE
+} value_kind_t;
 
 /* What becomes of quotes and outer white space in a value from the environment. */
 typedef enum {

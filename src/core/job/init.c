@@ -181,7 +181,6 @@ static tutti_status_t find_ticket(settings_t *settings, const tutti_options_t *o
 
 static void apply_settings(context_t *context)
 {
-    context->reproducible = setting_int(&context->settings, SETTING_REPRODUCIBLE);
     const char *gpu_id = setting_text(&context->settings, SETTING_GPU_ID);
     context->job.gpu_id = *gpu_id ? hash_bytes(0, gpu_id, strlen(gpu_id)) | 1 : 0;
 }

@@ -62,9 +62,10 @@ tutti_inspect_settings(void (*visit)(const tutti_setting_report_t *report, void 
 static bool ever_wins(const score_table_t *table, const score_entry_t *entry)
 {
     tutti_args_t call = {entry->candidate.collective, .memory = entry->candidate.memory,
-                         .type = TUTTI_FLOAT32, .element_size = sizeof(float)};
+                         .type = TUTTI_FLOAT32, .element_size = sizeof(float),
+                         .compression = entry->candidate.compresses ? TUTTI_COMPRESS_INT8 : 0};
     int section = score_section(call.collective, call.memory);
-    int kinds = collective_traits[call.collective].reduces ? 2 * (TUTTI_ORDER_SERIAL + 1) : 1;
+    int kinds = collective_traits[call.collective].reduces ? 2 * (TUTTI_ORDER_TREE + 1) : 1;
     for (int i = table->starts[section]; i < table->starts[section + 1]; i++)
         for (int kind = 0; kind < kinds; kind++) {
             call.order = (tutti_order_t)(kind / 2);

@@ -64,8 +64,7 @@ static tutti_status_t find_members(creation_t *creation)
         begin_team(creation->context, is_sub_team ? parent : NULL, &members, creation->name);
     if (!team)
         return creation_run_out_of_memory(creation, members.id);
-    team->timeout = parent->timeout;
-    team->high_priority = parent->high_priority;
+    team_inherit_settings(team, parent);
     if (is_agreed(creation))
         team->queue = parent->queue;
     if (is_sub_team)

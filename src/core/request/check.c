@@ -4,7 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "coll/reduction.h"
 #include "utils/reduce/reduce.h"
+#include "utils/text.h"
 
 #define refuse(...) error_set(TUTTI_ERR_ARGUMENT, __VA_ARGS__)
 
@@ -306,4 +308,46 @@ tutti_status_t check_fully(tutti_request_t *request, const arguments_t *argument
     if (status == TUTTI_OK)
         request->signature = signature_of(&request->args, (int)arguments->collective, group->size);
     return status;
+}
+
+/* ---- Compression ---- */
+
+/* False if there is nothing in the way. */
+static bool find_obstacle(const tutti_args_t *args, char *text, size_t capacity)
+{
+    const collective_traits_t *traits = traits_of(args);
+    if (!traits->reduces || traits->is_prefix)
+        text_format(text, capacity, "is only for allreduce, reduce and reduce_scatter(v)");
+    else if (args->type != TUTTI_FLOAT32 && args->type != TUTTI_BFLOAT16 &&
+             args->type != TUTTI_FLOAT16)
+        text_format(text, capacity, "is for float32, bfloat16 and float16, and not for the type %s",
+                    type_infos[args->type].name);
+    else if (args->op != TUTTI_SUM && args->op != TUTTI_AVG && args->op != TUTTI_SCALED_SUM)
+        text_format(text, capacity, "is for sums and averages, and not for the op %s",
+                    op_name(args->op));
+    else if (order_is_reproducible(args->order))
+        text_format(text, capacity,
+                    "cannot give the bits of TUTTI_REPRODUCIBLE%s, which the call's flag or the "
+                    "team's setting asks for",
+                    args->order == TUTTI_ORDER_TREE ? "_TREE" : "");
+    else
+        return false;
+    return true;
+}
+
+tutti_status_t check_compression(tutti_request_t *request, const tutti_call_t *how)
+{
+    tutti_args_t *args = &request->args;
+    char obstacle[128];
+    if ((unsigned)how->compression >= COMPRESSION_COUNT)
+        return refuse("%d is not a compression (tutti_compression_t)", (int)how->compression);
+    if (how->compression == TUTTI_COMPRESS_NONE)
+        return TUTTI_OK;
+    if (find_obstacle(args, obstacle, sizeof(obstacle)))
+        return how->compression ? error_set(TUTTI_ERR_UNSUPPORTED, "the compression %s %s",
+                                            compression_name(how->compression), obstacle)
+                                : TUTTI_OK;
+    args->compression = how->compression ? how->compression : request->team->compression;
+    request->signature = signature_of(args, (int)args->collective, request->team->group.size);
+    return TUTTI_OK;
 }

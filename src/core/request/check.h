@@ -24,6 +24,8 @@ typedef struct {
 tutti_status_t check_fully(tutti_request_t *request, const arguments_t *arguments,
                            const tutti_call_t *how);
 tutti_status_t check_memory(tutti_args_t *args, const tutti_call_t *how);
+/* For a call that is otherwise good. It completes the signature. */
+tutti_status_t check_compression(tutti_request_t *request, const tutti_call_t *how);
 
 /* The usual call, in a fifth of the instructions: a built-in op without a scale, and good buffers
  * without counts that are apart, or the same vector. */
@@ -68,20 +70,28 @@ ALWAYS_INLINE bool accept_usual(tutti_request_t *request, arguments_t arguments)
     return true;
 }
 
-/* Fills in request->args. It needs no lock. */
-ALWAYS_INLINE tutti_status_t check_call(tutti_request_t *request, arguments_t arguments,
-                                        const tutti_call_t *how)
+ALWAYS_INLINE tutti_order_t choose_order(const tutti_team_t *team,
+                                         const collective_traits_t *traits, const tutti_call_t *how)
+{
+    if (!traits->reduces)
+        return TUTTI_ORDER_ANY;
+    if (how->flags & (TUTTI_REPRODUCIBLE | TUTTI_REPRODUCIBLE_TREE))
+        return how->flags & TUTTI_REPRODUCIBLE ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_TREE;
+    tutti_order_t order = atomic_load_explicit(&team->order, memory_order_relaxed);
+    return traits->is_prefix && order == TUTTI_ORDER_TREE ? TUTTI_ORDER_SERIAL : order;
+}
+
+ALWAYS_INLINE tutti_status_t check_exact_call(tutti_request_t *request, arguments_t arguments,
+                                              const tutti_call_t *how)
 {
     tutti_args_t *args = &request->args;
-    bool serial = collective_traits[arguments.collective].reduces &&
-                  (how->flags & TUTTI_REPRODUCIBLE || request->team->context->reproducible);
     bool on_host = how->memory == TUTTI_MEMORY_HOST ||
                    (how->memory == TUTTI_MEMORY_DETECT && !memories_have_cuda());
     args->collective = arguments.collective;
     args->memory = TUTTI_MEMORY_HOST;
     args->type = arguments.type;
     args->op = arguments.op;
-    args->order = serial ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_ANY;
+    args->order = choose_order(request->team, &collective_traits[arguments.collective], how);
     args->root = arguments.root;
     args->tag = arguments.tag;
     args->in_place = args->needs_input_copy = false;
@@ -89,6 +99,7 @@ ALWAYS_INLINE tutti_status_t check_call(tutti_request_t *request, arguments_t ar
     args->scale.real = how->scale;
     args->device_scale = NULL;
     args->reducer = NULL;
+    args->compression = 0;
     if (collective_traits[arguments.collective].point_to_point)
         request->source = arguments.collective == TUTTI_RECV ? how->source : NULL;
     if (!accept_usual(request, arguments)) {
@@ -100,6 +111,21 @@ ALWAYS_INLINE tutti_status_t check_call(tutti_request_t *request, arguments_t ar
     tutti_status_t status = check_memory(args, how);
     request->signature = signature_of(args, (int)arguments.collective, request->team->group.size);
     return status;
+}
+
+/* Fills in request->args. It needs no lock. */
+ALWAYS_INLINE tutti_status_t check_call(tutti_request_t *request, arguments_t arguments,
+                                        const tutti_call_t *how)
+{
+    const collective_traits_t *traits = &collective_traits[arguments.collective];
+    if (traits->is_prefix && UNLIKELY(how->flags & TUTTI_REPRODUCIBLE_TREE))
+        return error_set(TUTTI_ERR_UNSUPPORTED,
+                         "a scan has no TUTTI_REPRODUCIBLE_TREE order; give it TUTTI_REPRODUCIBLE");
+    tutti_status_t status = check_exact_call(request, arguments, how);
+    bool may_compress = how->compression ||
+                        (traits->reduces &&
+                         atomic_load_explicit(&request->team->compression, memory_order_relaxed));
+    return UNLIKELY(may_compress) && status == TUTTI_OK ? check_compression(request, how) : status;
 }
 
 #endif

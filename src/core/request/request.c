@@ -55,6 +55,8 @@ void requests_empty_pool(requests_t *requests)
 
 /* ---- Making one ---- */
 
+enum { REPRODUCIBLE_FLAGS = TUTTI_REPRODUCIBLE | TUTTI_REPRODUCIBLE_TREE };
+
 tutti_status_t struct_read(void *to, size_t size, const void *from, const char *type,
                            const char *macro)
 {
@@ -82,9 +84,12 @@ tutti_status_t request_read_how(const tutti_call_t *given, tutti_call_t *how)
     tutti_status_t status = struct_read(how, sizeof(*how), given, "tutti_call_t", "TUTTI_CALL");
     if (status != TUTTI_OK)
         return status;
-    if (how->flags & ~(unsigned)(TUTTI_PERSISTENT | TUTTI_ENQUEUE | TUTTI_REPRODUCIBLE |
+    if (how->flags & ~(unsigned)(TUTTI_PERSISTENT | TUTTI_ENQUEUE | REPRODUCIBLE_FLAGS |
                                  TUTTI_OPEN_ENDED | TUTTI_UNIQUE_LABEL | TUTTI_SCALE_ON_DEVICE))
         return error_set(TUTTI_ERR_ARGUMENT, "the flags %#x include unknown ones", how->flags);
+    if ((how->flags & REPRODUCIBLE_FLAGS) == REPRODUCIBLE_FLAGS)
+        return error_set(TUTTI_ERR_ARGUMENT, "TUTTI_REPRODUCIBLE and TUTTI_REPRODUCIBLE_TREE ask "
+                                             "for different orders; give one of them");
     if (how->flags & TUTTI_ENQUEUE && !stream_table())
         return error_set(TUTTI_ERR_UNSUPPORTED,
                          "TUTTI_ENQUEUE needs CUDA memory, which is not available: %s",

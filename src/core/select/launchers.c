@@ -81,7 +81,8 @@ static bool is_ever_best(const score_entry_t *first, const score_entry_t *entry)
     size_t bytes = own->first_byte;
     for (const score_entry_t *better = first; better < entry;) {
         const tutti_candidate_t *theirs = &better->candidate;
-        if (theirs->accepts || theirs->order < own->order || bytes < theirs->first_byte ||
+        if (theirs->accepts || theirs->compresses || theirs->order < own->order ||
+            theirs->keeps_tree < own->keeps_tree || bytes < theirs->first_byte ||
             bytes > theirs->last_byte) {
             better++;
             continue;

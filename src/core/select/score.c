@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "coll/placement.h"
-#include "plan/cost.h"
+#include "plan/hierarchy.h"
 
 #include "utils/text.h"
 
@@ -27,26 +27,49 @@ void score_add(score_table_t *table, const score_entry_t *entry)
 
 /* ---- Plans ---- */
 
-static score_entry_t entry_for(score_entry_t entry, const cost_entry_t *plan)
+static void set_orders(score_entry_t *entry, int team_size)
+{
+    const plan_algorithm_t *algorithm = &plan_algorithms[entry->candidate.algorithm];
+    entry->candidate.order = TUTTI_ORDER_SERIAL;
+    while (!plan_algorithm_keeps(algorithm, entry->candidate.order, team_size, entry->radix))
+        entry->candidate.order--;
+    entry->candidate.keeps_tree =
+        plan_algorithm_keeps(algorithm, TUTTI_ORDER_TREE, team_size, entry->radix);
+}
+
+static score_entry_t entry_for(score_entry_t entry, const cost_menu_t *menu,
+                               const cost_entry_t *plan)
 {
     entry.name = plan->algorithm->name;
     entry.candidate.algorithm = (int)(plan->algorithm - plan_algorithms);
-    entry.candidate.order = plan->order;
+    entry.candidate.compresses = plan->algorithm->purpose == PLAN_FOR_COMPRESSION;
     entry.radix = (unsigned char)plan->cost.radix;
+    set_orders(&entry, menu->size);
+    return entry;
+}
+
+/* The winner of a looser order may keep a reproducible one too, and yet not be the best for it. */
+static score_entry_t winner_for(score_entry_t entry, tutti_order_t order)
+{
+    if (order < TUTTI_ORDER_SERIAL && entry.candidate.order == TUTTI_ORDER_SERIAL)
+        entry.candidate.order = TUTTI_ORDER_RANKS;
+    entry.candidate.keeps_tree = order == TUTTI_ORDER_TREE;
+    entry.candidate.score = entry.score += WINNER_BONUS - (int)order;
     return entry;
 }
 
 static void add_winners(score_table_t *table, const cost_menu_t *menu, const score_entry_t *base,
-                        tutti_order_t order, const tutti_link_t *link)
+                        tutti_order_t order, const tutti_link_t *link, spread_t spread)
 {
     const cost_entry_t *previous = NULL;
     for (size_t bytes = COST_FIRST_STEP; bytes <= COST_LAST_STEP && !table->out_of_memory;
          bytes *= 2) {
-        const cost_entry_t *best = cost_choose(menu, order, link, bytes);
+        const cost_entry_t *best = order_is_reproducible(order)
+                                       ? hierarchy_choose_in_order(menu, order, link, spread, bytes)
+                                       : cost_choose(menu, order, link, bytes);
         if (best == previous)
             continue;
-        score_entry_t entry = entry_for(*base, best);
-        entry.candidate.score = entry.score += WINNER_BONUS - (int)order;
+        score_entry_t entry = winner_for(entry_for(*base, menu, best), order);
         if (previous) {
             entry.candidate.first_byte = cost_step_start(bytes);
             table->entries[table->count - 1].candidate.last_byte = entry.candidate.first_byte - 1;
@@ -56,28 +79,36 @@ static void add_winners(score_table_t *table, const cost_menu_t *menu, const sco
     }
 }
 
+static tutti_order_t last_order_of(const collective_traits_t *traits)
+{
+    if (!traits->reduces)
+        return TUTTI_ORDER_ANY;
+    return traits->is_prefix ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_TREE;
+}
+
 static void add_collective(score_table_t *table, const tutti_transport_t *transport,
-                           score_entry_t base, int team_size)
+                           score_entry_t base, spread_t spread)
 {
     cost_menu_t menu;
     tutti_collective_t collective = base.candidate.collective;
-    if (!cost_menu_fill(&menu, collective, team_size)) {
+    if (!cost_menu_fill(&menu, collective, spread.ranks)) {
         table->out_of_memory = true;
         return;
     }
+    /* Ranks that share a host add their values exactly first, which takes the hierarchy. */
+    bool may_compress = spread.hosts > 1 && spread.hosts == spread.ranks;
     for (const cost_entry_t *entry = menu.entries; entry < menu.entries + menu.count; entry++) {
-        score_entry_t fallback = entry_for(base, entry);
-        if (fallback.radix == 2)
+        score_entry_t fallback = entry_for(base, &menu, entry);
+        if (fallback.radix == 2 && (may_compress || !fallback.candidate.compresses))
             score_add(table, &fallback);
     }
-    tutti_order_t strictest =
-        collective_traits[collective].reduces ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_ANY;
-    for (tutti_order_t order = TUTTI_ORDER_ANY; order <= strictest; order++)
-        add_winners(table, &menu, &base, order, &transport->link);
+    for (tutti_order_t order = TUTTI_ORDER_ANY;
+         order <= last_order_of(&collective_traits[collective]); order++)
+        add_winners(table, &menu, &base, order, &transport->link, spread);
 }
 
 void score_add_plans(score_table_t *table, const tutti_transport_t *transport, int lib,
-                     int team_size)
+                     spread_t spread)
 {
     score_entry_t entry = {.candidate = {.memory = TUTTI_MEMORY_HOST,
                                          .last_byte = SIZE_MAX,
@@ -88,7 +119,7 @@ void score_add_plans(score_table_t *table, const tutti_transport_t *transport, i
                            .is_plan = true,
                            .small_slots = TUTTI_SMALL_SLOTS};
     for (; entry.candidate.collective < TUTTI_COLLECTIVE_COUNT; entry.candidate.collective++)
-        add_collective(table, transport, entry, team_size);
+        add_collective(table, transport, entry, spread);
 }
 
 /* ---- Rules ---- */
@@ -122,7 +153,8 @@ static bool is_held_down(const tune_rule_t *rule, const score_entry_t *entry)
 }
 
 /* What sticks out of the rule's range on either side becomes an entry of its own. */
-static void apply(score_table_t *table, const tune_rule_t *rule, int number, bool is_flat)
+static void apply(score_table_t *table, const tune_rule_t *rule, int number, int team_size,
+                  bool is_flat)
 {
     for (int i = 0, count = table->count; i < count; i++) {
         score_entry_t entry = table->entries[i];
@@ -142,6 +174,8 @@ static void apply(score_table_t *table, const tune_rule_t *rule, int number, boo
         if (is_held_down(rule, &entry))
             entry.score = PLACEMENT_GOOD - 1;
         entry.radix = rule->radix ? (unsigned char)rule->radix : entry.radix;
+        if (entry.is_plan)
+            set_orders(&entry, team_size);
         entry.rule = (short)number;
         table->entries[i] = entry;
     }
@@ -170,7 +204,9 @@ static int compare_entries(const void *left, const void *right)
                               (a->candidate.first_byte < b->candidate.first_byte),
                           (a->candidate.last_byte > b->candidate.last_byte) -
                               (a->candidate.last_byte < b->candidate.last_byte),
-                          (long)a->candidate.order - (long)b->candidate.order};
+                          (long)a->candidate.order - (long)b->candidate.order,
+                          a->candidate.keeps_tree - b->candidate.keeps_tree,
+                          a->candidate.compresses - b->candidate.compresses};
     for (size_t i = 0; i < COUNT_OF(differences); i++)
         if (differences[i])
             return differences[i] < 0 ? -1 : 1;
@@ -183,7 +219,7 @@ bool score_finish(score_table_t *table, const tune_rules_t *rules, int team_size
         const tune_rule_t *rule = &rules->list[i];
         if (range_holds(rule->ranks, (size_t)team_size) &&
             range_holds(rule->hosts, (size_t)host_count))
-            apply(table, rule, i + 1, team_size == host_count);
+            apply(table, rule, i + 1, team_size, team_size == host_count);
     }
     int kept = 0;
     for (int i = 0; i < table->count; i++)
@@ -208,6 +244,7 @@ uint64_t score_hash(const score_table_t *table)
         const score_entry_t *entry = &table->entries[i];
         const tutti_candidate_t *candidate = &entry->candidate;
         uint64_t calls = (uint64_t)score_section(candidate->collective, candidate->memory) << 8 |
+                         candidate->compresses << 5 | candidate->keeps_tree << 4 |
                          candidate->order << 2 | candidate->custom << 1 |
                          (candidate->accepts != NULL);
         uint64_t choice = (uint64_t)candidate->algorithm << 32 | (uint64_t)entry->lib << 24 |

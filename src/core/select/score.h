@@ -2,6 +2,8 @@
 #ifndef CORE_SELECT_SCORE_H
 #define CORE_SELECT_SCORE_H
 
+#include "coll/reduction.h"
+#include "coll/spread.h"
 #include "coll/traits.h"
 #include "core/select/tune.h"
 
@@ -33,7 +35,7 @@ void score_add(score_table_t *table, const score_entry_t *entry);
 /* Adds the entries of every plan on that link: each as a fallback at `transport->score`, and above
  * it where the cost model expects it to be the fastest. */
 void score_add_plans(score_table_t *table, const tutti_transport_t *transport, int lib,
-                     int team_size);
+                     spread_t spread);
 
 /* Applies the rules and sorts. False for lack of memory, now or earlier. */
 bool score_finish(score_table_t *table, const tune_rules_t *rules, int team_size, int host_count);
@@ -66,7 +68,7 @@ static inline bool score_is_withdrawn(const score_entry_t *entry)
 
 ALWAYS_INLINE const score_entry_t *score_search(const score_table_t *table,
                                                 const tutti_args_t *args, tutti_memory_t memory,
-                                                bool needs_slots)
+                                                bool needs_slots, bool compresses)
 {
     int section = score_section(args->collective, memory);
     const score_entry_t *end = table->entries + table->starts[section + 1];
@@ -74,7 +76,8 @@ ALWAYS_INLINE const score_entry_t *score_search(const score_table_t *table,
          entry++) {
         const tutti_candidate_t *candidate = &entry->candidate;
         if (args->bytes >= candidate->first_byte && args->bytes <= candidate->last_byte &&
-            candidate->order >= args->order && (candidate->custom || args->op != TUTTI_CUSTOM) &&
+            candidate->compresses == compresses && candidate_keeps(candidate, args->order) &&
+            (candidate->custom || args->op != TUTTI_CUSTOM) &&
             (!candidate->accepts || candidate->accepts(args)) &&
             (!needs_slots || entry->small_slots))
             return entry;
@@ -87,18 +90,24 @@ ALWAYS_INLINE const score_entry_t *score_search(const score_table_t *table,
 ALWAYS_INLINE const score_entry_t *score_select(const score_table_t *table,
                                                 const tutti_args_t *args, bool needs_slots)
 {
+    if (UNLIKELY(args->compression)) {
+        /* Without one, as within a host or for a small call, the result is exact. */
+        const score_entry_t *entry = score_search(table, args, args->memory, needs_slots, true);
+        if (entry)
+            return entry;
+    }
     if (UNLIKELY(args->memory == TUTTI_MEMORY_CUDA)) {
         const collective_traits_t *traits = traits_of(args);
         /* A launcher matches a pair's messages in order, as the host does those of one tag. */
         bool is_ordered =
             !traits->point_to_point || (args->tag == 0 && args->root != TUTTI_ANY_RANK);
         const score_entry_t *entry =
-            is_ordered ? score_search(table, args, TUTTI_MEMORY_CUDA, needs_slots) : NULL;
+            is_ordered ? score_search(table, args, TUTTI_MEMORY_CUDA, needs_slots, false) : NULL;
         /* Else each pair settles its own transfer, whatever its memory. */
         if (entry || !traits->sizes_are_pairwise)
             return entry;
     }
-    return score_search(table, args, TUTTI_MEMORY_HOST, needs_slots);
+    return score_search(table, args, TUTTI_MEMORY_HOST, needs_slots, false);
 }
 
 #endif

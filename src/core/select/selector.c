@@ -1,6 +1,7 @@
 #include "core/select/selector.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "coll/placement.h"
 
@@ -8,7 +9,8 @@
 enum { CACHED_TABLES = 8 };
 
 typedef struct {
-    int lib, team_size;
+    int lib;
+    spread_t spread;
     score_table_t table;
 } cached_table_t;
 
@@ -33,7 +35,7 @@ void selector_forget_plans(context_t *context)
 {
     for (int i = 0; i < CACHED_TABLES; i++) {
         score_free(&context->selector->plans[i].table);
-        context->selector->plans[i].team_size = 0;
+        context->selector->plans[i].spread.ranks = 0;
     }
 }
 
@@ -57,19 +59,26 @@ network_t *selector_network(const context_t *context)
     return &context->selector->network;
 }
 
-void selector_add_plans(context_t *context, score_table_t *table, int lib, int team_size)
+void selector_add_plans(context_t *context, score_table_t *table, int lib,
+                        const tutti_group_t *group, spread_t spread)
 {
-    cached_table_t *cached =
-        &context->selector->plans[hash_mix((uint64_t)lib, (uint64_t)team_size) % CACHED_TABLES];
-    if (cached->lib != lib || cached->team_size != team_size || cached->table.out_of_memory) {
+    uint64_t hash =
+        hash_mix(hash_mix((uint64_t)lib, (uint64_t)spread.ranks), (uint64_t)spread.runs);
+    cached_table_t *cached = &context->selector->plans[hash % CACHED_TABLES];
+    if (cached->lib != lib || memcmp(&cached->spread, &spread, sizeof(spread)) != 0 ||
+        cached->table.out_of_memory) {
         score_free(&cached->table);
-        score_add_plans(&cached->table, context->libs[lib].transport, lib, team_size);
+        score_add_plans(&cached->table, context->libs[lib].transport, lib, spread);
         cached->lib = lib;
-        cached->team_size = team_size;
+        cached->spread = spread;
     }
     table->out_of_memory |= cached->table.out_of_memory;
-    for (int i = 0; i < cached->table.count; i++)
-        score_add(table, &cached->table.entries[i]);
+    for (int i = 0; i < cached->table.count; i++) {
+        score_entry_t entry = cached->table.entries[i];
+        if (entry.candidate.compresses)
+            entry.candidate.first_byte = compression_first_byte(group, spread.hosts);
+        score_add(table, &entry);
+    }
 }
 
 /* ---- CUDA memory ---- */

@@ -17,7 +17,8 @@ network_t *selector_network(const context_t *context);
 void selector_forget_plans(context_t *context);
 
 /* Adds the entries of all plans over that library's transport. */
-void selector_add_plans(context_t *context, score_table_t *table, int lib, int team_size);
+void selector_add_plans(context_t *context, score_table_t *table, int lib,
+                        const tutti_group_t *group, spread_t spread);
 /* Once all libraries have added theirs: offers the plans for CUDA memory too, and keeps the entries
  * that suit the team's library with that memory, which may be NULL. */
 void selector_suit_device(score_table_t *table, const tutti_team_lib_t *device_lib,

@@ -70,20 +70,20 @@ static tutti_status_t set(tutti_team_t *team, const char *key, const char *value
         return set_text(team, team->rank_map->name, key, value);
     if (text_equals_any_case(key, "DESCRIPTION"))
         return set_text(team, team->rank_map->description, key, value);
-    bool timeout = text_equals_any_case(key, "TIMEOUT");
-    if (!timeout && !text_equals_any_case(key, "CUDA_STREAM_PRIORITY"))
-        return error_set(TUTTI_ERR_ARGUMENT,
-                         "\"%.80s\" is none of NAME, DESCRIPTION, TIMEOUT and CUDA_STREAM_PRIORITY",
-                         key);
-    double number;
-    if (setting_parse(timeout ? SETTING_TIMEOUT : SETTING_CUDA_STREAM_PRIORITY, value, "the call",
-                      &number) != TUTTI_OK)
-        return TUTTI_ERR_ARGUMENT;
-    if (timeout)
-        team->timeout = number;
-    else
-        team->high_priority = number != 0;
-    return TUTTI_OK;
+    for (const setting_t *setting = team_settings; setting < team_settings + TEAM_SETTINGS;
+         setting++) {
+        double number;
+        if (!text_equals_any_case(key, setting_infos[*setting].name))
+            continue;
+        if (setting_parse(*setting, value, "the call", &number) != TUTTI_OK)
+            return TUTTI_ERR_ARGUMENT;
+        team_take_setting(team, *setting, number);
+        return TUTTI_OK;
+    }
+    return error_set(TUTTI_ERR_ARGUMENT,
+                     "\"%.80s\" is none of NAME, DESCRIPTION, TIMEOUT, CUDA_STREAM_PRIORITY, "
+                     "REPRODUCIBLE and COMPRESSION",
+                     key);
 }
 
 tutti_status_t tutti_team_set(tutti_team_t *team, const char *key, const char *value)

@@ -54,6 +54,29 @@ static bool show_to_monitor(tutti_team_t *team)
     return is_watched;
 }
 
+const setting_t team_settings[TEAM_SETTINGS] = {SETTING_TIMEOUT, SETTING_CUDA_STREAM_PRIORITY,
+                                                SETTING_REPRODUCIBLE, SETTING_COMPRESSION};
+
+void team_take_setting(tutti_team_t *team, setting_t setting, double value)
+{
+    if (setting == SETTING_TIMEOUT)
+        team->timeout = value;
+    else if (setting == SETTING_CUDA_STREAM_PRIORITY)
+        team->high_priority = value != 0;
+    else if (setting == SETTING_REPRODUCIBLE)
+        team->order = (tutti_order_t)value;
+    else /* its choices are in the order of the enum, from "none" */
+        team->compression = value ? TUTTI_COMPRESS_NONE + (int)value : 0;
+}
+
+void team_inherit_settings(tutti_team_t *team, const tutti_team_t *parent)
+{
+    team->timeout = parent->timeout;
+    team->high_priority = parent->high_priority;
+    team->order = parent->order;
+    team->compression = parent->compression;
+}
+
 tutti_team_t *team_new(context_t *context, tutti_team_t *owner, uint64_t id, const int *world_ranks,
                        int size, const char *name)
 {
@@ -68,8 +91,9 @@ tutti_team_t *team_new(context_t *context, tutti_team_t *owner, uint64_t id, con
     team->owner = owner ? owner : team;
     team->rank_map = rank_map;
     team->references = 1;
-    team->timeout = context->settings.values[SETTING_TIMEOUT].number;
-    team->high_priority = setting_int(&context->settings, SETTING_CUDA_STREAM_PRIORITY);
+    for (const setting_t *setting = team_settings; setting < team_settings + TEAM_SETTINGS;
+         setting++)
+        team_take_setting(team, *setting, context->settings.values[*setting].number);
     list_init(&team->sub_teams);
     list_init(&team->sibling);
     list_init(&team->creation_counts);

@@ -21,6 +21,9 @@ struct tutti_team {
     bool high_priority;
     bool has_launchers; /* some of its calls would choose one */
     double timeout;
+    /* For reductions that do not say, which read these without the lock. */
+    _Atomic tutti_order_t order;
+    _Atomic tutti_compression_t compression; /* 0 or a format */
 
     score_table_t scores;
     const score_entry_t *last_entry;
@@ -42,10 +45,16 @@ struct tutti_team {
 
 /* ---- team.c ---- */
 
+enum { TEAM_SETTINGS = 4 };
+extern const setting_t team_settings[TEAM_SETTINGS];
+
 /* `world_ranks` is copied. A new team has one reference, and no libraries yet. NULL for lack of
  * memory. */
 tutti_team_t *team_new(context_t *context, tutti_team_t *owner, uint64_t id, const int *world_ranks,
                        int size, const char *name);
+/* Sets one of team_settings to a value that setting_parse has given. */
+void team_take_setting(tutti_team_t *team, setting_t setting, double value);
+void team_inherit_settings(tutti_team_t *team, const tutti_team_t *parent);
 void team_release(tutti_team_t *team);
 /* Takes a user's team out of the monitor's sight, and fails it on this rank alone. */
 void team_withdraw(tutti_team_t *team, const char *why);

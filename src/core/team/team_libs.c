@@ -140,21 +140,10 @@ static tutti_status_t connect_lib(tutti_team_t *team, int lib, const char *all_i
     return status;
 }
 
-/* 0 for lack of memory. */
-static int count_hosts(const tutti_team_t *team)
+static tutti_status_t run_out_of_memory(tutti_team_t *team)
 {
-    if (team->group.one_host)
-        return 1;
-    const tutti_job_t *job = team->group.job;
-    bool *seen = calloc((size_t)job->size, sizeof(bool));
-    int count = 0;
-    for (int rank = 0; seen && rank < team->group.size; rank++) {
-        int host = job->localities[team->group.world_ranks[rank]].host;
-        count += !seen[host];
-        seen[host] = true;
-    }
-    free(seen);
-    return count;
+    return team_state_fail(team->state, TUTTI_ERR_NO_MEMORY, "rank %d is out of memory",
+                           team->context->job.rank);
 }
 
 bool team_apply_rules(tutti_team_t *team, const tune_rules_t *rules, int host_count)
@@ -178,6 +167,9 @@ static const tutti_team_lib_t *device_lib_of(const tutti_team_t *team)
 tutti_status_t team_connect_libs(tutti_team_t *team, const void *all_infos)
 {
     context_t *context = team->context;
+    spread_t spread = spread_of(&team->group);
+    if (spread.hosts == 0)
+        return run_out_of_memory(team);
     for (; team->connecting_lib < context->lib_names.count; team->connecting_lib++) {
         int lib = team->connecting_lib;
         tutti_status_t status = is_open(team, lib) ? connect_lib(team, lib, all_infos) : TUTTI_OK;
@@ -189,15 +181,13 @@ tutti_status_t team_connect_libs(tutti_team_t *team, const void *all_infos)
                                    tutti_status_string(status));
         if (!is_open(team, lib) || !context->libs[lib].transport)
             continue;
-        selector_add_plans(context, &team->scores, lib, team->group.size);
+        selector_add_plans(context, &team->scores, lib, &team->group, spread);
         if (!is_open(team, team->exchange_entry.lib))
             team->exchange_entry = exchange_entry_for(lib);
     }
     selector_suit_device(&team->scores, device_lib_of(team), &team->group);
-    int hosts = count_hosts(team);
-    if (!hosts || !team_apply_rules(team, selector_rules(context), hosts))
-        return team_state_fail(team->state, TUTTI_ERR_NO_MEMORY, "rank %d is out of memory",
-                               context->job.rank);
+    if (!team_apply_rules(team, selector_rules(context), spread.hosts))
+        return run_out_of_memory(team);
     return TUTTI_OK;
 }
 

@@ -48,3 +48,58 @@ void chain_scan(plan_t *plan)
         plan_copy(plan, output(0), before, rank > 0);
     go_to_link(plan, plan->size - 2);
 }
+
+/* ---- The serial loop, as a running total that goes from rank 0 to the last ----
+ *
+ * Where hosts hold consecutive ranks, the total crosses from each host to the next just once,
+ * however many ranks they have. So does an allreduce's result on its way back. */
+
+/* The last rank ends with the result in its output, or for a reduce-scatter with the totals. */
+static void pass_running_total(plan_t *plan)
+{
+    int rank = plan->rank;
+    int blocks = plan->blocks;
+    bool last = rank == plan->size - 1;
+    bool finishes = last && collective_traits[plan->collective].is_vector;
+    place_t total = scratch(0, 0);
+    go_to_link(plan, rank - 1);
+    plan_receive(plan, rank - 1, total, rank > 0 ? blocks : 0);
+    plan_reduce(plan, finishes ? output(0) : total, total, input(0), rank > 0 ? blocks : 0);
+    go_to_link(plan, rank);
+    plan_send(plan, rank + 1, rank > 0 ? total : input(0), last ? 0 : blocks);
+    go_to_link(plan, plan->size - 1);
+}
+
+void serial_chain_allreduce(plan_t *plan)
+{
+    int links = plan->size - 1;
+    int link_back = 2 * links - plan->rank; /* that leaves this rank */
+    plan->depth = 2 * links;
+    pass_running_total(plan);
+    go_to_link(plan, link_back - 1);
+    plan_receive(plan, plan->rank + 1, output(0), plan->rank < links);
+    go_to_link(plan, link_back);
+    plan_send(plan, plan->rank - 1, output(0), plan->rank > 0);
+    go_to_link(plan, 2 * links - 1);
+}
+
+void serial_chain_reduce(plan_t *plan)
+{
+    int last = plan->size - 1;
+    plan->depth = plan->size;
+    pass_running_total(plan);
+    plan_send(plan, plan->root, output(0), plan->rank == last && plan->root != last);
+    plan_receive(plan, last, output(0), plan->rank == plan->root && plan->root != last);
+}
+
+void serial_chain_reduce_scatter(plan_t *plan)
+{
+    int rank = plan->rank;
+    int last = plan->size - 1;
+    plan->depth = plan->size;
+    pass_running_total(plan);
+    for (int peer = 0; rank == last && peer < last; peer++)
+        plan_send(plan, peer, scratch(peer, peer), 1);
+    plan_receive(plan, last, scratch(rank, rank), rank < last);
+    plan_copy(plan, output(rank), scratch(rank, rank), 1);
+}

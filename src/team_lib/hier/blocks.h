@@ -22,6 +22,12 @@ static inline size_t length_at(const hier_task_t *task, const fragment_t *fragme
                          fragment->start, task->fragments.slice);
 }
 
+/* What the slice takes of an area, where zeros fill its last granule. */
+static inline size_t room_at(const hier_task_t *task, const fragment_t *fragment, int position)
+{
+    return round_up(length_at(task, fragment, position), task->spec.granule);
+}
+
 static inline size_t offset_at(const hier_task_t *task, const fragment_t *fragment, int position)
 {
     return tutti_block_offset(blocks_of(task), task->layout->members[position]) + fragment->start;
@@ -32,7 +38,7 @@ static inline size_t length_between(const hier_task_t *task, const fragment_t *f
 {
     size_t length = 0;
     for (int position = first; position < end; position++)
-        length += length_at(task, fragment, position);
+        length += room_at(task, fragment, position);
     return length;
 }
 

@@ -60,7 +60,7 @@ static tutti_candidate_t *add(candidates_t *candidates, tutti_collective_t colle
 
 static void add_collective(candidates_t *candidates, const hierarchy_menu_t *menu)
 {
-    for (hierarchy_algorithm_t algorithm = 0; algorithm < HIERARCHY_NONE; algorithm++)
+    for (hierarchy_algorithm_t algorithm = 0; algorithm < HIERARCHY_MODELLED; algorithm++)
         if (hierarchy_serves(algorithm, menu->collective))
             add(candidates, menu->collective, (int)algorithm, 0, SCORE_CAPABLE);
 
@@ -100,21 +100,59 @@ static bool work_out(candidates_t *candidates, const hierarchy_shape_t *shape)
     return measured;
 }
 
-/* A reducer is a function of the host, and so is the sum of 128-bit accumulators. */
-static bool needs_no_reducer(const tutti_args_t *args)
+/* Across the domains an allreduce has accumulators in both directions. Where those are wider than
+ * the type, a flat plan for the tree order sends less, since it returns finished results. */
+static bool is_no_widened_tree(const tutti_args_t *args)
 {
-    return reduction_resolve(args, false).wire_op != TUTTI_CUSTOM;
+    return args->order != TUTTI_ORDER_TREE || args->collective != TUTTI_ALLREDUCE ||
+           reduction_resolve(args, false).wire.size == args->element_size;
 }
 
-static void add_for_device(const tutti_group_t *group, tutti_candidate_t candidate)
+/* A reducer is a function of the host, and so is the sum of 128-bit accumulators. */
+static bool suits_device(const tutti_args_t *args)
 {
+    return reduction_resolve(args, false).wire_op != TUTTI_CUSTOM && is_no_widened_tree(args);
+}
+
+static void add_for_each_memory(const tutti_group_t *group, tutti_candidate_t candidate)
+{
+    bool reduces = collective_traits[candidate.collective].reduces;
+    candidate.accepts = reduces && !group->one_host ? is_no_widened_tree : NULL;
+    hier_services->add_candidate(group, &candidate);
     /* The host reads and writes the sizes in alltoallv's cells. */
-    if (candidate.collective == TUTTI_ALLTOALLV)
+    if (!hier_services->executor(TUTTI_MEMORY_CUDA) || candidate.collective == TUTTI_ALLTOALLV)
         return;
     candidate.memory = TUTTI_MEMORY_CUDA;
     candidate.custom = false;
-    candidate.accepts = collective_traits[candidate.collective].reduces ? needs_no_reducer : NULL;
+    candidate.accepts = reduces ? suits_device : NULL;
     hier_services->add_candidate(group, &candidate);
+}
+
+static void add_compressed(const hier_team_t *team)
+{
+    tutti_candidate_t candidate = {.memory = TUTTI_MEMORY_HOST,
+                                   .first_byte =
+                                       compression_first_byte(team->group, team->layout.domains),
+                                   .last_byte = SIZE_MAX,
+                                   .algorithm = HIERARCHY_COMPRESSED,
+                                   .score = SCORE_OVER_NETWORK,
+                                   .compresses = true};
+    for (; candidate.collective < TUTTI_COLLECTIVE_COUNT; candidate.collective++)
+        if (hierarchy_serves(HIERARCHY_COMPRESSED, candidate.collective))
+            add_for_each_memory(team->group, candidate);
+}
+
+/* Whether each domain is a subtree of the balanced tree over the ranks: all have consecutive ranks,
+ * and the same power of two of them, but that the last may have fewer. */
+static bool has_subtrees(const layout_t *layout)
+{
+    int width = layout->widest;
+    bool has = width == power_of_two_within(width);
+    for (int domain = 0; has && domain < layout->domains; domain++)
+        has = layout->starts[domain] == domain * width;
+    for (int position = 0; has && position < layout->starts[layout->domains]; position++)
+        has = layout->members[position] == position;
+    return has;
 }
 
 hier_candidates_t *candidates_new(void)
@@ -129,10 +167,12 @@ bool candidates_add(const hier_team_t *team)
     hierarchy_shape_t shape = shape_of(team);
     if (!work_out(candidates, &shape))
         return false;
+    bool keeps_tree = has_subtrees(&team->layout);
     for (int i = 0; i < candidates->count; i++) {
-        hier_services->add_candidate(group, &candidates->list[i]);
-        if (hier_services->executor(TUTTI_MEMORY_CUDA))
-            add_for_device(group, candidates->list[i]);
+        candidates->list[i].keeps_tree = keeps_tree;
+        add_for_each_memory(group, candidates->list[i]);
     }
+    if (!group->one_host)
+        add_compressed(team);
     return true;
 }

@@ -106,6 +106,12 @@ void pipeline_finalize(tutti_task_t *base);
 /* Cuts `length` elements into slices, so that `copies` of one fill an area. */
 void schedule_cut(hier_task_t *task, size_t length, size_t copies);
 
+/* The most that one rail carries of that many elements. */
+static inline size_t schedule_rail_length(const hier_task_t *task, size_t length)
+{
+    return round_up(divide_up(length, (size_t)task->rails), task->spec.granule);
+}
+
 /* Asks for the stage's nested call. A reduction counts accumulators, and any other call bytes. The
  * buffers that this rank has no use for are ignored. Returns TUTTI_OK, for the stage to return. */
 tutti_status_t schedule_nest(hier_task_t *task, level_t level, tutti_collective_t collective,
@@ -133,6 +139,7 @@ tutti_status_t local_test(hier_task_t *task);
 void local_drain(hier_task_t *task);
 
 void local_copy(hier_task_t *task, char *to, const char *from, size_t bytes);
+void local_clear(hier_task_t *task, char *bytes, size_t count);
 /* Input into accumulators, and complete accumulators into the result. Either may be a mere copy. */
 void local_widen(hier_task_t *task, char *to, const char *from, size_t count);
 void local_finish(hier_task_t *task, char *to, const char *from, size_t count);

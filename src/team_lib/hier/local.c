@@ -94,6 +94,21 @@ void local_copy(hier_task_t *task, char *to, const char *from, size_t bytes)
         note_submission(local, local->executor->copy(to, from, bytes, local->stream));
 }
 
+/* An executor has no fill, but anything XOR itself is zero. */
+void local_clear(hier_task_t *task, char *bytes, size_t count)
+{
+    const tutti_local_reduce_t clearing = {.type = TUTTI_UINT8,
+                                           .op = TUTTI_BXOR,
+                                           .source_count = 2,
+                                           .output_count = 1,
+                                           .sources = (const void *[]){bytes, bytes},
+                                           .outputs = &(void *){bytes},
+                                           .count = count};
+    local_work_t *local = &task->local;
+    if (count)
+        note_submission(local, local->executor->reduce(&clearing, local->stream));
+}
+
 static void convert(hier_task_t *task, void *to, const void *from, size_t count,
                     bool from_accumulators)
 {

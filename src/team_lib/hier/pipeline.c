@@ -49,12 +49,19 @@ static const schedule_t *const schedules[TUTTI_COLLECTIVE_COUNT] = {
 
 static const level_t crossings[HIERARCHY_CROSSING_FRAGMENTS] = {ACROSS, ACROSS_TWIN};
 
-/* Allreduce has one schedule for any number of rails. */
-static const schedule_t *schedule_for(const tutti_args_t *args, int rails)
+static bool splits(const tutti_task_t *base)
 {
-    const collective_traits_t *traits = traits_of(args);
-    if (rails == 1 || traits->is_vector)
-        return schedules[args->collective];
+    return base->algorithm != HIERARCHY_LEADERS &&
+           hierarchy_serves(HIERARCHY_SPLIT, base->args->collective);
+}
+
+/* Allreduce has one schedule for any number of rails. Only the split one pads blocks to compress.
+ */
+static const schedule_t *schedule_for(const hier_task_t *task)
+{
+    const collective_traits_t *traits = traits_of(task->args);
+    if (traits->is_vector || (task->rails == 1 && !task->spec.compression))
+        return schedules[task->args->collective];
     return traits->reduces ? &split_reduce_scatter_schedule : &split_allgather_schedule;
 }
 
@@ -118,16 +125,19 @@ tutti_status_t pipeline_init(tutti_task_t *base)
     task->args = base->args;
     task->group = team->group;
     task->layout = &team->layout;
-    task->spec = reduction_resolve(base->args, !team->group->one_host);
-    task->rails = base->algorithm == HIERARCHY_SPLIT ? team->layout.rails : 1;
-    task->schedule = schedule_for(base->args, task->rails);
+    task->spec = base->algorithm == HIERARCHY_COMPRESSED
+                     ? reduction_resolve_compressed(base->args)
+                     : reduction_resolve(base->args, !team->group->one_host);
+    task->rails = splits(base) ? team->layout.rails : 1;
+    task->schedule = schedule_for(task);
     task->extra_bytes = 0;
     task->state = MAKING_SUB_TEAMS;
     task->cancelled = false;
     task->turn = 0;
     task->nested_team = NULL;
     task->message_count = 0;
-    ASSERT(task->schedule && base->args->order == TUTTI_ORDER_ANY);
+    ASSERT(task->schedule &&
+           (base->args->order == TUTTI_ORDER_ANY || base->args->order == TUTTI_ORDER_TREE));
 
     tutti_status_t status = take_resources(task);
     if (status != TUTTI_OK) {

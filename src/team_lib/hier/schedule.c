@@ -5,7 +5,8 @@
 void schedule_cut(hier_task_t *task, size_t length, size_t copies)
 {
     task->fragments = fragments_cut(&task->spec, length, HIERARCHY_FRAGMENT_BYTES / copies, 1);
-    task->area_bytes = task->fragments.slice * copies * task->spec.wire.size;
+    task->area_bytes =
+        round_up(task->fragments.slice, task->spec.granule) * copies * task->spec.wire.size;
 }
 
 root_t schedule_root(const hier_task_t *task)
@@ -45,6 +46,11 @@ tutti_status_t schedule_nest(hier_task_t *task, level_t level, tutti_collective_
         /* A barrier has no op, and any will do for its empty reduce. */
         nested->op = task->spec.wire_op ? task->spec.wire_op : TUTTI_SUM;
         nested->reducer = nested->op == TUTTI_CUSTOM ? local_reducer(task) : NULL;
+        nested->order = task->spec.order;
+        /* In a fixed order, a compressed sum has the same bits on any memory and at any count. */
+        if (task->spec.compression && level == WITHIN)
+            nested->order = TUTTI_ORDER_SERIAL;
+        nested->compression = level == ACROSS ? task->spec.compression : 0;
     }
     nested->in_place = nested->src.base && nested->dst.base &&
                        src.base + tutti_block_offset(&src, rank) * nested->element_size ==

@@ -10,18 +10,14 @@
 
 static bool parts_are_slices(const hier_task_t *task)
 {
-    return !blocks_of(task)->counts && task->rails == task->layout->widest;
-}
-
-static size_t longest_part(const hier_task_t *task, size_t share)
-{
-    return divide_up(share, (size_t)task->rails);
+    return !blocks_of(task)->counts && task->rails == task->layout->widest &&
+           blocks_of(task)->count % task->spec.granule == 0;
 }
 
 /* Ranks beyond the last rail have an empty part. */
 static size_t part_length(const hier_task_t *task, size_t share, int rail)
 {
-    size_t longest = longest_part(task, share);
+    size_t longest = schedule_rail_length(task, share);
     return window_length(share, (size_t)rail * longest, longest);
 }
 
@@ -29,7 +25,7 @@ static size_t part_length(const hier_task_t *task, size_t share, int rail)
 static tutti_buffer_t own_part(const hier_task_t *task, const fragment_t *fragment)
 {
     size_t share = share_length(task, fragment, task->layout->own);
-    size_t start = min_size((size_t)task->layout->local * longest_part(task, share), share);
+    size_t start = min_size((size_t)task->layout->local * schedule_rail_length(task, share), share);
     return whole(area_at(task, fragment->areas[1], start),
                  part_length(task, share, task->layout->local));
 }
@@ -82,7 +78,7 @@ static tutti_status_t move_fragment(hier_task_t *task, fragment_t *fragment)
     by_rail(task, fragment);
     size_t *cursors = fragment->offsets;
     for (int domain = 0; domain < task->layout->domains; domain++) {
-        size_t longest = longest_part(task, share_length(task, fragment, domain));
+        size_t longest = schedule_rail_length(task, share_length(task, fragment, domain));
         size_t in_share = 0;
         for (int position = starts[domain]; longest && position < starts[domain + 1]; position++) {
             size_t length = length_at(task, fragment, position);
@@ -91,8 +87,11 @@ static tutti_status_t move_fragment(hier_task_t *task, fragment_t *fragment)
                 size_t piece = min_size(length - done, longest - in_share % longest);
                 move_piece(task, area_at(task, fragment->areas[0], *cursor),
                            offset_at(task, fragment, position) + done, piece);
-                *cursor += piece;
-                in_share += piece;
+                size_t room = round_up(piece, task->spec.granule);
+                local_clear(task, area_at(task, fragment->areas[0], *cursor + piece),
+                            (room - piece) * task->spec.wire.size);
+                *cursor += room;
+                in_share += room;
                 done += piece;
             }
         }

@@ -1,10 +1,17 @@
 /* The schedules of the collectives whose data is one vector. */
 #include "team_lib/hier/hier.h"
 
-/* Areas hold accumulators that are not of the caller's type, and a leader's total in a reduce. */
+/* Whether every domain must add up its own ranks before anything crosses. */
+static bool needs_whole_domains(const hier_task_t *task)
+{
+    return task->spec.order == TUTTI_ORDER_TREE || task->spec.compression;
+}
+
+/* Areas hold accumulators that are not of the caller's type, and the total in a reduce. */
 static void cut(hier_task_t *task)
 {
-    bool holds_total = traits_of(task->args)->to_root && task->layout->local == 0;
+    bool holds_total =
+        traits_of(task->args)->to_root && (task->layout->local == 0 || needs_whole_domains(task));
     schedule_cut(task, task->args->src.count, 1);
     if (!task->spec.converts_input && !holds_total)
         task->area_bytes = 0;
@@ -42,7 +49,7 @@ static void widen(hier_task_t *task, const fragment_t *fragment)
 static size_t rail_start(const hier_task_t *task, const fragment_t *fragment, int rail)
 {
     size_t length = length_of(task, fragment);
-    return min_size((size_t)rail * divide_up(length, (size_t)task->rails), length);
+    return min_size((size_t)rail * schedule_rail_length(task, length), length);
 }
 
 /* This rank's slice of the result, whose elements count as `unit` each. */
@@ -110,7 +117,8 @@ const schedule_t allreduce_schedule = {
 /* ---- Rooted calls ----
  *
  * A root that is not a leader reaches its leader through the call within its domain. In that
- * domain, that call therefore comes first in a broadcast and last in a reduce. */
+ * domain, that call therefore comes first in a broadcast and last in a reduce. A reduce that needs
+ * whole domains has it twice, and the second time it only brings the total. */
 
 static tutti_status_t broadcast_if(hier_task_t *task, fragment_t *fragment, bool takes_part,
                                    level_t level, int root)
@@ -153,7 +161,7 @@ static tutti_buffer_t running_total(const hier_task_t *task, const fragment_t *f
 static tutti_status_t reduce_to_leader(hier_task_t *task, fragment_t *fragment)
 {
     widen(task, fragment);
-    if (schedule_root(task).is_indirect)
+    if (schedule_root(task).is_indirect && !needs_whole_domains(task))
         return TUTTI_OK;
     return schedule_nest(task, WITHIN, TUTTI_REDUCE, contribution(task, fragment),
                          running_total(task, fragment), 0);
@@ -165,7 +173,8 @@ static tutti_status_t reduce_across(hier_task_t *task, fragment_t *fragment)
         return TUTTI_OK;
     root_t root = schedule_root(task);
     tutti_buffer_t total = running_total(task, fragment);
-    tutti_buffer_t input = root.is_indirect ? contribution(task, fragment) : total;
+    tutti_buffer_t input =
+        root.is_indirect && !needs_whole_domains(task) ? contribution(task, fragment) : total;
     return schedule_nest(task, ACROSS, TUTTI_REDUCE, input, total, root.domain);
 }
 
@@ -175,6 +184,10 @@ static tutti_status_t reduce_to_root(hier_task_t *task, fragment_t *fragment)
     if (!root.is_indirect)
         return TUTTI_OK;
     tutti_buffer_t total = running_total(task, fragment);
+    if (needs_whole_domains(task)) {
+        total.count *= task->spec.wire.size;
+        return schedule_nest(task, WITHIN, TUTTI_BROADCAST, total, total, 0);
+    }
     tutti_buffer_t input = task->layout->local == 0 ? total : contribution(task, fragment);
     return schedule_nest(task, WITHIN, TUTTI_REDUCE, input, total, root.local);
 }

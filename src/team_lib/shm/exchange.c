@@ -182,7 +182,8 @@ static void reduce_into(exchange_t *x, void *const *outputs, int output_count, s
                                            .sources = operands_of(x).sources,
                                            .outputs = outputs,
                                            .scales = operands_of(x).scales,
-                                           .count = bytes / args->element_size});
+                                           .count = bytes / args->element_size,
+                                           .as_tree = args->order == TUTTI_ORDER_TREE});
     x->team->traffic.bytes += bytes * (size_t)x->writers_done;
 }
 

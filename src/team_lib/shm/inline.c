@@ -161,7 +161,8 @@ ALWAYS_INLINE void deliver(view_t call, shm_operands_t operands, int first, int 
                                                .sources = operands.sources,
                                                .outputs = &output,
                                                .scales = operands.scales,
-                                               .count = args->src.count});
+                                               .count = args->src.count,
+                                               .as_tree = args->order == TUTTI_ORDER_TREE});
         return;
     }
     size_t stride = call.traits->dst == SHAPE_BLOCKS ? call.block : 0;

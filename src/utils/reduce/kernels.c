@@ -2,22 +2,8 @@
  * instruction set. Which lane an element falls in depends on its index and never on its address, so
  * that ranks with differently aligned buffers still compute the same bits. */
 #include "utils/basics.h"
-#include "utils/reduce/reduce.h"
+#include "utils/reduce/instruction_set.h"
 #include "utils/reduce/vector.h"
-
-#if defined(REDUCE_FOR_AVX512)
-#define REDUCE_SET reduce_set_avx512
-#define REDUCE_SET_NAME "AVX-512"
-#elif defined(REDUCE_FOR_AVX2)
-#define REDUCE_SET reduce_set_avx2
-#define REDUCE_SET_NAME "AVX2"
-#elif defined(__aarch64__)
-#define REDUCE_SET reduce_set_baseline
-#define REDUCE_SET_NAME "NEON"
-#else
-#define REDUCE_SET reduce_set_baseline
-#define REDUCE_SET_NAME "portable"
-#endif
 
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and names */
 
@@ -66,8 +52,12 @@ DEFINE_FLOAT_ORDER(f64v, i64v)
 DEFINE_COMPLEX_PRODUCT(f32v)
 DEFINE_COMPLEX_PRODUCT(f64v)
 
-/* What an op does besides combining. With WIDE, accumulators are stored in the working type. */
-enum { PLAIN = 0, WIDE = 1, DIVIDES = 2, SCALES = 4, SCALES_WHOLE = 8 };
+/* What an op does besides combining. With WIDE, accumulators are stored in the working type.
+ * Without ROUNDS every bracketing gives the same bits, so a tree is reduced from left to right. */
+enum { PLAIN = 0, WIDE = 1, DIVIDES = 2, SCALES = 4, SCALES_WHOLE = 8, ROUNDS = 16 };
+
+/* Up to three sources have the same bracketing in both orders. */
+enum { LEAST_TREE_SOURCES = 4, MAX_TREE_LEVELS = 30 };
 
 /* A source is often in another core's cache, and the processor's own prefetcher stops at each page.
  * But many sources keep the memory busy by themselves: with eight, prefetching costs a quarter. */
@@ -84,71 +74,101 @@ VECTOR_INLINE void prefetch(const tutti_local_reduce_t *reduce, size_t at, size_
  * reduces those with COMBINE and writes them through ENCODE. An element has `parts` lanes.
  *
  * name_step reduces `width` vectors of `lanes` lanes from lane `at`. It loads all sources before it
- * stores, which is what lets an output be a source. */
-#define DEFINE_KERNEL(name, stored, working, parts, DECODE, COMBINE, ENCODE, traits)            \
-    VECTOR_INLINE working name##_get(const tutti_local_reduce_t *reduce, int source, size_t at, \
-                                     size_t lanes)                                              \
-    {                                                                                           \
-        const char *from = reduce->sources[source];                                             \
-        working value;                                                                          \
-        stored bits;                                                                            \
-        if ((traits)&WIDE && reduce->from_accumulators)                                         \
-            return working##_load(from + at * sizeof(value[0]), lanes * sizeof(value[0]));      \
-        bits = stored##_load(from + at * sizeof(bits[0]), lanes * sizeof(bits[0]));             \
-        value = DECODE(bits);                                                                   \
-        if ((traits)&SCALES_WHOLE)                                                              \
-            return value * (__typeof__(value[0]))reduce->scales[source].whole;                  \
-        return (traits)&SCALES ? value * (__typeof__(value[0]))reduce->scales[source].real      \
-                               : value;                                                         \
-    }                                                                                           \
-    VECTOR_INLINE void name##_put(const tutti_local_reduce_t *reduce, char *to, working value,  \
-                                  size_t at, size_t lanes)                                      \
-    {                                                                                           \
-        if ((traits)&WIDE && reduce->to_accumulators) {                                         \
-            working##_store(to + at * sizeof(value[0]), value, lanes * sizeof(value[0]));       \
-            return;                                                                             \
-        }                                                                                       \
-        stored bits = ENCODE(value);                                                            \
-        stored##_store(to + at * sizeof(bits[0]), bits, lanes * sizeof(bits[0]));               \
-    }                                                                                           \
-    VECTOR_INLINE void name##_step(const tutti_local_reduce_t *reduce, size_t at, int width,    \
-                                   size_t lanes)                                                \
-    {                                                                                           \
-        working sums[UNROLL];                                                                   \
-        _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] =                       \
-            name##_get(reduce, 0, at + i * lanes, lanes);                                       \
-        for (int source = 1; source < reduce->source_count; source++) {                         \
-            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++)                             \
-            {                                                                                   \
-                working next = name##_get(reduce, source, at + i * lanes, lanes);               \
-                sums[i] = COMBINE(sums[i], next);                                               \
-            }                                                                                   \
-        }                                                                                       \
-        if ((traits)&DIVIDES && !reduce->to_accumulators) {                                     \
-            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] /=                  \
-                (__typeof__(sums[0][0]))reduce->divisor;                                        \
-        }                                                                                       \
-        for (int output = 0; output < reduce->output_count; output++) {                         \
-            char *to = reduce->outputs[output];                                                 \
-            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++)                             \
-                name##_put(reduce, to, sums[i], at + i * lanes, lanes);                         \
-        }                                                                                       \
-    }                                                                                           \
-    static void name(const tutti_local_reduce_t *work)                                          \
-    {                                                                                           \
-        const tutti_local_reduce_t reduce = *work; /* a copy, which no store can alias */       \
-        const size_t lanes = sizeof(working) / sizeof(((working){0})[0]);                       \
-        size_t end = reduce.count * (parts);                                                    \
-        bool prefetches = reduce.source_count <= MAX_PREFETCHED_SOURCES &&                      \
-                          !((traits)&WIDE && reduce.from_accumulators);                         \
-        size_t at = 0;                                                                          \
-        for (; at + UNROLL * lanes <= end; at += UNROLL * lanes) {                              \
-            if (prefetches)                                                                     \
-                prefetch(&reduce, at *(sizeof(stored) / lanes), UNROLL * sizeof(stored));       \
-            name##_step(&reduce, at, UNROLL, lanes);                                            \
-        }                                                                                       \
-        for (; at < end; at += lanes)                                                           \
-            name##_step(&reduce, at, 1, end - at < lanes ? end - at : lanes);                   \
+ * stores, which is what lets an output be a source.
+ *
+ * name_tree takes the sources in pairs, and keeps the subtrees that still lack a right neighbour on
+ * a stack. A pair completes one for each low bit that is set in its number, and the last pair all.
+ */
+#define DEFINE_KERNEL(name, stored, working, parts, DECODE, COMBINE, ENCODE, traits)             \
+    VECTOR_INLINE working name##_get(const tutti_local_reduce_t *reduce, int source, size_t at,  \
+                                     size_t lanes)                                               \
+    {                                                                                            \
+        const char *from = reduce->sources[source];                                              \
+        working value;                                                                           \
+        stored bits;                                                                             \
+        if ((traits)&WIDE && reduce->from_accumulators)                                          \
+            return working##_load(from + at * sizeof(value[0]), lanes * sizeof(value[0]));       \
+        bits = stored##_load(from + at * sizeof(bits[0]), lanes * sizeof(bits[0]));              \
+        value = DECODE(bits);                                                                    \
+        if ((traits)&SCALES_WHOLE)                                                               \
+            return value * (__typeof__(value[0]))reduce->scales[source].whole;                   \
+        return (traits)&SCALES ? value * (__typeof__(value[0]))reduce->scales[source].real       \
+                               : value;                                                          \
+    }                                                                                            \
+    VECTOR_INLINE void name##_put(const tutti_local_reduce_t *reduce, char *to, working value,   \
+                                  size_t at, size_t lanes)                                       \
+    {                                                                                            \
+        if ((traits)&WIDE && reduce->to_accumulators) {                                          \
+            working##_store(to + at * sizeof(value[0]), value, lanes * sizeof(value[0]));        \
+            return;                                                                              \
+        }                                                                                        \
+        stored bits = ENCODE(value);                                                             \
+        stored##_store(to + at * sizeof(bits[0]), bits, lanes * sizeof(bits[0]));                \
+    }                                                                                            \
+    VECTOR_INLINE void name##_fold(const tutti_local_reduce_t *reduce, int first, int end,       \
+                                   working *sums, size_t at, int width, size_t lanes)            \
+    {                                                                                            \
+        _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] =                        \
+            name##_get(reduce, first, at + i * lanes, lanes);                                    \
+        for (int source = first + 1; source < end; source++) {                                   \
+            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++)                              \
+            {                                                                                    \
+                working next = name##_get(reduce, source, at + i * lanes, lanes);                \
+                sums[i] = COMBINE(sums[i], next);                                                \
+            }                                                                                    \
+        }                                                                                        \
+    }                                                                                            \
+    VECTOR_INLINE void name##_tree(const tutti_local_reduce_t *reduce, working *sums, size_t at, \
+                                   int width, size_t lanes)                                      \
+    {                                                                                            \
+        working stack[MAX_TREE_LEVELS][UNROLL];                                                  \
+        for (int pair = 0, depth = 0;; pair++, depth++) {                                        \
+            int end = min_int(2 * pair + 2, reduce->source_count);                               \
+            bool is_last = end == reduce->source_count;                                          \
+            name##_fold(reduce, 2 * pair, end, sums, at, width, lanes);                          \
+            for (int bits = pair; depth > 0 && (is_last || bits & 1); bits >>= 1) {              \
+                depth--;                                                                         \
+                _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] =                \
+                    COMBINE(stack[depth][i], sums[i]);                                           \
+            }                                                                                    \
+            if (is_last)                                                                         \
+                return;                                                                          \
+            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) stack[depth][i] = sums[i];   \
+        }                                                                                        \
+    }                                                                                            \
+    VECTOR_INLINE void name##_step(const tutti_local_reduce_t *reduce, size_t at, int width,     \
+                                   size_t lanes)                                                 \
+    {                                                                                            \
+        working sums[UNROLL];                                                                    \
+        if ((traits)&ROUNDS && reduce->as_tree && reduce->source_count >= LEAST_TREE_SOURCES)    \
+            name##_tree(reduce, sums, at, width, lanes);                                         \
+        else                                                                                     \
+            name##_fold(reduce, 0, reduce->source_count, sums, at, width, lanes);                \
+        if ((traits)&DIVIDES && !reduce->to_accumulators) {                                      \
+            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] /=                   \
+                (__typeof__(sums[0][0]))reduce->divisor;                                         \
+        }                                                                                        \
+        for (int output = 0; output < reduce->output_count; output++) {                          \
+            char *to = reduce->outputs[output];                                                  \
+            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++)                              \
+                name##_put(reduce, to, sums[i], at + i * lanes, lanes);                          \
+        }                                                                                        \
+    }                                                                                            \
+    static void name(const tutti_local_reduce_t *work)                                           \
+    {                                                                                            \
+        const tutti_local_reduce_t reduce = *work; /* a copy, which no store can alias */        \
+        const size_t lanes = sizeof(working) / sizeof(((working){0})[0]);                        \
+        size_t end = reduce.count * (parts);                                                     \
+        bool prefetches = reduce.source_count <= MAX_PREFETCHED_SOURCES &&                       \
+                          !((traits)&WIDE && reduce.from_accumulators);                          \
+        size_t at = 0;                                                                           \
+        for (; at + UNROLL * lanes <= end; at += UNROLL * lanes) {                               \
+            if (prefetches)                                                                      \
+                prefetch(&reduce, at *(sizeof(stored) / lanes), UNROLL * sizeof(stored));        \
+            name##_step(&reduce, at, UNROLL, lanes);                                             \
+        }                                                                                        \
+        for (; at < end; at += lanes)                                                            \
+            name##_step(&reduce, at, 1, end - at < lanes ? end - at : lanes);                    \
     }
 
 /* Signed and unsigned integers of one width share these. */
@@ -223,20 +243,22 @@ VECTOR_INLINE void prefetch(const tutti_local_reduce_t *reduce, size_t at, size_
         }                                                                                  \
     }
 
-#define DEFINE_SUM_KERNELS(name, stored, working, parts, DECODE, ENCODE, wide)               \
-    DEFINE_KERNEL(name##_sum, stored, working, parts, DECODE, ADD, ENCODE, wide)             \
-    DEFINE_KERNEL(name##_avg, stored, working, parts, DECODE, ADD, ENCODE, (wide) | DIVIDES) \
-    DEFINE_KERNEL(name##_scaled_sum, stored, working, parts, DECODE, ADD, ENCODE, WIDE | SCALES)
+#define DEFINE_SUM_KERNELS(name, stored, working, parts, DECODE, ENCODE, wide)              \
+    DEFINE_KERNEL(name##_sum, stored, working, parts, DECODE, ADD, ENCODE, (wide) | ROUNDS) \
+    DEFINE_KERNEL(name##_avg, stored, working, parts, DECODE, ADD, ENCODE,                  \
+                  (wide) | DIVIDES | ROUNDS)                                                \
+    DEFINE_KERNEL(name##_scaled_sum, stored, working, parts, DECODE, ADD, ENCODE,           \
+                  WIDE | SCALES | ROUNDS)
 
-#define DEFINE_FLOAT_KERNELS(name, stored, working, DECODE, ENCODE, wide)               \
-    DEFINE_SUM_KERNELS(name, stored, working, 1, DECODE, ENCODE, wide)                  \
-    DEFINE_KERNEL(name##_prod, stored, working, 1, DECODE, MULTIPLY, ENCODE, wide)      \
-    DEFINE_KERNEL(name##_min, stored, working, 1, DECODE, working##_min, ENCODE, PLAIN) \
+#define DEFINE_FLOAT_KERNELS(name, stored, working, DECODE, ENCODE, wide)                     \
+    DEFINE_SUM_KERNELS(name, stored, working, 1, DECODE, ENCODE, wide)                        \
+    DEFINE_KERNEL(name##_prod, stored, working, 1, DECODE, MULTIPLY, ENCODE, (wide) | ROUNDS) \
+    DEFINE_KERNEL(name##_min, stored, working, 1, DECODE, working##_min, ENCODE, PLAIN)       \
     DEFINE_KERNEL(name##_max, stored, working, 1, DECODE, working##_max, ENCODE, PLAIN)
 
 #define DEFINE_COMPLEX_KERNELS(name, v)                  \
     DEFINE_SUM_KERNELS(name, v, v, 2, SAME, SAME, PLAIN) \
-    DEFINE_KERNEL(name##_prod, v, v, 2, SAME, v##_complex_product, SAME, PLAIN)
+    DEFINE_KERNEL(name##_prod, v, v, 2, SAME, v##_complex_product, SAME, ROUNDS)
 
 DEFINE_VECTOR(i32_per_double, int32_t, double)
 DEFINE_VECTOR(u32_per_double, uint32_t, double)
@@ -317,4 +339,5 @@ const reduce_kernel_set_t REDUCE_SET = {
         [TUTTI_BOOL] = {u8v_lor, u8v_land, u8v_land, u8v_lor, NULL, NULL, u8v_land, u8v_lor,
                         u8v_lxor, u8v_land, u8v_lor, u8v_lxor},
     },
+    REDUCE_COMPRESSED,
 };

@@ -34,7 +34,10 @@ void reduce_on_host(const tutti_local_reduce_t *reduce)
     if (UNLIKELY(!set))
         best = set = reduce_kernel_set(0);
     float_modes_t callers = float_modes_reset();
-    set->kernels[reduce->type][reduce->op - TUTTI_SUM](reduce);
+    if (UNLIKELY(reduce->compression))
+        set->compressed(reduce);
+    else
+        set->kernels[reduce->type][reduce->op - TUTTI_SUM](reduce);
     float_modes_restore(callers);
 }
 

@@ -1,5 +1,6 @@
-/* Reductions on the processor. kernels.c is compiled once for each instruction set, and the
- * best that the processor has is chosen at run time. All give the same bits, NaN payloads aside. */
+/* Reductions on the processor. kernels.c and compress.c are compiled once for each instruction set,
+ * and the best that the processor has is chosen at run time. All give the same bits, NaN payloads
+ * aside. */
 #ifndef UTILS_REDUCE_REDUCE_H
 #define UTILS_REDUCE_REDUCE_H
 
@@ -11,6 +12,7 @@ typedef void reduce_kernel_t(const tutti_local_reduce_t *reduce);
 typedef struct {
     const char *name;
     reduce_kernel_t *kernels[TYPE_COUNT][OP_COUNT];
+    reduce_kernel_t *compressed; /* for all types and ops that have a compression */
 } reduce_kernel_set_t;
 
 /* The sets that run on this processor, best first, then NULL. */

@@ -91,6 +91,37 @@ DEFINE_VECTOR(bits16v, uint16_t, float)
 #define FLOAT_SIGN 0x80000000U
 #define FLOAT_INFINITY 0x7f800000
 #define FLOAT_NAN 0x7fc00000
+#define FLOAT_MANTISSA 0x7fffff
+#define FLOAT_BIAS 127
+
+VECTOR_INLINE i32v greater_lanes(i32v a, i32v b)
+{
+#if defined(__AVX512BW__)
+    return (i32v)_mm512_max_epi32((__m512i)a, (__m512i)b);
+#elif defined(__AVX2__)
+    return (i32v)_mm256_max_epi32((__m256i)a, (__m256i)b);
+#else
+    return SELECT(a > b, a, b);
+#endif
+}
+
+/* The greater of lanes 0 and 1, of lanes 2 and 3, and so on: first those of `a`, then of `b`. */
+VECTOR_INLINE i32v greater_neighbours(i32v a, i32v b)
+{
+#if defined(__AVX512BW__)
+    const i32v even = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+    return greater_lanes(
+        (i32v)_mm512_permutex2var_epi32((__m512i)a, (__m512i)even, (__m512i)b),
+        (i32v)_mm512_permutex2var_epi32((__m512i)a, (__m512i)(even + 1), (__m512i)b));
+#elif defined(__AVX2__)
+    i32v in_halves =
+        greater_lanes((i32v)_mm256_shuffle_ps((__m256)a, (__m256)b, _MM_SHUFFLE(2, 0, 2, 0)),
+                      (i32v)_mm256_shuffle_ps((__m256)a, (__m256)b, _MM_SHUFFLE(3, 1, 3, 1)));
+    return (i32v)_mm256_permute4x64_epi64((__m256i)in_halves, _MM_SHUFFLE(3, 1, 2, 0));
+#else
+    return greater_lanes((i32v){a[0], a[2], b[0], b[2]}, (i32v){a[1], a[3], b[1], b[3]});
+#endif
+}
 
 /* The compilers split these four into halves unless told the instruction. */
 VECTOR_INLINE i32v widen16(bits16v bits)
@@ -157,7 +188,7 @@ VECTOR_INLINE i32v splat(int value)
 
 VECTOR_INLINE f32v power_of_two(int exponent)
 {
-    return (f32v)splat((exponent + 127) << 23);
+    return (f32v)splat((exponent + FLOAT_BIAS) << 23);
 }
 
 VECTOR_INLINE f32v small_float_decode(i32v bits, small_float_t format)

@@ -146,6 +146,34 @@ UNIT(the_verifier_rejects_swapped_operands_and_a_looser_order)
         plan_free(&plans[rank]);
 }
 
+static bool is_proven(const char *name, tutti_order_t order, bool compresses, const char *fault)
+{
+    plan_t plans[RANKS];
+    tutti_reason_t reason;
+    build_all(plans, &plan_algorithms[plan_algorithm_by_name(name, TUTTI_ALLREDUCE)],
+              TUTTI_ALLREDUCE);
+    plans[0].compresses = compresses;
+    bool proven = verify_plans(plans, order, &reason);
+    assert_true(proven || strstr(reason.text, fault));
+    for (int rank = 0; rank < RANKS; rank++)
+        plan_free(&plans[rank]);
+    return proven;
+}
+
+UNIT(the_verifier_tells_the_balanced_tree_from_other_brackets)
+{
+    assert_true(is_proven("halving", TUTTI_ORDER_TREE, false, ""));
+    assert_false(is_proven("halving", TUTTI_ORDER_SERIAL, false, "serially"));
+    assert_false(is_proven("serial_chain", TUTTI_ORDER_TREE, false, "balanced tree"));
+    assert_false(is_proven("direct", TUTTI_ORDER_TREE, false, "balanced tree"));
+}
+
+UNIT(the_verifier_rejects_a_third_quantisation)
+{
+    assert_true(is_proven("direct", TUTTI_ORDER_SERIAL, true, ""));
+    assert_false(is_proven("ring", TUTTI_ORDER_ANY, true, "quantises a partial sum"));
+}
+
 static cost_t cost_of(const char *name, tutti_collective_t collective, int size)
 {
     cost_t cost;

@@ -1,4 +1,5 @@
 /* Plans as tasks, on host memory and on the stand-in device. */
+#include "plan/runner.h"
 #include "fake_team.h"
 #include "unit.h"
 
@@ -107,7 +108,7 @@ UNIT(a_plan_sleeps_on_transfers_but_not_on_its_executor_or_with_work_left)
     int steps = 0;
     while (steps < 100 && fake_team_step(&calls[0]))
         steps++;
-    assert_int_equal(steps, WORKSPACE_EVENTS); /* one for each fragment in flight */
+    assert_int_equal(steps, USUAL_PIPELINE_SLOTS); /* one for each fragment in flight */
     fake_team_run(calls, FAKE_RANKS);
     finish_and_check(calls, FAKE_RANKS);
 

@@ -3,13 +3,16 @@
 #include "reference.h"
 #include "unit.h"
 
-enum { PATTERNS = 65536, MAX_SOURCES = 5, GUARD = 64 };
+enum { PATTERNS = 65536, MAX_SOURCES = 21, USUAL_SOURCES = 5, GUARD = 64 };
 
 /* Integers take the same bits, of which the lowest are not all 0. */
-static const tutti_scale_t scales[MAX_SOURCES] = {{0.3}, {-1.7}, {1e-3}, {2}, {1}};
+static const tutti_scale_t scales[MAX_SOURCES] = {
+    {0.3}, {-1.7}, {1e-3}, {2}, {1}, {0.7}, {3}, {-0.1}, {5}, [15] = {1.1}, {-2}, [20] = {0.9}};
 
 static char sources[MAX_SOURCES][2 * PATTERNS + GUARD];
 static char expected[2 * PATTERNS + GUARD], results[2][2 * PATTERNS + GUARD];
+
+static bool as_tree;
 
 static void compare_sets(tutti_type_t type, tutti_op_t op, int source_count, size_t count,
                          size_t shift)
@@ -19,13 +22,13 @@ static void compare_sets(tutti_type_t type, tutti_op_t op, int source_count, siz
     void *to[] = {results[0] + shift, results[1]};
     for (int i = 0; i < source_count; i++)
         from[i] = sources[i] + shift * (size_t)(i % 2);
-    reference_reduce(type, op, from, scales, source_count, count, expected);
+    reference_reduce_as(as_tree, type, op, from, scales, source_count, count, expected);
     for (int index = 0; reduce_kernel_set(index); index++) {
         for (int i = 0; i < 2; i++)
             memset(to[i], 0x5a, bytes + 1);
         reduce_kernel_set(index)->kernels[type][op - TUTTI_SUM](&(tutti_local_reduce_t){
             type, op, .divisor = source_count, .source_count = source_count, .output_count = 2,
-            .sources = from, .outputs = to, .scales = scales, .count = count});
+            .sources = from, .outputs = to, .scales = scales, .count = count, .as_tree = as_tree});
         for (int i = 0; i < 2; i++) {
             size_t wrong = reference_compare(type, to[i], expected, count, true);
             if (wrong < count || ((char *)to[i])[bytes] != 0x5a)
@@ -87,9 +90,36 @@ UNIT(reduce_every_type_at_any_length_and_alignment)
     fill_with_extremes();
     for (tutti_type_t type = 0; (int)type < TYPE_COUNT; type++) {
         for (size_t count = 0; count <= 330; count += count < 70 ? 1 : 13)
-            compare_ops(type, 1 + (int)(count % MAX_SOURCES), count, count % 7);
+            compare_ops(type, 1 + (int)(count % USUAL_SOURCES), count, count % 7);
         compare_ops(type, 3, 8000, 0);
     }
+}
+
+/* Values of like magnitude, so that another bracketing rounds differently. */
+static void fill_with_fractions(tutti_type_t type, size_t count)
+{
+    size_t size = type_infos[type_of_real_part(type)].size;
+    for (size_t source = 0; source < MAX_SOURCES; source++)
+        for (size_t at = 0; at < count * type_infos[type].size; at += size) {
+            double value = (double)(int64_t)hash_mix(source, at) * 0x1p-62;
+            reference_encode(type_of_real_part(type),
+                             at / size % 2 ? value : value * (1 << source % 3 * 4),
+                             sources[source] + at);
+        }
+}
+
+UNIT(reduce_any_number_of_sources_as_a_balanced_tree)
+{
+    enum { COUNT = 211 };
+    as_tree = true;
+    fill_with_extremes();
+    for (tutti_type_t type = 0; (int)type < TYPE_COUNT; type++) {
+        if (reference_is_float(type))
+            fill_with_fractions(type, COUNT);
+        for (int source_count = 1; source_count <= MAX_SOURCES; source_count++)
+            compare_ops(type, source_count, COUNT, 0);
+    }
+    as_tree = false;
 }
 
 UNIT(reduce_accumulator_results_lose_nothing)
@@ -104,13 +134,13 @@ UNIT(reduce_accumulator_results_lose_nothing)
             for (int i = 0; i < 3; i++)
                 reduce_on_host(&(tutti_local_reduce_t){
                     type, op, false, true, 3, 1, 1, (const void *[]){sources[i]},
-                    (void *[]){accumulators[i]}, &scales[i], COUNT, NULL});
+                    (void *[]){accumulators[i]}, &scales[i], .count = COUNT});
             reduce_on_host(&(tutti_local_reduce_t){
                 type, op, true, true, 3, 2, 1, (const void *[]){accumulators[0], accumulators[1]},
-                (void *[]){accumulators[0]}, NULL, COUNT, NULL});
+                (void *[]){accumulators[0]}, NULL, .count = COUNT});
             reduce_on_host(&(tutti_local_reduce_t){
                 type, op, true, false, 3, 2, 1, (const void *[]){accumulators[0], accumulators[2]},
-                (void *[]){results[0]}, NULL, COUNT, NULL});
+                (void *[]){results[0]}, NULL, .count = COUNT});
             reference_reduce(type, op, (const void *[]){sources[0], sources[1], sources[2]}, scales,
                              3, COUNT, expected);
             if (reference_compare(type, results[0], expected, COUNT, true) < COUNT)
