@@ -363,7 +363,8 @@ int main(int argc, char **argv)
                 continue;
             for (const int *size = test->ranks; (run.size = *size) != 0; size++)
                 consider(&session, run);
-            for (const char *const *hosts = test->hosts; layout & (TCP | NETWORK) && *hosts;
+            for (const char *const *hosts = test->hosts;
+                 layout & (TCP | NETWORK) && hosts < test->hosts + COUNT_OF(test->hosts) && *hosts;
                  hosts++) {
                 run.hosts = *hosts;
                 run.size = (int)strlen(*hosts);
