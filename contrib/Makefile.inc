@@ -25,6 +25,7 @@ EXTRA_DIST += \
     contrib/bench/report.py \
     contrib/bench/results.py \
     contrib/bench/run.sh \
+    contrib/bench/sums.py \
     contrib/bench/table.py \
     contrib/bench/timer.c \
     contrib/bench/timer_bare.h \

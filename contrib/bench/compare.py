@@ -47,7 +47,9 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("-n", "--ranks", type=int, default=2)
     parser.add_argument("--hosts", type=int, default=1, help="network namespaces; needs root")
-    parser.add_argument("--two-links", default="", metavar="RATE", help="of 400mbit each, say")
+    links = parser.add_mutually_exclusive_group()
+    links.add_argument("--rate", default="", help="of each host's link: 1gbit, say")
+    links.add_argument("--two-links", default="", metavar="RATE", help="of 400mbit each, say")
     parser.add_argument("--gpu", choices=["back-to-back", "kernel-between"], help="allreduce there")
     parser.add_argument(
         "--mpi",
@@ -71,6 +73,7 @@ def parse_arguments() -> argparse.Namespace:
         metavar="TUTTI_X=V",
         help="in place of the peers: Tutti with that in its environment; may be repeated",
     )
+    parser.add_argument("--with-peers", action="store_true", help="keep them under --against")
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument(
         "--patience",
@@ -94,6 +97,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("the factor must be at least 1.01")
     if arguments.hosts < 1 or arguments.ranks % arguments.hosts:
         parser.error("the hosts must divide the ranks evenly")
+    if (arguments.rate or arguments.two_links) and arguments.hosts == 1:
+        parser.error("--rate and --two-links need --hosts")
     if arguments.way and not has_ways(arguments):
         parser.error("--way is not for --hosts, --fast-wire, --gpu or --start-up")
     if arguments.floor and set(arguments.collective or []) - {"allreduce", "barrier"}:
@@ -103,10 +108,10 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def enter_network(hosts: int, rate: str = "") -> None:
+def enter_network(hosts: int, *links: str) -> None:
     """Starts this program again beside the hosts, unless it is there already."""
     if not Path("/run/netns/h0").exists():
-        script = f'"{HERE.parent}/network.sh" {hosts} {shlex.quote(rate)} && exec "$@"'
+        script = f'"{HERE.parent}/network.sh" {hosts} {shlex.join(links)} && exec "$@"'
         os.execvp(
             "unshare", ["unshare", "-nm", "sh", "-c", script, "sh", sys.executable, *sys.argv]
         )
@@ -119,7 +124,8 @@ def choose_contenders(arguments: argparse.Namespace) -> list[Contender]:
             arguments.work, arguments.peers, arguments.ranks, arguments.python, way
         )
     elif arguments.hosts > 1:
-        enter_network(arguments.hosts, arguments.two_links)
+        links = [arguments.rate, "one-link"] if arguments.rate else [arguments.two_links]
+        enter_network(arguments.hosts, *links)
         contenders = between_hosts(
             arguments.work, arguments.peers, arguments.ranks, arguments.hosts
         )
@@ -133,7 +139,8 @@ def choose_contenders(arguments: argparse.Namespace) -> list[Contender]:
         contenders = layout(arguments.work, arguments.peers, arguments.ranks)
     if arguments.against:
         tutti, settings = contenders[0], dict.fromkeys(arguments.against)
-        contenders = [tutti, *(tutti_with(tutti, one, one.split()) for one in settings)]
+        kept = contenders if arguments.with_peers else [tutti]
+        contenders = [*kept, *(tutti_with(tutti, one, one.split()) for one in settings)]
     optional = [one.name for one in contenders if one.name != TUTTI]
     if unknown := set(arguments.without) - set(optional):
         sys.exit(f"--without {unknown.pop()}: this layout has {'; '.join(optional)}")

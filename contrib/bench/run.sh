@@ -6,6 +6,7 @@
 #                        Intel MPI and Gloo
 #   run.sh table         every target on the processor, as docs/performance.md shows them
 #   run.sh forced        where an algorithm that is forced beats the default
+#   run.sh sums          what the reproducible orders cost, and what compression gains
 #   run.sh kernels       Tutti's kernels beside those of the newest NCCL, with threads on one GPU
 #   run.sh drop-in       what the drop-in for NCCL adds to a call (this one takes no options)
 #   run.sh plot          saved results as curves
@@ -84,7 +85,7 @@ install_openmpi
 export LD_LIBRARY_PATH=${LD_LIBRARY_PATH:+$LD_LIBRARY_PATH:}$cache/cudart/targets/x86_64-linux/lib
 install_mpich
 [ "$(uname -m)" != x86_64 ] || install_intelmpi
-[[ "$*" != *--hosts* ]] || install_torch
+[[ "$*" != *--hosts* && "${1:-}" != sums ]] || install_torch
 
 if [ "${1:-}" = numpy ]; then
     if [ -z "${PYTHON:-}" ]; then
@@ -128,7 +129,7 @@ exec >&3 3>&-
 case ${1:-} in
 model) exec python3 "$bench/model.py" "$work/prefix/bin/tutti" ;;
 counts) exec python3 "$bench/counts.py" --work "$work" --peers "$cache" "${@:2}" ;;
-table | forced) exec python3 "$bench/$1.py" --work "$work" --peers "$cache" "${@:2}" ;;
+table | forced | sums) exec python3 "$bench/$1.py" --work "$work" --peers "$cache" "${@:2}" ;;
 # Unbound, since Gloo's threads are slower still on one core.
 torch) exec "$work/prefix/bin/tutti" run --no-bind -n 2 "${PYTHON:-python3}" "$bench/compare_torch.py" "${@:2}" ;;
 *) exec python3 "$bench/compare.py" --work "$work" --peers "$cache" "$@" ;;

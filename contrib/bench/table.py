@@ -27,7 +27,6 @@ RUNS = {
     "mpich": ["--mpi", "mpich", *EVERY, SIZES_TO_4M, "--rounds", "7", "--patience", "120"],
     "intelmpi": ["--mpi", "intelmpi", *EVERY, SIZES_TO_4M, "--rounds", "7", "--patience", "120"],
     "floor": ["--floor", "--sizes", "8,96,1K,16K,200000,4M", "--rounds", "75"],
-    "reproducible": ["--against", "TUTTI_REPRODUCIBLE=y", "--sizes", SIZES, "--rounds", "9"],
     "start-up": ["--start-up", "-n", "8", "--rounds", "3"],
 }
 # The runs that each part of the output rests on.
@@ -37,7 +36,7 @@ PARTS = {
     "mpi": ["mpi", "mpich", *(["intelmpi"] if platform.machine() == "x86_64" else [])],
     "floor": ["floor"],
     "forced": [SEARCH, TRIAL],
-    "others": ["reproducible", "start-up"],
+    "others": ["start-up"],
 }
 # A title, the run, Tutti's contender, and the peers that count if not all do.
 LAYOUTS: list[tuple[str, str, str, list[str]]] = [
@@ -122,10 +121,6 @@ def print_others(runs: dict[str, Results], folder: Path, tutti: str) -> None:
         folds = run(kind, "perf", "fold", "-d", kind, "-e", "256M")["results"]
         title = f"{kind} reduction of 2, 4 and 8 sources, over memcpy's bytes per second"
         rows.append([title, ", ".join(f"{fold['ratio']:.2f}" for fold in folds)])
-    costs = [cost for one in runs["reproducible"].series() for cost in one.ratios(TUTTI).values()]
-    rows.append(
-        ["time with `TUTTI_REPRODUCIBLE`, over the default", f"{geometric_mean(costs):.2f}"]
-    )
     [start_up] = runs["start-up"].series()
     medians = {name: start_up.median(Point("start-up", 0), name) for name in start_up.contenders}
     times = [f"{name} {time / 1e3:.0f} ms" for name, time in medians.items() if time]

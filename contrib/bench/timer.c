@@ -52,6 +52,8 @@ static const char *const way_names[] = {"", "after-barrier", "back-to-back"};
 enum { BATCHES = 5 };
 
 static int rank, size;
+/* How far a sum may be from the exact one, as a fraction of it. */
+static float tolerance;
 
 #include "timer_basics.h"
 #include "timer_distance.h"
@@ -131,6 +133,7 @@ static void must(tutti_status_t status)
 static void start(void)
 {
     must(tutti_init(NULL, &world));
+    tolerance = getenv("TUTTI_COMPRESSION") ? 0.13F : 0; /* twice 2^-4, for MXFP8 */
     rank = tutti_rank(world);
     size = tutti_size(world);
 }
@@ -220,10 +223,12 @@ static double time_call(trial_t *trial, int root)
     float expected = collective == ALLREDUCE || collective == REDUCE || collective == REDUCE_SCATTER
                          ? value * (float)size
                          : value;
-    int wrong = 0;
+    float least = expected * (1 - tolerance);
+    float most = expected * (1 + tolerance);
+    int right = 1;
     for (size_t i = 0; i < dst_count; i++)
-        wrong |= trial->dst[i] != expected;
-    need(!wrong, "wrong result");
+        right &= (trial->dst[i] >= least) & (trial->dst[i] <= most);
+    need(right, "wrong result");
     return seconds;
 }
 

@@ -174,7 +174,7 @@ static void apply(score_table_t *table, const tune_rule_t *rule, int number, int
         if (is_held_down(rule, &entry))
             entry.score = PLACEMENT_GOOD - 1;
         entry.radix = rule->radix ? (unsigned char)rule->radix : entry.radix;
-        if (entry.is_plan)
+        if (entry.is_plan && rule->radix)
             set_orders(&entry, team_size);
         entry.rule = (short)number;
         table->entries[i] = entry;
