@@ -89,10 +89,11 @@ VECTOR_INLINE f32v choose_mxfp8_scales(i32v largest, packed_t to)
 }
 
 /* In a sum with an anchor, the last place is worth one step of the code: the adder does the
- * rounding. No value here is beyond the largest code, except in a block that is lost anyway. */
+ * rounding. No value here is beyond the largest code, except in a block that is lost anyway. A
+ * code is the low byte of its lane. */
 VECTOR_INLINE i32v int8_codes(f32v quotients)
 {
-    return (i32v)(quotients + 0x1.8p23F) & 0xff;
+    return (i32v)(quotients + 0x1.8p23F);
 }
 
 VECTOR_INLINE i32v e4m3_codes(f32v quotients)
@@ -103,7 +104,7 @@ VECTOR_INLINE i32v e4m3_codes(f32v quotients)
     u32v anchor = binade + (dropped << 23);
     u32v steps = (u32v)((f32v)magnitude_of(quotients) + (f32v)anchor) - anchor;
     u32v code = steps + ((binade - (u32v)least_normal) >> dropped);
-    return (i32v)((code & 0x7f) | ((u32v)quotients >> 24 & 0x80));
+    return (i32v)(code | ((u32v)quotients >> 24 & 0x80));
 }
 
 VECTOR_INLINE void encode_vector(tutti_compression_t format, f32v values, float factor, char *codes,
@@ -150,6 +151,13 @@ VECTOR_INLINE f32v decode_scales(tutti_compression_t format, packed_t from)
     return (f32v)SELECT(exponents == MXFP8_NAN_SCALE, splat(FLOAT_NAN), scales);
 }
 
+/* In the upper bits of a float16, a finite E4M3 code stands for 1/256 of its value. */
+VECTOR_INLINE f32v e4m3_values(bits8v codes)
+{
+    u32v bits = (u32v)widen8(codes);
+    return float16_decode(narrow16((i32v)((bits + (bits & 0x80)) << 7))) * 256;
+}
+
 VECTOR_INLINE f32v decode_vector(tutti_compression_t format, const char *codes, size_t index,
                                  float scale)
 {
@@ -157,7 +165,7 @@ VECTOR_INLINE f32v decode_vector(tutti_compression_t format, const char *codes, 
         return bfloat16_decode(bits16v_load(codes + index * sizeof(bits16v), sizeof(bits16v)));
     bits8v bytes = bits8v_load(codes + index * sizeof(bits8v), sizeof(bits8v));
     if (format == TUTTI_COMPRESS_MXFP8)
-        return e4m3_decode(bytes) * scale;
+        return e4m3_values(bytes) * scale;
     return __builtin_convertvector((widen8(bytes) ^ 0x80) - 0x80, f32v) * scale;
 }
 

@@ -152,6 +152,10 @@ VECTOR_INLINE bits16v narrow16(i32v bits)
 {
 #if defined(__AVX512BW__)
     return (bits16v)_mm512_cvtepi32_epi16((__m512i)bits);
+#elif defined(__AVX2__)
+    __m256i in_halves = _mm256_shuffle_epi8((__m256i)bits, _mm256_set1_epi64x(0x0d0c090805040100));
+    return (bits16v)_mm256_castsi256_si128(
+        _mm256_permute4x64_epi64(in_halves, _MM_SHUFFLE(2, 0, 2, 0)));
 #elif defined(__aarch64__)
     return (bits16v)vmovn_u32((uint32x4_t)bits);
 #else
@@ -163,6 +167,10 @@ VECTOR_INLINE bits8v narrow8(i32v bits)
 {
 #if defined(__AVX512BW__)
     return (bits8v)_mm512_cvtepi32_epi8((__m512i)bits);
+#elif defined(__AVX2__)
+    __m256i in_halves = _mm256_shuffle_epi8((__m256i)bits, _mm256_set1_epi32(0x0c080400));
+    __m256i joined = _mm256_permutevar8x32_epi32(in_halves, _mm256_set1_epi64x((int64_t)4 << 32));
+    return (bits8v)_mm_cvtsi128_si64(_mm256_castsi256_si128(joined));
 #else
     return __builtin_convertvector(narrow16(bits), bits8v);
 #endif
