@@ -69,6 +69,13 @@ def test_wrong_elements_are_counted(shell):
         ("allreduce -o band", "no meaning"),
         ("broadcast -r 1", "--root"),
         ("allreduce -n 0", "-n"),
+        ("allreduce --reproducible=ring", "serial, tree"),
+        ("scan --reproducible=tree", "no tree order"),
+        ("allreduce --compression zip", "mxfp8"),
+        ("scan --compression int8", "reduce_scatter(v)"),
+        ("fold --compression int8 -d float64", "float16"),
+        ("reduce --compression int8 -o max", "scaled_sum"),
+        ("fold --compression int8 --reproducible", "reproducible order"),
     ],
 )
 def test_wrong_usage_is_named(shell, arguments, named):
@@ -78,6 +85,22 @@ def test_wrong_usage_is_named(shell, arguments, named):
 def test_the_fold_is_set_beside_a_copy(shell):
     rows = shell.json("perf", "fold", "-e", "64K")["results"]
     assert [row["sources"] for row in rows if row["ratio"] > 0] == [2, 4, 8]
+
+
+def test_the_tree_fold_is_set_beside_a_copy(shell):
+    result = shell.json("perf", "fold", "-e", "64K", "--reproducible=tree")
+    assert result["order"] == "tree" and all(row["ratio"] > 0 for row in result["results"])
+
+
+@pytest.mark.parametrize("compression", ["bfloat16", "int8", "mxfp8"])
+def test_encoding_and_decoding_are_each_set_beside_a_copy(shell, compression):
+    for options in (("-e", "64K"), ("-e", 18, "-d", "float16", "-o", "scaled_sum")):
+        result = shell.json("perf", "fold", "--compression", compression, *options)
+        assert result["compression"] == compression
+        assert [row["step"] for row in result["results"] if row["ratio"] > 0] == [
+            "encode",
+            "decode",
+        ]
 
 
 def test_cuda_memory_works_or_says_why_not(shell):

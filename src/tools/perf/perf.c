@@ -32,7 +32,9 @@ static const char help[] =
     "  -i, --iterations N  calls at each size (default: as many as fit in 0.1 s)\n"
     "      --memory KIND   host (default), cuda, or from tutti_alloc: shared, cuda-shared\n"
     "      --in-place\n"
-    "      --reproducible\n"
+    "      --reproducible[=ORDER]  serial (if none is named) or tree\n"
+    "      --compression FORMAT    between hosts: none, bfloat16, int8 or mxfp8. With fold, times\n"
+    "                      encoding and decoding, in bytes of the uncompressed buffer\n"
     "      --links         measure each pair of hosts; exits 1 if one is slow or lossy\n"
     "      --rounds N      passes over the sizes (default 1; with --json 5, to know the noise)\n"
     "      --json          print JSON, with the machine, the versions and the settings\n"
@@ -50,6 +52,8 @@ static const char help[] =
     "\n"
     "Example:\n"
     "  tutti perf allreduce -n 2 -b 8 -e 128M -f 2\n";
+
+enum { FORMAT_COUNT = COMPRESSION_COUNT - TUTTI_COMPRESS_NONE };
 
 typedef struct {
     trial_t trial;
@@ -82,6 +86,16 @@ static const char *memory_name(int index)
 {
     static const char *const names[] = {"host", "shared", "cuda", "cuda-shared"};
     return names[index];
+}
+
+static const char *order_name(int index)
+{
+    return index ? "tree" : "serial";
+}
+
+static const char *format_name(int index)
+{
+    return compression_name((tutti_compression_t)(TUTTI_COMPRESS_NONE + index));
 }
 
 static int choose(const char *option, const char *(*name_of)(int), int count)
@@ -147,11 +161,30 @@ static void read_option(int option, wish_t *wish)
         trial->in_place = true;
         break;
     case 'R':
-        trial->flags |= TUTTI_REPRODUCIBLE;
+        trial->flags = optarg && choose("--reproducible", order_name, 2) ? TUTTI_REPRODUCIBLE_TREE
+                                                                         : TUTTI_REPRODUCIBLE;
+        break;
+    case 'Z':
+        trial->compression =
+            TUTTI_COMPRESS_NONE + choose("--compression", format_name, FORMAT_COUNT);
         break;
     default:
         wish->json = true;
     }
+}
+
+/* What keeps the call from being compressed, or NULL. */
+static const char *obstacle_to_compression(const trial_t *trial)
+{
+    const collective_traits_t *traits = &collective_traits[trial->collective];
+    if (!traits->reduces || traits->is_prefix)
+        return "is for allreduce, reduce, reduce_scatter(v) and fold";
+    if (trial->type != TUTTI_FLOAT32 && trial->type != TUTTI_BFLOAT16 &&
+        trial->type != TUTTI_FLOAT16)
+        return "is for the types float32, bfloat16 and float16";
+    if (trial->op != TUTTI_SUM && trial->op != TUTTI_AVG && trial->op != TUTTI_SCALED_SUM)
+        return "is for the ops sum, avg and scaled_sum";
+    return trial->flags ? "does not go with a reproducible order" : NULL;
 }
 
 static void read_options(int argc, char **argv, wish_t *wish)
@@ -170,7 +203,8 @@ static void read_options(int argc, char **argv, wish_t *wish)
                                             {"iterations", required_argument, NULL, 'i'},
                                             {"memory", required_argument, NULL, 'M'},
                                             {"in-place", no_argument, NULL, 'P'},
-                                            {"reproducible", no_argument, NULL, 'R'},
+                                            {"reproducible", optional_argument, NULL, 'R'},
+                                            {"compression", required_argument, NULL, 'Z'},
                                             {"json", no_argument, NULL, 'J'},
                                             {0}};
     trial_t *trial = &wish->trial;
@@ -201,6 +235,10 @@ static void read_options(int argc, char **argv, wish_t *wish)
                     type_infos[trial->type].name);
     if (trial->in_place && trial->collective == TUTTI_SEND)
         usage_error("sendrecv cannot work in place");
+    if (trial->flags & TUTTI_REPRODUCIBLE_TREE && collective_traits[collective].is_prefix)
+        usage_error("a scan has no tree order");
+    if (trial_compresses(trial) && obstacle_to_compression(trial))
+        usage_error("--compression %s", obstacle_to_compression(trial));
 }
 
 static const char *name_of_trial(const trial_t *trial)

@@ -12,6 +12,7 @@ typedef struct {
     tutti_op_t op;
     int root;
     unsigned flags; /* TUTTI_ENQUEUE only for a race */
+    tutti_compression_t compression;
     tutti_memory_t memory;
     bool shared, in_place;
     int iterations; /* 0: as many as fit in `seconds` */
@@ -43,10 +44,15 @@ void trial_synchronise(const tutti_executor_ops_t *executor, const char *problem
 
 void sort_doubles(double *values, size_t count);
 
-/* tutti perf fold: the local reduction beside a plain copy. */
+/* tutti perf fold: the local reduction, or encoding and decoding, beside a plain copy. */
 int reduce_bench(const trial_t *trial, size_t bytes, bool json);
 /* tutti perf --links. */
 int links_bench(tutti_team_t *team, bool json);
+
+static inline bool trial_compresses(const trial_t *trial)
+{
+    return trial->compression > TUTTI_COMPRESS_NONE;
+}
 
 /* Every rank's, in a scaled sum. */
 static inline tutti_scale_t trial_scale(tutti_type_t type)
