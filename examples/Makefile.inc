@@ -5,4 +5,5 @@ EXTRA_DIST += \
     examples/finetune_elastic.py \
     examples/kmeans.py \
     examples/survive.c \
-    examples/team_lib.c
+    examples/team_lib.c \
+    examples/tensor_parallel.c

@@ -39,6 +39,22 @@ def test_the_elastic_example_gets_the_same_weights_through_kills(shell, hosts):
     assert lines == [f"rank {rank} of 3: {weights}" for rank in (4, 5, 6)]
 
 
+@pytest.mark.parametrize("flags", ["-O0", "-Ofast"])
+def test_the_split_matrix_product_has_the_same_bits_on_any_number_of_ranks(shell, flags):
+    native = ["-march=native"] if platform.machine() == "x86_64" else []  # for fused multiply-add
+    program = shell.compile("examples/tensor_parallel.c", "product", flags, *native)
+
+    def hashes(*arguments):
+        return [shell.tutti("run", "-n", n, program, *arguments).stdout for n in (1, 2, 4, 8)]
+
+    (same,) = set(hashes())
+    assert re.fullmatch(r"the product's bits hash to [0-9a-f]{16}\n", same)
+    assert shell.tutti("run", "-n", 4, "--hosts", 2, program, COMPRESSION="int8").stdout == same
+    one, two, four, eight = hashes("serial")
+    assert one == two == same and len({same, four, eight}) == 3
+    assert "needs 1, 2, 4 or 8 ranks" in shell.tutti("run", "-n", 3, program, status=2).stderr
+
+
 def test_the_example_team_library_wins_by_its_score(shell):
     shell.compile("examples/team_lib.c", "tutti_example.so", "-shared", "-fPIC")
 
