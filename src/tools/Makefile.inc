@@ -40,8 +40,12 @@ tutti_SOURCES = \
     src/tools/network.h \
     src/tools/output.c \
     src/tools/output.h \
+    src/tools/perf/accuracy.c \
+    src/tools/perf/accuracy.h \
     src/tools/perf/compare.c \
     src/tools/perf/links.c \
+    src/tools/perf/numerics.c \
+    src/tools/perf/numerics.h \
     src/tools/perf/perf.c \
     src/tools/perf/reduce_bench.c \
     src/tools/perf/result.c \

@@ -47,6 +47,26 @@ def test_a_result_of_version_1_1_compares_with_one_of_1_0(shell, stored):
         assert report["sizes"] == 3 and "carriers" not in str(report)
 
 
+def test_a_result_of_version_1_2_compares_with_earlier_ones(shell, stored):
+    for old in ("result-1.0.json", "result-1.1.json"):
+        report = shell.json(
+            "perf", "--compare", stored / old, stored / "result-1.2.json", status=None
+        )
+        texts = [one["text"] for one in report["findings"]]
+        assert 'compression was "none" and is "int8"' in texts and "order was" not in str(texts)
+
+
+def test_new_results_have_every_field_of_the_stored_ones(shell, stored):
+    def fields(result):
+        parts = [result, *result["results"]]
+        return {(key, type(value)) for part in parts for key, value in part.items()}
+
+    options = "-n", 2, "--hosts", 2, "-e", 8, "-i", 1, "--compression", "int8"
+    new = fields(shell.json("perf", "allreduce", *options))
+    for path in stored.glob("result-*.json"):
+        assert fields(json.loads(path.read_text())) <= new
+
+
 def test_a_tuning_file_with_a_link(shell, stored):
     tuned = stored / "settings-1.0-link.conf"
     link = shell.json("info", "--scores", "-n", 2, "--hosts", 2, CONFIG_FILE=tuned)["link"]

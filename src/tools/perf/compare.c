@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "tools/json.h"
+#include "tools/perf/numerics.h"
 #include "tools/perf/result.h"
 
 enum { MAX_RESULT_BYTES = 4 << 20, MAX_ITEMS = 5000 };
@@ -113,12 +114,38 @@ static void compare_field(report_t *report, const json_t *old, const json_t *new
         add(report, "differs", 0, "%.100s was %s and is %s", key, values[0], values[1]);
 }
 
+/* Before version 1.2, `reproducible` told only of the option, and not of the setting. */
+static const char *order_of(const json_t *result)
+{
+    if (json_get(result, "order"))
+        return json_text(result, "order");
+    int collective = collective_by_name(json_text(result, "collective"));
+    const char *asked = json_number(result, "reproducible", 0)
+                            ? "y"
+                            : json_text(json_get(result, "settings"), "TUTTI_REPRODUCIBLE");
+    return order_name(collective < 0 ? TUTTI_ORDER_ANY
+                                     : order_of_setting(asked, (tutti_collective_t)collective));
+}
+
+static const char *compression_of(const json_t *result)
+{
+    return json_get(result, "compression") ? json_text(result, "compression") : "none";
+}
+
+static void compare_words(report_t *report, const char *key, const char *old, const char *new)
+{
+    if (strcmp(old, new) != 0)
+        add(report, "differs", 0, "%s was \"%.390s\" and is \"%.390s\"", key, old, new);
+}
+
 static void compare_setups(report_t *report, const json_t *old, const json_t *new)
 {
-    static const char *const fields[] = {"collective", "ranks", "memory",   "type",
-                                         "op",         "root",  "in_place", "reproducible"};
+    static const char *const fields[] = {"collective", "ranks", "memory",  "type",
+                                         "op",         "root",  "in_place"};
     for (size_t i = 0; i < COUNT_OF(fields); i++)
         compare_field(report, old, new, fields[i]);
+    compare_words(report, "order", order_of(old), order_of(new));
+    compare_words(report, "compression", compression_of(old), compression_of(new));
     for (size_t i = 0; i < COUNT_OF(sections); i++) {
         const json_t *before = json_get(old, sections[i]);
         const json_t *after = json_get(new, sections[i]);

@@ -7,6 +7,7 @@
 #include "coll/traits.h"
 #include "tools/gpu.h"
 #include "tools/launch.h"
+#include "tools/perf/numerics.h"
 #include "tools/perf/result.h"
 #include "utils/types.h"
 
@@ -50,8 +51,15 @@ static const char help[] =
     "were\n"
     "read in place, on the rank with the most.\n"
     "\n"
+    "A collective without those options takes TUTTI_REPRODUCIBLE and TUTTI_COMPRESSION. With a\n"
+    "compression, each size shows the format that it travelled in, which is none for a small call\n"
+    "and within a host, and its error against the exact result of Gaussian inputs: `rms-err` over\n"
+    "the result's root mean square, and `max-err` over its largest magnitude. An element of a\n"
+    "compressed call is wrong if its error is beyond the format's bound.\n"
+    "\n"
     "Example:\n"
-    "  tutti perf allreduce -n 2 -b 8 -e 128M -f 2\n";
+    "  tutti perf allreduce -n 2 -b 8 -e 128M -f 2\n"
+    "  tutti perf allreduce -n 4 --hosts 2 -b 16K --compression int8\n";
 
 enum { FORMAT_COUNT = COMPRESSION_COUNT - TUTTI_COMPRESS_NONE };
 
@@ -88,9 +96,9 @@ static const char *memory_name(int index)
     return names[index];
 }
 
-static const char *order_name(int index)
+static const char *reproducible_name(int index)
 {
-    return index ? "tree" : "serial";
+    return order_name(index ? TUTTI_ORDER_TREE : TUTTI_ORDER_SERIAL);
 }
 
 static const char *format_name(int index)
@@ -161,8 +169,9 @@ static void read_option(int option, wish_t *wish)
         trial->in_place = true;
         break;
     case 'R':
-        trial->flags = optarg && choose("--reproducible", order_name, 2) ? TUTTI_REPRODUCIBLE_TREE
-                                                                         : TUTTI_REPRODUCIBLE;
+        trial->flags = optarg && choose("--reproducible", reproducible_name, 2)
+                           ? TUTTI_REPRODUCIBLE_TREE
+                           : TUTTI_REPRODUCIBLE;
         break;
     case 'Z':
         trial->compression =
@@ -171,20 +180,6 @@ static void read_option(int option, wish_t *wish)
     default:
         wish->json = true;
     }
-}
-
-/* What keeps the call from being compressed, or NULL. */
-static const char *obstacle_to_compression(const trial_t *trial)
-{
-    const collective_traits_t *traits = &collective_traits[trial->collective];
-    if (!traits->reduces || traits->is_prefix)
-        return "is for allreduce, reduce, reduce_scatter(v) and fold";
-    if (trial->type != TUTTI_FLOAT32 && trial->type != TUTTI_BFLOAT16 &&
-        trial->type != TUTTI_FLOAT16)
-        return "is for the types float32, bfloat16 and float16";
-    if (trial->op != TUTTI_SUM && trial->op != TUTTI_AVG && trial->op != TUTTI_SCALED_SUM)
-        return "is for the ops sum, avg and scaled_sum";
-    return trial->flags ? "does not go with a reproducible order" : NULL;
 }
 
 static void read_options(int argc, char **argv, wish_t *wish)
@@ -237,8 +232,8 @@ static void read_options(int argc, char **argv, wish_t *wish)
         usage_error("sendrecv cannot work in place");
     if (trial->flags & TUTTI_REPRODUCIBLE_TREE && collective_traits[collective].is_prefix)
         usage_error("a scan has no tree order");
-    if (trial_compresses(trial) && obstacle_to_compression(trial))
-        usage_error("--compression %s", obstacle_to_compression(trial));
+    if (trial_compresses(trial) && trial_obstacle_to_compression(trial))
+        usage_error("--compression %s", trial_obstacle_to_compression(trial));
 }
 
 static const char *name_of_trial(const trial_t *trial)
@@ -251,20 +246,29 @@ static void print_head(const wish_t *wish)
     const trial_t *trial = &wish->trial;
     const char *name = name_of_trial(trial);
     const char *op = collective_traits[trial->collective].reduces ? op_name(trial->op) : "none";
-    printf("# Tutti %s: %s on %d rank%s, %s memory, %s, op %s%s\n", tutti_version(), name,
+    printf("# Tutti %s: %s on %d rank%s, %s memory, %s, op %s%s", tutti_version(), name,
            tutti_size(trial->team), tutti_size(trial->team) == 1 ? "" : "s", wish->memory,
            type_name((int)trial->type), op, trial->in_place ? ", in place" : "");
+    if (trial_order(trial) != TUTTI_ORDER_ANY)
+        printf(", in the %s order", order_name(trial_order(trial)));
+    if (trial_compresses(trial))
+        printf(", compression %s", compression_name(trial->compression));
+    printf("\n");
     buffer_t out = {0};
     bool has_traffic = wish->network.is_used;
     network_print_transport(&out, &wish->network, false);
     buffer_print(&out, "#\n#%11s %12s %11s %11s %8s %8s %7s", "size", "count", "time", "p99",
                  "algbw", "busbw", "#wrong");
+    if (trial_compresses(trial))
+        buffer_print(&out, " %9s %9s %9s", "format", "rms-err", "max-err");
     if (has_traffic)
         buffer_print(&out, " %11s %11s", "copied", "read");
     buffer_print(&out, "  algorithm\n#%11s %12s %11s %11s %8s %8s", "(B)", "(elements)", "(us)",
                  "(us)", "(GB/s)", "(GB/s)");
+    if (trial_compresses(trial))
+        buffer_print(&out, " %27s %9s", "(rel.)", "(rel.)");
     if (has_traffic)
-        buffer_print(&out, " %19s %11s", "(B)", "(B)");
+        buffer_print(&out, " %*s %11s", trial_compresses(trial) ? 11 : 19, "(B)", "(B)");
     buffer_print(&out, "\n");
     print_buffer(&out);
 }
@@ -275,6 +279,9 @@ static void print_row(const wish_t *wish, const outcome_t *outcome)
     double busbw = algbw * trial_bus_factor(&wish->trial);
     printf("%12zu %12zu %11.2f %11.2f %8.2f %8.2f %7zu", outcome->bytes, outcome->count,
            outcome->median * 1e6, outcome->slow * 1e6, algbw, busbw, outcome->wrong);
+    if (trial_compresses(&wish->trial))
+        printf(" %9s %9.2e %9.2e", outcome_format(&wish->trial, outcome), outcome->accuracy.rms,
+               outcome->accuracy.largest);
     if (wish->network.is_used)
         printf(" %11" PRIu64 " %11" PRIu64, outcome->traffic.copied, outcome->traffic.read);
     printf("  %s\n", outcome->algorithm);
@@ -324,12 +331,16 @@ static void add_round(point_t *point, outcome_t outcome, double *medians, size_t
     outcome.median = medians[round / 2];
     outcome.slow = max_double(outcome.slow, point->outcome.slow);
     outcome.wrong = max_size(outcome.wrong, point->outcome.wrong);
+    outcome.accuracy.rms = max_double(outcome.accuracy.rms, point->outcome.accuracy.rms);
+    outcome.accuracy.largest =
+        max_double(outcome.accuracy.largest, point->outcome.accuracy.largest);
     *point = (point_t){outcome, medians[0], medians[round]};
 }
 
 /* Rounds go over all sizes in turn, so that a machine's drift shows in the spread of each. */
-static int sweep(const wish_t *wish)
+static int sweep(wish_t *wish)
 {
+    trial_take_settings(&wish->trial);
     bool prints = tutti_rank(wish->trial.team) == 0;
     bool warned = false;
     size_t wrong = 0;

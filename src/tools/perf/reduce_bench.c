@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "tools/perf/trial.h"
+#include "tools/perf/numerics.h"
 #include "utils/compression.h"
 #include "utils/types.h"
 

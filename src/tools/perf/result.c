@@ -1,12 +1,14 @@
 #include "tools/perf/result.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <string.h>
 #include <sys/utsname.h>
 #include <time.h>
 #include <unistd.h>
 
 #include "coll/traits.h"
+#include "tools/perf/numerics.h"
 #include "utils/types.h"
 
 static void add_machine(buffer_t *out, const tutti_team_t *team)
@@ -64,6 +66,15 @@ static void add_settings(buffer_t *out)
     }
 }
 
+/* JSON has no infinity. */
+static void add_error(buffer_t *out, const char *name, double error)
+{
+    if (isfinite(error))
+        buffer_print(out, ", \"%s\": %.4e", name, error);
+    else
+        buffer_print(out, ", \"%s\": null", name);
+}
+
 void result_print(const trial_t *trial, const char *collective, const char *memory,
                   const network_view_t *network, const point_t *points, size_t count)
 {
@@ -71,14 +82,17 @@ void result_print(const trial_t *trial, const char *collective, const char *memo
     size_t wrong = 0;
     buffer_print(
         &out,
-        "{\"format\": \"tutti-perf\", \"version\": \"1.1\", \"time\": %lld, \"collective\": "
+        "{\"format\": \"tutti-perf\", \"version\": \"1.2\", \"time\": %lld, \"collective\": "
         "\"%s\", "
         "\"ranks\": %d,\n \"memory\": \"%s\", \"type\": \"%s\", \"op\": \"%s\", \"root\": %d, "
         "\"in_place\": %s, \"reproducible\": %s",
         (long long)time(NULL), collective, tutti_size(trial->team), memory,
         type_infos[trial->type].name,
         collective_traits[trial->collective].reduces ? op_name(trial->op) : "none", trial->root,
-        trial->in_place ? "true" : "false", trial->flags & TUTTI_REPRODUCIBLE ? "true" : "false");
+        trial->in_place ? "true" : "false",
+        trial->flags & (TUTTI_REPRODUCIBLE | TUTTI_REPRODUCIBLE_TREE) ? "true" : "false");
+    buffer_json(&out, ",\n \"order\": ", order_name(trial_order(trial)));
+    buffer_json(&out, ", \"compression\": ", compression_name(trial->compression));
     network_print_transport(&out, network, true);
     network_print_link(&out, network, true);
     add_machine(&out, trial->team);
@@ -98,6 +112,11 @@ void result_print(const trial_t *trial, const char *collective, const char *memo
             algbw * trial_bus_factor(trial), outcome->wrong);
         buffer_print(&out, ", \"copied_bytes\": %" PRIu64 ", \"read_bytes\": %" PRIu64,
                      outcome->traffic.copied, outcome->traffic.read);
+        if (trial_compresses(trial)) {
+            buffer_json(&out, ", \"compression\": ", outcome_format(trial, outcome));
+            add_error(&out, "rms_error", outcome->accuracy.rms);
+            add_error(&out, "max_error", outcome->accuracy.largest);
+        }
         buffer_json(&out, ", \"algorithm\": ", outcome->algorithm);
         buffer_print(&out, "}");
     }

@@ -5,6 +5,8 @@
 
 #include "coll/traits.h"
 #include "tools/gpu.h"
+#include "tools/perf/accuracy.h"
+#include "tools/perf/numerics.h"
 #include "utils/types.h"
 
 /* Inputs repeat with this period, a prime, so that data in the wrong place shows. Their values are
@@ -154,25 +156,47 @@ static void repeat(char *to, size_t bytes, const char *unit, size_t unit_bytes)
         memcpy(to + done, unit, min_size(unit_bytes, bytes - done));
 }
 
-static void write_buffer(const run_t *run, char *buffer, size_t count, const pattern_t *pattern)
+static void write_periods(const run_t *run, char *buffer, size_t count, const char *elements,
+                          size_t period)
 {
-    repeat(run->host_copy ? run->host_copy : buffer, count * run->element, pattern->bytes,
-           PERIOD * run->element);
+    repeat(run->host_copy ? run->host_copy : buffer, count * run->element, elements,
+           period * run->element);
     if (run->host_copy)
         trial_synchronise(run->executor,
                           run->executor->copy(buffer, run->host_copy, count * run->element, NULL));
+}
+
+static void write_buffer(const run_t *run, char *buffer, size_t count, const pattern_t *pattern)
+{
+    write_periods(run, buffer, count, pattern->bytes, PERIOD);
+}
+
+/* In host memory; NULL on a rank that gets none. */
+static const char *read_output(const run_t *run)
+{
+    const trial_t *trial = run->trial;
+    if (!collective_uses(collective_traits[trial->collective].dst_users, run->rank, trial->root))
+        return NULL;
+    if (run->host_copy)
+        trial_synchronise(run->executor, run->executor->copy(run->host_copy, run->dst,
+                                                             run->dst_count * run->element, NULL));
+    return run->host_copy ? run->host_copy : run->dst;
+}
+
+/* The index in the inputs of the first element that this rank gets. */
+static size_t first_output(const run_t *run)
+{
+    return per_rank(collective_traits[run->trial->collective].src) ? (size_t)run->rank * run->count
+                                                                   : 0;
 }
 
 static size_t count_wrong(const run_t *run)
 {
     const trial_t *trial = run->trial;
     const collective_traits_t *info = &collective_traits[trial->collective];
-    if (!collective_uses(info->dst_users, run->rank, trial->root))
+    const char *got = read_output(run);
+    if (!got)
         return 0;
-    if (run->host_copy)
-        trial_synchronise(run->executor, run->executor->copy(run->host_copy, run->dst,
-                                                             run->dst_count * run->element, NULL));
-    const char *got = run->host_copy ? run->host_copy : run->dst;
     size_t wrong = 0;
     for (int block = 0; block < (per_rank(info->dst) ? run->size : 1); block++) {
         pattern_t expected;
@@ -184,7 +208,7 @@ static size_t count_wrong(const run_t *run)
                             &expected);
         else
             make_pattern(run, source, &expected);
-        size_t at = per_rank(info->src) ? (size_t)run->rank * run->count % PERIOD : 0;
+        size_t at = first_output(run) % PERIOD;
         for (size_t i = 0; i < run->count;
              i++, got += run->element, at = at + 1 == PERIOD ? 0 : at + 1)
             wrong += memcmp(got, expected.bytes + at * run->element, run->element) != 0;
@@ -214,8 +238,10 @@ static tutti_status_t call(const run_t *run)
     int root = run->trial->root;
     tutti_scale_t scale = trial_scale(type);
     const tutti_call_t *given = TUTTI_CALL(.flags = run->trial->flags, .scale = scale.real,
-                                           .scale_at = type_is_integer(type) ? &scale : NULL);
-    const tutti_call_t *how = run->trial->flags || op == TUTTI_SCALED_SUM ? given : NULL;
+                                           .scale_at = type_is_integer(type) ? &scale : NULL,
+                                           .compression = run->trial->compression);
+    const tutti_call_t *how =
+        given->flags || given->compression || op == TUTTI_SCALED_SUM ? given : NULL;
     switch (run->trial->collective) {
     case TUTTI_BARRIER:
         return tutti_barrier(team, how);
@@ -386,6 +412,18 @@ static tutti_traffic_t count_traffic(const run_t *run, const pattern_t *input)
     return (tutti_traffic_t){.copied = most[0], .read = most[1]};
 }
 
+/* One call on realistic inputs. Returns how many of this rank's results are beyond the bound. */
+static size_t measure_accuracy(const run_t *run, accuracy_t *accuracy)
+{
+    char *input = must_allocate(ACCURACY_PERIOD, run->element);
+    accuracy_make_input(run->trial, run->rank, input);
+    write_periods(run, run->src, run->src_count, input, ACCURACY_PERIOD);
+    free(input);
+    must(call(run));
+    const char *got = read_output(run);
+    return accuracy_measure(run->trial, got, first_output(run), got ? run->count : 0, accuracy);
+}
+
 outcome_t trial_run(const trial_t *trial, size_t bytes)
 {
     run_t run = open_run(trial, bytes);
@@ -397,7 +435,13 @@ outcome_t trial_run(const trial_t *trial, size_t bytes)
     write_buffer(&run, run.src, run.src_count, &pattern);
     must(call(&run));
     must(tutti_last_algorithm(trial->team, outcome.algorithm, sizeof(outcome.algorithm)));
-    uint64_t wrong = count_wrong(&run);
+    /* A call that has gone uncompressed must be exact, whatever it asked for. */
+    outcome.was_compressed = trial_compresses(trial) && strstr(outcome.algorithm, "/compressed");
+    uint64_t wrong = outcome.was_compressed ? 0 : count_wrong(&run);
+    if (trial_compresses(trial)) {
+        size_t beyond_bound = measure_accuracy(&run, &outcome.accuracy);
+        wrong += outcome.was_compressed ? beyond_bound : 0;
+    }
     must(tutti_allreduce(trial->team, &wrong, &wrong, 1, TUTTI_UINT64, TUTTI_SUM, NULL));
     outcome.wrong = wrong;
     measure(&run, &pattern, &outcome);

@@ -19,12 +19,21 @@ typedef struct {
     double seconds;
 } trial_t;
 
+/* Of a result against the exact one, over all ranks. Both are infinite if an element is not finite.
+ */
+typedef struct {
+    double rms;     /* the errors' root mean square, over that of the exact values */
+    double largest; /* the largest error, over the largest exact magnitude */
+} accuracy_t;
+
 typedef struct {
     size_t bytes, count;
     double median, slow; /* seconds for a call on the slowest rank: half are faster, and 99% are */
     size_t wrong;        /* elements, on all ranks together */
     tutti_traffic_t traffic; /* of one call over the network, on the rank with the most of each */
     char algorithm[64];
+    bool was_compressed;
+    accuracy_t accuracy; /* only if the trial asks for a compression */
 } outcome_t;
 
 /* Collective. `bytes` is the size of the larger buffer, and is rounded down to whole elements. */
@@ -48,11 +57,6 @@ void sort_doubles(double *values, size_t count);
 int reduce_bench(const trial_t *trial, size_t bytes, bool json);
 /* tutti perf --links. */
 int links_bench(tutti_team_t *team, bool json);
-
-static inline bool trial_compresses(const trial_t *trial)
-{
-    return trial->compression > TUTTI_COMPRESS_NONE;
-}
 
 /* Every rank's, in a scaled sum. */
 static inline tutti_scale_t trial_scale(tutti_type_t type)

@@ -1,0 +1,48 @@
+#include "tools/perf/numerics.h"
+
+const char *order_name(tutti_order_t order)
+{
+    if (order == TUTTI_ORDER_TREE)
+        return "tree";
+    return order == TUTTI_ORDER_SERIAL ? "serial" : "any";
+}
+
+tutti_order_t order_of_setting(const char *text, tutti_collective_t collective)
+{
+    const collective_traits_t *traits = &collective_traits[collective];
+    bool is_serial;
+    if (!traits->reduces)
+        return TUTTI_ORDER_ANY;
+    if (text_equals_any_case(text, "tree"))
+        return traits->is_prefix ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_TREE;
+    return text_to_bool(text, &is_serial) && is_serial ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_ANY;
+}
+
+const char *trial_obstacle_to_compression(const trial_t *trial)
+{
+    const collective_traits_t *traits = &collective_traits[trial->collective];
+    if (!traits->reduces || traits->is_prefix)
+        return "is for allreduce, reduce, reduce_scatter(v) and fold";
+    if (trial->type != TUTTI_FLOAT32 && trial->type != TUTTI_BFLOAT16 &&
+        trial->type != TUTTI_FLOAT16)
+        return "is for the types float32, bfloat16 and float16";
+    if (trial->op != TUTTI_SUM && trial->op != TUTTI_AVG && trial->op != TUTTI_SCALED_SUM)
+        return "is for the ops sum, avg and scaled_sum";
+    return trial_order(trial) != TUTTI_ORDER_ANY ? "does not go with a reproducible order" : NULL;
+}
+
+void trial_take_settings(trial_t *trial)
+{
+    char text[32];
+    setting_in_force("REPRODUCIBLE", text, sizeof(text));
+    tutti_order_t order = order_of_setting(text, trial->collective);
+    if (trial_order(trial) == TUTTI_ORDER_ANY && order != TUTTI_ORDER_ANY)
+        trial->flags |= order == TUTTI_ORDER_TREE ? TUTTI_REPRODUCIBLE_TREE : TUTTI_REPRODUCIBLE;
+    if (trial->compression || trial_obstacle_to_compression(trial))
+        return;
+    setting_in_force("COMPRESSION", text, sizeof(text));
+    for (tutti_compression_t format = TUTTI_COMPRESS_NONE + 1; (int)format < COMPRESSION_COUNT;
+         format++)
+        if (text_equals_any_case(text, compression_name(format)))
+            trial->compression = format;
+}
