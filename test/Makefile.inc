@@ -43,6 +43,7 @@ EXTRA_DIST += \
     test/.clang-tidy \
     test/cli/gpu_faults.c \
     test/cli/small_calls.c \
+    test/cli/spoil_sums.c \
     test/cli/test_check.py \
     test/cli/test_command_line.py \
     test/cli/test_costs.py \
@@ -50,6 +51,7 @@ EXTRA_DIST += \
     test/cli/test_gpus.py \
     test/cli/test_info.py \
     test/cli/test_locales.py \
+    test/cli/test_numerics.py \
     test/cli/test_perf.py \
     test/cli/test_respawn.py \
     test/cli/test_run.py \
@@ -73,6 +75,7 @@ EXTRA_DIST += \
     test/data/events-1.jsonl \
     test/data/result-1.0.json \
     test/data/result-1.1.json \
+    test/data/result-1.2.json \
     test/data/settings-1.0-link.conf \
     test/data/settings-1.0.conf \
     test/interop/late_calls.c \

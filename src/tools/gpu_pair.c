@@ -21,7 +21,8 @@ enum { SMALL_COUNT = 256, LARGE_COUNT = 256 * 1024, CALLS = 6 };
 /* In place of the user's, for whose faults the GPUs would get the blame. */
 static const char *const settings[][2] = {
     {"TEAM_LIBS", "shm,cuda"}, {"TUNE", ALGORITHM}, {"HOST_ID", ""},   {"GPU_ID", ""},
-    {"RECORDER_SIZE", "0"},    {"NET_DEVICES", ""}, {"EVENT_LOG", ""}, {"TRACE_DIR", ""}};
+    {"RECORDER_SIZE", "0"},    {"NET_DEVICES", ""}, {"EVENT_LOG", ""}, {"TRACE_DIR", ""},
+    {"REPRODUCIBLE", "n"}};
 
 typedef struct {
     int rank, gpu;

@@ -14,7 +14,8 @@ static const char help[] =
     "Prints one rank's rounds of an algorithm, and what the cost model that "
     "scoring uses expects of\n"
     "it. Up to 1025 ranks it also proves the plans of all ranks correct. Without ALGORITHM, it\n"
-    "takes the one that a job with that layout and link would choose for host memory.\n"
+    "takes the one that a job with that layout and link would choose for host memory, for a\n"
+    "call without a reproducible order or a compression. It reads no settings.\n"
     "\n"
     "  -n, --ranks N     the team's size\n"
     "      --rank R      whose rounds to print (default 0)\n"
@@ -238,8 +239,11 @@ static int print_hierarchy(const wish_t *wish, hierarchy_algorithm_t algorithm)
 static int print_plan(wish_t *wish, const plan_algorithm_t *algorithm)
 {
     plan_t *plan = &wish->plan;
+    bool compresses = algorithm->purpose == PLAN_FOR_COMPRESSION;
+    /* As in a job, a plan that keeps to neighbours loads a host's link once. */
     if (wish->hosts)
-        wish->link = hierarchy_flat_link(&wish->link, plan->size / wish->hosts);
+        wish->link = hierarchy_flat_link(
+            &wish->link, algorithm->purpose == PLAN_FOR_ORDER ? 1 : plan->size / wish->hosts);
     cost_t cost;
     if (!plan_build(plan, algorithm) ||
         !cost_measure(algorithm, plan->collective, plan->size, plan->radix, &cost))
@@ -254,12 +258,12 @@ static int print_plan(wish_t *wish, const plan_algorithm_t *algorithm)
     if (wish->json) {
         printf("{\"collective\": \"%s\", \"algorithm\": \"%s\", \"radix\": %d, \"ranks\": %d, "
                "\"rank\": %d, "
-               "\"blocks\": %d, \"proven\": %s,\n"
+               "\"blocks\": %d, \"proven\": %s, \"compresses\": %s,\n"
                "  \"bytes\": %zu, \"rounds\": %d, \"messages\": %.0f, \"bytes_moved\": %.0f, "
                "\"seconds\": %.6g,\n  \"steps\": [",
                collective, algorithm->name, plan->radix, plan->size, plan->rank, plan->blocks,
-               proven ? "true" : "false", wish->bytes, cost.rounds, cost.peak_messages, moved,
-               seconds);
+               proven ? "true" : "false", compresses ? "true" : "false", wish->bytes, cost.rounds,
+               cost.peak_messages, moved, seconds);
         print_steps(wish);
         printf("\n]}\n");
     } else {
@@ -267,9 +271,10 @@ static int print_plan(wish_t *wish, const plan_algorithm_t *algorithm)
                plan->size, plan->blocks, plan->blocks == 1 ? "" : "s", plan->rank);
         print_steps(wish);
         printf("\nCost for %zu bytes\n  rounds         %d\n  busiest rank   %.0f messages, %.0f "
-               "bytes\n  modelled time  %.2f us (%g us latency, %g us a message, %.3g GB/s)\n%s",
+               "bytes\n  modelled time  %.2f us (%g us latency, %g us a message, %.3g GB/s)\n%s%s",
                wish->bytes, cost.rounds, cost.peak_messages, moved, seconds * 1e6,
                wish->link.latency * 1e6, wish->link.per_message * 1e6, 1e-9 / wish->link.per_byte,
+               compresses ? "  The bytes and the time are those before compression.\n" : "",
                proven ? "\nProven correct for all ranks.\n" : "");
     }
     plan_free(plan);
@@ -301,6 +306,19 @@ static int print_default(wish_t *wish)
     return print_plan(wish, best->algorithm);
 }
 
+/* The model has no phases for it, and no job runs the flat plan on ranks that share a host. */
+static void refuse_compression_in_levels(const wish_t *wish, const char *name)
+{
+    const plan_t *plan = &wish->plan;
+    bool shares_hosts = wish->hosts && wish->hosts < plan->size;
+    if (hierarchy_serves(HIERARCHY_COMPRESSED, plan->collective) &&
+        (strcmp(name, "hier/compressed") == 0 || (shares_hosts && strcmp(name, "compressed") == 0)))
+        usage_error("hier/compressed has the phases of leaders or split; for the plan between its "
+                    "hosts, run `tutti plan %s compressed -n %d`",
+                    collective_traits[plan->collective].name,
+                    wish->hosts ? wish->hosts : plan->size);
+}
+
 int plan_main(int argc, char **argv)
 {
     wish_t wish = {.plan.radix = 2, .bytes = MIB};
@@ -312,6 +330,7 @@ int plan_main(int argc, char **argv)
     const char *name = argv[optind + 1];
     if (!name)
         return print_default(&wish);
+    refuse_compression_in_levels(&wish, name);
     hierarchy_algorithm_t in_levels = find_hierarchy(wish.plan.collective, name);
     if (in_levels != HIERARCHY_NONE)
         return print_hierarchy(&wish, in_levels);

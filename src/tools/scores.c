@@ -44,6 +44,7 @@ static void print_entry(const tutti_score_report_t *entry, void *arg)
                      "\"order\": \"%s\", \"score\": %d, \"wins\": %s",
                      printer->printed++ ? "," : "", info->name, memory, range, order, entry->score,
                      entry->wins ? "true" : "false");
+        buffer_print(out, ", \"compresses\": %s", candidate->compresses ? "true" : "false");
         buffer_json(out, ", \"algorithm\": ", entry->algorithm);
         buffer_json(out, ", \"origin\": ", entry->origin);
         buffer_print(out, "}");
@@ -80,7 +81,9 @@ int print_scores(bool json, bool all, bool with_gpus)
         else
             buffer_print(&printer.out,
                          "# Ranks: %d. Hosts: %d. A call takes the first row that holds its size "
-                         "and keeps its order.\n%-16s %-6s %-20s %-26s %-6s %10s  %s\n",
+                         "and keeps its order.\n# `both` is serial and tree.\n# Rows named "
+                         "`compressed` are only for calls with a compression, which try them "
+                         "first.\n%-16s %-6s %-20s %-26s %-6s %10s  %s\n",
                          tutti_size(world), hosts, "collective", "memory", "bytes", "algorithm",
                          "order", "score", "origin");
         tutti_inspect_scores(team, print_entry, &printer);

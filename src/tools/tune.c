@@ -7,12 +7,13 @@
 #include <unistd.h>
 
 #include "coll/placement.h"
+#include "coll/reduction.h"
 #include "coll/traits.h"
 #include "plan/link.h"
 #include "tools/gpu.h"
 #include "tools/launch.h"
 #include "tools/output.h"
-#include "tools/perf/trial.h"
+#include "tools/perf/numerics.h"
 #include "tools/tool.h"
 #include "tools/tune_link.h"
 #include "tutti_inspect.h"
@@ -26,6 +27,7 @@ static const char help[] =
     "teams of this many ranks and hosts. Run it under a launcher, or let -n start the ranks.\n"
     "On several hosts it first measures the link between two of them, and writes NET_LINK, which\n"
     "holds for all teams. Figures that TUTTI_NET_LINK already has are kept.\n"
+    "Reductions are timed in the order of TUTTI_REPRODUCIBLE, and never compressed.\n"
     "\n"
     "  -o, --output FILE      for TUTTI_CONFIG_FILE; rank 0 writes it\n"
     "  -t, --budget TIME      how long it may take (default 60s)\n"
@@ -64,6 +66,7 @@ typedef struct {
 typedef struct {
     tutti_collective_t collective;
     tutti_memory_t memory;
+    tutti_order_t order;
     int count;
     candidate_t candidates[MAX_CANDIDATES];
     double last_seconds; /* that its previous size took, apart from setting GPUs up */
@@ -87,6 +90,7 @@ typedef struct {
     tutti_team_t *world, *untuned;
     forced_team_t *forced;
     buffer_t rules, gains;
+    char reproducible[32];      /* the setting */
     char link[LINK_TEXT_BYTES]; /* as measured, or empty on one host */
 } session_t;
 
@@ -98,7 +102,8 @@ static void enlist(const tutti_score_report_t *entry, void *arg)
 {
     field_t *field = arg;
     if (entry->candidate->collective != field->collective ||
-        entry->candidate->memory != field->memory ||
+        entry->candidate->memory != field->memory || entry->candidate->compresses ||
+        !candidate_keeps(entry->candidate, field->order) ||
         (field->memory == TUTTI_MEMORY_CUDA && entry->candidate->score <= PLACEMENT_IF_FORCED))
         return;
     for (int radix = 2; radix <= (entry->has_radix ? 8 : 2); radix *= 2) {
@@ -144,6 +149,7 @@ static int make_fields(const session_t *session, field_t *fields)
         field_t *field = &fields[count++];
         field->collective = collective;
         field->memory = session->memory;
+        field->order = order_of_setting(session->reproducible, collective);
         tutti_inspect_scores(session->untuned, enlist, field);
         if (on_gpu)
             drop_detours(field, count_hosts(session->world) == 1, shares_gpu);
@@ -340,6 +346,11 @@ static void write_file(session_t *session, size_t covered)
                  "# tutti-settings 1.0\n# From `tutti tune` of Tutti %s. Ranks: %d. Hosts: %d. "
                  "Sizes up to %zu bytes.\n",
                  tutti_version(), tutti_size(session->world), count_hosts(session->world), covered);
+    tutti_order_t order = order_of_setting(session->reproducible, TUTTI_ALLREDUCE);
+    if (order != TUTTI_ORDER_ANY)
+        buffer_print(&out,
+                     "# Reductions were timed in the %s order; others may lose by their rules.\n",
+                     order_name(order));
     if (*session->link)
         buffer_print(&out, "NET_LINK=%s\n", session->link);
     else
@@ -409,6 +420,9 @@ int tune_main(int argc, char **argv)
     if (writes && !session.launch.ranks)
         output_check_file("-o", session.output);
 
+    /* No rule takes a call from a compressing algorithm, so the races would all be ties. */
+    must(tutti_team_set(session.world, "COMPRESSION", "none"));
+    setting_in_force("REPRODUCIBLE", session.reproducible, sizeof(session.reproducible));
     settle_link(&session);
     if (session.memory == TUTTI_MEMORY_CUDA)
         gpu_choose(session.world);

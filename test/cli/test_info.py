@@ -2,14 +2,15 @@ import re
 
 import pytest
 
+NUMERIC = " serial_chain halving compressed"
 PLANS = {
-    "allreduce": "recursive_doubling ring circulant direct double_tree",
-    "reduce_scatter": "ring circulant direct",
-    "reduce_scatterv": "ring circulant direct",
+    "allreduce": "recursive_doubling ring circulant direct double_tree" + NUMERIC,
+    "reduce_scatter": "ring circulant direct" + NUMERIC,
+    "reduce_scatterv": "ring circulant direct" + NUMERIC,
     "allgather": "ring circulant direct",
     "allgatherv": "ring circulant direct",
     "broadcast": "knomial scatter_allgather chain",
-    "reduce": "knomial reduce_scatter_gather chain",
+    "reduce": "knomial reduce_scatter_gather chain" + NUMERIC,
     "alltoall": "pairwise bruck",
     "alltoallv": "pairwise",
     "gather": "direct knomial",
@@ -104,7 +105,7 @@ def test_plan_chooses_as_a_job_does_on_both_sides_of_each_threshold(shell, hosts
         table = [
             (*map(float, row["bytes"].split("-")), row["algorithm"])
             for row in rows
-            if (row["collective"], row["memory"]) == (collective, "host")
+            if (row["collective"], row["memory"]) == (collective, "host") and not row["compresses"]
         ]
         for size in {int(max(first - step, 0)) for first, _, _ in table for step in (0, 1)}:
             chosen = next(name for first, last, name in table if first <= size <= last)
