@@ -136,11 +136,11 @@ VECTOR_INLINE void prefetch(const tutti_local_reduce_t *reduce, size_t at, size_
             _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) stack[depth][i] = sums[i];   \
         }                                                                                        \
     }                                                                                            \
-    VECTOR_INLINE void name##_step(const tutti_local_reduce_t *reduce, size_t at, int width,     \
-                                   size_t lanes)                                                 \
+    VECTOR_INLINE void name##_step(const tutti_local_reduce_t *reduce, bool as_tree, size_t at,  \
+                                   int width, size_t lanes)                                      \
     {                                                                                            \
         working sums[UNROLL];                                                                    \
-        if ((traits)&ROUNDS && reduce->as_tree && reduce->source_count >= LEAST_TREE_SOURCES)    \
+        if (as_tree)                                                                             \
             name##_tree(reduce, sums, at, width, lanes);                                         \
         else                                                                                     \
             name##_fold(reduce, 0, reduce->source_count, sums, at, width, lanes);                \
@@ -154,7 +154,7 @@ VECTOR_INLINE void prefetch(const tutti_local_reduce_t *reduce, size_t at, size_
                 name##_put(reduce, to, sums[i], at + i * lanes, lanes);                          \
         }                                                                                        \
     }                                                                                            \
-    static void name(const tutti_local_reduce_t *work)                                           \
+    VECTOR_INLINE void name##_run(const tutti_local_reduce_t *work, bool as_tree)                \
     {                                                                                            \
         const tutti_local_reduce_t reduce = *work; /* a copy, which no store can alias */        \
         const size_t lanes = sizeof(working) / sizeof(((working){0})[0]);                        \
@@ -165,10 +165,22 @@ VECTOR_INLINE void prefetch(const tutti_local_reduce_t *reduce, size_t at, size_
         for (; at + UNROLL * lanes <= end; at += UNROLL * lanes) {                               \
             if (prefetches)                                                                      \
                 prefetch(&reduce, at *(sizeof(stored) / lanes), UNROLL * sizeof(stored));        \
-            name##_step(&reduce, at, UNROLL, lanes);                                             \
+            name##_step(&reduce, as_tree, at, UNROLL, lanes);                                    \
         }                                                                                        \
         for (; at < end; at += lanes)                                                            \
-            name##_step(&reduce, at, 1, end - at < lanes ? end - at : lanes);                    \
+            name##_step(&reduce, as_tree, at, 1, end - at < lanes ? end - at : lanes);           \
+    }                                                                                            \
+    __attribute__((noinline)) static void name##_run_tree(const tutti_local_reduce_t *work)      \
+    {                                                                                            \
+        name##_run(work, true);                                                                  \
+    }                                                                                            \
+    static void name(const tutti_local_reduce_t *work)                                           \
+    {                                                                                            \
+        if ((traits)&ROUNDS && UNLIKELY(work->as_tree) &&                                        \
+            work->source_count >= LEAST_TREE_SOURCES)                                            \
+            name##_run_tree(work);                                                               \
+        else                                                                                     \
+            name##_run(work, false);                                                             \
     }
 
 /* Signed and unsigned integers of one width share these. */

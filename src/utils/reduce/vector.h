@@ -51,6 +51,15 @@ VECTOR_INLINE void load_bytes(void *value, size_t size, const char *from, size_t
     __m512i part = _mm512_maskz_loadu_epi8(((uint64_t)1 << bytes) - 1, from);
     memcpy(value, &part, size);
 #else
+#if defined(__AVX2__)
+    if (size == VECTOR_BYTES && bytes % sizeof(int) == 0) {
+        __m256i mask = _mm256_cmpgt_epi32(_mm256_set1_epi32((int)bytes),
+                                          _mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28));
+        __m256i part = _mm256_maskload_epi32((const int *)from, mask);
+        memcpy(value, &part, size);
+        return;
+    }
+#endif
     memcpy(value, from, bytes);
 #endif
 }
