@@ -231,8 +231,8 @@ static bool run_round(proof_t *proof)
 }
 
 /* Whether a reduction of that many ranks, in rank order, is bracketed as the balanced tree. */
-static bool is_balanced(const proof_t *proof, int value,
-                        int ranks) /* NOLINT(misc-no-recursion): it halves */
+/* NOLINTNEXTLINE(misc-no-recursion): each call halves the ranks */
+static bool is_balanced(const proof_t *proof, int value, int ranks)
 {
     if (ranks == 1 || value < proof->first_reduction)
         return ranks == 1 && value < proof->first_reduction;

@@ -202,7 +202,7 @@ static void quantise_block(tutti_compression_t format, float *values, size_t cou
             values[i] = NAN;
         } else if (format == TUTTI_COMPRESS_INT8) {
             double scale = int8_scale(largest);
-            values[i] = (float)((double)lrint((float)(values[i] / scale)) * scale);
+            values[i] = (float)((double)lrintf((float)(values[i] / scale)) * scale);
         } else {
             double scale = mxfp8_scale(largest);
             values[i] = (float)(nearest(TUTTI_FLOAT8_E4M3, values[i] / scale) * scale);
@@ -239,7 +239,7 @@ void reference_compressed_sum(const reference_compression_t *how, tutti_type_t t
     float divisor = op == TUTTI_AVG ? (float)strlen(how->hosts) : 1;
     for (size_t start = 0; start < count; start += BLOCK) {
         size_t length = count - start < BLOCK ? count - start : BLOCK;
-        float total[BLOCK];
+        float total[BLOCK] = {0};
         float sums[BLOCK];
         for (const char *host = how->hosts; *host; host++) {
             if (strchr(how->hosts, *host) != host)
