@@ -32,6 +32,7 @@ const char *const keyword_names[KEY_COUNT] = {
     [KEY_MOST] = "most",
     [KEY_FLAG] = "flag",
     [KEY_REQUESTS] = "requests",
+    [KEY_COMPRESSION] = "compression",
 };
 
 static PyObject *interned[KEY_COUNT];

@@ -37,6 +37,7 @@ typedef enum {
     KEY_MOST,
     KEY_FLAG,
     KEY_REQUESTS,
+    KEY_COMPRESSION,
     KEY_COUNT
 } keyword_t;
 

@@ -10,6 +10,40 @@ enum { STACK_BYTES = 4096 };
 
 /* ---- Options ---- */
 
+static bool read_order(call_t *call, const arguments_t *arguments)
+{
+    PyObject *value = arguments_get(arguments, KEY_REPRODUCIBLE);
+    if (!PyUnicode_Check(value)) {
+        bool is_serial = false;
+        if (!arguments_read_flag(arguments, KEY_REPRODUCIBLE, &is_serial))
+            return false;
+        call->how.flags |= is_serial ? TUTTI_REPRODUCIBLE : 0;
+        return true;
+    }
+    call->how.flags |= TUTTI_REPRODUCIBLE_TREE;
+    return PyUnicode_CompareWithASCIIString(value, "tree") == 0 ||
+           errors_refuse(call->function,
+                         "reproducible is %R, which is none of True, False and 'tree'", value);
+}
+
+static bool read_compression(call_t *call, const arguments_t *arguments)
+{
+    static const char *const names[] = {[TUTTI_COMPRESS_NONE] = "none",
+                                        [TUTTI_COMPRESS_BFLOAT16] = "bfloat16",
+                                        [TUTTI_COMPRESS_INT8] = "int8",
+                                        [TUTTI_COMPRESS_MXFP8] = "mxfp8"};
+    PyObject *value = arguments_get(arguments, KEY_COMPRESSION);
+    for (size_t i = TUTTI_COMPRESS_NONE; PyUnicode_Check(value) && i < COUNT_OF(names); i++) {
+        if (PyUnicode_CompareWithASCIIString(value, names[i]) == 0) {
+            call->how.compression = (tutti_compression_t)i;
+            return true;
+        }
+    }
+    return errors_refuse(
+        call->function,
+        "compression is %R, which is none of 'none', 'bfloat16', 'int8' and 'mxfp8'", value);
+}
+
 bool call_read_options(call_t *call, const arguments_t *arguments)
 {
     static const struct {
@@ -17,14 +51,17 @@ bool call_read_options(call_t *call, const arguments_t *arguments)
         unsigned flag;
     } flags[] = {{KEY_PERSISTENT, TUTTI_PERSISTENT},
                  {KEY_ENQUEUE, TUTTI_ENQUEUE},
-                 {KEY_OPEN_ENDED, TUTTI_OPEN_ENDED},
-                 {KEY_REPRODUCIBLE, TUTTI_REPRODUCIBLE}};
+                 {KEY_OPEN_ENDED, TUTTI_OPEN_ENDED}};
     for (size_t i = 0; i < COUNT_OF(flags); i++) {
         bool is_set = false;
         if (!arguments_read_flag(arguments, flags[i].key, &is_set))
             return false;
         call->how.flags |= is_set ? flags[i].flag : 0;
     }
+    if (arguments_have(arguments, KEY_REPRODUCIBLE) && !read_order(call, arguments))
+        return false;
+    if (arguments_have(arguments, KEY_COMPRESSION) && !read_compression(call, arguments))
+        return false;
     call->stream.is_given = arguments_have(arguments, KEY_STREAM);
     if (call->stream.is_given &&
         !stream_read(&call->stream, arguments->values[KEY_STREAM], call->function))

@@ -14,7 +14,8 @@
 #define MEMBERSHIP_OPTIONS (KEY(BLOCKING) | KEY(ON_DONE) | KEY(TIMEOUT) | KEY(LABEL))
 #define DATA_OPTIONS (MEMBERSHIP_OPTIONS | KEY(PERSISTENT) | KEY(STREAM) | KEY(ENQUEUE))
 #define MESSAGE_OPTIONS (DATA_OPTIONS | KEY(OPEN_ENDED))
-#define REDUCTION_OPTIONS (DATA_OPTIONS | KEY(SCALE) | KEY(REPRODUCIBLE))
+#define ARITHMETIC_OPTIONS (KEY(REPRODUCIBLE) | KEY(COMPRESSION))
+#define REDUCTION_OPTIONS (DATA_OPTIONS | KEY(SCALE) | ARITHMETIC_OPTIONS)
 
 /* What a call returns. */
 typedef enum {
@@ -58,7 +59,7 @@ static inline void call_init(call_t *call, team_t *team, const char *function)
     call->made = NULL;
 }
 
-/* Reads the timeout, the label, the stream and the flags. */
+/* Reads the timeout, the label, the stream, the flags and the compression. */
 bool call_read_options(call_t *call, const arguments_t *arguments);
 /* Tells the library the memory and stream of the arrays that have been acquired. */
 bool call_place(call_t *call);

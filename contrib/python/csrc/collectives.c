@@ -36,7 +36,7 @@ static PyObject *run_with_request(team_t *team, const form_t *form, post_t *post
 static PyObject *run_any(team_t *team, const form_t *form, post_t *post,
                          const arguments_t *arguments)
 {
-    bool has_options = arguments->given & (MESSAGE_OPTIONS | KEY(REPRODUCIBLE));
+    bool has_options = arguments->given & (MESSAGE_OPTIONS | ARITHMETIC_OPTIONS);
     if (UNLIKELY(has_options)) {
         bool returns_request = false;
         bool enqueues = false;

@@ -451,8 +451,13 @@ bool team_open(PyObject *module)
          "  label=text       names the call in errors, dumps and traces\n"
          "  stream=s         the CUDA stream to follow, in place of the current one\n"
          "  enqueue=True     return at once; later work on that stream sees the result\n"
-         "  open_ended=True  return a Request for a message whose match may come late, or never\n"
-         "  reproducible=True, scale=number   for reductions"},
+         "  open_ended=True  return a Request for a message whose match may come late, or never\n\n"
+         "A reduction also takes:\n\n"
+         "  reproducible=True    give the bits of a loop over the ranks\n"
+         "  reproducible='tree'  give the bits of a balanced tree over the ranks\n"
+         "  compression=name     'bfloat16', 'int8', 'mxfp8' or 'none': what a sum of floats\n"
+         "                       travels as between hosts, in place of the team's setting\n"
+         "  scale=number         this rank's factor in a scaled_sum"},
         {Py_tp_methods, methods},
         {Py_tp_members, members},
         {Py_tp_getset, properties},

@@ -23,6 +23,7 @@ from typing import (
 from tutti._errors import Error
 from tutti._events import Event, Observation
 from tutti._ops import Op
+from tutti._settings import Compression, Order
 from tutti._shared import Device, Shape
 
 class _Buffer(Protocol):
@@ -48,7 +49,8 @@ class _Data(_Membership, total=False):
     enqueue: bool
 
 class _Reduction(_Data, total=False):
-    reproducible: bool
+    reproducible: Order | None
+    compression: Compression | None
     scale: float | None
 
 class _Request(TypedDict, total=False):
@@ -450,6 +452,8 @@ class Team:
         description: str | None = None,
         timeout: float | str | timedelta | None = None,
         cuda_stream_priority: Literal["high", "normal"] | None = None,
+        reproducible: Order | None = None,
+        compression: Compression | None = None,
     ) -> None: ...
     def alloc(self, nbytes: int, *, device: Device = "cpu") -> SharedBuffer: ...
     def empty(self, shape: Shape, dtype: Any = ..., *, device: Device = "cpu") -> Any: ...

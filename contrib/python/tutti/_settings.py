@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from tutti._C import Team
 
 Value = str | int | float | timedelta | os.PathLike[str]
+Order = bool | Literal["tree"]
+Compression = Literal["none", "bfloat16", "int8", "mxfp8"]
 
 
 def seconds_of(value: object) -> float | None:
@@ -49,13 +51,20 @@ def set(
     description: str | None = None,
     timeout: float | str | timedelta | None = None,
     cuda_stream_priority: Literal["high", "normal"] | None = None,
+    reproducible: Order | None = None,
+    compression: Compression | None = None,
 ) -> None:
-    """Changes these on this rank. Teams made from this one afterwards inherit the last two."""
+    """Changes these on this rank. Teams made from this one afterwards inherit the last four.
+
+    All ranks must have the same `reproducible` and `compression` at each reduction.
+    """
     given = {
         "NAME": name,
         "DESCRIPTION": description,
         "TIMEOUT": timeout,
         "CUDA_STREAM_PRIORITY": cuda_stream_priority,
+        "REPRODUCIBLE": reproducible,
+        "COMPRESSION": compression,
     }
     for key, value in given.items():
         if value is not None:

@@ -191,6 +191,65 @@ def test_a_reproducible_sum_has_the_bits_of_a_loop(world):
     world.barrier()
 
 
+def noise(size, count=1 << 16):
+    return [np.random.default_rng(rank).normal(size=count).astype("f") for rank in range(size)]
+
+
+@job(4, hosts=2)
+def test_either_order_for_a_call_or_a_team(world):
+    a, b, c, d = inputs = noise(4)
+    serial, tree, mine = a + b + c + d, (a + b) + (c + d), inputs[world.rank]
+    assert not np.array_equal(serial, tree)
+    for order, bits, other, other_bits in (True, serial, "tree", tree), ("tree", tree, 1, serial):
+        world.set(reproducible=order)
+        assert_array_equal(world.allreduce(mine.copy()), bits)
+        assert_array_equal(world.split(0).allreduce(mine.copy(), reproducible=False), bits)
+        assert_array_equal(world.allreduce(mine.copy(), reproducible=other), other_bits)
+        request = world.allreduce(mine.copy(), np.add, reproducible=other, blocking=False)
+        assert_array_equal(request.wait(), other_bits)
+
+
+@job(2, hosts=2)
+def test_compression_for_a_call_or_a_team(world):
+    inputs = noise(2)
+    exact, mine, results = sum(inputs), inputs[world.rank], set()
+    for name, bound in ("bfloat16", 0.05), ("int8", 0.1), ("mxfp8", 0.8):
+        got = world.allreduce(mine.copy(), compression=name)
+        assert world.last_algorithm().endswith("/compressed")
+        assert 0 < abs(got - exact).max() < bound
+        results.add(got.tobytes())
+        request = world.allreduce(mine.copy(), compression=name, persistent=True)
+        assert_array_equal(request.start().wait(), got)
+        world.set(compression=name)
+        assert_array_equal(world.split(0).allreduce(mine.copy(), compression=None), got)
+        assert_array_equal(world.allreduce(mine.copy(), compression="none"), exact)
+        assert_array_equal(world.allreduce(mine.copy(), reproducible=True), exact)
+        assert_array_equal(world.allreduce(np.arange(1 << 16)), 2 * np.arange(1 << 16))
+        world.set(compression="none")
+        assert_array_equal(world.allreduce(mine.copy()), exact)
+    assert len(results) == 3
+
+
+@job(1)
+def test_a_bad_order_or_compression_is_named(world):
+    x = np.ones(4, "f")
+    for name, value in ("reproducible", "Trees"), ("compression", "int4"), ("compression", 8):
+        with pytest.raises(tutti.ArgumentError, match=f"allreduce: {name} is {value!r}, which"):
+            world.allreduce(x, **{name: value})
+        with pytest.raises(tutti.ArgumentError, match=f"{name.upper()}={value} .*expected"):
+            world.set(**{name: value})
+    for words, call in {
+        "int8 .*float64": lambda: world.allreduce(np.ones(4), compression="int8"),
+        "int8 .*max": lambda: world.allreduce(x, "max", compression="int8"),
+        "int8 .*TREE": lambda: world.allreduce(x, compression="int8", reproducible="tree"),
+        "scan has no": lambda: world.scan(x, reproducible="tree"),
+    }.items():
+        with pytest.raises(tutti.UnsupportedError, match=words):
+            call()
+    with pytest.raises(TypeError, match="compression"):
+        world.broadcast(x, compression="int8")
+
+
 @job(3)
 def test_functions_as_ops(world):
     rank, size = world.rank, world.size

@@ -67,6 +67,9 @@ assert_type(world.barrier(persistent=True).start().wait(), None)
 assert_type(world.split(0, label="half"), tutti.Team | None)
 assert_type(tutti.wait_all([world.agree(1, on_done=print)]), list[bool])
 world.allreduce(x, tutti.MAX, out=world.alloc(4), reproducible=True)
+world.allreduce(x, reproducible="tree", compression="none")
+world.set(reproducible=False, compression="int8")
+world.allreduce(x, compression="int4")  # type: ignore[call-overload]
 world.allreduce([1])  # type: ignore[call-overload]
 world.allreduce(x, "total")  # type: ignore[call-overload]
 world.broadcast(x, reproducible=True)  # type: ignore[call-overload]
