@@ -45,6 +45,8 @@ EXTRA_DIST += \
     contrib/torch_tutti/.clang-tidy \
     contrib/torch_tutti/csrc/allocator.cpp \
     contrib/torch_tutti/csrc/allocator.hpp \
+    contrib/torch_tutti/csrc/arithmetic.cpp \
+    contrib/torch_tutti/csrc/arithmetic.hpp \
     contrib/torch_tutti/csrc/backend.cpp \
     contrib/torch_tutti/csrc/backend.hpp \
     contrib/torch_tutti/csrc/barriers.cpp \
@@ -83,4 +85,5 @@ EXTRA_DIST += \
     contrib/torch_tutti/torch_tutti/_groups.py \
     contrib/torch_tutti/torch_tutti/_membership.py \
     contrib/torch_tutti/torch_tutti/_patches.py \
+    contrib/torch_tutti/torch_tutti/_reductions.py \
     contrib/torch_tutti/torch_tutti/torchft.py

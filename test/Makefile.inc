@@ -139,6 +139,7 @@ EXTRA_DIST += \
     test/interop/torch/test_package.py \
     test/interop/torch/test_profiler.py \
     test/interop/torch/test_recovery.py \
+    test/interop/torch/test_reductions.py \
     test/interop/torch/test_replace.py \
     test/interop/torch/test_stacks.py \
     test/interop/torch/test_training.py \

@@ -95,6 +95,7 @@ void Backend::describe()
         set("DESCRIPTION", description_of(pg_desc_, ranks));
         if (options_.own_timeout().count() > 0)
             set("TIMEOUT", setting_of(options_.timeout));
+        options_.arithmetic.apply_to(*team);
     }
 }
 
@@ -289,6 +290,13 @@ void Backend::setGroupUid(const std::string &name)
 void Backend::stand_in_for(const std::string &name)
 {
     options_.asked_for = name;
+}
+
+void Backend::set_arithmetic(Arithmetic arithmetic)
+{
+    std::lock_guard guard(lock_);
+    options_.arithmetic = arithmetic.within(options_.arithmetic);
+    describe();
 }
 
 void Backend::setSequenceNumberForGroup()

@@ -81,6 +81,8 @@ class Backend : public c10d::Backend
     at::Tensor allocateTensor(long size, at::TensorOptions options) override;
 
     void stand_in_for(const std::string &name);
+    // Changes what `arithmetic` does not leave unset.
+    void set_arithmetic(Arithmetic arithmetic);
 
     // A batch belongs to the thread that opens it.
     void startCoalescing() override;

@@ -48,6 +48,12 @@ class Call
         tutti_request_t *request = nullptr;
         tutti_call_t how = prepare(&request);
         tutti_status_t status = start(team_->handle, &how);
+        // A thread's compression, like a team's, leaves alone the calls that cannot have it. Only
+        // the library knows which those are, since the team's order may come from a setting.
+        if (status == TUTTI_ERR_UNSUPPORTED && how.compression > TUTTI_COMPRESS_NONE) {
+            how.compression = TUTTI_COMPRESS_NONE;
+            status = start(team_->handle, &how);
+        }
         conclude(status, how, request);
     }
 
@@ -64,6 +70,7 @@ class Call
     const std::optional<c10::Stream> stream;
     // These hold for the next `post`.
     double timeout = 0, scale = 0;
+    Arithmetic arithmetic;
     std::string stack;
     const char *label = nullptr;
     bool is_message = false;

@@ -81,6 +81,7 @@ struct Reduction {
         if (!type_of(like.scalar_type()))
             raise_error(c10::str("Tutti cannot reduce tensors of ", like.dtype()));
         op = ops[given.op_];
+        call.arithmetic = thread_arithmetic();
         if (op != TUTTI_SCALED_SUM)
             return;
         const auto *premul = dynamic_cast<c10d::NCCLPreMulSumSupplement *>(given.supplement_.get());

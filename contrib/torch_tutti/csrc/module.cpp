@@ -17,12 +17,15 @@ using WithoutGil = py::call_guard<py::gil_scoped_release>;
 
 c10::intrusive_ptr<Options> make_options(bool is_high_priority_stream,
                                          std::optional<bool> record_stacks,
-                                         const std::optional<std::string> &on_failure)
+                                         const std::optional<std::string> &on_failure,
+                                         const py::object &reproducible,
+                                         const py::object &compression)
 {
     auto options = c10::make_intrusive<Options>();
     options->is_high_priority_stream = is_high_priority_stream;
     options->record_stacks = record_stacks.value_or(options->record_stacks);
     options->on_failure = on_failure.value_or(options->on_failure);
+    options->arithmetic = Arithmetic::read(reproducible, compression);
     return options;
 }
 
@@ -30,10 +33,24 @@ void bind_options(py::module_ &module)
 {
     py::class_<Options, c10d::Backend::Options, c10::intrusive_ptr<Options>>(module, "Options")
         .def(py::init(&make_options), py::arg("is_high_priority_stream") = false,
-             py::arg("record_stacks") = py::none(), py::arg("on_failure") = py::none())
+             py::arg("record_stacks") = py::none(), py::arg("on_failure") = py::none(),
+             py::kw_only(), py::arg("reproducible") = py::none(),
+             py::arg("compression") = py::none())
         .def_readwrite("is_high_priority_stream", &Options::is_high_priority_stream)
         .def_readwrite("record_stacks", &Options::record_stacks)
         .def_readwrite("on_failure", &Options::on_failure)
+        .def_property(
+            "reproducible",
+            [](const Options &self) { return self.arithmetic.reproducible_in_python(); },
+            [](Options &self, const py::object &value) {
+                self.arithmetic.order = Arithmetic::read(value, py::none()).order;
+            })
+        .def_property(
+            "compression",
+            [](const Options &self) { return self.arithmetic.compression_in_python(); },
+            [](Options &self, const py::object &value) {
+                self.arithmetic.compression = Arithmetic::read(py::none(), value).compression;
+            })
         .def("__copy__", [](const Options &self) { return c10::make_intrusive<Options>(self); })
         .def("__deepcopy__", [](const Options &self,
                                 const py::dict &) { return c10::make_intrusive<Options>(self); })
@@ -44,6 +61,15 @@ void bind_options(py::module_ &module)
                  options->timeout = timeout;
                  return options;
              });
+}
+
+void bind_arithmetic(py::module_ &module)
+{
+    py::class_<Arithmetic>(module, "Arithmetic").def(py::init(&Arithmetic::read));
+    module.def("swap_arithmetic", &swap_thread_arithmetic);
+    module.def("enter_arithmetic", [](Arithmetic inner) {
+        return swap_thread_arithmetic(inner.within(thread_arithmetic()));
+    });
 }
 
 void bind_backend(py::module_ &module)
@@ -75,6 +101,7 @@ void bind_backend(py::module_ &module)
         .def("leave", &Backend::leave, WithoutGil())
         .def("flush_sends", &Backend::flush_sends, WithoutGil())
         .def("stand_in_for", &Backend::stand_in_for)
+        .def("set_arithmetic", &Backend::set_arithmetic, WithoutGil())
         .def("begin_batch", &Backend::begin_batch, WithoutGil())
         .def("end_batch", &Backend::end_batch, WithoutGil())
         .def("drop_batch", &Backend::drop_batch, WithoutGil())
@@ -99,6 +126,7 @@ PYBIND11_MODULE(_C, module) // NOLINT
 {
     using namespace torch_tutti;
     bind_options(module);
+    bind_arithmetic(module);
     bind_backend(module);
     module.def("empty", &shared_empty, WithoutGil());
     module.def("empty_cache", &empty_cache, WithoutGil(),

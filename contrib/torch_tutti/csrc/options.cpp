@@ -41,6 +41,7 @@ Options Options::inherited(const c10::intrusive_ptr<c10d::Backend::Options> &giv
     if (options.policy() == OnFailure::AUTO)
         options.on_failure = on_failure;
     options.record_stacks |= record_stacks;
+    options.arithmetic = options.arithmetic.within(arithmetic);
     return options;
 }
 

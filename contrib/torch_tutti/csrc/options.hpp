@@ -3,6 +3,7 @@
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
 
+#include "arithmetic.hpp"
 #include "watchdog.hpp"
 
 namespace torch_tutti
@@ -23,6 +24,7 @@ struct Options : c10d::Backend::Options {
     bool is_high_priority_stream = false;
     bool record_stacks;
     std::string on_failure;
+    Arithmetic arithmetic;
     std::string asked_for = "tutti"; // or the backend that it stands in for
 };
 

@@ -126,9 +126,12 @@ void Flight::land()
     Tensors results = std::move(results_);
     changed_.notify_all();
     guard.unlock();
-    if (future && error)
+    if (!future)
+        return;
+    WithArithmetic for_callbacks(arithmetic_);
+    if (error)
         future->setError(error);
-    else if (future)
+    else
         future->markCompleted(c10::IValue(results));
 }
 
@@ -219,6 +222,7 @@ c10::intrusive_ptr<c10::ivalue::Future> Flight::future(const Tensors &results)
         return future_;
     }
     results_ = results;
+    arithmetic_ = thread_arithmetic();
     auto future = future_;
     guard.unlock();
     // A future is waited for out of Tutti's sight. So this starts a message's timeout, and stands

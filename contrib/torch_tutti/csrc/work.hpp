@@ -6,6 +6,7 @@
 #include <c10/core/Event.h>
 #include <torch/csrc/distributed/c10d/Work.hpp>
 
+#include "arithmetic.hpp"
 #include "team.hpp"
 
 namespace torch_tutti
@@ -92,6 +93,9 @@ class Flight : public std::enable_shared_from_this<Flight>
     std::exception_ptr error_;
     c10::intrusive_ptr<c10::ivalue::Future> future_;
     Tensors results_; // for the future
+    // That of the thread that asked for the future. Its callbacks may post reductions, which must
+    // be alike on all ranks, whichever thread runs them on each.
+    Arithmetic arithmetic_;
 };
 
 using Flights = std::vector<std::weak_ptr<Flight>>;

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch_tutti._backend import Options, empty, empty_cache, label
     from torch_tutti._membership import agree, create_group, grow, join, lost_ranks, shrink, ticket
+    from torch_tutti._reductions import reductions, set_reductions
 
 __all__ = [
     "Options",
@@ -22,7 +23,9 @@ __all__ = [
     "join",
     "label",
     "lost_ranks",
+    "reductions",
     "register",
+    "set_reductions",
     "shrink",
     "ticket",
 ]
@@ -31,8 +34,9 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'torch_tutti' has no attribute '{name}'")
-    backend = importlib.import_module("torch_tutti._backend")
-    home = backend if hasattr(backend, name) else importlib.import_module("torch_tutti._membership")
+    for module in ("_backend", "_reductions", "_membership"):
+        if hasattr(home := importlib.import_module(f"torch_tutti.{module}"), name):
+            break
     return globals().setdefault(name, getattr(home, name))
 
 

@@ -54,6 +54,16 @@ def backend_of(group: Any, device: torch.device | str | None = None) -> Any:
     return None
 
 
+def backend_for(group: dist.ProcessGroup | None) -> Any:
+    """The same for a group that the user has named, or for the default one; else ValueError."""
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise ValueError(f"expected a process group that this rank is in, and got {group!r}")
+    backend = backend_of(group or dist.distributed_c10d._get_default_group())
+    if not backend:
+        raise ValueError('this is not a group of Tutti\'s; make it with the backend "tutti"')
+    return backend
+
+
 def prepare(given: Any, name: str, timeout: timedelta, inherits: bool = False) -> Any:
     """Readies the process for a new group, and returns that group's options."""
     ending.arm()

@@ -2,30 +2,20 @@
 
 from collections.abc import Iterable
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from torch_tutti import _groups
-from torch_tutti._backend import _C, Options, backend_of, ending, prepare
+from torch_tutti._backend import _C, Options, backend_for, ending, prepare
 from torch_tutti._choice import NO_STORE
 
 DEFAULT_TIMEOUT: timedelta = dist.default_pg_timeout
 
 
-def _backend_for(group: dist.ProcessGroup | None) -> Any:
-    if group is not None and not isinstance(group, dist.ProcessGroup):
-        raise ValueError(f"expected a process group that this rank is in, and got {group!r}")
-    backend = backend_of(group or dist.distributed_c10d._get_default_group())
-    if not backend:
-        raise ValueError('this is not a group of Tutti\'s; make it with the backend "tutti"')
-    return backend
-
-
 def lost_ranks(group: dist.ProcessGroup | None = None) -> list[int]:
     """The ranks of the group that this one knows to be gone. Another rank may know of others."""
-    return list(_backend_for(group).lost_ranks())
+    return list(backend_for(group).lost_ranks())
 
 
 def agree(
@@ -35,7 +25,7 @@ def agree(
 
     A rank whose CUDA calls on the group have failed counts as having given a false one.
     """
-    return bool(_backend_for(group).agree(bool(flag), timeout))
+    return bool(backend_for(group).agree(bool(flag), timeout))
 
 
 def shrink(
@@ -48,7 +38,7 @@ def shrink(
     Left out are the group's ranks in `exclude`, those that are gone, and those that do not call in
     time. Replacing the default group gives the ranks new numbers, and destroys all other groups.
     """
-    backend = _backend_for(group)
+    backend = backend_for(group)
     group = group or dist.group.WORLD
     if group not in dist.distributed_c10d._world.pg_map:
         raise ValueError("this group is destroyed, or torch.distributed does not know of it")
@@ -57,7 +47,7 @@ def shrink(
 
 def ticket() -> str:
     """A secret with which new processes can `join`, for as long as this rank is in the job."""
-    return str(_backend_for(None).ticket())
+    return str(backend_for(None).ticket())
 
 
 def grow(
@@ -68,7 +58,7 @@ def grow(
     It waits for `least` newcomers and admits up to `most`, by default all that are waiting. All
     other groups are destroyed. With too few by the timeout, it changes nothing and returns None.
     """
-    backend = _backend_for(None).grow(least, 2**31 - 1 if most is None else most, timeout)
+    backend = backend_for(None).grow(least, 2**31 - 1 if most is None else most, timeout)
     return _groups.replace_default(backend, has_newcomers=True) if backend else None
 
 

@@ -7,6 +7,7 @@ from torchft.process_group import ProcessGroupWrapper
 
 from torch_tutti._backend import Options, backend_of
 from torch_tutti._membership import create_group
+from torch_tutti._reductions import Compression, Order
 
 __all__ = ["ProcessGroupTutti"]
 
@@ -14,11 +15,20 @@ __all__ = ["ProcessGroupTutti"]
 class ProcessGroupTutti(ProcessGroupWrapper):  # type: ignore[misc]
     """A group for CPU and CUDA tensors that torchft makes anew for each quorum."""
 
-    def __init__(self, timeout: timedelta = timedelta(seconds=60)) -> None:
+    def __init__(
+        self,
+        timeout: timedelta = timedelta(seconds=60),
+        *,
+        reproducible: Order | None = None,
+        compression: Compression | None = None,
+    ) -> None:
         super().__init__(timeout)
+        self._tutti_options = Options(
+            on_failure="raise", reproducible=reproducible, compression=compression
+        )
 
     def _create_pg(self, store: dist.Store, rank: int, world_size: int) -> dist.ProcessGroup:
-        options, name = Options(on_failure="raise"), f"torchft quorum {self._quorum_id}"
+        options, name = self._tutti_options, f"torchft quorum {self._quorum_id}"
         return create_group(
             store, rank, world_size, timeout=self._timeout, pg_options=options, name=name
         )
