@@ -35,6 +35,8 @@ EXTRA_DIST += \
     contrib/bench/timer_numpy.py \
     contrib/bench/timer_threads.cu \
     contrib/bench/timer_torch.py \
+    contrib/bench/training.py \
+    contrib/bench/training.sh \
     contrib/bench/turns.py \
     contrib/check.sh \
     contrib/common.sh \
