@@ -7,6 +7,7 @@
 #   run.sh table         every target on the processor, as docs/performance.md shows them
 #   run.sh forced        where an algorithm that is forced beats the default
 #   run.sh sums          what the reproducible orders cost, and what compression gains
+#   run.sh training      fine-tuning on two hosts, with exact and with compressed gradients
 #   run.sh kernels       Tutti's kernels beside those of the newest NCCL, with threads on one GPU
 #   run.sh drop-in       what the drop-in for NCCL adds to a call (this one takes no options)
 #   run.sh plot          saved results as curves
@@ -23,6 +24,7 @@ bench=$root/contrib/bench
 work=$root/build-bench
 
 [ "${1:-}" != in-flight ] || exec "$bench/in_flight.sh" "${@:2}"
+[ "${1:-}" != training ] || exec "$bench/training.sh" "${@:2}"
 if [ "${1:-}" = plot ]; then
     install_python matplotlib
     exec "$python" "$bench/plot.py" "${@:2}"
