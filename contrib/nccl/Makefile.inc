@@ -44,7 +44,9 @@ nccl_libnccl_la_LIBADD = lib/libtutti.la -lm
 # It has threads and exit handlers, so it is never unloaded.
 nccl_libnccl_la_LDFLAGS = -version-info 2:0:0 -Wl,-z,nodelete -Wl,-rpath,'$$ORIGIN/../..'
 
-contrib/nccl/nccl_libnccl_la-unsupported.lo: nccl/names.def
+# Through a variable, since Automake drops its own rule for a target that is named here.
+USES_NCCL_NAMES = contrib/nccl/nccl_libnccl_la-unsupported.lo
+$(USES_NCCL_NAMES): nccl/names.def
 nccl/names.def: $(NCCL_LIBRARY)
 	$(AM_V_at)$(MKDIR_P) $(@D)
 	$(AM_V_GEN)$(NM) -D --defined-only $(NCCL_LIBRARY) | \
