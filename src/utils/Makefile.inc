@@ -66,6 +66,8 @@ libcuda_host_la_SOURCES += \
     src/utils/cuda/table.h
 CUDA_KERNELS += src/utils/cuda/kernels/work.cu
 CUDA_KERNEL_INCLUDES += \
+    src/utils/compression.h \
+    src/utils/cuda/kernels/compression.cuh \
     src/utils/cuda/kernels/device.cuh \
     src/utils/cuda/kernels/formats.cuh \
     src/utils/cuda/kernels/vectors.cuh \

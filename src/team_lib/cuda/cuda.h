@@ -45,7 +45,8 @@ typedef struct {
     const tutti_group_t *group;
     subgroups_t subgroups; /* only FLAT, for the calls on host memory */
     placement_info_t placement;
-    struct arena *arena; /* NULL if the library's own kernels cannot serve the team */
+    size_t first_compressed_byte; /* the size from which `staged` compresses a call that asks */
+    struct arena *arena;          /* NULL if the library's own kernels cannot serve the team */
 
     /* Only the thread that posts a collective touches `scratch` and `last_enqueued`. */
     block_t *scratch[SCRATCH_KINDS]; /* the largest so far; the team's tasks use them in turn */

@@ -2,6 +2,10 @@
  * kernel packs its input into the area `in`, a call between the ranks makes `out` of that, and a
  * kernel unpacks `out` into the results. */
 #include "team_lib/cuda/cuda.h"
+#include "utils/compression.h"
+
+_Static_assert(CUDA_ALIGNMENT % (COMPRESSION_BLOCK * sizeof(float)) == 0,
+               "no cut goes through a block that the host's call compresses");
 
 static size_t blocks_of(const cuda_task_t *task)
 {

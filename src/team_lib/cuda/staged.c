@@ -52,6 +52,9 @@ static tutti_status_t post_on_host(cuda_task_t *task, size_t step)
     int rank = task->group->rank;
     fragment_t fragment = in_its_slot(task, step - 1);
     tutti_args_t call = fragment_call(task, &fragment);
+    /* A sub-team compresses at any size, so the whole call's decides. */
+    if (task->args->bytes >= task->team->first_compressed_byte)
+        call.compression = task->args->compression;
     if (!collective_uses(traits->src_users, rank, call.root))
         call.src.base = NULL;
     if (!collective_uses(traits->dst_users, rank, call.root))

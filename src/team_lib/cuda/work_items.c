@@ -10,14 +10,21 @@ static char *address_of(const tutti_args_t *args, const tutti_buffer_t *buffer, 
 static void add_reduction(table_builder_t *table, const tutti_args_t *args, const buffers_t *all,
                           int count, int block, int output_count)
 {
-    size_t bytes = tutti_block_count(&args->src, block) * args->element_size;
-    if (bytes == 0)
+    const tutti_local_reduce_t reduce = {.type = args->type,
+                                         .op = args->op,
+                                         .divisor = count,
+                                         .source_count = count,
+                                         .output_count = output_count,
+                                         .sources = all->sources,
+                                         .outputs = all->outputs,
+                                         .scales = all->scales,
+                                         .count = tutti_block_count(&args->src, block),
+                                         .as_tree = args->order == TUTTI_ORDER_TREE};
+    if (reduce.count == 0)
         return;
     for (int rank = 0; rank < count; rank++)
         all->sources[rank] = address_of(args, &all->src[rank], block);
-    table_reduce(table, bytes, count, all->sources,
-                 args->op == TUTTI_SCALED_SUM ? all->scales : NULL, count, all->outputs,
-                 output_count);
+    table_add(table, &reduce);
 }
 
 static void add_reductions(table_builder_t *table, const tutti_args_t *args, const buffers_t *all)
@@ -55,7 +62,7 @@ static void add_copies_from(table_builder_t *table, const tutti_args_t *args, co
         else if (to != from)
             all->outputs[count++] = to;
     }
-    table_reduce(table, bytes, 0, &from, NULL, 1, all->outputs, count);
+    table_copy_to_each(table, all->outputs, count, from, bytes);
 }
 
 void work_add_results(table_builder_t *table, const tutti_args_t *args, const buffers_t *all)

@@ -1,4 +1,4 @@
-/* nccl/exchange: NCCL moves the elements, and the executor reduces them in rank order. It is for
+/* nccl/exchange: NCCL moves the elements, and the executor reduces them in order. It is for
  * the calls whose arithmetic NCCL does not keep, and works in rounds, through scratch on the
  * stream.
  *
@@ -200,7 +200,8 @@ static const char *run_slices(exchange_t *exchange, size_t round)
     tutti_local_reduce_t how = {.from_accumulators = exchange->sends_accumulators,
                                 .source_count = exchange->size,
                                 .sources = exchange->sources,
-                                .count = slice_of(exchange, round, exchange->rank).count};
+                                .count = slice_of(exchange, round, exchange->rank).count,
+                                .as_tree = exchange->args->order == TUTTI_ORDER_TREE};
     const char *problem = exchange->sends_accumulators ? widen_slices(exchange, round) : NULL;
     if (!problem)
         problem = swap_slices(exchange, round);

@@ -168,7 +168,8 @@ static tutti_status_t team_connect(void *team, const tutti_team_info_t *infos)
                                               .accepts = auto_keeps_arithmetic});
     add_candidates(group, (tutti_candidate_t){.algorithm = NCCL_EXCHANGE,
                                               .score = min_int(score, PLACEMENT_GOOD),
-                                              .order = TUTTI_ORDER_SERIAL});
+                                              .order = TUTTI_ORDER_SERIAL,
+                                              .keeps_tree = true});
     return TUTTI_OK;
 }
 

@@ -52,16 +52,10 @@ static void add_item(table_builder_t *builder, cuda_work_item_t item, const void
     builder->table->item_count++;
 }
 
-void table_reduce(table_builder_t *builder, size_t bytes, int divisor, const void *const *sources,
-                  const tutti_scale_t *scales, int source_count, void *const *outputs,
-                  int output_count)
+bool tree_differs(tutti_type_t type, tutti_op_t op, int source_count)
 {
-    cuda_work_item_t item = {.bytes = bytes,
-                             .source_count = (uint32_t)source_count,
-                             .output_count = (uint32_t)output_count,
-                             .divisor = divisor,
-                             .scales = scales ? CUDA_SCALES : CUDA_NO_SCALES};
-    add_item(builder, item, sources, scales, outputs);
+    bool rounds = !type_is_integer(type) && type != TUTTI_BOOL;
+    return rounds && op != TUTTI_MIN && op != TUTTI_MAX && source_count > 3;
 }
 
 size_t table_bytes_for(const tutti_local_reduce_t *reduce)
@@ -73,15 +67,19 @@ size_t table_bytes_for(const tutti_local_reduce_t *reduce)
 void table_add(table_builder_t *builder, const tutti_local_reduce_t *reduce)
 {
     size_t size = type_infos[reduce->type].size;
-    bool widens = type_accumulator_size(reduce->type, reduce->op) != size;
+    bool widens = reduce->compression || type_accumulator_size(reduce->type, reduce->op) != size;
     bool divides = op_divides(reduce->op) && !reduce->to_accumulators;
     bool scales = reduce->op == TUTTI_SCALED_SUM && !reduce->from_accumulators;
     cuda_work_item_t item = {.bytes = reduce->count * size,
                              .source_count = (uint32_t)reduce->source_count,
                              .output_count = (uint32_t)reduce->output_count,
                              .divisor = divides ? max_int(reduce->divisor, 1) : 1,
+                             .compression = (uint8_t)reduce->compression,
                              .wide_sources = widens && reduce->from_accumulators,
                              .wide_outputs = widens && reduce->to_accumulators};
+    item.as_tree = reduce->as_tree && tree_differs(reduce->type, reduce->op, reduce->source_count);
+    ASSERT(!item.compression || (item.output_count == 1 && !item.as_tree));
+    ASSERT(!item.compression || item.wide_sources || (item.wide_outputs && item.source_count == 1));
     if (scales && reduce->device_scale) {
         ASSERT(reduce->source_count == 1);
         item.scales = CUDA_SCALE_ADDRESSES;
@@ -92,10 +90,18 @@ void table_add(table_builder_t *builder, const tutti_local_reduce_t *reduce)
     add_item(builder, item, reduce->sources, reduce->scales, reduce->outputs);
 }
 
+void table_copy_to_each(table_builder_t *builder, void *const *outputs, int output_count,
+                        const void *from, size_t bytes)
+{
+    cuda_work_item_t item = {
+        .bytes = bytes, .source_count = 1, .output_count = (uint32_t)output_count};
+    add_item(builder, item, &from, NULL, outputs);
+}
+
 void table_copy(table_builder_t *builder, void *to, const void *from, size_t bytes)
 {
     if (to != from)
-        table_reduce(builder, bytes, 0, &from, NULL, 1, &to, 1);
+        table_copy_to_each(builder, &to, 1, from, bytes);
 }
 
 size_t table_take_items(table_builder_t *builder, const cuda_table_t *from, size_t at)

@@ -17,12 +17,13 @@ size_t table_bytes_for(const tutti_local_reduce_t *reduce);
 /* Starts an empty table in that memory. */
 table_builder_t table_begin(void *memory, size_t capacity);
 
-/* A divisor of 0 makes it a copy. `scales` may be NULL. An empty work item is left out. */
-void table_reduce(table_builder_t *builder, size_t bytes, int divisor, const void *const *sources,
-                  const tutti_scale_t *scales, int source_count, void *const *outputs,
-                  int output_count);
-/* The kernel must be launched with its type and op. */
+/* Whether the tree order can give other bits than the serial one, whose kernels are simpler. */
+bool tree_differs(tutti_type_t type, tutti_op_t op, int source_count);
+
+/* The kernel must be launched with its type and op. An empty work item is left out. */
 void table_add(table_builder_t *builder, const tutti_local_reduce_t *reduce);
+void table_copy_to_each(table_builder_t *builder, void *const *outputs, int output_count,
+                        const void *from, size_t bytes);
 void table_copy(table_builder_t *builder, void *to, const void *from, size_t bytes);
 /* Adds another table's work items from byte `at` on: one, and as many more as fit. Returns where it
  * stopped. */

@@ -81,9 +81,13 @@ template <typename Reducer> constexpr Kernels kernels_of()
 
 enum { MOVES, FLOAT32_SUMS, BFLOAT16_SUMS, FLOAT16_SUMS, OTHER_REDUCTIONS };
 
-const Kernels all_kernels[] = {kernels_of<NoReduction>(), kernels_of<FloatSum<OneFloat32>>(),
-                               kernels_of<FloatSum<TwoBfloat16>>(),
-                               kernels_of<FloatSum<TwoFloat16>>(), kernels_of<AnyReduction>()};
+/* By kind, in the serial order and in the tree's. */
+const Kernels all_kernels[][2] = {
+    {kernels_of<NoReduction>(), kernels_of<NoReduction>()},
+    {kernels_of<FloatSum<OneFloat32>>(), kernels_of<FloatTree<OneFloat32>>()},
+    {kernels_of<FloatSum<TwoBfloat16>>(), kernels_of<FloatTree<TwoBfloat16>>()},
+    {kernels_of<FloatSum<TwoFloat16>>(), kernels_of<FloatTree<TwoFloat16>>()},
+    {kernels_of<AnyReduction>(), kernels_of<AnyTree>()}};
 
 int kind_of(const arena_collective_t &call)
 {
@@ -110,16 +114,17 @@ cudaError_t arena_load_collectives(void)
 {
     cudaFuncAttributes attributes = {};
     cudaError_t error = cudaFuncGetAttributes(&attributes, (const void *)tutti_test_arena);
-    for (const Kernels &kernels : all_kernels)
-        for (auto kernel : {kernels.in_packets, kernels.in_rounds})
-            if (error == cudaSuccess)
-                error = cudaFuncGetAttributes(&attributes, (const void *)kernel);
+    for (const auto &kind : all_kernels)
+        for (const Kernels &kernels : kind)
+            for (auto kernel : {kernels.in_packets, kernels.in_rounds})
+                if (error == cudaSuccess)
+                    error = cudaFuncGetAttributes(&attributes, (const void *)kernel);
     return error;
 }
 
 cudaError_t arena_launch_collective(const arena_collective_t *call, unsigned lanes, void *stream)
 {
-    const Kernels &kernels = all_kernels[kind_of(*call)];
+    const Kernels &kernels = all_kernels[kind_of(*call)][call->as_tree];
     return launch(call->in_packets ? kernels.in_packets : kernels.in_rounds, lanes, BLOCK_THREADS,
                   *call, static_cast<cudaStream_t>(stream));
 }

@@ -150,6 +150,7 @@ typedef struct {
     bool in_packets;
     bool is_shared; /* all peers that need any input need the same */
     bool is_mapped; /* the peers' `src` and `dst` are good */
+    bool as_tree;   /* only where tree_differs */
     tutti_type_t type;
     tutti_op_t op;
     int contributors; /* the ranks below this number have a part in this rank's reduction */

@@ -48,7 +48,7 @@ struct TwoFloat16 {
 
 template <typename Word> struct FloatSum {
     static constexpr int VECTORS = 2, VECTORS_OF_A_PAIR = 4;
-    static constexpr bool NEEDS_SCALES = false;
+    static constexpr bool NEEDS_SCALES = false, SETTLES = false;
     static constexpr int FLOATS = 4 * Word::FLOATS;
     float sums[FLOATS];
 
@@ -68,6 +68,13 @@ template <typename Word> struct FloatSum {
         Word::add(sums + 3 * Word::FLOATS, bits.w);
     }
 
+    __device__ void add(const FloatSum &other)
+    {
+#pragma unroll
+        for (int i = 0; i < FLOATS; i++)
+            sums[i] += other.sums[i];
+    }
+
     __device__ uint4 finish(const Arithmetic &arithmetic)
     {
         if (arithmetic.op == TUTTI_AVG)
@@ -77,10 +84,49 @@ template <typename Word> struct FloatSum {
     }
 };
 
+/* The same in the tree order. The tree of fewer sources is that of sixteen whose last are -0, so
+ * every level has registers of its own. */
+template <typename Word> struct FloatTree {
+    static constexpr int VECTORS = 2, VECTORS_OF_A_PAIR = 0; /* a pair takes the serial kernels */
+    static constexpr bool NEEDS_SCALES = false, SETTLES = true;
+    static_assert(ARENA_MAX_RANKS <= 16, "it has two halves of two fours of two pairs");
+    FloatSum<Word> lower_half, half, lower_pair, upper_pair;
+
+    /* After four sources, or the last. Calling it at once frees the pairs' registers for loads. */
+    __device__ void settle()
+    {
+        lower_pair.add(upper_pair);
+        half.add(lower_pair);
+        lower_pair = upper_pair = {};
+    }
+
+    __device__ void add(const Arithmetic &arithmetic, int source, uint4 bits)
+    {
+        if ((source & 3) == 0) {
+            settle();
+            if (source == 8) {
+                lower_half = half;
+                half = {};
+            }
+        }
+        if (source & 2)
+            upper_pair.add(arithmetic, source, bits);
+        else
+            lower_pair.add(arithmetic, source, bits);
+    }
+
+    __device__ uint4 finish(const Arithmetic &arithmetic)
+    {
+        settle();
+        lower_half.add(half);
+        return lower_half.finish(arithmetic);
+    }
+};
+
 /* Every type and op, chosen anew for each vector. */
 struct AnyReduction {
     static constexpr int VECTORS = 2, VECTORS_OF_A_PAIR = 2;
-    static constexpr bool NEEDS_SCALES = true;
+    static constexpr bool NEEDS_SCALES = true, SETTLES = false;
     uint4 room[4] = {}; /* an accumulator is at most four times as wide as its input */
 
     template <typename Format> __device__ Accumulator<Format> &accumulator(Format)
@@ -107,10 +153,47 @@ struct AnyReduction {
     }
 };
 
+/* Every op of floats in the tree order. */
+struct AnyTree {
+    static constexpr int VECTORS = 2, VECTORS_OF_A_PAIR = 0, LEVELS = 4;
+    static constexpr bool NEEDS_SCALES = true, SETTLES = false;
+    static_assert(ARENA_MAX_RANKS <= 1 << LEVELS, "each level has a subtree");
+    uint4 room[LEVELS][4];
+
+    /* In the end, the first is the whole tree. */
+    template <typename Format> __device__ Accumulator<Format> *subtrees(Format)
+    {
+        static_assert(LEVELS * sizeof(Accumulator<Format>) <= sizeof(room), "they lie in the room");
+        return reinterpret_cast<Accumulator<Format> *>(room);
+    }
+
+    __device__ __noinline__ void add(const Arithmetic &arithmetic, int source, uint4 bits)
+    {
+        bool complex = is_complex(arithmetic.type);
+        bool is_last = source + 1 == arithmetic.sources;
+        with_float_format(arithmetic.type, [&](auto format) {
+            Accumulator<decltype(format)> sum;
+            sum.add(bits, true, arithmetic.op, arithmetic.scales[source], complex);
+            add_to_tree(subtrees(format), sum, source, is_last, arithmetic.op, complex);
+            if (is_last)
+                *subtrees(format) = sum;
+        });
+    }
+
+    __device__ __noinline__ uint4 finish(const Arithmetic &arithmetic)
+    {
+        uint4 result = {};
+        with_float_format(arithmetic.type, [&](auto format) {
+            result = subtrees(format)->finish(arithmetic.op, arithmetic.sources);
+        });
+        return result;
+    }
+};
+
 /* For the calls that only move data. With one source, it copies that to many outputs. */
 struct NoReduction {
     static constexpr int VECTORS = LOADS_IN_FLIGHT, VECTORS_OF_A_PAIR = LOADS_IN_FLIGHT;
-    static constexpr bool NEEDS_SCALES = false;
+    static constexpr bool NEEDS_SCALES = false, SETTLES = false;
     uint4 kept = {};
 
     __device__ void add(const Arithmetic &, int, uint4 bits)

@@ -2,6 +2,7 @@
  * and how they are cut into pieces. */
 #include "coll/traits.h"
 #include "team_lib/cuda/arena/arena.h"
+#include "utils/cuda/table.h"
 
 /* Packets: another lane is taken for each this many bytes that a rank sends. */
 #define PACKET_BYTES_PER_LANE KIB
@@ -98,5 +99,7 @@ unsigned arena_route(const tutti_args_t *args, const tutti_group_t *group, bool 
     call->scale = args->scale;
     call->device_scale = args->device_scale;
     call->contributors = collective_contributors(args->collective, group->rank, group->size);
+    call->as_tree =
+        args->order == TUTTI_ORDER_TREE && tree_differs(args->type, args->op, call->contributors);
     return cut(longest, size - 1, max_lanes, call);
 }

@@ -158,6 +158,11 @@ __device__ inline void reduce_whole_vectors(const Arithmetic &arithmetic, const 
                 for (int v = 0; v < Vectors; v++)
                     if (first + s < sources)
                         sums[v].add(arithmetic, first + s, bits[s][v]);
+            if constexpr (Reducer::SETTLES && SOURCES % 4 == 0) {
+#pragma unroll
+                for (int v = 0; v < Vectors; v++)
+                    sums[v].settle();
+            }
         }
         uint4 results[Vectors];
 #pragma unroll
@@ -202,7 +207,9 @@ __device__ __noinline__ void reduce_each(Arithmetic arithmetic, const char *from
         __all_sync(ALL_THREADS,
                    is_aligned(to) && (thread_in_warp() >= arithmetic.sources || is_aligned(from)));
     size_t whole = is_whole ? bytes / VECTOR_BYTES * VECTOR_BYTES : 0;
-    if (arithmetic.sources == 2) /* then no accumulator outlives its vector */
+    if constexpr (Reducer::VECTORS_OF_A_PAIR == 0)
+        reduce_whole_vectors<Reducer, Reducer::VECTORS>(arithmetic, from, to, whole, warps);
+    else if (arithmetic.sources == 2) /* then no accumulator outlives its vector */
         reduce_whole_vectors<Reducer, Reducer::VECTORS_OF_A_PAIR>(
             {arithmetic.type, arithmetic.op, 2, arithmetic.scales}, from, to, whole, warps);
     else

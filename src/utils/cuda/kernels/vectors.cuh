@@ -112,6 +112,31 @@ struct Accumulator {
     }
 };
 
+/* Takes the next leaf of a balanced tree, and with the last makes `sum` the result. `subtrees` are
+ * those that still lack a right neighbour: one for each bit that is set in the leaf's number. */
+template <typename Sum>
+__device__ void add_to_tree(Sum *subtrees, Sum &sum, unsigned leaf, bool is_last, tutti_op_t op,
+                            bool complex)
+{
+    int depth = __popc(leaf);
+#pragma unroll 1
+    for (; depth > 0 && (is_last || leaf & 1); leaf >>= 1) {
+        Sum left = subtrees[--depth];
+        left.add_values(sum.sums, false, op, complex);
+        sum = left;
+    }
+    if (!is_last)
+        subtrees[depth] = sum;
+}
+
+/* Room for those, which is not initialised. A GPU keeps it in memory, and not in registers. */
+template <typename Sum, int Levels> union Subtrees {
+    Sum sums[Levels];
+    __device__ Subtrees()
+    {
+    }
+};
+
 /* ---- From a type and an op to a format ---- */
 
 /* Booleans are reduced as bytes, by a logical op. */
@@ -139,6 +164,25 @@ __device__ void with_integers(tutti_op_t op, Visitor visit)
         visit(Integer<Whole, Unsigned>{});
 }
 
+template <typename Visitor> __device__ void with_float_format(tutti_type_t type, Visitor visit)
+{
+    switch (type) {
+    case TUTTI_FLOAT8_E4M3:
+        return visit(Float8E4M3{});
+    case TUTTI_FLOAT8_E5M2:
+        return visit(Float8E5M2{});
+    case TUTTI_FLOAT16:
+        return visit(Float16{});
+    case TUTTI_BFLOAT16:
+        return visit(Bfloat16{});
+    case TUTTI_FLOAT64:
+    case TUTTI_COMPLEX128:
+        return visit(Float<double>{});
+    default:
+        return visit(Float<float>{});
+    }
+}
+
 /* Calls visit(Format{}). */
 template <typename Visitor>
 __device__ void with_format(tutti_type_t type, tutti_op_t op, Visitor visit)
@@ -161,19 +205,8 @@ __device__ void with_format(tutti_type_t type, tutti_op_t op, Visitor visit)
         return with_integers<int64_t, uint64_t, __int128>(op, visit);
     case TUTTI_UINT64:
         return with_integers<uint64_t, uint64_t, __int128>(op, visit);
-    case TUTTI_FLOAT8_E4M3:
-        return visit(Float8E4M3{});
-    case TUTTI_FLOAT8_E5M2:
-        return visit(Float8E5M2{});
-    case TUTTI_FLOAT16:
-        return visit(Float16{});
-    case TUTTI_BFLOAT16:
-        return visit(Bfloat16{});
-    case TUTTI_FLOAT64:
-    case TUTTI_COMPLEX128:
-        return visit(Float<double>{});
     default:
-        return visit(Float<float>{});
+        return with_float_format(type, visit);
     }
 }
 

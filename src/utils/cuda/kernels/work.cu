@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "utils/cuda/kernels/compression.cuh"
 #include "utils/cuda/kernels/device.cuh"
 #include "utils/cuda/kernels/vectors.cuh"
 
@@ -12,7 +13,8 @@ namespace
 
 constexpr int THREADS = 32 * WARPS_PER_BLOCK;
 constexpr int PER_THREAD = CUDA_TILE_BYTES / THREADS / VECTOR_BYTES;
-constexpr int MAX_LANES = 8; /* sixteen do not fit in the registers */
+constexpr int MAX_LANES = 8;    /* sixteen do not fit in the registers */
+constexpr int TREE_LEVELS = 20; /* for as many sources as a signature can name roots */
 static_assert(THREADS * VECTOR_BYTES >= CUDA_INLINE_TABLE, "a thread copies one vector of it");
 
 struct TablePiece {
@@ -88,7 +90,7 @@ __device__ void copy_tile(const WorkItem &item, size_t start)
 }
 
 /* A step is as many elements as make one vector of accumulators, or as the registers hold. */
-template <typename Format>
+template <typename Format, bool AsTree>
 __device__ void reduce_tile(const WorkItem &item, size_t start, tutti_op_t op, bool complex)
 {
     using Stored = typename Format::Stored;
@@ -101,14 +103,19 @@ __device__ void reduce_tile(const WorkItem &item, size_t start, tutti_op_t op, b
         op = TUTTI_SUM; /* of accumulators, which are scaled already */
     each_step(item, start, LANES * sizeof(Stored), [&](size_t at, unsigned bytes) {
         Accumulator<Format, LANES> accumulator;
+        Subtrees<Accumulator<Format, LANES>, AsTree ? TREE_LEVELS : 1> subtrees;
         unsigned width = wide_sources ? WIDTH : 1;
 #pragma unroll 1
         for (uint32_t source = 0; source < item.source_count; source++) {
             uint4 bits = load(item, source, at * width, bytes * width);
+            bool first = AsTree || source == 0;
             if (wide_sources)
-                accumulator.add_accumulators(bits, source == 0, op);
+                accumulator.add_accumulators(bits, first, op);
             else
-                accumulator.add(bits, source == 0, op, item.scale<Format>(source), complex);
+                accumulator.add(bits, first, op, item.scale<Format>(source), complex);
+            if constexpr (AsTree)
+                add_to_tree(subtrees.sums, accumulator, source, source + 1 == item.source_count, op,
+                            complex);
         }
         width = wide_outputs ? WIDTH : 1;
         uint4 result =
@@ -123,6 +130,15 @@ __device__ void reduce_tile(const WorkItem &item, size_t start, tutti_op_t op, b
 __device__ uint4 *vector_of(const WorkItem &item, uint32_t buffer, size_t at, int index)
 {
     return reinterpret_cast<uint4 *>(item.buffer(buffer) + at) + index * THREADS;
+}
+
+template <typename Format> __device__ uint4 finish_sum(Accumulator<Format> &sum, int divisor)
+{
+    if constexpr (std::is_floating_point_v<typename Format::Value>) {
+        if (divisor > 1)
+            Format::template divide_lanes<Accumulator<Format>::LANES>(sum.sums, divisor);
+    }
+    return sum.finish(TUTTI_SUM, 1);
 }
 
 template <typename Format>
@@ -151,13 +167,8 @@ __device__ void sum_vectors(const WorkItem &item, size_t at, int divisor, uint4 
             sums[i].add(bits[i], false, TUTTI_SUM, {}, false);
     }
 #pragma unroll
-    for (int i = 0; i < PER_THREAD; i++) {
-        if constexpr (std::is_floating_point_v<typename Format::Value>) {
-            if (divisor > 1)
-                Format::template divide_lanes<Accumulator<Format>::LANES>(sums[i].sums, divisor);
-        }
-        bits[i] = sums[i].finish(TUTTI_SUM, 1);
-    }
+    for (int i = 0; i < PER_THREAD; i++)
+        bits[i] = finish_sum(sums[i], divisor);
 }
 
 template <typename Format>
@@ -178,12 +189,131 @@ __device__ void do_whole_tile(const WorkItem &item, size_t start, int divisor)
     }
 }
 
+__device__ bool is_whole_tile(const WorkItem &item, size_t start)
+{
+    bool is_wide = item.wide_sources || item.wide_outputs;
+    return item.aligned && !is_wide && item.bytes - start >= CUDA_TILE_BYTES;
+}
+
+/* ---- The tree order ---- */
+
+/* The subtree of up to four sources from `first`, whose loads are in flight together. */
+template <typename Format>
+__device__ Accumulator<Format> sum_four(const WorkItem &item, uint32_t first, size_t at, int index)
+{
+    uint32_t count = item.source_count - first;
+    uint4 bits[4];
+    Accumulator<Format> pairs[2];
+#pragma unroll
+    for (uint32_t i = 0; i < 4; i++)
+        bits[i] = *vector_of(item, first + min(i, count - 1), at, index);
+#pragma unroll
+    for (uint32_t i = 0; i < 4; i++)
+        if (i % 2 == 0 || i < count)
+            pairs[i / 2].add(bits[i], i % 2 == 0, TUTTI_SUM, {}, false);
+    if (count > 2)
+        pairs[0].add_values(pairs[1].sums, false, TUTTI_SUM, false);
+    return pairs[0];
+}
+
+template <typename Format>
+__device__ void sum_whole_tile_as_tree(const WorkItem &item, size_t start, int divisor)
+{
+    size_t at = start + threadIdx.x * VECTOR_BYTES;
+    uint32_t count = item.source_count;
+#pragma unroll 1
+    for (int i = 0; i < PER_THREAD; i++) {
+        Accumulator<Format> sum;
+        Subtrees<Accumulator<Format>, TREE_LEVELS - 2> subtrees;
+#pragma unroll 1
+        for (uint32_t first = 0; first < count; first += 4) {
+            sum = sum_four<Format>(item, first, at, i);
+            add_to_tree(subtrees.sums, sum, first / 4, first + 4 >= count, TUTTI_SUM, false);
+        }
+        uint4 bits = finish_sum(sum, divisor);
+#pragma unroll 1
+        for (uint32_t output = count; output < item.buffer_count(); output++)
+            *vector_of(item, output, at, i) = bits;
+    }
+}
+
+template <typename Format>
+__device__ void do_tile_as_tree(const WorkItem &item, size_t start, tutti_op_t op, bool complex)
+{
+    if constexpr (Format::COMMON) {
+        if (is_whole_tile(item, start) && (op == TUTTI_SUM || op == TUTTI_AVG))
+            return sum_whole_tile_as_tree<Format>(item, start, item.divisor);
+    }
+    reduce_tile<Format, true>(item, start, op, complex);
+}
+
+/* ---- Compressed accumulators ---- */
+
+/* The share of the input from element `at`, which may lie beyond its end. */
+template <typename Format> __device__ Share load_share(const WorkItem &item, size_t at, int length)
+{
+    using Stored = typename Format::Stored;
+    constexpr int LANES = VECTOR_BYTES / sizeof(Stored);
+    float scale = item.scales ? static_cast<float>(item.scale<Format>(0).real) : 1;
+    Vector<Stored> vectors[SHARE / LANES] = {};
+    Share share;
+#pragma unroll
+    for (int first = 0; first < SHARE; first += LANES)
+        if (first < length)
+            vectors[first / LANES].bits = load(item, 0, (at + first) * sizeof(Stored),
+                                               min(length - first, LANES) * sizeof(Stored));
+#pragma unroll
+    for (int i = 0; i < SHARE; i++)
+        share.values[i] =
+            i < length ? Format::decode(vectors[i / LANES].lanes[i % LANES]) * scale : 0;
+    return share;
+}
+
+template <typename Format>
+__device__ void store_share(const WorkItem &item, Share share, size_t at, int length)
+{
+    using Stored = typename Format::Stored;
+    constexpr int LANES = VECTOR_BYTES / sizeof(Stored);
+#pragma unroll
+    for (int first = 0; first < SHARE; first += LANES) {
+        Accumulator<Format> sum;
+        sum.add_values(share.values + first, true, TUTTI_SUM, false);
+        if (first < length)
+            store(item, finish_sum(sum, item.divisor), (at + first) * sizeof(Stored),
+                  min(length - first, LANES) * sizeof(Stored));
+    }
+}
+
+/* The threads of a warp take every step together, since they compare their magnitudes. */
+template <typename Format> __device__ void do_compressed_tile(const WorkItem &item, size_t start)
+{
+    constexpr unsigned SIZE = sizeof(typename Format::Stored);
+    size_t count = item.bytes / SIZE;
+    size_t end = min(count, (start + CUDA_TILE_BYTES) / SIZE);
+    const CompressedRun run = {static_cast<tutti_compression_t>(item.compression), count,
+                               item.aligned};
+#pragma unroll 1
+    for (size_t at = start / SIZE + threadIdx.x * SHARE; at - threadIdx.x % warpSize * SHARE < end;
+         at += THREADS * SHARE) {
+        int length = at < count ? static_cast<int>(min(count - at, size_t{SHARE})) : 0;
+        Share share = item.wide_sources ? run.decode(item.buffer(0), at)
+                                        : load_share<Format>(item, at, length);
+#pragma unroll 1
+        for (uint32_t source = 1; source < item.source_count; source++)
+            Format::template combine<SHARE>(TUTTI_SUM, share.values,
+                                            run.decode(item.buffer(source), at).values, false);
+        if (item.wide_outputs)
+            run.encode(item.buffer(item.source_count), at, share);
+        else
+            store_share<Format>(item, share, at, length);
+    }
+}
+
 /* ---- A table ---- */
 
 __device__ void do_tile(const WorkItem &item, size_t start, tutti_type_t type, tutti_op_t op)
 {
-    bool is_wide = item.wide_sources || item.wide_outputs;
-    bool is_whole = item.aligned && !is_wide && item.bytes - start >= CUDA_TILE_BYTES;
+    bool is_whole = is_whole_tile(item, start);
     if (!item.divisor)
         return is_whole ? do_whole_tile<Float<float>>(item, start, 1) : copy_tile(item, start);
     with_format(type, op, [&](auto format) {
@@ -192,7 +322,21 @@ __device__ void do_tile(const WorkItem &item, size_t start, tutti_type_t type, t
             if (is_whole && (op == TUTTI_SUM || op == TUTTI_AVG))
                 return do_whole_tile<Format>(item, start, op == TUTTI_AVG ? item.divisor : 1);
         }
-        reduce_tile<Format>(item, start, op, is_complex(type));
+        reduce_tile<Format, false>(item, start, op, is_complex(type));
+    });
+}
+
+/* Not inlined, so that the usual work keeps its registers. */
+__device__ __noinline__ void do_unusual_tile(const WorkItem &item, size_t start, tutti_type_t type,
+                                             tutti_op_t op)
+{
+    with_float_format(type, [&](auto format) {
+        using Format = decltype(format);
+        if constexpr (Format::COMMON && std::is_same_v<typename Format::Value, float>) {
+            if (item.compression)
+                return do_compressed_tile<Format>(item, start);
+        }
+        do_tile_as_tree<Format>(item, start, op, is_complex(type));
     });
 }
 
@@ -204,6 +348,9 @@ __device__ void do_table(const cuda_table_t *table, tutti_type_t type, tutti_op_
     op = op_on_lanes(type, op);
     for (uint32_t left = table->item_count; left > 0; left--, item = item->next()) {
         size_t tiles = (item->bytes + CUDA_TILE_BYTES - 1) / CUDA_TILE_BYTES;
+        if (item->as_tree || item->compression)
+            for (; tile < tiles; tile += gridDim.x)
+                do_unusual_tile(*item, tile * CUDA_TILE_BYTES, type, op);
         for (; tile < tiles; tile += gridDim.x)
             do_tile(*item, tile * CUDA_TILE_BYTES, type, op);
         tile -= tiles;

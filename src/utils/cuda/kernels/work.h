@@ -34,9 +34,11 @@ typedef struct {
     uint32_t source_count, output_count;
     int32_t divisor; /* for an average; 0 marks a plain copy */
     uint8_t scales;
-    bool aligned; /* all its addresses are multiples of 16 */
-    /* The sources, or the outputs, are accumulators that are wider than the type. */
-    bool wide_sources, wide_outputs;
+    uint8_t compression; /* 0, or the tutti_compression_t of its accumulators */
+    bool aligned;        /* all its addresses are multiples of 16 */
+    /* The sources, or the outputs, are accumulators that are compressed or wider than the type. */
+    bool wide_sources : 1, wide_outputs : 1;
+    bool as_tree : 1; /* only where tree_differs */
 } cuda_work_item_t;
 
 /* ---- The kernel as a relay, which works through the tables of a ring. memory/cuda/relay.h has the
