@@ -2,11 +2,13 @@ if WITH_CUDA
 GPU_TESTS = \
     test/gpu/cuda.c \
     test/gpu/cuda_enqueuing.c \
+    test/gpu/cuda_executor.c \
     test/gpu/cuda_growth.c \
     test/gpu/cuda_kernel_failures.c \
     test/gpu/cuda_kernels.c \
     test/gpu/cuda_lazy.c \
     test/gpu/cuda_memory.c \
+    test/gpu/cuda_orders.c \
     test/gpu/cuda_plans.c \
     test/gpu/cuda_probe.c \
     test/gpu/cuda_requests.c \

@@ -5,7 +5,6 @@
 #include "gpu.h"
 #include "plan/hierarchy.h"
 #include "reference.h"
-#include "tutti_inspect.h"
 
 enum { BYTES = 100000 };
 
@@ -24,92 +23,6 @@ static void join_as_host(int host, const char *rules)
 static tutti_status_t add_up(void *buffer, size_t bytes, const tutti_call_t *how)
 {
     return tutti_allreduce(me.world, buffer, buffer, bytes, TUTTI_UINT8, TUTTI_SUM, how);
-}
-
-/* ---- The executor ---- */
-
-static void reduce_on_host(const tutti_local_reduce_t *work)
-{
-    CHECK(!tutti_inspect_executor(TUTTI_MEMORY_HOST)->reduce(work, NULL));
-}
-
-static unsigned char *made_up(size_t bytes, uint64_t seed)
-{
-    unsigned char *data = must_malloc(bytes);
-    /* No byte has both of its top exponent bits set, so there are no NaNs, whose bits may differ.
-     */
-    for (size_t i = 0; i < bytes; i++)
-        data[i] = (unsigned char)(hash_mix(seed, i) & 0xbf);
-    return data;
-}
-
-/* Reduces the same input with the same description on the host and on the GPU. The sources are
- * windows into one buffer. */
-static void compare_with_host(tutti_local_reduce_t work, size_t skew, char *room)
-{
-    enum { MAX_SOURCES = 300, STRIDE = 16 };
-    const void *sources[2][MAX_SOURCES];
-    tutti_scale_t scales[MAX_SOURCES];
-    size_t size = type_infos[work.type].size;
-    size_t wide = type_accumulator_size(work.type, work.op);
-    size_t count = work.count + (size_t)work.source_count * STRIDE;
-    unsigned char *input = made_up(count * wide, work.type);
-    for (size_t i = 0; work.type == TUTTI_BOOL && i < count; i++)
-        input[i] &= 1;
-    if (work.from_accumulators) {
-        unsigned char *widened = must_malloc(count * wide);
-        reduce_on_host(&(tutti_local_reduce_t){work.type, work.op, false, true, 1, 1, 1,
-                                               &(const void *){input}, &(void *){widened},
-                                               &(tutti_scale_t){0.3}, count, NULL});
-        free(input);
-        input = widened;
-    }
-    size_t step = STRIDE * (work.from_accumulators ? wide : size);
-    for (int i = 0; i < work.source_count; i++) {
-        sources[0][i] = input + (size_t)i * step;
-        sources[1][i] = room + skew + (size_t)i * step;
-        scales[i].real = 1.0 / (i + 3);
-    }
-    size_t bytes = work.count * (work.to_accumulators ? wide : size);
-    void *outputs[] = {must_malloc(bytes), room + round_up(count * wide, 256) + 256 + skew};
-    void *result = must_malloc(bytes);
-    work.scales = scales;
-    work.sources = sources[0];
-    work.outputs = &outputs[0];
-    reduce_on_host(&work);
-    work.sources = sources[1];
-    work.outputs = &outputs[1];
-    CUDA(cudaMemcpyAsync(room + skew, input, count * wide, cudaMemcpyDefault, model_gpu.stream));
-    CHECK(!tutti_inspect_executor(TUTTI_MEMORY_CUDA)->reduce(&work, model_gpu.stream));
-    CUDA(cudaMemcpyAsync(result, outputs[1], bytes, cudaMemcpyDefault, model_gpu.stream));
-    synchronise();
-    if (memcmp(result, outputs[0], bytes) != 0)
-        FAIL("%s of %d x %s differs (from accumulators: %d, to accumulators: %d, skew: %zu)",
-             op_name(work.op), work.source_count, type_infos[work.type].name,
-             work.from_accumulators, work.to_accumulators, skew);
-    free(result);
-    free(outputs[0]);
-    free(input);
-}
-
-TEST(the_executor_gives_the_bits_of_the_host, .ranks = {1}, .skip = needs_gpu)
-{
-    enum { TILE_AND_A_BIT = 17000 };
-    use_gpu();
-    char *room = allocate_on_gpu(MIB, true);
-    for (tutti_type_t type = 0; (int)type < TYPE_COUNT; type++)
-        for (tutti_op_t op = TUTTI_SUM; op < TUTTI_SUM + OP_COUNT; op++)
-            for (int way = 0; way < 8 && is_builtin_for(type, op); way++) {
-                size_t count = TILE_AND_A_BIT / type_infos[type].size + 1;
-                int sources = way % 3 + 1;
-                compare_with_host((tutti_local_reduce_t){type, op, way & 1, way & 2, 3 + way / 4,
-                                                         sources, 1, .count = count},
-                                  way == 5 || way == 6 ? (size_t)way - 3 : 0, room);
-            }
-    /* More than the arguments of a launch can list. */
-    compare_with_host((tutti_local_reduce_t){TUTTI_BFLOAT16, TUTTI_SCALED_SUM, .source_count = 300,
-                                             .output_count = 1, .count = 1001},
-                      0, room);
 }
 
 /* ---- Every algorithm ---- */

@@ -44,7 +44,8 @@ static void try_sizes_and_types(const forced_t *forced, tutti_collective_t colle
         {.type = TUTTI_INT8, .op = TUTTI_AVG, .count = 1003},
         {.type = TUTTI_INT64, .op = TUTTI_AVG, .count = 77},
         {.type = TUTTI_INT8, .op = TUTTI_WRAPPED_AVG, .count = 1003},
-        {.type = TUTTI_FLOAT32, .op = TUTTI_SUM, .count = 501, .flags = TUTTI_REPRODUCIBLE}};
+        {.type = TUTTI_FLOAT32, .op = TUTTI_SUM, .count = 501, .flags = TUTTI_REPRODUCIBLE},
+        {.type = TUTTI_FLOAT32, .op = TUTTI_AVG, .count = 501, .flags = TUTTI_REPRODUCIBLE_TREE}};
     const collective_traits_t *traits = &collective_traits[collective];
     size_t long_block = me.layout == SHM ? 50021 : 150001;
     size_t counts[] = {1, 1000, long_block * (traits->is_vector ? (size_t)me.size : 1)};
@@ -88,6 +89,22 @@ TEST(the_hierarchy_is_right_on_a_stand_in_device, .hosts = {"0011", "01100"}, .o
             try_sizes_and_types(&forced, collective);
     /* More fragments than the hierarchy has in flight. */
     try_call(&forced, &(spec_t){TUTTI_ALLREDUCE, TUTTI_FLOAT16, TUTTI_AVG, .count = 3000017});
+}
+
+TEST(sums_are_compressed_on_a_stand_in_device, .hosts = {"012", "01100"}, .on = TCP,
+     .joins_itself = true, .skip = needs_no_driver)
+{
+    static const tutti_collective_t collectives[] = {TUTTI_ALLREDUCE, TUTTI_REDUCE,
+                                                     TUTTI_REDUCE_SCATTER};
+    use_stand_in();
+    OK(join(NULL, &me.world));
+    for (size_t i = 0; i < 3 * COUNT_OF(collectives); i++) {
+        OK(model_try(me.world,
+                     &(spec_t){collectives[i / 3], i % 2 ? TUTTI_FLOAT16 : TUTTI_FLOAT32, TUTTI_AVG,
+                               i % 4 ? 30001 : 700001, .root = 1, .on_gpu = true, .seed = i,
+                               .compression = TUTTI_COMPRESS_BFLOAT16 + i % 3, .hosts = me.hosts}));
+        SAYS(last_algorithm(me.world), "/compressed");
+    }
 }
 
 TEST(calls_on_a_stand_in_device_are_in_flight_together, .ranks = {3}, .hosts = {"0011"},

@@ -11,6 +11,7 @@
 #include <tutti_team_lib.h>
 #include <unistd.h>
 
+#include "utils/compression.h"
 #include "utils/list.h"
 
 enum { QUERIES_UNTIL_DONE = 3, MAX_OPERANDS = 64 };
@@ -190,8 +191,12 @@ static const char *reduce(const tutti_local_reduce_t *given, void *stream)
     work_t *work = new_work(given, stream);
     for (int i = 0; i < given->output_count + given->source_count; i++) {
         int source = i - given->output_count;
+        bool has_accumulators = source < 0 ? given->to_accumulators : given->from_accumulators;
+        size_t least_bytes = given->compression && has_accumulators
+                                 ? compressed_bytes(given->compression, given->count)
+                                 : given->count;
         work->operands[i] =
-            contents_of(source < 0 ? given->outputs[i] : given->sources[source], given->count);
+            contents_of(source < 0 ? given->outputs[i] : given->sources[source], least_bytes);
         require(work->operands[i] != NULL, "an operand is not on the device");
     }
     if (given->op == TUTTI_SCALED_SUM && !given->from_accumulators)
