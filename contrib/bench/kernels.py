@@ -3,6 +3,7 @@
   kernels  NCCL's time over Tutti's: cudaMalloc buffers against plain NCCL, and tutti_alloc
            buffers against NCCL's symmetric windows
   types    the time of a float32 sum over that of as many bytes of bfloat16, or of an average
+  orders   the time of a sum in the serial or the tree order over that in the default order
   added    the microseconds that Tutti adds to a call that it passes to NCCL
 
 Each call follows a one-thread kernel. The two contenders of a point take turns in one process, and
@@ -49,7 +50,13 @@ class Table:
     sizes: list[int]
     formats: list[str] = field(default_factory=lambda: ["float32,sum"])
     subtracts: bool = False
+    varies_order: bool = False  # each format ends in an order, which the baseline lacks
     rounds: int = 11
+
+    def compare(self, base: float, own: float) -> float:
+        if self.subtracts:
+            return own - base
+        return own / base if self.varies_order else base / own
 
 
 TABLES = {
@@ -74,6 +81,18 @@ TABLES = {
         sizes=SIZES,
         formats=["bfloat16,sum", "bfloat16,avg", "float32,avg"],
         rounds=5,
+    ),
+    "orders": Table(
+        title="The time of a reproducible order over the default's",
+        baseline="tutti",
+        setting="TEAM_LIBS=^nccl",
+        ranks=[2, 4, 8],
+        ways=["graph"],
+        collectives=["allreduce", "reduce_scatter"],
+        buffers=[*BUFFERS],
+        sizes=SIZES,
+        formats=[",".join(pair) for pair in product(["float32", "bfloat16"], ["serial", "tree"])],
+        varies_order=True,
     ),
     "added": Table(
         title="Microseconds that Tutti adds to NCCL",
@@ -165,16 +184,18 @@ def measure_point(timer: Timer, table: Table, row: Row, size: int, only: str | N
     """Prints a line, and returns the point's figure: with one contender, its time."""
     buffers = BUFFERS[row.buffers]
     contenders = [f"{table.baseline},{buffers}", f"tutti,{buffers},{row.format}"]
+    if table.varies_order:
+        contenders[0] = contenders[1].rpartition(",")[0]
     contenders = [one for one in contenders if one.startswith(only or "")]
     calls = 50 if size <= 16 * MIB else 10
     answers = timer.time(f"{row.way} {row.collective} {size} {calls} {table.rounds}", contenders)
-    line = f"{row.way} {row.ranks:2} {row.collective:14} {row.buffers:11} {row.format:12}"
+    line = f"{row.way} {row.ranks:2} {row.collective:14} {row.buffers:11} {row.format:15}"
     line += f" {size_name(size):>8}"
     line += "".join(f" {median(times):9.2f} {algorithm:13}" for algorithm, times in answers)
     figure = median(answers[0][1])
     if len(answers) == 2:
         pairs = zip(answers[0][1], answers[1][1], strict=True)
-        figure = median(own - base if table.subtracts else base / own for base, own in pairs)
+        figure = median(table.compare(base, own) for base, own in pairs)
         line += f" {figure:+6.2f}" if table.subtracts else f" {figure:6.2f}x"
     print(line, flush=True)
     return figure
@@ -238,7 +259,8 @@ def summarise(table: Table, figures: Figures) -> None:
             result = "median {:+.2f}, most {:+.2f} ({})".format(median(values), *max(points))
         else:
             mean = geometric_mean(values)
-            result = "geometric mean {:.2f}, least {:.2f} ({})".format(mean, *min(points))
+            word, (worst, where) = ("most", max(points)) if table.varies_order else ("least", min(points))
+            result = f"geometric mean {mean:.2f}, {word} {worst:.2f} ({where})"
         print(f"  {WAYS[way]}, {variant.replace(',', ' ')}, {len(points)} points: {result}")
 
 

@@ -3,8 +3,9 @@
  *
  * Each line of input is an order, "graph|eager COLLECTIVE BYTES CALLS ROUNDS CONTENDER...". A
  * contender holds any of the words "nccl", "registered" (buffers from tutti_alloc, or NCCL's
- * symmetric windows), "bfloat16" and "avg". The contenders take turns in each round, and every
- * turn's result is checked. The answer is a line "time ALGORITHM MICROSECONDS..." for each.
+ * symmetric windows), "bfloat16", "avg", and for Tutti "serial" or "tree". The contenders take
+ * turns in each round, and every turn's result is checked. The answer is a line "time ALGORITHM
+ * MICROSECONDS..." for each.
  *
  * Allocating, loading a kernel and instantiating a graph can wait for the whole GPU, and so for a
  * kernel that waits for this thread. They all stand between two meetings with the GPU idle. */
@@ -44,6 +45,7 @@ struct Call {
     int rank, ranks;
     size_t count; /* as the libraries take it */
     void *src, *dst;
+    unsigned order; /* Tutti's flag */
 
     __host__ __device__ size_t inputs() const
     {
@@ -266,7 +268,7 @@ void call_tutti(const Call &call)
 {
     tutti_type_t type = call.bfloat16 ? TUTTI_BFLOAT16 : TUTTI_FLOAT32;
     tutti_op_t op = call.average ? TUTTI_AVG : TUTTI_SUM;
-    const tutti_call_t how = *TUTTI_CALL(.flags = TUTTI_ENQUEUE, .stream = stream);
+    const tutti_call_t how = *TUTTI_CALL(.flags = TUTTI_ENQUEUE | call.order, .stream = stream);
     switch (call.collective) {
     case ALLREDUCE:
         return must(tutti_allreduce(team, call.src, call.dst, call.count, type, op, &how));
@@ -320,6 +322,8 @@ Contender prepare(const std::string &words, Collective collective, size_t bytes)
                       .count = collective == ALLREDUCE ? elements : elements / ranks,
                       .src = buffers[allocator][0],
                       .dst = buffers[allocator][1]};
+    if (has("serial") || has("tree"))
+        contender.call.order = has("tree") ? TUTTI_REPRODUCIBLE_TREE : TUTTI_REPRODUCIBLE;
     need(contender.call.count > 0 && bytes <= room, "the size is out of range");
     for (int i = 0; i < WARM_UP_CALLS; i++) {
         enqueue(contender, 1);
