@@ -213,7 +213,7 @@ TEST(deep_and_compressed_plans_advance_while_their_ranks_are_stuck_in_cuda, .hos
 {
     size_t bytes = ON_STAND_IN ? 3 * MIB : 20 * MIB;
     use_gpu();
-    OK(join("TUNE=cuda:ucx;cuda:hier;cuda:ucx/serial_chain=99", &me.world));
+    OK(join(me.seed ? "TUNE=cuda:ucx;cuda:hier" : "TUNE=cuda:ucx/serial_chain", &me.world));
     void *buffer = filled_on_gpu(bytes, 0);
     void *spare = filled_on_gpu(BYTES, 0);
     meet();

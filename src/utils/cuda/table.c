@@ -38,6 +38,8 @@ static void add_item(table_builder_t *builder, cuda_work_item_t item, const void
     if (item.bytes == 0 || item.source_count == 0 || item.output_count == 0)
         return;
     ASSERT(item.divisor != 0 || item.source_count == 1);
+    ASSERT(builder->table->item_count == 0 ||
+           cuda_is_unusual(&item) == cuda_is_unusual((cuda_work_item_t *)(builder->table + 1)));
     uintptr_t addresses = 0;
     for (uint32_t i = 0; i < item.source_count; i++)
         addresses |= (uintptr_t)sources[i];

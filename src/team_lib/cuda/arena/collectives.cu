@@ -1,4 +1,6 @@
 /* The kernels of the collectives, by reducer, and the kernel that sets an arena up and tests it. */
+#include <array>
+
 #include "team_lib/cuda/arena/packets.cuh"
 #include "team_lib/cuda/arena/rounds.cuh"
 
@@ -81,13 +83,32 @@ template <typename Reducer> constexpr Kernels kernels_of()
 
 enum { MOVES, FLOAT32_SUMS, BFLOAT16_SUMS, FLOAT16_SUMS, OTHER_REDUCTIONS };
 
-/* By kind, in the serial order and in the tree's. */
-const Kernels all_kernels[][2] = {
-    {kernels_of<NoReduction>(), kernels_of<NoReduction>()},
-    {kernels_of<FloatSum<OneFloat32>>(), kernels_of<FloatTree<OneFloat32>>()},
-    {kernels_of<FloatSum<TwoBfloat16>>(), kernels_of<FloatTree<TwoBfloat16>>()},
-    {kernels_of<FloatSum<TwoFloat16>>(), kernels_of<FloatTree<TwoFloat16>>()},
-    {kernels_of<AnyReduction>(), kernels_of<AnyTree>()}};
+/* A tree of sixteen 16-bit sums spills registers, so smaller ones have kernels of their own. */
+enum { SERIAL, SMALL_TREE, LARGE_TREE, ORDERS };
+constexpr int SMALL_TREE_LEAVES = 8;
+
+template <typename Serial, typename SmallTree = Serial, typename LargeTree = SmallTree>
+constexpr std::array<Kernels, ORDERS> by_order()
+{
+    return {kernels_of<Serial>(), kernels_of<SmallTree>(), kernels_of<LargeTree>()};
+}
+
+template <typename Word> constexpr std::array<Kernels, ORDERS> sums_by_order()
+{
+    return by_order<FloatSum<Word>, FloatTree<Word, SMALL_TREE_LEAVES>,
+                    FloatTree<Word, ARENA_MAX_RANKS>>();
+}
+
+const std::array<Kernels, ORDERS> all_kernels[] = {
+    by_order<NoReduction>(), sums_by_order<OneFloat32>(), sums_by_order<TwoBfloat16>(),
+    sums_by_order<TwoFloat16>(), by_order<AnyReduction, AnyTree>()};
+
+int order_of(const arena_collective_t &call)
+{
+    if (!call.as_tree)
+        return SERIAL;
+    return call.contributors <= SMALL_TREE_LEAVES ? SMALL_TREE : LARGE_TREE;
+}
 
 int kind_of(const arena_collective_t &call)
 {
@@ -124,7 +145,7 @@ cudaError_t arena_load_collectives(void)
 
 cudaError_t arena_launch_collective(const arena_collective_t *call, unsigned lanes, void *stream)
 {
-    const Kernels &kernels = all_kernels[kind_of(*call)][call->as_tree];
+    const Kernels &kernels = all_kernels[kind_of(*call)][order_of(*call)];
     return launch(call->in_packets ? kernels.in_packets : kernels.in_rounds, lanes, BLOCK_THREADS,
                   *call, static_cast<cudaStream_t>(stream));
 }

@@ -40,19 +40,21 @@ struct Packets {
     }
 
     /* `pair` is what a first look has found. */
-    __device__ bool get(const uint4 *from, Pair pair, uint4 &bits) const
+    __device__ bool complete(const uint4 *from, Pair &pair) const
     {
         uint32_t number = lane.number;
         auto is_whole = [&] {
             return has_arrived(pair.low, number) && has_arrived(pair.high, number);
         };
-        bool has_it =
-            is_whole() || await(call.launch, lane.peers[call.launch.rank].arena, nullptr, [&] {
-                pair = look_at(from);
-                return is_whole();
-            });
-        bits = make_uint4(pair.low.x, pair.low.z, pair.high.x, pair.high.z);
-        return has_it;
+        return is_whole() || await(call.launch, lane.peers[call.launch.rank].arena, nullptr, [&] {
+                   pair = look_at(from);
+                   return is_whole();
+               });
+    }
+
+    __device__ static uint4 data_of(const Pair &pair)
+    {
+        return make_uint4(pair.low.x, pair.low.z, pair.high.x, pair.high.z);
     }
 
     /* Deals the tiles of that many steps to the warps, and stops once `visit` returns false. */
@@ -99,10 +101,10 @@ struct Packets {
             if (at >= route.receive_bytes)
                 return true;
             const uint4 *from = place(peer, call.launch.rank, shot, tile);
-            uint4 bits;
-            if (!get(from, look_at(from), bits))
+            Pair pair = look_at(from);
+            if (!complete(from, pair))
                 return false;
-            store_vector(call.dst + route.receive_at, route.receive_bytes, at, bits);
+            store_vector(call.dst + route.receive_at, route.receive_bytes, at, data_of(pair));
             return true;
         });
     }
@@ -116,6 +118,7 @@ struct Packets {
         uint4 input = {};
         if (rank < arithmetic.sources)
             input = load_vector(call.src + own.send_at, own.receive_bytes, offset_of(tile));
+        auto is_peer = [&](int source) { return source < arithmetic.sources && source != rank; };
         Reducer sum;
 #pragma unroll 1
         for (int first = 0; first < arithmetic.sources; first += SOURCES) {
@@ -123,19 +126,20 @@ struct Packets {
 #pragma unroll
             for (int s = 0; s < SOURCES; s++) {
                 /* As in vector_within, it looks at some peer's rather than at none. */
-                bool is_peer = first + s < arithmetic.sources && first + s != rank;
-                int sender = is_peer ? first + s : arena_peer_at(rank, 0, call.launch.size);
+                int sender =
+                    is_peer(first + s) ? first + s : arena_peer_at(rank, 0, call.launch.size);
                 pairs[s] = look_at(place(sender, rank, FIRST, tile));
             }
 #pragma unroll
-            for (int s = 0; s < SOURCES; s++) {
-                uint4 bits = input;
-                if (first + s >= arithmetic.sources)
-                    break;
-                if (first + s != rank && !get(place(first + s, rank, FIRST, tile), pairs[s], bits))
+            for (int s = 0; s < SOURCES; s++)
+                if (is_peer(first + s) && !complete(place(first + s, rank, FIRST, tile), pairs[s]))
                     return false;
-                sum.add(arithmetic, first + s, bits);
-            }
+#pragma unroll
+            for (int s = 0; s < SOURCES; s++)
+                if (first + s < arithmetic.sources)
+                    sum.add(arithmetic, first + s, first + s == rank ? input : data_of(pairs[s]));
+            static_assert(SOURCES == 4, "as end_four expects");
+            sum.end_four(arithmetic, first);
         }
         result = sum.finish(arithmetic);
         return true;

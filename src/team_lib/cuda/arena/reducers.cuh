@@ -5,9 +5,18 @@
 
 #include "team_lib/cuda/arena/tiles.cuh"
 
+/* For the reducers that have no use for `end_four`, which follows every fourth source and the last
+ * if loads are in flight for four. */
+struct OneByOne {
+    __device__ void end_four(const Arithmetic &, int)
+    {
+    }
+};
+
 /* How a word of 32 bits holds floats. */
 struct OneFloat32 {
     static constexpr int FLOATS = 1;
+    static constexpr unsigned MINUS_ZERO = 0x80000000;
     static __device__ void add(float *sums, unsigned word)
     {
         sums[0] += __uint_as_float(word);
@@ -20,6 +29,7 @@ struct OneFloat32 {
 
 struct TwoBfloat16 {
     static constexpr int FLOATS = 2;
+    static constexpr unsigned MINUS_ZERO = 0x80008000;
     static __device__ void add(float *sums, unsigned word)
     {
         sums[0] += __uint_as_float(word << 16);
@@ -34,6 +44,7 @@ struct TwoBfloat16 {
 
 struct TwoFloat16 {
     static constexpr int FLOATS = 2;
+    static constexpr unsigned MINUS_ZERO = 0x80008000;
     static __device__ void add(float *sums, unsigned word)
     {
         sums[0] += Float16::decode(static_cast<uint16_t>(word));
@@ -46,9 +57,9 @@ struct TwoFloat16 {
     }
 };
 
-template <typename Word> struct FloatSum {
+template <typename Word> struct FloatSum : OneByOne {
     static constexpr int VECTORS = 2, VECTORS_OF_A_PAIR = 4;
-    static constexpr bool NEEDS_SCALES = false, SETTLES = false;
+    static constexpr bool NEEDS_SCALES = false;
     static constexpr int FLOATS = 4 * Word::FLOATS;
     float sums[FLOATS];
 
@@ -84,49 +95,62 @@ template <typename Word> struct FloatSum {
     }
 };
 
-/* The same in the tree order. The tree of fewer sources is that of sixteen whose last are -0, so
- * every level has registers of its own. */
-template <typename Word> struct FloatTree {
-    static constexpr int VECTORS = 2, VECTORS_OF_A_PAIR = 0; /* a pair takes the serial kernels */
-    static constexpr bool NEEDS_SCALES = false, SETTLES = true;
-    static_assert(ARENA_MAX_RANKS <= 16, "it has two halves of two fours of two pairs");
-    FloatSum<Word> lower_half, half, lower_pair, upper_pair;
+/* The same in the tree order, four sources at a time. The tree of fewer sources is that of `Leaves`
+ * whose last are -0, so its levels can stay in registers. */
+template <typename Word, int Leaves> struct FloatTree {
+    static constexpr int VECTORS = LOADS_IN_FLIGHT / 4;
+    static constexpr int VECTORS_OF_A_PAIR = 0; /* two sources take the serial kernels */
+    static constexpr bool NEEDS_SCALES = false;
+    static_assert(Leaves == 8 || Leaves == 16, "it has one or two eights of two fours");
+    FloatSum<Word> first_eight, eight;
+    uint4 four[4];
 
-    /* After four sources, or the last. Calling it at once frees the pairs' registers for loads. */
-    __device__ void settle()
+    __device__ FloatTree()
     {
-        lower_pair.add(upper_pair);
-        half.add(lower_pair);
-        lower_pair = upper_pair = {};
+        clear_four();
     }
 
-    __device__ void add(const Arithmetic &arithmetic, int source, uint4 bits)
+    __device__ void clear_four()
     {
-        if ((source & 3) == 0) {
-            settle();
-            if (source == 8) {
-                lower_half = half;
-                half = {};
-            }
+#pragma unroll
+        for (uint4 &bits : four)
+            bits =
+                make_uint4(Word::MINUS_ZERO, Word::MINUS_ZERO, Word::MINUS_ZERO, Word::MINUS_ZERO);
+    }
+
+    __device__ void add(const Arithmetic &, int source, uint4 bits)
+    {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            four[i] = i == (source & 3) ? uint4{bits} : uint4{four[i]};
+    }
+
+    __device__ void end_four(const Arithmetic &arithmetic, int first)
+    {
+        FloatSum<Word> pairs[2];
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            pairs[i / 2].add(arithmetic, first + i, four[i]);
+        clear_four();
+        if (Leaves > 8 && first == 8) {
+            first_eight = eight;
+            eight = {};
         }
-        if (source & 2)
-            upper_pair.add(arithmetic, source, bits);
-        else
-            lower_pair.add(arithmetic, source, bits);
+        pairs[0].add(pairs[1]);
+        eight.add(pairs[0]);
     }
 
     __device__ uint4 finish(const Arithmetic &arithmetic)
     {
-        settle();
-        lower_half.add(half);
-        return lower_half.finish(arithmetic);
+        first_eight.add(eight);
+        return first_eight.finish(arithmetic);
     }
 };
 
 /* Every type and op, chosen anew for each vector. */
-struct AnyReduction {
+struct AnyReduction : OneByOne {
     static constexpr int VECTORS = 2, VECTORS_OF_A_PAIR = 2;
-    static constexpr bool NEEDS_SCALES = true, SETTLES = false;
+    static constexpr bool NEEDS_SCALES = true;
     uint4 room[4] = {}; /* an accumulator is at most four times as wide as its input */
 
     template <typename Format> __device__ Accumulator<Format> &accumulator(Format)
@@ -154,9 +178,9 @@ struct AnyReduction {
 };
 
 /* Every op of floats in the tree order. */
-struct AnyTree {
+struct AnyTree : OneByOne {
     static constexpr int VECTORS = 2, VECTORS_OF_A_PAIR = 0, LEVELS = 4;
-    static constexpr bool NEEDS_SCALES = true, SETTLES = false;
+    static constexpr bool NEEDS_SCALES = true;
     static_assert(ARENA_MAX_RANKS <= 1 << LEVELS, "each level has a subtree");
     uint4 room[LEVELS][4];
 
@@ -191,9 +215,9 @@ struct AnyTree {
 };
 
 /* For the calls that only move data. With one source, it copies that to many outputs. */
-struct NoReduction {
+struct NoReduction : OneByOne {
     static constexpr int VECTORS = LOADS_IN_FLIGHT, VECTORS_OF_A_PAIR = LOADS_IN_FLIGHT;
-    static constexpr bool NEEDS_SCALES = false, SETTLES = false;
+    static constexpr bool NEEDS_SCALES = false;
     uint4 kept = {};
 
     __device__ void add(const Arithmetic &, int, uint4 bits)

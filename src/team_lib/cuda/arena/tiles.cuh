@@ -158,10 +158,10 @@ __device__ inline void reduce_whole_vectors(const Arithmetic &arithmetic, const 
                 for (int v = 0; v < Vectors; v++)
                     if (first + s < sources)
                         sums[v].add(arithmetic, first + s, bits[s][v]);
-            if constexpr (Reducer::SETTLES && SOURCES % 4 == 0) {
+            if constexpr (SOURCES == 4) {
 #pragma unroll
                 for (int v = 0; v < Vectors; v++)
-                    sums[v].settle();
+                    sums[v].end_four(arithmetic, first);
             }
         }
         uint4 results[Vectors];
@@ -188,6 +188,8 @@ __device__ __noinline__ void reduce_rest(Arithmetic arithmetic, const char *own_
         for (int source = 0; source < arithmetic.sources; source++) {
             const char *from = held_by(source, own_from);
             sum.add(arithmetic, source, at < bytes ? load_vector(from, bytes, at) : uint4{});
+            if (source % 4 == 3 || source + 1 == arithmetic.sources)
+                sum.end_four(arithmetic, source & ~3);
         }
         uint4 result = sum.finish(arithmetic);
 #pragma unroll 1

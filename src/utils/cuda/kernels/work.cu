@@ -13,8 +13,9 @@ namespace
 
 constexpr int THREADS = 32 * WARPS_PER_BLOCK;
 constexpr int PER_THREAD = CUDA_TILE_BYTES / THREADS / VECTOR_BYTES;
-constexpr int MAX_LANES = 8;    /* sixteen do not fit in the registers */
-constexpr int TREE_LEVELS = 20; /* for as many sources as a signature can name roots */
+constexpr int MAX_LANES = 8;           /* sixteen do not fit in the registers */
+constexpr int TREE_LEVELS = 20;        /* a job has at most 2^20 ranks */
+constexpr uint32_t MAX_FAST_TREE = 16; /* sources */
 static_assert(THREADS * VECTOR_BYTES >= CUDA_INLINE_TABLE, "a thread copies one vector of it");
 
 struct TablePiece {
@@ -216,23 +217,33 @@ __device__ Accumulator<Format> sum_four(const WorkItem &item, uint32_t first, si
     return pairs[0];
 }
 
+/* The subtree of up to `Sources` from `first`, with all its levels in registers. */
+template <typename Format, uint32_t Sources>
+__device__ Accumulator<Format> sum_subtree(const WorkItem &item, uint32_t first, size_t at,
+                                           int index)
+{
+    if constexpr (Sources == 4) {
+        return sum_four<Format>(item, first, at, index);
+    } else {
+        constexpr uint32_t HALF = Sources / 2;
+        Accumulator<Format> sum = sum_subtree<Format, HALF>(item, first, at, index);
+        if (first + HALF < item.source_count)
+            sum.add_values(sum_subtree<Format, HALF>(item, first + HALF, at, index).sums, false,
+                           TUTTI_SUM, false);
+        return sum;
+    }
+}
+
 template <typename Format>
 __device__ void sum_whole_tile_as_tree(const WorkItem &item, size_t start, int divisor)
 {
     size_t at = start + threadIdx.x * VECTOR_BYTES;
-    uint32_t count = item.source_count;
 #pragma unroll 1
     for (int i = 0; i < PER_THREAD; i++) {
-        Accumulator<Format> sum;
-        Subtrees<Accumulator<Format>, TREE_LEVELS - 2> subtrees;
-#pragma unroll 1
-        for (uint32_t first = 0; first < count; first += 4) {
-            sum = sum_four<Format>(item, first, at, i);
-            add_to_tree(subtrees.sums, sum, first / 4, first + 4 >= count, TUTTI_SUM, false);
-        }
+        Accumulator<Format> sum = sum_subtree<Format, MAX_FAST_TREE>(item, 0, at, i);
         uint4 bits = finish_sum(sum, divisor);
 #pragma unroll 1
-        for (uint32_t output = count; output < item.buffer_count(); output++)
+        for (uint32_t output = item.source_count; output < item.buffer_count(); output++)
             *vector_of(item, output, at, i) = bits;
     }
 }
@@ -241,7 +252,8 @@ template <typename Format>
 __device__ void do_tile_as_tree(const WorkItem &item, size_t start, tutti_op_t op, bool complex)
 {
     if constexpr (Format::COMMON) {
-        if (is_whole_tile(item, start) && (op == TUTTI_SUM || op == TUTTI_AVG))
+        if (is_whole_tile(item, start) && item.source_count <= MAX_FAST_TREE &&
+            (op == TUTTI_SUM || op == TUTTI_AVG))
             return sum_whole_tile_as_tree<Format>(item, start, item.divisor);
     }
     reduce_tile<Format, true>(item, start, op, complex);
@@ -326,9 +338,8 @@ __device__ void do_tile(const WorkItem &item, size_t start, tutti_type_t type, t
     });
 }
 
-/* Not inlined, so that the usual work keeps its registers. */
-__device__ __noinline__ void do_unusual_tile(const WorkItem &item, size_t start, tutti_type_t type,
-                                             tutti_op_t op)
+__device__ void do_unusual_tile(const WorkItem &item, size_t start, tutti_type_t type,
+                                tutti_op_t op)
 {
     with_float_format(type, [&](auto format) {
         using Format = decltype(format);
@@ -341,20 +352,31 @@ __device__ __noinline__ void do_unusual_tile(const WorkItem &item, size_t start,
 }
 
 /* The tiles of all work items are dealt to the blocks as one sequence. */
-__device__ void do_table(const cuda_table_t *table, tutti_type_t type, tutti_op_t op)
+template <typename Work> __device__ void each_tile(const cuda_table_t *table, Work work)
 {
     const WorkItem *item = reinterpret_cast<const WorkItem *>(table + 1);
     size_t tile = blockIdx.x;
-    op = op_on_lanes(type, op);
     for (uint32_t left = table->item_count; left > 0; left--, item = item->next()) {
         size_t tiles = (item->bytes + CUDA_TILE_BYTES - 1) / CUDA_TILE_BYTES;
-        if (item->as_tree || item->compression)
-            for (; tile < tiles; tile += gridDim.x)
-                do_unusual_tile(*item, tile * CUDA_TILE_BYTES, type, op);
         for (; tile < tiles; tile += gridDim.x)
-            do_tile(*item, tile * CUDA_TILE_BYTES, type, op);
+            work(*item, tile * CUDA_TILE_BYTES);
         tile -= tiles;
     }
+}
+
+/* Choosing for each tile instead would spill registers, which costs the usual work up to a sixth.
+ */
+__device__ void do_table(const cuda_table_t *table, tutti_type_t type, tutti_op_t op)
+{
+    op = op_on_lanes(type, op);
+    if (table->item_count > 0 &&
+        cuda_is_unusual(reinterpret_cast<const cuda_work_item_t *>(table + 1)))
+        each_tile(table, [&](const WorkItem &item, size_t start) {
+            do_unusual_tile(item, start, type, op);
+        });
+    else
+        each_tile(table,
+                  [&](const WorkItem &item, size_t start) { do_tile(item, start, type, op); });
 }
 
 /* Reads across the bus take turns at over a microsecond each, so one block fetches for all. */
@@ -386,15 +408,16 @@ __global__ void __launch_bounds__(THREADS) store_piece(const __grid_constant__ S
 }
 
 /* A short table is read from shared memory, once share_table has put it there. */
-__device__ uint4 *find_table(const Arguments &arguments)
+__device__ cuda_table_t *find_table(const Arguments &arguments)
 {
     __shared__ uint4 shared[CUDA_INLINE_TABLE / VECTOR_BYTES];
-    return arguments.table_bytes > CUDA_INLINE_TABLE ? arguments.table : shared;
+    return reinterpret_cast<cuda_table_t *>(
+        arguments.table_bytes > CUDA_INLINE_TABLE ? arguments.table : shared);
 }
 
 __device__ void share_table(const Arguments &arguments)
 {
-    uint4 *shared = find_table(arguments);
+    uint4 *shared = reinterpret_cast<uint4 *>(find_table(arguments));
     if (shared != arguments.table && threadIdx.x * VECTOR_BYTES < arguments.table_bytes)
         shared[threadIdx.x] =
             arguments.table ? arguments.table[threadIdx.x] : arguments.copy.vectors[threadIdx.x];
@@ -441,11 +464,12 @@ __device__ void fetch_entry(cuda_relay_table_t *relay, uint64_t count,
     atomicAdd(&relay->fetched, 1ULL);
 }
 
-/* Waits for the entry after `count` others, which the block has finished. */
-__device__ __noinline__ void await_entry(cuda_relay_table_t *relay, uint64_t count,
+/* Waits for the entry after those that the block has `taken`, and has finished. */
+__device__ __noinline__ void await_entry(cuda_relay_table_t *relay, uint32_t &taken,
                                          const volatile uint32_t *released)
 {
     __syncthreads();
+    uint64_t count = taken;
     if (threadIdx.x == 0 && count > 0) {
         __threadfence_system();
         atomicAdd(&relay->finished, 1ULL);
@@ -455,29 +479,32 @@ __device__ __noinline__ void await_entry(cuda_relay_table_t *relay, uint64_t cou
     if (threadIdx.x == 0)
         await_count(&relay->fetched, count + 1);
     __syncthreads();
+    if (threadIdx.x == 0)
+        taken++;
 }
 
 /* One loop serves a relay and a plain table, so that nvcc compiles do_table once. */
 __global__ void __launch_bounds__(THREADS, 2) do_work(const __grid_constant__ Arguments arguments)
 {
+    __shared__ uint32_t entries_taken; /* the work needs every register */
+    if (threadIdx.x == 0)
+        entries_taken = 0;
     share_table(arguments);
-    for (uint32_t count = 0;; count++) {
-        const cuda_table_t *table = reinterpret_cast<cuda_table_t *>(find_table(arguments));
+    do {
+        const cuda_table_t *table = find_table(arguments);
         tutti_type_t type = arguments.type;
         tutti_op_t op = arguments.op;
         if (table->ring) {
             cuda_relay_table_t *relay = reinterpret_cast<cuda_relay_table_t *>(arguments.table);
-            await_entry(relay, count, arguments.released);
+            await_entry(relay, entries_taken, arguments.released);
             if (relay->entry.ends)
                 return;
             table = &relay->entry.table;
             type = relay->entry.type;
             op = relay->entry.op;
-        } else if (count > 0) {
-            return;
         }
         do_table(table, type, op);
-    }
+    } while (find_table(arguments)->ring);
 }
 
 /* ---- Launching ---- */

@@ -41,6 +41,12 @@ typedef struct {
     bool as_tree : 1; /* only where tree_differs */
 } cuda_work_item_t;
 
+/* All work items of a table are unusual, or none is. */
+static inline __host__ __device__ bool cuda_is_unusual(const cuda_work_item_t *item)
+{
+    return item->as_tree || item->compression;
+}
+
 /* ---- The kernel as a relay, which works through the tables of a ring. memory/cuda/relay.h has the
  * protocol. ---- */
 
