@@ -40,21 +40,19 @@ struct Packets {
     }
 
     /* `pair` is what a first look has found. */
-    __device__ bool complete(const uint4 *from, Pair &pair) const
+    __device__ bool get(const uint4 *from, Pair pair, uint4 &bits) const
     {
         uint32_t number = lane.number;
         auto is_whole = [&] {
             return has_arrived(pair.low, number) && has_arrived(pair.high, number);
         };
-        return is_whole() || await(call.launch, lane.peers[call.launch.rank].arena, nullptr, [&] {
-                   pair = look_at(from);
-                   return is_whole();
-               });
-    }
-
-    __device__ static uint4 data_of(const Pair &pair)
-    {
-        return make_uint4(pair.low.x, pair.low.z, pair.high.x, pair.high.z);
+        bool has_it =
+            is_whole() || await(call.launch, lane.peers[call.launch.rank].arena, nullptr, [&] {
+                pair = look_at(from);
+                return is_whole();
+            });
+        bits = make_uint4(pair.low.x, pair.low.z, pair.high.x, pair.high.z);
+        return has_it;
     }
 
     /* Deals the tiles of that many steps to the warps, and stops once `visit` returns false. */
@@ -101,10 +99,10 @@ struct Packets {
             if (at >= route.receive_bytes)
                 return true;
             const uint4 *from = place(peer, call.launch.rank, shot, tile);
-            Pair pair = look_at(from);
-            if (!complete(from, pair))
+            uint4 bits;
+            if (!get(from, look_at(from), bits))
                 return false;
-            store_vector(call.dst + route.receive_at, route.receive_bytes, at, data_of(pair));
+            store_vector(call.dst + route.receive_at, route.receive_bytes, at, bits);
             return true;
         });
     }
@@ -118,7 +116,6 @@ struct Packets {
         uint4 input = {};
         if (rank < arithmetic.sources)
             input = load_vector(call.src + own.send_at, own.receive_bytes, offset_of(tile));
-        auto is_peer = [&](int source) { return source < arithmetic.sources && source != rank; };
         Reducer sum;
 #pragma unroll 1
         for (int first = 0; first < arithmetic.sources; first += SOURCES) {
@@ -126,18 +123,19 @@ struct Packets {
 #pragma unroll
             for (int s = 0; s < SOURCES; s++) {
                 /* As in vector_within, it looks at some peer's rather than at none. */
-                int sender =
-                    is_peer(first + s) ? first + s : arena_peer_at(rank, 0, call.launch.size);
+                bool is_peer = first + s < arithmetic.sources && first + s != rank;
+                int sender = is_peer ? first + s : arena_peer_at(rank, 0, call.launch.size);
                 pairs[s] = look_at(place(sender, rank, FIRST, tile));
             }
 #pragma unroll
-            for (int s = 0; s < SOURCES; s++)
-                if (is_peer(first + s) && !complete(place(first + s, rank, FIRST, tile), pairs[s]))
+            for (int s = 0; s < SOURCES; s++) {
+                uint4 bits = input;
+                if (first + s >= arithmetic.sources)
+                    break;
+                if (first + s != rank && !get(place(first + s, rank, FIRST, tile), pairs[s], bits))
                     return false;
-#pragma unroll
-            for (int s = 0; s < SOURCES; s++)
-                if (first + s < arithmetic.sources)
-                    sum.add(arithmetic, first + s, first + s == rank ? input : data_of(pairs[s]));
+                sum.add(arithmetic, first + s, bits);
+            }
             static_assert(SOURCES == 4, "as end_four expects");
             sum.end_four(arithmetic, first);
         }
