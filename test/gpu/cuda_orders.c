@@ -76,19 +76,10 @@ static void try_both_orders(const char *algorithm, size_t bytes)
                bytes / sizeof(float), (way_t)(i % WAYS));
 }
 
-/* Before the process first uses CUDA. */
-static void give_each_thread_its_queues(void)
-{
-    if (me.rank == 0)
-        setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", true);
-    meet();
-}
-
 /* In packets and in rounds; and with the last calls, directly between the buffers. */
 TEST(own_kernels_keep_both_orders, .ranks = {4, 7, 11, 16}, OWN_GPUS, .seconds = 120)
 {
     size_t large = ON_STAND_IN ? 600 * KIB : LARGE_BYTES;
-    give_each_thread_its_queues();
     join_with_own_gpu("");
     try_both_orders("_shot", SMALL_BYTES);
     try_trees("_shot", large);
@@ -123,7 +114,6 @@ NCCL_TEST(nccl_keeps_both_orders, .ranks = {ON_STAND_IN ? 5 : 4})
 /* As threads, since the relays of processes would take turns on the GPU. */
 static void join_on_hosts(const char *hosts, const char *rules)
 {
-    give_each_thread_its_queues();
     use_gpu();
     OK(join(text("HOST_ID=%c\nGPU_ID=%d\nTEAM_LIBS=shm,ucx,hier,cuda\nTUNE=%s", hosts[me.rank],
                  me.rank, rules),
