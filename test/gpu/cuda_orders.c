@@ -1,6 +1,7 @@
 /* The two reproducible orders and compressed sums on each path. The model has the host's bits. */
 #include "kernels.h"
 #include "nccl_ranks.h"
+#include "tutti_inspect.h"
 
 static const tutti_collective_t collectives[] = {TUTTI_ALLREDUCE, TUTTI_REDUCE,
                                                  TUTTI_REDUCE_SCATTER, TUTTI_REDUCE_SCATTERV};
@@ -111,6 +112,22 @@ NCCL_TEST(nccl_keeps_both_orders, .ranks = {ON_STAND_IN ? 5 : 4})
     try_both_orders("nccl/exchange", 200000);
 }
 
+/* Without this, a thread's relay now and then does not begin while those of the others run. */
+static void run_a_first_kernel(void)
+{
+    void *buffer = filled_on_gpu(1, 0);
+    const tutti_local_reduce_t work = {TUTTI_UINT8,
+                                       TUTTI_SUM,
+                                       .source_count = 1,
+                                       .output_count = 1,
+                                       .sources = &(const void *){buffer},
+                                       .outputs = &buffer,
+                                       .count = 1};
+    CHECK(!tutti_inspect_executor(TUTTI_MEMORY_CUDA)->reduce(&work, model_gpu.stream));
+    synchronise();
+    meet();
+}
+
 /* As threads, since the relays of processes would take turns on the GPU. */
 static void join_on_hosts(const char *hosts, const char *rules)
 {
@@ -118,6 +135,7 @@ static void join_on_hosts(const char *hosts, const char *rules)
     OK(join(text("HOST_ID=%c\nGPU_ID=%d\nTEAM_LIBS=shm,ucx,hier,cuda\nTUNE=%s", hosts[me.rank],
                  me.rank, rules),
             &me.world));
+    run_a_first_kernel();
 }
 
 TEST(plans_keep_both_orders, .ranks = {5}, OWN_GPUS, .seeds = 3)
