@@ -259,7 +259,9 @@ def summarise(table: Table, figures: Figures) -> None:
             result = "median {:+.2f}, most {:+.2f} ({})".format(median(values), *max(points))
         else:
             mean = geometric_mean(values)
-            word, (worst, where) = ("most", max(points)) if table.varies_order else ("least", min(points))
+            word, (worst, where) = (
+                ("most", max(points)) if table.varies_order else ("least", min(points))
+            )
             result = f"geometric mean {mean:.2f}, {word} {worst:.2f} ({where})"
         print(f"  {WAYS[way]}, {variant.replace(',', ' ')}, {len(points)} points: {result}")
 
