@@ -11,11 +11,13 @@ from pathlib import Path
 from statistics import geometric_mean
 
 from contenders import HERE, TUTTI
-from points import SIZES, Point
+from points import SIZES_TO_16M, Point
 from results import Results, Series, load
 from table import print_table
 
 ORDERS = {"serial": "TUTTI_REPRODUCIBLE=y", "tree": "TUTTI_REPRODUCIBLE=tree"}
+# On one host the same algorithm runs in every order, and two jobs differ by more than that.
+CONTROL = {"the default again": "TUTTI_REPRODUCIBLE=n"}
 FORMATS = {name: f"TUTTI_COMPRESSION={name}" for name in ("bfloat16", "int8", "mxfp8")}
 REDUCTIONS = ("allreduce", "reduce", "reduce_scatter")
 LARGEST = Point("allreduce", 64 << 20)
@@ -31,7 +33,8 @@ def against(settings: dict[str, str]) -> list[str]:
 
 IN_ORDER = [*against(ORDERS), *(word for name in REDUCTIONS for word in ("-c", name))]
 FROM_1M = ["--sizes", "1M,4M,16M", "--rounds", "3"]
-ON_ONE_HOST = ["--way", "back-to-back", "--sizes", SIZES, "--rounds", "9", "--patience", "0"]
+ON_ONE_HOST = [*against(CONTROL), "--way", "back-to-back", "--sizes", SIZES_TO_16M]
+ON_ONE_HOST += ["--rounds", "21", "--patience", "0"]
 ORDER_RUNS = {
     "2 hosts of 4": [*IN_ORDER, *on_slow_links(2, 4), *FROM_1M],
     "4 hosts of 2": [*IN_ORDER, *on_slow_links(4, 2), *FROM_1M],
@@ -67,7 +70,8 @@ def order_rows(layout: str, results: Results) -> list[list[str]]:
     series = results.best_series("allreduce", None, None)
     return [
         [layout, order, *(cost_cell(series, name, setting) for name in REDUCTIONS)]
-        for order, setting in ORDERS.items()
+        for order, setting in (ORDERS | CONTROL).items()
+        if setting in series.contenders
     ]
 
 

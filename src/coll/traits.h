@@ -35,6 +35,10 @@ typedef struct {
 #define TO_ROOT .rooted = true, .to_root = true, .dst_users = USED_BY_ROOT
 #define VECTOR SHAPE_ONE, SHAPE_ONE, .is_vector = true
 
+#define COMPRESSIBLE_COLLECTIVES                                                              \
+    (TUTTI_BIT(TUTTI_ALLREDUCE) | TUTTI_BIT(TUTTI_REDUCE) | TUTTI_BIT(TUTTI_REDUCE_SCATTER) | \
+     TUTTI_BIT(TUTTI_REDUCE_SCATTERV))
+
 /* In the header, so that the compiler can look up a constant collective. */
 static const collective_traits_t collective_traits[TUTTI_COLLECTIVE_COUNT] = {
     [TUTTI_BARRIER] = {"barrier", SHAPE_NONE, SHAPE_NONE, .is_vector = true,

@@ -17,8 +17,7 @@ const tutti_algorithm_t hierarchy_algorithms[] = {
                                           BIT(GATHER) | BIT(SCATTER)},
     [HIERARCHY_SPLIT] = {"split", BIT(ALLREDUCE) | BIT(ALLGATHER) | BIT(ALLGATHERV) |
                                       BIT(REDUCE_SCATTER) | BIT(REDUCE_SCATTERV)},
-    [HIERARCHY_COMPRESSED] = {"compressed", BIT(ALLREDUCE) | BIT(REDUCE) | BIT(REDUCE_SCATTER) |
-                                                BIT(REDUCE_SCATTERV)},
+    [HIERARCHY_COMPRESSED] = {"compressed", COMPRESSIBLE_COLLECTIVES},
     [HIERARCHY_NONE] = {0},
 };
 
@@ -155,6 +154,29 @@ double hierarchy_seconds(const hierarchy_t *hierarchy, size_t call_bytes)
 
 /* ---- Choosing ---- */
 
+/* A chain's way through the team crosses the network only between runs. */
+static cost_t along_runs(cost_t cost, const tutti_link_t *link, spread_t spread)
+{
+    const tutti_link_t *within = &cost_shared_memory;
+    double across = (double)(spread.runs - 1) / (spread.ranks - 1);
+    cost.path_messages *=
+        across + (1 - across) * min_double(within->per_message / link->per_message, 1);
+    cost.path_blocks *= across + (1 - across) * min_double(within->per_byte / link->per_byte, 1);
+    cost.rounds = (int)(cost.rounds * across + 0.5);
+    return cost;
+}
+
+static double seconds_in_order(const cost_entry_t *entry, const tutti_link_t *link, spread_t spread,
+                               size_t bytes)
+{
+    if (spread.hosts == 1)
+        return cost_seconds(&entry->cost, link, bytes);
+    int senders = entry->algorithm->purpose == PLAN_FOR_ORDER ? spread.runs : spread.ranks;
+    tutti_link_t shared = shared_link(link, (int)divide_up((size_t)senders, (size_t)spread.hosts));
+    cost_t cost = entry->cost.depth > 0 ? along_runs(entry->cost, &shared, spread) : entry->cost;
+    return cost_seconds(&cost, &shared, bytes);
+}
+
 const cost_entry_t *hierarchy_choose_in_order(const cost_menu_t *menu, tutti_order_t order,
                                               const tutti_link_t *link, spread_t spread,
                                               size_t bytes)
@@ -162,11 +184,10 @@ const cost_entry_t *hierarchy_choose_in_order(const cost_menu_t *menu, tutti_ord
     const cost_entry_t *best = NULL;
     double least = INFINITY;
     for (const cost_entry_t *entry = menu->entries; entry < menu->entries + menu->count; entry++) {
-        int senders = entry->algorithm->purpose == PLAN_FOR_ORDER ? spread.runs : spread.ranks;
-        tutti_link_t shared = shared_link(
-            link, spread.hosts > 1 ? (int)divide_up((size_t)senders, (size_t)spread.hosts) : 1);
-        double seconds = cost_seconds(&entry->cost, &shared, cost_step_of(bytes));
-        if (cost_is_contender(menu, entry, order) && (!best || seconds < least)) {
+        if (!cost_is_contender(menu, entry, order))
+            continue;
+        double seconds = seconds_in_order(entry, link, spread, cost_step_of(bytes));
+        if (!best || seconds < least) {
             best = entry;
             least = seconds;
         }

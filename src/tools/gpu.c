@@ -80,7 +80,7 @@ static bool is_from(const char *algorithm, const char *library)
 
 gpu_path_t gpu_path_of(const char *algorithm)
 {
-    if (strcmp(algorithm, "cuda/staged") == 0)
+    if (strcmp(algorithm, "cuda/staged") == 0 || strcmp(algorithm, "cuda/compressed") == 0)
         return GPU_PATH_STAGED;
     return is_from(algorithm, "cuda") || is_from(algorithm, "nccl") ? GPU_PATH_DIRECT
                                                                     : GPU_PATH_PLANNED;

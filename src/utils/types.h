@@ -37,6 +37,16 @@ static inline bool op_divides(tutti_op_t op)
     return op == TUTTI_AVG || op == TUTTI_WRAPPED_AVG;
 }
 
+static inline bool type_is_compressible(tutti_type_t type)
+{
+    return type == TUTTI_FLOAT32 || type == TUTTI_BFLOAT16 || type == TUTTI_FLOAT16;
+}
+
+static inline bool op_is_compressible(tutti_op_t op)
+{
+    return op == TUTTI_SUM || op == TUTTI_AVG || op == TUTTI_SCALED_SUM;
+}
+
 const char *op_name(tutti_op_t op);
 /* "none" for the default too. */
 const char *compression_name(tutti_compression_t compression);

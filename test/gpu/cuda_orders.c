@@ -199,7 +199,7 @@ TEST(processes_that_share_a_gpu_compress_on_the_host, .hosts = {"01", "0120"}, .
 {
     use_gpu();
     OK(join("", &me.world));
-    try_every_format("cuda/staged", me.hosts);
+    try_every_format("cuda/compressed", me.hosts);
 }
 
 NCCL_TEST(compressed_calls_go_round_nccl, .ranks = {2})

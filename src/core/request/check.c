@@ -315,14 +315,12 @@ tutti_status_t check_fully(tutti_request_t *request, const arguments_t *argument
 /* False if there is nothing in the way. */
 static bool find_obstacle(const tutti_args_t *args, char *text, size_t capacity)
 {
-    const collective_traits_t *traits = traits_of(args);
-    if (!traits->reduces || traits->is_prefix)
+    if (!(COMPRESSIBLE_COLLECTIVES & TUTTI_BIT(args->collective)))
         text_format(text, capacity, "is only for allreduce, reduce and reduce_scatter(v)");
-    else if (args->type != TUTTI_FLOAT32 && args->type != TUTTI_BFLOAT16 &&
-             args->type != TUTTI_FLOAT16)
+    else if (!type_is_compressible(args->type))
         text_format(text, capacity, "is for float32, bfloat16 and float16, and not for the type %s",
                     type_infos[args->type].name);
-    else if (args->op != TUTTI_SUM && args->op != TUTTI_AVG && args->op != TUTTI_SCALED_SUM)
+    else if (!op_is_compressible(args->op))
         text_format(text, capacity, "is for sums and averages, and not for the op %s",
                     op_name(args->op));
     else if (order_is_reproducible(args->order))

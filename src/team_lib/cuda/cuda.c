@@ -20,6 +20,7 @@ static const tutti_algorithm_t algorithms[] = {
     [CUDA_ONE_SHOT] = {"one_shot", TUTTI_BIT(TUTTI_COLLECTIVE_COUNT) - 1},
     [CUDA_TWO_SHOT] = {"two_shot", BIT(ALLREDUCE)},
     [CUDA_STAGED] = {"staged", WITH_DATA},
+    [CUDA_COMPRESSED] = {"compressed", COMPRESSIBLE_COLLECTIVES},
     {0},
 };
 
@@ -92,23 +93,8 @@ static void add_candidates(const cuda_team_t *team, cuda_algorithm_t algorithm,
             cuda_services->add_candidate(
                 team->group, &(tutti_candidate_t){collective, TUTTI_MEMORY_CUDA, first_byte,
                                                   last_byte, (int)algorithm, score,
-                                                  .order = TUTTI_ORDER_SERIAL, .keeps_tree = true});
-}
-
-/* The host's call does the compressing. */
-static void add_compressing_candidates(const cuda_team_t *team, int score)
-{
-    tutti_candidate_t candidate = {.memory = TUTTI_MEMORY_CUDA,
-                                   .first_byte = team->first_compressed_byte,
-                                   .last_byte = SIZE_MAX,
-                                   .algorithm = CUDA_STAGED,
-                                   .score = score,
-                                   .compresses = true};
-    for (; candidate.collective < TUTTI_COLLECTIVE_COUNT; candidate.collective++) {
-        const collective_traits_t *traits = &collective_traits[candidate.collective];
-        if (traits->reduces && !traits->is_prefix)
-            cuda_services->add_candidate(team->group, &candidate);
-    }
+                                                  .order = TUTTI_ORDER_SERIAL, .keeps_tree = true,
+                                                  .compresses = algorithm == CUDA_COMPRESSED});
 }
 
 /* Where two scores are equal, one_shot wins. */
@@ -157,7 +143,6 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
     int hosts = spread_of(group).hosts;
     if (hosts == 0 || !placement_judge(group, infos, &team->placement))
         return TUTTI_ERR_NO_MEMORY;
-    team->first_compressed_byte = hosts > 1 ? compression_first_byte(group, hosts) : SIZE_MAX;
     const char *problem = attach_arena(team, infos);
     if (problem)
         return cuda_services->fail(group, TUTTI_ERR_SYSTEM, "%s", problem);
@@ -166,7 +151,8 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
     if (group->one_host)
         add_candidates(team, CUDA_LEADER, WITH_DATA, 0, SIZE_MAX, scores.leader);
     else
-        add_compressing_candidates(team, scores.staged);
+        add_candidates(team, CUDA_COMPRESSED, COMPRESSIBLE_COLLECTIVES,
+                       compression_first_byte(group, hosts), SIZE_MAX, scores.staged);
     if (team->arena)
         add_kernels(team, &scores);
     return TUTTI_OK;

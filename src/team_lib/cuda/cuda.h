@@ -22,10 +22,11 @@
 #include "utils/cuda/table.h"
 
 typedef enum {
-    CUDA_LEADER,   /* one rank's kernel does the work of all */
-    CUDA_ONE_SHOT, /* each rank's kernel makes its own result */
-    CUDA_TWO_SHOT, /* each reduces a slice, for all */
-    CUDA_STAGED    /* each rank takes its own data through the host */
+    CUDA_LEADER,    /* one rank's kernel does the work of all */
+    CUDA_ONE_SHOT,  /* each rank's kernel makes its own result */
+    CUDA_TWO_SHOT,  /* each reduces a slice, for all */
+    CUDA_STAGED,    /* each rank takes its own data through the host */
+    CUDA_COMPRESSED /* the same, and the host's call compresses it */
 } cuda_algorithm_t;
 
 typedef enum {
@@ -45,8 +46,7 @@ typedef struct {
     const tutti_group_t *group;
     subgroups_t subgroups; /* only FLAT, for the calls on host memory */
     placement_info_t placement;
-    size_t first_compressed_byte; /* the size from which `staged` compresses a call that asks */
-    struct arena *arena;          /* NULL if the library's own kernels cannot serve the team */
+    struct arena *arena; /* NULL if the library's own kernels cannot serve the team */
 
     /* Only the thread that posts a collective touches `scratch` and `last_enqueued`. */
     block_t *scratch[SCRATCH_KINDS]; /* the largest so far; the team's tasks use them in turn */

@@ -11,8 +11,7 @@ void *cuda_team_clone(void *job, const void *team, const tutti_group_t *group)
     if (clone)
         *clone = (cuda_team_t){.group = group,
                                .subgroups = {cuda_services, group, .barred = {[FLAT] = "cuda"}},
-                               .placement = original->placement,
-                               .first_compressed_byte = original->first_compressed_byte};
+                               .placement = original->placement};
     return clone;
 }
 

@@ -1,6 +1,6 @@
-/* The algorithm `staged`, which works for any placement: each rank's fragments pass through
- * pinned memory and a nested call on the host. The kernel of step t packs fragment t and unpacks
- * fragment t - 2, while the host's call works on fragment t - 1. */
+/* The algorithms `staged` and `compressed`, which work for any placement: each rank's fragments
+ * pass through pinned memory and a nested call on the host. The kernel of step t packs fragment t
+ * and unpacks fragment t - 2, while the host's call works on fragment t - 1. */
 #include "team_lib/cuda/cuda.h"
 
 /* All steps of an enqueued call must fit the stream's queue, so a large call has larger fragments
@@ -52,8 +52,7 @@ static tutti_status_t post_on_host(cuda_task_t *task, size_t step)
     int rank = task->group->rank;
     fragment_t fragment = in_its_slot(task, step - 1);
     tutti_args_t call = fragment_call(task, &fragment);
-    /* A sub-team compresses at any size, so the whole call's decides. */
-    if (task->args->bytes >= task->team->first_compressed_byte)
+    if (task->core->algorithm == CUDA_COMPRESSED)
         call.compression = task->args->compression;
     if (!collective_uses(traits->src_users, rank, call.root))
         call.src.base = NULL;

@@ -39,7 +39,7 @@ static const schedule_t *choose_schedule(const cuda_task_t *task)
     ASSERT(task->team || core->host_algorithm);
     if (core->on_executor)
         return &delegated_schedule;
-    if (!core->host_algorithm && core->algorithm != CUDA_STAGED)
+    if (!core->host_algorithm && core->algorithm == CUDA_LEADER)
         return &leader_schedule;
 
     /* An exchange makes peer copies within a host, whatever it does between hosts. */

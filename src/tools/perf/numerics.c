@@ -20,13 +20,11 @@ tutti_order_t order_of_setting(const char *text, tutti_collective_t collective)
 
 const char *trial_obstacle_to_compression(const trial_t *trial)
 {
-    const collective_traits_t *traits = &collective_traits[trial->collective];
-    if (!traits->reduces || traits->is_prefix)
+    if (!(COMPRESSIBLE_COLLECTIVES & TUTTI_BIT(trial->collective)))
         return "is for allreduce, reduce, reduce_scatter(v) and fold";
-    if (trial->type != TUTTI_FLOAT32 && trial->type != TUTTI_BFLOAT16 &&
-        trial->type != TUTTI_FLOAT16)
+    if (!type_is_compressible(trial->type))
         return "is for the types float32, bfloat16 and float16";
-    if (trial->op != TUTTI_SUM && trial->op != TUTTI_AVG && trial->op != TUTTI_SCALED_SUM)
+    if (!op_is_compressible(trial->op))
         return "is for the ops sum, avg and scaled_sum";
     return trial_order(trial) != TUTTI_ORDER_ANY ? "does not go with a reproducible order" : NULL;
 }
