@@ -19,6 +19,7 @@ EXTRA_DIST += \
     contrib/bench/in_flight.sh \
     contrib/bench/kernels.py \
     contrib/bench/model.py \
+    contrib/bench/orders.c \
     contrib/bench/plot.py \
     contrib/bench/points.py \
     contrib/bench/probe.c \

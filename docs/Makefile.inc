@@ -18,4 +18,5 @@ EXTRA_DIST += \
     docs/scaling.md \
     docs/settings.md \
     docs/testing.md \
+    docs/training.png \
     docs/ucc.md

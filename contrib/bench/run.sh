@@ -115,6 +115,8 @@ timer() {
         -I"$2/include" -L"$2/lib" -Xlinker -rpath,"$2/lib" "${@:3}"
 }
 cc -O3 -march=native -D_GNU_SOURCE -pthread -DBARE "$bench/timer.c" -o "$work/timer-bare"
+[ "${1:-}" != sums ] || cc -O2 "$bench/orders.c" -o "$work/orders" \
+    -I"$work/prefix/include" -L"$work/prefix/lib" -Wl,-rpath,"$work/prefix/lib" -ltutti
 # Valgrind does not know AVX-512.
 [ "${1:-}" != counts ] || processor=()
 timer tutti "$work/prefix" -ltutti

@@ -1,26 +1,28 @@
 """What the reproducible orders cost and what compression gains, as docs/performance.md shows it.
 
-It needs root, and takes about 15 minutes. Start it with `run.sh sums`. Each run is saved in the
-folder, and one that is there already is not repeated.
+It needs root, and takes about 10 minutes. Start it with `run.sh sums`. Each run between hosts is
+saved in the folder, and one that is there already is not repeated.
 """
 
 import argparse
 import subprocess
 import sys
+from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
 
 from contenders import HERE, TUTTI
-from points import SIZES_TO_16M, Point
-from results import Results, Series, load
+from points import SIZES_TO_16M, Point, size_list
+from results import Results, load
 from table import print_table
 
 ORDERS = {"serial": "TUTTI_REPRODUCIBLE=y", "tree": "TUTTI_REPRODUCIBLE=tree"}
-# On one host the same algorithm runs in every order, and two jobs differ by more than that.
-CONTROL = {"the default again": "TUTTI_REPRODUCIBLE=n"}
 FORMATS = {name: f"TUTTI_COMPRESSION={name}" for name in ("bfloat16", "int8", "mxfp8")}
 REDUCTIONS = ("allreduce", "reduce", "reduce_scatter")
 LARGEST = Point("allreduce", 64 << 20)
+
+# For an order and a collective, its time over the default's at each size.
+Costs = dict[tuple[str, str], list[float]]
 
 
 def on_slow_links(hosts: int, width: int) -> list[str]:
@@ -33,13 +35,9 @@ def against(settings: dict[str, str]) -> list[str]:
 
 IN_ORDER = [*against(ORDERS), *(word for name in REDUCTIONS for word in ("-c", name))]
 FROM_1M = ["--sizes", "1M,4M,16M", "--rounds", "3"]
-ON_ONE_HOST = [*against(CONTROL), "--way", "back-to-back", "--sizes", SIZES_TO_16M]
-ON_ONE_HOST += ["--rounds", "21", "--patience", "0"]
 ORDER_RUNS = {
     "2 hosts of 4": [*IN_ORDER, *on_slow_links(2, 4), *FROM_1M],
     "4 hosts of 2": [*IN_ORDER, *on_slow_links(4, 2), *FROM_1M],
-    "1 host of 2": [*IN_ORDER, "-n", "2", *ON_ONE_HOST],
-    "1 host of 8": [*IN_ORDER, "-n", "8", *ON_ONE_HOST],
 }
 COMPRESSED = [*against(FORMATS), "--with-peers", "--sizes", "64M", "--rounds", "3"]
 COMPRESSION_RUNS = {
@@ -56,23 +54,30 @@ def results_of(options: list[str], path: Path) -> Results:
     return load(path)
 
 
-def cost_cell(series: Series, collective: str, setting: str) -> str:
-    points = [point for point in series.times if point.collective == collective]
-    costs = [
-        series.ratio_to(point, TUTTI, setting)
-        for point in points
-        if series.has_enough(point, TUTTI, setting)
-    ]
-    return f"{geometric_mean(costs):.2f}, {max(costs):.2f}" if costs else "-"
+def order_rows(layout: str, costs: Costs) -> list[list[str]]:
+    def cell(ratios: list[float]) -> str:
+        return f"{geometric_mean(ratios):.2f}, {max(ratios):.2f}"
+
+    return [[layout, order, *(cell(costs[order, name]) for name in REDUCTIONS)] for order in ORDERS]
 
 
-def order_rows(layout: str, results: Results) -> list[list[str]]:
-    series = results.best_series("allreduce", None, None)
-    return [
-        [layout, order, *(cost_cell(series, name, setting) for name in REDUCTIONS)]
-        for order, setting in (ORDERS | CONTROL).items()
-        if setting in series.contenders
-    ]
+def costs_between_hosts(results: Results) -> Costs:
+    [series] = results.series()
+    costs: Costs = defaultdict(list)
+    for point in series.times:
+        for order, setting in ORDERS.items():
+            costs[order, point.collective].append(series.ratio_to(point, TUTTI, setting))
+    return costs
+
+
+def costs_on_one_host(work: str, ranks: int) -> Costs:
+    command = [f"{work}/prefix/bin/tutti", "run", "-n", str(ranks), f"{work}/orders"]
+    output = subprocess.check_output([*command, *map(str, size_list(SIZES_TO_16M))], text=True)
+    costs: Costs = defaultdict(list)
+    for collective, _, *ratios in map(str.split, output.splitlines()):
+        for order, ratio in zip(ORDERS, ratios, strict=True):
+            costs[order, collective].append(float(ratio))
+    return costs
 
 
 def compression_row(layout: str, results: Results) -> list[str]:
@@ -96,7 +101,10 @@ def main() -> None:
 
     rows = []
     for layout, options in ORDER_RUNS.items():
-        rows += order_rows(layout, results_of(options + places, folder / f"orders, {layout}.json"))
+        results = results_of(options + places, folder / f"orders, {layout}.json")
+        rows += order_rows(layout, costs_between_hosts(results))
+    for ranks in (2, 4, 8):
+        rows += order_rows(f"1 host of {ranks}", costs_on_one_host(arguments.work, ranks))
     print_table(["layout", "order", *REDUCTIONS], rows)
 
     rows = [

@@ -1,4 +1,4 @@
-/* What timer.c, probe.c and timer_distance.h share. The includer defines `rank` first. */
+/* What timer.c, orders.c, probe.c and timer_distance.h share. The includer defines `rank` first. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>

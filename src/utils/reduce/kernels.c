@@ -57,7 +57,7 @@ DEFINE_COMPLEX_PRODUCT(f64v)
 enum { PLAIN = 0, WIDE = 1, DIVIDES = 2, SCALES = 4, SCALES_WHOLE = 8, ROUNDS = 16 };
 
 /* Up to three sources have the same bracketing in both orders. */
-enum { LEAST_TREE_SOURCES = 4, MAX_TREE_LEVELS = 30 };
+enum { LEAST_TREE_SOURCES = 4, MAX_TREE_LEVELS = 28 };
 
 /* A source is often in another core's cache, and the processor's own prefetcher stops at each page.
  * But many sources keep the memory busy by themselves: with eight, prefetching costs a quarter. */
@@ -76,9 +76,10 @@ VECTOR_INLINE void prefetch(const tutti_local_reduce_t *reduce, size_t at, size_
  * name_step reduces `width` vectors of `lanes` lanes from lane `at`. It loads all sources before it
  * stores, which is what lets an output be a source.
  *
- * name_tree takes the sources in pairs, and keeps the subtrees that still lack a right neighbour on
- * a stack. A pair completes one for each low bit that is set in its number, and the last pair all.
- */
+ * name_tree takes the sources eight at a time, each with a load instruction of its own: in fours,
+ * eight sources took up to a quarter longer. A stack has the subtrees that still lack a right
+ * neighbour. Each eight complete one for each low bit that is set in their number, and the last
+ * all. */
 #define DEFINE_KERNEL(name, stored, working, parts, DECODE, COMBINE, ENCODE, traits)             \
     VECTOR_INLINE working name##_get(const tutti_local_reduce_t *reduce, int source, size_t at,  \
                                      size_t lanes)                                               \
@@ -105,32 +106,51 @@ VECTOR_INLINE void prefetch(const tutti_local_reduce_t *reduce, size_t at, size_
         stored bits = ENCODE(value);                                                             \
         stored##_store(to + at * sizeof(bits[0]), bits, lanes * sizeof(bits[0]));                \
     }                                                                                            \
-    VECTOR_INLINE void name##_fold(const tutti_local_reduce_t *reduce, int first, int end,       \
+    VECTOR_INLINE void name##_fold(const tutti_local_reduce_t *reduce, int first, int count,     \
                                    working *sums, size_t at, int width, size_t lanes)            \
     {                                                                                            \
         _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] =                        \
             name##_get(reduce, first, at + i * lanes, lanes);                                    \
-        for (int source = first + 1; source < end; source++) {                                   \
+        for (int source = 1; source < count; source++) {                                         \
             _Pragma("GCC unroll 4") for (int i = 0; i < width; i++)                              \
             {                                                                                    \
-                working next = name##_get(reduce, source, at + i * lanes, lanes);                \
+                working next = name##_get(reduce, first + source, at + i * lanes, lanes);        \
                 sums[i] = COMBINE(sums[i], next);                                                \
             }                                                                                    \
         }                                                                                        \
+    }                                                                                            \
+    VECTOR_INLINE void name##_join(working *sums, const working *left, const working *right,     \
+                                   int width)                                                    \
+    {                                                                                            \
+        _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] =                        \
+            COMBINE(left[i], right[i]);                                                          \
+    }                                                                                            \
+    VECTOR_INLINE void name##_up_to_four(const tutti_local_reduce_t *reduce, int first,          \
+                                         working *sums, size_t at, int width, size_t lanes)      \
+    {                                                                                            \
+        working right[UNROLL];                                                                   \
+        if (reduce->source_count - first < 4) {                                                  \
+            name##_fold(reduce, first, reduce->source_count - first, sums, at, width, lanes);    \
+            return;                                                                              \
+        }                                                                                        \
+        name##_fold(reduce, first, 2, sums, at, width, lanes);                                   \
+        name##_fold(reduce, first + 2, 2, right, at, width, lanes);                              \
+        name##_join(sums, sums, right, width);                                                   \
     }                                                                                            \
     VECTOR_INLINE void name##_tree(const tutti_local_reduce_t *reduce, working *sums, size_t at, \
                                    int width, size_t lanes)                                      \
     {                                                                                            \
         working stack[MAX_TREE_LEVELS][UNROLL];                                                  \
-        for (int pair = 0, depth = 0;; pair++, depth++) {                                        \
-            int end = min_int(2 * pair + 2, reduce->source_count);                               \
-            bool is_last = end == reduce->source_count;                                          \
-            name##_fold(reduce, 2 * pair, end, sums, at, width, lanes);                          \
-            for (int bits = pair; depth > 0 && (is_last || bits & 1); bits >>= 1) {              \
-                depth--;                                                                         \
-                _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] =                \
-                    COMBINE(stack[depth][i], sums[i]);                                           \
+        for (int first = 0, depth = 0;; first += 8, depth++) {                                   \
+            bool is_last = first + 8 >= reduce->source_count;                                    \
+            working right[UNROLL];                                                               \
+            name##_up_to_four(reduce, first, sums, at, width, lanes);                            \
+            if (first + 4 < reduce->source_count) {                                              \
+                name##_up_to_four(reduce, first + 4, right, at, width, lanes);                   \
+                name##_join(sums, sums, right, width);                                           \
             }                                                                                    \
+            for (int bits = first / 8; depth > 0 && (is_last || bits & 1); bits >>= 1)           \
+                name##_join(sums, stack[--depth], sums, width);                                  \
             if (is_last)                                                                         \
                 return;                                                                          \
             _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) stack[depth][i] = sums[i];   \

@@ -3,11 +3,10 @@
 #include "reference.h"
 #include "unit.h"
 
-enum { PATTERNS = 65536, MAX_SOURCES = 21, USUAL_SOURCES = 5, GUARD = 64 };
+enum { PATTERNS = 65536, MAX_SOURCES = 61, USUAL_SOURCES = 5, GUARD = 64 };
 
 /* Integers take the same bits, of which the lowest are not all 0. */
-static const tutti_scale_t scales[MAX_SOURCES] = {
-    {0.3}, {-1.7}, {1e-3}, {2}, {1}, {0.7}, {3}, {-0.1}, {5}, [15] = {1.1}, {-2}, [20] = {0.9}};
+static tutti_scale_t scales[MAX_SOURCES] = {{0.3}, {-1.7}, {1e-3}, {2}, {1}};
 
 static char sources[MAX_SOURCES][2 * PATTERNS + GUARD];
 static char expected[2 * PATTERNS + GUARD], results[2][2 * PATTERNS + GUARD];
@@ -112,11 +111,14 @@ UNIT(reduce_any_number_of_sources_as_a_balanced_tree)
 {
     enum { COUNT = 211 };
     as_tree = true;
+    for (int source = USUAL_SOURCES; source < MAX_SOURCES; source++)
+        scales[source].real = 1.1 - source % 7;
     fill_with_extremes();
     for (tutti_type_t type = 0; (int)type < TYPE_COUNT; type++) {
         if (reference_is_float(type))
             fill_with_fractions(type, COUNT);
-        for (int source_count = 1; source_count <= MAX_SOURCES; source_count++)
+        for (int source_count = 1; source_count <= MAX_SOURCES;
+             source_count += source_count < 18 ? 1 : 3)
             compare_ops(type, source_count, COUNT, 0);
     }
     as_tree = false;
