@@ -202,6 +202,15 @@ TEST(processes_that_share_a_gpu_compress_on_the_host, .hosts = {"01", "0120"}, .
     try_every_format("cuda/compressed", me.hosts);
 }
 
+TEST(without_the_hierarchy_a_call_is_exact_and_says_so, .hosts = {"001"}, .on = TCP,
+     .joins_itself = true, .skip = needs_gpu)
+{
+    use_gpu();
+    OK(join("TUNE=hier=0\nCOMPRESSION=int8", &me.world));
+    try_on("cuda/staged", (spec_t){TUTTI_ALLREDUCE, TUTTI_FLOAT32, TUTTI_SUM, .seed = 0}, 25001,
+           BLOCKING);
+}
+
 NCCL_TEST(compressed_calls_go_round_nccl, .ranks = {2})
 {
     const spec_t exact = {TUTTI_ALLREDUCE, TUTTI_FLOAT32, TUTTI_SUM, .seed = 0};

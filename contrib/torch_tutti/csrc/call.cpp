@@ -204,6 +204,8 @@ tutti_call_t Call::prepare(tutti_request_t **request)
     how.memory = stream ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST;
     how.stream = stream ? stream->native_handle() : nullptr;
     how.flags = (stream ? TUTTI_ENQUEUE : 0) | (deferred ? TUTTI_PERSISTENT : 0);
+    how.scale_at = device_scale;
+    how.flags |= device_scale ? TUTTI_SCALE_ON_DEVICE : 0;
     arithmetic.apply_to(how);
     // As with Gloo, a message's time counts from the wait for it.
     if (is_message && !stream)

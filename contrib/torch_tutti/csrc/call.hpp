@@ -70,6 +70,7 @@ class Call
     const std::optional<c10::Stream> stream;
     // These hold for the next `post`.
     double timeout = 0, scale = 0;
+    const void *device_scale = nullptr; // in place of `scale`
     Arithmetic arithmetic;
     std::string stack;
     const char *label = nullptr;

@@ -87,7 +87,12 @@ struct Reduction {
         const auto *premul = dynamic_cast<c10d::NCCLPreMulSumSupplement *>(given.supplement_.get());
         TORCH_CHECK_VALUE(premul, "PREMUL_SUM has no factor");
         factor = premul->tensor_factor;
-        if (factor.defined() && (factor.is_cuda() || like.is_complex())) {
+        if (factor.defined() && factor.is_cuda() && factor.options().type_equal(like.options()) &&
+            like.is_floating_point() && factor.numel() == 1) {
+            // The products then stay in float32 until they are summed, as on the CPU.
+            call.device_scale = call.in(factor.to(like.device()).clone()).base;
+            factor.reset();
+        } else if (factor.defined() && (factor.is_cuda() || like.is_complex())) {
             op = TUTTI_SUM;
         } else if (like.is_complex()) {
             factor = at::scalar_tensor(premul->double_factor, at::kDouble);

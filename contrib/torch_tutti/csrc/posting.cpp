@@ -72,7 +72,9 @@ void Backend::post(Call &call, const Operation &operation, Body body)
     call.timeout = seconds_of(operation.timeout);
     call.is_message = operation.peer != -1;
     call.deferred = call.is_message && call.stream && open_batch();
-    call.arithmetic = {}; // until the body turns out to be a reduction
+    // Until the body turns out to be a reduction.
+    call.arithmetic = {};
+    call.device_scale = nullptr;
     call.label = python::label();
     if (options_.record_stacks)
         call.stack = python::stack();

@@ -213,6 +213,20 @@ static int compare_entries(const void *left, const void *right)
     return 0;
 }
 
+/* The GPU compresses only where the host would, so that both give the same bits. */
+static void compress_alike(score_table_t *table)
+{
+    unsigned on_host = 0;
+    score_entry_t *end = table->entries + table->count;
+    for (const score_entry_t *entry = table->entries; entry < end; entry++)
+        if (entry->candidate.compresses && entry->candidate.memory == TUTTI_MEMORY_HOST &&
+            entry->score > 0)
+            on_host |= TUTTI_BIT(entry->candidate.collective);
+    for (score_entry_t *entry = table->entries; entry < end; entry++)
+        if (entry->candidate.compresses && !(on_host & TUTTI_BIT(entry->candidate.collective)))
+            entry->score = 0;
+}
+
 bool score_finish(score_table_t *table, const tune_rules_t *rules, int team_size, int host_count)
 {
     for (int i = 0; i < rules->count; i++) {
@@ -221,6 +235,8 @@ bool score_finish(score_table_t *table, const tune_rules_t *rules, int team_size
             range_holds(rule->hosts, (size_t)host_count))
             apply(table, rule, i + 1, team_size, team_size == host_count);
     }
+    if (table->count > 0)
+        compress_alike(table);
     int kept = 0;
     for (int i = 0; i < table->count; i++)
         if (table->entries[i].score > 0)

@@ -89,6 +89,18 @@ def test_a_groups_compression_is_inherited_changed_and_overridden(me):
     same(summed(), expected)
 
 
+@on_both
+@job(2)
+def test_a_factor_on_any_device_rounds_no_product(me, device):
+    factors = [torch.tensor([0.3 + rank], dtype=torch.bfloat16) for rank in range(2)]
+    parts = [noise(rank).bfloat16() for rank in range(2)]
+    x = parts[me.rank].clone().to(device)
+    with reductions(reproducible=True):
+        dist.all_reduce(x, dist._make_nccl_premul_sum(factors[me.rank].to(device)))
+    products = [part.float() * factor.float() for part, factor in zip(parts, factors, strict=True)]
+    same(x.cpu(), (products[0] + products[1]).bfloat16())
+
+
 @job(2, joins=False)
 def test_every_kind_of_reduction_follows_the_block(me):
     join_as_host(me)
