@@ -26,6 +26,8 @@ typedef struct {
     tutti_compression_t compression; /* 0, or what the wire elements become between hosts */
 } reduction_spec_t;
 
+enum { REPRODUCIBLE_FLAGS = TUTTI_REPRODUCIBLE | TUTTI_REPRODUCIBLE_TREE };
+
 static inline bool order_is_reproducible(tutti_order_t order)
 {
     return order == TUTTI_ORDER_SERIAL || order == TUTTI_ORDER_TREE;

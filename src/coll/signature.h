@@ -2,8 +2,7 @@
  * call's flag and data, and so cannot get longer; the spare bits are for what calls may gain.
  *
  *   what:   bytes (48) | collective (6) | type (5) | op (5)
- *   which:  sequence number (20) | spare (5) | compression (3) | order (2) | memory (2) | detail
- * (32)
+ *   which:  sequence (20) | spare (5) | compression (3) | order (2) | memory (2) | detail (32)
  *
  * The detail is a checksum of the counts and of a reducer's traits. A rooted call has no counts
  * that all ranks know, and keeps its root in the upper 20 bits of the detail.

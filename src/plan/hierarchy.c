@@ -166,6 +166,13 @@ static cost_t along_runs(cost_t cost, const tutti_link_t *link, spread_t spread)
     return cost;
 }
 
+/* A chain then crosses at nearly every hop. The model does not see that much of what all pairs send
+ * stays within the hosts, and so expected a gain where a reduce took 1.8 times as long. */
+static bool is_scattered(spread_t spread)
+{
+    return spread.runs > spread.hosts && 2 * spread.runs > spread.ranks;
+}
+
 static double seconds_in_order(const cost_entry_t *entry, const tutti_link_t *link, spread_t spread,
                                size_t bytes)
 {
@@ -184,7 +191,8 @@ const cost_entry_t *hierarchy_choose_in_order(const cost_menu_t *menu, tutti_ord
     const cost_entry_t *best = NULL;
     double least = INFINITY;
     for (const cost_entry_t *entry = menu->entries; entry < menu->entries + menu->count; entry++) {
-        if (!cost_is_contender(menu, entry, order))
+        if (!cost_is_contender(menu, entry, order) ||
+            (entry->cost.depth > 0 && is_scattered(spread)))
             continue;
         double seconds = seconds_in_order(entry, link, spread, cost_step_of(bytes));
         if (!best || seconds < least) {

@@ -212,6 +212,14 @@ TEST(small_calls_and_those_within_a_host_stay_exact, .ranks = {2, 3}, .hosts = {
     CHECK(sum_is_exact(me.world, least, as_int8) == (me.layout == SHM));
 }
 
+TEST(a_rule_decides_for_a_whole_call_and_not_for_its_fragments, .hosts = {"01", "0011"}, .on = TCP,
+     .settings =
+         "COMPRESSION=int8\nTUNE=allreduce:-1m:ucx/compressed=0; allreduce:-1m:hier/compressed=0")
+{
+    CHECK(sum_is_exact(me.world, MIB, NULL));
+    CHECK(!sum_is_exact(me.world, 2 * MIB + sizeof(float), NULL));
+}
+
 TEST(the_setting_leaves_other_calls_alone, .ranks = {2}, .hosts = {"0011"}, .on = TCP,
      .settings = "COMPRESSION=MXFP8")
 {

@@ -55,6 +55,14 @@ TEST(a_tree_reaches_any_root_through_the_levels, .hosts = {"0011223", "000011"},
     }
 }
 
+TEST(the_serial_order_takes_the_chain_only_where_neighbours_share_hosts,
+     .hosts = {"00001111", "0011223", "01010101", "012012"}, .on = TCP)
+{
+    OK(model_try(me.world, &(spec_t){TUTTI_REDUCE, TUTTI_FLOAT32, TUTTI_SUM, MIB,
+                                     .flags = TUTTI_REPRODUCIBLE}));
+    SAYS(last_algorithm(me.world), me.hosts[0] == me.hosts[1] ? "ucx/serial_chain" : "ucx/direct");
+}
+
 static float sum_of(tutti_team_t *team, float value, unsigned flags)
 {
     OK(tutti_allreduce(team, &value, &value, 1, TUTTI_FLOAT32, TUTTI_SUM,

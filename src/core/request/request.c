@@ -55,8 +55,6 @@ void requests_empty_pool(requests_t *requests)
 
 /* ---- Making one ---- */
 
-enum { REPRODUCIBLE_FLAGS = TUTTI_REPRODUCIBLE | TUTTI_REPRODUCIBLE_TREE };
-
 tutti_status_t struct_read(void *to, size_t size, const void *from, const char *type,
                            const char *macro)
 {

@@ -158,7 +158,8 @@ static void apply(score_table_t *table, const tune_rule_t *rule, int number, int
 {
     for (int i = 0, count = table->count; i < count; i++) {
         score_entry_t entry = table->entries[i];
-        if (!applies(rule, &entry, is_flat))
+        if (!applies(rule, &entry, is_flat) ||
+            (entry.candidate.compresses && table->always_compresses))
             continue;
         score_entry_t below = entry;
         score_entry_t above = entry;

@@ -27,6 +27,8 @@ typedef struct {
     score_entry_t *entries;
     int count, capacity;
     bool out_of_memory;
+    /* A sub-team's calls are fragments. Rules have decided whether the whole call is compressed. */
+    bool always_compresses;
     int starts[SCORE_SECTIONS + 1]; /* of the entries of each collective and memory */
 } score_table_t;
 

@@ -148,6 +148,7 @@ static tutti_status_t run_out_of_memory(tutti_team_t *team)
 
 bool team_apply_rules(tutti_team_t *team, const tune_rules_t *rules, int host_count)
 {
+    team->scores.always_compresses = team->group.is_sub_team;
     if (!score_finish(&team->scores, rules, team->group.size, host_count))
         return false;
     score_settle_launchers(&team->scores);

@@ -7,7 +7,8 @@
  * the largest power of two that it has, and each holder's blocks are its share. Each holder of the
  * merged group has one half of its new share's operands already, and receives the other.
  *
- * An allreduce or reduce then sends the results back along the same edges. */
+ * An allreduce or reduce then sends the results back along the same edges. A reduce-scatter's share
+ * is not contiguous, so it takes a message for each block, and about n in all. */
 #include "plan/algorithms.h"
 
 typedef struct {

@@ -7,6 +7,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "coll/reduction.h"
 #include "coll/traits.h"
 #include "tools/perf/numerics.h"
 #include "utils/types.h"
@@ -89,8 +90,7 @@ void result_print(const trial_t *trial, const char *collective, const char *memo
         (long long)time(NULL), collective, tutti_size(trial->team), memory,
         type_infos[trial->type].name,
         collective_traits[trial->collective].reduces ? op_name(trial->op) : "none", trial->root,
-        trial->in_place ? "true" : "false",
-        trial->flags & (TUTTI_REPRODUCIBLE | TUTTI_REPRODUCIBLE_TREE) ? "true" : "false");
+        trial->in_place ? "true" : "false", trial->flags & REPRODUCIBLE_FLAGS ? "true" : "false");
     buffer_json(&out, ",\n \"order\": ", order_name(trial_order(trial)));
     buffer_json(&out, ", \"compression\": ", compression_name(trial->compression));
     network_print_transport(&out, network, true);
