@@ -71,5 +71,6 @@ CUDA_KERNEL_INCLUDES += \
     src/utils/cuda/kernels/device.cuh \
     src/utils/cuda/kernels/formats.cuh \
     src/utils/cuda/kernels/vectors.cuh \
-    src/utils/cuda/kernels/work.h
+    src/utils/cuda/kernels/work.h \
+    src/utils/cuda/kernels/work_items.cuh
 endif
