@@ -6,15 +6,14 @@ saved in the folder, and one that is there already is not repeated.
 
 import argparse
 import subprocess
-import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import geometric_mean
 
-from contenders import HERE, TUTTI
+from contenders import TUTTI
 from points import SIZES_TO_16M, Point, size_list
-from results import Results, load
-from table import print_table
+from results import Results
+from table import compared, print_table
 
 ORDERS = {"serial": "TUTTI_REPRODUCIBLE=y", "tree": "TUTTI_REPRODUCIBLE=tree"}
 FORMATS = {name: f"TUTTI_COMPRESSION={name}" for name in ("bfloat16", "int8", "mxfp8")}
@@ -45,13 +44,6 @@ COMPRESSION_RUNS = {
     "2 hosts of 4": [*COMPRESSED, *on_slow_links(2, 4)],
     "4 hosts of 1": [*COMPRESSED, *on_slow_links(4, 1)],
 }
-
-
-def results_of(options: list[str], path: Path) -> Results:
-    command = [sys.executable, f"{HERE}/compare.py", *options, "--save", str(path)]
-    if not path.exists() and subprocess.run(command, stdout=sys.stderr).returncode:
-        sys.exit(f"{path.stem} could not be measured")
-    return load(path)
 
 
 def order_rows(layout: str, costs: Costs) -> list[list[str]]:
@@ -101,14 +93,14 @@ def main() -> None:
 
     rows = []
     for layout, options in ORDER_RUNS.items():
-        results = results_of(options + places, folder / f"orders, {layout}.json")
+        results = compared(folder / f"orders, {layout}.json", options + places)
         rows += order_rows(layout, costs_between_hosts(results))
     for ranks in (2, 4, 8):
         rows += order_rows(f"1 host of {ranks}", costs_on_one_host(arguments.work, ranks))
     print_table(["layout", "order", *REDUCTIONS], rows)
 
     rows = [
-        compression_row(layout, results_of(options + places, folder / f"formats, {layout}.json"))
+        compression_row(layout, compared(folder / f"formats, {layout}.json", options + places))
         for layout, options in COMPRESSION_RUNS.items()
     ]
     print_table(["layout", "fastest peer", "exact", *FORMATS], rows)

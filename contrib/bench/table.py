@@ -132,19 +132,26 @@ def print_others(runs: dict[str, Results], folder: Path, tutti: str) -> None:
     print_table(["measure", "result"], rows)
 
 
-def results_of(run: str, folder: Path, places: list[str]) -> Results:
-    path = folder / f"{run}.json"
-    if not path.exists():
-        if run in RUNS:
-            command = [f"{HERE}/compare.py", *RUNS[run], "--save", str(path)]
-        else:
-            command = [f"{HERE}/forced.py", "--save", str(folder)]
-        if subprocess.run([sys.executable, *command, *places], stdout=sys.stderr).returncode:
-            sys.exit(f"{run} could not be measured")
+def measured(path: Path, command: list[str]) -> Results:
+    """Runs the script that saves these results, unless they are there already."""
+    script = [sys.executable, *command]
+    if not path.exists() and subprocess.run(script, stdout=sys.stderr).returncode:
+        sys.exit(f"{path.stem} could not be measured")
     try:
         return load(path)
     except (OSError, ValueError) as error:
         sys.exit(f"{path} is not a result: {error}. Remove it to measure again.")
+
+
+def compared(path: Path, options: list[str]) -> Results:
+    return measured(path, [f"{HERE}/compare.py", *options, "--save", str(path)])
+
+
+def results_of(run: str, folder: Path, places: list[str]) -> Results:
+    path = folder / f"{run}.json"
+    if run in RUNS:
+        return compared(path, RUNS[run] + places)
+    return measured(path, [f"{HERE}/forced.py", "--save", str(folder), *places])
 
 
 def main() -> None:

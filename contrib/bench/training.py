@@ -132,13 +132,13 @@ def prepare(folder: Path) -> None:
 
 def run_on_hosts(folder: Path, compression: str, arguments: argparse.Namespace) -> Run:
     rank = [sys.executable, "-P", __file__, f"--steps={arguments.steps}", "--as-rank", str(folder)]
-    lines = [shlex.join([f"{CONTRIB}/network.sh", str(HOSTS), arguments.rate])]
+    lines = [shlex.join([f"{CONTRIB}/network.sh", str(HOSTS), arguments.rate, "one-link"])]
     for host in range(HOSTS):
         command = shlex.join(["env", f"RANK={host}", *rank, compression])
         lines.append(shlex.join([f"{CONTRIB}/enter_host.sh", f"h{host}", command]) + " &")
     lines.append('for rank in $(jobs -p); do wait "$rank"; done')
     variables = {"MASTER_ADDR": "10.77.0.1", "MASTER_PORT": "29500", "WORLD_SIZE": str(HOSTS)}
-    variables |= {"TUTTI_NET_DEVICES": "eth0", "CUDA_VISIBLE_DEVICES": ""}
+    variables |= {"CUDA_VISIBLE_DEVICES": ""}
     variables |= {"TORCH_CPP_LOG_LEVEL": "ERROR"}  # or its store warns that there is no DNS
     # All that the run starts ends with its process namespace.
     unshare = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]

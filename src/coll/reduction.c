@@ -1,7 +1,20 @@
 #include "coll/reduction.h"
 
 #include "utils/compression.h"
+#include "utils/text.h"
 #include "utils/types.h"
+
+bool order_parse(const char *text, tutti_order_t *order)
+{
+    bool yes;
+    if (text_to_bool(text, &yes))
+        *order = yes ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_ANY;
+    else if (text_equals_any_case(text, "tree"))
+        *order = TUTTI_ORDER_TREE;
+    else
+        return false;
+    return true;
+}
 
 static element_t accumulator_of(const tutti_args_t *args)
 {

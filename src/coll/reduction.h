@@ -3,7 +3,7 @@
 #ifndef COLL_REDUCTION_H
 #define COLL_REDUCTION_H
 
-#include "tutti_team_lib.h"
+#include "coll/traits.h"
 
 /* An element that no tutti_type_t describes is TUTTI_UINT8 with a size of its own. */
 typedef struct {
@@ -31,6 +31,17 @@ enum { REPRODUCIBLE_FLAGS = TUTTI_REPRODUCIBLE | TUTTI_REPRODUCIBLE_TREE };
 static inline bool order_is_reproducible(tutti_order_t order)
 {
     return order == TUTTI_ORDER_SERIAL || order == TUTTI_ORDER_TREE;
+}
+
+/* Reads a value of the setting REPRODUCIBLE: yes, no or tree. */
+bool order_parse(const char *text, tutti_order_t *order);
+
+/* What a team's order comes to in that collective. A scan has no tree. */
+static inline tutti_order_t order_in(const collective_traits_t *traits, tutti_order_t order)
+{
+    if (!traits->reduces)
+        return TUTTI_ORDER_ANY;
+    return traits->is_prefix && order == TUTTI_ORDER_TREE ? TUTTI_ORDER_SERIAL : order;
 }
 
 static inline bool candidate_keeps(const tutti_candidate_t *candidate, tutti_order_t order)

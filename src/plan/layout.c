@@ -49,7 +49,8 @@ void layout_init(layout_t *layout, const tutti_args_t *args, const plan_t *plan,
     layout->is_vector = traits->is_vector;
     layout->compresses = plan->compresses;
     layout->copies_input = spec.converts_input || args->needs_input_copy || plan->compresses;
-    layout->private_output = layout_has_private_output(args, plan);
+    bool lacks_output = traits->reduces && traits->to_root && plan->rank != plan->root;
+    layout->private_output = plan->forwards_results && (lacks_output || plan->compresses);
     /* A transport cuts host memory by itself. Other memory has to fit into bounce buffers. */
     layout->unfragmented = traits->sizes_are_pairwise && args->memory == TUTTI_MEMORY_HOST;
 

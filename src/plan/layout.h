@@ -57,13 +57,6 @@ size_t layout_slice_bytes(const tutti_link_t *link, tutti_collective_t collectiv
 /* What becomes of that limit in a plan of some depth, whose blocks have `block_bytes`. */
 size_t layout_deep_slice_bytes(size_t slice_bytes, int depth, int blocks, size_t block_bytes);
 
-static inline bool layout_has_private_output(const tutti_args_t *args, const plan_t *plan)
-{
-    const collective_traits_t *traits = traits_of(args);
-    bool lacks_output = traits->reduces && traits->to_root && plan->rank != plan->root;
-    return plan->forwards_results && (lacks_output || plan->compresses);
-}
-
 void layout_init(layout_t *layout, const tutti_args_t *args, const plan_t *plan,
                  const tutti_transport_t *transport);
 fragment_bytes_t layout_fragment_bytes(const layout_t *layout);

@@ -6,7 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "tutti_team_lib.h"
+#include "coll/reduction.h"
 #include "utils/buffer.h"
 #include "utils/text.h"
 
@@ -141,17 +141,6 @@ static bool parse_choice(const char *text, const char *choices, int *index)
     }
 }
 
-static bool parse_order(const char *text, int *order)
-{
-    bool yes;
-    if (!text_to_bool(text, &yes)) {
-        *order = TUTTI_ORDER_TREE;
-        return text_equals_any_case(text, "tree");
-    }
-    *order = yes ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_ANY;
-    return true;
-}
-
 static bool parse_ports(const char *text, port_range_t *ports)
 {
     char first[16];
@@ -190,7 +179,9 @@ tutti_status_t setting_parse(setting_t setting, const char *text, const char *or
         text_format(expected, sizeof(expected), "a whole number from %d to %d", info->least,
                     info->most);
     } else if (info->kind == VALUE_ORDER) {
-        good = parse_order(text, &whole);
+        tutti_order_t order = TUTTI_ORDER_ANY;
+        good = order_parse(text, &order);
+        whole = (int)order;
         text_format(expected, sizeof(expected), "y or n, or tree");
     } else if (info->kind == VALUE_CHOICE) {
         good = parse_choice(text, info->choices, &whole);

@@ -15,10 +15,10 @@
 void welcome_write_terms(const context_t *context, buffer_t *out);
 void welcome_write_description(const context_t *context, buffer_t *out);
 
-/* It needs the settings, and overlay->own and ->interfaces from
- * process_info_init, but no rank. TUTTI_ERR_CONFIG names the setting or library in which this
- * process differs from the job. It loads the modules, and listens on the network if it has to, so
- * overlay->own is this rank's first card only afterwards. */
+/* It needs the settings, and overlay->own and ->interfaces from process_info_init, but no rank.
+ * TUTTI_ERR_CONFIG names the setting or library in which this process differs from the job. It
+ * loads the modules, and listens on the network if it has to, so overlay->own is this rank's first
+ * card only afterwards. */
 tutti_status_t welcome_accept_terms(context_t *context, const void *terms, size_t bytes);
 
 /* It needs job.rank, overlay->key, and a monitor that has loaded its sponsor's facts and is not

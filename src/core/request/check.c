@@ -6,7 +6,6 @@
 
 #include "coll/reduction.h"
 #include "utils/reduce/reduce.h"
-#include "utils/text.h"
 
 #define refuse(...) error_set(TUTTI_ERR_ARGUMENT, __VA_ARGS__)
 
@@ -312,38 +311,40 @@ tutti_status_t check_fully(tutti_request_t *request, const arguments_t *argument
 
 /* ---- Compression ---- */
 
-/* False if there is nothing in the way. */
-static bool find_obstacle(const tutti_args_t *args, char *text, size_t capacity)
+static bool is_compressible(const tutti_args_t *args)
+{
+    return COMPRESSIBLE_COLLECTIVES & TUTTI_BIT(args->collective) &&
+           type_is_compressible(args->type) && op_is_compressible(args->op) &&
+           !order_is_reproducible(args->order);
+}
+
+#define unsupported(format, ...) \
+    error_set(TUTTI_ERR_UNSUPPORTED, "the compression %s " format, __VA_ARGS__)
+
+static tutti_status_t refuse_compression(const tutti_args_t *args, const char *name)
 {
     if (!(COMPRESSIBLE_COLLECTIVES & TUTTI_BIT(args->collective)))
-        text_format(text, capacity, "is only for allreduce, reduce and reduce_scatter(v)");
-    else if (!type_is_compressible(args->type))
-        text_format(text, capacity, "is for float32, bfloat16 and float16, and not for the type %s",
-                    type_infos[args->type].name);
-    else if (!op_is_compressible(args->op))
-        text_format(text, capacity, "is for sums and averages, and not for the op %s",
-                    op_name(args->op));
-    else if (order_is_reproducible(args->order))
-        text_format(text, capacity,
-                    "cannot give the bits of TUTTI_REPRODUCIBLE%s, which the call's flag or the "
-                    "team's setting asks for",
-                    args->order == TUTTI_ORDER_TREE ? "_TREE" : "");
-    else
-        return false;
-    return true;
+        return unsupported("is only for allreduce, reduce and reduce_scatter(v)", name);
+    if (!type_is_compressible(args->type))
+        return unsupported("is for float32, bfloat16 and float16, and not for the type %s", name,
+                           type_infos[args->type].name);
+    if (!op_is_compressible(args->op))
+        return unsupported("is for sums and averages, and not for the op %s", name,
+                           op_name(args->op));
+    return unsupported("cannot give the bits of TUTTI_REPRODUCIBLE%s, which the call's flag or the "
+                       "team's setting asks for",
+                       name, args->order == TUTTI_ORDER_TREE ? "_TREE" : "");
 }
 
 tutti_status_t check_compression(tutti_request_t *request, const tutti_call_t *how)
 {
     tutti_args_t *args = &request->args;
-    char obstacle[128];
     if ((unsigned)how->compression >= COMPRESSION_COUNT)
         return refuse("%d is not a compression (tutti_compression_t)", (int)how->compression);
     if (how->compression == TUTTI_COMPRESS_NONE)
         return TUTTI_OK;
-    if (find_obstacle(args, obstacle, sizeof(obstacle)))
-        return how->compression ? error_set(TUTTI_ERR_UNSUPPORTED, "the compression %s %s",
-                                            compression_name(how->compression), obstacle)
+    if (!is_compressible(args))
+        return how->compression ? refuse_compression(args, compression_name(how->compression))
                                 : TUTTI_OK;
     args->compression = how->compression ? how->compression : request->team->compression;
     request->signature = signature_of(args, (int)args->collective, request->team->group.size);

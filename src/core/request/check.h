@@ -77,8 +77,7 @@ ALWAYS_INLINE tutti_order_t choose_order(const tutti_team_t *team,
         return TUTTI_ORDER_ANY;
     if (how->flags & REPRODUCIBLE_FLAGS)
         return how->flags & TUTTI_REPRODUCIBLE ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_TREE;
-    tutti_order_t order = atomic_load_explicit(&team->order, memory_order_relaxed);
-    return traits->is_prefix && order == TUTTI_ORDER_TREE ? TUTTI_ORDER_SERIAL : order;
+    return order_in(traits, atomic_load_explicit(&team->order, memory_order_relaxed));
 }
 
 ALWAYS_INLINE tutti_status_t check_exact_call(tutti_request_t *request, arguments_t arguments,

@@ -79,13 +79,6 @@ static void add_winners(score_table_t *table, const cost_menu_t *menu, const sco
     }
 }
 
-static tutti_order_t last_order_of(const collective_traits_t *traits)
-{
-    if (!traits->reduces)
-        return TUTTI_ORDER_ANY;
-    return traits->is_prefix ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_TREE;
-}
-
 static void add_collective(score_table_t *table, const tutti_transport_t *transport,
                            score_entry_t base, spread_t spread)
 {
@@ -103,7 +96,7 @@ static void add_collective(score_table_t *table, const tutti_transport_t *transp
             score_add(table, &fallback);
     }
     for (tutti_order_t order = TUTTI_ORDER_ANY;
-         order <= last_order_of(&collective_traits[collective]); order++)
+         order <= order_in(&collective_traits[collective], TUTTI_ORDER_TREE); order++)
         add_winners(table, &menu, &base, order, &transport->link, spread);
 }
 

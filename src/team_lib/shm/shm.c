@@ -221,20 +221,21 @@ static bool is_no_tree_of_reducer(const tutti_args_t *args)
 static void add_candidate(const tutti_group_t *group, tutti_collective_t collective,
                           shm_algorithm_t algorithm, size_t first, size_t last, int score)
 {
+    /* Up to three ranks, the tree is the serial order. */
+    bool may_get_tree_of_reducer =
+        algorithm == SHM_INLINE && group->size > 3 && collective_traits[collective].reduces;
     shm_services->add_candidate(
-        group, &(tutti_candidate_t){.collective = collective,
-                                    .memory = TUTTI_MEMORY_HOST,
-                                    .first_byte = first,
-                                    .last_byte = last,
-                                    .algorithm = (int)algorithm,
-                                    .score = score,
-                                    .order = TUTTI_ORDER_SERIAL,
-                                    .custom = algorithm == SHM_INLINE,
-                                    .accepts = algorithm == SHM_INLINE && group->size > 3 &&
-                                                       collective_traits[collective].reduces
-                                                   ? is_no_tree_of_reducer
-                                                   : NULL,
-                                    .keeps_tree = true});
+        group,
+        &(tutti_candidate_t){.collective = collective,
+                             .memory = TUTTI_MEMORY_HOST,
+                             .first_byte = first,
+                             .last_byte = last,
+                             .algorithm = (int)algorithm,
+                             .score = score,
+                             .order = TUTTI_ORDER_SERIAL,
+                             .custom = algorithm == SHM_INLINE,
+                             .accepts = may_get_tree_of_reducer ? is_no_tree_of_reducer : NULL,
+                             .keeps_tree = true});
 }
 
 /* Reading all of every rank's vector saves a step, until the extra reads outweigh that. Where ranks

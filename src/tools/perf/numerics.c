@@ -1,5 +1,7 @@
 #include "tools/perf/numerics.h"
 
+#include "coll/reduction.h"
+
 const char *order_name(tutti_order_t order)
 {
     if (order == TUTTI_ORDER_TREE)
@@ -9,13 +11,9 @@ const char *order_name(tutti_order_t order)
 
 tutti_order_t order_of_setting(const char *text, tutti_collective_t collective)
 {
-    const collective_traits_t *traits = &collective_traits[collective];
-    bool is_serial;
-    if (!traits->reduces)
-        return TUTTI_ORDER_ANY;
-    if (text_equals_any_case(text, "tree"))
-        return traits->is_prefix ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_TREE;
-    return text_to_bool(text, &is_serial) && is_serial ? TUTTI_ORDER_SERIAL : TUTTI_ORDER_ANY;
+    tutti_order_t order;
+    return order_parse(text, &order) ? order_in(&collective_traits[collective], order)
+                                     : TUTTI_ORDER_ANY;
 }
 
 const char *trial_obstacle_to_compression(const trial_t *trial)
