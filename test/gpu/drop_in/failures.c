@@ -27,6 +27,7 @@ DROP_IN_TEST(a_mismatch_comes_back_with_its_whole_message, .ranks = {2}, .on = A
             "allreduce(5 x int32", "allreduce(6 x int32", "tutti diagnose");
     SAYS(ncclGetLastError(local.comm), "different calls");
     synchronise_rank(&local);
+    meet(); /* a process has one last error, which a thread that is still asking would replace */
     REFUSES(trial_call(&local, SMALL_SUM), ncclInvalidUsage, "ncclAllReduce", "different calls");
     nap(me.layout == SHM ? 1.5 : 0);
     meet();
