@@ -3,11 +3,22 @@
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "settings.h"
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static error_text_t last_error;
+static _Thread_local error_text_t own_error;
+
+void error_restore(const char *text)
+{
+    snprintf(own_error.text, sizeof(own_error.text), "%s", text);
+    pthread_mutex_lock(&lock);
+    last_error = own_error;
+    pthread_mutex_unlock(&lock);
+}
 
 void error_write(const char *format, ...)
 {
@@ -16,18 +27,40 @@ void error_write(const char *format, ...)
     va_start(arguments, format);
     vsnprintf(error.text, sizeof(error.text), format, arguments);
     va_end(arguments);
-    pthread_mutex_lock(&lock);
-    last_error = error;
-    pthread_mutex_unlock(&lock);
+    error_restore(error.text);
     if (settings_print_errors())
         fprintf(stderr, "[tutti] %s\n", error.text);
 }
 
-void error_read(error_text_t *error)
+void error_read_last(error_text_t *error)
 {
     pthread_mutex_lock(&lock);
     *error = last_error;
     pthread_mutex_unlock(&lock);
+}
+
+const char *error_own_text(void)
+{
+    return own_error.text;
+}
+
+void outcome_add(outcome_t *outcome, ncclResult_t result)
+{
+    bool gives_way = outcome->result == ncclSuccess ||
+                     (outcome->result == ncclRemoteError && result != ncclRemoteError);
+    if (result == ncclSuccess || !gives_way)
+        return;
+    free(outcome->text);
+    *outcome = (outcome_t){result, strdup(own_error.text)};
+}
+
+ncclResult_t outcome_end(outcome_t *outcome)
+{
+    if (outcome->text)
+        error_restore(outcome->text);
+    free(outcome->text);
+    outcome->text = NULL;
+    return outcome->result;
 }
 
 /* Clients that are older than ncclTimeout cannot print it. */

@@ -1,4 +1,5 @@
-/* The last error, of which NCCL has one for the whole process. */
+/* The last error, of which NCCL has one for the whole process. Any thread may replace that at any
+ * time, so whoever passes an error on takes its text from the thread's own copy. */
 #ifndef NCCL_ERRORS_H
 #define NCCL_ERRORS_H
 
@@ -18,6 +19,23 @@ ncclResult_t error_result_of(tutti_status_t status);
 /* For what Tutti has just returned to this thread, on behalf of that function of NCCL's. */
 ncclResult_t error_from_tutti(const char *function, tutti_status_t status);
 
-void error_read(error_text_t *error);
+/* The process's. */
+void error_read_last(error_text_t *error);
+/* The last that this thread has set. */
+const char *error_own_text(void);
+/* Sets one again that was set before, and so does not print it. */
+void error_restore(const char *text);
+
+/* What several steps come to: their first error, except that ncclRemoteError gives way to any
+ * other, since one step's failure may be what has aborted the rest. */
+typedef struct {
+    ncclResult_t result;
+    char *text; /* NULL for lack of memory */
+} outcome_t;
+
+/* `result` is what a step has just returned to this thread. */
+void outcome_add(outcome_t *outcome, ncclResult_t result);
+/* Ends the outcome, and makes it this thread's error and the last one. */
+ncclResult_t outcome_end(outcome_t *outcome);
 
 #endif

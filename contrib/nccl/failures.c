@@ -75,12 +75,14 @@ static void hear(ncclComm_t comm)
     comm->failure.is_heard = true;
 }
 
-/* It sets the last error only once, which NCCL_DEBUG would otherwise print at each poll. */
+/* NCCL_DEBUG must not print the error again at each poll. */
 static ncclResult_t tell(ncclComm_t comm)
 {
     error_text_t last;
-    error_read(&last);
-    if (strcmp(last.text, message_of(comm)) != 0) {
+    error_read_last(&last);
+    if (strcmp(last.text, message_of(comm)) == 0) {
+        error_restore(last.text);
+    } else {
         error_write("%s", message_of(comm));
         comm->failure.is_printed |= settings_print_errors();
     }
@@ -198,12 +200,10 @@ ncclResult_t failure_from_tutti(const char *function, ncclComm_t comm, tutti_sta
 
 void failure_keep(ncclComm_t comm, ncclResult_t result)
 {
-    error_text_t error;
-    error_read(&error);
     pthread_mutex_lock(&comms_lock);
     if (comm_is(comm, WITH_HANDLE)) {
         if (!has_failed(comm)) {
-            record(comm, result, error.text);
+            record(comm, result, error_own_text());
             comm->failure.is_refusal = comm_is(comm, WITH_TEAM);
         }
         comm->failure.noticed_at -= MOMENT_SECONDS; /* there is no reason to keep it back */
@@ -282,7 +282,7 @@ NCCL_FUNCTION(const char *, GetLastError, ncclComm_t given)
     TAILQ_FOREACH (comm, &comms, link)
         if (comm_is(comm, WITH_HANDLE) && (given ? comm == given : !comm->failure.is_heard))
             ask(comm);
-    error_read(&answer);
+    error_read_last(&answer);
     pthread_mutex_unlock(&comms_lock);
     return answer.text;
 }

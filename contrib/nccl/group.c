@@ -61,13 +61,12 @@ static ncclResult_t finish_chore(chore_t *chore, bool is_cancelled)
 
 static ncclResult_t finish_chain(chore_t *chore, bool is_cancelled)
 {
-    ncclResult_t result = ncclSuccess;
+    outcome_t outcome = {ncclSuccess};
     for (chore_t *next; chore; chore = next) {
         next = chore->next;
-        ncclResult_t outcome = finish_chore(chore, is_cancelled);
-        result = result == ncclSuccess ? outcome : result;
+        outcome_add(&outcome, finish_chore(chore, is_cancelled));
     }
-    return result;
+    return outcome_end(&outcome);
 }
 
 static ncclResult_t run_chain(void *chain)

@@ -29,12 +29,10 @@ typedef struct {
 static void abandon(void *arg)
 {
     const part_t *part = arg;
-    error_text_t error;
-    error_read(&error);
     for (const call_t *call = part->calls; call < part->end; call++) {
         call->comm->users++;
         if (comm_is(call->comm, WITH_TEAM))
-            tutti_team_abort(call->comm->team, error.text);
+            tutti_team_abort(call->comm->team, error_own_text());
         comm_leave(call->comm);
     }
 }
@@ -183,14 +181,15 @@ static ncclResult_t launch_parts(part_t *parts, size_t count)
             result = begin_detour(part);
     if (result == ncclSuccess)
         result = work_on_each(enqueue_part, abandon, parts, sizeof(*parts), count);
+    outcome_t outcome = {ncclSuccess};
+    outcome_add(&outcome, result);
     for (const part_t *part = parts; part < parts + count; part++) {
         if (!part->takes_detour)
             continue;
-        ncclResult_t joined = join_part(part);
-        result = result == ncclSuccess ? joined : result;
+        outcome_add(&outcome, join_part(part));
         comm_leave(part->comm);
     }
-    return result;
+    return outcome_end(&outcome);
 }
 
 ncclResult_t launch_calls(call_t *calls, size_t count)

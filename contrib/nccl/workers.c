@@ -20,7 +20,7 @@
 struct work {
     work_function_t *run;
     void *arg;
-    ncclResult_t result;
+    outcome_t outcome;
     sem_t ended;
     atomic_int holders;
     work_t *next; /* for work_on_each */
@@ -57,8 +57,10 @@ sleep:;
 
 static void release(work_t *work)
 {
-    if (--work->holders == 0)
-        free(work);
+    if (--work->holders > 0)
+        return;
+    free(work->outcome.text);
+    free(work);
 }
 
 /* ---- A worker ---- */
@@ -83,7 +85,7 @@ static void *serve(void *first_work)
     sem_init(&worker.assigned, 0, 0);
     do {
         work_t *work = worker.work;
-        work->result = work->run(work->arg);
+        outcome_add(&work->outcome, work->run(work->arg));
         pthread_mutex_lock(&lock);
         worker.work = NULL;
         LIST_INSERT_HEAD(&idle_workers, &worker, link);
@@ -143,7 +145,9 @@ work_t *work_start(work_function_t *run, void *arg)
 
 ncclResult_t work_await(work_t *work, double seconds)
 {
-    ncclResult_t result = await_post(&work->ended, seconds) ? work->result : ncclInProgress;
+    ncclResult_t result = ncclInProgress;
+    if (await_post(&work->ended, seconds))
+        result = outcome_end(&work->outcome);
     release(work);
     return result;
 }
@@ -168,10 +172,11 @@ ncclResult_t work_on_each(work_function_t *run, void (*give_up)(void *item), voi
         result = run(items);
     else
         give_up(items);
+    outcome_t outcome = {ncclSuccess};
+    outcome_add(&outcome, result);
     for (work_t *next; started; started = next) {
         next = started->next;
-        ncclResult_t theirs = work_await(started, INFINITY);
-        result = result == ncclSuccess ? theirs : result;
+        outcome_add(&outcome, work_await(started, INFINITY));
     }
-    return result;
+    return outcome_end(&outcome);
 }

@@ -11,11 +11,11 @@ typedef ncclResult_t work_function_t(void *arg);
 /* NULL, with the last error set, if there can be no thread for it. */
 work_t *work_start(work_function_t *run, void *arg);
 /* Returns the work's result, or ncclInProgress if it goes on for more than `seconds`, which may be
- * INFINITY. Either way this ends the caller's hold on it. */
+ * INFINITY. Its error becomes the caller's. Either way this ends the caller's hold on it. */
 ncclResult_t work_await(work_t *work, double seconds);
 
-/* Runs `run` on each of the items at once, on the first in this thread, and returns the first
- * error. An item for which there is no thread is given to `give_up` instead. */
+/* Runs `run` on each of the items at once, on the first in this thread, and returns their
+ * outcome. An item for which there is no thread is given to `give_up` instead. */
 ncclResult_t work_on_each(work_function_t *run, void (*give_up)(void *item), void *items,
                           size_t item_bytes, size_t count);
 

@@ -169,20 +169,45 @@ DROP_IN_TEST(its_ranks_may_call_on_rows_and_columns_in_one_group, ONE_THREAD)
     destroy_all(locals, 4);
 }
 
-/* The other rank's first call waits for it, within this same group. */
-DROP_IN_TEST(a_call_that_is_refused_for_one_of_its_ranks_holds_up_no_other, ONE_THREAD)
+/* A group takes its ranks in the order of their handles. */
+static void refuse_one_of_two(bool culprit_is_first)
 {
     local_rank_t locals[2];
     make_all(locals, 2);
+    int first = (uintptr_t)locals[1].comm < (uintptr_t)locals[0].comm;
+    int culprit = culprit_is_first ? first : 1 - first;
     NCCL(ncclGroupStart());
-    for (int rank = 0; rank < 2; rank++)
-        NCCL(ncclAllReduce(rank ? NULL : locals[rank].src, locals[rank].dst, 5, ncclInt32, ncclSum,
-                           locals[rank].comm, locals[rank].stream));
+    for (int call = 0; call < 2; call++)
+        for (int rank = 0; rank < 2; rank++)
+            NCCL(ncclAllReduce(rank == culprit ? NULL : locals[rank].src, locals[rank].dst, 5,
+                               ncclInt32, ncclSum, locals[rank].comm, locals[rank].stream));
     REFUSES(ncclGroupEnd(), ncclInvalidArgument, "src is NULL");
     for (int rank = 0; rank < 2; rank++) {
         synchronise_rank(&locals[rank]);
         NCCL(ncclCommAbort(locals[rank].comm));
     }
+}
+
+/* The other rank's first call waits for it, within this same group, and its second meets the abort.
+ * The group returns the refusal, and not that consequence. */
+DROP_IN_TEST(a_call_that_is_refused_for_one_of_its_ranks_holds_up_no_other, ONE_THREAD)
+{
+    refuse_one_of_two(true);
+    refuse_one_of_two(false);
+}
+
+/* One init is refused at once, and the other then waits in vain for its second rank. */
+DROP_IN_TEST(a_groups_error_comes_with_its_own_message, .ranks = {1}, .seeds = 2)
+{
+    setenv("TUTTI_TIMEOUT", "0.3", true);
+    ncclUniqueId ids[2];
+    ncclComm_t comms[2];
+    ids[me.seed] = share_id();
+    ids[1 - me.seed] = (ncclUniqueId){"not an id"};
+    NCCL(ncclGroupStart());
+    for (int i = 0; i < 2; i++)
+        NCCL(ncclCommInitRank(&comms[i], 2, ids[i], 0));
+    REFUSES(ncclGroupEnd(), ncclInvalidUsage, "is not a valid ticket");
 }
 
 /* Each rank has a communicator with the one before it and another with the one after it. With seed
