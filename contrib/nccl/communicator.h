@@ -42,6 +42,7 @@ typedef struct {
     char *message; /* NULL for lack of memory */
     double noticed_at;
     bool is_printed, is_heard;
+    bool is_awaited; /* as the end of something in the background, for which the program polls */
     bool is_refusal; /* of something in the background, which has left the team usable */
 } failure_t;
 

@@ -185,10 +185,10 @@ static ncclResult_t run(chore_t *chore)
     return result;
 }
 
-static void cancel(chore_t *chore)
+static void cancel(chore_t *chore, ncclResult_t cause)
 {
     if (chore->child)
-        fail((creation_t *)chore, ncclInvalidUsage);
+        fail((creation_t *)chore, cause);
 }
 
 /* ---- Ordering one ---- */

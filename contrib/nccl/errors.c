@@ -39,9 +39,9 @@ void error_read_last(error_text_t *error)
     pthread_mutex_unlock(&lock);
 }
 
-const char *error_own_text(void)
+void error_read_own(error_text_t *error)
 {
-    return own_error.text;
+    *error = own_error;
 }
 
 void outcome_add(outcome_t *outcome, ncclResult_t result)

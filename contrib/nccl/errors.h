@@ -22,7 +22,7 @@ ncclResult_t error_from_tutti(const char *function, tutti_status_t status);
 /* The process's. */
 void error_read_last(error_text_t *error);
 /* The last that this thread has set. */
-const char *error_own_text(void);
+void error_read_own(error_text_t *error);
 /* Sets one again that was set before, and so does not print it. */
 void error_restore(const char *text);
 

@@ -198,15 +198,29 @@ ncclResult_t failure_from_tutti(const char *function, ncclComm_t comm, tutti_sta
     return result;
 }
 
+/* The peers' communicators then fail with ncclRemoteError, so hearing of this one counts for all.
+ */
+void failure_abort(ncclComm_t comm, const char *reason)
+{
+    bool was_sound = tutti_team_status(comm->team) == TUTTI_OK;
+    tutti_team_abort(comm->team, reason);
+    pthread_mutex_lock(&comms_lock);
+    if (was_sound && comm->backlog == 0 && has_failed(comm))
+        hear(comm);
+    pthread_mutex_unlock(&comms_lock);
+}
+
 void failure_keep(ncclComm_t comm, ncclResult_t result)
 {
+    error_text_t error;
+    error_read_own(&error);
     pthread_mutex_lock(&comms_lock);
     if (comm_is(comm, WITH_HANDLE)) {
         if (!has_failed(comm)) {
-            record(comm, result, error_own_text());
+            record(comm, result, error.text);
             comm->failure.is_refusal = comm_is(comm, WITH_TEAM);
         }
-        comm->failure.noticed_at -= MOMENT_SECONDS; /* there is no reason to keep it back */
+        comm->failure.is_awaited = true;
     }
     pthread_mutex_unlock(&comms_lock);
 }
@@ -256,7 +270,7 @@ static ncclResult_t ask(ncclComm_t comm)
 {
     if (comm_is(comm, STATE_BIT(COMM_REVOKED)) || !has_failed(comm))
         return ncclSuccess;
-    bool is_due = comm->failure.is_heard || may_have_bad_data(comm) ||
+    bool is_due = comm->failure.is_heard || comm->failure.is_awaited || may_have_bad_data(comm) ||
                   seconds_now() >= comm->failure.noticed_at + MOMENT_SECONDS;
     return is_due ? tell(comm) : ncclSuccess;
 }

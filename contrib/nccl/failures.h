@@ -21,6 +21,9 @@ void failure_note_graph(ncclComm_t comm);
 
 /* For a user of the communicator: what Tutti has just returned for a call on its team. */
 ncclResult_t failure_from_tutti(const char *function, ncclComm_t comm, tutti_status_t status);
+/* For a user of the communicator, whose group has an error. Unless that group runs in the
+ * background, it is about to return the error, and so the program has heard of this. */
+void failure_abort(ncclComm_t comm, const char *reason);
 /* Keeps this thread's error for ncclCommGetAsyncError, since no caller is waiting for it. */
 void failure_keep(ncclComm_t comm, ncclResult_t result);
 /* Before more runs in the background: an error that has left the team usable, and that the program

@@ -22,7 +22,7 @@ typedef struct {
     bool may_return_early;
     bool must_block; /* for cudaStreamPerThread, or for a destroy, which leaves no handle to poll */
     bool is_in_background;
-    ncclResult_t error;
+    outcome_t error; /* for which nothing of it starts */
 } group_t;
 
 static _Thread_local struct {
@@ -43,11 +43,11 @@ static void count_backlog(const chore_t *chore, int change)
         failure_drop_refusal(chore->comm);
 }
 
-static ncclResult_t finish_chore(chore_t *chore, bool is_cancelled)
+static ncclResult_t finish_chore(chore_t *chore, ncclResult_t group_error)
 {
     ncclResult_t result = ncclSuccess;
-    if (is_cancelled && chore->cancel)
-        chore->cancel(chore);
+    if (group_error != ncclSuccess && chore->cancel)
+        chore->cancel(chore, group_error);
     else
         result = chore->run(chore);
     /* A child keeps its own failure. */
@@ -59,24 +59,31 @@ static ncclResult_t finish_chore(chore_t *chore, bool is_cancelled)
     return result;
 }
 
-static ncclResult_t finish_chain(chore_t *chore, bool is_cancelled)
+static ncclResult_t run_chain(void *chain)
 {
     outcome_t outcome = {ncclSuccess};
-    for (chore_t *next; chore; chore = next) {
+    for (chore_t *chore = *(chore_t **)chain, *next; chore; chore = next) {
         next = chore->next;
-        outcome_add(&outcome, finish_chore(chore, is_cancelled));
+        outcome_add(&outcome, finish_chore(chore, ncclSuccess));
     }
     return outcome_end(&outcome);
 }
 
-static ncclResult_t run_chain(void *chain)
+/* `cause` is this thread's error, and stays so, even if a chore that runs all the same fails. */
+static void cancel_chain(chore_t *chore, ncclResult_t cause)
 {
-    return finish_chain(*(chore_t **)chain, false);
+    error_text_t error;
+    error_read_own(&error);
+    for (chore_t *next; chore; chore = next) {
+        next = chore->next;
+        finish_chore(chore, cause);
+        error_restore(error.text);
+    }
 }
 
-static void cancel_chain(void *chain)
+static void give_up_chain(void *chain)
 {
-    finish_chain(*(chore_t **)chain, true);
+    cancel_chain(*(chore_t **)chain, ncclSystemError);
 }
 
 /* Makes a chain for each communicator, and one for each chore that is on none. */
@@ -100,11 +107,11 @@ static ncclResult_t run_chores(const group_t *group)
     chore_t **chains = malloc(group->chore_count * sizeof(chore_t *));
     if (!chains) {
         ncclResult_t result = error_no_memory("ncclGroupEnd");
-        finish_chain(group->chores, true);
+        cancel_chain(group->chores, result);
         return result;
     }
     size_t count = make_chains(group->chores, chains);
-    ncclResult_t result = work_on_each(run_chain, cancel_chain, chains, sizeof(chore_t *), count);
+    ncclResult_t result = work_on_each(run_chain, give_up_chain, chains, sizeof(chore_t *), count);
     free(chains);
     return result;
 }
@@ -113,7 +120,7 @@ static ncclResult_t run_chores(const group_t *group)
 
 static ncclResult_t run(group_t *group)
 {
-    ncclResult_t result = group->error;
+    ncclResult_t result = outcome_end(&group->error);
     if (result == ncclSuccess && group->count > 0)
         result = launch_calls(group->calls, group->count);
     for (size_t i = 0; group->is_in_background && i < group->count; i++) {
@@ -123,7 +130,7 @@ static ncclResult_t run(group_t *group)
     }
     free(group->calls);
     if (result != ncclSuccess)
-        finish_chain(group->chores, true);
+        cancel_chain(group->chores, result);
     else if (group->chores)
         result = run_chores(group);
     return result;
@@ -140,7 +147,7 @@ static ncclResult_t run_in_background(group_t *group)
 {
     group_t *copy = malloc(sizeof(*copy));
     if (!copy) {
-        group->error = error_no_memory("ncclGroupEnd");
+        outcome_add(&group->error, error_no_memory("ncclGroupEnd"));
         return run(group);
     }
     *copy = *group;
@@ -154,7 +161,7 @@ static ncclResult_t run_in_background(group_t *group)
     }
     work_t *work = work_start(run_and_free, copy);
     if (!work) {
-        copy->error = ncclSystemError;
+        outcome_add(&copy->error, ncclSystemError);
         return run_and_free(copy);
     }
     /* An error comes only by ncclCommGetAsyncError, however soon it is known. */
@@ -176,14 +183,15 @@ ncclResult_t group_end(void)
         return ncclSuccess;
     group_t group = own.group;
     own.group = (group_t){0};
-    bool returns_early = group.may_return_early && !group.must_block && group.error == ncclSuccess;
+    bool returns_early =
+        group.may_return_early && !group.must_block && group.error.result == ncclSuccess;
     return returns_early ? run_in_background(&group) : run(&group);
 }
 
 ncclResult_t group_refuse(ncclResult_t result)
 {
-    if (own.depth > 0 && own.group.error == ncclSuccess)
-        own.group.error = result;
+    if (own.depth > 0)
+        outcome_add(&own.group.error, result);
     return result;
 }
 
@@ -245,7 +253,7 @@ NCCL_FUNCTION(ncclResult_t, GroupSimulateEnd, ncclSimInfo_t *estimate)
     ncclResult_t result = group_refuse(error_set(
         ncclInvalidUsage, "ncclGroupSimulateEnd is not supported: Tutti does not estimate times. "
                           "The group has ended, and its calls are dropped"));
-    group_end();
-    return result;
+    ncclResult_t ended = group_end();
+    return ended == ncclSuccess ? result : ended;
 }
 #endif

@@ -9,7 +9,7 @@
 typedef struct chore {
     /* One of these two is called. Without `cancel`, it runs even if its group has an error. */
     ncclResult_t (*run)(struct chore *chore);
-    void (*cancel)(struct chore *chore);
+    void (*cancel)(struct chore *chore, ncclResult_t cause);
     ncclComm_t comm;  /* that it is on, or NULL */
     ncclComm_t child; /* that it makes, or NULL */
     bool blocks;      /* as its communicator does */

@@ -12,6 +12,7 @@
 #include <stdlib.h>
 
 #include "errors.h"
+#include "failures.h"
 #include "workers.h"
 
 typedef struct {
@@ -29,10 +30,12 @@ typedef struct {
 static void abandon(void *arg)
 {
     const part_t *part = arg;
+    error_text_t error;
+    error_read_own(&error);
     for (const call_t *call = part->calls; call < part->end; call++) {
         call->comm->users++;
         if (comm_is(call->comm, WITH_TEAM))
-            tutti_team_abort(call->comm->team, error_own_text());
+            failure_abort(call->comm, error.text);
         comm_leave(call->comm);
     }
 }

@@ -5,9 +5,9 @@
 #include "ranks.h"
 
 /* Its ranks give different counts. */
-static void enqueue_mismatch(const local_rank_t *local)
+static ncclResult_t enqueue_mismatch(const local_rank_t *local)
 {
-    NCCL(trial_call(local, &(trial_t){ALLREDUCE, ncclInt32, .count = 5 + (size_t)me.rank}));
+    return trial_call(local, &(trial_t){ALLREDUCE, ncclInt32, .count = 5 + (size_t)me.rank});
 }
 
 static local_rank_t make_used_world(void)
@@ -22,7 +22,8 @@ static local_rank_t make_used_world(void)
 DROP_IN_TEST(a_mismatch_comes_back_with_its_whole_message, .ranks = {2}, .on = ALL_PATHS)
 {
     local_rank_t local = make_used_world();
-    enqueue_mismatch(&local);
+    ncclResult_t enqueued = enqueue_mismatch(&local);
+    CHECK(enqueued == ncclSuccess || enqueued == ncclInvalidUsage);
     REFUSES(await_error(local.comm), ncclInvalidUsage, "different calls", "rank 1",
             "allreduce(5 x int32", "allreduce(6 x int32", "tutti diagnose");
     SAYS(ncclGetLastError(local.comm), "different calls");
@@ -195,7 +196,7 @@ static void ignore_mismatch(void)
     }
     /* Or a call could be refused, which tells the program. */
     delay_stream(local.stream);
-    enqueue_mismatch(&local);
+    NCCL(enqueue_mismatch(&local));
     synchronise_rank(&local);
     if (me.seed == 0 || me.seed == 4)
         nap(2.5);

@@ -196,6 +196,63 @@ DROP_IN_TEST(a_call_that_is_refused_for_one_of_its_ranks_holds_up_no_other, ONE_
     refuse_one_of_two(false);
 }
 
+static ncclResult_t sum_in_one_group(const local_rank_t *locals, int culprit)
+{
+    NCCL(ncclGroupStart());
+    for (int rank = 0; rank < 2; rank++)
+        NCCL(ncclAllReduce(rank == culprit ? NULL : locals[rank].src, locals[rank].dst, 5,
+                           ncclInt32, ncclSum, locals[rank].comm, locals[rank].stream));
+    return ncclGroupEnd();
+}
+
+/* The other rank's call may be enqueued, and leave bad data. REFUSES would ask about that. */
+DROP_IN_TEST(a_process_that_has_been_told_of_the_refusal_lives_on, .ranks = {1})
+{
+    for (int culprit = 0; culprit < 2; culprit++) {
+        local_rank_t locals[2];
+        make_all(locals, 2);
+        trial_run(locals, 2, SMALL_SUM);
+        CHECK(sum_in_one_group(locals, culprit) == ncclInvalidArgument);
+        for (int rank = 0; rank < 2; rank++)
+            synchronise_rank(&locals[rank]);
+        destroy_all(locals, 2);
+    }
+}
+
+/* The watchdog makes several rounds before the program asks. */
+DROP_IN_TEST(a_refusal_in_the_background_leaves_a_second_to_ask, .ranks = {1})
+{
+    setenv("NCCL_COMM_BLOCKING", "0", true);
+    static const int first_gpu[2];
+    ncclComm_t comms[2];
+    local_rank_t locals[2];
+    ncclCommInitAll(comms, 2, first_gpu);
+    for (int rank = 0; rank < 2; rank++) {
+        NCCL(settle(comms[rank]));
+        locals[rank] = equip(comms[rank], 0);
+    }
+    CHECK(sum_in_one_group(locals, 1) == ncclInProgress);
+    nap(0.15);
+    for (int rank = 0; rank < 2; rank++) {
+        CHECK(settle(comms[rank]) != ncclSuccess);
+        SAYS(ncclGetLastError(comms[rank]), "src is NULL");
+    }
+}
+
+/* Neither a later refusal replaces the message, nor the error of what runs all the same. */
+DROP_IN_TEST(a_group_returns_its_first_refusal_with_its_message, .ranks = {1})
+{
+    local_rank_t local = make_world();
+    NCCL(ncclGroupStart());
+    REFUSES(ncclBcast(local.dst, 1, ncclInt32, 9, local.comm, local.stream), ncclInvalidArgument,
+            "9");
+    REFUSES(ncclBcast(local.dst, 1, ncclInt32, 0, NULL, local.stream), ncclInvalidArgument, "NULL");
+    NCCL(ncclCommFinalize(local.comm));
+    NCCL(ncclCommFinalize(local.comm));
+    REFUSES(ncclGroupEnd(), ncclInvalidArgument, "ncclBcast", "9");
+    NCCL(ncclCommDestroy(local.comm));
+}
+
 /* One init is refused at once, and the other then waits in vain for its second rank. */
 DROP_IN_TEST(a_groups_error_comes_with_its_own_message, .ranks = {1}, .seeds = 2)
 {
