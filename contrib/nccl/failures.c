@@ -198,8 +198,7 @@ ncclResult_t failure_from_tutti(const char *function, ncclComm_t comm, tutti_sta
     return result;
 }
 
-/* The peers' communicators then fail with ncclRemoteError, so hearing of this one counts for all.
- */
+/* The peers then fail with ncclRemoteError, so hearing of this communicator counts for all. */
 void failure_abort(ncclComm_t comm, const char *reason)
 {
     bool was_sound = tutti_team_status(comm->team) == TUTTI_OK;
