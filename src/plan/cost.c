@@ -160,15 +160,17 @@ static bool estimate(const plan_algorithm_t *algorithm, tutti_collective_t colle
     return true;
 }
 
-bool cost_menu_fill(cost_menu_t *menu, tutti_collective_t collective, int size)
+static bool fill(cost_menu_t *menu, tutti_collective_t collective, int size, bool usual_only)
 {
     enum { LARGEST_RADIX = 8 };
     menu->collective = collective;
     menu->size = size;
     menu->count = 0;
-    for (const plan_algorithm_t *algorithm = plan_algorithms; algorithm->name; algorithm++)
-        for (int radix = 2; algorithm->collectives & TUTTI_BIT(collective) &&
-                            radix <= (algorithm->has_radix ? LARGEST_RADIX : 2) &&
+    for (const plan_algorithm_t *algorithm = plan_algorithms; algorithm->name; algorithm++) {
+        if (!(algorithm->collectives & TUTTI_BIT(collective)) ||
+            (usual_only && algorithm->purpose != PLAN_FOR_ALL))
+            continue;
+        for (int radix = 2; radix <= (algorithm->has_radix ? LARGEST_RADIX : 2) &&
                             menu->count < (int)COUNT_OF(menu->entries);
              radix *= 2) {
             cost_entry_t *entry = &menu->entries[menu->count++];
@@ -176,7 +178,18 @@ bool cost_menu_fill(cost_menu_t *menu, tutti_collective_t collective, int size)
             if (!estimate(algorithm, collective, size, radix, &entry->cost))
                 return false;
         }
+    }
     return true;
+}
+
+bool cost_menu_fill(cost_menu_t *menu, tutti_collective_t collective, int size)
+{
+    return fill(menu, collective, size, false);
+}
+
+bool cost_menu_fill_usual(cost_menu_t *menu, tutti_collective_t collective, int size)
+{
+    return fill(menu, collective, size, true);
 }
 
 bool cost_is_contender(const cost_menu_t *menu, const cost_entry_t *entry, tutti_order_t order)

@@ -43,6 +43,8 @@ typedef struct {
 /* Its time does not grow with the team: for a large one, the counts of plans that have a step for
  * each rank are extrapolated. False for lack of memory. */
 bool cost_menu_fill(cost_menu_t *menu, tutti_collective_t collective, int size);
+/* The same with no plan that is only for a reproducible order or a compression. */
+bool cost_menu_fill_usual(cost_menu_t *menu, tutti_collective_t collective, int size);
 /* Whether the entry keeps that order, and is meant for such calls. */
 bool cost_is_contender(const cost_menu_t *menu, const cost_entry_t *entry, tutti_order_t order);
 /* NULL if none keeps that order. */

@@ -83,7 +83,7 @@ bool hierarchy_measure(hierarchy_t *hierarchy, const hierarchy_shape_t *shape,
         else if (moves_own_blocks(traits, i))
             phase->share = 1.0 / shape->domains;
         measured =
-            phase->collective == NONE || cost_menu_fill(&phase->menu, calls[i], phase->ranks);
+            phase->collective == NONE || cost_menu_fill_usual(&phase->menu, calls[i], phase->ranks);
     }
     return measured;
 }
@@ -208,7 +208,7 @@ bool hierarchy_menu_fill(hierarchy_menu_t *menu, const hierarchy_shape_t *shape,
 {
     menu->shape = *shape;
     menu->collective = collective;
-    bool measured = cost_menu_fill(&menu->flat, collective, shape->ranks);
+    bool measured = cost_menu_fill_usual(&menu->flat, collective, shape->ranks);
     for (hierarchy_algorithm_t algorithm = 0; measured && algorithm < HIERARCHY_MODELLED;
          algorithm++)
         if (hierarchy_serves(algorithm, collective))

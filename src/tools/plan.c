@@ -299,7 +299,7 @@ static int print_default(wish_t *wish)
             return print_hierarchy(wish, in_levels);
     }
     cost_menu_t menu;
-    if (!cost_menu_fill(&menu, plan->collective, plan->size))
+    if (!cost_menu_fill_usual(&menu, plan->collective, plan->size))
         fatal("out of memory");
     const cost_entry_t *best = cost_choose(&menu, TUTTI_ORDER_ANY, &wish->link, wish->bytes);
     plan->radix = best->cost.radix;
