@@ -1,6 +1,5 @@
 /* The CUDA executor, against the host's. */
-#include <math.h>
-
+#include "awkward_blocks.h"
 #include "gpu.h"
 #include "reference.h"
 #include "tutti_inspect.h"
@@ -121,7 +120,7 @@ TEST(the_executor_gives_the_tree_of_the_host, .ranks = {1}, .skip = needs_gpu)
 
 /* ---- Compression ---- */
 
-enum { SOURCES = 3, LONGEST = 1 << 16, AREA_BYTES = 4 * LONGEST + 256, GUARD_BYTE = 0x5a };
+enum { SOURCES = 3, LONGEST = TIE_FLOATS, AREA_BYTES = 4 * LONGEST + 256, GUARD_BYTE = 0x5a };
 enum { INPUT = SOURCES, TOTAL, RESULT, AREAS }; /* after one for each compressed source */
 
 /* The same areas on the host and on the GPU, which each works on by itself. */
@@ -199,25 +198,6 @@ static void compare_step(const areas_t *areas, tutti_local_reduce_t work, int fi
              wrong);
 }
 
-/* Each block has a magnitude of its own, from denormal to beyond the type's range, and some have
- * zeros, an outlier, or bits at random. */
-static void fill_blocks(char *to, tutti_type_t type, size_t count, uint64_t seed)
-{
-    size_t size = type_infos[type].size;
-    int exponents = type == TUTTI_FLOAT16 ? 44 : 284;
-    for (size_t i = 0; i < count; i++, to += size) {
-        uint64_t block = hash_mix(count, i / COMPRESSION_BLOCK);
-        uint64_t random = hash_mix(block + seed, i);
-        int kind = (int)(block >> 32) & 7;
-        int exponent = (int)(block % (uint64_t)exponents) - exponents * 6 / 11;
-        double value =
-            ldexp((double)(int64_t)random, exponent - 63 + (kind == 0 && i % 29 == 0 ? 20 : 0));
-        reference_encode(type, kind == 1 ? 0 * value : value, to);
-        if (kind == 2)
-            memcpy(to, &random, size);
-    }
-}
-
 static void compare_every_step(const areas_t *areas, tutti_local_reduce_t work)
 {
     static const tutti_scale_t scales[SOURCES] = {{0.3}, {-1.7}, {2}};
@@ -253,22 +233,12 @@ TEST(the_executor_compresses_as_the_host_at_any_length_and_alignment, .ranks = {
     free(areas.fetched);
 }
 
-/* These patterns have every tie of every format, and every limit of a scale. The largest of a block
- * is its last, or else a fixed one. */
 TEST(the_executor_compresses_ties_and_scales_as_the_host, .ranks = {1}, .skip = needs_gpu)
 {
-    static const uint32_t low_halves[] = {0, 1, 0x7fff, 0x8000, 0x8001, 0xffff};
-    static const float largest[] = {0, 127, 448};
     areas_t areas = make_areas();
-    for (uint32_t round = 0; round < COUNT_OF(low_halves) * COUNT_OF(largest); round++) {
-        const float *fixed = &largest[round / COUNT_OF(low_halves)];
-        for (uint32_t i = 0; i < LONGEST; i++) {
-            uint32_t pattern = (i + round) << 16 | low_halves[round % COUNT_OF(low_halves)];
-            bool is_fixed = *fixed != 0 && i % COMPRESSION_BLOCK == 7;
-            memcpy(area_of(&areas, areas.host, INPUT) + sizeof(float) * i,
-                   is_fixed ? (const void *)fixed : &pattern, sizeof(float));
-        }
-        tutti_local_reduce_t work = {TUTTI_FLOAT32, TUTTI_SUM, .count = LONGEST};
+    for (uint32_t round = 0; round < TIE_ROUNDS; round++) {
+        fill_ties(area_of(&areas, areas.host, INPUT), round);
+        tutti_local_reduce_t work = {TUTTI_FLOAT32, TUTTI_SUM, .count = TIE_FLOATS};
         for (work.compression = TUTTI_COMPRESS_BFLOAT16; work.compression <= TUTTI_COMPRESS_MXFP8;
              work.compression++) {
             compare_step(&areas, work, INPUT, 1, TOTAL);

@@ -4,6 +4,7 @@ endif
 
 # The parts without state.
 test_run_unit_SOURCES = \
+    test/support/awkward_blocks.h \
     test/support/reference.c \
     test/support/reference.h \
     test/unit/main.c \

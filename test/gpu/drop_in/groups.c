@@ -169,6 +169,17 @@ DROP_IN_TEST(its_ranks_may_call_on_rows_and_columns_in_one_group, ONE_THREAD)
     destroy_all(locals, 4);
 }
 
+/* Each of two ranks makes that many calls, and the culprit's have no input. */
+static ncclResult_t sum_in_one_group(const local_rank_t *locals, int culprit, int calls)
+{
+    NCCL(ncclGroupStart());
+    for (int call = 0; call < calls; call++)
+        for (int rank = 0; rank < 2; rank++)
+            NCCL(ncclAllReduce(rank == culprit ? NULL : locals[rank].src, locals[rank].dst, 5,
+                               ncclInt32, ncclSum, locals[rank].comm, locals[rank].stream));
+    return ncclGroupEnd();
+}
+
 /* A group takes its ranks in the order of their handles. */
 static void refuse_one_of_two(bool culprit_is_first)
 {
@@ -176,12 +187,7 @@ static void refuse_one_of_two(bool culprit_is_first)
     make_all(locals, 2);
     int first = (uintptr_t)locals[1].comm < (uintptr_t)locals[0].comm;
     int culprit = culprit_is_first ? first : 1 - first;
-    NCCL(ncclGroupStart());
-    for (int call = 0; call < 2; call++)
-        for (int rank = 0; rank < 2; rank++)
-            NCCL(ncclAllReduce(rank == culprit ? NULL : locals[rank].src, locals[rank].dst, 5,
-                               ncclInt32, ncclSum, locals[rank].comm, locals[rank].stream));
-    REFUSES(ncclGroupEnd(), ncclInvalidArgument, "src is NULL");
+    REFUSES(sum_in_one_group(locals, culprit, 2), ncclInvalidArgument, "src is NULL");
     for (int rank = 0; rank < 2; rank++) {
         synchronise_rank(&locals[rank]);
         NCCL(ncclCommAbort(locals[rank].comm));
@@ -196,15 +202,6 @@ DROP_IN_TEST(a_call_that_is_refused_for_one_of_its_ranks_holds_up_no_other, ONE_
     refuse_one_of_two(false);
 }
 
-static ncclResult_t sum_in_one_group(const local_rank_t *locals, int culprit)
-{
-    NCCL(ncclGroupStart());
-    for (int rank = 0; rank < 2; rank++)
-        NCCL(ncclAllReduce(rank == culprit ? NULL : locals[rank].src, locals[rank].dst, 5,
-                           ncclInt32, ncclSum, locals[rank].comm, locals[rank].stream));
-    return ncclGroupEnd();
-}
-
 /* The other rank's call may be enqueued, and leave bad data. REFUSES would ask about that. */
 DROP_IN_TEST(a_process_that_has_been_told_of_the_refusal_lives_on, .ranks = {1})
 {
@@ -212,7 +209,7 @@ DROP_IN_TEST(a_process_that_has_been_told_of_the_refusal_lives_on, .ranks = {1})
         local_rank_t locals[2];
         make_all(locals, 2);
         trial_run(locals, 2, SMALL_SUM);
-        CHECK(sum_in_one_group(locals, culprit) == ncclInvalidArgument);
+        CHECK(sum_in_one_group(locals, culprit, 1) == ncclInvalidArgument);
         for (int rank = 0; rank < 2; rank++)
             synchronise_rank(&locals[rank]);
         destroy_all(locals, 2);
@@ -231,7 +228,7 @@ DROP_IN_TEST(a_refusal_in_the_background_leaves_a_second_to_ask, .ranks = {1})
         NCCL(settle(comms[rank]));
         locals[rank] = equip(comms[rank], 0);
     }
-    CHECK(sum_in_one_group(locals, 1) == ncclInProgress);
+    CHECK(sum_in_one_group(locals, 1, 1) == ncclInProgress);
     nap(0.15);
     for (int rank = 0; rank < 2; rank++) {
         CHECK(settle(comms[rank]) != ncclSuccess);

@@ -1,12 +1,13 @@
 /* Every instruction set's compression against the scalar reference. */
 #include <math.h>
 
+#include "awkward_blocks.h"
 #include "reference.h"
 #include "unit.h"
 #include "utils/compression.h"
 #include "utils/reduce/reduce.h"
 
-enum { LONGEST = 1 << 16, SOURCES = 3, GUARD_BYTE = 0x5a };
+enum { LONGEST = TIE_FLOATS, SOURCES = 3, GUARD_BYTE = 0x5a };
 
 static const tutti_scale_t scales[SOURCES] = {{0.3}, {-1.7}, {2}};
 static char inputs[SOURCES][4 * LONGEST + 1];
@@ -60,27 +61,6 @@ static void compare_sets(tutti_local_reduce_t work, const char *hosts, bool quan
     }
 }
 
-/* Each block has a magnitude of its own, from denormal to beyond the type's range, and some have
- * zeros, an outlier, or bits at random. */
-static void fill(tutti_type_t type, size_t count, size_t shift)
-{
-    size_t size = type_infos[type].size;
-    int exponents = type == TUTTI_FLOAT16 ? 44 : 284;
-    for (size_t source = 0; source < SOURCES; source++)
-        for (size_t i = 0; i < count; i++) {
-            uint64_t block = hash_mix(count, i / COMPRESSION_BLOCK);
-            uint64_t random = hash_mix(block + source, i);
-            char *to = inputs[source] + (source ? 0 : shift) + i * size;
-            int exponent = (int)(block % (uint64_t)exponents) - exponents * 6 / 11;
-            int kind = (int)(block >> 32) & 7;
-            double value =
-                ldexp((double)(int64_t)random, exponent - 63 + (kind == 0 && i % 29 == 0 ? 20 : 0));
-            reference_encode(type, kind == 1 ? 0 * value : value, to);
-            if (kind == 2)
-                memcpy(to, &random, size);
-        }
-}
-
 UNIT(reduce_compresses_every_type_and_op_at_any_length_and_alignment)
 {
     static const tutti_type_t types[] = {TUTTI_FLOAT32, TUTTI_BFLOAT16, TUTTI_FLOAT16};
@@ -90,7 +70,8 @@ UNIT(reduce_compresses_every_type_and_op_at_any_length_and_alignment)
         tutti_local_reduce_t work = {types[i % COUNT_OF(types)],
                                      .count = counts[i / COUNT_OF(types)]};
         size_t shift = i % 2;
-        fill(work.type, work.count, shift);
+        for (size_t source = 0; source < SOURCES; source++)
+            fill_blocks(inputs[source] + (source ? 0 : shift), work.type, work.count, source);
         for (work.compression = TUTTI_COMPRESS_BFLOAT16; work.compression <= TUTTI_COMPRESS_MXFP8;
              work.compression++)
             for (size_t op = 0; op < COUNT_OF(ops); op++) {
@@ -101,24 +82,13 @@ UNIT(reduce_compresses_every_type_and_op_at_any_length_and_alignment)
     }
 }
 
-/* These patterns have every tie of every format, every limit of a scale, and NaNs whose payload is
- * in the bits that bfloat16 drops. The largest of a block is its last, or else a fixed one. */
 UNIT(reduce_compresses_ties_and_scales_as_the_reference_does)
 {
-    static const uint32_t low_halves[] = {0, 1, 0x7fff, 0x8000, 0x8001, 0xffff};
-    static const float largest[] = {0, 127, 448};
-    for (size_t round = 0; round < COUNT_OF(low_halves) * COUNT_OF(largest); round++) {
-        for (uint32_t i = 0; i < LONGEST; i++) {
-            uint32_t pattern =
-                (i + (uint32_t)round) << 16 | low_halves[round % COUNT_OF(low_halves)];
-            float fixed = largest[round / COUNT_OF(low_halves)];
-            bool is_fixed = fixed != 0 && i % COMPRESSION_BLOCK == 7;
-            memcpy(inputs[0] + sizeof(float) * i, is_fixed ? (void *)&fixed : &pattern,
-                   sizeof(float));
-        }
+    for (uint32_t round = 0; round < TIE_ROUNDS; round++) {
+        fill_ties(inputs[0], round);
         for (tutti_compression_t format = TUTTI_COMPRESS_BFLOAT16; format <= TUTTI_COMPRESS_MXFP8;
              format++)
-            compare_sets((tutti_local_reduce_t){TUTTI_FLOAT32, TUTTI_SUM, .count = LONGEST,
+            compare_sets((tutti_local_reduce_t){TUTTI_FLOAT32, TUTTI_SUM, .count = TIE_FLOATS,
                                                 .compression = format},
                          "0", false, 0);
     }
