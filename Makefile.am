@@ -19,8 +19,12 @@ lib_LTLIBRARIES = lib/libtutti.la
 lib_libtutti_la_SOURCES =
 lib_libtutti_la_CPPFLAGS = $(AM_CPPFLAGS) $(HWLOC_CPPFLAGS) $(PMIX_CPPFLAGS)
 lib_libtutti_la_LIBADD = $(PARTS) $(HWLOC_LIBS) -lm
-# It has threads and exit handlers, so it is never unloaded.
-lib_libtutti_la_LDFLAGS = -version-info 0:0:0 -Wl,--version-script=$(srcdir)/src/api/libtutti.map -Wl,-z,nodelete
+# Libtool's current:revision:age. A release that adds to the interface raises current and age
+# together, which keeps the soname libtutti.so.0. No release removes anything.
+LIBRARY_VERSION = 1:0:1
+# The library has threads and exit handlers, so it is never unloaded.
+lib_libtutti_la_LDFLAGS = -version-info $(LIBRARY_VERSION) -Wl,-z,nodelete \
+    -Wl,--version-script=$(srcdir)/src/api/libtutti.map
 EXTRA_lib_libtutti_la_DEPENDENCIES = src/api/libtutti.map
 
 moduledir = $(libdir)/tutti

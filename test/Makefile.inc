@@ -162,5 +162,6 @@ EXTRA_DIST += \
     test/project/test_models.py \
     test/project/test_mutants.py \
     test/project/test_source.py \
+    test/project/test_version.py \
     test/support/plugins/faulty.c \
     test/support/rank.py
