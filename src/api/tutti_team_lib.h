@@ -90,7 +90,8 @@ typedef union tutti_scale {
     uint64_t whole; /* products wrap, so only the type's own bits count */
 } tutti_scale_t;
 
-/* A call's arguments, checked once and constant from then on, but for a scale that is fetched. */
+/* A call's arguments. They are checked once and then constant, except that `set_scale` may set the
+ * scale. */
 typedef struct tutti_args {
     tutti_collective_t collective;
     tutti_memory_t memory;
@@ -105,8 +106,9 @@ typedef struct tutti_args {
     size_t element_size; /* 1 unless it reduces: ranks may describe the same bytes by other types */
     size_t bytes; /* of the larger buffer, alike on all ranks; 0 where only pairs know sizes */
     tutti_scale_t scale;
-    /* Or the element on the device that holds it. A launcher's kernels read that, and the stream
-     * table fetches it for all other algorithms; see the service `set_scale`. */
+    /* NULL, or in place of `scale` the element on the device that holds it. A launcher's kernels
+     * read that element, and the stream table fetches it for all other algorithms; see the service
+     * `set_scale`. */
     const void *device_scale;
     const tutti_reducer_t *reducer;
     /* 0 or a format. An algorithm that does not compress ignores it. */
@@ -220,7 +222,8 @@ typedef struct tutti_local_reduce {
     void *const *outputs;
     const tutti_scale_t *scales; /* one for each source, for TUTTI_SCALED_SUM of inputs */
     size_t count;
-    const void *device_scale;        /* in their place for a single source, as in tutti_args_t */
+    /* In place of `scales` for a single source, as in tutti_args_t. */
+    const void *device_scale;
     bool as_tree;                    /* in TUTTI_ORDER_TREE, and not from left to right */
     tutti_compression_t compression; /* 0 or a format */
 } tutti_local_reduce_t;
@@ -247,7 +250,7 @@ typedef struct {
     uint8_t queues; /* hardware queues, which all streams of the process on one GPU share */
 } tutti_gpu_t;
 
-/* Where bytes live, and how other ranks of the host reach them. */
+/* A memory table: how to allocate one kind of memory, and how other ranks of the host reach it. */
 typedef struct tutti_memory_ops {
     bool (*detect)(const void *address);
     const char *(*allocate)(size_t bytes, void **buffer);
@@ -270,8 +273,8 @@ typedef struct tutti_memory_ops {
     /* Host memory only. Between these, what was mapped of that owner outlasts the job. */
     void (*retain_peer)(uint64_t owner);
     void (*release_peer)(uint64_t owner);
-    /* Device memory only: host memory that devices reach at the same address. It
-     * is not cleared. Releasing it never waits for the device. */
+    /* Device memory only: host memory that devices reach at the same address. It is not cleared.
+     * Releasing it never waits for the device. */
     const char *(*allocate_pinned)(size_t bytes, void **buffer);
     void (*release_pinned)(void *buffer);
     /* The same for memory on the current device, which must have no work left on it. */
@@ -280,14 +283,15 @@ typedef struct tutti_memory_ops {
     /* Device memory only: as a program allocates it without Tutti. For `tutti perf` and `tune`. */
     const char *(*allocate_plain)(size_t bytes, void **buffer);
     void (*release_plain)(void *buffer);
-    /* Device memory only, and may be NULL: that many calls begin, before their first launch, or
-     * end. Idle memory is freed only while there are none. Beginning may take some milliseconds. */
+    /* Device memory only, and may be NULL. A positive `change` says that so many calls begin,
+     * before their first launch, and a negative one that so many have ended. Idle memory is freed
+     * only while no call is running. Beginning may take some milliseconds. */
     void (*note_busy)(int change);
-    bool (*is_busy)(void); /* whether there are such calls now */
+    bool (*is_busy)(void); /* whether any such call is running */
 } tutti_memory_ops_t;
 
-/* What copies and reduces them. The work of one stream is done in order, and its description is
- * copied before the function returns. */
+/* An executor table: how to copy and reduce one kind of memory. The work of one stream is done in
+ * order, and its description is copied before the function returns. */
 typedef struct tutti_executor_ops {
     /* One side of a copy may be host memory; on a task's stream, only from `allocate_pinned`. */
     const char *(*copy)(void *to, const void *from, size_t bytes, void *stream);
@@ -371,7 +375,8 @@ typedef struct tutti_transport {
     void (*cancel)(void *self, tutti_transfer_t *transfer);
     /* Drops what has arrived for a team, and what still will. */
     void (*forget)(void *self, uint64_t team_id);
-    /* Once the pieces are filled or the data is copied. NULL if it does not know of `device`. */
+    /* Lets a paused transfer go on, once its pieces are filled or its data is copied. NULL if the
+     * transport does not know of `device`. */
     void (*resume)(void *self, tutti_transfer_t *transfer);
     /* May be NULL. Many messages are about to use parts of this host memory, and a network that has
      * to register memory should do that for all of them at once. */
@@ -426,16 +431,12 @@ typedef struct tutti_job {
     bool oversubscribed;                /* ranks outnumber their cores or their CPU quota */
     size_t core_cache_bytes;            /* of the last cache that a core has to itself */
     size_t shared_cache_bytes;          /* this rank's part of the last-level cache */
-    enum {
-        TUTTI_COPY_AUTO,
-        TUTTI_COPY_CACHED,
-        TUTTI_COPY_STREAMING,
-        TUTTI_COPY_SINGLE
-    } host_copy;                                                                     /* as set */
-    enum { TUTTI_DIRECT_AUTO, TUTTI_DIRECT_ALWAYS, TUTTI_DIRECT_NEVER } cuda_direct; /* as set */
-    bool connects_lazily;     /* CUDA_CONNECT says so, which it does on all ranks or on none */
-    const char *nccl_library; /* as set, or "" */
-    bool has_direct;          /* a transport has it; known once all libraries have connected */
+    /* The settings HOST_COPY and CUDA_DIRECT. */
+    enum { TUTTI_COPY_AUTO, TUTTI_COPY_CACHED, TUTTI_COPY_STREAMING, TUTTI_COPY_SINGLE } host_copy;
+    enum { TUTTI_DIRECT_AUTO, TUTTI_DIRECT_ALWAYS, TUTTI_DIRECT_NEVER } cuda_direct;
+    bool connects_lazily;     /* CUDA_CONNECT is lazy, which it is on all ranks or on none */
+    const char *nccl_library; /* the setting NCCL_LIBRARY, or "" */
+    bool has_direct; /* a transport reads CUDA memory; known once libraries have connected */
     tutti_gpu_t gpu; /* the last that this rank is known to have used, as of each team_open */
     uint64_t gpu_id; /* a hash of the setting GPU_ID, or 0 */
     /* Ranks of this host that are asleep, or do not poll all their tasks. After a store that a peer
@@ -453,8 +454,8 @@ typedef struct tutti_group {
     bool is_sub_team; /* a library made it, for nested calls */
 } tutti_group_t;
 
-/* An algorithm that stands for the calls of first_byte to last_byte bytes. The highest score wins.
- */
+/* An algorithm that the library proposes for calls of first_byte to last_byte bytes. Among the
+ * candidates that fit a call, the highest score wins. */
 typedef struct tutti_candidate {
     tutti_collective_t collective;
     tutti_memory_t memory;
@@ -466,7 +467,7 @@ typedef struct tutti_candidate {
     /* NULL for all calls. It may look only at the type, the op, the order and the element size. */
     bool (*accepts)(const tutti_args_t *call);
     bool keeps_tree; /* it can keep TUTTI_ORDER_TREE too */
-    /* It stands only for calls with a compression, and takes those from all that do not. */
+    /* It runs only calls with a compression, and for those wins over all other candidates. */
     bool compresses;
 } tutti_candidate_t;
 
@@ -550,10 +551,11 @@ typedef struct tutti_services {
 enum { TUTTI_PASSES = 3, TUTTI_MAIN_PASS = 1, TUTTI_NO_PASS = -1 };
 typedef enum { TUTTI_GRAPH_IDLE, TUTTI_GRAPH_WAITS, TUTTI_GRAPH_GONE } tutti_replay_t;
 
-/* From the library that brings CUDA memory. It runs that library's own algorithms, and the calls on
- * CUDA memory that are selected as if on the host. The first three come without the job's lock, and
- * return NULL or what went wrong. `enqueue` is called for each pass over a batch, or else once with
- * TUTTI_NO_PASS. A captured call is tested and finished once for each replay. */
+/* The stream table, from the library that brings CUDA memory. It runs that library's own
+ * algorithms, and the calls on CUDA memory that are selected as if on the host. The first three
+ * functions are called without the job's lock; `prepare` and `enqueue` return NULL or what went
+ * wrong. `enqueue` is called for each pass over a batch, or else once with TUTTI_NO_PASS. A
+ * captured call is tested and finished once for each replay. */
 typedef struct {
     bool (*is_capturing)(void *stream);
     const char *(*prepare)(tutti_task_t *task, void **state);
@@ -572,8 +574,9 @@ typedef struct {
  * deadlines and compares the ranks' calls, so a launcher has no task functions.
  *
  * All ranks launch a team's collectives in one order, and the core keeps them in that order on the
- * device. So it does with the messages from one rank to another, apart from all others. Captured
- * calls pair up only with captured calls, and run whenever their graphs are replayed. */
+ * device. It also keeps the messages from one rank to another in order, independently of all other
+ * calls. Captured calls pair up only with captured calls, and run whenever their graphs are
+ * replayed. */
 
 /* A word of pinned memory, to which a stream or kernel stores `ticket` when its work is done. */
 typedef struct {
@@ -697,7 +700,7 @@ typedef struct tutti_team_lib {
     /* Once in a process, before all else. */
     bool (*load)(const tutti_services_t *services, tutti_reason_t *reason);
 
-    /* `address` is this rank's word to the others. */
+    /* `address` gets what the other ranks need to reach this one; see the service `address`. */
     bool (*job_open)(const tutti_job_t *job, void **state, struct iovec *address,
                      tutti_reason_t *reason);
     /* Another rank, before the first team that has both: at start-up each founder, and later each
@@ -717,10 +720,10 @@ typedef struct tutti_team_lib {
     bool (*arm)(void *state, int *fd);
     /* Before the rank leaves, polled between rounds of progress: has all that it sent arrived? */
     bool (*delivered)(void *state);
-    /* If not, for a warning: a world rank that has yet to confirm something, or -1. */
+    /* For a warning while it has not: a world rank that has yet to confirm something, or -1. */
     int (*awaited_peer)(void *state);
-    /* Polled before a receive fails because its sender has left the team: has all arrived that the
-     * world rank had sent by that time of CLOCK_MONOTONIC? */
+    /* Polled before a receive fails because its sender has left the team: has everything arrived
+     * that the world rank had sent before `since`, a time of CLOCK_MONOTONIC? */
     bool (*has_all_from)(void *state, int rank, double since);
     void (*job_close)(void *state);
 
@@ -729,10 +732,10 @@ typedef struct tutti_team_lib {
     bool (*team_open)(void *state, const tutti_group_t *group, void **team, tutti_team_info_t *info,
                       tutti_reason_t *reason);
     tutti_status_t (*team_connect)(void *team, const tutti_team_info_t *infos);
-    /* For a library whose calls can be captured through the stream table. Without a word to the
-     * peers, it makes its state for a second team of the same ranks, on which graphs replay those
-     * calls. That team has the candidates of the first, and no launcher. NULL for lack of memory.
-     */
+    /* For a library whose calls can be captured through the stream table. Without any message to
+     * the peers, it makes its state for the graph team: a second team of the same ranks, on which
+     * graphs replay those calls. That team has the candidates of the first, and no launcher.
+     * Returns NULL for lack of memory. */
     void *(*team_clone)(void *state, const void *team, const tutti_group_t *group);
     /* `declined`: some rank declined, so none has looked at this one's team info. */
     void (*team_close)(void *team, bool declined);
