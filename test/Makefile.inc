@@ -53,6 +53,8 @@ EXTRA_DIST += \
     test/cli/test_locales.py \
     test/cli/test_numerics.py \
     test/cli/test_perf.py \
+    test/cli/test_release_flags.py \
+    test/cli/test_release_settings.py \
     test/cli/test_respawn.py \
     test/cli/test_run.py \
     test/cli/test_settings.py \
@@ -73,6 +75,23 @@ EXTRA_DIST += \
     test/data/dumps-1.2/rank0.json \
     test/data/dumps-1.2/rank1.json \
     test/data/events-1.jsonl \
+    test/data/release-0.1.0/README.md \
+    test/data/release-0.1.0/algorithms.txt \
+    test/data/release-0.1.0/defaults.conf \
+    test/data/release-0.1.0/dumps-lost/rank0.json \
+    test/data/release-0.1.0/dumps-lost/rank2.json \
+    test/data/release-0.1.0/dumps-straggler/rank0.json \
+    test/data/release-0.1.0/dumps-straggler/rank1.json \
+    test/data/release-0.1.0/dumps-straggler/rank2.json \
+    test/data/release-0.1.0/dumps-timeout/rank0.json \
+    test/data/release-0.1.0/dumps-timeout/rank1.json \
+    test/data/release-0.1.0/dumps-timeout/rank2.json \
+    test/data/release-0.1.0/events.jsonl \
+    test/data/release-0.1.0/help.txt \
+    test/data/release-0.1.0/json-fields.json \
+    test/data/release-0.1.0/trace.json \
+    test/data/release-0.1.0/tuned.conf \
+    test/data/release-0.1.0/tutti.h \
     test/data/result-1.0.json \
     test/data/result-1.1.json \
     test/data/result-1.2.json \
@@ -140,6 +159,7 @@ EXTRA_DIST += \
     test/interop/torch/test_profiler.py \
     test/interop/torch/test_recovery.py \
     test/interop/torch/test_reductions.py \
+    test/interop/torch/test_release_names.py \
     test/interop/torch/test_replace.py \
     test/interop/torch/test_stacks.py \
     test/interop/torch/test_training.py \
@@ -155,12 +175,15 @@ EXTRA_DIST += \
     test/interop/with_mpi.c \
     test/models/agreement.pml \
     test/models/doorbell.pml \
+    test/project/release_program.c \
     test/project/test_bench.py \
     test/project/test_dependencies.py \
     test/project/test_docs.py \
     test/project/test_install.py \
     test/project/test_models.py \
     test/project/test_mutants.py \
+    test/project/test_release_bench.py \
+    test/project/test_release_header.py \
     test/project/test_source.py \
     test/project/test_version.py \
     test/support/plugins/faulty.c \

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+RELEASE = "release-0.1.0"
+
 
 @pytest.fixture
 def stored(source):
@@ -85,3 +87,57 @@ def test_new_events_have_every_field_of_version_1(shell, stored):
 
     shell.job(2, "allreduce(1 + rank)", EVENT_LOG="events", status=None)
     assert fields(stored / "events-1.jsonl") <= fields(shell.folder / "events")
+    # The program that wrote the stored log, which has each kind of failure and a shrink.
+    program = shell.compile("test/project/release_program.c", "program", "-D_GNU_SOURCE")
+    shell.tutti("run", "-n", 3, program, EVENT_LOG="more")
+    assert fields(stored / RELEASE / "events.jsonl") <= fields(shell.folder / "more")
+
+
+def test_new_dumps_have_every_field_of_version_1_0(shell, stored):
+    def fields(paths):
+        found = set()
+        for dump in (json.loads(path.read_text()) for path in paths):
+            parts = {"dump": [dump], "team": dump["pg_config"].values(), "entry": dump["entries"]}
+            for kind, items in parts.items():
+                found |= {(kind, key, type(value)) for one in items for key, value in one.items()}
+        return found
+
+    body = """
+        (send, recv)[rank](1 - rank)
+        allreduce(1 + rank, label=b"loss")
+    """
+    shell.job(2, body, DUMP_DIR="dumps", status=1)
+    old = [*stored.glob("dumps-1.0/*"), *stored.glob(f"{RELEASE}/dumps-*/*")]
+    assert len(old) == 11 and fields(old) - fields(shell.folder.glob("dumps/*")) == set()
+
+
+@pytest.mark.parametrize(
+    ("folder", "status", "kind", "ranks", "words"),
+    [
+        ("dumps-timeout", 1, "waiting", [2], '#3 "gradients" on team "workers", ranks 0-1'),
+        ("dumps-lost", 1, "peer_lost", [1], "rank 1 (host vm, pid 2909) was lost"),
+        ("dumps-straggler", 0, "straggler", [1], "12 of 12 calls, on average 100 ms"),
+    ],
+)
+def test_dumps_of_release_0_1_0_give_its_findings(
+    shell, stored, folder, status, kind, ranks, words
+):
+    path = stored / RELEASE / folder
+    report = shell.json("diagnose", path, "--export-torch", "exported", status=status)
+    (finding,) = report["jobs"][0]["findings"]
+    assert (finding["kind"], finding["ranks"], report["notes"]) == (kind, ranks, [])
+    assert words in finding["text"] and (shell.folder / "exported/trace_0").exists()
+
+
+def test_a_new_trace_has_every_kind_of_event_of_release_0_1_0(shell, stored):
+    def fields(path):
+        return {
+            (event["name"], event["ph"], key, type(value))
+            for event in json.loads(path.read_text())
+            for key, value in (event | event["args"]).items()
+        }
+
+    shell.job(2, 'allreduce(label=b"loss"); allreduce(blocking=False)', TRACE_DIR="traces")
+    (new,) = shell.folder.glob("traces/*.trace.json")
+    old = fields(stored / RELEASE / "trace.json")
+    assert {phase for _, phase, _, _ in old} == set("MBEbe") and old <= fields(new)
