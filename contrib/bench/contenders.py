@@ -20,19 +20,21 @@ class Contender:
     buffers: str = "plain"
 
 
-def is_crowded(ranks: int) -> bool:
+def is_oversubscribed(ranks: int) -> bool:
     return ranks > len(os.sched_getaffinity(0))
 
 
 def openmpi_launcher(peers: Path, ranks: int) -> list[str]:
     command = [f"{peers}/openmpi/bin/mpirun", "--allow-run-as-root", "-n", str(ranks)]
-    if not is_crowded(ranks):
+    if not is_oversubscribed(ranks):
         return command
     return [*command, "--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
 
 
 def open_mpi_peers(work: Path, peers: Path, ranks: int) -> list[Contender]:
-    openmpi = openmpi_launcher(peers, ranks) + ([] if is_crowded(ranks) else ["--bind-to", "core"])
+    openmpi = openmpi_launcher(peers, ranks) + (
+        [] if is_oversubscribed(ranks) else ["--bind-to", "core"]
+    )
     two_copies = ["--mca", "smsc", "^cma", "--mca", "btl_sm_eager_limit", "32768"]
     two_copies += ["--mca", "btl_sm_max_send_size", "131072"]
     variants = {
@@ -43,7 +45,7 @@ def open_mpi_peers(work: Path, peers: Path, ranks: int) -> list[Contender]:
     }
     # On a shared core coll/sm spins for hundreds of microseconds in each call, and after a barrier
     # all that time falls in the barrier, which is not timed.
-    if not is_crowded(ranks):
+    if not is_oversubscribed(ranks):
         variants["OMPI coll/sm"] = ["--mca", "coll_sm_priority", "100"]
     return [
         Contender(name, [*openmpi, "--mca", "btl", "self,sm", *options, f"{work}/timer-openmpi"])
@@ -53,7 +55,7 @@ def open_mpi_peers(work: Path, peers: Path, ranks: int) -> list[Contender]:
 
 def mpich_peers(work: Path, peers: Path, ranks: int) -> list[Contender]:
     # Whatever its settings for yielding, MPICH takes milliseconds a call on a shared core.
-    if is_crowded(ranks):
+    if is_oversubscribed(ranks):
         return []
     mpich = [f"{peers}/mpich/bin/mpiexec", "-n", str(ranks), "-bind-to", "core"]
     return [Contender("MPICH", [*mpich, f"{work}/timer-mpich"])]
@@ -63,7 +65,7 @@ def intel_peers(work: Path, peers: Path, ranks: int) -> list[Contender]:
     if platform.machine() != "x86_64":
         return []
     settings = [f"I_MPI_ROOT={peers}/intelmpi", "I_MPI_FABRICS=shm"]
-    if is_crowded(ranks):
+    if is_oversubscribed(ranks):
         settings += ["I_MPI_PIN=0", "I_MPI_SPIN_COUNT=0", "I_MPI_THREAD_YIELD=2"]
     else:
         settings += ["I_MPI_PIN=1", "I_MPI_PIN_DOMAIN=core", "I_MPI_PIN_ORDER=compact"]

@@ -16,7 +16,7 @@ SPREAD = 1.6
 # A probe belongs to the nearest cluster within this factor, and clusters are further apart.
 GAP = 2
 # A cluster with a smaller share of the probes is taken for strays.
-LEAST_SHARE = 0.02
+MIN_SHARE = 0.02
 NAMES = {1: [""], 2: ["near", "far"], 3: ["near", "middle", "far"]}
 
 
@@ -48,7 +48,7 @@ def densest(ordered: list[float]) -> float:
 def find_distances(probes: Iterable[float]) -> list[Distance]:
     """From the nearest to the farthest. No probe belongs to two of them."""
     left = sorted(probes)
-    least, middles = LEAST_SHARE * len(left), []
+    least, middles = MIN_SHARE * len(left), []
     while left:
         middle = densest(left)
         if sum(are_alike(middle, probe) for probe in left) >= least:

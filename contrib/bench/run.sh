@@ -1,15 +1,15 @@
 #!/bin/bash
 # Installs the peers from conda-forge and PyPI, builds Tutti in ./build-bench, and compares them.
-# Each of these takes --help:
+# Each of these takes --help, except drop-in and model, which have no options:
 #
 #   run.sh [OPTION]...   Tutti's speed as a ratio to the fastest of Open MPI, UCC, MPICH,
 #                        Intel MPI and Gloo
-#   run.sh table         every target on the processor, as docs/performance.md shows them
+#   run.sh table         every figure for one host, as docs/performance.md shows them
 #   run.sh forced        where an algorithm that is forced beats the default
 #   run.sh sums          what the reproducible orders cost, and what compression gains
 #   run.sh training      fine-tuning on two hosts, with exact and with compressed gradients
 #   run.sh kernels       Tutti's kernels beside those of the newest NCCL, with threads on one GPU
-#   run.sh drop-in       what the drop-in for NCCL adds to a call (this one takes no options)
+#   run.sh drop-in       what the drop-in for NCCL adds to a call
 #   run.sh plot          saved results as curves
 #   run.sh model         the cost model against runs on slow links
 #   run.sh in-flight     what a team gains from several collectives in flight

@@ -1,4 +1,4 @@
-"""Measures every target on the processor, and prints the tables of docs/performance.md.
+"""Measures Tutti on one host, and prints the tables of docs/performance.md.
 
 Start it with `run.sh table`. The single results stay in FOLDER, and one that is there already is
 not measured again. It takes about 15 minutes on two cores.

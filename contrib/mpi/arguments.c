@@ -1,5 +1,5 @@
-/* Checks a call's arguments into an operation, which needs none of the program's arrays afterwards.
- */
+/* Checks a call's arguments and makes an operation of them. The operation keeps what it needs of
+ * the program's arrays of counts, displacements and types. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,7 +8,7 @@
 #include "report.h"
 
 /* As much scratch as Tutti's own reductions take at most. */
-#define MAX_FOLDED_BYTES ((size_t)64 << 20)
+#define MAX_DEFERRED_BYTES ((size_t)64 << 20)
 
 /* ---- Buffers ---- */
 
@@ -79,11 +79,11 @@ static int open_reduction(operation_t *operation, const call_t *call)
     size_t count = longest_count(call, (int)size);
     int error = reduction_open(reduction, call->op, call->recv.type, count);
     bool may_meet_threads = job.any_is_threaded && !predefined_op(call->op);
-    operation->is_folded =
+    operation->is_deferred =
         reduction->tutti_op == TUTTI_CUSTOM && (call->form != BLOCKING || may_meet_threads);
     /* A rank of MPI_Reduce_scatter_block receives no more than it sends. */
-    if (!error && operation->is_folded && call->collective != REDUCE_SCATTER_BLOCK &&
-        count > MAX_FOLDED_BYTES / size / reduction->type.size)
+    if (!error && operation->is_deferred && call->collective != REDUCE_SCATTER_BLOCK &&
+        count > MAX_DEFERRED_BYTES / size / reduction->type.size)
         return leave_to_mpi(LEFT_FOR_SIZE);
     return error;
 }
@@ -136,12 +136,12 @@ static int hold_handles(operation_t *operation)
 {
     const operand_t *send = &operation->send;
     const operand_t *recv = &operation->recv;
-    if (!send->is_packed && !recv->is_packed && !operation->is_folded)
+    if (!send->is_packed && !recv->is_packed && !operation->is_deferred)
         return MPI_SUCCESS;
     operation->holds =
         calloc((size_t)(send->block_count + recv->block_count) + 2, sizeof(hold_t *));
     int error = operation->holds ? hold_types(operation, send) : error_no_memory();
-    if (error || (error = hold_types(operation, recv)) || !operation->is_folded)
+    if (error || (error = hold_types(operation, recv)) || !operation->is_deferred)
         return error;
     error = add_hold(operation, hold_type(operation->reduction.type.handle));
     return error ? error : add_hold(operation, hold_op(operation->reduction.op));
@@ -192,9 +192,9 @@ static int open_arguments(operation_t *operation, const call_t *call)
     int error = traits->reduces ? open_reduction(operation, call) : MPI_SUCCESS;
     if (error || call->collective == BARRIER)
         return error;
-    bool counts_elements = traits->reduces && !operation->is_folded;
+    bool counts_elements = traits->reduces && !operation->is_deferred;
     error = open_buffers(operation, call, counts_elements ? operation->reduction.type.size : 1);
-    if (!error && operation->is_folded)
+    if (!error && operation->is_deferred)
         error = make_room_for_vectors(operation);
     if (!error && call->form != BLOCKING)
         error = hold_handles(operation);

@@ -88,17 +88,17 @@ static const traits_t collective_traits[] = {
     [SCATTERV] = {SHAPE_VARYING, SHAPE_ONE, BY_ROOT, BY_ALL, .sizes_are_pairwise = true},
 };
 
-INLINE bool is_rooted(const traits_t *traits)
+ALWAYS_INLINE bool is_rooted(const traits_t *traits)
 {
     return traits->senders == BY_ROOT || traits->receivers == BY_ROOT;
 }
 
-INLINE bool has_shape(const traits_t *traits, shape_t shape)
+ALWAYS_INLINE bool has_shape(const traits_t *traits, shape_t shape)
 {
     return traits->send == shape || traits->recv == shape;
 }
 
-INLINE bool is_among(users_t users, int rank, int root)
+ALWAYS_INLINE bool is_among(users_t users, int rank, int root)
 {
     if (users == BY_ALL_BUT_FIRST)
         return rank > 0;
@@ -122,8 +122,8 @@ typedef struct {
     int root;
 } transfer_t;
 
-INLINE tutti_status_t transfer_post(tutti_team_t *team, transfer_t transfer,
-                                    const tutti_call_t *how)
+ALWAYS_INLINE tutti_status_t transfer_post(tutti_team_t *team, transfer_t transfer,
+                                           const tutti_call_t *how)
 {
     view_t src = transfer.src;
     view_t dst = transfer.dst;

@@ -132,7 +132,7 @@ static tutti_status_t vote(channel_t *channel, turn_t *turn)
                                       .on_done = on_step_done, .on_done_arg = channel));
 }
 
-/* Returns whether a step is under way. Its callback may have the channel already. */
+/* Returns whether a step is under way. If so, its callback owns the channel, and may be running. */
 static bool take_step(channel_t *channel, turn_t *turn)
 {
     tutti_status_t status;
@@ -153,7 +153,7 @@ static bool take_step(channel_t *channel, turn_t *turn)
 
 /* ---- Turns ---- */
 
-/* Without one, the channel is no longer busy. */
+/* If no turn is left, this returns NULL and the channel is no longer busy. */
 static turn_t *oldest_turn(channel_t *channel)
 {
     pthread_mutex_lock(&channel->lock);

@@ -15,7 +15,7 @@
 
 #include "device.h"
 
-/* From here on, a vote adds only a few percent to a call on host memory. */
+/* From this size on, a vote adds only a few percent to a call on host memory. */
 #define MIN_VOTED_BYTES ((size_t)256 << 10)
 
 /* A small call votes only once the channel has shown that it is used for device memory. */
@@ -65,13 +65,13 @@ void channel_release(channel_t *channel);
 /* Destroys the teams of all channels, but not the job's. */
 void channels_close(void);
 
-INLINE tutti_team_t *channel_free_team(const channel_t *channel)
+ALWAYS_INLINE tutti_team_t *channel_free_team(const channel_t *channel)
 {
     return atomic_load_explicit(&channel->free_team, memory_order_acquire);
 }
 
 /* For the oldest turn, or while none waits. */
-INLINE bool channel_votes(const channel_t *channel, voting_t voting)
+ALWAYS_INLINE bool channel_votes(const channel_t *channel, voting_t voting)
 {
     return voting == VOTES_ALWAYS || (voting == VOTES_AFTER_OTHERS && channel->teams[DEVICE_TEAM]);
 }

@@ -41,7 +41,7 @@ static int serve(const call_t *call)
 
 enum { NOT_USUAL = -2 };
 
-INLINE const datatype_t *view_usual(buffer_t buffer, bool in_bytes, view_t *view)
+ALWAYS_INLINE const datatype_t *view_usual(buffer_t buffer, bool in_bytes, view_t *view)
 {
     const datatype_t *type = datatype_if_known(buffer.type);
     if (!type || !type->is_dense || buffer.count < 0 || buffer.count > INT_MAX ||
@@ -52,7 +52,7 @@ INLINE const datatype_t *view_usual(buffer_t buffer, bool in_bytes, view_t *view
     return type;
 }
 
-INLINE bool transfer_usual(call_t call, const channel_t *channel, transfer_t *transfer)
+ALWAYS_INLINE bool transfer_usual(call_t call, const channel_t *channel, transfer_t *transfer)
 {
     const traits_t *traits = &collective_traits[call.collective];
     bool sends = is_among(traits->senders, channel->rank, call.root);
@@ -77,7 +77,7 @@ INLINE bool transfer_usual(call_t call, const channel_t *channel, transfer_t *tr
     return true;
 }
 
-/* Where there is a CUDA driver. No native type is wider than a double complex. */
+/* For a process that has the CUDA driver. No native type is wider than a double complex. */
 static bool needs_no_vote_or_copy(view_t view, bool in_elements, const channel_t *channel)
 {
     size_t most_bytes = view.count * (in_elements ? 2 * sizeof(double) : 1) * (size_t)channel->size;
@@ -86,7 +86,7 @@ static bool needs_no_vote_or_copy(view_t view, bool in_elements, const channel_t
             !device_place_of(view.base).is_device);
 }
 
-INLINE int serve_usual(call_t call)
+ALWAYS_INLINE int serve_usual(call_t call)
 {
     if (call.form != BLOCKING || has_shape(&collective_traits[call.collective], SHAPE_VARYING))
         return NOT_USUAL;

@@ -25,7 +25,7 @@ void communicators_close(void);
 communicator_t *communicator_look_up(MPI_Comm comm);
 
 /* NULL if it is not served. */
-INLINE communicator_t *communicator_of(MPI_Comm comm)
+ALWAYS_INLINE communicator_t *communicator_of(MPI_Comm comm)
 {
     return comm == MPI_COMM_WORLD ? world_communicator : communicator_look_up(comm);
 }

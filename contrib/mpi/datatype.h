@@ -41,7 +41,7 @@ enum { PREDEFINED_BITS = 8 };
 extern predefined_t predefined_types[1 << PREDEFINED_BITS];
 
 /* The entry of that handle, or the free one where it belongs. */
-INLINE predefined_t *predefined_entry(MPI_Datatype handle)
+ALWAYS_INLINE predefined_t *predefined_entry(MPI_Datatype handle)
 {
     size_t index = hash_of_handle((uintptr_t)handle, PREDEFINED_BITS);
     while (predefined_types[index].type.handle != handle && predefined_types[index].is_listed)
@@ -50,7 +50,7 @@ INLINE predefined_t *predefined_entry(MPI_Datatype handle)
 }
 
 /* NULL unless it is predefined and has been used before. */
-INLINE const datatype_t *datatype_if_known(MPI_Datatype handle)
+ALWAYS_INLINE const datatype_t *datatype_if_known(MPI_Datatype handle)
 {
     predefined_t *entry = predefined_entry(handle);
     return atomic_load_explicit(&entry->is_described, memory_order_acquire) ? &entry->type : NULL;

@@ -23,11 +23,12 @@ extern job_t job;
 /* Lets the MPI move its own traffic. */
 void job_poll_mpi(void);
 
+/* The slow part of job_pace_polls. */
 void job_poll_and_pace(void);
 
-/* As a served call completes. A rank that never has to wait in one would otherwise leave the MPI's
- * own traffic standing. Threads may lose each other's counts. */
-INLINE void job_pace_polls(void)
+/* Polls the MPI now and then as served calls complete. A rank that never has to wait in one would
+ * otherwise leave the MPI's own traffic standing. Threads may lose each other's counts. */
+ALWAYS_INLINE void job_pace_polls(void)
 {
     int calls = atomic_load_explicit(&job.calls_before_poll, memory_order_relaxed);
     if (calls > 0)

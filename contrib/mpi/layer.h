@@ -19,11 +19,11 @@
 #include <stdint.h>
 #include <tutti.h>
 
-#define INLINE static inline __attribute__((always_inline))
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 
 /* A handle is an int or a pointer, depending on the ABI. */
-INLINE size_t hash_of_handle(uintptr_t handle, int bits)
+ALWAYS_INLINE size_t hash_of_handle(uintptr_t handle, int bits)
 {
     return (uint64_t)handle * 0x9e3779b97f4a7c15U >> (64 - bits);
 }

@@ -14,7 +14,7 @@ typedef struct {
     datatype_t type;
 } block_t;
 
-/* Zeros are one that this rank has no use for. It must not be moved. */
+/* All zeros if this rank has no use for the buffer. It points into itself, so it must not move. */
 typedef struct {
     block_t *blocks; /* one for each rank if the counts vary, and else `whole` */
     int block_count;

@@ -9,7 +9,7 @@
 
 /* ---- What all forms share ---- */
 
-/* The collective that brings each rank the vectors that it folds. */
+/* The collective that brings each rank the vectors of a deferred reduction. */
 static collective_t carrier_of(collective_t reduction)
 {
     switch (reduction) {
@@ -29,7 +29,7 @@ static transfer_t transfer_of(const operation_t *operation)
     const reduction_t *reduction = &operation->reduction;
     transfer_t transfer = {operation->collective, operation->send.view, operation->recv.view,
                            TUTTI_UINT8, .root = operation->root};
-    if (operation->is_folded) {
+    if (operation->is_deferred) {
         transfer.collective = carrier_of(operation->collective);
         transfer.dst = operation->vectors;
     } else if (collective_traits[operation->collective].reduces) {
@@ -82,41 +82,39 @@ static int post(operation_t *operation, tutti_team_t *team, tutti_call_t how,
     }
 }
 
-static void fold(operation_t *operation)
+static void reduce_vectors(operation_t *operation)
 {
     int rank = operation->channel->rank;
     int vectors = operation->channel->size;
     if (operation->collective == SCAN || operation->collective == EXSCAN)
         vectors = rank + (operation->collective == SCAN);
-    reduction_fold(&operation->reduction, operation->recv.view.base, operation->vectors.base,
-                   vectors, operation->recv.whole.count);
+    reduction_apply_in_order(&operation->reduction, operation->recv.view.base,
+                             operation->vectors.base, vectors, operation->recv.whole.count);
 }
 
 static int store_result(operation_t *operation)
 {
-    if (operation->is_folded && operation->recv.bytes)
-        fold(operation);
+    if (operation->is_deferred && operation->recv.bytes)
+        reduce_vectors(operation);
     int error = reduction_outcome(&operation->reduction);
     return error || operation->keeps_recv ? error : operand_store(&operation->recv);
 }
 
 /* ---- Blocking ---- */
 
-/* All ranks have the same score table. And as a process exits, Tutti may leave the job before the
- * last of the program's destructors have run. */
+/* A call without an algorithm can go to the MPI, since all ranks have the same score table. So can
+ * one from a destructor that runs after Tutti has left the job at exit. */
 int operation_judge(tutti_status_t status)
 {
     if (status == TUTTI_ERR_UNSUPPORTED)
         return leave_to_mpi(LEFT_FOR_ALGORITHM);
     if (status == TUTTI_ERR_ABORTED && job.is_exiting)
         return leave_to_mpi(LEFT_FOR_EXIT);
-    if (status == TUTTI_OK) {
-        report_count(SERVED);
-        job_pace_polls();
-        return MPI_SUCCESS;
-    }
     report_count(SERVED);
-    return error_of_tutti(status, tutti_last_error());
+    if (status != TUTTI_OK)
+        return error_of_tutti(status, tutti_last_error());
+    job_pace_polls();
+    return MPI_SUCCESS;
 }
 
 static void give_team(turn_t *turn, tutti_team_t *team)

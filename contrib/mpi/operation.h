@@ -2,7 +2,7 @@
  *
  * A reduction that only MPI can compute has two ways. A blocking one gives Tutti a reducer, which
  * runs with Tutti's lock held, in whichever of the program's threads advances the call. The others,
- * and a user's op in a program of threads, are *folded*: Tutti only brings each rank the vectors
+ * and a user's op in a program of threads, are *deferred*: Tutti only brings each rank the vectors
  * that it needs, and the thread that completes the call reduces them. So a user's op never runs on
  * another thread nor holds one up, and no peer of a non-blocking call waits for this rank to run
  * it. */
@@ -34,19 +34,19 @@ typedef struct {
     bool keeps_recv; /* it is the root's own block of a scatter in place, which may be read-only */
     reduction_t reduction;
 
-    bool is_folded;
-    view_t vectors; /* that it has received for that */
+    bool is_deferred;
+    view_t vectors; /* what a deferred reduction receives */
 
     hold_t **holds;
     size_t hold_count;
 
     _Atomic operation_state_t state;
     atomic_bool has_ended; /* Tutti has called back */
-    tutti_status_t status; /* with this */
+    tutti_status_t status; /* that the callback gave */
     tutti_team_t *team;    /* of a blocking call's turn */
     tutti_request_t *request;
-    int refusal;
-    char *why;
+    int refusal; /* the error class of OPERATION_REFUSED */
+    char *why;   /* and its message */
 } operation_t;
 
 /* ---- arguments.c ---- */

@@ -6,7 +6,8 @@
 /* About 50 us of polling, after which another thread may need the core more. */
 enum { TURNS_BEFORE_YIELD = 256 };
 
-/* Between served calls. A poll takes about 50 ns, and so under 1% of this. */
+/* The time between polls while served calls follow each other. A poll takes about 50 ns, and so
+ * under 1% of this. */
 #define POLL_SECONDS 10e-6
 enum { MAX_SKIPPED = 31 };
 

@@ -91,8 +91,8 @@ static void apply(void *out, const void *left, const void *right, size_t count, 
     }
 }
 
-void reduction_fold(reduction_t *reduction, char *out, char *vectors, int vector_count,
-                    size_t count)
+void reduction_apply_in_order(reduction_t *reduction, char *out, char *vectors, int vector_count,
+                              size_t count)
 {
     size_t bytes = count * reduction->type.size;
     for (int i = 1; i < vector_count; i++, vectors += bytes)

@@ -14,7 +14,7 @@ enum { PREDEFINED_OPS = 14 };
 extern predefined_op_t predefined_ops[PREDEFINED_OPS];
 
 /* NULL for a user's op. */
-INLINE const predefined_op_t *predefined_op(MPI_Op handle)
+ALWAYS_INLINE const predefined_op_t *predefined_op(MPI_Op handle)
 {
     for (int i = 0; i < PREDEFINED_OPS; i++)
         if (predefined_ops[i].handle == handle)
@@ -22,13 +22,13 @@ INLINE const predefined_op_t *predefined_op(MPI_Op handle)
     return NULL;
 }
 
-INLINE bool reduction_is_native(const predefined_op_t *op, const datatype_t *type)
+ALWAYS_INLINE bool reduction_is_native(const predefined_op_t *op, const datatype_t *type)
 {
     return op && op->groups >> type->group & 1 && op->tutti_op != TUTTI_CUSTOM &&
            type->tutti_type != NO_TUTTI_TYPE;
 }
 
-/* Zeros are one that needs no closing. */
+/* A reduction of all zeros needs no closing. */
 typedef struct {
     tutti_type_t tutti_type;
     tutti_op_t tutti_op;
@@ -49,8 +49,8 @@ int reduction_open(reduction_t *reduction, MPI_Op op, MPI_Datatype type, size_t 
 void reduction_close(reduction_t *reduction);
 
 /* Reduces that many packed vectors, which follow each other and are overwritten, in their order. */
-void reduction_fold(reduction_t *reduction, char *out, char *vectors, int vector_count,
-                    size_t count);
+void reduction_apply_in_order(reduction_t *reduction, char *out, char *vectors, int vector_count,
+                              size_t count);
 
 /* After the reducer has run. */
 int reduction_outcome(reduction_t *reduction);

@@ -17,7 +17,7 @@ typedef enum {
 
 extern atomic_ullong report_counts[OUTCOMES];
 
-INLINE void report_count(outcome_t outcome)
+ALWAYS_INLINE void report_count(outcome_t outcome)
 {
     atomic_ullong *count = &report_counts[outcome];
     if (job.is_threaded)

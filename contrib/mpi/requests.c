@@ -217,8 +217,7 @@ WRAPPER(Startall, int count, MPI_Request handles[])
     return error;
 }
 
-/* A program may do this in place of a wait, once MPI_Request_get_status has said that it has ended.
- */
+/* A program may free a request in place of waiting, once MPI_Request_get_status has seen it end. */
 WRAPPER(Request_free, MPI_Request *handle)
 {
     request_t *request = find_in_use(handle);

@@ -1,7 +1,6 @@
 /* The requests of served calls. The program gets a placeholder: a persistent request of the MPI's
  * that is never started. So its handle works in Fortran too, and the MPI passes over it in an
- * array.
- */
+ * array. */
 #ifndef MPI_REQUESTS_H
 #define MPI_REQUESTS_H
 
@@ -12,7 +11,7 @@ typedef struct request request_t;
 /* Started, and not yet completed by the program. */
 extern atomic_size_t active_requests;
 
-INLINE bool layer_is_idle(void)
+ALWAYS_INLINE bool layer_is_idle(void)
 {
     return atomic_load_explicit(&active_requests, memory_order_relaxed) == 0;
 }

@@ -24,6 +24,7 @@ typedef struct {
         tutti, "MPI_" mpi, ",)" \
     }
 
+/* These must follow the messages of the core. The first phrase that matches counts. */
 static const phrase_t phrases[] = {
     {"team library", "team library", " ,"},
     {"team_create #1", "the first collective", " "},

@@ -7,8 +7,7 @@ typedef struct {
 } message_t;
 
 /* 'broadcast(8 bytes, root 0) on team "a"' becomes 'MPI_Bcast(8 bytes, root 0) on communicator
- * "a"'.
- */
+ * "a"'. */
 message_t in_mpi_words(const char *text);
 
 #endif

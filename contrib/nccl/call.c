@@ -124,8 +124,7 @@ static ncclResult_t refuse_unpaired(const call_t *call)
                      call->function, call->root, call->kind == CALL_SEND ? "ncclRecv" : "ncclSend");
 }
 
-/* The first at or after `from` that is of that kind, and to the rank itself on that communicator.
- */
+/* The next call of that kind and communicator whose peer is the rank itself, or NULL. */
 static const call_t *find_own(const call_t *from, const call_t *end, ncclComm_t comm,
                               call_kind_t kind)
 {
@@ -156,7 +155,7 @@ static ncclResult_t copy_own_messages(const call_t *first, const call_t *end)
     return send || receive ? refuse_unpaired(send ? send : receive) : ncclSuccess;
 }
 
-/* Each communicator's are copied when its first is met. */
+/* All such messages of a communicator are copied when the first of them is met. */
 static ncclResult_t copy_all_own_messages(const call_t *calls, size_t count)
 {
     ncclResult_t result = ncclSuccess;

@@ -17,7 +17,7 @@ typedef enum {
     CALL_RECV
 } call_kind_t;
 
-/* That of a PreMulSum. */
+/* The factor of a PreMulSum. */
 typedef struct {
     const void *on_device;
     uint64_t element; /* if that is NULL */

@@ -6,7 +6,8 @@
 
 #define MAGIC 0x7475747469636f6dULL
 
-/* The newest unused ones stay so, in order that a stale handle can be refused. */
+/* So many of the last communicators to end are not used again, so that a stale handle is refused.
+ */
 enum { RESTING_COMMS = 64 };
 
 struct comm_list comms = TAILQ_HEAD_INITIALIZER(comms);
@@ -64,7 +65,7 @@ ncclResult_t comm_check(const char *function, ncclComm_t comm, unsigned states)
 {
     static const char *const explanations[] = {
         [COMM_MAKING] = "is still being made; end its group, or poll ncclCommGetAsyncError",
-        [COMM_STILLBORN] = "could not be made; ncclCommGetAsyncError tells why",
+        [COMM_CREATION_FAILED] = "could not be made; ncclCommGetAsyncError tells why",
         [COMM_FINALIZED] = "has been finalized",
         [COMM_REVOKED] = "has been revoked"};
     if (!comm)

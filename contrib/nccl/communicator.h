@@ -1,12 +1,12 @@
 /* A communicator, and who may use it when.
  *
- *   MAKING     its handle is out, and its team is not there yet
- *   STILLBORN  making it has failed; it can only be asked why, and be given up
+ *   MAKING           the program has its handle, and its team is not there yet
+ *   CREATION_FAILED  the program can only ask why, and destroy or abort it
  *   READY
- *   FINALIZED  it takes no more calls or chores
- *   REVOKED    it takes no more calls, but can be split, shrunk and grown
- *   ENDING     its destroy or abort has begun
- *   UNUSED     the memory waits to be another one
+ *   FINALIZED        it takes no more calls, and can only be destroyed or aborted
+ *   REVOKED          it takes no more calls, but can be split, shrunk and grown
+ *   ENDING           its destroy or abort has begun
+ *   UNUSED           its memory waits to become another communicator
  *
  * ncclCommAbort may come from any thread at any time. So the memory is never freed, and whoever
  * uses the team first counts in `users` and then looks at the state, while the end sets the state
@@ -24,7 +24,7 @@
 typedef enum {
     COMM_UNUSED,
     COMM_MAKING,
-    COMM_STILLBORN,
+    COMM_CREATION_FAILED,
     COMM_READY,
     COMM_FINALIZED,
     COMM_REVOKED,
@@ -34,7 +34,7 @@ typedef enum {
 #define STATE_BIT(state) (1U << (state))
 #define WITH_TEAM (STATE_BIT(COMM_READY) | STATE_BIT(COMM_FINALIZED) | STATE_BIT(COMM_REVOKED))
 #define AS_PARENT (STATE_BIT(COMM_READY) | STATE_BIT(COMM_REVOKED))
-#define WITH_HANDLE (WITH_TEAM | STATE_BIT(COMM_MAKING) | STATE_BIT(COMM_STILLBORN))
+#define WITH_HANDLE (WITH_TEAM | STATE_BIT(COMM_MAKING) | STATE_BIT(COMM_CREATION_FAILED))
 
 /* With comms_lock. */
 typedef struct {

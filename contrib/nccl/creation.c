@@ -1,4 +1,5 @@
-/* The ways to make a communicator. Its handle is given out at once, and a chore makes its team. */
+/* The ways to make a communicator. Its handle is given out at once, and an operation makes its
+ * team. */
 #include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,16 +21,16 @@ typedef struct {
     ncclComm_t *handle;
     const ncclConfig_t *config; /* only until the entry point returns */
     ncclComm_t parent;
-    int device;       /* if there is none */
+    int device;       /* if there is no parent */
     bool is_left_out; /* of a split, so it gets no communicator */
     ncclUniqueId id;
     int rank, size;
     int color, key;
-    const bool *is_excluded; /* by the parent's ranks, in a shrink; as for the config */
+    const bool *is_excluded; /* by the parent's ranks, in a shrink; lasts like `config` */
 } order_t;
 
 struct creation {
-    chore_t chore;
+    operation_t operation;
     order_t order;
     char name[TUTTI_MAX_LABEL_BYTES + 1];
     job_t *job;
@@ -43,7 +44,7 @@ static ncclResult_t meet(creation_t *creation)
 {
     const order_t *order = &creation->order;
     return job_meet(order->function, &order->id, order->rank, order->size,
-                    creation->chore.child->device.index, &creation->job, &creation->team);
+                    creation->operation.child->device.index, &creation->job, &creation->team);
 }
 
 static ncclResult_t from_parent(const creation_t *creation, tutti_status_t status)
@@ -84,7 +85,7 @@ static ncclResult_t split(creation_t *creation)
 static ncclResult_t number_grown_team(creation_t *creation, tutti_team_t *grown)
 {
     const order_t *order = &creation->order;
-    if (!(creation->job = job_adopt(grown, creation->chore.child->device.index)))
+    if (!(creation->job = job_adopt(grown, creation->operation.child->device.index)))
         return error_no_memory(order->function);
     tutti_status_t status = tutti_team_split(grown, 0, order->rank, &creation->team, NULL);
     if (status != TUTTI_OK)
@@ -120,7 +121,7 @@ static ncclResult_t join_as_newcomer(creation_t *creation)
     return result == ncclSuccess ? number_grown_team(creation, grown) : result;
 }
 
-/* ---- The chore ---- */
+/* ---- The operation ---- */
 
 /* False if the communicator has been aborted meanwhile. */
 static bool hand_over(const creation_t *creation, ncclComm_t child)
@@ -138,10 +139,10 @@ static bool hand_over(const creation_t *creation, ncclComm_t child)
 /* A caller that has not waited holds the handle, and has to give it up. */
 static void fail(const creation_t *creation, ncclResult_t result)
 {
-    ncclComm_t child = creation->chore.child;
-    if (creation->chore.is_in_background) {
+    ncclComm_t child = creation->operation.child;
+    if (creation->operation.is_in_background) {
         failure_keep(child, result);
-        if (comm_move(child, STATE_BIT(COMM_MAKING), COMM_STILLBORN))
+        if (comm_move(child, STATE_BIT(COMM_MAKING), COMM_CREATION_FAILED))
             return;
     } else {
         *creation->order.handle = NULL;
@@ -158,7 +159,7 @@ static ncclResult_t make_team(creation_t *creation)
         parent ? comm_enter(creation->order.function, parent, AS_PARENT) : ncclSuccess;
     if (result != ncclSuccess)
         return result;
-    bool has_switched = device_enter(parent ? parent->device : creation->chore.child->device);
+    bool has_switched = device_enter(parent ? parent->device : creation->operation.child->device);
     result = creation->order.make(creation);
     device_leave(has_switched);
     if (parent)
@@ -166,12 +167,12 @@ static ncclResult_t make_team(creation_t *creation)
     return result;
 }
 
-static ncclResult_t run(chore_t *chore)
+static ncclResult_t run(operation_t *operation)
 {
-    creation_t *creation = (creation_t *)chore;
+    creation_t *creation = (creation_t *)operation;
     ncclResult_t result = make_team(creation);
-    if (result == ncclSuccess && chore->child) {
-        if (hand_over(creation, chore->child))
+    if (result == ncclSuccess && operation->child) {
+        if (hand_over(creation, operation->child))
             return ncclSuccess;
         result =
             error_set(ncclInvalidUsage, "%s: the communicator was aborted while it was being made",
@@ -180,15 +181,15 @@ static ncclResult_t run(chore_t *chore)
     tutti_team_destroy(creation->team);
     if (creation->job)
         job_release(creation->job);
-    if (chore->child)
+    if (operation->child)
         fail(creation, result);
     return result;
 }
 
-static void cancel(chore_t *chore, ncclResult_t cause)
+static void cancel(operation_t *operation, ncclResult_t cause)
 {
-    if (chore->child)
-        fail((creation_t *)chore, cause);
+    if (operation->child)
+        fail((creation_t *)operation, cause);
 }
 
 /* ---- Ordering one ---- */
@@ -206,7 +207,7 @@ static ncclResult_t read_config(creation_t *creation, const settings_t *settings
     if (blocking != 0 && blocking != 1 && blocking != BLOCKING_UNSET)
         return error_refuse("%s: the config's `blocking` is %d, and must be 0 or 1",
                             order->function, blocking);
-    creation->chore.blocks =
+    creation->operation.blocks =
         (settings->blocking == BLOCKING_UNSET ? blocking : settings->blocking) != 0;
 #if NCCL_VERSION_CODE >= NCCL_VERSION(2, 27, 0)
     if (config && config->size > offsetof(ncclConfig_t, commName) && config->commName)
@@ -230,11 +231,12 @@ static ncclResult_t prepare(creation_t *creation)
         result = device_open(order->function, order->device, &device);
     if (result != ncclSuccess || (result = failures_prepare(&settings)) != ncclSuccess)
         return result;
-    if (!order->is_left_out && !(creation->chore.child = comm_new(device, creation->chore.blocks)))
+    if (!order->is_left_out &&
+        !(creation->operation.child = comm_new(device, creation->operation.blocks)))
         return error_no_memory(order->function);
     /* It is the parent on which a split is a call. */
     if (order->parent)
-        creation->chore.blocks = order->parent->blocks;
+        creation->operation.blocks = order->parent->blocks;
     return ncclSuccess;
 }
 
@@ -251,7 +253,7 @@ static ncclResult_t submit(const order_t *order, ncclResult_t checked)
     creation_t *creation = malloc(sizeof(*creation) + (size_t)parent_size * sizeof(int));
     if (!creation)
         return group_refuse(error_no_memory(order->function));
-    *creation = (creation_t){.chore = {run, cancel, .comm = order->parent}, .order = *order};
+    *creation = (creation_t){.operation = {run, cancel, .comm = order->parent}, .order = *order};
     for (int rank = 0, count = 0; rank < parent_size; rank++)
         if (!order->is_excluded || !order->is_excluded[rank])
             creation->members[count++] = rank;
@@ -260,8 +262,8 @@ static ncclResult_t submit(const order_t *order, ncclResult_t checked)
         free(creation);
         return group_refuse(result);
     }
-    *order->handle = creation->chore.child;
-    return group_add_chore(&creation->chore);
+    *order->handle = creation->operation.child;
+    return group_add_operation(&creation->operation);
 }
 
 /* ---- From a unique id ---- */

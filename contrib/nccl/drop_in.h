@@ -2,7 +2,7 @@
  * share.
  *
  * A communicator is a team. An entry point checks its arguments, and makes a *call* of a collective
- * or message, or a *chore* of anything else that may have to wait for other ranks. Those are
+ * or message, or an *operation* of whatever makes or ends a communicator. Both kinds are
  * carried out when the thread's outermost group ends, and outside a group at once. A function that
  * returns an ncclResult_t other than ncclSuccess has set the last error. */
 #ifndef NCCL_DROP_IN_H
@@ -16,7 +16,7 @@
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define EXPORTED __attribute__((visibility("default")))
 
-/* Begins the definition of ncclNAME, and of its twin for profilers. An older nccl.h need not have
+/* Begins the definition of ncclNAME, and of pncclNAME for profilers. An older nccl.h need not have
  * declared them. */
 #define NCCL_FUNCTION(type, name, ...)                                           \
     EXPORTED type pnccl##name(__VA_ARGS__);                                      \

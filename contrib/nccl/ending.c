@@ -21,7 +21,7 @@
 
 enum { NAP_MICROSECONDS = 100 };
 
-/* Until there are that many. False if the time is up. */
+/* Waits until at most `count` users are left. False if the time is up. */
 static bool await_users(ncclComm_t comm, int count, double seconds)
 {
     for (double start = seconds_now(); comm->users > count; usleep(NAP_MICROSECONDS))
@@ -63,12 +63,12 @@ static job_t *dismantle(ncclComm_t comm)
     return job;
 }
 
-/* False if it has a team. The chore that is making one recycles it. */
+/* False if it has a team. The operation that is making one recycles it. */
 static bool give_up_unmade(ncclComm_t comm)
 {
     pthread_mutex_lock(&comms_lock);
     bool is_unmade = !comm_is(comm, WITH_TEAM);
-    if (comm->state == COMM_STILLBORN)
+    if (comm->state == COMM_CREATION_FAILED)
         comm_recycle(comm);
     else if (comm->state == COMM_MAKING)
         comm->state = COMM_ENDING;
@@ -78,19 +78,19 @@ static bool give_up_unmade(ncclComm_t comm)
 
 /* ---- In order ---- */
 
-static ncclResult_t finalize(chore_t *chore)
+static ncclResult_t finalize(operation_t *operation)
 {
-    ncclResult_t result = flush("ncclCommFinalize", chore->comm);
+    ncclResult_t result = flush("ncclCommFinalize", operation->comm);
     /* A revoked one stays so: its calls were given up. */
-    if (result == ncclSuccess && comm_move(chore->comm, STATE_BIT(COMM_READY), COMM_FINALIZED))
-        result = failure_of_calls(chore->comm);
+    if (result == ncclSuccess && comm_move(operation->comm, STATE_BIT(COMM_READY), COMM_FINALIZED))
+        result = failure_of_calls(operation->comm);
     return result;
 }
 
 /* Another thread may abort it meanwhile, to end the wait. */
-static ncclResult_t destroy(chore_t *chore)
+static ncclResult_t destroy(operation_t *operation)
 {
-    ncclComm_t comm = chore->comm;
+    ncclComm_t comm = operation->comm;
     if (give_up_unmade(comm) || flush("ncclCommDestroy", comm) != ncclSuccess)
         return ncclSuccess;
     failure_settle(comm);
@@ -99,37 +99,37 @@ static ncclResult_t destroy(chore_t *chore)
     return ncclSuccess;
 }
 
-static ncclResult_t submit(const char *function, chore_t wanted, unsigned states)
+static ncclResult_t submit(const char *function, operation_t wanted, unsigned states)
 {
     ncclResult_t result = comm_check_idle(function, wanted.comm, states);
     if (result != ncclSuccess)
         return group_refuse(result);
-    chore_t *chore = malloc(sizeof(*chore));
-    if (!chore)
+    operation_t *operation = malloc(sizeof(*operation));
+    if (!operation)
         return group_refuse(error_no_memory(function));
-    *chore = wanted;
-    chore->blocks = chore->comm->blocks;
-    return group_add_chore(chore);
+    *operation = wanted;
+    operation->blocks = operation->comm->blocks;
+    return group_add_operation(operation);
 }
 
 NCCL_FUNCTION(ncclResult_t, CommFinalize, ncclComm_t comm)
 {
     if (!comm)
         return ncclSuccess;
-    return submit("ncclCommFinalize", (chore_t){finalize, .comm = comm}, AS_PARENT);
+    return submit("ncclCommFinalize", (operation_t){finalize, .comm = comm}, AS_PARENT);
 }
 
 NCCL_FUNCTION(ncclResult_t, CommDestroy, ncclComm_t comm)
 {
     if (!comm)
         return ncclSuccess;
-    return submit("ncclCommDestroy", (chore_t){destroy, .comm = comm, .ends_handle = true},
-                  WITH_TEAM | STATE_BIT(COMM_STILLBORN));
+    return submit("ncclCommDestroy", (operation_t){destroy, .comm = comm, .ends_handle = true},
+                  WITH_TEAM | STATE_BIT(COMM_CREATION_FAILED));
 }
 
 /* ---- At once, in a group too, since neither waits for another rank ---- */
 
-/* A team that `stays` would go on serving its graphs. */
+/* `stays` says that the team is not destroyed next, and so would go on serving its graphs. */
 static ncclResult_t stop_calls(const char *function, ncclComm_t comm, bool stays)
 {
     ncclResult_t result = comm_enter(function, comm, WITH_TEAM);

@@ -10,7 +10,7 @@ typedef struct {
 } error_text_t;
 
 void error_write(const char *format, ...) __attribute__((format(printf, 1, 2)));
-/* Sets the last error, and is worth `result`. */
+/* Sets the last error, and evaluates to `result`. */
 #define error_set(result, ...) (error_write(__VA_ARGS__), (result))
 #define error_refuse(...) error_set(ncclInvalidArgument, __VA_ARGS__)
 #define error_no_memory(function) error_set(ncclSystemError, "%s: out of memory", function)

@@ -10,12 +10,12 @@
 #include "errors.h"
 #include "workers.h"
 
-/* PyTorch asks ten times a second. */
+/* How long the program has to ask about a failure. PyTorch asks ten times a second. */
 #define MOMENT_SECONDS 1.0
 enum { WATCH_MICROSECONDS = 50000 };
 
 static atomic_bool exits_on_failure;
-static sem_t alarm_bell; /* starts the watchdog's rounds */
+static sem_t watchdog_start; /* posted once there is something to watch */
 static pid_t watched_process;
 
 /* With comms_lock. */
@@ -44,7 +44,7 @@ static bool has_failed(ncclComm_t comm)
     return comm->failure.result != ncclSuccess;
 }
 
-/* By a call that has ended, or by a replay, of which nobody hears. */
+/* A failed call that has ended leaves bad data, and so may a replay, whose end nobody sees. */
 static bool has_left_bad_data(ncclComm_t comm)
 {
     return (comm->has_bad_data || comm->has_graphs) && has_failed(comm);
@@ -114,7 +114,7 @@ static void end_process_if_unheard(ncclComm_t comm)
 
 static void *keep_watch(void *unused)
 {
-    while (sem_wait(&alarm_bell) != 0)
+    while (sem_wait(&watchdog_start) != 0)
         continue;
     for (;; usleep(WATCH_MICROSECONDS)) {
         ncclComm_t comm;
@@ -134,7 +134,7 @@ ncclResult_t failures_prepare(const settings_t *settings)
     exits_on_failure = settings->exits_on_failure;
     pthread_mutex_lock(&comms_lock);
     if (!has_watchdog) {
-        sem_init(&alarm_bell, 0, 0);
+        sem_init(&watchdog_start, 0, 0);
         result = thread_start("tutti-watchdog", keep_watch, NULL);
         has_watchdog = result == ncclSuccess;
     }
@@ -142,8 +142,8 @@ ncclResult_t failures_prepare(const settings_t *settings)
     return result;
 }
 
-/* A program that is done within the moment must not pass for one that has succeeded. Leaving the
- * jobs then fails all teams, which is no news. */
+/* A program that exits before the watchdog acts must not pass for one that has succeeded. Tutti
+ * then leaves the jobs, which fails all teams; `is_exiting` keeps that from being reported. */
 static void check_at_exit(void)
 {
     if (getpid() != watched_process)
@@ -172,13 +172,13 @@ void failures_watch_exit(void)
 void failure_note_bad_data(ncclComm_t comm)
 {
     if (!atomic_exchange(&comm->has_bad_data, true))
-        sem_post(&alarm_bell);
+        sem_post(&watchdog_start);
 }
 
 void failure_note_graph(ncclComm_t comm)
 {
     if (!atomic_exchange(&comm->has_graphs, true))
-        sem_post(&alarm_bell);
+        sem_post(&watchdog_start);
 }
 
 /* ---- Telling the program ---- */
@@ -248,7 +248,7 @@ void failure_settle(ncclComm_t comm)
     pthread_mutex_unlock(&comms_lock);
 }
 
-/* It may have learnt of a lost rank in another way. But only Tutti knows of calls that differed. */
+/* The program may have learnt of a lost rank in another way, but only Tutti knows of a mismatch. */
 void failure_expect(ncclComm_t comm)
 {
     pthread_mutex_lock(&comms_lock);

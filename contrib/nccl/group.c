@@ -9,7 +9,8 @@
 #include "launch.h"
 #include "workers.h"
 
-/* Calls that need wait for no peer are enqueued by then, which spares their caller the polling. */
+/* A background group's caller waits this long. Calls that wait for no peer are enqueued by then,
+ * which spares the caller the polling. */
 #define CALL_PATIENCE_SECONDS 1e-3
 
 enum { FIRST_CAPACITY = 8 };
@@ -17,12 +18,12 @@ enum { FIRST_CAPACITY = 8 };
 typedef struct {
     call_t *calls;
     size_t count, capacity;
-    chore_t *chores; /* the last first */
-    size_t chore_count;
+    operation_t *operations; /* the last first */
+    size_t operation_count;
     bool may_return_early;
     bool must_block; /* for cudaStreamPerThread, or for a destroy, which leaves no handle to poll */
     bool is_in_background;
-    outcome_t error; /* for which nothing of it starts */
+    outcome_t error; /* with one, the group starts no call and makes no communicator */
 } group_t;
 
 static _Thread_local struct {
@@ -30,88 +31,90 @@ static _Thread_local struct {
     group_t group;
 } own;
 
-/* ---- Chores ---- */
+/* ---- Operations ---- */
 
 /* A program that has seen the parent's end may use the child at once. */
-static void count_backlog(const chore_t *chore, int change)
+static void count_backlog(const operation_t *operation, int change)
 {
-    if (chore->child)
-        chore->child->backlog += change;
-    if (chore->comm)
-        chore->comm->backlog += change;
-    if (chore->comm && change > 0)
-        failure_drop_refusal(chore->comm);
+    if (operation->child)
+        operation->child->backlog += change;
+    if (operation->comm)
+        operation->comm->backlog += change;
+    if (operation->comm && change > 0)
+        failure_drop_refusal(operation->comm);
 }
 
-static ncclResult_t finish_chore(chore_t *chore, ncclResult_t group_error)
+static ncclResult_t finish_operation(operation_t *operation, ncclResult_t group_error)
 {
     ncclResult_t result = ncclSuccess;
-    if (group_error != ncclSuccess && chore->cancel)
-        chore->cancel(chore, group_error);
+    if (group_error != ncclSuccess && operation->cancel)
+        operation->cancel(operation, group_error);
     else
-        result = chore->run(chore);
+        result = operation->run(operation);
     /* A child keeps its own failure. */
-    if (chore->is_in_background && result != ncclSuccess && !chore->child)
-        failure_keep(chore->comm, result);
-    if (chore->is_in_background)
-        count_backlog(chore, -1);
-    free(chore);
+    if (operation->is_in_background && result != ncclSuccess && !operation->child)
+        failure_keep(operation->comm, result);
+    if (operation->is_in_background)
+        count_backlog(operation, -1);
+    free(operation);
     return result;
 }
 
 static ncclResult_t run_chain(void *chain)
 {
     outcome_t outcome = {ncclSuccess};
-    for (chore_t *chore = *(chore_t **)chain, *next; chore; chore = next) {
-        next = chore->next;
-        outcome_add(&outcome, finish_chore(chore, ncclSuccess));
+    for (operation_t *operation = *(operation_t **)chain, *next; operation; operation = next) {
+        next = operation->next;
+        outcome_add(&outcome, finish_operation(operation, ncclSuccess));
     }
     return outcome_end(&outcome);
 }
 
-/* `cause` is this thread's error, and stays so, even if a chore that runs all the same fails. */
-static void cancel_chain(chore_t *chore, ncclResult_t cause)
+/* `cause` is this thread's error, and stays so, even if an operation that runs all the same fails.
+ */
+static void cancel_chain(operation_t *operation, ncclResult_t cause)
 {
     error_text_t error;
     error_read_own(&error);
-    for (chore_t *next; chore; chore = next) {
-        next = chore->next;
-        finish_chore(chore, cause);
+    for (operation_t *next; operation; operation = next) {
+        next = operation->next;
+        finish_operation(operation, cause);
         error_restore(error.text);
     }
 }
 
 static void give_up_chain(void *chain)
 {
-    cancel_chain(*(chore_t **)chain, ncclSystemError);
+    cancel_chain(*(operation_t **)chain, ncclSystemError);
 }
 
-/* Makes a chain for each communicator, and one for each chore that is on none. */
-static size_t make_chains(chore_t *chores, chore_t **chains)
+/* Makes a chain for each communicator, and one for each operation that is on none. */
+static size_t make_chains(operation_t *operations, operation_t **chains)
 {
     size_t count = 0;
-    for (chore_t *chore = chores, *next; chore; chore = next) {
-        next = chore->next;
-        size_t at = chore->comm ? 0 : count;
-        while (at < count && chains[at]->comm != chore->comm)
+    for (operation_t *operation = operations, *next; operation; operation = next) {
+        next = operation->next;
+        size_t at = operation->comm ? 0 : count;
+        while (at < count && chains[at]->comm != operation->comm)
             at++;
-        chore->next = at < count ? chains[at] : NULL;
-        chains[at] = chore;
+        operation->next = at < count ? chains[at] : NULL;
+        chains[at] = operation;
         count += at == count;
     }
     return count;
 }
 
-static ncclResult_t run_chores(const group_t *group)
+static ncclResult_t run_operations(const group_t *group)
 {
-    chore_t **chains = malloc(group->chore_count * sizeof(chore_t *));
+    operation_t **chains = malloc(group->operation_count * sizeof(operation_t *));
     if (!chains) {
         ncclResult_t result = error_no_memory("ncclGroupEnd");
-        cancel_chain(group->chores, result);
+        cancel_chain(group->operations, result);
         return result;
     }
-    size_t count = make_chains(group->chores, chains);
-    ncclResult_t result = work_on_each(run_chain, give_up_chain, chains, sizeof(chore_t *), count);
+    size_t count = make_chains(group->operations, chains);
+    ncclResult_t result =
+        work_on_each(run_chain, give_up_chain, chains, sizeof(operation_t *), count);
     free(chains);
     return result;
 }
@@ -130,9 +133,9 @@ static ncclResult_t run(group_t *group)
     }
     free(group->calls);
     if (result != ncclSuccess)
-        cancel_chain(group->chores, result);
-    else if (group->chores)
-        result = run_chores(group);
+        cancel_chain(group->operations, result);
+    else if (group->operations)
+        result = run_operations(group);
     return result;
 }
 
@@ -155,9 +158,9 @@ static ncclResult_t run_in_background(group_t *group)
     for (size_t i = 0; i < group->count; i++)
         if (group->calls[i].comm->backlog++ == 0)
             failure_drop_refusal(group->calls[i].comm);
-    for (chore_t *chore = group->chores; chore; chore = chore->next) {
-        chore->is_in_background = true;
-        count_backlog(chore, 1);
+    for (operation_t *operation = group->operations; operation; operation = operation->next) {
+        operation->is_in_background = true;
+        count_backlog(operation, 1);
     }
     work_t *work = work_start(run_and_free, copy);
     if (!work) {
@@ -165,7 +168,7 @@ static ncclResult_t run_in_background(group_t *group)
         return run_and_free(copy);
     }
     /* An error comes only by ncclCommGetAsyncError, however soon it is known. */
-    return work_await(work, group->chores ? 0 : CALL_PATIENCE_SECONDS) == ncclSuccess
+    return work_await(work, group->operations ? 0 : CALL_PATIENCE_SECONDS) == ncclSuccess
                ? ncclSuccess
                : ncclInProgress;
 }
@@ -216,15 +219,15 @@ ncclResult_t group_add_call(call_t *call)
     return group_end();
 }
 
-ncclResult_t group_add_chore(chore_t *chore)
+ncclResult_t group_add_operation(operation_t *operation)
 {
     group_t *group = &own.group;
     group_begin();
-    chore->next = group->chores;
-    group->chores = chore;
-    group->chore_count++;
-    group->may_return_early |= !chore->blocks;
-    group->must_block |= chore->ends_handle;
+    operation->next = group->operations;
+    group->operations = operation;
+    group->operation_count++;
+    group->may_return_early |= !operation->blocks;
+    group->must_block |= operation->ends_handle;
     return group_end();
 }
 

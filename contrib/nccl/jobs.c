@@ -49,7 +49,7 @@ void job_release(job_t *job)
     free(job);
 }
 
-/* Those that could hold such a communicator. Returns their number. */
+/* The jobs that could hold a communicator of that size on that device. Returns their number. */
 static int retain_candidates(int size, int device, job_t **candidates, tutti_team_t **roots)
 {
     int count = 0;

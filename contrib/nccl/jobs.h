@@ -1,5 +1,5 @@
 /* The jobs of this process. A job has the threads, connections and shared memory, so a communicator
- * joins a new one only if its ranks have none in common. */
+ * starts a new job only if its ranks have none in common. */
 #ifndef NCCL_JOBS_H
 #define NCCL_JOBS_H
 

@@ -14,9 +14,8 @@ NCCL_FUNCTION(ncclResult_t, GetVersion, int *version)
     return ncclSuccess;
 }
 
-/* These of the device API return no ncclResult_t. They set the last error, and give a team or a
- * number that none has.
- */
+/* These of the device API return no ncclResult_t. They set the last error, and give an empty team
+ * or -1. */
 typedef struct {
     int size, rank, stride;
 } device_team_t;

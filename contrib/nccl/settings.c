@@ -16,8 +16,7 @@ static bool begins_alike(const char *value, const char *word, size_t length)
     return true;
 }
 
-/* Whether the variable is one of these words, which a space ends each. Unset, it is the empty one.
- */
+/* Each of the words ends in a space. A variable that is not set counts as the empty word. */
 static bool is_one_of(const char *variable, const char *words)
 {
     const char *value = getenv(variable);

@@ -47,14 +47,14 @@ typedef enum {
     TEAM_INVALID,    /* that allgather failed, or gave no list of members */
     TEAM_FOREIGN,    /* it has ranks of another job, so it refuses every call */
     TEAM_UNUSED,     /* its members are known, and there is no team of Tutti's yet */
-    TEAM_CONNECTING, /* that is being made, and calls queue */
+    TEAM_CONNECTING, /* Tutti's team is being made, and calls queue */
     TEAM_CONNECTED   /* calls go straight to Tutti */
 } team_state_t;
 
 enum { KNOWN_KINDS = 61, NAME_BYTES = 64 };
 
 struct ucc_team {
-    _Atomic unsigned accepted[KNOWN_KINDS]; /* of kind_of */
+    _Atomic unsigned accepted[KNOWN_KINDS]; /* values of kind_of that Tutti has accepted */
     struct ucc_context *context;
     _Atomic team_state_t state;
     tutti_team_t *team;
@@ -68,7 +68,7 @@ struct ucc_team {
 };
 
 /* An error is printed, since UCC has no other way to say why. Under Open MPI it ends the process:
- * Open MPI takes an error for leave to run the call by itself, which would then hang. */
+ * Open MPI would otherwise repeat the failed call by itself, and hang. */
 ucc_status_t translate_status(const struct ucc_context *context, tutti_status_t status);
 ucc_status_t report_error(const struct ucc_context *context, ucc_status_t status, const char *text);
 

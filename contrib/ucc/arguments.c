@@ -26,7 +26,6 @@ static const tutti_op_t ops[UCC_OP_LAST] = {
 typedef struct {
     tutti_team_t *team;
     const ucc_coll_args_t *given;
-    uint64_t flags;
     const tutti_call_t *how;
     size_t rank, size;
     int root;
@@ -41,7 +40,7 @@ typedef struct {
     size_t *counts, *offsets;
 } buffer_t;
 
-/* Others come only from ucc_dt_create_generic, which makes none. */
+/* Every type is a predefined one, since ucc_dt_create_generic is not supported. */
 static size_t index_of(ucc_datatype_t type)
 {
     return (type >> UCC_DATATYPE_SHIFT) % (sizeof(types) / sizeof(types[0]));
@@ -64,14 +63,15 @@ static buffer_t varying(call_t *call, const ucc_coll_buffer_info_v_t *info, size
 {
     buffer_t buffer = {info->buffer, 0, call->room, call->room + call->size};
     call->room += 2 * call->size;
+    uint64_t flags = call->given->flags;
     int64_t lowest = 0;
     for (size_t rank = 0, end = 0; rank < call->size; end += buffer.counts[rank++]) {
-        buffer.counts[rank] = unit * (size_t)element(info->counts, rank,
-                                                     call->flags & UCC_COLL_ARGS_FLAG_COUNT_64BIT);
-        int64_t at =
-            packed ? (int64_t)end
-                   : (int64_t)unit * element(info->displacements, rank,
-                                             call->flags & UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT);
+        buffer.counts[rank] =
+            unit * (size_t)element(info->counts, rank, flags & UCC_COLL_ARGS_FLAG_COUNT_64BIT);
+        int64_t at = packed
+                         ? (int64_t)end
+                         : (int64_t)unit * element(info->displacements, rank,
+                                                   flags & UCC_COLL_ARGS_FLAG_DISPLACEMENTS_64BIT);
         buffer.offsets[rank] = buffer.counts[rank] ? (size_t)at : 0;
         lowest = buffer.counts[rank] && at < lowest ? at : lowest;
     }
@@ -95,10 +95,10 @@ static buffer_t own_block(const call_t *call, buffer_t all)
 
 static size_t reduced_type(const ucc_coll_args_t *given, bool is_root)
 {
-    return index_of(given->coll_type == UCC_COLL_TYPE_REDUCE_SCATTERV ? given->dst.info_v.datatype
-                    : given->coll_type == UCC_COLL_TYPE_REDUCE && !is_root
-                        ? given->src.info.datatype
-                        : given->dst.info.datatype);
+    if (given->coll_type == UCC_COLL_TYPE_REDUCE_SCATTERV)
+        return index_of(given->dst.info_v.datatype);
+    bool only_sends = given->coll_type == UCC_COLL_TYPE_REDUCE && !is_root;
+    return index_of(only_sends ? given->src.info.datatype : given->dst.info.datatype);
 }
 
 unsigned kind_of(const ucc_coll_args_t *arguments, int rank)
@@ -228,23 +228,21 @@ tutti_status_t make_call(tutti_team_t *team, const ucc_coll_args_t *arguments,
                                         UCC_COLL_TYPE_SCATTERV;
     if (arguments->mask & UCC_COLL_ARGS_FIELD_ACTIVE_SET)
         return TUTTI_ERR_UNSUPPORTED;
-    uint64_t flags = arguments->flags;
     size_t few[4 * FEW_RANKS];
     size_t size = (size_t)tutti_size(team);
     size_t rank = (size_t)tutti_rank(team);
     size_t *room = size > FEW_RANKS && arguments->coll_type & with_arrays
                        ? calloc(4 * size, sizeof(size_t))
                        : few;
-    call_t call = {team,
-                   arguments,
-                   flags,
-                   how,
-                   rank,
-                   size,
-                   arguments->root < size ? (int)arguments->root : -1,
-                   flags & UCC_COLL_ARGS_FLAG_IN_PLACE,
-                   arguments->root == rank,
-                   room};
+    call_t call = {.team = team,
+                   .given = arguments,
+                   .how = how,
+                   .rank = rank,
+                   .size = size,
+                   .root = arguments->root < size ? (int)arguments->root : -1,
+                   .in_place = arguments->flags & UCC_COLL_ARGS_FLAG_IN_PLACE,
+                   .is_root = arguments->root == rank,
+                   .room = room};
     tutti_status_t status = room ? dispatch(&call) : TUTTI_ERR_NO_MEMORY;
     if (room != few)
         free(room);

@@ -11,7 +11,7 @@
 tutti_status_t make_call(tutti_team_t *team, const ucc_coll_args_t *arguments,
                          const tutti_call_t *how);
 
-/* All that that depends on, as a number above 0. */
+/* All that decides whether make_call supports a call, as a number above 0. */
 unsigned kind_of(const ucc_coll_args_t *arguments, int rank);
 
 /* Whether make_call would take a call of this kind, for a team that does not exist yet. */

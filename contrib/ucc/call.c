@@ -2,7 +2,7 @@
 
 #include "arguments.h"
 
-/* After this the caller gets its turn, since it may have traffic of its own to move. */
+/* call_at_once returns after this long, since its caller may have traffic of its own to move. */
 #define PATIENCE_SECONDS 20e-6
 
 void queue_append(queue_t *queue, collective_t *collective)

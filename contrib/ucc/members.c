@@ -154,7 +154,7 @@ ucc_status_t members_read_map(struct ucc_team *team, const ucc_team_params_t *pa
 typedef struct {
     uint64_t context_id;
     uint64_t rank;   /* in the context */
-    uint64_t number; /* among the teams that this rank has made so; the first member's names it */
+    uint64_t number; /* of this rank's teams from an allgather; member 0's names the team */
 } introduction_t;
 
 struct exchange {

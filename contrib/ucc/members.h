@@ -10,8 +10,7 @@
 /* From an endpoint map, with no communication. */
 ucc_status_t members_read_map(struct ucc_team *team, const ucc_team_params_t *params);
 
-/* From an out-of-band allgather. The team is TEAM_EXCHANGING until a test finds that it has ended.
- */
+/* From an out-of-band allgather. The team is TEAM_EXCHANGING until a test sees that end. */
 ucc_status_t members_begin_exchange(struct ucc_team *team, const ucc_oob_coll_t *oob);
 void members_test_exchange(struct ucc_team *team);
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 MANUAL = Path(__file__).resolve().parents[2] / "docs/ucc.md"
-CROWDED = ["--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
+OVERSUBSCRIBED = ["--oversubscribe", "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
 
 MPI4PY = """
 from array import array
@@ -73,7 +73,7 @@ def documented_line(shell, ranks, every_call=False):
         at = words.index("coll_ucc_cts")
         del words[at - 1 : at + 2]
     words[words.index("-n") + 1] = str(ranks)
-    return ["env", *words, *CROWDED]
+    return ["env", *words, *OVERSUBSCRIBED]
 
 
 def report(done):
@@ -94,7 +94,7 @@ def test_collectives_give_what_open_mpi_gives(shell, mpi_program, ranks, every_c
         return [(shell.folder / f"results.{rank}").read_text() for rank in range(ranks)]
 
     program = mpi_program("ucc_collectives")
-    shell.run("env", "-u", "UCC_TUTTI_REPORT", "mpirun", "-n", ranks, *CROWDED, program)
+    shell.run("env", "-u", "UCC_TUTTI_REPORT", "mpirun", "-n", ranks, *OVERSUBSCRIBED, program)
     plain = results()
     command = *documented_line(shell, ranks, every_call), program
     done = shell.run(*command, env={"UCC_TUTTI_DUMP": "1"}, DUMP_DIR="dumps")
