@@ -5,7 +5,8 @@ mpi_LTLIBRARIES =
 
 if WITH_MPI
 mpi_LTLIBRARIES += mpi/libtutti-mpi.la
-mpi_libtutti_mpi_la_SOURCES = contrib/marker.h contrib/mpi/functions.def contrib/mpi/preload.c
+mpi_libtutti_mpi_la_SOURCES = \
+    contrib/marker.h contrib/mpi/functions.def contrib/mpi/preload.c contrib/mpi/variables.h
 mpi_libtutti_mpi_la_CPPFLAGS = -D_GNU_SOURCE -I$(srcdir)/contrib
 mpi_libtutti_mpi_la_LDFLAGS = $(PLUGIN_FLAGS)
 endif
@@ -45,6 +46,7 @@ MPI_LAYER = \
     contrib/mpi/report.h \
     contrib/mpi/requests.c \
     contrib/mpi/requests.h \
+    contrib/mpi/variables.h \
     contrib/mpi/wording.c \
     contrib/mpi/wording.h
 MPI_LAYER_CPP = -D_GNU_SOURCE -I$(srcdir)/src/api

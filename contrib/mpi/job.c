@@ -5,7 +5,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
 
 #include "channel.h"
 #include "communicator.h"
@@ -15,6 +14,7 @@
 #include "reduction.h"
 #include "report.h"
 #include "requests.h"
+#include "variables.h"
 #include "wording.h"
 
 /* MPI has no timeouts, and its blocking calls know nothing of Tutti's in flight. */
@@ -82,12 +82,7 @@ static bool holds_anywhere(bool condition)
 /* Open MPI's launcher sets the first for --with-ft, and MPICH's the second. */
 static bool tolerates_faults(void)
 {
-    static const char *const switches[] = {"OMPI_MCA_mpi_ft_enable", "MPIR_CVAR_ENABLE_FT"};
-    bool is_on = false;
-    for (size_t i = 0; i < COUNT_OF(switches); i++) {
-        const char *value = getenv(switches[i]);
-        is_on |= value && *value && !strchr("0fFnN", *value) && strcasecmp(value, "off") != 0;
-    }
+    bool is_on = variable_is_on("OMPI_MCA_mpi_ft_enable") || variable_is_on("MPIR_CVAR_ENABLE_FT");
 #if defined(OPEN_MPI) && OMPI_MAJOR_VERSION >= 5
     /* A settings file may have it too. The MPI that runs may be older than this mpi.h. */
     char version[MPI_MAX_LIBRARY_VERSION_STRING];

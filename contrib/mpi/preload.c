@@ -17,6 +17,7 @@
 #include <unistd.h>
 
 #include "marker.h"
+#include "variables.h"
 
 /* Every MPI has it, and this library does not. */
 #define WITNESS "PMPI_Comm_rank"
@@ -109,9 +110,8 @@ __attribute__((destructor)) static void report_without_layer(void)
     const char *rank = NULL;
     for (size_t i = 0; !rank && i < sizeof(ranks) / sizeof(ranks[0]); i++)
         rank = getenv(ranks[i]);
-    const char *report = getenv("MPI_TUTTI_REPORT");
     if (mpi_process != getpid() || (layer && has_world) || (rank && strcmp(rank, "0") != 0) ||
-        !report || !*report || strcmp(report, "0") == 0)
+        !variable_is_on("MPI_TUTTI_REPORT"))
         return;
     fprintf(stderr, "[tutti] served nothing: %s\n",
             layer ? "the program never called MPI_Init, and sessions are left to the MPI"

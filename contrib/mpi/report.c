@@ -1,8 +1,8 @@
 #include "report.h"
 
 #include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+
+#include "variables.h"
 
 atomic_ullong report_counts[OUTCOMES];
 
@@ -11,12 +11,6 @@ static char why_not_serving[1024];
 void report_not_serving(const char *why)
 {
     snprintf(why_not_serving, sizeof(why_not_serving), "%s", why);
-}
-
-static bool is_asked_for(const char *variable)
-{
-    const char *value = getenv(variable);
-    return value && *value && strcmp(value, "0") != 0;
 }
 
 /* Returns how many calls fell back. */
@@ -64,8 +58,8 @@ void report_finish(void)
 {
     int rank;
     PMPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    if (rank == 0 && is_asked_for("MPI_TUTTI_REPORT"))
+    if (rank == 0 && variable_is_on("MPI_TUTTI_REPORT"))
         print_counts();
-    if (job.world && is_asked_for("MPI_TUTTI_DUMP") && tutti_dump(job.world, NULL) != TUTTI_OK)
+    if (job.world && variable_is_on("MPI_TUTTI_DUMP") && tutti_dump(job.world, NULL) != TUTTI_OK)
         fprintf(stderr, "[tutti rank %d] warning: %s\n", rank, tutti_last_error());
 }

@@ -105,6 +105,14 @@ def test_the_flight_recorder_has_the_served_calls(mpi):
         assert {entry["state"] for entry in entries} == {"completed"}
 
 
+@under("debian")
+@pytest.mark.parametrize("value", ["0", "no", "Off"])
+def test_the_report_and_the_dump_can_be_switched_off_like_any_setting(mpi, value):
+    switches = {"MPI_TUTTI_REPORT": value, "MPI_TUTTI_DUMP": value}
+    done = mpi.run(mpi.compile("few_calls.c"), env=switches, DUMP_DIR="dumps")
+    assert "[tutti]" not in done.stderr and not list(mpi.shell.folder.glob("dumps/*"))
+
+
 # ---- What is left to the MPI ----
 
 

@@ -88,6 +88,21 @@ static void try_a_truncated_broadcast(void)
     MPI_Comm_free(&comm);
 }
 
+/* A call that only moves data is compared by its bytes, and a reduction by its type too. */
+static void try_different_types_of_one_size(void)
+{
+    MPI_Datatype type = rank ? MPI_FLOAT : MPI_INT;
+    int data = rank ? 0 : 7;
+    DESCRIBE("different types of one size");
+    MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+    MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN);
+    EXPECT(MPI_Bcast(&data, 1, type, 0, comm) == MPI_SUCCESS && data == 7);
+    SERVED(expect_sum(MPI_COMM_WORLD, 0)); /* so that the failure overtakes no rank's broadcast */
+    EXPECT(class_of(MPI_Allreduce(MPI_IN_PLACE, &data, 1, type, MPI_SUM, comm)) ==
+           MPI_ERR_NOT_SAME);
+    MPI_Comm_free(&comm);
+}
+
 int main(void)
 {
     MPI_Errhandler handler;
@@ -110,6 +125,7 @@ int main(void)
         }
     }
     try_a_truncated_broadcast();
+    try_different_types_of_one_size();
     MPI_Errhandler_free(&handler);
     return end();
 }
