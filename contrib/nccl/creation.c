@@ -249,6 +249,12 @@ static ncclResult_t submit(const order_t *order, ncclResult_t checked)
     *order->handle = NULL;
     if (checked != ncclSuccess)
         return group_refuse(checked);
+    /* If it failed only as the group ran, the group's other ranks would wait for this one. */
+    if (order->parent && group_closes(order->parent))
+        return group_refuse(error_set(
+            ncclInvalidUsage,
+            "%s: this group has already finalized or destroyed rank %d of the communicator",
+            order->function, order->parent->rank));
     int parent_size = order->parent ? order->parent->size : 0;
     creation_t *creation = malloc(sizeof(*creation) + (size_t)parent_size * sizeof(int));
     if (!creation)

@@ -109,6 +109,7 @@ static ncclResult_t submit(const char *function, operation_t wanted, unsigned st
         return group_refuse(error_no_memory(function));
     *operation = wanted;
     operation->blocks = operation->comm->blocks;
+    operation->closes = operation->ends_handle || operation->comm->state != COMM_REVOKED;
     return group_add_operation(operation);
 }
 

@@ -198,6 +198,15 @@ ncclResult_t group_refuse(ncclResult_t result)
     return result;
 }
 
+bool group_closes(ncclComm_t comm)
+{
+    for (const operation_t *operation = own.group.operations; operation;
+         operation = operation->next)
+        if (operation->comm == comm && operation->closes)
+            return true;
+    return false;
+}
+
 ncclResult_t group_add_call(call_t *call)
 {
     if (own.depth == 0 && call->comm->blocks)

@@ -36,6 +36,26 @@ DROP_IN_TEST(a_mismatch_comes_back_with_its_whole_message, .ranks = {2}, .on = A
     SAYS(own_stderr(), "[tutti] ", "different calls");
 }
 
+DROP_IN_TEST(types_count_only_in_calls_that_reduce, .ranks = {2}, .on = ALL_PATHS)
+{
+    local_rank_t local = make_used_world();
+    ncclDataType_t type = me.rank ? ncclFloat32 : ncclInt32;
+    CUDA(cudaMemsetAsync(local.dst, 7 + me.rank, 16, local.stream));
+    NCCL(ncclBcast(local.dst, 4, type, 0, local.comm, local.stream));
+    synchronise_rank(&local);
+    meet();
+    expect_bytes(local.dst, 16, 7);
+    meet();
+    ncclResult_t enqueued =
+        ncclAllReduce(local.src, local.dst, 4, type, ncclSum, local.comm, local.stream);
+    CHECK(enqueued == ncclSuccess || enqueued == ncclInvalidUsage);
+    REFUSES(await_error(local.comm), ncclInvalidUsage, "allreduce(4 x int32",
+            "allreduce(4 x float32");
+    synchronise_rank(&local);
+    meet();
+    NCCL(ncclCommDestroy(local.comm));
+}
+
 DROP_IN_TEST(survivors_shrink_after_a_death, .ranks = {3}, .on = SHM | TCP)
 {
     local_rank_t local = make_used_world();

@@ -137,6 +137,26 @@ DROP_IN_TEST(it_splits_each_twice_in_one_group, ONE_THREAD)
     destroy_all(locals, 4);
 }
 
+/* The other rank's split would wait for ever for the one that has ended. */
+DROP_IN_TEST(a_split_of_a_rank_that_its_group_has_ended_is_refused, .ranks = {1}, .seeds = 2)
+{
+    static const int first_gpu[2];
+    bool destroys = me.seed == 1;
+    ncclComm_t comms[2];
+    ncclComm_t children[2];
+    NCCL(ncclCommInitAll(comms, 2, first_gpu));
+    NCCL(ncclGroupStart());
+    NCCL((destroys ? ncclCommDestroy : ncclCommFinalize)(comms[1]));
+    NCCL(ncclCommSplit(comms[0], 0, 0, &children[0], NULL));
+    REFUSES(ncclCommSplit(comms[1], 0, 0, &children[1], NULL), ncclInvalidUsage, "ncclCommSplit",
+            "already finalized or destroyed rank 1");
+    REFUSES(ncclGroupEnd(), ncclInvalidUsage, "already finalized or destroyed rank 1");
+    CHECK(!children[0] && !children[1]);
+    NCCL(ncclCommDestroy(comms[0]));
+    if (!destroys)
+        NCCL(ncclCommDestroy(comms[1]));
+}
+
 /* On one GPU the pairs all find their place in the first two ranks' jobs. */
 DROP_IN_TEST(its_ranks_may_call_on_rows_and_columns_in_one_group, ONE_THREAD)
 {
