@@ -172,6 +172,7 @@ def fails(mpi, way, **keywords):
     [
         ("debian", "counts", ["MPI_Allreduce", "communicator", "solver", "2560", "5120"]),
         ("mpich", "counts", ["MPI_Allreduce", "communicator", "solver", "2560", "5120"]),
+        ("debian", "commutes", ["MPI_Allreduce(16 bytes, an op that MPI applies, its checksum "]),
         ("openmpi", "calls", ["MPI_Allreduce", "MPI_Bcast", "MPI_COMM_WORLD"]),
         ("intelmpi", "operations", ["MPI_SUM", "MPI_MAX", "solver"]),
     ],
@@ -192,6 +193,13 @@ def test_a_bad_argument_ends_the_job_under_the_default_handler(mpi):
 def test_the_user_can_set_a_timeout(mpi):
     said = fails(mpi, "absent", TIMEOUT="2s").stderr
     assert re.search("timed out|timeout", said, re.I) and "MPI_Barrier" in said, said
+
+
+@under("debian")
+def test_a_rank_that_misses_a_communicators_first_collective_is_named_in_mpis_words(mpi):
+    said = fails(mpi, "first", ranks=2, TIMEOUT="2s").stderr
+    assert "the first collective timed out" in said, said
+    assert re.search("rank 1 .* has not begun a collective on this communicator", said), said
 
 
 @under("debian")

@@ -3,6 +3,11 @@
 
 #include <unistd.h>
 
+static void keep_right_operand(void *left, void *right, int *count, MPI_Datatype *type)
+{
+    (void)left, (void)right, (void)count, (void)type;
+}
+
 int main(int argc, char **argv)
 {
     static int data[5120];
@@ -23,6 +28,14 @@ int main(int argc, char **argv)
     } else if (!strcmp(way, "operations")) {
         MPI_Iallreduce(MPI_IN_PLACE, data, 1, MPI_INT, rank ? MPI_MAX : MPI_SUM, comm, &request);
         MPI_Wait(&request, MPI_STATUS_IGNORE);
+    } else if (!strcmp(way, "commutes")) {
+        MPI_Op op;
+        MPI_Op_create(keep_right_operand, rank == 0, &op);
+        MPI_Allreduce(MPI_IN_PLACE, data, 4, MPI_INT, op, comm);
+    } else if (!strcmp(way, "first")) {
+        MPI_Comm_dup(MPI_COMM_WORLD, &comm);
+        if (rank == 1)
+            pause();
     } else if (!strcmp(way, "root")) {
         MPI_Bcast(data, 1, MPI_INT, size, comm);
     } else if (!strcmp(way, "exit") && rank == 1) {
