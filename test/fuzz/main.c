@@ -1,3 +1,4 @@
+/* The entry point for libFuzzer, which picks the target, and the ways to read an input. */
 #include <stdio.h>
 #include <sys/mman.h>
 #include <unistd.h>
