@@ -1,6 +1,7 @@
 if WITH_CUDA
 GPU_TESTS = \
     test/gpu/cuda.c \
+    test/gpu/cuda_connecting.c \
     test/gpu/cuda_enqueuing.c \
     test/gpu/cuda_executor.c \
     test/gpu/cuda_growth.c \

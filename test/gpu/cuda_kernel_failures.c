@@ -76,6 +76,22 @@ TEST(an_enqueued_message_refuses_a_peer_with_host_memory, .ranks = {2}, OWN_GPUS
     meet();
 }
 
+TEST(an_enqueued_send_refuses_a_receive_from_any_rank, .ranks = {2}, OWN_GPUS)
+{
+    join_with_own_gpu("");
+    void *buffer = filled_on_gpu(SMALL_BYTES, 1);
+    warm_up(buffer, buffer, SMALL_BYTES);
+    tutti_request_t *request;
+    const tutti_call_t *how = TUTTI_CALL(.request = &request, .stream = model_gpu.stream,
+                                         .flags = me.rank == 0 ? TUTTI_ENQUEUE : 0);
+    OK(me.rank ? tutti_recv(me.world, buffer, SMALL_BYTES, TUTTI_UINT8, TUTTI_ANY_RANK, 0, how)
+               : tutti_send(me.world, buffer, SMALL_BYTES, TUTTI_UINT8, 1, 0, how));
+    FAILS(tutti_wait(request), TUTTI_ERR_MISMATCH, "receives from any rank");
+    OK(tutti_request_free(request));
+    synchronise();
+    meet();
+}
+
 /* The late rank's kernel finds a good header, and would read and write the other's buffers. */
 TEST(a_rank_that_has_given_up_has_its_buffers_to_itself, .ranks = {2}, OWN_GPUS)
 {
