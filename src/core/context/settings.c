@@ -17,21 +17,20 @@
 enum { FORMAT_VERSION = 1 };
 
 const setting_info_t setting_infos[SETTING_COUNT] = {
-    [SETTING_RANK] =
-        {"RANK", VALUE_NUMBER, "",
-         "This process's rank in the job, from 0. If it and the size are unset, the launcher's.",
-         .most = MAX_RANKS - 1},
+    [SETTING_RANK] = {"RANK", VALUE_NUMBER, "",
+                      "This process's rank in the job, from 0. If neither it nor the size is set, "
+                      "both come from the launcher.",
+                      .most = MAX_RANKS - 1},
     [SETTING_SIZE] = {"SIZE", VALUE_NUMBER, "",
                       "The number of ranks in the job. With 1 the process is a job by itself, "
                       "under any launcher.",
                       .least = 1, .most = MAX_RANKS},
     [SETTING_ROOT] = {"ROOT", VALUE_TEXT, "",
                       .help = "`host:port` or `[IPv6]:port` where rank 0 waits for the others."},
-    [SETTING_JOB_ID] =
-        {"JOB_ID", VALUE_TEXT, "",
-         .help = "The job's name in dumps and event logs, of up to 1,024 bytes. If unset, the "
-                 "scheduler's, or else a random one.",
-         .most = TUTTI_MAX_JOB_ID_BYTES, .wrapping = WRAPPING_KEPT},
+    [SETTING_JOB_ID] = {"JOB_ID", VALUE_TEXT, "",
+                        .help = "The job's name in dumps and event logs, of up to 1,024 bytes. The "
+                                "default is the scheduler's job id, or else a random one.",
+                        .most = TUTTI_MAX_JOB_ID_BYTES, .wrapping = WRAPPING_KEPT},
     [SETTING_JOB_KEY] = {"JOB_KEY", VALUE_TEXT, "",
                          .help = "A secret that a rank must prove it knows in order to join.",
                          .is_secret = true, .wrapping = WRAPPING_KEPT},
@@ -41,7 +40,7 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
                         .is_secret = true},
     [SETTING_TEAM_LIBS] = {"TEAM_LIBS", VALUE_TEXT, "",
                            .help = "The team libraries to use, such as `shm,ucx`, or `^shm` for "
-                                   "all others. If unset, all."},
+                                   "all but that one. The default is all."},
     [SETTING_TUNE] = {"TUNE", VALUE_TEXT, "",
                       .help = "Rules that change the scores of algorithms, such as "
                               "`allreduce:4k-1m:ucx/ring=100; broadcast:shm=0`."},
@@ -49,17 +48,17 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
                          .help = "How long a call or start-up may take, or `never`."},
     [SETTING_REPRODUCIBLE] =
         {"REPRODUCIBLE", VALUE_ORDER, "n",
-         .help = "The order of reductions without a flag of their own: with `y` that of "
-                 "`TUTTI_REPRODUCIBLE`, and with `tree` that of `TUTTI_REPRODUCIBLE_TREE`."},
+         .help = "The order of reductions that have no flag of their own: `n` for the fastest, `y` "
+                 "for rank order, or `tree` for a balanced tree over the ranks."},
     [SETTING_COMPRESSION] = {"COMPRESSION", VALUE_CHOICE, "none",
-                             "What large sums and averages of floats travel as between hosts, at a "
-                             "loss of precision: `none`, `bfloat16`, `int8` or `mxfp8`.",
+                             "The lossy format in which large sums and averages of floats travel "
+                             "between hosts: `none`, `bfloat16`, `int8` or `mxfp8`.",
                              .choices = "none or bfloat16 or int8 or mxfp8"},
-    [SETTING_PROGRESS] =
-        {"PROGRESS", VALUE_CHOICE, "caller",
-         "Who advances non-blocking calls: `caller`, in Tutti's functions; a `thread` as well; or "
-         "one on `standby`, which steps in after a millisecond without a test or wait.",
-         .choices = "caller or thread or standby"},
+    [SETTING_PROGRESS] = {"PROGRESS", VALUE_CHOICE, "caller",
+                          "Who advances non-blocking calls: the `caller`, when it tests, waits or "
+                          "blocks; a `thread` as well; or a thread on `standby`, which steps in "
+                          "after a millisecond without a test or wait.",
+                          .choices = "caller or thread or standby"},
     [SETTING_HOST_ID] = {"HOST_ID", VALUE_TEXT, "",
                          .help =
                              "Ranks whose values differ share no memory, as if on different hosts.",
@@ -93,13 +92,14 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
                              "When a UCX with CUDA support gets CUDA memory directly: `auto` (with "
                              "GPUDirect RDMA), `always` or `never`.",
                              .choices = "auto or always or never"},
-    [SETTING_CUDA_CONNECT] = {"CUDA_CONNECT", VALUE_CHOICE, "eager",
-                              "When a team sets up its arena and NCCL: `eager`, at its first CUDA "
-                              "collective, or `lazy`, at the first call that needs each.",
-                              .choices = "eager or lazy"},
+    [SETTING_CUDA_CONNECT] =
+        {"CUDA_CONNECT", VALUE_CHOICE, "eager",
+         "When a team sets up its GPU buffers and its NCCL communicator: `eager`, at its first "
+         "CUDA collective, or `lazy`, at the first call that needs each.",
+         .choices = "eager or lazy"},
     [SETTING_NCCL_LIBRARY] = {"NCCL_LIBRARY", VALUE_TEXT, "",
-                              .help = "The file of the NCCL that Tutti is to use. If unset, the "
-                                      "program's own, or else the system's.",
+                              .help = "The NCCL library file that Tutti is to use. The default is "
+                                      "the program's own NCCL, or else the system's.",
                               .wrapping = WRAPPING_OF_PATH},
     [SETTING_LOG_LEVEL] = {"LOG_LEVEL", VALUE_CHOICE, "warn",
                            "What goes to standard error: `error`, `warn`, `info` or `debug`.",
@@ -109,8 +109,8 @@ const setting_info_t setting_infos[SETTING_COUNT] = {
          .help = "A file, `stderr` or `syslog` that gets a line of JSON for each notable event.",
          .wrapping = WRAPPING_OF_PATH},
     [SETTING_RECORDER_SIZE] = {"RECORDER_SIZE", VALUE_NUMBER, "2000",
-                               "How many calls the flight recorder keeps. 0 turns it off, and with "
-                               "it the dumps on failure.",
+                               "How many of a rank's last calls the flight recorder keeps for "
+                               "dumps. 0 turns it off, and with it the dumps on failure.",
                                .most = 1000000},
     [SETTING_DUMP_DIR] =
         {"DUMP_DIR", VALUE_TEXT, "",
