@@ -13,7 +13,7 @@
 enum { SHORTAGE_TEXT_BYTES = 200 };
 
 /* What a rank may use beside the program's own. Its control links and its buffers are in these. */
-enum { RANK_DESCRIPTORS = 64, DESCRIPTORS_PER_TCP_PEER = 2, RANK_THREADS = 8 };
+enum { RANK_DESCRIPTORS = 64, DESCRIPTORS_PER_TCP_PEER = 2, RANK_THREADS = 9 };
 /* Most of it is the 64 MiB that malloc reserves for each thread. */
 #define RANK_ADDRESS_SPACE (320 * MIB)
 
