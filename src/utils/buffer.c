@@ -229,14 +229,14 @@ int try_replacing_file(const char *path)
 
 int make_folders(const char *path, int mode)
 {
-    char accumulator[PATH_MAX];
-    if (strlen(path) >= sizeof(accumulator))
+    char prefix[PATH_MAX];
+    if (strlen(path) >= sizeof(prefix))
         return ENAMETOOLONG;
     for (size_t end = 1; path[end - 1]; end++) {
         if (path[end] && path[end] != '/')
             continue;
-        text_format(accumulator, sizeof(accumulator), "%.*s", (int)end, path);
-        if (mkdir(accumulator, (mode_t)mode) != 0 && errno != EEXIST)
+        text_format(prefix, sizeof(prefix), "%.*s", (int)end, path);
+        if (mkdir(prefix, (mode_t)mode) != 0 && errno != EEXIST)
             return errno;
     }
     return 0;

@@ -139,8 +139,8 @@ static int first_failed(const tutti_job_t *job, const preamble_t *all)
 }
 
 /* That rank's error comes in pieces that fit the room of the preambles. */
-static tutti_status_t hear_failure(const tutti_options_t *options, tutti_status_t so_far, int rank,
-                                   preamble_t *room)
+static tutti_status_t receive_failure(const tutti_options_t *options, tutti_status_t so_far,
+                                      int rank, preamble_t *room)
 {
     union {
         bootstrap_failure_t failure;
@@ -173,7 +173,7 @@ static tutti_status_t exchange_preambles(bootstrap_t *boot, const tutti_options_
     tutti_status_t status = call_back(options, &mine, all, sizeof(mine));
     int failed = status == TUTTI_OK ? first_failed(job, all) : -1;
     if (failed >= 0)
-        return hear_failure(options, so_far, failed, all);
+        return receive_failure(options, so_far, failed, all);
     if (so_far != TUTTI_OK)
         return so_far;
     for (int rank = 0; status == TUTTI_OK && rank < job->size; rank++) {

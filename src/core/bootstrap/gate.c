@@ -6,7 +6,7 @@
 #include "utils/text.h"
 
 _Static_assert(sizeof(arrival_t) <= HANDSHAKE_BODY_BYTES, "an arrival fits a hello");
-_Static_assert(sizeof(welcome_t) < HANDSHAKE_BODY_BYTES, "a welcome fits a reply");
+_Static_assert(sizeof(gate_reply_t) < HANDSHAKE_BODY_BYTES, "a gate's reply fits a handshake");
 
 /* A parent sends a table to its children one after the other, and so 4 is about the quickest. */
 enum { FAN_OUT = 4 };
@@ -40,11 +40,11 @@ static bool is_same_host(const bootstrap_t *boot, const process_info_t *info)
 /* Returns its parent, or NULL for the gate itself. */
 static const enrolled_t *enrol(gate_t *gate, int rank, const process_info_t *info)
 {
-    size_t place = gate->roster.bytes / sizeof(enrolled_t);
-    buffer_add(&gate->roster, &(enrolled_t){rank, *info}, sizeof(enrolled_t));
-    if (place < FAN_OUT || gate->roster.failed)
+    size_t place = gate->arrivals.bytes / sizeof(enrolled_t);
+    buffer_add(&gate->arrivals, &(enrolled_t){rank, *info}, sizeof(enrolled_t));
+    if (place < FAN_OUT || gate->arrivals.failed)
         return NULL;
-    return (const enrolled_t *)gate->roster.data + (place / FAN_OUT - 1);
+    return (const enrolled_t *)gate->arrivals.data + (place / FAN_OUT - 1);
 }
 
 void gate_on_hello(bootstrap_t *boot, gate_t *gate, const hello_t *hello, reply_t *reply)
@@ -60,13 +60,13 @@ void gate_on_hello(bootstrap_t *boot, gate_t *gate, const hello_t *hello, reply_
         parent = enrol(gate, hello->from, &arrival.info);
         gate->keeps = !parent;
     }
-    welcome_t welcome;
-    memset(&welcome, 0, sizeof(welcome)); /* its padding travels too */
-    welcome.nonce = boot->nonce;
-    welcome.is_kept = gate->keeps;
-    welcome.parent_rank = parent ? parent->rank : context->job.rank;
-    welcome.parent = parent ? parent->info : context->overlay->own;
-    memcpy(reply->body, &welcome, sizeof(welcome));
+    gate_reply_t placement;
+    memset(&placement, 0, sizeof(placement)); /* its padding travels too */
+    placement.nonce = boot->nonce;
+    placement.is_kept = gate->keeps;
+    placement.parent_rank = parent ? parent->rank : context->job.rank;
+    placement.parent = parent ? parent->info : context->overlay->own;
+    memcpy(reply->body, &placement, sizeof(placement));
     gate->answered++;
 }
 
@@ -84,5 +84,5 @@ void gate_on_accept(bootstrap_t *boot, gate_t *gate, const hello_t *hello, int f
 
 void gate_free(gate_t *gate)
 {
-    buffer_free(&gate->roster);
+    buffer_free(&gate->arrivals);
 }

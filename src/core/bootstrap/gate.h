@@ -22,11 +22,11 @@ typedef struct {
     bool is_kept; /* the gate is the parent, and this connection the branch */
     int32_t parent_rank;
     process_info_t parent;
-} welcome_t;
+} gate_reply_t;
 
 /* Zero is a new one. */
 typedef struct {
-    buffer_t roster;       /* the arrivals that may get children, in order */
+    buffer_t arrivals;     /* the arrivals that may get children, in order */
     int answered, adopted; /* JOINs, and children */
     bool keeps;            /* the connection whose hello it has just answered */
 } gate_t;

@@ -32,7 +32,7 @@ void joining_on_connect(joining_t *joining, int error, const reply_t *reply, int
         joining->answer.reply = *reply;
 }
 
-static bool is_welcome(const joining_t *joining)
+static bool is_accepted(const joining_t *joining)
 {
     return joining->answer.fd >= 0;
 }
@@ -76,7 +76,7 @@ static tutti_status_t try_addresses(bootstrap_t *boot, joining_t *joining,
     for (int i = 0; process_info_endpoint(info, &overlay->own, &overlay->interfaces, i, &endpoint);
          i++) {
         tutti_status_t status = shake_hands(boot, joining, &endpoint, hello, seconds);
-        if (status != TUTTI_OK || is_welcome(joining))
+        if (status != TUTTI_OK || is_accepted(joining))
             return status;
         if (best.error)
             best = joining->answer;
@@ -98,7 +98,7 @@ static tutti_status_t ask_known_root(bootstrap_t *boot, joining_t *joining)
     if (info->machine != overlay->own.machine &&
         process_info_endpoint(info, &overlay->own, &overlay->interfaces, 1, &(endpoint_t){0}))
         status = try_addresses(boot, joining, info, hello, QUICK_SECONDS);
-    if (status == TUTTI_OK && !is_welcome(joining))
+    if (status == TUTTI_OK && !is_accepted(joining))
         status = try_addresses(boot, joining, info, hello, PATIENT_SECONDS);
     int error = joining->answer.error;
     if (status != TUTTI_OK || !error)
@@ -157,7 +157,7 @@ static tutti_status_t ask_root(bootstrap_t *boot, joining_t *joining, bool is_de
             ? ask_known_root(boot, joining)
             : ask_at_root(boot, joining, hello_of(boot, PURPOSE_JOIN, 0), is_detour);
     const answer_t *answer = &joining->answer;
-    if (status == TUTTI_OK && !answer->error && !is_welcome(joining))
+    if (status == TUTTI_OK && !answer->error && !is_accepted(joining))
         bootstrap_note_failure(boot, answer->reply.status, "%s: %s", root_name(joining->root).text,
                                answer->reply.body);
     return status == TUTTI_OK ? bootstrap_check(boot) : status;
@@ -165,25 +165,26 @@ static tutti_status_t ask_root(bootstrap_t *boot, joining_t *joining, bool is_de
 
 /* ---- Taking a place ---- */
 
-/* After a gate's welcome. */
+/* After a gate has accepted the JOIN. */
 static tutti_status_t attach(bootstrap_t *boot, joining_t *joining)
 {
-    welcome_t welcome;
-    memcpy(&welcome, joining->answer.reply.body, sizeof(welcome));
-    boot->nonce = welcome.nonce;
+    gate_reply_t placement;
+    memcpy(&placement, joining->answer.reply.body, sizeof(placement));
+    boot->nonce = placement.nonce;
     bootstrap_derive_key(boot);
     tutti_status_t status = TUTTI_OK;
-    if (!welcome.is_kept) {
+    if (!placement.is_kept) {
         socket_close(&joining->answer.fd);
-        status = try_addresses(boot, joining, &welcome.parent,
-                               hello_of(boot, PURPOSE_ATTACH, welcome.parent_rank), DETOUR_SECONDS);
+        status =
+            try_addresses(boot, joining, &placement.parent,
+                          hello_of(boot, PURPOSE_ATTACH, placement.parent_rank), DETOUR_SECONDS);
         joining->insists = true;
     }
-    if (status != TUTTI_OK || !is_welcome(joining))
+    if (status != TUTTI_OK || !is_accepted(joining))
         return status;
-    rank_name_t name = welcome.parent_rank == 0 && !joining->root->info
+    rank_name_t name = placement.parent_rank == 0 && !joining->root->info
                            ? root_name(joining->root)
-                           : gate_name_rank(welcome.parent_rank, &welcome.parent);
+                           : gate_name_rank(placement.parent_rank, &placement.parent);
     tree_set_parent(boot, joining->answer.fd, name.text);
     joining->answer.fd = -1;
     joining->is_attached = true;
@@ -204,7 +205,7 @@ static endpoint_t leader_endpoint(const bootstrap_t *boot, const root_t *root)
 static tutti_status_t lead(bootstrap_t *boot, joining_t *joining, int gate)
 {
     tutti_status_t status = ask_root(boot, joining, gate < 0);
-    if (status == TUTTI_OK && is_welcome(joining))
+    if (status == TUTTI_OK && is_accepted(joining))
         status = attach(boot, joining);
     if (joining->is_attached)
         handshake_listen(&boot->context->overlay->handshaker, LISTENER_ROOT, gate, joining->key);
@@ -224,7 +225,7 @@ static tutti_status_t follow(bootstrap_t *boot, joining_t *joining, const endpoi
     tutti_status_t status = shake_hands(boot, joining, leader, hello, joining->follows_until - now);
     if (status != TUTTI_OK || joining->answer.error)
         return status;
-    if (is_welcome(joining) && socket_peer_is_same_user(joining->answer.fd)) {
+    if (is_accepted(joining) && socket_peer_is_same_user(joining->answer.fd)) {
         joining->follows_until = INFINITY;
         return attach(boot, joining);
     }

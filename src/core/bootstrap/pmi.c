@@ -304,7 +304,7 @@ __attribute__((constructor(OUTERMOST))) static void notice_launcher(void)
 
 /* ---- The store ---- */
 
-static tutti_status_t greet(talk_t *talk)
+static tutti_status_t initialize(talk_t *talk)
 {
     tutti_status_t status =
         ask(talk, "response_to_init", "cmd=init pmi_version=1 pmi_subversion=1\n");
@@ -340,7 +340,7 @@ static tutti_status_t post(const char *key, const char *notice, double deadline)
     tutti_status_t status = begin_talk(&talk, deadline);
     if (status != TUTTI_OK)
         return status;
-    if ((status = greet(&talk)) == TUTTI_OK)
+    if ((status = initialize(&talk)) == TUTTI_OK)
         status = ask(&talk, "put_result", "cmd=put kvsname=%s key=%s value=%s\n", talk.space, key,
                      value);
     return end_talk(status == TUTTI_OK ? meet(&talk) : status);
@@ -369,7 +369,7 @@ static tutti_status_t fetch(const char *key, char *notice, double deadline)
     tutti_status_t status = begin_talk(&talk, deadline);
     if (status != TUTTI_OK)
         return status;
-    if ((status = greet(&talk)) == TUTTI_OK)
+    if ((status = initialize(&talk)) == TUTTI_OK)
         status = meet(&talk);
     return end_talk(status == TUTTI_OK ? get(&talk, key, notice) : status);
 }

@@ -132,7 +132,7 @@ void rendezvous_on_connect(bootstrap_t *boot, int error, const reply_t *reply, i
 
 /* ---- Rank 0 ---- */
 
-static bool have_all_heard(const bootstrap_t *boot)
+static bool are_all_informed(const bootstrap_t *boot)
 {
     const rendezvous_t *rendezvous = boot->rendezvous;
     const bool *missing = rendezvous->gather.missing;
@@ -152,10 +152,10 @@ static void turn_arrivals_away(bootstrap_t *boot)
         (boot->failure != TUTTI_ERR_CONFIG || boot->rendezvous->gather.missing_count == 0))
         return;
     double until = clock_seconds() + (is_of_rank ? WITHDRAWAL_SECONDS : REPORT_SECONDS);
-    while (clock_seconds() < until && !(is_of_rank && have_all_heard(boot))) {
-        int heard = boot->rendezvous->refusals;
+    while (clock_seconds() < until && !(is_of_rank && are_all_informed(boot))) {
+        int refusals_before = boot->rendezvous->refusals;
         overlay_poll(overlay, NULL, 0, until, NULL);
-        if (boot->rendezvous->refusals != heard) /* which has freed a descriptor */
+        if (boot->rendezvous->refusals != refusals_before) /* which has freed a descriptor */
             overlay->handshaker.paused_until = 0;
     }
 }
@@ -250,7 +250,7 @@ static tutti_status_t gather_infos(bootstrap_t *boot)
     log_line(&context->settings.logger, TUTTI_LOG_DEBUG,
              "rendezvous: arrivals answered: %d, children: %d", rendezvous->gate.answered,
              rendezvous->gate.adopted);
-    return peers_found(context, infos);
+    return peers_add_founders(context, infos);
 }
 
 /* Follow it with end, whatever it returns. */

@@ -1,5 +1,5 @@
-/* A ticket names a pair of listeners, and holds the secret with which to greet them. Its text is
- * TICKET_PREFIX and then these bytes in URL-safe base 64:
+/* A ticket names a pair of listeners, and holds the secret with which to initialize them. Its text
+ * is TICKET_PREFIX and then these bytes in URL-safe base 64:
  *
  *   format (1) | kind (1) | port (2) | queue (8) | secret (16) | addresses | checksum (4)
  *

@@ -192,7 +192,7 @@ tutti_status_t peers_fill(context_t *context, int world_rank, const process_info
     return TUTTI_OK;
 }
 
-tutti_status_t peers_found(context_t *context, shared_table_t infos)
+tutti_status_t peers_add_founders(context_t *context, shared_table_t infos)
 {
     ASSERT(peers_count(context) == 0);
     int count = (int)(infos.bytes / sizeof(process_info_t));

@@ -63,7 +63,7 @@ typedef struct {
 
 /* Begins the table with the job's first ranks, all present. It takes over their process infos, also
  * after an error. */
-tutti_status_t peers_found(context_t *context, shared_table_t infos);
+tutti_status_t peers_add_founders(context_t *context, shared_table_t infos);
 /* Brings the table and job.size up to `size` with holes, in amortised constant time for each. After
  * an error of these three, nothing has changed. */
 tutti_status_t peers_extend(context_t *context, int size);

@@ -9,12 +9,12 @@ lib_libtutti_la_SOURCES += \
     src/core/job/introduction/acquaintances.h \
     src/core/job/introduction/cards.c \
     src/core/job/introduction/cards.h \
+    src/core/job/introduction/fd_requests.c \
+    src/core/job/introduction/fd_requests.h \
     src/core/job/introduction/introduction.c \
     src/core/job/introduction/introduction.h \
     src/core/job/introduction/listening.c \
     src/core/job/introduction/listening.h \
-    src/core/job/introduction/loans.c \
-    src/core/job/introduction/loans.h \
     src/core/job/newcomer.c \
     src/core/job/parents.c \
     src/core/job/parents.h \

@@ -26,7 +26,7 @@
 /* The hello's body is the ticket's queue, and this is the reply's. */
 typedef struct {
     uint64_t kernel, machine; /* of the sponsor's process info */
-} sponsor_place_t;
+} sponsor_locality_t;
 
 typedef struct {
     unsigned char nonce[16];

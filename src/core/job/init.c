@@ -223,7 +223,7 @@ static tutti_status_t set_up(context_t *context, bootstrap_t *boot, tutti_team_t
 }
 
 /* A rank whose settings are wrong still has to answer an allgather. */
-static tutti_status_t found_job(context_t *context, const tutti_options_t *options, bool has_ticket,
+static tutti_status_t start_job(context_t *context, const tutti_options_t *options, bool has_ticket,
                                 tutti_status_t so_far, tutti_team_t **world)
 {
     bootstrap_t boot;
@@ -269,7 +269,7 @@ static tutti_status_t start_up(context_t *context, const tutti_options_t *option
                            ticket.kind ? "the ticket is a team's" : "there is no ticket");
     return status == TUTTI_OK && ticket.kind == TICKET_OF_TEAM
                ? join_job(context, &ticket, world)
-               : found_job(context, options, meets, status, world);
+               : start_job(context, options, meets, status, world);
 }
 
 static void clean_up_after(context_t *context, tutti_status_t status, tutti_team_t *world)

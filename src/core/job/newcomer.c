@@ -92,7 +92,7 @@ static tutti_status_t send_bytes(const newcomer_t *newcomer, const void *data, s
 
 /* ---- Until it is admitted ---- */
 
-static tutti_status_t greet_sponsor(newcomer_t *newcomer)
+static tutti_status_t connect_to_sponsor(newcomer_t *newcomer)
 {
     context_t *context = newcomer->context;
     overlay_t *overlay = context->overlay;
@@ -111,10 +111,10 @@ static tutti_status_t greet_sponsor(newcomer_t *newcomer)
     socket_watch_peer(newcomer->fd, overlay->silence_limit);
     /* A machine is known by a hash of its addresses, which may have changed since the job began. */
     if (socket_is_local(newcomer->fd)) {
-        sponsor_place_t place;
-        memcpy(&place, reply.body, sizeof(place));
-        overlay->own.kernel = place.kernel;
-        overlay->own.machine = place.machine;
+        sponsor_locality_t locality;
+        memcpy(&locality, reply.body, sizeof(locality));
+        overlay->own.kernel = locality.kernel;
+        overlay->own.machine = locality.machine;
     }
     return TUTTI_OK;
 }
@@ -199,7 +199,7 @@ tutti_status_t newcomer_begin(newcomer_t *newcomer, context_t *context, const ti
     /* Once this rank is admitted, a bad setting would fail the grown team. */
     tutti_status_t status = event_log_check(context);
     if (status != TUTTI_OK || (status = trace_check(context)) != TUTTI_OK ||
-        (status = greet_sponsor(newcomer)) != TUTTI_OK ||
+        (status = connect_to_sponsor(newcomer)) != TUTTI_OK ||
         (status = enter_queue(newcomer)) != TUTTI_OK)
         return status;
     return await_welcome(newcomer);

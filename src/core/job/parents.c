@@ -1,4 +1,4 @@
-/* Every rank gets all ranks' offers, and so all come to the same choice. */
+/* Every rank gets all ranks' lists of parents, and so all come to the same choice. */
 #include "core/job/parents.h"
 
 #include <inttypes.h>
@@ -13,10 +13,10 @@
 typedef struct {
     uint64_t id;
     int32_t rank, size;
-} offer_t;
+} parent_t;
 
 typedef struct {
-    const offer_t *offers; /* `count` for each rank */
+    const parent_t *parents; /* `count` for each rank */
     int count;
     int rank, size; /* in the new team */
     int *ranks;     /* of the parent, by rank in the new team */
@@ -37,35 +37,35 @@ tutti_status_t parents_check(const tutti_options_t *options)
     return TUTTI_OK;
 }
 
-static tutti_status_t gather_offers(bootstrap_t *boot, const tutti_options_t *options, size_t count,
-                                    shared_table_t *all)
+static tutti_status_t gather_parents(bootstrap_t *boot, const tutti_options_t *options,
+                                     size_t count, shared_table_t *all)
 {
-    offer_t own[TUTTI_MAX_PARENTS] = {{0}};
+    parent_t own[TUTTI_MAX_PARENTS] = {{0}};
     for (int i = 0; i < options->parent_count; i++) {
         const tutti_team_t *team = options->parents[i];
         if (team_status(team) == TUTTI_OK)
-            own[i] = (offer_t){team->group.id, team->group.rank, team->group.size};
+            own[i] = (parent_t){team->group.id, team->group.rank, team->group.size};
     }
-    tutti_status_t status = tree_allgather(boot, own, count * sizeof(offer_t), all);
+    tutti_status_t status = tree_allgather(boot, own, count * sizeof(parent_t), all);
     /* A barrier, since a rank that goes on to make the team passes no more of the table on. */
     return status == TUTTI_OK ? bootstrap_maxima(boot, &(uint64_t){0}, 1) : status;
 }
 
-/* Threads of one process may each offer all the ranks that it has of a team, so a rank takes the
+/* Threads of one process may each list all the ranks that it has of a team, so a rank takes the
  * first that is left. Returns the index of this rank's, or -1 if any rank has none. */
-static int match_ranks(const choice_t *choice, const offer_t *wanted, bool *is_taken)
+static int match_ranks(const choice_t *choice, const parent_t *wanted, bool *is_taken)
 {
     int own_index = -1;
     for (int rank = 0; rank < choice->size; rank++) {
-        const offer_t *offers = choice->offers + (size_t)rank * (size_t)choice->count;
+        const parent_t *parents = choice->parents + (size_t)rank * (size_t)choice->count;
         int index = 0;
         while (index < choice->count &&
-               (offers[index].id != wanted->id || is_taken[offers[index].rank]))
+               (parents[index].id != wanted->id || is_taken[parents[index].rank]))
             index++;
         if (index == choice->count)
             return -1;
-        choice->ranks[rank] = offers[index].rank;
-        is_taken[offers[index].rank] = true;
+        choice->ranks[rank] = parents[index].rank;
+        is_taken[parents[index].rank] = true;
         own_index = rank == choice->rank ? index : own_index;
     }
     return own_index;
@@ -74,8 +74,8 @@ static int match_ranks(const choice_t *choice, const offer_t *wanted, bool *is_t
 /* Leaves *index at -1 if no parent is common. */
 static tutti_status_t choose(const choice_t *choice, int *index)
 {
-    for (const offer_t *wanted = choice->offers;
-         *index < 0 && wanted < choice->offers + choice->count; wanted++) {
+    for (const parent_t *wanted = choice->parents;
+         *index < 0 && wanted < choice->parents + choice->count; wanted++) {
         if (!wanted->id)
             continue;
         bool *is_taken = calloc((size_t)wanted->size, sizeof(bool));
@@ -114,10 +114,10 @@ tutti_status_t parents_make_team(bootstrap_t *boot, const tutti_options_t *optio
     tutti_status_t status = bootstrap_maxima(boot, &count, 1);
     if (status != TUTTI_OK || count == 0)
         return status;
-    shared_table_t offers = {0};
+    shared_table_t parents = {0};
     int *ranks = calloc((size_t)job->size, sizeof(int));
-    status = ranks ? gather_offers(boot, options, count, &offers) : error_no_memory();
-    choice_t choice = {(const offer_t *)offers.data, (int)count, job->rank, job->size, ranks};
+    status = ranks ? gather_parents(boot, options, count, &parents) : error_no_memory();
+    choice_t choice = {(const parent_t *)parents.data, (int)count, job->rank, job->size, ranks};
     int index = -1;
     if (status == TUTTI_OK)
         status = choose(&choice, &index);
@@ -125,7 +125,7 @@ tutti_status_t parents_make_team(bootstrap_t *boot, const tutti_options_t *optio
         status = create(boot, options->parents[index], &choice, team);
     if (status == TUTTI_OK && options->parent)
         *options->parent = index;
-    shared_table_free(&offers);
+    shared_table_free(&parents);
     free(ranks);
     return status;
 }

@@ -26,8 +26,8 @@ enum { EVENTS_AT_ONCE = 64 };
 enum { NAME_RANK_AT = 32 };
 
 typedef enum {
-    GREETED,  /* it has the terms, or soon will */
-    QUEUED,   /* its card has come */
+    ACCEPTED, /* it has the terms, or soon will */
+    QUEUED,   /* its process info has come */
     ADMITTED, /* `out` has the first parts of its welcome */
     WELCOMED  /* and now all */
 } stage_t;
@@ -40,8 +40,8 @@ typedef struct {
     double deadline; /* in the queue, it has only its own */
     uint64_t queue, name;
     int rank; /* once it is admitted */
-    process_info_t card;
-    size_t received, sent; /* of the card, and of `out` */
+    process_info_t info;
+    size_t received, sent; /* of the info, and of `out` */
     buffer_t out;
 } applicant_t;
 
@@ -138,7 +138,8 @@ static void on_hello(void *arg, const hello_t *hello, reply_t *reply)
     (void)hello;
     const sponsor_t *sponsor = arg;
     const process_info_t *own = &sponsor->context->overlay->own;
-    memcpy(reply->body, &(sponsor_place_t){own->kernel, own->machine}, sizeof(sponsor_place_t));
+    memcpy(reply->body, &(sponsor_locality_t){own->kernel, own->machine},
+           sizeof(sponsor_locality_t));
     if (sponsor->count < max_applicants())
         return;
     reply->status = TUTTI_ERR_SYSTEM;
@@ -230,28 +231,28 @@ static bool finish_welcome(const sponsor_t *sponsor, applicant_t *applicant,
     return flush(sponsor, applicant);
 }
 
-static void take_card(applicant_t *applicant, size_t bytes, control_t *control)
+static void take_info(applicant_t *applicant, size_t bytes, control_t *control)
 {
     applicant->received += bytes;
-    if (applicant->received < sizeof(applicant->card))
+    if (applicant->received < sizeof(applicant->info))
         return;
     applicant->stage = QUEUED;
     applicant->deadline = INFINITY;
-    control_queue_newcomer(control, applicant->queue, applicant->name, &applicant->card,
-                           sizeof(applicant->card));
+    control_queue_newcomer(control, applicant->queue, applicant->name, &applicant->info,
+                           sizeof(applicant->info));
 }
 
 static void serve_connection(sponsor_t *sponsor, applicant_t *applicant, control_t *control)
 {
     char word = 0;
-    ssize_t got = applicant->stage == GREETED
-                      ? recv(applicant->fd, (char *)&applicant->card + applicant->received,
-                             sizeof(applicant->card) - applicant->received, 0)
+    ssize_t got = applicant->stage == ACCEPTED
+                      ? recv(applicant->fd, (char *)&applicant->info + applicant->received,
+                             sizeof(applicant->info) - applicant->received, 0)
                       : recv(applicant->fd, &word, 1, 0);
     bool is_idle = got < 0 && (errno == EAGAIN || errno == EINTR);
     bool is_ready = got > 0 && applicant->stage == WELCOMED && applicant->out.bytes == 0;
-    if (got > 0 && applicant->stage == GREETED)
-        take_card(applicant, (size_t)got, control);
+    if (got > 0 && applicant->stage == ACCEPTED)
+        take_info(applicant, (size_t)got, control);
     else if (is_ready && send(applicant->fd, &word, 1, MSG_NOSIGNAL) == 1)
         hang_up(sponsor, applicant);
     else if (!is_idle || !flush(sponsor, applicant))

@@ -26,7 +26,7 @@ static bool outnumber_cores(const context_t *context)
     const process_info_t *own = &context->overlay->own;
     cpu_set_t cores;
     CPU_ZERO(&cores);
-    int rivals = 0;
+    int sharers = 0;
     for (int rank = 0; rank < context->job.size; rank++) {
         const process_info_t *info = peer_info(context, rank);
         cpu_set_t common;
@@ -35,9 +35,9 @@ static bool outnumber_cores(const context_t *context)
             CPU_COUNT(&common) == 0)
             continue;
         CPU_OR(&cores, &cores, &info->cores);
-        rivals++;
+        sharers++;
     }
-    return rivals > CPU_COUNT(&cores);
+    return sharers > CPU_COUNT(&cores);
 }
 
 static bool is_under(const process_info_t *info, cpu_quota_t quota)
@@ -50,16 +50,16 @@ static bool is_under(const process_info_t *info, cpu_quota_t quota)
 
 static bool outnumber_quota(const context_t *context, cpu_quota_t quota)
 {
-    size_t rivals = 0;
+    size_t sharers = 0;
     for (int rank = 0; quota.millicores && rank < context->job.size; rank++) {
         const process_info_t *info = peer_info(context, rank);
-        rivals += peer_of(context, rank)->state == PEER_PRESENT &&
-                  info->kernel == context->overlay->own.kernel && is_under(info, quota);
+        sharers += peer_of(context, rank)->state == PEER_PRESENT &&
+                   info->kernel == context->overlay->own.kernel && is_under(info, quota);
     }
-    return rivals * 1000 > quota.millicores;
+    return sharers * 1000 > quota.millicores;
 }
 
-void topology_count_rivals(context_t *context)
+void topology_find_oversubscription(context_t *context)
 {
     const cpu_quota_t *quotas = context->overlay->own.quotas;
     context->is_rationed = outnumber_quota(context, quotas[QUOTA_TIGHTEST]) ||
@@ -193,7 +193,7 @@ static tutti_status_t exchange_surveys(context_t *context, bootstrap_t *boot)
 
 static void begin_description(context_t *context)
 {
-    topology_count_rivals(context);
+    topology_find_oversubscription(context);
     if (context->is_rationed)
         log_line(&context->settings.logger, TUTTI_LOG_INFO,
                  "the ranks outnumber their CPU quota, and so sleep while they wait");

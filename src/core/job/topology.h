@@ -13,6 +13,6 @@ tutti_status_t topology_discover(context_t *context, bootstrap_t *boot);
 void topology_follow(context_t *context, size_t core_cache_bytes, size_t shared_cache_bytes);
 
 /* Sets job.oversubscribed and is_rationed, by the ranks that are known and present. */
-void topology_count_rivals(context_t *context);
+void topology_find_oversubscription(context_t *context);
 
 #endif

@@ -160,7 +160,7 @@ tutti_status_t welcome_accept_terms(context_t *context, const void *data, size_t
         (status = selector_create(context)) != TUTTI_OK)
         return status;
     /* Without a heap, it is a host of its own. */
-    if (context->introductions->loans.heap_fd < 0)
+    if (context->introductions->fd_requests.heap_fd < 0)
         own->host_id = own->name;
     status = load_libs(context, &terms);
     if (status == TUTTI_OK && (terms.listens || terms.machine != own->machine))

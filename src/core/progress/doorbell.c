@@ -16,7 +16,7 @@ endpoint_t doorbell_endpoint(uint64_t name)
 
 /* It fails if the rank has been rung already or is gone. If for another reason, the rank wakes
  * within a quarter of a second by itself. */
-void doorbell_knock(const doorbell_t *doorbell, uint64_t name)
+void doorbell_signal(const doorbell_t *doorbell, uint64_t name)
 {
     HOLD_CANCELLATION();
     endpoint_t endpoint = doorbell_endpoint(name);
@@ -88,8 +88,8 @@ void doorbell_ring(doorbell_t *doorbell, int world_rank)
     const doorbell_seat_t *own = doorbell->seat;
     int index = find_seat(doorbell, own, world_rank);
     if (index >= 0 && doorbell_take_flag(own->page, &own->page->ranks[index].is_asleep))
-        doorbell_knock(doorbell, __atomic_load_n(&doorbell_notices_of(own->page, index)->name,
-                                                 __ATOMIC_RELAXED));
+        doorbell_signal(doorbell, __atomic_load_n(&doorbell_notices_of(own->page, index)->name,
+                                                  __ATOMIC_RELAXED));
 }
 
 /* ---- Notices ---- */

@@ -80,7 +80,7 @@ void doorbell_close(doorbell_t *doorbell);
 tutti_status_t doorbell_move(doorbell_t *doorbell, int page_fd);
 
 /* Wakes the rank of this machine that has that name, whichever page it is on. It needs no lock. */
-void doorbell_knock(const doorbell_t *doorbell, uint64_t name);
+void doorbell_signal(const doorbell_t *doorbell, uint64_t name);
 /* Whether that rank's process has ended, or has closed its job. */
 bool doorbell_is_abandoned(uint64_t name);
 

@@ -146,14 +146,14 @@ static tutti_status_t take_free_seat(const doorbell_t *doorbell, doorbell_seat_t
                      page->capacity);
 }
 
-static void sit_down(doorbell_t *doorbell, doorbell_seat_t *seat)
+static void occupy(doorbell_t *doorbell, doorbell_seat_t *seat)
 {
     seat->previous = doorbell->seat;
     doorbell->seat = seat;
     doorbell->context->job.sleepers = &seat->page->sleepers;
 }
 
-static void stand_up(const doorbell_t *doorbell)
+static void vacate_own(const doorbell_t *doorbell)
 {
     vacate(doorbell->seat->page, doorbell->seat->index, own_holder(doorbell));
 }
@@ -185,7 +185,7 @@ static tutti_status_t make_page(doorbell_t *doorbell, int founders)
         return error_system(errno, "cannot map shared memory");
     seat->page->capacity = (uint32_t)capacity;
     try_seat(doorbell, seat, 0);
-    sit_down(doorbell, seat);
+    occupy(doorbell, seat);
     return random_bytes(&seat->page->id, sizeof(seat->page->id))
                ? TUTTI_OK
                : error_system(errno, "cannot get random bytes");
@@ -210,7 +210,7 @@ static tutti_status_t receive_page(doorbell_t *doorbell, bootstrap_t *boot, uint
     if (!seat)
         return error_system(errno, "cannot map shared memory");
     try_seat(doorbell, seat, job->localities[job->rank].host_rank);
-    sit_down(doorbell, seat);
+    occupy(doorbell, seat);
     return TUTTI_OK;
 }
 
@@ -315,20 +315,20 @@ tutti_status_t doorbell_move(doorbell_t *doorbell, int page_fd)
     }
     bool was_listening = doorbell->is_listening;
     doorbell_listen(doorbell, false);
-    stand_up(doorbell);
-    sit_down(doorbell, seat);
+    vacate_own(doorbell);
+    occupy(doorbell, seat);
     doorbell_listen(doorbell, was_listening);
     socket_close(&doorbell->page_fd);
     doorbell->page_fd = page_fd;
     /* A thread that is asleep has its flag on the old page. */
-    doorbell_knock(doorbell, own_name(doorbell));
+    doorbell_signal(doorbell, own_name(doorbell));
     return TUTTI_OK;
 }
 
 void doorbell_close(doorbell_t *doorbell)
 {
     if (doorbell->seat)
-        stand_up(doorbell);
+        vacate_own(doorbell);
     for (doorbell_seat_t *seat = doorbell->seat, *previous; seat; seat = previous) {
         previous = seat->previous;
         unmap_page(seat);

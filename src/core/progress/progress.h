@@ -58,7 +58,7 @@ typedef struct progress {
     _Atomic uint32_t polls; /* of the libraries; the monitor reads it without the lock */
 
     /* From these a deadline learns whether a call has had its chance. */
-    unsigned fruitful_turns;
+    unsigned productive_turns;
     double attended;            /* the seconds in which a thread has polled, or slept ready to */
     double looked_at, looks_by; /* at the timers: when last, and when next unless it goes away */
     bool wants_thorough_pass;   /* the user may set it */

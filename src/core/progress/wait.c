@@ -155,7 +155,7 @@ static bool take_turn(waiter_t *waiter)
     bool progressed = progress_pass(progress, progress->wants_thorough_pass);
     progress->wants_thorough_pass = false;
     if (progressed) {
-        progress->fruitful_turns++;
+        progress->productive_turns++;
         waiter->idle_since = 0;
         progress_notify(progress);
     }

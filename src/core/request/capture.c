@@ -224,13 +224,13 @@ static bool take_ticket(const captures_t *captures, int mailbox)
     return capture && look_at(capture);
 }
 
-bool captures_poll(context_t *context, bool has_news_of_teams)
+bool captures_poll(context_t *context, bool have_teams_changed)
 {
     captures_t *captures = captures_of(context);
     bool began = false;
     for (int mailbox = 0; mailbox < MAILBOXES; mailbox++)
         began |= take_ticket(captures, mailbox);
-    size_t turns = has_news_of_teams ? captures->by_ticket.count : 1;
+    size_t turns = have_teams_changed ? captures->by_ticket.count : 1;
     for (; turns > 0 && !list_empty(&captures->list); turns--) {
         capture_t *capture = LIST_FIRST(&captures->list, capture_t, link);
         list_remove(&capture->link);

@@ -19,7 +19,7 @@ tutti_status_t capture_copy(const tutti_request_t *request, tutti_request_t **co
 void capture_keep(tutti_request_t *copy);
 /* Returns whether a replay has begun. Its cost does not depend on the number of captured calls,
  * unless a team may have failed. */
-bool captures_poll(context_t *context, bool has_news_of_teams);
+bool captures_poll(context_t *context, bool have_teams_changed);
 /* Once the team is being destroyed: its graphs run through from now on. */
 void captures_drop(tutti_team_t *team);
 void captures_close(captures_t *captures);

@@ -13,9 +13,9 @@
 
 #define STALL_QUERY_POLL 0.005
 
-/* See is_on_trial. */
-#define TRIAL_LOOK_SECONDS 0.1
-#define LONGEST_TRIAL_SECONDS 30.0
+/* See gets_extension. */
+#define EXTENSION_STEP_SECONDS 0.1
+#define MAX_EXTENSION_SECONDS 30.0
 enum { QUIET_LOOKS = 2 };
 
 static void set_timer(tutti_request_t *request, double due)
@@ -67,17 +67,17 @@ void deadline_arm(tutti_request_t *request)
 void deadline_restart(tutti_request_t *request)
 {
     start_clock(request, context_clock(request->team->context));
-    bool is_urgent = watches_peer(request) || request->deadline.doomed_at > 0;
+    bool is_urgent = watches_peer(request) || request->deadline.blamed_at > 0;
     set_timer(request, is_urgent ? 0 : next_report(request));
 }
 
-void deadline_doom(tutti_request_t *request, tutti_status_t status, int world_rank)
+void deadline_blame(tutti_request_t *request, tutti_status_t status, int world_rank)
 {
-    if (request->deadline.doomed_at > 0)
+    if (request->deadline.blamed_at > 0)
         return;
-    request->deadline.doom = status;
+    request->deadline.pending_failure = status;
     request->deadline.culprit = world_rank;
-    request->deadline.doomed_at = context_clock(request->team->context);
+    request->deadline.blamed_at = context_clock(request->team->context);
     set_timer(request, 0);
 }
 
@@ -88,11 +88,11 @@ void deadline_recheck(tutti_request_t *request)
 
 /* ---- When the timer expires. Both checks return when to look again. ---- */
 
-static void fail_doomed(const tutti_request_t *request)
+static void fail_for_culprit(const tutti_request_t *request)
 {
     const tutti_team_t *team = request->team;
     const context_t *context = team->context;
-    if (request->deadline.doom == TUTTI_ERR_PEER_LOST)
+    if (request->deadline.pending_failure == TUTTI_ERR_PEER_LOST)
         team_state_fail(team->state, TUTTI_ERR_PEER_LOST,
                         "%s has left or cannot be reached, and rank %d still needs it for %s",
                         peer_name(context, request->deadline.culprit).text, context->job.rank,
@@ -114,7 +114,7 @@ static bool message_may_yet_arrive(const tutti_request_t *request)
     int peer = request->args.root;
     if (request->args.collective != TUTTI_RECV || !lib->table->has_all_from)
         return false;
-    double since = context_clock_to_monotonic(team->context, request->deadline.doomed_at);
+    double since = context_clock_to_monotonic(team->context, request->deadline.blamed_at);
     bool has_all = true;
     for (int rank = max_int(peer, 0); rank < (peer == TUTTI_ANY_RANK ? team->group.size : peer + 1);
          rank++)
@@ -128,15 +128,15 @@ static double check_peer(tutti_request_t *request, double now)
     int departed =
         watches_peer(request) ? monitor_departed_peer(team->state, request->args.root) : -1;
     if (departed >= 0)
-        deadline_doom(request, TUTTI_ERR_PEER_LOST, departed);
-    if (request->deadline.doomed_at == 0)
+        deadline_blame(request, TUTTI_ERR_PEER_LOST, departed);
+    if (request->deadline.blamed_at == 0)
         return INFINITY;
     bool must_wait = departed >= 0 && request->halted_by < 0 && message_may_yet_arrive(request);
-    if (now < request->deadline.doomed_at + GRACE_SECONDS)
-        return request->deadline.doomed_at + GRACE_SECONDS;
+    if (now < request->deadline.blamed_at + GRACE_SECONDS)
+        return request->deadline.blamed_at + GRACE_SECONDS;
     if (must_wait)
         return now + GRACE_SECONDS;
-    fail_doomed(request);
+    fail_for_culprit(request);
     return INFINITY;
 }
 
@@ -186,21 +186,21 @@ static void explain_streams(const tutti_team_t *team, char *text, size_t capacit
 
 /* A call whose time ran out while no thread polled may lack nothing but this rank's own steps. So
  * it goes on until the rank gets no further, or for as long as it was left alone. */
-static bool is_on_trial(tutti_request_t *request, double now)
+static bool gets_extension(tutti_request_t *request, double now)
 {
     deadline_t *deadline = &request->deadline;
     progress_t *progress = request->team->context->progress;
-    if (deadline->trial_ends == 0) {
+    if (deadline->extension_ends == 0) {
         double left_alone = now - deadline->posted_at - (progress->attended - deadline->attended);
-        deadline->trial_ends = now + min_double(left_alone, LONGEST_TRIAL_SECONDS);
-        if (left_alone < min_double(TRIAL_LOOK_SECONDS, deadline->limit / 2))
+        deadline->extension_ends = now + min_double(left_alone, MAX_EXTENSION_SECONDS);
+        if (left_alone < min_double(EXTENSION_STEP_SECONDS, deadline->limit / 2))
             deadline->quiet_looks = QUIET_LOOKS;
     } else if (deadline->quiet_looks < QUIET_LOOKS) {
-        bool got_further = progress->fruitful_turns != deadline->fruitful_turns;
+        bool got_further = progress->productive_turns != deadline->productive_turns;
         deadline->quiet_looks =
-            got_further && now < deadline->trial_ends ? 0 : deadline->quiet_looks + 1;
+            got_further && now < deadline->extension_ends ? 0 : deadline->quiet_looks + 1;
     }
-    deadline->fruitful_turns = progress->fruitful_turns;
+    deadline->productive_turns = progress->productive_turns;
     progress->wants_thorough_pass |= deadline->quiet_looks < QUIET_LOOKS;
     return deadline->quiet_looks < QUIET_LOOKS;
 }
@@ -216,8 +216,8 @@ static double check_stall(tutti_request_t *request, double now)
         deadline->warn_after = waited + WARNING_SECONDS;
     if (now < next_report(request))
         return next_report(request);
-    if (now >= deadline->posted_at + deadline->limit && is_on_trial(request, now))
-        return now + TRIAL_LOOK_SECONDS;
+    if (now >= deadline->posted_at + deadline->limit && gets_extension(request, now))
+        return now + EXTENSION_STEP_SECONDS;
     if (leaves_timeout_to_older(request, now))
         return now + GRACE_SECONDS;
 
@@ -228,13 +228,13 @@ static double check_stall(tutti_request_t *request, double now)
                                  deadline->posted_at, deadline->asked_at,
                                  .is_warning = now < deadline->posted_at + deadline->limit};
     char explanation[1000];
-    stall_verdict_t verdict =
+    stall_verdict_t result =
         monitor_explain(team->state, &question, explanation, sizeof(explanation));
-    if (verdict == STALL_PENDING)
+    if (result == STALL_PENDING)
         return now + STALL_QUERY_POLL;
     deadline->asked_at = 0;
-    deadline->warn_after = verdict == STALL_POSTPONED ? waited + WARNING_SECONDS : INFINITY;
-    if (verdict != STALL_EXPLAINED)
+    deadline->warn_after = result == STALL_POSTPONED ? waited + WARNING_SECONDS : INFINITY;
+    if (result != STALL_EXPLAINED)
         return next_report(request);
     if (is_launch(request))
         launch_explain(request, explanation, sizeof(explanation));

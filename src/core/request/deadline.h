@@ -18,7 +18,7 @@ void deadline_expire(wheel_timer_t *timer);
 /* The call needs that world rank, which is gone (TUTTI_ERR_PEER_LOST) or has made other calls
  * before this one (TUTTI_ERR_MISMATCH). Unless the call ends within a moment, or the monitor or
  * another call finds the cause, the team fails. */
-void deadline_doom(tutti_request_t *request, tutti_status_t status, int world_rank);
+void deadline_blame(tutti_request_t *request, tutti_status_t status, int world_rank);
 /* For a user's message, whose peer may have departed. */
 void deadline_recheck(tutti_request_t *request);
 

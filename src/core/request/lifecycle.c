@@ -190,7 +190,7 @@ void request_settle(tutti_request_t *request, tutti_status_t status)
         return;
     }
     if (UNLIKELY(request->halted_by >= 0)) {
-        deadline_doom(request, request->halt_status, request->halted_by);
+        deadline_blame(request, request->halt_status, request->halted_by);
         task->sleeps = true;
     }
     if (request->state >= STATE_RUNNING && !task->awaits_stream)

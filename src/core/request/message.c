@@ -24,7 +24,7 @@ tutti_transfer_t task_transfer_for(tutti_task_t *task, int rank)
                               .waker = &task->waker};
 }
 
-/* The task makes no more progress, and its team fails in a moment; see deadline_doom. */
+/* The task makes no more progress, and its team fails in a moment; see deadline_blame. */
 static tutti_status_t halt(tutti_request_t *request, tutti_status_t status, int world_rank)
 {
     request->halted_by = world_rank;

@@ -46,16 +46,16 @@ typedef enum {
 /* Its times are those of context_clock. */
 typedef struct {
     wheel_timer_t timer;
-    double limit;      /* the timeout in force, or 0 if an outer call's counts */
-    double posted_at;  /* 0 until a blocking call first waits */
-    double warn_after; /* in seconds from then */
-    double asked_at;   /* when the other ranks were asked how far they are, or 0 */
-    double doomed_at;  /* when `culprit` was seen to be gone or out of step, or 0 */
-    double attended;   /* the progress engine's, at posted_at */
-    double trial_ends; /* 0 until its time is up */
-    unsigned fruitful_turns, quiet_looks; /* of its trial */
+    double limit;          /* the timeout in force, or 0 if an outer call's counts */
+    double posted_at;      /* 0 until a blocking call first waits */
+    double warn_after;     /* in seconds from then */
+    double asked_at;       /* when the other ranks were asked how far they are, or 0 */
+    double blamed_at;      /* when `culprit` was seen to be gone or out of step, or 0 */
+    double attended;       /* the progress engine's, at posted_at */
+    double extension_ends; /* 0 until its time is up; see gets_extension */
+    unsigned productive_turns, quiet_looks; /* during its extension */
     int culprit;
-    tutti_status_t doom;
+    tutti_status_t pending_failure;
 } deadline_t;
 
 enum { REQUEST_MAGIC = 0x7ea30002, SHORT_ARRAYS = 32 };
@@ -151,7 +151,7 @@ typedef struct team_calls {
     uint64_t ended_fence;              /* that has ended, by sequence */
     struct launches *launches;
     bool has_failed_call;
-    bool has_changed; /* the monitor has had news of a member */
+    bool has_changed; /* the monitor has reported a change of a member */
     int preparers;    /* threads that use its libraries without the lock; see stream_post.c */
     plan_team_t plans;
 } team_calls_t;

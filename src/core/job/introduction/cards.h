@@ -1,8 +1,9 @@
-/* What the cards that the control plane spreads have on them: a process info, and then the rank's
- * binding and its addresses in the libraries that it has opened late. A newcomer's first card has
+/* A card, like a business card in MPICH, is what a rank publishes through the control plane so that
+ * ranks which have not met it can reach it. A full card has a process info, the rank's binding, and
+ * its addresses in the libraries that it has opened after start-up. A newcomer's first card has
  * only the process info, and a founder has no card until something changes.
  *
- * All with context->watch, and what they return is good until that is released. */
+ * All functions expect context->watch, and what they return is valid until that is released. */
 #ifndef CORE_JOB_INTRODUCTION_CARDS_H
 #define CORE_JOB_INTRODUCTION_CARDS_H
 

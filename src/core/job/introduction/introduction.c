@@ -104,7 +104,7 @@ static tutti_status_t enter(attempt_t *attempt, int world_rank)
         return wait_for(attempt, world_rank, "to open its team libraries");
     peers_set_binding(context, world_rank, binding);
     member->stage = READY;
-    topology_count_rivals(context);
+    topology_find_oversubscription(context);
     return TUTTI_OK;
 }
 
@@ -181,19 +181,19 @@ static tutti_status_t open_deferred_libs(attempt_t *attempt)
 
 /* ---- 4: shared memory ---- */
 
-static tutti_status_t borrow(attempt_t *attempt, int lender, loan_kind_t kind, int *fd,
-                             uint64_t *id)
+static tutti_status_t get_descriptor(attempt_t *attempt, int owner, fd_kind_t kind, int *fd,
+                                     uint64_t *id)
 {
     lock_take(&attempt->context->watch);
     tutti_status_t status =
-        loans_borrow(&attempt->all->loans, attempt->group->id, lender, kind, fd, id);
+        fd_requests_get(&attempt->all->fd_requests, attempt->group->id, owner, kind, fd, id);
     if (status == TUTTI_IN_PROGRESS)
-        status = wait_for(attempt, lender, "to share its memory");
+        status = wait_for(attempt, owner, "to share its memory");
     lock_release(&attempt->context->watch);
     return status;
 }
 
-static tutti_status_t borrow_heap(attempt_t *attempt, int world_rank)
+static tutti_status_t attach_heap(attempt_t *attempt, int world_rank)
 {
     const context_t *context = attempt->context;
     peer_t *peer = peer_of(context, world_rank);
@@ -201,7 +201,7 @@ static tutti_status_t borrow_heap(attempt_t *attempt, int world_rank)
         return TUTTI_OK;
     int fd;
     uint64_t id;
-    tutti_status_t status = borrow(attempt, world_rank, LOAN_HEAP, &fd, &id);
+    tutti_status_t status = get_descriptor(attempt, world_rank, FD_OF_HEAP, &fd, &id);
     if (status != TUTTI_OK)
         return status;
     int error = heap_attach(id, fd);
@@ -213,7 +213,7 @@ static tutti_status_t borrow_heap(attempt_t *attempt, int world_rank)
     return TUTTI_OK;
 }
 
-static tutti_status_t borrow_page(attempt_t *attempt)
+static tutti_status_t move_to_oldest_page(attempt_t *attempt)
 {
     context_t *context = attempt->context;
     const tutti_group_t *group = attempt->group;
@@ -227,7 +227,7 @@ static tutti_status_t borrow_page(attempt_t *attempt)
     if (oldest == context->job.rank)
         return TUTTI_OK;
     int fd;
-    tutti_status_t status = borrow(attempt, oldest, LOAN_DOORBELL, &fd, &(uint64_t){0});
+    tutti_status_t status = get_descriptor(attempt, oldest, FD_OF_DOORBELL, &fd, &(uint64_t){0});
     if (status != TUTTI_OK)
         return status;
     lock_take(&context->watch);
@@ -239,8 +239,8 @@ static tutti_status_t borrow_page(attempt_t *attempt)
 
 static tutti_status_t share_memory(attempt_t *attempt)
 {
-    tutti_status_t of_page = borrow_page(attempt);
-    tutti_status_t status = of_page < 0 ? of_page : for_each_member(attempt, borrow_heap);
+    tutti_status_t of_page = move_to_oldest_page(attempt);
+    tutti_status_t status = of_page < 0 ? of_page : for_each_member(attempt, attach_heap);
     return status == TUTTI_OK ? of_page : status;
 }
 
@@ -335,7 +335,7 @@ tutti_status_t introductions_create(context_t *context)
     if (!all)
         return error_no_memory();
     all->acquaintances.context = context;
-    loans_open(&all->loans, context);
+    fd_requests_open(&all->fd_requests, context);
     listening_open(&all->listening, context);
     all->alarm = (monitor_service_t){.arg = context, .fd = -1, .serve = sound_alarm};
     return TUTTI_OK;
@@ -345,7 +345,7 @@ void introductions_start(context_t *context)
 {
     introductions_t *all = context->introductions;
     lock_take(&context->watch);
-    monitor_add_service(context, &all->loans.service);
+    monitor_add_service(context, &all->fd_requests.service);
     monitor_add_service(context, &all->listening.service);
     monitor_add_service(context, &all->alarm);
     monitor_wake_services(context);
@@ -358,7 +358,7 @@ void introductions_destroy(context_t *context)
     if (!all)
         return;
     acquaintances_free(&all->acquaintances);
-    loans_close(&all->loans);
+    fd_requests_close(&all->fd_requests);
     listening_close(&all->listening);
     free(all);
     context->introductions = NULL;

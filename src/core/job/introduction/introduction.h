@@ -4,7 +4,7 @@
  *   1. release the ranks that are gone, if the team has one that is new to this rank
  *   2. enter the members in the peer table, and wait for their full cards
  *   3. if the team spans hosts, open the libraries that the job has deferred
- *   4. borrow the heaps of the members on this host, and as a newcomer the doorbell's page
+ *   4. attach the heaps of the members on this host, and as a newcomer the doorbell's page
  *   5. add the members to the libraries
  *
  * What is done stays done, and a step waits only for members. So when a team fails on the way, the
@@ -18,14 +18,14 @@
 #define CORE_JOB_INTRODUCTION_INTRODUCTION_H
 
 #include "core/job/introduction/acquaintances.h"
+#include "core/job/introduction/fd_requests.h"
 #include "core/job/introduction/listening.h"
-#include "core/job/introduction/loans.h"
 
 typedef struct introductions {
     acquaintances_t acquaintances;
-    loans_t loans;
+    fd_requests_t fd_requests;
     listening_t listening;
-    monitor_service_t alarm; /* wakes an introduction that waits, for news and at each tick */
+    monitor_service_t alarm; /* wakes an introduction that waits, at any change and each tick */
     bool is_waiting;         /* under context->watch */
     uint64_t page_team;      /* the team for which this rank has got its doorbell's page */
 } introductions_t;

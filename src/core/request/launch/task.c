@@ -178,7 +178,7 @@ static tutti_status_t await_connection(tutti_request_t *request)
     if (departed >= 0 && state->only_connects)
         return TUTTI_OK;
     if (departed >= 0)
-        deadline_doom(request, TUTTI_ERR_PEER_LOST, departed);
+        deadline_blame(request, TUTTI_ERR_PEER_LOST, departed);
     if (status != TUTTI_OK || state->only_connects || !score_is_withdrawn(request->entry))
         return status;
     return choose_again(request);
@@ -232,7 +232,7 @@ static tutti_status_t await_turn(tutti_request_t *request)
     status = launcher_of(request)->ready ? launcher_of(request)->ready(task) : TUTTI_OK;
     int departed = find_departed(request, status);
     if (departed >= 0)
-        deadline_doom(request, TUTTI_ERR_PEER_LOST, departed);
+        deadline_blame(request, TUTTI_ERR_PEER_LOST, departed);
     state->must_block = status == TUTTI_ERR_UNSUPPORTED && task->enqueued && !task->captured;
     return state->must_block ? TUTTI_OK : status;
 }
