@@ -11,7 +11,6 @@
 #include <stdlib.h>
 
 #include "memory/host/heap.h"
-#include "utils/text.h"
 
 /* The kernel lets a user have only `ulimit -n` descriptors on their way through sockets. So after
  * this many heaps, the next waits until they have arrived. */

@@ -76,14 +76,6 @@ static tutti_status_t detect(launcher_t *launcher, bool has_root, launcher_kind_
 
 /* ---- The settings that it gives ---- */
 
-static tutti_status_t set_number(const launcher_t *launcher, settings_t *settings,
-                                 setting_t setting, int number)
-{
-    char text[16];
-    text_format(text, sizeof(text), "%d", number);
-    return settings_set(settings, setting, text, launcher->origin);
-}
-
 static tutti_status_t set_root(const launcher_t *launcher, settings_t *settings, int port)
 {
     char root[NOTICE_BYTES];
@@ -145,9 +137,9 @@ tutti_status_t launcher_read(launcher_t *launcher, settings_t *settings, double 
     tutti_status_t status = detect(launcher, has_root, &kind, deadline);
     if (status != TUTTI_OK || !launcher->origin)
         return status;
-    status = set_number(launcher, settings, SETTING_RANK, launcher->rank);
+    status = settings_set_int(settings, SETTING_RANK, launcher->rank, launcher->origin);
     if (status == TUTTI_OK)
-        status = set_number(launcher, settings, SETTING_SIZE, launcher->size);
+        status = settings_set_int(settings, SETTING_SIZE, launcher->size, launcher->origin);
     if (status != TUTTI_OK || launcher->size == 1 || has_root) {
         *launcher = (launcher_t){0};
         return status;

@@ -16,7 +16,6 @@ tutti_status_t pmix_attach(launcher_t *launcher, bool *is_one_host)
 
 #include <dlfcn.h>
 #include <errno.h>
-#include <limits.h>
 #include <pmix.h>
 #include <pthread.h>
 #include <signal.h>

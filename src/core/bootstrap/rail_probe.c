@@ -44,7 +44,7 @@ static void send_token(probe_t *probe)
 /* A newer connection replaces one that has not brought the token, which may be a stranger's. */
 static void accept_sender(probe_t *probe)
 {
-    int fd = accept4(probe->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    int fd = socket_accept(probe->listener);
     if (fd < 0 || probe->received == probe->token) {
         socket_close(&fd);
         return;

@@ -283,6 +283,13 @@ static bool is_interface(const interfaces_t *interfaces, const char *name)
     return false;
 }
 
+static ip_t ip_of_rail(const tutti_rail_t *rail)
+{
+    ip_t ip;
+    memcpy(&ip, rail->address, sizeof(ip));
+    return ip;
+}
+
 static void list_interfaces(context_t *context)
 {
     const tutti_job_t *job = &context->job;
@@ -296,8 +303,7 @@ static void list_interfaces(context_t *context)
         if (job->rail_count == 1)
             first_rail_add_others(context, &job->rails[0], list, capacity);
     }
-    ip_t first;
-    memcpy(&first, job->rails[0].address, sizeof(first));
+    ip_t first = ip_of_rail(&job->rails[0]);
     const own_address_t *owner = interfaces_owner(interfaces, &first);
     bool warns = job->host_count > 1 && job->localities[job->rank].host == job->rank;
     for (char name[128]; text_next_name(&named, name, sizeof(name));)
@@ -309,13 +315,6 @@ static void list_interfaces(context_t *context)
                 "TUTTI_NET_DEVICES names %s, but a test did not reach every host over it, so it "
                 "is not used",
                 name);
-}
-
-static ip_t ip_of_rail(const tutti_rail_t *rail)
-{
-    ip_t ip;
-    memcpy(&ip, rail->address, sizeof(ip));
-    return ip;
 }
 
 static void begin_rails(context_t *context)

@@ -6,7 +6,6 @@
 #include "core/bootstrap/tree.h"
 #include "core/component/addresses.h"
 #include "core/component/modules.h"
-#include "core/context/memories.h"
 #include "core/select/selector.h"
 #include "utils/shortage.h"
 #include "utils/text.h"

@@ -71,8 +71,7 @@ static bool name_of_file(const char *file, char *name)
     file += strncmp(file, "lib", 3) == 0 ? 3 : 0;
     if (strncmp(file, "tutti_", 6) != 0)
         return false;
-    size_t length =
-        strspn(file += 6, "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_-");
+    size_t length = strspn(file += 6, TEXT_LETTERS_AND_DIGITS "_-");
     text_format(name, LIB_NAME_BYTES, "%.*s", (int)length, file);
     return length > 0 && length < LIB_NAME_BYTES && strcmp(file + length, ".so") == 0;
 }

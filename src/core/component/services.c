@@ -1,6 +1,5 @@
 #include "core/component/services.h"
 
-#include <stdio.h>
 #include <string.h>
 
 #include "core/component/addresses.h"
@@ -13,7 +12,6 @@
 #include "core/request/launch/launch.h"
 #include "core/request/message.h"
 #include "core/request/nested.h"
-
 #include "utils/text.h"
 
 /* A library gets pointers to the first members of these. */

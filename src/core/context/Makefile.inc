@@ -12,6 +12,7 @@ lib_libtutti_la_SOURCES += \
     src/core/context/peers.h \
     src/core/context/quarantine.c \
     src/core/context/quarantine.h \
+    src/core/context/setting_table.c \
     src/core/context/settings.c \
     src/core/context/settings.h \
     src/core/context/team_state.c \

@@ -7,6 +7,7 @@
 
 enum { MAX_RANKS = 1 << 20 };
 
+#define SETTING_PREFIX "TUTTI_"
 /* Every ticket begins with this. */
 #define TICKET_PREFIX "tutti-ticket-"
 
@@ -89,9 +90,11 @@ typedef struct {
 tutti_status_t settings_load(settings_t *settings, const tutti_options_t *options);
 void settings_free(settings_t *settings);
 
-/* Sets one, as from that origin. */
+/* Each sets one value. Errors and `tutti info --settings` show `origin` as where it came from. */
 tutti_status_t settings_set(settings_t *settings, setting_t setting, const char *text,
                             const char *origin);
+tutti_status_t settings_set_int(settings_t *settings, setting_t setting, int number,
+                                const char *origin);
 
 /* The numeric value of `text` for a setting, or an error that says what it takes. */
 tutti_status_t setting_parse(setting_t setting, const char *text, const char *origin,

@@ -26,6 +26,9 @@
 #include "utils/standard_streams.h"
 #include "utils/text.h"
 
+/* The origin of a setting that an option gives. */
+#define FROM_OPTIONS "tutti_options_t"
+
 /* ---- The context's hooks ---- */
 
 static void wake(context_t *context)
@@ -150,13 +153,6 @@ static tutti_status_t read_options(const tutti_options_t *given, tutti_options_t
     return status == TUTTI_OK ? parents_check(options) : status;
 }
 
-static tutti_status_t set_from_options(settings_t *settings, setting_t setting, int number)
-{
-    char text[16];
-    text_format(text, sizeof(text), "%d", number);
-    return settings_set(settings, setting, text, "tutti_options_t");
-}
-
 /* Leaves ticket->kind at 0 if there is none, or the ranks meet through an allgather. */
 static tutti_status_t find_ticket(settings_t *settings, const tutti_options_t *options,
                                   ticket_t *ticket)
@@ -165,7 +161,7 @@ static tutti_status_t find_ticket(settings_t *settings, const tutti_options_t *o
     if (options->ticket) {
         char text[sizeof(tutti_ticket_t) + 1] = "";
         memcpy(text, options->ticket->text, strnlen(options->ticket->text, sizeof(tutti_ticket_t)));
-        status = settings_set(settings, SETTING_TICKET, text_trim(text), "tutti_options_t");
+        status = settings_set(settings, SETTING_TICKET, text_trim(text), FROM_OPTIONS);
     } else if (options->allgather || !*setting_text(settings, SETTING_TICKET)) {
         return TUTTI_OK;
     }
@@ -174,15 +170,10 @@ static tutti_status_t find_ticket(settings_t *settings, const tutti_options_t *o
         ticket->kind != TICKET_OF_MEETING_POINT || options->size == 0)
         return status;
     if ((status = check_rank(options)) != TUTTI_OK ||
-        (status = set_from_options(settings, SETTING_RANK, options->rank)) != TUTTI_OK)
+        (status = settings_set_int(settings, SETTING_RANK, options->rank, FROM_OPTIONS)) !=
+            TUTTI_OK)
         return status;
-    return set_from_options(settings, SETTING_SIZE, options->size);
-}
-
-static void apply_settings(context_t *context)
-{
-    const char *gpu_id = setting_text(&context->settings, SETTING_GPU_ID);
-    context->job.gpu_id = *gpu_id ? hash_bytes(0, gpu_id, strlen(gpu_id)) | 1 : 0;
+    return settings_set_int(settings, SETTING_SIZE, options->size, FROM_OPTIONS);
 }
 
 static tutti_status_t open_diagnostics(context_t *context)
@@ -207,7 +198,6 @@ static tutti_status_t start_progress_thread(context_t *context)
 static tutti_status_t set_up(context_t *context, bootstrap_t *boot, tutti_team_t **world)
 {
     doorbell_t *doorbell = &context->progress->doorbell;
-    apply_settings(context);
     tutti_status_t status = name_job(context, boot);
     if (status != TUTTI_OK || (status = open_diagnostics(context)) != TUTTI_OK ||
         (status = topology_discover(context, boot)) != TUTTI_OK ||
@@ -243,7 +233,6 @@ static tutti_status_t start_job(context_t *context, const tutti_options_t *optio
 static tutti_status_t join_job(context_t *context, const ticket_t *ticket, tutti_team_t **team)
 {
     newcomer_t newcomer;
-    apply_settings(context);
     tutti_status_t status = newcomer_begin(&newcomer, context, ticket);
     if (status == TUTTI_OK && (status = open_diagnostics(context)) == TUTTI_OK)
         status = newcomer_enter(&newcomer, team);

@@ -191,12 +191,15 @@ static tutti_status_t exchange_surveys(context_t *context, bootstrap_t *boot)
     return status;
 }
 
+/* Fills in the fields of context->job that need no exchange: oversubscription and the settings. */
 static void begin_description(context_t *context)
 {
     topology_find_oversubscription(context);
     if (context->is_rationed)
         log_line(&context->settings.logger, TUTTI_LOG_INFO,
                  "the ranks outnumber their CPU quota, and so sleep while they wait");
+    const char *gpu_id = setting_text(&context->settings, SETTING_GPU_ID);
+    context->job.gpu_id = *gpu_id ? hash_bytes(0, gpu_id, strlen(gpu_id)) | 1 : 0;
     context->job.cuda_direct = setting_int(&context->settings, SETTING_CUDA_DIRECT);
     context->job.connects_lazily = setting_int(&context->settings, SETTING_CUDA_CONNECT);
     context->job.nccl_library = setting_text(&context->settings, SETTING_NCCL_LIBRARY);

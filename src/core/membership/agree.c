@@ -1,9 +1,7 @@
 /* What a team's survivors ask each other: whether to commit a step, and who is gone. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "core/control/monitor.h"
-#include "core/membership/membership.h"
 #include "core/request/request.h"
 
 /* What the task keeps in its `room`. */

@@ -2,7 +2,9 @@
 
 #include <math.h>
 
-#include "core/request/lifecycle.h"
+#include "core/request/launch/launch.h"
+#include "core/request/slots.h"
+#include "core/request/stream.h"
 
 /* The host has yet to launch kernels for a call that is not enqueued, and needs a hardware queue
  * for that beside those which the ranks' streams hold at gates. */

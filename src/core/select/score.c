@@ -4,7 +4,6 @@
 
 #include "coll/placement.h"
 #include "plan/hierarchy.h"
-
 #include "utils/text.h"
 
 enum { WINNER_BONUS = 9 };

@@ -1,6 +1,5 @@
 #include "core/select/tune.h"
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 

@@ -4,7 +4,6 @@
 
 #include "core/component/addresses.h"
 #include "core/component/late_libs.h"
-#include "core/control/monitor.h"
 #include "core/progress/doorbell.h"
 #include "memory/host/heap.h"
 

@@ -30,7 +30,7 @@ static const score_entry_t *choose_entry(const tutti_request_t *request, bool is
 /* The device of the call's buffers, or else the team's, or else the rank's. */
 static tutti_status_t find_device(tutti_request_t *request)
 {
-    const tutti_executor_ops_t *executor = executor_table(TUTTI_MEMORY_CUDA);
+    const tutti_executor_ops_t *executor = launch_executor();
     const tutti_args_t *args = &request->args;
     const launches_t *launches = launches_of(request);
     const char *buffer = args->dst.base ? args->dst.base : args->src.base;
@@ -82,7 +82,7 @@ tutti_status_t launch_bind(tutti_request_t *request, bool is_captured)
 
 static const char *get_ready(launches_t *launches, bool high_priority)
 {
-    const tutti_executor_ops_t *executor = executor_table(TUTTI_MEMORY_CUDA);
+    const tutti_executor_ops_t *executor = launch_executor();
     const char *problem = executor->enter(NULL, &(int){launches->device});
     if (problem)
         return problem;

@@ -86,7 +86,7 @@ const char *completion_await(completion_t completion, void *stream)
 
 static const char *test(const launch_state_t *state, bool *has_ended)
 {
-    const tutti_executor_ops_t *executor = executor_table(TUTTI_MEMORY_CUDA);
+    const tutti_executor_ops_t *executor = launch_executor();
     *has_ended = is_reached(state->completion.mark);
     if (!state->completion.event)
         return NULL;
@@ -152,7 +152,7 @@ void completion_give(const tutti_request_t *request)
 void completions_free_events(launch_queue_t *queue)
 {
     for (void *event; (event = pop(&queue->spare_events)) != NULL;)
-        executor_table(TUTTI_MEMORY_CUDA)->destroy_event(event);
+        launch_executor()->destroy_event(event);
     buffer_free(&queue->spare_events);
 }
 

@@ -149,7 +149,7 @@ bool launch_enqueue(tutti_request_t *request, completion_t *join)
 
 void launch_join(const tutti_request_t *request, const completion_t *join)
 {
-    const tutti_executor_ops_t *executor = executor_table(TUTTI_MEMORY_CUDA);
+    const tutti_executor_ops_t *executor = launch_executor();
     const char *problem = executor->enter(NULL, &(int){request->task.device});
     if (!problem) {
         problem = completion_await(*join, request->task.stream);

@@ -95,8 +95,8 @@ const char *transfers_copy_own(const tutti_request_t *request, const char *src, 
         return "it sends itself another number of bytes than it expects";
     if (from.address == to.address)
         return NULL;
-    return executor_table(TUTTI_MEMORY_CUDA)
-        ->copy(to.address, src + (from.address - args->src.base), to.bytes, stream);
+    return launch_executor()->copy(to.address, src + (from.address - args->src.base), to.bytes,
+                                   stream);
 }
 
 /* ---- Their envelopes ---- */
@@ -191,9 +191,9 @@ static tutti_status_t answer_send(const tutti_request_t *request, envelope_t *en
         return refuse_peer(request, envelope);
     if (!idle_stream)
         return TUTTI_IN_PROGRESS;
-    const char *problem = executor_table(TUTTI_MEMORY_CUDA)
-                              ->copy(envelope->host_copy.iov_base, envelope->device.address,
-                                     envelope->device.bytes, idle_stream);
+    const char *problem =
+        launch_executor()->copy(envelope->host_copy.iov_base, envelope->device.address,
+                                envelope->device.bytes, idle_stream);
     return problem ? launch_fail(request, problem) : TUTTI_OK;
 }
 
@@ -254,9 +254,9 @@ const char *envelopes_unpack(const tutti_request_t *request, void *stream)
     for (int i = 0; i < envelopes->count && !problem; i++) {
         const envelope_t *envelope = &envelopes->list[i];
         if (!envelope->device.sends && goes_through_host(envelope))
-            problem = executor_table(TUTTI_MEMORY_CUDA)
-                          ->copy(envelope->device.address, envelope->host_copy.iov_base,
-                                 envelope->device.bytes, stream);
+            problem =
+                launch_executor()->copy(envelope->device.address, envelope->host_copy.iov_base,
+                                        envelope->device.bytes, stream);
     }
     return problem;
 }

@@ -94,6 +94,11 @@ typedef struct __attribute__((may_alias)) {
 
 _Static_assert(sizeof(launch_state_t) <= TUTTI_TASK_ROOM, "it lies in the task's room");
 
+static inline const tutti_executor_ops_t *launch_executor(void)
+{
+    return executor_table(TUTTI_MEMORY_CUDA);
+}
+
 static inline launch_state_t *launch_state_of(const tutti_request_t *request)
 {
     return (launch_state_t *)request->task.room;

@@ -4,29 +4,24 @@
 
 #include "core/request/launch/internal.h"
 
-static const tutti_executor_ops_t *executor(void)
-{
-    return executor_table(TUTTI_MEMORY_CUDA);
-}
-
 const char *launch_note_input(tutti_request_t *request)
 {
     tutti_task_t *task = &request->task;
-    const char *problem = executor()->enter(NULL, &task->device);
+    const char *problem = launch_executor()->enter(NULL, &task->device);
     if (problem)
         return problem;
     if (!queue_table()->is_idle(task->stream))
-        problem = executor()->record(task->stream, &launch_state_of(request)->input_event);
-    executor()->leave();
+        problem = launch_executor()->record(task->stream, &launch_state_of(request)->input_event);
+    launch_executor()->leave();
     return problem;
 }
 
 void launch_forget_input(tutti_request_t *request)
 {
     void **event = &launch_state_of(request)->input_event;
-    if (*event && !executor()->enter(NULL, &request->task.device)) {
-        executor()->destroy_event(*event);
-        executor()->leave();
+    if (*event && !launch_executor()->enter(NULL, &request->task.device)) {
+        launch_executor()->destroy_event(*event);
+        launch_executor()->leave();
     }
     *event = NULL;
 }
@@ -55,7 +50,7 @@ void launch_make_stream(tutti_request_t *request)
     void **own = own_stream_in(queue, task);
     if (*own)
         return;
-    const char *problem = executor()->enter(NULL, &task->device);
+    const char *problem = launch_executor()->enter(NULL, &task->device);
     if (problem) {
         launch_fail(request, problem);
         return;
@@ -70,7 +65,7 @@ void launch_make_stream(tutti_request_t *request)
         queue_table()->destroy(stream);
     else
         *own = stream;
-    executor()->leave();
+    launch_executor()->leave();
 }
 
 /* ---- The first step ---- */
@@ -117,7 +112,7 @@ const char *launch_begin(launch_step_t *step, tutti_request_t *request, bool for
     step->completion = step->fence = (completion_t){0};
     step->transfers = step->few_transfers;
     state->phase = LAUNCH_LAUNCHING;
-    const char *problem = executor()->enter(NULL, &task->device);
+    const char *problem = launch_executor()->enter(NULL, &task->device);
     step->has_entered = !problem;
     if (!problem && (forks || !task->enqueued))
         step->launch.stream = launch_own_stream(request);
@@ -142,7 +137,7 @@ const char *launch_begin(launch_step_t *step, tutti_request_t *request, bool for
 static const char *fork_from_caller(const launch_step_t *step)
 {
     void **event = &step->queue->fork_event;
-    const char *problem = executor()->record(step->request->task.stream, event);
+    const char *problem = launch_executor()->record(step->request->task.stream, event);
     return problem ? problem : queue_table()->wait_for_event(step->launch.stream, *event);
 }
 
@@ -181,7 +176,7 @@ static const char *copy_input(launch_step_t *step, void **copy)
         if (step->transfers[i].sends)
             step->transfers[i].address =
                 (char *)*copy + (step->transfers[i].address - args->src.base);
-    return executor()->copy(*copy, args->src.base, bytes, step->launch.stream);
+    return launch_executor()->copy(*copy, args->src.base, bytes, step->launch.stream);
 }
 
 static const char *hand_to_launcher(const launch_step_t *step)
@@ -220,8 +215,8 @@ const char *launch_perform(launch_step_t *step)
     if (problem || step->completion.mark.word)
         return problem;
     if (!step->request->task.captured)
-        return executor()->record(stream, &step->completion.event);
-    problem = executor()->record(stream, &step->queue->last_captured.event);
+        return launch_executor()->record(stream, &step->completion.event);
+    problem = launch_executor()->record(stream, &step->queue->last_captured.event);
     step->completion.event = step->queue->last_captured.event;
     return problem;
 }
@@ -238,9 +233,9 @@ tutti_status_t launch_conclude(launch_step_t *step, const char *problem)
     if (!request->task.captured && is_running)
         step->queue->last = state->completion = step->completion;
     else if (!request->task.captured)
-        executor()->destroy_event(step->completion.event);
+        launch_executor()->destroy_event(step->completion.event);
     if (step->has_entered)
-        executor()->leave();
+        launch_executor()->leave();
     if (step->transfers != step->few_transfers)
         free(step->transfers);
     if (problem)

@@ -11,11 +11,6 @@ enum { MAX_LAUNCHED_WITH_LOCK = 8 };
 /* How long a failed call waits for its kernel to give the buffers back. */
 #define CANCEL_SECONDS 0.1
 
-static const tutti_executor_ops_t *executor(void)
-{
-    return executor_table(TUTTI_MEMORY_CUDA);
-}
-
 static const tutti_services_t *services_of(const tutti_request_t *request)
 {
     return request->team->context->requests->plans.services;
@@ -121,11 +116,11 @@ static tutti_status_t await_input(tutti_request_t *request)
     if (!state->input_event)
         return TUTTI_OK;
     bool reached = false;
-    const char *problem = executor()->enter(NULL, &request->task.device);
+    const char *problem = launch_executor()->enter(NULL, &request->task.device);
     if (problem)
         return launch_fail(request, problem);
-    problem = executor()->query(state->input_event, &reached);
-    executor()->leave();
+    problem = launch_executor()->query(state->input_event, &reached);
+    launch_executor()->leave();
     if (problem || !reached)
         return problem ? launch_fail(request, problem) : TUTTI_IN_PROGRESS;
     launch_forget_input(request);
@@ -193,11 +188,11 @@ static tutti_status_t await_envelopes(tutti_request_t *request)
         return status;
     if (!is_first(launch_state_of(request)))
         return TUTTI_IN_PROGRESS;
-    const char *problem = executor()->enter(NULL, &request->task.device);
+    const char *problem = launch_executor()->enter(NULL, &request->task.device);
     if (problem)
         return launch_fail(request, problem);
     status = envelopes_advance(request, launch_own_stream(request), &wants_stream);
-    executor()->leave();
+    launch_executor()->leave();
     return status;
 }
 

@@ -165,7 +165,7 @@ void launches_abort(tutti_team_t *team)
 
 static void close_queue(launch_queue_t *queue)
 {
-    const tutti_executor_ops_t *executor = executor_table(TUTTI_MEMORY_CUDA);
+    const tutti_executor_ops_t *executor = launch_executor();
     ASSERT(list_empty(&queue->requests));
     for (int i = 0; i < OWN_STREAMS; i++)
         if (queue->streams[i])
@@ -180,7 +180,7 @@ void launches_close(tutti_team_t *team)
     launches_t *launches = team->calls->launches;
     if (!launches)
         return;
-    const tutti_executor_ops_t *executor = executor_table(TUTTI_MEMORY_CUDA);
+    const tutti_executor_ops_t *executor = launch_executor();
     abort_libs(launches, team->rank_map->status == TUTTI_OK);
     if (!executor->enter(NULL, &launches->device)) {
         close_queue(&launches->collectives);
