@@ -112,8 +112,9 @@ typedef struct {
 /* "allreduce(2560 x float32, sum)". */
 call_text_t signature_describe(tutti_signature_t signature);
 
-/* ---- A send or receive in one word, which is never 0: is a send (1) | tag (31) | peer + 2 (32)
- * ---- */
+/* ---- A send or receive in one word ----
+ *
+ * The word is never 0: is a send (1) | tag (31) | peer + 2 (32) */
 
 /* `peer` is a world rank, or -1 for any. */
 static inline uint64_t message_id(bool is_send, int peer, int tag)

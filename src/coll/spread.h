@@ -9,7 +9,7 @@ typedef struct {
     int runs; /* stretches of consecutive ranks on one host */
 } spread_t;
 
-/* It has no hosts for lack of memory. */
+/* For lack of memory, `hosts` is 0. */
 spread_t spread_of(const tutti_group_t *group);
 
 #endif

@@ -6,7 +6,8 @@
 
 #include "tutti_team_lib.h"
 
-/* Up to here all ranks of a host may read each other's flags. More combine through a tree. */
+/* Up to this many ranks of a host may all read each other's flags. More than that combine through a
+ * tree. */
 enum { MAX_FLAT_RANKS = 16 };
 
 /* Domains are numbered by their lowest rank. Rail i is made of each domain's i-th rank, so there

@@ -1,4 +1,4 @@
-/* What each collective is, as a row of named traits. No code relies on the order of the enum. */
+/* What each collective is, as a table of named traits. No code relies on the order of the enum. */
 #ifndef COLL_TRAITS_H
 #define COLL_TRAITS_H
 

@@ -1,4 +1,5 @@
-/* A run of bytes that grows, and text and JSON written into one. */
+/* A run of bytes that grows, text and JSON written into one, and whole files read into one or
+ * written from one. */
 #ifndef UTILS_BUFFER_H
 #define UTILS_BUFFER_H
 
@@ -28,7 +29,8 @@ int buffer_read_file(buffer_t *buffer, const char *path, size_t limit);
 int buffer_write(const buffer_t *buffer, int fd);
 /* Readers see the old file or all of the new one, and a killed writer leaves nothing behind. */
 int buffer_replace_file(const buffer_t *buffer, const char *path);
-/* What that would return, as far as a trial beside the file can tell. The file is left alone. */
+/* What buffer_replace_file would return, as far as a trial beside the file can tell. The file is
+ * left alone. */
 int try_replacing_file(const char *path);
 
 /* Like mkdir -p. */

@@ -5,7 +5,7 @@
 #include <pthread.h>
 #include <stdbool.h>
 
-/* Zero is one that holds nothing yet. */
+/* All zeros means that cancellation is not held yet. */
 typedef struct {
     bool is_held;
     int callers_state;
@@ -25,7 +25,7 @@ static inline void cancellation_release(const cancellation_t *cancellation)
         pthread_setcancelstate(cancellation->callers_state, NULL);
 }
 
-/* Whether the caller of a held one had it on. */
+/* After cancellation_hold: whether the caller had cancellation enabled. */
 static inline bool cancellation_was_enabled(const cancellation_t *cancellation)
 {
     return cancellation->callers_state == PTHREAD_CANCEL_ENABLE;

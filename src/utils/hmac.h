@@ -1,4 +1,5 @@
-/* HMAC-SHA-256 (RFC 2104, FIPS 180-4), with which a rank proves that it knows the job's key. */
+/* HMAC-SHA-256 (RFC 2104, FIPS 180-4), with which a rank proves that it knows the job's key, and
+ * the random bytes for secrets and nonces. */
 #ifndef UTILS_HMAC_H
 #define UTILS_HMAC_H
 

@@ -1,6 +1,6 @@
-/* Tells whether a limit of this process is in the way, and puts that into words: its name, its
- * value, what is needed, and how to raise it. Such a text stays valid for good, though a much later
- * one may replace its words. */
+/* Tells whether a resource limit of this process is in the way, and puts that into words: the
+ * limit's name, its value, what is needed, and how to raise it. The pointer to such a text stays
+ * valid for good, though a much later text may overwrite it. */
 #ifndef UTILS_SHORTAGE_H
 #define UTILS_SHORTAGE_H
 

@@ -13,7 +13,8 @@ typedef struct parked_thread parked_thread_t;
 
 /* Returns 0 or an errno value. */
 int thread_park(parked_thread_t **parked, const char *name);
-/* These two end its parking, and set *parked to NULL. The second does nothing if it is that. */
+/* The first gives the thread its work, and the second ends it unused. Both set *parked to NULL, and
+ * the second does nothing if it is NULL already. */
 pthread_t thread_employ(parked_thread_t **parked, void *(*run)(void *), void *arg);
 void thread_dismiss(parked_thread_t **parked);
 

@@ -221,7 +221,8 @@ tutti_status_t bootstrap_broadcast(bootstrap_t *boot, void *data, size_t bytes)
     return status;
 }
 
-/* In each round a rank hears from twice as far away, and it does no harm to hear of one twice. */
+/* In each round a rank receives from twice as far away. Counting a rank twice does not change a
+ * maximum. */
 tutti_status_t bootstrap_maxima(bootstrap_t *boot, uint64_t *numbers, int count)
 {
     ASSERT(count <= MAX_MAXIMA);

@@ -3,13 +3,16 @@
  * Every message is one handshake, which a rank repeats until it has its answer, so the meeting
  * point holds no descriptor for a rank.
  *
- *   ASK from rank 0   at which of its addresses to listen. If it runs elsewhere, that is the one
- * from which it calls. Beside the meeting point it is the one at which another host has called, or
- * loopback once all ranks have come and none did. POST              from rank 0, once it listens:
- * TUTTI_ROOT ASK from others   for that
+ *   ASK from rank 0    at which of its addresses should rank 0 listen?
+ *   POST from rank 0   once it listens: its TUTTI_ROOT
+ *   ASK from others    what is TUTTI_ROOT?
  *
- * The rest is the usual rendezvous, under a job key that follows from the ticket's secret. It is
- * also left to report a duplicate rank or another size. */
+ * A rank 0 on another machine listens at the address from which it calls. On the meeting point's
+ * own machine it listens at the address that another host has called, or on loopback once all ranks
+ * have come and none was on another host.
+ *
+ * The usual rendezvous follows, under a job key that is derived from the ticket's secret. The
+ * rendezvous is also what reports a duplicate rank or a different size. */
 #ifndef CORE_BOOTSTRAP_MEETING_H
 #define CORE_BOOTSTRAP_MEETING_H
 
@@ -28,10 +31,11 @@ typedef struct {
     char answer[NOTICE_BYTES];            /* an address for rank 0, else TUTTI_ROOT; or empty */
 } meeting_reply_t;
 
-/* meeting_point.c. It closes by itself. */
+/* In meeting_point.c. The meeting point closes by itself. */
 tutti_status_t meeting_point_open(tutti_ticket_t *text);
 
-/* meeting.c. launcher_read for a rank whose TUTTI_TICKET is that of a meeting point. */
+/* In meeting.c. It takes the place of launcher_read for a rank whose TUTTI_TICKET is that of a
+ * meeting point. */
 tutti_status_t meeting_attach(bootstrap_t *boot);
 
 #endif

@@ -27,7 +27,7 @@
 #include "utils/text.h"
 
 #define ADVICE "set TUTTI_RANK, TUTTI_SIZE and TUTTI_ROOT instead"
-/* For what the program has not asked to wait for. */
+/* The timeout of requests at exit and before a fork, which the program has not asked for. */
 #define BRIEF_SECONDS 2.0
 /* The priority that runs before and after the program's own, where Tutti is linked statically. */
 #define OUTERMOST 101

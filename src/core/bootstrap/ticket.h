@@ -1,10 +1,10 @@
-/* A ticket names a pair of listeners, and holds the secret with which to initialize them. Its text
- * is TICKET_PREFIX and then these bytes in URL-safe base 64:
+/* A ticket names a pair of listeners, and holds the secret for a handshake with them. Its text is
+ * TICKET_PREFIX and then these bytes in URL-safe base 64:
  *
  *   format (1) | kind (1) | port (2) | queue (8) | secret (16) | addresses | checksum (4)
  *
- * An address is its length, 4 or 16, and its bytes. The name of the local listener follows from the
- * secret. No error quotes a ticket. */
+ * An address is its length, 4 or 16, and its bytes. The name of the local listener is derived from
+ * the secret. No error quotes a ticket. */
 #ifndef CORE_BOOTSTRAP_TICKET_H
 #define CORE_BOOTSTRAP_TICKET_H
 

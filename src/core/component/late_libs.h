@@ -5,16 +5,16 @@
 
 #include "core/context/context.h"
 
-/* The errors of these name the library and its reason. */
+/* The errors of these four name the library and its reason. */
 tutti_status_t late_lib_load(const context_t *context, int lib);
-/* It keeps this rank's address. */
+/* Also keeps this rank's own address. */
 tutti_status_t late_lib_open(context_t *context, int lib);
 /* Once the rank's address is kept. */
 tutti_status_t late_lib_add_peer(context_t *context, int lib, int world_rank);
 /* After the first team's ranks have been added. Its transport gets the job's link. */
 tutti_status_t late_lib_connect(context_t *context, int lib);
 
-/* False if one of them wants to be asked again. */
+/* False if a library wants to be asked again later. */
 bool late_libs_remove_peer(context_t *context, int world_rank);
 
 #endif

@@ -19,9 +19,11 @@ tutti_status_t modules_list(const char *plugin_path, lib_names_t *names);
 /* A module stays for the life of the process. NULL only for lack of memory. */
 const module_t *modules_load(const char *name, const char *plugin_path);
 
-/* Loading it is costly, so a job does that only if the libraries before it cannot serve it. */
+/* Whether the library is costly to load, so that a job loads it only if the libraries before it
+ * cannot serve the job. */
 bool module_is_last_resort(const char *name);
-/* It is loaded even when switched off, so that its buffers are recognised. */
+/* Whether the library brings CUDA memory. Such a one is loaded even when it is switched off, so
+ * that its buffers are recognised. */
 bool module_brings_memory(const char *name);
 
 /* Calls the library's job_open, if it has one, in the C locale. */

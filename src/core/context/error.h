@@ -30,14 +30,15 @@ void error_write_no_thread(int error, const char *thread);
 #define error_no_memory() (error_write_no_memory(), TUTTI_ERR_NO_MEMORY)
 #define error_no_thread(error, thread) (error_write_no_thread(error, thread), TUTTI_ERR_SYSTEM)
 
-/* Adds a text of utils/shortage.h, unless it is NULL or there is one already. Unless it is NULL, it
- * also frees the memory with which to tell the other ranks. */
+/* Appends `shortage`, a text from utils/shortage.h, unless `text` names a limit already. It also
+ * frees the reserve of memory, so that the rank can tell the others. With NULL it does nothing. */
 void error_blame_limit(char *text, size_t capacity, const char *shortage);
 /* For the last error, whose cause is unknown: adds a limit that the process is up against. */
 void error_blame_any_limit(void);
 
-/* Many a program prints an error and ends at once, with abort or _exit. So one that asks for the
- * text of an error waits for the dumps and log lines of a recent failure, if only for a moment. */
+/* Many programs print an error and then end with abort or _exit. So asking for the text of an error
+ * waits a moment for the dumps and log lines of a recent failure. Their writers count them with the
+ * first two functions. */
 void error_record_begun(void);
 void error_record_ended(void);
 void error_await_records(void);

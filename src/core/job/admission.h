@@ -2,19 +2,19 @@
  * handshake under the ticket's key, they keep the connection:
  *
  *   sponsor                 newcomer
- *   terms            ->                  it leaves if its version or settings differ
- *                    <-     its card     it is in the job's queue until it hangs up
+ *   terms            ->                   it leaves if its version or settings differ
+ *                    <-     process info  it is in the job's queue until it hangs up
  *   welcome, members,
- *   facts, description ->                once a grow has admitted it. It starts its monitor
+ *   facts, description ->                 once a grow has admitted it. It starts its monitor
  *                    <-     ready
- *   go               ->                  it adds the team, and makes it with the members
+ *   go               ->                   it adds the team, and makes it with the members
  *
- * The card is a process info, and ready and go are a byte each. Every other part is its length, in
- * 8 bytes, and then its content.
+ * The process info is a process_info_t, and ready and go are a byte each. Every other part is its
+ * length, in 8 bytes, and then its content.
  *
  * Invariants:
- * - The job's key travels only under a mask, which follows from the ticket's secret and a nonce
- * that is used once.
+ * - The job's key travels only under a mask, which is derived from the ticket's secret and a nonce
+ *   that is used once.
  * - A newcomer adds no team before go, and so cannot vote. Without go its tutti_init fails. So a
  *   sponsor that ends the connection earlier, or sees it end, may declare the newcomer dead. */
 #ifndef CORE_JOB_ADMISSION_H

@@ -4,8 +4,8 @@
 
 #include "core/context/context.h"
 
-/* With the lock, which it releases in between: delivers what was sent, and tells the other ranks.
- */
+/* Delivers what this rank has sent, and tells the other ranks that it leaves. It expects
+ * context->lock, and releases that in between. */
 void job_leave(context_t *context);
 
 /* Without the lock. While a context is enrolled, it survives a fork and leaves its job at exit. */

@@ -1,11 +1,10 @@
 /* What a newcomer is told of the job below its teams, in two parts.
  *
  *   terms         before it is queued: the settings that must be equal, and the team libraries
- *   description   once it is admitted: the agreed links, the rails, and the founders that are
- * present
+ *   description   once it is admitted: the agreed links, the rails, and the present founders
  *
- * It learns of earlier newcomers from their cards. A sponsor writes both parts from its monitor's
- * thread, with context->watch. A newcomer reads them with context->lock. */
+ * A sponsor writes both parts from its monitor's thread, with context->watch. A newcomer reads them
+ * with context->lock, and learns of earlier newcomers from their cards. */
 #ifndef CORE_JOB_WELCOME_H
 #define CORE_JOB_WELCOME_H
 

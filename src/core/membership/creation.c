@@ -13,8 +13,8 @@
 #include "core/request/wait.h"
 #include "utils/text.h"
 
-/* How long a creation goes on after the news that a member may never come. That member may be just
- * about to, or a better explanation may be on its way. */
+/* How long a creation goes on after it has learnt that a member may never come. That member may be
+ * just about to come, or a better explanation may be on its way. */
 #define STRANDED_SECONDS 1.0
 
 /* Other ranks may have the team of an agreement already, so all must get it even if it has failed,
@@ -260,7 +260,7 @@ static tutti_status_t progress(tutti_task_t *task)
     return status;
 }
 
-/* One that failed before it had libraries knows of none. */
+/* A team that failed before it had libraries knows of no transport, though there may be one. */
 static bool may_have_transport(const tutti_team_t *team)
 {
     return team->exchange_entry.name || (team_status(team) != TUTTI_OK && team->scores.count == 0);

@@ -91,20 +91,21 @@ typedef struct {
 
 /* The first step, which keeps its place among the parent's calls. */
 tutti_status_t members_announce(creation_t *creation);
-/* Call it for as long as it is in progress. */
+/* Returns TUTTI_IN_PROGRESS until the members are known. */
 tutti_status_t members_find(creation_t *creation, members_t *members);
 
 /* ---- exchanges.c ---- */
 
 /* Ends the creation with the thread's error. */
 tutti_status_t creation_give_up(const creation_t *creation, tutti_status_t status);
-/* The other members would wait for this rank. They hear through the new team, even if this rank
- * could not begin it; `id` is 0 if it does not know the id either. */
+/* Ends the creation for lack of memory. The other members would wait for this rank, so they are
+ * told through the new team, even if this rank could not begin it. `id` is 0 if this rank does not
+ * know the new team's id either. */
 tutti_status_t creation_run_out_of_memory(const creation_t *creation, uint64_t id);
 
 /* Makes room for `bytes` from each rank of the team, and returns this rank's part or NULL. */
 void *creation_make_room(creation_t *creation, const tutti_team_t *team, size_t bytes);
-/* It fills in the exchange's room and timeout. */
+/* Posts an allgather in that room, with the creation's timeout. */
 tutti_status_t creation_post_exchange(creation_t *creation, tutti_team_t *team,
                                       exchange_t exchange);
 tutti_status_t creation_await_exchange(creation_t *creation);

@@ -8,7 +8,7 @@
 #include "core/membership/creation.h"
 #include "core/membership/membership.h"
 
-/* However late the last member has called, a grow's agreement has this long to hear from it. */
+/* However late the last member has called, a grow's agreement waits at least this long for it. */
 #define MIN_GROW_SECONDS 1.0
 
 static uint64_t id_of(const creation_t *creation, uint64_t salt)

@@ -1,5 +1,5 @@
-/* Making and destroying teams. Unless it says otherwise, every function here expects context->lock.
- */
+/* Making and destroying teams. Unless its comment says otherwise, every function here expects
+ * context->lock. */
 #ifndef CORE_MEMBERSHIP_MEMBERSHIP_H
 #define CORE_MEMBERSHIP_MEMBERSHIP_H
 
@@ -13,8 +13,8 @@
  * given. NULL for lack of memory. */
 tutti_team_t *team_begin(context_t *context, tutti_team_t *outer, uint64_t id,
                          const int *world_ranks, int size, const char *name);
-/* Ends its calls, closes its libraries and gives up its first reference. If another thread is
- * putting a call of the team on a stream, it releases the lock in between. */
+/* Ends the team's calls, closes its libraries and gives up its first reference. If another thread
+ * is putting a call of the team on a stream, the lock is released while that finishes. */
 void team_destroy(tutti_team_t *team);
 /* At exit: ends all calls and tells the peers how far each team got. */
 void teams_retire(context_t *context);
@@ -29,8 +29,8 @@ tutti_status_t world_create(context_t *context, bootstrap_t *boot, tutti_team_t 
 
 /* ---- creation.c ---- */
 
-/* A newcomer's part in a grow, and the last step of its start-up. It gets the team even if that has
- * failed. *team is set even after an error, if it was begun. */
+/* A newcomer's part in a grow, and the last step of its start-up. A team that has failed by a loss
+ * or a timeout still counts as a success. *team is set even after an error, if it was begun. */
 tutti_status_t grown_team_join(context_t *context, const admission_t *admission, uint64_t queue,
                                tutti_team_t **team);
 
@@ -42,7 +42,8 @@ tutti_status_t sub_team_create(tutti_team_t *parent, int barred_lib, const int *
 
 /* ---- graph_team.c ---- */
 
-/* Sets team->graph_team, without a word to the peers. An error is the thread's. */
+/* Sets team->graph_team, without any message to the peers. An error is in the thread's last
+ * error. */
 tutti_status_t graph_team_create(tutti_team_t *team);
 
 #endif

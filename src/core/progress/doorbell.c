@@ -14,8 +14,8 @@ endpoint_t doorbell_endpoint(uint64_t name)
     return endpoint_from_name("tutti/doorbell/%016" PRIx64, name);
 }
 
-/* It fails if the rank has been rung already or is gone. If for another reason, the rank wakes
- * within a quarter of a second by itself. */
+/* The send fails if the rank has been signalled already or is gone. After any other failure, the
+ * rank wakes by itself within a quarter of a second. */
 void doorbell_signal(const doorbell_t *doorbell, uint64_t name)
 {
     HOLD_CANCELLATION();

@@ -11,8 +11,8 @@
  * no wake-up is lost. test/models/doorbell.pml checks this.
  *
  * A rank that has too many tasks to poll them all *listens*. A waker then also leaves a notice: one
- * of DOORBELL_TOPICS bits, chosen by the team that has news. Notices are only hints, so they need
- * no ordering beyond making the news visible.
+ * of DOORBELL_TOPICS bits, chosen by the team that has work. Notices are only hints, so they need
+ * no ordering beyond making that work visible.
  *
  * Invariants:
  * - `sleepers` is never less than the number of raised flags and listening ranks.

@@ -70,15 +70,16 @@ typedef struct progress {
     /* While `watched` is not 0, the progress thread makes a pass every PROGRESS_WATCH_SECONDS, or
      * after each nap if anything is `enqueued`. No doorbell wakes it for those. */
     size_t watched, enqueued;
-    bool naps; /* the thread does */
+    bool naps; /* the progress thread is in such naps */
 
     int waiters;   /* threads in progress_wait */
     bool sleeping; /* one of them polls the descriptors, and any others sleep on `woken` */
     pthread_t sleeper;
     bool has_thread;
-    bool stands_by;  /* the thread leaves the work to callers for as long as they keep coming */
-    bool dozes;      /* it is giving them their chance, and will look again by itself */
-    unsigned visits; /* by callers, to wait or to poll */
+    bool stands_by; /* the thread leaves the work to callers for as long as they keep coming */
+    /* The thread on standby is giving callers their chance, and will look again by itself. */
+    bool dozes;
+    unsigned visits;            /* by callers, to wait or to poll */
     void (*on_idle)(void *arg); /* the program's */
     void *on_idle_arg;
     pthread_t thread;
@@ -128,8 +129,9 @@ static inline void progress_note_poll(progress_t *progress)
     atomic_store_explicit(&progress->polls, polls + 1, memory_order_relaxed);
 }
 
-/* Both return whether anything happened. A thorough one skips no poll, of a library or of a cold
- * runnable; it is for callers that do not spin. */
+/* The first polls the team libraries, and the second also the run queues. Both return whether
+ * anything happened. With `thorough`, no poll of a library or of a cold runnable is skipped; that
+ * is for callers that do not spin. */
 bool progress_libs(context_t *context, bool thorough);
 bool progress_pass(progress_t *progress, bool thorough);
 
@@ -179,7 +181,8 @@ bool progress_await_callback(progress_t *progress, callback_t *callback);
 bool progress_callbacks_are_held(const progress_t *progress);
 /* Returns whether a callback is polling in a loop. */
 bool progress_count_poll(progress_t *progress);
-/* For such a one: runs the callback of a call that was posted after it began, if one is due. */
+/* For a callback that polls in a loop: runs the callback of a call that was posted after the first
+ * began, if one is due. */
 void progress_run_own_callback(progress_t *progress);
 
 /* ---- wait.c. These release the lock in between. ---- */

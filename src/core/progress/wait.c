@@ -1,5 +1,5 @@
-/* Waiting, by a caller or by the progress thread: spin briefly, then yield, then sleep until woken.
- */
+/* How a caller or the progress thread waits: it spins briefly, then yields, and then sleeps until
+ * it is woken. */
 #include <math.h>
 #include <poll.h>
 #include <sched.h>
@@ -119,7 +119,7 @@ static void allow_cancellation(waiter_t *waiter)
     pthread_cleanup_pop(false);
 }
 
-/* How long nothing may happen before it sleeps. */
+/* How long the waiter stays awake while nothing happens. */
 static double patience_of(const waiter_t *waiter)
 {
     const context_t *context = waiter->progress->context;

@@ -136,8 +136,8 @@ const char *buffers_allocate(const tutti_memory_ops_t *memory, size_t bytes, voi
     return NULL;
 }
 
-/* Freeing CUDA memory waits for the device, which a call's end must not, so it cannot be put off.
- */
+/* Freeing CUDA memory waits for the device. A call's end must not wait, so unlike host memory, a
+ * CUDA buffer cannot be freed later by its last user. */
 static tutti_status_t check_free(const allocation_t *allocation, const void *buffer)
 {
     if (!allocation || allocation->buffer != buffer)

@@ -106,7 +106,7 @@ static void fail_for_culprit(const tutti_request_t *request)
                         request_describe(request).text);
 }
 
-/* News of a departure can overtake the messages that were sent before it. */
+/* The report of a peer's departure can overtake the messages that the peer sent before it left. */
 static bool message_may_yet_arrive(const tutti_request_t *request)
 {
     const tutti_team_t *team = request->team;
@@ -185,7 +185,8 @@ static void explain_streams(const tutti_team_t *team, char *text, size_t capacit
 }
 
 /* A call whose time ran out while no thread polled may lack nothing but this rank's own steps. So
- * it goes on until the rank gets no further, or for as long as it was left alone. */
+ * it gets an extension, which lasts until the rank makes no more progress, and at most for as long
+ * as the call was left alone. */
 static bool gets_extension(tutti_request_t *request, double now)
 {
     deadline_t *deadline = &request->deadline;

@@ -1,12 +1,13 @@
-/* What happens to a call that waits: a warning, and at its timeout a failure, both of which say
- * whom it waits for. Each call has one timer, set for the next moment at which it has something to
- * do. All with context->lock. */
+/* The deadline of a call that waits: first a warning, and at its timeout a failure, both of which
+ * say which ranks it waits for. Each call has one timer, set for the next moment at which its
+ * deadline has something to do. All functions expect context->lock. */
 #ifndef CORE_REQUEST_DEADLINE_H
 #define CORE_REQUEST_DEADLINE_H
 
 #include "core/request/request.h"
 
-/* A peer's last messages, or the reason why it went, may be slower than the news that it did. */
+/* How long a call goes on after its peer is reported gone. The peer's last messages, or the reason
+ * why it went, may arrive later than that report. */
 #define GRACE_SECONDS 0.8
 
 void deadline_arm(tutti_request_t *request);

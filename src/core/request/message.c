@@ -6,8 +6,8 @@
 
 /* ---- Transfers ---- */
 
-/* The top bit keeps the user's tags apart from those of collectives, and the next those of graphs.
- */
+/* The top bit keeps the user's tags apart from those of collectives. The next bit marks captured
+ * messages. */
 static uint64_t user_tag(const tutti_task_t *task)
 {
     return (uint64_t)1 << 63 | (uint64_t)task->captured << 62 | (uint64_t)task->args->tag;

@@ -25,12 +25,12 @@ typedef enum {
     REQUEST_DELEGATED    /* the algorithm of a call on a stream, in that call's slot */
 } request_kind_t;
 
-/* Who learns of its end. */
+/* Who learns that a request has ended. */
 typedef enum {
     MODE_BLOCKING,
     MODE_HELD,     /* the caller has the request, and frees it */
-    MODE_DETACHED, /* only on_done does */
-    MODE_INTERNAL  /* the core or a library does */
+    MODE_DETACHED, /* nobody holds it; only its on_done runs */
+    MODE_INTERNAL  /* the core or a team library holds it */
 } request_mode_t;
 
 typedef enum {
@@ -131,7 +131,8 @@ struct tutti_request {
     size_t short_arrays[SHORT_ARRAYS];
 };
 
-/* It stands for all collectives that launchers run, and holds the oldest of them. */
+/* A slot beyond the real ones. It stands for all collectives that launchers run, and holds the
+ * oldest of them. */
 enum { LAUNCH_SLOT = TUTTI_MAX_SLOTS };
 
 /* A team's calls in progress. */
@@ -156,7 +157,7 @@ typedef struct team_calls {
     plan_team_t plans;
 } team_calls_t;
 
-/* The part's share of a context. */
+/* What core/request keeps for each context. */
 typedef struct requests {
     plan_job_t plans;
     captures_t captures;
@@ -216,7 +217,8 @@ tutti_status_t struct_read(void *to, size_t size, const void *from, const char *
                            const char *macro);
 /* No lock: copies and checks the last argument of a call, which may be NULL. */
 tutti_status_t request_read_how(const tutti_call_t *given, tutti_call_t *how);
-/* No lock: does that, and makes `*request` the caller's `local` one if the call blocks. */
+/* No lock: reads `how` as request_read_how does, and sets up *request, which is the caller's
+ * `local` one if the call blocks and else comes from the pool. */
 tutti_status_t request_prepare(tutti_team_t *team, const tutti_call_t *given, tutti_call_t *how,
                                tutti_request_t *local, tutti_request_t **request);
 /* For the core's and the libraries' own calls. It has a reference to the team. NULL for lack of
@@ -225,7 +227,7 @@ tutti_request_t *request_new_internal(tutti_team_t *team, tutti_waker_t *parent)
 /* Sets the sizes of args that the core or a library has filled in. */
 void request_measure(tutti_request_t *request);
 
-/* No lock: frees one that has no reference to its team. */
+/* No lock: frees a request that holds no reference to its team. */
 void request_free(tutti_request_t *request);
 
 static inline void request_discard(tutti_request_t *request)

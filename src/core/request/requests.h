@@ -10,7 +10,7 @@ tutti_status_t requests_create(context_t *context, const tutti_services_t *servi
                                tutti_status_t (*make_graph_team)(tutti_team_t *team));
 /* Before the job's libraries are closed. */
 void requests_close_job(context_t *context);
-/* No lock. */
+/* Needs no lock. */
 void requests_destroy(context_t *context);
 
 /* False for lack of memory. */
@@ -19,7 +19,8 @@ bool requests_open_team(tutti_team_t *team);
 bool requests_are_pending(const tutti_team_t *team);
 /* For a team that has failed: ends its calls, and lets its graphs run through. */
 void requests_end_all(tutti_team_t *team);
-/* After that. Returns when its libraries may be closed, and may release the lock in between. */
+/* Follows requests_end_all. Returns once the team's libraries may be closed, and may release the
+ * lock in between. */
 void requests_close_team(tutti_team_t *team);
 /* Runs the callbacks that are due; inside a callback, only this team's. It releases the lock in
  * between. */

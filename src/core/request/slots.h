@@ -43,9 +43,10 @@ static inline void slots_note_finished(const tutti_team_t *team, uint64_t sequen
 
 /* For a QUEUED collective. Returns whether it may start now; if not, it is woken when it may. */
 bool slots_enter(tutti_request_t *request);
-/* For one that has started already, on a team whose slots were free. */
+/* For a collective that has started already, on a team whose slots were free. */
 void slots_take(tutti_request_t *request);
-/* It has ended. If it was still QUEUED, it is out of the queue. */
+/* For a collective that has ended. If it was still QUEUED, the caller has taken it out of the
+ * queue. */
 void slots_leave(tutti_request_t *request, tutti_status_t status);
 
 /* For a launch that is being posted: the sequence number of the call that it must follow, unless
@@ -54,7 +55,7 @@ uint64_t slots_fence_before(const tutti_request_t *request);
 /* After a launch has been posted, or has ended with that status. `oldest` may be NULL. */
 void slots_show_launches(tutti_team_t *team, tutti_request_t *oldest, tutti_status_t status);
 
-/* NULL if none has a slot. */
+/* The team's oldest collective that has a slot, or NULL. */
 const tutti_request_t *slots_oldest(const tutti_team_t *team);
 
 /* A caller waits for one of the team's collectives, and so for any that has a slot. */

@@ -1,4 +1,4 @@
-/* Takes a checked call as far as its caller wants to stay: to its end, or until it is posted. */
+/* Posts a checked call, and waits for its end if it is a blocking one. Also tutti_start. */
 #include <math.h>
 
 #include "core/context/peers.h"

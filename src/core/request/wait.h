@@ -4,13 +4,13 @@
 
 #include "core/request/request.h"
 
-/* The last two are as for progress_wait. The job's other calls get a turn even if this one has
- * ended. */
+/* `until` and `on_cancel` are as for progress_wait. The job's other calls get a turn even if this
+ * request has ended. */
 void request_wait(tutti_request_t *request, double until, void (*on_cancel)(void *request));
-/* Until it has ended, but for its on_done. */
+/* Waits until the request has ended, but not for its on_done. */
 void request_wait_for_task(tutti_request_t *request);
-/* Tells stall queries that a thread cannot move until the request has ended, or that it can again.
- */
+/* Tells stall queries that a thread is blocked until the request has ended, or that it no longer
+ * is. */
 void request_note_blocked(const tutti_request_t *request, bool is_blocked);
 
 /* No lock: whether the caller's pointer may be followed. If not, the thread's error says why. */

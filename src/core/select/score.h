@@ -15,7 +15,7 @@ typedef struct {
     bool is_plan; /* the algorithm is one of plan_algorithms, run over the library's transport */
     bool is_launched;         /* by the library's launcher */
     bool pairs_with_launches; /* it is for host memory, and peers with CUDA memory use a launcher */
-    bool on_executor;         /* it is for CUDA memory, and as tutti_task_t says */
+    bool on_executor;         /* it runs on CUDA memory through the executor; see tutti_task_t */
     unsigned char radix;
     unsigned char small_slots; /* as in tutti_team_lib_t */
     const char *name;
@@ -58,7 +58,7 @@ static inline int score_section(tutti_collective_t collective, tutti_memory_t me
 void score_settle_launchers(score_table_t *table);
 /* A bit for each library whose launcher some call would choose. */
 unsigned score_launchers(const score_table_t *table);
-/* Its entries stay in place, since calls point to them, and fit no call any more. */
+/* Makes that launcher's entries fit no call. They stay in the table, since calls point to them. */
 void score_withdraw_launcher(score_table_t *table, int lib);
 
 static inline bool score_is_withdrawn(const score_entry_t *entry)

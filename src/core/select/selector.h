@@ -1,6 +1,5 @@
 /* What the score tables of a job's teams are made from: the user's rules, the network, and the
- * plans' entries.
- */
+ * plans' entries. */
 #ifndef CORE_SELECT_SELECTOR_H
 #define CORE_SELECT_SELECTOR_H
 
@@ -19,8 +18,8 @@ void selector_forget_plans(context_t *context);
 /* Adds the entries of all plans over that library's transport. */
 void selector_add_plans(context_t *context, score_table_t *table, int lib,
                         const tutti_group_t *group, spread_t spread);
-/* Once all libraries have added theirs: offers the plans for CUDA memory too, and keeps the entries
- * that suit the team's library with that memory, which may be NULL. */
+/* Once all libraries have added their entries: adds the plans for CUDA memory too, and keeps the
+ * entries that suit `device_lib`, the team's library that brings CUDA memory. That may be NULL. */
 void selector_suit_device(score_table_t *table, const tutti_team_lib_t *device_lib,
                           const tutti_group_t *group);
 

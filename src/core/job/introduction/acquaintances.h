@@ -13,14 +13,14 @@ typedef struct {
 
 _Static_assert(MAX_LIBS <= 16, "added_to has a bit for each");
 
-/* It is empty, with only its context set, until the job grows. */
+/* The table is empty, with only its context set, until the job grows. */
 typedef struct {
     context_t *context;
     acquaintance_t *by_rank;
     int count, capacity;
 } acquaintances_t;
 
-/* Makes it as large as the peer table. False for lack of memory. */
+/* Makes the table as large as the peer table. False for lack of memory. */
 bool acquaintances_cover(acquaintances_t *all);
 void acquaintances_free(acquaintances_t *all);
 
@@ -28,9 +28,8 @@ void acquaintances_free(acquaintances_t *all);
 tutti_status_t acquaintances_enter(acquaintances_t *all, int world_rank,
                                    const process_info_t *info);
 
-/* Without context->watch. Frees what is kept for ranks that are gone and in none of this one's
- * teams.
- */
+/* Frees what is kept for ranks that are gone and in none of this rank's teams. The caller must not
+ * hold context->watch. */
 void acquaintances_release_gone(acquaintances_t *all);
 
 #endif

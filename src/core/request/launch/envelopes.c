@@ -151,7 +151,7 @@ tutti_status_t envelopes_post(tutti_request_t *request)
         *envelope = (envelope_t){.device = device,
                                  .handle.owner = LAUNCHED_BY | request->entry->lib,
                                  .host_copy = {room, device.bytes}};
-        /* A send is taken to be, until CTS says otherwise. */
+        /* A send's peer is assumed to launch its end too, until a CTS says otherwise. */
         envelope->is_on_device = device.sends && device.bytes > 0;
         room += device.bytes;
         post(&request->task, envelope);

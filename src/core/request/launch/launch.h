@@ -28,7 +28,7 @@ static inline bool is_launch(const tutti_request_t *request)
     return request->ops == &launch_task_ops;
 }
 
-/* For a posted message that is enqueued: whether its turn comes once its pair is connected. */
+/* For a posted message that is enqueued: whether it waits for nothing but its pair's connection. */
 bool launch_is_connecting(const tutti_request_t *request);
 /* Whether the host has yet to launch the team's last collective, which is not enqueued. */
 bool launch_is_owed(const tutti_team_t *team);
@@ -70,10 +70,11 @@ typedef struct {
 /* For a posted call that is enqueued: whether it is due or has ended, and the wait for that. */
 bool launch_has_turn(tutti_request_t *request);
 void launch_await_turn(tutti_request_t *request);
-/* After that. With `join`, it goes on a stream of its own. False if it has become a blocking call,
- * for whose end the caller has to wait. The caller must be one of the team's preparers. */
+/* Launches a call whose turn has come. With `join`, the call goes on a stream of its own. False if
+ * it has become a blocking call, for whose end the caller has to wait. The caller must be one of
+ * the team's preparers. */
 bool launch_enqueue(tutti_request_t *request, completion_t *join);
-/* No lock. */
+/* Makes the caller's stream wait for such a call on a stream of its own. Needs no lock. */
 void launch_join(const tutti_request_t *request, const completion_t *join);
 
 /* ---- team.c ---- */
@@ -89,9 +90,10 @@ void launches_close(tutti_team_t *team);
 
 /* Once in each pass of progress, if any team is watched. Returns whether anything happened. */
 bool launches_poll(context_t *context);
-/* A caller who has seen the stream end takes its calls for done, though they may still have to
- * hear from the peers. So a team that has no others waits for those before it goes. NULL stands for
- * all teams. It releases the lock in between. */
+/* A caller who has seen the stream end takes its calls for done, though their signatures may not
+ * have been compared with the peers' yet. So before a team goes, this waits for that comparison,
+ * provided that all its launches are done on the device. A NULL team stands for all teams. It
+ * releases the lock in between. */
 void launches_finish(context_t *context, tutti_team_t *team);
 /* The same with a limit, for a team to which the caller holds a reference. False if time is up. */
 bool launches_flush(tutti_team_t *team, double seconds);

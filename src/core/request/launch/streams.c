@@ -131,8 +131,7 @@ const char *launch_begin(launch_step_t *step, tutti_request_t *request, bool for
     return problem;
 }
 
-/* ---- The second. Only the thread that is launching touches the queue's streams and events. ----
- */
+/* ---- The second, in which no other thread touches the queue's streams and events ---- */
 
 static const char *fork_from_caller(const launch_step_t *step)
 {

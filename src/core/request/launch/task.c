@@ -57,7 +57,8 @@ static void count_in_flight(launches_t *launches, int change)
         memory->note_busy(change);
 }
 
-/* Whether that place holds a call that the host has yet to launch, and not its caller. */
+/* Whether that link of the queue is a call that the host, and not the call's caller, has yet to
+ * launch. */
 static bool is_owed(const launch_queue_t *queue, const list_t *link)
 {
     if (link == &queue->requests)
