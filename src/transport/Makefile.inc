@@ -20,5 +20,8 @@ libtransport_la_SOURCES = \
     src/transport/ring_pool.c \
     src/transport/ring_pool.h \
     src/transport/send.c \
+    src/transport/shm_peer.h \
     src/transport/shm_queue.c \
-    src/transport/shm_queue.h
+    src/transport/shm_queue.h \
+    src/transport/shm_reader.c \
+    src/transport/shm_writer.c
