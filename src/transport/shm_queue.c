@@ -5,7 +5,7 @@
 #include <stdlib.h>
 
 #include "transport/shm_peer.h"
-#include "utils/text.h"
+#include "utils/reason.h"
 
 /* ---- Peers ---- */
 
@@ -28,21 +28,16 @@ static void add_peer(shm_queue_t *queue, int world_rank, const queue_address_t *
 bool queue_add_peer(shm_queue_t *queue, int world_rank, const queue_address_t *address,
                     tutti_reason_t *reason)
 {
-    if (queue->job->localities[world_rank].host_rank >= (int)queue->address.capacity) {
-        text_format(reason->text, sizeof(reason->text),
-                    "its host has room for %" PRIu32
-                    " ranks, among them lost ones whose teams are not destroyed yet",
-                    queue->address.capacity);
-        return false;
-    }
+    if (queue->job->localities[world_rank].host_rank >= (int)queue->address.capacity)
+        return DECLINE(reason,
+                       "its host has room for %" PRIu32
+                       " ranks, among them lost ones whose teams are not destroyed yet",
+                       queue->address.capacity);
     void *mailbox;
     const char *problem = queue->memory->map(
         &(tutti_handle_t){.owner = address->heap, .offset = address->offset}, &mailbox);
-    if (problem) {
-        text_format(reason->text, sizeof(reason->text), "it cannot map its peers' memory: %s",
-                    problem);
-        return false;
-    }
+    if (problem)
+        return DECLINE(reason, "it cannot map its peers' memory: %s", problem);
     add_peer(queue, world_rank, address, mailbox);
     atomic_thread_fence(memory_order_seq_cst);
     wake(queue, peer_of(queue, world_rank));

@@ -23,6 +23,7 @@ libutils_la_SOURCES = \
     src/utils/lock.h \
     src/utils/nic.c \
     src/utils/nic.h \
+    src/utils/reason.h \
     src/utils/shared_file.c \
     src/utils/shared_file.h \
     src/utils/shared_table.c \

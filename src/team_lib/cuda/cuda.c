@@ -6,7 +6,7 @@
 
 #include "coll/spread.h"
 #include "team_lib/cuda/arena/arena.h"
-#include "utils/text.h"
+#include "utils/reason.h"
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
 /* The collectives that move data, and whose sizes every rank knows. */
@@ -36,12 +36,6 @@ typedef struct {
 } team_info_t;
 
 _Static_assert(sizeof(team_info_t) <= sizeof(tutti_team_info_t), "it is the library's team info");
-
-static bool accept_unless(const char *problem, tutti_reason_t *reason)
-{
-    text_format(reason->text, sizeof(reason->text), "%s", problem ? problem : "");
-    return !problem;
-}
 
 static bool load(const tutti_services_t *services, tutti_reason_t *reason)
 {

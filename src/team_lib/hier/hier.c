@@ -3,18 +3,12 @@
 
 #include <stdlib.h>
 
-#include "utils/text.h"
+#include "utils/reason.h"
 
 typedef struct {
     hier_pool_t *pool;
     hier_candidates_t *candidates;
 } hier_job_t;
-
-static bool decline(tutti_reason_t *reason, const char *why)
-{
-    text_format(reason->text, sizeof(reason->text), "%s", why);
-    return false;
-}
 
 static bool load(const tutti_services_t *services, tutti_reason_t *reason)
 {
@@ -38,11 +32,11 @@ static bool job_open(const tutti_job_t *description, void **state, struct iovec 
     (void)description, (void)address;
     hier_job_t *job = malloc(sizeof(*job));
     if (!job)
-        return decline(reason, "out of memory");
+        return DECLINE(reason, "out of memory");
     *job = (hier_job_t){pool_new(), candidates_new()};
     if (!job->pool || !job->candidates) {
         job_close(job);
-        return decline(reason, "out of memory");
+        return DECLINE(reason, "out of memory");
     }
     *state = job;
     return true;
@@ -55,12 +49,12 @@ static bool team_open(void *state, const tutti_group_t *group, void **result,
     const hier_job_t *job = state;
     layout_t layout;
     if (!layout_make(&layout, group, false))
-        return decline(reason, "out of memory");
+        return DECLINE(reason, "out of memory");
     bool flat = layout.domains == 1 || layout.domains == group->size;
     hier_team_t *team = flat ? NULL : malloc(sizeof(*team));
     if (!team) {
         free(layout.starts);
-        return decline(reason, flat ? "the team has only one level" : "out of memory");
+        return DECLINE(reason, "%s", flat ? "the team has only one level" : "out of memory");
     }
     *team = (hier_team_t){
         .pool = job->pool,

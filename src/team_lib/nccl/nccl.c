@@ -5,7 +5,7 @@
 #include "coll/traits.h"
 #include "team_lib/nccl/algorithms.h"
 #include "team_lib/nccl/connections.h"
-#include "utils/text.h"
+#include "utils/reason.h"
 
 #define BIT(collective) TUTTI_BIT(TUTTI_##collective)
 #define ALL_COLLECTIVES (TUTTI_BIT(TUTTI_COLLECTIVE_COUNT) - 1)
@@ -95,12 +95,6 @@ static const tutti_launcher_t launcher = {
 };
 
 /* ---- The job and its teams ---- */
-
-static bool accept_unless(const char *problem, tutti_reason_t *reason)
-{
-    text_format(reason->text, sizeof(reason->text), "%s", problem ? problem : "");
-    return !problem;
-}
 
 static bool load(const tutti_services_t *services, tutti_reason_t *reason)
 {

@@ -6,6 +6,7 @@
 
 #include "memory/host/heap.h"
 #include "plan/cost.h"
+#include "utils/reason.h"
 #include "utils/shortage.h"
 #include "utils/text.h"
 
@@ -45,9 +46,8 @@ static bool load(const tutti_services_t *services, tutti_reason_t *reason)
     uint64_t id;
     int error = heap_identity(&fd, &id);
     shm_services = services;
-    text_format(reason->text, sizeof(reason->text), "this process cannot create shared memory: %s",
-                error ? text_errno(error) : "");
-    return !error;
+    return !error ||
+           DECLINE(reason, "this process cannot create shared memory: %s", text_errno(error));
 }
 
 /* ---- The job ---- */
@@ -80,10 +80,8 @@ static bool job_open(const tutti_job_t *job, void **state, struct iovec *address
         problem = "out of memory";
     }
     if (problem) {
-        text_format(reason->text, sizeof(reason->text), "it cannot reserve shared memory: %s",
-                    problem);
         free(shm);
-        return false;
+        return DECLINE(reason, "it cannot reserve shared memory: %s", problem);
     }
     shm->job = job;
     staging_pool_open(&shm->pool);
@@ -194,10 +192,8 @@ static bool team_open(void *state, const tutti_group_t *group, void **result,
     shm_job_t *job = state;
     int slots = group->is_sub_team ? TUTTI_MAX_SLOTS : TUTTI_LARGE_SLOTS + SMALL_SLOTS;
     shm_team_t *team = *result = create_team(job, (size_t)group->size, (size_t)slots);
-    if (!team) {
-        text_format(reason->text, sizeof(reason->text), "it is out of memory");
-        return false;
-    }
+    if (!team)
+        return DECLINE(reason, "it is out of memory");
     const char *problem =
         segment_open(&team->segment, &job->segments, group, slots, TEAM_RING_BYTES, info);
     info->words[INFO_AREA_BYTES] = job->area_bytes;

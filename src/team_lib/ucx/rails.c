@@ -9,6 +9,7 @@
 #include "team_lib/ucx/link.h"
 #include "team_lib/ucx/setup/reserve.h"
 #include "utils/hmac.h"
+#include "utils/reason.h"
 #include "utils/shortage.h"
 #include "utils/socket.h"
 #include "utils/text.h"
@@ -27,8 +28,7 @@ typedef struct {
 
 static bool fail(tutti_reason_t *reason, const char *why)
 {
-    text_format(reason->text, sizeof(reason->text), "UCX could not be set up: %s", why);
-    return false;
+    return DECLINE(reason, "UCX could not be set up: %s", why);
 }
 
 static bool add_timer(rails_t *rails)

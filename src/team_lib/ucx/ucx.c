@@ -14,6 +14,7 @@
 #include "team_lib/ucx/setup/sockets.h"
 #include "team_lib/ucx/setup/versions.h"
 #include "transport/shm_queue.h"
+#include "utils/reason.h"
 #include "utils/text.h"
 
 enum { SCORE_PLANS = 10 };
@@ -236,12 +237,11 @@ static ucs_status_t set_up(ucx_job_t *ucx)
 static bool job_open(const tutti_job_t *job, void **state, struct iovec *address,
                      tutti_reason_t *reason)
 {
-    ucx_job_t *ucx = *state = is_unloading ? NULL : calloc(1, sizeof(*ucx));
-    text_format(reason->text, sizeof(reason->text), "%s",
-                is_unloading ? "UCX has been unloaded, at the end of the process"
-                             : "out of memory");
+    if (is_unloading)
+        return DECLINE(reason, "UCX has been unloaded, at the end of the process");
+    ucx_job_t *ucx = *state = calloc(1, sizeof(*ucx));
     if (!ucx)
-        return false;
+        return DECLINE(reason, "out of memory");
     ucx->job = job;
     complaints_take_fatal_lack(&ucx->seen_lacks); /* those of earlier jobs */
     ucx->rails.event_fd = ucx->rails.timer_fd = -1;
@@ -305,32 +305,24 @@ static void survey(ucx_job_t *ucx)
     worker_log_for(NULL);
 }
 
-static bool decline(tutti_reason_t *reason, const char *why)
-{
-    text_format(reason->text, sizeof(reason->text), "%s", why);
-    return false;
-}
-
 static bool add_peer(void *state, int rank, tutti_reason_t *reason)
 {
     ucx_job_t *ucx = state;
     const address_t *address = ucx_services->address(ucx->job, "ucx", rank);
-    if (address->segment_settings != ucx->segment_settings) {
-        text_format(
-            reason->text, sizeof(reason->text),
+    if (address->segment_settings != ucx->segment_settings)
+        return DECLINE(
+            reason,
             "UCX_TCP_TX_SEG_SIZE or UCX_TCP_RX_SEG_SIZE differs from rank %d's, which would "
             "crash UCX",
             rank);
-        return false;
-    }
     if (!ucx->is_connected && !address->has_direct)
         ucx->transport.direct = TUTTI_NOT_DIRECT;
     if (!ucx_channel_add_peer(&ucx->channel, rank))
-        return decline(reason, "out of memory");
+        return DECLINE(reason, "out of memory");
     if (!ucx->job->has_network || !is_near(ucx->job, rank))
         return true;
     if (!ucx->has_queue || !address->queue.stamp)
-        return decline(reason, "a rank of this host could not reserve shared memory");
+        return DECLINE(reason, "a rank of this host could not reserve shared memory");
     ucx->has_neighbours = true;
     return queue_add_peer(&ucx->queue, rank, &address->queue, reason);
 }

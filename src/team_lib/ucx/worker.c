@@ -15,6 +15,7 @@
 #include "team_lib/ucx/setup/rdma.h"
 #include "team_lib/ucx/setup/versions.h"
 #include "utils/assertion.h"
+#include "utils/reason.h"
 #include "utils/shortage.h"
 #include "utils/text.h"
 
@@ -161,13 +162,12 @@ static bool find_port(opening_t *opening, tutti_reason_t *reason)
     ip_t ip = rail_ip(opening->rail);
     int fd = socket_listen_within(&ip, if_nametoindex(opening->rail->interface),
                                   (port_range_t){.first = job->first_port, .last = job->last_port});
-    if (fd < 0) {
-        text_format(reason->text, sizeof(reason->text),
-                    "TUTTI_PORT_RANGE=%d-%d has no port left for UCX (%s); it needs two for each "
-                    "rank of a host",
-                    job->first_port, job->last_port, text_errno(errno));
-        return false;
-    }
+    if (fd < 0)
+        return DECLINE(
+            reason,
+            "TUTTI_PORT_RANGE=%d-%d has no port left for UCX (%s); it needs two for each "
+            "rank of a host",
+            job->first_port, job->last_port, text_errno(errno));
     opening->port = socket_address(fd, &ip);
     address_view_hand_over(fd);
     return true;
@@ -187,10 +187,9 @@ static bool open_on_rail(worker_t *worker, opening_t *opening, tutti_reason_t *r
 {
     if (uses_rail_address(opening) && !address_view_begin(opening->rail)) {
         ip_t ip = rail_ip(opening->rail);
-        text_format(reason->text, sizeof(reason->text),
-                    "this UCX cannot be made to listen at %s; use the first address of %s",
-                    ip_name(&ip).text, opening->rail->interface);
-        return false;
+        return DECLINE(reason,
+                       "this UCX cannot be made to listen at %s; use the first address of %s",
+                       ip_name(&ip).text, opening->rail->interface);
     }
     bool picks_port = opening->job->first_port && !defaults_user_value("TCP_PORT_RANGE").is_set;
     ucs_status_t status;
@@ -226,8 +225,7 @@ static bool has_room(tutti_reason_t *reason)
     const char *lack = shortage_of_descriptors(WORKER_DESCRIPTORS);
     if (!lack && !(lack = shortage_of_memory(WORKER_BYTES)) && !(lack = refused_call()))
         return true;
-    text_format(reason->text, sizeof(reason->text), "UCX cannot start, since %s", lack);
-    return false;
+    return DECLINE(reason, "UCX cannot start, since %s", lack);
 }
 
 bool worker_open(worker_t *worker, const tutti_job_t *job, const worker_wishes_t *wishes,

@@ -5,6 +5,7 @@
 
 #include "team_lib/ucx/setup/versions.h"
 #include "utils/loaded.h"
+#include "utils/reason.h"
 #include "utils/shortage.h"
 #include "utils/text.h"
 #include "utils/thread.h"
@@ -48,21 +49,18 @@ bool async_thread_offer(tutti_reason_t *reason)
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, intercept);
-    if (is_lost) {
-        text_format(reason->text, sizeof(reason->text),
-                    "UCX cannot work in the child of a fork whose parent had it open, as it may "
-                    "even after a failed job's end; fork before tutti_init, or exec");
-        return false;
-    }
+    if (is_lost)
+        return DECLINE(reason,
+                       "UCX cannot work in the child of a fork whose parent had it open, as it may "
+                       "even after a failed job's end; fork before tutti_init, or exec");
     int error = thread_park(&offered, "async");
     if (!error) {
         workers++;
         return true;
     }
     const char *shortage = shortage_explain_threads(error);
-    text_format(reason->text, sizeof(reason->text), "UCX cannot start its thread: %s",
-                shortage ? shortage : text_errno(error));
-    return false;
+    return DECLINE(reason, "UCX cannot start its thread: %s",
+                   shortage ? shortage : text_errno(error));
 }
 
 void async_thread_end_offer(bool has_opened)
