@@ -112,10 +112,10 @@ void peer_fail_rail(peer_t *peer, int rail, ucs_status_t status)
                       "UCX lost its connection to rank %d: %s", peer->rank,
                       ucs_status_string(status));
     peer->is_own_fault =
-        *worker_advice() && (peer->problem || (peer->problem = malloc(PROBLEM_BYTES)));
+        *complaints_advice() && (peer->problem || (peer->problem = malloc(PROBLEM_BYTES)));
     if (peer->is_own_fault)
-        text_format(peer->problem, PROBLEM_BYTES, "UCX failed with \"%s\"; %s",
-                    worker_last_complaint(), worker_advice());
+        text_format(peer->problem, PROBLEM_BYTES, "UCX failed with \"%s\"; %s", complaints_last(),
+                    complaints_advice());
     if (peer->failures++ == 0) {
         peer->failing_since = ucx_services->clock(peer->channel->job);
         peer->pause = FIRST_PAUSE_SECONDS;
@@ -144,11 +144,11 @@ void peer_connect(peer_t *peer, int rail)
     if (status == UCS_OK)
         return;
     if (status == UCS_ERR_UNREACHABLE && peer->failures == FEW_TRIES - 1 &&
-        !ucx_services->gone(job, peer->rank) && !strstr(worker_last_complaint(), "refused"))
+        !ucx_services->gone(job, peer->rank) && !strstr(complaints_last(), "refused"))
         ucx_services->log(
             job, TUTTI_LOG_WARN,
             "UCX cannot reach rank %d over %s: %s; check UCX_TLS and TUTTI_NET_DEVICES", peer->rank,
-            job->interfaces, worker_last_complaint());
+            job->interfaces, complaints_last());
     peer_fail_rail(peer, rail, status);
 }
 

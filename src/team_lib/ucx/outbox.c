@@ -162,9 +162,9 @@ ALWAYS_INLINE void send_numbered(peer_t *peer, message_t *message, message_kind_
         peer->unasked_bytes = 0;
     }
     list_append(&peer->kept, &message->link);
-    worker_log_for(channel->job);
+    complaints_log_for(channel->job);
     transmit(peer, message, rail);
-    worker_log_for(NULL);
+    complaints_log_for(NULL);
     if (!peer->leaving && !message->has_left && is_needed(peer, message))
         peer->leaving = message;
     drop_unneeded(peer, message);
@@ -237,9 +237,9 @@ static void prove_connection(peer_t *peer)
     bool is_proven = peer->rails[0].endpoint && list_empty(&peer->connecting_link);
     if (is_proven || peer->rails[0].in_ucx > 0)
         return;
-    worker_log_for(peer->channel->job);
+    complaints_log_for(peer->channel->job);
     send_ack(peer, false);
-    worker_log_for(NULL);
+    complaints_log_for(NULL);
 }
 
 static void *reserve(void *self, int rank, size_t bytes)

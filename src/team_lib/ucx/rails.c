@@ -7,6 +7,7 @@
 #include <sys/timerfd.h>
 
 #include "team_lib/ucx/link.h"
+#include "team_lib/ucx/setup/complaints.h"
 #include "team_lib/ucx/setup/reserve.h"
 #include "utils/hmac.h"
 #include "utils/reason.h"
@@ -59,7 +60,7 @@ bool rails_open(rails_t *rails, const tutti_job_t *job, worker_wishes_t first, i
     *rails = (rails_t){.job = job, .event_fd = epoll_create1(EPOLL_CLOEXEC), .timer_fd = -1};
     if (rails->event_fd < 0 || !add_timer(rails) || !random_bytes(&inbox.tag, sizeof(inbox.tag))) {
         const char *cause = text_errno(errno);
-        const char *advice = worker_advice();
+        const char *advice = complaints_advice();
         return fail(reason, *advice ? advice : cause);
     }
     if (!reserve_is_ready()) {

@@ -113,9 +113,9 @@ static bool map(const ucx_reads_t *reads, struct iovec bytes, bool on_device, bo
         .prot = UCP_MEM_MAP_PROT_LOCAL_READ | UCP_MEM_MAP_PROT_REMOTE_READ |
                 (is_written ? UCP_MEM_MAP_PROT_LOCAL_WRITE | UCP_MEM_MAP_PROT_REMOTE_WRITE : 0),
         .memory_type = memory_type(on_device)};
-    worker_log_for(reads->channel->job);
+    complaints_log_for(reads->channel->job);
     ucs_status_t status = ucp_mem_map(worker_of(reads)->context, &params, region);
-    worker_log_for(NULL);
+    complaints_log_for(NULL);
     return status == UCS_OK;
 }
 
@@ -384,12 +384,12 @@ static void drain(const ucx_reads_t *reads, const remote_read_t *read, double se
 
 static void stop(const ucx_reads_t *reads, const remote_read_t *read)
 {
-    worker_log_for(reads->channel->job);
+    complaints_log_for(reads->channel->job);
     drain(reads, read, DRAIN_SECONDS);
     if (read->in_flight > 0)
         disconnect(read->source);
     drain(reads, read, CLOSE_SECONDS);
-    worker_log_for(NULL);
+    complaints_log_for(NULL);
     if (read->in_flight > 0)
         ucx_services->log(reads->channel->job, TUTTI_LOG_ERROR,
                           "UCX has not ended a read from rank %d, whose endpoint is closed",

@@ -10,6 +10,8 @@
 #include "team_lib/ucx/link.h"
 #include "team_lib/ucx/reads.h"
 #include "team_lib/ucx/setup/complaints.h"
+#include "team_lib/ucx/setup/defaults.h"
+#include "team_lib/ucx/setup/rdma.h"
 #include "team_lib/ucx/setup/reserve.h"
 #include "team_lib/ucx/setup/sockets.h"
 #include "team_lib/ucx/setup/versions.h"
@@ -63,11 +65,11 @@ static bool progress(void *state, bool thorough)
     if (!thorough && p2p_is_idle(ucx->p2p) && ucx_channel_is_idle(&ucx->channel) &&
         ucx->idle_rounds++ % ROUNDS_PER_IDLE_POLL)
         return false;
-    worker_log_for(ucx->job);
+    complaints_log_for(ucx->job);
     bool progressed = ucx_channel_progress(&ucx->channel, thorough);
     if (ucx_reads_are_busy(&ucx->reads))
         progressed |= ucx_reads_progress(&ucx->reads);
-    worker_log_for(NULL);
+    complaints_log_for(NULL);
     const char *lack = complaints_take_fatal_lack(&ucx->seen_lacks);
     if (UNLIKELY(lack))
         fail_for_lack(ucx, lack);
@@ -87,9 +89,9 @@ static bool arm(void *state, int *fd)
     if (ucx_channel_has_work(&ucx->channel) || ucx_reads_are_busy(&ucx->reads))
         return false;
     *fd = ucx->rails.event_fd;
-    worker_log_for(ucx->job);
+    complaints_log_for(ucx->job);
     bool armed = rails_arm(&ucx->rails, ucx->channel.next_try);
-    worker_log_for(NULL);
+    complaints_log_for(NULL);
     return armed;
 }
 
@@ -124,7 +126,7 @@ static bool has_all_from(void *state, int rank, double since)
 
 static bool has_rdma_to_cuda(const tutti_job_t *job)
 {
-    return worker_has_gpudirect() && worker_has_rdma_ports(job);
+    return rdma_has_gpudirect() && rdma_has_allowed_ports(job);
 }
 
 /* Without RDMA to CUDA memory, UCX has to emulate the reads of windows. */
@@ -177,14 +179,14 @@ static bool is_tcp(const ucx_job_t *ucx)
 static void job_close(void *state)
 {
     ucx_job_t *ucx = state;
-    worker_log_for(ucx->job);
+    complaints_log_for(ucx->job);
     bool can_close =
         !is_unloading && (!ucx->p2p || ucx_channel_disconnect(&ucx->channel, is_tcp(ucx)));
     if (can_close) {
         ucx_reads_close(&ucx->reads);
         rails_close(&ucx->rails);
     }
-    worker_log_for(NULL);
+    complaints_log_for(NULL);
     p2p_destroy(ucx->p2p);
     if (ucx->has_queue)
         queue_close(&ucx->queue);
@@ -204,11 +206,11 @@ static bool open_rails(ucx_job_t *ucx, inbox_t inbox, tutti_reason_t *reason)
 {
     worker_wishes_t wishes = {0};
     ucx_reads_wish(&wishes, ucx->reads.emulates);
-    worker_log_for(ucx->job);
+    complaints_log_for(ucx->job);
     bool opened = rails_open(&ucx->rails, ucx->job, wishes, inbox, reason);
     if (opened)
         ucx->transport.direct = find_direct(ucx);
-    worker_log_for(NULL);
+    complaints_log_for(NULL);
     return opened;
 }
 
@@ -226,7 +228,7 @@ static ucs_status_t set_up(ucx_job_t *ucx)
     if (!ucx->p2p)
         return UCS_ERR_NO_MEMORY;
     ucx->channel.p2p = ucx->queue.p2p = ucx->p2p;
-    ucx->segment_settings = worker_segment_settings();
+    ucx->segment_settings = defaults_segment_settings();
     address_t own = {ucx->queue.address, ucx->segment_settings,
                      ucx->transport.direct != TUTTI_NOT_DIRECT};
     buffer_add(&ucx->address, &own, sizeof(own));
@@ -285,7 +287,7 @@ static void survey(ucx_job_t *ucx)
     tutti_wire_t *wire = &ucx->wire;
     int peer = sample_peer(ucx);
     int rails = 0;
-    worker_log_for(job);
+    complaints_log_for(job);
     ucp_ep_h endpoint = ucx_channel_endpoint(&ucx->channel, peer, 0);
     for (int rail = 0; rail < ucx->rails.count; rail++) {
         if (rail == 0 || job->rails[rail].is_near)
@@ -298,11 +300,11 @@ static void survey(ucx_job_t *ucx)
                 obstacle ? "copied, because " : "read in place", obstacle ? obstacle : "");
     if (!obstacle)
         ucx_reads_allow_host_memory(&ucx->reads, wire->carriers);
-    worker_check_carriers(job, wire->carriers);
+    rdma_check_carriers(job, wire->carriers);
     if (endpoint && !is_tcp(ucx))
         ucx_channel_let_ucx_pack(&ucx->channel);
     ucx->transport.link = link_estimate(job, endpoint, max_int(rails, 1), !obstacle);
-    worker_log_for(NULL);
+    complaints_log_for(NULL);
 }
 
 static bool add_peer(void *state, int rank, tutti_reason_t *reason)
@@ -340,10 +342,10 @@ static bool job_connect(void *state, tutti_reason_t *reason)
 static bool remove_peer(void *state, int rank)
 {
     ucx_job_t *ucx = state;
-    worker_log_for(ucx->job);
+    complaints_log_for(ucx->job);
     bool is_closed =
         ucx_reads_remove_peer(&ucx->reads, rank) && ucx_channel_remove_peer(&ucx->channel, rank);
-    worker_log_for(NULL);
+    complaints_log_for(NULL);
     if (!is_closed)
         return false;
     if (ucx->has_queue)
@@ -361,7 +363,7 @@ static bool load(const tutti_services_t *services, tutti_reason_t *reason)
 {
     (void)reason;
     ucx_services = services;
-    worker_capture_log();
+    complaints_capture_log();
     sockets_intercept();
     reserve_intercept();
     return true;

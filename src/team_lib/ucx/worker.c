@@ -49,7 +49,7 @@ int worker_count_rails(const tutti_job_t *job)
     user_value_t user = defaults_user_value("NET_DEVICES");
     bool allows_all = !user.is_set || job->interfaces_chosen || text_lists(user.text, "all");
     int count = 1;
-    while (count < job->rail_count && !worker_has_rdma_ports(job) &&
+    while (count < job->rail_count && !rdma_has_allowed_ports(job) &&
            (allows_all || (text_lists(user.text, job->rails[0].interface) &&
                            text_lists(user.text, job->rails[count].interface))))
         count++;
@@ -103,7 +103,7 @@ static ucs_status_t open_context(worker_t *worker, const opening_t *opening)
     if (status != UCS_OK)
         return status;
     worker->has_settings =
-        defaults_apply(config, wishes->settings, worker_has_rdma_ports(opening->job));
+        defaults_apply(config, wishes->settings, rdma_has_allowed_ports(opening->job));
     worker->can_sleep = wishes->rail > 0 || !rdma_needs_polling(opening->job);
     ucp_config_modify(config, "NET_DEVICES", opening->devices);
     defaults_set(config, "TCP_AF_PRIO", family_order(opening->rail));
@@ -175,12 +175,12 @@ static bool find_port(opening_t *opening, tutti_reason_t *reason)
 
 static void explain(const opening_t *opening, ucs_status_t status, tutti_reason_t *reason)
 {
-    const char *advice = worker_advice();
+    const char *advice = complaints_advice();
     if (!*advice && complaints_port_was_taken())
         advice = "its port is taken; check TUTTI_PORT_RANGE and UCX_TCP_PORT_RANGE";
     text_format(reason->text, sizeof(reason->text), "UCX could not start on %.60s: %s; %s (%s)",
                 opening->devices, ucs_status_string(status),
-                *advice ? advice : "check UCX_TLS and UCX_NET_DEVICES", worker_last_complaint());
+                *advice ? advice : "check UCX_TLS and UCX_NET_DEVICES", complaints_last());
 }
 
 static bool open_on_rail(worker_t *worker, opening_t *opening, tutti_reason_t *reason)

@@ -7,14 +7,11 @@
 #include "tutti_team_lib.h"
 #include "utils/basics.h"
 
-/* TCP segments are sized to carry this and the headers in one piece. At half
- * the size, allreduce between two hosts was 7% slower. */
+/* TCP segments are sized to carry this and the headers in one piece. At half the size, allreduce
+ * between two hosts was 7% slower. */
 #define UCX_PAYLOAD_BYTES (512 * KIB)
 
 extern const tutti_services_t *ucx_services;
-
-/* UCX logs to standard output; this sends its lines through Tutti's log instead. */
-void worker_capture_log(void);
 
 /* A setting of UCP's, which yields to the user's. */
 typedef struct {
@@ -42,27 +39,5 @@ int worker_count_rails(const tutti_job_t *job);
 bool worker_open(worker_t *worker, const tutti_job_t *job, const worker_wishes_t *wishes,
                  tutti_reason_t *reason);
 void worker_close(worker_t *worker);
-
-/* Whether this host's RDMA ports can reach CUDA memory. */
-bool worker_has_gpudirect(void);
-/* Whether this rank may use an RDMA port that is up. */
-bool worker_has_rdma_ports(const tutti_job_t *job);
-/* Warns if there is such a port, but the carriers, such as "tcp/eth0", are all TCP. */
-void worker_check_carriers(const tutti_job_t *job, const char *carriers);
-/* A hash of the user's TCP segment sizes, which UCX does not negotiate. */
-uint64_t worker_segment_settings(void);
-/* What the user could do if UCX has lately run into a limit, or "". */
-const char *worker_advice(void);
-
-extern _Thread_local const tutti_job_t *worker_logging_job __attribute__((visibility("hidden")));
-
-/* Lines that UCX logs in this thread belong to this job from now on; NULL ends that. */
-static inline void worker_log_for(const tutti_job_t *job)
-{
-    worker_logging_job = job;
-}
-
-/* The last warning or error that it logged in this thread, or "". */
-const char *worker_last_complaint(void);
 
 #endif

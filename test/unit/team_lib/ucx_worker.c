@@ -15,6 +15,8 @@
 #include <unistd.h>
 
 #include "exhaustion.h"
+#include "team_lib/ucx/setup/complaints.h"
+#include "team_lib/ucx/setup/defaults.h"
 #include "team_lib/ucx/setup/rdma.h"
 #include "team_lib/ucx/setup/reserve.h"
 #include "team_lib/ucx/setup/versions.h"
@@ -43,7 +45,7 @@ static tutti_job_t new_job(void)
     static const tutti_rail_t rails[] = {{"lo", {[10] = 0xff, 0xff, 127, 0, 0, 1}, true},
                                          {"eth1", {[10] = 0xff, 0xff, 10, 8, 0, 2}, true}};
     if (!ucx_services)
-        worker_capture_log();
+        complaints_capture_log();
     ucx_services = &services;
     *logged = '\0';
     return (tutti_job_t){.size = 4,
@@ -87,14 +89,14 @@ static worker_t try_worker(const tutti_job_t *job, int rail, const worker_settin
     worker_t worker;
     tutti_reason_t reason;
     worker_wishes_t wishes = {.rail = rail, .settings = settings, .event_fd = epoll_create1(0)};
-    worker_log_for(job);
+    complaints_log_for(job);
     if (!worker_open(&worker, job, &wishes, &reason))
         fail_msg("%s", reason.text);
     FILE *stream = fmemopen(resources, sizeof(resources), "w");
     ucp_context_print_info(worker.context, stream);
     fclose(stream);
     worker_close(&worker);
-    worker_log_for(NULL);
+    complaints_log_for(NULL);
     close(wishes.event_fd);
     return worker;
 }
@@ -130,7 +132,7 @@ static ucp_ep_h connect_over(int fd, worker_t *worker, bool waits, int steps, bo
 {
     static tutti_job_t job;
     job = new_job();
-    worker_log_for(&job);
+    complaints_log_for(&job);
     worker_wishes_t wishes = {.event_fd = epoll_create1(0)};
     ucp_address_t *own;
     size_t bytes;
@@ -185,7 +187,7 @@ UNIT(a_peer_may_die_while_both_ends_connect)
         if (UCS_PTR_IS_PTR(request))
             ucp_request_free(request);
         worker_close(&worker);
-        worker_log_for(NULL);
+        complaints_log_for(NULL);
         close(pair[0]);
     }
     assert_true(noticed > 12);
@@ -272,19 +274,19 @@ UNIT(tcp_beside_an_rdma_port_that_is_up_gets_one_warning_for_a_host)
 {
     tutti_job_t job = enter_mock_host();
     shell("port mlx5_0 '1: DOWN' mlx5_core");
-    assert_false(worker_has_rdma_ports(&job));
-    worker_check_carriers(&job, "tcp/eth0");
+    assert_false(rdma_has_allowed_ports(&job));
+    rdma_check_carriers(&job, "tcp/eth0");
     shell("port mlx5_1 '4: ACTIVE' mlx5_core");
-    assert_true(worker_has_rdma_ports(&job));
-    worker_check_carriers(&job, "rc_mlx5/mlx5_1:1, tcp/eth0");
+    assert_true(rdma_has_allowed_ports(&job));
+    rdma_check_carriers(&job, "rc_mlx5/mlx5_1:1, tcp/eth0");
     job.rank = 1;
-    worker_check_carriers(&job, "tcp/eth0");
+    rdma_check_carriers(&job, "tcp/eth0");
     job.rank = 0;
     job.interfaces_chosen = true;
-    worker_check_carriers(&job, "tcp/eth0");
+    rdma_check_carriers(&job, "tcp/eth0");
     assert_string_equal(logged, "");
     job.interfaces_chosen = false;
-    worker_check_carriers(&job, "tcp/eth0, tcp/eth1");
+    rdma_check_carriers(&job, "tcp/eth0, tcp/eth1");
     assert_non_null(strstr(logged, "(mlx5_1:1), but UCX chose tcp/eth0, tcp/eth1"));
 }
 
@@ -315,34 +317,34 @@ UNIT(gpudirect_needs_peer_memory_or_dma_buf)
     uname(&system);
     bool has_dma_buf = version_has_dma_buf() && strverscmp(system.release, "5.12") >= 0;
     shell("mkdir /sys/module/nvidia; echo OE >/sys/module/nvidia/taint");
-    assert_false(worker_has_gpudirect());
+    assert_false(rdma_has_gpudirect());
     shell("port mlx5_0 '4: ACTIVE' mlx5_core");
-    assert_int_equal(worker_has_gpudirect(), has_dma_buf);
+    assert_int_equal(rdma_has_gpudirect(), has_dma_buf);
     shell("echo POE >/sys/module/nvidia/taint");
-    assert_false(worker_has_gpudirect());
+    assert_false(rdma_has_gpudirect());
     shell("mkdir /sys/module/nvidia_peermem");
-    assert_true(worker_has_gpudirect());
+    assert_true(rdma_has_gpudirect());
 }
 
 /* The lines are logged as UCX's verbs code does, which cannot run without the hardware. */
 UNIT(a_lack_of_locked_memory_or_descriptors_gets_advice)
 {
     tutti_job_t job = new_job();
-    assert_string_equal(worker_advice(), "");
+    assert_string_equal(complaints_advice(), "");
     struct rlimit limit;
     getrlimit(RLIMIT_NOFILE, &limit);
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){4, limit.rlim_max});
-    const char *advice = worker_advice();
+    const char *advice = complaints_advice();
     setrlimit(RLIMIT_NOFILE, &limit);
     assert_non_null(strstr(advice, "ulimit -n"));
     getrlimit(RLIMIT_MEMLOCK, &limit);
     setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){64 * KIB, limit.rlim_max});
-    worker_log_for(&job);
+    complaints_log_for(&job);
     ucs_log_dispatch(__FILE__, __LINE__, __func__, UCS_LOG_LEVEL_ERROR,
                      &(ucs_log_component_config_t){.log_level = UCS_LOG_LEVEL_WARN},
                      "ibv_reg_mr(length=1048576) failed: Cannot allocate memory");
-    worker_log_for(NULL);
+    complaints_log_for(NULL);
     setrlimit(RLIMIT_MEMLOCK, &limit);
-    assert_non_null(strstr(worker_advice(), "ulimit -l"));
+    assert_non_null(strstr(complaints_advice(), "ulimit -l"));
     assert_non_null(strstr(logged, "ulimit -l"));
 }

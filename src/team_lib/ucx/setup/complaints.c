@@ -18,7 +18,7 @@
 /* UCX has closed some again by the time that it reports a failure. */
 enum { SPARE_DESCRIPTORS = 8 };
 
-_Thread_local const tutti_job_t *worker_logging_job;
+_Thread_local const tutti_job_t *complaints_job;
 
 static _Thread_local struct {
     bool is_starting, port_was_taken;
@@ -116,11 +116,11 @@ static ucs_log_func_rc_t log_handler(const char *file, unsigned line, const char
     vsnprintf(text, sizeof(text), format, copy);
     va_end(copy);
     const char *advice = note_shortage(text);
-    bool is_own = worker_logging_job || async_thread_is_this();
+    bool is_own = complaints_job || async_thread_is_this();
     /* Without buffers, UCX leaves its sockets unread and tries again for ever. */
     if (is_own && level == UCS_LOG_LEVEL_ERROR && strstr(text, "allocate memory pool"))
         note_fatal_lack(has_recent_shortage() ? shortage : NO_MEMORY);
-    if (worker_logging_job) {
+    if (complaints_job) {
         text_format(own.complaint, sizeof(own.complaint), "%s", text);
         own.port_was_taken |= own.is_starting && strstr(text, strerror(EADDRINUSE));
     }
@@ -129,18 +129,18 @@ static ucs_log_func_rc_t log_handler(const char *file, unsigned line, const char
     if (!is_own || getenv("UCX_LOG_FILE"))
         return UCS_LOG_FUNC_RC_CONTINUE;
     if (advice)
-        ucx_services->log(worker_logging_job, TUTTI_LOG_WARN, "UCX: %s; %s", text, advice);
+        ucx_services->log(complaints_job, TUTTI_LOG_WARN, "UCX: %s; %s", text, advice);
     else
-        ucx_services->log(worker_logging_job, level_of(level, text), "UCX: %s", text);
+        ucx_services->log(complaints_job, level_of(level, text), "UCX: %s", text);
     return UCS_LOG_FUNC_RC_STOP;
 }
 
-void worker_capture_log(void)
+void complaints_capture_log(void)
 {
     ucs_log_push_handler(log_handler);
 }
 
-const char *worker_last_complaint(void)
+const char *complaints_last(void)
 {
     return own.complaint;
 }
@@ -163,7 +163,7 @@ bool complaints_port_was_taken(void)
 }
 
 /* UCX logs some failures for lack of descriptors only at its debug level. */
-const char *worker_advice(void)
+const char *complaints_advice(void)
 {
     if (has_recent_shortage())
         return shortage;

@@ -43,7 +43,7 @@ bool defaults_is_turned_off(const char *key)
     return text_to_bool(defaults_user_value(key).text, &on) && !on;
 }
 
-uint64_t worker_segment_settings(void)
+uint64_t defaults_segment_settings(void)
 {
     user_value_t sent = defaults_user_value("TCP_TX_SEG_SIZE");
     user_value_t received = defaults_user_value("TCP_RX_SEG_SIZE");

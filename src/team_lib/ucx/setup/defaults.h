@@ -11,8 +11,10 @@ typedef struct {
 
 /* Keys lack the "UCX_". */
 user_value_t defaults_user_value(const char *key);
-/* By the user. */
+/* Whether the user has set it to no. */
 bool defaults_is_turned_off(const char *key);
+/* A hash of the user's TCP segment sizes, which UCX does not negotiate. */
+uint64_t defaults_segment_settings(void);
 
 /* Returns whether the setting now has that value. */
 bool defaults_set(ucp_config_t *config, const char *key, const char *value);

@@ -96,7 +96,7 @@ bool rdma_host_has_ports(void)
     return ports.count > 0;
 }
 
-bool worker_has_rdma_ports(const tutti_job_t *job)
+bool rdma_has_allowed_ports(const tutti_job_t *job)
 {
     ports_t ports;
     find_allowed_ports(&ports, job);
@@ -149,7 +149,7 @@ static bool has_dma_buf(void)
            gpu_exports_dma_buf();
 }
 
-bool worker_has_gpudirect(void)
+bool rdma_has_gpudirect(void)
 {
     bool has_peer_memory = access("/sys/module/nvidia_peermem", F_OK) == 0 ||
                            access("/sys/module/nv_peer_mem", F_OK) == 0 ||
@@ -167,8 +167,7 @@ void rdma_add_ports(const tutti_job_t *job, char *list, size_t capacity)
     find_ports(&ports, "all");
     cpu_set_t cores;
     bool is_shared_out = ports.count > 1 && job->host_size >= ports.count &&
-                         sched_getaffinity(0, sizeof(cores), &cores) == 0 &&
-                         !worker_has_gpudirect();
+                         sched_getaffinity(0, sizeof(cores), &cores) == 0 && !rdma_has_gpudirect();
     bool is_near[MAX_PORTS];
     bool any_is_near = false;
     for (int i = 0; i < ports.count; i++) {
@@ -194,7 +193,7 @@ static const char *why_unused(const ports_t *ports)
                   : "see whether `ucx_info -d` lists them, and whether the other hosts have some";
 }
 
-void worker_check_carriers(const tutti_job_t *job, const char *carriers)
+void rdma_check_carriers(const tutti_job_t *job, const char *carriers)
 {
     if (job->host_count == 1 || job->localities[job->rank].host != job->rank || !*carriers)
         return;
