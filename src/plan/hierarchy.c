@@ -166,8 +166,9 @@ static cost_t along_runs(cost_t cost, const tutti_link_t *link, spread_t spread)
     return cost;
 }
 
-/* A chain then crosses at nearly every hop. The model does not see that much of what all pairs send
- * stays within the hosts, and so expected a gain where a reduce took 1.8 times as long. */
+/* With scattered ranks, a chain crosses the network at nearly every hop. The model does not see
+ * that much of what all pairs send stays within the hosts, and so expected a gain where a reduce
+ * took 1.8 times as long. */
 static bool is_scattered(spread_t spread)
 {
     return spread.runs > spread.hosts && 2 * spread.runs > spread.ranks;

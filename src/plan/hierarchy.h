@@ -13,7 +13,7 @@ typedef enum {
     HIERARCHY_NONE        /* a flat plan */
 } hierarchy_algorithm_t;
 
-/* The model chooses among those that come first. */
+/* The model chooses among the algorithms before this one. */
 #define HIERARCHY_MODELLED HIERARCHY_COMPRESSED
 
 /* By hierarchy_algorithm_t, and ending with a NULL name. */

@@ -1,6 +1,7 @@
 #include "plan/layout.h"
 
-/* A fragment, times half the radix, stays within this. Its scratch is a small multiple of it. */
+/* A fragment's size, times half the radix, stays within this. A fragment's scratch is a small
+ * multiple of its size. */
 #define FRAGMENT_BYTES (4 * MIB)
 
 enum { MIN_SLICE_BYTES = 16 };

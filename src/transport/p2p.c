@@ -54,7 +54,7 @@ bool p2p_lose(p2p_t *p2p, int rank)
     return true;
 }
 
-/* What it has sent for a team that this rank never made is still here. */
+/* What the peer has sent for a team that this rank never made is still among the unexpected. */
 void p2p_remove_peer(p2p_t *p2p, int rank)
 {
     peer_t *peer = peer_table_find(&p2p->peers, rank);

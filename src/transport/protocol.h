@@ -34,8 +34,9 @@
  *   send     NEW [-> QUEUED] -EAGER-> DRAINING
  *                   QUEUED -RTS-> AWAITING [-> PAUSED] -> QUEUED -DATA...-> DRAINING
  *   receive  NEW [-> POSTED] [-> READING or FETCHING] [-> PAUSED] -> QUEUED -CTS-> AWAITING
- *                                                                    QUEUED -FIN-> DRAINING or
- * AWAITING
+ *                                                                    QUEUED -FIN-> DRAINING
+ *
+ * A receive whose sender has to confirm goes from FIN to AWAITING instead.
  *
  * An operation can end in any state: by EAGER, FIN or the last DATA, or by a mismatch, a lost peer
  * or `cancel`. operation.c has the table of transitions.

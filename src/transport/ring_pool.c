@@ -4,7 +4,7 @@
 
 #include "utils/assertion.h"
 
-/* A rank's usual rings share the first figure, within the two bounds for each. */
+/* A rank's usual rings together take this much, but each is between a small and a large one. */
 #define USUAL_RINGS_BYTES (4 * MIB)
 #define LARGE_RING_BYTES (256 * KIB)
 #define SMALL_RING_BYTES (16 * KIB)

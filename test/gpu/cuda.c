@@ -7,7 +7,6 @@
 #include "driver.h"
 #include "gpu.h"
 #include "model.h"
-#include "utils/types.h"
 
 /* A size of team that the stand-in has no time for. It ends a list of sizes there. */
 #define ON_GPU(ranks) (ON_STAND_IN ? 0 : (ranks))

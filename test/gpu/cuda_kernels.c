@@ -202,15 +202,15 @@ typedef struct {
     tutti_team_t *team;
     void *buffer;
     bool is_late;
-} errand_t;
+} thread_call_t;
 
 static void *enqueue_and_exit(void *arg)
 {
-    const errand_t *errand = arg;
+    const thread_call_t *thread_call = arg;
     CUDA(cudaSetDevice(0));
-    if (errand->is_late)
+    if (thread_call->is_late)
         delay_stream(cudaStreamPerThread);
-    OK(enqueue_byte_sum(errand->team, errand->buffer, errand->buffer, SMALL_BYTES,
+    OK(enqueue_byte_sum(thread_call->team, thread_call->buffer, thread_call->buffer, SMALL_BYTES,
                         cudaStreamPerThread));
     return NULL;
 }
@@ -224,8 +224,8 @@ TEST(calls_keep_their_order_on_the_streams_of_threads_that_have_exited, .ranks =
     warm_up(buffer, filled_on_gpu(SMALL_BYTES, 0), SMALL_BYTES);
     for (int call = 0; call < 2; call++) {
         pthread_t thread;
-        errand_t errand = {me.world, buffer, .is_late = me.rank == 0 && call == 0};
-        CHECK(pthread_create(&thread, NULL, enqueue_and_exit, &errand) == 0);
+        thread_call_t thread_call = {me.world, buffer, .is_late = me.rank == 0 && call == 0};
+        CHECK(pthread_create(&thread, NULL, enqueue_and_exit, &thread_call) == 0);
         CHECK(pthread_join(thread, NULL) == 0);
     }
     OK(tutti_barrier(me.world, NULL));

@@ -154,7 +154,7 @@ static _Thread_local struct {
     CUstreamCaptureMode own_mode; /* from before the outermost */
 } entered;
 
-/* It is retained for good, so it does not matter if two threads do that at once. */
+/* The context is retained for good, so it does not matter if two threads do that at once. */
 static CUcontext primary_context(int device)
 {
     static _Atomic(CUcontext) contexts[CUDA_MAX_DEVICES];

@@ -57,7 +57,7 @@ static void withdraw(export_t *export)
     last_withdrawal = clock_seconds();
 }
 
-/* They stay for good, since a peer may look at a notice at any time. */
+/* Notices are never freed, since a peer may look at one at any time. */
 static bool add_spares(void)
 {
     export_t *added = calloc(NOTICES_AT_ONCE, sizeof(*added));

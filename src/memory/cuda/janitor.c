@@ -26,7 +26,8 @@
 #define ROUND_SECONDS 0.1
 /* Enough to get from the decision into the driver, even if the thread is preempted on the way. */
 #define ENTRY_SECONDS 0.01
-/* Of the time that work has been put off, and at most as long as a deep queue takes to drain. */
+/* Calls are held back for this share of the time that work has been put off, and at most for as
+ * long as a deep queue takes to drain. */
 #define DRAIN_SHARE 0.01
 #define MAX_DRAIN_SECONDS 0.5
 /* How long others wait for the janitor, which may be behind work that never ends. */
@@ -51,7 +52,7 @@ static struct {
     atomic_bool is_dismissed;
 } janitor;
 
-/* The thread's own. */
+/* Only the janitor's thread touches this. */
 static struct {
     bool is_urgent, has_put_off;
     double put_off_since, next_drain; /* 0 unless the last round has put work off */
@@ -178,7 +179,7 @@ static void await_round(void)
         ;
 }
 
-/* It never ends, so that the lifeline holds for as long as the process lives. */
+/* The thread never ends, so that the lifeline holds for as long as the process lives. */
 _Noreturn static void *run(void *lifeline)
 {
     pthread_detach(pthread_self());

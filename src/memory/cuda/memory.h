@@ -76,13 +76,13 @@ typedef struct {
 } cuda_allocation_t;
 
 cuda_allocation_t cuda_allocation_of(const void *address);
-/* That is, from the memory table's `allocate`. */
+/* Whether it came from the memory table's `allocate`. */
 bool cuda_is_from_tutti_alloc(const cuda_allocation_t *allocation);
 
 bool cuda_share(const void *address, size_t bytes, tutti_handle_t *handle);
 /* The allocation has been freed, so peers are to unmap it. */
 void cuda_withdraw(const cuda_allocation_t *allocation);
-/* When that last happened, or the janitor found one freed, by clock_seconds. */
+/* When an allocation was last withdrawn, by that function or by the janitor, on clock_seconds. */
 double cuda_last_withdrawal(void);
 
 /* For the current device. Until cuda_unmap, another process's memory stays at the address even if

@@ -10,7 +10,7 @@
 #include "utils/basics.h"
 
 enum { MAX_GPUS = 32, BUS_ID_BYTES = 32 };
-/* Those of CUDA_DEVICE_MAX_CONNECTIONS. */
+/* The default and the limit of CUDA_DEVICE_MAX_CONNECTIONS. */
 enum { DEFAULT_QUEUES = 8, MAX_QUEUES = 32 };
 
 /* ---- NVML, which comes with the driver and not always with a header ---- */
@@ -95,7 +95,7 @@ static uint8_t count_queues(void)
 
 /* ---- Devices ---- */
 
-/* Only its name tells, such as "NVIDIA H100 80GB HBM3 MIG 1g.10gb". */
+/* Only a device's name tells that it is a MIG slice, as in "NVIDIA H100 80GB HBM3 MIG 1g.10gb". */
 static bool is_slice(int device)
 {
     struct cudaDeviceProp properties;

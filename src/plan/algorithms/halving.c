@@ -58,7 +58,8 @@ static place_t in_row(const plan_t *plan, int row, int block)
     return scratch(row * half + (is_vector(plan) ? block % half : block / 2), block);
 }
 
-/* Only the last rank of an odd team has none after the first round. */
+/* Where a rank's running sum of a block lies. It is still the input in the first round, and on the
+ * last rank of an odd team, which has nobody to merge with then. */
 static place_t accumulators(const plan_t *plan, merge_t merge, int block)
 {
     bool has_merged = merge.stride > 1 && (plan->rank | 1) < plan->size;

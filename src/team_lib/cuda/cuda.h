@@ -95,7 +95,7 @@ typedef struct {
     table_builder_t builder; /* of the next step's table */
     cudaEvent_t event;       /* after the last work that the host has to wait for */
     bool event_is_pending;
-    cudaStream_t busy_stream; /* or that work is all there is on this one, which saves the event */
+    cudaStream_t busy_stream; /* in the event's place, if that work is all there is on the stream */
 } stream_order_t;
 
 /* ---- A task ---- */
@@ -254,7 +254,8 @@ const char *stream_order_open(cuda_task_t *task);
 const char *stream_order_enqueue(cuda_task_t *task, int pass);
 /* TUTTI_OK once the caller's earlier work and all steps so far are done. */
 tutti_status_t stream_order_await(cuda_task_t *task);
-/* Before a schedule's first step, in place of that: it may leave the waiting to the device. */
+/* In place of stream_order_await before a schedule's first step. It may leave the waiting to the
+ * device. */
 tutti_status_t stream_order_follow(cuda_task_t *task);
 /* A step is begun, which gives its empty table, and then taken. */
 table_builder_t *stream_order_begin_step(cuda_task_t *task);
@@ -330,7 +331,7 @@ static inline bool exchange_packs_at_once(const cuda_task_t *task)
 size_t exchange_bytes(size_t messages);
 void exchange_add(cuda_task_t *task, cuda_transfer_t transfer);
 
-/* The rest comes once in each round, in this order. */
+/* The following five come once in each round, in this order. */
 void exchange_add_packing(cuda_task_t *task, size_t round, table_builder_t *table);
 void exchange_post(cuda_task_t *task, size_t round);
 /* TUTTI_OK once all that is to be received has arrived, or can be copied from its sender. */

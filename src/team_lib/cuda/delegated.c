@@ -16,7 +16,8 @@ enum { SCRATCH_PER_BYTE = 32 };
 #define MIN_SCRATCH_BYTES MIB
 #define MAX_SCRATCH_BYTES (32 * MIB)
 
-/* They take their scratch as they run, when the caller may be in cudaFree, waiting for them. */
+/* Plans and the hierarchy take their scratch as they run, when the caller may be in cudaFree,
+ * waiting for them. */
 static const char *reserve_scratch(const cuda_task_t *task)
 {
     size_t data = max_size(task->args->bytes, max_size(task->src.bytes, task->dst.bytes));
@@ -27,7 +28,7 @@ static const char *reserve_scratch(const cuda_task_t *task)
 
 static const char *prepare(cuda_task_t *task)
 {
-    /* It declares no steps then, and yet the executor launches the kernel for it. */
+    /* Without gates the task declares no steps, and yet the executor launches the kernel for it. */
     if (task->order.mode != ORDER_BY_GATES)
         return cuda_problem(cuda_load_kernel());
     const char *problem = reserve_scratch(task);

@@ -97,7 +97,8 @@ static fragment_t fragment_of(const cuda_task_t *task, size_t round)
 
 /* ---- Preparing ---- */
 
-static bool offer(const cuda_task_t *task, view_t *view)
+/* False if the leader cannot reach the buffer, which then has to be staged. */
+static bool show_to_leader(const cuda_task_t *task, view_t *view)
 {
     if (!is_leader(task))
         return view_share(task, view);
@@ -109,8 +110,9 @@ static bool offer(const cuda_task_t *task, view_t *view)
 static const char *choose_views(cuda_task_t *task)
 {
     const tutti_args_t *args = task->args;
-    task->src.staged = task->src.bytes && (args->needs_input_copy || !offer(task, &task->src));
-    task->dst.staged = !offer(task, &task->dst);
+    task->src.staged =
+        task->src.bytes && (args->needs_input_copy || !show_to_leader(task, &task->src));
+    task->dst.staged = !show_to_leader(task, &task->dst);
 
     size_t src_end = task->src.staged ? fragment_bytes_of(task, &args->src) : 0;
     size_t dst_end = task->dst.staged ? dst_offset(task) + fragment_bytes_of(task, &args->dst) : 0;
@@ -177,7 +179,7 @@ static const char *map_buffers(cuda_task_t *task)
     return problem;
 }
 
-static tutti_buffer_t moved(tutti_buffer_t layout, char *base, size_t skipped)
+static tutti_buffer_t rebased(tutti_buffer_t layout, char *base, size_t skipped)
 {
     layout.base = base ? base + skipped : NULL;
     return layout;
@@ -197,10 +199,10 @@ static void add_fragment(table_builder_t *table, const cuda_task_t *task, size_t
         const buffer_info_t *info = info_of(task, rank);
         tutti_buffer_t their_dst = args->dst;
         their_dst.offsets = args->dst.counts ? info->offsets : NULL;
-        all.src[rank] =
-            info->stages_src ? moved(call.src, src[rank], 0) : moved(args->src, src[rank], skipped);
-        all.dst[rank] =
-            info->stages_dst ? moved(call.dst, dst[rank], 0) : moved(their_dst, dst[rank], skipped);
+        all.src[rank] = info->stages_src ? rebased(call.src, src[rank], 0)
+                                         : rebased(args->src, src[rank], skipped);
+        all.dst[rank] = info->stages_dst ? rebased(call.dst, dst[rank], 0)
+                                         : rebased(their_dst, dst[rank], skipped);
         all.scales[rank] = info->scale;
     }
     work_add_results(table, &call, &all);

@@ -29,7 +29,7 @@ static tutti_status_t connect_with(void *team, const tutti_transport_t *transpor
     connections_listen(team, transport, device);
     if (peer != TUTTI_ANY_RANK)
         return connections_need_pair(team, peer, false);
-    /* `ready` asks for it in any case. */
+    /* In a job that connects lazily, `ready` asks for the team's communicator instead. */
     return connections_group(team)->job->connects_lazily ? TUTTI_OK
                                                          : connections_need_team(team, false);
 }

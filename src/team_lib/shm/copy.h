@@ -13,7 +13,7 @@
 #define COPY_STREAMS 0
 #endif
 
-/* With those stores if it has. They are ordered before any that follow. */
+/* Uses streaming stores if the build has them. They are ordered before any later store. */
 void copy_past_caches(char *to, const char *from, size_t bytes);
 
 /* Names a process to the others of its host. An id alone would not do: it means another process in

@@ -35,7 +35,7 @@ typedef struct {
     int writers_done;  /* in the current step */
 
     bool is_finishing;
-    bool may_offer;                /* the input stays as it is, and its readers only copy it */
+    bool may_offer;                /* to the kernel's copy: the input stays, and is only copied */
     bool exposes_src, exposes_dst; /* peers may read the caller's buffers in place */
     bool streams;                  /* results go past the caches */
     bool has_empty_rooms;          /* of steps that it has offered */

@@ -248,7 +248,7 @@ static size_t slices_from(const shm_team_t *team, tutti_collective_t collective)
     return size == 2 ? 32 * KIB : 16 * KIB / size;
 }
 
-/* Its shorter code gains a sixth, until pipelining or reducing in slices gains more. */
+/* The shorter code of `inline` gains a sixth, until pipelining or reducing in slices gains more. */
 static size_t inline_below(int size)
 {
     return size == 2 ? INLINE_BYTES : 2 * KIB;

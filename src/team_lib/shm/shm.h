@@ -36,7 +36,7 @@ typedef struct {
     uint64_t cells;             /* read */
     uint64_t bytes;             /* copied or reduced */
     uint64_t streamed, fetched; /* of those: into staging past the caches, and by the kernel */
-    uint64_t fallbacks;
+    uint64_t fallbacks;         /* small calls that took a pooled ring */
 } shm_traffic_t;
 
 typedef struct {

@@ -72,7 +72,7 @@ static void lose_all_peers(void *arg)
             peer_lose(channel->by_rank[rank]);
 }
 
-static void keep_early(ucx_channel_t *channel, envelope_t envelope, const char *data)
+static void keep_unexpected(ucx_channel_t *channel, envelope_t envelope, const char *data)
 {
     size_t bytes = envelope.bytes - sizeof(envelope);
     message_t *message = message_take(&channel->pool, bytes);
@@ -82,7 +82,7 @@ static void keep_early(ucx_channel_t *channel, envelope_t envelope, const char *
     }
     message->envelope = envelope;
     memcpy(message->data, data, bytes);
-    list_append(&channel->early, &message->link);
+    list_append(&channel->unexpected, &message->link);
 }
 
 /* The sender of a message that begins with these bytes, or NULL if it is not to be looked at. */
@@ -123,17 +123,17 @@ static void on_message(void *channel, const char *data, size_t bytes)
         return;
     if (UNLIKELY(!peer)) {
         if (ucx_channel_stage(channel, (int)envelope.source) == RANK_UNKNOWN)
-            keep_early(channel, envelope, data + sizeof(envelope));
+            keep_unexpected(channel, envelope, data + sizeof(envelope));
         return;
     }
     accept_message(peer, envelope, data + sizeof(envelope));
     after_message(peer, envelope);
 }
 
-void arrivals_handle_early(ucx_channel_t *channel, int rank)
+void arrivals_handle_unexpected(ucx_channel_t *channel, int rank)
 {
     ASSERT(ucx_channel_stage(channel, rank) != RANK_UNKNOWN);
-    LIST_FOR_EACH (message, &channel->early, message_t, link)
+    LIST_FOR_EACH (message, &channel->unexpected, message_t, link)
         if (message->envelope.source == rank) {
             on_message(channel, (const char *)message + offsetof(message_t, envelope),
                        message->envelope.bytes);

@@ -76,7 +76,7 @@ bool ucx_channel_add_peer(ucx_channel_t *channel, int rank)
     if (!cover_rank(channel, rank))
         return false;
     channel->stages[rank] = RANK_ADDED;
-    arrivals_handle_early(channel, rank);
+    arrivals_handle_unexpected(channel, rank);
     return true;
 }
 
@@ -210,7 +210,7 @@ bool ucx_channel_remove_peer(ucx_channel_t *channel, int rank)
     }
     channel->by_rank[rank] = NULL;
     channel->stages[rank] = RANK_REMOVED;
-    arrivals_handle_early(channel, rank);
+    arrivals_handle_unexpected(channel, rank);
     return true;
 }
 
@@ -396,7 +396,7 @@ void ucx_channel_open(ucx_channel_t *channel, const tutti_job_t *job, rails_t *r
 {
     *channel = (ucx_channel_t){
         .job = job, .rails = rails, .table = {.self = channel, .payload_bytes = UCX_PAYLOAD_BYTES}};
-    list_init(&channel->early);
+    list_init(&channel->unexpected);
     list_init(&channel->peers);
     list_init(&channel->deferred);
     list_init(&channel->connecting);
@@ -440,7 +440,7 @@ void ucx_channel_free(ucx_channel_t *channel)
         ucp_dt_destroy(channel->packing);
     LIST_FOR_EACH (peer, &channel->peers, peer_t, link)
         free_peer(peer);
-    messages_free(&channel->early);
+    messages_free(&channel->unexpected);
     free(channel->stages);
     free(channel->by_rank);
 }

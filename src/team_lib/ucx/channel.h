@@ -51,7 +51,7 @@ typedef struct ucx_channel {
     struct ucx_peer **by_rank;                        /* a peer is made on first use */
     uint8_t *stages;                                  /* of rank_stage_t */
     int rank_count;                                   /* of both */
-    list_t early;                                     /* messages of ranks that are unknown */
+    list_t unexpected;                                /* messages of ranks not added yet */
     list_t peers, deferred, connecting, reconnecting; /* peers */
     double next_try;                                  /* at which to reconnect one, or INFINITY */
     message_pool_t pool;
@@ -95,12 +95,13 @@ static inline bool ucx_channel_is_idle(const ucx_channel_t *channel)
     return channel->in_ucx == 0 && !ucx_channel_has_work(channel);
 }
 
-/* These two do what a team library's functions of the same names do. */
+/* These three do what a team library's functions of the same names do. */
 bool ucx_channel_delivered(ucx_channel_t *channel);
 int ucx_channel_awaited_peer(const ucx_channel_t *channel);
 bool ucx_channel_has_all_from(ucx_channel_t *channel, int rank, double since);
 
-/* That of the packets. It connects if need be, so not from UCX's callbacks. NULL if that fails. */
+/* The endpoint of the packets to that rank. It connects if need be, and so must not be called from
+ * UCX's callbacks. NULL if connecting fails. */
 ucp_ep_h ucx_channel_endpoint(ucx_channel_t *channel, int rank, int rail);
 
 /* Closing takes two calls: this one before the rails are closed, and the other after. False if a

@@ -136,11 +136,10 @@ static bool post(inbox_t *inbox)
     return true;
 }
 
-bool inbox_post_missing(inbox_t *inbox)
+void inbox_post_missing(inbox_t *inbox)
 {
     while (inbox->missing > 0 && post(inbox))
         continue;
-    return true;
 }
 
 ucs_status_t inbox_open(inbox_t *inbox)

@@ -42,12 +42,16 @@ typedef struct inbox {
 /* The first five fields are set, and the rest are zero. Even after an error it must be closed. */
 ucs_status_t inbox_open(inbox_t *inbox);
 
-bool inbox_post_missing(inbox_t *inbox);
+/* The slow part of inbox_refill. */
+void inbox_post_missing(inbox_t *inbox);
 
 /* Between rounds of the worker's progress. Returns whether any message had arrived. */
 static inline bool inbox_refill(inbox_t *inbox)
 {
-    return inbox->missing > 0 && inbox_post_missing(inbox);
+    if (inbox->missing <= 0)
+        return false;
+    inbox_post_missing(inbox);
+    return true;
 }
 
 /* Closing takes two calls: this one before the worker is destroyed, and the other after. */

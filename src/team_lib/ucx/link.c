@@ -12,8 +12,7 @@
 enum { MAX_LANES = 16 };
 
 /* The slices into which plans cut what they send. Between two hosts, half of it was 7% slower. */
-#define COPIED_MESSAGE_BYTES (512 * KIB)
-#define READ_MESSAGE_BYTES (512 * KIB)
+#define MESSAGE_BYTES (512 * KIB)
 /* Each rail needs a slice of its own, and a plan has this many in flight. */
 enum { MAX_SLICES = 4 };
 
@@ -215,7 +214,6 @@ static figures_t figures_of_bypass(const tutti_job_t *job, ucp_ep_h endpoint, co
 
 tutti_link_t link_estimate(const tutti_job_t *job, ucp_ep_h endpoint, int rails, bool reads)
 {
-    static const size_t message_bytes[] = {COPIED_MESSAGE_BYTES, READ_MESSAGE_BYTES};
     lane_t lanes[MAX_LANES];
     const lane_t *lane = NULL; /* the first that bypasses the kernel, or else the last */
     for (int i = 0, count = list_lanes(endpoint, lanes); i < count && (!lane || is_tcp(lane)); i++)
@@ -229,7 +227,7 @@ tutti_link_t link_estimate(const tutti_job_t *job, ucp_ep_h endpoint, int rails,
                           .per_message = figures.per_message,
                           .per_byte = 1 / bandwidth,
                           .message_bytes =
-                              message_bytes[reads] / (size_t)min_int(max_int(rails, 1), MAX_SLICES),
+                              MESSAGE_BYTES / (size_t)min_int(max_int(rails, 1), MAX_SLICES),
                           .capacity = max_int((int)capacity, 1)};
 }
 

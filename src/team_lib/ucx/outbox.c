@@ -14,7 +14,7 @@ enum { MAX_IN_FLIGHT = 4 };
 /* A shorter packet takes the first rail, where it cannot be overtaken and held. */
 #define MIN_STRIPED_BYTES (32 * KIB)
 
-/* Into the least buffer that a socket can have. */
+/* A message of this size fits the smallest buffer that a socket can have. */
 #define SURE_TO_FIT_BYTES (2 * KIB)
 
 /* ---- What is kept ---- */
@@ -25,7 +25,7 @@ static bool is_needed(const peer_t *peer, const message_t *message)
            (peer->state != PEER_LOST && !precedes(message->envelope.number, peer->acknowledged));
 }
 
-/* Those before `end`, or all if that is NULL. */
+/* Drops the oldest kept messages that are not needed, up to `end` unless that is NULL. */
 ALWAYS_INLINE void drop_unneeded(peer_t *peer, const message_t *end)
 {
     LIST_FOR_EACH (message, &peer->kept, message_t, link) {

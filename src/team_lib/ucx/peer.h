@@ -121,8 +121,9 @@ void outbox_send_again(peer_t *peer);
 extern const inbox_hooks_t arrival_hooks;
 /* For a peer that holds a due message. */
 void arrivals_handle_held(peer_t *peer);
-/* Handles the early messages of a rank that has been added, and drops those of one that is removed.
+/* Handles the unexpected messages of a rank that has been added, and drops those of one that is
+ * removed.
  */
-void arrivals_handle_early(ucx_channel_t *channel, int rank);
+void arrivals_handle_unexpected(ucx_channel_t *channel, int rank);
 
 #endif

@@ -169,7 +169,7 @@ static void warn_unless_direct(const ucx_job_t *ucx)
 
 /* Jobs whose UCX could not be closed. They are never advanced again. */
 static ucx_job_t *_Atomic left_open;
-static _Atomic bool is_unloading; /* UCX is, at the end of the process */
+static _Atomic bool is_unloading; /* UCX's libraries, at the end of the process */
 
 static bool is_tcp(const ucx_job_t *ucx)
 {

@@ -57,7 +57,7 @@ DEFINE_COMPLEX_PRODUCT(f64v)
 enum { PLAIN = 0, WIDE = 1, DIVIDES = 2, SCALES = 4, SCALES_WHOLE = 8, ROUNDS = 16 };
 
 /* Up to three sources have the same bracketing in both orders. */
-enum { LEAST_TREE_SOURCES = 4, MAX_TREE_LEVELS = 28 };
+enum { MIN_TREE_SOURCES = 4, MAX_TREE_LEVELS = 28 };
 
 /* A source is often in another core's cache, and the processor's own prefetcher stops at each page.
  * But many sources keep the memory busy by themselves: with eight, prefetching costs a quarter. */
@@ -80,127 +80,126 @@ VECTOR_INLINE void prefetch(const tutti_local_reduce_t *reduce, size_t at, size_
  * eight sources took up to a quarter longer. A stack has the subtrees that still lack a right
  * neighbour. Each eight complete one for each low bit that is set in their number, and the last
  * all. */
-#define DEFINE_KERNEL(name, stored, working, parts, DECODE, COMBINE, ENCODE, traits)             \
-    VECTOR_INLINE working name##_get(const tutti_local_reduce_t *reduce, int source, size_t at,  \
-                                     size_t lanes)                                               \
-    {                                                                                            \
-        const char *from = reduce->sources[source];                                              \
-        working value;                                                                           \
-        stored bits;                                                                             \
-        if ((traits)&WIDE && reduce->from_accumulators)                                          \
-            return working##_load(from + at * sizeof(value[0]), lanes * sizeof(value[0]));       \
-        bits = stored##_load(from + at * sizeof(bits[0]), lanes * sizeof(bits[0]));              \
-        value = DECODE(bits);                                                                    \
-        if ((traits)&SCALES_WHOLE)                                                               \
-            return value * (__typeof__(value[0]))reduce->scales[source].whole;                   \
-        return (traits)&SCALES ? value * (__typeof__(value[0]))reduce->scales[source].real       \
-                               : value;                                                          \
-    }                                                                                            \
-    VECTOR_INLINE void name##_put(const tutti_local_reduce_t *reduce, char *to, working value,   \
-                                  size_t at, size_t lanes)                                       \
-    {                                                                                            \
-        if ((traits)&WIDE && reduce->to_accumulators) {                                          \
-            working##_store(to + at * sizeof(value[0]), value, lanes * sizeof(value[0]));        \
-            return;                                                                              \
-        }                                                                                        \
-        stored bits = ENCODE(value);                                                             \
-        stored##_store(to + at * sizeof(bits[0]), bits, lanes * sizeof(bits[0]));                \
-    }                                                                                            \
-    VECTOR_INLINE void name##_fold(const tutti_local_reduce_t *reduce, int first, int count,     \
-                                   working *sums, size_t at, int width, size_t lanes)            \
-    {                                                                                            \
-        _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] =                        \
-            name##_get(reduce, first, at + i * lanes, lanes);                                    \
-        for (int source = 1; source < count; source++) {                                         \
-            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++)                              \
-            {                                                                                    \
-                working next = name##_get(reduce, first + source, at + i * lanes, lanes);        \
-                sums[i] = COMBINE(sums[i], next);                                                \
-            }                                                                                    \
-        }                                                                                        \
-    }                                                                                            \
-    VECTOR_INLINE void name##_join(working *sums, const working *left, const working *right,     \
-                                   int width)                                                    \
-    {                                                                                            \
-        _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] =                        \
-            COMBINE(left[i], right[i]);                                                          \
-    }                                                                                            \
-    VECTOR_INLINE void name##_up_to_four(const tutti_local_reduce_t *reduce, int first,          \
-                                         working *sums, size_t at, int width, size_t lanes)      \
-    {                                                                                            \
-        working right[UNROLL];                                                                   \
-        if (reduce->source_count - first < 4) {                                                  \
-            name##_fold(reduce, first, reduce->source_count - first, sums, at, width, lanes);    \
-            return;                                                                              \
-        }                                                                                        \
-        name##_fold(reduce, first, 2, sums, at, width, lanes);                                   \
-        name##_fold(reduce, first + 2, 2, right, at, width, lanes);                              \
-        name##_join(sums, sums, right, width);                                                   \
-    }                                                                                            \
-    VECTOR_INLINE void name##_tree(const tutti_local_reduce_t *reduce, working *sums, size_t at, \
-                                   int width, size_t lanes)                                      \
-    {                                                                                            \
-        working stack[MAX_TREE_LEVELS][UNROLL];                                                  \
-        for (int first = 0, depth = 0;; first += 8, depth++) {                                   \
-            bool is_last = first + 8 >= reduce->source_count;                                    \
-            working right[UNROLL];                                                               \
-            name##_up_to_four(reduce, first, sums, at, width, lanes);                            \
-            if (first + 4 < reduce->source_count) {                                              \
-                name##_up_to_four(reduce, first + 4, right, at, width, lanes);                   \
-                name##_join(sums, sums, right, width);                                           \
-            }                                                                                    \
-            for (int bits = first / 8; depth > 0 && (is_last || bits & 1); bits >>= 1)           \
-                name##_join(sums, stack[--depth], sums, width);                                  \
-            if (is_last)                                                                         \
-                return;                                                                          \
-            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) stack[depth][i] = sums[i];   \
-        }                                                                                        \
-    }                                                                                            \
-    VECTOR_INLINE void name##_step(const tutti_local_reduce_t *reduce, bool as_tree, size_t at,  \
-                                   int width, size_t lanes)                                      \
-    {                                                                                            \
-        working sums[UNROLL];                                                                    \
-        if (as_tree)                                                                             \
-            name##_tree(reduce, sums, at, width, lanes);                                         \
-        else                                                                                     \
-            name##_fold(reduce, 0, reduce->source_count, sums, at, width, lanes);                \
-        if ((traits)&DIVIDES && !reduce->to_accumulators) {                                      \
-            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] /=                   \
-                (__typeof__(sums[0][0]))reduce->divisor;                                         \
-        }                                                                                        \
-        for (int output = 0; output < reduce->output_count; output++) {                          \
-            char *to = reduce->outputs[output];                                                  \
-            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++)                              \
-                name##_put(reduce, to, sums[i], at + i * lanes, lanes);                          \
-        }                                                                                        \
-    }                                                                                            \
-    VECTOR_INLINE void name##_run(const tutti_local_reduce_t *work, bool as_tree)                \
-    {                                                                                            \
-        const tutti_local_reduce_t reduce = *work; /* a copy, which no store can alias */        \
-        const size_t lanes = sizeof(working) / sizeof(((working){0})[0]);                        \
-        size_t end = reduce.count * (parts);                                                     \
-        bool prefetches = reduce.source_count <= MAX_PREFETCHED_SOURCES &&                       \
-                          !((traits)&WIDE && reduce.from_accumulators);                          \
-        size_t at = 0;                                                                           \
-        for (; at + UNROLL * lanes <= end; at += UNROLL * lanes) {                               \
-            if (prefetches)                                                                      \
-                prefetch(&reduce, at *(sizeof(stored) / lanes), UNROLL * sizeof(stored));        \
-            name##_step(&reduce, as_tree, at, UNROLL, lanes);                                    \
-        }                                                                                        \
-        for (; at < end; at += lanes)                                                            \
-            name##_step(&reduce, as_tree, at, 1, end - at < lanes ? end - at : lanes);           \
-    }                                                                                            \
-    __attribute__((noinline)) static void name##_run_tree(const tutti_local_reduce_t *work)      \
-    {                                                                                            \
-        name##_run(work, true);                                                                  \
-    }                                                                                            \
-    static void name(const tutti_local_reduce_t *work)                                           \
-    {                                                                                            \
-        if ((traits)&ROUNDS && UNLIKELY(work->as_tree) &&                                        \
-            work->source_count >= LEAST_TREE_SOURCES)                                            \
-            name##_run_tree(work);                                                               \
-        else                                                                                     \
-            name##_run(work, false);                                                             \
+#define DEFINE_KERNEL(name, stored, working, parts, DECODE, COMBINE, ENCODE, traits)              \
+    VECTOR_INLINE working name##_get(const tutti_local_reduce_t *reduce, int source, size_t at,   \
+                                     size_t lanes)                                                \
+    {                                                                                             \
+        const char *from = reduce->sources[source];                                               \
+        working value;                                                                            \
+        stored bits;                                                                              \
+        if ((traits)&WIDE && reduce->from_accumulators)                                           \
+            return working##_load(from + at * sizeof(value[0]), lanes * sizeof(value[0]));        \
+        bits = stored##_load(from + at * sizeof(bits[0]), lanes * sizeof(bits[0]));               \
+        value = DECODE(bits);                                                                     \
+        if ((traits)&SCALES_WHOLE)                                                                \
+            return value * (__typeof__(value[0]))reduce->scales[source].whole;                    \
+        return (traits)&SCALES ? value * (__typeof__(value[0]))reduce->scales[source].real        \
+                               : value;                                                           \
+    }                                                                                             \
+    VECTOR_INLINE void name##_put(const tutti_local_reduce_t *reduce, char *to, working value,    \
+                                  size_t at, size_t lanes)                                        \
+    {                                                                                             \
+        if ((traits)&WIDE && reduce->to_accumulators) {                                           \
+            working##_store(to + at * sizeof(value[0]), value, lanes * sizeof(value[0]));         \
+            return;                                                                               \
+        }                                                                                         \
+        stored bits = ENCODE(value);                                                              \
+        stored##_store(to + at * sizeof(bits[0]), bits, lanes * sizeof(bits[0]));                 \
+    }                                                                                             \
+    VECTOR_INLINE void name##_serial(const tutti_local_reduce_t *reduce, int first, int count,    \
+                                     working *sums, size_t at, int width, size_t lanes)           \
+    {                                                                                             \
+        _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] =                         \
+            name##_get(reduce, first, at + i * lanes, lanes);                                     \
+        for (int source = 1; source < count; source++) {                                          \
+            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++)                               \
+            {                                                                                     \
+                working next = name##_get(reduce, first + source, at + i * lanes, lanes);         \
+                sums[i] = COMBINE(sums[i], next);                                                 \
+            }                                                                                     \
+        }                                                                                         \
+    }                                                                                             \
+    VECTOR_INLINE void name##_join(working *sums, const working *left, const working *right,      \
+                                   int width)                                                     \
+    {                                                                                             \
+        _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] =                         \
+            COMBINE(left[i], right[i]);                                                           \
+    }                                                                                             \
+    VECTOR_INLINE void name##_up_to_four(const tutti_local_reduce_t *reduce, int first,           \
+                                         working *sums, size_t at, int width, size_t lanes)       \
+    {                                                                                             \
+        working right[UNROLL];                                                                    \
+        if (reduce->source_count - first < 4) {                                                   \
+            name##_serial(reduce, first, reduce->source_count - first, sums, at, width, lanes);   \
+            return;                                                                               \
+        }                                                                                         \
+        name##_serial(reduce, first, 2, sums, at, width, lanes);                                  \
+        name##_serial(reduce, first + 2, 2, right, at, width, lanes);                             \
+        name##_join(sums, sums, right, width);                                                    \
+    }                                                                                             \
+    VECTOR_INLINE void name##_tree(const tutti_local_reduce_t *reduce, working *sums, size_t at,  \
+                                   int width, size_t lanes)                                       \
+    {                                                                                             \
+        working stack[MAX_TREE_LEVELS][UNROLL];                                                   \
+        for (int first = 0, depth = 0;; first += 8, depth++) {                                    \
+            bool is_last = first + 8 >= reduce->source_count;                                     \
+            working right[UNROLL];                                                                \
+            name##_up_to_four(reduce, first, sums, at, width, lanes);                             \
+            if (first + 4 < reduce->source_count) {                                               \
+                name##_up_to_four(reduce, first + 4, right, at, width, lanes);                    \
+                name##_join(sums, sums, right, width);                                            \
+            }                                                                                     \
+            for (int bits = first / 8; depth > 0 && (is_last || bits & 1); bits >>= 1)            \
+                name##_join(sums, stack[--depth], sums, width);                                   \
+            if (is_last)                                                                          \
+                return;                                                                           \
+            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) stack[depth][i] = sums[i];    \
+        }                                                                                         \
+    }                                                                                             \
+    VECTOR_INLINE void name##_step(const tutti_local_reduce_t *reduce, bool as_tree, size_t at,   \
+                                   int width, size_t lanes)                                       \
+    {                                                                                             \
+        working sums[UNROLL];                                                                     \
+        if (as_tree)                                                                              \
+            name##_tree(reduce, sums, at, width, lanes);                                          \
+        else                                                                                      \
+            name##_serial(reduce, 0, reduce->source_count, sums, at, width, lanes);               \
+        if ((traits)&DIVIDES && !reduce->to_accumulators) {                                       \
+            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++) sums[i] /=                    \
+                (__typeof__(sums[0][0]))reduce->divisor;                                          \
+        }                                                                                         \
+        for (int output = 0; output < reduce->output_count; output++) {                           \
+            char *to = reduce->outputs[output];                                                   \
+            _Pragma("GCC unroll 4") for (int i = 0; i < width; i++)                               \
+                name##_put(reduce, to, sums[i], at + i * lanes, lanes);                           \
+        }                                                                                         \
+    }                                                                                             \
+    VECTOR_INLINE void name##_run(const tutti_local_reduce_t *work, bool as_tree)                 \
+    {                                                                                             \
+        const tutti_local_reduce_t reduce = *work; /* a copy, which no store can alias */         \
+        const size_t lanes = sizeof(working) / sizeof(((working){0})[0]);                         \
+        size_t end = reduce.count * (parts);                                                      \
+        bool prefetches = reduce.source_count <= MAX_PREFETCHED_SOURCES &&                        \
+                          !((traits)&WIDE && reduce.from_accumulators);                           \
+        size_t at = 0;                                                                            \
+        for (; at + UNROLL * lanes <= end; at += UNROLL * lanes) {                                \
+            if (prefetches)                                                                       \
+                prefetch(&reduce, at *(sizeof(stored) / lanes), UNROLL * sizeof(stored));         \
+            name##_step(&reduce, as_tree, at, UNROLL, lanes);                                     \
+        }                                                                                         \
+        for (; at < end; at += lanes)                                                             \
+            name##_step(&reduce, as_tree, at, 1, end - at < lanes ? end - at : lanes);            \
+    }                                                                                             \
+    __attribute__((noinline)) static void name##_run_tree(const tutti_local_reduce_t *work)       \
+    {                                                                                             \
+        name##_run(work, true);                                                                   \
+    }                                                                                             \
+    static void name(const tutti_local_reduce_t *work)                                            \
+    {                                                                                             \
+        if ((traits)&ROUNDS && UNLIKELY(work->as_tree) && work->source_count >= MIN_TREE_SOURCES) \
+            name##_run_tree(work);                                                                \
+        else                                                                                      \
+            name##_run(work, false);                                                              \
     }
 
 /* Signed and unsigned integers of one width share these. */

@@ -35,7 +35,7 @@ bool arena_has_room_for_blocks(const arena_t *arena)
     return 2 * (unsigned)(arena->group->size - 1) <= arena_max_lanes(arena);
 }
 
-/* For the captured calls of a kind, and again for the others. */
+/* An arena has this much for the captured calls of a kind, and as much again for the others. */
 static size_t bytes_of(const arena_t *arena, arena_kind_t kind)
 {
     size_t peers = (size_t)arena->group->size - 1;
@@ -214,7 +214,8 @@ const char *arena_attach(arena_t *arena, const arena_team_info_t *infos,
     return NULL;
 }
 
-/* Their kernels do nothing from now on. The stream is soon idle, unless its queue is shared. */
+/* The kernels of the team's graphs do nothing from now on. The stream is soon idle, unless its
+ * queue is shared. */
 static void stop_graphs(const arena_t *arena)
 {
     double until = clock_seconds() + STOP_SECONDS;

@@ -27,11 +27,11 @@ typedef struct {
     } mappings[ARENA_MAX_RANKS]; /* each peer writes its own */
 } arena_buffer_t;
 
-/* The sets have a bit for each rank. */
+/* From `wanted` on, each word of 32 bits is a set, with a bit for each rank. */
 typedef struct {
     uint32_t users; /* ranks that have not closed the team */
 
-    _Atomic bool is_open; /* so the next two fields are set */
+    _Atomic bool is_open; /* the next two fields are set */
     int multiprocessors;
     tutti_handle_t handle;
     _Atomic uint32_t wanted;  /* set by peers: their own bits for a pair, or all for the team */
@@ -39,9 +39,9 @@ typedef struct {
     _Atomic uint32_t failed;  /* set before the same bit of `tested` */
     _Atomic uint32_t tested;
 
-    _Alignas(CACHE_LINE) _Atomic uint64_t ready; /* the sequence number of the last collective */
-    _Alignas(CACHE_LINE) _Atomic uint32_t news;  /* set by peers that have listed a buffer */
-    arena_buffer_t buffers[ARENA_MAX_BUFFERS];   /* committed when the arena is opened */
+    _Alignas(CACHE_LINE) _Atomic uint64_t ready;   /* the sequence number of the last collective */
+    _Alignas(CACHE_LINE) _Atomic uint32_t listers; /* peers that have listed a new buffer */
+    arena_buffer_t buffers[ARENA_MAX_BUFFERS];     /* committed when the arena is opened */
 } arena_directory_t;
 
 typedef enum { PEER_UNMAPPED, PEER_WRITING, PEER_WRITTEN, PEER_READING, PEER_TESTED } peer_step_t;

@@ -27,9 +27,9 @@ static void map_buffer(const tutti_group_t *group, arena_buffer_t *buffer)
 void arena_map_buffers(arena_t *arena)
 {
     arena_directory_t *own = arena_own_directory(arena);
-    if (!atomic_load_explicit(&own->news, memory_order_relaxed))
+    if (!atomic_load_explicit(&own->listers, memory_order_relaxed))
         return;
-    for (uint32_t left = atomic_exchange(&own->news, 0); left; left &= left - 1)
+    for (uint32_t left = atomic_exchange(&own->listers, 0); left; left &= left - 1)
         for (int i = 0; i < ARENA_MAX_BUFFERS; i++)
             map_buffer(arena->group, &arena->directories[__builtin_ctz(left)]->buffers[i]);
 }
@@ -61,7 +61,7 @@ static void list_buffer(arena_t *arena, const char *base, uint64_t id)
     buffer->id = arena->buffer_ids[place] = id;
     for (int peer = 0; peer < group->size; peer++)
         if (peer != group->rank)
-            arena->directories[peer]->news |= 1U << group->rank;
+            arena->directories[peer]->listers |= 1U << group->rank;
 }
 
 bool arena_find_buffer(arena_t *arena, const void *address, uint64_t addresses[ARENA_MAX_RANKS])

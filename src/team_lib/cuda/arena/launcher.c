@@ -10,7 +10,7 @@ enum { UNUSED_ADDRESS = 256 };
 
 #define CONTEXT_CHECK_SECONDS 1.0
 
-/* The full one. */
+/* The team's full arena, as opposed to its starter. */
 static arena_t *arena_of(void *team)
 {
     return ((cuda_team_t *)team)->arena;

@@ -11,8 +11,9 @@
  *
  *   in packets   Small calls push their data as packets too. The buffers alternate between calls.
  *   in rounds    Larger ones pass a *piece* of each block through one of three slots in turn. A
- *                round's writes are followed by a fence, and then by its number in each peer's
- * flag. directly     If all headers name tutti_alloc buffers, the ranks read each other's input and
+ *                round's writes are followed by a fence, and then by a store of the round's number
+ *                to each peer's flag.
+ *   directly     If all headers name tutti_alloc buffers, the ranks read each other's input and
  *                write each other's output, and then pass one empty round.
  *
  * Sends, receives and the calls whose sizes only pairs know go through a *FIFO* for each pair: a

@@ -1,8 +1,5 @@
 #include "team_lib/ucx/setup/async_thread.h"
 
-#include <stdatomic.h>
-#include <stdlib.h>
-
 #include "team_lib/ucx/setup/versions.h"
 #include "utils/loaded.h"
 #include "utils/reason.h"

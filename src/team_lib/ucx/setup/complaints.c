@@ -15,7 +15,7 @@
 /* For this long, a shortage may be the cause of what fails. */
 #define SHORTAGE_SECONDS 30.0
 
-/* UCX has closed some again by the time that it reports a failure. */
+/* UCX has closed some descriptors again by the time that it reports a failure. */
 enum { SPARE_DESCRIPTORS = 8 };
 
 _Thread_local const tutti_job_t *complaints_job;
@@ -76,7 +76,7 @@ static bool has_recent_shortage(void)
     return shortage && clock_seconds() < shortage_at + SHORTAGE_SECONDS;
 }
 
-/* Returns the advice if it is news. */
+/* Returns the advice unless advice has been given lately. */
 static const char *note_shortage(const char *complaint)
 {
     const char *advice = advice_for(complaint);

@@ -7,8 +7,8 @@
 #include "team_lib/ucx/setup/versions.h"
 #include "utils/loaded.h"
 
-/* A second one, for the small allocations with which UCX closes endpoints after the first is gone.
- * malloc takes 1 MiB at a time when it cannot grow its heap. */
+/* A second reserve, for the small allocations with which UCX closes endpoints after the first is
+ * gone. malloc takes 1 MiB at a time when it cannot grow its heap. */
 #define LAST_RESERVE_BYTES (2 * MIB)
 #define SMALL_BYTES (64 * KIB)
 

@@ -18,7 +18,7 @@
 #define PATIENCE_SECONDS 0.5
 enum { REST_MICROSECONDS = 1000 };
 
-static _Atomic bool needs_rest; /* UCX's thread does */
+static _Atomic bool needs_rest; /* UCX's thread is to sleep before it tries to accept again */
 
 static void note_lack(void)
 {
@@ -60,7 +60,8 @@ static int open_socket(int family, int type, int protocol)
     return socket(family, type, protocol);
 }
 
-/* UCX reads them again whenever it resumes polling an interface, but only to rank the interfaces.
+/* UCX reads the routes again whenever it resumes polling an interface, but only to rank the
+ * interfaces.
  */
 static FILE *open_file(const char *path, const char *mode)
 {

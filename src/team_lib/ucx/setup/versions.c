@@ -66,14 +66,16 @@ bool version_aborts_in_batches(void)
     return !libuct || loaded_has_text(libuct, "conn_state != UCT_TCP_EP_CONN_STATE_CLOSED");
 }
 
-/* Every version completes such a send twice, and a build that keeps its assertions notices. */
+/* Every version completes a zero-copy send twice if its connection breaks, and a build that keeps
+ * its assertions notices. */
 bool version_aborts_in_zero_copy(void)
 {
     const void *libuct = version_libuct();
     return !libuct || loaded_has_text(libuct, "comp->count > 0");
 }
 
-/* From 1.16 to 1.18 such a read has no protocol, and ucp_get spins. */
+/* From 1.16 to 1.18 a read on an endpoint that handles errors has no protocol, and ucp_get spins.
+ */
 bool version_reads(void)
 {
     return is_at_least(19);
