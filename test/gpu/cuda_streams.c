@@ -33,12 +33,12 @@ TEST(enqueuing_never_waits_for_the_device, .ranks = {2}, .hosts = {"001"},
     synchronise();
     meet();
     if (me.rank == 1)
-        CUDA(cudaLaunchHostFunc(model_gpu.stream, await_release, (void *)&me.common->words[0]));
+        hold_stream();
     for (int i = 0; i < 3; i++)
         OK(enqueue_sum(buffer, BYTES));
     CHECK(cudaStreamQuery(model_gpu.stream) == cudaErrorNotReady);
     meet();
-    me.common->words[0] = true;
+    release_streams();
     synchronise();
     expect_bytes(buffer, BYTES, me.size * me.size * me.size * me.size);
 }
@@ -144,14 +144,6 @@ TEST(calls_of_one_team_may_change_between_gpus, .ranks = {2}, .joins_itself = tr
 }
 
 /* Each rank receives first, which without the batch would wait for ever. */
-static void prepare_ring(void *from, void *to, tutti_request_t **requests)
-{
-    OK(tutti_recv(me.world, to, BYTES, TUTTI_UINT8, (me.rank + me.size - 1) % me.size, 0,
-                  TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[0])));
-    OK(tutti_send(me.world, from, BYTES, TUTTI_UINT8, (me.rank + 1) % me.size, 0,
-                  TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[1])));
-}
-
 TEST(a_batch_of_messages_cannot_deadlock_on_a_stream, .ranks = {1, 3}, .on = SHM | TCP,
      .skip = needs_gpu)
 {
@@ -159,7 +151,7 @@ TEST(a_batch_of_messages_cannot_deadlock_on_a_stream, .ranks = {1, 3}, .on = SHM
     void *from = allocate_on_gpu(BYTES, me.rank % 2);
     void *to = filled_on_gpu(BYTES, 0);
     tutti_request_t *requests[2];
-    prepare_ring(from, to, requests);
+    prepare_ring(me.world, from, to, BYTES, requests);
     for (int round = 1; round <= 3; round++) {
         CUDA(cudaMemsetAsync(from, 10 * round + me.rank, BYTES, stream));
         OK(tutti_start(requests, 2, ENQUEUE()));
@@ -247,7 +239,7 @@ TEST(a_graph_is_replayed_between_ordinary_calls, .ranks = {2}, .on = SHM | THREA
     void *passed = filled_on_gpu(BYTES, 0);
     void *other = filled_on_gpu(BYTES, 0);
     tutti_request_t *requests[2];
-    prepare_ring(input, passed, requests);
+    prepare_ring(me.world, input, passed, BYTES, requests);
     meet();
     CUDA(cudaStreamBeginCapture(stream, me.layout == THREADS ? cudaStreamCaptureModeThreadLocal
                                                              : cudaStreamCaptureModeGlobal));
@@ -513,13 +505,13 @@ TEST(kernels_that_wait_for_flags_end_on_an_abort, .ranks = {2}, .on = THREADS, .
     synchronise();
     meet();
     if (me.rank == 1)
-        CUDA(cudaLaunchHostFunc(model_gpu.stream, await_release, (void *)&me.common->words[0]));
+        hold_stream();
     OK(enqueue_sum(buffer, BYTES));
     meet();
     if (me.rank == 1)
         OK(tutti_team_abort(me.world, "enough"));
     expect_release(TUTTI_ERR_ABORTED, "enough");
-    me.common->words[0] = true;
+    release_streams();
 }
 
 TEST(the_recorder_tells_enqueued_started_and_completed_apart, .ranks = {2}, .skip = needs_gpu)

@@ -106,6 +106,27 @@ static inline void await_release(void *word)
         nap(1e-3);
 }
 
+/* The rank's stream stands still until release_streams. */
+static inline void hold_stream(void)
+{
+    CUDA(cudaLaunchHostFunc(model_gpu.stream, await_release, (void *)&me.common->words[0]));
+}
+
+static inline void release_streams(void)
+{
+    me.common->words[0] = true;
+}
+
+static inline void prepare_ring(tutti_team_t *team, const void *from, void *to, size_t bytes,
+                                tutti_request_t **requests)
+{
+    int rank = tutti_rank(team);
+    OK(tutti_recv(team, to, bytes, TUTTI_UINT8, (rank + me.size - 1) % me.size, 0,
+                  TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[0])));
+    OK(tutti_send(team, from, bytes, TUTTI_UINT8, (rank + 1) % me.size, 0,
+                  TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[1])));
+}
+
 static inline cudaGraphExec_t end_capture(void)
 {
     cudaGraph_t graph;

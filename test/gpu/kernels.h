@@ -44,16 +44,6 @@ static inline void warm_up(const void *src, void *dst, size_t bytes)
     meet();
 }
 
-static inline void prepare_ring(tutti_team_t *team, const void *from, void *to, size_t bytes,
-                                tutti_request_t **requests)
-{
-    int rank = tutti_rank(team);
-    OK(tutti_recv(team, to, bytes, TUTTI_UINT8, (rank + me.size - 1) % me.size, 0,
-                  TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[0])));
-    OK(tutti_send(team, from, bytes, TUTTI_UINT8, (rank + 1) % me.size, 0,
-                  TUTTI_CALL(.flags = TUTTI_PERSISTENT, .request = &requests[1])));
-}
-
 static inline void begin_capture(cudaStream_t stream)
 {
     CUDA(cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal));
@@ -69,17 +59,6 @@ static inline cudaGraphExec_t finish_capture(cudaStream_t stream)
     CUDA(cudaGraphUpload(executable, stream));
     CUDA(cudaStreamSynchronize(stream));
     return executable;
-}
-
-/* The rank's stream stands still until release_streams. */
-static inline void hold_stream(void)
-{
-    CUDA(cudaLaunchHostFunc(model_gpu.stream, await_release, (void *)&me.common->words[0]));
-}
-
-static inline void release_streams(void)
-{
-    me.common->words[0] = true;
 }
 
 #endif
