@@ -10,6 +10,7 @@ EXTRA_DIST += \
     contrib/python/csrc/call.h \
     contrib/python/csrc/collectives.c \
     contrib/python/csrc/common.h \
+    contrib/python/csrc/compressions.h \
     contrib/python/csrc/errors.c \
     contrib/python/csrc/errors.h \
     contrib/python/csrc/interpreter.c \

@@ -1,5 +1,6 @@
 #include "call.h"
 
+#include "compressions.h"
 #include "errors.h"
 #include "interpreter.h"
 #include "request.h"
@@ -28,20 +29,11 @@ static bool read_order(call_t *call, const arguments_t *arguments)
 
 static bool read_compression(call_t *call, const arguments_t *arguments)
 {
-    static const char *const names[] = {[TUTTI_COMPRESS_NONE] = "none",
-                                        [TUTTI_COMPRESS_BFLOAT16] = "bfloat16",
-                                        [TUTTI_COMPRESS_INT8] = "int8",
-                                        [TUTTI_COMPRESS_MXFP8] = "mxfp8"};
     PyObject *value = arguments_get(arguments, KEY_COMPRESSION);
-    for (size_t i = TUTTI_COMPRESS_NONE; PyUnicode_Check(value) && i < COUNT_OF(names); i++) {
-        if (PyUnicode_CompareWithASCIIString(value, names[i]) == 0) {
-            call->how.compression = (tutti_compression_t)i;
-            return true;
-        }
-    }
-    return errors_refuse(
-        call->function,
-        "compression is %R, which is none of 'none', 'bfloat16', 'int8' and 'mxfp8'", value);
+    call->how.compression = compression_named(value);
+    return call->how.compression != TUTTI_COMPRESS_DEFAULT ||
+           errors_refuse(call->function, "compression is %R, which is not " COMPRESSION_CHOICES,
+                         value);
 }
 
 bool call_read_options(call_t *call, const arguments_t *arguments)

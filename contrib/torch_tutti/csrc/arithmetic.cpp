@@ -1,6 +1,7 @@
 #include "arithmetic.hpp"
 
 #include <ATen/ThreadLocalPythonObjects.h>
+#include <compressions.h>
 #include <pybind11/pybind11.h>
 #include <torch/csrc/PyInterpreter.h>
 
@@ -8,9 +9,6 @@ namespace torch_tutti
 {
 namespace
 {
-
-// In the order of tutti_compression_t.
-constexpr std::array COMPRESSION_NAMES = {"", "none", "bfloat16", "int8", "mxfp8"};
 
 bool is_text(const pybind11::object &value, const char *text)
 {
@@ -30,12 +28,10 @@ Order read_order(const pybind11::object &value)
 
 tutti_compression_t read_compression(const pybind11::object &value)
 {
-    for (size_t i = TUTTI_COMPRESS_NONE; i < COMPRESSION_NAMES.size(); i++)
-        if (is_text(value, COMPRESSION_NAMES[i]))
-            return static_cast<tutti_compression_t>(i);
-    TORCH_CHECK_VALUE(value.is_none(), "compression is ", std::string(pybind11::repr(value)),
-                      "; expected 'none', 'bfloat16', 'int8' or 'mxfp8'");
-    return TUTTI_COMPRESS_DEFAULT;
+    tutti_compression_t compression = compression_named(value.ptr());
+    TORCH_CHECK_VALUE(compression || value.is_none(), "compression is ",
+                      std::string(pybind11::repr(value)), "; expected " COMPRESSION_CHOICES);
+    return compression;
 }
 
 // PyTorch hands on only Python objects. This holds none, so any thread can drop it without the GIL.
@@ -69,7 +65,7 @@ void Arithmetic::apply_to(const OwnedTeam &team) const
         team.check(tutti_team_set(team.handle, "REPRODUCIBLE",
                                   ORDER_SETTINGS[static_cast<size_t>(order)]));
     if (compression)
-        team.check(tutti_team_set(team.handle, "COMPRESSION", COMPRESSION_NAMES[compression]));
+        team.check(tutti_team_set(team.handle, "COMPRESSION", compression_name(compression)));
 }
 
 void Arithmetic::apply_to(tutti_call_t &how) const
@@ -105,7 +101,7 @@ pybind11::object Arithmetic::compression_in_python() const
 {
     if (!compression)
         return pybind11::none();
-    return pybind11::str(COMPRESSION_NAMES[compression]);
+    return pybind11::str(compression_name(compression));
 }
 
 Arithmetic thread_arithmetic()
