@@ -20,6 +20,8 @@ WorkPtr Backend::recv(Tensors &tensors, int peer, int tag)
 {
     bool any = peer == TUTTI_ANY_RANK;
     auto body = [&](Call &call) {
+        if (any && call.stream) // Tutti would refuse it too, in the words of its C API
+            raise_error("a receive into a CUDA tensor must name its sender; pass src=");
         Data dst = call.out(only(tensors));
         call.post([&](tutti_team_t *team, tutti_call_t *how) {
             how->source = call.source();

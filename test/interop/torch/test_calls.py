@@ -206,6 +206,32 @@ def test_tags_and_any_source(me):
         assert sorted(senders) == [(1, 1 + tag), (2, 2 + tag)]
 
 
+@needs_gpu
+@job(2)
+def test_a_cuda_receive_must_name_its_source(me):
+    tensor = torch.full((3,), me.rank, device="cuda")
+    with pytest.raises(dist.DistBackendError, match="must name its sender; pass src="):
+        dist.recv(tensor)
+    dist.recv(tensor, 0) if me.rank else dist.send(tensor, 1)
+    assert tensor.tolist() == [0] * 3
+
+
+@on_both
+@job(2, joins=False)
+def test_only_a_reduction_compares_dtypes(me, device):
+    me.join(pg_options=torch_tutti.Options(on_failure="raise"))
+    sent = torch.tensor([1.5], dtype=torch.float64, device=device)
+    for move in (
+        lambda t: dist.broadcast(t, 0),
+        lambda t: (dist.send, dist.recv)[me.rank](t, 1 - me.rank),
+    ):
+        move(tensor := torch.zeros(2, dtype=torch.int32, device=device) if me.rank else sent)
+        same(tensor.view(torch.float64), sent)
+    with pytest.raises(dist.DistBackendError, match="different calls"):
+        dist.all_reduce(tensor)
+        dist.barrier()
+
+
 @job(3)
 def test_objects(me):
     names = [{"rank": "x" * 1000 * rank} for rank in range(3)]
