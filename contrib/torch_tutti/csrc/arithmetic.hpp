@@ -33,7 +33,7 @@ struct Arithmetic {
 // The calling thread's choice, which PyTorch hands on to the threads that run a backward pass.
 // Neither function needs the GIL.
 Arithmetic thread_arithmetic();
-// Returns the one before.
+// Sets the thread's choice, and returns the previous one.
 Arithmetic swap_thread_arithmetic(Arithmetic arithmetic);
 
 class WithArithmetic

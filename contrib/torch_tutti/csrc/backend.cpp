@@ -110,13 +110,14 @@ Team Backend::host_team()
     return team_;
 }
 
-Team Backend::create_team(const std::vector<int> &ranks, const std::string &label, double timeout)
+Team Backend::create_team(const std::vector<int> &ranks, const std::string &label, double timeout,
+                          const std::shared_ptr<Watchdog> &shared)
 {
     Team parent = host_team();
     tutti_team_t *team = nullptr;
     parent->check(tutti_team_create(parent->handle, ranks.data(), static_cast<int>(ranks.size()),
                                     &team, TUTTI_CALL(.timeout = timeout, .label = label.c_str())));
-    return adopt(team);
+    return adopt(team, shared);
 }
 
 c10::intrusive_ptr<Backend> Backend::new_group(const std::vector<int> &ranks, const Settings &given)
@@ -128,12 +129,13 @@ c10::intrusive_ptr<Backend> Backend::new_group(const std::vector<int> &ranks, co
         device_);
 }
 
-Team Backend::copy_of_team(at::Device device, const std::string &label)
+Team Backend::copy_of_team(at::Device device, const std::string &label,
+                           const std::shared_ptr<Watchdog> &shared)
 {
     WithContext context(device);
     std::vector<int> all(size_);
     std::iota(all.begin(), all.end(), 0);
-    return create_team(all, label, 0);
+    return create_team(all, label, 0, shared);
 }
 
 // This is how `device_id=` arrives: on all ranks, right after the group has been made without it.
@@ -230,7 +232,7 @@ Flights Backend::pending_flights()
     return flights_;
 }
 
-// Those of the collectives, and the caller's.
+// Waits for the streams that have the group's collectives, and for the caller's.
 void Backend::drain_streams()
 {
     std::vector<c10::Stream> streams;
@@ -240,19 +242,35 @@ void Backend::drain_streams()
     for (const auto &[key, own] : streams_)
         if (key.second == 0)
             streams.push_back(own.stream);
+    std::optional<StreamMark> last_collective = last_collective_;
     guard.unlock();
     for (const c10::Stream &stream : streams)
         stream.synchronize();
+    if (last_collective)
+        last_collective->synchronize();
+}
+
+// Messages are left out, since a send may be done long before its receive is posted.
+bool Backend::flush_cuda_collectives(double seconds)
+{
+    std::unique_lock guard(lock_);
+    Team team = cuda_team_;
+    guard.unlock();
+    return !team || tutti_team_flush(team->handle, seconds) != TUTTI_IN_PROGRESS;
 }
 
 c10d::ErrorType Backend::getError()
 {
     std::lock_guard guard(lock_);
-    for (const Team &team : {team_, cuda_team_})
-        if (tutti_status_t status = team ? tutti_team_status(team->handle) : TUTTI_OK)
-            return status == TUTTI_ERR_TIMEOUT ? c10d::ErrorType::TIMEOUT
-                                               : c10d::ErrorType::COMM_ERROR;
-    return c10d::ErrorType::SUCCESS;
+    c10d::ErrorType error = c10d::ErrorType::SUCCESS;
+    for (const Team &team : {team_, cuda_team_}) {
+        tutti_status_t status = team ? tutti_team_status(team->handle) : TUTTI_OK;
+        if (status == TUTTI_ERR_TIMEOUT) // the other team has then only been aborted
+            return c10d::ErrorType::TIMEOUT;
+        if (status != TUTTI_OK)
+            error = c10d::ErrorType::COMM_ERROR;
+    }
+    return error;
 }
 
 void Backend::dump(const std::optional<std::string> &path)

@@ -1,5 +1,6 @@
-// A process group. backend.cpp has its life, membership.cpp its changes of ranks, posting.cpp the
-// way of every call, and collectives.cpp, messages.cpp and barriers.cpp the calls themselves.
+// A process group. backend.cpp creates and destroys it, membership.cpp changes its ranks,
+// posting.cpp has what all calls share, and collectives.cpp, messages.cpp and barriers.cpp the
+// calls themselves.
 #pragma once
 
 #include <map>
@@ -44,12 +45,16 @@ class Backend : public c10d::Backend
     void eagerConnectSingleDevice(at::Device device) override;
     void abort() override;
     void shutdown() override;
-    // Waits for nothing. It fails the group on the other ranks only if calls are in progress.
+    // Drops the teams without waiting for calls. The group fails on the other ranks only if calls
+    // are in progress.
     void leave();
-    // Gives the sends that nobody has waited for a while to arrive.
+    // Waits a limited time for the delivery of the sends that nobody has waited for.
     void flush_sends();
     void waitForPendingWorks() override;
     c10d::ErrorType getError() override;
+    // A collective can be done on the GPU before the ranks have compared their calls, and so before
+    // its failure shows. This waits for the comparison. False if the time runs out.
+    bool flush_cuda_collectives(double seconds);
     void dump(const std::optional<std::string> &path);
 
     bool is_connected();
@@ -143,8 +148,10 @@ class Backend : public c10d::Backend
     Batch *open_batch();
     Batch close_batch();
     Team host_team();
-    Team create_team(const std::vector<int> &ranks, const std::string &label, double timeout);
-    Team copy_of_team(at::Device device, const std::string &label);
+    Team create_team(const std::vector<int> &ranks, const std::string &label, double timeout,
+                     const std::shared_ptr<Watchdog> &shared = nullptr);
+    Team copy_of_team(at::Device device, const std::string &label,
+                      const std::shared_ptr<Watchdog> &shared = nullptr);
     Team team_for(const Operation &operation);
     std::array<Team, 2> take_teams();
     std::optional<c10::Stream> stream_for(const Operation &operation, bool aside);
@@ -166,6 +173,8 @@ class Backend : public c10d::Backend
     Team team_, cuda_team_;
     std::optional<at::Device> device_; // from `device_id=`, of this group or of its parent
     std::optional<at::Device> last_device_;
+    // Of the last synchronous CUDA collective. The earlier ones run before it, on any stream.
+    std::optional<StreamMark> last_collective_;
     std::string described_;
     // Asynchronous sends, and collectives on the CPU, which may end in any order. Those that no
     // longer exist are dropped whenever the list has doubled.

@@ -1,4 +1,6 @@
 // The plain barrier, and the one that says who did not come.
+#include <cmath>
+
 #include "backend.hpp"
 
 namespace torch_tutti
@@ -38,12 +40,14 @@ std::string blame(std::vector<int> absent, bool names_all, std::chrono::millisec
 
 } // namespace
 
-// As with NCCL, ranks that have passed it know that all have finished their earlier CUDA calls.
+// As with NCCL, ranks that have passed it know that all have finished their earlier CUDA
+// collectives, and with success: a rank on which one has failed aborts the barrier's team.
 // As with Gloo, this rank's earlier collectives on the CPU have their results in place. Tutti's
 // barrier ends after them, but some have yet to copy theirs to the caller's tensors.
 WorkPtr Backend::barrier(const c10d::BarrierOptions &opts)
 {
     drain_streams();
+    flush_cuda_collectives(INFINITY);
     auto body = [&](Call &call) {
         if (Flights earlier = pending_flights(); !earlier.empty())
             call.after([earlier = std::move(earlier)] { wait_for_collectives(earlier); });

@@ -79,6 +79,7 @@ void on_unheld_done(tutti_status_t status, void *arg)
     auto *watchdog = static_cast<Watchdog *>(arg);
     if (status < 0)
         watchdog->note_bad_data(watchdog->explain(status, tutti_last_error()));
+    watchdog->open_calls--;
 }
 
 } // namespace
@@ -216,6 +217,7 @@ tutti_call_t Call::prepare(tutti_request_t **request)
     } else if (stream) {
         how.on_done = on_unheld_done;
         how.on_done_arg = team_->watchdog.get();
+        team_->watchdog->open_calls++;
     }
     return how;
 }
@@ -226,6 +228,8 @@ void Call::conclude(tutti_status_t status, const tutti_call_t &how, tutti_reques
         flight_->accept(request);
     else if (how.request)
         flight_->retract();
+    else if (how.on_done && status < 0)
+        team_->watchdog->open_calls--;
     if (request && deferred)
         batch_.push_back(request);
     if (interruption_)

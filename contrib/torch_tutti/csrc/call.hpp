@@ -74,7 +74,7 @@ class Call
     Arithmetic arithmetic;
     std::string stack;
     const char *label = nullptr;
-    bool is_message = false;
+    bool is_message = false, is_captured = false;
     bool deferred = false; // `finish` starts it, in one batch with the others
 
     void use(Team team)

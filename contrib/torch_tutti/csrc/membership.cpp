@@ -58,11 +58,13 @@ std::vector<int> Backend::lost_ranks()
 bool Backend::agree(bool flag, Timeout timeout)
 {
     Team team = host_team();
+    double seconds = call_timeout(timeout);
     if (flag && known_device()) {
         drain_streams();
-        flag = getError() == c10d::ErrorType::SUCCESS;
+        flag = flush_cuda_collectives(timeout ? seconds : INFINITY) &&
+               getError() == c10d::ErrorType::SUCCESS;
     }
-    return decide([team, flag, seconds = call_timeout(timeout)] {
+    return decide([team, flag, seconds] {
         int vote = flag;
         team->check(tutti_team_agree(team->handle, &vote, TUTTI_CALL(.timeout = seconds)));
         return vote != 0;

@@ -1,4 +1,4 @@
-// torch_tutti.Options.
+// A group's options, which Python knows as torch_tutti.Options.
 #pragma once
 
 #include <torch/csrc/distributed/c10d/Backend.hpp>
@@ -14,11 +14,11 @@ struct Options : c10d::Backend::Options {
     // An override from PyTorch 2.14 on.
     c10::intrusive_ptr<c10d::Backend::Options> clone() const; // NOLINT
 
-    // For a group that is made from this one: these hold unless Tutti's own options are given.
+    // The options of a group that is made from this one. These fill in what `given` leaves open.
     Options inherited(const c10::intrusive_ptr<c10d::Backend::Options> &given) const;
-    // Throws ValueError if on_failure is none.
+    // Throws ValueError if on_failure names no policy.
     OnFailure policy() const;
-    // 0 if TUTTI_TIMEOUT is set, which leaves it to the job's.
+    // 0 if TUTTI_TIMEOUT is set, so that the job's timeout holds.
     std::chrono::milliseconds own_timeout() const;
 
     bool is_high_priority_stream = false;

@@ -1,4 +1,4 @@
-// The way of every call: its team, its stream and its batch.
+// What all calls share: choosing the team and the stream, and joining an open batch.
 #include <torch/csrc/distributed/c10d/ProcessGroup.hpp>
 
 #include "backend.hpp"
@@ -25,7 +25,7 @@ Team Backend::team_for(const Operation &operation)
     std::unique_lock guard(lock_);
     if (!cuda_team_) {
         guard.unlock();
-        team = copy_of_team(device, "cuda");
+        team = copy_of_team(device, "cuda", team->watchdog);
         guard.lock();
         cuda_team_ = team;
         describe();
@@ -64,7 +64,9 @@ void Backend::post(Call &call, const Operation &operation, Body body)
         on_stream.reset_stream(*call.stream);
     }
     Team team = team_for(operation);
-    if (call.stream && is_capturing(*call.stream))
+    team->watchdog->spread_failure();
+    call.is_captured = call.stream && is_capturing(*call.stream);
+    if (call.is_captured)
         team->watch_replays();
     call.use(std::move(team));
     call.add_span(Span::begin(options_.asked_for, operation.title, operation.inputs));
@@ -102,6 +104,11 @@ WorkPtr Backend::run_alone(const Operation &operation, Body body, bool async)
 {
     Call call(stream_for(operation, operation.async), async);
     post(call, operation, body);
+    if (call.stream && !operation.async && !call.is_captured) {
+        StreamMark mark(*call.stream);
+        std::lock_guard guard(lock_);
+        last_collective_ = std::move(mark);
+    }
     return finish(call, operation.type);
 }
 

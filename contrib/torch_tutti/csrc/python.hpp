@@ -17,9 +17,10 @@ std::string stack();
 // Lets the job's stall reports and dumps show what this process is doing.
 tutti_status_t show_stacks(tutti_team_t *world);
 
-// That of the innermost torch_tutti.label, or null. It is good until the thread leaves that.
+// The text of the innermost torch_tutti.label, or null. It is valid until the thread leaves the
+// block.
 const char *label();
-// Returns the one before. Empty stands for none.
+// Sets the thread's label, and returns the previous one. An empty text stands for none.
 std::string swap_label(const std::string &text);
 
 // Tells PyTorch's own tables that the group with this handle has other ranks now.

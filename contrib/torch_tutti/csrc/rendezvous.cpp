@@ -172,7 +172,7 @@ class StoreExchange
     int round_ = 0;
 };
 
-// The environment wins over these.
+// TUTTI_ variables in the environment win over these settings.
 std::string settings_for(std::chrono::milliseconds timeout)
 {
     return "PROGRESS=thread\nTIMEOUT=" + setting_of(timeout);

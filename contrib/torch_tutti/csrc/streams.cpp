@@ -1,7 +1,6 @@
 // These call the driver by name, so that the backend builds without the CUDA Toolkit.
 #include "streams.hpp"
 
-#include <c10/core/Event.h>
 #include <dlfcn.h>
 #include <list>
 #include <mutex>
@@ -73,6 +72,22 @@ OwnStream::~OwnStream()
 {
     std::lock_guard guard(idle_streams().lock);
     idle_streams().streams.emplace_back(stream, is_high_priority_);
+}
+
+StreamMark::StreamMark(c10::Stream stream) : stream_(stream)
+{
+    if (!stream.native_handle())
+        return;
+    event_ = std::make_shared<c10::Event>(stream.device_type());
+    event_->record(stream);
+}
+
+void StreamMark::synchronize() const
+{
+    if (event_)
+        event_->synchronize();
+    else
+        stream_.synchronize();
 }
 
 bool is_capturing(c10::Stream stream)

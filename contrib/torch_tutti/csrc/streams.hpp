@@ -2,7 +2,9 @@
 #pragma once
 
 #include <c10/core/DeviceGuard.h>
+#include <c10/core/Event.h>
 #include <c10/core/Stream.h>
+#include <memory>
 
 namespace torch_tutti
 {
@@ -32,6 +34,19 @@ class OwnStream
 
   private:
     const bool is_high_priority_;
+};
+
+// The work that one of the program's streams has been given so far.
+class StreamMark
+{
+  public:
+    explicit StreamMark(c10::Stream stream);
+    void synchronize() const;
+
+  private:
+    c10::Stream stream_;
+    // The program may destroy a stream of its own. The default one stays, and needs no event.
+    std::shared_ptr<c10::Event> event_;
 };
 
 bool is_capturing(c10::Stream stream);

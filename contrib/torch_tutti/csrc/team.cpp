@@ -1,6 +1,7 @@
 #include "team.hpp"
 
 #include <c10/util/Exception.h>
+#include <cmath>
 #include <cstring>
 #include <mutex>
 #include <thread>
@@ -11,6 +12,10 @@ namespace
 {
 
 constexpr std::chrono::milliseconds REPLAY_WATCH_PERIOD(10);
+// A failure ends all of a team's calls, so their callbacks are due at once. This is only a bound.
+constexpr std::chrono::seconds CALLBACK_TIME(1);
+// A process that ends by an exception must not wait long for its peers.
+constexpr double EXIT_FLUSH_SECONDS = 1;
 
 std::mutex teams_lock;
 std::vector<std::weak_ptr<OwnedTeam>> teams;
@@ -18,10 +23,32 @@ std::atomic<bool> is_exiting; // the library then fails all teams itself
 
 } // namespace
 
+OwnedTeam::OwnedTeam(tutti_team_t *made, const std::shared_ptr<Watchdog> &shared)
+    : handle(made), watchdog(shared ? shared : std::make_shared<Watchdog>()),
+      is_second_(shared != nullptr)
+{
+    watchdog->add_team(handle);
+}
+
 OwnedTeam::~OwnedTeam()
 {
-    watchdog->settle();
+    settle(INFINITY); // tutti_team_destroy would wait as long
+    watchdog->remove_team(handle);
     tutti_team_destroy(handle);
+}
+
+void OwnedTeam::settle(double seconds) const
+{
+    if (tutti_team_flush(handle, seconds) < 0) {
+        watchdog->spread_failure();
+        auto deadline = std::chrono::steady_clock::now() + CALLBACK_TIME;
+        while (watchdog->open_calls > 0 && std::chrono::steady_clock::now() < deadline) {
+            tutti_progress(handle);
+            std::this_thread::yield();
+        }
+    }
+    if (!is_second_) // the first team has the messages, which may go on in the background
+        watchdog->settle();
 }
 
 void OwnedTeam::raise(tutti_status_t status) const
@@ -36,6 +63,7 @@ void OwnedTeam::abort(const char *reason) const
 {
     watchdog->note_report();
     tutti_team_abort(handle, reason);
+    watchdog->spread_failure();
 }
 
 void OwnedTeam::watch_replays()
@@ -72,9 +100,9 @@ std::vector<int> OwnedTeam::lost_ranks() const
     return ranks;
 }
 
-Team adopt(tutti_team_t *made)
+Team adopt(tutti_team_t *made, const std::shared_ptr<Watchdog> &shared)
 {
-    auto team = std::make_shared<OwnedTeam>(made);
+    auto team = std::make_shared<OwnedTeam>(made, shared);
     std::lock_guard guard(teams_lock);
     std::erase_if(teams, [](const auto &known) { return known.expired(); });
     teams.push_back(team);
@@ -96,7 +124,7 @@ void settle_teams()
     std::lock_guard guard(teams_lock);
     for (const auto &known : teams)
         if (Team team = known.lock())
-            team->watchdog->settle();
+            team->settle(EXIT_FLUSH_SECONDS);
 }
 
 void raise_error(const std::string &message)

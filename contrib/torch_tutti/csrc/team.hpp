@@ -15,9 +15,8 @@ namespace torch_tutti
 class OwnedTeam : public std::enable_shared_from_this<OwnedTeam>
 {
   public:
-    explicit OwnedTeam(tutti_team_t *made) : handle(made)
-    {
-    }
+    // A group's second team is given the watchdog of the first.
+    OwnedTeam(tutti_team_t *made, const std::shared_ptr<Watchdog> &shared);
     OwnedTeam(const OwnedTeam &) = delete;
     ~OwnedTeam();
 
@@ -27,29 +26,33 @@ class OwnedTeam : public std::enable_shared_from_this<OwnedTeam>
         if (status < 0)
             raise(status);
     }
-    // On the program's own wish.
+    // Fails the group on the program's own wish.
     void abort(const char *reason) const;
+    // The program is done with the team, so the watchdog must hear of the calls that have failed.
+    // The ranks may still be comparing CUDA calls that are done, and get `seconds` for that.
+    void settle(double seconds) const;
     // A CUDA graph has calls of this team. Their replays report to nobody, so a thread looks.
     void watch_replays();
     std::vector<int> job_ranks() const;
     std::vector<int> lost_ranks() const;
 
     tutti_team_t *const handle;
-    const std::shared_ptr<Watchdog> watchdog = std::make_shared<Watchdog>();
+    const std::shared_ptr<Watchdog> watchdog;
 
   private:
     [[noreturn]] void raise(tutti_status_t status) const;
 
+    const bool is_second_;
     std::atomic<bool> has_replays_ = false;
 };
 
-// Closing it while another thread is in a call is safe: the last owner destroys it.
+// A group may drop its team while another thread is in a call: the last owner destroys the team.
 using Team = std::shared_ptr<OwnedTeam>;
 
-Team adopt(tutti_team_t *made);
-// The newest that is still there.
+Team adopt(tutti_team_t *made, const std::shared_ptr<Watchdog> &shared = nullptr);
+// The newest team that still exists. Throws if there is none.
 Team any_team();
-// Before the interpreter ends.
+// Settles all teams, before the interpreter ends.
 void settle_teams();
 
 // These throw DistBackendError.

@@ -1,4 +1,4 @@
-// A group in words.
+// How errors and dumps name a group.
 #pragma once
 
 #include <string>

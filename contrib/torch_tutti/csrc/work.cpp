@@ -46,6 +46,7 @@ void Flight::attach(tutti_call_t &how, std::shared_ptr<Watchdog> watchdog, bool 
     pending_++;
     has_collective_ |= is_collective;
     watchdog_ = std::move(watchdog);
+    watchdog_->open_calls++;
 }
 
 void Flight::accept(tutti_request_t *request)
@@ -57,6 +58,7 @@ void Flight::retract()
 {
     std::lock_guard guard(lock_);
     pending_--;
+    watchdog_->open_calls--;
 }
 
 void Flight::take_off()
@@ -80,6 +82,7 @@ void Flight::on_done(tutti_status_t status, void *arg)
         else
             watchdog.note_unheard(flight->failure_);
     }
+    flight->watchdog_->open_calls--;
     flight->count_down();
 }
 

@@ -48,10 +48,11 @@ class Flight : public std::enable_shared_from_this<Flight>
     void attach(tutti_call_t &how, std::shared_ptr<Watchdog> watchdog, bool is_collective);
     void accept(tutti_request_t *request);
     void retract();
-    // Once all its calls are posted.
+    // To be called once all its calls are posted. The flight then owns itself until it lands.
     void take_off();
 
-    // False if the time runs out. It answers signals. `reports`: the caller will pass on a failure.
+    // False if the time runs out. Python's signal handlers run meanwhile. `reports` says that the
+    // caller will pass a failure on to the program.
     bool wait(std::chrono::milliseconds timeout, bool reports);
     // Whether Tutti is done with it. This advances it, but does not count as a wait.
     bool test();
@@ -93,14 +94,14 @@ class Flight : public std::enable_shared_from_this<Flight>
     std::exception_ptr error_;
     c10::intrusive_ptr<c10::ivalue::Future> future_;
     Tensors results_; // for the future
-    // That of the thread that asked for the future. Its callbacks may post reductions, which must
-    // be alike on all ranks, whichever thread runs them on each.
+    // The choice of the thread that asked for the future. The future's callbacks may post
+    // reductions, which must be alike on all ranks, whichever thread runs them on each.
     Arithmetic arithmetic_;
 };
 
 using Flights = std::vector<std::weak_ptr<Flight>>;
 
-// Until all those on the CPU have landed, with success or not.
+// Waits until the collectives on the CPU among these have landed, with success or not.
 void wait_for_collectives(const Flights &flights);
 
 class Work : public c10d::Work

@@ -112,7 +112,7 @@ def empty(
     dtype: torch.dtype | None = None,
     device: torch.device | str | int | None = None,
 ) -> torch.Tensor:
-    """Like torch.empty, in memory that the host's other ranks read where it lies."""
+    """Like torch.empty, but in shared memory, which the host's other ranks read without a copy."""
     like = torch.empty(*size, dtype=dtype, device="meta")
     where = torch.get_default_device() if device is None else torch.device(device)
     return _C.empty(like.shape, like.dtype, where)

@@ -14,7 +14,7 @@ DEFAULT_TIMEOUT: timedelta = dist.default_pg_timeout
 
 
 def lost_ranks(group: dist.ProcessGroup | None = None) -> list[int]:
-    """The ranks of the group that this one knows to be gone. Another rank may know of others."""
+    """The group's ranks that this process knows to be gone. Another rank may know of more."""
     return list(backend_for(group).lost_ranks())
 
 
@@ -23,7 +23,8 @@ def agree(
 ) -> bool:
     """Whether every member gave a true flag in time. All get one answer, on a failed group too.
 
-    A rank whose CUDA calls on the group have failed counts as having given a false one.
+    With a true flag, the call first waits for this rank's CUDA collectives on the group. If the
+    rank has made CUDA calls and the group has failed, its flag counts as false.
     """
     return bool(backend_for(group).agree(bool(flag), timeout))
 

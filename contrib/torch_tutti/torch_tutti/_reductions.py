@@ -29,10 +29,10 @@ def set_reductions(
 def reductions(
     *, reproducible: Order | None = None, compression: Compression | None = None
 ) -> Iterator[None]:
-    """Holds for this thread's reductions on any group, and for those of its backward passes.
+    """Sets the order and compression of this thread's reductions in a block, on any group.
 
-    None leaves a choice to the enclosing block, or to the group. A call that cannot be compressed
-    stays exact.
+    The backward passes that start in the block are included. None leaves a choice to the enclosing
+    block, or to the group. A call that cannot be compressed stays exact.
     """
     outer = _C.enter_arithmetic(_C.Arithmetic(reproducible, compression))
     try:

@@ -1,5 +1,6 @@
 """Tutti for torchft: `Manager(pg=ProcessGroupTutti(), ...)`."""
 
+import math
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -43,7 +44,10 @@ class ProcessGroupTutti(ProcessGroupWrapper):  # type: ignore[misc]
 
     def errored(self) -> Exception | None:
         """torchft asks before it commits a step, when the GPU has finished that."""
-        error = backend_of(self._pg).get_error() if self._pg else None
-        if error is None or error.name == "SUCCESS":
+        if not self._pg:
+            return None
+        backend = backend_of(self._pg)
+        backend.flush_cuda_collectives(math.inf)  # the calls' own timeouts end the wait
+        if (error := backend.get_error()).name == "SUCCESS":
             return None
         return RuntimeError(f"the process group has failed: {error.name}")

@@ -1,5 +1,8 @@
 """Who hears of a failure, in what words, and when the process ends."""
 
+import contextlib
+import functools
+import itertools
 import json
 import os
 import pickle
@@ -134,6 +137,151 @@ def test_a_failure_that_nobody_ever_hears_of_is_told_at_the_end(tmp_path):
 
     codes, logs = launch(body, 2, tmp_path)
     assert codes == [0, 0] and all("nobody waited for has failed" in log for log in logs), logs
+
+
+def has_failed(group):
+    return group._get_backend(torch.device("cpu")).get_error().name != "SUCCESS"
+
+
+@pytest.mark.parametrize("ending", ["destroy", "exit"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_failure_is_told_though_its_call_has_yet_to_hear_of_it(tmp_path, ending, fails):
+    def body(me):
+        os.environ["TUTTI_PROGRESS"] = "caller"  # so that no thread delivers the callback early
+        me.join()
+        if me.rank == 0:
+            dist.irecv(torch.ones(1), 1)
+        me.meet()
+        if fails:
+            until(lambda: has_failed(dist.group.WORLD)) if me.rank == 0 else die()
+        if ending == "exit":
+            torch_tutti._C.before_exit()
+
+    codes, logs = launch(body, 2, tmp_path, joins=False)
+    assert codes == [0, -9 if fails else 0], logs
+    assert logs[0].count("nobody waited for has failed") == fails, logs
+
+
+def test_an_error_that_was_caught_does_not_silence_another_groups(tmp_path):
+    def body(me):
+        group = dist.new_group(group_desc="unheard")
+        until(dist.all_reduce(torch.ones(1 + me.rank), group=group, async_op=True).is_completed)
+        with pytest.raises(dist.DistBackendError, match="different calls"):
+            dist.all_reduce(torch.ones(1 + me.rank))
+
+    codes, logs = launch(body, 2, tmp_path)
+    assert codes == [0, 0], logs
+    assert all(log.count("has failed. In ") == 1 and '"unheard"' in log for log in logs), logs
+
+
+GPU_LAYOUTS = {
+    "shared": "",
+    "own_kernels": "TUTTI_GPU_ID={rank} TUTTI_TEAM_LIBS=^nccl",
+    "hosts": "TUTTI_HOST_ID={rank}",
+    "nccl": "TUTTI_HOST_ID={rank} TUTTI_GPU_ID={rank} NCCL_HOSTID={rank} NCCL_SOCKET_IFNAME=lo "
+    "NCCL_IB_DISABLE=1 NCCL_RAS_ENABLE=0",
+}
+on_each_layout = pytest.mark.parametrize("layout", GPU_LAYOUTS)
+
+
+def join_to_raise(me, layout):
+    os.environ |= dict(pair.split("=") for pair in GPU_LAYOUTS[layout].format(rank=me.rank).split())
+    torch.cuda.set_device(0)
+    me.join(pg_options=torch_tutti.Options(on_failure="raise"))
+
+
+def group_with_both_teams(me):
+    group = dist.new_group()
+    assert total(1, group) == total(1, group, "cuda") == 2
+    me.meet()
+    return group
+
+
+def mismatch_on_the_gpu(me, group):
+    """Returns whether the call was accepted. Only the ops differ, so NCCL's kernels end well."""
+    tensor = torch.ones(70000, device="cuda")
+    torch.cuda._sleep(0 if me.rank else 100_000_000)  # the host goes on long before the call runs
+    with contextlib.suppress(dist.DistBackendError):  # a rank may know of the failure already
+        dist.all_reduce(tensor, dist.ReduceOp.MAX if me.rank else dist.ReduceOp.SUM, group)
+        return True
+    return False
+
+
+@needs_gpu
+@on_each_layout
+@job(2, joins=False)
+def test_a_barrier_and_an_agreement_find_a_failed_cuda_call(me, layout):
+    join_to_raise(me, layout)
+    for stream, check in itertools.product((None, torch.cuda.Stream()), ("barrier", "agree")):
+        group = group_with_both_teams(me)
+        with torch.cuda.stream(stream):
+            mismatch_on_the_gpu(me, group)
+        if check == "agree":
+            assert not torch_tutti.agree(True, group)
+        else:
+            with pytest.raises(dist.DistBackendError, match="different calls"):
+                dist.barrier(group)
+
+
+@needs_gpu
+@pytest.mark.parametrize("first, then", [("cuda", "cpu"), ("cpu", "cuda")])
+@job(2, joins=False)
+def test_a_group_fails_for_both_devices(me, first, then):
+    join_to_raise(me, "shared")
+    group = group_with_both_teams(me)
+    with pytest.raises(dist.DistBackendError, match="different calls"):
+        work = dist.all_reduce(torch.ones(1 + me.rank, device=first), group=group, async_op=True)
+        work.wait(timedelta(seconds=60))
+    message = functools.partial(dist.recv if me.rank else dist.send, torch.ones(1), 1 - me.rank)
+    for call in (functools.partial(total, 1, device=then), message):
+        with pytest.raises(dist.DistBackendError, match="different calls"):
+            call(group=group)
+    assert total(1) == total(1, device="cuda") == 2
+
+
+@needs_gpu
+@job(2, joins=False)
+def test_a_failed_cuda_call_ends_the_wait_for_a_rank_that_has_given_up(me):
+    join_to_raise(me, "shared")
+    group = group_with_both_teams(me)
+    waiting = dist.all_reduce(torch.ones(1), group=group, async_op=True) if me.rank else None
+    me.meet()
+    mismatch_on_the_gpu(me, group)
+    if waiting:
+        with pytest.raises(dist.DistBackendError, match="different calls"):
+            waiting.wait()
+    me.meet()
+
+
+@needs_gpu
+@on_each_layout
+def test_a_failed_cuda_call_is_told_when_its_group_is_destroyed_at_once(tmp_path, layout):
+    def body(me):
+        join_to_raise(me, layout)
+        for _ in range(6):
+            group = group_with_both_teams(me)
+            if not mismatch_on_the_gpu(me, group):
+                print("raised for different calls")
+            dist.destroy_process_group(group)
+
+    codes, logs = launch(body, 2, tmp_path, joins=False)
+    told = [sum("different calls" in line for line in log.splitlines()) for log in logs]
+    assert codes == [0, 0] and told == [6, 6], logs
+
+
+@needs_gpu
+@job(2, joins=False)
+def test_a_barrier_does_not_wait_for_a_cuda_message(me):
+    join_to_raise(me, "own_kernels")
+    group, tensor = group_with_both_teams(me), torch.ones(4, device="cuda")
+    message = functools.partial(dist.irecv if me.rank else dist.isend, tensor, 1 - me.rank, group)
+    message().wait()  # connects the pair
+    tensor.fill_(2 + me.rank)
+    sending = None if me.rank else message()
+    dist.barrier(group)
+    assert torch_tutti.agree(True, group)
+    (sending or message()).wait()
+    assert tensor.sum().item() == 8
 
 
 @pytest.mark.parametrize(
