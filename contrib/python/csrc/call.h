@@ -69,10 +69,10 @@ bool call_place(call_t *call);
 bool call_post(call_t *call, post_t *post, const void *operands, tutti_status_t *status);
 /* Makes a call with data and waits for it. A signal handler that raises aborts the team. */
 PyObject *call_block(call_t *call, post_t *post, const void *operands);
-/* What such a call returns. */
+/* What a call with data returns to Python. */
 PyObject *call_result(const call_t *call);
 
-/* Its error, if it has a bad status or an exception. Returns NULL. */
+/* Raises the error of a call that has a bad status or an exception. Returns NULL. */
 PyObject *call_raise(call_t *call, tutti_status_t status);
 
 void call_check_signals(void *arg);
@@ -85,7 +85,9 @@ static inline void call_watch_signals(call_t *call)
 
 post_t call_post_barrier;
 
-/* The calls that follow one with a Python reducer. */
+/* The *sequels* of a call with a Python reducer: an empty allreduce that compares the ranks'
+ * dtypes, and a barrier. They keep a rank from returning a result to which a failed reducer has
+ * added. */
 enum { SEQUEL_COUNT = 2 };
 extern post_t *const call_sequels[SEQUEL_COUNT];
 

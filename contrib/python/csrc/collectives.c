@@ -265,7 +265,9 @@ PyMethodDef collectives_methods[] = {
            "A scatter in which rank r gets counts[r] elements. The other ranks need only out."),
     METHOD(send, "x, peer, tag=0, ",
            "Sends x. It can block until the peer has posted its receive."),
-    METHOD(recv, "x, peer=None, tag=0, ",
-           "Receives exactly the bytes of x, with None from any rank. Returns the sender's rank."),
+    METHOD(
+        recv, "x, peer=None, tag=0, ",
+        "Fills x with a message of exactly its size in bytes, and returns the sender's rank. With\n"
+        "peer=None any rank's message matches, except that an enqueued receive needs a peer."),
     {0},
 };

@@ -20,8 +20,9 @@ typedef struct {
     bool holds_job_lock;
 } visit_t;
 
-/* No GIL: takes it. Once Python has begun to exit, it would end any other thread than the main one
- * for that, in the middle of Tutti. Such a thread gets false, and no exception. */
+/* Takes the GIL. Once Python has begun to exit, it ends every thread but the main one that tries
+ * this, and would do so in the middle of Tutti. Such a thread gets false instead, and no exception.
+ */
 bool interpreter_enter(visit_t *visit, bool holds_job_lock);
 void interpreter_leave(visit_t *visit);
 

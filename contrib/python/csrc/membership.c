@@ -186,10 +186,11 @@ PyMethodDef membership_methods[] = {
                 "shrink($self, /, exclude=(), **how)\n--\n\n"
                 "Makes a team of the survivors, without those excluded. It works on a failed\n"
                 "team. A rank that is left out gets AbortedError."),
-    FAST_METHOD("grow", grow,
-                "grow($self, /, least=1, most=None, **how)\n--\n\n"
-                "A collective. Waits for `least` newcomers and admits up to `most`, by default as\n"
-                "many or one. Returns the grown team, or None if too few came in time."),
+    FAST_METHOD(
+        "grow", grow,
+        "grow($self, /, least=1, most=None, **how)\n--\n\n"
+        "A collective. Waits for `least` newcomers and admits up to `most`, which defaults\n"
+        "to max(least, 1). Returns the grown team, or None if too few came in time."),
     FAST_METHOD("agree", agree,
                 "agree($self, /, flag, **how)\n--\n\n"
                 "Returns the same on all ranks: whether every member called in time with a true\n"

@@ -324,7 +324,7 @@ static int clear(PyObject *self)
     return 0;
 }
 
-/* It fails only in the child of a fork, where the request is the parent's. */
+/* The call fails only in the child of a fork, where the request is the parent's. */
 static void free_part(void *part)
 {
     tutti_request_free(part);

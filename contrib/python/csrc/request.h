@@ -38,7 +38,7 @@ bool request_open(PyObject *module);
 /* Whether the caller asks for a request in place of the result. */
 bool request_is_wanted(const arguments_t *arguments, bool *is_wanted);
 
-/* Its call is initialised, and has its options. */
+/* Makes a request whose call is initialised and has the options among the arguments. */
 request_t *request_new(team_t *team, const arguments_t *arguments);
 /* Posts the call, or prepares a persistent one. */
 bool request_post(request_t *request, post_t *post, const void *operands);

@@ -104,14 +104,14 @@ static PyObject *represent(PyObject *self)
 bool shared_open(PyObject *module)
 {
     static PyGetSetDef properties[] = {
-        {"nbytes", get_nbytes, .doc = "Its size."},
+        {"nbytes", get_nbytes, .doc = "The size in bytes."},
         {"device", get_device, .doc = "\"cpu\" or \"cuda\"."},
         {"__cuda_array_interface__", get_cuda_interface,
          .doc = "CUDA memory as an array of bytes."},
         {0},
     };
     static PyType_Slot slots[] = {
-        {Py_tp_doc, "Bytes that the other ranks of the host read where they lie. Host memory has\n"
+        {Py_tp_doc, "Bytes that the other ranks of the host read without a copy. Host memory has\n"
                     "the buffer protocol, and CUDA memory the CUDA array interface."},
         {Py_tp_getset, properties},
         {Py_tp_repr, represent},

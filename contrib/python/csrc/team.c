@@ -12,9 +12,9 @@
 static PyTypeObject *team_type;
 static team_t *newest_team;
 
-/* ---- Its life ---- */
+/* ---- Creation and destruction ---- */
 
-/* It fails only in the child of a fork, where the team is the parent's. */
+/* The call fails only in the child of a fork, where the team is the parent's. */
 static void destroy_handle(void *handle)
 {
     tutti_team_destroy(handle);
@@ -373,8 +373,8 @@ static PyObject *show_stacks(PyObject *self, PyObject *unused)
 static PyMethodDef methods[] = {
     {"destroy", destroy, METH_NOARGS,
      "destroy($self, /)\n--\n\n"
-     "A local call, which aborts the calls in flight. The end of a `with` does the same, and so\n"
-     "does dropping the team and its requests."},
+     "Destroys the team on this rank. If calls are in flight, the team fails on all ranks.\n"
+     "The end of a `with` does the same, and so does dropping the team and its requests."},
     {"abort", WITH_KEYWORDS(abort_method),
      "abort($self, /, reason=None)\n--\n\nFails the team on every rank, with AbortedError."},
     {"check", check, METH_NOARGS, "check($self, /)\n--\n\nRaises the team's error, if it has one."},
@@ -437,20 +437,21 @@ bool team_open(PyObject *module)
     static PyGetSetDef properties[] = {
         {"world_ranks", get_world_ranks, .doc = "Each member's rank in the job."},
         {"error", get_error, .doc = "What check() would raise, or None."},
-        {"destroyed", get_destroyed, .doc = "Whether destroy() has been called."},
+        {"destroyed", get_destroyed, .doc = "Whether the team has been destroyed."},
         {0},
     };
     static PyType_Slot slots[] = {
         {Py_tp_doc,
          "Ranks that make collective calls together, all in one order. tutti.init() returns the\n"
          "first team. A call takes these keywords, shown as **how:\n\n"
-         "  blocking=False   return a Request at once\n"
+         "  blocking=False   post the call, and return a Request without waiting for the peers\n"
          "  persistent=True  return a Request to start many times\n"
-         "  on_done=f        return a Request at once, and call f(request) at its end\n"
-         "  timeout=seconds  in place of the team's\n"
+         "  on_done=f        as blocking=False, and call f(request) when the call has ended\n"
+         "  timeout=seconds  this call's timeout, in place of the team's\n"
          "  label=text       names the call in errors, dumps and traces\n"
          "  stream=s         the CUDA stream to follow, in place of the current one\n"
-         "  enqueue=True     return at once; later work on that stream sees the result\n"
+         "  enqueue=True     put the call on that stream, whose later work sees the result.\n"
+         "                   A few calls, such as a team's first, wait for the peers\n"
          "  open_ended=True  return a Request for a message whose match may come late, or never\n\n"
          "A reduction also takes:\n\n"
          "  reproducible=True    give the bits of a loop over the ranks\n"

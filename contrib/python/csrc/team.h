@@ -32,7 +32,7 @@ bool team_open(PyObject *module);
 
 /* Takes over the handle, also if it fails. */
 PyObject *team_new(tutti_team_t *handle, const job_t *job);
-/* Destroys one that has no object. */
+/* Destroys a handle that has no Python object. */
 void team_dispose(tutti_team_t *handle, const job_t *job);
 
 void team_refuse_destroyed(const char *function);
@@ -45,7 +45,7 @@ static inline tutti_team_t *team_handle(const team_t *team, const char *function
     return team->handle;
 }
 
-/* With NULL, that of a new meeting point. */
+/* A ticket for the team, or with NULL for a new meeting point. */
 PyObject *team_create_ticket(tutti_team_t *handle);
 
 /* Does nothing to a team that has been destroyed. */

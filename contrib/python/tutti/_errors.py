@@ -46,7 +46,10 @@ class SystemCallError(Error, OSError):
 
 
 class TeamError(Error):
-    """The team has failed on all its ranks. It can still agree and shrink."""
+    """The team has failed on all its ranks. It can still agree and shrink.
+
+    If agree or shrink raises this, the team is as it was before that call.
+    """
 
 
 class TimeoutError(TeamError, builtins.TimeoutError):

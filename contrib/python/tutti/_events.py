@@ -14,7 +14,7 @@ class Event(NamedTuple):
     """One stage of a call.
 
     `id` is the same at all its stages. `sequence` is a collective's number on its team, and 0 for
-    a message. `error` is the class of what a call that has failed raises.
+    a message. `error` is the class of the exception if the call has failed, and else None.
     """
 
     stage: Stage

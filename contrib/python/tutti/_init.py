@@ -42,7 +42,7 @@ def init(
 
     `settings` has names without TUTTI_, or is the text of a settings file. `root` and `timeout` are
     short for those settings, and so are `rank` and `size` with `root`; the environment wins over
-    them. With `stacks`, dumps show where each call came from.
+    them. With `stacks`, dumps show the Python stack of each call.
     """
     if (rank is None) != (size is None):
         raise ArgumentError("init: rank and size go only together")

@@ -12,7 +12,7 @@ from tutti._errors import AbortedError, ArgumentError, UnsupportedError
 
 
 class Op(enum.StrEnum):
-    """A built-in op. Its name in lower case does as well."""
+    """A built-in op. Calls also take its name in lower case."""
 
     SUM = "sum"
     PROD = "prod"

@@ -17,7 +17,7 @@ Device = Literal["cpu", "cuda"]
 
 
 def empty(self: "Team", shape: Shape, dtype: Any = float, *, device: Device = "cpu") -> Any:
-    """An array that the other ranks of the host read where it lies, which saves large calls a copy.
+    """An array in memory that the host's other ranks can read, which saves large calls a copy.
 
     It is NumPy's, or with device="cuda" CuPy's, on the current device. Allocating is local. The
     memory lasts as long as any view of it or call on it, whatever becomes of the team.
