@@ -67,8 +67,10 @@ if is_replacement:
     allreduce()
     raise SystemExit
 if rank == 0:
+    Path("sponsoring").touch()
     await_file("started")
     sleep(0.3)
+await_file("sponsoring")  # before that, the launcher may have only rank 1's ticket
 if rank != 1:
     os.kill(os.getpid(), 9)
 allreduce(team=grow(shrink(world), 2))
