@@ -1,5 +1,7 @@
-/* The smallest program. Build it with `pkg-config --cflags --libs tutti`; run it with `tutti run`.
- */
+/* The smallest program: the ranks add up one number each.
+ *
+ *   cc allreduce.c $(pkg-config --cflags --libs tutti) -o allreduce
+ *   tutti run -n 4 ./allreduce */
 #include <stdio.h>
 #include <tutti.h>
 

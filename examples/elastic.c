@@ -16,9 +16,9 @@ enum { STEPS = 60, BATCH = 48, FEATURES = 4 };
 
 #define FIXED_POINT 0x1p32
 #define LEARNING_RATE 0.8
-#define PATIENCE "10s" /* for a replacement, or a rank that has stopped */
+#define TIMEOUT "10s" /* how long to wait for a replacement, or for a rank that has stopped */
 
-/* All that a newcomer needs. */
+/* All that a replacement must be given. */
 typedef struct {
     int step, full_size;
     double weights[FEATURES];
@@ -56,7 +56,7 @@ static tutti_status_t train_step(tutti_team_t *team, state_t *state)
 }
 
 /* Works on a copy, which becomes the state only if the step went well everywhere. Members keep
- * their order and newcomers follow, so rank 0 of a new team is the one to hand the state on. */
+ * their order and replacements follow, so rank 0 of a new team is the one to hand the state on. */
 static tutti_status_t try_step(tutti_team_t *team, bool is_new_team, state_t *state, int *went_well)
 {
     state_t next = *state;
@@ -69,18 +69,19 @@ static tutti_status_t try_step(tutti_team_t *team, bool is_new_team, state_t *st
     return status;
 }
 
-/* Gives a new team, or NULL to go on with this one. */
-static tutti_status_t mend(tutti_team_t *team, bool is_new_team, const state_t *state,
-                           int went_well, tutti_team_t **mended)
+/* Shrinks the team after a failure, and else grows it if ranks are missing. The new team is NULL if
+ * the ranks go on with this one. */
+static tutti_status_t repair(tutti_team_t *team, bool is_new_team, const state_t *state,
+                             int went_well, tutti_team_t **new_team)
 {
-    *mended = NULL;
+    *new_team = NULL;
     if (!went_well)
-        return tutti_team_shrink(team, NULL, 0, mended, NULL);
+        return tutti_team_shrink(team, NULL, 0, new_team, NULL);
     /* A new team waits once for a replacement, and then only takes those that are there. If this
      * fails, so will the next step. */
     int missing = state->full_size - tutti_size(team);
     if (missing > 0 && state->step < STEPS)
-        tutti_team_grow(team, is_new_team ? 1 : 0, missing, mended, NULL);
+        tutti_team_grow(team, is_new_team ? 1 : 0, missing, new_team, NULL);
     return TUTTI_OK;
 }
 
@@ -89,7 +90,7 @@ int main(int argc, char **argv)
     tutti_team_t *team = NULL;
     tutti_status_t status = tutti_init(NULL, &team);
     if (status == TUTTI_OK)
-        status = tutti_team_set(team, "TIMEOUT", PATIENCE);
+        status = tutti_team_set(team, "TIMEOUT", TIMEOUT);
     int world_rank = tutti_world_rank(team, tutti_rank(team));
     long fatal_step = team && world_rank + 1 < argc ? strtol(argv[world_rank + 1], NULL, 10) : -1;
     state_t state = {.full_size = tutti_size(team)};
@@ -97,14 +98,14 @@ int main(int argc, char **argv)
         if (state.step == fatal_step)
             raise(SIGKILL);
         int went_well;
-        tutti_team_t *mended = NULL;
+        tutti_team_t *new_team = NULL;
         status = try_step(team, is_new_team, &state, &went_well);
         if (status == TUTTI_OK)
-            status = mend(team, is_new_team, &state, went_well, &mended);
-        is_new_team = mended != NULL;
-        if (mended) {
+            status = repair(team, is_new_team, &state, went_well, &new_team);
+        is_new_team = new_team != NULL;
+        if (new_team) {
             tutti_team_destroy(team);
-            team = mended;
+            team = new_team;
         }
     }
     if (status != TUTTI_OK)

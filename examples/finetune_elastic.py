@@ -31,7 +31,7 @@ SENTENCES = [
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=10)
-parser.add_argument("--kill-at", type=int, help="the step at which the first rank 0 dies")
+parser.add_argument("--kill-at", type=int, help="the step at which the original rank 0 dies")
 arguments = parser.parse_args()
 
 tokenizer = AutoTokenizer.from_pretrained(MODEL)

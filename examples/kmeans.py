@@ -45,7 +45,7 @@ def main() -> None:
             team = team.shrink()
 
     if team.rank == 0:
-        print(f"{team.size} ranks found", (centers.round() + 0).tolist())
+        print(f"{team.size} ranks found", (centers.round() + 0).tolist())  # + 0 turns -0 into 0
 
 
 if __name__ == "__main__":

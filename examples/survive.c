@@ -27,9 +27,9 @@ int main(void)
 {
     tutti_team_t *team = NULL;
     tutti_status_t status = tutti_init(NULL, &team);
-    int doomed = tutti_size(team) > 1 && tutti_rank(team) == tutti_size(team) - 1;
+    int is_victim = tutti_size(team) > 1 && tutti_rank(team) == tutti_size(team) - 1;
     for (int step = 0; status == TUTTI_OK && step < STEPS;) {
-        if (doomed && step == FATAL_STEP)
+        if (is_victim && step == FATAL_STEP)
             raise(SIGKILL);
         int ranks = 1;
         status = tutti_allreduce(team, &ranks, &ranks, 1, TUTTI_INT32, TUTTI_SUM, NULL);

@@ -1,6 +1,7 @@
 /* A matrix product whose inner dimension is split over the ranks, with the same bits on 1, 2, 4 and
- * 8 of them. Each rank adds its own products in a balanced tree, and TUTTI_REPRODUCIBLE_TREE goes
- * on with that tree across the ranks. The argument `serial` shows that the other order does not.
+ * 8 of them. Each rank adds its own products in a balanced tree, and TUTTI_REPRODUCIBLE_TREE
+ * continues that tree across the ranks. With the argument `serial` it uses TUTTI_REPRODUCIBLE
+ * instead, whose bits depend on the number of ranks.
  *
  *   tutti run -n 4 ./tensor_parallel */
 #include <inttypes.h>
