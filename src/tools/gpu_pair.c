@@ -18,7 +18,7 @@ enum { TIMEOUT_SECONDS = 30 };
  * the peer has mapped the buffers, and from then on read them. */
 enum { SMALL_COUNT = 256, LARGE_COUNT = 256 * 1024, CALLS = 6 };
 
-/* In place of the user's, for whose faults the GPUs would get the blame. */
+/* These replace the user's settings, since a fault of those would look like one of the GPUs. */
 static const char *const settings[][2] = {
     {"TEAM_LIBS", "shm,cuda"}, {"TUNE", ALGORITHM}, {"HOST_ID", ""},   {"GPU_ID", ""},
     {"RECORDER_SIZE", "0"},    {"NET_DEVICES", ""}, {"EVENT_LOG", ""}, {"TRACE_DIR", ""},

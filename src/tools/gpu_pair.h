@@ -1,5 +1,4 @@
-/* Tests a pair of GPUs with real data, since some machines report a peer access that does not work.
- */
+/* Tests a pair of GPUs with real data, since some machines report peer access that is broken. */
 #ifndef TOOLS_GPU_PAIR_H
 #define TOOLS_GPU_PAIR_H
 

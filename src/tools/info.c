@@ -1,4 +1,4 @@
-/* tutti info. */
+/* tutti info: the options, the build and the settings. scores.c and check/ do the rest. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -10,22 +10,28 @@
 #include "tools/tool.h"
 
 static const char help[] =
-    "Usage: tutti info [OPTION]...\n"
+    "Usage: tutti info [--algorithms] [--json]\n"
+    "       tutti info --settings [--markdown] [--json]\n"
+    "       tutti info --scores [OPTION]...\n"
+    "       tutti info --check [--json]\n"
     "\n"
-    "Shows the build and the team libraries, why any of them is unavailable, and how large\n"
-    "messages would move over UCX.\n"
+    "Shows how Tutti was built, its team libraries, why any of them is unavailable, and how\n"
+    "large messages would move over UCX.\n"
     "\n"
-    "      --algorithms  also list each library's algorithms (--json always does);\n"
-    "                with --scores: also show the rows that no call reaches\n"
-    "      --settings    show every setting, its value and where that came from\n"
-    "      --markdown    with --settings: print the manual's table of them\n"
-    "  --scores      show the table that a job's team would choose from, each row's origin, and\n"
-    "                the transport, devices and link that the table rests on.\n"
-    "                Run it under a launcher, or give -n RANKS [--hosts H]\n"
-    "      --memory cuda with --scores: each rank first picks a GPU, as in `tutti perf`\n"
-    "  --check       test this machine and each pair of its GPUs, and say what to change;\n"
-    "                exits 1 on a fault\n"
-    "      --json        print JSON\n"
+    "      --algorithms   also list each library's algorithms, as --json always does.\n"
+    "                     With --scores: also show the rows that no call reaches\n"
+    "      --settings     show every setting, its value, and where that value came from\n"
+    "      --markdown     with --settings: print the manual's table of the settings\n"
+    "      --scores       show the table from which a job's team chooses its algorithms, with\n"
+    "                     each row's origin, the transport, the devices and the link. Run it\n"
+    "                     under a launcher, or let -n start the ranks\n"
+    "  -n, --ranks N      with --scores: start N ranks on this machine\n"
+    "      --hosts H      with -n: make the ranks act as if they were on H hosts\n"
+    "      --memory KIND  with --scores: host (default), or cuda, with which the ranks of a\n"
+    "                     host first take its GPUs in turn\n"
+    "      --check        test this machine and each pair of its GPUs, and say what to change;\n"
+    "                     exits 1 on a fault\n"
+    "      --json         print JSON\n"
     "\n"
     "Example:\n"
     "  tutti info --check\n";

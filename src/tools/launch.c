@@ -56,11 +56,17 @@ static cpu_set_t *share_cores(int ranks)
     return shares;
 }
 
-static void set_number(const char *name, const char *prefix, int number, bool overwrite)
+static void set_number(const char *name, const char *prefix, int number)
 {
     char text[64];
     text_format(text, sizeof(text), "%s%d", prefix, number);
-    setenv(name, text, overwrite);
+    setenv(name, text, true);
+}
+
+static bool is_set(const char *variable)
+{
+    const char *value = getenv(variable);
+    return value && *value;
 }
 
 /* The port stays bound, so that no other job is given it; rank 0 may listen on it all the same. */
@@ -78,12 +84,12 @@ static void describe_job(int ranks)
     text_format(key, sizeof(key), "%016" PRIx64 "%016" PRIx64, secret[0], secret[1]);
     setenv("TUTTI_JOB_KEY", key, true);
     unsetenv("TUTTI_TICKET"); /* the ranks would join an outer job with it */
-    set_number("TUTTI_ROOT", "127.0.0.1:", socket_address(fd, &(ip_t){0}), true);
-    set_number("TUTTI_SIZE", "", ranks, true);
+    set_number("TUTTI_ROOT", "127.0.0.1:", socket_address(fd, &(ip_t){0}));
+    set_number("TUTTI_SIZE", "", ranks);
     char job_id[8];
     setting_in_force("JOB_ID", job_id, sizeof(job_id));
-    if (!*job_id && !getenv("SLURM_JOB_ID"))
-        set_number("TUTTI_JOB_ID", "", getpid(), false);
+    if (!*job_id && !is_set("TUTTI_JOB_ID") && !is_set("SLURM_JOB_ID"))
+        set_number("TUTTI_JOB_ID", "", getpid());
 }
 
 /* ---- Starting them ---- */
@@ -100,7 +106,7 @@ typedef struct {
     int status;
     bool is_ending;        /* no more replacements are started */
     double deadline;       /* for the next signal */
-    double hopeless_since; /* see watch_for_hopelessness; or INFINITY */
+    double stranded_since; /* see end_if_stranded; or INFINITY */
     int next_signal;
 } job_t;
 
@@ -119,9 +125,9 @@ static void become_rank(job_t *job, int rank)
         refuse("the ranks will outlive this command if it is killed: %s", text_errno(errno));
     if (getppid() != job->launcher)
         _exit(EXIT_FAULT);
-    set_number("TUTTI_RANK", "", rank, true);
+    set_number("TUTTI_RANK", "", rank);
     if (launch->hosts)
-        set_number("TUTTI_HOST_ID", "", rank * launch->hosts / launch->ranks, true);
+        set_number("TUTTI_HOST_ID", "", rank * launch->hosts / launch->ranks);
     if (job->respawn)
         respawn_set_variables(job->respawn, rank);
     else
@@ -147,7 +153,7 @@ static bool start_rank(job_t *job, int rank)
         job->alive++;
         return false;
     }
-    fprintf(stderr, "tutti run: cannot start rank %d: %s\n", rank, text_errno(errno));
+    refuse("cannot start rank %d: %s", rank, text_errno(errno));
     job->status = EXIT_FAULT;
     job->is_ending = true;
     job->deadline = 0;
@@ -157,12 +163,11 @@ static bool start_rank(job_t *job, int rank)
 /* Returns true in a new process. */
 static bool start_replacements(job_t *job)
 {
-    for (int rank; !job->is_ending && (rank = respawn_fill_seat(job->respawn)) >= 0;) {
+    for (int rank; !job->is_ending && (rank = respawn_fill_slot(job->respawn)) >= 0;) {
         if (start_rank(job, rank))
             return true;
         if (job->pids[rank])
-            fprintf(stderr, "tutti run: started a replacement for rank %d (pid %d)\n", rank,
-                    job->pids[rank]);
+            refuse("started a replacement for rank %d (pid %d)", rank, job->pids[rank]);
     }
     return false;
 }
@@ -189,14 +194,13 @@ static void report_failure(const job_t *job, int rank, pid_t pid, int how)
     const char *who =
         job->respawn && respawn_is_replacement(job->respawn, rank) ? "the replacement for " : "";
     if (WIFSIGNALED(how))
-        fprintf(stderr, "tutti run: %srank %d (pid %d) was ended by signal %d (%s)\n", who, rank,
-                pid, WTERMSIG(how), strsignal(WTERMSIG(how)));
+        refuse("%srank %d (pid %d) was ended by signal %d (%s)", who, rank, pid, WTERMSIG(how),
+               strsignal(WTERMSIG(how)));
     else
-        fprintf(stderr, "tutti run: %srank %d (pid %d) exited with status %d\n", who, rank, pid,
-                WEXITSTATUS(how));
+        refuse("%srank %d (pid %d) exited with status %d", who, rank, pid, WEXITSTATUS(how));
 }
 
-/* Such as one that the others have shrunk their team without. */
+/* A stopped rank that the others have left out of their team would make the job seem to hang. */
 static void report_if_only_stopped_are_left(const job_t *job)
 {
     int last = -1;
@@ -210,8 +214,7 @@ static void report_if_only_stopped_are_left(const job_t *job)
         last = rank;
     }
     if (last >= 0 && !job->is_ending)
-        fprintf(stderr, "tutti run: waiting for rank %d (pid %d), which is stopped\n", last,
-                job->pids[last]);
+        refuse("waiting for rank %d (pid %d), which is stopped", last, job->pids[last]);
 }
 
 static void note_end(job_t *job, pid_t pid, int how)
@@ -257,24 +260,22 @@ static void handle_signal(job_t *job, const struct signalfd_siginfo *info)
         start_grace(job, clock_seconds());
 }
 
-/* A failure for which no rank has a ticket ends the job, and so does having only replacements left.
- * But a process may be just about to say that it has joined, so the grace period can be called off.
- */
-static void watch_for_hopelessness(job_t *job)
+/* A job is stranded if no rank has a ticket for a replacement, or if only replacements are left.
+ * That ends the job, but only after the grace period: a process may be just about to join. */
+static void end_if_stranded(job_t *job)
 {
     double now = clock_seconds();
-    bool is_hopeless =
+    bool is_stranded =
         !job->is_ending && (respawn_has_vacancy(job->respawn) || respawn_is_deserted(job->respawn));
-    job->hopeless_since = is_hopeless ? min_double(job->hopeless_since, now) : INFINITY;
-    if (is_hopeless && (job->alive == 0 || now >= job->hopeless_since + job->launch->grace))
-        start_grace(job, job->hopeless_since);
+    job->stranded_since = is_stranded ? min_double(job->stranded_since, now) : INFINITY;
+    if (is_stranded && (job->alive == 0 || now >= job->stranded_since + job->launch->grace))
+        start_grace(job, job->stranded_since);
 }
 
 static void end_ranks(job_t *job)
 {
     if (job->next_signal == SIGTERM)
-        fprintf(stderr, "tutti run: ending the %d remaining rank%s\n", job->alive,
-                job->alive == 1 ? "" : "s");
+        refuse("ending the %d remaining rank%s", job->alive, job->alive == 1 ? "" : "s");
     signal_ranks(job, job->next_signal);
     job->next_signal = SIGKILL;
     job->deadline = clock_seconds() + TERMINATE_SECONDS;
@@ -287,14 +288,14 @@ static bool watch(job_t *job)
         struct pollfd polls[] = {{job->signal_fd, POLLIN, 0},
                                  {job->respawn ? respawn_descriptor(job->respawn) : -1, POLLIN, 0}};
         poll_until(polls, COUNT_OF(polls),
-                   min_double(job->deadline, job->hopeless_since + job->launch->grace));
+                   min_double(job->deadline, job->stranded_since + job->launch->grace));
         for (struct signalfd_siginfo info; read(job->signal_fd, &info, sizeof(info)) > 0;)
             handle_signal(job, &info);
         if (job->respawn) {
             respawn_read_notes(job->respawn);
             if (start_replacements(job))
                 return true;
-            watch_for_hopelessness(job);
+            end_if_stranded(job);
         }
         if (job->alive > 0 && clock_seconds() >= job->deadline)
             end_ranks(job);
@@ -372,7 +373,7 @@ void launch_ranks(const launch_t *launch)
                  launch->bind ? share_cores(launch->ranks) : NULL,
                  .pids = must_allocate((size_t)launch->ranks, sizeof(pid_t)),
                  .deadline = INFINITY,
-                 .hopeless_since = INFINITY,
+                 .stranded_since = INFINITY,
                  .next_signal = SIGTERM};
     describe_job(launch->ranks);
     if (launch->replacements > 0)
@@ -388,7 +389,7 @@ void launch_ranks(const launch_t *launch)
         return;
     int open_failure = job.respawn ? respawn_open_failure(job.respawn) : 0;
     if (open_failure)
-        fprintf(stderr, "tutti run: the job has ended before a replacement had joined it\n");
+        refuse("the job has ended before a replacement had joined it");
     job.status = job.status ? job.status : open_failure;
     end_orphans();
     free_job(&job);

@@ -9,9 +9,9 @@
 static const char help[] =
     "Usage: tutti nccl PROGRAM [ARGUMENT]...\n"
     "\n"
-    "Runs a program that uses NCCL, unchanged, on Tutti's libnccl.so.2, and exits as that does.\n"
-    "The processes that it starts on this host use it too. At the end, rank 0 says how many calls\n"
-    "Tutti's kernels and NVIDIA's NCCL each served.\n"
+    "Runs a program that uses NCCL, unchanged, on Tutti's libnccl.so.2, and exits with the\n"
+    "program's status. The processes that the program starts on this host use that library too.\n"
+    "At the end, rank 0 says how many calls Tutti's kernels and NVIDIA's NCCL each served.\n"
     "\n"
     "  NCCL_TUTTI_REPORT=0            leaves that line out\n"
     "  NCCL_TUTTI_ON_FAILURE=return   lets a process go on after a failure that it ignores\n"

@@ -66,8 +66,8 @@ const char *preload_write_temporary_file(const buffer_t *content)
 const char *preload_make_marker(const char *report_variable, const char *marker_variable)
 {
     bool wants_report = true;
-    const char *wish = getenv(report_variable), *marker = NULL;
-    if (!wish || !text_to_bool(wish, &wants_report) || wants_report) {
+    const char *given = getenv(report_variable), *marker = NULL;
+    if (!given || !text_to_bool(given, &wants_report) || wants_report) {
         setenv(report_variable, "1", true);
         marker = preload_write_temporary_file(&(buffer_t){0});
     }

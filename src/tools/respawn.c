@@ -3,8 +3,6 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "tools/tool.h"
 #include "utils/hmac.h"
@@ -13,30 +11,31 @@
 /* A note follows its connection at once, unless its sender is stopped in between. */
 #define NOTE_SECONDS 1.0
 
-typedef enum { SEAT_STARTING, SEAT_JOINED, SEAT_VACANT, SEAT_CLOSED } seat_state_t;
+typedef enum { SLOT_STARTING, SLOT_JOINED, SLOT_VACANT, SLOT_CLOSED } slot_state_t;
 
 typedef struct {
-    seat_state_t state;
+    slot_state_t state;
     int process;           /* numbers all processes in the order of their start */
     uint64_t job;          /* that the ticket is for */
     tutti_ticket_t ticket; /* empty unless its process is in the job */
     int sponsor;           /* the process whose ticket this one was given, or -1 */
     bool was_turned_away;
-    int failure, failure_order; /* until a replacement has joined; no status otherwise */
-} seat_t;
+    int failure; /* the exit status of the process that failed; 0 once a replacement has joined */
+    int failure_order; /* numbers the failures of all slots */
+} slot_t;
 
 struct respawn {
     char address[64];
     int listener;
     int replacements_left, processes, failures;
-    tutti_ticket_t given; /* to the seat that was filled last */
-    int seat_count;
-    seat_t seats[];
+    tutti_ticket_t given; /* to the slot that was filled last */
+    int slot_count;
+    slot_t slots[];
 };
 
-respawn_t *respawn_open(int seats, int replacements)
+respawn_t *respawn_open(int slots, int replacements)
 {
-    respawn_t *respawn = must_allocate(1, sizeof(*respawn) + (size_t)seats * sizeof(seat_t));
+    respawn_t *respawn = must_allocate(1, sizeof(*respawn) + (size_t)slots * sizeof(slot_t));
     uint64_t name;
     if (!random_bytes(&name, sizeof(name)))
         fatal("cannot get random bytes: %s", text_errno(errno));
@@ -46,9 +45,9 @@ respawn_t *respawn_open(int seats, int replacements)
     if (respawn->listener < 0)
         fatal("cannot listen for the ranks' tickets: %s", text_errno(errno));
     respawn->replacements_left = replacements;
-    respawn->processes = respawn->seat_count = seats;
-    for (int seat = 0; seat < seats; seat++)
-        respawn->seats[seat] = (seat_t){SEAT_STARTING, .process = seat, .sponsor = -1};
+    respawn->processes = respawn->slot_count = slots;
+    for (int slot = 0; slot < slots; slot++)
+        respawn->slots[slot] = (slot_t){SLOT_STARTING, .process = slot, .sponsor = -1};
     return respawn;
 }
 
@@ -65,13 +64,13 @@ int respawn_descriptor(const respawn_t *respawn)
     return respawn->listener;
 }
 
-void respawn_set_variables(const respawn_t *respawn, int seat)
+void respawn_set_variables(const respawn_t *respawn, int slot)
 {
     char process[16];
-    text_format(process, sizeof(process), "%d", respawn->seats[seat].process);
+    text_format(process, sizeof(process), "%d", respawn->slots[slot].process);
     setenv(TUTTI_RESPAWN_ADDRESS, respawn->address, true);
     setenv(TUTTI_RESPAWN_PROCESS, process, true);
-    if (!respawn_is_replacement(respawn, seat))
+    if (!respawn_is_replacement(respawn, slot))
         return;
     setenv("TUTTI_TICKET", respawn->given.text, true);
     unsetenv("TUTTI_RANK");
@@ -79,45 +78,45 @@ void respawn_set_variables(const respawn_t *respawn, int seat)
     unsetenv("TUTTI_ROOT");
 }
 
-bool respawn_is_replacement(const respawn_t *respawn, int seat)
+bool respawn_is_replacement(const respawn_t *respawn, int slot)
 {
-    return respawn->seats[seat].sponsor >= 0;
+    return respawn->slots[slot].sponsor >= 0;
 }
 
 /* ---- Notes ---- */
 
-static bool has_process(const seat_t *seat)
+static bool has_process(const slot_t *slot)
 {
-    return seat->state == SEAT_STARTING || seat->state == SEAT_JOINED;
+    return slot->state == SLOT_STARTING || slot->state == SLOT_JOINED;
 }
 
-static seat_t *seat_of_process(respawn_t *respawn, int process)
+static slot_t *slot_of_process(respawn_t *respawn, int process)
 {
-    for (seat_t *seat = respawn->seats; seat < respawn->seats + respawn->seat_count; seat++)
-        if (seat->process == process && has_process(seat))
-            return seat;
+    for (slot_t *slot = respawn->slots; slot < respawn->slots + respawn->slot_count; slot++)
+        if (slot->process == process && has_process(slot))
+            return slot;
     return NULL;
 }
 
 static void handle_note(respawn_t *respawn, const tutti_respawn_note_t *note)
 {
-    seat_t *seat = seat_of_process(respawn, note->process);
-    if (!seat)
+    slot_t *slot = slot_of_process(respawn, note->process);
+    if (!slot)
         return;
-    if (note->kind == TUTTI_RESPAWN_JOINED && !*seat->ticket.text) {
-        seat->state = SEAT_JOINED;
-        seat->failure = 0;
-        seat->job = note->job;
-        text_format(seat->ticket.text, sizeof(seat->ticket.text), "%.*s",
+    if (note->kind == TUTTI_RESPAWN_JOINED && !*slot->ticket.text) {
+        slot->state = SLOT_JOINED;
+        slot->failure = 0;
+        slot->job = note->job;
+        text_format(slot->ticket.text, sizeof(slot->ticket.text), "%.*s",
                     (int)sizeof(note->ticket.text) - 1, note->ticket.text);
-    } else if (note->kind == TUTTI_RESPAWN_LEFT && note->job == seat->job) {
-        seat->ticket = (tutti_ticket_t){0};
-    } else if (note->kind == TUTTI_RESPAWN_TURNED_AWAY && seat->state == SEAT_STARTING) {
+    } else if (note->kind == TUTTI_RESPAWN_LEFT && note->job == slot->job) {
+        slot->ticket = (tutti_ticket_t){0};
+    } else if (note->kind == TUTTI_RESPAWN_TURNED_AWAY && slot->state == SLOT_STARTING) {
         /* No ticket is tried twice in vain, so the tries come to an end. */
-        seat_t *sponsor = seat_of_process(respawn, seat->sponsor);
+        slot_t *sponsor = slot_of_process(respawn, slot->sponsor);
         if (sponsor)
             sponsor->ticket = (tutti_ticket_t){0};
-        seat->was_turned_away = seat->sponsor >= 0;
+        slot->was_turned_away = slot->sponsor >= 0;
     }
 }
 
@@ -132,27 +131,27 @@ void respawn_read_notes(respawn_t *respawn)
     }
 }
 
-/* ---- Seats ---- */
+/* ---- Slots ---- */
 
 /* Of the members, the one that has lasted longest. */
-static const seat_t *choose_sponsor(const respawn_t *respawn)
+static const slot_t *choose_sponsor(const respawn_t *respawn)
 {
-    const seat_t *best = NULL;
-    for (const seat_t *seat = respawn->seats; seat < respawn->seats + respawn->seat_count; seat++)
-        if (*seat->ticket.text && (!best || seat->process < best->process))
-            best = seat;
+    const slot_t *best = NULL;
+    for (const slot_t *slot = respawn->slots; slot < respawn->slots + respawn->slot_count; slot++)
+        if (*slot->ticket.text && (!best || slot->process < best->process))
+            best = slot;
     return best;
 }
 
 ending_t respawn_note_end(respawn_t *respawn, int index, int status)
 {
     respawn_read_notes(respawn);
-    seat_t *seat = &respawn->seats[index];
-    bool was_never_taken = seat->state == SEAT_STARTING && seat->sponsor >= 0;
-    seat->ticket = (tutti_ticket_t){0};
-    seat->state = SEAT_CLOSED;
-    if (was_never_taken && (seat->was_turned_away || (status != 0 && !choose_sponsor(respawn)))) {
-        seat->state = SEAT_VACANT;
+    slot_t *slot = &respawn->slots[index];
+    bool was_never_taken = slot->state == SLOT_STARTING && slot->sponsor >= 0;
+    slot->ticket = (tutti_ticket_t){0};
+    slot->state = SLOT_CLOSED;
+    if (was_never_taken && (slot->was_turned_away || (status != 0 && !choose_sponsor(respawn)))) {
+        slot->state = SLOT_VACANT;
         return ENDING_HARMLESS;
     }
     if (status == 0)
@@ -160,51 +159,51 @@ ending_t respawn_note_end(respawn_t *respawn, int index, int status)
     if (respawn->replacements_left == 0)
         return ENDING_FINAL;
     respawn->replacements_left--;
-    seat->state = SEAT_VACANT;
-    if (!seat->failure) {
-        seat->failure = status;
-        seat->failure_order = respawn->failures++;
+    slot->state = SLOT_VACANT;
+    if (!slot->failure) {
+        slot->failure = status;
+        slot->failure_order = respawn->failures++;
     }
     return ENDING_REPLACED;
 }
 
-int respawn_fill_seat(respawn_t *respawn)
+int respawn_fill_slot(respawn_t *respawn)
 {
-    const seat_t *sponsor = choose_sponsor(respawn);
-    for (seat_t *seat = respawn->seats; sponsor && seat < respawn->seats + respawn->seat_count;
-         seat++)
-        if (seat->state == SEAT_VACANT) {
+    const slot_t *sponsor = choose_sponsor(respawn);
+    for (slot_t *slot = respawn->slots; sponsor && slot < respawn->slots + respawn->slot_count;
+         slot++)
+        if (slot->state == SLOT_VACANT) {
             respawn->given = sponsor->ticket;
-            seat->state = SEAT_STARTING;
-            seat->process = respawn->processes++;
-            seat->sponsor = sponsor->process;
-            seat->was_turned_away = false;
-            return (int)(seat - respawn->seats);
+            slot->state = SLOT_STARTING;
+            slot->process = respawn->processes++;
+            slot->sponsor = sponsor->process;
+            slot->was_turned_away = false;
+            return (int)(slot - respawn->slots);
         }
     return -1;
 }
 
 int respawn_open_failure(const respawn_t *respawn)
 {
-    const seat_t *first = NULL;
-    for (const seat_t *seat = respawn->seats; seat < respawn->seats + respawn->seat_count; seat++)
-        if (seat->failure && (!first || seat->failure_order < first->failure_order))
-            first = seat;
+    const slot_t *first = NULL;
+    for (const slot_t *slot = respawn->slots; slot < respawn->slots + respawn->slot_count; slot++)
+        if (slot->failure && (!first || slot->failure_order < first->failure_order))
+            first = slot;
     return first ? first->failure : 0;
 }
 
 bool respawn_has_vacancy(const respawn_t *respawn)
 {
-    for (const seat_t *seat = respawn->seats; seat < respawn->seats + respawn->seat_count; seat++)
-        if (seat->state == SEAT_VACANT && !seat->was_turned_away)
+    for (const slot_t *slot = respawn->slots; slot < respawn->slots + respawn->slot_count; slot++)
+        if (slot->state == SLOT_VACANT && !slot->was_turned_away)
             return true;
     return false;
 }
 
 bool respawn_is_deserted(const respawn_t *respawn)
 {
-    for (const seat_t *seat = respawn->seats; seat < respawn->seats + respawn->seat_count; seat++)
-        if (seat->state == SEAT_JOINED || (seat->state == SEAT_STARTING && seat->sponsor < 0))
+    for (const slot_t *slot = respawn->slots; slot < respawn->slots + respawn->slot_count; slot++)
+        if (slot->state == SLOT_JOINED || (slot->state == SLOT_STARTING && slot->sponsor < 0))
             return false;
     return true;
 }

@@ -1,4 +1,4 @@
-/* tutti run. */
+/* tutti run: starts the ranks with launch.c, and has each become the program. */
 #include <errno.h>
 #include <unistd.h>
 
@@ -8,22 +8,21 @@
 static const char help[] =
     "Usage: tutti run -n RANKS [OPTION]... PROGRAM [ARGUMENT]...\n"
     "\n"
-    "Starts a job on this machine. Each rank gets an equal share of the cores if there are "
-    "enough,\n"
-    "and the signals sent to this command. The exit status is that of the first rank to fail. No\n"
-    "process of the job is left behind. The job's id is this command's pid, unless TUTTI_JOB_ID is "
-    "set.\n"
+    "Starts a job on this machine. Each rank gets an equal share of the cores, if there are\n"
+    "enough. Rank 0 reads the standard input, and all ranks get the signals HUP, INT, QUIT,\n"
+    "TERM, USR1 and USR2 that are sent to this command. The exit status is that of the first\n"
+    "rank to fail, and no process of the job is left behind. The job's id is this command's\n"
+    "pid, unless TUTTI_JOB_ID or SLURM_JOB_ID is set.\n"
     "\n"
-    "  -n, --ranks N     how many\n"
-    "      --hosts H     as if they were on H hosts, to try out a layout\n"
-    "      --grace TIME  how long the others may go on after a rank has failed (default 5s)\n"
+    "  -n, --ranks N     the number of ranks\n"
+    "      --hosts H     make the ranks act as if they were on H hosts, to try out a layout\n"
+    "      --grace TIME  how long the other ranks may go on after one has failed (default 5s)\n"
     "      --respawn N   start up to N replacements for ranks that die or fail\n"
     "      --no-bind     leave the ranks free to run on any core\n"
     "\n"
-    "A replacement runs the same program, with a living rank's TUTTI_TICKET and no TUTTI_RANK. "
-    "Its\n"
-    "tutti_init returns once the others admit it with tutti_team_grow. A rank that was replaced\n"
-    "does not count as failed.\n"
+    "A replacement runs the same program, with a living rank's TUTTI_TICKET and no TUTTI_RANK.\n"
+    "Its tutti_init returns once the other ranks admit it with tutti_team_grow. A rank that was\n"
+    "replaced does not count as failed.\n"
     "\n"
     "Example:\n"
     "  tutti run -n 4 ./train --epochs 3\n";
@@ -47,6 +46,6 @@ int run_main(int argc, char **argv)
     launch_ranks(&launch);
     execvp(argv[optind], argv + optind);
     int error = errno;
-    fprintf(stderr, "tutti run: cannot run %s: %s\n", argv[optind], text_errno(error));
+    refuse("cannot run %s: %s", argv[optind], text_errno(error));
     return error == ENOENT ? 127 : 126; /* as a shell would */
 }

@@ -1,5 +1,3 @@
-/* tutti info --scores: the table that the team of all ranks uses, and where its entries come from.
- */
 #include "tools/scores.h"
 
 #include <stdlib.h>
@@ -16,7 +14,7 @@ typedef struct {
     buffer_t out;
 } printer_t;
 
-/* The strictest that it keeps. */
+/* The strictest order of reduction that the candidate keeps. */
 static const char *orders_of(const tutti_candidate_t *candidate)
 {
     static const char *const orders[] = {"any", "ranks", "serial"};
@@ -32,9 +30,9 @@ static void print_entry(const tutti_score_report_t *entry, void *arg)
     printer_t *printer = arg;
     buffer_t *out = &printer->out;
     const tutti_candidate_t *candidate = entry->candidate;
-    const collective_traits_t *info = &collective_traits[candidate->collective];
+    const collective_traits_t *traits = &collective_traits[candidate->collective];
     const char *memory = candidate->memory == TUTTI_MEMORY_CUDA ? "cuda" : "host";
-    const char *order = info->reduces ? orders_of(candidate) : "-";
+    const char *order = traits->reduces ? orders_of(candidate) : "-";
     char range[64];
     text_format(range, sizeof(range), candidate->last_byte == SIZE_MAX ? "%zu-inf" : "%zu-%zu",
                 candidate->first_byte, candidate->last_byte);
@@ -42,14 +40,14 @@ static void print_entry(const tutti_score_report_t *entry, void *arg)
         buffer_print(out,
                      "%s\n  {\"collective\": \"%s\", \"memory\": \"%s\", \"bytes\": \"%s\", "
                      "\"order\": \"%s\", \"score\": %d, \"wins\": %s",
-                     printer->printed++ ? "," : "", info->name, memory, range, order, entry->score,
-                     entry->wins ? "true" : "false");
+                     printer->printed++ ? "," : "", traits->name, memory, range, order,
+                     entry->score, entry->wins ? "true" : "false");
         buffer_print(out, ", \"compresses\": %s", candidate->compresses ? "true" : "false");
         buffer_json(out, ", \"algorithm\": ", entry->algorithm);
         buffer_json(out, ", \"origin\": ", entry->origin);
         buffer_print(out, "}");
     } else if (entry->wins || printer->all) {
-        buffer_print(out, "%-16s %-6s %-20s %-26s %-6s %10d  %s\n", info->name, memory, range,
+        buffer_print(out, "%-16s %-6s %-20s %-26s %-6s %10d  %s\n", traits->name, memory, range,
                      entry->algorithm, order, entry->score, entry->origin);
     }
 }

@@ -26,12 +26,13 @@ extern const char *command_name; /* the subcommand, or "" */
 _Noreturn void usage_error(const char *format, ...) PRINTF_LIKE(1, 2);
 _Noreturn void fatal(const char *format, ...) PRINTF_LIKE(1, 2);
 
-/* Only prints, and returns false. */
+/* Prints a line to standard error, after the command's name, and returns false. */
 bool refuse(const char *format, ...) PRINTF_LIKE(1, 2);
 
 /* Ends the command with the library's last error unless the status is TUTTI_OK. */
 void must(tutti_status_t status);
 void *must_allocate(size_t count, size_t size);
+/* The number of hosts that the team's ranks are on. */
 int count_hosts(const tutti_team_t *world);
 
 /* The value of a setting such as "JOB_ID", from wherever it comes; "" if the settings are wrong. */

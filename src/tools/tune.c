@@ -1,10 +1,7 @@
-/* tutti tune: races every algorithm against the default choice, and writes rules for the winners.
- */
-#include <limits.h>
+/* tutti tune: races each algorithm against the default, and writes rules for the winners. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "coll/placement.h"
 #include "coll/reduction.h"
@@ -22,25 +19,30 @@
 static const char help[] =
     "Usage: tutti tune -o FILE [OPTION]...\n"
     "\n"
-    "Times every algorithm of every collective, from small sizes up, and writes a settings file\n"
+    "Times the algorithms of each collective, from small sizes up, and writes a settings file\n"
     "whose rules choose those that beat the default by more than the noise. The rules hold for\n"
-    "teams of this many ranks and hosts. Run it under a launcher, or let -n start the ranks.\n"
-    "On several hosts it first measures the link between two of them, and writes NET_LINK, which\n"
-    "holds for all teams. Figures that TUTTI_NET_LINK already has are kept.\n"
-    "Reductions are timed in the order of TUTTI_REPRODUCIBLE, and never compressed.\n"
+    "teams of this many ranks and hosts, and follow the rules that TUTTI_TUNE already has. Run\n"
+    "it under a launcher, or let -n start the ranks.\n"
     "\n"
-    "  -o, --output FILE      for TUTTI_CONFIG_FILE; rank 0 writes it\n"
-    "  -t, --budget TIME      how long it may take (default 60s)\n"
-    "  -c, --collective NAME  only this one; may be repeated\n"
-    "  -e, --end SIZE         the largest size (default 32M)\n"
+    "  -o, --output FILE      the file for TUTTI_CONFIG_FILE; rank 0 writes it\n"
+    "  -t, --budget TIME      how long the timings may take (default 60s)\n"
+    "  -c, --collective NAME  tune only this collective; may be repeated\n"
+    "  -e, --end SIZE         the largest size (default 32M, at most 1G)\n"
     "      --memory KIND      host (default) or cuda\n"
     "  -n, --ranks N          start N ranks on this machine\n"
-    "      --hosts H          with -n: as if they were on H hosts\n"
+    "      --hosts H          with -n: make the ranks act as if they were on H hosts\n"
     "      --json             also print what was timed, the rules and their gains as JSON\n"
     "\n"
-    "With CUDA memory, a host's ranks take its GPUs in turn, and enqueued calls are timed. Only\n"
-    "algorithms that suit those GPUs take part, so use the rules only for ranks placed alike.\n"
-    "To tune both kinds of memory, name the first run's file in TUTTI_CONFIG_FILE for the second.\n"
+    "It leaves out alltoallv, gatherv, scatterv, send and recv, whose algorithms are not chosen\n"
+    "by size. Reductions are timed in the order of TUTTI_REPRODUCIBLE, and never compressed.\n"
+    "\n"
+    "On several hosts it first measures the link between two of them and writes NET_LINK, which\n"
+    "holds for all teams. It keeps the figures that TUTTI_NET_LINK already has.\n"
+    "\n"
+    "With CUDA memory, the ranks of a host take its GPUs in turn, and enqueued calls are timed.\n"
+    "Only algorithms that suit those GPUs take part, so use the rules only for ranks that are\n"
+    "placed alike. To tune both kinds of memory, name the first run's file in TUTTI_CONFIG_FILE\n"
+    "for the second run.\n"
     "\n"
     "Example:\n"
     "  mpirun -n 64 tutti tune -o cluster.conf --budget 5m\n";
@@ -48,6 +50,7 @@ static const char help[] =
 /* A size stands for those from half of it to twice it, and the first for all below as well. On a
  * GPU, the launch is all that a smaller call costs. */
 enum { FIRST_HOST_SIZE = 8, FIRST_CUDA_SIZE = 512, SIZE_FACTOR = 4 };
+#define MAX_SIZE (1024 * MIB)
 enum { MAX_CANDIDATES = 40, ROUNDS = 7 };
 
 /* A rule needs this gain in the median, and some gain in every round of a second race: among so
@@ -63,6 +66,7 @@ typedef struct {
     size_t last_byte;
 } candidate_t;
 
+/* The candidates of one collective. */
 typedef struct {
     tutti_collective_t collective;
     tutti_memory_t memory;
@@ -70,9 +74,10 @@ typedef struct {
     int count;
     candidate_t candidates[MAX_CANDIDATES];
     double last_seconds; /* that its previous size took, apart from setting GPUs up */
-} field_t;
+} contest_t;
 
-/* One serves all collectives, since each has its own memory and communicators on the GPUs. */
+/* A team on which a rule forces one algorithm. It serves all collectives, since every team takes
+ * memory and communicators of its own on the GPUs. */
 typedef struct forced_team {
     struct forced_team *next;
     char algorithm[96];
@@ -98,45 +103,45 @@ typedef struct {
 
 /* A library gives its lowest score to an algorithm that does not suit the ranks' GPUs, such as one
  * that would spin on a GPU which runs one process at a time. */
-static void enlist(const tutti_score_report_t *entry, void *arg)
+static void add_candidates(const tutti_score_report_t *entry, void *arg)
 {
-    field_t *field = arg;
-    if (entry->candidate->collective != field->collective ||
-        entry->candidate->memory != field->memory || entry->candidate->compresses ||
-        !candidate_keeps(entry->candidate, field->order) ||
-        (field->memory == TUTTI_MEMORY_CUDA && entry->candidate->score <= PLACEMENT_IF_FORCED))
+    contest_t *contest = arg;
+    if (entry->candidate->collective != contest->collective ||
+        entry->candidate->memory != contest->memory || entry->candidate->compresses ||
+        !candidate_keeps(entry->candidate, contest->order) ||
+        (contest->memory == TUTTI_MEMORY_CUDA && entry->candidate->score <= PLACEMENT_IF_FORCED))
         return;
     for (int radix = 2; radix <= (entry->has_radix ? 8 : 2); radix *= 2) {
         candidate_t added = {0};
         text_format(added.name, sizeof(added.name), entry->has_radix ? "%.*s@%d" : "%.*s",
                     (int)strcspn(entry->algorithm, "@"), entry->algorithm, radix);
         int at = 0;
-        while (at < field->count && strcmp(field->candidates[at].name, added.name) != 0)
+        while (at < contest->count && strcmp(contest->candidates[at].name, added.name) != 0)
             at++;
-        if (at == field->count && at < MAX_CANDIDATES)
-            field->candidates[field->count++] = added;
+        if (at == contest->count && at < MAX_CANDIDATES)
+            contest->candidates[contest->count++] = added;
         if (at < MAX_CANDIDATES)
-            field->candidates[at].last_byte =
-                max_size(field->candidates[at].last_byte, entry->candidate->last_byte);
+            contest->candidates[at].last_byte =
+                max_size(contest->candidates[at].last_byte, entry->candidate->last_byte);
     }
 }
 
 /* Within a host, a detour through its memory never beats a direct path. */
-static void drop_detours(field_t *field, bool one_host, bool shares_gpu)
+static void drop_detours(contest_t *contest, bool one_host, bool shares_gpu)
 {
     gpu_path_t worst = shares_gpu ? GPU_PATH_STAGED : GPU_PATH_PLANNED;
-    for (int i = 0; one_host && i < field->count; i++)
-        if (gpu_path_of(field->candidates[i].name) == GPU_PATH_DIRECT)
+    for (int i = 0; one_host && i < contest->count; i++)
+        if (gpu_path_of(contest->candidates[i].name) == GPU_PATH_DIRECT)
             worst = GPU_PATH_DIRECT;
     int kept = 0;
-    for (int i = 0; i < field->count; i++)
-        if (gpu_path_of(field->candidates[i].name) <= worst)
-            field->candidates[kept++] = field->candidates[i];
-    field->count = kept;
+    for (int i = 0; i < contest->count; i++)
+        if (gpu_path_of(contest->candidates[i].name) <= worst)
+            contest->candidates[kept++] = contest->candidates[i];
+    contest->count = kept;
 }
 
-/* Returns their number. */
-static int make_fields(const session_t *session, field_t *fields)
+/* Makes a contest for each collective that is to be tuned, and returns their number. */
+static int make_contests(const session_t *session, contest_t *contests)
 {
     bool on_gpu = session->memory == TUTTI_MEMORY_CUDA;
     bool shares_gpu = on_gpu && gpu_is_shared(session->world);
@@ -146,13 +151,13 @@ static int make_fields(const session_t *session, field_t *fields)
             (on_gpu && collective == TUTTI_BARRIER) ||
             (session->collectives && !(session->collectives & TUTTI_BIT(collective))))
             continue;
-        field_t *field = &fields[count++];
-        field->collective = collective;
-        field->memory = session->memory;
-        field->order = order_of_setting(session->reproducible, collective);
-        tutti_inspect_scores(session->untuned, enlist, field);
+        contest_t *contest = &contests[count++];
+        contest->collective = collective;
+        contest->memory = session->memory;
+        contest->order = order_of_setting(session->reproducible, collective);
+        tutti_inspect_scores(session->untuned, add_candidates, contest);
         if (on_gpu)
-            drop_detours(field, count_hosts(session->world) == 1, shares_gpu);
+            drop_detours(contest, count_hosts(session->world) == 1, shares_gpu);
     }
     return count;
 }
@@ -209,18 +214,17 @@ static double race(const trial_t *trial, size_t bytes, tutti_team_t *const *team
     return setting_up;
 }
 
-static void add_rule(session_t *session, const field_t *field, const candidate_t *winner,
+static void add_rule(session_t *session, const contest_t *contest, const candidate_t *winner,
                      size_t bytes, double gain)
 {
-    const collective_traits_t *info = &collective_traits[field->collective];
     char range[64] = "";
-    if (field->collective != TUTTI_BARRIER)
+    if (contest->collective != TUTTI_BARRIER)
         text_format(range, sizeof(range), "%zu-%zu:", bytes == session->begin ? 0 : bytes / 2,
                     bytes * 2 - 1);
     char rule[256];
-    text_format(rule, sizeof(rule), "%s:%s%s:ranks=%d:hosts=%d:%s", info->name, range,
-                qualifier_of(field->memory), tutti_size(session->world),
-                count_hosts(session->world), winner->name);
+    text_format(rule, sizeof(rule), "%s:%s%s:ranks=%d:hosts=%d:%s",
+                collective_traits[contest->collective].name, range, qualifier_of(contest->memory),
+                tutti_size(session->world), count_hosts(session->world), winner->name);
     buffer_print(&session->rules, "TUNE+=%s  # %.2f times as fast\n", rule, gain);
     buffer_json(&session->gains,
                 session->gains.bytes ? ",\n  {\"rule\": " : "\n  {\"rule\": ", rule);
@@ -228,13 +232,13 @@ static void add_rule(session_t *session, const field_t *field, const candidate_t
 }
 
 /* Returns the seconds that went into setting GPUs up. */
-static double tune_point(session_t *session, const field_t *field, size_t bytes, double seconds)
+static double tune_point(session_t *session, const contest_t *contest, size_t bytes, double seconds)
 {
     enum { FIRST_ROUNDS = 3 };
     tutti_team_t *teams[MAX_CANDIDATES + 1] = {session->untuned};
     const candidate_t *runners[MAX_CANDIDATES];
     int count = 0;
-    for (const candidate_t *one = field->candidates; one < field->candidates + field->count;
+    for (const candidate_t *one = contest->candidates; one < contest->candidates + contest->count;
          one++) {
         if (bytes > one->last_byte)
             continue;
@@ -242,11 +246,11 @@ static double tune_point(session_t *session, const field_t *field, size_t bytes,
         teams[count] = team_that_runs(session, one->name);
     }
     trial_t trial = {session->world,
-                     field->collective,
+                     contest->collective,
                      TUTTI_FLOAT32,
                      TUTTI_SUM,
-                     .flags = field->memory == TUTTI_MEMORY_CUDA ? TUTTI_ENQUEUE : 0,
-                     .memory = field->memory,
+                     .flags = contest->memory == TUTTI_MEMORY_CUDA ? TUTTI_ENQUEUE : 0,
+                     .memory = contest->memory,
                      .seconds =
                          min_double(seconds / (FIRST_ROUNDS * (count + 1) + 2 * ROUNDS), 0.02)};
     double gains[MAX_CANDIDATES][ROUNDS] = {{0}};
@@ -263,12 +267,12 @@ static double tune_point(session_t *session, const field_t *field, size_t bytes,
     for (int i = 0; i < 2; i++)
         must(tutti_last_algorithm(teams[i], ran[i], sizeof(ran[i])));
     if (gains[0][0] > 1 && gains[0][ROUNDS / 2] >= MIN_GAIN && strcmp(ran[0], ran[1]) != 0)
-        add_rule(session, field, runners[best], bytes, gains[0][ROUNDS / 2]);
+        add_rule(session, contest, runners[best], bytes, gains[0][ROUNDS / 2]);
     return setting_up;
 }
 
 /* Returns the largest size that all collectives got to. */
-static size_t tune_all(session_t *session, field_t *fields, int count)
+static size_t tune_all(session_t *session, contest_t *contests, int count)
 {
     int points_left = 0;
     for (size_t bytes = session->begin; bytes <= session->end; bytes *= SIZE_FACTOR)
@@ -279,14 +283,14 @@ static size_t tune_all(session_t *session, field_t *fields, int count)
         if (tutti_rank(session->world) == 0)
             fprintf(stderr, "tutti tune: %zu bytes, %.0f s left\n", bytes,
                     max_double(session->deadline - clock_seconds(), 0));
-        for (field_t *field = fields; field < fields + count; field++, points_left--) {
+        for (contest_t *contest = contests; contest < contests + count; contest++, points_left--) {
             double start = clock_seconds();
             double left = -slowest(session, start - session->deadline);
-            if (left <= SIZE_FACTOR * field->last_seconds)
+            if (left <= SIZE_FACTOR * contest->last_seconds)
                 return covered;
-            if (field->collective != TUTTI_BARRIER || bytes == session->begin)
-                start += tune_point(session, field, bytes, left / points_left / 2);
-            field->last_seconds = slowest(session, clock_seconds() - start);
+            if (contest->collective != TUTTI_BARRIER || bytes == session->begin)
+                start += tune_point(session, contest, bytes, left / points_left / 2);
+            contest->last_seconds = slowest(session, clock_seconds() - start);
         }
     }
     return covered;
@@ -318,7 +322,7 @@ static void keep_link(const tutti_setting_report_t *setting, void *out)
     buffer_print(out, "\n");
 }
 
-/* With the rules that were in force, since the gains were measured against those. */
+/* The file begins with the rules that were in force, since the gains were measured against them. */
 static void keep_rules(const tutti_setting_report_t *setting, void *out)
 {
     if (strcmp(setting->name, "TUNE") != 0)
@@ -387,28 +391,24 @@ static void read_options(int argc, char **argv, session_t *session)
         session->collectives |= option == 'c' ? TUTTI_BIT(collective) : 0;
         session->output = option == 'o' ? option_path("-o") : session->output;
         session->budget = option == 't' ? option_seconds("--budget") : session->budget;
-        session->end = option == 'e' ? min_size(option_bytes("-e"), 1024 * MIB) : session->end;
+        session->end = option == 'e' ? option_bytes("-e") : session->end;
         session->memory = option == 'M' ? option_memory("--memory") : session->memory;
         session->json |= option == 'J';
         launch_option(&session->launch, option);
     }
     if (!session->output || optind < argc)
         usage_error("give -o FILE, and no other argument");
-    if (session->memory == TUTTI_MEMORY_HOST)
-        return;
-    if (session->collectives & TUTTI_BIT(TUTTI_BARRIER))
+    bool on_gpu = session->memory == TUTTI_MEMORY_CUDA;
+    if (on_gpu && session->collectives & TUTTI_BIT(TUTTI_BARRIER))
         usage_error("a barrier has no CUDA memory");
-    session->begin = FIRST_CUDA_SIZE;
-    session->end = max_size(session->end, FIRST_CUDA_SIZE);
+    session->begin = on_gpu ? FIRST_CUDA_SIZE : FIRST_HOST_SIZE;
+    session->end = min_size(max_size(session->end, session->begin), MAX_SIZE);
 }
 
 int tune_main(int argc, char **argv)
 {
-    session_t session = {.budget = 60,
-                         .begin = FIRST_HOST_SIZE,
-                         .end = 32 * MIB,
-                         .memory = TUTTI_MEMORY_HOST,
-                         .launch = LAUNCH_DEFAULTS};
+    session_t session = {
+        .budget = 60, .end = 32 * MIB, .memory = TUTTI_MEMORY_HOST, .launch = LAUNCH_DEFAULTS};
     read_options(argc, argv, &session);
     /* Under another launcher only rank 0's host needs the path, and the rank is not known yet. */
     if (session.launch.ranks)
@@ -427,14 +427,14 @@ int tune_main(int argc, char **argv)
     if (session.memory == TUTTI_MEMORY_CUDA)
         gpu_choose(session.world);
     must(tutti_team_split(session.world, 0, 0, &session.untuned, NULL));
-    field_t *fields = must_allocate(TUTTI_COLLECTIVE_COUNT, sizeof(field_t));
-    size_t covered = tune_all(&session, fields, make_fields(&session, fields));
+    contest_t *contests = must_allocate(TUTTI_COLLECTIVE_COUNT, sizeof(contest_t));
+    size_t covered = tune_all(&session, contests, make_contests(&session, contests));
     if (writes)
         write_file(&session, covered);
 
     destroy_teams(&session);
     buffer_free(&session.rules);
     buffer_free(&session.gains);
-    free(fields);
+    free(contests);
     return EXIT_SUCCESS;
 }

@@ -86,18 +86,18 @@ static double time_load(const probe_t *probe, load_t load)
 /* Each figure is a difference of times, which noise must not bring down to zero. */
 static tutti_link_t measure(const probe_t *probe)
 {
-    const double least_share = 0.05;
+    const double min_share = 0.05;
     tutti_link_t link = {.capacity = 1};
     double trip = time_load(probe, (load_t){1, 1, 1});
     double burst = time_load(probe, (load_t){1, BURST_MESSAGES, 1});
-    link.per_message = max_double(burst - trip, least_share * burst) / (BURST_MESSAGES - 1);
-    link.latency = max_double(trip / 2 - link.per_message, least_share * trip);
+    link.per_message = max_double(burst - trip, min_share * burst) / (BURST_MESSAGES - 1);
+    link.latency = max_double(trip / 2 - link.per_message, min_share * trip);
 
     load_t stream = {1, 1, FIRST_STREAM};
     while (stream.bytes < LARGEST_STREAM && time_repeats(probe, stream, 1) < STREAM_SECONDS + trip)
         stream.bytes *= 2;
     double alone = time_load(probe, stream);
-    link.per_byte = max_double(alone - trip, least_share * alone) / (double)stream.bytes;
+    link.per_byte = max_double(alone - trip, min_share * alone) / (double)stream.bytes;
     if (probe->pairs > 1) {
         stream.pairs = probe->pairs;
         double capacity = probe->pairs * alone / time_load(probe, stream) + 0.5;

@@ -1,6 +1,7 @@
 """What every subcommand does about wrong options, and about outputs that cannot be written."""
 
 import os
+import re
 import signal
 
 import pytest
@@ -60,6 +61,14 @@ def test_a_wrong_option_is_named_as_it_was_typed(shell, command):
 )
 def test_other_slips_are_explained(shell, arguments, said):
     assert complaint(shell, *arguments.split()) == said
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_help_explains_exactly_the_options_that_the_command_takes(shell, source, command):
+    (path,) = source.glob(f"src/tools/**/{command}.c")
+    taken = re.findall(r'\{"([\w-]+)", \w+_argument', path.read_text())
+    explained = re.findall(r"(?m)^  (?:-\w,|   ) --([\w-]+)", shell.tutti(command, "--help").stdout)
+    assert taken and sorted(explained) == sorted(taken)
 
 
 def test_prefixes_joined_values_and_a_program_s_own_options_work(shell):

@@ -46,6 +46,15 @@ def test_a_plan_has_the_rounds_and_the_volume_of_its_algorithm(shell, name, roun
     assert (plan["rounds"], plan["bytes_moved"]) == (rounds, 2200)
 
 
+def test_a_long_plan_says_how_many_steps_it_leaves_out(shell):
+    long = "plan", "allreduce", "ring", "-n", 100
+    cut, whole = shell.json(*long), shell.json(*long, "--all")
+    missing = len(whole["steps"]) - 200
+    assert cut["steps"] == whole["steps"][:200] and missing > 0
+    assert (cut["steps_left_out"], whole["steps_left_out"]) == (missing, 0)
+    assert f"and {missing} more steps" in shell.tutti(*long).stdout
+
+
 def test_an_unknown_plan_lists_the_known_ones(shell):
     assert "bruck" in shell.tutti("plan", "alltoall", "ring", "-n", 4, status=2).stderr
 
@@ -136,7 +145,12 @@ def test_the_scaling_page_shows_what_the_defaults_choose(shell, source):
 
 @pytest.mark.parametrize(
     ("options", "named"),
-    [("--link fast", "latency="), ("--capacity 0", "--capacity"), ("--link shm", "--scores")],
+    [
+        ("--link fast", "latency="),
+        ("--capacity 0", "--capacity"),
+        ("--bandwidth 0", "--bandwidth"),
+        ("--link shm", "--scores"),
+    ],
 )
 def test_a_link_that_plan_cannot_use_is_named(shell, options, named):
     assert named in shell.tutti("plan", "allreduce", "-n", 4, *options.split(), status=2).stderr

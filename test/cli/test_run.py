@@ -108,3 +108,15 @@ os._exit(0)
     assert "rank 1 (pid" in job.stderr.readline()
     os.kill(int((shell.folder / "pid").read_text()), signal.SIGCONT)
     shell.finish(job)
+
+
+@pytest.mark.parametrize("env", [{}, {"TUTTI_JOB_ID": ""}, {"SLURM_JOB_ID": ""}])
+def test_a_job_without_a_name_has_the_pid_of_the_command(shell, env):
+    shell.environment.pop("SLURM_JOB_ID", None)
+    launcher = shell.start("tutti", "run", "-n", 1, "printenv", "TUTTI_JOB_ID", env=env)
+    assert shell.finish(launcher).stdout == f"{launcher.pid}\n"
+
+
+def test_a_failed_rank_is_reported_under_the_command_that_started_it(shell):
+    said = shell.tutti("perf", "barrier", "-n", 2, TUNE="nonsense", status=1).stderr
+    assert "tutti perf: rank " in said and "tutti run" not in said

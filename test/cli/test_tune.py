@@ -99,3 +99,8 @@ def test_plans_and_phases_reach_a_hundred_thousand_ranks(shell):
         ("allgather", 8),
     ]
     assert split["seconds"] > 2**30 * 2 * 0.3e-9 * 0.9  # each byte leaves a host twice
+
+
+def test_an_end_below_the_first_size_still_tunes_that_size(shell):
+    result = shell.json("tune", "-c", "allreduce", "-e", 4, "-o", "tuned.conf")
+    assert result["covered_bytes"] == 8

@@ -1,4 +1,4 @@
-/* The order of the checks, and those of what a job needs to start. */
+/* Runs the checks in order. This file has those of what a job needs in order to start. */
 #include "tools/check/check.h"
 
 #include <errno.h>
@@ -22,7 +22,7 @@ static void check_launcher(report_t *report)
     report_add(report, "launcher", is_usable ? FINE : FAULT, "%s", text);
 }
 
-/* The command has put placeholders where they were closed. */
+/* A standard stream that was closed is held by an O_PATH descriptor; see hold_standard_streams. */
 static void check_streams(report_t *report)
 {
     int flags = fcntl(STDERR_FILENO, F_GETFL);

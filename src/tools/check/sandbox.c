@@ -60,7 +60,7 @@ static bool try_keepalive(const scratch_t *scratch)
     return is_set;
 }
 
-/* It fails in any case, for want of a socket. */
+/* Without a socket the call fails in any case, but a sandbox gives another error. */
 static bool try_accept(const scratch_t *scratch)
 {
     (void)scratch;

@@ -10,12 +10,13 @@
 static const char help[] =
     "Usage: tutti mpirun [MPIRUN'S OPTION]... PROGRAM [ARGUMENT]...\n"
     "\n"
-    "Runs an MPI program, unchanged, with Tutti for its collectives. It uses the mpirun or "
-    "mpiexec\n"
-    "on the PATH, which may be Open MPI's, MPICH's or Intel MPI's, and exits as that does.\n"
+    "Runs an MPI program, unchanged, with Tutti for its collectives. It uses the mpirun, or\n"
+    "else the mpiexec, on the PATH, which may be Open MPI's, MPICH's or Intel MPI's. Its exit\n"
+    "status is that launcher's.\n"
     "\n"
-    "Every rank gets Tutti's layer after your own LD_PRELOAD, and the TUTTI_ and MPI_TUTTI_\n"
-    "variables. At the end a line says how many collectives Tutti served, or why it served none.\n"
+    "Every rank gets Tutti's MPI layer after your own LD_PRELOAD, and the variables that begin\n"
+    "with TUTTI_ or MPI_TUTTI_. At the end a line says how many collectives Tutti served, or\n"
+    "why it served none.\n"
     "\n"
     "  MPI_TUTTI_REPORT=0   leaves that line out\n"
     "  MPI_TUTTI_DUMP=1     writes each rank's flight recorder at the end\n"
@@ -86,8 +87,7 @@ int mpirun_main(int argc, char **argv)
         marker = preload_make_marker("MPI_TUTTI_REPORT", "MPI_TUTTI_MARKER");
         edit_job(&job);
     }
-    /* By name, since Open MPI takes a full path for a wish to use that prefix on the other hosts.
-     */
+    /* By name: given a full path, Open MPI would use that prefix on the other hosts too. */
     words_add(&command, job.launcher.name);
     line_add_words(&job.command, &command);
 

@@ -18,19 +18,19 @@
 #define PRELOAD "LD_PRELOAD"
 #define ENV_LIST "mca_base_env_list"
 
-/* ---- Settings: NAME=VALUE, or NAME for the value in this process ---- */
+/* ---- Assignments: NAME=VALUE, or NAME for the value in this process ---- */
 
-static bool sets(const char *setting, const char *name)
+static bool sets(const char *assignment, const char *name)
 {
     size_t length = strlen(name);
-    return setting && strncmp(setting, name, length) == 0 &&
-           (setting[length] == '=' || !setting[length]);
+    return assignment && strncmp(assignment, name, length) == 0 &&
+           (assignment[length] == '=' || !assignment[length]);
 }
 
-static const char *value_of(const char *setting)
+static const char *value_of(const char *assignment)
 {
-    const char *equals = strchr(setting, '=');
-    return equals ? equals + 1 : getenv(setting);
+    const char *equals = strchr(assignment, '=');
+    return equals ? equals + 1 : getenv(assignment);
 }
 
 static bool option_sets(const line_option_t *option, const char *name)
@@ -63,14 +63,16 @@ static void add_option(app_context_t *context, const char *word, const char *val
     words_add(&context->added, value);
 }
 
-/* The setting of LD_PRELOAD with the user's libraries, or NULL for none, and then Tutti's alone. */
+/* The assignment of LD_PRELOAD with the user's libraries, or NULL for none, and then Tutti's alone.
+ */
 static const char *preload_after(const mpi_job_t *job, const char *libraries)
 {
-    char *setting = word_format(PRELOAD "="), *rest = word_format("%s", libraries ? libraries : "");
+    char *assignment = word_format(PRELOAD "="),
+         *rest = word_format("%s", libraries ? libraries : "");
     for (char *library; (library = strsep(&rest, ": ")) != NULL;)
         if (*library && strcmp(library, job->preload) != 0)
-            setting = word_format("%s%s:", setting, library);
-    return word_format("%s%s", setting, job->preload);
+            assignment = word_format("%s%s:", assignment, library);
+    return word_format("%s%s", assignment, job->preload);
 }
 
 static void extend_own_preloads(const mpi_job_t *job, app_context_t *context)
@@ -154,11 +156,11 @@ static words_t split(const char *list, const char *delimiter)
     return words;
 }
 
-static const char *find_setting(const words_t *settings, const char *name)
+static const char *find_assignment(const words_t *assignments, const char *name)
 {
-    for (size_t i = settings->count; i-- > 0;)
-        if (sets(settings->items[i], name))
-            return settings->items[i];
+    for (size_t i = assignments->count; i-- > 0;)
+        if (sets(assignments->items[i], name))
+            return assignments->items[i];
     return NULL;
 }
 
@@ -166,17 +168,17 @@ static const char *find_setting(const words_t *settings, const char *name)
 static words_t read_tune_files(const mpi_job_t *job)
 {
     const line_option_t *tune = line_find(&job->command, "tune");
-    words_t paths = split(tune ? tune->values[0] : NULL, ","), settings = {0};
+    words_t paths = split(tune ? tune->values[0] : NULL, ","), assignments = {0};
     for (size_t p = 0; p < paths.count; p++) {
         line_t file = line_read(&job->launcher, paths.items[p]);
         for (size_t c = 0; c < file.count; c++)
             for (size_t i = 0; i < file.contexts[c].option_count; i++) {
                 const line_option_t *option = &file.contexts[c].options[i];
                 if (line_option_is(option, "x") && option->values[0])
-                    words_add(&settings, option->values[0]);
+                    words_add(&assignments, option->values[0]);
             }
     }
-    return settings;
+    return assignments;
 }
 
 static void replace_env_list(const mpi_job_t *job, const words_t *listed, const words_t *added,
@@ -205,13 +207,13 @@ static void pass_through_open_mpi(mpi_job_t *job)
     words_t listed = split(list, delimiter), given = read_tune_files(job);
     for (size_t i = 0; i < listed.count; i++)
         words_add(&given, listed.items[i]);
-    translate_dump(find_setting(&given, "UCC_TUTTI_DUMP"));
+    translate_dump(find_assignment(&given, "UCC_TUTTI_DUMP"));
 
     words_t names = find_own_names(), added = {0};
     for (size_t i = 0; i < names.count; i++)
-        if (!find_setting(&given, names.items[i]))
+        if (!find_assignment(&given, names.items[i]))
             words_add(&added, names.items[i]);
-    const char *own_preload = find_setting(&given, PRELOAD);
+    const char *own_preload = find_assignment(&given, PRELOAD);
     words_add(&added, preload_after(job, value_of(own_preload ? own_preload : PRELOAD)));
 
     if (list && is_version_4) {
@@ -220,9 +222,9 @@ static void pass_through_open_mpi(mpi_job_t *job)
     }
     for (size_t c = 0; c < (is_version_4 ? count_contexts(job) : 1); c++)
         for (size_t i = 0; i < added.count; i++) {
-            const char *setting = added.items[i];
-            if (!context_sets(context_at(job, c), sets(setting, PRELOAD) ? PRELOAD : setting))
-                add_option(context_at(job, c), "-x", setting);
+            const char *assignment = added.items[i];
+            if (!context_sets(context_at(job, c), sets(assignment, PRELOAD) ? PRELOAD : assignment))
+                add_option(context_at(job, c), "-x", assignment);
         }
 }
 

@@ -10,7 +10,9 @@
 
 enum { MAX_RESULT_BYTES = 4 << 20, MAX_ITEMS = 5000 };
 
+/* A size is slower if it takes this much longer than it did. */
 #define SLOWER 1.1
+/* A size is a dip if it takes this much longer than a larger size. */
 #define DIP 1.15
 /* Reading the clock takes this long. */
 #define RESOLUTION_US 0.05

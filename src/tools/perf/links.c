@@ -5,8 +5,6 @@
 #include <string.h>
 
 #include "tools/perf/trial.h"
-#include "tools/tool.h"
-#include "tutti_inspect.h"
 
 enum { MAX_TRIPS = 2000, STREAMS = 3, MIN_LOSSES = 3 };
 #define TRIP_SECONDS 2.0
@@ -31,7 +29,7 @@ typedef struct {
     char *buffer;
 } pair_t;
 
-/* By all of this host's TCP connections, so other traffic counts too. */
+/* The retransmissions of all this host's TCP connections, so other traffic counts too. */
 static double count_retransmits(void)
 {
     buffer_t table = {0};
@@ -125,7 +123,8 @@ static void play(tutti_team_t *team, const int *leaders, int hosts, link_result_
     free(pair.buffer);
 }
 
-/* The better of the two middle ones, so that a fault shows even if half the links have it. */
+/* The median link. Of two middle links it takes the better, so that a fault shows even if half the
+ * links have it. */
 static link_result_t typical_of(const link_result_t *results, size_t entries)
 {
     double *trips = must_allocate(2 * entries, sizeof(double));

@@ -13,51 +13,53 @@
 
 static const char help[] =
     "Usage: tutti perf COLLECTIVE [OPTION]...\n"
-    "       tutti perf --links [--json]\n"
+    "       tutti perf --links [OPTION]...\n"
     "       tutti perf --compare OLD NEW [--json]\n"
     "\n"
-    "Times a collective over a range of sizes and checks its result. COLLECTIVE is any of "
-    "tutti.h's,\n"
-    "sendrecv (each rank to the next), or fold (the local reduction beside a copy, at the size "
-    "-e).\n"
-    "Run it under a launcher, or let -n start the ranks. Exits 1 if any element is wrong.\n"
+    "Times a collective over a range of sizes, and exits 1 if any element of a result is wrong.\n"
+    "Run it under a launcher, or let -n start the ranks. COLLECTIVE is a name from tutti.h,\n"
+    "such as allreduce, or one of these:\n"
+    "\n"
+    "  sendrecv  each rank sends to the next, round a ring\n"
+    "  fold      rank 0 times a local reduction beside a copy, at the size of -e. With\n"
+    "            --compression it times encoding and decoding, in uncompressed bytes a second\n"
     "\n"
     "  -n, --ranks N       start N ranks on this machine\n"
-    "      --hosts H       with -n: as if they were on H hosts\n"
-    "  -b, --begin SIZE    the first size of the larger buffer (default 8)\n"
-    "  -e, --end SIZE      the last (default 64M)\n"
-    "  -f, --factor F      between sizes (default 2)\n"
+    "      --hosts H       with -n: make the ranks act as if they were on H hosts\n"
+    "  -b, --begin SIZE    the first size of the call's larger buffer (default 8)\n"
+    "  -e, --end SIZE      the largest size (default 64M)\n"
+    "  -f, --factor F      the factor from one size to the next (default 2)\n"
     "  -d, --type TYPE     float32 (default), bfloat16, int64, ...\n"
     "  -o, --op OP         sum (default), min, max, avg, ...\n"
-    "  -r, --root R        (default 0)\n"
-    "  -i, --iterations N  calls at each size (default: as many as fit in 0.1 s)\n"
-    "      --memory KIND   host (default), cuda, or from tutti_alloc: shared, cuda-shared\n"
-    "      --in-place\n"
-    "      --reproducible[=ORDER]  serial (if none is named) or tree\n"
-    "      --compression FORMAT    between hosts: none, bfloat16, int8 or mxfp8. With fold, times\n"
-    "                      encoding and decoding, in bytes of the uncompressed buffer\n"
-    "      --links         measure each pair of hosts; exits 1 if one is slow or lossy\n"
-    "      --rounds N      passes over the sizes (default 1; with --json 5, to know the noise)\n"
+    "  -r, --root R        the root, for a collective that has one (default 0)\n"
+    "  -i, --iterations N  timed calls at each size (default: for about 0.1 s, and at least 3)\n"
+    "      --rounds N      passes over the sizes (default 1, or 5 with --json)\n"
+    "      --memory KIND   host (default) or cuda; shared and cuda-shared come from tutti_alloc\n"
+    "      --in-place      use one buffer for the input and the output\n"
+    "      --reproducible[=ORDER]\n"
+    "                      reduce in the order serial (if none is named) or tree\n"
+    "      --compression FORMAT\n"
+    "                      compress sums between hosts: none, bfloat16, int8 or mxfp8\n"
     "      --json          print JSON, with the machine, the versions and the settings\n"
-    "      --compare       list what is slower in NEW than in OLD, both saved from --json, and the "
-    "dips\n"
-    "                      and differing settings; exits 1 if any size is slower\n"
+    "      --links         measure each pair of hosts; exits 1 if a link is slow or lossy\n"
+    "      --compare       read two results of --json, and list the sizes that are slower in\n"
+    "                      NEW than in OLD, the sizes in NEW that take longer than a larger\n"
+    "                      size, and the settings that differ; exits 1 if any size is slower\n"
     "\n"
-    "Times are the median and the 99th percentile of single calls, on the slowest rank. Host input "
-    "is\n"
-    "written before each call, and the output is read after it. With CUDA memory, a host's\n"
-    "ranks take its GPUs in turn, and a warning says if the data passes through host memory.\n"
-    "Over a network, `copied` and `read` are the bytes of one call that Tutti copied and that "
-    "were\n"
-    "read in place, on the rank with the most.\n"
+    "Times are the median and the 99th percentile of single calls, on the slowest rank. Input\n"
+    "in host memory is written before each call, and the output is read after it. With CUDA\n"
+    "memory, the ranks of a host take its GPUs in turn, and a warning says if the data passes\n"
+    "through host memory. Over a network, `copied` and `read` are the bytes of one call that\n"
+    "Tutti copied and that were read in place, on the rank with the most.\n"
     "\n"
-    "A collective without those options takes TUTTI_REPRODUCIBLE and TUTTI_COMPRESSION. With a\n"
-    "compression, each size shows the format that it travelled in, which is none for a small call\n"
-    "and within a host, and its error against the exact result of Gaussian inputs: `rms-err` over\n"
-    "the result's root mean square, and `max-err` over its largest magnitude. An element of a\n"
-    "compressed call is wrong if its error is beyond the format's bound.\n"
+    "Without --reproducible and --compression, a collective follows TUTTI_REPRODUCIBLE and\n"
+    "TUTTI_COMPRESSION. With a compression, each size shows the format that it travelled in,\n"
+    "which is none for a small call and within a host. It also shows the error against the\n"
+    "exact result of Gaussian inputs: `rms-err` is relative to that result's root mean square,\n"
+    "and `max-err` to its largest magnitude. An element of a compressed call is wrong if its\n"
+    "error is beyond the format's bound.\n"
     "\n"
-    "Example:\n"
+    "Examples:\n"
     "  tutti perf allreduce -n 2 -b 8 -e 128M -f 2\n"
     "  tutti perf allreduce -n 4 --hosts 2 -b 16K --compression int8\n";
 
@@ -73,7 +75,7 @@ typedef struct {
     bool json, links, compares;
     bool has_peer_copies;
     network_view_t network;
-} wish_t;
+} config_t;
 
 static const char *type_name(int index)
 {
@@ -117,34 +119,34 @@ static int choose(const char *option, const char *(*name_of)(int), int count)
     usage_error("%s takes one of %s, not \"%s\"", option, known, optarg);
 }
 
-static void read_option(int option, wish_t *wish)
+static void read_option(int option, config_t *config)
 {
-    trial_t *trial = &wish->trial;
+    trial_t *trial = &config->trial;
     char *end;
     int kind;
     switch (option) {
     case 'n':
     case 'H':
-        launch_option(&wish->launch, option);
+        launch_option(&config->launch, option);
         break;
     case 'C':
-        wish->compares = true;
+        config->compares = true;
         break;
     case 'N':
-        wish->rounds = option_int("--rounds", 1, 100);
+        config->rounds = option_int("--rounds", 1, 100);
         break;
     case 'L':
-        wish->links = true;
+        config->links = true;
         break;
     case 'b':
-        wish->begin = option_bytes("-b");
+        config->begin = option_bytes("-b");
         break;
     case 'e':
-        wish->end = option_bytes("-e");
+        config->end = option_bytes("-e");
         break;
     case 'f':
-        wish->factor = strtod(optarg, &end);
-        if (*end || !(wish->factor >= 1.01))
+        config->factor = strtod(optarg, &end);
+        if (*end || !(config->factor >= 1.01))
             usage_error("-f takes a number from 1.01 up, not \"%s\"", optarg);
         break;
     case 'd':
@@ -161,7 +163,7 @@ static void read_option(int option, wish_t *wish)
         break;
     case 'M':
         kind = choose("--memory", memory_name, 4);
-        wish->memory = memory_name(kind);
+        config->memory = memory_name(kind);
         trial->shared = kind % 2;
         trial->memory = kind / 2 ? TUTTI_MEMORY_CUDA : TUTTI_MEMORY_HOST;
         break;
@@ -178,11 +180,11 @@ static void read_option(int option, wish_t *wish)
             TUTTI_COMPRESS_NONE + choose("--compression", format_name, FORMAT_COUNT);
         break;
     default:
-        wish->json = true;
+        config->json = true;
     }
 }
 
-static void read_options(int argc, char **argv, wish_t *wish)
+static void read_options(int argc, char **argv, config_t *config)
 {
     static const struct option options[] = {{"ranks", required_argument, NULL, 'n'},
                                             {"hosts", required_argument, NULL, 'H'},
@@ -202,29 +204,29 @@ static void read_options(int argc, char **argv, wish_t *wish)
                                             {"compression", required_argument, NULL, 'Z'},
                                             {"json", no_argument, NULL, 'J'},
                                             {0}};
-    trial_t *trial = &wish->trial;
+    trial_t *trial = &config->trial;
     for (int option; (option = next_option(argc, argv, ":n:b:e:f:d:o:r:i:", options, help)) != -1;)
-        read_option(option, wish);
-    if (wish->compares && argc - optind != 2)
+        read_option(option, config);
+    if (config->compares && argc - optind != 2)
         usage_error("--compare takes two files");
-    if (wish->compares)
+    if (config->compares)
         return;
-    if (argc - optind != !wish->links)
+    if (argc - optind != !config->links)
         usage_error("give either one collective, such as allreduce, or --links");
-    if (wish->links)
+    if (config->links)
         return;
-    wish->name = argv[optind];
+    config->name = argv[optind];
     int collective =
-        strcmp(wish->name, "sendrecv") == 0
+        strcmp(config->name, "sendrecv") == 0
             ? TUTTI_SEND
-            : collective_by_name(strcmp(wish->name, "fold") == 0 ? "allreduce" : wish->name);
+            : collective_by_name(strcmp(config->name, "fold") == 0 ? "allreduce" : config->name);
     if (collective < 0)
-        usage_error("\"%s\" is not a collective", wish->name);
+        usage_error("\"%s\" is not a collective", config->name);
     trial->collective = collective == TUTTI_RECV ? TUTTI_SEND : (tutti_collective_t)collective;
-    if (wish->end == SIZE_MAX)
-        wish->end = max_size(64 * MIB, wish->begin);
-    if (wish->begin > wish->end)
-        usage_error("-b %zu is above -e %zu", wish->begin, wish->end);
+    if (config->end == SIZE_MAX)
+        config->end = max_size(64 * MIB, config->begin);
+    if (config->begin > config->end)
+        usage_error("-b %zu is above -e %zu", config->begin, config->end);
     if (collective_traits[collective].reduces && !(type_infos[trial->type].ops & OP_BIT(trial->op)))
         usage_error("the op %s has no meaning for the type %s", op_name(trial->op),
                     type_infos[trial->type].name);
@@ -241,13 +243,13 @@ static const char *name_of_trial(const trial_t *trial)
     return trial->collective == TUTTI_SEND ? "sendrecv" : collective_traits[trial->collective].name;
 }
 
-static void print_head(const wish_t *wish)
+static void print_head(const config_t *config)
 {
-    const trial_t *trial = &wish->trial;
+    const trial_t *trial = &config->trial;
     const char *name = name_of_trial(trial);
     const char *op = collective_traits[trial->collective].reduces ? op_name(trial->op) : "none";
     printf("# Tutti %s: %s on %d rank%s, %s memory, %s, op %s%s", tutti_version(), name,
-           tutti_size(trial->team), tutti_size(trial->team) == 1 ? "" : "s", wish->memory,
+           tutti_size(trial->team), tutti_size(trial->team) == 1 ? "" : "s", config->memory,
            type_name((int)trial->type), op, trial->in_place ? ", in place" : "");
     if (trial_order(trial) != TUTTI_ORDER_ANY)
         printf(", in the %s order", order_name(trial_order(trial)));
@@ -255,8 +257,8 @@ static void print_head(const wish_t *wish)
         printf(", compression %s", compression_name(trial->compression));
     printf("\n");
     buffer_t out = {0};
-    bool has_traffic = wish->network.is_used;
-    network_print_transport(&out, &wish->network, false);
+    bool has_traffic = config->network.is_used;
+    network_print_transport(&out, &config->network, false);
     buffer_print(&out, "#\n#%11s %12s %11s %11s %8s %8s %7s", "size", "count", "time", "p99",
                  "algbw", "busbw", "#wrong");
     if (trial_compresses(trial))
@@ -273,28 +275,28 @@ static void print_head(const wish_t *wish)
     print_buffer(&out);
 }
 
-static void print_row(const wish_t *wish, const outcome_t *outcome)
+static void print_row(const config_t *config, const outcome_t *outcome)
 {
     double algbw = (double)outcome->bytes / outcome->median / 1e9;
-    double busbw = algbw * trial_bus_factor(&wish->trial);
+    double busbw = algbw * trial_bus_factor(&config->trial);
     printf("%12zu %12zu %11.2f %11.2f %8.2f %8.2f %7zu", outcome->bytes, outcome->count,
            outcome->median * 1e6, outcome->slow * 1e6, algbw, busbw, outcome->wrong);
-    if (trial_compresses(&wish->trial))
-        printf(" %9s %9.2e %9.2e", outcome_format(&wish->trial, outcome), outcome->accuracy.rms,
+    if (trial_compresses(&config->trial))
+        printf(" %9s %9.2e %9.2e", outcome_format(&config->trial, outcome), outcome->accuracy.rms,
                outcome->accuracy.largest);
-    if (wish->network.is_used)
+    if (config->network.is_used)
         printf(" %11" PRIu64 " %11" PRIu64, outcome->traffic.copied, outcome->traffic.read);
     printf("  %s\n", outcome->algorithm);
     fflush(stdout);
 }
 
-static bool passes_through_host(const wish_t *wish, const outcome_t *outcome)
+static bool passes_through_host(const config_t *config, const outcome_t *outcome)
 {
-    const trial_t *trial = &wish->trial;
+    const trial_t *trial = &config->trial;
     if (trial->memory != TUTTI_MEMORY_CUDA || outcome->bytes == 0 || tutti_size(trial->team) == 1)
         return false;
     /* The pairs of such a call then copy straight between their GPUs, under any name. */
-    if (collective_traits[trial->collective].sizes_are_pairwise && wish->has_peer_copies)
+    if (collective_traits[trial->collective].sizes_are_pairwise && config->has_peer_copies)
         return false;
     return gpu_path_of(outcome->algorithm) != GPU_PATH_DIRECT;
 }
@@ -308,14 +310,14 @@ static bool may_go_directly(const trial_t *trial, const outcome_t *outcome)
     return count_hosts(trial->team) > 1 && (traits->sizes_are_pairwise || moves_blocks);
 }
 
-/* NULL for `sizes` only counts them. */
-static size_t list_sizes(const wish_t *wish, size_t *sizes)
+/* Returns the number of sizes. `sizes` may be NULL. */
+static size_t list_sizes(const config_t *config, size_t *sizes)
 {
     size_t count = 0;
-    for (size_t bytes = wish->begin;
-         bytes <= wish->end && !(count && wish->trial.collective == TUTTI_BARRIER);
-         bytes = max_size((size_t)min_double((double)bytes * wish->factor, 0x1p63),
-                          bytes + type_infos[wish->trial.type].size)) {
+    for (size_t bytes = config->begin;
+         bytes <= config->end && !(count && config->trial.collective == TUTTI_BARRIER);
+         bytes = max_size((size_t)min_double((double)bytes * config->factor, 0x1p63),
+                          bytes + type_infos[config->trial.type].size)) {
         if (sizes)
             sizes[count] = bytes;
         count++;
@@ -323,7 +325,7 @@ static size_t list_sizes(const wish_t *wish, size_t *sizes)
     return count;
 }
 
-/* `medians` has those of the earlier rounds. */
+/* `medians` holds the medians of the earlier rounds, and gets this one. */
 static void add_round(point_t *point, outcome_t outcome, double *medians, size_t round)
 {
     medians[round] = outcome.median;
@@ -338,38 +340,37 @@ static void add_round(point_t *point, outcome_t outcome, double *medians, size_t
 }
 
 /* Rounds go over all sizes in turn, so that a machine's drift shows in the spread of each. */
-static int sweep(wish_t *wish)
+static int sweep(config_t *config)
 {
-    trial_take_settings(&wish->trial);
-    bool prints = tutti_rank(wish->trial.team) == 0;
+    trial_take_settings(&config->trial);
+    bool prints = tutti_rank(config->trial.team) == 0;
     bool warned = false;
     size_t wrong = 0;
-    size_t rounds = wish->rounds ? (size_t)wish->rounds : wish->json ? 5 : 1;
-    size_t count = list_sizes(wish, NULL);
+    size_t rounds = config->rounds ? (size_t)config->rounds : config->json ? 5 : 1;
+    size_t count = list_sizes(config, NULL);
     size_t *sizes = must_allocate(count, sizeof(size_t));
     point_t *points = must_allocate(count, sizeof(point_t));
     double *medians = must_allocate(count * rounds, sizeof(double));
-    list_sizes(wish, sizes);
-    if (prints && !wish->json)
-        print_head(wish);
+    list_sizes(config, sizes);
+    if (prints && !config->json)
+        print_head(config);
     for (size_t round = 0; round < rounds; round++)
         for (size_t i = 0; i < count; i++) {
-            outcome_t outcome = trial_run(&wish->trial, sizes[i]);
-
+            outcome_t outcome = trial_run(&config->trial, sizes[i]);
             add_round(&points[i], outcome, &medians[i * rounds], round);
             wrong += round == rounds - 1 ? points[i].outcome.wrong : 0;
-            if (prints && !wish->json && round == rounds - 1)
-                print_row(wish, &points[i].outcome);
-            if (prints && !warned && (warned = passes_through_host(wish, &outcome)))
+            if (prints && !config->json && round == rounds - 1)
+                print_row(config, &points[i].outcome);
+            if (prints && !warned && (warned = passes_through_host(config, &outcome)))
                 fprintf(stderr, "tutti perf: warning: %s takes CUDA memory through the host%s\n",
                         outcome.algorithm,
-                        may_go_directly(&wish->trial, &outcome)
+                        may_go_directly(&config->trial, &outcome)
                             ? ", unless TUTTI_CUDA_DIRECT applies"
                             : "");
         }
-    if (prints && wish->json)
-        result_print(&wish->trial, name_of_trial(&wish->trial), wish->memory, &wish->network,
-                     points, count);
+    if (prints && config->json)
+        result_print(&config->trial, name_of_trial(&config->trial), config->memory,
+                     &config->network, points, count);
     else if (prints)
         printf("#\n# Wrong elements: %zu\n", wrong);
     free(sizes);
@@ -380,36 +381,36 @@ static int sweep(wish_t *wish)
 
 int perf_main(int argc, char **argv)
 {
-    wish_t wish = {
+    config_t config = {
         {.type = TUTTI_FLOAT32, .op = TUTTI_SUM, .memory = TUTTI_MEMORY_HOST, .seconds = 0.1},
         .memory = "host",
         .begin = 8,
         .end = SIZE_MAX,
         .factor = 2,
         .launch = LAUNCH_DEFAULTS};
-    read_options(argc, argv, &wish);
-    if (wish.compares)
-        return results_compare(argv[optind], argv[optind + 1], wish.json);
-    launch_ranks(&wish.launch);
-    must(tutti_init(NULL, &wish.trial.team));
-    if (wish.trial.root >= tutti_size(wish.trial.team))
-        usage_error("--root %d is not one of the %d ranks", wish.trial.root,
-                    tutti_size(wish.trial.team));
-    tutti_team_t *world = wish.trial.team;
-    if (wish.trial.memory == TUTTI_MEMORY_CUDA) {
+    read_options(argc, argv, &config);
+    if (config.compares)
+        return results_compare(argv[optind], argv[optind + 1], config.json);
+    launch_ranks(&config.launch);
+    must(tutti_init(NULL, &config.trial.team));
+    if (config.trial.root >= tutti_size(config.trial.team))
+        usage_error("--root %d is not one of the %d ranks", config.trial.root,
+                    tutti_size(config.trial.team));
+    tutti_team_t *world = config.trial.team;
+    if (config.trial.memory == TUTTI_MEMORY_CUDA) {
         gpu_choose(world);
-        wish.has_peer_copies = gpu_has_peer_copies(world);
-        must(tutti_team_split(world, 0, 0, &wish.trial.team, NULL));
+        config.has_peer_copies = gpu_has_peer_copies(world);
+        must(tutti_team_split(world, 0, 0, &config.trial.team, NULL));
     }
-    network_look(world, &wish.network);
+    network_look(world, &config.network);
     int status = EXIT_SUCCESS;
-    if (wish.links)
-        status = links_bench(wish.trial.team, wish.json);
-    else if (strcmp(wish.name, "fold") != 0)
-        status = sweep(&wish);
-    else if (tutti_rank(wish.trial.team) == 0)
-        status = reduce_bench(&wish.trial, max_size(wish.end, 16), wish.json);
-    must(tutti_team_destroy(wish.trial.team));
-    must(tutti_team_destroy(wish.trial.team == world ? NULL : world));
+    if (config.links)
+        status = links_bench(config.trial.team, config.json);
+    else if (strcmp(config.name, "fold") != 0)
+        status = sweep(&config);
+    else if (tutti_rank(config.trial.team) == 0)
+        status = reduce_bench(&config.trial, max_size(config.end, 16), config.json);
+    must(tutti_team_destroy(config.trial.team));
+    must(tutti_team_destroy(config.trial.team == world ? NULL : world));
     return status;
 }

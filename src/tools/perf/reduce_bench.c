@@ -1,6 +1,5 @@
 /* tutti perf fold: the executor's work alone, in turns with a copy of the same size. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "tools/perf/numerics.h"
 #include "utils/compression.h"
@@ -49,7 +48,7 @@ static rates_t race_with_copy(const bench_t *bench, const tutti_local_reduce_t *
     return (rates_t){rates[0][ROUNDS / 2], rates[1][ROUNDS / 2], rates[2][ROUNDS / 2]};
 }
 
-static tutti_local_reduce_t fold_of(const bench_t *bench, int sources)
+static tutti_local_reduce_t reduction_of(const bench_t *bench, int sources)
 {
     const trial_t *trial = bench->trial;
     return (tutti_local_reduce_t){trial->type,
@@ -64,8 +63,8 @@ static tutti_local_reduce_t fold_of(const bench_t *bench, int sources)
                                   .as_tree = trial->flags & TUTTI_REPRODUCIBLE_TREE};
 }
 
-/* The fold and the copy both count the bytes that they read and write. */
-static void time_folds(const bench_t *bench)
+/* The reduction and the copy both count the bytes that they read and write. */
+static void time_reductions(const bench_t *bench)
 {
     bool as_tree = bench->trial->flags & TUTTI_REPRODUCIBLE_TREE;
     double gigabytes = (double)bench->bytes / 1e9;
@@ -75,7 +74,7 @@ static void time_folds(const bench_t *bench)
         printf("%s\n#  sources    fold (GB/s)    copy (GB/s)   ratio\n",
                as_tree ? ", in the tree order" : "");
     for (int sources = 2; sources <= MAX_SOURCES; sources *= 2) {
-        tutti_local_reduce_t reduce = fold_of(bench, sources);
+        tutti_local_reduce_t reduce = reduction_of(bench, sources);
         rates_t rates = race_with_copy(bench, &reduce);
         printf(bench->json ? "%s\n  {\"sources\": %d, \"fold_gbps\": %.1f, \"copy_gbps\": %.1f, "
                              "\"ratio\": %.3f}"
@@ -95,7 +94,7 @@ static void time_compression(const bench_t *bench)
                        : ", compressed to %s\n#     step    rate (GB/s)    copy (GB/s)   ratio\n",
            compression_name(format));
     void *packed;
-    tutti_local_reduce_t encode = fold_of(bench, 1);
+    tutti_local_reduce_t encode = reduction_of(bench, 1);
     must(tutti_alloc(bench->trial->team, compressed_bytes(format, encode.count),
                      bench->trial->memory, &packed));
     encode.compression = format;
@@ -142,7 +141,7 @@ int reduce_bench(const trial_t *trial, size_t bytes, bool json)
     if (trial_compresses(trial))
         time_compression(&bench);
     else
-        time_folds(&bench);
+        time_reductions(&bench);
     printf("%s", json ? "\n]}\n" : "");
 
     for (int i = 0; i < sources; i++)

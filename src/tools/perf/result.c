@@ -44,7 +44,8 @@ static void add_pair(buffer_t *out, const char *name, const char *value)
     buffer_json(out, ": ", value);
 }
 
-/* Those that say who a rank is differ in every run, and two are secrets. */
+/* Leaves out the settings that identify a job or a rank: they differ in every run, and two of them
+ * are secrets. */
 static void add_setting(const tutti_setting_report_t *setting, void *out)
 {
     char name[64];
@@ -81,16 +82,16 @@ void result_print(const trial_t *trial, const char *collective, const char *memo
 {
     buffer_t out = {0};
     size_t wrong = 0;
-    buffer_print(
-        &out,
-        "{\"format\": \"tutti-perf\", \"version\": \"1.2\", \"time\": %lld, \"collective\": "
-        "\"%s\", "
-        "\"ranks\": %d,\n \"memory\": \"%s\", \"type\": \"%s\", \"op\": \"%s\", \"root\": %d, "
-        "\"in_place\": %s, \"reproducible\": %s",
-        (long long)time(NULL), collective, tutti_size(trial->team), memory,
-        type_infos[trial->type].name,
-        collective_traits[trial->collective].reduces ? op_name(trial->op) : "none", trial->root,
-        trial->in_place ? "true" : "false", trial->flags & REPRODUCIBLE_FLAGS ? "true" : "false");
+    buffer_print(&out,
+                 "{\"format\": \"tutti-perf\", \"version\": \"1.2\", \"time\": %lld, "
+                 "\"collective\": \"%s\", \"ranks\": %d,\n"
+                 " \"memory\": \"%s\", \"type\": \"%s\", \"op\": \"%s\", \"root\": %d, "
+                 "\"in_place\": %s, \"reproducible\": %s",
+                 (long long)time(NULL), collective, tutti_size(trial->team), memory,
+                 type_infos[trial->type].name,
+                 collective_traits[trial->collective].reduces ? op_name(trial->op) : "none",
+                 trial->root, trial->in_place ? "true" : "false",
+                 trial->flags & REPRODUCIBLE_FLAGS ? "true" : "false");
     buffer_json(&out, ",\n \"order\": ", order_name(trial_order(trial)));
     buffer_json(&out, ", \"compression\": ", compression_name(trial->compression));
     network_print_transport(&out, network, true);

@@ -13,7 +13,7 @@
  * so small that any order of reducing gives the same result. */
 enum { PERIOD = 251, LARGEST_ELEMENT = 16, MAX_ITERATIONS = 20000 };
 
-/* So many calls hide the wait for the last one, and still fit on a stream. */
+/* This many enqueued calls hide the wait for the last one, and still fit on a stream. */
 enum { MAX_ENQUEUED = 100 };
 
 typedef struct {
@@ -115,14 +115,14 @@ static bool per_rank(shape_t shape)
 static void set_up(run_t *run, size_t bytes)
 {
     const trial_t *trial = run->trial;
-    const collective_traits_t *info = &collective_traits[trial->collective];
+    const collective_traits_t *traits = &collective_traits[trial->collective];
     size_t size = (size_t)run->size;
     run->count =
         trial->collective == TUTTI_BARRIER
             ? 0
-            : bytes / run->element / (per_rank(info->src) || per_rank(info->dst) ? size : 1);
-    run->src_count = run->count * (per_rank(info->src) ? size : 1);
-    run->dst_count = run->count * (per_rank(info->dst) ? size : 1);
+            : bytes / run->element / (per_rank(traits->src) || per_rank(traits->dst) ? size : 1);
+    run->src_count = run->count * (per_rank(traits->src) ? size : 1);
+    run->dst_count = run->count * (per_rank(traits->dst) ? size : 1);
     run->counts = must_allocate(size, sizeof(size_t));
     for (size_t rank = 0; rank < size; rank++)
         run->counts[rank] = run->count;
@@ -193,17 +193,17 @@ static size_t first_output(const run_t *run)
 static size_t count_wrong(const run_t *run)
 {
     const trial_t *trial = run->trial;
-    const collective_traits_t *info = &collective_traits[trial->collective];
+    const collective_traits_t *traits = &collective_traits[trial->collective];
     const char *got = read_output(run);
     if (!got)
         return 0;
     size_t wrong = 0;
-    for (int block = 0; block < (per_rank(info->dst) ? run->size : 1); block++) {
+    for (int block = 0; block < (per_rank(traits->dst) ? run->size : 1); block++) {
         pattern_t expected;
-        int source = per_rank(info->dst)    ? block
-                     : info->point_to_point ? (run->rank + run->size - 1) % run->size
-                                            : trial->root;
-        if (info->reduces)
+        int source = per_rank(traits->dst)    ? block
+                     : traits->point_to_point ? (run->rank + run->size - 1) % run->size
+                                              : trial->root;
+        if (traits->reduces)
             reduce_patterns(run, collective_contributors(trial->collective, run->rank, run->size),
                             &expected);
         else

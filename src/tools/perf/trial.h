@@ -19,8 +19,8 @@ typedef struct {
     double seconds;
 } trial_t;
 
-/* Of a result against the exact one, over all ranks. Both are infinite if an element is not finite.
- */
+/* The error of a result against the exact one, over all ranks. Both figures are infinite if an
+ * element is not finite. */
 typedef struct {
     double rms;     /* the errors' root mean square, over that of the exact values */
     double largest; /* the largest error, over the largest exact magnitude */
@@ -28,7 +28,7 @@ typedef struct {
 
 typedef struct {
     size_t bytes, count;
-    double median, slow; /* seconds for a call on the slowest rank: half are faster, and 99% are */
+    double median, slow; /* the 50th and 99th percentile of a call's seconds, on the slowest rank */
     size_t wrong;        /* elements, on all ranks together */
     tutti_traffic_t traffic; /* of one call over the network, on the rank with the most of each */
     char algorithm[64];
@@ -58,7 +58,7 @@ int reduce_bench(const trial_t *trial, size_t bytes, bool json);
 /* tutti perf --links. */
 int links_bench(tutti_team_t *team, bool json);
 
-/* Every rank's, in a scaled sum. */
+/* The scale that every rank gives in a scaled sum. */
 static inline tutti_scale_t trial_scale(tutti_type_t type)
 {
     return type_is_integer(type) ? (tutti_scale_t){.whole = 3} : (tutti_scale_t){.real = 0.5};
