@@ -95,3 +95,9 @@ def test_a_cpu_quota_is_found(shell):
 def test_a_refused_system_call_is_found(shell, call, subject, words):
     wrapper = f"strace -f -qq -o /dev/null -e trace={call} -e inject={call}:error=EPERM"
     assert words in findings(shell, wrapper=wrapper)[subject]
+
+
+def test_a_bad_tuning_rule_is_blamed_on_the_settings_and_not_on_ucx(shell):
+    checks = shell.json("info", "--check", TUNE="nonsense", status=1)
+    results = {one["check"]: one["result"] for one in checks}
+    assert (results["settings"], results["UCX"]) == ("fault", "ok")

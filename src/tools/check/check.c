@@ -121,7 +121,9 @@ int check_machine(bool json)
     check_interfaces(&report);
     check_dump_folder(&report);
     check_job(&report, "settings", NULL, FAULT);
+    /* The environment would win over the next job's own settings. */
     unsetenv("TUTTI_TEAM_LIBS");
+    unsetenv("TUTTI_TUNE");
     check_job(&report, "UCX", "TEAM_LIBS=ucx\nTUNE=\nLOG_LEVEL=warn",
               strstr(BUILD_TEAM_LIBS, "ucx") ? FAULT : NOTE);
     check_gpus(&report);
