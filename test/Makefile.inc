@@ -48,6 +48,7 @@ EXTRA_DIST += \
     test/cli/test_command_line.py \
     test/cli/test_costs.py \
     test/cli/test_diagnose.py \
+    test/cli/test_diagnose_page.py \
     test/cli/test_gpus.py \
     test/cli/test_info.py \
     test/cli/test_locales.py \

@@ -9,15 +9,36 @@ tutti_SOURCES = \
     src/tools/check/sandbox.c \
     src/tools/child.c \
     src/tools/child.h \
+    src/tools/diagnose/archive.c \
+    src/tools/diagnose/archive.h \
     src/tools/diagnose/diagnose.c \
     src/tools/diagnose/dumps.c \
     src/tools/diagnose/dumps.h \
+    src/tools/diagnose/failures.c \
     src/tools/diagnose/findings.c \
     src/tools/diagnose/findings.h \
+    src/tools/diagnose/html.c \
+    src/tools/diagnose/html.h \
+    src/tools/diagnose/mismatches.c \
+    src/tools/diagnose/page.c \
+    src/tools/diagnose/page.h \
+    src/tools/diagnose/page_style.c \
+    src/tools/diagnose/phrases.c \
+    src/tools/diagnose/phrases.h \
+    src/tools/diagnose/picture.c \
+    src/tools/diagnose/picture.h \
+    src/tools/diagnose/picture_html.c \
+    src/tools/diagnose/picture_html.h \
+    src/tools/diagnose/report.c \
+    src/tools/diagnose/report.h \
+    src/tools/diagnose/straggler.c \
+    src/tools/diagnose/study.c \
+    src/tools/diagnose/study.h \
     src/tools/diagnose/torch_export.c \
     src/tools/diagnose/torch_export.h \
     src/tools/diagnose/torch_scope.c \
     src/tools/diagnose/torch_scope.h \
+    src/tools/diagnose/waits.c \
     src/tools/gpu.c \
     src/tools/gpu.h \
     src/tools/gpu_pair.c \

@@ -5,7 +5,7 @@
 #include "fuzz.h"
 #include "plan/cost.h"
 #include "plan/link.h"
-#include "tools/diagnose/findings.h"
+#include "tools/diagnose/page.h"
 #include "tools/diagnose/torch_export.h"
 #include "tools/perf/result.h"
 
@@ -76,11 +76,14 @@ void fuzz_dumps(input_t input)
     archive_t archive = {0};
     for (int files = 0; input.bytes && files < 4; files++)
         archive_read(&archive, input_as_file(next_file(&input)));
-    archive_sort(&archive);
-    for (const job_t *job = archive.jobs; job; job = job->next) {
-        findings_free(findings_of(job));
+    archive_examine(&archive);
+    for (const job_t *job = archive.jobs; job; job = job->next)
         if (job->size <= 4)
             torch_export(job, "exported");
+    if (archive.jobs) {
+        buffer_t page = page_of(&archive);
+        REQUIRE(!strstr(page.data, "<script"));
+        buffer_free(&page);
     }
     archive_free(&archive);
 }

@@ -1,9 +1,9 @@
-/* tutti diagnose: its options, and its report. */
-#include <inttypes.h>
+/* tutti diagnose: reads its options and the dumps, and writes each output that was asked for. */
 #include <stdlib.h>
 #include <string.h>
 
-#include "tools/diagnose/findings.h"
+#include "tools/diagnose/page.h"
+#include "tools/diagnose/report.h"
 #include "tools/diagnose/torch_export.h"
 #include "tools/output.h"
 
@@ -15,11 +15,55 @@ static const char help[] =
     "wrong; if nothing did, which rank usually arrives last. Exits 1 if it finds a fault.\n"
     "\n"
     "      --job ID            ask your running job on this host for dumps first\n"
+    "      --html FILE         also write a page with a picture of the ranks' last calls;\n"
+    "                          if FILE is -, print the page and nothing else\n"
     "      --export-torch DIR  also write the latest job's dumps for torchfrtrace\n"
     "      --json              print JSON\n"
     "\n"
-    "Example:\n"
-    "  tutti diagnose /tmp/tutti-$(id -u)\n";
+    "Examples:\n"
+    "  tutti diagnose /tmp/tutti-$(id -u)\n"
+    "  tutti diagnose --job 4711 --html hang.html\n";
+
+typedef struct {
+    const char *job_id, *page_path, *torch_folder; /* each may be NULL */
+    bool json, prints_page;
+} options_t;
+
+/* Whoever forgets the page's name must not lose the dump or the option that follows. */
+static const char *option_page_path(void)
+{
+    const char *path = option_path("--html");
+    if (strncmp(path, "--", 2) == 0 || archive_is_name_of_dump(path))
+        usage_error("--html takes the name of the page to write, such as report.html, and not %s",
+                    path);
+    return path;
+}
+
+static options_t read_options(int argc, char **argv)
+{
+    static const struct option known[] = {{"job", required_argument, NULL, 'I'},
+                                          {"html", required_argument, NULL, 'H'},
+                                          {"export-torch", required_argument, NULL, 'T'},
+                                          {"json", no_argument, NULL, 'J'},
+                                          {0}};
+    options_t options = {0};
+    for (int option; (option = next_option(argc, argv, ":", known, help)) != -1;)
+        if (option == 'I')
+            options.job_id = optarg;
+        else if (option == 'H')
+            options.page_path = option_page_path();
+        else if (option == 'T')
+            options.torch_folder = option_path("--export-torch");
+        else
+            options.json = true;
+    options.prints_page = options.page_path && strcmp(options.page_path, "-") == 0;
+    if (!options.job_id && optind == argc)
+        usage_error("give dumps, their folder, or --job ID%s",
+                    options.page_path ? "; the word after --html names the page to write" : "");
+    if (options.prints_page && options.json)
+        usage_error("--json and --html - would both print; give --html the name of a file");
+    return options;
+}
 
 static void take_dump(const char *path, void *archive)
 {
@@ -29,135 +73,55 @@ static void take_dump(const char *path, void *archive)
         archive_note(archive, "a rank does not answer, so it is stopped or cannot write its dump");
 }
 
-/* Names and labels are the job's own text, which must not steer the terminal. */
-static void print_plain(buffer_t *out)
+static void write_page(const archive_t *archive, const options_t *options)
 {
-    for (size_t i = 0; i < out->bytes; i++)
-        if (text_is_control(&out->data[i]) && out->data[i] != '\n')
-            memset(&out->data[i], '?', text_character_bytes(&out->data[i]));
-    print_buffer(out);
-}
-
-static void add_rank_list(buffer_t *out, const char *before, const bool *ranks, int size)
-{
-    buffer_print(out, "%s[", before);
-    for (int rank = 0, count = 0; rank < size; rank++)
-        if (ranks[rank])
-            buffer_print(out, "%s%d", count++ ? ", " : "", rank);
-    buffer_print(out, "]");
-}
-
-static void add_stacks(buffer_t *out, const finding_t *finding)
-{
-    buffer_print(out, ", \"present_stacks\": [");
-    for (int i = 0; i < finding->stack_count; i++) {
-        buffer_print(out, "%s{\"rank\": %d", i ? ", " : "", finding->stacks[i]->rank);
-        buffer_json(out, ", \"stack\": ", finding->stacks[i]->text);
-        buffer_print(out, "}");
+    buffer_t page = page_of(archive);
+    if (options->prints_page) {
+        print_buffer(&page);
+        return;
     }
-    buffer_print(out, "]");
+    int error = buffer_replace_file(&page, options->page_path);
+    buffer_free(&page);
+    if (error)
+        fatal("cannot write %s: %s", options->page_path, text_errno(error));
 }
 
-static void add_json(buffer_t *out, const job_t *job, const bool *absent, const finding_t *findings)
+static bool has_fault(const archive_t *archive)
 {
-    buffer_json(out, "\n  {\"job_id\": ", job->latest->job_id);
-    buffer_print(out, ", \"size\": %d", job->size);
-    add_rank_list(out, ", \"no_dump\": ", absent, job->size);
-    buffer_print(out, ", \"findings\": [");
-    for (const finding_t *finding = findings; finding; finding = finding->next) {
-        buffer_json(out, "\n    {\"kind\": ", finding->kind);
-        buffer_json(out, ", \"team\": ", finding->team ? finding->team->name : "");
-        buffer_print(out, ", \"sequence\": %" PRId64, finding->sequence);
-        add_rank_list(out, ", \"ranks\": ", finding->culprits, job->size);
-        buffer_json(out, ", \"text\": ", finding->text);
-        add_stacks(out, finding);
-        buffer_print(out, finding->next ? "}," : "}");
-    }
-    buffer_print(out, job->next ? "]}," : "]}");
-}
-
-static bool has_fault(const finding_t *findings)
-{
-    return findings && strcmp(findings->kind, "straggler") != 0;
-}
-
-static void add_words(buffer_t *out, const job_t *job, const bool *absent,
-                      const finding_t *findings)
-{
-    char ranks[512] = "";
-    char when[32] = "";
-    struct tm parts;
-    if (memchr(absent, true, (size_t)job->size))
-        text_append_ranks(ranks, sizeof(ranks), absent, job->size);
-    if (localtime_r(&(time_t){job->latest->time_ns / 1000000000}, &parts))
-        strftime(when, sizeof(when), "%Y-%m-%d %H:%M:%S", &parts);
-    buffer_print(out, "Job %s, %d rank%s, dumped at %s%s%s\n", job->latest->job_id, job->size,
-                 job->size == 1 ? "" : "s", when, *ranks ? "; no dump from " : "", ranks);
-    if (!has_fault(findings))
-        buffer_print(out, "\nNothing has failed, and no call has waited for a second or more.\n");
-    for (const finding_t *finding = findings; finding; finding = finding->next)
-        buffer_print(out, "\n%s\n", finding->text);
-    buffer_print(out, "%s", job->next ? "\n\n" : "");
-}
-
-static bool report(const archive_t *archive, bool json)
-{
-    buffer_t out = {0};
-    bool fault = false;
-    buffer_print(&out, "%s", json ? "{\"jobs\": [" : "");
-    for (const job_t *job = archive->jobs; job; job = job->next) {
-        bool *absent = must_allocate((size_t)job->size, sizeof(bool));
-        for (int rank = 0; rank < job->size; rank++)
-            absent[rank] = !job->dumps[rank];
-        finding_t *findings = findings_of(job);
-        (json ? add_json : add_words)(&out, job, absent, findings);
-        fault |= has_fault(findings);
-        findings_free(findings);
-        free(absent);
-    }
-    buffer_print(&out, "%s",
-                 json                                    ? "\n], \"notes\": ["
-                 : archive->notes.bytes && archive->jobs ? "\n"
-                                                         : "");
-    for (size_t at = 0; at < archive->notes.bytes; at += strlen(archive->notes.data + at) + 1)
-        if (json)
-            buffer_json(&out, at ? ",\n  " : "\n  ", archive->notes.data + at);
-        else
-            buffer_print(&out, "Note: %s.\n", archive->notes.data + at);
-    buffer_print(&out, "%s", json ? "]}\n" : "");
-    (json ? print_buffer : print_plain)(&out);
-    return fault;
+    for (const job_t *job = archive->jobs; job; job = job->next)
+        if (findings_show_fault(job->findings))
+            return true;
+    return false;
 }
 
 int diagnose_main(int argc, char **argv)
 {
-    static const struct option options[] = {{"job", required_argument, NULL, 'I'},
-                                            {"export-torch", required_argument, NULL, 'T'},
-                                            {"json", no_argument, NULL, 'J'},
-                                            {0}};
-    const char *job_id = NULL;
-    const char *torch_folder = NULL;
-    bool json = false;
-    for (int option; (option = next_option(argc, argv, ":", options, help)) != -1;) {
-        job_id = option == 'I' ? optarg : job_id;
-        torch_folder = option == 'T' ? option_path("--export-torch") : torch_folder;
-        json |= option == 'J';
-    }
-    if (!job_id && optind == argc)
-        usage_error("give dumps, their folder, or --job ID");
-    if (torch_folder)
-        output_check_folder("--export-torch", torch_folder);
+    options_t options = read_options(argc, argv);
+    if (options.page_path && !options.prints_page)
+        output_check_file("--html", options.page_path);
+    if (options.torch_folder)
+        output_check_folder("--export-torch", options.torch_folder);
+
     archive_t archive = {0};
-    if (job_id)
-        must(tutti_inspect_job(job_id, take_dump, &archive));
+    if (options.job_id)
+        must(tutti_inspect_job(options.job_id, take_dump, &archive));
     for (int i = optind; i < argc; i++)
         archive_read(&archive, argv[i]);
-    archive_sort(&archive);
-    bool fault = report(&archive, json);
+    archive_examine(&archive);
+
+    if (options.json)
+        report_in_json(&archive);
+    else if (!options.prints_page)
+        report_in_words(&archive, stdout);
+    else if (!archive.jobs)
+        report_in_words(&archive, stderr); /* the notes say why there is no page */
     if (!archive.jobs)
         fatal("no dump could be read");
-    if (torch_folder)
-        torch_export(archive.jobs, torch_folder);
+    if (options.page_path)
+        write_page(&archive, &options);
+    if (options.torch_folder)
+        torch_export(archive.jobs, options.torch_folder);
+    bool fault = has_fault(&archive);
     archive_free(&archive);
     return fault ? EXIT_FAULT : EXIT_SUCCESS;
 }

@@ -1,37 +1,47 @@
 #include "tools/diagnose/dumps.h"
 
-#include <dirent.h>
-#include <limits.h>
-#include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/stat.h>
 
-#include "tools/json.h"
+/* A running job's dumps are not of one instant, so a shorter wait means nothing. */
+#define STUCK_NANOSECONDS 1000000000
 
-enum { KNOWN_MAJOR_VERSION = 1, MAX_RANKS = 1 << 20 };
+/* ---- Jobs ---- */
 
-/* Enough for the largest recorder. */
-#define MAX_DUMP_BYTES (1024 * MIB)
-
-void archive_note(archive_t *archive, const char *format, ...)
+bool *job_new_rank_set(const job_t *job)
 {
-    char text[PATH_MAX + 256];
-    va_list arguments;
-    va_start(arguments, format);
-    vsnprintf(text, sizeof(text), format, arguments);
-    va_end(arguments);
-    buffer_add(&archive->notes, text, strlen(text) + 1);
+    return must_allocate((size_t)job->size, sizeof(bool));
 }
 
-/* Out of range, a number would index an array or overflow a difference. */
-static int64_t bounded(const json_t *object, const char *key, int64_t most)
+bool *job_ranks_without_dump(const job_t *job)
 {
-    int64_t number = json_number(object, key, -1);
-    return number >= 0 && number <= most ? number : -1;
+    bool *ranks = job_new_rank_set(job);
+    for (int rank = 0; rank < job->size; rank++)
+        ranks[rank] = !job->dumps[rank];
+    return ranks;
 }
 
-static int compare_teams(const void *a, const void *b)
+job_text_t job_describe(const job_t *job)
+{
+    char when[32] = "";
+    struct tm parts;
+    if (localtime_r(&(time_t){job->latest->time_ns / 1000000000}, &parts))
+        strftime(when, sizeof(when), "%Y-%m-%d %H:%M:%S", &parts);
+    job_text_t result;
+    text_format(result.text, sizeof(result.text), "%d rank%s, dumped at %s", job->size,
+                job->size == 1 ? "" : "s", when);
+    bool *without_dump = job_ranks_without_dump(job);
+    if (memchr(without_dump, true, (size_t)job->size)) {
+        text_append(result.text, sizeof(result.text), "; no dump from ");
+        text_append_ranks(result.text, sizeof(result.text), without_dump, job->size);
+    }
+    free(without_dump);
+    return result;
+}
+
+/* ---- Dumps and their teams ---- */
+
+int teams_compare(const void *a, const void *b)
 {
     return strcmp(((const dumped_team_t *)a)->id, ((const dumped_team_t *)b)->id);
 }
@@ -39,186 +49,58 @@ static int compare_teams(const void *a, const void *b)
 const dumped_team_t *dump_team(const dump_t *dump, const char *id)
 {
     return dump ? bsearch(&(dumped_team_t){.id = id}, dump->teams, dump->team_count,
-                          sizeof(dumped_team_t), compare_teams)
+                          sizeof(dumped_team_t), teams_compare)
                 : NULL;
 }
 
-static void read_teams(dump_t *dump, const json_t *item)
+bool dump_is_stuck(const dump_t *dump)
 {
-    dump->teams = must_allocate(json_count(item), sizeof(dumped_team_t));
-    for (; item && item->complete; item = item->next) {
-        const json_t *rank = json_items(item, "ranks");
-        dumped_team_t *team = &dump->teams[dump->team_count++];
-        *team = (dumped_team_t){item->key,
-                                json_text(item, "name"),
-                                json_text(item, "desc"),
-                                json_text(item, "status"),
-                                json_text(item, "error"),
-                                bounded(item, "posted", INT64_MAX / 2),
-                                bounded(item, "completed", INT64_MAX / 2),
-                                json_text(item, "agreeing_in"),
-                                bounded(item, "agreeing_for_ns", INT64_MAX / 2),
-                                .ranks = must_allocate(json_count(rank), sizeof(int))};
-        for (; rank; rank = rank->next)
-            if (rank->number >= 0 && rank->number < dump->size)
-                team->ranks[team->size++] = (int)rank->number;
-    }
-    qsort(dump->teams, dump->team_count, sizeof(dumped_team_t), compare_teams);
+    return dump && (dump->stuck_call || dump->stuck_agreement);
 }
 
-static void read_entries(dump_t *dump, const json_t *item)
+bool teams_are_same(const dumped_team_t *a, const dumped_team_t *b)
 {
-    dump->entries = must_allocate(json_count(item), sizeof(entry_t));
-    for (; item && item->complete; item = item->next) {
-        entry_t entry = {dump,
-                         dump_team(dump, json_text(item, "team")),
-                         json_text(item, "collective"),
-                         json_text(item, "call"),
-                         json_text(item, "type"),
-                         json_text(item, "label"),
-                         json_text(item, "stack"),
-                         json_text(item, "state"),
-                         json_number(item, "id", 0),
-                         json_number(item, "sequence", 0),
-                         json_number(item, "src_bytes", 0),
-                         json_number(item, "dst_bytes", 0),
-                         bounded(item, "posted_ns", INT64_MAX),
-                         bounded(item, "ended_ns", INT64_MAX),
-                         (int)bounded(item, "peer", dump->size - 1),
-                         (int)bounded(item, "tag", INT_MAX)};
-        if (entry.team && entry.sequence >= 0)
-            dump->entries[dump->entry_count++] = entry;
-    }
+    return a && b && teams_compare(a, b) == 0;
 }
 
-static present_stack_t read_present_stack(const json_t *object, int size)
+bool team_is_stuck_agreeing(const dumped_team_t *team)
 {
-    int rank = (int)bounded(object, "rank", size - 1);
-    return (present_stack_t){rank, (int)bounded(object, "pid", INT_MAX), json_text(object, "host"),
-                             rank < 0 ? "" : json_text(object, "present_stack")};
+    return *team->agreeing_in && team->agreeing_for_ns >= STUCK_NANOSECONDS;
 }
 
-/* Returns why it cannot be used, or NULL. */
-static const char *read_head(dump_t *dump, const json_document_t *document)
+/* ---- Entries ---- */
+
+bool entry_is_completed(const entry_t *entry)
 {
-    const json_t *root = document->root;
-    if (strcmp(json_text(root, "format"), "tutti-dump") != 0)
-        return document->problem ? document->problem : "it is not a dump of Tutti's";
-    if (strtol(json_text(root, "version"), NULL, 10) > KNOWN_MAJOR_VERSION)
-        return "its format is newer than version 1; read it with the Tutti that wrote it";
-    dump->job_id = json_text(root, "job_id");
-    dump->context = json_text(root, "context");
-    dump->host = json_text(root, "host");
-    dump->reason = json_text(root, "reason");
-    dump->size = (int)bounded(root, "size", MAX_RANKS);
-    dump->rank = (int)bounded(root, "rank", dump->size - 1);
-    dump->pid = (int)bounded(root, "pid", INT_MAX);
-    dump->time_ns = bounded(root, "time_ns", INT64_MAX);
-    dump->whole = !document->problem;
-    dump->stack = read_present_stack(root, dump->size);
-    dump->held_up_by = read_present_stack(json_get(root, "held_up_by"), dump->size);
-    if (dump->rank < 0)
-        return document->problem ? document->problem : "it has no valid rank and size";
-    return NULL;
+    return strcmp(entry->state, "completed") == 0;
 }
 
-static void read_file(archive_t *archive, const char *path)
+bool entry_is_stuck(const entry_t *entry)
 {
-    dump_t *dump = must_allocate(1, sizeof(*dump));
-    int error = buffer_read_file(&dump->text, path, MAX_DUMP_BYTES);
-    json_document_t document =
-        error ? (json_document_t){0} : json_parse(dump->text.data, dump->text.bytes);
-    const char *problem = error ? text_errno(error) : read_head(dump, &document);
-    if (problem) {
-        archive_note(archive, "%s was skipped: %s", path, problem);
-        buffer_free(&dump->text);
-        free(dump);
-    } else {
-        read_teams(dump, json_items(document.root, "pg_config"));
-        read_entries(dump, json_items(document.root, "entries"));
-        if (!dump->whole)
-            archive_note(archive, "%s was read only up to byte %zu: %s", path, document.stopped_at,
-                         document.problem);
-        dump->next = archive->dumps;
-        archive->dumps = dump;
-    }
-    json_free(&document);
+    if (entry_is_completed(entry))
+        return false;
+    if (strcmp(entry->team->status, "ok") == 0)
+        return entry->dump->time_ns - STUCK_NANOSECONDS >= entry->posted_ns;
+    return strcmp(entry->team->status, "timeout") == 0;
 }
 
-static bool ends_in(const char *name, const char *ending)
+bool entry_is_send(const entry_t *entry)
 {
-    return strlen(name) >= strlen(ending) &&
-           strcmp(name + strlen(name) - strlen(ending), ending) == 0;
+    return strcmp(entry->collective, "send") == 0;
 }
 
-/* NOLINTNEXTLINE(misc-no-recursion): two levels */
-static void read_path(archive_t *archive, const char *path, int depth)
+double entry_seconds(const entry_t *entry)
 {
-    struct stat file;
-    bool folder = stat(path, &file) == 0 && S_ISDIR(file.st_mode);
-    if (!folder && (depth == 0 || (ends_in(path, ".json") && !ends_in(path, ".trace.json"))))
-        read_file(archive, path);
-    struct dirent **names = NULL;
-    int count = folder && depth < 2 ? scandir(path, &names, NULL, versionsort) : 0;
-    if (count < 0)
-        archive_note(archive, "%s was skipped: the folder cannot be read", path);
-    for (int i = 0; i < count; i++) {
-        char inner[PATH_MAX];
-        text_format(inner, sizeof(inner), "%s/%s", path, names[i]->d_name);
-        if (names[i]->d_name[0] != '.')
-            read_path(archive, inner, depth + 1);
-        free(names[i]);
-    }
-    free(names);
+    int64_t end = entry->ended_ns >= 0 ? entry->ended_ns : entry->dump->time_ns;
+    return (double)(end - entry->posted_ns) * 1e-9;
 }
 
-void archive_read(archive_t *archive, const char *path)
+call_text_t entry_describe(const entry_t *entry)
 {
-    read_path(archive, path, 0);
-}
-
-/* Of two dumps of one rank, the later counts. */
-static void file_under_job(archive_t *archive, const dump_t *dump)
-{
-    job_t **place = &archive->jobs;
-    while (*place &&
-           ((*place)->size != dump->size || strcmp((*place)->latest->context, dump->context) != 0))
-        place = &(*place)->next;
-    job_t *job = *place;
-    if (job) {
-        *place = job->next;
-    } else {
-        job = must_allocate(1, sizeof(*job));
-        *job = (job_t){NULL, dump, dump->size, must_allocate((size_t)dump->size, sizeof(dump_t *))};
-    }
-    if (!job->dumps[dump->rank] || job->dumps[dump->rank]->time_ns < dump->time_ns)
-        job->dumps[dump->rank] = dump;
-    job->latest = job->latest->time_ns < dump->time_ns ? dump : job->latest;
-    for (place = &archive->jobs; *place && (*place)->latest->time_ns > job->latest->time_ns;)
-        place = &(*place)->next;
-    job->next = *place;
-    *place = job;
-}
-
-void archive_sort(archive_t *archive)
-{
-    for (const dump_t *dump = archive->dumps; dump; dump = dump->next)
-        file_under_job(archive, dump);
-}
-
-void archive_free(archive_t *archive)
-{
-    for (dump_t *dump; (dump = archive->dumps) != NULL; free(dump)) {
-        archive->dumps = dump->next;
-        for (size_t i = 0; i < dump->team_count; i++)
-            free(dump->teams[i].ranks);
-        free(dump->teams);
-        free(dump->entries);
-        buffer_free(&dump->text);
-    }
-    for (job_t *job; (job = archive->jobs) != NULL; free(job)) {
-        archive->jobs = job->next;
-        free(job->dumps);
-    }
-    buffer_free(&archive->notes);
+    if (!entry->sequence)
+        return message_describe(
+            message_id(entry_is_send(entry), entry->peer, max_int(entry->tag, 0)));
+    call_text_t result;
+    text_format(result.text, sizeof(result.text), "%s", entry->call);
+    return result;
 }

@@ -4,13 +4,26 @@
 
 #include "tools/diagnose/dumps.h"
 
+/* A finding's text describes this many ranks, or different calls, one by one. */
 enum { MAX_NAMED = 6 };
+
+/* Each comment says who the culprits are. */
+typedef enum {
+    FINDING_MISMATCH,  /* the ranks whose call is in the minority */
+    FINDING_WAITING,   /* those that a call waits for */
+    FINDING_OUTSIDE,   /* a rank on another host that is waited for, and is in no call */
+    FINDING_CYCLE,     /* those that wait for each other */
+    FINDING_PEER_LOST, /* this and the next three: those that a team's error names */
+    FINDING_ABORT,
+    FINDING_TIMEOUT,
+    FINDING_ERROR,
+    FINDING_STRAGGLER, /* the rank that most often arrives last, which is no fault */
+    FINDING_KINDS
+} finding_kind_t;
 
 typedef struct finding {
     struct finding *next;
-    /* mismatch, waiting, outside, cycle, peer_lost, abort, timeout or error; or straggler, which is
-     * no fault */
-    const char *kind;
+    finding_kind_t kind;
     const dumped_team_t *team; /* or NULL */
     int64_t sequence;          /* or 0 */
     bool *culprits;            /* by rank */
@@ -19,7 +32,14 @@ typedef struct finding {
     const present_stack_t *stacks[MAX_NAMED]; /* of the ranks that are waited for */
 } finding_t;
 
+/* As --json prints them, and as a dump gives a failed team's status. */
+extern const char *const finding_kind_names[FINDING_KINDS];
+
+/* What is said of a job without a fault. */
+#define NO_FAULT_TEXT "Nothing has failed, and no call has waited for a second or more."
+
 finding_t *findings_of(const job_t *job);
+bool findings_show_fault(const finding_t *findings);
 void findings_free(finding_t *findings);
 
 #endif

@@ -89,7 +89,8 @@ static void put_number_field(buffer_t *out, const char *key, int64_t number)
     put_number(out, number);
 }
 
-/* The ranks whose records of a call the tool is to compare. It refers to itself if it is a pair. */
+/* The ranks whose records of a call the tool is to compare. For a message, `ranks` points at
+ * `pair`, so a group is never copied. */
 typedef struct {
     const dumped_team_t *team;
     char name[TUTTI_MAX_LABEL_BYTES + 64];
@@ -106,11 +107,6 @@ static void group_of_team(group_t *group, const dumped_team_t *team)
     text_append(group->name, sizeof(group->name), "-%.6s", team->id);
 }
 
-static bool is_send(const entry_t *entry)
-{
-    return collective_by_name(entry->collective) == TUTTI_SEND;
-}
-
 /* The tool expects all of a group in each call, and would blame the ranks that have no part in a
  * message, or that a mismatch has overtaken. Returns whether the group is not the whole team. */
 static bool group_of_call(group_t *group, const torch_scope_t *scope, const entry_t *entry)
@@ -120,7 +116,8 @@ static bool group_of_call(group_t *group, const torch_scope_t *scope, const entr
     group_of_team(group, entry->team);
     if (!entry->sequence) {
         text_append(group->name, sizeof(group->name), "-from-%d-to-%d",
-                    is_send(entry) ? own : entry->peer, is_send(entry) ? entry->peer : own);
+                    entry_is_send(entry) ? own : entry->peer,
+                    entry_is_send(entry) ? entry->peer : own);
         group->pair[0] = min_int(own, entry->peer);
         group->pair[1] = max_int(own, entry->peer);
         group->size = own == entry->peer ? 1 : 2;
@@ -249,7 +246,7 @@ static const char *state_of(const entry_t *entry)
 {
     if (strcmp(entry->state, "posted") == 0 || strcmp(entry->state, "enqueued") == 0)
         return "scheduled";
-    return strcmp(entry->state, "completed") == 0 ? "completed" : "started";
+    return entry_is_completed(entry) ? "completed" : "started";
 }
 
 /* The number of a message among those of its team, direction and peer that the export has. */
@@ -258,7 +255,7 @@ static int64_t number_message(const torch_scope_t *scope, const entry_t *entry)
     int64_t number = 1;
     for (const entry_t *other = entry->dump->entries; other < entry; other++)
         number += !other->sequence && other->team == entry->team && other->peer == entry->peer &&
-                  torch_scope_has(scope, other) && is_send(other) == is_send(entry);
+                  torch_scope_has(scope, other) && entry_is_send(other) == entry_is_send(entry);
     return number;
 }
 

@@ -52,7 +52,7 @@ static void narrow_by(torch_scope_t *scope, const dump_t *dump)
             own[team].first = entry->sequence;
             own[team].completed = entry->sequence - 1;
         }
-        if (own[team].completed == entry->sequence - 1 && strcmp(entry->state, "completed") == 0)
+        if (own[team].completed == entry->sequence - 1 && entry_is_completed(entry))
             own[team].completed++;
     }
     for (size_t i = 0; i < dump->team_count; i++) {
@@ -72,7 +72,7 @@ static void add_mismatch(torch_scope_t *scope, const job_t *job, const finding_t
     team->callers = must_allocate((size_t)job->size, sizeof(int));
     for (int rank = 0; rank < job->size; rank++) {
         const dump_t *dump = job->dumps[rank];
-        const dumped_team_t *theirs = dump ? dump_team(dump, team->id) : NULL;
+        const dumped_team_t *theirs = dump_team(dump, team->id);
         scope->is_odd[rank] |= finding->culprits[rank];
         for (size_t i = 0; theirs && i < dump->entry_count; i++)
             if (dump->entries[i].team == theirs && dump->entries[i].sequence == team->mismatch) {
@@ -84,17 +84,14 @@ static void add_mismatch(torch_scope_t *scope, const job_t *job, const finding_t
 
 torch_scope_t torch_scope_of(const job_t *job)
 {
-    torch_scope_t scope = {.is_odd = must_allocate((size_t)job->size, sizeof(bool))};
+    torch_scope_t scope = {.is_odd = job_new_rank_set(job)};
     list_teams(&scope, job);
     for (int rank = 0; rank < job->size; rank++)
         if (job->dumps[rank])
             narrow_by(&scope, job->dumps[rank]);
-    finding_t *findings = findings_of(job);
-    for (const finding_t *finding = findings; finding; finding = finding->next)
-        if (strcmp(finding->kind, "mismatch") == 0 &&
-            !torch_scope_team(&scope, finding->team)->mismatch)
+    for (const finding_t *finding = job->findings; finding; finding = finding->next)
+        if (finding->kind == FINDING_MISMATCH)
             add_mismatch(&scope, job, finding);
-    findings_free(findings);
     return scope;
 }
 
@@ -112,7 +109,7 @@ bool torch_scope_has(const torch_scope_t *scope, const entry_t *entry)
 {
     const team_scope_t *team = torch_scope_team(scope, entry->team);
     if (!entry->sequence)
-        return entry->peer >= 0 && !team->mismatch && strcmp(entry->state, "completed") != 0;
+        return entry->peer >= 0 && !team->mismatch && !entry_is_completed(entry);
     if (entry->sequence == team->mismatch)
         return true;
     return entry->sequence >= team->first &&
