@@ -5,6 +5,7 @@ EXTRA_DIST += \
     docs/architecture.md \
     docs/clusters.md \
     docs/debugging.md \
+    docs/diagnose.png \
     docs/formats.md \
     docs/gpu.md \
     docs/install.md \

@@ -135,6 +135,7 @@ EXTRA_DIST += \
     test/interop/python/test_arrays.py \
     test/interop/python/test_collectives.py \
     test/interop/python/test_cuda.py \
+    test/interop/python/test_debugging_page.py \
     test/interop/python/test_manual.py \
     test/interop/python/test_process.py \
     test/interop/python/test_requests.py \

@@ -44,10 +44,30 @@ def test_a_pages_examples_and_links(shell, page):
 def test_the_worked_case_shows_what_diagnose_prints(shell):
     page = SOURCE / "docs/debugging.md"
     (shell.folder / "app.c").write_text(dict(blocks_of(page))["c"])
-    program = shell.compile(shell.folder / "app.c", "app")
-    shell.tutti("run", "-n", 3, program, DUMP_DIR="dumps", status=1)
-    finding = shell.tutti("diagnose", "dumps", status=1).stdout.split("\n\n", 1)[1]
+    (commands,) = (code for _, code in blocks_of(page) if code.startswith("cc app.c"))
+    libraries = {"LD_LIBRARY_PATH": f"{shell.prefix}/lib"}
+    finding = shell.run("bash", "-c", commands, env=libraries, status=1).stdout.split("\n\n", 1)[1]
     assert "In the minority" in finding and finding in page.read_text()
+
+
+@pytest.mark.parametrize("hosts", [1, 2])
+def test_a_broadcast_compares_bytes_and_not_types_as_the_page_says(shell, hosts):
+    body = """
+        import ctypes
+        INT32, FLOAT32, FLOAT64 = 4, 12, 13
+        def broadcast(count, type):
+            values = (ctypes.c_float * 16)(1 - rank)
+            count, type = (count, type) if rank else (8, FLOAT32)
+            status = lib.tutti_broadcast(world, values, ctypes.c_size_t(count), type, 0, None)
+            status = status or lib.tutti_barrier(world, None)
+            return status or ctypes.c_int.from_buffer(values).value
+        assert broadcast(8, INT32) == broadcast(4, FLOAT64) == 1065353216
+        assert broadcast(8, FLOAT64) < 0
+        os.write(1, lib.tutti_last_error() * rank)
+    """
+    said = shell.tutti("run", "-n", 2, "--hosts", hosts, *shell.program(body)).stdout
+    quoted = re.findall(r"`(broadcast\(.*?\))`", (SOURCE / "docs/debugging.md").read_text())
+    assert len(quoted) == 2 and all(f"called {call}" in said for call in quoted)
 
 
 def test_the_man_page_has_every_command(shell):

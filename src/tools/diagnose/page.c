@@ -104,8 +104,8 @@ static void write_pictures(buffer_t *out, const job_t *job)
     bool has_more;
     int count = picture_choose_teams(job, teams, MAX_PICTURES, &has_more);
     buffer_print(out, "<h2>The last calls</h2>\n<p class=\"remark\">%s</p>\n",
-                 count > 0 ? "Marked ranks come first, and all ranks are numbered as in the team "
-                             "\"world\". Click on a call for its details."
+                 count > 0 ? "Marked ranks come first. Ranks have their numbers in the whole job, "
+                             "except for a call's root. Click on a call for its details."
                            : "No call was recorded.");
     for (int i = 0; i < count; i++) {
         picture_t picture = picture_of(job, teams[i]);

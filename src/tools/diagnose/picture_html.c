@@ -82,7 +82,7 @@ static void write_details(buffer_t *out, const entry_t *entry)
     if (entry->ended_ns < 0)
         buffer_print(out, " until the dump");
     if (entry->src_bytes || entry->dst_bytes) {
-        buffer_print(out, "<dt>bytes<dd>%" PRId64 " in, %" PRId64 " out", entry->src_bytes,
+        buffer_print(out, "<dt>bytes<dd>source %" PRId64 ", destination %" PRId64, entry->src_bytes,
                      entry->dst_bytes);
         html_short_text(out, "<dt>type<dd>", entry->type, "");
     }
