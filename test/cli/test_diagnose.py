@@ -75,13 +75,18 @@ def test_a_file_that_is_no_dump_is_named(shell, text):
     assert "other.json was skipped" in shell.tutti("diagnose", "other.json", status=1).stdout
 
 
-def stuck_job(shell, ranks, body):
+def start_stuck_job(shell, ranks, body):
+    """Its id is the name of the test's folder."""
     prologue = 'other = split(0, b"other"); barrier(); Path(f"up{rank}").touch()\n'
     shell.start(
         "tutti", "run", "-n", ranks, *shell.program(prologue + body), JOB_ID=shell.folder.name
     )
     shell.await_files("up*", ranks)
     time.sleep(1.5)
+
+
+def stuck_job(shell, ranks, body):
+    start_stuck_job(shell, ranks, body)
     return findings(shell, "--job", shell.folder.name)
 
 

@@ -2,10 +2,10 @@
 
 import json
 import re
-import time
 from html.parser import HTMLParser
 
 import pytest
+from test_diagnose import start_stuck_job
 
 # None of these can run code or fetch anything, as long as it has only these attributes.
 TAGS = """html head meta title style body h1 h2 p div span b bdi q a code pre ul li dl dt dd
@@ -143,12 +143,7 @@ def test_stored_dumps_with_a_present_stack(shell, source):
 
 
 def page_of_stuck_job(shell, ranks, body):
-    prologue = 'other = split(0, b"other"); barrier(); Path(f"up{rank}").touch()\n'
-    shell.start(
-        "tutti", "run", "-n", ranks, *shell.program(prologue + body), JOB_ID=shell.folder.name
-    )
-    shell.await_files("up*", ranks)
-    time.sleep(1.5)
+    start_stuck_job(shell, ranks, body)
     return page_of(shell, "--job", shell.folder.name)
 
 
@@ -184,6 +179,16 @@ def test_a_lost_rank_is_marked_although_it_left_no_dump(shell):
     page = page_of(shell, "dumps")
     assert heading(page) == "A rank was lost"
     assert rows(page) == [("rank 1", "lost", {}), ("rank 0", "", {}), ("rank 2", "", {})]
+
+
+def test_the_rank_that_aborted_is_marked(shell):
+    body = """
+        barrier()
+        if rank == 1: sleep(0.3); lib.tutti_team_abort(world, b"a drill")
+        barrier()
+    """
+    shell.job(2, body, DUMP_DIR="dumps", status=1)
+    assert rows(page_of(shell, "dumps")) == [("rank 1", "aborted", {}), ("rank 0", "", {})]
 
 
 def test_users_text_stays_text(shell):
@@ -278,6 +283,14 @@ def test_a_rank_that_timed_out_and_destroyed_its_team_is_not_missing(shell):
         ("rank 1", "missing", {"#2": "missing"}),
         ("rank 0", "", {}),
     ]
+
+
+def test_a_failure_leads_the_waits_that_it_explains(shell):
+    lost = {"status": "peer_lost", "error": "rank 1 (host h, pid 1) was lost"}
+    calls = [[call(1, state="started", team="half")], None]
+    write_job(shell, 2, calls.__getitem__, lambda rank: {"half": {}, "world": lost})
+    page = page_of(shell, "dumps")
+    assert heading(page) == "A rank was lost" and "was lost" in page.all("finding")[0].text
 
 
 def test_a_cut_dump_and_a_file_that_is_none_are_shown_as_such(shell):

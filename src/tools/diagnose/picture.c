@@ -130,8 +130,8 @@ static void fill_collectives(const picture_t *picture, member_t *member,
         member->cells[column].state = is_behind ? CELL_NOT_CALLED : CELL_NOT_RECORDED;
     }
     for (const entry_t *entry = dump->entries; entry < dump->entries + dump->entry_count; entry++) {
-        cell_t *cell = entry->team == theirs ? cell_at(picture, member, entry->sequence) : NULL;
-        if (cell)
+        cell_t *cell = cell_at(picture, member, entry->sequence);
+        if (cell && theirs && entry->team == theirs)
             *cell = cell_of(entry);
     }
 }
@@ -216,7 +216,8 @@ static void fill_members(picture_t *picture)
             continue;
         const dumped_team_t *theirs = dump_team(member->dump, team->id);
         fill_collectives(picture, member, theirs);
-        fill_messages(picture, member, theirs);
+        if (theirs)
+            fill_messages(picture, member, theirs);
         note_other_wait(member);
     }
     for (const finding_t *finding = picture->job->findings; finding; finding = finding->next)

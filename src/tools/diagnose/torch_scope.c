@@ -74,7 +74,7 @@ static void add_mismatch(torch_scope_t *scope, const job_t *job, const finding_t
         const dump_t *dump = job->dumps[rank];
         const dumped_team_t *theirs = dump_team(dump, team->id);
         scope->is_odd[rank] |= finding->culprits[rank];
-        for (size_t i = 0; theirs && i < dump->entry_count; i++)
+        for (size_t i = 0; dump && i < dump->entry_count; i++)
             if (dump->entries[i].team == theirs && dump->entries[i].sequence == team->mismatch) {
                 team->callers[team->caller_count++] = rank;
                 break;
