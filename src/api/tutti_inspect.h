@@ -64,6 +64,15 @@ const tutti_locality_t *tutti_inspect_locality(const tutti_team_t *team, int ran
 tutti_status_t tutti_inspect_job(const char *job_id, void (*visit)(const char *path, void *arg),
                                  void *arg);
 
+/* A rank counts and times its calls for this long after each survey. */
+#define TUTTI_METER_LEASE_SECONDS 10.0
+
+/* Surveys this user's jobs of that id that have a rank on this host, or with NULL all of them.
+ * `visit` gets for each the JSON text, which it frees, or NULL and the reason why there is none. */
+tutti_status_t tutti_inspect_survey(const char *job_id,
+                                    void (*visit)(char *text, const char *problem, void *arg),
+                                    void *arg);
+
 /* `tutti run --respawn` gives each process these variables: the name of a local socket, and a
  * number. The process connects anew for each note. */
 #define TUTTI_RESPAWN_ADDRESS "TUTTIRUN_ADDRESS"

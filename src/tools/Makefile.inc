@@ -83,6 +83,12 @@ tutti_SOURCES = \
     src/tools/scores.h \
     src/tools/tool.c \
     src/tools/tool.h \
+    src/tools/top/figures.c \
+    src/tools/top/json_output.c \
+    src/tools/top/prometheus.c \
+    src/tools/top/snapshot.h \
+    src/tools/top/table.c \
+    src/tools/top/top.c \
     src/tools/tune.c \
     src/tools/tune_link.c \
     src/tools/tune_link.h

@@ -15,6 +15,7 @@ static const struct {
     {"nccl", "run a program that uses NCCL on Tutti", nccl_main},
     {"perf", "time and check a collective", perf_main},
     {"info", "show the build, the team libraries and the settings; check this machine", info_main},
+    {"top", "watch a running job: its teams' traffic, and which rank holds it up", top_main},
     {"diagnose", "explain a failed or stuck job from its flight recorders", diagnose_main},
     {"tune", "time the algorithms on these machines, and write rules for the best", tune_main},
     {"plan", "show an algorithm's rounds and modelled cost", plan_main},

@@ -18,6 +18,7 @@ int perf_main(int argc, char **argv);
 int info_main(int argc, char **argv);
 int plan_main(int argc, char **argv);
 int tune_main(int argc, char **argv);
+int top_main(int argc, char **argv);
 int diagnose_main(int argc, char **argv);
 
 extern const char *command_name; /* the subcommand, or "" */

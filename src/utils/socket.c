@@ -189,7 +189,14 @@ int socket_accept(int listener)
 
 int socket_connect(const endpoint_t *endpoint)
 {
+    return socket_connect_as(NULL, endpoint);
+}
+
+int socket_connect_as(const endpoint_t *own, const endpoint_t *endpoint)
+{
     int fd = open_stream(endpoint);
+    if (fd >= 0 && own && bind(fd, (const struct sockaddr *)&own->storage, own->length) != 0)
+        socket_close(&fd);
     if (fd >= 0 &&
         connect(fd, (const struct sockaddr *)&endpoint->storage, endpoint->length) != 0 &&
         errno != EINPROGRESS)
@@ -221,6 +228,13 @@ bool socket_peer_is_same_user(int fd)
     struct ucred peer;
     socklen_t length = sizeof(peer);
     return getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &length) == 0 && peer.uid == geteuid();
+}
+
+bool socket_peer_has_name(int fd)
+{
+    endpoint_t peer = {.length = sizeof(peer.storage)};
+    return getpeername(fd, (struct sockaddr *)&peer.storage, &peer.length) == 0 &&
+           peer.length > offsetof(struct sockaddr_un, sun_path) + 1;
 }
 
 int socket_address(int fd, ip_t *ip)

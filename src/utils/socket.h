@@ -51,9 +51,13 @@ int socket_accept(int listener);
 /* The connection may still be under way: wait for POLLOUT, then ask socket_error. A local one fails
  * with EAGAIN while the listener's backlog is full. */
 int socket_connect(const endpoint_t *endpoint);
+/* The same from a local socket that has the name `own`. */
+int socket_connect_as(const endpoint_t *own, const endpoint_t *endpoint);
 int socket_error(int fd);
 bool socket_is_local(int fd);
 bool socket_peer_is_same_user(int fd);
+/* Of a local socket: whether the other end has connected with socket_connect_as. */
+bool socket_peer_has_name(int fd);
 /* This end's address, and its port; or zeros. */
 int socket_address(int fd, ip_t *ip);
 /* The address that traffic to `peer` would leave from. Nothing is sent. */

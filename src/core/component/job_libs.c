@@ -206,6 +206,23 @@ static tutti_status_t consider_lib(context_t *context, bootstrap_t *boot, int in
     return status;
 }
 
+void job_libs_show_route(context_t *context, int index)
+{
+    const job_lib_t *lib = &context->libs[index];
+    const tutti_wire_t *wire = lib->transport ? lib->transport->wire : NULL;
+    route_t route = {0};
+    if (lib->transport)
+        route.reach = lib->table->one_host ? REACH_HOST : REACH_HOSTS;
+    else if (lib->table->launcher)
+        route.reach = REACH_DEVICES;
+    text_format(route.name, sizeof(route.name), "%s", lib->table->name);
+    if (wire && *wire->carriers)
+        text_append(route.name, sizeof(route.name), " (%s)", wire->carriers);
+    lock_take(&context->watch);
+    context->routes[index] = route;
+    lock_release(&context->watch);
+}
+
 tutti_status_t job_libs_open(context_t *context, bootstrap_t *boot)
 {
     const value_t *values = context->settings.values;
@@ -222,6 +239,9 @@ tutti_status_t job_libs_open(context_t *context, bootstrap_t *boot)
         status = selector_create(context);
     for (int i = 0; status == TUTTI_OK && i < context->lib_names.count; i++)
         status = consider_lib(context, boot, i, allowed >> i & 1, named >> i & 1);
+    for (int i = 0; status == TUTTI_OK && i < context->lib_names.count; i++)
+        if (context->libs[i].table)
+            job_libs_show_route(context, i);
     return status;
 }
 

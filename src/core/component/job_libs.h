@@ -15,6 +15,8 @@ equal_settings_t job_libs_equal_settings(const context_t *context);
 /* Collective: the ranks agree on their settings and libraries, open those, and agree on the link.
  */
 tutti_status_t job_libs_open(context_t *context, bootstrap_t *boot);
+/* Tells `tutti top` how a library that has connected moves data. */
+void job_libs_show_route(context_t *context, int index);
 /* Whether all that this rank has sent has arrived. */
 bool job_libs_delivered(const context_t *context);
 /* A world rank that holds that up, or -1. */

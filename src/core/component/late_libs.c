@@ -1,6 +1,7 @@
 #include "core/component/late_libs.h"
 
 #include "core/component/addresses.h"
+#include "core/component/job_libs.h"
 #include "core/component/modules.h"
 #include "core/context/peers.h"
 #include "core/select/selector.h"
@@ -82,6 +83,7 @@ tutti_status_t late_lib_connect(context_t *context, int lib)
                       &(tutti_reason_t){"it cannot read CUDA memory over the network, as the other "
                                         "ranks' can; check TUTTI_CUDA_DIRECT"});
     own->is_connected = true;
+    job_libs_show_route(context, lib);
     return TUTTI_OK;
 }
 

@@ -33,6 +33,12 @@ typedef struct {
     bool is_deferred; /* the job began without it, and opens it for the teams that span hosts */
 } job_lib_t;
 
+/* How a team library moves data, as `tutti top` shows it. */
+typedef struct {
+    enum { REACH_NONE, REACH_HOST, REACH_HOSTS, REACH_DEVICES } reach;
+    char name[96]; /* "ucx (tcp/eth0)" */
+} route_t;
+
 typedef struct context context_t;
 
 /* When the monitor is to serve the transports again, besides at its ticks. It begins as zeros. */
@@ -57,13 +63,13 @@ typedef struct {
     char undumped_error[ERROR_BYTES];
 } incidents_t;
 
-/* How the lower parts of the core reach the higher ones. */
 /* Every wait that lasts this long says what it waits for. */
 #define WARNING_SECONDS 30.0
 
 /* What a step that still has to wait does about it. */
 typedef enum { ON_TIME, WARN_IF_WAITING, FAIL_IF_WAITING } lateness_t;
 
+/* How the lower parts of the core reach the higher ones. */
 typedef struct {
     /* Ends the sleep of this rank's waiting threads. It needs no lock. */
     void (*wake)(context_t *context);
@@ -112,6 +118,7 @@ struct context {
     list_t changed_teams;           /* those with news for their calls */
     _Atomic bool has_changed_teams; /* read without the lock */
     incidents_t incidents;
+    route_t routes[MAX_LIBS];            /* of the libraries that are connected */
     struct present_stack *present_stack; /* while the program has a stack writer */
 
     /* These need no lock. */

@@ -52,6 +52,8 @@ typedef struct {
     uint64_t heap;                      /* the id under which its heap is attached here, or 0 */
     int hosted; /* how many known ranks have this one's number as their host */
 
+    _Atomic uint64_t awaited_ticks; /* see diagnostics/meter.h */
+
     /* The monitor's, under context->watch. The state may be read without. */
     _Atomic peer_state_t state;
     size_t incidents_outlived; /* see monitor_saw_failure */

@@ -32,6 +32,15 @@ typedef struct {
 /* With either lock: `team "3"`, or with a description `team "3" (shards)`. */
 team_title_t rank_map_title(const rank_map_t *rank_map);
 
+/* What diagnostics/meter.h has counted of a team's calls on this rank. */
+typedef struct {
+    _Atomic uint64_t collectives, collective_bytes, sends, sent_bytes, receives;
+    _Atomic uint64_t timed_calls, timed_ticks; /* from their posting to their end */
+    _Atomic uint64_t collective_ticks;         /* with any collective in progress, up to the mark */
+    _Atomic uint64_t collective_mark,
+        message_mark; /* the ticks up to which time has been counted */
+} team_meter_t;
+
 typedef struct team_state {
     _Atomic tutti_status_t status; /* set once, under context->watch and after `error` */
 
@@ -43,6 +52,7 @@ typedef struct team_state {
      * of its own; else 0. */
     _Atomic uint64_t blocked_sequence, blocked_message;
     history_t history;
+    team_meter_t meter;
 
     /* The control plane's, under context->watch: the public call whose agreement is under way, or
      * NULL; and when it was made, by the context's clock. */

@@ -26,6 +26,7 @@ CONTROL_PROTOCOL = \
     src/core/control/protocol/ring.c \
     src/core/control/protocol/stacks.c \
     src/core/control/protocol/stall.c \
+    src/core/control/protocol/survey.c \
     src/core/control/protocol/tally.c \
     src/core/control/protocol/tally.h \
     src/core/control/protocol/teams.c \
@@ -50,4 +51,6 @@ lib_libtutti_la_SOURCES += \
     src/core/control/overlay.h \
     src/core/control/port.c \
     src/core/control/process_info.c \
-    src/core/control/process_info.h
+    src/core/control/process_info.h \
+    src/core/control/report.c \
+    src/core/control/watchers.c

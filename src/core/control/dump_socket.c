@@ -1,6 +1,7 @@
 /* Dumps on request: `tutti diagnose --job` connects to each rank of its machine, and those ask the
  * ranks of the others. The command may be unable to read those dumps, so one of this machine's also
- * has the present stack of the rank elsewhere that holds the job up. */
+ * has the present stack of the rank elsewhere that holds the job up. `tutti top` connects to
+ * the same socket, and is handed to watchers.c. */
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
@@ -14,20 +15,22 @@
 /* Requests that come within this time of each other are one. */
 #define REQUEST_SECONDS 1.0
 
-void monitor_dump_socket_prefix(const char *job_id, char *prefix, size_t capacity)
+void monitor_socket_prefix(const char *job_id, char *prefix, size_t capacity)
 {
-    text_format(prefix, capacity, "tutti/dump/%u/%016" PRIx64 "/", geteuid(),
-                hash_bytes(0, job_id, strlen(job_id)));
+    text_format(prefix, capacity, "tutti/dump/%u/", geteuid());
+    if (job_id)
+        text_append(prefix, capacity, "%016" PRIx64 "/", hash_bytes(0, job_id, strlen(job_id)));
 }
 
 int dump_socket_open(const context_t *context)
 {
     char prefix[80];
-    monitor_dump_socket_prefix(context->job_id, prefix, sizeof(prefix));
-    endpoint_t endpoint = endpoint_from_name("%s%016" PRIx64, prefix, context->overlay->own.name);
+    monitor_socket_prefix(context->job_id, prefix, sizeof(prefix));
+    endpoint_t endpoint = endpoint_from_name("%s%016" PRIx64 "/%016" PRIx64, prefix, context->id,
+                                             context->overlay->own.name);
     int fd = socket_listen(&endpoint);
     if (fd < 0) {
-        error_write_system(errno, "`tutti diagnose --job` will not find this rank");
+        error_write_system(errno, "`tutti top` and `tutti diagnose --job` will not find this rank");
         log_line(&context->settings.logger, TUTTI_LOG_WARN, "%s", error_last());
     }
     return fd;
@@ -47,6 +50,10 @@ void dump_socket_serve(monitor_t *monitor)
         monitor->dump_socket_rests_until = clock_seconds() + REQUEST_SECONDS;
     if (fd < 0 || !socket_peer_is_same_user(fd)) {
         socket_close(&fd);
+        return;
+    }
+    if (socket_peer_has_name(fd)) {
+        watchers_add(monitor, fd);
         return;
     }
     if (is_new_request(monitor))

@@ -7,6 +7,16 @@
 #include "core/diagnostics/present_stack.h"
 #include "utils/thread.h"
 
+enum { MAX_WATCHERS = 8 };
+
+typedef struct {
+    int fd;
+    double deadline;
+    bool has_reply;
+    buffer_t reply;
+    size_t sent;
+} watcher_t;
+
 typedef struct monitor {
     context_t *context;
     control_t *control;
@@ -22,6 +32,8 @@ typedef struct monitor {
     double dump_socket_rests_until;
     int dump_asker;          /* the socket of a request that waits for a stall query, or -1 */
     double dump_asker_since; /* by context_clock */
+    watcher_t watchers[MAX_WATCHERS];
+    int watcher_count;
     stack_order_t stack_order;
     bool has_warned_of_accepts;
     _Atomic bool is_asked_about_malloc;
@@ -36,6 +48,21 @@ void dump_socket_serve(monitor_t *monitor);
 bool dump_socket_advance(monitor_t *monitor);
 /* `tutti diagnose` has asked that rank. */
 void dump_socket_hear_request(monitor_t *monitor, int origin);
+
+/* ---- report.c ---- */
+
+/* The port's `report`. It starts the meter, or keeps it running. */
+void report_write(void *monitor, rank_set_t missing, buffer_t *out);
+/* The start of a JSON object about any rank: its number, host and pid. */
+void report_begin(const context_t *context, int rank, buffer_t *out);
+
+/* ---- watchers.c ---- */
+
+/* Takes over an accepted socket. */
+void watchers_add(monitor_t *monitor, int fd);
+/* While there are any, after control_run. Returns when the next turn is due, by context_clock. */
+double watchers_serve(monitor_t *monitor);
+void watchers_dismiss(monitor_t *monitor);
 
 /* ---- port.c ---- */
 

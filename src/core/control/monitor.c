@@ -9,6 +9,7 @@
 #include "core/context/clock.h"
 #include "core/control/internal.h"
 #include "core/diagnostics/incident.h"
+#include "core/diagnostics/meter.h"
 #include "utils/thread.h"
 
 /* How long the word that this rank leaves may take to reach the neighbours. */
@@ -33,6 +34,8 @@ double monitor_serve(monitor_t *monitor)
     double due = control_run(control);
     bool has_news = port_serve_stack(monitor);
     has_news |= dump_socket_advance(monitor);
+    if (monitor->watcher_count > 0)
+        return watchers_serve(monitor);
     return has_news ? control_advance(control) : due;
 }
 
@@ -141,6 +144,7 @@ static void *run(void *arg)
         bool is_tick = now >= next_tick;
         if (is_tick) {
             incident_tick(context);
+            meter_tick(context->recorder);
             next_tick = now + TICK_SECONDS;
         }
         if (is_tick || monitor->services_have_news) {
@@ -226,6 +230,8 @@ void monitor_abandon(context_t *context)
         return;
     socket_close(&context->monitor->dump_socket);
     socket_close(&context->monitor->dump_asker);
+    for (int i = 0; i < context->monitor->watcher_count; i++)
+        socket_close(&context->monitor->watchers[i].fd);
 }
 
 void monitor_stop(context_t *context)
@@ -253,6 +259,7 @@ void monitor_stop(context_t *context)
     socket_close(&monitor->wake_fd);
     socket_close(&monitor->dump_socket);
     socket_close(&monitor->dump_asker);
+    watchers_dismiss(monitor);
     stack_order_drop(&monitor->stack_order);
     free(monitor);
 }

@@ -87,10 +87,15 @@ agreement_t *monitor_begin_agreement(team_state_t *team, const motion_t *motion)
 const outcome_t *monitor_outcome(context_t *context, const agreement_t *agreement);
 void monitor_end_agreement(context_t *context, agreement_t *agreement);
 
-/* ---- Dumps on request ---- */
+/* ---- The local socket, for the `tutti` command of the same user ---- */
 
-/* Each rank listens on a local socket whose name begins with this. It writes a dump for whoever of
- * the same user connects, and answers with the path. */
-void monitor_dump_socket_prefix(const char *job_id, char *prefix, size_t capacity);
+/* Each rank listens on a local socket whose name is this prefix, the context's id, a slash and the
+ * rank's own name, both in 16 hexadecimal digits. A NULL `job_id` gives what all of the user's
+ * prefixes begin with.
+ *
+ * A client whose socket has no name asks for a dump, and gets its path. One whose socket has a name
+ * is a watcher, and gets this and then a survey of the job; see watchers.c. */
+void monitor_socket_prefix(const char *job_id, char *prefix, size_t capacity);
+#define WATCHER_HELLO "tutti-top 1"
 
 #endif

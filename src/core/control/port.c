@@ -139,7 +139,8 @@ const control_port_t monitor_port = {.send = send_segment,
                                      .admitted = admitted,
                                      .card_changed = card_changed,
                                      .dump_requested = dump_requested,
-                                     .has_stack = has_stack};
+                                     .has_stack = has_stack,
+                                     .report = report_write};
 
 static bool is_silence(int error)
 {

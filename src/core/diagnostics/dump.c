@@ -146,8 +146,7 @@ static timebase_t timebase_of(const recorder_t *recorder)
     clock_gettime(CLOCK_REALTIME, &now);
     uint64_t tick = recorder_ticks();
     return (timebase_t){tick, now.tv_sec * 1000000000 + now.tv_nsec,
-                        (clock_seconds() - recorder->first_seconds) * 1e9 /
-                            max_double((double)(tick - recorder->first_tick), 1)};
+                        recorder_ns_per_tick(recorder)};
 }
 
 /* `team` is NULL for one that is gone. */
@@ -173,7 +172,8 @@ static void copy_team(dump_t *dump, const rank_map_t *rank_map, const team_state
 static void copy_calls(dump_t *dump, context_t *context)
 {
     const recorder_t *recorder = context->recorder;
-    dump->record_count = recorder_snapshot(recorder, dump->records, &dump->first_id);
+    dump->record_count =
+        recorder_snapshot(recorder, recorder->capacity, dump->records, &dump->first_id);
     dump->base = timebase_of(recorder);
     for (record_text_t kind = 0; kind < RECORD_TEXTS; kind++)
         for (size_t i = 0; recorder->texts[kind] && i < dump->record_count; i++) {

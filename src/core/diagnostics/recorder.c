@@ -53,6 +53,7 @@ bool recorder_add_observer(recorder_t *recorder, tutti_observer_t *observer, voi
     recorder->observers[recorder->observer_count].function = observer;
     recorder->observers[recorder->observer_count].arg = arg;
     recorder->observer_count++;
+    recorder->audience |= AUDIENCE_OBSERVERS;
     return true;
 }
 
@@ -60,7 +61,8 @@ bool recorder_remove_observer(recorder_t *recorder, tutti_observer_t *observer, 
 {
     for (int i = 0; i < recorder->observer_count; i++)
         if (recorder->observers[i].function == observer && recorder->observers[i].arg == arg) {
-            recorder->observer_count--;
+            if (--recorder->observer_count == 0)
+                recorder->audience &= ~(unsigned)AUDIENCE_OBSERVERS;
             memmove(&recorder->observers[i], &recorder->observers[i + 1],
                     (size_t)(recorder->observer_count - i) * sizeof(recorder->observers[0]));
             return true;
@@ -108,11 +110,11 @@ void recorder_keep_rank_map(recorder_t *recorder, rank_map_t *rank_map)
 
 /* This races with the calls on purpose: a lock would cost every call, and the rank may be stuck
  * while holding it. Records that were overwritten meanwhile are left out. */
-__attribute__((no_sanitize("thread"))) size_t recorder_snapshot(const recorder_t *recorder,
-                                                                record_t *copy, uint64_t *first)
+__attribute__((no_sanitize("thread"))) size_t
+recorder_snapshot(const recorder_t *recorder, size_t most, record_t *copy, uint64_t *first)
 {
     uint64_t end = recorder->count;
-    *first = end - min_size(end, recorder->capacity);
+    *first = end - min_size(end, min_size(most, recorder->capacity));
     for (uint64_t id = *first; id < end; id++) {
         const volatile uint64_t *from =
             (const volatile uint64_t *)&recorder->records[id % recorder->capacity];
@@ -129,4 +131,10 @@ __attribute__((no_sanitize("thread"))) size_t recorder_snapshot(const recorder_t
     if (spoiled)
         memmove(copy, copy + spoiled, (end - *first) * sizeof(record_t));
     return end - *first;
+}
+
+double recorder_ns_per_tick(const recorder_t *recorder)
+{
+    return (clock_seconds() - recorder->first_seconds) * 1e9 /
+           max_double((double)(recorder_ticks() - recorder->first_tick), 1);
 }

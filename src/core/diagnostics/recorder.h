@@ -11,6 +11,9 @@ typedef enum { RECORD_POSTED, RECORD_ENQUEUED, RECORD_STARTED, RECORD_ENDED } re
 /* The texts that few calls have, and that are kept beside their records. */
 typedef enum { RECORD_STACK, RECORD_LONG_LABEL, RECORD_TEXTS } record_text_t;
 
+/* Who is shown each stage of a call, beside the recorder. */
+enum { AUDIENCE_OBSERVERS = 1, AUDIENCE_METER = 2 };
+
 /* Two cache lines, of which a call without a label writes little more than one. */
 typedef struct {
     uint64_t team, sequence; /* a send or receive has its message_id for a sequence */
@@ -28,9 +31,10 @@ typedef struct {
 typedef struct recorder {
     record_t *records;
     size_t capacity;
-    size_t next;            /* `count` modulo the capacity */
-    _Atomic uint64_t count; /* of all calls so far; also their source of ids */
-    list_t rank_maps;       /* of teams that are gone, oldest first; under context->watch */
+    size_t next;               /* `count` modulo the capacity */
+    _Atomic uint64_t count;    /* of all calls so far; also their source of ids */
+    _Atomic unsigned audience; /* the monitor changes the meter's bit without the lock */
+    list_t rank_maps;          /* of teams that are gone, oldest first; under context->watch */
     size_t rank_map_count;
     uint64_t first_tick, last_tick;
     double first_seconds;
@@ -41,6 +45,9 @@ typedef struct recorder {
     int observer_count;
     /* Each array is made when a call first has such a text. Under context->watch. */
     struct kept_text **texts[RECORD_TEXTS];
+    /* The meter's, written under context->watch. */
+    _Atomic uint64_t metered_since; /* in ticks */
+    double metered_until;
 } recorder_t;
 
 /* Sets context->recorder. With a capacity of 0 it only counts calls and holds observers. */
@@ -59,9 +66,16 @@ const char *recorder_text_of(const recorder_t *recorder, record_text_t kind, uin
 /* For a team that is gone; with both of the context's locks. */
 void recorder_keep_rank_map(recorder_t *recorder, rank_map_t *rank_map);
 
-/* Copies the records, oldest first, while calls may go on. Returns their number, and the id of the
- * first. */
-size_t recorder_snapshot(const recorder_t *recorder, record_t *copy, uint64_t *first);
+/* Copies the last records, `most` at most and oldest first, while calls may go on. Returns their
+ * number, and the id of the first. */
+size_t recorder_snapshot(const recorder_t *recorder, size_t most, record_t *copy, uint64_t *first);
+
+double recorder_ns_per_tick(const recorder_t *recorder);
+
+static inline unsigned recorder_audience(const recorder_t *recorder)
+{
+    return atomic_load_explicit(&recorder->audience, memory_order_relaxed);
+}
 
 /* The processor's own counter, which is several times cheaper to read than the clock. */
 static inline uint64_t recorder_ticks(void)

@@ -5,6 +5,7 @@ lib_libtutti_la_SOURCES += \
     src/core/job/background.h \
     src/core/job/init.c \
     src/core/job/inspect.c \
+    src/core/job/inspect_running.c \
     src/core/job/introduction/acquaintances.c \
     src/core/job/introduction/acquaintances.h \
     src/core/job/introduction/cards.c \

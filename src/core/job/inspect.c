@@ -1,19 +1,14 @@
 #include "tutti_inspect.h"
 
-#include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "coll/traits.h"
 #include "core/component/modules.h"
 #include "core/context/memories.h"
-#include "core/control/monitor.h"
 #include "core/select/selector.h"
 #include "core/team/team.h"
 #include "plan/plan.h"
-#include "utils/buffer.h"
 #include "utils/reduce/reduce.h"
-#include "utils/socket.h"
 #include "utils/text.h"
 
 tutti_status_t tutti_inspect_libs(void (*visit)(const tutti_lib_report_t *report, void *arg),
@@ -158,50 +153,6 @@ tutti_status_t tutti_inspect_set_link(tutti_team_t *team, const char *figures)
 const tutti_locality_t *tutti_inspect_locality(const tutti_team_t *team, int rank)
 {
     return &team->context->job.localities[team->group.world_ranks[rank]];
-}
-
-static void ask_for_dump(const char *name, int length, void (*visit)(const char *path, void *arg),
-                         void *arg)
-{
-    endpoint_t endpoint = endpoint_from_name("%.*s", length, name);
-    char path[DUMP_PATH_BYTES];
-    int fd = socket_connect(&endpoint);
-    if (fd < 0 || socket_peer_is_same_user(fd)) {
-        bool answered =
-            fd >= 0 && socket_receive(fd, path, sizeof(path), NULL, clock_seconds() + 2) == 0;
-        path[sizeof(path) - 1] = '\0';
-        visit(answered ? path : NULL, arg);
-    }
-    socket_close(&fd);
-}
-
-tutti_status_t tutti_inspect_job(const char *job_id, void (*visit)(const char *path, void *arg),
-                                 void *arg)
-{
-    if (strlen(job_id) > TUTTI_MAX_JOB_ID_BYTES)
-        return error_set(TUTTI_ERR_ARGUMENT,
-                         "a job's id is limited to %d bytes, and this one has %zu",
-                         TUTTI_MAX_JOB_ID_BYTES, strlen(job_id));
-    char prefix[80] = "@";
-    monitor_dump_socket_prefix(job_id, prefix + 1, sizeof(prefix) - 1);
-    buffer_t sockets = {0};
-    int error = buffer_read_file(&sockets, "/proc/net/unix", 256 * MIB);
-    int found = 0;
-    for (const char *name = error ? NULL : strstr(sockets.data, prefix); name;
-         name = strstr(name + 1, prefix)) {
-        /* A connection that waits to be accepted shows under the same name. */
-        size_t length = strcspn(name, "\n");
-        if (memmem(sockets.data, (size_t)(name - sockets.data), name, length))
-            continue;
-        ask_for_dump(name + 1, (int)length - 1, visit, arg);
-        found++;
-    }
-    buffer_free(&sockets);
-    if (error)
-        return error_system(error, "cannot list this host's sockets");
-    return found ? TUTTI_OK
-                 : error_set(TUTTI_ERR_ARGUMENT, "no job \"%s\" of yours is running on this host",
-                             job_id);
 }
 
 const tutti_memory_ops_t *tutti_inspect_memory(tutti_memory_t kind)

@@ -3,6 +3,7 @@
 
 #include "core/context/peers.h"
 #include "core/control/failure.h"
+#include "core/diagnostics/meter.h"
 #include "core/request/deadline.h"
 #include "core/select/selector.h"
 
@@ -76,6 +77,8 @@ static void show_oldest_message(const tutti_team_t *team)
     uint64_t id = list_empty(messages)
                       ? 0
                       : request_message_id(LIST_FIRST(messages, tutti_request_t, team_link));
+    if (UNLIKELY(meter_is_running(team->context->recorder)))
+        meter_change_message(team->state);
     atomic_store_explicit(&team->state->p2p_wait, id, memory_order_relaxed);
 }
 

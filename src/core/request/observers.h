@@ -1,4 +1,5 @@
-/* Shows each stage of a call to the flight recorder and to the observers. With context->lock. */
+/* Shows each stage of a call to the flight recorder, the meter and the observers. With
+ * context->lock. */
 #ifndef CORE_REQUEST_OBSERVERS_H
 #define CORE_REQUEST_OBSERVERS_H
 
@@ -6,7 +7,7 @@
 
 #include "core/request/request.h"
 
-void observers_tell(const tutti_request_t *request, tutti_stage_t stage, tutti_status_t status);
+void observers_tell(tutti_request_t *request, tutti_stage_t stage, tutti_status_t status);
 void observers_keep_text(const tutti_request_t *request, record_text_t kind, const char *text);
 
 static inline recorder_t *observers_recorder(const tutti_request_t *request)
@@ -62,11 +63,11 @@ ALWAYS_INLINE void observers_see_post(tutti_request_t *request, bool alone)
         observers_fill_record(request, request->record, alone);
     }
     atomic_store_explicit(&recorder->count, request->record_id + 1, memory_order_release);
-    if (UNLIKELY(recorder->observer_count))
+    if (UNLIKELY(recorder_audience(recorder)))
         observers_tell(request, TUTTI_POSTED, TUTTI_IN_PROGRESS);
 }
 
-static inline void observers_see_start(const tutti_request_t *request, bool has_waited)
+static inline void observers_see_start(tutti_request_t *request, bool has_waited)
 {
     record_t *record = observers_record_of(request);
     if (record) {
@@ -75,7 +76,7 @@ static inline void observers_see_start(const tutti_request_t *request, bool has_
             record->start_delay =
                 (uint32_t)min_size((recorder_ticks() - record->posted) >> 10, UINT32_MAX);
     }
-    if (UNLIKELY(observers_recorder(request)->observer_count))
+    if (UNLIKELY(recorder_audience(observers_recorder(request))))
         observers_tell(request, TUTTI_STARTED, TUTTI_IN_PROGRESS);
 }
 
@@ -91,7 +92,7 @@ static inline void observers_see_time(const tutti_request_t *request, bool first
         record->posted = record->ended;
 }
 
-static inline void observers_see_end(const tutti_request_t *request, tutti_status_t status)
+static inline void observers_see_end(tutti_request_t *request, tutti_status_t status)
 {
     record_t *record = observers_record_of(request);
     if (record) {
@@ -100,7 +101,7 @@ static inline void observers_see_end(const tutti_request_t *request, tutti_statu
         record->status = (int8_t)status;
         record->state = RECORD_ENDED;
     }
-    if (UNLIKELY(observers_recorder(request)->observer_count))
+    if (UNLIKELY(recorder_audience(observers_recorder(request))))
         observers_tell(request, TUTTI_ENDED, status);
 }
 

@@ -52,6 +52,7 @@ static const fact_ops_t *const fact_kinds[FACT_KINDS] = {
     [FACT_QUERY] = &query_facts,       [FACT_WARNING] = &warning_facts,
     [FACT_DUMP] = &dump_facts,         [FACT_REJECTIONS] = &rejection_facts,
     [FACT_SHORTAGE] = &shortage_facts, [FACT_STACK] = &stack_facts,
+    [FACT_SURVEY] = &survey_facts,
 };
 
 control_t *control_create(const control_config_t *config, double now)

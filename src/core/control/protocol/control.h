@@ -7,7 +7,7 @@
  *   facts     what stays true: a rank is lost, a team has failed, an agreement is decided. All
  *             reports of one incident are one fact, which crosses each link once. See facts.h.
  *   waves     a question that goes down a tree, and answers that are merged on their way up it.
- *             Stall queries and agreements use them. See waves.h.
+ *             Stall queries, surveys and agreements use them. See waves.h.
  *   letters   messages to one rank, for comparing histories.
  *
  * After any other function, the owner calls control_advance. Ranks are those of the world, unless
@@ -19,6 +19,7 @@
 
 #include "core/context/peers.h"
 #include "core/context/team_state.h"
+#include "core/control/protocol/rank_set.h"
 #include "utils/buffer.h"
 
 #define TICK_SECONDS 0.25
@@ -88,6 +89,8 @@ typedef struct {
     void (*dump_requested)(void *arg, int origin);
     /* Whether the owner answers control_wants_stack. */
     bool (*has_stack)(void *arg);
+    /* Writes this rank's answer to a survey, as text. The asker has none from `missing`. */
+    void (*report)(void *arg, rank_set_t missing, buffer_t *out);
 } control_port_t;
 
 typedef struct {
@@ -203,6 +206,20 @@ typedef struct {
 /* For a dump that was asked for at `since`: the rank on another machine that holds up this one's
  * calls. Call it after each control_run until it returns true, which takes at most a second. */
 bool control_find_holdup(control_t *control, double since, holdup_t *holdup);
+
+/* ---- Surveys ---- */
+
+typedef struct {
+    rank_set_t answered;
+    buffer_t reports; /* of those ranks in order, with commas between them */
+} job_survey_t;
+
+/* Gathers the reports of all ranks that are running. Call it after each control_run until it
+ * returns true, which takes at most 4 s, and then free the survey; or drop the one that is under
+ * way. */
+bool control_survey(control_t *control, job_survey_t *survey);
+void control_drop_survey(control_t *control);
+void job_survey_free(job_survey_t *survey);
 
 /* ---- Agreements. Those of one use on one team pair up by their count. ---- */
 

@@ -38,6 +38,7 @@ typedef enum {
     FACT_DUMP,       /* control.c */
     FACT_SHORTAGE,   /* detector.c */
     FACT_STACK,      /* stacks.c */
+    FACT_SURVEY,     /* survey.c */
     FACT_KINDS
 } fact_kind_t;
 

@@ -94,6 +94,10 @@ struct control {
     uint64_t query_count; /* stall.c: the highest of the job that this rank has seen */
     asking_t for_dump;
 
+    /* survey.c: how often this rank has asked, in all and for the survey that is under way. */
+    uint64_t survey_count;
+    int survey_askings;
+
     /* votes.c, admission.c and agreement.c. */
     rank_set_t left_out; /* of some shrink */
     rank_set_t admitted;
@@ -229,6 +233,10 @@ bool stacks_fetch(control_t *control, asking_t *asking, double since, int rank, 
 /* ---- stall.c ---- */
 
 extern const fact_ops_t query_facts, warning_facts;
+
+/* ---- survey.c ---- */
+
+extern const fact_ops_t survey_facts;
 
 /* ---- cards.c and admission.c ---- */
 
