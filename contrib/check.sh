@@ -200,8 +200,15 @@ test_cuda() {
     fi
 }
 
+# Debian's package is only unpacked, since installing it would start a server.
+install_promtool() (
+    [ ! -x "$1/usr/bin/promtool" ] && command -v apt-get >/dev/null || exit 0
+    mkdir -p "$1" && cd "$1" && apt-get -qq -o APT::Sandbox::User=root download prometheus && dpkg -x prometheus_*.deb .
+)
+
 make_tools() {
     install_torch
+    install_promtool "$cache/prometheus"
     [ "$(uname -m)" != x86_64 ] || install_intelmpi
 }
 

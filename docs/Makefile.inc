@@ -20,4 +20,5 @@ EXTRA_DIST += \
     docs/settings.md \
     docs/testing.md \
     docs/training.png \
-    docs/ucc.md
+    docs/ucc.md \
+    docs/watching.md

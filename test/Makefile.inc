@@ -61,6 +61,7 @@ EXTRA_DIST += \
     test/cli/test_settings.py \
     test/cli/test_stored.py \
     test/cli/test_text.py \
+    test/cli/test_top.py \
     test/cli/test_torch_export.py \
     test/cli/test_tune.py \
     test/conftest.py \

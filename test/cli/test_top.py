@@ -95,6 +95,15 @@ def test_a_chain_of_waits_is_blamed_on_its_cause_alone(shell, recorder_size):
         assert (calls[2]["text"], calls[2]["has_ended"]) == ("barrier", True)
 
 
+def test_teams_that_wait_at_the_same_time_count_once(shell):
+    body = "while True: sleep(0.2 if rank == 2 else 0.1); barrier(pair); barrier()"
+    start(shell, 4, body, 'pair = split(rank // 2, b"pair")\n')
+    job = settled(shell, *["running"] * 4, interval="2s")
+    assert job["straggler"] == 2
+    assert job["ranks"][0]["delays"] <= max(by_rank(job, "waits").values()) < 0.9
+    assert {team["first_rank"] for team in job["teams"] if team["name"] == "pair"} == {0, 2}
+
+
 def test_a_deadlock_has_no_straggler(shell):
     start(shell, 2, "recv(1 - rank, 5)")
     job = settled(shell, "waiting", "waiting")

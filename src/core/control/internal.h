@@ -53,8 +53,8 @@ void dump_socket_hear_request(monitor_t *monitor, int origin);
 
 /* The port's `report`. It starts the meter, or keeps it running. */
 void report_write(void *monitor, rank_set_t missing, buffer_t *out);
-/* The start of a JSON object about any rank: its number, host and pid. */
-void report_begin(const context_t *context, int rank, buffer_t *out);
+/* The start of a JSON object about any rank: its number, host and pid. `info` may be NULL. */
+void report_begin(int rank, const process_info_t *info, buffer_t *out);
 
 /* ---- watchers.c ---- */
 

@@ -157,8 +157,8 @@ static void write_team(const report_t *report, const team_state_t *team, bool is
     const team_meter_t *meter = &team->meter;
     buffer_t *out = report->out;
     tutti_status_t status = team->status;
-    buffer_print(out, "%s{\"id\":\"%016" PRIx64 "\",\"size\":%d", is_first ? "" : ",",
-                 team->group.id, team->group.size);
+    buffer_print(out, "%s{\"id\":\"%016" PRIx64 "\",\"size\":%d,\"first_rank\":%d",
+                 is_first ? "" : ",", team->group.id, team->group.size, team->group.world_ranks[0]);
     buffer_json(out, ",\"name\":", team->rank_map->name);
     buffer_json(out, ",\"description\":", team->rank_map->description);
     buffer_json(out, ",\"status\":", status == TUTTI_OK ? "ok" : event_of(status));
@@ -215,9 +215,8 @@ static void write_awaited_peers(const report_t *report)
     free(ticks);
 }
 
-void report_begin(const context_t *context, int rank, buffer_t *out)
+void report_begin(int rank, const process_info_t *info, buffer_t *out)
 {
-    const process_info_t *info = monitor_info_of(context, rank);
     char host[sizeof(info->host_name)];
     text_format(host, sizeof(host), "%.*s", (int)sizeof(host) - 1, info ? info->host_name : "");
     buffer_print(out, "{\"rank\":%d,\"pid\":%d", rank, info ? info->pid : 0);
@@ -236,7 +235,7 @@ void report_write(void *monitor, rank_set_t missing, buffer_t *out)
     report.now = recorder_ticks();
     report.ns_per_tick = recorder_ns_per_tick(recorder);
 
-    report_begin(context, context->job.rank, out);
+    report_begin(context->job.rank, peer_info(context, context->job.rank), out);
     buffer_print(out, ",\"metered_since\":\"%" PRIx64 "\",\"metered_ns\":%" PRId64,
                  recorder->metered_since,
                  nanoseconds(&report, report.now - recorder->metered_since));

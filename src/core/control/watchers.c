@@ -50,7 +50,7 @@ static void write_reply(const monitor_t *monitor, const job_survey_t *survey, bu
         if (rank_set_has(survey->answered, rank))
             continue;
         buffer_print(out, "%s", count++ ? "," : "");
-        report_begin(context, rank, out);
+        report_begin(rank, monitor_info_of(context, rank), out);
         buffer_print(out, ",\"state\":\"%s\"}",
                      describe_state(control_peer_state(monitor->control, rank)));
     }

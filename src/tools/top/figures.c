@@ -149,7 +149,8 @@ static team_figures_t sum_up_team(const member_t *members, size_t count)
                            .name = json_text(first, "name"),
                            .description = json_text(first, "description"),
                            .status = "ok",
-                           .size = (int)json_number(first, "size", 0)};
+                           .size = (int)json_number(first, "size", 0),
+                           .first_rank = (int)json_number(first, "first_rank", 0)};
     double collectives = NAN;
     double collective_bytes = NAN;
     double timed = 0;
@@ -223,6 +224,8 @@ static int compare_teams(const void *a, const void *b)
         order = compare_figures(first->calls_per_second, second->calls_per_second);
     if (!order)
         order = strcmp(first->name, second->name);
+    if (!order)
+        order = first->first_rank - second->first_rank;
     return order ? order : strcmp(first->id, second->id);
 }
 
@@ -321,7 +324,13 @@ static const char *state_of(const rank_t *rank, const call_figures_t *call)
     return rank->has_failed_team ? "failed" : "outside";
 }
 
-static rank_figures_t sum_up_rank(const rank_t *rank)
+static double total_wait(const rank_t *rank)
+{
+    return fmin(rank->waits + rank->waits_for_peer, 1);
+}
+
+/* Several teams may wait for a rank at once, but nobody has waited for more than `longest_wait`. */
+static rank_figures_t sum_up_rank(const rank_t *rank, double longest_wait)
 {
     const json_t *about = rank->report ? rank->report : rank->absence;
     rank_figures_t figures = {.rank = rank_in(about),
@@ -332,9 +341,9 @@ static rank_figures_t sum_up_rank(const rank_t *rank)
                               .waits = NAN,
                               .call = read_call(json_get(rank->report, "call"))};
     figures.state = state_of(rank, &figures.call);
-    double awaited = fmin(rank->awaited + rank->awaited_by_peer, 1);
+    double awaited = fmin(rank->awaited + rank->awaited_by_peer, longest_wait);
     if (rank->baseline) {
-        figures.waits = fmin(rank->waits + rank->waits_for_peer, 1);
+        figures.waits = total_wait(rank);
         figures.delays = fmax(awaited - figures.waits, 0);
     } else if (!rank->report) {
         figures.delays = awaited;
@@ -368,9 +377,12 @@ static bool is_shown(const rank_t *rank)
 static void add_ranks(snapshot_t *snapshot, const job_t *job)
 {
     snapshot->ranks = must_allocate((size_t)job->size, sizeof(*snapshot->ranks));
+    double longest_wait = 0;
+    for (const rank_t *rank = job->ranks; rank < job->ranks + job->size; rank++)
+        longest_wait = fmax(longest_wait, total_wait(rank));
     for (const rank_t *rank = job->ranks; rank < job->ranks + job->size; rank++) {
         if (is_shown(rank))
-            snapshot->ranks[snapshot->rank_count++] = sum_up_rank(rank);
+            snapshot->ranks[snapshot->rank_count++] = sum_up_rank(rank, longest_wait);
         snapshot->seconds = fmax(snapshot->seconds, rank->seconds);
         snapshot->lacks_teams |= json_number(rank->report, "teams_left_out", 0) > 0;
     }

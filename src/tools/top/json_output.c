@@ -20,7 +20,7 @@ static void write_team(buffer_t *out, const team_figures_t *team)
     buffer_json(out, "\n    {\"id\": ", team->id);
     buffer_json(out, ", \"name\": ", team->name);
     buffer_json(out, ", \"description\": ", team->description);
-    buffer_print(out, ", \"size\": %d", team->size);
+    buffer_print(out, ", \"size\": %d, \"first_rank\": %d", team->size, team->first_rank);
     buffer_json(out, ", \"status\": ", team->status);
     write_figure(out, "calls_per_second", team->calls_per_second);
     write_figure(out, "bytes_per_second", team->bytes_per_second);

@@ -12,7 +12,7 @@ typedef struct {
 } metric_t;
 
 static const metric_t team_metrics[] = {
-    {"tutti_team_info", "A team's description, size and status.", 0},
+    {"tutti_team_info", "A team's description, members and status.", 0},
     {"tutti_team_calls_per_second", "The team's collectives and messages.",
      offsetof(team_figures_t, calls_per_second)},
     {"tutti_team_bytes_per_second", "The sizes of the team's collectives and messages.",
@@ -72,7 +72,7 @@ static void write_team(buffer_t *out, const metric_t *metric, const snapshot_t *
     if (!metric->offset) {
         write_label(out, ",description", team->description);
         write_label(out, ",status", team->status);
-        buffer_print(out, ",size=\"%d\"", team->size);
+        buffer_print(out, ",size=\"%d\",first_rank=\"%d\"", team->size, team->first_rank);
     }
     buffer_print(out, "} %.6g\n", value_of(metric, team));
 }

@@ -9,7 +9,7 @@
 
 typedef struct {
     const char *id, *name, *description, *status;
-    int size;
+    int size, first_rank; /* the second is the world rank of its rank 0 */
     double calls_per_second, bytes_per_second, latency;
 } team_figures_t;
 

@@ -96,10 +96,11 @@ static void write_teams(buffer_t *out, const snapshot_t *job, size_t count)
     int name_width = width_of("TEAM");
     for (size_t i = 0; i < count; i++)
         widen(&name_width, job->teams[i].name);
-    buffer_print(out, "\n%-*s  RANKS  CALLS/S  BYTES/S  LATENCY  STATUS\n", name_width, "TEAM");
+    buffer_print(out, "\n%-*s  RANKS  FIRST  CALLS/S  BYTES/S  LATENCY  STATUS\n", name_width,
+                 "TEAM");
     for (const team_figures_t *team = job->teams; team < job->teams + count; team++) {
         write_text(out, "", team->name, name_width);
-        buffer_print(out, "  %5d  %7s  %7s  %7s", team->size,
+        buffer_print(out, "  %5d  %5d  %7s  %7s  %7s", team->size, team->first_rank,
                      count_text(team->calls_per_second).text,
                      bytes_text(team->bytes_per_second).text, time_text(team->latency).text);
         write_text(out, "  ", team->status, 0);
