@@ -59,8 +59,7 @@ network_t *selector_network(const context_t *context)
     return &context->selector->network;
 }
 
-void selector_add_plans(context_t *context, score_table_t *table, int lib,
-                        const tutti_group_t *group, spread_t spread)
+void selector_add_plans(context_t *context, score_table_t *table, int lib, spread_t spread)
 {
     uint64_t hash =
         hash_mix(hash_mix((uint64_t)lib, (uint64_t)spread.ranks), (uint64_t)spread.runs);
@@ -73,12 +72,16 @@ void selector_add_plans(context_t *context, score_table_t *table, int lib,
         cached->spread = spread;
     }
     table->out_of_memory |= cached->table.out_of_memory;
-    for (int i = 0; i < cached->table.count; i++) {
-        score_entry_t entry = cached->table.entries[i];
-        if (entry.candidate.compresses)
-            entry.candidate.first_byte = compression_first_byte(group, spread.hosts);
-        score_add(table, &entry);
-    }
+    for (int i = 0; i < cached->table.count; i++)
+        score_add(table, &cached->table.entries[i]);
+}
+
+void selector_keep_small_calls_exact(score_table_t *table, const tutti_group_t *group, int hosts)
+{
+    size_t first_byte = compression_first_byte(group, hosts);
+    for (score_entry_t *entry = table->entries; entry < table->entries + table->count; entry++)
+        if (entry->candidate.compresses)
+            entry->candidate.first_byte = max_size(entry->candidate.first_byte, first_byte);
 }
 
 /* ---- CUDA memory ---- */

@@ -16,8 +16,9 @@ network_t *selector_network(const context_t *context);
 void selector_forget_plans(context_t *context);
 
 /* Adds the entries of all plans over that library's transport. */
-void selector_add_plans(context_t *context, score_table_t *table, int lib,
-                        const tutti_group_t *group, spread_t spread);
+void selector_add_plans(context_t *context, score_table_t *table, int lib, spread_t spread);
+/* Once all libraries have added their entries: those that compress begin at the same size. */
+void selector_keep_small_calls_exact(score_table_t *table, const tutti_group_t *group, int hosts);
 /* Once all libraries have added their entries: adds the plans for CUDA memory too, and keeps the
  * entries that suit `device_lib`, the team's library that brings CUDA memory. That may be NULL. */
 void selector_suit_device(score_table_t *table, const tutti_team_lib_t *device_lib,

@@ -182,10 +182,11 @@ tutti_status_t team_connect_libs(tutti_team_t *team, const void *all_infos)
                                    tutti_status_string(status));
         if (!is_open(team, lib) || !context->libs[lib].transport)
             continue;
-        selector_add_plans(context, &team->scores, lib, &team->group, spread);
+        selector_add_plans(context, &team->scores, lib, spread);
         if (!is_open(team, team->exchange_entry.lib))
             team->exchange_entry = exchange_entry_for(lib);
     }
+    selector_keep_small_calls_exact(&team->scores, &team->group, spread.hosts);
     selector_suit_device(&team->scores, device_lib_of(team), &team->group);
     if (!team_apply_rules(team, selector_rules(context), spread.hosts))
         return run_out_of_memory(team);

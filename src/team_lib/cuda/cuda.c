@@ -4,7 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "coll/spread.h"
 #include "team_lib/cuda/arena/arena.h"
 #include "utils/reason.h"
 
@@ -134,8 +133,7 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
 {
     cuda_team_t *team = state;
     const tutti_group_t *group = team->group;
-    int hosts = spread_of(group).hosts;
-    if (hosts == 0 || !placement_judge(group, infos, &team->placement))
+    if (!placement_judge(group, infos, &team->placement))
         return TUTTI_ERR_NO_MEMORY;
     const char *problem = attach_arena(team, infos);
     if (problem)
@@ -145,8 +143,7 @@ static tutti_status_t team_connect(void *state, const tutti_team_info_t *infos)
     if (group->one_host)
         add_candidates(team, CUDA_LEADER, WITH_DATA, 0, SIZE_MAX, scores.leader);
     else
-        add_candidates(team, CUDA_COMPRESSED, COMPRESSIBLE_COLLECTIVES,
-                       compression_first_byte(group, hosts), SIZE_MAX, scores.staged);
+        add_candidates(team, CUDA_COMPRESSED, COMPRESSIBLE_COLLECTIVES, 0, SIZE_MAX, scores.staged);
     if (team->arena)
         add_kernels(team, &scores);
     return TUTTI_OK;

@@ -131,8 +131,6 @@ static void add_for_each_memory(const tutti_group_t *group, tutti_candidate_t ca
 static void add_compressed(const hier_team_t *team)
 {
     tutti_candidate_t candidate = {.memory = TUTTI_MEMORY_HOST,
-                                   .first_byte =
-                                       compression_first_byte(team->group, team->layout.domains),
                                    .last_byte = SIZE_MAX,
                                    .algorithm = HIERARCHY_COMPRESSED,
                                    .score = SCORE_OVER_NETWORK,
