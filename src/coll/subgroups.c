@@ -95,11 +95,11 @@ static void sort_ranks(layout_t *layout, const tutti_group_t *group, const int *
     layout_find(layout, group->rank, &layout->own, &layout->local);
 }
 
-bool layout_make(layout_t *layout, const tutti_group_t *group, bool hosts_only)
+bool layout_make(layout_t *layout, const tutti_group_t *group)
 {
     boundary_t boundary = BY_HOST;
     boundary_t last = group->size > MAX_FLAT_RANKS ? BY_GROUP : BY_NODE;
-    while (!hosts_only && boundary < last && highest_side(group, boundary) < 0)
+    while (boundary < last && highest_side(group, boundary) < 0)
         boundary++;
     int highest = highest_side(group, boundary);
     if (highest < 0) {

@@ -26,13 +26,13 @@ static inline int layout_width(const layout_t *layout, int domain)
 }
 
 /* False for lack of memory. A team that crosses no boundary is one domain. */
-bool layout_make(layout_t *layout, const tutti_group_t *group, bool hosts_only);
+bool layout_make(layout_t *layout, const tutti_group_t *group);
 void layout_find(const layout_t *layout, int rank, int *domain, int *local);
 
 /* This rank's domain, its rail, its rail again for calls that run beside those, and all ranks. Two
  * sub-teams of the same ranks pair up in the order in which they are begun, so whoever needs the
- * twin must need the rail too. */
-typedef enum { WITHIN, ACROSS, ACROSS_TWIN, FLAT, SUBGROUPS } level_t;
+ * second must need the rail too. */
+typedef enum { WITHIN, ACROSS, ACROSS_SECOND, FLAT, SUBGROUPS } level_t;
 
 typedef struct {
     const tutti_services_t *services;

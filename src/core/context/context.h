@@ -86,7 +86,7 @@ struct context {
     lock_t lock;
     _Atomic int contenders; /* threads that want the lock */
     unsigned fork_count;    /* the process's when it was made */
-    bool is_rationed;       /* the ranks that share a CPU quota outnumber its cores */
+    bool exceeds_cpu_quota; /* the ranks that share a CPU quota outnumber its cores */
     bool stays_at_exit;     /* the program has asked for that */
     bool has_used_device;   /* for a call on CUDA memory, or an enqueued one */
     bool closed;            /* the rank has left the job */

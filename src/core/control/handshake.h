@@ -37,7 +37,7 @@ typedef enum {
     PURPOSE_JOIN_KNOWN, /* a JOIN at an address that rank 0 has told itself */
     PURPOSE_ATTACH,
     PURPOSE_LINK,
-    PURPOSE_BORROW,
+    PURPOSE_FD_REQUEST,
     PURPOSE_LINK_BACK,
     PURPOSE_TICKET, /* under a ticket's key, with a sponsor or a meeting point */
     PURPOSE_PROBE_HOST,

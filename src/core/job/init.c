@@ -34,7 +34,7 @@
 static void wake(context_t *context)
 {
     atomic_thread_fence(memory_order_seq_cst);
-    if (context->progress->doorbell.seat)
+    if (context->progress->doorbell.entry)
         doorbell_ring(&context->progress->doorbell, context->job.rank);
 }
 

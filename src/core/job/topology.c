@@ -62,9 +62,9 @@ static bool outnumber_quota(const context_t *context, cpu_quota_t quota)
 void topology_find_oversubscription(context_t *context)
 {
     const cpu_quota_t *quotas = context->overlay->own.quotas;
-    context->is_rationed = outnumber_quota(context, quotas[QUOTA_TIGHTEST]) ||
-                           outnumber_quota(context, quotas[QUOTA_OUTERMOST]);
-    context->job.oversubscribed = context->is_rationed || outnumber_cores(context);
+    context->exceeds_cpu_quota = outnumber_quota(context, quotas[QUOTA_TIGHTEST]) ||
+                                 outnumber_quota(context, quotas[QUOTA_OUTERMOST]);
+    context->job.oversubscribed = context->exceeds_cpu_quota || outnumber_cores(context);
 }
 
 static bool has_one_node(void)
@@ -195,7 +195,7 @@ static tutti_status_t exchange_surveys(context_t *context, bootstrap_t *boot)
 static void begin_description(context_t *context)
 {
     topology_find_oversubscription(context);
-    if (context->is_rationed)
+    if (context->exceeds_cpu_quota)
         log_line(&context->settings.logger, TUTTI_LOG_INFO,
                  "the ranks outnumber their CPU quota, and so sleep while they wait");
     const char *gpu_id = setting_text(&context->settings, SETTING_GPU_ID);

@@ -12,7 +12,7 @@ tutti_status_t topology_discover(context_t *context, bootstrap_t *boot);
  * sizes are those of another rank of its machine, or 0. */
 void topology_follow(context_t *context, size_t core_cache_bytes, size_t shared_cache_bytes);
 
-/* Sets job.oversubscribed and context->is_rationed, counting the ranks that are known and
+/* Sets job.oversubscribed and context->exceeds_cpu_quota, counting the ranks that are known and
  * present. */
 void topology_find_oversubscription(context_t *context);
 

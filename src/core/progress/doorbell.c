@@ -36,26 +36,26 @@ bool doorbell_is_abandoned(uint64_t name)
     return is_refused;
 }
 
-/* ---- Finding a rank's seat ---- */
+/* ---- Finding a rank's entry ---- */
 
-static bool is_seat_of(const doorbell_page_t *page, uint32_t index, int world_rank)
+static bool is_entry_of(const doorbell_page_t *page, uint32_t index, int world_rank)
 {
     return index < page->capacity && __atomic_load_n(&page->ranks[index].holder,
                                                      __ATOMIC_SEQ_CST) == (uint32_t)world_rank + 1;
 }
 
 /* -1 for a rank that has none: it is gone, or will look for work once it has taken one. */
-static int find_seat(doorbell_t *doorbell, const doorbell_seat_t *own, int world_rank)
+static int find_entry(doorbell_t *doorbell, const doorbell_entry_t *own, int world_rank)
 {
     const context_t *context = doorbell->context;
     if (world_rank == context->job.rank)
         return own->index;
     if (world_rank < context->job.founder_count) {
         int index = peer_locality(context, world_rank)->host_rank;
-        return is_seat_of(own->page, (uint32_t)index, world_rank) ? index : -1;
+        return is_entry_of(own->page, (uint32_t)index, world_rank) ? index : -1;
     }
     uint32_t *hint = &doorbell->hints[world_rank % DOORBELL_HINTS];
-    for (uint32_t index = 0; !is_seat_of(own->page, *hint, world_rank); *hint = index++)
+    for (uint32_t index = 0; !is_entry_of(own->page, *hint, world_rank); *hint = index++)
         if (index == own->page->capacity)
             return -1;
     return (int)*hint;
@@ -65,28 +65,28 @@ static int find_seat(doorbell_t *doorbell, const doorbell_seat_t *own, int world
 
 void doorbell_raise_flag(doorbell_t *doorbell)
 {
-    const doorbell_seat_t *seat = doorbell->seat;
-    uint32_t *flag = &seat->page->ranks[seat->index].is_asleep;
+    const doorbell_entry_t *entry = doorbell->entry;
+    uint32_t *flag = &entry->page->ranks[entry->index].is_asleep;
     ASSERT(!__atomic_load_n(flag, __ATOMIC_RELAXED));
-    __atomic_fetch_add(&seat->page->sleepers, 1, __ATOMIC_SEQ_CST);
+    __atomic_fetch_add(&entry->page->sleepers, 1, __ATOMIC_SEQ_CST);
     __atomic_store_n(flag, 1, __ATOMIC_SEQ_CST);
     atomic_thread_fence(memory_order_seq_cst);
 }
 
 void doorbell_lower_flag(doorbell_t *doorbell)
 {
-    const doorbell_seat_t *seat = doorbell->seat;
-    doorbell_take_flag(seat->page, &seat->page->ranks[seat->index].is_asleep);
+    const doorbell_entry_t *entry = doorbell->entry;
+    doorbell_take_flag(entry->page, &entry->page->ranks[entry->index].is_asleep);
     char ring;
     for (int rings = 0; rings < MAX_DRAINED_RINGS && recv(doorbell->fd, &ring, 1, 0) >= 0;)
         rings++;
 }
 
-/* The name is the seat's, since that may have changed hands just now. */
+/* The name is the entry's, since that may have changed hands just now. */
 void doorbell_ring(doorbell_t *doorbell, int world_rank)
 {
-    const doorbell_seat_t *own = doorbell->seat;
-    int index = find_seat(doorbell, own, world_rank);
+    const doorbell_entry_t *own = doorbell->entry;
+    int index = find_entry(doorbell, own, world_rank);
     if (index >= 0 && doorbell_take_flag(own->page, &own->page->ranks[index].is_asleep))
         doorbell_signal(doorbell, __atomic_load_n(&doorbell_notices_of(own->page, index)->name,
                                                   __ATOMIC_RELAXED));
@@ -99,20 +99,20 @@ void doorbell_listen(doorbell_t *doorbell, bool listens)
     if (listens == doorbell->is_listening)
         return;
     doorbell->is_listening = listens;
-    const doorbell_seat_t *seat = doorbell->seat;
-    uint32_t *flag = &seat->page->ranks[seat->index].is_listening;
+    const doorbell_entry_t *entry = doorbell->entry;
+    uint32_t *flag = &entry->page->ranks[entry->index].is_listening;
     if (!listens) {
-        doorbell_take_flag(seat->page, flag);
+        doorbell_take_flag(entry->page, flag);
         return;
     }
-    __atomic_fetch_add(&seat->page->sleepers, 1, __ATOMIC_SEQ_CST);
+    __atomic_fetch_add(&entry->page->sleepers, 1, __ATOMIC_SEQ_CST);
     __atomic_store_n(flag, 1, __ATOMIC_SEQ_CST);
 }
 
 void doorbell_leave_notice(doorbell_t *doorbell, int world_rank, unsigned topic)
 {
-    const doorbell_seat_t *own = doorbell->seat;
-    int index = find_seat(doorbell, own, world_rank);
+    const doorbell_entry_t *own = doorbell->entry;
+    int index = find_entry(doorbell, own, world_rank);
     if (index < 0 || !__atomic_load_n(&own->page->ranks[index].is_listening, __ATOMIC_RELAXED))
         return;
     doorbell_notices_t *notices = doorbell_notices_of(own->page, index);
@@ -132,8 +132,8 @@ static uint64_t take_bits(uint64_t *word)
 void doorbell_take_notices(doorbell_t *doorbell, void (*handle)(void *arg, unsigned topic),
                            void *arg)
 {
-    const doorbell_seat_t *seat = doorbell->seat;
-    doorbell_notices_t *own = doorbell_notices_of(seat->page, seat->index);
+    const doorbell_entry_t *entry = doorbell->entry;
+    doorbell_notices_t *own = doorbell_notices_of(entry->page, entry->index);
     for (uint64_t groups = take_bits(&own->groups); groups; groups &= groups - 1) {
         unsigned first = (unsigned)__builtin_ctzll(groups) * DOORBELL_GROUP_WORDS;
         for (unsigned word = first; word < first + DOORBELL_GROUP_WORDS; word++)

@@ -1,8 +1,8 @@
 /* How a sleeping rank is woken by the others of its host, and by its own threads.
  *
- * A host's ranks share a page, on which each has a seat with a flag, and each rank polls a datagram
- * socket. The page is a file of its own that all keep open, so any of them can hand it to a
- * newcomer.
+ * A host's ranks share a page, on which each has an entry with a flag, and each rank polls a
+ * datagram socket. The page is a file of its own that all keep open, so any of them can hand it to
+ * a newcomer.
  *
  *   sleeper   raises its flag, issues a fence, looks for work once more, polls, lowers its flag
  *   waker     stores the work, issues a fence, and if it can take the flag down sends one datagram
@@ -17,8 +17,8 @@
  * Invariants:
  * - `sleepers` is never less than the number of raised flags and listening ranks.
  * - Whoever takes a flag down, by an exchange, counts `sleepers` down: one datagram for each sleep.
- * - A rank's socket is open for as long as the rank may touch the page, or a peer's heap. So a seat
- *   is vacated by its holder, or by a newcomer whom the holder's socket refuses.
+ * - A rank's socket is open for as long as the rank may touch the page, or a peer's heap. So an
+ *   entry is vacated by its holder, or by a newcomer whom the holder's socket refuses.
  */
 #ifndef CORE_PROGRESS_DOORBELL_H
 #define CORE_PROGRESS_DOORBELL_H
@@ -46,22 +46,22 @@ typedef struct {
     _Alignas(128) uint32_t sleepers; /* so that wakers mostly read one word */
     _Alignas(128) uint64_t id;       /* random */
     uint32_t capacity;
-    doorbell_rank_t ranks[]; /* a founder's seat is its host_rank */
+    doorbell_rank_t ranks[]; /* a founder's entry is its host_rank */
 } doorbell_page_t;
 
 /* It does not change, and stays mapped until the doorbell is closed. */
-typedef struct doorbell_seat {
-    struct doorbell_seat *previous; /* that this rank has given up */
+typedef struct doorbell_entry {
+    struct doorbell_entry *previous; /* that this rank has given up */
     doorbell_page_t *page;
     size_t page_bytes;
     int index;
-} doorbell_seat_t;
+} doorbell_entry_t;
 
 enum { DOORBELL_HINTS = 512 };
 
 /* A closed one is all zeros, with descriptors of -1. */
 typedef struct {
-    doorbell_seat_t *_Atomic seat;
+    doorbell_entry_t *_Atomic entry;
     int fd;
     int page_fd; /* -1 too if the page cannot be shared; it changes under both locks */
     context_t *context;

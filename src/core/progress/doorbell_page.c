@@ -49,34 +49,34 @@ static int make_file(size_t capacity, size_t founders, int *fd)
 }
 
 /* With no file, the page is this process's alone. NULL with errno set. */
-static doorbell_seat_t *map_page(int fd, size_t bytes)
+static doorbell_entry_t *map_page(int fd, size_t bytes)
 {
-    doorbell_seat_t *seat = calloc(1, sizeof(*seat));
-    void *page = seat ? mmap(NULL, bytes, PROT_READ | PROT_WRITE,
-                             fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, fd, 0)
-                      : MAP_FAILED;
+    doorbell_entry_t *entry = calloc(1, sizeof(*entry));
+    void *page = entry ? mmap(NULL, bytes, PROT_READ | PROT_WRITE,
+                              fd < 0 ? MAP_PRIVATE | MAP_ANONYMOUS : MAP_SHARED, fd, 0)
+                       : MAP_FAILED;
     if (page == MAP_FAILED) {
-        free(seat);
+        free(entry);
         errno = ENOMEM;
         return NULL;
     }
-    *seat = (doorbell_seat_t){.page = page, .page_bytes = bytes};
-    return seat;
+    *entry = (doorbell_entry_t){.page = page, .page_bytes = bytes};
+    return entry;
 }
 
-static doorbell_seat_t *map_file(int fd)
+static doorbell_entry_t *map_file(int fd)
 {
     struct stat file;
     return fstat(fd, &file) == 0 ? map_page(fd, (size_t)file.st_size) : NULL;
 }
 
-static void unmap_page(doorbell_seat_t *seat)
+static void unmap_page(doorbell_entry_t *entry)
 {
-    munmap(seat->page, seat->page_bytes);
-    free(seat);
+    munmap(entry->page, entry->page_bytes);
+    free(entry);
 }
 
-/* ---- Seats ---- */
+/* ---- Entries ---- */
 
 static uint32_t own_holder(const doorbell_t *doorbell)
 {
@@ -105,7 +105,7 @@ static void vacate(doorbell_page_t *page, int index, uint32_t holder)
 }
 
 /* This also takes down the flags of those that died asleep, which slow every waker. */
-static void vacate_abandoned_seats(doorbell_page_t *page)
+static void vacate_abandoned_entries(doorbell_page_t *page)
 {
     for (int index = 0; index < (int)page->capacity; index++) {
         uint32_t holder = __atomic_load_n(&page->ranks[index].holder, __ATOMIC_SEQ_CST);
@@ -117,20 +117,20 @@ static void vacate_abandoned_seats(doorbell_page_t *page)
     }
 }
 
-static bool try_seat(const doorbell_t *doorbell, doorbell_seat_t *seat, int index)
+static bool try_entry(const doorbell_t *doorbell, doorbell_entry_t *entry, int index)
 {
-    if (!change_holder(seat->page, index, 0, own_holder(doorbell)))
+    if (!change_holder(entry->page, index, 0, own_holder(doorbell)))
         return false;
-    __atomic_store_n(&doorbell_notices_of(seat->page, index)->name, own_name(doorbell),
+    __atomic_store_n(&doorbell_notices_of(entry->page, index)->name, own_name(doorbell),
                      __ATOMIC_SEQ_CST);
-    seat->index = index;
+    entry->index = index;
     return true;
 }
 
-static tutti_status_t take_free_seat(const doorbell_t *doorbell, doorbell_seat_t *seat, int fd)
+static tutti_status_t take_free_entry(const doorbell_t *doorbell, doorbell_entry_t *entry, int fd)
 {
-    doorbell_page_t *page = seat->page;
-    vacate_abandoned_seats(page);
+    doorbell_page_t *page = entry->page;
+    vacate_abandoned_entries(page);
     for (uint32_t index = 0; index < page->capacity; index++) {
         if (__atomic_load_n(&page->ranks[index].holder, __ATOMIC_RELAXED))
             continue;
@@ -138,7 +138,7 @@ static tutti_status_t take_free_seat(const doorbell_t *doorbell, doorbell_seat_t
                                        sizeof(doorbell_notices_t));
         if (error)
             return error_system(error, "cannot allocate shared memory");
-        if (try_seat(doorbell, seat, (int)index))
+        if (try_entry(doorbell, entry, (int)index))
             return TUTTI_OK;
     }
     return error_set(TUTTI_ERR_UNSUPPORTED,
@@ -146,16 +146,16 @@ static tutti_status_t take_free_seat(const doorbell_t *doorbell, doorbell_seat_t
                      page->capacity);
 }
 
-static void occupy(doorbell_t *doorbell, doorbell_seat_t *seat)
+static void occupy(doorbell_t *doorbell, doorbell_entry_t *entry)
 {
-    seat->previous = doorbell->seat;
-    doorbell->seat = seat;
-    doorbell->context->job.sleepers = &seat->page->sleepers;
+    entry->previous = doorbell->entry;
+    doorbell->entry = entry;
+    doorbell->context->job.sleepers = &entry->page->sleepers;
 }
 
 static void vacate_own(const doorbell_t *doorbell)
 {
-    vacate(doorbell->seat->page, doorbell->seat->index, own_holder(doorbell));
+    vacate(doorbell->entry->page, doorbell->entry->index, own_holder(doorbell));
 }
 
 /* ---- Opening ---- */
@@ -180,13 +180,13 @@ static tutti_status_t make_page(doorbell_t *doorbell, int founders)
     if (error && founders > 1)
         return error_system(error, "cannot allocate shared memory");
     capacity = error ? 1 : capacity;
-    doorbell_seat_t *seat = map_page(doorbell->page_fd, page_bytes_for(capacity));
-    if (!seat)
+    doorbell_entry_t *entry = map_page(doorbell->page_fd, page_bytes_for(capacity));
+    if (!entry)
         return error_system(errno, "cannot map shared memory");
-    seat->page->capacity = (uint32_t)capacity;
-    try_seat(doorbell, seat, 0);
-    occupy(doorbell, seat);
-    return random_bytes(&seat->page->id, sizeof(seat->page->id))
+    entry->page->capacity = (uint32_t)capacity;
+    try_entry(doorbell, entry, 0);
+    occupy(doorbell, entry);
+    return random_bytes(&entry->page->id, sizeof(entry->page->id))
                ? TUTTI_OK
                : error_system(errno, "cannot get random bytes");
 }
@@ -206,11 +206,11 @@ static tutti_status_t receive_page(doorbell_t *doorbell, bootstrap_t *boot, uint
         if (status != TUTTI_OK)
             return bootstrap_blame(boot, status, parent);
     }
-    doorbell_seat_t *seat = map_file(doorbell->page_fd);
-    if (!seat)
+    doorbell_entry_t *entry = map_file(doorbell->page_fd);
+    if (!entry)
         return error_system(errno, "cannot map shared memory");
-    try_seat(doorbell, seat, job->localities[job->rank].host_rank);
-    occupy(doorbell, seat);
+    try_entry(doorbell, entry, job->localities[job->rank].host_rank);
+    occupy(doorbell, entry);
     return TUTTI_OK;
 }
 
@@ -225,7 +225,7 @@ static int send_page(const doorbell_t *doorbell, int world_rank)
     control.header = (struct cmsghdr){
         .cmsg_len = CMSG_LEN(sizeof(int)), .cmsg_level = SOL_SOCKET, .cmsg_type = SCM_RIGHTS};
     memcpy(CMSG_DATA(&control.header), &doorbell->page_fd, sizeof(int));
-    struct iovec id = {&doorbell->seat->page->id, sizeof(uint64_t)};
+    struct iovec id = {&doorbell->entry->page->id, sizeof(uint64_t)};
     struct msghdr message = {.msg_name = &endpoint.storage,
                              .msg_namelen = endpoint.length,
                              .msg_iov = &id,
@@ -267,7 +267,7 @@ static tutti_status_t share_page(doorbell_t *doorbell, bootstrap_t *boot, uint64
     const tutti_job_t *job = &doorbell->context->job;
     const tutti_locality_t *own = &job->localities[job->rank];
     tutti_status_t status = own->host_rank == 0 ? make_page(doorbell, job->host_size) : TUTTI_OK;
-    uint64_t id = doorbell->seat ? doorbell->seat->page->id : 0;
+    uint64_t id = doorbell->entry ? doorbell->entry->page->id : 0;
     if (status == TUTTI_OK)
         status = bootstrap_allgather(boot, &id, ids, sizeof(id));
     if (status == TUTTI_OK && own->host_rank > 0)
@@ -302,21 +302,21 @@ tutti_status_t doorbell_open_alone(doorbell_t *doorbell, context_t *context)
 
 tutti_status_t doorbell_move(doorbell_t *doorbell, int page_fd)
 {
-    doorbell_seat_t *seat = map_file(page_fd);
-    tutti_status_t status = seat ? TUTTI_OK : error_system(errno, "cannot map shared memory");
-    bool is_other = seat && seat->page->id != doorbell->seat->page->id;
+    doorbell_entry_t *entry = map_file(page_fd);
+    tutti_status_t status = entry ? TUTTI_OK : error_system(errno, "cannot map shared memory");
+    bool is_other = entry && entry->page->id != doorbell->entry->page->id;
     if (is_other)
-        status = take_free_seat(doorbell, seat, page_fd);
+        status = take_free_entry(doorbell, entry, page_fd);
     if (!is_other || status != TUTTI_OK) {
-        if (seat)
-            unmap_page(seat);
+        if (entry)
+            unmap_page(entry);
         close(page_fd);
         return status;
     }
     bool was_listening = doorbell->is_listening;
     doorbell_listen(doorbell, false);
     vacate_own(doorbell);
-    occupy(doorbell, seat);
+    occupy(doorbell, entry);
     doorbell_listen(doorbell, was_listening);
     socket_close(&doorbell->page_fd);
     doorbell->page_fd = page_fd;
@@ -327,11 +327,11 @@ tutti_status_t doorbell_move(doorbell_t *doorbell, int page_fd)
 
 void doorbell_close(doorbell_t *doorbell)
 {
-    if (doorbell->seat)
+    if (doorbell->entry)
         vacate_own(doorbell);
-    for (doorbell_seat_t *seat = doorbell->seat, *previous; seat; seat = previous) {
-        previous = seat->previous;
-        unmap_page(seat);
+    for (doorbell_entry_t *entry = doorbell->entry, *previous; entry; entry = previous) {
+        previous = entry->previous;
+        unmap_page(entry);
     }
     socket_close(&doorbell->page_fd);
     socket_close(&doorbell->fd);

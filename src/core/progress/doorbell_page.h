@@ -1,5 +1,5 @@
-/* What the doorbell's two parts share: doorbell_page.c has the life of the page and of the seats on
- * it, and doorbell.c the sleeping and waking. */
+/* What the doorbell's two parts share: doorbell_page.c has the life of the page and of the entries
+ * on it, and doorbell.c the sleeping and waking. */
 #ifndef CORE_PROGRESS_DOORBELL_PAGE_H
 #define CORE_PROGRESS_DOORBELL_PAGE_H
 
@@ -17,7 +17,7 @@ static inline doorbell_notices_t *doorbell_notices_of(doorbell_page_t *page, int
                                   doorbell_notices_offset(page->capacity, (size_t)index));
 }
 
-/* Takes down a seat's `is_asleep` or `is_listening`, and returns whether it was up. */
+/* Takes down an entry's `is_asleep` or `is_listening`, and returns whether it was up. */
 static inline bool doorbell_take_flag(doorbell_page_t *page, uint32_t *flag)
 {
     if (!__atomic_load_n(flag, __ATOMIC_SEQ_CST) || !__atomic_exchange_n(flag, 0, __ATOMIC_SEQ_CST))

@@ -17,7 +17,7 @@ enum { PASSES_PER_CLOCK = 32 };
  * a caller with a core of its own stays awake for longer. */
 #define LONG_YIELD_SECONDS 20e-3
 /* Under a CPU quota, yielding is spinning if the host has idle cores, and uses the quota up. */
-#define RATIONED_YIELD_SECONDS SPIN_SECONDS
+#define QUOTA_YIELD_SECONDS SPIN_SECONDS
 #define LONGEST_SLEEP CLOCK_READ_SECONDS
 /* A thread that has not looked at the timers for longer was away. */
 #define ATTENTION_SECONDS 5e-3
@@ -123,8 +123,8 @@ static void allow_cancellation(waiter_t *waiter)
 static double patience_of(const waiter_t *waiter)
 {
     const context_t *context = waiter->progress->context;
-    if (context->is_rationed)
-        return RATIONED_YIELD_SECONDS;
+    if (context->exceeds_cpu_quota)
+        return QUOTA_YIELD_SECONDS;
     return context->job.oversubscribed || waiter->in_background ? YIELD_SECONDS
                                                                 : LONG_YIELD_SECONDS;
 }

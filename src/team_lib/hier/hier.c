@@ -48,7 +48,7 @@ static bool team_open(void *state, const tutti_group_t *group, void **result,
     (void)info;
     const hier_job_t *job = state;
     layout_t layout;
-    if (!layout_make(&layout, group, false))
+    if (!layout_make(&layout, group))
         return DECLINE(reason, "out of memory");
     bool flat = layout.domains == 1 || layout.domains == group->size;
     hier_team_t *team = flat ? NULL : malloc(sizeof(*team));
@@ -62,7 +62,7 @@ static bool team_open(void *state, const tutti_group_t *group, void **result,
         .group = group,
         .layout = layout,
         .subgroups = {hier_services, group,
-                      .barred = {[ACROSS] = "hier", [ACROSS_TWIN] = "hier", [FLAT] = "hier"}}};
+                      .barred = {[ACROSS] = "hier", [ACROSS_SECOND] = "hier", [FLAT] = "hier"}}};
     hier_services->log(group->job, TUTTI_LOG_DEBUG, "hier cuts %d ranks into %d %s", group->size,
                        layout.domains, layout.boundary);
     *result = team;

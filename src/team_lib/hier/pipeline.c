@@ -47,7 +47,7 @@ static const schedule_t *const schedules[TUTTI_COLLECTIVE_COUNT] = {
     [TUTTI_ALLTOALLV] = &alltoallv_schedule,
 };
 
-static const level_t crossings[HIERARCHY_CROSSING_FRAGMENTS] = {ACROSS, ACROSS_TWIN};
+static const level_t crossings[HIERARCHY_CROSSING_FRAGMENTS] = {ACROSS, ACROSS_SECOND};
 
 static bool splits(const tutti_task_t *base)
 {
@@ -163,7 +163,7 @@ static tutti_status_t make_sub_teams(hier_task_t *task)
     bool crosses = task->layout->local < task->rails;
     const bool needed[SUBGROUPS] = {[WITHIN] = true,
                                     [ACROSS] = crosses,
-                                    [ACROSS_TWIN] = crosses && task->fragments.count > 1,
+                                    [ACROSS_SECOND] = crosses && task->fragments.count > 1,
                                     [FLAT] = task->schedule->sends_messages};
     return subgroups_make(subgroups_of(task), task->layout, needed);
 }

@@ -98,7 +98,8 @@ static void connect_to_owner(const fd_requests_t *all, fd_request_t *request)
     const context_t *context = all->context;
     overlay_t *overlay = context->overlay;
     endpoint_t endpoint = process_info_local_endpoint(peer_info(context, request->owner));
-    hello_t hello = {.purpose = PURPOSE_BORROW, .from = context->job.rank, .to = request->owner};
+    hello_t hello = {
+        .purpose = PURPOSE_FD_REQUEST, .from = context->job.rank, .to = request->owner};
     memcpy(hello.body, &(request_body_t){.requester = overlay->own.name, .kind = request->kind},
            sizeof(request_body_t));
     if (!handshake_connect(&overlay->handshaker, &endpoint, &overlay->key, &hello, request->serial,
@@ -189,7 +190,7 @@ void fd_requests_open(fd_requests_t *all, context_t *context)
     *all = (fd_requests_t){
         .context = context,
         .service = {.arg = all,
-                    .purpose = PURPOSE_BORROW,
+                    .purpose = PURPOSE_FD_REQUEST,
                     .handshakes = {.on_accept = on_accept, .on_connect = on_connect},
                     .fd = -1,
                     .serve = serve}};

@@ -1,4 +1,4 @@
-/* A host's doorbell page: the seats and the notices on it. */
+/* A host's doorbell page: the entries and the notices on it. */
 #include "core/progress/doorbell.h"
 
 #include <pthread.h>
@@ -61,8 +61,8 @@ static bool was_rung(const doorbell_t *doorbell)
     return rung;
 }
 
-/* Rank 1 is asleep, and rank 2 comes back as a newcomer would. Returns the seat that it gets. */
-static int seat_of_newcomer(bool sleeper_is_gone)
+/* Rank 1 is asleep, and rank 2 comes back as a newcomer would. Returns the entry that it gets. */
+static int entry_of_newcomer(bool sleeper_is_gone)
 {
     fake_job_t job;
     rank_t ranks[RANKS];
@@ -81,19 +81,19 @@ static int seat_of_newcomer(bool sleeper_is_gone)
     doorbell_raise_flag(newcomer);
     doorbell_ring(&ranks[0].doorbell, 2);
     assert_true(was_rung(newcomer));
-    int index = newcomer->seat->index;
+    int index = newcomer->entry->index;
     close_all(&job, ranks);
     return index;
 }
 
-UNIT(a_newcomer_takes_the_doorbell_seat_of_a_rank_that_died_asleep)
+UNIT(a_newcomer_takes_the_doorbell_entry_of_a_rank_that_died_asleep)
 {
-    assert_int_equal(seat_of_newcomer(true), 1);
+    assert_int_equal(entry_of_newcomer(true), 1);
 }
 
-UNIT(a_rank_keeps_its_doorbell_seat_for_as_long_as_it_runs)
+UNIT(a_rank_keeps_its_doorbell_entry_for_as_long_as_it_runs)
 {
-    assert_int_equal(seat_of_newcomer(false), 2);
+    assert_int_equal(entry_of_newcomer(false), 2);
 }
 
 UNIT(a_full_doorbell_page_refuses_a_newcomer_and_names_its_room)
@@ -102,7 +102,7 @@ UNIT(a_full_doorbell_page_refuses_a_newcomer_and_names_its_room)
     rank_t ranks[RANKS];
     open_on_one_host(&job, ranks);
     doorbell_close(&ranks[2].doorbell);
-    doorbell_page_t *page = ranks[0].doorbell.seat->page;
+    doorbell_page_t *page = ranks[0].doorbell.entry->page;
     for (uint32_t index = 2; index < page->capacity; index++)
         page->ranks[index].holder = 100 + index;
     assert_int_equal(doorbell_open_alone(&ranks[2].doorbell, job.ranks[2]), TUTTI_OK);
