@@ -50,6 +50,22 @@ def test_the_worked_case_shows_what_diagnose_prints(shell):
     assert "In the minority" in finding and finding in page.read_text()
 
 
+def test_the_readmes_error_is_the_one_that_a_rank_gets(shell):
+    def plain(text):
+        return re.sub(r"host \S+, pid \d+", "", " ".join(text.split()))
+
+    body = """
+        for _ in range(3): barrier()
+        while rank == 1 and not list(Path("dumps").glob("*rank1.json")): sleep(0.05)
+        allreduce(2048 if rank == 2 else 1024)
+    """
+    shown = dict(blocks_of(SOURCE / "README.md"))["text"].removesuffix("...\n")
+    said = shell.job(3, body, DUMP_DIR="dumps", status=1).stderr
+    # The rank that finds the mismatch names itself first.
+    clauses = re.split(r": |, but |\. ", plain(shown))
+    assert len(clauses) == 6 and all(clause in plain(said) for clause in clauses)
+
+
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_a_broadcast_compares_bytes_and_not_types_as_the_page_says(shell, hosts):
     body = """
