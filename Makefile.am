@@ -1,15 +1,16 @@
+# The flags and rules that all parts share. Each part lists its files in its own Makefile.inc.
+
 ACLOCAL_AMFLAGS = -I m4
 
-AM_CPPFLAGS = -D_GNU_SOURCE -include config.h -I$(srcdir)/src -I$(srcdir)/src/api
+AM_CPPFLAGS = -D_GNU_SOURCE -include config.h $(OLD_GLIBC_CPPFLAGS) -I$(srcdir)/src -I$(srcdir)/src/api
 # Fusing a multiplication into an addition would change the bits of a reduction.
 AM_CFLAGS = -std=gnu11 -ffp-contract=off -fno-semantic-interposition -pthread \
     -Wall -Wextra -Wshadow -Wformat -Wvla -Wstrict-prototypes -Wmissing-prototypes $(WERROR)
 
-pkgconfig_DATA = tutti.pc
-cmakedir = $(libdir)/cmake/Tutti
-cmake_DATA = TuttiConfig.cmake TuttiConfigVersion.cmake
 dist_doc_DATA = LICENSE
-EXTRA_DIST = README.md autogen.sh build-aux/nvcc-wrapper.sh
+EXTRA_DIST = README.md autogen.sh build-aux/nvcc-wrapper.sh build-aux/old_glibc.h
+# What contrib/check.sh reads.
+EXTRA_DIST += .ci/run .clang-format .clang-tidy mypy.ini ruff.toml
 
 # Parts without state, which the library, its modules and the command each link in.
 noinst_LTLIBRARIES =
@@ -76,4 +77,5 @@ include src/tools/Makefile.inc
 include contrib/Makefile.inc
 include docs/Makefile.inc
 include examples/Makefile.inc
+include packaging/Makefile.inc
 include test/Makefile.inc

@@ -18,6 +18,7 @@ AS_CASE([$host_os], [linux*], [], [AC_MSG_ERROR([Tutti runs on Linux only])])
 AM_CONDITIONAL([X86_64], [test "$host_cpu" = x86_64])
 AC_SEARCH_LIBS([pthread_create], [pthread])
 AC_SEARCH_LIBS([dlopen], [dl])
+AC_CHECK_FUNC([gettid], [], [AC_SUBST([OLD_GLIBC_CPPFLAGS], ['-include $(srcdir)/build-aux/old_glibc.h'])])
 
 AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [make compiler warnings errors])])
 AS_IF([test "$enable_werror" = yes], [WERROR=-Werror NVCC_WERROR=-Werror=all-warnings])

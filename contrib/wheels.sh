@@ -48,8 +48,9 @@ install_tools() {
     conda_environment wheels-platform libstdcxx-ng=8.5 libgcc-ng=8.5 # as old as the platform's
     # Conda's own specs would write its folder into every binary. The system's headers come last,
     # for PMIx, CUDA, NCCL and Python, whose libraries are not linked.
-    local flags="-specs=builtin.specs -idirafter /usr/include -include $root/contrib/wheels/old_glibc.h"
-    export CC="$gcc-gcc $flags -Werror=implicit-function-declaration" CXX="$gcc-g++ $flags"
+    local flags="-specs=builtin.specs -idirafter /usr/include"
+    export CC="$gcc-gcc $flags -Werror=implicit-function-declaration"
+    export CXX="$gcc-g++ $flags -include $root/build-aux/old_glibc.h"
     nvcc_flags="-ccbin $gcc-g++ -Xcompiler -idirafter,/usr/include ${NVCCFLAGS:-}"
 }
 

@@ -1,3 +1,5 @@
+# Finds the CUDA Toolkit and NCCL, and decides whether to build the cuda and nccl team libraries.
+
 # TUTTI_CUDA_FIND: sets NVCC, cuda_include and cuda_libdir, or else cuda_problem.
 AC_DEFUN([TUTTI_CUDA_FIND], [
     AS_CASE([$with_cuda],
@@ -20,7 +22,9 @@ AC_DEFUN([TUTTI_CUDA_FIND], [
         [test "$(echo "$cuda_version" | awk -F. '{ print $[]1 * 100 + $[]2 }')" -lt 1107],
             [cuda_problem="CUDA $cuda_version is older than 11.7"],
         [test -z "$cuda_include" || test -z "$cuda_libdir"],
-            [cuda_problem="the toolkit of $NVCC lacks cuda_runtime_api.h or libcudart_static.a"])
+            [cuda_problem="the toolkit of $NVCC lacks cuda_runtime_api.h or libcudart_static.a"],
+        [! $CC -isystem "$cuda_include" $CPPFLAGS -include nvtx3/nvToolsExt.h -E -x c /dev/null >/dev/null 2>&AS_MESSAGE_LOG_FD],
+            [cuda_problem="the toolkit of $NVCC lacks nvtx3/nvToolsExt.h (cuda-nvtx from NVIDIA, cuda-nvtx-dev from conda-forge)"])
 ])
 
 # TUTTI_CUDA_ARCHITECTURES: sets NVCC_ARCH_FLAGS and cuda_archs. The last one is also kept as PTX,

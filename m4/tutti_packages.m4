@@ -1,7 +1,10 @@
-# TUTTI_FIND_PACKAGE(NAME, PREFIX, pkg-config name, libs, header, test expression, function)
+# Finds hwloc, UCX, PMIx and the headers of UCC.
+
+# TUTTI_FIND_PACKAGE(NAME, PREFIX, pkg-config name, libs, header, test expression, function, version macros)
 #
 # Looks under $with_NAME if that is a folder, else asks pkg-config, else tries the default paths.
-# Sets PREFIX_CPPFLAGS, PREFIX_LIBS, and NAME_found to yes or no.
+# Sets PREFIX_CPPFLAGS, PREFIX_LIBS, NAME_found (yes or no), NAME_version, NAME_libdir, NAME_summary
+# for the end of configure, and NAME_place for its error messages.
 AC_DEFUN([TUTTI_FIND_PACKAGE], [
     AS_CASE([$with_$1],
         [''|yes], [

@@ -2,5 +2,4 @@ EXTRA_DIST += \
     contrib/wheels.sh \
     contrib/wheels/carry.py \
     contrib/wheels/extension.py \
-    contrib/wheels/guard.c \
-    contrib/wheels/old_glibc.h
+    contrib/wheels/guard.c

@@ -23,6 +23,14 @@ def test_configure_names_what_is_missing(shell, source, option, named):
     assert named in shell.run(source / "configure", option, status=1).stderr
 
 
+@needs_nvcc
+def test_configure_names_nvtx_if_the_toolkit_lacks_it(shell, source):
+    (shell.folder / "nvtx3").mkdir()
+    (shell.folder / "nvtx3/nvToolsExt.h").write_text("#include <absent.h>\n")
+    options = "--with-cuda", f"CPPFLAGS=-I{shell.folder}"
+    assert "cuda-nvtx-dev" in shell.run(source / "configure", *options, status=1).stderr
+
+
 def test_configure_takes_one_mpi_of_each_abi(shell, source, peer):
     option = f"--with-mpi={peer('openmpi')},{peer('mpich')},{peer('intelmpi')}"
     said = shell.run(source / "configure", option, status=1).stderr

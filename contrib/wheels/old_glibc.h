@@ -1,5 +1,0 @@
-/* The one function of glibc 2.30 that Tutti calls, for the wheels' glibc 2.28. This comes before
- * the first line of every file, so it must include nothing of glibc's. */
-#include <asm/unistd.h>
-
-#define gettid() ((pid_t)syscall(__NR_gettid))
