@@ -44,6 +44,7 @@ EXTRA_DIST += \
     contrib/enter_host.sh \
     contrib/install_micromamba.py \
     contrib/network.sh \
+    contrib/packages.sh \
     contrib/quickstart.sh \
     contrib/torch_tutti/.clang-tidy \
     contrib/torch_tutti/csrc/allocator.cpp \

@@ -9,10 +9,10 @@ set -euo pipefail
 cd "$root"
 
 work=$root/build-check
-# A stage has two parts. make_STAGE needs no timing, and runs in the background on whatever
-# the tests leave of the cores. test_STAGE waits for it.
+# A stage has one or both of two functions. make_STAGE does not depend on timing, so it runs in the
+# background on whatever the tests leave of the cores. test_STAGE starts once make_STAGE has ended.
 all_stages=(jobs wires cuda tools address thread torch dist unit arm lint)
-# These use one core or less, so the stages that follow run beside them.
+# These stages use one core or less, so the stages that follow run beside them.
 side_stages=(tools torch)
 
 # ---- Reporting: a line of TAP for each result ----
@@ -37,7 +37,8 @@ tap() {
     [ $status = 0 ] || grep -q '^not ok' <<<"$output" || echo "not ok - $* ended with status $status"
 }
 
-# pytest_as_tap PYTHON ARGUMENT...: a side stage would otherwise ignore those signals.
+# pytest_as_tap PYTHON ARGUMENT...: the signals are reset because a side stage, like any background
+# job, starts with SIGINT and SIGQUIT ignored.
 pytest_as_tap() {
     env --default-signal=INT,QUIT "$1" -m pytest -q -rfEps --no-fold-skipped --show-capture=no --tb=short -W ignore -p no:cacheprovider "${@:2}" |
         sed -E 's/^PASSED /ok - /; s/^(FAILED|ERROR) /not ok - /; s/^SKIPPED ([^ ]*)/ok - \1 # SKIP/'
@@ -66,8 +67,8 @@ make_main() {
 # ---- The stages ----
 
 sources() {
-    find src test examples contrib .ci build-aux/nvcc-wrapper.sh autogen.sh -name build -prune -o \
-        -type f -regextype egrep -regex ".*($1)" -print
+    find src test examples contrib packaging .ci build-aux/{nvcc-wrapper.sh,old_glibc.h} autogen.sh \
+        -name build -prune -o -type f -regextype egrep -regex ".*($1)" -print
 }
 
 # tidy_each FLAG...: the C files that its input names.
@@ -105,7 +106,8 @@ tidy_python_c() {
         "$("$cache/torch/bin/python" -c 'import sysconfig; print(sysconfig.get_paths()["include"])')"
 }
 
-# As one unit, like its build. The analyser would spend minutes within PyTorch's headers.
+# The backend is checked as one unit, as it is built. Its own .clang-tidy leaves out the analyser,
+# which would spend minutes within PyTorch's headers.
 tidy_cxx() {
     local flags
     flags=$("$cache/torch/bin/python" -c 'import sysconfig, torch.utils.cpp_extension as e
@@ -120,11 +122,11 @@ make_lint() {
     local files
     mapfile -t files < <(sources '\.(c|h|cu|cuh|cpp|hpp)')
     check clang-format clang-format --dry-run --Werror "${files[@]}"
-    mapfile -t files < <(sources '\.sh|\.ci/run')
+    mapfile -t files < <(sources '\.sh|\.ci/run|bash-completion/tutti')
     check shellcheck shellcheck -x "${files[@]}"
-    check "ruff check" "$python" -m ruff check contrib examples test
-    check "ruff format" "$python" -m ruff format --diff contrib examples test
-    check mypy "$python" -m mypy contrib examples
+    check "ruff check" "$python" -m ruff check contrib examples packaging test
+    check "ruff format" "$python" -m ruff format --diff contrib examples packaging test
+    check mypy "$python" -m mypy contrib examples packaging
     check "mypy on the second setup.py" "$python" -m mypy contrib/python/setup.py
     check "clang-tidy on C" tidy_c
     check "clang-tidy on the layer for Open MPI" tidy_mpi_c OPENMPI
@@ -238,18 +240,18 @@ make_torch() {
     check "the wheels build" build_wheels && check "the wheels install" install_wheels
 }
 
-test_packages() {
+test_python_packages() {
     tap pytest_as_tap "$torch_python" "$@" --prefix "$work/prefix" --peers "$cache"
 }
 
-# Whole programs run beside the rest. The folders stay apart, since the first forks its ranks, and
-# the second may have started JAX's threads.
+# The tests of whole programs run beside the rest. Each folder gets a pytest of its own, since the
+# tests of PyTorch fork their ranks, and those of Python may have started JAX's threads.
 test_torch() {
     local programs=(test/interop/torch/test_{package,wheels}.py) lane
-    test_packages "${programs[@]}" >"$work/programs.tap" &
+    test_python_packages "${programs[@]}" >"$work/programs.tap" &
     lane=$!
-    test_packages test/interop/torch "${programs[@]/#/--ignore=}"
-    test_packages test/interop/python
+    test_python_packages test/interop/torch "${programs[@]/#/--ignore=}"
+    test_python_packages test/interop/python
     wait "$lane"
     cat "$work/programs.tap"
 }
@@ -333,6 +335,7 @@ test_dist() {
 
 has() { declare -F "$1" >/dev/null; }
 
+# run_stages starts this script a second time, for the make_STAGE functions.
 if [ "${1:-}" = --background ]; then
     echo 19 2>/dev/null >/proc/self/autogroup || true
     for stage in "${@:2}"; do
@@ -394,7 +397,7 @@ for stage; do
     [[ " ${all_stages[*]} " = *" $stage "* ]] || die "\"$stage\" is not a stage; see the head of this script"
 done
 packages=(libcmocka-dev clang libclang-rt-dev clang-format clang-tidy shellcheck iproute2 nftables strace procps
-    valgrind hpcc spin abigail-tools cmake man-db locales libopenmpi-dev openmpi-bin gfortran)
+    valgrind hpcc spin abigail-tools cmake man-db locales libopenmpi-dev openmpi-bin gfortran bash-completion)
 [ "$(uname -m)" != x86_64 ] || packages+=(gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user)
 install_packages "${build_packages[@]}" "${packages[@]}"
 install_python ruff==0.14.0 mypy==1.18.2 pytest==8.4.2 pyyaml py-rattler mpi4py

@@ -46,6 +46,7 @@ EXTRA_DIST += \
     test/cli/spoil_sums.c \
     test/cli/test_check.py \
     test/cli/test_command_line.py \
+    test/cli/test_completion.py \
     test/cli/test_costs.py \
     test/cli/test_diagnose.py \
     test/cli/test_diagnose_page.py \
@@ -182,11 +183,13 @@ EXTRA_DIST += \
     test/project/test_bench.py \
     test/project/test_dependencies.py \
     test/project/test_docs.py \
+    test/project/test_examples.py \
     test/project/test_install.py \
     test/project/test_models.py \
     test/project/test_mutants.py \
     test/project/test_release_bench.py \
     test/project/test_release_header.py \
+    test/project/test_packaging.py \
     test/project/test_source.py \
     test/project/test_version.py \
     test/support/plugins/faulty.c \

@@ -19,6 +19,9 @@ def test_the_command_and_pkg_config_name_the_release(shell):
 @pytest.mark.parametrize(
     ("path", "pattern"),
     [
+        ("debian/changelog", r"\Atutti \((.*?)\)"),
+        ("packaging/conda/recipe.yaml", r'(?m)^  version: "(.*)"'),
+        ("packaging/spack/spack_repo/tutti/packages/tutti/package.py", r'version\("(.*?)"'),
         ("docs/install.md", r"torch_tutti-([\d.]+)\+"),
     ],
 )
