@@ -32,6 +32,8 @@ test_run_simulator_SOURCES = \
     test/simulator/scale.h \
     test/simulator/scenarios.c \
     test/simulator/scenarios.h \
+    test/simulator/surveys.c \
+    test/simulator/surveys.h \
     test/simulator/tracing.c \
     test/simulator/tracing.h \
     test/simulator/trainer.c \

@@ -12,6 +12,7 @@
 #include "safeguards.h"
 #include "scale.h"
 #include "scenarios.h"
+#include "surveys.h"
 #include "utils/text.h"
 
 static const char USAGE[] =
@@ -94,6 +95,9 @@ static void test_large_job(int ranks)
     if ((failed = scale_wait(ranks)) != NULL)
         printf("# %s\n", failed);
     report(!failed, "%d ranks that wait give one warning, with one stack", ranks);
+    if ((failed = surveys_run(ranks, "# ")) != NULL)
+        printf("# %s\n", failed);
+    report(!failed, "a survey of %d ranks has the whole report of each that runs", ranks);
 }
 
 /* ---- The command line ---- */

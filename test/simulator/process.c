@@ -8,6 +8,7 @@
 #include "faults.h"
 #include "ledger.h"
 #include "newcomers.h"
+#include "surveys.h"
 #include "tracing.h"
 #include "utils/text.h"
 
@@ -151,7 +152,8 @@ static const control_port_t PORT = {.send = port_send,
                                     .admitted = port_admitted,
                                     .card_changed = port_ignore,
                                     .dump_requested = port_ignore,
-                                    .has_stack = port_has_stack};
+                                    .has_stack = port_has_stack,
+                                    .report = surveys_report};
 
 /* ---- The monitor's loop ---- */
 

@@ -183,7 +183,7 @@ static void measure(const char *prefix, const char *name, part_t part, double me
         fail("after %s, a machine holds %ld bytes", name, memory);
 }
 
-static team_t *begin(int ranks)
+team_t *scale_begin(int ranks, program_t program)
 {
     job_config_t config = {
         .network = {.hop = 1e-3, .spread = 1.1, .is_flat = true, .silence_limit = 10},
@@ -193,14 +193,14 @@ static team_t *begin(int ranks)
         .lag = 1e-4};
     events_begin((uint64_t)ranks);
     event.number = 0;
-    team_t *world = run_begin(&config, act);
+    team_t *world = run_begin(&config, program);
     events_run_until(1);
     return world;
 }
 
 const char *scale_run(int ranks, const char *prefix)
 {
-    begin(ranks);
+    scale_begin(ranks, act);
     process_kill(job_process_of(ranks / 3));
     measure(prefix, "a death", await_failure, 6);
     measure(prefix, "a shrink", shrink, 14);
@@ -215,7 +215,7 @@ const char *scale_run(int ranks, const char *prefix)
 
 const char *scale_wait(int ranks)
 {
-    const team_t *world = begin(ranks);
+    const team_t *world = scale_begin(ranks, act);
     job.config.has_stacks = true;
     event.patience = (patience_t){INFINITY, WARNING_SECONDS, true};
     const part_t parts[] = {stall, stall_in_agree};

@@ -2,6 +2,11 @@
 #ifndef SIMULATOR_SCALE_H
 #define SIMULATOR_SCALE_H
 
+#include "process.h"
+
+/* Begins a run of such a job, lets it settle, and returns its world. */
+team_t *scale_begin(int ranks, program_t program);
+
 /* One job goes through all the events. Prints their costs as rows of a table, after `prefix`,
  * unless that is NULL. Both return what has gone wrong, or NULL. */
 const char *scale_run(int ranks, const char *prefix);
