@@ -20,7 +20,7 @@ static struct {
     int number;
     process_t *asker;
     process_t *stops_in_mid_wave; /* or NULL */
-    bool has_ended;
+    bool is_time_to_stop, has_ended;
     double ended_at;
     size_t gathered_bytes;
     rank_set_t *named; /* by rank: the missing ranks that its last report was told of */
@@ -53,12 +53,10 @@ void surveys_report(void *arg, rank_set_t missing, buffer_t *out)
     rank_set_free(&survey.named[process->rank]);
     survey.named[process->rank] = rank_set_copy(missing);
     memory_charge(before);
-    /* It still passes the question on in this turn, and so has children whose answers it keeps. */
-    if (process == survey.stops_in_mid_wave)
-        process_stop(process);
+    survey.is_time_to_stop |= process == survey.stops_in_mid_wave;
 }
 
-/* ---- The asker ---- */
+/* ---- The program ---- */
 
 static void check_result(const job_survey_t *result)
 {
@@ -67,7 +65,7 @@ static void check_result(const job_survey_t *result)
         bool is_running = process_is_running(process);
         if (rank_set_has(result->answered, process->rank) != is_running)
             fail("survey %d %s rank %d", survey.number,
-                 is_running ? "has no answer from" : "has an answer from the halted",
+                 is_running ? "has no answer from" : "has an answer from stopped or dead",
                  process->rank);
         if (!is_running && !rank_set_has(survey.named[survey.asker->rank], process->rank))
             fail("survey %d does not name rank %d as missing", survey.number, process->rank);
@@ -84,8 +82,11 @@ static void check_result(const job_survey_t *result)
     buffer_free(&expected);
 }
 
-static double ask(process_t *process)
+static double play(process_t *process)
 {
+    /* It has just passed the question on, and so has children whose answers it will hold up. */
+    if (process == survey.stops_in_mid_wave && survey.is_time_to_stop)
+        process_stop(process);
     job_survey_t result;
     if (process != survey.asker || survey.has_ended || !control_survey(process->control, &result))
         return INFINITY;
@@ -116,7 +117,7 @@ static void run_survey(const char *prefix, const char *name, int askings)
     double began_at = now(), messages = 0;
     long max_messages = 0;
     survey.number++;
-    survey.has_ended = false;
+    survey.is_time_to_stop = survey.has_ended = false;
     FOR_EACH_PROCESS (process)
         process->messages = process->bytes = 0;
     process_wake(survey.asker);
@@ -141,7 +142,7 @@ const char *surveys_run(int ranks, const char *prefix)
     int asker = ranks / 3;
     survey.asker = survey.stops_in_mid_wave = NULL;
     survey.number = 0;
-    scale_begin(ranks, ask);
+    scale_begin(ranks, play);
     survey.named = run_new((size_t)ranks * sizeof(*survey.named));
     survey.asker = job_process_of(asker);
     run_survey(prefix, "a survey", 1);
