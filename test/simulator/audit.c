@@ -23,7 +23,7 @@ static double round_seconds(void)
            (network->hop * network->spread * network->spread + network->burst + job.config.lag);
 }
 
-double audit_news_seconds(void)
+double audit_spread_seconds(void)
 {
     return 3 + 3 * round_seconds();
 }
@@ -34,7 +34,7 @@ static double calm_since(const process_t *process)
 {
     if (!process || !process_is_running(process) || process->leaves_at || job.stopped_count > 1)
         return INFINITY;
-    return max_double(max_double(process->steady_since, faults_settled_at()), job.crowded_at);
+    return max_double(max_double(process->steady_since, faults_settled_at()), job.many_stopped_at);
 }
 
 static bool has_had(const process_t *process, double seconds, double since)
@@ -51,7 +51,7 @@ static bool are_in_touch(const process_t *process, const process_t *other)
 /* ---- Everyone is told ---- */
 
 /* When that member did something that fails the team on `observer` too, or INFINITY. */
-static double news_of(const member_t *observer, int rank)
+static double failure_caused_at(const member_t *observer, int rank)
 {
     const team_t *team = observer->team;
     const member_t *member = team->members[rank];
@@ -62,7 +62,7 @@ static double news_of(const member_t *observer, int rank)
     if (!process || (member && member->destroyed_at < INFINITY) || process->leaves_at)
         return INFINITY;
     /* Once others have left, one that has vanished may have too, until a call needs it. */
-    if (process->fate == FATE_KILLED)
+    if (process->state == PROCESS_KILLED)
         return job.has_leavers && !is_needed ? INFINITY
                                              : max_double(process->ended_at, observer->posted_at);
     if (faults_separate(observer->process->node.host, process->node.host))
@@ -72,7 +72,7 @@ static double news_of(const member_t *observer, int rank)
     return INFINITY;
 }
 
-static double mismatch_news(const team_t *team)
+static double mismatch_findable_at(const team_t *team)
 {
     double since = team->mismatched_at;
     for (int rank = 0; rank < team->map->size && since < INFINITY; rank++) {
@@ -93,13 +93,13 @@ static void audit_member(const member_t *member)
         process_clock(process) > member->called_at + member->timeout + LONGEST_AGREEMENT)
         fail("%s does not end on rank %d", attempt_name(member->attempt).text, process->rank);
     if (member->state.status != TUTTI_OK ||
-        !has_had(process, audit_news_seconds(), member->added_at))
+        !has_had(process, audit_spread_seconds(), member->added_at))
         return;
     for (int rank = 0; rank < team->map->size; rank++)
-        if (has_had(process, audit_news_seconds(), news_of(member, rank)))
+        if (has_had(process, audit_spread_seconds(), failure_caused_at(member, rank)))
             fail("rank %d has not been told that %s has failed because of rank %d", process->rank,
                  team->map->name, team->map->ranks[rank]);
-    if (has_had(process, audit_news_seconds(), mismatch_news(team)))
+    if (has_had(process, audit_spread_seconds(), mismatch_findable_at(team)))
         fail("rank %d has not been told of the mismatch on %s", process->rank, team->map->name);
 }
 
@@ -153,7 +153,7 @@ static bool is_proven_gone(const attempt_t *attempt, int rank, uint64_t witnesse
 {
     const process_t *process = process_at(attempt, rank);
     const member_t *member = attempt->team->members[rank];
-    return process && process->fate == FATE_KILLED && (process->witnesses & witnesses) &&
+    return process && process->state == PROCESS_KILLED && (process->witnesses & witnesses) &&
            faults_settled_at() == 0 && process->ended_at < now() - round_seconds() &&
            !(member && member->destroyed_at < INFINITY);
 }
@@ -185,7 +185,7 @@ void audit_giving_up(const member_t *member)
     const attempt_t *attempt = member->attempt;
     int size = attempt->team->map->size, callers = 0, voters = size;
     double needed = now() > attempt->votes[member->state.group.rank].called_at + member->timeout
-                        ? audit_news_seconds()
+                        ? audit_spread_seconds()
                         : 0;
     if (!could_vote(attempt, member->state.group.rank, needed) || has_rival(attempt) ||
         (attempt->motion.use == USE_SHRINK && !attempt->is_decided && has_successor(attempt->team)))
@@ -215,7 +215,7 @@ static bool is_punctual(const attempt_t *attempt, int rank)
     double deadline = attempt->first_called_at + attempt->motion.timeout;
     if (!member || member->destroyed_at < INFINITY || !faults_spare_links() ||
         calm_since(process) >
-            attempt->first_called_at - audit_news_seconds() * (job.crowded_at > 0))
+            attempt->first_called_at - audit_spread_seconds() * (job.many_stopped_at > 0))
         return false;
     return vote->has_called ? vote->is_waiting && vote->called_at < deadline - round_seconds()
                             : now() < deadline;
@@ -242,7 +242,7 @@ void audit_empty_grow(const attempt_t *attempt)
     int margin = 0;
     FOR_EACH_PROCESS (process)
         if (process->rank >= 0 &&
-            (process->fate == FATE_ALIVE || !process_has_lost(first, process->rank)))
+            (process->state == PROCESS_ALIVE || !process_has_lost(first, process->rank)))
             margin += calm_since(process) <= attempt->first_called_at
                           ? !rank_set_has(first->control->left_out, process->rank)
                           : -1;
@@ -257,7 +257,7 @@ void audit_empty_grow(const attempt_t *attempt)
 bool audit_could_answer(const process_t *process, const member_t *asker)
 {
     double since = max_double(calm_since(process), calm_since(asker->process));
-    return since < asker->asked_at - 1 - audit_news_seconds() * (job.crowded_at > 0) &&
+    return since < asker->asked_at - 1 - audit_spread_seconds() * (job.many_stopped_at > 0) &&
            round_seconds() < 1 && are_in_touch(asker->process, process);
 }
 

@@ -8,9 +8,9 @@
 /* From now on and at intervals: every rank is told of what fails its teams, every agreement ends,
  * and no machine's memory exceeds that. */
 void audit_begin(long max_bytes);
-/* For news to get round, even where a rank has to try a connect again, or to go round one that is
- * stopped. */
-double audit_news_seconds(void);
+/* For a fact to reach all ranks, even where a rank has to try a connect again, or to go round one
+ * that is stopped. */
+double audit_spread_seconds(void);
 
 /* A caller has given up, which it may not while most members call and can talk. */
 void audit_giving_up(const member_t *member);

@@ -28,7 +28,7 @@ static const char *state_name(peer_state_t state)
 
 static bool is_true(const process_t *process, const process_t *blamed, peer_state_t state)
 {
-    bool has_ended = blamed->fate != FATE_ALIVE || blamed->leaves_at > 0;
+    bool has_ended = blamed->state != PROCESS_ALIVE || blamed->leaves_at > 0;
     bool is_excused = faults_excuse_blame(process->node.host, blamed->node.host);
     if (job.config.has_no_faults && state != PEER_LEFT && state != PEER_VANISHED)
         return false;
@@ -63,12 +63,12 @@ static int rank_before(const char *text, const char *end)
 
 static bool has_left_team(const member_t *member, int rank)
 {
-    int place = team_rank_of(member->team, rank);
-    if (place < 0)
+    int team_rank = team_rank_of(member->team, rank);
+    if (team_rank < 0)
         return false;
-    const member_t *other = member->team->members[place];
+    const member_t *other = member->team->members[team_rank];
     const process_t *process = job_process_of(rank);
-    return process->fate != FATE_ALIVE || process->leaves_at > 0 ||
+    return process->state != PROCESS_ALIVE || process->leaves_at > 0 ||
            (other && other->destroyed_at < INFINITY) ||
            faults_excuse_blame(member->process->node.host, process->node.host);
 }
@@ -213,8 +213,9 @@ void check_succession(process_t *process, team_t *team)
     process->team = team;
     FOR_EACH_PROCESS (other) {
         const team_t *rival = other->team;
-        if (other->fate == FATE_ALIVE && !other->leaves_at && rival && rival->root == team->root &&
-            !team_descends_from(team, rival) && !team_descends_from(rival, team))
+        if (other->state == PROCESS_ALIVE && !other->leaves_at && rival &&
+            rival->root == team->root && !team_descends_from(team, rival) &&
+            !team_descends_from(rival, team))
             fail("there are two teams: rank %d is in %s %s, and rank %d in %s %s", process->rank,
                  team->map->name, list_text(team->map->ranks, team->map->size).text, other->rank,
                  rival->map->name, list_text(rival->map->ranks, rival->map->size).text);

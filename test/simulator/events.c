@@ -134,7 +134,7 @@ bool chance(double probability)
     return random_between(0, 1) < probability;
 }
 
-/* ---- The verdict and the trace ---- */
+/* ---- The first failure and the trace ---- */
 
 void fail(const char *format, ...)
 {

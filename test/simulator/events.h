@@ -1,5 +1,5 @@
 /* What makes a run repeatable: its clock, its alarms and its random numbers. It also keeps the
- * run's verdict and prints its trace. */
+ * run's first failure and prints its trace. */
 #ifndef SIMULATOR_EVENTS_H
 #define SIMULATOR_EVENTS_H
 

@@ -115,7 +115,7 @@ member_t *member_add(process_t *process, team_t *team)
 void member_destroy(member_t *member)
 {
     const process_t *process = member->process;
-    if (process->fate == FATE_ALIVE) {
+    if (process->state == PROCESS_ALIVE) {
         TRACE("rank %d destroys %s", process->rank, member->team->map->name);
         member->destroyed_at = now();
     }

@@ -39,13 +39,13 @@ static void on_alarm(alarm_t *alarm)
     newcomer_t *newcomer = CONTAINER_OF(alarm, newcomer_t, alarm);
     process_t *process = newcomer->process, *sponsor = newcomer->sponsor;
     bool is_reachable = network_is_open(process->node.host, sponsor->node.host);
-    if (process->fate != FATE_ALIVE)
+    if (process->state != PROCESS_ALIVE)
         process_wake(sponsor);
     else if (newcomer->stage == WELCOMED && is_reachable && !process->node.is_stopped)
         enter_job(newcomer);
-    else if (!is_reachable || (sponsor->fate != FATE_ALIVE && newcomer->stage != WELCOMED))
+    else if (!is_reachable || (sponsor->state != PROCESS_ALIVE && newcomer->stage != WELCOMED))
         process_kill(process);
-    if (!process->control && newcomer->stage != DISMISSED && process->fate == FATE_ALIVE)
+    if (!process->control && newcomer->stage != DISMISSED && process->state == PROCESS_ALIVE)
         alarm_set(alarm, now() + TICK_SECONDS);
 }
 
@@ -85,7 +85,7 @@ int newcomers_queued_since(const team_t *team, double time)
     FOR_EACH_NEWCOMER (newcomer) {
         const process_t *sponsor = newcomer->sponsor;
         count += newcomer->stage == QUEUED && newcomer->queue == team->root->id &&
-                 newcomer->process->rank < 0 && newcomer->process->fate == FATE_ALIVE &&
+                 newcomer->process->rank < 0 && newcomer->process->state == PROCESS_ALIVE &&
                  process_is_running(sponsor) && !sponsor->leaves_at &&
                  max_double(newcomer->queued_at, sponsor->steady_since) <= time;
     }
@@ -96,7 +96,7 @@ int newcomers_queued_since(const team_t *team, double time)
 static bool is_forgotten(const process_t *holder)
 {
     FOR_EACH_PROCESS (process)
-        if (process->fate == FATE_ALIVE &&
+        if (process->state == PROCESS_ALIVE &&
             (process->last_admitted >= holder->rank || (process == holder && process->control)))
             return false;
     return holder->rank >= job.config.founders;
@@ -124,7 +124,7 @@ void newcomers_admitted(process_t *process, const admission_t *admission)
 {
     team_t *parent = team_find(admission->parent);
     if (!parent || admission->count != admission->size - parent->map->size) {
-        fail("rank %d hears of an admission that fits no team", process->rank);
+        fail("rank %d is told of an admission that fits no team", process->rank);
         return;
     }
     attempt_t *attempt = team_attempt(parent, USE_GROW, admission->attempt);
@@ -159,7 +159,7 @@ void newcomers_serve(process_t *sponsor)
         if (newcomer->sponsor != sponsor || !process_is_running(sponsor))
             continue;
         const process_t *process = newcomer->process;
-        bool is_dead = process->fate == FATE_KILLED && process->steady_since == 0;
+        bool is_dead = process->state == PROCESS_KILLED && process->steady_since == 0;
         if (newcomer->stage == ARRIVING) {
             uint64_t card[32] = {newcomer->name};
             control_queue_newcomer(sponsor->control, newcomer->queue, newcomer->name, card,

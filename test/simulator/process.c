@@ -31,7 +31,7 @@ static void port_send(void *arg, void *connection, const void *head, size_t head
     process_t *process = arg;
     socket_t *socket = connection;
     faults_before_send(process, socket);
-    if (process->fate != FATE_ALIVE)
+    if (process->state != PROCESS_ALIVE)
         return;
     if (socket->is_closed)
         fail("rank %d sends on a link that it has closed", process->rank);
@@ -60,7 +60,7 @@ static void port_close(void *arg, void *connection)
 {
     const process_t *process = arg;
     socket_t *socket = connection;
-    if (socket->is_closed && process->fate == FATE_ALIVE)
+    if (socket->is_closed && process->state == PROCESS_ALIVE)
         fail("rank %d closes its link to rank %d twice", process->rank, socket->number);
     network_close(socket);
 }
@@ -90,7 +90,7 @@ static void port_peer_changed(void *arg, int rank, peer_state_t state)
 {
     const process_t *process = arg;
     /* What a newcomer loads has been checked on its sponsor. */
-    if (process->fate == FATE_ALIVE && !process->is_loading)
+    if (process->state == PROCESS_ALIVE && !process->is_loading)
         check_blame(process, rank, state);
 }
 
@@ -99,18 +99,18 @@ static void port_fail_team(void *arg, team_state_t *team, tutti_status_t status,
 {
     process_t *process = arg;
     member_t *member = CONTAINER_OF(team, member_t, state);
-    if (process->fate == FATE_ALIVE)
+    if (process->state == PROCESS_ALIVE)
         check_failure(member, status, text);
     member->failed_at = now();
     member->has_spread_failure = incident == team->group.id;
     team->status = status;
-    process->has_news = true;
+    process->program_is_due = true;
 }
 
 static void port_team_changed(void *arg, team_state_t *team)
 {
     (void)team;
-    ((process_t *)arg)->has_news = true;
+    ((process_t *)arg)->program_is_due = true;
 }
 
 static void port_warn(void *arg, team_state_t *team, const char *text)
@@ -122,9 +122,9 @@ static void port_warn(void *arg, team_state_t *team, const char *text)
 static void port_admitted(void *arg, const admission_t *admission)
 {
     process_t *process = arg;
-    if (process->fate == FATE_ALIVE)
+    if (process->state == PROCESS_ALIVE)
         newcomers_admitted(process, admission);
-    process->has_news = true;
+    process->program_is_due = true;
 }
 
 static void port_ignore(void *arg, int rank)
@@ -234,14 +234,14 @@ static void restart_clock(process_t *process)
     process->paused += now() - process->stopped_at;
     process->steady_since = now();
     if (job.stopped_count-- > 1)
-        job.crowded_at = now();
+        job.many_stopped_at = now();
 }
 
-static void end_process(process_t *process, fate_t fate)
+static void end_process(process_t *process, process_state_t state)
 {
     if (process->node.is_stopped)
         restart_clock(process);
-    process->fate = fate;
+    process->state = state;
     process->ended_at = now();
     network_remove_node(&process->node);
     alarm_set(&process->alarm, now());
@@ -260,7 +260,7 @@ static double continue_leaving(process_t *process)
     if (clock < process->exits_at)
         return process->exits_at;
     if (process_is_running(process))
-        end_process(process, FATE_LEFT);
+        end_process(process, PROCESS_LEFT);
     return INFINITY;
 }
 
@@ -278,12 +278,12 @@ static double run_program(process_t *process)
     double due;
     tell_stack(process);
     do {
-        process->has_news = false;
+        process->program_is_due = false;
         if (!process->leaves_at)
             newcomers_serve(process);
         due = process->leaves_at ? INFINITY : process->program(process);
         due = min_double(due, control_advance(process->control));
-    } while (process->has_news && process_is_running(process));
+    } while (process->program_is_due && process_is_running(process));
     if (process->leaves_at && process_is_running(process))
         due = min_double(due, continue_leaving(process));
     return due;
@@ -292,7 +292,7 @@ static double run_program(process_t *process)
 static void on_alarm(alarm_t *alarm)
 {
     process_t *process = CONTAINER_OF(alarm, process_t, alarm);
-    if (process->fate != FATE_ALIVE)
+    if (process->state != PROCESS_ALIVE)
         destroy_machine(process);
     if (!process_is_running(process))
         return;
@@ -376,7 +376,7 @@ void process_leave(process_t *process)
 
 void process_kill(process_t *process)
 {
-    if (process->fate != FATE_ALIVE)
+    if (process->state != PROCESS_ALIVE)
         return;
     TRACE("KILL rank %d", process->rank);
     LIST_FOR_EACH (socket, &process->node.sockets, socket_t, link) {
@@ -387,12 +387,12 @@ void process_kill(process_t *process)
             is_idle)
             process->witnesses |= socket->number < 64 ? (uint64_t)1 << socket->number : 0;
     }
-    end_process(process, FATE_KILLED);
+    end_process(process, PROCESS_KILLED);
 }
 
 void process_stop(process_t *process)
 {
-    if (process->fate != FATE_ALIVE || process->node.is_stopped)
+    if (process->state != PROCESS_ALIVE || process->node.is_stopped)
         return;
     TRACE("STOP rank %d", process->rank);
     process->stopped_at = now();
@@ -441,7 +441,7 @@ void job_begin(const job_config_t *config)
     /* A ballot that is not decided may use up world ranks. */
     job = (job_t){.config = *config,
                   .rank_limit = size + 64 * config->max_newcomers,
-                  .crowded_at = -INFINITY};
+                  .many_stopped_at = -INFINITY};
     job.processes = run_new((size_t)(size + config->max_newcomers + 1) * sizeof(process_t *));
     job.by_rank = run_new((size_t)job.rank_limit * sizeof(process_t *));
     network_begin(&config->network);
@@ -463,7 +463,7 @@ void job_end(void)
     FOR_EACH_PROCESS (process)
         network_free_node(&process->node);
     FOR_EACH_PROCESS (process) {
-        process->fate = FATE_KILLED;
+        process->state = PROCESS_KILLED;
         process->node.is_gone = true;
     }
     FOR_EACH_PROCESS (process)

@@ -12,7 +12,7 @@ typedef struct team team_t;
 /* Does what it can, and returns when to be called again at the latest, by the process's clock. */
 typedef double (*program_t)(process_t *process);
 
-typedef enum { FATE_ALIVE, FATE_LEFT, FATE_KILLED } fate_t;
+typedef enum { PROCESS_ALIVE, PROCESS_LEFT, PROCESS_KILLED } process_state_t;
 
 struct process {
     node_t node;
@@ -26,7 +26,7 @@ struct process {
     int last_admitted; /* the highest rank of whose admission it has been told */
     list_t members;    /* of the teams that it has, in ledger.h */
 
-    fate_t fate;
+    process_state_t state;
     double ended_at;
     double leaves_at;    /* by its own clock; 0 until it has begun to leave */
     double steady_since; /* when it started or was last resumed */
@@ -36,8 +36,8 @@ struct process {
     alarm_t alarm;
     uint64_t traced_serial;
     bool is_loading;
-    double exits_at; /* by its own clock; 0 until it has closed its links */
-    bool has_news;   /* for the program */
+    double exits_at;     /* by its own clock; 0 until it has closed its links */
+    bool program_is_due; /* the machine has told it of a change */
     account_t memory;
     long messages, bytes; /* that it has sent */
 };
@@ -57,7 +57,7 @@ typedef struct {
     int process_count, host_count, rank_limit;
     int stopped_count;
     bool has_leavers;
-    double crowded_at; /* when two or more processes were last stopped together */
+    double many_stopped_at; /* when two or more processes were last stopped together */
 } job_t;
 
 extern job_t job;
@@ -78,7 +78,7 @@ process_t *process_new(int host);
 void process_start(process_t *process, const buffer_t *facts);
 void process_wake(process_t *process);
 double process_clock(const process_t *process);
-/* It ends once the others have heard. Only from its program. */
+/* It ends once the others have been told. Only from its program. */
 void process_leave(process_t *process);
 
 /* These may be called in the middle of the process's sends. */
@@ -94,7 +94,7 @@ static inline bool process_has_lost(const process_t *process, int rank)
 
 static inline bool process_is_running(const process_t *process)
 {
-    return process->fate == FATE_ALIVE && process->control && !process->node.is_stopped;
+    return process->state == PROCESS_ALIVE && process->control && !process->node.is_stopped;
 }
 
 #endif

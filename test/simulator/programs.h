@@ -14,7 +14,7 @@ typedef struct {
     double says_no, aborts, mismatches, leaves, is_late;
     double excludes, grows; /* for each team and step */
     double hoards;          /* that a rank never destroys a team that it has moved on from */
-    int most_ranks;         /* a team of this size starts no newcomers */
+    int max_ranks;          /* a team of this size starts no newcomers */
     int scratch_teams;      /* that a rank fails in each step, with long texts */
 } training_t;
 

@@ -161,11 +161,11 @@ static void measure(const char *prefix, const char *name, part_t part, double me
     events_run_until(began_at + MAX_SECONDS);
     if (event.remaining)
         fail("%s has not ended on %d ranks", name, event.remaining);
-    long most_messages = 0, most_bytes = 0, memory = 0;
+    long max_messages = 0, max_bytes = 0, memory = 0;
     double messages = 0, bytes = 0;
     FOR_EACH_PROCESS (process) {
-        most_messages = process->messages > most_messages ? process->messages : most_messages;
-        most_bytes = process->bytes > most_bytes ? process->bytes : most_bytes;
+        max_messages = process->messages > max_messages ? process->messages : max_messages;
+        max_bytes = process->bytes > max_bytes ? process->bytes : max_bytes;
         memory = process->memory.bytes > memory ? process->memory.bytes : memory;
         messages += (double)process->messages / job.process_count;
         bytes += (double)process->bytes / job.process_count;
@@ -174,11 +174,11 @@ static void measure(const char *prefix, const char *name, part_t part, double me
         return;
     if (prefix)
         printf("%s| %s | %d | %.0f ms | %.0f, %ld | %.1f, %.1f KiB | %.0f KiB |\n", prefix, name,
-               job.config.founders, 1e3 * (event.ended_at - began_at), messages, most_messages,
-               bytes / KIB, (double)most_bytes / KIB, (double)memory / KIB);
+               job.config.founders, 1e3 * (event.ended_at - began_at), messages, max_messages,
+               bytes / KIB, (double)max_bytes / KIB, (double)memory / KIB);
     double doublings = log2(job.config.founders);
-    if ((double)most_messages > messages_per_doubling * doublings)
-        fail("%s costs a rank %ld messages", name, most_messages);
+    if ((double)max_messages > messages_per_doubling * doublings)
+        fail("%s costs a rank %ld messages", name, max_messages);
     if ((double)memory > MAX_MACHINE_BYTES * doublings)
         fail("after %s, a machine holds %ld bytes", name, memory);
 }

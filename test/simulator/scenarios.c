@@ -49,7 +49,7 @@ static training_t random_training(void)
                         .is_late = mischief,
                         .excludes = 0.15,
                         .hoards = 0.2,
-                        .most_ranks = 10,
+                        .max_ranks = 10,
                         .grows = chance(0.5) ? 0 : 0.5};
 }
 
@@ -90,7 +90,7 @@ static long memory_limit(void)
     return MAX_MACHINE_BYTES + 2048L * training.scratch_teams * training.steps * ranks * ranks;
 }
 
-/* Runs the programs to their end, gives the news time to get round, and lets the ranks leave. */
+/* Runs the programs to their end, gives the facts time to spread, and lets the ranks leave. */
 static void play(void)
 {
     audit_begin(memory_limit());
@@ -101,7 +101,7 @@ static void play(void)
     faults_cancel();
     double quiet_at = max_double(faults_settled_at(), faults_over_at());
     if (quiet_at > 0 || training.mismatches > 0)
-        events_run_until(max_double(now(), quiet_at) + audit_news_seconds() + 1);
+        events_run_until(max_double(now(), quiet_at) + audit_spread_seconds() + 1);
     FOR_EACH_PROCESS (process) {
         if (process_is_running(process) && !process->leaves_at)
             newcomers_check_cards(process);
@@ -113,10 +113,10 @@ static void play(void)
 
 /* ---- The scenarios ---- */
 
-static void train(job_config_t config, unsigned kinds, int most_faults)
+static void train(job_config_t config, unsigned kinds, int max_faults)
 {
     run_begin(&config, trainer);
-    plan_faults(kinds, 1 + random_below(most_faults), training.steps);
+    plan_faults(kinds, 1 + random_below(max_faults), training.steps);
     play();
 }
 
@@ -251,7 +251,7 @@ static void abandoned_grow(void)
                             .skips_steps = true,
                             .excludes = 0.3,
                             .hoards = 0.5,
-                            .most_ranks = 10,
+                            .max_ranks = 10,
                             .grows = 1};
     const team_t *world = run_begin(&config, trainer);
     process_t *voter = job_process_of(chance(0.5) ? 0 : random_below(config.founders));
@@ -368,7 +368,7 @@ static void many_stops(void)
 static process_t *choose_victim(void)
 {
     const team_t *team = job_process_of(0)->team;
-    if (team->map->size < training.most_ranks)
+    if (team->map->size < training.max_ranks)
         return NULL;
     for (int rank = 0; rank < team->map->size; rank++)
         if (!team->members[rank] || team->members[rank]->state.status != TUTTI_OK)
@@ -407,7 +407,7 @@ const char *scenario_churn(void)
     config.network.hop = 1e-4;
     config.max_newcomers = 2 * CHURN_ROUNDS + 10;
     training = (training_t){
-        .steps = INT32_MAX, .work_seconds = 0.03, .timeout = 2, .grows = 1, .most_ranks = 5};
+        .steps = INT32_MAX, .work_seconds = 0.03, .timeout = 2, .grows = 1, .max_ranks = 5};
     run_begin(&config, trainer);
     audit_begin(LONG_MAX);
     const account_t *memory = &job_process_of(0)->memory;

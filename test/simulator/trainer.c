@@ -1,3 +1,4 @@
+/* The trainer, a program that goes on when ranks are lost; programs.h describes it. */
 #include <math.h>
 #include <string.h>
 
@@ -127,7 +128,7 @@ static void end_work(trainer_t *self)
 {
     member_t *member = self->member;
     fail_scratch_teams(member->process);
-    if (will_grow(self) && member->state.group.size < training.most_ranks &&
+    if (will_grow(self) && member->state.group.size < training.max_ranks &&
         chance(2.0 / member->state.group.size))
         newcomer_start(member, random_below(job.host_count + 1), trainer);
     if (chance(training.aborts))

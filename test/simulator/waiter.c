@@ -1,3 +1,4 @@
+/* The waiter, a program whose one call may never end; programs.h describes it. */
 #include <math.h>
 
 #include "calls.h"

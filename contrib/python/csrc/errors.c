@@ -35,8 +35,8 @@ PyObject *errors_class(tutti_status_t status)
     return classes[status < 0 && (size_t)-status < COUNT_OF(classes) ? -status : 0];
 }
 
-/* The library has the status of an aborted team for this, though the team is as usable as before.
- */
+/* Whether an op or observer has called Tutti. The library refuses that with TUTTI_ERR_ABORTED,
+ * though the team is as usable as before. */
 static bool is_reentry(tutti_status_t status)
 {
     return status == TUTTI_ERR_ABORTED && interpreter_holds_job_lock() &&

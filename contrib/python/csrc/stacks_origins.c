@@ -1,4 +1,5 @@
-/* Whose a file is, and so which frame a stack leads with. */
+/* Whether a source file is the user's, a library's or Python's, and so which frame a stack leads
+ * with. */
 #include "stacks_internal.h"
 
 #include <limits.h>

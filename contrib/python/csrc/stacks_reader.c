@@ -12,8 +12,8 @@
 /* Offsets in 64-bit CPython, which keeps them for all releases of a minor version. */
 typedef struct {
     unsigned long minor_version;
-    /* PyThreadState. Before 3.13 `frame` leads to a _PyCFrame, which has the frame at `in_cframe`.
-     */
+    /* PyThreadState. Before 3.13, `frame` leads to a _PyCFrame, which has the innermost frame at
+     * `in_cframe`; later that is -1. */
     int thread_id, frame, in_cframe;
     int code, previous, instruction, owner;    /* _PyInterpreterFrame */
     int first_line, first_traceable, bytecode; /* PyCodeObject */
@@ -87,8 +87,8 @@ static bool read_frame(reader_t *reader, const unsigned char *head)
     return true;
 }
 
-/* False if the thread has moved under the reader. A generator that has just yielded has no caller.
- */
+/* False if the thread has moved on meanwhile. One sign of that is a stack that ends in a generator,
+ * which loses its caller when it yields. */
 static bool try_reading_frames(reader_t *reader, uintptr_t thread)
 {
     const layout_t *layout = python.layout;

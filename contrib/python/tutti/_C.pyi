@@ -1,3 +1,5 @@
+# The types of the extension module that is built from contrib/python/csrc.
+#
 # Each call has two overloads: the first blocks, and the second takes what asks for a Request. The
 # first refuses those keywords, though a type checker cannot see that they exclude each other.
 # mypy: disable-error-code="overload-overlap, overload-cannot-match"

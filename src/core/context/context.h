@@ -26,8 +26,8 @@ typedef struct {
     const tutti_team_lib_t *table; /* NULL if this job does not use it here */
     void *state;
     shared_table_t addresses;
-    size_t stride;                      /* of those, which are the founders' from start-up */
-    struct later_addresses *later;      /* all others */
+    size_t stride;                      /* of `addresses`, which has the founders' from start-up */
+    struct later_addresses *later;      /* the addresses that have come since */
     const tutti_transport_t *transport; /* once it is connected */
     bool is_connected;
     bool is_deferred; /* the job began without it, and opens it for the teams that span hosts */
@@ -115,7 +115,7 @@ struct context {
     struct sponsor *sponsor; /* once this rank has made a ticket */
     list_t teams;            /* of team_state_t, oldest first */
     hash_table_t teams_by_id;
-    list_t changed_teams;           /* those with news for their calls */
+    list_t changed_teams;           /* see team_state_changed */
     _Atomic bool has_changed_teams; /* read without the lock */
     incidents_t incidents;
     route_t routes[MAX_LIBS];            /* of the libraries that are connected */
@@ -144,6 +144,7 @@ context_t *context_new(const context_hooks_t *hooks);
 /* After its parts. It waits briefly for the writers. */
 void context_free(context_t *context);
 
+/* The slow paths of context_enter and context_lock. */
 tutti_status_t context_refuse_child(void);
 tutti_status_t context_refuse_reentry(void);
 void context_contend(context_t *context);
@@ -185,6 +186,7 @@ static inline tutti_status_t context_enter(context_t *context)
     return TUTTI_OK;
 }
 
+/* The slow path of context_exit. */
 void context_exit_unused(context_t *context);
 
 /* Releases the lock, and the context itself if nothing refers to it any more. */

@@ -37,16 +37,15 @@ typedef struct {
     _Atomic uint64_t collectives, collective_bytes, sends, sent_bytes, receives;
     _Atomic uint64_t timed_calls, timed_ticks; /* from their posting to their end */
     _Atomic uint64_t collective_ticks;         /* with any collective in progress, up to the mark */
-    _Atomic uint64_t collective_mark,
-        message_mark; /* the ticks up to which time has been counted */
+    /* The ticks up to which time has been counted. */
+    _Atomic uint64_t collective_mark, message_mark;
 } team_meter_t;
 
 typedef struct team_state {
     _Atomic tutti_status_t status; /* set once, under context->watch and after `error` */
 
     /* Written under context->lock, and read by the monitor without it. */
-    _Atomic uint64_t
-        finished; /* all collectives up to this number have ended; later ones may too */
+    _Atomic uint64_t finished; /* collectives up to this number have ended; later ones may too */
     _Atomic uint64_t p2p_wait; /* the message_id of its oldest send or receive in progress, or 0 */
     /* The number of a collective, or the message_id, for which a thread waits without a time limit
      * of its own; else 0. */

@@ -1,5 +1,5 @@
 /* What the rank's own threads ask of the control plane. They run it themselves, under
- * context->watch, so that what they have to say leaves at once. */
+ * context->watch, so that their control messages leave at once. */
 
 #include "core/context/clock.h"
 #include "core/control/internal.h"
@@ -20,7 +20,7 @@ void monitor_notify(context_t *context)
     if (!monitor)
         return;
     double due = control_advance(monitor->control);
-    if (due >= monitor->wakes_at && !monitor->services_have_news)
+    if (due >= monitor->wakes_at && !monitor->services_are_due)
         return;
     monitor->wakes_at = 0;
     monitor_wake(monitor);
@@ -29,7 +29,7 @@ void monitor_notify(context_t *context)
 void monitor_wake_services(context_t *context)
 {
     if (monitor_control(context))
-        context->monitor->services_have_news = true;
+        context->monitor->services_are_due = true;
     monitor_notify(context);
 }
 

@@ -82,7 +82,7 @@ bool dump_socket_advance(monitor_t *monitor)
     return true;
 }
 
-void dump_socket_hear_request(monitor_t *monitor, int origin)
+void dump_socket_handle_request(monitor_t *monitor, int origin)
 {
     context_t *context = monitor->context;
     if (is_new_request(monitor) &&

@@ -19,8 +19,8 @@ void team_state_close(team_state_t *team, const char *why)
     team_state_changed(team);
 }
 
-/* The others hear first, since a caller that sees the status may end the process. Here the status
- * is the true one, whatever it is to them. */
+/* The other ranks are told first, since a caller that sees the status may end the process. This
+ * rank keeps the true status, even where the others see an abort. */
 tutti_status_t team_state_fail(team_state_t *team, tutti_status_t status, const char *format, ...)
 {
     HOLD_CANCELLATION();

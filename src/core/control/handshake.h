@@ -96,7 +96,8 @@ void handshake_close(handshaker_t *handshaker);
 /* Only closes descriptors: for the child of a fork. */
 void handshake_abandon(handshaker_t *handshaker);
 
-/* False if too many are under way. `attempt` is handed back to on_connect. */
+/* False if too many are under way, or for lack of memory. `attempt` is handed back to on_connect.
+ */
 bool handshake_connect(handshaker_t *handshaker, const endpoint_t *endpoint, const hmac_t *key,
                        const hello_t *hello, int attempt, double deadline);
 /* `rank` is -1 for any. */

@@ -26,17 +26,17 @@ typedef struct monitor {
     int wake_fd;
     double wakes_at; /* while the thread sleeps, by context_clock; else 0 */
     list_t services;
-    bool services_have_news;
+    bool services_are_due;
     int dump_socket;
-    double dump_asked_at;
-    double dump_socket_rests_until;
+    double dump_asked_at;           /* the last request, by clock_seconds */
+    double dump_socket_rests_until; /* it is not polled for a while after accept has failed */
     int dump_asker;          /* the socket of a request that waits for a stall query, or -1 */
     double dump_asker_since; /* by context_clock */
     watcher_t watchers[MAX_WATCHERS];
     int watcher_count;
     stack_order_t stack_order;
     bool has_warned_of_accepts;
-    _Atomic bool is_asked_about_malloc;
+    _Atomic bool is_asked_about_malloc; /* by monitor_is_blocked */
 } monitor_t;
 
 /* ---- dump_socket.c ---- */
@@ -47,7 +47,7 @@ void dump_socket_serve(monitor_t *monitor);
 /* Goes on with the request of `dump_asker`. Returns whether there is one. */
 bool dump_socket_advance(monitor_t *monitor);
 /* `tutti diagnose` has asked that rank. */
-void dump_socket_hear_request(monitor_t *monitor, int origin);
+void dump_socket_handle_request(monitor_t *monitor, int origin);
 
 /* ---- report.c ---- */
 
@@ -73,8 +73,8 @@ extern const control_port_t monitor_port;
 void port_take_overlay(monitor_t *monitor);
 /* Gives the control plane what overlay_poll has brought in. */
 void port_serve_links(monitor_t *monitor);
-/* Gives it the present stack, once it wants that and the writer has ended. Returns whether it has.
- */
+/* Gives the control plane the present stack, once it wants that and the stack writer has ended.
+ * Returns whether it has done so. */
 bool port_serve_stack(monitor_t *monitor);
 
 /* ---- monitor.c ---- */

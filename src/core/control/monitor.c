@@ -12,7 +12,7 @@
 #include "core/diagnostics/meter.h"
 #include "utils/thread.h"
 
-/* How long the word that this rank leaves may take to reach the neighbours. */
+/* How long this rank's leave message may take to reach the neighbours. */
 #define LEAVE_SECONDS 8.0
 #define LEAVE_SECONDS_AFTER_FAILURE 0.5
 #define LEAVE_POLL_SECONDS 1e-3
@@ -32,11 +32,11 @@ double monitor_serve(monitor_t *monitor)
     control_t *control = monitor_control(monitor->context);
     port_serve_links(monitor);
     double due = control_run(control);
-    bool has_news = port_serve_stack(monitor);
-    has_news |= dump_socket_advance(monitor);
+    bool must_advance = port_serve_stack(monitor);
+    must_advance |= dump_socket_advance(monitor);
     if (monitor->watcher_count > 0)
         return watchers_serve(monitor);
-    return has_news ? control_advance(control) : due;
+    return must_advance ? control_advance(control) : due;
 }
 
 /* If this fails, the thread wakes at its next tick. */
@@ -69,7 +69,7 @@ static void answer_about_malloc(monitor_t *monitor)
 
 static void serve_services(monitor_t *monitor)
 {
-    monitor->services_have_news = false;
+    monitor->services_are_due = false;
     LIST_FOR_EACH (service, &monitor->services, monitor_service_t, link)
         if (service->serve)
             service->serve(service->arg);
@@ -105,9 +105,10 @@ static void sleep_until(monitor_t *monitor, transport_wait_t *wait, double until
         control_give_up(monitor_control(context));
 
     wait->was_woken = false;
-    for (int i = POLL_SERVICES; i < count; i++)
-        *(i < POLL_TRANSPORTS ? &monitor->services_have_news : &wait->was_woken) |=
-            polls[i].revents != 0;
+    for (int i = POLL_TRANSPORTS; i < count; i++)
+        wait->was_woken |= polls[i].revents != 0;
+    for (int i = POLL_SERVICES; i < POLL_TRANSPORTS; i++)
+        monitor->services_are_due |= polls[i].revents != 0;
     if (polls[POLL_WAKE].revents && eventfd_read(monitor->wake_fd, &(eventfd_t){0}) != 0)
         rest_after_failed_poll();
     if (polls[POLL_DUMP].revents)
@@ -147,7 +148,7 @@ static void *run(void *arg)
             meter_tick(context->recorder);
             next_tick = now + TICK_SECONDS;
         }
-        if (is_tick || monitor->services_have_news) {
+        if (is_tick || monitor->services_are_due) {
             serve_services(monitor);
             monitor->wakes_at = control_advance(monitor->control);
         }
@@ -156,7 +157,7 @@ static void *run(void *arg)
         double until = context_clock_to_monotonic(context, monitor->wakes_at);
         sleep_until(
             monitor, &wait,
-            monitor->services_have_news ? 0 : min_double(min_double(until, next_tick), wait.until));
+            monitor->services_are_due ? 0 : min_double(min_double(until, next_tick), wait.until));
     }
     announce_leave(monitor);
     lock_release(&context->watch);

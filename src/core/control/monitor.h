@@ -1,6 +1,7 @@
 /* The monitor: a thread for each context that runs the control plane of protocol/control.h over the
  * overlay, apart from the data path. It detects lost ranks, spreads failures, compares calls,
- * answers stall queries and votes in agreements, whatever the rank's own threads are doing.
+ * answers stall queries and surveys, and votes in agreements, whatever the rank's own threads are
+ * doing.
  *
  * Functions marked "watch" expect context->watch. The others must be called without it. */
 #ifndef CORE_CONTROL_MONITOR_H
@@ -21,9 +22,11 @@ void monitor_stop(context_t *context);
 /* In the child of a fork: closes the descriptors. */
 void monitor_abandon(context_t *context);
 
-/* With either lock. */
+/* With either lock: whether that rank is absent for any cause, or the monitor has stopped. This is
+ * wider than "gone" in protocol/detector.c. */
 bool monitor_is_gone(const context_t *context, int world_rank);
-/* Since a shrink or grow last gave this rank a working team with that one; with -1, ever. */
+/* Whether a team has failed on this rank since a shrink or grow last gave it a working team with
+ * `world_rank`; with -1, whether one ever has. */
 bool monitor_saw_failure(context_t *context, int world_rank);
 
 /* ---- The control plane, for any thread ---- */
@@ -94,7 +97,7 @@ void monitor_end_agreement(context_t *context, agreement_t *agreement);
  * prefixes begin with.
  *
  * A client whose socket has no name asks for a dump, and gets its path. One whose socket has a name
- * is a watcher, and gets this and then a survey of the job; see watchers.c. */
+ * is a watcher, and gets WATCHER_HELLO and then a survey of the job; see watchers.c. */
 void monitor_socket_prefix(const char *job_id, char *prefix, size_t capacity);
 #define WATCHER_HELLO "tutti-top 1"
 

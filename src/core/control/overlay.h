@@ -108,6 +108,7 @@ void overlay_abandon(overlay_t *overlay);
  * `on_unreachable`: with ECONNABORTED if the rank has given this one up, and with EACCES if another
  * process answered. */
 bool overlay_open(overlay_t *overlay, const process_info_t *info, hello_t *hello);
+/* For start-up: opens a link to that rank, unless there is one or one is being made. */
 bool overlay_connect(overlay_t *overlay, int rank);
 /* For the monitor: one more link, with that long for each address. After a link to the rank has
  * ended, it tries only the address that had worked. */

@@ -1,5 +1,5 @@
-/* The control plane's port: its links are the overlay's, and its news goes to the peer table, the
- * teams and the monitor's services. */
+/* The control plane's port: its links are the overlay's, and what it reports goes to the peer
+ * table, the teams and the monitor's services. */
 #include <errno.h>
 
 #include "core/context/clock.h"
@@ -7,9 +7,6 @@
 #include "core/diagnostics/event_log.h"
 #include "core/diagnostics/incident.h"
 #include "utils/text.h"
-
-#define FOR_EACH_SERVICE(service, monitor) \
-    LIST_FOR_EACH (service, &(monitor)->services, monitor_service_t, link)
 
 /* ---- Ranks ---- */
 
@@ -44,14 +41,14 @@ static rank_name_t name_of(void *arg, int rank)
     return name;
 }
 
-/* ---- News ---- */
+/* ---- What the control plane reports ---- */
 
 static void peer_changed(void *arg, int rank, peer_state_t state)
 {
     monitor_t *monitor = arg;
     if (peer_is_known(monitor->context, rank))
         peer_of(monitor->context, rank)->state = state;
-    monitor->services_have_news = true;
+    monitor->services_are_due = true;
 }
 
 static void fail_team(void *arg, team_state_t *team, tutti_status_t status, uint64_t incident,
@@ -76,21 +73,21 @@ static void warn(void *arg, team_state_t *team, const char *text)
 static void admitted(void *arg, const admission_t *admission)
 {
     monitor_t *monitor = arg;
-    FOR_EACH_SERVICE(service, monitor)
-    if (service->on_admission)
-        service->on_admission(service->arg, admission);
-    monitor->services_have_news = true;
+    LIST_FOR_EACH (service, &monitor->services, monitor_service_t, link)
+        if (service->on_admission)
+            service->on_admission(service->arg, admission);
+    monitor->services_are_due = true;
 }
 
 static void card_changed(void *arg, int rank)
 {
     (void)rank;
-    ((monitor_t *)arg)->services_have_news = true;
+    ((monitor_t *)arg)->services_are_due = true;
 }
 
 static void dump_requested(void *arg, int origin)
 {
-    dump_socket_hear_request(arg, origin);
+    dump_socket_handle_request(arg, origin);
 }
 
 static bool has_stack(void *arg)
@@ -106,7 +103,7 @@ static void send_segment(void *arg, void *connection, const void *head, size_t h
     monitor_t *monitor = arg;
     link_t *link = connection;
     overlay_send(link, FRAME_CONTROL, head, head_bytes, body, body_bytes);
-    monitor->services_have_news |= link->out.bytes || link->error; /* it wakes the thread */
+    monitor->services_are_due |= link->out.bytes || link->error; /* it wakes the thread */
 }
 
 static bool connect_to(void *arg, int rank, double seconds)
@@ -235,10 +232,10 @@ bool port_serve_stack(monitor_t *monitor)
 
 static const monitor_service_t *service_for(const monitor_t *monitor, const hello_t *hello)
 {
-    FOR_EACH_SERVICE(service, monitor)
-    if ((int)service->purpose == hello->purpose &&
-        (service->handshakes.on_accept || service->handshakes.on_connect))
-        return service;
+    LIST_FOR_EACH (service, &monitor->services, monitor_service_t, link)
+        if ((int)service->purpose == hello->purpose &&
+            (service->handshakes.on_accept || service->handshakes.on_connect))
+            return service;
     return NULL;
 }
 

@@ -23,8 +23,8 @@ void event_log_warn_of_stall(const team_state_t *team, uint64_t sequence, const 
 /* The name of the event for a failure. */
 const char *event_of(tutti_status_t status);
 
-/* Appends the command that examines this job, with its id quoted for a shell if all of that fits.
- */
+/* Appends to `warning` the command that examines this job. It has the job's id, quoted for a shell,
+ * if that fits. */
 void event_log_advise_diagnosis(const context_t *context, char *warning, size_t capacity);
 
 #endif

@@ -21,7 +21,8 @@ typedef struct {
     uint64_t posted, ended; /* in ticks */
     const char *algorithm;
     uint32_t start_delay; /* in units of 1024 ticks */
-    uint8_t state, type, lib;
+    uint8_t state;        /* a record_state_t */
+    uint8_t type, lib;
     int8_t status;
     uint64_t src_bytes, dst_bytes;
     char label[RECORD_LABEL_BYTES]; /* without a zero, the start of a RECORD_LONG_LABEL */
@@ -55,8 +56,9 @@ tutti_status_t recorder_create(context_t *context, size_t capacity);
 /* Harmless if there is none. */
 void recorder_destroy(context_t *context);
 
-/* False if there are `limit` observers already, or if there is no such one. */
+/* False if there are `limit` observers already. */
 bool recorder_add_observer(recorder_t *recorder, tutti_observer_t *observer, void *arg, int limit);
+/* False if there is no such observer. */
 bool recorder_remove_observer(recorder_t *recorder, tutti_observer_t *observer, void *arg);
 
 /* Both with context->watch. Without memory the text is left out, and then NULL. */

@@ -40,8 +40,8 @@ cudaError_t capture_check_unsafe_call(void)
 
 static bool has_stream(const graph_t *graph, int device, bool only_blocking)
 {
-    for (const lane_t *lane = graph->lanes; lane < graph->lanes + graph->lane_count; lane++)
-        if (lane->stream->device == device && (lane->stream->is_blocking || !only_blocking))
+    for (const chain_t *chain = graph->chains; chain < graph->chains + graph->chain_count; chain++)
+        if (chain->stream->device == device && (chain->stream->is_blocking || !only_blocking))
             return true;
     return false;
 }
@@ -88,23 +88,23 @@ cudaError_t cudaThreadExchangeStreamCaptureMode(enum cudaStreamCaptureMode *mode
 
 /* ---- Building the graph ---- */
 
-static void add_lane(graph_t *graph, stream_t *stream)
+static void add_chain(graph_t *graph, stream_t *stream)
 {
-    if (graph->lane_count == MAX_LANES)
-        fatal("a capture has more than %d streams", MAX_LANES);
+    if (graph->chain_count == MAX_CHAINS)
+        fatal("a capture has more than %d streams", MAX_CHAINS);
     stream->capture = graph;
-    stream->lane = graph->lane_count++;
-    graph->lanes[stream->lane].stream = stream;
-    list_init(&graph->lanes[stream->lane].nodes);
+    stream->chain = graph->chain_count++;
+    graph->chains[stream->chain].stream = stream;
+    list_init(&graph->chains[stream->chain].nodes);
 }
 
 cudaError_t capture_add(stream_t *stream, operation_t *operation)
 {
-    lane_t *lane = &stream->capture->lanes[stream->lane];
+    chain_t *chain = &stream->capture->chains[stream->chain];
     node_t *node = must_allocate(sizeof(*node));
-    *node = (node_t){.after = lane->frontier, .operation = operation};
-    list_append(&lane->nodes, &node->link);
-    lane->frontier.nodes[stream->lane]++;
+    *node = (node_t){.after = chain->frontier, .operation = operation};
+    list_append(&chain->nodes, &node->link);
+    chain->frontier.nodes[stream->chain]++;
     return stream->capture->invalidated ? fail(cudaErrorStreamCaptureInvalidated) : cudaSuccess;
 }
 
@@ -113,12 +113,12 @@ cudaError_t capture_wait(stream_t *stream, graph_t *graph, const frontier_t *fro
     if (stream_is_legacy(stream))
         return capture_spoil(graph, cudaErrorStreamCaptureImplicit);
     if (!stream->capture)
-        add_lane(graph, stream);
+        add_chain(graph, stream);
     if (stream->capture != graph)
         return capture_spoil(stream->capture, capture_spoil(graph, cudaErrorStreamCaptureMerge));
-    uint32_t *own = graph->lanes[stream->lane].frontier.nodes;
-    for (int lane = 0; lane < graph->lane_count; lane++)
-        own[lane] = (uint32_t)max_size(own[lane], frontier->nodes[lane]);
+    uint32_t *own = graph->chains[stream->chain].frontier.nodes;
+    for (int chain = 0; chain < graph->chain_count; chain++)
+        own[chain] = (uint32_t)max_size(own[chain], frontier->nodes[chain]);
     return graph->invalidated ? fail(cudaErrorStreamCaptureInvalidated) : cudaSuccess;
 }
 
@@ -133,9 +133,9 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t handle, enum cudaStreamCaptureMo
         return fail(cudaErrorIllegalState);
     graph_t *graph = must_allocate(sizeof(*graph));
     *graph = (graph_t){.id = ++last_id, .mode = mode, .thread = pthread_self(), .references = 1};
-    list_init(&graph->farewells);
+    list_init(&graph->destructors);
     list_append(&captures, &graph->link);
-    add_lane(graph, stream);
+    add_chain(graph, stream);
     return cudaSuccess;
 }
 
@@ -146,9 +146,9 @@ static cudaError_t check_complete(const graph_t *graph)
         return fail(cudaErrorStreamCaptureWrongThread);
     if (graph->invalidated)
         return fail(cudaErrorStreamCaptureInvalidated);
-    for (int lane = 1; lane < graph->lane_count; lane++)
-        if (!graph->lanes[lane].is_leaf &&
-            graph->lanes[0].frontier.nodes[lane] < graph->lanes[lane].frontier.nodes[lane])
+    for (int chain = 1; chain < graph->chain_count; chain++)
+        if (!graph->chains[chain].is_leaf &&
+            graph->chains[0].frontier.nodes[chain] < graph->chains[chain].frontier.nodes[chain])
             return fail(cudaErrorStreamCaptureUnjoined);
     return cudaSuccess;
 }
@@ -161,11 +161,11 @@ cudaError_t cudaStreamEndCapture(cudaStream_t handle, cudaGraph_t *result)
     *result = NULL;
     if (!graph)
         return fail(cudaErrorIllegalState);
-    if (stream->lane != 0)
+    if (stream->chain != 0)
         return capture_spoil(graph, cudaErrorStreamCaptureUnmatched);
     list_remove(&graph->link);
-    for (int lane = 0; lane < graph->lane_count; lane++)
-        graph->lanes[lane].stream->capture = NULL;
+    for (int chain = 0; chain < graph->chain_count; chain++)
+        graph->chains[chain].stream->capture = NULL;
     cudaError_t error = check_complete(graph);
     if (error == cudaSuccess)
         *result = graph;
@@ -193,11 +193,11 @@ static const cudaGraphNode_t *name_frontier(cudaStream_t handle)
 {
     HOLD_LOCK();
     stream_t *stream = stream_of(handle);
-    lane_t *lane = &stream->capture->lanes[stream->lane];
-    struct CUgraphNode_st name = {NULL, lane->frontier,
-                                  CONTAINER_OF(lane->nodes.previous, node_t, link), NULL};
+    chain_t *chain = &stream->capture->chains[stream->chain];
+    struct CUgraphNode_st name = {NULL, chain->frontier,
+                                  CONTAINER_OF(chain->nodes.previous, node_t, link), NULL};
     operation_t *holder = operation_new(do_nothing, &name, sizeof(name));
-    list_append(&stream->capture->farewells, &holder->link);
+    list_append(&stream->capture->destructors, &holder->link);
     cudaGraphNode_t node = (void *)holder->data;
     node->self = node;
     return &node->self;
@@ -215,17 +215,17 @@ cudaError_t cudaStreamUpdateCaptureDependencies(cudaStream_t handle, cudaGraphNo
     HOLD_LOCK();
     stream_t *stream = stream_of(handle);
     graph_t *graph = stream->capture;
-    int own = stream->lane;
+    int own = stream->chain;
     if (!graph || count != 1 || flags != cudaStreamSetCaptureDependencies ||
-        nodes[0]->frontier.nodes[own] + 1 != graph->lanes[own].frontier.nodes[own])
+        nodes[0]->frontier.nodes[own] + 1 != graph->chains[own].frontier.nodes[own])
         fatal("only a stream's last node can be taken out of its dependencies");
-    list_t *last = graph->lanes[own].nodes.previous;
-    add_lane(graph, stream);
-    graph->lanes[stream->lane].is_leaf = true;
+    list_t *last = graph->chains[own].nodes.previous;
+    add_chain(graph, stream);
+    graph->chains[stream->chain].is_leaf = true;
     list_remove(last);
-    list_append(&graph->lanes[stream->lane].nodes, last);
-    graph->lanes[own].frontier = nodes[0]->frontier;
-    stream->lane = own;
+    list_append(&graph->chains[stream->chain].nodes, last);
+    graph->chains[own].frontier = nodes[0]->frontier;
+    stream->chain = own;
     return cudaSuccess;
 }
 
@@ -238,8 +238,8 @@ cudaError_t cudaGraphAddDependencies(cudaGraph_t graph, const cudaGraphNode_t *f
             fatal("a graph that branches at every call can deadlock in a GPU's queues");
         to[i]->follows = from[i];
         uint32_t *after = to[i]->last->after.nodes;
-        for (int lane = 0; lane < graph->lane_count; lane++)
-            after[lane] = (uint32_t)max_size(after[lane], from[i]->frontier.nodes[lane]);
+        for (int chain = 0; chain < graph->chain_count; chain++)
+            after[chain] = (uint32_t)max_size(after[chain], from[i]->frontier.nodes[chain]);
     }
     return cudaSuccess;
 }

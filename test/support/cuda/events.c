@@ -65,7 +65,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t handle)
         return fail(cudaErrorInvalidResourceHandle);
     if (graph) {
         event->capture = graph->id;
-        event->frontier = graph->lanes[stream->lane].frontier;
+        event->frontier = graph->chains[stream->chain].frontier;
         return graph->invalidated ? fail(cudaErrorStreamCaptureInvalidated) : cudaSuccess;
     }
     TRY(stream_submit(stream, operation_new(run_record, &event, sizeof(cudaEvent_t))));

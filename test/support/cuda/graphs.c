@@ -1,4 +1,4 @@
-/* Replaying graphs, with a thread for each lane, and the objects that live as long as a graph. */
+/* Replaying graphs, with a thread for each chain, and the objects that live as long as a graph. */
 #include "internal.h"
 
 typedef struct CUgraphExec_st {
@@ -17,12 +17,12 @@ typedef struct CUuserObject_st {
 static void dispose(void *arg)
 {
     graph_t *graph = arg;
-    LIST_FOR_EACH (operation, &graph->farewells, operation_t, link) {
+    LIST_FOR_EACH (operation, &graph->destructors, operation_t, link) {
         operation->run(operation->data);
         free(operation);
     }
-    for (int lane = 0; lane < graph->lane_count; lane++)
-        LIST_FOR_EACH (node, &graph->lanes[lane].nodes, node_t, link) {
+    for (int chain = 0; chain < graph->chain_count; chain++)
+        LIST_FOR_EACH (node, &graph->chains[chain].nodes, node_t, link) {
             free(node->operation);
             free(node);
         }
@@ -103,7 +103,7 @@ cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object
         return fail(cudaErrorInvalidValue);
     object->references += flags & cudaGraphUserObjectMove ? 0 : count;
     for (unsigned i = 0; i < count; i++)
-        list_append(&graph->farewells,
+        list_append(&graph->destructors,
                     &operation_new(run_release, &object, sizeof(cudaUserObject_t))->link);
     return cudaSuccess;
 }
@@ -112,45 +112,45 @@ cudaError_t cudaGraphRetainUserObject(cudaGraph_t graph, cudaUserObject_t object
 
 typedef struct {
     graph_t *graph;
-    int lanes_begun, lanes_ended;
+    int chains_begun, chains_ended;
     frontier_t done;
     pthread_cond_t progressed;
 } replay_t;
 
 static bool covers(const frontier_t *done, const frontier_t *wanted)
 {
-    for (int lane = 0; lane < MAX_LANES; lane++)
-        if (done->nodes[lane] < wanted->nodes[lane])
+    for (int chain = 0; chain < MAX_CHAINS; chain++)
+        if (done->nodes[chain] < wanted->nodes[chain])
             return false;
     return true;
 }
 
-static void replay_lane(void *arg)
+static void replay_chain(void *arg)
 {
     replay_t *replay = arg;
     HOLD_LOCK();
-    int lane = replay->lanes_begun++;
-    LIST_FOR_EACH (node, &replay->graph->lanes[lane].nodes, node_t, link) {
+    int chain = replay->chains_begun++;
+    LIST_FOR_EACH (node, &replay->graph->chains[chain].nodes, node_t, link) {
         while (!covers(&replay->done, &node->after))
             pthread_cond_wait(&replay->progressed, &device_lock);
         pthread_mutex_unlock(&device_lock);
         node->operation->run(node->operation->data);
         pthread_mutex_lock(&device_lock);
-        replay->done.nodes[lane]++;
+        replay->done.nodes[chain]++;
         pthread_cond_broadcast(&replay->progressed);
     }
-    replay->lanes_ended++;
+    replay->chains_ended++;
     pthread_cond_broadcast(&replay->progressed);
 }
 
 static void run_replay(void *graph)
 {
     replay_t replay = {*(graph_t **)graph, .progressed = PTHREAD_COND_INITIALIZER};
-    for (int lane = 1; lane < replay.graph->lane_count; lane++)
-        worker_start(replay_lane, &replay);
-    replay_lane(&replay);
+    for (int chain = 1; chain < replay.graph->chain_count; chain++)
+        worker_start(replay_chain, &replay);
+    replay_chain(&replay);
     HOLD_LOCK();
-    while (replay.lanes_ended < replay.graph->lane_count)
+    while (replay.chains_ended < replay.graph->chain_count)
         pthread_cond_wait(&replay.progressed, &device_lock);
     graph_release(replay.graph);
 }

@@ -47,7 +47,6 @@ void *must_allocate(size_t bytes);
 void worker_start(void (*run)(void *arg), void *arg);
 /* From now on only threads that are allowed to can touch that memory. */
 void reserve_for_device(void *address, size_t bytes);
-void allow_device_memory(bool allowed);
 /* Runs a function of the program's, which may neither call CUDA nor touch device memory. */
 void call_back(cudaHostFn_t function, void *arg);
 bool is_in_callback(void);
@@ -80,7 +79,7 @@ typedef struct CUstream_st {
     uint64_t submitted, done; /* operations; they go on counting when the stream is used again */
     pthread_cond_t has_work, progressed;
     cudaGraph_t capture;
-    int lane; /* in `capture` */
+    int chain; /* in `capture` */
 } stream_t;
 
 /* A point in a stream. Without a stream it counts as passed. */
@@ -97,7 +96,6 @@ bool stream_is_legacy(const stream_t *stream);
 cudaError_t stream_submit(stream_t *stream, operation_t *operation);
 cudaError_t stream_wait_for(stream_t *stream, mark_t mark);
 mark_t stream_end(stream_t *stream);
-bool mark_is_passed(mark_t mark);
 /* The answer to a query. Like the waits below, it may release the lock for a while. */
 cudaError_t query_mark(mark_t mark);
 void await_mark(mark_t mark);
@@ -106,12 +104,12 @@ void await_device(int device);
 
 /* ---- capture.c and graphs.c, under the lock ---- */
 
-enum { MAX_LANES = 64 };
+enum { MAX_CHAINS = 64 };
 
-/* A graph has a lane for each stream that took part in its capture. A frontier is a set of nodes,
- * given by how many it has of each lane. */
+/* A graph has a chain of nodes for each stream that took part in its capture. A frontier is a set
+ * of nodes, given by how many it has of each chain. */
 typedef struct {
-    uint32_t nodes[MAX_LANES];
+    uint32_t nodes[MAX_CHAINS];
 } frontier_t;
 
 typedef struct {
@@ -123,9 +121,9 @@ typedef struct {
 typedef struct {
     stream_t *stream;
     list_t nodes;
-    frontier_t frontier; /* what the lane's next node comes after */
+    frontier_t frontier; /* what the chain's next node comes after */
     bool is_leaf;        /* it has one node, which its stream no longer depends on */
-} lane_t;
+} chain_t;
 
 typedef struct CUgraph_st {
     list_t link; /* among the captures under way */
@@ -134,10 +132,10 @@ typedef struct CUgraph_st {
     pthread_t thread;
     bool invalidated;
     bool has_memory_nodes; /* so none of its edges can be removed */
-    int lane_count;
-    lane_t lanes[MAX_LANES];
+    int chain_count;
+    chain_t chains[MAX_CHAINS];
     int references;
-    _Alignas(operation_t) list_t farewells; /* operations that run when the last reference goes */
+    _Alignas(operation_t) list_t destructors; /* operations that run when the last reference goes */
 } graph_t;
 
 /* NULL once that capture has ended. */

@@ -293,7 +293,7 @@ cudaError_t cudaFreeAsync(void *address, cudaStream_t handle)
     if (!stream->capture)
         return stream_submit(stream, operation);
     stream->capture->has_memory_nodes = true;
-    list_append(&stream->capture->farewells, &operation->link);
+    list_append(&stream->capture->destructors, &operation->link);
     return cudaSuccess;
 }
 

@@ -71,7 +71,7 @@ void reserve_for_device(void *address, size_t bytes)
         pkey_mprotect(address, bytes, PROT_READ | PROT_WRITE, protection_key);
 }
 
-void allow_device_memory(bool allowed)
+static void allow_device_memory(bool allowed)
 {
     if (protection_key >= 0)
         pkey_set(protection_key, allowed ? 0 : PKEY_DISABLE_ACCESS);

@@ -24,7 +24,7 @@ mark_t stream_end(stream_t *stream)
     return (mark_t){stream, stream ? stream->submitted : 0};
 }
 
-bool mark_is_passed(mark_t mark)
+static bool mark_is_passed(mark_t mark)
 {
     return !mark.stream || mark.stream->done >= mark.position;
 }

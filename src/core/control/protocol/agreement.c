@@ -10,7 +10,7 @@
 /* How long after its timeout a caller goes on: since a ballot last got further, and at most. */
 #define VOTING_SECONDS 4.0
 #define LONGEST_VOTING_SECONDS 30.0
-/* The proof that a lost rank is gone may be a moment behind the news of its loss. */
+/* The proof that a lost rank is gone may be a moment behind the first report of its loss. */
 #define PROOF_SECONDS 0.5
 
 static const char *const call_names[AGREEMENT_USES] = {[USE_SHRINK] = "tutti_team_shrink",

@@ -1,6 +1,6 @@
-/* Cards: what a rank tells all others of itself after start-up. A FACT_CARD has the rank for its
- * index, and for its version a count and the name under which a newcomer was admitted. A newcomer's
- * first card is how the job learns that it is present. */
+/* Cards: what a rank tells all others of itself after start-up, as in MPICH's "business cards". A
+ * FACT_CARD has the rank for its index, and for its version a count and the name under which a
+ * newcomer was admitted. A newcomer's first card is how the job learns that it is present. */
 #include "core/control/protocol/internal.h"
 
 static const fact_t *find(const control_t *control, int rank)

@@ -165,7 +165,7 @@ static void compare(control_t *control, const team_watch_t *watch, const letter_
                    own_name.text, their_name.text, differs);
 }
 
-void compare_hear_letter(control_t *control, const char *data, size_t bytes)
+void compare_handle_letter(control_t *control, const char *data, size_t bytes)
 {
     const letter_t *letter = (const letter_t *)data;
     if (bytes < sizeof(*letter) || letter->recent_count > HISTORY_RECENT ||

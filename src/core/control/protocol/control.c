@@ -8,11 +8,11 @@
 
 /* After this many teams, a tick lets its owner serve the links. */
 enum { TEAMS_PER_STEP = 512 };
-/* A stalled team compares widely after so many ticks, and again once stopped ranks are gone round.
- */
+/* A stalled team sends its snapshot to distant members too after the first number of ticks, and
+ * again after the second, by when there are detours round stopped ranks. */
 enum { STALL_TICKS = 2, LONG_STALL_TICKS = 10 };
-/* A team's last snapshot is sent once more after so many, since a link that closes loses letters.
- */
+/* A team's last snapshot is sent once more after this many ticks, since a link that closes loses
+ * its letters. */
 enum { RESEND_TICKS = 4 };
 
 /* ---- Requests for dumps: one fact, whose version is a count and the rank that asks ---- */
@@ -122,7 +122,7 @@ void control_leave(control_t *control)
     control->leave_serial = control->facts.serial;
 }
 
-/* A stopped peer that has no room for the word gets it from others. */
+/* A stopped peer that has no room for the leave message gets it from others. */
 bool control_has_left(const control_t *control)
 {
     FOR_EACH_LINK (link, control)
@@ -161,7 +161,7 @@ control_link_t *control_add_link(control_t *control, int rank, void *connection,
 {
     control_link_t *link = links_add(control, rank, connection, origin);
     if (!link) {
-        links_say_given_up(control, connection, shortage_of_some_memory());
+        links_send_give_up(control, connection, shortage_of_some_memory());
         control->port->close(control->arg, connection);
         return NULL;
     }
@@ -173,14 +173,15 @@ control_link_t *control_add_link(control_t *control, int rank, void *connection,
     return link;
 }
 
-static void hear_fact(control_t *control, const control_link_t *link, const record_head_t *record)
+static void handle_fact(control_t *control, const control_link_t *link, const record_head_t *record)
 {
     fact_value_t value;
     if (!fact_read(control, (const char *)(record + 1), record->bytes, &value))
         return;
     fact_t *changed = facts_merge(control, &value, link->id);
     if (fact_kinds[value.key.kind]->answer)
-        waves_hear_question(control, &value, changed, link, record->type == RECORD_FACT_FROM_CHILD);
+        waves_handle_question(control, &value, changed, link,
+                              record->type == RECORD_FACT_FROM_CHILD);
 }
 
 void control_receive(control_t *control, control_link_t *link, const void *segment, size_t bytes)
@@ -188,7 +189,7 @@ void control_receive(control_t *control, control_link_t *link, const void *segme
     const char *frame = NULL;
     size_t frame_bytes = link_take_segment(control, link, segment, bytes, &frame);
     if (link->peer_has_given_up) {
-        detector_hear_give_up(control, link->rank, frame, frame_bytes);
+        detector_handle_give_up(control, link->rank, frame, frame_bytes);
         return;
     }
     if (frame_bytes == 0)
@@ -196,13 +197,13 @@ void control_receive(control_t *control, control_link_t *link, const void *segme
     size_t at = 0;
     for (const record_head_t *record; (record = record_next(frame, frame_bytes, &at)) != NULL;)
         if (record->type == RECORD_ANSWERS)
-            waves_hear_answers(control, link, (const char *)(record + 1), record->bytes);
+            waves_handle_answers(control, link, (const char *)(record + 1), record->bytes);
         else if (record->type == RECORD_LETTER)
-            compare_hear_letter(control, (const char *)(record + 1), record->bytes);
+            compare_handle_letter(control, (const char *)(record + 1), record->bytes);
         else
-            hear_fact(control, link, record);
+            handle_fact(control, link, record);
     link_release_frame(link);
-    facts_learn_news(control); /* it may say not to believe the next link */
+    facts_learn_changes(control); /* a loss may end another link before that is read */
 }
 
 /* Questions are left out: a newcomer gets those from its links, and so has someone to answer. */
@@ -232,7 +233,7 @@ bool control_load(control_t *control, const void *data, size_t bytes)
         if (fact && value.key.kind == FACT_WARNING)
             fact->changed_at = -INFINITY;
     }
-    facts_learn_news(control);
+    facts_learn_changes(control);
     control->is_loading = false;
     return at == bytes && !control_is_broken(control);
 }
@@ -307,7 +308,7 @@ void control_set_time(control_t *control, double now)
     control->now = max_double(control->now, now);
 }
 
-/* The others hear first, since a caller that sees the status may end the process. */
+/* The other ranks are told first, since a caller that sees the status may end the process. */
 void control_give_up(control_t *control)
 {
     control->is_broken = true;
@@ -315,7 +316,7 @@ void control_give_up(control_t *control)
     shortage_spend_reserve();
     FOR_EACH_LINK (link, control)
         if (link_is_open(link))
-            links_say_given_up(control, link->connection, shortage);
+            links_send_give_up(control, link->connection, shortage);
     char text[300];
     text_format(text, sizeof(text), "rank %d has no memory left for its part in the job%s%s",
                 control->rank, shortage ? "; " : "", shortage ? shortage : "");
@@ -332,10 +333,10 @@ void control_give_up(control_t *control)
 static double advance(control_t *control, bool is_tick)
 {
     for (bool has_moved = true; has_moved && !control_is_broken(control);) {
-        facts_learn_news(control);
+        facts_learn_changes(control);
         waves_answer(control);
         has_moved = agreements_advance(control);
-        has_moved |= facts_learn_news(control);
+        has_moved |= facts_learn_changes(control);
         has_moved |= waves_answer(control);
     }
     waves_send(control);
@@ -360,7 +361,7 @@ double control_advance(control_t *control)
 double control_run(control_t *control)
 {
     control->due = INFINITY;
-    facts_learn_news(control);
+    facts_learn_changes(control);
     bool is_tick = control->now >= control->next_tick && tick(control);
     if (is_tick || control->needs_first_links)
         ring_repair(control);

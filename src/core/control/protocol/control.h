@@ -57,8 +57,8 @@ typedef struct {
 } admission_t;
 
 typedef struct {
-    /* One segment, whose two parts follow each other. A link delivers segments whole and in order.
-     */
+    /* Sends one segment, which is the head and then the body. A link delivers segments whole and in
+     * order. */
     void (*send)(void *arg, void *connection, const void *head, size_t head_bytes, const void *body,
                  size_t body_bytes);
     /* It ends in control_add_link or control_connect_failed: within `seconds` if the host is
@@ -86,6 +86,7 @@ typedef struct {
     /* On every rank of the job, for a grow that has admitted newcomers. */
     void (*admitted)(void *arg, const admission_t *admission);
     void (*card_changed)(void *arg, int rank);
+    /* Rank `origin` has called control_request_dumps. */
     void (*dump_requested)(void *arg, int origin);
     /* Whether the owner answers control_wants_stack. */
     bool (*has_stack)(void *arg);
@@ -215,9 +216,9 @@ typedef struct {
 } job_survey_t;
 
 /* Gathers the reports of all ranks that are running. Call it after each control_run until it
- * returns true, which takes at most 4 s, and then free the survey; or drop the one that is under
- * way. */
+ * returns true, which takes at most 4 s, and then free the survey. */
 bool control_survey(control_t *control, job_survey_t *survey);
+/* Abandons the survey that is under way, so that the next call begins a new one. */
 void control_drop_survey(control_t *control);
 void job_survey_free(job_survey_t *survey);
 
@@ -276,8 +277,8 @@ void control_declare_dead(control_t *control, int rank);
 void control_save(const control_t *control, buffer_t *out);
 bool control_load(control_t *control, const void *data, size_t bytes);
 
-/* A card is what a rank tells all others of itself after start-up. Its latest is kept for as long
- * as the rank is present. */
+/* A card, as MPICH's "business card", is what a rank tells all others of itself after start-up,
+ * such as its addresses. Its latest is kept for as long as the rank is present. */
 void control_publish_card(control_t *control, const void *card, size_t bytes);
 /* NULL if it has none. It is aligned to 8 bytes, and good until the next call of the machine. */
 const void *control_card_of(const control_t *control, int rank, size_t *bytes);

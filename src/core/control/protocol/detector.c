@@ -154,7 +154,7 @@ static fact_key_t shortage_key(int rank)
     return (fact_key_t){FACT_SHORTAGE, 0, (uint64_t)rank};
 }
 
-void detector_hear_give_up(control_t *control, int rank, const char *shortage, size_t bytes)
+void detector_handle_give_up(control_t *control, int rank, const char *shortage, size_t bytes)
 {
     char text[SHORTAGE_TEXT_BYTES];
     text_format(text, sizeof(text), "%.*s", (int)bytes, shortage);
@@ -215,13 +215,13 @@ void control_link_ended(control_t *control, control_link_t *link, link_end_t end
 {
     bool was_expected = link->has_ended;
     link_end(control, link);
-    facts_learn_news(control); /* its last frame may hold the reason */
+    facts_learn_changes(control); /* its last frame may hold the reason */
     if (!was_expected && !control->is_leaving && !rank_set_has(control->gone, link->rank))
         judge_end(control, link, end);
 }
 
-/* A verdict of silence may come from this rank's own host, which hears nobody. The links on which
- * it has not been hearing anyone either must not carry the verdict to ranks that know better. */
+/* A host may seem silent only because this rank's own host receives nothing. So the other links on
+ * which nothing has arrived are ended, and do not carry that loss to ranks that know better. */
 static void end_quiet_links(control_t *control)
 {
     double limit = max_double(control->silence_limit / 2, KEEPALIVE_SECONDS);
@@ -263,7 +263,7 @@ void control_connect_failed(control_t *control, int rank, link_end_t end)
     if (!connect)
         return;
     connect->is_under_way = false;
-    facts_learn_news(control);
+    facts_learn_changes(control);
     if (end == END_OWN_FAULT || control->is_leaving || !rank_set_has(control->present, rank))
         return;
     connect->suspect_since =

@@ -32,7 +32,7 @@ void facts_init(facts_t *facts, const fact_ops_t *const *kinds)
     list_init(&facts->log);
     list_init(&facts->sweep_order);
     for (int kind = 0; kind < FACT_KINDS; kind++)
-        list_init(&facts->news[kind]);
+        list_init(&facts->unlearnt[kind]);
 }
 
 static size_t bytes_of(const fact_t *fact)
@@ -46,7 +46,7 @@ static void forget(facts_t *facts, fact_t *fact)
     hash_table_remove(&facts->by_key, &fact->key_link);
     list_remove(&fact->log_link);
     list_remove(&fact->sweep_link);
-    list_remove(&fact->news_link);
+    list_remove(&fact->unlearnt_link);
     wave_free(fact->wave);
     rank_set_free(&fact->value.ranks);
     free((void *)fact->value.body);
@@ -94,7 +94,7 @@ static fact_t *add(facts_t *facts, fact_key_t key)
     fact->value.key = key;
     hash_table_add(&facts->by_key, &fact->key_link, hash_of(key));
     list_init(&fact->log_link);
-    list_init(&fact->news_link);
+    list_init(&fact->unlearnt_link);
     list_append(&facts->sweep_order, &fact->sweep_link);
     facts->added++;
     return fact;
@@ -114,8 +114,8 @@ static void note_change(control_t *control, fact_t *fact)
         facts->vote_serial = fact->serial;
     list_remove(&fact->log_link);
     list_append(&facts->log, &fact->log_link);
-    if (list_empty(&fact->news_link))
-        list_append(&facts->news[fact->value.key.kind], &fact->news_link);
+    if (list_empty(&fact->unlearnt_link))
+        list_append(&facts->unlearnt[fact->value.key.kind], &fact->unlearnt_link);
 }
 
 /* The value may be a view of the fact's own ranks or body. */
@@ -153,21 +153,21 @@ fact_t *facts_merge(control_t *control, const fact_value_t *value, uint64_t sour
     return fact;
 }
 
-bool facts_learn_news(control_t *control)
+bool facts_learn_changes(control_t *control)
 {
     facts_t *facts = &control->facts;
-    bool had_news = false;
+    bool has_learnt = false;
     for (int kind = 0; kind < FACT_KINDS; kind++) {
-        if (list_empty(&facts->news[kind]))
+        if (list_empty(&facts->unlearnt[kind]))
             continue;
-        fact_t *fact = LIST_FIRST(&facts->news[kind], fact_t, news_link);
-        list_remove(&fact->news_link);
+        fact_t *fact = LIST_FIRST(&facts->unlearnt[kind], fact_t, unlearnt_link);
+        list_remove(&fact->unlearnt_link);
         if (facts->kinds[kind]->learn)
             facts->kinds[kind]->learn(control, fact);
-        had_news = true;
+        has_learnt = true;
         kind = -1; /* learning may have published one of an earlier kind */
     }
-    return had_news;
+    return has_learnt;
 }
 
 /* ---- Forgetting ---- */

@@ -15,7 +15,7 @@
  * - A fact is forgotten only once no link is owed it, its copies have had time to arrive, its kind
  *   no longer needs it, and the log is over its budget.
  * - A fact that only waits for its copies is not given to new links or newcomers. It carries its
- * age, or a stream of newcomers would keep handing it back to ranks that have forgotten it. */
+ *   age, or a stream of newcomers would keep handing it back to ranks that have forgotten it. */
 #ifndef CORE_CONTROL_PROTOCOL_FACTS_H
 #define CORE_CONTROL_PROTOCOL_FACTS_H
 
@@ -63,7 +63,7 @@ typedef struct {
 
 typedef struct fact {
     fact_value_t value; /* it owns the ranks and the body */
-    list_t log_link, sweep_link, news_link;
+    list_t log_link, sweep_link, unlearnt_link;
     hash_link_t key_link;
     uint64_t serial; /* its place in the log */
     uint64_t source; /* the id of the link whose peer has just this value, or 0 */
@@ -91,7 +91,7 @@ typedef struct {
     const fact_ops_t *const *kinds;
     hash_table_t by_key;
     list_t log, sweep_order;
-    list_t news[FACT_KINDS];                     /* changed, and not yet learnt */
+    list_t unlearnt[FACT_KINDS];                 /* changed, and their `learn` has yet to run */
     uint64_t serial, urgent_serial, vote_serial; /* of the last change, and of the last such */
     double lazy_due;                             /* when the others are to be sent, or INFINITY */
     size_t bytes, added;                         /* the second counts facts since the last sweep */
@@ -110,8 +110,9 @@ static inline fact_t *facts_publish(control_t *control, const fact_value_t *valu
     return facts_merge(control, value, 0);
 }
 
-/* Learns what has changed, and what follows from that. Returns whether there was any. */
-bool facts_learn_news(control_t *control);
+/* Runs `learn` for each fact that has changed, also for those that this changes in turn. Returns
+ * whether there were any. */
+bool facts_learn_changes(control_t *control);
 
 /* Forgets some old facts. All links have been sent the log up to `sent_serial`. */
 void facts_sweep(control_t *control, uint64_t sent_serial);

@@ -74,7 +74,7 @@ struct control {
     bool has_caught_up;    /* a newcomer has not, until one of its elders owes it no votes */
     int elders;            /* the ranks below this were in the job before it */
 
-    double outcasts_due; /* outcasts.c: when the word of one is next to be judged, or INFINITY */
+    double outcasts_due; /* outcasts.c: when a rejection is next to be judged, or INFINITY */
 
     /* ring.c. */
     list_t connects;
@@ -133,7 +133,7 @@ static inline void control_wake_at(control_t *control, double time)
     control->due = min_double(control->due, time);
 }
 
-/* If not, control_run will be due at that time. */
+/* Whether that time has come. If not, control_run will be due then. */
 static inline bool control_is_due(control_t *control, double time)
 {
     if (control->now < time)
@@ -147,8 +147,8 @@ static inline bool control_is_broken(control_t *control)
 }
 
 /* When many ranks could take the lead in something, each waits for this many units, by its position
- * among them, and the first to speak silences the rest. It is log2(1 + position), with straight
- * lines between the powers of two. */
+ * among them, and the first to send keeps the rest from sending. It is log2(1 + position), with
+ * straight lines between the powers of two. */
 static inline double turn_of(int position)
 {
     int bits = 31 - __builtin_clz((unsigned)position + 1);
@@ -200,13 +200,14 @@ bool teams_has_listeners(const control_t *control, uint64_t id, rank_set_t membe
 extern const fact_ops_t loss_facts, shortage_facts;
 
 bool detector_is_absent(const control_t *control, int rank);
-/* The first holds for all ranks, and the second for this one alone. */
+/* Publishes the loss, for all ranks. */
 void detector_declare(control_t *control, rank_set_t ranks, loss_t cause);
-/* Its last word was that it has no memory left, with that text on the limit, which may be empty. */
-void detector_hear_give_up(control_t *control, int rank, const char *shortage, size_t bytes);
-/* That text, or NULL. */
-const char *detector_shortage_of(const control_t *control, int rank);
+/* Applies the loss on this rank alone. */
 void detector_lose(control_t *control, rank_set_t ranks, loss_t cause);
+/* That rank has no memory left. `shortage` names the limit that it has reached, or is empty. */
+void detector_handle_give_up(control_t *control, int rank, const char *shortage, size_t bytes);
+/* The `shortage` with which that rank gave up, or NULL. */
+const char *detector_shortage_of(const control_t *control, int rank);
 
 /* ---- outcasts.c, which the detector uses in turn ---- */
 
@@ -220,7 +221,7 @@ void outcasts_tick(control_t *control);
 
 void compare_queue(control_t *control, team_watch_t *watch, bool is_stalled);
 void compare_send(control_t *control);
-void compare_hear_letter(control_t *control, const char *data, size_t bytes);
+void compare_handle_letter(control_t *control, const char *data, size_t bytes);
 
 /* ---- stacks.c ---- */
 

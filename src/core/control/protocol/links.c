@@ -108,7 +108,7 @@ void links_close_due(control_t *control)
     }
 }
 
-void links_say_given_up(control_t *control, void *connection, const char *shortage)
+void links_send_give_up(control_t *control, void *connection, const char *shortage)
 {
     char text[SHORTAGE_TEXT_BYTES + 8] = ""; /* with its padding */
     text_format(text, sizeof(text), "%s", shortage ? shortage : "");

@@ -74,9 +74,9 @@ control_link_t *links_to(const control_t *control, int rank);
 void link_retire(control_t *control, control_link_t *link, double seconds);
 void link_end(control_t *control, control_link_t *link);
 void links_close_due(control_t *control);
-/* The last word of a rank that has no memory to go on. It needs none, and has as its body the text
- * that names the limit, if one is known. */
-void links_say_given_up(control_t *control, void *connection, const char *shortage);
+/* Sends the last segment of a rank that has no memory to go on, and allocates nothing. Its body is
+ * `shortage`, the text that names the limit, unless that is NULL. */
+void links_send_give_up(control_t *control, void *connection, const char *shortage);
 /* Frees them without a word to the port. */
 void links_free(control_t *control);
 

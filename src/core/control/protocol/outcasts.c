@@ -3,7 +3,7 @@
  * which has its own rank for the index.
  *
  * As a rule the peer is healthy, and the whole job is about to hear of the outcast's loss. So
- * others believe an outcast only if it is still present when that news must have reached them: they
+ * others believe an outcast only if it is still present when that loss must have reached them: they
  * are then on its side of a split, and the peer on the other. */
 #include <math.h>
 

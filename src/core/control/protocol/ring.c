@@ -160,7 +160,7 @@ static bool is_power_of_two(int number)
 }
 
 /* Both ends may connect at once. The older link may also be one that the peer has seen break. */
-static bool has_newer_twin(const control_t *control, const control_link_t *link)
+static bool has_newer_duplicate(const control_t *control, const control_link_t *link)
 {
     FOR_EACH_LINK (other, control)
         if (other->rank == link->rank && other->id > link->id && link_is_open(other) &&
@@ -184,7 +184,7 @@ static void retire_spare_links(const ring_t *ring)
         int distance = distance_to(ring, link->rank);
         bool is_regular = is_power_of_two(distance) || is_power_of_two(ring->size - distance);
         if ((spare > 0 && !is_regular) ||
-            (control->rank < link->rank && has_newer_twin(control, link))) {
+            (control->rank < link->rank && has_newer_duplicate(control, link))) {
             link_retire(control, link, 0);
             spare--;
         }

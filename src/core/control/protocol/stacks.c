@@ -8,7 +8,7 @@
 #include "core/control/protocol/internal.h"
 #include "utils/text.h"
 
-/* So short that the ranks which wait for a stall query's verdict keep silent meanwhile. */
+/* So short that the ranks which wait for a stall query's result keep silent meanwhile. */
 #define STACK_SECONDS 0.4
 /* By then nobody reads it any more. */
 #define KEPT_SECONDS 10.0

@@ -83,10 +83,10 @@ static wave_t *begin(control_t *control, fact_t *fact, const control_link_t *par
     wave->is_partial = false;
     wave->batches = 0;
     wave->began_at = wave->next_batch_at = control->now;
-    wave->unheard.bytes = wave->children.bytes = 0;
+    wave->awaited.bytes = wave->children.bytes = 0;
     FOR_EACH_LINK (link, control)
         if (link != parent && link_is_responsive(control, link))
-            allocation_append(&wave->unheard, &link->id, sizeof(link->id));
+            allocation_append(&wave->awaited, &link->id, sizeof(link->id));
     rouse(control, wave);
     return wave;
 }
@@ -119,16 +119,16 @@ void wave_free(wave_t *wave)
     if (!wave)
         return;
     list_remove(&wave->link);
-    buffer_free(&wave->unheard);
+    buffer_free(&wave->awaited);
     buffer_free(&wave->children);
     tally_clear(&wave->answers);
     free(wave);
 }
 
-/* ---- Hearing ---- */
+/* ---- Receiving ---- */
 
-void waves_hear_question(control_t *control, const fact_value_t *question, fact_t *changed,
-                         const control_link_t *link, bool is_from_child)
+void waves_handle_question(control_t *control, const fact_value_t *question, fact_t *changed,
+                           const control_link_t *link, bool is_from_child)
 {
     if (changed) {
         begin(control, changed, link);
@@ -138,13 +138,13 @@ void waves_hear_question(control_t *control, const fact_value_t *question, fact_
     wave_t *wave = fact ? fact->wave : NULL;
     if (!wave || fact_version_compare(wave->version, question->version) != 0)
         return;
-    remove_id(&wave->unheard, link->id);
+    remove_id(&wave->awaited, link->id);
     if (is_from_child)
         allocation_append(&wave->children, &link->id, sizeof(link->id));
 }
 
-void waves_hear_answers(control_t *control, const control_link_t *link, const char *data,
-                        size_t bytes)
+void waves_handle_answers(control_t *control, const control_link_t *link, const char *data,
+                          size_t bytes)
 {
     const answers_head_t *head = (const answers_head_t *)data;
     const fact_t *fact = bytes >= sizeof(*head) ? facts_find(control, head->key) : NULL;
@@ -177,14 +177,14 @@ bool waves_answer(control_t *control)
     return any;
 }
 
-static bool has_heard_all(control_t *control, const wave_t *wave)
+static bool knows_children(control_t *control, const wave_t *wave)
 {
-    return !wave->unheard.bytes || control_is_due(control, wave->began_at + NEIGHBOUR_SECONDS);
+    return !wave->awaited.bytes || control_is_due(control, wave->began_at + NEIGHBOUR_SECONDS);
 }
 
 bool wave_is_whole(control_t *control, const wave_t *wave)
 {
-    return has_heard_all(control, wave) && !wave->children.bytes && !wave->is_partial;
+    return knows_children(control, wave) && !wave->children.bytes && !wave->is_partial;
 }
 
 static void send_batch(control_t *control, wave_t *wave)
@@ -207,11 +207,11 @@ static void send_batch(control_t *control, wave_t *wave)
 static bool serve(control_t *control, wave_t *wave, bool links_have_closed)
 {
     if (links_have_closed) {
-        remove_closed(control, &wave->unheard);
+        remove_closed(control, &wave->awaited);
         wave->is_partial |= remove_closed(control, &wave->children);
     }
     bool is_ready =
-        has_heard_all(control, wave) &&
+        knows_children(control, wave) &&
         (!wave->children.bytes || control_is_due(control, wave->began_at + CHILD_SECONDS));
     if (!is_ready && SAFEGUARD(MERGED_ANSWERS))
         return false;

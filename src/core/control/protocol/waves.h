@@ -4,7 +4,7 @@
  * which it came first. So a tree has only ranks that were running a moment ago, and a new version
  * of the fact makes a new one. Each neighbour's copy says whether it is this rank's child.
  *
- * A rank answers its parent once, when it has heard all its neighbours and its children have
+ * A rank answers its parent once, when it has all its neighbours' copies and its children have
  * answered. It waits only briefly for a silent neighbour, and somewhat longer for a child; what it
  * sends without that child's answers is marked partial. Answers that come later, its own included,
  * follow in batches.
@@ -23,8 +23,9 @@ typedef struct wave {
     fact_t *fact;
     fact_version_t version;
     bool is_root;
-    uint64_t parent;            /* the id of a link */
-    buffer_t unheard, children; /* likewise; the second are those that have yet to answer */
+    uint64_t parent;   /* the id of a link */
+    buffer_t awaited;  /* the ids of the links whose copy of the question has yet to come */
+    buffer_t children; /* the ids of the links to children that have yet to answer */
     bool owes_own_answer, is_partial;
     int batches; /* sent */
     double began_at, next_batch_at;
@@ -42,10 +43,10 @@ bool wave_is_whole(control_t *control, const wave_t *wave);
 void wave_free(wave_t *wave);
 
 /* For each question that arrives. `changed` is what facts_merge has returned for it. */
-void waves_hear_question(control_t *control, const fact_value_t *question, fact_t *changed,
-                         const control_link_t *link, bool is_from_child);
-void waves_hear_answers(control_t *control, const control_link_t *link, const char *data,
-                        size_t bytes);
+void waves_handle_question(control_t *control, const fact_value_t *question, fact_t *changed,
+                           const control_link_t *link, bool is_from_child);
+void waves_handle_answers(control_t *control, const control_link_t *link, const char *data,
+                          size_t bytes);
 
 /* Adds this rank's answers. Returns whether it had any to add. */
 bool waves_answer(control_t *control);
