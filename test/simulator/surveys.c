@@ -74,7 +74,7 @@ static void check_result(const job_survey_t *result)
         if (is_running)
             write_report(process->rank, &expected);
     }
-    if (result->reports.bytes != expected.bytes ||
+    if (!expected.data || result->reports.bytes != expected.bytes ||
         memcmp(result->reports.data, expected.data, expected.bytes) != 0)
         fail("the reports of survey %d are not whole and in order: %zu bytes, for %zu",
              survey.number, result->reports.bytes, expected.bytes);
