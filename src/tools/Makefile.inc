@@ -84,6 +84,7 @@ tutti_SOURCES = \
     src/tools/tool.c \
     src/tools/tool.h \
     src/tools/top/figures.c \
+    src/tools/top/frame.c \
     src/tools/top/json_output.c \
     src/tools/top/prometheus.c \
     src/tools/top/snapshot.h \

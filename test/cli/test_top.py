@@ -6,6 +6,7 @@ import json
 import os
 import pty
 import re
+import select
 import shlex
 import signal
 import socket
@@ -125,6 +126,29 @@ while True:
     assert 8 < job["teams"][0]["calls_per_second"] <= 44, "four messages a step, each counted once"
 
 
+@pytest.mark.parametrize("request_first", [False, True])
+def test_a_rank_that_waits_for_several_peers_only_passes_their_delay_on(shell, request_first):
+    """Ranks 0 and 1 work in turn for rank 2, which rank 3 waits for. They get their turn from
+    rank 2, or from each other."""
+    body = f"""
+for step in range(10000):
+    if rank < 2:
+        recv(2) if {request_first} else recv(1 - rank) if step or rank else None
+        sleep(0.1)
+        send(2)
+        {request_first} or send(1 - rank)
+    if rank == 2:
+        for worker in (0, 1):
+            {request_first} and send(worker)
+            recv(worker)
+        send(3)
+    if rank == 3: recv(2)
+"""
+    start(shell, 4, body)
+    job = settled(shell, *["running"] * 4, interval="2s")
+    assert by_rank(job, "delays")[2] < 0.25 < by_rank(job, "waits")[3]
+
+
 @pytest.mark.parametrize("stopped", [[0], [1, 2, 3, 4, 6]], ids=len)
 def test_stopped_ranks_are_named_and_hide_no_other(shell, stopped):
     pids = start(shell, 8, "while True: sleep(0.01); barrier()")
@@ -151,6 +175,35 @@ def test_a_lost_rank_and_its_failed_team_are_shown(shell):
     start(shell, 3, body)
     job = settled(shell, "failed", "lost", "failed")
     assert job["teams"][0]["status"] == "peer_lost"
+
+
+@pytest.mark.parametrize("is_watched", [False, True], ids=["before", "while watched"])
+def test_a_call_that_has_failed_is_not_in_progress(shell, is_watched):
+    body = """
+while rank == 1: sleep(600)
+assert lib.tutti_barrier(world, None) != 0
+Path(f"failed{rank}").touch()
+while not Path("go").exists(): sleep(0.01)
+while True: sleep(0.1 if rank == 2 else 0); barrier(even)
+"""
+    pids = start(shell, 3, body, 'even = split(rank % 2, b"even")\n')
+    if is_watched:
+        settled(shell, "waiting", "outside", "waiting")
+    os.kill(pids[1], signal.SIGKILL)
+    shell.await_files("failed*", 2)
+    job = settled(shell, "failed", "lost", "failed")
+    assert job["straggler"] is None and by_rank(job, "call")[0]["has_ended"]
+    (shell.folder / "go").touch()
+    assert settled(shell, "running", "lost", "running", interval="1s")["straggler"] == 2
+
+
+def test_a_rank_whose_teams_do_not_last_is_running(shell):
+    body = """
+while True:
+    team = split(0, b"brief"); barrier(team); lib.tutti_team_destroy(team); sleep(0.05)
+"""
+    start(shell, 2, body)
+    settled(shell, "running", "running")
 
 
 def test_a_rank_that_is_stuck_within_the_library_still_answers(shell):
@@ -258,23 +311,36 @@ def test_promtool_accepts_the_metrics_and_reads_odd_text_back(shell, odd_job, pe
 # ---- The terminal ----
 
 
-def test_a_terminal_is_refreshed_within_its_height_until_the_job_ends(shell):
+@pytest.mark.parametrize(("height", "rest"), [(16, rb"and \d+ more ranks"), (6, rb"the rest")])
+def test_a_terminal_is_refreshed_within_its_height_until_the_job_ends(shell, height, rest):
     start(shell, 12, 'while not Path("end").exists(): sleep(0.05)')
     screen, terminal = pty.openpty()
-    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("HHHH", 16, 80, 0, 0))
+    fcntl.ioctl(terminal, termios.TIOCSWINSZ, struct.pack("HHHH", height, 48, 0, 0))
     command = "tutti", "top", "--job", shell.folder, "--interval", "100ms"
     top = subprocess.Popen(command, env=shell.environment, stdout=terminal, start_new_session=True)
     shell.started.append(top)
     shown = b""
     while b"has ended" not in shown:
+        assert select.select([screen], [], [], 60)[0], shown
         shown += os.read(screen, 65536)
         if shown.count(b"\x1b[H") >= 3:
             (shell.folder / "end").touch()
     assert top.wait() == 0
     frame = shown.split(b"\x1b[H")[1]
-    assert frame.count(b"\n") < 16 and re.search(rb"and \d+ more ranks", frame)
+    assert frame.count(b"\n") < height and re.search(rest, frame)
+    assert max(map(len, re.sub(rb"\x1b\[\??\d*\w", b"", frame).splitlines())) == 48
     os.close(screen)
     os.close(terminal)
+
+
+def test_a_job_that_starts_while_watched_has_no_verdict_until_it_is_measured(shell):
+    start(shell, 1, "sleep(600)")
+    top = shell.start("tutti", "top", "--job", shell.folder, "--interval", "200ms")
+    assert "1 rank and 1 team, over the last" in top.stdout.readline()
+    (shell.folder / "up0").unlink()
+    start(shell, 2, "sleep(600)")
+    assert "over the last" not in next(line for line in top.stdout if ": 2 ranks" in line)
+    assert top.stdout.readline() == "The figures follow after the next interval.\n"
 
 
 def test_a_pipe_gets_every_row_of_each_snapshot(shell):
@@ -316,10 +382,23 @@ def connect_as_watcher(name):
     return watcher
 
 
+def survey_of(pid, meanwhile=lambda: None):
+    with connect_as_watcher(socket_of(pid)) as watcher, watcher.makefile("rb") as reply:
+        assert reply.read(12) == b"tutti-top 1\0"
+        meanwhile()
+        return json.loads(reply.read()[8:])
+
+
+def test_a_rank_that_is_lost_during_a_survey_is_still_known_as_a_member(shell):
+    pids = start(shell, 2, "sleep(600)")
+    os.kill(pids[1], signal.SIGSTOP)
+    survey = survey_of(pids[0], lambda: time.sleep(0.1) or os.kill(pids[1], signal.SIGKILL))
+    assert [team["missing"] for team in survey["reports"][0]["teams"]] == [[1]]
+
+
 def totals(pid):
     """For each rank and team, the meter's readings as the command gets them."""
-    with connect_as_watcher(socket_of(pid)) as watcher, watcher.makefile("rb") as reply:
-        survey = json.loads(reply.read()[len(b"tutti-top 1\0") + 8 :])
+    survey = survey_of(pid)
     fields = "collectives", "collective_bytes", "sends", "receives", "timed"
     return {
         (report["rank"], team["name"]): [team[field] for field in fields]

@@ -82,7 +82,7 @@ static bool write_unrecorded_call(buffer_t *out, const team_state_t *team)
         begin_call(out, team->agreeing_in, team, false);
         buffer_print(out, ",\"age_ns\":%" PRId64 "}",
                      (int64_t)((context_clock(team->context) - team->agreeing_since) * 1e9));
-    } else if (posted >= oldest) {
+    } else if (meter_has_collective(team)) {
         call_text_t call = {"a collective"};
         if (posted - oldest < HISTORY_RECENT - 1)
             call = signature_describe(history_signature(&team->history, oldest));
@@ -239,6 +239,7 @@ void report_write(void *monitor, rank_set_t missing, buffer_t *out)
     buffer_print(out, ",\"metered_since\":\"%" PRIx64 "\",\"metered_ns\":%" PRId64,
                  recorder->metered_since,
                  nanoseconds(&report, report.now - recorder->metered_since));
+    buffer_print(out, ",\"ended_calls\":%" PRIu64, recorder->metered_calls);
     write_teams(&report);
     write_awaited_peers(&report);
     write_transports(&report);

@@ -31,9 +31,15 @@ static uint64_t ticks_since(const team_state_t *team, uint64_t tick, uint64_t no
 
 /* ---- Collectives ---- */
 
-static bool has_collective(const team_state_t *team)
+bool meter_has_collective(const team_state_t *team)
 {
-    return history_posted(&team->history) > team->finished;
+    return team->status == TUTTI_OK && history_posted(&team->history) > team->finished;
+}
+
+/* A mark from before the meter's start says nothing: a call may have been posted since. */
+static bool is_current(const team_state_t *team, uint64_t mark)
+{
+    return mark > team->context->recorder->metered_since;
 }
 
 static void mark(team_state_t *team, uint64_t now, bool is_in_progress)
@@ -51,17 +57,17 @@ void meter_begin_collective(team_state_t *team, uint64_t sequence, uint64_t now)
 
 void meter_end_collective(team_state_t *team, uint64_t now)
 {
-    meter_add(&team->meter.collective_ticks, ticks_since(team, team->meter.collective_mark, now));
-    mark(team, now, has_collective(team));
+    uint64_t last = team->meter.collective_mark;
+    if (last & IN_PROGRESS || !is_current(team, last))
+        meter_add(&team->meter.collective_ticks, ticks_since(team, last, now));
+    mark(team, now, meter_has_collective(team));
 }
 
-/* A mark from before the meter's start says nothing: a call may have been posted since. */
 uint64_t meter_collective_ticks(const team_state_t *team, uint64_t now)
 {
     uint64_t ended = team->meter.collective_ticks;
     uint64_t mark = team->meter.collective_mark;
-    bool is_in_progress =
-        mark > team->context->recorder->metered_since ? mark & IN_PROGRESS : has_collective(team);
+    bool is_in_progress = is_current(team, mark) ? mark & IN_PROGRESS : meter_has_collective(team);
     return ended + (is_in_progress ? ticks_since(team, mark, now) : 0);
 }
 

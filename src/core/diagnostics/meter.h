@@ -17,6 +17,8 @@ void meter_renew(recorder_t *recorder);
 /* Stops it once the lease is over. */
 void meter_tick(recorder_t *recorder);
 
+/* Never true of a failed team, whose `finished` stays behind the calls that have failed. */
+bool meter_has_collective(const team_state_t *team);
 /* The time in which the team has had a collective in progress on this rank. */
 uint64_t meter_collective_ticks(const team_state_t *team, uint64_t now);
 /* Fills in, by world rank, the time in which a team's oldest message in progress had that peer. */

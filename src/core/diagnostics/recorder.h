@@ -49,6 +49,7 @@ typedef struct recorder {
     /* The meter's, written under context->watch. */
     _Atomic uint64_t metered_since; /* in ticks */
     double metered_until;
+    _Atomic uint64_t metered_calls; /* that ended well, on any team; written under context->lock */
 } recorder_t;
 
 /* Sets context->recorder. With a capacity of 0 it only counts calls and holds observers. */

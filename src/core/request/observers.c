@@ -29,6 +29,7 @@ static void meter_end(const tutti_request_t *request, tutti_status_t status)
         meter_end_collective(team, record ? record->ended : recorder_ticks());
     if (status != TUTTI_OK || !is_users(request))
         return;
+    meter_add(&observers_recorder(request)->metered_calls, 1);
     if (is_collective) {
         meter_add(&meter->collectives, 1);
         meter_add(&meter->collective_bytes, max_size(request->src_bytes, request->dst_bytes));

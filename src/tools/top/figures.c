@@ -6,7 +6,8 @@
  * - In a team's collectives, the member that arrives last spends the least time. So a member is
  *   *awaited* for the longest time of any other member less its own, and *waits* for its own time
  *   less the shortest. Both are summed over its teams.
- * - Of two ranks that exchange messages, the one that spends longer on the other's waits for it.
+ * - Of two ranks that exchange messages, the one that spends longer on the other's waits for it,
+ *   by the difference. The time that both spend is no rank's fault, and neither is awaited in it.
  *
  * A rank that is awaited while it waits itself only passes a delay on. So it *delays* the others
  * for the difference, which leaves the cause at the end of a chain with all of the blame. */
@@ -26,9 +27,10 @@ typedef struct {
     const json_t *baseline; /* its earlier report; NULL if the two cannot be compared */
     const json_t *absence;  /* what the asker knows of it instead */
     double seconds;
-    bool is_member, has_ended_calls, has_failed_team;
-    double awaited, waits;                  /* in collectives */
-    double awaited_by_peer, waits_for_peer; /* in messages, with the worst peer */
+    bool is_member, has_failed_team;
+    double awaited, waits;                   /* in collectives */
+    double awaited_by_peer, waits_for_peers; /* in messages: by the worst peer, and for all */
+    double waits_mutually; /* in messages, as far as the peer spends as long on this rank's */
 } rank_t;
 
 /* One member's part in a team. */
@@ -168,9 +170,6 @@ static team_figures_t sum_up_team(const member_t *members, size_t count)
         team.bytes_per_second += member_rate(member, "sent_bytes");
         timed += member_change(member, "timed");
         timed_ns += member_change(member, "timed_ns");
-        member->rank->has_ended_calls |= member_change(member, "collectives") > 0 ||
-                                         member_change(member, "sends") > 0 ||
-                                         member_change(member, "receives") > 0;
     }
     team.calls_per_second += collectives;
     team.bytes_per_second += collective_bytes;
@@ -285,10 +284,11 @@ static void weigh_messages(const job_t *job)
         const message_wait_t *reverse =
             bsearch(&(message_wait_t){.from = wait->to, .to = wait->from}, waits, count,
                     sizeof(*waits), compare_waits);
-        double excess = wait->share - (reverse ? reverse->share : 0);
+        double excess = fmax(wait->share - (reverse ? reverse->share : 0), 0);
         rank_t *from = &job->ranks[wait->from];
         rank_t *to = &job->ranks[wait->to];
-        from->waits_for_peer = fmax(from->waits_for_peer, excess);
+        from->waits_for_peers += excess;
+        from->waits_mutually += wait->share - excess;
         to->awaited_by_peer = fmax(to->awaited_by_peer, excess);
     }
     free(waits);
@@ -317,7 +317,8 @@ static const char *state_of(const rank_t *rank, const call_figures_t *call)
     if (is_in_call && call->seconds >= WAITING_SECONDS)
         return "waiting";
     /* Without a baseline, only its last call tells. */
-    if (rank->baseline ? rank->has_ended_calls : call->text && call->seconds < WAITING_SECONDS)
+    if (rank->baseline ? change(rank->report, rank->baseline, "ended_calls") > 0
+                       : call->text && call->seconds < WAITING_SECONDS)
         return "running";
     if (is_in_call)
         return "waiting";
@@ -326,7 +327,7 @@ static const char *state_of(const rank_t *rank, const call_figures_t *call)
 
 static double total_wait(const rank_t *rank)
 {
-    return fmin(rank->waits + rank->waits_for_peer, 1);
+    return fmin(rank->waits + rank->waits_for_peers, 1);
 }
 
 /* Several teams may wait for a rank at once, but nobody has waited for more than `longest_wait`. */
@@ -341,7 +342,8 @@ static rank_figures_t sum_up_rank(const rank_t *rank, double longest_wait)
                               .waits = NAN,
                               .call = read_call(json_get(rank->report, "call"))};
     figures.state = state_of(rank, &figures.call);
-    double awaited = fmin(rank->awaited + rank->awaited_by_peer, longest_wait);
+    double awaited_by_peer = fmin(rank->awaited_by_peer, fmax(1 - rank->waits_mutually, 0));
+    double awaited = fmin(rank->awaited + awaited_by_peer, longest_wait);
     if (rank->baseline) {
         figures.waits = total_wait(rank);
         figures.delays = fmax(awaited - figures.waits, 0);

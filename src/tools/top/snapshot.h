@@ -44,6 +44,11 @@ typedef struct {
 snapshot_t snapshot_between(const json_t *earlier, const json_t *later);
 void snapshot_free(snapshot_t *snapshot);
 
+/* ---- frame.c ---- */
+
+/* Turns lines of text into what draws them on a terminal of that size. */
+void frame_fit(buffer_t *text, size_t height, size_t width);
+
 /* ---- table.c, json_output.c and prometheus.c ---- */
 
 /* It leaves out rows so as to fit in `lines`. */

@@ -155,9 +155,15 @@ static void write_ranks(buffer_t *out, const snapshot_t *job, size_t count)
 static void write_summary(buffer_t *out, const snapshot_t *job)
 {
     write_text(out, "Job ", job->job_id, 0);
-    buffer_print(out, ": %zu rank%s and %s%zu team%s, over the last %.2g s\n", job->rank_count,
+    buffer_print(out, ": %zu rank%s and %s%zu team%s", job->rank_count,
                  job->rank_count == 1 ? "" : "s", job->lacks_teams ? "more than " : "",
-                 job->team_count, job->team_count == 1 ? "" : "s", job->seconds);
+                 job->team_count, job->team_count == 1 ? "" : "s");
+    if (job->seconds == 0) {
+        buffer_print(out, "\nThe figures follow after the next interval.\n");
+        return;
+    }
+    buffer_print(out, job->seconds < 10 ? ", over the last %.2g s\n" : ", over the last %.0f s\n",
+                 job->seconds);
     if (job->has_straggler)
         buffer_print(out, "Rank %d keeps the others waiting for %s of the time.\n",
                      job->ranks->rank, share_text(job->ranks->delays).text);

@@ -29,10 +29,6 @@ static const char help[] =
 /* A longer interval has surveys in between, which only keep the ranks' meters running. */
 #define RENEWAL_SECONDS (TUTTI_METER_LEASE_SECONDS / 3)
 
-/* A frame has no line wrapped, and is drawn from the top of an empty screen. */
-#define BEGIN_FRAME "\033[H\033[J\033[?7l"
-#define END_FRAME "\033[?7h"
-
 typedef struct {
     const char *job_id;
     double interval;
@@ -140,13 +136,14 @@ static void write_tables(buffer_t *out, const snapshot_t *jobs, const round_t *r
     struct winsize window;
     bool is_screen = ioctl(STDOUT_FILENO, TIOCGWINSZ, &window) == 0 && window.ws_row > 0;
     size_t lines = is_screen ? window.ws_row / max_size(round->count, 1) : SIZE_MAX;
-    buffer_print(out, "%s", is_screen ? BEGIN_FRAME : "");
     write_notes(out, "Note", &round->notes);
     for (size_t i = 0; i < round->count; i++) {
         table_write(out, &jobs[i], lines - min_size(lines, 2));
-        buffer_print(out, "\n");
+        if (!is_screen || i + 1 < round->count)
+            buffer_print(out, "\n");
     }
-    buffer_print(out, "%s", is_screen ? END_FRAME : "");
+    if (is_screen)
+        frame_fit(out, window.ws_row, window.ws_col ? window.ws_col : SIZE_MAX);
 }
 
 static void show(const options_t *options, const round_t *earlier, const round_t *later)

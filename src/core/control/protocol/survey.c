@@ -4,9 +4,9 @@
  * ranks are those that the asker has no answer from. A report is the owner's text, which travels in
  * pieces whose order in a tally is that of the ranks and of the text.
  *
- * If some present rank does not answer, the asker asks once more, and names it. The others then say
- * which of their teams that rank is in, and the new tree goes round a rank that has stopped in
- * mid-wave. */
+ * If some rank does not answer, or is lost meanwhile, the asker asks once more, and names it. The
+ * others then say which of their teams that rank is in, and the new tree goes round a rank that has
+ * stopped in mid-wave. */
 #include <endian.h>
 #include <string.h>
 
@@ -78,6 +78,15 @@ static rank_set_t answered(const wave_t *wave)
     return tally_ranks(&wave->answers, &(piece_t){0});
 }
 
+static bool has_unnamed_absentee(const control_t *control, const wave_t *wave)
+{
+    rank_set_t expected = rank_set_copy(RANK_RANGE(0, control->size));
+    rank_set_remove(&expected, wave->fact->value.ranks);
+    bool has_all = rank_set_covers(answered(wave), expected);
+    rank_set_free(&expected);
+    return !has_all;
+}
+
 static bool has_waited_enough(control_t *control, const wave_t *wave)
 {
     rank_set_t awaited = rank_set_copy(control->present);
@@ -115,7 +124,7 @@ bool control_survey(control_t *control, job_survey_t *survey)
     bool is_complete = rank_set_covers(answered(wave), control->present);
     if (!is_complete && !has_waited_enough(control, wave))
         return false;
-    if (!is_complete && control->survey_askings == 1) {
+    if (control->survey_askings == 1 && has_unnamed_absentee(control, wave)) {
         ask(control, answered(wave));
         return false;
     }
