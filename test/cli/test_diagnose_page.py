@@ -398,3 +398,10 @@ def test_a_wrong_use_writes_nothing(shell, arguments, status, said):
     before = files()
     done = shell.tutti("diagnose", *arguments.split(), status=status)
     assert said in done.stderr and done.stdout == "" and files() == before
+
+
+def test_dumps_without_a_recorder_do_not_deny_that_a_call_is_stuck(shell):
+    shell.job(2, "barrier(); dump()", DUMP_DIR="dumps", RECORDER_SIZE=0)
+    words = shell.tutti("diagnose", "dumps", "--html", "page.html").stdout
+    for text in (words, (shell.folder / "page.html").read_text()):
+        assert "TUTTI_RECORDER_SIZE=0" in text and "no call has waited" not in text

@@ -35,11 +35,10 @@ typedef struct finding {
 /* As --json prints them, and as a dump gives a failed team's status. */
 extern const char *const finding_kind_names[FINDING_KINDS];
 
-/* What is said of a job without a fault. */
-#define NO_FAULT_TEXT "Nothing has failed, and no call has waited for a second or more."
-
 finding_t *findings_of(const job_t *job);
 bool findings_show_fault(const finding_t *findings);
+/* What is said of a job without a fault. */
+const char *findings_no_fault_text(const job_t *job);
 void findings_free(finding_t *findings);
 
 #endif

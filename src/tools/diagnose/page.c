@@ -63,11 +63,12 @@ static void write_finding(buffer_t *out, const finding_t *finding)
     buffer_print(out, "</div>\n");
 }
 
-static void write_findings(buffer_t *out, const finding_t *findings)
+static void write_findings(buffer_t *out, const job_t *job)
 {
+    const finding_t *findings = job->findings;
     const finding_t *first = main_finding(findings);
     if (!findings_show_fault(findings))
-        buffer_print(out, "<div class=\"finding\"><p>" NO_FAULT_TEXT "</p></div>\n");
+        html_text(out, "<div class=\"finding\"><p>", findings_no_fault_text(job), "</p></div>\n");
     buffer_t folded = {0};
     int folded_count = 0;
     int seen[FINDING_KINDS] = {0};
@@ -132,7 +133,7 @@ static void write_latest_job(buffer_t *out, const job_t *job)
     if (job->next)
         buffer_print(out, "<p class=\"remark\">This is the latest job in the dumps. The "
                           "<a href=\"#earlier\">earlier ones</a> follow it.</p>\n");
-    write_findings(out, job->findings);
+    write_findings(out, job);
     write_pictures(out, job);
 }
 
@@ -141,7 +142,7 @@ static void write_earlier_job(buffer_t *out, const job_t *job)
     buffer_print(out, "<details class=\"earlier\"><summary><b>%s.</b> ", verdict_of(job->findings));
     write_job_line(out, job);
     buffer_print(out, "</summary>\n");
-    write_findings(out, job->findings);
+    write_findings(out, job);
     write_pictures(out, job);
     buffer_print(out, "</details>\n");
 }

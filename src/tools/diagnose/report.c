@@ -26,7 +26,7 @@ void report_in_words(const archive_t *archive, FILE *stream)
         buffer_print(&out, "%sJob %s, %s\n", out.bytes ? "\n\n" : "", job->latest->job_id,
                      job_describe(job).text);
         if (!findings_show_fault(job->findings))
-            buffer_print(&out, "\n" NO_FAULT_TEXT "\n");
+            buffer_print(&out, "\n%s\n", findings_no_fault_text(job));
         for (const finding_t *finding = job->findings; finding; finding = finding->next)
             buffer_print(&out, "\n%s\n", finding->text);
     }
