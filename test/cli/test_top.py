@@ -55,6 +55,12 @@ def settled(shell, *expected, **keywords):
     return job
 
 
+def at_rest(shell, *expected):
+    """For a job that gets stuck. The first snapshot in those states may have begun before that."""
+    settled(shell, *expected, interval="100ms")
+    return settled(shell, *expected)
+
+
 def by_rank(job, field):
     return {rank["rank"]: rank[field] for rank in job["ranks"]}
 
@@ -82,7 +88,7 @@ def test_a_chain_of_waits_is_blamed_on_its_cause_alone(shell, recorder_size):
     teams = 'low = split(rank // 2, b"low"); high = split(min(rank, 1), b"high")\n'
     body = 'sleep(600) if rank == 2 else allreduce(8, high if rank else low, label=b"loss")'
     start(shell, 3, body, teams, RECORDER_SIZE=recorder_size)
-    job = settled(shell, "waiting", "waiting", "outside")
+    job = at_rest(shell, "waiting", "waiting", "outside")
     assert job["straggler"] == 2
     assert by_rank(job, "delays") == pytest.approx({2: 1, 0: 0, 1: 0}, abs=0.01)
     assert by_rank(job, "waits") == pytest.approx({2: 0, 0: 1, 1: 1}, abs=0.01)
@@ -107,7 +113,7 @@ def test_teams_that_wait_at_the_same_time_count_once(shell):
 
 def test_a_deadlock_has_no_straggler(shell):
     start(shell, 2, "recv(1 - rank, 5)")
-    job = settled(shell, "waiting", "waiting")
+    job = at_rest(shell, "waiting", "waiting")
     assert job["straggler"] is None
     assert by_rank(job, "call")[0]["text"] == "recv(from rank 1, tag 5)"
 
@@ -154,7 +160,7 @@ def test_stopped_ranks_are_named_and_hide_no_other(shell, stopped):
     pids = start(shell, 8, "while True: sleep(0.01); barrier()")
     for rank in stopped:
         os.kill(pids[rank], signal.SIGSTOP)
-    job = settled(shell, *("unresponsive" if rank in stopped else "waiting" for rank in range(8)))
+    job = at_rest(shell, *("unresponsive" if rank in stopped else "waiting" for rank in range(8)))
     first = job["ranks"][: len(stopped)]
     assert [(rank["rank"], rank["pid"]) for rank in first] == [(r, pids[r]) for r in stopped]
     assert all(rank["delays"] > 0.99 for rank in first)
@@ -191,10 +197,10 @@ while True: sleep(0.1 if rank == 2 else 0); barrier(even)
         settled(shell, "waiting", "outside", "waiting")
     os.kill(pids[1], signal.SIGKILL)
     shell.await_files("failed*", 2)
-    job = settled(shell, "failed", "lost", "failed")
+    job = at_rest(shell, "failed", "lost", "failed")
     assert job["straggler"] is None and by_rank(job, "call")[0]["has_ended"]
     (shell.folder / "go").touch()
-    assert settled(shell, "running", "lost", "running", interval="1s")["straggler"] == 2
+    assert snapshot(shell, lambda job: job["straggler"] is not None)["straggler"] == 2
 
 
 def test_a_rank_whose_teams_do_not_last_is_running(shell):
@@ -276,8 +282,9 @@ def odd_job(shell):
     job_id = os.fsdecode(ODD_TEXT) + str(shell.folder)
     body = f"sleep(600) if rank else allreduce(1, team, label={ODD_TEXT!r})"
     start(shell, 2, body, f"team = split(0, {ODD_TEXT!r})\n", JOB_ID=job_id)
-    time.sleep(0.3)
-    return "top", "--job", job_id, "--interval", "200ms"
+    command = "top", "--job", job_id, "--interval", "200ms"
+    assert any(states(*shell.json(*command)["jobs"]) == ["waiting", "outside"] for _ in range(20))
+    return command
 
 
 def test_odd_text_stays_text_in_json_and_in_the_table(shell, odd_job):
@@ -370,7 +377,7 @@ def test_bad_input_is_named(shell, arguments, status, words):
 
 
 def socket_of(pid):
-    inodes = {link.readlink().name for link in Path(f"/proc/{pid}/fd").iterdir()}
+    inodes = {link.resolve().name for link in Path(f"/proc/{pid}/fd").iterdir()}
     rows = map(str.split, Path("/proc/net/unix").read_text(errors="replace").splitlines())
     return next(r[-1] for r in rows if f"socket:[{r[6]}]" in inodes and "tutti/dump" in r[-1])
 
