@@ -44,7 +44,7 @@ class Tutti(AutotoolsPackage, CudaPackage):
     for arch in CudaPackage.cuda_arch_values:
         depends_on(f"nccl cuda_arch={arch}", when=f"+nccl cuda_arch={arch}")
 
-    def configure_args(self) -> list[str]:
+    def configure_args(self) -> "list[str]":  # in quotes, since Spack runs on Python 3.6 too
         spec = self.spec
         arguments = [f"--with-hwloc={spec['hwloc'].prefix}"]
         for name in ("ucx", "pmix", "cuda", "nccl"):
