@@ -79,9 +79,11 @@ void selector_add_plans(context_t *context, score_table_t *table, int lib, sprea
 void selector_keep_small_calls_exact(score_table_t *table, const tutti_group_t *group, int hosts)
 {
     size_t first_byte = compression_first_byte(group, hosts);
-    for (score_entry_t *entry = table->entries; entry < table->entries + table->count; entry++)
-        if (entry->candidate.compresses)
-            entry->candidate.first_byte = max_size(entry->candidate.first_byte, first_byte);
+    for (int i = 0; i < table->count; i++) {
+        tutti_candidate_t *candidate = &table->entries[i].candidate;
+        if (candidate->compresses)
+            candidate->first_byte = max_size(candidate->first_byte, first_byte);
+    }
 }
 
 /* ---- CUDA memory ---- */
