@@ -30,6 +30,8 @@ class Shell:
     def __init__(self, prefix, folder):
         self.prefix, self.folder = prefix, folder
         self.environment = {k: v for k, v in os.environ.items() if not k.startswith("TUTTI_")}
+        # Unbuffered, print writes a line in two parts, and Open MPI 5 may put the first on stderr.
+        self.environment.pop("PYTHONUNBUFFERED", None)
         self.environment |= {
             "PATH": f"{prefix}/bin:{os.environ['PATH']}",
             "PKG_CONFIG_PATH": f"{prefix}/lib/pkgconfig",
