@@ -48,8 +48,9 @@ static void print_counts(void)
         fprintf(stderr, "[tutti] served nothing: all collectives of rank 0 fell back: %s\n",
                 reasons);
     else
-        fprintf(stderr, "[tutti] served %llu collectives of rank 0; %llu fell back to the caller\n",
-                served, left);
+        fprintf(stderr,
+                "[tutti] served %llu collective%s of rank 0; %llu fell back to the caller\n",
+                served, served == 1 ? "" : "s", left);
     if (served && left)
         fprintf(stderr, "[tutti] fell back: %s\n", reasons);
 }

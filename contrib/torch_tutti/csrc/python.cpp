@@ -3,6 +3,7 @@
 #include <ATen/ThreadLocalPythonObjects.h>
 #include <pybind11/pybind11.h>
 #include <stacks.h>
+#include <sys/syscall.h>
 #include <torch/csrc/PyInterpreter.h>
 #include <unistd.h>
 
@@ -24,7 +25,7 @@ const std::string &label_key()
 
 std::exception_ptr check_signals()
 {
-    if (gettid() != getpid())
+    if (syscall(SYS_gettid) != getpid())
         return nullptr;
     pybind11::gil_scoped_acquire gil;
     return PyErr_CheckSignals() ? std::make_exception_ptr(pybind11::error_already_set()) : nullptr;

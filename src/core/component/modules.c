@@ -236,8 +236,9 @@ static module_t *add_module(const char *name, const char *origin, const tutti_te
     module->table = linked || !found ? linked : read_table(module);
     if (!found)
         text_format(module->reason.text, sizeof(module->reason.text), "%s",
-                    find_builtin(name) ? "it is not part of this build"
-                                       : "it is not in TUTTI_PLUGIN_PATH");
+                    find_builtin(name)
+                        ? "it is not part of this build, or its module is not installed"
+                        : "it is not in TUTTI_PLUGIN_PATH");
     module->usable = module->table &&
                      (!module->table->load || module->table->load(&core_services, &module->reason));
     text_leave_c_locale(own);

@@ -5,6 +5,11 @@
 #include "utils/reduce/instruction_set.h"
 #include "utils/reduce/vector.h"
 
+/* GCC 14 does not see that the tree's stack is written before it is read. */
+#ifndef __clang__
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+
 /* NOLINTBEGIN(bugprone-macro-parentheses): the arguments are types and names */
 
 #define SAME(x) (x)
