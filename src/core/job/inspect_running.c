@@ -43,19 +43,17 @@ static void sockets_free(sockets_t *sockets)
 /* A connection that waits to be accepted is listed under its listener's name, which counts once. */
 static bool collect_names(sockets_t *sockets, const char *prefix)
 {
-    buffer_t names = {0};
-    for (char *rest = sockets->listing.data; rest && (rest = strstr(rest, prefix)) != NULL;) {
-        char *name = strsep(&rest, "\n") + 1;
-        buffer_add(&names, &name, sizeof(name));
-    }
-    sockets->names = (char **)names.data;
-    size_t listed = names.failed ? 0 : names.bytes / sizeof(char *);
-    if (listed)
-        qsort(sockets->names, listed, sizeof(char *), compare_names);
+    sockets->names = calloc(sockets->listing.bytes / strlen(prefix) + 1, sizeof(char *));
+    if (!sockets->names)
+        return false;
+    size_t listed = 0;
+    for (char *rest = sockets->listing.data; rest && (rest = strstr(rest, prefix)) != NULL;)
+        sockets->names[listed++] = strsep(&rest, "\n") + 1;
+    qsort(sockets->names, listed, sizeof(char *), compare_names);
     for (size_t i = 0; i < listed; i++)
         if (i == 0 || strcmp(sockets->names[i], sockets->names[sockets->count - 1]) != 0)
             sockets->names[sockets->count++] = sockets->names[i];
-    return !names.failed;
+    return true;
 }
 
 /* The caller frees them, also after an error. */
