@@ -1,7 +1,7 @@
 """Measures Tutti on one host, and prints the tables of docs/performance.md.
 
 Start it with `run.sh table`. The single results stay in FOLDER, and one that is there already is
-not measured again. It takes about 15 minutes on two cores.
+not measured again. It takes about 12 minutes on two cores.
 """
 
 import argparse
