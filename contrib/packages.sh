@@ -94,7 +94,7 @@ build_conda() {
     rm -rf "$work/conda"
     local pmix=yes
     if ! "$(find_conda)" create --dry-run -y -q -p "$work/conda" --override-channels -c conda-forge libpmix-devel &>/dev/null; then
-        say "This mirror of conda-forge has no libpmix-devel, so the package is built without PMIx"
+        say "libpmix-devel is not available, so the package is built without PMIx"
         pmix=no
     fi
     PATH=$cache/rattler-build/bin:$PATH rattler-build build --recipe "$sources/packaging/conda" --channel conda-forge \
