@@ -255,15 +255,28 @@ def test_any_host_shows_the_whole_job_and_no_port_is_opened(shell, network, sour
         assert by_rank(job, "transport") == {0: together, 1: alone, 2: alone, 3: together}
 
 
-def test_jobs_with_one_id_stay_apart_and_no_id_means_all(shell):
+def test_jobs_with_one_id_stay_apart(shell):
     start(shell, 2, "sleep(600)")
     for path in shell.folder.glob("up*"):
         path.unlink()
     start(shell, 3, "sleep(600)")
     jobs = shell.json("top", "--job", shell.folder, "--interval", "100ms")["jobs"]
     assert sorted(len(job["ranks"]) for job in jobs) == [2, 3]
-    everything = shell.json("top", "--interval", "100ms")["jobs"]
-    assert {job["context"] for job in jobs} <= {job["context"] for job in everything}
+
+
+def test_no_id_means_all_jobs(shell, network):
+    """In a network namespace of its own, so that it does not watch the jobs of other tests."""
+    body = 'Path(f"up{os.getpid()}").touch()\nwhile not Path("end").exists(): sleep(0.05)'
+    program = shlex.join(shell.program(body))
+    done = network(
+        f"""
+        for id in first second; do TUTTI_JOB_ID=$id tutti run -n 2 {program} & done
+        until [ "$(ls up* 2>/dev/null | wc -l)" = 4 ]; do sleep 0.1; done
+        tutti top --interval 100ms --json
+        touch end; wait
+        """
+    )
+    assert sorted(job["job_id"] for job in json.loads(done.stdout)["jobs"]) == ["first", "second"]
 
 
 def test_of_many_teams_the_busy_one_is_shown(shell):
