@@ -1,5 +1,6 @@
 """The C programs in examples, built against an installed Tutti."""
 
+import os
 import platform
 import re
 
@@ -57,3 +58,15 @@ def test_the_example_team_library_wins_by_its_score(shell):
 
     assert winner(PLUGIN_PATH=".") == "example/counters"
     assert winner(PLUGIN_PATH=".", TUNE="example=1") == winner() == "shm/inline"
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can have another real user")
+def test_modules_are_looked_for_as_the_effective_user(shell):
+    shell.folder.chmod(0o700)
+    shell.compile("examples/team_lib.c", "tutti_example.so", "-shared", "-fPIC")
+    *python, body = shell.program("barrier()")
+    become = "import os; os.setresuid(65534, 0, 0)\n"
+    settings = {"PLUGIN_PATH": shell.folder, "TRACE_DIR": shell.folder, "TEAM_LIBS": "shm,example"}
+    shell.tutti("run", "-n", 2, *python, become + body, **settings)
+    (trace,) = shell.folder.glob("*.trace.json")
+    assert '"library": "example"' in trace.read_text()

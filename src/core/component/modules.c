@@ -126,7 +126,7 @@ static bool find_in(const char *folders, const char *name, char *path)
     for (const char *rest = folders; (rest = next_folder(rest, folder)) != NULL;)
         for (int prefixed = 0; prefixed < 2; prefixed++) {
             text_format(path, PATH_MAX, "%s/%stutti_%s.so", folder, prefixed ? "lib" : "", name);
-            if (access(path, F_OK) == 0)
+            if (euidaccess(path, F_OK) == 0)
                 return true;
         }
     return false;

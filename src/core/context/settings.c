@@ -65,7 +65,7 @@ static bool keeps_wrapping(const setting_info_t *info, const char *value)
 {
     return info->wrapping == WRAPPING_KEPT ||
            (info->wrapping == WRAPPING_OF_PATH &&
-            (has_stray_quote(value) || access(value, F_OK) == 0));
+            (has_stray_quote(value) || euidaccess(value, F_OK) == 0));
 }
 
 /* Takes off quotes, and in a file a comment behind the value. NULL if a quote is left open. */

@@ -187,7 +187,7 @@ tutti_status_t trace_check(const context_t *context)
 {
     const value_t *folder = &context->settings.values[SETTING_TRACE_DIR];
     int error = *folder->text ? make_folders(folder->text, 0777) : 0;
-    if (*folder->text && !error && access(folder->text, W_OK) != 0)
+    if (*folder->text && !error && euidaccess(folder->text, W_OK) != 0)
         error = errno;
     return error ? refuse_folder(folder, error) : TUTTI_OK;
 }
