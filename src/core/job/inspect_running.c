@@ -109,8 +109,9 @@ tutti_status_t tutti_inspect_job(const char *job_id, void (*visit)(const char *p
 
 static int connect_as_watcher(const char *name)
 {
-    uint64_t own_name = 0;
-    random_bytes(&own_name, sizeof(own_name));
+    uint64_t own_name;
+    if (!random_bytes(&own_name, sizeof(own_name)))
+        return -1;
     endpoint_t own = endpoint_from_name("tutti/top/%016" PRIx64, own_name);
     endpoint_t endpoint = endpoint_from_name("%s", name);
     int fd = socket_connect_as(&own, &endpoint);
